@@ -1,0 +1,1 @@
+"""Record agent runs at the tool boundary, and make them happen again."""

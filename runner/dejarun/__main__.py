@@ -1,0 +1,3 @@
+from dejarun.cli import main
+
+main()

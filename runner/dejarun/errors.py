@@ -1,0 +1,44 @@
+"""Every exception that dejarun raises.
+
+DejarunError
+├── Divergence      a replay did something that its trace does not hold
+├── StaleTrace      a tool's schema changed since the trace was recorded
+├── TraceError      a trace cannot be read, or is not whole
+├── ConfigError     a file, option or decorator argument is wrong
+└── RecordedError   stands in for a recorded exception whose class is not loaded
+"""
+
+from collections.abc import Sequence
+
+from dejarun.results import Finding
+
+
+class DejarunError(Exception):
+    pass
+
+
+class Divergence(DejarunError):
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        super().__init__(list(findings))
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(finding.describe() for finding in self.findings)
+
+
+class StaleTrace(DejarunError):
+    pass
+
+
+class TraceError(DejarunError):
+    pass
+
+
+class ConfigError(DejarunError):
+    pass
+
+
+class RecordedError(DejarunError):
+    def __init__(self, message: str, type_name: str = "Exception") -> None:
+        super().__init__(message)
+        self.type_name = type_name

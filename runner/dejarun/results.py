@@ -1,0 +1,107 @@
+"""The one shape of result that every job gives."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+from msgspec import Struct, field
+
+Kind = Literal["replay", "eval", "canary"]
+Status = Literal["fail", "stale", "error", "inconclusive", "pass"]
+Severity = Literal["breaking", "notice"]
+
+WORST_FIRST: tuple[Status, ...] = ("fail", "stale", "error", "inconclusive", "pass")
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    """Nothing checked is no verdict, never a pass."""
+    return min(statuses, key=WORST_FIRST.index, default="inconclusive")
+
+
+class Finding(Struct, frozen=True, omit_defaults=True):
+    code: str
+    severity: Severity
+    message: str  # one line
+    path: str | None = None
+    cause: str | None = None
+    detail: str | None = None  # several lines, such as a diff
+    remedy: str | None = None
+
+    def describe(self) -> str:
+        below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
+        return "\n".join([self.message, *(f"  {line}" for line in below if line)])
+
+
+class TrialResult(Struct, omit_defaults=True):
+    case: str
+    number: int
+    status: Status
+    findings: list[Finding]
+    trace: str | None = None  # where the trial's own trace is kept
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0.0
+
+
+class TrialCounts(Struct):
+    passed: int = field(default=0, name="pass")
+    failed: int = field(default=0, name="fail")
+    inconclusive: int = 0
+    error: int = 0
+
+
+class CaseResult(Struct, omit_defaults=True):
+    name: str
+    status: Status
+    findings: list[Finding]
+    trace: str | None = None  # where the trace that the case rests on is kept
+    trials: TrialCounts | None = None
+    definition: str | None = None  # an eval case's history restarts when this changes
+    copies: int | None = None  # failed traces that a seeded case stands for
+    known_failing: bool = False
+    old_evidence: list[str] = []  # "job/case" of replay cases that rest on a failing canary
+
+
+class EvalSummary(Struct):
+    trials: TrialCounts
+    pass_rate: float | None  # of the trials that reached a verdict
+    interval: tuple[float, float] | None  # Wilson, 95%
+    pass_k: list[float]  # pass^1, pass^2, ...
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    seconds_per_trial: float | None
+    # Keyed by prompt, tool_schema, release, model, served_model and fingerprint.
+    versions: dict[str, str]
+
+
+class JobResult(Struct, omit_defaults=True):
+    job: str
+    kind: Kind
+    status: Status
+    findings: list[Finding]
+    cases: list[CaseResult]
+    summary: EvalSummary | None = None
+
+    @classmethod
+    def of(
+        cls,
+        job: str,
+        kind: Kind,
+        cases: Sequence[CaseResult],
+        findings: Sequence[Finding] = (),
+        summary: EvalSummary | None = None,
+    ) -> Self:
+        broken = any(finding.severity == "breaking" for finding in findings)
+        status = "fail" if broken else worst(case.status for case in cases)
+        return cls(job, kind, status, list(findings), list(cases), summary)
+
+    @classmethod
+    def not_run(cls, job: str, kind: Kind, *reasons: Finding) -> Self:
+        return cls(job, kind, "error", list(reasons), [])
+
+
+def exit_status(results: Sequence[JobResult], *, undelivered: bool = False) -> int:
+    status = worst(result.status for result in results)
+    if status in ("fail", "stale"):
+        return 1
+    return 0 if status == "pass" and not undelivered else 3

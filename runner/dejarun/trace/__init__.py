@@ -1,0 +1,1 @@
+"""The trace file: events, values, redaction, reading, writing and retention."""

@@ -1,0 +1,162 @@
+"""The lines of a trace. Values in them are tagged JSON (see `values`), already redacted."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+Effect = Literal["read", "write", "model"]
+# "value" is now(), uuid4() or rng(); "agent" is a block's second or later agent call.
+CallKind = Literal["tool", "http", "mcp", "value", "agent"]
+RunStatus = Literal["ok", "failed", "cancelled", "incomplete"]
+
+
+class Header(Struct, tag="header"):
+    format: int
+    id: str
+    agent: str | None
+    started: datetime
+    zone: str = "UTC"
+    release: str | None = None
+    prompt_hash: str | None = None
+    model: str | None = None
+    model_version: str | None = None
+    tool_schema_hash: str | None = None
+    tools: dict[str, str] = {}
+    ignored: list[str] = []
+    redaction: dict[str, Any] = {}
+    origin: str | None = None  # the trace that a trial or refresh started from
+
+
+class Raised(Struct, omit_defaults=True):
+    type: str
+    module: str
+    message: str
+    args: Any = None
+    attributes: Any = None
+
+
+class Input(Struct, tag="input", omit_defaults=True):
+    agent: str
+    arguments: dict[str, Any]  # by parameter name
+    positional: list[str] = []  # names passed by position; "*name" is the variadic one
+    keywords: str | None = None  # the name of the ** parameter
+    classes: dict[str, str] = {}  # the module of each class named in the values
+
+
+class Usage(Struct, omit_defaults=True):
+    model: str | None = None
+    fingerprint: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Call(Struct, tag="call", omit_defaults=True, gc=False):
+    """One finished call.
+
+    An HTTP call is named "METHOD /path" if it is a model call and "METHOD host/path" if not.
+    Its `args` are {"method", "url", "body"}, where a JSON body is parsed and a model call's
+    "url" is only the path. Its `result` is {"status", "headers", "body"}, where the body is
+    the decompressed text, or tagged bytes if it is not UTF-8. An MCP call is named
+    "server/tool". A generator's `result` is the list of its chunks.
+    """
+
+    n: int  # counted from 1, in the order that calls began
+    kind: CallKind
+    name: str
+    effect: Effect
+    args: Any
+    result: Any = None
+    error: Raised | None = None
+    ms: float = 0.0
+    until: int = 0  # the last call that began before this one ended, if any did
+    turn: int = 0  # the latest model turn when it began; a model call's own
+    lane: int = 0  # the thread or task
+    parent: int = 0
+    attempt: int = 1
+    source: Literal["live", "recorded", "stub", "blocked"] = "live"
+    stream: Literal["whole", "closed"] | None = None  # "closed": the caller stopped reading
+    request: dict[str, Any] | None = None  # an HTTP call's "url" and "headers": not matched on
+    usage: Usage | None = None
+    schema: str | None = None  # the tool's hash, where the header does not give it
+    target: str | None = None  # a tool's "module:qualified.name", for people to read
+    sets: dict[str, Any] | None = None
+    classes: dict[str, str] | None = None
+
+
+class Begin(Struct, tag="begin"):
+    """Written ahead of a write or model call, so that a killed run shows what was under way."""
+
+    n: int
+    kind: CallKind
+    name: str
+    effect: Effect
+    args: Any = None
+
+
+class Message(Struct, tag="message"):
+    """Part of a model request, stored once. The reader puts it back."""
+
+    id: int
+    value: Any
+
+
+class Tags(Struct, tag="tags"):
+    labels: dict[str, str]
+
+
+class Mark(Struct, tag="mark", omit_defaults=True):
+    reason: str
+    call: int | None = None
+    at: datetime | None = None
+
+
+class End(Struct, tag="end", omit_defaults=True):
+    status: Literal["ok", "failed", "cancelled"]
+    calls: int  # call lines written, so that a lost line is noticed
+    result: Any = None  # the agent's; a generator's is the list of its chunks
+    error: Raised | None = None
+    failure: str | None = None  # the reason given to fail()
+    stream: Literal["whole", "closed"] | None = None
+    incomplete: str | None = None  # why the recording is not whole
+    ms: float = 0.0
+    tags: dict[str, str] = {}  # repeated here, so that a listing reads only both ends of a file
+
+
+Event = Header | Input | Begin | Message | Call | Tags | Mark | End
+
+
+class Trace(Struct):
+    source: str  # where it was read from, for messages
+    header: Header
+    input: Input | None
+    calls: list[Call]  # by `n`
+    end: End | None
+    tags: dict[str, str]
+    marks: list[Mark]
+    unfinished: list[Begin]
+    problem: str | None  # why it is torn or incomplete; such a trace is shown, never replayed
+
+    @property
+    def status(self) -> RunStatus:
+        return run_status(self.end, self.marks, torn=self.problem is not None)
+
+    @property
+    def reason(self) -> str | None:
+        return failure_reason(self.end, self.marks)
+
+
+def run_status(end: End | None, marks: list[Mark], *, torn: bool = False) -> RunStatus:
+    if marks or (end and end.status == "failed"):
+        return "failed"
+    return "incomplete" if end is None or end.incomplete or torn else end.status
+
+
+def failure_reason(end: End | None, marks: list[Mark]) -> str | None:
+    if marks:
+        return marks[-1].reason
+    if end is None or end.status != "failed":
+        return None
+    return f"{end.error.type}: {end.error.message}" if end.error else end.failure

@@ -1,0 +1,1 @@
+"""Run a named function on plain data, in another process."""
