@@ -1,0 +1,1 @@
+"""Canaries: ask a third party for real, and compare the answer with its baseline."""
