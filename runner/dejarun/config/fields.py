@@ -11,6 +11,9 @@ from dejarun.durations import parse_duration
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Schedule = str
 Reference = str  # "module:name"
+Name = str
+TracePattern = str  # as written; config.cases.trace_cases expands it
+Environment = dict[str, str]
 RelativePath = Path  # absolute once loaded
 Location = str  # an absolute path once loaded, or an fsspec URL
 

@@ -1,0 +1,29 @@
+"""What replay suites and live evals have in common."""
+
+from datetime import timedelta
+from typing import Literal
+
+from pydantic import Field
+
+from dejarun.config.fields import Duration, Environment, JobSpec, Name, Reference, Spec, TracePattern
+
+
+class TraceCase(Spec):
+    name: Name | None = None
+    trace: TracePattern = Field(description="A trace file or a glob, relative to this file.")
+
+
+class SuiteSpec(JobSpec):
+    """Subclasses add `kind`, `judge`, and `cases` as a list of some TraceCase."""
+
+    agent: Reference = Field(description="The entry point, as module:name.")
+    setup: Reference | None = Field(
+        None, description="A context manager that takes the input and yields ignored arguments."
+    )
+    dry_run: bool = Field(False, description="Answer writes from the trace. None ever runs.")
+    timeout: Duration = Field(timedelta(minutes=5), description="For one case or trial.")
+    concurrency: int = Field(2, ge=1, le=256, description="Worker processes.")
+    env: Environment = Field({}, description="Variables set in the workers.")
+    clock: Literal["trace", "real"] = Field(
+        "trace", description="Whether a worker's clock starts at the trace's start."
+    )
