@@ -1,0 +1,102 @@
+"""A model request, taken apart into prompt, model, tools and the rest."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from dejarun.providers.endpoints import model_in_path
+from dejarun.providers.wire import Object, obj, objects, string, text_of
+
+_SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
+_SYSTEM_ROLES = ("system", "developer")
+_TURN_FIELDS = ("messages", "input", "contents")
+_TOOL_FIELDS = ("tools", "functions", "toolConfig")
+# In a JSON schema, the keys under these are the user's names, and the values under those are data.
+_NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA = ("default", "const", "enum", "example", "examples")
+_DEEPEST = 100
+
+
+class RequestParts(Struct, frozen=True):
+    model: str | None
+    system: str
+    tools: list[Any]  # the schemas, without descriptions
+    descriptions: dict[str, str]  # by "tool" and "tool.parameter"
+    rest: Any  # the body without system text, tool descriptions and model
+
+
+def split_request(path: str, body: Any) -> RequestParts:
+    if not isinstance(body, dict):
+        return RequestParts(model_in_path(path), "", [], {}, body)
+    system: list[str] = []
+    descriptions: dict[str, str] = {}
+    rest = _take_prompt(body, system, descriptions)
+    model = string(rest.pop("model", None)) or model_in_path(path)
+    tools = [
+        *objects(rest.get("tools")),
+        *objects(rest.get("functions")),
+        *objects(obj(rest.get("toolConfig")).get("tools")),
+    ]
+    return RequestParts(model, "\n\n".join(filter(None, system)), tools, descriptions, rest)
+
+
+def without_prompt(body: Any) -> Any:
+    """The body less its system text and tool descriptions."""
+    return _take_prompt(body, [], {}) if isinstance(body, dict) else body
+
+
+def last_user_text(body: object) -> str:
+    """Tool results, which some formats send in the user's role, do not count."""
+    request = obj(body)
+    for field in _TURN_FIELDS:
+        for turn in reversed(objects(request.get(field))):
+            is_user = turn.get("role", "user" if field == "contents" else None) == "user"
+            if is_user and (text := _turn_text(turn)):
+                return text
+    return string(request.get("input")) or string(request.get("prompt"))
+
+
+def _turn_text(turn: object) -> str:
+    content = turn.get("content", turn.get("parts")) if isinstance(turn, dict) else turn
+    return text_of(content, "\n")
+
+
+def _take_prompt(body: Object, system: list[str], descriptions: dict[str, str]) -> Object:
+    rest = dict(body)
+    system += [_turn_text(rest.pop(field)) for field in _SYSTEM_FIELDS if field in rest]
+    for field in _TURN_FIELDS:
+        if isinstance(turns := rest.get(field), list):
+            system += [_turn_text(turn) for turn in turns if _is_system(turn)]
+            rest[field] = [turn for turn in turns if not _is_system(turn)]
+    for field in _TOOL_FIELDS:
+        if field in rest:
+            rest[field] = _undescribed(rest[field], (), descriptions, _DEEPEST)
+    return rest
+
+
+def _is_system(turn: object) -> bool:
+    """A system turn that declares tools is more than text, and stays."""
+    return obj(turn).get("role") in _SYSTEM_ROLES and "tools" not in obj(turn)
+
+
+def _undescribed(node: Any, place: tuple[str, ...], found: dict[str, str], depth: int) -> Any:
+    if depth and isinstance(node, list):
+        return [_undescribed(item, place, found, depth - 1) for item in node]
+    if not depth or not isinstance(node, dict):
+        return node
+    if name := string(node.get("name")):
+        place = (*place, name)
+    kept = {}
+    for key, value in node.items():
+        if key == "description" and isinstance(value, str | None):
+            if value:
+                label = ".".join(place)
+                found[label] = f"{found[label]}\n{value}" if label in found else value
+        elif key in _NAMED and isinstance(value, dict):
+            kept[key] = {
+                member: _undescribed(schema, (*place, str(member)), found, depth - 1)
+                for member, schema in value.items()
+            }
+        else:
+            kept[key] = value if key in _DATA else _undescribed(value, place, found, depth - 1)
+    return kept

@@ -1,0 +1,95 @@
+"""Reading JSON whose shape nobody has promised."""
+
+import base64
+import json
+import re
+from typing import Any
+
+import msgspec
+
+Object = dict[str, Any]
+
+_LINE_END = re.compile(r"\r\n|\n|\r")  # str.splitlines would also split inside JSON strings
+_BEDROCK_CHUNK = re.compile(r'\{"bytes":"([A-Za-z0-9+/=]+)"')
+
+
+def obj(value: object) -> Object:
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: object) -> list[Object]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def total(source: Object, *keys: str) -> int | None:
+    counts = [count for key in keys if type(count := source.get(key)) is int and count >= 0]
+    return sum(counts) if counts else None
+
+
+def text_of(content: object, separator: str = "") -> str:
+    """The visible text of a string or a list of parts, without the model's thinking."""
+    if not isinstance(content, list):
+        return string(content)
+    texts = (
+        part if isinstance(part, str) else "" if obj(part).get("thought") else obj(part).get("text")
+        for part in content
+    )
+    return separator.join(text for text in texts if isinstance(text, str) and text)
+
+
+def parse(text: str | bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return json.loads(text)  # slower, but takes lone surrogates and NaN
+    except (ValueError, RecursionError):
+        return None
+
+
+def events(body: str) -> list[Object]:
+    """The objects in one JSON document, server-sent events, JSON lines or a Bedrock stream."""
+    body = body.removeprefix("\ufeff")
+    if (whole := parse(body)) is not None:
+        return objects(whole if isinstance(whole, list) else [whole])
+    return objects(_streamed(body)) or objects(_bedrock_chunks(body))
+
+
+def _streamed(body: str) -> list[Any]:
+    found: list[Any] = []
+    name, data = "", []
+    for line in [*_LINE_END.split(body), ""]:
+        if line.startswith("data:"):
+            data.append(line[5:])
+        elif line.startswith("event:"):
+            name = line[6:].strip()
+        elif line.startswith("{"):
+            found.append(parse(line))
+        elif not line:
+            if data:
+                found += _event(name, data)
+            name, data = "", []
+    return found
+
+
+def _event(name: str, data: list[str]) -> list[Any]:
+    joined = "\n".join(data)
+    value = parse(joined)
+    if name == "error" and not obj(value).get("error"):
+        return [{"error": obj(value) or joined.strip() or name}]
+    if value is None and len(data) > 1:  # some servers leave out the blank line between events
+        return [parse(line) for line in data]
+    return [value]
+
+
+def _bedrock_chunks(body: str) -> list[Any]:
+    try:
+        return [parse(base64.b64decode(chunk)) for chunk in _BEDROCK_CHUNK.findall(body)]
+    except ValueError:
+        return []
