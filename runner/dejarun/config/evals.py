@@ -1,0 +1,62 @@
+"""A live eval's file."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dejarun.config.expectations import CallPattern, Expectation, JudgeSpec
+from dejarun.config.fields import Duration, Spec
+from dejarun.config.suite import SuiteSpec, TraceCase
+from dejarun.durations import parse_duration
+
+__all__ = ["EvalCase", "EvalSuite", "Expectation", "JudgeSpec"]
+
+
+class Stub(CallPattern):
+    result: Any
+
+
+class Seed(Spec):
+    failed_within: Duration = parse_duration("30d")
+    max_cases: int = Field(50, ge=1)
+
+
+class Budget(Spec):
+    tokens: int | None = Field(None, ge=1)
+    time: Duration | None = None
+
+
+class Prices(Spec):
+    input: float = Field(ge=0, description="For a million input tokens.")
+    output: float = Field(ge=0, description="For a million output tokens.")
+
+
+class EvalCase(TraceCase):
+    from_turn: int | None = Field(None, ge=1, description="The first live model request.")
+    turns: int | None = Field(None, ge=1, description="Judge after this many live turns.")
+    stubs: list[Stub] = []
+    expect: list[Expectation] = []
+    known_failing: bool = False
+
+
+class EvalSuite(SuiteSpec):
+    kind: Literal["eval"]
+    repeat: int = Field(3, ge=1, le=10_000, description="Trials of each case in a run.")
+    min_pass_rate: float = Field(0.5, gt=0, le=1)
+    on_miss: Literal["inconclusive", "fail", "live"] = "inconclusive"
+    max_misses: int | None = Field(None, ge=0, description="Live reads allowed in one trial.")
+    seed: Seed | None = Field(None, description="Make cases of the agent's failed traces.")
+    budget: Budget = Budget()
+    prices: Prices | None = None
+    judge: JudgeSpec | None = None
+    cases: list[EvalCase] = []
+
+    @model_validator(mode="after")
+    def _misses_are_bounded(self) -> Self:
+        if self.on_miss == "live" and self.max_misses is None:
+            raise ValueError('"on_miss: live" needs "max_misses": the live reads a trial may make.')
+        if self.on_miss != "live" and self.max_misses is not None:
+            raise ValueError(
+                '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
+            )
+        return self
