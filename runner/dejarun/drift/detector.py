@@ -1,0 +1,229 @@
+"""From a history of trials to steady, suspect, confirmed or recovered."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from dejarun.drift.exact import Table, least_p_value, p_value, rates
+from dejarun.drift.state import Counts, Drop, Episode, State, dump, load
+
+_WINDOWS = (1, 2, 4, 8)
+_BASELINE = 56
+_FALSE_SUSPECTS_A_YEAR = 0.5
+_CONFIRMING_P = 0.1
+_LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
+_RECOVERY_WINDOWS = (2, 4, 8, 16)
+_NO_TRIALS = (0, 0)
+
+HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that `assess` looks at
+
+Status = Literal["steady", "suspect", "confirmed", "recovered"]
+
+
+class Run(Struct, frozen=True):
+    id: int  # rises from run to run
+    # Every case that the suite had, with (0, 0) for one that reached no verdict: a case that is
+    # missing from the newest run was removed, and takes its drop with it.
+    counts: Counts
+
+
+class Verdict(Struct, frozen=True):
+    status: Status  # "recovered" is given once, on the run that ends the last confirmed drop
+    state: dict[str, Any]  # JSON, for the next call
+    too_short: bool  # no result could have been significant
+    # The rest describe a suspect, confirmed or recovered drop.
+    cases: tuple[str, ...] = ()  # clearest first
+    whole_suite: bool = False  # if not, the rates are those of `cases` alone
+    before: float | None = None
+    after: float | None = None
+    p: float | None = None
+    since: int | None = None  # the likeliest first run; a small drop may be a few runs older
+
+
+def assess(
+    runs: Sequence[Run],
+    runs_per_year: float,
+    state: Mapping[str, Any] | None = None,
+    *,
+    rising: bool = False,
+) -> Verdict:
+    """Call once for each run, with the history oldest first and that run last.
+
+    It looks for a fall in hits, or with `rising` for a rise; each keeps a state of its own.
+    """
+    known = load(state)
+    runs = [_inverted(run) if rising else run for run in runs[-HISTORY:]]
+    alpha = _FALSE_SUSPECTS_A_YEAR / (max(runs_per_year, 1) * len(_WINDOWS))
+    recovered: list[Drop] = []
+    if runs and runs[-1].counts:
+        known, recovered = _advance(known, runs, alpha)
+    usable = _outside(known.episodes, runs)
+    if runs and runs[-1].counts:
+        known.drops += _new_suspects(usable, known.drops, alpha)
+    verdict = Verdict("steady", dump(known), not known.drops and _too_short(usable, alpha))
+    if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
+        return _described(verdict, "confirmed", confirmed, runs, rising)
+    if recovered:
+        return _described(verdict, "recovered", recovered, runs, rising)
+    return _described(verdict, "suspect", known.drops, runs, rising) if known.drops else verdict
+
+
+def _inverted(run: Run) -> Run:
+    return Run(run.id, {case: (n - hits, n) for case, (hits, n) in run.counts.items()})
+
+
+def _pooled(runs: Sequence[Run], cases: Iterable[str]) -> dict[str, tuple[int, int]]:
+    pooled = {}
+    for case in cases:
+        hits = trials = 0
+        for run in runs:
+            more_hits, more_trials = run.counts.get(case, _NO_TRIALS)
+            hits, trials = hits + more_hits, trials + more_trials
+        pooled[case] = hits, trials
+    return pooled
+
+
+def _tables(runs: Sequence[Run], baseline: Counts) -> dict[str, Table]:
+    return {
+        case: Table(*now, *baseline[case])
+        for case, now in _pooled(runs, baseline).items()
+        if now[1] and baseline[case][1]
+    }
+
+
+def _against(runs: Sequence[Run], baseline: Counts) -> list[Table]:
+    return list(_tables(runs, baseline).values())
+
+
+def _fall(tables: Sequence[Table]) -> float:
+    before, after = rates(tables) if tables else (0.0, 0.0)
+    return before - after
+
+
+def _is_low(tables: Sequence[Table], least_fall: float = _LEAST_DROP) -> bool:
+    return _fall(tables) >= least_fall and p_value(tables) < _CONFIRMING_P
+
+
+def _outside(episodes: Sequence[Episode], runs: Sequence[Run]) -> Sequence[Run]:
+    for episode in episodes:
+        runs = [
+            Run(run.id, {c: n for c, n in run.counts.items() if episode.case not in (None, c)})
+            if episode.first <= run.id <= episode.last
+            else run
+            for run in runs
+        ]
+    return runs
+
+
+def _splits(runs: Sequence[Run]) -> Iterator[tuple[Sequence[Run], Counts]]:
+    """Each window of recent runs, with the baseline before it."""
+    for size in _WINDOWS:
+        if size < len(runs):
+            yield runs[-size:], _pooled(runs[-size - _BASELINE : -size], runs[-1].counts)
+
+
+def _too_short(runs: Sequence[Run], alpha: float) -> bool:
+    return all(least_p_value(_against(*split)) > alpha for split in _splits(runs))
+
+
+def _new_suspects(runs: Sequence[Run], drops: Sequence[Drop], alpha: float) -> list[Drop]:
+    """Goes on beside an open drop, so that one broken case does not hide the next."""
+    taken = {drop.case for drop in drops}
+    found: dict[str | None, Drop] = {}
+    for window, baseline in _splits(runs):
+        tables = _tables(window, baseline)
+        free = [case for case in tables if case not in taken]
+        tests: list[tuple[str | None, list[str], float]] = [
+            (case, [case], alpha / len(tables)) for case in free
+        ]
+        if None not in taken:
+            tests.append((None, free, alpha))
+        for scope, cases, limit in tests:
+            chosen = [tables[case] for case in cases]
+            # A smaller fall could never be confirmed.
+            if _fall(chosen) < _LEAST_DROP or (p := p_value(chosen)) > limit:
+                continue
+            if scope not in found or p < found[scope].p:
+                frozen = {case: baseline[case] for case in cases}
+                found[scope] = Drop(scope, _onset(runs, frozen), p, frozen)
+    return list(found.values())
+
+
+def _onset(runs: Sequence[Run], baseline: Counts) -> int:
+    """The start that leaves the recent runs most standard errors below the baseline."""
+
+    def clarity(size: int) -> float:
+        tables = _against(runs[-size:], baseline)
+        return float(_fall(tables) * sum(table.trials for table in tables) ** 0.5)
+
+    return runs[-max(range(1, min(max(_WINDOWS) + 1, len(runs))), key=clarity)].id
+
+
+def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, list[Drop]]:
+    """Confirm, dismiss or end each drop in the light of the newest run."""
+    newest, recovered = runs[-1], []
+    state = State(episodes=[each for each in known.episodes if each.last >= runs[0].id])
+    for drop in known.drops:
+        drop.baseline = {case: n for case, n in drop.baseline.items() if case in newest.counts}
+        latest = _against([newest], drop.baseline)
+        if not drop.baseline:
+            recovered += [drop] if drop.confirmed_in is not None else []
+        elif not latest:
+            state.drops.append(drop)  # a run without a verdict is evidence of nothing
+        elif drop.confirmed_in is None:
+            if _is_low(latest):
+                state.drops.append(structs.replace(drop, confirmed_in=newest.id))
+        elif not _is_low(latest) and (back := _back_since(drop, runs, alpha)) is not None:
+            state.episodes.append(Episode(drop.case, drop.since, back - 1))
+            recovered.append(structs.replace(drop, since=back))
+        else:
+            state.drops.append(drop)
+    return state, recovered
+
+
+def _back_since(drop: Drop, runs: Sequence[Run], alpha: float) -> int | None:
+    """The first run of a recovery, if there is one.
+
+    Looking like the baseline is not enough, since a few lucky runs do. They must also beat the
+    drop's own runs as clearly as the drop was shown, or fill the longest window.
+    """
+    during = [run for run in runs if run.id >= drop.since and _against([run], drop.baseline)]
+    for size in _RECOVERY_WINDOWS:
+        low, window = during[:-size], during[-size:]
+        if len(window) < size or window[0].id <= (drop.confirmed_in or 0):
+            break
+        if _is_low(_against(window, drop.baseline), _LEAST_DROP / 2):
+            continue
+        contrast = _against(low, _pooled(window, drop.baseline))
+        if size == _RECOVERY_WINDOWS[-1] or p_value(contrast) <= alpha:
+            return window[0].id
+    return None
+
+
+def _described(
+    verdict: Verdict, status: Status, drops: Sequence[Drop], runs: Sequence[Run], rising: bool
+) -> Verdict:
+    tables: dict[str, Table] = {}
+    for drop in sorted(drops, key=lambda drop: drop.case is not None):
+        recent = [run for run in runs if run.id >= drop.since]
+        tables |= _tables(recent[-max(_RECOVERY_WINDOWS) :], drop.baseline)
+    p_of = {case: p_value([table]) for case, table in tables.items()}
+    cases = {drop.case for drop in drops if drop.case is not None}
+    cases |= {case for case, table in tables.items() if _is_low([table])}
+    if not cases and status != "recovered":
+        cases = {case for case, table in tables.items() if _fall([table]) > 0}
+    before, after = [
+        None if rate is None else 1 - rate if rising else rate
+        for rate in (rates(list(tables.values())) if tables else (None, None))
+    ]
+    return structs.replace(
+        verdict,
+        status=status,
+        cases=tuple(sorted(cases, key=lambda case: (p_of.get(case, 1.0), case))),
+        whole_suite=any(drop.case is None for drop in drops),
+        before=before,
+        after=after,
+        p=min(drop.p for drop in drops),
+        since=min(drop.since for drop in drops),
+    )
