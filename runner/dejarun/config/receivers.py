@@ -28,7 +28,7 @@ def _http_url(url: str) -> str:
 
 
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
-Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1, repr=False)]
+Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
@@ -61,7 +61,7 @@ class SlackSpec(_Receiver):
 
 class PagerDutySpec(_Receiver):
     type: Literal["pagerduty"]
-    routing_key: Secret
+    routing_key: Secret = Field(repr=False)
     url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
     severity: Literal["critical", "error", "warning", "info"] = "error"
     report: Literal[False] = False  # a summary must not page anyone
@@ -77,7 +77,7 @@ class AlertmanagerSpec(_Receiver):
 
 class AppriseSpec(_Receiver):
     type: Literal["apprise"]
-    url: Secret
+    url: Secret = Field(repr=False)
 
 
 ReceiverSpec = Annotated[

@@ -1,0 +1,205 @@
+"""Connections and transactions. All that differs between SQLite and PostgreSQL is here."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from json import JSONDecodeError
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from dejarun.errors import ConfigError, DejarunError
+from dejarun.store.files import private_folder
+from dejarun.store.locks import AdvisoryLocks, FileLocks, Locks, Release, lock_number
+from dejarun.store.tables import VERSION, VERSION_TABLE
+
+_DAMAGED = (
+    "is damaged, or is not dejarun's. Restore it from a backup, or move it away to start anew"
+)
+_LOCKED = "is locked by another program. End that program's transaction, then try again"
+_FULL = "cannot be written: the disk is full. Free some space, then try again"
+_DENIED = "cannot be opened for writing. Check its owner and mode, and its folder's"
+_PROBLEMS = {
+    "SQLITE_CORRUPT": _DAMAGED,
+    "SQLITE_NOTADB": _DAMAGED,
+    "SQLITE_BUSY": _LOCKED,
+    "SQLITE_LOCKED": _LOCKED,
+    "SQLITE_FULL": _FULL,
+    "SQLITE_IOERR": "cannot be written or read. Check whether the disk is full or failing",
+    "SQLITE_READONLY": _DENIED,
+    "SQLITE_CANTOPEN": _DENIED,
+    "55P03": _LOCKED,
+    "53100": _FULL,
+}
+
+
+class StoreError(DejarunError):
+    """The database cannot be opened, read or written."""
+
+
+class Database:
+    def __init__(self, location: str | Path, timeout: float) -> None:
+        url = _url(location)
+        self._timeout = timeout
+        self._sqlite = url.get_backend_name() == "sqlite"
+        self._locks: Locks
+        if self._sqlite:
+            path = Path(url.database or "").resolve()
+            self.name = str(path)
+            with self._explained():
+                _create_private(path)
+            self.engine = _sqlite_engine(path, timeout)
+            self._locks = FileLocks(path.with_name(f"{path.name}-locks"))
+        else:
+            self.name = f"{url.database} on {url.host or 'this host'}"
+            self.engine = _postgresql_engine(url, timeout)
+            self._locks = AdvisoryLocks(self.engine)
+        try:
+            self._migrate()
+        except BaseException:
+            self.engine.dispose()
+            raise
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        with self._explained(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self, *, minor: bool = False) -> Iterator[sa.Connection]:
+        """A transaction that runs alone, so it may read and then write on what it read.
+
+        A minor one is a single statement. It outlives a killed process, if not a power cut.
+        """
+        with self._explained(), self.engine.begin() as connection:
+            if self._sqlite:
+                driver: Any = connection.connection.driver_connection
+                driver.execute(f"PRAGMA synchronous = {'NORMAL' if minor else 'FULL'}")
+                driver.execute("BEGIN IMMEDIATE")
+            elif not minor:
+                number = sa.literal(lock_number("write"), sa.BigInteger)
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(number)))
+            yield connection
+
+    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+        """An INSERT that takes ON CONFLICT."""
+        return sqlite.insert(table) if self._sqlite else postgresql.insert(table)
+
+    def acquire(self, name: str) -> Release | None:
+        with self._explained():
+            return self._locks.acquire(name)
+
+    def is_held(self, name: str) -> bool:
+        with self._explained():
+            return self._locks.is_held(name)
+
+    def _migrate(self) -> None:
+        with self.read() as connection:
+            version = _version(connection)
+        if version != VERSION:
+            from dejarun.store import migrations  # Alembic is slow to import
+
+            if version is not None and version not in migrations.known_versions():
+                raise StoreError(
+                    f'The database {self.name} has schema version "{version}", from a newer '
+                    f'dejarun; this one knows up to "{VERSION}". It was left untouched. '
+                    "Upgrade dejarun."
+                )
+        if self._sqlite:
+            self._use_wal()
+        if version != VERSION:
+            with self.write() as connection:
+                migrations.upgrade(connection)
+
+    def _use_wal(self) -> None:
+        # SQLite does not wait its turn for this one statement.
+        deadline = time.monotonic() + self._timeout
+        with self.read() as connection:
+            while time.monotonic() < deadline:
+                try:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                    return
+                except DBAPIError as error:
+                    if _code(error.orig) != "SQLITE_BUSY":
+                        raise
+                    time.sleep(0.01)
+        raise StoreError(f"The database {self.name} {_LOCKED}.")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (DBAPIError, sqlite3.Error) as error:
+            cause = getattr(error, "orig", error)
+            said = str(cause).strip().partition("\n")[0]
+            problem = _PROBLEMS.get(_code(cause), f"cannot be used: {said}")
+            raise StoreError(f"The database {self.name} {problem}.") from error
+        except (JSONDecodeError, msgspec.DecodeError) as error:
+            raise StoreError(f"The database {self.name} {_DAMAGED}.") from error
+        except OSError as error:
+            raise StoreError(f"The database {self.name} cannot be used: {error}.") from error
+
+
+def _code(error: object) -> str:
+    name = getattr(error, "sqlite_errorname", None) or getattr(error, "sqlstate", None) or ""
+    return "_".join(name.split("_")[:2])
+
+
+def _url(location: str | Path) -> sa.URL:
+    if isinstance(location, Path) or "://" not in location:
+        return sa.URL.create("sqlite", database=str(location))
+    with suppress(ArgumentError, ValueError):
+        url = sa.make_url(location)
+        if url.get_backend_name() in ("postgres", "postgresql"):
+            return url.set(drivername="postgresql+psycopg")
+        if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+            return url
+    raise ConfigError(
+        '"database" is not a URL that dejarun takes. Write it like postgresql://user@host/name.'
+    )
+
+
+def _create_private(path: Path) -> None:
+    private_folder(path.parent)
+    # SQLite gives its side files the mode of this one. Never open it once it exists: closing
+    # any descriptor drops the locks that SQLite holds on it in this process.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _sqlite_engine(path: Path, timeout: float) -> sa.Engine:
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)),
+        connect_args={"timeout": timeout, "isolation_level": None},
+        max_overflow=-1,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: sqlite3.Connection, record: object) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA journal_size_limit = 16777216")
+
+    return engine
+
+
+def _postgresql_engine(url: sa.URL, timeout: float) -> sa.Engine:
+    defaults = {"connect_timeout": "10", "options": f"-c lock_timeout={timeout * 1000:.0f}"}
+    try:
+        return sa.create_engine(
+            url.set(query={**defaults, **url.query}), pool_pre_ping=True, max_overflow=-1
+        )
+    except ImportError:
+        raise ConfigError('PostgreSQL needs a driver: pip install "dejarun[cluster]"') from None
+
+
+def _version(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    version: str | None = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return version

@@ -1,0 +1,260 @@
+"""The store. One may be shared between threads, and any number opened on one database."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from dejarun.results import JobResult, Kind, TrialResult
+from dejarun.store.columns import from_json, to_json
+from dejarun.store.database import Database
+from dejarun.store.ledger import Ledger
+from dejarun.store.locks import Release
+from dejarun.store.records import Incident, Message, Silence, StoredRun
+from dejarun.store.tables import notes, results, runs, trials
+
+_PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
+_WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
+_WITHOUT_RESULTS = sa.select(runs, sa.null())
+
+
+def open_store(location: str | Path, *, timeout: float = 30) -> "Store":
+    """Open a SQLite file or a database URL, creating or migrating it. Raises StoreError.
+
+    `timeout` is how many seconds a write waits for another program's.
+    """
+    return Store(Database(location, timeout))
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._running: dict[int, Release] = {}
+        self._add_trial = database.insert(trials).on_conflict_do_nothing()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for run_id in list(self._running):
+            self.abandon_run(run_id)
+        self._database.engine.dispose()
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[bool]:
+        """Whether the lock was free. It is held until the block or the process ends."""
+        release = self._database.acquire(name)
+        try:
+            yield release is not None
+        finally:
+            if release:
+                release()
+
+    def start_run(self, job: str, kind: Kind, started: datetime, *, ad_hoc: bool = False) -> int:
+        row = {"job": job, "kind": kind, "started": started, "state": "running", "ad_hoc": ad_hoc}
+        run_id = 0
+        try:
+            with self._database.write() as connection:
+                self._record_interruptions(connection)
+                run_id = connection.execute(runs.insert().returning(runs.c.id), row).scalar_one()
+                # Held while the run lives, so that any reader can tell when it has died.
+                if release := self._database.acquire(f"run {run_id}"):
+                    self._running[run_id] = release
+        except BaseException:
+            self.abandon_run(run_id)
+            raise
+        return run_id
+
+    def finish_run(
+        self,
+        run_id: int,
+        result: JobResult,
+        finished: datetime,
+        *,
+        interrupted: bool = False,
+        alerts: Callable[[Ledger], None] | None = None,
+    ) -> None:
+        """The result and whatever `alerts` writes are stored together or not at all."""
+        state = "interrupted" if interrupted else "finished"
+        row = {"finished": finished, "state": state, "status": result.status}
+        with self._database.write() as connection:
+            connection.execute(runs.update().where(runs.c.id == run_id), row)
+            connection.execute(results.insert(), {"run_id": run_id, "body": to_json(result)})
+            if alerts:
+                alerts(Ledger(self._database, connection))
+        self.abandon_run(run_id)
+
+    def abandon_run(self, run_id: int) -> None:
+        """From now on it shows as interrupted, unless it was finished."""
+        if release := self._running.pop(run_id, None):
+            release()
+
+    def add_trial(self, run_id: int, trial: TrialResult) -> None:
+        """The first result for a case and number counts, and a repeat is ignored."""
+        row = {"run_id": run_id, "case_name": trial.case, "number": trial.number}
+        with self._database.write(minor=True) as connection:
+            connection.execute(self._add_trial, {**row, "body": to_json(trial)})
+
+    def trials(self, run_id: int) -> list[TrialResult]:
+        """By case, then number."""
+        query = sa.select(trials.c.body).where(trials.c.run_id == run_id)
+        with self._database.read() as connection:
+            found = [from_json(body, TrialResult) for body in connection.scalars(query).all()]
+        return sorted(found, key=lambda trial: (trial.case, trial.number))
+
+    def run(self, run_id: int) -> StoredRun | None:
+        if not 0 < run_id < 2**63:
+            return None
+        return next(iter(self._runs(_WITH_RESULTS.where(runs.c.id == run_id))), None)
+
+    def history(
+        self,
+        job: str,
+        *,
+        limit: int | None = None,
+        since: datetime | None = None,
+        before: datetime | None = None,
+        ad_hoc: bool = False,
+        finished: bool = False,
+        light: bool = False,
+    ) -> list[StoredRun]:
+        """Runs that started in [since, before), newest first.
+
+        `ad_hoc` takes in runs of part of the job, `finished` leaves out running and interrupted
+        ones, and `light` gives each one's status without reading its result.
+        """
+        query = (_WITHOUT_RESULTS if light else _WITH_RESULTS).where(runs.c.job == job)
+        if since is not None:
+            query = query.where(runs.c.started >= since)
+        if before is not None:
+            query = query.where(runs.c.started < before)
+        if not ad_hoc:
+            query = query.where(~runs.c.ad_hoc)
+        if finished:
+            query = query.where(runs.c.state.not_in(["running", "interrupted"]))
+        return self._runs(query.order_by(runs.c.started.desc(), runs.c.id.desc()).limit(limit))
+
+    def jobs(self) -> list[str]:
+        """Every job that has a run."""
+        names: list[str] = []
+        first = sa.select(sa.func.min(runs.c.job))
+        with self._database.read() as connection:
+            # One index seek a job, where DISTINCT would read every run.
+            name = connection.scalar(first)
+            while name is not None:
+                names.append(name)
+                name = connection.scalar(first.where(runs.c.job > name))
+        return sorted(names)
+
+    def latest(self, *, finished: bool = False, light: bool = False) -> dict[str, StoredRun]:
+        """Each job's newest run that is not ad hoc."""
+        return {
+            job: run
+            for job in self.jobs()
+            for run in self.history(job, limit=1, finished=finished, light=light)
+        }
+
+    def note(self, job: str, key: str, default: Any = None) -> Any:
+        query = sa.select(notes.c.body).where(notes.c.job == job, notes.c.name == key)
+        with self._database.read() as connection:
+            body = connection.scalar(query)
+            return default if body is None else from_json(body, object)
+
+    def set_note(self, job: str, key: str, value: Any) -> None:
+        """Keep a JSON value between runs. None forgets it."""
+        with self._database.write() as connection:
+            connection.execute(notes.delete().where(notes.c.job == job, notes.c.name == key))
+            if value is not None:
+                row = {"job": job, "name": key, "body": to_json(value)}
+                connection.execute(notes.insert(), row)
+
+    @contextmanager
+    def ledger(self, *, write: bool = False) -> Iterator[Ledger]:
+        with self._database.write() if write else self._database.read() as connection:
+            yield Ledger(self._database, connection)
+
+    def open_incidents(self, job: str | None = None) -> list[Incident]:
+        with self.ledger() as ledger:
+            return ledger.incidents("firing", job=job)
+
+    def resolved_incidents(
+        self, since: datetime | None = None, job: str | None = None
+    ) -> list[Incident]:
+        with self.ledger() as ledger:
+            return ledger.incidents("resolved", job=job, resolved_since=since)
+
+    def waiting_messages(self, receiver: str | None = None) -> list[Message]:
+        with self.ledger() as ledger:
+            return ledger.messages("waiting", receiver=receiver)
+
+    def undeliverable_messages(self) -> list[Message]:
+        """Those that a receiver rejected, or whose receiver has left the configuration."""
+        with self.ledger() as ledger:
+            return ledger.messages("rejected", "orphaned")
+
+    def silences(self, now: datetime) -> list[Silence]:
+        with self.ledger() as ledger:
+            return ledger.silences(now)
+
+    def prune(self, before: datetime, *, keep: int = 1) -> int:
+        """Delete old runs, resolved incidents and delivered messages; say how many runs.
+
+        Each job's last `keep` finished runs stay, however old.
+        """
+        with self._database.write() as connection:
+            self._record_interruptions(connection)
+            Ledger(self._database, connection).prune(before)
+        deleted = 0
+        for job in self.jobs():
+            kept = [run.id for run in self.history(job, limit=keep, finished=True, light=True)]
+            old = sa.select(runs.c.id).where(
+                runs.c.job == job,
+                runs.c.started < before,
+                runs.c.state != "running",
+                runs.c.id.not_in(kept),
+            )
+            count = _PRUNE_BATCH
+            while count == _PRUNE_BATCH:
+                with self._database.write(minor=True) as connection:
+                    delete = runs.delete().where(runs.c.id.in_(old.limit(_PRUNE_BATCH)))
+                    count = connection.execute(delete).rowcount
+                deleted += count
+        return deleted
+
+    def _runs(self, query: sa.Select[Any]) -> list[StoredRun]:
+        with self._database.read() as connection:
+            found = [_stored_run(*row) for row in connection.execute(query).all()]
+            return [
+                replace(run, state="interrupted")
+                if run.state == "running" and self._has_died(connection, run.id)
+                else run
+                for run in found
+            ]
+
+    def _has_died(self, connection: sa.Connection, run_id: int) -> bool:
+        if run_id in self._running or self._database.is_held(f"run {run_id}"):
+            return False
+        # Read again: it may have finished, and let go of its lock, since it was first read.
+        return connection.scalar(sa.select(runs.c.finished).where(runs.c.id == run_id)) is None
+
+    def _record_interruptions(self, connection: sa.Connection) -> None:
+        running = connection.scalars(sa.select(runs.c.id).where(runs.c.state == "running")).all()
+        for run_id in running:
+            if run_id not in self._running and (release := self._database.acquire(f"run {run_id}")):
+                release()
+                connection.execute(
+                    runs.update().where(runs.c.id == run_id), {"state": "interrupted"}
+                )
+
+
+def _stored_run(*row: Any) -> StoredRun:
+    run_id, job, kind, started, finished, state, ad_hoc, status, body = row
+    result = None if body is None else from_json(body, JobResult)
+    return StoredRun(run_id, job, kind, started, finished, state, ad_hoc, status, result)

@@ -1,0 +1,94 @@
+"""Incidents, the outbox and silences, within one transaction."""
+
+from datetime import datetime
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from dejarun.store.columns import from_json, to_json
+from dejarun.store.database import Database
+from dejarun.store.records import Incident, IncidentState, Message, MessageState, Silence
+from dejarun.store.tables import incidents, messages, silences
+
+T = TypeVar("T")
+
+
+class Ledger:
+    def __init__(self, database: Database, connection: sa.Connection) -> None:
+        self._database = database
+        self._connection = connection
+
+    def incidents(
+        self, *states: IncidentState, job: str | None = None, resolved_since: datetime | None = None
+    ) -> list[Incident]:
+        """Oldest first."""
+        query = sa.select(incidents.c.body).where(incidents.c.state.in_(states))
+        if job is not None:
+            query = query.where(incidents.c.job == job)
+        if resolved_since is not None:
+            query = query.where(incidents.c.resolved >= resolved_since)
+        found = self._load(query, Incident)
+        return sorted(found, key=lambda one: (one.since, one.job, one.case or "", one.id))
+
+    def save_incident(self, incident: Incident) -> None:
+        row = _row(incident, "job", "state", "since", "resolved")
+        insert = self._database.insert(incidents).values(id=incident.id, **row)
+        self._connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
+
+    def forget_incident(self, incident: Incident) -> None:
+        self._connection.execute(incidents.delete().where(incidents.c.id == incident.id))
+
+    def messages(
+        self, *states: MessageState, receiver: str | None = None, limit: int | None = None
+    ) -> list[Message]:
+        """In the order of delivery."""
+        query = sa.select(messages.c.body).where(messages.c.state.in_(states))
+        if receiver is not None:
+            query = query.where(messages.c.receiver == receiver)
+        return self._load(query.order_by(messages.c.position).limit(limit), Message)
+
+    def receivers_with(self, state: MessageState) -> set[str]:
+        query = sa.select(messages.c.receiver).where(messages.c.state == state).distinct()
+        return set(self._connection.scalars(query))
+
+    def has_messages(self, receiver: str) -> bool:
+        query = sa.select(messages.c.id).where(messages.c.receiver == receiver).limit(1)
+        return self._connection.scalar(query) is not None
+
+    def queue(self, message: Message) -> None:
+        """A receiver is given each id once."""
+        row = _row(message, "receiver", "id", "state", "created")
+        self._connection.execute(self._database.insert(messages).on_conflict_do_nothing(), row)
+
+    def update_message(self, old: Message, new: Message) -> None:
+        update = messages.update().where(
+            messages.c.receiver == old.receiver, messages.c.id == old.id
+        )
+        self._connection.execute(update.values(_row(new, "receiver", "state")))
+
+    def silences(self, now: datetime) -> list[Silence]:
+        query = sa.select(silences.c.body).where(silences.c.until > now)
+        return self._load(query.order_by(silences.c.until, silences.c.id), Silence)
+
+    def add_silence(self, silence: Silence) -> None:
+        self._connection.execute(silences.insert(), _row(silence, "id", "until"))
+
+    def end_silence(self, silence: Silence) -> None:
+        self._connection.execute(silences.delete().where(silences.c.id == silence.id))
+
+    def prune(self, before: datetime) -> None:
+        for delete in (
+            incidents.delete().where(
+                incidents.c.state == "resolved", incidents.c.resolved < before
+            ),
+            messages.delete().where(messages.c.state == "delivered", messages.c.created < before),
+            silences.delete().where(silences.c.until < before),
+        ):
+            self._connection.execute(delete)
+
+    def _load(self, query: sa.Select[Any], shape: type[T]) -> list[T]:
+        return [from_json(body, shape) for body in self._connection.scalars(query).all()]
+
+
+def _row(record: object, *columns: str) -> dict[str, Any]:
+    return {"body": to_json(record), **{name: getattr(record, name) for name in columns}}

@@ -1,0 +1,93 @@
+"""Named locks across threads and processes, which end when their holder dies."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Protocol
+
+from sqlalchemy import BigInteger, Engine, func, literal, select
+from sqlalchemy.exc import DBAPIError
+
+Release = Callable[[], None]
+
+
+class Locks(Protocol):
+    def acquire(self, name: str) -> Release | None:
+        """None when it is taken."""
+
+    def is_held(self, name: str) -> bool: ...
+
+
+def lock_number(name: str) -> int:
+    digest = hashlib.sha256(f"dejarun {name}".encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8]) >> 1
+
+
+class FileLocks:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def acquire(self, name: str) -> Release | None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        path = self._path(name)
+        while True:
+            with ExitStack() as held:
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+                held.callback(os.close, descriptor)
+                if not _flock(descriptor, fcntl.LOCK_EX):
+                    return None
+                # The last holder may have unlinked this file after it was opened here.
+                if os.fstat(descriptor).st_nlink:
+                    held.callback(path.unlink, missing_ok=True)
+                    return held.pop_all().close
+
+    def is_held(self, name: str) -> bool:
+        try:
+            with self._path(name).open("rb") as file:
+                return not _flock(file.fileno(), fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{lock_number(name):016x}"
+
+
+def _flock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class AdvisoryLocks:
+    """PostgreSQL's session locks, each on a connection of its own."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def acquire(self, name: str) -> Release | None:
+        number = literal(lock_number(name), BigInteger)
+        with ExitStack() as held:
+            connection = held.enter_context(self._engine.connect())
+            taken = connection.scalar(select(func.pg_try_advisory_lock(number)))
+            connection.commit()
+            if not taken:
+                return None
+
+            def release() -> None:
+                # Closing alone would free it too, but only some time after this returns.
+                with suppress(DBAPIError):
+                    connection.execute(select(func.pg_advisory_unlock(number)))
+                connection.invalidate()
+
+            held.callback(release)
+            return held.pop_all().close
+
+    def is_held(self, name: str) -> bool:
+        number = literal(lock_number(name), BigInteger)
+        with self._engine.begin() as connection:
+            return not connection.scalar(select(func.pg_try_advisory_xact_lock_shared(number)))

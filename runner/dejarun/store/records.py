@@ -1,0 +1,101 @@
+"""What the store keeps."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from dejarun.results import Finding, JobResult, Kind, Status
+
+RunState = Literal["running", "finished", "interrupted"]
+Topic = Literal["case", "job", "drift", "verdict"]
+IncidentState = Literal["pending", "firing", "resolved"]
+Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "replaced", "test"]
+MessageState = Literal["waiting", "delivered", "rejected", "orphaned"]
+
+
+class StoredRun(Struct, frozen=True):
+    id: int
+    job: str
+    kind: Kind
+    started: datetime
+    finished: datetime | None
+    state: RunState
+    ad_hoc: bool
+    status: Status | None  # None until there is a result
+    result: JobResult | None = None
+
+
+class Told(Struct, frozen=True):
+    """The last that one receiver was sent about an incident."""
+
+    revision: int
+    thread: str
+    at: datetime
+    reminders: int = 0
+
+
+class Incident(Struct, frozen=True, omit_defaults=True):
+    id: str
+    job: str
+    kind: Kind
+    topic: Topic
+    case: str | None  # None when it is about the whole job
+    state: IncidentState  # pending until it has failed `after` times in a row
+    status: Status
+    since: datetime  # the first result that was not a pass
+    findings: list[Finding]
+    old_evidence: list[str] = []
+    opened: datetime | None = None
+    resolved: datetime | None = None
+    resolution: Reason | None = None
+    acked: datetime | None = None
+    failures: int = 0
+    passes: int = 0  # in a row, since the last failure
+    revision: int = 0  # raised each time it breaks in a new way
+    symptoms: list[str] = []  # the ways in which it has broken
+    told: dict[str, Told] = {}  # by receiver
+
+
+class Alert(Struct, frozen=True):
+    """One piece of news about one incident."""
+
+    id: str
+    state: Literal["firing", "resolved"]
+    job: str
+    case: str | None
+    kind: Kind
+    since: datetime
+    findings: list[Finding]
+    incident: str
+    reason: Reason
+    status: Status
+    at: datetime
+    old_evidence: list[str] = []
+    runbook: str | None = None
+    accept: str | None = None  # the command that accepts the change
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """One request to one receiver: alerts with a common cause, or a report's summary."""
+
+    id: str
+    receiver: str
+    receiver_type: str
+    created: datetime
+    alerts: list[Alert] = []
+    thread: str = ""  # pairs a firing message with its resolution
+    summary: str | None = None
+    state: MessageState = "waiting"
+    attempts: int = 0
+    refusals: int = 0
+    due: datetime | None = None  # None until an attempt has failed
+    error: str | None = None
+
+
+class Silence(Struct, frozen=True):
+    id: str
+    job: str  # a glob
+    case: str | None  # a glob, or None for the whole job
+    until: datetime
+    reason: str | None = None
