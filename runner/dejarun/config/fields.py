@@ -1,34 +1,98 @@
 """Field types that the specs share."""
 
+import os
+import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+)
 
+from dejarun.config.schedules import validate_schedule
 from dejarun.durations import parse_duration
 
-Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
-Schedule = str
-Reference = str  # "module:name"
-Name = str
-TracePattern = str  # as written; config.cases.trace_cases expands it
-Environment = dict[str, str]
-RelativePath = Path  # absolute once loaded
-Location = str  # an absolute path once loaded, or an fsspec URL
+T = TypeVar("T")
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+def _reference(text: str) -> str:
+    module, _, name = text.partition(":")
+    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{name}".split("."))):
+        raise ValueError(
+            f'"{text}" does not name Python code. Write module:name, as in shop.agent:answer.'
+        )
+    return text
+
+
+def _path_text(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("This is not a path. Give one, relative to this file.")
+    return text
+
+
+def _absolute(path: Path, info: ValidationInfo) -> Path:
+    folder = (info.context or {}).get("folder", "")
+    return Path(os.path.abspath(Path(folder, os.path.expanduser(path))))
+
+
+def _path(value: object) -> object:
+    return _path_text(value) if isinstance(value, str) else value
+
+
+def _location(text: str, info: ValidationInfo) -> str:
+    return text if _URL.match(text) else str(_absolute(Path(_path_text(text)), info))
+
+
+def _environment(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f'"{name}" cannot be set as a variable. Write NAME: value.')
+    return variables
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Duration = Annotated[
+    timedelta,
+    BeforeValidator(parse_duration),
+    WithJsonSchema({"type": "string", "examples": ["90s", "1h30m", "7 days"]}),
+]
+Schedule = Annotated[str, AfterValidator(validate_schedule)]
+Reference = Annotated[str, AfterValidator(_reference)]
+Name = Annotated[str, Field(min_length=1)]
+Environment = Annotated[dict[str, str], AfterValidator(_environment)]
+OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
+# Kept as written, since it names its cases. config.cases expands it.
+TracePattern = Annotated[str, AfterValidator(_path_text)]
+# These two are absolute once loaded. A location may also be an fsspec URL.
+RelativePath = Annotated[Path, BeforeValidator(_path), AfterValidator(_absolute)]
+Location = Annotated[str, AfterValidator(_location)]
 
 
 class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class AlertPolicy(Spec):
-    after: int = Field(1, ge=1)
-    resolve_after: int = Field(1, ge=1)
+    after: int = Field(default=1, ge=1, description="Results in a row that open an alert.")
+    resolve_after: int = Field(default=1, ge=1, description="Passes in a row that resolve it.")
     remind: Duration | None = None
     runbook: str | None = None
 
 
 class JobSpec(Spec):
-    schedule: Schedule | None = None
+    schedule: Schedule | None = Field(
+        default=None, description='Five-field cron, "@daily" and its kin, or "every 5m".'
+    )
     alert: AlertPolicy = AlertPolicy()

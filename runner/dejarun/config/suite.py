@@ -5,7 +5,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from dejarun.config.fields import Duration, Environment, JobSpec, Name, Reference, Spec, TracePattern
+from dejarun.config.fields import (
+    Duration,
+    Environment,
+    JobSpec,
+    Name,
+    Reference,
+    Spec,
+    TracePattern,
+)
 
 
 class TraceCase(Spec):
@@ -18,12 +26,15 @@ class SuiteSpec(JobSpec):
 
     agent: Reference = Field(description="The entry point, as module:name.")
     setup: Reference | None = Field(
-        None, description="A context manager that takes the input and yields ignored arguments."
+        default=None,
+        description="A context manager that takes the input and yields ignored arguments.",
     )
-    dry_run: bool = Field(False, description="Answer writes from the trace. None ever runs.")
-    timeout: Duration = Field(timedelta(minutes=5), description="For one case or trial.")
-    concurrency: int = Field(2, ge=1, le=256, description="Worker processes.")
-    env: Environment = Field({}, description="Variables set in the workers.")
+    dry_run: bool = Field(
+        default=False, description="Answer writes from the trace. None ever runs."
+    )
+    timeout: Duration = Field(default=timedelta(minutes=5), description="For one case or trial.")
+    concurrency: int = Field(default=2, ge=1, le=256, description="Worker processes.")
+    env: Environment = Field(default={}, description="Variables set in the workers.")
     clock: Literal["trace", "real"] = Field(
-        "trace", description="Whether a worker's clock starts at the trace's start."
+        default="trace", description="Whether a worker's clock starts at the trace's start."
     )

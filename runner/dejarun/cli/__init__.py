@@ -1,0 +1,14 @@
+"""The `dejarun` command. Each module imports what is slow inside its functions."""
+
+from collections.abc import Sequence
+
+from dejarun.cli.app import app as root
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends by raising SystemExit."""
+    root(arguments, prog_name="dejarun")
+
+
+# One line for each command, in the order of --help:
+# root.command()(module.function), or root.add_typer(module.app, name="noun").

@@ -1,0 +1,107 @@
+"""The root command: global options, the configuration, and how a failure becomes an exit status."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from dejarun.cli import console
+from dejarun.errors import DejarunError, Divergence, StaleTrace
+
+if TYPE_CHECKING:
+    from dejarun.config import Deployment
+
+FAILED, BAD_USAGE, NO_VERDICT, INTERRUPTED = 1, 2, 3, 130
+
+
+@dataclass
+class _Session:
+    config: Path | None = None
+    secrets: tuple[str, ...] = ()
+
+
+class _Root(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (typer.Exit, typer.Abort, typer.TyperException):
+            raise
+        except KeyboardInterrupt:
+            console.note("Interrupted.")
+            raise typer.Exit(INTERRUPTED) from None
+        except DejarunError as error:
+            console.note(without_secrets(ctx, str(error)))
+            failed = isinstance(error, Divergence | StaleTrace)
+            raise typer.Exit(FAILED if failed else BAD_USAGE) from None
+        except Exception as error:
+            console.note(without_secrets(ctx, _crash_report(error)))
+            raise typer.Exit(NO_VERDICT) from None
+
+
+app = typer.Typer(
+    name="dejarun",
+    cls=_Root,
+    help="Record agent runs, replay them, and learn when the model or a third party drifts.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        console.say(f"dejarun {version('dejarun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    ctx: typer.Context,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Read this file in place of ./config.yaml.")
+    ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    ctx.ensure_object(_Session).config = config
+
+
+def config_path(ctx: typer.Context) -> Path | None:
+    """As given with --config."""
+    return ctx.ensure_object(_Session).config
+
+
+def deployment(ctx: typer.Context, *, required: bool = True) -> "Deployment":
+    """When not required, a folder with no config.yaml gives the default settings and no jobs."""
+    from dejarun.config import loading
+
+    path = config_path(ctx)
+    if not (required or path or os.path.lexists("config.yaml") or os.path.lexists("config.yml")):
+        return loading.defaults()
+    loaded = loading.load(path)
+    ctx.ensure_object(_Session).secrets = loaded.secrets
+    return loaded
+
+
+def without_secrets(ctx: typer.Context, text: str) -> str:
+    for secret in ctx.ensure_object(_Session).secrets:
+        text = text.replace(secret, "[redacted]")
+    return text
+
+
+def _crash_report(error: Exception) -> str:
+    import traceback
+
+    if os.environ.get("DEJARUN_DEBUG"):
+        return "".join(traceback.format_exception(error)).rstrip()
+    what = "".join(traceback.format_exception_only(error)).strip()
+    return f"dejarun could not finish: {what}\nSet DEJARUN_DEBUG=1 to see the traceback."

@@ -1,0 +1,164 @@
+"""A document, read as a spec.
+
+YAML leaves `404` open: a name wants the text and a tool's argument wants the number. So each
+scalar has a list of readings, and moves to its next one when the spec refuses the current one.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from dejarun.config.complaints import complain
+from dejarun.config.document import Document, Keys, Node
+from dejarun.config.variables import Expansion, conceal, expand, secrets_in
+
+M = TypeVar("M", bound=BaseModel)
+
+_MOST_PROBLEMS = 200
+_ABSENT = object()
+_CONSTANTS = {
+    spelling: value
+    for word, value in {"true": True, "false": False, "null": None, "~": None, "": None}.items()
+    for spelling in (word, word.title(), word.upper())
+}
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# What an unset variable is read as, so that the rest of the spec loads. Nothing runs with one.
+_STAND_INS = ("https://unset.invalid/", "unset:unset", "1", "1h", "every 1h", _ABSENT)
+
+
+@dataclass
+class Bound(Generic[M]):
+    spec: M | None
+    problems: list[str]
+    unset: list[tuple[Keys, str]]  # where, and a message with the place
+    secrets: set[str]
+
+
+@dataclass(slots=True)
+class _Scalar:
+    written: str
+    readings: list[Any]
+    expansion: Expansion | None = None
+
+
+def bind(document: Document, model: type[M]) -> Bound[M]:
+    return _Binder(document, model).bind()
+
+
+class _Binder(Generic[M]):
+    def __init__(self, document: Document, model: type[M]) -> None:
+        self._document = document
+        self._model = model
+        self._open: dict[Keys, _Scalar] = {}  # scalars that are more than plain text
+        self._problems: list[tuple[Keys, str]] = []
+        self._bound: Bound[M] = Bound(None, list(document.problems), [], set())
+
+    def bind(self) -> Bound[M]:
+        while (errors := self._validate()) and self._read_again(errors):
+            pass
+        self._problems += self._explain(errors)
+        self._problems.sort(key=lambda problem: self._document.line(problem[0]))
+        placed = (f"{self._document.place(*keys)}: {text}" for keys, text in self._problems)
+        self._bound.problems += dict.fromkeys(placed)
+        return self._bound
+
+    def _validate(self) -> list[ErrorDetails]:
+        data = self._data(self._document.root, ())
+        try:
+            context = {"folder": self._document.file.parent}
+            self._bound.spec = self._model.model_validate(data, context=context)
+        except ValidationError as error:
+            return error.errors(include_url=False)
+        return []
+
+    def _data(self, node: Node, keys: Keys) -> Any:
+        if isinstance(node.value, list):
+            items = (self._data(item, (*keys, n)) for n, item in enumerate(node.value))
+            return [None if item is _ABSENT else item for item in items]
+        if isinstance(node.value, dict):
+            entries = (
+                (key, self._data(value, (*keys, key)))
+                for key, value in node.value.items()
+                if keys or not key.startswith("x-")  # a place for anchors
+            )
+            return {key: value for key, value in entries if value is not _ABSENT}
+        if keys not in self._open:
+            if "${" in node.value:
+                self._open[keys] = self._expanded(node.value, keys)
+            elif node.plain and (typed := _json_value(node.value)) is not node.value:
+                # A key with nothing after it, such as `cases:`, is a key left out.
+                self._open[keys] = _Scalar(node.value, [typed, node.value or _ABSENT])
+            else:
+                return node.value
+        return self._open[keys].readings[0]
+
+    def _expanded(self, written: str, keys: Keys) -> _Scalar:
+        try:
+            expansion = expand(written, os.environ)
+        except ValueError as error:
+            self._problems.append((keys, str(error)))
+            return _Scalar(written, [written, *_STAND_INS])
+        for name, value in expansion.used.items():
+            self._bound.secrets.update(secrets_in(name, value, keys))
+        for name in dict.fromkeys(expansion.unset):
+            message = f"the variable {name} is not set. Set it, or write ${{{name}:-default}}."
+            self._bound.unset.append((keys, f"{self._document.place(*keys)}: {message}"))
+        if expansion.unset:
+            return _Scalar(written, [expansion.text, *_STAND_INS], expansion)
+        return _Scalar(written, [expansion.text or None, expansion.text or _ABSENT], expansion)
+
+    def _read_again(self, errors: list[ErrorDetails]) -> bool:
+        refused = {keys for error in errors for keys in self._blamed(error)}
+        movable = [self._open[keys] for keys in refused if len(self._open[keys].readings) > 1]
+        for scalar in movable:
+            del scalar.readings[0]
+        return bool(movable)
+
+    def _blamed(self, error: ErrorDetails) -> Iterator[Keys]:
+        keys = self._locate(error)
+        if error["type"] in ("extra_forbidden", "missing"):
+            return
+        if keys in self._open:
+            # A number that is out of range would be no better as text.
+            if "_than" not in error["type"] or self._open[keys].expansion:
+                yield keys
+        elif error["type"] == "value_error":
+            yield from (at for at, _ in self._bound.unset if at[:-1] == keys)
+
+    def _locate(self, error: ErrorDetails) -> Keys:
+        """An error's location also names union members, which the file does not hold."""
+        node, keys = self._document.root, list[str | int]()
+        for step in error["loc"]:
+            if (child := node.child(step)) is not None:
+                node = child
+                keys.append(step)
+        return tuple(keys)
+
+    def _explain(self, errors: list[ErrorDetails]) -> Iterator[tuple[Keys, str]]:
+        located = [(self._locate(error), error) for error in errors]
+        variables = [(at, s.written, s.expansion) for at, s in self._open.items() if s.expansion]
+        for keys, message in complain(located[:_MOST_PROBLEMS], self._model):
+            for at, written, expansion in variables:
+                if at[: len(keys)] == keys:
+                    message = conceal(message, written, expansion)
+            yield keys, message
+        if len(located) > _MOST_PROBLEMS:
+            yield located[-1][0], "there are more problems in this file. Mend those above first."
+
+
+def _json_value(text: str) -> Any:
+    """Only JSON's own spellings are typed, so `no`, `007`, `1:30` and dates stay text."""
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    if number := _NUMBER.fullmatch(text):
+        if not number[1] and not number[2]:
+            return int(text)
+        if math.isfinite(value := float(text)):
+            return value
+    return text

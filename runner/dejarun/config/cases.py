@@ -1,0 +1,68 @@
+"""The trace files that a suite's cases stand for."""
+
+import glob
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from dejarun.config.deployment import Job
+
+
+def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:
+    """Each case's name, file and spec. Names are unique.
+
+    A pattern that matches nothing stays, as a case whose file cannot be read, so that a suite
+    never turns green by losing its traces.
+    """
+    return [(name, path, job.spec.cases[index]) for index, name, path in numbered_cases(job)]
+
+
+def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
+    """As trace_cases, with the position of each case's entry in the file."""
+    found = [
+        (index, *match)
+        for index, case in enumerate(job.spec.cases)
+        for match in _expand(case.name, case.trace, job.file.parent)
+    ]
+    # A file that has an entry of its own is not taken a second time by a glob.
+    listed = {path for _, _, path, by_glob in found if not by_glob}
+    names: set[str] = set()
+    cases = []
+    for index, name, path, by_glob in found:
+        if by_glob and path in listed and not _says_more(job.spec.cases[index]):
+            continue
+        unique, copy = name, 1
+        while unique in names:
+            copy += 1
+            unique = f"{name} ({copy})"
+        names.add(unique)
+        cases.append((index, unique, path))
+    return cases
+
+
+def _says_more(case: Any) -> bool:
+    return bool(case.model_fields_set - {"trace"})
+
+
+def _expand(name: str | None, pattern: str, folder: Path) -> Iterator[tuple[str, Path, bool]]:
+    # Windows users type backslashes, and macOS may store "é" as two code points.
+    plain = os.path.expanduser(pattern.replace("\\", "/"))
+    spellings = [pattern, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
+    for spelling in spellings:
+        if os.path.isfile(folder / spelling):
+            yield name or pattern, _absolute(folder / spelling), False
+            return
+    for spelling in dict.fromkeys(spellings):
+        matches = glob.glob(spelling, root_dir=folder, recursive=True)
+        if files := sorted(match for match in matches if not os.path.isdir(folder / match)):
+            for file in files:
+                label = unicodedata.normalize("NFC", PurePath(file).as_posix())
+                yield f"{name}/{label}" if name else label, _absolute(folder / file), True
+            return
+    yield name or pattern, _absolute(folder / plain), False
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))

@@ -1,0 +1,208 @@
+"""Find config.yaml and its job files, and gather every problem in them."""
+
+import os
+from pathlib import Path
+from secrets import token_urlsafe
+from typing import Any
+
+from dejarun.config.binding import Bound, bind
+from dejarun.config.canary import CanaryJob
+from dejarun.config.complaints import did_you_mean
+from dejarun.config.deployment import Deployment, Job, Receiver
+from dejarun.config.document import Document, Node, read_document, shown
+from dejarun.config.evals import EvalSuite
+from dejarun.config.fields import JobSpec
+from dejarun.config.replay import ReplaySuite
+from dejarun.config.settings import Settings
+from dejarun.errors import ConfigError
+from dejarun.results import Kind
+
+SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
+
+_SUFFIXES = (".yaml", ".yml")
+# An unset variable under any other key is an error: no default could stand in for it safely.
+_WITHOUT_ITS_VARIABLE = {
+    "alerts": "Until then this receiver is sent nothing.",
+    "heartbeat": "Until then no heartbeat is sent.",
+    "web": "Until then the web pages are locked.",
+}
+
+
+def load(path: Path | None = None) -> Deployment:
+    deployment, problems = survey(path)
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return deployment
+
+
+def survey(path: Path | None = None) -> tuple[Deployment, list[str]]:
+    """Every problem, and as much of the deployment as loads. With problems it is not fit to run."""
+    return _Survey(find_config(path)).take()
+
+
+def defaults() -> Deployment:
+    """What an empty config.yaml in the current folder would give, less its jobs."""
+    settings = Settings.model_validate({})
+    return Deployment(Path("config.yaml").absolute(), settings, {}, [], [], ())
+
+
+def find_config(path: Path | None = None) -> Path:
+    named = Path(os.path.abspath(path or "."))
+    candidates = [named / f"config{end}" for end in _SUFFIXES] if os.path.isdir(named) else [named]
+    found = [file for file in candidates if os.path.lexists(file)]
+    if len(found) > 1:
+        raise ConfigError(f"Both {shown(found[0])} and {shown(found[1])} exist. Remove one.")
+    if not found:
+        raise ConfigError(
+            f"{shown(candidates[0])} does not exist. "
+            'Run "dejarun init" to make it, or name another file with --config.'
+        )
+    return found[0]
+
+
+def job_files(folder: Path) -> list[Path]:
+    """Hidden files are left out: editors and macOS keep locks and metadata in them."""
+    return sorted(
+        file
+        for file in folder.iterdir()
+        if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".") and not file.is_dir()
+    )
+
+
+class _Survey:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._problems: list[str] = []
+        self._warnings: list[str] = []
+        self._secrets: set[str] = set()
+        self._files: dict[str, Path] = {}
+        self._jobs: dict[str, Job[Any]] = {}
+
+    def take(self) -> tuple[Deployment, list[str]]:
+        document = self._read(self._file) or Document(self._file, Node(1, {}))
+        bound = self._bind(document, Settings)
+        settings = self._without_unset(bound) if bound.spec else _salvage(document)
+        receivers = self._receivers(document, settings, bound)
+        if settings.suites == settings.canaries:
+            self._problems.append(
+                f"{document.place('canaries')}: suites and canaries share a folder. "
+                "Give each its own."
+            )
+        else:
+            self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
+            self._folder(settings.canaries, document.place("canaries"), ("canary",))
+        secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
+        deployment = Deployment(
+            self._file, settings, self._jobs, receivers, self._warnings, secrets
+        )
+        return deployment, self._problems
+
+    def _read(self, file: Path) -> Document | None:
+        try:
+            document = read_document(file)
+        except ConfigError as error:
+            self._problems += str(error).split("\n")
+            return None
+        if not isinstance(document.root.value, dict):
+            self._problems.append(f'{document.place()}: expected "key: value" lines here.')
+            return None
+        return document
+
+    def _bind(self, document: Document, model: type[Any]) -> Bound[Any]:
+        bound = bind(document, model)
+        self._problems += bound.problems
+        self._secrets |= bound.secrets
+        for keys, message in bound.unset:
+            if model is not Settings:
+                self._warnings.append(f'{message} Until then "{document.file.stem}" will not run.')
+            elif consequence := _WITHOUT_ITS_VARIABLE.get(str(keys[0])):
+                self._warnings.append(f"{message} {consequence}")
+            else:
+                self._problems.append(message)
+        return bound
+
+    def _without_unset(self, bound: Bound[Any]) -> Settings:
+        assert isinstance(settings := bound.spec, Settings)
+        unset = {keys[0] for keys, _ in bound.unset}
+        if "heartbeat" in unset:
+            settings = settings.model_copy(update={"heartbeat": None})
+        if "web" in unset:
+            # The text "${NAME}" must never become the password.
+            web = settings.web.model_copy(update={"token": token_urlsafe(32), "url": None})
+            settings = settings.model_copy(update={"web": web})
+        return settings
+
+    def _receivers(
+        self, document: Document, settings: Settings, bound: Bound[Any]
+    ) -> list[Receiver]:
+        receivers: list[Receiver] = []
+        for index, spec in enumerate(settings.alerts):
+            if spec.name and any(other.spec.name == spec.name for other in receivers):
+                self._problems.append(
+                    f"{document.place('alerts', index, 'name')}: another receiver has this name. "
+                    "Rename one."
+                )
+            unset = tuple(text for keys, text in bound.unset if keys[:2] == ("alerts", index))
+            receivers.append(Receiver(spec, unset, document.root.written()["alerts"][index]))
+        return receivers
+
+    def _folder(self, folder: Path, place: str, kinds: tuple[Kind, ...]) -> None:
+        try:
+            files = job_files(folder)
+        except FileNotFoundError:
+            self._warnings.append(
+                f"{place}: there is no folder {shown(folder)}/, so it has no jobs."
+            )
+            return
+        except OSError as error:
+            self._problems.append(
+                f"{place}: {shown(folder)} cannot be listed ({error.strerror}). "
+                "Name a folder that can be read."
+            )
+            return
+        for file in files:
+            if (other := self._files.setdefault(file.stem, file)) != file:
+                self._problems.append(
+                    f'{shown(file)}:1: {shown(other)} is also named "{file.stem}". Rename one.'
+                )
+            if (document := self._read(file)) and (kind := self._kind(document, kinds)):
+                self._job(document, kind)
+
+    def _kind(self, document: Document, kinds: tuple[Kind, ...]) -> Kind | None:
+        node = document.root.child("kind")
+        written = node.value if node else "canary" if "canary" in kinds else None
+        for kind in kinds:
+            if written == kind:
+                return kind
+        if written is None:
+            problem = 'a suite needs its kind. Add "kind: replay" or "kind: eval".'
+        elif written in tuple(SPECS):
+            folder = "canaries" if written == "canary" else "suites"
+            problem = f'"kind: {written}" belongs in the {folder} folder. Move the file there.'
+        else:
+            problem = f'"kind" is not one that is known. {did_you_mean(str(written), kinds)}'
+        self._problems += [*document.problems, f"{document.place('kind')}: {problem}"]
+        return None
+
+    def _job(self, document: Document, kind: Kind) -> None:
+        bound = self._bind(document, SPECS[kind])
+        if bound.spec is None:
+            return
+        job = Job(document.file.stem, kind, bound.spec, document, tuple(m for _, m in bound.unset))
+        self._jobs.setdefault(job.name, job)
+        first: dict[str, int] = {}
+        for index, case in enumerate(bound.spec.cases):
+            if case.name and first.setdefault(case.name, index) != index:
+                self._problems.append(
+                    f"{job.place('cases', index, 'name')}: the case on line "
+                    f"{document.line(('cases', first[case.name]))} has this name too. Rename one."
+                )
+
+
+def _salvage(document: Document) -> Settings:
+    """Enough of a faulty config.yaml to find the job files, and their problems too."""
+    entries = document.root.value
+    assert isinstance(entries, dict)
+    kept = {key: entries[key] for key in ("suites", "canaries") if key in entries}
+    settings = bind(Document(document.file, Node(1, kept)), Settings).spec
+    return settings or Settings.model_validate({}, context={"folder": document.file.parent})

@@ -1,0 +1,100 @@
+"""`${NAME}` and `${NAME:-default}` in values, and which of their values are secrets."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from dejarun.config.document import Keys
+
+_REFERENCE = re.compile(
+    r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>[^{}]*))?\})?"
+)
+_URL = re.compile(r"[a-zA-Z][\w+.-]*://(?:(?P<user>[^/?#]*)@)?[^/?#]*(?P<path>[^?#]*)(?P<rest>.*)")
+# Matched against the last word of a variable's name, or of the key that it stands under.
+_SECRET_WORD = re.compile(
+    r"(key|token|secret|pass|password|passwd|pwd|auth|authorization|cookie|credentials?|webhook)s?"
+)
+_PUBLIC_WORD = re.compile(
+    r"name|kind|type|model|provider|agent|setup|tool|schedule|timezone|state|dir|suites|canaries"
+    r"|trace|listen|host|port|region|env|environment|stage|version|release|timeout|retention"
+    r"|time|repeat|concurrency|tokens|mode|method|compare|clock"
+)
+_SHORTEST_CREDENTIAL = 4
+_SHORTEST_OTHER = 8
+
+
+@dataclass
+class Expansion:
+    text: str
+    used: dict[str, str] = field(default_factory=dict)
+    unset: list[str] = field(default_factory=list)
+
+
+def expand(written: str, environment: Mapping[str, str]) -> Expansion:
+    """Raises ValueError. An unset variable stays in the text as it was written."""
+    expansion = Expansion(written)
+
+    def substitute(found: re.Match[str]) -> str:
+        if found[0] == "$${":
+            return "${"
+        if not (name := found["name"]):
+            raise ValueError(
+                '"${" starts a variable. Write ${NAME} or ${NAME:-default}, or $${ for the text.'
+            )
+        # Empty counts as unset: that is how CI systems pass a secret that they lack.
+        if value := environment.get(name, "").rstrip("\r\n"):
+            expansion.used[name] = value
+            return value
+        if found["default"] is not None:
+            return found["default"]
+        expansion.unset.append(name)
+        return found[0]
+
+    expansion.text = _REFERENCE.sub(substitute, written)
+    return expansion
+
+
+def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
+    """What must never be stored. Redacting a host or a model's name would blind the reports."""
+    value = value.strip()
+    key = next((key for key in reversed(keys) if isinstance(key, str)), "")
+    words = [re.split(r"[_-]", text.lower())[-1] for text in (name, key)]
+    named_secret = any(_SECRET_WORD.fullmatch(word) and word != "tokens" for word in words)
+    if named_secret or re.search("secret|passw|webhook", name.lower()):
+        return [value] if len(value) >= _SHORTEST_CREDENTIAL else []
+    if url := _URL.fullmatch(value):
+        # A receiver's URL is its password, whatever it looks like.
+        whole = [value] if keys[0] in ("alerts", "heartbeat") else []
+        return [*whole, *_credentials(url)]
+    public = any(_PUBLIC_WORD.fullmatch(word) for word in words) and "headers" not in keys
+    return [] if public or len(value) < _SHORTEST_OTHER else [value]
+
+
+def _credentials(url: re.Match[str]) -> Iterator[str]:
+    user, colon, password = (url["user"] or "").partition(":")
+    if len(credential := password if colon else user) >= _SHORTEST_CREDENTIAL:
+        yield from {credential, unquote(credential)}
+    for segment in url["path"].split("/"):
+        if len(segment) >= 16 and not re.fullmatch(r"[a-z._-]+", segment):
+            yield segment
+    for key, value in re.findall(r"([^?&#=]+)=([^&#]+)", url["rest"]):
+        if len(value) >= _SHORTEST_OTHER and "version" not in key.lower():
+            yield from {value, unquote(value)}
+
+
+def conceal(message: str, written: str, expansion: Expansion) -> str:
+    """The message, with whatever it quotes of a variable's value put back as it was written."""
+    if not expansion.used:
+        return message
+    message = message.replace(f'"{expansion.text}"', f'"{written}"')
+    for name, value in sorted(expansion.used.items(), key=lambda item: -len(item[1])):
+        message = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"${{{name}}}", message, flags=re.I)
+
+    def hide_part(quoted: re.Match[str]) -> str:
+        part = quoted[2].lower()
+        return (
+            '"…"' if part in expansion.text.lower() and part not in written.lower() else quoted[0]
+        )
+
+    return re.sub(r"""(["'])([^"']+)\1""", hide_part, message)
