@@ -1,0 +1,72 @@
+"""See through backslash, percent and entity escapes, and find the way back."""
+
+import json
+import re
+from bisect import bisect_right
+from functools import cached_property
+from itertools import accumulate
+
+BARRIER = b"\x00"  # a quote that belonged to an outer layer: nothing may match across it
+_LAYERS = 5
+_ESCAPE = re.compile(
+    rb"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}"
+    rb"""|\\["'\\/nrtbf]|%[0-9a-fA-F]{2}|&#(?:0?64|x40);)"""
+)
+_INNER_QUOTE = b"\x02"
+_QUOTES = bytes.maketrans(b'"' + _INNER_QUOTE, BARRIER + b'"')
+
+
+class _Meanings(dict[bytes, bytes]):
+    def __missing__(self, escape: bytes) -> bytes:
+        if escape.startswith(b"%"):
+            plain = bytes.fromhex(escape[1:].decode())
+        else:
+            plain = json.loads(b'"%s"' % escape).encode(errors="replace")
+        plain = {b'"': _INNER_QUOTE, BARRIER: b"\x01", _INNER_QUOTE: b"\x01"}.get(plain, plain)
+        if len(escape) <= 6:  # surrogate pairs are too many to keep
+            self[escape] = plain
+        return plain
+
+
+_MEANINGS = _Meanings({b"\\'": b"'", b"&#64;": b"@", b"&#064;": b"@", b"&#x40;": b"@"})
+
+
+class Layer:
+    """Text with one more layer of escapes undone than `outer` has."""
+
+    def __init__(self, parts: list[bytes], outer: "Layer | None") -> None:
+        self._outer, self._escaped, self._plain = outer, parts, parts.copy()
+        self._plain[1::2] = map(_MEANINGS.__getitem__, parts[1::2])
+        self.data = b"".join(self._plain).translate(_QUOTES) if outer else parts[0]
+
+    @cached_property
+    def _starts(self) -> tuple[list[int], list[int]]:
+        return (
+            list(accumulate(map(len, self._plain), initial=0)),
+            list(accumulate(map(len, self._escaped), initial=0)),
+        )
+
+    def origin(self, offset: int) -> int:
+        """Where this offset lies in the outermost text."""
+        if self._outer is None:
+            return offset
+        plain, escaped = self._starts
+        part = bisect_right(plain, offset) - 1
+        within = 0 if part % 2 else offset - plain[part]
+        return self._outer.origin(escaped[part] + within)
+
+
+def layers(data: bytes) -> list[Layer]:
+    """The text itself, then ever plainer readings of it."""
+    found = [Layer([data], None)]
+    while len(found) <= _LAYERS and (b"\\" in data or b"%" in data or b"&#" in data):
+        parts = _ESCAPE.split(data)
+        if len(parts) == 1:
+            break
+        found.append(Layer(parts, found[-1]))
+        data = found[-1].data
+    return found
+
+
+def plainest(data: bytes) -> bytes:
+    return layers(data)[-1].data.replace(BARRIER, b'"')

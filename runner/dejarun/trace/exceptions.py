@@ -1,0 +1,109 @@
+"""Exceptions into a trace, and out again as the class that was raised."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from dejarun.errors import RecordedError
+from dejarun.trace import values
+from dejarun.trace.events import Raised
+from dejarun.trace.objects import class_name, loaded_class
+
+# State that built-in exceptions keep outside their __dict__.
+_SLOTS = ("errno", "strerror", "filename", "filename2", "code", "value")
+
+
+def describe(error: BaseException, classes: dict[str, str]) -> Raised:
+    state = {name: getattr(error, name, None) for name in _slots_of(type(error))} | vars(error)
+    attributes = {}
+    for name, value in state.items():
+        if value is not None or name in vars(error):
+            with suppress(values.Unencodable):
+                attributes[name] = values.encode(value, classes)
+    if isinstance(error, BaseExceptionGroup):
+        args = [error.message, [_as_dict(describe(inner, classes)) for inner in error.exceptions]]
+    else:
+        args = [_argument(argument, classes) for argument in error.args]
+    kind = type(error)
+    name = error.type_name if isinstance(error, RecordedError) else class_name(kind)
+    return Raised(name, kind.__module__, message_of(error), args, attributes or None)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error).encode(errors="backslashreplace").decode()
+    except Exception:
+        return type(error).__name__
+
+
+def rebuild(
+    raised: Raised, classes: Mapping[str, str] | None = None, near: Mapping[str, Any] | None = None
+) -> BaseException:
+    """`near` is the tool's own namespace, for a class that was recorded in `__main__`."""
+    kind = _find_class(raised, near or {})
+    if kind is not None:
+        with suppress(Exception):
+            error = _without_constructor(kind, raised, classes)
+            if message_of(error) == raised.message:
+                return error
+        # Its text comes from state that was not recorded, so a subclass supplies the text.
+        with suppress(Exception):
+            namespace = {"__module__": kind.__module__, "__str__": lambda _: raised.message}
+            return _without_constructor(type(kind.__name__, (kind,), namespace), raised, classes)
+    return RecordedError(raised.message, raised.type)
+
+
+def _find_class(raised: Raised, near: Mapping[str, Any]) -> type[BaseException] | None:
+    found = near.get(raised.type) if raised.module == "__main__" else None
+    found = found or loaded_class(raised.module, raised.type)
+    if not isinstance(found, type):
+        found = _subclass_named(BaseException, raised)
+    return found if found and issubclass(found, BaseException) else None
+
+
+def _subclass_named(base: type, raised: Raised) -> type | None:
+    """For a class defined in a function; the newest wins."""
+    for kind in reversed(base.__subclasses__()):
+        if class_name(kind) == raised.type and raised.module in (kind.__module__, "__main__"):
+            return kind
+        if found := _subclass_named(kind, raised):
+            return found
+    return None
+
+
+def _without_constructor(
+    kind: Any, raised: Raised, classes: Mapping[str, str] | None
+) -> BaseException:
+    error: BaseException
+    built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    if issubclass(kind, BaseExceptionGroup):
+        inner = [rebuild(Raised(**member), classes) for member in raised.args[1]]
+        error = built_in.__new__(kind, raised.args[0], inner)
+    elif kind.__module__.startswith("pydantic_core") and kind.__name__ == "ValidationError":
+        error = kind.from_exception_data("", [])
+    else:
+        error = built_in.__new__(kind)
+        error.args = tuple(values.decode(raised.args or [], classes))
+    slots = _slots_of(kind)
+    for name, value in values.decode(raised.attributes or {}, classes).items():
+        if name in slots:
+            object.__setattr__(error, name, value)
+        else:
+            vars(error)[name] = value
+    return error
+
+
+def _slots_of(kind: type) -> list[str]:
+    built_in = [vars(base) for base in kind.__mro__ if base.__module__ == "builtins"]
+    return [name for name in _SLOTS if any(name in namespace for namespace in built_in)]
+
+
+def _argument(argument: Any, classes: dict[str, str]) -> Any:
+    try:
+        return values.encode(argument, classes)
+    except values.Unencodable:
+        return message_of(argument)
+
+
+def _as_dict(raised: Raised) -> dict[str, Any]:
+    return {name: getattr(raised, name) for name in raised.__struct_fields__}

@@ -1,0 +1,212 @@
+"""The folder where production runs are recorded: one file a run, named by time, agent and id."""
+
+import builtins
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+
+from dejarun.errors import TraceError
+from dejarun.text import saved_encoding, shorten
+from dejarun.trace.events import Header, Mark, RunStatus, Trace
+from dejarun.trace.reader import parse_header, parse_trace, read_text, read_trace
+from dejarun.trace.redact import Redactor
+from dejarun.trace.rules import rules_from
+from dejarun.trace.summary import Summary, summarise
+from dejarun.trace.writer import FileSink
+
+DEFAULT_RETENTION = timedelta(days=30)
+_NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
+_STAMP = "%Y%m%dT%H%M%S"
+_POLICY = ".retention"
+
+
+def file_name(header: Header) -> str:
+    """Safe whatever the agent is called."""
+    agent, run_id = (
+        re.sub(r"[^A-Za-z0-9_-]", "_", s)[:48] for s in (header.agent or "", header.id)
+    )
+    return f"{header.started.astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
+
+
+class TraceFolder:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.path.abspath(location)
+        self.unreadable: list[str] = []  # what the last listing had to pass over, and why
+
+    def create(self, header: Header) -> FileSink:
+        path = os.path.join(self.location, file_name(header))
+        if not os.path.exists(os.path.join(self.location, ".gitignore")):
+            self._prepare()
+        return FileSink(path)
+
+    def _prepare(self) -> None:
+        os.makedirs(self.location, mode=0o700, exist_ok=True)
+        # A folder that holds other things keeps its mode, and git keeps seeing those things.
+        ours = all(name == _POLICY or _NAME.fullmatch(name) for name in os.listdir(self.location))
+        if ours:
+            with suppress(PermissionError):
+                os.chmod(self.location, 0o700)
+        with suppress(FileExistsError), open(Path(self.location, ".gitignore"), "x") as file:
+            file.write("*\n" if ours else f"/*T*Z-*.jsonl\n/{_POLICY}\n")
+
+    def save(self, text: str) -> str:
+        data = text.encode()
+        sink = self.create(parse_header(data.partition(b"\n")[0], "a new trace"))
+        try:
+            sink.append(data)
+        finally:
+            sink.close()
+        return sink.path
+
+    def text(self, location: str) -> str:
+        return read_text(location)
+
+    def read(self, location: str) -> Trace:
+        return read_trace(location)
+
+    def list(
+        self,
+        agent: str | None = None,
+        status: RunStatus | None = None,
+        since: datetime | None = None,
+    ) -> builtins.list[Summary]:
+        """Newest first."""
+        earliest = f"{since.astimezone(UTC):{_STAMP}}" if since else ""
+        found, self.unreadable = [], []
+        for entry in self._entries():
+            if earliest and entry.name < earliest and _NAME.fullmatch(entry.name):
+                continue
+            summary = self._summarise(entry.path)
+            if (
+                summary
+                and agent in (None, summary.agent)
+                and status in (None, summary.status)
+                and (since is None or summary.started >= since)
+            ):
+                found.append(summary)
+        return sorted(found, key=lambda summary: (summary.started, summary.id), reverse=True)
+
+    def _summarise(self, path: str) -> Summary | None:
+        try:
+            return summarise(path)
+        except FileNotFoundError:
+            pass  # pruned meanwhile
+        except (TraceError, OSError) as error:
+            self.unreadable.append(str(error))
+        return None
+
+    def find(self, id_prefix: str) -> str:
+        found = {}
+        for entry in self._entries():
+            named = _NAME.fullmatch(entry.name)
+            summary = None if named else self._summarise(entry.path)
+            run_id = named["id"] if named else summary.id if summary else ""
+            if id_prefix and run_id.startswith(id_prefix):
+                found[entry.path] = run_id
+        if len(set(found.values())) > 1:
+            ids = shorten(", ".join(sorted(found.values())), 80)
+            raise TraceError(f'"{id_prefix}" fits several traces ({ids}). Give more of the id.')
+        if not found:
+            raise TraceError(
+                f'{self.location}: no trace has an id that starts with "{id_prefix}". '
+                "Retention may have removed it. See: dejarun traces list"
+            )
+        return min(found)
+
+    def mark(self, id: str, reason: str, call: int | None = None) -> str:
+        location = self.find(id)
+        mark_file(location, reason, call)
+        return location
+
+    def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """Tell recorders, which read no configuration, what the deployment wants kept."""
+        policy = {"format": 1, "seconds": retention.total_seconds(), "keep": self._names(keep)}
+        text, path = json.dumps(policy), Path(self.location, _POLICY)
+        if path.parent.is_dir() and not (path.exists() and path.read_text() == text):
+            draft = path.with_name(f"{_POLICY}.{os.urandom(4).hex()}")
+            draft.write_text(text)
+            draft.replace(path)
+
+    def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
+        try:
+            policy = json.loads(Path(self.location, _POLICY).read_text())
+        except FileNotFoundError:
+            policy = {"seconds": DEFAULT_RETENTION.total_seconds(), "keep": []}
+        keep = [os.path.join(self.location, name) for name in policy["keep"]]
+        self.prune(retention or timedelta(seconds=policy["seconds"]), now, keep)
+
+    def prune(
+        self,
+        retention: timedelta,
+        now: datetime,
+        keep: Iterable[str | os.PathLike[str]] = (),
+        *,
+        dry_run: bool = False,
+    ) -> builtins.list[str]:
+        """Remove old traces. Only a file that the recorder named, with a header, is one."""
+        cutoff, kept, removed = now - retention, set(self._names(keep)), []
+        stamp = f"{cutoff.astimezone(UTC):{_STAMP}}"
+        for entry in self._entries():
+            if entry.name in kept or entry.is_symlink() or not _NAME.fullmatch(entry.name):
+                continue
+            with suppress(FileNotFoundError, TraceError):
+                if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
+                    with open(entry.path, "rb") as file:
+                        if line := file.readline(2**20):
+                            parse_header(line, entry.path)
+                    if not dry_run:
+                        os.remove(entry.path)
+                    removed.append(entry.path)
+        return removed
+
+    def _names(self, paths: Iterable[str | os.PathLike[str]]) -> builtins.list[str]:
+        here = Path(self.location).resolve()
+        resolved = (Path(path).resolve() for path in paths)
+        return sorted(path.name for path in resolved if path.parent == here)
+
+    def _entries(self) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.location) as entries:
+                yield from (e for e in entries if e.name.endswith(".jsonl") and e.is_file())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise TraceError(
+                f"{self.location}: {error.strerror}. Point traces.dir at a folder you can read."
+            ) from None
+
+
+def mark_line(text: str, source: str, reason: str, call: int | None) -> bytes:
+    """The line that marks this trace as failed, with its reason redacted."""
+    trace = parse_trace(text, source)
+    if call is not None and call not in {known.n for known in trace.calls}:
+        raise TraceError(
+            f"{source}: there is no call {call}. "
+            f"For the numbers, run: dejarun traces show {trace.header.id}"
+        )
+    redactor = Redactor(rules_from(trace.header.redaction))
+    redactor.reserve(text.encode())
+    reason = redactor.text(reason.encode(errors="backslashreplace").decode())
+    return msgspec.json.encode(Mark(reason, call, datetime.now(UTC))) + b"\n"
+
+
+def mark_file(path: str, reason: str, call: int | None = None) -> None:
+    text = read_text(path)
+    line = (b"" if text.endswith("\n") else b"\n") + mark_line(text, path, reason, call)
+    try:
+        with open(path, "a+b", buffering=0) as file:
+            file.seek(0)
+            encoding = saved_encoding(file.read(4))
+            if encoding.startswith("utf-8"):
+                file.write(line)
+            else:
+                file.truncate(0)
+                file.write(text.encode() + line)
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None

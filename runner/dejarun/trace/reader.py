@@ -1,0 +1,205 @@
+"""Read a trace file, in whatever form git or an editor left it."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from dejarun.errors import TraceError
+from dejarun.text import plural, saved_encoding
+from dejarun.trace.events import (
+    FORMAT,
+    Begin,
+    Call,
+    End,
+    Event,
+    Header,
+    Input,
+    Mark,
+    Message,
+    Tags,
+    Trace,
+)
+
+MAX_FILE_BYTES = 512 * 2**20
+MAX_NESTING = 320  # a level of a recorded value can take three levels of JSON
+_MAX_SHARED = 20_000_000  # messages put back, over all requests
+_REMEDY = "Restore the file from git, or record it again."
+
+_decode_event = msgspec.json.Decoder(Event).decode
+UNREADABLE = (msgspec.MsgspecError, RecursionError, UnicodeDecodeError)
+
+
+class _Version(msgspec.Struct):
+    type: str = ""
+    format: int = 0
+
+
+def read_trace(path: str | os.PathLike[str]) -> Trace:
+    return parse_trace(_read_bytes(path), os.fspath(path))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    return as_utf8(_read_bytes(path), os.fspath(path)).decode(errors="replace")
+
+
+def _read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise TraceError(
+                    f"{path}: a trace may be at most {MAX_FILE_BYTES // 2**20} MiB. "
+                    "Record a shorter run."
+                )
+            return file.read()
+    except FileNotFoundError:
+        raise TraceError(f"{path}: there is no such trace. Check the path, or record it.") from None
+    except OSError as error:
+        raise TraceError(
+            f"{path}: {error.strerror}. Give a trace file that you can read."
+        ) from None
+
+
+def as_utf8(data: bytes, source: str) -> bytes:
+    encoding = saved_encoding(data)
+    try:
+        return data if encoding == "utf-8" else data.decode(encoding).encode()
+    except UnicodeError:
+        raise TraceError(f"{source}:1: the file is not valid {encoding}. {_REMEDY}") from None
+
+
+def parse_header(line: bytes, place: str) -> Header:
+    try:
+        version = msgspec.json.decode(line, type=_Version)
+    except UNREADABLE:
+        version = _Version()
+    if version.type != "header" or version.format < 1:
+        if line.startswith(b"version https://git-lfs"):
+            raise TraceError(f"{place}: this is a Git LFS pointer. Run: git lfs pull")
+        raise TraceError(
+            f"{place}: this is not a trace: it does not start with a header. {_REMEDY}"
+        )
+    if version.format > FORMAT:
+        raise TraceError(
+            f"{place}: the trace has format {version.format}, and this dejarun reads up to "
+            f"format {FORMAT}. Upgrade dejarun; the file was left as it is."
+        )
+    try:
+        header = msgspec.json.decode(line, type=Header)
+    except UNREADABLE as error:
+        raise TraceError(f"{place}: the header cannot be read ({error}). {_REMEDY}") from None
+    if header.started.tzinfo is None or not 1970 <= header.started.year < 9000:
+        raise TraceError(f'{place}: "started" must be a time with its UTC offset. {_REMEDY}')
+    return header
+
+
+def parse_trace(data: str | bytes, source: str) -> Trace:
+    """A torn or unfinished trace is returned with its `problem`; a corrupt one raises."""
+    data = data.encode(errors="replace") if isinstance(data, str) else as_utf8(data, source)
+    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    if not lines:
+        raise TraceError(f"{source}:1: the trace is empty. {_REMEDY}")
+    builder = _Builder(source, parse_header(lines[0][1], f"{source}:{lines[0][0]}"))
+    for index, (number, line) in enumerate(lines[1:], 2):
+        try:
+            event = _decode_event(line)
+            if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING:
+                _check_nesting(event)
+            builder.add(event)
+        except (*UNREADABLE, ValueError, LookupError, TypeError) as error:
+            cut_off = type(error) is msgspec.DecodeError
+            if cut_off and all(rest.startswith(b'{"type":"mark"') for _, rest in lines[index:]):
+                builder.trace.problem = f"line {number} is cut off"
+                continue
+            reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise TraceError(
+                f"{source}:{number}: this line cannot be read ({reason}). {_REMEDY}"
+            ) from None
+    return builder.finish()
+
+
+def _check_nesting(event: Event) -> None:
+    level: list[Any] = list(msgspec.structs.astuple(event))
+    for _ in range(MAX_NESTING):
+        below: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                below += item.values()
+            elif type(item) is list:
+                below += item
+        if not below:
+            return
+        level = below
+    raise RecursionError
+
+
+class _Builder:
+    def __init__(self, source: str, header: Header) -> None:
+        self.trace = Trace(source, header, None, [], None, {}, [], [], None)
+        self._calls: dict[int, Call] = {}
+        self._begun: list[Begin] = []
+        self._messages: dict[int, Any] = {}
+        self._shared = 0
+
+    def add(self, event: Event) -> None:
+        trace = self.trace
+        if isinstance(event, Call):
+            if event.n in self._calls or not 0 <= event.parent < event.n:
+                raise ValueError(f"call {event.n} is repeated or misnumbered")
+            if event.kind == "http":
+                _check_http(event)
+            if event.effect == "model" and isinstance(event.args, dict):
+                self._put_back(event.args.get("body") if event.kind == "http" else event.args)
+            self._calls[event.n] = event
+        elif isinstance(event, Message):
+            self._messages[event.id] = event.value
+        elif isinstance(event, Begin):
+            self._begun.append(event)
+        elif isinstance(event, Tags):
+            trace.tags |= event.labels
+        elif isinstance(event, Mark):
+            trace.marks.append(event)
+        elif isinstance(event, Input) and trace.input is None:
+            trace.input = event
+        elif isinstance(event, End) and trace.end is None:
+            trace.end = event
+        else:
+            raise ValueError("a file holds one run, and this starts or ends another")
+
+    def _put_back(self, request: Any) -> None:
+        shared = request.pop("$shared", None) if isinstance(request, dict) else None
+        for key, ranges in dict(shared or {}).items():
+            try:
+                if isinstance(ranges, int):
+                    request[key] = self._messages[ranges]
+                    continue
+                self._shared += sum(max(0, stop - start) for start, stop in ranges)
+                if self._shared > _MAX_SHARED:
+                    raise ValueError(f"requests repeat over {_MAX_SHARED:,} messages")
+                request[key] = [self._messages[at] for pair in ranges for at in range(*pair)]
+            except KeyError as missing:
+                raise ValueError(f"message {missing} is missing") from None
+
+    def finish(self) -> Trace:
+        trace, end = self.trace, self.trace.end
+        trace.calls = [self._calls[n] for n in sorted(self._calls)]
+        trace.unfinished = [begun for begun in self._begun if begun.n not in self._calls]
+        if end is None:
+            trace.problem = trace.problem or "it has no end line: the run was killed or goes on"
+        elif end.incomplete:
+            trace.problem = end.incomplete
+        elif end.calls != len(trace.calls):
+            trace.problem = f"it holds {plural(len(trace.calls), 'call')} of {end.calls} recorded"
+        return trace
+
+
+def _check_http(call: Call) -> None:
+    args, result = call.args, call.result
+    if not isinstance(args, dict) or not isinstance(args.get("url"), str):
+        raise ValueError("an HTTP call needs a url")
+    if result is not None and not (
+        isinstance(result, dict)
+        and isinstance(result.get("status"), int)
+        and isinstance(result.get("headers"), dict)
+    ):
+        raise ValueError("an HTTP response needs a status and headers")

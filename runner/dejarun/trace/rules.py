@@ -1,0 +1,172 @@
+"""What counts as a secret. Patterns run on RE2, so their time is linear in any text."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+import re2
+
+from dejarun.errors import ConfigError
+
+VERSION = 1
+
+# Matched whole: as substrings, these would make `max_tokens` a secret.
+_NAMES = (
+    "token authorization proxy_authorization cookie cookies set_cookie credentials secrets "
+    "api_keys passwords pwd pin cvv cvc jwt bearer"
+)
+# Matched at the end of a name, as in `db_password` or `OPENAI_API_KEY`.
+_ENDINGS = (
+    "password passwd passphrase secret api_key access_key secret_key private_key signing_key "
+    "access_token refresh_token auth_token id_token session_token api_token bot_token "
+    "bearer_token security_token card_number"
+)
+_IN_QUERY = "key|sig|signature|auth|x-(?:amz|goog)-(?:signature|credential)"
+_KEY_FORMS = "|".join(
+    [
+        r"sk-[\w-]{16,}",
+        r"[sr]k_(?:live|test)_\w{10,}",
+        r"whsec_[\w+/=]{16,}",
+        r"gh[pousr]_[A-Za-z0-9]{20,}",
+        r"github_pat_\w{20,}",
+        r"glpat-[\w-]{16,}",
+        r"xox[abeprs]-[\w-]{10,}",
+        r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+        r"AIza[\w-]{30,}",
+        r"ya29\.[\w-]{20,}",
+        r"(?:hf|gsk|npm)_[A-Za-z0-9]{30,}",
+        r"SG\.[\w-]{16,}\.[\w-]{16,}",
+        r"eyJ[\w-]{8,}\.[\w-]{2,}\.[\w-]*",
+    ]
+)
+_PEM = r"-----BEGIN [A-Z ]*PRIVATE KEY-----"
+_CARD = r"[2-6]\d{3}(?:\d{11,12}|[ -]\d{4}[ -]\d{4}[ -]\d{4}|[ -]\d{6}[ -]\d{5})"
+_SECRET_HEADER = re.compile(r"(?:^|[-_])(?:token|secret|password|auth|authorization)$|api-?key$")
+
+
+def _compile(pattern: str, *, utf8: bool = False) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    if not utf8:
+        options.encoding = re2.Options.Encoding.LATIN1
+    return re2.compile(pattern.encode(), options)
+
+
+def _spellings(names: Iterable[str]) -> str:
+    """Each name in snake, kebab and camel case."""
+    words = (re.split(r"[-_ ]|(?<=[a-z])(?=[A-Z])", name) for name in names)
+    return "|".join("[-_ ]?".join(map(re2.escape, parts)) for parts in words)
+
+
+class Rules:
+    """The default rules, with the user's fields, patterns and allow-list."""
+
+    def __init__(
+        self, fields: Iterable[str] = (), patterns: Iterable[str] = (), allow: Iterable[str] = ()
+    ) -> None:
+        self.fields, self.patterns, self.allow = tuple(fields), tuple(patterns), tuple(allow)
+        self._allowed = {entry.lower().encode() for entry in self.allow}
+        self._whole = _spellings([*_NAMES.split(), *self.fields])
+        self._endings = _spellings(_ENDINGS.split())
+        self._name = rf"(?i:{self._whole}|[\w.-]{{0,40}}(?:{self._endings}))"
+        self.custom = [_compile_custom(pattern) for pattern in self.patterns]
+        self.is_secret_header = lru_cache(maxsize=512)(self._is_secret_header)
+
+    @cached_property
+    def hint(self) -> Any:
+        """One pass over encoded JSON. Where it finds nothing, only an address can be hiding."""
+        return _compile(
+            rf"""(?i:{self._whole}|{self._endings})\\*["']?(?:\s|\\+[nrt])*[:=]"""
+            rf"|[?&](?i:{_IN_QUERY})=|(?i:bearer|basic) [\w.~+/=\\-]{{8}}|{_KEY_FORMS}|{_PEM}"
+            rf'|{_CARD}|:\\*/\\*/[^\s"/]*@|hooks\.slack|%[0-9a-fA-F]{{2}}|\\u00[2-7]|&#'
+        )
+
+    @cached_property
+    def field(self) -> Any:
+        """A secret's name, up to where its value starts."""
+        return _compile(
+            rf"""["']{self._name}["']\s*:\s*|(?:^|[^\w.-]){self._name}[ \t]*[:=][ \t]*"""
+            rf"|[?&](?i:{_IN_QUERY})="
+        )
+
+    @cached_property
+    def form(self) -> Any:
+        """Groups: a key, a private key, a token after its scheme, a URL's password, a hook."""
+        return _compile(
+            rf"(?:^|[^\w-])({_KEY_FORMS})"
+            rf"|({_PEM}[\w\s+/=:,]*(?:-----END [A-Z ]*PRIVATE KEY-----)?)"
+            r"|\b(?i:bearer|basic) ([\w.~+/=-]{8,})"
+            r'|://[^\s"\x00/:@]*:([^\s"\x00/?#,]+)@'
+            r"|hooks\.slack\.com/services/([\w/]{20,})"
+        )
+
+    @cached_property
+    def in_binary(self) -> Any:
+        """Signs of a secret or a stand-in that random bytes hardly ever show."""
+        return _compile(
+            rf"(?i:{self._endings}|authorization|bearer )|{_KEY_FORMS}|{_PEM}|{_CARD}"
+            r"|\w\w@[a-zA-Z0-9.-]{2,}\.[a-z]{2}|redacted-|98900989"
+        )
+
+    @cached_property
+    def card(self) -> Any:
+        return _compile(rf"\b{_CARD}\b")
+
+    @cached_property
+    def _is_name(self) -> Any:
+        return _compile(self._name).fullmatch
+
+    def is_secret_name(self, name: str) -> bool:
+        return bool(self._is_name(name.encode(errors="replace"))) and not self._allows_name(name)
+
+    def _is_secret_header(self, name: str) -> bool:
+        by_ending = _SECRET_HEADER.search(name) or name.endswith("subscription-key")
+        return not self._allows_name(name) if by_ending else self.is_secret_name(name)
+
+    def _allows_name(self, name: str) -> bool:
+        return self.allows(name.encode(errors="replace"))
+
+    def allows(self, value: bytes) -> bool:
+        """An entry is a value, a field's name, or `@domain` for all of its addresses."""
+        if not self._allowed:
+            return False
+        value = value.lower()
+        domain = b"@" + value.rpartition(b"@")[2] if b"@" in value else value
+        return value in self._allowed or domain in self._allowed
+
+    def describe(self) -> dict[str, Any]:
+        """For the header, so that a replay redacts as the recording did."""
+        # A pattern that spells out a secret would put that secret in the file.
+        patterns = [
+            pattern
+            for pattern, compiled in zip(self.patterns, self.custom, strict=True)
+            if not compiled.search(pattern.replace("\\b", "").replace("\\", "").encode())
+        ]
+        lists = {"fields": list(self.fields), "patterns": patterns, "allow": list(self.allow)}
+        return {"rules": VERSION} | {key: value for key, value in lists.items() if value}
+
+
+def _compile_custom(pattern: str) -> Any:
+    try:
+        return _compile(pattern, utf8=True)
+    except re2.error as error:
+        reason = error.args[0].decode() if isinstance(error.args[0], bytes) else error
+        raise ConfigError(
+            f'redact: "{pattern}" is not a valid pattern ({reason}). '
+            "Patterns use RE2 syntax, which has no look-around or back-references."
+        ) from None
+
+
+_cached_rules = lru_cache(maxsize=32)(Rules)
+
+
+def rules_from(*sources: Mapping[str, Any] | None) -> Rules:
+    """The defaults, with the `fields`, `patterns` and `allow` of each source."""
+    merged: dict[str, dict[str, None]] = {"fields": {}, "patterns": {}, "allow": {}}
+    for source in sources:
+        for key, entries in merged.items():
+            given = (source or {}).get(key) or ()
+            for entry in [given] if isinstance(given, str) else given:
+                entries[str(getattr(entry, "pattern", entry))] = None
+    return _cached_rules(*map(tuple, merged.values()))

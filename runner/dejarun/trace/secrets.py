@@ -1,0 +1,231 @@
+"""Find the secrets in encoded JSON, however deeply its strings are nested or escaped.
+
+Working on the text keeps all else byte for byte. It also treats a value alike whether it is
+a tool's result or that result quoted inside the next model request, which replay depends on.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dejarun.trace.escapes import BARRIER, Layer, layers, plainest
+from dejarun.trace.rules import Rules
+from dejarun.trace.stand_ins import Kind, luhn_sum
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+    value: bytes  # with escapes undone
+    named: bool = False  # known by its place, not its form, so it must be remembered
+
+
+Range = tuple[int, int]
+
+_DOUBLE = re.compile(rb'"((?:[^"\\\x00]++|\\.)*+)"', re.DOTALL)
+_SINGLE = re.compile(rb"""b?'((?:[^'"\\\x00]++|\\[^"])*+)'""", re.DOTALL)
+_NUMBER = re.compile(rb"(\d{3,})(?![\w.])")
+_BARE = re.compile(rb"""(?:[^\s"'&;,<>(){}\[\]\\\x00]++|\\++/)++""")
+_TOKEN = re.compile(rb"%s|%s|[\[\]{}\x00\"]" % (_DOUBLE.pattern, _SINGLE.pattern), re.DOTALL)
+_COLON = re.compile(rb"\s*:")
+_SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot) +")
+_NOT_SECRET = re.compile(rb"(?i)true|false|null|none|\*+|\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
+# Keys whose values describe a secret (in a JSON Schema or a value's tag) and do not hold one.
+_DESCRIBING = re.compile(rb"type|title|description|format|pattern|\$(?:ref|object|enum)|unset")
+_LOCAL_BACKWARDS = re.compile(
+    rb"(?:[A-Za-z0-9._+-]++|[\x80-\xbf][\xc3-\xd3])++(?:'[oOdD](?![A-Za-z])[A-Za-z0-9._+-]*)?"
+)
+_DOMAIN = re.compile(rb"(?:(?:[A-Za-z0-9-]|[\xc3-\xd3][\x80-\xbf]){1,63}+\.){1,8}[A-Za-z]{2,24}")
+_FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
+_ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
+
+
+def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list[Span]:
+    """Spans in order, none overlapping. `known` values are found wherever they stand."""
+    hinted = rules.hint.search(data) is not None
+    if not (hinted or known or rules.custom or b"@" in data):
+        return []
+    readings = layers(data)
+    plain = readings[-1]
+    spans = list(_addresses(plain, data)) if b"@" in plain.data else []
+    if not (hinted or known or rules.custom):
+        return [span for span in spans if not rules.allows(span.value)]
+    if hinted:
+        forms = list(_forms(plain, rules))
+        password_ends = {span.end for span in forms}
+        spans = [span for span in spans if data.find(b"@", span.start) not in password_ends]
+        spans += [*forms, *_cards(plain, rules)]
+        for layer in readings:
+            spans += (_secret(layer, found, named=True) for found in _fields(layer.data, rules))
+    spans += (_secret(plain, found) for found in _custom(plain.data, rules))
+    spans += (_secret(plain, found) for found in _literals(plain.data, known))
+    return [span for span in _outermost(spans, data) if not rules.allows(span.value)]
+
+
+def _secret(layer: Layer, found: Range, *, named: bool = False) -> Span:
+    value = plainest(layer.data[found[0] : found[1]])
+    kind: Kind = "secret"
+    if _is_card(value):
+        kind = "card"
+    elif value.isdigit():
+        kind = "number"  # so that a bare JSON number is still one
+    return Span(layer.origin(found[0]), layer.origin(found[1]), kind, value, named)
+
+
+def _outermost(spans: list[Span], data: bytes) -> Iterator[Span]:
+    end = 0
+    for span in sorted(spans, key=lambda span: (span.start, -span.end, not span.named)):
+        if span.start < end < span.end:
+            yield Span(end, span.end, "secret", plainest(data[end : span.end]))
+        elif end <= span.start < span.end:
+            yield span
+        end = max(end, span.end)
+
+
+def _addresses(layer: Layer, original: bytes) -> Iterator[Span]:
+    data, floor = layer.data, 0
+    at = data.find(b"@")
+    while at >= 0:
+        domain = _DOMAIN.match(data, at + 1)
+        backwards = domain and _LOCAL_BACKWARDS.match(data[max(floor, at - 128) : at][::-1])
+        if domain and backwards:
+            local = backwards[0][::-1].lstrip(b".+-")
+            if b"+" in local and original[layer.origin(at)] == ord("%"):
+                local = _after_encoded_space(local, layer, at, original)
+            start, end = at - len(local), domain.end()
+            if local and local != b"git" and not domain[0].endswith(_FILE_TYPES):
+                yield Span(layer.origin(start), layer.origin(end), "email", data[start:end])
+                floor = end
+        at = data.find(b"@", at + 1)
+
+
+def _after_encoded_space(local: bytes, layer: Layer, at: int, original: bytes) -> bytes:
+    """In a percent-encoded address, a bare plus is a space and so not part of it."""
+    for length in range(len(local)):
+        if original[layer.origin(at - length - 1)] == ord("+"):
+            return local[len(local) - length :]
+    return local
+
+
+def _forms(layer: Layer, rules: Rules) -> Iterator[Span]:
+    after_scheme, in_url = 3, 4
+    for match in rules.form.finditer(layer.data):
+        group = match.lastindex
+        start, end = match.span(group)
+        if group == after_scheme:
+            end = start + len(match[group].rstrip(b"."))
+            if not _looks_random(layer.data[start:end]):
+                continue
+        yield _secret(layer, (start, end), named=group in (after_scheme, in_url))
+
+
+def _looks_random(value: bytes) -> bool:
+    """Tells a credential from the next word of a sentence."""
+    if len(value) < 6:
+        return False
+    return len(value) >= 20 or bool(re.search(rb"[0-9=!#$^~]|[a-z][A-Z]", value))
+
+
+def _cards(layer: Layer, rules: Rules) -> Iterator[Span]:
+    for match in rules.card.finditer(layer.data):
+        start, end = match.span()
+        around = layer.data[max(0, start - 2) : start] + b"|" + layer.data[end : end + 2]
+        if _is_card(match[0]) and not re.search(rb"\d[.-]\||\|[.-]\d", around):
+            yield _secret(layer, (start, end))
+
+
+def _is_card(value: bytes) -> bool:
+    if not 15 <= len(value) <= 19:
+        return False
+    digits = value.translate(None, b" -").decode("latin-1")
+    return bool(_ISSUERS.fullmatch(digits)) and luhn_sum(digits) % 10 == 0
+
+
+def _fields(data: bytes, rules: Rules) -> Iterator[Range]:
+    done = 0
+    for match in rules.field.finditer(data):
+        label, start = match[0].rstrip(), match.end()
+        if start < done:
+            continue
+        name = re.sub(rb"^\W+|\W+$", b"", label)
+        if rules.allows(name):
+            continue
+        if name == b"token" and b"logprob" in data[max(0, start - 120) : start + 120]:
+            continue
+        if label[:-1].rstrip().endswith((b'"', b"'")):
+            found, done = _after_key(data, start)
+        else:
+            found = _after_label(data, start, prose=label.endswith(b":") or b" =" in label)
+            done = found[0][1] if found else start
+        for begin, end in found:
+            scheme = _SCHEME.match(data, begin, end)
+            if not _NOT_SECRET.fullmatch(data, begin, end):
+                yield (scheme.end() if scheme else begin), end
+
+
+def _after_key(data: bytes, start: int) -> tuple[list[Range], int]:
+    """The value in `"password": …`, or each string in it, and how far that was read."""
+    if data[start : start + 1] not in (b"{", b"["):
+        value = _DOUBLE.match(data, start) or _SINGLE.match(data, start)
+        value = value or _NUMBER.match(data, start)
+        return ([value.span(1)], value.end()) if value else ([], start)
+    found: list[Range] = []
+    depth, key = 0, b""
+    for token in _TOKEN.finditer(data, start):
+        if token.lastindex and _COLON.match(data, token.end()):
+            key = token[token.lastindex]
+        elif token.lastindex:
+            if not _DESCRIBING.fullmatch(key):
+                found.append(token.span(token.lastindex))
+        else:
+            depth += 1 if token[0] in b"{[" else -1
+            if depth == 0 or token[0] in b'"\x00':
+                return found, token.end()
+    return found, len(data)
+
+
+def _after_label(data: bytes, start: int, *, prose: bool) -> list[Range]:
+    """The value in `password=…` or `Password: …`."""
+    quoted = _DOUBLE.match(data, start) or _SINGLE.match(data, start)
+    if quoted:
+        # A string that ends in `password:` is followed by its own closing quote.
+        closing = quoted[1].lstrip()[:1] in (b",", b"}", b"]", b":")
+        return [] if closing else [quoted.span(1)]
+    scheme = _SCHEME.match(data, start)
+    bare = _BARE.match(data, scheme.end() if scheme else start)
+    if bare is None:
+        return []
+    value = bare[0].rstrip(b".") if prose else bare[0]
+    if prose and not (scheme or _looks_random(value) or (value.isdigit() and len(value) > 2)):
+        return []
+    return [(bare.start(), bare.start() + len(value))]
+
+
+def _custom(data: bytes, rules: Rules) -> Iterator[Range]:
+    if not rules.custom:
+        return
+    # String by string, so that a greedy pattern cannot swallow the JSON around its match.
+    pieces = re.split(b'["%s]' % BARRIER, data)
+    for pattern in rules.custom:
+        offset = 0
+        for piece in pieces:
+            if len(piece) > 1:
+                for match in pattern.finditer(piece):
+                    yield offset + match.start(), offset + match.end()
+            offset += len(piece) + 1
+
+
+def _literals(data: bytes, known: Iterable[bytes]) -> Iterator[Range]:
+    unquoted = data.replace(BARRIER, b'"')
+    for value in known:
+        # A short secret inside a longer word or number is a coincidence.
+        short = len(value) < 12 or value.isdigit()
+        for spelling in {value, value.replace(b" ", b"+")}:
+            start = unquoted.find(spelling)
+            while start >= 0:
+                end = start + len(spelling)
+                joined = data[start - 1 : start].isalnum() or data[end : end + 1].isalnum()
+                if not (short and joined):
+                    yield start, end
+                start = unquoted.find(spelling, end)

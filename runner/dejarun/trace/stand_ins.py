@@ -1,0 +1,51 @@
+"""The values that take a secret's place: numbered, and in the secret's own format."""
+
+import re
+from typing import Literal, NamedTuple
+
+Kind = Literal["email", "secret", "number", "card"]
+
+PATTERN = (
+    r"(?i:user(?P<email>\d{1,9})(?:@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);)redacted\.example)"
+    r"|(?i:redacted-(?P<secret>\d{1,9})-secret)"
+    r"|98900989(?P<number>\d{6})"
+    r"|4000[ -]?0098[ -]?9(?P<card>\d{3}[ -]?\d{3})\d"
+)
+IN_TEXT = re.compile(PATTERN)
+IN_BYTES = re.compile(PATTERN.encode())
+_SIGNS = (b"redacted", b"REDACTED", b"Redacted", b"0098")
+
+
+class StandIn(NamedTuple):
+    kind: Kind
+    number: int
+
+    def __str__(self) -> str:
+        if self.kind == "email":
+            return f"user{self.number}@redacted.example"
+        if self.kind == "secret":
+            return f"redacted-{self.number}-secret"
+        if self.kind == "number":
+            return f"98900989{self.number:06}"
+        digits = f"400000989{self.number:06}"
+        return f"{digits}{-luhn_sum(digits + '0') % 10}"
+
+
+def luhn_sum(digits: str) -> int:
+    doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
+    return doubled + sum(map(int, digits[::-2]))
+
+
+def from_match(match: re.Match[str]) -> StandIn:
+    kind: Kind = match.lastgroup  # type: ignore[assignment]
+    return StandIn(kind, int(match[kind].replace(" ", "").replace("-", "")))
+
+
+def may_hold(data: bytes) -> bool:
+    return any(map(data.__contains__, _SIGNS))
+
+
+def stand_ins_in(data: bytes) -> list[StandIn]:
+    if not may_hold(data):
+        return []
+    return [from_match(match) for match in IN_TEXT.finditer(data.decode(errors="replace"))]

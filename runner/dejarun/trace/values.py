@@ -1,0 +1,288 @@
+"""Python values as JSON, and back.
+
+What JSON lacks is a dict with one tag, such as {"$tuple": [1, 2]}. Decoding imports nothing
+and runs no constructor that a trace names.
+"""
+
+import base64
+import json
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from dejarun.paths import JsonPath
+from dejarun.trace import objects
+from dejarun.trace.rules import rules_from
+
+MAX_DEPTH = 100
+MAX_ITEMS = 5_000_000
+
+_to_json = msgspec.json.Encoder().encode
+_to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
+_SCALARS = frozenset({str, int, bool, type(None)})
+_LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
+_SEQUENCES = {tuple: "$tuple", deque: "$deque", set: "$set", frozenset: "$frozenset"}
+_MAPPINGS = {OrderedDict: "$ordered", Counter: "$counter"}
+_AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", complex: "$complex"}
+
+
+class Unencodable(Exception):
+    pass
+
+
+def encode(
+    value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
+) -> Any:
+    """A copy as tagged JSON. `classes` collects the module of each class that it names."""
+    return _Encoder({} if classes is None else classes).encode(value, ignore, 0)
+
+
+def dump(
+    value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
+) -> bytes:
+    """`encode`, then to bytes, with a short cut for what is JSON already."""
+    if not ignore and _is_plain(value):
+        try:
+            data = _to_json(value)
+        except (UnicodeEncodeError, ValueError):
+            pass
+        else:
+            if b'"$' not in data:
+                return data
+    return _to_json(encode(value, classes, ignore))
+
+
+def canonical(tree: Any) -> bytes:
+    """Equal for trees that differ only in the order of their dicts and sets."""
+    data = _to_sorted_json(tree)
+    return _to_sorted_json(_sort_sets(tree)) if b'set":' in data else data
+
+
+def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
+    """A fresh value. Classes come from the annotation, else from modules already loaded."""
+    data = _to_json(tree)
+    if b'"$' not in data:
+        return msgspec.json.decode(data)
+    return _Decoder(objects.ClassFinder(classes or {}, annotation)).decode(tree)
+
+
+def encode_bytes(value: bytes) -> dict[str, str]:
+    try:
+        return {"$bytes": value.decode()}
+    except UnicodeDecodeError:
+        pass
+    # Base64 would hide a secret from redaction, so it is only for data with no sign of one.
+    if rules_from().in_binary.search(value):
+        return {"$latin1": value.decode("latin-1")}
+    return {"$base64": base64.b64encode(value).decode()}
+
+
+def _is_plain(value: Any) -> bool:
+    level, keys = [value], []
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind in _SCALARS:
+                continue
+            if kind is dict:
+                keys += item
+                below += item.values()
+            elif kind is list:
+                below += item
+            elif kind is not float or item - item:  # only infinities and NaN leave a rest
+                return False
+            if len(below) > MAX_ITEMS:
+                return False
+        if not below:
+            return set(map(type, keys)) <= {str}
+        level = below
+    return False
+
+
+def _sort_sets(tree: Any) -> Any:
+    if isinstance(tree, list):
+        return [_sort_sets(item) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    tree = {key: _sort_sets(item) for key, item in tree.items()}
+    for tag in ("$set", "$frozenset"):
+        if isinstance(tree.get(tag), list):
+            tree[tag].sort(key=_to_sorted_json)
+    return tree
+
+
+class _Encoder:
+    def __init__(self, classes: dict[str, str]) -> None:
+        self._classes = classes
+        self._items = 0
+
+    def encode(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            return _encode_text(value)
+        if kind in _SCALARS:
+            return {"$int": hex(value)} if kind is int and abs(value) > _LARGEST_INT else value
+        if kind is float:
+            return value if math.isfinite(value) else {"$float": str(value)}
+        if depth >= MAX_DEPTH:
+            raise Unencodable(f"a value holds itself, or is nested over {MAX_DEPTH} deep")
+        if kind is dict:
+            return self._mapping(value, ignore, depth)
+        if kind is list:
+            return self._sequence(value, ignore, depth)
+        if kind in _SEQUENCES:
+            items = self._sequence(value, ignore, depth)
+            unordered = kind in (set, frozenset)
+            return {_SEQUENCES[kind]: sorted(items, key=_to_sorted_json) if unordered else items}
+        if kind in _MAPPINGS:
+            return {_MAPPINGS[kind]: self._mapping(value, ignore, depth)}
+        return _encode_simple(value) or self._object(value, ignore, depth)
+
+    def _object(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
+        kind = type(value)
+        if parts := objects.take_apart(value):
+            name = objects.class_name(kind)
+            self._classes[name] = kind.__module__
+            fields = self._mapping(parts.fields, ignore, depth)
+            notes = {}
+            for key, note in parts.notes.items():
+                try:
+                    notes[key] = self.encode(note, (), depth + 1)
+                except Unencodable:
+                    continue  # private state, such as a client that a model keeps
+            return {"$object": name, "fields": fields, **notes}
+        if isinstance(value, Mapping):
+            return self._mapping(value, ignore, depth)
+        if isinstance(value, str):
+            return _encode_text(str.__str__(value[:]))
+        for base in (int, float, list, tuple, set, frozenset, bytes):
+            if isinstance(value, base):
+                return self.encode(base(value), ignore, depth)
+        raise Unencodable(f"a {kind.__module__}.{kind.__qualname__} cannot be written as JSON")
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > MAX_ITEMS:
+            raise Unencodable(f"a value holds over {MAX_ITEMS:,} items")
+
+    def _sequence(self, items: Any, ignore: Sequence[JsonPath], depth: int) -> list[Any]:
+        self._count(len(items))
+        return [
+            self.encode(item, below, depth + 1)
+            for index, item in enumerate(items)
+            if () not in (below := _below(ignore, index) if ignore else ())
+        ]
+
+    def _mapping(self, items: Any, ignore: Sequence[JsonPath], depth: int) -> dict[str, Any]:
+        self._count(len(items))
+        return {
+            self._key(key, depth): self.encode(item, below, depth + 1)
+            for key, item in items.items()
+            if () not in (below := _below(ignore, key) if ignore else ())
+        }
+
+    def _key(self, key: Any, depth: int) -> str:
+        tree = self.encode(key, (), depth + 1)
+        if isinstance(tree, str) and tree not in _TAGS and not tree.startswith("$key:"):
+            return tree
+        return "$key:" + _to_sorted_json(tree).decode()
+
+
+def _below(ignore: Sequence[JsonPath], key: Any) -> Sequence[JsonPath]:
+    return [path[1:] for path in ignore if path[0] is ... or path[0] == key]
+
+
+def _encode_text(text: str) -> Any:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return {
+                "$surrogates": text.replace("\\", "\\\\").encode(errors="backslashreplace").decode()
+            }
+    return text
+
+
+def _encode_simple(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, datetime):
+        zone = getattr(value.tzinfo, "key", None)
+        return {"$datetime": value.isoformat() + (f"[{zone}]" if zone else "")}
+    if isinstance(value, timedelta):
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
+    if type(value) is bytes:
+        return encode_bytes(value)
+    if isinstance(value, bytearray):
+        return {"$bytearray": encode_bytes(bytes(value))}
+    for kind, tag in _AS_TEXT.items():
+        if isinstance(value, kind):
+            return {tag: str(value)}
+    return None
+
+
+def _decode_datetime(text: str) -> datetime:
+    stamp, _, zone = text.partition("[")
+    moment = datetime.fromisoformat(stamp)
+    if not zone:
+        return moment
+    from zoneinfo import ZoneInfo
+
+    return moment.astimezone(ZoneInfo(zone.rstrip("]")))
+
+
+def _decode_surrogates(text: str) -> str:
+    parts = [part.split("\\ud") for part in text.split("\\\\")]
+    return "\\".join(
+        first + "".join(chr(int(f"d{piece[:3]}", 16)) + piece[3:] for piece in rest)
+        for first, *rest in parts
+    )
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **{tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()},
+    "$int": lambda text: int(text, 16),
+    "$float": float,
+    "$complex": complex,
+    "$decimal": Decimal,
+    "$uuid": UUID,
+    "$date": date.fromisoformat,
+    "$time": time.fromisoformat,
+    "$datetime": _decode_datetime,
+    "$timedelta": lambda parts: timedelta(*parts),
+    "$bytes": str.encode,
+    "$latin1": lambda text: text.encode("latin-1"),
+    "$base64": base64.b64decode,
+    "$bytearray": bytearray,
+    "$surrogates": _decode_surrogates,
+}
+_TAGS = frozenset({*_DECODERS, "$object", "$shared"})
+
+
+class _Decoder:
+    def __init__(self, finder: objects.ClassFinder) -> None:
+        self._finder = finder
+
+    def decode(self, tree: Any) -> Any:
+        if isinstance(tree, list):
+            return [self.decode(item) for item in tree]
+        if not isinstance(tree, dict):
+            return tree
+        plain = {
+            self.decode(json.loads(key[5:])) if key.startswith("$key:") else key: self.decode(item)
+            for key, item in tree.items()
+        }
+        if "$object" in tree:
+            name, fields = plain.pop("$object"), plain.pop("fields")
+            return self._finder.build(name, objects.Parts(fields, plain))
+        if len(tree) == 1 and (tag := next(iter(tree))) in _DECODERS:
+            try:
+                return _DECODERS[tag](plain[tag])
+            except (ValueError, ArithmeticError):
+                return plain[tag]  # redacted, as a UUID that served as a key is
+        return plain

@@ -1,0 +1,192 @@
+"""Write a run's events as they happen. Nothing reaches the sink before it is redacted."""
+
+import os
+from contextlib import suppress
+from typing import Any, Protocol
+
+import msgspec
+from msgspec import Raw
+
+from dejarun.trace import streams
+from dejarun.trace.events import Event, Message, Raised
+from dejarun.trace.redact import Redactor
+
+DEFAULT_MAX_BYTES = 128 * 2**20
+_LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
+_SHARED_TEXT = 256
+_STREAM_SIGNS = (b'"stream":"', b"data:", b"}\\n{")
+
+_to_json = msgspec.json.Encoder().encode
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Sink(Protocol):
+    def append(self, data: bytes) -> None: ...
+    def read(self) -> bytes: ...
+    def replace(self, data: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
+class MemorySink:
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def append(self, data: bytes) -> None:
+        self._data += data
+
+    def read(self) -> bytes:
+        return bytes(self._data)
+
+    def replace(self, data: bytes) -> None:
+        self._data[:] = data
+
+    def close(self) -> None:
+        pass
+
+
+class FileSink:
+    """Unbuffered, so that a killed run leaves all that it had done."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        self._file = open(os.open(path, flags, 0o600), "a+b", buffering=0)  # noqa: SIM115
+        if os.path.isfile(path):
+            with suppress(PermissionError):  # some mounted volumes have no modes
+                os.chmod(path, 0o600)
+
+    def append(self, data: bytes) -> None:
+        while (written := self._file.write(data)) < len(data):
+            data = data[written:]
+
+    def read(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read(os.fstat(self._file.fileno()).st_size)
+
+    def replace(self, data: bytes) -> None:
+        self._file.truncate(0)
+        self.append(data)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TraceWriter:
+    """Not thread-safe: the run that owns it holds a lock."""
+
+    def __init__(self, sink: Sink, redactor: Redactor, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
+        self._size = 0
+        self._messages: dict[bytes, int] = {}
+        self._looked_back = redactor.learned
+
+    def payload(self, data: bytes) -> Raw:
+        """Encoded JSON, made fit for an event."""
+        self._check_room(len(data))
+        return Raw(self.redactor.json(data))
+
+    def tree(self, tree: Any) -> Raw:
+        return self.payload(_to_json(tree))
+
+    def chunks(self, chunks: list[Any]) -> Raw:
+        return self.tree(streams.redact_chunks(chunks, self.redactor))
+
+    def response(self, status: int, headers: list[tuple[str, str]], body: Any) -> Raw:
+        shown = self.redactor.headers(headers)
+        if isinstance(body, str):
+            self._check_room(len(body))
+            body = streams.redact_body(body, self.redactor)
+        return Raw(_to_json({"status": status, "headers": shown, "body": self.tree(body)}))
+
+    def raised(self, raised: Raised) -> Raised:
+        return msgspec.json.decode(self.payload(_to_json(raised)), type=Raised)
+
+    def share_messages(self, request: Any) -> Any:
+        """A model request whose lists and long texts point to message lines."""
+        if not isinstance(request, dict):
+            return request
+        shared: dict[str, Any] = {}
+        for key, value in request.items():
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                if not self.redactor.rules.is_secret_name(key):
+                    shared[key] = _ranges([self._message(item) for item in value])
+            elif isinstance(value, str) and len(value) >= _SHARED_TEXT:
+                if not self.redactor.rules.is_secret_name(key):
+                    shared[key] = self._message(value)
+        rest = {key: value for key, value in request.items() if key not in shared}
+        return rest | {"$shared": shared} if shared else request
+
+    def _message(self, value: Any) -> int:
+        data = _to_json(value)
+        if (known := self._messages.get(data)) is None:
+            known = len(self._messages)
+            self.write(Message(known, self.payload(data)))
+            self._messages[data] = known
+        return known
+
+    def write(self, event: Event, *, last: bool = False) -> None:
+        line = _to_json(event) + b"\n"
+        if not last:
+            self._check_room(len(line))
+        self._size += len(line)
+        self.sink.append(line)
+        if self.redactor.learned != self._looked_back and (last or self._size < _LOOK_BACK_AT_ONCE):
+            self._look_back()
+
+    def _check_room(self, size: int) -> None:
+        if self._size + size > self.max_bytes:
+            raise TooLarge(f"the trace would pass max_bytes ({self.max_bytes:,})")
+
+    def _look_back(self) -> None:
+        """A value can be seen as plain text before it is seen as a password."""
+        self._looked_back = self.redactor.learned
+        data = self.sink.read()
+        header, _, rest = data.partition(b"\n")
+        lines = [self._redact_again(line) for line in rest.split(b"\n")]
+        if (again := b"\n".join([header, *lines])) != data:
+            self.sink.replace(again)
+
+    def _redact_again(self, line: bytes) -> bytes:
+        streamed = any(sign in line for sign in _STREAM_SIGNS)
+        if not streamed and not self.redactor.sees_known(line):
+            return line
+        event = msgspec.json.decode(line)
+        result = event.get("result")
+        if event.get("kind") == "http":
+            if result and isinstance(result["body"], str):
+                result["body"] = streams.redact_body(result["body"], self.redactor)
+        elif event.get("stream") and isinstance(result, list):
+            event["result"] = streams.redact_chunks(result, self.redactor)
+        for key in event.keys() & _PAYLOADS:
+            event[key] = self.redactor.value(event[key])
+        return _to_json(event)
+
+
+_PAYLOADS = frozenset(
+    [
+        "arguments",
+        "args",
+        "result",
+        "error",
+        "value",
+        "request",
+        "sets",
+        "labels",
+        "tags",
+        "failure",
+        "reason",
+    ]
+)
+
+
+def _ranges(numbers: list[int]) -> list[list[int]]:
+    ranges: list[list[int]] = []
+    for number in numbers:
+        if ranges and ranges[-1][1] == number:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([number, number + 1])
+    return ranges

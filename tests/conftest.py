@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+# No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    OTEL_SDK_DISABLED="true",
+    OPENAI_BASE_URL="http://127.0.0.1:9/v1",
+    ANTHROPIC_BASE_URL="http://127.0.0.1:9",
+)
+for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEJARUN_RECORD"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def traces(tmp_path, monkeypatch):
+    """Where an agent records outside any block."""
+    monkeypatch.setenv("DEJARUN_TRACES", str(tmp_path / "traces"))
+    return tmp_path / "traces"

@@ -1,0 +1,10 @@
+from pathlib import Path
+
+import pytest
+
+REPO = Path(__file__).resolve().parents[2]
+SHARED = REPO.parent / "shared"
+
+needs_shared = pytest.mark.skipif(
+    not (SHARED / "data").is_dir(), reason="the public test data is not beside the checkout"
+)
