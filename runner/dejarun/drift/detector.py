@@ -38,7 +38,7 @@ class Verdict(Struct, frozen=True):
     before: float | None = None
     after: float | None = None
     p: float | None = None
-    since: int | None = None  # the likeliest first run; a small drop may be a few runs older
+    since: int | None = None  # the likeliest first run of the drop, or of the recovery
 
 
 def assess(
@@ -164,7 +164,8 @@ def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, li
     """Confirm, dismiss or end each drop in the light of the newest run."""
     newest, recovered = runs[-1], []
     state = State(episodes=[each for each in known.episodes if each.last >= runs[0].id])
-    for drop in known.drops:
+    suite_back: list[Run] = []
+    for drop in sorted(known.drops, key=lambda drop: drop.case is not None):
         drop.baseline = {case: n for case, n in drop.baseline.items() if case in newest.counts}
         latest = _against([newest], drop.baseline)
         if not drop.baseline:
@@ -174,20 +175,24 @@ def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, li
         elif drop.confirmed_in is None:
             if _is_low(latest):
                 state.drops.append(structs.replace(drop, confirmed_in=newest.id))
-        elif not _is_low(latest) and (back := _back_since(drop, runs, alpha)) is not None:
-            state.episodes.append(Episode(drop.case, drop.since, back - 1))
-            recovered.append(structs.replace(drop, since=back))
+        elif not _is_low(latest) and (back := _recovery(drop, runs, alpha, suite_back)):
+            state.episodes.append(Episode(drop.case, drop.since, back[0].id - 1))
+            recovered.append(structs.replace(drop, since=back[0].id))
+            suite_back = back if drop.case is None else suite_back
         else:
             state.drops.append(drop)
     return state, recovered
 
 
-def _back_since(drop: Drop, runs: Sequence[Run], alpha: float) -> int | None:
-    """The first run of a recovery, if there is one.
+def _recovery(drop: Drop, runs: Sequence[Run], alpha: float, suite_back: list[Run]) -> list[Run]:
+    """The runs that show the drop to be over, if any do.
 
     Looking like the baseline is not enough, since a few lucky runs do. They must also beat the
     drop's own runs as clearly as the drop was shown, or fill the longest window.
+    A case that fell with the whole suite needs no such proof of its own to come back with it.
     """
+    if suite_back and not _is_low(_against(suite_back, drop.baseline)):
+        return suite_back
     during = [run for run in runs if run.id >= drop.since and _against([run], drop.baseline)]
     for size in _RECOVERY_WINDOWS:
         low, window = during[:-size], during[-size:]
@@ -197,8 +202,8 @@ def _back_since(drop: Drop, runs: Sequence[Run], alpha: float) -> int | None:
             continue
         contrast = _against(low, _pooled(window, drop.baseline))
         if size == _RECOVERY_WINDOWS[-1] or p_value(contrast) <= alpha:
-            return window[0].id
-    return None
+            return window
+    return []
 
 
 def _described(
