@@ -147,6 +147,12 @@ def _new_suspects(runs: Sequence[Run], drops: Sequence[Drop], alpha: float) -> l
             if scope not in found or p < found[scope].p:
                 frozen = {case: baseline[case] for case in cases}
                 found[scope] = Drop(scope, _onset(runs, frozen), p, frozen)
+    if None in found and len(found) > 1:
+        # One collapsed case can pull a steady suite down. The news is then that case.
+        suite = found[None]
+        others = {case: n for case, n in suite.baseline.items() if case not in found}
+        if _fall(_against([run for run in runs if run.id >= suite.since], others)) < _LEAST_DROP:
+            del found[None]
     return list(found.values())
 
 
