@@ -1,16 +1,15 @@
 """The entries of `alerts:` in config.yaml."""
 
+import base64
+import re
+from datetime import timedelta
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
-from dejarun.config.fields import Spec
+from dejarun.config.fields import Duration, OneOrMore, Spec
 from dejarun.results import Kind
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _http_url(url: str) -> str:
@@ -27,18 +26,42 @@ def _http_url(url: str) -> str:
     raise ValueError("This is not an HTTP URL. Give one that starts with https:// or http://.")
 
 
+def signing_key(secret: str) -> bytes:
+    """Base64 after an optional whsec_, as Standard Webhooks has it; else the text itself."""
+    encoded = secret.removeprefix("whsec_").rstrip("=")
+    if re.fullmatch(r"[A-Za-z0-9+/]+", encoded) and len(encoded) % 4 != 1:
+        return base64.b64decode(f"{encoded}==")
+    if secret.startswith("whsec_") and "${" not in secret:
+        raise ValueError("What follows whsec_ must be base64. Make one: openssl rand -base64 32")
+    return secret.encode()
+
+
+def _signing_secret(secret: str) -> str:
+    signing_key(secret)
+    return secret
+
+
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is not a header name. Write it like X-Api-Key.')
+        if not re.fullmatch(r"[ -~]*", value.strip()):
+            raise ValueError(f"The value of {name} must be one line of ASCII.")
+    return {name: value.strip() for name, value in headers.items()}
+
+
+Headers = Annotated[dict[str, str], AfterValidator(_headers)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 class Match(Spec):
     """Every key that is given must fit, by any one of its values."""
 
-    kind: Annotated[tuple[Kind, ...], BeforeValidator(_listed)] = ()
-    job: Patterns = ()
-    case: Patterns = ()
-    code: Patterns = ()
+    kind: OneOrMore[Kind] = []
+    job: OneOrMore[str] = []
+    case: OneOrMore[str] = []
+    code: OneOrMore[str] = []
 
 
 class _Receiver(Spec):
@@ -47,19 +70,23 @@ class _Receiver(Spec):
     report: bool = False
 
 
-class WebhookSpec(_Receiver):
+class _HttpReceiver(_Receiver):
+    timeout: Duration = timedelta(seconds=10)
+
+
+class WebhookSpec(_HttpReceiver):
     type: Literal["webhook"]
     url: HttpUrl = Field(repr=False)
-    secret: Secret | None = Field(None, repr=False)
-    headers: dict[str, str] = Field({}, repr=False)
+    secret: Annotated[Secret, AfterValidator(_signing_secret)] | None = Field(None, repr=False)
+    headers: Headers = Field({}, repr=False)
 
 
-class SlackSpec(_Receiver):
+class SlackSpec(_HttpReceiver):
     type: Literal["slack"]
     url: HttpUrl = Field(repr=False)
 
 
-class PagerDutySpec(_Receiver):
+class PagerDutySpec(_HttpReceiver):
     type: Literal["pagerduty"]
     routing_key: Secret = Field(repr=False)
     url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
@@ -67,10 +94,10 @@ class PagerDutySpec(_Receiver):
     report: Literal[False] = False  # a summary must not page anyone
 
 
-class AlertmanagerSpec(_Receiver):
+class AlertmanagerSpec(_HttpReceiver):
     type: Literal["alertmanager"]
     url: HttpUrl = Field(repr=False)
-    headers: dict[str, str] = Field({}, repr=False)
+    headers: Headers = Field({}, repr=False)
     labels: dict[Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$")], str] = {}
     report: Literal[False] = False
 

@@ -1,6 +1,6 @@
 """The store. One may be shared between threads, and any number opened on one database."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +16,8 @@ from dejarun.store.ledger import Ledger
 from dejarun.store.locks import Release
 from dejarun.store.records import Incident, Message, Silence, StoredRun
 from dejarun.store.tables import notes, results, runs, trials
+
+Scrub = Callable[[TrialResult], TrialResult]
 
 _PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
 _WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
@@ -34,6 +36,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._running: dict[int, Release] = {}
+        self._scrubs: dict[int, Scrub] = {}
         self._add_trial = database.insert(trials).on_conflict_do_nothing()
 
     def __enter__(self) -> Self:
@@ -57,7 +60,16 @@ class Store:
             if release:
                 release()
 
-    def start_run(self, job: str, kind: Kind, started: datetime, *, ad_hoc: bool = False) -> int:
+    def start_run(
+        self,
+        job: str,
+        kind: Kind,
+        started: datetime,
+        *,
+        ad_hoc: bool = False,
+        scrub: Scrub | None = None,
+    ) -> int:
+        """Each of the run's trials passes through `scrub` before it is stored."""
         row = {"job": job, "kind": kind, "started": started, "state": "running", "ad_hoc": ad_hoc}
         run_id = 0
         try:
@@ -70,6 +82,8 @@ class Store:
         except BaseException:
             self.abandon_run(run_id)
             raise
+        if scrub:
+            self._scrubs[run_id] = scrub
         return run_id
 
     def finish_run(
@@ -93,11 +107,19 @@ class Store:
 
     def abandon_run(self, run_id: int) -> None:
         """From now on it shows as interrupted, unless it was finished."""
+        self._scrubs.pop(run_id, None)
         if release := self._running.pop(run_id, None):
             release()
 
+    def discard_run(self, run_id: int) -> None:
+        with self._database.write() as connection:
+            connection.execute(runs.delete().where(runs.c.id == run_id))
+        self.abandon_run(run_id)
+
     def add_trial(self, run_id: int, trial: TrialResult) -> None:
         """The first result for a case and number counts, and a repeat is ignored."""
+        if scrub := self._scrubs.get(run_id):
+            trial = scrub(trial)
         row = {"run_id": run_id, "case_name": trial.case, "number": trial.number}
         with self._database.write(minor=True) as connection:
             connection.execute(self._add_trial, {**row, "body": to_json(trial)})
@@ -203,17 +225,18 @@ class Store:
         with self.ledger() as ledger:
             return ledger.silences(now)
 
-    def prune(self, before: datetime, *, keep: int = 1) -> int:
+    def prune(self, before: datetime, *, keep: Mapping[str, int] | None = None) -> int:
         """Delete old runs, resolved incidents and delivered messages; say how many runs.
 
-        Each job's last `keep` finished runs stay, however old.
+        Each job's last finished run stays however old it is, or as many as `keep` gives it.
         """
         with self._database.write() as connection:
             self._record_interruptions(connection)
             Ledger(self._database, connection).prune(before)
         deleted = 0
         for job in self.jobs():
-            kept = [run.id for run in self.history(job, limit=keep, finished=True, light=True)]
+            limit = (keep or {}).get(job, 1)
+            kept = [run.id for run in self.history(job, limit=limit, finished=True, light=True)]
             old = sa.select(runs.c.id).where(
                 runs.c.job == job,
                 runs.c.started < before,

@@ -60,11 +60,11 @@ class Ledger:
         row = _row(message, "receiver", "id", "state", "created")
         self._connection.execute(self._database.insert(messages).on_conflict_do_nothing(), row)
 
-    def update_message(self, old: Message, new: Message) -> None:
-        update = messages.update().where(
-            messages.c.receiver == old.receiver, messages.c.id == old.id
-        )
-        self._connection.execute(update.values(_row(new, "receiver", "state")))
+    def update_message(self, message: Message) -> None:
+        self._connection.execute(messages.update().where(_is(message)), _row(message, "state"))
+
+    def forget_message(self, message: Message) -> None:
+        self._connection.execute(messages.delete().where(_is(message)))
 
     def silences(self, now: datetime) -> list[Silence]:
         query = sa.select(silences.c.body).where(silences.c.until > now)
@@ -92,3 +92,7 @@ class Ledger:
 
 def _row(record: object, *columns: str) -> dict[str, Any]:
     return {"body": to_json(record), **{name: getattr(record, name) for name in columns}}
+
+
+def _is(message: Message) -> sa.ColumnElement[bool]:
+    return sa.and_(messages.c.receiver == message.receiver, messages.c.id == message.id)

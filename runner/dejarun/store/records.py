@@ -10,7 +10,7 @@ from dejarun.results import Finding, JobResult, Kind, Status
 RunState = Literal["running", "finished", "interrupted"]
 Topic = Literal["case", "job", "drift", "verdict"]
 IncidentState = Literal["pending", "firing", "resolved"]
-Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "replaced", "test"]
+Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "replaced"]
 MessageState = Literal["waiting", "delivered", "rejected", "orphaned"]
 
 

@@ -1,0 +1,141 @@
+"""What each receiver has yet to hear about a job's incidents. Pure.
+
+An incident remembers what every receiver was last sent. Comparing that with its state covers a
+new failure, the end of a silence, a new receiver and a reminder alike.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dejarun.alerts.routing import Route, silence_on
+from dejarun.alerts.wording import accept_command
+from dejarun.config.fields import AlertPolicy
+from dejarun.store.records import Alert, Incident, Message, Reason, Silence, Told
+
+
+@dataclass(frozen=True)
+class Audience:
+    routes: Collection[Route]
+    silences: Sequence[Silence] = ()
+    behind: Collection[str] = ()  # receivers with a backlog, to which a reminder would only add
+
+
+def announce(
+    incidents: Iterable[Incident], policy: AlertPolicy, audience: Audience, now: datetime
+) -> tuple[list[Incident], list[Message]]:
+    """Takes a job's open incidents and those resolved just now."""
+    current = {incident.id: incident for incident in incidents}
+    messages: list[Message] = []
+    for route in audience.routes:
+        before = list(current.values())
+        news = [
+            alert_about(incident, reason, policy, now, incident.told.get(route.name))
+            for incident in before
+            if (reason := _news(incident, route, policy, audience, now))
+        ]
+        for message in _messages(route, news, now):
+            messages.append(message)
+            for alert in message.alerts:
+                current[alert.incident] = _told(current[alert.incident], message, alert.reason)
+        messages += _resolutions(route, before, list(current.values()), policy, now)
+    return list(current.values()), messages
+
+
+def alert_about(
+    incident: Incident, reason: Reason, policy: AlertPolicy, now: datetime, told: Told | None = None
+) -> Alert:
+    firing = reason in ("opened", "changed", "reminder")
+    step = f"{incident.revision}" if firing else "resolved"
+    if told and reason == "reminder":
+        step += f"-r{told.reminders + 1}"
+    elif told and reason == "replaced":
+        step = f"{told.revision}-replaced"
+    return Alert(
+        id=f"{incident.id}-{step}",
+        state="firing" if firing else "resolved",
+        job=incident.job,
+        case=incident.case,
+        kind=incident.kind,
+        since=incident.since,
+        findings=incident.findings,
+        incident=incident.id,
+        reason=reason,
+        status=incident.status,
+        at=now,
+        old_evidence=incident.old_evidence,
+        runbook=policy.runbook,
+        accept=accept_command(incident) if firing else None,
+    )
+
+
+def message_to(route: Route, alerts: list[Alert], now: datetime, thread: str = "") -> Message:
+    message_id = alerts[0].id
+    if len(alerts) > 1:
+        ids = " ".join(sorted(alert.id for alert in alerts))
+        message_id = hashlib.sha256(ids.encode()).hexdigest()[:24]
+    return Message(message_id, route.name, route.spec.type, now, alerts, thread or message_id)
+
+
+def _news(
+    incident: Incident, route: Route, policy: AlertPolicy, audience: Audience, now: datetime
+) -> Reason | None:
+    if incident.state != "firing" or silence_on(incident, audience.silences):
+        return None
+    if not route.wants(incident):
+        return None
+    told = incident.told.get(route.name)
+    if told is None:
+        return "opened"
+    if told.revision < incident.revision:
+        return "changed"
+    if incident.acked or route.keeps_state or route.name in audience.behind:
+        return None
+    return "reminder" if policy.remind and now - told.at >= policy.remind else None
+
+
+def _told(incident: Incident, message: Message, reason: Reason) -> Incident:
+    reminders = incident.told[message.receiver].reminders + 1 if reason == "reminder" else 0
+    told = Told(incident.revision, message.thread, message.created, reminders)
+    return replace(incident, told={**incident.told, message.receiver: told})
+
+
+def _messages(route: Route, alerts: Iterable[Alert], now: datetime) -> list[Message]:
+    groups: dict[Hashable, list[Alert]] = defaultdict(list)
+    for alert in alerts:
+        groups[(alert.reason, _cause(alert)) if route.groups else alert.id].append(alert)
+    return [message_to(route, group, now) for group in groups.values()]
+
+
+def _cause(alert: Alert) -> Hashable:
+    if alert.state == "resolved":
+        return None
+    causes = frozenset(finding.cause or finding.code for finding in alert.findings)
+    return alert.case is None, causes
+
+
+def _resolutions(
+    route: Route, before: list[Incident], after: list[Incident], policy: AlertPolicy, now: datetime
+) -> list[Message]:
+    """These go to whoever heard of the incident, even in a silence: none is left open."""
+    heard = [(incident, told) for incident in before if (told := incident.told.get(route.name))]
+    if not route.keeps_state:
+        ended = [
+            alert_about(one, one.resolution, policy, now) for one, _ in heard if one.resolution
+        ]
+        return _messages(route, ended, now)
+    still_open = {
+        incident.told[route.name].thread
+        for incident in after
+        if incident.state == "firing" and route.name in incident.told
+    }
+    closed: dict[str, list[Alert]] = defaultdict(list)
+    for incident, told in heard:
+        if told.thread not in still_open:
+            reason = incident.resolution or "replaced"
+            closed[told.thread].append(alert_about(incident, reason, policy, now, told))
+    return [message_to(route, alerts, now, thread) for thread, alerts in closed.items()]

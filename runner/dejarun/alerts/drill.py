@@ -1,0 +1,26 @@
+"""A made-up incident, to prove that a receiver is reached."""
+
+from datetime import datetime
+
+from dejarun.alerts.announcing import alert_about, message_to
+from dejarun.alerts.delivery import Courier
+from dejarun.alerts.desk import new_id
+from dejarun.alerts.routing import Route
+from dejarun.config.fields import AlertPolicy
+from dejarun.results import Finding
+from dejarun.store import Incident
+
+
+def drill(courier: Courier, route: Route, now: datetime) -> str | None:
+    """Fire and resolve it, past the outbox. The error, if either was not taken."""
+    finding = Finding(
+        "test", "notice", 'This is a test, from "dejarun alerts test". Nothing is wrong.'
+    )
+    incident = Incident(
+        new_id(), "dejarun", "canary", "case", "test", "firing", "fail", now, [finding], revision=1
+    )
+    firing = message_to(route, [alert_about(incident, "opened", AlertPolicy(), now)], now)
+    recovery = alert_about(incident, "recovered", AlertPolicy(), now)
+    resolved = message_to(route, [recovery], now, firing.thread)
+    failure = courier.attempt(route, firing) or courier.attempt(route, resolved)
+    return failure.error if failure else None

@@ -1,0 +1,71 @@
+"""What a person on call can do: acknowledge an incident, or silence a job for a while."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dejarun.alerts.desk import new_id
+from dejarun.alerts.routing import covers, fits
+from dejarun.alerts.wording import subject
+from dejarun.config import Deployment
+from dejarun.errors import ConfigError
+from dejarun.store import Incident, Silence, Store
+
+_SHORTEST_ID = 4
+
+
+def acknowledge(store: Store, target: str, now: datetime) -> list[Incident]:
+    with store.ledger(write=True) as ledger:
+        chosen = _named(target, ledger.incidents("firing"))
+        if not chosen:
+            raise ConfigError(f'No open alert fits "{target}". See: dejarun alerts list')
+        for incident in chosen:
+            ledger.save_incident(replace(incident, acked=incident.acked or now))
+    return chosen
+
+
+def silence(
+    store: Store, deployment: Deployment, target: str, until: datetime, reason: str | None
+) -> Silence:
+    job, case = _scope(store, target)
+    if not any(fits(name, job) for name in deployment.jobs):
+        deployment.job(job)  # raises, and suggests a name
+    added = Silence(new_id(), job, case, until, reason)
+    with store.ledger(write=True) as ledger:
+        ledger.add_silence(added)
+    return added
+
+
+def end_silence(store: Store, target: str, now: datetime) -> list[Silence]:
+    scope = _scope(store, target)
+    with store.ledger(write=True) as ledger:
+        chosen = [one for one in ledger.silences(now) if (one.job, one.case) == scope]
+        if not chosen:
+            raise ConfigError(f'There is no silence on "{target}". See: dejarun alerts list')
+        for one in chosen:
+            ledger.end_silence(one)
+    return chosen
+
+
+def _scope(store: Store, target: str) -> tuple[str, str | None]:
+    incidents = store.open_incidents()
+    by_id = _by_id(target, incidents)
+    if by_id and target not in store.jobs():
+        return by_id[0].job, by_id[0].case
+    job, _, case = target.partition("/")
+    return job, case or None
+
+
+def _named(target: str, incidents: Sequence[Incident]) -> list[Incident]:
+    job, _, case = target.partition("/")
+    by_name = [incident for incident in incidents if covers(job, case or None, incident)]
+    return by_name or _by_id(target, incidents)
+
+
+def _by_id(prefix: str, incidents: Sequence[Incident]) -> list[Incident]:
+    found = [one for one in incidents if len(prefix) >= _SHORTEST_ID and one.id.startswith(prefix)]
+    if len(found) > 1:
+        names = ", ".join(map(subject, found))
+        raise ConfigError(f'"{prefix}" fits several alerts ({names}). Give more of the id.')
+    return found

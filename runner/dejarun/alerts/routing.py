@@ -1,0 +1,89 @@
+"""Which receiver hears of what, and what is silenced."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from dejarun.config import Receiver
+from dejarun.config.receivers import Match, ReceiverSpec
+from dejarun.store import Alert, Incident, Silence
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    spec: ReceiverSpec
+    unset: tuple[str, ...]
+    matches: tuple[Match, ...]
+    report: bool
+
+    @property
+    def groups(self) -> bool:
+        """Whether a person reads each message, so that one should stand for a whole cause."""
+        return self.spec.type in ("slack", "pagerduty", "apprise")
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether it holds each firing message open until that very one is resolved."""
+        return self.spec.type in ("pagerduty", "alertmanager")
+
+    def wants(self, subject: Incident | Alert) -> bool:
+        return any(_fits(match, subject) for match in self.matches)
+
+
+def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
+    """Entries that differ only in what they ask for are one receiver, told each thing once."""
+    routes: dict[str, Route] = {}
+    for receiver in receivers:
+        spec, name = receiver.spec, _name(receiver)
+        route = routes.get(name) or Route(name, spec, receiver.unset, (), False)
+        routes[name] = replace(
+            route, matches=(*route.matches, spec.match), report=route.report or spec.report
+        )
+    return routes
+
+
+def _name(receiver: Receiver) -> str:
+    """From the entry as written: the same in any order, and whether a variable is set or not."""
+    spec = receiver.spec
+    if spec.name:
+        return spec.name
+    written = receiver.written or spec.model_dump(exclude_unset=True)
+    target = {
+        key: written[key] for key in written.keys() - {"match", "report", "secret", "timeout"}
+    }
+    # A password is short enough to be guessed from its hash.
+    text = re.sub(r'(://[^/:@"]*):[^/"]*@', r"\1@", json.dumps(target, sort_keys=True, default=str))
+    return f"{spec.type}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _fits(match: Match, subject: Incident | Alert) -> bool:
+    def allows(patterns: Sequence[str], *names: str) -> bool:
+        return not patterns or any(fits(name, pattern) for name in names for pattern in patterns)
+
+    return (
+        allows(match.kind, subject.kind)
+        and allows(match.job, subject.job)
+        # A job that cannot run is not checking any case, so it concerns whoever follows one.
+        and (subject.case is None or allows(match.case, subject.case))
+        and allows(match.code, *(finding.code for finding in subject.findings))
+    )
+
+
+def covers(job: str, case: str | None, incident: Incident) -> bool:
+    """Whether a job's glob and, if given, a case's take in this incident."""
+    if not fits(incident.job, job):
+        return False
+    return case is None or (incident.case is not None and fits(incident.case, case))
+
+
+def silence_on(incident: Incident, silences: Iterable[Silence]) -> Silence | None:
+    covering = [one for one in silences if covers(one.job, one.case, incident)]
+    return max(covering, key=lambda silence: silence.until, default=None)

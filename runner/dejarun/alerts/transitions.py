@@ -1,0 +1,154 @@
+"""How one result moves a job's incidents. Pure."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from dejarun.config.fields import AlertPolicy
+from dejarun.results import CaseResult, Finding, JobResult, Status
+from dejarun.store.records import Incident, Reason, Topic
+
+EMPTY_JOB = "empty_job"
+_DRIFT = "drift_confirmed"
+_NO_VERDICT = "no_verdict"
+_MOST_FINDINGS = 50
+_MOST_PAST_SYMPTOMS = 200
+
+_Subject = tuple[Topic, str | None]
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    status: Status | None  # None when this run says nothing either way
+    findings: list[Finding] = field(default_factory=list)
+    old_evidence: list[str] = field(default_factory=list)
+
+
+_PASSED = _Evidence("pass")
+_UNKNOWN = _Evidence(None)
+
+
+def advance(
+    incidents: Iterable[Incident],
+    result: JobResult,
+    policy: AlertPolicy,
+    now: datetime,
+    new_id: Callable[[], str],
+    *,
+    cut_short: bool = False,
+) -> list[Incident]:
+    """The job's pending and firing incidents, after this result.
+
+    One that ends comes back resolved, or is left out if it never fired.
+    """
+    known: dict[_Subject, Incident] = {(one.topic, one.case): one for one in incidents}
+    evidence = _evidence(result, cut_short)
+    whole = not cut_short and _lists_every_case(result)
+    moved: list[Incident | None] = []
+    for subject in {**evidence, **known}:
+        seen, incident = evidence.get(subject), known.get(subject)
+        if seen and seen.status not in ("pass", None):
+            topic, case = subject
+            incident = incident or Incident(
+                new_id(), result.job, result.kind, topic, case, "pending", "fail", now, []
+            )
+            after = max(policy.after, 2) if topic == "verdict" else policy.after
+            moved.append(_failed(incident, seen, after, now))
+        elif incident and seen == _PASSED:
+            moved.append(_passed(incident, policy.resolve_after, now))
+        elif incident and seen is None and whole:
+            moved.append(ended(incident, "removed", now))
+        else:
+            moved.append(incident)
+    return [incident for incident in moved if incident]
+
+
+def ended(incident: Incident, reason: Reason, now: datetime) -> Incident | None:
+    if incident.state == "pending":
+        return None
+    return replace(incident, state="resolved", resolved=now, resolution=reason)
+
+
+def _passed(incident: Incident, resolve_after: int, now: datetime) -> Incident | None:
+    if incident.state == "firing" and incident.passes + 1 < resolve_after:
+        return replace(incident, passes=incident.passes + 1)
+    return ended(incident, "recovered", now)
+
+
+def _failed(incident: Incident, seen: _Evidence, after: int, now: datetime) -> Incident:
+    findings = _breaking(seen.findings) or seen.findings
+    incident = replace(
+        incident,
+        status=seen.status,
+        findings=findings[:_MOST_FINDINGS],
+        old_evidence=seen.old_evidence,
+        failures=incident.failures + 1,
+        passes=0,
+    )
+    if incident.state == "pending" and incident.failures < after:
+        return incident
+    symptoms = {_symptom(finding) for finding in findings} or {incident.status}
+    if symptoms <= set(incident.symptoms):
+        return incident
+    past = [symptom for symptom in incident.symptoms if symptom not in symptoms]
+    return replace(
+        incident,
+        state="firing",
+        opened=incident.opened or now,
+        revision=incident.revision + 1,
+        symptoms=[*past[-_MOST_PAST_SYMPTOMS:], *sorted(symptoms)],
+        acked=None,
+    )
+
+
+def _symptom(finding: Finding) -> str:
+    """Not the message, nor a place in a list: those vary while the fault stays the same."""
+    path = re.sub(r"\[\d+\]", "[*]", finding.path or "")
+    return f"{finding.code} {finding.cause or ''} {path}"
+
+
+def _breaking(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "breaking"]
+
+
+def _job_faults(result: JobResult) -> list[Finding]:
+    return [one for one in _breaking(result.findings) if one.code not in (_DRIFT, _NO_VERDICT)]
+
+
+def _lists_every_case(result: JobResult) -> bool:
+    if result.cases:
+        return not _job_faults(result)
+    codes = {finding.code for finding in result.findings} - {_NO_VERDICT}
+    return result.status != "error" and codes <= {EMPTY_JOB}
+
+
+def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
+    evidence: dict[_Subject, _Evidence] = {}
+    if not cut_short:
+        faulty = not result.cases or _job_faults(result)
+        own = [finding for finding in result.findings if finding.code != _DRIFT]
+        evidence["job", None] = _Evidence(result.status, own) if faulty else _PASSED
+    if result.kind != "eval":
+        evidence.update({("case", case.name): _of_case(case, cut_short) for case in result.cases})
+    elif result.cases and not cut_short:
+        evidence.update(_of_eval(result))
+    return evidence
+
+
+def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
+    if cut_short and case.status in ("error", "inconclusive"):  # stopping may be the cause
+        return _UNKNOWN
+    return _Evidence(case.status, case.findings, case.old_evidence)
+
+
+def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
+    drift = [finding for finding in result.findings if finding.code == _DRIFT]
+    no_verdict = [finding for finding in result.findings if finding.code == _NO_VERDICT]
+    no_drift = _UNKNOWN if no_verdict or _job_faults(result) else _PASSED
+    return {
+        ("drift", None): _Evidence("fail", drift) if drift else no_drift,
+        ("verdict", None): _Evidence("inconclusive", no_verdict) if no_verdict else _PASSED,
+    }

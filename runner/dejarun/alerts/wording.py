@@ -1,0 +1,143 @@
+"""Alerts as plain text for people."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+
+from dejarun.durations import format_duration
+from dejarun.results import Finding
+from dejarun.store import Alert, Incident, Message, Silence
+from dejarun.text import plural, printable, shorten
+
+_ACCEPTING = re.compile(r"\bdejarun (?:refresh|canary record)\b.*")
+_TROUBLES = {
+    "fail": "failing",
+    "stale": "stale",
+    "error": "unable to run",
+    "inconclusive": "reaching no verdict",
+}
+_MOST_CASES = 10
+_MOST_FINDINGS = 5
+_MOST_DETAIL_LINES = 12
+
+
+def accept_command(incident: Incident) -> str | None:
+    """Each kind of job knows which of its findings can be accepted, and says how in the remedy."""
+    for finding in incident.findings:
+        if command := _ACCEPTING.search(finding.remedy or ""):
+            return command[0]
+    return None
+
+
+def moment(time: datetime, zone: tzinfo) -> str:
+    return f"{time.astimezone(zone):%Y-%m-%d %H:%M %Z}"
+
+
+def subject(about: Alert | Incident | Silence) -> str:
+    return about.job if about.case is None else f"{about.job}/{about.case}"
+
+
+def line(text: str, limit: int = 300) -> str:
+    return shorten(printable(" ".join(text.split())), limit)
+
+
+def title(message: Message) -> str:
+    if not message.alerts:
+        return "dejarun drift report"
+    first, count = message.alerts[0], len(message.alerts)
+    who = subject(first) if count == 1 else f"{plural(count, 'case')} of {first.job}"
+    be = "is" if count == 1 else "are"
+    statuses = {alert.status for alert in message.alerts}
+    trouble = _TROUBLES[first.status if len(statuses) == 1 else "fail"]
+    news = {
+        "opened": f"{who} {be} {trouble}",
+        "changed": f"{who} {be} {trouble} in a new way",
+        "reminder": f"{who} {be} still {trouble}",
+        "recovered": f"Resolved: {who} recovered",
+        "removed": f"Resolved: {who} {be} no longer checked",
+        "replaced": f"Replaced by a newer alert: {who}",
+    }
+    return line(news[first.reason])
+
+
+def headline(message: Message) -> str:
+    """For a lock screen."""
+    if not message.alerts:
+        return line(f"{title(message)}: {message.summary}")
+    first = message.alerts[0]
+    if first.state == "resolved" or not first.findings:
+        return title(message)
+    return f"{title(message)}: {line(first.findings[0].message)}"
+
+
+def body(message: Message, zone: tzinfo) -> str:
+    if not message.alerts:
+        return printable(message.summary or "")
+    firing = message.alerts[0].state == "firing"
+    return "\n".join((_firing if firing else _resolved)(message.alerts, zone))
+
+
+def _resolved(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
+    if len(alerts) > 1:
+        yield _some([subject(alert) for alert in alerts])
+    since = min(alert.since for alert in alerts)
+    yield f"It lasted {format_duration(abs(alerts[0].at - since))}, from {moment(since, zone)}."
+
+
+def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
+    first = alerts[0]
+    if len(alerts) == 1:
+        yield from _findings(first.findings)
+    else:
+        yield from _cases(alerts)
+    yield ""
+    yield f"Since: {moment(min(alert.since for alert in alerts), zone)}"
+    if resting := sorted({name for alert in alerts for name in alert.old_evidence}):
+        yield f"Replay cases that rest on it: {_some(resting)}"
+    if first.runbook:
+        yield f"Runbook: {line(first.runbook, 1000)}"
+    commands = list(dict.fromkeys(alert.accept for alert in alerts if alert.accept))
+    for command in commands[:_MOST_CASES]:
+        yield f"To accept the change: {line(command, 1000)}"
+    target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
+    yield f"To acknowledge: dejarun alerts ack {line(target)}"
+
+
+def _cases(alerts: list[Alert]) -> Iterator[str]:
+    """Cases that say the same thing share a line."""
+    names: dict[str, list[str]] = {}
+    for alert in alerts:
+        said = alert.findings[0].message if alert.findings else alert.status
+        more = f" (and {len(alert.findings) - 1} more)" if len(alert.findings) > 1 else ""
+        names.setdefault(line(said) + more, []).append(alert.case or alert.job)
+    groups = list(names.items())
+    for said, cases in groups[:_MOST_CASES]:
+        yield f"- {_some(cases)}: {said}"
+    if rest := [case for _, cases in groups[_MOST_CASES:] for case in cases]:
+        yield f"- also {_some(rest)}"
+    yield from _remedies([finding for alert in alerts for finding in alert.findings[:1]])
+
+
+def _findings(findings: list[Finding]) -> Iterator[str]:
+    for finding in findings[:_MOST_FINDINGS]:
+        yield f"- {line(finding.message, 500)} [{line(finding.code)}]"
+        detail = (finding.detail or "").splitlines()
+        for text in detail[:_MOST_DETAIL_LINES]:
+            yield f"    {shorten(printable(text), 200)}"
+        if len(detail) > _MOST_DETAIL_LINES:
+            yield "    …"
+    if len(findings) > _MOST_FINDINGS:
+        yield f"- and {plural(len(findings) - _MOST_FINDINGS, 'more finding')}"
+    yield from _remedies(findings)
+
+
+def _remedies(findings: list[Finding]) -> list[str]:
+    remedies = [one.remedy for one in findings if one.remedy and not _ACCEPTING.search(one.remedy)]
+    return [line(remedy, 500) for remedy in dict.fromkeys(remedies)][:3]
+
+
+def _some(names: list[str]) -> str:
+    listed = ", ".join(line(name, 100) for name in names[:_MOST_CASES])
+    rest = len(names) - _MOST_CASES
+    return f"{listed} and {rest:,} more" if rest > 0 else listed

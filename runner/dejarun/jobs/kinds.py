@@ -1,0 +1,98 @@
+"""Hand a job to the part that runs its kind, and get a result whatever happens there.
+
+Each part is imported when a job first needs it, as a command seldom needs all three.
+"""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from dejarun.alerts.routing import fits
+from dejarun.alerts.transitions import EMPTY_JOB
+from dejarun.config import Job
+from dejarun.config.cases import trace_cases
+from dejarun.config.complaints import did_you_mean
+from dejarun.config.document import shown
+from dejarun.context import JobContext, Selection
+from dejarun.errors import ConfigError, DejarunError
+from dejarun.results import Finding, JobResult, Kind, worst
+
+
+def check_selection(job: Job[Any], selection: Selection) -> None:
+    if selection.repeat is not None and job.kind != "eval":
+        raise ConfigError(f'--repeat is for evals, and "{job.name}" is a {job.kind} job.')
+    if job.kind == "canary":
+        from dejarun.canary.cases import cases_of
+
+        cases_of(job, selection.cases)
+    elif job.kind == "replay" or not job.spec.seed:  # seeded cases are known only once it runs
+        names = [name for name, _, _ in trace_cases(job)]
+        for wanted in selection.cases:
+            if not any(fits(name, wanted) for name in names):
+                remedy = did_you_mean(wanted, names) if names else "It has none."
+                raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
+
+
+def result_of(job: Job[Any], context: JobContext) -> JobResult:
+    """Raises ConfigError only for a selection, where someone is there to correct it."""
+    if job.unset:
+        return not_run(job, "variable_unset", *job.unset)
+    try:
+        result = _runner(job.kind)(job, context)
+    except DejarunError as error:
+        if isinstance(error, ConfigError) and context.selection:
+            raise
+        code = "job_misconfigured" if isinstance(error, ConfigError) else "job_error"
+        first, _, rest = str(error).partition("\n")
+        return JobResult.not_run(
+            job.name, job.kind, Finding(code, "notice", first, detail=rest or None)
+        )
+    except Exception as error:
+        return JobResult.not_run(job.name, job.kind, _crash(error))
+    return result if result.cases or context.stopping.is_set() else _without_cases(job, result)
+
+
+def not_run(job: Job[Any], code: str, *messages: str) -> JobResult:
+    findings = (Finding(code, "notice", message) for message in messages)
+    return JobResult.not_run(job.name, job.kind, *findings)
+
+
+def as_interrupted(result: JobResult) -> JobResult:
+    """What it did check may have passed, but the job has not."""
+    findings = result.findings
+    if not any(finding.code == "interrupted" for finding in findings):
+        message = "the run was told to stop, and may have left cases unchecked"
+        findings = [*findings, Finding("interrupted", "notice", message)]
+    return replace(result, status=worst([result.status, "inconclusive"]), findings=findings)
+
+
+def _runner(kind: Kind) -> Callable[[Job[Any], JobContext], JobResult]:
+    if kind == "replay":
+        from dejarun.regression import suite as replay
+
+        return replay.run
+    if kind == "eval":
+        from dejarun.evals import suite
+
+        return suite.run
+    from dejarun.canary import job
+
+    return job.run
+
+
+def _without_cases(job: Job[Any], result: JobResult) -> JobResult:
+    if result.findings or result.status == "error":
+        return result
+    remedy = f"Add a case to {shown(job.file)}, or delete that file."
+    empty = Finding(EMPTY_JOB, "notice", "the job has no case, so it checks nothing", remedy=remedy)
+    return replace(result, status="inconclusive", findings=[empty])
+
+
+def _crash(error: Exception) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)[-8:]
+    places = (f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}" for frame in frames)
+    said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+    return Finding("job_crashed", "notice", f"the job raised {said}", detail="\n".join(places))
