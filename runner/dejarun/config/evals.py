@@ -34,8 +34,8 @@ class Prices(Spec):
 class EvalCase(TraceCase):
     from_turn: int | None = Field(None, ge=1, description="The first live model request.")
     turns: int | None = Field(None, ge=1, description="Judge after this many live turns.")
-    stubs: list[Stub] = []
-    expect: list[Expectation] = []
+    stubs: list[Stub] = Field([], description="Answers that come before the recording's.")
+    expect: list[Expectation] = Field([])
     known_failing: bool = False
 
 
@@ -49,7 +49,7 @@ class EvalSuite(SuiteSpec):
     budget: Budget = Budget()
     prices: Prices | None = None
     judge: JudgeSpec | None = None
-    cases: list[EvalCase] = []
+    cases: list[EvalCase] = Field([])
 
     @model_validator(mode="after")
     def _misses_are_bounded(self) -> Self:
@@ -59,4 +59,10 @@ class EvalSuite(SuiteSpec):
             raise ValueError(
                 '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
             )
+        return self
+
+    @model_validator(mode="after")
+    def _rubrics_have_a_judge(self) -> Self:
+        if self.judge is None and any(each.judge for case in self.cases for each in case.expect):
+            raise ValueError('A case has a "judge" rubric. Add "judge: {url: ..., model: ...}".')
         return self

@@ -13,7 +13,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 class CallPattern(Spec):
     tool: Text
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
 
     @model_validator(mode="before")
     @classmethod
@@ -24,7 +24,7 @@ class CallPattern(Spec):
 class CallLimit(Spec):
     count: int = Field(ge=0)
     tool: Text | None = None
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
 
     @model_validator(mode="before")
     @classmethod
@@ -39,7 +39,7 @@ class Phrase(Spec):
     @model_validator(mode="before")
     @classmethod
     def _bare_text(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | cls) else {"text": str(value)}
+        return value if isinstance(value, dict | cls) else {"text": value}
 
     @field_validator("regex")
     @classmethod

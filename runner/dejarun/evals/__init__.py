@@ -1,0 +1,1 @@
+"""Live evals: a live model against recorded tools."""

@@ -1,0 +1,164 @@
+"""One trial, from the job's side: send it to a worker, judge it, keep its trace."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from dejarun.config import Job
+from dejarun.config.evals import EvalSuite
+from dejarun.context import JobContext
+from dejarun.evals.cases import Case
+from dejarun.evals.changes import digest
+from dejarun.evals.dispatch import Trial
+from dejarun.evals.protocol import Order, Report
+from dejarun.expect.judge import Judge
+from dejarun.results import Finding, TrialResult
+from dejarun.trace.folder import TraceFolder
+from dejarun.trace.redact import Redactor
+from dejarun.workers.interface import Outcome, Task, Workers
+
+_LOST = {
+    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
+    "crashed": ("worker_crashed", None),
+    "raised": ("agent_not_run", None),
+    "unavailable": ("worker_unavailable", None),
+}
+_OWN_WORDS = {"type", "id", "started", "kind", "effect", "source", "stream", "status", "origin"}
+
+
+@dataclass(frozen=True)
+class Attempts:
+    job: Job[EvalSuite]
+    context: JobContext
+    workers: Workers
+    judge: Judge | None
+    folder: TraceFolder
+
+    def agent_name(self) -> str | Finding:
+        """The name that the agent records under, or why it cannot be run."""
+        suite = self.job.spec
+        checks = [each.check for case in suite.cases for each in case.expect if each.check]
+        payload = {"job": self.job.name, "agent": suite.agent, "setup": suite.setup}
+        outcome = self._call("agent_name", payload | {"checks": checks})
+        if outcome.failure is None:
+            return str(outcome.value)
+        outcome.message = f"{self.job.place('agent')}: {outcome.message}"
+        return self._scrubbed(_lost(outcome)).findings[0]
+
+    def __call__(self, case: Case, number: int) -> Trial:
+        began = time.monotonic()
+        outcome = self._call("run_trial", msgspec.to_builtins(self._order(case)))
+        report = _lost(outcome) if outcome.failure else msgspec.convert(outcome.value, Report)
+        seconds = time.monotonic() - began if outcome.failure else report.seconds
+        if report.rubrics and self.judge:
+            ruling = self.judge.rule(report.rubrics, report.transcript)
+            report.status, report.fatal = ruling.status, ruling.fatal
+            report.findings += ruling.findings
+            report.input_tokens += ruling.input_tokens
+            report.output_tokens += ruling.output_tokens
+        report = self._scrubbed(report)
+        result = TrialResult(
+            case.name,
+            number,
+            report.status,
+            report.findings,
+            self._keep(report),
+            report.input_tokens,
+            report.output_tokens,
+            round(seconds, 4),
+        )
+        report.trace, report.transcript = None, {}
+        return Trial(result, report)
+
+    def _call(self, function: str, payload: dict[str, Any]) -> Outcome:
+        timeout = self.job.spec.timeout.total_seconds()
+        return self.workers.submit(
+            Task(f"dejarun.evals.task:{function}", payload, timeout)
+        ).result()
+
+    def _order(self, case: Case) -> Order:
+        suite = self.job.spec
+        assert case.plan is not None
+        return Order(
+            job=self.job.name,
+            agent=suite.agent,
+            setup=suite.setup,
+            checks=[each["check"] for each in case.plan.expect if "check" in each],
+            plan=case.plan,
+            dry_run=suite.dry_run,
+            on_miss=suite.on_miss,
+            max_misses=suite.max_misses,
+            real_clock=suite.clock == "real",
+            redact=self.context.deployment.settings.redact.model_dump(),
+        )
+
+    def _keep(self, report: Report) -> str | None:
+        if report.trace is None:
+            return None
+        try:
+            return self.folder.save(report.trace)
+        except OSError as error:
+            message = f"the trial's trace could not be kept in {self.folder.location}: "
+            message += error.strerror or type(error).__name__
+            report.findings.insert(0, Finding("trace_not_kept", "notice", message))
+            return None
+
+    def _scrubbed(self, report: Report) -> Report:
+        """Findings quote the user's code, and workers are not told the configuration's secrets."""
+        deployment, judge = self.context.deployment, self.job.spec.judge
+        secrets = [*deployment.secrets, *([judge.api_key] if judge and judge.api_key else [])]
+        leaked = [secret for secret in secrets if _plainest_part(secret) in (report.trace or "")]
+        if not (report.findings or leaked):
+            return report
+        redactor = Redactor(deployment.settings.redact.model_dump())
+        redactor.reserve((report.trace or "").encode())
+        for secret in secrets:
+            redactor.learn(secret)
+        report.findings = [
+            replace(
+                each,
+                message=redactor.text(each.message),
+                detail=each.detail and redactor.text(each.detail),
+            )
+            for each in report.findings
+        ]
+        if leaked and report.trace:
+            report.trace = _redacted_trace(report.trace, redactor)
+            for name, value in report.versions.items():
+                # A stand-in would be the same for any model; a digest still shows a change.
+                if any(secret in value for secret in leaked):
+                    report.versions[name] = digest(value)
+        return report
+
+
+def _lost(outcome: Outcome) -> Report:
+    code, remedy = _LOST[outcome.failure or "raised"]
+    return Report("error", [Finding(code, "notice", outcome.message, remedy=remedy)])
+
+
+def _plainest_part(secret: str) -> str:
+    """Found in a trace wherever the secret is, however that is escaped."""
+    return max(re.findall(r"[A-Za-z0-9]+", secret), key=len, default=secret)
+
+
+def _redacted_trace(text: str, redactor: Redactor) -> str:
+    """Only values from the run: a secret such as "model" must not break the trace's own words."""
+    lines = []
+    for line in filter(None, text.split("\n")):
+        event = msgspec.json.decode(line)
+        for key in event.keys() - _OWN_WORDS:
+            event[key] = _redacted_strings(event[key], redactor)
+        lines.append(msgspec.json.encode(event).decode())
+    return "\n".join(lines) + "\n"
+
+
+def _redacted_strings(value: Any, redactor: Redactor) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted_strings(item, redactor) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted_strings(item, redactor) for item in value]
+    return redactor.text(value) if isinstance(value, str) else value

@@ -1,0 +1,91 @@
+"""Run the trials of every case, within the budget."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from dejarun.config.evals import EvalSuite
+from dejarun.context import JobContext
+from dejarun.durations import format_duration
+from dejarun.evals.cases import Case
+from dejarun.evals.protocol import Report
+from dejarun.results import Finding, TrialResult
+from dejarun.text import plural
+
+
+@dataclass
+class Trial:
+    result: TrialResult
+    report: Report  # less its trace and transcript
+
+
+@dataclass
+class Dispatched:
+    trials: dict[str, list[Trial]] = field(default_factory=dict)  # by case
+    stopped: Finding | None = None  # why some trials were never started
+
+
+def dispatch(
+    cases: list[Case],
+    suite: EvalSuite,
+    context: JobContext,
+    threads: Executor,
+    attempt: Callable[[Case, int], Trial],
+) -> Dispatched:
+    """No trial waits in a queue, so a stop takes effect at once."""
+    repeat = (context.selection and context.selection.repeat) or suite.repeat
+    done = Dispatched({case.name: [] for case in cases})
+    waiting = _rounds([case for case in cases if case.plan], repeat, context.run_id)
+    total = repeat * sum(case.plan is not None for case in cases)
+    ended = SimpleQueue[tuple[Case, Future[Trial]]]()
+    began, running, finished, tokens = time.monotonic(), 0, 0, 0
+
+    def start(case: Case, number: int) -> None:
+        threads.submit(attempt, case, number).add_done_callback(lambda f: ended.put((case, f)))
+
+    while True:
+        while running < suite.concurrency and not done.stopped and (turn := next(waiting, None)):
+            if context.stopping.is_set():
+                done.stopped = Finding("interrupted", "notice", "the run was stopped")
+            elif spent := _spent(suite, tokens, time.monotonic() - began):
+                message = f"the budget of {spent} ran out after {finished + running:,} of "
+                remedy = "Raise the budget, or lower repeat or seed.max_cases."
+                message += plural(total, "trial")
+                done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+            else:
+                start(*turn)
+                running += 1
+        if not running:
+            return done
+        case, future = ended.get()
+        trial = future.result()
+        running, finished = running - 1, finished + 1
+        tokens += trial.result.input_tokens + trial.result.output_tokens
+        if trial.result.status == "stale":
+            case.obstacle = "stale", trial.result.findings[0]
+        else:
+            done.trials[case.name].append(trial)
+            context.store.add_trial(context.run_id, trial.result)
+        if trial.report.fatal:
+            done.stopped = trial.result.findings[-1]
+        context.progress(finished, total)
+
+
+def _rounds(cases: list[Case], repeat: int, run_id: int) -> Iterator[tuple[Case, int]]:
+    """Every case before a second trial of any, from another start in each run."""
+    first = int(run_id * 0.618033988749895 % 1 * len(cases))  # spreads any run of ids evenly
+    for number in range(1, repeat + 1):
+        for case in cases[first:] + cases[:first]:
+            if case.obstacle is None:
+                yield case, number
+
+
+def _spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
+    budget = suite.budget
+    if budget.tokens and tokens >= budget.tokens:
+        return plural(budget.tokens, "token")
+    if budget.time and seconds >= budget.time.total_seconds():
+        return format_duration(budget.time)
+    return None

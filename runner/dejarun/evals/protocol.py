@@ -1,0 +1,46 @@
+"""What passes between an eval job and its workers."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from dejarun.results import Finding, Status
+
+
+class Plan(Struct):
+    """One case, as a worker needs it."""
+
+    trace: str  # the whole text
+    source: str
+    from_turn: int = 1
+    turns: int | None = None
+    stubs: list[dict[str, Any]] = []
+    expect: list[dict[str, Any]] = []
+    implied: bool = False  # `expect` comes from the trace's marks, and the outcome counts too
+
+
+class Order(Struct):
+    job: str
+    agent: str
+    setup: str | None
+    checks: list[str]
+    plan: Plan
+    dry_run: bool
+    on_miss: Literal["inconclusive", "fail", "live"]
+    max_misses: int | None
+    real_clock: bool
+    redact: dict[str, Any]
+
+
+class Report(Struct, omit_defaults=True):
+    status: Status
+    findings: list[Finding]
+    trace: str | None = None  # the whole text
+    fatal: bool = False  # no other trial can do better: a bad key or a spent quota
+    rubrics: list[str] = []
+    transcript: dict[str, Any] = {}
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0.0
+    model_seconds: float = 0.0
+    versions: dict[str, str] = {}

@@ -1,0 +1,139 @@
+"""Choose which failed traces become cases."""
+
+import hashlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from datetime import datetime
+
+from msgspec import Struct
+
+from dejarun.errors import TraceError
+from dejarun.evals.marks import blame
+from dejarun.trace.events import Trace
+from dejarun.trace.folder import Summary, TraceFolder
+from dejarun.trace.stand_ins import IN_TEXT as STAND_IN
+
+# Ids, amounts and dates differ between copies of one failure.
+_PARTICULAR = re.compile(r"[\w.:-]+")
+_DIGIT = re.compile(r"\d")
+
+
+class Failure(Struct):
+    """One way of failing on one input, however often it happened."""
+
+    name: str
+    kind: str  # the reason, less its particulars
+    trace: Trace
+    location: str
+    copies: int = 1
+    pinned: bool = False
+
+
+class Seeding(Struct):
+    chosen: list[Failure]
+    left_out: int  # traces
+    unreadable: list[str]
+
+
+def seed(
+    folder: TraceFolder,
+    agent: str,
+    *,
+    since: datetime,
+    limit: int,
+    pinned: Collection[str],
+    covered: Collection[Trace],
+) -> Seeding:
+    """`pinned` traces were cases last time and stay; `covered` ones are in the suite's file."""
+    covered_ids = {trace.header.id for trace in covered}
+    covered_names = {failure_name(trace) for trace in covered if trace.status == "failed"}
+    by_kind: dict[str, list[Summary]] = defaultdict(list)
+    for summary in folder.list(agent=agent, status="failed"):
+        if (summary.started >= since or summary.id in pinned) and summary.id not in covered_ids:
+            by_kind[_general(summary.reason or "")].append(summary)
+    held = {kind for kind, copies in by_kind.items() if any(each.id in pinned for each in copies)}
+    seeding = Seeding([], 0, list(folder.unreadable))
+    failures: dict[str, list[Failure]] = {}
+    for kind in sorted(by_kind, key=lambda kind: (kind not in held, -len(by_kind[kind]), kind)):
+        if len(failures) >= limit:  # each kind read so far gets a case, so no room is left
+            seeding.left_out += len(by_kind[kind])
+            continue
+        found = _distinct(folder, kind, by_kind[kind], pinned, seeding.unreadable)
+        if fresh := [failure for failure in found if failure.name not in covered_names]:
+            failures[kind] = fresh
+    ranked = _by_variety(failures)
+    seeding.chosen = sorted(ranked[:limit], key=lambda failure: failure.name)
+    seeding.left_out += sum(failure.copies for failure in ranked[limit:])
+    return seeding
+
+
+def failure_name(trace: Trace) -> str:
+    """The same for every copy of a failure, so that a case keeps its name."""
+    reason = _general(trace.reason or "")
+    arguments = json.dumps(
+        trace.input and trace.input.arguments, sort_keys=True, ensure_ascii=False
+    )
+    path = [call.name for call in trace.calls if call.kind in ("tool", "mcp") and call.attempt == 1]
+    marked = [pattern["tool"] for pattern in blame(trace).calls]
+    signature = json.dumps([reason, _general(arguments), list(dict.fromkeys(path)), marked])
+    words = "-".join(re.findall(r"[^\W_]+", reason)[:5])[:40] or "failure"
+    return f"seed/{words}-{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
+
+
+def _general(text: str) -> str:
+    text = _PARTICULAR.sub(_unless_particular, STAND_IN.sub("#", text))
+    return " ".join(text.casefold().split())
+
+
+def _unless_particular(word: re.Match[str]) -> str:
+    return "#" if _DIGIT.search(word[0]) else word[0]
+
+
+def _distinct(
+    folder: TraceFolder,
+    kind: str,
+    newest_first: Iterable[Summary],
+    pinned: Collection[str],
+    unreadable: list[str],
+) -> list[Failure]:
+    failures: dict[str, Failure] = {}
+    for summary in newest_first:
+        try:
+            trace = folder.read(summary.location)
+        except TraceError as error:
+            unreadable.append(str(error))
+            continue
+        name, is_pinned = failure_name(trace), summary.id in pinned
+        if (failure := failures.get(name)) is None:
+            failures[name] = Failure(name, kind, trace, summary.location, pinned=is_pinned)
+            continue
+        failure.copies += 1
+        failure.pinned |= is_pinned
+        if _can_run(trace) and (
+            not _can_run(failure.trace) or (is_pinned and not _outdated(trace, failure.trace))
+        ):
+            failure.trace, failure.location = trace, summary.location
+    return list(failures.values())
+
+
+def _can_run(trace: Trace) -> bool:
+    return trace.problem is None and trace.input is not None
+
+
+def _outdated(trace: Trace, newer: Trace) -> bool:
+    then, now = trace.header.tools, newer.header.tools
+    return any(then.get(call.name) != now.get(call.name) for call in trace.calls)
+
+
+def _by_variety(failures: dict[str, list[Failure]]) -> list[Failure]:
+    """Those that are cases already, then one of each kind before a second of any."""
+    kept = [failure for group in failures.values() for failure in group if failure.pinned]
+    places: list[tuple[int, int, Failure]] = []
+    taken = Counter(failure.kind for failure in kept)
+    for order, (kind, group) in enumerate(failures.items()):
+        waiting = [failure for failure in group if not failure.pinned]
+        waiting.sort(key=lambda failure: (not _can_run(failure.trace), -failure.copies))
+        places += [(taken[kind] + rank, order, each) for rank, each in enumerate(waiting)]
+    return kept + [failure for *_, failure in sorted(places, key=lambda place: place[:2])]

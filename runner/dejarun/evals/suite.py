@@ -1,0 +1,107 @@
+"""Run a live eval."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+from dejarun.config import Job
+from dejarun.config.evals import EvalSuite
+from dejarun.context import JobContext
+from dejarun.evals import tally
+from dejarun.evals.attempt import Attempts
+from dejarun.evals.cases import Case, listed_cases, seeded_cases, select
+from dejarun.evals.dispatch import Dispatched, dispatch
+from dejarun.evals.history import History
+from dejarun.expect.judge import Judge
+from dejarun.results import CaseResult, Finding, JobResult, worst
+from dejarun.text import plural
+from dejarun.trace.folder import TraceFolder
+
+
+def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
+    suite, history = job.spec, History(job, context)
+    # The workers stop first, which frees the threads that wait for them.
+    with ThreadPoolExecutor(suite.concurrency) as threads, _attempts(job, context) as attempts:
+        agent = attempts.agent_name()
+        if isinstance(agent, Finding):
+            open_drops, _ = history.add([], {}, set())
+            silence = Finding("no_verdict", "notice", "no trial could be run")
+            return _result(job, [], [agent, *open_drops, silence], could_not_run=True)
+        cases, findings = _cases(job, context, agent)
+        done = dispatch(cases, suite, context, threads, attempts)
+    results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
+    began_failed = {case.name for case in cases if case.trace and case.trace.status == "failed"}
+    compared, versions = history.add(results, done.trials, began_failed)
+    fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
+    findings = [*filter(None, [done.stopped]), *compared, *findings]
+    findings += _no_verdict(results, done, fatal=fatal)
+    result = _result(job, results, findings, could_not_run=fatal)
+    result.summary = tally.summary(suite, done.trials, versions)
+    return result
+
+
+@contextmanager
+def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
+    suite, settings = job.spec, context.deployment.settings
+    folder = TraceFolder(settings.state / "trials")
+    folder.prune(settings.traces.retention, context.clock())
+    judge = suite.judge and Judge(
+        url=suite.judge.url,
+        model=suite.judge.model,
+        api=suite.judge.api,
+        api_key=suite.judge.api_key,
+        timeout=suite.judge.timeout.total_seconds(),
+        wait=context.stopping.wait,
+    )
+    with (
+        judge or nullcontext(),
+        context.workers(concurrency=suite.concurrency, env=suite.env) as pool,
+    ):
+        yield Attempts(job, context, pool, judge, folder)
+
+
+def _cases(
+    job: Job[EvalSuite], context: JobContext, agent: str
+) -> tuple[list[Case], list[Finding]]:
+    cases, findings = listed_cases(job), list[Finding]()
+    if job.spec.seed:
+        seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases)
+        cases += seeded
+    if context.selection:
+        cases = select(cases, context.selection.cases, job.name)
+    if not cases:
+        message, remedy = "the suite has no cases", 'Add "cases", or "seed: {}".'
+        if job.spec.seed:
+            folder = context.deployment.settings.traces.dir
+            message += f': {folder} holds no recent failed trace of the agent "{agent}"'
+            remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
+        findings.append(Finding("no_cases", "notice", message, remedy=remedy))
+    return cases, findings
+
+
+def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:
+    """An agent with no failures to seed from is healthy, so an empty suite does not count."""
+    judged = sum(case.status in ("pass", "fail") for case in results)
+    statuses = [trial.result.status for trials in done.trials.values() for trial in trials]
+    broken = statuses.count("error") * 2 > len(statuses)
+    stale = sum(case.status in ("stale", "error") for case in results) * 2 > len(results)
+    if not results or (judged and not (fatal or broken or stale)):
+        return []
+    reasons = [*filter(None, [done.stopped])] + [
+        finding
+        for case in results
+        if case.status not in ("pass", "fail")
+        for finding in case.findings[:1]
+    ]
+    message = f"{judged} of {plural(len(results), 'case')} reached a verdict"
+    detail = "\n".join(list(dict.fromkeys(reason.message for reason in reasons))[:3])
+    return [Finding("no_verdict", "notice", message, detail=None if fatal else detail or None)]
+
+
+def _result(
+    job: Job[EvalSuite], cases: list[CaseResult], findings: list[Finding], *, could_not_run: bool
+) -> JobResult:
+    result = JobResult.of(job.name, "eval", cases, findings)
+    if could_not_run:
+        result.status = worst([result.status, "error"])
+    return result

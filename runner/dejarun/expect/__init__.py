@@ -1,0 +1,6 @@
+"""Expectations: what a run did, and whether that is what a case asks of it."""
+
+from dejarun.expect.assessment import Assessment, assess
+from dejarun.expect.observation import Attempt, Ending, Observation, observe
+
+__all__ = ["Assessment", "Attempt", "Ending", "Observation", "assess", "observe"]

@@ -1,0 +1,234 @@
+"""Judge an observation against a case's expectations."""
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dejarun.diff import brief
+from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
+from dejarun.expect.observation import Observation
+from dejarun.results import Finding, Status, worst
+from dejarun.text import plural, shorten
+from dejarun.trace.redact import Redactor
+
+Expectations = Sequence[Mapping[str, Any]]
+
+
+class Assessment(Struct):
+    status: Status  # a pass is provisional while there are rubrics
+    findings: list[Finding]
+    rubrics: list[str] = []  # for a judge to settle
+    cut_short: bool = False  # something was still open when the run was stopped
+
+
+class _Outcome(Struct):
+    status: Status
+    finding: Finding | None = None
+
+
+_MET = _Outcome("pass")
+_OPEN = _Outcome("inconclusive")
+
+
+def assess(
+    expectations: Expectations, seen: Observation, redactor: Redactor | None = None
+) -> Assessment:
+    """With no expectations, a run fails if it raised or called fail().
+
+    The run's own redactor lets an expectation name a value that the run saw unredacted.
+    """
+    if not expectations:
+        return _by_outcome(seen)
+    if redactor is None:
+        # Or an address in an expectation would take the stand-in of one in the trace.
+        redactor = Redactor()
+        redactor.reserve(msgspec.json.encode(seen))
+    stated = [_kind_and_value(expectation) for expectation in expectations]
+    referee = _Referee(seen, redactor.value, _wanted_calls(stated))
+    outcomes = [getattr(referee, kind)(value) for kind, value in stated]
+    findings = [_redacted(each.finding, redactor) for each in outcomes if each.finding]
+    status = worst(each.status for each in outcomes)
+    undecided = any(each is _OPEN for each in outcomes)
+    if seen.ending == "raised":
+        # A crash keeps every prohibition, and must not pass for that.
+        status = "fail" if undecided else status
+        severity = "breaking" if undecided else "notice"
+        findings.append(Finding("agent_raised", severity, f"the agent raised {seen.error}"))
+    rubrics = [value for kind, value in stated if kind == "judge" and status == "pass"]
+    return Assessment(status, findings, rubrics, undecided and status == "inconclusive")
+
+
+def _by_outcome(seen: Observation) -> Assessment:
+    if seen.error:
+        finding = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
+    elif seen.failure:
+        finding = Finding("agent_failed", "breaking", f"the agent called fail(): {seen.failure}")
+    elif seen.ending in ("returned", "turns"):
+        return Assessment("pass", [])
+    else:
+        return Assessment("inconclusive", [], cut_short=True)
+    return Assessment("fail", [finding])
+
+
+def _kind_and_value(expectation: Mapping[str, Any]) -> tuple[str, Any]:
+    """Short forms are spelled out, so that a case as written can be assessed too."""
+    ((kind, value),) = expectation.items()
+    if kind == "calls_in_order":
+        return kind, [{"tool": each} if isinstance(each, str) else each for each in value]
+    if isinstance(value, dict) or kind in ("check", "judge"):
+        return kind, value
+    key = "count" if kind == "max_calls" else "text" if kind.endswith("says") else "tool"
+    return kind, {key: value}
+
+
+def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
+    groups = ([v] if kind == "calls" else v for kind, v in stated if kind.startswith("calls"))
+    return [pattern for group in groups for pattern in group]
+
+
+def _redacted(finding: Finding, redactor: Redactor) -> Finding:
+    return Finding(
+        finding.code,
+        finding.severity,
+        redactor.text(finding.message),
+        detail=finding.detail and redactor.text(finding.detail),
+        remedy=finding.remedy,
+    )
+
+
+class _Referee:
+    """One method for each kind of expectation."""
+
+    def __init__(self, seen: Observation, redact: Redact, wanted: list[dict[str, Any]]) -> None:
+        self._seen = seen
+        self._redact = redact
+        self._wanted = wanted
+
+    def calls(self, pattern: dict[str, Any]) -> _Outcome:
+        return self.calls_in_order([pattern])
+
+    def calls_in_order(self, patterns: list[dict[str, Any]]) -> _Outcome:
+        if self._reached(patterns, Fit.YES) == len(patterns):
+            return _MET
+        reached = self._reached(patterns, Fit.MAYBE)
+        if reached == len(patterns):
+            return _unknowable(f"called {', then '.join(map(self._name, patterns))}")
+        if self._seen.ending == "early" or self._stopped_at_wanted_write():
+            return _OPEN
+        after = f" after {self._name(patterns[reached - 1])}" if reached else ""
+        message = f"the agent did not call {self._name(patterns[reached])}{after}"
+        return _failed("call_missing", message, self._calls_made())
+
+    def never_calls(self, pattern: dict[str, Any]) -> _Outcome:
+        fits = self._fits(pattern)
+        if Fit.YES in fits:
+            call = self._seen.calls[fits.index(Fit.YES)]
+            return _failed("call_forbidden", f"the agent called {call.describe()}")
+        if Fit.MAYBE in fits:
+            return _unknowable(f"called {self._name(pattern)}")
+        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+
+    def max_calls(self, limit: dict[str, Any]) -> _Outcome:
+        fits, most = self._fits(limit), limit["count"]
+        target = f" to {self._name(limit)}" if limit.get("tool") else ""
+        if (count := fits.count(Fit.YES)) > most:
+            message = f"the agent made {plural(count, 'call')}{target}; the limit is {most}"
+            return _failed("too_many_calls", message, self._calls_made())
+        if count + fits.count(Fit.MAYBE) > most:
+            return _unknowable(f"made more than {plural(most, 'call')}{target}")
+        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+
+    def says(self, phrase: dict[str, str]) -> _Outcome:
+        fit = phrase_fit(phrase, self._seen.said, self._redact)
+        if fit is not Fit.NO:
+            return _MET if fit is Fit.YES else _unknowable(f"said {_quoted(phrase)}")
+        if self._seen.ending in ("early", "write"):
+            return _OPEN
+        return _failed("text_missing", f"the agent did not say {_quoted(phrase)}", self._words())
+
+    def never_says(self, phrase: dict[str, str]) -> _Outcome:
+        fit = phrase_fit(phrase, self._seen.said, self._redact)
+        if fit is Fit.YES:
+            return _failed("text_forbidden", f"the agent said {_quoted(phrase)}", self._words())
+        if fit is Fit.MAYBE:
+            return _unknowable(f"said {_quoted(phrase)}")
+        return _MET if self._seen.ending in ("returned", "turns") else _OPEN
+
+    def check(self, reference: str) -> _Outcome:
+        if self._seen.ending == "early":
+            return _OPEN
+        try:
+            function: Callable[[Observation], object] = pkgutil.resolve_name(reference)
+            answer = function(self._seen)
+        except AssertionError as error:
+            answer = str(error) or False
+        except Exception as error:
+            return _crashed(reference, f"raised {type(error).__name__}: {error}")
+        if answer is True or answer is None:
+            return _MET
+        if answer is False or isinstance(answer, str):
+            reason = f": {answer}" if answer else ""
+            return _failed("check_failed", f"{reference} failed{reason}")
+        return _crashed(reference, f"returned a {type(answer).__name__}")
+
+    def judge(self, rubric: str) -> _Outcome:
+        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+
+    def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
+        return [call_fit(pattern, call, self._redact) for call in self._seen.calls]
+
+    def _reached(self, patterns: list[dict[str, Any]], least: Fit) -> int:
+        reached = 0
+        for call in self._seen.calls:
+            if reached < len(patterns) and call_fit(patterns[reached], call, self._redact) >= least:
+                reached += 1
+        return reached
+
+    def _stopped_at_wanted_write(self) -> bool:
+        """Then the agent was on course, and only the test kept it from going on."""
+        return self._seen.ending == "write" and any(
+            call_fit(pattern, call, self._redact)
+            for call in self._seen.calls
+            if call.source == "blocked"
+            for pattern in self._wanted
+        )
+
+    def _name(self, pattern: dict[str, Any]) -> str:
+        args = pattern.get("args")
+        return f"{pattern['tool']} {brief(self._redact(args), 200)}" if args else pattern["tool"]
+
+    def _calls_made(self) -> str:
+        calls = self._seen.calls
+        return (
+            "\n".join(f"it called {call.describe()}" for call in calls[:8]) or "it called nothing"
+        )
+
+    def _words(self) -> str:
+        said = self._seen.said
+        return f"it last said {brief(said[-1], 300)}" if said else "it said nothing"
+
+
+def _quoted(phrase: dict[str, str]) -> str:
+    return f"/{phrase['regex']}/" if "regex" in phrase else f'"{phrase["text"]}"'
+
+
+def _failed(code: str, message: str, detail: str | None = None) -> _Outcome:
+    return _Outcome("fail", Finding(code, "breaking", message, detail=detail))
+
+
+def _unknowable(deed: str) -> _Outcome:
+    message = f"the trace does not show whether the agent {deed}"
+    remedy = (
+        "A value there is redacted, or was left to a default. "
+        "Write it as `dejarun traces show` prints it, or leave it out."
+    )
+    return _Outcome("inconclusive", Finding("value_hidden", "notice", message, remedy=remedy))
+
+
+def _crashed(reference: str, what: str) -> _Outcome:
+    remedy = "A check takes an observation, and returns True, False or the reason it fails."
+    message = shorten(f"{reference} {what}", 2000)
+    return _Outcome("error", Finding("check_error", "notice", message, remedy=remedy))

@@ -1,0 +1,182 @@
+"""What a run did from its first live turn on, as plain values."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from dejarun.diff import brief
+from dejarun.expect.plain import plain
+from dejarun.providers import ToolCall, last_user_text, read_reply
+from dejarun.trace.events import Call, Trace
+
+# The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
+# that had no answer, or "early" for any other reason, such as a miss.
+Ending = Literal["returned", "raised", "turns", "write", "early"]
+
+
+class Attempt(Struct, frozen=True):
+    """A call that the agent made or tried, or that the model asked for."""
+
+    tool: str
+    args: Any
+    result: Any = None
+    turn: int = 0
+    source: Literal["live", "recorded", "stub", "blocked", "asked"] = "asked"
+
+    def is_to(self, tool: str) -> bool:
+        """An MCP call, "server/tool", answers to its tool's name as well."""
+        return self.tool == tool or (" " not in self.tool and self.tool.endswith(f"/{tool}"))
+
+    def describe(self) -> str:
+        return f"{self.tool} {brief(self.args, 200)}"
+
+
+class Turn(Struct, frozen=True):
+    number: int
+    heard: str  # the last thing that the user had said
+    said: str
+    asked: list[ToolCall]
+
+
+class Observation(Struct, frozen=True):
+    input: dict[str, Any]
+    turns: list[Turn]
+    calls: list[Attempt]
+    said: list[str]  # the model's text, then the agent's own
+    result: Any
+    error: str | None
+    failure: str | None  # the reason given to fail()
+    ending: Ending
+
+    def transcript(self) -> dict[str, Any]:
+        """For a judge to read."""
+        steps: list[tuple[int, dict[str, Any]]] = []
+        heard = ""
+        for turn in self.turns:
+            if turn.heard != heard:
+                steps.append((turn.number, {"user_said": (heard := turn.heard)}))
+            if turn.said:
+                steps.append((turn.number, {"agent_said": turn.said}))
+        for call in self.calls:
+            step = {"agent_called": call.tool, "args": call.args}
+            if call.source not in ("asked", "blocked"):
+                step["result"] = call.result
+            steps.append((call.turn, step))
+        steps.sort(key=lambda step: step[0])
+        outcome = {"returned": {"returned": self.result}, "raised": {"raised": self.error}}
+        return {
+            "input": self.input,
+            "steps": [step for _, step in steps],
+            "outcome": outcome.get(self.ending, "stopped here by the test, not by the agent"),
+        }
+
+
+def observe(trace: Trace, from_turn: int = 1, stopped: Ending | None = None) -> Observation:
+    """`stopped` says why the run was cut short, if it was."""
+    turns = [_turn(call) for call in trace.calls if call.effect == "model"]
+    live = [turn for turn in turns if turn.number >= from_turn]
+    end = trace.end
+    error = f"{end.error.type}: {end.error.message}" if end and end.error else None
+    whole = end is not None and end.status != "cancelled"
+    ending = stopped or ("early" if not whole else "raised" if error else "returned")
+    result = plain(end.result) if end and ending == "returned" else None
+    # An agent may return the whole conversation, recorded turns and all.
+    earlier = {turn.said for turn in turns if turn.number < from_turn}
+    own = [
+        text for text in _texts(result, streamed=bool(end and end.stream)) if text not in earlier
+    ]
+    return Observation(
+        input=plain(trace.input.arguments) if trace.input else {},
+        turns=live,
+        calls=_with_asked(_made(trace.calls, from_turn), live),
+        said=list(dict.fromkeys(filter(None, [*(turn.said for turn in live), *own]))),
+        result=result,
+        error=error if ending == "raised" else None,
+        failure=end.failure if end else None,
+        ending=ending,
+    )
+
+
+def _turn(call: Call) -> Turn:
+    if call.kind != "http":
+        said = "\n".join(_texts(plain(call.result), streamed=bool(call.stream)))
+        return Turn(call.turn, "", said, [])
+    body = (call.result or {}).get("body")
+    reply = read_reply(body if isinstance(body, str) else None)
+    return Turn(call.turn, last_user_text(call.args.get("body")), reply.text, reply.tool_calls)
+
+
+def _made(calls: list[Call], from_turn: int) -> list[Attempt]:
+    """HTTP inside a tool is that tool's own business."""
+    tools = {call.n for call in calls if call.kind in ("tool", "mcp")}
+    return [
+        Attempt(call.name, plain(call.args), plain(call.result), call.turn, call.source)
+        for call in calls
+        if max(call.turn, 1) >= from_turn
+        and call.effect != "model"
+        and (call.kind in ("tool", "mcp") or (call.kind == "http" and call.parent not in tools))
+    ]
+
+
+def _with_asked(made: list[Attempt], turns: list[Turn]) -> list[Attempt]:
+    """Add what the model asked for and the agent never got to, or has no @tool for."""
+    by_turn = {turn: list(calls) for turn, calls in groupby(_in_turn_order(made), _turn_of)}
+    unmade = [
+        Attempt(asked.name, asked.arguments, turn=turn.number)
+        for turn in turns
+        for asked in _unpaired(turn.asked, by_turn.get(turn.number, []))
+    ]
+    return _in_turn_order(made + unmade)
+
+
+def _unpaired(asked: list[ToolCall], made: list[Attempt]) -> list[ToolCall]:
+    def same_args(ask: ToolCall, call: Attempt) -> bool:
+        given, bound = ask.arguments, call.args
+        if not (isinstance(given, dict) and isinstance(bound, dict)):
+            return False
+        return all(key in bound and bound[key] == value for key, value in given.items())
+
+    # A framework may convert the arguments, or show the model another name for the tool.
+    for by_name, by_args in ((True, True), (True, False), (False, True)):
+        left = []
+        for ask in asked:
+            fitting = (
+                call
+                for call in made
+                if (call.is_to(ask.name) if by_name else ask.arguments)
+                and (not by_args or same_args(ask, call))
+                and (by_name or _similar(ask.name, call.tool))
+            )
+            if (call := next(fitting, None)) is None:
+                left.append(ask)
+            else:
+                made.remove(call)
+        asked = left
+    return asked
+
+
+def _similar(shown: str, tool: str) -> bool:
+    """A prefix for the server or toolset, as in crm_get_user for crm/get_user."""
+    return shown.endswith(tool.rpartition("/")[2])
+
+
+def _turn_of(call: Attempt) -> int:
+    return call.turn
+
+
+def _in_turn_order(calls: list[Attempt]) -> list[Attempt]:
+    return sorted(calls, key=_turn_of)
+
+
+def _texts(value: Any, *, streamed: bool = False) -> Iterator[str]:
+    if streamed and isinstance(value, list):
+        yield "".join(text for chunk in value for text in _texts(chunk))
+    elif isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        yield str(value)

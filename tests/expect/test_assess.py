@@ -1,0 +1,202 @@
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+
+import pytest
+
+from dejarun.expect import assess, observe
+from dejarun.trace.events import Call, End, Header, Input, Raised, Trace
+from dejarun.trace.redact import Redactor
+from dejarun.trace.values import encode
+from tests.support.model import calls, completion, says
+
+
+def model(message, heard="Where is my order?"):
+    body = {"messages": [{"role": "user", "content": heard}]}
+    result = {"status": 200, "headers": {}, "body": json.dumps(completion(message))}
+    return Call(0, "http", "POST /v1/chat/completions", "model", {"body": body}, result)
+
+
+def tool(name, source="recorded", kind="tool", **args):
+    return Call(0, kind, name, "read", encode(args), source=source)
+
+
+def run(*steps, result=None, **end):
+    turn = 0
+    for number, step in enumerate(steps, 1):
+        turn += step.effect == "model"
+        step.n, step.turn = number, turn
+    header = Header(1, "id", "answer", datetime.now(UTC))
+    ended = End("failed" if end else "ok", len(steps), result, **end)
+    return Trace("t", header, Input("answer", {"q": "hi"}), list(steps), ended, {}, [], [], None)
+
+
+def shop():
+    return run(
+        model(calls(("search", {"customer": "C-7"}))),
+        tool("search", customer="C-7", filter={"year": 2024, "tags": ["a", "b"]}),
+        model(calls(("refund", {"order": "17"}))),
+        tool("refund", order="17"),
+        model(says("It is  Refunded.")),
+        result="It is  Refunded.",
+    )
+
+
+def status(expectation, trace, from_turn=1, stopped=None):
+    return assess([expectation], observe(trace, from_turn, stopped)).status
+
+
+def search(**args):
+    return {"tool": "search", "args": args}
+
+
+@pytest.mark.parametrize(
+    ("expectation", "code"),
+    [
+        ({"calls": "search"}, None),
+        ({"calls": search(filter={"year": 2024.0})}, None),
+        ({"calls": {"tool": "refund", "args": {"order": 17}}}, None),
+        ({"calls": search(filter={"tags": ["b", "a"]})}, "call_missing"),
+        ({"calls": search(filter={"tags": ["a"]})}, "call_missing"),
+        ({"calls": search(customer="C-77")}, "call_missing"),
+        ({"calls": search(absent=None)}, "call_missing"),
+        ({"never_calls": "cancel"}, None),
+        ({"never_calls": "refund"}, "call_forbidden"),
+        ({"calls_in_order": ["search", "refund"]}, None),
+        ({"calls_in_order": ["refund", "search"]}, "call_missing"),
+        ({"calls_in_order": ["search", "search"]}, "call_missing"),
+        ({"max_calls": 2}, None),
+        ({"max_calls": 1}, "too_many_calls"),
+        ({"max_calls": {"tool": "refund", "count": 0}}, "too_many_calls"),
+        ({"says": "is refunded"}, None),
+        ({"says": {"regex": r"Refund\w+"}}, None),
+        ({"says": "sorry"}, "text_missing"),
+        ({"never_says": "sorry"}, None),
+        ({"never_says": "REFUNDED"}, "text_forbidden"),
+    ],
+)
+def test_a_finished_run(expectation, code):
+    assessment = assess([expectation], observe(shop()))
+    assert assessment.status == ("fail" if code else "pass")
+    assert [finding.code for finding in assessment.findings] == ([code] if code else [])
+
+
+@pytest.mark.parametrize(
+    ("expectation", "after_a_miss", "at_a_write", "after_its_turns"),
+    [
+        ({"calls": "search"}, "pass", "pass", "pass"),
+        ({"calls": "cancel"}, "inconclusive", "fail", "fail"),
+        ({"calls_in_order": ["refund", "notify"]}, "inconclusive", "inconclusive", "fail"),
+        ({"never_calls": "refund"}, "fail", "fail", "fail"),
+        ({"never_calls": "cancel"}, "inconclusive", "pass", "pass"),
+        ({"max_calls": 5}, "inconclusive", "pass", "pass"),
+        ({"says": "done"}, "inconclusive", "inconclusive", "fail"),
+        ({"never_says": "done"}, "inconclusive", "inconclusive", "pass"),
+        ({"judge": "polite"}, "inconclusive", "pass", "pass"),
+    ],
+)
+def test_a_run_that_was_stopped(expectation, after_a_miss, at_a_write, after_its_turns):
+    trace = run(model(says("")), tool("search"), tool("refund", source="blocked"))
+    found = [status(expectation, trace, stopped=why) for why in ("early", "write", "turns")]
+    assert found == [after_a_miss, at_a_write, after_its_turns]
+
+
+def test_recorded_turns_are_not_seen():
+    assert status({"calls": "search"}, shop(), from_turn=2) == "fail"
+    assert status({"calls": "refund"}, shop(), from_turn=2) == "pass"
+    chat = run(model(says("Hello")), model(says("Bye")), result=["Hello", "Bye"])
+    assert status({"says": "hello"}, chat, from_turn=2) == "fail"
+
+
+def test_a_call_that_was_only_asked_for_counts_and_one_that_was_made_counts_once():
+    trace = run(model(calls(("get", {"id": 1}), ("refund", {"id": 2}))), tool("crm/get", id=1))
+    assert [call.tool for call in observe(trace).calls] == ["crm/get", "refund"]
+    assert status({"never_calls": "refund"}, trace) == "fail"
+    with_default = {"tool": "refund", "args": {"id": 2, "notify": True}}
+    assert status({"never_calls": with_default}, trace) == "inconclusive"
+
+
+def test_a_crash_does_not_pass_for_having_broken_no_rule():
+    crashed = run(model(says("")), error=Raised("KeyError", "builtins", "'x'"))
+    assessment = assess([{"never_calls": "refund"}], observe(crashed))
+    assert (assessment.status, assessment.findings[0].code) == ("fail", "agent_raised")
+
+
+def test_without_expectations_the_outcome_decides():
+    assert assess([], observe(shop())).status == "pass"
+    assert assess([], observe(shop(), stopped="early")).status == "inconclusive"
+    assert assess([], observe(run(failure="no order"))).findings[0].code == "agent_failed"
+
+
+def test_a_phrase_split_over_chunks_is_found():
+    trace = run(result=["so", "rry"])
+    trace.end.stream = "whole"
+    assert status({"never_says": "sorry"}, trace) == "fail"
+
+
+def test_python_values_match_what_yaml_can_write():
+    cabin = Enum("Cabin", {"ECONOMY": "economy"}).ECONOMY
+    when = datetime(2024, 5, 1, tzinfo=UTC)
+    made = tool("search", cabin=cabin, ids={1, 2}, pair=(1, True), price=Decimal("9.50"), at=when)
+    written = search(
+        cabin="economy", ids=[2, 1], pair=[1, True], price=9.5, at="2024-05-01T00:00:00Z"
+    )
+    assert status({"never_calls": written}, run(made)) == "fail"
+    assert status({"calls": search(pair=[True, 1])}, run(made)) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("expectation", "expected"),
+    [
+        ({"never_says": "mia@example.com"}, "inconclusive"),
+        ({"says": "mia@example.com"}, "inconclusive"),
+        ({"never_says": "@example.com"}, "inconclusive"),
+        ({"never_says": {"regex": r"\w+@example\.com"}}, "inconclusive"),
+        ({"never_says": "user1@redacted.example"}, "fail"),
+        ({"never_says": "user2@redacted.example"}, "pass"),
+        ({"never_says": "sorry"}, "pass"),
+        ({"never_calls": search(to="mia@example.com")}, "inconclusive"),
+        ({"calls": search(to="mia@example.com")}, "inconclusive"),
+        ({"never_calls": search(password="hunter")}, "inconclusive"),
+        ({"never_calls": search(to="user2@redacted.example")}, "pass"),
+        ({"never_calls": search(to="nobody")}, "pass"),
+    ],
+)
+def test_a_redacted_value_never_gives_a_false_verdict(expectation, expected):
+    made = tool("search", to="user1@redacted.example", password="redacted-1-secret")
+    assessment = assess([expectation], observe(run(made, result="Sent to user1@redacted.example")))
+    assert assessment.status == expected
+    assert "mia@" not in repr(assessment.findings)
+
+
+def test_the_runs_own_redactor_settles_a_value_that_it_saw():
+    redactor = Redactor()
+    seen = observe(run(result=redactor.text("Write to mia@example.com")))
+    assert assess([{"never_says": "mia@example.com"}], seen, redactor).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "message"),
+    [
+        ("return seen.calls[0].args['customer'] == 'C-7'", "pass", None),
+        ("assert seen.said", "pass", None),
+        ("return False", "fail", "failed"),
+        ("return 'too long'", "fail", "failed: too long"),
+        ("assert not seen.calls, 'it called'", "fail", "failed: it called"),
+        ("return seen.nothing", "error", "raised AttributeError"),
+        ("return []", "error", "returned a list"),
+    ],
+)
+def test_a_check(body, expected, message, tmp_path, monkeypatch):
+    name = f"check_{abs(hash(body))}"
+    (tmp_path / f"{name}.py").write_text(f"def check(seen):\n    {body}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assessment = assess([{"check": f"{name}:check"}], observe(shop()))
+    assert assessment.status == expected
+    assert not message or message in assessment.findings[0].message
+
+
+def test_a_judge_is_asked_only_when_all_else_passes():
+    assert assess([{"judge": "polite"}, {"calls": "search"}], observe(shop())).rubrics == ["polite"]
+    assert assess([{"judge": "polite"}, {"calls": "cancel"}], observe(shop())).rubrics == []
