@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dejarun.cli import check, init, run
 from dejarun.cli.app import app as root
 
 
@@ -12,3 +13,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 # One line for each command, in the order of --help:
 # root.command()(module.function), or root.add_typer(module.app, name="noun").
+root.command()(init.init)
+root.command()(check.check)
+root.command()(run.run)

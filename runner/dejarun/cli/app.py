@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from dejarun.cli import console
-from dejarun.errors import DejarunError, Divergence, StaleTrace
+from dejarun.errors import ConfigError, DejarunError, Divergence, StaleTrace, TraceError
 
 if TYPE_CHECKING:
     from dejarun.config import Deployment
@@ -34,8 +34,7 @@ class _Root(TyperGroup):
             raise typer.Exit(INTERRUPTED) from None
         except DejarunError as error:
             console.note(without_secrets(ctx, str(error)))
-            failed = isinstance(error, Divergence | StaleTrace)
-            raise typer.Exit(FAILED if failed else BAD_USAGE) from None
+            raise typer.Exit(_status_of(error)) from None
         except Exception as error:
             console.note(without_secrets(ctx, _crash_report(error)))
             raise typer.Exit(NO_VERDICT) from None
@@ -96,6 +95,12 @@ def without_secrets(ctx: typer.Context, text: str) -> str:
     for secret in ctx.ensure_object(_Session).secrets:
         text = text.replace(secret, "[redacted]")
     return text
+
+
+def _status_of(error: DejarunError) -> int:
+    if isinstance(error, Divergence | StaleTrace):
+        return FAILED
+    return BAD_USAGE if isinstance(error, ConfigError | TraceError) else NO_VERDICT
 
 
 def _crash_report(error: Exception) -> str:

@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -21,6 +21,7 @@ from dejarun.config.variables import Expansion, conceal, expand, secrets_in
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_PROBLEMS = 200
+_MOST_SALVAGES = 8
 _ABSENT = object()
 _CONSTANTS = {
     spelling: value
@@ -38,6 +39,7 @@ class Bound(Generic[M]):
     problems: list[str]
     unset: list[tuple[Keys, str]]  # where, and a message with the place
     secrets: set[str]
+    faults: list[Keys] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -51,6 +53,29 @@ def bind(document: Document, model: type[M]) -> Bound[M]:
     return _Binder(document, model).bind()
 
 
+def salvage(document: Document, model: type[M]) -> tuple[Document, Bound[M]]:
+    """The file less its faulty entries, so that the rest can still be checked. Never to be run."""
+    for _ in range(_MOST_SALVAGES):
+        bound = bind(document, model)
+        if bound.spec or not all(bound.faults) or len(bound.faults) > _MOST_PROBLEMS:
+            break
+        document = Document(document.file, _without(document.root, set(bound.faults)))
+    return document, bound
+
+
+def _without(node: Node, faults: set[Keys]) -> Node:
+    def kept(key: str | int, child: Node) -> Node:
+        below = {keys[1:] for keys in faults if keys[0] == key}
+        return _without(child, below) if below else child
+
+    if isinstance(node.value, list):
+        items = enumerate(node.value)
+        return replace(node, value=[kept(n, item) for n, item in items if (n,) not in faults])
+    assert isinstance(node.value, dict)
+    entries = node.value.items()
+    return replace(node, value={k: kept(k, child) for k, child in entries if (k,) not in faults})
+
+
 class _Binder(Generic[M]):
     def __init__(self, document: Document, model: type[M]) -> None:
         self._document = document
@@ -62,6 +87,7 @@ class _Binder(Generic[M]):
     def bind(self) -> Bound[M]:
         while (errors := self._validate()) and self._read_again(errors):
             pass
+        self._bound.faults = [self._locate(error) for error in errors]
         self._problems += self._explain(errors)
         self._problems.sort(key=lambda problem: self._document.line(problem[0]))
         placed = (f"{self._document.place(*keys)}: {text}" for keys, text in self._problems)
@@ -93,7 +119,9 @@ class _Binder(Generic[M]):
                 self._open[keys] = self._expanded(node.value, keys)
             elif node.plain and (typed := _json_value(node.value)) is not node.value:
                 # A key with nothing after it, such as `cases:`, is a key left out.
-                self._open[keys] = _Scalar(node.value, [typed, node.value or _ABSENT])
+                self._open[keys] = _Scalar(
+                    node.value, [typed, _ABSENT if typed is None else node.value]
+                )
             else:
                 return node.value
         return self._open[keys].readings[0]
@@ -111,7 +139,7 @@ class _Binder(Generic[M]):
             self._bound.unset.append((keys, f"{self._document.place(*keys)}: {message}"))
         if expansion.unset:
             return _Scalar(written, [expansion.text, *_STAND_INS], expansion)
-        return _Scalar(written, [expansion.text or None, expansion.text or _ABSENT], expansion)
+        return _Scalar(written, [expansion.text] if expansion.text else ["", _ABSENT], expansion)
 
     def _read_again(self, errors: list[ErrorDetails]) -> bool:
         refused = {keys for error in errors for keys in self._blamed(error)}
@@ -125,16 +153,14 @@ class _Binder(Generic[M]):
         if error["type"] in ("extra_forbidden", "missing"):
             return
         if keys in self._open:
-            # A number that is out of range would be no better as text.
-            if "_than" not in error["type"] or self._open[keys].expansion:
-                yield keys
+            yield keys
         elif error["type"] == "value_error":
             yield from (at for at, _ in self._bound.unset if at[:-1] == keys)
 
     def _locate(self, error: ErrorDetails) -> Keys:
         """An error's location also names union members, which the file does not hold."""
         node, keys = self._document.root, list[str | int]()
-        for step in error["loc"]:
+        for step in error["loc"][: -1 if error["type"] == "missing" else None]:
             if (child := node.child(step)) is not None:
                 node = child
                 keys.append(step)

@@ -26,10 +26,12 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
+_NO_BREAK = "Use plain spaces: this line has no-break spaces."
 _HINTS = (
     (r"^(<{7}|={7}|>{7})", "Resolve this merge conflict."),
     (r"^[ -]*\t", "Indent with spaces: YAML allows no tab here."),
-    (r"^[ -]*\xa0", "Indent with plain spaces: this line has no-break spaces."),
+    (r"^[ -]*\xa0|:\xa0", _NO_BREAK),
     (r"[:-] +(\*[^\w]|\*$|@|`|%)", "Put quotes around a value that starts with *, @, ` or %."),
     (r"[{\[].*(?<![\"'])\$\{", 'Inside { } or [ ], put quotes around "${NAME}".'),
     (r"[{\[].*\$[^\s\"']*\[", 'Inside { } or [ ], put quotes around a path such as "$.a[*]".'),
@@ -118,7 +120,8 @@ def decode(data: bytes, file: Path) -> str:
             f"{shown(file)}:{line}: this is not {encoding.removesuffix('-sig').upper()} text. "
             "Save the file as UTF-8."
         ) from None
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    text = re.sub(r"\r\r?\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    return re.sub(r"(?m)^ *+\t[ \t]*+$", "", text)  # YAML refuses a tab even on a blank line
 
 
 def parse_document(text: str, file: Path) -> Document:
@@ -127,7 +130,7 @@ def parse_document(text: str, file: Path) -> Document:
         raise ConfigError(
             f"{shown(file)}:{line}: holds the control character U+{ord(control[0]):04X}. Remove it."
         )
-    builder = _Builder(parse_events(text), shown(file))
+    builder = _Builder(iter(yaml.parse(text, Loader=_LOADER)), shown(file))
     try:
         root = builder.only_document()
     except yaml.MarkedYAMLError as error:
@@ -139,15 +142,13 @@ def parse_document(text: str, file: Path) -> Document:
     raise ConfigError("\n".join(builder.problems))
 
 
-def parse_events(text: str) -> Iterator[Any]:
-    return iter(yaml.parse(text, Loader=_LOADER))
-
-
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     lines = text.split("\n")
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark] or [0]
     marks = [min(mark, len(text.rstrip("\n").split("\n")) - 1) for mark in marks]
     what = f"this is not valid YAML ({error.problem})."
+    if "nesting depth" in what:  # the parser's own limit, reached while it looks ahead
+        return f"{name}:{marks[0] + 1}: {_TOO_DEEP}"
     if "simple key" in (error.context or "") or "quoted scalar" in (error.context or ""):
         marks.reverse()  # the parser notices these late; the fault is where they began
     for pattern, remedy in _HINTS:
@@ -225,6 +226,8 @@ class _Builder:
             key = self._node(event, depth + 1)
             if not isinstance(key.value, str):
                 raise self._stop(event, "a key must be text. Put quotes around it.")
+            if key.plain and key.value.lstrip("-").startswith("\xa0"):
+                raise self._stop(event, f"this is not indented as it seems. {_NO_BREAK}")
             value = self._node(next(self._events), depth + 1)
             if key.plain and key.value == "<<":
                 merged += value.value if isinstance(value.value, list) else [value]
@@ -252,7 +255,7 @@ class _Builder:
         self._values += values
         self._characters += characters
         if depth > MAX_DEPTH:
-            raise self._stop(event, f"this is nested over {MAX_DEPTH} levels deep. Flatten it.")
+            raise self._stop(event, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             raise self._stop(
                 event,

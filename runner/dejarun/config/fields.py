@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     WithJsonSchema,
+    model_validator,
 )
 
 from dejarun.config.schedules import validate_schedule
@@ -21,6 +22,7 @@ from dejarun.durations import parse_duration
 
 T = TypeVar("T")
 
+_NUMBERS = (int, float, int | None, float | None)
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
@@ -82,6 +84,14 @@ Location = Annotated[str, AfterValidator(_location)]
 
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _true_is_not_one(cls, data: object) -> object:
+        if not isinstance(data, dict) or bool not in map(type, data.values()):
+            return data
+        numbers = [key for key, field in cls.model_fields.items() if field.annotation in _NUMBERS]
+        return data | {key: str(data[key]) for key in numbers if type(data.get(key)) is bool}
 
 
 class AlertPolicy(Spec):

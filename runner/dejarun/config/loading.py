@@ -5,7 +5,7 @@ from pathlib import Path
 from secrets import token_urlsafe
 from typing import Any
 
-from dejarun.config.binding import Bound, bind
+from dejarun.config.binding import Bound, bind, salvage
 from dejarun.config.canary import CanaryJob
 from dejarun.config.complaints import did_you_mean
 from dejarun.config.deployment import Deployment, Job, Receiver
@@ -81,7 +81,11 @@ class _Survey:
     def take(self) -> tuple[Deployment, list[str]]:
         document = self._read(self._file) or Document(self._file, Node(1, {}))
         bound = self._bind(document, Settings)
-        settings = self._without_unset(bound) if bound.spec else _salvage(document)
+        if bound.spec is None:
+            document, bound = salvage(document, Settings)
+        if bound.spec is None:
+            bound = bind(Document(self._file, Node(1, {})), Settings)
+        settings = self._without_unset(bound)
         receivers = self._receivers(document, settings, bound)
         if settings.suites == settings.canaries:
             self._problems.append(
@@ -122,7 +126,8 @@ class _Survey:
         return bound
 
     def _without_unset(self, bound: Bound[Any]) -> Settings:
-        assert isinstance(settings := bound.spec, Settings)
+        settings = bound.spec
+        assert isinstance(settings, Settings)
         unset = {keys[0] for keys, _ in bound.unset}
         if "heartbeat" in unset:
             settings = settings.model_copy(update={"heartbeat": None})
@@ -187,6 +192,8 @@ class _Survey:
     def _job(self, document: Document, kind: Kind) -> None:
         bound = self._bind(document, SPECS[kind])
         if bound.spec is None:
+            document, bound = salvage(document, SPECS[kind])
+        if bound.spec is None:
             return
         job = Job(document.file.stem, kind, bound.spec, document, tuple(m for _, m in bound.unset))
         self._jobs.setdefault(job.name, job)
@@ -197,12 +204,3 @@ class _Survey:
                     f"{job.place('cases', index, 'name')}: the case on line "
                     f"{document.line(('cases', first[case.name]))} has this name too. Rename one."
                 )
-
-
-def _salvage(document: Document) -> Settings:
-    """Enough of a faulty config.yaml to find the job files, and their problems too."""
-    entries = document.root.value
-    assert isinstance(entries, dict)
-    kept = {key: entries[key] for key in ("suites", "canaries") if key in entries}
-    settings = bind(Document(document.file, Node(1, kept)), Settings).spec
-    return settings or Settings.model_validate({}, context={"folder": document.file.parent})

@@ -32,4 +32,4 @@ class ReplaySuite(SuiteSpec):
         default="fail", description="What a change to system text or tool descriptions does."
     )
     judge: JudgeSpec | None = None
-    cases: list[ReplayCase] = []
+    cases: list[ReplayCase] = Field(default=[])

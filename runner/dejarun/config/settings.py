@@ -66,9 +66,9 @@ class TraceSettings(Spec):
 
 
 class RedactSettings(Spec):
-    fields: OneOrMore[Name] = []
-    patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = []
-    allow: OneOrMore[Name] = []
+    fields: OneOrMore[Name] = Field(default=[])
+    patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = Field(default=[])
+    allow: OneOrMore[Name] = Field(default=[])
 
 
 class Settings(Spec):
@@ -82,7 +82,7 @@ class Settings(Spec):
     history: HistorySettings = Field(default_factory=HistorySettings)
     web: WebSettings = Field(default_factory=WebSettings.model_construct)
     heartbeat: HttpUrl | None = Field(default=None, repr=False)
-    alerts: list[ReceiverSpec] = []
+    alerts: list[ReceiverSpec] = Field(default=[])
     database: Annotated[str, _url_of("postgresql", "postgres", "sqlite")] | None = Field(
         default=None, repr=False
     )

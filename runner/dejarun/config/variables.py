@@ -89,7 +89,10 @@ def conceal(message: str, written: str, expansion: Expansion) -> str:
         return message
     message = message.replace(f'"{expansion.text}"', f'"{written}"')
     for name, value in sorted(expansion.used.items(), key=lambda item: -len(item[1])):
-        message = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"${{{name}}}", message, flags=re.I)
+        if len(value) > 2:  # a shorter one would match the message's own numbers
+            message = re.sub(
+                rf"(?<!\w){re.escape(value)}(?!\w)", f"${{{name}}}", message, flags=re.I
+            )
 
     def hide_part(quoted: re.Match[str]) -> str:
         part = quoted[2].lower()
