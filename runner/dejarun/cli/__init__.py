@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dejarun.cli import check, init, run
+from dejarun.cli import canary, check, init, run
 from dejarun.cli.app import app as root
 
 
@@ -16,3 +16,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
 root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)
+root.add_typer(canary.app, name="canary")

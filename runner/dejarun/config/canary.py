@@ -98,4 +98,5 @@ class CanaryJob(JobSpec):
     user_agent: str = "dejarun"
     concurrency: int = Field(8, ge=1, le=64)
     per_host: int = Field(2, ge=1, le=64)
+    ca_file: RelativePath | None = None  # trusted as well as the usual authorities
     cases: list[CanaryCase] = Field(default_factory=list)

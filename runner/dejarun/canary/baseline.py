@@ -1,0 +1,115 @@
+"""The baseline file: what a case's answer is expected to be like."""
+
+import json
+import os
+from pathlib import Path
+from secrets import token_hex
+from typing import Any, Literal
+
+import msgspec
+
+from dejarun.canary.cases import Case
+from dejarun.canary.findings import Stopped, no_verdict
+from dejarun.config.document import shown
+from dejarun.errors import ConfigError
+from dejarun.text import saved_encoding
+
+FORMAT = 1
+
+BodyKind = Literal["json", "text", "bytes", "empty"]
+
+
+class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """One response, or a tool's result."""
+
+    status: int | None = None
+    media_types: list[str] = []
+    redirects_to: list[str] = []
+    body: BodyKind
+    shape: dict[str, str] = {}
+    sample: Any = None  # a JSON value, lines of text, or the SHA-256 of other bytes
+
+
+class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    format: int
+    request: dict[str, Any]
+    origin: str | None = None  # only if the case spells it out
+    latency_ms: int = 0
+    robots: list[str] | None = None  # digests; None if robots.txt was not consulted
+    signals: list[str] = []
+    ignored_text: list[str] = []  # patterns that the sample has already lost
+    answer: Expected
+    http: dict[str, Expected] = {}  # what a tool asked for on the way, by endpoint
+
+
+_DECODER = msgspec.json.Decoder(Baseline)
+
+
+class NewerFormat(Stopped):
+    """Never overwritten."""
+
+
+def read_baseline(case: Case) -> Baseline | None:
+    """Raises Stopped."""
+    try:
+        data = case.file.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise unreadable(case, error.strerror) from None
+    try:
+        baseline = _DECODER.decode(data)
+        if baseline.format == FORMAT:
+            return baseline
+    except (ValueError, RecursionError):
+        pass
+    return _read_as_saved(data, case)
+
+
+def _read_as_saved(data: bytes, case: Case) -> Baseline:
+    try:
+        content = json.loads(data.decode(saved_encoding(data)), object_pairs_hook=_each_once)
+        version = content.get("format") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            message = f"{shown(case.file)} has format {version}; this dejarun reads {FORMAT}"
+            stop = no_verdict("error", "baseline_unreadable", message, "Upgrade dejarun.")
+            raise NewerFormat(stop.finding, stop.status)
+        if version != FORMAT:
+            raise ValueError(f'it does not hold "format": {FORMAT}')
+        return msgspec.convert(content, Baseline)
+    except UnicodeError:
+        raise unreadable(case, "it is not saved as UTF-8 or UTF-16") from None
+    except (ValueError, RecursionError) as error:
+        raise unreadable(case, str(error)) from None
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return content
+
+
+def unreadable(case: Case, reason: str | None) -> Stopped:
+    message = f"{shown(case.file)} is not a baseline: {reason}"
+    remedy = f"Restore it, or record it again: {case.command}"
+    return no_verdict("error", "baseline_unreadable", message, remedy)
+
+
+def write_baseline(file: Path, baseline: Baseline) -> None:
+    text = json.dumps(msgspec.to_builtins(baseline), indent=2, ensure_ascii=False) + "\n"
+    draft = file.with_name(f".{token_hex(6)}.tmp")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as out:
+                # A lone surrogate comes out as the escape that JSON has for it.
+                out.write(text.encode(errors="backslashreplace"))
+                out.flush()
+                os.fsync(out.fileno())
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"{shown(file)} cannot be written ({error.strerror}). Check its folder and the disk."
+        ) from None

@@ -1,0 +1,147 @@
+"""A job's cases: their names, requests and baseline files."""
+
+import hashlib
+import json
+import re
+import shlex
+from base64 import b64encode
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from dejarun.canary.findings import no_verdict
+from dejarun.canary.redirects import Ask, origin_of
+from dejarun.config import Job
+from dejarun.config.canary import CanaryCase, CanaryJob
+from dejarun.config.complaints import did_you_mean
+from dejarun.errors import ConfigError
+from dejarun.paths import JsonPath, parse_path
+
+_PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}")
+_LITERAL_ORIGIN = re.compile(r"https?://[^/?#$]+(?:[/?#]|$)", re.IGNORECASE)
+
+
+@dataclass
+class Case:
+    job: Job[CanaryJob]
+    index: int
+    spec: CanaryCase
+    name: str
+    folder: Path
+
+    @cached_property
+    def file(self) -> Path:
+        return self.folder / f"{safe_name(self.name)}.json"
+
+    @property
+    def command(self) -> str:
+        job = shlex.quote(self.job.name)
+        return f"dejarun canary record {job} --case {shlex.quote(self.name)}"
+
+    @property
+    def same(self) -> list[JsonPath]:
+        return [parse_path(path) for path in self.spec.same]
+
+    @property
+    def ignore(self) -> list[JsonPath]:
+        return [parse_path(path) for path in self.spec.ignore]
+
+    @cached_property
+    def url(self) -> httpx.URL:
+        """Raises Stopped."""
+        try:
+            url = httpx.URL((self.spec.url or "").strip())
+            if url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536:
+                return url
+        except (httpx.InvalidURL, ValueError):
+            pass
+        message = f"{self.place('url')}: this is not an HTTP URL"
+        raise no_verdict("error", "bad_request", message, "Write it like https://host/path.")
+
+    @property
+    def literal_origin(self) -> str | None:
+        """None if a variable has a part in it, or the case has no URL."""
+        written = str(self.job.written("cases", self.index, "url"))
+        return origin_of(self.url) if _LITERAL_ORIGIN.match(written) else None
+
+    @cached_property
+    def request(self) -> dict[str, Any]:
+        """What a baseline is a baseline of. The origin and the credentials are no part of it."""
+        spec = self.spec
+        found: dict[str, Any]
+        if spec.tool:
+            trace = self.job.written("cases", self.index, "trace")
+            found = {"tool": spec.tool, "trace": trace, "call": spec.call, "args": plain(spec.args)}
+        else:
+            found = {"target": f"{spec.method} {self.url.raw_path.decode()}"}
+            found["body"] = None if spec.body is None else plain(spec.body)
+        if spec.compare == "text":
+            found["text_of"] = spec.selector or "the page"
+        return {key: value for key, value in found.items() if value}
+
+    def place(self, *keys: str | int) -> str:
+        return self.job.place("cases", self.index, *keys)
+
+    def ask(self, defaults: dict[str, str]) -> Ask:
+        spec, url, body = self.spec, self.url, b""
+        headers = dict(defaults)
+        if url.userinfo:
+            headers["authorization"] = f"Basic {self.basic_credentials}"
+            url = url.copy_with(userinfo=b"")
+        if isinstance(spec.body, str):
+            body = spec.body.encode()
+        elif spec.body is not None:
+            body = json.dumps(spec.body, default=str).encode()
+            headers["content-type"] = "application/json"
+        headers |= {name.lower(): value.strip() for name, value in spec.headers.items()}
+        headers["accept-encoding"] = defaults["accept-encoding"]
+        return Ask(spec.method, url, headers, body)
+
+    @property
+    def basic_credentials(self) -> str:
+        return b64encode(f"{self.url.username}:{self.url.password}".encode()).decode()
+
+
+def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[Case]:
+    """All of the job's cases, or those named."""
+    folder = job.file.parent / "baselines" / safe_name(job.name)
+    cases: dict[str, Case] = {}
+    for index, spec in enumerate(job.spec.cases):
+        name = unique = spec.name or _default_name(job, index)
+        copy = 1
+        while unique in cases:
+            copy += 1
+            unique = f"{name} ({copy})"
+        cases[unique] = Case(job, index, spec, unique, folder)
+    for name in names:
+        if name not in cases:
+            raise ConfigError(f'"{job.name}" has no case "{name}". {did_you_mean(name, cases)}')
+    return [case for case in cases.values() if not names or case.name in names]
+
+
+def _default_name(job: Job[CanaryJob], index: int) -> str:
+    # As written, so that no variable's value, password or query ends up in a name.
+    written = job.written("cases", index)
+    if "url" in written:
+        return re.sub(r"^\w+://([^/]*@)?|[?#].*", "", str(written["url"]))
+    return str(written.get("trace") or written["tool"])
+
+
+def safe_name(name: str) -> str:
+    """Distinct for distinct names, also on a file system that ignores case."""
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:10]
+    return f"{slug(name)}+{digest}"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:60].strip("-") or "case"
+
+
+def plain(value: Any) -> Any:
+    """YAML's dates and number keys, as JSON has them."""
+    return json.loads(json.dumps(value, default=str))

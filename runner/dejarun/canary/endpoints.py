@@ -1,0 +1,66 @@
+"""URLs that differ only in their ids are one endpoint."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from dejarun.canary.cases import Case
+from dejarun.canary.findings import Stopped
+from dejarun.canary.keys import is_id
+from dejarun.trace.events import Call
+
+_NUMBERED_NAME = re.compile(r"v\d+(\.\d+)*([a-z]+\d*)?|\d\.\d|[a-z]{2,}\d", re.IGNORECASE)
+_WRITTEN_HOST = re.compile(r"https?://([^/:}?#$]+)")
+
+
+class Endpoint(NamedTuple):
+    method: str
+    host: str  # with any port
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.host}{self.path}"
+
+
+def endpoint_of(method: str, url: str) -> Endpoint:
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2].lower()
+    host = host.removesuffix(":443" if parts.scheme == "https" else ":80")
+    segments = ("{id}" if _is_value(unquote(part)) else part for part in parts.path.split("/"))
+    return Endpoint(method.upper(), host, "/".join(segments) or "/")
+
+
+def _is_value(segment: str) -> bool:
+    if _NUMBERED_NAME.fullmatch(segment):
+        return False
+    return any(map(str.isdigit, segment)) or is_id(segment) or "${" in segment
+
+
+def recorded_endpoint(call: Call) -> Endpoint | None:
+    if call.kind != "http" or call.effect == "model" or not isinstance(call.args, dict):
+        return None
+    try:
+        return endpoint_of(str(call.args.get("method")), str(call.args.get("url")))
+    except ValueError:
+        return None
+
+
+def is_call_of(tool: str, call: Call) -> bool:
+    """By name too, since a tool may be imported from elsewhere than where it is defined."""
+    name = re.split("[:.]", tool)[-1]
+    names = call.name, re.split("[:.]", call.target or "")[-1]
+    return call.kind == "tool" and name in names
+
+
+def watches(case: Case, endpoint: Endpoint) -> bool:
+    try:
+        own = endpoint_of(case.spec.method, str(case.url))
+    except Stopped:
+        return False
+    if (own.method, own.path) != (endpoint.method, endpoint.path):
+        return False
+    if case.literal_origin:
+        return own.host == endpoint.host
+    # An origin from a variable may have been another when the trace was recorded.
+    written = _WRITTEN_HOST.findall(str(case.job.written("cases", case.index, "url")))
+    return re.sub(r":\d+$", "", endpoint.host) in (case.url.host, *written)

@@ -1,0 +1,86 @@
+"""Telling keys that are data (ids, dates) from keys that are field names."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+_LONGEST_NAME = 100
+_CERTAIN = re.compile(
+    r"""
+      [-+#]?\d[\d\W_TZWQ]*                      # numbers, dates, times, versions
+    | v?\d+\.\d+[\w.+-]*
+    | (?=.*\d)[0-9a-fA-F-]{8,}                  # hashes and UUIDs
+    | .*\d{4}-\d\d-\d\d.*
+    | (?:\d\d?[ -])?[A-Z][a-z]{2,8}[ -](?:\d\d?,?[ -])?\d{4}
+    | [^@]+@.+\..+ | \w+://.+ | /.+
+    """,
+    re.VERBOSE,
+)
+_RANDOM = re.compile(r"(?:[a-z]{1,8}_){0,2}(?P<tail>[A-Za-z0-9]{12,})")
+_WORD = re.compile(r"[a-z]{3}")
+_LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d+")
+# Field names that happen to hold a number: line1, sha256, p99, change_24h, 48x48.
+_NUMBERED_NAME = re.compile(
+    r"""
+      (?:.*[_-])?
+      (?:(?:address|addr|line|street|phone|sha|md|crc|ipv|iso|utf|base|http|tls|oauth|alpha|level
+           |tier|top|last|load|avg|option|field|col|column|ec|pm|co|no|so)[_-]?\d[\d_]*
+        | [hopsvxyz]\d\d?
+        | \d+(?:[smhdwyxp]|ms|min|xx|x\d+))
+    | addressLine\d
+    """,
+    re.VERBOSE,
+)
+_CODE = re.compile(r"[A-Z]{2,5}")
+
+
+def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
+    """Those of the keys that name an entry of a map, in objects found at one path."""
+    keys = set(keys)
+    certain = set(filter(is_id, keys))
+    rest = keys - certain
+    if not rest:
+        return certain
+    values = [value for item in objects for key, value in item.items() if key in keys]
+    if len({_kind(value) for value in values if value is not None}) > 1:
+        return certain
+    if all(map(_may_be_id, rest)) or _is_table(keys, values) or _is_scattered(objects, keys):
+        return keys
+    return certain
+
+
+@lru_cache(maxsize=4096)
+def is_id(key: str) -> bool:
+    if len(key) > _LONGEST_NAME or _CERTAIN.fullmatch(key):
+        return True
+    found = _RANDOM.fullmatch(key)
+    # Words make long runs of one case. Random characters do not.
+    return found is not None and len(_LETTER_RUN.findall(found["tail"])) * 2.4 > len(found["tail"])
+
+
+def _may_be_id(key: str) -> bool:
+    if not any(map(str.isdigit, key)) or _NUMBERED_NAME.fullmatch(key):
+        return False
+    return key[-1].isdigit() or not _WORD.search(key) or bool(re.search(r"\d{3}", key))
+
+
+def _is_table(keys: set[str], values: list[Any]) -> bool:
+    """Currency codes, tickers, or more entries of one form than anyone names by hand."""
+    if len(keys) >= 3 and all(map(_CODE.fullmatch, keys)):
+        return not isinstance(values[0], str) or len({len(key) for key in keys}) == 1
+    if len(keys) >= 12 and all(isinstance(value, dict) and value for value in values):
+        return len({frozenset(value) for value in values}) == 1
+    return len(keys) >= 100
+
+
+def _is_scattered(objects: list[dict[str, Any]], keys: set[str]) -> bool:
+    """Each object has its own few keys, as a package's dependencies do."""
+    filled = [item for item in objects if item]
+    if len(filled) < 3 or keys.intersection(*filled):
+        return False
+    return len(keys) >= 2 * sum(map(len, filled)) / len(filled)
+
+
+def _kind(value: Any) -> type:
+    return float if type(value) is int else type(value)

@@ -1,0 +1,189 @@
+"""The shape of JSON values: learned from samples, written down, and compared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from dejarun.canary.findings import breaking, notice
+from dejarun.canary.keys import data_keys
+from dejarun.paths import JsonPath, format_path, parse_path, without
+from dejarun.results import Finding
+
+_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+}
+_ABSENT = "absent"
+_WORDS = frozenset([*_TYPES.values(), _ABSENT])
+
+
+@dataclass(slots=True)
+class Shape:
+    types: set[str] = field(default_factory=set)
+    optional: bool = False
+    fields: dict[str, "Shape"] = field(default_factory=dict)
+    each: "Shape | None" = None  # the items of an array, or the entries of a map
+
+    def merged(self, other: "Shape | None") -> "Shape":
+        if other is None:
+            return self
+        both_objects = "object" in self.types and "object" in other.types
+        fields = {}
+        for name, known in (other.fields | self.fields).items():
+            shared = name in self.fields and name in other.fields
+            fields[name] = known.merged(other.fields[name] if shared else Shape())
+            fields[name].optional |= both_objects and not shared
+        each = self.each.merged(other.each) if self.each else other.each
+        return Shape(self.types | other.types, self.optional or other.optional, fields, each)
+
+    def reaches(self, path: JsonPath) -> bool:
+        if not path:
+            return True
+        step = path[0]
+        below = [shape for name, shape in self.fields.items() if step is ... or step == name]
+        if self.each and (not isinstance(step, str) or "object" in self.types):
+            below.append(self.each)
+        return any(shape.reaches(path[1:]) for shape in below)
+
+    def written(self, path: JsonPath = ()) -> dict[str, str]:
+        """One line for each path, which reads well in a review."""
+        lines = {format_path(path): " | ".join(sorted(self.types) + [_ABSENT] * self.optional)}
+        for name in sorted(self.fields):
+            lines |= self.fields[name].written((*path, name))
+        return lines | self.each.written((*path, ...)) if self.each else lines
+
+
+def read_shape(lines: dict[str, str]) -> Shape:
+    """Raises ValueError."""
+    root = Shape()
+    for text, types in lines.items():
+        shape = root
+        for step in _steps(text):
+            if isinstance(step, str):
+                shape = shape.fields.get(step) or shape.fields.setdefault(step, Shape())
+            else:
+                shape.each = shape = shape.each or Shape()
+        words = _words(types)
+        shape.types, shape.optional = set(words) - {_ABSENT}, _ABSENT in words
+    return root
+
+
+_steps = lru_cache(maxsize=4096)(parse_path)
+
+
+@lru_cache(maxsize=256)
+def _words(types: str) -> frozenset[str]:
+    words = frozenset(word.strip() for word in types.split("|"))
+    if not words <= _WORDS:
+        raise ValueError(f'"{types}" is not a type. Use {", ".join(sorted(_WORDS))}')
+    return words
+
+
+def learn(values: list[Any], is_private: Callable[[str], bool] = lambda key: False) -> Shape:
+    """The shape that all the values have. A private key is never named."""
+    shape = Shape({_TYPES[type(value)] for value in values})
+    objects = [value for value in values if type(value) is dict]
+    columns = _columns(objects)
+    entries = data_keys(objects, columns)
+    members = _items(values)
+    for key, column in columns.items():
+        if key in entries or is_private(key):
+            members += column
+        else:
+            shape.fields[key] = learn(column, is_private)
+            shape.fields[key].optional = len(column) < len(objects)
+    shape.each = learn(members, is_private) if members else None
+    return shape
+
+
+def compare_shape(
+    shape: Shape, values: list[Any], ignore: Sequence[JsonPath] = ()
+) -> list[Finding]:
+    if () in ignore:
+        return []
+    for path in ignore:
+        values = [without(value, path) for value in values]
+    return list(_compare(shape, values, (), ignore))
+
+
+def _compare(
+    shape: Shape, values: list[Any], path: JsonPath, ignore: Sequence[JsonPath]
+) -> Iterator[Finding]:
+    types = {_TYPES[kind] for kind in set(map(type, values))}
+    if not types <= shape.types:
+        if shape.types == {"null"}:
+            return
+        yield from _new_types(shape.types, types - shape.types, format_path(path))
+    members = _items(values) if "array" in types and "array" in shape.types else []
+    if "object" in types and "object" in shape.types:
+        objects = [value for value in values if type(value) is dict]
+        columns = _columns(objects)
+        for name, known in shape.fields.items():
+            column = columns.pop(name, None)
+            if not known.optional and len(column or ()) < len(objects):
+                yield from _missing((*path, name), len(column or ()), len(objects), ignore)
+            if column:
+                yield from _compare(known, column, (*path, name), ignore)
+        entries = _entries(shape, objects, columns) if columns else set()
+        for key, column in columns.items():
+            if key in entries:
+                members += column
+            else:
+                place = format_path((*path, key))
+                yield notice("field_added", f"{place} is new", path=place)
+    if members and shape.each:
+        yield from _compare(shape.each, members, (*path, ...), ignore)
+
+
+def _entries(shape: Shape, objects: list[dict[str, Any]], unknown: dict[str, Any]) -> set[str]:
+    entries = data_keys(objects, unknown)
+    is_map = shape.each is not None and not shape.fields
+    return set(unknown) if is_map and not entries else entries
+
+
+def _new_types(known: set[str], new: set[str], place: str) -> Iterator[Finding]:
+    was = " or ".join(sorted(known))
+    if "null" in new:
+        yield breaking("now_null", f"{place} is now null; it was always {was}", path=place)
+    if now := " or ".join(sorted(new - {"null"})):
+        yield breaking("type_changed", f"{place} changed from {was} to {now}", path=place)
+
+
+def _missing(
+    path: JsonPath, present: int, total: int, ignore: Sequence[JsonPath]
+) -> Iterator[Finding]:
+    if any(_covers(ignored, path) for ignored in ignore):
+        return
+    place = format_path(path)
+    if present:
+        message = f"{place} is absent from {total - present:,} of {total:,} items"
+        yield notice("field_sometimes_absent", message, path=place)
+    else:
+        yield breaking("field_removed", f"{place} was removed", path=place)
+
+
+def _covers(ignored: JsonPath, path: JsonPath) -> bool:
+    return len(ignored) == len(path) and all(
+        a is ... or b is ... or a == b for a, b in zip(ignored, path, strict=True)
+    )
+
+
+def _columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for item in objects:
+        for key, value in item.items():
+            if key in columns:
+                columns[key].append(value)
+            else:
+                columns[key] = [value]
+    return columns
+
+
+def _items(values: list[Any]) -> list[Any]:
+    return [item for value in values if type(value) is list for item in value]
