@@ -15,7 +15,7 @@ from dejarun.store import Message
 from dejarun.text import printable, shorten
 
 _SLACK_SECTION = 3000
-_SLACK_SECTIONS = 10
+_SLACK_SECTIONS = 48  # of 50 blocks
 _PAGERDUTY_SUMMARY = 1024
 _LONGEST_DETAILS = 20_000
 # Alertmanager takes an alert that expires for one that recovered. This outlasts a weekly cron.

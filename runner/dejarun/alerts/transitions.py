@@ -11,7 +11,7 @@ from dejarun.config.fields import AlertPolicy
 from dejarun.results import CaseResult, Finding, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 
-EMPTY_JOB = "empty_job"
+EMPTY_JOB = "no_cases"
 _DRIFT = "drift_confirmed"
 _NO_VERDICT = "no_verdict"
 _MOST_FINDINGS = 50

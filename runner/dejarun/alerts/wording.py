@@ -19,6 +19,7 @@ _TROUBLES = {
 }
 _MOST_CASES = 10
 _MOST_FINDINGS = 5
+_MOST_REMEDIES = 3
 _MOST_DETAIL_LINES = 12
 
 
@@ -97,9 +98,7 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
         yield f"Replay cases that rest on it: {_some(resting)}"
     if first.runbook:
         yield f"Runbook: {line(first.runbook, 1000)}"
-    commands = list(dict.fromkeys(alert.accept for alert in alerts if alert.accept))
-    for command in commands[:_MOST_CASES]:
-        yield f"To accept the change: {line(command, 1000)}"
+    yield from _remedies(alerts)
     target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
     yield f"To acknowledge: dejarun alerts ack {line(target)}"
 
@@ -116,7 +115,6 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
         yield f"- {_some(cases)}: {said}"
     if rest := [case for _, cases in groups[_MOST_CASES:] for case in cases]:
         yield f"- also {_some(rest)}"
-    yield from _remedies([finding for alert in alerts for finding in alert.findings[:1]])
 
 
 def _findings(findings: list[Finding]) -> Iterator[str]:
@@ -129,12 +127,16 @@ def _findings(findings: list[Finding]) -> Iterator[str]:
             yield "    …"
     if len(findings) > _MOST_FINDINGS:
         yield f"- and {plural(len(findings) - _MOST_FINDINGS, 'more finding')}"
-    yield from _remedies(findings)
 
 
-def _remedies(findings: list[Finding]) -> list[str]:
-    remedies = [one.remedy for one in findings if one.remedy and not _ACCEPTING.search(one.remedy)]
-    return [line(remedy, 500) for remedy in dict.fromkeys(remedies)][:3]
+def _remedies(alerts: list[Alert]) -> list[str]:
+    """A few pieces of advice, then a few of the lines that give an accepting command."""
+    remedies = (finding.remedy or "" for alert in alerts for finding in alert.findings)
+    lines = dict.fromkeys(line(text, 1000) for remedy in remedies for text in remedy.splitlines())
+    commands = [text for text in lines if _ACCEPTING.search(text)]
+    advice = [text for text in lines if text and not _ACCEPTING.search(text)]
+    shown = [*advice[:_MOST_REMEDIES], *commands[:_MOST_REMEDIES]]
+    return [*shown, "(and likewise for the rest)"] if len(commands) > _MOST_REMEDIES else shown
 
 
 def _some(names: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dejarun.cli import canary, check, init, run
+from dejarun.cli import alerts, canary, check, init, run
 from dejarun.cli.app import app as root
 
 
@@ -17,3 +17,4 @@ root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)
 root.add_typer(canary.app, name="canary")
+root.add_typer(alerts.app, name="alerts")

@@ -50,6 +50,21 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
     return {name: value.strip() for name, value in headers.items()}
 
 
+def _labels(labels: dict[str, str]) -> dict[str, str]:
+    for name in labels:
+        allowed = re.sub(r"^(?![a-zA-Z_])|[^a-zA-Z0-9_]", "_", name)
+        if name != allowed:
+            raise ValueError(f'Alertmanager refuses a label named "{name}". Write {allowed}.')
+    return labels
+
+
+def _no_report(report: bool) -> bool:
+    if report:
+        raise ValueError("A report would page someone. Send it to slack, webhook or apprise.")
+    return report
+
+
+NoReport = Annotated[bool, AfterValidator(_no_report)]
 Headers = Annotated[dict[str, str], AfterValidator(_headers)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
@@ -91,15 +106,15 @@ class PagerDutySpec(_HttpReceiver):
     routing_key: Secret = Field(repr=False)
     url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
     severity: Literal["critical", "error", "warning", "info"] = "error"
-    report: Literal[False] = False  # a summary must not page anyone
+    report: NoReport = False
 
 
 class AlertmanagerSpec(_HttpReceiver):
     type: Literal["alertmanager"]
     url: HttpUrl = Field(repr=False)
     headers: Headers = Field({}, repr=False)
-    labels: dict[Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$")], str] = {}
-    report: Literal[False] = False
+    labels: Annotated[dict[str, str], AfterValidator(_labels)] = {}
+    report: NoReport = False
 
 
 class AppriseSpec(_Receiver):

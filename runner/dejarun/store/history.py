@@ -71,7 +71,7 @@ class Store:
     ) -> int:
         """Each of the run's trials passes through `scrub` before it is stored."""
         row = {"job": job, "kind": kind, "started": started, "state": "running", "ad_hoc": ad_hoc}
-        run_id = 0
+        run_id: int = 0
         try:
             with self._database.write() as connection:
                 self._record_interruptions(connection)

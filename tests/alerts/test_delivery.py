@@ -1,0 +1,167 @@
+import logging
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from threading import Event
+
+import pytest
+
+from dejarun.jobs import Runner
+from tests.support.http import Response, serve
+from tests.support.oncall import broken, passing
+
+
+def answering(status, **headers):
+    return lambda request: Response("no", status, headers)
+
+
+def test_a_receiver_that_is_down_loses_nothing_and_hears_all_in_order(oncall, inbox):
+    oncall.start(inbox.entry(name="hook"))
+    inbox.handler = answering(503)
+    oncall.run(broken())
+    (left,) = oncall.run(passing())
+    assert str(left) == "2 messages not delivered to hook, and kept for the next try: HTTP 503 no."
+    inbox.handler = answering(200)
+    oncall.start(inbox.entry(name="hook"))
+    assert oncall.runner.deliver() == []
+    first, second, third, last = inbox.bodies()
+    assert first == second == third
+    assert last["state"] == "resolved"
+
+
+def test_attempts_back_off_up_to_five_minutes(oncall, inbox):
+    oncall.start(inbox.entry(name="hook"))
+    inbox.handler = answering(500)
+    oncall.record(broken())
+    waits = []
+    for _ in range(11):
+        oncall.runner.deliver("hook", force=False)
+        oncall.runner.deliver("hook", force=False)
+        due = oncall.runner.due()["hook"]
+        waits.append((due - oncall.now).seconds)
+        oncall.now = due
+    assert waits == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
+    assert len(inbox.requests) == 11
+    oncall.wait(days=-1)
+    assert oncall.runner.due() == {"hook": oncall.now}
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("120", 120), ("99999999", 3600), ("soon", 1)])
+def test_retry_after_is_honoured(oncall, inbox, header, seconds):
+    oncall.start(inbox.entry(name="hook"))
+    inbox.handler = answering(429, **{"retry-after": header})
+    oncall.run(broken())
+    assert oncall.runner.due() == {"hook": oncall.now + timedelta(seconds=seconds)}
+
+
+def test_a_hanging_receiver_holds_up_no_other(oncall, inbox):
+    other_was_served = Event()
+    inbox.handler = lambda request: other_was_served.set() or "ok"
+    with serve(lambda request: Response("", 200 if other_was_served.wait(8) else 500)) as slow:
+        oncall.start({"type": "webhook", "url": slow.url}, inbox.entry())
+        assert oncall.run(broken()) == []
+
+
+def test_a_dripping_answer_does_not_outlast_the_timeout(oncall, inbox):
+    def drip():
+        while True:
+            yield "."
+            time.sleep(0.02)
+
+    inbox.handler = lambda request: Response(drip(), 500)
+    oncall.start(inbox.entry(timeout="300ms"))
+    assert oncall.run(broken())[0].error == "no answer in 0.3s"
+
+
+def test_a_rejected_message_is_set_aside_openly_and_blocks_no_other(oncall, inbox):
+    inbox.handler = lambda request: Response("too big", 413 if request.json["case"] == "a" else 200)
+    oncall.start(inbox.entry(name="hook"))
+    oncall.run(broken("a"), broken("b"))
+    oncall.runner.deliver()
+    (left,) = oncall.runner.deliver()
+    assert str(left) == "hook rejected 1 message: HTTP 413 too big. See: dejarun alerts list"
+    assert [case for case, _ in inbox.news()] == ["a", "a", "a", "b"]
+    assert oncall.runner.deliver() == []
+    assert "HTTP 413 too big" in oncall.project.run("alerts", "list", "--all").out
+
+
+def test_a_receiver_that_refuses_everything_for_a_while_loses_nothing(oncall, inbox):
+    inbox.handler = answering(401)
+    oncall.start(inbox.entry())
+    for case in (broken(), passing()) * 3:
+        oncall.run(case)
+        oncall.wait(days=1)
+    inbox.requests.clear()
+    inbox.handler = answering(204)
+    assert oncall.runner.deliver() == []
+    assert [body["state"] for body in inbox.bodies()] == ["firing", "resolved"] * 3
+
+
+def test_messages_wait_for_an_unset_variable(oncall, inbox, monkeypatch):
+    entry = {"type": "webhook", "url": "${HOOK_URL}"}
+    monkeypatch.delenv("HOOK_URL", raising=False)
+    oncall.start(entry)
+    oncall.run(broken())
+    (left,) = oncall.run(passing())
+    assert (left.count, "HOOK_URL" in left.error, oncall.runner.due()) == (2, True, {})
+    monkeypatch.setenv("HOOK_URL", inbox.url)
+    oncall.start(entry)
+    assert oncall.runner.deliver(left.receiver) == []
+    assert inbox.news() == [("tracking", "opened"), ("tracking", "recovered")]
+
+
+def test_correcting_a_url_sends_the_backlog_there_once(oncall, inbox):
+    oncall.start(inbox.entry(path="/typo"))
+    oncall.record(broken("a"), broken("b"))
+    oncall.record(passing("a"), broken("b"))
+    oncall.start(inbox.entry(path="/right"))
+    assert oncall.runner.deliver() == []
+    assert inbox.news("/right") == [("a", "opened"), ("b", "opened"), ("a", "recovered")]
+
+
+def test_messages_are_kept_for_a_receiver_that_leaves_and_returns(oncall, inbox, caplog):
+    oncall.start(inbox.entry())
+    oncall.record(broken())
+    oncall.start()
+    assert oncall.runner.deliver() == []
+    assert "no longer in the configuration" in caplog.text
+    assert [message.state for message in oncall.store.undeliverable_messages()] == ["orphaned"]
+    oncall.start(inbox.entry())
+    oncall.runner.deliver()
+    assert inbox.news() == [("tracking", "opened")]
+
+
+def test_no_receiver_secret_is_stored_printed_or_logged(oncall, inbox, caplog):
+    caplog.set_level(logging.DEBUG)
+    inbox.handler = lambda request: Response(f"Cannot POST {request.path} {request.headers}", 404)
+    oncall.start(inbox.entry(path="/T0/zebrazebra?k=yakyakyak", headers={"X-Pin": "gnugnugnu"}))
+    (left,) = oncall.run(broken())
+    assert "Cannot POST" in left.error
+    seen = f"{left} {caplog.text} {oncall.store.waiting_messages()} {oncall.store.open_incidents()}"
+    assert not [word for word in ("zebra", "yak", "gnu") if word in seen]
+
+
+def test_rival_couriers_and_a_flaky_receiver_keep_order_and_send_each_message_once(oncall, inbox):
+    accepted, chance = [], random.Random(6)
+
+    def flaky(request):
+        if chance.random() < 0.3:
+            raise ConnectionError
+        accepted.append(request.json["id"])
+        return "ok"
+
+    def deliver_all(_):
+        with Runner(deployment) as runner:
+            while runner.deliver():
+                pass
+
+    inbox.handler = flaky
+    oncall.start(inbox.entry())
+    deployment = oncall.runner.deployment
+    for case in (broken(), passing()) * 10:
+        oncall.record(case)
+    queued = [message.id for message in oncall.store.waiting_messages()]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(deliver_all, range(3)))
+    assert accepted == queued

@@ -1,0 +1,3 @@
+from tests.support.database import database, store
+
+__all__ = ["database", "store"]
