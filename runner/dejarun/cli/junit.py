@@ -18,7 +18,7 @@ def write(file: Path, timed: Sequence[tuple[JobResult, float]], troubles: Sequen
         suite = _suite(root, result.job, [*result.cases, *_job_as_case(result)])
         suite.set("time", f"{seconds:.3f}")
     if troubles:
-        findings = [Finding("incomplete", "breaking", trouble) for trouble in troubles]
+        findings = [Finding("run", "breaking", trouble) for trouble in troubles]
         _suite(root, "dejarun", [CaseResult("(run)", "error", findings)])
     _count(root)
     indent(root)

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from dejarun.config.document import Keys
 
+_MOST_CHOICES = 25
 _WANTED = {
     "string": "text",
     "path": "a path",
@@ -36,7 +37,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     known = sorted(set(choices))
     if close := get_close_matches(word.lower().replace("-", "_"), known, n=1):
         return f'Did you mean "{close[0]}"?'
-    return f"Use one of: {', '.join(known)}."
+    rest = len(known) - _MOST_CHOICES
+    listed = ", ".join(known[:_MOST_CHOICES]) + (f" or {rest:,} more" if rest > 0 else "")
+    return f"Use one of: {listed}."
 
 
 def complain(

@@ -26,10 +26,12 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
 _TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 _NO_BREAK = "Use plain spaces: this line has no-break spaces."
 _HINTS = (
     (r"^(<{7}|={7}|>{7})", "Resolve this merge conflict."),
+    (r"^```", "Remove the Markdown fence."),
     (r"^[ -]*\t", "Indent with spaces: YAML allows no tab here."),
     (r"^[ -]*\xa0|:\xa0", _NO_BREAK),
     (r"[:-] +(\*[^\w]|\*$|@|`|%)", "Put quotes around a value that starts with *, @, ` or %."),
@@ -151,6 +153,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         return f"{name}:{marks[0] + 1}: {_TOO_DEEP}"
     if "simple key" in (error.context or "") or "quoted scalar" in (error.context or ""):
         marks.reverse()  # the parser notices these late; the fault is where they began
+    if marks[0] and ":\xa0" in lines[marks[0] - 1]:  # it made one scalar of both lines
+        marks.insert(0, marks[0] - 1)
     for pattern, remedy in _HINTS:
         for mark in marks:
             if re.search(pattern, lines[mark][:1000]):
@@ -195,6 +199,8 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             plain = event.tag != _TAG + "str" if event.tag else not event.style
             node = Node(_line(event), event.value, plain, characters=len(event.value))
+            if plain and _CURLY_QUOTED.fullmatch(event.value):
+                raise self._stop(event, "curly quotes do not quote in YAML. Use straight ones.")
         else:
             is_list = isinstance(event, yaml.SequenceStartEvent)
             node = self._list(event, depth) if is_list else self._mapping(event, depth)

@@ -1,0 +1,67 @@
+import subprocess
+import sys
+from importlib.metadata import version
+
+from tests.support.cli import Project
+
+
+def test_version(tmp_path):
+    ran = Project(tmp_path).run("--version")
+    assert (ran.status, ran.out) == (0, f"dejarun {version('dejarun')}\n")
+
+
+def test_help_imports_nothing_slow():
+    slow = {"pydantic", "sqlalchemy", "httpx", "yaml", "rich", "apscheduler", "jinja2", "starlette"}
+    script = (
+        "import sys, dejarun.cli\ntry: dejarun.cli.main(['--help'])\nfinally: print(*sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Commands:" in done.stdout) == (0, True)
+    assert slow.isdisjoint(done.stdout.splitlines()[-1].split())
+
+
+def test_bad_usage_exits_with_2(tmp_path):
+    project = Project(tmp_path)
+    for arguments in (["rum"], ["run", "--jsno"], ["run", "--repeat", "0"]):
+        ran = project.run(*arguments)
+        assert (ran.status, ran.out, "Usage:" in ran.err) == (2, "", True)
+
+
+def test_another_config_file_is_read(tmp_path):
+    project = Project(tmp_path, {"prod/mine.yaml": "zone: UTC"})
+    ran = project.run("--config", "prod/mine.yaml", "run")
+    assert (ran.status, ran.err) == (
+        2,
+        'prod/mine.yaml:1: unknown key "zone". Did you mean "timezone"?\n',
+    )
+
+
+def test_a_missing_config_names_init(tmp_path):
+    project = Project(tmp_path)
+    project.config.unlink()
+    ran = project.run("check")
+    assert (ran.status, "dejarun init" in ran.err) == (2, True)
+
+
+def test_a_crash_exits_with_3_and_shows_no_secret(tmp_path, monkeypatch):
+    def crash(*arguments):
+        raise RuntimeError("no route to http://127.0.0.1/hunter2")
+
+    monkeypatch.setattr("dejarun.jobs.Runner.deliver", crash)
+    project = Project(tmp_path, {"config.yaml": "heartbeat: ${URL}"})
+    ran = project.run("run", env={"URL": "http://127.0.0.1/hunter2"})
+    assert ran.status == 3
+    assert ran.err.startswith("dejarun could not finish: RuntimeError: no route to [redacted]\n")
+    assert "Traceback" not in ran.err
+
+
+def test_a_store_that_cannot_be_opened_exits_with_3(tmp_path):
+    ran = Project(tmp_path, {".dejarun": "a file"}).run("run")
+    assert (ran.status, ".dejarun" in ran.err, "Traceback" in ran.err) == (3, True, False)
+
+
+def test_output_is_escaped_and_survives_an_ascii_terminal(tmp_path):
+    project = Project(tmp_path, {"config.yaml": '"\\e[2Jé": 1'})
+    ran = project.run_process("check", env={"PYTHONIOENCODING": "ascii"})
+    assert ran.status == 2
+    assert r'unknown key "\x1b[2J\xe9"' in ran.err

@@ -1,0 +1,118 @@
+import re
+
+from tests.support.cli import Project
+
+HEADER = (
+    '{"type":"header","format":1,"id":"a1","agent":"answer","started":"2026-01-05T09:30:00Z"}\n'
+)
+INPUT = '{"type":"input","agent":"answer","arguments":{}}\n'
+WHOLE = HEADER + INPUT + '{"type":"end","status":"ok","calls":0}\n'
+AGENT = "import dejarun\n@dejarun.agent()\ndef answer(): pass\nNUMBER = 1\n"
+
+
+def test_a_good_deployment_shows_when_each_job_runs(tmp_path):
+    suite = "kind: replay\nagent: shop:answer\ncases: [{trace: '*.jsonl'}]\n"
+    files = {
+        "config.yaml": "timezone: Asia/Tokyo",
+        "shop.py": AGENT,
+        "suites/a.jsonl": WHOLE,
+        "suites/b.jsonl": WHOLE,
+        "suites/manual.yaml": suite,
+        "suites/mondays.yaml": f"{suite}schedule: 30 9 * * 1",
+        "canaries/.keep": "",
+    }
+    ran = Project(tmp_path, files).run("check")
+    assert (ran.status, ran.err) == (0, "")
+    assert re.search(r"manual +replay +2 +on request\n", ran.out)
+    assert re.search(r"mondays +replay +2 +30 9 \* \* 1 +Mon [\d-]+ 09:30:00 JST\n", ran.out)
+    assert not (tmp_path / ".dejarun").exists()
+
+
+def test_every_problem_is_listed_at_once(tmp_path):
+    suite = """
+        kind: replay
+        agent: shop:anwser
+        setup: nowhere.testing:deps
+        schedule: 0 25 * * *
+        clock: real
+        clock: real
+        cases:
+          - trace: gone/*.jsonl
+            max_miss: 1
+          - trace: corrupt.jsonl
+          - trace: torn.jsonl
+          - trace: good.jsonl
+            expect:
+              - check: broken:check
+              - check: leaves:check
+              - check: shop:NUMBER
+          - trace: .
+    """
+    files = {
+        "config.yaml": "suite: suites",
+        "shop.py": AGENT,
+        "broken.py": "import os\nos.environ['NEEDED']",
+        "leaves.py": "import sys\nsys.exit(1)",
+        "suites/s.yaml": suite,
+        "suites/t.yaml": "kind: eval\n\tagent: shop:answer",
+        "suites/good.jsonl": WHOLE,
+        "suites/corrupt.jsonl": f"{HEADER}oops\n{INPUT}",
+        "suites/torn.jsonl": HEADER + INPUT,
+        "canaries/c.yaml": "cases:\n- {name: a, tool: 'shop:stock'}",
+    }
+    ran = Project(tmp_path, files).run("check")
+    expected = [
+        ("canaries/c.yaml:2", 'shop has no "stock"'),
+        ("config.yaml:1", 'Did you mean "suites"?'),
+        ("suites/s.yaml:2", 'Did you mean "answer"?'),
+        ("suites/s.yaml:3", 'no module "nowhere"'),
+        ("suites/s.yaml:4", "bad hour"),
+        ("suites/s.yaml:6", "repeated"),
+        ("suites/s.yaml:8", 'no trace matches "gone/*.jsonl"'),
+        ("suites/s.yaml:9", 'Did you mean "max_misses"?'),
+        ("suites/s.yaml:10", "suites/corrupt.jsonl:2: "),
+        ("suites/s.yaml:11", "not whole"),
+        ("suites/s.yaml:14", "broken.py:2"),
+        ("suites/s.yaml:15", "sys.exit(1)"),
+        ("suites/s.yaml:16", "not a function"),
+        ("suites/s.yaml:17", "is a folder"),
+        ("suites/t.yaml:2", "tab"),
+    ]
+    lines = [line for line in ran.err.splitlines() if not line.startswith("warning")]
+    assert ran.status == 2
+    assert [line.split(": ")[0] for line in lines] == [place for place, _ in expected]
+    for line, (_, says) in zip(lines, expected, strict=True):
+        assert says in line
+    assert "15 problems" in ran.out
+
+
+def test_what_will_not_run_is_a_warning(tmp_path):
+    files = {
+        "config.yaml": "alerts:\n- {type: slack, url: '${GONE}'}",
+        "shop.py": AGENT,
+        "traces/a.jsonl": WHOLE,
+        "suites/blocked.yaml": "kind: replay\nagent: ${GONE}\ncases: [{trace: '${GONE}'}]",
+        "suites/empty.yaml": "kind: replay\nagent: shop:answer",
+        "suites/risky.yaml": "kind: replay\nagent: shop:answer\ncases: [{trace: ../traces/*}]",
+        "canaries/c.yaml": "cases: [{name: a, url: 'http://127.0.0.1/'}]",
+    }
+    ran = Project(tmp_path, files).run("check")
+    assert ran.status == 0
+    for warning in (
+        "config.yaml:2: the variable GONE is not set.* sent nothing",
+        'suites/blocked.yaml:2: the variable GONE is not set.* "blocked" will not run',
+        "suites/empty.yaml:1: .* no cases",
+        "suites/risky.yaml:3: .* production traces",
+        "canaries/c.yaml:1: .* dejarun canary record",
+    ):
+        assert re.search(f"^warning: {warning}", ran.err, re.MULTILINE)
+
+
+def test_imports_get_the_suites_variables_and_do_not_show_them(tmp_path):
+    files = {
+        "shop.py": "import os\nraise ValueError('refused ' + os.environ['SHOP'])",
+        "suites/s.yaml": "kind: eval\nagent: shop:answer\nenv: {SHOP: '${SHOP_KEY}'}",
+    }
+    ran = Project(tmp_path, files).run("check", env={"SHOP_KEY": "hunter2hunter2"})
+    assert (ran.status, "ValueError: refused" in ran.err) == (2, True)
+    assert "hunter2" not in ran.text
