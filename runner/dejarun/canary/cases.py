@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.redirects import Ask, origin_of
+from dejarun.canary.redirects import Ask, is_http, origin_of
 from dejarun.config import Job
 from dejarun.config.canary import CanaryCase, CanaryJob
 from dejarun.config.complaints import did_you_mean
@@ -54,7 +54,7 @@ class Case:
         """Raises Stopped."""
         try:
             url = httpx.URL((self.spec.url or "").strip())
-            if url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536:
+            if is_http(url):
                 return url
         except (httpx.InvalidURL, ValueError):
             pass

@@ -30,7 +30,7 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
     for case in cases_of(job):
         try:
             if not job.unset:
-                usable_baseline(case, Hider(case, deployment))
+                sound_baseline(case, Hider(case, deployment))
             elif not case.file.exists():
                 raise _no_baseline(case)
         except Stopped as stop:
@@ -120,6 +120,14 @@ def usable_baseline(case: Case, hider: Hider) -> Baseline:
         raise _outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
     if set(baseline.ignored_text) - set(case.spec.ignore_text):
         raise _outdated(case, "the baseline lacks text that the case no longer ignores")
+    return baseline
+
+
+def sound_baseline(case: Case, hider: Hider) -> Baseline:
+    """As usable_baseline, with every shape read now rather than when it is needed."""
+    baseline = usable_baseline(case, hider)
+    for expected in (baseline.answer, *baseline.http.values()):
+        shape_of(case, expected)
     return baseline
 
 

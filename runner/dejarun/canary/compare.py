@@ -78,7 +78,7 @@ def _values(case: Case, baseline: Baseline, answer: Answer, hider: Hider) -> Ite
     expected, mode = baseline.answer, case.spec.compare
     if answer.kind == "json":
         if mode == "shape":
-            yield from compare_shape(shape_of(case, expected), [answer.value], case.ignore)
+            yield from _shapes(case, expected, [answer], hider)
         if mode == "exact" or case.spec.same:
             yield from _pinned(case, expected.sample, answer.value, hider)
     elif mode == "shape":
@@ -87,6 +87,13 @@ def _values(case: Case, baseline: Baseline, answer: Answer, hider: Hider) -> Ite
         yield from _text(case, baseline, answer.value, hider)
     elif answer.value != expected.sample:
         yield breaking("value_changed", "the body's bytes changed")
+
+
+def _shapes(case: Case, expected: Expected, answers: list[Answer], hider: Hider) -> list[Finding]:
+    values = [answer.value for answer in answers]
+    found = compare_shape(shape_of(case, expected), values, case.ignore)
+    # A baseline never names a private key, so such a key would be new for ever.
+    return [x for x in found if x.code != "field_added" or not hider.is_private(x.path or "")]
 
 
 def _text(case: Case, baseline: Baseline, lines: list[str], hider: Hider) -> Iterator[Finding]:
@@ -190,8 +197,7 @@ def _exchanges(
         if expected := baseline.http.get(endpoint):
             found = list(_responses(expected, answers))
             if not found and expected.body == "json":
-                values = [answer.value for answer in answers]
-                found = compare_shape(shape_of(case, expected), values, case.ignore)
+                found = _shapes(case, expected, answers, hider)
         else:
             found = [notice("requests_changed", "the tool did not ask for this before")]
             found += filter(None, map(refusal, answers))

@@ -9,7 +9,7 @@ from dejarun.canary.cases import Case, cases_of
 from dejarun.canary.checks import misconfigured, path_problems, spec_problems, usable_baseline
 from dejarun.canary.compare import compare
 from dejarun.canary.evidence import old_evidence
-from dejarun.canary.findings import Stopped
+from dejarun.canary.findings import Stopped, notice
 from dejarun.canary.hiding import Hider
 from dejarun.canary.manners import recall
 from dejarun.canary.probe import Prober
@@ -54,6 +54,9 @@ def _check(case: Case, prober: Prober, hider: Hider) -> tuple[Status, list[Findi
         findings = compare(case, baseline, seen, hider)
     except Stopped as stop:
         return stop.status, [stop.finding]
+    except Exception as error:  # one case's surprise must not cost the others their verdicts
+        message = f"dejarun could not finish this case: {type(error).__name__}: {error}"
+        return "error", [notice("crashed", message, "Please report this as a bug.")]
     if seen.stop:
         findings.append(seen.stop.finding)
     if any(finding.severity == "breaking" for finding in findings):

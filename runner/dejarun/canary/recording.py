@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from dejarun.canary.answers import Observation
 from dejarun.canary.baseline import Baseline, NewerFormat, write_baseline
 from dejarun.canary.cases import Case, cases_of
-from dejarun.canary.checks import path_problems, spec_problems, usable_baseline
-from dejarun.canary.compare import compare, shape_of
+from dejarun.canary.checks import path_problems, sound_baseline, spec_problems
+from dejarun.canary.compare import compare
 from dejarun.canary.findings import Stopped
 from dejarun.canary.hiding import Hider
 from dejarun.canary.learn import blind_spots, learn_baseline, refuse_errors, widened
@@ -103,10 +103,7 @@ def _record(case: Case, prober: Prober, hider: Hider, options: Options) -> Recor
 
 def _former(case: Case, hider: Hider) -> Baseline | None:
     try:
-        baseline = usable_baseline(case, hider)
-        for expected in (baseline.answer, *baseline.http.values()):
-            shape_of(case, expected)
-        return baseline
+        return sound_baseline(case, hider)
     except NewerFormat:
         raise
     except Stopped:

@@ -1,5 +1,6 @@
 """Whether to follow a redirect, and with what."""
 
+import re
 from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
@@ -15,6 +16,7 @@ Resolve = Callable[[str], Sequence[str]]  # a host's addresses; none if it is un
 
 # Any other header may be a credential, whatever it is called.
 _HARMLESS = ("accept", "accept-encoding", "accept-language", "user-agent")
+_HOST = re.compile(rb"[\w.:-]+")
 _NAT64 = ip_network("64:ff9b::/96")
 
 
@@ -32,6 +34,11 @@ def host_of(url: httpx.URL) -> str:
 
 def origin_of(url: httpx.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def is_http(url: httpx.URL) -> bool:
+    named = url.scheme in ("http", "https") and _HOST.fullmatch(url.raw_host)
+    return bool(named and url.host and 0 <= (url.port or 0) < 65536)
 
 
 def follow(ask: Ask, status: int, location: str, resolve: Resolve) -> Ask:
@@ -65,7 +72,7 @@ def refuse_private(source: httpx.URL, target: httpx.URL, resolve: Resolve) -> No
 def _destination(source: httpx.URL, location: str) -> httpx.URL:
     try:
         url = source.join(location).copy_with(userinfo=b"", fragment=None)
-        usable = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
+        usable = is_http(url)
     except (httpx.InvalidURL, ValueError):
         usable = False
     if not usable:

@@ -1,0 +1,171 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.http import Response
+
+SAMPLE = Path(__file__).parents[1] / "fixtures" / "baseline-1.json"
+PARCEL = {"eta": "mañana", "owner": "mia@example.com", "legs": [{"km": 3, "note": None}]}
+
+
+@pytest.fixture
+def api(site):
+    return site({"/parcels/1": PARCEL, "/other": PARCEL})
+
+
+@pytest.fixture
+def case(api):
+    return {"url": f"{api.url}/parcels/1"}
+
+
+def test_no_baseline_is_an_error_that_names_the_command_and_only_a_warning_in_check(
+    api, case, watch
+):
+    watch.define(case)
+    assert watch.verdict() == ("error", ["no_baseline"])
+    assert "dejarun canary record api" in watch.findings[0]["message"]
+    checked = watch.run("check")
+    assert (checked.status, watch.run("run").status, api.requests) == (0, 3, [])
+    assert "no baseline" in checked.text
+
+
+def test_format_1_is_what_is_written_and_still_reads(api, watch):
+    env = {"CARRIER_URL": api.url}
+    watch.start_with({"url": "${CARRIER_URL}/parcels/1", "same": ["eta"]}, env=env)
+    written, kept = (json.loads(file.read_bytes()) for file in (watch.baseline, SAMPLE))
+    assert written | {"latency_ms": 100} == kept
+    watch.baseline.write_bytes(SAMPLE.read_bytes())
+    assert watch.verdict(env) == ("pass", [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
+def test_a_baseline_reads_however_it_was_saved(case, watch, encoding):
+    watch.start_with(case | {"compare": "exact"})
+    text = watch.baseline.read_text("utf-8").replace("\n", "\r\n\r\n")
+    watch.baseline.write_bytes(text.encode(encoding))
+    assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: "[]",
+        lambda text: f"<<<<<<< HEAD\n{text}",
+        lambda text: text.replace('"number"', '"numbr"'),
+        lambda text: text.replace('"shape"', '"shap"'),
+    ],
+)
+def test_a_damaged_baseline_spoils_only_its_case_and_can_be_recorded_again(case, watch, damage):
+    watch.start_with(case, case | {"name": "two"})
+    watch.baseline.write_text(damage(watch.baseline.read_text("utf-8")), "utf-8")
+    one, two = watch.cases()
+    assert (one["status"], two["status"]) == ("error", "pass")
+    assert "one.json" in one["findings"][0]["message"]
+    assert "one.json" in watch.run("check").text
+    watch.record()
+    assert watch.verdict() == ("pass", [])
+
+
+def test_a_newer_baseline_is_refused_by_name_and_left_alone(case, watch):
+    watch.start_with(case)
+    watch.baseline.write_text('{"format": 2}')
+    assert watch.verdict() == ("error", ["baseline_unreadable"])
+    assert "one.json has format 2" in watch.findings[0]["message"]
+    assert watch.run("canary", "record").status == 3
+    assert watch.baseline.read_text() == '{"format": 2}'
+
+
+def test_recording_again_leaves_the_file_alone_when_only_values_moved(api, case, watch):
+    watch.start_with(case)
+    before = watch.baseline.read_bytes()
+    api.pages["/parcels/1"] = PARCEL | {"eta": "today"}
+    assert "unchanged" in watch.record().out
+    assert watch.baseline.read_bytes() == before
+
+
+def test_add_widens_a_baseline_and_plain_record_replaces_it(api, case, watch):
+    watch.start_with(case)
+    api.pages["/parcels/1"] = {"eta": None, "legs": []}
+    watch.record("--add")
+    assert watch.verdict() == ("pass", [])
+    api.pages["/parcels/1"] = PARCEL
+    assert watch.verdict() == ("pass", [])
+    api.pages["/parcels/1"] = PARCEL | {"legs": [{"note": None}]}
+    assert watch.verdict() == ("fail", ["field_removed"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "can_force"),
+    [
+        (Response(PARCEL, 500), False),
+        (Response("", 200, {"cf-mitigated": "challenge"}), False),
+        (Response("{", 200, {"content-type": "application/json"}), False),
+        (Response({"error": "quota exceeded"}), True),
+        (Response("<title>404 Not Found</title>", 200, {"content-type": "text/html"}), True),
+    ],
+)
+def test_an_error_page_is_not_enshrined(api, case, watch, reply, can_force):
+    watch.start_with(case)
+    before = watch.baseline.read_bytes()
+    api.pages["/parcels/1"] = reply
+    assert watch.run("canary", "record").status == 1
+    assert watch.baseline.read_bytes() == before
+    assert watch.run("canary", "record", "--force").status == (0 if can_force else 1)
+
+
+def test_recording_says_what_the_baseline_cannot_see(api, case, watch):
+    api.pages["/parcels/1"] = lambda request: {"legs": [], "n": len(api.requests)}
+    said = watch.start_with(case | {"same": ["n"]}).out
+    assert "$.legs was empty" in said
+    assert "$.n differs between samples" in said
+
+
+def test_a_baseline_follows_an_origin_from_a_variable_but_not_another_path(api, site, watch):
+    watch.start_with({"url": f"${{BASE:-{api.url}}}/parcels/1"})
+    moved = site({"/parcels/1": PARCEL, "/v2/parcels/1": PARCEL})
+    assert watch.verdict({"BASE": moved.url}) == ("pass", [])
+    assert moved.paths[-1] == "/parcels/1"
+    assert watch.verdict({"BASE": f"{moved.url}/v2"}) == ("error", ["baseline_outdated"])
+
+
+def test_editing_the_origin_is_a_notice_and_a_rotated_key_is_nothing(api, site, watch):
+    path = "/parcels/1?api_key=${KEY}"
+    watch.start_with({"url": api.url + path}, env={"KEY": "first-key"})
+    assert watch.verdict({"KEY": "second-key"}) == ("pass", [])
+    watch.define({"url": site({"/parcels/1": PARCEL}).url + path})
+    assert watch.verdict({"KEY": "first-key"}) == ("pass", ["origin_changed"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("same: [$.etaa]", "matches nothing"),
+        ("ignore: ['$.legs[*].kms']", "matches nothing"),
+        ("same: [$.owner]", "pins a redacted value"),
+        ("same: [$]", "pins a redacted value"),
+        ("ignore: [$]", "nothing to compare"),
+        ("same: ['$.a[']", "is not a path"),
+        ("selector: 'a[['\n    compare: text", "not a CSS selector"),
+        ("ignore_text: ['(']\n    compare: text", "not an RE2 pattern"),
+    ],
+)
+@pytest.mark.parametrize("command", ["check", "run"])
+def test_a_path_that_cannot_work_is_a_configuration_error(api, case, watch, keys, words, command):
+    watch.start_with(case)
+    watch.write("canaries/api.yaml", f"cases:\n  - name: one\n    url: {case['url']}\n    {keys}\n")
+    api.requests.clear()
+    ran = watch.run(command)
+    assert (ran.status, api.requests) == (2, [])
+    assert "canaries/api.yaml:4: " in ran.text
+    assert words in ran.text
+
+
+def test_any_name_gets_a_file_of_its_own_inside_the_folder(case, watch):
+    names = ["../../x", "a/b", "a-b", "A-B", "con", ".", "é" * 300, "日本", "a b"]
+    watch.start_with(*(case | {"name": name} for name in names))
+    files = list(watch.root.rglob("*.json"))
+    assert {file.parent for file in files} == {watch.baseline.parent}
+    assert len({file.name.lower() for file in files}) == len(names)
+    assert [(x["name"], x["status"]) for x in watch.cases()] == [(name, "pass") for name in names]
