@@ -53,6 +53,13 @@ def test_an_unset_variable_stops_only_its_job(load, key):
     assert f'{reason} Until then "blocked" will not run.' in deployment.warnings
 
 
+def test_an_unset_variable_neither_makes_nor_hides_another_problem(load):
+    loose = f"{REPLAY}cases: [{{trace: t, mode: '${{GONE}}', max_misses: '${{GONE}}'}}]"
+    assert load({"suites/s.yaml": loose}).jobs["s"].unset
+    with pytest.raises(ConfigError, match=r"^canaries/c.yaml:1: POST may change[^\n]*$"):
+        load({"canaries/c.yaml": "cases: [{url: '${GONE}', method: POST}]"})
+
+
 def test_an_unset_variable_stops_only_its_receiver_or_the_heartbeat(load):
     alerts = [{"type": "slack", "url": "${GONE}"}, {"type": "webhook", "url": "${URL}"}]
     files = {"config.yaml": {"heartbeat": "${EMPTY}", "alerts": alerts}}

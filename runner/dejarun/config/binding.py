@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dejarun.config.complaints import complain
+from dejarun.config.complaints import choices, complain
 from dejarun.config.document import Document, Keys, Node
 from dejarun.config.variables import Expansion, conceal, expand, secrets_in
 
@@ -81,6 +81,7 @@ class _Binder(Generic[M]):
         self._document = document
         self._model = model
         self._open: dict[Keys, _Scalar] = {}  # scalars that are more than plain text
+        self._guessed: set[Keys] = set()  # unset variables that stand for one of a few words
         self._problems: list[tuple[Keys, str]] = []
         self._bound: Bound[M] = Bound(None, list(document.problems), [], set())
 
@@ -152,10 +153,14 @@ class _Binder(Generic[M]):
         keys = self._locate(error)
         if error["type"] in ("extra_forbidden", "missing"):
             return
-        if keys in self._open:
+        if scalar := self._open.get(keys):
+            unset = scalar.expansion and scalar.expansion.unset
+            if unset and error["type"] == "literal_error" and keys not in self._guessed:
+                scalar.readings[1:] = choices(error["ctx"]["expected"]) or [_ABSENT]
+                self._guessed.add(keys)
             yield keys
-        elif error["type"] == "value_error":
-            yield from (at for at, _ in self._bound.unset if at[:-1] == keys)
+        elif error["type"] == "value_error":  # a guess may be at odds with the keys beside it
+            yield from (at for at in self._guessed if at[:-1] == keys)
 
     def _locate(self, error: ErrorDetails) -> Keys:
         """An error's location also names union members, which the file does not hold."""

@@ -33,8 +33,8 @@ _BOUNDS = {
 }
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    known = sorted(set(choices))
+def did_you_mean(word: str, words: Iterable[str]) -> str:
+    known = sorted(set(words))
     if close := get_close_matches(word.lower().replace("-", "_"), known, n=1):
         return f'Did you mean "{close[0]}"?'
     rest = len(known) - _MOST_CHOICES
@@ -93,10 +93,14 @@ def _wanted(error: ErrorDetails) -> str | None:
     return None
 
 
+def choices(expected: str) -> list[str]:
+    """The words in pydantic's "'a' or 'b'"."""
+    return re.findall(r"'([^']*)'", expected)
+
+
 def _not_a_choice(subject: str, given: object, expected: str) -> str:
-    choices = re.findall(r"'([^']*)'", expected)
-    if choices and isinstance(given, str):
-        return f'{subject} cannot be "{given}". {did_you_mean(given, choices)}'
+    if choices(expected) and isinstance(given, str):
+        return f'{subject} cannot be "{given}". {did_you_mean(given, choices(expected))}'
     return f"{subject} must be {expected.replace(chr(39), '').lower()}."
 
 
