@@ -156,7 +156,8 @@ class _Binder(Generic[M]):
         if scalar := self._open.get(keys):
             unset = scalar.expansion and scalar.expansion.unset
             if unset and error["type"] == "literal_error" and keys not in self._guessed:
-                scalar.readings[1:] = choices(error["ctx"]["expected"]) or [_ABSENT]
+                words: list[Any] = choices(error["ctx"]["expected"])
+                scalar.readings[1:] = words or [_ABSENT]
                 self._guessed.add(keys)
             yield keys
         elif error["type"] == "value_error":  # a guess may be at odds with the keys beside it
