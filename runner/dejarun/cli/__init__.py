@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dejarun.cli import alerts, canary, check, init, run
+from dejarun.cli import alerts, canary, check, init, report, run, serve
 from dejarun.cli.app import app as root
 
 
@@ -16,5 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)
+root.command()(report.report)
+root.command()(serve.serve)
 root.add_typer(canary.app, name="canary")
 root.add_typer(alerts.app, name="alerts")

@@ -1,0 +1,54 @@
+"""The drift report: one model of what changed, written as HTML, Markdown and JSON."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from dejarun.config import Deployment
+from dejarun.report import html, markdown
+from dejarun.report.archive import Archive, as_json
+from dejarun.report.period import next_period, remember
+from dejarun.report.summary import summarise
+from dejarun.report.survey import Survey
+from dejarun.store import Store
+
+__all__ = ["Report", "prune_reports", "write_report"]
+
+
+@dataclass(frozen=True)
+class Report:
+    html: Path
+    markdown: Path
+    json: Path
+    headline: str
+    summary: str  # plain text, a few lines, with third parties' words in it
+    quiet: bool
+
+
+def write_report(
+    deployment: Deployment, store: Store, now: datetime, label: str | None = None
+) -> Report:
+    """Raises OSError if it cannot be written. The next report then covers this period too."""
+    period = next_period(store, now)
+    survey = Survey(deployment, store, now, period)
+    report = survey.report
+    report.label = label
+    archive = Archive(deployment)
+    name = archive.new_id(now)
+    site = _site(deployment)
+    page = archive.save(name, "html", html.render_report(report, site))
+    text = archive.save(name, "md", markdown.render(report))
+    data = archive.save(name, "json", as_json(report))  # last: it is what lists the report
+    remember(store, period, now, survey.reported)
+    summary = summarise(report, f"{site}/reports/{name}" if site else None)
+    return Report(page, text, data, report.headline, summary, report.quiet)
+
+
+def prune_reports(deployment: Deployment, now: datetime) -> int:
+    return Archive(deployment).prune(now - deployment.settings.report.retention)
+
+
+def _site(deployment: Deployment) -> str | None:
+    """Where the live pages are, less any password in the address."""
+    scheme, _, rest = (deployment.settings.web.url or "").partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2]}" if rest and "${" not in rest else None

@@ -1,0 +1,105 @@
+"""Where the evidence is missing: runs that did not happen, and runs without a verdict."""
+
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import Any
+
+from dejarun.config import Job
+from dejarun.config.schedules import next_run
+from dejarun.report.model import Gap, GapReason
+from dejarun.report.reading import Frame
+from dejarun.report.wording import moment
+from dejarun.results import CaseResult, Finding, JobResult
+from dejarun.store import StoredRun
+from dejarun.text import plural
+
+_GRACE = timedelta(minutes=10)
+_MOST_FINDINGS = 3
+
+
+def gaps_of(
+    job: Job[Any], before: StoredRun | None, runs: list[StoredRun], running: bool, frame: Frame
+) -> list[Gap]:
+    """`runs` ended in the period, oldest first, and `before` is the one ahead of them."""
+
+    def gap(reason: GapReason, message: str, findings: list[Finding] | None = None) -> Gap:
+        return Gap(job.name, job.kind, reason, message, findings or [])
+
+    def when(at: datetime) -> str:
+        return moment(at, frame.zone)
+
+    found = []
+    last = runs[-1] if runs else before
+    ran = f"last ran {when(last.started)}" if last else "has never run"
+    due = _due_after(job, _ended(last) if last else frame.period.since, frame)
+    if due and due + _GRACE < frame.now and not running:
+        found.append(gap("overdue", f"{ran}, and was due {when(due)}"))
+    elif not runs:
+        why = "is running now" if running else "was not due" if due else "runs only on request"
+        found.append(gap("idle", f"{why}; it {ran}"))
+    if missed := _missed(job, [*filter(None, [before]), *runs], frame):
+        start, end = max(missed, key=lambda span: span[1] - span[0])
+        times = f" (the longest of {len(missed)} pauses)" if len(missed) > 1 else ""
+        found.append(gap("missed", f"was due {when(start)}, and ran only {when(end)}{times}"))
+    lapses = [(run, lapse) for run in runs if (lapse := _lapse(run))]
+    if lapses:
+        run, (message, findings) = lapses[-1]
+        if run is not runs[-1]:
+            count = f"{len(lapses):,} of {plural(len(runs), 'run')}"
+            message = f"had no full verdict in {count}, last {when(run.started)}; it has one now"
+            found.append(gap("recovered", message, findings))
+        else:
+            reason: GapReason = "interrupted" if run.state == "interrupted" else "no_verdict"
+            found.append(gap(reason, f"{message} ({when(run.started)})", findings))
+    return found
+
+
+def _ended(run: StoredRun) -> datetime:
+    return run.finished or run.started
+
+
+def _due_after(job: Job[Any], after: datetime, frame: Frame) -> datetime | None:
+    return next_run(job.spec.schedule, after, frame.zone) if job.spec.schedule else None
+
+
+def _missed(job: Job[Any], runs: list[StoredRun], frame: Frame) -> list[tuple[datetime, datetime]]:
+    return [
+        (due, later.started)
+        for earlier, later in pairwise(runs)
+        if (due := _due_after(job, _ended(earlier), frame)) and due + _GRACE < later.started
+    ]
+
+
+def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
+    result = run.result
+    if result is None or run.state == "interrupted":
+        return "was interrupted", []
+    unjudged = [case for case in result.cases if not has_verdict(case, result)]
+    reasons = _reasons(result, unjudged)
+    if not result.cases:
+        return ("could not run" if result.status == "error" else "has no cases"), reasons
+    if result.kind == "eval":
+        # Some trials leave the recording on every night, so the eval says when it is too many.
+        if len(unjudged) < len(result.cases) and not _has(result, "no_verdict"):
+            return None
+    elif not unjudged:
+        return ("could not finish", reasons) if result.status == "error" else None
+    if not unjudged:
+        return "reached no verdict", reasons
+    count = f"{len(unjudged):,} of {plural(len(result.cases), 'case')}"
+    return f"reached no verdict on {count}", reasons
+
+
+def has_verdict(case: CaseResult, result: JobResult) -> bool:
+    """A stale trace shows that our code changed, and shows nothing about the model."""
+    return case.status in ("pass", "fail") or (case.status, result.kind) == ("stale", "replay")
+
+
+def _has(result: JobResult, code: str) -> bool:
+    return any(finding.code == code for finding in result.findings)
+
+
+def _reasons(result: JobResult, unjudged: list[CaseResult]) -> list[Finding]:
+    own = [f for f in result.findings if not f.code.startswith(("drift_", "history_", "no_verd"))]
+    found = [*own, *(finding for case in unjudged for finding in case.findings[:1])]
+    return list({finding.message: finding for finding in found}.values())[:_MOST_FINDINGS]

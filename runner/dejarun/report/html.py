@@ -1,0 +1,82 @@
+"""The report as one page that needs no script and loads nothing. The live pages share its look."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from datetime import datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup
+
+from dejarun.report import wording
+from dejarun.report.chart import Chart
+from dejarun.report.model import DriftReport
+from dejarun.report.sections import Sections, is_steady
+from dejarun.text import plural, printable, shorten
+
+_SIGNS = {"pass": "", "fail": "\u00d7", "stale": "s", "error": "!", "inconclusive": "?"}
+
+
+def render_report(report: DriftReport, site: str | None) -> str:
+    """`site` is where the live pages are, if the page should link to them."""
+    return environment().get_template("report.html").render(report_context(report), site=site)
+
+
+def report_context(report: DriftReport) -> dict[str, Any]:
+    parts = Sections(report)
+    return {"report": report, "parts": parts, "zone": parts.zone}
+
+
+@cache
+def environment(*packages: str) -> Environment:
+    """With the templates of `packages` as well as the report's own."""
+    templates = Environment(
+        loader=ChoiceLoader([PackageLoader(name) for name in (*packages, "dejarun.report")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_fit_to_show,
+        auto_reload=False,
+    )
+    style = (files("dejarun.report") / "templates" / "style.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    templates.globals.update(
+        style=Markup(style),
+        style_hash=digest,
+        words=wording,
+        signs=_SIGNS,
+        plural=plural,
+        Chart=Chart,
+        live=False,
+    )
+    filters: dict[str, Callable[..., str]] = {
+        "moment": _moment,
+        "day": _day,
+        "percent": "{:.0%}".format,
+        "number": "{:,}".format,
+        "shorten": shorten,
+        "segment": lambda text: quote(text, safe="", errors="replace"),
+    }
+    templates.filters.update(filters)
+    templates.tests["steady"] = is_steady
+    return templates
+
+
+def _fit_to_show(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+@pass_context
+def _moment(context: Context, at: datetime) -> str:
+    return wording.moment(at, context["zone"])
+
+
+@pass_context
+def _day(context: Context, at: datetime) -> str:
+    return wording.day(at.astimezone(context["zone"]))

@@ -1,0 +1,162 @@
+"""The report as Markdown, for a pull request, a CI summary or a pager."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from dejarun.report import wording
+from dejarun.report.model import DriftReport, JobView, Spend
+from dejarun.report.sections import Remark, Sections, is_steady
+from dejarun.results import Finding
+from dejarun.text import plural, printable
+
+_MOST_ROWS = 25
+_SIGNS = {"pass": ".", "fail": "x", "stale": "s", "error": "!", "inconclusive": "?", None: " "}
+
+
+def render(report: DriftReport) -> str:
+    parts = Sections(report)
+    written = report.written.astimezone(parts.zone)
+    lines = [f"# Drift report, {wording.day(written)} {written.year}", ""]
+    lines += [f"> {_words(report.label)}", ""] if report.label else []
+    lines += [f"**{report.headline}**", ""]
+    period = " to ".join(wording.moment(at, parts.zone) for at in (report.since, report.written))
+    lines += [f"{period}, {_words(report.timezone)}", ""]
+    lines += _table(
+        ["Did it change?", "Answer", "Evidence"],
+        (
+            [
+                wording.SUBJECTS[answer.question].capitalize(),
+                answer.verdict,
+                f"{_words(answer.evidence)} {_code(answer.lead or '')}",
+            ]
+            for answer in report.answers
+        ),
+    )
+    sections = {
+        "Undelivered alerts": (f"- {_words(warning)}" for warning in report.warnings),
+        "Problems": _problems(parts),
+        "Did not run, or reached no verdict": _gaps(parts),
+        "Pass rates": (line for job in parts.evals for line in _pass_rate(job, parts)),
+        "Cases by night": _grids(report),
+        "Recurrences": _remarks(parts.recurrences),
+        "Canary notices and robots.txt": _remarks(parts.canary_notices),
+        "Replay cases resting on old evidence": _old_evidence(parts),
+        "Failures that need an expectation": _remarks(parts.unexpected),
+        "Other notices": _remarks(parts.notices),
+        "Tokens spent": _tokens(parts),
+    }
+    for heading, body in sections.items():
+        if content := list(body):
+            lines += ["", f"## {heading}", "", *content]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def _problems(parts: Sections) -> Iterator[str]:
+    for cause in parts.causes:
+        problem = cause.first
+        where = _code(wording.place(problem.job, problem.case))
+        yield f"- **{wording.STATES[problem.state]}** {where}, {wording.span(problem, parts.zone)}"
+        for finding in problem.findings[:_MOST_ROWS]:
+            yield from _finding(finding, brief=not problem.failures and not problem.is_open)
+        if cause.others:
+            others = [_code(other.case or "") for other in cause.others]
+            yield f"  - Likewise: {wording.some(others, _MOST_ROWS)}"
+
+
+def _gaps(parts: Sections) -> Iterator[str]:
+    for gap in parts.gaps:
+        yield f"- {_code(gap.job)} {gap.message}"
+        for finding in gap.findings:
+            yield from _finding(finding)
+
+
+def _remarks(remarks: list[Remark]) -> Iterator[str]:
+    for remark in remarks:
+        cases = wording.some([_code(case) for case in remark.cases], _MOST_ROWS)
+        yield f"- {'**New** ' * remark.first.new}{_code(remark.first.job)} {cases}".rstrip()
+        yield from _finding(remark.first.finding)
+
+
+def _finding(finding: Finding, *, brief: bool = False) -> Iterator[str]:
+    yield f"  - {_code(finding.message)}"
+    if not brief and (below := "\n".join(filter(None, [finding.detail, finding.remedy]))):
+        yield from (f"    {line}" for line in _block(below))
+
+
+def _old_evidence(parts: Sections) -> Iterator[str]:
+    for problem in parts.old_evidence:
+        cases = wording.some([_code(case) for case in problem.old_evidence], _MOST_ROWS)
+        yield f"- {_code(wording.place(problem.job, problem.case))} fails, and underlies {cases}"
+
+
+def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
+    last = job.points[-1]
+    rate = "no verdict"
+    if last.rate is not None and last.interval:
+        rate = "{:.0%} (95% interval {:.0%} to {:.0%})".format(last.rate, *last.interval)
+    yield f"- {_code(job.name)}: {rate}, {wording.moment(last.at, parts.zone)}"
+    if job.failing:
+        yield f"  - Failing: {wording.some([_code(case) for case in job.failing], _MOST_ROWS)}"
+    for point in job.points:
+        for name, (was, now) in point.changes.items():
+            if name in wording.VERSIONS:
+                day = wording.day(point.at.astimezone(parts.zone))
+                yield f"  - {day}: {wording.VERSIONS[name]} from {_code(was)} to {_code(now)}"
+
+
+def _grids(report: DriftReport) -> Iterator[str]:
+    lines = []
+    for job in report.jobs:
+        rows = [row for row in job.cases if not is_steady(row.nights)][:_MOST_ROWS]
+        named = [(job.nights, f"{job.name} ({plural(len(job.cases), 'case')})")]
+        named += [(row.nights, f"  {row.case}") for row in rows]
+        for nights, name in named:
+            signs = "".join(_SIGNS[status] for status in nights)
+            lines.append(f"|{signs}| {name}".replace("\n", " "))
+    if lines:
+        first, last = (wording.day(report.nights[end]) for end in (0, -1))
+        key = ", ".join(f"`{sign}` {status}" for status, sign in _SIGNS.items() if status)
+        yield f"{first} to {last}: {key}. Cases that always passed are left out."
+        yield from ["", *_block("\n".join(lines))]
+
+
+def _tokens(parts: Sections) -> Iterator[str]:
+    def row(name: str, spend: Spend) -> list[str]:
+        counts = (spend.trials, spend.input_tokens, spend.output_tokens)
+        return [
+            name,
+            *(f"{n:,}" for n in counts),
+            "" if spend.cost is None else f"{spend.cost:.2f}",
+        ]
+
+    if rows := [row(_code(job.name), job.spend) for job in parts.spenders if job.spend]:
+        rows.append(row("All nights shown", parts.spend_in_all))
+        yield from _table(["Eval", "Trials", "Input", "Output", "Cost"], rows)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return [
+        "| " + " | ".join(cell.strip().replace("|", "¦") for cell in cells) + " |"
+        for cells in [headings, ["---"] * len(headings), *rows]
+    ]
+
+
+def _words(text: str) -> str:
+    """Prose that holds the user's own names."""
+    return re.sub(r"[\\`*_\[\]~#@$!]", r"\\\g<0>", _inert(" ".join(text.split()), "&amp;"))
+
+
+def _code(text: str) -> str:
+    """Others' words. In a code span they cannot become a link, an image or a mention."""
+    line = _inert(" ".join(text.split()), "&").replace("`", "'")
+    return line and f"`{line}`"
+
+
+def _block(text: str) -> list[str]:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return [fence, *_inert(text, "&").split("\n"), fence]
+
+
+def _inert(text: str, ampersand: str) -> str:
+    """No tag survives, even for a renderer that reads spans and fences in its own way."""
+    return re.sub(r"<(?=[A-Za-z/!?])", "\u2039", printable(text).replace("&", ampersand))

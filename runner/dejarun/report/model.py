@@ -1,0 +1,125 @@
+"""What a drift report says. The JSON file is this, and the pages are drawn from it."""
+
+from datetime import date, datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from dejarun.results import Finding, Kind, Status, TrialCounts
+
+FORMAT = 1
+
+Question = Literal["code", "model", "world"]
+# "transient" began and ended within the period; "removed" left the configuration unresolved.
+ProblemState = Literal["new", "ongoing", "transient", "resolved", "removed"]
+GapReason = Literal["overdue", "no_verdict", "interrupted", "missed", "recovered", "idle"]
+
+
+class Answer(Struct):
+    question: Question
+    changed: Literal["yes", "no", "unknown"]
+    verdict: str  # two or three words
+    evidence: str
+    lead: str | None = None  # the first finding behind the verdict
+
+
+class Problem(Struct):
+    job: str
+    kind: Kind
+    case: str | None  # None when it is about the whole job
+    state: ProblemState
+    status: Status
+    since: datetime
+    until: datetime | None
+    failures: int  # runs in the period
+    run: int  # the last one that failed
+    findings: list[Finding]
+    old_evidence: list[str] = []
+    acked: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("new", "ongoing")
+
+
+class Notice(Struct):
+    job: str
+    kind: Kind
+    case: str | None
+    finding: Finding
+    new: bool  # the last run before the period did not have it
+    current: bool  # the newest run has it
+    seen: datetime  # last
+    run: int
+
+
+class Gap(Struct):
+    job: str
+    kind: Kind
+    reason: GapReason
+    message: str
+    findings: list[Finding] = []
+
+    @property
+    def blinds(self) -> bool:
+        """Whether the job has nothing to say about how things stand now."""
+        return self.reason in ("overdue", "no_verdict", "interrupted")
+
+
+class Point(Struct):
+    run: int
+    at: datetime
+    trials: TrialCounts
+    rate: float | None
+    interval: tuple[float, float] | None
+    drift: Literal["suspect", "confirmed"] | None
+    changes: dict[str, tuple[str, str]]  # versions that differ from the run before
+
+
+class Row(Struct):
+    case: str
+    nights: list[Status | None]  # the worst of each night
+
+
+class Spend(Struct):
+    trials: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+
+
+class JobView(Struct):
+    name: str
+    kind: Kind
+    schedule: str | None
+    next_run: datetime | None
+    running: bool
+    last_run: int | None
+    last_started: datetime | None
+    last_status: Status | Literal["interrupted"] | None
+    runs: int  # in the period
+    checked: int  # cases with a verdict in the period's newest run
+    failing: list[str]  # cases that failed in it
+    nights: list[Status | None]
+    cases: list[Row]
+    points: list[Point] = []
+    spend: Spend | None = None  # in the period
+    spend_in_all: Spend | None = None  # over all the nights
+
+
+class DriftReport(Struct):
+    format: int
+    written: datetime
+    since: datetime
+    first: bool  # there was no earlier report to count from
+    timezone: str
+    label: str | None
+    headline: str
+    quiet: bool
+    answers: list[Answer]
+    warnings: list[str]
+    problems: list[Problem]
+    gaps: list[Gap]
+    notices: list[Notice]
+    nights: list[date]
+    jobs: list[JobView]

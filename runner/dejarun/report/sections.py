@@ -1,0 +1,79 @@
+"""The report sorted under its headings, for the HTML and the Markdown alike."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dejarun.config.settings import time_zone
+from dejarun.report.model import DriftReport, Notice, Problem
+from dejarun.report.trends import total
+
+_OWN_SECTIONS = ("recurrence", "needs_expectation")
+
+
+@dataclass
+class Cause:
+    """Problems of one job that broke in the same way."""
+
+    first: Problem
+    others: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class Remark:
+    """One finding, and the cases of a job that have it."""
+
+    first: Notice
+    cases: list[str]
+
+
+class Sections:
+    def __init__(self, report: DriftReport) -> None:
+        self.zone = time_zone(report.timezone)
+        self.causes = _by_cause(report.problems)
+        self.gaps = report.gaps
+        self.evals = [job for job in report.jobs if job.points]
+        self.recurrences = _remarks(report, "recurrence")
+        self.unexpected = _remarks(report, "needs_expectation")
+        rest = [remark for remark in _remarks(report) if not _has_own_section(remark)]
+        self.canary_notices = [remark for remark in rest if remark.first.kind == "canary"]
+        self.notices = [remark for remark in rest if remark.first.kind != "canary"]
+        self.canary_diffs = [
+            (problem, finding)
+            for problem in report.problems
+            for finding in problem.findings
+            if problem.kind == "canary" and finding.detail and problem.state != "resolved"
+        ]
+        self.old_evidence = [p for p in report.problems if p.is_open and p.old_evidence]
+        self.spenders = [job for job in report.jobs if job.spend_in_all and job.spend_in_all.trials]
+        self.spend = total(job.spend for job in self.spenders if job.spend)
+        self.spend_in_all = total(job.spend_in_all for job in self.spenders if job.spend_in_all)
+
+
+def is_steady(nights: Sequence[str | None]) -> bool:
+    return all(status in (None, "pass") for status in nights)
+
+
+def _has_own_section(remark: Remark) -> bool:
+    return remark.first.finding.code in _OWN_SECTIONS
+
+
+def _by_cause(problems: list[Problem]) -> list[Cause]:
+    groups: dict[object, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        symptom = [(finding.code, finding.cause) for finding in problem.findings[:1]]
+        # A canary's cases are different endpoints, and each has its own story.
+        alone = problem.case if problem.kind == "canary" and problem.findings[1:] else None
+        groups[problem.job, problem.state, problem.status, alone, *symptom].append(problem)
+    return [Cause(first, others) for first, *others in groups.values()]
+
+
+def _remarks(report: DriftReport, code: str | None = None) -> list[Remark]:
+    groups: dict[object, Remark] = {}
+    for notice in report.notices:
+        finding = notice.finding
+        if code in (None, finding.code):
+            key = (notice.job, notice.new, finding.code, finding.message, finding.detail)
+            remark = groups.setdefault(key, Remark(notice, []))
+            remark.cases += [notice.case] if notice.case else []
+    return list(groups.values())

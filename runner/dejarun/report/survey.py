@@ -1,0 +1,161 @@
+"""From stored history to a report."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any, Literal, get_args
+
+from dejarun.config import Deployment, Job
+from dejarun.config.schedules import next_run
+from dejarun.report.answers import QUESTIONS, Evidence, answer, headline
+from dejarun.report.gaps import gaps_of, has_verdict
+from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
+from dejarun.report.period import Period
+from dejarun.report.problems import NoticeLog, ProblemLog
+from dejarun.report.reading import Frame, runs_of
+from dejarun.report.trends import Grid, PassRates, spent
+from dejarun.results import Kind, Status
+from dejarun.store import Store, StoredRun
+from dejarun.text import plural
+
+NIGHTS = 30
+_STATES = get_args(ProblemState)
+_KINDS = list(QUESTIONS)
+
+
+class Survey:
+    """`report` is what the history says; `reported` is the last run of each job that it read."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        store: Store,
+        now: datetime,
+        period: Period,
+        *,
+        nights: int = NIGHTS,
+        only: str | None = None,
+    ) -> None:
+        today = now.astimezone(deployment.zone).date()
+        dates = [today - timedelta(days=back) for back in reversed(range(nights))]
+        self._frame = Frame(store, period, now, deployment.zone, dates)
+        self._found = Evidence([], [], [], [], [])
+        self.reported = dict(period.reported or {})
+        jobs = sorted(deployment.jobs.values(), key=lambda job: (_KINDS.index(job.kind), job.name))
+        for job in jobs:
+            if only in (None, job.name):
+                self._read(job)
+        for name in store.jobs():
+            if name not in deployment.jobs and only in (None, name):
+                self._read_removed(name)
+        self.report = self._report(deployment)
+
+    def _read(self, job: Job[Any]) -> None:
+        frame, found = self._frame, self._found
+        problems, notices, grid, rates = ProblemLog(), NoticeLog(), Grid(frame.nights), PassRates()
+        before, runs, running = None, [], False
+        for run in runs_of(job.name, job.kind, frame):
+            if run.state == "running":
+                running = True
+                continue
+            covered = frame.period.covers(run)
+            problems.add(run, covered)
+            notices.add(run, covered)
+            grid.add(run, frame.night_of(run))
+            rates.add(run)
+            self._note(run)
+            if covered:
+                runs.append(run)
+            else:
+                before = run
+        found.problems += problems.problems(frame.store.open_incidents(job.name))
+        found.notices += notices.notices()
+        found.gaps += gaps_of(job, before, runs, running, frame)
+        view = _view(job, runs[-1] if runs else before, len(runs), running, grid, frame)
+        if job.kind == "eval":
+            view.points = rates.points(frame)
+            view.spend, view.spend_in_all = spent(job.name, frame)
+            if runs and "history_too_short" in _codes(runs[-1]):
+                found.too_young.append(job.name)
+        found.jobs.append(view)
+
+    def _read_removed(self, name: str) -> None:
+        """Deleting a job does not unsay what it found."""
+        frame, problems = self._frame, ProblemLog()
+        kinds: list[Kind] = [run.kind for run in frame.store.history(name, limit=1, light=True)]
+        for run in runs_of(name, kinds[0], frame) if kinds else ():
+            if run.state != "running":
+                problems.add(run, frame.period.covers(run))
+                self._note(run)
+        problems.abandon(frame.now)
+        self._found.problems += problems.problems([])
+
+    def _note(self, run: StoredRun) -> None:
+        self.reported[run.job] = max(run.id, self.reported.get(run.job, 0))
+
+    def _report(self, deployment: Deployment) -> DriftReport:
+        frame, found = self._frame, self._found
+        found.problems.sort(key=lambda problem: _STATES.index(problem.state))
+        found.notices.sort(key=lambda notice: not notice.new)
+        found.gaps.sort(key=lambda gap: (not gap.blinds, gap.reason == "idle"))
+        answers = [answer(kind, found) for kind in _KINDS]
+        warnings = list(_undelivered(frame))
+        line, quiet = headline(answers, found, warnings)
+        return DriftReport(
+            format=FORMAT,
+            written=frame.now,
+            since=max(frame.period.since, frame.start),
+            first=frame.period.reported is None,
+            timezone=deployment.settings.timezone,
+            label=None,
+            headline=line,
+            quiet=quiet,
+            answers=answers,
+            warnings=warnings,
+            problems=found.problems,
+            gaps=found.gaps,
+            notices=found.notices,
+            nights=frame.nights,
+            jobs=found.jobs,
+        )
+
+
+def _view(
+    job: Job[Any], last: StoredRun | None, runs: int, running: bool, grid: Grid, frame: Frame
+) -> JobView:
+    schedule = job.spec.schedule
+    result = last.result if last and runs else None
+    judged = [case for case in result.cases if has_verdict(case, result)] if result else []
+    return JobView(
+        name=job.name,
+        kind=job.kind,
+        schedule=schedule,
+        next_run=next_run(schedule, frame.now, frame.zone) if schedule else None,
+        running=running,
+        last_run=last.id if last else None,
+        last_started=last.started if last else None,
+        last_status=outcome(last) if last else None,
+        runs=runs,
+        checked=len(judged),
+        failing=[case.name for case in judged if case.status != "pass"],
+        nights=grid.overall,
+        cases=grid.rows(),
+    )
+
+
+def outcome(run: StoredRun) -> Status | Literal["interrupted"] | None:
+    return "interrupted" if run.state == "interrupted" else run.status
+
+
+def _codes(run: StoredRun) -> set[str]:
+    return {finding.code for finding in run.result.findings} if run.result else set()
+
+
+def _undelivered(frame: Frame) -> Iterable[str]:
+    store, since = frame.store, frame.period.since
+    stuck = {message.receiver for message in store.waiting_messages() if message.attempts}
+    waiting = Counter(m.receiver_type for m in store.waiting_messages() if m.receiver in stuck)
+    lost = Counter(m.receiver_type for m in store.undeliverable_messages() if m.created > since)
+    for counts, state in ((waiting, "still undelivered"), (lost, "given up on")):
+        for receiver, count in counts.items():
+            yield f"{plural(count, 'message')} to {receiver} {state}. See: dejarun alerts list"

@@ -1,0 +1,95 @@
+"""A job over many nights: its grid, its pass rate and what it spent."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date
+
+from dejarun.report.model import Point, Row, Spend
+from dejarun.report.reading import Frame
+from dejarun.results import WORST_FIRST, Status
+from dejarun.store import StoredRun
+
+MOST_POINTS = 90
+_RANK = {status: rank for rank, status in enumerate(WORST_FIRST)}
+
+
+class Grid:
+    def __init__(self, nights: list[date]) -> None:
+        self._columns = {night: index for index, night in enumerate(nights)}
+        self.overall: list[Status | None] = [None] * len(nights)
+        self._cases: dict[str, list[Status | None]] = defaultdict(lambda: [None] * len(nights))
+
+    def add(self, run: StoredRun, night: date) -> None:
+        if (column := self._columns.get(night)) is None:
+            return
+        _lower(self.overall, column, run.status or "inconclusive")
+        for case in run.result.cases if run.result else ():
+            _lower(self._cases[case.name], column, case.status)
+
+    def rows(self) -> list[Row]:
+        """Those in trouble most lately come first."""
+        rows = [Row(case, nights) for case, nights in self._cases.items()]
+        return sorted(rows, key=lambda row: [_RANK[s or "pass"] for s in reversed(row.nights)])
+
+
+def _lower(cells: list[Status | None], column: int, status: Status) -> None:
+    known = cells[column]
+    if known is None or _RANK[status] < _RANK[known]:
+        cells[column] = status
+
+
+class PassRates:
+    def __init__(self) -> None:
+        self._points: list[Point] = []
+        self._versions: dict[str, str] = {}
+
+    def add(self, run: StoredRun) -> None:
+        if not (run.result and (summary := run.result.summary)) or run.state != "finished":
+            return
+        changes = {
+            name: (self._versions[name], version)
+            for name, version in summary.versions.items()
+            if self._versions.get(name, version) != version
+        }
+        self._versions |= summary.versions
+        codes = {finding.code for finding in run.result.findings}
+        point = Point(
+            run.id, run.started, summary.trials, summary.pass_rate, summary.interval, None, changes
+        )
+        if "drift_confirmed" in codes:
+            point.drift = "confirmed"
+        elif "drift_suspect" in codes:
+            point.drift = "suspect"
+        self._points.append(point)
+
+    def points(self, frame: Frame) -> list[Point]:
+        return [point for point in self._points if point.at >= frame.start][-MOST_POINTS:]
+
+
+def spent(job: str, frame: Frame) -> tuple[Spend, Spend]:
+    """In the period and in all. Runs by hand and runs that were killed cost tokens too."""
+    runs = frame.store.history(job, since=frame.start, before=frame.end, ad_hoc=True)
+    costs = [(run, _spent_by(run, frame)) for run in runs if run.state != "running"]
+    return (
+        total(cost for run, cost in costs if frame.period.covers(run)),
+        total(cost for _, cost in costs),
+    )
+
+
+def _spent_by(run: StoredRun, frame: Frame) -> Spend:
+    if run.result and (summary := run.result.summary):
+        counts = summary.trials
+        trials = counts.passed + counts.failed + counts.inconclusive + counts.error
+        return Spend(trials, summary.input_tokens, summary.output_tokens, summary.cost)
+    return total(Spend(1, t.input_tokens, t.output_tokens) for t in frame.store.trials(run.id))
+
+
+def total(spends: Iterable[Spend]) -> Spend:
+    whole = Spend()
+    for spend in spends:
+        whole.trials += spend.trials
+        whole.input_tokens += spend.input_tokens
+        whole.output_tokens += spend.output_tokens
+        if spend.cost is not None:
+            whole.cost = (whole.cost or 0) + spend.cost
+    return whole
