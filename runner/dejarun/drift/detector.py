@@ -13,7 +13,8 @@ _BASELINE = 56
 _FALSE_SUSPECTS_A_YEAR = 0.5
 _CONFIRMING_P = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
-_RECOVERY_WINDOWS = (2, 4, 8, 16)
+_SETTLED = 16  # runs
+_SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
 _NO_TRIALS = (0, 0)
 
 HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that `assess` looks at
@@ -170,7 +171,6 @@ def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, li
     """Confirm, dismiss or end each drop in the light of the newest run."""
     newest, recovered = runs[-1], []
     state = State(episodes=[each for each in known.episodes if each.last >= runs[0].id])
-    suite_back: list[Run] = []
     for drop in sorted(known.drops, key=lambda drop: drop.case is not None):
         drop.baseline = {case: n for case, n in drop.baseline.items() if case in newest.counts}
         latest = _against([newest], drop.baseline)
@@ -181,34 +181,39 @@ def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, li
         elif drop.confirmed_in is None:
             if _is_low(latest):
                 state.drops.append(structs.replace(drop, confirmed_in=newest.id))
-        elif not _is_low(latest) and (back := _recovery(drop, runs, alpha, suite_back)):
+        elif not _is_low(latest) and (back := _recovery(drop, runs, alpha, state.episodes)):
             state.episodes.append(Episode(drop.case, drop.since, back[0].id - 1))
             recovered.append(structs.replace(drop, since=back[0].id))
-            suite_back = back if drop.case is None else suite_back
         else:
             state.drops.append(drop)
     return state, recovered
 
 
-def _recovery(drop: Drop, runs: Sequence[Run], alpha: float, suite_back: list[Run]) -> list[Run]:
+def _recovery(drop: Drop, runs: Sequence[Run], alpha: float, ended: list[Episode]) -> list[Run]:
     """The runs that show the drop to be over, if any do.
 
-    Looking like the baseline is not enough, since a few lucky runs do. They must also beat the
-    drop's own runs as clearly as the drop was shown, or fill the longest window.
+    Looking like the baseline is not enough, since a few lucky runs do. The rise must be shown
+    as the drop was, by a window and then by the next run alone, or else last a long time.
     A case that fell with the whole suite needs no such proof of its own to come back with it.
     """
-    if suite_back and not _is_low(_against(suite_back, drop.baseline)):
-        return suite_back
+    for episode in ended:
+        if drop.case is not None and episode.case is None and drop.since <= episode.last:
+            back = [run for run in runs if run.id > episode.last]
+            if not _is_low(_against(back, drop.baseline)):
+                return back
+    if drop.case is None:
+        alpha *= _SUITE_CAUTION
     during = [run for run in runs if run.id >= drop.since and _against([run], drop.baseline)]
-    for size in _RECOVERY_WINDOWS:
-        low, window = during[:-size], during[-size:]
-        if len(window) < size or window[0].id <= (drop.confirmed_in or 0):
-            break
-        if _is_low(_against(window, drop.baseline), _LEAST_DROP / 2):
+    since_confirmed = sum(run.id > (drop.confirmed_in or 0) for run in during)
+    for size in (*(window + 1 for window in _WINDOWS), _SETTLED):
+        low, back = during[:-size], during[-size:]
+        if size > since_confirmed or _is_low(_against(back, drop.baseline), _LEAST_DROP / 2):
             continue
-        contrast = _against(low, _pooled(window, drop.baseline))
-        if size == _RECOVERY_WINDOWS[-1] or p_value(contrast) <= alpha:
-            return window
+        if size == _SETTLED or (
+            p_value(_against(low, _pooled(back[:-1], drop.baseline))) <= alpha
+            and _is_low(_against(low, _pooled(back[-1:], drop.baseline)))
+        ):
+            return back
     return []
 
 
@@ -218,7 +223,7 @@ def _described(
     tables: dict[str, Table] = {}
     for drop in sorted(drops, key=lambda drop: drop.case is not None):
         recent = [run for run in runs if run.id >= drop.since]
-        tables |= _tables(recent[-max(_RECOVERY_WINDOWS) :], drop.baseline)
+        tables |= _tables(recent[-_SETTLED:], drop.baseline)
     p_of = {case: p_value([table]) for case, table in tables.items()}
     cases = {drop.case for drop in drops if drop.case is not None}
     cases |= {case for case, table in tables.items() if _is_low([table])}

@@ -1,0 +1,86 @@
+"""Memory, threads and open files of a real daemon over many runs. Linux only.
+
+python -m benchmarks.daemon_soak [--runs 10000] [--jobs 30]
+
+Canaries run every second and break now and then, alerts are delivered, a canary's tool runs in
+a worker process, the configuration is reloaded, and the pages are read.
+"""
+
+import argparse
+import signal
+import tempfile
+import time
+from statistics import median
+
+from tests.support.daemon import Carrier, Daemon, watching
+from tests.support.http import serve
+
+TOOL = """
+import dejarun
+
+@dejarun.tool(effect="read")
+def stock():
+    return {"left": 3}
+"""
+PARTS = 5
+MOST_GROWTH = 1.05
+
+
+def count_runs(daemon):
+    return sum('"run_finished"' in line for line in daemon.lines[:])
+
+
+def sample(daemon, runs, carrier, names):
+    """The usage seen during each part of the runs."""
+    parts, step = [[] for _ in range(PARTS)], 0
+    while (done := count_runs(daemon)) < runs or not parts[-1]:
+        assert daemon.process.poll() is None, daemon.log[-4000:]
+        parts[min(done * PARTS // runs, PARTS - 1)].append(daemon.usage())
+        step += 1
+        if step % 30 == 0:
+            carrier.broken = {f"/{names[step // 30 % len(names)]}"}
+            daemon.get("/metrics").raise_for_status()
+            daemon.get("/").raise_for_status()
+        if step % 100 == 0:
+            daemon.process.send_signal(signal.SIGHUP)
+        time.sleep(0.07)
+    return parts
+
+
+def run(root, runs, jobs):
+    """For each part: median megabytes, and the fewest threads and files, which a leak lifts."""
+    carrier, names = Carrier(), [f"carrier-{number}" for number in range(jobs)]
+    with serve(carrier) as endpoints, serve(lambda request: {}) as hook:
+        project = watching(
+            root, endpoints.url, names, alerts=[{"type": "webhook", "url": hook.url}]
+        )
+        project.write("shop.py", TOOL)
+        tool = {"schedule": "every 5s", "cases": [{"name": "stock", "tool": "shop:stock"}]}
+        project.write("canaries/stock.yaml", tool)
+        assert project.run("canary", "record", "stock").status == 0
+        with Daemon(project) as daemon:
+            daemon.sees("run_finished")
+            parts = sample(daemon, runs, carrier, names)
+            assert daemon.stop() == 0
+    assert '"level": "error"' not in daemon.log, daemon.log[-4000:]
+    columns = [list(zip(*part, strict=True)) for part in parts if part]
+    return [(median(memory), min(threads), min(files)) for memory, threads, files in columns]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--jobs", type=int, default=30)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        parts = run(root, options.runs, options.jobs)
+    print("    runs      MB  threads  files")
+    for number, (memory, threads, files) in enumerate(parts, 1):
+        print(f"{options.runs * number // PARTS:8} {memory:7.1f} {threads:8} {files:6}")
+    warm, last = parts[1], parts[-1]
+    assert last[0] <= warm[0] * MOST_GROWTH, "memory grew"
+    assert last[1] <= warm[1] + 2 and last[2] <= warm[2] + 4, "threads or files leaked"
+
+
+if __name__ == "__main__":
+    main()

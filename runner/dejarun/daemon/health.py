@@ -1,0 +1,94 @@
+"""What is wrong with the daemon itself. Each problem is logged when it starts and when it ends."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import Event, Lock, Thread
+from typing import Literal
+
+from dejarun.daemon.logs import log
+from dejarun.errors import DejarunError
+
+Code = Literal[
+    "database_failed",
+    "job_failed",
+    "job_late",
+    "report_failed",
+    "retention_failed",
+    "delivery_failed",
+    "config_refused",
+    "heartbeat_failed",
+    "nothing_scheduled",
+]
+State = Literal["ok", "degraded", "failing"]
+
+_STOPS_RESULTS: frozenset[Code] = frozenset({"database_failed", "job_failed", "job_late"})
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: Code
+    subject: str  # the job or receiver, where there is one
+    message: str
+
+
+class Health:
+    def __init__(self, hide: Callable[[str], str]) -> None:
+        self._hide = hide
+        self._lock = Lock()
+        self._problems: dict[tuple[Code, str], Problem] = {}
+
+    def problems(self) -> list[Problem]:
+        with self._lock:
+            return list(self._problems.values())
+
+    def state(self) -> State:
+        codes = {problem.code for problem in self.problems()}
+        return "failing" if codes & _STOPS_RESULTS else "degraded" if codes else "ok"
+
+    def report(self, code: Code, subject: str, message: str, **fields: object) -> None:
+        problem = Problem(code, subject, self._hide(message))
+        with self._lock:
+            known, self._problems[code, subject] = self._problems.get((code, subject)), problem
+        if problem != known:
+            log(code, problem.message, logging.ERROR, **_about(subject), **fields)
+
+    def clear(self, code: Code, subject: str = "") -> None:
+        with self._lock:
+            known = self._problems.pop((code, subject), None)
+        if known:
+            log("problem_ended", f"No longer so: {known.message}", code=code, **_about(subject))
+
+    def blame(self, code: Code, subject: str, what: str, error: BaseException) -> None:
+        if isinstance(error, DejarunError | OSError):
+            self.report(code, subject, f"{what}: {error}")
+        else:
+            lines = "".join(traceback.format_exception(error))
+            self.report(code, subject, f"{what}: {error!r}", traceback=lines)
+
+    @contextmanager
+    def watching(self, code: Code, what: str) -> Iterator[None]:
+        """An error in the block becomes a problem, which lasts until the block next succeeds."""
+        try:
+            yield
+        except Exception as error:
+            self.blame(code, "", what, error)
+        else:
+            self.clear(code)
+
+
+def _about(subject: str) -> dict[str, str]:
+    return {"subject": subject} if subject else {}
+
+
+def keep_doing(action: Callable[[], None], seconds: float, until: Event) -> None:
+    """On a thread of its own, so that one slow duty holds up no other."""
+
+    def loop() -> None:
+        while not until.is_set():
+            action()
+            until.wait(seconds)
+
+    Thread(target=loop, name=f"dejarun {action.__qualname__}", daemon=True).start()

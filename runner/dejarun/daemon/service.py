@@ -1,0 +1,161 @@
+"""The daemon's life: start, follow the configuration, drain."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from socket import socket
+from threading import Event, Thread
+
+from starlette.types import ASGIApp
+
+from dejarun.config import Deployment
+from dejarun.context import system_clock
+from dejarun.daemon import listener
+from dejarun.daemon.couriers import Couriers
+from dejarun.daemon.health import Health, keep_doing
+from dejarun.daemon.heartbeat import Heartbeat
+from dejarun.daemon.leadership import lead
+from dejarun.daemon.logs import Secrets, log, structured_logs
+from dejarun.daemon.monitoring import Metrics, health_route
+from dejarun.daemon.reloading import Configuration
+from dejarun.daemon.signals import Requests, requests_by_signal
+from dejarun.daemon.tasks import Tasks
+from dejarun.daemon.timetable import Timetable
+from dejarun.daemon.web import create_app
+from dejarun.jobs import Runner
+from dejarun.text import plural
+
+# In seconds. The three stages of a drain fit in the 90 that systemd allows by default.
+_TICK = 0.5
+_PROBE = 10
+_TO_FINISH, _TO_WIND_DOWN, _TO_DELIVER = 30, 30, 15
+
+Ready = Callable[[str], object] | None
+
+
+def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
+    with ExitStack() as held:
+        requests = held.enter_context(requests_by_signal())
+        configuration = Configuration(config_path)
+        secrets = Secrets(configuration.current)
+        held.enter_context(structured_logs(secrets))
+        runner = held.enter_context(Runner(configuration.current))
+        held.enter_context(lead(configuration.current, runner.store))
+        bound = held.enter_context(listener.bind(configuration.current))
+        return _Service(configuration, runner, secrets, requests).run(bound, stop, ready)
+
+
+class _Service:
+    def __init__(
+        self, configuration: Configuration, runner: Runner, secrets: Secrets, requests: Requests
+    ) -> None:
+        self._configuration, self._runner = configuration, runner
+        self._secrets, self._requests = secrets, requests
+        self._health = Health(secrets.hide)
+        self._tasks = Tasks(runner, system_clock)
+        self._timetable = Timetable(self._health, system_clock)
+        self._couriers = Couriers(runner, self._health, system_clock)
+        self._closing = Event()
+
+    def run(self, bound: socket, stop: Event, ready: Ready) -> bool:
+        url = listener.address(bound)
+        with listener.serving(self._app(), bound):
+            try:
+                self._start(url)
+                if ready:
+                    ready(url)
+                while not (self._requests.stops or stop.wait(_TICK)):
+                    self._tick()
+            finally:
+                drained = self._drain()
+        log("stopped", "Stopped.")
+        return drained
+
+    def _deployment(self) -> Deployment:
+        return self._configuration.current
+
+    def _app(self) -> ASGIApp:
+        store, health = self._runner.store, self._health
+        return create_app(
+            self._deployment,
+            store,
+            problems=lambda: [problem.message for problem in health.problems()],
+            routes=[Metrics(self._deployment, store, health, self._timetable, self._tasks).route()],
+            public=[health_route(health)],
+        )
+
+    def _start(self, url: str) -> None:
+        log("started", f"Serving {url} with {self._scheduled()}.", url=url, pid=os.getpid())
+        self._follow()
+        heartbeat = Heartbeat(
+            lambda: self._deployment().settings.heartbeat,
+            lambda: bool(self._tasks.runs()),
+            self._health,
+            system_clock,
+        )
+        keep_doing(self._couriers.dispatch, _TICK, self._closing)
+        keep_doing(heartbeat.beat, _TICK, self._closing)
+        keep_doing(self._probe, _PROBE, self._closing)
+
+    def _tick(self) -> None:
+        """Touches neither the database nor the network, so that a signal is always heard."""
+        self._timetable.tick()
+        if self._configuration.edited() or self._requests.reload:
+            asked, self._requests.reload = self._requests.reload, False
+            with self._health.watching("config_refused", "The old configuration stays in use"):
+                deployment = self._configuration.read()
+                if asked or deployment != self._deployment():
+                    self._adopt(deployment)
+
+    def _adopt(self, deployment: Deployment) -> None:
+        self._secrets.learn(deployment)
+        self._runner.reconfigure(deployment)
+        self._configuration.current = deployment
+        self._follow()
+        log("reloaded", f"Reloaded the configuration: {self._scheduled()}.")
+
+    def _follow(self) -> None:
+        deployment = self._deployment()
+        for warning in deployment.warnings:
+            log("config_warning", warning, logging.WARNING)
+        if any(job.spec.schedule for job in deployment.jobs.values()):
+            self._health.clear("nothing_scheduled")
+        else:
+            remedy = 'Add one to a job\'s file, such as "schedule: every 15m".'
+            self._health.report("nothing_scheduled", "", f"No job has a schedule. {remedy}")
+        self._timetable.follow(self._tasks.of(deployment))
+
+    def _scheduled(self) -> str:
+        jobs = self._deployment().jobs.values()
+        return plural(sum(bool(job.spec.schedule) for job in jobs), "scheduled job")
+
+    def _probe(self) -> None:
+        """Finds a full disk at noon, and not when the nightly job needs it."""
+        with self._health.watching("database_failed", "Results cannot be stored"):
+            self._runner.store.set_note("", "daemon.alive", system_clock().isoformat())
+
+    def _drain(self) -> bool:
+        self._timetable.close()
+        running = self._timetable.running
+        if names := ", ".join(running()):
+            log("draining", f"Waiting for {names} to end. Signal again to hurry.")
+        self._wait_while(running, _TO_FINISH)
+        self._tasks.stopping.set()
+        self._wait_while(running, _TO_WIND_DOWN)
+        self._closing.set()
+        last_round = Thread(target=self._couriers.finish, daemon=True)
+        last_round.start()
+        self._wait_while(last_round.is_alive, _TO_DELIVER)
+        self._couriers.stopping.set()
+        for name in (left := running()):
+            log("run_interrupted", f"{name} did not end in time.", logging.WARNING, job=name)
+        return not left
+
+    def _wait_while(self, busy: Callable[[], object], seconds: float) -> None:
+        """Each further signal ends one stage of the drain."""
+        deadline, stops = time.monotonic() + seconds, self._requests.stops
+        while busy() and time.monotonic() < deadline and self._requests.stops == stops:
+            time.sleep(0.02)

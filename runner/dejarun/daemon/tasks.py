@@ -1,0 +1,110 @@
+"""What the daemon does on a schedule: the jobs, the report and retention."""
+
+import logging
+import time
+from collections import Counter
+from datetime import datetime
+from functools import partial
+from threading import Event, Lock
+
+from dejarun.config import Deployment
+from dejarun.config.schedules import next_run
+from dejarun.context import Clock
+from dejarun.daemon.logs import log
+from dejarun.daemon.timetable import Task
+from dejarun.errors import DejarunError
+from dejarun.jobs import ALREADY_RUNNING, Runner
+from dejarun.results import JobResult, Status
+
+# No job can have these names, as no file can.
+REPORT, RETENTION = "dejarun/report", "dejarun/retention"
+
+_COVERED = "daemon.covered"  # a note: the time up to which no run is owed
+
+
+class Tasks:
+    def __init__(self, runner: Runner, clock: Clock) -> None:
+        self._runner, self._store, self._clock = runner, runner.store, clock
+        self._lock = Lock()
+        self._runs: Counter[tuple[str, Status]] = Counter()
+        self.stopping = Event()
+
+    def of(self, deployment: Deployment) -> list[Task]:
+        zone, tasks = deployment.zone, []
+        for name, job in deployment.jobs.items():
+            if schedule := job.spec.schedule:
+                missed = partial(self._missed, name, schedule, deployment)
+                run = partial(self._run_job, name)
+                tasks.append(Task(name, schedule, zone, run, missed, "job_failed"))
+        if schedule := deployment.settings.report.schedule:
+            missed = partial(self._missed, "", schedule, deployment)
+            tasks.append(Task(REPORT, schedule, zone, self._report, missed, "report_failed"))
+        pruning = Task(RETENTION, "every 1h", zone, self._prune, lambda: True, "retention_failed")
+        return [*tasks, pruning]
+
+    def runs(self) -> dict[tuple[str, Status], int]:
+        """Since the daemon started, by job and status."""
+        with self._lock:
+            return dict(self._runs)
+
+    def _missed(self, job: str, schedule: str, deployment: Deployment) -> bool:
+        return next_run(schedule, self._covered_until(job), deployment.zone) <= self._clock()
+
+    def _covered_until(self, job: str) -> datetime:
+        recent = self._store.history(job, limit=3, light=True)
+        # An interrupted run is made up for, but not for ever: it may be what kills the daemon.
+        if len(recent) == 3 and all(run.state == "interrupted" for run in recent):
+            return recent[0].started
+        if finished := self._store.history(job, limit=1, finished=True, light=True):
+            return finished[0].started
+        if noted := self._store.note(job, _COVERED):
+            return datetime.fromisoformat(noted)
+        now = self._clock()
+        self._store.set_note(job, _COVERED, now.isoformat())
+        return now
+
+    def _run_job(self, name: str) -> bool:
+        started = time.monotonic()
+        log("run_started", f"{name} started.", job=name)
+        result = self._runner.run(name, stopping=self.stopping)
+        if any(finding.code == ALREADY_RUNNING for finding in result.findings):
+            log("run_skipped", f"{name} is being run by another process.", job=name)
+            # A whole run by hand stands in for this one. A run of a few cases does not.
+            newest = self._store.history(name, limit=1, light=True)
+            return any(run.state == "running" for run in newest)
+        with self._lock:
+            self._runs[name, result.status] += 1
+        _log_result(result, time.monotonic() - started)
+        return True
+
+    def _report(self) -> bool:
+        started = self._clock()
+        report = self._runner.report()
+        self._store.set_note("", _COVERED, started.isoformat())
+        log("report_written", f"Report: {report.headline}", path=str(report.html))
+        return True
+
+    def _prune(self) -> bool:
+        pruned = self._runner.prune()
+        if pruned.problems:
+            raise DejarunError(str(pruned))
+        log("pruned", str(pruned))
+        return True
+
+
+def _log_result(result: JobResult, seconds: float) -> None:
+    findings = [
+        finding for case in result.cases if case.status != "pass" for finding in case.findings
+    ]
+    findings = sorted(result.findings + findings, key=lambda each: each.severity != "breaking")
+    why = f" {findings[0].message}" if findings and result.status != "pass" else ""
+    log(
+        "run_finished",
+        f"{result.job}: {result.status}.{why}",
+        logging.INFO if result.status == "pass" else logging.WARNING,
+        job=result.job,
+        kind=result.kind,
+        status=result.status,
+        cases=dict(Counter(case.status for case in result.cases)),
+        seconds=round(seconds, 3),
+    )

@@ -1,0 +1,177 @@
+"""Start each task when its schedule says, on a thread of its own, and never twice at once."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, tzinfo
+from threading import RLock, Thread
+
+from apscheduler.executors.debug import DebugExecutor
+from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.base import BaseTrigger
+
+from dejarun.config.schedules import next_run
+from dejarun.context import Clock
+from dejarun.daemon.health import Code, Health
+from dejarun.daemon.logs import log
+
+_GRACE = timedelta(minutes=5)
+_RETRIES = tuple(timedelta(seconds=seconds) for seconds in (10, 60, 600, 3600))
+
+
+class ScheduleTrigger(BaseTrigger):  # type: ignore[misc]
+    """APScheduler's own cron trigger counts weekdays from Monday, and trips on clock changes."""
+
+    def __init__(self, schedule: str, zone: tzinfo) -> None:
+        self._schedule, self._zone = schedule, zone
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        # From now, so that all the runs missed during a suspend become one.
+        return next_run(self._schedule, max(previous_fire_time or now, now), self._zone)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    schedule: str
+    zone: tzinfo
+    run: Callable[[], bool]  # False to be tried again soon
+    missed: Callable[[], bool]  # whether a run came due while no daemon was up
+    failure: Code
+
+
+@dataclass
+class _Entry:
+    task: Task
+    due: datetime  # the first scheduled time that no run has answered
+    scheduled: bool = True  # a removed task is remembered until its run ends
+    thread: Thread | None = None
+    owed: bool = False  # a run is wanted, whatever `missed` says
+    attempts: int = 0
+    retry: datetime | None = None
+
+
+class Timetable:
+    def __init__(self, health: Health, clock: Clock) -> None:
+        self._health, self._clock = health, clock
+        self._lock = RLock()
+        self._entries: dict[str, _Entry] = {}
+        self._open = True
+        # Inline: a firing only starts a thread, so no pool can fill up with long evals.
+        self._scheduler = BackgroundScheduler(
+            timezone=UTC,
+            executors={"default": DebugExecutor()},
+            job_defaults={"coalesce": True, "misfire_grace_time": None},
+        )
+        self._scheduler.start()
+
+    def follow(self, tasks: Sequence[Task]) -> None:
+        """A task whose schedule is unchanged keeps its next time, and a running one runs on."""
+        for name in self.next_runs().keys() - {task.name for task in tasks}:
+            self._scheduler.remove_job(name)
+            self._remove(name)
+        for task in tasks:
+            if self._update(task):
+                trigger = ScheduleTrigger(task.schedule, task.zone)
+                self._scheduler.add_job(
+                    self._fire, trigger, [task.name], id=task.name, replace_existing=True
+                )
+
+    def tick(self) -> None:
+        """Retry what failed, and notice what is late."""
+        self._scheduler.wakeup()  # its own timer stands still while the machine sleeps
+        now = self._clock()
+        with self._lock:
+            for name, entry in list(self._entries.items()):
+                if not entry.scheduled:
+                    if not entry.thread:
+                        del self._entries[name]
+                elif entry.retry and entry.retry <= now:
+                    self._start(entry)
+                elif entry.task.failure == "job_failed" and now > entry.due + _GRACE:
+                    why = "its last run has not ended" if entry.thread else "it has not started"
+                    due = f"{entry.due:%Y-%m-%d %H:%M} UTC"
+                    self._health.report("job_late", name, f"{name} was due at {due}, but {why}.")
+                else:
+                    self._health.clear("job_late", name)
+
+    def next_runs(self) -> dict[str, datetime]:
+        return {job.id: job.next_run_time for job in self._scheduler.get_jobs()}
+
+    def running(self) -> list[str]:
+        with self._lock:
+            return [name for name, entry in self._entries.items() if entry.thread]
+
+    def close(self) -> None:
+        """Start nothing more. What is running goes on."""
+        with self._lock:
+            self._open = False
+        self._scheduler.shutdown()
+
+    def _remove(self, name: str) -> None:
+        with self._lock:
+            entry = self._entries[name]
+            entry.scheduled = False
+            self._health.clear("job_late", name)
+            self._health.clear(entry.task.failure, name)
+
+    def _update(self, task: Task) -> bool:
+        """Whether its times have changed."""
+        due = next_run(task.schedule, self._clock(), task.zone)
+        with self._lock:
+            entry = self._entries.setdefault(task.name, _Entry(task, due, scheduled=False))
+            old, entry.task = entry.task, task
+            if not entry.scheduled:
+                entry.scheduled = True
+                self._start(entry)
+            elif (old.schedule, old.zone) == (task.schedule, task.zone):
+                return False
+            entry.due = due
+            return True
+
+    def _fire(self, name: str) -> None:
+        with self._lock:
+            if not (entry := self._entries.get(name)):
+                return
+            if entry.thread and entry.owed:
+                message = f"{name} is due, but its last run has not ended. This run is skipped."
+                log("run_skipped", message, logging.WARNING, job=name)
+            entry.owed = True
+            self._start(entry)
+
+    def _start(self, entry: _Entry) -> None:
+        if self._open and not entry.thread:
+            entry.retry = None
+            name = f"dejarun {entry.task.name}"
+            entry.thread = Thread(target=self._work, args=[entry], name=name, daemon=True)
+            try:
+                entry.thread.start()
+            except RuntimeError as error:  # the system has no thread to give
+                self._finish(entry, False, error)
+
+    def _work(self, entry: _Entry) -> None:
+        try:
+            missed = not entry.owed and entry.task.missed()
+            with self._lock:
+                entry.owed |= missed
+                if not entry.owed:
+                    self._finish(entry, True)
+                    return
+                task = entry.task
+                entry.due = next_run(task.schedule, self._clock(), task.zone)
+            self._finish(entry, task.run())
+        except BaseException as error:
+            self._finish(entry, False, error)
+
+    def _finish(self, entry: _Entry, done: bool, error: BaseException | None = None) -> None:
+        task = entry.task
+        with self._lock:
+            entry.thread = None
+            if error and entry.scheduled:
+                self._health.blame(task.failure, task.name, f"{task.name} did not complete", error)
+            if done:
+                entry.owed, entry.attempts = False, 0
+                self._health.clear(task.failure, task.name)
+            else:
+                entry.retry = self._clock() + _RETRIES[min(entry.attempts, len(_RETRIES) - 1)]
+                entry.attempts += 1
