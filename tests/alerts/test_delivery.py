@@ -81,9 +81,28 @@ def test_a_rejected_message_is_set_aside_openly_and_blocks_no_other(oncall, inbo
     oncall.runner.deliver()
     (left,) = oncall.runner.deliver()
     assert str(left) == "hook rejected 1 message: HTTP 413 too big. See: dejarun alerts list"
-    assert [case for case, _ in inbox.news()] == ["a", "a", "a", "b"]
+    assert [case for case, _ in inbox.news()] == ["a", "a", "a", "b", "a"]
     assert oncall.runner.deliver() == []
     assert "HTTP 413 too big" in oncall.project.run("alerts", "list", "--all").out
+
+
+@pytest.mark.parametrize(
+    ("later", "delivered", "rejected"),
+    [
+        ([broken("a"), broken("b")], [("b", "opened"), ("a", "opened")], 0),
+        ([passing("a")], [("a", "recovered")], 1),
+    ],
+)
+def test_a_passed_over_message_is_sent_late_unless_it_would_undo_newer_news(
+    oncall, inbox, later, delivered, rejected
+):
+    inbox.handler = lambda request: Response("", 403 if len(inbox.requests) <= 3 else 200)
+    oncall.start(inbox.entry())
+    oncall.run(broken("a"))
+    oncall.run(*later)
+    oncall.runner.deliver()
+    assert inbox.news()[3:] == delivered
+    assert len(oncall.store.undeliverable_messages()) == rejected
 
 
 def test_a_receiver_that_refuses_everything_for_a_while_loses_nothing(oncall, inbox):

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -125,30 +126,40 @@ class Courier:
 
         Only a later one's acceptance tells which, so nothing is given up before that.
         """
+        queue = deque(self._store.waiting_messages(route.name))
         sent: set[str] = set()
+        last_chance: set[str] = set()
         refused: list[Message] = []
         rejected: list[Message] = []
-        for message in self._store.waiting_messages(route.name):
-            if stopping.is_set():
-                break
+        while queue and not stopping.is_set():
+            message = queue.popleft()
             failure = self.attempt(route, message)
             if failure and force and 0 < failure.retry_after <= _SHORT_WAIT:
                 stopping.wait(failure.retry_after)
                 failure = self.attempt(route, message)
             if failure is None:
-                self._settle(message, refused)
+                # The receiver may have recovered just now. Only outdated news is not tried again.
+                outdated = [one for one in refused if _incidents(one) & _incidents(message)]
+                self._settle([message], outdated)
                 sent.add(message.id)
-                rejected, refused = rejected + refused, []
+                last_chance.update(one.id for one in refused)
+                queue.extendleft(one for one in reversed(refused) if one not in outdated)
+                rejected, refused = rejected + outdated, []
                 continue
             failed = self._postpone(message, failure, first=refused[0] if refused else None)
-            if not failure.refused or (not refused and failed.refusals < _REFUSALS):
+            if failure.refused and message.id in last_chance:
+                self._settle([], [failed])
+                rejected.append(failed)
+            elif failure.refused and (refused or failed.refusals >= _REFUSALS):
+                refused.append(failed)
+            else:
                 break
-            refused.append(failed)
         return sent, rejected
 
-    def _settle(self, delivered: Message, rejected: list[Message]) -> None:
+    def _settle(self, delivered: list[Message], rejected: list[Message]) -> None:
         with self._store.ledger(write=True) as ledger:
-            ledger.update_message(replace(delivered, state="delivered", due=None, error=None))
+            for message in delivered:
+                ledger.update_message(replace(message, state="delivered", due=None, error=None))
             for message in rejected:
                 ledger.update_message(replace(message, state="rejected", due=None))
         for message in rejected:
@@ -200,3 +211,7 @@ class Courier:
         firing = [one for one in self._still_firing(route, now) if one.thread not in just_sent]
         failure = self.attempt(route, *firing) if firing else None
         return [Undelivered(route.name, len(firing), failure.error)] if failure else []
+
+
+def _incidents(message: Message) -> set[str]:
+    return {alert.incident for alert in message.alerts}

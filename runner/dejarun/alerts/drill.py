@@ -6,6 +6,7 @@ from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.delivery import Courier
 from dejarun.alerts.desk import new_id
 from dejarun.alerts.routing import Route
+from dejarun.alerts.wording import DRILL
 from dejarun.config.fields import AlertPolicy
 from dejarun.results import Finding
 from dejarun.store import Incident
@@ -14,7 +15,7 @@ from dejarun.store import Incident
 def drill(courier: Courier, route: Route, now: datetime) -> str | None:
     """Fire and resolve it, past the outbox. The error, if either was not taken."""
     finding = Finding(
-        "test", "notice", 'This is a test, from "dejarun alerts test". Nothing is wrong.'
+        DRILL, "notice", 'This is a test, from "dejarun alerts test". Nothing is wrong.'
     )
     incident = Incident(
         new_id(), "dejarun", "canary", "case", "test", "firing", "fail", now, [finding], revision=1

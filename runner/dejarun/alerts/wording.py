@@ -10,6 +10,8 @@ from dejarun.results import Finding
 from dejarun.store import Alert, Incident, Message, Silence
 from dejarun.text import plural, printable, shorten
 
+DRILL = "test"  # the code of an alert that has no incident behind it
+
 _ACCEPTING = re.compile(r"\bdejarun (?:refresh|canary record)\b.*")
 _TROUBLES = {
     "fail": "failing",
@@ -99,8 +101,9 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     if first.runbook:
         yield f"Runbook: {line(first.runbook, 1000)}"
     yield from _remedies(alerts)
-    target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
-    yield f"To acknowledge: dejarun alerts ack {line(target)}"
+    if not any(finding.code == DRILL for finding in first.findings):
+        target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
+        yield f"To acknowledge: dejarun alerts ack {line(target)}"
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:

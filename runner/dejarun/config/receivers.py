@@ -73,10 +73,10 @@ Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 class Match(Spec):
     """Every key that is given must fit, by any one of its values."""
 
-    kind: OneOrMore[Kind] = []
-    job: OneOrMore[str] = []
-    case: OneOrMore[str] = []
-    code: OneOrMore[str] = []
+    kind: OneOrMore[Kind] = Field(default_factory=list)
+    job: OneOrMore[str] = Field(default_factory=list)
+    case: OneOrMore[str] = Field(default_factory=list)
+    code: OneOrMore[str] = Field(default_factory=list)
 
 
 class _Receiver(Spec):
@@ -113,7 +113,7 @@ class AlertmanagerSpec(_HttpReceiver):
     type: Literal["alertmanager"]
     url: HttpUrl = Field(repr=False)
     headers: Headers = Field({}, repr=False)
-    labels: Annotated[dict[str, str], AfterValidator(_labels)] = {}
+    labels: Annotated[dict[str, str], AfterValidator(_labels)] = Field(default_factory=dict)
     report: NoReport = False
 
 
