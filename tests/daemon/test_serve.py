@@ -273,6 +273,13 @@ def test_retention_runs_at_start(tmp_path, carrier):
     assert len(stored_runs(project, "carrier")) == 1
 
 
+def test_a_receiver_without_its_variable_is_a_problem(tmp_path, carrier):
+    alerts = [{"type": "webhook", "url": "${NO_SUCH_HOOK}"}]
+    with Daemon(watching(tmp_path, carrier.url, ["carrier"], alerts=alerts)) as daemon:
+        assert "NO_SUCH_HOOK" in daemon.sees("receiver_unset")["message"]
+        assert daemon.get("/healthz").json()["status"] == "degraded"
+
+
 def test_a_few_kills_lose_nothing(tmp_path):
     assert daemon_faults.run(tmp_path, kills=3, seed=1)["finished"] > 0
 

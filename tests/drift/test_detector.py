@@ -42,7 +42,7 @@ def story(nights):
         pytest.param([night(a=2), night()], "..", id="one failed trial"),
         pytest.param([BROKEN] * 100, "?" + "!" * 99, id="a lasting drop is not absorbed"),
         pytest.param([BROKEN] * 2 + [night()] * 6, "?!!!!!r.", id="repair"),
-        pytest.param([SLIPPED] * 2 + [night()] * 4, "?!!!r.", id="repair of a suite"),
+        pytest.param([SLIPPED] * 2 + [night()] * 6, "?!!!!!r.", id="repair of a suite"),
         pytest.param([BROKEN] * 2 + [night(), BROKEN] * 20, "?" + "!" * 41, id="no flapping"),
         pytest.param(
             [BROKEN, NO_VERDICT, BROKEN] + [NO_VERDICT] * 70, "??" + "!" * 71, id="outage"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event, Lock, Thread
-from typing import Literal
+from typing import Any, Literal
 
 from dejarun.daemon.logs import log
 from dejarun.errors import DejarunError
@@ -18,6 +18,7 @@ Code = Literal[
     "report_failed",
     "retention_failed",
     "delivery_failed",
+    "receiver_unset",
     "config_refused",
     "heartbeat_failed",
     "nothing_scheduled",
@@ -79,7 +80,7 @@ class Health:
             self.clear(code)
 
 
-def _about(subject: str) -> dict[str, str]:
+def _about(subject: str) -> dict[str, Any]:
     return {"subject": subject} if subject else {}
 
 

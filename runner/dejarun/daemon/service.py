@@ -126,6 +126,10 @@ class _Service:
         else:
             remedy = 'Add one to a job\'s file, such as "schedule: every 15m".'
             self._health.report("nothing_scheduled", "", f"No job has a schedule. {remedy}")
+        if unset := [message for receiver in deployment.receivers for message in receiver.unset]:
+            self._health.report("receiver_unset", "", f"Alerts cannot be sent. {' '.join(unset)}")
+        else:
+            self._health.clear("receiver_unset")
         self._timetable.follow(self._tasks.of(deployment))
 
     def _scheduled(self) -> str:
