@@ -43,7 +43,11 @@ class Evidence:
 def answer(kind: Kind, evidence: Evidence) -> Answer:
     found = evidence.of(kind)
     verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found) or _steady(kind, found)
-    return Answer(QUESTIONS[kind], *verdict)
+    given = Answer(QUESTIONS[kind], *verdict)
+    resting = {case for p in evidence.problems if p.is_open for case in p.old_evidence}
+    if kind == "replay" and resting:
+        given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
+    return given
 
 
 def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
@@ -104,10 +108,12 @@ def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
 def _steady(kind: Kind, found: Evidence) -> _Verdict:
     cases = plural(sum(job.checked for job in found.jobs), "case")
     runs = plural(sum(job.runs for job in found.jobs), "run")
-    text = _trials(found) if kind == "eval" else f"{cases} passed, over {runs}."
+    text = _trials(found) if kind == "eval" else f"{cases} passed in {runs}."
+    if mended := sum(problem.state == "resolved" for problem in found.problems):
+        text += f" {plural(mended, 'earlier problem is', 'earlier problems are')} resolved."
     if idle := [gap.job for gap in found.gaps if gap.reason == "idle"]:
         text += f" Not run: {some(idle)}."
-    news = [notice for notice in found.notices if notice.new]
+    news = [n for n in found.notices if n.new and n.finding.code != "drift_suspect"]
     lead = _lead(news[0].case, news[0].finding.message) if news else None
     verdict = "No drift" if kind == "eval" else "Nothing broke" if news else "No change"
     return "no", verdict, text, lead
@@ -117,8 +123,10 @@ def _trials(found: Evidence) -> str:
     counts = [job.points[-1].trials for job in found.jobs if job.checked and job.points]
     passed, failed = sum(c.passed for c in counts), sum(c.failed for c in counts)
     text = f"{passed:,} of {plural(passed + failed, 'trial')} passed"
+    if unjudged := sum(c.inconclusive + c.error for c in counts):
+        text += f", and {unjudged:,} more had no verdict"
     failing = sum(len(job.failing) for job in found.jobs)
-    return f"{text}; {plural(failing, 'case fails', 'cases fail')}." if failing else f"{text}."
+    return f"{text}. {plural(failing, 'case fails', 'cases fail')}." if failing else f"{text}."
 
 
 def _caveat(found: Evidence) -> str:
@@ -156,6 +164,9 @@ def headline(answers: list[Answer], evidence: Evidence, warnings: list[str]) -> 
         news.append(f"a quiet night: {calm}" if quiet else calm)
     if unknown:
         news.append(f"no verdict on {listed(unknown, 'or')}")
+    failing = sum(len(job.failing) for job in evidence.jobs if job.kind == "eval")
+    if failing and SUBJECTS["model"] not in subjects("yes"):
+        news.append(plural(failing, "eval case fails", "eval cases fail"))
     return " ".join(map(sentence, news)), quiet
 
 

@@ -79,8 +79,8 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
     if not result.cases:
         return ("could not run" if result.status == "error" else "has no cases"), reasons
     if result.kind == "eval":
-        # Some trials leave the recording on every night, so the eval says when it is too many.
-        if len(unjudged) < len(result.cases) and not _has(result, "no_verdict"):
+        # Some trials leave the recording on every night.
+        if len(unjudged) * 2 <= len(result.cases) and not _has(result, "no_verdict"):
             return None
     elif not unjudged:
         return ("could not finish", reasons) if result.status == "error" else None

@@ -86,6 +86,8 @@ class ProblemLog:
 
 def _job_as_case(result: JobResult) -> CaseResult:
     breaking = [finding for finding in result.findings if finding.severity == "breaking"]
+    if result.kind == "eval":  # a spent quota is no evidence about the model
+        breaking = [finding for finding in breaking if finding.code == "drift_confirmed"]
     if breaking and result.status in BROKEN:
         return CaseResult("", "fail", breaking)
     judged = any(case.status in ("pass", *BROKEN) for case in result.cases)

@@ -1,6 +1,6 @@
 """A job over many nights: its grid, its pass rate and what it spent."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import date
 
@@ -27,9 +27,14 @@ class Grid:
             _lower(self._cases[case.name], column, case.status)
 
     def rows(self) -> list[Row]:
-        """Those in trouble most lately come first."""
-        rows = [Row(case, nights) for case, nights in self._cases.items()]
-        return sorted(rows, key=lambda row: [_RANK[s or "pass"] for s in reversed(row.nights)])
+        """The latest trouble first, and one of each pattern ahead of the cases that repeat it."""
+        seen: Counter[tuple[int, ...]] = Counter()
+        order = {}
+        for case, nights in self._cases.items():
+            pattern = tuple(_RANK[status or "pass"] for status in reversed(nights))
+            order[case] = (min(pattern) == _RANK["pass"], seen[pattern], pattern)
+            seen[pattern] += 1
+        return [Row(case, self._cases[case]) for case in sorted(order, key=order.__getitem__)]
 
 
 def _lower(cells: list[Status | None], column: int, status: Status) -> None:

@@ -1,0 +1,272 @@
+import pytest
+
+from dejarun.results import JobResult, TrialResult
+from dejarun.store import history as stored
+from tests.report.history import DAY, HOUR, MORNING, History, breaking, case, notice
+
+NIGHT = MORNING - 3 * HOUR
+
+
+def answers(report):
+    return {answer["question"]: answer["changed"] for answer in report["answers"]}
+
+
+def answer(report, question):
+    return next(each for each in report["answers"] if each["question"] == question)
+
+
+def states(report):
+    return [(problem["case"], problem["state"]) for problem in report["problems"]]
+
+
+@pytest.fixture
+def world(tmp_path):
+    history = History(tmp_path, api="canary")
+    with history.store:
+        yield history
+
+
+@pytest.fixture
+def evals(tmp_path):
+    history = History(tmp_path, nightly="eval")
+    with history.store:
+        yield history
+
+
+def test_no_jobs_is_unknown_and_not_quiet(tmp_path):
+    report = History(tmp_path).report()
+    assert set(answers(report).values()) == {"unknown"}
+    assert report["headline"] == "No verdict on our code, the model or the world."
+    assert not report["quiet"]
+
+
+def test_a_quiet_night_is_one_line(tmp_path):
+    history = History(tmp_path, support="replay", nightly="eval", api="canary")
+    history.run("support", NIGHT, case())
+    history.run("api", NIGHT, case())
+    history.eval("nightly", NIGHT)
+    written = history.write()
+    assert written.quiet
+    assert written.summary == "A quiet night: no change in our code, the model or the world."
+    assert "Problems" not in written.html.read_text() + written.markdown.read_text()
+
+
+def test_one_kind_never_answers_for_another(world):
+    world.run("api", NIGHT, case())
+    report = world.report()
+    assert answers(report) == {"code": "unknown", "model": "unknown", "world": "no"}
+    assert report["headline"].endswith("No verdict on our code or the model.")
+
+
+@pytest.mark.parametrize(
+    ("statuses", "changed"),
+    [
+        (["pass"], "no"),
+        (["fail"], "yes"),
+        (["stale"], "yes"),
+        (["error"], "unknown"),
+        (["inconclusive"], "unknown"),
+        (["pass", "error"], "unknown"),
+        (["fail", "error"], "yes"),
+        ([], "unknown"),
+    ],
+)
+def test_no_takes_a_verdict_on_every_case(tmp_path, statuses, changed):
+    history = History(tmp_path, support="replay")
+    history.run("support", NIGHT, *(case(str(n), status) for n, status in enumerate(statuses)))
+    report = history.report()
+    assert answers(report)["code"] == changed
+    assert report["quiet"] == (changed == "no")
+
+
+def test_a_failure_that_came_and_went_still_shows(world):
+    for hour, status in enumerate(["pass", "fail", "fail", "pass"]):
+        world.run("api", NIGHT + (hour - 4) * HOUR, case("a", status))
+    report = world.report()
+    assert answer(report, "world")["verdict"] == "Changed, then recovered"
+    assert states(report) == [("a", "transient")]
+    assert report["problems"][0]["failures"] == 2
+    assert report["jobs"][0]["cases"][0]["nights"][-1] == "fail"
+
+
+def test_a_problem_is_new_then_open_then_resolved_then_gone(world):
+    seen = []
+    for day, status in enumerate(["fail", "fail", "error", "pass", "pass"]):
+        world.run("api", NIGHT + day * DAY, case("a", status))
+        report = world.report(MORNING + day * DAY)
+        seen.append(([state for _, state in states(report)], report["quiet"]))
+    expected = [["new"], ["ongoing"], ["ongoing"], ["resolved"]]
+    assert seen == [*((state, False) for state in expected), ([], True)]
+
+
+def test_breaking_in_a_new_way_is_new_again(world):
+    world.run("api", NIGHT - DAY, case("a", "fail"))
+    world.write(MORNING - DAY)
+    world.run("api", NIGHT, case("a", "fail", breaking("type_changed")))
+    assert states(world.report()) == [("a", "new")]
+
+
+def test_removing_a_case_or_its_job_does_not_unsay_a_failure(world):
+    world.run("api", NIGHT, case("a", "fail"), case("b", "fail"))
+    world.run("api", NIGHT + HOUR, case("b", "fail"))
+    (world.project.root / "canaries/api.yaml").unlink()
+    world.reload()
+    report = world.report()
+    assert states(report) == [("a", "removed"), ("b", "removed")]
+    assert answers(report)["world"] == "yes"
+
+
+def test_a_run_under_way_during_a_report_falls_into_the_next(world):
+    run = world.store.start_run("api", "canary", NIGHT)
+    assert world.report()["jobs"][0]["running"]
+    world.store.finish_run(run, JobResult.of("api", "canary", [case("a", "fail")]), NIGHT + HOUR)
+    world.run("api", MORNING + HOUR, case())
+    assert states(world.report(MORNING + DAY)) == [("a", "transient")]
+
+
+def test_yesterdays_pass_is_no_evidence_today(world):
+    world.run("api", NIGHT, case())
+    world.write()
+    assert answers(world.report(MORNING + HOUR / 60))["world"] == "no"
+    report = world.report(MORNING + DAY)
+    assert answers(report)["world"] == "unknown"
+    assert report["gaps"][0]["message"] == "runs only on request; it last ran 10 Mar 03:00"
+
+
+def test_part_of_a_job_run_by_hand_is_no_evidence(world):
+    world.run("api", NIGHT, case(), ad_hoc=True)
+    assert answers(world.report())["world"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("hours_ago", "reasons", "changed"),
+    [
+        ([3, 2, 1], [], "no"),
+        ([5, 4], ["overdue"], "unknown"),
+        ([9, 1], ["missed"], "no"),
+        ([], ["overdue"], "unknown"),
+    ],
+)
+def test_a_schedule_that_was_not_kept_shows(tmp_path, hours_ago, reasons, changed):
+    history = History(tmp_path, api=("canary", "@hourly"))
+    for hours in hours_ago:
+        history.run("api", MORNING - hours * HOUR, case())
+    report = history.report()
+    assert [gap["reason"] for gap in report["gaps"]] == reasons
+    assert (answers(report)["world"], report["quiet"]) == (changed, not reasons)
+
+
+def test_a_killed_run_is_no_verdict(world):
+    world.run("api", NIGHT, case())
+    world.store.abandon_run(world.store.start_run("api", "canary", NIGHT + HOUR))
+    report = world.report()
+    assert answers(report)["world"] == "unknown"
+    assert report["gaps"][0]["reason"] == "interrupted"
+
+
+def test_an_error_that_passed_is_listed_and_blinds_nothing(world):
+    world.run("api", NIGHT, case("a", "error", notice("no_baseline")))
+    world.run("api", NIGHT + HOUR, case())
+    report = world.report()
+    assert (answers(report)["world"], report["gaps"][0]["reason"]) == ("no", "recovered")
+
+
+@pytest.mark.parametrize(
+    ("finding", "changed", "verdict"),
+    [
+        (None, "no", "No drift"),
+        (notice("history_too_short"), "unknown", "Unknown"),
+        (notice("no_verdict"), "unknown", "Unknown"),
+        (notice("drift_suspect"), "unknown", "Suspected"),
+        (breaking("drift_confirmed"), "yes", "Changed"),
+        (notice("served_model_changed"), "yes", "Changed"),
+    ],
+)
+def test_the_model_is_judged_by_drift_and_not_by_a_failing_case(evals, finding, changed, verdict):
+    evals.eval("nightly", NIGHT, (3, 0), [finding] if finding else [])
+    given = answer(evals.report(), "model")
+    assert (given["changed"], given["verdict"]) == (changed, verdict)
+
+
+def test_a_quiet_night_still_counts_failing_eval_cases(evals):
+    evals.eval("nightly", NIGHT, (3, 0))
+    assert evals.report()["headline"].endswith("1 eval case fails.")
+
+
+def test_a_spent_quota_is_not_drift(evals):
+    evals.eval("nightly", NIGHT, findings=[breaking("quota_spent"), notice("no_verdict")])
+    assert answers(evals.report())["model"] == "unknown"
+
+
+def test_drift_names_what_of_ours_changed_with_it(evals):
+    evals.eval("nightly", NIGHT, findings=[breaking("drift_confirmed", cause="prompt")])
+    assert "Our prompt changed" in answer(evals.report(), "model")["evidence"]
+
+
+def test_recurrences_and_missing_expectations_have_their_sections(evals):
+    cases = [
+        case("back", "fail", notice("recurrence")),
+        case("vague", "inconclusive", notice("needs_expectation")),
+    ]
+    evals.eval("nightly", NIGHT, cases=cases)
+    written = evals.write()
+    assert written.headline.startswith("1 fixed failure is back.")
+    for text in (written.html.read_text(), written.markdown.read_text()):
+        _, _, rest = text.partition("Recurrences")
+        recurrences, _, unexpected = rest.partition("Failures that need an expectation")
+        assert "back" in recurrences and "vague" in unexpected
+
+
+def test_a_notice_is_news_once_even_in_a_run_that_passed(world):
+    robots = notice("robots_changed", detail="+Disallow: /x")
+    for hour, findings in enumerate([[], [robots], [], [], [], [], [robots]]):
+        world.run("api", NIGHT + (hour - 6) * HOUR, case("a", "pass", *findings))
+    assert answer(world.report(), "world")["verdict"] == "Nothing broke"
+    world.run("api", NIGHT + DAY, case("a", "pass", robots))
+    assert [each["new"] for each in world.report(MORNING + DAY)["notices"]] == [False]
+
+
+def test_green_replays_say_when_they_rest_on_old_evidence(tmp_path):
+    history = History(tmp_path, support="replay", api="canary")
+    history.run("support", NIGHT, case())
+    history.run("api", NIGHT, case("eta", "fail", old_evidence=["support/a"]))
+    assert answer(history.report(), "code")["evidence"].endswith("1 case rests on old evidence.")
+
+
+def test_tokens_include_runs_by_hand_and_killed_runs(evals):
+    evals.eval("nightly", NIGHT - 5 * DAY)
+    evals.eval("nightly", NIGHT)
+    evals.eval("nightly", NIGHT + HOUR, ad_hoc=True)
+    killed = evals.store.start_run("nightly", "eval", NIGHT + 2 * HOUR)
+    evals.store.add_trial(killed, TrialResult("a", 1, "pass", [], input_tokens=7))
+    evals.store.abandon_run(killed)
+    (job,) = evals.report()["jobs"]
+    assert (job["spend"]["input_tokens"], job["spend_in_all"]["input_tokens"]) == (12_007, 18_007)
+
+
+def test_the_chart_marks_changes_of_prompt_and_model(evals):
+    for back, versions in [(2, ("a", "m1")), (1, ("b", "m1")), (0, ("b", "m2"))]:
+        named = dict(zip(("prompt", "served_model"), versions, strict=True))
+        evals.eval("nightly", NIGHT - back * DAY, versions=named)
+    changes = [point["changes"] for point in evals.report()["jobs"][0]["points"]]
+    assert changes == [{}, {"prompt": ["a", "b"]}, {"served_model": ["m1", "m2"]}]
+
+
+def test_a_night_shows_its_worst_without_reading_every_result(world, monkeypatch):
+    for hour in range(72):
+        at = MORNING.replace(hour=0) - 5 * DAY + hour * HOUR
+        world.run("api", at, case("a", "fail" if hour == 30 else "pass"), case("b"))
+    decoded, decode = [], stored.from_json
+    monkeypatch.setattr(stored, "from_json", lambda *given: decoded.append(1) or decode(*given))
+    rows = {row["case"]: row["nights"][-6:-2] for row in world.report()["jobs"][0]["cases"]}
+    assert rows == {"a": ["pass", "fail", "pass", None], "b": ["pass", "pass", "pass", None]}
+    assert 0 < len(decoded) < 10
+
+
+def test_nights_and_times_are_in_the_configured_zone(tmp_path):
+    history = History(tmp_path, {"timezone": "America/Los_Angeles"}, api="canary")
+    history.run("api", NIGHT, case("a", "fail"))
+    written = history.write()
+    for file in (written.html, written.markdown):
+        assert "since 9 Mar 20:00" in file.read_text()
+    assert history.report()["nights"][-1] == "2026-03-09"
