@@ -18,7 +18,7 @@ _TEMPLATES = ("suites/nightly.yaml.example", "canaries/api.yaml.example")
 
 def init(
     ctx: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where to put it.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to put it.")] = Path(),
 ) -> None:
     """Start a deployment, with a small example. Overwrites nothing."""
     config = folder / (config_path(ctx) or "config.yaml")

@@ -23,7 +23,7 @@ Timed = tuple[JobResult, float]
 def run(
     ctx: typer.Context,
     jobs: Annotated[
-        list[str] | None, typer.Argument(metavar="[JOB]...", help="By default, every job.")
+        list[str] | None, typer.Argument(metavar="JOB", help="By default, every job.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     junit: Annotated[
