@@ -45,6 +45,16 @@ class Input(Struct, tag="input", omit_defaults=True):
     keywords: str | None = None  # the name of the ** parameter
     classes: dict[str, str] = {}  # the module of each class named in the values
 
+    def as_passed(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """These arguments, decoded, split into those given by position and by name."""
+        kwargs = dict(arguments)
+        args: list[Any] = []
+        for name in self.positional:
+            value = kwargs.pop(name.removeprefix("*"), None)
+            args += value or [] if name.startswith("*") else [value]
+        extra = kwargs.pop(self.keywords or "", {})
+        return tuple(args), kwargs | extra
+
 
 class Usage(Struct, omit_defaults=True):
     model: str | None = None
@@ -78,6 +88,9 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     attempt: int = 1
     source: Literal["live", "recorded", "stub", "blocked"] = "live"
     stream: Literal["whole", "closed"] | None = None  # "closed": the caller stopped reading
+    # What a plain function handed back for its caller to await or iterate.
+    returns: Literal["coroutine", "generator", "async_generator"] | None = None
+    failure: str | None = None  # the reason given to fail() inside it
     request: dict[str, Any] | None = None  # an HTTP call's "url" and "headers": not matched on
     usage: Usage | None = None
     schema: str | None = None  # the tool's hash, where the header does not give it
@@ -138,6 +151,7 @@ class Trace(Struct):
     marks: list[Mark]
     unfinished: list[Begin]
     problem: str | None  # why it is torn or incomplete; such a trace is shown, never replayed
+    data: bytes = b""  # the file, as UTF-8
 
     @property
     def status(self) -> RunStatus:

@@ -63,7 +63,8 @@ def _find_class(raised: Raised, near: Mapping[str, Any]) -> type[BaseException] 
 
 def _subclass_named(base: type, raised: Raised) -> type | None:
     """For a class defined in a function; the newest wins."""
-    for kind in reversed(base.__subclasses__()):
+    subclasses: list[type] = base.__subclasses__()
+    for kind in reversed(subclasses):
         if class_name(kind) == raised.type and raised.module in (kind.__module__, "__main__"):
             return kind
         if found := _subclass_named(kind, raised):
@@ -75,7 +76,7 @@ def _without_constructor(
     kind: Any, raised: Raised, classes: Mapping[str, str] | None
 ) -> BaseException:
     error: BaseException
-    built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     if issubclass(kind, BaseExceptionGroup):
         inner = [rebuild(Raised(**member), classes) for member in raised.args[1]]
         error = built_in.__new__(kind, raised.args[0], inner)

@@ -26,12 +26,12 @@ _STAMP = "%Y%m%dT%H%M%S"
 _POLICY = ".retention"
 
 
-def file_name(header: Header) -> str:
+def file_name(header: Header, at: datetime | None = None) -> str:
     """Safe whatever the agent is called."""
     agent, run_id = (
         re.sub(r"[^A-Za-z0-9_-]", "_", s)[:48] for s in (header.agent or "", header.id)
     )
-    return f"{header.started.astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
+    return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
 class TraceFolder:
@@ -39,8 +39,8 @@ class TraceFolder:
         self.location = os.path.abspath(location)
         self.unreadable: list[str] = []  # what the last listing had to pass over, and why
 
-    def create(self, header: Header) -> FileSink:
-        path = os.path.join(self.location, file_name(header))
+    def create(self, header: Header, at: datetime | None = None) -> FileSink:
+        path = os.path.join(self.location, file_name(header, at))
         if not os.path.exists(os.path.join(self.location, ".gitignore")):
             self._prepare()
         return FileSink(path)
@@ -55,9 +55,10 @@ class TraceFolder:
         with suppress(FileExistsError), open(Path(self.location, ".gitignore"), "x") as file:
             file.write("*\n" if ours else f"/*T*Z-*.jsonl\n/{_POLICY}\n")
 
-    def save(self, text: str) -> str:
+    def save(self, text: str, at: datetime | None = None) -> str:
+        """Retention counts from `at`: a trial's own clock was set back to its original's."""
         data = text.encode()
-        sink = self.create(parse_header(data.partition(b"\n")[0], "a new trace"))
+        sink = self.create(parse_header(data.partition(b"\n")[0], "a new trace"), at)
         try:
             sink.append(data)
         finally:

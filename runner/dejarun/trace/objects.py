@@ -140,7 +140,7 @@ def _field_types(kind: Any) -> list[Any]:
         own = list(typing.get_type_hints(kind).values())
     except (NameError, TypeError):
         own = list(getattr(kind, "__annotations__", {}).values())
-    return own + (kind.__subclasses__() if dataclasses.is_dataclass(kind) else [])
+    return own + (kind.__subclasses__() if hasattr(kind, "__dataclass_fields__") else [])
 
 
 def _put_together(kind: Any, parts: Parts) -> Any:

@@ -76,9 +76,7 @@ def parse_header(line: bytes, place: str) -> Header:
     if version.type != "header" or version.format < 1:
         if line.startswith(b"version https://git-lfs"):
             raise TraceError(f"{place}: this is a Git LFS pointer. Run: git lfs pull")
-        raise TraceError(
-            f"{place}: this is not a trace: it does not start with a header. {_REMEDY}"
-        )
+        raise TraceError(f"{place}: this is not a trace: it has no header. {_REMEDY}")
     if version.format > FORMAT:
         raise TraceError(
             f"{place}: the trace has format {version.format}, and this dejarun reads up to "
@@ -100,6 +98,7 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
     if not lines:
         raise TraceError(f"{source}:1: the trace is empty. {_REMEDY}")
     builder = _Builder(source, parse_header(lines[0][1], f"{source}:{lines[0][0]}"))
+    builder.trace.data = data
     for index, (number, line) in enumerate(lines[1:], 2):
         try:
             event = _decode_event(line)
@@ -146,7 +145,7 @@ class _Builder:
         if isinstance(event, Call):
             if event.n in self._calls or not 0 <= event.parent < event.n:
                 raise ValueError(f"call {event.n} is repeated or misnumbered")
-            if event.kind == "http":
+            if event.kind == "http" and (event.result or event.error):
                 _check_http(event)
             if event.effect == "model" and isinstance(event.args, dict):
                 self._put_back(event.args.get("body") if event.kind == "http" else event.args)
@@ -197,7 +196,7 @@ def _check_http(call: Call) -> None:
     args, result = call.args, call.result
     if not isinstance(args, dict) or not isinstance(args.get("url"), str):
         raise ValueError("an HTTP call needs a url")
-    if result is not None and not (
+    if (result is not None or call.error is None) and not (
         isinstance(result, dict)
         and isinstance(result.get("status"), int)
         and isinstance(result.get("headers"), dict)

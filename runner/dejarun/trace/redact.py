@@ -44,7 +44,8 @@ class Redactor:
         edits = self._edits(data)
         if not edits:
             return data
-        parts, position = [], 0
+        parts: list[bytes] = []
+        position = 0
         for start, end, replacement in edits:
             parts += (data[position:start], replacement)
             position = end

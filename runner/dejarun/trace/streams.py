@@ -11,29 +11,11 @@ from dejarun.trace.redact import Redactor
 
 Slot = tuple[Any, Any]  # a container, and the key of the delta in it
 
-_DELTA_KEYS = frozenset(
-    [
-        "content",
-        "text",
-        "delta",
-        "arguments",
-        "args",
-        "partial_json",
-        "thinking",
-        "reasoning",
-        "reasoning_content",
-        "refusal",
-        "response",
-        "transcript",
-        "completion",
-        "chunk",
-        "token",
-        "data",
-        "content_delta",
-        "args_delta",
-        "$bytes",
-    ]
-)
+_DELTA_KEYS = frozenset({
+    "content", "text", "delta", "arguments", "args", "partial_json", "thinking", "reasoning",
+    "reasoning_content", "refusal", "response", "transcript", "completion", "chunk", "token",
+    "data", "content_delta", "args_delta", "$bytes",
+})  # fmt: skip
 _POSITION_KEYS = ("index", "output_index", "content_index", "summary_index")
 _LINE = re.compile(r"^(data: ?|(?=\{))([^\r\n]*)", re.MULTILINE)
 

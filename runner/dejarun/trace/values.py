@@ -7,8 +7,10 @@ and runs no constructor that a trace names.
 import base64
 import json
 import math
+import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -18,6 +20,7 @@ import msgspec
 
 from dejarun.paths import JsonPath
 from dejarun.trace import objects
+from dejarun.trace.compression import NotDecompressed, decompress
 from dejarun.trace.rules import rules_from
 
 MAX_DEPTH = 100
@@ -26,9 +29,16 @@ MAX_ITEMS = 5_000_000
 _to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
 _SCALARS = frozenset({str, int, bool, type(None)})
+_LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
-_SEQUENCES = {tuple: "$tuple", deque: "$deque", set: "$set", frozenset: "$frozenset"}
-_MAPPINGS = {OrderedDict: "$ordered", Counter: "$counter"}
+_SEQUENCES: dict[type, str] = {
+    tuple: "$tuple",
+    deque: "$deque",
+    set: "$set",
+    frozenset: "$frozenset",
+}
+_MAPPINGS: dict[type, str] = {OrderedDict: "$ordered", Counter: "$counter"}
+_BASES: tuple[Any, ...] = (int, float, list, tuple, set, frozenset, bytes)
 _AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", complex: "$complex"}
 
 
@@ -72,11 +82,16 @@ def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any 
     return _Decoder(objects.ClassFinder(classes or {}, annotation)).decode(tree)
 
 
-def encode_bytes(value: bytes) -> dict[str, str]:
+def encode_bytes(value: bytes) -> dict[str, Any]:
     try:
         return {"$bytes": value.decode()}
     except UnicodeDecodeError:
         pass
+    if value.startswith(b"\x1f\x8b"):
+        with suppress(NotDecompressed):
+            plain = decompress(value, "gzip", _LARGEST_GZIP)
+            if rules_from().in_binary.search(plain) and not plain.startswith(b"\x1f\x8b"):
+                return {"$gzip": encode_bytes(plain)}
     # Base64 would hide a secret from redaction, so it is only for data with no sign of one.
     if rules_from().in_binary.search(value):
         return {"$latin1": value.decode("latin-1")}
@@ -162,8 +177,8 @@ class _Encoder:
             return self._mapping(value, ignore, depth)
         if isinstance(value, str):
             return _encode_text(str.__str__(value[:]))
-        for base in (int, float, list, tuple, set, frozenset, bytes):
-            if isinstance(value, base):
+        for base in _BASES:
+            if issubclass(kind, base):
                 return self.encode(base(value), ignore, depth)
         raise Unencodable(f"a {kind.__module__}.{kind.__qualname__} cannot be written as JSON")
 
@@ -259,6 +274,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$latin1": lambda text: text.encode("latin-1"),
     "$base64": base64.b64decode,
     "$bytearray": bytearray,
+    "$gzip": lambda plain: zlib.compress(plain, wbits=31),
     "$surrogates": _decode_surrogates,
 }
 _TAGS = frozenset({*_DECODERS, "$object", "$shared"})

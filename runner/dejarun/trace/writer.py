@@ -110,12 +110,13 @@ class TraceWriter:
             return request
         shared: dict[str, Any] = {}
         for key, value in request.items():
-            if isinstance(value, list) and value and isinstance(value[0], dict):
-                if not self.redactor.rules.is_secret_name(key):
-                    shared[key] = _ranges([self._message(item) for item in value])
-            elif isinstance(value, str) and len(value) >= _SHARED_TEXT:
-                if not self.redactor.rules.is_secret_name(key):
-                    shared[key] = self._message(value)
+            is_list = isinstance(value, list) and value and isinstance(value[0], dict)
+            is_text = isinstance(value, str) and len(value) >= _SHARED_TEXT
+            # Apart from its name, a secret would no longer be known as one.
+            if (is_list or is_text) and not self.redactor.rules.is_secret_name(key):
+                shared[key] = (
+                    _ranges(list(map(self._message, value))) if is_list else self._message(value)
+                )
         rest = {key: value for key, value in request.items() if key not in shared}
         return rest | {"$shared": shared} if shared else request
 
@@ -165,21 +166,10 @@ class TraceWriter:
         return _to_json(event)
 
 
-_PAYLOADS = frozenset(
-    [
-        "arguments",
-        "args",
-        "result",
-        "error",
-        "value",
-        "request",
-        "sets",
-        "labels",
-        "tags",
-        "failure",
-        "reason",
-    ]
-)
+_PAYLOADS = frozenset({
+    "name", "arguments", "args", "result", "error", "value", "request", "sets", "labels",
+    "tags", "failure", "reason",
+})  # fmt: skip
 
 
 def _ranges(numbers: list[int]) -> list[list[int]]:

@@ -1,0 +1,78 @@
+"""Hooks into other libraries. They are put in at the first run, and do nothing outside a run."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from threading import RLock, local
+from types import ModuleType
+from typing import Any
+
+# Each library's module, and the function here that patches it once it has been imported.
+_PATCHES = {
+    "threading": "threads:patch_threading",
+    "concurrent.futures.thread": "threads:patch_thread_pool",
+    "concurrent.futures.process": "threads:patch_process_pool",
+    "multiprocessing.pool": "threads:patch_multiprocessing",
+    "httpx": "httpx_transport:patch",
+    "httpx2": "httpx_transport:patch",
+    "openai._base_client": "retries:patch",
+    "anthropic._base_client": "retries:patch",
+}
+_lock = RLock()
+_patched: set[str] = set()
+
+
+@cache
+def install() -> None:
+    with _lock:
+        if not any(isinstance(finder, _PatchOnImport) for finder in sys.meta_path):
+            sys.meta_path.insert(0, _PatchOnImport())
+    for name in _PATCHES:
+        if name in sys.modules:
+            _patch(import_module(name))  # waits, if another thread is still importing it
+
+
+def _patch(module: ModuleType) -> None:
+    file, _, function = _PATCHES[module.__name__].partition(":")
+    patch = getattr(import_module(f"{__name__}.{file}"), function)
+    with _lock:
+        if module.__name__ not in _patched:
+            patch(module)
+            _patched.add(module.__name__)
+
+
+class _PatchOnImport:
+    """Importing every supported library up front would cost each user seconds."""
+
+    def __init__(self) -> None:
+        self._finding = local()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES or name in vars(self._finding):
+            return None
+        vars(self._finding)[name] = True
+        try:
+            spec = find_spec(name)
+        finally:
+            del vars(self._finding)[name]
+        if spec and spec.loader:
+            spec.loader = _PatchingLoader(spec.loader, _patch)  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any, patch: Callable[[ModuleType], None]) -> None:
+        self._loader, self._patch = loader, patch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _patched.discard(module.__name__)
+        self._patch(module)

@@ -1,0 +1,128 @@
+"""Give a tool's caller its recorded answer or its stub, in the form that the tool would."""
+
+import inspect
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from dejarun.boundary.calls import UNFINISHED, OpenCall
+from dejarun.boundary.exchange import recorded_error
+from dejarun.trace import values
+from dejarun.trace.events import Call
+
+_GRACE = 2.0
+
+
+def result(call: OpenCall) -> Any:
+    recorded = call.answer.recorded if call.answer else None
+    if recorded is None:
+        return _stubbed(call)
+    if recorded.returns == "coroutine":
+        return result_async(call)
+    if recorded.returns:
+        return chunks(call) if recorded.returns == "generator" else chunks_async(call)
+    if recorded.error:
+        wait_if_cut_short(call)
+    return _recorded_result(call, recorded)
+
+
+async def result_async(call: OpenCall) -> Any:
+    recorded = call.answer.recorded if call.answer else None
+    if recorded is None:
+        return await _stubbed_async(call)
+    if recorded.stream:
+        return chunks(call) if recorded.returns == "generator" else chunks_async(call)
+    await wait_if_cut_short_async(call)
+    return _recorded_result(call, recorded)
+
+
+def chunks(call: OpenCall) -> Iterator[Any]:
+    recorded = call.answer.recorded if call.answer else None
+    if recorded is None:
+        stubbed = list(_stub_of(call)() or ())
+        call.chunks = []
+        for chunk in stubbed:
+            call.yielded(chunk)
+        call.stream_ended("whole")
+        yield from stubbed
+        return
+    _restore_sets(call, recorded)
+    for chunk in recorded.result or ():
+        yield _decode(call, recorded, chunk)
+    if recorded.error:
+        raise recorded_error(call, recorded)
+    if recorded.stream == "closed":
+        with call.run.lock:
+            call.run.on_read_past_end(call)
+
+
+async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
+    for chunk in chunks(call):
+        yield chunk
+
+
+def _recorded_result(call: OpenCall, recorded: Call) -> Any:
+    if recorded.sets:
+        _restore_sets(call, recorded)
+    if recorded.error:
+        raise recorded_error(call, recorded)
+    return _decode(call, recorded, recorded.result)
+
+
+def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
+    tool = call.request.tool
+    hint = tool.signature.returns if tool and recorded.classes else None
+    return values.decode(call.run.restore(tree), recorded.classes, hint)
+
+
+def _restore_sets(call: OpenCall, recorded: Call) -> None:
+    if recorded.sets and call.write_sets:
+        call.write_sets(values.decode(call.run.restore(recorded.sets), recorded.classes))
+
+
+def _stub_of(call: OpenCall) -> Any:
+    return call.answer.stub if call.answer else None
+
+
+def _stubbed(call: OpenCall) -> Any:
+    try:
+        value = _stub_of(call)()
+    except BaseException as error:
+        call.raised(error)
+        raise
+    call.returned(value)
+    return value
+
+
+async def _stubbed_async(call: OpenCall) -> Any:
+    try:
+        value = _stub_of(call)()
+        value = await value if inspect.isawaitable(value) else value
+    except BaseException as error:
+        call.raised(error)
+        raise
+    call.returned(value)
+    return value
+
+
+def _seconds_until_cut_short(call: OpenCall) -> float:
+    """A call that its caller gave up on must be as slow again, or the timeout would not fire."""
+    recorded = call.answer.recorded if call.answer else None
+    error = recorded.error if recorded else None
+    if recorded and error and (error == UNFINISHED or error.type == "CancelledError"):
+        return recorded.ms / 1000 + _GRACE
+    return 0.0
+
+
+def wait_if_cut_short(call: OpenCall) -> None:
+    if seconds := _seconds_until_cut_short(call):
+        deadline = time.monotonic() + seconds
+        while not call.run.closed and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+async def wait_if_cut_short_async(call: OpenCall) -> None:
+    if seconds := _seconds_until_cut_short(call):
+        import asyncio
+
+        await asyncio.sleep(seconds)

@@ -1,0 +1,51 @@
+"""Which run, and which call in it, the running code belongs to."""
+
+import os
+import sys
+from contextvars import ContextVar
+from itertools import count
+from threading import get_ident
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from dejarun.boundary.calls import OpenCall
+    from dejarun.boundary.run import Run
+
+# Inherited by child processes, so that one started in a replay runs no write either.
+SEALED_VARIABLE = "DEJARUN_SEALED"
+
+
+class Scope(NamedTuple):
+    run: "Run"
+    parent: "OpenCall | None" = None
+    in_agent: bool = False
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
+LANE: ContextVar[tuple[tuple[int, int], int] | None] = ContextVar("dejarun_lane", default=None)
+
+_lanes = count(1)
+# Where a call goes when it has lost its run. Empty unless a replay or eval is open.
+strays: list[Scope] = []
+
+
+def current_scope() -> Scope | None:
+    scope = SCOPE.get()
+    if scope is not None and (not scope.run.closed or scope.run.holds_writes):
+        return scope
+    return strays[-1] if strays else None
+
+
+def current_lane() -> int:
+    """The same for calls made one after another, by one thread or task, on one piece of work."""
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+    owner, lane = (get_ident(), id(task)), LANE.get()
+    if lane is None or lane[0] != owner:
+        lane = owner, next(_lanes)
+        LANE.set(lane)
+    return lane[1]
+
+
+def started_in_a_replay() -> bool:
+    return os.environ.get(SEALED_VARIABLE, "") not in ("", str(os.getpid()))
