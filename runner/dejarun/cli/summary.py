@@ -16,7 +16,7 @@ _DETAIL_LINES = 20
 
 
 def show_job(result: JobResult, seconds: float, *, everything: bool = False) -> None:
-    counts = _tally(case.status for case in result.cases) or "no cases"
+    counts = _tally(case.status for case in result.cases) or "no case was run"
     console.say(
         console.status(result.status),
         "  ",
