@@ -91,7 +91,7 @@ def test_a_long_history_comes_in_pages(history, site):
     first = LexborHTMLParser(site.get("/jobs/api").text)
     second = LexborHTMLParser(site.get("/jobs/api" + first.css("a")[-1].attributes["href"]).text)
     links = [a.attributes["href"] for page in (first, second) for a in page.css(".data a")]
-    assert links == [f"/runs/{n}" for n in range(60, 0, -1)]
+    assert links == [f"./../runs/{n}" for n in range(60, 0, -1)]
 
 
 def test_a_trial_stands_beside_its_original_while_that_is_kept(history, site):

@@ -31,13 +31,16 @@ def test_turns_and_calls_read_as_a_story():
     [
         ({"result": ["a", "b"], "stream": "whole"}, "returned", "ab", False),
         ({"result": {"$tuple": [1]}}, "returned", "[1]", False),
+        ({"result": {"$set": [1]}}, "returned", "[1]", False),
         ({"status": "cancelled"}, "cancelled", "", False),
         ({"status": "failed", "failure": "wrong"}, "failed", "wrong", True),
         ({"status": "failed", "error": Raised("KeyError", "", "x")}, "raised", "KeyError: x", True),
     ],
 )
 def test_each_ending(end, title, got, failed):
-    last = timeline(read(trace_text("a", [], **end)))[-1]
+    trace = read(trace_text("a", [], **end))
+    assert align(trace, trace)[-1].state == "same"
+    last = timeline(trace)[-1]
     assert (last.title, last.got, last.failed) == (title, got, failed)
 
 

@@ -1,11 +1,10 @@
-"""One function a page. They are plain functions, so each runs on a thread of its own."""
+"""One method a page. None is async, so a slow one holds up no other."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, get_args
-from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -76,7 +75,7 @@ class Pages:
         deployment, now = self._deployment(), self._clock()
         survey = Survey(deployment, self._store, now, Period.last_day(now), nights=_STATUS_NIGHTS)
         troubles = [self._without_secrets(problem) for problem in self._problems()]
-        return self._page("status", **report_context(survey.report), troubles=troubles)
+        return self._page(request, "status", **report_context(survey.report), troubles=troubles)
 
     def job(self, request: Request) -> Response:
         deployment, now, name = self._deployment(), self._clock(), request.path_params["name"]
@@ -87,6 +86,7 @@ class Pages:
         runs = self._store.history(name, limit=_PER_PAGE + 1, before=older, ad_hoc=True)
         survey = Survey(deployment, self._store, now, Period.last_day(now), only=name)
         return self._page(
+            request,
             "job",
             **report_context(survey.report),
             name=name,
@@ -102,13 +102,13 @@ class Pages:
             trials[trial.case].append(trial)
         cases = run.result.cases if run.result else []
         cases = sorted(cases, key=lambda case: (WORST_FIRST.index(case.status), not case.findings))
-        return self._page("run", run=run, cases=cases, trials=dict(trials))
+        return self._page(request, "run", run=run, cases=cases, trials=dict(trials))
 
     def case(self, request: Request) -> Response:
         run = self._run(request.path_params["run"])
         trace = Traces(self._deployment()).of_case(run, request.path_params["case"])
         trace = _found(trace, "This case's trace is no longer there, or cannot be read.")
-        return self._page("trace", trace=trace, steps=timeline(trace))
+        return self._page(request, "trace", trace=trace, steps=timeline(trace))
 
     def trial(self, request: Request) -> Response:
         run = self._run(request.path_params["run"])
@@ -121,7 +121,9 @@ class Pages:
         trace = traces.of_trial(trial)
         original = traces.original(run, wanted[0], trace)
         shown = {"pairs": align(original, trace)} if original else {"steps": timeline(trace)}
-        return self._page("trial", run=run, trial=trial, trace=trace, original=original, **shown)
+        return self._page(
+            request, "trial", run=run, trial=trial, trace=trace, original=original, **shown
+        )
 
     def traces(self, request: Request) -> Response:
         statuses = {status: status for status in get_args(RunStatus)}
@@ -131,6 +133,7 @@ class Pages:
         ids, before = [summary.id for summary in found], request.query_params.get("before")
         start = ids.index(before) + 1 if before in ids else 0
         return self._page(
+            request,
             "traces",
             traces=found[start : start + _PER_PAGE],
             more=len(found) > start + _PER_PAGE,
@@ -142,7 +145,7 @@ class Pages:
 
     def trace(self, request: Request) -> Response:
         trace = Traces(self._deployment()).by_id(request.path_params["id"])
-        return self._page("trace", trace=trace, steps=timeline(trace))
+        return self._page(request, "trace", trace=trace, steps=timeline(trace))
 
     def reports(self, request: Request) -> Response:
         archive = Archive(self._deployment())
@@ -154,12 +157,14 @@ class Pages:
                 covers[name] = read_report(archive.folder / f"{name}.json", Cover)
             except ConfigError as error:
                 covers[name] = str(error)
-        return self._page("reports", covers=covers, more=len(ids) > start + _PER_PAGE)
+        return self._page(request, "reports", covers=covers, more=len(ids) > start + _PER_PAGE)
 
     def report(self, request: Request) -> Response:
         name = request.path_params["id"]
         file = _found(Archive(self._deployment()).file(name, "json"), "There is no such report.")
-        return self._page("past", **report_context(read_report(file, DriftReport)), name=name)
+        return self._page(
+            request, "past", **report_context(read_report(file, DriftReport)), name=name
+        )
 
     def report_file(self, request: Request) -> Response:
         name, suffix = request.path_params["id"], request.path_params["suffix"]
@@ -171,7 +176,7 @@ class Pages:
         code, text = 503 if isinstance(error, StoreError) else 500, str(error)
         if isinstance(error, HTTPException):
             code, text = error.status_code, error.detail
-        page = self._page("failure", code=code, text=self._without_secrets(text))
+        page = self._page(request, "failure", code=code, text=self._without_secrets(text))
         page.status_code = code
         if code == 405:
             page.headers["Allow"] = "GET, HEAD"
@@ -187,11 +192,10 @@ class Pages:
             text = text.replace(secret, "[redacted]")
         return text
 
-    def _page(self, template: str, /, **context: Any) -> Response:
-        deployment = self._deployment()
-        # A proxy may serve the pages under a path of its own.
-        prefix = urlsplit(deployment.settings.web.url or "").path
-        shared = {"zone": deployment.zone, "site": "" if "${" in prefix else prefix, "live": True}
+    def _page(self, request: Request, template: str, /, **context: Any) -> Response:
+        # Links are relative, since a proxy may serve the pages under a path of its own.
+        up = "/.." * (request.scope["path"].count("/") - 1)
+        shared = {"zone": self._deployment().zone, "site": f".{up}", "live": True}
         page = environment(__package__).get_template(f"{template}.html")
         return HTMLResponse(page.render(_HELPERS | shared | context).encode(errors="replace"))
 
