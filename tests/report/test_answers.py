@@ -193,6 +193,14 @@ def test_a_quiet_night_still_counts_failing_eval_cases(evals):
     assert evals.report()["headline"].endswith("1 eval case fails.")
 
 
+def test_an_eval_with_nothing_to_seed_from_is_no_evidence_and_no_trouble(tmp_path):
+    history = History(tmp_path, nightly="eval", api="canary")
+    history.run("nightly", NIGHT, findings=[notice("no_cases")])
+    history.run("api", NIGHT, case())
+    report = history.report()
+    assert (answers(report)["model"], report["quiet"]) == ("unknown", True)
+
+
 def test_a_spent_quota_is_not_drift(evals):
     evals.eval("nightly", NIGHT, findings=[breaking("quota_spent"), notice("no_verdict")])
     assert answers(evals.report())["model"] == "unknown"

@@ -49,9 +49,15 @@ def gaps_of(
             message = f"had no full verdict in {count}, last {when(run.started)}; it has one now"
             found.append(gap("recovered", message, findings))
         else:
-            reason: GapReason = "interrupted" if run.state == "interrupted" else "no_verdict"
-            found.append(gap(reason, f"{message} ({when(run.started)})", findings))
+            found.append(gap(_reason(run), f"{message} ({when(run.started)})", findings))
     return found
+
+
+def _reason(run: StoredRun) -> GapReason:
+    if run.result is None or run.state == "interrupted":
+        return "interrupted"
+    # An agent with no failures leaves a seeded eval with nothing to try.
+    return "idle" if run.kind == "eval" and _has(run.result, "no_cases") else "no_verdict"
 
 
 def _ended(run: StoredRun) -> datetime:
@@ -84,7 +90,7 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
             return None
     elif not unjudged:
         return ("could not finish", reasons) if result.status == "error" else None
-    if not unjudged:
+    if len(unjudged) in (0, len(result.cases)):
         return "reached no verdict", reasons
     count = f"{len(unjudged):,} of {plural(len(result.cases), 'case')}"
     return f"reached no verdict on {count}", reasons
