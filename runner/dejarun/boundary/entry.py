@@ -6,11 +6,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from typing import Any
 
+from dejarun.boundary import hooks
 from dejarun.boundary.header import ZONE
+from dejarun.boundary.running import seal_process
 from dejarun.boundary.sealed import SealedRun
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
@@ -27,6 +29,13 @@ def load(reference: str) -> Any:
             f"{reference} cannot be imported ({type(error).__name__}: {error}). "
             "Write it as module:name, with the module beside config.yaml or installed."
         ) from error
+
+
+@cache
+def prepare_worker() -> None:
+    """Before the user's code is imported: importing it, or its setup, must not write either."""
+    hooks.install()
+    seal_process("it is a write outside any run, in a replay or eval worker", writes_only=True)
 
 
 @contextmanager

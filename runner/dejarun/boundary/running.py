@@ -62,9 +62,9 @@ def _change(run: Run, *, opened: bool) -> None:
             os.environ.pop(SEALED_VARIABLE, None)
 
 
-def seal_process(why: str) -> None:
+def seal_process(why: str, *, writes_only: bool = False) -> None:
     """From now on, a call outside any run is blocked, where it would have been live."""
-    _for_good[:] = [Scope(Blocking(why), in_agent=True)]
+    _for_good[:] = [Scope(Blocking(why, writes_only=writes_only), in_agent=True)]
     if not _open:
         strays[:] = _for_good
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dejarun.boundary import registry
 from dejarun.boundary.bindings import Bindings
-from dejarun.boundary.calls import Answer, OpenCall
+from dejarun.boundary.calls import LIVE, Answer, OpenCall
 from dejarun.boundary.log import Log
 from dejarun.boundary.run import Run
 from dejarun.boundary.tape import Tape
@@ -93,11 +93,15 @@ class Blocking(Run):
 
     sealed = True
 
-    def __init__(self, why: str, notify: Sequence[SealedRun] = ()) -> None:
+    def __init__(
+        self, why: str, notify: Sequence[SealedRun] = (), *, writes_only: bool = False
+    ) -> None:
         super().__init__()
-        self._why, self._notify = why, notify
+        self._why, self._notify, self._writes_only = why, notify, writes_only
 
     def decide(self, call: OpenCall) -> Answer:
+        if self._writes_only and call.request.effect != "write":
+            return LIVE
         raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
 
     def on_socket(self, target: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from dejarun.errors import RecordedError
 from dejarun.trace import values
@@ -75,7 +75,7 @@ def _subclass_named(base: type, raised: Raised) -> type | None:
 def _without_constructor(
     kind: Any, raised: Raised, classes: Mapping[str, str] | None
 ) -> BaseException:
-    error: BaseException
+    error: Any
     built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     if issubclass(kind, BaseExceptionGroup):
         inner = [rebuild(Raised(**member), classes) for member in raised.args[1]]
@@ -91,7 +91,7 @@ def _without_constructor(
             object.__setattr__(error, name, value)
         else:
             vars(error)[name] = value
-    return error
+    return cast(BaseException, error)
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -1,0 +1,1 @@
+"""Replay suites: did our code change behaviour?"""

@@ -1,0 +1,95 @@
+"""Replay one trace against the agent's current code. This runs where the agent may run."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dejarun.boundary import entry
+from dejarun.boundary.replaying import Replaying
+from dejarun.boundary.running import running
+from dejarun.errors import ConfigError, StaleTrace, TraceError
+from dejarun.expect import assess, observe
+from dejarun.results import Finding, Status
+from dejarun.trace.events import Trace
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.redact import Redactor
+
+
+class Order(Struct, omit_defaults=True):
+    job: str
+    case: str
+    agent: str
+    trace: str  # its text
+    source: str
+    setup: str | None = None
+    checks: list[str] = []
+    expect: list[dict[str, Any]] = []
+    dry_run: bool = False
+    max_misses: int | None = None
+    any_prompt: bool = False
+    real_clock: bool = False
+    redact: dict[str, Any] | None = None
+
+
+class Verdict(Struct, omit_defaults=True):
+    status: Status
+    findings: list[Finding]
+    rubrics: list[str] = []  # left for the suite's judge
+    transcript: dict[str, Any] = {}
+
+
+def in_worker(payload: dict[str, Any]) -> Any:
+    entry.prepare_worker()
+    return msgspec.to_builtins(replay_case(msgspec.convert(payload, Order)))
+
+
+def replay_case(order: Order) -> Verdict:
+    try:
+        trace = parse_trace(order.trace, order.source)
+    except TraceError as error:
+        return _no_verdict("error", "trace_unreadable", error)
+    try:
+        return _replay(order, trace)
+    except TraceError as error:
+        return _no_verdict("inconclusive", "trace_incomplete", error)
+    except StaleTrace as error:
+        return _no_verdict("stale", "stale_trace", error)
+    except ConfigError as error:
+        return _no_verdict("error", "agent_not_run", Redactor(order.redact).text(str(error)))
+
+
+def _replay(order: Order, trace: Trace) -> Verdict:
+    # Imported first, and on the real clock: its tools decide whether the trace is stale.
+    agent = entry.load(order.agent)
+    setup = entry.load(order.setup) if order.setup else None
+    run = Replaying(
+        trace,
+        max_misses=order.max_misses,
+        dry_run=order.dry_run,
+        any_prompt=order.any_prompt,
+        judge_outcome=not order.expect,
+        label=order.case,
+        redact=order.redact,
+    )
+    with nullcontext() if order.real_clock else entry.clock_at(trace.header):
+        log = run.keep_own_trace() if order.expect else None
+        entry.call_agent(run, agent, setup, running(run))
+    problem = run.verdict()
+    if isinstance(problem, StaleTrace):
+        raise problem
+    if problem:
+        unsent = run.findings[0].code == "stand_in_not_sent"
+        return Verdict("inconclusive" if unsent else "fail", run.findings)
+    if log is None:
+        return Verdict("pass", run.notices)
+    seen = observe(parse_trace(log.text(), order.source))
+    assessment = assess(order.expect, seen, run.bindings.redactor)
+    transcript = seen.transcript() if assessment.rubrics else {}
+    findings = [*assessment.findings, *run.notices]
+    return Verdict(assessment.status, findings, assessment.rubrics, transcript)
+
+
+def _no_verdict(status: Status, code: str, reason: object) -> Verdict:
+    return Verdict(status, [Finding(code, "breaking", str(reason))])
