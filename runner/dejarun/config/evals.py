@@ -22,7 +22,7 @@ class Seed(Spec):
 
 
 class Budget(Spec):
-    tokens: int | None = Field(None, ge=1)
+    tokens: int | None = Field(default=None, ge=1)
     time: Duration | None = None
 
 

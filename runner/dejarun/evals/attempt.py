@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
+from dejarun.boundary.signature import digest
 from dejarun.config import Job
 from dejarun.config.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals.cases import Case
-from dejarun.evals.changes import digest
 from dejarun.evals.dispatch import Trial
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect.judge import Judge
@@ -44,10 +43,11 @@ class Attempts:
         checks = [each.check for case in suite.cases for each in case.expect if each.check]
         payload = {"job": self.job.name, "agent": suite.agent, "setup": suite.setup}
         outcome = self._call("agent_name", payload | {"checks": checks})
-        if outcome.failure is None:
-            return str(outcome.value)
-        outcome.message = f"{self.job.place('agent')}: {outcome.message}"
-        return self._scrubbed(_lost(outcome)).findings[0]
+        if outcome.failure is None and "name" in outcome.value:
+            return str(outcome.value["name"])
+        problem = outcome.message if outcome.failure else outcome.value["problem"]
+        outcome.message = f"{self.job.place('agent')}: {problem}"
+        return _lost(outcome).findings[0]
 
     def __call__(self, case: Case, number: int) -> Trial:
         began = time.monotonic()
@@ -60,7 +60,7 @@ class Attempts:
             report.findings += ruling.findings
             report.input_tokens += ruling.input_tokens
             report.output_tokens += ruling.output_tokens
-        report = self._scrubbed(report)
+        self._hide_secrets(report)
         result = TrialResult(
             case.name,
             number,
@@ -107,32 +107,21 @@ class Attempts:
             report.findings.insert(0, Finding("trace_not_kept", "notice", message))
             return None
 
-    def _scrubbed(self, report: Report) -> Report:
-        """Findings quote the user's code, and workers are not told the configuration's secrets."""
-        deployment, judge = self.context.deployment, self.job.spec.judge
-        secrets = [*deployment.secrets, *([judge.api_key] if judge and judge.api_key else [])]
-        leaked = [secret for secret in secrets if _plainest_part(secret) in (report.trace or "")]
-        if not (report.findings or leaked):
-            return report
+    def _hide_secrets(self, report: Report) -> None:
+        """Workers are not told which of the configuration's values are secret."""
+        deployment, trace = self.context.deployment, report.trace or ""
+        leaked = [secret for secret in deployment.secrets if _plainest_part(secret) in trace]
+        if not leaked:
+            return
         redactor = Redactor(deployment.settings.redact.model_dump())
-        redactor.reserve((report.trace or "").encode())
-        for secret in secrets:
+        redactor.reserve(trace.encode())
+        for secret in leaked:
             redactor.learn(secret)
-        report.findings = [
-            replace(
-                each,
-                message=redactor.text(each.message),
-                detail=each.detail and redactor.text(each.detail),
-            )
-            for each in report.findings
-        ]
-        if leaked and report.trace:
-            report.trace = _redacted_trace(report.trace, redactor)
-            for name, value in report.versions.items():
-                # A stand-in would be the same for any model; a digest still shows a change.
-                if any(secret in value for secret in leaked):
-                    report.versions[name] = digest(value)
-        return report
+        report.trace = _redacted_trace(trace, redactor)
+        for name, value in report.versions.items():
+            # A stand-in would be the same for any model; a digest still shows a change.
+            if any(secret in value for secret in leaked):
+                report.versions[name] = digest(value)
 
 
 def _lost(outcome: Outcome) -> Report:

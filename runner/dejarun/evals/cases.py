@@ -1,11 +1,10 @@
 """The cases of one run: those in the file, and those seeded from failed traces."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from dejarun.boundary.signature import digest
 from dejarun.config import Job
 from dejarun.config.cases import trace_cases
 from dejarun.config.complaints import did_you_mean
@@ -110,7 +109,7 @@ def _prepare(case: Case, trace: Trace, text: str, suite: EvalSuite, spec: EvalCa
 
 
 def _obstacle(trace: Trace, plan: Plan) -> tuple[Status, Finding] | None:
-    if problem := trace.problem or (trace.end and trace.end.incomplete):
+    if problem := trace.problem:
         message = f"the trace is not whole: {problem}"
         remedy = "Record the run again."
         return "inconclusive", Finding("trace_incomplete", "notice", message, remedy=remedy)
@@ -137,7 +136,7 @@ def _definition(trace: Trace, plan: Plan, suite: EvalSuite) -> str:
     judged = suite.judge and any("judge" in each for each in plan.expect) and suite.judge.model
     rules = [suite.dry_run, suite.on_miss, suite.max_misses, judged or None]
     parts = [trace.header.id, plan.from_turn, plan.turns, plan.stubs, plan.expect, rules]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+    return digest(parts)
 
 
 def _seeding_notices(found: seeding.Seeding) -> list[Finding]:

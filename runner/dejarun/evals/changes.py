@@ -1,12 +1,12 @@
 """What differs from earlier runs besides the verdicts: versions, token use and latency."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
 
 from msgspec import Struct
 
+from dejarun.boundary.signature import digest
 from dejarun.evals.dispatch import Trial
 from dejarun.results import Finding
 
@@ -47,12 +47,8 @@ def remember(before: Memory, by_key: dict[str, list[Trial]]) -> Memory:
         values = sorted({report.versions[name] for report in reports if name in report.versions})
         if values and (name not in _PER_CASE or _moved(name, before, cases)):
             digests = name in ("prompt", "tool_schema")
-            versions[name] = digest(*values) if digests else ", ".join(values)
+            versions[name] = digest(values) if digests else ", ".join(values)
     return Memory(versions, cases)
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def notices(before: Memory, now: Memory, ran: set[str]) -> list[Finding]:
@@ -130,7 +126,8 @@ def _moved(name: str, before: Memory, cases: dict[str, CaseMemory]) -> bool:
         for key, usual in before.cases.items()
         if key in cases and name in usual.versions
     ]
-    return not pairs or any(was != now and 1 in (len(was), len(now)) for was, now in pairs)
+    steady = [(was, now) for was, now in pairs if 1 in (len(was), len(now))]
+    return not pairs or any(set(was).isdisjoint(now) for was, now in steady)
 
 
 def _apart(usual: float, now: float, ratio: float) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from dejarun.expect import observe
-from dejarun.expect.plain import plain
 from dejarun.trace.events import Call, Trace
+from dejarun.trace.plain import plain
 
 
 class Blame(Struct):

@@ -44,15 +44,16 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
     suite, settings = job.spec, context.deployment.settings
     folder = TraceFolder(settings.state / "trials")
-    folder.prune(settings.traces.retention, context.clock())
-    judge = suite.judge and Judge(
-        url=suite.judge.url,
-        model=suite.judge.model,
-        api=suite.judge.api,
-        api_key=suite.judge.api_key,
-        timeout=suite.judge.timeout.total_seconds(),
-        wait=context.stopping.wait,
-    )
+    judge = None
+    if spec := suite.judge:
+        judge = Judge(
+            url=spec.url,
+            model=spec.model,
+            api=spec.api,
+            api_key=spec.api_key,
+            timeout=spec.timeout.total_seconds(),
+            wait=context.stopping.wait,
+        )
     with (
         judge or nullcontext(),
         context.workers(concurrency=suite.concurrency, env=suite.env) as pool,
@@ -75,7 +76,7 @@ def _cases(
             folder = context.deployment.settings.traces.dir
             message += f': {folder} holds no recent failed trace of the agent "{agent}"'
             remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
-        findings.append(Finding("no_cases", "notice", message, remedy=remedy))
+        findings.append(Finding("empty_job", "notice", message, remedy=remedy))
     return cases, findings
 
 

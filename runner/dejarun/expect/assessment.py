@@ -10,7 +10,7 @@ from msgspec import Struct
 from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation
-from dejarun.results import Finding, Status, worst
+from dejarun.results import Finding, Severity, Status, worst
 from dejarun.text import plural, shorten
 from dejarun.trace.redact import Redactor
 
@@ -55,7 +55,7 @@ def assess(
     if seen.ending == "raised":
         # A crash keeps every prohibition, and must not pass for that.
         status = "fail" if undecided else status
-        severity = "breaking" if undecided else "notice"
+        severity: Severity = "breaking" if undecided else "notice"
         findings.append(Finding("agent_raised", severity, f"the agent raised {seen.error}"))
     rubrics = [value for kind, value in stated if kind == "judge" and status == "pass"]
     return Assessment(status, findings, rubrics, undecided and status == "inconclusive")

@@ -77,6 +77,7 @@ class Judge:
         else:
             self._url = f"{base}/chat/completions"
             self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._key = api_key
         self._client = httpx.Client(timeout=timeout)
 
     def __enter__(self) -> Self:
@@ -156,11 +157,14 @@ class Judge:
                     return response.text
                 if response.status_code in (400, 422) and request.pop("response_format", None):
                     continue  # not every compatible server takes a schema
-                said = shorten(read_reply(response.text).error or "no reason given", 2000)
-                problem = f"answered HTTP {response.status_code}: {said}"
+                problem = f"answered HTTP {response.status_code}: {self._complaint(response)}"
                 if failure != "retry":
                     raise _Unanswered(problem, fatal=failure is not None)
                 pause = pause_before_retry(attempt, response.headers)
             if pause is None or self._wait(pause):
                 break
         raise _Unanswered(problem)
+
+    def _complaint(self, response: httpx.Response) -> str:
+        said = read_reply(response.text).error or "no reason given"
+        return shorten(said.replace(self._key, "…") if self._key else said, 2000)

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from dejarun.expect.observation import Attempt
-from dejarun.expect.plain import Unordered
+from dejarun.trace.plain import Unordered
 from dejarun.trace.stand_ins import IN_TEXT as STAND_IN
 
 Redact = Callable[[Any], Any]

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from dejarun.diff import brief
-from dejarun.expect.plain import plain
 from dejarun.providers import ToolCall, last_user_text, read_reply
 from dejarun.trace.events import Call, Trace
+from dejarun.trace.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.
@@ -75,7 +75,8 @@ class Observation(Struct, frozen=True):
 
 def observe(trace: Trace, from_turn: int = 1, stopped: Ending | None = None) -> Observation:
     """`stopped` says why the run was cut short, if it was."""
-    turns = [_turn(call) for call in trace.calls if call.effect == "model"]
+    asked = (call for call in trace.calls if call.effect == "model" and call.source != "blocked")
+    turns = [_turn(call) for call in asked if not call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
     end = trace.end
     error = f"{end.error.type}: {end.error.message}" if end and end.error else None

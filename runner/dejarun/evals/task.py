@@ -1,0 +1,96 @@
+"""What a worker does for an eval."""
+
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+
+from dejarun.boundary import entry, registry
+from dejarun.boundary.running import running, seal_process
+from dejarun.boundary.signature import digest
+from dejarun.boundary.trial import Trial
+from dejarun.errors import ConfigError, StaleTrace
+from dejarun.evals.protocol import Order, Report
+from dejarun.evals.stubs import stubbed
+from dejarun.evals.verdict import verdict
+from dejarun.providers import split_request
+from dejarun.results import Finding
+from dejarun.trace.events import Call, Header
+from dejarun.trace.reader import parse_trace
+
+_origin = lru_cache(maxsize=64)(parse_trace)
+
+
+def agent_name(payload: dict[str, Any]) -> dict[str, str]:
+    """The name that the agent records under, or why the suite's code cannot be loaded."""
+    try:
+        agent = entry.load(payload["agent"])
+        for reference in filter(None, [payload["setup"], *payload["checks"]]):
+            entry.load(reference)
+    except ConfigError as error:
+        return {"problem": str(error)}
+    if defined := getattr(agent, "__dejarun_agent__", None):
+        return {"name": defined.name}
+    # A plain function may stand in front of the agent, as a web handler does.
+    if len(registry.agents) == 1:
+        return {"name": next(iter(registry.agents))}
+    return {"name": payload["agent"].rpartition(":")[2].rpartition(".")[2]}
+
+
+def run_trial(payload: dict[str, Any]) -> Any:
+    try:
+        report = _run(msgspec.convert(payload, Order))
+    except StaleTrace as error:
+        report = Report("stale", [Finding("stale_trace", "notice", str(error))])
+    except ConfigError as error:
+        report = Report("error", [Finding("agent_not_run", "notice", str(error))])
+    return msgspec.to_builtins(report)
+
+
+def _run(order: Order) -> Report:
+    agent, setup = entry.load(order.agent), entry.load(order.setup) if order.setup else None
+    seal_process("it was made between the trials of an eval")
+    plan = order.plan
+    trial = Trial(
+        _origin(plan.trace, plan.source),
+        dry_run=order.dry_run,
+        from_turn=plan.from_turn,
+        turns=plan.turns,
+        max_misses=order.max_misses or 0,
+        stubs=partial(stubbed, plan.stubs),
+        redact=order.redact,
+    )
+    log = trial.keep_own_trace()  # before the clock is set back, or retention would misjudge it
+    with nullcontext() if order.real_clock else entry.clock_at(trial.trace.header):
+        raised = entry.call_agent(trial, agent, setup, running(trial))
+    text = log.text()
+    trace = parse_trace(text, "the trial's trace")
+    report = verdict(order, trial, trace, raised)
+    report.trace = text
+    report.seconds = trace.end.ms / 1000 if trace.end else 0.0
+    live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
+    usages = [call.usage for call in live if call.usage]
+    report.input_tokens = sum(usage.input_tokens or 0 for usage in usages)
+    report.output_tokens = sum(usage.output_tokens or 0 for usage in usages)
+    report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
+    report.versions = _versions(trace.header, live) if live else {}
+    return report
+
+
+def _versions(header: Header, live: list[Call]) -> dict[str, str]:
+    """From the first live request: later ones depend on what the model chose."""
+    first = next((call for call in live if call.kind == "http"), live[0])
+    is_http = first.kind == "http"
+    parts = split_request(
+        *((first.args["url"], first.args.get("body")) if is_http else ("", first.args))
+    )
+    versions = {
+        "prompt": digest([header.prompt_hash, parts.system, parts.descriptions]),
+        "tool_schema": digest([header.tool_schema_hash, parts.tools]),
+        "release": header.release,
+        "model": " ".join(filter(None, [parts.model or header.model, header.model_version])),
+        "served_model": first.usage and first.usage.model,
+        "fingerprint": first.usage and first.usage.fingerprint,
+    }
+    return {name: value for name, value in versions.items() if isinstance(value, str) and value}

@@ -1,0 +1,74 @@
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from dejarun import config
+from dejarun.context import Selection
+from dejarun.jobs import Runner
+from dejarun.trace.folder import TraceFolder
+from tests.evals import shop as agent
+from tests.support.cli import Project
+from tests.support.model import chat_model, says
+
+
+class Shop(Project):
+    """A deployment of the shop agent, with a model that follows a script."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        shutil.copy(agent.__file__, root / "shop.py")
+        self.log = root / "bodies.log"
+        self.traces = TraceFolder(root / "traces")
+        self.reply = None
+
+    def script(self, *messages):
+        """The answer to each turn of a conversation, or a function of the request for it."""
+
+        def reply(body):
+            turn = sum(message["role"] == "assistant" for message in body["messages"])
+            message = messages[turn] if turn < len(messages) else says("Done.")
+            return message(body) if callable(message) else message
+
+        self.reply = reply
+
+    def record(self, *messages, question="Where is my order?"):
+        """Returns the trace's path. The log of bodies starts afresh after it."""
+        self.script(*messages)
+        before = {summary.id for summary in self.traces.list()}
+        with suppress(KeyError):
+            agent.answer(question)
+        self.log.write_text("")
+        self.model.requests.clear()
+        (new,) = (each for each in self.traces.list() if each.id not in before)
+        return new.location
+
+    def mark(self, location, reason="wrong", call=None):
+        self.traces.mark(self.traces.read(location).header.id, reason, call)
+
+    def suite(self, *cases, **keys):
+        base = {"kind": "eval", "agent": "shop:answer", "dry_run": True, "repeat": 1}
+        self.write("suites/live.yaml", base | {"concurrency": 1, "cases": list(cases)} | keys)
+
+    @contextmanager
+    def runner(self, **options):
+        with Runner(config.load(self.config), **options) as runner:
+            yield runner
+
+    def evaluate(self, *cases, repeat=None, **options):
+        selection = Selection(cases, repeat) if cases or repeat else None
+        with self.runner(**options) as runner:
+            result = runner.run("live", selection)
+            (run,) = runner.store.history("live", limit=1, ad_hoc=True)
+            self.trials = runner.store.trials(run.id)
+        return result
+
+
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    shop = Shop(Path(tmp_path))
+    with chat_model(lambda body: shop.reply(body)) as shop.model:
+        monkeypatch.setenv("SHOP_URL", shop.model.url)
+        monkeypatch.setenv("SHOP_LOG", str(shop.log))
+        yield shop

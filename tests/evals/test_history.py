@@ -1,0 +1,85 @@
+import pytest
+
+from tests.support.http import Response
+from tests.support.model import calls, completion, says
+
+GOOD, BAD = says("yes"), says("no")
+
+
+def finding(result, code):
+    return next((each for each in result.findings if each.code == code), None)
+
+
+@pytest.fixture
+def night(shop):
+    trace = shop.record()
+
+    def run(reply, expect="yes", **keys):
+        shop.suite({"name": "a", "trace": trace, "expect": [{"says": expect}]}, repeat=12, **keys)
+        shop.script(reply)
+        return shop.evaluate()
+
+    return run
+
+
+def test_a_drop_is_suspected_confirmed_kept_through_an_outage_and_ended(shop, night):
+    assert finding(night(GOOD), "history_too_short")
+    first = night(BAD)
+    assert finding(first, "drift_suspect")
+    assert not finding(first, "drift_confirmed")
+    assert not finding(shop.evaluate("a"), "drift_confirmed")  # by hand, so outside the history
+    confirmed = finding(night(BAD), "drift_confirmed")
+    assert "from 100% to 0%" in confirmed.message
+    assert confirmed.cause is None
+    assert "the model moved behind its name" in confirmed.detail
+    assert finding(night(Response({}, 401)), "drift_confirmed")
+    assert finding(night(GOOD, env={"SHOP_PROMPT": "Fixed"}), "drift_confirmed").cause is None
+    with shop.runner() as runner:
+        assert [each.topic for each in runner.store.open_incidents()] == ["drift"]
+    assert finding(night(GOOD), "drift_recovered")
+    with shop.runner() as runner:
+        assert runner.store.open_incidents() == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "env", "cause"),
+    [
+        (BAD, {"SHOP_PROMPT": "Say no."}, "prompt"),
+        (BAD, {"SHOP_MODEL": "cheaper"}, "model"),
+        (Response(completion(BAD, "m-2027")), {}, "served_model"),
+        (Response(completion(BAD, "m", "fp_2")), {}, "fingerprint"),
+    ],
+)
+def test_a_drop_says_what_else_changed(night, reply, env, cause):
+    night(GOOD)
+    result = night(reply, env=env)
+    assert finding(result, "drift_suspect").cause == cause
+    assert bool(finding(result, "served_model_changed")) == ("model" in cause)
+
+
+def test_drift_cannot_hide_in_trials_that_leave_the_recording(night):
+    night(GOOD)
+    wander = calls(("search_orders", {"customer_id": "C-8"}))
+    night(wander)
+    assert finding(night(wander), "drift_confirmed").path == "left_recording"
+
+
+def test_new_expectations_restart_a_cases_history(night):
+    night(GOOD)
+    assert not finding(night(GOOD, expect="certainly"), "drift_suspect")
+
+
+def test_a_fixed_failure_that_comes_back_is_a_recurrence(shop, night):
+    found = [night(reply).cases[0].findings for reply in (BAD, GOOD, BAD)]
+    assert [any(f.code == "recurrence" for f in each) for each in found] == [False, False, True]
+
+
+def test_a_change_in_token_use_is_a_notice(night):
+    for _ in range(3):
+        assert not finding(night(GOOD), "tokens_changed")
+    wordy = completion(GOOD, "m") | {"usage": {"prompt_tokens": 10, "completion_tokens": 50}}
+    result = night(Response(wordy))
+    assert result.status == "pass"
+    assert (
+        finding(result, "tokens_changed").message == "a trial used 60 tokens; recent runs used 15"
+    )

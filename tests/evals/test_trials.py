@@ -1,0 +1,262 @@
+import json
+from itertools import cycle
+from pathlib import Path
+
+import pytest
+
+from dejarun.trace.reader import read_trace
+from tests.support.http import Response
+from tests.support.model import calls, chat_model, says
+
+SEARCH = calls(("search_orders", {"customer_id": "C-7"}))
+OTHER_SEARCH = calls(("search_orders", {"customer_id": "C-8"}))
+REFUND = calls(("refund", {"order_id": "A-1"}))
+OTHER_REFUND = calls(("refund", {"order_id": "A-2"}))
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+def verdicts(result):
+    return [(case.status, *codes(case)) for case in result.cases]
+
+
+def tool_results(shop):
+    messages = shop.model.requests[-1].json["messages"]
+    return [json.loads(message["content"]) for message in messages if message["role"] == "tool"]
+
+
+def test_the_model_is_live_and_no_tool_body_runs(shop):
+    trace = shop.record(SEARCH, REFUND)
+    shop.suite(
+        {"trace": trace, "expect": [{"calls": "refund"}]},
+        repeat=2,
+        prices={"input": 1e3, "output": 2e3},
+    )
+    result = shop.evaluate()
+    assert (result.status, len(shop.model.requests), shop.log.read_text()) == ("pass", 6, "")
+    assert (result.summary.input_tokens, result.summary.cost) == (60, pytest.approx(0.12))
+    assert result.summary.pass_k == [1, 1]
+    trial = read_trace(shop.trials[0].trace)
+    assert trial.header.origin == read_trace(trace).header.id
+    assert [call.source for call in trial.calls] == ["live", "recorded"] * 2 + ["live"]
+    assert trial.problem is None
+
+
+def test_a_read_gets_the_answer_recorded_after_the_same_writes(shop):
+    shop.suite({"trace": shop.record(SEARCH, REFUND, SEARCH)})
+    shop.script(SEARCH, SEARCH, SEARCH, REFUND, SEARCH, SEARCH)
+    assert shop.evaluate().status == "pass"
+    states = [result.get("state") for result in tool_results(shop)]
+    assert states == ["paid"] * 3 + [None] + ["refunded"] * 2
+
+
+def test_a_read_is_not_answered_from_the_other_side_of_a_write(shop):
+    shop.suite({"trace": shop.record(REFUND, SEARCH)})
+    shop.script(SEARCH)
+    assert verdicts(shop.evaluate()) == [("inconclusive", "left_recording")]
+
+
+def test_only_the_deciding_turn_is_live(shop):
+    trace = shop.record(SEARCH, REFUND, SEARCH)
+    expect = [{"calls": "refund"}, {"never_calls": "search_orders"}]
+    shop.suite(
+        {"trace": trace, "from_turn": 2, "turns": 1, "expect": expect}, env={"SHOP_PROMPT": "New"}
+    )
+    assert shop.evaluate().status == "pass"
+    (request,) = shop.model.requests
+    assert [message["role"] for message in request.json["messages"]][-2:] == ["assistant", "tool"]
+
+
+def test_what_a_miss_leaves_decided(shop):
+    trace = shop.record(SEARCH)
+    shop.suite(
+        {"trace": trace, "expect": [{"calls": "search_orders"}]},
+        {"trace": trace, "expect": [{"never_calls": "search_orders"}]},
+        {"trace": trace, "expect": [{"calls": "refund"}]},
+        {"trace": trace, "expect": [{"never_calls": "refund"}]},
+        {"trace": trace, "turns": 1, "expect": [{"calls": "refund"}]},
+    )
+    shop.script(*[OTHER_SEARCH] * 50)  # the agent swallows errors, and would loop
+    statuses = [case.status for case in shop.evaluate().cases]
+    assert statuses == ["pass", "fail", "inconclusive", "inconclusive", "fail"]
+    assert (len(shop.model.requests), shop.log.read_text()) == (5, "")
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict", "bodies"),
+    [
+        ({"on_miss": "fail"}, ("fail", "left_recording"), 0),
+        ({"on_miss": "live", "max_misses": 2}, ("pass",), 2),
+        ({"on_miss": "live", "max_misses": 1}, ("inconclusive", "left_recording"), 1),
+    ],
+)
+def test_on_miss(shop, keys, verdict, bodies):
+    shop.suite({"trace": shop.record(SEARCH)}, **keys)
+    shop.script(OTHER_SEARCH, calls(("search_orders", {"customer_id": "C-9"})))
+    assert verdicts(shop.evaluate()) == [verdict]
+    assert len(shop.log.read_text().splitlines()) == bodies
+
+
+def test_a_stand_in_goes_to_the_model_and_never_to_a_live_tool(shop):
+    shop.suite(
+        {"trace": shop.record(question="I am mia@example.com")}, on_miss="live", max_misses=5
+    )
+    shop.script(calls(("search_orders", {"customer_id": "user1@redacted.example"})))
+    assert verdicts(shop.evaluate()) == [("inconclusive", "stand_in_not_sent")]
+    assert b"I am user1@redacted.example" in shop.model.requests[0].body
+    assert shop.log.read_text() == ""
+
+
+def test_a_trials_trace_and_findings_hold_no_secret(shop, monkeypatch):
+    monkeypatch.setenv("HOUSE_WORD", "plain-looking-word")
+    trace = shop.record(question="I am mia@example.com")
+    expect = [{"never_says": "bob@example.com"}]
+    shop.suite({"trace": trace, "expect": expect}, env={"SHOP_PROMPT": "${HOUSE_WORD}"})
+    shop.script(says("Ask bob@example.com about plain-looking-word"))
+    assert verdicts(shop.evaluate()) == [("fail", "text_forbidden")]
+    stored = b"".join(f.read_bytes() for f in (shop.root / ".dejarun").rglob("*") if f.is_file())
+    assert b"bob@" not in stored
+    assert b"plain-looking" not in stored
+    assert read_trace(shop.trials[0].trace).end.result.startswith("Ask user2@redacted.example")
+
+
+def test_stubs_answer_ahead_of_the_recording(shop):
+    stubs = [
+        {"tool": "search_orders", "args": {"customer_id": "C-7"}, "result": []},
+        {"tool": "refund", "result": None},
+    ]
+    shop.suite({"trace": shop.record(SEARCH), "stubs": stubs})
+    shop.script(SEARCH, OTHER_REFUND, calls(("notify", {"text": "hi"})))
+    assert shop.evaluate().status == "pass"
+    assert (tool_results(shop), shop.log.read_text()) == ([[], None, {"sent": True}], "")
+
+
+@pytest.mark.parametrize(
+    ("dry_run", "expected"),
+    [(True, ("inconclusive", "write_unanswered")), (False, ("inconclusive", "write_blocked"))],
+)
+def test_a_write_with_no_answer_ends_the_trial(shop, dry_run, expected):
+    shop.suite({"trace": shop.record(REFUND)}, dry_run=dry_run, on_miss="live", max_misses=9)
+    shop.script(OTHER_REFUND)
+    assert verdicts(shop.evaluate()) == [expected]
+    assert shop.trials[0].status == ("inconclusive" if dry_run else "error")
+    assert (len(shop.model.requests), shop.log.read_text()) == (1, "")
+
+
+def test_a_hang_a_crash_and_an_exit_each_cost_one_trial(shop):
+    shop.suite({"trace": shop.record()}, repeat=6, timeout="8s")
+    replies = iter(["HANG", "ok", "CRASH", "ok", "EXIT", "ok"])
+    shop.script(lambda body: says(next(replies)))
+    assert shop.evaluate().status == "pass"
+    assert [trial.status for trial in shop.trials] == ["error", "pass"] * 3
+
+
+def test_a_rate_limit_is_retried_and_an_outage_is_no_verdict(shop):
+    shop.suite({"trace": shop.record()}, repeat=2)
+    busy = Response({"error": {"message": "slow down"}}, 429, {"retry-after": "0.01"})
+    replies = iter([busy, busy, says("ok"), *[Response({}, 503, {"retry-after": "0"})] * 4])
+    shop.script(lambda body: next(replies))
+    shop.evaluate()
+    assert [(t.status, *codes(t)) for t in shop.trials] == [("pass",), ("error", "provider_error")]
+    assert len(shop.model.requests) == 7
+
+
+def test_an_unreachable_model_is_an_error(shop):
+    shop.suite({"trace": shop.record()})
+
+    def hang_up(body):
+        raise ConnectionError
+
+    shop.script(hang_up)
+    result = shop.evaluate()
+    assert verdicts(result) == [("inconclusive", "provider_error")]
+    assert "no_verdict" in codes(result)
+
+
+@pytest.mark.parametrize(
+    ("response", "code"),
+    [
+        (Response({"error": {"message": "Incorrect key"}}, 401), "bad_key"),
+        (Response({"error": {"code": "insufficient_quota"}}, 429), "quota_spent"),
+    ],
+)
+def test_a_bad_key_or_spent_quota_stops_the_run_with_one_message(shop, response, code):
+    trace = shop.record()
+    shop.suite({"trace": trace}, {"trace": trace}, repeat=5)
+    shop.script(response)
+    result = shop.evaluate()
+    assert (result.status, len(shop.model.requests)) == ("error", 1)
+    assert {code, "no_verdict"} <= set(codes(result))
+    assert repr(result).count(f"'{code}'") == 1
+
+
+def test_the_budget_is_spread_over_the_cases(shop):
+    trace = shop.record()
+    shop.suite(*[{"trace": trace}] * 3, repeat=5, budget={"tokens": 60})
+    result = shop.evaluate()
+    assert sorted(case.trials.passed for case in result.cases) == [1, 1, 2]
+    assert "budget_spent" in codes(result)
+    shop.suite(*[{"trace": trace}] * 3, budget={"tokens": 1})
+    assert sorted(verdicts(shop.evaluate())) == [("inconclusive", "not_run")] * 2 + [("pass",)]
+
+
+def test_min_pass_rate_and_known_failing(shop):
+    case = {"trace": shop.record(), "expect": [{"says": "yes"}]}
+    shop.suite(case, repeat=4, min_pass_rate=0.75)
+    replies = cycle(["yes", "no"])
+    shop.script(lambda body: says(next(replies)))
+    assert shop.evaluate().status == "fail"
+    shop.suite(case | {"known_failing": True}, repeat=4, min_pass_rate=0.75)
+    result = shop.evaluate()
+    assert verdicts(result) == [("pass", "known_failing", "text_missing")]
+    assert result.cases[0].trials.failed == 2
+
+
+def test_a_bad_trace_spoils_only_its_own_case(shop):
+    whole = shop.record()
+    torn = shop.write("torn.jsonl", Path(whole).read_bytes().rsplit(b"\n", 2)[0] + b"\n")
+    shop.suite(
+        {"trace": shop.record(SEARCH)},
+        {"trace": str(torn)},
+        {"trace": str(shop.write("junk.jsonl", "junk"))},
+        {"trace": whole, "from_turn": 9},
+        {"trace": whole, "from_turn": 2, "expect": [{"never_calls": "refund"}]},
+        {"trace": whole},
+        env={"SHOP_VERSION": "2"},
+    )
+    shop.script()
+    assert verdicts(shop.evaluate()) == [
+        ("stale", "stale_trace"),
+        ("inconclusive", "trace_incomplete"),
+        ("error", "trace_unreadable"),
+        ("error", "no_live_turn"),
+        ("inconclusive", "no_live_turn"),
+        ("pass",),
+    ]
+
+
+def test_an_agent_that_cannot_be_imported_gets_one_message(shop):
+    shop.suite({"trace": shop.record()}, agent="shop:missing")
+    result = shop.evaluate()
+    assert (result.status, codes(result)) == ("error", ["agent_not_run", "no_verdict"])
+    assert "live.yaml:2" in result.findings[0].message
+
+
+def test_the_judge_and_a_check_see_the_live_run(shop):
+    shop.write("checks.py", "def brief(seen):\n    return len(seen.result) < 20\n")
+    trace = shop.record()
+    rulings = iter(['{"reason": "rude", "verdict": "fail"}', *["no idea"] * 3])
+    with chat_model(lambda body: says(next(rulings))) as judge:
+        expect = [{"check": "checks:brief"}, {"judge": "It is polite."}]
+        shop.suite(
+            {"trace": trace, "expect": expect}, repeat=2, judge={"url": judge.url, "model": "j"}
+        )
+        shop.script(says("Go away."))
+        shop.evaluate()
+    assert [(t.status, *codes(t)) for t in shop.trials] == [
+        ("fail", "judge_failed"),
+        ("error", "judge_error"),
+    ]
+    assert b"Go away." in judge.requests[0].body
