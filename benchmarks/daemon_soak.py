@@ -57,7 +57,8 @@ def run(root, runs, jobs):
         project.write("shop.py", TOOL)
         tool = {"schedule": "every 5s", "cases": [{"name": "stock", "tool": "shop:stock"}]}
         project.write("canaries/stock.yaml", tool)
-        assert project.run("canary", "record", "stock").status == 0
+        recorded = project.run("canary", "record", "stock")
+        assert recorded.status == 0, recorded.text
         with Daemon(project) as daemon:
             daemon.sees("run_finished")
             parts = sample(daemon, runs, carrier, names)
