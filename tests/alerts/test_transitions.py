@@ -27,7 +27,7 @@ RESULTS = {
     "unsure": canary(CaseResult("a", "inconclusive", [])),
     "without": canary(passing("b")),
     "faulty": canary(passing("b"), findings=[Finding("import", "breaking", "no")]),
-    "empty": canary(findings=[Finding("no_cases", "notice", "none")]),
+    "empty": canary(findings=[Finding("empty_job", "notice", "none")]),
     "crash": JobResult.not_run("job", "canary", CRASH),
     "steady": evaluation(),
     "always_fails": evaluation(status="fail"),

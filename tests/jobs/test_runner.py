@@ -80,7 +80,7 @@ def test_a_job_that_raises_is_an_error_that_alerts_and_resolves_nothing(
 
 @pytest.mark.parametrize(
     ("cases", "status", "code"),
-    [([{"url": "${NO_SUCH_URL}"}], "error", "variable_unset"), ([], "inconclusive", "no_cases")],
+    [([{"url": "${NO_SUCH_URL}"}], "error", "variable_unset"), ([], "inconclusive", "empty_job")],
 )
 def test_a_job_that_checks_nothing_alerts(project, hook, cases, status, code):
     project.write("canaries/carrier.yaml", {"cases": cases})

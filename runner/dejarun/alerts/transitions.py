@@ -11,7 +11,6 @@ from dejarun.config.fields import AlertPolicy
 from dejarun.results import CaseResult, Finding, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 
-EMPTY_JOB = "no_cases"
 _DRIFT = "drift_confirmed"
 _NO_VERDICT = "no_verdict"
 _MOST_FINDINGS = 50
@@ -121,8 +120,7 @@ def _job_faults(result: JobResult) -> list[Finding]:
 def _lists_every_case(result: JobResult) -> bool:
     if result.cases:
         return not _job_faults(result)
-    codes = {finding.code for finding in result.findings} - {_NO_VERDICT}
-    return result.status != "error" and codes <= {EMPTY_JOB}
+    return result.status == "inconclusive"  # it ran, and found itself empty
 
 
 def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:

@@ -11,7 +11,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.alerts.routing import fits
-from dejarun.alerts.transitions import EMPTY_JOB
 from dejarun.config import Job
 from dejarun.config.cases import trace_cases
 from dejarun.config.complaints import did_you_mean
@@ -31,7 +30,8 @@ def check_selection(job: Job[Any], selection: Selection) -> None:
     elif job.kind == "replay" or not job.spec.seed:  # seeded cases are known only once it runs
         names = [name for name, _, _ in trace_cases(job)]
         for wanted in selection.cases:
-            if not any(fits(name, wanted) for name in names):
+            by_glob = job.kind == "eval" and any(fits(name, wanted) for name in names)
+            if wanted not in names and not by_glob:
                 remedy = did_you_mean(wanted, names) if names else "It has none."
                 raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
 
@@ -87,7 +87,9 @@ def _without_cases(job: Job[Any], result: JobResult) -> JobResult:
     if result.findings or result.status == "error":
         return result
     remedy = f"Add a case to {shown(job.file)}, or delete that file."
-    empty = Finding(EMPTY_JOB, "notice", "the job has no case, so it checks nothing", remedy=remedy)
+    empty = Finding(
+        "empty_job", "notice", "the job has no case, so it checks nothing", remedy=remedy
+    )
     return replace(result, status="inconclusive", findings=[empty])
 
 

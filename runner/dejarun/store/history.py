@@ -71,11 +71,12 @@ class Store:
     ) -> int:
         """Each of the run's trials passes through `scrub` before it is stored."""
         row = {"job": job, "kind": kind, "started": started, "state": "running", "ad_hoc": ad_hoc}
-        run_id: int = 0
+        run_id = 0
         try:
             with self._database.write() as connection:
                 self._record_interruptions(connection)
-                run_id = connection.execute(runs.insert().returning(runs.c.id), row).scalar_one()
+                inserted = connection.execute(runs.insert().returning(runs.c.id), row)
+                run_id = int(inserted.scalar_one())
                 # Held while the run lives, so that any reader can tell when it has died.
                 if release := self._database.acquire(f"run {run_id}"):
                     self._running[run_id] = release
