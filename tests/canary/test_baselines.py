@@ -134,6 +134,8 @@ def test_editing_the_origin_is_a_notice_and_a_rotated_key_is_nothing(api, site, 
     path = "/parcels/1?api_key=${KEY}"
     watch.start_with({"url": api.url + path}, env={"KEY": "first-key"})
     assert watch.verdict({"KEY": "second-key"}) == ("pass", [])
+    watch.define({"url": api.url + path, "headers": {"Authorization": "Bearer newly-added"}})
+    assert watch.verdict({"KEY": "first-key"}) == ("pass", [])
     watch.define({"url": site({"/parcels/1": PARCEL}).url + path})
     assert watch.verdict({"KEY": "first-key"}) == ("pass", ["origin_changed"])
 

@@ -105,6 +105,7 @@ def test_exact_sees_past_key_order_redaction_and_ignored_paths(changed):
         ([1, 2], [2, 1], "value_changed"),
         ([1], [True], "value_changed"),
         ("a,b", "a, b", "text_changed"),
+        ("", "a", "body_unparseable"),
         (*(Response(x, 200, {"content-type": "image/png"}) for x in "ab"), "value_changed"),
     ],
 )

@@ -5,26 +5,23 @@ import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from threading import Event
 from typing import Any
 from urllib.parse import urlsplit
 
+from dejarun.canary.answers import Observation
 from dejarun.canary.cases import Case, cases_of, slug
 from dejarun.canary.checks import spec_problems
 from dejarun.canary.hiding import names_credential
 from dejarun.canary.manners import Memory
-from dejarun.canary.probe import Prober
-from dejarun.canary.recording import Options, Recorded, record_cases
+from dejarun.canary.recording import Options, Recorded, open_prober, record_cases
 from dejarun.canary.signals import is_html
 from dejarun.config import Deployment, Job
 from dejarun.config.binding import bind
 from dejarun.config.canary import CanaryJob
 from dejarun.config.document import decode, parse_document, read_bytes, shown
 from dejarun.config.edit import append_case
-from dejarun.context import system_clock
 from dejarun.errors import ConfigError
 from dejarun.trace.redact import Redactor
-from dejarun.workers.local import LocalWorkers
 
 _NEW_JOB = b"schedule: every 15m\ncases:\n"
 _VARIABLE = re.compile(r"\$\{[^}]*\}")
@@ -47,11 +44,14 @@ def add_url(
     if "selector" in entry or "ignore_text" in entry:
         entry.setdefault("compare", "text")
     deployment, case = _draft(deployment, file, entry)
-    if not {"compare", "same", "ignore"} & entry.keys() and _is_page(deployment, case):
-        entry["compare"] = "text"
-        deployment, case = _draft(deployment, file, entry)
+    with open_prober(deployment, case.job, Memory()) as prober:
+        if not {"compare", "same", "ignore"} & entry.keys() and _is_page(prober.observe(case)):
+            entry["compare"] = "text"
+            deployment, case = _draft(deployment, file, entry)
     existed = case.file.exists()
-    [recorded] = record_cases(deployment, case.job, [case], options)
+    [recorded] = record_cases(
+        deployment, case.job, [case], options, prober.fetcher.manners.memory()
+    )
     if recorded.problems:
         if not existed:
             case.file.unlink()
@@ -129,8 +129,6 @@ def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[D
     raise ConfigError("\n".join([*problems, "Nothing was added."]))
 
 
-def _is_page(deployment: Deployment, case: Case) -> bool:
-    workers = LocalWorkers(deployment.root)
-    with Prober(deployment, case.job, workers, Memory(), system_clock(), Event()) as prober:
-        answer = prober.observe(case).answer
+def _is_page(seen: Observation) -> bool:
+    answer = seen.answer
     return bool(answer and answer.reply and answer.kind == "text" and is_html(answer.reply))

@@ -32,6 +32,7 @@ class Observation:
     answer: Answer | None = None
     stop: Stopped | None = None  # in place of the answer
     http: dict[str, list[Answer]] = field(default_factory=dict)  # a tool's, by endpoint
+    sent: list[tuple[str, str]] = field(default_factory=list)  # a tool's request headers
     seconds: float = 0.0
     robots: list[str] | None = None
     signals: list[str] = field(default_factory=list)

@@ -74,10 +74,15 @@ class Case:
         found: dict[str, Any]
         if spec.tool:
             trace = self.job.written("cases", self.index, "trace")
-            found = {"tool": spec.tool, "trace": trace, "call": spec.call, "args": plain(spec.args)}
+            found = {
+                "tool": spec.tool,
+                "trace": trace,
+                "call": spec.call,
+                "args": as_json(spec.args),
+            }
         else:
             found = {"target": f"{spec.method} {self.url.raw_path.decode()}"}
-            found["body"] = None if spec.body is None else plain(spec.body)
+            found["body"] = None if spec.body is None else as_json(spec.body)
         if spec.compare == "text":
             found["text_of"] = spec.selector or "the page"
         return {key: value for key, value in found.items() if value}
@@ -142,6 +147,6 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:60].strip("-") or "case"
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """YAML's dates and number keys, as JSON has them."""
     return json.loads(json.dumps(value, default=str))

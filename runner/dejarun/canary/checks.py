@@ -10,6 +10,7 @@ from dejarun.canary.compare import blanked, shape_of
 from dejarun.canary.findings import Stopped, no_verdict
 from dejarun.canary.hiding import Hider
 from dejarun.canary.page import check_selector, compile_pattern
+from dejarun.canary.tools import recorded_call
 from dejarun.config import Deployment, Job
 from dejarun.config.canary import CanaryJob
 from dejarun.config.document import shown
@@ -30,11 +31,14 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
     for case in cases_of(job):
         try:
             if not job.unset:
+                recorded_call(case)
                 sound_baseline(case, Hider(case, deployment))
             elif not case.file.exists():
                 raise _no_baseline(case)
         except Stopped as stop:
-            if stop.finding.code != "bad_request":
+            if stop.finding.code == "bad_case":
+                found.problems.append(f"{stop.finding.message} {stop.finding.remedy or ''}".strip())
+            elif stop.finding.code != "bad_request":  # among the problems already
                 found.warnings.append(
                     f"{case.place()}: {stop.finding.message}. {stop.finding.remedy}"
                 )

@@ -27,7 +27,7 @@ _BODIES = {"json": "JSON", "text": "text", "bytes": "neither JSON nor text", "em
 def compare(case: Case, baseline: Baseline, seen: Observation, hider: Hider) -> list[Finding]:
     found: list[Finding] = []
     if seen.answer:
-        found += _responses(baseline.answer, [seen.answer])
+        found += _responses(baseline.answer, [seen.answer], lenient=case.spec.compare == "shape")
         if _is_comparable(baseline.answer, seen.answer, found):
             found += _values(case, baseline, seen.answer, hider)
         found += _latency(baseline.latency_ms, seen.seconds * 1000)
@@ -44,16 +44,18 @@ def shape_of(case: Case, expected: Expected) -> Shape:
         raise unreadable(case, str(error)) from None
 
 
-def _responses(expected: Expected, answers: list[Answer]) -> Iterator[Finding]:
+def _responses(
+    expected: Expected, answers: list[Answer], lenient: bool = True
+) -> Iterator[Finding]:
     """Only the first thing wrong with each: an error page's body says nothing of the contract."""
     for answer in answers:
         if answer.redirected_to and answer.redirected_to not in expected.redirects_to:
             yield breaking("redirected", f"it now redirects to {answer.redirected_to}")
-        if finding := _envelope(expected, answer):
+        if finding := _envelope(expected, answer, lenient):
             yield finding
 
 
-def _envelope(expected: Expected, answer: Answer) -> Finding | None:
+def _envelope(expected: Expected, answer: Answer, lenient: bool) -> Finding | None:
     if reply := answer.reply:
         if finding := challenge(reply):
             return finding
@@ -67,7 +69,9 @@ def _envelope(expected: Expected, answer: Answer) -> Finding | None:
     if answer.flaw or answer.kind == expected.body:
         return answer.flaw
     message = f"the body was {_BODIES[expected.body]} and is now {_BODIES[answer.kind]}"
-    return (notice if expected.body == "empty" else breaking)("body_unparseable", message)
+    return (notice if expected.body == "empty" and lenient else breaking)(
+        "body_unparseable", message
+    )
 
 
 def _is_comparable(expected: Expected, answer: Answer, found: list[Finding]) -> bool:

@@ -36,7 +36,7 @@ class Fetcher:
         wait: Wait,
         *,
         per_host: int = 1,
-        ca_file: Path | None = None,
+        ca: Path | str | None = None,
     ) -> None:
         self.manners = Manners(user_agent, self._download_robots, memory, now, wait)
         self.headers = {
@@ -44,7 +44,7 @@ class Fetcher:
             "accept": "*/*",
             "accept-encoding": "gzip, deflate",
         }
-        self._wire = Wire(ca_file)
+        self._wire = Wire(ca)
         self._per_host = per_host
         self._slots: dict[str, threading.Semaphore] = {}
 

@@ -16,6 +16,7 @@ from dejarun.text import printable, shorten
 from dejarun.trace.redact import Redactor
 
 _CREDENTIAL = re.compile(r"(auth|authorization|key|token|secret|cookie|password|session)$", re.I)
+_LONG_COOKIE = re.compile(r"=([^;]{12,})")  # short ones are settings, such as a locale
 _SHORTEST_CREDENTIAL = 6
 
 
@@ -27,6 +28,11 @@ class Hider:
     def __init__(self, case: Case, deployment: Deployment) -> None:
         self._case = case
         self._deployment = deployment
+        self._headers = list(case.spec.headers.items())
+
+    def learn_headers(self, sent: list[tuple[str, str]]) -> None:
+        self._headers += sent
+        vars(self).pop("_shared", None)
 
     def value(self, value: Any) -> Any:
         """Equal values come out equal, whatever their key order and whatever came before."""
@@ -57,12 +63,14 @@ class Hider:
         redactor = Redactor(self._deployment.settings.redact.model_dump())
         for secret in (*self._deployment.secrets, *self._credentials()):
             redactor.learn(secret)
-        redactor.learn_headers(self._case.spec.headers.items())
         return redactor
 
     def _credentials(self) -> Iterator[str]:
-        """Those written into the case itself, which a server may echo under any name."""
-        named = list(self._case.spec.headers.items())
+        """Those that were sent, which a server may echo under any name."""
+        named = list(self._headers)
+        for name, value in self._headers:
+            if name.lower() == "cookie":
+                named += [(name, found) for found in _LONG_COOKIE.findall(value)]
         with suppress(Stopped):
             if self._case.spec.url:
                 named += self._case.url.params.multi_items()

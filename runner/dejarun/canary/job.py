@@ -34,7 +34,7 @@ def run(job: Job[CanaryJob], context: JobContext) -> JobResult:
         context.progress(next(done), len(cases))
         return CaseResult(case.name, status, _presented(case, findings, hider))
 
-    with Prober(deployment, job, context.workers, memory, now, context.stopping) as prober:
+    with Prober(job, context.workers, memory, now, context.stopping) as prober:
         results = prober.each(cases, check)
     copies = prober.fetcher.manners.memory().copies
     context.store.set_note(job.name, _ROBOTS_NOTE, msgspec.to_builtins(copies))
@@ -51,6 +51,7 @@ def _check(case: Case, prober: Prober, hider: Hider) -> tuple[Status, list[Findi
         if problems := [*spec_problems(case), *path_problems(case, baseline)]:
             return "error", misconfigured(problems)
         seen = prober.observe(case)
+        hider.learn_headers(seen.sent)
         findings = compare(case, baseline, seen, hider)
     except Stopped as stop:
         return stop.status, [stop.finding]

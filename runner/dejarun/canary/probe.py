@@ -16,8 +16,8 @@ from dejarun.canary.manners import Memory, interrupted
 from dejarun.canary.redirects import host_of
 from dejarun.canary.signals import usage_signals, warnings
 from dejarun.canary.sockets import Deadline
-from dejarun.canary.tools import call_tool
-from dejarun.config import Deployment, Job
+from dejarun.canary.tools import ask_worker, read_report
+from dejarun.config import Job
 from dejarun.config.canary import CanaryJob
 from dejarun.workers.interface import OpenWorkers
 
@@ -27,14 +27,12 @@ T = TypeVar("T")
 class Prober:
     def __init__(
         self,
-        deployment: Deployment,
         job: Job[CanaryJob],
         workers: OpenWorkers,
         memory: Memory,
         now: datetime,
         stopping: Event,
     ) -> None:
-        self._deployment = deployment
         self._spec = spec = job.spec
         self._workers = workers
         self._now = now.timestamp()
@@ -45,7 +43,7 @@ class Prober:
             self._now,
             stopping.wait,
             per_host=spec.per_host,
-            ca_file=spec.ca_file,
+            ca=spec.ca_file,
         )
 
     def __enter__(self) -> Self:
@@ -85,8 +83,8 @@ class Prober:
             if self._stopping.is_set():
                 raise interrupted()
             if case.spec.tool:
-                context = self._deployment, self._workers, self.fetcher.manners, self._now
-                call_tool(case, visit, seen, *context)
+                report = ask_worker(case, self._workers, self.fetcher.manners, self._now)
+                read_report(case, report, visit, seen)
             else:
                 self._fetch(case, visit, seen)
         except Stopped as stop:

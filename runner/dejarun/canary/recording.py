@@ -55,7 +55,11 @@ def record(
 
 
 def record_cases(
-    deployment: Deployment, job: Job[CanaryJob], cases: list[Case], options: Options
+    deployment: Deployment,
+    job: Job[CanaryJob],
+    cases: list[Case],
+    options: Options,
+    memory: Memory | None = None,
 ) -> list[Recorded]:
     if job.unset:
         raise ConfigError("\n".join(job.unset))
@@ -69,9 +73,12 @@ def record_cases(
             findings = [hider.finding(stop.finding)]
             return Recorded(case.name, case.file, "refused", findings, status=stop.status)
 
-    workers = LocalWorkers(deployment.root)
-    with Prober(deployment, job, workers, Memory(), system_clock(), Event()) as prober:
+    with open_prober(deployment, job, memory or Memory()) as prober:
         return prober.each(cases, record_one)
+
+
+def open_prober(deployment: Deployment, job: Job[CanaryJob], memory: Memory) -> Prober:
+    return Prober(job, LocalWorkers(deployment.root), memory, system_clock(), Event())
 
 
 def refuse_faulty(cases: list[Case]) -> None:
@@ -83,8 +90,12 @@ def _record(case: Case, prober: Prober, hider: Hider, options: Options) -> Recor
     old = _former(case, hider)
     samples: list[Observation] = []
     for _ in range(options.samples):
-        samples.append(prober.observe(case))
-        refuse_errors(case, samples[-1], force=options.force)
+        seen = prober.observe(case)
+        hider.learn_headers(seen.sent)
+        if samples and seen.stop and seen.stop.finding.code == "crawl_delay":
+            break
+        refuse_errors(case, seen, force=options.force)
+        samples.append(seen)
     new = learn_baseline(case, samples, hider)
     outcome = Recorded(case.name, case.file, "recorded", [])
     if old:

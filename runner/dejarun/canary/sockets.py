@@ -19,9 +19,13 @@ class Deadline:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
 
+    @property
+    def remaining(self) -> float:
+        return self._end - time.monotonic()
+
     def left(self) -> float:
         """Raises TimeoutError once there is none."""
-        if (left := self._end - time.monotonic()) <= 0:
+        if (left := self.remaining) <= 0:
             raise TimeoutError
         return left
 

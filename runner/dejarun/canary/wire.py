@@ -36,9 +36,10 @@ class Reply:
 class Wire:
     """Uses httpx's transport without its client, which would log each URL, secrets and all."""
 
-    def __init__(self, ca_file: Path | None = None) -> None:
+    def __init__(self, ca: Path | str | None = None) -> None:
+        """`ca` is a PEM file, or its text."""
         self.network = Network()
-        self._ca_file = ca_file
+        self._ca = ca
         self._proxies = getproxies()
         self._tls: ssl.SSLContext | None = None
         self._routes: dict[str, httpx.HTTPTransport] = {}
@@ -115,14 +116,26 @@ class Wire:
         if self._tls is None:
             try:
                 tls = httpx.create_ssl_context()
-                if self._ca_file:
-                    tls.load_verify_locations(self._ca_file)
-            except OSError as error:
-                message = f"the CA certificates cannot be loaded: {error.strerror}"
-                remedy = "Point ca_file or SSL_CERT_FILE at a PEM file."
-                raise no_verdict("error", "bad_request", message, remedy) from None
+                if self._ca:
+                    tls.load_verify_locations(cadata=read_authorities(self._ca))
+            except (OSError, ValueError) as error:
+                raise _bad_authorities(error) from None
             self._tls = tls
         return self._tls
+
+
+def read_authorities(ca: Path | str | None) -> str | None:
+    try:
+        return ca.read_text("ascii", "ignore") if isinstance(ca, Path) else ca
+    except OSError as error:
+        raise _bad_authorities(error) from None
+
+
+def _bad_authorities(error: Exception) -> Stopped:
+    message = f"the CA certificates cannot be loaded: {error}"
+    return no_verdict(
+        "error", "bad_request", message, "Point ca_file or SSL_CERT_FILE at a PEM file."
+    )
 
 
 def _read(response: httpx.Response, limit: int) -> bytes:
