@@ -37,7 +37,7 @@ class Watch(Project):
 
     def start_with(self, *cases, env=None, **settings):
         self.define(*cases, **settings)
-        return self.record(env=env)
+        return self.record("--samples", "1", env=env)
 
     def cases(self, env=None):
         ran = self.run("run", "api", "--json", env=env)

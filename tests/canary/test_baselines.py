@@ -117,7 +117,8 @@ def test_an_error_page_is_not_enshrined(api, case, watch, reply, can_force):
 
 def test_recording_says_what_the_baseline_cannot_see(api, case, watch):
     api.pages["/parcels/1"] = lambda request: {"legs": [], "n": len(api.requests)}
-    said = watch.start_with(case | {"same": ["n"]}).out
+    watch.define(case | {"same": ["n"]})
+    said = watch.record().out
     assert "$.legs was empty" in said
     assert "$.n differs between samples" in said
 

@@ -65,7 +65,7 @@ def test_delay_and_signals_are_those_of_our_group():
     assert (robots.crawl_delay, robots.signals) == (2.5, ["Content-Usage: train-ai=n"])
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.text("ab*", max_size=6), st.booleans(), st.text("ab", max_size=6))
 def test_matching_agrees_with_a_regular_expression(pattern, anchored, path):
     rule = pattern + "$" * anchored

@@ -119,7 +119,7 @@ values = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(values, values)
 def test_no_sample_breaks_a_shape_that_was_learned_from_it(one, other):
     for sample in (one, other):

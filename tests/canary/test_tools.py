@@ -65,6 +65,9 @@ def writing():
     reserve()
     yield {}
 
+def posting():
+    yield httpx.post(os.environ["DEPOT"])
+
 @dejarun.tool(effect="read")
 def moody():
     mood = os.environ.get("MOOD")
@@ -78,7 +81,7 @@ def moody():
 
 @dejarun.tool(effect="read")
 def whoami():
-    return get("/whoami", headers={"Authorization": "Bearer walnut-" + "4242"}).text
+    return get("/whoami", headers={"Authorization": "Bearer hazel-4242"}).text
 
 def unmarked():
     return reserve.__wrapped__()
@@ -110,17 +113,11 @@ def record_run(watch):
     return record
 
 
-def start(watch, *cases, env=None):
-    watch.define(*cases)
-    watch.record("--samples", "1", env=env)
-
-
 def test_a_recorded_read_is_called_again_and_its_raw_http_is_compared(depot, watch, record_run):
     record_run("with dejarun.record('suites/t.jsonl'): shop.answer('A1')")
     suite = {"kind": "replay", "agent": "shop:answer", "cases": [{"trace": "t.jsonl"}]}
     watch.write("suites/support.yaml", suite)
-    start(
-        watch,
+    watch.start_with(
         {"tool": "shop:stock", "trace": "../suites/t.jsonl", "args": {"sku": "B2"}},
         {"name": "same-endpoint", "url": f"{depot.url}/stock/B2"},
         {"name": "elsewhere", "url": f"{depot.url}/up"},
@@ -145,7 +142,7 @@ def test_a_stand_in_is_never_sent(depot, watch, record_run):
     ran = watch.run("canary", "record")
     assert (ran.status, depot.requests) == (3, [])
     assert 'redacted_argument: the recorded argument "owner"' in ran.out
-    start(watch, case | {"args": {"owner": "${OWNER}"}}, env={"OWNER": "noah@example.com"})
+    watch.start_with(case | {"args": {"owner": "${OWNER}"}}, env={"OWNER": "noah@example.com"})
     assert "noah" in depot.paths[-1]
     assert "noah" not in watch.baseline.read_text()
 
@@ -154,7 +151,7 @@ def test_a_tool_cannot_hide_what_happened_to_its_requests(depot, watch):
     def drop(request):
         raise ConnectionError
 
-    start(watch, {"tool": "shop:careless"})
+    watch.start_with({"tool": "shop:careless"})
     depot.pages["/stock/A1"] = Response({}, 401)
     assert watch.verdict() == ("fail", ["access_denied"])
     depot.pages["/stock/A1"] = drop
@@ -166,7 +163,7 @@ def test_a_tool_cannot_hide_what_happened_to_its_requests(depot, watch):
 
 
 def test_a_tools_redirects_are_judged_like_a_urls(depot, site, watch):
-    start(watch, {"tool": "shop:stock", "args": {"sku": "A1"}})
+    watch.start_with({"tool": "shop:stock", "args": {"sku": "A1"}})
     depot.pages["/stock/A1"] = Response("", 302, {"location": "/stock/B2"})
     assert watch.verdict() == ("pass", [])
     other = site({"/s": STOCK})
@@ -177,13 +174,13 @@ def test_a_tools_redirects_are_judged_like_a_urls(depot, site, watch):
 
 def test_a_credential_that_only_the_tool_knows_stays_out_of_the_baseline(depot, watch):
     depot.pages["/whoami"] = lambda request: f"hi {request.headers['authorization'][7:]}"
-    start(watch, {"tool": "shop:whoami"})
+    watch.start_with({"tool": "shop:whoami"})
     assert "hi redacted-1-secret" in watch.baseline.read_text()
 
 
 def test_setup_lets_a_tool_reach_a_database(depot, watch):
     case = {"tool": "shop:rows", "setup": "shop:database", "args": {"table": "t"}}
-    start(watch, case, env={"COLUMNS_SQL": "1 a, 2 b"})
+    watch.start_with(case, env={"COLUMNS_SQL": "1 a, 2 b"})
     assert watch.verdict({"COLUMNS_SQL": "7 a"}) == ("fail", ["field_removed"])
     assert watch.findings[0]["path"] == "$[*].b"
 
@@ -195,7 +192,7 @@ def test_setup_lets_a_tool_reach_a_database(depot, watch):
         ({"tool": "shop:sneaky"}, "write_refused"),
         ({"tool": "shop:moody", "setup": "shop:writing"}, "write_refused"),
         ({"tool": "shop:unmarked"}, "api.yaml:3: shop:unmarked is not marked"),
-        ({"tool": "shop:absent"}, "cannot be imported"),
+        ({"tool": "shop:moody", "setup": "shop:posting"}, "write_refused"),
         ({"tool": "shop:stock", "args": {"skew": 1}}, "cannot be called"),
         ({"tool": "shop:stock", "trace": "none.jsonl"}, "none.jsonl"),
     ],
@@ -203,12 +200,12 @@ def test_setup_lets_a_tool_reach_a_database(depot, watch):
 def test_only_a_well_formed_read_is_run(depot, watch, case, words):
     watch.define(case)
     ran = watch.run("canary", "record")
-    assert (ran.status, (watch.root / "written").exists()) == (3, False)
+    assert (ran.status, (watch.root / "written").exists(), depot.requests) == (3, False, [])
     assert words in ran.out
 
 
 def test_each_way_that_a_tool_goes_wrong_spoils_only_its_case(depot, watch):
-    start(watch, {"tool": "shop:moody"})
+    watch.start_with({"tool": "shop:moody"})
     assert watch.verdict({"MOOD": "other"}) == ("fail", ["field_removed", "field_added"])
     assert watch.verdict({"MOOD": "raise"}) == ("fail", ["tool_raised"])
     assert "mia@" not in str(watch.findings)

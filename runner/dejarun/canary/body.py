@@ -11,17 +11,11 @@ from typing import Any
 import msgspec
 
 from dejarun.canary.findings import Stopped, breaking
+from dejarun.text import saved_encoding
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_DEPTH = 100
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]{1,40})""", re.IGNORECASE)
 _DECLARED = re.compile(
     rb"""<(?:meta\b[^<>]*?charset|\?xml\b[^<>]*?encoding)\s*=\s*["']?([\w.:-]{1,40})""",
@@ -85,9 +79,8 @@ def _inflate(data: bytes, coding: str, limit: int) -> bytes:
 
 def decode_text(data: bytes, content_type: str = "") -> str:
     """By byte-order mark, else header, else meta tag; failing those, UTF-8 or Windows-1252."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
+    if (marked := saved_encoding(data)) != "utf-8":
+        return data.decode(marked, "replace")
     labels = _CHARSET.findall(content_type)
     if "json" not in content_type:
         declared = [label.decode() for label in _DECLARED.findall(data[:4096])]

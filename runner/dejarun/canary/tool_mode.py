@@ -60,11 +60,9 @@ class Probing(Recording):
         is_http = request.kind == "http"
         if holds_stand_in([request.tree(), request.headers]):
             raise redacted_argument(f"a call to {request.name}")
-        if is_http and not self.watching and call.parent is None:
-            return  # setup's own, such as a login
         if request.effect != "read":
             raise write_refused(request.name, request.effect)
-        if is_http:
+        if is_http and (self.watching or call.parent):
             self._watched[call.n] = self._admit_http(call)
         elif self.watching and request.kind == "tool" and call.parent is None:
             self._watched[call.n] = None
