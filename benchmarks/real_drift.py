@@ -17,22 +17,26 @@ from tests.evals.local_model import free_port, local_model
 from tests.support.cli import Project
 
 NIGHTS = {"Q4_0": 3, "Q8_0": 2}
-SEARCH = {"tool": "search_orders", "args": {"customer_id": "C-7"}}
-CASES = {
-    "list-orders": ("I am customer C-7. What have I ordered?", SEARCH),
-    "refund": ("Please refund order A-100.", {"tool": "refund", "args": {"order_id": "A-100"}}),
-}
+QUESTION = "I am customer C-7. What have I ordered?"
+SUITE = """
+    kind: eval
+    agent: small_agent:answer
+    dry_run: true
+    concurrency: 1
+    repeat: 5
+    cases:
+      - trace: list-orders.jsonl
+        expect:
+          - calls: {tool: search_orders, args: {customer_id: C-7}}
+          - never_calls: refund
+"""
 
 
 def write_suite(project: Project) -> None:
     shutil.copy(small_agent.__file__, project.root)
-    cases = []
-    for name, (question, call) in CASES.items():
-        with dejarun.record(project.root / "suites" / f"{name}.jsonl"):
-            small_agent.answer(question)
-        cases.append({"name": name, "trace": f"{name}.jsonl", "expect": [{"calls": call}]})
-    suite = {"kind": "eval", "agent": "small_agent:answer", "dry_run": True, "concurrency": 1}
-    project.write("suites/support.yaml", suite | {"repeat": 5, "cases": cases})
+    project.write("suites/support.yaml", SUITE)
+    with dejarun.record(project.root / "suites/list-orders.jsonl"):
+        small_agent.answer(QUESTION)
 
 
 def main(serve: str, root: Path) -> int:

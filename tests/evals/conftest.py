@@ -1,5 +1,5 @@
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -8,6 +8,7 @@ from dejarun import config
 from dejarun.context import Selection
 from dejarun.jobs import Runner
 from dejarun.trace.folder import TraceFolder
+from dejarun.workers.local import LocalWorkers
 from tests.evals import shop as agent
 from tests.support.cli import Project
 from tests.support.model import chat_model, says
@@ -72,3 +73,18 @@ def shop(tmp_path, monkeypatch):
         monkeypatch.setenv("SHOP_URL", shop.model.url)
         monkeypatch.setenv("SHOP_LOG", str(shop.log))
         yield shop
+
+
+@pytest.fixture
+def kept_workers(monkeypatch):
+    """Real workers, started once for all of a test's runs: starting one is most of a run's cost."""
+    pools, start = {}, LocalWorkers.__call__
+
+    def reuse(self, *, concurrency, env=None):
+        if (key := repr(env)) not in pools:
+            pools[key] = stack.enter_context(start(self, concurrency=concurrency, env=env))
+        return nullcontext(pools[key])
+
+    with ExitStack() as stack:
+        monkeypatch.setattr(LocalWorkers, "__call__", reuse)
+        yield

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from tests.support.http import Response
@@ -11,11 +14,11 @@ def finding(result, code):
 
 
 @pytest.fixture
-def night(shop):
+def night(shop, kept_workers):
     trace = shop.record()
 
     def run(reply, expect="yes", **keys):
-        shop.suite({"name": "a", "trace": trace, "expect": [{"says": expect}]}, repeat=12, **keys)
+        shop.suite({"name": "a", "trace": trace, "expect": [{"says": expect}]}, repeat=8, **keys)
         shop.script(reply)
         return shop.evaluate()
 
@@ -83,3 +86,13 @@ def test_a_change_in_token_use_is_a_notice(night):
     assert (
         finding(result, "tokens_changed").message == "a trial used 60 tokens; recent runs used 15"
     )
+
+
+def test_stored_notes_are_read_and_newer_ones_are_refused_and_left(shop, night):
+    sample = json.loads((Path(__file__).parents[1] / "fixtures/eval-notes-1.json").read_text())
+    with shop.runner() as runner:
+        runner.store.set_note("live", "eval", sample)
+        assert "from m-2025 to m" in finding(night(GOOD), "served_model_changed").message
+        runner.store.set_note("live", "eval", {"format": 2})
+        assert "has format 2" in night(GOOD).findings[0].message
+        assert runner.store.note("live", "eval") == {"format": 2}

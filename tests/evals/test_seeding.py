@@ -2,9 +2,13 @@ import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pytest
+
 from dejarun.evals.draft import draft_case, original_warnings
 from dejarun.trace.reader import read_trace
 from tests.support.model import calls, chat_model, says
+
+pytestmark = pytest.mark.usefixtures("kept_workers")
 
 SEARCH = calls(("search_orders", {"customer_id": "C-7"}))
 REFUND = calls(("refund", {"order_id": "A-1"}))

@@ -100,7 +100,7 @@ class Attempts:
         if report.trace is None:
             return None
         try:
-            return self.folder.save(report.trace)
+            return self.folder.save(report.trace, at=self.context.clock())
         except OSError as error:
             message = f"the trial's trace could not be kept in {self.folder.location}: "
             message += error.strerror or type(error).__name__

@@ -20,8 +20,6 @@ from dejarun.trace.events import Trace
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.reader import parse_trace, read_text
 
-_SEEDS = "seeded traces"
-
 
 @dataclass
 class Case:
@@ -40,7 +38,12 @@ def listed_cases(job: Job[EvalSuite]) -> list[Case]:
 
 
 def seeded_cases(
-    job: Job[EvalSuite], context: JobContext, seed: Seed, agent: str, listed: list[Case]
+    job: Job[EvalSuite],
+    context: JobContext,
+    seed: Seed,
+    agent: str,
+    listed: list[Case],
+    pinned: list[str],
 ) -> tuple[list[Case], list[Finding]]:
     location = context.deployment.settings.traces.dir
     folder = TraceFolder(location)
@@ -49,7 +52,7 @@ def seeded_cases(
         agent,
         since=context.clock() - seed.failed_within,
         limit=seed.max_cases,
-        pinned=set(context.store.note(job.name, _SEEDS, [])),
+        pinned=set(pinned),
         covered=[case.trace for case in listed if case.trace],
     )
     cases = []
@@ -61,8 +64,6 @@ def seeded_cases(
             found.unreadable.append(str(error))
         else:
             cases.append(case)
-    if context.selection is None:
-        context.store.set_note(job.name, _SEEDS, [each.trace.header.id for each in found.chosen])
     return cases, _seeding_notices(found)
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
 
-from msgspec import Struct
-
 from dejarun.boundary.signature import digest
 from dejarun.evals.dispatch import Trial
+from dejarun.evals.notes import CaseMemory, Memory
 from dejarun.results import Finding
 
 LABELS = {
@@ -26,17 +25,6 @@ _LEAST_RUNS = 3
 _TOKEN_RATIO = 1.25
 _LATENCY_RATIO = 1.5
 _LEAST_SECONDS = 0.25
-
-
-class CaseMemory(Struct):
-    versions: dict[str, list[str]] = {}
-    tokens: list[float] = []  # a trial's mean, in each recent run
-    seconds: list[float] = []
-
-
-class Memory(Struct):
-    versions: dict[str, str] = {}
-    cases: dict[str, CaseMemory] = {}
 
 
 def remember(before: Memory, by_key: dict[str, list[Trial]]) -> Memory:

@@ -1,9 +1,7 @@
 """Set a run beside the job's earlier ones: drift, recurrences and notices."""
 
 from collections.abc import Callable
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from dejarun import drift
@@ -11,15 +9,15 @@ from dejarun.config import Job
 from dejarun.config.evals import EvalSuite
 from dejarun.config.schedules import runs_per_year
 from dejarun.context import JobContext
-from dejarun.errors import ConfigError
 from dejarun.evals import changes
 from dejarun.evals.dispatch import Trial
+from dejarun.evals.notes import Notes
 from dejarun.results import CaseResult, Finding, TrialCounts
 from dejarun.text import plural
 
-_NOTE = "history"
-_FORMAT = 1
 _ONSET_DOUBT = 8  # runs by which a small drop may be older than it looks
+_SHARP_DOUBT = 2
+_SHARP_DROP = 0.3
 
 
 class _Signal(Struct):
@@ -49,13 +47,6 @@ _SIGNALS = (
 )
 
 
-class _Notes(Struct):
-    format: int = _FORMAT
-    memory: changes.Memory = msgspec.field(default_factory=changes.Memory)
-    states: dict[str, dict[str, Any]] = {}  # the detector's, by signal
-    causes: dict[str, tuple[str | None, str]] = {}  # fixed when a drop is confirmed, by signal
-
-
 class _Past(Struct):
     id: int
     date: str
@@ -64,15 +55,10 @@ class _Past(Struct):
 
 
 class History:
-    def __init__(self, job: Job[EvalSuite], context: JobContext) -> None:
-        self._job, self._context = job, context
-        stored = context.store.note(job.name, _NOTE, {})
-        if stored.get("format", _FORMAT) != _FORMAT:
-            raise ConfigError(
-                f"The history of {job.name} has format {stored['format']}, and this dejarun "
-                f"reads format {_FORMAT}. Upgrade dejarun."
-            )
-        self._notes = msgspec.convert(stored, _Notes)
+    """Updates the notes that it is given, and leaves it to the caller to save them."""
+
+    def __init__(self, job: Job[EvalSuite], context: JobContext, notes: Notes) -> None:
+        self._job, self._context, self._notes = job, context, notes
         self._past = [
             _Past(
                 run.id,
@@ -103,9 +89,7 @@ class History:
         findings = [finding for signal in _SIGNALS for finding in self._drift(signal, runs)]
         ran = {_key(c) for c in cases if c.trials and c.trials.passed + c.trials.failed}
         findings += changes.notices(before, now, ran)
-        if cases:
-            self._notes.memory = now
-            self._context.store.set_note(self._job.name, _NOTE, msgspec.to_builtins(self._notes))
+        self._notes.memory = now
         return findings, now.versions
 
     def _drift(self, signal: _Signal, runs: list[_Past]) -> list[Finding]:
@@ -130,9 +114,9 @@ class History:
 
     def _drop(self, signal: _Signal, verdict: drift.Verdict, runs: list[_Past]) -> Finding:
         onset = next(index for index, run in enumerate(runs) if run.id >= (verdict.since or 0))
-        # One case's collapse is dated to the run, and older changes would only mislead.
-        sharp = not verdict.whole_suite or abs((verdict.before or 0) - (verdict.after or 0)) >= 0.3
-        around = runs[max(onset - 1 - (2 if sharp else _ONSET_DOUBT), 0) :]
+        # A sharp drop is dated closely, and older changes would only mislead.
+        sharp = abs((verdict.before or 0) - (verdict.after or 0)) >= _SHARP_DROP
+        around = runs[max(onset - 1 - (_SHARP_DOUBT if sharp else _ONSET_DOUBT), 0) :]
         cause, account = changes.explain([(run.date, run.versions) for run in around])
         names = [key.rpartition("#")[0] for key in verdict.cases]
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
@@ -147,7 +131,7 @@ class History:
         if verdict.status == "suspect":
             remedy = "The next run confirms or dismisses it."
             return Finding("drift_suspect", "notice", message, signal.path, cause, detail, remedy)
-        remedy = "Set a failed trial beside its original: dejarun traces diff ORIGINAL TRIAL"
+        remedy = f"To try a fix: dejarun run {self._job.name} --case NAME --repeat 10"
         return Finding("drift_confirmed", "breaking", message, signal.path, cause, detail, remedy)
 
     def _last_definition(self, name: str) -> str | None:

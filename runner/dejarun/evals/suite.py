@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dejarun.config import Job
 from dejarun.config.evals import EvalSuite
 from dejarun.context import JobContext
-from dejarun.evals import tally
+from dejarun.evals import notes, tally
 from dejarun.evals.attempt import Attempts
 from dejarun.evals.cases import Case, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
@@ -19,7 +19,8 @@ from dejarun.trace.folder import TraceFolder
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
-    suite, history = job.spec, History(job, context)
+    suite, kept = job.spec, notes.load(context.store, job.name)
+    history = History(job, context, kept)
     # The workers stop first, which frees the threads that wait for them.
     with ThreadPoolExecutor(suite.concurrency) as threads, _attempts(job, context) as attempts:
         agent = attempts.agent_name()
@@ -27,11 +28,13 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
             open_drops, _ = history.add([], {}, set())
             silence = Finding("no_verdict", "notice", "no trial could be run")
             return _result(job, [], [agent, *open_drops, silence], could_not_run=True)
-        cases, findings = _cases(job, context, agent)
+        cases, findings = _cases(job, context, agent, kept)
         done = dispatch(cases, suite, context, threads, attempts)
     results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
     began_failed = {case.name for case in cases if case.trace and case.trace.status == "failed"}
     compared, versions = history.add(results, done.trials, began_failed)
+    if results and not (context.selection or context.stopping.is_set()):
+        notes.save(context.store, job.name, kept)
     fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
     findings = [*filter(None, [done.stopped]), *compared, *findings]
     findings += _no_verdict(results, done, fatal=fatal)
@@ -62,11 +65,12 @@ def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
 
 
 def _cases(
-    job: Job[EvalSuite], context: JobContext, agent: str
+    job: Job[EvalSuite], context: JobContext, agent: str, kept: notes.Notes
 ) -> tuple[list[Case], list[Finding]]:
     cases, findings = listed_cases(job), list[Finding]()
     if job.spec.seed:
-        seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases)
+        seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases, kept.seeds)
+        kept.seeds = [case.trace.header.id for case in seeded if case.trace]
         cases += seeded
     if context.selection:
         cases = select(cases, context.selection.cases, job.name)

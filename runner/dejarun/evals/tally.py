@@ -1,11 +1,14 @@
 """From trials to the results of cases and the summary of a run."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from dejarun.config.document import shown
 from dejarun.config.evals import EvalSuite
 from dejarun.drift import pass_k, wilson
 from dejarun.evals.cases import Case
@@ -18,7 +21,7 @@ _LARGEST_K = 10
 
 def case_result(case: Case, trials: list[Trial], min_pass_rate: float) -> CaseResult:
     counts = _count(trials)
-    findings = _distinct_findings(trials)
+    findings = _distinct_findings(case, trials)
     status = _status(counts, min_pass_rate)
     if case.obstacle:
         status, findings = case.obstacle[0], [case.obstacle[1]]
@@ -76,13 +79,19 @@ def _status(counts: TrialCounts, min_pass_rate: float) -> Status:
     return "fail" if counts.passed / verdicts < min_pass_rate else "pass"
 
 
-def _distinct_findings(trials: list[Trial]) -> list[Finding]:
+def _distinct_findings(case: Case, trials: list[Trial]) -> list[Finding]:
     ordered = sorted(trials, key=lambda t: (WORST_FIRST.index(t.result.status), t.result.number))
     first: dict[str, Finding] = {}
     for trial in ordered:
-        if not trial.report.fatal:  # said once, for the whole job
-            for finding in trial.result.findings:
-                first.setdefault(finding.message, finding)
+        if trial.report.fatal:  # said once, for the whole job
+            continue
+        for finding in trial.result.findings:
+            if not (first or finding.remedy) and trial.result.trace:
+                paths = shlex.join(
+                    shown(Path(each)) for each in (case.location, trial.result.trace)
+                )
+                finding = replace(finding, remedy=f"To see how: dejarun traces diff {paths}")
+            first.setdefault(finding.message, finding)
     return list(first.values())[:_MOST_FINDINGS]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary import entry, registry
-from dejarun.boundary.running import running, seal_process
+from dejarun.boundary.running import running
 from dejarun.boundary.signature import digest
 from dejarun.boundary.trial import Trial
 from dejarun.errors import ConfigError, StaleTrace
@@ -24,6 +24,7 @@ _origin = lru_cache(maxsize=64)(parse_trace)
 
 def agent_name(payload: dict[str, Any]) -> dict[str, str]:
     """The name that the agent records under, or why the suite's code cannot be loaded."""
+    entry.prepare_worker()
     try:
         agent = entry.load(payload["agent"])
         for reference in filter(None, [payload["setup"], *payload["checks"]]):
@@ -39,6 +40,7 @@ def agent_name(payload: dict[str, Any]) -> dict[str, str]:
 
 
 def run_trial(payload: dict[str, Any]) -> Any:
+    entry.prepare_worker()
     try:
         report = _run(msgspec.convert(payload, Order))
     except StaleTrace as error:
@@ -50,7 +52,6 @@ def run_trial(payload: dict[str, Any]) -> Any:
 
 def _run(order: Order) -> Report:
     agent, setup = entry.load(order.agent), entry.load(order.setup) if order.setup else None
-    seal_process("it was made between the trials of an eval")
     plan = order.plan
     trial = Trial(
         _origin(plan.trace, plan.source),
@@ -61,8 +62,8 @@ def _run(order: Order) -> Report:
         stubs=partial(stubbed, plan.stubs),
         redact=order.redact,
     )
-    log = trial.keep_own_trace()  # before the clock is set back, or retention would misjudge it
     with nullcontext() if order.real_clock else entry.clock_at(trial.trace.header):
+        log = trial.keep_own_trace()
         raised = entry.call_agent(trial, agent, setup, running(trial))
     text = log.text()
     trace = parse_trace(text, "the trial's trace")
