@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dejarun.cli import alerts, canary, check, init, report, run, serve
+from dejarun.cli import alerts, canary, check, demo, init, report, run, serve
 from dejarun.cli.app import app as root
 
 
@@ -13,6 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 # One line for each command, in the order of --help:
 # root.command()(module.function), or root.add_typer(module.app, name="noun").
+root.command()(demo.demo)
 root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)

@@ -15,14 +15,15 @@ _FINDINGS_OF_A_CASE = 5
 _DETAIL_LINES = 20
 
 
-def show_job(result: JobResult, seconds: float, *, everything: bool = False) -> None:
+def show_job(result: JobResult, seconds: float | None, *, everything: bool = False) -> None:
     counts = _tally(case.status for case in result.cases) or "no case was run"
+    took = "" if seconds is None else f", {format_duration(timedelta(seconds=seconds))}"
     console.say(
         console.status(result.status),
         "  ",
         (result.job, "bold"),
         f"  {counts}  ",
-        (f"({result.kind}, {format_duration(timedelta(seconds=seconds))})", "dim"),
+        (f"({result.kind}{took})", "dim"),
     )
     if result.summary:
         _show_summary(result.summary)

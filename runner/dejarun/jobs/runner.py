@@ -13,6 +13,7 @@ from dejarun.jobs import kinds, retention
 from dejarun.jobs.scrubbing import Scrubber
 from dejarun.results import JobResult
 from dejarun.store import Ledger, Store, StoreError, open_store, private_folder
+from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local import LocalWorkers
 
 if TYPE_CHECKING:
@@ -43,9 +44,14 @@ class _Setup:
 
 
 class Runner:
-    def __init__(self, deployment: Deployment, clock: Clock = system_clock) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        clock: Clock = system_clock,
+        workers: OpenWorkers | None = None,
+    ) -> None:
         self.store = open_history(deployment)
-        self._clock = clock
+        self._clock, self._workers = clock, workers
         self.reconfigure(deployment)
 
     def __enter__(self) -> Self:
@@ -104,7 +110,7 @@ class Runner:
             context = JobContext(
                 deployment,
                 self.store,
-                LocalWorkers(deployment.root),
+                self._workers or LocalWorkers(deployment.root),
                 run_id,
                 self._clock,
                 selection,

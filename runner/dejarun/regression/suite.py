@@ -120,7 +120,8 @@ def _ask_judge(job: Job[ReplaySuite], verdict: Verdict) -> None:
         verdict.status = "error"
         verdict.findings.append(Finding("judge_error", "breaking", message))
         return
-    with Judge(**spec.model_dump() | {"timeout": spec.timeout.total_seconds()}) as judge:
+    options = spec.model_dump(exclude={"timeout"})
+    with Judge(**options, timeout=spec.timeout.total_seconds()) as judge:
         ruling = judge.rule(verdict.rubrics, verdict.transcript)
     verdict.status = ruling.status
     verdict.findings += ruling.findings

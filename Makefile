@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run test test-cluster lint check-wheel bench fuzz constraints
+
+run: $(VENV)/.with-notify
+	$(BIN)/dejarun demo
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-wheel: $(VENV)/.with-lint
+	PYTHON=$(abspath $(BIN))/python .ci/check-wheel
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dejarun needs Python 3.11+")'
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the package with one of its extras.
+$(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[$*]'
+	@touch $@
+
+# Pins every extra, for every platform, at the versions that resolve today. Needs uv.
+constraints:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o constraints.txt

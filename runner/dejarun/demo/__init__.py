@@ -1,0 +1,1 @@
+"""The example: a support agent, and the loopback world that it lives in."""

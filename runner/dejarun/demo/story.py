@@ -1,0 +1,159 @@
+"""What `dejarun demo` does. Every result that it tells comes from the real jobs."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Protocol
+
+import httpx
+
+from dejarun import config
+from dejarun.canary import recording
+from dejarun.demo.world import World
+from dejarun.errors import ConfigError
+from dejarun.jobs import Runner
+from dejarun.results import JobResult
+from dejarun.text import plural, shorten
+from dejarun.trace.folder import TraceFolder
+from dejarun.workers.interface import Workers
+from dejarun.workers.local import LocalWorkers
+
+QUESTIONS = {
+    "orders": "I am customer C-9. What have I ordered?",
+    "tracking": "Where is parcel P-123?",
+    "lockers": "Are there lockers in Porto?",
+    "refund": "Please refund order A-200.",
+    "unasked-refund": "I am customer C-7. What have I ordered?",
+}
+NIGHTS = 30
+REPLAY, EVAL, CANARY = "support", "support-eval", "carrier"
+_LABEL = "Demo: the real jobs, run on a simulated calendar against a loopback shop and carrier."
+
+
+class Narrator(Protocol):
+    def step(self, title: str) -> None: ...
+    def line(self, text: str) -> None: ...
+    def result(self, result: JobResult) -> None: ...
+
+
+def copy_deployment(folder: Path) -> None:
+    """The wheel carries the repository's own top-level deployment."""
+    package = Path(__file__).parent
+    source = package / "deployment" if (package / "deployment").is_dir() else package.parents[2]
+    if folder.exists() and any(folder.iterdir()):
+        raise ConfigError(f"{folder} is not empty. Give a new folder, or leave --dir out.")
+    for name in ("suites", "canaries"):
+        shutil.copytree(source / name, folder / name)
+    shutil.copy(source / "config.yaml", folder)
+
+
+class Story:
+    def __init__(self, folder: Path, world: World, narrator: Narrator, *, scripted: bool) -> None:
+        self._folder, self._world, self._tell, self._scripted = folder, world, narrator, scripted
+        self._end = datetime.now(UTC)
+        self._now = self._end - timedelta(days=NIGHTS)
+
+    def tell(self) -> Path:
+        """Returns the HTML report's path."""
+        self._record()
+        deployment = config.load(self._folder / "config.yaml")
+        recording.record(deployment, deployment.job(CANARY))
+        with (
+            _kept_workers(deployment.root) as workers,
+            Runner(deployment, lambda: self._now, workers) as runner,
+        ):
+            self._replay_and_evaluate(runner)
+            self._live_a_month(runner)
+            self._move_the_carrier(runner)
+            return runner.report(_LABEL).html
+
+    def _record(self) -> None:
+        from dejarun.demo.agent import answer  # reads the model's name when it is imported
+
+        self._tell.step("Record five production runs")
+        traces = TraceFolder(os.environ["DEJARUN_TRACES"])
+        for name, question in QUESTIONS.items():
+            self._world.model.refunds_unasked = float(name == "unasked-refund")
+            earlier = {run.id for run in traces.list()}
+            try:
+                answer(question)
+            except httpx.HTTPError as error:
+                raise ConfigError(
+                    f"The model did not answer: {error}\n"
+                    "Check --model-url (it usually ends in /v1), --model and EXAMPLE_MODEL_KEY."
+                ) from None
+            (run,) = (run for run in traces.list() if run.id not in earlier)
+            shutil.copy(run.location, self._folder / "suites" / REPLAY / f"{name}.jsonl")
+            self._tell.line(f"{run.id[:8]}  {run.status:6}  {question}")
+            if run.reason:
+                self._tell.line(f"{'':18}{run.reason}")
+
+    def _replay_and_evaluate(self, runner: Runner) -> None:
+        refunds = len(self._world.refunds)
+        self._tell.step("Did our code change? Replay them, with no model and no network")
+        self._tell.result(runner.run(REPLAY))
+        self._tell.step("Does the failure happen again? Ask the live model, with recorded tools")
+        self._world.model.refunds_unasked, self._world.model.skips_tool = 0.95, 0.03
+        self._tell.result(runner.run(EVAL))
+        more = len(self._world.refunds) - refunds
+        self._tell.line(f"Refunds at the shop: {refunds} while recording, {more} since.")
+
+    def _live_a_month(self, runner: Runner) -> None:
+        self._tell.step(f"Run the jobs nightly for {NIGHTS} days of a simulated calendar")
+        if not self._scripted:
+            self._tell.line("The eval sits this out, so as not to spend your model's tokens.")
+        model, runs = self._world.model, 0
+        for night in range(1, NIGHTS):
+            self._now += timedelta(days=1)
+            if night == 6:  # the provider ships a better model
+                model.version, model.refunds_unasked = "support-2", 0.05
+            if night == 24:  # and later a worse one, under the same name
+                model.refunds_unasked, model.skips_tool = 0.6, 0.3
+            for job in (REPLAY, EVAL, CANARY) if self._scripted else (REPLAY, CANARY):
+                runner.run(job)
+                runs += 1
+            self._deliver(runner, f"night {night}")
+        runner.report(_LABEL)
+        self._tell.line(f"{plural(runs, 'job run')} stored.")
+
+    def _move_the_carrier(self, runner: Runner) -> None:
+        self._tell.step("Did the world change? The carrier drops a field and edits robots.txt")
+        self._now = self._end
+        del self._world.parcel["eta"]
+        self._world.robots = "User-agent: ShopAgent\nDisallow: /carrier/lockers\n"
+        if self._scripted:
+            runner.run(EVAL)
+        for job in (REPLAY, CANARY):
+            self._tell.result(runner.run(job))
+        self._deliver(runner, "now")
+
+    def _deliver(self, runner: Runner, when: str) -> None:
+        for undelivered in runner.deliver():
+            self._tell.line(str(undelivered))
+        while self._world.alerts:
+            alert = self._world.alerts.pop(0)
+            subject = "/".join(filter(None, [alert["job"], alert["case"]]))
+            what = "".join(f": {finding['message']}" for finding in alert["findings"][:1])
+            self._tell.line(shorten(f"Webhook, {when}: {alert['state']} {subject}{what}", 240))
+
+
+@contextmanager
+def _kept_workers(root: Path) -> Iterator["_Kept"]:
+    with ExitStack() as stack:
+        yield _Kept(stack.enter_context(LocalWorkers(root)(concurrency=2)))
+
+
+class _Kept:
+    """One set of workers for every run: the code does not change, and a month must be quick."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+
+    @contextmanager
+    def __call__(
+        self, *, concurrency: int, env: Mapping[str, str] | None = None
+    ) -> Iterator[Workers]:
+        yield self._workers
