@@ -1,5 +1,6 @@
 import pytest
 
+from dejarun.jobs import Runner
 from dejarun.results import JobResult, TrialResult
 from dejarun.store import history as stored
 from tests.report.history import DAY, HOUR, MORNING, History, breaking, case, notice
@@ -195,7 +196,11 @@ def test_a_quiet_night_still_counts_failing_eval_cases(evals):
 
 def test_an_eval_with_nothing_to_seed_from_is_no_evidence_and_no_trouble(tmp_path):
     history = History(tmp_path, nightly="eval", api="canary")
-    history.run("nightly", NIGHT, findings=[notice("no_cases")])
+    history.project.write("shop.py", "import dejarun\n@dejarun.agent()\ndef answer(): ...")
+    history.project.write("suites/nightly.yaml", "{kind: eval, agent: 'shop:answer', seed: {}}")
+    history.reload()
+    with Runner(history.deployment, lambda: NIGHT) as runner:
+        runner.run("nightly")
     history.run("api", NIGHT, case())
     report = history.report()
     assert (answers(report)["model"], report["quiet"]) == ("unknown", True)
@@ -232,6 +237,14 @@ def test_a_notice_is_news_once_even_in_a_run_that_passed(world):
     assert answer(world.report(), "world")["verdict"] == "Nothing broke"
     world.run("api", NIGHT + DAY, case("a", "pass", robots))
     assert [each["new"] for each in world.report(MORNING + DAY)["notices"]] == [False]
+
+
+def test_one_notice_for_several_cases_keeps_each_command(world):
+    cases = [case(n, "pass", notice("robots_changed", remedy=f"record --case {n}")) for n in "ab"]
+    world.run("api", NIGHT, *cases)
+    page = world.write().html.read_text()
+    assert page.count("something to know") == 2  # once in the answer, once in its section
+    assert "record --case a\nrecord --case b" in page
 
 
 def test_green_replays_say_when_they_rest_on_old_evidence(tmp_path):

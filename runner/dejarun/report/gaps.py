@@ -57,7 +57,8 @@ def _reason(run: StoredRun) -> GapReason:
     if run.result is None or run.state == "interrupted":
         return "interrupted"
     # An agent with no failures leaves a seeded eval with nothing to try.
-    return "idle" if run.kind == "eval" and _has(run.result, "no_cases") else "no_verdict"
+    empty = not run.result.cases and run.status == "inconclusive"
+    return "idle" if empty and run.kind == "eval" else "no_verdict"
 
 
 def _ended(run: StoredRun) -> datetime:

@@ -74,7 +74,7 @@ def _remarks(remarks: list[Remark]) -> Iterator[str]:
     for remark in remarks:
         cases = wording.some([_code(case) for case in remark.cases], _MOST_ROWS)
         yield f"- {'**New** ' * remark.first.new}{_code(remark.first.job)} {cases}".rstrip()
-        yield from _finding(remark.first.finding)
+        yield from _finding(remark.finding)
 
 
 def _finding(finding: Finding, *, brief: bool = False) -> Iterator[str]:

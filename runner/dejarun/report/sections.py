@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from dejarun.config.settings import time_zone
 from dejarun.report.model import DriftReport, Notice, Problem
 from dejarun.report.trends import total
+from dejarun.results import Finding
 
+_MOST_REMEDIES = 5
 _OWN_SECTIONS = ("recurrence", "needs_expectation")
 
 
@@ -24,7 +28,14 @@ class Remark:
     """One finding, and the cases of a job that have it."""
 
     first: Notice
-    cases: list[str]
+    cases: list[str] = field(default_factory=list)
+    remedies: list[str] = field(default_factory=list)  # a command may name its case
+
+    @property
+    def finding(self) -> Finding:
+        lines = list(dict.fromkeys(self.remedies))
+        more = ["and likewise for the other cases"] if lines[_MOST_REMEDIES:] else []
+        return replace(self.first.finding, remedy="\n".join(lines[:_MOST_REMEDIES] + more))
 
 
 class Sections:
@@ -74,6 +85,7 @@ def _remarks(report: DriftReport, code: str | None = None) -> list[Remark]:
         finding = notice.finding
         if code in (None, finding.code):
             key = (notice.job, notice.new, finding.code, finding.message, finding.detail)
-            remark = groups.setdefault(key, Remark(notice, []))
+            remark = groups.setdefault(key, Remark(notice))
+            remark.remedies += (finding.remedy or "").splitlines()
             remark.cases += [notice.case] if notice.case else []
     return list(groups.values())
