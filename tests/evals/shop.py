@@ -34,7 +34,12 @@ def notify(text: str):
     return {"sent": "for real"}
 
 
-TOOLS = {tool.__name__: tool for tool in (search_orders, refund, notify)}
+def ship(order_id: str):
+    """Not a tool: its POST is a write of its own."""
+    return _client.post(f"{os.environ['SHOP_URL']}/ship", json={"order": order_id}).json()
+
+
+TOOLS = {tool.__name__: tool for tool in (search_orders, refund, notify, ship)}
 _client = httpx.Client(verify=False)  # loopback only; loading certificates is slow
 
 

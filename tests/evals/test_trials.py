@@ -126,11 +126,15 @@ def test_stubs_answer_ahead_of_the_recording(shop):
     stubs = [
         {"tool": "search_orders", "args": {"customer_id": "C-7"}, "result": []},
         {"tool": "refund", "result": None},
+        {"tool": f"POST {shop.model.url.removeprefix('http://')}/ship", "result": {"ok": 1}},
     ]
     shop.suite({"trace": shop.record(SEARCH), "stubs": stubs})
-    shop.script(SEARCH, OTHER_REFUND, calls(("notify", {"text": "hi"})))
+    shop.script(
+        SEARCH, OTHER_REFUND, calls(("notify", {"text": "hi"}), ("ship", {"order_id": "A-1"}))
+    )
     assert shop.evaluate().status == "pass"
-    assert (tool_results(shop), shop.log.read_text()) == ([[], None, {"sent": True}], "")
+    assert (tool_results(shop), shop.log.read_text()) == ([[], None, {"sent": True}, {"ok": 1}], "")
+    assert "/ship" not in [request.path for request in shop.model.requests]
 
 
 @pytest.mark.parametrize(
