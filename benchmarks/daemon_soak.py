@@ -48,7 +48,10 @@ def sample(daemon, runs, carrier, names):
 
 
 def run(root, runs, jobs):
-    """For each part: median megabytes, and the fewest threads and files, which a leak lifts."""
+    """For each part: median megabytes, and the fewest threads and files, which a leak lifts.
+
+    Then the errors that the daemon logged.
+    """
     carrier, names = Carrier(), [f"carrier-{number}" for number in range(jobs)]
     with serve(carrier) as endpoints, serve(lambda request: {}) as hook:
         project = watching(
@@ -63,9 +66,9 @@ def run(root, runs, jobs):
             daemon.sees("run_finished")
             parts = sample(daemon, runs, carrier, names)
             assert daemon.stop() == 0
-    assert '"level": "error"' not in daemon.log, daemon.log[-4000:]
+    errors = [line for line in daemon.lines if '"level": "error"' in line]
     columns = [list(zip(*part, strict=True)) for part in parts if part]
-    return [(median(memory), min(threads), min(files)) for memory, threads, files in columns]
+    return [(median(mb), min(threads), min(files)) for mb, threads, files in columns], errors
 
 
 def main():
@@ -74,10 +77,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=30)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        parts = run(root, options.runs, options.jobs)
+        parts, errors = run(root, options.runs, options.jobs)
     print("    runs      MB  threads  files")
     for number, (memory, threads, files) in enumerate(parts, 1):
         print(f"{options.runs * number // PARTS:8} {memory:7.1f} {threads:8} {files:6}")
+    assert not errors, "".join(errors[:10])
     warm, last = parts[1], parts[-1]
     assert last[0] <= warm[0] * MOST_GROWTH, "memory grew"
     assert last[1] <= warm[1] + 2 and last[2] <= warm[2] + 4, "threads or files leaked"

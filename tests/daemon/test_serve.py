@@ -286,7 +286,8 @@ def test_a_few_kills_lose_nothing(tmp_path):
 
 @linux_only
 def test_a_short_soak_leaks_no_thread_or_file(tmp_path):
-    parts = daemon_soak.run(tmp_path, runs=100, jobs=8)
+    parts, errors = daemon_soak.run(tmp_path, runs=100, jobs=8)
+    assert errors == []
     (memory, threads, files), last = parts[1], parts[-1]
     assert last[0] < min(memory * 1.2, 150)
     # Sixty runs lie between the two, so one leak for each run cannot hide in this margin.
