@@ -100,7 +100,8 @@ def test_scheduled_replay_eval_canary_report_and_webhook(tmp_path, carrier, hook
             )[0]
             report = daemon.sees("report_written", len(daemon.events("report_written")) + 2)
             metrics = daemon.get("/metrics").text
-            assert daemon.get("/healthz").json() == {"status": "ok", "problems": []}
+            health = daemon.get("/healthz").json()
+            assert health == {"status": "ok", "role": "leader", "problems": []}
             assert "carrier" in daemon.get("/").text
             assert daemon.stop() == 0
     assert (alert["state"], alert["job"], alert["case"]) == ("firing", "carrier", "parcel")

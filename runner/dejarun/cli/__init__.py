@@ -2,7 +2,22 @@
 
 from collections.abc import Sequence
 
-from dejarun.cli import alerts, canary, check, demo, init, report, run, serve
+from dejarun.cli import (
+    alerts,
+    canary,
+    check,
+    database,
+    demo,
+    init,
+    promote,
+    refresh,
+    replay,
+    report,
+    run,
+    serve,
+    traces,
+    worker,
+)
 from dejarun.cli.app import app as root
 
 
@@ -19,5 +34,11 @@ root.command()(check.check)
 root.command()(run.run)
 root.command()(report.report)
 root.command()(serve.serve)
+root.command()(worker.worker)
+root.command()(replay.replay)
+root.add_typer(traces.app, name="traces")
+root.command()(promote.promote)
+root.command()(refresh.refresh)
 root.add_typer(canary.app, name="canary")
 root.add_typer(alerts.app, name="alerts")
+root.add_typer(database.app, name="database")

@@ -22,6 +22,7 @@ Code = Literal[
     "config_refused",
     "heartbeat_failed",
     "nothing_scheduled",
+    "broker_failed",  # a cluster worker's
 ]
 State = Literal["ok", "degraded", "failing"]
 

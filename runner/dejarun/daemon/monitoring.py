@@ -21,12 +21,13 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _JOB = ["name", "kind"]
 
 
-def health_route(health: Health) -> Route:
+def health_route(health: Health, leading: Callable[[], bool]) -> Route:
     """Open to anyone, so it gives codes and no names or messages."""
 
     async def healthz(request: object) -> Response:
         state = health.state()
-        body = {"status": state, "problems": sorted({each.code for each in health.problems()})}
+        problems = sorted({each.code for each in health.problems()})
+        body = {"status": state, "role": "leader" if leading() else "standby", "problems": problems}
         return JSONResponse(body, 503 if state == "failing" else 200)
 
     return Route("/healthz", healthz)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from socket import socket
 from threading import Event, Thread
@@ -17,7 +18,7 @@ from dejarun.daemon import listener
 from dejarun.daemon.couriers import Couriers
 from dejarun.daemon.health import Health, keep_doing
 from dejarun.daemon.heartbeat import Heartbeat
-from dejarun.daemon.leadership import lead
+from dejarun.daemon.leadership import Leadership, lead
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
 from dejarun.daemon.reloading import Configuration
@@ -30,6 +31,7 @@ from dejarun.text import plural
 
 # In seconds. The three stages of a drain fit in the 90 that systemd allows by default.
 _TICK = 0.5
+_CONTEND = 1
 _PROBE = 10
 _TO_FINISH, _TO_WIND_DOWN, _TO_DELIVER = 30, 30, 15
 
@@ -43,19 +45,26 @@ def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
         secrets = Secrets(configuration.current)
         held.enter_context(structured_logs(secrets))
         runner = held.enter_context(Runner(configuration.current))
-        held.enter_context(lead(configuration.current, runner.store))
+        leadership = held.enter_context(lead(configuration.current, runner.store))
         bound = held.enter_context(listener.bind(configuration.current))
-        return _Service(configuration, runner, secrets, requests).run(bound, stop, ready)
+        service = _Service(configuration, runner, secrets, requests, leadership)
+        return service.run(bound, stop, ready)
 
 
 class _Service:
     def __init__(
-        self, configuration: Configuration, runner: Runner, secrets: Secrets, requests: Requests
+        self,
+        configuration: Configuration,
+        runner: Runner,
+        secrets: Secrets,
+        requests: Requests,
+        leadership: Leadership,
     ) -> None:
         self._configuration, self._runner = configuration, runner
         self._secrets, self._requests = secrets, requests
         self._health = Health(secrets.hide)
-        self._tasks = Tasks(runner, system_clock)
+        self._leadership, self._leading = leadership, leadership.is_ours()
+        self._tasks = Tasks(runner, system_clock, leadership.confirm)
         self._timetable = Timetable(self._health, system_clock)
         self._couriers = Couriers(runner, self._health, system_clock)
         self._closing = Event()
@@ -84,11 +93,14 @@ class _Service:
             store,
             problems=lambda: [problem.message for problem in health.problems()],
             routes=[Metrics(self._deployment, store, health, self._timetable, self._tasks).route()],
-            public=[health_route(health)],
+            public=[health_route(health, lambda: self._leading)],
         )
 
     def _start(self, url: str) -> None:
         log("started", f"Serving {url} with {self._scheduled()}.", url=url, pid=os.getpid())
+        if self._runner.store.shared:
+            self._say_role()
+            keep_doing(self._contend, _CONTEND, self._closing)
         self._follow()
         heartbeat = Heartbeat(
             lambda: self._deployment().settings.heartbeat,
@@ -96,19 +108,48 @@ class _Service:
             self._health,
             system_clock,
         )
-        keep_doing(self._couriers.dispatch, _TICK, self._closing)
-        keep_doing(heartbeat.beat, _TICK, self._closing)
+        keep_doing(self._as_leader(self._couriers.dispatch), _TICK, self._closing)
+        keep_doing(self._as_leader(heartbeat.beat), _TICK, self._closing)
         keep_doing(self._probe, _PROBE, self._closing)
 
     def _tick(self) -> None:
         """Touches neither the database nor the network, so that a signal is always heard."""
+        idle = not self._timetable.running()  # first, so that the tick forgets all that has ended
         self._timetable.tick()
+        if (ours := self._leadership.is_ours()) != self._leading and (idle or not ours):
+            self._change_role(ours)
         if self._configuration.edited() or self._requests.reload:
             asked, self._requests.reload = self._requests.reload, False
             with self._health.watching("config_refused", "The old configuration stays in use"):
                 deployment = self._configuration.read()
                 if asked or deployment != self._deployment():
                     self._adopt(deployment)
+
+    def _contend(self) -> None:
+        # Not while the runs of a lost lead wind down: the other daemon is free to work.
+        if not (self._leadership.confirm() or self._leading or self._timetable.running()):
+            self._leadership.seek()
+
+    def _change_role(self, leading: bool) -> None:
+        self._leading = leading
+        if leading:
+            self._tasks.stopping.clear()
+        else:
+            self._tasks.stopping.set()  # the next leader makes up for these runs
+            for problem in self._health.problems():
+                if problem.code in ("delivery_failed", "heartbeat_failed"):
+                    self._health.clear(problem.code, problem.subject)
+        self._say_role()
+        self._schedule()
+
+    def _say_role(self) -> None:
+        if self._leading:
+            log("leading", "This daemon is the leader, and runs the jobs.")
+        else:
+            log("standing_by", "This daemon is not the leader. It takes over when there is none.")
+
+    def _as_leader(self, duty: Callable[[], None]) -> Callable[[], None]:
+        return wraps(duty)(lambda: duty() if self._leading else None)
 
     def _adopt(self, deployment: Deployment) -> None:
         self._secrets.learn(deployment)
@@ -130,7 +171,10 @@ class _Service:
             self._health.report("receiver_unset", "", f"Alerts cannot be sent. {' '.join(unset)}")
         else:
             self._health.clear("receiver_unset")
-        self._timetable.follow(self._tasks.of(deployment))
+        self._schedule()
+
+    def _schedule(self) -> None:
+        self._timetable.follow(self._tasks.of(self._deployment()) if self._leading else [])
 
     def _scheduled(self) -> str:
         jobs = self._deployment().jobs.values()
@@ -150,7 +194,7 @@ class _Service:
         self._tasks.stopping.set()
         self._wait_while(running, _TO_WIND_DOWN)
         self._closing.set()
-        last_round = Thread(target=self._couriers.finish, daemon=True)
+        last_round = Thread(target=self._as_leader(self._couriers.finish), daemon=True)
         last_round.start()
         self._wait_while(last_round.is_alive, _TO_DELIVER)
         self._couriers.stopping.set()

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from threading import Event, Lock
@@ -23,7 +24,10 @@ _COVERED = "daemon.covered"  # a note: the time up to which no run is owed
 
 
 class Tasks:
-    def __init__(self, runner: Runner, clock: Clock) -> None:
+    def __init__(
+        self, runner: Runner, clock: Clock, leading: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._leading = leading
         self._runner, self._store, self._clock = runner, runner.store, clock
         self._lock = Lock()
         self._runs: Counter[tuple[str, Status]] = Counter()
@@ -64,6 +68,8 @@ class Tasks:
         return now
 
     def _run_job(self, name: str) -> bool:
+        if not self._leading():
+            return False
         started = time.monotonic()
         log("run_started", f"{name} started.", job=name)
         result = self._runner.run(name, stopping=self.stopping)
@@ -71,13 +77,24 @@ class Tasks:
             log("run_skipped", f"{name} is being run by another process.", job=name)
             # A whole run by hand stands in for this one. A run of a few cases does not.
             newest = self._store.history(name, limit=1, light=True)
-            return any(run.state == "running" for run in newest)
+            return any(run.state == "running" and self._stands_in(run.id) for run in newest)
         with self._lock:
             self._runs[name, result.status] += 1
         _log_result(result, time.monotonic() - started)
         return True
 
+    def _stands_in(self, run_id: int) -> bool:
+        """On a shared database it may be the last leader's, and about to be interrupted."""
+        if not self._store.shared:
+            return True
+        while (run := self._store.run(run_id)) and run.state == "running":
+            if self.stopping.wait(1):
+                return True
+        return run is not None and run.state != "interrupted"
+
     def _report(self) -> bool:
+        if not self._leading():
+            return False
         started = self._clock()
         report = self._runner.report()
         self._store.set_note("", _COVERED, started.isoformat())

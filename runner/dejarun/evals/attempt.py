@@ -126,7 +126,8 @@ class Attempts:
 
 def _lost(outcome: Outcome) -> Report:
     code, remedy = _LOST[outcome.failure or "raised"]
-    return Report("error", [Finding(code, "notice", outcome.message, remedy=remedy)])
+    finding = Finding(code, "notice", outcome.message, remedy=remedy)
+    return Report("error", [finding], fatal=outcome.failure == "unavailable")
 
 
 def _plainest_part(secret: str) -> str:

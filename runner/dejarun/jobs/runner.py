@@ -13,6 +13,7 @@ from dejarun.jobs import kinds, retention
 from dejarun.jobs.scrubbing import Scrubber
 from dejarun.results import JobResult
 from dejarun.store import Ledger, Store, StoreError, open_store, private_folder
+from dejarun.workers.extra import require_cluster
 from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local import LocalWorkers
 
@@ -34,6 +35,16 @@ def open_history(deployment: Deployment) -> Store:
     return open_store(settings.database or settings.state / "dejarun.db")
 
 
+def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
+    # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
+    if not (url := deployment.settings.broker) or job.kind == "canary":
+        return LocalWorkers(deployment.root)
+    from dejarun.jobs.concealing import Concealer
+    from dejarun.workers.remote import RemoteWorkers
+
+    return RemoteWorkers(url, job.name, Concealer(deployment, job, in_worker=False))
+
+
 @dataclass(frozen=True)
 class _Setup:
     """All that a reload replaces, in one step."""
@@ -50,6 +61,8 @@ class Runner:
         clock: Clock = system_clock,
         workers: OpenWorkers | None = None,
     ) -> None:
+        if deployment.settings.broker:
+            require_cluster()
         self.store = open_history(deployment)
         self._clock, self._workers = clock, workers
         self.reconfigure(deployment)
@@ -110,7 +123,7 @@ class Runner:
             context = JobContext(
                 deployment,
                 self.store,
-                self._workers or LocalWorkers(deployment.root),
+                self._workers or _workers_for(deployment, job),
                 run_id,
                 self._clock,
                 selection,
@@ -152,7 +165,8 @@ class Runner:
 
     def _run(self, job: Job[Any], context: JobContext, scrubber: Scrubber) -> JobResult:
         result = scrubber.result(kinds.result_of(job, context))
-        if cut_short := context.stopping.is_set():
+        # A run that has lost its locks is being made up for, and must not count as well.
+        if cut_short := context.stopping.is_set() or not self.store.run_lasts(context.run_id):
             result = kinds.as_interrupted(result)
         now = self._clock()
 

@@ -16,7 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.store.files import private_folder
-from dejarun.store.locks import AdvisoryLocks, FileLocks, Locks, Release, lock_number
+from dejarun.store.locks import AdvisoryLocks, FileLocks, Held, Locks, lock_number
 from dejarun.store.tables import VERSION, VERSION_TABLE
 
 _DAMAGED = (
@@ -48,6 +48,7 @@ class Database:
         url = _url(location)
         self._timeout = timeout
         self._sqlite = url.get_backend_name() == "sqlite"
+        self.shared = not self._sqlite
         self._locks: Locks
         if self._sqlite:
             path = Path(url.database or "").resolve()
@@ -91,7 +92,7 @@ class Database:
         """An INSERT that takes ON CONFLICT."""
         return sqlite.insert(table) if self._sqlite else postgresql.insert(table)
 
-    def acquire(self, name: str) -> Release | None:
+    def acquire(self, name: str) -> Held | None:
         with self._explained():
             return self._locks.acquire(name)
 
@@ -189,13 +190,31 @@ def _sqlite_engine(path: Path, timeout: float) -> sa.Engine:
 
 
 def _postgresql_engine(url: sa.URL, timeout: float) -> sa.Engine:
-    defaults = {"connect_timeout": "10", "options": f"-c lock_timeout={timeout * 1000:.0f}"}
+    # When the network between them fails, this end gives up after 10 s and the server after 25.
+    # So a leader has stopped before its locks are free, and they are not held for hours.
+    server = {
+        "lock_timeout": f"{timeout * 1000:.0f}",
+        "tcp_keepalives_idle": 10,
+        "tcp_keepalives_interval": 5,
+        "tcp_keepalives_count": 3,
+        "tcp_user_timeout": 25_000,
+    }
+    options = [f"-c {name}={value}" for name, value in server.items()]
+    query = {
+        "connect_timeout": "10",
+        "keepalives_idle": "5",
+        "keepalives_interval": "5",
+        "tcp_user_timeout": "10000",
+        **url.query,
+        "options": " ".join([*options, *url.normalized_query.get("options", ())]),
+    }
     try:
-        return sa.create_engine(
-            url.set(query={**defaults, **url.query}), pool_pre_ping=True, max_overflow=-1
-        )
+        return sa.create_engine(url.set(query=query), pool_pre_ping=True, max_overflow=-1)
     except ImportError:
-        raise ConfigError('PostgreSQL needs a driver: pip install "dejarun[cluster]"') from None
+        raise ConfigError(
+            "PostgreSQL needs a driver. Install dejarun with its cluster extra. "
+            'In its checkout: pip install ".[cluster]"'
+        ) from None
 
 
 def _version(connection: sa.Connection) -> str | None:

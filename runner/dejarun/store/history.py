@@ -13,7 +13,7 @@ from dejarun.results import JobResult, Kind, TrialResult
 from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
 from dejarun.store.ledger import Ledger
-from dejarun.store.locks import Release
+from dejarun.store.locks import Held
 from dejarun.store.records import Incident, Message, Silence, StoredRun
 from dejarun.store.tables import notes, results, runs, trials
 
@@ -35,7 +35,8 @@ def open_store(location: str | Path, *, timeout: float = 30) -> "Store":
 class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._running: dict[int, Release] = {}
+        self.shared = database.shared  # whether other hosts can open it
+        self._running: dict[int, Held] = {}
         self._scrubs: dict[int, Scrub] = {}
         self._add_trial = database.insert(trials).on_conflict_do_nothing()
 
@@ -53,12 +54,16 @@ class Store:
     @contextmanager
     def lock(self, name: str) -> Iterator[bool]:
         """Whether the lock was free. It is held until the block or the process ends."""
-        release = self._database.acquire(name)
+        held = self.hold(name)
         try:
-            yield release is not None
+            yield held is not None
         finally:
-            if release:
-                release()
+            if held:
+                held.release()
+
+    def hold(self, name: str) -> Held | None:
+        """A lock for the caller to release. None when it is taken."""
+        return self._database.acquire(name)
 
     def start_run(
         self,
@@ -78,8 +83,8 @@ class Store:
                 inserted = connection.execute(runs.insert().returning(runs.c.id), row)
                 run_id = int(inserted.scalar_one())
                 # Held while the run lives, so that any reader can tell when it has died.
-                if release := self._database.acquire(f"run {run_id}"):
-                    self._running[run_id] = release
+                if held := self.hold(f"run {run_id}"):
+                    self._running[run_id] = held
         except BaseException:
             self.abandon_run(run_id)
             raise
@@ -106,11 +111,15 @@ class Store:
                 alerts(Ledger(self._database, connection))
         self.abandon_run(run_id)
 
+    def run_lasts(self, run_id: int) -> bool:
+        """False once its connection has been lost: others then take the run for dead."""
+        return (held := self._running.get(run_id)) is None or held.lasts()
+
     def abandon_run(self, run_id: int) -> None:
         """From now on it shows as interrupted, unless it was finished."""
         self._scrubs.pop(run_id, None)
-        if release := self._running.pop(run_id, None):
-            release()
+        if held := self._running.pop(run_id, None):
+            held.release()
 
     def discard_run(self, run_id: int) -> None:
         with self._database.write() as connection:
@@ -271,8 +280,8 @@ class Store:
     def _record_interruptions(self, connection: sa.Connection) -> None:
         running = connection.scalars(sa.select(runs.c.id).where(runs.c.state == "running")).all()
         for run_id in running:
-            if run_id not in self._running and (release := self._database.acquire(f"run {run_id}")):
-                release()
+            if run_id not in self._running and (held := self.hold(f"run {run_id}")):
+                held.release()
                 connection.execute(
                     runs.update().where(runs.c.id == run_id), {"state": "interrupted"}
                 )

@@ -5,17 +5,26 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from sqlalchemy import BigInteger, Engine, func, literal, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import BigInteger, Engine, func, literal, select, text
+from sqlalchemy.exc import SQLAlchemyError
 
-Release = Callable[[], None]
+_HAS_A_LOCK = text(
+    "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+)
+
+
+@dataclass(frozen=True)
+class Held:
+    release: Callable[[], None]
+    lasts: Callable[[], bool] = lambda: True  # a lock on a server goes with its connection
 
 
 class Locks(Protocol):
-    def acquire(self, name: str) -> Release | None:
+    def acquire(self, name: str) -> Held | None:
         """None when it is taken."""
 
     def is_held(self, name: str) -> bool: ...
@@ -30,7 +39,7 @@ class FileLocks:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def acquire(self, name: str) -> Release | None:
+    def acquire(self, name: str) -> Held | None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._path(name)
         while True:
@@ -42,7 +51,7 @@ class FileLocks:
                 # The last holder may have unlinked this file after it was opened here.
                 if os.fstat(descriptor).st_nlink:
                     held.callback(path.unlink, missing_ok=True)
-                    return held.pop_all().close
+                    return Held(held.pop_all().close)
 
     def is_held(self, name: str) -> bool:
         try:
@@ -69,7 +78,7 @@ class AdvisoryLocks:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def acquire(self, name: str) -> Release | None:
+    def acquire(self, name: str) -> Held | None:
         number = literal(lock_number(name), BigInteger)
         with ExitStack() as held:
             connection = held.enter_context(self._engine.connect())
@@ -80,12 +89,19 @@ class AdvisoryLocks:
 
             def release() -> None:
                 # Closing alone would free it too, but only some time after this returns.
-                with suppress(DBAPIError):
+                with suppress(SQLAlchemyError):
                     connection.execute(select(func.pg_advisory_unlock(number)))
                 connection.invalidate()
 
+            def lasts() -> bool:
+                try:
+                    with connection.begin():
+                        return bool(connection.scalar(_HAS_A_LOCK))
+                except SQLAlchemyError:
+                    return False
+
             held.callback(release)
-            return held.pop_all().close
+            return Held(held.pop_all().close, lasts)
 
     def is_held(self, name: str) -> bool:
         number = literal(lock_number(name), BigInteger)

@@ -1,0 +1,72 @@
+"""What a cluster worker agrees to run: only code that its own configuration names."""
+
+import json
+from typing import Any
+
+from dejarun.config import Deployment, Job
+from dejarun.errors import ConfigError
+from dejarun.jobs.concealing import Concealer, each_text
+from dejarun.trace.redact import Redactor
+from dejarun.workers import wire
+from dejarun.workers.interface import Outcome, Task
+from dejarun.workers.slots import Admitted
+
+_FUNCTIONS = {
+    "replay": ("dejarun.regression.case:in_worker",),
+    "eval": ("dejarun.evals.task:agent_name", "dejarun.evals.task:run_trial"),
+}
+_KEYS_USED = ("agent", "setup", "env", "cases")  # a judge is asked by the job, not by the worker
+_QUOTING_CODE = ("problem", "findings")  # in a result; the rest comes from a redacted trace
+_REMEDY = "Give the worker the same suite"
+
+
+def suites_of(deployment: Deployment) -> dict[str, Job[Any]]:
+    return {name: job for name, job in deployment.jobs.items() if job.kind in _FUNCTIONS}
+
+
+def unset_for_worker(job: Job[Any]) -> list[str]:
+    """The messages about unset variables that a worker cannot do without."""
+    used = json.dumps([job.written(key) for key in _KEYS_USED], default=str)
+    return [
+        message
+        for message in job.unset
+        if "${" + message.rpartition("${")[2].partition(":-")[0] + "}" in used
+    ]
+
+
+def admit(deployment: Deployment, task: Task) -> Admitted:
+    """Raises ConfigError."""
+    name = task.payload.get("job")
+    if not isinstance(name, str) or not (job := suites_of(deployment).get(name)):
+        raise ConfigError(f'its configuration has no suite "{name}". {_REMEDY}')
+    if unset := unset_for_worker(job):
+        raise ConfigError(" ".join(unset))
+    if task.function not in _FUNCTIONS[job.kind]:
+        raise ConfigError(f"{task.function} is no part of a {job.kind} job. {_REMEDY}")
+    secrets = Concealer(deployment, job, in_worker=True)
+    payload = secrets.restore(task.payload)
+    if (unknown := _unknown_code(job, payload)) is not None:
+        raise ConfigError(secrets.hide(f"its {job.file.name} does not name {unknown}. {_REMEDY}"))
+
+    def fit_to_send(outcome: Outcome) -> Outcome:
+        redactor = Redactor(deployment.settings.redact.model_dump())
+        result = outcome.value if isinstance(outcome.value, dict) else {}
+        quoting = {key: result[key] for key in _QUOTING_CODE if key in result}
+        redactor.reserve(wire.encode(quoting))
+        value = result | each_text(quoting, redactor.text) if result else outcome.value
+        message = redactor.text(outcome.message)
+        return Outcome(secrets.hide(value), outcome.failure, secrets.hide(message))
+
+    task = Task(task.function, payload, task.timeout)
+    return Admitted(task, deployment.root, job.spec.env, fit_to_send)
+
+
+def _unknown_code(job: Job[Any], payload: dict[str, Any]) -> str | None:
+    suite = job.spec
+    for key in ("agent", "setup"):
+        if (asked := payload.get(key)) != getattr(suite, key):
+            return f"the {key} {asked}" if asked else f"the same {key}"
+    expected = [*payload.get("expect", []), *payload.get("plan", {}).get("expect", [])]
+    checks = [*payload.get("checks", []), *(each["check"] for each in expected if "check" in each)]
+    named = [each.check for case in suite.cases for each in case.expect if each.check]
+    return next((f"the check {check}" for check in checks if check not in named), None)
