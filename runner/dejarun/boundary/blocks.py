@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from dejarun.boundary.calls import Stop
-from dejarun.boundary.recording import FileRecording
+from dejarun.boundary.recording import FileRecording, Recording
 from dejarun.boundary.replaying import Replaying
 from dejarun.boundary.run import Run
 from dejarun.boundary.running import running
-from dejarun.boundary.scope import current_scope
+from dejarun.boundary.scope import SCOPE, Scope, current_scope
 from dejarun.boundary.settings import settings
 from dejarun.errors import ConfigError
 from dejarun.trace.folder import TraceFolder
@@ -117,8 +117,16 @@ def fail(reason: str) -> None:
 def mark(id: str, reason: str, call: int | None = None) -> None:
     """Mark a recorded run as failed, from any process. `call` numbers the call that was wrong."""
     scope = current_scope()
-    if not (scope and scope.run.sealed):  # a replay changes nothing, traces included
+    if scope and scope.run.sealed:  # a replay changes nothing, traces included
+        return
+    # A run with no log, so that requests to an object store belong to no recording or replay.
+    aside = Recording()
+    token = SCOPE.set(Scope(aside))
+    try:
         TraceFolder(settings.traces_location()).mark(id, reason, call)
+    finally:
+        SCOPE.reset(token)
+        aside.close()
 
 
 def _text(value: object) -> str:

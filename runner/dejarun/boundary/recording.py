@@ -10,9 +10,10 @@ from functools import partial
 from dejarun.boundary.calls import LIVE, Answer, Ending, OpenCall
 from dejarun.boundary.run import Run
 from dejarun.boundary.settings import settings
-from dejarun.errors import DejarunError
+from dejarun.errors import ConfigError, DejarunError
 from dejarun.trace.events import Header
 from dejarun.trace.folder import TraceFolder
+from dejarun.trace.location import is_url
 from dejarun.trace.redact import Redactor
 from dejarun.trace.writer import FileSink
 
@@ -49,11 +50,14 @@ class FolderRecording(Recording):
         self.keep_log(self._create, Redactor(settings.redact))
 
     def _create(self, header: Header) -> FileSink:
-        return TraceFolder(self._location).create(header)
+        try:
+            return TraceFolder(self._location).create(header, retention=settings.retention)
+        except ConfigError as error:  # as an OSError, its reason is logged
+            raise OSError(0, f"DEJARUN_TRACES: {error}") from None
 
     def close(self, block: Ending | None = None) -> None:
         super().close(block)
-        if time.monotonic() >= _next_prune.get(self._location, 0):
+        if time.monotonic() >= _next_prune.get(self._location, 0) and not is_url(self._location):
             _next_prune[self._location] = time.monotonic() + _PRUNE_EVERY
             _prune_aside(self._location)
 

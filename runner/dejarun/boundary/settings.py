@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
+from dejarun.trace.location import checked_url, is_url
 from dejarun.trace.rules import rules_from
 from dejarun.trace.writer import DEFAULT_MAX_BYTES
 
@@ -46,7 +47,7 @@ def configure(
     if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 1):
         raise ConfigError(f"configure: max_bytes is {max_bytes!r}. Give a number of bytes.")
     given = {
-        "traces": None if traces is None else os.fspath(traces),
+        "traces": None if traces is None else _traces(os.fspath(traces)),
         "retention": None if retention is None else _retention(retention),
         "redact": None if redact is None else _redaction(redact),
         "max_bytes": max_bytes,
@@ -58,6 +59,13 @@ def configure(
 
 def as_tuple(given: str | Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _traces(given: str) -> str:
+    try:
+        return checked_url(given) if is_url(given) else given
+    except ConfigError as error:
+        raise ConfigError(f"configure: traces: {error}") from None
 
 
 def _retention(given: str | timedelta) -> timedelta:

@@ -43,7 +43,7 @@ class Survey:
 
 def survey(deployment: Deployment, since: datetime) -> Survey:
     folder = TraceFolder(deployment.settings.traces.dir)
-    listed = folder.list(since=since)[:MOST_TRACES]
+    listed = folder.list(since=since, limit=MOST_TRACES)
     jobs = [job for job in deployment.jobs.values() if job.kind == "canary"]
     cases = [case for job in jobs for case in cases_of(job)]
     found = Survey(0, [], list(folder.unreadable))

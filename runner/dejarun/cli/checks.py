@@ -11,6 +11,8 @@ from dejarun.config import Deployment, Job
 from dejarun.config.cases import numbered_cases
 from dejarun.config.document import Keys, shown
 from dejarun.errors import TraceError
+from dejarun.trace.folder import TraceFolder
+from dejarun.trace.location import is_url
 from dejarun.trace.reader import read_trace
 from dejarun.workers.interface import Outcome, Task
 from dejarun.workers.local import LocalWorkers
@@ -36,7 +38,20 @@ def examine(deployment: Deployment) -> Faults:
                 f'{job.place("cases")}: "{job.name}" has no cases, so it cannot pass. Add one.'
             )
     faults.problems += _failed_imports(deployment)
+    if is_url(deployment.settings.traces.dir):
+        _check_store(deployment.settings.traces.dir, faults)
     return faults
+
+
+def _check_store(url: str, faults: Faults) -> None:
+    from dejarun.trace.remote.bucket import BucketError, NoDriver
+
+    try:
+        TraceFolder(url).check()
+    except NoDriver as error:
+        faults.problems.append(str(error))
+    except BucketError as error:  # files are often checked where the store is out of reach
+        faults.warnings.append(str(error))
 
 
 def _check_canary(deployment: Deployment, job: Job[Any], faults: Faults) -> None:

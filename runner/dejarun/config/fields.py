@@ -1,7 +1,6 @@
 """Field types that the specs share."""
 
 import os
-import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -19,11 +18,12 @@ from pydantic import (
 
 from dejarun.config.schedules import validate_schedule
 from dejarun.durations import parse_duration
+from dejarun.errors import ConfigError
+from dejarun.trace.location import as_path, checked_url, is_url
 
 T = TypeVar("T")
 
 _NUMBERS = (int, float, int | None, float | None)
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 def _reference(text: str) -> str:
@@ -51,7 +51,12 @@ def _path(value: object) -> object:
 
 
 def _location(text: str, info: ValidationInfo) -> str:
-    return text if _URL.match(text) else str(_absolute(Path(_path_text(text)), info))
+    if not is_url(text):
+        return str(_absolute(Path(_path_text(as_path(text))), info))
+    try:
+        return checked_url(text)
+    except ConfigError as error:
+        raise ValueError(str(error)) from None
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from dejarun.trace.summary import Summary
 # Ids, amounts and dates differ between copies of one failure.
 _PARTICULAR = re.compile(r"[\w.:-]+")
 _DIGIT = re.compile(r"\d")
+_MOST_DOWNLOADS = 100  # for one kind of failure
 
 
 class Failure(Struct):
@@ -61,7 +62,12 @@ def seed(
         if len(failures) >= limit:  # each kind read so far gets a case, so no room is left
             seeding.left_out += len(by_kind[kind])
             continue
-        found = _distinct(folder, kind, by_kind[kind], pinned, seeding.unreadable)
+        copies = by_kind[kind]
+        if folder.is_remote:  # a fleet can fail in one way a million times
+            most = max(_MOST_DOWNLOADS, 2 * limit)
+            copies = copies[:most] + [each for each in copies[most:] if each.id in pinned]
+            seeding.left_out += len(by_kind[kind]) - len(copies)
+        found = _distinct(folder, kind, copies, pinned, seeding.unreadable)
         if fresh := [failure for failure in found if failure.name not in covered_names]:
             failures[kind] = fresh
     ranked = _by_variety(failures)

@@ -15,7 +15,7 @@ from dejarun.evals.history import History
 from dejarun.expect.judge import Judge
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.folder import trial_folder
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
@@ -46,7 +46,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 @contextmanager
 def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
     suite, settings = job.spec, context.deployment.settings
-    folder = TraceFolder(settings.state / "trials")
+    folder = trial_folder(settings.traces.dir, settings.state)
     judge = None
     if spec := suite.judge:
         judge = Judge(

@@ -14,6 +14,7 @@ from dejarun.drift import pass_k, wilson
 from dejarun.evals.cases import Case
 from dejarun.evals.dispatch import Trial
 from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, Status, TrialCounts
+from dejarun.trace.location import is_url
 
 _MOST_FINDINGS = 5
 _LARGEST_K = 10
@@ -88,7 +89,8 @@ def _distinct_findings(case: Case, trials: list[Trial]) -> list[Finding]:
         for finding in trial.result.findings:
             if not (first or finding.remedy) and trial.result.trace:
                 paths = shlex.join(
-                    shown(Path(each)) for each in (case.location, trial.result.trace)
+                    each if is_url(each) else shown(Path(each))
+                    for each in (case.location, trial.result.trace)
                 )
                 finding = replace(finding, remedy=f"To see how: dejarun traces diff {paths}")
             first.setdefault(finding.message, finding)

@@ -1,6 +1,7 @@
 """What a deployment keeps, and for how long."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,12 +10,16 @@ from pathlib import Path
 from dejarun import drift
 from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
+from dejarun.config.settings import Settings
 from dejarun.errors import DejarunError
 from dejarun.store import Store
 from dejarun.text import plural
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.folder import TraceFolder, trial_folder
+from dejarun.trace.location import is_url
 
 log = logging.getLogger(__name__)
+_DECLARE_EVERY = 3600.0
+_next_declaration: dict[tuple[str, timedelta, timedelta], float] = {}
 
 
 @dataclass
@@ -47,13 +52,23 @@ def suite_traces(deployment: Deployment) -> list[Path]:
 def declare(deployment: Deployment) -> None:
     """Recorders prune too, and read no configuration."""
     settings = deployment.settings.traces
-    if "://" not in settings.dir and not Path(settings.dir).is_dir():
-        return
     try:
-        if not _hidden_by_variables(deployment):
+        if is_url(settings.dir):
+            _declare_to_store(deployment.settings)
+        elif Path(settings.dir).is_dir() and not _hidden_by_variables(deployment):
             TraceFolder(settings.dir).declare(settings.retention, suite_traces(deployment))
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)
+
+
+def _declare_to_store(settings: Settings) -> None:
+    """Not for every job: a store that is down must not hold up each canary."""
+    url, retention = settings.traces.dir, settings.traces.retention
+    key = url, retention, settings.history.trials
+    if time.monotonic() >= _next_declaration.get(key, 0):
+        _next_declaration[key] = time.monotonic() + _DECLARE_EVERY
+        TraceFolder(url).declare(retention)
+        trial_folder(url, settings.state).declare(settings.history.trials)
 
 
 def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
@@ -78,6 +93,9 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
         keep = suite_traces(deployment)
         pruned.traces = traces(settings.traces.dir, settings.traces.retention)
         pruned.trial_traces = traces(settings.state / "trials", settings.history.trials)
+        if is_url(settings.traces.dir):
+            trials = trial_folder(settings.traces.dir, settings.state)
+            pruned.trial_traces += traces(trials.location, settings.history.trials)
     pruned.reports = attempt(lambda: prune_reports(deployment, now))
     baselines = {name: drift.HISTORY for name, job in deployment.jobs.items() if job.kind == "eval"}
     pruned.results = attempt(lambda: store.prune(now - settings.history.results, keep=baselines))

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.text import saved_encoding, shorten
 from dejarun.trace.events import Header, Mark, RunStatus, Trace
+from dejarun.trace.location import as_path, checked_url, is_url
 from dejarun.trace.reader import parse_header, parse_trace, read_text, read_trace
 from dejarun.trace.redact import Redactor
 from dejarun.trace.rules import rules_from
@@ -34,12 +36,32 @@ def file_name(header: Header, at: datetime | None = None) -> str:
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
+class Page(NamedTuple):
+    traces: list[Summary]
+    more: bool
+    total: int | None  # None where counting would mean listing a whole store
+
+
 class TraceFolder:
+    """Given a URL, this makes a RemoteFolder, which has the same methods."""
+
+    is_remote = False
+
+    def __new__(cls, location: str | os.PathLike[str]) -> "TraceFolder":
+        if is_url(location):
+            from dejarun.trace.remote.folder import RemoteFolder
+
+            return super().__new__(RemoteFolder)
+        return super().__new__(cls)
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.location = os.path.abspath(location)
+        self.location = os.path.abspath(as_path(location))
         self.unreadable: list[str] = []  # what the last listing had to pass over, and why
 
-    def create(self, header: Header, at: datetime | None = None) -> FileSink:
+    def create(
+        self, header: Header, at: datetime | None = None, retention: timedelta | None = None
+    ) -> FileSink:
+        """`retention` is for the uploader, which prunes an object store in the recorder's place."""
         path = os.path.join(self.location, file_name(header, at))
         if not os.path.exists(os.path.join(self.location, ".gitignore")):
             self._prepare()
@@ -58,24 +80,40 @@ class TraceFolder:
     def save(self, text: str, at: datetime | None = None) -> str:
         """Retention counts from `at`: a trial's own clock was set back to its original's."""
         data = text.encode()
-        sink = self.create(parse_header(data.partition(b"\n")[0], "a new trace"), at)
+        header = parse_header(data.partition(b"\n")[0], "a new trace")
+        sink = self.create(header, at)
         try:
             sink.append(data)
         finally:
             sink.close()
+        return self._saved_at(sink, header)
+
+    def _saved_at(self, sink: FileSink, header: Header) -> str:
         return sink.path
 
     def text(self, location: str) -> str:
+        """Of a trace at any path or URL, in this folder or not."""
+        if is_url(location):
+            from dejarun.trace.remote.folder import text_at
+
+            return text_at(location)
         return read_text(location)
 
     def read(self, location: str) -> Trace:
+        if is_url(location):
+            return parse_trace(self.text(location), location)
         return read_trace(location)
+
+    def check(self) -> None:
+        """Raises unless the traces can be listed."""
+        next(self._entries(), None)
 
     def list(
         self,
         agent: str | None = None,
         status: RunStatus | None = None,
         since: datetime | None = None,
+        limit: int | None = None,
     ) -> builtins.list[Summary]:
         """Newest first."""
         earliest = f"{since.astimezone(UTC):{_STAMP}}" if since else ""
@@ -91,7 +129,15 @@ class TraceFolder:
                 and (since is None or summary.started >= since)
             ):
                 found.append(summary)
-        return sorted(found, key=lambda summary: (summary.started, summary.id), reverse=True)
+        found.sort(key=lambda summary: (summary.started, summary.id), reverse=True)
+        return found[:limit]
+
+    def page(self, status: RunStatus | None, before: str | None, size: int) -> Page:
+        """The traces that follow the one whose id is `before`."""
+        found = self.list(status=status)
+        ids = [summary.id for summary in found]
+        start = ids.index(before) + 1 if before in ids else 0
+        return Page(found[start : start + size], len(found) > start + size, len(found))
 
     def _summarise(self, path: str) -> Summary | None:
         try:
@@ -110,14 +156,7 @@ class TraceFolder:
             run_id = named["id"] if named else summary.id if summary else ""
             if id_prefix and run_id.startswith(id_prefix):
                 found[entry.path] = run_id
-        if len(set(found.values())) > 1:
-            ids = shorten(", ".join(sorted(found.values())), 80)
-            raise TraceError(f'"{id_prefix}" fits several traces ({ids}). Give more of the id.')
-        if not found:
-            raise TraceError(
-                f'{self.location}: no trace has an id that starts with "{id_prefix}". '
-                "Retention may have removed it. See: dejarun traces list"
-            )
+        only_id(set(found.values()), id_prefix, self.location)
         return min(found)
 
     def mark(self, id: str, reason: str, call: int | None = None) -> str:
@@ -181,6 +220,23 @@ class TraceFolder:
             raise TraceError(
                 f"{self.location}: {error.strerror}. Point traces.dir at a folder you can read."
             ) from None
+
+
+def trial_folder(traces: str, state: Path) -> TraceFolder:
+    """Where production traces outlive their host, so do those of trials."""
+    return TraceFolder(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
+
+
+def only_id(ids: set[str], prefix: str, location: str) -> str:
+    if len(ids) > 1:
+        shown = shorten(", ".join(sorted(ids)), 80)
+        raise TraceError(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
+    if not ids:
+        raise TraceError(
+            f'{location}: no trace has an id that starts with "{prefix}". '
+            "Retention may have removed it. See: dejarun traces list"
+        )
+    return min(ids)
 
 
 def mark_line(text: str, source: str, reason: str, call: int | None) -> bytes:

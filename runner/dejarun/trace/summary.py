@@ -5,7 +5,7 @@ from datetime import datetime
 
 import msgspec
 
-from dejarun.trace.events import End, Header, Mark, RunStatus, failure_reason, run_status
+from dejarun.trace.events import End, Header, Mark, RunStatus, Trace, failure_reason, run_status
 from dejarun.trace.reader import UNREADABLE, parse_header, read_trace
 
 _BLOCK = 16 * 2**10
@@ -38,8 +38,12 @@ def summarise(path: str) -> Summary:
     end, marks = _closing_lines(tail)
     if end and newline and first.startswith(b"{"):
         return _summary(parse_header(first, f"{path}:1"), end, marks, end.tags, path, end.calls)
-    trace = read_trace(path)
-    return _summary(trace.header, trace.end, trace.marks, trace.tags, path, len(trace.calls))
+    return summary_of(read_trace(path))
+
+
+def summary_of(trace: Trace) -> Summary:
+    calls = len(trace.calls)
+    return _summary(trace.header, trace.end, trace.marks, trace.tags, trace.source, calls)
 
 
 def _closing_lines(tail: bytes) -> tuple[End | None, list[Mark]]:

@@ -11,7 +11,7 @@ from dejarun.errors import TraceError
 from dejarun.results import TrialResult
 from dejarun.store import StoredRun
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.folder import TraceFolder, trial_folder
 
 
 def case_id(name: str) -> str:
@@ -23,7 +23,7 @@ class Traces:
     def __init__(self, deployment: Deployment) -> None:
         self._jobs = deployment.jobs
         self.production = TraceFolder(deployment.settings.traces.dir)
-        self._trials = TraceFolder(deployment.settings.state / "trials")
+        self._trials = trial_folder(deployment.settings.traces.dir, deployment.settings.state)
 
     def by_id(self, trace_id: str) -> Trace:
         for folder in (self.production, self._trials):

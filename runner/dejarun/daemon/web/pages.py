@@ -129,15 +129,13 @@ class Pages:
         statuses = {status: status for status in get_args(RunStatus)}
         status = statuses.get(request.query_params.get("status"))
         folder = Traces(self._deployment()).production
-        found = folder.list(status=status)
-        ids, before = [summary.id for summary in found], request.query_params.get("before")
-        start = ids.index(before) + 1 if before in ids else 0
+        page = folder.page(status, request.query_params.get("before"), _PER_PAGE)
         return self._page(
             request,
             "traces",
-            traces=found[start : start + _PER_PAGE],
-            more=len(found) > start + _PER_PAGE,
-            count=len(found),
+            traces=page.traces,
+            more=page.more,
+            count=page.total,
             unreadable=len(folder.unreadable),
             statuses=list(statuses),
             chosen=status,

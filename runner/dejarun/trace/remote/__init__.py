@@ -1,0 +1,1 @@
+"""Traces in object storage. Nothing here is imported unless traces are kept at a URL."""
