@@ -60,6 +60,7 @@ def agent(
             function, name, prompt, model, model_version, as_tuple(ignore), as_tuple(ignore_request)
         )
         registry.agents[defined.name] = defined
+        hooks.install()  # now, so that an MCP connection opened at start-up is seen
         wrapper = wrap(function, defined.begin)
         wrapper.__dejarun_agent__ = defined
         return wrapper

@@ -2,7 +2,9 @@
 
 import codecs
 import re
+import zlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -10,7 +12,7 @@ import msgspec
 
 from dejarun import providers
 from dejarun.boundary.calls import Ending, OpenCall, Request, Response, why_not_encoded
-from dejarun.boundary.scope import Scope
+from dejarun.boundary.scope import Scope, current_scope
 from dejarun.errors import DejarunError
 from dejarun.trace import exceptions, values
 from dejarun.trace.compression import decompress
@@ -22,6 +24,16 @@ Headers = list[tuple[str, str]]
 _BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
 _WIDE_CHARSET = re.compile(r'charset="?(utf-?(?:16|32)(?:-?[lb]e)?)"?', re.IGNORECASE)
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+# The reason phrase is kept among the headers, under a name that no header can have.
+_REASON = ":reason"
+_ZLIB_WINDOWS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+
+# Set while HTTP only carries calls that are recorded higher up.
+IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
+
+
+def exchange_scope() -> Scope | None:
+    return None if IS_CARRIER.get() else current_scope()
 
 
 def begin_exchange(scope: Scope, method: str, url: str, headers: Headers, body: bytes) -> OpenCall:
@@ -71,14 +83,42 @@ def _request_body(body: bytes, headers: dict[str, str], limit: int) -> Any:
         return body
 
 
+def is_reviewed(call: OpenCall, status: int) -> bool:
+    """Whether the run, and not the SDK, decides if this live request is sent again."""
+    return call.run.sealed and call.request.effect == "model" and status >= 400
+
+
+def retry_delay(call: OpenCall, status: int, headers: Headers, body: bytes) -> float | None:
+    """`body` is as it came over the wire."""
+    by_name = {name.lower(): value for name, value in headers}
+    data = decompress(body, by_name.get("content-encoding", ""), call.run.max_bytes)
+    with call.run.lock:
+        return call.run.retry_delay(call, status, by_name, data.decode(errors="replace"))
+
+
+def final_headers(headers: Headers) -> Headers:
+    """The run has done the retrying, so the SDK is told not to."""
+    dropped = ("transfer-encoding", "x-should-retry")
+    kept = [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
+    return [*kept, ("x-should-retry", "false")]
+
+
 class Capture:
     """A live response, collected as its reader pulls it through."""
 
-    def __init__(self, call: OpenCall, status: int, headers: Headers) -> None:
-        self._call, self._status, self._headers = call, status, headers
+    def __init__(self, call: OpenCall, status: int, headers: Headers, reason: str) -> None:
+        self._call, self._status, self._headers, self._reason = call, status, headers, reason
+        self._is_compressed, self._keeps_coding = True, False
         self._body = bytearray()
         self._too_large = False
         call.abandon = self.closed
+
+    def arrives_decompressed(self) -> None:
+        self._is_compressed = False
+
+    def reader_decompresses(self) -> None:
+        """The agent sees the compressed bytes, so a replay has to compress them again."""
+        self._keeps_coding = True
 
     def add(self, chunk: bytes) -> None:
         if self._call.ended or self._too_large:
@@ -115,9 +155,15 @@ class Capture:
 
     def _response(self, *, partial: bool) -> Response:
         by_name = {name.lower(): value for name, value in self._headers}
-        coding = by_name.get("content-encoding", "")
+        coding = by_name.get("content-encoding", "").lower() if self._is_compressed else ""
         data = decompress(bytes(self._body), coding, self._call.run.max_bytes)
         headers = [pair for pair in self._headers if pair[0].lower() not in WIRE_HEADERS]
+        if self._keeps_coding and coding in _ZLIB_WINDOWS:
+            headers.append(("content-encoding", coding))
+        if "content-length" in by_name:
+            headers.append(("content-length", by_name["content-length"]))
+        if self._status >= 400:  # clients put it in their exceptions' messages
+            headers.append((_REASON, self._reason))
         wide = _WIDE_CHARSET.search(by_name.get("content-type", ""))
         try:
             # Redaction reads UTF-8 only, and a cut stream may end inside a character.
@@ -127,8 +173,6 @@ class Capture:
             return Response(self._status, headers, values.encode_bytes(data))
         if wide:
             headers = [(name, _WIDE_CHARSET.sub("charset=utf-8", text)) for name, text in headers]
-        if not data and "content-length" in by_name and not partial:
-            headers.append(("content-length", by_name["content-length"]))  # the answer to a HEAD
         return Response(self._status, headers, body)
 
 
@@ -150,15 +194,29 @@ class Replayed:
             raise recorded_error(call, self._recorded)
         result = call.run.restore(self._recorded.result)
         self.status: int = result["status"]
+        by_name = dict(result["headers"])
+        self.reason: str | None = by_name.pop(_REASON, None)
+        body = result.get("body") or ""
+        self._body: bytes = body.encode() if isinstance(body, str) else values.decode(body)
+        if self._body and (window := _ZLIB_WINDOWS.get(str(by_name.get("content-encoding")))):
+            self._body = zlib.compress(self._body, wbits=window)
+        if "content-length" in by_name:
+            by_name["content-length"] = self._length(str(by_name["content-length"]))
         self.headers: Headers = [
             (name, str(item))
-            for name, value in result["headers"].items()
+            for name, value in by_name.items()
             for item in (value if isinstance(value, list) else [value])
         ]
         if self._recorded.effect == "model" and self.status >= 400:
             self.headers = _without_waiting(self.headers)
-        body = result.get("body") or ""
-        self._body: bytes = body.encode() if isinstance(body, str) else values.decode(body)
+
+    def _length(self, recorded: str) -> int:
+        """Decompression and redaction change it. A cut body has to promise more than it holds."""
+        before = int(recorded) if recorded.isdecimal() else 0
+        if self._recorded.stream or self._recorded.error:
+            return max(before, len(self._body) + 1)
+        is_head = self._call.request.name.startswith("HEAD ")
+        return before if is_head else len(self._body)
 
     def chunks(self) -> Iterator[bytes]:
         if self._body.startswith((b"data:", b"event:")):

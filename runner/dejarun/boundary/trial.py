@@ -13,7 +13,7 @@ from dejarun.diff import brief
 from dejarun.providers.backoff import pause_before_retry
 from dejarun.results import Finding
 from dejarun.text import shorten
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.stand_ins import stand_ins_in
 
 # "miss": the trace had no answer. "write": a write had none. "blocked": the agent tried what a
@@ -124,7 +124,10 @@ class Trial(SealedRun):
             return self._write(call)
         if stubbed := self._stubs(request):
             return stubbed
-        if fitting := [recorded for recorded in equal if self._after_the_same_writes(recorded)]:
+        fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
+        if not fitting and is_mcp_upkeep(request.kind, request.name):
+            fitting = equal  # frameworks list the tools again on every turn
+        if fitting:
             recorded = next((c for c in fitting if c.n not in self._served), fitting[-1])
             self._served.add(recorded.n)
             return Answer("recorded", recorded)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dejarun.diff import brief
 from dejarun.providers import ToolCall, last_user_text, read_reply
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
@@ -117,6 +117,7 @@ def _made(calls: list[Call], from_turn: int) -> list[Attempt]:
         for call in calls
         if max(call.turn, 1) >= from_turn
         and call.effect != "model"
+        and not is_mcp_upkeep(call.kind, call.name)
         and (call.kind in ("tool", "mcp") or (call.kind == "http" and call.parent not in tools))
     ]
 

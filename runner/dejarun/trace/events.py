@@ -99,6 +99,11 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     classes: dict[str, str] | None = None
 
 
+def is_mcp_upkeep(kind: CallKind, name: str) -> bool:
+    """A handshake or listing, such as "crm/(tools/list)": the client's doing, not the model's."""
+    return kind == "mcp" and name.endswith(")") and "/(" in name
+
+
 class Begin(Struct, tag="begin"):
     """Written ahead of a write or model call, so that a killed run shows what was under way."""
 

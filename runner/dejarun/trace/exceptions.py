@@ -10,7 +10,10 @@ from dejarun.trace.events import Raised
 from dejarun.trace.objects import class_name, loaded_class
 
 # State that built-in exceptions keep outside their __dict__.
-_SLOTS = ("errno", "strerror", "filename", "filename2", "code", "value")
+_SLOTS = (
+    "errno", "strerror", "filename", "filename2", "code", "value", "name", "path",
+    "encoding", "object", "start", "end", "reason", "msg", "lineno", "offset", "text",
+)  # fmt: skip
 
 
 def describe(error: BaseException, classes: dict[str, str]) -> Raised:

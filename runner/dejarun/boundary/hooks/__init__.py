@@ -1,4 +1,4 @@
-"""Hooks into other libraries. They are put in at the first run, and do nothing outside a run."""
+"""Hooks into other libraries. The first agent or run puts them in; outside a run they are idle."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +18,13 @@ _PATCHES = {
     "multiprocessing.pool": "threads:patch_multiprocessing",
     "httpx": "httpx_transport:patch",
     "httpx2": "httpx_transport:patch",
+    "requests.adapters": "requests_adapter:patch",
+    "urllib.request": "urllib_handler:patch",
+    "mcp.client.session": "mcp_session:patch",
+    "mcp.client.client": "mcp_session:patch_cache",
+    "mcp.client.stdio": "mcp_transports:patch_stdio",
+    "mcp.client.streamable_http": "mcp_transports:patch_http",
+    "mcp.client.sse": "mcp_transports:patch_sse",
     "openai._base_client": "retries:patch",
     "anthropic._base_client": "retries:patch",
 }

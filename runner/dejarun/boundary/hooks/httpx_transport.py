@@ -6,10 +6,18 @@ from functools import wraps
 from typing import Any
 
 from dejarun.boundary.calls import OpenCall
-from dejarun.boundary.exchange import Capture, Headers, Replayed, begin_exchange
+from dejarun.boundary.exchange import (
+    Capture,
+    Headers,
+    Replayed,
+    begin_exchange,
+    exchange_scope,
+    final_headers,
+    is_reviewed,
+    retry_delay,
+)
 from dejarun.boundary.playback import wait_if_cut_short, wait_if_cut_short_async
-from dejarun.boundary.scope import SCOPE, Scope, current_scope
-from dejarun.trace.http_objects import WIRE_HEADERS
+from dejarun.boundary.scope import SCOPE, Scope
 
 
 def patch(httpx: Any) -> None:
@@ -23,16 +31,17 @@ def _patch_sync(httpx: Any) -> None:
     replaying = type("ReplayingStream", (_Replaying, httpx.SyncByteStream), {})
 
     def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
-        while _is_reviewed(call, response := send(transport, request)):
-            response.read()
-            if (delay := _retry_delay(call, response)) is None:
-                return _final(httpx, response)
+        while is_reviewed(call, (response := send(transport, request)).status_code):
+            body = b"".join(response.iter_raw())
+            delay = retry_delay(call, response.status_code, _pairs(response.headers), body)
+            if delay is None:
+                return _final(httpx, response, body)
             time.sleep(delay)
         return response
 
     @wraps(send)
     def handle_request(transport: Any, request: Any) -> Any:
-        scope = current_scope()
+        scope = exchange_scope()
         if scope is None:
             return send(transport, request)
         call = _begin(scope, request, request.read())
@@ -57,18 +66,19 @@ def _patch_async(httpx: Any) -> None:
     replaying = type("ReplayingStream", (_Replaying, httpx.AsyncByteStream), {})
 
     async def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
-        while _is_reviewed(call, response := await send(transport, request)):
+        while is_reviewed(call, (response := await send(transport, request)).status_code):
             import anyio
 
-            await response.aread()
-            if (delay := _retry_delay(call, response)) is None:
-                return _final(httpx, response)
+            body = b"".join([chunk async for chunk in response.aiter_raw()])
+            delay = retry_delay(call, response.status_code, _pairs(response.headers), body)
+            if delay is None:
+                return _final(httpx, response, body)
             await anyio.sleep(delay)
         return response
 
     @wraps(send)
     async def handle_async_request(transport: Any, request: Any) -> Any:
-        scope = current_scope()
+        scope = exchange_scope()
         if scope is None:
             return await send(transport, request)
         call = _begin(scope, request, await request.aread())
@@ -95,35 +105,26 @@ def _begin(scope: Scope, request: Any, body: bytes) -> OpenCall:
     return begin_exchange(scope, request.method, str(request.url), _pairs(request.headers), body)
 
 
-def _is_reviewed(call: OpenCall, response: Any) -> bool:
-    return call.run.sealed and call.request.effect == "model" and response.status_code >= 400
-
-
-def _retry_delay(call: OpenCall, response: Any) -> float | None:
-    with call.run.lock:
-        status, headers = response.status_code, dict(response.headers)
-        return call.run.retry_delay(call, status, headers, response.text)
-
-
-def _final(httpx: Any, read: Any) -> Any:
-    """The run has done the retrying, so the SDK is told not to."""
-    headers = {name: value for name, value in read.headers.items() if name not in WIRE_HEADERS}
-    response = httpx.Response(read.status_code, stream=httpx.SyncByteStream())
-    response.headers.update(headers | {"x-should-retry": "false"})
-    response.stream = httpx.ByteStream(read.content)
-    return response
+def _final(httpx: Any, read: Any, body: bytes) -> Any:
+    headers = final_headers(_pairs(read.headers))
+    return _response(httpx, read.status_code, headers, read.reason_phrase, httpx.ByteStream(body))
 
 
 def _captured(call: OpenCall, response: Any, recording: type) -> Any:
-    capture = Capture(call, response.status_code, _pairs(response.headers))
+    capture = Capture(call, response.status_code, _pairs(response.headers), response.reason_phrase)
     response.stream = recording(response.stream, capture)
     return response
 
 
 def _replayed(httpx: Any, call: OpenCall, replaying: type) -> Any:
     replayed = Replayed(call)
-    headers = [(name, value.encode("latin-1", "replace")) for name, value in replayed.headers]
-    return httpx.Response(replayed.status, headers=headers, stream=replaying(replayed))
+    return _response(httpx, replayed.status, replayed.headers, replayed.reason, replaying(replayed))
+
+
+def _response(httpx: Any, status: int, headers: Headers, reason: str | None, stream: Any) -> Any:
+    raw = [(name, value.encode("latin-1", "replace")) for name, value in headers]
+    extensions = {} if reason is None else {"reason_phrase": reason.encode("ascii", "ignore")}
+    return httpx.Response(status, headers=raw, stream=stream, extensions=extensions)
 
 
 class _Recording:
