@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from dejarun.boundary.settings import settings
+
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",
@@ -19,3 +21,15 @@ def traces(tmp_path, monkeypatch):
     """Where an agent records outside any block."""
     monkeypatch.setenv("DEJARUN_TRACES", str(tmp_path / "traces"))
     return tmp_path / "traces"
+
+
+@pytest.fixture(autouse=True)
+def default_settings():
+    yield
+    vars(settings).clear()
+
+
+@pytest.fixture
+def path(tmp_path):
+    """For one trace."""
+    return tmp_path / "run.jsonl"

@@ -120,8 +120,9 @@ class Bindings:
         raw = self._raw.get(stand_ins.from_match(match))
         if raw is None:
             return match[0]
-        if "%40" in match[0]:
-            return raw.replace("+", "%2B").replace("@", "%40")
+        if match.lastgroup == "email" and "@" not in match[0]:
+            sign = match.string[match.end("email") : match.end() - len("redacted.example")]
+            return (raw.replace("+", "%2B") if "%" in sign else raw).replace("@", sign)
         if match.lastgroup == "card":
             digits, gap = re.sub(r"\D", "", raw), match[0][4].strip("0")
             return raw if gap and gap in raw else gap.join(re.findall(r"\d{1,4}", digits))

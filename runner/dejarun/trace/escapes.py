@@ -37,7 +37,12 @@ class Layer:
     def __init__(self, parts: list[bytes], outer: "Layer | None") -> None:
         self._outer, self._escaped, self._plain = outer, parts, parts.copy()
         self._plain[1::2] = map(_MEANINGS.__getitem__, parts[1::2])
-        self.data = b"".join(self._plain).translate(_QUOTES) if outer else parts[0]
+        self.data = b"".join(self._plain)
+        if outer and outer._outer:
+            # Python's repr doubles a backslash and leaves the quote after it as it was.
+            self.data = self.data.replace(b'\\"', b"\\" + _INNER_QUOTE)
+        if outer:
+            self.data = self.data.translate(_QUOTES)
 
     @cached_property
     def _starts(self) -> tuple[list[int], list[int]]:

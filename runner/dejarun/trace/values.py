@@ -71,7 +71,8 @@ def dump(
 def canonical(tree: Any) -> bytes:
     """Equal for trees that differ only in the order of their dicts and sets."""
     data = _to_sorted_json(tree)
-    return _to_sorted_json(_sort_sets(tree)) if b'set":' in data else data
+    has_spellings = b"$" in data and (b'set":' in data or b'"$latin1":' in data)
+    return _to_sorted_json(_normalised(tree)) if has_spellings else data
 
 
 def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
@@ -121,12 +122,16 @@ def _is_plain(value: Any) -> bool:
     return False
 
 
-def _sort_sets(tree: Any) -> Any:
+def _normalised(tree: Any) -> Any:
     if isinstance(tree, list):
-        return [_sort_sets(item) for item in tree]
+        return [_normalised(item) for item in tree]
     if not isinstance(tree, dict):
         return tree
-    tree = {key: _sort_sets(item) for key, item in tree.items()}
+    if isinstance(tree.get("$latin1"), str):
+        # Redaction may have taken the only bytes that were not UTF-8.
+        with suppress(UnicodeError):
+            return {"$bytes": tree["$latin1"].encode("latin-1").decode()}
+    tree = {key: _normalised(item) for key, item in tree.items()}
     for tag in ("$set", "$frozenset"):
         if isinstance(tree.get(tag), list):
             tree[tag].sort(key=_to_sorted_json)

@@ -1,0 +1,55 @@
+import re
+import signal
+from pathlib import Path
+
+import httpx
+
+from dejarun.demo.story import copy_deployment
+from tests.support.cli import Project
+from tests.support.model import calls, chat_model, says
+
+
+def test_the_top_level_deployment_checks_and_replays_with_nothing_running(tmp_path):
+    copy_deployment(tmp_path / "clone")
+    project = Project(tmp_path / "clone")
+    assert project.run("check").status == 0
+    ran = project.run("run", "support", "--json")
+    assert [case["status"] for case in ran.json()["jobs"][0]["cases"]] == ["pass"] * 5
+
+
+def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
+    arguments = ("demo", "--dir", tmp_path / "demo", "--serve")
+    with Project(tmp_path).start(*arguments, env={"EXAMPLE_LISTEN": "127.0.0.1:0"}) as demo:
+        try:
+            story = ""
+            while "The daemon is at" not in story and (line := demo.stdout.readline()):
+                story += line
+            page = httpx.get(re.search(r"The daemon is at (\S+)\. ", story)[1], verify=False)
+            demo.send_signal(signal.SIGTERM)
+            demo.communicate(timeout=60)
+        finally:
+            demo.kill()
+    assert demo.returncode == 0
+    assert "support-eval" in page.text
+    assert "scripted stand-in" in story
+    assert "2 while recording, 0 since" in story
+    moved = story.partition("Did the world change?")[2]
+    assert re.search(r"pass\s+support ", moved, re.IGNORECASE)
+    for told in ("field_removed", "robots_disallowed", "firing carrier/tracking"):
+        assert told in moved
+    assert "simulated calendar" in Path(re.search(r"Report: (.*)", story)[1]).read_text()
+
+
+def test_the_demo_asks_the_model_that_it_is_given(tmp_path):
+    def reply(body):
+        asked = body["messages"][-1]["role"] == "user"
+        return calls(("refund", {"order_id": "A-200"})) if asked else says("Done.")
+
+    with chat_model(reply) as model:
+        ran = Project(tmp_path).run_process(
+            *("demo", "--dir", tmp_path / "demo", "--model-url", model.url, "--model", "mine")
+        )
+    assert ran.status == 0, ran.text
+    assert {request.json["model"] for request in model.requests} == {"mine"}
+    assert "scripted" not in ran.out
+    assert "did not ask to refund" in ran.out
