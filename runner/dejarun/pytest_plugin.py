@@ -1,1 +1,217 @@
-"""Replay in pytest."""
+"""@pytest.mark.dejarun: a test replays its trace, and records it only when asked.
+
+This loads in every pytest run of whoever installs dejarun, and does nothing to other tests.
+"""
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+import dejarun
+from dejarun.text import plural, printable
+
+_RECORD = "--dejarun-record"
+_LONGEST_NAME = 80
+_RUN = pytest.StashKey[Any]()
+_USAGE = 'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False)'
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("dejarun")
+    for flag, meaning in {
+        _RECORD: "record the marked tests with a live model and live reads",
+        f"{_RECORD}-missing": "record only those that have no trace",
+        "--dejarun-live-writes": "while recording, run writes for real in place of their stubs",
+    }.items():
+        group.addoption(flag, action="store_true", help=meaning)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_USAGE}: answer the test's calls from its trace.")
+
+
+class _RunOfTest:
+    """Fixtures are made before the run begins, so this looks it up when it is used."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+
+    def __getattr__(self, name: str) -> Any:
+        if _RUN not in self._item.stash:
+            raise AttributeError("dejarun_run works in the body of a test marked dejarun")
+        return getattr(self._item.stash[_RUN], name)
+
+
+@pytest.fixture
+def dejarun_run(request: pytest.FixtureRequest) -> Any:
+    """The marked test's run: its `id`, and in a replay its `args`, `kwargs` and `misses`."""
+    return _RunOfTest(request.node)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    marker = item.get_closest_marker("dejarun")
+    if marker is None or not isinstance(item, pytest.Function):
+        return (yield)
+    try:
+        inspect.signature(_run_of).bind(item, *marker.args, **marker.kwargs)
+    except TypeError as error:
+        _fail(f"@pytest.mark.dejarun: {error}. It takes: {_USAGE}")
+    # The function itself is wrapped: an async test runs in a task that may be older than this.
+    test = item.obj
+    item.obj = _inside(lambda: _run_of(item, *marker.args, **marker.kwargs), test)
+    if hasattr(item.instance, "_testMethodName"):  # unittest looks an async test up by its name
+        setattr(item.instance, item.name, item.obj)
+    try:
+        return (yield)
+    finally:
+        item.obj = test
+
+
+def _inside(run: Callable[[], AbstractContextManager[None]], test: Any) -> Any:
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with run():
+            return await test(*args, **kwargs)
+
+    def called(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with run():
+            return test(*args, **kwargs)
+
+    return wraps(test)(awaited if inspect.iscoroutinefunction(test) else called)
+
+
+def _run_of(
+    item: pytest.Function,
+    trace: str | os.PathLike[str] | None = None,
+    *,
+    mode: str = "strict",
+    max_misses: int | None = None,
+    dry_run: bool = False,
+) -> AbstractContextManager[None]:
+    loose = mode == "loose" and isinstance(max_misses, int) and max_misses >= 0
+    if not loose and (mode, max_misses) != ("strict", None):
+        _fail('@pytest.mark.dejarun: give mode="loose" with max_misses=N, or neither.')
+    path = item.path.parent / (trace or _default_path(item))
+    option, exists = item.config.getoption, path.exists()
+    # A trace that a test names may be from production, and could not be made again.
+    if option(_RECORD) if exists and not trace else not exists and _is_recording(item.config):
+        return _recording(item, path, dry_run=not option("--dejarun-live-writes"))
+    if not exists:
+        _fail(f"{_shown(path)} does not exist. To record it: {_command(item)}")
+    again = "" if trace else f"\nIf this is the change you meant: {_command(item)}"
+    return _replaying(item, path, max_misses, dry_run, again)
+
+
+def _is_recording(config: pytest.Config) -> bool:
+    return bool(config.getoption(_RECORD) or config.getoption(f"{_RECORD}-missing"))
+
+
+def _default_path(item: pytest.Function) -> Path:
+    """Names that a file system would refuse, or take for one another, end in a hash."""
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    name = ".".join([*classes, item.name])
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-")[:_LONGEST_NAME]
+    if safe != name or item.name != item.name.lower():
+        safe += f"-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:10]}"
+    return Path("recordings", item.path.stem, f"{safe}.jsonl")
+
+
+@contextmanager
+def _recording(item: pytest.Item, path: Path, *, dry_run: bool) -> Iterator[None]:
+    """The old trace stays unless the test passes and the new one is whole."""
+    from dejarun.trace.reader import read_trace
+
+    __tracebackhide__ = True
+    draft = path.with_name(f".{os.urandom(8).hex()}.recording")
+    try:
+        with dejarun.record(draft, dry_run=dry_run) as item.stash[_RUN]:
+            yield
+        if not draft.exists():
+            _fail(f"{_shown(path)} could not be written. Check its folder.")
+        trace = read_trace(draft)
+        if trace.problem:
+            _fail(f"The recording is incomplete, and was not kept: {trace.problem}")
+        if blocked := [call for call in trace.calls if call.source == "blocked"]:
+            _fail(
+                f"{blocked[0].name} is a write with no stub, so the recording was not kept. "
+                "Give it stub=, or run it for real with --dejarun-live-writes."
+            )
+        os.replace(draft, path)
+        item.user_properties.append(("dejarun_recorded", _shown(path)))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _replaying(
+    item: pytest.Item, path: Path, max_misses: int | None, dry_run: bool, again: str
+) -> Iterator[None]:
+    from dejarun.boundary.blocks import Replay
+    from dejarun.boundary.replaying import Replaying
+    from dejarun.boundary.running import running
+    from dejarun.trace.reader import read_trace
+
+    __tracebackhide__ = True
+    try:
+        run = Replaying(read_trace(path), max_misses=max_misses, dry_run=dry_run, label=item.name)
+    except dejarun.DejarunError as error:
+        _fail(_without_refresh(error) + again)
+    item.stash[_RUN] = Replay(run)
+    try:
+        with running(run):
+            yield
+    except BaseException as error:
+        # A test that fails by itself stops early, and the calls that it never made are no news.
+        by_itself = not (run.findings or run.stale)
+        debugged = isinstance(error, Exception) and item.config.getoption("usepdb", False)
+        if by_itself or debugged or isinstance(error, KeyboardInterrupt):
+            raise
+    verdict = run.verdict()
+    if max_misses is not None:
+        item.user_properties.append(("dejarun_misses", f"{run.misses} of {max_misses}"))
+    if verdict:
+        _fail(_without_refresh(verdict) + again)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    recorded, lines = 0, []
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.stats.get(outcome, ()):
+            properties = dict(getattr(report, "user_properties", ()))
+            recorded += "dejarun_recorded" in properties
+            if misses := properties.get("dejarun_misses"):
+                lines.append(f"{report.nodeid}: loose, {misses} misses")
+    if recorded or lines:
+        terminalreporter.section("dejarun")
+        for line in sorted(lines) + [f"Recorded {plural(recorded, 'trace')}."] * bool(recorded):
+            terminalreporter.line(line)
+
+
+def _without_refresh(error: Exception) -> str:
+    """That command is for suites."""
+    return str(error).replace(", or run: dejarun refresh", ".")
+
+
+def _command(item: pytest.Item) -> str:
+    import shlex
+
+    return shlex.join(["pytest", item.config.cwd_relative_nodeid(item.nodeid), _RECORD])
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _fail(message: str) -> NoReturn:
+    __tracebackhide__ = True
+    raise pytest.fail.Exception(printable(message), pytrace=False) from None

@@ -1,6 +1,7 @@
 """The root command: global options, the configuration, and how a failure becomes an exit status."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -77,6 +78,12 @@ def _global_options(
 def config_path(ctx: typer.Context) -> Path | None:
     """As given with --config."""
     return ctx.ensure_object(_Session).config
+
+
+def command(ctx: typer.Context, *words: str) -> str:
+    """One to suggest, which reads the same configuration as this one."""
+    path = config_path(ctx)
+    return shlex.join(["dejarun", *(["--config", str(path)] if path else []), *words])
 
 
 def deployment(ctx: typer.Context, *, required: bool = True) -> "Deployment":

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-import shutil
+import stat
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,7 +47,7 @@ def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
             f'{shown(file)}: "cases" is laid out in a way that cannot be added to safely. '
             f"Add this to it yourself:\n{entry}"
         )
-    _replace(file, _encode_like(data, edited))
+    replace_file(file, _encode_like(data, edited))
 
 
 def _written(text: str, file: Path) -> Any:
@@ -108,13 +108,17 @@ def _encode_like(original: bytes, text: str) -> bytes:
     return text.encode(encoding)
 
 
-def _replace(file: Path, data: bytes) -> None:
+def replace_file(file: Path, data: bytes) -> None:
+    """In one step, so that no reader or crash meets half of it. A new file is private."""
     target = file.resolve()
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
             draft = Path(scratch, target.name)
-            draft.write_bytes(data)
-            shutil.copymode(target, draft)
+            with draft.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.chmod(stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o600)
             os.replace(draft, target)
     except OSError as error:
         raise ConfigError(

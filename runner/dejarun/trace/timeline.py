@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from dejarun.diff import Change, brief, changes
-from dejarun.providers import last_user_text, read_reply, split_request
+from dejarun.providers import VOLATILE, last_user_text, read_reply, split_request
 from dejarun.providers.wire import obj, parse, string
 from dejarun.text import shorten
 from dejarun.trace.events import Begin, Call, Effect, Raised, Trace
@@ -20,6 +20,11 @@ from dejarun.trace.values import canonical
 StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "outcome"]
 
 _WIDTH = 400
+# The conversation and the tools, and what only ties one request to the last.
+_NOT_SETTINGS = (
+    *("messages", "input", "contents", "prompt", "tools", "functions", "toolConfig"),
+    *("previous_response_id", *VOLATILE),
+)
 _SOURCES = {"recorded": "from the recording", "stub": "stub", "blocked": "blocked"}
 
 
@@ -54,7 +59,7 @@ def timeline(trace: Trace) -> list[Step]:
         arguments = plain(trace.input.arguments)
         steps.append(Step("input", trace.input.agent, _arguments(arguments), args=arguments))
     depths: dict[int, int] = {}
-    told: dict[str, str] = {}
+    told: dict[str, Any] = {}
     begun: list[Call | Begin] = [*trace.calls, *trace.unfinished]
     for call in sorted(begun, key=lambda call: call.n):
         if isinstance(call, Begin):
@@ -102,7 +107,7 @@ def _name(step: Step) -> tuple[str, str]:
     return step.kind, "" if step.kind in ("input", "model", "outcome") else step.title
 
 
-def _call(call: Call, told: dict[str, str]) -> Step:
+def _call(call: Call, told: dict[str, Any]) -> Step:
     kind: StepKind = "model" if call.effect == "model" else call.kind
     step = Step(kind, call.name, n=call.n, turn=call.turn, effect=call.effect, ms=call.ms)
     step.args, step.result = plain(call.args), plain(call.result)
@@ -121,7 +126,7 @@ def _call(call: Call, told: dict[str, str]) -> Step:
     return step
 
 
-def _read_turn(step: Step, told: dict[str, str]) -> None:
+def _read_turn(step: Step, told: dict[str, Any]) -> None:
     """A request repeats the conversation, so only what is new since the last one is kept."""
     request, response = obj(step.args), obj(step.result)
     parts = split_request(string(request.get("url")), request.get("body"))
@@ -130,8 +135,11 @@ def _read_turn(step: Step, told: dict[str, str]) -> None:
         "model": parts.model or "",
         "system": parts.system,
         "user": last_user_text(request.get("body")),
+        "descriptions": parts.descriptions,
+        "tools": parts.tools,
+        "settings": {k: v for k, v in obj(parts.rest).items() if k not in _NOT_SETTINGS},
     }
-    step.args = {key: text for key, text in now.items() if text != told.get(key, "")}
+    step.args = {key: part for key, part in now.items() if (part or "") != (told.get(key) or "")}
     told.update(now)
     step.title = reply.model or parts.model or step.title
     step.sent = _line(step.args.get("user", ""))

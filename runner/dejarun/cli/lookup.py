@@ -1,0 +1,94 @@
+"""From what a person typed to a trace: a path, a URL, or the start of an id."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import typer
+
+from dejarun.cli import console
+from dejarun.cli.app import config_path, deployment
+from dejarun.config import Deployment, loading
+from dejarun.config.cases import trace_cases
+from dejarun.config.document import shown
+from dejarun.errors import TraceError
+from dejarun.text import shorten
+from dejarun.trace.events import Trace
+from dejarun.trace.folder import TraceFolder
+from dejarun.trace.reader import parse_header, read_text
+
+
+class Traces:
+    """Production traces, and after them those of trials and suites."""
+
+    def __init__(self, ctx: typer.Context, loaded: Deployment | None = None) -> None:
+        self.deployment = loaded or _despite_problems(ctx)
+        settings = self.deployment.settings.traces
+        named = config_path(ctx) and "dir" in settings.model_fields_set
+        variable = None if named else os.environ.get("DEJARUN_TRACES")
+        self.folder = TraceFolder(variable or settings.dir)
+
+    def read(self, given: str) -> Trace:
+        trace = self.folder.read(location := self.locate(given))
+        trace.source = display(location)
+        return trace
+
+    def locate(self, given: str) -> str:
+        return next(self.copies(given))
+
+    def copies(self, given: str) -> Iterator[str]:
+        """Each place that holds the trace. Raises TraceError where there is none."""
+        if os.path.isfile(given) or "/" in given or os.sep in given or given.endswith(".jsonl"):
+            yield given
+            return
+        found, missing = [], []
+        for folder in (self.folder, TraceFolder(self.deployment.settings.state / "trials")):
+            try:
+                found.append(folder.find(given))
+            except TraceError as error:
+                if "fits several" in str(error):
+                    raise
+                missing.append(error)
+        ids = {location: self._id_at(location) for location in found}
+        ids |= {path: id for path, id in self._in_suites.items() if given and id.startswith(given)}
+        if not ids:
+            raise missing[0]
+        if len(distinct := sorted(set(ids.values()))) > 1:
+            listed = shorten(", ".join(distinct), 80)
+            raise TraceError(f'"{given}" fits several traces ({listed}). Give more of the id.')
+        yield from ids
+
+    def _id_at(self, location: str) -> str:
+        return _id_in(self.folder.text(location), location)
+
+    @cached_property
+    def _in_suites(self) -> dict[str, str]:
+        ids = {}
+        for path in self.suite_files():
+            with suppress(TraceError):
+                ids[str(path)] = _id_in(read_text(path), str(path))
+        return ids
+
+    def suite_files(self) -> list[Path]:
+        suites = (job for job in self.deployment.jobs.values() if job.kind != "canary")
+        return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))
+
+
+def display(location: str) -> str:
+    return location if "://" in location else shown(Path(location))
+
+
+def _id_in(text: str, location: str) -> str:
+    return parse_header(text.lstrip().partition("\n")[0].encode(), f"{location}:1").id
+
+
+def _despite_problems(ctx: typer.Context) -> Deployment:
+    """A typo in a job's file must not stand between a person and a trace."""
+    if not (config_path(ctx) or os.path.lexists("config.yaml") or os.path.lexists("config.yml")):
+        return deployment(ctx, required=False)
+    loaded, problems = loading.survey(config_path(ctx))
+    for problem in problems:
+        console.warn(problem)
+    return loaded

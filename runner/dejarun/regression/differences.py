@@ -1,0 +1,129 @@
+"""How one run differs from another, in words."""
+
+from collections.abc import Iterator
+from difflib import unified_diff
+from typing import Any
+
+from msgspec import Struct
+
+from dejarun.diff import Change, brief, changes
+from dejarun.paths import format_path
+from dejarun.providers import normalise_request
+from dejarun.text import shorten
+from dejarun.trace.events import Trace
+from dejarun.trace.timeline import Pair, Step, align
+
+_WIDTH = 200
+_MODEL_PARTS = {
+    ("args", "system"): "the system prompt",
+    ("args", "user"): "the user's message",
+    ("args", "model"): "the model asked for",
+    ("args", "descriptions"): "the tool descriptions",
+    ("args", "tools"): "the tools offered to the model",
+    ("args", "settings"): "the model's settings",
+    ("result", "calls"): "the calls that the model asks for",
+}
+
+
+class Difference(Struct, frozen=True):
+    what: str  # the same for every run that changed in this way
+    lines: tuple[str, ...]
+    acts: bool = False  # what the agent did, as against what it was told or said
+
+
+def differences(old: Trace, new: Trace) -> list[Difference]:
+    pairs = align(old, new)
+    found = [each for pair in pairs for each in of_pair(pair)]
+    return list(dict.fromkeys([*found, *beside_the_steps(old, new, pairs)]))
+
+
+def of_pair(pair: Pair) -> Iterator[Difference]:
+    step = pair.right or pair.left
+    if step is None or pair.state == "same":
+        return
+    acts = step.kind != "model"
+    if pair.state != "changed":
+        verb, sign = ("new", "+") if pair.state == "added" else ("no longer made", "-")
+        notes = " (its stub)" if "stub" in step.notes else ""
+        line = f"{sign} {shorten(step.sent, _WIDTH)} -> {shorten(step.got, _WIDTH)}{notes}"
+        yield Difference(f"{verb}: {_name(step)}", (line,), acts)
+        return
+    grouped: dict[str, list[str]] = {}
+    for change in pair.changes:
+        grouped.setdefault(_part(step, change), []).extend(_lines(change))
+    for what, lines in grouped.items():
+        yield Difference(what, tuple(lines), acts and step.kind != "outcome")
+
+
+def beside_the_steps(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Difference]:
+    """What a timeline leaves out."""
+    before, after = _schemas(old), _schemas(new)
+    for name in before:
+        if after.get(name, before[name]) != before[name]:
+            yield Difference(f"the schema of {name}", ())
+    one, other = (
+        {"prompt": each.prompt_hash, "model": each.model, "model_version": each.model_version}
+        for each in (old.header, new.header)
+    )
+    told = {change.path[1:2] for pair in pairs for change in pair.changes}
+    if ("system",) in told:
+        del one["prompt"], other["prompt"]
+    if lines := [line for change in changes(one, other) for line in _lines(change, skip=0)]:
+        yield Difference("what the agent declares", tuple(lines))
+    if all(pair.state == "same" for pair in pairs):
+        # A step shows only what is new in a request, which rests on the earlier ones being alike.
+        for requests in zip(_requests(old), _requests(new), strict=False):
+            if found := list(changes(*requests)):
+                lines = [line for change in found for line in _lines(change, skip=0)]
+                yield Difference("the model's request", tuple(lines))
+                break
+
+
+def _schemas(trace: Trace) -> dict[str, str | None]:
+    tools = (call for call in trace.calls if call.kind == "tool")
+    return {call.name: call.schema or trace.header.tools.get(call.name) for call in tools}
+
+
+def _requests(trace: Trace) -> Iterator[Any]:
+    for call in trace.calls:
+        if call.effect == "model" and call.kind == "http":
+            yield normalise_request(call.args.get("body"))
+
+
+def _name(step: Step) -> str:
+    return "a model turn" if step.kind == "model" else step.title
+
+
+def _part(step: Step, change: Change) -> str:
+    if step.kind in ("input", "outcome"):
+        return f"the {step.kind}"
+    sent = change.path[0] == "args"
+    if step.kind == "model":
+        other = "the model's request" if sent else "the model's answer"
+        return _MODEL_PARTS.get(change.path[:2], other)  # type: ignore[arg-type]
+    return f"the {'arguments' if sent else 'result'} of {step.title}"
+
+
+def _lines(change: Change, skip: int = 1) -> list[str]:
+    place = format_path(change.path[skip:]).removeprefix("$").removeprefix(".")
+    before, after = change.before, change.after
+    if isinstance(before, str) and isinstance(after, str):
+        heading = [] if place in ("", "system", "user", "text") else [f"{place}:"]
+        if "\n" in before + after or not heading or max(len(before), len(after)) > 40:
+            return [*heading, *_text_lines(before, after)]
+    return [f"{place + ': ' if place else ''}{brief(before, _WIDTH)} -> {brief(after, _WIDTH)}"]
+
+
+def _text_lines(before: str, after: str) -> list[str]:
+    """A long paragraph is compared by sentence, so that the edit in it can be seen."""
+
+    def pieces(text: str) -> list[str]:
+        return [
+            piece
+            for line in text.split("\n")
+            for piece in (line.replace(". ", ".\n").split("\n") if len(line) > _WIDTH else [line])
+        ]
+
+    found = list(unified_diff(pieces(before), pieces(after), n=0, lineterm=""))[2:]
+    lines = [f"{line[0]} {line[1:]}" for line in found if not line.startswith("@@")]
+    return lines or ["only line breaks differ"]

@@ -1,0 +1,137 @@
+"""Record one case again, and prove that the new trace replays. This runs in a worker."""
+
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejarun.boundary import entry
+from dejarun.boundary.refreshing import Refreshing
+from dejarun.boundary.running import running
+from dejarun.errors import ConfigError, TraceError
+from dejarun.regression.case import Order, replay_case
+from dejarun.regression.differences import Difference, differences
+from dejarun.results import Finding
+from dejarun.trace.events import Trace
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.timeline import align
+
+# "refused": the run happened, and must not become the trace. "error": it could not be made.
+State = Literal["changed", "unchanged", "refused", "error"]
+
+_REMEDIES = {
+    "left_recording": "To let reads that the trace lacks run for real, add --live-reads.",
+    "stand_in_not_sent": "Record this case again from real input.",
+    "write_unanswered": "A refresh runs no write. Give the tool stub=, or record the case again.",
+    "no_recorded_answer": "It needs a live model: leave out --keep-answers.",
+}
+
+
+class Plan(Struct):
+    order: Order  # as the suite would replay the case
+    keep_answers: bool
+    live_reads: bool
+    only: Literal["failing", "stale"] | None
+    secrets: list[str]
+    draft: str | None = None  # an earlier refresh of this trace, which was shown and not accepted
+
+
+class Refreshed(Struct):
+    state: State
+    problem: Finding | None = None
+    text: str = ""
+    differences: list[Difference] = []
+    outdated: list[str] = []  # tools whose answers are from before their schema changed
+    from_draft: bool = False
+    fatal: bool = False  # the model will refuse every other case too
+
+
+def in_worker(payload: dict[str, Any]) -> Any:
+    entry.prepare_worker()
+    try:
+        refreshed = _refresh(msgspec.convert(payload, Plan))
+    except TraceError as error:
+        refreshed = Refreshed("error", Finding("trace_unreadable", "breaking", str(error)))
+    except ConfigError as error:
+        refreshed = Refreshed("error", Finding("agent_not_run", "breaking", str(error)))
+    return msgspec.to_builtins(refreshed)
+
+
+def _refresh(plan: Plan) -> Refreshed:
+    order = plan.order
+    old = parse_trace(order.trace, order.source)
+    if plan.only:
+        status = replay_case(order).status
+        if status == "pass" or (plan.only == "stale" and status == "fail"):
+            return Refreshed("unchanged")
+    if plan.draft and _why_not_replayed(order, plan.draft) is None:
+        found = differences(old, parse_trace(plan.draft, order.source))
+        return Refreshed("changed", None, plan.draft, found, from_draft=True)
+    run, text = _record(plan, old)
+    if run.halt:
+        finding = run.halt.finding
+        finding = replace(finding, remedy=_REMEDIES.get(finding.code, finding.remedy))
+        no_model = run.halt.why in ("provider", "fatal")
+        return Refreshed("error" if no_model else "refused", finding, fatal=run.halt.why == "fatal")
+    new = parse_trace(text, order.source)
+    found = differences(old, new)
+    if not found:
+        was = _why_not_replayed(order, order.trace)
+        if was is None:
+            return Refreshed("unchanged")
+        found = [Difference(was.code, tuple((was.detail or was.message).splitlines()))]
+    if problem := _new_failure(old, new) or _why_not_replayed(order, text):
+        return Refreshed("refused", problem, differences=found)
+    marks = _marks(old, new) if plan.keep_answers else ""
+    return Refreshed("changed", None, text + marks, found, sorted(run.outdated))
+
+
+def _record(plan: Plan, old: Trace) -> tuple[Refreshing, str]:
+    order = plan.order
+    agent = entry.load(order.agent)
+    setup = entry.load(order.setup) if order.setup else None
+    run = Refreshing(
+        old, keep_answers=plan.keep_answers, live_reads=plan.live_reads, redact=order.redact
+    )
+    for secret in plan.secrets:
+        run.bindings.redactor.learn(secret)
+    with nullcontext() if order.real_clock else entry.clock_at(old.header):
+        log = run.keep_own_trace()
+        entry.call_agent(run, agent, setup, running(run))
+    return run, log.text()
+
+
+def _why_not_replayed(order: Order, text: str) -> Finding | None:
+    verdict = replay_case(replace(order, trace=text, max_misses=None, any_prompt=False))
+    # A rubric is left to the suite's judge, at its next run.
+    if verdict.status == "pass" or (verdict.rubrics and not verdict.findings):
+        return None
+    finding = verdict.findings[0]
+    return replace(finding, message=f"the new trace would not pass: {finding.message}")
+
+
+def _new_failure(old: Trace, new: Trace) -> Finding | None:
+    """A crash replays as faithfully as a success, so accepting one would make it pass."""
+
+    def failure(trace: Trace) -> str | None:
+        end = trace.end
+        if end is None or end.status != "failed":
+            return None
+        return end.error.type if end.error else "fail()"
+
+    if failure(new) in (None, failure(old)):
+        return None
+    remedy = "Fix the agent. If it should fail here, record the case again."
+    return Finding("new_failure", "breaking", f"the agent now fails: {new.reason}", remedy=remedy)
+
+
+def _marks(old: Trace, new: Trace) -> str:
+    """With the same answers it is the same failure, though its call may have another number."""
+    if not old.marks:
+        return ""
+    pairs = align(old, new)
+    numbers = {pair.left.n: pair.right.n for pair in pairs if pair.left and pair.right}
+    moved = (replace(mark, call=numbers.get(mark.call)) for mark in old.marks)
+    return "".join(f"{msgspec.json.encode(mark).decode()}\n" for mark in moved)
