@@ -1,0 +1,370 @@
+"""What an agent sees of a response is the same in a replay, with every hooked client."""
+
+import gzip
+import http.client
+import io
+import json
+import socket
+import threading
+import urllib.error
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import httpx
+import httpx2
+import pytest
+import requests
+
+import dejarun
+from dejarun.boundary.running import running
+from dejarun.boundary.trial import Trial
+from dejarun.trace.reader import read_trace
+from tests.support import needs_shared
+from tests.support.http import Response, serve
+from tests.support.traffic import exchanges
+
+
+@contextmanager
+def with_requests(method, url, body=None, timeout=30):
+    with requests.request(method, url, data=body, stream=True, timeout=timeout) as response:
+        response.raise_for_status()
+        yield response.headers, response.iter_content(512), response.url
+
+
+@contextmanager
+def with_urllib(method, url, body=None, timeout=30):
+    request = urllib.request.Request(url, body, method=method)
+    with urllib.request.urlopen(request, timeout=timeout) as response:
+        yield response.headers, iter(response.read1, b""), response.url
+
+
+def with_library(library):
+    @contextmanager
+    def fetch(method, url, body=None, timeout=30):
+        with (
+            library.Client(follow_redirects=True, timeout=timeout, verify=False) as client,
+            client.stream(method, url, content=body) as response,
+        ):
+            response.raise_for_status()
+            yield response.headers, response.iter_bytes(), str(response.url)
+
+    return fetch
+
+
+CLIENTS = {
+    "requests": with_requests,
+    "urllib": with_urllib,
+    "httpx": with_library(httpx),
+    "httpx2": with_library(httpx2),
+}
+
+
+@pytest.fixture(params=CLIENTS)
+def fetch(request):
+    return CLIENTS[request.param]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+def read(fetch, *request, **options):
+    with fetch(*request, **options) as (_, chunks, _):
+        return b"".join(chunks)
+
+
+def caught(action):
+    with pytest.raises(Exception) as raised:
+        action()
+    assert not isinstance(raised.value, dejarun.DejarunError)
+    return type(raised.value), str(raised.value), type(getattr(raised.value, "reason", None))
+
+
+@pytest.fixture
+def same_again(path):
+    """Runs `agent(url)` live, then in a replay without the server, and gives what both saw."""
+
+    def run(handler, agent):
+        with serve(handler) as server, dejarun.record(path):
+            live = agent(server.url)
+        with dejarun.replay(path, dry_run=True):
+            assert agent(server.url) == live
+        return live
+
+    return run
+
+
+@pytest.mark.parametrize("body", [b"", "naïve\r\n".encode() * 9000, bytes(range(256))], ids=len)
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_and_its_framing_replay(fetch, same_again, path, body, chunked):
+    def agent(url):
+        with fetch("GET", url) as (headers, chunks, _):
+            return b"".join(chunks), headers.get("content-length"), headers["X-Depot"]
+
+    def handler(request):
+        sent = filter(None, [body[:100], body[100:]]) if chunked else body
+        return Response(sent, headers={"x-depot": "Leeds"})
+
+    assert same_again(handler, agent) == (body, None if chunked else str(len(body)), "Leeds")
+    assert read_trace(path).calls[0].stream is None
+
+
+def test_a_head_keeps_its_length(fetch, same_again):
+    def agent(url):
+        with fetch("HEAD", url) as (headers, chunks, _):
+            return headers["content-length"], b"".join(chunks)
+
+    assert same_again(lambda request: "hello", agent) == ("5", b"")
+
+
+def test_redirects_replay_hop_by_hop(fetch, same_again, path):
+    def handler(request):
+        return "here" if request.path == "/new" else Response("go", 302, {"location": "/new"})
+
+    def agent(url):
+        with fetch("GET", f"{url}/old") as (_, chunks, final):
+            return b"".join(chunks), final.removeprefix(url)
+
+    assert same_again(handler, agent) == (b"here", "/new")
+    assert [call.result["status"] for call in read_trace(path).calls] == [302, 200]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_compressed_body_is_redacted_and_replays(fetch, path, chunked):
+    packed = gzip.compress(b"x" * 100_000 + b" mia@customer.org")
+
+    def agent(url):
+        body = read(fetch, "GET", url)
+        return gzip.decompress(body) if fetch is with_urllib else body
+
+    def handler(request):
+        return Response(iter([packed]) if chunked else packed, headers={"content-encoding": "gzip"})
+
+    with serve(handler) as server, dejarun.record(path):
+        assert agent(server.url).endswith(b"x mia@customer.org")
+    with dejarun.replay(path):
+        assert agent(server.url) == b"x" * 100_000 + b" user1@redacted.example"
+
+
+def test_an_endless_stream_is_not_buffered_and_may_not_be_read_further(fetch, same_again, path):
+    has_read, urls = threading.Event(), []
+
+    def events():
+        yield "data: 1\n\n"
+        assert has_read.wait(30)
+        while True:
+            yield "data: 2\n\n"
+
+    def agent(url):
+        urls.append(url)
+        with fetch("GET", url) as (_, chunks, _):
+            first = next(chunks)
+        has_read.set()
+        return first
+
+    assert same_again(lambda request: Response(events()), agent) == b"data: 1\n\n"
+    with pytest.raises(dejarun.Divergence, match="read further"), dejarun.replay(path):
+        read(fetch, "GET", urls[0])
+
+
+def _drop(request):
+    raise ConnectionError
+
+
+def _cut(request):
+    def chunks():
+        yield "half"
+        raise ConnectionError
+
+    return Response(chunks())
+
+
+@pytest.mark.parametrize("handler", [_drop, _cut, lambda request: Response("no", 404)])
+def test_an_error_replays_as_its_class(fetch, same_again, handler):
+    same_again(handler, lambda url: caught(lambda: read(fetch, "GET", url)))
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refused", "timeout"])
+def test_a_server_that_never_answers_replays(fetch, path, listens):
+    def agent():
+        return caught(lambda: read(fetch, "GET", url, timeout=0.05))
+
+    with socket.socket() as silent, dejarun.record(path):
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/"
+        live = agent()
+    with dejarun.replay(path):
+        assert agent() == live
+
+
+def test_a_reason_phrase_of_the_servers_own_replays(fetch, same_again, monkeypatch):
+    from http.server import BaseHTTPRequestHandler
+
+    monkeypatch.setitem(BaseHTTPRequestHandler.responses, 404, ("NO SUCH PARCEL", ""))
+    error = same_again(
+        lambda request: Response("", 404), lambda url: caught(lambda: read(fetch, "GET", url))
+    )
+    assert "NO SUCH PARCEL" in error[1]
+
+
+def test_a_tools_http_error_replays_with_its_status(fetch, same_again):
+    @dejarun.tool(effect="read")
+    def look_up(url):
+        return read(fetch, "GET", url)
+
+    def agent(url):
+        with pytest.raises(Exception, match="404") as raised:
+            look_up(url)
+        error = raised.value
+        is_urllib = isinstance(error, urllib.error.HTTPError)
+        return type(error), error.code if is_urllib else error.response.status_code
+
+    assert same_again(lambda request: Response("no", 404), agent)[1] == 404
+
+
+def test_a_post_matches_on_its_body_and_is_never_sent_again(fetch, path):
+    with serve(lambda request: request.body) as server:
+        with dejarun.record(path):
+            read(fetch, "POST", server.url, b'{"amount": 5}')
+        with dejarun.replay(path, dry_run=True):
+            assert read(fetch, "POST", server.url, b'{"amount": 5}') == b'{"amount": 5}'
+        for body, dry_run, why in [
+            (b'{"amount": 50}', True, "50"),
+            (b'{"amount": 5}', False, "write"),
+        ]:
+            with (
+                pytest.raises(dejarun.Divergence, match=why),
+                dejarun.replay(path, dry_run=dry_run),
+            ):
+                read(fetch, "POST", server.url, body)
+    assert len(server.requests) == 1
+
+
+def test_a_loose_miss_goes_live(fetch, path):
+    with serve(lambda request: request.path) as server:
+        with dejarun.record(path):
+            read(fetch, "GET", f"{server.url}/a")
+        with dejarun.replay(path, mode="loose", max_misses=1) as run:
+            assert read(fetch, "GET", f"{server.url}/b") == b"/b"
+    assert run.misses == 1
+
+
+def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(fetch, path):
+    replies = [Response("{}"), Response("{}", 429, {"retry-after-ms": "1"}), Response("{}", 400)]
+    with serve(lambda request: replies.pop(0)) as server:
+        ask = (fetch, "POST", f"{server.url}/v1/chat/completions", b'{"messages": []}')
+        with dejarun.record(path):
+            read(*ask)
+        with running(Trial(read_trace(path), dry_run=True)):
+            assert "400" in caught(lambda: read(*ask))[1]
+    assert not replies
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Pipe, bytearray])
+@pytest.mark.parametrize("client", ["requests", "urllib"])
+def test_an_upload_is_sent_whole_and_recorded(same_again, path, client, kind):
+    def agent(url):
+        if client == "requests":
+            return requests.put(url, data=kind(b"invoice")).content
+        request = urllib.request.Request(url, kind(b"invoice"), {"content-length": "7"})
+        return urllib.request.urlopen(request).read()
+
+    assert same_again(lambda request: request.body, agent) == b"invoice"
+    assert read_trace(path).calls[0].args["body"] == "invoice"
+
+
+def _into(response):
+    buffer = bytearray(100)
+    return bytes(buffer[: response.readinto(buffer)])
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize(
+    "way", [list, _into, lambda r: r.read(), lambda r: r.read(2), lambda r: r.readline()]
+)
+@pytest.mark.parametrize("client", ["requests", "urllib"])
+def test_every_way_to_read_a_file_is_recorded_once(same_again, path, client, way, chunked):
+    def agent(url):
+        if client == "requests":
+            return way(requests.get(url, stream=True).raw)
+        return way(urllib.request.urlopen(url))
+
+    seen = same_again(
+        lambda request: Response(iter(["a\n", "b\n"]) if chunked else "a\nb\n"), agent
+    )
+    seen = b"".join(seen) if isinstance(seen, list) else seen
+    assert seen in (b"a\n", b"a\nb\n")
+    assert read_trace(path).calls[0].result["body"].encode() == seen
+
+
+def test_a_sessions_cookies_replay_and_stay_off_the_disk(same_again, path):
+    def agent(url):
+        with requests.Session() as session:
+            session.get(url)
+            session.get(url)
+            return list(session.cookies.keys())
+
+    cookie = {"set-cookie": "sid=s3cr3tvalue; Path=/"}
+    assert same_again(lambda request: Response("", headers=cookie), agent) == ["sid"]
+    assert "s3cr3tvalue" not in path.read_text()
+
+
+def test_a_client_that_is_not_hooked_is_stopped_at_the_guard(path):
+    def agent():
+        connection = http.client.HTTPConnection("127.0.0.1", server.server_port)
+        with suppress(Exception):
+            connection.request("POST", "/")
+            connection.getresponse().read()
+        connection.close()
+
+    with serve(lambda request: "done") as server:
+        with dejarun.record(path):
+            agent()
+        with pytest.raises(dejarun.Divergence) as raised, dejarun.replay(path):
+            agent()
+    assert [finding.code for finding in raised.value.findings] == ["network_blocked"]
+    assert len(server.requests) == 1
+
+
+@needs_shared
+def test_real_provider_traffic_replays_unchanged(fetch, path):
+    def send(exchange):
+        body = None if exchange.request is None else json.dumps(exchange.request).encode()
+        request = (exchange.method, server.url + exchange.path, body)
+        try:
+            return read(fetch, *request)
+        except urllib.error.HTTPError as error:
+            return error.read()
+        except Exception as error:
+            assert error.response.status_code == exchange.status
+            return plain(*request)
+
+    def plain(method, url, body):
+        if fetch is with_requests:
+            return requests.request(method, url, data=body).content
+        library = httpx if fetch is CLIENTS["httpx"] else httpx2
+        return library.request(method, url, content=body, verify=False).content
+
+    def handler(request):
+        return Response(exchange.body, exchange.status, {"content-type": exchange.content_type})
+
+    changed = []
+    with serve(handler) as server:
+        for exchange in exchanges():
+            with dejarun.record(path):
+                live = send(exchange)
+            sent = len(server.requests)
+            with dejarun.replay(path, dry_run=True):
+                replayed = send(exchange)
+            if not live == replayed == exchange.body.encode() or len(server.requests) != sent:
+                changed.append(exchange.name)
+    assert exchanges()
+    assert changed == []
