@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: run test test-cluster lint check-wheel bench fuzz constraints
 
@@ -9,7 +10,14 @@ run: $(VENV)/.with-notify
 	$(BIN)/dejarun demo
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+	$(PYTEST)
+
+# The tests start their own servers, on loopback.
+test-cluster: $(VENV)/.with-test-cluster
+	.ci/install-servers
+	$(PYTEST) tests/store tests/alerts
+	$(BIN)/python -m tests.support.servers $(PYTEST) tests/store tests/alerts
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m cluster tests/cluster
 
 lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
 	$(BIN)/ruff check .

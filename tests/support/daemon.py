@@ -25,8 +25,8 @@ def until(condition, seconds=90, explain=str):
 
 
 class Daemon:
-    def __init__(self, project, env=None):
-        self.process = project.start("serve", env=env, stdout=subprocess.DEVNULL)
+    def __init__(self, project, env=None, command=("serve",)):
+        self.process = project.start(*command, env=env, stdout=subprocess.DEVNULL)
         self.lines = []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

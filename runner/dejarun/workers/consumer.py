@@ -40,7 +40,11 @@ class Consumer:
     def __init__(self, url: str, slots: int, jobs: Set[str], take: Callable[[str], None]) -> None:
         broker = Broker(url)
         broker.set_default()
-        broker.task(name=TASK, shared=False)(lambda ticket: take(ticket))
+
+        def task(ticket: str) -> None:  # Celery would bind a method to its own object
+            take(ticket)
+
+        broker.task(task, name=TASK, shared=False)
         self.ready = Event()
         self._jobs = jobs
         self._worker = broker.WorkController(

@@ -55,11 +55,16 @@ class Spool:
         return cls(_home() / name)
 
     def create(self, stamp: str, run_id: str) -> SpoolSink:
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        if not self._is_ours():
-            raise PermissionError(0, f"{self.folder} is another user's; set DEJARUN_SPOOL")
-        return SpoolSink(self.folder / f"{stamp}.{run_id}.open")
+        try:
+            if not self.folder.exists():
+                self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+            if not self._is_ours():
+                raise PermissionError(0, "it is another user's")
+            return SpoolSink(self.folder / f"{stamp}.{run_id}.open")
+        except OSError as error:
+            reason = f"{self.folder}: {error.strerror}; point DEJARUN_SPOOL at another folder"
+            raise OSError(error.errno, reason) from None
 
     def _is_ours(self) -> bool:
         owner = os.geteuid()
