@@ -5,6 +5,8 @@ DejarunError
 ├── StaleTrace      a tool's schema changed since the trace was recorded
 ├── TraceError      a trace cannot be read, or is not whole
 ├── ConfigError     a file, option or decorator argument is wrong
+├── StoreError      the history's database cannot be opened, read or written
+├── BucketError     the object store that holds the traces cannot be used
 └── RecordedError   stands in for a recorded exception whose class is not loaded
 """
 
@@ -36,6 +38,14 @@ class TraceError(DejarunError):
 
 class ConfigError(DejarunError):
     pass
+
+
+class StoreError(DejarunError):
+    pass
+
+
+class BucketError(DejarunError):
+    """Not a TraceError: callers pass over one bad trace, and must not pass over an outage."""
 
 
 class RecordedError(DejarunError):

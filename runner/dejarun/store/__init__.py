@@ -1,6 +1,6 @@
 """History: runs, trials, notes, incidents and the outbox, in SQLite or PostgreSQL."""
 
-from dejarun.store.database import StoreError
+from dejarun.errors import StoreError
 from dejarun.store.files import private_folder
 from dejarun.store.history import Store, open_store
 from dejarun.store.ledger import Ledger

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from dejarun.errors import ConfigError, DejarunError
+from dejarun.errors import ConfigError, StoreError
 from dejarun.store.files import private_folder
 from dejarun.store.locks import AdvisoryLocks, FileLocks, Held, Locks, lock_number
 from dejarun.store.tables import VERSION, VERSION_TABLE
@@ -37,10 +37,6 @@ _PROBLEMS = {
     "55P03": _LOCKED,
     "53100": _FULL,
 }
-
-
-class StoreError(DejarunError):
-    """The database cannot be opened, read or written."""
 
 
 class Database:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from dejarun.errors import DejarunError
+from dejarun.errors import BucketError
 from dejarun.text import shorten
 from dejarun.trace.reader import MAX_FILE_BYTES
 from dejarun.trace.redact import Redactor
@@ -16,10 +16,6 @@ from dejarun.trace.redact import Redactor
 T = TypeVar("T")
 R = TypeVar("R")
 _AT_ONCE = 8
-
-
-class BucketError(DejarunError):
-    """Not a TraceError: callers pass over one bad trace, and must not pass over an outage."""
 
 
 class NoDriver(BucketError):

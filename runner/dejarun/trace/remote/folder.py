@@ -10,13 +10,13 @@ from itertools import dropwhile, islice
 
 import msgspec
 
-from dejarun.errors import TraceError
+from dejarun.errors import BucketError, TraceError
 from dejarun.trace.events import Header, Mark, RunStatus
 from dejarun.trace.folder import DEFAULT_RETENTION, Page, TraceFolder, mark_line, only_id
 from dejarun.trace.location import checked_url
 from dejarun.trace.reader import as_utf8, parse_header, parse_trace
 from dejarun.trace.remote import layout
-from dejarun.trace.remote.bucket import Bucket, BucketError
+from dejarun.trace.remote.bucket import Bucket
 from dejarun.trace.remote.index import Index
 from dejarun.trace.remote.layout import Details, Entry, safe_id, stamp_of, trace_key
 from dejarun.trace.remote.shipping import ship

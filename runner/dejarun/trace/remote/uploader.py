@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from dejarun.errors import DejarunError, TraceError
+from dejarun.errors import BucketError, DejarunError, TraceError
 from dejarun.trace.reader import parse_header
-from dejarun.trace.remote.bucket import Bucket, BucketError, NoDriver
+from dejarun.trace.remote.bucket import Bucket, NoDriver
 from dejarun.trace.remote.folder import RemoteFolder
 from dejarun.trace.remote.layout import Details, Entry, trace_key
 from dejarun.trace.remote.shipping import FLUSH_SECONDS, NO_DRIVER
