@@ -55,7 +55,7 @@ def declare(deployment: Deployment) -> None:
     try:
         if is_url(settings.dir):
             _declare_to_store(deployment.settings)
-        elif Path(settings.dir).is_dir() and not _hidden_by_variables(deployment):
+        elif Path(settings.dir).is_dir() and not hidden_by_variables(deployment):
             TraceFolder(settings.dir).declare(settings.retention, suite_traces(deployment))
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)
@@ -87,7 +87,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     def traces(folder: str | Path, retention: timedelta) -> int:
         return attempt(lambda: len(TraceFolder(str(folder)).prune(retention, now, keep)))
 
-    if hidden := _hidden_by_variables(deployment):
+    if hidden := hidden_by_variables(deployment):
         pruned.problems.append(f"No trace was removed, as a job's own are not known. {hidden[0]}")
     else:
         keep = suite_traces(deployment)
@@ -103,7 +103,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     return pruned
 
 
-def _hidden_by_variables(deployment: Deployment) -> list[str]:
+def hidden_by_variables(deployment: Deployment) -> list[str]:
     """The complaints of jobs that may name a trace through an unset variable."""
     return [
         job.unset[0]

@@ -173,13 +173,21 @@ class TraceFolder:
             draft.write_text(text)
             draft.replace(path)
 
-    def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
+    def declared(self) -> tuple[timedelta, builtins.list[str]]:
+        """The retention, and the traces to keep past it."""
+        path = Path(self.location, _POLICY)
         try:
-            policy = json.loads(Path(self.location, _POLICY).read_text())
-        except FileNotFoundError:
-            policy = {"seconds": DEFAULT_RETENTION.total_seconds(), "keep": []}
-        keep = [os.path.join(self.location, name) for name in policy["keep"]]
-        self.prune(retention or timedelta(seconds=policy["seconds"]), now, keep)
+            policy = json.loads(path.read_text())
+            keep = [os.path.join(self.location, name) for name in policy["keep"]]
+            return timedelta(seconds=policy["seconds"]), keep
+        except (FileNotFoundError, NotADirectoryError):
+            return DEFAULT_RETENTION, []
+        except (OSError, ValueError, TypeError, KeyError, OverflowError):
+            raise unreadable_policy(str(path)) from None
+
+    def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
+        declared, keep = self.declared()
+        self.prune(retention or declared, now, keep)
 
     def prune(
         self,
@@ -227,6 +235,13 @@ def trial_folder(traces: str, state: Path) -> TraceFolder:
     return TraceFolder(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
 
 
+def unreadable_policy(location: str) -> TraceError:
+    return TraceError(
+        f"{location} cannot be read, so no trace was removed. "
+        "Remove it, and the next job writes it again."
+    )
+
+
 def only_id(ids: set[str], prefix: str, location: str) -> str:
     if len(ids) > 1:
         shown = shorten(", ".join(sorted(ids)), 80)
@@ -254,6 +269,12 @@ def mark_line(text: str, source: str, reason: str, call: int | None) -> bytes:
 
 
 def mark_file(path: str, reason: str, call: int | None = None) -> None:
+    """At any path or URL."""
+    if is_url(path):
+        from dejarun.trace.remote.folder import mark_at
+
+        mark_at(path, reason, call)
+        return
     text = read_text(path)
     line = (b"" if text.endswith("\n") else b"\n") + mark_line(text, path, reason, call)
     try:

@@ -12,7 +12,14 @@ import msgspec
 
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace.events import Header, Mark, RunStatus
-from dejarun.trace.folder import DEFAULT_RETENTION, Page, TraceFolder, mark_line, only_id
+from dejarun.trace.folder import (
+    DEFAULT_RETENTION,
+    Page,
+    TraceFolder,
+    mark_line,
+    only_id,
+    unreadable_policy,
+)
 from dejarun.trace.location import checked_url
 from dejarun.trace.reader import as_utf8, parse_header, parse_trace
 from dejarun.trace.remote import layout
@@ -147,15 +154,18 @@ class RemoteFolder(TraceFolder):
         if self._bucket.get(layout.POLICY) != policy:
             self._bucket.put(layout.POLICY, policy)
 
+    def declared(self) -> tuple[timedelta, builtins.list[str]]:
+        if not (policy := self._bucket.get(layout.POLICY)):
+            return DEFAULT_RETENTION, []
+        try:
+            return timedelta(seconds=msgspec.json.decode(policy, type=_Policy).seconds), []
+        except (msgspec.MsgspecError, ValueError, OverflowError):
+            raise unreadable_policy(f"{self.location}/{layout.POLICY}") from None
+
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
         """Only whole days, a day late: where a daemon prunes, a fleet finds nothing to list."""
-        if retention is None and (policy := self._bucket.get(layout.POLICY)):
-            retention = timedelta(seconds=msgspec.json.decode(policy, type=_Policy).seconds)
-        midnight = (
-            (now - (retention or DEFAULT_RETENTION))
-            .astimezone(UTC)
-            .replace(hour=0, minute=0, second=0, microsecond=0)
-        )
+        cutoff = (now - (retention or self.declared()[0])).astimezone(UTC)
+        midnight = cutoff.replace(hour=0, minute=0, second=0, microsecond=0)
         self.prune(timedelta(days=1), midnight)
 
     def prune(
@@ -172,8 +182,18 @@ class RemoteFolder(TraceFolder):
 
 
 def text_at(location: str) -> str:
+    folder, run_id = _holder(location)
+    return folder._text(run_id)
+
+
+def mark_at(location: str, reason: str, call: int | None) -> None:
+    folder, run_id = _holder(location)
+    folder.mark(run_id, reason, call)
+
+
+def _holder(location: str) -> tuple[RemoteFolder, str]:
     if not (found := _LOCATION.fullmatch(checked_url(location))):
         raise TraceError(
             f"{location}: this is not the URL of a trace. Give an id from: dejarun traces list"
         )
-    return RemoteFolder(found["url"])._text(found["id"])
+    return RemoteFolder(found["url"]), found["id"]
