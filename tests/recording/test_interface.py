@@ -9,8 +9,7 @@ from tests.support.runs import python
 
 def test_the_exported_names():
     assert sorted(dejarun.__all__) == sorted(
-        "agent tool record replay now uuid4 rng current_run tag fail mark configure "
-        "DejarunError Divergence StaleTrace TraceError ConfigError RecordedError".split()
+        ["agent", "tool", "record", "replay", "now", "uuid4", "rng", "current_run", "tag", "fail", "mark", "configure", "DejarunError", "Divergence", "StaleTrace", "TraceError", "ConfigError", "RecordedError"]
     )
 
 

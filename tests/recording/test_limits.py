@@ -41,6 +41,9 @@ for name, work in {
     "deep": lambda: give(nested(5000, 1)),
     "wide": lambda: give(nested(12, 10)),
     "repeated": lambda: give(["x" * 2**16] * 100_000),
+    "keys": lambda: give([{"x" * 2**16: 1}] * 100_000),
+    "bytes": lambda: give([b"x" * 2**16] * 100_000),
+    "integers": lambda: give([10**3000] * 1_000_000),
     "large": lambda: give("x" * 2**21),
     "stream": lambda: sum(1 for _ in dejarun.tool(effect="read")(chunks)()),
     "response": lambda: download("/large"),
@@ -56,7 +59,7 @@ def test_the_agent_carries_on_and_the_trace_names_the_limit(tmp_path):
     block = packer.compress(bytes(2**20)) + packer.flush()
     bodies = {
         "/large": Response(bytes(2**21)),
-        "/compressed": Response(block * 1000, headers={"content-encoding": "gzip"}),
+        "/compressed": Response(block * 900, headers={"content-encoding": "gzip"}),
     }
     with serve(lambda request: bodies[request.path]) as server:
         ran = python(CAPPED + RECORDER, tmp_path, server.url)
@@ -66,7 +69,7 @@ def test_the_agent_carries_on_and_the_trace_names_the_limit(tmp_path):
         "cycle": "holds itself",
         "deep": "over 100 deep",
         "wide": "over 5,000,000 items",
-        "repeated": "characters",
+        **dict.fromkeys(["repeated", "keys", "bytes", "integers"], "64,000,000 characters"),
         "large": "max_bytes",
         "stream": "max_bytes",
         "response": "max_bytes",

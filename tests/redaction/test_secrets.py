@@ -154,7 +154,9 @@ def test_http_is_redacted_in_url_headers_and_compressed_bodies(path):
 def test_a_secret_split_over_a_models_deltas_is_joined_first(path):
     def ask(url):
         body = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "Who?"}]}
-        events = httpx.post(f"{url}/v1/chat/completions", json=body, verify=False).text.split("\n\n")
+        events = httpx.post(f"{url}/v1/chat/completions", json=body, verify=False).text.split(
+            "\n\n"
+        )
         deltas = [json.loads(event[6:])["choices"][0]["delta"] for event in events[:-2]]
         return "".join(delta.get("content", "") for delta in deltas)
 

@@ -136,7 +136,9 @@ class Tool:
         for text in self._sets.keys() & recorded.keys():
             path, value = self._sets[text], recorded[text]
             holder, last = _follow(self._root(path, bound), path[:-1]), path[-1]
-            current: Any = holder.get(last) if isinstance(holder, Mapping) else _follow(holder, (last,))
+            current: Any = (
+                holder.get(last) if isinstance(holder, Mapping) else _follow(holder, (last,))
+            )
             # In place where possible: the tool may have changed a list that others hold too.
             if type(current) is type(value) and isinstance(value, list):
                 current[:] = value

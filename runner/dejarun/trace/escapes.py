@@ -8,6 +8,7 @@ from itertools import accumulate
 
 BARRIER = b"\x00"  # a quote that belonged to an outer layer: nothing may match across it
 _LAYERS = 5
+_BACKSLASH, _PERCENT, _AND = b"\\%&"
 _ESCAPE = re.compile(
     rb"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}"
     rb"""|\\["'\\/nrtbf]|%[0-9a-fA-F]{2}|&#(?:0?64|x40);)"""
@@ -35,14 +36,16 @@ class Layer:
     """Text with one more layer of escapes undone than `outer` has."""
 
     def __init__(self, parts: list[bytes], outer: "Layer | None") -> None:
-        self._outer, self._escaped, self._plain = outer, parts, parts.copy()
+        self._outer, self.data = outer, parts[0]
+        if outer is None:
+            return
+        self._escaped, self._plain = parts, parts.copy()
         self._plain[1::2] = map(_MEANINGS.__getitem__, parts[1::2])
         self.data = b"".join(self._plain)
-        if outer and outer._outer:
+        if outer._outer:
             # Python's repr doubles a backslash and leaves the quote after it as it was.
             self.data = self.data.replace(b'\\"', b"\\" + _INNER_QUOTE)
-        if outer:
-            self.data = self.data.translate(_QUOTES)
+        self.data = self.data.translate(_QUOTES)
 
     @cached_property
     def _starts(self) -> tuple[list[int], list[int]]:
@@ -64,7 +67,7 @@ class Layer:
 def layers(data: bytes) -> list[Layer]:
     """The text itself, then ever plainer readings of it."""
     found = [Layer([data], None)]
-    while len(found) <= _LAYERS and (b"\\" in data or b"%" in data or b"&#" in data):
+    while len(found) <= _LAYERS and (_BACKSLASH in data or _PERCENT in data or _AND in data):
         parts = _ESCAPE.split(data)
         if len(parts) == 1:
             break

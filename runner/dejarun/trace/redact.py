@@ -19,6 +19,7 @@ from dejarun.trace.stand_ins import Kind, StandIn
 Edit = tuple[int, int, bytes]
 
 _REMEMBERED = 256
+_OUR_DOMAIN = b"@redacted.example"
 _AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
 _COOKIE = re.compile(r"(?<==)[^;]+")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
@@ -112,8 +113,8 @@ class Redactor:
 
     def reserve(self, data: bytes) -> None:
         """Keep new stand-ins apart from those that this text already holds."""
-        for kind, number in stand_ins.stand_ins_in(data):
-            self._counts[kind] = max(self._counts[kind], number)
+        for held in stand_ins.stand_ins_in(data):
+            self._counts[held.kind] = max(self._counts[held.kind], held.number)
 
     def raw(self, stand_in: StandIn) -> str | None:
         """The value that this redactor replaced with the stand-in, if it did."""
@@ -138,24 +139,30 @@ class Redactor:
         spans = find_secrets(data, self.rules, known)
         if not spans:
             return []
-        before = self.learned
+        before, only_new_addresses = self.learned, True
         for span in spans:
-            if span.named and _distinctive(span.value):
-                self._remember(span.value)
+            if span.kind != "email" or span.value.lower().endswith(_OUR_DOMAIN):
+                only_new_addresses = False
+                if span.named and _distinctive(span.value):
+                    self._remember(span.value)
         if self.learned != before:
             spans = find_secrets(data, self.rules, self._known_in(data))
-        self.reserve(data)
+        if not only_new_addresses:
+            self.reserve(data)
         edits = []
         for span in spans:
             original = data[span.start : span.end]
-            replacement = self._replacement(span, original)
+            if only_new_addresses and original == span.value:
+                replacement = self._stand_in("email", original)
+            else:
+                replacement = self._replacement(span, original)
             if replacement != original:
                 edits.append((span.start, span.end, replacement))
         return edits
 
     def _replacement(self, span: Span, original: bytes) -> bytes:
         if span.kind == "email":
-            if span.value.lower().endswith(b"@redacted.example"):
+            if span.value.lower().endswith(_OUR_DOMAIN):
                 return original.lower()
         elif _is_hidden(span.value):
             return original

@@ -6,14 +6,15 @@ a tool's result or that result quoted inside the next model request, which repla
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dejarun.trace.escapes import BARRIER, Layer, layers, plainest
 from dejarun.trace.rules import Rules
 from dejarun.trace.stand_ins import Kind, luhn_sum
 
 
-class Span(NamedTuple):
+class Span(Struct, gc=False):
     start: int
     end: int
     kind: Kind
@@ -36,7 +37,8 @@ _DESCRIBING = re.compile(rb"type|title|description|format|pattern|\$(?:ref|objec
 _LOCAL_BACKWARDS = re.compile(
     rb"(?:[A-Za-z0-9._+-]++|[\x80-\xbf][\xc3-\xd3])++(?:'[oOdD](?![A-Za-z])[A-Za-z0-9._+-]*)?"
 )
-_DOMAIN = re.compile(rb"(?:(?:[A-Za-z0-9-]|[\xc3-\xd3][\x80-\xbf]){1,63}+\.){1,8}[A-Za-z]{2,24}")
+_DOMAIN = re.compile(rb"(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
+_AT, _PLUS = b"@+"
 _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
 _ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
 
@@ -44,13 +46,13 @@ _ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
 def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list[Span]:
     """Spans in order, none overlapping. `known` values are found wherever they stand."""
     hinted = rules.hint.search(data) is not None
-    if not (hinted or known or rules.custom or b"@" in data):
+    if not (hinted or known or rules.custom or _AT in data):
         return []
     readings = layers(data)
     plain = readings[-1]
-    spans = list(_addresses(plain, data)) if b"@" in plain.data else []
+    spans = _addresses(plain, data)
     if not (hinted or known or rules.custom):
-        return [span for span in spans if not rules.allows(span.value)]
+        return [span for span in spans if not rules.allows(span.value)] if rules.allow else spans
     if hinted:
         forms = list(_forms(plain, rules))
         password_ends = {span.end for span in forms}
@@ -83,21 +85,23 @@ def _outermost(spans: list[Span], data: bytes) -> Iterator[Span]:
         end = max(end, span.end)
 
 
-def _addresses(layer: Layer, original: bytes) -> Iterator[Span]:
-    data, floor = layer.data, 0
-    at = data.find(b"@")
+def _addresses(layer: Layer, original: bytes) -> list[Span]:
+    data, floor, spans = layer.data, 0, []
+    at = data.find(_AT)
     while at >= 0:
         domain = _DOMAIN.match(data, at + 1)
-        backwards = domain and _LOCAL_BACKWARDS.match(data[max(floor, at - 128) : at][::-1])
+        earliest = at - 128 if at - 128 > floor else floor
+        backwards = domain and _LOCAL_BACKWARDS.match(data[earliest:at][::-1])
         if domain and backwards:
             local = backwards[0][::-1].lstrip(b".+-")
-            if b"+" in local and original[layer.origin(at)] == ord("%"):
+            if _PLUS in local and original[layer.origin(at)] == ord("%"):
                 local = _after_encoded_space(local, layer, at, original)
             start, end = at - len(local), domain.end()
             if local and local != b"git" and not domain[0].endswith(_FILE_TYPES):
-                yield Span(layer.origin(start), layer.origin(end), "email", data[start:end])
+                spans.append(Span(layer.origin(start), layer.origin(end), "email", data[start:end]))
                 floor = end
-        at = data.find(b"@", at + 1)
+        at = data.find(_AT, at + 1)
+    return spans
 
 
 def _after_encoded_space(local: bytes, layer: Layer, at: int, original: bytes) -> bytes:

@@ -1,7 +1,9 @@
 """The values that take a secret's place: numbered, and in the secret's own format."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 Kind = Literal["email", "secret", "number", "card"]
 
@@ -13,10 +15,10 @@ PATTERN = (
 )
 IN_TEXT = re.compile(PATTERN)
 IN_BYTES = re.compile(PATTERN.encode())
-_SIGNS = (b"redacted", b"REDACTED", b"Redacted", b"0098")
+_SIGNS = (b"edacted", b"REDACTED", b"0098")
 
 
-class StandIn(NamedTuple):
+class StandIn(Struct, frozen=True, gc=False):
     kind: Kind
     number: int
 
@@ -42,7 +44,7 @@ def from_match(match: re.Match[str]) -> StandIn:
 
 
 def may_hold(data: bytes) -> bool:
-    return any(map(data.__contains__, _SIGNS))
+    return _SIGNS[0] in data or _SIGNS[1] in data or _SIGNS[2] in data
 
 
 def stand_ins_in(data: bytes) -> list[StandIn]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from operator import countOf
 from typing import Any
 from uuid import UUID
 
@@ -25,10 +26,12 @@ from dejarun.trace.rules import rules_from
 
 MAX_DEPTH = 100
 MAX_ITEMS = 5_000_000
+MAX_CHARACTERS = 64_000_000
 
 _to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
-_SCALARS = frozenset({str, int, bool, type(None)})
+_TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
+_DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
 _SEQUENCES: dict[type, str] = {
@@ -63,7 +66,7 @@ def dump(
         except (UnicodeEncodeError, ValueError):
             pass
         else:
-            if b'"$' not in data:
+            if not _has_tags(data):
                 return data
     return _to_json(encode(value, classes, ignore))
 
@@ -71,14 +74,14 @@ def dump(
 def canonical(tree: Any) -> bytes:
     """Equal for trees that differ only in the order of their dicts and sets."""
     data = _to_sorted_json(tree)
-    has_spellings = b"$" in data and (b'set":' in data or b'"$latin1":' in data)
+    has_spellings = _DOLLAR in data and (b'set":' in data or b'"$latin1":' in data)
     return _to_sorted_json(_normalised(tree)) if has_spellings else data
 
 
 def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
     """A fresh value. Classes come from the annotation, else from modules already loaded."""
     data = _to_json(tree)
-    if b'"$' not in data:
+    if not _has_tags(data):
         return msgspec.json.decode(data)
     return _Decoder(objects.ClassFinder(classes or {}, annotation)).decode(tree)
 
@@ -99,27 +102,43 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
     return {"$base64": base64.b64encode(value).decode()}
 
 
+def _has_tags(data: bytes) -> bool:
+    return _DOLLAR in data and b'"$' in data  # one byte is found many times faster than two
+
+
 def _is_plain(value: Any) -> bool:
-    level, keys = [value], []
+    """Sizes are summed first: a small value that repeats its parts can encode to any size."""
+    level, keys, items, characters = [value], [], 0, 0
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for item in level:
             kind = type(item)
-            if kind in _SCALARS:
-                continue
-            if kind is dict:
-                keys += item
-                below += item.values()
-            elif kind is list:
+            if kind is str:
+                characters += len(item)
+            elif kind is dict or kind is list:
+                items += len(item)
+                if items > MAX_ITEMS:
+                    raise Unencodable(_TOO_MANY)
+                if kind is dict:
+                    keys += item
+                    item = item.values()
                 below += item
-            elif kind is not float or item - item:  # only infinities and NaN leave a rest
-                return False
-            if len(below) > MAX_ITEMS:
+            elif kind is int:
+                if item.bit_length() > 64:
+                    return False
+            elif kind is float:
+                if item - item:  # only infinities and NaN leave a rest
+                    return False
+            elif kind is not bool and item is not None:
                 return False
         if not below:
-            return set(map(type, keys)) <= {str}
+            break
         level = below
-    return False
+    else:
+        return False
+    if countOf(map(type, keys), str) < len(keys):
+        return False
+    return characters + sum(map(len, keys)) <= MAX_CHARACTERS
 
 
 def _normalised(tree: Any) -> Any:
@@ -141,14 +160,18 @@ def _normalised(tree: Any) -> Any:
 class _Encoder:
     def __init__(self, classes: dict[str, str]) -> None:
         self._classes = classes
-        self._items = 0
+        self._items = self._characters = 0
 
     def encode(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
         kind = type(value)
         if kind is str:
+            self._count_text(len(value))
             return _encode_text(value)
-        if kind in _SCALARS:
-            return {"$int": hex(value)} if kind is int and abs(value) > _LARGEST_INT else value
+        if kind is int:
+            self._count_text(value.bit_length() // 4)
+            return {"$int": hex(value)} if abs(value) > _LARGEST_INT else value
+        if kind is bool or value is None:
+            return value
         if kind is float:
             return value if math.isfinite(value) else {"$float": str(value)}
         if depth >= MAX_DEPTH:
@@ -163,6 +186,8 @@ class _Encoder:
             return {_SEQUENCES[kind]: sorted(items, key=_to_sorted_json) if unordered else items}
         if kind in _MAPPINGS:
             return {_MAPPINGS[kind]: self._mapping(value, ignore, depth)}
+        if isinstance(value, str | bytes | bytearray | Decimal):
+            self._count_text(len(str(value) if isinstance(value, Decimal) else value))
         return _encode_simple(value) or self._object(value, ignore, depth)
 
     def _object(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
@@ -190,7 +215,12 @@ class _Encoder:
     def _count(self, items: int) -> None:
         self._items += items
         if self._items > MAX_ITEMS:
-            raise Unencodable(f"a value holds over {MAX_ITEMS:,} items")
+            raise Unencodable(_TOO_MANY)
+
+    def _count_text(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > MAX_CHARACTERS:
+            raise Unencodable(f"a value holds over {MAX_CHARACTERS:,} characters")
 
     def _sequence(self, items: Any, ignore: Sequence[JsonPath], depth: int) -> list[Any]:
         self._count(len(items))
