@@ -10,7 +10,7 @@ dejarun.configure(mcp={"crm": {"read": ["get_*"]}})
 
 
 @dejarun.agent
-async def answer(crm_url: str, model_url: str) -> str:
+async def agents_sdk_answer(crm_url: str, model_url: str) -> str:
     async with (
         MCPServerStreamableHttp({"url": crm_url}) as crm,
         openai.AsyncOpenAI(base_url=model_url, api_key="unused") as client,

@@ -1,12 +1,14 @@
 """The examples in docs/frameworks, as a deployment."""
 
 import asyncio
+import atexit
 import inspect
 import re
 import socket
 import sys
 import threading
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from types import ModuleType
 
@@ -15,6 +17,9 @@ from tests.support.cli import Project
 
 _PAGES = Path(__file__).parents[2] / "docs" / "frameworks"
 _BLOCK = re.compile(r"^```(?:python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# One for the process, as a server has: frameworks keep their connections in globals.
+_LOOP = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+atexit.register(_LOOP.close)
 
 
 def files():
@@ -55,7 +60,7 @@ def finish(answer):
     if inspect.isgenerator(answer):
         return "".join(answer)
     if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
-        return asyncio.run(_finish(answer))
+        return _LOOP.run(_finish(answer), context=copy_context())
     return answer
 
 

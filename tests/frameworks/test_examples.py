@@ -1,5 +1,6 @@
 """Each page's agent: record, stop the servers, replay in a worker, edit it, see it diverge."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -75,6 +76,17 @@ def test_an_example_replays_without_its_servers_until_it_is_changed(examples, wo
     assert "You serve the" in finding.detail
     if AGENTS[name]:
         assert divergence(examples, name, dry_run=False).code == "write_blocked"
+
+
+def test_trials_in_one_worker_can_share_an_async_client(examples, world):
+    with world() as shop:
+        record(examples, "agents_sdk")
+        cases = [{"trace": "agents_sdk/run.jsonl", "expect": [{"calls": "refund"}]}]
+        env = {"OPENAI_BASE_URL": os.environ["OPENAI_BASE_URL"]}
+        examples.suite("live", "agents_sdk:answer", kind="eval", cases=cases, env=env)
+        (job,) = examples.run("run", "live", "--json").json()["jobs"]
+    assert job["cases"][0]["trials"] == {"pass": 3, "fail": 0, "inconclusive": 0, "error": 0}
+    assert len(shop.requests) == len(SHOP_CALLS)
 
 
 def test_a_miss_that_the_framework_swallows_fails_the_replay(examples, world):
@@ -167,9 +179,9 @@ def test_a_web_handler_streams_and_gives_each_request_its_own_trace(examples, wo
             return response.headers["x-run-id"]
 
     questions = ["Ask: one", "Ask: two"]
-    with world(echo), serve_app((agent := examples.load("web_agent")).app) as url:
-        with ThreadPoolExecutor() as pool:
-            ids = list(pool.map(ask, questions))
+    agent = examples.load("web_agent")
+    with world(echo), serve_app(agent.app) as url, ThreadPoolExecutor() as pool:
+        ids = list(pool.map(ask, questions))
     paths = {summary.id: summary.location for summary in TraceFolder(traces).list()}
     for run_id, question in zip(ids, questions, strict=True):
         with dejarun.replay(paths[run_id]) as run:

@@ -255,7 +255,12 @@ def test_a_loose_miss_goes_live(fetch, path):
 def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(fetch, path):
     replies = [Response("{}"), Response("{}", 429, {"retry-after-ms": "1"}), Response("{}", 400)]
     with serve(lambda request: replies.pop(0)) as server:
-        ask = (fetch, "POST", f"{server.url}/v1/chat/completions", b'{"messages": []}')
+        ask = (
+            fetch,
+            "POST",
+            f"{server.url}/v1/chat/completions",
+            b'{"messages": [{"role": "user"}]}',
+        )
         with dejarun.record(path):
             read(*ask)
         with running(Trial(read_trace(path), dry_run=True)):

@@ -2,15 +2,18 @@
 
 import inspect
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from dejarun.boundary.calls import UNFINISHED, OpenCall
 from dejarun.boundary.exchange import recorded_error
+from dejarun.boundary.run import Run
 from dejarun.trace import values
 from dejarun.trace.events import Call
 
 _GRACE = 2.0
+_cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], None]]] = WeakKeyDictionary()
 
 
 def result(call: OpenCall) -> Any:
@@ -121,8 +124,16 @@ def wait_if_cut_short(call: OpenCall) -> None:
             time.sleep(0.01)
 
 
+def on_waiting(run: Run, recorded: Call, cancel: Callable[[], None]) -> None:
+    """For a call that was cancelled by something that is itself replayed."""
+    _cancellers.setdefault(run, {})[recorded.n] = cancel
+
+
 async def wait_if_cut_short_async(call: OpenCall) -> None:
     if seconds := _seconds_until_cut_short(call):
         import asyncio
 
+        recorded = call.answer.recorded if call.answer else None
+        if recorded and (cancel := _cancellers.get(call.run, {}).pop(recorded.n, None)):
+            cancel()
         await asyncio.sleep(seconds)

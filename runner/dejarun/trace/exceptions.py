@@ -14,19 +14,24 @@ _SLOTS = (
     "errno", "strerror", "filename", "filename2", "code", "value", "name", "path",
     "encoding", "object", "start", "end", "reason", "msg", "lineno", "offset", "text",
 )  # fmt: skip
+_HELD = "<exception>"
+_MOST_NESTED = 3  # exceptions that hold one another may form a cycle
 
 
-def describe(error: BaseException, classes: dict[str, str]) -> Raised:
+def describe(error: BaseException, classes: dict[str, str], depth: int = 0) -> Raised:
     state = {name: getattr(error, name, None) for name in _slots_of(type(error))} | vars(error)
     attributes = {}
     for name, value in state.items():
         if value is not None or name in vars(error):
             with suppress(values.Unencodable):
-                attributes[name] = values.encode(value, classes)
+                attributes[name] = _encode(value, classes, depth)
     if isinstance(error, BaseExceptionGroup):
-        args = [error.message, [_as_dict(describe(inner, classes)) for inner in error.exceptions]]
+        args = [
+            error.message,
+            [_as_dict(describe(inner, classes, depth)) for inner in error.exceptions],
+        ]
     else:
-        args = [_argument(argument, classes) for argument in error.args]
+        args = [_argument(argument, classes, depth) for argument in error.args]
     kind = type(error)
     name = error.type_name if isinstance(error, RecordedError) else class_name(kind)
     return Raised(name, kind.__module__, message_of(error), args, attributes or None)
@@ -87,9 +92,10 @@ def _without_constructor(
         error = kind.from_exception_data("", [])
     else:
         error = built_in.__new__(kind)
-        error.args = tuple(values.decode(raised.args or [], classes))
+        error.args = tuple(_decode(tree, classes) for tree in raised.args or [])
     slots = _slots_of(kind)
-    for name, value in values.decode(raised.attributes or {}, classes).items():
+    for name, tree in (raised.attributes or {}).items():
+        value = _decode(tree, classes)
         if name in slots:
             object.__setattr__(error, name, value)
         else:
@@ -102,9 +108,22 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name in _SLOTS if any(name in namespace for namespace in built_in)]
 
 
-def _argument(argument: Any, classes: dict[str, str]) -> Any:
+def _encode(value: Any, classes: dict[str, str], depth: int) -> Any:
+    """An exception may hold another, as URLError holds its `reason`."""
+    if not isinstance(value, BaseException) or depth >= _MOST_NESTED:
+        return values.encode(value, classes)
+    return {"$object": _HELD, "fields": _as_dict(describe(value, classes, depth + 1))}
+
+
+def _decode(tree: Any, classes: Mapping[str, str] | None) -> Any:
+    if isinstance(tree, dict) and tree.get("$object") == _HELD:
+        return rebuild(Raised(**tree["fields"]), classes)
+    return values.decode(tree, classes)
+
+
+def _argument(argument: Any, classes: dict[str, str], depth: int) -> Any:
     try:
-        return values.encode(argument, classes)
+        return _encode(argument, classes, depth)
     except values.Unencodable:
         return message_of(argument)
 

@@ -27,6 +27,11 @@ def connecting(address: str) -> Request:
     return _request("mcp/(connect)", "read", {"server": address})
 
 
+def failing(address: str, session: int, *, was_open: bool) -> Request:
+    name = "mcp/(connection lost)" if was_open else "mcp/(start)"
+    return _request(name, "read", {"server": address, "session": session})
+
+
 def asking(server: str, method: str, params: Mapping[str, Any] | None) -> Request:
     given = {key: value for key, value in (params or {}).items() if key != "_meta"}
     if method == "tools/call":

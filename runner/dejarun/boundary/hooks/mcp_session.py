@@ -115,7 +115,7 @@ class _Link:
         self._is_made_up = False
         self._initialize: Send | None = None
         self._connecting: OpenCall | None = None
-        self._recorded: dict[str, Any] | None = None
+        self._recorded: dict[str, Any] | Exception | None = None
         self._greeting = anyio.Lock()
         self._introduced: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
 
@@ -185,15 +185,23 @@ class _Link:
     async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:
         """One call over both kinds of handshake, since a client tries one and then the other."""
         if self._is_new_to(scope):
+            self._recorded = {}  # if the call is refused, a second try is not sent either
             call = self._connecting = self._begin_connect(scope)
-            self._recorded = None if call.is_live else await playback.result_async(call)
+            try:
+                self._recorded = None if call.is_live else await playback.result_async(call)
+            except Exception as error:
+                self._recorded = error
+        if isinstance(self._recorded, Exception):
+            raise self._recorded
         if self._recorded is not None:
             return self._served(method, send, self._recorded)
         try:
             with carrying(self._connecting.scope if self._connecting else None):
                 return await send()
         except BaseException as error:
-            will_try_again = method == "server/discover" and isinstance(error, _mcp().MCPError)
+            # One with a cause is a network error, after which the client gives up.
+            is_refusal = isinstance(error, _mcp().MCPError) and not error.__cause__
+            will_try_again = method == "server/discover" and is_refusal
             if self._connecting and not will_try_again:
                 self._connecting.raised(error)
             raise

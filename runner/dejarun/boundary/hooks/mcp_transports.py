@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from dejarun.boundary.exchange import IS_CARRIER
+from dejarun.boundary.hooks.mcp_outages import Outages
 from dejarun.boundary.scope import SCOPE, Scope, current_scope
 from dejarun.boundary.sealed import Blocking
 from dejarun.errors import DejarunError
@@ -67,7 +68,13 @@ async def _streams(
 ) -> AsyncIterator[Any]:
     scope, named = current_scope(), address(*args, **kwargs)
     connect = partial(transport, *args, **kwargs)
-    opened = _on_demand(connect, named) if scope and scope.run.sealed else _Carried(connect())
+    outages = Outages(scope, named) if scope else None
+    is_sealed = scope and scope.run.sealed
+    opened = (
+        _on_demand(connect, named, outages)
+        if outages and is_sealed
+        else _Carried(connect(), outages)
+    )
     async with opened as streams:
         _addresses[id(streams[1])] = named
         try:
@@ -93,20 +100,32 @@ def carrying(inside: Scope | None = None) -> Iterator[None]:
 
 
 class _Carried:
-    def __init__(self, transport: Any) -> None:
-        self._transport = transport
+    def __init__(self, transport: Any, outages: Outages | None = None) -> None:
+        self._transport, self._outages = transport, outages
 
     async def __aenter__(self) -> Any:
-        with carrying():
+        with self._watched(None, was_open=False), carrying():
             return await self._transport.__aenter__()
 
     async def __aexit__(self, *ending: Any) -> Any:
-        with carrying():
+        with self._watched(ending[1], was_open=True), carrying():
             return await self._transport.__aexit__(*ending)
+
+    @contextmanager
+    def _watched(self, given: BaseException | None, *, was_open: bool) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._outages:
+                self._outages.record(error, given, was_open=was_open)
+            raise
 
 
 @asynccontextmanager
-async def _on_demand(connect: Callable[[], Any], address: str) -> AsyncIterator[Any]:
+async def _on_demand(
+    connect: Callable[[], Any], address: str, outages: Outages
+) -> AsyncIterator[Any]:
+    outages.replay_failure_to_open()
     incoming, read_stream = anyio.create_memory_object_stream[Any]()
     outlet = OnDemand(address)
     async with AsyncExitStack() as stack:
@@ -116,7 +135,13 @@ async def _on_demand(connect: Callable[[], Any], address: str) -> AsyncIterator[
         stack.callback(tasks.cancel_scope.cancel)
         # A task of its own, since anyio wants a transport left by the task that entered it.
         tasks.start_soon(outlet.connect_when_needed, connect, incoming)
+        outages.when_lost(partial(tasks.start_soon, _lose, outages))
         yield read_stream, outlet
+        outages.replay_loss()
+
+
+async def _lose(outages: Outages) -> None:
+    outages.replay_loss()
 
 
 class OnDemand:

@@ -1,0 +1,383 @@
+"""The MCP client in every mode, against real servers."""
+
+import asyncio
+import json
+import socket
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
+
+import dejarun
+from dejarun.trace.reader import read_trace
+from tests.frameworks import crm_server, models
+from tests.frameworks.examples import finish, outermost, serve_app
+from tests.support.http import serve
+from tests.support.runs import diverges
+
+CALLS = [("mcp/(connect)", "read"), ("crm/get_customer", "read"), ("crm/set_plan", "write")]
+OTHER_CUSTOMER = (
+    '"get_customer", {"customer_id": customer_id',
+    '"get_customer", {"customer_id": "C-8"',
+)
+OTHER_PLAN = ('"plan": "pro"', '"plan": "gold"')
+both_handshakes = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@contextmanager
+def over_http(name="crm"):
+    """Yields the server's URL, and the list of calls that reach it."""
+    served = []
+    with serve_app(crm_server.build(served.append, name).streamable_http_app()) as url:
+        yield f"{url}/mcp", served
+
+
+@pytest.fixture
+def crm():
+    dejarun.configure(mcp={"crm": {"read": ["get_*"]}})
+    with over_http() as running:
+        yield running
+
+
+@pytest.fixture
+def stdio_log(examples):
+    log = examples.root / "crm.log"
+    log.write_text("")
+    return lambda: log.read_text().splitlines()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"
+
+
+def session(server, work, **options):
+    async def run():
+        async with Client(server, **options) as client:
+            return await work(client)
+
+    return finish(run())
+
+
+async def look_up(client, customer_id="C-7"):
+    found = await client.call_tool("get_customer", {"customer_id": customer_id})
+    return found.structured_content
+
+
+async def upgrade(client):
+    await look_up(client)
+    done = await client.call_tool("set_plan", {"customer_id": "C-7", "plan": "pro"})
+    return done.structured_content
+
+
+def leaves(error):
+    if isinstance(error, BaseExceptionGroup):
+        return [leaves(member) for member in error.exceptions]
+    return type(error), str(error)
+
+
+def failure(work):
+    with pytest.raises(Exception) as raised:
+        work()
+    return leaves(raised.value)
+
+
+def check_the_example(examples, name, **keys):
+    trace = examples.trace(name)
+    assert outermost(trace) == CALLS
+    examples.suite(name, "crm_agent:answer", **keys)
+    assert examples.verdicts(name) == [("pass",)]
+    for edit, field in [(OTHER_CUSTOMER, "C-8"), (OTHER_PLAN, "gold")]:
+        with diverges(trace, "unrecorded_call", dry_run=True) as caught:
+            finish(examples.load("crm_agent", edit).answer("C-7"))
+        assert f'now "{field}"' in caught.value.findings[0].detail
+    with diverges(trace, "write_blocked"):
+        finish(examples.load("crm_agent").answer("C-7"))
+
+
+def test_the_example_over_stdio_starts_its_server_only_for_a_live_read(examples, stdio_log):
+    with dejarun.record(examples.trace("stdio")):
+        assert finish(examples.load("crm_agent").answer("C-7")) == "upgraded"
+    check_the_example(examples, "stdio")
+    assert stdio_log() == ["started", "get_customer C-7", "set_plan C-7"]
+
+    with dejarun.replay(examples.trace("stdio"), "loose", max_misses=1, dry_run=True):
+        assert finish(examples.load("crm_agent", OTHER_CUSTOMER).answer("C-7")) == "upgraded"
+    assert stdio_log()[3:] == ["started", "get_customer C-8"]
+
+
+def test_the_example_over_http_replays_without_its_server(examples, monkeypatch):
+    with over_http() as (url, served), dejarun.record(examples.trace("http")):
+        monkeypatch.setenv("CRM_URL", url)
+        assert finish(examples.load("crm_agent").answer("C-7")) == "upgraded"
+    assert served == ["get_customer C-7", "set_plan C-7"]
+    check_the_example(examples, "http", env={"CRM_URL": url})
+
+
+def test_a_session_older_than_its_runs_replays_from_a_setup(examples, stdio_log):
+    agent = examples.load("crm_agent")
+
+    async def application():
+        async with agent.crm() as client:
+            for name in ("first", "second"):
+                with dejarun.record(examples.root / f"suites/crm_shared/{name}.jsonl"):
+                    await agent.answer_on(client, name)
+
+    finish(application())
+    recorded = stdio_log()
+    assert outermost(examples.root / "suites/crm_shared/second.jsonl") == CALLS
+    assert examples.verdicts("crm_shared") == [("pass",), ("pass",)]
+    assert stdio_log() == recorded
+
+
+@both_handshakes
+def test_all_that_a_client_asks_replays(path, mode):
+    async def everything(client):
+        with pytest.raises(MCPError) as refused:
+            await client.read_resource("crm://nothing")
+        answers = [
+            await client.list_tools(),
+            await client.list_resources(),
+            await client.read_resource("crm://plans"),
+            await client.call_tool("get_customer", {"customer_id": "nobody"}),
+        ]
+        both = await asyncio.gather(look_up(client, "C-1"), look_up(client, "C-2"))
+        return client.server_info.name, client.instructions, refused.value.error, answers, both
+
+    with over_http() as (url, _), dejarun.record(path):
+        live = session(url, everything, mode=mode)
+    assert live[:2] == ("crm", "Be brief.")
+    assert live[3][-1].is_error
+    assert {call.kind for call in read_trace(path).calls} == {"mcp"}
+    with dejarun.replay(path, dry_run=True):
+        assert session(url, everything, mode=mode) == live
+
+
+def test_a_tool_is_a_write_until_it_is_named_as_a_read(crm, path):
+    url, served = crm
+    dejarun.configure(mcp={})
+    with dejarun.record(path):
+        session(url, look_up)
+    with diverges(path, "write_blocked", mode="loose", max_misses=5):
+        session(url, look_up)
+    assert len(served) == 1
+
+
+@both_handshakes
+def test_a_loose_replay_sends_a_missed_read_and_never_a_write(crm, path, mode):
+    url, served = crm
+    with dejarun.record(path):
+        session(url, look_up, mode=mode)
+    with dejarun.replay(path, "loose", max_misses=1) as run:
+        assert session(url, lambda client: look_up(client, "C-8"), mode=mode)["id"] == "C-8"
+    assert run.misses == 1
+    with diverges(path, "unrecorded_call", mode="loose", max_misses=5, dry_run=True):
+        session(url, upgrade, mode=mode)
+    assert served == ["get_customer C-7", "get_customer C-8"]
+
+
+def test_a_dry_run_reads_live_and_answers_a_write_with_its_stub(crm, path):
+    url, served = crm
+    stubbed = dejarun.tool(effect="write", ignore="client", stub="stubbed")(upgrade)
+
+    async def agent(client):
+        with pytest.raises(dejarun.DejarunError, match=r"crm/set_plan is a write.*stub="):
+            await upgrade(client)
+        return await stubbed(client)
+
+    with dejarun.record(path, dry_run=True):
+        assert session(url, agent) == "stubbed"
+    assert served == ["get_customer C-7"]
+
+
+def test_a_session_that_is_really_open_sends_nothing_in_a_replay(crm, path):
+    url, served = crm
+
+    async def application(client):
+        with dejarun.record(path):
+            live = await upgrade(client), await client.list_tools()
+        with dejarun.replay(path, dry_run=True):
+            assert (await upgrade(client), await client.list_tools()) == live
+        with diverges(path, "write_blocked"):
+            await upgrade(client)
+        return await look_up(client, "afterwards")
+
+    session(url, application)
+    assert served == ["get_customer C-7", "set_plan C-7", "get_customer afterwards"]
+
+
+def test_two_servers_with_one_tool_name_are_told_apart(crm, path):
+    with over_http("billing") as (other, _), dejarun.record(path):
+        for url in (crm[0], other):
+            session(url, look_up)
+    assert outermost(path)[1::2] == [
+        ("crm/get_customer", "read"),
+        ("billing/get_customer", "write"),
+    ]
+
+
+def test_an_address_is_redacted_and_replays(crm, path):
+    def agent():
+        return session(crm[0], lambda client: look_up(client, "mia@customer.org"))["id"]
+
+    with dejarun.record(path):
+        agent()
+    assert "customer.org" not in path.read_text()
+    with dejarun.replay(path):
+        assert agent() == "mia@customer.org"
+
+
+def test_listening_is_stopped_at_the_guard(crm, path):
+    async def listen(client):
+        async with client.listen(tools_list_changed=True):
+            pass
+
+    with dejarun.record(path):
+        session(crm[0], listen)
+    with diverges(path, "network_blocked"):
+        session(crm[0], listen)
+
+
+def test_another_error_out_of_a_session_is_another_outcome(crm, path):
+    @dejarun.agent
+    async def agent():
+        async with Client(crm[0]) as client:
+            return (await look_up(client))[field]
+
+    field = "tier"
+    with dejarun.record(path):
+        live = failure(lambda: finish(agent()))
+    with dejarun.replay(path):
+        assert failure(lambda: finish(agent())) == live
+    field = "level"
+    with diverges(path, "outcome_changed") as caught:
+        finish(agent())
+    assert "KeyError: 'level'" in str(caught.value)
+
+
+@pytest.mark.parametrize("trouble", ["missing", "crashes", "refused", "refused-and-kept-open"])
+def test_a_server_that_is_down_replays(path, tmp_path, closed_port, trouble):
+    from mcp.client.streamable_http import streamable_http_client
+
+    starts = tmp_path / "starts"
+    starts.touch()
+    crash = ["-c", f"open({str(starts)!r}, 'a').write('x')"]
+    server = {
+        "missing": lambda: StdioServerParameters(command=str(tmp_path / "missing")),
+        "crashes": lambda: StdioServerParameters(command=sys.executable, args=crash),
+        "refused": lambda: closed_port,
+        "refused-and-kept-open": lambda: streamable_http_client(
+            closed_port, keep_open_on_network_error=True
+        ),
+    }[trouble]
+    with dejarun.record(path):
+        live = failure(lambda: session(server(), look_up))
+    recorded = starts.read_text()
+    with dejarun.replay(path):
+        assert failure(lambda: session(server(), look_up)) == live
+    assert starts.read_text() == recorded
+
+
+def test_a_server_that_goes_away_in_the_second_session_replays(path):
+    def agent(url, stop):
+        async def interrupted(client):
+            await look_up(client)
+            stop()
+            await look_up(client, "C-8")
+
+        return session(url, look_up), failure(lambda: session(url, interrupted))
+
+    server = over_http()
+    url, _ = server.__enter__()
+    with dejarun.record(path):
+        live = agent(url, lambda: server.__exit__(None, None, None))
+    assert outermost(path)[-1][0] == "mcp/(connection lost)"
+    with dejarun.replay(path, dry_run=True):
+        assert agent(url, lambda: None) == live
+
+
+def test_a_second_try_at_a_refused_handshake_starts_no_server(path, tmp_path):
+    started = tmp_path / "started"
+    server = StdioServerParameters(command=sys.executable, args=["-c", f"open('{started}', 'w')"])
+
+    async def agent():
+        async with stdio_client(server) as streams, ClientSession(*streams) as client:
+            for _ in range(2):
+                with suppress(Exception):
+                    await client.initialize()
+            with suppress(Exception):
+                await client.list_tools()
+
+    with dejarun.record(path):
+        pass
+    with diverges(path, "unrecorded_call"):
+        finish(agent())
+    assert not started.exists()
+
+
+@pytest.mark.parametrize("name", ["agents_sdk_answer"])
+def test_a_frameworks_own_mcp_client_replays(examples, name):
+    agent = getattr(examples.load("crm_agents"), name)
+    with over_http() as (url, served), serve(models.respond) as model:
+        with dejarun.record(examples.trace(name)):
+            assert finish(agent(url, model.url)) == models.ANSWER
+    assert served == ["get_customer C-7", "set_plan C-7"]
+    examples.suite(name, f"crm_agents:{name}")
+    assert examples.verdicts(name) == [("pass",)]
+
+    with dejarun.record(examples.trace(name)):
+        live = failure(lambda: finish(agent(url, model.url)))
+    assert "connect" in str(live).lower()
+    assert examples.verdicts(name) == [("pass",)]
+
+
+def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm):
+    url, served = crm
+    script = models.SCRIPT
+    with serve(lambda request: models.respond(request, script)) as model:
+        with dejarun.record(examples.trace("live")):
+            finish(examples.load("crm_agents").agents_sdk_answer(url, model.url))
+
+        def evaluate(*cases, **keys):
+            served.clear()
+            model.requests.clear()
+            cases = [{"name": f"c{n}", "trace": "live/run.jsonl"} | c for n, c in enumerate(cases)]
+            keys |= {"kind": "eval", "repeat": 1, "cases": cases}
+            examples.suite("live", "crm_agents:agents_sdk_answer", **keys)
+            verdicts = examples.verdicts("live")
+            return [(status, *(f["code"] for f in found)) for status, *found in verdicts]
+
+        def told():
+            messages = model.requests[-1].json["messages"]
+            return json.dumps([each["content"] for each in messages if each["role"] == "tool"])
+
+        upgrades = {"calls_in_order": ["get_customer", "crm/set_plan"]}
+        passed, failed = evaluate(
+            {"expect": [upgrades, {"max_calls": 2}]}, {"expect": [{"never_calls": "set_plan"}]}
+        )
+        assert (passed, failed[0], served) == (("pass",), "fail", [])
+        assert evaluate({}, dry_run=False) == [("error", "write_blocked")]
+
+        script = [
+            [("get_customer", {"customer_id": "C-8"})],
+            [("set_plan", {"customer_id": "C-8", "plan": "gold"})],
+        ]
+        assert evaluate({}) == [("inconclusive", "left_recording")]
+        assert served == []
+        stubs = [
+            {"tool": "crm/set_plan", "result": {"content": [{"type": "text", "text": "as gold"}]}},
+            {"tool": "get_customer", "args": {"customer_id": "C-8"}, "result": {"plan": "trial"}},
+        ]
+        assert evaluate({"stubs": stubs}) == [("pass",)]
+        assert served == []
+        assert "trial" in told() and "as gold" in told()
+
+        live = {"on_miss": "live", "max_misses": 1}
+        assert evaluate({"stubs": stubs[:1]}, **live) == [("pass",)]
+        assert served == ["get_customer C-8"]
+        assert evaluate({}, **live) == [("inconclusive", "write_unanswered")]
+        assert served == ["get_customer C-8"]
