@@ -179,6 +179,8 @@ def _replaying(
     verdict = run.verdict()
     if max_misses is not None:
         item.user_properties.append(("dejarun_misses", f"{run.misses} of {max_misses}"))
+    if not dry_run and run.findings and run.findings[0].code == "write_blocked":
+        again = "\nHere that is @pytest.mark.dejarun(dry_run=True)."
     if verdict:
         _fail(_without_refresh(verdict) + again)
 
@@ -205,7 +207,8 @@ def _without_refresh(error: Exception) -> str:
 def _command(item: pytest.Item) -> str:
     import shlex
 
-    return shlex.join(["pytest", item.config.cwd_relative_nodeid(item.nodeid), _RECORD])
+    test = f"{_shown(item.path)}::{item.nodeid.partition('::')[2]}"
+    return shlex.join(["pytest", test, _RECORD])
 
 
 def _shown(path: Path) -> str:

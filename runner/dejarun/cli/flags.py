@@ -38,9 +38,8 @@ def to_scan(traces: Traces, given: list[str]) -> tuple[list[str], list[str]]:
     """The locations, and why others cannot be read."""
     if not given:
         listed = [summary.location for summary in traces.folder.list()]
-        return list(dict.fromkeys([*listed, *map(str, traces.suite_files())])), [
-            *traces.folder.unreadable
-        ]
+        listed += map(str, traces.suite_files())
+        return list(dict.fromkeys(listed)), list(traces.folder.unreadable)
     locations: list[str] = []
     for each in given:
         if os.path.isdir(each):

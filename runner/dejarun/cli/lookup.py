@@ -16,7 +16,8 @@ from dejarun.config.document import shown
 from dejarun.errors import TraceError
 from dejarun.text import shorten
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.folder import TraceFolder, trial_folder
+from dejarun.trace.location import is_url
 from dejarun.trace.reader import parse_header, read_text
 
 
@@ -29,6 +30,7 @@ class Traces:
         named = config_path(ctx) and "dir" in settings.model_fields_set
         variable = None if named else os.environ.get("DEJARUN_TRACES")
         self.folder = TraceFolder(variable or settings.dir)
+        self._trials = trial_folder(self.folder.location, self.deployment.settings.state)
 
     def read(self, given: str) -> Trace:
         trace = self.folder.read(location := self.locate(given))
@@ -44,7 +46,7 @@ class Traces:
             yield given
             return
         found, missing = [], []
-        for folder in (self.folder, TraceFolder(self.deployment.settings.state / "trials")):
+        for folder in (self.folder, self._trials):
             try:
                 found.append(folder.find(given))
             except TraceError as error:
@@ -77,7 +79,7 @@ class Traces:
 
 
 def display(location: str) -> str:
-    return location if "://" in location else shown(Path(location))
+    return location if is_url(location) else shown(Path(location))
 
 
 def _id_in(text: str, location: str) -> str:

@@ -8,14 +8,19 @@ from dejarun.cli.steps import one_line, show_lines
 from dejarun.jobs.scrubbing import Scrubber
 from dejarun.regression.differences import Difference
 from dejarun.regression.refresh import Case
-from dejarun.regression.refresh_case import Refreshed
+from dejarun.regression.refresh_case import Refreshed, State
 from dejarun.results import Finding
 from dejarun.text import plural
 
 Done = Sequence[tuple[Case, Refreshed]]
 
 _EXAMPLES = 3
-_WORDS = {"changed": "changed", "unchanged": "unchanged", "refused": "refused", "error": "not run"}
+_WORDS: dict[State, str] = {
+    "changed": "changed",
+    "unchanged": "unchanged",
+    "refused": "refused",
+    "error": "not run",
+}
 
 
 def show_suite(name: str, done: Done, scrubber: Scrubber, *, kept: bool, full: bool) -> None:

@@ -72,6 +72,7 @@ def replay(
         max_misses=max_misses,
         dry_run=dry_run,
         any_prompt=any_prompt,
+        label=read.header.id,
         redact=traces.deployment.settings.redact.model_dump(),
     )
     with nullcontext() if real_clock else entry.clock_at(read.header):
@@ -111,16 +112,15 @@ def _report(run: "Replaying") -> int:
         console.say((notice.code, "dim"), f": {notice.describe()}")
     if isinstance(problem, Divergence):
         unsent = problem.findings[0].code == "stand_in_not_sent"
-        console.say(console.status("inconclusive" if unsent else "fail"), f"  {problem}")
-        if any(finding.code == "write_blocked" for finding in problem.findings) and not run.dry_run:
-            console.say("Here that is --dry-run.")
+        said = str(problem).replace("set dry_run.", "add --dry-run.")
+        console.say(console.status("inconclusive" if unsent else "fail"), f"  {said}")
         return NO_VERDICT if unsent else FAILED
     if problem:
         raise problem
     calls = plural(len(run.trace.calls), "call")
     how = f"with {plural(run.misses, 'miss', 'misses')}" if run.misses else "as recorded"
     again = ", and failed again" if run.trace.end and run.trace.end.status == "failed" else ""
-    console.say(console.status("pass"), f"  {run.trace.source} replayed {how} ({calls}){again}")
+    console.say(console.status("pass"), f"  {run.trace.header.id} replayed {how} ({calls}){again}")
     if not run.misses:
         show_step(timeline(run.trace)[-1], full=False)
     return 0

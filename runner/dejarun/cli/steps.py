@@ -24,8 +24,8 @@ def took(ms: float) -> str:
 def show_timeline(trace: Trace, *, full: bool) -> None:
     header, steps = trace.header, timeline(trace)
     console.say(
-        (header.id, "bold"),
-        f"  {header.agent or '(no agent)'}  ",
+        (one_line(header.id), "bold"),
+        one_line(f"  {header.agent or '(no agent)'}  "),
         (trace.status, STATUS_STYLES[trace.status]),
         f"  {header.started:%Y-%m-%d %H:%M:%S %Z}",
     )
@@ -60,7 +60,7 @@ def show_step(step: Step, *, full: bool) -> None:
 def show_diff(left: Trace, right: Trace, *, full: bool) -> bool:
     """Whether they differ."""
     for sign, style, trace in (("---", "red", left), ("+++", "green", right)):
-        console.say((f"{sign} {trace.header.id}  {trace.status}  {trace.source}", style))
+        console.say((one_line(f"{sign} {trace.header.id}  {trace.status}  {trace.source}"), style))
     pairs = align(left, right)
     for pair in pairs:
         if step := pair.right or pair.left:

@@ -51,15 +51,18 @@ def list_(
     earliest = now - _duration("--since", since) if since else None
     latest = now - _duration("--older-than", older_than) if older_than else None
     traces = Traces(ctx)
+    most = (50 if limit is None and not as_json else limit) or None
+    # An object store is read no further than needed, at the price of not knowing the total.
+    enough = most + 1 if most and traces.folder.is_remote and not (tag or latest) else None
     found = [
         summary
-        for summary in traces.folder.list(agent, status.value if status else None, earliest)
+        for summary in traces.folder.list(agent, status.value if status else None, earliest, enough)
         if (latest is None or summary.started < latest)
         and all(_has_tag(summary.tags, wanted) for wanted in tag or ())
     ]
     for problem in traces.folder.unreadable:
         console.warn(problem)
-    listed = found[: (50 if limit is None and not as_json else limit) or None]
+    listed = found[:most]
     if as_json:
         console.print_json({"traces": listed})
         return
@@ -85,7 +88,8 @@ def list_(
     started = f"STARTED ({traces.deployment.settings.timezone})"
     console.table(("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON"), rows)
     if len(found) > len(listed):
-        console.note(f"The newest {len(listed):,} of {len(found):,}. --limit 0 shows them all.")
+        total = "; there are more" if enough else f" of {len(found):,}"
+        console.note(f"The newest {len(listed):,}{total}. --limit 0 shows them all.")
 
 
 @app.command()
@@ -147,7 +151,7 @@ def mark(
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
     from dejarun.cli.lookup import Traces, display
-    from dejarun.trace.folder import TraceFolder, mark_file
+    from dejarun.trace.folder import mark_file
     from dejarun.trace.redact import Redactor
 
     if call is None and not reason.strip():
@@ -159,11 +163,7 @@ def mark(
         redactor.reserve(text.encode())
         said = redactor.text(reason.encode(errors="backslashreplace").decode().strip())
         said = said or f"call {call} was wrong"
-        if "://" in location:
-            holder = TraceFolder(location.rpartition("/")[0])
-            holder.mark(traces.folder.read(location).header.id, said, call)
-        else:
-            mark_file(location, said, call)
+        mark_file(location, said, call)
         console.say(f"Marked {display(location)} as failed{f' at call {call}' if call else ''}.")
 
 

@@ -8,12 +8,15 @@ from msgspec import Struct
 
 from dejarun.diff import Change, brief, changes
 from dejarun.paths import format_path
-from dejarun.providers import normalise_request
+from dejarun.providers import without_prompt
+from dejarun.providers.wire import obj
 from dejarun.text import shorten
-from dejarun.trace.events import Trace
-from dejarun.trace.timeline import Pair, Step, align
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.timeline import CONVERSATION, Pair, Step, align
 
 _WIDTH = 200
+# A provider makes these up anew for every answer.
+_ISSUED = ("id", "call_id", "tool_call_id", "tool_use_id", "signature", "encrypted_content")
 _MODEL_PARTS = {
     ("args", "system"): "the system prompt",
     ("args", "user"): "the user's message",
@@ -45,8 +48,8 @@ def of_pair(pair: Pair) -> Iterator[Difference]:
     if pair.state != "changed":
         verb, sign = ("new", "+") if pair.state == "added" else ("no longer made", "-")
         notes = " (its stub)" if "stub" in step.notes else ""
-        line = f"{sign} {shorten(step.sent, _WIDTH)} -> {shorten(step.got, _WIDTH)}{notes}"
-        yield Difference(f"{verb}: {_name(step)}", (line,), acts)
+        said = " -> ".join(shorten(text, _WIDTH) for text in (step.sent, step.got) if text)
+        yield Difference(f"{verb}: {_name(step)}", (f"{sign} {said}{notes}",), acts)
         return
     grouped: dict[str, list[str]] = {}
     for change in pair.changes:
@@ -70,24 +73,44 @@ def beside_the_steps(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Diff
         del one["prompt"], other["prompt"]
     if lines := [line for change in changes(one, other) for line in _lines(change, skip=0)]:
         yield Difference("what the agent declares", tuple(lines))
-    if all(pair.state == "same" for pair in pairs):
-        # A step shows only what is new in a request, which rests on the earlier ones being alike.
-        for requests in zip(_requests(old), _requests(new), strict=False):
-            if found := list(changes(*requests)):
-                lines = [line for change in found for line in _lines(change, skip=0)]
-                yield Difference("the model's request", tuple(lines))
-                break
+    yield from _in_conversation(old, new, pairs)
+
+
+def _in_conversation(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Difference]:
+    """A step shows only the user's last message, not what the agent made of a tool's result.
+
+    This stops at the first changed input, answer or result, which every later request repeats.
+    """
+    before, after = ({call.n: call for call in trace.calls} for trace in (old, new))
+    for pair in pairs:
+        parts = {change.path[:2] for change in pair.changes}
+        if not (pair.left and pair.right) or ("args", "user") in parts:
+            return
+        one, other = before.get(pair.left.n or 0), after.get(pair.right.n or 0)
+        if one and other and one.effect == "model" and one.kind == other.kind == "http":
+            found = changes(_conversation(one), _conversation(other))
+            if lines := [line for change in found for line in _lines(change, skip=0)]:
+                yield Difference("the messages sent to the model", tuple(lines))
+                return
+            parts = {part for part in parts if part[0] == "result"}
+        if parts:
+            return
+
+
+def _conversation(call: Call) -> dict[str, Any]:
+    body = obj(without_prompt(call.args.get("body")))
+    return {key: _without_issued(body[key]) for key in CONVERSATION if key in body}
+
+
+def _without_issued(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_issued(item) for key, item in value.items() if key not in _ISSUED}
+    return [_without_issued(item) for item in value] if isinstance(value, list) else value
 
 
 def _schemas(trace: Trace) -> dict[str, str | None]:
     tools = (call for call in trace.calls if call.kind == "tool")
     return {call.name: call.schema or trace.header.tools.get(call.name) for call in tools}
-
-
-def _requests(trace: Trace) -> Iterator[Any]:
-    for call in trace.calls:
-        if call.effect == "model" and call.kind == "http":
-            yield normalise_request(call.args.get("body"))
 
 
 def _name(step: Step) -> str:

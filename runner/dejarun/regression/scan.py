@@ -27,13 +27,15 @@ _PERSONAL = {
     "IBAN": re.compile(_EDGE % rb"[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?"),
     "personal data": re.compile(
         rb"""(?i)["'](?P<name>dob|date_?of_?birth|birth_?date|ssn|passport(?:_?number)?"""
-        rb"""|(?:tele)?phone(?:_?number)?)["']: ?["'](?P<value>[\w +()./-]{0,20}\d[\w ()./-]{3,30})"""
+        rb"""|(?:tele)?phone(?:_?number)?)["']: ?["']"""
+        rb"""(?P<value>[\w +()./-]{0,20}\d[\w ()./-]{3,30})"""
     ),
 }
 # Too unsure to redact unasked, but worth a look: a random word just after "key" or "token".
 _LIKELY_KEY = re.compile(
     rb"(?i:(?P<name>(?<![a-z])[a-z_-]{0,30}(?:key|token|secret|password|credential)))"
-    rb"""(?: is)?["':= ]{1,6}(?P<value>(?=[\w+/-]{0,40}\d)(?=[\w+/-]{0,40}[A-Za-z])[\w+/-]{20,200})"""
+    rb"""(?: is)?["':= ]{1,6}"""
+    rb"""(?P<value>(?=[\w+/-]{0,40}\d)(?=[\w+/-]{0,40}[A-Za-z])[\w+/-]{20,200})"""
 )
 _HARMLESS_KEY = re.compile(rb"(?i)cache|idempoten|page|next|continu|cursor|public|sort|partition")
 

@@ -20,10 +20,15 @@ from dejarun.trace.values import canonical
 StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "outcome"]
 
 _WIDTH = 400
+CONVERSATION = ("messages", "input", "contents", "prompt")
 # The conversation and the tools, and what only ties one request to the last.
 _NOT_SETTINGS = (
-    *("messages", "input", "contents", "prompt", "tools", "functions", "toolConfig"),
-    *("previous_response_id", *VOLATILE),
+    *CONVERSATION,
+    "tools",
+    "functions",
+    "toolConfig",
+    "previous_response_id",
+    *VOLATILE,
 )
 _SOURCES = {"recorded": "from the recording", "stub": "stub", "blocked": "blocked"}
 

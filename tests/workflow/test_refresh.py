@@ -1,0 +1,180 @@
+from tests.support.http import Response
+from tests.support.model import calls, says
+from tests.support.runs import lines
+from tests.workflow.desk import NEW_PROMPT, PLEASE_REFUND, days_ago
+
+OFFLINE = ("refresh", "support", "--keep-answers", "--accept")
+LIVE = ("refresh", "support", "--accept")
+
+
+def contents(paths):
+    return [path.read_bytes() for path in paths]
+
+
+def first_asks(call):
+    return lambda body: calls(call) if len(body["messages"]) == 2 else says("Done.")
+
+
+def test_one_command_brings_200_cases_back_after_a_prompt_edit(desk):
+    with days_ago(3):
+        desk.suite(*(f"Refund for c{n}@shop.com C-{n}" for n in range(200)))
+    desk.edit(*NEW_PROMPT)
+    assert desk.statuses() == ["fail"] * 200
+    ran = desk.run(*OFFLINE)
+    assert ran.status == 0
+    assert ran.out.splitlines()[:7] == [
+        "support  200 changed  (recorded answers)",
+        "",
+        "  the system prompt, in 200 cases",
+        "    support/0.jsonl, support/1.jsonl, support/10.jsonl and 197 more alike",
+        "      - Be brief.",
+        "      + Be kind.",
+        "",
+    ]
+    assert desk.statuses() == ["pass"] * 200
+    assert desk.ran() == desk.model.requests == []
+
+
+def test_what_is_accepted_is_what_was_shown(desk):
+    paths = desk.suite(PLEASE_REFUND, "Orders of C-8")
+    before = contents(paths)
+    desk.edit(*NEW_PROMPT)
+    desk.reply = lambda body: says("Reviewed.")
+    ran = desk.run("refresh", "support", "0")
+    assert "no longer made: refund, in 1 case" in ran.out
+    assert "dejarun refresh support 0 --accept" in ran.out
+    assert contents(paths) == before
+    desk.reply = lambda body: says("Never seen.")
+    assert desk.run("refresh", "support", "0", "--accept").status == 0
+    assert lines(paths[0], "end")[0]["result"] == "Reviewed."
+    assert desk.statuses() == ["pass", "fail"]
+
+
+def test_a_live_model_that_does_the_same_changes_no_file(desk):
+    paths = desk.suite(PLEASE_REFUND)
+    before = contents(paths)
+    ran = desk.run(*LIVE)
+    assert (ran.status, "1 unchanged" in ran.out, contents(paths)) == (0, True, before)
+    assert (len(desk.model.requests), desk.ran()) == (3, [])
+
+
+def test_a_prompt_edit_does_not_hide_another_change_to_the_request(desk):
+    desk.suite("Orders of C-7")
+    desk.edit(*NEW_PROMPT)
+    desk.edit("str(result)", '"(left out)"')
+    ran = desk.run(*OFFLINE)
+    assert "the system prompt, in 1 case" in ran.out
+    assert "(left out)" in ran.out
+
+
+def test_a_new_write_gets_its_stub_and_never_runs(desk):
+    (path,) = desk.suite("Orders of C-7")
+    desk.reply = first_asks(("refund", {"order_id": "A-9"}))
+    ran = desk.run(*LIVE)
+    assert '+ order_id="A-9" -> stubbed (its stub)' in ran.out
+    desk.edit(', stub="stubbed"', "")
+    desk.reply = first_asks(("refund", {"order_id": "A-10"}))
+    before = path.read_bytes()
+    ran = desk.run(*LIVE, "--live-reads")
+    assert (ran.status, "Give the tool stub=" in ran.out) == (1, True)
+    assert (path.read_bytes(), desk.ran()) == (before, [])
+
+
+def test_a_suite_that_forbids_writes_takes_no_trace_with_one(desk):
+    paths = desk.suite("Orders of C-7", dry_run=False)
+    before = contents(paths)
+    desk.reply = first_asks(("refund", {"order_id": "A-9"}))
+    ran = desk.run(*LIVE)
+    assert (ran.status, "write_blocked" in ran.out) == (1, True)
+    assert (contents(paths), desk.ran()) == (before, [])
+
+
+def test_a_read_that_the_trace_lacks_runs_only_when_asked(desk):
+    desk.suite("Orders of C-7")
+    desk.reply = first_asks(("search_orders", {"customer_id": "C-9"}))
+    ran = desk.run(*LIVE)
+    assert (ran.status, "--live-reads" in ran.out, desk.ran()) == (1, True, [])
+    assert (desk.run(*LIVE, "--live-reads").status, desk.ran()) == (0, ["read"])
+
+
+def test_a_crash_is_not_accepted_as_the_new_behaviour(desk):
+    paths = desk.suite("Orders of C-7")
+    before = contents(paths)
+    desk.edit('return message["content"]', 'return message["text"]')
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, "now fails: KeyError" in ran.out, contents(paths)) == (1, True, before)
+
+
+def test_a_trace_that_breaks_its_cases_expectations_is_not_accepted(desk):
+    case = {"trace": "support/0.jsonl", "expect": [{"calls": "refund"}]}
+    paths = desk.suite(PLEASE_REFUND, cases=[case])
+    before = contents(paths)
+    desk.reply = lambda body: says("No.")
+    ran = desk.run(*LIVE)
+    assert (ran.status, "would not pass" in ran.out, contents(paths)) == (1, True, before)
+
+
+def test_a_refused_key_replaces_nothing_and_is_not_tried_on_every_case(desk):
+    paths = desk.suite(*["Orders of C-7"] * 10)
+    before = contents(paths)
+    desk.reply = lambda body: Response({"error": {"message": "bad key"}}, 401)
+    ran = desk.run(*LIVE)
+    assert (ran.status, "10 not run" in ran.out, contents(paths)) == (3, True, before)
+    assert len(desk.model.requests) <= 3
+
+
+def test_the_bare_command_that_a_stale_case_suggests_takes_only_failing_cases(desk):
+    paths = desk.suite(PLEASE_REFUND, "Orders of C-8")
+    untouched = paths[1].read_bytes()
+    desk.edit("order_id: str)", "order_id: str, notify: bool = False)")
+    assert desk.statuses() == ["stale", "pass"]
+    assert "the schema of refund, in 1 case" in desk.run("refresh", "--accept").out
+    assert (desk.statuses(), paths[1].read_bytes()) == (["pass", "pass"], untouched)
+    assert (len(desk.model.requests), desk.ran()) == (3, [])
+
+
+def test_an_evals_trace_keeps_its_failure_and_its_mark(desk):
+    (path,) = desk.suite(PLEASE_REFUND, kind="eval")
+    desk.run("traces", "mark", path, "--call", "4", "--reason", "not eligible")
+    desk.edit("    while True:", "    dejarun.uuid4()\n    while True:")
+    assert desk.run(*LIVE).status == 0
+    assert [(mark["call"], mark["reason"]) for mark in lines(path, "mark")] == [(5, "not eligible")]
+    assert desk.model.requests == []
+
+
+def test_an_address_added_to_the_prompt_is_not_taken_for_the_customers(desk):
+    desk.edit("Be brief.", "Escalate to lead@shop.com when stuck.")
+    (path,) = desk.suite("Refund mia@shop.com")
+    desk.edit("Escalate", "Copy audit@shop.com on everything that you do. Escalate")
+    assert desk.run(*OFFLINE).status == 0
+    assert "@shop.com" not in path.read_text()
+    assert desk.statuses() == ["pass"]
+    desk.edit("tool(**arguments)", "tool('audit@shop.com')")
+    assert desk.statuses() == ["fail"]
+
+
+def test_a_read_that_replays_at_http_keeps_its_requests(desk):
+    handler = desk.model.handler
+    desk.model.handler = lambda request: ["A-1"] if request.method == "GET" else handler(request)
+    desk.edit('effect="read"', 'effect="read", replay_at="http"')
+    desk.edit('[f"order-of-{customer_id}"]', f'CLIENT.get("{desk.model.url}/orders").json()')
+    desk.suite("Orders of C-7")
+    desk.edit(*NEW_PROMPT)
+    assert desk.run(*OFFLINE).status == 0
+    assert (desk.statuses(), desk.model.requests) == (["pass"], [])
+
+
+def test_one_unreadable_trace_does_not_stop_the_others(desk):
+    paths = desk.suite("Orders of C-1", "Orders of C-2")
+    paths[0].write_text("<<<<<<< HEAD\n")
+    desk.edit(*NEW_PROMPT)
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, "1 changed, 1 not run" in ran.out) == (3, True)
+
+
+def test_bad_names_are_explained(desk):
+    assert desk.run("refresh").status == 3
+    desk.suite("Orders of C-7")
+    for arguments in (["suport"], ["support", "support/0.json"]):
+        ran = desk.run("refresh", *arguments)
+        assert (ran.status, "Did you mean" in ran.err) == (2, True)
