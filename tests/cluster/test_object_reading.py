@@ -1,11 +1,13 @@
 """Listing, marking, seeding and retention in a bucket, and the commands and pages above them."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
+import time_machine
 from starlette.testclient import TestClient
 
 import dejarun
@@ -35,8 +37,9 @@ def downloaded_traces(s3):
 
 
 def test_more_than_a_page_is_listed_seeded_and_pruned_without_downloads(s3):
-    good = [answer("hi", n=n) for n in range(1010)]
-    failed = [answer(f"fail on order {n}") for n in range(120)] + [answer("fail otherwise")]
+    with time_machine.travel(now().replace(minute=0).timestamp()):  # so all are in one listing
+        good = [answer("hi", n=n) for n in range(1010)]
+        failed = [answer(f"fail on order {n}") for n in range(120)] + [answer("fail otherwise")]
     flush()
     folder = TraceFolder(s3.url)
 
@@ -65,7 +68,28 @@ def test_more_than_a_page_is_listed_seeded_and_pruned_without_downloads(s3):
 
     s3.requests.clear()
     assert len(folder.prune(DAY, now() + 2 * DAY)) == len(good + failed)
-    assert s3.keys() == [] and s3.downloads() == [] and len(s3.requests) < 20
+    assert s3.objects() == [] and s3.downloads() == [] and len(s3.requests) < 20
+
+
+def test_the_newest_traces_and_the_oldest_are_reached_without_listing_the_rest(s3):
+    start, ids = now() - 2 * DAY, []
+    for hours in range(40):
+        with time_machine.travel((start + timedelta(hours=hours)).timestamp(), tick=False):
+            ids.append(answer("fail" if hours % 3 else "hi"))
+    flush()
+    folder = TraceFolder(s3.url)
+    assert [each.id for each in folder.list()] == ids[::-1]
+
+    def hours_listed():
+        return len({path for r in s3.requests for path in re.findall(r"=.*%2F\d{8}T\d\d", r.path)})
+
+    s3.requests.clear()
+    assert [each.id for each in folder.list(limit=3)] == ids[:-4:-1]
+    assert hours_listed() == 3
+    s3.requests.clear()
+    assert len(folder.prune(DAY, start + DAY + timedelta(minutes=90))) == 2
+    assert hours_listed() <= 4  # each is listed, and looked at again after the delete
+    assert [each.id for each in folder.list()] == ids[:1:-1]
 
 
 def test_filters_and_tags_too_long_for_a_name(s3):
@@ -80,8 +104,8 @@ def test_filters_and_tags_too_long_for_a_name(s3):
         (failed, "fail for user1@redacted.example")
     ]
     assert folder.list(agent="other") == folder.list(since=now() + timedelta(seconds=1)) == []
-    assert max(len(key.rpartition("/")[2]) for key in s3.keys()) <= 255
-    assert not any(b"ada@shop" in s3.get(key) for key in s3.keys())
+    assert max(len(key.rpartition("/")[2]) for key in s3.objects()) <= 255
+    assert not any(b"ada@shop" in s3.get(key) for key in s3.objects())
 
 
 def test_marks_from_other_hosts_at_once_are_all_kept(s3, tmp_path):
@@ -137,10 +161,10 @@ def test_the_first_layout_is_still_read(s3):
 def test_retention_removes_old_traces_with_their_marks_and_nothing_else(s3):
     ours, folder = load_sample(s3), TraceFolder(s3.url)
     newest, middle, oldest = folder.list()
-    day = f"{oldest.started:%Y%m%d}"
+    hour = f"{oldest.started:%Y%m%dT%H}"
     foreign = [
         "fleet/20200101T000000Z-answer.abc.jsonl",
-        f"fleet/dejarun-1/runs/{day}/{day}-notes.json",
+        f"fleet/dejarun-1/runs/{hour}/{hour}-notes.json",
         "fleet/dejarun-1/traces/unlisted.jsonl",
         *(key.replace("fleet/", "fleet-2/") for key in ours),
         *(key.replace("dejarun-1/", "dejarun-2/") for key in ours),
@@ -152,7 +176,7 @@ def test_retention_removes_old_traces_with_their_marks_and_nothing_else(s3):
     assert folder.prune(DAY, middle.started + DAY) == [oldest.location]
     assert folder.prune(DAY, newest.started + 2 * DAY, [middle.location]) == [newest.location]
     left = [key for key in ours if middle.id in key or key.endswith("retention.json")]
-    assert sorted(s3.keys()) == sorted(foreign + left)
+    assert sorted(s3.objects()) == sorted(foreign + left)
 
 
 def test_a_delete_that_is_silently_refused_is_an_error(s3):
@@ -161,7 +185,7 @@ def test_a_delete_that_is_silently_refused_is_an_error(s3):
     s3.intercept = lambda request: Response(refused) if request.method == "POST" else None
     with pytest.raises(dejarun.DejarunError, match="Allow deleting objects"):
         TraceFolder(s3.url).prune(DAY, now() + 9000 * DAY)
-    assert sorted(s3.keys()) == sorted(ours)
+    assert sorted(s3.objects()) == sorted(ours)
 
 
 def test_a_recorder_prunes_as_the_deployment_declared(s3, tmp_path):
@@ -187,7 +211,7 @@ def project(s3, tmp_path):
 
 def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, project):
     (run_id,), _ = run_host("print(answer('fail to find it'))")
-    assert project.run("check").text.endswith("No problems.\n")
+    assert "No problems" in project.run("check").out
     ran = project.run("run", "live", "--json")
     (case,) = ran.json()["jobs"][0]["cases"]
     location = f"{s3.url}/dejarun-1/traces/{run_id}.jsonl"
@@ -208,7 +232,33 @@ def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, proj
         assert site.get(f"/traces/{'0' * 16}").status_code == 404
         pruned = runner.prune()
     assert (pruned.traces, pruned.trial_traces, pruned.problems) == (1, 1, [])
-    assert all(key.endswith("retention.json") for key in s3.keys())
+    assert all(key.endswith("retention.json") for key in s3.objects())
+
+
+def test_the_traces_commands_work_on_a_bucket(s3, project):
+    def traces(*arguments):
+        ran = project.run("traces", *arguments)
+        assert ran.status == 0, ran.text
+        return ran.text
+
+    (older, run_id), _ = run_host("print(answer('first'), answer('second'))")
+    assert run_id in traces("list", "--limit", 1) and older not in traces("list", "--limit", 1)
+    assert "SECOND" in traces("show", run_id[:8])
+    traces("mark", run_id[:8], "--call", 1, "--reason", "it shouted")
+    assert "it shouted" in traces("list", "--status", "failed")
+    assert "Nothing flagged in 2 traces" in traces("scan")
+
+    project.run("run", "live")
+    flush()
+    (trial,) = TraceFolder(f"{s3.url}/trials").list()
+    assert "look_up" in traces("diff", trial.id)
+    project.write("suites/kept.yaml", {"kind": "replay", "agent": "shop:answer", "cases": []})
+    promoted = project.run("promote", older, "--suite", "kept")
+    assert promoted.status == 0, promoted.text
+    assert project.run("run", "kept").status == 0
+
+    assert "Removed 0 traces older than 30d" in traces("prune")
+    assert "Removed 2 traces" in traces("prune", "--older-than", "1ms")
 
 
 def test_a_store_that_fails_midway_does_not_shrink_an_eval(s3, project):

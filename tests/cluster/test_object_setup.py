@@ -65,6 +65,14 @@ def test_a_spool_that_cannot_be_made_does_not_break_the_agent(tmp_path, monkeypa
     assert "DEJARUN_SPOOL" in caplog.text
 
 
+@pytest.mark.parametrize("policy", ["", "[]", '{"seconds": "soon", "keep": []}'])
+def test_a_declared_retention_that_cannot_be_read_is_not_guessed(traces, policy):
+    traces.mkdir()
+    (traces / ".retention").write_text(policy)
+    with pytest.raises(dejarun.TraceError, match="retention cannot be read, so no trace"):
+        TraceFolder(traces).declared()
+
+
 def test_check_names_an_unknown_scheme(tmp_path):
     pytest.importorskip("fsspec")
     ran = Project(tmp_path, {"config.yaml": "traces: {dir: 's4://bucket'}"}).run("check")

@@ -53,7 +53,7 @@ def test_restarting_the_store_loses_no_trace_and_counts_none_twice(s3, caplog):
     ids += [answer("after") for _ in range(5)]
     until(lambda: not spooled())
     assert listed(s3) == sorted(ids)
-    assert len(s3.keys()) == 2 * len(ids)
+    assert len(s3.objects()) == 2 * len(ids)
 
 
 def test_a_store_that_hangs_holds_up_neither_runs_nor_exit_and_the_next_process_uploads(s3):
@@ -130,14 +130,21 @@ def test_a_trace_that_is_refused_or_damaged_does_not_hold_up_the_rest(s3):
 
 
 def test_uploads_during_a_replay_are_not_taken_for_a_leak(s3, tmp_path):
-    with dejarun.record(tmp_path / "empty.jsonl"):
-        pass
+    script = """
+        with dejarun.record(os.environ["EMPTY"]):
+            pass
+        run_id = answer("hi")
+        with dejarun.replay(os.environ["EMPTY"]):
+            print(run_id, flush=True)
+            sys.stdin.readline()
+    """
     s3.stop()
-    run_id = answer("hi")
-    with dejarun.replay(tmp_path / "empty.jsonl"):
+    with start_host(script, EMPTY=tmp_path / "empty.jsonl") as host:
+        run_id = host.stdout.readline().strip()
         s3.start()
         until(lambda: not spooled())
-    assert listed(s3) == [run_id]
+        _, log = host.communicate("\n", timeout=120)
+    assert (host.returncode, listed(s3)) == (0, [run_id]), log
 
 
 def test_a_mark_made_inside_a_run_leaves_no_call_in_it(s3):

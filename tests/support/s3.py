@@ -95,7 +95,7 @@ class S3:
     def get(self, key):
         return self._ask("GET", f"/{self.bucket}/{key}").body
 
-    def keys(self):
+    def objects(self):
         listing = self._ask("GET", f"/{self.bucket}?list-type=2&max-keys=100000").body.decode()
         return re.findall("<Key>(.*?)</Key>", listing)
 

@@ -3,16 +3,26 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 
 import msgspec
 
 from dejarun.trace.events import RunStatus
 from dejarun.trace.remote.bucket import Bucket
-from dejarun.trace.remote.layout import DAY, FAILED, RUNS, Details, Entry, stamp_of, trace_key
+from dejarun.trace.remote.layout import (
+    FAILED,
+    HOUR,
+    RUNS,
+    Details,
+    Entry,
+    hour_of,
+    stamp_of,
+    trace_key,
+)
 from dejarun.trace.summary import Summary
 
-_BATCH = 1000  # the most that S3 deletes at once
+_BATCH = 1000  # the most that S3 deletes at once, or lists
+_MOST_HOURS_AT_ONCE = 16
 
 
 class Index:
@@ -21,11 +31,12 @@ class Index:
         self.unreadable: list[str] = []
 
     def runs(self, status: RunStatus | None, since: datetime | None) -> Iterator[Entry]:
-        """Newest first, a day at a time. A marked run is stood for by its latest mark."""
+        """Newest first. A marked run is stood for by its latest mark."""
         earliest = stamp_of(since) if since else ""
-        days = self._days([FAILED] if status == "failed" else [RUNS, FAILED])
-        for day in sorted((day for day in days if day >= earliest[:8]), reverse=True):
-            entries = sorted(self._entries(day, days[day]), key=lambda e: (e.is_mark, e.kind))
+        hours = self._hours([FAILED] if status == "failed" else [RUNS, FAILED])
+        wanted = sorted((hour for hour in hours if hour >= hour_of(earliest)), reverse=True)
+        for entries in self._listings(wanted, hours):
+            entries.sort(key=lambda entry: (entry.is_mark, entry.kind))
             for entry in sorted({entry.id: entry for entry in entries}.values(), reverse=True):
                 if entry.stamp >= earliest and status in (None, entry.status):
                     yield entry
@@ -59,14 +70,15 @@ class Index:
     def marks(self, run_id: str, started: datetime) -> list[Entry]:
         """Oldest first."""
         stamp = stamp_of(started)
-        names = self._bucket.names(f"{FAILED}/{stamp[:8]}", f"{stamp}.{run_id}.mark-")
+        names = self._bucket.names(f"{FAILED}/{hour_of(stamp)}", f"{stamp}.{run_id}.mark-")
         return sorted(filter(None, map(Entry.parse, names)))
 
     def prune(self, cutoff: datetime, keep: Collection[str], *, dry_run: bool) -> list[str]:
         """The ids removed. A trace goes before its entries, by which a later prune finds it."""
-        stamp, days, removed = stamp_of(cutoff), self._days([RUNS, FAILED]), []
-        for day in sorted(day for day in days if stamp > f"{day}T000000000Z"):
-            old = [e for e in self._entries(day, days[day]) if e.stamp < stamp and e.id not in keep]
+        stamp, hours, removed = stamp_of(cutoff), self._hours([RUNS, FAILED]), []
+        wanted = sorted(hour for hour in hours if stamp > f"{hour}0000000Z")
+        for entries in self._listings(wanted, hours):
+            old = [entry for entry in entries if entry.stamp < stamp and entry.id not in keep]
             # A trial is filed under the time it ran, and a mark on it under its original's.
             ids = sorted({entry.id for entry in old if not entry.is_mark})
             removed += ids
@@ -75,13 +87,22 @@ class Index:
                     self._bucket.remove(keys[start : start + _BATCH])
         return removed
 
-    def _days(self, folders: list[str]) -> dict[str, list[str]]:
-        days = defaultdict(list)
+    def _hours(self, folders: list[str]) -> dict[str, list[str]]:
+        hours = defaultdict(list)
         for folder in folders:
-            for day in filter(DAY.fullmatch, self._bucket.folders(folder)):
-                days[day].append(folder)
-        return days
+            for hour in filter(HOUR.fullmatch, self._bucket.folders(folder)):
+                hours[hour].append(folder)
+        return hours
 
-    def _entries(self, day: str, folders: list[str]) -> Iterator[Entry]:
-        for folder in folders:
-            yield from filter(None, map(Entry.parse, self._bucket.names(f"{folder}/{day}", day)))
+    def _listings(self, wanted: list[str], folders: dict[str, list[str]]) -> Iterator[list[Entry]]:
+        """The entries of one hour at a time, or of several while the hours are quiet."""
+
+        def names(hour: str) -> list[str]:
+            listings = (self._bucket.names(f"{folder}/{hour}", hour) for folder in folders[hour])
+            return list(chain.from_iterable(listings))
+
+        hours, count = iter(wanted), 1
+        while batch := list(islice(hours, count)):
+            found = list(chain.from_iterable(self._bucket.each(names, batch)))
+            yield list(filter(None, map(Entry.parse, found)))
+            count = min(2 * count, _MOST_HOURS_AT_ONCE) if len(found) < _BATCH else 1

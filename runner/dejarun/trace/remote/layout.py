@@ -18,7 +18,7 @@ from dejarun.trace.summary import Summary
 ROOT = "dejarun-1"
 TRACES, RUNS, FAILED = (f"{ROOT}/{folder}" for folder in ("traces", "runs", "failed"))
 POLICY = f"{ROOT}/retention.json"
-DAY = re.compile(r"\d{8}")
+HOUR = re.compile(r"\d{8}T\d\d")
 TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
 
 _ENTRY = re.compile(
@@ -69,7 +69,7 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{FAILED if self.status == 'failed' else RUNS}/{self.stamp[:8]}/{self.name}"
+        return f"{FAILED if self.status == 'failed' else RUNS}/{hour_of(self.stamp)}/{self.name}"
 
     @property
     def is_mark(self) -> bool:
@@ -92,6 +92,11 @@ class Entry(NamedTuple):
 
 def stamp_of(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y%m%dT%H%M%S%f}"[:-3] + "Z"
+
+
+def hour_of(stamp: str) -> str:
+    """The index has a folder for each, as a listing cannot start at the newest name."""
+    return stamp[:11]
 
 
 def mark_kind(at: datetime) -> str:
