@@ -12,12 +12,12 @@ run: $(VENV)/.with-notify
 test: $(VENV)/.with-test
 	$(PYTEST)
 
-# The tests start their own servers, on loopback.
+# The tests start their own servers, on loopback. The store's run on SQLite, then on PostgreSQL.
 test-cluster: $(VENV)/.with-test-cluster
 	.ci/install-servers
-	$(PYTEST) tests/store tests/alerts
+	$(PYTEST) tests/store
 	$(BIN)/python -m tests.support.servers $(PYTEST) tests/store tests/alerts
-	$(BIN)/pytest -q -n 3 --dist loadgroup -m cluster tests/cluster
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m 'not real_model' tests/cluster
 
 lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
 	$(BIN)/ruff check .
