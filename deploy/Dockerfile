@@ -2,9 +2,12 @@
 # docs/deploy.md shows how to add your agent's packages and run it.
 
 FROM python:3.12-slim AS build
-COPY pyproject.toml README.md LICENSE /source/
+ARG EXTRAS=notify
+COPY pyproject.toml README.md LICENSE config.yaml /source/
+COPY suites /source/suites
+COPY canaries /source/canaries
 COPY runner /source/runner
-RUN python -m venv /opt/dejarun && /opt/dejarun/bin/pip install --no-cache-dir "/source[notify]"
+RUN python -m venv /opt/dejarun && /opt/dejarun/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/dejarun /opt/dejarun
