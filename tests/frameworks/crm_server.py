@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from pydantic import BaseModel
 
 
@@ -25,6 +25,10 @@ def build(log, name="crm"):
     def set_plan(customer_id: str, plan: str) -> Customer:
         log(f"set_plan {customer_id}")
         return Customer(id=customer_id, plan=plan)
+
+    @server.tool()
+    async def announce(context: Context) -> None:
+        await context.notify_tools_changed()
 
     @server.resource("crm://plans")
     def plans() -> str:

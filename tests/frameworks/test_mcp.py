@@ -5,7 +5,6 @@ import json
 import socket
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
@@ -231,15 +230,23 @@ def test_an_address_is_redacted_and_replays(crm, path):
         assert agent() == "mia@customer.org"
 
 
-def test_listening_is_stopped_at_the_guard(crm, path):
-    async def listen(client):
-        async with client.listen(tools_list_changed=True):
-            pass
+def test_a_subscription_replays_unless_it_delivered_an_event(crm, path):
+    async def quiet(client):
+        async with client.listen(tools_list_changed=True) as events:
+            return events.honored, await look_up(client)
+
+    async def eventful(client):
+        async with client.listen(tools_list_changed=True) as events:
+            await client.call_tool("announce")
+            await anext(events)
 
     with dejarun.record(path):
-        session(crm[0], listen)
-    with diverges(path, "network_blocked"):
-        session(crm[0], listen)
+        live = session(crm[0], quiet)
+    with dejarun.replay(path):
+        assert session(crm[0], quiet) == live
+    with dejarun.record(path):
+        session(crm[0], eventful)
+    assert "subscription delivered an event" in read_trace(path).problem
 
 
 def test_another_error_out_of_a_session_is_another_outcome(crm, path):
@@ -322,14 +329,14 @@ def test_a_second_try_at_a_refused_handshake_starts_no_server(path, tmp_path):
 @pytest.mark.parametrize("name", ["agents_sdk_answer"])
 def test_a_frameworks_own_mcp_client_replays(examples, name):
     agent = getattr(examples.load("crm_agents"), name)
-    with over_http() as (url, served), serve(models.respond) as model:
-        with dejarun.record(examples.trace(name)):
-            assert finish(agent(url, model.url)) == models.ANSWER
+    trace = examples.trace(name)
+    with over_http() as (url, served), serve(models.respond) as model, dejarun.record(trace):
+        assert finish(agent(url, model.url)) == models.ANSWER
     assert served == ["get_customer C-7", "set_plan C-7"]
     examples.suite(name, f"crm_agents:{name}")
     assert examples.verdicts(name) == [("pass",)]
 
-    with dejarun.record(examples.trace(name)):
+    with dejarun.record(trace):
         live = failure(lambda: finish(agent(url, model.url)))
     assert "connect" in str(live).lower()
     assert examples.verdicts(name) == [("pass",)]
@@ -360,7 +367,7 @@ def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm
             {"expect": [upgrades, {"max_calls": 2}]}, {"expect": [{"never_calls": "set_plan"}]}
         )
         assert (passed, failed[0], served) == (("pass",), "fail", [])
-        assert evaluate({}, dry_run=False) == [("error", "write_blocked")]
+        assert evaluate({}, dry_run=False) == [("inconclusive", "write_blocked")]
 
         script = [
             [("get_customer", {"customer_id": "C-8"})],

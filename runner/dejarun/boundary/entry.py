@@ -12,6 +12,7 @@ from typing import Any
 
 from dejarun.boundary import hooks
 from dejarun.boundary.header import ZONE
+from dejarun.boundary.loop import run_async
 from dejarun.boundary.running import seal_process
 from dejarun.boundary.sealed import SealedRun
 from dejarun.errors import ConfigError
@@ -72,9 +73,7 @@ def call_agent(
     arguments = run.recorded_arguments()
     manager = _setup_manager(setup, run, arguments) if setup else None
     if hasattr(manager, "__aenter__") or inspect.iscoroutinefunction(agent):
-        import asyncio
-
-        return asyncio.run(_call_async(run, agent, arguments, manager, around))
+        return run_async(_call_async(run, agent, arguments, manager, around))
     with ExitStack() as stack:
         with _blaming_setup():
             supplied = stack.enter_context(manager) if manager else None
@@ -190,9 +189,7 @@ def _drain(run: SealedRun, answer: Any) -> None:
             if count == wanted:
                 answer.close()
     elif inspect.isawaitable(answer) or hasattr(getattr(answer, "body_iterator", answer), "aclose"):
-        import asyncio
-
-        asyncio.run(_drain_async(run, answer))
+        run_async(_drain_async(run, answer))
 
 
 async def _drain_async(run: SealedRun, answer: Any) -> None:

@@ -117,6 +117,10 @@ def _seconds_until_cut_short(call: OpenCall) -> float:
     return 0.0
 
 
+def was_cut_short(call: OpenCall) -> bool:
+    return _seconds_until_cut_short(call) > 0
+
+
 def wait_if_cut_short(call: OpenCall) -> None:
     if seconds := _seconds_until_cut_short(call):
         deadline = time.monotonic() + seconds

@@ -1,6 +1,5 @@
 """Find a case's tool, give it its arguments, and call it to its end."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary.entry import load
+from dejarun.boundary.loop import run_async
 from dejarun.boundary.tools import Tool
 from dejarun.canary.findings import Stopped
 from dejarun.canary.tool_mode import Probing, redacted_argument, write_refused
@@ -54,7 +54,7 @@ class ToolCall:
             manager = _open(self._setup, arguments) if self._setup else nullcontext()
             is_async = inspect.iscoroutinefunction(self._function)
             if is_async or (self._setup and hasattr(manager, "__aenter__")):
-                asyncio.run(self._call_async(manager, arguments))
+                run_async(self._call_async(manager, arguments))
             else:
                 self._call(manager, arguments)
         except (ConfigError, Stopped):
@@ -70,7 +70,7 @@ class ToolCall:
                 if inspect.isgenerator(answer):
                     list(answer)
                 elif inspect.isawaitable(answer) or inspect.isasyncgen(answer):
-                    asyncio.run(_finish(answer))
+                    run_async(_finish(answer))
 
     async def _call_async(self, manager: Any, arguments: dict[str, Any]) -> None:
         async with AsyncExitStack() as stack:

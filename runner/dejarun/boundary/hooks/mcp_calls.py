@@ -17,6 +17,7 @@ _PROTOCOL = frozenset(
         "resources/templates/list",
         "resources/subscribe",
         "resources/unsubscribe",
+        "subscriptions/listen",
         "logging/setLevel",
     }
 )

@@ -145,6 +145,8 @@ class _Link:
             mcp_calls.asking(info.name if info else "mcp", method, params), scope
         )
         _SOURCE.set(call.answer.source if call.answer else "live")
+        if method == "subscriptions/listen":
+            await _listen(call, self._session._listen_routes.get(options.get("request_id")), params)
         if call.is_live:
             return await _reported(call, partial(self._send, call.scope, send))
         if call.answer and (stub := call.answer.stub):
@@ -260,6 +262,24 @@ class _Link:
 
 def _mcp() -> Any:
     return import_module("mcp.shared.exceptions")
+
+
+async def _listen(call: OpenCall, route: Any, params: Params) -> None:
+    """Events are not recorded, so only a subscription that stayed silent can be replayed."""
+    if route is None:
+        return
+    if call.is_live:
+        deliver = route.deliver
+
+        def deliver_and_note(event: Any) -> None:
+            call.problem = "an MCP subscription delivered an event, which cannot be recorded"
+            deliver(event)
+
+        route.deliver = deliver_and_note
+    elif playback.was_cut_short(call):
+        wanted = import_module("mcp.types").SubscriptionFilter
+        route.set_acked(wanted.model_validate((params or {})["notifications"]))
+        await anyio.sleep_forever()
 
 
 async def _stubbed(method: str, stub: Callable[[], Any]) -> Any:
