@@ -236,7 +236,7 @@ def prune(
         age = _duration("--older-than", older_than)
     elif "retention" in loaded.settings.traces.model_fields_set:
         age = loaded.settings.traces.retention
-    kept = [*keep, *retention.suite_traces(loaded)]
+    kept = [*keep, *map(str, retention.suite_traces(loaded))]
     removed = folder.prune(age, datetime.now(UTC), kept, dry_run=dry_run)
     for location in sorted(removed) if dry_run else ():
         console.say(display(location))
