@@ -1,6 +1,7 @@
-"""Frameworks that reach an MCP server, at the URL that they are given."""
+"""An agent and a tool that reach an MCP server, at the URL that they are given."""
 
 import agents
+import mcp
 import openai
 from agents.mcp import MCPServerStreamableHttp
 
@@ -10,7 +11,7 @@ dejarun.configure(mcp={"crm": {"read": ["get_*"]}})
 
 
 @dejarun.agent
-async def agents_sdk_answer(crm_url: str, model_url: str) -> str:
+async def answer(crm_url: str, model_url: str) -> str:
     async with (
         MCPServerStreamableHttp({"url": crm_url}) as crm,
         openai.AsyncOpenAI(base_url=model_url, api_key="unused") as client,
@@ -19,3 +20,10 @@ async def agents_sdk_answer(crm_url: str, model_url: str) -> str:
         agent = agents.Agent("support", model=model, mcp_servers=[crm])
         config = agents.RunConfig(tracing_disabled=True)
         return (await agents.Runner.run(agent, "Upgrade me.", run_config=config)).final_output
+
+
+@dejarun.tool(effect="read")
+async def ask(url: str, tool: str) -> dict:
+    async with mcp.Client(url) as client:
+        arguments = {"customer_id": "C-7", "plan": "pro"}
+        return (await client.call_tool(tool, arguments)).structured_content

@@ -326,14 +326,30 @@ def test_a_second_try_at_a_refused_handshake_starts_no_server(path, tmp_path):
     assert not started.exists()
 
 
-@pytest.mark.parametrize("name", ["agents_sdk_answer"])
-def test_a_frameworks_own_mcp_client_replays(examples, name):
-    agent = getattr(examples.load("crm_agents"), name)
+def test_runs_that_share_a_pydantic_ai_toolset_each_replay_alone(examples, monkeypatch):
+    async def application():
+        async with agent.support:
+            for name in ("first", "second"):
+                with dejarun.record(examples.root / f"suites/toolset/{name}.jsonl"):
+                    assert await agent.answer("Upgrade me.") == models.ANSWER
+
+    with over_http() as (url, served), serve(models.respond) as model:
+        monkeypatch.setenv("CRM_URL", url)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
+        agent = examples.load("crm_toolset")
+        finish(application())
+    assert served == ["get_customer C-7", "set_plan C-7"] * 2
+    examples.suite("toolset", "crm_toolset:answer", env={"CRM_URL": url})
+    assert examples.verdicts("toolset") == [("pass",), ("pass",)]
+
+
+def test_the_agents_sdks_client_replays_and_so_does_its_outage(examples):
+    name, agent = "agents_mcp", examples.load("crm_agents").answer
     trace = examples.trace(name)
     with over_http() as (url, served), serve(models.respond) as model, dejarun.record(trace):
         assert finish(agent(url, model.url)) == models.ANSWER
     assert served == ["get_customer C-7", "set_plan C-7"]
-    examples.suite(name, f"crm_agents:{name}")
+    examples.suite(name, "crm_agents:answer")
     assert examples.verdicts(name) == [("pass",)]
 
     with dejarun.record(trace):
@@ -342,19 +358,49 @@ def test_a_frameworks_own_mcp_client_replays(examples, name):
     assert examples.verdicts(name) == [("pass",)]
 
 
+def test_refresh_keeps_the_answers_and_reaches_no_server(examples, crm):
+    url, served = crm
+    with serve(models.respond) as model, dejarun.record(examples.trace("again")):
+        finish(examples.load("crm_agents").answer(url, model.url))
+    before = outermost(examples.trace("again"))
+    served.clear()
+    edited = (examples.root / "crm_agents.py").read_text().replace("Upgrade me.", "Upgrade me now.")
+    examples.write("crm_edited.py", edited)
+    examples.suite("again", "crm_edited:answer")
+    assert examples.verdicts("again")[0][0] == "fail"
+    ran = examples.run("refresh", "again", "--keep-answers", "--accept")
+    assert ran.status == 0, ran.text
+    assert outermost(examples.trace("again")) == before
+    assert (examples.verdicts("again"), served) == ([("pass",)], [])
+
+
+def test_a_canarys_tool_may_read_and_is_refused_a_write(examples, crm):
+    url, served = crm
+    for tool in ("get_customer", "set_plan"):
+        case = {"name": "crm", "tool": "crm_agents:ask", "args": {"url": url, "tool": tool}}
+        examples.write(f"canaries/{tool}.yaml", {"cases": [case | {"robots": False}]})
+    ran = examples.run("canary", "record", "get_customer", "--samples", "1")
+    assert ran.status == 0, ran.text
+    assert examples.verdicts("get_customer")[0][0] == "pass"
+    ran = examples.run("canary", "record", "set_plan", "--samples", "1")
+    assert ran.status != 0
+    assert "crm/set_plan" in ran.text
+    assert served == ["get_customer C-7"] * 2
+
+
 def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm):
     url, served = crm
     script = models.SCRIPT
     with serve(lambda request: models.respond(request, script)) as model:
         with dejarun.record(examples.trace("live")):
-            finish(examples.load("crm_agents").agents_sdk_answer(url, model.url))
+            finish(examples.load("crm_agents").answer(url, model.url))
 
         def evaluate(*cases, **keys):
             served.clear()
             model.requests.clear()
             cases = [{"name": f"c{n}", "trace": "live/run.jsonl"} | c for n, c in enumerate(cases)]
             keys |= {"kind": "eval", "repeat": 1, "cases": cases}
-            examples.suite("live", "crm_agents:agents_sdk_answer", **keys)
+            examples.suite("live", "crm_agents:answer", **keys)
             verdicts = examples.verdicts("live")
             return [(status, *(f["code"] for f in found)) for status, *found in verdicts]
 

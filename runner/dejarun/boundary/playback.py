@@ -13,7 +13,7 @@ from dejarun.trace import values
 from dejarun.trace.events import Call
 
 _GRACE = 2.0
-_cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], None]]] = WeakKeyDictionary()
+_cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], object]]] = WeakKeyDictionary()
 
 
 def result(call: OpenCall) -> Any:
@@ -128,7 +128,7 @@ def wait_if_cut_short(call: OpenCall) -> None:
             time.sleep(0.01)
 
 
-def on_waiting(run: Run, recorded: Call, cancel: Callable[[], None]) -> None:
+def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
     """For a call that was cancelled by something that is itself replayed."""
     _cancellers.setdefault(run, {})[recorded.n] = cancel
 

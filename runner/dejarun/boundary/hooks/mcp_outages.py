@@ -43,7 +43,7 @@ class Outages:
         if self._recorded(request := self._request(was_open=False)):
             playback.result(self._scope.run.begin_call(request, self._scope))
 
-    def when_lost(self, wake: Callable[[], None]) -> None:
+    def when_lost(self, wake: Callable[[], object]) -> None:
         """Calls `wake` once the agent is waiting in the call that the failure cancelled."""
         run, request = self._scope.run, self._request(was_open=True)
         if isinstance(run, SealedRun) and (failure := self._recorded(request)):

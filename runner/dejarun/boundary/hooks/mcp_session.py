@@ -72,21 +72,6 @@ def patch(module: Any) -> None:
         setattr(kind, name, hook)
 
 
-def patch_cache(module: Any) -> None:
-    """An answer that an earlier run left in the cache would be missing from this run's trace."""
-    fetch = getattr(module.Client, "_cached_fetch", None)
-    if fetch is None:
-        return
-
-    @wraps(fetch)
-    async def fetch_afresh(client: Any, *args: Any, **options: Any) -> Any:
-        if current_scope() and options.get("cache_mode") == "use":
-            options["cache_mode"] = "refresh"
-        return await fetch(client, *args, **options)
-
-    module.Client._cached_fetch = fetch_afresh
-
-
 def _refuse_runs(kind: Any) -> None:
     """With a version of mcp that has other insides, nothing may pass for recorded or blocked."""
     send, why = kind.send_request, "this version of mcp is not supported; dejarun needs mcp 2.4"
@@ -128,11 +113,10 @@ class _Link:
 
     async def ask(self, write: Any, method: str, params: Params, options: Any) -> Any:
         scope, send = current_scope(), partial(write, method, params, options)
-        if scope and isinstance(scope.run, Blocking) and method != "tools/call":
-            is_setup = method in _HANDSHAKES and isinstance(self._stream, OnDemand)
-            if is_setup and not self._stream.was_needed:
-                return self._made_up_handshake(method, params, send)
         if scope and method in _HANDSHAKES:
+            is_unopened = isinstance(self._stream, OnDemand) and not self._stream.was_needed
+            if is_unopened and isinstance(scope.run, Blocking):
+                return self._made_up_handshake(method, params, send)
             return await self._handshake(scope, method, send)
         if scope and method == "ping" and scope.run.sealed:
             return {"resultType": "complete"}
@@ -217,7 +201,7 @@ class _Link:
     def _made_up_handshake(self, method: str, params: Params, send: Send) -> Any:
         """For a session that a suite's setup opens: the trace will say what its server is."""
         self._is_made_up = True
-        answer = {
+        answer: dict[str, Any] = {
             "protocolVersion": (params or {}).get("protocolVersion"),
             "capabilities": {"tools": {}, "resources": {}, "prompts": {}},
             "serverInfo": {"name": "mcp", "version": ""},
