@@ -160,7 +160,7 @@ class OpenCall(Activity):
         self.logged_args: Raw | None = None
         self.logged_request: dict[str, Any] | None = None
         self.read_sets: Callable[[], dict[str, Any]] | None = None
-        self.write_sets: Callable[[dict[str, Any]], None] | None = None
+        self.write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
         self.failure: str | None = None
         self.abandon: Callable[[], None] | None = None  # ends a stream that was left open
 
@@ -173,13 +173,16 @@ class OpenCall(Activity):
         return self.answer is not None and self.answer.source == "live"
 
     def _report(self, ending: Ending) -> None:
-        if self.read_sets:
+        if not self.read_sets:
+            self.run.end_call(self, ending)
+            return
+        with self.run.lock:  # so that calls end in the order that their sets were read
             try:
                 ending.sets = values.encode(self.read_sets(), self.classes)
                 ending.classes = self.classes or None
             except Exception as error:
                 ending.problem = why_not_encoded(error)
-        self.run.end_call(self, ending)
+            self.run.end_call(self, ending)
 
 
 def why_not_encoded(error: Exception) -> str:

@@ -125,7 +125,8 @@ class Log:
         line.error = ending.error and writer.raised(ending.error)
         line.stream, line.returns = ending.stream, ending.returns
         line.usage, line.classes = ending.usage, ending.classes
-        line.sets = ending.sets and writer.redactor.value(ending.sets)
+        if ending.sets:
+            line.sets, line.sets_order = writer.redactor.value(ending.sets), self._calls + 1
         writer.write(line)
         self._calls += 1
 
@@ -139,6 +140,7 @@ class Log:
         line = self._line(call, call.n + len(inside))
         for field in ("result", "error", "stream", "returns", "usage", "sets", "classes", "ms"):
             setattr(line, field, getattr(recorded, field))
+        line.sets_order = recorded.sets_order
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:
             place = {"n": numbers[old.n], "parent": numbers[old.parent], "turn": call.turn}

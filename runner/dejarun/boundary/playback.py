@@ -3,16 +3,21 @@
 import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.calls import UNFINISHED, OpenCall
 from dejarun.boundary.exchange import recorded_error
 from dejarun.boundary.run import Run
+from dejarun.boundary.tape import ran_in_parallel
 from dejarun.trace import values
 from dejarun.trace.events import Call
 
 _GRACE = 2.0
+_setters: WeakKeyDictionary[Run, dict[tuple[int, object], tuple[object, Call]]] = (
+    WeakKeyDictionary()
+)
 _cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], object]]] = WeakKeyDictionary()
 
 
@@ -80,7 +85,20 @@ def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
 
 def _restore_sets(call: OpenCall, recorded: Call) -> None:
     if recorded.sets and call.write_sets:
-        call.write_sets(values.decode(call.run.restore(recorded.sets), recorded.classes))
+        with call.run.lock:
+            sets = values.decode(call.run.restore(recorded.sets), recorded.classes)
+            call.write_sets(sets, partial(_is_newest, call.run, recorded))
+
+
+def _is_newest(run: Run, recorded: Call, holder: object, key: object) -> bool:
+    """Parallel calls replay in any order, and the one that ended last saw the others' changes."""
+    setters = _setters.setdefault(run, {})
+    _, other = setters.get((id(holder), key), (None, recorded))
+    pair = sorted((other, recorded), key=lambda call: call.n)
+    if other.sets_order > recorded.sets_order and ran_in_parallel(*pair):
+        return False
+    setters[id(holder), key] = holder, recorded  # held, so that its id is not used again
+    return True
 
 
 def _stub_of(call: OpenCall) -> Any:

@@ -132,11 +132,15 @@ class Tape:
             call = calls[at]
             if call.n >= recorded.n:
                 return
-            if call.n not in self.used and call.kind != "value" and not _parallel(call, recorded):
+            if (
+                call.n not in self.used
+                and call.kind != "value"
+                and not ran_in_parallel(call, recorded)
+            ):
                 yield call
 
 
-def _parallel(first: Call, second: Call) -> bool:
+def ran_in_parallel(first: Call, second: Call) -> bool:
     if first.until >= second.n:
         return True
     asked_together = first.turn == second.turn > 0 and "model" not in (first.effect, second.effect)

@@ -132,10 +132,14 @@ class Tool:
     def _read(self, paths: dict[str, JsonPath], bound: dict[str, Any]) -> dict[str, Any]:
         return {text: _follow(self._root(path, bound), path) for text, path in paths.items()}
 
-    def _write_sets(self, bound: dict[str, Any], recorded: dict[str, Any]) -> None:
+    def _write_sets(
+        self, bound: dict[str, Any], recorded: dict[str, Any], is_newest: Callable[..., bool]
+    ) -> None:
         for text in self._sets.keys() & recorded.keys():
             path, value = self._sets[text], recorded[text]
             holder, last = _follow(self._root(path, bound), path[:-1]), path[-1]
+            if not is_newest(holder, last):
+                continue
             current: Any = (
                 holder.get(last) if isinstance(holder, Mapping) else _follow(holder, (last,))
             )

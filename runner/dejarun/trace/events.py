@@ -97,6 +97,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     target: str | None = None  # a tool's "module:qualified.name", for people to read
     sets: dict[str, Any] | None = None
     classes: dict[str, str] | None = None
+    sets_order: int = 0  # higher for `sets` that were read later
 
 
 def is_mcp_upkeep(kind: CallKind, name: str) -> bool:
