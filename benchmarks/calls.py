@@ -13,6 +13,7 @@ from benchmarks.measure import cpu_seconds_with_children, interleaved, ratio_row
 
 CALLS = 1000
 ROUNDS = 15
+NOTE = "Leave the parcel with the neighbour at number twelve if nobody is at home today."
 
 
 def orders(customer, addresses=0):
@@ -27,7 +28,7 @@ def orders(customer, addresses=0):
             "contact": f"buyer{customer}.{n}@example.com"
             if n < addresses
             else "by post to the shop",
-            "note": "Leave the parcel with the neighbour at number twelve if nobody is at home today.",
+            "note": NOTE,
         }
         for n in range(10)
     ]

@@ -1,14 +1,17 @@
-"""CPU time of a trivial trial, stored with its trace: the job's and its worker's together.
+"""A trivial trial, stored with its trace, beside Inspect. Workers and their start count."""
 
-python -m benchmarks.eval_trials
-"""
-
-import resource
 import runpy
 import tempfile
 from pathlib import Path
 
+import inspect_ai
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ModelOutput
+from inspect_ai.scorer import includes
+from inspect_ai.solver import solver
+
 import dejarun
+from benchmarks.measure import cpu_seconds_with_children, interleaved, row
 from dejarun.jobs import Runner
 from tests.support.cli import Project
 
@@ -26,32 +29,40 @@ def answer(question: str) -> str:
 """
 
 
-def cpu() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+@solver
+def say_yes():
+    """Calls no model: Inspect's mock one would download a tokenizer."""
+
+    async def solve(state, generate):
+        state.output = ModelOutput.from_content("mockllm/model", "yes")
+        return state
+
+    return solve
 
 
-def cost(project: Project, trials: int) -> float:
+def main(root):
     case = {"trace": "run.jsonl", "expect": [{"says": "yes"}]}
-    suite = {"kind": "eval", "agent": "trivial:answer", "concurrency": 1, "repeat": trials}
-    project.write("suites/trivial.yaml", suite | {"cases": [case]})
-    with Runner(project.load()) as runner:
-        before = cpu()
-        result = runner.run("trivial")
-        spent = cpu() - before
-    assert result.summary and result.summary.trials.passed == trials, result
-    return spent
-
-
-def main(root: Path) -> None:
-    project = Project(root, {"trivial.py": AGENT})
+    suite = {"kind": "eval", "agent": "trivial:answer", "concurrency": 1, "repeat": TRIALS}
+    project = Project(root, {"trivial.py": AGENT, "suites/trivial.yaml": suite | {"cases": [case]}})
     answer = runpy.run_path(str(root / "trivial.py"), run_name="trivial")["answer"]
     with dejarun.record(root / "suites/run.jsonl"):
         answer("Is it on?")
-    cost(project, 1)  # imports
-    start, whole = cost(project, 1), cost(project, TRIALS)
-    print(f"a run of one trial: {start * 1000:.0f} ms")
-    print(f"a run of {TRIALS:,}: {whole / TRIALS * 1000:.2f} ms a trial, its start included")
+
+    def with_dejarun():
+        assert runner.run("trivial").summary.trials.passed == TRIALS
+
+    def with_inspect():
+        samples = [Sample("Is it on?", target="yes") for _ in range(TRIALS)]
+        task = inspect_ai.Task(samples, solver=say_yes(), scorer=includes())
+        [log] = inspect_ai.eval(task, "mockllm/model", display="none", log_dir=str(root / "logs"))
+        assert log.results.scores[0].metrics["accuracy"].value == 1
+
+    with Runner(project.load()) as runner:
+        costs = interleaved([with_dejarun, with_inspect], 3, cpu_seconds_with_children)
+    ours, theirs = (seconds / TRIALS * 1000 for seconds in costs)
+    row("A trivial eval trial, stored with its trace", f"{ours:.2f} ms", "at most 2 ms", ours <= 2)
+    measured = f"{theirs / ours:.1f}x less ({theirs:.1f} ms)"
+    row("The same against Inspect", measured, "at least 10x less", theirs >= 10 * ours)
 
 
 if __name__ == "__main__":

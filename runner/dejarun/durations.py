@@ -43,7 +43,7 @@ def format_duration(duration: timedelta) -> str:
     seconds = duration.total_seconds()
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
-    rest, parts = round(seconds), []
+    rest, parts = round(seconds), list[str]()
     for unit in "dhms":
         count, rest = divmod(rest, int(_UNITS[unit]))
         if count or parts:

@@ -8,9 +8,9 @@ from tests.support.runs import python
 
 
 def test_the_exported_names():
-    assert sorted(dejarun.__all__) == sorted(
-        ["agent", "tool", "record", "replay", "now", "uuid4", "rng", "current_run", "tag", "fail", "mark", "configure", "DejarunError", "Divergence", "StaleTrace", "TraceError", "ConfigError", "RecordedError"]
-    )
+    functions = "agent tool record replay now uuid4 rng current_run tag fail mark configure"
+    errors = "DejarunError Divergence StaleTrace TraceError ConfigError RecordedError"
+    assert sorted(dejarun.__all__) == sorted(f"{functions} {errors}".split())
 
 
 def test_importing_loads_no_heavy_library_and_patches_nothing():

@@ -94,12 +94,12 @@ def test_a_trace_grows_with_the_conversation_and_not_with_its_square(path):
     import httpx
 
     messages = []
-    with chat_model(lambda body: says("word " * 100)) as model, httpx.Client(verify=False) as http:
-        with dejarun.record(path):
-            for turn in range(60):
-                messages.append({"role": "user", "content": f"{turn} " * 100})
-                body = {"model": "m", "messages": messages}
-                reply = http.post(f"{model.url}/v1/chat/completions", json=body)
-                messages.append(reply.json()["choices"][0]["message"])
+    answering = chat_model(lambda body: says("word " * 100))
+    with answering as model, httpx.Client(verify=False) as http, dejarun.record(path):
+        for turn in range(60):
+            messages.append({"role": "user", "content": f"{turn} " * 100})
+            body = {"model": "m", "messages": messages}
+            reply = http.post(f"{model.url}/v1/chat/completions", json=body)
+            messages.append(reply.json()["choices"][0]["message"])
     assert path.stat().st_size < 3 * len(model.requests[-1].body) + 60 * len(reply.content)
     assert read_trace(path).calls[-1].args["body"] == model.requests[-1].json

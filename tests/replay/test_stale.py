@@ -40,6 +40,6 @@ def test_a_new_body_or_docstring_or_an_uncalled_tool_does_not(path):
 
 def test_a_tool_defined_during_the_replay_is_checked_even_if_the_error_is_swallowed(path):
     recorded(path, define(), "Oslo")
-    with pytest.raises(dejarun.StaleTrace), dejarun.replay(path):
-        with pytest.raises(dejarun.StaleTrace):
-            define(version=2)("Oslo")
+    at_the_end, at_the_call = (pytest.raises(dejarun.StaleTrace) for _ in range(2))
+    with at_the_end, dejarun.replay(path), at_the_call:
+        define(version=2)("Oslo")

@@ -81,12 +81,17 @@ def next_answer(request_body):
     return script["assistant"].pop(0)
 
 
-def record(run, path, model_url):
-    """`model_url` is a `chat_model(next_answer)`."""
+def follow(run):
+    """Make this run the script. Gives the agent's arguments."""
     system, *rest = run["messages"]
     script.update({role: [m for m in rest if m["role"] == role] for role in ROLES})
     opening = script["user"].pop(0)["content"] if rest[0]["role"] == "user" else None
+    return system["content"], opening, len(script["assistant"])
+
+
+def record(run, path, model_url):
+    """`model_url` is a `chat_model(next_answer)`."""
     client().base_url = f"{model_url}/v1"
     with dejarun.record(path):
-        converse(system["content"], opening, len(script["assistant"]))
+        converse(*follow(run))
     assert not any(script.values()), "the run was not re-enacted whole"

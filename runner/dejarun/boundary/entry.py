@@ -1,9 +1,6 @@
 """Call an agent that is named in a file, with the input of a trace."""
 
 import inspect
-import os
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import cache, reduce
@@ -11,13 +8,11 @@ from importlib import import_module
 from typing import Any
 
 from dejarun.boundary import hooks
-from dejarun.boundary.header import ZONE
 from dejarun.boundary.loop import run_async
 from dejarun.boundary.running import seal_process
 from dejarun.boundary.sealed import SealedRun
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
-from dejarun.trace.events import Header
 
 
 def load(reference: str) -> Any:
@@ -37,29 +32,6 @@ def prepare_worker() -> None:
     """Before the user's code is imported: importing it, or its setup, must not write either."""
     hooks.install()
     seal_process("it is a write outside any run, in a replay or eval worker", writes_only=True)
-
-
-@contextmanager
-def clock_at(header: Header) -> Iterator[None]:
-    """Start this process's clock at the trace's start, in its zone. Only for a worker."""
-    import time_machine
-
-    zone = os.environ.get("TZ")
-    _set_zone(header.zone if ZONE.fullmatch(header.zone) else "UTC")
-    try:
-        with time_machine.travel(header.started.timestamp()):
-            yield
-    finally:
-        _set_zone(zone)
-
-
-def _set_zone(zone: str | None) -> None:
-    if zone is None:
-        os.environ.pop("TZ", None)
-    else:
-        os.environ["TZ"] = zone
-    if sys.platform != "win32":
-        time.tzset()
 
 
 def call_agent(

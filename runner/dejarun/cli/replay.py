@@ -47,6 +47,7 @@ def replay(
 ) -> None:
     """Replay one trace in this process, for a debugger."""
     from dejarun.boundary import entry
+    from dejarun.boundary.clock import clock_at
     from dejarun.boundary.replaying import Replaying
     from dejarun.boundary.running import running
     from dejarun.cli import replay_debugger
@@ -75,7 +76,7 @@ def replay(
         label=read.header.id,
         redact=traces.deployment.settings.redact.model_dump(),
     )
-    with nullcontext() if real_clock else entry.clock_at(read.header):
+    with nullcontext() if real_clock else clock_at(read.header):
         raised = entry.call_agent(run, function, manager, running(run))
     diverged_at_a_call = bool(run.findings)
     if raised and not diverged_at_a_call:

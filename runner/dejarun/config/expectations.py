@@ -89,6 +89,10 @@ class JudgeSpec(Spec):
     api_key: str | None = Field(None, repr=False)
     timeout: Duration = timedelta(minutes=1)
 
+    def options(self) -> dict[str, Any]:
+        """As a Judge takes them."""
+        return self.model_dump() | {"timeout": self.timeout.total_seconds()}
+
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str) -> str:

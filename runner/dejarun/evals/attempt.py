@@ -18,14 +18,8 @@ from dejarun.expect.judge import Judge
 from dejarun.results import Finding, TrialResult
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.redact import Redactor
-from dejarun.workers.interface import Outcome, Task, Workers
+from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
-_LOST = {
-    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
-    "crashed": ("worker_crashed", None),
-    "raised": ("agent_not_run", None),
-    "unavailable": ("worker_unavailable", None),
-}
 _OWN_WORDS = {"type", "id", "started", "kind", "effect", "source", "stream", "status", "origin"}
 
 
@@ -125,8 +119,7 @@ class Attempts:
 
 
 def _lost(outcome: Outcome) -> Report:
-    code, remedy = _LOST[outcome.failure or "raised"]
-    finding = Finding(code, "notice", outcome.message, remedy=remedy)
+    finding = failure_finding(outcome, "notice")
     return Report("error", [finding], fatal=outcome.failure == "unavailable")
 
 

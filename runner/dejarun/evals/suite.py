@@ -47,16 +47,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
     suite, settings = job.spec, context.deployment.settings
     folder = trial_folder(settings.traces.dir, settings.state)
-    judge = None
-    if spec := suite.judge:
-        judge = Judge(
-            url=spec.url,
-            model=spec.model,
-            api=spec.api,
-            api_key=spec.api_key,
-            timeout=spec.timeout.total_seconds(),
-            wait=context.stopping.wait,
-        )
+    judge = Judge(**suite.judge.options(), wait=context.stopping.wait) if suite.judge else None
     with (
         judge or nullcontext(),
         context.workers(concurrency=suite.concurrency, env=suite.env) as pool,

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary import entry, registry
+from dejarun.boundary.clock import clock_at
 from dejarun.boundary.running import running
 from dejarun.boundary.signature import digest
 from dejarun.boundary.trial import Trial
@@ -62,7 +63,7 @@ def _run(order: Order) -> Report:
         stubs=partial(stubbed, plan.stubs),
         redact=order.redact,
     )
-    with nullcontext() if order.real_clock else entry.clock_at(trial.trace.header):
+    with nullcontext() if order.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
         raised = entry.call_agent(trial, agent, setup, running(trial))
     text = log.text()

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from dejarun.boundary import entry
+from dejarun.boundary.clock import clock_at
 from dejarun.boundary.replaying import Replaying
 from dejarun.boundary.running import running
 from dejarun.errors import ConfigError, StaleTrace, TraceError
@@ -73,7 +74,7 @@ def _replay(order: Order, trace: Trace) -> Verdict:
         label=order.case,
         redact=order.redact,
     )
-    with nullcontext() if order.real_clock else entry.clock_at(trace.header):
+    with nullcontext() if order.real_clock else clock_at(trace.header):
         log = run.keep_own_trace() if order.expect else None
         entry.call_agent(run, agent, setup, running(run))
     problem = run.verdict()

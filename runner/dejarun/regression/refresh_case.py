@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.boundary import entry
+from dejarun.boundary.clock import clock_at
 from dejarun.boundary.refreshing import Refreshing
 from dejarun.boundary.running import running
 from dejarun.errors import ConfigError, TraceError
@@ -97,7 +98,7 @@ def _record(plan: Plan, old: Trace) -> tuple[Refreshing, str]:
     )
     for secret in plan.secrets:
         run.bindings.redactor.learn(secret)
-    with nullcontext() if order.real_clock else entry.clock_at(old.header):
+    with nullcontext() if order.real_clock else clock_at(old.header):
         log = run.keep_own_trace()
         entry.call_agent(run, agent, setup, running(run))
     return run, log.text()

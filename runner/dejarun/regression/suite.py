@@ -16,16 +16,10 @@ from dejarun.errors import TraceError
 from dejarun.regression.case import Order, Verdict
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
-from dejarun.workers.interface import Outcome, Task, Workers
+from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
 Case = tuple[str, Path, ReplayCase]
 
-_LOST = {
-    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
-    "crashed": ("worker_crashed", None),
-    "raised": ("agent_not_run", None),
-    "unavailable": ("worker_unavailable", None),
-}
 _REFRESHABLE = ("unrecorded_call", "extra_call", "call_not_made", "out_of_order", "outcome_changed")
 
 
@@ -100,8 +94,7 @@ def _settle(
     outcome = pending.result()
     if outcome.failure is None:
         return case, msgspec.convert(outcome.value, Verdict)
-    code, remedy = _LOST[outcome.failure]
-    return case, Verdict("error", [Finding(code, "breaking", outcome.message, remedy=remedy)])
+    return case, Verdict("error", [failure_finding(outcome, "breaking")])
 
 
 def _stopped() -> Verdict:
@@ -120,8 +113,7 @@ def _ask_judge(job: Job[ReplaySuite], verdict: Verdict) -> None:
         verdict.status = "error"
         verdict.findings.append(Finding("judge_error", "breaking", message))
         return
-    options = spec.model_dump(exclude={"timeout"})
-    with Judge(**options, timeout=spec.timeout.total_seconds()) as judge:
+    with Judge(**spec.options()) as judge:
         ruling = judge.rule(verdict.rubrics, verdict.transcript)
     verdict.status = ruling.status
     verdict.findings += ruling.findings

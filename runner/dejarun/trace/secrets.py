@@ -38,6 +38,8 @@ _LOCAL_BACKWARDS = re.compile(
     rb"(?:[A-Za-z0-9._+-]++|[\x80-\xbf][\xc3-\xd3])++(?:'[oOdD](?![A-Za-z])[A-Za-z0-9._+-]*)?"
 )
 _DOMAIN = re.compile(rb"(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
+_NOT_IN_A_WORD = re.sub(rb"\w", b"", bytes(range(256)))
+_RANDOM_SIGN = re.compile(rb"[0-9=!#$^~]|[a-z][A-Z]")
 _AT, _PLUS = b"@+"
 _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
 _ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
@@ -128,7 +130,7 @@ def _looks_random(value: bytes) -> bool:
     """Tells a credential from the next word of a sentence."""
     if len(value) < 6:
         return False
-    return len(value) >= 20 or bool(re.search(rb"[0-9=!#$^~]|[a-z][A-Z]", value))
+    return len(value) >= 20 or bool(_RANDOM_SIGN.search(value))
 
 
 def _cards(layer: Layer, rules: Rules) -> Iterator[Span]:
@@ -152,7 +154,7 @@ def _fields(data: bytes, rules: Rules) -> Iterator[Range]:
         label, start = match[0].rstrip(), match.end()
         if start < done:
             continue
-        name = re.sub(rb"^\W+|\W+$", b"", label)
+        name = label.strip(_NOT_IN_A_WORD)
         if rules.allows(name):
             continue
         if name == b"token" and b"logprob" in data[max(0, start - 120) : start + 120]:

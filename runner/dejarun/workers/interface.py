@@ -7,6 +7,15 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from dejarun.results import Finding, Severity
+
+_FAILURES = {
+    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
+    "crashed": ("worker_crashed", None),
+    "raised": ("agent_not_run", None),
+    "unavailable": ("worker_unavailable", None),
+}
+
 
 class Task(Struct):
     function: str  # "module:name", called with the payload
@@ -20,6 +29,11 @@ class Outcome(Struct):
     value: Any = None  # what the function returned, as JSON
     failure: Literal["raised", "timeout", "crashed", "unavailable"] | None = None
     message: str = ""  # about the failure; may quote the user's code, so redact before storing
+
+
+def failure_finding(outcome: Outcome, severity: Severity) -> Finding:
+    code, remedy = _FAILURES[outcome.failure or "raised"]
+    return Finding(code, severity, outcome.message, remedy=remedy)
 
 
 class Workers(Protocol):

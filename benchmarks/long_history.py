@@ -1,18 +1,12 @@
-"""What a report costs for 100 jobs, with a month of results and with a year.
-
-python benchmarks/report_scale.py
-"""
+"""A history of 100 jobs, for as many days as asked."""
 
 import sqlite3
-import tempfile
-import time
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from dejarun import config
 from dejarun.jobs import open_history
-from dejarun.report import write_report
 from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from dejarun.store.columns import to_json
 
@@ -63,21 +57,3 @@ def fill(root: Path, days: int) -> int:
                     (to_json(result), job),
                 )
         return database.execute("SELECT count(*) FROM runs").fetchone()[0]
-
-
-def measure(days: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        runs = fill(Path(folder), days)
-        deployment = config.load(Path(folder, "config.yaml"))
-        with open_history(deployment) as store:
-            began = time.process_time()
-            report = write_report(deployment, store, NOW + timedelta(minutes=1))
-            seconds = time.process_time() - began
-        size = report.html.stat().st_size / 1e6
-        print(f"{days:3} days, {runs:9,} runs: {seconds:.1f} s of CPU, {size:.1f} MB of HTML")
-        return seconds
-
-
-if __name__ == "__main__":
-    month, year = measure(30), measure(365)
-    print(f"a year costs {year / month:.2f} times a month")
