@@ -73,6 +73,8 @@ def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
 
 def _credentials(url: re.Match[str]) -> Iterator[str]:
     user, colon, password = (url["user"] or "").partition(":")
+    if url[0].startswith("postgres"):  # a role's name, where other schemes may put a token
+        user = ""
     if len(credential := password if colon else user) >= _SHORTEST_CREDENTIAL:
         yield from {credential, unquote(credential)}
     for segment in url["path"].split("/"):
