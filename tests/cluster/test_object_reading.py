@@ -255,7 +255,8 @@ def test_the_traces_commands_work_on_a_bucket(s3, project):
     project.write("suites/kept.yaml", {"kind": "replay", "agent": "shop:answer", "cases": []})
     promoted = project.run("promote", older, "--suite", "kept")
     assert promoted.status == 0, promoted.text
-    assert project.run("run", "kept").status == 0
+    (copy,) = (project.root / "suites/kept").glob("*.jsonl")
+    assert "FIRST" in traces("show", copy)
 
     assert "Removed 0 traces older than 30d" in traces("prune")
     assert "Removed 2 traces" in traces("prune", "--older-than", "1ms")

@@ -46,6 +46,16 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
+def _redis(url: str) -> str:
+    place = r"(?:[^/?#]*@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
+    if not re.fullmatch(rf"rediss?://{place}(?:/\d*)?(?:\?.*)?", url):
+        raise ValueError(
+            "this is not the URL of a Redis database. Write it like redis://host:6379/0, "
+            "with any password percent-encoded."
+        )
+    return url
+
+
 def _url_of(*schemes: str) -> AfterValidator:
     def validate(url: str) -> str:
         if not re.match(rf"({'|'.join(schemes)})(\+\w+)?://", url):
@@ -86,4 +96,6 @@ class Settings(Spec):
     database: Annotated[str, _url_of("postgresql", "postgres", "sqlite")] | None = Field(
         default=None, repr=False
     )
-    broker: Annotated[str, _url_of("redis", "rediss")] | None = Field(default=None, repr=False)
+    broker: Annotated[str, _url_of("redis", "rediss"), AfterValidator(_redis)] | None = Field(
+        default=None, repr=False
+    )

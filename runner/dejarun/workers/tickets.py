@@ -64,14 +64,12 @@ class Tickets:
             )
             self._redis.connection_pool.make_connection()  # checks the options, and sends nothing
             parts = urlsplit(url)
-            if not parts.hostname or not (parts.path.strip("/") or "0").isdigit():
-                raise ValueError
+            self.address = f"{parts.hostname}:{parts.port or 6379}"
         except (ValueError, TypeError, RedisError):
             raise ConfigError(
                 '"broker" is not a URL that dejarun takes. Write it like '
-                "redis://:password@host:6379/0, with the password percent-encoded."
+                "redis://host:6379/0, with any password percent-encoded, and check its options."
             ) from None
-        self.address = f"{parts.hostname}:{parts.port or 6379}"
 
     def close(self) -> None:
         self._redis.close()
