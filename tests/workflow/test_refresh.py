@@ -133,6 +133,17 @@ def test_the_bare_command_that_a_stale_case_suggests_takes_only_failing_cases(de
     assert (len(desk.model.requests), desk.ran()) == (3, [])
 
 
+def test_a_changed_read_is_asked_again_only_with_live_reads(desk):
+    (path,) = desk.suite("Orders of C-7")
+    desk.edit('effect="read"', 'effect="read", version=2')
+    desk.edit('[f"order-of-{customer_id}"]', '["from-version-2"]')
+    ran = desk.run("refresh", "support")
+    assert "The results of search_orders are from before" in ran.out
+    assert desk.ran() == []
+    assert (desk.run(*LIVE, "--live-reads").status, desk.ran()) == (0, ["read"])
+    assert "from-version-2" in path.read_text()
+
+
 def test_an_evals_trace_keeps_its_failure_and_its_mark(desk):
     (path,) = desk.suite(PLEASE_REFUND, kind="eval")
     desk.run("traces", "mark", path, "--call", "4", "--reason", "not eligible")

@@ -1,6 +1,10 @@
+import asyncio
 import json
 import os
 import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -135,6 +139,54 @@ def test_diff_shows_what_changed_and_what_is_new(desk):
 def test_runs_that_differ_only_in_the_models_call_ids_are_the_same(desk):
     ran = desk.run("traces", "diff", desk.in_production(), desk.in_production(), "--exit-code")
     assert (ran.status, ran.out.splitlines()[-1]) == (0, "The runs are the same.")
+
+
+def test_the_order_of_calls_is_a_difference_only_where_a_write_moved(desk):
+    @dejarun.tool(effect="read")
+    def read(what): ...
+
+    @dejarun.tool(effect="write")
+    def write(what): ...
+
+    @dejarun.tool(effect="model")
+    def ask(): ...
+
+    def run(*steps, threads=False):
+        with dejarun.record(path := desk.root / f"{uuid.uuid4()}.jsonl"), ExitStack() as pools:
+            ask()
+            for tool, what in steps:
+                if threads:
+                    pools.enter_context(ThreadPoolExecutor()).submit(tool, what).result()
+                else:
+                    tool(what)
+        return path
+
+    def differ(one, other, **how):
+        runs = run(one, other, **how), run(other, one, **how)
+        return desk.run("traces", "diff", *runs, "--exit-code").status == 1
+
+    assert not differ((read, 1), (read, 2))
+    assert not differ((write, 1), (write, 2), threads=True)
+    assert differ((write, 1), (write, 2))
+    assert differ((read, 1), (write, 2))
+
+
+def test_show_keeps_a_call_under_the_tool_that_made_it(desk, path):
+    @dejarun.tool(effect="read")
+    async def inner(what): ...
+
+    @dejarun.tool(effect="read")
+    async def outer(what):
+        await asyncio.sleep(0)
+        await inner(what)
+
+    async def both():
+        await asyncio.gather(outer("a"), outer("b"))
+
+    with dejarun.record(path):
+        asyncio.run(both())
+    shown = re.findall(r"^( +call \d)", desk.run("traces", "show", path).out, re.M)
+    assert shown == ["  call 1", "    call 3", "  call 2", "    call 4"]
 
 
 def test_diff_puts_a_trial_beside_its_original(desk):

@@ -13,6 +13,7 @@ from dejarun.diff import Change, brief, changes
 from dejarun.providers import VOLATILE, last_user_text, read_reply, split_request
 from dejarun.providers.wire import obj, parse, string
 from dejarun.text import shorten
+from dejarun.trace.call_order import reading_order
 from dejarun.trace.events import Begin, Call, Effect, Raised, Trace
 from dejarun.trace.plain import plain
 from dejarun.trace.values import canonical
@@ -57,8 +58,8 @@ class Pair(Struct, frozen=True):
     changes: list[Change] = []  # paths start with "args" or "result"
 
 
-def timeline(trace: Trace) -> list[Step]:
-    """The input, every call in the order that it began, and the outcome."""
+def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
+    """The input, every call in reading order, and the outcome."""
     steps = []
     if trace.input:
         arguments = plain(trace.input.arguments)
@@ -74,12 +75,15 @@ def timeline(trace: Trace) -> list[Step]:
             step.depth = depths[call.n] = depths.get(call.parent, -1) + 1
         step.marks = [mark.reason for mark in trace.marks if mark.call == call.n]
         steps.append(step)
-    return [*steps, _outcome(trace)]
+    by_number = {step.n: step for step in steps}
+    # The input and the unfinished calls keep their places.
+    ordered = (by_number[n] for n in reading_order(trace, like))
+    return [*(next(ordered) if step.n in depths else step for step in steps), _outcome(trace)]
 
 
 def align(left: Trace, right: Trace) -> list[Pair]:
     """Every step of both, in order. Equal steps pair first, then those with the same name."""
-    return list(_pairs(timeline(left), timeline(right), [_content, _name]))
+    return list(_pairs(timeline(left), timeline(right, like=left), [_content, _name]))
 
 
 def _pairs(
