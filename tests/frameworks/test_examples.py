@@ -78,6 +78,17 @@ def test_an_example_replays_without_its_servers_until_it_is_changed(examples, wo
         assert divergence(examples, name, dry_run=False).code == "write_blocked"
 
 
+@pytest.mark.parametrize("name", ["anthropic_agent", "agents_sdk", "graph_agent"])
+def test_an_address_split_over_a_streamed_tool_call_is_redacted_and_replays(examples, world, name):
+    script = [[("search_orders", {"customer_id": "mia@customer.org"})]]
+    with world(lambda request: models.respond(request, script)) as shop:
+        record(examples, name)
+    assert [request.path for request in shop.requests] == ["/orders/mia@customer.org"]
+    assert "mia@" not in examples.trace(name).read_text()
+    with dejarun.replay(examples.trace(name)):
+        assert finish(examples.load(name).answer(QUESTION)) == models.ANSWER
+
+
 def test_trials_in_one_worker_can_share_an_async_client(examples, world):
     with world() as shop:
         record(examples, "agents_sdk")

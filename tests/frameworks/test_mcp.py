@@ -5,11 +5,13 @@ import json
 import socket
 import sys
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
 
 import dejarun
+from dejarun.boundary.hooks import mcp_session
 from dejarun.trace.reader import read_trace
 from tests.frameworks import crm_server, models
 from tests.frameworks.examples import finish, outermost, serve_app
@@ -207,6 +209,57 @@ def test_a_session_that_is_really_open_sends_nothing_in_a_replay(crm, path):
 
     session(url, application)
     assert served == ["get_customer C-7", "set_plan C-7", "get_customer afterwards"]
+
+
+@both_handshakes
+def test_a_server_in_the_same_process_gets_no_call_in_a_replay(path, mode):
+    served = []
+    server = crm_server.build(served.append)
+    with dejarun.record(path):
+        live = session(server, upgrade, mode=mode)
+    with dejarun.replay(path, dry_run=True):
+        assert session(server, upgrade, mode=mode) == live
+    with diverges(path, "write_blocked"):
+        session(server, upgrade, mode=mode)
+    assert served == ["get_customer C-7", "set_plan C-7"]
+
+
+def test_a_version_that_the_hook_does_not_fit_never_passes_for_recorded(path):
+    sent = []
+
+    class Session:
+        async def send_request(self, request):
+            sent.append(request)
+
+    mcp_session.patch(SimpleNamespace(ClientSession=Session))
+    with dejarun.record(path):
+        finish(Session().send_request("live"))
+    assert "needs mcp 2.4" in read_trace(path).problem
+    with dejarun.record(path):
+        pass
+    with diverges(path, "network_blocked"):
+        finish(Session().send_request("replayed"))
+    assert sent == ["live"]
+
+
+def test_a_timeout_replays(path):
+    server = crm_server.build(print)
+
+    @server.tool()
+    async def stall() -> None:
+        await asyncio.Event().wait()
+
+    async def impatient(client):
+        with pytest.raises(MCPError) as raised:
+            await client.call_tool("stall", read_timeout_seconds=0.01)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.call_tool("stall"), 0.01)
+        return type(raised.value), raised.value.code
+
+    with dejarun.record(path):
+        live = session(server, impatient, mode="legacy")
+    with dejarun.replay(path, dry_run=True):
+        assert session(server, impatient, mode="legacy") == live
 
 
 def test_two_servers_with_one_tool_name_are_told_apart(crm, path):
