@@ -313,6 +313,7 @@ def test_another_error_out_of_a_session_is_another_outcome(crm, path):
         live = failure(lambda: finish(agent()))
     with dejarun.replay(path):
         assert failure(lambda: finish(agent())) == live
+    assert read_trace(path).reason == "ExceptionGroup: KeyError: 'tier'"
     field = "level"
     with diverges(path, "outcome_changed") as caught:
         finish(agent())

@@ -166,7 +166,7 @@ class _AgentCall(Activity):
         facts = {
             "input": self._given.arguments,
             "result": msgspec.json.decode(ending.result) if ending.result else result,
-            "raised": ending.error and f"{ending.error.type}: {ending.error.message}",
+            "raised": ending.error and ending.error.summary,
         }
         args = msgspec.json.encode(facts)
         request = Request("agent", self._given.agent, "read", args, problem=ending.problem)

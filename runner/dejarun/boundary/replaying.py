@@ -254,8 +254,4 @@ class Replaying(SealedRun):
 
 
 def _raised(error: Raised | None) -> Any:
-    if error and error.type.endswith("ExceptionGroup") and len(error.args or ()) == 2:
-        # A group's message only counts its members.
-        members = (_raised(Raised(**member)) for member in (error.args or [])[1])
-        return f"{error.type}: {'; '.join(sorted(members))}"
-    return error and f"{error.type}: {_ADDRESS.sub('', error.message)}"
+    return error and _ADDRESS.sub("", error.summary)

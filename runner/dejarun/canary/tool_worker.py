@@ -113,7 +113,7 @@ def _result(order: Order, mode: Probing) -> Any:
         raise mode.stop or ConfigError(f"{order.tool} returned without running the tool.")
     if ending.error or mode.failure:
         error = ending.error
-        what = f"raised {error.type}: {error.message}" if error else f"failed: {mode.failure}"
+        what = f"raised {error.summary}" if error else f"failed: {mode.failure}"
         remedy = "Check the service behind it, and the case's arguments."
         raise Stopped(breaking("tool_raised", f"{order.tool} {what}", remedy))
     if ending.problem:

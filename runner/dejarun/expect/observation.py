@@ -79,7 +79,7 @@ def observe(trace: Trace, from_turn: int = 1, stopped: Ending | None = None) -> 
     turns = [_turn(call) for call in asked if not call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
     end = trace.end
-    error = f"{end.error.type}: {end.error.message}" if end and end.error else None
+    error = end.error.summary if end and end.error else None
     whole = end is not None and end.status != "cancelled"
     ending = stopped or ("early" if not whole else "raised" if error else "returned")
     result = plain(end.result) if end and ending == "returned" else None

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert
 
 FORMAT = 1
 
@@ -36,6 +36,21 @@ class Raised(Struct, omit_defaults=True):
     message: str
     args: Any = None
     attributes: Any = None
+
+    @property
+    def summary(self) -> str:
+        """For a group, what it holds: its own message only counts them."""
+        members = "; ".join(sorted(f"{each.type}: {each.message}" for each in self._members()))
+        return f"{self.type}: {members or self.message}"
+
+    def _members(self) -> list["Raised"]:
+        if not self.type.endswith("ExceptionGroup"):
+            return []
+        try:
+            members = convert(self.args[1], list[Raised])
+        except (TypeError, LookupError, ValidationError):
+            return []
+        return [leaf for each in members for leaf in each._members() or [each]]
 
 
 class Input(Struct, tag="input", omit_defaults=True):
@@ -179,4 +194,4 @@ def failure_reason(end: End | None, marks: list[Mark]) -> str | None:
         return marks[-1].reason
     if end is None or end.status != "failed":
         return None
-    return f"{end.error.type}: {end.error.message}" if end.error else end.failure
+    return end.error.summary if end.error else end.failure

@@ -220,7 +220,7 @@ def _outcome(trace: Trace) -> Step:
 
 
 def _raised(step: Step, error: Raised) -> None:
-    step.got, step.failed = _line(f"{error.type}: {error.message}"), True
+    step.got, step.failed = _line(error.summary), True
     step.result = {"raised": error.type, "message": error.message}
 
 
