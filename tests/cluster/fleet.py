@@ -1,5 +1,6 @@
 """A deployment of the shop agent, and workers that each have their own copy of it."""
 
+import inspect
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,8 @@ class Fleet(Project):
         url = self.held.enter_context(chat_model(self.model)).url
         self.held.callback(self.model.go_on.set)
         self.env = {"SHOP_URL": url, "SHOP_LOG": str(folder / "bodies.log")}
-        shutil.copy(shop.__file__, self.root)
+        # A stalled request must wait for the test, however slow the machine is.
+        self.write("shop.py", f"{inspect.getsource(shop)}_client.timeout = None\n")
         record = [sys.executable, "-c", RECORD, "hello", *questions]
         subprocess.run(record, cwd=self.root, env=self.env, check=True)
         self.model.asked = 0
