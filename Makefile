@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+SECONDS_EACH ?= 60
 BIN := $(VENV)/bin
+PEERS := build/peers
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
@@ -27,6 +29,18 @@ lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
 
 check-wheel: $(VENV)/.with-lint
 	PYTHON=$(abspath $(BIN))/python .ci/check-wheel
+
+bench: $(PEERS)/.ready
+	$(PEERS)/bin/python -m benchmarks
+
+fuzz: $(PEERS)/.ready
+	for target in trace stream redaction path robots; do \
+		$(PEERS)/bin/python -m tests.fuzz.run $$target -max_total_time=$(SECONDS_EACH) || exit; done
+
+$(PEERS)/.ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --disable-pip-version-check -e . -r benchmarks/requirements.txt
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dejarun needs Python 3.11+")'

@@ -10,9 +10,10 @@ Step = str | int | EllipsisType  # the ellipsis is `*`: every item or key
 JsonPath = tuple[Step, ...]
 
 _NAME = r"""[^.\[\]\s"'*]+"""
+_QUOTED = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'  # as JSON allows
 _STEP = re.compile(
     rf"""\.(?P<name>{_NAME})|(?P<any>\.\*|\[\*\])|\[(?P<index>[0-9]{{1,9}})\]"""
-    r"""|\[(?P<double>"(?:[^"\\]|\\.)*")\]|\['(?P<single>[^']*)'\]"""
+    rf"""|\[(?P<double>{_QUOTED})\]|\['(?P<single>[^']*)'\]"""
 )
 
 

@@ -1,4 +1,5 @@
 import codecs
+import re
 from datetime import timedelta
 
 import pytest
@@ -7,6 +8,7 @@ from dejarun import config
 from dejarun.config.cases import trace_cases
 from dejarun.errors import ConfigError
 from tests.support.cli import Project
+from tests.support.runs import CAPPED, python
 
 CLEAN = {
     "config.yaml": "timezone: Europe/Paris\ntraces:\n  dir: mes traces/été\n  retention: 7d\n",
@@ -209,10 +211,12 @@ def test_every_problem_in_every_file_is_listed_at_once(tmp_path):
     ],
     ids=["values", "characters", "merges", "depth"],
 )
-def test_an_alias_bomb_is_refused(tmp_path, seed, step, levels, says):
+def test_an_alias_bomb_is_refused_under_a_memory_cap(tmp_path, seed, step, levels, says):
     lines = [f"x-{n + 1}: &a{n + 1} {step.format(f'*a{n}')}" for n in range(levels)]
-    [problem] = problems(tmp_path, {"config.yaml": "\n".join([f"x-0: &a0 {seed}", *lines])})
-    assert says in problem
+    project = Project(tmp_path, {"config.yaml": "\n".join([f"x-0: &a0 {seed}", *lines])})
+    ran = python(CAPPED + "from dejarun.cli import main; main(['check'])", cwd=project.root)
+    assert ran.returncode == 2
+    assert re.search(rf"config.yaml:\d+: .*{says}", ran.stdout + ran.stderr)
 
 
 def test_cases_are_named_by_their_paths_and_never_alike(tmp_path):

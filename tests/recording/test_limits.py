@@ -10,11 +10,10 @@ import dejarun
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response, serve
 from tests.support.model import chat_model, says
-from tests.support.runs import lines, python, recorded
+from tests.support.runs import CAPPED, lines, python, recorded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_DATA")
 
-CAPPED = "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))\n"
 RECORDER = """
 import httpx, dejarun
 folder, url = sys.argv[1:]

@@ -198,3 +198,21 @@ def test_a_trace_never_chooses_what_is_imported_or_constructed(path, tmp_path):
     assert not isinstance(value, subprocess.Popen) and not marker.exists()
     assert (type(error), error.type_name) == (dejarun.RecordedError, "Unheard")
     assert "colorsys_not_loaded" not in sys.modules
+
+
+def test_keys_and_members_whose_class_is_gone_can_still_be_hashed(path):
+    class Frozen(dict):
+        def __hash__(self):
+            return 1
+
+    @dataclass(frozen=True)
+    class Place:
+        name: str
+
+    look_up = dejarun.tool(effect="read")(lambda: ({Frozen(a=1)}, {(Place("Oslo"),): 2}))
+    with dejarun.record(path):
+        look_up()
+    with dejarun.replay(path):
+        [member], by_place = look_up()
+    assert member == {"a": 1}
+    assert [(place.name, count) for (place,), count in by_place.items()] == [("Oslo", 2)]

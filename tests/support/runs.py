@@ -10,6 +10,8 @@ import pytest
 
 import dejarun
 
+CAPPED = "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))\n"
+
 
 def lines(path, kind=None):
     events = [json.loads(line) for line in path.read_bytes().splitlines()]

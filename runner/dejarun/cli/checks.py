@@ -10,7 +10,7 @@ from dejarun.canary.checks import review
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import numbered_cases
 from dejarun.config.document import Keys, shown
-from dejarun.errors import TraceError
+from dejarun.errors import BucketError, TraceError
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.location import is_url
 from dejarun.trace.reader import read_trace
@@ -44,7 +44,7 @@ def examine(deployment: Deployment) -> Faults:
 
 
 def _check_store(url: str, faults: Faults) -> None:
-    from dejarun.trace.remote.bucket import BucketError, NoDriver
+    from dejarun.trace.remote.bucket import NoDriver
 
     try:
         TraceFolder(url).check()

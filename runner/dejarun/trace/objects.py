@@ -30,6 +30,9 @@ class RecordedObject(SimpleNamespace):
     __slots__ = ("_notes",)
     _notes: dict[str, Any]
 
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(type(self).__name__)  # it may have been a key
+
 
 def class_name(kind: type) -> str:
     """Without its module, so that recording as `__main__` or moving a class changes no key."""

@@ -66,7 +66,7 @@ def dump(
         except (UnicodeEncodeError, ValueError):
             pass
         else:
-            if not _has_tags(data):
+            if not has_tags(data):
                 return data
     return _to_json(encode(value, classes, ignore))
 
@@ -81,9 +81,24 @@ def canonical(tree: Any) -> bytes:
 def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
     """A fresh value. Classes come from the annotation, else from modules already loaded."""
     data = _to_json(tree)
-    if not _has_tags(data):
+    if not has_tags(data):
         return msgspec.json.decode(data)
-    return _Decoder(objects.ClassFinder(classes or {}, annotation)).decode(tree)
+    return _Decoder(objects.ClassFinder(classes or {}, annotation).build).decode(tree)
+
+
+def check(tree: Any) -> None:
+    """Raises ValueError where `decode` would fail on a damaged tag. Builds no object."""
+
+    def placeholder(name: str, parts: objects.Parts) -> object:
+        if not (name.isprintable() and isinstance(parts.fields, dict)):
+            raise TypeError
+        return object()
+
+    try:
+        if has_tags(_to_json(tree)):
+            _Decoder(placeholder).decode(tree)
+    except (TypeError, ValueError, LookupError, AttributeError):
+        raise ValueError("a tagged value in it is damaged") from None
 
 
 def encode_bytes(value: bytes) -> dict[str, Any]:
@@ -102,7 +117,7 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
     return {"$base64": base64.b64encode(value).decode()}
 
 
-def _has_tags(data: bytes) -> bool:
+def has_tags(data: bytes) -> bool:
     return _DOLLAR in data and b'"$' in data  # one byte is found many times faster than two
 
 
@@ -283,7 +298,10 @@ def _decode_datetime(text: str) -> datetime:
         return moment
     from zoneinfo import ZoneInfo
 
-    return moment.astimezone(ZoneInfo(zone.rstrip("]")))
+    try:
+        return moment.astimezone(ZoneInfo(zone.rstrip("]")))
+    except (LookupError, OSError):  # a zone that this machine lacks
+        return moment
 
 
 def _decode_surrogates(text: str) -> str:
@@ -294,8 +312,22 @@ def _decode_surrogates(text: str) -> str:
     )
 
 
+class _FrozenDict(dict[Any, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return len(self)
+
+
+def _frozen(value: Any) -> Any:
+    """A key or a set's member. A hashable mapping was recorded as a plain one."""
+    if type(value) is dict:
+        return _FrozenDict(value)
+    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     **{tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()},
+    "$set": lambda items: set(map(_frozen, items)),
+    "$frozenset": lambda items: frozenset(map(_frozen, items)),
     "$int": lambda text: int(text, 16),
     "$float": float,
     "$complex": complex,
@@ -316,8 +348,8 @@ _TAGS = frozenset({*_DECODERS, "$object", "$shared"})
 
 
 class _Decoder:
-    def __init__(self, finder: objects.ClassFinder) -> None:
-        self._finder = finder
+    def __init__(self, build: Callable[[str, objects.Parts], Any]) -> None:
+        self._build = build
 
     def decode(self, tree: Any) -> Any:
         if isinstance(tree, list):
@@ -325,12 +357,14 @@ class _Decoder:
         if not isinstance(tree, dict):
             return tree
         plain = {
-            self.decode(json.loads(key[5:])) if key.startswith("$key:") else key: self.decode(item)
+            _frozen(self.decode(json.loads(key[5:]))) if key.startswith("$key:") else key: (
+                self.decode(item)
+            )
             for key, item in tree.items()
         }
         if "$object" in tree:
             name, fields = plain.pop("$object"), plain.pop("fields")
-            return self._finder.build(name, objects.Parts(fields, plain))
+            return self._build(name, objects.Parts(fields, plain))
         if len(tree) == 1 and (tag := next(iter(tree))) in _DECODERS:
             try:
                 return _DECODERS[tag](plain[tag])
