@@ -51,6 +51,7 @@ REFUSED = {
     "a lost call": (without('"name":"history"'), r"incomplete \(it holds 7 calls of 8"),
     "no end": (without('"type":"end"'), r"incomplete .*no end line"),
     "torn": ("".join(LINES[:5])[:-9], r"incomplete \(line 5 is cut off"),
+    "a comma after the last line": (SAMPLE.rstrip() + ",", rf":{len(LINES)}: .*Restore"),
     "too deep": (LINES[0] + '{"type":"message","id":0,"value":' + "[" * 10**5, r":2: .*too deeply"),
 }
 

@@ -109,7 +109,7 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
                 _check_values(event)
             builder.add(event)
         except (*UNREADABLE, ValueError, LookupError, TypeError) as error:
-            cut_off = type(error) is msgspec.DecodeError
+            cut_off = type(error) is msgspec.DecodeError and "trailing" not in str(error)
             if cut_off and all(rest.startswith(b'{"type":"mark"') for _, rest in lines[index:]):
                 builder.trace.problem = f"line {number} is cut off"
                 continue
