@@ -195,3 +195,11 @@ def test_an_eval_shows_its_counts_apart(capsys):
         "  pass rate  75% (95% interval 30% to 95%), pass^1 75%, pass^2 50%",
         "  tokens     12,000 in, 340 out, cost 0.0271",
     ]
+
+
+@pytest.mark.parametrize("kind", ["replay", "eval"])
+def test_a_glob_that_matches_nothing_is_an_error_at_its_line(tmp_path, kind):
+    suite = f"kind: {kind}\nagent: json:dumps\ncases:\n  - trace: gone/*.jsonl\n"
+    ran = Project(tmp_path, {"suites/a.yaml": suite}).run("run")
+    assert ran.status == 3
+    assert 'suites/a.yaml:4: no trace matches "gone/*.jsonl"' in ran.out

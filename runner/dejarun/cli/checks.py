@@ -8,7 +8,7 @@ from typing import Any
 
 from dejarun.canary.checks import review
 from dejarun.config import Deployment, Job
-from dejarun.config.cases import numbered_cases
+from dejarun.config.cases import numbered_cases, require_trace
 from dejarun.config.document import Keys, shown
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace.folder import TraceFolder
@@ -67,7 +67,12 @@ def _check_traces(deployment: Deployment, job: Job[Any], faults: Faults) -> None
         keys = ("cases", index, "trace")
         if _awaits_a_variable(job, keys):
             continue
-        if problem := _trace_problem(job.written(*keys), path):
+        try:
+            require_trace(job, job.spec.cases[index], path)
+        except TraceError as error:
+            faults.problems.append(str(error))
+            continue
+        if problem := _trace_problem(path):
             faults.problems.append(f"{job.place(*keys)}: {problem}")
         elif Path(os.path.realpath(path)).is_relative_to(production) and index not in pruned:
             pruned.add(index)
@@ -77,11 +82,7 @@ def _check_traces(deployment: Deployment, job: Job[Any], faults: Faults) -> None
             )
 
 
-def _trace_problem(pattern: str, path: Path) -> str | None:
-    if not os.path.lexists(path):
-        return f'no trace matches "{pattern}". Check the path, which starts from this file.'
-    if os.path.isdir(path):
-        return f'"{pattern}" is a folder. For all its traces write "{pattern.rstrip("/")}/*.jsonl".'
+def _trace_problem(path: Path) -> str | None:
     try:
         trace = read_trace(shown(path))
     except TraceError as error:

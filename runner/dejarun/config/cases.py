@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from dejarun.config.deployment import Job
+from dejarun.errors import TraceError
 
 
 def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:
@@ -40,6 +41,19 @@ def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
         names.add(unique)
         cases.append((index, unique, path))
     return cases
+
+
+def require_trace(job: Job[Any], case: Any, path: Path) -> None:
+    """Raises TraceError, at the case's line, if its pattern found no file."""
+    if os.path.isfile(path):
+        return
+    index = next(at for at, each in enumerate(job.spec.cases) if each is case)
+    keys = ("cases", index, "trace")
+    pattern = str(job.written(*keys))
+    problem = f'no trace matches "{pattern}". Check the path, which starts from this file.'
+    if os.path.isdir(path):
+        problem = f'"{pattern}" is a folder. For its traces write "{pattern.rstrip("/")}/*.jsonl".'
+    raise TraceError(f"{job.place(*keys)}: {problem}")
 
 
 def _says_more(case: Any) -> bool:

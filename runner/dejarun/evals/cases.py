@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dejarun.boundary.signature import digest
 from dejarun.config import Job
-from dejarun.config.cases import trace_cases
+from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.complaints import did_you_mean
 from dejarun.config.evals import EvalCase, EvalSuite, Seed
 from dejarun.context import JobContext
@@ -34,7 +34,7 @@ class Case:
 
 
 def listed_cases(job: Job[EvalSuite]) -> list[Case]:
-    return [_listed(job.spec, *entry) for entry in trace_cases(job)]
+    return [_listed(job, *entry) for entry in trace_cases(job)]
 
 
 def seeded_cases(
@@ -80,15 +80,16 @@ def select(cases: list[Case], patterns: tuple[str, ...], job: str) -> list[Case]
     return [case for case in cases if not patterns or any(fits(case, each) for each in patterns)]
 
 
-def _listed(suite: EvalSuite, name: str, path: Path, spec: EvalCase) -> Case:
+def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> Case:
     case = Case(name, str(path), known_failing=spec.known_failing)
     try:
+        require_trace(job, spec, path)
         text = read_text(path)
         case.trace = parse_trace(text, str(path))
     except TraceError as error:
         case.obstacle = "error", Finding("trace_unreadable", "notice", str(error))
     else:
-        _prepare(case, case.trace, text, suite, spec)
+        _prepare(case, case.trace, text, job.spec, spec)
     return case
 
 

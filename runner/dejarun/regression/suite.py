@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from dejarun.config import Job
-from dejarun.config.cases import trace_cases
+from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.replay import ReplayCase, ReplaySuite
 from dejarun.context import JobContext
 from dejarun.errors import TraceError
@@ -62,6 +62,7 @@ def _submit(
         return _stopped()
     root = context.deployment.root
     try:
+        require_trace(job, spec, path)
         text = read_text(path)
     except TraceError as error:
         return Verdict("error", [Finding("trace_unreadable", "breaking", str(error))])
