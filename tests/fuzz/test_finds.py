@@ -30,3 +30,13 @@ def test_a_damaged_value_is_refused_with_its_line(tmp_path, damaged):
 def test_a_quoted_key_that_is_not_json_is_not_a_path(text):
     with pytest.raises(ValueError, match="is not a path"):
         parse_path(text)
+
+
+@pytest.mark.parametrize("text", ["{'api_key':{ {apikey: s {'api_key'", "{'secrets': [", "token="])
+def test_a_secrets_name_at_the_end_of_a_text_takes_nothing_after_it(tmp_path, text):
+    path, result = tmp_path / "run.jsonl", [text, "next", {text: "last"}]
+    look_up = dejarun.tool(effect="read")(lambda: result)
+    recorded(path, look_up)
+    with dejarun.replay(path):
+        _, following, by_key = look_up()
+    assert (following, list(by_key.values())) == ("next", ["last"])

@@ -61,7 +61,8 @@ def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list
         spans = [span for span in spans if data.find(b"@", span.start) not in password_ends]
         spans += [*forms, *_cards(plain, rules)]
         for layer in readings:
-            spans += (_secret(layer, found, named=True) for found in _fields(layer.data, rules))
+            fields = _fields(layer.data, rules, outermost=layer is readings[0])
+            spans += (_secret(layer, found, named=True) for found in fields)
     spans += (_secret(plain, found) for found in _custom(plain.data, rules))
     spans += (_secret(plain, found) for found in _literals(plain.data, known))
     return [span for span in _outermost(spans, data) if not rules.allows(span.value)]
@@ -148,8 +149,10 @@ def _is_card(value: bytes) -> bool:
     return bool(_ISSUERS.fullmatch(digits)) and luhn_sum(digits) % 10 == 0
 
 
-def _fields(data: bytes, rules: Rules) -> Iterator[Range]:
+def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
     done = 0
+    # Any label but a key of the JSON itself stands in a string, which its value cannot leave.
+    in_string = data.replace(b'"', BARRIER) if outermost else data
     for match in rules.field.finditer(data):
         label, start = match[0].rstrip(), match.end()
         if start < done:
@@ -159,10 +162,10 @@ def _fields(data: bytes, rules: Rules) -> Iterator[Range]:
             continue
         if name == b"token" and b"logprob" in data[max(0, start - 120) : start + 120]:
             continue
-        if label[:-1].rstrip().endswith((b'"', b"'")):
-            found, done = _after_key(data, start)
+        if (quote := label[:-1].rstrip()[-1:]) in (b'"', b"'"):
+            found, done = _after_key(data if quote == b'"' else in_string, start)
         else:
-            found = _after_label(data, start, prose=label.endswith(b":") or b" =" in label)
+            found = _after_label(in_string, start, prose=label.endswith(b":") or b" =" in label)
             done = found[0][1] if found else start
         for begin, end in found:
             scheme = _SCHEME.match(data, begin, end)
