@@ -105,6 +105,18 @@ def test_a_passed_over_message_is_sent_late_unless_it_would_undo_newer_news(
     assert len(oncall.store.undeliverable_messages()) == rejected
 
 
+def test_newer_news_of_one_case_does_not_bury_the_others_in_its_message(oncall, inbox):
+    inbox.handler = lambda request: Response("", 403 if len(inbox.requests) <= 3 else 200)
+    oncall.start(inbox.entry("slack"))
+    oncall.run(broken("a"), broken("b"))
+    oncall.run(passing("a"), broken("b"))
+    assert oncall.runner.deliver() == []
+    assert [body["text"] for body in inbox.bodies()[3:]] == [
+        "Resolved: carrier/a recovered",
+        "carrier/b is failing: $.eta is gone",
+    ]
+
+
 def test_a_receiver_that_refuses_everything_for_a_while_loses_nothing(oncall, inbox):
     inbox.handler = answering(401)
     oncall.start(inbox.entry())

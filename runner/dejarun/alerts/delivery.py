@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
@@ -139,11 +139,11 @@ class Courier:
                 failure = self.attempt(route, message)
             if failure is None:
                 # The receiver may have recovered just now. Only outdated news is not tried again.
-                outdated = [one for one in refused if _incidents(one) & _incidents(message)]
-                self._settle([message], outdated)
+                current, outdated = _sifted(refused, message)
+                self._settle([message], outdated, current)
                 sent.add(message.id)
-                last_chance.update(one.id for one in refused)
-                queue.extendleft(one for one in reversed(refused) if one not in outdated)
+                last_chance.update(one.id for one in current)
+                queue.extendleft(reversed(current))
                 rejected, refused = rejected + outdated, []
                 continue
             failed = self._postpone(message, failure, first=refused[0] if refused else None)
@@ -156,8 +156,12 @@ class Courier:
                 break
         return sent, rejected
 
-    def _settle(self, delivered: list[Message], rejected: list[Message]) -> None:
+    def _settle(
+        self, delivered: list[Message], rejected: list[Message], waiting: Sequence[Message] = ()
+    ) -> None:
         with self._store.ledger(write=True) as ledger:
+            for message in waiting:
+                ledger.update_message(message)
             for message in delivered:
                 ledger.update_message(replace(message, state="delivered", due=None, error=None))
             for message in rejected:
@@ -213,5 +217,14 @@ class Courier:
         return [Undelivered(route.name, len(firing), failure.error)] if failure else []
 
 
-def _incidents(message: Message) -> set[str]:
-    return {alert.incident for alert in message.alerts}
+def _sifted(passed_over: list[Message], sent: Message) -> tuple[list[Message], list[Message]]:
+    """Those with something still to tell, less what `sent` has overtaken; and the others."""
+    overtaken = {alert.incident for alert in sent.alerts}
+    current, outdated = [], []
+    for message in passed_over:
+        alerts = [alert for alert in message.alerts if alert.incident not in overtaken]
+        if message.alerts and not alerts:
+            outdated.append(message)
+        else:
+            current.append(replace(message, alerts=alerts))
+    return current, outdated
