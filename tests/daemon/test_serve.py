@@ -139,7 +139,9 @@ def test_missed_runs_happen_once_at_start(tmp_path, carrier):
 
 
 def test_reload_keeps_the_last_good_configuration(tmp_path, carrier):
-    project = watching(tmp_path, carrier.url, ["carrier"], "@yearly")
+    project = watching(
+        tmp_path, carrier.url, ["carrier"], "@yearly", report={"schedule": "every 1s"}
+    )
     file = project.root / "canaries/carrier.yaml"
     good = file.read_text().replace("'@yearly'", "every 1s")
     with Daemon(project) as daemon:
@@ -150,7 +152,10 @@ def test_reload_keeps_the_last_good_configuration(tmp_path, carrier):
         assert "canaries/carrier.yaml:1" in daemon.sees("config_refused")["message"]
         daemon.sees("run_finished", len(daemon.events("run_finished")) + 2)
         assert daemon.get("/healthz").json()["problems"] == ["config_refused"]
-        assert "shedule" in daemon.get("/").text
+        report = daemon.sees("report_written", len(daemon.events("report_written")) + 2)
+        for page in (daemon.get("/").text, Path(report["path"]).read_text()):
+            assert "shedule" in page
+            assert "quiet" not in page
         file.write_text(good)
         daemon.sees("problem_ended")
         reloads = len(daemon.events("reloaded"))

@@ -165,11 +165,48 @@ def test_a_killed_run_is_no_verdict(world):
     assert report["gaps"][0]["reason"] == "interrupted"
 
 
+@pytest.mark.parametrize(
+    ("last_ran", "started", "reasons", "changed"),
+    [
+        (1, 0, [], "no"),
+        (4, 3, ["overdue"], "unknown"),  # it hangs
+        (72, 71, ["overdue"], "unknown"),
+        (9, 0, ["missed"], "no"),  # the daemon is back, and making up for the job and the report
+        (72, 0, ["no_verdict", "missed"], "unknown"),
+    ],
+)
+def test_a_run_under_way_excuses_no_lateness(tmp_path, last_ran, started, reasons, changed):
+    history = History(tmp_path, api=("canary", "@hourly"), other="canary")
+    history.run("other", NIGHT, case())
+    history.run("api", MORNING - last_ran * HOUR, case())
+    history.store.start_run("api", "canary", MORNING - started * HOUR)
+    report = history.report()
+    assert [gap["reason"] for gap in report["gaps"]] == reasons
+    assert (answers(report)["world"], report["quiet"]) == (changed, not reasons)
+
+
+@pytest.mark.parametrize(("status", "quiet"), [("pass", True), ("error", False)])
+def test_a_job_that_was_not_due_stands_as_it_last_did(tmp_path, status, quiet):
+    history = History(tmp_path, api=("canary", "@monthly"), other="canary")
+    history.run("other", NIGHT, case())
+    history.run("api", MORNING - 3 * DAY, case("a", status))
+    assert history.report()["quiet"] == quiet
+
+
+@pytest.mark.parametrize("status", ["stale", "error"])
+def test_the_headline_counts_eval_cases_that_cannot_run(evals, status):
+    evals.eval("nightly", NIGHT, cases=[case("a"), case("b"), case("c", status)])
+    report = evals.report()
+    assert report["headline"].startswith("1 eval case cannot run.")
+    assert not report["quiet"]
+
+
 def test_an_error_that_passed_is_listed_and_blinds_nothing(world):
     world.run("api", NIGHT, case("a", "error", notice("no_baseline")))
     world.run("api", NIGHT + HOUR, case())
     report = world.report()
     assert (answers(report)["world"], report["gaps"][0]["reason"]) == ("no", "recovered")
+    assert report["headline"].startswith("1 job had no verdict for a time.")
 
 
 @pytest.mark.parametrize(
@@ -291,3 +328,15 @@ def test_nights_and_times_are_in_the_configured_zone(tmp_path):
     for file in (written.html, written.markdown):
         assert "since 9 Mar 20:00" in file.read_text()
     assert history.report()["nights"][-1] == "2026-03-09"
+
+
+def test_messages_that_nobody_has_tried_to_send_are_not_getting_through(tmp_path):
+    alerts = [{"type": "webhook", "url": "${NO_SUCH_HOOK}", "report": True}]
+    history = History(tmp_path, {"alerts": alerts}, api="canary")
+    with Runner(history.deployment, lambda: MORNING - DAY) as runner:
+        runner.report()
+        runner.deliver()
+    history.run("api", NIGHT, case())
+    report = history.report()
+    assert report["headline"].startswith("Alerts are not getting through.")
+    assert not report["quiet"]

@@ -64,7 +64,7 @@ class _Service:
         self._secrets, self._requests = secrets, requests
         self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
-        self._tasks = Tasks(runner, system_clock, leadership.confirm)
+        self._tasks = Tasks(runner, self._health, system_clock, leadership.confirm)
         self._timetable = Timetable(self._health, system_clock)
         self._couriers = Couriers(runner, self._health, system_clock)
         self._closing = Event()

@@ -11,6 +11,7 @@ from threading import Event, Lock
 from dejarun.config import Deployment
 from dejarun.config.schedules import next_run
 from dejarun.context import Clock
+from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
 from dejarun.daemon.timetable import Task
 from dejarun.errors import DejarunError
@@ -21,13 +22,19 @@ from dejarun.results import JobResult, Status
 REPORT, RETENTION = "dejarun/report", "dejarun/retention"
 
 _COVERED = "daemon.covered"  # a note: the time up to which no run is owed
+# A report finds undelivered messages and late jobs itself, and ends a failure to write one.
+_NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
 
 
 class Tasks:
     def __init__(
-        self, runner: Runner, clock: Clock, leading: Callable[[], bool] = lambda: True
+        self,
+        runner: Runner,
+        health: Health,
+        clock: Clock,
+        leading: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._leading = leading
+        self._health, self._leading = health, leading
         self._runner, self._store, self._clock = runner, runner.store, clock
         self._lock = Lock()
         self._runs: Counter[tuple[str, Status]] = Counter()
@@ -96,7 +103,8 @@ class Tasks:
         if not self._leading():
             return False
         started = self._clock()
-        report = self._runner.report()
+        troubles = [one.message for one in self._health.problems() if one.code not in _NOT_NEWS]
+        report = self._runner.report(troubles=troubles)
         self._store.set_note("", _COVERED, started.isoformat())
         log("report_written", f"Report: {report.headline}", path=str(report.html))
         return True

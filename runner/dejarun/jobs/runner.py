@@ -1,5 +1,6 @@
 """The runner. Threads may share one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from threading import Event
@@ -150,13 +151,13 @@ class Runner:
         self._setup.desk.review(self.store, self._clock())
         return self.courier.deliver(receiver, force, stopping or Event())
 
-    def report(self, label: str | None = None) -> "Report":
-        """Write the drift report and queue its summary."""
+    def report(self, label: str | None = None, troubles: Sequence[str] = ()) -> "Report":
+        """Write the drift report and queue its summary. `troubles` are the daemon's own."""
         from dejarun.report import write_report
 
         setup, now = self._setup, self._clock()
         setup.desk.review(self.store, now)
-        report = write_report(setup.deployment, self.store, now, label)
+        report = write_report(setup.deployment, self.store, now, label, troubles)
         setup.desk.queue_summary(self.store, Scrubber(setup.deployment).text(report.summary), now)
         return report
 

@@ -1,5 +1,6 @@
 """The drift report: one model of what changed, written as HTML, Markdown and JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -26,11 +27,15 @@ class Report:
 
 
 def write_report(
-    deployment: Deployment, store: Store, now: datetime, label: str | None = None
+    deployment: Deployment,
+    store: Store,
+    now: datetime,
+    label: str | None = None,
+    troubles: Sequence[str] = (),
 ) -> Report:
     """Raises OSError if it cannot be written. The next report then covers this period too."""
     period = next_period(store, now)
-    survey = Survey(deployment, store, now, period)
+    survey = Survey(deployment, store, now, period, troubles=troubles)
     report = survey.report
     report.label = label
     archive = Archive(deployment)

@@ -138,7 +138,7 @@ def _lead(case: str | None, message: str) -> str:
     return shorten(f"{shorten(case, 60)}: {message}" if case else message, _LEAD_WIDTH)
 
 
-def headline(answers: list[Answer], evidence: Evidence, warnings: list[str]) -> tuple[str, bool]:
+def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tuple[str, bool]:
     """One line, and whether the night was quiet."""
 
     def subjects(changed: str, *verdicts: str) -> list[str]:
@@ -155,7 +155,7 @@ def headline(answers: list[Answer], evidence: Evidence, warnings: list[str]) -> 
         "{} may have changed": subjects("unknown", "Suspected"),
     }
     news = [phrase.format(listed(names)) for phrase, names in phrases.items() if names]
-    news += _other_news(evidence, warnings)
+    news += _other_news(evidence) + alarms
     steady, unknown = subjects("no"), subjects("unknown", "Unknown")
     quiet = bool(steady) and not news and not any(gap.blinds for gap in evidence.gaps)
     if steady and not subjects("yes"):
@@ -170,14 +170,18 @@ def headline(answers: list[Answer], evidence: Evidence, warnings: list[str]) -> 
     return " ".join(map(sentence, news)), quiet
 
 
-def _other_news(evidence: Evidence, warnings: list[str]) -> list[str]:
+def _other_news(evidence: Evidence) -> list[str]:
     back = [place(n.job, n.case) for n in evidence.noticed("recurrence") if n.new]
     ended = sum(problem.state == "resolved" for problem in evidence.problems)
     late = len({gap.job for gap in evidence.gaps if gap.reason in ("overdue", "missed")})
+    lapsed = sum(gap.reason == "recovered" for gap in evidence.gaps)
+    # A trial leaves its recording by chance, but these cases stay out until someone mends them.
+    unusable = sum(len(job.unusable) for job in evidence.jobs if job.kind == "eval")
     counts = [
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),
         (late, "job missed its schedule", "jobs missed their schedules"),
+        (lapsed, "job had no verdict for a time", "jobs had no verdict for a time"),
+        (unusable, "eval case cannot run", "eval cases cannot run"),
     ]
-    news = [plural(*count) for count in counts if count[0]]
-    return news + ["alerts are not getting through"] * bool(warnings)
+    return [plural(*count) for count in counts if count[0]]

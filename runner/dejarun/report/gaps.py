@@ -18,7 +18,11 @@ _MOST_FINDINGS = 3
 
 
 def gaps_of(
-    job: Job[Any], before: StoredRun | None, runs: list[StoredRun], running: bool, frame: Frame
+    job: Job[Any],
+    before: StoredRun | None,
+    runs: list[StoredRun],
+    running: StoredRun | None,
+    frame: Frame,
 ) -> list[Gap]:
     """`runs` ended in the period, oldest first, and `before` is the one ahead of them."""
 
@@ -32,12 +36,20 @@ def gaps_of(
     last = runs[-1] if runs else before
     ran = f"last ran {when(last.started)}" if last else "has never run"
     due = _due_after(job, _ended(last) if last else frame.period.since, frame)
-    if due and due + _GRACE < frame.now and not running:
-        found.append(gap("overdue", f"{ran}, and was due {when(due)}"))
+    if running:
+        ran, due = (
+            f"has been running since {when(running.started)}",
+            _due_after(job, running.started, frame),
+        )
+    if due and due + _GRACE < frame.now:
+        found.append(gap("overdue", f"{ran}, and was due {'again ' * bool(running)}{when(due)}"))
+    elif running and not runs:
+        found.append(gap("no_verdict" if due else "idle", ran))
+    elif not runs and last and _reason(last) == "no_verdict" and (lapse := _lapse(last)):
+        found.append(gap("no_verdict", f"{lapse[0]} when it {ran}", lapse[1]))
     elif not runs:
-        why = "is running now" if running else "was not due" if due else "runs only on request"
-        found.append(gap("idle", f"{why}; it {ran}"))
-    if missed := _missed(job, [*filter(None, [before]), *runs], frame):
+        found.append(gap("idle", f"{'was not due' if due else 'runs only on request'}; it {ran}"))
+    if missed := _missed(job, [run for run in (before, *runs, running) if run], frame):
         start, end = max(missed, key=lambda span: span[1] - span[0])
         times = f" (the longest of {len(missed)} pauses)" if len(missed) > 1 else ""
         found.append(gap("missed", f"was due {when(start)}, and ran only {when(end)}{times}"))

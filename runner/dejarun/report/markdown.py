@@ -33,7 +33,7 @@ def render(report: DriftReport) -> str:
         ),
     )
     sections = {
-        "Undelivered alerts": (f"- {_words(warning)}" for warning in report.warnings),
+        "Warnings": (f"- {_words(warning)}" for warning in report.warnings),
         "Problems": _problems(parts),
         "Did not run, or reached no verdict": _gaps(parts),
         "Pass rates": (line for job in parts.evals for line in _pass_rate(job, parts)),

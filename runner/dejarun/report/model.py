@@ -102,6 +102,7 @@ class JobView(Struct):
     failing: list[str]  # cases that failed in it
     nights: list[Status | None]
     cases: list[Row]
+    unusable: list[str] = []  # cases that were stale, or could not run, in that run
     points: list[Point] = []
     spend: Spend | None = None  # in the period
     spend_in_all: Spend | None = None  # over all the nights

@@ -1,7 +1,7 @@
 """From stored history to a report."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
 
@@ -19,6 +19,7 @@ from dejarun.store import Store, StoredRun
 from dejarun.text import plural
 
 NIGHTS = 30
+_TIME_TO_SEND = timedelta(minutes=10)
 _STATES = get_args(ProblemState)
 _KINDS = list(QUESTIONS)
 
@@ -35,6 +36,7 @@ class Survey:
         *,
         nights: int = NIGHTS,
         only: str | None = None,
+        troubles: Sequence[str] = (),
     ) -> None:
         today = now.astimezone(deployment.zone).date()
         dates = [today - timedelta(days=back) for back in reversed(range(nights))]
@@ -48,15 +50,15 @@ class Survey:
         for name in store.jobs():
             if name not in deployment.jobs and only in (None, name):
                 self._read_removed(name)
-        self.report = self._report(deployment)
+        self.report = self._report(deployment, troubles)
 
     def _read(self, job: Job[Any]) -> None:
         frame, found = self._frame, self._found
         problems, notices, grid, rates = ProblemLog(), NoticeLog(), Grid(frame.nights), PassRates()
-        before, runs, running = None, [], False
+        before, runs, running = None, [], None
         for run in runs_of(job.name, job.kind, frame):
             if run.state == "running":
-                running = True
+                running = run
                 continue
             covered = frame.period.covers(run)
             problems.add(run, covered)
@@ -71,7 +73,7 @@ class Survey:
         found.problems += problems.problems(frame.store.open_incidents(job.name))
         found.notices += notices.notices()
         found.gaps += gaps_of(job, before, runs, running, frame)
-        view = _view(job, runs[-1] if runs else before, len(runs), running, grid, frame)
+        view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, frame)
         if job.kind == "eval":
             view.points = rates.points(frame)
             view.spend, view.spend_in_all = spent(job.name, frame)
@@ -93,14 +95,16 @@ class Survey:
     def _note(self, run: StoredRun) -> None:
         self.reported[run.job] = max(run.id, self.reported.get(run.job, 0))
 
-    def _report(self, deployment: Deployment) -> DriftReport:
+    def _report(self, deployment: Deployment, troubles: Sequence[str]) -> DriftReport:
         frame, found = self._frame, self._found
         found.problems.sort(key=lambda problem: _STATES.index(problem.state))
         found.notices.sort(key=lambda notice: not notice.new)
         found.gaps.sort(key=lambda gap: (not gap.blinds, gap.reason == "idle"))
         answers = [answer(kind, found) for kind in _KINDS]
-        warnings = list(_undelivered(frame))
-        line, quiet = headline(answers, found, warnings)
+        undelivered = list(_undelivered(frame))
+        alarms = ["alerts are not getting through"] * bool(undelivered)
+        alarms += [f"the daemon has {plural(len(troubles), 'problem')}"] * bool(troubles)
+        line, quiet = headline(answers, found, alarms)
         return DriftReport(
             format=FORMAT,
             written=frame.now,
@@ -111,7 +115,7 @@ class Survey:
             headline=line,
             quiet=quiet,
             answers=answers,
-            warnings=warnings,
+            warnings=[*undelivered, *troubles],
             problems=found.problems,
             gaps=found.gaps,
             notices=found.notices,
@@ -125,7 +129,8 @@ def _view(
 ) -> JobView:
     schedule = job.spec.schedule
     result = last.result if last and runs else None
-    judged = [case for case in result.cases if has_verdict(case, result)] if result else []
+    cases = result.cases if result else []
+    judged = [case for case in cases if result and has_verdict(case, result)]
     return JobView(
         name=job.name,
         kind=job.kind,
@@ -138,6 +143,7 @@ def _view(
         runs=runs,
         checked=len(judged),
         failing=[case.name for case in judged if case.status != "pass"],
+        unusable=[case.name for case in cases if case.status in ("stale", "error")],
         nights=grid.overall,
         cases=grid.rows(),
     )
@@ -153,8 +159,10 @@ def _codes(run: StoredRun) -> set[str]:
 
 def _undelivered(frame: Frame) -> Iterable[str]:
     store, since = frame.store, frame.period.since
-    stuck = {message.receiver for message in store.waiting_messages() if message.attempts}
-    waiting = Counter(m.receiver_type for m in store.waiting_messages() if m.receiver in stuck)
+    queued = store.waiting_messages()
+    # No attempt is made for a receiver whose variable is unset.
+    stuck = {m.receiver for m in queued if m.attempts or frame.now - m.created > _TIME_TO_SEND}
+    waiting = Counter(m.receiver_type for m in queued if m.receiver in stuck)
     lost = Counter(m.receiver_type for m in store.undeliverable_messages() if m.created > since)
     for counts, state in ((waiting, "still undelivered"), (lost, "given up on")):
         for receiver, count in counts.items():

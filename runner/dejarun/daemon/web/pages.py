@@ -73,9 +73,12 @@ class Pages:
 
     def status(self, request: Request) -> Response:
         deployment, now = self._deployment(), self._clock()
-        survey = Survey(deployment, self._store, now, Period.last_day(now), nights=_STATUS_NIGHTS)
         troubles = [self._without_secrets(problem) for problem in self._problems()]
-        return self._page(request, "status", **report_context(survey.report), troubles=troubles)
+        period = Period.last_day(now)
+        survey = Survey(
+            deployment, self._store, now, period, nights=_STATUS_NIGHTS, troubles=troubles
+        )
+        return self._page(request, "status", **report_context(survey.report))
 
     def job(self, request: Request) -> Response:
         deployment, now, name = self._deployment(), self._clock(), request.path_params["name"]
