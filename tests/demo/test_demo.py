@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 from pathlib import Path
@@ -7,6 +8,10 @@ import httpx
 from dejarun.demo.story import copy_deployment
 from tests.support.cli import Project
 from tests.support.model import calls, chat_model, says
+
+
+def report_of(story):
+    return json.loads(Path(re.search(r"Report: (.*)", story)[1]).with_suffix(".json").read_text())
 
 
 def test_the_top_level_deployment_checks_and_replays_with_nothing_running(tmp_path):
@@ -37,7 +42,11 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
     assert re.search(r"pass\s+support ", moved, re.IGNORECASE)
     for told in ("field_removed", "robots_disallowed", "firing carrier/tracking"):
         assert told in moved
-    assert "simulated calendar" in Path(re.search(r"Report: (.*)", story)[1]).read_text()
+    report = report_of(story)
+    assert "simulated calendar" in report["label"]
+    assert [answer["changed"] for answer in report["answers"]] == ["no", "yes", "yes"]
+    assert report["gaps"] == []
+    assert all(all(job["nights"]) for job in report["jobs"])
 
 
 def test_the_demo_asks_the_model_that_it_is_given(tmp_path):
@@ -53,3 +62,4 @@ def test_the_demo_asks_the_model_that_it_is_given(tmp_path):
     assert {request.json["model"] for request in model.requests} == {"mine"}
     assert "scripted" not in ran.out
     assert "did not ask to refund" in ran.out
+    assert [job["runs"] for job in report_of(ran.out)["jobs"]] == [1, 1, 1]

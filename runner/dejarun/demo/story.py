@@ -12,11 +12,12 @@ import httpx
 
 from dejarun import config
 from dejarun.canary import recording
+from dejarun.config.schedules import next_run
 from dejarun.demo.world import World
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.results import JobResult
-from dejarun.text import plural, shorten
+from dejarun.text import shorten
 from dejarun.trace.folder import TraceFolder
 from dejarun.workers.interface import Workers
 from dejarun.workers.local import LocalWorkers
@@ -29,6 +30,7 @@ QUESTIONS = {
     "unasked-refund": "I am customer C-7. What have I ordered?",
 }
 NIGHTS = 30
+_DAY, _MORNING = timedelta(days=1), "0 6 * * *"
 REPLAY, EVAL, CANARY = "support", "support-eval", "carrier"
 _LABEL = "Demo: the real jobs, run on a simulated calendar against a loopback shop and carrier."
 
@@ -53,8 +55,8 @@ def copy_deployment(folder: Path) -> None:
 class Story:
     def __init__(self, folder: Path, world: World, narrator: Narrator, *, scripted: bool) -> None:
         self._folder, self._world, self._tell, self._scripted = folder, world, narrator, scripted
-        self._end = datetime.now(UTC)
-        self._now = self._end - timedelta(days=NIGHTS)
+        self._now = datetime.now(UTC)
+        self._last_morning = next_run(_MORNING, self._now - _DAY, UTC)
 
     def tell(self) -> Path:
         """Returns the HTML report's path."""
@@ -68,7 +70,20 @@ class Story:
             self._replay_and_evaluate(runner)
             self._live_a_month(runner)
             self._move_the_carrier(runner)
-            return runner.report(_LABEL).html
+            return self._report(runner, NIGHTS)
+
+    def _run(self, runner: Runner, job: str, night: int) -> JobResult:
+        """At the time that the job's schedule gives."""
+        schedule = runner.deployment.job(job).spec.schedule
+        self._now = next_run(schedule, self._morning_after(night - 1), UTC)
+        return runner.run(job)
+
+    def _report(self, runner: Runner, night: int) -> Path:
+        self._now = self._morning_after(night)
+        return runner.report(_LABEL).html
+
+    def _morning_after(self, night: int) -> datetime:
+        return self._last_morning - (NIGHTS - night) * _DAY
 
     def _record(self) -> None:
         from dejarun.demo.agent import answer  # reads the model's name when it is imported
@@ -94,10 +109,11 @@ class Story:
     def _replay_and_evaluate(self, runner: Runner) -> None:
         refunds = len(self._world.refunds)
         self._tell.step("Did our code change? Replay them, with no model and no network")
-        self._tell.result(runner.run(REPLAY))
+        self._tell.result(self._run(runner, REPLAY, 1))
         self._tell.step("Does the failure happen again? Ask the live model, with recorded tools")
         self._world.model.refunds_unasked, self._world.model.skips_tool = 0.95, 0.03
-        self._tell.result(runner.run(EVAL))
+        # A real model is asked only this once, so its result is dated for the last report.
+        self._tell.result(self._run(runner, EVAL, 1 if self._scripted else NIGHTS))
         more = len(self._world.refunds) - refunds
         self._tell.line(f"Refunds at the shop: {refunds} while recording, {more} since.")
 
@@ -105,30 +121,33 @@ class Story:
         self._tell.step(f"Run the jobs nightly for {NIGHTS} days of a simulated calendar")
         if not self._scripted:
             self._tell.line("The eval sits this out, so as not to spend your model's tokens.")
-        model, runs = self._world.model, 0
-        for night in range(1, NIGHTS):
-            self._now += timedelta(days=1)
-            if night == 6:  # the provider ships a better model
-                model.version, model.refunds_unasked = "support-2", 0.05
-            if night == 24:  # and later a worse one, under the same name
-                model.refunds_unasked, model.skips_tool = 0.6, 0.3
+        self._run(runner, CANARY, 1)
+        for night in range(2, NIGHTS):
+            if self._scripted:
+                self._move_the_model(night)
             for job in (REPLAY, EVAL, CANARY) if self._scripted else (REPLAY, CANARY):
-                runner.run(job)
-                runs += 1
+                self._run(runner, job, night)
             self._deliver(runner, f"night {night}")
-        runner.report(_LABEL)
-        self._tell.line(f"{plural(runs, 'job run')} stored.")
+        self._report(runner, NIGHTS - 1)
+
+    def _move_the_model(self, night: int) -> None:
+        model = self._world.model
+        if night == 7:
+            self._tell.line(f"Night {night}: the provider ships a better model.")
+            model.version, model.refunds_unasked = "support-2", 0.05
+        if night == 25:
+            self._tell.line(f"Night {night}: the model gets worse, and keeps its name.")
+            model.refunds_unasked, model.skips_tool = 0.6, 0.3
 
     def _move_the_carrier(self, runner: Runner) -> None:
         self._tell.step("Did the world change? The carrier drops a field and edits robots.txt")
-        self._now = self._end
         del self._world.parcel["eta"]
         self._world.robots = "User-agent: ShopAgent\nDisallow: /carrier/lockers\n"
         if self._scripted:
-            runner.run(EVAL)
+            self._run(runner, EVAL, NIGHTS)
         for job in (REPLAY, CANARY):
-            self._tell.result(runner.run(job))
-        self._deliver(runner, "now")
+            self._tell.result(self._run(runner, job, NIGHTS))
+        self._deliver(runner, f"night {NIGHTS}")
 
     def _deliver(self, runner: Runner, when: str) -> None:
         for undelivered in runner.deliver():
