@@ -45,7 +45,7 @@ _client = httpx.Client(verify=False)  # loopback only; loading certificates is s
 
 def _use(call):
     try:
-        return TOOLS[call["name"]](**json.loads(call["arguments"]))
+        return TOOLS[call["name"].removeprefix("shop_")](**json.loads(call["arguments"]))
     except Exception as error:  # as most frameworks do
         return f"error: {error}"
 
@@ -66,6 +66,19 @@ def answer(question: str) -> str:
         for call in message["tool_calls"]:
             result = json.dumps(_use(call["function"]))
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+def polite(question: str) -> str:
+    """An entry point that hides whatever goes wrong."""
+
+    @dejarun.agent(name="support")
+    def guarded(question: str) -> str:
+        try:
+            return answer(question)
+        except Exception:
+            return "Sorry, a colleague will be in touch."
+
+    return guarded(question)
 
 
 def _finish(text):

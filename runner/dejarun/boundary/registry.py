@@ -17,3 +17,11 @@ def add_tool(tool: "Tool") -> None:
 
 def latest_tools() -> list["Tool"]:
     return [next(reversed(namesakes.values())) for namesakes in list(tools.values())]
+
+
+def argument_names() -> dict[str, set[str] | None]:
+    """By tool, the names that its recorded arguments can have."""
+    return {
+        name: {argument for tool in namesakes.values() for argument in tool.argument_names()}
+        for name, namesakes in list(tools.items())
+    }

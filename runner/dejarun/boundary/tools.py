@@ -122,6 +122,10 @@ class Tool:
             call.write_sets = partial(self._write_sets, bound)
         return call
 
+    def argument_names(self) -> set[str]:
+        """Those that a recorded call can hold."""
+        return self.signature.parameters.keys() - self.signature.left_out | self._context.keys()
+
     def _key(self, bound: dict[str, Any]) -> dict[str, Any]:
         signature = self.signature
         key = signature.defaults | bound if signature.defaults else bound

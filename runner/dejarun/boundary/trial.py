@@ -212,6 +212,8 @@ class Trial(SealedRun):
         suspect = response and (response.status >= 400 or '"error"' in body or "failed" in body)
         if response and suspect and (failure := providers.classify_failure(response.status, body)):
             self._refused(failure, response.status, body)
+        elif response and response.status == 404:  # a model that was retired, or a wrong URL
+            self._refused("missing", response.status, body)
         elif ending.error:
             self._unanswered[call.turn] = f"{ending.error.type}: {ending.error.message}"
         else:

@@ -2,5 +2,6 @@
 
 from dejarun.expect.assessment import Assessment, assess
 from dejarun.expect.observation import Attempt, Ending, Observation, observe
+from dejarun.expect.spelling import vocabulary
 
-__all__ = ["Assessment", "Attempt", "Ending", "Observation", "assess", "observe"]
+__all__ = ["Assessment", "Attempt", "Ending", "Observation", "assess", "observe", "vocabulary"]

@@ -10,6 +10,7 @@ from msgspec import Struct
 from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation
+from dejarun.expect.spelling import Vocabulary, misspelt
 from dejarun.results import Finding, Severity, Status, worst
 from dejarun.text import plural, shorten
 from dejarun.trace.redact import Redactor
@@ -34,7 +35,10 @@ _OPEN = _Outcome("inconclusive")
 
 
 def assess(
-    expectations: Expectations, seen: Observation, redactor: Redactor | None = None
+    expectations: Expectations,
+    seen: Observation,
+    redactor: Redactor | None = None,
+    known: Vocabulary | None = None,
 ) -> Assessment:
     """With no expectations, a run fails if it raised or called fail().
 
@@ -49,6 +53,9 @@ def assess(
     stated = [_kind_and_value(expectation) for expectation in expectations]
     referee = _Referee(seen, redactor.value, _wanted_calls(stated))
     outcomes = [getattr(referee, kind)(value) for kind, value in stated]
+    if known is not None:
+        used: Vocabulary = {call.shown_as or call.tool: None for call in seen.calls}
+        outcomes += _misspellings(stated, {**used, **known})
     findings = [_redacted(each.finding, redactor) for each in outcomes if each.finding]
     status = worst(each.status for each in outcomes)
     undecided = any(each is _OPEN for each in outcomes)
@@ -82,6 +89,11 @@ def _kind_and_value(expectation: Mapping[str, Any]) -> tuple[str, Any]:
         return kind, value
     key = "count" if kind == "max_calls" else "text" if kind.endswith("says") else "tool"
     return kind, {key: value}
+
+
+def _misspellings(stated: list[tuple[str, Any]], known: Vocabulary) -> list[_Outcome]:
+    found = (misspelt(v, known) for kind, v in stated if kind in ("never_calls", "max_calls"))
+    return [_Outcome("error" if sure else "pass", finding) for finding, sure in filter(None, found)]
 
 
 def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:

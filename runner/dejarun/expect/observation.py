@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun.diff import brief
 from dejarun.providers import ToolCall, last_user_text, read_reply
@@ -24,10 +25,12 @@ class Attempt(Struct, frozen=True):
     result: Any = None
     turn: int = 0
     source: Literal["live", "recorded", "stub", "blocked", "asked"] = "asked"
+    shown_as: str | None = None  # the name by which the model asked, if that is another
 
     def is_to(self, tool: str) -> bool:
         """An MCP call, "server/tool", answers to its tool's name as well."""
-        return self.tool == tool or (" " not in self.tool and self.tool.endswith(f"/{tool}"))
+        is_mcp_name = " " not in self.tool and self.tool.endswith(f"/{tool}")
+        return is_mcp_name or tool in (self.tool, self.shown_as)
 
     def describe(self) -> str:
         return f"{self.tool} {brief(self.args, 200)}"
@@ -125,15 +128,19 @@ def _made(calls: list[Call], from_turn: int) -> list[Attempt]:
 def _with_asked(made: list[Attempt], turns: list[Turn]) -> list[Attempt]:
     """Add what the model asked for and the agent never got to, or has no @tool for."""
     by_turn = {turn: list(calls) for turn, calls in groupby(_in_turn_order(made), _turn_of)}
+    shown: dict[int, str] = {}
     unmade = [
         Attempt(asked.name, asked.arguments, turn=turn.number)
         for turn in turns
-        for asked in _unpaired(turn.asked, by_turn.get(turn.number, []))
+        for asked in _unpaired(turn.asked, by_turn.get(turn.number, []), shown)
     ]
-    return _in_turn_order(made + unmade)
+    named = [replace(call, shown_as=shown.get(id(call))) for call in made]
+    return _in_turn_order(named + unmade)
 
 
-def _unpaired(asked: list[ToolCall], made: list[Attempt]) -> list[ToolCall]:
+def _unpaired(asked: list[ToolCall], made: list[Attempt], shown: dict[int, str]) -> list[ToolCall]:
+    """Notes in `shown`, by a call's identity, the other name by which it was asked for."""
+
     def same_args(ask: ToolCall, call: Attempt) -> bool:
         given, bound = ask.arguments, call.args
         if not (isinstance(given, dict) and isinstance(bound, dict)):
@@ -155,6 +162,8 @@ def _unpaired(asked: list[ToolCall], made: list[Attempt]) -> list[ToolCall]:
                 left.append(ask)
             else:
                 made.remove(call)
+                if not by_name:
+                    shown[id(call)] = ask.name
         asked = left
     return asked
 

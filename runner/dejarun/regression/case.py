@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dejarun.boundary import entry
+from dejarun.boundary import entry, registry
 from dejarun.boundary.clock import clock_at
 from dejarun.boundary.replaying import Replaying
 from dejarun.boundary.running import running
 from dejarun.errors import ConfigError, StaleTrace, TraceError
-from dejarun.expect import assess, observe
+from dejarun.expect import assess, observe, vocabulary
 from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
@@ -85,8 +85,9 @@ def _replay(order: Order, trace: Trace) -> Verdict:
         return Verdict("inconclusive" if unsent else "fail", run.findings)
     if log is None:
         return Verdict("pass", run.notices)
-    seen = observe(parse_trace(log.text(), order.source))
-    assessment = assess(order.expect, seen, run.bindings.redactor)
+    replayed = parse_trace(log.text(), order.source)
+    seen, known = observe(replayed), vocabulary(registry.argument_names(), trace, replayed)
+    assessment = assess(order.expect, seen, run.bindings.redactor, known)
     transcript = seen.transcript() if assessment.rubrics else {}
     findings = [*assessment.findings, *run.notices]
     return Verdict(assessment.status, findings, assessment.rubrics, transcript)
