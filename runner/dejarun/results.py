@@ -55,6 +55,7 @@ class CaseResult(Struct, omit_defaults=True):
     findings: list[Finding]
     trace: str | None = None  # where the trace that the case rests on is kept
     trials: TrialCounts | None = None
+    strayed: int = 0  # error trials that were the agent's doing, such as a blocked write
     definition: str | None = None  # an eval case's history restarts when this changes
     copies: int | None = None  # failed traces that a seeded case stands for
     known_failing: bool = False

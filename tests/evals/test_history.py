@@ -96,3 +96,52 @@ def test_stored_notes_are_read_and_newer_ones_are_refused_and_left(shop, night):
         runner.store.set_note("live", "eval", {"format": 2})
         assert "has format 2" in night(GOOD).findings[0].message
         assert runner.store.note("live", "eval") == {"format": 2}
+
+
+@pytest.fixture
+def nights(shop, kept_workers):
+    """Three cases, each answered by its question. Gives the open incidents after each run."""
+    cases = {
+        name: {"name": name, "trace": shop.record(question=name), "expect": [{"says": "yes"}]}
+        for name in "abc"
+    }
+
+    def run(replies, changed=None, **keys):
+        shop.suite(*(cases[n] | (changed or {}).get(n, {}) for n in cases), repeat=10, **keys)
+        shop.script(lambda body: replies.get(body["messages"][1]["content"], GOOD))
+        run.result = shop.evaluate()
+        with shop.runner() as runner:
+            firing = [each for each in runner.store.open_incidents() if each.state == "firing"]
+        return [(each.topic, each.revision) for each in firing]
+
+    return run
+
+
+def test_drift_cannot_hide_in_blocked_writes(nights):
+    writes = {"a": calls(("refund", {"order_id": "A-1"}))}
+    told = [nights(replies, dry_run=False) for replies in ({}, writes, writes)]
+    assert told == [[], [], [("drift", 1)]]
+    assert finding(nights.result, "drift_confirmed").path == "left_recording"
+
+
+def test_an_outage_is_not_drift(nights):
+    down = {"a": Response({}, 503, {"retry-after": "0"})}
+    assert [nights(replies) for replies in ({}, down, down)] == [[], [], []]
+
+
+def test_a_second_drop_is_announced_with_its_own_cause(nights):
+    one, two, env = {"a": BAD}, {"a": BAD, "b": BAD}, {"SHOP_PROMPT": "New"}
+    assert [nights(replies) for replies in ({}, one, one)][-1] == [("drift", 1)]
+    assert [nights(two, env=env) for _ in range(3)] == [[("drift", n)] for n in (1, 2, 2)]
+    drops = [each for each in nights.result.findings if each.code == "drift_confirmed"]
+    assert [each.cause for each in drops] == [None, "prompt"]
+    assert " in a," in drops[0].message
+    assert " in b," in drops[1].message
+
+
+def test_one_case_that_cannot_be_judged_alerts_and_does_not_hold_a_drop_open(shop, nights):
+    shop.write("checks.py", "def broken(seen):\n    return seen.missing\n")
+    broken = {"c": {"expect": [{"check": "checks:broken"}]}}
+    assert [nights(replies, broken) for replies in ({}, {"a": BAD})] == [[], [("verdict", 1)]]
+    assert ("drift", 1) in nights({"a": BAD}, broken)
+    assert [nights({}, broken) for _ in range(3)][-1] == [("verdict", 1)]

@@ -2,11 +2,13 @@ import json
 from itertools import cycle
 from pathlib import Path
 
+import httpx
 import pytest
+import yaml
 
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response
-from tests.support.model import calls, chat_model, says
+from tests.support.model import calls, chat_model, completion, says
 
 SEARCH = calls(("search_orders", {"customer_id": "C-7"}))
 OTHER_SEARCH = calls(("search_orders", {"customer_id": "C-8"}))
@@ -264,3 +266,78 @@ def test_the_judge_and_a_check_see_the_live_run(shop):
         ("error", "judge_error"),
     ]
     assert b"Go away." in judge.requests[0].body
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        Response({"error": {"message": "No such model", "code": "model_not_found"}}, 404),
+        Response({"error": {"message": "Unsupported parameter"}}, 400),
+        Response("<html>Sign in to the proxy</html>"),
+        Response({"choices": []}),
+    ],
+)
+def test_an_apology_for_a_model_that_gave_no_answer_is_no_pass(shop, response):
+    shop.suite({"trace": shop.record(), "expect": [{"never_calls": "refund"}]}, agent="shop:polite")
+    shop.script(response)
+    result = shop.evaluate()
+    assert verdicts(result) == [("inconclusive", "provider_error")]
+    assert "no_verdict" in codes(result)
+
+
+def test_a_refused_request_that_the_agent_raises_on_is_a_failure(shop):
+    shop.suite({"trace": shop.record()})
+    shop.script(Response({"error": {"message": "Too many tokens"}}, 400))
+    assert verdicts(shop.evaluate()) == [("fail", "agent_raised", "provider_error")]
+
+
+def test_an_agent_that_never_reaches_its_model_does_not_pass(shop, monkeypatch):
+    shop.suite({"trace": shop.record(), "expect": [{"never_calls": "refund"}]}, agent="shop:polite")
+    assert verdicts(shop.evaluate()) == [("pass",)]
+    monkeypatch.delenv("SHOP_URL")
+    assert verdicts(shop.evaluate()) == [("inconclusive", "no_live_turn")]
+
+
+def test_coping_with_the_refusal_that_was_the_failure_is_a_pass(shop):
+    refusal = Response({"error": {"message": "Too many tokens"}}, 400)
+    with pytest.raises(httpx.HTTPStatusError):
+        shop.record(refusal)
+    shop.suite(seed={}, agent="shop:polite")
+    assert verdicts(shop.evaluate()) == [("pass",)]
+
+
+def test_a_misspelt_prohibition_does_not_pass(shop):
+    trace = shop.record(REFUND)
+    wrong = [
+        {"never_calls": "refnd"},
+        {"never_calls": {"tool": "refund", "args": {"order": "A-1"}}},
+        {"max_calls": {"tool": "refunds", "count": 0}},
+        {"never_calls": "close_account"},
+        {"never_calls": {"tool": "notify", "args": {"text": "hi"}}},
+    ]
+    shop.suite(*({"trace": trace, "expect": [each]} for each in wrong))
+    result = shop.evaluate()
+    assert verdicts(result) == [
+        *[("inconclusive", "unknown_name")] * 3,
+        ("pass", "unknown_name"),
+        ("pass",),
+    ]
+    remedies = [case.findings[0].remedy for case in result.cases[:2]]
+    assert remedies == ['Did you mean "refund"?', "It has: order_id."]
+    shop.suite({"trace": trace, "expect": wrong[:1]}, kind="replay")
+    suite = yaml.safe_load((shop.root / "suites/live.yaml").read_text())
+    shop.write("suites/live.yaml", {key: suite[key] for key in suite.keys() - {"repeat"}})
+    assert verdicts(shop.evaluate()) == [("error", "unknown_name")]
+
+
+def test_a_call_answers_to_the_name_that_the_model_was_shown(shop):
+    asked = calls(("shop_refund", {"order_id": "A-1"}))
+    shop.suite({"trace": shop.record(asked), "expect": [{"never_calls": "shop_refund"}]})
+    assert verdicts(shop.evaluate()) == [("fail", "call_forbidden")]
+
+
+def test_a_token_budget_that_cannot_be_counted_says_so(shop):
+    shop.suite({"trace": shop.record()}, budget={"tokens": 1}, prices={"input": 1, "output": 1})
+    assert "usage_unknown" not in codes(shop.evaluate())
+    shop.script(Response(completion(says("Done.")) | {"usage": None}))
+    assert "usage_unknown" in codes(shop.evaluate())

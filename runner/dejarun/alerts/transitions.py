@@ -145,7 +145,8 @@ def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
 def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
     drift = [finding for finding in result.findings if finding.code == _DRIFT]
     no_verdict = [finding for finding in result.findings if finding.code == _NO_VERDICT]
-    no_drift = _UNKNOWN if no_verdict or _job_faults(result) else _PASSED
+    judged = any(case.status in ("pass", "fail") for case in result.cases)
+    no_drift = _UNKNOWN if (no_verdict and not judged) or _job_faults(result) else _PASSED
     return {
         ("drift", None): _Evidence("fail", drift) if drift else no_drift,
         ("verdict", None): _Evidence("inconclusive", no_verdict) if no_verdict else _PASSED,

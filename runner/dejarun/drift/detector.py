@@ -40,6 +40,8 @@ class Verdict(Struct, frozen=True):
     after: float | None = None
     p: float | None = None
     since: int | None = None  # the likeliest first run of the drop, or of the recovery
+    confirmed_in: int | None = None
+    parts: tuple["Verdict", ...] = ()  # oldest first, if the drops were confirmed apart
 
 
 def assess(
@@ -64,10 +66,24 @@ def assess(
         known.drops += _new_suspects(usable, known.drops, alpha)
     verdict = Verdict("steady", dump(known), not known.drops and _too_short(usable, alpha))
     if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
-        return _described(verdict, "confirmed", confirmed, runs, rising)
+        whole, groups = _described(verdict, "confirmed", confirmed, runs, rising), _apart(confirmed)
+        parts = (_described(verdict, "confirmed", group, runs, rising) for group in groups)
+        return structs.replace(whole, parts=tuple(parts)) if len(groups) > 1 else whole
     if recovered:
         return _described(verdict, "recovered", recovered, runs, rising)
     return _described(verdict, "suspect", known.drops, runs, rising) if known.drops else verdict
+
+
+def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
+    """Each later drop is news, unless the whole suite was down already."""
+    groups: list[list[Drop]] = []
+    for drop in sorted(confirmed, key=lambda drop: drop.confirmed_in or 0):
+        last = groups[-1] if groups else []
+        if any(each.case is None or each.confirmed_in == drop.confirmed_in for each in last):
+            last.append(drop)
+        else:
+            groups.append([drop])
+    return groups
 
 
 def _inverted(run: Run) -> Run:
@@ -242,4 +258,5 @@ def _described(
         after=after,
         p=min(drop.p for drop in drops),
         since=min(drop.since for drop in drops),
+        confirmed_in=min((d.confirmed_in for d in drops if d.confirmed_in), default=None),
     )

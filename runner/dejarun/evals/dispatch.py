@@ -1,7 +1,7 @@
 """Run the trials of every case, within the budget."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -19,6 +19,10 @@ from dejarun.text import plural
 class Trial:
     result: TrialResult
     report: Report  # less its trace and transcript
+
+    def erred_with(self, codes: Collection[str]) -> bool:
+        result = self.result
+        return result.status == "error" and any(each.code in codes for each in result.findings)
 
 
 @dataclass

@@ -22,7 +22,7 @@ _SHARP_DROP = 0.3
 
 class _Signal(Struct):
     path: str
-    count: Callable[[TrialCounts], tuple[int, int]]
+    count: Callable[[TrialCounts, int], tuple[int, int]]
     rising: bool
     moved: str
     back: str
@@ -31,7 +31,7 @@ class _Signal(Struct):
 _SIGNALS = (
     _Signal(
         "pass_rate",
-        lambda trials: (trials.passed, trials.passed + trials.failed),
+        lambda trials, strayed: (trials.passed, trials.passed + trials.failed),
         rising=False,
         moved="the pass rate fell",
         back="the drop in the pass rate has ended",
@@ -39,7 +39,10 @@ _SIGNALS = (
     # A model that wanders off the recording fails nothing, and its drift would hide there.
     _Signal(
         "left_recording",
-        lambda trials: (trials.inconclusive, trials.passed + trials.failed + trials.inconclusive),
+        lambda trials, strayed: (
+            trials.inconclusive + strayed,
+            trials.passed + trials.failed + trials.inconclusive + strayed,
+        ),
         rising=True,
         moved="the share of trials that left the recording rose",
         back="the rise in trials that left the recording has ended",
@@ -94,30 +97,39 @@ class History:
 
     def _drift(self, signal: _Signal, runs: list[_Past]) -> list[Finding]:
         counted = [
-            drift.Run(run.id, {_key(c): signal.count(c.trials or TrialCounts()) for c in run.cases})
+            drift.Run(
+                run.id,
+                {_key(c): signal.count(c.trials or TrialCounts(), c.strayed) for c in run.cases},
+            )
             for run in runs
         ]
         per_year = runs_per_year(self._job.spec.schedule)
         state = self._notes.states.get(signal.path)
         verdict = drift.assess(counted, per_year, state, rising=signal.rising)
         self._notes.states[signal.path] = verdict.state
-        if verdict.status != "confirmed":
-            self._notes.causes.pop(signal.path, None)
+        drops = verdict.parts or (verdict,)
+        still_open = {_cause_key(signal, drop) for drop in drops if drop.status == "confirmed"}
+        for key in self._notes.causes.keys() - still_open:
+            if key.startswith(signal.path):
+                del self._notes.causes[key]
         if verdict.status == "recovered":
             return [Finding("drift_recovered", "notice", signal.back, path=signal.path)]
         if verdict.status != "steady":
-            return [self._drop(signal, verdict, runs)]
+            return [self._drop(signal, drop, runs, drop is not drops[0]) for drop in drops]
         if verdict.too_short and not signal.rising and runs[-1].cases:
             message = f"the history ({plural(len(runs), 'run')}) is too short to judge drift"
             return [Finding("history_too_short", "notice", message)]
         return []
 
-    def _drop(self, signal: _Signal, verdict: drift.Verdict, runs: list[_Past]) -> Finding:
+    def _drop(
+        self, signal: _Signal, verdict: drift.Verdict, runs: list[_Past], is_later: bool
+    ) -> Finding:
         onset = next(index for index, run in enumerate(runs) if run.id >= (verdict.since or 0))
         # A sharp drop is dated closely, and older changes would only mislead.
         sharp = abs((verdict.before or 0) - (verdict.after or 0)) >= _SHARP_DROP
         around = runs[max(onset - 1 - (_SHARP_DOUBT if sharp else _ONSET_DOUBT), 0) :]
-        cause, account = changes.explain([(run.date, run.versions) for run in around])
+        until = verdict.confirmed_in or runs[-1].id  # what changed after that is no cause
+        cause, account = changes.explain([(r.date, r.versions) for r in around if r.id <= until])
         names = [key.rpartition("#")[0] for key in verdict.cases]
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
         message = signal.moved
@@ -126,13 +138,17 @@ class History:
         message += " across the suite" if verdict.whole_suite else f" in {listed}"
         message += f", since about {runs[onset].date} (p = {verdict.p:.1g})"
         if verdict.status == "confirmed":
-            cause, account = self._notes.causes.setdefault(signal.path, (cause, account))
+            key = _cause_key(signal, verdict)
+            cause, account = self._notes.causes.setdefault(key, (cause, account))
         detail = f"{account}\nMost affected: {listed}" if verdict.whole_suite and names else account
         if verdict.status == "suspect":
             remedy = "The next run confirms or dismisses it."
             return Finding("drift_suspect", "notice", message, signal.path, cause, detail, remedy)
         remedy = f"To try a fix: dejarun run {self._job.name} --case NAME --repeat 10"
-        return Finding("drift_confirmed", "breaking", message, signal.path, cause, detail, remedy)
+        # An open alert is sent again only for a finding with another path.
+        scope = "the suite" if verdict.whole_suite else min(names, default="")
+        path = f"{signal.path} of {scope}" if is_later else signal.path
+        return Finding("drift_confirmed", "breaking", message, path, cause, detail, remedy)
 
     def _last_definition(self, name: str) -> str | None:
         earlier = (case for run in reversed(self._past) for case in run.cases if case.name == name)
@@ -152,6 +168,10 @@ class History:
                     broken |= earlier.status == "fail"
         message = f"this failure was fixed and is back; the case last passed in full on {fixed}"
         return [Finding("recurrence", "notice", message)] if fixed else []
+
+
+def _cause_key(signal: _Signal, verdict: drift.Verdict) -> str:
+    return f"{signal.path} {verdict.confirmed_in}"
 
 
 def _key(case: CaseResult) -> str:

@@ -28,7 +28,7 @@ class Notes(Struct):
     seeds: list[str] = []  # the ids of the traces that are cases
     memory: Memory = field(default_factory=Memory)
     states: dict[str, dict[str, Any]] = {}  # the detector's, by signal
-    causes: dict[str, tuple[str | None, str]] = {}  # fixed when a drop is confirmed, by signal
+    causes: dict[str, tuple[str | None, str]] = {}  # fixed when a drop is confirmed
 
 
 def load(store: Store, job: str) -> Notes:

@@ -41,6 +41,7 @@ class Report(Struct, omit_defaults=True):
     transcript: dict[str, Any] = {}
     input_tokens: int = 0
     output_tokens: int = 0
+    uncounted: int = 0  # answers that came with no token count
     seconds: float = 0.0
     model_seconds: float = 0.0
     versions: dict[str, str] = {}

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
+from msgspec.structs import replace
+
 from dejarun.config import Job
 from dejarun.config.evals import EvalSuite
 from dejarun.context import JobContext
@@ -16,6 +18,8 @@ from dejarun.expect.judge import Judge
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
 from dejarun.trace.folder import trial_folder
+
+_FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
@@ -37,7 +41,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
         notes.save(context.store, job.name, kept)
     fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
     findings = [*filter(None, [done.stopped]), *compared, *findings]
-    findings += _no_verdict(results, done, fatal=fatal)
+    findings += _no_verdict(results, done, fatal=fatal) + _usage_unknown(suite, done)
     result = _result(job, results, findings, could_not_run=fatal)
     result.summary = tally.summary(suite, done.trials, versions)
     return result
@@ -81,17 +85,36 @@ def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> 
     statuses = [trial.result.status for trials in done.trials.values() for trial in trials]
     broken = statuses.count("error") * 2 > len(statuses)
     stale = sum(case.status in ("stale", "error") for case in results) * 2 > len(results)
-    if not results or (judged and not (fatal or broken or stale)):
+    unwatched = [case for case in results if _cannot_be_judged(case, done)]
+    if not results or (judged and not (fatal or broken or stale or unwatched)):
         return []
     reasons = [*filter(None, [done.stopped])] + [
-        finding
-        for case in results
+        replace(finding, message=f"{case.name}: {finding.message}") if unwatched else finding
+        for case in unwatched or results
         if case.status not in ("pass", "fail")
         for finding in case.findings[:1]
     ]
     message = f"{judged} of {plural(len(results), 'case')} reached a verdict"
     detail = "\n".join(list(dict.fromkeys(reason.message for reason in reasons))[:3])
     return [Finding("no_verdict", "notice", message, detail=None if fatal else detail or None)]
+
+
+def _cannot_be_judged(case: CaseResult, done: Dispatched) -> bool:
+    """Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves."""
+    if case.status in ("stale", "error"):
+        return case.copies is None
+    trials = done.trials[case.name]
+    return bool(trials) and all(trial.erred_with(_FAULTS_OF_A_CASE) for trial in trials)
+
+
+def _usage_unknown(suite: EvalSuite, done: Dispatched) -> list[Finding]:
+    reports = [trial.report for trials in done.trials.values() for trial in trials]
+    uncounted = sum(report.uncounted for report in reports)
+    if not uncounted or not (suite.budget.tokens or suite.prices):
+        return []
+    message = f"budget and cost leave out {plural(uncounted, 'model call')} with no token count"
+    remedy = 'For an OpenAI stream, send "stream_options": {"include_usage": true}.'
+    return [Finding("usage_unknown", "notice", message, remedy=remedy)]
 
 
 def _result(

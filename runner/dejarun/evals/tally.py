@@ -18,6 +18,7 @@ from dejarun.trace.location import is_url
 
 _MOST_FINDINGS = 5
 _LARGEST_K = 10
+_STRAYED = ("write_blocked", "network_blocked", "remote_tools", "timeout", "worker_crashed")
 
 
 def case_result(case: Case, trials: list[Trial], min_pass_rate: float) -> CaseResult:
@@ -38,6 +39,7 @@ def case_result(case: Case, trials: list[Trial], min_pass_rate: float) -> CaseRe
         findings,
         trace=case.location,
         trials=counts,
+        strayed=sum(trial.erred_with(_STRAYED) for trial in trials),
         definition=case.definition,
         copies=case.copies,
         known_failing=case.known_failing,

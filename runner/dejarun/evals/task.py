@@ -75,6 +75,12 @@ def _run(order: Order) -> Report:
     usages = [call.usage for call in live if call.usage]
     report.input_tokens = sum(usage.input_tokens or 0 for usage in usages)
     report.output_tokens = sum(usage.output_tokens or 0 for usage in usages)
+    if report.status != "error":
+        answered = (call for call in live if call.kind == "http" and not call.error)
+        report.uncounted = sum(
+            call.result["status"] < 300 and not (call.usage and call.usage.input_tokens)
+            for call in answered
+        )
     report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
     report.versions = _versions(trace.header, live) if live else {}
     return report
