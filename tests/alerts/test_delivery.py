@@ -7,6 +7,8 @@ from threading import Event
 
 import pytest
 
+from dejarun.daemon.couriers import Couriers
+from dejarun.daemon.health import Health
 from dejarun.jobs import Runner
 from tests.support.http import Response, serve
 from tests.support.oncall import broken, passing
@@ -115,6 +117,48 @@ def test_newer_news_of_one_case_does_not_bury_the_others_in_its_message(oncall, 
         "Resolved: carrier/a recovered",
         "carrier/b is failing: $.eta is gone",
     ]
+
+
+def test_a_person_never_reads_resolved_last_while_the_case_fails(oncall, inbox):
+    inbox.handler = lambda request: Response("", 403 if len(inbox.requests) <= 4 else 200)
+    oncall.start(inbox.entry("slack"))
+    for case in (broken(), passing(), broken()):
+        oncall.run(case)
+    assert inbox.bodies()[-1]["text"] == "carrier/tracking is failing: $.eta is gone"
+
+
+def test_apprise_loses_nothing_to_an_outage_and_is_blocked_for_a_day_at_most(oncall, inbox):
+    pytest.importorskip("apprise")
+    inbox.handler = lambda request: Response("", 500 if "/a " in request.json["title"] else 200)
+    oncall.start({"type": "apprise", "url": inbox.url.replace("http", "json")})
+    oncall.run(broken("a"), broken("b", "type_changed"))
+    for _ in range(4):
+        assert [(left.count, left.given_up) for left in oncall.runner.deliver()] == [(2, False)]
+    oncall.wait(days=1)
+    for _ in range(3):
+        oncall.runner.deliver()
+    assert "carrier/b is failing" in [body["title"] for body in inbox.bodies()]
+
+
+def test_a_message_queued_during_a_delivery_is_no_failure(oncall, inbox):
+    def take(request):
+        if len(inbox.requests) == 1:
+            oncall.record(passing())
+        return "ok"
+
+    inbox.handler = take
+    oncall.start(inbox.entry())
+    assert oncall.run(broken()) == []
+    assert inbox.news() == [("tracking", "opened"), ("tracking", "recovered")]
+
+
+def test_the_daemon_does_not_blame_a_receiver_that_another_process_is_serving(oncall, inbox):
+    oncall.start(inbox.entry(name="hook"))
+    oncall.record(broken())
+    health = Health(str)
+    with oncall.store.lock("receiver hook"):
+        Couriers(oncall.runner, health, lambda: oncall.now).finish()
+    assert (health.problems(), inbox.requests) == ([], [])
 
 
 def test_a_receiver_that_refuses_everything_for_a_while_loses_nothing(oncall, inbox):

@@ -16,7 +16,7 @@ from dejarun.alerts.desk import Desk
 from dejarun.alerts.routing import Route
 from dejarun.alerts.sending import Failure, send
 from dejarun.context import Clock
-from dejarun.store import Message, Store, StoreError
+from dejarun.store import Alert, Message, Store, StoreError
 from dejarun.text import plural
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _LONGEST_BACKOFF = 300
 _LONGEST_WAIT = timedelta(hours=1)
 _REFUSALS = 3  # of one message, before those behind it are tried
+_OUTAGE = timedelta(days=1)
 _RESEND = timedelta(minutes=1)
 _SLACK_PACE = 1.0
 _SHORT_WAIT = 5  # seconds of Retry-After that a command sits out
@@ -36,6 +37,7 @@ class Undelivered:
     count: int
     error: str
     given_up: bool = False
+    tried: bool = True  # if not, the receiver may be in good health
 
     def __str__(self) -> str:
         messages, error = plural(self.count, "message"), self.error.rstrip(".")
@@ -79,7 +81,13 @@ class Courier:
             time.sleep(max(0, self._last_sent[route.name] + _SLACK_PACE - time.monotonic()))
         failure = send(route.spec, messages, self._zone)
         self._last_sent[route.name] = time.monotonic()
-        return failure and Failure(self._scrub(failure.error), failure.refused, failure.retry_after)
+        if failure is None:
+            return None
+        # Apprise does not tell a refusal from an outage, and only a refusal is ever given up on.
+        unclear = route.spec.type == "apprise" and self._clock() - messages[0].created < _OUTAGE
+        return Failure(
+            self._scrub(failure.error), failure.refused and not unclear, failure.retry_after
+        )
 
     def _next_attempt(self, route: Route, now: datetime) -> datetime | None:
         with self._store.ledger() as ledger:
@@ -108,7 +116,9 @@ class Courier:
     def _take_turn(self, route: Route, force: bool, stopping: Event) -> list[Undelivered]:
         now = self._clock()
         due = self._next_attempt(route, now)
-        if due is None or (due > now and not force):
+        if due is None:
+            return []
+        if due > now and not force:
             return self._backlog(route)
         try:
             sent, rejected = self._drain(route, force, stopping)
@@ -126,12 +136,16 @@ class Courier:
 
         Only a later one's acceptance tells which, so nothing is given up before that.
         """
-        queue = deque(self._store.waiting_messages(route.name))
+        queue: deque[Message] = deque()
         sent: set[str] = set()
         last_chance: set[str] = set()
         refused: list[Message] = []
         rejected: list[Message] = []
-        while queue and not stopping.is_set():
+        while not stopping.is_set():
+            if not (queue or refused):  # more may have come meanwhile
+                queue.extend(self._store.waiting_messages(route.name))
+            if not queue:
+                break
             message = queue.popleft()
             failure = self.attempt(route, message)
             if failure and force and 0 < failure.retry_after <= _SHORT_WAIT:
@@ -139,7 +153,7 @@ class Courier:
                 failure = self.attempt(route, message)
             if failure is None:
                 # The receiver may have recovered just now. Only outdated news is not tried again.
-                current, outdated = _sifted(refused, message)
+                current, outdated = _sifted(refused, message, route)
                 self._settle([message], outdated, current)
                 sent.add(message.id)
                 last_chance.update(one.id for one in current)
@@ -192,7 +206,7 @@ class Courier:
         if not waiting:
             return []
         error = error or waiting[0].error or "not tried yet"
-        return [Undelivered(route.name, len(waiting), error)]
+        return [Undelivered(route.name, len(waiting), error, tried=waiting[0].attempts > 0)]
 
     def _still_firing(self, route: Route, now: datetime) -> list[Message]:
         """Alertmanager forgets its alerts when it restarts, so it is told again and again."""
@@ -217,12 +231,19 @@ class Courier:
         return [Undelivered(route.name, len(firing), failure.error)] if failure else []
 
 
-def _sifted(passed_over: list[Message], sent: Message) -> tuple[list[Message], list[Message]]:
+def _sifted(
+    passed_over: list[Message], sent: Message, route: Route
+) -> tuple[list[Message], list[Message]]:
     """Those with something still to tell, less what `sent` has overtaken; and the others."""
-    overtaken = {alert.incident for alert in sent.alerts}
+
+    def topic(alert: Alert) -> object:
+        # A person takes the last message about a case for its state. A program has the ids.
+        return (alert.job, alert.case) if route.groups and not route.keeps_state else alert.incident
+
+    overtaken = set(map(topic, sent.alerts))
     current, outdated = [], []
     for message in passed_over:
-        alerts = [alert for alert in message.alerts if alert.incident not in overtaken]
+        alerts = [alert for alert in message.alerts if topic(alert) not in overtaken]
         if message.alerts and not alerts:
             outdated.append(message)
         else:

@@ -154,7 +154,6 @@ def _notify(spec: AppriseSpec, message: Message, zone: tzinfo) -> Failure | None
         notify_type=kinds[message.alerts[0].state] if message.alerts else apprise.NotifyType.INFO,
         body_format=apprise.NotifyFormat.TEXT,
     )
-    # Apprise does not tell a refusal from an outage. Taken for one, it can block no queue.
     return None if sent else Failure("Apprise could not send it", refused=True)
 
 

@@ -40,8 +40,8 @@ class Couriers:
         except Exception as error:
             self._health.blame("delivery_failed", receiver, f"Sending to {receiver} failed", error)
             return
-        if left:
-            self._health.report("delivery_failed", receiver, " ".join(map(str, left)))
-        else:
+        if failed := [str(each) for each in left if each.tried]:
+            self._health.report("delivery_failed", receiver, " ".join(failed))
+        elif not left:
             self._health.clear("delivery_failed", receiver)
             log("delivered", f"{receiver} has been sent all its messages.", receiver=receiver)
