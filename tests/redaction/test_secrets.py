@@ -42,6 +42,22 @@ LEAKS = [
     (f"/v1/models?key={PASSWORD}&page=2", PASSWORD),
     (f"curl -H 'Authorization: Bearer {PASSWORD}'", PASSWORD),
     (pydantic.SecretStr(PASSWORD), PASSWORD),
+    ({b"password": PASSWORD.encode()}, PASSWORD),
+    ([("Authorization", f"Token {PASSWORD}")], PASSWORD),
+    (str([(b"x-api-key", PASSWORD.encode())]), PASSWORD),
+    ([{"name": "DB_PASSWORD", "value": PASSWORD}], PASSWORD),
+    ({"X-Shop-Token": PASSWORD}, PASSWORD),
+    ({"PRIVATE-TOKEN": PASSWORD}, PASSWORD),
+    ({"Ocp-Apim-Subscription-Key": PASSWORD}, PASSWORD),
+    (f"deploy --token={PASSWORD}", PASSWORD),
+    (f"user%5Bpassword%5D={PASSWORD}", PASSWORD),
+    (f"/file?v=1&amp;sig={PASSWORD}", PASSWORD),
+    (f"Cookie: lang=en; sid={PASSWORD}", PASSWORD),
+    (f"<wsse:Password>{PASSWORD}</wsse:Password>", PASSWORD),
+    (f'Content-Disposition: form-data; name="password"\r\n\r\n{PASSWORD}\r\n--x', PASSWORD),
+    (f"mysql://app:a#b,{PASSWORD}@db/shop", PASSWORD),
+    ("-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n\nMIIBOgIBAAJB\n", "MIIBOg"),
+    ("-----BEGIN PGP PRIVATE KEY BLOCK-----\n\nlQOYBF4xAAJB\n", "lQOYBF"),
     ("card 4242 4242 4242 4242", "4242"),
     ({"number": 5555555555554444}, "55554444"),
 ]
@@ -84,6 +100,8 @@ def test_bytes_that_redaction_turns_into_utf8_still_replay(path):
         {"max_tokens": 4096, "token_count": 12, "signature": "EqQBCgIYAhIM1gbcDa9"},
         {"properties": {"password": {"type": "string", "description": "Your password"}}},
         {"password": None, "token": True},
+        {"required": ["password", "confirmPassword"], "event": ["token", "Route66"]},
+        "Use self.token = token, or http://localhost:8000,@home",
         ["logo@2x.png", "git@github.com:a/b.git", "@mia", "a @ b"],
         [1767605400123456, "1767605400123", "4242424242424241", 0.4242424242424242],
         "Reset your password: open the settings. Basic usage is free.",
@@ -196,3 +214,16 @@ def test_users_add_fields_patterns_and_an_allow_list_and_the_trace_carries_them(
     }
     dejarun.configure(redact={})
     assert replayed(path, work) == "CUST-123456, help@ours.com"
+
+
+@pytest.mark.parametrize("row", ["{}", "{},Mia"])
+def test_addresses_that_are_yielded_one_by_one_stay_apart(path, row):
+    @dejarun.tool(effect="read")
+    def subscribers():
+        yield from map(row.format, [ADDRESS, "bo@shop.com"])
+
+    agent = dejarun.agent(lambda: (yield from subscribers()))
+    recorded(path, lambda: list(agent()))
+    assert "shop.com" not in path.read_text()
+    again = replayed(path, lambda: list(agent()))
+    assert again == [row.format(f"user{number}@redacted.example") for number in (1, 2)]

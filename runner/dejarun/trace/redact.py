@@ -88,6 +88,9 @@ class Redactor:
             redacted.append(json.loads(b'"%s"' % b"".join(parts)))
         return redacted
 
+    def holds_secret(self, text: str) -> bool:
+        return bool(find_secrets(_quoted(text), self.rules))
+
     def headers(self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> dict[str, Any]:
         """Names in lower case. A repeated header becomes a list."""
         headers: dict[str, Any] = {}

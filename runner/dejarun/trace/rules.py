@@ -20,8 +20,9 @@ _NAMES = (
 _ENDINGS = (
     "password passwd passphrase secret api_key access_key secret_key private_key signing_key "
     "access_token refresh_token auth_token id_token session_token api_token bot_token "
-    "bearer_token security_token card_number"
+    "bearer_token security_token private_token csrf_token subscription_key card_number"
 )
+_OWN_HEADER = r"x-(?:[a-z0-9]+-){0,4}[a-z]{0,12}(?:token|auth)"  # also where it is a dict's key
 _IN_QUERY = "key|sig|signature|auth|x-(?:amz|goog)-(?:signature|credential)"
 _KEY_FORMS = "|".join(
     [
@@ -41,9 +42,9 @@ _KEY_FORMS = "|".join(
         r"eyJ[\w-]{8,}\.[\w-]{2,}\.[\w-]*",
     ]
 )
-_PEM = r"-----BEGIN [A-Z ]*PRIVATE KEY-----"
+_PEM = r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
 _CARD = r"[2-6]\d{3}(?:\d{11,12}|[ -]\d{4}[ -]\d{4}[ -]\d{4}|[ -]\d{6}[ -]\d{5})"
-_SECRET_HEADER = re.compile(r"(?:^|[-_])(?:token|secret|password|auth|authorization)$|api-?key$")
+_SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key)$")
 
 
 def _compile(pattern: str, *, utf8: bool = False) -> Any:
@@ -68,7 +69,7 @@ class Rules:
     ) -> None:
         self.fields, self.patterns, self.allow = tuple(fields), tuple(patterns), tuple(allow)
         self._allowed = {entry.lower().encode() for entry in self.allow}
-        self._whole = _spellings([*_NAMES.split(), *self.fields])
+        self._whole = f"{_spellings([*_NAMES.split(), *self.fields])}|{_OWN_HEADER}"
         self._endings = _spellings(_ENDINGS.split())
         self._name = rf"(?i:{self._whole}|[\w.-]{{0,40}}(?:{self._endings}))"
         self.custom = [_compile_custom(pattern) for pattern in self.patterns]
@@ -78,8 +79,9 @@ class Rules:
     def hint(self) -> Any:
         """One pass over encoded JSON. Where it finds nothing, only an address can be hiding."""
         return _compile(
-            rf"""(?i:{self._whole}|{self._endings})\\*["']?(?:\s|\\+[nrt])*[:=]"""
-            rf"|[?&](?i:{_IN_QUERY})=|(?i:bearer|basic) [\w.~+/=\\-]{{8}}|{_KEY_FORMS}|{_PEM}"
+            rf"""(?i:{self._whole}|{self._endings})"""
+            r"""(?:\\*["']?(?:\s|\\+[nrt])*[:=]|\\*["'](?:[,}]|\\+r)|[\]>])"""
+            rf"|[?&;](?i:{_IN_QUERY})=|(?i:bearer|basic) [\w.~+/=\\-]{{8}}|{_KEY_FORMS}|{_PEM}"
             rf'|{_CARD}|:\\*/\\*/[^\s"/]*@|hooks\.slack|%[0-9a-fA-F]{{2}}|\\u00[2-7]|&#'
         )
 
@@ -87,8 +89,21 @@ class Rules:
     def field(self) -> Any:
         """A secret's name, up to where its value starts."""
         return _compile(
-            rf"""["']{self._name}["']\s*:\s*|(?:^|[^\w.-]){self._name}[ \t]*[:=][ \t]*"""
-            rf"|[?&](?i:{_IN_QUERY})="
+            rf"""["']{self._name}["']\s*:\s*"""
+            rf"|(?:^|[^\w.-]|--|\.){self._name}\]?[ \t]*[:=][ \t]*"
+            rf'|\\"{self._name}\\"\}}":'  # a key that is bytes
+            rf"|(?:[?&]|&amp;)(?i:{_IN_QUERY})="
+        )
+
+    @cached_property
+    def beside_name(self) -> Any:
+        """Groups: a name and its value, for a form's part, an element, a pair and a record."""
+        name, quoted = f"({self._name})", r"""b?["']([^"'\x00]+)["']"""
+        return _compile(
+            rf'; name="{name}"\r\n(?:[^\r\n\x00]+\r\n)*\r\n([^\r\n\x00]+)'
+            rf'|<(?:\w+:)?{name}>([^<"\x00]+)</(?:\w+:)?{self._name}>'
+            rf"""|[\[(]b?["']{name}["'], ?{quoted}[\])]"""
+            rf"""|["'](?i:name|key)["']: ?["']{name}["'],\s*["'](?i:value)["']: ?{quoted}"""
         )
 
     @cached_property
@@ -96,9 +111,9 @@ class Rules:
         """Groups: a key, a private key, a token after its scheme, a URL's password, a hook."""
         return _compile(
             rf"(?:^|[^\w-])({_KEY_FORMS})"
-            rf"|({_PEM}[\w\s+/=:,]*(?:-----END [A-Z ]*PRIVATE KEY-----)?)"
+            rf"|({_PEM}(?:[\w\s+/=:,]|[.-]\w)*(?:-----END [A-Z ]+-----)?)"
             r"|\b(?i:bearer|basic) ([\w.~+/=-]{8,})"
-            r'|://[^\s"\x00/:@]*:([^\s"\x00/?#,]+)@'
+            r'|://[^\s"\x00/:@]*:([^\s"\x00/?#,]+|[^\d\s"\x00/?][^\s"\x00/?]*)@'
             r"|hooks\.slack\.com/services/([\w/]{20,})"
         )
 
@@ -122,7 +137,7 @@ class Rules:
         return bool(self._is_name(name.encode(errors="replace"))) and not self._allows_name(name)
 
     def _is_secret_header(self, name: str) -> bool:
-        by_ending = _SECRET_HEADER.search(name) or name.endswith("subscription-key")
+        by_ending = _SECRET_HEADER.search(name)
         return not self._allows_name(name) if by_ending else self.is_secret_name(name)
 
     def _allows_name(self, name: str) -> bool:

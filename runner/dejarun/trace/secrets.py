@@ -29,6 +29,8 @@ _SINGLE = re.compile(rb"""b?'((?:[^'"\\\x00]++|\\[^"])*+)'""", re.DOTALL)
 _NUMBER = re.compile(rb"(\d{3,})(?![\w.])")
 _BARE = re.compile(rb"""(?:[^\s"'&;,<>(){}\[\]\\\x00]++|\\++/)++""")
 _TOKEN = re.compile(rb"%s|%s|[\[\]{}\x00\"]" % (_DOUBLE.pattern, _SINGLE.pattern), re.DOTALL)
+_COOKIES = re.compile(rb"""[\w.-]+=[^\s;"'\\\x00]*(?:; ?[\w.-]+=[^\s;"'\\\x00]*)+""")
+_IDENTIFIER = re.compile(rb"[a-z]+(?:_[a-z]+|[A-Z][a-z]{2,})*\d?")
 _COLON = re.compile(rb"\s*:")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot) +")
 _NOT_SECRET = re.compile(rb"(?i)true|false|null|none|\*+|\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
@@ -62,7 +64,8 @@ def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list
         spans += [*forms, *_cards(plain, rules)]
         for layer in readings:
             fields = _fields(layer.data, rules, outermost=layer is readings[0])
-            spans += (_secret(layer, found, named=True) for found in fields)
+            for found in (*fields, *_beside_names(layer.data, rules)):
+                spans.append(_secret(layer, found, named=True))
     spans += (_secret(plain, found) for found in _custom(plain.data, rules))
     spans += (_secret(plain, found) for found in _literals(plain.data, known))
     return [span for span in _outermost(spans, data) if not rules.allows(span.value)]
@@ -167,10 +170,30 @@ def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
         else:
             found = _after_label(in_string, start, prose=label.endswith(b":") or b" =" in label)
             done = found[0][1] if found else start
+            if name.lower() == b"cookie" and (cookies := _COOKIES.match(in_string, start)):
+                found, done = [cookies.span()], cookies.end()
         for begin, end in found:
             scheme = _SCHEME.match(data, begin, end)
             if not _NOT_SECRET.fullmatch(data, begin, end):
                 yield (scheme.end() if scheme else begin), end
+
+
+def _beside_names(data: bytes, rules: Rules) -> Iterator[Range]:
+    in_a_pair = 6
+    for match in rules.beside_name.finditer(data):
+        group = match.lastindex
+        name, (start, end) = match[group - 1], match.span(group)
+        if scheme := _SCHEME.match(data, start, end):
+            start = scheme.end()
+        # A pair may as well be two names in a schema, or a stream's ("token", text).
+        if group == in_a_pair and (name == b"token" or not _looks_like_no_name(data[start:end])):
+            continue
+        if not (rules.allows(name) or _NOT_SECRET.fullmatch(data, start, end)):
+            yield start, end
+
+
+def _looks_like_no_name(value: bytes) -> bool:
+    return _looks_random(value) and not _IDENTIFIER.fullmatch(value)
 
 
 def _after_key(data: bytes, start: int) -> tuple[list[Range], int]:

@@ -14,7 +14,7 @@ Slot = tuple[Any, Any]  # a container, and the key of the delta in it
 _DELTA_KEYS = frozenset({
     "content", "text", "delta", "arguments", "args", "partial_json", "thinking", "reasoning",
     "reasoning_content", "refusal", "response", "transcript", "completion", "chunk", "token",
-    "data", "content_delta", "args_delta", "$bytes",
+    "data", "content_delta", "args_delta", "summary", "value", "$bytes",
 })  # fmt: skip
 _POSITION_KEYS = ("index", "output_index", "content_index", "summary_index")
 _LINE = re.compile(r"^(data: ?|(?=\{))([^\r\n]*)", re.MULTILINE)
@@ -117,7 +117,10 @@ def _redact_events(events: list[Any], redactor: Redactor) -> set[int]:
                 channels[channel].append((index, slot))
     changed = set()
     for slots in channels.values():
-        pieces = redactor.pieces([container[key] for _, (container, key) in slots])
+        texts = [container[key] for _, (container, key) in slots]
+        # Each whole in itself, they are a list's items: joined, two addresses would run together.
+        are_items = len(texts) > 1 and all(map(redactor.holds_secret, texts))
+        pieces = list(map(redactor.text, texts)) if are_items else redactor.pieces(texts)
         for piece, (index, (container, key)) in zip(pieces, slots, strict=True):
             if piece != container[key]:
                 container[key] = piece
