@@ -46,6 +46,19 @@ def test_a_silence_is_listed_and_can_be_ended(oncall, alerts, inbox):
     assert inbox.news() == [("tracking", "opened")]
 
 
+@pytest.mark.parametrize(("case", "warned"), [("track*", False), ("traking", True)])
+def test_a_silence_that_covers_no_case_says_so(oncall, alerts, case, warned):
+    oncall.run(passing())
+    assert (case in alerts("silence", f"carrier/{case}", "--for", "2h").err) == warned
+
+
+@pytest.mark.parametrize(("job", "warned"), [("carr*", False), ("carier", True)])
+def test_a_match_that_fits_no_job_is_warned_of(oncall, inbox, job, warned):
+    oncall.start(inbox.entry(match={"job": job}))
+    warning = f'no job fits "{job}", so no alert is sent for it. Did you mean "carrier"?'
+    assert (warning in oncall.project.run("check").err) == warned
+
+
 def test_the_test_fires_resolves_and_stores_nothing(oncall, alerts, inbox):
     assert alerts("test").out == "hook: delivered\n"
     assert [body["state"] for body in inbox.bodies()] == ["firing", "resolved"]

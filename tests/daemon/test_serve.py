@@ -276,6 +276,7 @@ def test_retention_runs_at_start(tmp_path, carrier):
     with Daemon(project) as daemon:
         daemon.sees("pruned")
         assert daemon.get("/healthz").json()["problems"] == ["nothing_scheduled"]
+    assert "Nobody is sent alerts" in daemon.log
     assert len(stored_runs(project, "carrier")) == 1
 
 

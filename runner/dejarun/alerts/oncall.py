@@ -37,6 +37,20 @@ def silence(
     return added
 
 
+def fits_no_case(store: Store, silence: Silence) -> bool:
+    """No error, since a case may be silenced before its first run."""
+    if silence.case is None:
+        return False
+    runs = [
+        run
+        for job in store.jobs()
+        if fits(job, silence.job)
+        for run in store.history(job, limit=1, finished=True)
+    ]
+    names = [case.name for run in runs if run.result for case in run.result.cases]
+    return bool(names) and not any(fits(name, silence.case) for name in names)
+
+
 def end_silence(store: Store, target: str, now: datetime) -> list[Silence]:
     scope = _scope(store, target)
     with store.ledger(write=True) as ledger:

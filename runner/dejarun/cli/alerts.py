@@ -91,6 +91,8 @@ def silence(
             console.say(f"Ended the silence on {wording.subject(ended[0])}.")
             return
         added = oncall.silence(store, loaded, target, now + _duration(length), reason)
+        if oncall.fits_no_case(store, added):
+            console.warn(f'No case of the last run fits "{added.case}". Check its spelling.')
     until = wording.moment(added.until, loaded.zone)
     console.say(f"Silenced {wording.subject(added)} until {until}.")
 

@@ -1,6 +1,7 @@
 """Find config.yaml and its job files, and gather every problem in them."""
 
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from secrets import token_urlsafe
 from typing import Any
@@ -95,6 +96,7 @@ class _Survey:
         else:
             self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
+        self._warn_of_idle_matches(document, receivers)
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
         deployment = Deployment(
             self._file, settings, self._jobs, receivers, self._warnings, secrets
@@ -150,6 +152,16 @@ class _Survey:
             unset = tuple(text for keys, text in bound.unset if keys[:2] == ("alerts", index))
             receivers.append(Receiver(spec, unset, document.root.written()["alerts"][index]))
         return receivers
+
+    def _warn_of_idle_matches(self, document: Document, receivers: list[Receiver]) -> None:
+        for index, receiver in enumerate(receivers):
+            for pattern in receiver.spec.match.job:
+                if not any(job == pattern or fnmatchcase(job, pattern) for job in self._files):
+                    remedy = did_you_mean(pattern, self._files) if self._files else "Add one."
+                    self._warnings.append(
+                        f"{document.place('alerts', index, 'match', 'job')}: no job fits "
+                        f'"{pattern}", so no alert is sent for it. {remedy}'
+                    )
 
     def _folder(self, folder: Path, place: str, kinds: tuple[Kind, ...]) -> None:
         try:

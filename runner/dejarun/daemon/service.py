@@ -162,6 +162,11 @@ class _Service:
         deployment = self._deployment()
         for warning in deployment.warnings:
             log("config_warning", warning, logging.WARNING)
+        if not deployment.receivers:
+            message = (
+                f'Nobody is sent alerts. Add a receiver under "alerts" in {deployment.file.name}.'
+            )
+            log("config_warning", message, logging.WARNING)
         if any(job.spec.schedule for job in deployment.jobs.values()):
             self._health.clear("nothing_scheduled")
         else:
