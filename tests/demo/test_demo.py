@@ -4,9 +4,11 @@ import signal
 from pathlib import Path
 
 import httpx
+import pytest
 
 from dejarun.demo.story import copy_deployment
 from tests.support.cli import Project
+from tests.support.http import serve
 from tests.support.model import calls, chat_model, says
 
 
@@ -47,6 +49,15 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
     assert [answer["changed"] for answer in report["answers"]] == ["no", "yes", "yes"]
     assert report["gaps"] == []
     assert all(all(job["nights"]) for job in report["jobs"])
+
+
+@pytest.mark.parametrize(
+    ("folder", "remedy"), [("config.yaml", "Give a new folder"), ("demo", "Check --model-url")]
+)
+def test_a_bad_folder_or_a_server_that_is_no_model_gets_a_remedy(tmp_path, folder, remedy):
+    with serve(lambda request: "<html>") as server:
+        ran = Project(tmp_path).run_process("demo", "--dir", folder, "--model-url", server.url)
+    assert (ran.status, remedy in ran.err) == (2, True)
 
 
 def test_the_demo_asks_the_model_that_it_is_given(tmp_path):

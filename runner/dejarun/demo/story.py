@@ -45,8 +45,13 @@ def copy_deployment(folder: Path) -> None:
     """The wheel carries the repository's own top-level deployment."""
     package = Path(__file__).parent
     source = package / "deployment" if (package / "deployment").is_dir() else package.parents[2]
-    if folder.exists() and any(folder.iterdir()):
-        raise ConfigError(f"{folder} is not empty. Give a new folder, or leave --dir out.")
+    remedy = "Give a new folder, or leave --dir out."
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise ConfigError(f"{folder} is not empty. {remedy}")
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be used ({error.strerror}). {remedy}") from None
     for name in ("suites", "canaries"):
         shutil.copytree(source / name, folder / name)
     shutil.copy(source / "config.yaml", folder)
@@ -55,8 +60,8 @@ def copy_deployment(folder: Path) -> None:
 class Story:
     def __init__(self, folder: Path, world: World, narrator: Narrator, *, scripted: bool) -> None:
         self._folder, self._world, self._tell, self._scripted = folder, world, narrator, scripted
-        self._now = datetime.now(UTC)
-        self._last_morning = next_run(_MORNING, self._now - _DAY, UTC)
+        self._shift = timedelta()
+        self._last_morning = next_run(_MORNING, self._clock() - _DAY, UTC)
 
     def tell(self) -> Path:
         """Returns the HTML report's path."""
@@ -65,7 +70,7 @@ class Story:
         recording.record(deployment, deployment.job(CANARY))
         with (
             _kept_workers(deployment.root) as workers,
-            Runner(deployment, lambda: self._now, workers) as runner,
+            Runner(deployment, self._clock, workers) as runner,
         ):
             self._replay_and_evaluate(runner)
             self._live_a_month(runner)
@@ -75,12 +80,18 @@ class Story:
     def _run(self, runner: Runner, job: str, night: int) -> JobResult:
         """At the time that the job's schedule gives."""
         schedule = runner.deployment.job(job).spec.schedule
-        self._now = next_run(schedule, self._morning_after(night - 1), UTC)
+        self._set_clock(next_run(schedule, self._morning_after(night - 1), UTC))
         return runner.run(job)
 
     def _report(self, runner: Runner, night: int) -> Path:
-        self._now = self._morning_after(night)
+        self._set_clock(self._morning_after(night))
         return runner.report(_LABEL).html
+
+    def _clock(self) -> datetime:
+        return datetime.now(UTC) + self._shift
+
+    def _set_clock(self, moment: datetime) -> None:
+        self._shift = moment - datetime.now(UTC)
 
     def _morning_after(self, night: int) -> datetime:
         return self._last_morning - (NIGHTS - night) * _DAY
@@ -95,9 +106,9 @@ class Story:
             earlier = {run.id for run in traces.list()}
             try:
                 answer(question)
-            except httpx.HTTPError as error:
+            except (httpx.HTTPError, httpx.InvalidURL, LookupError, TypeError, ValueError) as error:
                 raise ConfigError(
-                    f"The model did not answer: {error}\n"
+                    f"The model gave no chat completion ({type(error).__name__}: {error}).\n"
                     "Check --model-url (it usually ends in /v1), --model and EXAMPLE_MODEL_KEY."
                 ) from None
             (run,) = (run for run in traces.list() if run.id not in earlier)
