@@ -171,3 +171,16 @@ def test_a_flood_of_findings_is_cut_with_the_breaks_first(changed, watch):
     status, codes = changed({"z": [1]}, {"z": ["x"], **dict.fromkeys(names, 1)})
     assert (status, codes[0], len(watch.findings)) == ("fail", "type_changed", 50)
     assert "more" in json.dumps(watch.findings[-1])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"2027-01-01": "open", "2027-01-02": "shut"}, {"error": "over quota"}),
+        (Response(TERMS, 200, HTML), Response("<title>503 Service Unavailable</title>", 200, HTML)),
+    ],
+)
+def test_an_error_served_as_a_success_fails_where_no_field_could_go(changed, watch, before, after):
+    assert changed(before, after) == ("fail", ["error_page"])
+    watch.record("--force")
+    assert watch.verdict() == ("pass", [])

@@ -83,6 +83,14 @@ def moody():
 def whoami():
     return get("/whoami", headers={"Authorization": "Bearer hazel-4242"}).text
 
+@dejarun.tool(effect="read")
+def echoes(password, account):
+    key = os.environ["DEPOT_KEY"]
+    get("/stock/A1", params={"key": key + "-query", "access_token": account})
+    httpx.post(os.environ["DEPOT"] + "/stock/A1", json={"login": {"api_key": key + "-json"}})
+    httpx.post(os.environ["DEPOT"] + "/stock/A1", data={"client_secret": key + "-form"})
+    return {"seen": [key + "-query", key + "-json", key + "-form", password]}
+
 def unmarked():
     return reserve.__wrapped__()
 
@@ -234,3 +242,15 @@ def test_suggest_groups_reads_and_writes_cases_without_credentials(depot, watch,
     assert depot.paths[-1] == "/stock/B2?day=2027-01-05&owner=noah"
     assert depot.requests[-1].headers["authorization"] == "Bearer pecan-77"
     assert b"walnut" not in watch.everything_written()
+
+
+def test_credentials_in_a_query_a_body_or_an_argument_stay_out_of_the_baseline(depot, watch):
+    env, args = {"DEPOT_KEY": "walnut"}, {"password": "hazel-4242", "account": "acme-1234"}
+    ran = watch.start_with({"tool": "shop:echoes", "args": args, "compare": "exact"}, env=env)
+    assert "walnut" not in watch.baseline.read_text() + ran.text
+    assert "hazel" not in watch.baseline.read_text()
+    assert watch.verdict(env) == ("pass", [])
+
+
+def test_record_says_that_plain_text_has_no_shape_to_watch(depot, watch):
+    assert "little_to_compare" in watch.start_with({"tool": "shop:careless"}).text

@@ -25,6 +25,7 @@ from dejarun.trace.redact import Redactor
 
 _NEW_JOB = b"schedule: every 15m\ncases:\n"
 _VARIABLE = re.compile(r"\$\{[^}]*\}")
+_LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a variable, as in a cookie
 
 
 def add_url(
@@ -98,17 +99,22 @@ def _split(url: str) -> tuple[str, str]:
 
 def _refuse_credentials(deployment: Deployment, entry: dict[str, Any]) -> None:
     redactor = Redactor(deployment.settings.redact.model_dump())
-    url = _VARIABLE.sub("", entry["url"])
+    url = _written_out(entry["url"])
     places = ["the URL"] if redactor.text(url) != url else []
     for name, value in entry.get("headers", {}).items():
         is_secret = names_credential(name) or redactor.headers({name: value})[name.lower()] != value
-        if is_secret and not _VARIABLE.search(value):
+        if is_secret and (not _VARIABLE.search(value) or _LONG_VALUE.search(_written_out(value))):
             places.append(f"the {name} header")
     if places:
         raise ConfigError(
             f"A secret in {' and '.join(places)} would be written to the job file. Put it in a "
             "variable, between single quotes: --header 'Authorization: Bearer ${API_TOKEN}'"
         )
+
+
+def _written_out(text: str) -> str:
+    """Less its variables, but with their defaults."""
+    return _VARIABLE.sub(lambda found: found[0][2:-1].partition(":-")[2], text)
 
 
 def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[Deployment, Case]:

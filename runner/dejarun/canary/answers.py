@@ -33,6 +33,7 @@ class Observation:
     stop: Stopped | None = None  # in place of the answer
     http: dict[str, list[Answer]] = field(default_factory=dict)  # a tool's, by endpoint
     sent: list[tuple[str, str]] = field(default_factory=list)  # a tool's request headers
+    fields: list[tuple[str, str]] = field(default_factory=list)  # of its queries and bodies
     seconds: float = 0.0
     robots: list[str] | None = None
     signals: list[str] = field(default_factory=list)

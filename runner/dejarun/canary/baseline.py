@@ -26,6 +26,7 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     media_types: list[str] = []
     redirects_to: list[str] = []
     body: BodyKind
+    looks_like_error: bool = False  # recorded with --force
     shape: dict[str, str] = {}
     sample: Any = None  # a JSON value, lines of text, or the SHA-256 of other bytes
 

@@ -115,7 +115,7 @@ def usable_baseline(case: Case, hider: Hider) -> Baseline:
     if baseline is None:
         raise _no_baseline(case)
     request = case.request
-    if request != baseline.request and (request := hider.value(request)) != baseline.request:
+    if request != baseline.request and (request := hider.request()) != baseline.request:
         edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
         message = f"the baseline is of another request ({edits})"
         raise _outdated(case, message)

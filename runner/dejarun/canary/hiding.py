@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
+from dejarun.canary.answers import Observation
 from dejarun.canary.cases import Case
+from dejarun.canary.fields import named_values
 from dejarun.canary.findings import Stopped
 from dejarun.config import Deployment
 from dejarun.results import Finding
@@ -29,10 +32,17 @@ class Hider:
         self._case = case
         self._deployment = deployment
         self._headers = list(case.spec.headers.items())
+        self._fields = list(named_values([case.spec.args, case.spec.body]))
+        self._before_sending = copy(self)
 
-    def learn_headers(self, sent: list[tuple[str, str]]) -> None:
-        self._headers += sent
+    def learn_sent(self, seen: Observation) -> None:
+        self._headers = self._headers + seen.sent
+        self._fields = self._fields + seen.fields
         vars(self).pop("_shared", None)
+
+    def request(self) -> Any:
+        """The same before a tool has run as after, since it is compared before."""
+        return self._before_sending.value(self._case.request)
 
     def value(self, value: Any) -> Any:
         """Equal values come out equal, whatever their key order and whatever came before."""
@@ -63,6 +73,10 @@ class Hider:
         redactor = Redactor(self._deployment.settings.redact.model_dump())
         for secret in (*self._deployment.secrets, *self._credentials()):
             redactor.learn(secret)
+        for name, value in self._fields:
+            is_named = redactor.rules.is_secret_name(name)
+            if is_named and len(value) >= _SHORTEST_CREDENTIAL:
+                redactor.learn(value)
         return redactor
 
     def _credentials(self) -> Iterator[str]:

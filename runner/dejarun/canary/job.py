@@ -51,7 +51,7 @@ def _check(case: Case, prober: Prober, hider: Hider) -> tuple[Status, list[Findi
         if problems := [*spec_problems(case), *path_problems(case, baseline)]:
             return "error", misconfigured(problems)
         seen = prober.observe(case)
-        hider.learn_headers(seen.sent)
+        hider.learn_sent(seen)
         findings = compare(case, baseline, seen, hider)
     except Stopped as stop:
         return stop.status, [stop.finding]

@@ -47,7 +47,7 @@ def learn_baseline(case: Case, samples: list[Observation], hider: Hider) -> Base
     origin = case.literal_origin
     return Baseline(
         format=FORMAT,
-        request=hider.value(case.request),
+        request=hider.request(),
         origin=origin and hider.value(origin),
         latency_ms=100 * math.ceil(10 * max(seen.seconds for seen in samples)),
         robots=samples[-1].robots,
@@ -71,6 +71,7 @@ def _expected(answers: list[Answer], hider: Hider) -> Expected:
         media_types=hider.value(sorted(media_types)),
         redirects_to=hider.value(sorted(hosts)),
         body=last.kind,
+        looks_like_error=any(looks_like_error(answer.reply, answer.value) for answer in answers),
         shape=learn(values, hider.is_private).written() if last.kind == "json" else {},
     )
 
@@ -92,6 +93,7 @@ def widened(case: Case, old: Baseline, new: Baseline) -> Baseline:
         shape = shape_of(case, before).merged(shape_of(case, after))
         return replace(
             after,
+            looks_like_error=before.looks_like_error or after.looks_like_error,
             media_types=sorted({*before.media_types, *after.media_types}),
             redirects_to=sorted({*before.redirects_to, *after.redirects_to}),
             shape=shape.written() if after.body == "json" else {},
@@ -115,6 +117,10 @@ def blind_spots(case: Case, baseline: Baseline, samples: list[Observation]) -> I
         message = "the body is not JSON, so only its status and media type are watched"
         yield notice("little_to_compare", message, f'To watch its content: "compare: {better}"')
     shape = baseline.answer.shape
+    if case.spec.compare == "shape" and shape.get("$") in ("string", "null"):
+        what = "nothing" if shape["$"] == "null" else "plain text"
+        message = f"the answer is {what}, so an error message in its place would pass"
+        yield notice("little_to_compare", message, 'To watch its content: "compare: text"')
     for path, types in shape.items():
         if "array" in types and f"{path}[*]" not in shape:
             message = f"{path} was empty, so nothing is known of its items"

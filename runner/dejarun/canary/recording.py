@@ -91,7 +91,7 @@ def _record(case: Case, prober: Prober, hider: Hider, options: Options) -> Recor
     samples: list[Observation] = []
     for _ in range(options.samples):
         seen = prober.observe(case)
-        hider.learn_headers(seen.sent)
+        hider.learn_sent(seen)
         if samples and seen.stop and seen.stop.finding.code == "crawl_delay":
             break
         refuse_errors(case, seen, force=options.force)

@@ -12,6 +12,7 @@ from dejarun.boundary.recording import Recording
 from dejarun.boundary.scope import SCOPE, Scope
 from dejarun.canary import body
 from dejarun.canary.fetch import Fetcher, Visit
+from dejarun.canary.fields import named_values, query_values
 from dejarun.canary.findings import Stopped, no_verdict
 from dejarun.canary.redirects import STATUSES, refuse_private
 from dejarun.trace.events import Raised
@@ -23,6 +24,7 @@ class Exchange(msgspec.Struct):
     asked: str  # the URL before any redirects
     url: str
     sent: list[tuple[str, str]]
+    fields: list[tuple[str, str]]
     status: int = 0
     headers: dict[str, str] = {}
     body: Any = ""  # text, or tagged bytes
@@ -70,7 +72,9 @@ class Probing(Recording):
     def _admit_http(self, call: OpenCall) -> tuple[bytes, Exchange]:
         request = call.request
         url, key = httpx.URL(request.url or ""), request.args
-        exchange = Exchange(request.tree()["method"], str(url), str(url), request.headers or [])
+        tree = request.tree()
+        fields = [*query_values(url), *named_values(tree.get("body"))]
+        exchange = Exchange(tree["method"], str(url), str(url), request.headers or [], fields)
         with _unwatched():
             if url in self._redirects:
                 key = self._redirects.pop(url)

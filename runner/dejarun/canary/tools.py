@@ -87,6 +87,7 @@ def read_report(case: Case, report: Report, visit: Visit, seen: Observation) -> 
     visit.robots += [parse_robots(text.encode(), agent) for text in report.robots]
     for exchange in report.exchanges:
         seen.sent += exchange.sent
+        seen.fields += exchange.fields
         if exchange.status and not exchange.error:
             visit.replies.append(reply := _reply(exchange))
             answer = read_reply(reply)
