@@ -341,3 +341,13 @@ def test_a_token_budget_that_cannot_be_counted_says_so(shop):
     assert "usage_unknown" not in codes(shop.evaluate())
     shop.script(Response(completion(says("Done.")) | {"usage": None}))
     assert "usage_unknown" in codes(shop.evaluate())
+
+
+def test_a_quotation_that_is_cut_short_keeps_no_part_of_a_secret(shop, monkeypatch):
+    monkeypatch.setenv("HOUSE_WORD", "plain-looking-word-of-some-length")
+    case = {"trace": shop.record(), "expect": [{"says": "sorry"}]}
+    shop.suite(case, env={"SHOP_PROMPT": "${HOUSE_WORD}"})
+    shop.script(says("x" * 280 + " plain-looking-word-of-some-length"))
+    assert shop.evaluate().cases[0].findings[0].detail.endswith("x …")
+    stored = b"".join(f.read_bytes() for f in (shop.root / ".dejarun").rglob("*") if f.is_file())
+    assert b"plain-look" not in stored

@@ -80,7 +80,7 @@ def _cases(
 
 
 def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:
-    """An agent with no failures to seed from is healthy, so an empty suite does not count."""
+    """An empty suite does not count: it has a finding and an alert of its own."""
     judged = sum(case.status in ("pass", "fail") for case in results)
     statuses = [trial.result.status for trials in done.trials.values() for trial in trials]
     broken = statuses.count("error") * 2 > len(statuses)

@@ -8,6 +8,8 @@ from dejarun.config import Deployment
 from dejarun.results import Finding, JobResult, TrialResult
 from dejarun.trace.redact import Redactor
 
+_TELLING = 4  # characters of a secret
+
 
 class Scrubber:
     """One for each run: stand-ins are numbered as they appear."""
@@ -15,12 +17,19 @@ class Scrubber:
     def __init__(self, deployment: Deployment) -> None:
         self._lock = Lock()
         self._redactor = Redactor(deployment.settings.redact.model_dump())
+        self._secrets = deployment.secrets
         for secret in deployment.secrets:
             self._redactor.learn(secret)
 
     def text(self, text: str) -> str:
         with self._lock:
-            return self._redactor.text(text)
+            *cut, last = self._redactor.text(text).split("…")
+        return "…".join([*map(self._less_half_a_secret, cut), last])
+
+    def _less_half_a_secret(self, text: str) -> str:
+        """A worker shortens what it quotes, and is not told which values are secret."""
+        starts = (secret[:n] for secret in self._secrets for n in range(_TELLING, len(secret)))
+        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 
     def trial(self, trial: TrialResult) -> TrialResult:
         return replace(trial, findings=self._findings(trial.findings))
