@@ -1,6 +1,8 @@
 import asyncio
 import itertools
 import threading
+from contextlib import closing
+from functools import partial
 
 import httpx
 import pytest
@@ -74,6 +76,69 @@ def test_a_client_that_hangs_up_cancels_the_run(traces):
     next(answer)
     answer.close()
     assert read_trace(only_trace(traces)).status == "cancelled"
+
+
+def speaker(*chunks):
+    return dejarun.agent(name="speaker")(lambda: (yield from chunks))
+
+
+@pytest.mark.parametrize(
+    "wrap", [str, lambda text: {"delta": text}, lambda text: f'data: {{"text": "{text}"}}\n\n']
+)
+def test_what_was_streamed_before_a_hang_up_is_compared(path, wrap):
+    def listen(chunks, count):
+        with closing(speaker(*map(wrap, chunks))()) as answer:
+            return list(itertools.islice(answer, count))
+
+    said = ["Your order ", "is late. ", "Sorry."]
+    recorded(path, listen, said, 2)
+    for count in (1, 2, 9):
+        replayed(path, partial(listen, said, count))
+    for changed, count in ((["Your order ", "is lost. ", "Sorry."], 2), (said[:1], 9)):
+        with diverges(path, "outcome_changed"):
+            listen(changed, count)
+
+
+def test_a_hang_up_in_the_middle_of_an_address_replays(path):
+    words = dejarun.tool(effect="read", name="words")(lambda: "Ask mia.li@shop.com now")
+
+    @dejarun.agent
+    def stream():
+        text = words()
+        yield from (text[:7], text[7:])
+
+    with dejarun.record(path), closing(stream()) as answer:
+        next(answer)
+    assert len(replayed(path, lambda: list(stream()))) == 2
+
+
+def test_a_generators_return_value_is_redacted_replayed_and_compared(path):
+    @dejarun.tool(effect="read")
+    def pages():
+        yield 1
+        return ("mia@shop.com", 2)
+
+    @dejarun.tool(effect="write", stub=lambda: pages.__wrapped__())
+    def upload():
+        yield 0
+
+    def drain(pick):
+        @dejarun.agent
+        def agent():
+            return pick((yield from pages()) + (yield from upload()))
+
+        answer = agent()
+        with pytest.raises(StopIteration) as stop:
+            while True:
+                next(answer)
+        return stop.value.value
+
+    with dejarun.record(path, dry_run=True):
+        assert drain(tuple) == ("mia@shop.com", 2) * 2
+    assert "mia@" not in path.read_text()
+    assert replayed(path, lambda: drain(tuple), dry_run=True) == ("user1@redacted.example", 2) * 2
+    with diverges(path, "outcome_changed", dry_run=True):
+        drain(len)
 
 
 def test_an_endless_http_stream_is_not_buffered_and_does_not_hang(path):

@@ -12,7 +12,7 @@ from dejarun.boundary.calls import Activity, Ending, Request, why_not_encoded
 from dejarun.boundary.recording import FolderRecording
 from dejarun.boundary.scope import Scope, current_scope
 from dejarun.boundary.settings import as_tuple, recording_is_on
-from dejarun.boundary.signature import Signature, digest, parse_paths
+from dejarun.boundary.signature import UNNAMED, Signature, digest, parse_paths
 from dejarun.boundary.wrapping import wrap
 from dejarun.errors import ConfigError
 from dejarun.trace import streams, values
@@ -105,7 +105,10 @@ class Agent:
         if scope and scope.in_agent:
             self._share_ignored_paths(scope)
             return None
-        given, problem = self._input(args, kwargs)
+        bound = self.signature.bind(args, kwargs)
+        if bound is None:
+            return None
+        given, problem = self._input(bound, len(args), kwargs)
         hooks.install()
         call = _AgentCall(scope or Scope(FolderRecording()), given, owns_run=scope is None)
         self._share_ignored_paths(call.scope)
@@ -119,12 +122,13 @@ class Agent:
             paths = (*scope.run.ignore_request, *self.ignore_request)
             scope.run.ignore_request = tuple(dict.fromkeys(paths))
 
-    def _input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Input, str | None]:
+    def _input(
+        self, bound: dict[str, Any], positions: int, kwargs: dict[str, Any]
+    ) -> tuple[Input, str | None]:
         signature = self.signature
-        bound = signature.bind(args, kwargs)
         kept = {name: value for name, value in bound.items() if name not in signature.left_out}
         given = Input(self.name, {}, keywords=signature.double_star)
-        by_position = [n for n in list(signature.parameters)[: len(args)] if n in bound]
+        by_position = [n for n in list(signature.parameters)[:positions] if n in bound]
         by_position = [name for name in by_position if name not in ("self", "cls", *kwargs)]
         # What followed an ignored argument has lost its position, and is given by name.
         given.positional = [
@@ -132,6 +136,8 @@ class Agent:
             for name in takewhile(kept.__contains__, by_position)
             if name != signature.double_star
         ]
+        if UNNAMED in kept:
+            given.positional.append(f"*{UNNAMED}")
         try:
             given.arguments = values.encode(kept, given.classes, signature.inner_ignore)
         except Exception as error:  # recording never breaks the agent
@@ -168,6 +174,8 @@ class _AgentCall(Activity):
             "result": msgspec.json.decode(ending.result) if ending.result else result,
             "raised": ending.error and ending.error.summary,
         }
+        if ending.returned:
+            facts["returned"] = msgspec.json.decode(ending.returned)
         args = msgspec.json.encode(facts)
         request = Request("agent", self._given.agent, "read", args, problem=ending.problem)
         self.run.begin_call(request, self._outer).returned(None)

@@ -135,7 +135,8 @@ def _sent_first(trace: Trace, nested: bool) -> set[StandIn]:
     for call in trace.calls:
         if nested or not call.parent:
             moments.append((call.n, False, [call.args, call.request]))
-            moments.append((max(call.n, call.until), True, [call.result, call.error, call.sets]))
+            answer = [call.result, call.error, call.sets, call.returned]
+            moments.append((max(call.n, call.until), True, answer))
     moments.append((2**62, False, trace.end))
     received: dict[StandIn, bool] = {}
     for _, incoming, content in sorted(moments, key=lambda moment: moment[:2]):

@@ -71,6 +71,7 @@ class Ending(Struct, gc=False):
     sets: dict[str, Any] | None = None
     classes: dict[str, str] | None = None
     problem: str | None = None  # why it could not be encoded
+    returned: bytes | None = None  # a generator's return value
 
 
 class Activity:
@@ -112,8 +113,10 @@ class Activity:
                 self.problem = f"a stream passed max_bytes ({self.run.max_bytes:,})"
                 self.chunks.clear()
 
-    def stream_ended(self, how: Literal["whole", "closed"]) -> None:
-        self.end(Ending(chunks=self.chunks or [], stream=how, cancelled=how == "closed"))
+    def stream_ended(self, how: Literal["whole", "closed"], returned: Any = None) -> None:
+        ending = Ending(chunks=self.chunks or [], stream=how, cancelled=how == "closed")
+        ending.returned = None if returned is None else self._dump(returned)
+        self.end(ending)
 
     def end(self, ending: Ending) -> None:
         if not self.ended:

@@ -125,12 +125,15 @@ def _as_passed(
             _put(arguments, by_last_step.get(key) or parse_path(key), value)
     given = run.trace.input
     args, kwargs = given.as_passed(arguments) if given else ((), arguments)
+    signature = defined and defined.signature
+    if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
+        return args, kwargs  # the rest are its decorator's
     try:
         inspect.signature(agent).bind(*args, **kwargs)
     except TypeError as error:
         raise ConfigError(
             f"the agent does not take the recorded input ({error}). "
-            "An argument that was ignored while recording comes from the suite's setup."
+            "An argument that was ignored while recording comes from the suite's setup, or --setup."
         ) from None
     return args, kwargs
 

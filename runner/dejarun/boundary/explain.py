@@ -45,7 +45,7 @@ class Explainer:
         nearest: str | None = None,
         remedy: str | None = None,
     ) -> Finding:
-        cause = cause or self._declared_cause()
+        cause = cause or self.declared_cause()
         lines = [nearest] if nearest else []
         lines += [f"  {line}" for line in describe_changes(differences or []).splitlines()]
         return Finding(
@@ -58,7 +58,13 @@ class Explainer:
             remedy=remedy or _hint(differences or []),
         )
 
-    def _declared_cause(self) -> str:
+    def declares_another(self) -> bool:
+        agent, header = self.agent, self._header
+        if agent is None or agent.name != header.agent:
+            return False
+        return agent.prompt_hash != header.prompt_hash or self.declared_cause() != "code"
+
+    def declared_cause(self) -> str:
         agent, header = self.agent, self._header
         if agent is None or agent.name != header.agent:
             return "code"
@@ -85,6 +91,8 @@ class Explainer:
             what = f"{name} was called, and the trace holds no such call"
             expected = next(iter(tape.unused(parent)), None)
             nearest = f"next recorded: {describe_call(expected)}" if expected else None
+            if expected and request.tool and expected.name == request.name:
+                nearest = f"{nearest}, which is {expected.target} and not {request.tool.target}"
             shown = "" if request.effect == "model" else f" with {brief(args)}"
             return self.finding("unrecorded_call", where, what + shown, nearest=nearest)
         unused = [recorded for recorded in namesakes if recorded.n not in tape.used]
@@ -130,13 +138,12 @@ class Explainer:
             for args in (recorded.args, self.redacted_args(call.request))
             for parts in [_parts(recorded, args)]
         )
-        return Finding(
-            "prompt_changed",
-            "notice",
-            "the prompt changed; the recorded answers were served, and say nothing of the new one",
-            cause="prompt",
-            detail=describe_changes(list(changes(before, after))) or None,
-        )
+        return prompt_notice(describe_changes(list(changes(before, after))) or None)
+
+
+def prompt_notice(detail: str | None = None) -> Finding:
+    message = "the prompt changed; the recorded answers were served, and say nothing of the new one"
+    return Finding("prompt_changed", "notice", message, cause="prompt", detail=detail)
 
 
 def describe_call(recorded: Call) -> str:

@@ -125,6 +125,8 @@ class Log:
         line.error = ending.error and writer.raised(ending.error)
         line.stream, line.returns = ending.stream, ending.returns
         line.usage, line.classes = ending.usage, ending.classes
+        if ending.returned:
+            line.returned = writer.payload(ending.returned)
         if ending.sets:
             line.sets, line.sets_order = writer.redactor.value(ending.sets), self._calls + 1
         writer.write(line)
@@ -140,7 +142,7 @@ class Log:
         line = self._line(call, call.n + len(inside))
         for field in ("result", "error", "stream", "returns", "usage", "sets", "classes", "ms"):
             setattr(line, field, getattr(recorded, field))
-        line.sets_order = recorded.sets_order
+        line.sets_order, line.returned = recorded.sets_order, recorded.returned
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:
             place = {"n": numbers[old.n], "parent": numbers[old.parent], "turn": call.turn}
@@ -198,6 +200,7 @@ class Log:
         end.failure = failure and writer.redactor.text(failure)
         end.error = outcome.error and writer.raised(outcome.error)
         end.result = _result(writer, outcome)
+        end.returned = outcome.returned and writer.payload(outcome.returned)
 
     def abandon(self) -> None:
         """In a forked child, which must not write to its parent's file."""

@@ -1,8 +1,9 @@
 """Give a tool's caller its recorded answer or its stub, in the form that the tool would."""
 
 import inspect
+import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,8 +30,8 @@ def result(call: OpenCall) -> Any:
         return result_async(call)
     if recorded.returns:
         return chunks(call) if recorded.returns == "generator" else chunks_async(call)
-    if recorded.error:
-        wait_if_cut_short(call)
+    if recorded.error or call.run.pacer:
+        wait_as_recorded(call)
     return _recorded_result(call, recorded)
 
 
@@ -40,20 +41,14 @@ async def result_async(call: OpenCall) -> Any:
         return await _stubbed_async(call)
     if recorded.stream:
         return chunks(call) if recorded.returns == "generator" else chunks_async(call)
-    await wait_if_cut_short_async(call)
+    await wait_as_recorded_async(call)
     return _recorded_result(call, recorded)
 
 
-def chunks(call: OpenCall) -> Iterator[Any]:
+def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
     recorded = call.answer.recorded if call.answer else None
     if recorded is None:
-        stubbed = list(_stub_of(call)() or ())
-        call.chunks = []
-        for chunk in stubbed:
-            call.yielded(chunk)
-        call.stream_ended("whole")
-        yield from stubbed
-        return
+        return (yield from _stubbed_chunks(call))
     _restore_sets(call, recorded)
     for chunk in recorded.result or ():
         yield _decode(call, recorded, chunk)
@@ -62,9 +57,27 @@ def chunks(call: OpenCall) -> Iterator[Any]:
     if recorded.stream == "closed":
         with call.run.lock:
             call.run.on_read_past_end(call)
+    return _decode(call, recorded, recorded.returned)
+
+
+def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
+    source, stubbed = iter(_stub_of(call)() or ()), []
+    call.chunks = []
+    try:
+        while True:
+            stubbed.append(next(source))
+            call.yielded(stubbed[-1])
+    except StopIteration as stop:
+        returned = stop.value
+    call.stream_ended("whole", returned)
+    for chunk in stubbed:  # noqa: UP028 (`yield from` a list would refuse a `send`)
+        yield chunk
+    return returned
 
 
 async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
+    if call.answer and call.answer.recorded and call.answer.recorded.until:
+        await let_tasks_run()
     for chunk in chunks(call):
         yield chunk
 
@@ -139,7 +152,9 @@ def was_cut_short(call: OpenCall) -> bool:
     return _seconds_until_cut_short(call) > 0
 
 
-def wait_if_cut_short(call: OpenCall) -> None:
+def wait_as_recorded(call: OpenCall) -> None:
+    if call.run.pacer and call.answer and call.answer.recorded:
+        call.run.pacer.hold(call.answer.recorded.n)
     if seconds := _seconds_until_cut_short(call):
         deadline = time.monotonic() + seconds
         while not call.run.closed and time.monotonic() < deadline:
@@ -151,7 +166,16 @@ def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
     _cancellers.setdefault(run, {})[recorded.n] = cancel
 
 
-async def wait_if_cut_short_async(call: OpenCall) -> None:
+async def let_tasks_run() -> None:
+    """As real I/O would, so that a task that was just created gets to start."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio and asyncio._get_running_loop():
+        await asyncio.sleep(0)
+
+
+async def wait_as_recorded_async(call: OpenCall) -> None:
+    if call.run.pacer and call.answer and call.answer.recorded:
+        await call.run.pacer.hold_async(call.answer.recorded.n)
     if seconds := _seconds_until_cut_short(call):
         import asyncio
 

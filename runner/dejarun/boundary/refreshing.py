@@ -38,6 +38,9 @@ class Refreshing(Trial):
     def is_stale(self, call: OpenCall) -> bool:
         return False
 
+    def on_block_end(self) -> None:
+        self.wait_for_threads()
+
     def _model(self, call: OpenCall) -> Answer:
         if call.parent and call.parent.is_live:
             return super()._model(call)
@@ -104,7 +107,7 @@ class Refreshing(Trial):
         if within := _within(call):
             return self.tape.equal_calls(request, within)
         equal = super()._equal_calls(call)
-        if tool is None or call.parent or self._hashes.get(tool.name, tool.hash) == tool.hash:
+        if tool is None or call.parent or not self.has_changed(tool):
             return equal
         # Kept, since the tape knows a list by its identity.
         equal = equal or self._older_calls.setdefault(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 
 from dejarun.boundary.calls import LIVE, UNFINISHED, Answer, Ending, OpenCall, Stop
-from dejarun.boundary.explain import Explainer, describe_call
+from dejarun.boundary.explain import Explainer, describe_call, prompt_notice
+from dejarun.boundary.pacing import pacer_for
 from dejarun.boundary.sealed import SealedRun, label_of
 from dejarun.diff import Change, changes
 from dejarun.errors import DejarunError, Divergence
@@ -45,6 +46,7 @@ class Replaying(SealedRun):
         self._explain = Explainer(label or label_of(trace), trace.header, self.tape)
         self._explain.any_prompt = any_prompt
         self._refusals = 0
+        self.pacer = pacer_for(trace)
         self.find_stale()
         if self.stale:
             raise self.stale_error()
@@ -72,6 +74,10 @@ class Replaying(SealedRun):
         self._check_order(call, recorded)
         rerun = bool(request.tool and request.tool.replay_at_http) and recorded.error != UNFINISHED
         self.tape.use(recorded, with_inside=not rerun)
+        if self.pacer:
+            self.pacer.reached(("asked", recorded.n))
+            if rerun:
+                self.pacer.reached(("answered", recorded.n))
         return Answer("recorded", recorded, None, rerun)
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:
@@ -97,6 +103,8 @@ class Replaying(SealedRun):
 
     def _missed(self, call: OpenCall, within: int, times_recorded: int) -> Answer:
         request = call.request
+        if self.pacer:
+            self.pacer.give_up()
         if times_recorded:
             what = f"was called once more than the {plural(times_recorded, 'time')} recorded"
             finding = self._finding("extra_call", call, what)
@@ -148,6 +156,9 @@ class Replaying(SealedRun):
             raise Stop
         raise Divergence([finding])
 
+    def on_block_end(self) -> None:
+        self.wait_for_threads()
+
     def on_socket(self, target: str) -> None:
         remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
         what = f"the agent tried to reach {target}"
@@ -182,11 +193,18 @@ class Replaying(SealedRun):
         if self.stale:
             return self.stale_error()
         if not self.findings:
-            self.findings += filter(None, [self._unmade_calls(), self._changed_outcome()])
+            found = self._unmade_calls(), self._changed_outcome(), self._unseen_change()
+            self.findings += filter(None, found)
         return Divergence(self.findings) if self.findings else None
 
     def _unmade_calls(self) -> Finding | None:
-        unmade = [call for call in self.tape.unused() if call.error != UNFINISHED]
+        # A write that was left to finish in the background still has to be begun.
+        ran_out = self.trace.end is not None and self.trace.end.status != "cancelled"
+        unmade = [
+            call
+            for call in self.tape.unused()
+            if call.error != UNFINISHED or (ran_out and self.tape.is_write(call))
+        ]
         # In a loose replay a changed read is one miss, not one missed and one never made.
         if len(unmade) > (self._max_misses or 0) or any(map(self.tape.is_write, unmade)):
             return self._never_made(unmade)
@@ -195,6 +213,23 @@ class Replaying(SealedRun):
             self.notices.append(
                 msgspec.structs.replace(self._never_made(unmade), severity="notice")
             )
+        return None
+
+    def _unseen_change(self) -> Finding | None:
+        """A model tool may take its prompt and model from elsewhere than its arguments."""
+        asked = (c for c in self.tape.children[0] if c.effect == "model" and c.kind == "tool")
+        if not self._explain.declares_another() or (first := next(asked, None)) is None:
+            return None
+        what = f"the agent declares another prompt or model than {first.name} was recorded with"
+        finding = self._explain.finding("declaration_changed", f"at call {first.n}", what)
+        if self._explain.declared_cause() == "code":  # `prompt_change: notice` excuses it
+            if not any(notice.code == "prompt_changed" for notice in self.notices):
+                self.notices.append(prompt_notice())
+            return None
+        if not self._max_misses:
+            return finding
+        if not self.misses:  # as with a request that differs, this is the first miss or none
+            self._count_miss(finding)
         return None
 
     def _never_made(self, unmade: list[Call]) -> Finding:
@@ -209,12 +244,13 @@ class Replaying(SealedRun):
         if self.trace.input and self.agent is None:
             what = f"the agent {self.trace.input.agent} was never called"
             return self._explain.finding("agent_not_called", "at its end", what)
-        if not self._judge_outcome or (end.status == "cancelled" and outcome.cancelled):
+        if not self._judge_outcome:
             return None
-        differences = self._ending_differences(end, outcome)
+        if end.status == "cancelled" and (outcome.cancelled or not outcome.error):
+            differences = self._differences_until_cancelled(end, outcome)
+        else:
+            differences = self._ending_differences(end, outcome)
         differences += self._differences({"fail()": end.failure}, {"fail()": self.failure})
-        if end.status == "cancelled" and not outcome.error:
-            differences = [] if self.failure is None else differences  # where it stopped was chance
         if not differences:
             return None
         what = "the outcome is not the recorded one"
@@ -228,6 +264,17 @@ class Replaying(SealedRun):
             return None
         return finding
 
+    def _differences_until_cancelled(self, end: End, outcome: Ending) -> list[Change]:
+        """Where it stopped was chance, but what it had streamed by then was not."""
+        if not (end.stream and isinstance(end.result, list)) or outcome.problem:
+            return []
+        before = streams.joined(end.result)
+        after = streams.joined(streams.redact_chunks(outcome.chunks or [], self.bindings.redactor))
+        after = streams.as_far_as(after, before)
+        if outcome.cancelled:  # one that ended by itself has to have come as far
+            before = streams.as_far_as(before, after)
+        return self._differences({"result": before}, {"result": after})
+
     def _ending_differences(
         self, recorded: Call | End, ending: Ending, *, nested: bool = False
     ) -> list[Change]:
@@ -235,6 +282,8 @@ class Replaying(SealedRun):
         after = {"result": ending.chunks, "raised": _raised(ending.error)}
         if ending.result is not None:
             after["result"] = msgspec.json.decode(ending.result)
+        before["returned"] = recorded.returned
+        after["returned"] = ending.returned and msgspec.json.decode(ending.returned)
         if ending.problem:
             after["result"] = f"<{ending.problem}>"
         elif ending.chunks is not None and recorded.stream and isinstance(recorded.result, list):

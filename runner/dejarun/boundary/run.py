@@ -17,6 +17,7 @@ from dejarun.trace.writer import Sink
 
 if TYPE_CHECKING:
     from dejarun.boundary.agents import Agent
+    from dejarun.boundary.pacing import Pacer
 
 
 class Run:
@@ -26,6 +27,8 @@ class Run:
     # force for threads that outlive it.
     sealed = False
     has_live_model = True
+    has_threads = False  # whether it has handed work to one
+    pacer: "Pacer | None" = None
 
     def __init__(self, *, dry_run: bool = False) -> None:
         self.id = os.urandom(8).hex()
@@ -78,6 +81,9 @@ class Run:
 
     def on_read_past_end(self, call: OpenCall) -> None:
         """The agent wants more of a stream than it read while recording."""
+
+    def on_block_end(self) -> None:
+        """Called without the lock, just before the run is closed."""
 
     def retry_delay(
         self, call: OpenCall, status: int, headers: dict[str, str], body: str

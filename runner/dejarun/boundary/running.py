@@ -20,6 +20,7 @@ class _Block(Activity):
     __slots__ = ()
 
     def _report(self, ending: Ending) -> None:
+        self.run.on_block_end()
         self.run.close(ending)
 
 
@@ -38,6 +39,7 @@ def running(run: Run) -> Iterator[None]:
         block.raised(error)
         raise
     else:
+        run.on_block_end()
         run.close()
     finally:
         if run.sealed:

@@ -1,6 +1,7 @@
 """What replays and live evals share: a tape to answer from, and no way out to the world."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from dejarun.boundary import registry
 from dejarun.boundary.bindings import Bindings
 from dejarun.boundary.calls import LIVE, Answer, OpenCall
 from dejarun.boundary.log import Log
+from dejarun.boundary.pacing import PATIENCE
 from dejarun.boundary.run import Run
 from dejarun.boundary.tape import Tape
+from dejarun.boundary.tools import Tool
 from dejarun.errors import Divergence, StaleTrace, TraceError
 from dejarun.results import Finding
 from dejarun.trace import values
@@ -33,8 +36,9 @@ class SealedRun(Run):
         self.findings: list[Finding] = []
         self.stale: set[str] = set()
         self._checked: set[str] = set()
+        self._changed: dict[Tool, bool] = {}
         self._hashes = {
-            call.name: call.schema or trace.header.tools.get(call.name)
+            (call.name, call.target, call.schema or trace.header.tools.get(call.name))
             for call in trace.calls
             if call.kind == "tool"
         }
@@ -50,6 +54,14 @@ class SealedRun(Run):
     def inside(self, recorded: Call) -> Sequence[Call]:
         return self.tape.inside(recorded)
 
+    def wait_for_threads(self) -> None:
+        """Work that the agent left to a thread had more time to start while recording."""
+        if not self.has_threads:
+            return
+        deadline = time.monotonic() + PATIENCE
+        while not self.findings and self.tape.unused() and time.monotonic() < deadline:
+            time.sleep(0.002)
+
     def recorded_arguments(self) -> dict[str, Any]:
         """The agent's input by parameter name, as fresh values."""
         given = self.trace.input
@@ -63,7 +75,7 @@ class SealedRun(Run):
 
     def find_stale(self, *, final: bool = False) -> None:
         """A tool defined in a function may yet be defined anew, so it waits for the end."""
-        for name, recorded in self._hashes.items():
+        for name, _, recorded in self._hashes:
             tools = list(registry.tools.get(name, {}).values())
             if not tools or name in self._checked:
                 continue
@@ -75,10 +87,22 @@ class SealedRun(Run):
         tool = call.request.tool
         if tool is None:
             return False
-        self._checked.add(tool.name)
-        if self._hashes.get(tool.name, tool.hash) != tool.hash:
+        if self.has_changed(tool):
             self.stale.add(tool.name)
         return tool.name in self.stale
+
+    def has_changed(self, tool: Tool) -> bool:
+        """Whether the trace called this tool, and under another schema."""
+        changed = self._changed.get(tool)
+        if changed is None:
+            self._checked.add(tool.name)
+            recorded = {
+                schema
+                for name, target, schema in self._hashes
+                if name == tool.name and not tool.is_namesake(target)
+            }
+            changed = self._changed[tool] = bool(recorded) and tool.hash not in recorded
+        return changed
 
     def stale_error(self) -> StaleTrace:
         return StaleTrace(

@@ -19,6 +19,7 @@ from dejarun.trace.redact import Redactor
 _FRAMEWORKS = ("pydantic_ai", "agents", "langgraph", "langchain", "mcp", "fastmcp")
 _CONTEXTS = re.compile(r"RunContext(Wrapper)?|ToolContext|Context|(Tool)?Runtime|RunnableConfig")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+UNNAMED = "more arguments"  # holds those given by position that no parameter stands for
 
 
 def digest(tree: Any) -> str:
@@ -48,6 +49,8 @@ class Signature:
         self.inner_ignore = tuple(path for path in self.ignore if len(path) > 1 or path[0] is ...)
         kinds = {p.kind for p in self.parameters.values()}
         self._simple = kinds <= {Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY}
+        # Otherwise it may take more than it shows, as a decorator that adds `timeout=` does.
+        self.is_exact = _shows_all(function) and Parameter.POSITIONAL_ONLY not in kinds
         self._names = frozenset(self.parameters)
         self._by_position = [
             name for name, p in self.parameters.items() if p.kind <= Parameter.POSITIONAL_OR_KEYWORD
@@ -62,16 +65,24 @@ class Signature:
             f'{where}: "{path[0]}" is not a parameter. There are: {", ".join(self.parameters)}.'
         )
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that were passed, by name."""
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """The arguments that were passed, by name. None if Python will refuse the call."""
         if self._simple:
             bound = dict(zip(self._by_position, args, strict=False), **kwargs)
             if len(bound) == len(args) + len(kwargs) and self._names.issuperset(kwargs):
                 return bound
-        bound = dict(self.inspected.bind(*args, **kwargs).arguments)
+        try:
+            bound = dict(self.inspected.bind(*args, **kwargs).arguments)
+        except TypeError:
+            return None if self.is_exact else self._bind_loosely(args, kwargs)
         if self.star in bound:
             bound[self.star] = list(bound[self.star])
         return bound
+
+    def _bind_loosely(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = [name for name in self._by_position if name not in kwargs]
+        rest = {UNNAMED: list(args[len(names) :])} if len(args) > len(names) else {}
+        return dict(zip(names, args, strict=False)) | rest | kwargs
 
     def resolve(self, annotation: Any) -> Any:
         """With `from __future__ import annotations`, the source's own text needs evaluating."""
@@ -126,6 +137,11 @@ class Signature:
             ]
             for name in self.parameters
         ]
+
+
+def _shows_all(function: Callable[..., Any]) -> bool:
+    plain = function.__func__ if inspect.ismethod(function) else function
+    return inspect.isfunction(plain) and not vars(plain).keys() & {"__wrapped__", "__signature__"}
 
 
 def _is_context(hint: Any) -> bool:

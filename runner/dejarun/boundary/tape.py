@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from dejarun import providers
+from dejarun.boundary import registry
 from dejarun.boundary.bindings import Bindings
 from dejarun.boundary.calls import Request
 from dejarun.paths import JsonPath, without
@@ -65,7 +66,17 @@ class Tape:
         return args | {"body": body} if call.kind == "http" else body
 
     def namesakes(self, request: Request, parent: int = 0) -> list[Call]:
-        return self._groups.get(_group(parent, request), [])
+        return self._groups.get(self._group_of(request, parent), [])
+
+    def _group_of(self, request: Request, parent: int) -> Group:
+        group, tool = _group(parent, request), request.tool
+        if tool is None or len(registry.tools[tool.name]) == 1:
+            return group
+        own = parent, f"tool {tool.target}", tool.name
+        if own not in self._groups:
+            named = self._groups.get(group, ())
+            self._groups[own] = [call for call in named if not tool.is_namesake(call.target)]
+        return own
 
     def equal_calls(
         self, request: Request, parent: int = 0, *, any_prompt: bool = False
@@ -89,7 +100,7 @@ class Tape:
         return []
 
     def _index(self, request: Request, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
-        group = _group(parent, request)
+        group = self._group_of(request, parent)
         name = (group, any_prompt, self._ignore_request()) if request.effect == "model" else group
         index = self._indexes.get(name)
         if index is None:

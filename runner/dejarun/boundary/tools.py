@@ -80,6 +80,8 @@ class Tool:
         named = function if hasattr(function, "__qualname__") else type(function)
         self.name: str = name or named.__name__
         self.target = f"{named.__module__}:{named.__qualname__}"
+        # Its name was not chosen, so one that it shares with another tool is a coincidence.
+        self._is_distinct = name is None and "<" not in named.__qualname__
         self.effect, self.replay_at_http = effect, replay_at_http
         self._version, self._stub, self._paths = version, stub, paths
         where = f"@dejarun.tool on {self.name}"
@@ -101,11 +103,27 @@ class Tool:
         declared = [sorted(self._paths["ignore"]), sorted(self._paths["context"])]
         return digest([self.name, self.effect, version, declared, self.signature.schema()])
 
+    def is_namesake(self, target: str | None) -> bool:
+        """Whether a recorded call was to another tool of this name, as Users.get is to Orders.get.
+
+        One that is no longer defined may have become this one, so it does not count.
+        """
+        if target is None or self._stands_at(target):
+            return False
+        others = registry.tools[self.name].values()
+        return any(other._is_distinct and other._stands_at(target) for other in others)
+
+    def _stands_at(self, target: str) -> bool:
+        (module, _, name), (own, _, own_name) = target.partition(":"), self.target.partition(":")
+        return name == own_name and (module == own or "__main__" in (module, own))
+
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
         scope = current_scope()
         if scope is None:
             return None
         bound = self.signature.bind(args, kwargs)
+        if bound is None:
+            return None
         request = Request("tool", self.name, self.effect, b"null", self)
         try:
             request.args = values.dump(self._key(bound), None, self.signature.inner_ignore)

@@ -150,7 +150,7 @@ def _pass_through(activity: Activity, start: Callable[[], Any]) -> Generator[Any
                 method, sent = source.throw, thrown
             chunk = step(method, sent)
     except StopIteration as stop:
-        activity.stream_ended("whole")
+        activity.stream_ended("whole", stop.value)
         return stop.value
     except BaseException as error:
         activity.raised(error)
@@ -161,7 +161,7 @@ def _async_generator(function: Callable[..., Any], begin: Begin) -> Callable[...
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         activity = begin(args, kwargs)
         if activity and (call := _answered(activity)):
-            for chunk in playback.chunks(call):
+            async for chunk in playback.chunks_async(call):
                 yield chunk
             return
         steps = _AsyncSteps(activity)

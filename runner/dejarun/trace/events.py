@@ -113,6 +113,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     sets: dict[str, Any] | None = None
     classes: dict[str, str] | None = None
     sets_order: int = 0  # higher for `sets` that were read later
+    returned: Any = None  # a generator's return value
 
 
 def is_mcp_upkeep(kind: CallKind, name: str) -> bool:
@@ -157,6 +158,7 @@ class End(Struct, tag="end", omit_defaults=True):
     incomplete: str | None = None  # why the recording is not whole
     ms: float = 0.0
     tags: dict[str, str] = {}  # repeated here, so that a listing reads only both ends of a file
+    returned: Any = None  # a generator's return value
 
 
 Event = Header | Input | Begin | Message | Call | Tags | Mark | End
@@ -173,6 +175,7 @@ class Trace(Struct):
     unfinished: list[Begin]
     problem: str | None  # why it is torn or incomplete; such a trace is shown, never replayed
     data: bytes = b""  # the file, as UTF-8
+    end_order: list[int] = []  # the calls' numbers, in the order that they ended
 
     @property
     def status(self) -> RunStatus:

@@ -12,7 +12,7 @@ from dejarun.trace.objects import class_name, loaded_class
 # State that built-in exceptions keep outside their __dict__.
 _SLOTS = (
     "errno", "strerror", "filename", "filename2", "code", "value", "name", "path",
-    "encoding", "object", "start", "end", "reason", "msg", "lineno", "offset", "text",
+    "encoding", "object", "start", "end", "reason", "msg", "lineno", "offset", "text", "__cause__",
 )  # fmt: skip
 _HELD = "<exception>"
 _MOST_NESTED = 3  # exceptions that hold one another may form a cycle

@@ -125,7 +125,7 @@ def _check_values(event: Event) -> None:
     if isinstance(event, Input):
         values.check(event.arguments)
     elif isinstance(event, Call):
-        values.check([event.result, event.sets])
+        values.check([event.result, event.sets, event.returned])
 
 
 def _check_nesting(event: Event) -> None:
@@ -193,6 +193,7 @@ class _Builder:
     def finish(self) -> Trace:
         trace, end = self.trace, self.trace.end
         trace.calls = [self._calls[n] for n in sorted(self._calls)]
+        trace.end_order = list(self._calls)
         trace.unfinished = [begun for begun in self._begun if begun.n not in self._calls]
         if end is None:
             trace.problem = trace.problem or "it has no end line: the run was killed or goes on"

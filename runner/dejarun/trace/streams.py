@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
+from dejarun.trace import stand_ins
 from dejarun.trace.redact import Redactor
 
 Slot = tuple[Any, Any]  # a container, and the key of the delta in it
@@ -83,6 +84,34 @@ def joined(chunks: list[Any]) -> list[Any]:
         else:
             merged.append({"event": holder[0], "text": deltas})
     return merged
+
+
+def as_far_as(whole: list[Any], start: list[Any]) -> list[Any]:
+    """Of two joined streams, the first, cut off where the second ends."""
+    if whole and start and _is_framing(whole[-1]) and _is_framing(start[-1]):
+        frames = whole[-1]["event"]["framing"][: len(start[-1]["event"]["framing"])]
+        return [*as_far_as(whole[:-1], start[:-1]), {"event": {"framing": frames}, "text": []}]
+    cut = whole[: len(start)]
+    if not cut or len(cut) < len(start) or type(cut[-1]) is not type(start[-1]):
+        return cut
+    if isinstance(cut[-1], str):
+        return [_text_as_far_as(cut[-1], start[-1])]
+    texts = list(map(_text_as_far_as, cut[-1]["text"], start[-1]["text"]))
+    return [*cut[:-1], cut[-1] | {"text": texts}]
+
+
+def _is_framing(item: Any) -> bool:
+    event = item["event"] if isinstance(item, dict) else None
+    return isinstance(event, dict) and isinstance(event.get("framing"), list)
+
+
+def _text_as_far_as(whole: str, start: str) -> str:
+    # The first half of a secret was not known as one, and so has no stand-in.
+    for found in stand_ins.IN_TEXT.finditer(whole):
+        before, rest = whole[: found.start()], start[found.start() :]
+        if start.startswith(before) and " " not in rest and not stand_ins.IN_TEXT.match(rest):
+            return start
+    return whole[: len(start)]
 
 
 def is_stream(text: str) -> bool:

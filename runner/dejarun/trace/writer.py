@@ -168,7 +168,7 @@ class TraceWriter:
 
 _PAYLOADS = frozenset({
     "name", "arguments", "args", "result", "error", "value", "request", "sets", "labels",
-    "tags", "failure", "reason",
+    "tags", "failure", "reason", "returned",
 })  # fmt: skip
 
 

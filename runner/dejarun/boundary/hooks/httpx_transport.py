@@ -16,7 +16,7 @@ from dejarun.boundary.exchange import (
     is_reviewed,
     retry_delay,
 )
-from dejarun.boundary.playback import wait_if_cut_short, wait_if_cut_short_async
+from dejarun.boundary.playback import let_tasks_run, wait_as_recorded, wait_as_recorded_async
 from dejarun.boundary.scope import SCOPE, Scope
 
 
@@ -46,7 +46,7 @@ def _patch_sync(httpx: Any) -> None:
             return send(transport, request)
         call = _begin(scope, request, request.read())
         if not call.is_live:
-            wait_if_cut_short(call)
+            wait_as_recorded(call)
             return _replayed(httpx, call, replaying)
         token = SCOPE.set(call.scope)
         try:
@@ -83,7 +83,8 @@ def _patch_async(httpx: Any) -> None:
             return await send(transport, request)
         call = _begin(scope, request, await request.aread())
         if not call.is_live:
-            await wait_if_cut_short_async(call)
+            await let_tasks_run()
+            await wait_as_recorded_async(call)
             return _replayed(httpx, call, replaying)
         token = SCOPE.set(call.scope)
         try:

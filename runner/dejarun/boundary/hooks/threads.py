@@ -14,6 +14,7 @@ def patch_threading(module: Any) -> None:
     @wraps(start)
     def start_in_run(thread: Any) -> None:
         if (scope := SCOPE.get()) is not None:
+            scope.run.has_threads = True
             thread.run = partial(_run_thread, thread, scope, thread.run)
         start(thread)
 
@@ -46,6 +47,7 @@ def _patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) ->
         scope = current_scope()
         if scope is None:
             return submit(pool, *args, **kwargs)
+        scope.run.has_threads = True
         if uses_threads(pool) or scope.run.holds_writes:
             carry = partial(_in_scope, scope) if uses_threads(pool) else partial(_blocked)
             if args:

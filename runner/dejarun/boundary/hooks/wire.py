@@ -16,7 +16,7 @@ from dejarun.boundary.exchange import (
     is_reviewed,
     retry_delay,
 )
-from dejarun.boundary.playback import wait_if_cut_short
+from dejarun.boundary.playback import wait_as_recorded
 from dejarun.boundary.scope import SCOPE
 
 R = TypeVar("R")
@@ -47,7 +47,7 @@ class Client(Generic[R]):
 
     def answer(self, call: OpenCall) -> R:
         if not call.is_live:
-            wait_if_cut_short(call)
+            wait_as_recorded(call)
             known = Replayed(call)
             return self._rebuilt(known.status, known.headers, known.reason, known.chunks())
         token = SCOPE.set(call.scope)
