@@ -28,6 +28,12 @@ def test_list_shows_what_is_open_and_what_waits(oncall, alerts):
     assert listed["undelivered"][0]["title"] == "Resolved: carrier/old recovered"
 
 
+def test_list_does_not_pass_a_removed_case_off_as_resolved(oncall, alerts):
+    oncall.run(broken("old"), passing())
+    oncall.run(passing())
+    assert "removed  carrier/old" in alerts("list", "--all").out
+
+
 def test_ack_takes_an_id_a_case_or_a_job(oncall, alerts):
     oncall.run(broken("a"), broken("dir/b.jsonl"), broken("c"))
     first = oncall.store.open_incidents()[0]

@@ -117,6 +117,19 @@ def test_removing_a_case_or_its_job_does_not_unsay_a_failure(world):
     assert answers(report)["world"] == "yes"
 
 
+def test_a_removed_case_has_not_recovered(world):
+    world.run("api", NIGHT, case("a", "fail"), case("b", "fail"))
+    world.run("api", NIGHT + HOUR, case("a"))
+    assert world.report()["headline"].startswith("The world changed. 1 failing case was removed.")
+
+
+def test_removing_yesterdays_failure_makes_no_quiet_night(world):
+    world.run("api", NIGHT - DAY, case("a"), case("b", "fail"))
+    world.write(MORNING - DAY)
+    world.run("api", NIGHT, case("a"))
+    assert not world.report()["quiet"]
+
+
 def test_a_run_under_way_during_a_report_falls_into_the_next(world):
     run = world.store.start_run("api", "canary", NIGHT)
     assert world.report()["jobs"][0]["running"]

@@ -161,7 +161,7 @@ def _show_incidents(incidents: list["Incident"], silences: list["Silence"], zone
 
     def state(incident: "Incident") -> console.Part:
         if incident.state == "resolved":
-            return "resolved", "green"
+            return ("removed", "dim") if incident.resolution == "removed" else ("resolved", "green")
         if silence_on(incident, silences):
             return "silenced", "dim"
         return ("acked", "yellow") if incident.acked else ("firing", "red")

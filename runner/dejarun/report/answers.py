@@ -54,7 +54,9 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
     problems = [problem for problem in found.problems if problem.is_open or problem.failures]
     if not problems:
         return None
-    first, still = problems[0], [problem for problem in problems if problem.is_open]
+    still = [problem for problem in problems if problem.is_open]
+    removed = [problem for problem in problems if problem.state == "removed"]
+    first = (still or removed or problems)[0]
     verdicts = {"new": "Changed", "ongoing": "Still changed", "removed": "Changed"}
     verdict = verdicts.get(first.state, "Changed, then recovered")
     jobs = some(list(dict.fromkeys(problem.job for problem in still or problems)))
@@ -68,7 +70,7 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
         if went := len(problems) - len(still):
             text += f" {went:,} more failed for a time."
     else:
-        text = f"{plural(len(problems), 'case')} failed for a time in {jobs}."
+        text = f"{plural(len(problems), 'case')} failed {'for a time ' * (not removed)}in {jobs}."
     lead = _lead(first.case, finding.message) if finding else None
     return "yes", verdict, text + _caveat(found), lead
 
@@ -173,6 +175,7 @@ def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tu
 def _other_news(evidence: Evidence) -> list[str]:
     back = [place(n.job, n.case) for n in evidence.noticed("recurrence") if n.new]
     ended = sum(problem.state == "resolved" for problem in evidence.problems)
+    removed = sum(problem.state == "removed" for problem in evidence.problems)
     late = len({gap.job for gap in evidence.gaps if gap.reason in ("overdue", "missed")})
     lapsed = sum(gap.reason == "recovered" for gap in evidence.gaps)
     # A trial leaves its recording by chance, but these cases stay out until someone mends them.
@@ -180,6 +183,7 @@ def _other_news(evidence: Evidence) -> list[str]:
     counts = [
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),
+        (removed, "failing case was removed", "failing cases were removed"),
         (late, "job missed its schedule", "jobs missed their schedules"),
         (lapsed, "job had no verdict for a time", "jobs had no verdict for a time"),
         (unusable, "eval case cannot run", "eval cases cannot run"),
