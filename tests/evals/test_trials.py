@@ -351,3 +351,27 @@ def test_a_quotation_that_is_cut_short_keeps_no_part_of_a_secret(shop, monkeypat
     assert shop.evaluate().cases[0].findings[0].detail.endswith("x …")
     stored = b"".join(f.read_bytes() for f in (shop.root / ".dejarun").rglob("*") if f.is_file())
     assert b"plain-look" not in stored
+
+
+STREAMING = """
+import json, os, dejarun, httpx
+
+@dejarun.agent(name="support")
+def answer(question):
+    request = {"model": "m", "stream": True, "messages": [{"role": "user", "content": question}]}
+    url = os.environ["SHOP_URL"] + "/v1/chat/completions"
+    for line in httpx.post(url, json=request, verify=False).iter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line[6:])["choices"][0]["delta"].get("content", "")
+"""
+
+
+def test_a_secret_that_is_streamed_in_pieces_stays_out_of_a_trials_trace(shop, monkeypatch):
+    monkeypatch.setenv("HOUSE_WORD", "walnuthazelpecan")
+    shop.write("streaming.py", STREAMING)
+    shop.suite({"trace": shop.record()}, agent="streaming:answer", env={"WORD": "${HOUSE_WORD}"})
+    shop.script(says("the walnuthazelpecan is it"))
+    assert shop.evaluate().status == "pass"
+    kept = shop.trials[0].trace
+    assert "zelp" not in Path(kept).read_text()
+    assert "".join(read_trace(kept).end.result) == "the redacted-1-secret is it"

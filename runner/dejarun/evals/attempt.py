@@ -16,11 +16,13 @@ from dejarun.evals.dispatch import Trial
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect.judge import Judge
 from dejarun.results import Finding, TrialResult
+from dejarun.trace import streams
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.redact import Redactor
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
 _OWN_WORDS = {"type", "id", "started", "kind", "effect", "source", "stream", "status", "origin"}
+_STREAM = re.compile(r'data:|\}(?:\\r)?\\n\{|"stream":"')
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class Attempts:
     def _hide_secrets(self, report: Report) -> None:
         """Workers are not told which of the configuration's values are secret."""
         deployment, trace = self.context.deployment, report.trace or ""
-        leaked = [secret for secret in deployment.secrets if _plainest_part(secret) in trace]
+        split = _STREAM.search(trace)  # its deltas may each hold a few characters of one
+        leaked = [each for each in deployment.secrets if split or _plainest_part(each) in trace]
         if not leaked:
             return
         redactor = Redactor(deployment.settings.redact.model_dump())
@@ -133,6 +136,8 @@ def _redacted_trace(text: str, redactor: Redactor) -> str:
     lines = []
     for line in filter(None, text.split("\n")):
         event = msgspec.json.decode(line)
+        if event.get("stream") and isinstance(event.get("result"), list):
+            event["result"] = streams.redact_chunks(event["result"], redactor)
         for key in event.keys() - _OWN_WORDS:
             event[key] = _redacted_strings(event[key], redactor)
         lines.append(msgspec.json.encode(event).decode())
@@ -144,4 +149,4 @@ def _redacted_strings(value: Any, redactor: Redactor) -> Any:
         return {key: _redacted_strings(item, redactor) for key, item in value.items()}
     if isinstance(value, list):
         return [_redacted_strings(item, redactor) for item in value]
-    return redactor.text(value) if isinstance(value, str) else value
+    return redactor.text(streams.redact_body(value, redactor)) if isinstance(value, str) else value
