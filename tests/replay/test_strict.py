@@ -224,3 +224,11 @@ def test_a_changed_model_request_names_what_changed(path, change, cause):
     with diverges(path, "unrecorded_call") as caught:
         ask(model.url, **change)
     assert caught.value.findings[0].cause == cause
+
+
+def test_a_run_has_its_recorded_id_again(path):
+    answer = dejarun.agent(lambda: dejarun.current_run().id)
+    with dejarun.record(path) as recording:
+        answer()
+    with dejarun.replay(path):
+        assert answer() == recording.id

@@ -40,6 +40,7 @@ class Replaying(SealedRun):
         redact: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(trace, dry_run=dry_run, redact=redact)
+        self.id = trace.header.id  # an agent may return its id, or pass it to a tool
         self.misses = 0
         self.notices: list[Finding] = []
         self._max_misses, self._judge_outcome = max_misses, judge_outcome
