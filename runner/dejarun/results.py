@@ -11,6 +11,8 @@ Severity = Literal["breaking", "notice"]
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "stale", "error", "inconclusive", "pass")
 
+NOTHING_TO_SEED = "nothing_to_seed"  # the one way for a job to be empty and in good health
+
 
 def worst(statuses: Iterable[Status]) -> Status:
     """Nothing checked is no verdict, never a pass."""
@@ -95,6 +97,11 @@ class JobResult(Struct, omit_defaults=True):
         broken = any(finding.severity == "breaking" for finding in findings)
         status = "fail" if broken else worst(case.status for case in cases)
         return cls(job, kind, status, list(findings), list(cases), summary)
+
+    @property
+    def is_idle(self) -> bool:
+        codes = {finding.code for finding in self.findings}
+        return self.status == "inconclusive" and NOTHING_TO_SEED in codes
 
     @classmethod
     def not_run(cls, job: str, kind: Kind, *reasons: Finding) -> Self:

@@ -34,6 +34,7 @@ RESULTS = {
     "suspect": evaluation("drift_suspect"),
     "drift": evaluation("drift_confirmed"),
     "no_verdict": evaluation("no_verdict", status="error"),
+    "healthy": JobResult.of("job", "eval", [], [Finding("nothing_to_seed", "notice", "none")]),
     "eval_crash": JobResult.not_run("job", "eval", CRASH),
 }
 
@@ -89,3 +90,7 @@ def test_an_incident_dates_from_its_first_failure():
     pending = advance([], RESULTS["fail"], policy, START, lambda: "id")
     (incident,) = advance(pending, RESULTS["fail"], policy, later, lambda: "other")
     assert (incident.id, incident.since, incident.opened) == ("id", START, later)
+
+
+def test_an_agent_with_no_failure_to_seed_from_pages_nobody():
+    assert story("healthy healthy eval_crash healthy") == "- - job:1 job:recovered"

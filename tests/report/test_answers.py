@@ -1,5 +1,6 @@
 import pytest
 
+import dejarun
 from dejarun.jobs import Runner
 from dejarun.results import JobResult, TrialResult
 from dejarun.store import history as stored
@@ -244,8 +245,12 @@ def test_a_quiet_night_still_counts_failing_eval_cases(evals):
     assert evals.report()["headline"].endswith("1 eval case fails.")
 
 
-def test_an_eval_with_nothing_to_seed_from_is_no_evidence_and_no_trouble(tmp_path):
+@pytest.mark.parametrize("agent_ran", [True, False])
+def test_an_eval_with_nothing_to_seed_from_is_trouble_only_if_no_run_is_seen(tmp_path, agent_ran):
     history = History(tmp_path, nightly="eval", api="canary")
+    if agent_ran:
+        with dejarun.record(tmp_path / "traces/run.jsonl"):
+            dejarun.agent(name="answer")(lambda: None)()
     history.project.write("shop.py", "import dejarun\n@dejarun.agent()\ndef answer(): ...")
     history.project.write("suites/nightly.yaml", "{kind: eval, agent: 'shop:answer', seed: {}}")
     history.reload()
@@ -253,7 +258,7 @@ def test_an_eval_with_nothing_to_seed_from_is_no_evidence_and_no_trouble(tmp_pat
         runner.run("nightly")
     history.run("api", NIGHT, case())
     report = history.report()
-    assert (answers(report)["model"], report["quiet"]) == ("unknown", True)
+    assert (answers(report)["model"], report["quiet"]) == ("unknown", agent_ran)
 
 
 def test_a_spent_quota_is_not_drift(evals):

@@ -126,7 +126,7 @@ def _lists_every_case(result: JobResult) -> bool:
 def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
     evidence: dict[_Subject, _Evidence] = {}
     if not cut_short:
-        faulty = not result.cases or _job_faults(result)
+        faulty = not (result.cases or result.is_idle) or _job_faults(result)
         own = [finding for finding in result.findings if finding.code != _DRIFT]
         evidence["job", None] = _Evidence(result.status, own) if faulty else _PASSED
     if result.kind != "eval":

@@ -15,9 +15,9 @@ from dejarun.evals.cases import Case, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
 from dejarun.evals.history import History
 from dejarun.expect.judge import Judge
-from dejarun.results import CaseResult, Finding, JobResult, worst
+from dejarun.results import NOTHING_TO_SEED, CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace.folder import trial_folder
+from dejarun.trace.folder import TraceFolder, trial_folder
 
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 
@@ -70,13 +70,23 @@ def _cases(
     if context.selection:
         cases = select(cases, context.selection.cases, job.name)
     if not cases:
-        message, remedy = "the suite has no cases", 'Add "cases", or "seed: {}".'
-        if job.spec.seed:
-            folder = context.deployment.settings.traces.dir
-            message += f': {folder} holds no recent failed trace of the agent "{agent}"'
-            remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
-        findings.append(Finding("empty_job", "notice", message, remedy=remedy))
+        findings.append(_why_empty(job.spec, context, agent))
     return cases, findings
+
+
+def _why_empty(suite: EvalSuite, context: JobContext, agent: str) -> Finding:
+    """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
+    if suite.seed is None:
+        remedy = 'Add "cases", or "seed: {}".'
+        return Finding("empty_job", "notice", "the suite has no cases", remedy=remedy)
+    folder = TraceFolder(context.deployment.settings.traces.dir)
+    held = f"the suite has no cases: {folder.location} holds no recent"
+    if folder.list(agent, since=context.clock() - suite.seed.failed_within, limit=1):
+        remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
+        message = f'{held} failed trace of the agent "{agent}"'
+        return Finding(NOTHING_TO_SEED, "notice", message, remedy=remedy)
+    remedy = "Point traces.dir at where the agent records."
+    return Finding("empty_job", "notice", f'{held} trace of the agent "{agent}"', remedy=remedy)
 
 
 def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:

@@ -69,8 +69,7 @@ def _reason(run: StoredRun) -> GapReason:
     if run.result is None or run.state == "interrupted":
         return "interrupted"
     # An agent with no failures leaves a seeded eval with nothing to try.
-    empty = not run.result.cases and run.status == "inconclusive"
-    return "idle" if empty and run.kind == "eval" else "no_verdict"
+    return "idle" if run.result.is_idle else "no_verdict"
 
 
 def _ended(run: StoredRun) -> datetime:
