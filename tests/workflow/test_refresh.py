@@ -189,3 +189,15 @@ def test_bad_names_are_explained(desk):
     for arguments in (["suport"], ["support", "support/0.json"]):
         ran = desk.run("refresh", *arguments)
         assert (ran.status, "Did you mean" in ran.err) == (2, True)
+
+
+def test_verbose_names_every_case_and_shows_every_change(desk):
+    desk.suite(*(f"Orders of C-{n}" for n in range(5)))
+    desk.edit(*NEW_PROMPT)
+    desk.edit('return message["content"]', 'return message["content"].upper()')
+    short = desk.run("refresh", "support", "--keep-answers").out
+    assert "2 more alike" in short
+    assert (short.count("+ DONE FOR"), "--verbose shows them all" in short) == (3, True)
+    full = desk.run("refresh", "support", "--keep-answers", "--verbose").out
+    assert (full.count("+ DONE FOR"), "more" in full) == (5, False)
+    assert ", ".join(f"support/{n}.jsonl" for n in range(5)) in full

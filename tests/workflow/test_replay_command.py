@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tests.workflow.desk import PLEASE_REFUND, days_ago
+from tests.workflow.desk import NEW_PROMPT, PLEASE_REFUND, days_ago
 
 AGENT = ("--agent", "shop:answer")
 
@@ -77,3 +77,38 @@ def test_loose_mode_counts_the_reads_that_go_live(desk):
 def test_bad_usage_is_explained(desk, options, complaint):
     ran = desk.run_process("replay", desk.in_production(), *options)
     assert (ran.status, complaint in ran.err) == (2, True), ran.text
+
+
+def test_setup_supplies_an_ignored_argument(desk):
+    desk.edit('model="m-1")\ndef answer(question: str)', 'ignore="pool")\ndef ask(question, pool)')
+    desk.edit(
+        "@dejarun.agent",
+        "answer = lambda question: ask(question, object())\n\n\n"
+        "def pool_for(question):\n"
+        "    ran(question.split()[-1])\n"
+        '    yield {"pool": object()}\n\n\n'
+        "@dejarun.agent",
+    )
+    command = ("replay", desk.in_production(), "--agent", "shop:ask")
+    desk.ran()
+    ran = desk.run_process(*command)
+    assert (ran.status, "'pool'" in ran.err, "--setup" in ran.err) == (2, True, True), ran.text
+    ran = desk.run_process(*command, "--setup", "shop:pool_for")
+    assert (ran.status, desk.ran()) == (0, ["C-7"]), ran.text
+
+
+def test_a_suite_lends_its_agent_and_settings_to_a_production_trace(desk):
+    desk.suite("Orders of C-1", prompt_change="notice")
+    run_id = desk.in_production(PLEASE_REFUND)
+    desk.edit(*NEW_PROMPT)
+    desk.ran()
+    assert desk.run_process("replay", run_id, *AGENT, "--dry-run").status == 1
+    ran = desk.run_process("replay", run_id, "--suite", "support")
+    assert (ran.status, "prompt_changed" in ran.out, desk.ran()) == (0, True, []), ran.text
+
+
+def test_real_clock_shows_a_prompt_that_holds_the_date(desk):
+    with days_ago(3):
+        run_id = desk.in_production()
+    ran = desk.run_process("replay", run_id, *AGENT, "--real-clock")
+    assert (ran.status, "Only a timestamp or UUID differs" in ran.out) == (1, True), ran.text

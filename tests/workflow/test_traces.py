@@ -30,7 +30,9 @@ def test_list_narrows_by_status_agent_tag_and_age(desk):
 
     with days_ago(3):
         old = desk.in_production()
-    seven, eight = triage(7), triage(8)
+    with days_ago(0.0001):  # runs of one millisecond have no order
+        seven = triage(7)
+    eight = triage(8)
     assert listed(desk) == [eight, seven, old]
     assert listed(desk, "--status", "failed") == [eight]
     assert listed(desk, "--agent", "answer") == [old]
