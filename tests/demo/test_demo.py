@@ -33,10 +33,11 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
                 story += line
             page = httpx.get(re.search(r"The daemon is at (\S+)\. ", story)[1], verify=False)
             demo.send_signal(signal.SIGTERM)
-            demo.communicate(timeout=60)
+            _, logged = demo.communicate(timeout=60)
         finally:
             demo.kill()
     assert demo.returncode == 0
+    assert "Traceback" not in logged
     assert "support-eval" in page.text
     assert "scripted stand-in" in story
     assert "2 while recording, 0 since" in story

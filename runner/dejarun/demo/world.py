@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from typing import Any
@@ -59,10 +59,8 @@ def open_world(port: int = 0) -> Iterator[World]:
         disable_nagle_algorithm = True
 
         def respond(self) -> None:
-            url, sent = (
-                urlsplit(self.path),
-                self.rfile.read(int(self.headers["content-length"] or 0)),
-            )
+            url = urlsplit(self.path)
+            sent = self.rfile.read(int(self.headers["content-length"] or 0))
             status, answer = world.answer(url.path, parse_qs(url.query), json.loads(sent or "null"))
             text = answer if isinstance(answer, str) else json.dumps(answer)
             kind = "text/html" if text is _TERMS else "text/plain"
@@ -73,6 +71,10 @@ def open_world(port: int = 0) -> Iterator[World]:
             self.wfile.write(text.encode())
 
         do_GET = do_POST = respond
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # a client may hang up without reading its answer
+                super().handle()
 
         def version_string(self) -> str:
             return "example"
