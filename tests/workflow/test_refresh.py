@@ -201,3 +201,24 @@ def test_verbose_names_every_case_and_shows_every_change(desk):
     full = desk.run("refresh", "support", "--keep-answers", "--verbose").out
     assert (full.count("+ DONE FOR"), "more" in full) == (5, False)
     assert ", ".join(f"support/{n}.jsonl" for n in range(5)) in full
+
+
+def test_a_refreshed_trace_keeps_the_order_in_which_overlapping_calls_ended(desk):
+    desk.edit(
+        "@dejarun.agent",
+        "import asyncio\n\n\n"
+        '@dejarun.tool(effect="read")\n'
+        "async def quote(turns):\n"
+        "    for _ in range(turns * 5):\n"
+        "        await asyncio.sleep(0)\n"
+        "    return turns\n\n\n"
+        "async def quotes():\n"
+        "    return [await q for q in asyncio.as_completed(map(quote, (3, 5, 1, 4, 2)))]\n\n\n"
+        "@dejarun.agent",
+    )
+    desk.edit('return message["content"]', "return str(asyncio.run(quotes()))")
+    desk.suite("Orders of C-7")
+    desk.edit(*NEW_PROMPT)
+    ran = desk.run("refresh", "support", "--keep-answers", "--accept")
+    assert (ran.status, "the outcome" in ran.out) == (0, False), ran.text
+    assert desk.statuses() == ["pass"]

@@ -71,6 +71,8 @@ def test_loose_mode_counts_the_reads_that_go_live(desk):
     [
         ((), "--agent MODULE:NAME, or --suite NAME"),
         (("--agent", "shop:anwser"), "shop:anwser cannot be imported"),
+        (("--agent", "shop"), "Write it as module:name"),
+        (("--agent", "shop:PROMPT"), "the agent is a str"),
         ((*AGENT, "--mode", "loose"), "go together"),
     ],
 )

@@ -18,6 +18,8 @@ from dejarun.paths import JsonPath, parse_path
 def load(reference: str) -> Any:
     """Import "module:name". Raises ConfigError."""
     module, _, name = reference.partition(":")
+    if not (module and name):
+        raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
     try:
         return reduce(getattr, name.split("."), import_module(module))
     except (Exception, SystemExit) as error:
@@ -42,6 +44,9 @@ def call_agent(
     Returns what the agent raised. `setup` runs outside, where it may open a real pool; if it
     fails, or the arguments do not fit, ConfigError is raised.
     """
+    for role, given in (("agent", agent), ("setup", setup or agent)):
+        if not callable(given):
+            raise ConfigError(f"the {role} is a {type(given).__name__}. Name a function.")
     arguments = run.recorded_arguments()
     manager = _setup_manager(setup, run, arguments) if setup else None
     if hasattr(manager, "__aenter__") or inspect.iscoroutinefunction(agent):

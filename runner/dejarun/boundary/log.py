@@ -132,14 +132,21 @@ class Log:
         writer.write(line)
         self._calls += 1
 
-    def call_replayed(self, call: OpenCall, recorded: Call, inside: Sequence[Call]) -> None:
+    def call_replayed(
+        self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
+    ) -> None:
         """`inside` are its recorded descendants, numbered to follow it."""
-        self._attempt(self._write_replayed, call, recorded, inside)
+        self._attempt(self._write_replayed, call, recorded, inside, until)
 
     def _write_replayed(
-        self, writer: TraceWriter, call: OpenCall, recorded: Call, inside: Sequence[Call]
+        self,
+        writer: TraceWriter,
+        call: OpenCall,
+        recorded: Call,
+        inside: Sequence[Call],
+        until: int,
     ) -> None:
-        line = self._line(call, call.n + len(inside))
+        line = self._line(call, until)
         for field in ("result", "error", "stream", "returns", "usage", "sets", "classes", "ms"):
             setattr(line, field, getattr(recorded, field))
         line.sets_order, line.returned = recorded.sets_order, recorded.returned

@@ -40,6 +40,9 @@ class Pacer:
         for step in self._steps:
             self.reached(step)
 
+    def holds(self, n: int) -> bool:
+        return n in self._needs
+
     def hold(self, n: int) -> None:
         asyncio = sys.modules.get("asyncio")
         # On a loop's thread, waiting would stop the very tasks that are waited for.
@@ -47,17 +50,13 @@ class Pacer:
             for step in self._missing(n):
                 wait([step], PATIENCE)
             sleep(_HEAD_START)
-        self.reached(("answered", n))
 
     async def hold_async(self, n: int) -> None:
         asyncio = sys.modules.get("asyncio")
-        try:
-            if n in self._needs and asyncio and asyncio._get_running_loop():
-                for step in self._missing(n):
-                    await asyncio.wait([asyncio.wrap_future(step)], timeout=PATIENCE)
-                await asyncio.sleep(0)
-        finally:
-            self.reached(("answered", n))
+        if n in self._needs and asyncio and asyncio._get_running_loop():
+            for step in self._missing(n):
+                await asyncio.wait([asyncio.wrap_future(step)], timeout=PATIENCE)
+            await asyncio.sleep(0)
 
     def _missing(self, n: int) -> Iterator[Future[None]]:
         for step in map(self._steps.__getitem__, self._needs[n]):

@@ -153,8 +153,10 @@ def was_cut_short(call: OpenCall) -> bool:
 
 
 def wait_as_recorded(call: OpenCall) -> None:
-    if call.run.pacer and call.answer and call.answer.recorded:
-        call.run.pacer.hold(call.answer.recorded.n)
+    if (pacer := call.run.pacer) and call.answer and (recorded := call.answer.recorded):
+        pacer.hold(recorded.n)
+        call.run.answered(call.n)
+        pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         deadline = time.monotonic() + seconds
         while not call.run.closed and time.monotonic() < deadline:
@@ -174,8 +176,12 @@ async def let_tasks_run() -> None:
 
 
 async def wait_as_recorded_async(call: OpenCall) -> None:
-    if call.run.pacer and call.answer and call.answer.recorded:
-        await call.run.pacer.hold_async(call.answer.recorded.n)
+    if (pacer := call.run.pacer) and call.answer and (recorded := call.answer.recorded):
+        try:
+            await pacer.hold_async(recorded.n)
+        finally:
+            call.run.answered(call.n)
+            pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         import asyncio
 

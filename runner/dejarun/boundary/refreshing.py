@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary.calls import UNFINISHED, Answer, OpenCall
+from dejarun.boundary.pacing import pacer_for
 from dejarun.boundary.trial import Trial
 from dejarun.trace import stand_ins, values
 from dejarun.trace.events import Call, Trace
@@ -29,6 +30,7 @@ class Refreshing(Trial):
         super().__init__(trace, dry_run=True, max_misses=2**31 * live_reads, redact=redact)
         self.has_live_model = not keep_answers
         self.outdated: set[str] = set()  # tools that were answered from an older schema's calls
+        self.pacer = pacer_for(trace)
         self._live_reads = live_reads
         self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
 

@@ -75,10 +75,6 @@ class Replaying(SealedRun):
         self._check_order(call, recorded)
         rerun = bool(request.tool and request.tool.replay_at_http) and recorded.error != UNFINISHED
         self.tape.use(recorded, with_inside=not rerun)
-        if self.pacer:
-            self.pacer.reached(("asked", recorded.n))
-            if rerun:
-                self.pacer.reached(("answered", recorded.n))
         return Answer("recorded", recorded, None, rerun)
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:

@@ -45,6 +45,7 @@ class Run:
         self.turn = 0
         self._count = 0
         self._open: dict[int, OpenCall] = {}
+        self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
         self._lanes: dict[int, int] = {}
         self._failed: dict[tuple[str, bytes], OpenCall] = {}
 
@@ -115,6 +116,10 @@ class Run:
                 raise
             if self.log:
                 self.log.call_began(call)
+            if self.pacer and answer.recorded:
+                self.pacer.reached(("asked", answer.recorded.n))
+                if answer.rerun:
+                    self.pacer.reached(("answered", answer.recorded.n))
             if answer.recorded is None or answer.rerun:
                 self._open[call.n] = call
             else:
@@ -141,8 +146,16 @@ class Run:
             self._failed[call.request.name, call.request.args] = call
         if self.log:
             inside = self.inside(recorded)
-            self.log.call_replayed(call, recorded, inside)
             self._count += len(inside)
+            self._unlogged[call.n] = call, recorded, inside
+            if not (self.pacer and self.pacer.holds(recorded.n)):
+                self.answered(call.n)
+
+    def answered(self, n: int) -> None:
+        """A call that waits for others is logged only now, so that a new trace overlaps too."""
+        with self.lock:
+            if self.log and (replayed := self._unlogged.pop(n, None)):
+                self.log.call_replayed(*replayed, self._count)
 
     def end_call(self, call: OpenCall, ending: Ending) -> None:
         with self.lock:
@@ -189,6 +202,8 @@ class Run:
             if self.closed:
                 return
             try:
+                for n in list(self._unlogged):
+                    self.answered(n)
                 for call in reversed(list(self._open.values())):
                     self._cut_short(call)
             finally:

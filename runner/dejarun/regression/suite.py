@@ -20,7 +20,14 @@ from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
 Case = tuple[str, Path, ReplayCase]
 
-_REFRESHABLE = ("unrecorded_call", "extra_call", "call_not_made", "out_of_order", "outcome_changed")
+_REFRESHABLE = (
+    "unrecorded_call",
+    "extra_call",
+    "call_not_made",
+    "out_of_order",
+    "outcome_changed",
+    "declaration_changed",
+)
 
 
 def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
