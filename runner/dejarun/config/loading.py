@@ -27,6 +27,7 @@ _WITHOUT_ITS_VARIABLE = {
     "heartbeat": "Until then no heartbeat is sent.",
     "web": "Until then the web pages are locked.",
 }
+_UNKNOWABLE = token_urlsafe(32)  # one for the process, or every reload would look like an edit
 
 
 def load(path: Path | None = None) -> Deployment:
@@ -135,7 +136,7 @@ class _Survey:
             settings = settings.model_copy(update={"heartbeat": None})
         if "web" in unset:
             # The text "${NAME}" must never become the password.
-            web = settings.web.model_copy(update={"token": token_urlsafe(32), "url": None})
+            web = settings.web.model_copy(update={"token": _UNKNOWABLE, "url": None})
             settings = settings.model_copy(update={"web": web})
         return settings
 
