@@ -260,3 +260,44 @@ def test_a_broker_over_tls_is_verified(fleet_of, tmp_path):
             for client in ("broker_failed", "celery.worker.consumer.consumer"):
                 assert "CERTIFICATE_VERIFY_FAILED" in stranger.sees(client)["message"]
             assert stranger.stop() == 0
+
+
+STREAMING = """
+import dejarun, json, os, shop
+
+@dejarun.agent
+def answer(question):
+    request = {"model": "m", "stream": True, "messages": [{"role": "user", "content": question}]}
+    url = f"{os.environ['SHOP_URL']}/v1/chat/completions"
+    with shop._client.stream("POST", url, json=request) as response:
+        events = [json.loads(line[6:]) for line in response.iter_lines() if "{" in line]
+    return "".join(event["choices"][0]["delta"].get("content", "") for event in events)
+"""
+
+
+def test_no_piece_of_a_secret_reaches_redis_from_a_stream_or_a_shortened_quote(fleet_of, redis):
+    pieces = ["zq1x", "zq2x", "zq3x", "zq4x"] * 20  # as the model's deltas split it
+    secret = {"SHOP_PHRASE": "".join(pieces)}
+    fleet = fleet_of(broker=redis.url)
+    fleet.write("streaming.py", STREAMING)
+    cases = [{"trace": "runs/hello.jsonl", "expect": [{"says": "goodbye"}]}]
+    env = fleet.env | {"PHRASE": "${SHOP_PHRASE}"}
+    fleet.suite("streamed", agent="streaming:answer", repeat=1, env=env, cases=cases)
+    fleet.suite("quoted", repeat=1, env=env, cases=cases)
+    fleet.workers(1, env=secret)
+    fleet.model.reply = lambda body: says(secret["SHOP_PHRASE"])
+    for job in ("quoted", "streamed"):
+        ran = fleet.run("run", job, env=secret)
+        assert ran.status == 1, ran.text
+        assert not re.findall(r".{0,40}zq\dx", redis.written().decode() + ran.text)[:3], job
+
+
+def test_a_worker_without_the_web_token_reloads_only_for_an_edit(fleet_of, redis):
+    fleet = fleet_of(broker=redis.url, web={"token": "${UNSET_WEB_TOKEN}"})
+    fleet.suite(repeat=1)
+    (worker,) = fleet.workers(1)
+    assert fleet.run("run").status == 0
+    worker.sees("run_joined")
+    assert not worker.events("reloaded")
+    worker.host.write("suites/more.yaml", (fleet.root / "suites/live.yaml").read_bytes())
+    assert "2 suites" in worker.sees("reloaded")["message"]

@@ -2,13 +2,14 @@
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from dejarun.boundary.signature import digest
-from dejarun.config import Job
+from dejarun.config import Deployment, Job
 from dejarun.config.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals.cases import Case
@@ -110,15 +111,18 @@ class Attempts:
         leaked = [each for each in deployment.secrets if split or _plainest_part(each) in trace]
         if not leaked:
             return
-        redactor = Redactor(deployment.settings.redact.model_dump())
-        redactor.reserve(trace.encode())
-        for secret in leaked:
-            redactor.learn(secret)
-        report.trace = _redacted_trace(trace, redactor)
+        report.trace = _redacted_trace(trace, leaked, deployment)
         for name, value in report.versions.items():
             # A stand-in would be the same for any model; a digest still shows a change.
             if any(secret in value for secret in leaked):
                 report.versions[name] = digest(value)
+
+
+def less_streamed_secrets(trace: str, deployment: Deployment) -> str:
+    """For a cluster worker, as no search of the text finds a secret that deltas have split."""
+    if deployment.secrets and _STREAM.search(trace):
+        return _redacted_trace(trace, deployment.secrets, deployment)
+    return trace
 
 
 def _lost(outcome: Outcome) -> Report:
@@ -131,8 +135,12 @@ def _plainest_part(secret: str) -> str:
     return max(re.findall(r"[A-Za-z0-9]+", secret), key=len, default=secret)
 
 
-def _redacted_trace(text: str, redactor: Redactor) -> str:
+def _redacted_trace(text: str, secrets: Iterable[str], deployment: Deployment) -> str:
     """Only values from the run: a secret such as "model" must not break the trace's own words."""
+    redactor = Redactor(deployment.settings.redact.model_dump())
+    redactor.reserve(text.encode())
+    for secret in secrets:
+        redactor.learn(secret)
     lines = []
     for line in filter(None, text.split("\n")):
         event = msgspec.json.decode(line)

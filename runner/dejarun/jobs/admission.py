@@ -5,7 +5,9 @@ from typing import Any
 
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
+from dejarun.evals.attempt import less_streamed_secrets
 from dejarun.jobs.concealing import Concealer, each_text
+from dejarun.jobs.scrubbing import less_half_secrets
 from dejarun.trace.redact import Redactor
 from dejarun.workers import wire
 from dejarun.workers.interface import Outcome, Task
@@ -53,9 +55,15 @@ def admit(deployment: Deployment, task: Task) -> Admitted:
         result = outcome.value if isinstance(outcome.value, dict) else {}
         quoting = {key: result[key] for key in _QUOTING_CODE if key in result}
         redactor.reserve(wire.encode(quoting))
-        value = result | each_text(quoting, redactor.text) if result else outcome.value
-        message = redactor.text(outcome.message)
-        return Outcome(secrets.hide(value), outcome.failure, secrets.hide(message))
+
+        def scrub(text: str) -> str:
+            return less_half_secrets(redactor.text(text), deployment.secrets)
+
+        cleaned = each_text(quoting, scrub)
+        if trace := result.get("trace"):
+            cleaned["trace"] = less_streamed_secrets(trace, deployment)
+        value = result | cleaned if result else outcome.value
+        return Outcome(secrets.hide(value), outcome.failure, secrets.hide(scrub(outcome.message)))
 
     task = Task(task.function, payload, task.timeout)
     return Admitted(task, deployment.root, job.spec.env, fit_to_send)

@@ -11,6 +11,17 @@ from dejarun.trace.redact import Redactor
 _TELLING = 4  # characters of a secret
 
 
+def less_half_secrets(text: str, secrets: tuple[str, ...]) -> str:
+    """A task shortens what it quotes, and is not told which values are secret."""
+
+    def trimmed(part: str) -> str:
+        starts = (secret[:n] for secret in secrets for n in range(_TELLING, len(secret)))
+        return part.removesuffix(max(filter(part.endswith, starts), key=len, default=""))
+
+    *cut, last = text.split("…")
+    return "…".join([*map(trimmed, cut), last])
+
+
 class Scrubber:
     """One for each run: stand-ins are numbered as they appear."""
 
@@ -23,13 +34,8 @@ class Scrubber:
 
     def text(self, text: str) -> str:
         with self._lock:
-            *cut, last = self._redactor.text(text).split("…")
-        return "…".join([*map(self._less_half_a_secret, cut), last])
-
-    def _less_half_a_secret(self, text: str) -> str:
-        """A worker shortens what it quotes, and is not told which values are secret."""
-        starts = (secret[:n] for secret in self._secrets for n in range(_TELLING, len(secret)))
-        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+            text = self._redactor.text(text)
+        return less_half_secrets(text, self._secrets)
 
     def trial(self, trial: TrialResult) -> TrialResult:
         return replace(trial, findings=self._findings(trial.findings))
