@@ -8,7 +8,7 @@ from dejarun import DejarunError, TraceError, providers
 from dejarun.boundary.replaying import Replaying
 from dejarun.canary.robots import parse_robots
 from dejarun.paths import format_path, parse_path, select, without
-from dejarun.trace import streams, values
+from dejarun.trace import decoding, streams
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.redact import Redactor
 from dejarun.trace.timeline import timeline
@@ -25,7 +25,7 @@ def trace(data):
             read = parse_trace(text, "fuzz")
             timeline(read)
             for call in read.calls:
-                values.decode(call.result, call.classes)
+                decoding.decode(call.result, call.classes)
             with suppress(DejarunError):
                 run = Replaying(read, dry_run=True)
                 run.recorded_arguments()

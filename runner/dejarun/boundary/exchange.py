@@ -14,7 +14,7 @@ from dejarun import providers
 from dejarun.boundary.calls import Ending, OpenCall, Request, Response, why_not_encoded
 from dejarun.boundary.scope import Scope, current_scope
 from dejarun.errors import DejarunError
-from dejarun.trace import exceptions, values
+from dejarun.trace import decoding, exceptions, values
 from dejarun.trace.compression import decompress
 from dejarun.trace.events import Call, Effect, Usage
 from dejarun.trace.http_objects import WIRE_HEADERS
@@ -197,7 +197,7 @@ class Replayed:
         by_name = dict(result["headers"])
         self.reason: str | None = by_name.pop(_REASON, None)
         body = result.get("body") or ""
-        self._body: bytes = body.encode() if isinstance(body, str) else values.decode(body)
+        self._body: bytes = body.encode() if isinstance(body, str) else decoding.decode(body)
         if self._body and (window := _ZLIB_WINDOWS.get(str(by_name.get("content-encoding")))):
             self._body = zlib.compress(self._body, wbits=window)
         if "content-length" in by_name:

@@ -12,7 +12,7 @@ from dejarun.boundary.calls import UNFINISHED, OpenCall
 from dejarun.boundary.exchange import recorded_error
 from dejarun.boundary.run import Run
 from dejarun.boundary.tape import ran_in_parallel
-from dejarun.trace import values
+from dejarun.trace import decoding
 from dejarun.trace.events import Call
 
 _GRACE = 2.0
@@ -93,13 +93,13 @@ def _recorded_result(call: OpenCall, recorded: Call) -> Any:
 def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
     tool = call.request.tool
     hint = tool.signature.returns if tool and recorded.classes else None
-    return values.decode(call.run.restore(tree), recorded.classes, hint)
+    return decoding.decode(call.run.restore(tree), recorded.classes, hint)
 
 
 def _restore_sets(call: OpenCall, recorded: Call) -> None:
     if recorded.sets and call.write_sets:
         with call.run.lock:
-            sets = values.decode(call.run.restore(recorded.sets), recorded.classes)
+            sets = decoding.decode(call.run.restore(recorded.sets), recorded.classes)
             call.write_sets(sets, partial(_is_newest, call.run, recorded))
 
 

@@ -15,7 +15,7 @@ from dejarun.boundary.tape import Tape
 from dejarun.boundary.tools import Tool
 from dejarun.errors import Divergence, StaleTrace, TraceError
 from dejarun.results import Finding
-from dejarun.trace import values
+from dejarun.trace import decoding, values
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.writer import MemorySink
 
@@ -70,7 +70,7 @@ class SealedRun(Run):
         self.bindings.saw(values.canonical(given.arguments))
         agent = registry.agents.get(given.agent)
         hints = list(agent.signature.annotations.values()) if agent else None
-        arguments: dict[str, Any] = values.decode(given.arguments, given.classes, hints)
+        arguments: dict[str, Any] = decoding.decode(given.arguments, given.classes, hints)
         return arguments
 
     def find_stale(self, *, final: bool = False) -> None:

@@ -13,7 +13,7 @@ from dejarun.boundary.tools import Tool
 from dejarun.canary.findings import Stopped
 from dejarun.canary.tool_mode import Probing, redacted_argument, write_refused
 from dejarun.errors import ConfigError
-from dejarun.trace import values
+from dejarun.trace import decoding
 from dejarun.trace.redact import holds_stand_in
 
 # Where frameworks' tool objects keep the function that they were given.
@@ -47,7 +47,7 @@ class ToolCall:
     def __call__(self) -> None:
         wanted, hints = self._wanted, self._tool.signature.annotations
         arguments = {
-            name: values.decode(tree, wanted.classes, hints.get(name))
+            name: decoding.decode(tree, wanted.classes, hints.get(name))
             for name, tree in wanted.recorded.items()
         } | wanted.overrides
         try:

@@ -20,7 +20,7 @@ from dejarun.canary.tool_worker import Order, Report
 from dejarun.canary.wire import Reply, read_authorities, timed_out
 from dejarun.config.document import shown
 from dejarun.errors import TraceError
-from dejarun.trace import values
+from dejarun.trace import decoding
 from dejarun.trace.events import Call
 from dejarun.trace.reader import read_trace
 from dejarun.workers.interface import OpenWorkers, Task
@@ -110,7 +110,7 @@ def _reply(exchange: Exchange) -> Reply:
     headers, content = dict(exchange.headers), exchange.body
     if isinstance(content, str) and "content-type" in headers:
         headers["content-type"] = headers["content-type"].partition(";")[0] + "; charset=utf-8"
-    data = content.encode() if isinstance(content, str) else values.decode(content)
+    data = content.encode() if isinstance(content, str) else decoding.decode(content)
     return Reply(httpx.URL(exchange.url).copy_with(userinfo=b""), exchange.status, headers, data)
 
 

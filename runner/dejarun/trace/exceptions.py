@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from dejarun.errors import RecordedError
-from dejarun.trace import values
+from dejarun.trace import decoding, values
 from dejarun.trace.events import Raised
 from dejarun.trace.objects import class_name, loaded_class
 
@@ -118,7 +118,7 @@ def _encode(value: Any, classes: dict[str, str], depth: int) -> Any:
 def _decode(tree: Any, classes: Mapping[str, str] | None) -> Any:
     if isinstance(tree, dict) and tree.get("$object") == _HELD:
         return rebuild(Raised(**tree["fields"]), classes)
-    return values.decode(tree, classes)
+    return decoding.decode(tree, classes)
 
 
 def _argument(argument: Any, classes: dict[str, str], depth: int) -> Any:

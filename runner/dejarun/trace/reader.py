@@ -7,7 +7,7 @@ import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.text import plural, saved_encoding
-from dejarun.trace import values
+from dejarun.trace import decoding
 from dejarun.trace.events import (
     FORMAT,
     Begin,
@@ -105,7 +105,7 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
             event = _decode_event(line)
             if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING:
                 _check_nesting(event)
-            if values.has_tags(line):
+            if decoding.has_tags(line):
                 _check_values(event)
             builder.add(event)
         except (*UNREADABLE, ValueError, LookupError, TypeError) as error:
@@ -123,9 +123,9 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
 def _check_values(event: Event) -> None:
     """Found only in replay, the damage would be blamed on the agent's code."""
     if isinstance(event, Input):
-        values.check(event.arguments)
+        decoding.check(event.arguments)
     elif isinstance(event, Call):
-        values.check([event.result, event.sets, event.returned])
+        decoding.check([event.result, event.sets, event.returned])
 
 
 def _check_nesting(event: Event) -> None:

@@ -44,6 +44,8 @@ _KEY_FORMS = "|".join(
 )
 _PEM = r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
 _CARD = r"[2-6]\d{3}(?:\d{11,12}|[ -]\d{4}[ -]\d{4}[ -]\d{4}|[ -]\d{6}[ -]\d{5})"
+# With "#", "," or "/" left unescaped in it, it must not start as a port or a placeholder does.
+_URL_PASSWORD = r'[^\s"\x00/?#,]+|[^\d\s"\x00/?][^\s"\x00/?]*|[A-Za-z+][\w+=/-]*'
 _SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key)$")
 
 
@@ -82,7 +84,8 @@ class Rules:
             rf"""(?i:{self._whole}|{self._endings})"""
             r"""(?:\\*["']?(?:\s|\\+[nrt])*[:=]|\\*["'](?:[,}]|\\+r)|[\]>])"""
             rf"|[?&;](?i:{_IN_QUERY})=|(?i:bearer|basic) [\w.~+/=\\-]{{8}}|{_KEY_FORMS}|{_PEM}"
-            rf'|{_CARD}|:\\*/\\*/[^\s"/]*@|hooks\.slack|%[0-9a-fA-F]{{2}}|\\u00[2-7]|&#'
+            rf'|{_CARD}|:\\*/\\*/[^\s"/]*(?::[^\d\s"][^\s"]*)?@|hooks\.slack'
+            r"|%[0-9a-fA-F]{2}|\\u00[2-7]|&#"
         )
 
     @cached_property
@@ -113,7 +116,7 @@ class Rules:
             rf"(?:^|[^\w-])({_KEY_FORMS})"
             rf"|({_PEM}(?:[\w\s+/=:,]|[.-]\w)*(?:-----END [A-Z ]+-----)?)"
             r"|\b(?i:bearer|basic) ([\w.~+/=-]{8,})"
-            r'|://[^\s"\x00/:@]*:([^\s"\x00/?#,]+|[^\d\s"\x00/?][^\s"\x00/?]*)@'
+            rf'|://[^\s"\x00/:@\[]*:({_URL_PASSWORD})@'
             r"|hooks\.slack\.com/services/([\w/]{20,})"
         )
 

@@ -1,15 +1,8 @@
-"""Python values as JSON, and back.
-
-What JSON lacks is a dict with one tag, such as {"$tuple": [1, 2]}. Decoding imports nothing
-and runs no constructor that a trace names.
-"""
+"""Python values as JSON. What JSON lacks is a dict with one tag, such as {"$tuple": [1, 2]}."""
 
 import base64
-import json
 import math
-import zlib
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -22,6 +15,7 @@ import msgspec
 from dejarun.paths import JsonPath
 from dejarun.trace import objects
 from dejarun.trace.compression import NotDecompressed, decompress
+from dejarun.trace.decoding import MAPPINGS, SEQUENCES, TAGS, has_tags
 from dejarun.trace.rules import rules_from
 
 MAX_DEPTH = 100
@@ -34,13 +28,6 @@ _TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
 _DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
-_SEQUENCES: dict[type, str] = {
-    tuple: "$tuple",
-    deque: "$deque",
-    set: "$set",
-    frozenset: "$frozenset",
-}
-_MAPPINGS: dict[type, str] = {OrderedDict: "$ordered", Counter: "$counter"}
 _BASES: tuple[Any, ...] = (int, float, list, tuple, set, frozenset, bytes)
 _AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", complex: "$complex"}
 
@@ -78,29 +65,6 @@ def canonical(tree: Any) -> bytes:
     return _to_sorted_json(_normalised(tree)) if has_spellings else data
 
 
-def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
-    """A fresh value. Classes come from the annotation, else from modules already loaded."""
-    data = _to_json(tree)
-    if not has_tags(data):
-        return msgspec.json.decode(data)
-    return _Decoder(objects.ClassFinder(classes or {}, annotation).build).decode(tree)
-
-
-def check(tree: Any) -> None:
-    """Raises ValueError where `decode` would fail on a damaged tag. Builds no object."""
-
-    def placeholder(name: str, parts: objects.Parts) -> object:
-        if not (name.isprintable() and isinstance(parts.fields, dict)):
-            raise TypeError
-        return object()
-
-    try:
-        if has_tags(_to_json(tree)):
-            _Decoder(placeholder).decode(tree)
-    except (TypeError, ValueError, LookupError, AttributeError):
-        raise ValueError("a tagged value in it is damaged") from None
-
-
 def encode_bytes(value: bytes) -> dict[str, Any]:
     try:
         return {"$bytes": value.decode()}
@@ -115,10 +79,6 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
     if rules_from().in_binary.search(value):
         return {"$latin1": value.decode("latin-1")}
     return {"$base64": base64.b64encode(value).decode()}
-
-
-def has_tags(data: bytes) -> bool:
-    return _DOLLAR in data and b'"$' in data  # one byte is found many times faster than two
 
 
 def _is_plain(value: Any) -> bool:
@@ -195,12 +155,12 @@ class _Encoder:
             return self._mapping(value, ignore, depth)
         if kind is list:
             return self._sequence(value, ignore, depth)
-        if kind in _SEQUENCES:
+        if kind in SEQUENCES:
             items = self._sequence(value, ignore, depth)
             unordered = kind in (set, frozenset)
-            return {_SEQUENCES[kind]: sorted(items, key=_to_sorted_json) if unordered else items}
-        if kind in _MAPPINGS:
-            return {_MAPPINGS[kind]: self._mapping(value, ignore, depth)}
+            return {SEQUENCES[kind]: sorted(items, key=_to_sorted_json) if unordered else items}
+        if kind in MAPPINGS:
+            return {MAPPINGS[kind]: self._mapping(value, ignore, depth)}
         if isinstance(value, str | bytes | bytearray | Decimal):
             self._count_text(len(str(value) if isinstance(value, Decimal) else value))
         return _encode_simple(value) or self._object(value, ignore, depth)
@@ -255,7 +215,7 @@ class _Encoder:
 
     def _key(self, key: Any, depth: int) -> str:
         tree = self.encode(key, (), depth + 1)
-        if isinstance(tree, str) and tree not in _TAGS and not tree.startswith("$key:"):
+        if isinstance(tree, str) and tree not in TAGS and not tree.startswith("$key:"):
             return tree
         return "$key:" + _to_sorted_json(tree).decode()
 
@@ -289,85 +249,3 @@ def _encode_simple(value: Any) -> dict[str, Any] | None:
         if isinstance(value, kind):
             return {tag: str(value)}
     return None
-
-
-def _decode_datetime(text: str) -> datetime:
-    stamp, _, zone = text.partition("[")
-    moment = datetime.fromisoformat(stamp)
-    if not zone:
-        return moment
-    from zoneinfo import ZoneInfo
-
-    try:
-        return moment.astimezone(ZoneInfo(zone.rstrip("]")))
-    except (LookupError, OSError):  # a zone that this machine lacks
-        return moment
-
-
-def _decode_surrogates(text: str) -> str:
-    parts = [part.split("\\ud") for part in text.split("\\\\")]
-    return "\\".join(
-        first + "".join(chr(int(f"d{piece[:3]}", 16)) + piece[3:] for piece in rest)
-        for first, *rest in parts
-    )
-
-
-class _FrozenDict(dict[Any, Any]):
-    def __hash__(self) -> int:  # type: ignore[override]
-        return len(self)
-
-
-def _frozen(value: Any) -> Any:
-    """A key or a set's member. A hashable mapping was recorded as a plain one."""
-    if type(value) is dict:
-        return _FrozenDict(value)
-    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
-
-
-_DECODERS: dict[str, Callable[[Any], Any]] = {
-    **{tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()},
-    "$set": lambda items: set(map(_frozen, items)),
-    "$frozenset": lambda items: frozenset(map(_frozen, items)),
-    "$int": lambda text: int(text, 16),
-    "$float": float,
-    "$complex": complex,
-    "$decimal": Decimal,
-    "$uuid": UUID,
-    "$date": date.fromisoformat,
-    "$time": time.fromisoformat,
-    "$datetime": _decode_datetime,
-    "$timedelta": lambda parts: timedelta(*parts),
-    "$bytes": str.encode,
-    "$latin1": lambda text: text.encode("latin-1"),
-    "$base64": base64.b64decode,
-    "$bytearray": bytearray,
-    "$gzip": lambda plain: zlib.compress(plain, wbits=31),
-    "$surrogates": _decode_surrogates,
-}
-_TAGS = frozenset({*_DECODERS, "$object", "$shared"})
-
-
-class _Decoder:
-    def __init__(self, build: Callable[[str, objects.Parts], Any]) -> None:
-        self._build = build
-
-    def decode(self, tree: Any) -> Any:
-        if isinstance(tree, list):
-            return [self.decode(item) for item in tree]
-        if not isinstance(tree, dict):
-            return tree
-        plain = {
-            _frozen(self.decode(json.loads(key[5:]))) if key.startswith("$key:") else key: (
-                self.decode(item)
-            )
-            for key, item in tree.items()
-        }
-        if "$object" in tree:
-            name, fields = plain.pop("$object"), plain.pop("fields")
-            return self._build(name, objects.Parts(fields, plain))
-        if len(tree) == 1 and (tag := next(iter(tree))) in _DECODERS:
-            try:
-                return _DECODERS[tag](plain[tag])
-            except (ValueError, ArithmeticError):
-                return plain[tag]  # redacted, as a UUID that served as a key is
-        return plain
