@@ -2,6 +2,7 @@ import pytest
 
 from dejarun.errors import ConfigError
 from tests.support.cli import Project
+from tests.support.runs import python
 
 REPLAY = "kind: replay\nagent: a:b\n"
 
@@ -69,10 +70,12 @@ def test_an_unset_variable_stops_only_its_receiver_or_the_heartbeat(load):
     assert [receiver.written for receiver in deployment.receivers] == alerts
 
 
-def test_an_unset_web_token_is_not_a_guessable_one(load):
-    files = {"config.yaml": {"web": {"token": "${GONE}"}}}
-    tokens = {load(files).settings.web.token for _ in range(2)}
-    assert len(tokens) == 2
+def test_an_unset_web_token_is_not_a_guessable_one(load, tmp_path):
+    here = load({"config.yaml": {"web": {"token": "${GONE}"}}}).settings.web.token
+    source = "from dejarun import config; print(config.load().settings.web.token)"
+    elsewhere = python(source, cwd=tmp_path).stdout.strip()
+    assert here != elsewhere
+    assert len(here) == len(elsewhere) >= 32
 
 
 @pytest.mark.parametrize("key", ["state", "database", "broker", "timezone"])
