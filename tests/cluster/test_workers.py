@@ -301,3 +301,16 @@ def test_a_worker_without_the_web_token_reloads_only_for_an_edit(fleet_of, redis
     assert not worker.events("reloaded")
     worker.host.write("suites/more.yaml", (fleet.root / "suites/live.yaml").read_bytes())
     assert "2 suites" in worker.sees("reloaded")["message"]
+
+
+def test_an_edit_of_env_is_not_passed_by_a_worker_that_still_has_the_old_one(fleet_of, redis):
+    fleet = fleet_of(broker=redis.url)
+    fleet.suite(kind="replay")
+    (worker,) = fleet.workers(1, env={"PROMPT": "Help."})
+    fleet.suite(kind="replay", env=fleet.env | {"SHOP_PROMPT": "${PROMPT}"})
+    ran = fleet.run("run", env={"PROMPT": "Unused."})
+    assert ran.status == 3, ran.text
+    assert 'its live.yaml has another "env". Give the worker the same suite' in ran.text
+
+    worker.host.write("suites/live.yaml", (fleet.root / "suites/live.yaml").read_bytes())
+    assert fleet.run("run", env={"PROMPT": "Unused."}).status == 0  # the value is the worker's

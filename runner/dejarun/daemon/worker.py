@@ -118,16 +118,18 @@ class _Worker:
                 job = str(ticket.task.payload.get("job"))
                 log("run_joined", f"Working on a run of {job}.", job=job)
         try:
-            return admission.admit(self._configuration.current, ticket.task)
+            return admission.admit(self._configuration.current, ticket)
         except ConfigError as error:
             log("task_refused", f"A task was refused: {error}.", logging.WARNING)
             raise
 
     def _reload(self) -> None:
         with self._health.watching("config_refused", "The old configuration stays in use"):
-            if (deployment := self._configuration.read()) != self._configuration.current:
-                self._secrets.learn(deployment)
-                self._configuration.current, self._jobs = deployment, _served(deployment)
+            before, deployment = self._configuration.current, self._configuration.read()
+            # Also when the two are equal: they may be written differently, and tasks must match.
+            self._secrets.learn(deployment)
+            self._configuration.current, self._jobs = deployment, _served(deployment)
+            if deployment != before:
                 suites = plural(len(self._jobs), "suite")
                 log("reloaded", f"Reloaded the configuration: {suites}.")
                 self._warn()

@@ -6,12 +6,13 @@ from typing import Any
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
 from dejarun.evals.attempt import less_streamed_secrets
-from dejarun.jobs.concealing import Concealer, each_text
+from dejarun.jobs.concealing import Concealer, each_text, env_digest
 from dejarun.jobs.scrubbing import less_half_secrets
 from dejarun.trace.redact import Redactor
 from dejarun.workers import wire
 from dejarun.workers.interface import Outcome, Task
 from dejarun.workers.slots import Admitted
+from dejarun.workers.tickets import Ticket
 
 _FUNCTIONS = {
     "replay": ("dejarun.regression.case:in_worker",),
@@ -36,8 +37,9 @@ def unset_for_worker(job: Job[Any]) -> list[str]:
     ]
 
 
-def admit(deployment: Deployment, task: Task) -> Admitted:
+def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
     """Raises ConfigError."""
+    task = ticket.task
     name = task.payload.get("job")
     if not isinstance(name, str) or not (job := suites_of(deployment).get(name)):
         raise ConfigError(f'its configuration has no suite "{name}". {_REMEDY}')
@@ -45,6 +47,9 @@ def admit(deployment: Deployment, task: Task) -> Admitted:
         raise ConfigError(" ".join(unset))
     if task.function not in _FUNCTIONS[job.kind]:
         raise ConfigError(f"{task.function} is no part of a {job.kind} job. {_REMEDY}")
+    # Else a new model or prompt named there would pass on the strength of the old one.
+    if ticket.env != env_digest(job):
+        raise ConfigError(f'its {job.file.name} has another "env". {_REMEDY}')
     secrets = Concealer(deployment, job, in_worker=True)
     payload = secrets.restore(task.payload)
     if (unknown := _unknown_code(job, payload)) is not None:

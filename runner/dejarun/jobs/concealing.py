@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -53,6 +54,12 @@ class Concealer:
         if self._in_worker and label[0] not in self._values:
             raise ConfigError(f"it uses ${{{label[1]}}}. Set that variable for the worker too")
         return self._values.get(label[0], "[redacted]")
+
+
+def env_digest(job: Job[Any]) -> str:
+    """Of "env" as it is written, so it tells nothing of a variable's value."""
+    written = json.dumps(job.written("env") or {}, sort_keys=True, default=str)
+    return sha256(written.encode()).hexdigest()
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -40,10 +40,12 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
     if not (url := deployment.settings.broker) or job.kind == "canary":
         return LocalWorkers(deployment.root)
-    from dejarun.jobs.concealing import Concealer
+    from dejarun.jobs.concealing import Concealer, env_digest
     from dejarun.workers.remote import RemoteWorkers
 
-    return RemoteWorkers(url, job.name, Concealer(deployment, job, in_worker=False))
+    return RemoteWorkers(
+        url, job.name, env_digest(job), Concealer(deployment, job, in_worker=False)
+    )
 
 
 @dataclass(frozen=True)

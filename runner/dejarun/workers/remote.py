@@ -33,22 +33,26 @@ class Concealment(Protocol):
 
 
 class RemoteWorkers:
-    def __init__(self, url: str, job: str, secrets: Concealment) -> None:
-        self._url, self._job, self._secrets = url, job, secrets
+    def __init__(self, url: str, job: str, env_digest: str, secrets: Concealment) -> None:
+        self._url, self._job, self._env_digest, self._secrets = url, job, env_digest, secrets
 
     @contextmanager
     def __call__(
         self, *, concurrency: int, env: Mapping[str, str] | None = None
     ) -> Iterator[Workers]:
         """`env` is not sent: each worker takes it from its own copy of the suite."""
-        with closing(_Pool(self._url, self._job, self._secrets, concurrency)) as pool:
+        pool = _Pool(self._url, self._job, self._env_digest, self._secrets, concurrency)
+        with closing(pool):
             yield pool
 
 
 class _Pool:
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
-    def __init__(self, url: str, job: str, secrets: Concealment, concurrency: int) -> None:
+    def __init__(
+        self, url: str, job: str, env_digest: str, secrets: Concealment, concurrency: int
+    ) -> None:
+        self._env_digest = env_digest
         self._job, self._secrets, self._run_id = job, secrets, token_hex(16)
         self._tickets, self._broker = Tickets(url), Broker(url)
         self._connection: Any = None
@@ -78,7 +82,7 @@ class _Pool:
         ticket = token_hex(16)
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
-            body = wire.encode(Ticket(FORMAT, self._run_id, hidden))
+            body = wire.encode(Ticket(FORMAT, self._run_id, self._env_digest, hidden))
             return self._see_through(ticket, body, task.timeout)
         except Exception as error:
             return Outcome(failure="raised", message=f"the task could not be sent: {error}")

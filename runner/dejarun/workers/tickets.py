@@ -40,6 +40,7 @@ return redis.call('del', KEYS[1], KEYS[2])
 class Ticket(Struct):
     format: int
     run: str  # the tasks of one run may share a process, and no others may
+    env: str  # a digest of the suite's "env", which the worker's copy must match
     task: Task
 
 
