@@ -10,7 +10,7 @@ import dejarun
 from dejarun.trace.folder import TraceFolder
 from tests.cluster.hosts import answer, flush, run_host, spooled, start_host
 from tests.support.daemon import until
-from tests.support.s3 import hang_up, refusal
+from tests.support.s3 import DurableS3, hang_up, refusal
 
 pytestmark = pytest.mark.cluster
 
@@ -54,6 +54,29 @@ def test_restarting_the_store_loses_no_trace_and_counts_none_twice(s3, caplog):
     until(lambda: not spooled())
     assert listed(s3) == sorted(ids)
     assert len(s3.objects()) == 2 * len(ids)
+
+
+def test_killing_the_stores_process_amid_uploads_loses_no_trace_and_no_mark(
+    s3, monkeypatch, caplog
+):
+    with DurableS3() as store:
+        for name, value in (store.env | {"DEJARUN_TRACES": store.url}).items():
+            monkeypatch.setenv(name, value)
+        ids = [answer("marked")]
+        until(lambda: not spooled())
+        dejarun.mark(ids[0], "wrong")
+        ids += [answer("before") for _ in range(200)]
+        until(lambda: len(spooled()) < 190)
+        store.stop()
+        ids += [answer("during") for _ in range(5)]
+        until(lambda: "traces wait in" in caplog.text)
+        assert len(spooled()) > 5
+        store.start()
+        until(lambda: not spooled())
+        assert listed(store) == sorted(ids)
+        folder = TraceFolder(store.url)
+        assert [each.id for each in folder.list(status="failed")] == ids[:1]
+        assert [folder.read(each.location).problem for each in folder.list()] == [None] * len(ids)
 
 
 def test_a_store_that_hangs_holds_up_neither_runs_nor_exit_and_the_next_process_uploads(s3):

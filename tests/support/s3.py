@@ -1,10 +1,12 @@
 """An S3 server on loopback: moto's, as a process, behind a proxy that counts and can be stopped.
 
-moto keeps objects in memory, so it is the proxy that restarts, and the objects stay.
+moto keeps objects in memory, so it is the proxy that restarts, and the objects stay. `DurableS3`
+is for killing the server itself.
 """
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
@@ -12,6 +14,7 @@ from http.client import HTTPConnection
 from urllib.parse import unquote
 
 from tests.support.http import Response, serve
+from tests.support.servers import Server
 
 _SERVER = """
 import logging, sys
@@ -21,6 +24,35 @@ server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
 server.start()
 print(server.get_host_and_port()[1], flush=True)
 sys.stdin.read()
+"""
+
+_DURABLE_SERVER = """
+import json, logging, sys, threading
+from moto.server import create_backend_app
+from werkzeug import Client, Request, serving
+logging.disable()
+moto, one_at_a_time = Client(create_backend_app("s3"), use_cookies=False), threading.Lock()
+
+def ask(method, path, headers, body):
+    return moto.open(path, method=method, headers=headers, data=bytes.fromhex(body))
+
+@Request.application
+def store(request):
+    headers = {k: v for k, v in request.headers if k not in ("Transfer-Encoding", "Expect")}
+    asked = request.method, request.full_path, headers, request.get_data().hex()
+    with one_at_a_time:
+        if request.method not in ("GET", "HEAD"):
+            print(json.dumps(asked), file=journal, flush=True)
+        return ask(*asked)
+
+journal = open("journal", "a+")
+journal.seek(0)
+whole = journal.read().rpartition("\\n")[0]  # a kill may have torn the last line
+journal.truncate(len(whole) + bool(whole))
+ask("PUT", "/durable", {}, "")
+for line in whole.splitlines():
+    ask(*json.loads(line))
+serving.make_server("127.0.0.1", int(sys.argv[1]), store, threaded=True).serve_forever()
 """
 
 
@@ -48,6 +80,24 @@ def moto_server():
             yield int(process.stdout.readline())
         finally:
             process.kill()
+
+
+class DurableS3(Server):
+    """Stopping it is a crash. It journals each write before it answers, and so keeps them."""
+
+    url = "s3://durable/fleet"
+
+    def __init__(self):
+        super().__init__()
+        self.env = environment(f"http://127.0.0.1:{self.port}")
+        self.options = {"env": os.environ | self.env}
+
+    def command(self):
+        return [sys.executable, "-c", _DURABLE_SERVER, str(self.port)]
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 class S3:

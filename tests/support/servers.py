@@ -27,12 +27,12 @@ def program(name):
     return str(found)
 
 
-class _Server:
+class Server:
     stop_signal = signal.SIGKILL
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="dejarun-server-"))
-        self.port, self.process, self.user = free_port(), None, {}
+        self.port, self.process, self.options = free_port(), None, {}
 
     def __enter__(self):
         try:
@@ -50,7 +50,7 @@ class _Server:
         log = self.folder / "log"
         with log.open("a") as output:
             self.process = subprocess.Popen(
-                self.command(), cwd=self.folder, stdout=output, stderr=output, **self.user
+                self.command(), cwd=self.folder, stdout=output, stderr=output, **self.options
             )
         until(lambda: self.process.poll() is not None or self.answers(), explain=log.read_text)
         assert self.process.poll() is None, log.read_text()
@@ -61,7 +61,7 @@ class _Server:
             self.process.wait(60)
 
 
-class Postgres(_Server):
+class Postgres(Server):
     stop_signal = signal.SIGINT  # cuts every connection
 
     def __init__(self, durable=False):
@@ -69,7 +69,7 @@ class Postgres(_Server):
         self.url = f"postgresql://dejarun@127.0.0.1:{self.port}/postgres"
         self._durable = durable
         if os.geteuid() == 0:  # which PostgreSQL refuses
-            self.user = {"user": "postgres", "group": "postgres", "extra_groups": []}
+            self.options = {"user": "postgres", "group": "postgres", "extra_groups": []}
             shutil.chown(self.folder, "postgres", "postgres")
 
     def command(self):
@@ -77,7 +77,7 @@ class Postgres(_Server):
             options = ["-U", "dejarun", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
             initdb = [program("initdb"), *options, "data"]
             subprocess.run(
-                initdb, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self.user
+                initdb, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self.options
             )
         place = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         return [program("postgres"), *place, "-c", f"fsync={self._durable}"]
@@ -92,7 +92,7 @@ class Postgres(_Server):
         return True
 
 
-class Redis(_Server):
+class Redis(Server):
     """Stopping it is a crash. With `durable`, all that it was ever sent is in `written()`."""
 
     password = "redis-pass-0123"
