@@ -1,5 +1,7 @@
 """The `dejarun` command. Each module imports what is slow inside its functions."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 
 from dejarun.cli import (
@@ -23,6 +25,8 @@ from dejarun.cli.app import app as root
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends by raising SystemExit."""
+    if arguments is None:  # the process is ours
+        atexit.register(gc.freeze)  # collecting the libraries' objects at exit takes 0.2 s or more
     root(arguments, prog_name="dejarun")
 
 

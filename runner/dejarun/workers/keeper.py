@@ -6,6 +6,7 @@ inside the worker could not do this: stuck C code never lets it run.
 This file is run as a script, and imports the package only in the worker.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -18,8 +19,11 @@ def main(tasks: int, outcomes: int, import_path: str) -> None:
     if (worker := os.fork()) == 0:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        gc.disable()  # importing makes no garbage, and many objects to look through for it
         from dejarun.workers.child import serve
 
+        gc.freeze()
+        gc.enable()
         serve(tasks, outcomes, import_path)
         os._exit(0)
     os.close(tasks)
