@@ -39,7 +39,9 @@ services:
       <<: *addresses
       DATABASE_URL: postgresql://unused  # config.yaml names it, but a worker never connects
     healthcheck: {disable: true}  # the image's is for the daemon
-    volumes: ["${DEPLOYMENT:?}:/srv/dejarun:ro"]
+    volumes:
+      - "${DEPLOYMENT:?}:/srv/dejarun:ro"
+      - /dev/null:/srv/dejarun/daemon.env:ro  # or the agent could read the daemon's secrets
 
   postgres:
     image: postgres:15
