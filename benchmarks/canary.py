@@ -11,7 +11,7 @@ from tests.support.cli import Project
 from tests.support.http import serve
 
 CASES = 1000
-ROUNDS = 7
+ROUNDS = 15
 LEG = {"mode": "road", "km": 12, "from": "Lyon", "to": "Paris", "note": None, "at": "2027-01-01"}
 PARCEL = {"id": "P-1", "eta": "2027-01-01", "currency": "EUR", "weight": 1.5, "legs": [LEG] * 20}
 

@@ -1,4 +1,4 @@
-"""A trivial trial, stored with its trace, beside Inspect. Workers and their start count."""
+"""A trial of one in-memory model call, stored, beside Inspect. Workers and their start count."""
 
 import runpy
 import tempfile
@@ -6,9 +6,8 @@ from pathlib import Path
 
 import inspect_ai
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import includes
-from inspect_ai.solver import solver
 
 import dejarun
 from benchmarks.measure import cpu_seconds_with_children, interleaved, row
@@ -29,15 +28,11 @@ def answer(question: str) -> str:
 """
 
 
-@solver
-def say_yes():
-    """Calls no model: Inspect's mock one would download a tokenizer."""
-
-    async def solve(state, generate):
-        state.output = ModelOutput.from_content("mockllm/model", "yes")
-        return state
-
-    return solve
+def say_yes(*request):
+    """Without a usage, Inspect's mock model would download a tokenizer to count one."""
+    output = ModelOutput.from_content("mockllm/model", "yes")
+    output.usage = ModelUsage(input_tokens=4, output_tokens=1, total_tokens=5)
+    return output
 
 
 def main(root):
@@ -52,13 +47,14 @@ def main(root):
         assert runner.run("trivial").summary.trials.passed == TRIALS
 
     def with_inspect():
+        model = get_model("mockllm/model", custom_outputs=say_yes)
         samples = [Sample("Is it on?", target="yes") for _ in range(TRIALS)]
-        task = inspect_ai.Task(samples, solver=say_yes(), scorer=includes())
-        [log] = inspect_ai.eval(task, "mockllm/model", display="none", log_dir=str(root / "logs"))
+        task = inspect_ai.Task(samples, scorer=includes())
+        [log] = inspect_ai.eval(task, model, display="none", log_dir=str(root / "logs"))
         assert log.results.scores[0].metrics["accuracy"].value == 1
 
     with Runner(project.load()) as runner:
-        costs = interleaved([with_dejarun, with_inspect], 3, cpu_seconds_with_children)
+        costs = interleaved([with_dejarun, with_inspect], 5, cpu_seconds_with_children)
     ours, theirs = (seconds / TRIALS * 1000 for seconds in costs)
     row("A trivial eval trial, stored with its trace", f"{ours:.2f} ms", "at most 2 ms", ours <= 2)
     measured = f"{theirs / ours:.1f}x less ({theirs:.1f} ms)"

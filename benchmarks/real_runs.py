@@ -21,7 +21,7 @@ from tests.support import REPO, tau
 from tests.support.cli import Project
 from tests.support.model import chat_model, completion
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def agent_alone():

@@ -20,7 +20,7 @@ class Change(NamedTuple):
     def describe(self) -> str:
         before, after = _json(self.before), _json(self.after)
         # Long values are shown from just ahead of where they part.
-        start = len(commonprefix([before, after])) - 30
+        start = len(commonprefix([before, after])) - 30  # noqa: RUF071 (texts, not paths)
         if start > 0 and max(len(before), len(after)) > _WIDTH:
             before, after = f"…{before[start:]}", f"…{after[start:]}"
         place = format_path(self.path).removeprefix("$").removeprefix(".") or "value"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from dejarun.boundary.header import ZONE
+from dejarun.boundary.header import ZONE, local_zone
 from dejarun.trace.events import Header
 
 
@@ -16,12 +16,14 @@ from dejarun.trace.events import Header
 def clock_at(header: Header) -> Iterator[None]:
     """Start this process's clock at the trace's start, in its zone. Only for a worker."""
     zone = os.environ.get("TZ")
-    _set_zone(header.zone if ZONE.fullmatch(header.zone) else "UTC")
+    if header.zone != local_zone():
+        _set_zone(header.zone if ZONE.fullmatch(header.zone) else "UTC")
     try:
         with _time_machine().travel(header.started.timestamp()):
             yield
     finally:
-        _set_zone(zone)
+        if os.environ.get("TZ") != zone:
+            _set_zone(zone)
 
 
 @cache

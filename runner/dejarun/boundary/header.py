@@ -37,7 +37,7 @@ def make_header(
         id=run_id,
         agent=agent.name if agent else None,
         started=started,
-        zone=_local_zone(os.environ.get("TZ", ""), time.localtime().tm_gmtoff),
+        zone=local_zone(),
         release=settings.release,
         prompt_hash=agent.prompt_hash if agent else None,
         model=agent.model if agent else None,
@@ -60,8 +60,12 @@ def _schema_hash(hashes: tuple[tuple[str, str], ...]) -> str:
     return digest(dict(hashes))
 
 
+def local_zone() -> str:
+    return _zone_name(os.environ.get("TZ", ""), time.localtime().tm_gmtoff)
+
+
 @lru_cache(maxsize=8)
-def _local_zone(variable: str, offset: int) -> str:
+def _zone_name(variable: str, offset: int) -> str:
     named = variable.removeprefix(":") or os.path.realpath("/etc/localtime")
     name = named.rpartition("/zoneinfo/")[2]
     if ZONE.fullmatch(name):

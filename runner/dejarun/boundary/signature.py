@@ -6,7 +6,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -15,6 +15,7 @@ from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
 from dejarun.trace import values
 from dejarun.trace.redact import Redactor
+from dejarun.trace.rules import Rules, rules_from
 
 _FRAMEWORKS = ("pydantic_ai", "agents", "langgraph", "langchain", "mcp", "fastmcp")
 _CONTEXTS = re.compile(r"RunContext(Wrapper)?|ToolContext|Context|(Tool)?Runtime|RunnableConfig")
@@ -24,7 +25,12 @@ UNNAMED = "more arguments"  # holds those given by position that no parameter st
 
 def digest(tree: Any) -> str:
     """Of the redacted value: a hash of a secret could be guessed at."""
-    return hashlib.sha256(Redactor(settings.redact).json(values.canonical(tree))).hexdigest()[:16]
+    return _digest(values.canonical(tree), rules_from(settings.redact))
+
+
+@lru_cache(maxsize=32)
+def _digest(data: bytes, rules: Rules) -> str:
+    return hashlib.sha256(Redactor(rules).json(data)).hexdigest()[:16]
 
 
 def parse_paths(given: str | Iterable[str], where: str) -> tuple[JsonPath, ...]:

@@ -53,7 +53,7 @@ class NewerFormat(Stopped):
 def read_baseline(case: Case) -> Baseline | None:
     """Raises Stopped."""
     try:
-        data = case.file.read_bytes()
+        data = _contents(case.file)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -65,6 +65,15 @@ def read_baseline(case: Case) -> Baseline | None:
     except (ValueError, RecursionError):
         pass
     return _read_as_saved(data, case)
+
+
+def _contents(file: Path) -> bytes:
+    """In half the system calls of read_bytes. Each one makes the job's threads change places."""
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
+    finally:
+        os.close(descriptor)
 
 
 def _read_as_saved(data: bytes, case: Case) -> Baseline:

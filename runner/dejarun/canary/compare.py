@@ -12,7 +12,7 @@ from dejarun.canary.cases import Case
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.hiding import Hider
 from dejarun.canary.page import describe_edit, less_patterns, same_words
-from dejarun.canary.shape import Shape, compare_shape, read_shape
+from dejarun.canary.shape import Shape, compare_shape, has_fields, read_shape
 from dejarun.canary.signals import challenge, looks_like_error, media_type, status_finding
 from dejarun.diff import ABSENT, Change, brief, changes
 from dejarun.paths import JsonPath, format_path, select, without
@@ -31,7 +31,7 @@ def compare(case: Case, baseline: Baseline, seen: Observation, hider: Hider) -> 
         if _is_comparable(baseline.answer, seen.answer, found):
             found += _values(case, baseline, seen.answer, hider)
             if case.spec.compare == "shape" and not any(x.severity == "breaking" for x in found):
-                found += _error_in_disguise(case, baseline.answer, seen.answer)
+                found += _error_in_disguise(baseline.answer, seen.answer)
         found += _latency(baseline.latency_ms, seen.seconds * 1000)
     found += _origin(baseline.origin, case.literal_origin, hider)
     if seen.http or baseline.http:
@@ -95,10 +95,9 @@ def _values(case: Case, baseline: Baseline, answer: Answer, hider: Hider) -> Ite
         yield breaking("value_changed", "the body's bytes changed")
 
 
-def _error_in_disguise(case: Case, expected: Expected, answer: Answer) -> Iterator[Finding]:
+def _error_in_disguise(expected: Expected, answer: Answer) -> Iterator[Finding]:
     """A page or a map has no field whose loss would give an error away."""
-    has_fields = answer.kind == "json" and shape_of(case, expected).fields
-    if has_fields or expected.looks_like_error:
+    if (answer.kind == "json" and has_fields(expected.shape)) or expected.looks_like_error:
         return
     if looks_like_error(answer.reply, answer.value):
         remedy = "Check the service. If this is an answer to expect, record it with --force."

@@ -33,16 +33,19 @@ class Hider:
         self._deployment = deployment
         self._headers = list(case.spec.headers.items())
         self._fields = list(named_values([case.spec.args, case.spec.body]))
-        self._before_sending = copy(self)
+        self._before_sending: Hider | None = None
 
     def learn_sent(self, seen: Observation) -> None:
+        if not (seen.sent or seen.fields):
+            return
+        self._before_sending = self._before_sending or copy(self)
         self._headers = self._headers + seen.sent
         self._fields = self._fields + seen.fields
         vars(self).pop("_shared", None)
 
     def request(self) -> Any:
         """The same before a tool has run as after, since it is compared before."""
-        return self._before_sending.value(self._case.request)
+        return (self._before_sending or self).value(self._case.request)
 
     def value(self, value: Any) -> Any:
         """Equal values come out equal, whatever their key order and whatever came before."""

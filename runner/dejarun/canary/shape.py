@@ -74,6 +74,11 @@ def read_shape(lines: dict[str, str]) -> Shape:
     return root
 
 
+def has_fields(lines: dict[str, str]) -> bool:
+    """Whether a written shape is that of a record."""
+    return any(steps and isinstance(steps[0], str) for steps in map(_steps, lines))
+
+
 _steps = lru_cache(maxsize=4096)(parse_path)
 
 

@@ -73,9 +73,7 @@ class Attempts:
 
     def _call(self, function: str, payload: dict[str, Any]) -> Outcome:
         timeout = self.job.spec.timeout.total_seconds()
-        return self.workers.submit(
-            Task(f"dejarun.evals.task:{function}", payload, timeout)
-        ).result()
+        return self.workers.run(Task(f"dejarun.evals.task:{function}", payload, timeout))
 
     def _order(self, case: Case) -> Order:
         suite = self.job.spec

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
@@ -49,7 +50,7 @@ def check(tree: Any) -> None:
 
 
 def has_tags(data: bytes) -> bool:
-    return _DOLLAR in data and b'"$' in data  # one byte is found many times faster than two
+    return _DOLLAR in data and bool(_TAG.search(data))  # one byte is found far faster
 
 
 def _decode_datetime(text: str) -> datetime:
@@ -106,6 +107,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$surrogates": _decode_surrogates,
 }
 TAGS = frozenset({*_DECODERS, "$object", "$shared"})
+_TAG = re.compile(rb'"\$(?:key:|(?:%s)")' % "|".join(tag[1:] for tag in TAGS).encode())
 
 
 class _Decoder:

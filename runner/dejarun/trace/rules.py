@@ -182,6 +182,8 @@ _cached_rules = lru_cache(maxsize=32)(Rules)
 
 def rules_from(*sources: Mapping[str, Any] | None) -> Rules:
     """The defaults, with the `fields`, `patterns` and `allow` of each source."""
+    if not any(sources):
+        return _cached_rules((), (), ())
     merged: dict[str, dict[str, None]] = {"fields": {}, "patterns": {}, "allow": {}}
     for source in sources:
         for key, entries in merged.items():

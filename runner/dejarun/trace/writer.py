@@ -1,7 +1,9 @@
 """Write a run's events as they happen. Nothing reaches the sink before it is redacted."""
 
 import os
+import stat
 from contextlib import suppress
+from io import FileIO
 from typing import Any, Protocol
 
 import msgspec
@@ -53,8 +55,9 @@ class FileSink:
     def __init__(self, path: str) -> None:
         self.path = path
         flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        self._file = open(os.open(path, flags, 0o600), "a+b", buffering=0)  # noqa: SIM115
-        if os.path.isfile(path):
+        self._file = FileIO(os.open(path, flags, 0o600), "r+")
+        mode = os.fstat(self._file.fileno()).st_mode
+        if stat.S_ISREG(mode) and stat.S_IMODE(mode) != 0o600:
             with suppress(PermissionError):  # some mounted volumes have no modes
                 os.chmod(path, 0o600)
 

@@ -1,5 +1,6 @@
 """A worker's side of the pipes."""
 
+import gc
 import os
 import sys
 from functools import cache
@@ -16,12 +17,14 @@ def serve(tasks: int, outcomes: int, import_path: str) -> None:
     del sys.argv[1:]
     worker = os.getpid()
     with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
-        for line in incoming:
+        for count, line in enumerate(incoming):
             reply = _answer(*wire.decode(line))
             if os.getpid() != worker:  # the task forked, and this is the copy
                 os._exit(0)
             outgoing.write(reply)
             outgoing.flush()
+            if count == 1:  # the first task has imported the agent, which stays for good
+                gc.freeze()
 
 
 @cache

@@ -40,6 +40,9 @@ class Workers(Protocol):
     def submit(self, task: Task) -> Future[Outcome]:
         """The future never raises, and can be cancelled until a worker takes the task."""
 
+    def run(self, task: Task) -> Outcome:
+        """Submit, and wait."""
+
 
 class OpenWorkers(Protocol):
     def __call__(

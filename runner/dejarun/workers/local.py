@@ -1,12 +1,12 @@
 """Workers on this machine: processes that are kept for one run of a job."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from queue import LifoQueue
 
+from dejarun.workers.in_threads import InThreads
 from dejarun.workers.interface import Outcome, Task, Workers
 from dejarun.workers.process import STOPPED, WorkerProcess
 
@@ -23,52 +23,53 @@ class LocalWorkers:
             yield pool
 
 
-class _Pool:
-    """Each thread tends one process, which it starts when it first has a task for it."""
+class _Pool(InThreads):
+    """A process is started when a task finds none idle."""
 
     def __init__(self, import_path: Path, concurrency: int, env: Mapping[str, str]) -> None:
-        self._import_path = import_path
-        self._env = env
-        self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-worker")
-        self._processes: dict[int, WorkerProcess] = {}
+        super().__init__(concurrency)
+        self._import_path, self._env, self._count = import_path, env, concurrency
+        self._idle = LifoQueue[WorkerProcess | None]()
+        for _ in range(concurrency):
+            self._idle.put(None)
         self._stop, self._trigger_stop = os.pipe()
         self._closed = False
 
-    def submit(self, task: Task) -> Future[Outcome]:
+    def run(self, task: Task) -> Outcome:
+        return self._run(task)  # the idle queue is the limit, so the caller's thread will do
+
+    def _run(self, task: Task) -> Outcome:
+        process = self._idle.get()
         try:
-            return self._threads.submit(self._run, task)
-        except RuntimeError:
-            refused = Future[Outcome]()
-            refused.set_result(STOPPED)
-            return refused
+            if self._closed:
+                return STOPPED
+            try:
+                process = self._ready(process)
+            except (OSError, ValueError) as error:
+                process, message = None, f"no worker could be started: {error}"
+                return Outcome(failure="unavailable", message=message)
+            try:
+                return process.run(task)
+            except Exception as error:
+                process.close()
+                return Outcome(failure="raised", message=f"the task could not be sent: {error}")
+        finally:
+            self._idle.put(process)
 
     def close(self) -> None:
         self._closed = True
         os.write(self._trigger_stop, b".")
-        self._threads.shutdown()
-        for process in self._processes.values():
-            process.close()
+        super().close()
+        for process in [self._idle.get() for _ in range(self._count)]:
+            if process:
+                process.close()
+            self._idle.put(None)  # a task that comes late is told so, and not left waiting
         os.close(self._stop)
         os.close(self._trigger_stop)
 
-    def _run(self, task: Task) -> Outcome:
-        if self._closed:
-            return STOPPED
-        try:
-            process = self._own_process()
-        except (OSError, ValueError) as error:
-            return Outcome(failure="unavailable", message=f"no worker could be started: {error}")
-        try:
-            return process.run(task)
-        except Exception as error:
+    def _ready(self, process: WorkerProcess | None) -> WorkerProcess:
+        if process and process.is_ready():
+            return process
+        if process:
             process.close()
-            return Outcome(failure="raised", message=f"the task could not be sent: {error}")
-
-    def _own_process(self) -> WorkerProcess:
-        thread = threading.get_ident()
-        if process := self._processes.get(thread):
-            if process.is_ready():
-                return process
-            process.close()
-        process = self._processes[thread] = WorkerProcess(self._import_path, self._env, self._stop)
-        return process
+        return WorkerProcess(self._import_path, self._env, self._stop)

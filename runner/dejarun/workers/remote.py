@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from secrets import token_hex
 from threading import Event, Lock
@@ -14,6 +13,7 @@ from redis import RedisError
 
 from dejarun.workers import wire
 from dejarun.workers.broker import TASK, Broker
+from dejarun.workers.in_threads import InThreads
 from dejarun.workers.interface import Outcome, Task, Workers
 from dejarun.workers.process import STOPPED
 from dejarun.workers.tickets import FORMAT, Ticket, Tickets, queue_of
@@ -46,33 +46,25 @@ class RemoteWorkers:
             yield pool
 
 
-class _Pool:
+class _Pool(InThreads):
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
     def __init__(
         self, url: str, job: str, env_digest: str, secrets: Concealment, concurrency: int
     ) -> None:
+        super().__init__(concurrency)
         self._env_digest = env_digest
         self._job, self._secrets, self._run_id = job, secrets, token_hex(16)
         self._tickets, self._broker = Tickets(url), Broker(url)
         self._connection: Any = None
         self._sending = Lock()
-        self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-remote")
         self._over = Event()
         self._why_over = STOPPED
         self._ever_served = False
 
-    def submit(self, task: Task) -> Future[Outcome]:
-        try:
-            return self._threads.submit(self._run, task)
-        except RuntimeError:
-            refused = Future[Outcome]()
-            refused.set_result(STOPPED)
-            return refused
-
     def close(self) -> None:
         self._over.set()
-        self._threads.shutdown()
+        super().close()
         self._hang_up()
         self._tickets.close()
 
