@@ -2,7 +2,6 @@
 
 import gc
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -35,9 +34,12 @@ def wall_seconds(work):
 
 
 def interleaved(works, rounds, clock=cpu_seconds):
-    """The median for each work. They take turns, so that a slow spell hits them all."""
+    """The timings of the round in which the first work's ratio to the second is the median.
+
+    A shared machine changes speed from second to second, so only neighbours are compared.
+    """
     timings = [[clock(work) for work in works] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*timings, strict=True)]
+    return sorted(timings, key=lambda seconds: seconds[0] / seconds[1])[rounds // 2]
 
 
 def row(work, measured, target, met):

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.desk import Desk
+from dejarun.alerts.failure import Failure
 from dejarun.alerts.routing import Route
-from dejarun.alerts.sending import Failure, send
 from dejarun.context import Clock
 from dejarun.store import Alert, Message, Store, StoreError
 from dejarun.text import plural
@@ -79,6 +79,8 @@ class Courier:
             return Failure(" ".join(route.unset))
         if route.spec.type == "slack" and route.name in self._last_sent:
             time.sleep(max(0, self._last_sent[route.name] + _SLACK_PACE - time.monotonic()))
+        from dejarun.alerts.sending import send  # httpx is slow to import, and most runs are quiet
+
         failure = send(route.spec, messages, self._zone)
         self._last_sent[route.name] = time.monotonic()
         if failure is None:

@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, tzinfo
 from email.utils import parsedate_to_datetime
 from functools import cache
@@ -18,6 +18,7 @@ from urllib.parse import unquote
 import httpx
 
 from dejarun.alerts import payloads, wording
+from dejarun.alerts.failure import Failure
 from dejarun.config.receivers import (
     AlertmanagerSpec,
     AppriseSpec,
@@ -34,13 +35,6 @@ _ALERTS_PATH = "/api/v2/alerts"
 # httpx logs every URL that it requests, and a receiver's URL is often its password.
 _posting: ContextVar[bool] = ContextVar("posting", default=False)
 logging.getLogger("httpx").addFilter(lambda record: not _posting.get())
-
-
-@dataclass(frozen=True)
-class Failure:
-    error: str
-    refused: bool = False  # the receiver is up, and may never take this message
-    retry_after: float = 0
 
 
 def send(spec: ReceiverSpec, messages: Sequence[Message], zone: tzinfo) -> Failure | None:

@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from json import JSONDecodeError
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from dejarun.errors import ConfigError, StoreError
 from dejarun.store.files import private_folder
 from dejarun.store.locks import AdvisoryLocks, FileLocks, Held, Locks, lock_number
 from dejarun.store.tables import VERSION, VERSION_TABLE
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
 
 _DAMAGED = (
     "is damaged, or is not dejarun's. Restore it from a backup, or move it away to start anew"
@@ -84,9 +87,13 @@ class Database:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(number)))
             yield connection
 
-    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+    def insert(self, table: sa.Table) -> "sqlite.Insert | postgresql.Insert":
         """An INSERT that takes ON CONFLICT."""
-        return sqlite.insert(table) if self._sqlite else postgresql.insert(table)
+        if self._sqlite:
+            return sqlite.insert(table)
+        from sqlalchemy.dialects.postgresql import insert  # slow to import
+
+        return insert(table)
 
     def acquire(self, name: str) -> Held | None:
         with self._explained():
