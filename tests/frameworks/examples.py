@@ -4,10 +4,7 @@ import asyncio
 import atexit
 import inspect
 import re
-import socket
 import sys
-import threading
-from contextlib import contextmanager
 from contextvars import copy_context
 from pathlib import Path
 from types import ModuleType
@@ -72,20 +69,3 @@ async def _finish(answer):
 
 def outermost(path):
     return [(call.name, call.effect) for call in read_trace(path).calls if not call.parent]
-
-
-@contextmanager
-def serve_app(app):
-    """An ASGI application on loopback. Yields its URL."""
-    import uvicorn
-
-    config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()

@@ -14,8 +14,9 @@ import dejarun
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.reader import read_trace
 from tests.frameworks import models
-from tests.frameworks.examples import finish, outermost, serve_app
+from tests.frameworks.examples import finish, outermost
 from tests.support import model as chat
+from tests.support.asgi import serve_app
 from tests.support.daemon import until
 from tests.support.http import Response, serve
 

@@ -14,7 +14,8 @@ import dejarun
 from dejarun.boundary.hooks import mcp_session
 from dejarun.trace.reader import read_trace
 from tests.frameworks import crm_server, models
-from tests.frameworks.examples import finish, outermost, serve_app
+from tests.frameworks.examples import finish, outermost
+from tests.support.asgi import serve_app
 from tests.support.http import serve
 from tests.support.runs import diverges
 

@@ -1,15 +1,13 @@
 """The live pages on a loopback port, and a browser to look at them."""
 
 import shutil
-import socket
-import threading
 from contextlib import contextmanager
 
 import pytest
-import uvicorn
 
 from dejarun.daemon.web import create_app
 from tests.report.history import MORNING
+from tests.support.asgi import serve_app
 
 _OFFLINE = [
     "--disable-gpu",
@@ -21,18 +19,9 @@ _OFFLINE = [
 ]
 
 
-@contextmanager
 def serving(history, **options):
     app = create_app(lambda: history.deployment, history.store, clock=lambda: MORNING, **options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
+    return serve_app(app, lifespan="off")
 
 
 @contextmanager

@@ -109,7 +109,6 @@ class Agent:
         if bound is None:
             return None
         given, problem = self._input(bound, len(args), kwargs)
-        hooks.install()
         call = _AgentCall(scope or Scope(FolderRecording()), given, owns_run=scope is None)
         self._share_ignored_paths(call.scope)
         call.is_first = call.run.begin_agent(self, given, problem)

@@ -4,7 +4,6 @@ Answered at once, they would end in the order that they began, and code that tak
 they come, or leaves work to a background task, would not do what it did while recording.
 """
 
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError, wait
@@ -12,6 +11,7 @@ from contextlib import suppress
 from time import sleep
 
 from dejarun.boundary.calls import UNFINISHED
+from dejarun.boundary.scope import running_asyncio
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.streams import is_stream
 
@@ -44,16 +44,14 @@ class Pacer:
         return n in self._needs
 
     def hold(self, n: int) -> None:
-        asyncio = sys.modules.get("asyncio")
         # On a loop's thread, waiting would stop the very tasks that are waited for.
-        if n in self._needs and not (asyncio and asyncio._get_running_loop()):
+        if n in self._needs and not running_asyncio():
             for step in self._missing(n):
                 wait([step], PATIENCE)
             sleep(_HEAD_START)
 
     async def hold_async(self, n: int) -> None:
-        asyncio = sys.modules.get("asyncio")
-        if n in self._needs and asyncio and asyncio._get_running_loop():
+        if n in self._needs and (asyncio := running_asyncio()):
             for step in self._missing(n):
                 await asyncio.wait([asyncio.wrap_future(step)], timeout=PATIENCE)
             await asyncio.sleep(0)

@@ -1,7 +1,6 @@
 """Give a tool's caller its recorded answer or its stub, in the form that the tool would."""
 
 import inspect
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Generator
 from functools import partial
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 from dejarun.boundary.calls import UNFINISHED, OpenCall
 from dejarun.boundary.exchange import recorded_error
 from dejarun.boundary.run import Run
+from dejarun.boundary.scope import running_asyncio
 from dejarun.boundary.tape import ran_in_parallel
 from dejarun.trace import decoding
 from dejarun.trace.events import Call
@@ -170,8 +170,7 @@ def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
 
 async def let_tasks_run() -> None:
     """As real I/O would, so that a task that was just created gets to start."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio and asyncio._get_running_loop():
+    if asyncio := running_asyncio():
         await asyncio.sleep(0)
 
 

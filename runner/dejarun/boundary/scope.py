@@ -5,7 +5,7 @@ import sys
 from contextvars import ContextVar
 from itertools import count
 from threading import get_ident
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from dejarun.boundary.calls import OpenCall
@@ -36,10 +36,15 @@ def current_scope() -> Scope | None:
     return strays[-1] if strays else None
 
 
+def running_asyncio() -> Any:
+    """The asyncio module, if its loop is running on this thread. It is never imported for this."""
+    asyncio = sys.modules.get("asyncio")
+    return asyncio if asyncio and asyncio._get_running_loop() else None
+
+
 def current_lane() -> int:
     """The same for calls made one after another, by one thread or task, on one piece of work."""
-    asyncio = sys.modules.get("asyncio")
-    task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+    task = asyncio.current_task() if (asyncio := running_asyncio()) else None
     owner, lane = (get_ident(), id(task)), LANE.get()
     if lane is None or lane[0] != owner:
         lane = owner, next(_lanes)

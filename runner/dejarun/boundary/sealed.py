@@ -38,7 +38,7 @@ class SealedRun(Run):
         self._checked: set[str] = set()
         self._changed: dict[Tool, bool] = {}
         self._hashes = {
-            (call.name, call.target, call.schema or trace.header.tools.get(call.name))
+            (call.name, call.target, trace.schema_of(call))
             for call in trace.calls
             if call.kind == "tool"
         }

@@ -33,11 +33,8 @@ class Tape:
         self._groups: dict[Group, list[Call]] = defaultdict(list)
         self._indexes: dict[tuple[Any, ...], dict[bytes, list[Call]]] = {}
         self._cursors: dict[Any, int] = {}
-        self._writes: set[int] = set()  # and the reads that contain one
+        self._writes = trace.writes()
         self._writes_in: dict[int, list[Call]] = defaultdict(list)
-        for call in reversed(trace.calls):
-            if call.effect == "write" or call.n in self._writes:
-                self._writes.update((call.n, call.parent))
         for call in trace.calls:
             self.children[call.parent].append(call)
             self._groups[_group(call.parent, call)].append(call)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dejarun.cli import console
-from dejarun.cli.app import NO_VERDICT, deployment
-from dejarun.durations import parse_duration
+from dejarun.cli.app import NO_VERDICT, deployment, duration_option
 from dejarun.errors import ConfigError
 from dejarun.text import plural
 
@@ -90,7 +89,9 @@ def silence(
             ended = oncall.end_silence(store, target, now)
             console.say(f"Ended the silence on {wording.subject(ended[0])}.")
             return
-        added = oncall.silence(store, loaded, target, now + _duration(length), reason)
+        added = oncall.silence(
+            store, loaded, target, now + duration_option("--for", length), reason
+        )
         if oncall.fits_no_case(store, added):
             console.warn(f'No case of the last run fits "{added.case}". Check its spelling.')
     until = wording.moment(added.until, loaded.zone)
@@ -128,13 +129,6 @@ def test(
                 outcome = ("not delivered", "red") if error else ("delivered", "green")
                 console.say(f"{name}: ", outcome, f": {error}" if error else "")
     raise typer.Exit(NO_VERDICT if any(errors) else 0)
-
-
-def _duration(text: str | None) -> timedelta:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise ConfigError(f"--for: {error}") from None
 
 
 def _fields(record: object, names: str) -> dict[str, Any]:

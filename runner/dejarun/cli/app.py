@@ -3,6 +3,7 @@
 import os
 import shlex
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from dejarun.cli import console
+from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError, DejarunError, Divergence, StaleTrace, TraceError
 
 if TYPE_CHECKING:
@@ -78,6 +80,13 @@ def _global_options(
 def config_path(ctx: typer.Context) -> Path | None:
     """As given with --config."""
     return ctx.ensure_object(_Session).config
+
+
+def duration_option(name: str, given: str | None) -> timedelta:
+    try:
+        return parse_duration(given)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def command(ctx: typer.Context, *words: str) -> str:

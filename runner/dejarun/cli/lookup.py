@@ -12,12 +12,10 @@ from dejarun.cli import console
 from dejarun.cli.app import config_path, deployment
 from dejarun.config import Deployment, loading
 from dejarun.config.cases import trace_cases
-from dejarun.config.document import shown
+from dejarun.config.document import shown_location
 from dejarun.errors import TraceError
-from dejarun.text import shorten
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder, trial_folder
-from dejarun.trace.location import is_url
+from dejarun.trace.folder import TraceFolder, only_id, trial_folder
 from dejarun.trace.reader import parse_header, read_text
 
 
@@ -34,7 +32,7 @@ class Traces:
 
     def read(self, given: str) -> Trace:
         trace = self.folder.read(location := self.locate(given))
-        trace.source = display(location)
+        trace.source = shown_location(location)
         return trace
 
     def locate(self, given: str) -> str:
@@ -57,9 +55,7 @@ class Traces:
         ids |= {path: id for path, id in self._in_suites.items() if given and id.startswith(given)}
         if not ids:
             raise missing[0]
-        if len(distinct := sorted(set(ids.values()))) > 1:
-            listed = shorten(", ".join(distinct), 80)
-            raise TraceError(f'"{given}" fits several traces ({listed}). Give more of the id.')
+        only_id(set(ids.values()), given, self.folder.location)
         yield from ids
 
     def _id_at(self, location: str) -> str:
@@ -76,10 +72,6 @@ class Traces:
     def suite_files(self) -> list[Path]:
         suites = (job for job in self.deployment.jobs.values() if job.kind != "canary")
         return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))
-
-
-def display(location: str) -> str:
-    return location if is_url(location) else shown(Path(location))
 
 
 def _id_in(text: str, location: str) -> str:

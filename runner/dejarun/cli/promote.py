@@ -12,6 +12,7 @@ from dejarun.cli import console
 from dejarun.cli.app import FAILED, command, deployment
 from dejarun.cli.traces import TraceArgument, option
 from dejarun.errors import ConfigError, TraceError
+from dejarun.text import map_strings
 
 if TYPE_CHECKING:
     from dejarun.config import Deployment, Job
@@ -189,8 +190,4 @@ def _list(
 
 def _literal(value: Any) -> Any:
     """Text from a trace must not be read as a variable, which could name a secret."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return value.replace("${", "$${") if isinstance(value, str) else value
+    return map_strings(value, lambda text: text.replace("${", "$${"))

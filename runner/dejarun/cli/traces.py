@@ -1,14 +1,14 @@
 """`dejarun traces`: find, read, compare, mark, scan and prune recorded runs."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
 from dejarun.cli import console
-from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment
-from dejarun.durations import format_duration, parse_duration
+from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment, duration_option
+from dejarun.durations import format_duration
 from dejarun.errors import ConfigError, TraceError
 from dejarun.text import plural, shorten
 
@@ -44,12 +44,13 @@ def list_(
     as_json: _Json = False,
 ) -> None:
     """List production traces, newest first."""
-    from dejarun.cli.lookup import Traces, display
+    from dejarun.cli.lookup import Traces
     from dejarun.cli.steps import STATUS_STYLES, took
+    from dejarun.config.document import shown_location
 
     now = datetime.now(UTC)
-    earliest = now - _duration("--since", since) if since else None
-    latest = now - _duration("--older-than", older_than) if older_than else None
+    earliest = now - duration_option("--since", since) if since else None
+    latest = now - duration_option("--older-than", older_than) if older_than else None
     traces = Traces(ctx)
     most = (50 if limit is None and not as_json else limit) or None
     # An object store is read no further than needed, at the price of not knowing the total.
@@ -69,7 +70,7 @@ def list_(
     if not found:
         filtered = status or agent or tag or since or older_than
         remedy = "" if filtered else " An agent records to DEJARUN_TRACES, or else to ./traces."
-        place = display(traces.folder.location)
+        place = shown_location(traces.folder.location)
         console.note(f"No trace{' fits' if filtered else ''} in {place}.{remedy}")
         return
     rows: list[list[console.Part]] = [
@@ -150,7 +151,8 @@ def mark(
     reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
-    from dejarun.cli.lookup import Traces, display
+    from dejarun.cli.lookup import Traces
+    from dejarun.config.document import shown_location
     from dejarun.trace.folder import mark_file
     from dejarun.trace.redact import Redactor
 
@@ -164,7 +166,9 @@ def mark(
         said = redactor.text(reason.encode(errors="backslashreplace").decode().strip())
         said = said or f"call {call} was wrong"
         mark_file(location, said, call)
-        console.say(f"Marked {display(location)} as failed{f' at call {call}' if call else ''}.")
+        console.say(
+            f"Marked {shown_location(location)} as failed{f' at call {call}' if call else ''}."
+        )
 
 
 @app.command()
@@ -183,7 +187,8 @@ def scan(
     import msgspec
 
     from dejarun.cli import flags
-    from dejarun.cli.lookup import Traces, display
+    from dejarun.cli.lookup import Traces
+    from dejarun.config.document import shown_location
 
     traces = Traces(ctx)
     locations, problems = flags.to_scan(traces, given or [])
@@ -196,9 +201,9 @@ def scan(
             continue
         scanned += 1
         if found:
-            flagged[display(location)] = found
+            flagged[shown_location(location)] = found
             if not as_json:
-                flags.show(display(location), found)
+                flags.show(shown_location(location), found)
     for problem in problems:
         console.note(problem)
     if as_json:
@@ -224,7 +229,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; remove nothing.")] = False,
 ) -> None:
     """Remove production traces that are past retention. One that a job names stays."""
-    from dejarun.cli.lookup import Traces, display
+    from dejarun.cli.lookup import Traces
+    from dejarun.config.document import shown_location
     from dejarun.jobs import retention
 
     loaded = deployment(ctx, required=False)
@@ -233,24 +239,17 @@ def prune(
     folder = Traces(ctx, loaded).folder
     age, keep = folder.declared()
     if older_than is not None:
-        age = _duration("--older-than", older_than)
+        age = duration_option("--older-than", older_than)
     elif "retention" in loaded.settings.traces.model_fields_set:
         age = loaded.settings.traces.retention
     kept = [*keep, *map(str, retention.suite_traces(loaded))]
     removed = folder.prune(age, datetime.now(UTC), kept, dry_run=dry_run)
     for location in sorted(removed) if dry_run else ():
-        console.say(display(location))
+        console.say(shown_location(location))
     console.say(
         f"{'Would remove' if dry_run else 'Removed'} {plural(len(removed), 'trace')} older than "
-        f"{format_duration(age)} from {display(folder.location)}."
+        f"{format_duration(age)} from {shown_location(folder.location)}."
     )
-
-
-def _duration(name: str, given: str) -> timedelta:
-    try:
-        return parse_duration(given)
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
 
 
 def _has_tag(tags: dict[str, str], wanted: str) -> bool:

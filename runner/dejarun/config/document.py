@@ -14,6 +14,7 @@ import yaml
 
 from dejarun.errors import ConfigError
 from dejarun.text import saved_encoding
+from dejarun.trace.location import is_url
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -93,6 +94,10 @@ def shown(file: Path) -> str:
         return str(file.relative_to(os.getcwd()))
     except (ValueError, OSError):
         return str(file)
+
+
+def shown_location(location: str) -> str:
+    return location if is_url(location) else shown(Path(location))
 
 
 def read_document(file: Path) -> Document:

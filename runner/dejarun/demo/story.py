@@ -2,8 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
@@ -19,7 +18,6 @@ from dejarun.jobs import Runner
 from dejarun.results import JobResult
 from dejarun.text import shorten
 from dejarun.trace.folder import TraceFolder
-from dejarun.workers.interface import Workers
 from dejarun.workers.local import LocalWorkers
 
 QUESTIONS = {
@@ -68,9 +66,10 @@ class Story:
         self._record()
         deployment = config.load(self._folder / "config.yaml")
         recording.record(deployment, deployment.job(CANARY))
+        # One set of workers for every run: the code does not change, and a month must be quick.
         with (
-            _kept_workers(deployment.root) as workers,
-            Runner(deployment, self._clock, workers) as runner,
+            LocalWorkers(deployment.root)(concurrency=2) as workers,
+            Runner(deployment, self._clock, lambda **_: nullcontext(workers)) as runner,
         ):
             self._replay_and_evaluate(runner)
             self._live_a_month(runner)
@@ -168,22 +167,3 @@ class Story:
             subject = "/".join(filter(None, [alert["job"], alert["case"]]))
             what = "".join(f": {finding['message']}" for finding in alert["findings"][:1])
             self._tell.line(shorten(f"Webhook, {when}: {alert['state']} {subject}{what}", 240))
-
-
-@contextmanager
-def _kept_workers(root: Path) -> Iterator["_Kept"]:
-    with ExitStack() as stack:
-        yield _Kept(stack.enter_context(LocalWorkers(root)(concurrency=2)))
-
-
-class _Kept:
-    """One set of workers for every run: the code does not change, and a month must be quick."""
-
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-
-    @contextmanager
-    def __call__(
-        self, *, concurrency: int, env: Mapping[str, str] | None = None
-    ) -> Iterator[Workers]:
-        yield self._workers

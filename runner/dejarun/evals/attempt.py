@@ -17,6 +17,7 @@ from dejarun.evals.dispatch import Trial
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect.judge import Judge
 from dejarun.results import Finding, TrialResult
+from dejarun.text import map_strings
 from dejarun.trace import streams
 from dejarun.trace.folder import TraceFolder
 from dejarun.trace.redact import Redactor
@@ -151,8 +152,4 @@ def _redacted_trace(text: str, secrets: Iterable[str], deployment: Deployment) -
 
 
 def _redacted_strings(value: Any, redactor: Redactor) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted_strings(item, redactor) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted_strings(item, redactor) for item in value]
-    return redactor.text(streams.redact_body(value, redactor)) if isinstance(value, str) else value
+    return map_strings(value, lambda text: redactor.text(streams.redact_body(text, redactor)))

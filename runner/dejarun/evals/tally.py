@@ -3,18 +3,16 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from statistics import fmean
 
 from msgspec.structs import replace
 
-from dejarun.config.document import shown
+from dejarun.config.document import shown_location
 from dejarun.config.evals import EvalSuite
 from dejarun.drift import pass_k, wilson
 from dejarun.evals.cases import Case
 from dejarun.evals.dispatch import Trial
 from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, Status, TrialCounts
-from dejarun.trace.location import is_url
 
 _MOST_FINDINGS = 5
 _LARGEST_K = 10
@@ -90,10 +88,7 @@ def _distinct_findings(case: Case, trials: list[Trial]) -> list[Finding]:
             continue
         for finding in trial.result.findings:
             if not (first or finding.remedy) and trial.result.trace:
-                paths = shlex.join(
-                    each if is_url(each) else shown(Path(each))
-                    for each in (case.location, trial.result.trace)
-                )
+                paths = shlex.join(map(shown_location, (case.location, trial.result.trace)))
                 finding = replace(finding, remedy=f"To see how: dejarun traces diff {paths}")
             first.setdefault(finding.message, finding)
     return list(first.values())[:_MOST_FINDINGS]

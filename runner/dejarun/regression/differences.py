@@ -110,7 +110,7 @@ def _without_issued(value: Any) -> Any:
 
 def _schemas(trace: Trace) -> dict[str, str | None]:
     tools = (call for call in trace.calls if call.kind == "tool")
-    return {call.name: call.schema or trace.header.tools.get(call.name) for call in tools}
+    return {call.name: trace.schema_of(call) for call in tools}
 
 
 def _name(step: Step) -> str:

@@ -2,12 +2,12 @@
 
 import hashlib
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from dejarun.config.edit import replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order
 from dejarun.regression.refresh_case import Plan, Refreshed
+from dejarun.regression.window import submitted_ahead
 from dejarun.results import Finding
 from dejarun.store import private_folder
 from dejarun.trace.reader import read_text
@@ -82,15 +83,11 @@ class Refresher:
         """In order, each one stored as it comes, so that an interruption loses no answer."""
         self._drop_old_drafts()
         spec = self._job.spec
-        waiting: deque[tuple[Case, Future[Outcome] | Refreshed]] = deque()
         open_workers = LocalWorkers(self._deployment.root)
         with open_workers(concurrency=spec.concurrency, env=spec.env) as workers:
-            for case in cases:
-                waiting.append((case, self._submit(case, workers)))
-                if len(waiting) > 2 * spec.concurrency:
-                    yield self._settle(*waiting.popleft())
-            while waiting:
-                yield self._settle(*waiting.popleft())
+            submit = partial(self._submit, workers=workers)
+            for case, pending in submitted_ahead(cases, submit, 2 * spec.concurrency):
+                yield self._settle(case, pending)
 
     def _submit(self, case: Case, workers: Workers) -> Future[Outcome] | Refreshed:
         if self._fatal:

@@ -1,9 +1,9 @@
 """Run a replay suite."""
 
 import shlex
-from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,6 +14,7 @@ from dejarun.config.replay import ReplayCase, ReplaySuite
 from dejarun.context import JobContext
 from dejarun.errors import TraceError
 from dejarun.regression.case import Order, Verdict
+from dejarun.regression.window import submitted_ahead
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
@@ -51,14 +52,9 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
 def _verdicts(
     job: Job[ReplaySuite], cases: list[Case], workers: Workers, context: JobContext
 ) -> Iterator[tuple[Case, Verdict]]:
-    """In the suite's order. Only a few traces wait in memory at a time."""
-    waiting: deque[tuple[Case, Future[Outcome] | Verdict]] = deque()
-    for case in cases:
-        waiting.append((case, _submit(job, case, workers, context)))
-        if len(waiting) > 8 * job.spec.concurrency:
-            yield _settle(*waiting.popleft(), context)
-    while waiting:
-        yield _settle(*waiting.popleft(), context)
+    submit = partial(_submit, job, workers=workers, context=context)
+    for case, pending in submitted_ahead(cases, submit, 8 * job.spec.concurrency):
+        yield _settle(case, pending, context)
 
 
 def _submit(

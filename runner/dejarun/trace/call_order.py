@@ -13,10 +13,7 @@ class _Tree:
         numbers = {call.n for call in trace.calls}
         for call in trace.calls:
             self.children[call.parent if call.parent in numbers else 0].append(call)
-        self.writes: set[int] = set()  # and the calls that hold one
-        for call in reversed(trace.calls):
-            if call.effect == "write" or call.n in self.writes:
-                self.writes |= {call.n, call.parent}
+        self.writes = trace.writes()
 
 
 def reading_order(trace: Trace, like: Trace | None = None) -> list[int]:

@@ -185,6 +185,17 @@ class Trace(Struct):
     def reason(self) -> str | None:
         return failure_reason(self.end, self.marks)
 
+    def writes(self) -> set[int]:
+        """The numbers of the calls that write, and of those that hold one."""
+        found: set[int] = set()
+        for call in reversed(self.calls):
+            if call.effect == "write" or call.n in found:
+                found.update((call.n, call.parent))
+        return found
+
+    def schema_of(self, call: Call) -> str | None:
+        return call.schema or self.header.tools.get(call.name)
+
 
 def run_status(end: End | None, marks: list[Mark], *, torn: bool = False) -> RunStatus:
     if marks or (end and end.status == "failed"):
