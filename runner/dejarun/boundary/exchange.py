@@ -53,10 +53,13 @@ def begin_exchange(scope: Scope, method: str, url: str, headers: Headers, body: 
         query = sorted(parts.query.split("&"), key=lambda pair: pair.partition("=")[0])
         address = parts._replace(query="&".join(query), fragment="").geturl()
     try:
-        args = values.dump({"method": method, "url": address, "body": content})
+        dump = values.dump if isinstance(content, bytes) else values.dump_parsed
+        args = dump({"method": method, "url": address, "body": content})
     except Exception as error:
         args, problem = values.dump({"method": method, "url": address}), why_not_encoded(error)
     request = Request("http", name, effect, args, url=url, headers=headers, problem=problem)
+    if effect == "model" and isinstance(content, dict):
+        request.body_keys = tuple(content)
     return scope.run.begin_call(request, scope)
 
 

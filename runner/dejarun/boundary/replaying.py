@@ -66,10 +66,12 @@ class Replaying(SealedRun):
             return LIVE
         enclosing = parent.answer.recorded if parent and parent.answer else None
         within = enclosing.n if enclosing else 0
-        equal = self.tape.equal_calls(request, within)
-        recorded = self.tape.first_unused(equal) or self._despite_prompt(call, within)
+        recorded = self.tape.next_if_identical(request, within)
         if recorded is None:
-            return self._missed(call, within, len(equal))
+            equal = self.tape.equal_calls(request, within)
+            recorded = self.tape.first_unused(equal) or self._despite_prompt(call, within)
+            if recorded is None:
+                return self._missed(call, within, len(equal))
         if self.tape.is_write(recorded) and not self.dry_run:
             self._block_write(call, "made a write when it was recorded")
         self._check_order(call, recorded)

@@ -16,6 +16,8 @@ from dejarun.trace.values import canonical
 
 Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
 
+_to_json = msgspec.json.Encoder().encode
+
 
 def _group(parent: int, call: Call | Request) -> Group:
     if call.kind == "http":
@@ -32,6 +34,7 @@ class Tape:
         self.children: dict[int, list[Call]] = defaultdict(list)
         self._groups: dict[Group, list[Call]] = defaultdict(list)
         self._indexes: dict[tuple[Any, ...], dict[bytes, list[Call]]] = {}
+        self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
         self._cursors: dict[Any, int] = {}
         self._writes = trace.writes()
         self._writes_in: dict[int, list[Call]] = defaultdict(list)
@@ -74,6 +77,18 @@ class Tape:
             named = self._groups.get(group, ())
             self._groups[own] = [call for call in named if not tool.is_namesake(call.target)]
         return own
+
+    def next_if_identical(self, request: Request, parent: int) -> Call | None:
+        """A faithful replay asks for the next namesake byte for byte, and so needs no index."""
+        group = self._group_of(request, parent)
+        if request.problem or group in self._departed:
+            return None
+        recorded = self.first_unused(self._groups.get(group, []))
+        if recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
+            self.bindings.saw(request.args)
+            return recorded
+        self._departed.add(group)
+        return None
 
     def equal_calls(
         self, request: Request, parent: int = 0, *, any_prompt: bool = False
@@ -146,6 +161,13 @@ class Tape:
                 and not ran_in_parallel(call, recorded)
             ):
                 yield call
+
+
+def _in_order_sent(recorded: Call, request: Request) -> Any:
+    """The arguments. A model request's shared messages come back from the trace as its last keys."""
+    if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
+        return recorded.args
+    return recorded.args | {"body": {k: body[k] for k in request.body_keys if k in body} | body}
 
 
 def ran_in_parallel(first: Call, second: Call) -> bool:

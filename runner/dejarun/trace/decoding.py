@@ -107,7 +107,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$surrogates": _decode_surrogates,
 }
 TAGS = frozenset({*_DECODERS, "$object", "$shared"})
-_TAG = re.compile(rb'"\$(?:key:|(?:%s)")' % "|".join(tag[1:] for tag in TAGS).encode())
+# Led by the dollar sign, since the search stops at each leading byte and JSON is full of quotes.
+_TAG = re.compile(rb'\$(?<="\$)(?:key:|(?:%s)")' % "|".join(tag[1:] for tag in TAGS).encode())
 
 
 class _Decoder:

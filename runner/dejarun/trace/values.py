@@ -1,6 +1,7 @@
 """Python values as JSON. What JSON lacks is a dict with one tag, such as {"$tuple": [1, 2]}."""
 
 import base64
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -47,15 +48,31 @@ def dump(
     value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
 ) -> bytes:
     """`encode`, then to bytes, with a short cut for what is JSON already."""
-    if not ignore and _is_plain(value):
-        try:
-            data = _to_json(value)
-        except (UnicodeEncodeError, ValueError):
-            pass
-        else:
-            if not has_tags(data):
-                return data
+    if not ignore and _is_plain(value) and (data := _untagged(value)):
+        return data
     return _to_json(encode(value, classes, ignore))
+
+
+def dump_parsed(tree: Any) -> bytes:
+    """`dump` for what a JSON parser gave: its types are right, and no part of it is repeated."""
+    data = _untagged(tree) if _is_shallow(tree) else None
+    return data if data and len(data) <= MAX_ITEMS else dump(tree)
+
+
+def _untagged(value: Any) -> bytes | None:
+    try:
+        data = _to_json(value)
+    except (UnicodeEncodeError, ValueError):
+        return None
+    return None if has_tags(data) else data
+
+
+def _is_shallow(tree: Any) -> bool:
+    level = [tree]
+    for _ in range(MAX_DEPTH):
+        if not (level := gc.get_referents(*level)):  # the items of its lists and dicts, in C
+            return True
+    return False
 
 
 def canonical(tree: Any) -> bytes:
