@@ -37,6 +37,11 @@ LEAKS = [
     (json.dumps({"outer": json.dumps({"apiKey": PASSWORD})}), PASSWORD),
     (str({"client_secret": PASSWORD}), PASSWORD),
     (repr(json.dumps(json.dumps({"password": PASSWORD}))), PASSWORD),
+    (f"credentials: password: {PASSWORD}", PASSWORD),
+    (f"secrets:pin = {PASSWORD}", PASSWORD),
+    ("Authorization: Token plainword please", "plainword"),
+    ("password: correcthorsebatterystaple.", "horse"),
+    ({"password": str(b"word")}, "b'word'"),
     (f"OPENAI_API_KEY={PASSWORD}\n", PASSWORD),
     (f"postgresql://app:{PASSWORD}@db.internal/shop", PASSWORD),
     (f"/v1/models?key={PASSWORD}&page=2", PASSWORD),
@@ -86,6 +91,12 @@ def test_a_secret_reaches_the_agent_and_no_part_of_the_file(path, value, secret)
     replayed(path, agent, dry_run=True)
     with dejarun.replay(path, dry_run=True):
         assert agent(value) == value
+
+
+def test_a_secret_is_cut_out_of_the_middle_of_a_run_of_percent_escapes(path):
+    encoded = "".join(f"%{byte:02X}" for byte in f'"é {ADDRESS} é'.encode())
+    recorded(path, dejarun.tool(effect="read")(lambda: encoded))
+    assert lines(path, "call")[0]["result"] == "%22%C3%A9%20user1%40redacted.example%20%C3%A9"
 
 
 def test_bytes_that_redaction_turns_into_utf8_still_replay(path):
@@ -148,6 +159,17 @@ def test_a_password_is_removed_from_text_before_and_after_it_is_known_as_one(pat
     recorded(path, work)
     assert PASSWORD not in path.read_text()
     assert replayed(path, work) == "redacted-1-secret is wrong"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("frame", ["{}", "data: {}"])
+def test_a_password_that_is_learned_late_is_removed_from_an_earlier_stream(path, frame, end):
+    pieces = PASSWORD[:4], PASSWORD[4:]
+    body = "".join(frame.format(json.dumps({"text": piece})) + end for piece in pieces)
+    log_in = dejarun.tool(effect="read")(lambda password: True)
+    with serve(lambda request: Response(body.encode())) as server:
+        recorded(path, lambda: (httpx.get(server.url, verify=False).text, log_in(PASSWORD)))
+    assert pieces[1] not in path.read_text()
 
 
 def test_http_is_redacted_in_url_headers_and_compressed_bodies(path):

@@ -24,7 +24,6 @@ from dejarun.trace.redact import Redactor
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
 _OWN_WORDS = {"type", "id", "started", "kind", "effect", "source", "stream", "status", "origin"}
-_STREAM = re.compile(r'data:|\}(?:\\r)?\\n\{|"stream":"')
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Attempts:
     def _hide_secrets(self, report: Report) -> None:
         """Workers are not told which of the configuration's values are secret."""
         deployment, trace = self.context.deployment, report.trace or ""
-        split = _STREAM.search(trace)  # its deltas may each hold a few characters of one
+        split = streams.may_hold_stream(trace.encode())
         leaked = [each for each in deployment.secrets if split or _plainest_part(each) in trace]
         if not leaked:
             return
@@ -119,7 +118,7 @@ class Attempts:
 
 def less_streamed_secrets(trace: str, deployment: Deployment) -> str:
     """For a cluster worker, as no search of the text finds a secret that deltas have split."""
-    if deployment.secrets and _STREAM.search(trace):
+    if deployment.secrets and streams.may_hold_stream(trace.encode()):
         return _redacted_trace(trace, deployment.secrets, deployment)
     return trace
 

@@ -3,28 +3,31 @@
 import json
 import re
 from bisect import bisect_right
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 BARRIER = b"\x00"  # a quote that belonged to an outer layer: nothing may match across it
 _LAYERS = 5
-_BACKSLASH, _PERCENT, _AND = b"\\%&"
-_ESCAPE = re.compile(
-    rb"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}"
-    rb"""|\\["'\\/nrtbf]|%[0-9a-fA-F]{2}|&#(?:0?64|x40);)"""
-)
+_ESCAPES = {  # by their first byte
+    ord("\\"): rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
+    rb"""|["'\\/nrtbf])""",
+    ord("%"): rb"%[0-9a-fA-F][0-9a-fA-F](?:%[0-9a-fA-F][0-9a-fA-F])*+",  # a run as one
+    ord("&"): rb"&#(?:0?64|x40);",
+}
 _INNER_QUOTE = b"\x02"
 _QUOTES = bytes.maketrans(b'"' + _INNER_QUOTE, BARRIER + b'"')
+_RESERVED = bytes.maketrans(b'"' + BARRIER + _INNER_QUOTE, _INNER_QUOTE + b"\x01\x01")
+_MOST_KEPT = 2**16
 
 
 class _Meanings(dict[bytes, bytes]):
     def __missing__(self, escape: bytes) -> bytes:
         if escape.startswith(b"%"):
-            plain = bytes.fromhex(escape[1:].decode())
+            plain = bytes.fromhex(escape.replace(b"%", b"").decode())
         else:
             plain = json.loads(b'"%s"' % escape).encode(errors="replace")
-        plain = {b'"': _INNER_QUOTE, BARRIER: b"\x01", _INNER_QUOTE: b"\x01"}.get(plain, plain)
-        if len(escape) <= 6:  # surrogate pairs are too many to keep
+        plain = plain.translate(_RESERVED)
+        if len(escape) <= 6 and len(self) < _MOST_KEPT:
             self[escape] = plain
         return plain
 
@@ -60,15 +63,23 @@ class Layer:
             return offset
         plain, escaped = self._starts
         part = bisect_right(plain, offset) - 1
-        within = 0 if part % 2 else offset - plain[part]
+        within = offset - plain[part]
+        if within and part % 2:
+            within *= 3 if self._escaped[part].startswith(b"%") else 0
         return self._outer.origin(escaped[part] + within)
+
+
+@cache
+def _escapes_led_by(leads: bytes) -> re.Pattern[bytes]:
+    """Most texts hold one kind, and a search for one first byte is several times as fast."""
+    return re.compile(b"(%s)" % b"|".join(_ESCAPES[lead] for lead in leads))
 
 
 def layers(data: bytes) -> list[Layer]:
     """The text itself, then ever plainer readings of it."""
     found = [Layer([data], None)]
-    while len(found) <= _LAYERS and (_BACKSLASH in data or _PERCENT in data or _AND in data):
-        parts = _ESCAPE.split(data)
+    while len(found) <= _LAYERS and (leads := bytes(filter(data.__contains__, _ESCAPES))):
+        parts = _escapes_led_by(leads).split(data)
         if len(parts) == 1:
             break
         found.append(Layer(parts, found[-1]))

@@ -32,7 +32,9 @@ _TOKEN = re.compile(rb"%s|%s|[\[\]{}\x00\"]" % (_DOUBLE.pattern, _SINGLE.pattern
 _COOKIES = re.compile(rb"""[\w.-]+=[^\s;"'\\\x00]*(?:; ?[\w.-]+=[^\s;"'\\\x00]*)+""")
 _IDENTIFIER = re.compile(rb"[a-z]+(?:_[a-z]+|[A-Z][a-z]{2,})*\d?")
 _COLON = re.compile(rb"\s*:")
-_SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot) +")
+_SCHEME_WORD = rb"(?i:bearer|basic|token|bot) +"
+_SCHEME = re.compile(_SCHEME_WORD)
+_BEFORE_A_WORD = re.compile(rb":(?= *+(?!%s)[A-Za-z][a-z]{0,18}+\.?[\s,;}])" % _SCHEME_WORD)
 _NOT_SECRET = re.compile(rb"(?i)true|false|null|none|\*+|\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
 # Keys whose values describe a secret (in a JSON Schema or a value's tag) and do not hold one.
 _DESCRIBING = re.compile(rb"type|title|description|format|pattern|\$(?:ref|object|enum)|unset")
@@ -152,12 +154,21 @@ def _is_card(value: bytes) -> bool:
     return bool(_ISSUERS.fullmatch(digits)) and luhn_sum(digits) % 10 == 0
 
 
+def _labels(data: bytes, rules: Rules) -> Iterator[tuple[bytes, int]]:
+    """Each secret's name that may have a value, and where that starts."""
+    # An ordinary word is no value. Those go in one pass, as each match is costly.
+    data, at = _BEFORE_A_WORD.sub(b",", data), 0
+    while match := rules.field.search(data, at):
+        start, end = match.span()
+        yield data[start:end].rstrip(), end
+        at = end - 1  # its last byte may lead the next label, as in "secrets: password: …"
+
+
 def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
     done = 0
     # Any label but a key of the JSON itself stands in a string, which its value cannot leave.
     in_string = data.replace(b'"', BARRIER) if outermost else data
-    for match in rules.field.finditer(data):
-        label, start = match[0].rstrip(), match.end()
+    for label, start in _labels(data, rules):
         if start < done:
             continue
         name = label.strip(_NOT_IN_A_WORD)

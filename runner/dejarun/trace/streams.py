@@ -18,6 +18,7 @@ _DELTA_KEYS = frozenset({
     "data", "content_delta", "args_delta", "summary", "value", "$bytes",
 })  # fmt: skip
 _POSITION_KEYS = ("index", "output_index", "content_index", "summary_index")
+_SIGNS_IN_A_TRACE = (b'"stream":"', b"data:", b"}\\n{", b"}\\r\\n{")
 _LINE = re.compile(r"^(data: ?|(?=\{))([^\r\n]*)", re.MULTILINE)
 
 
@@ -116,6 +117,11 @@ def _text_as_far_as(whole: str, start: str) -> str:
 
 def is_stream(text: str) -> bool:
     return text.startswith("data:") or "\ndata:" in text or "}\n{" in text or "}\r\n{" in text
+
+
+def may_hold_stream(trace_text: bytes) -> bool:
+    """For lines of a trace, where a search finds no secret that deltas have split."""
+    return any(sign in trace_text for sign in _SIGNS_IN_A_TRACE)
 
 
 class _Quoted(str):

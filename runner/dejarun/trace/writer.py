@@ -16,7 +16,6 @@ from dejarun.trace.redact import Redactor
 DEFAULT_MAX_BYTES = 128 * 2**20
 _LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
 _SHARED_TEXT = 256
-_STREAM_SIGNS = (b'"stream":"', b"data:", b"}\\n{")
 
 _to_json = msgspec.json.Encoder().encode
 
@@ -154,8 +153,7 @@ class TraceWriter:
             self.sink.replace(again)
 
     def _redact_again(self, line: bytes) -> bytes:
-        streamed = any(sign in line for sign in _STREAM_SIGNS)
-        if not streamed and not self.redactor.sees_known(line):
+        if not streams.may_hold_stream(line) and not self.redactor.sees_known(line):
             return line
         event = msgspec.json.decode(line)
         result = event.get("result")
