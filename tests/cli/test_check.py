@@ -54,7 +54,7 @@ def test_every_problem_is_listed_at_once(tmp_path):
         "broken.py": "import os\nos.environ['NEEDED']",
         "leaves.py": "import sys\nsys.exit(1)",
         "suites/s.yaml": suite,
-        "suites/t.yaml": "kind: eval\n\tagent: shop:answer",
+        "suites/t.yaml": "kind: eval\ncases:\n\t- trace: good.jsonl\n\t  turn: 1\nagent: shop:gone",
         "suites/good.jsonl": WHOLE,
         "suites/corrupt.jsonl": f"{HEADER}oops\n{INPUT}",
         "suites/torn.jsonl": HEADER + INPUT,
@@ -76,14 +76,16 @@ def test_every_problem_is_listed_at_once(tmp_path):
         ("suites/s.yaml:15", "sys.exit(1)"),
         ("suites/s.yaml:16", "not a function"),
         ("suites/s.yaml:17", "is a folder"),
-        ("suites/t.yaml:2", "tab"),
+        ("suites/t.yaml:3", "no tab here. Lines that start with one: 3, 4"),
+        ("suites/t.yaml:4", 'Did you mean "turns"?'),
+        ("suites/t.yaml:5", 'shop has no "gone"'),
     ]
     lines = [line for line in ran.err.splitlines() if not line.startswith("warning")]
     assert ran.status == 2
     assert [line.split(": ")[0] for line in lines] == [place for place, _ in expected]
     for line, (_, says) in zip(lines, expected, strict=True):
         assert says in line
-    assert "15 problems" in ran.out
+    assert "17 problems" in ran.out
 
 
 def test_what_will_not_run_is_a_warning(tmp_path):

@@ -6,14 +6,15 @@ Built from the parser's events, so that limits hold before anything is expanded.
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from dejarun.errors import ConfigError
-from dejarun.text import saved_encoding
+from dejarun.text import saved_encoding, shorten
 from dejarun.trace.location import is_url
 
 MAX_BYTES = 8 * 2**20
@@ -30,10 +31,11 @@ _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff
 _CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
 _TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 _NO_BREAK = "Use plain spaces: this line has no-break spaces."
+_NO_TAB = "Indent with spaces: YAML allows no tab here."
 _HINTS = (
     (r"^(<{7}|={7}|>{7})", "Resolve this merge conflict."),
     (r"^```", "Remove the Markdown fence."),
-    (r"^[ -]*\t", "Indent with spaces: YAML allows no tab here."),
+    (r"^[ -]*\t", _NO_TAB),
     (r"^[ -]*\xa0|:\xa0", _NO_BREAK),
     (r"[:-] +(\*[^\w]|\*$|@|`|%)", "Put quotes around a value that starts with *, @, ` or %."),
     (r"[{\[].*(?<![\"'])\$\{", 'Inside { } or [ ], put quotes around "${NAME}".'),
@@ -41,6 +43,15 @@ _HINTS = (
     (r'"[^"]*\\', "Between double quotes a backslash is an escape: use single quotes."),
     (r"\t", "Replace the tab with spaces."),
 )
+
+
+class _TabInIndent(ConfigError):
+    def __init__(self, problems: list[str], text: str) -> None:
+        tabbed = [str(n) for n, line in enumerate(text.split("\n"), 1) if line.startswith("\t")]
+        self.problem = problems[-1]
+        if len(tabbed) > 1:
+            self.problem += f" Lines that start with one: {shorten(', '.join(tabbed), 60)}"
+        super().__init__("\n".join([*problems[:-1], self.problem]))
 
 
 @dataclass(slots=True)
@@ -101,7 +112,27 @@ def shown_location(location: str) -> str:
 
 
 def read_document(file: Path) -> Document:
-    return parse_document(decode(read_bytes(file), file), file)
+    text = decode(read_bytes(file), file)
+    try:
+        return parse_document(text, file)
+    except _TabInIndent as error:
+        if (document := _with_spaces_for_tabs(text, file)) is None:
+            raise
+        return replace(document, problems=(error.problem, *document.problems))
+
+
+def _with_spaces_for_tabs(text: str, file: Path) -> Document | None:
+    """A guess at what was meant, good only for finding the file's other problems."""
+    for width in (4, 2, 8, 1):
+        lines = (_expand_indent(line, width) for line in text.split("\n"))
+        with suppress(ConfigError):
+            return parse_document("\n".join(lines), file)
+    return None
+
+
+def _expand_indent(line: str, width: int) -> str:
+    rest = line.lstrip(" \t-")
+    return line[: len(line) - len(rest)].expandtabs(width) + rest
 
 
 def read_bytes(file: Path) -> bytes:
@@ -142,6 +173,8 @@ def parse_document(text: str, file: Path) -> Document:
         root = builder.only_document()
     except yaml.MarkedYAMLError as error:
         builder.problems.append(_syntax_problem(error, text, shown(file)))
+        if builder.problems[-1].endswith(_NO_TAB):
+            raise _TabInIndent(builder.problems, text) from None
     except ConfigError as error:
         builder.problems.append(str(error))
     else:
