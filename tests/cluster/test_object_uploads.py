@@ -138,7 +138,7 @@ def test_a_child_of_multiprocessing_flushes_though_it_skips_atexit(s3):
     assert (spooled(), len(listed(s3))) == ([], 1)
 
 
-def test_a_trace_that_is_refused_or_damaged_does_not_hold_up_the_rest(s3):
+def test_a_trace_that_is_refused_or_damaged_does_not_hold_up_the_rest(s3, caplog):
     s3.stop()
     (refused, torn, junk), _ = run_host("print(*map(answer, 'abc'))", DEJARUN_FLUSH_SECONDS=0)
     files = {path.name.split(".")[1]: path for path in spooled()}
@@ -150,6 +150,7 @@ def test_a_trace_that_is_refused_or_damaged_does_not_hold_up_the_rest(s3):
     until(lambda: [path.suffix for path in spooled()].count(".ok") == 1 and len(spooled()) == 2)
     statuses = {each.id: each.status for each in TraceFolder(s3.url).list()}
     assert statuses == {good: "ok", torn: "incomplete"}
+    until(lambda: "holds 1 trace that cannot be read" in caplog.text)
 
 
 def test_uploads_during_a_replay_are_not_taken_for_a_leak(s3, tmp_path):

@@ -41,6 +41,7 @@ class Shipper:
         self._next_start = 0.0
         self._stopped = False
         self._dropped = 0
+        self._set_aside: set[str] = set()
         self._warned: dict[str, float] = {}
 
     def start(self) -> None:
@@ -57,6 +58,7 @@ class Shipper:
             began = time.monotonic()
             try:
                 self._trim()
+                self._warn_of_unreadable()
                 if not self.spool.is_empty():
                     self._recorded.set()
                     self._keep_uploading()
@@ -75,6 +77,17 @@ class Shipper:
             f"Bring {self.url} back, or raise DEJARUN_SPOOL_MB.",
         ):
             self._dropped = 0
+
+    def _warn_of_unreadable(self) -> None:
+        names = {name for name in self.spool.names() if name.endswith(".unreadable")}
+        if names - self._set_aside:
+            log.warning(
+                "%s holds %s that cannot be read, and will not be uploaded. "
+                "Look at the *.unreadable files there, then remove them.",
+                self.spool.folder,
+                plural(len(names), "trace"),
+            )
+        self._set_aside = names
 
     def _warn(self, topic: str, message: str) -> bool:
         if is_due := time.monotonic() >= self._warned.get(topic, 0):
@@ -147,6 +160,7 @@ class Shipper:
             left &= set(self.spool.names())
         self._warned.clear()
         self._trim()
+        self._warn_of_unreadable()
         if left := left & set(self.spool.names()):
             log.warning(
                 "%s not uploaded, and will go from %s with the next recording. %s",
