@@ -105,6 +105,13 @@ def test_a_crash_is_not_accepted_as_the_new_behaviour(desk):
     assert (ran.status, "now fails: KeyError" in ran.out, contents(paths)) == (1, True, before)
 
 
+def test_a_worker_that_dies_is_reported_as_in_a_suite(desk):
+    desk.suite("Orders of C-7")
+    desk.edit('return message["content"]', '__import__("os")._exit(9)')
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, "not refreshed (worker_crashed)" in ran.out) == (3, True)
+
+
 def test_a_trace_that_breaks_its_cases_expectations_is_not_accepted(desk):
     case = {"trace": "support/0.jsonl", "expect": [{"calls": "refund"}]}
     paths = desk.suite(PLEASE_REFUND, cases=[case])

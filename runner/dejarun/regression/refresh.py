@@ -25,7 +25,7 @@ from dejarun.regression.window import submitted_ahead
 from dejarun.results import Finding
 from dejarun.store import private_folder
 from dejarun.trace.reader import read_text
-from dejarun.workers.interface import Outcome, Task, Workers
+from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 from dejarun.workers.local import LocalWorkers
 
 _DRAFT_SECONDS = 24 * 3600
@@ -138,8 +138,7 @@ class Refresher:
             return case, self._fatal
         outcome = pending.result()
         if outcome.failure:
-            code = "timeout" if outcome.failure == "timeout" else "agent_not_run"
-            return case, _error(code, outcome.message)
+            return case, Refreshed("error", failure_finding(outcome, "breaking"))
         refreshed = msgspec.convert(outcome.value, Refreshed)
         if refreshed.fatal:
             self._fatal = refreshed
