@@ -46,6 +46,7 @@ for name, work in {
     "large": lambda: give("x" * 2**21),
     "stream": lambda: sum(1 for _ in dejarun.tool(effect="read")(chunks)()),
     "response": lambda: download("/large"),
+    "request": lambda: httpx.post(url + "/small", content="[" * 150 + "]" * 150, verify=False),
     "compressed": lambda: download("/compressed"),
 }.items():
     with dejarun.record(f"{folder}/{name}.jsonl"):
@@ -57,6 +58,7 @@ def test_the_agent_carries_on_and_the_trace_names_the_limit(tmp_path):
     packer = zlib.compressobj(wbits=31)
     block = packer.compress(bytes(2**20)) + packer.flush()
     bodies = {
+        "/small": Response("ok"),
         "/large": Response(bytes(2**21)),
         "/compressed": Response(block * 900, headers={"content-encoding": "gzip"}),
     }
@@ -66,7 +68,7 @@ def test_the_agent_carries_on_and_the_trace_names_the_limit(tmp_path):
     problems = {path.stem: read_trace(path).problem for path in tmp_path.glob("*.jsonl")}
     for name, limit in {
         "cycle": "holds itself",
-        "deep": "over 100 deep",
+        **dict.fromkeys(["deep", "request"], "over 100 deep"),
         "wide": "over 5,000,000 items",
         **dict.fromkeys(["repeated", "keys", "bytes", "integers"], "64,000,000 characters"),
         "large": "max_bytes",

@@ -226,6 +226,34 @@ def test_a_changed_model_request_names_what_changed(path, change, cause):
     assert caught.value.findings[0].cause == cause
 
 
+ASKED = {"messages": [{"role": "user", "content": "Where?"}], "model": "m", "n": 1}
+
+
+@pytest.mark.parametrize(
+    ("body", "is_faithful"),
+    [
+        (ASKED, True),
+        (dict(reversed(ASKED.items())), True),
+        (ASKED | {"messages": [{"content": "Where?", "role": "user"}]}, True),
+        (ASKED | {"n": True}, False),
+        (ASKED | {"n": 1.0}, False),
+        (ASKED | {"seed": None}, False),
+        ({"messages": ASKED["messages"], "model": "m"}, False),
+    ],
+)
+def test_a_model_request_matches_in_any_key_order_and_on_nothing_less(path, body, is_faithful):
+    def ask(body):
+        return httpx.post(f"{model.url}/v1/chat/completions", json=body, verify=False).json()
+
+    with chat_model(lambda body: says("Here.")) as model:
+        answer = recorded(path, ask, ASKED)
+    if is_faithful:
+        assert replayed(path, lambda: ask(body)) == answer
+    else:
+        with diverges(path, "unrecorded_call"):
+            ask(body)
+
+
 def test_a_run_has_its_recorded_id_again(path):
     answer = dejarun.agent(lambda: dejarun.current_run().id)
     with dejarun.record(path) as recording:

@@ -164,7 +164,7 @@ class Tape:
 
 
 def _in_order_sent(recorded: Call, request: Request) -> Any:
-    """The arguments. A model request's shared messages come back from the trace as its last keys."""
+    """The arguments. The reader puts a model request's messages back as its last keys."""
     if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
         return recorded.args
     return recorded.args | {"body": {k: body[k] for k in request.body_keys if k in body} | body}

@@ -70,7 +70,8 @@ def _untagged(value: Any) -> bytes | None:
 def _is_shallow(tree: Any) -> bool:
     level = [tree]
     for _ in range(MAX_DEPTH):
-        if not (level := gc.get_referents(*level)):  # the items of its lists and dicts, in C
+        level = gc.get_referents(*level)  # the items of its lists and dicts, at C's speed
+        if not level:
             return True
     return False
 
