@@ -27,6 +27,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 class Replaying(SealedRun):
     has_live_model = False
+    to_dry_run = "set dry_run"  # in the words of whatever started the replay
 
     def __init__(
         self,
@@ -134,7 +135,7 @@ class Replaying(SealedRun):
         self.notices.append(msgspec.structs.replace(finding, code="miss", severity="notice"))
 
     def _block_write(self, call: OpenCall, why: str) -> NoReturn:
-        remedy = "It did not run. To answer writes with their recorded results, set dry_run."
+        remedy = f"It did not run. To answer writes with their recorded results, {self.to_dry_run}."
         self._refuse("write_blocked", call, f"{why}, and this replay is not a dry run", remedy)
 
     def _finding(self, code: str, call: OpenCall, what: str, remedy: str | None = None) -> Finding:

@@ -15,7 +15,7 @@ from dejarun.config.cases import trace_cases
 from dejarun.config.document import shown_location
 from dejarun.errors import TraceError
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder, only_id, trial_folder
+from dejarun.trace.folder import AmbiguousId, TraceFolder, only_id, trial_folder
 from dejarun.trace.reader import parse_header, read_text
 
 
@@ -47,9 +47,9 @@ class Traces:
         for folder in (self.folder, self._trials):
             try:
                 found.append(folder.find(given))
+            except AmbiguousId:
+                raise
             except TraceError as error:
-                if "fits several" in str(error):
-                    raise
                 missing.append(error)
         ids = {location: self._id_at(location) for location in found}
         ids |= {path: id for path, id in self._in_suites.items() if given and id.startswith(given)}

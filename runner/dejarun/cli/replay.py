@@ -76,6 +76,7 @@ def replay(
         label=read.header.id,
         redact=traces.deployment.settings.redact.model_dump(),
     )
+    run.to_dry_run = "add --dry-run"
     with nullcontext() if real_clock else clock_at(read.header):
         raised = entry.call_agent(run, function, manager, running(run))
     diverged_at_a_call = bool(run.findings)
@@ -113,8 +114,7 @@ def _report(run: "Replaying") -> int:
         console.say((notice.code, "dim"), f": {notice.describe()}")
     if isinstance(problem, Divergence):
         unsent = problem.findings[0].code == "stand_in_not_sent"
-        said = str(problem).replace("set dry_run.", "add --dry-run.")
-        console.say(console.status("inconclusive" if unsent else "fail"), f"  {said}")
+        console.say(console.status("inconclusive" if unsent else "fail"), f"  {problem}")
         return NO_VERDICT if unsent else FAILED
     if problem:
         raise problem

@@ -242,10 +242,14 @@ def unreadable_policy(location: str) -> TraceError:
     )
 
 
+class AmbiguousId(TraceError):
+    pass
+
+
 def only_id(ids: set[str], prefix: str, location: str) -> str:
     if len(ids) > 1:
         shown = shorten(", ".join(sorted(ids)), 80)
-        raise TraceError(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
+        raise AmbiguousId(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
     if not ids:
         raise TraceError(
             f'{location}: no trace has an id that starts with "{prefix}". '
