@@ -243,6 +243,36 @@ def test_a_bad_trace_spoils_only_its_own_case(shop):
     ]
 
 
+HANDS_OVER = """
+    import multiprocessing, os, shop
+
+    def serve(pipe):
+        while order := pipe.recv():
+            pipe.send(shop._use({"name": "refund", "arguments": order}))
+
+    if start := os.environ.pop("START", None):  # a spawned child imports this too
+        ours, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context(start)
+        context.Process(target=serve, args=[theirs], daemon=True).start()
+
+    def answer(question):
+        ours.send('{"order_id": "A-1"}')
+        ours.recv()
+        return shop.answer(question)
+"""
+
+
+@pytest.mark.parametrize(("start", "turns"), [("fork", 1), ("spawn", 9)])
+def test_a_write_in_a_process_started_at_import_neither_runs_nor_passes(shop, start, turns):
+    shop.write("helper.py", HANDS_OVER)
+    trace = shop.record(calls(("search_orders", {"customer_id": "C-7"})))
+    case = {"trace": trace, "turns": turns, "expect": [{"never_calls": "refund"}]}
+    shop.suite(case, agent="helper:answer", env={"START": start}, repeat=2, timeout="30s")
+    shop.evaluate()
+    assert [(t.status, *codes(t)) for t in shop.trials] == [("error", "call_blocked")] * 2
+    assert shop.log.read_text() == ""
+
+
 def test_an_agent_that_cannot_be_imported_gets_one_message(shop):
     shop.suite({"trace": shop.record()}, agent="shop:missing")
     result = shop.evaluate()

@@ -129,15 +129,21 @@ def test_writes_that_overlapped_may_come_in_either_order(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_write_sent_to_another_process_is_not_run(path, ledger):
+def test_a_write_in_another_process_is_not_run_and_cannot_be_hidden(path, ledger):
     recorded(path, int)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as older:
         older.submit(int).result()
-        with dejarun.replay(path):
-            assert older.submit(try_to_write, ledger).result() == "call_blocked"
-            with multiprocessing.get_context("fork").Pool(1) as forked:
-                assert forked.apply(try_to_write, [ledger]) == "call_blocked"
-            child = python("import dejarun; dejarun.tool(effect='write')(lambda: print('ran'))()")
+        with diverges(path, "call_blocked"):
+            older.submit(try_to_write, ledger).result()
+        with dejarun.replay(path):  # a process that calls no tool is no divergence
+            older.submit(int).result()
+    with diverges(path, "call_blocked") as caught:
+        forked = multiprocessing.get_context("fork").Process(target=try_to_write, args=[ledger])
+        forked.start()
+        forked.join()
+    assert "append_to was blocked: its process was forked" in str(caught.value)
+    with diverges(path, "call_blocked"):
+        child = python("import dejarun; dejarun.tool(effect='write')(lambda: print('ran'))()")
     assert (times_run(ledger), child.stdout) == (0, "")
     assert "started by a replay" in child.stderr
 

@@ -1,6 +1,5 @@
 """Which run, and which call in it, the running code belongs to."""
 
-import os
 import sys
 from contextvars import ContextVar
 from itertools import count
@@ -10,9 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from dejarun.boundary.calls import OpenCall
     from dejarun.boundary.run import Run
-
-# Inherited by child processes, so that one started in a replay runs no write either.
-SEALED_VARIABLE = "DEJARUN_SEALED"
 
 
 class Scope(NamedTuple):
@@ -50,7 +46,3 @@ def current_lane() -> int:
         lane = owner, next(_lanes)
         LANE.set(lane)
     return lane[1]
-
-
-def started_in_a_replay() -> bool:
-    return os.environ.get(SEALED_VARIABLE, "") not in ("", str(os.getpid()))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dejarun.boundary import registry
+from dejarun.boundary import children, registry
 from dejarun.boundary.bindings import Bindings
 from dejarun.boundary.calls import LIVE, Answer, OpenCall
 from dejarun.boundary.log import Log
@@ -118,10 +118,16 @@ class Blocking(Run):
     sealed = True
 
     def __init__(
-        self, why: str, notify: Sequence[SealedRun] = (), *, writes_only: bool = False
+        self,
+        why: str,
+        notify: Sequence[SealedRun] = (),
+        *,
+        writes_only: bool = False,
+        notes: str = "",  # for a replay in another process
     ) -> None:
         super().__init__()
         self._why, self._notify, self._writes_only = why, notify, writes_only
+        self.notes = notes
 
     def decide(self, call: OpenCall) -> Answer:
         if self._writes_only and call.request.effect != "write":
@@ -136,7 +142,15 @@ class Blocking(Run):
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
         for run in self._notify:
             run.findings.append(finding)
+        children.leave_note(self.notes, finding.message)
         return Divergence([finding])
+
+
+def notes_for(run: Run) -> str:
+    """The file in which another process tells this run of a call that it blocked."""
+    if isinstance(run, Blocking) and run.notes:
+        return run.notes
+    return children.own_notes() if run.sealed else ""
 
 
 def label_of(trace: Trace) -> str:

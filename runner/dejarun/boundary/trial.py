@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun import providers
 from dejarun.boundary.calls import LIVE, UNFINISHED, Answer, Ending, OpenCall, Request, Stop
@@ -238,7 +239,11 @@ class Trial(SealedRun):
             self.halt = None
             self._note("stale", "stale_trace", str(self.stale_error()))
         elif self.findings:
-            self._note("blocked", self.findings[0].code, self.findings[0].message)
+            # No expectation saw this call, so a trial that was ended early cannot pass either.
+            first = self.findings[0]
+            self._note("blocked", first.code, first.message, first.remedy)
+            if self.halt and self.halt.why in ("turns", "miss", "write"):
+                self.halt.why, self.halt.finding = "blocked", replace(first, severity="notice")
         self._note_outage()
         if self.halt:
             self.outcome = Ending(cancelled=True)

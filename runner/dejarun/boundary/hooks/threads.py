@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 from dejarun.boundary.scope import LANE, SCOPE, Scope, current_scope
-from dejarun.boundary.sealed import Blocking
+from dejarun.boundary.sealed import Blocking, notes_for
 
 
 def patch_threading(module: Any) -> None:
@@ -49,7 +49,10 @@ def _patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) ->
             return submit(pool, *args, **kwargs)
         scope.run.has_threads = True
         if uses_threads(pool) or scope.run.holds_writes:
-            carry = partial(_in_scope, scope) if uses_threads(pool) else partial(_blocked)
+            if uses_threads(pool):
+                carry = partial(_in_scope, scope)
+            else:
+                carry = partial(_blocked, notes_for(scope.run))
             if args:
                 args = (partial(carry, args[0]), *args[1:])
             elif "func" in kwargs:
@@ -69,9 +72,9 @@ def _in_scope(scope: Scope | None, work: Callable[..., Any], /, *args: Any, **kw
         SCOPE.reset(scope_token)
 
 
-def _blocked(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from dejarun.boundary import hooks
 
     hooks.install()
-    run = Blocking("a replay or dry run sent it to another process, which has no trace")
-    return _in_scope(Scope(run, in_agent=True), work, *args, **kwargs)
+    why = "a replay or dry run sent it to another process, which has no trace"
+    return _in_scope(Scope(Blocking(why, notes=notes), in_agent=True), work, *args, **kwargs)

@@ -1,0 +1,66 @@
+"""What a replay's child processes inherit, and how they tell it of a call that they blocked.
+
+The agent may swallow the child's error, so the child also leaves a note in a file. No file exists
+until then.
+"""
+
+import os
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+_VARIABLE = "DEJARUN_SEALED"
+_LONGEST_NOTE = 1000
+
+
+class Seal(NamedTuple):
+    notes: str  # the file
+    writes_only: bool = False
+
+
+def pass_on(seal: Seal | None) -> None:
+    """To the processes that this one starts from now on."""
+    if seal is None:
+        os.environ.pop(_VARIABLE, None)
+    else:
+        os.environ[_VARIABLE] = f"{os.getpid()} {seal.writes_only:d} {seal.notes}"
+
+
+def inherited() -> Seal | None:
+    parent, writes_only, notes = [*os.environ.get(_VARIABLE, "").split(" ", 2), "", ""][:3]
+    return None if parent in ("", str(os.getpid())) else Seal(notes, writes_only == "1")
+
+
+def own_notes() -> str:
+    return _notes_of(os.getpid())
+
+
+@cache
+def _notes_of(pid: int) -> str:
+    import tempfile
+
+    try:
+        return os.path.join(tempfile.gettempdir(), f"dejarun-blocked-{pid}-{os.urandom(12).hex()}")
+    except OSError:
+        return ""
+
+
+def leave_note(notes: str, message: str) -> None:
+    if notes and notes != own_notes():
+        with suppress(OSError), open(notes, "x", encoding="utf-8", opener=_private) as file:
+            file.write(message)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def take_note() -> str | None:
+    """The first since the last was taken."""
+    try:
+        with open(own_notes(), encoding="utf-8", errors="replace") as file:
+            message = file.read(_LONGEST_NOTE)
+        os.unlink(own_notes())
+    except OSError:
+        return None
+    return message or "a call was blocked in a child process"
