@@ -14,6 +14,7 @@ _ESCAPES = {  # by their first byte
     ord("%"): rb"%[0-9a-fA-F][0-9a-fA-F](?:%[0-9a-fA-F][0-9a-fA-F])*+",  # a run as one
     ord("&"): rb"&#(?:0?64|x40);",
 }
+_ANY_LEAD = re.compile(b"[%s]" % re.escape(bytes(_ESCAPES)))
 _INNER_QUOTE = b"\x02"
 _QUOTES = bytes.maketrans(b'"' + _INNER_QUOTE, BARRIER + b'"')
 _RESERVED = bytes.maketrans(b'"' + BARRIER + _INNER_QUOTE, _INNER_QUOTE + b"\x01\x01")
@@ -88,4 +89,4 @@ def layers(data: bytes) -> list[Layer]:
 
 
 def plainest(data: bytes) -> bytes:
-    return layers(data)[-1].data.replace(BARRIER, b'"')
+    return (layers(data)[-1].data if _ANY_LEAD.search(data) else data).replace(BARRIER, b'"')

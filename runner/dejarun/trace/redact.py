@@ -5,7 +5,7 @@ import binascii
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ Edit = tuple[int, int, bytes]
 _REMEMBERED = 256
 _OUR_DOMAIN = b"@redacted.example"
 _AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
+_WORD = re.compile(rb"[A-Za-z0-9]+")
 _COOKIE = re.compile(r"(?<==)[^;]+")
 _SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
 
@@ -139,19 +140,15 @@ class Redactor:
 
     def _edits(self, data: bytes) -> list[Edit]:
         known = self._known_in(data) if self._known else []
-        spans = find_secrets(data, self.rules, known)
+        spans = find_secrets(data, self.rules, known, self._learn_from)
         if not spans:
             return []
-        before, only_new_addresses = self.learned, True
+        only_new_addresses = True
         for span in spans:
             if span.kind != "email" or span.value.lower().endswith(_OUR_DOMAIN):
                 only_new_addresses = False
-                if span.named and _distinctive(span.value):
-                    self._remember(span.value)
-        if self.learned != before:
-            spans = find_secrets(data, self.rules, self._known_in(data))
-        if not only_new_addresses:
-            self.reserve(data)
+                self.reserve(data)
+                break
         edits = []
         for span in spans:
             original = data[span.start : span.end]
@@ -162,6 +159,13 @@ class Redactor:
             if replacement != original:
                 edits.append((span.start, span.end, replacement))
         return edits
+
+    def _learn_from(self, spans: list[Span], data: bytes) -> list[bytes]:
+        before = self.learned
+        for span in spans:
+            if span.named and _distinctive(span.value):
+                self._remember(span.value)
+        return self._known_in(data) if self.learned != before else []
 
     def _replacement(self, span: Span, original: bytes) -> bytes:
         if span.kind == "email":
@@ -191,8 +195,8 @@ class Redactor:
             return
         if len(self._known) >= _REMEMBERED:
             # The earliest are the run's own credentials; later ones tend to be short-lived.
-            del self._known[list(self._known)[_REMEMBERED // 2]]
-        self._known[value] = max(re.findall(rb"[A-Za-z0-9]+", value), key=len, default=b"")
+            del self._known[next(islice(self._known, _REMEMBERED // 2, None))]
+        self._known[value] = max(_WORD.findall(value), key=len, default=b"")
         self.learned += look_back
 
     def _hide_credentials(

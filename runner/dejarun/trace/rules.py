@@ -103,7 +103,7 @@ class Rules:
         """Groups: a name and its value, for a form's part, an element, a pair and a record."""
         name, quoted = f"({self._name})", r"""b?["']([^"'\x00]+)["']"""
         return _compile(
-            rf'; name="{name}"\r\n(?:[^\r\n\x00]+\r\n)*\r\n([^\r\n\x00]+)'
+            rf'; name="{name}"\r\n(?:[^\r\n\x00]+\r\n){{0,8}}\r\n([^\r\n\x00]+)'
             rf'|<(?:\w+:)?{name}>([^<"\x00]+)</(?:\w+:)?{self._name}>'
             rf"""|[\[(]b?["']{name}["'], ?{quoted}[\])]"""
             rf"""|["'](?i:name|key)["']: ?["']{name}["'],\s*["'](?i:value)["']: ?{quoted}"""

@@ -5,7 +5,7 @@ a tool's result or that result quoted inside the next model request, which repla
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -28,8 +28,10 @@ _DOUBLE = re.compile(rb'"((?:[^"\\\x00]++|\\.)*+)"', re.DOTALL)
 _SINGLE = re.compile(rb"""b?'((?:[^'"\\\x00]++|\\[^"])*+)'""", re.DOTALL)
 _NUMBER = re.compile(rb"(\d{3,})(?![\w.])")
 _BARE = re.compile(rb"""(?:[^\s"'&;,<>(){}\[\]\\\x00]++|\\++/)++""")
-_TOKEN = re.compile(rb"%s|%s|[\[\]{}\x00\"]" % (_DOUBLE.pattern, _SINGLE.pattern), re.DOTALL)
-_COOKIES = re.compile(rb"""[\w.-]+=[^\s;"'\\\x00]*(?:; ?[\w.-]+=[^\s;"'\\\x00]*)+""")
+_TOKEN = re.compile(
+    rb"""%s|%s|[\[\]{}\x00"]|\\[\\']""" % (_DOUBLE.pattern, _SINGLE.pattern), re.DOTALL
+)
+_COOKIES = re.compile(rb"""[\w.-]+=[^\s;"'\\\x00]*(?:(;) ?[\w.-]+=[^\s;"'\\\x00]*)*""")
 _IDENTIFIER = re.compile(rb"[a-z]+(?:_[a-z]+|[A-Z][a-z]{2,})*\d?")
 _COLON = re.compile(rb"\s*:")
 _SCHEME_WORD = rb"(?i:bearer|basic|token|bot) +"
@@ -41,7 +43,7 @@ _DESCRIBING = re.compile(rb"type|title|description|format|pattern|\$(?:ref|objec
 _LOCAL_BACKWARDS = re.compile(
     rb"(?:[A-Za-z0-9._+-]++|[\x80-\xbf][\xc3-\xd3])++(?:'[oOdD](?![A-Za-z])[A-Za-z0-9._+-]*)?"
 )
-_DOMAIN = re.compile(rb"(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
+_AT_DOMAIN = re.compile(rb"@(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
 _NOT_IN_A_WORD = re.sub(rb"\w", b"", bytes(range(256)))
 _RANDOM_SIGN = re.compile(rb"[0-9=!#$^~]|[a-z][A-Z]")
 _AT, _PLUS = b"@+"
@@ -49,8 +51,16 @@ _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b
 _ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
 
 
-def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list[Span]:
-    """Spans in order, none overlapping. `known` values are found wherever they stand."""
+def find_secrets(
+    data: bytes,
+    rules: Rules,
+    known: Iterable[bytes] = (),
+    learn: Callable[[list[Span], bytes], list[bytes]] | None = None,
+) -> list[Span]:
+    """Spans in order, none overlapping. `known` values are found wherever they stand.
+
+    `learn` is shown the spans. If they add to the known values, it returns all in `data`.
+    """
     hinted = rules.hint.search(data) is not None
     if not (hinted or known or rules.custom or _AT in data):
         return []
@@ -69,8 +79,13 @@ def find_secrets(data: bytes, rules: Rules, known: Iterable[bytes] = ()) -> list
             for found in (*fields, *_beside_names(layer.data, rules)):
                 spans.append(_secret(layer, found, named=True))
     spans += (_secret(plain, found) for found in _custom(plain.data, rules))
-    spans += (_secret(plain, found) for found in _literals(plain.data, known))
-    return [span for span in _outermost(spans, data) if not rules.allows(span.value)]
+
+    def with_literals(values: Iterable[bytes]) -> list[Span]:
+        literals = [_secret(plain, found) for found in _literals(plain.data, values)]
+        return [span for span in _outermost(spans + literals, data) if not rules.allows(span.value)]
+
+    settled = with_literals(known)
+    return with_literals(learned) if learn and (learned := learn(settled, data)) else settled
 
 
 def _secret(layer: Layer, found: Range, *, named: bool = False) -> Span:
@@ -97,10 +112,11 @@ def _addresses(layer: Layer, original: bytes) -> list[Span]:
     data, floor, spans = layer.data, 0, []
     at = data.find(_AT)
     while at >= 0:
-        domain = _DOMAIN.match(data, at + 1)
+        if not (domain := _AT_DOMAIN.search(data, at)):
+            break
+        at = domain.start()
         earliest = at - 128 if at - 128 > floor else floor
-        backwards = domain and _LOCAL_BACKWARDS.match(data[earliest:at][::-1])
-        if domain and backwards:
+        if backwards := _LOCAL_BACKWARDS.match(data[earliest:at][::-1]):
             local = backwards[0][::-1].lstrip(b".+-")
             if _PLUS in local and original[layer.origin(at)] == ord("%"):
                 local = _after_encoded_space(local, layer, at, original)
@@ -142,9 +158,10 @@ def _looks_random(value: bytes) -> bool:
 def _cards(layer: Layer, rules: Rules) -> Iterator[Span]:
     for match in rules.card.finditer(layer.data):
         start, end = match.span()
-        around = layer.data[max(0, start - 2) : start] + b"|" + layer.data[end : end + 2]
-        if _is_card(match[0]) and not re.search(rb"\d[.-]\||\|[.-]\d", around):
-            yield _secret(layer, (start, end))
+        if _is_card(layer.data[start:end]):
+            around = layer.data[max(0, start - 2) : start] + b"|" + layer.data[end : end + 2]
+            if not re.search(rb"\d[.-]\||\|[.-]\d", around):
+                yield _secret(layer, (start, end))
 
 
 def _is_card(value: bytes) -> bool:
@@ -165,7 +182,7 @@ def _labels(data: bytes, rules: Rules) -> Iterator[tuple[bytes, int]]:
 
 
 def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
-    done = 0
+    done = cookies_read = 0
     # Any label but a key of the JSON itself stands in a string, which its value cannot leave.
     in_string = data.replace(b'"', BARRIER) if outermost else data
     for label, start in _labels(data, rules):
@@ -181,8 +198,11 @@ def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
         else:
             found = _after_label(in_string, start, prose=label.endswith(b":") or b" =" in label)
             done = found[0][1] if found else start
-            if name.lower() == b"cookie" and (cookies := _COOKIES.match(in_string, start)):
-                found, done = [cookies.span()], cookies.end()
+            is_header = name.lower() == b"cookie" and start >= cookies_read
+            if is_header and (cookies := _COOKIES.match(in_string, start)):
+                cookies_read = cookies.end()
+                if cookies[1]:  # there are several
+                    found, done = [cookies.span()], cookies.end()
         for begin, end in found:
             scheme = _SCHEME.match(data, begin, end)
             if not _NOT_SECRET.fullmatch(data, begin, end):
@@ -221,7 +241,7 @@ def _after_key(data: bytes, start: int) -> tuple[list[Range], int]:
         elif token.lastindex:
             if not _DESCRIBING.fullmatch(key):
                 found.append(token.span(token.lastindex))
-        else:
+        elif len(token[0]) == 1:  # not an escaped quote, which starts no string
             depth += 1 if token[0] in b"{[" else -1
             if depth == 0 or token[0] in b'"\x00':
                 return found, token.end()

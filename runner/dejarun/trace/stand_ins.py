@@ -15,6 +15,7 @@ PATTERN = (
 )
 IN_TEXT = re.compile(PATTERN)
 IN_BYTES = re.compile(PATTERN.encode())
+_DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")  # with its own digits summed
 _SIGNS = (b"edacted", b"REDACTED", b"0098")
 
 
@@ -34,8 +35,8 @@ class StandIn(Struct, frozen=True, gc=False):
 
 
 def luhn_sum(digits: str) -> int:
-    doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
-    return doubled + sum(map(int, digits[::-2]))
+    data = digits.encode()
+    return sum(data[-2::-2].translate(_DOUBLED) + data[::-2]) - len(data) * ord("0")
 
 
 def from_match(match: re.Match[str]) -> StandIn:

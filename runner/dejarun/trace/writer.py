@@ -148,7 +148,7 @@ class TraceWriter:
         self._looked_back = self.redactor.learned
         data = self.sink.read()
         header, _, rest = data.partition(b"\n")
-        lines = [self._redact_again(line) for line in rest.split(b"\n")]
+        lines = [self._redact_again(line) if line else line for line in rest.split(b"\n")]
         if (again := b"\n".join([header, *lines])) != data:
             self.sink.replace(again)
 
