@@ -17,6 +17,7 @@ _UNITS = {
     for spelling in spellings.split()
 }
 _PART = re.compile(r"\s*(\d{1,12}(?:\.\d+)?)\s*([a-z]+)\s*(?:,\s*)?(?:and\s+)?")
+_MONTHS = re.compile(r"\d\s*(M|(?i:mos?|mons?|mths?|months?))(?![A-Za-z])")
 _LONGEST = 100 * _UNITS["y"]
 
 
@@ -24,6 +25,9 @@ def parse_duration(value: object) -> timedelta:
     """Raises ValueError. A bare number is refused: 30 could be seconds or days."""
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
+    elif months := _MONTHS.search(str(value)):
+        why = "M could be minutes or months" if months[1] == "M" else "months differ in length"
+        raise ValueError(f'"{value}" is ambiguous: {why}. Give days (180d), or minutes (6m).')
     else:
         text, seconds, position = str(value).lower(), 0.0, 0
         while (part := _PART.match(text, position)) and part[2] in _UNITS:

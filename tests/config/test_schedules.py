@@ -73,6 +73,7 @@ def test_next_run(schedule, after, expected):
         ("0 0 6 * * *", "five cron fields"),
         ("@reboot", "five cron fields"),
         ("every 5", "five cron fields"),
+        ("every 6M", "five cron fields"),
         ("", "five cron fields"),
         ("61 * * * *", "bad minute"),
         ("0 0 30 2 *", "bad day-of-month"),

@@ -65,7 +65,7 @@ def _count(cron: str, span: timedelta) -> int:
 def _parse(schedule: str) -> str | timedelta:
     words = schedule.lower().split()
     if len(words) > 1 and words[0] in ("every", "@every"):
-        return _interval(schedule, words[1:])
+        return _interval(schedule, schedule.split()[1:])  # in its own case: M is not m
     cron = _NICKNAMES.get(" ".join(words), " ".join(words))
     if len(cron.split()) != 5:
         raise ValueError(f'"{schedule}" is not a schedule. {_FORMS}')
