@@ -231,6 +231,17 @@ def test_no_secret_reaches_redis(fleet_of, redis):
     assert "word-4711" not in "".join([*kept, ran.text])
 
 
+def test_a_secret_in_the_redaction_rules_stays_out_of_redis_in_any_encoding(fleet_of, redis):
+    fleet, secret = fleet_of(), {"CODE_WORD": "open-sesame"}
+    config = f"broker: {redis.url}\nredact: {{patterns: ['${{CODE_WORD}}']}}"
+    fleet.write("config.yaml", config.encode("utf-16"))
+    fleet.suite(kind="replay")
+    fleet.workers(1, env=secret)
+    assert fleet.run("run", env=secret).status == 0
+    assert b"shop:answer" in redis.written()
+    assert b"sesame" not in redis.written()
+
+
 def test_the_agents_own_celery_settings_do_not_redirect_the_work(fleet_of, redis):
     elsewhere = f"redis://127.0.0.1:{free_port()}"
     env = dict.fromkeys(["CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"], elsewhere)

@@ -323,3 +323,78 @@ def test_prune_removes_nothing_while_a_jobs_traces_are_unknown(desk):
     desk.suite(cases=[{"trace": "${NOT_SET}/a.jsonl"}])
     assert desk.run("traces", "prune", "--older-than", "1d").status == 2
     assert desk.trace(run_id).exists()
+
+
+RULES = "redact: {patterns: ['ACME-[0-9]+']}\n"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        f"{RULES}traces:\n\tdir: traces",
+        f"redact: {{}}\n{RULES}",
+        RULES.replace("patterns", "pattern"),
+        "redact: {patterns: ['${NOT_SET}']}",
+    ],
+)
+def test_nothing_rests_on_redaction_rules_that_did_not_load(desk, config):
+    path = desk.trace(run_id := desk.in_production("Orders of ACME-12345"))
+    before = path.read_bytes()
+    desk.write("config.yaml", config)
+    mark = ("traces", "mark", run_id, "--reason", "leaked ACME-12345")
+    for command in (("traces", "scan"), mark, ("replay", run_id, "--agent", "shop:answer")):
+        ran = desk.run(*command)
+        assert (ran.status, ran.out, ran.err[:12]) == (2, "", "config.yaml:")
+    assert path.read_bytes() == before
+    assert desk.run("traces", "show", run_id).status == 0
+
+
+def test_a_broken_suite_is_neither_scanned_nor_replayed_but_stops_no_mark(desk):
+    (path,) = desk.suite("Orders of C-7", evn={"MODE": "test"}, env={"A": "${SHOP_PHRASE}"})
+    for command in (("traces", "scan"), ("replay", path)):
+        ran = desk.run(*command)
+        assert (ran.status, ran.out, '"evn"' in ran.err) == (2, "", True)
+    secret = {"SHOP_PHRASE": "open-sesame"}
+    assert desk.run("traces", "mark", path, "--reason", "said open-sesame", env=secret).status == 0
+    assert "sesame" not in path.read_text()
+
+
+@pytest.mark.parametrize(("old", "new"), [('"format":1', '"format":2'), ("{", "?")])
+def test_scan_refuses_what_it_cannot_read_and_reports_the_rest(desk, old, new):
+    damaged, _ = desk.suite("Orders of C-7", "Call +44 20 7946 0958 about C-7")
+    damaged.write_text(damaged.read_text().replace(old, new))
+    ran = desk.run("traces", "scan", damaged)
+    assert (ran.status, ran.out, ran.err[:25]) == (2, "", "suites/support/0.jsonl:1:")
+    for given in ((), ("nope", "suites")):
+        ran = desk.run("traces", "scan", *given)
+        assert (ran.status, "0.jsonl:1:" in ran.err, "phone number" in ran.out) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"\n{text}".encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+    ],
+    ids=["BOM", "UTF-16", "blank line", "CR"],
+)
+def test_a_trace_is_found_scanned_and_pruned_however_it_was_saved(desk, saved):
+    dejarun.configure(redact={"allow": ["mia@shop.com"]})
+    with days_ago(10):
+        path = desk.trace(run_id := desk.in_production("Orders of mia@shop.com"))
+    path.write_bytes(saved(path.read_text()))
+    assert desk.run("traces", "show", run_id).status == 0
+    assert desk.run("traces", "scan").status == 0
+    assert desk.run("traces", "prune", "--older-than", "7d").status == 0
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("retention", ["6M", "1y 6 M", "6mo", "6 Months"])
+def test_months_are_not_taken_for_minutes(desk, retention):
+    with days_ago(1):
+        path = desk.trace(desk.in_production())
+    desk.write("config.yaml", {"traces": {"retention": retention}})
+    ran = desk.run("traces", "prune")
+    assert (ran.status, "Give days" in ran.err, path.exists()) == (2, True, True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from dejarun.cli import console
 from dejarun.cli.lookup import Traces
 from dejarun.config import Deployment
+from dejarun.errors import TraceError
 from dejarun.regression.scan import Flag, scan
 from dejarun.text import plural
 
@@ -41,9 +42,13 @@ def to_scan(traces: Traces, given: list[str]) -> tuple[list[str], list[str]]:
         listed += map(str, traces.suite_files())
         return list(dict.fromkeys(listed)), list(traces.folder.unreadable)
     locations: list[str] = []
+    problems: list[str] = []
     for each in given:
         if os.path.isdir(each):
             locations += sorted(str(path) for path in Path(each).rglob("*.jsonl") if path.is_file())
-        else:
+            continue
+        try:
             locations.append(traces.locate(each))
-    return list(dict.fromkeys(locations)), []
+        except TraceError as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(locations)), problems

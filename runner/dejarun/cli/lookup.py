@@ -15,15 +15,15 @@ from dejarun.config.cases import trace_cases
 from dejarun.config.document import shown_location
 from dejarun.errors import TraceError
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import AmbiguousId, TraceFolder, only_id, trial_folder
-from dejarun.trace.reader import parse_header, read_text
+from dejarun.trace.folder import AmbiguousId, TraceFolder, header_in, only_id, trial_folder
+from dejarun.trace.reader import read_text
 
 
 class Traces:
     """Production traces, and after them those of trials and suites."""
 
-    def __init__(self, ctx: typer.Context, loaded: Deployment | None = None) -> None:
-        self.deployment = loaded or _despite_problems(ctx)
+    def __init__(self, ctx: typer.Context, loaded: Deployment) -> None:
+        self.deployment = loaded
         settings = self.deployment.settings.traces
         named = config_path(ctx) and "dir" in settings.model_fields_set
         variable = None if named else os.environ.get("DEJARUN_TRACES")
@@ -59,14 +59,14 @@ class Traces:
         yield from ids
 
     def _id_at(self, location: str) -> str:
-        return _id_in(self.folder.text(location), location)
+        return header_in(self.folder.text(location), location).id
 
     @cached_property
     def _in_suites(self) -> dict[str, str]:
         ids = {}
         for path in self.suite_files():
             with suppress(TraceError):
-                ids[str(path)] = _id_in(read_text(path), str(path))
+                ids[str(path)] = header_in(read_text(path), str(path)).id
         return ids
 
     def suite_files(self) -> list[Path]:
@@ -74,15 +74,15 @@ class Traces:
         return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))
 
 
-def _id_in(text: str, location: str) -> str:
-    return parse_header(text.lstrip().partition("\n")[0].encode(), f"{location}:1").id
+def despite_problems(ctx: typer.Context, *, sound_settings: bool = False) -> Deployment:
+    """A typo must not stand between a person and a trace.
 
-
-def _despite_problems(ctx: typer.Context) -> Deployment:
-    """A typo in a job's file must not stand between a person and a trace."""
+    What is faulty is left out. So no job may be run from this, and whatever rests on the
+    redaction rules needs `sound_settings`.
+    """
     if not (config_path(ctx) or os.path.lexists("config.yaml") or os.path.lexists("config.yml")):
         return deployment(ctx, required=False)
-    loaded, problems = loading.survey(config_path(ctx))
+    loaded, problems = loading.survey(config_path(ctx), sound_settings=sound_settings)
     for problem in problems:
         console.warn(problem)
     return loaded

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dejarun.cli import console
-from dejarun.cli.app import FAILED, NO_VERDICT
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment
 from dejarun.cli.traces import TraceArgument, option
 from dejarun.errors import ConfigError, Divergence
 from dejarun.text import plural
@@ -51,11 +51,15 @@ def replay(
     from dejarun.boundary.replaying import Replaying
     from dejarun.boundary.running import running
     from dejarun.cli import replay_debugger
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import Traces, despite_problems
 
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
-    traces = Traces(ctx)
+    if suite or agent is None:
+        loaded = deployment(ctx, required=False)
+    else:
+        loaded = despite_problems(ctx, sound_settings=True)
+    traces = Traces(ctx, loaded)
     read = traces.read(trace)
     any_prompt = False
     if suite or agent is None:

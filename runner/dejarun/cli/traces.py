@@ -44,14 +44,14 @@ def list_(
     as_json: _Json = False,
 ) -> None:
     """List production traces, newest first."""
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import Traces, despite_problems
     from dejarun.cli.steps import STATUS_STYLES, took
     from dejarun.config.document import shown_location
 
     now = datetime.now(UTC)
     earliest = now - duration_option("--since", since) if since else None
     latest = now - duration_option("--older-than", older_than) if older_than else None
-    traces = Traces(ctx)
+    traces = Traces(ctx, despite_problems(ctx))
     most = (50 if limit is None and not as_json else limit) or None
     # An object store is read no further than needed, at the price of not knowing the total.
     enough = most + 1 if most and traces.folder.is_remote and not (tag or latest) else None
@@ -102,10 +102,10 @@ def show(
 ) -> None:
     """Show a run as a timeline of numbered turns and calls."""
     from dejarun.cli import steps
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import Traces, despite_problems
     from dejarun.trace.timeline import timeline
 
-    read = Traces(ctx).read(trace)
+    read = Traces(ctx, despite_problems(ctx)).read(trace)
     if call is None:
         steps.show_timeline(read, full=full)
     elif step := next((step for step in timeline(read) if step.n == call), None):
@@ -128,10 +128,10 @@ def diff(
     ] = False,
 ) -> None:
     """Compare two runs, step by step."""
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import Traces, despite_problems
     from dejarun.cli.steps import show_diff
 
-    traces = Traces(ctx)
+    traces = Traces(ctx, despite_problems(ctx))
     left = traces.read(trace)
     if other is not None:
         right = traces.read(other)
@@ -151,18 +151,20 @@ def mark(
     reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import Traces, despite_problems
     from dejarun.config.document import shown_location
     from dejarun.trace.folder import mark_file
     from dejarun.trace.redact import Redactor
 
     if call is None and not reason.strip():
         raise ConfigError("Say what went wrong: give --reason TEXT, --call N, or both.")
-    traces = Traces(ctx)
+    traces = Traces(ctx, despite_problems(ctx, sound_settings=True))
     for location in traces.copies(trace):
         text = traces.folder.text(location)
         redactor = Redactor(traces.deployment.settings.redact.model_dump())
         redactor.reserve(text.encode())
+        for secret in traces.deployment.secrets:
+            redactor.learn(secret)
         said = redactor.text(reason.encode(errors="backslashreplace").decode().strip())
         said = said or f"call {call} was wrong"
         mark_file(location, said, call)
@@ -189,21 +191,27 @@ def scan(
     from dejarun.cli import flags
     from dejarun.cli.lookup import Traces
     from dejarun.config.document import shown_location
+    from dejarun.trace.reader import parse_trace
 
-    traces = Traces(ctx)
+    traces = Traces(ctx, deployment(ctx, required=False))
     locations, problems = flags.to_scan(traces, given or [])
     flagged, scanned = {}, 0
     for location in locations:
+        place, found = shown_location(location), []
         try:
-            found = flags.in_text(traces.folder.text(location), traces.deployment)
+            text = traces.folder.text(location)
+            found = flags.in_text(text, traces.deployment)
+            # A damaged or newer file may hold a value in a form that no rule sees.
+            parse_trace(text, place)
         except TraceError as error:
             problems.append(str(error))
-            continue
+            if not found:
+                continue
         scanned += 1
         if found:
-            flagged[shown_location(location)] = found
+            flagged[place] = found
             if not as_json:
-                flags.show(shown_location(location), found)
+                flags.show(place, found)
     for problem in problems:
         console.note(problem)
     if as_json:
@@ -219,7 +227,7 @@ def scan(
         console.say(f"Nothing flagged in {plural(scanned, 'trace')}. {flags.LIMIT}")
     if not scanned and not problems:
         console.note("There is no trace to scan.")
-    raise typer.Exit(FAILED if flagged else BAD_USAGE if problems else 0 if scanned else NO_VERDICT)
+    raise typer.Exit(BAD_USAGE if problems else FAILED if flagged else 0 if scanned else NO_VERDICT)
 
 
 @app.command()

@@ -57,6 +57,7 @@ class Deployment:
     receivers: list[Receiver]
     warnings: list[str]
     secrets: tuple[str, ...] = field(repr=False)  # longest first
+    written: dict[str, Any] = field(default_factory=dict, repr=False)  # no variable expanded
 
     @property
     def root(self) -> Path:

@@ -37,9 +37,14 @@ def load(path: Path | None = None) -> Deployment:
     return deployment
 
 
-def survey(path: Path | None = None) -> tuple[Deployment, list[str]]:
-    """Every problem, and as much of the deployment as loads. With problems it is not fit to run."""
-    return _Survey(find_config(path)).take()
+def survey(
+    path: Path | None = None, *, sound_settings: bool = False
+) -> tuple[Deployment, list[str]]:
+    """Every problem, and as much of the deployment as loads. With problems it is not fit to run.
+
+    With `sound_settings`, a problem in config.yaml itself raises ConfigError.
+    """
+    return _Survey(find_config(path)).take(sound_settings)
 
 
 def defaults() -> Deployment:
@@ -80,7 +85,7 @@ class _Survey:
         self._files: dict[str, Path] = {}
         self._jobs: dict[str, Job[Any]] = {}
 
-    def take(self) -> tuple[Deployment, list[str]]:
+    def take(self, sound_settings: bool) -> tuple[Deployment, list[str]]:
         document = self._read(self._file) or Document(self._file, Node(1, {}))
         bound = self._bind(document, Settings)
         if bound.spec is None:
@@ -89,6 +94,8 @@ class _Survey:
             bound = bind(Document(self._file, Node(1, {})), Settings)
         settings = self._without_unset(bound)
         receivers = self._receivers(document, settings, bound)
+        if sound_settings and self._problems:
+            raise ConfigError("\n".join(self._problems))
         if settings.suites == settings.canaries:
             self._problems.append(
                 f"{document.place('canaries')}: suites and canaries share a folder. "
@@ -99,8 +106,9 @@ class _Survey:
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
         self._warn_of_idle_matches(document, receivers)
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
+        written = document.root.written()
         deployment = Deployment(
-            self._file, settings, self._jobs, receivers, self._warnings, secrets
+            self._file, settings, self._jobs, receivers, self._warnings, secrets, written
         )
         return deployment, self._problems
 

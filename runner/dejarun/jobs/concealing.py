@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, unquote
@@ -23,10 +22,10 @@ _LABEL = re.compile(r"\0secret (\w+) \d+ \d\0")
 class Concealer:
     def __init__(self, deployment: Deployment, job: Job[Any], *, in_worker: bool) -> None:
         self._in_worker = in_worker
-        written = json.dumps(job.written(), default=str)
-        of_job, of_settings = set(_VARIABLE.findall(written)), set[str]()
-        with suppress(OSError):
-            of_settings = set(_VARIABLE.findall(deployment.file.read_text(errors="replace")))
+        of_job, of_settings = (
+            set(_VARIABLE.findall(json.dumps(written)))
+            for written in (job.written(), deployment.written)
+        )
         self._values: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         rules = deployment.settings.redact

@@ -49,8 +49,8 @@ class Flag(Struct):
 
 def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> list[Flag]:
     """One flag for each value, at its first line. The text need not be a whole trace."""
-    events = [_event(line) for line in text.split("\n")]
-    recorded = events[0].get("redaction")
+    events = [_event(line) for line in re.split(r"\r\n?|\n", text)]
+    recorded = next((e.get("redaction") for e in events if e.get("type") == "header"), None)
     rules = rules_from(recorded if isinstance(recorded, dict) else None, redact)
     known = [plainest(msgspec.json.encode(secret)[1:-1]) for secret in secrets]
     flags: dict[bytes, Flag] = {}

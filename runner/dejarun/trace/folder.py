@@ -36,6 +36,12 @@ def file_name(header: Header, at: datetime | None = None) -> str:
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
+def header_in(text: str, source: str) -> Header:
+    """On the first line that is not blank, whatever the line ends. Raises TraceError."""
+    line = re.search(r"\S[^\r\n]*", text)
+    return parse_header(line[0].encode() if line else b"", f"{source}:1")
+
+
 class Page(NamedTuple):
     traces: list[Summary]
     more: bool
@@ -168,7 +174,7 @@ class TraceFolder:
         """Tell recorders, which read no configuration, what the deployment wants kept."""
         policy = {"format": 1, "seconds": retention.total_seconds(), "keep": self._names(keep)}
         text, path = json.dumps(policy), Path(self.location, _POLICY)
-        if path.parent.is_dir() and not (path.exists() and path.read_text() == text):
+        if path.parent.is_dir() and not (path.exists() and path.read_bytes() == text.encode()):
             draft = path.with_name(f"{_POLICY}.{os.urandom(4).hex()}")
             draft.write_text(text)
             draft.replace(path)
@@ -177,7 +183,7 @@ class TraceFolder:
         """The retention, and the traces to keep past it."""
         path = Path(self.location, _POLICY)
         try:
-            policy = json.loads(path.read_text())
+            policy = json.loads(path.read_bytes())
             keep = [os.path.join(self.location, name) for name in policy["keep"]]
             return timedelta(seconds=policy["seconds"]), keep
         except (FileNotFoundError, NotADirectoryError):
@@ -206,8 +212,8 @@ class TraceFolder:
             with suppress(FileNotFoundError, TraceError):
                 if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
                     with open(entry.path, "rb") as file:
-                        if line := file.readline(2**20):
-                            parse_header(line, entry.path)
+                        if head := file.read(2**20):
+                            header_in(head.decode(saved_encoding(head), "replace"), entry.path)
                     if not dry_run:
                         os.remove(entry.path)
                     removed.append(entry.path)
