@@ -2,6 +2,8 @@ import base64
 import gzip
 import hashlib
 import json
+import re
+import string
 from urllib.parse import quote
 
 import httpx
@@ -45,7 +47,6 @@ LEAKS = [
     ({"password": "пароль-пароль"}, "пароль"),
     ("password=" + "\x01" * 9, "u0001"),
     (f"cookie=a=b&c Cookie: lang=en; sid={PASSWORD}", PASSWORD),
-    (str({"secrets": ['it\'s "x"', PASSWORD]}), PASSWORD),
     (f"OPENAI_API_KEY={PASSWORD}\n", PASSWORD),
     (f"postgresql://app:{PASSWORD}@db.internal/shop", PASSWORD),
     (f"/v1/models?key={PASSWORD}&page=2", PASSWORD),
@@ -95,6 +96,27 @@ def test_a_secret_reaches_the_agent_and_no_part_of_the_file(path, value, secret)
     replayed(path, agent, dry_run=True)
     with dejarun.replay(path, dry_run=True):
         assert agent(value) == value
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda secret: f"postgresql://app:{quote(secret, safe='')}@db/shop",
+        lambda secret: str({"password": secret}),
+        lambda secret: str({b"password": secret.encode()}),
+        lambda secret: str({"secrets": ["one", secret]}),
+        lambda secret: f"Login(password={secret!r})",
+        lambda secret: repr(json.dumps({"password": secret})),
+        lambda secret: [("x-api-key", secret)],
+        lambda secret: str([("x-api-key", secret)]),
+        lambda secret: [{"name": "password", "value": secret}],
+    ],
+)
+def test_a_secret_is_removed_whole_whatever_punctuation_it_holds(path, spell):
+    give = dejarun.tool(effect="read")(lambda: spell(f"Zq9{signs}Kx7wv"))
+    for signs in [*string.punctuation, " ", "\"'"]:
+        recorded(path, give)
+        assert not re.search("Zq9|Kx7wv|incomplete", path.read_text()), signs
 
 
 def test_a_secret_is_cut_out_of_the_middle_of_a_run_of_percent_escapes(path):

@@ -100,8 +100,12 @@ class Rules:
 
     @cached_property
     def beside_name(self) -> Any:
-        """Groups: a name and its value, for a form's part, an element, a pair and a record."""
-        name, quoted = f"({self._name})", r"""b?["']([^"'\x00]+)["']"""
+        """Groups: a name and its value, for a form's part, an element, a pair and a record.
+
+        The last two values are with their quotes.
+        """
+        name = f"({self._name})"
+        quoted = r"""b?("(?:[^"\\\x00]|\\[^\x00])+"|'(?:[^'\\\x00]|\\[^\x00])+')"""
         return _compile(
             rf'; name="{name}"\r\n(?:[^\r\n\x00]+\r\n){{0,8}}\r\n([^\r\n\x00]+)'
             rf'|<(?:\w+:)?{name}>([^<"\x00]+)</(?:\w+:)?{self._name}>'

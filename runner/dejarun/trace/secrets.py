@@ -24,8 +24,17 @@ class Span(Struct, gc=False):
 
 Range = tuple[int, int]
 
-_DOUBLE = re.compile(rb'"((?:[^"\\\x00]++|\\.)*+)"', re.DOTALL)
-_SINGLE = re.compile(rb"""b?'((?:[^'"\\\x00]++|\\[^"])*+)'""", re.DOTALL)
+# A repr of JSON doubles the backslash of a quote, which then seems to end its string mid-word.
+_DOUBLE = re.compile(rb'b?"((?:[^"\\\x00]++|\\\\"(?=[^\s,:)}\]\x00])|\\.)*+)"', re.DOTALL)
+_SINGLE = re.compile(
+    rb"""b?'((?:[^'"\\\x00]++|\\[^"])*+(?=')"""
+    # With a double quote in it, it may be a cut-off repr that runs into the JSON around it.
+    rb"|(?:[^'\\\x00]++|\\[^\x00])*+(?='(?![^\s,)}\]\x00])))'",
+    re.DOTALL,
+)
+_ESCAPED_URL_PASSWORD = re.compile(
+    rb':\\*/\\*/[^\s"\\/:@\x00]*+:([^\s"\\/?#@%\x00]*+%[^\s"\\/?#@\x00]++)@'
+)
 _NUMBER = re.compile(rb"(\d{3,})(?![\w.])")
 _BARE = re.compile(rb"""(?:[^\s"'&;,<>(){}\[\]\\\x00]++|\\++/)++""")
 _TOKEN = re.compile(
@@ -46,7 +55,7 @@ _LOCAL_BACKWARDS = re.compile(
 _AT_DOMAIN = re.compile(rb"@(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
 _NOT_IN_A_WORD = re.sub(rb"\w", b"", bytes(range(256)))
 _RANDOM_SIGN = re.compile(rb"[0-9=!#$^~]|[a-z][A-Z]")
-_AT, _PLUS = b"@+"
+_AT, _PLUS, _PERCENT = b"@+%"
 _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
 _ISSUERS = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}")
 
@@ -70,14 +79,14 @@ def find_secrets(
     if not (hinted or known or rules.custom):
         return [span for span in spans if not rules.allows(span.value)] if rules.allow else spans
     if hinted:
-        forms = list(_forms(plain, rules))
+        forms = [*_forms(plain, rules), *_escaped_url_passwords(readings[:-1])]
         password_ends = {span.end for span in forms}
         spans = [span for span in spans if data.find(b"@", span.start) not in password_ends]
         spans += [*forms, *_cards(plain, rules)]
         for layer in readings:
-            fields = _fields(layer.data, rules, outermost=layer is readings[0])
-            for found in (*fields, *_beside_names(layer.data, rules)):
-                spans.append(_secret(layer, found, named=True))
+            for finder in (_fields, _beside_names):
+                for found in finder(layer.data, rules, outermost=layer is readings[0]):
+                    spans.append(_secret(layer, found, named=True))
     spans += (_secret(plain, found) for found in _custom(plain.data, rules))
 
     def with_literals(values: Iterable[bytes]) -> list[Span]:
@@ -118,7 +127,7 @@ def _addresses(layer: Layer, original: bytes) -> list[Span]:
         earliest = at - 128 if at - 128 > floor else floor
         if backwards := _LOCAL_BACKWARDS.match(data[earliest:at][::-1]):
             local = backwards[0][::-1].lstrip(b".+-")
-            if _PLUS in local and original[layer.origin(at)] == ord("%"):
+            if _PLUS in local and original[layer.origin(at)] == _PERCENT:
                 local = _after_encoded_space(local, layer, at, original)
             start, end = at - len(local), domain.end()
             if local and local != b"git" and not domain[0].endswith(_FILE_TYPES):
@@ -146,6 +155,14 @@ def _forms(layer: Layer, rules: Rules) -> Iterator[Span]:
             if not _looks_random(layer.data[start:end]):
                 continue
         yield _secret(layer, (start, end), named=group in (after_scheme, in_url))
+
+
+def _escaped_url_passwords(readings: list[Layer]) -> Iterator[Span]:
+    """With its escapes undone, a password may hold what ends one, such as a space or a slash."""
+    for layer in readings:
+        if _PERCENT in layer.data and _AT in layer.data:
+            for match in _ESCAPED_URL_PASSWORD.finditer(layer.data):
+                yield _secret(layer, match.span(1), named=True)
 
 
 def _looks_random(value: bytes) -> bool:
@@ -209,11 +226,15 @@ def _fields(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
                 yield (scheme.end() if scheme else begin), end
 
 
-def _beside_names(data: bytes, rules: Rules) -> Iterator[Range]:
-    in_a_pair = 6
+def _beside_names(data: bytes, rules: Rules, *, outermost: bool) -> Iterator[Range]:
+    in_a_pair, in_a_record = 6, 8
     for match in rules.beside_name.finditer(data):
         group = match.lastindex
         name, (start, end) = match[group - 1], match.span(group)
+        if group in (in_a_pair, in_a_record):
+            if outermost and data.startswith(b"'", start) and b'"' in data[start:end]:
+                continue  # it could leave its JSON string; the next layer shows it whole
+            start, end = start + 1, end - 1
         if scheme := _SCHEME.match(data, start, end):
             start = scheme.end()
         # A pair may as well be two names in a schema, or a stream's ("token", text).
