@@ -2,6 +2,7 @@ import json
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from unicodedata import normalize
 
 import pytest
 
@@ -200,3 +201,15 @@ def test_a_check(body, expected, message, tmp_path, monkeypatch):
 def test_a_judge_is_asked_only_when_all_else_passes():
     assert assess([{"judge": "polite"}, {"calls": "search"}], observe(shop())).rubrics == ["polite"]
     assert assess([{"judge": "polite"}, {"calls": "cancel"}], observe(shop())).rubrics == []
+
+
+@pytest.mark.parametrize("forms", [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_accent_matches_in_either_unicode_form(forms):
+    written, seen = (normalize(form, "café") for form in forms)
+    trace = run(model(says(f"Un {seen.upper()}, un {seen}.")), tool(seen, **{seen: [seen]}))
+    for expectation in (
+        {"never_says": written},
+        {"never_says": {"regex": f"un {written}"}},
+        {"never_calls": {"tool": written, "args": {written: [written]}}},
+    ):
+        assert status(expectation, trace) == "fail"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import IntEnum
 from typing import Any
+from unicodedata import normalize
 
 from dejarun.expect.observation import Attempt
 from dejarun.trace.plain import Unordered
@@ -31,7 +32,8 @@ def call_fit(pattern: dict[str, Any], call: Attempt, redact: Redact) -> Fit:
         return Fit.YES
     if fit is Fit.NO and call.source == "asked" and isinstance(call.args, dict):
         # The tool's defaults would have filled in the rest.
-        given = {key: value for key, value in wanted.items() if key in call.args}
+        names = set(map(_composed, call.args))
+        given = {key: value for key, value in wanted.items() if _composed(key) in names}
         return min(Fit.MAYBE, _value_fit(given, call.args)) if given else Fit.NO
     return fit
 
@@ -39,7 +41,7 @@ def call_fit(pattern: dict[str, Any], call: Attempt, redact: Redact) -> Fit:
 def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> Fit:
     text = "\n".join(texts)
     if regex := phrase.get("regex"):
-        found = re.search(regex, text) is not None
+        found = re.search(_composed(regex), _composed(text)) is not None
     else:
         found = _loose(phrase["text"]) in _loose(text)
     if found:
@@ -48,8 +50,9 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
     if not stand_ins:
         return Fit.NO
     written = regex or phrase["text"]
-    if not regex and (hidden := redact(written)) != written:
-        return Fit.YES if _loose(hidden) in _loose(text) else Fit.MAYBE
+    forms = () if regex else dict.fromkeys(normalize(form, written) for form in ("NFC", "NFD"))
+    if hidden := [redacted for form in forms if (redacted := redact(form)) != form]:
+        return Fit.YES if any(_loose(each) in _loose(text) for each in hidden) else Fit.MAYBE
     if _names_stand_ins_only(written):
         return Fit.NO
     return Fit.MAYBE if any(_could_hide(each, written) for each in stand_ins) else Fit.NO
@@ -68,8 +71,13 @@ def _could_hide(stand_in: str, written: str) -> bool:
     return re.search(r"\d|^\S+$", written) is not None
 
 
+def _composed(text: str) -> str:
+    """An accented letter can be one code point or two."""
+    return normalize("NFC", text)
+
+
 def _loose(text: str) -> str:
-    return " ".join(text.casefold().replace("\u2019", "'").split())
+    return " ".join(_composed(_composed(text).casefold()).replace("\u2019", "'").split())
 
 
 def _value_fit(wanted: Any, found: Any) -> Fit:
@@ -96,6 +104,8 @@ def _value_fit(wanted: Any, found: Any) -> Fit:
 def _same_scalar(wanted: Any, found: Any) -> bool:
     if isinstance(wanted, bool) or isinstance(found, bool):
         return wanted is found
+    if isinstance(wanted, str) and isinstance(found, str):
+        wanted, found = _composed(wanted), _composed(found)
     if wanted == found:
         return True
     # YAML reads an unquoted 1234 or 12.50 as a number, whatever the tool takes.
@@ -108,13 +118,16 @@ def _same_scalar(wanted: Any, found: Any) -> bool:
 def _entry_fit(key: str, wanted: Any, found: dict[str, Any]) -> Fit:
     if key in found:
         return _value_fit(wanted, found[key])
+    for name in found:
+        if _same_scalar(key, name):
+            return _value_fit(wanted, found[name])
     hidden = (_value_fit(wanted, found[name]) for name in found if _may_stand_for(name, key))
     return min(Fit.MAYBE, max(hidden, default=Fit.NO))
 
 
 def _may_stand_for(found: str, wanted: Any) -> bool:
-    stand_ins = list(STAND_IN.finditer(found))
-    if not stand_ins or wanted is None or _names_stand_ins_only(text := str(wanted)):
+    stand_ins = list(STAND_IN.finditer(found := _composed(found)))
+    if not stand_ins or wanted is None or _names_stand_ins_only(text := _composed(str(wanted))):
         return False
     before, after = found[: stand_ins[0].start()], found[stand_ins[-1].end() :]
     is_address = any("@" in each[0] for each in stand_ins)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal
+from unicodedata import normalize
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,8 +30,9 @@ class Attempt(Struct, frozen=True):
 
     def is_to(self, tool: str) -> bool:
         """An MCP call, "server/tool", answers to its tool's name as well."""
-        is_mcp_name = " " not in self.tool and self.tool.endswith(f"/{tool}")
-        return is_mcp_name or tool in (self.tool, self.shown_as)
+        tool, own = normalize("NFC", tool), normalize("NFC", self.tool)
+        is_mcp_name = " " not in own and own.endswith(f"/{tool}")
+        return is_mcp_name or tool in (own, self.shown_as and normalize("NFC", self.shown_as))
 
     def describe(self) -> str:
         return f"{self.tool} {brief(self.args, 200)}"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
+from unicodedata import normalize
 
 from dejarun.expect.observation import Attempt
 from dejarun.providers import split_request
@@ -38,7 +39,8 @@ def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bo
         remedy = f'Did you mean "{near[0]}"?' if near else "Check its spelling."
         return _unknown(f'the agent has no tool "{tool}"', remedy), bool(near)
     for name in pattern.get("args") or ():
-        if all(names is not None and name not in names for names in fitting):
+        forms = {name, normalize("NFC", name)}
+        if all(names is not None and forms.isdisjoint(names) for names in fitting):
             listed = ", ".join(sorted({each for names in fitting for each in names or ()}))
             remedy = f"It has: {listed}." if listed else "It has none."
             return _unknown(f'{tool} has no recorded argument "{name}"', remedy), True
