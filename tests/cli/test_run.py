@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from dejarun.canary.cases import safe_name
 from dejarun.cli.summary import show_job
 from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from tests.support.cli import Project
@@ -203,3 +204,18 @@ def test_a_glob_that_matches_nothing_is_an_error_at_its_line(tmp_path, kind):
     ran = Project(tmp_path, {"suites/a.yaml": suite}).run("run")
     assert ran.status == 3
     assert 'suites/a.yaml:4: no trace matches "gone/*.jsonl"' in ran.out
+
+
+def test_baselines_outlast_a_change_of_unicode_form(tmp_path):
+    def job(name):
+        return {"cases": [{"name": name, "tool": "shop:stock"}]}
+
+    tool = "import dejarun\n@dejarun.tool(effect='read')\ndef stock(): return {'left': 1}"
+    project = Project(tmp_path, {"shop.py": tool, "canaries/crème.yaml": job("thé")})
+    assert project.run("canary", "record").status == 0
+    (tmp_path / "canaries/crème.yaml").unlink()
+    project.write("canaries/cre\u0300me.yaml", job("the\u0301"))
+    assert project.run("run", "crème", "--case", "thé").status == 0
+    (folder,) = tmp_path.glob("canaries/baselines/*")
+    folder.rename(folder.with_name(safe_name("cre\u0300me")))
+    assert project.run("run").status == 0

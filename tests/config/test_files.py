@@ -74,6 +74,13 @@ def test_paths_start_from_their_own_file(tmp_path):
     assert "suites/, so it has no jobs" in deployment.warnings[0]
 
 
+@pytest.mark.parametrize("written", ["../café/e\u0301.jsonl", "..\\cafe\u0301\\é.jsonl"])
+def test_a_path_is_found_in_either_unicode_form_and_with_backslashes(tmp_path, written):
+    project = Project(tmp_path, {"canaries/c.yaml": {"cases": [{"tool": "a:b", "trace": written}]}})
+    trace = project.write("cafe\u0301/e\u0301.jsonl", "")
+    assert project.load().jobs["c"].spec.cases[0].trace == trace
+
+
 def test_a_traces_url_is_kept(tmp_path):
     project = Project(tmp_path, {"config.yaml": "traces: {dir: 's3://bucket/runs'}"})
     assert project.load().settings.traces.dir == "s3://bucket/runs"
@@ -107,6 +114,12 @@ def test_arguments_keep_their_json_types(tmp_path):
     result = job.spec.cases[0].stubs[0].result
     expected = {"a": 7, "b": "7", "c": -1.5, "d": True, "e": None, "f": "2026-01-05", "g": "NO"}
     assert repr(result) == repr({**expected, "h": "007", "9": [1000.0]})
+
+
+@pytest.mark.parametrize(("written", "schedule"), [("", "0 6 * * *"), ("null", None), ("~", None)])
+def test_only_null_turns_the_report_off(tmp_path, written, schedule):
+    project = Project(tmp_path, {"config.yaml": f"report:\n  schedule: {written}\n"})
+    assert project.load().settings.report.schedule == schedule
 
 
 def test_settings_as_people_write_them(tmp_path):

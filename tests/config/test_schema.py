@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -58,3 +60,22 @@ def test_an_editor_takes_what_the_loader_takes_and_marks_unknown_keys(tmp_path, 
     Project(tmp_path, {FILES.get(name, "suites/job.yaml"): GOOD[name]}).load()
     assert errors(name, GOOD[name]) == []
     assert errors(name, f"{GOOD[name]}schedul: every 5m\n")
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_any_optional_key_may_have_nothing_after_it(tmp_path, name):
+    schema = json.loads(schemas()[f"{name}.json"])
+    needed = f"kind: {name}\nagent: a:b\n" if "required" in schema else "# nothing\n"
+    optional = [key for key in schema["properties"] if key not in schema.get("required", ())]
+    nested = {
+        "config": "traces: {dir: , retention: }\nalerts: [{type: slack, url: '${U}', match: }]",
+        "canary": "cases: [{url: 'http://127.0.0.1/', headers: {A: }, compare: , same: }]",
+    }.get(name, "env: {A: }\ncases: [{trace: a, expect: [{max_calls: '${N}'}]}]")
+    for text in (needed, needed + "".join(f"{key}:\n" for key in optional), needed + nested):
+        Project(tmp_path, {FILES.get(name, "suites/job.yaml"): text}).load()
+        assert errors(name, text) == []
+
+
+def test_the_schemas_are_written_to_a_new_folder(tmp_path):
+    subprocess.run([sys.executable, "-m", "dejarun.config.schema", tmp_path / "a/b"], check=True)
+    assert {file.name for file in tmp_path.glob("a/b/*")} == set(schemas())

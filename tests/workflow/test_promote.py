@@ -108,3 +108,27 @@ def test_an_incomplete_trace_is_refused(desk):
     path.write_bytes(path.read_bytes()[:-9])
     ran = desk.run("promote", path, "--suite", "support")
     assert (ran.status, "the trace is incomplete" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize("cases", ["cases: *list", "<<: *all"])
+def test_an_entry_to_add_by_hand_names_a_copy_that_is_kept(desk, cases):
+    head = "kind: replay\nagent: shop:answer\n"
+    desk.write("suites/s.yaml", f"{head}x-all: &all {{cases: &list [{{trace: a}}]}}\n{cases}\n")
+    run_id = desk.in_production()
+    for _ in range(2):
+        ran = desk.run("promote", run_id, "--suite", "s")
+        assert (ran.status, "yourself:" in ran.err) == (2, True)
+    desk.write("suites/s.yaml", f"{head}cases:{ran.err.partition('yourself:')[2]}")
+    assert desk.statuses("s") == ["pass"]
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("cafe\u0301", "café"), ("café", "cafe\u0301")])
+def test_an_accented_suite_is_found_in_either_unicode_form(desk, stored, typed):
+    desk.suite("Orders of C-1", cases=[{"trace": f"{typed}/*.jsonl"}])
+    for end in ("", ".yaml"):
+        (desk.root / f"suites/support{end}").rename(desk.root / f"suites/{stored}{end}")
+    options = ("--suite", typed, "--agent", "shop:answer", "--name", typed)
+    assert desk.run("promote", desk.in_production(), *options).status == 0
+    assert {path.stem for path in desk.root.glob("suites/*")} == {stored}
+    assert desk.statuses(typed) == ["pass", "pass"]
+    assert desk.run("run", typed, "--case", f"{typed}/0.jsonl").status == 0

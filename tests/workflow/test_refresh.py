@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.http import Response
 from tests.support.model import calls, says
 from tests.support.runs import lines
@@ -229,3 +231,17 @@ def test_a_refreshed_trace_keeps_the_order_in_which_overlapping_calls_ended(desk
     ran = desk.run("refresh", "support", "--keep-answers", "--accept")
     assert (ran.status, "the outcome" in ran.out) == (0, False), ran.text
     assert desk.statuses() == ["pass"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        ({"agent": "shop:anwser"}, "suites/support.yaml:2: shop:anwser cannot be imported"),
+        ({"setup": "shop:gone"}, "suites/support.yaml:7: shop:gone cannot be imported"),
+        ({"cases": [{"trace": "gone/*"}]}, 'suites/support.yaml:6: no trace matches "gone/*"'),
+    ],
+)
+def test_run_and_refresh_name_the_line_to_mend(desk, keys, says):
+    desk.suite("Orders of C-7", **keys)
+    for ran in (desk.run("run"), desk.run(*OFFLINE)):
+        assert (ran.status, says in ran.out) == (3, True), ran.text

@@ -15,16 +15,17 @@ from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
 
 
-def load(reference: str) -> Any:
-    """Import "module:name". Raises ConfigError."""
+def load(reference: str, place: str | None = None) -> Any:
+    """Import "module:name", which is written at `place`. Raises ConfigError."""
     module, _, name = reference.partition(":")
     if not (module and name):
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
     try:
         return reduce(getattr, name.split("."), import_module(module))
     except (Exception, SystemExit) as error:
+        subject = f"{place}: {reference}" if place else reference
         raise ConfigError(
-            f"{reference} cannot be imported ({type(error).__name__}: {error}). "
+            f"{subject} cannot be imported ({type(error).__name__}: {error}). "
             "Write it as module:name, with the module beside config.yaml or installed."
         ) from error
 

@@ -17,6 +17,7 @@ from dejarun.canary.redirects import Ask, is_http, origin_of
 from dejarun.config import Job
 from dejarun.config.canary import CanaryCase, CanaryJob
 from dejarun.config.complaints import did_you_mean
+from dejarun.config.names import composed, first_existing, forms
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
 
@@ -34,7 +35,7 @@ class Case:
 
     @cached_property
     def file(self) -> Path:
-        return self.folder / f"{safe_name(self.name)}.json"
+        return _kept_in(self.folder, self.name, ".json")
 
     @property
     def command(self) -> str:
@@ -112,10 +113,11 @@ class Case:
 
 def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[Case]:
     """All of the job's cases, or those named."""
-    folder = job.file.parent / "baselines" / safe_name(job.name)
+    folder = _kept_in(job.file.parent / "baselines", job.name)
     cases: dict[str, Case] = {}
+    names = tuple(map(composed, names))
     for index, spec in enumerate(job.spec.cases):
-        name = unique = spec.name or _default_name(job, index)
+        name = unique = spec.name or composed(_default_name(job, index))
         copy = 1
         while unique in cases:
             copy += 1
@@ -130,9 +132,14 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[Case]:
 def _default_name(job: Job[CanaryJob], index: int) -> str:
     # As written, so that no variable's value, password or query ends up in a name.
     written = job.written("cases", index)
-    if "url" in written:
+    if job.spec.cases[index].url is not None:
         return re.sub(r"^\w+://([^/]*@)?|[?#].*", "", str(written["url"]))
     return str(written.get("trace") or written["tool"])
+
+
+def _kept_in(folder: Path, name: str, suffix: str = "") -> Path:
+    """A baseline may have been recorded under any Unicode form of the name."""
+    return first_existing(*(folder / f"{safe_name(form)}{suffix}" for form in forms(name)))
 
 
 def safe_name(name: str) -> str:

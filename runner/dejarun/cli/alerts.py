@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any
+from unicodedata import normalize
 
 import typer
 
@@ -17,7 +18,12 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Work with alerts.", no_args_is_help=True)
 
 Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help="An alert's id, JOB, or JOB/CASE. Globs work.")
+    str,
+    typer.Argument(
+        metavar="TARGET",
+        help="An alert's id, JOB, or JOB/CASE. Globs work.",
+        callback=lambda value: normalize("NFC", value),  # as the names of jobs and cases are
+    ),
 ]
 _RECENT = timedelta(days=7)
 

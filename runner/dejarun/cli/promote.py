@@ -35,7 +35,10 @@ def promote(
     from dejarun.cli import flags
     from dejarun.cli.lookup import Traces
     from dejarun.config.document import shown
+    from dejarun.config.edit import UnsafeLayout
+    from dejarun.config.names import composed
 
+    suite, name = composed(suite), name and composed(name)
     loaded = deployment(ctx)
     traces = Traces(ctx, loaded)
     read = traces.read(trace)
@@ -56,7 +59,11 @@ def promote(
                 return
         entry, warnings = _draft(job, read, others)
         file = _copy(job, read, name, undo)
-        case = _list(ctx, job, file, name, entry, undo)
+        try:
+            case = _list(ctx, job, file, name, entry, undo)
+        except UnsafeLayout as error:
+            undo.pop_all()  # the entry to add names the copy
+            raise ConfigError(f"Copied to {shown(file)}, but it is no case yet.\n{error}") from None
         undo.pop_all()
     console.say(f'Copied to {shown(file)}, as case "{case}" of {shown(job.file)}.')
     if entry:
@@ -143,9 +150,12 @@ def _draft(
 
 
 def _copy(job: "Job[Any]", trace: "Trace", name: str | None, undo: ExitStack) -> Path:
+    from dejarun.config.names import on_disk
+
     stem = _plain_name("--name", name) if name else re.sub(r"\W", "_", trace.header.id)[:64]
-    file = job.file.parent / job.name / f"{stem.removesuffix('.jsonl') or 'trace'}.jsonl"
-    _create(file, trace.data, 0o600, undo)
+    file = on_disk(job.file.parent, f"{job.name}/{stem.removesuffix('.jsonl') or 'trace'}.jsonl")
+    if not (file.is_file() and file.read_bytes() == trace.data):
+        _create(file, trace.data, 0o600, undo)
     return file
 
 

@@ -42,6 +42,7 @@ def run(
     ] = False,
 ) -> None:
     """Run jobs once, store the results and deliver alerts."""
+    from dejarun.config.names import composed
     from dejarun.context import Selection
     from dejarun.jobs import Runner
 
@@ -49,7 +50,7 @@ def run(
     _write_junit(junit, [], ["dejarun run did not finish. Its output says why."])
     loaded = deployment(ctx)
     names = list(dict.fromkeys(loaded.job(name).name for name in jobs or loaded.jobs))
-    selection = Selection(tuple(case or ()), repeat) if case or repeat else None
+    selection = Selection(tuple(map(composed, case or ())), repeat) if case or repeat else None
     if selection and len(names) != 1:
         raise ConfigError("--case and --repeat apply to one job. Name it: dejarun run JOB ...")
 

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dejarun.config.complaints import choices, complain
+from dejarun.config.complaints import choices, complain, is_optional
 from dejarun.config.document import Document, Keys, Node
 from dejarun.config.variables import Expansion, conceal, expand, secrets_in
 
@@ -118,8 +118,10 @@ class _Binder(Generic[M]):
         if keys not in self._open:
             if "${" in node.value:
                 self._open[keys] = self._expanded(node.value, keys)
+            elif node.plain and not node.value and is_optional(self._model, keys):
+                # A key with nothing after it is a key left out, even where null means something.
+                self._open[keys] = _Scalar("", [_ABSENT])
             elif node.plain and (typed := _json_value(node.value)) is not node.value:
-                # A key with nothing after it, such as `cases:`, is a key left out.
                 self._open[keys] = _Scalar(
                     node.value, [typed, _ABSENT if typed is None else node.value]
                 )

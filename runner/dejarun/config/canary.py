@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dejarun.config.fields import Duration, JobSpec, Reference, RelativePath, Spec
+from dejarun.config.fields import Duration, JobSpec, Label, Reference, RelativePath, Spec
 from dejarun.paths import parse_path
 
 Compare = Literal["shape", "exact", "text"]
@@ -38,7 +38,7 @@ _Token = Annotated[str, AfterValidator(_token)]
 
 
 class CanaryCase(Spec):
-    name: str | None = None
+    name: Label | None = None
 
     url: str | None = None
     method: Annotated[_Token, AfterValidator(str.upper)] = "GET"

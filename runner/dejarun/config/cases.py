@@ -2,12 +2,12 @@
 
 import glob
 import os
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
 from dejarun.config.deployment import Job
+from dejarun.config.names import composed, forms, on_disk
 from dejarun.errors import TraceError
 
 
@@ -61,21 +61,19 @@ def _says_more(case: Any) -> bool:
 
 
 def _expand(name: str | None, pattern: str, folder: Path) -> Iterator[tuple[str, Path, bool]]:
-    # Windows users type backslashes, and macOS may store "é" as two code points.
     plain = os.path.expanduser(pattern.replace("\\", "/"))
-    spellings = [pattern, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
-    for spelling in spellings:
-        if os.path.isfile(folder / spelling):
-            yield name or pattern, _absolute(folder / spelling), False
+    for spelling in (pattern, plain):
+        if os.path.isfile(path := on_disk(folder, spelling)):
+            yield name or composed(pattern), _absolute(path), False
             return
-    for spelling in dict.fromkeys(spellings):
+    for spelling in dict.fromkeys([pattern, plain, *forms(plain)]):
         matches = glob.glob(spelling, root_dir=folder, recursive=True)
         if files := sorted(match for match in matches if not os.path.isdir(folder / match)):
             for file in files:
-                label = unicodedata.normalize("NFC", PurePath(file).as_posix())
+                label = composed(PurePath(file).as_posix())
                 yield f"{name}/{label}" if name else label, _absolute(folder / file), True
             return
-    yield name or pattern, _absolute(folder / plain), False
+    yield name or composed(pattern), _absolute(folder / plain), False
 
 
 def _absolute(path: Path) -> Path:

@@ -112,6 +112,15 @@ def _subject(keys: Keys) -> str:
     return f'"{keys[-1]}"'
 
 
+def is_optional(model: type[BaseModel], keys: Keys) -> bool:
+    """Whether these lead to a key with a default, and not into a free-form value."""
+    models, fields = [model], []
+    for step in (step for step in keys if isinstance(step, str)):
+        fields = [m.model_fields[step] for m in models if step in m.model_fields]
+        models = [inner for field in fields for inner in _models_in(field.annotation)]
+    return isinstance(keys[-1], str) and any(not field.is_required() for field in fields)
+
+
 def _models_at(model: type[BaseModel], location: Keys) -> list[type[BaseModel]]:
     models = [model]
     for step in location:

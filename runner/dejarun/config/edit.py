@@ -15,6 +15,10 @@ from dejarun.errors import ConfigError
 from dejarun.text import saved_encoding
 
 
+class UnsafeLayout(ConfigError):
+    """Its message holds the entry, for a person to add."""
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -43,7 +47,7 @@ def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
     except (ConfigError, yaml.YAMLError, AttributeError, TypeError):
         faithful = False
     if not faithful:
-        raise ConfigError(
+        raise UnsafeLayout(
             f'{shown(file)}: "cases" is laid out in a way that cannot be added to safely. '
             f"Add this to it yourself:\n{entry}"
         )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from dejarun.config.fields import Duration, Reference, Spec
+from dejarun.config.names import composed
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -45,7 +46,7 @@ class Phrase(Spec):
     @classmethod
     def _compiles(cls, regex: str | None) -> str | None:
         try:
-            re.compile(regex or "")
+            re.compile(composed(regex or ""))  # as it is matched
         except re.error as error:
             raise ValueError(f'"{regex}" is not a regular expression: {error}.') from None
         return regex

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from dejarun.config.names import composed, on_disk
 from dejarun.config.schedules import validate_schedule
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
@@ -43,7 +44,7 @@ def _path_text(text: str) -> str:
 
 def _absolute(path: Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", "")
-    return Path(os.path.abspath(Path(folder, os.path.expanduser(path))))
+    return Path(os.path.abspath(on_disk(Path(folder), os.path.expanduser(path))))
 
 
 def _path(value: object) -> object:
@@ -78,6 +79,8 @@ Duration = Annotated[
 Schedule = Annotated[str, AfterValidator(validate_schedule)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Name = Annotated[str, Field(min_length=1)]
+# A name that is compared with those of files, or typed on a command line.
+Label = Annotated[str, AfterValidator(composed)]
 Environment = Annotated[dict[str, str], AfterValidator(_environment)]
 OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
 # Kept as written, since it names its cases. config.cases expands it.

@@ -13,6 +13,7 @@ from dejarun.config.deployment import Deployment, Job, Receiver
 from dejarun.config.document import Document, Node, read_document, shown
 from dejarun.config.evals import EvalSuite
 from dejarun.config.fields import JobSpec
+from dejarun.config.names import ByName, composed
 from dejarun.config.replay import ReplaySuite
 from dejarun.config.settings import Settings
 from dejarun.errors import ConfigError
@@ -83,7 +84,7 @@ class _Survey:
         self._warnings: list[str] = []
         self._secrets: set[str] = set()
         self._files: dict[str, Path] = {}
-        self._jobs: dict[str, Job[Any]] = {}
+        self._jobs: dict[str, Job[Any]] = ByName()
 
     def take(self, sound_settings: bool) -> tuple[Deployment, list[str]]:
         document = self._read(self._file) or Document(self._file, Node(1, {}))
@@ -187,7 +188,7 @@ class _Survey:
             )
             return
         for file in files:
-            if (other := self._files.setdefault(file.stem, file)) != file:
+            if (other := self._files.setdefault(composed(file.stem), file)) != file:
                 self._problems.append(
                     f'{shown(file)}:1: {shown(other)} is also named "{file.stem}". Rename one.'
                 )
@@ -196,7 +197,7 @@ class _Survey:
 
     def _kind(self, document: Document, kinds: tuple[Kind, ...]) -> Kind | None:
         node = document.root.child("kind")
-        written = node.value if node else "canary" if "canary" in kinds else None
+        written = (node and node.value) or ("canary" if "canary" in kinds else None)
         for kind in kinds:
             if written == kind:
                 return kind
@@ -216,7 +217,8 @@ class _Survey:
             document, bound = salvage(document, SPECS[kind])
         if bound.spec is None:
             return
-        job = Job(document.file.stem, kind, bound.spec, document, tuple(m for _, m in bound.unset))
+        unset = tuple(message for _, message in bound.unset)
+        job = Job(composed(document.file.stem), kind, bound.spec, document, unset)
         self._jobs.setdefault(job.name, job)
         first: dict[str, int] = {}
         for index, case in enumerate(bound.spec.cases):

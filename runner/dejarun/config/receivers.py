@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from dejarun.config.fields import Duration, OneOrMore, Spec
+from dejarun.config.fields import Duration, Label, OneOrMore, Spec
 from dejarun.results import Kind
 
 
@@ -74,8 +74,8 @@ class Match(Spec):
     """Every key that is given must fit, by any one of its values."""
 
     kind: OneOrMore[Kind] = Field(default_factory=list)
-    job: OneOrMore[str] = Field(default_factory=list)
-    case: OneOrMore[str] = Field(default_factory=list)
+    job: OneOrMore[Label] = Field(default_factory=list)
+    case: OneOrMore[Label] = Field(default_factory=list)
     code: OneOrMore[str] = Field(default_factory=list)
 
 

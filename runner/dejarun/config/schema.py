@@ -2,6 +2,7 @@
 
 import json
 import sys
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from dejarun.config.loading import SPECS
 from dejarun.config.settings import Settings
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
+_NOTHING = {"type": "null"}
 _SHORT_FORMS: dict[type, JsonSchemaValue] = {
     CallPattern: {"type": ["string", "number"]},
-    CallLimit: {"type": "integer"},
+    CallLimit: {"anyOf": [{"type": "integer"}, _VARIABLE]},
     Phrase: {"type": ["string", "number", "boolean"]},
 }
 
@@ -57,16 +59,28 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> JsonSchemaValue:
         found = super().model_schema(schema)
         for key, value in found["properties"].items():
-            if key not in found.get("required", ()) and "anyOf" not in value:
+            if key not in found.get("required", ()):
                 _allow_nothing(value)
         short = _SHORT_FORMS.get(schema["cls"])
         return {"anyOf": [found, short]} if short else found
 
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
+        found = super().dict_schema(schema)
+        if isinstance(values := found.get("additionalProperties"), dict):
+            _allow_nothing(values)
+        return found
+
 
 def _allow_nothing(value: JsonSchemaValue) -> None:
     """A key with nothing after it counts as left out."""
-    if value.get("type") in ("array", "object"):
-        value["type"] = [value["type"], "null"]
+    if "$ref" in value or "const" in value:
+        value["anyOf"] = [
+            {key: value.pop(key) for key in ("$ref", "const", "type") if key in value}
+        ]
+    if "anyOf" in value and _NOTHING not in value["anyOf"]:
+        value["anyOf"] = [*value["anyOf"], _NOTHING]
+    if kinds := value.get("type"):
+        value["type"] = [*([kinds] if isinstance(kinds, str) else kinds), "null"]
 
 
 def schemas() -> dict[str, str]:
@@ -83,9 +97,21 @@ def _text(name: str, model: type[BaseModel]) -> str:
         "title": f"dejarun {name} file",
         "patternProperties": {"^x-": {"description": "Ignored. A place for YAML anchors."}},
     }
+    if "required" not in schema:  # the file may hold only comments
+        _allow_nothing(schema)
     return json.dumps(schema, indent=2) + "\n"
 
 
+def _write(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, text in schemas().items():
+            (folder / file).write_text(text, encoding="utf-8")
+    except OSError as error:
+        sys.exit(f"{error.filename}: {error.strerror}. Name a folder that can be written.")
+
+
 if __name__ == "__main__":
-    for file, text in schemas().items():
-        Path(sys.argv[1], file).write_text(text, encoding="utf-8")
+    parser = ArgumentParser(prog="python -m dejarun.config.schema")
+    parser.add_argument("folder", type=Path, help="where to write the JSON Schemas")
+    _write(parser.parse_args().folder)

@@ -1,9 +1,9 @@
 """What replay suites and live evals have in common."""
 
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from dejarun.config.fields import (
     Duration,
@@ -14,10 +14,11 @@ from dejarun.config.fields import (
     Spec,
     TracePattern,
 )
+from dejarun.config.names import composed
 
 
 class TraceCase(Spec):
-    name: Name | None = None
+    name: Annotated[Name, AfterValidator(composed)] | None = None
     trace: TracePattern = Field(description="A trace file or a glob, relative to this file.")
 
 

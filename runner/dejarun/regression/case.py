@@ -25,6 +25,7 @@ class Order(Struct, omit_defaults=True):
     trace: str  # its text
     source: str
     setup: str | None = None
+    places: dict[str, str] = {}  # `file:line` of "agent" and "setup"
     checks: list[str] = []
     expect: list[dict[str, Any]] = []
     dry_run: bool = False
@@ -61,10 +62,15 @@ def replay_case(order: Order) -> Verdict:
         return _no_verdict("error", "agent_not_run", Redactor(order.redact).text(str(error)))
 
 
+def load_code(order: Order) -> tuple[Any, Any]:
+    """The agent and its setup. Raises ConfigError."""
+    agent = entry.load(order.agent, order.places.get("agent"))
+    return agent, entry.load(order.setup, order.places.get("setup")) if order.setup else None
+
+
 def _replay(order: Order, trace: Trace) -> Verdict:
     # Imported first, and on the real clock: its tools decide whether the trace is stale.
-    agent = entry.load(order.agent)
-    setup = entry.load(order.setup) if order.setup else None
+    agent, setup = load_code(order)
     run = Replaying(
         trace,
         max_misses=order.max_misses,

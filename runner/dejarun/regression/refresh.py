@@ -14,10 +14,11 @@ from typing import Any
 import msgspec
 
 from dejarun.config import Deployment, Job
-from dejarun.config.cases import trace_cases
+from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.complaints import did_you_mean
 from dejarun.config.document import shown
 from dejarun.config.edit import replace_file
+from dejarun.config.names import composed
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order
 from dejarun.regression.refresh_case import Plan, Refreshed
@@ -52,13 +53,13 @@ def choose(job: Job[Any], patterns: Sequence[str]) -> list[Case]:
     """A pattern is a case's name, a glob of names, or the path or stem of its trace."""
     cases = [Case(*each) for each in trace_cases(job)]
     chosen: set[str] = set()
-    for pattern in patterns:
+    for pattern in map(composed, patterns):
         fitting = [case.name for case in cases if case.name == pattern] or [
             case.name
             for case in cases
             if fnmatchcase(case.name, pattern)
-            or pattern == case.path.stem
-            or Path(pattern).absolute() == case.path
+            or pattern == composed(case.path.stem)
+            or composed(str(Path(pattern).absolute())) == composed(str(case.path))
         ]
         if not fitting:
             remedy = (
@@ -93,6 +94,7 @@ class Refresher:
         if self._fatal:
             return self._fatal
         try:
+            require_trace(self._job, case.spec, case.path)
             case.text = read_text(case.path)
         except TraceError as error:
             return _error("trace_unreadable", str(error))
@@ -124,6 +126,7 @@ class Refresher:
             trace=case.text,
             source=shown(case.path),
             setup=suite.setup,
+            places={key: self._job.place(key) for key in ("agent", "setup")},
             expect=[each.plain() for each in case.spec.expect] if replayed else [],
             dry_run=suite.dry_run or not replayed,
             max_misses=case.spec.max_misses if replayed else None,

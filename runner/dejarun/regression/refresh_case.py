@@ -12,7 +12,7 @@ from dejarun.boundary.clock import clock_at
 from dejarun.boundary.refreshing import Refreshing
 from dejarun.boundary.running import running
 from dejarun.errors import ConfigError, TraceError
-from dejarun.regression.case import Order, replay_case
+from dejarun.regression.case import Order, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
@@ -91,8 +91,7 @@ def _refresh(plan: Plan) -> Refreshed:
 
 def _record(plan: Plan, old: Trace) -> tuple[Refreshing, str]:
     order = plan.order
-    agent = entry.load(order.agent)
-    setup = entry.load(order.setup) if order.setup else None
+    agent, setup = load_code(order)
     run = Refreshing(
         old, keep_answers=plan.keep_answers, live_reads=plan.live_reads, redact=order.redact
     )

@@ -76,6 +76,7 @@ def _submit(
         trace=text,
         source=str(path.relative_to(root) if path.is_relative_to(root) else path),
         setup=suite.setup,
+        places={key: job.place(key) for key in ("agent", "setup")},
         checks=[each.check for each in spec.expect if each.check],
         expect=[each.plain() for each in spec.expect],
         dry_run=suite.dry_run,

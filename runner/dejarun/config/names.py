@@ -1,0 +1,46 @@
+"""Names and paths that look alike: macOS may store "é" as two code points."""
+
+import os
+import unicodedata
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def forms(text: str) -> list[str]:
+    """Each way to store the text, the composed one first."""
+    return list(dict.fromkeys([composed(text), unicodedata.normalize("NFD", text), text]))
+
+
+def first_existing(*paths: Path) -> Path:
+    """The first of all, if none exists."""
+    return next(filter(os.path.lexists, paths), paths[0]) if len(paths) > 1 else paths[0]
+
+
+def on_disk(folder: Path, written: str) -> Path:
+    """The path as the file system spells it. Windows users type backslashes."""
+    if os.path.lexists(folder / written):
+        return folder / written
+    for part in Path(written.replace("\\", "/")).parts:
+        folder = first_existing(*(folder / form for form in dict.fromkeys([part, *forms(part)])))
+    return folder
+
+
+class ByName(dict[str, T]):
+    """Its keys are composed, and are found in either form."""
+
+    def __missing__(self, name: str) -> T:
+        if composed(name) == name:
+            raise KeyError(name)
+        return self[composed(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(composed(str(name)))
+
+    def get(self, name: str) -> T | None:  # type: ignore[override]
+        return super().get(composed(name))
