@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support.cli import Project
 
 HEADER = (
@@ -118,3 +120,43 @@ def test_imports_get_the_suites_variables_and_do_not_show_them(tmp_path):
     ran = Project(tmp_path, files).run("check", env={"SHOP_KEY": "hunter2hunter2"})
     assert (ran.status, "ValueError: refused" in ran.err) == (2, True)
     assert "hunter2" not in ran.text
+
+
+@pytest.mark.parametrize(
+    ("head", "lines"),
+    [
+        ("kind: replay\nagnet: shop:answer", [2, 4]),
+        ("kind: replay\nagent: shop.py", [2, 4]),
+        ("kind: Replay\nagent: shop:anwser\nschedule: 61 * * * *\nzebra: 1", [1, 2, 3, 4, 6]),
+        ("agent: shop:anwser\nrepeat: 2", [1, 1, 4]),
+        ("kind: eval\nagent: shop:anwser\non_miss: live\nschedule: soon", [2, 3, 4, 6]),
+        ("kind: eval\nagent: shop:answer\non_miss: live\nmax_misses: many", [4, 6]),
+        ("kind: eval\nagent: shop:answer\non_miss: live\nmax_miss: 1", [4, 6]),
+        ("kind: eval\nagent: shop:anwser\non_miss: live|  expect:\n  - judge: kind", [2, 3, 5, 7]),
+        ("kind: replay\nagent: shop:answer|  mode: loose", [4, 5]),
+    ],
+)
+def test_no_problem_hides_another_or_makes_one_up(tmp_path, head, lines):
+    suite, _, case = head.partition("|")
+    files = {"shop.py": AGENT, "suites/s.yaml": f"{suite}\ncases:\n- trace: gone/*\n{case}"}
+    ran = Project(tmp_path, files).run("check")
+    assert [int(line) for line in re.findall(r"(?m)^suites/s.yaml:(\d+)", ran.err)] == lines
+    assert (ran.status, "no trace matches" in ran.err) == (2, True)
+
+
+def test_an_import_is_skipped_only_for_the_suites_own_env_and_that_is_said(tmp_path):
+    suite = "kind: replay\nagent: shop:anwser\nenv: {A: '${A}'}\nschedule: ${GONE}"
+    project = Project(tmp_path, {"shop.py": AGENT, "suites/s.yaml": suite})
+    assert 'warning: suites/s.yaml:3: the code of "s" was not imported' in project.run("check").err
+    assert 'Did you mean "answer"?' in project.run("check", env={"A": "1"}).err
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1/", "${GONE}"])
+@pytest.mark.parametrize("baseline", ["<<<<<<< HEAD", '{"format": 2}'])
+def test_a_baseline_that_cannot_be_read_is_a_problem(tmp_path, url, baseline):
+    files = {
+        "canaries/c.yaml": {"cases": [{"name": "a", "url": url}]},
+        "canaries/baselines/c/a.json": baseline,
+    }
+    ran = Project(tmp_path, files).run("check")
+    assert (ran.status, "1 problem" in ran.out, "a.json" in ran.err) == (2, True, True)

@@ -30,16 +30,17 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
     found = Review(problems(job))
     for case in cases_of(job):
         try:
-            if not job.unset:
+            if not job.awaits_a_variable("cases", case.index):
                 recorded_call(case)
                 sound_baseline(case, Hider(case, deployment))
-            elif not case.file.exists():
+            elif read_baseline(case) is None:
                 raise _no_baseline(case)
         except Stopped as stop:
             if stop.finding.code == "bad_case":
                 found.problems.append(f"{stop.finding.message} {stop.finding.remedy or ''}".strip())
             elif stop.finding.code != "bad_request":  # among the problems already
-                found.warnings.append(
+                damaged = stop.finding.code == "baseline_unreadable"
+                (found.problems if damaged else found.warnings).append(
                     f"{case.place()}: {stop.finding.message}. {stop.finding.remedy}"
                 )
     return found
@@ -47,7 +48,9 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
 
 def problems(job: Job[CanaryJob]) -> list[str]:
     found: list[str] = []
-    for case in [] if job.unset else cases_of(job):
+    for case in cases_of(job):
+        if job.awaits_a_variable("cases", case.index):
+            continue
         found += spec_problems(case)
         if case.spec.same or case.spec.ignore:
             with suppress(Stopped):  # that spoils only its own case

@@ -33,6 +33,11 @@ def examine(deployment: Deployment) -> Faults:
             _check_canary(deployment, job, faults)
         else:
             _check_traces(deployment, job, faults)
+        if job.awaits_a_variable("env"):
+            faults.warnings.append(
+                f'{job.place("env")}: the code of "{job.name}" was not imported, as "env" uses an '
+                "unset variable. Set it, and check again."
+            )
         if not job.spec.cases and not getattr(job.spec, "seed", None):
             faults.warnings.append(
                 f'{job.place("cases")}: "{job.name}" has no cases, so it cannot pass. Add one.'
@@ -65,7 +70,7 @@ def _check_traces(deployment: Deployment, job: Job[Any], faults: Faults) -> None
     pruned: set[int] = set()
     for index, _, path in numbered_cases(job):
         keys = ("cases", index, "trace")
-        if _awaits_a_variable(job, keys):
+        if job.awaits_a_variable(*keys):
             continue
         try:
             require_trace(job, job.spec.cases[index], path)
@@ -92,10 +97,6 @@ def _trace_problem(path: Path) -> str | None:
     return None
 
 
-def _awaits_a_variable(job: Job[Any], keys: Keys) -> bool:
-    return bool(job.unset) and "${" in str(job.written(*keys))
-
-
 def _references(job: Job[Any]) -> Iterator[tuple[Keys, str | None]]:
     for key in ("agent", "setup"):
         yield (key,), getattr(job.spec, key, None)
@@ -110,11 +111,11 @@ def _failed_imports(deployment: Deployment) -> Iterator[str]:
     """Jobs with the same variables share a worker: an SDK takes seconds to import."""
     wanted: dict[tuple[tuple[str, str], ...], dict[str, list[str]]] = {}
     for job in deployment.jobs.values():
-        if _awaits_a_variable(job, ("env",)):
+        if job.awaits_a_variable("env"):
             continue  # the import may need it
         places = wanted.setdefault(tuple(sorted(getattr(job.spec, "env", {}).items())), {})
         for keys, reference in _references(job):
-            if reference and not _awaits_a_variable(job, keys):
+            if reference and not job.awaits_a_variable(*keys):
                 subject = f'{job.place(*keys)}: {keys[-1]} "{job.written(*keys)}"'
                 places.setdefault(reference, []).append(subject)
     for env, places in wanted.items():

@@ -7,21 +7,24 @@ scalar has a list of readings, and moves to its next one when the spec refuses t
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from difflib import get_close_matches
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from dejarun.config.complaints import choices, complain, is_optional
 from dejarun.config.document import Document, Keys, Node
+from dejarun.config.fields import Conflict
 from dejarun.config.variables import Expansion, conceal, expand, secrets_in
 
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_PROBLEMS = 200
-_MOST_SALVAGES = 8
+_MOST_SALVAGES = 16
 _ABSENT = object()
 _CONSTANTS = {
     spelling: value
@@ -40,6 +43,7 @@ class Bound(Generic[M]):
     unset: list[tuple[Keys, str]]  # where, and a message with the place
     secrets: set[str]
     faults: list[Keys] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)  # problems that no salvage brought about
 
 
 @dataclass(slots=True)
@@ -54,13 +58,34 @@ def bind(document: Document, model: type[M]) -> Bound[M]:
 
 
 def salvage(document: Document, model: type[M]) -> tuple[Document, Bound[M]]:
-    """The file less its faulty entries, so that the rest can still be checked. Never to be run."""
+    """The file less its faulty entries, so that the rest can still be checked. Never to be run.
+
+    Keys are compared only once each is sound, so conflicts between them come to light here.
+    """
+    conflicts: list[str] = []
     for _ in range(_MOST_SALVAGES):
-        bound = bind(document, model)
+        bound: Bound[M] = bind(document, _lenient(model))
+        conflicts += bound.conflicts
         if bound.spec or not all(bound.faults) or len(bound.faults) > _MOST_PROBLEMS:
             break
         document = Document(document.file, _without(document.root, set(bound.faults)))
-    return document, bound
+    return document, replace(bound, conflicts=conflicts)
+
+
+@cache
+def _lenient(model: type[BaseModel]) -> Any:
+    """The model, with None for each required key that a file lacks."""
+    fields: dict[str, Any] = {
+        name: (Annotated[(known.annotation, *known.metadata, None)], None)
+        for name, known in model.model_fields.items()
+        if known.is_required()
+    }
+    return create_model(model.__name__, __base__=model, **fields)
+
+
+def _conflict(error: ErrorDetails) -> Conflict | None:
+    cause = error.get("ctx", {}).get("error")
+    return cause if isinstance(cause, Conflict) else None
 
 
 def _without(node: Node, faults: set[Keys]) -> Node:
@@ -88,12 +113,29 @@ class _Binder(Generic[M]):
     def bind(self) -> Bound[M]:
         while (errors := self._validate()) and self._read_again(errors):
             pass
-        self._bound.faults = [self._locate(error) for error in errors]
-        self._problems += self._explain(errors)
-        self._problems.sort(key=lambda problem: self._document.line(problem[0]))
-        placed = (f"{self._document.place(*keys)}: {text}" for keys, text in self._problems)
-        self._bound.problems += dict.fromkeys(placed)
+        self._bound.faults = [keys for error in errors for keys in self._faults(error)]
+        self._bound.problems += self._placed([*self._problems, *self._explain(errors)])
+        conflicts = list(filter(self._is_written_conflict, errors))
+        self._bound.conflicts = self._placed(self._explain(conflicts))
         return self._bound
+
+    def _placed(self, problems: Iterable[tuple[Keys, str]]) -> list[str]:
+        ordered = sorted(problems, key=lambda problem: self._document.line(problem[0]))
+        return list(dict.fromkeys(f"{self._document.place(*at)}: {text}" for at, text in ordered))
+
+    def _faults(self, error: ErrorDetails) -> list[Keys]:
+        keys, conflict = self._locate(error), _conflict(error)
+        return [keys + entry for entry in conflict.entries] if conflict else [keys]
+
+    def _is_written_conflict(self, error: ErrorDetails) -> bool:
+        """Not if the other key is there, faulty or misspelt, and was dropped by a salvage."""
+        if not (conflict := _conflict(error)):
+            return False
+        node = self._document.root
+        for step in self._locate(error):
+            node = node.child(step) or node
+        dropped = [key for key in node.key_lines if node.child(key) is None]
+        return not get_close_matches(conflict.other, dropped, cutoff=0.8)
 
     def _validate(self) -> list[ErrorDetails]:
         data = self._data(self._document.root, ())
@@ -175,7 +217,7 @@ class _Binder(Generic[M]):
         return tuple(keys)
 
     def _explain(self, errors: list[ErrorDetails]) -> Iterator[tuple[Keys, str]]:
-        located = [(self._locate(error), error) for error in errors]
+        located = [(self._faults(error)[0], error) for error in errors]
         variables = [(at, s.written, s.expansion) for at, s in self._open.items() if s.expansion]
         for keys, message in complain(located[:_MOST_PROBLEMS], self._model):
             for at, written, expansion in variables:

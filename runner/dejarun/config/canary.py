@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dejarun.config.fields import Duration, JobSpec, Label, Reference, RelativePath, Spec
+from dejarun.config.fields import Conflict, Duration, JobSpec, Label, Reference, RelativePath, Spec
 from dejarun.paths import parse_path
 
 Compare = Literal["shape", "exact", "text"]
@@ -65,32 +65,37 @@ class CanaryCase(Spec):
         if (self.url is None) == (self.tool is None):
             raise ValueError('A canary case needs either "url" or "tool", and not both.')
         if self.url is None:
-            self._refuse(_URL_KEYS, 'a "url" case')
+            self._refuse(_URL_KEYS, 'a "url" case', "url")
         else:
-            self._refuse(_TOOL_KEYS, 'a "tool" case')
+            self._refuse(_TOOL_KEYS, 'a "tool" case', "tool")
         if self.call is not None and self.trace is None:
-            raise ValueError('"call" counts the calls of a trace. Give "trace" too.')
+            message = '"call" counts the calls of a trace. Give "trace" too.'
+            raise Conflict(message, ("call",), other="trace")
         if self.compare == "text":
-            self._refuse(("same", "ignore"), '"compare: shape" or "exact" (use "ignore_text")')
+            owner = '"compare: shape" or "exact" (use "ignore_text")'
+            self._refuse(("same", "ignore"), owner, "compare")
         else:
-            self._refuse(_TEXT_KEYS, '"compare: text"')
+            self._refuse(_TEXT_KEYS, '"compare: text"', "compare")
         return self
 
     @model_validator(mode="after")
     def _is_a_read(self) -> Self:
         if self.effect == "write":
-            raise ValueError("A canary runs again and again, so it never writes. Watch a read.")
+            message = "A canary runs again and again, so it never writes. Watch a read."
+            raise Conflict(message, ("effect",), other="effect")
         if self.method not in SAFE_METHODS and self.effect is None:
-            raise ValueError(
+            raise Conflict(
                 f"{self.method} may change something. "
-                'If this request only reads, say so with "effect: read".'
+                'If this request only reads, say so with "effect: read".',
+                ("method",),
+                other="effect",
             )
         return self
 
-    def _refuse(self, keys: tuple[str, ...], owner: str) -> None:
+    def _refuse(self, keys: tuple[str, ...], owner: str, other: str) -> None:
         for key in keys:
             if key in self.model_fields_set and getattr(self, key):
-                raise ValueError(f'"{key}" belongs only to {owner}.')
+                raise Conflict(f'"{key}" belongs only to {owner}.', (key,), other=other)
 
 
 class CanaryJob(JobSpec):

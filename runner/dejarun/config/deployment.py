@@ -1,5 +1,7 @@
 """A configuration, loaded."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from pathlib import Path
@@ -10,6 +12,7 @@ from dejarun.config.document import Document, shown
 from dejarun.config.fields import JobSpec
 from dejarun.config.receivers import ReceiverSpec
 from dejarun.config.settings import Settings, time_zone
+from dejarun.config.variables import expand
 from dejarun.errors import ConfigError
 from dejarun.results import Kind
 
@@ -40,6 +43,15 @@ class Job(Generic[S]):
                 return None
             node = child
         return node.written()
+
+    def awaits_a_variable(self, *keys: str | int) -> bool:
+        """Whether what the file holds there uses one that is unset."""
+        names = (
+            re.findall(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}", str(self.written(*keys)))
+            if self.unset
+            else ()
+        )
+        return any(expand(f"${{{name}}}", os.environ).unset for name in names)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dejarun.config.expectations import CallPattern, Expectation, JudgeSpec
-from dejarun.config.fields import Duration, Spec
+from dejarun.config.fields import Conflict, Duration, Spec
 from dejarun.config.suite import SuiteSpec, TraceCase
 from dejarun.durations import parse_duration
 
@@ -54,15 +54,22 @@ class EvalSuite(SuiteSpec):
     @model_validator(mode="after")
     def _misses_are_bounded(self) -> Self:
         if self.on_miss == "live" and self.max_misses is None:
-            raise ValueError('"on_miss: live" needs "max_misses": the live reads a trial may make.')
+            message = '"on_miss: live" needs "max_misses": the live reads a trial may make.'
+            raise Conflict(message, ("on_miss",), other="max_misses")
         if self.on_miss != "live" and self.max_misses is not None:
-            raise ValueError(
-                '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
-            )
+            message = '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
+            raise Conflict(message, ("max_misses",), other="on_miss")
         return self
 
     @model_validator(mode="after")
     def _rubrics_have_a_judge(self) -> Self:
-        if self.judge is None and any(each.judge for case in self.cases for each in case.expect):
-            raise ValueError('A case has a "judge" rubric. Add "judge: {url: ..., model: ...}".')
+        rubrics = [
+            ("cases", index, "expect", number)
+            for index, case in enumerate(self.cases)
+            for number, each in enumerate(case.expect)
+            if each.judge
+        ]
+        if rubrics and self.judge is None:
+            message = 'A case has a "judge" rubric. Add "judge: {url: ..., model: ...}".'
+            raise Conflict(message, *rubrics, other="judge")
         return self

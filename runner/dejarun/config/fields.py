@@ -90,6 +90,14 @@ RelativePath = Annotated[Path, BeforeValidator(_path), AfterValidator(_absolute)
 Location = Annotated[str, AfterValidator(_location)]
 
 
+class Conflict(ValueError):
+    """Entries of a spec that are sound alone, and at odds with its key `other` or its absence."""
+
+    def __init__(self, message: str, *entries: tuple[str | int, ...], other: str) -> None:
+        super().__init__(message)
+        self.entries, self.other = entries, other
+
+
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

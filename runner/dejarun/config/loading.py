@@ -1,6 +1,8 @@
 """Find config.yaml and its job files, and gather every problem in them."""
 
 import os
+from dataclasses import replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 from secrets import token_urlsafe
@@ -192,29 +194,46 @@ class _Survey:
                 self._problems.append(
                     f'{shown(file)}:1: {shown(other)} is also named "{file.stem}". Rename one.'
                 )
-            if (document := self._read(file)) and (kind := self._kind(document, kinds)):
-                self._job(document, kind)
+            if document := self._read(file):
+                self._any_job(document, kinds)
 
-    def _kind(self, document: Document, kinds: tuple[Kind, ...]) -> Kind | None:
-        node = document.root.child("kind")
+    def _any_job(self, document: Document, kinds: tuple[Kind, ...]) -> None:
+        entries = document.root.value
+        assert isinstance(entries, dict)
+        node = entries.get("kind")
         written = (node and node.value) or ("canary" if "canary" in kinds else None)
         for kind in kinds:
             if written == kind:
-                return kind
+                self._job(document, kind)
+                return
+        misplaced = written in tuple(SPECS)
         if written is None:
             problem = 'a suite needs its kind. Add "kind: replay" or "kind: eval".'
-        elif written in tuple(SPECS):
+        elif misplaced:
             folder = "canaries" if written == "canary" else "suites"
             problem = f'"kind: {written}" belongs in the {folder} folder. Move the file there.'
         else:
             problem = f'"kind" is not one that is known. {did_you_mean(str(written), kinds)}'
-        self._problems += [*document.problems, f"{document.place('kind')}: {problem}"]
-        return None
+        self._problems.append(f"{document.place('kind')}: {problem}")
+        if misplaced or entries.keys() <= {"kind"}:
+            self._problems += document.problems
+            return
+
+        def read_as(kind: Kind) -> Document:
+            root = replace(document.root, value=entries | {"kind": Node(1, kind)})
+            return replace(document, root=root)
+
+        # The rest is checked as the kind that it fits best.
+        likely = get_close_matches(str(written).lower(), kinds, n=1) or kinds
+        guesses = (kind for kind in kinds if kind in likely)
+        guess = min(guesses, key=lambda kind: len(bind(read_as(kind), SPECS[kind]).problems))
+        self._job(read_as(guess), guess)
 
     def _job(self, document: Document, kind: Kind) -> None:
         bound = self._bind(document, SPECS[kind])
         if bound.spec is None:
             document, bound = salvage(document, SPECS[kind])
+            self._problems += [each for each in bound.conflicts if each not in self._problems]
         if bound.spec is None:
             return
         unset = tuple(message for _, message in bound.unset)

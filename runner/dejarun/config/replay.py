@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dejarun.config.expectations import Expectation, JudgeSpec
+from dejarun.config.fields import Conflict
 from dejarun.config.suite import SuiteSpec, TraceCase
 
 
@@ -20,9 +21,11 @@ class ReplayCase(TraceCase):
     @model_validator(mode="after")
     def _misses_are_bounded(self) -> Self:
         if self.mode == "loose" and self.max_misses is None:
-            raise ValueError('"mode: loose" needs "max_misses": how many calls may miss the trace.')
+            message = '"mode: loose" needs "max_misses": how many calls may miss the trace.'
+            raise Conflict(message, ("mode",), other="max_misses")
         if self.mode == "strict" and self.max_misses is not None:
-            raise ValueError('"max_misses" applies only with "mode: loose". Set that, or drop it.')
+            message = '"max_misses" applies only with "mode: loose". Set that, or drop it.'
+            raise Conflict(message, ("max_misses",), other="mode")
         return self
 
 
