@@ -10,7 +10,7 @@ from dejarun.jobs import open_history
 from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from dejarun.store.columns import to_json
 
-NOW = datetime(2026, 3, 10, 6, tzinfo=UTC)
+NOW = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
 # kind, jobs, minutes between runs, cases
 FLEET = [("canary", 80, 15, 5), ("replay", 10, 360, 240), ("eval", 10, 1440, 30)]
 ALWAYS_FAILING = {"canary-0", "canary-1", "canary-2", "canary-3"}

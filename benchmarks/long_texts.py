@@ -2,34 +2,69 @@
 
 import base64
 import json
-import random
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import httpx
 
 import dejarun
-from benchmarks.measure import interleaved, ratio_row, row, serve_until_input_ends, server_process
+from benchmarks.measure import (
+    cpu_seconds,
+    interleaved,
+    ratio_row,
+    row,
+    serve_until_input_ends,
+    server_process,
+)
+from dejarun.trace.summary import summarise
 from tests.support.model import chat_model, says
 
 MEGABYTE = 10**6
+PROSE = "The parcel left the depot this morning, and is on its way to you. "
+
+
+def repeated(piece, first=""):
+    return lambda size: first + piece * (size // len(piece))
+
+
+def numbered(piece):
+    return lambda size: "".join(piece.format(n) for n in range(size // len(piece.format(9999))))
+
+
 AWKWARD = {
-    "base64url": base64.urlsafe_b64encode(random.Random(1).randbytes(2 * MEGABYTE)).decode(),
-    "one long word before an @": "a" * 999 + "@",
-    "digits": "4",
-    "dotted words": "a.b-",
-    "percent escapes": "caf%C3%A9+au+lait+pour+tous+",
-    "JSON in a string": json.dumps({"name": "Parcel for the shop", "note": "first\nsecond"}),
-    "secret names with no value": "The password: is not here, and nor is any other. ",
+    "base64url": lambda size: base64.urlsafe_b64encode(Random(1).randbytes(size))[:size].decode(),
+    "one word before an @": lambda size: "a" * size + "@",
+    "digits": repeated("4"),
+    "dotted words": repeated("a.b-"),
+    "percent escapes": repeated("caf%C3%A9+au+lait+pour+tous+"),
+    "JSON in a string": repeated(json.dumps({"name": "Parcel", "note": "first\nsecond"})),
+    "secret names with no value": repeated("The password: is not here, and nor is any other. "),
+    "prose with an address and a key in every 2 KB": numbered(
+        PROSE * 30 + "From mia{0}@shop.com, with sk-proj-Zq81LmN0pQrS{0}.\n"
+    ),
+    "nothing but addresses": numbered("mia{}@shop.com "),
+    "nothing but passwords": numbered("password=Xy{}abc99 "),
 }
+# A careless pattern reads each of these to its end again and again.
+HOSTILE = [
+    repeated("@"),
+    repeated("cookie=a=b&"),
+    repeated('password="'),
+    repeated("\\", "password="),
+    repeated("\\'", "'password':["),
+    repeated("://a:b@"),
+    repeated('; name="password"\r\n<pin>1234</pin>'),
+]
 
 
-def converse(client, url, turns):
+def converse(client, url, turns, remembers):
     """The bytes sent in all, the last request, and the responses."""
     messages, sent, received = [], 0, 0
     for turn in range(turns):
+        messages = messages if remembers else []
         messages.append({"role": "user", "content": f"Where is parcel {turn}? " * 20})
         reply = client.post(f"{url}/v1/chat/completions", json={"model": "m", "messages": messages})
         messages.append(reply.json()["choices"][0]["message"])
@@ -40,12 +75,17 @@ def converse(client, url, turns):
 def conversation(path, url):
     sizes = {}
 
-    def recorded(turns):
+    def recorded(turns, remembers):
         with dejarun.record(path):
-            sizes[turns] = converse(client, url, turns)
+            sizes[turns] = converse(client, url, turns, remembers)
+
+    def cost_of_history(turns):
+        """Less what as many calls cost anyway, which would hide a cost that grows too fast."""
+        flat = cpu_seconds(partial(recorded, turns, False))
+        return cpu_seconds(partial(recorded, turns, True)) - flat
 
     with httpx.Client() as client:
-        short, long = interleaved([partial(recorded, 100), partial(recorded, 200)], 5)
+        short, long = interleaved([100, 200], 15, cost_of_history)
     _, last, received = sizes[200]
     size, most = path.stat().st_size, 3 * last + received
     measured = f"{(size - received) / last:.2f}x the last request, plus the responses"
@@ -54,18 +94,29 @@ def conversation(path, url):
     ratio_row("Recording it, per MB sent: 200 turns against 100", *costs, "ms", 1.3)
 
 
-def redaction(path):
-    echo = dejarun.tool(effect="read")(lambda size: text[:size])
+def cost_and_growth(path, make, size):
+    """Seconds to record the text as a result, and how many times that twice as much takes."""
+    texts = make(size), make(2 * size)
+    give = dejarun.tool(effect="read")(lambda which: texts[which])
 
-    def recorded(size):
+    def recorded(which):
         with dejarun.record(path):
-            echo(size)
+            give(which)
+        assert summarise(str(path)).status == "ok"
 
-    for name, piece in AWKWARD.items():
-        text = piece * (2 * MEGABYTE // len(piece) + 1)
-        one, two = interleaved([partial(recorded, MEGABYTE), partial(recorded, 2 * MEGABYTE)], 5)
-        measured = f"{one * 1000:.0f} ms; 2 MB takes {two / one:.1f}x"
-        row(f"Record 1 MB: {name}", measured, "linear, about 50 ms", one < 0.06 and two < 2.6 * one)
+    one, two = interleaved([partial(recorded, 0), partial(recorded, 1)], 5)
+    return one, two / one
+
+
+def redaction(path):
+    for name, make in AWKWARD.items():
+        cost, growth = cost_and_growth(path, make, MEGABYTE)
+        measured = f"{cost * 1000:,.0f} ms; 2 MB takes {growth:.1f}x"
+        row(f"Record 1 MB: {name}", measured, "linear, about 50 ms", cost < 0.06 and growth < 2.6)
+    costs, growths = zip(*(cost_and_growth(path, m, MEGABYTE // 10) for m in HOSTILE), strict=True)
+    worst = f"{max(costs) * 10:.1f} s a MB; twice as much takes {max(growths):.1f}x"
+    met = max(costs) * 10 < 0.06 and max(growths) < 2.6
+    row(f"The worst of {len(HOSTILE)} texts made to be slow", worst, "linear, about 50 ms", met)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def add_traces(folder, count):
 
 
 def list_traces(project):
-    assert project.run("traces", "list", "--status", "failed").status == 0
+    ran = project.run("traces", "list", "--limit", 0)
+    assert (ran.status, ran.out.count("answer") >= TRACES // 10) == (0, True), ran.err
 
 
 def seed_cases(project):
@@ -63,10 +64,12 @@ def deployment_with(root, share):
 
 
 def idle_megabytes(project):
-    for job in project.root.glob("*/*.yaml"):  # due once a year, so that none runs now
+    for job in project.root.glob("*/*.yaml"):  # so that none runs now
         job.write_text("schedule: every 3650d\n" + job.read_text().partition("\n")[2])
-    project.write("config.yaml", SETTINGS)
+    project.write("config.yaml", SETTINGS | {"report": {"schedule": "every 1m"}})
     with Daemon(project) as daemon:
+        daemon.sees("pruned")
+        daemon.sees("report_written")
         assert daemon.get("/").status_code == 200
         time.sleep(IDLE_SECONDS)
         return daemon.usage()[0]
@@ -75,7 +78,7 @@ def idle_megabytes(project):
 def main(root):
     small, large = deployment_with(root / "small", 0.1), deployment_with(root / "large", 1)
     for name, work in {
-        "`traces list` of 100,000 traces": list_traces,
+        "`traces list`, printing 100,000 traces": list_traces,
         "Seeding from them (5% failed)": seed_cases,
         "The report on a year of results for 100 jobs": report,
     }.items():
@@ -84,7 +87,12 @@ def main(root):
         measured = f"{whole:.1f} s; {whole / tenth:.1f}x the time for a tenth"
         row(name, measured, "linear, seconds", whole < 12 * tenth and whole < 30)
     megabytes = idle_megabytes(large)
-    row("The idle daemon beside all that", f"{megabytes:.0f} MB", "under 150 MB", megabytes < 150)
+    row(
+        "The idle daemon, after that report and a prune",
+        f"{megabytes:.0f} MB",
+        "under 150 MB",
+        megabytes < 150,
+    )
 
 
 if __name__ == "__main__":

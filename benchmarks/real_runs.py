@@ -18,7 +18,6 @@ from benchmarks.measure import (
     wall_seconds,
 )
 from tests.support import REPO, tau
-from tests.support.cli import Project
 from tests.support.model import chat_model, completion
 
 ROUNDS = 5
@@ -67,5 +66,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["alone"]:
         agent_alone()
     else:
+        from tests.support.cli import Project  # not in the baseline's process, as it would pad it
+
         with tempfile.TemporaryDirectory() as folder:
             measure(Project(folder))
