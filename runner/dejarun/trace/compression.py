@@ -5,6 +5,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from io import BytesIO
 
+_STEP = 2**13  # zlib copies all the input that follows a member, and there may be many
+
 
 class NotDecompressed(ValueError):
     pass
@@ -28,16 +30,20 @@ def decompress(data: bytes, codings: str, limit: int) -> bytes:
 
 def _inflate(data: bytes, limit: int) -> bytes:
     for window in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):  # with either header, then with none
-        plain, rest = b"", data
+        plain, at, sound = bytearray(), 0, 0
+        inflater = zlib.decompressobj(window)
         try:
-            while rest and len(plain) <= limit:
-                inflater = zlib.decompressobj(window)
-                plain += inflater.decompress(rest, limit + 1)
-                rest = inflater.unused_data
+            while at < len(data) and len(plain) <= limit:
+                step = data[at : at + _STEP]
+                plain += inflater.decompress(step, limit + 1 - len(plain))
+                at += len(step) - len(inflater.unused_data)
+                if inflater.eof:
+                    inflater, sound = zlib.decompressobj(window), len(plain)
         except zlib.error:
-            if not plain:
+            if not sound:
                 continue
-        return plain
+            del plain[sound:]
+        return bytes(plain)
     raise NotDecompressed("a body is not compressed as its header says")
 
 
