@@ -21,6 +21,7 @@ from dejarun.boundary.trial import Trial
 from dejarun.trace.reader import read_trace
 from tests.support import needs_shared
 from tests.support.http import Response, serve
+from tests.support.runs import python, recorded
 from tests.support.traffic import exchanges
 
 
@@ -284,6 +285,89 @@ def test_an_upload_is_sent_whole_and_recorded(same_again, path, client, kind):
 
     assert same_again(lambda request: request.body, agent) == b"invoice"
     assert read_trace(path).calls[0].args["body"] == "invoice"
+
+
+UPLOADER = """
+import asyncio, socket, threading, urllib.request, zlib
+import httpx, httpx2, requests, dejarun
+from contextlib import suppress
+from http.client import parse_headers
+
+dejarun.configure(max_bytes=100_000)
+listener, sums = socket.create_server(("127.0.0.1", 0)), []
+url = "http://127.0.0.1:%d/" % listener.getsockname()[1]
+
+def receive():
+    while connection := listener.accept()[0]:
+        with connection, connection.makefile("rb") as sent:
+            sent.readline()
+            parse_headers(sent)
+            total = 0
+            while size := int(sent.readline(), 16):
+                total = zlib.crc32(sent.read(size), total)
+                sent.readline()
+            sent.readline()
+            sums.append(total)
+            connection.sendall(b"HTTP/1.1 204 No Content\\r\\n\\r\\n")
+
+def pieces():
+    for n in range(4):
+        pulled.append(n)
+        yield bytes([n]) * 70_000
+    # Unless the start has gone out by now, all of the body is being held in memory.
+    assert connected
+
+async def pieces_async():
+    for piece in pieces():
+        yield piece
+
+async def post_async():
+    async with httpx.AsyncClient(verify=False) as client:
+        await client.post(url, content=pieces_async())
+
+threading.Thread(target=receive, daemon=True).start()
+sys.addaudithook(lambda event, args: event == "socket.connect" and connected.append(1))
+whole = zlib.crc32(b"".join(bytes([n]) * 70_000 for n in range(4)))
+for number, post in enumerate([
+    lambda: httpx.post(url, content=pieces(), verify=False),
+    lambda: httpx2.post(url, content=pieces(), verify=False),
+    lambda: asyncio.run(post_async()),
+    lambda: requests.post(url, data=pieces()),
+    lambda: urllib.request.urlopen(url, pieces()),
+]):
+    connected, pulled = [], []
+    with dejarun.record(f"{sys.argv[1]}/{number}.jsonl"):
+        post()
+    for block in (dejarun.record(sys.argv[2] + "~", dry_run=True), dejarun.replay(sys.argv[2])):
+        connected, pulled = [], []
+        with suppress(dejarun.DejarunError), block:
+            post()
+        assert (connected, pulled) == ([], [0, 1])
+    assert sums == [whole] * (number + 1)
+"""
+
+
+def test_an_upload_past_max_bytes_streams_out_whole_but_never_from_a_dry_run(tmp_path, path):
+    recorded(path, int)
+    ran = python("import sys" + UPLOADER, tmp_path, path)
+    assert ran.returncode == 0, ran.stderr
+    for number in range(5):
+        assert "passed max_bytes" in read_trace(tmp_path / f"{number}.jsonl").problem
+
+
+def test_a_file_past_max_bytes_is_sent_again_after_a_redirect(path):
+    upload = """
+        import io, sys, httpx, dejarun
+        dejarun.configure(max_bytes=100_000)
+        files = {"f": io.BytesIO(bytes(range(256)) * 1000)}
+        with dejarun.record(sys.argv[1]):
+            httpx.post(sys.argv[2], files=files, follow_redirects=True, verify=False)
+    """
+    replies = [Response("", 307, {"location": "/b"}), Response()]
+    with serve(lambda request: replies.pop(0)) as server:
+        assert python(upload, path, server.url).returncode == 0
+    first, second = (request.body for request in server.requests)
+    assert first == second and bytes(range(256)) * 1000 in first
 
 
 def _into(response):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dejarun.boundary.scope import Scope
-from dejarun.trace import exceptions, values
+from dejarun.trace import exceptions, sizes, values
 from dejarun.trace.compression import NotDecompressed
 from dejarun.trace.events import Call, CallKind, Effect, Raised, Usage
 
@@ -84,7 +84,7 @@ class Activity:
         self.run = run
         self.ended = False
         self.classes: dict[str, str] = {}
-        self.chunks: list[Any] | None = None
+        self.chunks: list[bytes] | None = None  # encoded, which takes far less memory
         self.problem: str | None = None
         self.returns: Literal["coroutine", "generator", "async_generator"] | None = None
         self._size = 0
@@ -100,22 +100,39 @@ class Activity:
         cancelled = type(error).__name__ in ("CancelledError", "Cancelled", "KeyboardInterrupt")
         try:
             raised = exceptions.describe(error, self.classes)
-        except Exception:
+        except Exception as failure:
             raised = Raised(type(error).__name__, type(error).__module__, "")
+            if isinstance(failure, sizes.OverLimit):
+                self.problem = str(failure)
         stream: Literal["whole"] | None = None if self.chunks is None else "whole"
-        self.end(Ending(None, self.chunks, None, raised, stream, cancelled))
+        self.end(Ending(None, self._streamed(), None, raised, stream, cancelled))
 
     def yielded(self, chunk: Any) -> None:
         if self.problem is None and self.chunks is not None:
             data = self._dump(chunk)
             self._size += len(data)
-            self.chunks.append(msgspec.json.decode(data))
+            self.chunks.append(data)
             if self._size > self.run.max_bytes:
                 self.problem = f"a stream passed max_bytes ({self.run.max_bytes:,})"
                 self.chunks.clear()
+            elif len(self.chunks) > sizes.MAX_EVENTS:
+                self.problem = f"a stream holds over {sizes.MAX_EVENTS:,} chunks"
+                self.chunks.clear()
+
+    def _streamed(self) -> list[Any] | None:
+        if not self.chunks:
+            return self.chunks
+        try:
+            data = b"[%b]" % b",".join(self.chunks)
+            if len(data) > sizes.MAX_EVENTS:
+                sizes.check_stream(data, rb"\n")
+            chunks: list[Any] = msgspec.json.decode(data)
+        except Exception as error:  # recording never breaks the agent
+            self.problem, chunks = why_not_encoded(error), []
+        return chunks
 
     def stream_ended(self, how: Literal["whole", "closed"], returned: Any = None) -> None:
-        ending = Ending(chunks=self.chunks or [], stream=how, cancelled=how == "closed")
+        ending = Ending(chunks=self._streamed() or [], stream=how, cancelled=how == "closed")
         ending.returned = None if returned is None else self._dump(returned)
         self.end(ending)
 
@@ -190,6 +207,6 @@ class OpenCall(Activity):
 
 
 def why_not_encoded(error: Exception) -> str:
-    if isinstance(error, values.Unencodable | NotDecompressed):
+    if isinstance(error, values.Unencodable | NotDecompressed | sizes.OverLimit):
         return str(error)
     return f"a value raised {type(error).__name__} while it was being encoded"

@@ -14,7 +14,8 @@ from dejarun import providers
 from dejarun.boundary.calls import Ending, OpenCall, Request, Response, why_not_encoded
 from dejarun.boundary.scope import Scope, current_scope
 from dejarun.errors import DejarunError
-from dejarun.trace import decoding, exceptions, values
+from dejarun.text import printable
+from dejarun.trace import decoding, exceptions, sizes, streams, values
 from dejarun.trace.compression import decompress
 from dejarun.trace.events import Call, Effect, Usage
 from dejarun.trace.http_objects import WIRE_HEADERS
@@ -36,8 +37,13 @@ def exchange_scope() -> Scope | None:
     return None if IS_CARRIER.get() else current_scope()
 
 
-def begin_exchange(scope: Scope, method: str, url: str, headers: Headers, body: bytes) -> OpenCall:
-    """Asks the run. The caller sends the request only if the call `is_live`."""
+def begin_exchange(
+    scope: Scope, method: str, url: str, headers: Headers, body: bytes | None
+) -> OpenCall:
+    """Asks the run. The caller sends the request only if the call `is_live`.
+
+    `body` is None if it was too large to read.
+    """
     parts = urlsplit(url)
     by_name = {name.lower(): value for name, value in headers}
     content, problem = None, None
@@ -69,7 +75,9 @@ def _effect(scope: Scope, method: str) -> Effect:
     return "read" if method in ("GET", "HEAD") else "write"
 
 
-def _request_body(body: bytes, headers: dict[str, str], limit: int) -> Any:
+def _request_body(body: bytes | None, headers: dict[str, str], limit: int) -> Any:
+    if body is None or len(body) > limit:
+        raise values.Unencodable(f"a request's body passed max_bytes ({limit:,})")
     if not body:
         return None
     body = decompress(body, headers.get("content-encoding", ""), limit)
@@ -77,7 +85,12 @@ def _request_body(body: bytes, headers: dict[str, str], limit: int) -> Any:
         body = body.replace(boundary[1].encode(), b"boundary")
     if body.lstrip()[:1] in (b"{", b"["):
         try:
+            if sizes.holds_over(body, values.MAX_ITEMS):
+                msgspec.json.decode(body, type=msgspec.Raw)  # JSON lines are kept, as text
+                raise values.Unencodable(values.TOO_MANY)
             return msgspec.json.decode(body)
+        except RecursionError:
+            raise values.Unencodable(f"a body is nested over {values.MAX_DEPTH} deep") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
             pass
     try:
@@ -174,6 +187,10 @@ class Capture:
             body: Any = decoder.decode(data, final=not partial)
         except UnicodeError:
             return Response(self._status, headers, values.encode_bytes(data))
+        if len(body) > sizes.MAX_EVENTS and (
+            self._call.request.effect == "model" or streams.is_stream(body)
+        ):
+            sizes.check_stream(body.encode() if wide else data)
         if wide:
             headers = [(name, _WIDE_CHARSET.sub("charset=utf-8", text)) for name, text in headers]
         return Response(self._status, headers, body)
@@ -183,7 +200,9 @@ def _usage(call: OpenCall, response: Response) -> Usage | None:
     if call.request.effect != "model" or not isinstance(response.body, str):
         return None
     reply = providers.read_reply(response.body)
-    return Usage(reply.model, reply.fingerprint, reply.input_tokens, reply.output_tokens)
+    # A lone surrogate in them could not be written.
+    model, fingerprint = (text and printable(text) for text in (reply.model, reply.fingerprint))
+    return Usage(model, fingerprint, reply.input_tokens, reply.output_tokens)
 
 
 class Replayed:

@@ -11,12 +11,23 @@ from msgspec import Raw
 
 from dejarun.boundary.calls import Ending, OpenCall
 from dejarun.boundary.header import AgentInfo, make_header
+from dejarun.trace import sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
+from dejarun.trace.reader import MAX_FILE_BYTES
 from dejarun.trace.redact import Redactor
 from dejarun.trace.writer import MemorySink, Sink, TooLarge, TraceWriter
 
 logger = logging.getLogger("dejarun")
 _logged: set[str] = set()
+_LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
+
+
+class _Writer(TraceWriter):
+    def check_items(self, end: End) -> None:
+        """A trace that the reader would refuse must not pass for whole."""
+        last, most = msgspec.json.encode(end), sizes.MAX_TRACE_ITEMS
+        if self._size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
+            raise sizes.OverLimit(f"the trace holds over {most:,} items")
 
 
 class Log:
@@ -35,9 +46,10 @@ class Log:
         self.problem: str | None = None
         self.agent: AgentInfo | None = None
         self.header: Header | None = None
-        self._open_sink, self._redactor, self._max_bytes = open_sink, redactor, max_bytes
+        self._open_sink, self._redactor = open_sink, redactor
+        self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
         self._id, self._started, self._origin = run_id, started, origin
-        self._writer: TraceWriter | None = None
+        self._writer: _Writer | None = None
         self._stopped = False
         self._calls = 0
         self._tags: dict[str, str] = {}
@@ -61,13 +73,14 @@ class Log:
             step(self._writer or self._start(), *args)
         except Exception as error:
             self._stopped = True
-            reason = error if isinstance(error, TooLarge) else getattr(error, "strerror", None)
+            is_limit = isinstance(error, TooLarge | sizes.OverLimit)
+            reason = error if is_limit else getattr(error, "strerror", None)
             self.incomplete(f"it could not be written ({reason or type(error).__name__})")
 
     def _start(self) -> TraceWriter:
         rules = self._redactor.rules
         self.header = make_header(self._id, self._started, self.agent, rules, self._origin)
-        self._writer = TraceWriter(self._open_sink(self.header), self._redactor, self._max_bytes)
+        self._writer = _Writer(self._open_sink(self.header), self._redactor, self._max_bytes)
         self._writer.write(self.header, last=True)
         return self._writer
 
@@ -87,7 +100,8 @@ class Log:
 
     def call_began(self, call: OpenCall) -> None:
         if call.request.problem:
-            self.incomplete(f"{call.request.name}: {call.request.problem}; use ignore= for it")
+            remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
+            self.incomplete(f"{self._name(call)}: {call.request.problem}{remedy}")
         self._attempt(self._write_begin, call)
 
     def _write_begin(self, writer: TraceWriter, call: OpenCall) -> None:
@@ -97,9 +111,11 @@ class Log:
                 redactor.learn_headers(request.headers or ())
                 call.logged_request = {"url": redactor.text(request.url or "")}
                 args = request.tree()
-                args["body"] = writer.share_messages(args["body"])
+                asked = args["body"] = writer.share_messages(args.get("body"))
             else:
-                args = writer.share_messages(request.tree())
+                asked = args = writer.share_messages(request.tree())
+            if isinstance(asked, dict) and "$shared" in asked:
+                self._requests.add(asked["$shared"], len(request.args))
             call.logged_args = writer.tree(args)
         else:
             if request.kind == "http":
@@ -193,6 +209,7 @@ class Log:
             tags=self._tags,
         )
         self._attempt(self._fill_end, end, outcome, failure)
+        self._attempt(_Writer.check_items, end)
         end.incomplete = self.problem
         # Even after a failure: the end line is small, and says why the trace stops short.
         self._stopped = self._writer is None

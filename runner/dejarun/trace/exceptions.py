@@ -1,13 +1,15 @@
 """Exceptions into a trace, and out again as the class that was raised."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
 from dejarun.errors import RecordedError
 from dejarun.trace import decoding, values
 from dejarun.trace.events import Raised
-from dejarun.trace.objects import class_name, loaded_class
+from dejarun.trace.objects import class_name, loaded_class, take_apart
+from dejarun.trace.sizes import OverLimit
 
 # State that built-in exceptions keep outside their __dict__.
 _SLOTS = (
@@ -16,12 +18,15 @@ _SLOTS = (
 )  # fmt: skip
 _HELD = "<exception>"
 _MOST_NESTED = 3  # exceptions that hold one another may form a cycle
+_ITEM = values.MAX_CHARACTERS // values.MAX_ITEMS  # what an item counts as, in characters
 
 
 def describe(error: BaseException, classes: dict[str, str], depth: int = 0) -> Raised:
-    state = {name: getattr(error, name, None) for name in _slots_of(type(error))} | vars(error)
+    """Raises OverLimit, since even the text of one that holds too much may never be done."""
+    if not depth:
+        _size(error, {}, 3 * values.MAX_DEPTH)
     attributes = {}
-    for name, value in state.items():
+    for name, value in _state(error).items():
         if value is not None or name in vars(error):
             with suppress(values.Unencodable):
                 attributes[name] = _encode(value, classes, depth)
@@ -35,6 +40,46 @@ def describe(error: BaseException, classes: dict[str, str], depth: int = 0) -> R
     kind = type(error)
     name = error.type_name if isinstance(error, RecordedError) else class_name(kind)
     return Raised(name, kind.__module__, message_of(error), args, attributes or None)
+
+
+def _state(error: BaseException) -> dict[str, Any]:
+    return {name: getattr(error, name, None) for name in _slots_of(type(error))} | vars(error)
+
+
+def _size(value: Any, known: dict[int, tuple[Any, int]], levels: int) -> int:
+    """Unlike encoding, it goes on past a cycle or an unknown class, as str() does."""
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if value is None or isinstance(value, int | float) or not levels:
+        return 0
+    if id(value) not in known:
+        known[id(value)] = value, 0
+        parts = _parts(value)
+        size = _ITEM * len(parts)
+        for part in parts:
+            if size > values.MAX_CHARACTERS:
+                break
+            size += _size(part, known, levels - 1)
+        if size > values.MAX_CHARACTERS:
+            raise OverLimit(
+                f"an exception holds over {values.MAX_ITEMS:,} items "
+                f"or {values.MAX_CHARACTERS:,} characters"
+            )
+        known[id(value)] = value, size
+    return known[id(value)][1]
+
+
+def _parts(value: Any) -> Collection[Any]:
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    with suppress(Exception):  # what cannot be taken apart is left out of the trace too
+        if isinstance(value, dict):
+            return [*value, *value.values()]
+        if isinstance(value, BaseException):
+            return [*value.args, *_state(value).values()]
+        if parts := take_apart(value):
+            return list(parts.fields.values())
+    return ()
 
 
 def message_of(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cached_property
 from operator import countOf
 from typing import Any
 from uuid import UUID
@@ -22,13 +23,15 @@ from dejarun.trace.rules import rules_from
 MAX_DEPTH = 100
 MAX_ITEMS = 5_000_000
 MAX_CHARACTERS = 64_000_000
+TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
 
 _to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
-_TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
+_FEW_ITEMS = 20_000
 _DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _BASES: tuple[Any, ...] = (int, float, list, tuple, set, frozenset, bytes)
 _AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", complex: "$complex"}
 
@@ -55,7 +58,7 @@ def dump(
 
 def dump_parsed(tree: Any) -> bytes:
     """`dump` for what a JSON parser gave: its types are right, and no part of it is repeated."""
-    data = _untagged(tree) if _is_shallow(tree) else None
+    data = _untagged(tree) if is_shallow(tree) else None
     return data if data and len(data) <= MAX_ITEMS else dump(tree)
 
 
@@ -67,7 +70,7 @@ def _untagged(value: Any) -> bytes | None:
     return None if has_tags(data) else data
 
 
-def _is_shallow(tree: Any) -> bool:
+def is_shallow(tree: Any) -> bool:
     level = [tree]
     for _ in range(MAX_DEPTH):
         level = gc.get_referents(*level)  # the items of its lists and dicts, at C's speed
@@ -111,7 +114,7 @@ def _is_plain(value: Any) -> bool:
             elif kind is dict or kind is list:
                 items += len(item)
                 if items > MAX_ITEMS:
-                    raise Unencodable(_TOO_MANY)
+                    raise Unencodable(TOO_MANY)
                 if kind is dict:
                     keys += item
                     item = item.values()
@@ -207,8 +210,11 @@ class _Encoder:
 
     def _count(self, items: int) -> None:
         self._items += items
-        if self._items > MAX_ITEMS:
-            raise Unencodable(_TOO_MANY)
+        if self._items > _FEW_ITEMS:
+            if self._items > MAX_ITEMS:
+                raise Unencodable(TOO_MANY)
+            if type(self) is _Encoder:
+                self.__class__ = _Remembering
 
     def _count_text(self, characters: int) -> None:
         self._characters += characters
@@ -236,6 +242,30 @@ class _Encoder:
         if isinstance(tree, str) and tree not in TAGS and not tree.startswith("$key:"):
             return tree
         return "$key:" + _to_sorted_json(tree).decode()
+
+
+class _Remembering(_Encoder):
+    """Takes over in a large value. A part that is repeated is counted again, not encoded again."""
+
+    @cached_property
+    def _parts(self) -> dict[tuple[int, int], tuple[Any, Any, int, int]]:
+        return {}
+
+    def encode(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
+        if ignore or type(value) in _SCALARS:
+            return _Encoder.encode(self, value, ignore, depth)
+        if known := self._parts.get((id(value), depth)):
+            _, tree, items, characters = known
+            self._count(items)
+            self._count_text(characters)
+            return tree
+        items, characters = self._items, self._characters
+        tree = _Encoder.encode(self, value, ignore, depth)
+        items, characters = self._items - items, self._characters - characters
+        if items > 100 or len(self._parts) < _FEW_ITEMS:
+            # The value is kept too, or its id could pass to another.
+            self._parts[id(value), depth] = value, tree, items, characters
+        return tree
 
 
 def _below(ignore: Sequence[JsonPath], key: Any) -> Sequence[JsonPath]:

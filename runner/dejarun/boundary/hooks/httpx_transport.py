@@ -16,6 +16,7 @@ from dejarun.boundary.exchange import (
     is_reviewed,
     retry_delay,
 )
+from dejarun.boundary.hooks.uploads import Upload
 from dejarun.boundary.playback import let_tasks_run, wait_as_recorded, wait_as_recorded_async
 from dejarun.boundary.scope import SCOPE, Scope
 
@@ -29,6 +30,7 @@ def _patch_sync(httpx: Any) -> None:
     send = httpx.HTTPTransport.handle_request
     recording = type("RecordingStream", (_Recording, httpx.SyncByteStream), {})
     replaying = type("ReplayingStream", (_Replaying, httpx.SyncByteStream), {})
+    uploading = type("UploadStream", (Upload, httpx.SyncByteStream), {})
 
     def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
         while is_reviewed(call, (response := send(transport, request)).status_code):
@@ -44,7 +46,11 @@ def _patch_sync(httpx: Any) -> None:
         scope = exchange_scope()
         if scope is None:
             return send(transport, request)
-        call = _begin(scope, request, request.read())
+        if not isinstance(request.stream, httpx.ByteStream):
+            request.stream = uploading(request.stream)
+            if (body := request.stream.read_ahead(scope.run.max_bytes)) is not None:
+                request.stream = httpx.ByteStream(body)
+        call = _begin(httpx, scope, request)
         if not call.is_live:
             wait_as_recorded(call)
             return _replayed(httpx, call, replaying)
@@ -64,6 +70,7 @@ def _patch_async(httpx: Any) -> None:
     send = httpx.AsyncHTTPTransport.handle_async_request
     recording = type("RecordingStream", (_Recording, httpx.AsyncByteStream), {})
     replaying = type("ReplayingStream", (_Replaying, httpx.AsyncByteStream), {})
+    uploading = type("UploadStream", (Upload, httpx.AsyncByteStream), {})
 
     async def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
         while is_reviewed(call, (response := await send(transport, request)).status_code):
@@ -81,7 +88,11 @@ def _patch_async(httpx: Any) -> None:
         scope = exchange_scope()
         if scope is None:
             return await send(transport, request)
-        call = _begin(scope, request, await request.aread())
+        if not isinstance(request.stream, httpx.ByteStream):
+            request.stream = uploading(request.stream)
+            if (body := await request.stream.read_ahead_async(scope.run.max_bytes)) is not None:
+                request.stream = httpx.ByteStream(body)
+        call = _begin(httpx, scope, request)
         if not call.is_live:
             await let_tasks_run()
             await wait_as_recorded_async(call)
@@ -102,7 +113,8 @@ def _pairs(headers: Any) -> Headers:
     return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers.raw]
 
 
-def _begin(scope: Scope, request: Any, body: bytes) -> OpenCall:
+def _begin(httpx: Any, scope: Scope, request: Any) -> OpenCall:
+    body = request.read() if isinstance(request.stream, httpx.ByteStream) else None
     return begin_exchange(scope, request.method, str(request.url), _pairs(request.headers), body)
 
 

@@ -6,7 +6,8 @@ from http.client import HTTPResponse
 from typing import Any
 
 from dejarun.boundary.exchange import Capture, Headers, begin_exchange, exchange_scope
-from dejarun.boundary.hooks.wire import Client, Tee, body_of
+from dejarun.boundary.hooks.uploads import body_of
+from dejarun.boundary.hooks.wire import Client, Tee
 
 
 def patch(module: Any) -> None:

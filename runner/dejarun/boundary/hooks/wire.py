@@ -113,29 +113,6 @@ class _Socket(io.RawIOBase):
         return size
 
 
-def body_of(given: Any, limit: int, text_encoding: str) -> tuple[bytes, Any]:
-    """A request's body, and what to send now that it has been read."""
-    if given is None:
-        return b"", None
-    if hasattr(given, "read"):
-        if getattr(given, "seekable", bool)():
-            start, content = given.tell(), given.read(limit + 1)
-            given.seek(start)
-            return _as_bytes(content, text_encoding), given
-        pieces = iter(lambda: given.read(65536) or None, None)
-    else:
-        try:
-            return _as_bytes(given, text_encoding), given
-        except TypeError:
-            pieces = iter(given)
-    content = b"".join(_as_bytes(piece, text_encoding) for piece in pieces)
-    return content, content
-
-
-def _as_bytes(piece: Any, text_encoding: str) -> bytes:
-    return piece.encode(text_encoding) if isinstance(piece, str) else bytes(memoryview(piece))
-
-
 class Tee:
     """Hands what a response's read methods return to its capture. They may call each other."""
 
