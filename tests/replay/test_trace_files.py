@@ -1,9 +1,14 @@
+import json
+
+import httpx
 import pytest
 
 import dejarun
 from dejarun.trace.reader import read_trace
 from tests.support import REPO, sample_agent
-from tests.support.runs import replayed
+from tests.support.cli import Project
+from tests.support.http import serve
+from tests.support.runs import python, recorded, replayed
 
 SAMPLE = (REPO / "tests/fixtures/trace-1.jsonl").read_text()
 LINES = SAMPLE.splitlines(keepends=True)
@@ -52,6 +57,7 @@ REFUSED = {
     "no end": (without('"type":"end"'), r"incomplete .*no end line"),
     "torn": ("".join(LINES[:5])[:-9], r"incomplete \(line 5 is cut off"),
     "a comma after the last line": (SAMPLE.rstrip() + ",", rf":{len(LINES)}: .*Restore"),
+    "an id of two lines": (SAMPLE.replace('"id":"', '"id":"\\npass ', 1), r':1: "id" holds'),
     "too deep": (LINES[0] + '{"type":"message","id":0,"value":' + "[" * 10**5, r":2: .*too deeply"),
 }
 
@@ -73,5 +79,78 @@ def test_a_missing_trace_is_named(path):
 def test_a_trace_in_another_code_page_is_refused_at_its_line(path):
     path.write_bytes(SAMPLE.encode("cp1252"))
     number = next(number for number, line in enumerate(LINES, 1) if "é" in line)
-    with pytest.raises(dejarun.TraceError, match=rf":{number}: .*UTF-8"):
+    with pytest.raises(dejarun.TraceError, match=rf":{number}: .*Save the file as UTF-8"):
         replayed(path, sample_agent.answer, dry_run=True)
+
+
+@pytest.mark.parametrize("command", [["run"], ["refresh", "s", "--accept"]])
+def test_a_suite_neither_passes_nor_rewrites_a_trace_in_another_code_page(tmp_path, command):
+    suite = {"kind": "replay", "agent": "a:answer", "cases": [{"trace": "run.jsonl"}]}
+    saved = SAMPLE.encode("cp1252")
+    project = Project(tmp_path, {"suites/s.yaml": suite, "suites/run.jsonl": saved})
+    project.write("a.py", "def answer(): ...")
+    said = project.run(*command).text
+    assert f"run.jsonl:{saved[: saved.index(0xE9)].count(10) + 1}: " in said
+    assert "Save the file as UTF-8" in said
+    assert (tmp_path / "suites/run.jsonl").read_bytes() == saved
+
+
+def test_a_trace_that_ends_inside_a_character_is_torn_and_can_be_marked(traces):
+    traces.mkdir()
+    path, whole = traces / "run.jsonl", SAMPLE.encode()
+    path.write_bytes(whole[: whole.index("é".encode()) + 1])
+    for reason in ("tué", "again"):
+        dejarun.mark(read_trace(path).header.id, reason)
+    trace = read_trace(path)
+    assert (trace.problem.endswith("is cut off"), len(trace.marks)) == (True, 2)
+
+
+def asks(arguments):
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    return json.dumps({"choices": [{"message": {"tool_calls": [call]}}]})
+
+
+DEEP = "[" * 800 + "]" * 800
+ODD_JSON = {
+    "surrogate": r'{"a":"\ud83d"}',
+    "NaN": "[NaN]",
+    "deep": DEEP,
+    "a model's name": r'{"model":"\ud83d","choices":[{"message":{"content":"\ud83d"}}]}',
+    "arguments": asks(r'{"\ud83d":NaN}'),
+    "deep arguments": asks(DEEP),
+}
+
+
+@pytest.mark.parametrize("form", ODD_JSON)
+def test_json_that_only_a_lenient_parser_takes_is_recorded_shown_and_compared(tmp_path, path, form):
+    def agent(url):
+        httpx.get(url, verify=False)
+        asked = {"messages": [{"role": "user"}]}
+        httpx.post(f"{url}/v1/chat/completions", json=asked, verify=False)
+
+    with serve(lambda request: ODD_JSON[form]) as server:
+        recorded(path, agent, server.url)
+    assert read_trace(path).problem is None
+    assert Project(tmp_path).run("traces", "show", "--full", path).status == 0
+    assert "The runs are the same" in Project(tmp_path).run("traces", "diff", path, path).out
+
+
+def test_text_from_a_trace_cannot_pass_for_a_replays_verdict(tmp_path, path):
+    agent = """
+        import dejarun
+
+        @dejarun.tool(effect="read")
+        def look():
+            raise ValueError("no\\npass  forged")
+
+        @dejarun.agent()
+        def answer():
+            look()
+    """
+    project = Project(tmp_path, {"a.py": agent})
+    python("import a, dejarun\nwith dejarun.record('run.jsonl'): a.answer()", cwd=tmp_path)
+    whole = path.read_text()
+    for text in (whole, whole.replace('"status":', '"incomplete":"\\npass  forged","status":')):
+        path.write_text(text)
+        said = project.run_process("replay", path, "--agent", "a:answer").text
+        assert "pass  forged" in said and "\npass  forged" not in said

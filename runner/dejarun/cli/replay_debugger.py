@@ -55,7 +55,8 @@ def show_traceback(error: BaseException) -> None:
     shown = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in shown.stack if not frame.filename.startswith(_OURS)]
     shown.stack = traceback.StackSummary.from_list(frames or shown.stack)
-    console.note("".join(shown.format()).rstrip())
+    # Indented, or the text of a recorded exception could pass for a verdict.
+    console.note("".join(shown.format()).rstrip().replace("\n", "\n  "))
 
 
 def after(error: BaseException | None) -> None:

@@ -1,7 +1,8 @@
 """Timelines and their differences, for a terminal."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,7 @@ from dejarun.durations import format_duration
 from dejarun.regression.differences import Difference, beside_the_steps, of_pair
 from dejarun.text import plural, shorten
 from dejarun.trace.events import Trace
+from dejarun.trace.reader import out_of_memory
 from dejarun.trace.timeline import Step, align, timeline
 
 STATUS_STYLES = {"ok": "green", "failed": "red", "cancelled": "dim", "incomplete": "yellow"}
@@ -21,8 +23,17 @@ def took(ms: float) -> str:
     return format_duration(timedelta(milliseconds=min(max(ms, 0), 1e12)))
 
 
+@contextmanager
+def _within_memory(*traces: Trace) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise out_of_memory(max(traces, key=lambda trace: len(trace.data)).source) from None
+
+
 def show_timeline(trace: Trace, *, full: bool) -> None:
-    header, steps = trace.header, timeline(trace)
+    with _within_memory(trace):
+        header, steps = trace.header, timeline(trace)
     console.say(
         (one_line(header.id), "bold"),
         one_line(f"  {header.agent or '(no agent)'}  "),
@@ -61,7 +72,8 @@ def show_diff(left: Trace, right: Trace, *, full: bool) -> bool:
     """Whether they differ."""
     for sign, style, trace in (("---", "red", left), ("+++", "green", right)):
         console.say((one_line(f"{sign} {trace.header.id}  {trace.status}  {trace.source}"), style))
-    pairs = align(left, right)
+    with _within_memory(left, right):
+        pairs = align(left, right)
     for pair in pairs:
         if step := pair.right or pair.left:
             sign, style = _SIGNS.get(pair.state, ("+", "green"))

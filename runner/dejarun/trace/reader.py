@@ -1,13 +1,15 @@
 """Read a trace file, in whatever form git or an editor left it."""
 
+import codecs
 import os
+import re
 from typing import Any
 
 import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.text import plural, saved_encoding
-from dejarun.trace import decoding
+from dejarun.trace import decoding, sizes
 from dejarun.trace.events import (
     FORMAT,
     Begin,
@@ -24,8 +26,9 @@ from dejarun.trace.events import (
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_NESTING = 320  # a level of a recorded value can take three levels of JSON
-_MAX_SHARED = 20_000_000  # messages put back, over all requests
+_MAX_LINES = sizes.MAX_TRACE_ITEMS // 2  # a line that was recorded holds two items or more
 _REMEDY = "Restore the file from git, or record it again."
+_MARKS = re.compile(rb'(?:\s*[\r\n]\{"type":"mark".*)*+\s*')
 
 _decode_event = msgspec.json.Decoder(Event).decode
 UNREADABLE = (msgspec.MsgspecError, RecursionError, UnicodeDecodeError)
@@ -41,6 +44,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """Only a character that a killed run left half written is replaced."""
     return as_utf8(_read_bytes(path), os.fspath(path)).decode(errors="replace")
 
 
@@ -53,6 +57,8 @@ def _read_bytes(path: str | os.PathLike[str]) -> bytes:
                     "Record a shorter run."
                 )
             return file.read()
+    except MemoryError:
+        raise out_of_memory(path) from None
     except FileNotFoundError:
         raise TraceError(f"{path}: there is no such trace. Check the path, or record it.") from None
     except OSError as error:
@@ -61,12 +67,41 @@ def _read_bytes(path: str | os.PathLike[str]) -> bytes:
         ) from None
 
 
+def out_of_memory(source: object) -> TraceError:
+    return TraceError(
+        f"{source}: there is not enough memory for this trace. Allow more, or record a shorter run."
+    )
+
+
 def as_utf8(data: bytes, source: str) -> bytes:
+    if not (data := _transcoded(data, source)).isascii():
+        _check_utf8(data, source)
+    return data
+
+
+def _transcoded(data: bytes, source: str) -> bytes:
     encoding = saved_encoding(data)
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
     try:
-        return data if encoding == "utf-8" else data.decode(encoding).encode()
+        return data.decode(encoding).encode()
     except UnicodeError:
         raise TraceError(f"{source}:1: the file is not valid {encoding}. {_REMEDY}") from None
+
+
+def _check_utf8(data: bytes, source: str, start: int = 0) -> None:
+    try:
+        data[start:].decode()
+    except UnicodeDecodeError as error:
+        # A killed run may stop inside a character, and be marked afterwards.
+        if not start and _MARKS.fullmatch(data, error.end):
+            _check_utf8(data, source, error.end)
+            return
+        number = data.count(b"\n", 0, start + error.start) + 1
+        raise TraceError(
+            f"{source}:{number}: this line is not valid UTF-8. "
+            "Save the file as UTF-8, or restore it from git."
+        ) from None
 
 
 def parse_header(line: bytes, place: str) -> Header:
@@ -89,12 +124,38 @@ def parse_header(line: bytes, place: str) -> Header:
         raise TraceError(f"{place}: the header cannot be read ({error}). {_REMEDY}") from None
     if header.started.tzinfo is None or not 1970 <= header.started.year < 9000:
         raise TraceError(f'{place}: "started" must be a time with its UTC offset. {_REMEDY}')
+    if not header.id.isprintable():
+        raise TraceError(f'{place}: "id" holds a control character. {_REMEDY}')
     return header
 
 
 def parse_trace(data: str | bytes, source: str) -> Trace:
     """A torn or unfinished trace is returned with its `problem`; a corrupt one raises."""
-    data = data.encode(errors="replace") if isinstance(data, str) else as_utf8(data, source)
+    try:
+        data = data.encode(errors="replace") if isinstance(data, str) else _transcoded(data, source)
+        if len(data) > _MAX_LINES:
+            _check_size(data, source)
+        try:
+            return _parse(data, source)
+        except TraceError:
+            _check_utf8(data, source)  # the parser has checked the rest
+            raise
+    except MemoryError:
+        pass  # raised from here, the error would keep all that was read
+    raise out_of_memory(source)
+
+
+def _check_size(data: bytes, source: str) -> None:
+    if max(data.count(b"\n"), data.count(b"\r")) > _MAX_LINES:
+        raise TraceError(f"{source}: a trace may have at most {_MAX_LINES:,} lines. {_REMEDY}")
+    if sizes.holds_over(data, sizes.MAX_TRACE_ITEMS):
+        raise TraceError(
+            f"{source}: a trace may hold at most {sizes.MAX_TRACE_ITEMS:,} items. "
+            "Record a shorter run."
+        )
+
+
+def _parse(data: bytes, source: str) -> Trace:
     lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
     if not lines:
         raise TraceError(f"{source}:1: the trace is empty. {_REMEDY}")
@@ -107,7 +168,7 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
                 _check_nesting(event)
             if decoding.has_tags(line):
                 _check_values(event)
-            builder.add(event)
+            builder.add(event, len(line))
         except (*UNREADABLE, ValueError, LookupError, TypeError) as error:
             cut_off = type(error) is msgspec.DecodeError and "trailing" not in str(error)
             if cut_off and all(rest.startswith(b'{"type":"mark"') for _, rest in lines[index:]):
@@ -149,9 +210,10 @@ class _Builder:
         self._calls: dict[int, Call] = {}
         self._begun: list[Begin] = []
         self._messages: dict[int, Any] = {}
-        self._shared = 0
+        self._offsets = [0]  # the size of all the messages before each
+        self._requests = sizes.Requests(slack=2)  # redaction may have made them longer
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, size: int) -> None:
         trace = self.trace
         if isinstance(event, Call):
             if event.n in self._calls or not 0 <= event.parent < event.n:
@@ -162,7 +224,10 @@ class _Builder:
                 self._put_back(event.args.get("body") if event.kind == "http" else event.args)
             self._calls[event.n] = event
         elif isinstance(event, Message):
+            if event.id != len(self._messages):
+                raise ValueError(f"message {len(self._messages)} is missing or out of place")
             self._messages[event.id] = event.value
+            self._offsets.append(self._offsets[-1] + size)
         elif isinstance(event, Begin):
             self._begun.append(event)
         elif isinstance(event, Tags):
@@ -178,14 +243,17 @@ class _Builder:
 
     def _put_back(self, request: Any) -> None:
         shared = request.pop("$shared", None) if isinstance(request, dict) else None
-        for key, ranges in dict(shared or {}).items():
+        shared, offsets, size = dict(shared or {}), self._offsets, 0
+        for ranges in shared.values():
+            for start, stop in [(ranges, ranges + 1)] if isinstance(ranges, int) else ranges:
+                if 0 <= start < stop < len(offsets):
+                    size += offsets[stop] - offsets[start]
+        self._requests.add(shared, size)
+        for key, ranges in shared.items():
             try:
                 if isinstance(ranges, int):
                     request[key] = self._messages[ranges]
                     continue
-                self._shared += sum(max(0, stop - start) for start, stop in ranges)
-                if self._shared > _MAX_SHARED:
-                    raise ValueError(f"requests repeat over {_MAX_SHARED:,} messages")
                 request[key] = [self._messages[at] for pair in ranges for at in range(*pair)]
             except KeyError as missing:
                 raise ValueError(f"message {missing} is missing") from None
@@ -198,7 +266,7 @@ class _Builder:
         if end is None:
             trace.problem = trace.problem or "it has no end line: the run was killed or goes on"
         elif end.incomplete:
-            trace.problem = end.incomplete
+            trace.problem = end.incomplete.replace("\n", "\\n")
         elif end.calls != len(trace.calls):
             trace.problem = f"it holds {plural(len(trace.calls), 'call')} of {end.calls} recorded"
         return trace

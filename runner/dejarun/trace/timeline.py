@@ -3,11 +3,14 @@
 Text here comes from the trace: escape it for the terminal or the page.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from difflib import SequenceMatcher
+from hashlib import sha256
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun.diff import Change, brief, changes
 from dejarun.providers import VOLATILE, last_user_text, read_reply, split_request
@@ -16,7 +19,8 @@ from dejarun.text import shorten
 from dejarun.trace.call_order import reading_order
 from dejarun.trace.events import Begin, Call, Effect, Raised, Trace
 from dejarun.trace.plain import plain
-from dejarun.trace.values import canonical
+from dejarun.trace.sizes import holds_over
+from dejarun.trace.values import MAX_ITEMS, is_shallow
 
 StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "outcome"]
 
@@ -66,12 +70,13 @@ def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
         steps.append(Step("input", trace.input.agent, _arguments(arguments), args=arguments))
     depths: dict[int, int] = {}
     told: dict[str, Any] = {}
+    messages: dict[int, Any] = {}
     begun: list[Call | Begin] = [*trace.calls, *trace.unfinished]
     for call in sorted(begun, key=lambda call: call.n):
         if isinstance(call, Begin):
             step = _unfinished(call, steps[-1].turn if steps else 0)
         else:
-            step = _call(call, told)
+            step = _call(call, told, messages)
             step.depth = depths[call.n] = depths.get(call.parent, -1) + 1
         step.marks = [mark.reason for mark in trace.marks if mark.call == call.n]
         steps.append(step)
@@ -100,7 +105,7 @@ def _pairs(
             yield from _pairs(left[a:a_end], right[b:b_end], looser)
             continue
         for one, other in zip(left[a:a_end], right[b:b_end], strict=True):
-            found = list(changes(_compared(one), _compared(other)))
+            found = [] if key is _content else list(changes(_compared(one), _compared(other)))
             yield Pair("changed" if found else "same", one, other, found)
 
 
@@ -109,17 +114,19 @@ def _compared(step: Step) -> dict[str, Any]:
 
 
 def _content(step: Step) -> tuple[Any, bytes]:
-    return _name(step), canonical(_compared(step))
+    # Not with msgspec: what was parsed from a body may hold lone surrogates and NaN.
+    return _name(step), sha256(json.dumps(_compared(step), sort_keys=True).encode()).digest()
 
 
 def _name(step: Step) -> tuple[str, str]:
     return step.kind, "" if step.kind in ("input", "model", "outcome") else step.title
 
 
-def _call(call: Call, told: dict[str, Any]) -> Step:
+def _call(call: Call, told: dict[str, Any], messages: dict[int, Any]) -> Step:
     kind: StepKind = "model" if call.effect == "model" else call.kind
     step = Step(kind, call.name, n=call.n, turn=call.turn, effect=call.effect, ms=call.ms)
-    step.args, step.result = plain(call.args), plain(call.result)
+    step.args = _plain_request(call.args, messages) if kind == "model" else plain(call.args)
+    step.result = plain(call.result)
     if call.kind != "http":
         step.sent, step.got = _arguments(step.args), _value(step.result, call.stream)
     elif kind == "model":
@@ -133,6 +140,17 @@ def _call(call: Call, told: dict[str, Any]) -> Step:
     step.failed |= call.source == "blocked"
     step.notes = _notes(call)
     return step
+
+
+def _plain_request(tree: Any, messages: dict[int, Any], levels: int = 3) -> Any:
+    """Requests share their messages, so each is copied only once."""
+    if levels and isinstance(tree, list):
+        return [_plain_request(item, messages, 0) for item in tree]
+    if levels and isinstance(tree, dict) and not any(key.startswith("$") for key in tree):
+        return {key: _plain_request(item, messages, levels - 1) for key, item in tree.items()}
+    if id(tree) not in messages:
+        messages[id(tree)] = plain(tree)
+    return messages[id(tree)]
 
 
 def _read_turn(step: Step, told: dict[str, Any]) -> None:
@@ -157,6 +175,10 @@ def _read_turn(step: Step, told: dict[str, Any]) -> None:
         step.result = {"status": response.get("status"), "error": reply.error}
         step.got = _line(f"HTTP {response.get('status')} {reply.error or ''}")
         return
+    reply.tool_calls = [
+        ask if is_shallow(ask.arguments) else replace(ask, arguments=json.dumps(ask.arguments))
+        for ask in reply.tool_calls
+    ]
     asked = [{"tool": ask.name, "args": ask.arguments} for ask in reply.tool_calls]
     step.result = {"text": reply.text, "calls": asked}
     asks = [f"asks for {ask.name}({_arguments(ask.arguments)})" for ask in reply.tool_calls]
@@ -171,10 +193,16 @@ def _read_exchange(step: Step) -> None:
     step.sent = _line(f"{query and '?'}{query} {sent}")
     if response:
         body = response.get("body")
-        parsed = parse(body) if isinstance(body, str) else None
-        step.result = {"status": response.get("status"), "body": body if parsed is None else parsed}
+        step.result = {"status": response.get("status"), "body": _parsed(body)}
         step.got = _line(f"HTTP {response.get('status')} {_value(step.result['body'])}")
         step.failed = _is_error(response)
+
+
+def _parsed(body: Any) -> Any:
+    """JSON that is past the limits of a value stays text."""
+    if not isinstance(body, str) or holds_over(body.encode(), MAX_ITEMS):
+        return body
+    return body if (tree := parse(body)) is None or not is_shallow(tree) else tree
 
 
 def _is_error(response: dict[str, Any]) -> bool:
