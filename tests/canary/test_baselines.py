@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,23 @@ def test_a_damaged_baseline_spoils_only_its_case_and_can_be_recorded_again(case,
     assert "one.json" in watch.run("check").text
     watch.record()
     assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_repeated_key_is_refused_with_its_name_and_line(case, watch, encoding):
+    watch.start_with(case)
+    before, key, after = watch.baseline.read_text("utf-8").partition('"$.eta"')
+    watch.baseline.write_text(f'{before}{key}: "number",\n{key}{after}', encoding)
+    assert watch.verdict() == ("error", ["baseline_unreadable"])
+    line = before.count("\n") + 2
+    assert f'"$.eta" is repeated on line {line}' in watch.findings[0]["message"]
+
+
+def test_a_baseline_past_the_limit_is_refused_by_name(case, watch):
+    watch.start_with(case)
+    os.truncate(watch.baseline, 65 * 2**20)
+    assert watch.verdict() == ("error", ["baseline_unreadable"])
+    assert "one.json is not a baseline: it is over the limit of 64 MiB" in watch.run("check").text
 
 
 def test_a_newer_baseline_is_refused_by_name_and_left_alone(case, watch):

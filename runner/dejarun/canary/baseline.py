@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from itertools import islice
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, Literal
@@ -12,9 +14,13 @@ from dejarun.canary.cases import Case
 from dejarun.canary.findings import Stopped, no_verdict
 from dejarun.config.document import shown
 from dejarun.errors import ConfigError
-from dejarun.text import saved_encoding
+from dejarun.text import saved_encoding, shorten
+from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 
 FORMAT = 1
+_MAX_BYTES = 64 * 2**20
+_TOO_LARGE = f"it is over the limit of {_MAX_BYTES // 2**20} MiB or {MAX_TRACE_ITEMS:,} items"
+_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
 
 BodyKind = Literal["json", "text", "bytes", "empty"]
 
@@ -44,6 +50,7 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
 
 
 _DECODER = msgspec.json.Decoder(Baseline)
+_ENCODER = msgspec.json.Encoder()
 
 
 class NewerFormat(Stopped):
@@ -58,9 +65,12 @@ def read_baseline(case: Case) -> Baseline | None:
         return None
     except OSError as error:
         raise unreadable(case, error.strerror) from None
+    if _is_too_large(data):
+        raise unreadable(case, _TOO_LARGE)
     try:
         baseline = _DECODER.decode(data)
-        if baseline.format == FORMAT:
+        # A repeated key replaces the first, whose colon is then missing.
+        if baseline.format == FORMAT and _ENCODER.encode(baseline).count(b":") == data.count(b":"):
             return baseline
     except (ValueError, RecursionError):
         pass
@@ -71,14 +81,20 @@ def _contents(file: Path) -> bytes:
     """In half the system calls of read_bytes. Each one makes the job's threads change places."""
     descriptor = os.open(file, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
+        blocks = iter(lambda: os.read(descriptor, 2**16), b"")
+        return b"".join(islice(blocks, _MAX_BYTES // 2**16 + 1))
     finally:
         os.close(descriptor)
 
 
+def _is_too_large(data: bytes) -> bool:
+    return len(data) > _MAX_BYTES or holds_over(data, MAX_TRACE_ITEMS)
+
+
 def _read_as_saved(data: bytes, case: Case) -> Baseline:
     try:
-        content = json.loads(data.decode(saved_encoding(data)), object_pairs_hook=_each_once)
+        content = json.loads(text := data.decode(saved_encoding(data)))
+        _refuse_repeated_keys(text)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             message = f"{shown(case.file)} has format {version}; this dejarun reads {FORMAT}"
@@ -93,10 +109,19 @@ def _read_as_saved(data: bytes, case: Case) -> Baseline:
         raise unreadable(case, str(error)) from None
 
 
-def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(content := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return content
+def _refuse_repeated_keys(text: str) -> None:
+    objects: list[dict[str, int]] = []
+    for token in _TOKEN.finditer(text):
+        if token[0] == "{":
+            objects.append({})
+        elif token[0] == "}":
+            objects.pop()
+        elif token[2]:
+            first = objects[-1].setdefault(json.loads(token[1]), token.start())
+            if first != token.start():
+                was, now = (text.count("\n", 0, at) + 1 for at in (first, token.start()))
+                key = shorten(token[1], 100)
+                raise ValueError(f"the key {key} is repeated on line {now} (first on line {was})")
 
 
 def unreadable(case: Case, reason: str | None) -> Stopped:
@@ -107,13 +132,16 @@ def unreadable(case: Case, reason: str | None) -> Stopped:
 
 def write_baseline(file: Path, baseline: Baseline) -> None:
     text = json.dumps(msgspec.to_builtins(baseline), indent=2, ensure_ascii=False) + "\n"
+    # A lone surrogate comes out as the escape that JSON has for it.
+    data = text.encode(errors="backslashreplace")
+    if _is_too_large(data):
+        raise ConfigError(f"{shown(file)} cannot be written: {_TOO_LARGE}. Watch a smaller answer.")
     draft = file.with_name(f".{token_hex(6)}.tmp")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as out:
-                # A lone surrogate comes out as the escape that JSON has for it.
-                out.write(text.encode(errors="backslashreplace"))
+                out.write(data)
                 out.flush()
                 os.fsync(out.fileno())
             draft.replace(file)
