@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cached_property
 from operator import countOf
 from typing import Any
 from uuid import UUID
@@ -31,7 +30,6 @@ _FEW_ITEMS = 20_000
 _DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 _BASES: tuple[Any, ...] = (int, float, list, tuple, set, frozenset, bytes)
 _AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", complex: "$complex"}
 
@@ -157,6 +155,7 @@ class _Encoder:
     def __init__(self, classes: dict[str, str]) -> None:
         self._classes = classes
         self._items = self._characters = 0
+        self._parts: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
 
     def encode(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
         kind = type(value)
@@ -172,6 +171,27 @@ class _Encoder:
             return value if math.isfinite(value) else {"$float": str(value)}
         if depth >= MAX_DEPTH:
             raise Unencodable(f"a value holds itself, or is nested over {MAX_DEPTH} deep")
+        if self._items > _FEW_ITEMS and not ignore:
+            return self._once(value, depth)
+        return self._compound(value, ignore, depth)
+
+    def _once(self, value: Any, depth: int) -> Any:
+        """In a large value, a part that is repeated is counted again and not encoded again."""
+        if known := self._parts.get((id(value), depth)):
+            _, tree, items, characters = known
+            self._count(items)
+            self._count_text(characters)
+            return tree
+        items, characters = self._items, self._characters
+        tree = self._compound(value, (), depth)
+        items, characters = self._items - items, self._characters - characters
+        if items > 100 or len(self._parts) < _FEW_ITEMS:
+            # The value is kept too, or its id could pass to another.
+            self._parts[id(value), depth] = value, tree, items, characters
+        return tree
+
+    def _compound(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
+        kind = type(value)
         if kind is dict:
             return self._mapping(value, ignore, depth)
         if kind is list:
@@ -210,11 +230,8 @@ class _Encoder:
 
     def _count(self, items: int) -> None:
         self._items += items
-        if self._items > _FEW_ITEMS:
-            if self._items > MAX_ITEMS:
-                raise Unencodable(TOO_MANY)
-            if type(self) is _Encoder:
-                self.__class__ = _Remembering
+        if self._items > MAX_ITEMS:
+            raise Unencodable(TOO_MANY)
 
     def _count_text(self, characters: int) -> None:
         self._characters += characters
@@ -242,30 +259,6 @@ class _Encoder:
         if isinstance(tree, str) and tree not in TAGS and not tree.startswith("$key:"):
             return tree
         return "$key:" + _to_sorted_json(tree).decode()
-
-
-class _Remembering(_Encoder):
-    """Takes over in a large value. A part that is repeated is counted again, not encoded again."""
-
-    @cached_property
-    def _parts(self) -> dict[tuple[int, int], tuple[Any, Any, int, int]]:
-        return {}
-
-    def encode(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
-        if ignore or type(value) in _SCALARS:
-            return _Encoder.encode(self, value, ignore, depth)
-        if known := self._parts.get((id(value), depth)):
-            _, tree, items, characters = known
-            self._count(items)
-            self._count_text(characters)
-            return tree
-        items, characters = self._items, self._characters
-        tree = _Encoder.encode(self, value, ignore, depth)
-        items, characters = self._items - items, self._characters - characters
-        if items > 100 or len(self._parts) < _FEW_ITEMS:
-            # The value is kept too, or its id could pass to another.
-            self._parts[id(value), depth] = value, tree, items, characters
-        return tree
 
 
 def _below(ignore: Sequence[JsonPath], key: Any) -> Sequence[JsonPath]:
