@@ -221,6 +221,9 @@ def test_a_tools_http_error_replays_with_its_status(fetch, same_again):
             look_up(url)
         error = raised.value
         is_urllib = isinstance(error, urllib.error.HTTPError)
+        assert not hasattr(error, "retry_after")
+        if is_urllib:
+            error.close()
         return type(error), error.code if is_urllib else error.response.status_code
 
     assert same_again(lambda request: Response("no", 404), agent)[1] == 404

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from dejarun.errors import RecordedError
-from dejarun.trace import decoding, values
+from dejarun.trace import decoding, http_objects, values
 from dejarun.trace.events import Raised
 from dejarun.trace.objects import class_name, loaded_class, take_apart
 from dejarun.trace.sizes import OverLimit
@@ -145,6 +145,7 @@ def _without_constructor(
             object.__setattr__(error, name, value)
         else:
             vars(error)[name] = value
+    http_objects.give_a_body(error)
     return cast(BaseException, error)
 
 

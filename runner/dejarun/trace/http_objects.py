@@ -1,6 +1,7 @@
 """Requests and responses as values: tools return them, and exceptions carry them."""
 
 import sys
+from io import BytesIO
 from typing import Any
 
 # They describe bytes on the wire, and a trace holds the decoded body.
@@ -38,6 +39,13 @@ def put_together(kind: Any, fields: dict[str, Any]) -> Any:
     response.headers.update(fields["headers"])
     response.encoding = sys.modules["requests.utils"].get_encoding_from_headers(response.headers)
     return response
+
+
+def give_a_body(error: BaseException) -> None:
+    """urllib's HTTPError is a file too. With none behind it, a missing attribute is a KeyError."""
+    responses = sys.modules.get("urllib.response")
+    if responses and isinstance(error, responses.addbase):
+        responses.addbase.__init__(error, BytesIO())
 
 
 def _identify(kind: type) -> tuple[str, str]:
