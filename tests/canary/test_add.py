@@ -25,6 +25,12 @@ def test_add_writes_cases_that_pass_and_keeps_the_files_comments(api, watch):
     assert b"walnut" not in watch.everything_written()
 
 
+def test_a_job_that_cannot_be_edited_is_named(api, watch):
+    watch.write("canaries/api.yaml", f"<<: {{cases: [{{url: '{api.url}/terms'}}]}}")
+    ran = watch.run("canary", "add", f"{api.url}/v2/parcels", "--job", "api")
+    assert (ran.status, ran.err.partition(": ")[0]) == (2, "canaries/api.yaml")
+
+
 def test_add_needs_only_a_url(api, watch):
     assert watch.run("canary", "add", f"{api.url}/v2/parcels").status == 0
     assert watch.run("run").status == 0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from dejarun.config import Deployment, Job
 from dejarun.config.binding import bind
 from dejarun.config.canary import CanaryJob
 from dejarun.config.document import decode, parse_document, read_bytes, shown
-from dejarun.config.edit import append_case
+from dejarun.config.edit import append_case, with_case
 from dejarun.errors import ConfigError
 from dejarun.trace.redact import Redactor
 
@@ -119,11 +118,8 @@ def _written_out(text: str) -> str:
 
 def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[Deployment, Case]:
     """The case as it would load, had it been added."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, file.name)
-        copy.write_bytes(read_bytes(file) if file.exists() else _NEW_JOB)
-        append_case(copy, entry)
-        document = parse_document(decode(copy.read_bytes(), file), file)
+    edited = with_case(read_bytes(file) if file.exists() else _NEW_JOB, file, entry)
+    document = parse_document(decode(edited, file), file)
     bound = bind(document, CanaryJob)
     if bound.spec is None or bound.problems or bound.unset:
         problems = bound.problems + [message for _, message in bound.unset]

@@ -34,7 +34,10 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
     """Raises ConfigError, and then leaves the file as it was."""
-    data = read_bytes(file)
+    replace_file(file, with_case(read_bytes(file), file, mapping))
+
+
+def with_case(data: bytes, file: Path, mapping: Mapping[str, Any]) -> bytes:
     text = decode(data, file)
     expected = _written(text, file)
     entry = _dump(mapping, flow=False)
@@ -51,7 +54,7 @@ def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
             f'{shown(file)}: "cases" is laid out in a way that cannot be added to safely. '
             f"Add this to it yourself:\n{entry}"
         )
-    replace_file(file, _encode_like(data, edited))
+    return _encode_like(data, edited)
 
 
 def _written(text: str, file: Path) -> Any:
