@@ -30,7 +30,9 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
     def describe(self) -> str:
         below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
-        return "\n".join([self.message, *(f"  {line}" for line in below if line)])
+        # A message may quote a trace, whose text must not pass for a line of ours.
+        first = self.message.replace("\n", "\n  ")
+        return "\n".join([first, *(f"  {line}" for line in below if line)])
 
 
 class TrialResult(Struct, omit_defaults=True):

@@ -280,6 +280,40 @@ def test_an_agent_that_cannot_be_imported_gets_one_message(shop):
     assert "live.yaml:2" in result.findings[0].message
 
 
+def test_a_setup_that_cannot_be_imported_is_placed_at_its_own_line(shop):
+    shop.suite({"trace": shop.record()}, setup="shop:missing")
+    lines = (shop.root / "suites/live.yaml").read_text().splitlines()
+    line = lines.index("setup: shop:missing") + 1
+    assert f"live.yaml:{line}: shop:missing" in shop.evaluate().findings[0].message
+
+
+def test_half_an_emoji_from_the_model_spoils_no_verdict(shop):
+    trace = shop.record(says("Sorry \ud83d"))
+    shop.suite({"trace": trace, "expect": [{"says": "refunded"}]})
+    ran = shop.run("run")
+    assert (ran.status, "1 fail" in ran.out) == (1, True), ran.text
+    shop.mark(trace)
+    ran = shop.run("promote", trace, "--suite", "live")
+    assert ran.status == 0, ran.text
+
+
+def test_a_request_too_large_to_read_is_not_sent_to_the_model(shop):
+    source = """
+        import os, dejarun, shop
+
+        @dejarun.tool(effect="model")
+        def ask():
+            shop._client.post(os.environ["SHOP_URL"], content="[" * 200 + "]" * 200)
+
+        answer = dejarun.agent(name="support")(lambda question: ask())
+    """
+    shop.write("deep.py", source)
+    shop.suite({"trace": shop.record()}, agent="deep:answer")
+    shop.evaluate()
+    assert [(t.status, *codes(t)) for t in shop.trials] == [("error", "trace_incomplete")]
+    assert shop.model.requests == []
+
+
 def test_the_judge_and_a_check_see_the_live_run(shop):
     shop.write("checks.py", "def brief(seen):\n    return len(seen.result) < 20\n")
     trace = shop.record()

@@ -84,7 +84,8 @@ class Explainer:
         name, where = self.name(request), f"at call {call.n}"
         if request.problem:
             what = f"the arguments of {name} cannot be recorded: {request.problem}"
-            return self.finding("unrecorded_call", where, what, remedy="Name them in ignore=.")
+            remedy = None if request.kind in ("http", "mcp") else "Name them in ignore=."
+            return self.finding("unrecorded_call", where, what, remedy=remedy)
         args = self.redacted_args(request)
         namesakes = tape.namesakes(request, parent)
         if not namesakes:

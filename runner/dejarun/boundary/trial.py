@@ -95,6 +95,8 @@ class Trial(SealedRun):
             return Answer("recorded", self._recorded_turn(call))
         if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
             self._stop("turns", "turns_done", "the case's live turns are done")
+        if request.kind == "http" and request.problem:  # unread, it could name a remote tool
+            self._stop("blocked", "trace_incomplete", f"a request was not sent: {request.problem}")
         if request.kind == "http" and b"mcp" in request.args:
             servers = ", ".join(providers.remote_tools(request.tree().get("body")))
             if servers:

@@ -43,7 +43,10 @@ class Attempts:
         if outcome.failure is None and "name" in outcome.value:
             return str(outcome.value["name"])
         problem = outcome.message if outcome.failure else outcome.value["problem"]
-        outcome.message = f"{self.job.place('agent')}: {problem}"
+        culprit = None if outcome.failure else outcome.value.get("reference")
+        key = "agent" if culprit in (None, suite.agent) else "setup"
+        place = self.job.place("cases" if culprit in checks else key)
+        outcome.message = f"{place}: {problem}"
         return _lost(outcome).findings[0]
 
     def __call__(self, case: Case, number: int) -> Trial:

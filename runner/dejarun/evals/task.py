@@ -26,12 +26,12 @@ _origin = lru_cache(maxsize=64)(parse_trace)
 def agent_name(payload: dict[str, Any]) -> dict[str, str]:
     """The name that the agent records under, or why the suite's code cannot be loaded."""
     entry.prepare_worker()
-    try:
-        agent = entry.load(payload["agent"])
-        for reference in filter(None, [payload["setup"], *payload["checks"]]):
+    for reference in filter(None, [payload["agent"], payload["setup"], *payload["checks"]]):
+        try:
             entry.load(reference)
-    except ConfigError as error:
-        return {"problem": str(error)}
+        except ConfigError as error:
+            return {"problem": str(error), "reference": reference}
+    agent = entry.load(payload["agent"])
     if defined := getattr(agent, "__dejarun_agent__", None):
         return {"name": defined.name}
     # A plain function may stand in front of the agent, as a web handler does.

@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from dejarun.diff import brief
@@ -49,7 +48,7 @@ def assess(
     if redactor is None:
         # Or an address in an expectation would take the stand-in of one in the trace.
         redactor = Redactor()
-        redactor.reserve(msgspec.json.encode(seen))
+        redactor.reserve(repr(seen).encode())  # a repr holds no lone surrogate
     stated = [_kind_and_value(expectation) for expectation in expectations]
     referee = _Referee(seen, redactor.value, _wanted_calls(stated))
     outcomes = [getattr(referee, kind)(value) for kind, value in stated]

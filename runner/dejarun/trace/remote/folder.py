@@ -16,12 +16,13 @@ from dejarun.trace.folder import (
     DEFAULT_RETENTION,
     Page,
     TraceFolder,
+    header_in,
     mark_line,
     only_id,
     unreadable_policy,
 )
 from dejarun.trace.location import checked_url
-from dejarun.trace.reader import as_utf8, parse_header, parse_trace
+from dejarun.trace.reader import as_utf8, parse_trace
 from dejarun.trace.remote import layout
 from dejarun.trace.remote.bucket import Bucket
 from dejarun.trace.remote.index import Index
@@ -79,7 +80,7 @@ class RemoteFolder(TraceFolder):
         if not data:
             raise TraceError(f"{source}: there is no such trace. Retention may have removed it.")
         data = as_utf8(data, source)
-        header = parse_header(data.partition(b"\n")[0], f"{source}:1")
+        header = header_in(data.decode(errors="replace"), source)
         try:
             marks = self._bucket.each(index.details, index.marks(run_id, header.started))
         except msgspec.MsgspecError as error:
