@@ -49,7 +49,16 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     http: dict[str, Expected] = {}  # what a tool asked for on the way, by endpoint
 
 
+class _Unsampled(Expected):
+    sample: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _UnsampledBaseline(Baseline):
+    answer: _Unsampled
+
+
 _DECODER = msgspec.json.Decoder(Baseline)
+_DECODER_LESS_SAMPLE = msgspec.json.Decoder(_UnsampledBaseline)
 _ENCODER = msgspec.json.Encoder()
 
 
@@ -57,8 +66,8 @@ class NewerFormat(Stopped):
     """Never overwritten."""
 
 
-def read_baseline(case: Case) -> Baseline | None:
-    """Raises Stopped."""
+def read_baseline(case: Case, *, sample: bool = True) -> Baseline | None:
+    """Raises Stopped. The sample is most of the file, and may be left unparsed."""
     try:
         data = _contents(case.file)
     except FileNotFoundError:
@@ -68,7 +77,7 @@ def read_baseline(case: Case) -> Baseline | None:
     if _is_too_large(data):
         raise unreadable(case, _TOO_LARGE)
     try:
-        baseline = _DECODER.decode(data)
+        baseline = (_DECODER if sample else _DECODER_LESS_SAMPLE).decode(data)
         # A repeated key replaces the first, whose colon is then missing.
         if baseline.format == FORMAT and _ENCODER.encode(baseline).count(b":") == data.count(b":"):
             return baseline

@@ -112,9 +112,9 @@ def _reaches(case: Case, expected: Expected, path: JsonPath) -> bool:
     return any(select(expected.sample, path)) or shape_of(case, expected).reaches(path)
 
 
-def usable_baseline(case: Case, hider: Hider) -> Baseline:
+def usable_baseline(case: Case, hider: Hider, *, sample: bool = True) -> Baseline:
     """Raises Stopped."""
-    baseline = read_baseline(case)
+    baseline = read_baseline(case, sample=sample)
     if baseline is None:
         raise _no_baseline(case)
     request = case.request

@@ -47,7 +47,8 @@ def run(job: Job[CanaryJob], context: JobContext) -> JobResult:
 
 def _check(case: Case, prober: Prober, hider: Hider) -> tuple[Status, list[Finding]]:
     try:
-        baseline = usable_baseline(case, hider)
+        reads_values = case.spec.compare != "shape" or case.spec.same or case.spec.ignore
+        baseline = usable_baseline(case, hider, sample=bool(reads_values))
         if problems := [*spec_problems(case), *path_problems(case, baseline)]:
             return "error", misconfigured(problems)
         seen = prober.observe(case)
