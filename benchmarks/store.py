@@ -34,7 +34,7 @@ def trials(folder):
         floor = cpu_ms(lambda: [bare.execute("INSERT INTO t VALUES (?)", row) for row in rows])
     with open_store(folder / "trials.db") as store:
         run_id = store.start_run("nightly", "eval", NOW)
-        ours = cpu_ms(lambda: [store.add_trial(run_id, trial) for trial in batch])
+        ours = cpu_ms(lambda: [store.add_trials(run_id, trial) for trial in batch])
     print(f"a trial: {ours / 1000:.2f} ms, {ours / floor:.1f} times a bare INSERT")
 
 

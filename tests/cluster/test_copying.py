@@ -41,7 +41,7 @@ def moving(tmp_path, database):
         with open_store(project.file) as store:
             run_id = store.start_run(ODD, "eval", NOW)
             for number in range(2500):
-                store.add_trial(run_id, TrialResult(ODD, number, "pass", []))
+                store.add_trials(run_id, TrialResult(ODD, number, "pass", []))
             store.finish_run(run_id, JobResult.of(ODD, "eval", []), NOW)
             store.set_note(ODD, ODD, [ODD])
             store.discard_run(store.start_run("pruned", "eval", NOW))

@@ -6,7 +6,9 @@ import httpx
 import pytest
 import yaml
 
+from dejarun.jobs import open_history
 from dejarun.trace.reader import read_trace
+from tests.support.daemon import until
 from tests.support.http import Response
 from tests.support.model import calls, chat_model, completion, says
 
@@ -287,12 +289,26 @@ def test_a_setup_that_cannot_be_imported_is_placed_at_its_own_line(shop):
     assert f"live.yaml:{line}: shop:missing" in shop.evaluate().findings[0].message
 
 
+def test_quick_trials_are_stored_while_a_slow_one_goes_on(shop):
+    def third_waits(body):
+        if len(shop.model.requests) == 3:
+            with open_history(shop.load()) as store:
+                (run,) = store.history("live", light=True)
+                until(lambda: len(store.trials(run.id)) == 2, 20)
+        return says("Done.")
+
+    shop.suite({"trace": shop.record()}, repeat=3)
+    shop.script(third_waits)
+    shop.evaluate()
+    assert [trial.status for trial in shop.trials] == ["pass"] * 3
+
+
 def test_half_an_emoji_from_the_model_spoils_no_verdict(shop):
-    trace = shop.record(says("Sorry \ud83d"))
+    trace = shop.record(calls(("refund", {"order_id": "A-1"})), says("Sorry \ud83d"))
     shop.suite({"trace": trace, "expect": [{"says": "refunded"}]})
     ran = shop.run("run")
     assert (ran.status, "1 fail" in ran.out) == (1, True), ran.text
-    shop.mark(trace)
+    shop.mark(trace, call=2)
     ran = shop.run("promote", trace, "--suite", "live")
     assert ran.status == 0, ran.text
 

@@ -145,7 +145,7 @@ def test_secrets_in_findings_are_not_stored_printed_or_sent(project, hook, monke
     findings = [Finding("leak", "breaking", leak, path=leak, detail=leak, remedy=leak)]
 
     def leaking(job, context):
-        context.store.add_trial(context.run_id, TrialResult("a", 1, "fail", findings))
+        context.store.add_trials(context.run_id, TrialResult("a", 1, "fail", findings))
         return JobResult.of(job.name, "canary", [CaseResult("a", "fail", findings)], findings)
 
     monkeypatch.setattr("dejarun.canary.job.run", leaking)

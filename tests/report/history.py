@@ -52,7 +52,7 @@ class History:
             result = JobResult.not_run(job, kind, *findings)
         run_id = self.store.start_run(job, kind, at, ad_hoc=ad_hoc)
         for trial in trials:
-            self.store.add_trial(run_id, trial)
+            self.store.add_trials(run_id, trial)
         self.store.finish_run(run_id, result, at + timedelta(seconds=20), **finish)
         return run_id
 

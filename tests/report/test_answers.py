@@ -314,7 +314,7 @@ def test_tokens_include_runs_by_hand_and_killed_runs(evals):
     evals.eval("nightly", NIGHT)
     evals.eval("nightly", NIGHT + HOUR, ad_hoc=True)
     killed = evals.store.start_run("nightly", "eval", NIGHT + 2 * HOUR)
-    evals.store.add_trial(killed, TrialResult("a", 1, "pass", [], input_tokens=7))
+    evals.store.add_trials(killed, TrialResult("a", 1, "pass", [], input_tokens=7))
     evals.store.abandon_run(killed)
     (job,) = evals.report()["jobs"]
     assert (job["spend"]["input_tokens"], job["spend_in_all"]["input_tokens"]) == (12_007, 18_007)

@@ -106,7 +106,7 @@ def test_a_trial_stands_beside_its_original_while_that_is_kept(history, site):
 
 def test_a_killed_run_shows_its_finished_trials(history, site):
     run = history.store.start_run("nightly", "eval", MORNING - HOUR)
-    history.store.add_trial(run, TrialResult("lost-parcel", 1, "pass", []))
+    history.store.add_trials(run, TrialResult("lost-parcel", 1, "pass", []))
     history.store.abandon_run(run)
     page = text(site.get(f"/runs/{run}"))
     assert "interrupted" in page and "lost-parcel Trials 1 pass" in page

@@ -68,8 +68,8 @@ def test_a_trial_counts_once(store):
     run_id = store.start_run("nightly", "eval", START)
     trials = [TrialResult(case, number, "pass", []) for case in "ab" for number in range(20)]
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda trial: store.add_trial(run_id, trial), trials * 2))
-    store.add_trial(run_id, TrialResult("a", 0, "fail", []))
+        list(threads.map(lambda trial: store.add_trials(run_id, trial), trials * 2))
+    store.add_trials(run_id, TrialResult("a", 0, "fail", []))
     assert store.trials(run_id) == trials
 
 
@@ -77,7 +77,7 @@ def test_a_trial_counts_once(store):
 def test_any_text_is_kept_as_it_is(store, text):
     findings = [Finding("code", "notice", text)]
     run_id = store.start_run(text, "eval", START)
-    store.add_trial(run_id, trial := TrialResult(text, 1, "fail", findings))
+    store.add_trials(run_id, trial := TrialResult(text, 1, "fail", findings))
     store.finish_run(run_id, outcome := JobResult.not_run(text, "eval", *findings), START)
     store.set_note(text, text, {text: [text]})
     assert store.latest()[text].result == outcome
@@ -124,7 +124,7 @@ from dejarun.store import open_store
 store = open_store(sys.argv[1])
 with store.lock("job nightly"):
     run_id = store.start_run("nightly", "eval", datetime.datetime.now(datetime.UTC))
-    store.add_trial(run_id, TrialResult("a", 1, "pass", []))
+    store.add_trials(run_id, TrialResult("a", 1, "pass", []))
     print(run_id, flush=True)
     input()
 """
@@ -165,7 +165,7 @@ def test_a_lock_admits_one_thread_at_a_time(store):
 
 def test_pruning_spares_what_is_recent_open_undelivered_or_a_baseline(store):
     old = store.start_run("carrier", "canary", day(0))
-    store.add_trial(old, TrialResult("a", 1, "pass", []))
+    store.add_trials(old, TrialResult("a", 1, "pass", []))
     store.abandon_run(old)
     add_run(store, day(1))
     recent = add_run(store, day(20))

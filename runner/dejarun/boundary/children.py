@@ -57,6 +57,8 @@ def _private(path: str, flags: int) -> int:
 
 def take_note() -> str | None:
     """The first since the last was taken."""
+    if not os.access(own_notes(), os.F_OK):
+        return None
     try:
         with open(own_notes(), encoding="utf-8", errors="replace") as file:
             message = file.read(_LONGEST_NOTE)

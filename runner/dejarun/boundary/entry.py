@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,8 @@ from dejarun.boundary.running import seal_process
 from dejarun.boundary.sealed import SealedRun
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
+
+_signature_of = lru_cache(maxsize=16)(inspect.signature)
 
 
 def load(reference: str, place: str | None = None) -> Any:
@@ -134,8 +136,9 @@ def _as_passed(
     signature = defined and defined.signature
     if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
         return args, kwargs  # the rest are its decorator's
+    signature_of = _signature_of if inspect.isfunction(agent) else inspect.signature
     try:
-        inspect.signature(agent).bind(*args, **kwargs)
+        signature_of(agent).bind(*args, **kwargs)
     except TypeError as error:
         raise ConfigError(
             f"the agent does not take the recorded input ({error}). "

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from dejarun.config.evals import EvalSuite
 from dejarun.context import JobContext
@@ -13,6 +14,8 @@ from dejarun.evals.cases import Case
 from dejarun.evals.protocol import Report
 from dejarun.results import Finding, TrialResult
 from dejarun.text import plural
+
+_GATHER_SECONDS = 0.1
 
 
 @dataclass
@@ -25,10 +28,42 @@ class Trial:
         return result.status == "error" and any(each.code in codes for each in result.findings)
 
 
+Ended = tuple[Case, Future[Trial]]
+
+
 @dataclass
 class Dispatched:
     trials: dict[str, list[Trial]] = field(default_factory=dict)  # by case
     stopped: Finding | None = None  # why some trials were never started
+
+
+class _Keeper:
+    """Stores trials as they end. Those of one moment share a transaction, which costs the most."""
+
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._due = context, 0.0
+        self._unsaved: list[TrialResult] = []
+
+    def add(self, result: TrialResult) -> None:
+        self._unsaved.append(result)
+        if time.monotonic() >= self._due:
+            self._save()
+
+    def next_of(self, ended: SimpleQueue[Ended]) -> Ended:
+        if self._unsaved:
+            with suppress(Empty):
+                return ended.get(timeout=max(0, self._due - time.monotonic()))
+            self._save()
+        return ended.get()
+
+    def close(self) -> None:
+        if self._unsaved:
+            self._save()
+
+    def _save(self) -> None:
+        results, self._unsaved = self._unsaved, []
+        self._context.store.add_trials(self._context.run_id, *results)
+        self._due = time.monotonic() + _GATHER_SECONDS
 
 
 def dispatch(
@@ -43,38 +78,41 @@ def dispatch(
     done = Dispatched({case.name: [] for case in cases})
     waiting = _rounds([case for case in cases if case.plan], repeat, context.run_id)
     total = repeat * sum(case.plan is not None for case in cases)
-    ended = SimpleQueue[tuple[Case, Future[Trial]]]()
+    ended = SimpleQueue[Ended]()
     began, running, finished, tokens = time.monotonic(), 0, 0, 0
 
     def start(case: Case, number: int) -> None:
         threads.submit(attempt, case, number).add_done_callback(lambda f: ended.put((case, f)))
 
-    while True:
-        while running < suite.concurrency and not done.stopped and (turn := next(waiting, None)):
-            if context.stopping.is_set():
-                done.stopped = Finding("interrupted", "notice", "the run was stopped")
-            elif spent := _spent(suite, tokens, time.monotonic() - began):
-                message = f"the budget of {spent} ran out after {finished + running:,} of "
-                remedy = "Raise the budget, or lower repeat or seed.max_cases."
-                message += plural(total, "trial")
-                done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+    with closing(_Keeper(context)) as keeper:
+        while True:
+            while running < suite.concurrency and not done.stopped:
+                if (turn := next(waiting, None)) is None:
+                    break
+                if context.stopping.is_set():
+                    done.stopped = Finding("interrupted", "notice", "the run was stopped")
+                elif spent := _spent(suite, tokens, time.monotonic() - began):
+                    message = f"the budget of {spent} ran out after {finished + running:,} of "
+                    remedy = "Raise the budget, or lower repeat or seed.max_cases."
+                    message += plural(total, "trial")
+                    done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+                else:
+                    start(*turn)
+                    running += 1
+            if not running:
+                return done
+            case, future = keeper.next_of(ended)
+            trial = future.result()
+            running, finished = running - 1, finished + 1
+            tokens += trial.result.input_tokens + trial.result.output_tokens
+            if trial.result.status == "stale":
+                case.obstacle = "stale", trial.result.findings[0]
             else:
-                start(*turn)
-                running += 1
-        if not running:
-            return done
-        case, future = ended.get()
-        trial = future.result()
-        running, finished = running - 1, finished + 1
-        tokens += trial.result.input_tokens + trial.result.output_tokens
-        if trial.result.status == "stale":
-            case.obstacle = "stale", trial.result.findings[0]
-        else:
-            done.trials[case.name].append(trial)
-            context.store.add_trial(context.run_id, trial.result)
-        if trial.report.fatal:
-            done.stopped = trial.result.findings[-1]
-        context.progress(finished, total)
+                done.trials[case.name].append(trial)
+                keeper.add(trial.result)
+            if trial.report.fatal:
+                done.stopped = trial.result.findings[-1]
+            context.progress(finished, total)
 
 
 def _rounds(cases: list[Case], repeat: int, run_id: int) -> Iterator[tuple[Case, int]]:

@@ -126,13 +126,15 @@ class Store:
             connection.execute(runs.delete().where(runs.c.id == run_id))
         self.abandon_run(run_id)
 
-    def add_trial(self, run_id: int, trial: TrialResult) -> None:
+    def add_trials(self, run_id: int, *results: TrialResult) -> None:
         """The first result for a case and number counts, and a repeat is ignored."""
-        if scrub := self._scrubs.get(run_id):
-            trial = scrub(trial)
-        row = {"run_id": run_id, "case_name": trial.case, "number": trial.number}
+        scrub = self._scrubs.get(run_id)
+        rows = [
+            {"run_id": run_id, "case_name": each.case, "number": each.number, "body": to_json(each)}
+            for each in (map(scrub, results) if scrub else results)
+        ]
         with self._database.write(minor=True) as connection:
-            connection.execute(self._add_trial, {**row, "body": to_json(trial)})
+            connection.execute(self._add_trial, rows)
 
     def trials(self, run_id: int) -> list[TrialResult]:
         """By case, then number."""
