@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,16 @@ _MARKS = (
 def printable(text: str) -> str:
     """Escape whatever could steer a terminal or break XML. Newlines and tabs stay."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def composed(text: str) -> str:
+    """An accented letter can be one code point or two."""
+    return unicodedata.normalize("NFC", text)
+
+
+def forms(text: str) -> list[str]:
+    """Each way to store the text, the composed one first."""
+    return list(dict.fromkeys([composed(text), unicodedata.normalize("NFD", text), text]))
 
 
 def shorten(text: str, limit: int) -> str:

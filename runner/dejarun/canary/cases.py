@@ -17,9 +17,10 @@ from dejarun.canary.redirects import Ask, is_http, origin_of
 from dejarun.config import Job
 from dejarun.config.canary import CanaryCase, CanaryJob
 from dejarun.config.complaints import did_you_mean
-from dejarun.config.names import composed, first_existing, forms
+from dejarun.config.names import first_existing
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
+from dejarun.text import composed, forms
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}")
 _LITERAL_ORIGIN = re.compile(r"https?://[^/?#$]+(?:[/?#]|$)", re.IGNORECASE)

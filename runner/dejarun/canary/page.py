@@ -1,7 +1,6 @@
 """The text that a reader of a page sees, and how it changed."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -10,7 +9,7 @@ import re2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from dejarun.canary.body import too_deep
-from dejarun.text import shorten
+from dejarun.text import composed, shorten
 
 MAX_HTML_DEPTH = 2000
 
@@ -83,7 +82,7 @@ def _is_hidden(node: LexborNode) -> bool:
 
 
 def plain_lines(text: str) -> list[str]:
-    text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    text = composed(text.translate(_INVISIBLE))
     return [line for raw in text.splitlines() if (line := " ".join(raw.split()))]
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any
-from unicodedata import normalize
 
 import typer
 
 from dejarun.cli import console
 from dejarun.cli.app import NO_VERDICT, deployment, duration_option
 from dejarun.errors import ConfigError
-from dejarun.text import plural
+from dejarun.text import composed, plural
 
 if TYPE_CHECKING:
     from dejarun.store import Incident, Message, Silence
@@ -22,7 +21,7 @@ Target = Annotated[
     typer.Argument(
         metavar="TARGET",
         help="An alert's id, JOB, or JOB/CASE. Globs work.",
-        callback=lambda value: normalize("NFC", value),  # as the names of jobs and cases are
+        callback=lambda value: composed(value),  # as the names of jobs and cases are
     ),
 ]
 _RECENT = timedelta(days=7)

@@ -12,7 +12,7 @@ from dejarun.cli import console
 from dejarun.cli.app import FAILED, command, deployment
 from dejarun.cli.traces import TraceArgument, option
 from dejarun.errors import ConfigError, TraceError
-from dejarun.text import map_strings
+from dejarun.text import composed, map_strings
 
 if TYPE_CHECKING:
     from dejarun.config import Deployment, Job
@@ -36,7 +36,6 @@ def promote(
     from dejarun.cli.lookup import Traces
     from dejarun.config.document import shown
     from dejarun.config.edit import UnsafeLayout
-    from dejarun.config.names import composed
 
     suite, name = composed(suite), name and composed(name)
     loaded = deployment(ctx)

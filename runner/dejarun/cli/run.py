@@ -11,6 +11,7 @@ from dejarun.cli import console, summary
 from dejarun.cli.app import deployment
 from dejarun.errors import ConfigError
 from dejarun.results import JobResult, exit_status
+from dejarun.text import composed
 
 if TYPE_CHECKING:
     from dejarun.config import Deployment
@@ -42,7 +43,6 @@ def run(
     ] = False,
 ) -> None:
     """Run jobs once, store the results and deliver alerts."""
-    from dejarun.config.names import composed
     from dejarun.context import Selection
     from dejarun.jobs import Runner
 

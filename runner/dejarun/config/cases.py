@@ -7,8 +7,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from dejarun.config.deployment import Job
-from dejarun.config.names import composed, forms, on_disk
+from dejarun.config.names import on_disk
 from dejarun.errors import TraceError
+from dejarun.text import composed, forms
 
 
 def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:

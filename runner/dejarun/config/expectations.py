@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from dejarun.config.fields import Duration, Reference, Spec
-from dejarun.config.names import composed
+from dejarun.text import composed
 
 Text = Annotated[str, Field(min_length=1)]
 

@@ -16,10 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from dejarun.config.names import composed, on_disk
+from dejarun.config.names import on_disk
 from dejarun.config.schedules import validate_schedule
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
+from dejarun.text import composed
 from dejarun.trace.location import as_path, checked_url, is_url
 
 T = TypeVar("T")

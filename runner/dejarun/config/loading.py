@@ -15,11 +15,12 @@ from dejarun.config.deployment import Deployment, Job, Receiver
 from dejarun.config.document import Document, Node, read_document, shown
 from dejarun.config.evals import EvalSuite
 from dejarun.config.fields import JobSpec
-from dejarun.config.names import ByName, composed
+from dejarun.config.names import ByName
 from dejarun.config.replay import ReplaySuite
 from dejarun.config.settings import Settings
 from dejarun.errors import ConfigError
 from dejarun.results import Kind
+from dejarun.text import composed
 
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
 

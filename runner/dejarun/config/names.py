@@ -1,20 +1,12 @@
 """Names and paths that look alike: macOS may store "é" as two code points."""
 
 import os
-import unicodedata
 from pathlib import Path
 from typing import TypeVar
 
+from dejarun.text import composed, forms
+
 T = TypeVar("T")
-
-
-def composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
-def forms(text: str) -> list[str]:
-    """Each way to store the text, the composed one first."""
-    return list(dict.fromkeys([composed(text), unicodedata.normalize("NFD", text), text]))
 
 
 def first_existing(*paths: Path) -> Path:

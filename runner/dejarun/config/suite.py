@@ -14,7 +14,7 @@ from dejarun.config.fields import (
     Spec,
     TracePattern,
 )
-from dejarun.config.names import composed
+from dejarun.text import composed
 
 
 class TraceCase(Spec):

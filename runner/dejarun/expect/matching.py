@@ -8,6 +8,7 @@ from typing import Any
 from unicodedata import normalize
 
 from dejarun.expect.observation import Attempt
+from dejarun.text import composed
 from dejarun.trace.plain import Unordered
 from dejarun.trace.stand_ins import IN_TEXT as STAND_IN
 
@@ -32,8 +33,8 @@ def call_fit(pattern: dict[str, Any], call: Attempt, redact: Redact) -> Fit:
         return Fit.YES
     if fit is Fit.NO and call.source == "asked" and isinstance(call.args, dict):
         # The tool's defaults would have filled in the rest.
-        names = set(map(_composed, call.args))
-        given = {key: value for key, value in wanted.items() if _composed(key) in names}
+        names = set(map(composed, call.args))
+        given = {key: value for key, value in wanted.items() if composed(key) in names}
         return min(Fit.MAYBE, _value_fit(given, call.args)) if given else Fit.NO
     return fit
 
@@ -41,7 +42,7 @@ def call_fit(pattern: dict[str, Any], call: Attempt, redact: Redact) -> Fit:
 def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> Fit:
     text = "\n".join(texts)
     if regex := phrase.get("regex"):
-        found = re.search(_composed(regex), _composed(text)) is not None
+        found = re.search(composed(regex), composed(text)) is not None
     else:
         found = _loose(phrase["text"]) in _loose(text)
     if found:
@@ -71,13 +72,8 @@ def _could_hide(stand_in: str, written: str) -> bool:
     return re.search(r"\d|^\S+$", written) is not None
 
 
-def _composed(text: str) -> str:
-    """An accented letter can be one code point or two."""
-    return normalize("NFC", text)
-
-
 def _loose(text: str) -> str:
-    return " ".join(_composed(_composed(text).casefold()).replace("\u2019", "'").split())
+    return " ".join(composed(composed(text).casefold()).replace("\u2019", "'").split())
 
 
 def _value_fit(wanted: Any, found: Any) -> Fit:
@@ -105,7 +101,7 @@ def _same_scalar(wanted: Any, found: Any) -> bool:
     if isinstance(wanted, bool) or isinstance(found, bool):
         return wanted is found
     if isinstance(wanted, str) and isinstance(found, str):
-        wanted, found = _composed(wanted), _composed(found)
+        wanted, found = composed(wanted), composed(found)
     if wanted == found:
         return True
     # YAML reads an unquoted 1234 or 12.50 as a number, whatever the tool takes.
@@ -126,8 +122,8 @@ def _entry_fit(key: str, wanted: Any, found: dict[str, Any]) -> Fit:
 
 
 def _may_stand_for(found: str, wanted: Any) -> bool:
-    stand_ins = list(STAND_IN.finditer(found := _composed(found)))
-    if not stand_ins or wanted is None or _names_stand_ins_only(text := _composed(str(wanted))):
+    stand_ins = list(STAND_IN.finditer(found := composed(found)))
+    if not stand_ins or wanted is None or _names_stand_ins_only(text := composed(str(wanted))):
         return False
     before, after = found[: stand_ins[0].start()], found[stand_ins[-1].end() :]
     is_address = any("@" in each[0] for each in stand_ins)

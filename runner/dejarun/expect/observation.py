@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal
-from unicodedata import normalize
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.diff import brief
 from dejarun.providers import ToolCall, last_user_text, read_reply
+from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.plain import plain
 
@@ -30,9 +30,9 @@ class Attempt(Struct, frozen=True):
 
     def is_to(self, tool: str) -> bool:
         """An MCP call, "server/tool", answers to its tool's name as well."""
-        tool, own = normalize("NFC", tool), normalize("NFC", self.tool)
+        tool, own = composed(tool), composed(self.tool)
         is_mcp_name = " " not in own and own.endswith(f"/{tool}")
-        return is_mcp_name or tool in (own, self.shown_as and normalize("NFC", self.shown_as))
+        return is_mcp_name or tool in (own, self.shown_as and composed(self.shown_as))
 
     def describe(self) -> str:
         return f"{self.tool} {brief(self.args, 200)}"

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
-from unicodedata import normalize
 
 from dejarun.expect.observation import Attempt
 from dejarun.providers import split_request
 from dejarun.results import Finding
+from dejarun.text import composed
 from dejarun.trace.events import Trace
 
 # By tool, the names that its recorded arguments can have. None where they are not known.
@@ -39,7 +39,7 @@ def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bo
         remedy = f'Did you mean "{near[0]}"?' if near else "Check its spelling."
         return _unknown(f'the agent has no tool "{tool}"', remedy), bool(near)
     for name in pattern.get("args") or ():
-        forms = {name, normalize("NFC", name)}
+        forms = {name, composed(name)}
         if all(names is not None and forms.isdisjoint(names) for names in fitting):
             listed = ", ".join(sorted({each for names in fitting for each in names or ()}))
             remedy = f"It has: {listed}." if listed else "It has none."

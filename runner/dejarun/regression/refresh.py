@@ -18,13 +18,13 @@ from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.complaints import did_you_mean
 from dejarun.config.document import shown
 from dejarun.config.edit import replace_file
-from dejarun.config.names import composed
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order
 from dejarun.regression.refresh_case import Plan, Refreshed
 from dejarun.regression.window import submitted_ahead
 from dejarun.results import Finding
 from dejarun.store import private_folder
+from dejarun.text import composed
 from dejarun.trace.reader import read_text
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 from dejarun.workers.local import LocalWorkers
