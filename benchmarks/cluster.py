@@ -17,7 +17,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from dejarun.jobs import Runner
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.cluster.fleet import Fleet
 from tests.cluster.hosts import run_host
 from tests.support.model import says
@@ -30,7 +30,7 @@ SLOW_TRIALS, QUICK_TRIALS, TRACES = 400, 1000, 1000
 
 RECORD = """
 import json, resource, time
-from dejarun.trace.remote.shipping import finish
+from dejarun.trace.storage.remote.shipping import finish
 
 @dejarun.tool(effect="read")
 def fetch(page: int) -> str:

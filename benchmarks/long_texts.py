@@ -19,7 +19,7 @@ from benchmarks.measure import (
     serve_until_input_ends,
     server_process,
 )
-from dejarun.trace.summary import summarise
+from dejarun.trace.storage.summary import summarise
 from tests.support.model import chat_model, says
 
 MEGABYTE = 10**6

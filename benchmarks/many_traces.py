@@ -13,7 +13,7 @@ from dejarun import config
 from dejarun.evals.seeding import seed
 from dejarun.jobs import open_history
 from dejarun.report import write_report
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.support.cli import Project
 from tests.support.daemon import SETTINGS, Daemon
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dejarun.boundary.settings import settings
+from dejarun.boundary.core.settings import settings
 
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(

@@ -1,10 +1,10 @@
 """Record agent runs at the tool boundary, and make them happen again."""
 
-from dejarun.boundary.agents import agent
-from dejarun.boundary.blocks import current_run, fail, mark, record, replay, tag
-from dejarun.boundary.settings import configure
-from dejarun.boundary.sources import now, rng, uuid4
-from dejarun.boundary.tools import tool
+from dejarun.boundary.api.agent import agent
+from dejarun.boundary.api.blocks import current_run, fail, mark, record, replay, tag
+from dejarun.boundary.api.sources import now, rng, uuid4
+from dejarun.boundary.api.tool import tool
+from dejarun.boundary.core.settings import configure
 from dejarun.errors import (
     ConfigError,
     DejarunError,

@@ -156,9 +156,9 @@ def _recording(item: pytest.Item, path: Path, *, dry_run: bool) -> Iterator[None
 def _replaying(
     item: pytest.Item, path: Path, max_misses: int | None, dry_run: bool, again: str
 ) -> Iterator[None]:
-    from dejarun.boundary.blocks import Replay
-    from dejarun.boundary.replaying import Replaying
-    from dejarun.boundary.running import running
+    from dejarun.boundary.activate import running
+    from dejarun.boundary.api.blocks import Replay
+    from dejarun.boundary.modes.replay import Replaying
     from dejarun.trace.reader import read_trace
 
     __tracebackhide__ = True

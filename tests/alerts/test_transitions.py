@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 from dejarun.alerts.transitions import advance
-from dejarun.config.fields import AlertPolicy
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import CaseResult, Finding, JobResult
 from tests.support.oncall import START, broken, passing
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from dejarun.canary.findings import Stopped
-from dejarun.canary.redirects import Ask, follow
+from dejarun.canary.http.redirects import Ask, follow
 
 NAMES = {
     "api.example": ["93.184.216.34"],

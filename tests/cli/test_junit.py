@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dejarun.cli import junit
+from dejarun.cli.render import junit
 from dejarun.results import CaseResult, Finding, JobResult
 
 PASSED = CaseResult("fine", "pass", [])

@@ -15,7 +15,7 @@ from dejarun.daemon.web import create_app
 from dejarun.daemon.web.lookup import case_id
 from dejarun.evals.seeding import seed
 from dejarun.jobs import Runner
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.cluster.hosts import AGENT, answer, flush, run_host, spooled, start_host
 from tests.support.cli import Project
 from tests.support.daemon import until

@@ -3,7 +3,7 @@
 import pytest
 
 import dejarun
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.cluster.hosts import answer, run_host, spooled
 from tests.support.cli import Project
 from tests.support.s3 import environment

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import dejarun
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.cluster.hosts import answer, flush, run_host, spooled, start_host
 from tests.support.daemon import until
 from tests.support.s3 import DurableS3, hang_up, refusal
@@ -187,7 +187,7 @@ def test_a_mark_made_inside_a_run_leaves_no_call_in_it(s3):
 
 def test_the_uploader_ends_with_its_recorder(s3):
     script = """
-        from dejarun.trace.remote.shipping import finish
+        from dejarun.trace.storage.remote.shipping import finish
         answer("hi")
         finish()
         try:

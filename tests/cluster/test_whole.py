@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.support.daemon import until
 from tests.support.http import serve
 

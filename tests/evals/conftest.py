@@ -7,8 +7,8 @@ import pytest
 from dejarun import config
 from dejarun.context import Selection
 from dejarun.jobs import Runner
-from dejarun.trace.folder import TraceFolder
-from dejarun.workers.local import LocalWorkers
+from dejarun.trace.storage.folder import TraceFolder
+from dejarun.workers.local.pool import LocalWorkers
 from tests.evals import shop as agent
 from tests.support.cli import Project
 from tests.support.model import chat_model, says

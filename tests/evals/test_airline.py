@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dejarun.evals.draft import draft_case
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.support import SHARED, needs_shared
 from tests.support.cli import Project
 from tests.support.model import calls, chat_model

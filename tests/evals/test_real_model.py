@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.evals import small_agent
 from tests.evals.local_model import free_port, local_model
 from tests.support.cli import Project

@@ -7,9 +7,9 @@ from unicodedata import normalize
 import pytest
 
 from dejarun.expect import assess, observe
+from dejarun.redaction.redactor import Redactor
+from dejarun.trace.codec.values import encode
 from dejarun.trace.events import Call, End, Header, Input, Raised, Trace
-from dejarun.trace.redact import Redactor
-from dejarun.trace.values import encode
 from tests.support.model import calls, completion, says
 
 

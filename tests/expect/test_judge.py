@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dejarun.expect.judge import Judge
-from dejarun.providers.backoff import pause_before_retry
+from dejarun.net.retry_after import pause_before_retry
 from tests.support.http import Response, serve
 from tests.support.model import chat_model, says
 

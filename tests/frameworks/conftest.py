@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.boundary import registry
-from dejarun.boundary.settings import settings
-from dejarun.workers.local import LocalWorkers
+from dejarun.boundary.core import declarations
+from dejarun.boundary.core.settings import settings
+from dejarun.workers.local.pool import LocalWorkers
 from tests.frameworks.examples import Examples, files
 
 
@@ -35,8 +35,8 @@ def examples(_deployment, monkeypatch):
     monkeypatch.setattr(LocalWorkers, "__call__", reuse)
     monkeypatch.chdir(project.root)
     monkeypatch.syspath_prepend(project.root)
-    monkeypatch.setattr(registry, "tools", {})
-    monkeypatch.setattr(registry, "agents", {})
+    monkeypatch.setattr(declarations, "tools", {})
+    monkeypatch.setattr(declarations, "agents", {})
     monkeypatch.setattr(settings, "mcp", {})
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
         monkeypatch.setenv(name, "unused")

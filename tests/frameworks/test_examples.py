@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 import dejarun
-from dejarun.trace.folder import TraceFolder
 from dejarun.trace.reader import read_trace
+from dejarun.trace.storage.folder import TraceFolder
 from tests.frameworks import models
 from tests.frameworks.examples import finish, outermost
 from tests.support import model as chat

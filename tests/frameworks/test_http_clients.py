@@ -16,8 +16,8 @@ import pytest
 import requests
 
 import dejarun
-from dejarun.boundary.running import running
-from dejarun.boundary.trial import Trial
+from dejarun.boundary.activate import running
+from dejarun.boundary.modes.trial import Trial
 from dejarun.trace.reader import read_trace
 from tests.support import needs_shared
 from tests.support.http import Response, serve

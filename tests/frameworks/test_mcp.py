@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
 
 import dejarun
-from dejarun.boundary.hooks import mcp_session
+from dejarun.boundary.hooks.mcp import session as mcp_session
 from dejarun.trace.reader import read_trace
 from tests.frameworks import crm_server, models
 from tests.frameworks.examples import finish, outermost

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from dejarun import DejarunError, TraceError, providers
-from dejarun.boundary.replaying import Replaying
-from dejarun.canary.robots import parse_robots
+from dejarun.boundary.modes.replay import Replaying
+from dejarun.canary.http.robots import parse_robots
 from dejarun.paths import format_path, parse_path, select, without
-from dejarun.trace import decoding, streams
+from dejarun.redaction import streams
+from dejarun.redaction.redactor import Redactor
+from dejarun.trace.codec import decoding
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.redact import Redactor
-from dejarun.trace.timeline import timeline
+from dejarun.trace.view.timeline import timeline
 
 SAMPLE = (Path(__file__).parents[1] / "fixtures/trace-1.jsonl").read_bytes()
 HEADER, *LINES = SAMPLE.splitlines(keepends=True)

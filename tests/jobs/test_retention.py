@@ -5,7 +5,7 @@ import pytest
 
 import dejarun
 from dejarun.jobs import Runner
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from dejarun.jobs import open_history
 from dejarun.report import write_report
 from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts, TrialResult
 from dejarun.trace.events import Call, End, Header, Input, Mark, Usage
-from dejarun.trace.folder import TraceFolder
+from dejarun.trace.storage.folder import TraceFolder
 from tests.support import model
 from tests.support.cli import Project
 

@@ -1,6 +1,6 @@
 """From results to incidents, and from incidents to the people who must know."""
 
-from dejarun.alerts.delivery import Courier, Undelivered
-from dejarun.alerts.desk import Desk
+from dejarun.alerts.incidents import Desk
+from dejarun.alerts.outbox import Courier, Undelivered
 
 __all__ = ["Courier", "Desk", "Undelivered"]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dejarun.alerts.routing import Route, silence_on
 from dejarun.alerts.wording import accept_command
-from dejarun.config.fields import AlertPolicy
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.store.records import Alert, Incident, Message, Reason, Silence, Told
 
 

@@ -3,11 +3,11 @@
 from datetime import datetime
 
 from dejarun.alerts.announcing import alert_about, message_to
-from dejarun.alerts.delivery import Courier
-from dejarun.alerts.desk import new_id
+from dejarun.alerts.incidents import new_id
+from dejarun.alerts.outbox import Courier
 from dejarun.alerts.routing import Route
 from dejarun.alerts.wording import DRILL
-from dejarun.config.fields import AlertPolicy
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import Finding
 from dejarun.store import Incident
 

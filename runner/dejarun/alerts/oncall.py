@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dejarun.alerts.desk import new_id
+from dejarun.alerts.incidents import new_id
 from dejarun.alerts.routing import covers, fits
 from dejarun.alerts.wording import subject
 from dejarun.config import Deployment

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from dejarun.config import Receiver
-from dejarun.config.receivers import Match, ReceiverSpec
+from dejarun.config.specs.receivers import Match, ReceiverSpec
 from dejarun.store import Alert, Incident, Silence
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from dejarun.config.fields import AlertPolicy
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import CaseResult, Finding, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 

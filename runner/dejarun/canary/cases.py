@@ -13,11 +13,11 @@ from typing import Any
 import httpx
 
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.redirects import Ask, is_http, origin_of
+from dejarun.canary.http.redirects import Ask, is_http, origin_of
 from dejarun.config import Job
-from dejarun.config.canary import CanaryCase, CanaryJob
-from dejarun.config.complaints import did_you_mean
 from dejarun.config.names import first_existing
+from dejarun.config.specs.canary import CanaryCase, CanaryJob
+from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
 from dejarun.text import composed, forms

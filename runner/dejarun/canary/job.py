@@ -5,16 +5,16 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
+from dejarun.canary.baseline.compare import compare
 from dejarun.canary.cases import Case, cases_of
-from dejarun.canary.checks import misconfigured, path_problems, spec_problems, usable_baseline
-from dejarun.canary.compare import compare
 from dejarun.canary.evidence import old_evidence
 from dejarun.canary.findings import Stopped, notice
-from dejarun.canary.hiding import Hider
-from dejarun.canary.manners import recall
+from dejarun.canary.http.robots_policy import recall
 from dejarun.canary.probe import Prober
+from dejarun.canary.redaction import Hider
+from dejarun.canary.validate import misconfigured, path_problems, spec_problems, usable_baseline
 from dejarun.config import Job
-from dejarun.config.canary import CanaryJob
+from dejarun.config.specs.canary import CanaryJob
 from dejarun.context import JobContext
 from dejarun.results import CaseResult, Finding, JobResult, Status
 

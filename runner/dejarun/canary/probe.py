@@ -8,17 +8,17 @@ from datetime import datetime
 from threading import Event
 from typing import Self, TypeVar
 
-from dejarun.canary.answers import Observation, read_page, read_reply
 from dejarun.canary.cases import Case
-from dejarun.canary.fetch import Fetcher, Visit
 from dejarun.canary.findings import Stopped
-from dejarun.canary.manners import Memory, interrupted
-from dejarun.canary.redirects import host_of
-from dejarun.canary.signals import usage_signals, warnings
-from dejarun.canary.sockets import Deadline
-from dejarun.canary.tools import ask_worker, read_report
+from dejarun.canary.http.fetch import Fetcher, Visit
+from dejarun.canary.http.redirects import host_of
+from dejarun.canary.http.robots_policy import Memory, interrupted
+from dejarun.canary.http.sockets import Deadline
+from dejarun.canary.response.observation import Observation, read_page, read_reply
+from dejarun.canary.response.signals import usage_signals, warnings
+from dejarun.canary.tool.case import ask_worker, read_report
 from dejarun.config import Job
-from dejarun.config.canary import CanaryJob
+from dejarun.config.specs.canary import CanaryJob
 from dejarun.workers.interface import OpenWorkers
 
 T = TypeVar("T")

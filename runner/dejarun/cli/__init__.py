@@ -4,7 +4,8 @@ import atexit
 import gc
 from collections.abc import Sequence
 
-from dejarun.cli import (
+from dejarun.cli.app import app as root
+from dejarun.cli.commands import (
     alerts,
     canary,
     check,
@@ -20,7 +21,6 @@ from dejarun.cli import (
     traces,
     worker,
 )
-from dejarun.cli.app import app as root
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

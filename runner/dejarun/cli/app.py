@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from dejarun.cli import console
+from dejarun.cli.render import console
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError, DejarunError, Divergence, StaleTrace, TraceError
 

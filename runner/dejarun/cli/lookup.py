@@ -8,15 +8,15 @@ from pathlib import Path
 
 import typer
 
-from dejarun.cli import console
 from dejarun.cli.app import config_path, deployment
+from dejarun.cli.render import console
 from dejarun.config import Deployment, loading
 from dejarun.config.cases import trace_cases
-from dejarun.config.document import shown_location
+from dejarun.config.yaml.document import shown_location
 from dejarun.errors import TraceError
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import AmbiguousId, TraceFolder, header_in, only_id, trial_folder
 from dejarun.trace.reader import read_text
+from dejarun.trace.storage.folder import AmbiguousId, TraceFolder, header_in, only_id, trial_folder
 
 
 class Traces:

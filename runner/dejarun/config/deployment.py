@@ -7,12 +7,12 @@ from datetime import tzinfo
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from dejarun.config.complaints import did_you_mean
-from dejarun.config.document import Document, shown
-from dejarun.config.fields import JobSpec
-from dejarun.config.receivers import ReceiverSpec
-from dejarun.config.settings import Settings, time_zone
+from dejarun.config.specs.fields import JobSpec
+from dejarun.config.specs.receivers import ReceiverSpec
+from dejarun.config.specs.settings import Settings, time_zone
 from dejarun.config.variables import expand
+from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.yaml.document import Document, shown
 from dejarun.errors import ConfigError
 from dejarun.results import Kind
 

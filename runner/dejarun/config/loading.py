@@ -8,16 +8,16 @@ from pathlib import Path
 from secrets import token_urlsafe
 from typing import Any
 
-from dejarun.config.binding import Bound, bind, salvage
-from dejarun.config.canary import CanaryJob
-from dejarun.config.complaints import did_you_mean
 from dejarun.config.deployment import Deployment, Job, Receiver
-from dejarun.config.document import Document, Node, read_document, shown
-from dejarun.config.evals import EvalSuite
-from dejarun.config.fields import JobSpec
 from dejarun.config.names import ByName
-from dejarun.config.replay import ReplaySuite
-from dejarun.config.settings import Settings
+from dejarun.config.specs.canary import CanaryJob
+from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.fields import JobSpec
+from dejarun.config.specs.replay import ReplaySuite
+from dejarun.config.specs.settings import Settings
+from dejarun.config.yaml.binding import Bound, bind, salvage
+from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.yaml.document import Document, Node, read_document, shown
 from dejarun.errors import ConfigError
 from dejarun.results import Kind
 from dejarun.text import composed

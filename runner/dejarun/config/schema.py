@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from dejarun.config.expectations import CallLimit, CallPattern, Phrase
 from dejarun.config.loading import SPECS
-from dejarun.config.settings import Settings
+from dejarun.config.specs.expectations import CallLimit, CallPattern, Phrase
+from dejarun.config.specs.settings import Settings
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _NOTHING = {"type": "null"}

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from dejarun.config import Deployment
+from dejarun.redaction.redactor import Redactor
 from dejarun.text import printable, shorten
-from dejarun.trace.redact import Redactor
 
 _logger = logging.getLogger("dejarun.daemon")
 

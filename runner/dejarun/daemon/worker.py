@@ -19,9 +19,9 @@ from dejarun.daemon.signals import Requests, requests_by_signal
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
 from dejarun.text import plural
-from dejarun.workers.consumer import Consumer
-from dejarun.workers.slots import Admitted, Slots
-from dejarun.workers.tickets import Ticket, Tickets
+from dejarun.workers.cluster.consumer import Consumer
+from dejarun.workers.cluster.slots import Admitted, Slots
+from dejarun.workers.cluster.tickets import Ticket, Tickets
 
 # In seconds.
 _TICK = 0.5

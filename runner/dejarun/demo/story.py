@@ -10,15 +10,15 @@ from typing import Protocol
 import httpx
 
 from dejarun import config
-from dejarun.canary import recording
+from dejarun.canary.authoring import record
 from dejarun.config.schedules import next_run
 from dejarun.demo.world import World
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.results import JobResult
 from dejarun.text import shorten
-from dejarun.trace.folder import TraceFolder
-from dejarun.workers.local import LocalWorkers
+from dejarun.trace.storage.folder import TraceFolder
+from dejarun.workers.local.pool import LocalWorkers
 
 QUESTIONS = {
     "orders": "I am customer C-9. What have I ordered?",
@@ -65,7 +65,7 @@ class Story:
         """Returns the HTML report's path."""
         self._record()
         deployment = config.load(self._folder / "config.yaml")
-        recording.record(deployment, deployment.job(CANARY))
+        record.record(deployment, deployment.job(CANARY))
         # One set of workers for every run: the code does not change, and a month must be quick.
         with (
             LocalWorkers(deployment.root)(concurrency=2) as workers,

@@ -8,19 +8,19 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.signature import digest
+from dejarun.boundary.core.signature import digest
 from dejarun.config import Deployment, Job
-from dejarun.config.evals import EvalSuite
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals.cases import Case
 from dejarun.evals.dispatch import Trial
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect.judge import Judge
+from dejarun.redaction import streams
+from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, TrialResult
 from dejarun.text import map_strings
-from dejarun.trace import streams
-from dejarun.trace.folder import TraceFolder
-from dejarun.trace.redact import Redactor
+from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
 
 _OWN_WORDS = {"type", "id", "started", "kind", "effect", "source", "stream", "status", "origin"}

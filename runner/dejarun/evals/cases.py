@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from dejarun.boundary.signature import digest
+from dejarun.boundary.core.signature import digest
 from dejarun.config import Job
 from dejarun.config.cases import require_trace, trace_cases
-from dejarun.config.complaints import did_you_mean
-from dejarun.config.evals import EvalCase, EvalSuite, Seed
+from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
+from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import seeding
@@ -17,8 +17,8 @@ from dejarun.evals.protocol import Plan
 from dejarun.results import Finding, Status
 from dejarun.text import plural
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder
 from dejarun.trace.reader import parse_trace, read_text
+from dejarun.trace.storage.folder import TraceFolder
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
 
-from dejarun.boundary.signature import digest
+from dejarun.boundary.core.signature import digest
 from dejarun.evals.dispatch import Trial
 from dejarun.evals.notes import CaseMemory, Memory
 from dejarun.results import Finding

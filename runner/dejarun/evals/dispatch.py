@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from dejarun.config.evals import EvalSuite
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.durations import format_duration
 from dejarun.evals.cases import Case

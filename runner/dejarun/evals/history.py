@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from dejarun import drift
 from dejarun.config import Job
-from dejarun.config.evals import EvalSuite
 from dejarun.config.schedules import runs_per_year
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import changes
 from dejarun.evals.dispatch import Trial

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dejarun.expect import observe
 from dejarun.trace.events import Call, Trace
-from dejarun.trace.plain import plain
+from dejarun.trace.view.plain import plain
 
 
 class Blame(Struct):

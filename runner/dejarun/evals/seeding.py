@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from dejarun.errors import TraceError
 from dejarun.evals.marks import blame
+from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder
-from dejarun.trace.stand_ins import IN_TEXT as STAND_IN
-from dejarun.trace.summary import Summary
+from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace.storage.summary import Summary
 
 # Ids, amounts and dates differ between copies of one failure.
 _PARTICULAR = re.compile(r"[\w.:-]+")

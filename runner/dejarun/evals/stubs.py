@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.calls import Answer, Request
+from dejarun.boundary.core.messages import Answer, Request
 from dejarun.expect import Attempt
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.trace.events import Call
-from dejarun.trace.plain import plain
+from dejarun.trace.view.plain import plain
 
 
 def stubbed(stubs: list[dict[str, Any]], request: Request) -> Answer | None:

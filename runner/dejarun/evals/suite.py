@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from msgspec.structs import replace
 
 from dejarun.config import Job
-from dejarun.config.evals import EvalSuite
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import notes, tally
 from dejarun.evals.attempt import Attempts
@@ -17,7 +17,7 @@ from dejarun.evals.history import History
 from dejarun.expect.judge import Judge
 from dejarun.results import NOTHING_TO_SEED, CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace.folder import TraceFolder, trial_folder
+from dejarun.trace.storage.folder import TraceFolder, trial_folder
 
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 

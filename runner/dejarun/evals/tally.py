@@ -7,8 +7,8 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from dejarun.config.document import shown_location
-from dejarun.config.evals import EvalSuite
+from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.yaml.document import shown_location
 from dejarun.drift import pass_k, wilson
 from dejarun.evals.cases import Case
 from dejarun.evals.dispatch import Trial

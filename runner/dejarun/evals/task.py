@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary import entry, registry
-from dejarun.boundary.clock import clock_at
-from dejarun.boundary.running import running
-from dejarun.boundary.signature import digest
-from dejarun.boundary.trial import Trial
+from dejarun.boundary.activate import running
+from dejarun.boundary.core import declarations
+from dejarun.boundary.core.signature import digest
+from dejarun.boundary.harness import invoke
+from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.modes.trial import Trial
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.protocol import Order, Report
 from dejarun.evals.stubs import stubbed
@@ -25,23 +26,23 @@ _origin = lru_cache(maxsize=64)(parse_trace)
 
 def agent_name(payload: dict[str, Any]) -> dict[str, str]:
     """The name that the agent records under, or why the suite's code cannot be loaded."""
-    entry.prepare_worker()
+    invoke.prepare_worker()
     for reference in filter(None, [payload["agent"], payload["setup"], *payload["checks"]]):
         try:
-            entry.load(reference)
+            invoke.load(reference)
         except ConfigError as error:
             return {"problem": str(error), "reference": reference}
-    agent = entry.load(payload["agent"])
+    agent = invoke.load(payload["agent"])
     if defined := getattr(agent, "__dejarun_agent__", None):
         return {"name": defined.name}
     # A plain function may stand in front of the agent, as a web handler does.
-    if len(registry.agents) == 1:
-        return {"name": next(iter(registry.agents))}
+    if len(declarations.agents) == 1:
+        return {"name": next(iter(declarations.agents))}
     return {"name": payload["agent"].rpartition(":")[2].rpartition(".")[2]}
 
 
 def run_trial(payload: dict[str, Any]) -> Any:
-    entry.prepare_worker()
+    invoke.prepare_worker()
     try:
         report = _run(msgspec.convert(payload, Order))
     except StaleTrace as error:
@@ -52,7 +53,7 @@ def run_trial(payload: dict[str, Any]) -> Any:
 
 
 def _run(order: Order) -> Report:
-    agent, setup = entry.load(order.agent), entry.load(order.setup) if order.setup else None
+    agent, setup = invoke.load(order.agent), invoke.load(order.setup) if order.setup else None
     plan = order.plan
     trial = Trial(
         _origin(plan.trace, plan.source),
@@ -65,7 +66,7 @@ def _run(order: Order) -> Report:
     )
     with nullcontext() if order.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
-        raised = entry.call_agent(trial, agent, setup, running(trial))
+        raised = invoke.call_agent(trial, agent, setup, running(trial))
     text = log.text()
     trace = parse_trace(text, "the trial's trace")
     report = verdict(order, trial, trace, raised)

@@ -4,8 +4,8 @@ import re
 
 from msgspec.structs import replace
 
-from dejarun.boundary import registry
-from dejarun.boundary.trial import Trial
+from dejarun.boundary.core import declarations
+from dejarun.boundary.modes.trial import Trial
 from dejarun.diff import brief
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect import Assessment, Ending, Observation, assess, observe, vocabulary
@@ -106,7 +106,7 @@ def _stopped(trial: Trial) -> Ending | None:
 
 def _assessment(order: Order, trial: Trial, trace: Trace, seen: Observation) -> Assessment:
     plan = order.plan
-    known = None if plan.implied else vocabulary(registry.argument_names(), trial.trace, trace)
+    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
     assessment = assess(plan.expect, seen, trial.bindings.redactor, known)
     if plan.implied and assessment.status != "fail" and (seen.error or seen.failure):
         return assess([], seen)

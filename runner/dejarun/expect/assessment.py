@@ -10,9 +10,9 @@ from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation
 from dejarun.expect.spelling import Vocabulary, misspelt
+from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Severity, Status, worst
 from dejarun.text import plural, shorten
-from dejarun.trace.redact import Redactor
 
 Expectations = Sequence[Mapping[str, Any]]
 

@@ -10,8 +10,8 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
 from dejarun.providers import classify_failure, read_reply
-from dejarun.providers.backoff import ATTEMPTS, pause_before_retry
 from dejarun.results import Finding, Status
 from dejarun.text import shorten
 

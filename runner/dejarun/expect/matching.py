@@ -8,9 +8,9 @@ from typing import Any
 from unicodedata import normalize
 
 from dejarun.expect.observation import Attempt
+from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.text import composed
-from dejarun.trace.plain import Unordered
-from dejarun.trace.stand_ins import IN_TEXT as STAND_IN
+from dejarun.trace.view.plain import Unordered
 
 Redact = Callable[[Any], Any]
 

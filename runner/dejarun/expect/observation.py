@@ -11,7 +11,7 @@ from dejarun.diff import brief
 from dejarun.providers import ToolCall, last_user_text, read_reply
 from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
-from dejarun.trace.plain import plain
+from dejarun.trace.view.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.

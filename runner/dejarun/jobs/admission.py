@@ -6,13 +6,13 @@ from typing import Any
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
 from dejarun.evals.attempt import less_streamed_secrets
-from dejarun.jobs.concealing import Concealer, each_text, env_digest
 from dejarun.jobs.scrubbing import less_half_secrets
-from dejarun.trace.redact import Redactor
-from dejarun.workers import wire
+from dejarun.jobs.secret_references import Concealer, each_text, env_digest
+from dejarun.redaction.redactor import Redactor
+from dejarun.workers import encoding
+from dejarun.workers.cluster.slots import Admitted
+from dejarun.workers.cluster.tickets import Ticket
 from dejarun.workers.interface import Outcome, Task
-from dejarun.workers.slots import Admitted
-from dejarun.workers.tickets import Ticket
 
 _FUNCTIONS = {
     "replay": ("dejarun.regression.case:in_worker",),
@@ -59,7 +59,7 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
         redactor = Redactor(deployment.settings.redact.model_dump())
         result = outcome.value if isinstance(outcome.value, dict) else {}
         quoting = {key: result[key] for key in _QUOTING_CODE if key in result}
-        redactor.reserve(wire.encode(quoting))
+        redactor.reserve(encoding.encode(quoting))
 
         def scrub(text: str) -> str:
             return less_half_secrets(redactor.text(text), deployment.secrets)

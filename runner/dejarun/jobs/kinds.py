@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from dejarun.alerts.routing import fits
 from dejarun.config import Job
 from dejarun.config.cases import trace_cases
-from dejarun.config.complaints import did_you_mean
-from dejarun.config.document import shown
+from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.yaml.document import shown
 from dejarun.context import JobContext, Selection
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.results import Finding, JobResult, Kind, worst

@@ -10,12 +10,12 @@ from pathlib import Path
 from dejarun import drift
 from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
-from dejarun.config.settings import Settings
+from dejarun.config.specs.settings import Settings
 from dejarun.errors import DejarunError
 from dejarun.store import Store
 from dejarun.text import plural
-from dejarun.trace.folder import TraceFolder, trial_folder
-from dejarun.trace.location import is_url
+from dejarun.trace.storage.folder import TraceFolder, trial_folder
+from dejarun.trace.storage.location import is_url
 
 log = logging.getLogger(__name__)
 _DECLARE_EVERY = 3600.0

@@ -14,9 +14,9 @@ from dejarun.jobs import kinds, retention
 from dejarun.jobs.scrubbing import Scrubber
 from dejarun.results import JobResult
 from dejarun.store import Ledger, Store, StoreError, open_store, private_folder
-from dejarun.workers.extra import require_cluster
+from dejarun.workers.cluster.extra import require_cluster
 from dejarun.workers.interface import OpenWorkers
-from dejarun.workers.local import LocalWorkers
+from dejarun.workers.local.pool import LocalWorkers
 
 if TYPE_CHECKING:
     from dejarun.report import Report
@@ -40,8 +40,8 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
     if not (url := deployment.settings.broker) or job.kind == "canary":
         return LocalWorkers(deployment.root)
-    from dejarun.jobs.concealing import Concealer, env_digest
-    from dejarun.workers.remote import RemoteWorkers
+    from dejarun.jobs.secret_references import Concealer, env_digest
+    from dejarun.workers.cluster.remote import RemoteWorkers
 
     return RemoteWorkers(
         url, job.name, env_digest(job), Concealer(deployment, job, in_worker=False)

@@ -5,8 +5,8 @@ from threading import Lock
 from msgspec.structs import replace
 
 from dejarun.config import Deployment
+from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, JobResult, TrialResult
-from dejarun.trace.redact import Redactor
 
 _TELLING = 4  # characters of a secret
 

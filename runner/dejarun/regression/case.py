@@ -6,16 +6,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dejarun.boundary import entry, registry
-from dejarun.boundary.clock import clock_at
-from dejarun.boundary.replaying import Replaying
-from dejarun.boundary.running import running
+from dejarun.boundary.activate import running
+from dejarun.boundary.core import declarations
+from dejarun.boundary.harness import invoke
+from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.modes.replay import Replaying
 from dejarun.errors import ConfigError, StaleTrace, TraceError
 from dejarun.expect import assess, observe, vocabulary
+from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.redact import Redactor
 
 
 class Order(Struct, omit_defaults=True):
@@ -43,7 +44,7 @@ class Verdict(Struct, omit_defaults=True):
 
 
 def in_worker(payload: dict[str, Any]) -> Any:
-    entry.prepare_worker()
+    invoke.prepare_worker()
     return msgspec.to_builtins(replay_case(msgspec.convert(payload, Order)))
 
 
@@ -64,8 +65,8 @@ def replay_case(order: Order) -> Verdict:
 
 def load_code(order: Order) -> tuple[Any, Any]:
     """The agent and its setup. Raises ConfigError."""
-    agent = entry.load(order.agent, order.places.get("agent"))
-    return agent, entry.load(order.setup, order.places.get("setup")) if order.setup else None
+    agent = invoke.load(order.agent, order.places.get("agent"))
+    return agent, invoke.load(order.setup, order.places.get("setup")) if order.setup else None
 
 
 def _replay(order: Order, trace: Trace) -> Verdict:
@@ -82,7 +83,7 @@ def _replay(order: Order, trace: Trace) -> Verdict:
     )
     with nullcontext() if order.real_clock else clock_at(trace.header):
         log = run.keep_own_trace() if order.expect else None
-        entry.call_agent(run, agent, setup, running(run))
+        invoke.call_agent(run, agent, setup, running(run))
     problem = run.verdict()
     if isinstance(problem, StaleTrace):
         raise problem
@@ -92,7 +93,7 @@ def _replay(order: Order, trace: Trace) -> Verdict:
     if log is None:
         return Verdict("pass", run.notices)
     replayed = parse_trace(log.text(), order.source)
-    seen, known = observe(replayed), vocabulary(registry.argument_names(), trace, replayed)
+    seen, known = observe(replayed), vocabulary(declarations.argument_names(), trace, replayed)
     assessment = assess(order.expect, seen, run.bindings.redactor, known)
     transcript = seen.transcript() if assessment.rubrics else {}
     findings = [*assessment.findings, *run.notices]

@@ -12,7 +12,7 @@ from dejarun.providers import without_prompt
 from dejarun.providers.wire import obj
 from dejarun.text import shorten
 from dejarun.trace.events import Call, Trace
-from dejarun.trace.timeline import CONVERSATION, Pair, Step, align
+from dejarun.trace.view.timeline import CONVERSATION, Pair, Step, align
 
 _WIDTH = 200
 # A provider makes these up anew for every answer.

@@ -15,9 +15,9 @@ import msgspec
 
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
-from dejarun.config.complaints import did_you_mean
-from dejarun.config.document import shown
-from dejarun.config.edit import replace_file
+from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.yaml.document import shown
+from dejarun.config.yaml.edit import replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order
 from dejarun.regression.refresh_case import Plan, Refreshed
@@ -27,7 +27,7 @@ from dejarun.store import private_folder
 from dejarun.text import composed
 from dejarun.trace.reader import read_text
 from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
-from dejarun.workers.local import LocalWorkers
+from dejarun.workers.local.pool import LocalWorkers
 
 _DRAFT_SECONDS = 24 * 3600
 

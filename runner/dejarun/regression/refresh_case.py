@@ -7,17 +7,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary import entry
-from dejarun.boundary.clock import clock_at
-from dejarun.boundary.refreshing import Refreshing
-from dejarun.boundary.running import running
+from dejarun.boundary.activate import running
+from dejarun.boundary.harness import invoke
+from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.modes.refresh import Refreshing
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.timeline import align
+from dejarun.trace.view.timeline import align
 
 # "refused": the run happened, and must not become the trace. "error": it could not be made.
 State = Literal["changed", "unchanged", "refused", "error"]
@@ -50,7 +50,7 @@ class Refreshed(Struct):
 
 
 def in_worker(payload: dict[str, Any]) -> Any:
-    entry.prepare_worker()
+    invoke.prepare_worker()
     try:
         refreshed = _refresh(msgspec.convert(payload, Plan))
     except TraceError as error:
@@ -99,7 +99,7 @@ def _record(plan: Plan, old: Trace) -> tuple[Refreshing, str]:
         run.bindings.redactor.learn(secret)
     with nullcontext() if order.real_clock else clock_at(old.header):
         log = run.keep_own_trace()
-        entry.call_agent(run, agent, setup, running(run))
+        invoke.call_agent(run, agent, setup, running(run))
     return run, log.text()
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from dejarun.config import Job
 from dejarun.config.cases import require_trace, trace_cases
-from dejarun.config.replay import ReplayCase, ReplaySuite
+from dejarun.config.specs.replay import ReplayCase, ReplaySuite
 from dejarun.context import JobContext
 from dejarun.errors import TraceError
 from dejarun.regression.case import Order, Verdict

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dejarun.config.settings import time_zone
+from dejarun.config.specs.settings import time_zone
 from dejarun.report.model import DriftReport, Notice, Problem
 from dejarun.report.trends import total
 from dejarun.results import Finding

@@ -9,7 +9,8 @@ import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.text import plural, saved_encoding
-from dejarun.trace import decoding, sizes
+from dejarun.trace import sizes
+from dejarun.trace.codec import decoding
 from dejarun.trace.events import (
     FORMAT,
     Begin,

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import msgspec
 from msgspec import Raw
 
-from dejarun.trace import streams
+from dejarun.redaction import streams
+from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Event, Message, Raised
-from dejarun.trace.redact import Redactor
 
 DEFAULT_MAX_BYTES = 128 * 2**20
 _LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from dejarun.workers.interface import Outcome, Task
-from dejarun.workers.process import STOPPED
+from dejarun.workers.local.process import STOPPED
 
 
 class InThreads:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from dejarun.boundary.scope import LANE, SCOPE, Scope, current_scope
-from dejarun.boundary.sealed import Blocking, notes_for
+from dejarun.boundary.core.scope import LANE, SCOPE, Scope, current_scope
+from dejarun.boundary.modes.sealed import Blocking, notes_for
 
 
 def patch_threading(module: Any) -> None:

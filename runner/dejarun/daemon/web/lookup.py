@@ -11,7 +11,7 @@ from dejarun.errors import TraceError
 from dejarun.results import TrialResult
 from dejarun.store import StoredRun
 from dejarun.trace.events import Trace
-from dejarun.trace.folder import TraceFolder, trial_folder
+from dejarun.trace.storage.folder import TraceFolder, trial_folder
 
 
 def case_id(name: str) -> str:

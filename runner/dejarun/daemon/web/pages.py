@@ -26,7 +26,7 @@ from dejarun.results import WORST_FIRST, TrialResult
 from dejarun.store import Store, StoredRun, StoreError
 from dejarun.text import shorten
 from dejarun.trace.events import RunStatus
-from dejarun.trace.timeline import align, timeline
+from dejarun.trace.view.timeline import align, timeline
 
 T = TypeVar("T")
 

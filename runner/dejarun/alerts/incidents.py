@@ -1,0 +1,139 @@
+"""Incidents and the outbox, kept in step with results, time and the configuration."""
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import partial
+
+from msgspec.structs import replace
+
+from dejarun.alerts.announcing import Audience, announce
+from dejarun.alerts.routing import Route, routes_to
+from dejarun.alerts.transitions import advance, ended
+from dejarun.config import Deployment
+from dejarun.config.specs.fields import AlertPolicy
+from dejarun.results import JobResult
+from dejarun.store import Incident, Ledger, Message, Store
+
+log = logging.getLogger("dejarun.alerts.desk")  # an `event` in the daemon's logs
+
+_Write = Callable[[], None]
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+class Desk:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self.routes = routes_to(deployment.receivers)
+
+    def record(
+        self, ledger: Ledger, result: JobResult, now: datetime, *, cut_short: bool = False
+    ) -> None:
+        """Within the transaction that stores the result."""
+        # First, so that a receiver whose entry was edited hears of a recovery in this result.
+        for write in self._overdue(ledger, now, remind=False):
+            write()
+        before = ledger.incidents("pending", "firing", job=result.job)
+        policy = self.policy(result.job)
+        after = advance(before, result, policy, now, new_id, cut_short=cut_short)
+        for write in _writes(
+            ledger, before, *announce(after, policy, self._audience(ledger, now), now)
+        ):
+            write()
+
+    def review(self, store: Store, now: datetime) -> None:
+        """Queue what time or an edit has made due. With nothing due it only reads."""
+        with store.ledger() as ledger:
+            if not any(self._overdue(ledger, now)):
+                return
+        with store.ledger(write=True) as ledger:
+            for write in self._overdue(ledger, now):
+                write()
+
+    def queue_summary(self, store: Store, summary: str, now: datetime) -> None:
+        message_id = f"report-{new_id()}"
+        with store.ledger(write=True) as ledger:
+            for route in self.routes.values():
+                if route.report:
+                    ledger.queue(
+                        Message(message_id, route.name, route.spec.type, now, summary=summary)
+                    )
+
+    def policy(self, job: str) -> AlertPolicy:
+        jobs = self._deployment.jobs
+        return jobs[job].spec.alert if job in jobs else AlertPolicy()
+
+    def _audience(self, ledger: Ledger, now: datetime, remind: bool = True) -> Audience:
+        behind = ledger.receivers_with("waiting") if remind else self.routes.keys()
+        return Audience(self.routes.values(), ledger.silences(now), behind)
+
+    def _overdue(self, ledger: Ledger, now: datetime, remind: bool = True) -> Iterator[_Write]:
+        yield from self._readdressed(ledger)
+        by_job: dict[str, list[Incident]] = defaultdict(list)
+        for incident in ledger.incidents("pending", "firing"):
+            by_job[incident.job].append(incident)
+        audience = self._audience(ledger, now, remind)
+        for job, before in by_job.items():
+            if job in self._deployment.jobs:
+                after = before
+            elif self._was_just_added(job):
+                continue
+            else:
+                after = [gone for one in before if (gone := ended(one, "removed", now))]
+            yield from _writes(ledger, before, *announce(after, self.policy(job), audience, now))
+
+    def _was_just_added(self, job: str) -> bool:
+        """Another process may have read the configuration later than this one did."""
+        settings = self._deployment.settings
+        return any(
+            (folder / f"{job}{suffix}").exists()
+            for folder in (settings.suites, settings.canaries)
+            for suffix in (".yaml", ".yml")
+        )
+
+    def _readdressed(self, ledger: Ledger) -> Iterator[_Write]:
+        """Messages follow their receiver out of the configuration, and back into it."""
+        for name in sorted(ledger.receivers_with("orphaned") & self.routes.keys()):
+            for message in ledger.messages("orphaned", receiver=name):
+                yield partial(ledger.update_message, replace(message, state="waiting"))
+        if gone := sorted(ledger.receivers_with("waiting") - self.routes.keys()):
+            unused = [one for one in self.routes.values() if not ledger.has_messages(one.name)]
+            for name in gone:
+                yield partial(_hand_over, ledger, name, unused)
+
+
+def _hand_over(ledger: Ledger, name: str, unused: list[Route]) -> None:
+    """A new receiver of the same type is taken for the old one, with its address corrected."""
+    for message in ledger.messages("waiting", receiver=name):
+        heirs = [
+            route
+            for route in unused
+            if route.spec.type == message.receiver_type
+            and (any(map(route.wants, message.alerts)) if message.alerts else route.report)
+        ]
+        for heir in heirs:
+            ledger.queue(replace(message, receiver=heir.name, attempts=0, refusals=0, due=None))
+        if heirs:
+            ledger.forget_message(message)
+        else:
+            error = "its receiver is no longer in the configuration"
+            ledger.update_message(replace(message, state="orphaned", error=error))
+            log.warning("Message %s to %s is set aside: %s.", message.id, name, error)
+
+
+def _writes(
+    ledger: Ledger, before: list[Incident], after: list[Incident], messages: list[Message]
+) -> Iterator[_Write]:
+    stored = {incident.id: incident for incident in before}
+    for incident in after:
+        if stored.pop(incident.id, None) != incident:
+            yield partial(ledger.save_incident, incident)
+    for incident in stored.values():
+        yield partial(ledger.forget_incident, incident)
+    for message in messages:
+        yield partial(ledger.queue, message)

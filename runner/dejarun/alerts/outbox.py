@@ -1,0 +1,255 @@
+"""Emptying the outbox: in order, one receiver at a time, with backoff."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime, timedelta, tzinfo
+from threading import Event
+
+from msgspec.structs import replace
+
+from dejarun.alerts.announcing import alert_about, message_to
+from dejarun.alerts.incidents import Desk
+from dejarun.alerts.receivers.failure import Failure
+from dejarun.alerts.routing import Route
+from dejarun.context import Clock
+from dejarun.store import Alert, Message, Store, StoreError
+from dejarun.text import plural
+
+log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's logs
+
+_LONGEST_BACKOFF = 300
+_LONGEST_WAIT = timedelta(hours=1)
+_REFUSALS = 3  # of one message, before those behind it are tried
+_OUTAGE = timedelta(days=1)
+_RESEND = timedelta(minutes=1)
+_SLACK_PACE = 1.0
+_SHORT_WAIT = 5  # seconds of Retry-After that a command sits out
+_WAIT_FOR_TURN = 15
+
+
+@dataclass(frozen=True)
+class Undelivered:
+    receiver: str
+    count: int
+    error: str
+    given_up: bool = False
+    tried: bool = True  # if not, the receiver may be in good health
+
+    def __str__(self) -> str:
+        messages, error = plural(self.count, "message"), self.error.rstrip(".")
+        if self.given_up:
+            return f"{self.receiver} rejected {messages}: {error}. See: dejarun alerts list"
+        return f"{messages} not delivered to {self.receiver}, and kept for the next try: {error}."
+
+
+class Courier:
+    def __init__(
+        self, store: Store, desk: Desk, zone: tzinfo, clock: Clock, scrub: Callable[[str], str]
+    ) -> None:
+        self._store = store
+        self._desk = desk
+        self._zone = zone
+        self._clock = clock
+        self._scrub = scrub
+        self._resend_at: dict[str, datetime] = {}
+        self._paused_until: dict[str, datetime] = {}
+        self._last_sent: dict[str, float] = {}
+
+    def due(self) -> dict[str, datetime]:
+        """When to try each receiver that has something to be sent."""
+        now = self._clock()
+        return {
+            name: when
+            for name, route in self._desk.routes.items()
+            if not route.unset and (when := self._next_attempt(route, now))
+        }
+
+    def deliver(self, receiver: str | None, force: bool, stopping: Event) -> list[Undelivered]:
+        routes = [route for name, route in self._desk.routes.items() if receiver in (name, None)]
+        with ThreadPoolExecutor(len(routes) or 1, "dejarun-alerts") as pool:
+            left = pool.map(lambda route: self._deliver_to(route, force, stopping), routes)
+            return [undelivered for each in left for undelivered in each]
+
+    def attempt(self, route: Route, *messages: Message) -> Failure | None:
+        if route.unset:
+            return Failure(" ".join(route.unset))
+        if route.spec.type == "slack" and route.name in self._last_sent:
+            time.sleep(max(0, self._last_sent[route.name] + _SLACK_PACE - time.monotonic()))
+        from dejarun.alerts.receivers.send import (
+            send,  # httpx is slow to import, and most runs are quiet
+        )
+
+        failure = send(route.spec, messages, self._zone)
+        self._last_sent[route.name] = time.monotonic()
+        if failure is None:
+            return None
+        # Apprise does not tell a refusal from an outage, and only a refusal is ever given up on.
+        unclear = route.spec.type == "apprise" and self._clock() - messages[0].created < _OUTAGE
+        return Failure(
+            self._scrub(failure.error), failure.refused and not unclear, failure.retry_after
+        )
+
+    def _next_attempt(self, route: Route, now: datetime) -> datetime | None:
+        with self._store.ledger() as ledger:
+            first = ledger.messages("waiting", receiver=route.name, limit=1)
+        if first:
+            due = first[0].due or now
+        elif self._still_firing(route, now):
+            due = self._resend_at.get(route.name, now)
+        else:
+            return None
+        due = max(due, self._paused_until.get(route.name, due))
+        return now if due - now > _LONGEST_WAIT else due  # the clock was set back
+
+    def _deliver_to(self, route: Route, force: bool, stopping: Event) -> list[Undelivered]:
+        if route.unset:  # no backoff is recorded: another process may have the variable
+            return self._backlog(route, " ".join(route.unset))
+        deadline = time.monotonic() + _WAIT_FOR_TURN
+        while True:
+            with self._store.lock(f"receiver {route.name}") as mine:
+                if mine:
+                    return self._take_turn(route, force, stopping)
+            backlog = self._backlog(route, "another process is delivering")
+            if not (force and backlog) or time.monotonic() > deadline or stopping.wait(0.05):
+                return backlog
+
+    def _take_turn(self, route: Route, force: bool, stopping: Event) -> list[Undelivered]:
+        now = self._clock()
+        due = self._next_attempt(route, now)
+        if due is None:
+            return []
+        if due > now and not force:
+            return self._backlog(route)
+        try:
+            sent, rejected = self._drain(route, force, stopping)
+        except StoreError:
+            # What was sent cannot be marked so, and would be sent again at every tick.
+            self._paused_until[route.name] = now + timedelta(seconds=_LONGEST_BACKOFF / 10)
+            raise
+        left = self._backlog(route) or self._resend(route, sent)
+        if rejected:
+            left.append(Undelivered(route.name, len(rejected), rejected[-1].error or "", True))
+        return left
+
+    def _drain(self, route: Route, force: bool, stopping: Event) -> tuple[set[str], list[Message]]:
+        """A refusal may be of the message, or of every message (say, an expired token).
+
+        Only a later one's acceptance tells which, so nothing is given up before that.
+        """
+        queue: deque[Message] = deque()
+        sent: set[str] = set()
+        last_chance: set[str] = set()
+        refused: list[Message] = []
+        rejected: list[Message] = []
+        while not stopping.is_set():
+            if not (queue or refused):  # more may have come meanwhile
+                queue.extend(self._store.waiting_messages(route.name))
+            if not queue:
+                break
+            message = queue.popleft()
+            failure = self.attempt(route, message)
+            if failure and force and 0 < failure.retry_after <= _SHORT_WAIT:
+                stopping.wait(failure.retry_after)
+                failure = self.attempt(route, message)
+            if failure is None:
+                # The receiver may have recovered just now. Only outdated news is not tried again.
+                current, outdated = _sifted(refused, message, route)
+                self._settle([message], outdated, current)
+                sent.add(message.id)
+                last_chance.update(one.id for one in current)
+                queue.extendleft(reversed(current))
+                rejected, refused = rejected + outdated, []
+                continue
+            failed = self._postpone(message, failure, first=refused[0] if refused else None)
+            if failure.refused and message.id in last_chance:
+                self._settle([], [failed])
+                rejected.append(failed)
+            elif failure.refused and (refused or failed.refusals >= _REFUSALS):
+                refused.append(failed)
+            else:
+                break
+        return sent, rejected
+
+    def _settle(
+        self, delivered: list[Message], rejected: list[Message], waiting: Sequence[Message] = ()
+    ) -> None:
+        with self._store.ledger(write=True) as ledger:
+            for message in waiting:
+                ledger.update_message(message)
+            for message in delivered:
+                ledger.update_message(replace(message, state="delivered", due=None, error=None))
+            for message in rejected:
+                ledger.update_message(replace(message, state="rejected", due=None))
+        for message in rejected:
+            log.error("%s rejected message %s: %s", message.receiver, message.id, message.error)
+
+    def _postpone(self, message: Message, failure: Failure, first: Message | None) -> Message:
+        backoff = min(2 ** min(message.attempts, 10), _LONGEST_BACKOFF)
+        due = self._clock() + min(
+            timedelta(seconds=max(backoff, failure.retry_after)), _LONGEST_WAIT
+        )
+        failed = replace(
+            message,
+            attempts=message.attempts + 1,
+            refusals=message.refusals + failure.refused,
+            due=due,
+            error=failure.error,
+        )
+        with self._store.ledger(write=True) as ledger:
+            ledger.update_message(failed)
+            if first and first.due and first.due < due:  # the first one's time stands for all
+                ledger.update_message(replace(first, due=due))
+        return failed
+
+    def _backlog(self, route: Route, error: str | None = None) -> list[Undelivered]:
+        waiting = self._store.waiting_messages(route.name)
+        if not waiting:
+            return []
+        error = error or waiting[0].error or "not tried yet"
+        return [Undelivered(route.name, len(waiting), error, tried=waiting[0].attempts > 0)]
+
+    def _still_firing(self, route: Route, now: datetime) -> list[Message]:
+        """Alertmanager forgets its alerts when it restarts, so it is told again and again."""
+        if route.spec.type != "alertmanager":
+            return []
+        return [
+            message_to(
+                route,
+                [alert_about(one, "opened", self._desk.policy(one.job), now)],
+                now,
+                told.thread,
+            )
+            for one in self._store.open_incidents()
+            if (told := one.told.get(route.name))
+        ]
+
+    def _resend(self, route: Route, just_sent: set[str]) -> list[Undelivered]:
+        now = self._clock()
+        self._resend_at[route.name] = now + _RESEND
+        firing = [one for one in self._still_firing(route, now) if one.thread not in just_sent]
+        failure = self.attempt(route, *firing) if firing else None
+        return [Undelivered(route.name, len(firing), failure.error)] if failure else []
+
+
+def _sifted(
+    passed_over: list[Message], sent: Message, route: Route
+) -> tuple[list[Message], list[Message]]:
+    """Those with something still to tell, less what `sent` has overtaken; and the others."""
+
+    def topic(alert: Alert) -> object:
+        # A person takes the last message about a case for its state. A program has the ids.
+        return (alert.job, alert.case) if route.groups and not route.keeps_state else alert.incident
+
+    overtaken = set(map(topic, sent.alerts))
+    current, outdated = [], []
+    for message in passed_over:
+        alerts = [alert for alert in message.alerts if topic(alert) not in overtaken]
+        if message.alerts and not alerts:
+            outdated.append(message)
+        else:
+            current.append(replace(message, alerts=alerts))
+    return current, outdated

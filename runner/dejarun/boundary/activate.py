@@ -1,0 +1,112 @@
+"""Put a run in force: its scope, the hooks, and for a sealed run the guard."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Lock
+
+from dejarun.boundary import guard, hooks
+from dejarun.boundary.core.messages import Activity, Ending
+from dejarun.boundary.core.run import Run
+from dejarun.boundary.core.scope import SCOPE, Scope, strays
+from dejarun.boundary.modes import children
+from dejarun.boundary.modes.children import Seal
+from dejarun.boundary.modes.sealed import Blocking, SealedRun
+from dejarun.results import Finding
+
+_lock = Lock()
+_open: list[Run] = []
+_for_good: list[Scope] = []
+_lasting_seal: Seal | None = None
+
+
+class _Block(Activity):
+    __slots__ = ()
+
+    def _report(self, ending: Ending) -> None:
+        _close(self.run, ending)
+
+
+@contextmanager
+def running(run: Run) -> Iterator[None]:
+    """The run is closed when the block ends, however that happens."""
+    hooks.install()
+    block = _Block(run)
+    token = SCOPE.set(block.scope)
+    if run.sealed:
+        guard.install()
+        _change(run, opened=True)
+    try:
+        yield
+    except BaseException as error:
+        block.raised(error)
+        raise
+    else:
+        _close(run, None)
+    finally:
+        if run.sealed:
+            _change(run, opened=False)
+        try:
+            SCOPE.reset(token)
+        except ValueError:  # left in another context than it was entered in
+            SCOPE.set(None)
+
+
+def _close(run: Run, ending: Ending | None) -> None:
+    run.on_block_end()
+    if run.sealed and (note := children.take_note()):
+        remedy = "Start the process inside a @dejarun.tool, or make the call in this one."
+        for each in _open_replays():
+            each.findings.append(Finding("call_blocked", "breaking", note, remedy=remedy))
+    run.close(ending)
+
+
+def _change(run: Run, *, opened: bool) -> None:
+    with _lock:
+        if opened and not _open:
+            children.take_note()  # from a child that outlived its replay
+        _open.append(run) if opened else _open.remove(run)
+        taker = _open[0] if len(_open) == 1 else None
+        if len(_open) > 1:
+            why = "it has lost its run, and several replays are open in this process"
+            taker = Blocking(why, _open_replays())
+        strays[:] = [Scope(taker)] if taker else _for_good
+        children.pass_on(Seal(children.own_notes()) if _open else _lasting_seal)
+
+
+def _open_replays() -> list[SealedRun]:
+    return [run for run in _open if isinstance(run, SealedRun)]
+
+
+def seal_process(why: str, *, writes_only: bool = False, notes: str | None = None) -> None:
+    """From now on, a call outside any run is blocked, here and in the processes started here."""
+    global _lasting_seal
+    _lasting_seal = Seal(children.own_notes() if notes is None else notes, writes_only)
+    blocking = Blocking(why, writes_only=writes_only, notes=_lasting_seal.notes)
+    _for_good[:] = [Scope(blocking, in_agent=True)]
+    if not _open:
+        strays[:] = _for_good
+        children.pass_on(_lasting_seal)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = Lock()
+    scope = SCOPE.get()
+    if scope and scope.run.log:
+        scope.run.log.abandon()
+    SCOPE.set(None)
+    if _open or (scope and scope.run.holds_writes):
+        _open.clear()
+        sent_here = scope and isinstance(scope.run, Blocking) and scope.run.notes
+        seal = children.inherited()
+        notes = sent_here or (seal.notes if seal else "")
+        seal_process("its process was forked from a replay or a dry run", notes=notes)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+if _seal := children.inherited():
+    seal_process(
+        "its process was started by a replay", writes_only=_seal.writes_only, notes=_seal.notes
+    )

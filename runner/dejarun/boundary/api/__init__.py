@@ -1,0 +1,1 @@
+"""The decorators and functions that `dejarun` exports."""

@@ -1,0 +1,211 @@
+"""Wrap a function of any of the four kinds, so that it stays that kind."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from functools import wraps
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from dejarun.boundary.core.messages import Activity, OpenCall
+from dejarun.boundary.core.scope import SCOPE
+from dejarun.boundary.tape import serve
+
+# Gives None outside any run.
+Begin = Callable[[tuple[Any, ...], dict[str, Any]], Activity | None]
+
+_DEFERRED = (GeneratorType, AsyncGeneratorType, CoroutineType)
+
+
+def wrap(function: Callable[..., Any], begin: Begin) -> Any:
+    called = function if inspect.isroutine(function) else type(function).__call__
+    for is_kind, wrapper in (
+        (inspect.isasyncgenfunction, _async_generator),
+        (inspect.iscoroutinefunction, _coroutine),
+        (inspect.isgeneratorfunction, _generator),
+    ):
+        if is_kind(function) or is_kind(called):
+            return wraps(function)(wrapper(function, begin))
+    return wraps(function)(_function(function, begin))
+
+
+def _answered(activity: Activity) -> OpenCall | None:
+    """The call, if its body must not run."""
+    if not isinstance(activity, OpenCall):
+        return None
+    answer = activity.answer
+    return None if answer and (answer.source == "live" or answer.rerun) else activity
+
+
+def _function(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        activity = begin(args, kwargs)
+        if activity is None:
+            return function(*args, **kwargs)
+        if call := _answered(activity):
+            return serve.result(call)
+        token = SCOPE.set(activity.scope)
+        try:
+            value = function(*args, **kwargs)
+        except BaseException as error:
+            activity.raised(error)
+            raise
+        finally:
+            SCOPE.reset(token)
+        return _returned(activity, value)
+
+    return wrapper
+
+
+def _coroutine(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        activity = begin(args, kwargs)
+        if activity is None:
+            return await function(*args, **kwargs)
+        if call := _answered(activity):
+            return await serve.result_async(call)
+        return await _awaited(activity, lambda: function(*args, **kwargs))
+
+    return wrapper
+
+
+async def _awaited(activity: Activity, start: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        value = await _await_in_scope(activity, start)
+    except BaseException as error:
+        activity.raised(error)
+        raise
+    return _returned(activity, value)
+
+
+async def _await_in_scope(activity: Activity, start: Callable[[], Awaitable[Any]]) -> Any:
+    token = SCOPE.set(activity.scope)
+    try:
+        return await start()
+    finally:
+        try:
+            SCOPE.reset(token)
+        except ValueError:  # the garbage collector is closing it, from another context
+            del token
+
+
+def _returned(activity: Activity, value: Any) -> Any:
+    """What is returned may only start the work: the activity then lasts until that is done."""
+    if isinstance(value, _DEFERRED):
+        if isinstance(value, CoroutineType):
+            activity.returns = "coroutine"
+            return _awaited(activity, lambda: value)
+        return _stream(activity, value)
+    if not isinstance(activity, OpenCall) and hasattr(type(value), "stream_response"):
+        body = getattr(value, "body_iterator", None)
+        if body is not None:  # Starlette's StreamingResponse
+            value.body_iterator = _stream(activity, body)
+            return value
+    activity.returned(value)
+    return value
+
+
+def _stream(activity: Activity, source: Any) -> Any:
+    if isinstance(source, GeneratorType):
+        activity.returns, activity.chunks = "generator", []
+        return _pass_through(activity, lambda: source)
+    activity.returns, activity.chunks = "async_generator", []
+    return _async_generator(lambda: source, lambda args, kwargs: activity)()
+
+
+def _generator(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        activity = begin(args, kwargs)
+        if activity is None:
+            return (yield from function(*args, **kwargs))
+        if call := _answered(activity):
+            return (yield from serve.chunks(call))
+        return (yield from _pass_through(activity, lambda: function(*args, **kwargs)))
+
+    return wrapper
+
+
+def _pass_through(activity: Activity, start: Callable[[], Any]) -> Generator[Any, Any, Any]:
+    """The scope is in force only while the generator runs, not while its consumer does."""
+
+    def step(method: Callable[..., Any], *args: Any) -> Any:
+        token = SCOPE.set(activity.scope)
+        try:
+            return method(*args)
+        finally:
+            SCOPE.reset(token)
+
+    activity.chunks = []
+    try:
+        source = step(start)
+        chunk = step(source.send, None)
+        while True:
+            activity.yielded(chunk)
+            try:
+                method, sent = source.send, (yield chunk)
+            except GeneratorExit:
+                step(source.close)
+                activity.stream_ended("closed")
+                raise
+            except BaseException as thrown:
+                method, sent = source.throw, thrown
+            chunk = step(method, sent)
+    except StopIteration as stop:
+        activity.stream_ended("whole", stop.value)
+        return stop.value
+    except BaseException as error:
+        activity.raised(error)
+        raise
+
+
+def _async_generator(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        activity = begin(args, kwargs)
+        if activity and (call := _answered(activity)):
+            async for chunk in serve.chunks_async(call):
+                yield chunk
+            return
+        steps = _AsyncSteps(activity)
+        try:
+            source = aiter(function(*args, **kwargs))
+            chunk = await steps.next(source.__anext__)
+            while True:
+                try:
+                    sent = yield chunk
+                except GeneratorExit:
+                    await steps.close(source)
+                    raise
+                except BaseException as thrown:
+                    chunk = await steps.next(source.athrow, thrown)
+                else:
+                    step = (source.__anext__,) if sent is None else (source.asend, sent)
+                    chunk = await steps.next(*step)
+        except StopAsyncIteration:
+            if activity:
+                activity.stream_ended("whole")
+        except BaseException as error:
+            if activity:
+                activity.raised(error)
+            raise
+
+    return wrapper
+
+
+class _AsyncSteps:
+    def __init__(self, activity: Activity | None) -> None:
+        self._activity = activity
+        if activity:
+            activity.chunks = []
+
+    async def next(self, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        if self._activity is None:
+            return await method(*args)
+        chunk = await _await_in_scope(self._activity, lambda: method(*args))
+        self._activity.yielded(chunk)
+        return chunk
+
+    async def close(self, source: Any) -> None:
+        close = getattr(source, "aclose", None)
+        if close:
+            await (_await_in_scope(self._activity, close) if self._activity else close())
+        if self._activity:
+            self._activity.stream_ended("closed")

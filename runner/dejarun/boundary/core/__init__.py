@@ -1,0 +1,1 @@
+"""What every mode builds on: runs, calls, declarations, settings and the recorder."""

@@ -1,0 +1,240 @@
+"""Turns what a run does into trace events. A failure here never reaches the agent."""
+
+import logging
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from time import perf_counter
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from dejarun.boundary.core.header import AgentInfo, make_header
+from dejarun.boundary.core.messages import Ending, OpenCall
+from dejarun.redaction.redactor import Redactor
+from dejarun.trace import sizes
+from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
+from dejarun.trace.reader import MAX_FILE_BYTES
+from dejarun.trace.writer import MemorySink, Sink, TooLarge, TraceWriter
+
+logger = logging.getLogger("dejarun")
+_logged: set[str] = set()
+_LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
+
+
+class _Writer(TraceWriter):
+    def check_items(self, end: End) -> None:
+        """A trace that the reader would refuse must not pass for whole."""
+        last, most = msgspec.json.encode(end), sizes.MAX_TRACE_ITEMS
+        if self._size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
+            raise sizes.OverLimit(f"the trace holds over {most:,} items")
+
+
+class Log:
+    """The header waits for the first event, so that a block learns its agent first."""
+
+    def __init__(
+        self,
+        open_sink: Callable[[Header], Sink],
+        redactor: Redactor,
+        *,
+        run_id: str,
+        started: datetime,
+        max_bytes: int,
+        origin: str | None = None,
+    ) -> None:
+        self.problem: str | None = None
+        self.agent: AgentInfo | None = None
+        self.header: Header | None = None
+        self._open_sink, self._redactor = open_sink, redactor
+        self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
+        self._id, self._started, self._origin = run_id, started, origin
+        self._writer: _Writer | None = None
+        self._stopped = False
+        self._calls = 0
+        self._tags: dict[str, str] = {}
+        self._began = perf_counter()
+
+    def text(self) -> str:
+        """Of a trace that was written to memory."""
+        sink = self._writer.sink if self._writer else None
+        return sink.read().decode() if isinstance(sink, MemorySink) else ""
+
+    def incomplete(self, problem: str) -> None:
+        self.problem = self.problem or problem
+        if problem not in _logged and len(_logged) < 1000:
+            _logged.add(problem)
+            logger.warning("trace %s is incomplete and will not replay: %s", self._id, problem)
+
+    def _attempt(self, step: Callable[..., None], *args: Any) -> None:
+        if self._stopped:
+            return
+        try:
+            step(self._writer or self._start(), *args)
+        except Exception as error:
+            self._stopped = True
+            is_limit = isinstance(error, TooLarge | sizes.OverLimit)
+            reason = error if is_limit else getattr(error, "strerror", None)
+            self.incomplete(f"it could not be written ({reason or type(error).__name__})")
+
+    def _start(self) -> TraceWriter:
+        rules = self._redactor.rules
+        self.header = make_header(self._id, self._started, self.agent, rules, self._origin)
+        self._writer = _Writer(self._open_sink(self.header), self._redactor, self._max_bytes)
+        self._writer.write(self.header, last=True)
+        return self._writer
+
+    def input(self, given: Input) -> None:
+        self._attempt(self._write_input, given)
+
+    def _write_input(self, writer: TraceWriter, given: Input) -> None:
+        writer.write(msgspec.structs.replace(given, arguments=writer.tree(given.arguments)))
+
+    def tags(self, labels: dict[str, str]) -> None:
+        self._attempt(self._write_tags, labels)
+
+    def _write_tags(self, writer: TraceWriter, labels: dict[str, str]) -> None:
+        labels = writer.redactor.value(labels)
+        self._tags |= labels
+        writer.write(Tags(labels))
+
+    def call_began(self, call: OpenCall) -> None:
+        if call.request.problem:
+            remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
+            self.incomplete(f"{self._name(call)}: {call.request.problem}{remedy}")
+        self._attempt(self._write_begin, call)
+
+    def _write_begin(self, writer: TraceWriter, call: OpenCall) -> None:
+        request, redactor = call.request, writer.redactor
+        if request.effect == "model":
+            if request.kind == "http":
+                redactor.learn_headers(request.headers or ())
+                call.logged_request = {"url": redactor.text(request.url or "")}
+                args = request.tree()
+                asked = args["body"] = writer.share_messages(args.get("body"))
+            else:
+                asked = args = writer.share_messages(request.tree())
+            if isinstance(asked, dict) and "$shared" in asked:
+                self._requests.add(asked["$shared"], len(request.args))
+            call.logged_args = writer.tree(args)
+        else:
+            if request.kind == "http":
+                headers = redactor.headers(request.headers or ())
+                call.logged_request = {"url": redactor.text(request.url or ""), "headers": headers}
+            call.logged_args = writer.payload(request.args)
+        if request.effect != "read" and call.is_live:
+            shown = call.logged_args if request.effect == "write" else None
+            writer.write(Begin(call.n, request.kind, self._name(call), request.effect, shown))
+
+    def _name(self, call: OpenCall) -> str:
+        name = call.request.name
+        return self._redactor.text(name) if call.request.kind == "http" else name
+
+    def call_ended(self, call: OpenCall, ending: Ending, until: int) -> None:
+        if ending.problem:
+            self.incomplete(f"{self._name(call)}: {ending.problem}")
+        self._attempt(self._write_call, call, ending, until)
+
+    def _write_call(self, writer: TraceWriter, call: OpenCall, ending: Ending, until: int) -> None:
+        line = self._line(call, until)
+        line.result = _result(writer, ending)
+        line.error = ending.error and writer.raised(ending.error)
+        line.stream, line.returns = ending.stream, ending.returns
+        line.usage, line.classes = ending.usage, ending.classes
+        if ending.returned:
+            line.returned = writer.payload(ending.returned)
+        if ending.sets:
+            line.sets, line.sets_order = writer.redactor.value(ending.sets), self._calls + 1
+        writer.write(line)
+        self._calls += 1
+
+    def call_replayed(
+        self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
+    ) -> None:
+        """`inside` are its recorded descendants, numbered to follow it."""
+        self._attempt(self._write_replayed, call, recorded, inside, until)
+
+    def _write_replayed(
+        self,
+        writer: TraceWriter,
+        call: OpenCall,
+        recorded: Call,
+        inside: Sequence[Call],
+        until: int,
+    ) -> None:
+        line = self._line(call, until)
+        for field in ("result", "error", "stream", "returns", "usage", "sets", "classes", "ms"):
+            setattr(line, field, getattr(recorded, field))
+        line.sets_order, line.returned = recorded.sets_order, recorded.returned
+        numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
+        for old in inside:
+            place = {"n": numbers[old.n], "parent": numbers[old.parent], "turn": call.turn}
+            writer.write(msgspec.structs.replace(old, **place, until=0, source="recorded"))
+        writer.write(line)
+        self._calls += 1 + len(inside)
+
+    def _line(self, call: OpenCall, until: int) -> Call:
+        request, tool = call.request, call.request.tool
+        line = Call(
+            call.n,
+            request.kind,
+            self._name(call),
+            request.effect,
+            call.logged_args,
+            ms=int((perf_counter() - call.began) * 1e5) / 100,
+            until=until if until > call.n else 0,
+            turn=call.turn,
+            lane=call.lane,
+            parent=call.parent.n if call.parent else 0,
+            attempt=call.attempt,
+            failure=call.failure and self._redactor.text(call.failure),
+            source=call.answer.source if call.answer else "blocked",
+            request=call.logged_request,
+        )
+        if tool and self.header:
+            line.target = tool.target
+            if self.header.tools.get(tool.name) != tool.hash:
+                line.schema = tool.hash
+        return line
+
+    def close(self, outcome: Ending, failure: str | None) -> None:
+        if outcome.problem:
+            self.incomplete(f"the agent's result: {outcome.problem}")
+        failed = failure is not None or (outcome.error is not None and not outcome.cancelled)
+        end = End(
+            "failed" if failed else "cancelled" if outcome.cancelled else "ok",
+            self._calls,
+            stream=outcome.stream,
+            ms=round((perf_counter() - self._began) * 1000, 1),
+            tags=self._tags,
+        )
+        self._attempt(self._fill_end, end, outcome, failure)
+        self._attempt(_Writer.check_items, end)
+        end.incomplete = self.problem
+        # Even after a failure: the end line is small, and says why the trace stops short.
+        self._stopped = self._writer is None
+        self._attempt(lambda writer: writer.write(end, last=True))
+        self._stopped = self._writer is None
+        self._attempt(lambda writer: writer.sink.close())
+        self._stopped = True
+
+    def _fill_end(
+        self, writer: TraceWriter, end: End, outcome: Ending, failure: str | None
+    ) -> None:
+        end.failure = failure and writer.redactor.text(failure)
+        end.error = outcome.error and writer.raised(outcome.error)
+        end.result = _result(writer, outcome)
+        end.returned = outcome.returned and writer.payload(outcome.returned)
+
+    def abandon(self) -> None:
+        """In a forked child, which must not write to its parent's file."""
+        self._stopped, self._writer = True, None
+
+
+def _result(writer: TraceWriter, ending: Ending) -> Raw | None:
+    if ending.result is not None:
+        return writer.payload(ending.result)
+    if ending.response is not None:
+        response = ending.response
+        return writer.response(response.status, response.headers, response.body)
+    return None if ending.chunks is None else writer.chunks(ending.chunks)

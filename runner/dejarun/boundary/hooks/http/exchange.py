@@ -1,0 +1,270 @@
+"""An HTTP exchange as a call, whichever client makes it."""
+
+import codecs
+import re
+import zlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+
+from dejarun import providers
+from dejarun.boundary.core.messages import Ending, OpenCall, Request, Response, why_not_encoded
+from dejarun.boundary.core.scope import Scope, current_scope
+from dejarun.errors import DejarunError
+from dejarun.net.compression import decompress
+from dejarun.redaction import streams
+from dejarun.text import printable
+from dejarun.trace import sizes
+from dejarun.trace.codec import decoding, exceptions, values
+from dejarun.trace.codec.http_objects import WIRE_HEADERS
+from dejarun.trace.events import Call, Effect, Usage
+
+Headers = list[tuple[str, str]]
+
+_BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
+_WIDE_CHARSET = re.compile(r'charset="?(utf-?(?:16|32)(?:-?[lb]e)?)"?', re.IGNORECASE)
+_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+# The reason phrase is kept among the headers, under a name that no header can have.
+_REASON = ":reason"
+_ZLIB_WINDOWS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+
+# Set while HTTP only carries calls that are recorded higher up.
+IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
+
+
+def exchange_scope() -> Scope | None:
+    return None if IS_CARRIER.get() else current_scope()
+
+
+def begin_exchange(
+    scope: Scope, method: str, url: str, headers: Headers, body: bytes | None
+) -> OpenCall:
+    """Asks the run. The caller sends the request only if the call `is_live`.
+
+    `body` is None if it was too large to read.
+    """
+    parts = urlsplit(url)
+    by_name = {name.lower(): value for name, value in headers}
+    content, problem = None, None
+    try:
+        content = _request_body(body, by_name, scope.run.max_bytes)
+    except Exception as error:
+        problem = why_not_encoded(error)
+    effect = providers.endpoint_effect(method, parts.path, content) or _effect(scope, method)
+    if effect == "model":
+        name, address = f"{method} {parts.path}", parts.path
+    else:
+        name = f"{method} {parts.netloc.rpartition('@')[2]}{parts.path}"
+        query = sorted(parts.query.split("&"), key=lambda pair: pair.partition("=")[0])
+        address = parts._replace(query="&".join(query), fragment="").geturl()
+    try:
+        dump = values.dump if isinstance(content, bytes) else values.dump_parsed
+        args = dump({"method": method, "url": address, "body": content})
+    except Exception as error:
+        args, problem = values.dump({"method": method, "url": address}), why_not_encoded(error)
+    request = Request("http", name, effect, args, url=url, headers=headers, problem=problem)
+    if effect == "model" and isinstance(content, dict):
+        request.body_keys = tuple(content)
+    return scope.run.begin_call(request, scope)
+
+
+def _effect(scope: Scope, method: str) -> Effect:
+    if scope.parent:
+        return scope.parent.request.effect
+    return "read" if method in ("GET", "HEAD") else "write"
+
+
+def _request_body(body: bytes | None, headers: dict[str, str], limit: int) -> Any:
+    if body is None or len(body) > limit:
+        raise values.Unencodable(f"a request's body passed max_bytes ({limit:,})")
+    if not body:
+        return None
+    body = decompress(body, headers.get("content-encoding", ""), limit)
+    if boundary := _BOUNDARY.match(headers.get("content-type", "")):
+        body = body.replace(boundary[1].encode(), b"boundary")
+    if body.lstrip()[:1] in (b"{", b"["):
+        try:
+            if sizes.holds_over(body, values.MAX_ITEMS):
+                msgspec.json.decode(body, type=msgspec.Raw)  # JSON lines are kept, as text
+                raise values.Unencodable(values.TOO_MANY)
+            return msgspec.json.decode(body)
+        except RecursionError:
+            raise values.Unencodable(f"a body is nested over {values.MAX_DEPTH} deep") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            pass
+    try:
+        return body.decode()
+    except UnicodeDecodeError:
+        return body
+
+
+def is_reviewed(call: OpenCall, status: int) -> bool:
+    """Whether the run, and not the SDK, decides if this live request is sent again."""
+    return call.run.sealed and call.request.effect == "model" and status >= 400
+
+
+def retry_delay(call: OpenCall, status: int, headers: Headers, body: bytes) -> float | None:
+    """`body` is as it came over the wire."""
+    by_name = {name.lower(): value for name, value in headers}
+    data = decompress(body, by_name.get("content-encoding", ""), call.run.max_bytes)
+    with call.run.lock:
+        return call.run.retry_delay(call, status, by_name, data.decode(errors="replace"))
+
+
+def final_headers(headers: Headers) -> Headers:
+    """The run has done the retrying, so the SDK is told not to."""
+    dropped = ("transfer-encoding", "x-should-retry")
+    kept = [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
+    return [*kept, ("x-should-retry", "false")]
+
+
+class Capture:
+    """A live response, collected as its reader pulls it through."""
+
+    def __init__(self, call: OpenCall, status: int, headers: Headers, reason: str) -> None:
+        self._call, self._status, self._headers, self._reason = call, status, headers, reason
+        self._is_compressed, self._keeps_coding = True, False
+        self._body = bytearray()
+        self._too_large = False
+        call.abandon = self.closed
+
+    def arrives_decompressed(self) -> None:
+        self._is_compressed = False
+
+    def reader_decompresses(self) -> None:
+        """The agent sees the compressed bytes, so a replay has to compress them again."""
+        self._keeps_coding = True
+
+    def add(self, chunk: bytes) -> None:
+        if self._call.ended or self._too_large:
+            return
+        self._body += chunk
+        if len(self._body) > self._call.run.max_bytes:
+            self._too_large = True
+            self._body.clear()
+
+    def whole(self) -> None:
+        self._end(None)
+
+    def closed(self) -> None:
+        """The reader stopped early. Does nothing once the call has ended."""
+        self._end("closed")
+
+    def failed(self, error: BaseException) -> None:
+        self._end(None, error)
+
+    def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
+        call = self._call
+        if call.ended:
+            return
+        call.abandon, ending = None, Ending(stream=stream)
+        try:
+            if self._too_large:
+                raise values.Unencodable(f"a response passed max_bytes ({call.run.max_bytes:,})")
+            ending.error = exceptions.describe(error, call.classes) if error else None
+            ending.response = self._response(partial=bool(stream or error))
+            ending.usage = _usage(call, ending.response)
+        except Exception as failure:  # recording never breaks the agent
+            ending.problem = why_not_encoded(failure)
+        call.end(ending)
+
+    def _response(self, *, partial: bool) -> Response:
+        by_name = {name.lower(): value for name, value in self._headers}
+        coding = by_name.get("content-encoding", "").lower() if self._is_compressed else ""
+        data = decompress(bytes(self._body), coding, self._call.run.max_bytes)
+        headers = [pair for pair in self._headers if pair[0].lower() not in WIRE_HEADERS]
+        if self._keeps_coding and coding in _ZLIB_WINDOWS:
+            headers.append(("content-encoding", coding))
+        if "content-length" in by_name:
+            headers.append(("content-length", by_name["content-length"]))
+        if self._status >= 400:  # clients put it in their exceptions' messages
+            headers.append((_REASON, self._reason))
+        wide = _WIDE_CHARSET.search(by_name.get("content-type", ""))
+        try:
+            # Redaction reads UTF-8 only, and a cut stream may end inside a character.
+            decoder = codecs.getincrementaldecoder(wide[1] if wide else "utf-8")()
+            body: Any = decoder.decode(data, final=not partial)
+        except UnicodeError:
+            return Response(self._status, headers, values.encode_bytes(data))
+        if len(body) > sizes.MAX_EVENTS and (
+            self._call.request.effect == "model" or streams.is_stream(body)
+        ):
+            sizes.check_stream(body.encode() if wide else data)
+        if wide:
+            headers = [(name, _WIDE_CHARSET.sub("charset=utf-8", text)) for name, text in headers]
+        return Response(self._status, headers, body)
+
+
+def _usage(call: OpenCall, response: Response) -> Usage | None:
+    if call.request.effect != "model" or not isinstance(response.body, str):
+        return None
+    reply = providers.read_reply(response.body)
+    # A lone surrogate in them could not be written.
+    model, fingerprint = (text and printable(text) for text in (reply.model, reply.fingerprint))
+    return Usage(model, fingerprint, reply.input_tokens, reply.output_tokens)
+
+
+class Replayed:
+    """A recorded response. Creating one raises what the request raised, if it got no answer."""
+
+    def __init__(self, call: OpenCall) -> None:
+        if call.answer is None or call.answer.recorded is None:
+            raise DejarunError(f"call {call.n} has no recorded response")
+        self._call, self._recorded = call, call.answer.recorded
+        if self._recorded.result is None:
+            raise recorded_error(call, self._recorded)
+        result = call.run.restore(self._recorded.result)
+        self.status: int = result["status"]
+        by_name = dict(result["headers"])
+        self.reason: str | None = by_name.pop(_REASON, None)
+        body = result.get("body") or ""
+        self._body: bytes = body.encode() if isinstance(body, str) else decoding.decode(body)
+        if self._body and (window := _ZLIB_WINDOWS.get(str(by_name.get("content-encoding")))):
+            self._body = zlib.compress(self._body, wbits=window)
+        if "content-length" in by_name:
+            by_name["content-length"] = self._length(str(by_name["content-length"]))
+        self.headers: Headers = [
+            (name, str(item))
+            for name, value in by_name.items()
+            for item in (value if isinstance(value, list) else [value])
+        ]
+        if self._recorded.effect == "model" and self.status >= 400:
+            self.headers = _without_waiting(self.headers)
+
+    def _length(self, recorded: str) -> int:
+        """Decompression and redaction change it. A cut body has to promise more than it holds."""
+        before = int(recorded) if recorded.isdecimal() else 0
+        if self._recorded.stream or self._recorded.error:
+            return max(before, len(self._body) + 1)
+        is_head = self._call.request.name.startswith("HEAD ")
+        return before if is_head else len(self._body)
+
+    def chunks(self) -> Iterator[bytes]:
+        if self._body.startswith((b"data:", b"event:")):
+            yield from filter(None, _EVENT_END.split(self._body))
+        elif self._body:
+            yield self._body
+        if self._recorded.error:
+            raise recorded_error(self._call, self._recorded)
+        if self._recorded.stream == "closed" and not self._body.rstrip().endswith(b"[DONE]"):
+            with self._call.run.lock:
+                self._call.run.on_read_past_end(self._call)
+
+
+def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
+    if recorded.error is None:
+        return DejarunError(f"call {recorded.n} holds neither a result nor an error")
+    restored = call.run.restore(msgspec.to_builtins(recorded.error))
+    near = call.request.tool.signature.namespace if call.request.tool else None
+    return exceptions.rebuild(type(recorded.error)(**restored), recorded.classes, near)
+
+
+def _without_waiting(headers: Headers) -> Headers:
+    """Shortens the wait of SDKs that read this header. A long one also tells them to give up."""
+    wait = dict(headers).get("retry-after", "0")
+    if wait.isdigit() and int(wait) > 60:
+        return headers
+    return [*(pair for pair in headers if pair[0] != "retry-after-ms"), ("retry-after-ms", "1")]

@@ -1,0 +1,1 @@
+"""Hooks into the MCP client."""

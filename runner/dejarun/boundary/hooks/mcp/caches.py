@@ -1,0 +1,54 @@
+"""An answer that another run left in a cache would be missing from this run's trace."""
+
+from functools import wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from dejarun.boundary.core.run import Run
+from dejarun.boundary.core.scope import Scope, current_scope
+
+
+def patch_client(module: Any) -> None:
+    fetch = getattr(module.Client, "_cached_fetch", None)
+    if fetch is None:
+        return
+
+    @wraps(fetch)
+    async def fetch_afresh(client: Any, *args: Any, **options: Any) -> Any:
+        if current_scope() and options.get("cache_mode") == "use":
+            options["cache_mode"] = "refresh"
+        return await fetch(client, *args, **options)
+
+    module.Client._cached_fetch = fetch_afresh
+
+
+def patch_pydantic_ai(module: Any) -> None:
+    if toolset := getattr(module, "MCPToolset", None):
+        for name in ("_cached_tools", "_cached_resources", "_cached_prompts"):
+            setattr(toolset, name, _EmptyInEachRun(name))
+
+
+class _EmptyInEachRun:
+    """An attribute that a run reads as None until it has set it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._filled: WeakKeyDictionary[Run, set[tuple[int, int]]] = WeakKeyDictionary()
+
+    def __get__(self, holder: Any, kind: type | None = None) -> Any:
+        if holder is None:
+            return self
+        scope = current_scope()
+        if scope and _place(holder, scope) not in self._filled.get(scope.run, ()):
+            return None
+        return vars(holder).get(self._name)
+
+    def __set__(self, holder: Any, value: Any) -> None:
+        vars(holder)[self._name] = value
+        if value is not None and (scope := current_scope()):
+            self._filled.setdefault(scope.run, set()).add(_place(holder, scope))
+
+
+def _place(holder: Any, scope: Scope) -> tuple[int, int]:
+    """What a tool fetched is not there in a replay, where its body does not run."""
+    return id(holder), scope.parent.n if scope.parent else 0

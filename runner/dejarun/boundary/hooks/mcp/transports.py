@@ -1,0 +1,189 @@
+"""MCP transports. In a replay none is opened, until a call is allowed to go live."""
+
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+
+from dejarun.boundary.core.scope import SCOPE, Scope, current_scope
+from dejarun.boundary.hooks.http.exchange import IS_CARRIER
+from dejarun.boundary.hooks.mcp.outages import Outages
+from dejarun.boundary.modes.sealed import Blocking
+from dejarun.errors import DejarunError
+
+_SCRIPT = re.compile(r"@[\w.-]+/.+|.+\.(?:py|[mc]?js|ts|jar)|[\w./:@-]*(?:mcp|server)[\w./:@-]*")
+_LONG_SEGMENT = re.compile(r"[^/]{21,}")
+
+_addresses: dict[int, str] = {}  # by the id of an open transport's write stream
+
+
+def address_of(write_stream: Any) -> str:
+    """Tells one server from another before it has said its name. Empty for other transports."""
+    return _addresses.get(id(write_stream), "")
+
+
+def _command_address(server: Any, *args: Any, **kwargs: Any) -> str:
+    """Without what differs between machines, or may be a secret: folders, versions, options."""
+    program = re.sub(r"[\d.]*(?:\.exe)?$", "", os.path.basename(server.command), count=1)
+    before = ["", *server.args]
+    scripts = (
+        os.path.basename(word)
+        for earlier, word in zip(before, server.args, strict=False)
+        if earlier == "-m" or ("://" not in word and word[:1] != "-" and _SCRIPT.fullmatch(word))
+    )
+    return f"{program} {next(scripts, '')}".strip()
+
+
+def _url_address(url: Any, *args: Any, **kwargs: Any) -> str:
+    parts = urlsplit(str(url))
+    return f"{parts.hostname}{_LONG_SEGMENT.sub('*', parts.path)}"
+
+
+def patch_stdio(module: Any) -> None:
+    _patch(module.stdio_client, _command_address)
+
+
+def patch_http(module: Any) -> None:
+    _patch(getattr(module, "streamable_http_client", None), _url_address)
+
+
+def patch_sse(module: Any) -> None:
+    _patch(module.sse_client, _url_address)
+
+
+def _patch(transport: Any, address: Callable[..., str]) -> None:
+    """Inside its @asynccontextmanager, since others have imported the function by name already."""
+    for cell in getattr(transport, "__closure__", None) or ():
+        if cell.cell_contents is transport.__wrapped__:
+            cell.cell_contents = partial(_streams, asynccontextmanager(cell.cell_contents), address)
+
+
+async def _streams(
+    transport: Callable[..., Any], address: Callable[..., str], /, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    scope, named = current_scope(), address(*args, **kwargs)
+    connect = partial(transport, *args, **kwargs)
+    outages = Outages(scope, named) if scope else None
+    is_sealed = scope and scope.run.sealed
+    opened = (
+        _on_demand(connect, named, outages)
+        if outages and is_sealed
+        else _Carried(connect(), outages)
+    )
+    async with opened as streams:
+        _addresses[id(streams[1])] = named
+        try:
+            yield streams
+        finally:
+            del _addresses[id(streams[1])]
+
+
+@contextmanager
+def carrying(inside: Scope | None = None) -> Iterator[None]:
+    """The block, and tasks that it starts, may reach a server. Their HTTP is not recorded."""
+    scope = current_scope()
+    if inside is None and scope and scope.run.holds_writes:
+        why = "an MCP connection made it, in a replay or dry run"
+        inside = Scope(Blocking(why, writes_only=True), in_agent=True)
+    scope_token, carrier_token = SCOPE.set(inside), IS_CARRIER.set(True)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the garbage collector is closing it, from another context
+            IS_CARRIER.reset(carrier_token)
+            SCOPE.reset(scope_token)
+
+
+class _Carried:
+    def __init__(self, transport: Any, outages: Outages | None = None) -> None:
+        self._transport, self._outages = transport, outages
+
+    async def __aenter__(self) -> Any:
+        with self._watched(None, was_open=False), carrying():
+            return await self._transport.__aenter__()
+
+    async def __aexit__(self, *ending: Any) -> Any:
+        with self._watched(ending[1], was_open=True), carrying():
+            return await self._transport.__aexit__(*ending)
+
+    @contextmanager
+    def _watched(self, given: BaseException | None, *, was_open: bool) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._outages:
+                self._outages.record(error, given, was_open=was_open)
+            raise
+
+
+@asynccontextmanager
+async def _on_demand(
+    connect: Callable[[], Any], address: str, outages: Outages
+) -> AsyncIterator[Any]:
+    outages.replay_failure_to_open()
+    incoming, read_stream = anyio.create_memory_object_stream[Any]()
+    outlet = OnDemand(address)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(incoming)
+        stack.enter_context(read_stream)
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        stack.callback(tasks.cancel_scope.cancel)
+        # A task of its own, since anyio wants a transport left by the task that entered it.
+        tasks.start_soon(outlet.connect_when_needed, connect, incoming)
+        outages.when_lost(partial(tasks.start_soon, _lose, outages))
+        yield read_stream, outlet
+        outages.replay_loss()
+
+
+async def _lose(outages: Outages) -> None:
+    outages.replay_loss()
+
+
+class OnDemand:
+    """A write stream whose transport is opened by the first message that may go out."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._needed, self._opened = anyio.Event(), anyio.Event()
+        self._stream: Any = None
+        self.was_needed = False
+
+    async def connect_when_needed(self, connect: Callable[[], Any], incoming: Any) -> None:
+        await self._needed.wait()
+        async with _Carried(connect()) as streams, incoming:
+            self._stream = streams[1]
+            self._opened.set()
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in streams[0]:
+                    await incoming.send(message)
+
+    async def send(self, message: Any) -> None:
+        is_request = hasattr(message.message, "id") and hasattr(message.message, "method")
+        if not IS_CARRIER.get() and (is_request or not self.was_needed):
+            self._refuse()
+        self.was_needed = True
+        self._needed.set()
+        await self._opened.wait()
+        with carrying(current_scope() if IS_CARRIER.get() else None):
+            await self._stream.send(message)
+
+    def _refuse(self) -> None:
+        target = f"the MCP server {self._address}"
+        if scope := current_scope():
+            with scope.run.lock:
+                scope.run.on_socket(target)
+        raise DejarunError(f"a message to {target} cannot be replayed, so it was not sent")
+
+    async def aclose(self) -> None:
+        """The transport closes its own streams."""
+
+    async def __aenter__(self) -> "OnDemand":
+        return self
+
+    async def __aexit__(self, *ending: object) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""The kinds of run. Each decides whether a call is live, recorded, stubbed or blocked."""

@@ -1,0 +1,160 @@
+"""The refresh mode: a dry run of today's code on an old trace, which makes a new trace."""
+
+import re
+from difflib import SequenceMatcher
+from typing import Any
+
+import msgspec
+
+from dejarun.boundary.core.messages import UNFINISHED, Answer, OpenCall
+from dejarun.boundary.modes.trial import Trial
+from dejarun.boundary.tape.pacing import pacer_for
+from dejarun.redaction import stand_ins
+from dejarun.trace.codec import values
+from dejarun.trace.events import Call, Trace
+
+_WORD = re.compile(rf"{stand_ins.PATTERN}|\w+")
+_CONTEXT = 8  # words on each side of a stand-in
+
+
+class Refreshing(Trial):
+    """Unlike a trial it takes a stale trace, and can keep the model's recorded answers."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        keep_answers: bool,
+        live_reads: bool,
+        redact: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(trace, dry_run=True, max_misses=2**31 * live_reads, redact=redact)
+        self.has_live_model = not keep_answers
+        self.outdated: set[str] = set()  # tools that were answered from an older schema's calls
+        self.pacer = pacer_for(trace)
+        self._live_reads = live_reads
+        self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
+
+    def find_stale(self, *, final: bool = False) -> None:
+        pass
+
+    def is_stale(self, call: OpenCall) -> bool:
+        return False
+
+    def on_block_end(self) -> None:
+        self.wait_for_threads()
+
+    def _model(self, call: OpenCall) -> Answer:
+        if call.parent and call.parent.is_live:
+            return super()._model(call)
+        request, tape, within = call.request, self.tape, _within(call)
+        recorded = tape.first_unused(tape.equal_calls(request, within))
+        if recorded is None:
+            alike = tape.equal_calls(request, within, any_prompt=True)
+            recorded = tape.first_unused(alike) or tape.first_unused(
+                tape.namesakes(request, within)
+            )
+            if recorded:
+                self._keep_stand_ins(recorded, call)
+        if recorded:
+            tape.use(recorded, with_inside=False)
+        if self.has_live_model:
+            return super()._model(call)
+        if recorded is None:
+            message = f"the trace holds no answer for turn {call.turn}"
+            self._stop("miss", "no_recorded_answer", message)
+        return Answer("recorded", recorded)
+
+    def _keep_stand_ins(self, recorded: Call, call: OpenCall) -> None:
+        """An address in an edited prompt keeps its stand-in, which later calls and answers hold.
+
+        The old value is not known, so each is paired with the new one that has the most similar
+        words around it. `unify` allows only what a replay would.
+        """
+        before = values.canonical(recorded.args)
+        if not stand_ins.may_hold(before):
+            return
+        after = values.canonical(
+            msgspec.json.decode(self.bindings.redactor.json(call.request.args))
+        )
+        old, new = _surroundings(before), _surroundings(after)
+        candidates = [
+            (SequenceMatcher(None, old[was], new[now], autojunk=False).ratio(), was, now)
+            for was in old.keys() - new.keys()
+            for now in new.keys() - old.keys()
+            if was.kind == now.kind
+        ]
+        paired: set[stand_ins.StandIn] = set()
+        for _, was, now in sorted(candidates, reverse=True):
+            free = paired.isdisjoint((was, now))
+            if free and self.bindings.unify(str(was).encode(), str(now).encode()):
+                paired |= {was, now}
+
+    def _read(self, call: OpenCall) -> Answer:
+        request = call.request
+        if within := _within(call):
+            recorded = self.tape.first_unused(self.tape.equal_calls(request, within))
+            if recorded:
+                self.tape.use(recorded)
+                return Answer("recorded", recorded)
+            if not self._live_reads:
+                self._left_recording(call, recorded_elsewhere=False)
+        answer = super()._read(call)
+        recorded = answer.recorded
+        if recorded and request.tool and request.tool.replay_at_http:
+            return Answer("recorded", recorded, rerun=recorded.error != UNFINISHED)
+        return answer
+
+    def _equal_calls(self, call: OpenCall) -> list[Call]:
+        request, tool = call.request, call.request.tool
+        if within := _within(call):
+            return self.tape.equal_calls(request, within)
+        equal = super()._equal_calls(call)
+        if tool is None or call.parent or not self.has_changed(tool):
+            return equal
+        # Kept, since the tape knows a list by its identity.
+        equal = equal or self._older_calls.setdefault(
+            (request.name, request.args), self._under_older_schema(call, tool.signature.defaults)
+        )
+        writes = request.effect == "write" or any(map(self.tape.is_write, equal))
+        if self._live_reads and not writes:
+            return []
+        if equal:
+            self.outdated.add(tool.name)
+        return equal
+
+    def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
+        """Calls that differ only in a parameter that was dropped, or added and left alone."""
+        redactor = self.bindings.redactor
+        given = redactor.value(call.request.tree())
+        if not isinstance(given, dict):
+            return []
+
+        def fits(recorded: dict[str, Any]) -> bool:
+            try:
+                added = {name: defaults[name] for name in given if name not in recorded}
+                then = {name: recorded[name] for name in given if name in recorded}
+                then |= redactor.value(values.encode(added))
+            except (KeyError, values.Unencodable):
+                return False
+            return self.bindings.unify(values.canonical(then), values.canonical(given))
+
+        namesakes = self.tape.namesakes(call.request)
+        return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
+
+
+def _within(call: OpenCall) -> int:
+    """The recorded call whose body is being run again around this one, if any."""
+    answer = call.parent.answer if call.parent else None
+    return answer.recorded.n if answer and answer.recorded and answer.rerun else 0
+
+
+def _surroundings(data: bytes) -> dict[stand_ins.StandIn, list[str]]:
+    words = list(_WORD.finditer(data.decode()))
+    masked = ["" if word.lastgroup else word[0] for word in words]
+    found: dict[stand_ins.StandIn, list[str]] = {}
+    for at, word in enumerate(words):
+        if word.lastgroup:
+            around = masked[max(0, at - _CONTEXT) : at + _CONTEXT + 1]
+            found.setdefault(stand_ins.from_match(word), around)
+    return found

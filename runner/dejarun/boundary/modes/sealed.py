@@ -1,0 +1,158 @@
+"""What replays and live evals share: a tape to answer from, and no way out to the world."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dejarun.boundary.api.tool import Tool
+from dejarun.boundary.core import declarations
+from dejarun.boundary.core.messages import LIVE, Answer, OpenCall
+from dejarun.boundary.core.recorder import Log
+from dejarun.boundary.core.run import Run
+from dejarun.boundary.modes import children
+from dejarun.boundary.tape.bindings import Bindings
+from dejarun.boundary.tape.index import Tape
+from dejarun.boundary.tape.pacing import PATIENCE
+from dejarun.errors import Divergence, StaleTrace, TraceError
+from dejarun.results import Finding
+from dejarun.trace.codec import decoding, values
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.writer import MemorySink
+
+
+class SealedRun(Run):
+    sealed = True
+
+    def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None = None):
+        if trace.problem:
+            raise TraceError(
+                f"{trace.source}: the trace is incomplete ({trace.problem}). "
+                "It can be shown but not replayed; record the run again."
+            )
+        super().__init__(dry_run=dry_run)
+        self.trace = trace
+        self.bindings = Bindings(trace, redact)
+        self.tape = Tape(trace, self.bindings, lambda: self.ignore_request)
+        self.findings: list[Finding] = []
+        self.stale: set[str] = set()
+        self._checked: set[str] = set()
+        self._changed: dict[Tool, bool] = {}
+        self._hashes = {
+            (call.name, call.target, trace.schema_of(call))
+            for call in trace.calls
+            if call.kind == "tool"
+        }
+
+    def keep_own_trace(self) -> Log:
+        """Call before the run starts; `log.text()` has the trace once it has closed."""
+        sink = MemorySink()
+        return self.keep_log(lambda _: sink, self.bindings.redactor, self.trace.header.id)
+
+    def restore(self, tree: Any) -> Any:
+        return self.bindings.restore(tree)
+
+    def inside(self, recorded: Call) -> Sequence[Call]:
+        return self.tape.inside(recorded)
+
+    def wait_for_threads(self) -> None:
+        """Work that the agent left to a thread had more time to start while recording."""
+        if not self.has_threads:
+            return
+        deadline = time.monotonic() + PATIENCE
+        while not self.findings and self.tape.unused() and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def recorded_arguments(self) -> dict[str, Any]:
+        """The agent's input by parameter name, as fresh values."""
+        given = self.trace.input
+        if given is None:
+            return {}
+        self.bindings.saw(values.canonical(given.arguments))
+        agent = declarations.agents.get(given.agent)
+        hints = list(agent.signature.annotations.values()) if agent else None
+        arguments: dict[str, Any] = decoding.decode(given.arguments, given.classes, hints)
+        return arguments
+
+    def find_stale(self, *, final: bool = False) -> None:
+        """A tool defined in a function may yet be defined anew, so it waits for the end."""
+        for name, _, recorded in self._hashes:
+            tools = list(declarations.tools.get(name, {}).values())
+            if not tools or name in self._checked:
+                continue
+            settled = final or not any("<locals>" in tool.target for tool in tools)
+            if settled and all(tool.hash != recorded for tool in tools):
+                self.stale.add(name)
+
+    def is_stale(self, call: OpenCall) -> bool:
+        tool = call.request.tool
+        if tool is None:
+            return False
+        if self.has_changed(tool):
+            self.stale.add(tool.name)
+        return tool.name in self.stale
+
+    def has_changed(self, tool: Tool) -> bool:
+        """Whether the trace called this tool, and under another schema."""
+        changed = self._changed.get(tool)
+        if changed is None:
+            self._checked.add(tool.name)
+            recorded = {
+                schema
+                for name, target, schema in self._hashes
+                if name == tool.name and not tool.is_namesake(target)
+            }
+            changed = self._changed[tool] = bool(recorded) and tool.hash not in recorded
+        return changed
+
+    def stale_error(self) -> StaleTrace:
+        return StaleTrace(
+            f"{self.trace.source} is stale: the schema of {', '.join(sorted(self.stale))} "
+            "(name, effect, version, ignore or parameters) changed since it was recorded. "
+            "Record it again, or run: dejarun refresh"
+        )
+
+
+class Blocking(Run):
+    """For calls that belong to a replay that cannot be reached, or cannot be told."""
+
+    sealed = True
+
+    def __init__(
+        self,
+        why: str,
+        notify: Sequence[SealedRun] = (),
+        *,
+        writes_only: bool = False,
+        notes: str = "",  # for a replay in another process
+    ) -> None:
+        super().__init__()
+        self._why, self._notify, self._writes_only = why, notify, writes_only
+        self.notes = notes
+
+    def decide(self, call: OpenCall) -> Answer:
+        if self._writes_only and call.request.effect != "write":
+            return LIVE
+        raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
+
+    def on_socket(self, target: str) -> None:
+        if self._notify:
+            raise self._blocked(f"a connection to {target}")
+
+    def _blocked(self, what: str) -> Exception:
+        finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
+        for run in self._notify:
+            run.findings.append(finding)
+        children.leave_note(self.notes, finding.message)
+        return Divergence([finding])
+
+
+def notes_for(run: Run) -> str:
+    """The file in which another process tells this run of a call that it blocked."""
+    if isinstance(run, Blocking) and run.notes:
+        return run.notes
+    return children.own_notes() if run.sealed else ""
+
+
+def label_of(trace: Trace) -> str:
+    return os.path.basename(trace.source).removesuffix(".jsonl")

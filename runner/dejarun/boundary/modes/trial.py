@@ -1,0 +1,293 @@
+"""The live-eval mode: the model is live, and everything else is answered from the trace."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejarun import providers
+from dejarun.boundary.core.messages import LIVE, UNFINISHED, Answer, Ending, OpenCall, Request, Stop
+from dejarun.boundary.modes.sealed import SealedRun, label_of
+from dejarun.boundary.tape.divergence import Explainer
+from dejarun.diff import brief
+from dejarun.net.retry_after import pause_before_retry
+from dejarun.redaction.stand_ins import stand_ins_in
+from dejarun.results import Finding
+from dejarun.text import shorten
+from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+
+# "miss": the trace had no answer. "write": a write had none. "blocked": the agent tried what a
+# trial never allows. "provider": the model gave no answer. "fatal": nor will it to another trial.
+Why = Literal["turns", "miss", "write", "blocked", "provider", "fatal", "stale"]
+
+_ADD_A_STUB = 'Add it to the case\'s "stubs", or judge sooner with "turns".'
+_REFUSALS = {
+    "bad_key": ("bad_key", "Check the API key that the workers get."),
+    "quota": ("quota_spent", "Check the account's billing and limits."),
+}
+
+
+class Halt(Struct):
+    """Why a trial was ended, and where."""
+
+    why: Why
+    finding: Finding  # a notice, not yet redacted
+    calls: int  # begun by then
+    turn: int
+
+
+class Trial(SealedRun):
+    """Run it under `running`, then read `halt`: None if the agent came to its own end."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        dry_run: bool,
+        from_turn: int = 1,
+        turns: int | None = None,
+        max_misses: int = 0,  # reads that may go live
+        stubs: Callable[[Request], Answer | None] = lambda request: None,
+        redact: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(trace, dry_run=dry_run, redact=redact)
+        self.halt: Halt | None = None
+        self.misses = 0
+        self.last_turn = None if turns is None else from_turn + turns - 1
+        self.first_live_turn = from_turn
+        self._max_misses, self._stubs = max_misses, stubs
+        # The last attempt at each turn is the one that the recorded agent went on from.
+        self._turns = {c.turn: c for c in trace.calls if c.effect == "model" and not c.parent}
+        self._writes: list[Call] = []  # the recorded ones that have been answered
+        self._wrote_otherwise = False
+        self._served: set[int] = set()
+        self._sendings: dict[int, int] = {}
+        self._unanswered: dict[int, str] = {}  # by turn, until a retry succeeds
+        self.find_stale()
+        if self.stale:
+            raise self.stale_error()
+
+    def decide(self, call: OpenCall) -> Answer:
+        request = call.request
+        if self.halt or self.closed:
+            raise Stop("the trial has ended")
+        if self.is_stale(call):
+            self._stop("stale", "stale_trace", str(self.stale_error()))
+        if request.kind == "agent":
+            return LIVE
+        if request.kind == "value":
+            return self._value(call)
+        if request.effect == "model":
+            return self._model(call)
+        return self._write(call) if request.effect == "write" else self._read(call)
+
+    def _value(self, call: OpenCall) -> Answer:
+        recorded = self.tape.first_unused(self.tape.namesakes(call.request))
+        if recorded is None or call.parent:
+            return LIVE
+        self.tape.use(recorded)
+        return Answer("recorded", recorded)
+
+    def _model(self, call: OpenCall) -> Answer:
+        request = call.request
+        if not call.parent and call.turn < self.first_live_turn:
+            return Answer("recorded", self._recorded_turn(call))
+        if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
+            self._stop("turns", "turns_done", "the case's live turns are done")
+        if request.kind == "http" and request.problem:  # unread, it could name a remote tool
+            self._stop("blocked", "trace_incomplete", f"a request was not sent: {request.problem}")
+        if request.kind == "http" and b"mcp" in request.args:
+            servers = ", ".join(providers.remote_tools(request.tree().get("body")))
+            if servers:
+                message = f"the request was not sent: the provider would call {servers} itself"
+                remedy = "That could write. In evals, leave the server out or require approval."
+                self._stop("blocked", "remote_tools", message, remedy)
+        return LIVE
+
+    def _recorded_turn(self, call: OpenCall) -> Call:
+        """By position, but requests made side by side may come in another order."""
+        equal = (each for each in self.tape.equal_calls(call.request) if each.n not in self._served)
+        fitting = (
+            c for c in equal if c.turn < self.first_live_turn and c is self._turns.get(c.turn)
+        )
+        recorded = next(fitting, None) or self._turns.get(call.turn)
+        if recorded is None or recorded.kind != call.request.kind:
+            message = f"the trace holds no answer for turn {call.turn}"
+            self._stop("miss", "left_recording", message, "Lower from_turn.")
+        self._served.add(recorded.n)
+        return recorded
+
+    def _read(self, call: OpenCall) -> Answer:
+        request, parent = call.request, call.parent
+        if parent and parent.request.effect == "read":
+            return self._live_read(call)  # part of a miss that was counted
+        equal = self._equal_calls(call)
+        if any(map(self.tape.is_write, equal)):
+            return self._write(call)
+        if stubbed := self._stubs(request):
+            return stubbed
+        fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
+        if not fitting and is_mcp_upkeep(request.kind, request.name):
+            fitting = equal  # frameworks list the tools again on every turn
+        if fitting:
+            recorded = next((c for c in fitting if c.n not in self._served), fitting[-1])
+            self._served.add(recorded.n)
+            return Answer("recorded", recorded)
+        self.misses += 1
+        if self.misses > self._max_misses:
+            self._left_recording(call, recorded_elsewhere=bool(equal))
+        return self._live_read(call)
+
+    def _equal_calls(self, call: OpenCall) -> list[Call]:
+        if call.parent is None:
+            return self.tape.equal_calls(call.request)
+        # A model tool's body may run the tool loop itself.
+        turn = self._turns.get(call.turn) if call.parent.request.effect == "model" else None
+        return self.tape.equal_calls(call.request, turn.n) if turn else []
+
+    def _after_the_same_writes(self, read: Call) -> bool:
+        if self._wrote_otherwise or any(True for _ in self.tape.overtaken(read)):
+            return False
+        later = (write for write in self._writes if write.n > read.n)
+        return not any(c is read for write in later for c in self.tape.overtaken(write))
+
+    def _live_read(self, call: OpenCall) -> Answer:
+        request = call.request
+        if stand_ins_in(request.args + repr(request.headers).encode()):
+            message = f"{self._describe(request)} holds a redacted value, so it was not sent"
+            self._stop("miss", "stand_in_not_sent", message, _ADD_A_STUB)
+        return LIVE
+
+    def _left_recording(self, call: OpenCall, *, recorded_elsewhere: bool) -> NoReturn:
+        message, detail = f"{self._describe(call.request)} is not in the trace", None
+        if recorded_elsewhere:
+            message += " after the same writes"
+        elif self.tape.namesakes(call.request):
+            detail = (
+                Explainer(label_of(self.trace), self.trace.header, self.tape).miss(call, 0).detail
+            )
+        if self._max_misses:
+            message += f"; that is miss {self.misses}, of {self._max_misses} allowed"
+        self._stop("miss", "left_recording", message, _ADD_A_STUB, detail)
+
+    def _write(self, call: OpenCall) -> Answer:
+        request = call.request
+        if not self.dry_run:
+            message = f"{self._describe(request)} is a write, and this eval is not a dry run"
+            remedy = 'It did not run. To answer writes from the trace, set "dry_run: true".'
+            self._stop("blocked", "write_blocked", message, remedy)
+        recorded = self.tape.first_unused(self._equal_calls(call))
+        stubbed = self._stubs(request)
+        if recorded:
+            self.tape.use(recorded)
+            self._writes.append(recorded)
+            return stubbed or Answer("recorded", recorded)
+        if not (stubbed or request.stub):
+            message = (
+                f"the trial ended at {self._describe(request)}, a write with no recorded result"
+            )
+            self._stop("write", "write_unanswered", message, _ADD_A_STUB)
+        self._wrote_otherwise = True
+        return stubbed or Answer("stub", stub=request.stub)
+
+    def on_socket(self, target: str) -> None:
+        remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
+        self._stop("blocked", "network_blocked", f"the agent tried to reach {target}", remedy)
+
+    def on_read_past_end(self, call: OpenCall) -> None:
+        message = f"{call.request.name} was read further than it was while recording"
+        self._stop("miss", "left_recording", message, _ADD_A_STUB)
+
+    def retry_delay(
+        self, call: OpenCall, status: int, headers: dict[str, str], body: str
+    ) -> float | None:
+        if self.halt or providers.classify_failure(status, body) != "retry":
+            return None
+        self._sendings[call.n] = self._sendings.get(call.n, 0) + 1
+        return pause_before_retry(self._sendings[call.n], headers)
+
+    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
+        if call.request.effect != "model" or not call.is_live or ending.error == UNFINISHED:
+            return
+        response = ending.response
+        body = response.body if response and isinstance(response.body, str) else ""
+        suspect = response and (response.status >= 400 or '"error"' in body or "failed" in body)
+        if response and suspect and (failure := providers.classify_failure(response.status, body)):
+            self._refused(failure, response.status, body)
+        elif response and response.status == 404:  # a model that was retired, or a wrong URL
+            self._refused("missing", response.status, body)
+        elif ending.error:
+            self._unanswered[call.turn] = f"{ending.error.type}: {ending.error.message}"
+        else:
+            self._unanswered.pop(call.turn, None)
+
+    def _refused(self, failure: str, status: int, body: str) -> None:
+        """Whatever the agent would make of it, such as a fallback, is not the model under test."""
+        said = providers.read_reply(body).error
+        message = f"the model answered HTTP {status}" + (f": {shorten(said, 2000)}" if said else "")
+        code, remedy = _REFUSALS.get(failure, ("provider_error", None))
+        self._note("fatal" if failure in _REFUSALS else "provider", code, message, remedy)
+
+    def close(self, block: Ending | None = None) -> None:
+        with self.lock:
+            if not self.closed:
+                self._settle()
+            super().close(block)
+
+    def _settle(self) -> None:
+        self.find_stale(final=True)
+        if self.stale:
+            self.halt = None
+            self._note("stale", "stale_trace", str(self.stale_error()))
+        elif self.findings:
+            # No expectation saw this call, so a trial that was ended early cannot pass either.
+            first = self.findings[0]
+            self._note("blocked", first.code, first.message, first.remedy)
+            if self.halt and self.halt.why in ("turns", "miss", "write"):
+                self.halt.why, self.halt.finding = "blocked", replace(first, severity="notice")
+        self._note_outage()
+        if self.halt:
+            self.outcome = Ending(cancelled=True)
+
+    def _note_outage(self) -> None:
+        if self._unanswered and not self.halt:
+            message = f"the model gave no answer ({next(iter(self._unanswered.values()))})"
+            self.halt = Halt(
+                "provider", Finding("provider_error", "notice", message), self._count, self.turn
+            )
+
+    def fail(self, reason: str, inside: OpenCall | None) -> None:
+        if not self.halt:  # after it, the agent is only reacting to being stopped
+            super().fail(reason, inside)
+
+    def _note(
+        self,
+        why: Why,
+        code: str,
+        message: str,
+        remedy: str | None = None,
+        detail: str | None = None,
+    ) -> None:
+        if why in ("turns", "miss", "write"):
+            self._note_outage()
+        if self.halt is None:
+            finding = Finding(code, "notice", message, detail=detail, remedy=remedy)
+            self.halt = Halt(why, finding, self._count, self.turn)
+
+    def _stop(
+        self,
+        why: Why,
+        code: str,
+        message: str,
+        remedy: str | None = None,
+        detail: str | None = None,
+    ) -> NoReturn:
+        # Noted as well as raised: every later call stops too, whatever the agent catches.
+        self._note(why, code, message, remedy, detail)
+        raise Stop(code)
+
+    def _describe(self, request: Request) -> str:
+        """Redacted before it is shortened, or half a secret would get past the rules."""
+        redactor = self.bindings.redactor
+        return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"

@@ -1,0 +1,1 @@
+"""A loaded trace, from which calls are matched and answered."""

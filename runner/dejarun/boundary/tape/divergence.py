@@ -1,0 +1,182 @@
+"""Say how a replay left its trace: the cause, the nearest recorded call, and what differs."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from dejarun import providers
+from dejarun.boundary.core.header import AgentInfo
+from dejarun.boundary.core.messages import OpenCall, Request
+from dejarun.boundary.tape.index import Tape
+from dejarun.diff import Change, brief, changes, describe_changes
+from dejarun.paths import format_path
+from dejarun.redaction import stand_ins
+from dejarun.results import Finding
+from dejarun.trace.events import Call, Header
+
+_VOLATILE = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\b\d\d:\d\d:\d\d[\d.]*|\b1\d{9}(?:\d{3}|\.\d+)?\b"
+    r"|(?i:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"
+)
+_CAUSES = {
+    "code": "code; prompt, model and tool schemas are unchanged",
+    "prompt": "prompt",
+    "model": "model",
+    "tool_schema": "tool_schema",
+}
+_CANDIDATES = 200
+
+
+class Explainer:
+    def __init__(self, label: str, header: Header, tape: Tape) -> None:
+        self._label, self._header, self._tape = label, header, tape
+        self.agent: AgentInfo | None = None
+        self.any_prompt = False
+
+    def finding(
+        self,
+        code: str,
+        where: str,
+        what: str,
+        differences: list[Change] | None = None,
+        *,
+        cause: str | None = None,
+        nearest: str | None = None,
+        remedy: str | None = None,
+    ) -> Finding:
+        cause = cause or self.declared_cause()
+        lines = [nearest] if nearest else []
+        lines += [f"  {line}" for line in describe_changes(differences or []).splitlines()]
+        return Finding(
+            code,
+            "breaking",
+            f"{self._label} diverged {where} (cause: {_CAUSES[cause]}): {what}",
+            path=format_path(differences[0].path) if differences else None,
+            cause=cause,
+            detail="\n".join(lines) or None,
+            remedy=remedy or _hint(differences or []),
+        )
+
+    def declares_another(self) -> bool:
+        agent, header = self.agent, self._header
+        if agent is None or agent.name != header.agent:
+            return False
+        return agent.prompt_hash != header.prompt_hash or self.declared_cause() != "code"
+
+    def declared_cause(self) -> str:
+        agent, header = self.agent, self._header
+        if agent is None or agent.name != header.agent:
+            return "code"
+        if agent.prompt_hash != header.prompt_hash and not self.any_prompt:
+            return "prompt"
+        same_model = (agent.model, agent.model_version) == (header.model, header.model_version)
+        return "code" if same_model else "model"
+
+    def name(self, request: Request) -> str:
+        return self._tape.bindings.redactor.text(request.name)
+
+    def redacted_args(self, request: Request) -> Any:
+        return msgspec.json.decode(self._tape.bindings.redactor.json(request.args))
+
+    def miss(self, call: OpenCall, parent: int) -> Finding:
+        request, tape = call.request, self._tape
+        name, where = self.name(request), f"at call {call.n}"
+        if request.problem:
+            what = f"the arguments of {name} cannot be recorded: {request.problem}"
+            remedy = None if request.kind in ("http", "mcp") else "Name them in ignore=."
+            return self.finding("unrecorded_call", where, what, remedy=remedy)
+        args = self.redacted_args(request)
+        namesakes = tape.namesakes(request, parent)
+        if not namesakes:
+            what = f"{name} was called, and the trace holds no such call"
+            expected = next(iter(tape.unused(parent)), None)
+            nearest = f"next recorded: {describe_call(expected)}" if expected else None
+            if expected and request.tool and expected.name == request.name:
+                nearest = f"{nearest}, which is {expected.target} and not {request.tool.target}"
+            shown = "" if request.effect == "model" else f" with {brief(args)}"
+            return self.finding("unrecorded_call", where, what + shown, nearest=nearest)
+        unused = [recorded for recorded in namesakes if recorded.n not in tape.used]
+        # A model request is one of a chain, so the next in it is the one to compare with.
+        candidates = unused[:1] if request.effect == "model" else unused[:_CANDIDATES]
+        live = tape.comparable(request, args, any_prompt=self.any_prompt)
+        recorded, differences = min(
+            (
+                (known, list(changes(self._comparable(known), live)))
+                for known in candidates or namesakes[-1:]
+            ),
+            key=lambda pair: len(pair[1]),
+        )
+        return self.finding(
+            "unrecorded_call",
+            where,
+            f"{name} was called with arguments that the trace does not hold",
+            differences,
+            cause=self._request_cause(recorded, args) if unused else None,
+            nearest=f"nearest recorded: call {recorded.n}, {recorded.name}",
+        )
+
+    def _comparable(self, recorded: Call) -> Any:
+        return self._tape.comparable(recorded, recorded.args, any_prompt=self.any_prompt)
+
+    def _request_cause(self, recorded: Call, args: Any) -> str | None:
+        if recorded.effect != "model":
+            return None
+        before, after = (_parts(recorded, tree) for tree in (recorded.args, args))
+        if before.model != after.model:
+            return "model"
+        if _masked(before.system) != _masked(after.system) and not self.any_prompt:
+            return "prompt"
+        if before.tools != after.tools:
+            return "tool_schema"
+        return (
+            "prompt" if before.descriptions != after.descriptions and not self.any_prompt else None
+        )
+
+    def prompt_notice(self, call: OpenCall, recorded: Call) -> Finding:
+        before, after = (
+            {"system": parts.system, "descriptions": parts.descriptions}
+            for args in (recorded.args, self.redacted_args(call.request))
+            for parts in [_parts(recorded, args)]
+        )
+        return prompt_notice(describe_changes(list(changes(before, after))) or None)
+
+
+def prompt_notice(detail: str | None = None) -> Finding:
+    message = "the prompt changed; the recorded answers were served, and say nothing of the new one"
+    return Finding("prompt_changed", "notice", message, cause="prompt", detail=detail)
+
+
+def describe_call(recorded: Call) -> str:
+    shown = "" if recorded.effect == "model" or not recorded.args else f" {brief(recorded.args)}"
+    return f"call {recorded.n}, {recorded.name}{shown}"
+
+
+def _parts(recorded: Call, args: Any) -> providers.RequestParts:
+    if recorded.kind == "http":
+        return providers.split_request(args["url"], args.get("body"))
+    return providers.split_request("", args)
+
+
+def _masked(value: Any, pattern: re.Pattern[str] = stand_ins.IN_TEXT) -> str:
+    return pattern.sub("", brief(value, 2**30))
+
+
+def _hint(differences: list[Change]) -> str | None:
+    def only(pattern: re.Pattern[str]) -> bool:
+        return bool(differences) and all(
+            _masked(change.before, pattern) == _masked(change.after, pattern)
+            for change in differences
+        )
+
+    if only(_VOLATILE):
+        return (
+            "Only a timestamp or UUID differs. Take it from dejarun.now() or dejarun.uuid4(), "
+            "or name its path in ignore= or ignore_request=."
+        )
+    if only(stand_ins.IN_TEXT):
+        return (
+            "Only redacted values differ: the agent used another address or secret than it was "
+            "given. If it is a constant of yours, add it to the allow-list and record again."
+        )
+    return None

@@ -1,0 +1,177 @@
+"""A trace's calls, looked up by what is asked, and used up in an order that they allow."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from dejarun import providers
+from dejarun.boundary.core import declarations
+from dejarun.boundary.core.messages import Request
+from dejarun.boundary.tape.bindings import Bindings
+from dejarun.paths import JsonPath, without
+from dejarun.trace.codec.values import canonical
+from dejarun.trace.events import Call, Trace
+
+Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
+
+_to_json = msgspec.json.Encoder().encode
+
+
+def _group(parent: int, call: Call | Request) -> Group:
+    if call.kind == "http":
+        return parent, "http", "model" if call.effect == "model" else ""
+    return parent, call.kind, call.name
+
+
+class Tape:
+    def __init__(
+        self, trace: Trace, bindings: Bindings, ignore_request: Callable[[], tuple[JsonPath, ...]]
+    ) -> None:
+        self.bindings, self._ignore_request = bindings, ignore_request
+        self.used: set[int] = set()
+        self.children: dict[int, list[Call]] = defaultdict(list)
+        self._groups: dict[Group, list[Call]] = defaultdict(list)
+        self._indexes: dict[tuple[Any, ...], dict[bytes, list[Call]]] = {}
+        self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
+        self._cursors: dict[Any, int] = {}
+        self._writes = trace.writes()
+        self._writes_in: dict[int, list[Call]] = defaultdict(list)
+        for call in trace.calls:
+            self.children[call.parent].append(call)
+            self._groups[_group(call.parent, call)].append(call)
+            if call.n in self._writes:
+                self._writes_in[call.parent].append(call)
+
+    def is_write(self, recorded: Call) -> bool:
+        return recorded.n in self._writes
+
+    def inside(self, recorded: Call) -> list[Call]:
+        if recorded.n not in self.children:
+            return []
+        found = [recorded]
+        for call in found:
+            found += self.children.get(call.n, ())
+        return sorted(found[1:], key=lambda call: call.n)
+
+    def comparable(self, call: Call | Request, args: Any, *, any_prompt: bool = False) -> Any:
+        """The part of the arguments that has to be equal."""
+        if call.effect != "model":
+            return args
+        body = providers.normalise_request(args.get("body") if call.kind == "http" else args)
+        for path in self._ignore_request():
+            body = without(body, path)
+        body = providers.without_prompt(body) if any_prompt else body
+        return args | {"body": body} if call.kind == "http" else body
+
+    def namesakes(self, request: Request, parent: int = 0) -> list[Call]:
+        return self._groups.get(self._group_of(request, parent), [])
+
+    def _group_of(self, request: Request, parent: int) -> Group:
+        group, tool = _group(parent, request), request.tool
+        if tool is None or len(declarations.tools[tool.name]) == 1:
+            return group
+        own = parent, f"tool {tool.target}", tool.name
+        if own not in self._groups:
+            named = self._groups.get(group, ())
+            self._groups[own] = [call for call in named if not tool.is_namesake(call.target)]
+        return own
+
+    def next_if_identical(self, request: Request, parent: int) -> Call | None:
+        """A faithful replay asks for the next namesake byte for byte, and so needs no index."""
+        group = self._group_of(request, parent)
+        if request.problem or group in self._departed:
+            return None
+        recorded = self.first_unused(self._groups.get(group, []))
+        if recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
+            self.bindings.saw(request.args)
+            return recorded
+        self._departed.add(group)
+        return None
+
+    def equal_calls(
+        self, request: Request, parent: int = 0, *, any_prompt: bool = False
+    ) -> list[Call]:
+        """All the recorded calls that asked the same, used or not, in recorded order."""
+        index = self._index(request, parent, any_prompt)
+        if not index or request.problem:
+            return []
+        key = canonical(self.comparable(request, request.tree(), any_prompt=any_prompt))
+        if found := index.get(key):
+            self.bindings.saw(key)
+            return found
+        redacted = msgspec.json.decode(self.bindings.redactor.json(request.args))
+        key = canonical(self.comparable(request, redacted, any_prompt=any_prompt))
+        if found := index.get(key):
+            self.bindings.saw(key)
+            return found
+        for recorded, calls in index.items():
+            if self.first_unused(calls) and self.bindings.unify(recorded, key, nested=parent > 0):
+                return calls
+        return []
+
+    def _index(self, request: Request, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
+        group = self._group_of(request, parent)
+        name = (group, any_prompt, self._ignore_request()) if request.effect == "model" else group
+        index = self._indexes.get(name)
+        if index is None:
+            index = self._indexes[name] = {}
+            for call in self._groups.get(group, ()):
+                key = canonical(self.comparable(call, call.args, any_prompt=any_prompt))
+                index.setdefault(key, []).append(call)
+        return index
+
+    def first_unused(self, calls: list[Call]) -> Call | None:
+        """For the lists that this tape holds: it remembers how far each is used."""
+        if calls and calls[0].n not in self.used:
+            return calls[0]
+        at = self._skip_used(calls)
+        return calls[at] if at < len(calls) else None
+
+    def _skip_used(self, calls: list[Call]) -> int:
+        at, used, size = self._cursors.get(id(calls), 0), self.used, len(calls)
+        while at < size and calls[at].n in used:
+            at += 1
+        if at:
+            self._cursors[id(calls)] = at
+        return at
+
+    def use(self, recorded: Call, *, with_inside: bool = True) -> None:
+        self.used.add(recorded.n)
+        if with_inside and recorded.n in self.children:
+            self.used.update(call.n for call in self.inside(recorded))
+
+    def unused(self, parent: int = 0) -> list[Call]:
+        return [call for call in self.children.get(parent, ()) if call.n not in self.used]
+
+    def overtaken(self, recorded: Call) -> Iterator[Call]:
+        """Unused calls that had to come before this one."""
+        if not self._writes or recorded.kind == "value":
+            return
+        earlier = self.children if recorded.n in self._writes else self._writes_in
+        calls = earlier.get(recorded.parent, [])
+        for at in range(self._skip_used(calls), len(calls)):
+            call = calls[at]
+            if call.n >= recorded.n:
+                return
+            if (
+                call.n not in self.used
+                and call.kind != "value"
+                and not ran_in_parallel(call, recorded)
+            ):
+                yield call
+
+
+def _in_order_sent(recorded: Call, request: Request) -> Any:
+    """The arguments. The reader puts a model request's messages back as its last keys."""
+    if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
+        return recorded.args
+    return recorded.args | {"body": {k: body[k] for k in request.body_keys if k in body} | body}
+
+
+def ran_in_parallel(first: Call, second: Call) -> bool:
+    if first.until >= second.n:
+        return True
+    asked_together = first.turn == second.turn > 0 and "model" not in (first.effect, second.effect)
+    return asked_together and first.lane != second.lane

@@ -1,0 +1,107 @@
+"""Calls that overlapped are answered in the order that they ended.
+
+Answered at once, they would end in the order that they began, and code that takes results as
+they come, or leaves work to a background task, would not do what it did while recording.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from time import sleep
+
+from dejarun.boundary.core.messages import UNFINISHED
+from dejarun.boundary.core.scope import running_asyncio
+from dejarun.redaction.streams import is_stream
+from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+
+# Seconds without progress after which today's code is taken not to overlap as the recorded did.
+PATIENCE = 0.5
+_HEAD_START = 0.002  # for the thread before, to hand on its result
+
+Step = tuple[str, int]  # "asked" or "answered", and the call's number
+
+
+class Pacer:
+    def __init__(self, needs: dict[int, list[Step]]) -> None:
+        self._needs = needs
+        self._steps: dict[Step, Future[None]] = {
+            step: Future() for steps in needs.values() for step in steps
+        }
+        self._progress = 0
+
+    def reached(self, step: Step) -> None:
+        self._progress += 1
+        if step in self._steps:
+            with suppress(InvalidStateError):
+                self._steps[step].set_result(None)
+
+    def give_up(self) -> None:
+        for step in self._steps:
+            self.reached(step)
+
+    def holds(self, n: int) -> bool:
+        return n in self._needs
+
+    def hold(self, n: int) -> None:
+        # On a loop's thread, waiting would stop the very tasks that are waited for.
+        if n in self._needs and not running_asyncio():
+            for step in self._missing(n):
+                wait([step], PATIENCE)
+            sleep(_HEAD_START)
+
+    async def hold_async(self, n: int) -> None:
+        if n in self._needs and (asyncio := running_asyncio()):
+            for step in self._missing(n):
+                await asyncio.wait([asyncio.wrap_future(step)], timeout=PATIENCE)
+            await asyncio.sleep(0)
+
+    def _missing(self, n: int) -> Iterator[Future[None]]:
+        for step in map(self._steps.__getitem__, self._needs[n]):
+            while not step.done():
+                before = self._progress
+                yield step
+                if self._progress == before:
+                    self.give_up()
+
+
+def pacer_for(trace: Trace) -> Pacer | None:
+    """None where no calls overlapped."""
+    if not any(call.until for call in trace.calls):
+        return None
+    ended = {n: place for place, n in enumerate(trace.end_order)}
+    needs: dict[int, list[Step]] = {}
+    for group in _overlapping(trace):
+        numbers, before = [call.n for call in group], None
+        for call in sorted(filter(_ends_at_once, group), key=lambda call: ended[call.n]):
+            needs[call.n] = [("answered", before.n)] if before else []
+            if (last := numbers[bisect_right(numbers, max(call.n, call.until)) - 1]) != call.n:
+                needs[call.n].append(("asked", last))
+            before = call
+    return Pacer(needs) if needs else None
+
+
+def _overlapping(trace: Trace) -> Iterator[list[Call]]:
+    group: list[Call] = []
+    reach = 0
+    for call in trace.calls:
+        if call.parent or call.kind in ("value", "agent") or is_mcp_upkeep(call.kind, call.name):
+            continue
+        if call.n > reach:
+            if len(group) > 1:
+                yield group
+            group = []
+        group.append(call)
+        reach = max(reach, call.until)
+    if len(group) > 1:
+        yield group
+
+
+def _ends_at_once(call: Call) -> bool:
+    """A stream ends when its reader is done, and a call that was given up on never does."""
+    if call.stream or call.error == UNFINISHED:
+        return False
+    if call.error and call.error.type == "CancelledError":
+        return False
+    body = call.result.get("body") if call.kind == "http" and call.result else None
+    return not (isinstance(body, str) and is_stream(body))

@@ -1,0 +1,1 @@
+"""Adding cases and recording their baselines."""

@@ -1,0 +1,136 @@
+"""Add a case to a job file, and record its baseline."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from dejarun.canary.authoring.record import Options, Recorded, open_prober, record_cases
+from dejarun.canary.cases import Case, cases_of, slug
+from dejarun.canary.http.robots_policy import Memory
+from dejarun.canary.redaction import names_credential
+from dejarun.canary.response.observation import Observation
+from dejarun.canary.response.signals import is_html
+from dejarun.canary.validate import spec_problems
+from dejarun.config import Deployment, Job
+from dejarun.config.specs.canary import CanaryJob
+from dejarun.config.yaml.binding import bind
+from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
+from dejarun.config.yaml.edit import append_case, with_case
+from dejarun.errors import ConfigError
+from dejarun.redaction.redactor import Redactor
+
+_NEW_JOB = b"schedule: every 15m\ncases:\n"
+_VARIABLE = re.compile(r"\$\{[^}]*\}")
+_LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a variable, as in a cookie
+
+
+def add_url(
+    deployment: Deployment, entry: dict[str, Any], job_name: str | None, options: Options
+) -> tuple[Path, Recorded]:
+    """The job's file changes only if the baseline was recorded."""
+    _refuse_credentials(deployment, entry)
+    host, path = _split(entry["url"])
+    file = job_file(deployment, job_name or slug(host))
+    known = deployment.jobs.get(file.stem)
+    taken = [case.name for case in cases_of(known)] if known else []
+    if entry.get("name") in taken:
+        raise ConfigError(
+            f'{shown(file)} already has a case "{entry["name"]}". Give another --name.'
+        )
+    entry = {"name": unused(slug(path) if path.strip("/") else "home", taken), **entry}
+    if "selector" in entry or "ignore_text" in entry:
+        entry.setdefault("compare", "text")
+    deployment, case = _draft(deployment, file, entry)
+    with open_prober(deployment, case.job, Memory()) as prober:
+        if not {"compare", "same", "ignore"} & entry.keys() and _is_page(prober.observe(case)):
+            entry["compare"] = "text"
+            deployment, case = _draft(deployment, file, entry)
+    existed = case.file.exists()
+    [recorded] = record_cases(
+        deployment, case.job, [case], options, prober.fetcher.manners.memory()
+    )
+    if recorded.problems:
+        if not existed:
+            case.file.unlink()
+        raise ConfigError("\n".join([*recorded.problems, "Nothing was added."]))
+    if recorded.action != "refused":
+        write_case(file, entry)
+    return file, recorded
+
+
+def job_file(deployment: Deployment, name: str) -> Path:
+    if job := deployment.jobs.get(name):
+        if job.kind != "canary":
+            raise ConfigError(f'"{name}" is a suite. Name a canary job with --job.')
+        return job.file
+    if not re.fullmatch(r"\w[\w .-]{0,99}", name):
+        raise ConfigError(f'"{name}" cannot name a job file. Use letters, digits and hyphens.')
+    return deployment.settings.canaries / f"{name}.yaml"
+
+
+def write_case(file: Path, entry: dict[str, Any]) -> None:
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(_NEW_JOB)
+    except OSError as error:
+        raise ConfigError(f"{shown(file)} cannot be written ({error.strerror}).") from None
+    append_case(file, entry)
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    candidates = (f"{name}-{n}" if n > 1 else name for n in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The host and path as written, for names."""
+    named = re.sub(r"\$\{(\w+)[^}]*\}", r"\1", url)
+    try:
+        parts = urlsplit(named if "://" in named else f"//{named}")
+    except ValueError:
+        raise ConfigError("That is not a URL. Write it like https://host/path.") from None
+    return parts.hostname or "", parts.path
+
+
+def _refuse_credentials(deployment: Deployment, entry: dict[str, Any]) -> None:
+    redactor = Redactor(deployment.settings.redact.model_dump())
+    url = _written_out(entry["url"])
+    places = ["the URL"] if redactor.text(url) != url else []
+    for name, value in entry.get("headers", {}).items():
+        is_secret = names_credential(name) or redactor.headers({name: value})[name.lower()] != value
+        if is_secret and (not _VARIABLE.search(value) or _LONG_VALUE.search(_written_out(value))):
+            places.append(f"the {name} header")
+    if places:
+        raise ConfigError(
+            f"A secret in {' and '.join(places)} would be written to the job file. Put it in a "
+            "variable, between single quotes: --header 'Authorization: Bearer ${API_TOKEN}'"
+        )
+
+
+def _written_out(text: str) -> str:
+    """Less its variables, but with their defaults."""
+    return _VARIABLE.sub(lambda found: found[0][2:-1].partition(":-")[2], text)
+
+
+def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[Deployment, Case]:
+    """The case as it would load, had it been added."""
+    edited = with_case(read_bytes(file) if file.exists() else _NEW_JOB, file, entry)
+    document = parse_document(decode(edited, file), file)
+    bound = bind(document, CanaryJob)
+    if bound.spec is None or bound.problems or bound.unset:
+        problems = bound.problems + [message for _, message in bound.unset]
+    else:
+        case = cases_of(Job(file.stem, "canary", bound.spec, document))[-1]
+        if not (problems := list(spec_problems(case))):
+            secrets = (*deployment.secrets, *bound.secrets)
+            return dataclasses.replace(deployment, secrets=secrets), case
+    raise ConfigError("\n".join([*problems, "Nothing was added."]))
+
+
+def _is_page(seen: Observation) -> bool:
+    answer = seen.answer
+    return bool(answer and answer.reply and answer.kind == "text" and is_html(answer.reply))

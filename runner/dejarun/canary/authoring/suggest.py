@@ -1,0 +1,173 @@
+"""Which third-party reads in recent traces no canary watches, and cases that would."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from dejarun.canary.authoring.add import job_file, unused, write_case
+from dejarun.canary.cases import Case, cases_of, slug
+from dejarun.canary.endpoints import Endpoint, is_call_of, recorded_endpoint, watches
+from dejarun.canary.redaction import names_credential
+from dejarun.config import Deployment
+from dejarun.config.specs.canary import SAFE_METHODS
+from dejarun.errors import TraceError
+from dejarun.redaction.redactor import Redactor, holds_stand_in
+from dejarun.redaction.stand_ins import IN_TEXT
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.storage.folder import TraceFolder
+
+MOST_TRACES = 1000
+
+_CHOOSES_THE_ANSWER = re.compile(r"accept|accept-language|.*version")
+
+
+@dataclass
+class Read:
+    what: str  # an endpoint, or a tool that made no HTTP request
+    group: str
+    calls: int = 0
+    watched_by: str | None = None
+    entry: dict[str, Any] | None = None  # a case for it, if one can be written safely
+
+
+@dataclass
+class Survey:
+    traces: int
+    reads: list[Read]  # the unwatched first, then the most used
+    unreadable: list[str]
+
+
+def survey(deployment: Deployment, since: datetime) -> Survey:
+    folder = TraceFolder(deployment.settings.traces.dir)
+    listed = folder.list(since=since, limit=MOST_TRACES)
+    jobs = [job for job in deployment.jobs.values() if job.kind == "canary"]
+    cases = [case for job in jobs for case in cases_of(job)]
+    found = Survey(0, [], list(folder.unreadable))
+    reads: dict[str, Read] = {}
+    for summary in listed:
+        try:
+            trace = folder.read(summary.location)
+        except TraceError as error:
+            found.unreadable.append(str(error))
+            continue
+        found.traces += 1
+        _tally(trace, reads, cases, deployment)
+    found.reads = sorted(reads.values(), key=lambda x: (bool(x.watched_by), -x.calls, x.what))
+    return found
+
+
+def _tally(trace: Trace, reads: dict[str, Read], cases: list[Case], deployment: Deployment) -> None:
+    by_number = {call.n: call for call in trace.calls}
+    parents = {call.parent for call in trace.calls}
+    tool_cases = [case for case in cases if case.spec.tool]
+    for call in trace.calls:
+        endpoint = recorded_endpoint(call)
+        is_leaf_tool = call.kind == "tool" and call.n not in parents
+        if call.effect != "read" or call.source != "live" or not (endpoint or is_leaf_tool):
+            continue
+        what = str(endpoint or f"tool {call.name}")
+        if what not in reads:
+            group = slug(re.sub(r":\d+$", "", endpoint.host)) if endpoint else "tools"
+            watchers = [case for case in cases if endpoint and watches(case, endpoint)]
+            reads[what] = Read(what, group, watched_by=_first_name(watchers))
+        read = reads[what]
+        read.calls += 1
+        read.watched_by = read.watched_by or _first_name(
+            case
+            for case in tool_cases
+            if any(is_call_of(case.spec.tool or "", x) for x in _lineage(call, by_number))
+        )
+        if read.entry is None and call.error is None:
+            # Redacted again, in case the recorder's rules were looser than the deployment's.
+            redactor = Redactor(deployment.settings.redact.model_dump())
+            for secret in deployment.secrets:
+                redactor.learn(secret)
+            read.entry = (
+                _url_entry(call, endpoint, read.group, redactor)
+                if endpoint
+                else _tool_entry(call, redactor)
+            )
+
+
+def _first_name(cases: Iterable[Case]) -> str | None:
+    return next((f"{case.job.name}/{case.name}" for case in cases), None)
+
+
+def _lineage(call: Call, by_number: dict[int, Call]) -> Iterator[Call]:
+    yield call
+    while call.parent < call.n and call.parent in by_number:
+        call = by_number[call.parent]
+        yield call
+
+
+def _url_entry(
+    call: Call, endpoint: Endpoint, group: str, redactor: Redactor
+) -> dict[str, Any] | None:
+    status = call.result.get("status") if isinstance(call.result, dict) else None
+    if endpoint.method not in SAFE_METHODS or not isinstance(status, int) or status >= 400:
+        return None
+    prefix = "API" if group[0].isdigit() else _variable(group)
+    sent = (call.request or {}).get("headers") or {}
+    headers = {}
+    for name, value in redactor.headers((name, str(text)) for name, text in sent.items()).items():
+        if holds_stand_in(value) or names_credential(name):
+            scheme = re.match(r"(?i:bearer|basic|token) ", value)
+            word = "TOKEN" if name == "authorization" else _variable(name.removeprefix("x-"))
+            headers[name.title()] = f"{scheme[0] if scheme else ''}${{{prefix}_{word}}}"
+        elif _CHOOSES_THE_ANSWER.fullmatch(name) and value != "*/*" and "stainless" not in name:
+            headers[name.title()] = _literal(value)
+    entry: dict[str, Any] = {
+        "name": slug(endpoint.path.replace("{id}", "")) if endpoint.path != "/" else "home",
+        "url": _with_variables(_literal(redactor.text(call.args["url"])), prefix),
+    }
+    if endpoint.method != "GET":
+        entry["method"] = endpoint.method
+    return entry | {"headers": headers} if headers else entry
+
+
+def _with_variables(url: str, prefix: str) -> str:
+    def variable(found: re.Match[str]) -> str:
+        parameter = re.search(r"[?&]([\w.-]+)=$", url[: found.start()])
+        kind = found.lastgroup or ""
+        return f"${{{prefix}_{_variable(parameter[1] if parameter else kind + found[kind])}}}"
+
+    return IN_TEXT.sub(variable, url)
+
+
+def _tool_entry(call: Call, redactor: Redactor) -> dict[str, Any] | None:
+    args = redactor.value(call.args)
+    importable = re.fullmatch(r"(?!__main__)[\w.]+:\w+", call.target or "")
+    if not importable or holds_stand_in(args) or "$" in json.dumps(args):
+        return None
+    return {"name": slug(call.name), "tool": call.target, "args": args}
+
+
+def _literal(text: str) -> str:
+    """A trace must never choose which variables are sent."""
+    return text.replace("${", "$%7B")
+
+
+def _variable(text: str) -> str:
+    return slug(text).replace("-", "_").upper()
+
+
+def write_suggestions(
+    deployment: Deployment, reads: list[Read], job_name: str | None, limit: int
+) -> list[tuple[Path, dict[str, Any]]]:
+    """By default into jobs of their own, as a variable not yet set stops its whole job."""
+    chosen = [read for read in reads if not read.watched_by and read.entry][:limit]
+    written: list[tuple[Path, dict[str, Any]]] = []
+    for read in chosen:
+        assert read.entry
+        file = job_file(deployment, job_name or f"suggested-{read.group}")
+        known = deployment.jobs.get(file.stem)
+        taken = [case.name for case in cases_of(known)] if known else []
+        taken += [entry["name"] for other, entry in written if other == file]
+        entry = read.entry | {"name": unused(read.entry["name"], taken)}
+        write_case(file, entry)
+        written.append((file, entry))
+    return written

@@ -1,0 +1,1 @@
+"""Baselines: their file, how they are learned, and the comparison with them."""

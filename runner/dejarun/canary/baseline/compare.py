@@ -1,0 +1,250 @@
+"""An observation against its baseline. Pure."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from dejarun.canary.baseline.file import Baseline, Expected, unreadable
+from dejarun.canary.baseline.shape import Shape, compare_shape, has_fields, read_shape
+from dejarun.canary.cases import Case
+from dejarun.canary.findings import breaking, notice
+from dejarun.canary.redaction import Hider
+from dejarun.canary.response.observation import Answer, Observation
+from dejarun.canary.response.page import describe_edit, less_patterns, same_words
+from dejarun.canary.response.signals import challenge, looks_like_error, media_type, status_finding
+from dejarun.diff import ABSENT, Change, brief, changes
+from dejarun.paths import JsonPath, format_path, select, without
+from dejarun.results import Finding
+
+SLOWER_BY = 5
+SLOW_FROM_MS = 1000
+
+_BODIES = {"json": "JSON", "text": "text", "bytes": "neither JSON nor text", "empty": "empty"}
+
+
+def compare(case: Case, baseline: Baseline, seen: Observation, hider: Hider) -> list[Finding]:
+    found: list[Finding] = []
+    if seen.answer:
+        found += _responses(baseline.answer, [seen.answer], lenient=case.spec.compare == "shape")
+        if _is_comparable(baseline.answer, seen.answer, found):
+            found += _values(case, baseline, seen.answer, hider)
+            if case.spec.compare == "shape" and not any(x.severity == "breaking" for x in found):
+                found += _error_in_disguise(baseline.answer, seen.answer)
+        found += _latency(baseline.latency_ms, seen.seconds * 1000)
+    found += _origin(baseline.origin, case.literal_origin, hider)
+    if seen.http or baseline.http:
+        found += _exchanges(case, baseline, seen, hider)
+    return [*found, *_terms(baseline, seen, hider), *seen.warnings]
+
+
+def shape_of(case: Case, expected: Expected) -> Shape:
+    try:
+        return read_shape(expected.shape)
+    except ValueError as error:
+        raise unreadable(case, str(error)) from None
+
+
+def _responses(
+    expected: Expected, answers: list[Answer], lenient: bool = True
+) -> Iterator[Finding]:
+    """Only the first thing wrong with each: an error page's body says nothing of the contract."""
+    for answer in answers:
+        if answer.redirected_to and answer.redirected_to not in expected.redirects_to:
+            yield breaking("redirected", f"it now redirects to {answer.redirected_to}")
+        if finding := _envelope(expected, answer, lenient):
+            yield finding
+
+
+def _envelope(expected: Expected, answer: Answer, lenient: bool) -> Finding | None:
+    if reply := answer.reply:
+        if finding := challenge(reply):
+            return finding
+        was = expected.status or 200
+        if reply.status // 100 != was // 100 or (was >= 400 and reply.status != was):
+            return status_finding(reply, was)
+        if (media := media_type(reply)) not in expected.media_types:
+            known = " or ".join(filter(None, expected.media_types)) or "none"
+            message = f"the media type changed from {known} to {media or 'none'}"
+            return breaking("media_type_changed", message)
+    if answer.flaw or answer.kind == expected.body:
+        return answer.flaw
+    message = f"the body was {_BODIES[expected.body]} and is now {_BODIES[answer.kind]}"
+    return (notice if expected.body == "empty" and lenient else breaking)(
+        "body_unparseable", message
+    )
+
+
+def _is_comparable(expected: Expected, answer: Answer, found: list[Finding]) -> bool:
+    return answer.kind == expected.body and all(item.code == "redirected" for item in found)
+
+
+def _values(case: Case, baseline: Baseline, answer: Answer, hider: Hider) -> Iterator[Finding]:
+    expected, mode = baseline.answer, case.spec.compare
+    if answer.kind == "json":
+        if mode == "shape":
+            yield from _shapes(case, expected, [answer], hider)
+        if mode == "exact" or case.spec.same:
+            yield from _pinned(case, expected.sample, answer.value, hider)
+    elif mode == "shape":
+        return
+    elif answer.kind == "text":
+        yield from _text(case, baseline, answer.value, hider)
+    elif answer.value != expected.sample:
+        yield breaking("value_changed", "the body's bytes changed")
+
+
+def _error_in_disguise(expected: Expected, answer: Answer) -> Iterator[Finding]:
+    """A page or a map has no field whose loss would give an error away."""
+    if (answer.kind == "json" and has_fields(expected.shape)) or expected.looks_like_error:
+        return
+    if looks_like_error(answer.reply, answer.value):
+        remedy = "Check the service. If this is an answer to expect, record it with --force."
+        yield breaking("error_page", "the answer looks like an error", remedy)
+
+
+def _shapes(case: Case, expected: Expected, answers: list[Answer], hider: Hider) -> list[Finding]:
+    values = [answer.value for answer in answers]
+    found = compare_shape(shape_of(case, expected), values, case.ignore)
+    # A baseline never names a private key, so such a key would be new for ever.
+    return [x for x in found if x.code != "field_added" or not hider.is_private(x.path or "")]
+
+
+def _text(case: Case, baseline: Baseline, lines: list[str], hider: Hider) -> Iterator[Finding]:
+    known = baseline.answer.sample
+    if not isinstance(known, list) or not all(isinstance(line, str) for line in known):
+        raise unreadable(case, '"sample" should be a list of lines')
+    added = [item for item in case.spec.ignore_text if item not in baseline.ignored_text]
+    known = less_patterns(known, added)
+    alike = list.__eq__ if case.spec.compare == "exact" else same_words
+    if not alike(known, lines) and not alike(known, lines := hidden_lines(lines, hider)):
+        yield breaking("text_changed", "the text changed", detail=describe_edit(known, lines))
+
+
+def hidden_lines(lines: list[str], hider: Hider) -> list[str]:
+    """Redacted as one text, since a private key runs over many lines."""
+    return str(hider.value("\n".join(lines))).split("\n") if lines else []
+
+
+def _pinned(case: Case, sample: Any, value: Any, hider: Hider) -> list[Finding]:
+    # A difference may be only the baseline's redaction, and is never shown without it.
+    if not value_changes(case, sample, value):
+        return []
+    found = value_changes(case, sample, hider.value(blanked(value, case.ignore)))
+    return [_changed(change) for change in found]
+
+
+def value_changes(case: Case, before: Any, after: Any) -> list[Change]:
+    """Among the values that the case holds fixed."""
+    if case.spec.compare == "exact":
+        for path in case.ignore:
+            before, after = without(before, path), without(after, path)
+        return list(changes(_whole(before), _whole(after)))
+    found: list[Change] = []
+    for path in case.same:
+        old, new = (_at(value, path, case.ignore) for value in (before, after))
+        if ... not in path:
+            was, now = (_whole(side[0]) if side else ABSENT for side in (old, new))
+            found += changes(was, now, path)
+        elif (new or not _is_emptied(after, path)) and _distinct(old) != _distinct(new):
+            found.append(Change(path, _distinct(old), _distinct(new)))
+    return found
+
+
+def _at(value: Any, path: JsonPath, ignore: list[JsonPath]) -> list[Any]:
+    return [found for _, found in select(blanked(value, ignore), path)]
+
+
+def _is_emptied(value: Any, path: JsonPath) -> bool:
+    stars = [index for index, step in enumerate(path) if step is ...]
+    return not any(True for _ in select(value, path[: stars[-1] + 1]))
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    """Neither the order nor the number of items counts."""
+    texts = {json.dumps(_whole(value), sort_keys=True) for value in values}
+    return [json.loads(text) for text in sorted(texts)]
+
+
+def _whole(value: Any) -> Any:
+    """1.0 as 1, since JSON has one kind of number."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def blanked(value: Any, paths: list[JsonPath]) -> Any:
+    """Ignored values give way to a word, so that they are neither stored nor cause churn."""
+    for path in paths:
+        value = _blank(value, path)
+    return value
+
+
+def _blank(value: Any, path: JsonPath) -> Any:
+    if not path:
+        return "(ignored)"
+    places = list(select(value, path[:1]))
+    copy = value.copy() if places else value
+    for (key,), item in places:
+        copy[key] = _blank(item, path[1:])
+    return copy
+
+
+def _changed(change: Change) -> Finding:
+    place = format_path(change.path)
+    message = f"{place} changed from {brief(change.before)} to {brief(change.after)}"
+    is_long = "…" in message
+    return breaking(
+        "value_changed", message, path=place, detail=change.describe() if is_long else None
+    )
+
+
+def _exchanges(
+    case: Case, baseline: Baseline, seen: Observation, hider: Hider
+) -> Iterator[Finding]:
+    asked = set()
+    for endpoint, answers in seen.http.items():
+        endpoint = endpoint if endpoint in baseline.http else hider.value(endpoint)
+        asked.add(endpoint)
+        if expected := baseline.http.get(endpoint):
+            found = list(_responses(expected, answers))
+            if not found and expected.body == "json":
+                found = _shapes(case, expected, answers, hider)
+        else:
+            found = [notice("requests_changed", "the tool did not ask for this before")]
+            found += filter(None, map(refusal, answers))
+        yield from (replace(item, message=f"{endpoint}: {item.message}") for item in found)
+    if seen.answer:
+        for endpoint in sorted(baseline.http.keys() - asked):
+            yield notice("requests_changed", f"{endpoint}: the tool no longer asks for this")
+
+
+def refusal(answer: Answer) -> Finding | None:
+    """What is wrong with an answer whatever any baseline says."""
+    reply = answer.reply
+    if reply and (finding := challenge(reply)):
+        return finding
+    return status_finding(reply) if reply and reply.status >= 300 else answer.flaw
+
+
+def _origin(was: str | None, now: str | None, hider: Hider) -> Iterator[Finding]:
+    if was and now and was != now and was != hider.value(now):
+        yield notice("origin_changed", f"the baseline was recorded at {was}, not {now}")
+
+
+def _latency(usual: int, now: float) -> Iterator[Finding]:
+    if now > max(usual * SLOWER_BY, SLOW_FROM_MS):
+        yield notice("slow", f"it took {now:,.0f} ms; the baseline took up to {usual:,} ms")
+
+
+def _terms(baseline: Baseline, seen: Observation, hider: Hider) -> Iterator[Finding]:
+    consulted = seen.answer and seen.robots is not None and baseline.robots is not None
+    if consulted and seen.robots != baseline.robots:
+        yield notice("robots_changed", "robots.txt changed, and still allows this request")
+    for signal in seen.signals:
+        if signal not in baseline.signals and hider.value(signal) not in baseline.signals:
+            remedy = "Check that your agent's use of this content is still allowed."
+            yield notice("usage_signal", f'the site now states "{signal}"', remedy)

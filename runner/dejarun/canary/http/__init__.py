@@ -1,0 +1,1 @@
+"""Fetching a URL politely, within a deadline."""

@@ -1,0 +1,179 @@
+"""One HTTP request and its reply, within a deadline and a size limit."""
+
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+
+from dejarun.canary.findings import Stopped, breaking, no_verdict
+from dejarun.canary.http.redirects import Ask, host_of, origin_of
+from dejarun.canary.http.sockets import DEADLINE, Deadline, Network
+from dejarun.canary.response.body import decompress
+from dejarun.durations import format_duration
+
+# Callers limit concurrency: requests that queue inside the pool slow all the others.
+_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=64)
+
+
+@dataclass(slots=True)
+class Reply:
+    url: httpx.URL
+    status: int
+    headers: dict[str, str]  # names in lower case
+    body: bytes  # decompressed, and cut short just past the limit
+    seconds: float = 0.0
+    damage: str | None = None  # why the body could not be decompressed
+    certificate_ends: float | None = None
+
+
+class Wire:
+    """Uses httpx's transport without its client, which would log each URL, secrets and all."""
+
+    def __init__(self, ca: Path | str | None = None) -> None:
+        """`ca` is a PEM file, or its text."""
+        self.network = Network()
+        self._ca = ca
+        self._proxies = getproxies()
+        self._tls: ssl.SSLContext | None = None
+        self._routes: dict[str, httpx.HTTPTransport] = {}
+        self._transports: dict[tuple[str | None, bool], httpx.HTTPTransport] = {}
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+    def send(self, ask: Ask, deadline: Deadline, limit: int) -> Reply:
+        """Raises Stopped."""
+        token = DEADLINE.set(deadline)
+        try:
+            try:
+                return self._send(ask, limit)
+            except (httpx.NetworkError, httpx.RemoteProtocolError):
+                return self._send(ask, limit)
+        except (httpx.TimeoutException, TimeoutError):
+            raise timed_out(host_of(ask.url), deadline.seconds) from None
+        except (httpx.TransportError, OSError) as error:
+            raise _failure(error, host_of(ask.url)) from None
+        finally:
+            DEADLINE.reset(token)
+
+    def _send(self, ask: Ask, limit: int) -> Reply:
+        transport = self._route(ask.url)
+        headers = [(name.encode(), value.encode()) for name, value in ask.headers.items()]
+        request = httpx.Request(ask.method, ask.url, headers=headers, content=ask.body or None)
+        started = time.monotonic()
+        with closing(transport.handle_request(request)) as response:
+            reply = Reply(ask.url, response.status_code, dict(response.headers.items()), b"")
+            if ask.url.scheme == "https":
+                reply.certificate_ends = _certificate_ends(response)
+            raw = _read(response, limit)
+        reply.seconds = time.monotonic() - started
+        try:
+            reply.body = decompress(raw, reply.headers.get("content-encoding", ""), limit)
+        except ValueError as error:
+            reply.damage = str(error)
+        return reply
+
+    def _route(self, url: httpx.URL) -> httpx.HTTPTransport:
+        origin = origin_of(url)
+        if origin not in self._routes:
+            proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+            if proxy and (proxy_bypass(host_of(url)) or proxy_bypass(url.host)):
+                proxy = None
+            way = proxy, url.scheme == "https"
+            with self._lock:
+                if way not in self._transports:
+                    self._transports[way] = self._open(*way)
+                self._routes[origin] = self._transports[way]
+        return self._routes[origin]
+
+    def _open(self, proxy: str | None, secure: bool) -> httpx.HTTPTransport:
+        # Loading certificates costs as much as a hundred requests, so plain HTTP goes without.
+        tls = self._trusted() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            through = None
+            if proxy:
+                url = proxy if "://" in proxy else f"http://{proxy}"
+                trusted = self._trusted() if url.startswith("https") else None
+                through = httpx.Proxy(url, ssl_context=trusted)
+            transport = httpx.HTTPTransport(verify=tls, proxy=through, limits=_POOL)
+        except (ValueError, ImportError, httpx.InvalidURL):
+            remedy = "Set HTTP_PROXY, HTTPS_PROXY and ALL_PROXY to http:// URLs, or unset them."
+            raise no_verdict("error", "bad_request", "the proxy cannot be used", remedy) from None
+        # httpx has no argument for this. A test with dripping headers holds it in place.
+        transport._pool._network_backend = self.network
+        return transport
+
+    def _trusted(self) -> ssl.SSLContext:
+        if self._tls is None:
+            try:
+                tls = httpx.create_ssl_context()
+                if self._ca:
+                    tls.load_verify_locations(cadata=read_authorities(self._ca))
+            except (OSError, ValueError) as error:
+                raise _bad_authorities(error) from None
+            self._tls = tls
+        return self._tls
+
+
+def read_authorities(ca: Path | str | None) -> str | None:
+    try:
+        return ca.read_text("ascii", "ignore") if isinstance(ca, Path) else ca
+    except OSError as error:
+        raise _bad_authorities(error) from None
+
+
+def _bad_authorities(error: Exception) -> Stopped:
+    message = f"the CA certificates cannot be loaded: {error}"
+    return no_verdict(
+        "error", "bad_request", message, "Point ca_file or SSL_CERT_FILE at a PEM file."
+    )
+
+
+def _read(response: httpx.Response, limit: int) -> bytes:
+    chunks, size = [], 0
+    for chunk in response.iter_raw():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
+            break
+    return b"".join(chunks)
+
+
+def _certificate_ends(response: httpx.Response) -> float | None:
+    tls = response.extensions["network_stream"].get_extra_info("ssl_object")
+    certificate = tls.getpeercert() if tls else None
+    return ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else None
+
+
+def timed_out(who: str, seconds: float) -> Stopped:
+    message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
+    return Stopped(breaking("timeout", message, "If it is only slow, raise the case's timeout."))
+
+
+def _failure(error: Exception, host: str) -> Stopped:
+    if isinstance(error, httpx.LocalProtocolError):  # its text would quote the header
+        remedy = "Look for a line break or a control character in the case's headers."
+        return no_verdict("error", "bad_request", "the request is not valid HTTP", remedy)
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
+            reason = getattr(cause, "verify_message", None) or cause.reason or cause
+            remedy = "Tell the host's owner. For a private CA, set ca_file or SSL_CERT_FILE."
+            return Stopped(breaking("tls_failure", f"TLS with {host} failed: {reason}", remedy))
+    reason = str(error) or type(error).__name__
+    remedy = "Check the host's status, its name, and this machine's network and proxy."
+    return Stopped(breaking("unreachable", f"{host} cannot be reached: {reason}", remedy))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,159 @@
+"""What each origin's robots.txt asks, and keeping to it, for one run of a job."""
+
+import hashlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+import msgspec
+
+from dejarun.canary.findings import Stopped, breaking, no_verdict
+from dejarun.canary.http.client import Reply
+from dejarun.canary.http.redirects import host_of, origin_of
+from dejarun.canary.http.robots import Robots, parse_robots
+from dejarun.canary.http.sockets import Deadline
+from dejarun.results import Finding, Status
+
+KEPT_FOR = 24 * 3600
+LONGEST_DELAY = 120
+
+Download = Callable[[httpx.URL, Deadline], Reply]
+Wait = Callable[[float], bool]  # true if the job is stopping
+
+
+class Copy(msgspec.Struct):
+    fetched: float
+    directives: str
+
+
+class Refusal(msgspec.Struct):
+    finding: Finding
+    status: Status
+    patience: float  # how long robots.txt was given
+
+
+class Memory(msgspec.Struct):
+    """Plain data, so that a worker can carry it on. Keyed by a hash of the origin."""
+
+    copies: dict[str, Copy] = {}
+    asked: dict[str, Refusal | None] = {}  # in this run; None if its copy stands
+    turns: dict[str, float] = {}  # seconds until Crawl-delay allows another request
+
+
+def recall(note: Any, now: float) -> Memory:
+    """From the store's note. Anything too old, or not understood, is simply fetched again."""
+    try:
+        copies = msgspec.convert(note, dict[str, Copy])
+    except msgspec.ValidationError:
+        return Memory()
+    return Memory({key: copy for key, copy in copies.items() if now - copy.fetched < KEPT_FOR})
+
+
+class Manners:
+    def __init__(
+        self, user_agent: str, download: Download, memory: Memory, now: float, wait: Wait
+    ) -> None:
+        self._user_agent = user_agent
+        self._download = download
+        self._now = now
+        self._wait = wait
+        self._parsed: dict[str, Robots] = {}
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._turns_lock = threading.Lock()
+        self.resume(memory)
+
+    def resume(self, memory: Memory) -> None:
+        self._copies, self._asked = memory.copies, memory.asked
+        self._turns = {key: time.monotonic() + left for key, left in memory.turns.items()}
+
+    def memory(self) -> Memory:
+        turns = {key: at - time.monotonic() for key, at in self._turns.items()}
+        return Memory(self._copies, self._asked, turns)
+
+    def admit(self, url: httpx.URL, deadline: Deadline) -> Robots:
+        """Returns when the URL may be fetched. Raises Stopped if it may not."""
+        origin = origin_of(url)
+        robots = self._parsed.get(origin) or self._robots(url, deadline)
+        if line := robots.refusal(url.raw_path.decode()):
+            message = (
+                f"{origin}/robots.txt line {line.number} "
+                f'("{line.written}") disallows {url.path} for {self._user_agent}'
+            )
+            remedy = (
+                "It was not fetched, and your agent should stop too. "
+                'For an API that you use under contract, set "robots: false".'
+            )
+            raise Stopped(breaking("robots_disallowed", message, remedy))
+        if robots.crawl_delay:
+            self._take_turn(url, robots.crawl_delay, deadline)
+        return robots
+
+    def _robots(self, url: httpx.URL, deadline: Deadline) -> Robots:
+        key, started = _key(url), time.monotonic()
+        with self._locks[key]:
+            deadline.extend(time.monotonic() - started)
+            refusal = self._asked.get(key)
+            if key not in self._asked or (refusal and _deserves_longer(refusal, deadline)):
+                refusal = self._asked[key] = self._ask(url, key, deadline)
+            if refusal:
+                raise Stopped(refusal.finding, refusal.status)
+            robots = parse_robots(self._copies[key].directives.encode(), self._user_agent)
+            return self._parsed.setdefault(origin_of(url), robots)
+
+    def _ask(self, url: httpx.URL, key: str, deadline: Deadline) -> Refusal | None:
+        try:
+            self._copies[key] = Copy(self._now, self._fetch(url, deadline))
+        except Stopped as stop:
+            if key not in self._copies:
+                return Refusal(stop.finding, stop.status, deadline.seconds)
+        return None
+
+    def _fetch(self, url: httpx.URL, deadline: Deadline) -> str:
+        try:
+            reply = self._download(httpx.URL(f"{origin_of(url)}/robots.txt"), deadline)
+        except Stopped as stop:
+            if stop.finding.code == "too_many_redirects":
+                return ""  # the RFC lets this count as no file at all
+            raise
+        if reply.status >= 500 or reply.status == 429:
+            raise _unavailable(url, f"answered {reply.status}")
+        if reply.status >= 300:
+            return ""
+        if reply.damage:
+            raise _unavailable(url, f"cannot be read ({reply.damage})")
+        return parse_robots(reply.body, self._user_agent).directives
+
+    def _take_turn(self, url: httpx.URL, delay: float, deadline: Deadline) -> None:
+        key = _key(url)
+        with self._turns_lock:
+            now = time.monotonic()
+            turn = max(now, self._turns.get(key, now))
+            if turn > now and delay > LONGEST_DELAY:
+                message = f"{host_of(url)} asks for {delay:g} seconds between requests"
+                remedy = "Give this host one case in each job, and space the jobs' schedules."
+                raise no_verdict("inconclusive", "crawl_delay", message, remedy)
+            self._turns[key] = turn + delay
+        deadline.extend(turn - now)
+        if turn > now and self._wait(turn - now):
+            raise interrupted()
+
+
+def interrupted() -> Stopped:
+    return no_verdict("inconclusive", "interrupted", "the job was stopped before this case ran")
+
+
+def _deserves_longer(refusal: Refusal, deadline: Deadline) -> bool:
+    return refusal.finding.code == "timeout" and deadline.seconds > refusal.patience
+
+
+def _key(url: httpx.URL) -> str:
+    return hashlib.sha256(origin_of(url).encode()).hexdigest()[:16]
+
+
+def _unavailable(url: httpx.URL, what: str) -> Stopped:
+    message = f"{origin_of(url)}/robots.txt {what}, and no copy under 24 hours old is kept"
+    remedy = 'Nothing was fetched. Wait, or for an API used under contract set "robots: false".'
+    return no_verdict("inconclusive", "robots_unavailable", message, remedy)

@@ -1,0 +1,1 @@
+"""Reading what a third party answered."""

@@ -1,0 +1,151 @@
+"""What a reply says about itself: refusals, challenges, warnings and terms of use."""
+
+import html
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from dejarun.canary.findings import breaking, notice
+from dejarun.canary.http.client import Reply
+from dejarun.canary.http.redirects import host_of
+from dejarun.canary.response.body import decode_text
+from dejarun.canary.response.page import parse_html, visible_lines
+from dejarun.results import Finding
+
+CERTIFICATE_WARNING = 14 * 86400
+
+_DENIED = "access_denied", "Check that the credentials are current and still allowed this."
+_GONE = "not_found", "The endpoint moved, or the record that the case asks for is gone."
+_STATUSES = {
+    401: _DENIED,
+    402: ("payment_required", "The service now wants payment. Check your plan and its terms."),
+    403: _DENIED,
+    404: _GONE,
+    410: _GONE,
+    429: ("rate_limited", "Run this job less often, or ask for a higher quota."),
+}
+_TITLE = re.compile(rb"<title[^<>]{0,200}>([^<]{0,300})", re.IGNORECASE)
+_CHALLENGE_TITLE = re.compile(
+    r"just a moment\W*|attention required!.*|pardon our interruption|human verification"
+    r"|are you a (robot|human)\W*|making sure you.re not a bot\W*|vercel security checkpoint"
+    r"|client challenge|robot check|ddos-guard|access to this page has been denied\W*",
+    re.IGNORECASE,
+)
+_CHALLENGE_WORDS = re.compile(
+    r"verify(ing)? (that )?you( are|.re) (a )?human|checking (if the site connection|your browser)"
+    r"|enable javascript and cookies to continue|(you are|you.re) not a (ro)?bot|unusual traffic",
+    re.IGNORECASE,
+)
+_CHALLENGE_CODE = (b"_cf_chl_opt", b"captcha-delivery.com", b'id="px-captcha"')
+_LONGEST_CHALLENGE = 600  # characters; a longer page only talks about such things
+_ERROR_TITLE = re.compile(
+    r"([45]\d\d\W*)?(error( [45]\d\d)?|(page )?not found|(internal )?server error|bad gateway"
+    r"|service (temporarily )?unavailable|forbidden|access denied|something went wrong"
+    r"|((down for|under) )?maintenance)\W*([-|:].*)?|[45]\d\d",
+    re.IGNORECASE,
+)
+_ERROR_KEYS = frozenset(["error", "errors", "error_description", "error_code", "errormessage"])
+_NO_AI = re.compile(r"\bno(?:image)?ai\b")
+_USAGE_HEADERS = ("content-signal", "content-usage", "tdm-reservation")
+
+
+def media_type(reply: Reply) -> str:
+    return reply.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def is_html(reply: Reply) -> bool:
+    if (declared := media_type(reply)) and declared != "application/octet-stream":
+        return declared in ("text/html", "application/xhtml+xml")
+    return reply.body[:200].lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+
+def status_finding(reply: Reply, expected: int | None = None) -> Finding:
+    code, remedy = _STATUSES.get(reply.status, ("status_changed", None))
+    message = f"{host_of(reply.url)} answered {reply.status}"
+    if expected:
+        message += f"; the baseline has {expected}"
+    if retry := reply.headers.get("retry-after"):
+        message += f" (Retry-After: {retry})"
+    if reply.status >= 500:
+        remedy = "The service is failing. Check its status page."
+    return breaking(code, message, remedy)
+
+
+def challenge(reply: Reply) -> Finding | None:
+    headers = reply.headers
+    action = headers.get("cf-mitigated") or headers.get("x-amzn-waf-action") or ""
+    if action.lower() not in ("challenge", "captcha") and not _is_challenge_page(reply):
+        return None
+    message = f"{host_of(reply.url)} answered {reply.status} with a bot challenge"
+    remedy = "The site turns automated clients away. Ask its owner for access, or use its API."
+    return breaking("bot_challenge", message, remedy)
+
+
+def _is_challenge_page(reply: Reply) -> bool:
+    if not is_html(reply):
+        return False
+    if _CHALLENGE_TITLE.fullmatch(_title(reply)):
+        return True
+    has_code = any(code in reply.body for code in _CHALLENGE_CODE)
+    if not has_code and len(reply.body) > 50_000:
+        return False
+    text = " ".join(visible_lines(parse_html(_text(reply))) or [])
+    return len(text) < _LONGEST_CHALLENGE and (has_code or bool(_CHALLENGE_WORDS.search(text)))
+
+
+def looks_like_error(reply: Reply | None, value: object) -> bool:
+    """An error page served with a success status."""
+    if not isinstance(value, dict):
+        return bool(reply and is_html(reply) and _ERROR_TITLE.fullmatch(_title(reply)))
+    complains = any(value[key] for key in value if key.lower() in _ERROR_KEYS)
+    return (complains and not value.get("data") and len(value) <= 6) or (
+        value.get("ok") is False or value.get("success") is False or value.get("status") == "error"
+    )
+
+
+def warnings(reply: Reply, now: float) -> Iterator[Finding]:
+    if reply.certificate_ends and reply.certificate_ends - now < CERTIFICATE_WARNING:
+        day = datetime.fromtimestamp(reply.certificate_ends, UTC).date()
+        message = f"the certificate of {host_of(reply.url)} expires on {day}"
+        yield notice("certificate_expiring", message, "Tell the host's owner before then.")
+    remedy = "Plan the move to its successor."
+    if (when := reply.headers.get("deprecation")) and when.lower() != "false":
+        message = f"{host_of(reply.url)} marks this endpoint deprecated (Deprecation: {_day(when)})"
+        yield notice("deprecated", message, remedy)
+    if when := reply.headers.get("sunset"):
+        message = f"{host_of(reply.url)} will withdraw this endpoint (Sunset: {when})"
+        yield notice("sunset", message, remedy)
+
+
+def usage_signals(reply: Reply) -> Iterator[str]:
+    stated = [(name, reply.headers[name]) for name in _USAGE_HEADERS if name in reply.headers]
+    directives = reply.headers.get("x-robots-tag", "")
+    if (b"noai" in reply.body or b"tdm-reservation" in reply.body) and is_html(reply):
+        for tag in parse_html(_text(reply)).css("meta[name][content]"):
+            name, content = ((tag.attributes[key] or "").lower() for key in ("name", "content"))
+            directives += f" {content}" if name == "robots" else ""
+            stated += [(name, content)] if name == "tdm-reservation" else []
+    for name, value in stated:
+        if name != "tdm-reservation":
+            yield f"{name.title()}: {value}"
+        elif value != "0":
+            yield f"{name}: {value}"
+    for directive in _NO_AI.findall(directives.lower()):
+        yield f"X-Robots-Tag: {directive}"
+
+
+def _day(when: str) -> str:
+    with suppress(ValueError, OverflowError, OSError):
+        if when.startswith("@"):
+            return str(datetime.fromtimestamp(int(when[1:]), UTC).date())
+    return when
+
+
+def _text(reply: Reply) -> str:
+    return decode_text(reply.body, reply.headers.get("content-type", ""))
+
+
+def _title(reply: Reply) -> str:
+    found = _TITLE.search(reply.body)
+    return html.unescape(found[1].decode(errors="replace")).strip() if found else ""

@@ -1,0 +1,151 @@
+"""What is wrong with a canary job, found without asking any third party."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from dejarun.canary.baseline.compare import blanked, shape_of
+from dejarun.canary.baseline.file import Baseline, Expected, read_baseline
+from dejarun.canary.cases import Case, cases_of
+from dejarun.canary.findings import Stopped, no_verdict
+from dejarun.canary.redaction import Hider
+from dejarun.canary.response.page import check_selector, compile_pattern
+from dejarun.canary.tool.case import recorded_call
+from dejarun.config import Deployment, Job
+from dejarun.config.specs.canary import CanaryJob
+from dejarun.config.yaml.document import shown
+from dejarun.diff import changes, describe_changes
+from dejarun.paths import JsonPath, select
+from dejarun.redaction.redactor import holds_stand_in
+from dejarun.results import Finding
+
+
+@dataclass
+class Review:
+    problems: list[str] = field(default_factory=list)  # configuration errors: run nothing
+    warnings: list[str] = field(default_factory=list)
+
+
+def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
+    found = Review(problems(job))
+    for case in cases_of(job):
+        try:
+            if not job.awaits_a_variable("cases", case.index):
+                recorded_call(case)
+                sound_baseline(case, Hider(case, deployment))
+            elif read_baseline(case) is None:
+                raise _no_baseline(case)
+        except Stopped as stop:
+            if stop.finding.code == "bad_case":
+                found.problems.append(f"{stop.finding.message} {stop.finding.remedy or ''}".strip())
+            elif stop.finding.code != "bad_request":  # among the problems already
+                damaged = stop.finding.code == "baseline_unreadable"
+                (found.problems if damaged else found.warnings).append(
+                    f"{case.place()}: {stop.finding.message}. {stop.finding.remedy}"
+                )
+    return found
+
+
+def problems(job: Job[CanaryJob]) -> list[str]:
+    found: list[str] = []
+    for case in cases_of(job):
+        if job.awaits_a_variable("cases", case.index):
+            continue
+        found += spec_problems(case)
+        if case.spec.same or case.spec.ignore:
+            with suppress(Stopped):  # that spoils only its own case
+                if baseline := read_baseline(case):
+                    found += path_problems(case, baseline)
+    return found
+
+
+def spec_problems(case: Case) -> Iterator[str]:
+    spec = case.spec
+    try:
+        if spec.url is not None:
+            _ = case.url
+    except Stopped as stop:
+        yield f"{stop.finding.message}. {stop.finding.remedy}"
+    try:
+        if spec.selector:
+            check_selector(spec.selector)
+    except ValueError as error:
+        yield f"{case.place('selector')}: {error}"
+    for index, pattern in enumerate(spec.ignore_text):
+        try:
+            compile_pattern(pattern)
+        except ValueError as error:
+            yield f"{case.place('ignore_text', index)}: {error}"
+
+
+def path_problems(case: Case, baseline: Baseline) -> Iterator[str]:
+    def problem(key: str, index: int, what: str) -> str:
+        return f'{case.place(key, index)}: "{getattr(case.spec, key)[index]}" {what}'
+
+    def nothing() -> str:
+        return (
+            f"matches nothing in {shown(case.file)}. "
+            f"Correct the path, or if the field is new, run: {case.command}"
+        )
+
+    answer = baseline.answer
+    for index, path in enumerate(case.same):
+        sample = blanked(answer.sample, case.ignore) if answer.body == "json" else None
+        values = [value for _, value in select(sample, path)]
+        if not values or sample is None:
+            yield problem("same", index, nothing())
+        elif "(ignored)" in values:
+            remedy = f'Take it out of "ignore", then run: {case.command}'
+            yield problem("same", index, f"pins an ignored value. {remedy}")
+        elif holds_stand_in([values]):
+            remedy = "Pin something else, or list the value under redact.allow and record again."
+            yield problem("same", index, f"pins a redacted value, so it cannot be held. {remedy}")
+    for index, path in enumerate(case.ignore):
+        bodies = [item for item in (answer, *baseline.http.values()) if item.body == "json"]
+        if not path:
+            yield problem("ignore", index, "leaves nothing to compare. Name the fields to ignore.")
+        elif not any(_reaches(case, item, path) for item in bodies):
+            yield problem("ignore", index, nothing())
+
+
+def _reaches(case: Case, expected: Expected, path: JsonPath) -> bool:
+    return any(select(expected.sample, path)) or shape_of(case, expected).reaches(path)
+
+
+def usable_baseline(case: Case, hider: Hider, *, sample: bool = True) -> Baseline:
+    """Raises Stopped."""
+    baseline = read_baseline(case, sample=sample)
+    if baseline is None:
+        raise _no_baseline(case)
+    request = case.request
+    if request != baseline.request and (request := hider.request()) != baseline.request:
+        edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
+        message = f"the baseline is of another request ({edits})"
+        raise _outdated(case, message)
+    answer = baseline.answer
+    if case.spec.compare == "exact" and answer.body in ("text", "bytes") and answer.sample is None:
+        raise _outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
+    if set(baseline.ignored_text) - set(case.spec.ignore_text):
+        raise _outdated(case, "the baseline lacks text that the case no longer ignores")
+    return baseline
+
+
+def sound_baseline(case: Case, hider: Hider) -> Baseline:
+    """As usable_baseline, with every shape read now rather than when it is needed."""
+    baseline = usable_baseline(case, hider)
+    for expected in (baseline.answer, *baseline.http.values()):
+        shape_of(case, expected)
+    return baseline
+
+
+def misconfigured(messages: list[str]) -> list[Finding]:
+    return [no_verdict("error", "bad_case", message).finding for message in messages]
+
+
+def _outdated(case: Case, message: str) -> Stopped:
+    return no_verdict("error", "baseline_outdated", message, f"Record it again: {case.command}")
+
+
+def _no_baseline(case: Case) -> Stopped:
+    message = f'"{case.name}" has no baseline; record one with: {case.command}'
+    return no_verdict("error", "no_baseline", message, "Then review it and commit it.")

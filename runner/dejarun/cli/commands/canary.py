@@ -1,0 +1,197 @@
+"""`dejarun canary`: make canaries, and record or accept their baselines."""
+
+import re
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment
+from dejarun.cli.render import console
+from dejarun.errors import ConfigError
+from dejarun.text import plural
+
+if TYPE_CHECKING:
+    from dejarun.canary.authoring.record import Recorded
+    from dejarun.canary.authoring.suggest import Read
+    from dejarun.config import Deployment, Job
+
+app = typer.Typer(help="Make canaries, and record or accept their baselines.", no_args_is_help=True)
+
+_Samples = Annotated[int, typer.Option(min=1, max=100, help="Answers to learn from.")]
+_Force = Annotated[bool, typer.Option("--force", help="Record an answer that looks like an error.")]
+
+
+def _option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+@app.command()
+def add(
+    ctx: typer.Context,
+    url: Annotated[str, typer.Argument(metavar="URL")],
+    job: Annotated[str | None, _option("JOB", "The job; by default, named for the host.")] = None,
+    name: Annotated[
+        str | None, _option("CASE", "The case; by default, named for the path.")
+    ] = None,
+    header: Annotated[
+        list[str] | None, _option("'NAME: VALUE'", "Write a secret as ${VAR}.", "--header", "-H")
+    ] = None,
+    compare: Annotated[str | None, _option("HOW", "shape, exact, or text (for pages).")] = None,
+    same: Annotated[list[str] | None, _option("PATH", "A value that must not change.")] = None,
+    ignore: Annotated[list[str] | None, _option("PATH", "A path to leave out.")] = None,
+    selector: Annotated[str | None, _option("CSS", "The part of a page to watch.")] = None,
+    no_robots: Annotated[
+        bool, typer.Option("--no-robots", help="Skip robots.txt, for an API used under contract.")
+    ] = False,
+    samples: _Samples = 3,
+    force: _Force = False,
+) -> None:
+    """Watch a URL: write its case and record its baseline."""
+    from dejarun.canary.authoring.add import add_url
+    from dejarun.canary.authoring.record import Options
+    from dejarun.config.yaml.document import shown
+
+    given: dict[str, Any] = {"name": name, "headers": _headers(header or []), "compare": compare}
+    given |= {"same": same, "ignore": ignore, "selector": selector}
+    entry = {"url": url} | {key: value for key, value in given.items() if value}
+    entry |= {"robots": False} if no_robots else {}
+    file, recorded = add_url(deployment(ctx), entry, job, Options(samples, force=force))
+    _show(file.stem, recorded)
+    if recorded.action == "refused":
+        console.note("Nothing was added.")
+    else:
+        console.say(f"Added to {shown(file)}. Try it: dejarun run {shlex.quote(file.stem)}")
+    _exit([recorded])
+
+
+@app.command()
+def record(
+    ctx: typer.Context,
+    jobs: Annotated[
+        list[str] | None, typer.Argument(metavar="[JOB]...", help="By default, every canary.")
+    ] = None,
+    case: Annotated[list[str] | None, _option("NAME", "Only this case.")] = None,
+    add: Annotated[
+        bool, typer.Option("--add", help="Widen the baseline's shape instead of replacing it.")
+    ] = False,
+    samples: _Samples = 3,
+    force: _Force = False,
+) -> None:
+    """Record baselines, or accept a change by recording them again."""
+    from dejarun.canary.authoring.record import Options, record_cases, refuse_faulty
+    from dejarun.canary.cases import cases_of
+
+    loaded = deployment(ctx)
+    chosen = _canaries(loaded, jobs or [])
+    if case and len(chosen) > 1:
+        raise ConfigError("--case needs one job. Write: dejarun canary record JOB --case NAME")
+    work = [(job, cases_of(job, tuple(case or ()))) for job in chosen]
+    refuse_faulty([one for _, cases in work for one in cases])
+    outcomes, skipped = [], False
+    for job, cases in work:
+        if job.unset or not cases:
+            console.note("\n".join(job.unset) or f'{job.place()}: "{job.name}" has no cases.')
+            skipped = True
+            continue
+        for recorded in record_cases(loaded, job, cases, Options(samples, add, force)):
+            _show(job.name, recorded)
+            outcomes.append(recorded)
+    _exit(outcomes, skipped=skipped)
+
+
+@app.command()
+def suggest(
+    ctx: typer.Context,
+    since: Annotated[str, typer.Option(metavar="DURATION", help="How far back to read.")] = "7d",
+    write: Annotated[bool, typer.Option("--write", help="Write cases for the unwatched.")] = False,
+    limit: Annotated[int, typer.Option(min=1, help="The most cases to write.")] = 10,
+    job: Annotated[str | None, _option("JOB", "The job to write to; else one for a host.")] = None,
+) -> None:
+    """List the third-party reads in recent traces, and which of them no canary watches."""
+    from dejarun.canary.authoring.suggest import survey
+    from dejarun.context import system_clock
+    from dejarun.durations import parse_duration
+
+    try:
+        start = system_clock() - parse_duration(since)
+    except ValueError as error:
+        raise ConfigError(f"--since: {error}") from None
+    loaded = deployment(ctx)
+    found = survey(loaded, start)
+    for problem in found.unreadable:
+        console.warn(problem)
+    traces = f"{plural(found.traces, 'trace')} from the last {since}"
+    if not found.reads:
+        console.say(f"No third-party reads in {traces}. Try a longer --since.")
+        return
+    rows = [(read.what, f"{read.calls:,}", _coverage(read)) for read in found.reads]
+    console.table(("READ", "CALLS", "CANARY"), rows)
+    unwatched = [read for read in found.reads if not read.watched_by]
+    console.say(f"\n{len(unwatched)} of {plural(len(rows), 'read')} in {traces} not covered.")
+    if write:
+        _write_suggestions(loaded, unwatched, job, limit)
+    elif any(read.entry for read in unwatched):
+        console.say("To write cases for them: dejarun canary suggest --write")
+
+
+def _coverage(read: "Read") -> console.Part:
+    return read.watched_by or ("none" if read.entry else "none (write this one by hand)", "yellow")
+
+
+def _write_suggestions(
+    loaded: "Deployment", reads: "list[Read]", job: str | None, limit: int
+) -> None:
+    from dejarun.canary.authoring.suggest import write_suggestions
+    from dejarun.config.yaml.document import shown
+
+    written = write_suggestions(loaded, reads, job, limit)
+    for file, entry in written:
+        console.say(f'Added "{entry["name"]}" to {shown(file)}')
+    if variables := sorted(set(re.findall(r"\$\{(\w+)\}", str(written)))):
+        console.say(f"Set {', '.join(variables)}: secrets are never taken from a trace.")
+    if names := dict.fromkeys(file.stem for file, _ in written):
+        console.say(f"Review the cases, then run: dejarun canary record {shlex.join(names)}")
+
+
+def _headers(lines: list[str]) -> dict[str, str]:
+    if not all(":" in line for line in lines):
+        raise ConfigError("--header needs a name and a value: --header 'Accept: application/json'")
+    pairs = (line.split(":", 1) for line in lines)
+    return {name.strip(): value.strip() for name, value in pairs}
+
+
+def _canaries(loaded: "Deployment", names: list[str]) -> "list[Job[Any]]":
+    jobs = [loaded.job(name) for name in dict.fromkeys(names)]
+    for job in jobs:
+        if job.kind != "canary":
+            raise ConfigError(f'"{job.name}" is a suite. To record it again: dejarun refresh')
+    if jobs := jobs or [job for job in loaded.jobs.values() if job.kind == "canary"]:
+        return jobs
+    raise ConfigError("There are no canaries. Make one with: dejarun canary add URL")
+
+
+def _show(job: str, recorded: "Recorded") -> None:
+    from dejarun.config.yaml.document import shown
+
+    refused = recorded.action == "refused"
+    where = "" if refused else f"  {shown(recorded.file)}"
+    action = recorded.action.ljust(10), "red" if refused else "green"
+    console.say(action, f"{job}/{recorded.case}", (where, "dim"))
+    for finding in recorded.accepted:
+        console.say(f"  accepted: {finding.message}")
+        for line in (finding.detail or "").splitlines():
+            console.say(f"    {line}")
+    for finding in recorded.findings:
+        console.say(f"  {finding.code}: ", finding.describe().replace("\n", "\n  "))
+    for problem in recorded.problems:
+        console.note(problem)
+
+
+def _exit(outcomes: "list[Recorded]", *, skipped: bool = False) -> None:
+    if any(recorded.problems for recorded in outcomes):
+        raise typer.Exit(BAD_USAGE)
+    if any(recorded.status == "fail" for recorded in outcomes):
+        raise typer.Exit(FAILED)
+    if skipped or any(recorded.status != "pass" for recorded in outcomes):
+        raise typer.Exit(NO_VERDICT)

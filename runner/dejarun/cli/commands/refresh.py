@@ -1,0 +1,88 @@
+"""dejarun refresh."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dejarun.cli.app import FAILED, NO_VERDICT, command, deployment
+from dejarun.cli.render import console
+from dejarun.errors import ConfigError
+from dejarun.text import plural
+
+if TYPE_CHECKING:
+    from dejarun.config import Deployment, Job
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def refresh(
+    ctx: typer.Context,
+    suite: Annotated[
+        str | None,
+        typer.Argument(metavar="[SUITE]", help="By default, the failing cases of every suite."),
+    ] = None,
+    cases: Annotated[
+        list[str] | None, typer.Argument(metavar="[CASE]...", help="Names or globs; else all.")
+    ] = None,
+    keep_answers: Annotated[
+        bool, _flag("--keep-answers", "Offline: serve the model's recorded answers.")
+    ] = False,
+    accept: Annotated[bool, _flag("--accept", "Replace the traces.")] = False,
+    failing: Annotated[bool, _flag("--failing", "Only cases that no longer replay.")] = False,
+    live_reads: Annotated[
+        bool, _flag("--live-reads", "Run the reads that a trace lacks, or whose schema changed.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every change.")] = False,
+) -> None:
+    """Record cases again with a live model and recorded tools. No write runs."""
+    from dejarun.cli.render.refresh_summary import show_suite
+    from dejarun.jobs.scrubbing import Scrubber
+    from dejarun.regression.refresh import Options, Refresher, choose
+
+    loaded = deployment(ctx)
+    options = Options(keep_answers, live_reads, failing or suite is None, accept)
+    states: list[str] = []
+    for job in _suites(loaded, suite):
+        if job.unset:
+            console.note("\n".join(job.unset))
+            states.append("error")
+            continue
+        if not (chosen := choose(job, cases or [])):
+            continue
+        refresher, done = Refresher(loaded, job, options), []
+        with console.progress(job.name) as progress:
+            for each in refresher.run(chosen):
+                done.append(each)
+                progress(len(done), len(chosen))
+        show_suite(job.name, done, Scrubber(loaded), kept=refresher.keeps_answers, full=verbose)
+        states += [refreshed.state for _, refreshed in done]
+        drafts = [case for case, refreshed in done if refreshed.state == "changed"]
+        if drafts and not accept:
+            from dejarun.config.yaml.document import shown
+
+            files = (shown(file) for file in (drafts[0].path, drafts[0].draft) if file)
+            console.say(f"\nTo see one in full: {command(ctx, 'traces', 'diff', *files)}")
+
+    if not states:
+        console.note("There is no case to refresh. Add one: dejarun promote TRACE --suite NAME")
+    elif (changed := states.count("changed")) and accept:
+        console.say(f"\nReplaced {plural(changed, 'trace')}.")
+    elif changed:
+        given = {"--keep-answers": keep_answers, "--failing": failing, "--live-reads": live_reads}
+        words = [*filter(None, [suite]), *(cases or []), *(flag for flag in given if given[flag])]
+        again = command(ctx, "refresh", *words, "--accept")
+        console.say(f"Nothing was replaced. To accept {plural(changed, 'trace')}: {again}")
+    raise typer.Exit(
+        FAILED if "refused" in states else NO_VERDICT if "error" in states or not states else 0
+    )
+
+
+def _suites(loaded: "Deployment", name: str | None) -> "list[Job[Any]]":
+    if name is None:
+        return [job for job in loaded.jobs.values() if job.kind != "canary"]
+    job = loaded.job(name)
+    if job.kind == "canary":
+        raise ConfigError(f'"{name}" is a canary. To record it again: dejarun canary record {name}')
+    return [job]

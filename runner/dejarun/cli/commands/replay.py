@@ -1,0 +1,131 @@
+"""dejarun replay."""
+
+import os
+import sys
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment
+from dejarun.cli.commands.traces import TraceArgument, option
+from dejarun.cli.render import console
+from dejarun.errors import ConfigError, Divergence
+from dejarun.text import plural
+
+if TYPE_CHECKING:
+    from dejarun.boundary.modes.replay import Replaying
+    from dejarun.config import Deployment, Job
+
+
+class _Mode(StrEnum):
+    strict = "strict"
+    loose = "loose"
+
+
+def replay(
+    ctx: typer.Context,
+    trace: TraceArgument,
+    agent: Annotated[str | None, option("MODULE:NAME", "The entry point.")] = None,
+    setup: Annotated[str | None, option("MODULE:NAME", "Yields the ignored arguments.")] = None,
+    suite: Annotated[
+        str | None, option("NAME", "Take the agent and its settings from this suite.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Answer writes from the trace. None ever runs.")
+    ] = False,
+    mode: Annotated[_Mode, typer.Option(help="Loose lets some reads go live.")] = _Mode.strict,
+    max_misses: Annotated[int | None, option("N", "Calls that may miss, if loose.", min=0)] = None,
+    real_clock: Annotated[
+        bool, typer.Option("--real-clock", help="Do not start the clock at the trace's start.")
+    ] = False,
+    pdb: Annotated[
+        bool, typer.Option("--pdb", help="Debug at the first divergence, or where it raises.")
+    ] = False,
+) -> None:
+    """Replay one trace in this process, for a debugger."""
+    from dejarun.boundary.activate import running
+    from dejarun.boundary.harness import invoke
+    from dejarun.boundary.harness.clock import clock_at
+    from dejarun.boundary.modes.replay import Replaying
+    from dejarun.cli import debugger
+    from dejarun.cli.lookup import Traces, despite_problems
+
+    if (mode == "loose") != (max_misses is not None):
+        raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
+    if suite or agent is None:
+        loaded = deployment(ctx, required=False)
+    else:
+        loaded = despite_problems(ctx, sound_settings=True)
+    traces = Traces(ctx, loaded)
+    read = traces.read(trace)
+    any_prompt = False
+    if suite or agent is None:
+        spec = _suite(traces.deployment, suite, read.source).spec
+        agent, setup = agent or spec.agent, setup or spec.setup
+        dry_run, real_clock = dry_run or spec.dry_run, real_clock or spec.clock == "real"
+        any_prompt = getattr(spec, "prompt_change", None) == "notice"
+        os.environ.update(spec.env)
+
+    sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
+    invoke.prepare_worker()
+    function, manager = invoke.load(agent), invoke.load(setup) if setup else None
+    run = (debugger.Debugged if pdb else Replaying)(
+        read,
+        max_misses=max_misses,
+        dry_run=dry_run,
+        any_prompt=any_prompt,
+        label=read.header.id,
+        redact=traces.deployment.settings.redact.model_dump(),
+    )
+    run.to_dry_run = "add --dry-run"
+    with nullcontext() if real_clock else clock_at(read.header):
+        raised = invoke.call_agent(run, function, manager, running(run))
+    diverged_at_a_call = bool(run.findings)
+    if raised and not diverged_at_a_call:
+        debugger.show_traceback(raised)
+    status = _report(run)
+    if pdb and not diverged_at_a_call:
+        debugger.after(raised)
+    raise typer.Exit(status)
+
+
+def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
+    from dejarun.config.cases import trace_cases
+
+    file = Path(os.path.abspath(source))
+    holders = (
+        job
+        for job in loaded.jobs.values()
+        if job.kind != "canary" and any(path == file for _, path, _ in trace_cases(job))
+    )
+    job = loaded.job(name) if name else min(holders, key=lambda j: j.kind == "eval", default=None)
+    if job is None or job.kind == "canary":
+        raise ConfigError("Name the code to run: --agent MODULE:NAME, or --suite NAME.")
+    if job.unset:
+        raise ConfigError("\n".join(job.unset))
+    return job
+
+
+def _report(run: "Replaying") -> int:
+    from dejarun.cli.render.steps import show_step
+    from dejarun.trace.view.timeline import timeline
+
+    problem = run.verdict()
+    for notice in run.notices:
+        console.say((notice.code, "dim"), f": {notice.describe()}")
+    if isinstance(problem, Divergence):
+        unsent = problem.findings[0].code == "stand_in_not_sent"
+        console.say(console.status("inconclusive" if unsent else "fail"), f"  {problem}")
+        return NO_VERDICT if unsent else FAILED
+    if problem:
+        raise problem
+    calls = plural(len(run.trace.calls), "call")
+    how = f"with {plural(run.misses, 'miss', 'misses')}" if run.misses else "as recorded"
+    again = ", and failed again" if run.trace.end and run.trace.end.status == "failed" else ""
+    console.say(console.status("pass"), f"  {run.trace.header.id} replayed {how} ({calls}){again}")
+    if not run.misses:
+        show_step(timeline(run.trace)[-1], full=False)
+    return 0

@@ -1,0 +1,265 @@
+"""`dejarun traces`: find, read, compare, mark, scan and prune recorded runs."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment, duration_option
+from dejarun.cli.render import console
+from dejarun.durations import format_duration
+from dejarun.errors import ConfigError, TraceError
+from dejarun.text import plural, shorten
+
+app = typer.Typer(help="Find, read, compare and mark recorded runs.", no_args_is_help=True)
+
+TraceArgument = Annotated[str, typer.Argument(metavar="TRACE", help="A path, or an id's start.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Full = Annotated[bool, typer.Option("--full", help="Shorten no value.")]
+
+
+class _Status(StrEnum):
+    ok = "ok"
+    failed = "failed"
+    cancelled = "cancelled"
+    incomplete = "incomplete"
+
+
+def option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+
+
+@app.command("list")
+def list_(
+    ctx: typer.Context,
+    status: Annotated[_Status | None, typer.Option(help="Only runs that ended so.")] = None,
+    agent: Annotated[str | None, option("NAME", "Only this agent's.")] = None,
+    tag: Annotated[list[str] | None, option("KEY[=VALUE]", "Only with this tag.")] = None,
+    since: Annotated[str | None, option("DURATION", "Only younger than this, as in 2h.")] = None,
+    older_than: Annotated[str | None, option("DURATION", "Only older than this.")] = None,
+    limit: Annotated[
+        int | None, option("N", "The newest N, 0 for all; a table has 50.", min=0)
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """List production traces, newest first."""
+    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.render.steps import STATUS_STYLES, took
+    from dejarun.config.yaml.document import shown_location
+
+    now = datetime.now(UTC)
+    earliest = now - duration_option("--since", since) if since else None
+    latest = now - duration_option("--older-than", older_than) if older_than else None
+    traces = Traces(ctx, despite_problems(ctx))
+    most = (50 if limit is None and not as_json else limit) or None
+    # An object store is read no further than needed, at the price of not knowing the total.
+    enough = most + 1 if most and traces.folder.is_remote and not (tag or latest) else None
+    found = [
+        summary
+        for summary in traces.folder.list(agent, status.value if status else None, earliest, enough)
+        if (latest is None or summary.started < latest)
+        and all(_has_tag(summary.tags, wanted) for wanted in tag or ())
+    ]
+    for problem in traces.folder.unreadable:
+        console.warn(problem)
+    listed = found[:most]
+    if as_json:
+        console.print_json({"traces": listed})
+        return
+    if not found:
+        filtered = status or agent or tag or since or older_than
+        remedy = "" if filtered else " An agent records to DEJARUN_TRACES, or else to ./traces."
+        place = shown_location(traces.folder.location)
+        console.note(f"No trace{' fits' if filtered else ''} in {place}.{remedy}")
+        return
+    rows: list[list[console.Part]] = [
+        [
+            each.id,
+            f"{each.started.astimezone(traces.deployment.zone):%Y-%m-%d %H:%M:%S}",
+            each.agent or "",
+            (each.status, STATUS_STYLES[each.status]),
+            str(each.calls),
+            took(each.ms),
+            shorten(" ".join(f"{name}={value}" for name, value in each.tags.items()), 60),
+            shorten(each.reason or "", 80),
+        ]
+        for each in listed
+    ]
+    started = f"STARTED ({traces.deployment.settings.timezone})"
+    console.table(("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON"), rows)
+    if len(found) > len(listed):
+        total = "; there are more" if enough else f" of {len(found):,}"
+        console.note(f"The newest {len(listed):,}{total}. --limit 0 shows them all.")
+
+
+@app.command()
+def show(
+    ctx: typer.Context,
+    trace: TraceArgument,
+    call: Annotated[int | None, option("N", "Only this call, in full.")] = None,
+    full: _Full = False,
+) -> None:
+    """Show a run as a timeline of numbered turns and calls."""
+    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.render import steps
+    from dejarun.trace.view.timeline import timeline
+
+    read = Traces(ctx, despite_problems(ctx)).read(trace)
+    if call is None:
+        steps.show_timeline(read, full=full)
+    elif step := next((step for step in timeline(read) if step.n == call), None):
+        steps.show_step(step, full=True)
+    else:
+        raise TraceError(f"{read.source}: there is no call {call}. Leave out --call to see them.")
+
+
+@app.command()
+def diff(
+    ctx: typer.Context,
+    trace: TraceArgument,
+    other: Annotated[
+        str | None,
+        typer.Argument(metavar="[OTHER]", help="Without it, a trial is shown beside its original."),
+    ] = None,
+    full: _Full = False,
+    exit_code: Annotated[
+        bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")
+    ] = False,
+) -> None:
+    """Compare two runs, step by step."""
+    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.render.steps import show_diff
+
+    traces = Traces(ctx, despite_problems(ctx))
+    left = traces.read(trace)
+    if other is not None:
+        right = traces.read(other)
+    elif left.header.origin:
+        left, right = traces.read(left.header.origin), left
+    else:
+        raise ConfigError(f"{left.source} is not a trial of another trace. Name a second trace.")
+    if show_diff(left, right, full=full) and exit_code:
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def mark(
+    ctx: typer.Context,
+    trace: TraceArgument,
+    call: Annotated[int | None, option("N", "The wrong call, as `show` numbers it.")] = None,
+    reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
+) -> None:
+    """Mark a finished run as failed, so that evals take it up."""
+    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.config.yaml.document import shown_location
+    from dejarun.redaction.redactor import Redactor
+    from dejarun.trace.storage.folder import mark_file
+
+    if call is None and not reason.strip():
+        raise ConfigError("Say what went wrong: give --reason TEXT, --call N, or both.")
+    traces = Traces(ctx, despite_problems(ctx, sound_settings=True))
+    for location in traces.copies(trace):
+        text = traces.folder.text(location)
+        redactor = Redactor(traces.deployment.settings.redact.model_dump())
+        redactor.reserve(text.encode())
+        for secret in traces.deployment.secrets:
+            redactor.learn(secret)
+        said = redactor.text(reason.encode(errors="backslashreplace").decode().strip())
+        said = said or f"call {call} was wrong"
+        mark_file(location, said, call)
+        console.say(
+            f"Marked {shown_location(location)} as failed{f' at call {call}' if call else ''}."
+        )
+
+
+@app.command()
+def scan(
+    ctx: typer.Context,
+    given: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TRACE]...",
+            help="Traces or folders. By default, production's and the suites'.",
+        ),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Look for secrets and personal data that redaction left. Exits with 1 if it finds any."""
+    import msgspec
+
+    from dejarun.cli.lookup import Traces
+    from dejarun.cli.render import scan_hits
+    from dejarun.config.yaml.document import shown_location
+    from dejarun.trace.reader import parse_trace
+
+    traces = Traces(ctx, deployment(ctx, required=False))
+    locations, problems = scan_hits.to_scan(traces, given or [])
+    flagged, scanned = {}, 0
+    for location in locations:
+        place, found = shown_location(location), []
+        try:
+            text = traces.folder.text(location)
+            found = scan_hits.in_text(text, traces.deployment)
+            # A damaged or newer file may hold a value in a form that no rule sees.
+            parse_trace(text, place)
+        except TraceError as error:
+            problems.append(str(error))
+            if not found:
+                continue
+        scanned += 1
+        if found:
+            flagged[place] = found
+            if not as_json:
+                scan_hits.show(place, found)
+    for problem in problems:
+        console.note(problem)
+    if as_json:
+        rows = [
+            {"trace": place, **msgspec.structs.asdict(flag)}
+            for place, found in flagged.items()
+            for flag in found
+        ]
+        console.print_json({"scanned": scanned, "flags": rows})
+    elif flagged:
+        console.say(f"\nFlagged {len(flagged):,} of {plural(scanned, 'trace')}. {scan_hits.REMEDY}")
+    elif scanned:
+        console.say(f"Nothing flagged in {plural(scanned, 'trace')}. {scan_hits.LIMIT}")
+    if not scanned and not problems:
+        console.note("There is no trace to scan.")
+    raise typer.Exit(BAD_USAGE if problems else FAILED if flagged else 0 if scanned else NO_VERDICT)
+
+
+@app.command()
+def prune(
+    ctx: typer.Context,
+    older_than: Annotated[str | None, option("DURATION", "In place of the retention.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; remove nothing.")] = False,
+) -> None:
+    """Remove production traces that are past retention. One that a job names stays."""
+    from dejarun.cli.lookup import Traces
+    from dejarun.config.yaml.document import shown_location
+    from dejarun.jobs import retention
+
+    loaded = deployment(ctx, required=False)
+    if hidden := retention.hidden_by_variables(loaded):
+        raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
+    folder = Traces(ctx, loaded).folder
+    age, keep = folder.declared()
+    if older_than is not None:
+        age = duration_option("--older-than", older_than)
+    elif "retention" in loaded.settings.traces.model_fields_set:
+        age = loaded.settings.traces.retention
+    kept = [*keep, *map(str, retention.suite_traces(loaded))]
+    removed = folder.prune(age, datetime.now(UTC), kept, dry_run=dry_run)
+    for location in sorted(removed) if dry_run else ():
+        console.say(shown_location(location))
+    console.say(
+        f"{'Would remove' if dry_run else 'Removed'} {plural(len(removed), 'trace')} older than "
+        f"{format_duration(age)} from {shown_location(folder.location)}."
+    )
+
+
+def _has_tag(tags: dict[str, str], wanted: str) -> bool:
+    name, equals, value = wanted.partition("=")
+    return tags.get(name) == value if equals else name in tags

@@ -1,0 +1,66 @@
+"""`dejarun replay --pdb`."""
+
+import pdb
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from dejarun.boundary.core.messages import Answer, OpenCall
+from dejarun.boundary.modes.replay import Replaying
+from dejarun.cli.render import console
+from dejarun.errors import Divergence
+
+_OURS = str(Path(__file__).parents[1] / "_")[:-1]
+_LIBRARIES = ("<", _OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
+
+
+class Debugged(Replaying):
+    """Stops at the call itself: afterwards, an agent may have swallowed the divergence."""
+
+    _stopped = False
+
+    def decide(self, call: OpenCall) -> Answer:
+        with self._stopping():
+            return super().decide(call)
+
+    def on_socket(self, target: str) -> None:
+        with self._stopping():
+            super().on_socket(target)
+
+    @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        try:
+            yield
+        except Divergence as divergence:
+            if not self._stopped:
+                self._stopped = True
+                console.note(str(divergence))
+                debugger = pdb.Pdb(nosigint=True)
+                debugger.reset()
+                debugger.interaction(_users_frame(), None)
+            raise
+
+
+def _users_frame() -> FrameType:
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    own = (frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES))
+    return next(own, frames[0])
+
+
+def show_traceback(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in shown.stack if not frame.filename.startswith(_OURS)]
+    shown.stack = traceback.StackSummary.from_list(frames or shown.stack)
+    # Indented, or the text of a recorded exception could pass for a verdict.
+    console.note("".join(shown.format()).rstrip().replace("\n", "\n  "))
+
+
+def after(error: BaseException | None) -> None:
+    if error:
+        pdb.post_mortem(error.__traceback__)
+    else:
+        console.note("No call diverged and nothing was raised. To stop anyway, use breakpoint().")

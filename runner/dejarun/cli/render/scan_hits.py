@@ -1,0 +1,54 @@
+"""What `traces scan` and `promote` share."""
+
+import os
+import re
+from pathlib import Path
+
+from dejarun.cli.lookup import Traces
+from dejarun.cli.render import console
+from dejarun.config import Deployment
+from dejarun.errors import TraceError
+from dejarun.text import plural
+from dejarun.trace.scan import Flag, scan
+
+LIMIT = "Names and postal addresses are not looked for."
+REMEDY = (
+    "To hide such a value, add its field or pattern to dejarun.configure(redact=...) and record "
+    "again. If it is harmless, add it or its field to redact.allow in config.yaml."
+)
+_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:KEY|TOKEN|SECRET|PASSWORD)$")
+
+
+def in_text(text: str, deployment: Deployment) -> list[Flag]:
+    in_environment = (
+        value
+        for name, value in os.environ.items()
+        if _SECRET_VARIABLE.search(name) and len(value) >= 12 and value.isprintable()
+    )
+    secrets = [*deployment.secrets, *in_environment]
+    return scan(text, deployment.settings.redact.model_dump(), secrets)
+
+
+def show(place: str, flags: list[Flag]) -> None:
+    for flag in flags:
+        again = f", and on {plural(flag.count - 1, 'more line')}" if flag.count > 1 else ""
+        console.say(f"{place}:{flag.line}: ", (flag.kind, "red"), f": {flag.hint}{again}")
+
+
+def to_scan(traces: Traces, given: list[str]) -> tuple[list[str], list[str]]:
+    """The locations, and why others cannot be read."""
+    if not given:
+        listed = [summary.location for summary in traces.folder.list()]
+        listed += map(str, traces.suite_files())
+        return list(dict.fromkeys(listed)), list(traces.folder.unreadable)
+    locations: list[str] = []
+    problems: list[str] = []
+    for each in given:
+        if os.path.isdir(each):
+            locations += sorted(str(path) for path in Path(each).rglob("*.jsonl") if path.is_file())
+            continue
+        try:
+            locations.append(traces.locate(each))
+        except TraceError as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(locations)), problems

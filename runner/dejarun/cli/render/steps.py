@@ -1,0 +1,119 @@
+"""Timelines and their differences, for a terminal."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from dejarun.cli.render import console
+from dejarun.durations import format_duration
+from dejarun.regression.differences import Difference, beside_the_steps, of_pair
+from dejarun.text import plural, shorten
+from dejarun.trace.events import Trace
+from dejarun.trace.reader import out_of_memory
+from dejarun.trace.view.timeline import Step, align, timeline
+
+STATUS_STYLES = {"ok": "green", "failed": "red", "cancelled": "dim", "incomplete": "yellow"}
+_SIGNS = {"same": (" ", "dim"), "changed": ("~", "yellow"), "removed": ("-", "red")}
+_LINES, _WIDTH = 12, 240
+
+
+def took(ms: float) -> str:
+    return format_duration(timedelta(milliseconds=min(max(ms, 0), 1e12)))
+
+
+@contextmanager
+def _within_memory(*traces: Trace) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise out_of_memory(max(traces, key=lambda trace: len(trace.data)).source) from None
+
+
+def show_timeline(trace: Trace, *, full: bool) -> None:
+    with _within_memory(trace):
+        header, steps = trace.header, timeline(trace)
+    console.say(
+        (one_line(header.id), "bold"),
+        one_line(f"  {header.agent or '(no agent)'}  "),
+        (trace.status, STATUS_STYLES[trace.status]),
+        f"  {header.started:%Y-%m-%d %H:%M:%S %Z}",
+    )
+    facts = {"file": trace.source, "release": header.release, "from": header.origin}
+    facts["tags"] = " ".join(f"{name}={value}" for name, value in trace.tags.items())
+    for name, fact in facts.items():
+        if fact:
+            console.say((f"{name:<8} ", "dim"), one_line(fact))
+    console.say()
+    turn = 0
+    for step in steps:
+        if step.turn > turn:
+            console.say((f"turn {(turn := step.turn)}", "bold"))
+        show_step(step, full=full)
+
+
+def show_step(step: Step, *, full: bool) -> None:
+    margin = "  " * (step.depth + 1) if step.n else ""
+    asides = [*([] if step.ms is None else [took(step.ms)]), *step.notes]
+    aside = one_line(f"  ({'; '.join(asides)})") if asides else ""
+    console.say(margin, (_heading(step), "red" if step.failed else "cyan"), (aside, "dim"))
+    sent, got = step.sent, step.got
+    if full:
+        sent, got = (_in_full(value, f"{margin}      ") for value in (step.args, step.result))
+    for arrow, text in ((">", sent), ("<", got or step.got)):
+        if text:
+            console.say((f"{margin}    {arrow} ", "dim"), text)
+    for reason in step.marks:
+        console.say((f"{margin}    marked: {one_line(reason)}", "red"))
+
+
+def show_diff(left: Trace, right: Trace, *, full: bool) -> bool:
+    """Whether they differ."""
+    for sign, style, trace in (("---", "red", left), ("+++", "green", right)):
+        console.say((one_line(f"{sign} {trace.header.id}  {trace.status}  {trace.source}"), style))
+    with _within_memory(left, right):
+        pairs = align(left, right)
+    for pair in pairs:
+        if step := pair.right or pair.left:
+            sign, style = _SIGNS.get(pair.state, ("+", "green"))
+            turn = f"turn {step.turn}, " if step.turn else ""
+            console.say((f"{sign} {turn}{_heading(step)}", style))
+        for difference in of_pair(pair):
+            if pair.state == "changed":
+                console.say(f"    {one_line(difference.what)}")
+            show_lines(difference, "      ", full=full)
+    others = list(beside_the_steps(left, right, pairs))
+    for difference in others:
+        console.say((f"~ {one_line(difference.what)}", "yellow"))
+        show_lines(difference, "      ", full=full)
+    count = sum(pair.state != "same" for pair in pairs) + len(others)
+    console.say(f"\n{plural(count, 'difference')}." if count else "\nThe runs are the same.")
+    return bool(count)
+
+
+def show_lines(difference: Difference, margin: str, *, full: bool) -> None:
+    lines: Sequence[str] = difference.lines
+    if not full and len(lines) > _LINES:
+        lines = [*lines[:_LINES], f"... {plural(len(lines) - _LINES, 'more line')}"]
+    for line in lines:
+        style = {"- ": "red", "+ ": "green"}.get(line[:2], "")
+        console.say(margin, (one_line(line if full else shorten(line, _WIDTH)), style))
+
+
+def one_line(text: str) -> str:
+    """Or a trace could draw steps of its own."""
+    return text.replace("\n", "\\n")
+
+
+def _heading(step: Step) -> str:
+    if step.n is None:
+        return one_line(f"{step.kind}  {step.title}")
+    return one_line(f"call {step.n}  {step.effect}  {step.title}")
+
+
+def _in_full(value: Any, margin: str) -> str:
+    if value in (None, {}):
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return text.replace("\n", f"\n{margin}")

@@ -1,0 +1,123 @@
+"""A job's result for a person: one line for what passed, and detail for what did not."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+
+from dejarun.cli.render import console
+from dejarun.durations import format_duration
+from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, JobResult, TrialCounts
+from dejarun.text import plural
+
+_CASES_IN_FULL = 10
+_NAMES_OF_A_KIND = 3
+_FINDINGS_OF_A_CASE = 5
+_DETAIL_LINES = 20
+
+
+def show_job(result: JobResult, seconds: float | None, *, everything: bool = False) -> None:
+    counts = _tally(case.status for case in result.cases) or "no case was run"
+    took = "" if seconds is None else f", {format_duration(timedelta(seconds=seconds))}"
+    console.say(
+        console.status(result.status),
+        "  ",
+        (result.job, "bold"),
+        f"  {counts}  ",
+        (f"({result.kind}{took})", "dim"),
+    )
+    if result.summary:
+        _show_summary(result.summary)
+    _show_findings(result.findings, "  ", everything=True)
+    if everything:
+        for case in result.cases:
+            _show_case([case], everything=True)
+    else:
+        _show_notable(result.cases)
+
+
+def show_total(results: Sequence[JobResult]) -> None:
+    console.say(f"\n{plural(len(results), 'job')}: {_tally(result.status for result in results)}")
+
+
+def _tally(statuses: Iterable[str]) -> str:
+    counts = Counter(statuses)
+    return ", ".join(f"{counts[status]:,} {status}" for status in WORST_FIRST if counts[status])
+
+
+def _trials(counts: TrialCounts) -> str:
+    return (
+        f"{counts.passed:,} pass, {counts.failed:,} fail, "
+        f"{counts.inconclusive:,} inconclusive, {counts.error:,} error"
+    )
+
+
+def _show_summary(summary: EvalSummary) -> None:
+    console.say(f"  trials     {_trials(summary.trials)}")
+    if summary.pass_rate is None or summary.interval is None:
+        console.say("  pass rate  unknown: no trial reached a verdict")
+    else:
+        low, high = summary.interval
+        last = len(summary.pass_k)
+        steps = sorted({k for k in (1, 2, 3, last) if 0 < k <= last})
+        powers = "".join(f", pass^{k} {summary.pass_k[k - 1]:.0%}" for k in steps)
+        console.say(
+            f"  pass rate  {summary.pass_rate:.0%} (95% interval {low:.0%} to {high:.0%}){powers}"
+        )
+    cost = "" if summary.cost is None else f", cost {summary.cost:,.4f}"
+    console.say(f"  tokens     {summary.input_tokens:,} in, {summary.output_tokens:,} out{cost}")
+
+
+def _show_notable(cases: Sequence[CaseResult]) -> None:
+    """One change often breaks hundreds of cases alike, and is worth reading once."""
+    alike: dict[object, list[CaseResult]] = {}
+    for case in sorted(cases, key=lambda case: WORST_FIRST.index(case.status)):
+        if case.status != "pass" or case.findings or _had_bad_trials(case):
+            told = tuple((f.code, f.message, f.detail) for f in case.findings)
+            alike.setdefault((case.status, told, repr(case.trials)), []).append(case)
+    groups = list(alike.values())
+    for group in groups[:_CASES_IN_FULL]:
+        _show_case(group)
+    if rest := [case for group in groups[_CASES_IN_FULL:] for case in group]:
+        codes = Counter(code for case in rest for code in {f.code for f in case.findings})
+        why = ", ".join(f"{code} in {count:,}" for code, count in sorted(codes.items()))
+        console.say(
+            f"  and {plural(len(rest), 'more case')} ({why or 'no findings'}). "
+            "--verbose shows them all."
+        )
+
+
+def _had_bad_trials(case: CaseResult) -> bool:
+    return case.trials is not None and case.trials != TrialCounts(passed=case.trials.passed)
+
+
+def _show_case(alike: Sequence[CaseResult], *, everything: bool = False) -> None:
+    case = alike[0]
+    names = ", ".join(other.name for other in alike[:_NAMES_OF_A_KIND]).replace("\n", "\\n")
+    if len(alike) > _NAMES_OF_A_KIND:
+        names += f" and {len(alike) - _NAMES_OF_A_KIND:,} more alike"
+    notes = [f"trials: {_trials(case.trials)}"] if case.trials else []
+    notes += ["known failing"] * case.known_failing
+    aside = f"  ({'; '.join(notes)})" if notes else ""
+    console.say("  ", console.status(case.status), f"  {names}", (aside, "dim"))
+    _show_findings(case.findings, "    ", everything=everything)
+    if case.old_evidence:
+        shown = case.old_evidence if everything else case.old_evidence[:_NAMES_OF_A_KIND]
+        console.say(
+            f"    old evidence in {plural(len(case.old_evidence), 'replay case')}: ",
+            ", ".join(shown) + (", ..." if shown != case.old_evidence else ""),
+        )
+
+
+def _show_findings(findings: Sequence[Finding], margin: str, *, everything: bool) -> None:
+    ordered = sorted(findings, key=lambda finding: finding.severity != "breaking")
+    for finding in ordered if everything else ordered[:_FINDINGS_OF_A_CASE]:
+        style = "red" if finding.severity == "breaking" else "dim"
+        message = finding.message.replace("\n", f"\n{margin}  ")
+        console.say(margin, (finding.code, style), f": {message}")
+        detail = (finding.detail or "").splitlines()
+        if not everything and len(detail) > _DETAIL_LINES:
+            detail[_DETAIL_LINES:] = [f"... {plural(len(detail) - _DETAIL_LINES, 'more line')}"]
+        for line in [*detail, *(finding.remedy or "").splitlines()]:
+            console.say(f"{margin}  {line}")
+    if not everything and (hidden := len(ordered) - _FINDINGS_OF_A_CASE) > 0:
+        console.say(f"{margin}and {plural(hidden, 'more finding')}. --verbose shows them all.")

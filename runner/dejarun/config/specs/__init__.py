@@ -1,0 +1,1 @@
+"""The keys of each configuration file, as typed models."""

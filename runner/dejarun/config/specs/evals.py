@@ -1,0 +1,75 @@
+"""A live eval's file."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dejarun.config.specs.expectations import CallPattern, Expectation, JudgeSpec
+from dejarun.config.specs.fields import Conflict, Duration, Spec
+from dejarun.config.specs.suite import SuiteSpec, TraceCase
+from dejarun.durations import parse_duration
+
+__all__ = ["EvalCase", "EvalSuite", "Expectation", "JudgeSpec"]
+
+
+class Stub(CallPattern):
+    result: Any
+
+
+class Seed(Spec):
+    failed_within: Duration = parse_duration("30d")
+    max_cases: int = Field(50, ge=1)
+
+
+class Budget(Spec):
+    tokens: int | None = Field(default=None, ge=1)
+    time: Duration | None = None
+
+
+class Prices(Spec):
+    input: float = Field(ge=0, description="For a million input tokens.")
+    output: float = Field(ge=0, description="For a million output tokens.")
+
+
+class EvalCase(TraceCase):
+    from_turn: int | None = Field(None, ge=1, description="The first live model request.")
+    turns: int | None = Field(None, ge=1, description="Judge after this many live turns.")
+    stubs: list[Stub] = Field([], description="Answers that come before the recording's.")
+    expect: list[Expectation] = Field([])
+    known_failing: bool = False
+
+
+class EvalSuite(SuiteSpec):
+    kind: Literal["eval"]
+    repeat: int = Field(3, ge=1, le=10_000, description="Trials of each case in a run.")
+    min_pass_rate: float = Field(0.5, gt=0, le=1)
+    on_miss: Literal["inconclusive", "fail", "live"] = "inconclusive"
+    max_misses: int | None = Field(None, ge=0, description="Live reads allowed in one trial.")
+    seed: Seed | None = Field(None, description="Make cases of the agent's failed traces.")
+    budget: Budget = Budget()
+    prices: Prices | None = None
+    judge: JudgeSpec | None = None
+    cases: list[EvalCase] = Field([])
+
+    @model_validator(mode="after")
+    def _misses_are_bounded(self) -> Self:
+        if self.on_miss == "live" and self.max_misses is None:
+            message = '"on_miss: live" needs "max_misses": the live reads a trial may make.'
+            raise Conflict(message, ("on_miss",), other="max_misses")
+        if self.on_miss != "live" and self.max_misses is not None:
+            message = '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
+            raise Conflict(message, ("max_misses",), other="on_miss")
+        return self
+
+    @model_validator(mode="after")
+    def _rubrics_have_a_judge(self) -> Self:
+        rubrics = [
+            ("cases", index, "expect", number)
+            for index, case in enumerate(self.cases)
+            for number, each in enumerate(case.expect)
+            if each.judge
+        ]
+        if rubrics and self.judge is None:
+            message = 'A case has a "judge" rubric. Add "judge: {url: ..., model: ...}".'
+            raise Conflict(message, *rubrics, other="judge")
+        return self

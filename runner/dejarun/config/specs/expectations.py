@@ -1,0 +1,103 @@
+"""What a case expects of a run, and the model that judges a rubric."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from dejarun.config.specs.fields import Duration, Reference, Spec
+from dejarun.text import composed
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class CallPattern(Spec):
+    tool: Text
+    args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"tool": value} if isinstance(value, str) else value
+
+
+class CallLimit(Spec):
+    count: int = Field(ge=0)
+    tool: Text | None = None
+    args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_count(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {"count": value}
+
+
+class Phrase(Spec):
+    text: Text | None = None
+    regex: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_text(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {"text": value}
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, regex: str | None) -> str | None:
+        try:
+            re.compile(composed(regex or ""))  # as it is matched
+        except re.error as error:
+            raise ValueError(f'"{regex}" is not a regular expression: {error}.') from None
+        return regex
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.text is None) == (self.regex is None):
+            raise ValueError('Give a phrase, or {regex: "..."}.')
+        return self
+
+
+class Expectation(Spec):
+    calls: CallPattern | None = None
+    never_calls: CallPattern | None = None
+    calls_in_order: Annotated[list[CallPattern], Field(min_length=1)] | None = None
+    max_calls: CallLimit | None = None
+    says: Phrase | None = None
+    never_says: Phrase | None = None
+    check: Reference | None = None
+    judge: Text | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        kinds = type(self).model_fields
+        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        if not given:
+            raise ValueError(f"This expectation is empty. Give one of: {', '.join(kinds)}.")
+        if len(given) > 1:
+            raise ValueError(f'{" and ".join(given)} share one item. Start each with its own "- ".')
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        """The form that `dejarun.expect.assess` takes."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class JudgeSpec(Spec):
+    model: Text
+    api: Literal["openai", "anthropic"] = "openai"
+    url: str  # the base URL, as the provider's SDK takes it
+    api_key: str | None = Field(None, repr=False)
+    timeout: Duration = timedelta(minutes=1)
+
+    def options(self) -> dict[str, Any]:
+        """As a Judge takes them."""
+        return self.model_dump() | {"timeout": self.timeout.total_seconds()}
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str) -> str:
+        # A value that still holds ${VAR} is reported as unset, by the loader.
+        if not url.startswith(("http://", "https://")) and "${" not in url:
+            raise ValueError("Give an http:// or https:// URL, such as https://api.openai.com/v1.")
+        return url

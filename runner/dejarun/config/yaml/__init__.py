@@ -1,0 +1,1 @@
+"""Reading and editing YAML, with the line of every problem."""

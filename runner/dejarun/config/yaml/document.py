@@ -1,0 +1,315 @@
+"""One YAML file as a tree that remembers its lines and how each scalar was written.
+
+Built from the parser's events, so that limits hold before anything is expanded.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dejarun.errors import ConfigError
+from dejarun.text import saved_encoding, shorten
+from dejarun.trace.storage.location import is_url
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 500_000  # this and the next count each use of an alias
+MAX_CHARACTERS = 32 * 2**20
+
+Keys = tuple[str | int, ...]
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_HARMLESS_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")}
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
+_TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
+_NO_BREAK = "Use plain spaces: this line has no-break spaces."
+_NO_TAB = "Indent with spaces: YAML allows no tab here."
+_HINTS = (
+    (r"^(<{7}|={7}|>{7})", "Resolve this merge conflict."),
+    (r"^```", "Remove the Markdown fence."),
+    (r"^[ -]*\t", _NO_TAB),
+    (r"^[ -]*\xa0|:\xa0", _NO_BREAK),
+    (r"[:-] +(\*[^\w]|\*$|@|`|%)", "Put quotes around a value that starts with *, @, ` or %."),
+    (r"[{\[].*(?<![\"'])\$\{", 'Inside { } or [ ], put quotes around "${NAME}".'),
+    (r"[{\[].*\$[^\s\"']*\[", 'Inside { } or [ ], put quotes around a path such as "$.a[*]".'),
+    (r'"[^"]*\\', "Between double quotes a backslash is an escape: use single quotes."),
+    (r"\t", "Replace the tab with spaces."),
+)
+
+
+class _TabInIndent(ConfigError):
+    def __init__(self, problems: list[str], text: str) -> None:
+        tabbed = [str(n) for n, line in enumerate(text.split("\n"), 1) if line.startswith("\t")]
+        self.problem = problems[-1]
+        if len(tabbed) > 1:
+            self.problem += f" Lines that start with one: {shorten(', '.join(tabbed), 60)}"
+        super().__init__("\n".join([*problems[:-1], self.problem]))
+
+
+@dataclass(slots=True)
+class Node:
+    line: int
+    value: "str | list[Node] | dict[str, Node]"
+    plain: bool = False  # a scalar without quotes, whose type is open
+    key_lines: dict[str, int] = field(default_factory=dict)
+    values: int = 1
+    characters: int = 0
+    depth: int = 0
+
+    def child(self, key: str | int) -> "Node | None":
+        if isinstance(self.value, dict):
+            return self.value.get(key) if isinstance(key, str) else None
+        if isinstance(self.value, list) and isinstance(key, int) and 0 <= key < len(self.value):
+            return self.value[key]
+        return None
+
+    def written(self) -> Any:
+        """Plain data, with every scalar as the text that the file holds."""
+        if isinstance(self.value, dict):
+            return {key: node.written() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.written() for node in self.value]
+        return self.value
+
+
+@dataclass(frozen=True)
+class Document:
+    file: Path
+    root: Node
+    problems: tuple[str, ...] = ()  # those that did not stop the reading
+
+    def line(self, keys: Keys) -> int:
+        """Of the deepest of these keys that the file holds."""
+        node, line = self.root, self.root.line
+        for key in keys:
+            if (child := node.child(key)) is None:
+                break
+            node, line = child, node.key_lines.get(str(key), child.line)
+        return line
+
+    def place(self, *keys: str | int) -> str:
+        return f"{shown(self.file)}:{self.line(keys)}"
+
+
+def shown(file: Path) -> str:
+    """The path as a user in the current folder would type it."""
+    try:
+        return str(file.relative_to(os.getcwd()))
+    except (ValueError, OSError):
+        return str(file)
+
+
+def shown_location(location: str) -> str:
+    return location if is_url(location) else shown(Path(location))
+
+
+def read_document(file: Path) -> Document:
+    text = decode(read_bytes(file), file)
+    try:
+        return parse_document(text, file)
+    except _TabInIndent as error:
+        if (document := _with_spaces_for_tabs(text, file)) is None:
+            raise
+        return replace(document, problems=(error.problem, *document.problems))
+
+
+def _with_spaces_for_tabs(text: str, file: Path) -> Document | None:
+    """A guess at what was meant, good only for finding the file's other problems."""
+    for width in (4, 2, 8, 1):
+        lines = (_expand_indent(line, width) for line in text.split("\n"))
+        with suppress(ConfigError):
+            return parse_document("\n".join(lines), file)
+    return None
+
+
+def _expand_indent(line: str, width: int) -> str:
+    rest = line.lstrip(" \t-")
+    return line[: len(line) - len(rest)].expandtabs(width) + rest
+
+
+def read_bytes(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"{shown(file)}: cannot be read ({error.strerror}). Check its path and permissions."
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{shown(file)}: is over {MAX_BYTES >> 20} MiB. Split it into several.")
+    return data
+
+
+def decode(data: bytes, file: Path) -> str:
+    encoding = saved_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f"{shown(file)}:{line}: this is not {encoding.removesuffix('-sig').upper()} text. "
+            "Save the file as UTF-8."
+        ) from None
+    text = re.sub(r"\r\r?\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    return re.sub(r"(?m)^ *+\t[ \t]*+$", "", text)  # YAML refuses a tab even on a blank line
+
+
+def parse_document(text: str, file: Path) -> Document:
+    if control := _CONTROL.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise ConfigError(
+            f"{shown(file)}:{line}: holds the control character U+{ord(control[0]):04X}. Remove it."
+        )
+    builder = _Builder(iter(yaml.parse(text, Loader=_LOADER)), shown(file))
+    try:
+        root = builder.only_document()
+    except yaml.MarkedYAMLError as error:
+        builder.problems.append(_syntax_problem(error, text, shown(file)))
+        if builder.problems[-1].endswith(_NO_TAB):
+            raise _TabInIndent(builder.problems, text) from None
+    except ConfigError as error:
+        builder.problems.append(str(error))
+    else:
+        return Document(file, root, tuple(builder.problems))
+    raise ConfigError("\n".join(builder.problems))
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
+    lines = text.split("\n")
+    marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark] or [0]
+    marks = [min(mark, len(text.rstrip("\n").split("\n")) - 1) for mark in marks]
+    what = f"this is not valid YAML ({error.problem})."
+    if "nesting depth" in what:  # the parser's own limit, reached while it looks ahead
+        return f"{name}:{marks[0] + 1}: {_TOO_DEEP}"
+    if "simple key" in (error.context or "") or "quoted scalar" in (error.context or ""):
+        marks.reverse()  # the parser notices these late; the fault is where they began
+    if marks[0] and ":\xa0" in lines[marks[0] - 1]:  # it made one scalar of both lines
+        marks.insert(0, marks[0] - 1)
+    for pattern, remedy in _HINTS:
+        for mark in marks:
+            if re.search(pattern, lines[mark][:1000]):
+                return f"{name}:{mark + 1}: {what} {remedy}"
+    return (
+        f"{name}:{marks[0] + 1}: {what} Check the indentation, quotes and brackets here and just "
+        'above, and put quotes around a value that holds ": ".'
+    )
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any], name: str) -> None:
+        self._events = events
+        self._name = name
+        self._anchors: dict[str, Node] = {}
+        self._values = 0
+        self._characters = 0
+        self.problems: list[str] = []
+
+    def only_document(self) -> Node:
+        found: Node | None = None
+        for event in self._events:
+            if not isinstance(event, yaml.DocumentStartEvent):
+                continue
+            node = self._node(next(self._events), 0)
+            if node.plain and node.value == "":
+                continue
+            if found is not None:
+                raise self._stop(event, 'a second document starts here. Remove the "---" line.')
+            found = node
+        return found or Node(1, {})
+
+    def _node(self, event: Any, depth: int) -> Node:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event, depth)
+        self._count(event, 1, len(getattr(event, "value", "")), depth)
+        if event.tag and event.tag not in _HARMLESS_TAGS:
+            raise self._stop(
+                event, "YAML tags are not supported. Quote a value that starts with !."
+            )
+        values, characters = self._values, self._characters
+        if isinstance(event, yaml.ScalarEvent):
+            plain = event.tag != _TAG + "str" if event.tag else not event.style
+            node = Node(_line(event), event.value, plain, characters=len(event.value))
+            if plain and _CURLY_QUOTED.fullmatch(event.value):
+                raise self._stop(event, "curly quotes do not quote in YAML. Use straight ones.")
+        else:
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            node = self._list(event, depth) if is_list else self._mapping(event, depth)
+            node.values += self._values - values
+            node.characters = self._characters - characters
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _alias(self, event: Any, depth: int) -> Node:
+        if (node := self._anchors.get(event.anchor)) is None:
+            raise self._stop(
+                event,
+                f'"*{event.anchor}" names no anchor that ends above it. '
+                f'Define "&{event.anchor}" first, or put quotes around the value.',
+            )
+        self._count(event, node.values, node.characters, depth + node.depth)
+        return node
+
+    def _list(self, start: Any, depth: int) -> Node:
+        items = [self._node(event, depth + 1) for event in self._until_end()]
+        return Node(_line(start), items, depth=1 + max((item.depth for item in items), default=0))
+
+    def _mapping(self, start: Any, depth: int) -> Node:
+        entries: dict[str, Node] = {}
+        lines: dict[str, int] = {}
+        merged: list[Node] = []
+        for event in self._until_end():
+            key = self._node(event, depth + 1)
+            if not isinstance(key.value, str):
+                raise self._stop(event, "a key must be text. Put quotes around it.")
+            if key.plain and key.value.lstrip("-").startswith("\xa0"):
+                raise self._stop(event, f"this is not indented as it seems. {_NO_BREAK}")
+            value = self._node(next(self._events), depth + 1)
+            if key.plain and key.value == "<<":
+                merged += value.value if isinstance(value.value, list) else [value]
+            elif key.value in entries:
+                self.problems.append(
+                    f'{self._name}:{_line(event)}: the key "{key.value}" is repeated '
+                    f"(first on line {lines[key.value]}). Keep one of them."
+                )
+            else:
+                entries[key.value], lines[key.value] = value, _line(event)
+        for source in merged:
+            if not isinstance(source.value, dict):
+                raise self._stop(start, '"<<" merges mappings only. Write <<: *name.')
+            for name, value in source.value.items():
+                entries.setdefault(name, value)
+                lines.setdefault(name, source.key_lines[name])
+        deepest = max((value.depth for value in entries.values()), default=0)
+        return Node(_line(start), entries, key_lines=lines, depth=1 + deepest)
+
+    def _until_end(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        if depth > MAX_DEPTH:
+            raise self._stop(event, _TOO_DEEP)
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise self._stop(
+                event,
+                f"with its aliases expanded the file passes {MAX_VALUES:,} values or "
+                f"{MAX_CHARACTERS >> 20} MiB. Use fewer aliases, or split the file.",
+            )
+
+    def _stop(self, event: Any, message: str) -> ConfigError:
+        return ConfigError(f"{self._name}:{_line(event)}: {message}")
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1

@@ -1,0 +1,1 @@
+"""HTTP details that several parts share: event streams, compression and Retry-After."""

@@ -1,0 +1,136 @@
+"""What can be wrong with a deployment beyond its YAML: its code, traces and baselines."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dejarun.canary.validate import review
+from dejarun.config import Deployment, Job
+from dejarun.config.cases import numbered_cases, require_trace
+from dejarun.config.yaml.document import Keys, shown
+from dejarun.errors import BucketError, TraceError
+from dejarun.trace.reader import read_trace
+from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace.storage.location import is_url
+from dejarun.workers.interface import Outcome, Task
+from dejarun.workers.local.pool import LocalWorkers
+
+_IMPORT_SECONDS = 120
+
+
+@dataclass
+class Faults:
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def examine(deployment: Deployment) -> Faults:
+    faults = Faults()
+    for job in deployment.jobs.values():
+        if job.kind == "canary":
+            _check_canary(deployment, job, faults)
+        else:
+            _check_traces(deployment, job, faults)
+        if job.awaits_a_variable("env"):
+            faults.warnings.append(
+                f'{job.place("env")}: the code of "{job.name}" was not imported, as "env" uses an '
+                "unset variable. Set it, and check again."
+            )
+        if not job.spec.cases and not getattr(job.spec, "seed", None):
+            faults.warnings.append(
+                f'{job.place("cases")}: "{job.name}" has no cases, so it cannot pass. Add one.'
+            )
+    faults.problems += _failed_imports(deployment)
+    if is_url(deployment.settings.traces.dir):
+        _check_store(deployment.settings.traces.dir, faults)
+    return faults
+
+
+def _check_store(url: str, faults: Faults) -> None:
+    from dejarun.trace.storage.remote.bucket import NoDriver
+
+    try:
+        TraceFolder(url).check()
+    except NoDriver as error:
+        faults.problems.append(str(error))
+    except BucketError as error:  # files are often checked where the store is out of reach
+        faults.warnings.append(str(error))
+
+
+def _check_canary(deployment: Deployment, job: Job[Any], faults: Faults) -> None:
+    found = review(deployment, job)
+    faults.problems += found.problems
+    faults.warnings += found.warnings
+
+
+def _check_traces(deployment: Deployment, job: Job[Any], faults: Faults) -> None:
+    production = Path(os.path.realpath(deployment.settings.traces.dir))
+    pruned: set[int] = set()
+    for index, _, path in numbered_cases(job):
+        keys = ("cases", index, "trace")
+        if job.awaits_a_variable(*keys):
+            continue
+        try:
+            require_trace(job, job.spec.cases[index], path)
+        except TraceError as error:
+            faults.problems.append(str(error))
+            continue
+        if problem := _trace_problem(path):
+            faults.problems.append(f"{job.place(*keys)}: {problem}")
+        elif Path(os.path.realpath(path)).is_relative_to(production) and index not in pruned:
+            pruned.add(index)
+            faults.warnings.append(
+                f"{job.place(*keys)}: {shown(path)} is among the production traces, which "
+                f"retention deletes. Keep a copy: dejarun promote TRACE --suite {job.name}"
+            )
+
+
+def _trace_problem(path: Path) -> str | None:
+    try:
+        trace = read_trace(shown(path))
+    except TraceError as error:
+        return str(error)
+    if trace.problem:
+        return f"{shown(path)} is not whole ({trace.problem}). Record it again, or remove it."
+    return None
+
+
+def _references(job: Job[Any]) -> Iterator[tuple[Keys, str | None]]:
+    for key in ("agent", "setup"):
+        yield (key,), getattr(job.spec, key, None)
+    for index, case in enumerate(job.spec.cases):
+        for key in ("tool", "setup"):
+            yield ("cases", index, key), getattr(case, key, None)
+        for number, expectation in enumerate(getattr(case, "expect", ())):
+            yield ("cases", index, "expect", number, "check"), expectation.check
+
+
+def _failed_imports(deployment: Deployment) -> Iterator[str]:
+    """Jobs with the same variables share a worker: an SDK takes seconds to import."""
+    wanted: dict[tuple[tuple[str, str], ...], dict[str, list[str]]] = {}
+    for job in deployment.jobs.values():
+        if job.awaits_a_variable("env"):
+            continue  # the import may need it
+        places = wanted.setdefault(tuple(sorted(getattr(job.spec, "env", {}).items())), {})
+        for keys, reference in _references(job):
+            if reference and not job.awaits_a_variable(*keys):
+                subject = f'{job.place(*keys)}: {keys[-1]} "{job.written(*keys)}"'
+                places.setdefault(reference, []).append(subject)
+    for env, places in wanted.items():
+        with LocalWorkers(deployment.root)(concurrency=1, env=dict(env)) as workers:
+            for reference, subjects in places.items():
+                task = Task(
+                    "dejarun.workers.local.import_check:probe",
+                    {"reference": reference},
+                    _IMPORT_SECONDS,
+                )
+                if why := _why_not(workers.submit(task).result()):
+                    yield from (f"{subject} cannot be imported: {why}" for subject in subjects)
+
+
+def _why_not(outcome: Outcome) -> str | None:
+    if outcome.failure:
+        return f'{outcome.message}. Move what runs at import under: if __name__ == "__main__"'
+    return str(outcome.value) if outcome.value else None

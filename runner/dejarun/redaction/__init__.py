@@ -1,0 +1,1 @@
+"""Finding secrets, and putting stand-ins in their place."""

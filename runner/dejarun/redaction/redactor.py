@@ -1,0 +1,259 @@
+"""Replace secrets with stand-ins: equal values get the same one, and different values never do."""
+
+import base64
+import binascii
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import msgspec
+
+from dejarun.redaction import stand_ins
+from dejarun.redaction.detect import Span, find_secrets
+from dejarun.redaction.escapes import plainest
+from dejarun.redaction.rules import Rules, rules_from
+from dejarun.redaction.stand_ins import Kind, StandIn
+
+Edit = tuple[int, int, bytes]
+
+_REMEMBERED = 256
+_OUR_DOMAIN = b"@redacted.example"
+_AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
+_WORD = re.compile(rb"[A-Za-z0-9]+")
+_COOKIE = re.compile(r"(?<==)[^;]+")
+_SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
+
+
+def holds_stand_in(value: Any) -> bool:
+    return bool(stand_ins.stand_ins_in(json.dumps(value, default=str).encode()))
+
+
+class Redactor:
+    """One for each trace or file, as stand-ins are numbered in order of appearance."""
+
+    def __init__(self, rules: Rules | Mapping[str, Any] | None = None) -> None:
+        self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
+        self.learned = 0  # rises when text that was redacted earlier needs another look
+        self._stand_ins: dict[bytes, tuple[StandIn, bytes]] = {}
+        self._raw: dict[StandIn, bytes] = {}
+        self._counts: dict[Kind, int] = {"email": 0, "secret": 0, "number": 0, "card": 0}
+        self._known: dict[bytes, bytes] = {}  # each literal, and a part that no escape alters
+
+    def json(self, data: bytes) -> bytes:
+        """Encoded JSON in, encoded JSON out."""
+        edits = self._edits(data)
+        if not edits:
+            return data
+        parts: list[bytes] = []
+        position = 0
+        for start, end, replacement in edits:
+            parts += (data[position:start], replacement)
+            position = end
+        parts.append(data[position:])
+        redacted = b"".join(parts)
+        if self._counts["secret"] or self._counts["number"]:
+            # Raises if a user's pattern matched JSON's own syntax; better than a broken file.
+            msgspec.json.decode(redacted, type=msgspec.Raw)
+        return redacted
+
+    def value(self, value: Any) -> Any:
+        try:
+            data = msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            data = json.dumps(value).encode().replace(b"\\ud", b"\\\\ud")
+        redacted = self.json(data)
+        return value if redacted is data else msgspec.json.decode(redacted)
+
+    def text(self, text: str) -> str:
+        return self.pieces([text])[0]
+
+    def pieces(self, pieces: Sequence[str]) -> list[str]:
+        """Redact the pieces as one text. A stand-in goes whole where its secret began."""
+        encoded = [_quoted(piece) for piece in pieces]
+        data = b"".join(encoded)
+        edits = self._edits(data)
+        if not edits:
+            return list(pieces)
+        edits.reverse()
+        redacted, position = [], 0
+        for stop in accumulate(map(len, encoded)):
+            parts = []
+            while edits and edits[-1][0] < stop:
+                start, end, replacement = edits.pop()
+                parts += [data[position:start], replacement]
+                position = end
+            parts.append(data[position:stop])
+            position = max(position, stop)
+            redacted.append(json.loads(b'"%s"' % b"".join(parts)))
+        return redacted
+
+    def holds_secret(self, text: str) -> bool:
+        return bool(find_secrets(_quoted(text), self.rules))
+
+    def headers(self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> dict[str, Any]:
+        """Names in lower case. A repeated header becomes a list."""
+        headers: dict[str, Any] = {}
+        for name, value in self._hide_credentials(pairs):
+            if name in headers:
+                earlier = headers[name]
+                headers[name] = [*(earlier if isinstance(earlier, list) else [earlier]), value]
+            else:
+                headers[name] = value
+        # Hidden values are kept out of the general pass, which would hide a cookie's name too.
+        hidden = {name for name in headers if self.rules.is_secret_header(name)}
+        others = self.value({name: headers[name] for name in headers if name not in hidden})
+        return {name: headers[name] for name in sorted(hidden)} | dict(others)
+
+    def learn_headers(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self._hide_credentials(pairs)
+
+    def learn(self, secret: str) -> None:
+        """Redact this value wherever it appears from now on."""
+        value = plainest(_quoted(secret))
+        if len(value) >= 4:
+            self._remember(value)
+
+    def reserve(self, data: bytes) -> None:
+        """Keep new stand-ins apart from those that this text already holds."""
+        for held in stand_ins.stand_ins_in(data):
+            self._counts[held.kind] = max(self._counts[held.kind], held.number)
+
+    def raw(self, stand_in: StandIn) -> str | None:
+        """The value that this redactor replaced with the stand-in, if it did."""
+        value = self._raw.get(stand_in)
+        return None if value is None else value.decode(errors="replace")
+
+    def assign(self, raw: str, stand_in: StandIn) -> None:
+        value = raw.encode()
+        self._stand_ins[_identity(stand_in.kind, value)] = stand_in, str(stand_in).encode()
+        self._raw[stand_in] = value
+        if stand_in.kind in ("secret", "number") and _distinctive(value):
+            self._remember(value)
+
+    def sees_known(self, data: bytes) -> bool:
+        return bool(self._known_in(data))
+
+    def _known_in(self, data: bytes) -> list[bytes]:
+        return [value for value, part in self._known.items() if part in data]
+
+    def _edits(self, data: bytes) -> list[Edit]:
+        known = self._known_in(data) if self._known else []
+        spans = find_secrets(data, self.rules, known, self._learn_from)
+        if not spans:
+            return []
+        only_new_addresses = True
+        for span in spans:
+            if span.kind != "email" or span.value.lower().endswith(_OUR_DOMAIN):
+                only_new_addresses = False
+                self.reserve(data)
+                break
+        edits = []
+        for span in spans:
+            original = data[span.start : span.end]
+            if only_new_addresses and original == span.value:
+                replacement = self._stand_in("email", original)
+            else:
+                replacement = self._replacement(span, original)
+            if replacement != original:
+                edits.append((span.start, span.end, replacement))
+        return edits
+
+    def _learn_from(self, spans: list[Span], data: bytes) -> list[bytes]:
+        before = self.learned
+        for span in spans:
+            if span.named and _distinctive(span.value):
+                self._remember(span.value)
+        return self._known_in(data) if self.learned != before else []
+
+    def _replacement(self, span: Span, original: bytes) -> bytes:
+        if span.kind == "email":
+            if span.value.lower().endswith(_OUR_DOMAIN):
+                return original.lower()
+        elif _is_hidden(span.value):
+            return original
+        stand_in = self._stand_in(span.kind, span.value)
+        if span.kind == "email" and b"@" not in original and (sign := _AT_SIGN.search(original)):
+            return stand_in.replace(b"@", sign[0])
+        if span.kind == "card" and span.value[4:5] in b" -":
+            return span.value[4:5].join(re.findall(rb"\d{4}", stand_in)) or stand_in
+        return stand_in
+
+    def _stand_in(self, kind: Kind, value: bytes) -> bytes:
+        identity = _identity(kind, value)
+        entry = self._stand_ins.get(identity)
+        if entry is None:
+            self._counts[kind] += 1
+            stand_in = StandIn(kind, self._counts[kind])
+            entry = self._stand_ins[identity] = stand_in, str(stand_in).encode()
+            self._raw[stand_in] = value
+        return entry[1]
+
+    def _remember(self, value: bytes, *, look_back: bool = True) -> None:
+        if value in self._known or self.rules.allows(value):
+            return
+        if len(self._known) >= _REMEMBERED:
+            # The earliest are the run's own credentials; later ones tend to be short-lived.
+            del self._known[next(islice(self._known, _REMEMBERED // 2, None))]
+        self._known[value] = max(_WORD.findall(value), key=len, default=b"")
+        self.learned += look_back
+
+    def _hide_credentials(
+        self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]
+    ) -> list[tuple[str, str]]:
+        items = pairs.items() if isinstance(pairs, Mapping) else pairs
+        lowered = [(name.lower(), value) for name, value in items]
+        return [
+            (name, self._hide_header(name, value) if self.rules.is_secret_header(name) else value)
+            for name, value in lowered
+        ]
+
+    def _hide_header(self, name: str, value: str) -> str:
+        if name.endswith("cookie") and "=" in value:
+            count = 1 if name == "set-cookie" else 0
+            return _COOKIE.sub(lambda found: self._hide(found[0], cookie=True), value, count)
+        scheme = _SCHEME.match(value) if name.endswith("authorization") else None
+        prefix = scheme[0] if scheme else ""
+        if prefix.lower() == "basic ":
+            try:
+                user, _, password = base64.b64decode(value[len(prefix) :]).partition(b":")
+            except (binascii.Error, ValueError):
+                user = password = b""
+            if _distinctive(password or user):
+                self._remember(plainest(password or user))
+        return prefix + self._hide(value[len(prefix) :])
+
+    def _hide(self, secret: str, *, cookie: bool = False) -> str:
+        value = plainest(_quoted(secret))
+        if not value or _is_hidden(value):
+            return secret
+        # Short cookies are settings, such as a locale, that also appear as ordinary text.
+        if _distinctive(value) and not (cookie and len(value) < 12):
+            self._remember(value, look_back=not cookie)
+        return self._stand_in("number" if value.isdigit() else "secret", value).decode()
+
+
+def _quoted(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogatepass")
+
+
+def _identity(kind: Kind, value: bytes) -> bytes:
+    if kind == "email":
+        return value.lower()
+    return value.translate(None, b" -") if kind == "card" else value
+
+
+_HIDDEN = re.compile(
+    rb"(?:[\w.-]+=)?(?:%s)(?:; ?[\w.-]+(?:=[^;]*)?)*" % stand_ins.PATTERN.encode(), re.DOTALL
+)
+
+
+def _is_hidden(value: bytes) -> bool:
+    """A stand-in, or a cookie that leads with one."""
+    return bool(_HIDDEN.fullmatch(value))
+
+
+def _distinctive(value: bytes) -> bool:
+    """Whether meeting the value again is more likely a leak than an ordinary word."""
+    return len(value) >= (9 if value.isalpha() else 6) and not _is_hidden(value)

@@ -1,0 +1,1 @@
+"""Where traces are kept: a folder or an object store."""

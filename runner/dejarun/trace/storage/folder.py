@@ -1,0 +1,300 @@
+"""The folder where production runs are recorded: one file a run, named by time, agent and id."""
+
+import builtins
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from dejarun.errors import TraceError
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import rules_from
+from dejarun.text import saved_encoding, shorten
+from dejarun.trace.events import Header, Mark, RunStatus, Trace
+from dejarun.trace.reader import parse_header, parse_trace, read_text, read_trace
+from dejarun.trace.storage.location import as_path, checked_url, is_url
+from dejarun.trace.storage.summary import Summary, summarise
+from dejarun.trace.writer import FileSink
+
+DEFAULT_RETENTION = timedelta(days=30)
+_NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
+_STAMP = "%Y%m%dT%H%M%S"
+_POLICY = ".retention"
+
+
+def file_name(header: Header, at: datetime | None = None) -> str:
+    """Safe whatever the agent is called."""
+    agent, run_id = (
+        re.sub(r"[^A-Za-z0-9_-]", "_", s)[:48] for s in (header.agent or "", header.id)
+    )
+    return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
+
+
+def header_in(text: str, source: str) -> Header:
+    """On the first line that is not blank, whatever the line ends. Raises TraceError."""
+    line = re.search(r"\S[^\r\n]*", text)
+    return parse_header(line[0].encode() if line else b"", f"{source}:1")
+
+
+class Page(NamedTuple):
+    traces: list[Summary]
+    more: bool
+    total: int | None  # None where counting would mean listing a whole store
+
+
+class TraceFolder:
+    """Given a URL, this makes a RemoteFolder, which has the same methods."""
+
+    is_remote = False
+
+    def __new__(cls, location: str | os.PathLike[str]) -> "TraceFolder":
+        if is_url(location):
+            from dejarun.trace.storage.remote.folder import RemoteFolder
+
+            return super().__new__(RemoteFolder)
+        return super().__new__(cls)
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.path.abspath(as_path(location))
+        self.unreadable: list[str] = []  # what the last listing had to pass over, and why
+
+    def create(
+        self, header: Header, at: datetime | None = None, retention: timedelta | None = None
+    ) -> FileSink:
+        """`retention` is for the uploader, which prunes an object store in the recorder's place."""
+        path = os.path.join(self.location, file_name(header, at))
+        if not os.path.exists(os.path.join(self.location, ".gitignore")):
+            self._prepare()
+        return FileSink(path)
+
+    def _prepare(self) -> None:
+        os.makedirs(self.location, mode=0o700, exist_ok=True)
+        # A folder that holds other things keeps its mode, and git keeps seeing those things.
+        ours = all(name == _POLICY or _NAME.fullmatch(name) for name in os.listdir(self.location))
+        if ours:
+            with suppress(PermissionError):
+                os.chmod(self.location, 0o700)
+        with suppress(FileExistsError), open(Path(self.location, ".gitignore"), "x") as file:
+            file.write("*\n" if ours else f"/*T*Z-*.jsonl\n/{_POLICY}\n")
+
+    def save(self, text: str, at: datetime | None = None) -> str:
+        """Retention counts from `at`: a trial's own clock was set back to its original's."""
+        data = text.encode()
+        header = parse_header(data.partition(b"\n")[0], "a new trace")
+        sink = self.create(header, at)
+        try:
+            sink.append(data)
+        finally:
+            sink.close()
+        return self._saved_at(sink, header)
+
+    def _saved_at(self, sink: FileSink, header: Header) -> str:
+        return sink.path
+
+    def text(self, location: str) -> str:
+        """Of a trace at any path or URL, in this folder or not."""
+        if is_url(location):
+            from dejarun.trace.storage.remote.folder import text_at
+
+            return text_at(location)
+        return read_text(location)
+
+    def read(self, location: str) -> Trace:
+        if is_url(location):
+            return parse_trace(self.text(location), location)
+        return read_trace(location)
+
+    def check(self) -> None:
+        """Raises unless the traces can be listed."""
+        next(self._entries(), None)
+
+    def list(
+        self,
+        agent: str | None = None,
+        status: RunStatus | None = None,
+        since: datetime | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Summary]:
+        """Newest first."""
+        earliest = f"{since.astimezone(UTC):{_STAMP}}" if since else ""
+        found, self.unreadable = [], []
+        for entry in self._entries():
+            if earliest and entry.name < earliest and _NAME.fullmatch(entry.name):
+                continue
+            summary = self._summarise(entry.path)
+            if (
+                summary
+                and agent in (None, summary.agent)
+                and status in (None, summary.status)
+                and (since is None or summary.started >= since)
+            ):
+                found.append(summary)
+        found.sort(key=lambda summary: (summary.started, summary.id), reverse=True)
+        return found[:limit]
+
+    def page(self, status: RunStatus | None, before: str | None, size: int) -> Page:
+        """The traces that follow the one whose id is `before`."""
+        found = self.list(status=status)
+        ids = [summary.id for summary in found]
+        start = ids.index(before) + 1 if before in ids else 0
+        return Page(found[start : start + size], len(found) > start + size, len(found))
+
+    def _summarise(self, path: str) -> Summary | None:
+        try:
+            return summarise(path)
+        except FileNotFoundError:
+            pass  # pruned meanwhile
+        except (TraceError, OSError) as error:
+            self.unreadable.append(str(error))
+        return None
+
+    def find(self, id_prefix: str) -> str:
+        found = {}
+        for entry in self._entries():
+            named = _NAME.fullmatch(entry.name)
+            summary = None if named else self._summarise(entry.path)
+            run_id = named["id"] if named else summary.id if summary else ""
+            if id_prefix and run_id.startswith(id_prefix):
+                found[entry.path] = run_id
+        only_id(set(found.values()), id_prefix, self.location)
+        return min(found)
+
+    def mark(self, id: str, reason: str, call: int | None = None) -> str:
+        location = self.find(id)
+        mark_file(location, reason, call)
+        return location
+
+    def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """Tell recorders, which read no configuration, what the deployment wants kept."""
+        policy = {"format": 1, "seconds": retention.total_seconds(), "keep": self._names(keep)}
+        text, path = json.dumps(policy), Path(self.location, _POLICY)
+        if path.parent.is_dir() and not (path.exists() and path.read_bytes() == text.encode()):
+            draft = path.with_name(f"{_POLICY}.{os.urandom(4).hex()}")
+            draft.write_text(text)
+            draft.replace(path)
+
+    def declared(self) -> tuple[timedelta, builtins.list[str]]:
+        """The retention, and the traces to keep past it."""
+        path = Path(self.location, _POLICY)
+        try:
+            policy = json.loads(path.read_bytes())
+            keep = [os.path.join(self.location, name) for name in policy["keep"]]
+            return timedelta(seconds=policy["seconds"]), keep
+        except (FileNotFoundError, NotADirectoryError):
+            return DEFAULT_RETENTION, []
+        except (OSError, ValueError, TypeError, KeyError, OverflowError):
+            raise unreadable_policy(str(path)) from None
+
+    def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
+        declared, keep = self.declared()
+        self.prune(retention or declared, now, keep)
+
+    def prune(
+        self,
+        retention: timedelta,
+        now: datetime,
+        keep: Iterable[str | os.PathLike[str]] = (),
+        *,
+        dry_run: bool = False,
+    ) -> builtins.list[str]:
+        """Remove old traces. Only a file that the recorder named, with a header, is one."""
+        cutoff, kept, removed = now - retention, set(self._names(keep)), []
+        stamp = f"{cutoff.astimezone(UTC):{_STAMP}}"
+        for entry in self._entries():
+            if entry.name in kept or entry.is_symlink() or not _NAME.fullmatch(entry.name):
+                continue
+            with suppress(FileNotFoundError, TraceError):
+                if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
+                    with open(entry.path, "rb") as file:
+                        if head := file.read(2**20):
+                            header_in(head.decode(saved_encoding(head), "replace"), entry.path)
+                    if not dry_run:
+                        os.remove(entry.path)
+                    removed.append(entry.path)
+        return removed
+
+    def _names(self, paths: Iterable[str | os.PathLike[str]]) -> builtins.list[str]:
+        here = Path(self.location).resolve()
+        resolved = (Path(path).resolve() for path in paths)
+        return sorted(path.name for path in resolved if path.parent == here)
+
+    def _entries(self) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.location) as entries:
+                yield from (e for e in entries if e.name.endswith(".jsonl") and e.is_file())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise TraceError(
+                f"{self.location}: {error.strerror}. Point traces.dir at a folder you can read."
+            ) from None
+
+
+def trial_folder(traces: str, state: Path) -> TraceFolder:
+    """Where production traces outlive their host, so do those of trials."""
+    return TraceFolder(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
+
+
+def unreadable_policy(location: str) -> TraceError:
+    return TraceError(
+        f"{location} cannot be read, so no trace was removed. "
+        "Remove it, and the next job writes it again."
+    )
+
+
+class AmbiguousId(TraceError):
+    pass
+
+
+def only_id(ids: set[str], prefix: str, location: str) -> str:
+    if len(ids) > 1:
+        shown = shorten(", ".join(sorted(ids)), 80)
+        raise AmbiguousId(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
+    if not ids:
+        raise TraceError(
+            f'{location}: no trace has an id that starts with "{prefix}". '
+            "Retention may have removed it. See: dejarun traces list"
+        )
+    return min(ids)
+
+
+def mark_line(text: str, source: str, reason: str, call: int | None) -> bytes:
+    """The line that marks this trace as failed, with its reason redacted."""
+    trace = parse_trace(text, source)
+    if call is not None and call not in {known.n for known in trace.calls}:
+        raise TraceError(
+            f"{source}: there is no call {call}. "
+            f"For the numbers, run: dejarun traces show {trace.header.id}"
+        )
+    redactor = Redactor(rules_from(trace.header.redaction))
+    redactor.reserve(text.encode())
+    reason = redactor.text(reason.encode(errors="backslashreplace").decode())
+    return msgspec.json.encode(Mark(reason, call, datetime.now(UTC))) + b"\n"
+
+
+def mark_file(path: str, reason: str, call: int | None = None) -> None:
+    """At any path or URL."""
+    if is_url(path):
+        from dejarun.trace.storage.remote.folder import mark_at
+
+        mark_at(path, reason, call)
+        return
+    text = read_text(path)
+    line = (b"" if text.endswith("\n") else b"\n") + mark_line(text, path, reason, call)
+    try:
+        with open(path, "a+b", buffering=0) as file:
+            file.seek(0)
+            encoding = saved_encoding(file.read(4))
+            if encoding.startswith("utf-8"):
+                file.write(line)
+            else:
+                file.truncate(0)
+                file.write(text.encode() + line)
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None

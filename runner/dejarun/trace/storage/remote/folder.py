@@ -1,0 +1,200 @@
+"""A TraceFolder whose traces are in an object store."""
+
+import builtins
+import os
+import re
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from itertools import dropwhile, islice
+
+import msgspec
+
+from dejarun.errors import BucketError, TraceError
+from dejarun.trace.events import Header, Mark, RunStatus
+from dejarun.trace.reader import as_utf8, parse_trace
+from dejarun.trace.storage.folder import (
+    DEFAULT_RETENTION,
+    Page,
+    TraceFolder,
+    header_in,
+    mark_line,
+    only_id,
+    unreadable_policy,
+)
+from dejarun.trace.storage.location import checked_url
+from dejarun.trace.storage.remote import layout
+from dejarun.trace.storage.remote.bucket import Bucket
+from dejarun.trace.storage.remote.index import Index
+from dejarun.trace.storage.remote.layout import Details, Entry, safe_id, stamp_of, trace_key
+from dejarun.trace.storage.remote.shipping import ship
+from dejarun.trace.storage.remote.spool import Spool
+from dejarun.trace.storage.summary import Summary, summary_of
+from dejarun.trace.writer import FileSink
+
+_LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
+_WHOLE_ID = re.compile(r"[0-9a-f]{16}")
+_UPLOAD_WAITS = (0.5, 1.0, 1.5)
+
+
+class _Policy(msgspec.Struct):
+    seconds: float
+    format: int = 1
+
+
+class RemoteFolder(TraceFolder):
+    """Writing goes to the spool. Reading a trace looks there too; a listing does not."""
+
+    is_remote = True
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = checked_url(os.fspath(location))
+        self.unreadable = []
+        self._spool = Spool.of(self.location)
+
+    @property
+    def _bucket(self) -> Bucket:
+        return Bucket(self.location)
+
+    def create(
+        self, header: Header, at: datetime | None = None, retention: timedelta | None = None
+    ) -> FileSink:
+        sink = self._spool.create(stamp_of(at or header.started), safe_id(header.id))
+        ship(self.location, self._spool, retention)
+        return sink
+
+    def _saved_at(self, sink: FileSink, header: Header) -> str:
+        return self._location_of(header.id)
+
+    def _location_of(self, run_id: str) -> str:
+        return f"{self.location}/{trace_key(run_id)}"
+
+    def check(self) -> None:
+        """Raises BucketError unless the store can be listed."""
+        self._bucket.folders(layout.RUNS)
+
+    def _text(self, run_id: str) -> str:
+        """With its marks, as a local trace has them."""
+        source, index = self._location_of(run_id), Index(self._bucket)
+        data = self._spool.read(run_id) or self._bucket.get(trace_key(run_id))
+        if not data:
+            raise TraceError(f"{source}: there is no such trace. Retention may have removed it.")
+        data = as_utf8(data, source)
+        header = header_in(data.decode(errors="replace"), source)
+        try:
+            marks = self._bucket.each(index.details, index.marks(run_id, header.started))
+        except msgspec.MsgspecError as error:
+            raise TraceError(f"{source}: a mark cannot be read ({error}). Remove it.") from None
+        for mark in filter(None, marks):
+            data += b"" if data.endswith(b"\n") else b"\n"
+            data += msgspec.json.encode(Mark(mark.reason or "", mark.call, mark.at)) + b"\n"
+        return data.decode(errors="replace")
+
+    def list(
+        self,
+        agent: str | None = None,
+        status: RunStatus | None = None,
+        since: datetime | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Summary]:
+        index = Index(self._bucket)
+        self.unreadable = index.unreadable
+        return index.summaries(index.runs(status, since), agent, limit)
+
+    def page(self, status: RunStatus | None, before: str | None, size: int) -> Page:
+        index = Index(self._bucket)
+        self.unreadable = index.unreadable
+        runs = index.runs(status, None)
+        if before:
+            runs = islice(dropwhile(lambda entry: entry.id != before, runs), 1, None)
+        found = index.summaries(runs, None, size)
+        return Page(found, more=next(runs, None) is not None, total=None)
+
+    def find(self, id_prefix: str) -> str:
+        return self._location_of(only_id(self._ids(id_prefix), id_prefix, self.location))
+
+    def _ids(self, prefix: str) -> set[str]:
+        if prefix != safe_id(prefix):
+            return set()
+        # The spool first: a trace leaves it only once it is in the store.
+        ids = {each for each in self._spool.ids() if each.startswith(prefix)}
+        names = map(layout.TRACE.fullmatch, self._bucket.names(layout.TRACES, prefix))
+        return ids | {name["id"] for name in names if name}
+
+    def mark(self, id: str, reason: str, call: int | None = None) -> str:
+        """Each mark is an object of its own, so none can overwrite another."""
+        try:
+            run_id = self._await_upload(id)
+            text, location = self._text(run_id), self._location_of(run_id)
+            mark = msgspec.json.decode(mark_line(text, location, reason, call), type=Mark)
+            summary, at = summary_of(parse_trace(text, location)), mark.at or datetime.now(UTC)
+            entry = Entry.of(summary, layout.mark_kind(at), stamp_of(summary.started))
+            details = Details(summary.agent, summary.tags, mark.reason, call, at)
+            self._bucket.put(entry.key, msgspec.json.encode(details))
+        except BucketError as error:
+            raise TraceError(f"{error} Then mark the run again.") from None
+        return location
+
+    def _await_upload(self, prefix: str) -> str:
+        """Feedback can reach one host before the trace has left another."""
+        ids = self._ids(prefix)
+        for seconds in _UPLOAD_WAITS if _WHOLE_ID.fullmatch(prefix) else ():
+            if not ids:
+                time.sleep(seconds)
+                ids = self._ids(prefix)
+        if not ids:
+            raise TraceError(
+                f'{self.location}: no trace has an id that starts with "{prefix}". If its host '
+                "has yet to upload it, mark it again later. See: dejarun traces list"
+            )
+        return only_id(ids, prefix, self.location)
+
+    def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """A suite's traces are files, so there is none to keep here."""
+        policy = msgspec.json.encode(_Policy(retention.total_seconds()))
+        if self._bucket.get(layout.POLICY) != policy:
+            self._bucket.put(layout.POLICY, policy)
+
+    def declared(self) -> tuple[timedelta, builtins.list[str]]:
+        if not (policy := self._bucket.get(layout.POLICY)):
+            return DEFAULT_RETENTION, []
+        try:
+            return timedelta(seconds=msgspec.json.decode(policy, type=_Policy).seconds), []
+        except (msgspec.MsgspecError, ValueError, OverflowError):
+            raise unreadable_policy(f"{self.location}/{layout.POLICY}") from None
+
+    def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
+        """Only whole days, a day late: where a daemon prunes, a fleet finds nothing to list."""
+        cutoff = (now - (retention or self.declared()[0])).astimezone(UTC)
+        midnight = cutoff.replace(hour=0, minute=0, second=0, microsecond=0)
+        self.prune(timedelta(days=1), midnight)
+
+    def prune(
+        self,
+        retention: timedelta,
+        now: datetime,
+        keep: Iterable[str | os.PathLike[str]] = (),
+        *,
+        dry_run: bool = False,
+    ) -> builtins.list[str]:
+        kept = {found["id"] for each in keep if (found := _LOCATION.fullmatch(os.fspath(each)))}
+        removed = Index(self._bucket).prune(now - retention, kept, dry_run=dry_run)
+        return [self._location_of(run_id) for run_id in removed]
+
+
+def text_at(location: str) -> str:
+    folder, run_id = _holder(location)
+    return folder._text(run_id)
+
+
+def mark_at(location: str, reason: str, call: int | None) -> None:
+    folder, run_id = _holder(location)
+    folder.mark(run_id, reason, call)
+
+
+def _holder(location: str) -> tuple[RemoteFolder, str]:
+    if not (found := _LOCATION.fullmatch(checked_url(location))):
+        raise TraceError(
+            f"{location}: this is not the URL of a trace. Give an id from: dejarun traces list"
+        )
+    return RemoteFolder(found["url"]), found["id"]

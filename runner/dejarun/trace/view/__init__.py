@@ -1,0 +1,1 @@
+"""A trace arranged for a person to read."""

@@ -1,0 +1,268 @@
+"""A trace as steps that a person can read, and two traces side by side.
+
+Text here comes from the trace: escape it for the terminal or the page.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from difflib import SequenceMatcher
+from hashlib import sha256
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejarun.diff import Change, brief, changes
+from dejarun.providers import VOLATILE, last_user_text, read_reply, split_request
+from dejarun.providers.wire import obj, parse, string
+from dejarun.text import shorten
+from dejarun.trace.codec.values import MAX_ITEMS, is_shallow
+from dejarun.trace.events import Begin, Call, Effect, Raised, Trace
+from dejarun.trace.sizes import holds_over
+from dejarun.trace.view.call_order import reading_order
+from dejarun.trace.view.plain import plain
+
+StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "outcome"]
+
+_WIDTH = 400
+CONVERSATION = ("messages", "input", "contents", "prompt")
+# The conversation and the tools, and what only ties one request to the last.
+_NOT_SETTINGS = (
+    *CONVERSATION,
+    "tools",
+    "functions",
+    "toolConfig",
+    "previous_response_id",
+    *VOLATILE,
+)
+_SOURCES = {"recorded": "from the recording", "stub": "stub", "blocked": "blocked"}
+
+
+class Step(Struct):
+    kind: StepKind
+    title: str  # the agent, tool, endpoint or model; for the outcome, how the run ended
+    sent: str = ""  # one line: the arguments, or what the user has newly said
+    got: str = ""  # one line: the result, the model's answer, or the exception
+    args: Any = None  # in full, as plain JSON
+    result: Any = None
+    n: int | None = None  # the call's number, as `traces mark --call` takes it
+    turn: int = 0
+    depth: int = 0  # how many calls it is nested in
+    effect: Effect | None = None
+    ms: float | None = None
+    failed: bool = False
+    notes: list[str] = []
+    marks: list[str] = []  # why someone marked the run as failed here
+
+
+class Pair(Struct, frozen=True):
+    state: Literal["same", "changed", "removed", "added"]
+    left: Step | None
+    right: Step | None
+    changes: list[Change] = []  # paths start with "args" or "result"
+
+
+def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
+    """The input, every call in reading order, and the outcome."""
+    steps = []
+    if trace.input:
+        arguments = plain(trace.input.arguments)
+        steps.append(Step("input", trace.input.agent, _arguments(arguments), args=arguments))
+    depths: dict[int, int] = {}
+    told: dict[str, Any] = {}
+    messages: dict[int, Any] = {}
+    begun: list[Call | Begin] = [*trace.calls, *trace.unfinished]
+    for call in sorted(begun, key=lambda call: call.n):
+        if isinstance(call, Begin):
+            step = _unfinished(call, steps[-1].turn if steps else 0)
+        else:
+            step = _call(call, told, messages)
+            step.depth = depths[call.n] = depths.get(call.parent, -1) + 1
+        step.marks = [mark.reason for mark in trace.marks if mark.call == call.n]
+        steps.append(step)
+    by_number = {step.n: step for step in steps}
+    # The input and the unfinished calls keep their places.
+    ordered = (by_number[n] for n in reading_order(trace, like))
+    return [*(next(ordered) if step.n in depths else step for step in steps), _outcome(trace)]
+
+
+def align(left: Trace, right: Trace) -> list[Pair]:
+    """Every step of both, in order. Equal steps pair first, then those with the same name."""
+    return list(_pairs(timeline(left), timeline(right, like=left), [_content, _name]))
+
+
+def _pairs(
+    left: list[Step], right: list[Step], keys: list[Callable[[Step], Any]]
+) -> Iterator[Pair]:
+    if not keys:
+        yield from (Pair("removed", step, None) for step in left)
+        yield from (Pair("added", None, step) for step in right)
+        return
+    key, *looser = keys
+    matcher = SequenceMatcher(None, [*map(key, left)], [*map(key, right)], autojunk=False)
+    for verb, a, a_end, b, b_end in matcher.get_opcodes():
+        if verb != "equal":
+            yield from _pairs(left[a:a_end], right[b:b_end], looser)
+            continue
+        for one, other in zip(left[a:a_end], right[b:b_end], strict=True):
+            found = [] if key is _content else list(changes(_compared(one), _compared(other)))
+            yield Pair("changed" if found else "same", one, other, found)
+
+
+def _compared(step: Step) -> dict[str, Any]:
+    return {"args": step.args, "result": step.result}
+
+
+def _content(step: Step) -> tuple[Any, bytes]:
+    # Not with msgspec: what was parsed from a body may hold lone surrogates and NaN.
+    return _name(step), sha256(json.dumps(_compared(step), sort_keys=True).encode()).digest()
+
+
+def _name(step: Step) -> tuple[str, str]:
+    return step.kind, "" if step.kind in ("input", "model", "outcome") else step.title
+
+
+def _call(call: Call, told: dict[str, Any], messages: dict[int, Any]) -> Step:
+    kind: StepKind = "model" if call.effect == "model" else call.kind
+    step = Step(kind, call.name, n=call.n, turn=call.turn, effect=call.effect, ms=call.ms)
+    step.args = _plain_request(call.args, messages) if kind == "model" else plain(call.args)
+    step.result = plain(call.result)
+    if call.kind != "http":
+        step.sent, step.got = _arguments(step.args), _value(step.result, call.stream)
+    elif kind == "model":
+        _read_turn(step, told)
+    else:
+        _read_exchange(step)
+    if call.error:
+        _raised(step, call.error)
+    elif call.source == "blocked":
+        step.got = "not run"
+    step.failed |= call.source == "blocked"
+    step.notes = _notes(call)
+    return step
+
+
+def _plain_request(tree: Any, messages: dict[int, Any], levels: int = 3) -> Any:
+    """Requests share their messages, so each is copied only once."""
+    if levels and isinstance(tree, list):
+        return [_plain_request(item, messages, 0) for item in tree]
+    if levels and isinstance(tree, dict) and not any(key.startswith("$") for key in tree):
+        return {key: _plain_request(item, messages, levels - 1) for key, item in tree.items()}
+    if id(tree) not in messages:
+        messages[id(tree)] = plain(tree)
+    return messages[id(tree)]
+
+
+def _read_turn(step: Step, told: dict[str, Any]) -> None:
+    """A request repeats the conversation, so only what is new since the last one is kept."""
+    request, response = obj(step.args), obj(step.result)
+    parts = split_request(string(request.get("url")), request.get("body"))
+    reply = read_reply(string(response.get("body")))
+    now = {
+        "model": parts.model or "",
+        "system": parts.system,
+        "user": last_user_text(request.get("body")),
+        "descriptions": parts.descriptions,
+        "tools": parts.tools,
+        "settings": {k: v for k, v in obj(parts.rest).items() if k not in _NOT_SETTINGS},
+    }
+    step.args = {key: part for key, part in now.items() if (part or "") != (told.get(key) or "")}
+    told.update(now)
+    step.title = reply.model or parts.model or step.title
+    step.sent = _line(step.args.get("user", ""))
+    if _is_error(response) or reply.error:
+        step.failed = True
+        step.result = {"status": response.get("status"), "error": reply.error}
+        step.got = _line(f"HTTP {response.get('status')} {reply.error or ''}")
+        return
+    reply.tool_calls = [
+        ask if is_shallow(ask.arguments) else replace(ask, arguments=json.dumps(ask.arguments))
+        for ask in reply.tool_calls
+    ]
+    asked = [{"tool": ask.name, "args": ask.arguments} for ask in reply.tool_calls]
+    step.result = {"text": reply.text, "calls": asked}
+    asks = [f"asks for {ask.name}({_arguments(ask.arguments)})" for ask in reply.tool_calls]
+    step.got = _line("; ".join(filter(None, [shorten(reply.text, _WIDTH), *asks])), 2 * _WIDTH)
+
+
+def _read_exchange(step: Step) -> None:
+    """Headers are left out: their dates and request ids differ in every run."""
+    request, response = obj(step.args), obj(step.result)
+    query = string(request.get("url")).partition("?")[2]
+    sent = "" if request.get("body") in (None, "") else brief(request["body"], _WIDTH)
+    step.sent = _line(f"{query and '?'}{query} {sent}")
+    if response:
+        body = response.get("body")
+        step.result = {"status": response.get("status"), "body": _parsed(body)}
+        step.got = _line(f"HTTP {response.get('status')} {_value(step.result['body'])}")
+        step.failed = _is_error(response)
+
+
+def _parsed(body: Any) -> Any:
+    """JSON that is past the limits of a value stays text."""
+    if not isinstance(body, str) or holds_over(body.encode(), MAX_ITEMS):
+        return body
+    return body if (tree := parse(body)) is None or not is_shallow(tree) else tree
+
+
+def _is_error(response: dict[str, Any]) -> bool:
+    return isinstance(status := response.get("status"), int) and status >= 400
+
+
+def _notes(call: Call) -> list[str]:
+    notes = [_SOURCES[call.source]] if call.source in _SOURCES else []
+    if call.attempt > 1:
+        notes.append(f"attempt {call.attempt}")
+    if call.stream:
+        notes.append("streamed" if call.stream == "whole" else "stream closed early")
+    if call.usage and (call.usage.input_tokens or call.usage.output_tokens):
+        tokens = call.usage.input_tokens or 0, call.usage.output_tokens or 0
+        notes.append("{:,} tokens in, {:,} out".format(*tokens))
+    return notes
+
+
+def _unfinished(call: Begin, turn: int) -> Step:
+    kind: StepKind = "model" if call.effect == "model" else call.kind
+    step = Step(kind, call.name, got="never finished", n=call.n, effect=call.effect, failed=True)
+    step.turn, step.args = turn + (kind == "model"), plain(call.args)
+    step.sent = _arguments(step.args)
+    return step
+
+
+def _outcome(trace: Trace) -> Step:
+    end, numbers = trace.end, {call.n for call in trace.calls}
+    step = Step("outcome", "did not end", failed=True)
+    if end:
+        step = Step("outcome", "cancelled" if end.status == "cancelled" else "returned", ms=end.ms)
+        step.result = plain(end.result)
+        step.got = "" if end.status == "cancelled" else _value(step.result, end.stream)
+        if end.error:
+            step.title = "raised" if end.status != "cancelled" else step.title
+            _raised(step, end.error)
+        elif end.failure is not None:
+            step.title, step.got, step.failed = "failed", _line(end.failure), True
+            step.result = {"failed": end.failure, "returned": step.result}
+    step.notes = [trace.problem] if trace.problem else []
+    step.marks = [mark.reason for mark in trace.marks if mark.call not in numbers]
+    return step
+
+
+def _raised(step: Step, error: Raised) -> None:
+    step.got, step.failed = _line(error.summary), True
+    step.result = {"raised": error.type, "message": error.message}
+
+
+def _arguments(args: Any) -> str:
+    if not isinstance(args, dict):
+        return "" if args is None else brief(args, _WIDTH)
+    return _line(", ".join(f"{name}={brief(value, _WIDTH)}" for name, value in args.items()))
+
+
+def _value(value: Any, stream: str | None = None) -> str:
+    if stream and isinstance(value, list) and all(isinstance(chunk, str) for chunk in value):
+        value = "".join(value)
+    return _line(value) if isinstance(value, str) else brief(value, _WIDTH)
+
+
+def _line(text: str, limit: int = _WIDTH) -> str:
+    return shorten(" ".join(text[: 20 * limit].split()), limit)

@@ -1,0 +1,77 @@
+"""A worker's side of the pipes."""
+
+import gc
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from dejarun.workers import encoding
+from dejarun.workers.local import bytecode
+
+
+def serve(tasks: int, outcomes: int, import_path: str) -> None:
+    _keep_from_children(tasks, outcomes)
+    bytecode.distrust_fresh_caches()
+    sys.path.insert(0, import_path)
+    del sys.argv[1:]
+    worker = os.getpid()
+    with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
+        for count, line in enumerate(incoming):
+            reply = _answer(*encoding.decode(line))
+            if os.getpid() != worker:  # the task forked, and this is the copy
+                os._exit(0)
+            outgoing.write(reply)
+            outgoing.flush()
+            if count == 1:  # the first task has imported the agent, which stays for good
+                gc.freeze()
+
+
+@cache
+def resolve(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    found = import_module(module)
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def _answer(function: str, payload: dict[str, Any] | None) -> bytes:
+    """With no payload the function is only imported."""
+    try:
+        target = resolve(function)
+        return encoding.encode({"value": None if payload is None else target(payload)})
+    except SystemExit as error:
+        message = f"the code called sys.exit({error.code!r})"
+        return encoding.encode({"failure": "crashed", "message": message})
+    except BaseException as error:
+        return encoding.encode({"failure": "raised", "message": describe(error)})
+
+
+def describe(error: BaseException) -> str:
+    import traceback
+
+    what = "".join(traceback.format_exception_only(error)).strip()
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = os.path.dirname(__file__)
+    inner = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(("<", ours)) and "importlib" not in frame.filename
+    ]
+    return f"{what} (at {inner[-1].filename}:{inner[-1].lineno})" if inner else what
+
+
+def _keep_from_children(*pipes: int) -> None:
+    """A child that held a pipe open would make the worker's crash look like a hang."""
+
+    def disconnect() -> None:
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for pipe in pipes:
+            os.dup2(nowhere, pipe, inheritable=False)
+        os.close(nowhere)
+
+    for pipe in pipes:
+        os.set_inheritable(pipe, False)
+    os.register_at_fork(after_in_child=disconnect)

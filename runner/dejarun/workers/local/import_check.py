@@ -1,0 +1,26 @@
+"""A task that says whether a name in the user's code can be imported and called."""
+
+import sys
+from difflib import get_close_matches
+from typing import Any
+
+from dejarun.workers.local.child import describe, resolve
+
+
+def probe(payload: dict[str, Any]) -> str | None:
+    """What is wrong and what to do about it, if anything."""
+    module, _, name = payload["reference"].partition(":")
+    try:
+        found = resolve(payload["reference"])
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            return (
+                f'there is no module "{error.name}". '
+                "Put it beside config.yaml, or install it in dejarun's environment."
+            )
+        if isinstance(error, AttributeError) and module in sys.modules:
+            close = get_close_matches(name, dir(sys.modules[module]), n=1)
+            remedy = f'Did you mean "{close[0]}"?' if close else "Check the name."
+            return f'{module} has no "{name}". {remedy}'
+        return f"{describe(error)}. Mend that, or set the variables that the import needs."
+    return None if callable(found) else "it is not a function. Name one."

@@ -1,0 +1,145 @@
+"""One worker process, as the job's process sees it."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from dejarun.durations import format_duration
+from dejarun.workers import encoding
+from dejarun.workers.interface import Outcome, Task
+
+STOPPED = Outcome(failure="unavailable", message="the workers were stopped")
+
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
+_START_SECONDS = 120
+_MAX_OUTCOME_BYTES = 2**30
+
+
+class _Lost(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class WorkerProcess:
+    """For one thread. It gives up its task as soon as `stop` can be read."""
+
+    def __init__(self, import_path: Path, env: Mapping[str, str], stop: int) -> None:
+        with ExitStack() as theirs, ExitStack() as ours:
+            their_tasks, self._tasks = _pipe(theirs, ours)
+            self._outcomes, their_outcomes = _pipe(ours, theirs)
+            pipes = (their_tasks, their_outcomes)
+            # What the agent prints goes nowhere: it has not been redacted.
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", _SUPERVISOR, *map(str, pipes), import_path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=pipes,
+                env=env,
+                start_new_session=True,
+            )
+            self._pipes = ours.pop_all()
+        os.set_blocking(self._tasks, False)
+        self._stop = stop
+        self._readable = _poller(self._outcomes, select.POLLIN, stop)
+        self._writable = _poller(self._tasks, select.POLLOUT, stop)
+        self._imported: set[str] = set()
+
+    def is_ready(self) -> bool:
+        """An idle worker has nothing to say, so anything to read means that it has died."""
+        return self._supervisor.returncode is None and not self._readable.poll(0)
+
+    def run(self, task: Task) -> Outcome:
+        try:
+            if task.function not in self._imported:  # off the task's clock
+                if (outcome := self._ask(task.function, None, _START_SECONDS)).failure:
+                    return outcome
+                self._imported.add(task.function)
+            return self._ask(task.function, task.payload, task.timeout)
+        except _Lost as lost:
+            self.close()
+            return lost.outcome
+
+    def close(self) -> int:
+        assert self._supervisor.stdin is not None
+        self._supervisor.stdin.close()
+        status = self._supervisor.wait()
+        self._pipes.close()
+        return status
+
+    def _ask(self, function: str, payload: dict[str, Any] | None, seconds: float) -> Outcome:
+        request = encoding.encode((function, payload))
+        deadline = time.monotonic() + seconds
+        try:
+            self._send(request, deadline)
+            outcome = Outcome(**encoding.decode(self._receive(deadline)))
+        except TimeoutError:
+            limit = format_duration(timedelta(seconds=seconds))
+            raise _Lost(Outcome(failure="timeout", message=f"no result within {limit}")) from None
+        except (EOFError, BrokenPipeError):
+            raise _Lost(_crashed(_cause_of_death(self.close()))) from None
+        except (ValueError, TypeError, RecursionError):
+            raise _Lost(_crashed("sent a result that cannot be read")) from None
+        if outcome.failure == "crashed":
+            raise _Lost(outcome)
+        return outcome
+
+    def _send(self, data: bytes, deadline: float) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._tasks, rest) :]
+            except BlockingIOError:
+                self._wait(self._writable, deadline)
+
+    def _receive(self, deadline: float) -> bytearray:
+        line = bytearray()
+        while not line.endswith(b"\n"):
+            self._wait(self._readable, deadline)
+            if not (chunk := os.read(self._outcomes, 2**16)):
+                raise EOFError
+            line += chunk
+            if len(line) > _MAX_OUTCOME_BYTES:
+                raise _Lost(_crashed(f"sent a result of over {_MAX_OUTCOME_BYTES >> 30} GiB"))
+        return line
+
+    def _wait(self, poller: "select.poll", deadline: float) -> None:
+        # In slices, since poll() takes a 32-bit count of milliseconds.
+        while not (ready := poller.poll(min(max(deadline - time.monotonic(), 0), 3600) * 1000)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+        if all(descriptor == self._stop for descriptor, _ in ready):
+            raise _Lost(STOPPED)
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    reader.callback(os.close, read_end)
+    writer.callback(os.close, write_end)
+    return read_end, write_end
+
+
+def _poller(pipe: int, event: int, stop: int) -> "select.poll":
+    poller = select.poll()
+    poller.register(pipe, event)
+    poller.register(stop, select.POLLIN)
+    return poller
+
+
+def _crashed(how: str) -> Outcome:
+    return Outcome(failure="crashed", message=f"the worker {how}")
+
+
+def _cause_of_death(status: int) -> str:
+    if status - 128 in list(signal.Signals):
+        name = signal.Signals(status - 128).name
+        return f"was killed by {name}" + (", perhaps for its memory" if name == "SIGKILL" else "")
+    return f"exited with status {status}"
