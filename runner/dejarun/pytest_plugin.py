@@ -156,19 +156,19 @@ def _recording(item: pytest.Item, path: Path, *, dry_run: bool) -> Iterator[None
 def _replaying(
     item: pytest.Item, path: Path, max_misses: int | None, dry_run: bool, again: str
 ) -> Iterator[None]:
-    from dejarun.boundary.activate import running
+    from dejarun.boundary.activate import activate
     from dejarun.boundary.api.blocks import Replay
-    from dejarun.boundary.modes.replay import Replaying
+    from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.trace.reader import read_trace
 
     __tracebackhide__ = True
     try:
-        run = Replaying(read_trace(path), max_misses=max_misses, dry_run=dry_run, label=item.name)
+        run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run, label=item.name)
     except dejarun.DejarunError as error:
         _fail(_without_refresh(error) + again)
     item.stash[_RUN] = Replay(run)
     try:
-        with running(run):
+        with activate(run):
             yield
     except BaseException as error:
         # A test that fails by itself stops early, and the calls that it never made are no news.

@@ -16,8 +16,8 @@ import pytest
 import requests
 
 import dejarun
-from dejarun.boundary.activate import running
-from dejarun.boundary.modes.trial import Trial
+from dejarun.boundary.activate import activate
+from dejarun.boundary.modes.trial import TrialRun
 from dejarun.trace.reader import read_trace
 from tests.support import needs_shared
 from tests.support.http import Response, serve
@@ -267,7 +267,7 @@ def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(fetch, path):
         )
         with dejarun.record(path):
             read(*ask)
-        with running(Trial(read_trace(path), dry_run=True)):
+        with activate(TrialRun(read_trace(path), dry_run=True)):
             assert "400" in caught(lambda: read(*ask))[1]
     assert not replies
 

@@ -23,7 +23,7 @@ CHANGED_AGENT = """
             call_tool(name, arguments)
             return call_tool(name, arguments)
         # Dropped, with the very answer that the call would have had: the model sees no change.
-        from dejarun.boundary.core.scope import current_scope
+        from dejarun.boundary.core.run import current_scope
         calls = current_scope().run.trace.calls
         return next(call.result for call in calls if call.name == name)
 

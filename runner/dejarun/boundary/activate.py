@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from threading import Lock
 
 from dejarun.boundary import guard, hooks
-from dejarun.boundary.core.messages import Activity, Ending
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import SCOPE, Scope, strays
+from dejarun.boundary.core.messages import Ending
+from dejarun.boundary.core.run import SCOPE, Activity, Run, Scope, strays
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
-from dejarun.boundary.modes.sealed import Blocking, SealedRun
+from dejarun.boundary.modes.sealed import BlockingRun, SealedRun
 from dejarun.results import Finding
 
 _lock = Lock()
@@ -21,14 +20,12 @@ _lasting_seal: Seal | None = None
 
 
 class _Block(Activity):
-    __slots__ = ()
-
     def _report(self, ending: Ending) -> None:
         _close(self.run, ending)
 
 
 @contextmanager
-def running(run: Run) -> Iterator[None]:
+def activate(run: Run) -> Iterator[None]:
     """The run is closed when the block ends, however that happens."""
     hooks.install()
     block = _Block(run)
@@ -69,7 +66,7 @@ def _change(run: Run, *, opened: bool) -> None:
         taker = _open[0] if len(_open) == 1 else None
         if len(_open) > 1:
             why = "it has lost its run, and several replays are open in this process"
-            taker = Blocking(why, _open_replays())
+            taker = BlockingRun(why, _open_replays())
         strays[:] = [Scope(taker)] if taker else _for_good
         children.pass_on(Seal(children.own_notes()) if _open else _lasting_seal)
 
@@ -82,7 +79,7 @@ def seal_process(why: str, *, writes_only: bool = False, notes: str | None = Non
     """From now on, a call outside any run is blocked, here and in the processes started here."""
     global _lasting_seal
     _lasting_seal = Seal(children.own_notes() if notes is None else notes, writes_only)
-    blocking = Blocking(why, writes_only=writes_only, notes=_lasting_seal.notes)
+    blocking = BlockingRun(why, writes_only=writes_only, notes=_lasting_seal.notes)
     _for_good[:] = [Scope(blocking, in_agent=True)]
     if not _open:
         strays[:] = _for_good
@@ -93,12 +90,12 @@ def _after_fork() -> None:
     global _lock
     _lock = Lock()
     scope = SCOPE.get()
-    if scope and scope.run.log:
-        scope.run.log.abandon()
+    if scope and scope.run.recorder:
+        scope.run.recorder.abandon()
     SCOPE.set(None)
     if _open or (scope and scope.run.holds_writes):
         _open.clear()
-        sent_here = scope and isinstance(scope.run, Blocking) and scope.run.notes
+        sent_here = scope and isinstance(scope.run, BlockingRun) and scope.run.notes
         seal = children.inherited()
         notes = sent_here or (seal.notes if seal else "")
         seal_process("its process was forked from a replay or a dry run", notes=notes)

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from dejarun.boundary.core.scope import current_scope
+from dejarun.boundary.core.run import current_scope
 
 _SENDING = frozenset({"socket.connect", "socket.sendto", "socket.sendmsg"})
 _EVENTS = _SENDING | {"socket.getaddrinfo", "socket.gethostbyname"}

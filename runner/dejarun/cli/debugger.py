@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from dejarun.boundary.core.messages import Answer, OpenCall
-from dejarun.boundary.modes.replay import Replaying
+from dejarun.boundary.core.messages import Decision
+from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.cli.render import console
 from dejarun.errors import Divergence
 
@@ -18,12 +19,12 @@ _OURS = str(Path(__file__).parents[1] / "_")[:-1]
 _LIBRARIES = ("<", _OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
 
 
-class Debugged(Replaying):
+class Debugged(ReplayRun):
     """Stops at the call itself: afterwards, an agent may have swallowed the divergence."""
 
     _stopped = False
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         with self._stopping():
             return super().decide(call)
 

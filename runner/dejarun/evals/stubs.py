@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.core.messages import Answer, Request
+from dejarun.boundary.core.messages import Decision, Request
 from dejarun.expect import Attempt
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.trace.events import Call
 from dejarun.trace.view.plain import plain
 
 
-def stubbed(stubs: list[dict[str, Any]], request: Request) -> Answer | None:
+def stubbed(stubs: list[dict[str, Any]], request: Request) -> Decision | None:
     for stub in stubs:
         call = Attempt(request.name, plain(request.tree()), source="stub")
         if call_fit(stub, call, lambda value: value) is Fit.YES:
@@ -23,17 +23,17 @@ def stubbed(stubs: list[dict[str, Any]], request: Request) -> Answer | None:
     return None
 
 
-def _answer(request: Request, result: Any) -> Answer:
+def _answer(request: Request, result: Any) -> Decision:
     if request.kind != "http":
         returns = request.tool.signature.returns if request.tool else None
-        return Answer("stub", stub=partial(_as_annotated, result, returns))
+        return Decision("stub", stub=partial(_as_annotated, result, returns))
     is_text = isinstance(result, str)
     response = {
         "status": 200,
         "headers": {"content-type": "text/plain" if is_text else "application/json"},
         "body": result if is_text else json.dumps(result),
     }
-    return Answer("stub", Call(-1, "http", request.name, request.effect, None, response))
+    return Decision("stub", Call(-1, "http", request.name, request.effect, None, response))
 
 
 def _as_annotated(result: Any, annotation: Any) -> Any:

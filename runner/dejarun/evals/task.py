@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.activate import running
+from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.modes.trial import Trial
+from dejarun.boundary.modes.trial import TrialRun
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.protocol import Order, Report
 from dejarun.evals.stubs import stubbed
@@ -55,7 +55,7 @@ def run_trial(payload: dict[str, Any]) -> Any:
 def _run(order: Order) -> Report:
     agent, setup = invoke.load(order.agent), invoke.load(order.setup) if order.setup else None
     plan = order.plan
-    trial = Trial(
+    trial = TrialRun(
         _origin(plan.trace, plan.source),
         dry_run=order.dry_run,
         from_turn=plan.from_turn,
@@ -66,7 +66,7 @@ def _run(order: Order) -> Report:
     )
     with nullcontext() if order.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
-        raised = invoke.call_agent(trial, agent, setup, running(trial))
+        raised = invoke.call_agent(trial, agent, setup, activate(trial))
     text = log.text()
     trace = parse_trace(text, "the trial's trace")
     report = verdict(order, trial, trace, raised)

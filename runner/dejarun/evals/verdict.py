@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from dejarun.boundary.core import declarations
-from dejarun.boundary.modes.trial import Trial
+from dejarun.boundary.modes.trial import TrialRun
 from dejarun.diff import brief
 from dejarun.evals.protocol import Order, Report
 from dejarun.expect import Assessment, Ending, Observation, assess, observe, vocabulary
@@ -17,7 +17,7 @@ from dejarun.trace.events import Call, Trace
 _NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
 
 
-def verdict(order: Order, trial: Trial, trace: Trace, raised: BaseException | None) -> Report:
+def verdict(order: Order, trial: TrialRun, trace: Trace, raised: BaseException | None) -> Report:
     report = _report(order, trial, trace, raised)
     redact = trial.bindings.redactor.text  # it alone knows the keys that the agent sent
     report.findings = [
@@ -27,7 +27,7 @@ def verdict(order: Order, trial: Trial, trace: Trace, raised: BaseException | No
     return report
 
 
-def _report(order: Order, trial: Trial, trace: Trace, raised: BaseException | None) -> Report:
+def _report(order: Order, trial: TrialRun, trace: Trace, raised: BaseException | None) -> Report:
     halt = trial.halt
     if halt and halt.why in ("stale", "provider", "fatal"):
         status: Status = "stale" if halt.why == "stale" else "error"
@@ -94,7 +94,7 @@ def _no_answer(call: Call) -> str | None:
     return None
 
 
-def _stopped(trial: Trial) -> Ending | None:
+def _stopped(trial: TrialRun) -> Ending | None:
     halt = trial.halt
     if halt is None:
         return None
@@ -104,7 +104,7 @@ def _stopped(trial: Trial) -> Ending | None:
     return "write" if halt.why == "write" and halt.turn >= trial.first_live_turn else "early"
 
 
-def _assessment(order: Order, trial: Trial, trace: Trace, seen: Observation) -> Assessment:
+def _assessment(order: Order, trial: TrialRun, trace: Trace, seen: Observation) -> Assessment:
     plan = order.plan
     known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
     assessment = assess(plan.expect, seen, trial.bindings.redactor, known)

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dejarun.boundary.activate import running
+from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.modes.replay import Replaying
+from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.errors import ConfigError, StaleTrace, TraceError
 from dejarun.expect import assess, observe, vocabulary
 from dejarun.redaction.redactor import Redactor
@@ -72,7 +72,7 @@ def load_code(order: Order) -> tuple[Any, Any]:
 def _replay(order: Order, trace: Trace) -> Verdict:
     # Imported first, and on the real clock: its tools decide whether the trace is stale.
     agent, setup = load_code(order)
-    run = Replaying(
+    run = ReplayRun(
         trace,
         max_misses=order.max_misses,
         dry_run=order.dry_run,
@@ -83,7 +83,7 @@ def _replay(order: Order, trace: Trace) -> Verdict:
     )
     with nullcontext() if order.real_clock else clock_at(trace.header):
         log = run.keep_own_trace() if order.expect else None
-        invoke.call_agent(run, agent, setup, running(run))
+        invoke.call_agent(run, agent, setup, activate(run))
     problem = run.verdict()
     if isinstance(problem, StaleTrace):
         raise problem

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary.activate import running
+from dejarun.boundary.activate import activate
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.modes.refresh import Refreshing
+from dejarun.boundary.modes.refresh import RefreshRun
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import Order, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
@@ -89,17 +89,17 @@ def _refresh(plan: Plan) -> Refreshed:
     return Refreshed("changed", None, text + marks, found, sorted(run.outdated))
 
 
-def _record(plan: Plan, old: Trace) -> tuple[Refreshing, str]:
+def _record(plan: Plan, old: Trace) -> tuple[RefreshRun, str]:
     order = plan.order
     agent, setup = load_code(order)
-    run = Refreshing(
+    run = RefreshRun(
         old, keep_answers=plan.keep_answers, live_reads=plan.live_reads, redact=order.redact
     )
     for secret in plan.secrets:
         run.bindings.redactor.learn(secret)
     with nullcontext() if order.real_clock else clock_at(old.header):
         log = run.keep_own_trace()
-        invoke.call_agent(run, agent, setup, running(run))
+        invoke.call_agent(run, agent, setup, activate(run))
     return run, log.text()
 
 

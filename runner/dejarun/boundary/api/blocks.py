@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from dejarun.boundary.activate import running
-from dejarun.boundary.core.messages import Stop
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import SCOPE, Scope, current_scope
+from dejarun.boundary.activate import activate
+from dejarun.boundary.core.messages import StopRun
+from dejarun.boundary.core.run import SCOPE, Run, Scope, current_scope
 from dejarun.boundary.core.settings import settings
-from dejarun.boundary.modes.record import FileRecording, Recording
-from dejarun.boundary.modes.replay import Replaying
+from dejarun.boundary.modes.record import FileRecordRun, RecordRun
+from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.errors import ConfigError
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.folder import TraceFolder
@@ -27,7 +26,7 @@ class CurrentRun:
 
 
 class Replay(CurrentRun):
-    _run: Replaying
+    _run: ReplayRun
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -56,8 +55,8 @@ def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[Curr
         # Code that records itself must not go live by being replayed.
         yield CurrentRun(scope.run)
         return
-    run = FileRecording(path, dry_run=dry_run or bool(scope and scope.run.dry_run))
-    with running(run):
+    run = FileRecordRun(path, dry_run=dry_run or bool(scope and scope.run.dry_run))
+    with activate(run):
         yield CurrentRun(run)
 
 
@@ -76,19 +75,19 @@ def replay(
             'replay: mode="loose" and max_misses go together. '
             "Give the number of calls that may miss the trace, or neither."
         )
-    run = Replaying(read_trace(path), max_misses=max_misses, dry_run=dry_run)
+    run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
     with judged(run):
         yield Replay(run)
 
 
 @contextmanager
-def judged(run: Replaying) -> Iterator[None]:
+def judged(run: ReplayRun) -> Iterator[None]:
     """Run the block, then raise the replay's verdict in place of whatever that raised."""
     try:
-        with running(run):
+        with activate(run):
             yield
     except BaseException as error:
-        interrupted = not isinstance(error, Exception | Stop) and not run.findings
+        interrupted = not isinstance(error, Exception | StopRun) and not run.findings
         if not interrupted and (verdict := run.verdict()):
             raise verdict from error
         raise
@@ -120,7 +119,7 @@ def mark(id: str, reason: str, call: int | None = None) -> None:
     if scope and scope.run.sealed:  # a replay changes nothing, traces included
         return
     # A run with no log, so that requests to an object store belong to no recording or replay.
-    aside = Recording()
+    aside = RecordRun()
     token = SCOPE.set(Scope(aside))
     try:
         TraceFolder(settings.traces_location()).mark(id, reason, call)

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from dejarun.boundary.core.messages import Request
-from dejarun.boundary.core.scope import current_scope
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.tape import serve
 
 

@@ -6,8 +6,7 @@ from functools import wraps
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from dejarun.boundary.core.messages import Activity, OpenCall
-from dejarun.boundary.core.scope import SCOPE
+from dejarun.boundary.core.run import SCOPE, Activity, OpenCall
 from dejarun.boundary.tape import serve
 
 # Gives None outside any run.

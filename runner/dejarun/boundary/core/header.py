@@ -5,10 +5,10 @@ import re
 import time
 from datetime import datetime
 from functools import lru_cache
-from typing import Protocol
 
 from dejarun import providers
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.core.signature import digest
 from dejarun.redaction.rules import Rules
@@ -17,18 +17,8 @@ from dejarun.trace.events import FORMAT, Header
 ZONE = re.compile(r"[A-Za-z<][\w+\-<>:,/]*(?:\.\d[\d,M/:]*)*")  # a name or a POSIX rule; no file
 
 
-class AgentInfo(Protocol):
-    name: str
-    model: str | None
-    model_version: str | None
-    ignored: list[str]
-
-    @property
-    def prompt_hash(self) -> str | None: ...
-
-
 def make_header(
-    run_id: str, started: datetime, agent: AgentInfo | None, rules: Rules, origin: str | None
+    run_id: str, started: datetime, agent: Agent | None, rules: Rules, origin: str | None
 ) -> Header:
     tools = declarations.latest_tools()
     hashes = {tool.name: tool.hash for tool in tools}

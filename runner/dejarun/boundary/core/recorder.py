@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from dejarun.boundary.core.header import AgentInfo, make_header
-from dejarun.boundary.core.messages import Ending, OpenCall
+from dejarun.boundary.core.declarations import Agent
+from dejarun.boundary.core.header import make_header
+from dejarun.boundary.core.messages import CallData, Ending
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
@@ -30,8 +31,11 @@ class _Writer(TraceWriter):
             raise sizes.OverLimit(f"the trace holds over {most:,} items")
 
 
-class Log:
-    """The header waits for the first event, so that a block learns its agent first."""
+class Recorder:
+    """Writes one run's trace.
+
+    The header waits for the first event, so that a block learns its agent first.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class Log:
         origin: str | None = None,
     ) -> None:
         self.problem: str | None = None
-        self.agent: AgentInfo | None = None
+        self.agent: Agent | None = None
         self.header: Header | None = None
         self._open_sink, self._redactor = open_sink, redactor
         self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
@@ -98,13 +102,13 @@ class Log:
         self._tags |= labels
         writer.write(Tags(labels))
 
-    def call_began(self, call: OpenCall) -> None:
+    def call_began(self, call: CallData) -> None:
         if call.request.problem:
             remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
             self.incomplete(f"{self._name(call)}: {call.request.problem}{remedy}")
         self._attempt(self._write_begin, call)
 
-    def _write_begin(self, writer: TraceWriter, call: OpenCall) -> None:
+    def _write_begin(self, writer: TraceWriter, call: CallData) -> None:
         request, redactor = call.request, writer.redactor
         if request.effect == "model":
             if request.kind == "http":
@@ -126,16 +130,16 @@ class Log:
             shown = call.logged_args if request.effect == "write" else None
             writer.write(Begin(call.n, request.kind, self._name(call), request.effect, shown))
 
-    def _name(self, call: OpenCall) -> str:
+    def _name(self, call: CallData) -> str:
         name = call.request.name
         return self._redactor.text(name) if call.request.kind == "http" else name
 
-    def call_ended(self, call: OpenCall, ending: Ending, until: int) -> None:
+    def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
         if ending.problem:
             self.incomplete(f"{self._name(call)}: {ending.problem}")
         self._attempt(self._write_call, call, ending, until)
 
-    def _write_call(self, writer: TraceWriter, call: OpenCall, ending: Ending, until: int) -> None:
+    def _write_call(self, writer: TraceWriter, call: CallData, ending: Ending, until: int) -> None:
         line = self._line(call, until)
         line.result = _result(writer, ending)
         line.error = ending.error and writer.raised(ending.error)
@@ -149,7 +153,7 @@ class Log:
         self._calls += 1
 
     def call_replayed(
-        self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
+        self, call: CallData, recorded: Call, inside: Sequence[Call], until: int
     ) -> None:
         """`inside` are its recorded descendants, numbered to follow it."""
         self._attempt(self._write_replayed, call, recorded, inside, until)
@@ -157,7 +161,7 @@ class Log:
     def _write_replayed(
         self,
         writer: TraceWriter,
-        call: OpenCall,
+        call: CallData,
         recorded: Call,
         inside: Sequence[Call],
         until: int,
@@ -173,7 +177,7 @@ class Log:
         writer.write(line)
         self._calls += 1 + len(inside)
 
-    def _line(self, call: OpenCall, until: int) -> Call:
+    def _line(self, call: CallData, until: int) -> Call:
         request, tool = call.request, call.request.tool
         line = Call(
             call.n,

@@ -1,34 +1,171 @@
-"""What every mode shares: numbering calls, writing them down, and ending."""
+"""A run, its open calls, and the scope that ties running code to them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple
 
-from dejarun.boundary.core.messages import UNFINISHED, Answer, Ending, OpenCall, Request
-from dejarun.boundary.core.recorder import Log
-from dejarun.boundary.core.scope import Scope, current_lane
+import msgspec
+
+from dejarun.boundary.core.declarations import Agent
+from dejarun.boundary.core.lanes import current_lane
+from dejarun.boundary.core.messages import (
+    UNFINISHED,
+    CallData,
+    Decision,
+    Ending,
+    Request,
+    why_not_encoded,
+)
+from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.settings import settings
 from dejarun.paths import JsonPath
 from dejarun.redaction.redactor import Redactor
-from dejarun.trace.events import Call, Header, Input
+from dejarun.trace import sizes
+from dejarun.trace.codec import exceptions, values
+from dejarun.trace.events import Header, Input, Raised
 from dejarun.trace.writer import Sink
 
-if TYPE_CHECKING:
-    from dejarun.boundary.api.agent import Agent
-    from dejarun.boundary.tape.pacing import Pacer
+
+class Scope(NamedTuple):
+    """The run, and the call in it, that the running code belongs to."""
+
+    run: "Run"
+    parent: "OpenCall | None" = None
+    in_agent: bool = False
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
+# Where a call goes when it has lost its run. Empty unless a replay or eval is open.
+strays: list[Scope] = []
+
+
+def current_scope() -> Scope | None:
+    scope = SCOPE.get()
+    if scope is not None and (not scope.run.closed or scope.run.holds_writes):
+        return scope
+    return strays[-1] if strays else None
+
+
+class Activity:
+    """Something whose body runs in a scope, and whose end is reported once."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.ended = False
+        self.classes: dict[str, str] = {}
+        self.chunks: list[bytes] | None = None  # encoded, which takes far less memory
+        self.problem: str | None = None
+        self.returns: Literal["coroutine", "generator", "async_generator"] | None = None
+        self._size = 0
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.run)
+
+    def returned(self, value: Any) -> None:
+        self.end(Ending(self._dump(value)))
+
+    def raised(self, error: BaseException) -> None:
+        cancelled = type(error).__name__ in ("CancelledError", "Cancelled", "KeyboardInterrupt")
+        try:
+            raised = exceptions.describe(error, self.classes)
+        except Exception as failure:
+            raised = Raised(type(error).__name__, type(error).__module__, "")
+            if isinstance(failure, sizes.OverLimit):
+                self.problem = str(failure)
+        stream: Literal["whole"] | None = None if self.chunks is None else "whole"
+        self.end(Ending(None, self._streamed(), None, raised, stream, cancelled))
+
+    def yielded(self, chunk: Any) -> None:
+        if self.problem is None and self.chunks is not None:
+            data = self._dump(chunk)
+            self._size += len(data)
+            self.chunks.append(data)
+            if self._size > self.run.max_bytes:
+                self.problem = f"a stream passed max_bytes ({self.run.max_bytes:,})"
+                self.chunks.clear()
+            elif len(self.chunks) > sizes.MAX_EVENTS:
+                self.problem = f"a stream holds over {sizes.MAX_EVENTS:,} chunks"
+                self.chunks.clear()
+
+    def _streamed(self) -> list[Any] | None:
+        if not self.chunks:
+            return self.chunks
+        try:
+            data = b"[%b]" % b",".join(self.chunks)
+            if len(data) > sizes.MAX_EVENTS:
+                sizes.check_stream(data, rb"\n")
+            chunks: list[Any] = msgspec.json.decode(data)
+        except Exception as error:  # recording never breaks the agent
+            self.problem, chunks = why_not_encoded(error), []
+        return chunks
+
+    def stream_ended(self, how: Literal["whole", "closed"], returned: Any = None) -> None:
+        ending = Ending(chunks=self._streamed() or [], stream=how, cancelled=how == "closed")
+        ending.returned = None if returned is None else self._dump(returned)
+        self.end(ending)
+
+    def end(self, ending: Ending) -> None:
+        if not self.ended:
+            self.ended = True
+            ending.classes, ending.returns = self.classes or None, self.returns
+            ending.problem = ending.problem or self.problem
+            self._report(ending)
+
+    def _report(self, ending: Ending) -> None:
+        raise NotImplementedError
+
+    def _dump(self, value: Any) -> bytes:
+        try:
+            return values.dump(value, self.classes)
+        except Exception as error:  # recording never breaks the agent
+            self.problem = why_not_encoded(error)
+            return b"null"
+
+
+class OpenCall(Activity, CallData):
+    """A call that a run has begun. Calls made in its body are its children."""
+
+    parent: "OpenCall | None"
+
+    def __init__(self, scope: Scope, request: Request, n: int) -> None:
+        Activity.__init__(self, scope.run)
+        CallData.__init__(self, request, n, scope.parent)
+        self.read_sets: Callable[[], dict[str, Any]] | None = None
+        self.write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
+        self.abandon: Callable[[], None] | None = None  # ends a stream that was left open
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.run, self, True)
+
+    def _report(self, ending: Ending) -> None:
+        if not self.read_sets:
+            self.run.end_call(self, ending)
+            return
+        with self.run.lock:  # so that calls end in the order that their sets were read
+            try:
+                ending.sets = values.encode(self.read_sets(), self.classes)
+                ending.classes = self.classes or None
+            except Exception as error:
+                ending.problem = why_not_encoded(error)
+            self.run.end_call(self, ending)
 
 
 class Run:
-    """A mode subclasses this and gives `decide`. Hooks are called with the run's lock held."""
+    """What every mode shares: numbering calls, recording them, and ending.
+
+    A mode subclasses this and gives `decide`. Its `on_` methods are called with the lock held.
+    """
 
     # A sealed run guards the network, takes in calls that have lost their run, and stays in
     # force for threads that outlive it.
     sealed = False
     has_live_model = True
     has_threads = False  # whether it has handed work to one
-    pacer: "Pacer | None" = None
 
     def __init__(self, *, dry_run: bool = False) -> None:
         self.id = os.urandom(8).hex()
@@ -37,7 +174,7 @@ class Run:
         self.max_bytes = settings.max_bytes
         self.closed = False
         self.lock = RLock()
-        self.log: Log | None = None
+        self.recorder: Recorder | None = None
         self.agent: Agent | None = None
         self.outcome: Ending | None = None  # of the first outermost agent call, or the block
         self.failure: str | None = None
@@ -45,18 +182,17 @@ class Run:
         self.turn = 0
         self._count = 0
         self._open: dict[int, OpenCall] = {}
-        self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
         self._lanes: dict[int, int] = {}
         self._failed: dict[tuple[str, bytes], OpenCall] = {}
 
-    def keep_log(
+    def start_recorder(
         self,
         open_sink: Callable[[Header], Sink],
         redactor: Redactor,
         origin: str | None = None,
-    ) -> Log:
+    ) -> Recorder:
         now = datetime.now(UTC)
-        self.log = Log(
+        self.recorder = Recorder(
             open_sink,
             redactor,
             run_id=self.id,
@@ -64,14 +200,14 @@ class Run:
             max_bytes=self.max_bytes,
             origin=origin,
         )
-        return self.log
+        return self.recorder
 
     # What a mode gives.
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         raise NotImplementedError
 
-    def on_input(self, agent: "Agent", given: Input) -> None:
+    def on_input(self, agent: Agent, given: Input) -> None:
         pass
 
     def on_call_end(self, call: OpenCall, ending: Ending) -> None:
@@ -96,10 +232,6 @@ class Run:
         """A recorded value, as the agent should get it."""
         return tree
 
-    def inside(self, recorded: Call) -> Sequence[Call]:
-        """The descendants of a recorded call."""
-        return ()
-
     # What tools, hooks and agents call.
 
     def begin_call(self, request: Request, scope: Scope) -> OpenCall:
@@ -110,21 +242,17 @@ class Run:
             try:
                 answer = call.answer = self.decide(call)
             except BaseException as error:
-                if self.log:
-                    self.log.call_began(call)
+                if self.recorder:
+                    self.recorder.call_began(call)
                 call.raised(error)
                 raise
-            if self.log:
-                self.log.call_began(call)
-            if self.pacer and answer.recorded:
-                self.pacer.reached(("asked", answer.recorded.n))
-                if answer.rerun:
-                    self.pacer.reached(("answered", answer.recorded.n))
-            if answer.recorded is None or answer.rerun:
-                self._open[call.n] = call
-            else:
-                self._replayed(call, answer.recorded)
+            if self.recorder:
+                self.recorder.call_began(call)
+            self._decided(call, answer)
             return call
+
+    def _decided(self, call: OpenCall, answer: Decision) -> None:
+        self._open[call.n] = call
 
     def _place(self, call: OpenCall) -> None:
         request = call.request
@@ -137,26 +265,6 @@ class Run:
         if self.turn:
             call.lane = self._lanes.setdefault(current_lane(), len(self._lanes))
 
-    def _replayed(self, call: OpenCall, recorded: Call) -> None:
-        call.ended = True
-        if recorded.failure is not None:
-            self.fail(self.restore(recorded.failure), call)
-        status = recorded.result["status"] if recorded.kind == "http" and recorded.result else 0
-        if recorded.error or status >= 400:
-            self._failed[call.request.name, call.request.args] = call
-        if self.log:
-            inside = self.inside(recorded)
-            self._count += len(inside)
-            self._unlogged[call.n] = call, recorded, inside
-            if not (self.pacer and self.pacer.holds(recorded.n)):
-                self.answered(call.n)
-
-    def answered(self, n: int) -> None:
-        """A call that waits for others is logged only now, so that a new trace overlaps too."""
-        with self.lock:
-            if self.log and (replayed := self._unlogged.pop(n, None)):
-                self.log.call_replayed(*replayed, self._count)
-
     def end_call(self, call: OpenCall, ending: Ending) -> None:
         with self.lock:
             self._open.pop(call.n, None)
@@ -164,25 +272,25 @@ class Run:
                 return
             if ending.error or (ending.response and ending.response.status >= 400):
                 self._failed[call.request.name, call.request.args] = call
-            if self.log:
-                self.log.call_ended(call, ending, self._count)
+            if self.recorder:
+                self.recorder.call_ended(call, ending, self._count)
             self.on_call_end(call, ending)
 
-    def begin_agent(self, agent: "Agent", given: Input, problem: str | None) -> bool:
+    def begin_agent(self, agent: Agent, given: Input, problem: str | None) -> bool:
         """Whether this is the run's first agent call, and so its input and outcome."""
         with self.lock:
             if self.agent is not None:
                 return False
             self.agent = agent
-            if self.log:
-                self.log.agent = agent
+            if self.recorder:
+                self.recorder.agent = agent
                 if problem:
-                    self.log.incomplete(f"{agent.name}: {problem}; use ignore= for it")
+                    self.recorder.incomplete(f"{agent.name}: {problem}; use ignore= for it")
             try:
                 self.on_input(agent, given)
             finally:
-                if self.log:
-                    self.log.input(given)
+                if self.recorder:
+                    self.recorder.input(given)
             return True
 
     def fail(self, reason: str, inside: OpenCall | None) -> None:
@@ -193,8 +301,8 @@ class Run:
 
     def tag(self, labels: dict[str, str]) -> None:
         with self.lock:
-            if self.log:
-                self.log.tags(labels)
+            if self.recorder:
+                self.recorder.tags(labels)
 
     def close(self, block: Ending | None = None) -> None:
         """`block` is how the enclosing block ended: the outcome, if no agent gave one."""
@@ -202,8 +310,6 @@ class Run:
             if self.closed:
                 return
             try:
-                for n in list(self._unlogged):
-                    self.answered(n)
                 for call in reversed(list(self._open.values())):
                     self._cut_short(call)
             finally:
@@ -212,8 +318,8 @@ class Run:
                 if self.outcome is None:
                     # An agent that has not ended is a stream that nobody read to its end.
                     self.outcome = block or Ending(cancelled=self.agent is not None)
-                if self.log:
-                    self.log.close(self.outcome, self.failure)
+                if self.recorder:
+                    self.recorder.close(self.outcome, self.failure)
 
     def _cut_short(self, call: OpenCall) -> None:
         if call.abandon:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from dejarun.boundary.core.scope import LANE, SCOPE, Scope, current_scope
-from dejarun.boundary.modes.sealed import Blocking, notes_for
+from dejarun.boundary.core.lanes import LANE
+from dejarun.boundary.core.run import SCOPE, Scope, current_scope
+from dejarun.boundary.modes.sealed import BlockingRun, notes_for
 
 
 def patch_threading(module: Any) -> None:
@@ -77,4 +78,4 @@ def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
     hooks.install()
     why = "a replay or dry run sent it to another process, which has no trace"
-    return _in_scope(Scope(Blocking(why, notes=notes), in_agent=True), work, *args, **kwargs)
+    return _in_scope(Scope(BlockingRun(why, notes=notes), in_agent=True), work, *args, **kwargs)

@@ -7,8 +7,8 @@ import time
 from datetime import UTC, datetime
 from functools import partial
 
-from dejarun.boundary.core.messages import LIVE, Answer, Ending, OpenCall
-from dejarun.boundary.core.run import Run
+from dejarun.boundary.core.messages import LIVE, Decision, Ending
+from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.core.settings import settings
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.redaction.redactor import Redactor
@@ -22,8 +22,8 @@ _PRUNE_WAIT = 0.05
 _next_prune: dict[str, float] = {}
 
 
-class Recording(Run):
-    def decide(self, call: OpenCall) -> Answer:
+class RecordRun(Run):
+    def decide(self, call: OpenCall) -> Decision:
         request = call.request
         if request.effect != "write" or not self.dry_run:
             return LIVE
@@ -32,22 +32,22 @@ class Recording(Run):
             raise DejarunError(
                 f"{request.name} is a write, and a dry run has no result for it. {remedy}."
             )
-        return Answer("stub", stub=request.stub)
+        return Decision("stub", stub=request.stub)
 
 
-class FileRecording(Recording):
+class FileRecordRun(RecordRun):
     def __init__(self, path: str | os.PathLike[str], *, dry_run: bool) -> None:
         super().__init__(dry_run=dry_run)
-        self.keep_log(partial(_create, os.path.abspath(path)), Redactor(settings.redact))
+        self.start_recorder(partial(_create, os.path.abspath(path)), Redactor(settings.redact))
 
 
-class FolderRecording(Recording):
+class FolderRecordRun(RecordRun):
     """A production run."""
 
     def __init__(self) -> None:
         super().__init__()
         self._location = settings.traces_location()
-        self.keep_log(self._create, Redactor(settings.redact))
+        self.start_recorder(self._create, Redactor(settings.redact))
 
     def _create(self, header: Header) -> FileSink:
         try:

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.core.messages import UNFINISHED, Answer, OpenCall
-from dejarun.boundary.modes.trial import Trial
+from dejarun.boundary.core.messages import UNFINISHED, Decision
+from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.modes.trial import TrialRun
 from dejarun.boundary.tape.pacing import pacer_for
 from dejarun.redaction import stand_ins
 from dejarun.trace.codec import values
@@ -17,7 +18,7 @@ _WORD = re.compile(rf"{stand_ins.PATTERN}|\w+")
 _CONTEXT = 8  # words on each side of a stand-in
 
 
-class Refreshing(Trial):
+class RefreshRun(TrialRun):
     """Unlike a trial it takes a stale trace, and can keep the model's recorded answers."""
 
     def __init__(
@@ -44,7 +45,7 @@ class Refreshing(Trial):
     def on_block_end(self) -> None:
         self.wait_for_threads()
 
-    def _model(self, call: OpenCall) -> Answer:
+    def _model(self, call: OpenCall) -> Decision:
         if call.parent and call.parent.is_live:
             return super()._model(call)
         request, tape, within = call.request, self.tape, _within(call)
@@ -63,7 +64,7 @@ class Refreshing(Trial):
         if recorded is None:
             message = f"the trace holds no answer for turn {call.turn}"
             self._stop("miss", "no_recorded_answer", message)
-        return Answer("recorded", recorded)
+        return Decision("recorded", recorded)
 
     def _keep_stand_ins(self, recorded: Call, call: OpenCall) -> None:
         """An address in an edited prompt keeps its stand-in, which later calls and answers hold.
@@ -90,19 +91,19 @@ class Refreshing(Trial):
             if free and self.bindings.unify(str(was).encode(), str(now).encode()):
                 paired |= {was, now}
 
-    def _read(self, call: OpenCall) -> Answer:
+    def _read(self, call: OpenCall) -> Decision:
         request = call.request
         if within := _within(call):
             recorded = self.tape.first_unused(self.tape.equal_calls(request, within))
             if recorded:
                 self.tape.use(recorded)
-                return Answer("recorded", recorded)
+                return Decision("recorded", recorded)
             if not self._live_reads:
                 self._left_recording(call, recorded_elsewhere=False)
         answer = super()._read(call)
         recorded = answer.recorded
         if recorded and request.tool and request.tool.replay_at_http:
-            return Answer("recorded", recorded, rerun=recorded.error != UNFINISHED)
+            return Decision("recorded", recorded, rerun=recorded.error != UNFINISHED)
         return answer
 
     def _equal_calls(self, call: OpenCall) -> list[Call]:

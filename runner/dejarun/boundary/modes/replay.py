@@ -1,11 +1,13 @@
 """The replay modes: every call is answered from the trace, and all of the trace is used."""
 
 import re
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
-from dejarun.boundary.core.messages import LIVE, UNFINISHED, Answer, Ending, OpenCall, Stop
+from dejarun.boundary.core.declarations import Agent
+from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, StopRun
+from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.sealed import SealedRun, label_of
 from dejarun.boundary.tape.divergence import Explainer, describe_call, prompt_notice
 from dejarun.boundary.tape.pacing import pacer_for
@@ -17,15 +19,12 @@ from dejarun.text import plural
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, End, Input, Raised, Trace
 
-if TYPE_CHECKING:
-    from dejarun.boundary.api.agent import Agent
-
 _MOST_FINDINGS = 10
 _MOST_REFUSALS = 200  # an agent that swallows each divergence could loop for ever
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-class Replaying(SealedRun):
+class ReplayRun(SealedRun):
     has_live_model = False
     to_dry_run = "set dry_run"  # in the words of whatever started the replay
 
@@ -53,7 +52,7 @@ class Replaying(SealedRun):
         if self.stale:
             raise self.stale_error()
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         request, parent = call.request, call.parent
         if self.closed:
             self._refuse("call_after_end", call, "was called after the replay had ended")
@@ -78,7 +77,7 @@ class Replaying(SealedRun):
         self._check_order(call, recorded)
         rerun = bool(request.tool and request.tool.replay_at_http) and recorded.error != UNFINISHED
         self.tape.use(recorded, with_inside=not rerun)
-        return Answer("recorded", recorded, None, rerun)
+        return Decision("recorded", recorded, None, rerun)
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:
         if not (self._explain.any_prompt and call.request.effect == "model"):
@@ -101,7 +100,7 @@ class Replaying(SealedRun):
         later = (c for c in self.tape.children[recorded.parent] if c.n in self.tape.used)
         return any(self.tape.is_write(c) and recorded in self.tape.overtaken(c) for c in later)
 
-    def _missed(self, call: OpenCall, within: int, times_recorded: int) -> Answer:
+    def _missed(self, call: OpenCall, within: int, times_recorded: int) -> Decision:
         request = call.request
         if self.pacer:
             self.pacer.give_up()
@@ -119,7 +118,7 @@ class Replaying(SealedRun):
             if not self.misses:  # later requests differ because of the first miss
                 self._count_miss(finding)
             self.tape.use(turn)
-            return Answer("recorded", turn)
+            return Decision("recorded", turn)
         if self.bindings.holds_stand_in(request.args + repr(request.headers).encode()):
             self._refuse("stand_in_not_sent", call, "holds a redacted value, so it was not sent")
         self._count_miss(finding)
@@ -153,7 +152,7 @@ class Replaying(SealedRun):
             self.findings.append(finding)
         self._refusals += 1
         if self._refusals > _MOST_REFUSALS:
-            raise Stop
+            raise StopRun
         raise Divergence([finding])
 
     def on_block_end(self) -> None:
@@ -167,7 +166,7 @@ class Replaying(SealedRun):
     def on_read_past_end(self, call: OpenCall) -> None:
         self._refuse("stream_overrun", call, "was read further than it was while recording")
 
-    def on_input(self, agent: "Agent", given: Input) -> None:
+    def on_input(self, agent: Agent, given: Input) -> None:
         self._explain.agent = agent
         recorded = self.trace.input
         if recorded is None:

@@ -5,23 +5,24 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dejarun.boundary.api.tool import Tool
 from dejarun.boundary.core import declarations
-from dejarun.boundary.core.messages import LIVE, Answer, OpenCall
-from dejarun.boundary.core.recorder import Log
-from dejarun.boundary.core.run import Run
+from dejarun.boundary.core.declarations import Tool
+from dejarun.boundary.core.messages import LIVE, Decision
+from dejarun.boundary.core.recorder import Recorder
+from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.modes import children
-from dejarun.boundary.tape.bindings import Bindings
-from dejarun.boundary.tape.index import Tape
 from dejarun.boundary.tape.pacing import PATIENCE
+from dejarun.boundary.tape.run import TapeRun
 from dejarun.errors import Divergence, StaleTrace, TraceError
 from dejarun.results import Finding
 from dejarun.trace.codec import decoding, values
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Trace
 from dejarun.trace.writer import MemorySink
 
 
-class SealedRun(Run):
+class SealedRun(TapeRun):
+    """A replay, trial or refresh: a run that must not reach the world."""
+
     sealed = True
 
     def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None = None):
@@ -30,10 +31,7 @@ class SealedRun(Run):
                 f"{trace.source}: the trace is incomplete ({trace.problem}). "
                 "It can be shown but not replayed; record the run again."
             )
-        super().__init__(dry_run=dry_run)
-        self.trace = trace
-        self.bindings = Bindings(trace, redact)
-        self.tape = Tape(trace, self.bindings, lambda: self.ignore_request)
+        super().__init__(trace, dry_run=dry_run, redact=redact)
         self.findings: list[Finding] = []
         self.stale: set[str] = set()
         self._checked: set[str] = set()
@@ -44,16 +42,10 @@ class SealedRun(Run):
             if call.kind == "tool"
         }
 
-    def keep_own_trace(self) -> Log:
+    def keep_own_trace(self) -> Recorder:
         """Call before the run starts; `log.text()` has the trace once it has closed."""
         sink = MemorySink()
-        return self.keep_log(lambda _: sink, self.bindings.redactor, self.trace.header.id)
-
-    def restore(self, tree: Any) -> Any:
-        return self.bindings.restore(tree)
-
-    def inside(self, recorded: Call) -> Sequence[Call]:
-        return self.tape.inside(recorded)
+        return self.start_recorder(lambda _: sink, self.bindings.redactor, self.trace.header.id)
 
     def wait_for_threads(self) -> None:
         """Work that the agent left to a thread had more time to start while recording."""
@@ -113,7 +105,7 @@ class SealedRun(Run):
         )
 
 
-class Blocking(Run):
+class BlockingRun(Run):
     """For calls that belong to a replay that cannot be reached, or cannot be told."""
 
     sealed = True
@@ -130,7 +122,7 @@ class Blocking(Run):
         self._why, self._notify, self._writes_only = why, notify, writes_only
         self.notes = notes
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         if self._writes_only and call.request.effect != "write":
             return LIVE
         raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
@@ -149,7 +141,7 @@ class Blocking(Run):
 
 def notes_for(run: Run) -> str:
     """The file in which another process tells this run of a call that it blocked."""
-    if isinstance(run, Blocking) and run.notes:
+    if isinstance(run, BlockingRun) and run.notes:
         return run.notes
     return children.own_notes() if run.sealed else ""
 

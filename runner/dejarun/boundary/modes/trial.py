@@ -7,7 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun import providers
-from dejarun.boundary.core.messages import LIVE, UNFINISHED, Answer, Ending, OpenCall, Request, Stop
+from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, Request, StopRun
+from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.sealed import SealedRun, label_of
 from dejarun.boundary.tape.divergence import Explainer
 from dejarun.diff import brief
@@ -28,7 +29,7 @@ _REFUSALS = {
 }
 
 
-class Halt(Struct):
+class EarlyEnd(Struct):
     """Why a trial was ended, and where."""
 
     why: Why
@@ -37,7 +38,7 @@ class Halt(Struct):
     turn: int
 
 
-class Trial(SealedRun):
+class TrialRun(SealedRun):
     """Run it under `running`, then read `halt`: None if the agent came to its own end."""
 
     def __init__(
@@ -48,11 +49,11 @@ class Trial(SealedRun):
         from_turn: int = 1,
         turns: int | None = None,
         max_misses: int = 0,  # reads that may go live
-        stubs: Callable[[Request], Answer | None] = lambda request: None,
+        stubs: Callable[[Request], Decision | None] = lambda request: None,
         redact: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(trace, dry_run=dry_run, redact=redact)
-        self.halt: Halt | None = None
+        self.halt: EarlyEnd | None = None
         self.misses = 0
         self.last_turn = None if turns is None else from_turn + turns - 1
         self.first_live_turn = from_turn
@@ -68,10 +69,10 @@ class Trial(SealedRun):
         if self.stale:
             raise self.stale_error()
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         request = call.request
         if self.halt or self.closed:
-            raise Stop("the trial has ended")
+            raise StopRun("the trial has ended")
         if self.is_stale(call):
             self._stop("stale", "stale_trace", str(self.stale_error()))
         if request.kind == "agent":
@@ -82,17 +83,17 @@ class Trial(SealedRun):
             return self._model(call)
         return self._write(call) if request.effect == "write" else self._read(call)
 
-    def _value(self, call: OpenCall) -> Answer:
+    def _value(self, call: OpenCall) -> Decision:
         recorded = self.tape.first_unused(self.tape.namesakes(call.request))
         if recorded is None or call.parent:
             return LIVE
         self.tape.use(recorded)
-        return Answer("recorded", recorded)
+        return Decision("recorded", recorded)
 
-    def _model(self, call: OpenCall) -> Answer:
+    def _model(self, call: OpenCall) -> Decision:
         request = call.request
         if not call.parent and call.turn < self.first_live_turn:
-            return Answer("recorded", self._recorded_turn(call))
+            return Decision("recorded", self._recorded_turn(call))
         if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
             self._stop("turns", "turns_done", "the case's live turns are done")
         if request.kind == "http" and request.problem:  # unread, it could name a remote tool
@@ -118,7 +119,7 @@ class Trial(SealedRun):
         self._served.add(recorded.n)
         return recorded
 
-    def _read(self, call: OpenCall) -> Answer:
+    def _read(self, call: OpenCall) -> Decision:
         request, parent = call.request, call.parent
         if parent and parent.request.effect == "read":
             return self._live_read(call)  # part of a miss that was counted
@@ -133,7 +134,7 @@ class Trial(SealedRun):
         if fitting:
             recorded = next((c for c in fitting if c.n not in self._served), fitting[-1])
             self._served.add(recorded.n)
-            return Answer("recorded", recorded)
+            return Decision("recorded", recorded)
         self.misses += 1
         if self.misses > self._max_misses:
             self._left_recording(call, recorded_elsewhere=bool(equal))
@@ -152,7 +153,7 @@ class Trial(SealedRun):
         later = (write for write in self._writes if write.n > read.n)
         return not any(c is read for write in later for c in self.tape.overtaken(write))
 
-    def _live_read(self, call: OpenCall) -> Answer:
+    def _live_read(self, call: OpenCall) -> Decision:
         request = call.request
         if stand_ins_in(request.args + repr(request.headers).encode()):
             message = f"{self._describe(request)} holds a redacted value, so it was not sent"
@@ -171,7 +172,7 @@ class Trial(SealedRun):
             message += f"; that is miss {self.misses}, of {self._max_misses} allowed"
         self._stop("miss", "left_recording", message, _ADD_A_STUB, detail)
 
-    def _write(self, call: OpenCall) -> Answer:
+    def _write(self, call: OpenCall) -> Decision:
         request = call.request
         if not self.dry_run:
             message = f"{self._describe(request)} is a write, and this eval is not a dry run"
@@ -182,14 +183,14 @@ class Trial(SealedRun):
         if recorded:
             self.tape.use(recorded)
             self._writes.append(recorded)
-            return stubbed or Answer("recorded", recorded)
+            return stubbed or Decision("recorded", recorded)
         if not (stubbed or request.stub):
             message = (
                 f"the trial ended at {self._describe(request)}, a write with no recorded result"
             )
             self._stop("write", "write_unanswered", message, _ADD_A_STUB)
         self._wrote_otherwise = True
-        return stubbed or Answer("stub", stub=request.stub)
+        return stubbed or Decision("stub", stub=request.stub)
 
     def on_socket(self, target: str) -> None:
         remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
@@ -253,7 +254,7 @@ class Trial(SealedRun):
     def _note_outage(self) -> None:
         if self._unanswered and not self.halt:
             message = f"the model gave no answer ({next(iter(self._unanswered.values()))})"
-            self.halt = Halt(
+            self.halt = EarlyEnd(
                 "provider", Finding("provider_error", "notice", message), self._count, self.turn
             )
 
@@ -273,7 +274,7 @@ class Trial(SealedRun):
             self._note_outage()
         if self.halt is None:
             finding = Finding(code, "notice", message, detail=detail, remedy=remedy)
-            self.halt = Halt(why, finding, self._count, self.turn)
+            self.halt = EarlyEnd(why, finding, self._count, self.turn)
 
     def _stop(
         self,
@@ -285,7 +286,7 @@ class Trial(SealedRun):
     ) -> NoReturn:
         # Noted as well as raised: every later call stops too, whatever the agent catches.
         self._note(why, code, message, remedy, detail)
-        raise Stop(code)
+        raise StopRun(code)
 
     def _describe(self, request: Request) -> str:
         """Redacted before it is shortened, or half a secret would get past the rules."""

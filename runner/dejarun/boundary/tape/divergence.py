@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from dejarun import providers
-from dejarun.boundary.core.header import AgentInfo
-from dejarun.boundary.core.messages import OpenCall, Request
+from dejarun.boundary.core.declarations import Agent
+from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.tape.index import Tape
 from dejarun.diff import Change, brief, changes, describe_changes
 from dejarun.paths import format_path
@@ -31,7 +32,7 @@ _CANDIDATES = 200
 class Explainer:
     def __init__(self, label: str, header: Header, tape: Tape) -> None:
         self._label, self._header, self._tape = label, header, tape
-        self.agent: AgentInfo | None = None
+        self.agent: Agent | None = None
         self.any_prompt = False
 
     def finding(

@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dejarun.boundary.core.messages import UNFINISHED, OpenCall
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import running_asyncio
-from dejarun.boundary.hooks.http.exchange import recorded_error
+import msgspec
+
+from dejarun.boundary.core.lanes import running_asyncio
+from dejarun.boundary.core.messages import UNFINISHED
+from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.tape.index import ran_in_parallel
-from dejarun.trace.codec import decoding
+from dejarun.boundary.tape.run import TapeRun
+from dejarun.errors import DejarunError
+from dejarun.trace.codec import decoding, exceptions
 from dejarun.trace.events import Call
 
 _GRACE = 2.0
@@ -30,7 +33,7 @@ def result(call: OpenCall) -> Any:
         return result_async(call)
     if recorded.returns:
         return chunks(call) if recorded.returns == "generator" else chunks_async(call)
-    if recorded.error or call.run.pacer:
+    if recorded.error or (isinstance(call.run, TapeRun) and call.run.pacer):
         wait_as_recorded(call)
     return _recorded_result(call, recorded)
 
@@ -88,6 +91,14 @@ def _recorded_result(call: OpenCall, recorded: Call) -> Any:
     if recorded.error:
         raise recorded_error(call, recorded)
     return _decode(call, recorded, recorded.result)
+
+
+def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
+    if recorded.error is None:
+        return DejarunError(f"call {recorded.n} holds neither a result nor an error")
+    restored = call.run.restore(msgspec.to_builtins(recorded.error))
+    near = call.request.tool.signature.namespace if call.request.tool else None
+    return exceptions.rebuild(type(recorded.error)(**restored), recorded.classes, near)
 
 
 def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
@@ -153,9 +164,10 @@ def was_cut_short(call: OpenCall) -> bool:
 
 
 def wait_as_recorded(call: OpenCall) -> None:
-    if (pacer := call.run.pacer) and call.answer and (recorded := call.answer.recorded):
+    run, recorded = call.run, call.answer and call.answer.recorded
+    if recorded and isinstance(run, TapeRun) and (pacer := run.pacer):
         pacer.hold(recorded.n)
-        call.run.answered(call.n)
+        run.answered(call.n)
         pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         deadline = time.monotonic() + seconds
@@ -175,16 +187,16 @@ async def let_tasks_run() -> None:
 
 
 async def wait_as_recorded_async(call: OpenCall) -> None:
-    if (pacer := call.run.pacer) and call.answer and (recorded := call.answer.recorded):
+    run, recorded = call.run, call.answer and call.answer.recorded
+    if recorded and isinstance(run, TapeRun) and (pacer := run.pacer):
         try:
             await pacer.hold_async(recorded.n)
         finally:
-            call.run.answered(call.n)
+            run.answered(call.n)
             pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         import asyncio
 
-        recorded = call.answer.recorded if call.answer else None
         if recorded and (cancel := _cancellers.get(call.run, {}).pop(recorded.n, None)):
             cancel()
         await asyncio.sleep(seconds)

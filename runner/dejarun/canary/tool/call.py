@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.api.tool import Tool
+from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.harness.invoke import load
 from dejarun.boundary.harness.loop import run_async
 from dejarun.canary.findings import Stopped

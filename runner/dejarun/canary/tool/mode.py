@@ -7,9 +7,9 @@ from typing import Any
 import httpx
 import msgspec
 
-from dejarun.boundary.core.messages import LIVE, Answer, Ending, OpenCall, Stop
-from dejarun.boundary.core.scope import SCOPE, Scope
-from dejarun.boundary.modes.record import Recording
+from dejarun.boundary.core.messages import LIVE, Decision, Ending, StopRun
+from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
+from dejarun.boundary.modes.record import RecordRun
 from dejarun.canary.fields import named_values, query_values
 from dejarun.canary.findings import Stopped, no_verdict
 from dejarun.canary.http.fetch import Fetcher, Visit
@@ -31,7 +31,7 @@ class Exchange(msgspec.Struct):
     error: Raised | None = None
 
 
-class Probing(Recording):
+class Probing(RecordRun):
     # Sealed, so that a thread or child process that has lost the run cannot write either.
     sealed = True
 
@@ -46,16 +46,16 @@ class Probing(Recording):
         self._redirects: dict[httpx.URL, bytes] = {}
         self._watched: dict[int, tuple[bytes, Exchange] | None] = {}
 
-    def decide(self, call: OpenCall) -> Answer:
+    def decide(self, call: OpenCall) -> Decision:
         if self.closed:
-            raise Stop("the canary's call has ended")
+            raise StopRun("the canary's call has ended")
         try:
             if self.stop is None:
                 self._admit(call)
                 return LIVE
         except Stopped as stop:
             self.stop = stop
-        raise Stop(self.stop.finding.code)
+        raise StopRun(self.stop.finding.code)
 
     def _admit(self, call: OpenCall) -> None:
         request = call.request
@@ -108,7 +108,7 @@ class Probing(Recording):
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """The request for robots.txt passes the same hooks as the tool's own."""
-    token = SCOPE.set(Scope(Recording()))
+    token = SCOPE.set(Scope(RecordRun()))
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.activate import running, seal_process
+from dejarun.boundary.activate import activate, seal_process
 from dejarun.canary.findings import Stopped, breaking, no_verdict
 from dejarun.canary.http.client import timed_out
 from dejarun.canary.http.fetch import Fetcher, Visit
@@ -70,7 +70,7 @@ def _within_deadline(order: Order, mode: Probing, visit: Visit) -> float:
 
     def work() -> None:
         try:
-            with running(mode):
+            with activate(mode):
                 call = ToolCall(order, mode)
                 visit.deadline = Deadline(order.timeout)
                 imported.set()

@@ -16,7 +16,7 @@ from dejarun.errors import ConfigError, Divergence
 from dejarun.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.boundary.modes.replay import Replaying
+    from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.config import Deployment, Job
 
 
@@ -46,10 +46,10 @@ def replay(
     ] = False,
 ) -> None:
     """Replay one trace in this process, for a debugger."""
-    from dejarun.boundary.activate import running
+    from dejarun.boundary.activate import activate
     from dejarun.boundary.harness import invoke
     from dejarun.boundary.harness.clock import clock_at
-    from dejarun.boundary.modes.replay import Replaying
+    from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.cli import debugger
     from dejarun.cli.lookup import Traces, despite_problems
 
@@ -72,7 +72,7 @@ def replay(
     sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
     invoke.prepare_worker()
     function, manager = invoke.load(agent), invoke.load(setup) if setup else None
-    run = (debugger.Debugged if pdb else Replaying)(
+    run = (debugger.Debugged if pdb else ReplayRun)(
         read,
         max_misses=max_misses,
         dry_run=dry_run,
@@ -82,7 +82,7 @@ def replay(
     )
     run.to_dry_run = "add --dry-run"
     with nullcontext() if real_clock else clock_at(read.header):
-        raised = invoke.call_agent(run, function, manager, running(run))
+        raised = invoke.call_agent(run, function, manager, activate(run))
     diverged_at_a_call = bool(run.findings)
     if raised and not diverged_at_a_call:
         debugger.show_traceback(raised)
@@ -109,7 +109,7 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
     return job
 
 
-def _report(run: "Replaying") -> int:
+def _report(run: "ReplayRun") -> int:
     from dejarun.cli.render.steps import show_step
     from dejarun.trace.view.timeline import timeline
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from http.client import HTTPResponse, responses
 from typing import Any, Generic, TypeVar
 
-from dejarun.boundary.core.messages import OpenCall
-from dejarun.boundary.core.scope import SCOPE
+from dejarun.boundary.core.run import SCOPE, OpenCall
 from dejarun.boundary.hooks.http.exchange import (
     Capture,
     Headers,

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from dejarun import providers
-from dejarun.boundary.core.messages import Ending, OpenCall, Request, Response, why_not_encoded
-from dejarun.boundary.core.scope import Scope, current_scope
+from dejarun.boundary.core.messages import Ending, Request, Response, why_not_encoded
+from dejarun.boundary.core.run import OpenCall, Scope, current_scope
+from dejarun.boundary.tape.serve import recorded_error
 from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
 from dejarun.redaction import streams
@@ -20,7 +21,7 @@ from dejarun.text import printable
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding, exceptions, values
 from dejarun.trace.codec.http_objects import WIRE_HEADERS
-from dejarun.trace.events import Call, Effect, Usage
+from dejarun.trace.events import Effect, Usage
 
 Headers = list[tuple[str, str]]
 
@@ -252,14 +253,6 @@ class Replayed:
         if self._recorded.stream == "closed" and not self._body.rstrip().endswith(b"[DONE]"):
             with self._call.run.lock:
                 self._call.run.on_read_past_end(self._call)
-
-
-def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
-    if recorded.error is None:
-        return DejarunError(f"call {recorded.n} holds neither a result nor an error")
-    restored = call.run.restore(msgspec.to_builtins(recorded.error))
-    near = call.request.tool.signature.namespace if call.request.tool else None
-    return exceptions.rebuild(type(recorded.error)(**restored), recorded.classes, near)
 
 
 def _without_waiting(headers: Headers) -> Headers:

@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import wraps
 from typing import Any
 
-from dejarun.boundary.core.messages import OpenCall
-from dejarun.boundary.core.scope import SCOPE, Scope
+from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
 from dejarun.boundary.hooks.http.exchange import (
     Capture,
     Headers,

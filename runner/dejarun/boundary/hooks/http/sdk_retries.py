@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-from dejarun.boundary.core.scope import current_scope
+from dejarun.boundary.core.run import current_scope
 
 
 def patch(module: Any) -> None:

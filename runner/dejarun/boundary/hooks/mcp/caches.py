@@ -4,8 +4,7 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import Scope, current_scope
+from dejarun.boundary.core.run import Run, Scope, current_scope
 
 
 def patch_client(module: Any) -> None:

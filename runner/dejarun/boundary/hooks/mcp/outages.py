@@ -8,8 +8,7 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core.messages import Request
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import Scope
+from dejarun.boundary.core.run import Run, Scope
 from dejarun.boundary.hooks.mcp import calls
 from dejarun.boundary.modes.sealed import SealedRun
 from dejarun.boundary.tape import serve

@@ -13,12 +13,10 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from dejarun.boundary.core.messages import OpenCall
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.core.scope import Scope, current_scope
+from dejarun.boundary.core.run import OpenCall, Run, Scope, current_scope
 from dejarun.boundary.hooks.mcp import calls
 from dejarun.boundary.hooks.mcp.transports import OnDemand, address_of, carrying
-from dejarun.boundary.modes.sealed import Blocking
+from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.boundary.tape import serve
 from dejarun.errors import DejarunError
 
@@ -80,8 +78,8 @@ def _refuse_runs(kind: Any) -> None:
     async def send_request(session: Any, *args: Any, **kwargs: Any) -> Any:
         if scope := current_scope():
             with scope.run.lock:
-                if scope.run.log:
-                    scope.run.log.incomplete(why)
+                if scope.run.recorder:
+                    scope.run.recorder.incomplete(why)
                 if scope.run.holds_writes:
                     scope.run.on_socket(f"an MCP server ({why})")
                     raise DejarunError(f"an MCP request was not sent: {why}")
@@ -115,7 +113,7 @@ class _Link:
         scope, send = current_scope(), partial(write, method, params, options)
         if scope and method in _HANDSHAKES:
             is_unopened = isinstance(self._stream, OnDemand) and not self._stream.was_needed
-            if is_unopened and isinstance(scope.run, Blocking):
+            if is_unopened and isinstance(scope.run, BlockingRun):
                 return self._made_up_handshake(method, params, send)
             return await self._handshake(scope, method, send)
         if scope and method == "ping" and scope.run.sealed:

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from dejarun.boundary.core.scope import SCOPE, Scope, current_scope
+from dejarun.boundary.core.run import SCOPE, Scope, current_scope
 from dejarun.boundary.hooks.http.exchange import IS_CARRIER
 from dejarun.boundary.hooks.mcp.outages import Outages
-from dejarun.boundary.modes.sealed import Blocking
+from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.errors import DejarunError
 
 _SCRIPT = re.compile(r"@[\w.-]+/.+|.+\.(?:py|[mc]?js|ts|jar)|[\w./:@-]*(?:mcp|server)[\w./:@-]*")
@@ -89,7 +89,7 @@ def carrying(inside: Scope | None = None) -> Iterator[None]:
     scope = current_scope()
     if inside is None and scope and scope.run.holds_writes:
         why = "an MCP connection made it, in a replay or dry run"
-        inside = Scope(Blocking(why, writes_only=True), in_agent=True)
+        inside = Scope(BlockingRun(why, writes_only=True), in_agent=True)
     scope_token, carrier_token = SCOPE.set(inside), IS_CARRIER.set(True)
     try:
         yield

@@ -1,35 +1,14 @@
-"""Which run, and which call in it, the running code belongs to."""
+"""Lanes: which of a run's threads or tasks a call was made on."""
 
 import sys
 from contextvars import ContextVar
 from itertools import count
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-if TYPE_CHECKING:
-    from dejarun.boundary.core.messages import OpenCall
-    from dejarun.boundary.core.run import Run
-
-
-class Scope(NamedTuple):
-    run: "Run"
-    parent: "OpenCall | None" = None
-    in_agent: bool = False
-
-
-SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
 LANE: ContextVar[tuple[tuple[int, int], int] | None] = ContextVar("dejarun_lane", default=None)
 
 _lanes = count(1)
-# Where a call goes when it has lost its run. Empty unless a replay or eval is open.
-strays: list[Scope] = []
-
-
-def current_scope() -> Scope | None:
-    scope = SCOPE.get()
-    if scope is not None and (not scope.run.closed or scope.run.holds_writes):
-        return scope
-    return strays[-1] if strays else None
 
 
 def running_asyncio() -> Any:
