@@ -157,7 +157,7 @@ def _replaying(
     item: pytest.Item, path: Path, max_misses: int | None, dry_run: bool, again: str
 ) -> Iterator[None]:
     from dejarun.boundary.activate import activate
-    from dejarun.boundary.api.blocks import Replay
+    from dejarun.boundary.api.replay import Replay
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.trace.reader import read_trace
 

@@ -5,13 +5,15 @@ from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from dejarun.codes import Code
+
 Kind = Literal["replay", "eval", "canary"]
 Status = Literal["fail", "stale", "error", "inconclusive", "pass"]
 Severity = Literal["breaking", "notice"]
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "stale", "error", "inconclusive", "pass")
 
-NOTHING_TO_SEED = "nothing_to_seed"  # the one way for a job to be empty and in good health
+NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty and in good health
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -20,7 +22,7 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
-    code: str
+    code: Code
     severity: Severity
     message: str  # one line
     path: str | None = None

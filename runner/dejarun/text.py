@@ -1,6 +1,5 @@
 """Text from files and third parties, made fit to read and to show."""
 
-import codecs
 import re
 import unicodedata
 from collections.abc import Callable
@@ -9,13 +8,6 @@ from typing import Any
 # Controls, bidirectional overrides, and code points that XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
 )
 
 
@@ -40,16 +32,6 @@ def shorten(text: str, limit: int) -> str:
 
 def plural(count: int, noun: str, many: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
-
-
-def saved_encoding(data: bytes) -> str:
-    """The encoding that an editor saved a file in, for files that start with ASCII."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

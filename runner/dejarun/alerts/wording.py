@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 
+from dejarun.codes import Code
 from dejarun.durations import format_duration
 from dejarun.results import Finding
 from dejarun.store import Alert, Incident, Message, Silence
 from dejarun.text import plural, printable, shorten
 
-DRILL = "test"  # the code of an alert that has no incident behind it
+DRILL: Code = "test"  # the code of an alert that has no incident behind it
 
 _ACCEPTING = re.compile(r"\bdejarun (?:refresh|canary record)\b.*")
 _TROUBLES = {

@@ -1,5 +1,6 @@
 """Findings as the canary's parts raise and return them."""
 
+from dejarun.codes import Code
 from dejarun.results import Finding, Status
 
 
@@ -13,7 +14,7 @@ class Stopped(Exception):
 
 
 def breaking(
-    code: str,
+    code: Code,
     message: str,
     remedy: str | None = None,
     *,
@@ -24,11 +25,11 @@ def breaking(
 
 
 def notice(
-    code: str, message: str, remedy: str | None = None, *, path: str | None = None
+    code: Code, message: str, remedy: str | None = None, *, path: str | None = None
 ) -> Finding:
     return Finding(code, "notice", message, path=path, remedy=remedy)
 
 
-def no_verdict(status: Status, code: str, message: str, remedy: str | None = None) -> Stopped:
+def no_verdict(status: Status, code: Code, message: str, remedy: str | None = None) -> Stopped:
     """The check could not be made, which says nothing about the third party."""
     return Stopped(notice(code, message, remedy), status)

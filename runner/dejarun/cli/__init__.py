@@ -17,6 +17,7 @@ from dejarun.cli.commands import (
     replay,
     report,
     run,
+    scan,
     serve,
     traces,
     worker,
@@ -40,6 +41,7 @@ root.command()(report.report)
 root.command()(serve.serve)
 root.command()(worker.worker)
 root.command()(replay.replay)
+traces.app.command()(scan.scan)
 root.add_typer(traces.app, name="traces")
 root.command()(promote.promote)
 root.command()(refresh.refresh)

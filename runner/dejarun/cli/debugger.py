@@ -13,6 +13,7 @@ from dejarun.boundary.core.messages import Decision
 from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.cli.render import console
+from dejarun.codes import Code
 from dejarun.errors import Divergence
 
 _OURS = str(Path(__file__).parents[1] / "_")[:-1]
@@ -28,9 +29,9 @@ class Debugged(ReplayRun):
         with self._stopping():
             return super().decide(call)
 
-    def on_socket(self, target: str) -> None:
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
         with self._stopping():
-            super().on_socket(target)
+            super().on_blocked(code, what, remedy)
 
     @contextmanager
     def _stopping(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation
@@ -226,7 +227,7 @@ def _quoted(phrase: dict[str, str]) -> str:
     return f"/{phrase['regex']}/" if "regex" in phrase else f'"{phrase["text"]}"'
 
 
-def _failed(code: str, message: str, detail: str | None = None) -> _Outcome:
+def _failed(code: Code, message: str, detail: str | None = None) -> _Outcome:
     return _Outcome("fail", Finding(code, "breaking", message, detail=detail))
 
 

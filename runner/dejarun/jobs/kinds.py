@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.alerts.routing import fits
+from dejarun.codes import Code
 from dejarun.config import Job
 from dejarun.config.cases import trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
@@ -45,7 +46,7 @@ def result_of(job: Job[Any], context: JobContext) -> JobResult:
     except DejarunError as error:
         if isinstance(error, ConfigError) and context.selection:
             raise
-        code = "job_misconfigured" if isinstance(error, ConfigError) else "job_error"
+        code: Code = "job_misconfigured" if isinstance(error, ConfigError) else "job_error"
         first, _, rest = str(error).partition("\n")
         return JobResult.not_run(
             job.name, job.kind, Finding(code, "notice", first, detail=rest or None)
@@ -55,7 +56,7 @@ def result_of(job: Job[Any], context: JobContext) -> JobResult:
     return result if result.cases or context.stopping.is_set() else _without_cases(job, result)
 
 
-def not_run(job: Job[Any], code: str, *messages: str) -> JobResult:
+def not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
     findings = (Finding(code, "notice", message) for message in messages)
     return JobResult.not_run(job.name, job.kind, *findings)
 

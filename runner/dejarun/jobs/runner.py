@@ -7,6 +7,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
 from dejarun.alerts import Courier, Desk, Undelivered
+from dejarun.codes import Code
 from dejarun.config import Deployment, Job
 from dejarun.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.errors import ConfigError
@@ -21,7 +22,7 @@ from dejarun.workers.local.pool import LocalWorkers
 if TYPE_CHECKING:
     from dejarun.report import Report
 
-ALREADY_RUNNING = "already_running"
+ALREADY_RUNNING: Code = "already_running"
 
 
 def open_history(deployment: Deployment) -> Store:

@@ -11,6 +11,7 @@ from dejarun.boundary.core import declarations
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.codes import Code
 from dejarun.errors import ConfigError, StaleTrace, TraceError
 from dejarun.expect import assess, observe, vocabulary
 from dejarun.redaction.redactor import Redactor
@@ -100,5 +101,5 @@ def _replay(order: Order, trace: Trace) -> Verdict:
     return Verdict(assessment.status, findings, assessment.rubrics, transcript)
 
 
-def _no_verdict(status: Status, code: str, reason: object) -> Verdict:
+def _no_verdict(status: Status, code: Code, reason: object) -> Verdict:
     return Verdict(status, [Finding(code, "breaking", str(reason))])

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from dejarun.codes import Code
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
@@ -173,5 +174,5 @@ class Refresher:
                     draft.unlink()
 
 
-def _error(code: str, message: str) -> Refreshed:
+def _error(code: Code, message: str) -> Refreshed:
     return Refreshed("error", Finding(code, "breaking", message))

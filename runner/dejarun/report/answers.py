@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dejarun.codes import Code
 from dejarun.report.model import Answer, Gap, JobView, Notice, Problem, Question
 from dejarun.report.wording import SUBJECTS, VERSIONS, listed, place, sentence, some
 from dejarun.results import Kind
@@ -36,7 +37,7 @@ class Evidence:
             [job.name for job in jobs if job.name in self.too_young],
         )
 
-    def noticed(self, code: str) -> list[Notice]:
+    def noticed(self, code: Code) -> list[Notice]:
         return [notice for notice in self.notices if notice.finding.code == code]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -14,6 +13,7 @@ import msgspec
 
 from dejarun.config import Deployment
 from dejarun.errors import ConfigError
+from dejarun.files import write_atomically
 from dejarun.report.model import FORMAT, DriftReport
 from dejarun.store import private_folder
 
@@ -51,16 +51,7 @@ class Archive:
         private_folder(self._state)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         path = self.folder / f"{name}.{suffix}"
-        descriptor, draft = tempfile.mkstemp(".tmp", f"{path.name}.", self.folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(text.encode(errors="backslashreplace"))
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(draft, path)
-        except BaseException:
-            os.unlink(draft)
-            raise
+        write_atomically(path, text.encode(errors="backslashreplace"))
         return path
 
     def ids(self) -> list[str]:

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
+from dejarun.codes import Code
 from dejarun.config import Job
 from dejarun.config.schedules import next_run
 from dejarun.report.model import Gap, GapReason
@@ -113,7 +114,7 @@ def has_verdict(case: CaseResult, result: JobResult) -> bool:
     return case.status in ("pass", "fail") or (case.status, result.kind) == ("stale", "replay")
 
 
-def _has(result: JobResult, code: str) -> bool:
+def _has(result: JobResult, code: Code) -> bool:
     return any(finding.code == code for finding in result.findings)
 
 

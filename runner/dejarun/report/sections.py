@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from dejarun.codes import Code
 from dejarun.config.specs.settings import time_zone
 from dejarun.report.model import DriftReport, Notice, Problem
 from dejarun.report.trends import total
@@ -79,7 +80,7 @@ def _by_cause(problems: list[Problem]) -> list[Cause]:
     return [Cause(first, others) for first, *others in groups.values()]
 
 
-def _remarks(report: DriftReport, code: str | None = None) -> list[Remark]:
+def _remarks(report: DriftReport, code: Code | None = None) -> list[Remark]:
     groups: dict[object, Remark] = {}
     for notice in report.notices:
         finding = notice.finding

@@ -1,6 +1,7 @@
 """Read a trace file, in whatever form git or an editor left it."""
 
 import codecs
+import json
 import os
 import re
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 
 from dejarun.errors import TraceError
-from dejarun.text import plural, saved_encoding
+from dejarun.text import plural
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import (
@@ -81,7 +82,7 @@ def as_utf8(data: bytes, source: str) -> bytes:
 
 
 def _transcoded(data: bytes, source: str) -> bytes:
-    encoding = saved_encoding(data)
+    encoding = json.detect_encoding(data)
     if encoding.startswith("utf-8"):
         return data.removeprefix(codecs.BOM_UTF8)
     try:

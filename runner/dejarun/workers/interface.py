@@ -7,9 +7,10 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from dejarun.codes import Code
 from dejarun.results import Finding, Severity
 
-_FAILURES = {
+_FAILURES: dict[str, tuple[Code, str | None]] = {
     "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
     "crashed": ("worker_crashed", None),
     "raised": ("agent_not_run", None),

@@ -15,7 +15,7 @@ from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
 from dejarun.boundary.core.run import Activity, Scope, current_scope
 from dejarun.boundary.core.settings import as_tuple, recording_is_on
 from dejarun.boundary.core.signature import UNNAMED
-from dejarun.boundary.modes.record import FolderRecordRun
+from dejarun.boundary.modes.production import FolderRecordRun
 from dejarun.errors import ConfigError
 from dejarun.redaction import streams
 from dejarun.trace.codec import values

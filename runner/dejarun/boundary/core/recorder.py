@@ -16,7 +16,8 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
 from dejarun.trace.reader import MAX_FILE_BYTES
-from dejarun.trace.writer import MemorySink, Sink, TooLarge, TraceWriter
+from dejarun.trace.sinks import MemorySink, Sink
+from dejarun.trace.writer import TooLarge, TraceWriter
 
 logger = logging.getLogger("dejarun")
 _logged: set[str] = set()

@@ -21,12 +21,13 @@ from dejarun.boundary.core.messages import (
 )
 from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.settings import settings
+from dejarun.codes import Code
 from dejarun.paths import JsonPath
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
 from dejarun.trace.events import Header, Input, Raised
-from dejarun.trace.writer import Sink
+from dejarun.trace.sinks import Sink
 
 
 class Scope(NamedTuple):
@@ -213,8 +214,8 @@ class Run:
     def on_call_end(self, call: OpenCall, ending: Ending) -> None:
         pass
 
-    def on_socket(self, target: str) -> None:
-        """A sealed run's code is about to reach the network outside any live call."""
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        """The guard met an attempt on the world outside any live call. Raising stops it."""
 
     def on_read_past_end(self, call: OpenCall) -> None:
         """The agent wants more of a stream than it read while recording."""
@@ -233,6 +234,10 @@ class Run:
         return tree
 
     # What tools, hooks and agents call.
+
+    def on_socket(self, target: str) -> None:
+        remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
+        self.on_blocked("network_blocked", f"the agent tried to reach {target}", remedy)
 
     def begin_call(self, request: Request, scope: Scope) -> OpenCall:
         with self.lock:

@@ -11,6 +11,7 @@ from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.sealed import SealedRun, label_of
 from dejarun.boundary.tape.divergence import Explainer, describe_call, prompt_notice
 from dejarun.boundary.tape.pacing import pacer_for
+from dejarun.codes import Code
 from dejarun.diff import Change, changes
 from dejarun.errors import DejarunError, Divergence
 from dejarun.redaction import streams
@@ -42,7 +43,6 @@ class ReplayRun(SealedRun):
         super().__init__(trace, dry_run=dry_run, redact=redact)
         self.id = trace.header.id  # an agent may return its id, or pass it to a tool
         self.misses = 0
-        self.notices: list[Finding] = []
         self._max_misses, self._judge_outcome = max_misses, judge_outcome
         self._explain = Explainer(label or label_of(trace), trace.header, self.tape)
         self._explain.any_prompt = any_prompt
@@ -137,17 +137,17 @@ class ReplayRun(SealedRun):
         remedy = f"It did not run. To answer writes with their recorded results, {self.to_dry_run}."
         self._refuse("write_blocked", call, f"{why}, and this replay is not a dry run", remedy)
 
-    def _finding(self, code: str, call: OpenCall, what: str, remedy: str | None = None) -> Finding:
+    def _finding(self, code: Code, call: OpenCall, what: str, remedy: str | None = None) -> Finding:
         name = self._explain.name(call.request)
         return self._explain.finding(code, f"at call {call.n}", f"{name} {what}", remedy=remedy)
 
-    def _refuse(self, code: str, call: OpenCall, what: str, remedy: str | None = None) -> NoReturn:
+    def _refuse(self, code: Code, call: OpenCall, what: str, remedy: str | None = None) -> NoReturn:
         self._diverge(self._finding(code, call, what, remedy))
 
     def _diverge(self, finding: Finding) -> NoReturn:
         # Kept as well as raised, since frameworks swallow exceptions. After the first, only an
         # attempt on the world is news; the rest follows from it.
-        news = finding.code in ("write_blocked", "network_blocked") and finding not in self.findings
+        news = finding.code.endswith("_blocked") and finding not in self.findings
         if not self.findings or (news and len(self.findings) < _MOST_FINDINGS):
             self.findings.append(finding)
         self._refusals += 1
@@ -158,10 +158,9 @@ class ReplayRun(SealedRun):
     def on_block_end(self) -> None:
         self.wait_for_threads()
 
-    def on_socket(self, target: str) -> None:
-        remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
-        what = f"the agent tried to reach {target}"
-        self._diverge(self._explain.finding("network_blocked", "at a socket", what, remedy=remedy))
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        where = "at a socket" if code == "network_blocked" else "outside any tool"
+        self._diverge(self._explain.finding(code, where, what, remedy=remedy))
 
     def on_read_past_end(self, call: OpenCall) -> None:
         self._refuse("stream_overrun", call, "was read further than it was while recording")

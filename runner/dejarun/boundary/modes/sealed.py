@@ -13,11 +13,12 @@ from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.modes import children
 from dejarun.boundary.tape.pacing import PATIENCE
 from dejarun.boundary.tape.run import TapeRun
+from dejarun.codes import Code
 from dejarun.errors import Divergence, StaleTrace, TraceError
 from dejarun.results import Finding
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Trace
-from dejarun.trace.writer import MemorySink
+from dejarun.trace.sinks import MemorySink
 
 
 class SealedRun(TapeRun):
@@ -33,6 +34,7 @@ class SealedRun(TapeRun):
             )
         super().__init__(trace, dry_run=dry_run, redact=redact)
         self.findings: list[Finding] = []
+        self.notices: list[Finding] = []
         self.stale: set[str] = set()
         self._checked: set[str] = set()
         self._changed: dict[Tool, bool] = {}
@@ -127,9 +129,9 @@ class BlockingRun(Run):
             return LIVE
         raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
 
-    def on_socket(self, target: str) -> None:
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
         if self._notify:
-            raise self._blocked(f"a connection to {target}")
+            raise self._blocked(what.replace("the agent tried", "an attempt"))
 
     def _blocked(self, what: str) -> Exception:
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")

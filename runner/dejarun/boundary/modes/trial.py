@@ -11,6 +11,7 @@ from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, R
 from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.sealed import SealedRun, label_of
 from dejarun.boundary.tape.divergence import Explainer
+from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.net.retry_after import pause_before_retry
 from dejarun.redaction.stand_ins import stand_ins_in
@@ -23,7 +24,8 @@ from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 Why = Literal["turns", "miss", "write", "blocked", "provider", "fatal", "stale"]
 
 _ADD_A_STUB = 'Add it to the case\'s "stubs", or judge sooner with "turns".'
-_REFUSALS = {
+_OTHER_REFUSAL: tuple[Code, None] = ("provider_error", None)
+_REFUSALS: dict[str, tuple[Code, str]] = {
     "bad_key": ("bad_key", "Check the API key that the workers get."),
     "quota": ("quota_spent", "Check the account's billing and limits."),
 }
@@ -192,9 +194,8 @@ class TrialRun(SealedRun):
         self._wrote_otherwise = True
         return stubbed or Decision("stub", stub=request.stub)
 
-    def on_socket(self, target: str) -> None:
-        remedy = "The client is not one that dejarun records. Call it inside a @dejarun.tool."
-        self._stop("blocked", "network_blocked", f"the agent tried to reach {target}", remedy)
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        self._stop("blocked", code, what, remedy)
 
     def on_read_past_end(self, call: OpenCall) -> None:
         message = f"{call.request.name} was read further than it was while recording"
@@ -227,7 +228,7 @@ class TrialRun(SealedRun):
         """Whatever the agent would make of it, such as a fallback, is not the model under test."""
         said = providers.read_reply(body).error
         message = f"the model answered HTTP {status}" + (f": {shorten(said, 2000)}" if said else "")
-        code, remedy = _REFUSALS.get(failure, ("provider_error", None))
+        code, remedy = _REFUSALS.get(failure) or _OTHER_REFUSAL
         self._note("fatal" if failure in _REFUSALS else "provider", code, message, remedy)
 
     def close(self, block: Ending | None = None) -> None:
@@ -265,7 +266,7 @@ class TrialRun(SealedRun):
     def _note(
         self,
         why: Why,
-        code: str,
+        code: Code,
         message: str,
         remedy: str | None = None,
         detail: str | None = None,
@@ -279,7 +280,7 @@ class TrialRun(SealedRun):
     def _stop(
         self,
         why: Why,
-        code: str,
+        code: Code,
         message: str,
         remedy: str | None = None,
         detail: str | None = None,

@@ -10,6 +10,7 @@ from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.messages import Request
 from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.tape.index import Tape
+from dejarun.codes import Code
 from dejarun.diff import Change, brief, changes, describe_changes
 from dejarun.paths import format_path
 from dejarun.redaction import stand_ins
@@ -37,7 +38,7 @@ class Explainer:
 
     def finding(
         self,
-        code: str,
+        code: Code,
         where: str,
         what: str,
         differences: list[Change] | None = None,

@@ -14,7 +14,7 @@ from dejarun.canary.cases import Case
 from dejarun.canary.findings import Stopped, no_verdict
 from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
-from dejarun.text import saved_encoding, shorten
+from dejarun.text import shorten
 from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 
 FORMAT = 1
@@ -102,7 +102,7 @@ def _is_too_large(data: bytes) -> bool:
 
 def _read_as_saved(data: bytes, case: Case) -> Baseline:
     try:
-        content = json.loads(text := data.decode(saved_encoding(data)))
+        content = json.loads(text := data.decode(json.detect_encoding(data)))
         _refuse_repeated_keys(text)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:

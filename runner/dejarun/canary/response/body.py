@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 
 from dejarun.canary.findings import Stopped, breaking
-from dejarun.text import saved_encoding
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_DEPTH = 100
@@ -79,7 +78,7 @@ def _inflate(data: bytes, coding: str, limit: int) -> bytes:
 
 def decode_text(data: bytes, content_type: str = "") -> str:
     """By byte-order mark, else header, else meta tag; failing those, UTF-8 or Windows-1252."""
-    if (marked := saved_encoding(data)) != "utf-8":
+    if (marked := json.detect_encoding(data)) != "utf-8":
         return data.decode(marked, "replace")
     labels = _CHARSET.findall(content_type)
     if "json" not in content_type:

@@ -11,13 +11,20 @@ from dejarun.canary.http.client import Reply
 from dejarun.canary.http.redirects import host_of
 from dejarun.canary.response.body import decode_text
 from dejarun.canary.response.page import parse_html, visible_lines
+from dejarun.codes import Code
 from dejarun.results import Finding
 
 CERTIFICATE_WARNING = 14 * 86400
 
-_DENIED = "access_denied", "Check that the credentials are current and still allowed this."
-_GONE = "not_found", "The endpoint moved, or the record that the case asks for is gone."
-_STATUSES = {
+_DENIED: tuple[Code, str] = (()
+    "access_denied",
+    "Check that the credentials are current and still allowed this.",
+)
+_GONE: tuple[Code, str] = (()
+    "not_found",
+    "The endpoint moved, or the record that the case asks for is gone.",
+)
+_STATUSES: dict[int, tuple[Code, str | None]] = {
     401: _DENIED,
     402: ("payment_required", "The service now wants payment. Check your plan and its terms."),
     403: _DENIED,

@@ -18,6 +18,7 @@ from dejarun.canary.response.body import check_depth, parse_json
 from dejarun.canary.response.observation import Answer, Observation, read_reply, read_text
 from dejarun.canary.tool.mode import Exchange
 from dejarun.canary.tool.worker import Order, Report
+from dejarun.codes import Code
 from dejarun.config.yaml.document import shown
 from dejarun.errors import TraceError
 from dejarun.trace.codec import decoding
@@ -117,7 +118,7 @@ def _reply(exchange: Exchange) -> Reply:
 def _failure(exchange: Exchange) -> Stopped | None:
     if (error := exchange.error) is None or error.type in ("Unfinished", "CancelledError"):
         return None
-    code = "timeout" if "Timeout" in error.type else "unreachable"
+    code: Code = "timeout" if "Timeout" in error.type else "unreachable"
     code = "tls_failure" if "SSL" in error.type + error.message else code
     host = host_of(httpx.URL(exchange.url))
     message = f"the tool's request to {host} failed: {error.type}: {error.message}"

@@ -3,6 +3,7 @@
 Built from the parser's events, so that limits hold before anything is expanded.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Any
 import yaml
 
 from dejarun.errors import ConfigError
-from dejarun.text import saved_encoding, shorten
+from dejarun.text import shorten
 from dejarun.trace.storage.location import is_url
 
 MAX_BYTES = 8 * 2**20
@@ -149,7 +150,7 @@ def read_bytes(file: Path) -> bytes:
 
 
 def decode(data: bytes, file: Path) -> str:
-    encoding = saved_encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,9 +1,7 @@
 """Change a job file as a careful person would: comments, layout and encoding stay."""
 
 import codecs
-import os
-import stat
-import tempfile
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import yaml
 
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.errors import ConfigError
-from dejarun.text import saved_encoding
+from dejarun.files import write_atomically
 
 
 class UnsafeLayout(ConfigError):
@@ -107,7 +105,7 @@ def _block(mapping: Mapping[str, Any], margin: int) -> str:
 
 
 def _encode_like(original: bytes, text: str) -> bytes:
-    encoding = saved_encoding(original)
+    encoding = json.detect_encoding(original)
     if "\r\n" in original.decode(encoding):
         text = text.replace("\n", "\r\n")
     if original.startswith(codecs.BOM_UTF16_BE):
@@ -116,17 +114,8 @@ def _encode_like(original: bytes, text: str) -> bytes:
 
 
 def replace_file(file: Path, data: bytes) -> None:
-    """In one step, so that no reader or crash meets half of it. A new file is private."""
-    target = file.resolve()
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-            draft = Path(scratch, target.name)
-            with draft.open("wb") as stream:
-                stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.chmod(stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o600)
-            os.replace(draft, target)
+        write_atomically(file, data)
     except OSError as error:
         raise ConfigError(
             f"{shown(file)}: cannot be written ({error.strerror}). Check its folder's permissions."

@@ -10,17 +10,15 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from dejarun.errors import TraceError
-from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import rules_from
-from dejarun.text import saved_encoding, shorten
-from dejarun.trace.events import Header, Mark, RunStatus, Trace
+from dejarun.files import write_atomically
+from dejarun.text import shorten
+from dejarun.trace.events import Header, RunStatus, Trace
 from dejarun.trace.reader import parse_header, parse_trace, read_text, read_trace
+from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path, checked_url, is_url
+from dejarun.trace.storage.marks import mark_file
 from dejarun.trace.storage.summary import Summary, summarise
-from dejarun.trace.writer import FileSink
 
 DEFAULT_RETENTION = timedelta(days=30)
 _NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
@@ -175,9 +173,7 @@ class TraceFolder:
         policy = {"format": 1, "seconds": retention.total_seconds(), "keep": self._names(keep)}
         text, path = json.dumps(policy), Path(self.location, _POLICY)
         if path.parent.is_dir() and not (path.exists() and path.read_bytes() == text.encode()):
-            draft = path.with_name(f"{_POLICY}.{os.urandom(4).hex()}")
-            draft.write_text(text)
-            draft.replace(path)
+            write_atomically(path, text.encode(), 0o666)
 
     def declared(self) -> tuple[timedelta, builtins.list[str]]:
         """The retention, and the traces to keep past it."""
@@ -213,7 +209,9 @@ class TraceFolder:
                 if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
                     with open(entry.path, "rb") as file:
                         if head := file.read(2**20):
-                            header_in(head.decode(saved_encoding(head), "replace"), entry.path)
+                            header_in(
+                                head.decode(json.detect_encoding(head), "replace"), entry.path
+                            )
                     if not dry_run:
                         os.remove(entry.path)
                     removed.append(entry.path)
@@ -262,39 +260,3 @@ def only_id(ids: set[str], prefix: str, location: str) -> str:
             "Retention may have removed it. See: dejarun traces list"
         )
     return min(ids)
-
-
-def mark_line(text: str, source: str, reason: str, call: int | None) -> bytes:
-    """The line that marks this trace as failed, with its reason redacted."""
-    trace = parse_trace(text, source)
-    if call is not None and call not in {known.n for known in trace.calls}:
-        raise TraceError(
-            f"{source}: there is no call {call}. "
-            f"For the numbers, run: dejarun traces show {trace.header.id}"
-        )
-    redactor = Redactor(rules_from(trace.header.redaction))
-    redactor.reserve(text.encode())
-    reason = redactor.text(reason.encode(errors="backslashreplace").decode())
-    return msgspec.json.encode(Mark(reason, call, datetime.now(UTC))) + b"\n"
-
-
-def mark_file(path: str, reason: str, call: int | None = None) -> None:
-    """At any path or URL."""
-    if is_url(path):
-        from dejarun.trace.storage.remote.folder import mark_at
-
-        mark_at(path, reason, call)
-        return
-    text = read_text(path)
-    line = (b"" if text.endswith("\n") else b"\n") + mark_line(text, path, reason, call)
-    try:
-        with open(path, "a+b", buffering=0) as file:
-            file.seek(0)
-            encoding = saved_encoding(file.read(4))
-            if encoding.startswith("utf-8"):
-                file.write(line)
-            else:
-                file.truncate(0)
-                file.write(text.encode() + line)
-    except OSError as error:
-        raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None

@@ -13,16 +13,17 @@ import msgspec
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace.events import Header, Mark, RunStatus
 from dejarun.trace.reader import as_utf8, parse_trace
+from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.folder import (
     DEFAULT_RETENTION,
     Page,
     TraceFolder,
     header_in,
-    mark_line,
     only_id,
     unreadable_policy,
 )
 from dejarun.trace.storage.location import checked_url
+from dejarun.trace.storage.marks import mark_line
 from dejarun.trace.storage.remote import layout
 from dejarun.trace.storage.remote.bucket import Bucket
 from dejarun.trace.storage.remote.index import Index
@@ -30,7 +31,6 @@ from dejarun.trace.storage.remote.layout import Details, Entry, safe_id, stamp_o
 from dejarun.trace.storage.remote.shipping import ship
 from dejarun.trace.storage.remote.spool import Spool
 from dejarun.trace.storage.summary import Summary, summary_of
-from dejarun.trace.writer import FileSink
 
 _LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")

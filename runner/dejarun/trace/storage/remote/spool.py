@@ -15,7 +15,7 @@ from pathlib import Path
 from weakref import WeakSet
 
 from dejarun.trace.events import FORMAT
-from dejarun.trace.writer import FileSink
+from dejarun.trace.sinks import FileSink
 
 _NAME = re.compile(r"\d{8}T\d{9}Z\.[\w-]+\.(open|ok|other|unreadable)")
 _DROP_ORDER = {".unreadable": 0, ".ok": 1, ".other": 2}

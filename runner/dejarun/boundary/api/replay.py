@@ -1,0 +1,70 @@
+"""replay(): answer a block's calls from a trace."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from dejarun.boundary.activate import activate
+from dejarun.boundary.api.blocks import CurrentRun
+from dejarun.boundary.core.messages import StopRun
+from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.errors import ConfigError
+from dejarun.trace.reader import read_trace
+
+
+class Replay(CurrentRun):
+    _run: ReplayRun
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The agent's recorded positional arguments."""
+        return self._input()[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._input()[1]
+
+    @property
+    def misses(self) -> int:
+        """Of a loose replay, so far."""
+        return self._run.misses
+
+    def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = self._run.trace.input
+        return given.as_passed(self._run.recorded_arguments()) if given else ((), {})
+
+
+@contextmanager
+def replay(
+    path: str | os.PathLike[str],
+    mode: Literal["strict", "loose"] = "strict",
+    max_misses: int | None = None,
+    dry_run: bool = False,
+) -> Iterator[Replay]:
+    """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
+    if mode not in ("strict", "loose"):
+        raise ConfigError(f'replay: mode is "{mode}". Give "strict" or "loose".')
+    if (mode == "loose") != (max_misses is not None) or (max_misses or 0) < 0:
+        raise ConfigError(
+            'replay: mode="loose" and max_misses go together. '
+            "Give the number of calls that may miss the trace, or neither."
+        )
+    run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
+    with judged(run):
+        yield Replay(run)
+
+
+@contextmanager
+def judged(run: ReplayRun) -> Iterator[None]:
+    """Run the block, then raise the replay's verdict in place of whatever that raised."""
+    try:
+        with activate(run):
+            yield
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception | StopRun) and not run.findings
+        if not interrupted and (verdict := run.verdict()):
+            raise verdict from error
+        raise
+    if verdict := run.verdict():
+        raise verdict

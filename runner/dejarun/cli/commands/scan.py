@@ -1,0 +1,66 @@
+"""`dejarun traces scan`."""
+
+from typing import Annotated
+
+import typer
+
+from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment
+from dejarun.cli.render import console
+from dejarun.errors import TraceError
+from dejarun.text import plural
+
+
+def scan(
+    ctx: typer.Context,
+    given: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TRACE]...",
+            help="Traces or folders. By default, production's and the suites'.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Look for secrets and personal data that redaction left. Exits with 1 if it finds any."""
+    import msgspec
+
+    from dejarun.cli.lookup import Traces
+    from dejarun.cli.render import scan_hits
+    from dejarun.config.yaml.document import shown_location
+    from dejarun.trace.reader import parse_trace
+
+    traces = Traces(ctx, deployment(ctx, required=False))
+    locations, problems = scan_hits.to_scan(traces, given or [])
+    flagged, scanned = {}, 0
+    for location in locations:
+        place, found = shown_location(location), []
+        try:
+            text = traces.folder.text(location)
+            found = scan_hits.in_text(text, traces.deployment)
+            # A damaged or newer file may hold a value in a form that no rule sees.
+            parse_trace(text, place)
+        except TraceError as error:
+            problems.append(str(error))
+            if not found:
+                continue
+        scanned += 1
+        if found:
+            flagged[place] = found
+            if not as_json:
+                scan_hits.show(place, found)
+    for problem in problems:
+        console.note(problem)
+    if as_json:
+        rows = [
+            {"trace": place, **msgspec.structs.asdict(flag)}
+            for place, found in flagged.items()
+            for flag in found
+        ]
+        console.print_json({"scanned": scanned, "flags": rows})
+    elif flagged:
+        console.say(f"\nFlagged {len(flagged):,} of {plural(scanned, 'trace')}. {scan_hits.REMEDY}")
+    elif scanned:
+        console.say(f"Nothing flagged in {plural(scanned, 'trace')}. {scan_hits.LIMIT}")
+    if not scanned and not problems:
+        console.note("There is no trace to scan.")
+    raise typer.Exit(BAD_USAGE if problems else FAILED if flagged else 0 if scanned else NO_VERDICT)

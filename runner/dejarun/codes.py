@@ -1,0 +1,49 @@
+"""Every code that a finding can have. Users match on them, so none is ever renamed."""
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    Code = Literal[
+        # Any job
+        "empty_job", "interrupted", "job_crashed", "variable_unset", "crashed", "timeout",
+        "worker_crashed",
+        "already_running", "job_error", "job_misconfigured", "run", "test", "worker_unavailable",
+        # Loading a case
+        "agent_not_run", "stale_trace", "trace_incomplete", "trace_unreadable",
+        # Replays
+        "agent_not_called", "call_after_end", "call_not_made", "declaration_changed", "extra_call",
+        "input_changed", "miss", "out_of_order", "outcome_changed", "prompt_changed",
+        "result_changed", "stream_overrun", "too_many_misses", "unrecorded_call",
+        # Attempts on the world
+        "call_blocked", "network_blocked", "remote_tools", "stand_in_not_sent", "write_blocked",
+        # Refreshing
+        "new_failure", "no_recorded_answer", "not_written", "stopped",
+        # Trials
+        "bad_key", "left_recording", "no_live_turn", "provider_error", "quota_spent",
+        "trace_not_kept", "turns_done", "write_unanswered",
+        # Expectations
+        "agent_failed", "agent_raised", "call_forbidden", "call_missing", "check_error",
+        "check_failed", "judge_error", "judge_failed", "text_forbidden", "text_missing",
+        "too_many_calls", "unknown_name", "value_hidden",
+        # Evals
+        "budget_spent", "known_failing", "needs_expectation", "no_verdict", "not_run",
+        "nothing_to_seed", "now_passing", "seeds_left_out", "usage_unknown",
+        # Drift
+        "drift_confirmed", "drift_recovered", "drift_suspect", "history_too_short",
+        "latency_changed", "recurrence", "served_model_changed", "tokens_changed",
+        # Canaries: the case
+        "bad_case", "bad_request", "baseline_outdated", "baseline_unreadable", "little_to_compare",
+        "no_baseline", "redacted_argument", "unsteady", "write_refused",
+        # Canaries: the request
+        "bot_challenge", "crawl_delay", "origin_changed", "redirect_refused", "redirected",
+        "robots_changed", "robots_disallowed", "robots_unavailable", "tls_failure",
+        "too_many_redirects", "unreachable",
+         "access_denied", "not_found", "payment_required", "rate_limited", "status_changed",
+        # Canaries: the answer
+        "body_unparseable", "certificate_expiring", "deprecated", "error_page", "field_added",
+        "field_removed", "field_sometimes_absent", "media_type_changed", "now_null",
+        "requests_changed", "response_too_deep", "response_too_large", "selector_missing", "slow",
+        "sunset", "text_changed", "tool_raised", "type_changed", "usage_signal", "value_changed",
+    ]  # fmt: skip
+else:
+    Code = str  # a result that another release stored or sent may hold one that is not listed
