@@ -16,11 +16,11 @@ from dejarun.results import Finding
 
 CERTIFICATE_WARNING = 14 * 86400
 
-_DENIED: tuple[Code, str] = (()
+_DENIED: tuple[Code, str] = (
     "access_denied",
     "Check that the credentials are current and still allowed this.",
 )
-_GONE: tuple[Code, str] = (()
+_GONE: tuple[Code, str] = (
     "not_found",
     "The endpoint moved, or the record that the case asks for is gone.",
 )
