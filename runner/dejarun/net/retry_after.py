@@ -1,8 +1,10 @@
-"""How long to wait before asking a provider again."""
+"""How long to wait before asking a server again."""
 
 import math
 import random
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 ATTEMPTS = 4
@@ -15,23 +17,21 @@ def pause_before_retry(attempt: int, headers: Mapping[str, str]) -> float | None
     """Seconds, or None to give up: it is never asked sooner than the provider allows."""
     if attempt >= ATTEMPTS:
         return None
-    asked = _retry_after({name.lower(): value for name, value in headers.items()})
+    asked = retry_after(headers)
     if asked is None:
         return _FIRST_PAUSE * 2.0 ** (attempt - 1) * _jitter.uniform(1, 1.5)
-    return max(asked, 0.0) if asked <= LONGEST_PAUSE else None
+    return asked if asked <= LONGEST_PAUSE else None
 
 
-def _retry_after(headers: dict[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response's headers ask for, if they ask."""
+    lowered = {name.lower(): value for name, value in headers.items()}
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            seconds = float(headers[name]) * unit
-        except (KeyError, ValueError):
-            continue
-        if not math.isnan(seconds):
-            return seconds
+        with suppress(KeyError, ValueError):
+            if math.isfinite(seconds := float(lowered[name]) * unit):
+                return max(seconds, 0.0)
     # A date is read against the server's clock: a worker's may be set to the trace's time.
-    try:
-        then, now = (parsedate_to_datetime(headers[name]) for name in ("retry-after", "date"))
-        return (then - now).total_seconds()
-    except (KeyError, TypeError, ValueError):
-        return None
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        now = parsedate_to_datetime(lowered["date"]) if "date" in lowered else datetime.now(UTC)
+        return max((parsedate_to_datetime(lowered["retry-after"]) - now).total_seconds(), 0.0)
+    return None
