@@ -120,6 +120,8 @@ def _input(
 
 
 class _AgentCall(Activity):
+    """One outermost call of an agent."""
+
     def __init__(self, outer: Scope, given: Input, *, owns_run: bool) -> None:
         super().__init__(outer.run)
         self._outer, self._given, self._owns_run = outer, given, owns_run

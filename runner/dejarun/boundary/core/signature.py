@@ -44,6 +44,8 @@ def parse_paths(given: str | Iterable[str], where: str) -> tuple[JsonPath, ...]:
 
 
 class Signature:
+    """The parameters of a tool or agent, and which of them are left out of its traces."""
+
     def __init__(self, function: Callable[..., Any], ignore: tuple[JsonPath, ...], where: str):
         self.inspected = inspect.signature(function)
         self.parameters = self.inspected.parameters

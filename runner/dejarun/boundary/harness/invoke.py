@@ -1,9 +1,15 @@
-"""Call an agent that is named in a file, with the input of a trace."""
+"""Call the user's code, a suite's agent or a canary's tool, that is named in a file."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, contextmanager
-from functools import cache, lru_cache, reduce
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+)
+from functools import cache, lru_cache, partial, reduce
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +19,9 @@ from dejarun.boundary.harness.loop import run_async
 from dejarun.boundary.modes.sealed import SealedRun
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
+from dejarun.trace.events import Input
+
+Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 
 _signature_of = lru_cache(maxsize=16)(inspect.signature)
 
@@ -42,39 +51,55 @@ def prepare_worker() -> None:
 def call_agent(
     run: SealedRun, agent: Callable[..., Any], setup: Callable[..., Any] | None, around: Any
 ) -> BaseException | None:
-    """Call the agent inside the context manager `around`, and read its answer to the end.
+    """Call an agent with its trace's input. A replay hangs up where the recorded client did."""
+    if not callable(agent):
+        raise ConfigError(f"the agent is a {type(agent).__name__}. Name a function.")
+    arguments, given, end = run.recorded_arguments(), run.trace.input, run.trace.end
+    hung_up = end and end.stream == "closed" and not run.has_live_model
+    chunks = len(end.result or ()) if end and hung_up else None
+    bind = partial(_as_passed, agent, arguments, given)
+    return call(agent, bind, open_setup(setup, arguments, given), around, chunks)
 
-    Returns what the agent raised. `setup` runs outside, where it may open a real pool; if it
-    fails, or the arguments do not fit, ConfigError is raised.
+
+def call(
+    function: Callable[..., Any],
+    bind: Callable[[Any], Passed],
+    setup: Any,
+    around: AbstractContextManager[object],
+    chunks: int | None = None,
+) -> BaseException | None:
+    """Call `function` inside `around`, read its answer to the end, and return what it raised.
+
+    `setup` comes from `open_setup`. It is entered outside `around`, where it may open a real pool,
+    and `bind` makes the arguments from what it yields. If it fails, ConfigError is raised.
+    A stream is closed after `chunks` of it, if that is given.
     """
-    for role, given in (("agent", agent), ("setup", setup or agent)):
-        if not callable(given):
-            raise ConfigError(f"the {role} is a {type(given).__name__}. Name a function.")
-    arguments = run.recorded_arguments()
-    manager = _setup_manager(setup, run, arguments) if setup else None
-    if hasattr(manager, "__aenter__") or inspect.iscoroutinefunction(agent):
-        return run_async(_call_async(run, agent, arguments, manager, around))
+    caught, is_async = _Caught(), hasattr(setup, "__aenter__")
+
+    async def call_async() -> None:
+        async with AsyncExitStack() as stack:
+            with _blaming_setup():
+                if is_async:
+                    supplied = await stack.enter_async_context(setup)
+                else:
+                    supplied = stack.enter_context(setup)
+            args, kwargs = bind(supplied)
+            with caught, around:
+                await _drain_async(function(*args, **kwargs), chunks)
+            with _blaming_setup():
+                await stack.aclose()
+
+    if is_async or inspect.iscoroutinefunction(function):
+        run_async(call_async())
+        return caught.error
     with ExitStack() as stack:
         with _blaming_setup():
-            supplied = stack.enter_context(manager) if manager else None
-        args, kwargs = _as_passed(run, agent, arguments, supplied)
-        with _Caught() as caught, around:
-            _drain(run, agent(*args, **kwargs))
-    return caught.error
-
-
-async def _call_async(
-    run: SealedRun, agent: Callable[..., Any], arguments: dict[str, Any], manager: Any, around: Any
-) -> BaseException | None:
-    async with AsyncExitStack() as stack:
+            supplied = stack.enter_context(setup)
+        args, kwargs = bind(supplied)
+        with caught, around:
+            _drain(function(*args, **kwargs), chunks)
         with _blaming_setup():
-            if hasattr(manager, "__aenter__"):
-                supplied = await stack.enter_async_context(manager)
-            else:
-                supplied = stack.enter_context(manager) if manager else None
-        args, kwargs = _as_passed(run, agent, arguments, supplied)
-        with _Caught() as caught, around:
-            await _drain_async(run, agent(*args, **kwargs))
+            stack.close()
     return caught.error
 
 
@@ -100,26 +125,37 @@ def _blaming_setup() -> Iterator[None]:
         ) from error
 
 
-def _setup_manager(setup: Callable[..., Any], run: SealedRun, arguments: dict[str, Any]) -> Any:
-    """Parameters named after the agent's get those arguments; a lone other one gets them all."""
-    parameters = inspect.signature(setup).parameters
-    kinds = {parameter.kind for parameter in parameters.values()}
-    if inspect.isgeneratorfunction(setup):
-        setup = contextmanager(setup)
+def open_setup(
+    setup: Callable[..., Any] | None, arguments: dict[str, Any], given: Input | None = None
+) -> Any:
+    """The context manager that a `setup` makes, not yet entered.
+
+    Parameters named after arguments get those, and a lone other one gets them all.
+    `*args` gets them as the agent did, if `given` says how that was.
+    """
+    if setup is None:
+        return nullcontext()
+    if not callable(setup):
+        raise ConfigError(f"the setup is a {type(setup).__name__}. Name a function.")
     with _blaming_setup():
-        if inspect.Parameter.VAR_POSITIONAL in kinds and run.trace.input:
-            args, kwargs = run.trace.input.as_passed(arguments)
-            return setup(*args, **kwargs)
-        if inspect.Parameter.VAR_KEYWORD in kinds:
-            return setup(**arguments)
-        if len(parameters) == 1 and not parameters.keys() & arguments.keys():
-            return setup(dict(arguments))
-        return setup(**{name: arguments[name] for name in parameters if name in arguments})
+        parameters = inspect.signature(setup).parameters
+        kinds = {parameter.kind for parameter in parameters.values()}
+        if inspect.isgeneratorfunction(setup):
+            setup = contextmanager(setup)
+        if inspect.Parameter.VAR_POSITIONAL in kinds and given:
+            args, kwargs = given.as_passed(arguments)
+        elif inspect.Parameter.VAR_KEYWORD in kinds:
+            args, kwargs = (), arguments
+        elif len(parameters) == 1 and not parameters.keys() & arguments.keys():
+            args, kwargs = (dict(arguments),), {}
+        else:
+            args, kwargs = (), {name: arguments[name] for name in parameters if name in arguments}
+        return setup(*args, **kwargs) or nullcontext()
 
 
 def _as_passed(
-    run: SealedRun, agent: Callable[..., Any], arguments: dict[str, Any], supplied: Any
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    agent: Callable[..., Any], arguments: dict[str, Any], given: Input | None, supplied: Any
+) -> Passed:
     defined = getattr(agent, "__dejarun_agent__", None)
     ignored: tuple[JsonPath, ...] = defined.signature.ignore if defined else ()
     if supplied is not None and not isinstance(supplied, Mapping):
@@ -131,7 +167,6 @@ def _as_passed(
         by_last_step = {path[-1]: path for path in ignored if path[-1] not in arguments}
         for key, value in supplied.items():
             _put(arguments, by_last_step.get(key) or parse_path(key), value)
-    given = run.trace.input
     args, kwargs = given.as_passed(arguments) if given else ((), arguments)
     signature = defined and defined.signature
     if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
@@ -159,30 +194,22 @@ def _put(holder: Any, path: JsonPath, value: Any) -> None:
         object.__setattr__(holder, str(path[-1]), value)
 
 
-def _chunks_wanted(run: SealedRun) -> int | None:
-    """A replay hangs up where the recorded client did."""
-    end = run.trace.end
-    hung_up = end and end.stream == "closed" and not run.has_live_model
-    return len(end.result or ()) if end and hung_up else None
-
-
-def _drain(run: SealedRun, answer: Any) -> None:
+def _drain(answer: Any, chunks: int | None) -> None:
     if inspect.isgenerator(answer):
-        wanted = _chunks_wanted(run)
         for count, _ in enumerate(answer, 1):
-            if count == wanted:
+            if count == chunks:
                 answer.close()
     elif inspect.isawaitable(answer) or hasattr(getattr(answer, "body_iterator", answer), "aclose"):
-        run_async(_drain_async(run, answer))
+        run_async(_drain_async(answer, chunks))
 
 
-async def _drain_async(run: SealedRun, answer: Any) -> None:
+async def _drain_async(answer: Any, chunks: int | None) -> None:
     answer = await answer if inspect.isawaitable(answer) else answer
     stream = getattr(answer, "body_iterator", answer)
     if inspect.isasyncgen(stream):
-        count, wanted = 0, _chunks_wanted(run)
+        count = 0
         async for _ in stream:
-            if (count := count + 1) == wanted:
+            if (count := count + 1) == chunks:
                 await stream.aclose()
     elif inspect.isgenerator(stream):
-        _drain(run, stream)
+        _drain(stream, chunks)

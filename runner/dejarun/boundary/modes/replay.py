@@ -26,8 +26,9 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class ReplayRun(SealedRun):
+    """A strict or loose replay. The `to_` remedies are in the words of whatever starts it."""
+
     has_live_model = False
-    to_dry_run = "set dry_run"  # in the words of whatever started the replay
 
     def __init__(
         self,
@@ -39,9 +40,12 @@ class ReplayRun(SealedRun):
         judge_outcome: bool = True,
         label: str | None = None,
         redact: dict[str, Any] | None = None,
+        to_dry_run: str = "set dry_run",
+        to_renew: str = "Record it again, or run: dejarun refresh",
     ) -> None:
         super().__init__(trace, dry_run=dry_run, redact=redact)
         self.id = trace.header.id  # an agent may return its id, or pass it to a tool
+        self.to_dry_run, self.to_renew = to_dry_run, to_renew
         self.misses = 0
         self._max_misses, self._judge_outcome = max_misses, judge_outcome
         self._explain = Explainer(label or label_of(trace), trace.header, self.tape)

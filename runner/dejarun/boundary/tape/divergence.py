@@ -31,6 +31,8 @@ _CANDIDATES = 200
 
 
 class Explainer:
+    """Writes the findings of one replay."""
+
     def __init__(self, label: str, header: Header, tape: Tape) -> None:
         self._label, self._header, self._tape = label, header, tape
         self.agent: Agent | None = None

@@ -1,4 +1,4 @@
-"""Calls that overlapped are answered in the order that they ended.
+"""Answer calls that overlapped in the order that they ended.
 
 Answered at once, they would end in the order that they began, and code that takes results as
 they come, or leaves work to a background task, would not do what it did while recording.
@@ -23,6 +23,8 @@ Step = tuple[str, int]  # "asked" or "answered", and the call's number
 
 
 class Pacer:
+    """Holds back each answer until the steps that came before it in the recording are reached."""
+
     def __init__(self, needs: dict[int, list[Step]]) -> None:
         self._needs = needs
         self._steps: dict[Step, Future[None]] = {
