@@ -15,7 +15,7 @@ from dejarun.workers.cluster.tickets import Ticket
 from dejarun.workers.interface import Outcome, Task
 
 _FUNCTIONS = {
-    "replay": ("dejarun.regression.case:in_worker",),
+    "replay": ("dejarun.regression.case:replay_case",),
     "eval": ("dejarun.evals.task:agent_name", "dejarun.evals.task:run_trial"),
 }
 _KEYS_USED = ("agent", "setup", "env", "cases")  # a judge is asked by the job, not by the worker

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from dejarun.boundary.activate import activate
@@ -20,7 +19,9 @@ from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
 
 
-class Order(Struct, omit_defaults=True):
+class ReplayTask(Struct, omit_defaults=True):
+    """One case of a replay suite, as a worker needs it."""
+
     job: str
     case: str
     agent: str
@@ -37,69 +38,67 @@ class Order(Struct, omit_defaults=True):
     redact: dict[str, Any] | None = None
 
 
-class Verdict(Struct, omit_defaults=True):
+class ReplayResult(Struct, omit_defaults=True):
+    """What a worker found in one replay."""
+
     status: Status
     findings: list[Finding]
     rubrics: list[str] = []  # left for the suite's judge
     transcript: dict[str, Any] = {}
 
 
-def in_worker(payload: dict[str, Any]) -> Any:
+def replay_case(task: ReplayTask) -> ReplayResult:
     invoke.prepare_worker()
-    return msgspec.to_builtins(replay_case(msgspec.convert(payload, Order)))
-
-
-def replay_case(order: Order) -> Verdict:
     try:
-        trace = parse_trace(order.trace, order.source)
+        trace = parse_trace(task.trace, task.source)
     except TraceError as error:
         return _no_verdict("error", "trace_unreadable", error)
     try:
-        return _replay(order, trace)
+        return _replay(task, trace)
     except TraceError as error:
         return _no_verdict("inconclusive", "trace_incomplete", error)
     except StaleTrace as error:
         return _no_verdict("stale", "stale_trace", error)
     except ConfigError as error:
-        return _no_verdict("error", "agent_not_run", Redactor(order.redact).text(str(error)))
+        return _no_verdict("error", "agent_not_run", Redactor(task.redact).text(str(error)))
 
 
-def load_code(order: Order) -> tuple[Any, Any]:
+def load_code(task: ReplayTask) -> tuple[Any, Any]:
     """The agent and its setup. Raises ConfigError."""
-    agent = invoke.load(order.agent, order.places.get("agent"))
-    return agent, invoke.load(order.setup, order.places.get("setup")) if order.setup else None
+    agent = invoke.load(task.agent, task.places.get("agent"))
+    return agent, invoke.load(task.setup, task.places.get("setup")) if task.setup else None
 
 
-def _replay(order: Order, trace: Trace) -> Verdict:
+def _replay(task: ReplayTask, trace: Trace) -> ReplayResult:
     # Imported first, and on the real clock: its tools decide whether the trace is stale.
-    agent, setup = load_code(order)
+    agent, setup = load_code(task)
     run = ReplayRun(
         trace,
-        max_misses=order.max_misses,
-        dry_run=order.dry_run,
-        any_prompt=order.any_prompt,
-        judge_outcome=not order.expect,
-        label=order.case,
-        redact=order.redact,
+        max_misses=task.max_misses,
+        dry_run=task.dry_run,
+        any_prompt=task.any_prompt,
+        judge_outcome=not task.expect,
+        label=task.case,
+        redact=task.redact,
     )
-    with nullcontext() if order.real_clock else clock_at(trace.header):
-        log = run.keep_own_trace() if order.expect else None
+    with nullcontext() if task.real_clock else clock_at(trace.header):
+        log = run.keep_own_trace() if task.expect else None
         invoke.call_agent(run, agent, setup, activate(run))
     problem = run.verdict()
     if isinstance(problem, StaleTrace):
         raise problem
     if problem:
         unsent = run.findings[0].code == "stand_in_not_sent"
-        return Verdict("inconclusive" if unsent else "fail", run.findings)
+        return ReplayResult("inconclusive" if unsent else "fail", run.findings)
     if log is None:
-        return Verdict("pass", run.notices)
-    replayed = parse_trace(log.text(), order.source)
+        return ReplayResult("pass", run.notices)
+    replayed = parse_trace(log.text(), task.source)
     seen, known = observe(replayed), vocabulary(declarations.argument_names(), trace, replayed)
-    assessment = assess(order.expect, seen, run.bindings.redactor, known)
+    assessment = assess(task.expect, seen, run.bindings.redactor, known)
     transcript = seen.transcript() if assessment.rubrics else {}
     findings = [*assessment.findings, *run.notices]
-    return Verdict(assessment.status, findings, assessment.rubrics, transcript)
+    return ReplayResult(assessment.status, findings, assessment.rubrics, transcript)
 
 
-def _no_verdict(status: Status, code: Code, reason: object) -> Verdict:
-    return Verdict(status, [Finding(code, "breaking", str(reason))])
+def _no_verdict(status: Status, code: Code, reason: object) -> ReplayResult:
+    return ReplayResult(status, [Finding(code, "breaking", str(reason))])

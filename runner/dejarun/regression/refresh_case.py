@@ -1,7 +1,7 @@
 """Record one case again, and prove that the new trace replays. This runs in a worker."""
 
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -12,7 +12,7 @@ from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.modes.refresh import RefreshRun
 from dejarun.errors import ConfigError, TraceError
-from dejarun.regression.case import Order, load_code, replay_case
+from dejarun.regression.case import ReplayTask, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
@@ -30,8 +30,10 @@ _REMEDIES = {
 }
 
 
-class Plan(Struct):
-    order: Order  # as the suite would replay the case
+class RefreshTask(Struct):
+    """One case to record again, as a worker needs it."""
+
+    replay: ReplayTask  # as the suite would replay the case
     keep_answers: bool
     live_reads: bool
     only: Literal["failing", "stale"] | None
@@ -40,6 +42,8 @@ class Plan(Struct):
 
 
 class Refreshed(Struct):
+    """What came of recording one case again."""
+
     state: State
     problem: Finding | None = None
     text: str = ""
@@ -49,62 +53,61 @@ class Refreshed(Struct):
     fatal: bool = False  # the model will refuse every other case too
 
 
-def in_worker(payload: dict[str, Any]) -> Any:
+def refresh_case(task: RefreshTask) -> Refreshed:
     invoke.prepare_worker()
     try:
-        refreshed = _refresh(msgspec.convert(payload, Plan))
+        return _refresh(task)
     except TraceError as error:
-        refreshed = Refreshed("error", Finding("trace_unreadable", "breaking", str(error)))
+        return Refreshed("error", Finding("trace_unreadable", "breaking", str(error)))
     except ConfigError as error:
-        refreshed = Refreshed("error", Finding("agent_not_run", "breaking", str(error)))
-    return msgspec.to_builtins(refreshed)
+        return Refreshed("error", Finding("agent_not_run", "breaking", str(error)))
 
 
-def _refresh(plan: Plan) -> Refreshed:
-    order = plan.order
-    old = parse_trace(order.trace, order.source)
-    if plan.only:
-        status = replay_case(order).status
-        if status == "pass" or (plan.only == "stale" and status == "fail"):
+def _refresh(task: RefreshTask) -> Refreshed:
+    replay = task.replay
+    old = parse_trace(replay.trace, replay.source)
+    if task.only:
+        status = replay_case(replay).status
+        if status == "pass" or (task.only == "stale" and status == "fail"):
             return Refreshed("unchanged")
-    if plan.draft and _why_not_replayed(order, plan.draft) is None:
-        found = differences(old, parse_trace(plan.draft, order.source))
-        return Refreshed("changed", None, plan.draft, found, from_draft=True)
-    run, text = _record(plan, old)
+    if task.draft and _why_not_replayed(replay, task.draft) is None:
+        found = differences(old, parse_trace(task.draft, replay.source))
+        return Refreshed("changed", None, task.draft, found, from_draft=True)
+    run, text = _record(task, old)
     if run.halt:
         finding = run.halt.finding
         finding = replace(finding, remedy=_REMEDIES.get(finding.code, finding.remedy))
         no_model = run.halt.why in ("provider", "fatal")
         return Refreshed("error" if no_model else "refused", finding, fatal=run.halt.why == "fatal")
-    new = parse_trace(text, order.source)
+    new = parse_trace(text, replay.source)
     found = differences(old, new)
     if not found:
-        was = _why_not_replayed(order, order.trace)
+        was = _why_not_replayed(replay, replay.trace)
         if was is None:
             return Refreshed("unchanged")
         found = [Difference(was.code, tuple((was.detail or was.message).splitlines()))]
-    if problem := _new_failure(old, new) or _why_not_replayed(order, text):
+    if problem := _new_failure(old, new) or _why_not_replayed(replay, text):
         return Refreshed("refused", problem, differences=found)
-    marks = _marks(old, new) if plan.keep_answers else ""
+    marks = _marks(old, new) if task.keep_answers else ""
     return Refreshed("changed", None, text + marks, found, sorted(run.outdated))
 
 
-def _record(plan: Plan, old: Trace) -> tuple[RefreshRun, str]:
-    order = plan.order
-    agent, setup = load_code(order)
+def _record(task: RefreshTask, old: Trace) -> tuple[RefreshRun, str]:
+    replay = task.replay
+    agent, setup = load_code(replay)
     run = RefreshRun(
-        old, keep_answers=plan.keep_answers, live_reads=plan.live_reads, redact=order.redact
+        old, keep_answers=task.keep_answers, live_reads=task.live_reads, redact=replay.redact
     )
-    for secret in plan.secrets:
+    for secret in task.secrets:
         run.bindings.redactor.learn(secret)
-    with nullcontext() if order.real_clock else clock_at(old.header):
+    with nullcontext() if replay.real_clock else clock_at(old.header):
         log = run.keep_own_trace()
         invoke.call_agent(run, agent, setup, activate(run))
     return run, log.text()
 
 
-def _why_not_replayed(order: Order, text: str) -> Finding | None:
-    verdict = replay_case(replace(order, trace=text, max_misses=None, any_prompt=False))
+def _why_not_replayed(replay: ReplayTask, text: str) -> Finding | None:
+    verdict = replay_case(replace(replay, trace=text, max_misses=None, any_prompt=False))
     # A rubric is left to the suite's judge, at its next run.
     if verdict.status == "pass" or (verdict.rubrics and not verdict.findings):
         return None

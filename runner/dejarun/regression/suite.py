@@ -1,25 +1,19 @@
 """Run a replay suite."""
 
 import shlex
-from collections.abc import Iterator
-from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
-from dejarun.config import Job
+from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
-from dejarun.config.specs.replay import ReplayCase, ReplaySuite
+from dejarun.config.specs.replay import ReplaySuite
 from dejarun.context import JobContext
-from dejarun.errors import TraceError
-from dejarun.regression.case import Order, Verdict
-from dejarun.regression.window import submitted_ahead
+from dejarun.regression.case import ReplayResult, ReplayTask, replay_case
+from dejarun.regression.window import in_order
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
-from dejarun.workers.interface import Outcome, Task, Workers, failure_finding
-
-Case = tuple[str, Path, ReplayCase]
 
 _REFRESHABLE = (
     "unrecorded_call",
@@ -31,83 +25,70 @@ _REFRESHABLE = (
 )
 
 
+class SuiteCase(NamedTuple):
+    """One trace of a suite, and the entry that names it."""
+
+    name: str
+    path: Path
+    spec: Any
+
+
 def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
-    cases: list[Case] = trace_cases(job)
+    cases = [SuiteCase(*each) for each in trace_cases(job)]
     if context.selection and context.selection.cases:
-        cases = [case for case in cases if case[0] in context.selection.cases]
+        cases = [case for case in cases if case.name in context.selection.cases]
     if not cases:
         remedy = f"Add one: dejarun promote TRACE --suite {shlex.quote(job.name)}"
         empty = Finding("empty_job", "notice", f"{job.place()}: no case to run", remedy=remedy)
         return JobResult.of(job.name, "replay", [], [empty])
-    results = []
-    with context.workers(concurrency=job.spec.concurrency, env=job.spec.env) as workers:
-        for (name, path, _), verdict in _verdicts(job, cases, workers, context):
-            _ask_judge(job, verdict)
-            findings = [_with_remedy(each, job.name, name) for each in verdict.findings]
-            results.append(CaseResult(name, verdict.status, findings, trace=str(path)))
+    suite, results = job.spec, []
+
+    def stopped() -> ReplayResult | None:
+        finding = Finding("stopped", "notice", "the job was stopped before this case ran")
+        return ReplayResult("inconclusive", [finding]) if context.stopping.is_set() else None
+
+    with context.workers(concurrency=suite.concurrency, env=suite.env) as workers:
+        for case, result in in_order(
+            cases,
+            lambda case: workers.start(
+                replay_case, task_for(context.deployment, job, case), suite.timeout.total_seconds()
+            ),
+            ahead=8 * suite.concurrency,
+            stopped=stopped,
+            failed=lambda finding: ReplayResult("error", [finding]),
+        ):
+            _ask_judge(job, result)
+            findings = [_with_remedy(each, job.name, case.name) for each in result.findings]
+            results.append(CaseResult(case.name, result.status, findings, trace=str(case.path)))
             context.progress(len(results), len(cases))
     return JobResult.of(job.name, "replay", results)
 
 
-def _verdicts(
-    job: Job[ReplaySuite], cases: list[Case], workers: Workers, context: JobContext
-) -> Iterator[tuple[Case, Verdict]]:
-    submit = partial(_submit, job, workers=workers, context=context)
-    for case, pending in submitted_ahead(cases, submit, 8 * job.spec.concurrency):
-        yield _settle(case, pending, context)
-
-
-def _submit(
-    job: Job[ReplaySuite], case: Case, workers: Workers, context: JobContext
-) -> Future[Outcome] | Verdict:
-    (name, path, spec), suite = case, job.spec
-    if context.stopping.is_set():
-        return _stopped()
-    root = context.deployment.root
-    try:
-        require_trace(job, spec, path)
-        text = read_text(path)
-    except TraceError as error:
-        return Verdict("error", [Finding("trace_unreadable", "breaking", str(error))])
-    order = Order(
+def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTask:
+    """How the suite replays a case. An eval's is a strict dry run. Raises TraceError."""
+    suite, path, root = job.spec, case.path, deployment.root
+    require_trace(job, case.spec, path)
+    task = ReplayTask(
         job=job.name,
-        case=name,
+        case=case.name,
         agent=suite.agent,
-        trace=text,
+        trace=read_text(path),
         source=str(path.relative_to(root) if path.is_relative_to(root) else path),
         setup=suite.setup,
         places={key: job.place(key) for key in ("agent", "setup")},
-        checks=[each.check for each in spec.expect if each.check],
-        expect=[each.plain() for each in spec.expect],
-        dry_run=suite.dry_run,
-        max_misses=spec.max_misses,
-        any_prompt=suite.prompt_change == "notice",
+        dry_run=True,
         real_clock=suite.clock == "real",
-        redact=context.deployment.settings.redact.model_dump(),
+        redact=deployment.settings.redact.model_dump(),
     )
-    payload, timeout = msgspec.to_builtins(order), suite.timeout.total_seconds()
-    return workers.submit(Task("dejarun.regression.case:in_worker", payload, timeout))
+    if job.kind == "replay":
+        task.checks = [each.check for each in case.spec.expect if each.check]
+        task.expect = [each.plain() for each in case.spec.expect]
+        task.dry_run, task.max_misses = suite.dry_run, case.spec.max_misses
+        task.any_prompt = suite.prompt_change == "notice"
+    return task
 
 
-def _settle(
-    case: Case, pending: Future[Outcome] | Verdict, context: JobContext
-) -> tuple[Case, Verdict]:
-    if isinstance(pending, Verdict):
-        return case, pending
-    if context.stopping.is_set() and pending.cancel():
-        return case, _stopped()
-    outcome = pending.result()
-    if outcome.failure is None:
-        return case, msgspec.convert(outcome.value, Verdict)
-    return case, Verdict("error", [failure_finding(outcome, "breaking")])
-
-
-def _stopped() -> Verdict:
-    message = "the job was stopped before this case ran"
-    return Verdict("inconclusive", [Finding("stopped", "notice", message)])
-
-
-def _ask_judge(job: Job[ReplaySuite], verdict: Verdict) -> None:
+def _ask_judge(job: Job[ReplaySuite], verdict: ReplayResult) -> None:
     if not verdict.rubrics:
         return
     from dejarun.expect.judge import Judge

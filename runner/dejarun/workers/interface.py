@@ -1,16 +1,28 @@
-"""What a job asks of workers, wherever they run."""
+"""How a job calls a function in a worker, wherever that runs.
 
-from collections.abc import Mapping
-from concurrent.futures import Future
+A worker's function is a module-level function of one argument. Its annotations say what crosses
+the pipe, as JSON. The argument is whole, since a worker may share no disk with the job. For a
+cluster worker to check, its `job` names the job that asks, and its `agent`, `setup` and `checks`
+name all the user's code that will be imported.
+"""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from functools import cache
+from typing import Any, Literal, Protocol, TypeVar, get_type_hints
 
+import msgspec
 from msgspec import Struct
 
 from dejarun.codes import Code
 from dejarun.results import Finding, Severity
 
-_FAILURES: dict[str, tuple[Code, str | None]] = {
+A = TypeVar("A")
+R = TypeVar("R")
+FailureKind = Literal["raised", "timeout", "crashed", "unavailable"]
+
+_FAILURES: dict[FailureKind, tuple[Code, str | None]] = {
     "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
     "crashed": ("worker_crashed", None),
     "raised": ("agent_not_run", None),
@@ -19,30 +31,68 @@ _FAILURES: dict[str, tuple[Code, str | None]] = {
 
 
 class Task(Struct):
-    function: str  # "module:name", called with the payload
-    # JSON, and whole: a worker may share no disk with the job. "job" names the job that asks,
-    # and "agent", "tool", "setup" and "checks" name all the user's code that will be imported.
-    payload: dict[str, Any]
+    """A call, as it travels to a worker."""
+
+    function: str  # "module:name"
+    payload: Any
     timeout: float  # seconds, from when a worker starts on it
 
 
 class Outcome(Struct):
-    value: Any = None  # what the function returned, as JSON
-    failure: Literal["raised", "timeout", "crashed", "unavailable"] | None = None
-    message: str = ""  # about the failure; may quote the user's code, so redact before storing
+    """The end of a task, as it travels back."""
+
+    value: Any = None
+    failure: FailureKind | None = None
+    message: str = ""
 
 
-def failure_finding(outcome: Outcome, severity: Severity) -> Finding:
-    code, remedy = _FAILURES[outcome.failure or "raised"]
-    return Finding(code, severity, outcome.message, remedy=remedy)
+class WorkerFailure(Struct):
+    """Why a call in a worker returned nothing."""
+
+    kind: FailureKind
+    message: str  # may quote the user's code, so redact before storing
+
+    def finding(self, severity: Severity) -> Finding:
+        code, remedy = _FAILURES[self.kind]
+        return Finding(code, severity, self.message, remedy=remedy)
 
 
-class Workers(Protocol):
-    def submit(self, task: Task) -> Future[Outcome]:
-        """The future never raises, and can be cancelled until a worker takes the task."""
+STOPPED = Outcome(failure="unavailable", message="the workers were stopped")
+
+
+class Workers:
+    """The workers of one run of a job. A subclass gives `run`."""
+
+    def __init__(self, concurrency: int) -> None:
+        self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-worker")
+
+    def call(self, function: Callable[[A], R], argument: A, timeout: float) -> R | WorkerFailure:
+        outcome = self.run(Task(reference_to(function), msgspec.to_builtins(argument), timeout))
+        if outcome.failure:
+            return WorkerFailure(outcome.failure, outcome.message)
+        result: R = msgspec.convert(outcome.value, types_of(function)[1])
+        return result
+
+    def start(
+        self, function: Callable[[A], R], argument: A, timeout: float
+    ) -> Future[R | WorkerFailure]:
+        """`call` without the wait. It can be cancelled until a worker takes it."""
+        return self._threads.submit(self.call, function, argument, timeout)
 
     def run(self, task: Task) -> Outcome:
-        """Submit, and wait."""
+        """Never raises."""
+        raise NotImplementedError
+
+    def submit(self, task: Task) -> Future[Outcome]:
+        try:
+            return self._threads.submit(self.run, task)
+        except RuntimeError:
+            refused = Future[Outcome]()
+            refused.set_result(STOPPED)
+            return refused
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
 
 class OpenWorkers(Protocol):
@@ -50,3 +100,19 @@ class OpenWorkers(Protocol):
         self, *, concurrency: int, env: Mapping[str, str] | None = None
     ) -> AbstractContextManager[Workers]:
         """Workers that import the user's code afresh, and are stopped when the block ends."""
+
+
+def reference_to(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}:{function.__qualname__}"
+
+
+@cache
+def types_of(function: Callable[..., Any]) -> tuple[Any, Any]:
+    """What a worker's function takes and gives."""
+    hints = get_type_hints(function)
+    gives = hints.pop("return", Any)
+    return next(iter(hints.values()), Any), gives
+
+
+def failure_finding(outcome: Outcome, severity: Severity) -> Finding:
+    return WorkerFailure(outcome.failure or "raised", outcome.message).finding(severity)

@@ -39,10 +39,10 @@ def refresh(
     """Record cases again with a live model and recorded tools. No write runs."""
     from dejarun.cli.render.refresh_summary import show_suite
     from dejarun.jobs.scrubbing import Scrubber
-    from dejarun.regression.refresh import Options, Refresher, choose
+    from dejarun.regression.refresh import Refresher, RefreshOptions, choose
 
     loaded = deployment(ctx)
-    options = Options(keep_answers, live_reads, failing or suite is None, accept)
+    options = RefreshOptions(keep_answers, live_reads, failing or suite is None, accept)
     states: list[str] = []
     for job in _suites(loaded, suite):
         if job.unset:
@@ -62,7 +62,7 @@ def refresh(
         if drafts and not accept:
             from dejarun.config.yaml.document import shown
 
-            files = (shown(file) for file in (drafts[0].path, drafts[0].draft) if file)
+            files = map(shown, (drafts[0].path, refresher.draft_of[drafts[0].name]))
             console.say(f"\nTo see one in full: {command(ctx, 'traces', 'diff', *files)}")
 
     if not states:

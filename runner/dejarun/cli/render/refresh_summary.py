@@ -7,12 +7,12 @@ from dejarun.cli.render import console
 from dejarun.cli.render.steps import one_line, show_lines
 from dejarun.jobs.scrubbing import Scrubber
 from dejarun.regression.differences import Difference
-from dejarun.regression.refresh import Case
 from dejarun.regression.refresh_case import Refreshed, State
+from dejarun.regression.suite import SuiteCase
 from dejarun.results import Finding
 from dejarun.text import plural
 
-Done = Sequence[tuple[Case, Refreshed]]
+Done = Sequence[tuple[SuiteCase, Refreshed]]
 
 _EXAMPLES = 3
 _WORDS: dict[State, str] = {

@@ -3,20 +3,18 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from copy import copy
 from secrets import token_hex
 from threading import Event, Lock
 from typing import Any, Protocol
 
-import msgspec
 from kombu.exceptions import KombuError
 from redis import RedisError
 
 from dejarun.workers import encoding
 from dejarun.workers.cluster.broker import TASK, Broker
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets, queue_of
-from dejarun.workers.in_threads import InThreads
-from dejarun.workers.interface import Outcome, Task, Workers
-from dejarun.workers.local.process import STOPPED
+from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
 
 # In seconds.
 _LOOK = 0.25
@@ -33,6 +31,8 @@ class Concealment(Protocol):
 
 
 class RemoteWorkers:
+    """Opens the workers that serve one job on a broker."""
+
     def __init__(self, url: str, job: str, env_digest: str, secrets: Concealment) -> None:
         self._url, self._job, self._env_digest, self._secrets = url, job, env_digest, secrets
 
@@ -46,7 +46,7 @@ class RemoteWorkers:
             yield pool
 
 
-class _Pool(InThreads):
+class _Pool(Workers):
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
     def __init__(
@@ -68,9 +68,9 @@ class _Pool(InThreads):
         self._hang_up()
         self._tickets.close()
 
-    def _run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Outcome:
         if self._over.is_set():
-            return msgspec.structs.replace(self._why_over)
+            return copy(self._why_over)
         ticket = token_hex(16)
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
@@ -122,7 +122,7 @@ class _Pool(InThreads):
                 # For the whole run, or each of its tasks would wait as long again.
                 self._why_over = Outcome(failure="unavailable", message=trouble)
                 self._over.set()
-        return msgspec.structs.replace(self._why_over)
+        return copy(self._why_over)
 
     def _patience(self, timeout: float) -> float:
         """Longer once the run is under way, to sit out a restart."""

@@ -16,7 +16,7 @@ from redis.retry import Retry
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import Task
 
-FORMAT = 1
+FORMAT = 2
 SOCKET_SECONDS = 5
 
 _WANTED_SECONDS = 15

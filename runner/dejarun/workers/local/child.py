@@ -7,7 +7,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import msgspec
+
 from dejarun.workers import encoding
+from dejarun.workers.interface import types_of
 from dejarun.workers.local import bytecode
 
 
@@ -37,11 +40,13 @@ def resolve(reference: str) -> Any:
     return found
 
 
-def _answer(function: str, payload: dict[str, Any] | None) -> bytes:
+def _answer(function: str, payload: Any) -> bytes:
     """With no payload the function is only imported."""
     try:
         target = resolve(function)
-        return encoding.encode({"value": None if payload is None else target(payload)})
+        if payload is None:
+            return encoding.encode({})
+        return encoding.encode({"value": target(msgspec.convert(payload, types_of(target)[0]))})
     except SystemExit as error:
         message = f"the code called sys.exit({error.code!r})"
         return encoding.encode({"failure": "crashed", "message": message})

@@ -8,10 +8,14 @@ from dejarun.workers.local.child import describe, resolve
 
 
 def probe(payload: dict[str, Any]) -> str | None:
+    return import_problem(payload["reference"])
+
+
+def import_problem(reference: str) -> str | None:
     """What is wrong and what to do about it, if anything."""
-    module, _, name = payload["reference"].partition(":")
+    module, _, name = reference.partition(":")
     try:
-        found = resolve(payload["reference"])
+        found = resolve(reference)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             return (
@@ -22,5 +26,5 @@ def probe(payload: dict[str, Any]) -> str | None:
             close = get_close_matches(name, dir(sys.modules[module]), n=1)
             remedy = f'Did you mean "{close[0]}"?' if close else "Check the name."
             return f'{module} has no "{name}". {remedy}'
-        return f"{describe(error)}. Mend that, or set the variables that the import needs."
+        return f"{describe(error)}. Fix that, or set the variables that the import needs."
     return None if callable(found) else "it is not a function. Name one."

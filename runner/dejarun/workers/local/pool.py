@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from queue import LifoQueue
 
-from dejarun.workers.in_threads import InThreads
-from dejarun.workers.interface import Outcome, Task, Workers
-from dejarun.workers.local.process import STOPPED, WorkerProcess
+from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
+from dejarun.workers.local.process import WorkerProcess
 
 
 class LocalWorkers:
+    """Opens workers on this machine, which import the user's code from one folder."""
+
     def __init__(self, import_path: Path) -> None:
         self._import_path = import_path.absolute()
 
@@ -23,7 +24,7 @@ class LocalWorkers:
             yield pool
 
 
-class _Pool(InThreads):
+class _Pool(Workers):
     """A process is started when a task finds none idle."""
 
     def __init__(self, import_path: Path, concurrency: int, env: Mapping[str, str]) -> None:
@@ -36,9 +37,6 @@ class _Pool(InThreads):
         self._closed = False
 
     def run(self, task: Task) -> Outcome:
-        return self._run(task)  # the idle queue is the limit, so the caller's thread will do
-
-    def _run(self, task: Task) -> Outcome:
         process = self._idle.get()
         try:
             if self._closed:

@@ -14,9 +14,7 @@ from typing import Any
 
 from dejarun.durations import format_duration
 from dejarun.workers import encoding
-from dejarun.workers.interface import Outcome, Task
-
-STOPPED = Outcome(failure="unavailable", message="the workers were stopped")
+from dejarun.workers.interface import STOPPED, Outcome, Task
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _START_SECONDS = 120
@@ -29,7 +27,7 @@ class _Lost(Exception):
 
 
 class WorkerProcess:
-    """For one thread. It gives up its task as soon as `stop` can be read."""
+    """A worker process, for one thread. It gives up its task as soon as `stop` can be read."""
 
     def __init__(self, import_path: Path, env: Mapping[str, str], stop: int) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
@@ -75,7 +73,7 @@ class WorkerProcess:
         self._pipes.close()
         return status
 
-    def _ask(self, function: str, payload: dict[str, Any] | None, seconds: float) -> Outcome:
+    def _ask(self, function: str, payload: Any, seconds: float) -> Outcome:
         request = encoding.encode((function, payload))
         deadline = time.monotonic() + seconds
         try:
