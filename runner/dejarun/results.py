@@ -22,6 +22,8 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
+    """One thing that a job found, with what to do about it."""
+
     code: Code
     severity: Severity
     message: str  # one line
@@ -29,6 +31,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     cause: str | None = None
     detail: str | None = None  # several lines, such as a diff
     remedy: str | None = None
+    accept: str | None = None  # the command that accepts this change; the remedy gives it too
 
     def describe(self) -> str:
         below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
@@ -38,6 +41,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class TrialResult(Struct, omit_defaults=True):
+    """The result of one trial of an eval's case."""
+
     case: str
     number: int
     status: Status
@@ -49,6 +54,8 @@ class TrialResult(Struct, omit_defaults=True):
 
 
 class TrialCounts(Struct):
+    """How many trials ended with each status."""
+
     passed: int = field(default=0, name="pass")
     failed: int = field(default=0, name="fail")
     inconclusive: int = 0
@@ -56,6 +63,8 @@ class TrialCounts(Struct):
 
 
 class CaseResult(Struct, omit_defaults=True):
+    """The result of one case in one run of a job."""
+
     name: str
     status: Status
     findings: list[Finding]
@@ -69,6 +78,8 @@ class CaseResult(Struct, omit_defaults=True):
 
 
 class EvalSummary(Struct):
+    """The totals of one run of an eval."""
+
     trials: TrialCounts
     pass_rate: float | None  # of the trials that reached a verdict
     interval: tuple[float, float] | None  # Wilson, 95%
@@ -82,6 +93,8 @@ class EvalSummary(Struct):
 
 
 class JobResult(Struct, omit_defaults=True):
+    """The result of one run of a job."""
+
     job: str
     kind: Kind
     status: Status

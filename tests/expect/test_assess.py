@@ -6,11 +6,17 @@ from unicodedata import normalize
 
 import pytest
 
-from dejarun.expect import assess, observe
+from dejarun import expect
+from dejarun.config.specs.expectations import Expectation
+from dejarun.expect import observe
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.codec.values import encode
 from dejarun.trace.events import Call, End, Header, Input, Raised, Trace
 from tests.support.model import calls, completion, says
+
+
+def assess(written, *rest):
+    return expect.assess([Expectation.model_validate(each).plain() for each in written], *rest)
 
 
 def model(message, heard="Where is my order?"):

@@ -31,7 +31,7 @@ class Attempts:
     job: Job[EvalSuite]
     context: JobContext
     workers: Workers
-    judge: Judge | None
+    judge: Judge
     folder: TraceFolder
 
     def agent_name(self) -> str | Finding:
@@ -54,12 +54,11 @@ class Attempts:
         outcome = self._call("run_trial", msgspec.to_builtins(self._order(case)))
         report = _lost(outcome) if outcome.failure else msgspec.convert(outcome.value, Report)
         seconds = time.monotonic() - began if outcome.failure else report.seconds
-        if report.rubrics and self.judge:
-            ruling = self.judge.rule(report.rubrics, report.transcript)
-            report.status, report.fatal = ruling.status, ruling.fatal
-            report.findings += ruling.findings
-            report.input_tokens += ruling.input_tokens
-            report.output_tokens += ruling.output_tokens
+        if report.rubrics:
+            usage = self.judge.settle(report)
+            report.fatal = report.status == "error" and self.judge.refusal is not None
+            report.input_tokens += usage.input_tokens
+            report.output_tokens += usage.output_tokens
         self._hide_secrets(report)
         result = TrialResult(
             case.name,

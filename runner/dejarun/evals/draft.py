@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dejarun.config.specs.expectations import Expectation
 from dejarun.evals.marks import blame
 from dejarun.expect import assess, observe
 from dejarun.trace.events import Trace
@@ -29,7 +30,7 @@ def original_warnings(trace: Trace, case: dict[str, Any]) -> list[str]:
     """Say so if the recorded failure would itself pass the case."""
     if trace.status != "failed":
         return []
-    expectations = case.get("expect", [])
+    expectations = [Expectation.model_validate(each).plain() for each in case.get("expect", [])]
     if any("check" in each or "judge" in each for each in expectations):
         return []
     if assess(expectations, observe(trace, case.get("from_turn", 1))).status != "pass":

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dejarun.results import Finding, Status
+from dejarun.expect import Assessment
 
 
 class Plan(Struct):
@@ -32,13 +32,11 @@ class Order(Struct):
     redact: dict[str, Any]
 
 
-class Report(Struct, omit_defaults=True):
-    status: Status
-    findings: list[Finding]
+class Report(Assessment, omit_defaults=True):
+    """A worker's account of one trial."""
+
     trace: str | None = None  # the whole text
     fatal: bool = False  # no other trial can do better: a bad key or a spent quota
-    rubrics: list[str] = []
-    transcript: dict[str, Any] = {}
     input_tokens: int = 0
     output_tokens: int = 0
     uncounted: int = 0  # answers that came with no token count

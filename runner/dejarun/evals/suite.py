@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -51,9 +51,8 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
     suite, settings = job.spec, context.deployment.settings
     folder = trial_folder(settings.traces.dir, settings.state)
-    judge = Judge(**suite.judge.options(), wait=context.stopping.wait) if suite.judge else None
     with (
-        judge or nullcontext(),
+        Judge(suite.judge, context.stopping.wait) as judge,
         context.workers(concurrency=suite.concurrency, env=suite.env) as pool,
     ):
         yield Attempts(job, context, pool, judge, folder)

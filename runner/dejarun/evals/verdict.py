@@ -46,7 +46,9 @@ def _report(order: Order, trial: TrialRun, trace: Trace, raised: BaseException |
         finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
         return Report("inconclusive", [finding])
     assessment = _assessment(order, trial, trace, seen)
-    report = Report(assessment.status, assessment.findings, rubrics=assessment.rubrics)
+    report = Report(
+        assessment.status, assessment.findings, assessment.rubrics, assessment.transcript
+    )
     if halt and halt.why == "blocked" and report.status != "fail":
         return Report("error", [halt.finding])
     if untried := _untried(trial.trace, trace, seen):
@@ -58,7 +60,6 @@ def _report(order: Order, trial: TrialRun, trace: Trace, raised: BaseException |
         report.findings.insert(0, replace(halt.finding, severity="breaking"))
     elif halt and seen.ending != "turns" and report.status != "pass":
         report.findings.append(halt.finding)
-    report.transcript = seen.transcript() if report.rubrics else {}
     return report
 
 

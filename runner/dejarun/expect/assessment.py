@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun.codes import Code
 from dejarun.diff import brief
@@ -18,10 +19,13 @@ from dejarun.text import plural, shorten
 Expectations = Sequence[Mapping[str, Any]]
 
 
-class Assessment(Struct):
+class Assessment(Struct, omit_defaults=True):
+    """A run's status against its expectations, and what is left for a judge."""
+
     status: Status  # a pass is provisional while there are rubrics
     findings: list[Finding]
     rubrics: list[str] = []  # for a judge to settle
+    transcript: dict[str, Any] = {}  # for the judge to read
     cut_short: bool = False  # something was still open when the run was stopped
 
 
@@ -40,8 +44,9 @@ def assess(
     redactor: Redactor | None = None,
     known: Vocabulary | None = None,
 ) -> Assessment:
-    """With no expectations, a run fails if it raised or called fail().
+    """Each expectation is {kind: value}, as `Expectation.plain` gives it.
 
+    With none, a run fails if it raised or called fail().
     The run's own redactor lets an expectation name a value that the run saw unredacted.
     """
     if not expectations:
@@ -50,7 +55,7 @@ def assess(
         # Or an address in an expectation would take the stand-in of one in the trace.
         redactor = Redactor()
         redactor.reserve(repr(seen).encode())  # a repr holds no lone surrogate
-    stated = [_kind_and_value(expectation) for expectation in expectations]
+    stated = [entry for expectation in expectations for entry in expectation.items()]
     referee = _Referee(seen, redactor.value, _wanted_calls(stated))
     outcomes = [getattr(referee, kind)(value) for kind, value in stated]
     if known is not None:
@@ -65,7 +70,8 @@ def assess(
         severity: Severity = "breaking" if undecided else "notice"
         findings.append(Finding("agent_raised", severity, f"the agent raised {seen.error}"))
     rubrics = [value for kind, value in stated if kind == "judge" and status == "pass"]
-    return Assessment(status, findings, rubrics, undecided and status == "inconclusive")
+    transcript = seen.transcript() if rubrics else {}
+    return Assessment(status, findings, rubrics, transcript, undecided and status == "inconclusive")
 
 
 def _by_outcome(seen: Observation) -> Assessment:
@@ -80,17 +86,6 @@ def _by_outcome(seen: Observation) -> Assessment:
     return Assessment("fail", [finding])
 
 
-def _kind_and_value(expectation: Mapping[str, Any]) -> tuple[str, Any]:
-    """Short forms are spelled out, so that a case as written can be assessed too."""
-    ((kind, value),) = expectation.items()
-    if kind == "calls_in_order":
-        return kind, [{"tool": each} if isinstance(each, str) else each for each in value]
-    if isinstance(value, dict) or kind in ("check", "judge"):
-        return kind, value
-    key = "count" if kind == "max_calls" else "text" if kind.endswith("says") else "tool"
-    return kind, {key: value}
-
-
 def _misspellings(stated: list[tuple[str, Any]], known: Vocabulary) -> list[_Outcome]:
     found = (misspelt(v, known) for kind, v in stated if kind in ("never_calls", "max_calls"))
     return [_Outcome("error" if sure else "pass", finding) for finding, sure in filter(None, found)]
@@ -102,17 +97,12 @@ def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _redacted(finding: Finding, redactor: Redactor) -> Finding:
-    return Finding(
-        finding.code,
-        finding.severity,
-        redactor.text(finding.message),
-        detail=finding.detail and redactor.text(finding.detail),
-        remedy=finding.remedy,
-    )
+    detail = finding.detail and redactor.text(finding.detail)
+    return replace(finding, message=redactor.text(finding.message), detail=detail)
 
 
 class _Referee:
-    """One method for each kind of expectation."""
+    """One method for each field of `Expectation`, under the same name."""
 
     def __init__(self, seen: Observation, redact: Redact, wanted: list[dict[str, Any]]) -> None:
         self._seen = seen

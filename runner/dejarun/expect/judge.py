@@ -2,17 +2,17 @@
 
 import json
 import re
-import time
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from datetime import timedelta
+from typing import Any, Literal, Protocol, Self
 
-import httpx
 import msgspec
 from msgspec import Struct
 
+from dejarun.expect.assessment import Assessment
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
 from dejarun.providers import classify_failure, read_reply
-from dejarun.results import Finding, Status
+from dejarun.results import Finding
 from dejarun.text import shorten
 
 _READINGS = 3  # replies asked for before giving up on a readable one
@@ -37,87 +37,104 @@ _SCHEMA = {
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 
 
-class _Verdict(Struct):
+class JudgeSettings(Protocol):
+    """A suite's `judge`."""
+
+    url: str
+    model: str
+    api: Literal["openai", "anthropic"]
+    api_key: str | None
+    timeout: timedelta
+
+
+class JudgeUsage(Struct):
+    """What it cost to settle one assessment."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class _Ruling(Struct):
     reason: str
     verdict: Literal["pass", "fail"]
 
 
-class Ruling(Struct):
-    status: Status = "pass"
-    findings: list[Finding] = []  # these quote the judge: redact them before they are stored
-    input_tokens: int = 0
-    output_tokens: int = 0
-    fatal: bool = False  # a bad key or a spent quota: asking again is no use
-
-
 class _Unanswered(Exception):
-    def __init__(self, message: str, *, fatal: bool = False) -> None:
-        super().__init__(message)
-        self.fatal = fatal
+    pass
 
 
 class Judge:
-    """Safe to share between threads."""
+    """A suite's judge, for one run of the job. Safe to share between threads.
 
-    def __init__(
-        self,
-        *,
-        url: str,
-        model: str,
-        api: Literal["openai", "anthropic"] = "openai",
-        api_key: str | None = None,
-        timeout: float = 60.0,
-        wait: Callable[[float], object] = time.sleep,  # a true result ends the retries
-    ) -> None:
-        self._model, self._api, self._wait = model, api, wait
-        base = url.rstrip("/")
-        if api == "anthropic":
+    `wait` pauses before a retry. A true result means that the job is stopping, as with Event.wait.
+    """
+
+    def __init__(self, settings: JudgeSettings | None, wait: Callable[[float], object]) -> None:
+        self._wait = wait
+        self.refusal: str | None = None  # why it is no use asking, such as a bad key
+        if settings is None:
+            self.refusal = "is not set, and a case expects `judge:`"
+            return
+        import httpx  # slow to import, and most suites have no judge
+
+        self._model, self._api, self._key = settings.model, settings.api, settings.api_key
+        base = settings.url.rstrip("/")
+        if self._api == "anthropic":
             self._url = f"{base.removesuffix('/v1')}/v1/messages"
-            self._headers = {"anthropic-version": "2023-06-01", "x-api-key": api_key or ""}
+            self._headers = {"anthropic-version": "2023-06-01", "x-api-key": self._key or ""}
         else:
             self._url = f"{base}/chat/completions"
-            self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._key = api_key
-        self._client = httpx.Client(timeout=timeout)
+            self._headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        self._client = httpx.Client(timeout=settings.timeout.total_seconds())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._client.close()
+        if hasattr(self, "_client"):
+            self._client.close()
 
-    def rule(self, rubrics: list[str], transcript: dict[str, Any]) -> Ruling:
-        """Stops at the first rubric that is not met."""
-        ruling = Ruling()
-        for rubric in rubrics:
+    def rule(self, rubrics: list[str], transcript: dict[str, Any]) -> Assessment:
+        self.settle(assessment := Assessment("pass", [], rubrics, transcript))
+        return assessment
+
+    def settle(self, assessment: Assessment) -> JudgeUsage:
+        """Rule on its rubrics, in place, up to the first that is not met.
+
+        The findings quote the judge, and are not redacted.
+        """
+        usage = JudgeUsage()
+        for rubric in assessment.rubrics:
             try:
-                verdict = self._verdict(rubric, transcript, ruling)
+                ruling = self._rule(rubric, assessment.transcript, usage)
             except _Unanswered as problem:
-                ruling.status, ruling.fatal = "error", problem.fatal
                 remedy = "Check the suite's judge: its url, model and api_key."
                 finding = Finding("judge_error", "notice", f"the judge {problem}", remedy=remedy)
-                ruling.findings.append(finding)
+                assessment.status = "error"
+                assessment.findings.append(finding)
                 break
-            if verdict.verdict == "fail":
-                ruling.status = "fail"
+            if ruling.verdict == "fail":
                 message = f'the judge failed the run on "{" ".join(rubric.split())}"'
-                ruling.findings.append(
-                    Finding("judge_failed", "breaking", message, detail=verdict.reason)
+                assessment.status = "fail"
+                assessment.findings.append(
+                    Finding("judge_failed", "breaking", message, detail=ruling.reason)
                 )
                 break
-        return ruling
+        return usage
 
-    def _verdict(self, rubric: str, transcript: dict[str, Any], ruling: Ruling) -> _Verdict:
+    def _rule(self, rubric: str, transcript: dict[str, Any], usage: JudgeUsage) -> _Ruling:
+        if self.refusal:
+            raise _Unanswered(self.refusal)
         request = self._request(rubric, transcript)
         for _ in range(_READINGS):
             reply = read_reply(self._send(request))
-            ruling.input_tokens += reply.input_tokens or 0
-            ruling.output_tokens += reply.output_tokens or 0
+            usage.input_tokens += reply.input_tokens or 0
+            usage.output_tokens += reply.output_tokens or 0
             # The whole reply must be the verdict: one quoted inside prose could be the agent's.
             text = json.dumps(reply.tool_calls[0].arguments) if reply.tool_calls else reply.text
             fenced = _FENCE.fullmatch(text)
             try:
-                return msgspec.json.decode(fenced[1] if fenced else text, type=_Verdict)
+                return msgspec.json.decode(fenced[1] if fenced else text, type=_Ruling)
             except (msgspec.DecodeError, UnicodeError):
                 continue
         raise _Unanswered(f"gave no readable verdict in {_READINGS} replies")
@@ -142,6 +159,8 @@ class Judge:
         }
 
     def _send(self, request: dict[str, Any]) -> str:
+        import httpx
+
         headers = {**self._headers, "content-type": "application/json"}
         for attempt in range(1, ATTEMPTS + 1):
             try:
@@ -157,14 +176,15 @@ class Judge:
                     return response.text
                 if response.status_code in (400, 422) and request.pop("response_format", None):
                     continue  # not every compatible server takes a schema
-                problem = f"answered HTTP {response.status_code}: {self._complaint(response)}"
+                problem = f"answered HTTP {response.status_code}: {self._complaint(response.text)}"
                 if failure != "retry":
-                    raise _Unanswered(problem, fatal=failure is not None)
+                    self.refusal = problem if failure else self.refusal
+                    break
                 pause = pause_before_retry(attempt, response.headers)
             if pause is None or self._wait(pause):
                 break
         raise _Unanswered(problem)
 
-    def _complaint(self, response: httpx.Response) -> str:
-        said = read_reply(response.text).error or "no reason given"
+    def _complaint(self, body: str) -> str:
+        said = read_reply(body).error or "no reason given"
         return shorten(said.replace(self._key, "…") if self._key else said, 2000)

@@ -1,6 +1,7 @@
 """What a case expects of a run, and the model that judges a rubric."""
 
 import re
+import time
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -91,8 +92,7 @@ class JudgeSpec(Spec):
     timeout: Duration = timedelta(minutes=1)
 
     def options(self) -> dict[str, Any]:
-        """As a Judge takes them."""
-        return self.model_dump() | {"timeout": self.timeout.total_seconds()}
+        return {"settings": self, "wait": time.sleep}
 
     @field_validator("url")
     @classmethod
