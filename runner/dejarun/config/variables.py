@@ -1,20 +1,20 @@
 """`${NAME}` and `${NAME:-default}` in values, and which of their values are secrets."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote
 
 from dejarun.config.yaml.document import Keys
+from dejarun.redaction.rules import is_credential_name
 
 _REFERENCE = re.compile(
     r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>[^{}]*))?\})?"
 )
 _URL = re.compile(r"[a-zA-Z][\w+.-]*://(?:(?P<user>[^/?#]*)@)?[^/?#]*(?P<path>[^?#]*)(?P<rest>.*)")
 # Matched against the last word of a variable's name, or of the key that it stands under.
-_SECRET_WORD = re.compile(
-    r"(key|token|secret|pass|password|passwd|pwd|auth|authorization|cookie|credentials?|webhook)s?"
-)
 _PUBLIC_WORD = re.compile(
     r"name|kind|type|model|provider|agent|setup|tool|schedule|timezone|state|dir|suites|canaries"
     r"|trace|listen|host|port|region|env|environment|stage|version|release|timeout|retention"
@@ -26,6 +26,8 @@ _SHORTEST_OTHER = 8
 
 @dataclass
 class Expansion:
+    """A text with its variables put in."""
+
     text: str
     used: dict[str, str] = field(default_factory=dict)
     unset: list[str] = field(default_factory=list)
@@ -55,13 +57,27 @@ def expand(written: str, environment: Mapping[str, str]) -> Expansion:
     return expansion
 
 
+def references(written: Any) -> dict[str, bool]:
+    """The variables in what a file holds, and whether each is needed, as it has no default."""
+    found: dict[str, bool] = {}
+    for each in _REFERENCE.finditer(str(written)):
+        if name := each["name"]:
+            found[name] = found.get(name) or each["default"] is None
+    return found
+
+
+def unset_in(written: Any) -> list[str]:
+    """The variables that it needs and this process lacks."""
+    needed = (name for name, is_needed in references(written).items() if is_needed)
+    return [name for name in needed if expand(f"${{{name}}}", os.environ).unset]
+
+
 def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
     """What must never be stored. Redacting a host or a model's name would blind the reports."""
     value = value.strip()
     key = next((key for key in reversed(keys) if isinstance(key, str)), "")
     words = [re.split(r"[_-]", text.lower())[-1] for text in (name, key)]
-    named_secret = any(_SECRET_WORD.fullmatch(word) and word != "tokens" for word in words)
-    if named_secret or re.search("secret|passw|webhook", name.lower()):
+    if any(map(is_credential_name, words)) or re.search("secret|passw|webhook", name.lower()):
         return [value] if len(value) >= _SHORTEST_CREDENTIAL else []
     if url := _URL.fullmatch(value):
         # A receiver's URL is its password, whatever it looks like.

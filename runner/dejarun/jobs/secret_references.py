@@ -1,4 +1,4 @@
-"""Keep the configuration's secrets out of the broker, which may write what it holds to disk.
+"""References that keep the configuration's secrets out of the broker, which may write to disk.
 
 A secret travels as the name of its variable, and the other end puts in its own value. So
 `never_says: ${KEY}` is checked on a cluster as it is locally.
@@ -13,19 +13,18 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from dejarun.config import Deployment, Job
+from dejarun.config.variables import references
 from dejarun.errors import ConfigError
 
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)")
 _LABEL = re.compile(r"\0secret (\w+) \d+ \d\0")
 
 
-class Concealer:
+class SecretReferences:
+    """Swaps a job's secrets for references to their variables, and back."""
+
     def __init__(self, deployment: Deployment, job: Job[Any], *, in_worker: bool) -> None:
         self._in_worker = in_worker
-        of_job, of_settings = (
-            set(_VARIABLE.findall(json.dumps(written)))
-            for written in (job.written(), deployment.written)
-        )
+        of_job, of_settings = set(references(job.written())), set(references(deployment.written))
         self._values: dict[str, str] = {}
         self._labels: dict[str, str] = {}
         rules = deployment.settings.redact
@@ -53,6 +52,9 @@ class Concealer:
         if self._in_worker and label[0] not in self._values:
             raise ConfigError(f"it uses ${{{label[1]}}}. Set that variable for the worker too")
         return self._values.get(label[0], "[redacted]")
+
+
+Concealer = SecretReferences
 
 
 def env_digest(job: Job[Any]) -> str:

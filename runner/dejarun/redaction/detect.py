@@ -1,4 +1,4 @@
-"""Find the secrets in encoded JSON, however deeply its strings are nested or escaped.
+"""The search for secrets in encoded JSON, however deeply its strings are nested or escaped.
 
 Working on the text keeps all else byte for byte. It also treats a value alike whether it is
 a tool's result or that result quoted inside the next model request, which replay depends on.
@@ -15,6 +15,8 @@ from dejarun.redaction.stand_ins import Kind, luhn_sum
 
 
 class Span(Struct, gc=False):
+    """Where one secret stands in the text."""
+
     start: int
     end: int
     kind: Kind

@@ -1,4 +1,4 @@
-"""See through backslash, percent and entity escapes, and find the way back."""
+"""Readings of a text without its backslash, percent and entity escapes, and the way back."""
 
 import json
 import re

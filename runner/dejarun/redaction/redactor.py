@@ -1,4 +1,4 @@
-"""Replace secrets with stand-ins: equal values get the same one, and different values never do."""
+"""The redactor: equal secrets get the same stand-in, and different ones never do."""
 
 import base64
 import binascii
@@ -9,12 +9,14 @@ from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from dejarun.redaction import stand_ins
 from dejarun.redaction.detect import Span, find_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.redaction.stand_ins import Kind, StandIn
+from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 
@@ -31,7 +33,7 @@ def holds_stand_in(value: Any) -> bool:
 
 
 class Redactor:
-    """One for each trace or file, as stand-ins are numbered in order of appearance."""
+    """Replaces secrets with stand-ins. One for each trace, as they are numbered in order."""
 
     def __init__(self, rules: Rules | Mapping[str, Any] | None = None) -> None:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
@@ -88,6 +90,21 @@ class Redactor:
             position = max(position, stop)
             redacted.append(json.loads(b'"%s"' % b"".join(parts)))
         return redacted
+
+    def findings(self, findings: Sequence[Finding]) -> list[Finding]:
+        # A new stand-in must not take the number of one that a trace put there.
+        for finding in findings:
+            self.reserve(finding.describe().encode(errors="replace"))
+        return [
+            replace(
+                finding,
+                message=self.text(finding.message),
+                path=finding.path and self.text(finding.path),
+                detail=finding.detail and self.text(finding.detail),
+                remedy=finding.remedy and self.text(finding.remedy),
+            )
+            for finding in findings
+        ]
 
     def holds_secret(self, text: str) -> bool:
         return bool(find_secrets(_quoted(text), self.rules))

@@ -1,5 +1,6 @@
 """What counts as a secret. Patterns run on RE2, so their time is linear in any text."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
@@ -47,6 +48,27 @@ _CARD = r"[2-6]\d{3}(?:\d{11,12}|[ -]\d{4}[ -]\d{4}[ -]\d{4}|[ -]\d{6}[ -]\d{5})
 # With "#", "," or "/" left unescaped in it, it must not start as a port or a placeholder does.
 _URL_PASSWORD = r'[^\s"\x00/?#,]+|[^\d\s"\x00/?][^\s"\x00/?]*|[A-Za-z+][\w+=/-]*'
 _SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key)$")
+_CREDENTIAL = re.compile(
+    r"(?i)(?:auth|authorization|key|token|secret|cookie|password|session)$"
+    r"|(?:^|[-_])(?:pass|(?:key|secret|credential|webhook)s?)$"
+)
+
+
+def is_credential_name(name: str) -> bool:
+    """For a header, a URL's parameter or a variable: a secret's name, or a vaguer one like "key".
+
+    These are where credentials are put. In other data, see `Rules.is_secret_name`.
+    """
+    return bool(_CREDENTIAL.search(name)) or rules_from().is_secret_name(name)
+
+
+def environment_secrets() -> list[str]:
+    """The values of this process's variables that are named like credentials."""
+    return [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= 12 and is_credential_name(name) and not os.path.isabs(value)
+    ]
 
 
 def _compile(pattern: str, *, utf8: bool = False) -> Any:

@@ -20,6 +20,8 @@ _SIGNS = (b"edacted", b"REDACTED", b"0098")
 
 
 class StandIn(Struct, frozen=True, gc=False):
+    """What takes one secret's place. As a string, its plain spelling."""
+
     kind: Kind
     number: int
 

@@ -1,12 +1,15 @@
-"""Streams carry text in deltas, so a secret is rarely whole in any one of them."""
+"""Redaction of streams, whose deltas rarely hold a secret whole."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from dejarun.net import sse
+from dejarun.net.sse import is_stream as is_stream
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 
@@ -19,24 +22,16 @@ _DELTA_KEYS = frozenset({
 })  # fmt: skip
 _POSITION_KEYS = ("index", "output_index", "content_index", "summary_index")
 _SIGNS_IN_A_TRACE = (b'"stream":"', b"data:", b"}\\n{", b"}\\r\\n{")
-_LINE = re.compile(r"^(data: ?|(?=\{))([^\r\n]*)", re.MULTILINE)
 
 
 def redact_body(body: str, redactor: Redactor) -> str:
     """Server-sent events or JSON lines, with their deltas redacted as joined texts."""
     if not is_stream(body):
         return body
-    lines = list(_LINE.finditer(body))
-    events = [_parse(line[2]) for line in lines]
-    changed = _redact_events(events, redactor)
-    parts, position = [], 0
-    for index in sorted(changed):
-        start, end = lines[index].span(2)
-        event = events[index]
-        as_text = isinstance(event, str) and not isinstance(_parse(lines[index][2]), _Quoted)
-        parts += [body[position:start], event if as_text else json.dumps(event)]
-        position = end
-    return "".join([*parts, body[position:]])
+    events = sse.events(body)
+    values = [_parse(event.data) for event in events]
+    changed = sorted(_redact_events(values, redactor))
+    return sse.with_data(body, ((events[n], _unparse(values[n], events[n])) for n in changed))
 
 
 def redact_chunks(chunks: list[Any], redactor: Redactor) -> list[Any]:
@@ -68,8 +63,10 @@ def joined(chunks: list[Any]) -> list[Any]:
         whole = "".join(map(str, texts))
         if not is_stream(whole):
             return [whole]
-        chunks = [_parse(line[2]) for line in _LINE.finditer(whole)]
-        frames = dict.fromkeys(filter(None, _LINE.sub("", whole).splitlines()))
+        events = sse.events(whole)
+        chunks = [_parse(event.data) for event in events]
+        emptied = sse.with_data(whole, ((event, "") for event in events)).splitlines()
+        frames = dict.fromkeys(line for line in emptied if line.rstrip() not in ("", "data:"))
         chunks.append({"framing": list(frames)})
     merged: list[Any] = []
     for chunk in chunks:
@@ -115,27 +112,20 @@ def _text_as_far_as(whole: str, start: str) -> str:
     return whole[: len(start)]
 
 
-def is_stream(text: str) -> bool:
-    return text.startswith("data:") or "\ndata:" in text or "}\n{" in text or "}\r\n{" in text
-
-
 def may_hold_stream(trace_text: bytes) -> bool:
     """For lines of a trace, where a search finds no secret that deltas have split."""
     return any(sign in trace_text for sign in _SIGNS_IN_A_TRACE)
 
 
-class _Quoted(str):
-    """An event that is a JSON string, as against bare text."""
+def _parse(data: str) -> Any:
+    if data.startswith(("{", "[", '"')):
+        with suppress(ValueError, RecursionError):
+            return json.loads(data)
+    return data
 
 
-def _parse(payload: str) -> Any:
-    if payload.startswith(("{", "[", '"')):
-        try:
-            event = json.loads(payload)
-        except (ValueError, RecursionError):
-            return payload
-        return _Quoted(event) if isinstance(event, str) else event
-    return payload
+def _unparse(value: Any, event: sse.Event) -> str:
+    return str(value) if _parse(event.data) is event.data else json.dumps(value)
 
 
 def _text_of(chunk: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What in a trace still looks like a secret or personal data."""
+"""The scan for what in a trace still looks like a secret or personal data."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from dejarun.net import sse
 from dejarun.redaction import stand_ins, streams
 from dejarun.redaction.detect import find_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.trace.reader import UNREADABLE
+from dejarun.trace.rewrite import user_data
 
 Hit = tuple[str, bytes]  # what it looks like, and the value
 
-# Written by dejarun, not by the run. A tool may well be named "get_api_key".
-_OWN_WORDS = ("tools", "classes", "ignored", "redaction", "usage", "target", "schema")
 _KINDS = {"email": "e-mail address", "card": "card number", "secret": "secret", "number": "secret"}
 _EDGE = rb"(?<![\w.+/=-])(?P<value>%s)(?![\w/=-]|\.\d)"
 _PERSONAL = {
@@ -41,6 +41,8 @@ _HARMLESS_KEY = re.compile(rb"(?i)cache|idempoten|page|next|continu|cursor|publi
 
 
 class Flag(Struct):
+    """One value that the scan found."""
+
     line: int
     kind: str
     hint: str  # enough of the value to find it by, and no more
@@ -75,8 +77,7 @@ def _event(line: str) -> dict[str, Any]:
 
 
 def _hits(event: dict[str, Any], rules: Rules, known: list[bytes]) -> Iterator[Hit]:
-    values = {key: value for key, value in event.items() if key not in _OWN_WORDS}
-    for content in (values, *_joined_streams(event)):
+    for content in (user_data(event), *_joined_streams(event)):
         data = msgspec.json.encode(content)
         yield from ((_KINDS[span.kind], span.value) for span in find_secrets(data, rules, known))
         yield from _unredacted_kinds(plainest(data), rules)
@@ -91,7 +92,7 @@ def _joined_streams(event: dict[str, Any]) -> Iterator[Any]:
     result = event.get("result")
     if event.get("stream") and isinstance(result, list):
         yield streams.joined(result)
-    elif isinstance(result, dict) and streams.is_stream(body := str(result.get("body"))):
+    elif isinstance(result, dict) and sse.is_stream(body := str(result.get("body"))):
         yield streams.joined([body])
 
 

@@ -1,4 +1,4 @@
-"""Write a run's events as they happen. Nothing reaches the sink before it is redacted."""
+"""The writer of a run's events. Nothing reaches the sink before it is redacted."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from msgspec import Raw
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Event, Message, Raised
+from dejarun.trace.rewrite import remove_known
 from dejarun.trace.sinks import Sink
 
 DEFAULT_MAX_BYTES = 128 * 2**20
@@ -18,11 +19,11 @@ _to_json = msgspec.json.Encoder().encode
 
 
 class TooLarge(Exception):
-    pass
+    """The trace would pass `max_bytes`."""
 
 
 class TraceWriter:
-    """Not thread-safe: the run that owns it holds a lock."""
+    """Redacts events and appends them to a sink. The run that owns it holds a lock."""
 
     def __init__(self, sink: Sink, redactor: Redactor, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
@@ -92,30 +93,8 @@ class TraceWriter:
         """A value can be seen as plain text before it is seen as a password."""
         self._looked_back = self.redactor.learned
         data = self.sink.read()
-        header, _, rest = data.partition(b"\n")
-        lines = [self._redact_again(line) if line else line for line in rest.split(b"\n")]
-        if (again := b"\n".join([header, *lines])) != data:
+        if (again := remove_known(data, self.redactor)) != data:
             self.sink.replace(again)
-
-    def _redact_again(self, line: bytes) -> bytes:
-        if not streams.may_hold_stream(line) and not self.redactor.sees_known(line):
-            return line
-        event = msgspec.json.decode(line)
-        result = event.get("result")
-        if event.get("kind") == "http":
-            if result and isinstance(result["body"], str):
-                result["body"] = streams.redact_body(result["body"], self.redactor)
-        elif event.get("stream") and isinstance(result, list):
-            event["result"] = streams.redact_chunks(result, self.redactor)
-        for key in event.keys() & _PAYLOADS:
-            event[key] = self.redactor.value(event[key])
-        return _to_json(event)
-
-
-_PAYLOADS = frozenset({
-    "name", "arguments", "args", "result", "error", "value", "request", "sets", "labels",
-    "tags", "failure", "reason", "returned",
-})  # fmt: skip
 
 
 def _ranges(numbers: list[int]) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Which raw values in a replay are the ones that the trace's stand-ins replaced.
+"""Bindings: which raw values in a replay are the ones that the trace's stand-ins replaced.
 
 A raw value may take the place of a stand-in only if the recorded agent sent that value before
 anyone gave it to it. Otherwise an address that the code made up would pass for the customer's.
@@ -23,6 +23,8 @@ _UNMARKED = re.compile(r'[^\s"\\]{4,}')
 
 
 class Bindings:
+    """One replay's raw values, each paired with the stand-in whose place it takes."""
+
     def __init__(self, trace: Trace, redact: dict[str, Any] | None = None) -> None:
         self._trace, self._redact = trace, redact
         self._raw: dict[StandIn, str] = {}

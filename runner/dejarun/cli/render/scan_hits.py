@@ -1,13 +1,13 @@
-"""What `traces scan` and `promote` share."""
+"""The hits of the secret scan, as `traces scan` and `promote` show them."""
 
 import os
-import re
 from pathlib import Path
 
 from dejarun.cli.lookup import Traces
 from dejarun.cli.render import console
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
+from dejarun.redaction.rules import environment_secrets
 from dejarun.text import plural
 from dejarun.trace.scan import Flag, scan
 
@@ -16,16 +16,10 @@ REMEDY = (
     "To hide such a value, add its field or pattern to dejarun.configure(redact=...) and record "
     "again. If it is harmless, add it or its field to redact.allow in config.yaml."
 )
-_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:KEY|TOKEN|SECRET|PASSWORD)$")
 
 
 def in_text(text: str, deployment: Deployment) -> list[Flag]:
-    in_environment = (
-        value
-        for name, value in os.environ.items()
-        if _SECRET_VARIABLE.search(name) and len(value) >= 12 and value.isprintable()
-    )
-    secrets = [*deployment.secrets, *in_environment]
+    secrets = [*deployment.secrets, *environment_secrets()]
     return scan(text, deployment.settings.redact.model_dump(), secrets)
 
 

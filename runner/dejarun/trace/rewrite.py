@@ -1,0 +1,46 @@
+"""Redact trace lines that are already written."""
+
+from typing import Any
+
+import msgspec
+
+from dejarun.redaction import streams
+from dejarun.redaction.redactor import Redactor
+from dejarun.text import map_strings
+
+# All other fields hold what the run supplied. A tool may well be named "get_api_key".
+_OWN_FIELDS = frozenset({
+    "type", "format", "id", "agent", "started", "zone", "at", "origin", "redaction", "tools",
+    "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
+    "target", "n", "kind", "effect", "ms", "until", "turn", "lane", "parent", "attempt", "source",
+    "stream", "returns", "sets_order", "call", "calls", "status",
+})  # fmt: skip
+
+
+def user_data(event: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a trace line that may hold a secret."""
+    return {key: value for key, value in event.items() if key not in _OWN_FIELDS}
+
+
+def redact_line(line: bytes, redactor: Redactor) -> bytes:
+    """A line with nothing more to hide stays as it is, byte for byte."""
+    event = msgspec.json.decode(line)
+    fields = user_data(event)
+    if streams.may_hold_stream(line):
+        if event.get("stream") and isinstance(fields.get("result"), list):
+            fields["result"] = streams.redact_chunks(fields["result"], redactor)
+        fields = map_strings(fields, lambda text: streams.redact_body(text, redactor))
+    redacted = event | {key: redactor.value(value) for key, value in fields.items()}
+    return line if redacted == event else msgspec.json.encode(redacted)
+
+
+def remove_known(trace: bytes, redactor: Redactor) -> bytes:
+    """The trace without the values that the redactor has learned since it was written."""
+    return b"\n".join(
+        redact_line(line, redactor) if _may_hold_known(line, redactor) else line
+        for line in trace.split(b"\n")
+    )
+
+
+def _may_hold_known(line: bytes, redactor: Redactor) -> bool:
+    return bool(line) and (streams.may_hold_stream(line) or redactor.sees_known(line))
