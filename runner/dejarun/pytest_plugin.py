@@ -163,9 +163,16 @@ def _replaying(
 
     __tracebackhide__ = True
     try:
-        run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run, label=item.name)
+        run = ReplayRun(
+            read_trace(path),
+            max_misses=max_misses,
+            dry_run=dry_run,
+            label=item.name,
+            to_dry_run="use @pytest.mark.dejarun(dry_run=True)",
+            to_renew="Record it again.",
+        )
     except dejarun.DejarunError as error:
-        _fail(_without_refresh(error) + again)
+        _fail(f"{error}{again}")
     item.stash[_RUN] = Replay(run)
     try:
         with activate(run):
@@ -179,10 +186,9 @@ def _replaying(
     verdict = run.verdict()
     if max_misses is not None:
         item.user_properties.append(("dejarun_misses", f"{run.misses} of {max_misses}"))
-    if not dry_run and run.findings and run.findings[0].code == "write_blocked":
-        again = "\nHere that is @pytest.mark.dejarun(dry_run=True)."
     if verdict:
-        _fail(_without_refresh(verdict) + again)
+        blocked = run.findings and run.findings[0].code == "write_blocked"
+        _fail(f"{verdict}{'' if blocked else again}")
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
@@ -197,11 +203,6 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         terminalreporter.section("dejarun")
         for line in sorted(lines) + [f"Recorded {plural(recorded, 'trace')}."] * bool(recorded):
             terminalreporter.line(line)
-
-
-def _without_refresh(error: Exception) -> str:
-    """That command is for suites."""
-    return str(error).replace(", or run: dejarun refresh", ".")
 
 
 def _command(item: pytest.Item) -> str:

@@ -15,8 +15,7 @@ from dejarun.results import Finding
 
 _lock = Lock()
 _open: list[Run] = []
-_for_good: list[Scope] = []
-_lasting_seal: Seal | None = None
+_lasting: BlockingRun | None = None  # takes the calls outside any run, once the process is sealed
 
 
 class _Block(Activity):
@@ -63,12 +62,19 @@ def _change(run: Run, *, opened: bool) -> None:
         if opened and not _open:
             children.take_note()  # from a child that outlived its replay
         _open.append(run) if opened else _open.remove(run)
-        taker = _open[0] if len(_open) == 1 else None
-        if len(_open) > 1:
-            why = "it has lost its run, and several replays are open in this process"
-            taker = BlockingRun(why, _open_replays())
-        strays[:] = [Scope(taker)] if taker else _for_good
-        children.pass_on(Seal(children.own_notes()) if _open else _lasting_seal)
+        _route_strays()
+
+
+def _route_strays() -> None:
+    """Say where a call goes that has lost its run, here and in the processes started here."""
+    if len(_open) > 1:
+        why = "it has lost its run, and several replays are open in this process"
+        strays[:] = [Scope(BlockingRun(why, _open_replays()))]
+    elif _open:
+        strays[:] = [Scope(_open[0])]
+    else:
+        strays[:] = [Scope(_lasting, in_agent=True)] if _lasting else []
+    children.pass_on(Seal(children.own_notes()) if _open else _lasting.seal if _lasting else None)
 
 
 def _open_replays() -> list[SealedRun]:
@@ -77,13 +83,10 @@ def _open_replays() -> list[SealedRun]:
 
 def seal_process(why: str, *, writes_only: bool = False, notes: str | None = None) -> None:
     """From now on, a call outside any run is blocked, here and in the processes started here."""
-    global _lasting_seal
-    _lasting_seal = Seal(children.own_notes() if notes is None else notes, writes_only)
-    blocking = BlockingRun(why, writes_only=writes_only, notes=_lasting_seal.notes)
-    _for_good[:] = [Scope(blocking, in_agent=True)]
-    if not _open:
-        strays[:] = _for_good
-        children.pass_on(_lasting_seal)
+    global _lasting
+    notes = children.own_notes() if notes is None else notes
+    _lasting = BlockingRun(why, writes_only=writes_only, notes=notes)
+    _route_strays()
 
 
 def _after_fork() -> None:
@@ -95,7 +98,7 @@ def _after_fork() -> None:
     SCOPE.set(None)
     if _open or (scope and scope.run.holds_writes):
         _open.clear()
-        sent_here = scope and isinstance(scope.run, BlockingRun) and scope.run.notes
+        sent_here = scope and isinstance(scope.run, BlockingRun) and scope.run.seal.notes
         seal = children.inherited()
         notes = sent_here or (seal.notes if seal else "")
         seal_process("its process was forked from a replay or a dry run", notes=notes)

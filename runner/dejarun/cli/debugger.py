@@ -21,7 +21,7 @@ _LIBRARIES = ("<", _OURS, *(sysconfig.get_path(name) for name in ("stdlib", "pur
 
 
 class Debugged(ReplayRun):
-    """Stops at the call itself: afterwards, an agent may have swallowed the divergence."""
+    """A replay that opens the debugger at the diverging call, which an agent may swallow."""
 
     _stopped = False
 

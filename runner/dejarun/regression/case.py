@@ -12,7 +12,7 @@ from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.codes import Code
 from dejarun.errors import ConfigError, StaleTrace, TraceError
-from dejarun.expect import assess, observe, vocabulary
+from dejarun.expect import Assessment, assess, observe, vocabulary
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
@@ -38,16 +38,7 @@ class ReplayTask(Struct, omit_defaults=True):
     redact: dict[str, Any] | None = None
 
 
-class ReplayResult(Struct, omit_defaults=True):
-    """What a worker found in one replay."""
-
-    status: Status
-    findings: list[Finding]
-    rubrics: list[str] = []  # left for the suite's judge
-    transcript: dict[str, Any] = {}
-
-
-def replay_case(task: ReplayTask) -> ReplayResult:
+def replay_case(task: ReplayTask) -> Assessment:
     invoke.prepare_worker()
     try:
         trace = parse_trace(task.trace, task.source)
@@ -69,7 +60,7 @@ def load_code(task: ReplayTask) -> tuple[Any, Any]:
     return agent, invoke.load(task.setup, task.places.get("setup")) if task.setup else None
 
 
-def _replay(task: ReplayTask, trace: Trace) -> ReplayResult:
+def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     # Imported first, and on the real clock: its tools decide whether the trace is stale.
     agent, setup = load_code(task)
     run = ReplayRun(
@@ -89,16 +80,15 @@ def _replay(task: ReplayTask, trace: Trace) -> ReplayResult:
         raise problem
     if problem:
         unsent = run.findings[0].code == "stand_in_not_sent"
-        return ReplayResult("inconclusive" if unsent else "fail", run.findings)
+        return Assessment("inconclusive" if unsent else "fail", run.findings)
     if log is None:
-        return ReplayResult("pass", run.notices)
+        return Assessment("pass", run.notices)
     replayed = parse_trace(log.text(), task.source)
     seen, known = observe(replayed), vocabulary(declarations.argument_names(), trace, replayed)
     assessment = assess(task.expect, seen, run.bindings.redactor, known)
-    transcript = seen.transcript() if assessment.rubrics else {}
-    findings = [*assessment.findings, *run.notices]
-    return ReplayResult(assessment.status, findings, assessment.rubrics, transcript)
+    assessment.findings += run.notices
+    return assessment
 
 
-def _no_verdict(status: Status, code: Code, reason: object) -> ReplayResult:
-    return ReplayResult(status, [Finding(code, "breaking", str(reason))])
+def _no_verdict(status: Status, code: Code, reason: object) -> Assessment:
+    return Assessment(status, [Finding(code, "breaking", str(reason))])

@@ -29,6 +29,8 @@ _MODEL_PARTS = {
 
 
 class Difference(Struct, frozen=True):
+    """One way in which two runs differ."""
+
     what: str  # the same for every run that changed in this way
     lines: tuple[str, ...]
     acts: bool = False  # what the agent did, as against what it was told or said

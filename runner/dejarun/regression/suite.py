@@ -10,7 +10,9 @@ from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.specs.replay import ReplaySuite
 from dejarun.context import JobContext
-from dejarun.regression.case import ReplayResult, ReplayTask, replay_case
+from dejarun.expect import Assessment
+from dejarun.expect.judge import Judge
+from dejarun.regression.case import ReplayTask, replay_case
 from dejarun.regression.window import in_order
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
@@ -43,11 +45,14 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
         return JobResult.of(job.name, "replay", [], [empty])
     suite, results = job.spec, []
 
-    def stopped() -> ReplayResult | None:
+    def stopped() -> Assessment | None:
         finding = Finding("stopped", "notice", "the job was stopped before this case ran")
-        return ReplayResult("inconclusive", [finding]) if context.stopping.is_set() else None
+        return Assessment("inconclusive", [finding]) if context.stopping.is_set() else None
 
-    with context.workers(concurrency=suite.concurrency, env=suite.env) as workers:
+    with (
+        context.workers(concurrency=suite.concurrency, env=suite.env) as workers,
+        Judge(suite.judge, context.stopping.wait) as judge,
+    ):
         for case, result in in_order(
             cases,
             lambda case: workers.start(
@@ -55,9 +60,9 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
             ),
             ahead=8 * suite.concurrency,
             stopped=stopped,
-            failed=lambda finding: ReplayResult("error", [finding]),
+            failed=lambda finding: Assessment("error", [finding]),
         ):
-            _ask_judge(job, result)
+            judge.settle(result)
             findings = [_with_remedy(each, job.name, case.name) for each in result.findings]
             results.append(CaseResult(case.name, result.status, findings, trace=str(case.path)))
             context.progress(len(results), len(cases))
@@ -86,23 +91,6 @@ def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTa
         task.dry_run, task.max_misses = suite.dry_run, case.spec.max_misses
         task.any_prompt = suite.prompt_change == "notice"
     return task
-
-
-def _ask_judge(job: Job[ReplaySuite], verdict: ReplayResult) -> None:
-    if not verdict.rubrics:
-        return
-    from dejarun.expect.judge import Judge
-
-    spec = job.spec.judge
-    if spec is None:
-        message = f"{job.place()}: a case expects `judge:`, and the suite has no judge"
-        verdict.status = "error"
-        verdict.findings.append(Finding("judge_error", "breaking", message))
-        return
-    with Judge(**spec.options()) as judge:
-        ruling = judge.rule(verdict.rubrics, verdict.transcript)
-    verdict.status = ruling.status
-    verdict.findings += ruling.findings
 
 
 def _with_remedy(finding: Finding, job: str, case: str) -> Finding:

@@ -96,6 +96,8 @@ class Workers:
 
 
 class OpenWorkers(Protocol):
+    """Where a job gets its workers from."""
+
     def __call__(
         self, *, concurrency: int, env: Mapping[str, str] | None = None
     ) -> AbstractContextManager[Workers]:

@@ -14,6 +14,8 @@ from dejarun.trace.reader import read_trace
 
 
 class Replay(CurrentRun):
+    """What `replay()` gives its block."""
+
     _run: ReplayRun
 
     @property
@@ -51,16 +53,9 @@ def replay(
             "Give the number of calls that may miss the trace, or neither."
         )
     run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
-    with judged(run):
-        yield Replay(run)
-
-
-@contextmanager
-def judged(run: ReplayRun) -> Iterator[None]:
-    """Run the block, then raise the replay's verdict in place of whatever that raised."""
     try:
         with activate(run):
-            yield
+            yield Replay(run)
     except BaseException as error:
         interrupted = not isinstance(error, Exception | StopRun) and not run.findings
         if not interrupted and (verdict := run.verdict()):

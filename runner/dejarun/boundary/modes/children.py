@@ -14,6 +14,8 @@ _LONGEST_NOTE = 1000
 
 
 class Seal(NamedTuple):
+    """What is blocked in a child process, and where it says so."""
+
     notes: str  # the file
     writes_only: bool = False
 

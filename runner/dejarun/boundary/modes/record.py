@@ -13,6 +13,8 @@ from dejarun.trace.sinks import FileSink
 
 
 class RecordRun(Run):
+    """A run whose calls are live."""
+
     def decide(self, call: OpenCall) -> Decision:
         request = call.request
         if request.effect != "write" or not self.dry_run:
@@ -26,6 +28,8 @@ class RecordRun(Run):
 
 
 class FileRecordRun(RecordRun):
+    """The run of a `record()` block."""
+
     def __init__(self, path: str | os.PathLike[str], *, dry_run: bool) -> None:
         super().__init__(dry_run=dry_run)
         self.start_recorder(partial(_create, os.path.abspath(path)), Redactor(settings.redact))

@@ -25,6 +25,7 @@ class SealedRun(TapeRun):
     """A replay, trial or refresh: a run that must not reach the world."""
 
     sealed = True
+    to_renew = "Record it again, or run: dejarun refresh"
 
     def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None = None):
         if trace.problem:
@@ -103,12 +104,12 @@ class SealedRun(TapeRun):
         return StaleTrace(
             f"{self.trace.source} is stale: the schema of {', '.join(sorted(self.stale))} "
             "(name, effect, version, ignore or parameters) changed since it was recorded. "
-            "Record it again, or run: dejarun refresh"
+            + self.to_renew
         )
 
 
 class BlockingRun(Run):
-    """For calls that belong to a replay that cannot be reached, or cannot be told."""
+    """A run that blocks calls whose own replay cannot be reached, or cannot be told."""
 
     sealed = True
 
@@ -121,11 +122,11 @@ class BlockingRun(Run):
         notes: str = "",  # for a replay in another process
     ) -> None:
         super().__init__()
-        self._why, self._notify, self._writes_only = why, notify, writes_only
-        self.notes = notes
+        self._why, self._notify = why, notify
+        self.seal = children.Seal(notes, writes_only)
 
     def decide(self, call: OpenCall) -> Decision:
-        if self._writes_only and call.request.effect != "write":
+        if self.seal.writes_only and call.request.effect != "write":
             return LIVE
         raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
 
@@ -137,14 +138,14 @@ class BlockingRun(Run):
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
         for run in self._notify:
             run.findings.append(finding)
-        children.leave_note(self.notes, finding.message)
+        children.leave_note(self.seal.notes, finding.message)
         return Divergence([finding])
 
 
 def notes_for(run: Run) -> str:
     """The file in which another process tells this run of a call that it blocked."""
-    if isinstance(run, BlockingRun) and run.notes:
-        return run.notes
+    if isinstance(run, BlockingRun) and run.seal.notes:
+        return run.seal.notes
     return children.own_notes() if run.sealed else ""
 
 

@@ -51,7 +51,7 @@ def replay(
     from dejarun.boundary.harness.clock import clock_at
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.cli import debugger
-    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.lookup import despite_problems, trace_lookup
 
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
@@ -59,7 +59,7 @@ def replay(
         loaded = deployment(ctx, required=False)
     else:
         loaded = despite_problems(ctx, sound_settings=True)
-    traces = Traces(ctx, loaded)
+    traces = trace_lookup(ctx, loaded)
     read = traces.read(trace)
     any_prompt = False
     if suite or agent is None:
@@ -79,8 +79,8 @@ def replay(
         any_prompt=any_prompt,
         label=read.header.id,
         redact=traces.deployment.settings.redact.model_dump(),
+        to_dry_run="add --dry-run",
     )
-    run.to_dry_run = "add --dry-run"
     with nullcontext() if real_clock else clock_at(read.header):
         raised = invoke.call_agent(run, function, manager, activate(run))
     diverged_at_a_call = bool(run.findings)

@@ -10,6 +10,8 @@ from dejarun.config.specs.suite import SuiteSpec, TraceCase
 
 
 class ReplayCase(TraceCase):
+    """A case of a replay suite."""
+
     mode: Literal["strict", "loose"] = "strict"
     max_misses: int | None = Field(
         default=None, ge=0, description="Calls that a loose replay may miss."
@@ -30,6 +32,8 @@ class ReplayCase(TraceCase):
 
 
 class ReplaySuite(SuiteSpec):
+    """A suite that replays traces against today's code."""
+
     kind: Literal["replay"]
     prompt_change: Literal["fail", "notice"] = Field(
         default="fail", description="What a change to system text or tool descriptions does."

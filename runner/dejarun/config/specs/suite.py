@@ -18,12 +18,14 @@ from dejarun.text import composed
 
 
 class TraceCase(Spec):
+    """A case that rests on a trace."""
+
     name: Annotated[Name, AfterValidator(composed)] | None = None
     trace: TracePattern = Field(description="A trace file or a glob, relative to this file.")
 
 
 class SuiteSpec(JobSpec):
-    """Subclasses add `kind`, `judge`, and `cases` as a list of some TraceCase."""
+    """The keys of any suite. A subclass adds `kind`, `judge` and `cases`."""
 
     agent: Reference = Field(description="The entry point, as module:name.")
     setup: Reference | None = Field(

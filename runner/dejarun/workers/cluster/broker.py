@@ -21,6 +21,8 @@ class _NoConfigModule(BaseLoader):  # type: ignore[misc]
 
 
 class Broker(Celery):  # type: ignore[misc]
+    """The Celery app that queues tickets' ids."""
+
     def __init__(self, url: str) -> None:
         super().__init__(
             "dejarun", loader=_NoConfigModule, backend="disabled", fixups=[], set_as_current=False

@@ -35,7 +35,7 @@ class _Threads(TaskPool):  # type: ignore[misc]
 
 
 class Consumer:
-    """One to a process, as Celery's state is global."""
+    """The Celery worker. One to a process, as Celery's state is global."""
 
     def __init__(self, url: str, slots: int, jobs: Set[str], take: Callable[[str], None]) -> None:
         broker = Broker(url)

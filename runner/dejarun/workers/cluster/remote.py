@@ -25,6 +25,8 @@ _MOST_LOSSES = 3  # of one task: it may be what kills its workers
 
 
 class Concealment(Protocol):
+    """Swaps secrets for references on the way to the broker, and back."""
+
     def hide(self, value: Any) -> Any: ...
 
     def restore(self, value: Any) -> Any: ...

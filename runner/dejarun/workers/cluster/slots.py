@@ -28,6 +28,8 @@ _SPARE_PROCESSES = 2  # so that jobs which take turns in a slot are not imported
 
 @dataclass(frozen=True)
 class Admitted:
+    """A task that this worker has agreed to run, and how."""
+
     task: Task
     import_path: Path
     env: Mapping[str, str]
@@ -46,6 +48,8 @@ class _Process:
 
 
 class Slots:
+    """The local processes in which a cluster worker runs tickets."""
+
     def __init__(self, tickets: Tickets, admit: Admit, count: int, name: str) -> None:
         self._tickets, self._admit, self._count, self._name = tickets, admit, count, name
         self._lock = Lock()

@@ -38,6 +38,8 @@ return redis.call('del', KEYS[1], KEYS[2])
 
 
 class Ticket(Struct):
+    """A task, as it waits in Redis."""
+
     format: int
     run: str  # the tasks of one run may share a process, and no others may
     env: str  # a digest of the suite's "env", which the worker's copy must match
@@ -45,6 +47,8 @@ class Ticket(Struct):
 
 
 class Standing(NamedTuple):
+    """How far a ticket has come."""
+
     finished: bool
     posted: bool
     held: bool
@@ -52,7 +56,7 @@ class Standing(NamedTuple):
 
 
 class Tickets:
-    """Threads may share one. Each method raises RedisError."""
+    """The tickets on one Redis. Threads may share it. Each method raises RedisError."""
 
     def __init__(self, url: str) -> None:
         try:
