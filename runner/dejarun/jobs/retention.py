@@ -11,10 +11,10 @@ from dejarun import drift
 from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
 from dejarun.config.specs.settings import Settings
-from dejarun.errors import DejarunError
+from dejarun.errors import ConfigError, DejarunError
 from dejarun.store import Store
 from dejarun.text import plural
-from dejarun.trace.storage.folder import TraceFolder, trial_folder
+from dejarun.trace import storage
 from dejarun.trace.storage.location import is_url
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ _next_declaration: dict[tuple[str, timedelta, timedelta], float] = {}
 
 @dataclass
 class Pruned:
+    """What one pass of retention removed, and what it could not."""
+
     traces: int = 0
     trial_traces: int = 0
     reports: int = 0
@@ -56,7 +58,7 @@ def declare(deployment: Deployment) -> None:
         if is_url(settings.dir):
             _declare_to_store(deployment.settings)
         elif Path(settings.dir).is_dir() and not hidden_by_variables(deployment):
-            TraceFolder(settings.dir).declare(settings.retention, suite_traces(deployment))
+            storage.open(settings.dir).declare(settings.retention, suite_traces(deployment))
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)
 
@@ -67,8 +69,28 @@ def _declare_to_store(settings: Settings) -> None:
     key = url, retention, settings.history.trials
     if time.monotonic() >= _next_declaration.get(key, 0):
         _next_declaration[key] = time.monotonic() + _DECLARE_EVERY
-        TraceFolder(url).declare(retention)
-        trial_folder(url, settings.state).declare(settings.history.trials)
+        storage.open(url).declare(retention)
+        storage.open_trials(url, settings.state).declare(settings.history.trials)
+
+
+def prune_traces(
+    deployment: Deployment,
+    folder: storage.TraceFolder,
+    age: timedelta | None,
+    now: datetime,
+    *,
+    dry_run: bool = False,
+) -> tuple[timedelta, list[str]]:
+    """The age that applied, and the traces removed. One that a job names stays.
+
+    Without `age`, config.yaml decides, and else whichever deployment last declared to the folder.
+    """
+    if hidden := hidden_by_variables(deployment):
+        raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
+    settings, (declared, keep) = deployment.settings.traces, folder.declared()
+    if age is None:
+        age = settings.retention if "retention" in settings.model_fields_set else declared
+    return age, folder.prune(age, now, [*keep, *suite_traces(deployment)], dry_run=dry_run)
 
 
 def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
@@ -81,25 +103,21 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
         try:
             return step()
         except (OSError, DejarunError) as error:
-            pruned.problems.append(str(error))
+            pruned.problems += {str(error)} - set(pruned.problems)
             return 0
 
-    def traces(folder: str | Path, retention: timedelta) -> int:
-        return attempt(lambda: len(TraceFolder(str(folder)).prune(retention, now, keep)))
+    def traces(folder: storage.TraceFolder, age: timedelta) -> int:
+        return attempt(lambda: len(prune_traces(deployment, folder, age, now)[1]))
 
-    if hidden := hidden_by_variables(deployment):
-        pruned.problems.append(f"No trace was removed, as a job's own are not known. {hidden[0]}")
-    else:
-        keep = suite_traces(deployment)
-        pruned.traces = traces(settings.traces.dir, settings.traces.retention)
-        pruned.trial_traces = traces(settings.state / "trials", settings.history.trials)
-        if is_url(settings.traces.dir):
-            trials = trial_folder(settings.traces.dir, settings.state)
-            pruned.trial_traces += traces(trials.location, settings.history.trials)
+    declare(deployment)  # first, so that the folder no longer keeps what the jobs have let go
+    pruned.traces = traces(storage.open(settings.traces.dir), settings.traces.retention)
+    pruned.trial_traces = traces(storage.open(settings.state / "trials"), settings.history.trials)
+    if is_url(settings.traces.dir):
+        trials = storage.open_trials(settings.traces.dir, settings.state)
+        pruned.trial_traces += traces(trials, settings.history.trials)
     pruned.reports = attempt(lambda: prune_reports(deployment, now))
     baselines = {name: drift.HISTORY for name, job in deployment.jobs.items() if job.kind == "eval"}
     pruned.results = attempt(lambda: store.prune(now - settings.history.results, keep=baselines))
-    declare(deployment)
     return pruned
 
 

@@ -1,6 +1,5 @@
 """Read a trace file, in whatever form git or an editor left it."""
 
-import codecs
 import json
 import os
 import re
@@ -30,7 +29,6 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_NESTING = 320  # a level of a recorded value can take three levels of JSON
 _MAX_LINES = sizes.MAX_TRACE_ITEMS // 2  # a line that was recorded holds two items or more
 _REMEDY = "Restore the file from git, or record it again."
-_MARKS = re.compile(rb'(?:\s*[\r\n]\{"type":"mark".*)*+\s*')
 
 _decode_event = msgspec.json.Decoder(Event).decode
 UNREADABLE = (msgspec.MsgspecError, RecursionError, UnicodeDecodeError)
@@ -46,8 +44,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """Only a character that a killed run left half written is replaced."""
-    return as_utf8(_read_bytes(path), os.fspath(path)).decode(errors="replace")
+    return as_text(_read_bytes(path), os.fspath(path))
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -75,35 +72,37 @@ def out_of_memory(source: object) -> TraceError:
     )
 
 
-def as_utf8(data: bytes, source: str) -> bytes:
-    if not (data := _transcoded(data, source)).isascii():
-        _check_utf8(data, source)
-    return data
-
-
-def _transcoded(data: bytes, source: str) -> bytes:
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8)
+def as_text(data: bytes, source: str) -> str:
     try:
-        return data.decode(encoding).encode()
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
-        raise TraceError(f"{source}:1: the file is not valid {encoding}. {_REMEDY}") from None
+        # The parser names the line, and passes only a character that a killed run cut off.
+        return parse_trace(data, source).data.decode(errors="replace")
 
 
-def _check_utf8(data: bytes, source: str, start: int = 0) -> None:
-    try:
-        data[start:].decode()
-    except UnicodeDecodeError as error:
-        # A killed run may stop inside a character, and be marked afterwards.
-        if not start and _MARKS.fullmatch(data, error.end):
-            _check_utf8(data, source, error.end)
-            return
-        number = data.count(b"\n", 0, start + error.start) + 1
+def _as_utf8(data: str | bytes) -> bytes:
+    """Bytes that are not valid stay as they are, for the parser to find."""
+    if isinstance(data, str):
+        return data.encode(errors="replace")
+    if (encoding := json.detect_encoding(data)) == "utf-8":
+        return data
+    return data.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
+
+
+def _check_utf8(line: bytes, place: str) -> None:
+    if line.decode(errors="replace").encode() != line:
         raise TraceError(
-            f"{source}:{number}: this line is not valid UTF-8. "
+            f"{place}: this line is not valid UTF-8. "
             "Save the file as UTF-8, or restore it from git."
         ) from None
+
+
+def header_in(start: str | bytes, source: str) -> Header:
+    """On the first line that is not blank, whatever the line ends. Raises TraceError."""
+    if isinstance(start, bytes):
+        start = start.decode(json.detect_encoding(start), "replace")
+    line = re.search(r"\S[^\r\n]*", start)
+    return parse_header(line[0].encode() if line else b"", f"{source}:1")
 
 
 def parse_header(line: bytes, place: str) -> Header:
@@ -123,6 +122,7 @@ def parse_header(line: bytes, place: str) -> Header:
     try:
         header = msgspec.json.decode(line, type=Header)
     except UNREADABLE as error:
+        _check_utf8(line, place)
         raise TraceError(f"{place}: the header cannot be read ({error}). {_REMEDY}") from None
     if header.started.tzinfo is None or not 1970 <= header.started.year < 9000:
         raise TraceError(f'{place}: "started" must be a time with its UTC offset. {_REMEDY}')
@@ -134,14 +134,11 @@ def parse_header(line: bytes, place: str) -> Header:
 def parse_trace(data: str | bytes, source: str) -> Trace:
     """A torn or unfinished trace is returned with its `problem`; a corrupt one raises."""
     try:
-        data = data.encode(errors="replace") if isinstance(data, str) else _transcoded(data, source)
-        if len(data) > _MAX_LINES:
+        if len(data := _as_utf8(data)) > _MAX_LINES:
             _check_size(data, source)
-        try:
-            return _parse(data, source)
-        except TraceError:
-            _check_utf8(data, source)  # the parser has checked the rest
-            raise
+        return _parse(data, source)
+    except UnicodeDecodeError as error:
+        raise TraceError(f"{source}:1: the file is not valid {error.encoding}. {_REMEDY}") from None
     except MemoryError:
         pass  # raised from here, the error would keep all that was read
     raise out_of_memory(source)
@@ -176,6 +173,7 @@ def _parse(data: bytes, source: str) -> Trace:
             if cut_off and all(rest.startswith(b'{"type":"mark"') for _, rest in lines[index:]):
                 builder.trace.problem = f"line {number} is cut off"
                 continue
+            _check_utf8(line, f"{source}:{number}")
             reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise TraceError(
                 f"{source}:{number}: this line cannot be read ({reason}). {_REMEDY}"
@@ -207,6 +205,8 @@ def _check_nesting(event: Event) -> None:
 
 
 class _Builder:
+    """Puts a trace together from its events, and checks that they fit."""
+
     def __init__(self, source: str, header: Header) -> None:
         self.trace = Trace(source, header, None, [], None, {}, [], [], None)
         self._calls: dict[int, Call] = {}

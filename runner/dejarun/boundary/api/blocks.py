@@ -1,4 +1,4 @@
-"""record() and replay(), and what code inside a run can ask of it."""
+"""record(), and what code inside a run can ask of it."""
 
 import os
 from collections.abc import Iterator
@@ -8,10 +8,14 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core.run import SCOPE, Run, Scope, current_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.record import FileRecordRun, RecordRun
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.errors import BucketError, TraceError
+from dejarun.trace import storage
+from dejarun.trace.storage.marks import mark_file
 
 
 class CurrentRun:
+    """The run under way, as the code inside it sees it."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
 
@@ -56,11 +60,13 @@ def mark(id: str, reason: str, call: int | None = None) -> None:
     scope = current_scope()
     if scope and scope.run.sealed:  # a replay changes nothing, traces included
         return
-    # A run with no log, so that requests to an object store belong to no recording or replay.
+    # A run with no recorder, so that requests to an object store belong to no recording or replay.
     aside = RecordRun()
     token = SCOPE.set(Scope(aside))
     try:
-        TraceFolder(settings.traces_location()).mark(id, reason, call)
+        mark_file(storage.open(settings.traces_location()).find_to_mark(id), reason, call)
+    except BucketError as error:
+        raise TraceError(f"{error} Then mark the run again.") from None
     finally:
         SCOPE.reset(token)
         aside.close()

@@ -10,17 +10,13 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.record import RecordRun
 from dejarun.errors import ConfigError
 from dejarun.redaction.redactor import Redactor
+from dejarun.trace import storage
 from dejarun.trace.events import Header
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.location import is_url
 
 _PRUNE_EVERY = 3600.0
-
-
 _PRUNE_WAIT = 0.05
-
-
 _next_prune: dict[str, float] = {}
 
 
@@ -34,7 +30,7 @@ class FolderRecordRun(RecordRun):
 
     def _create(self, header: Header) -> FileSink:
         try:
-            return TraceFolder(self._location).create(header, retention=settings.retention)
+            return storage.open(self._location).create(header, retention=settings.retention)
         except ConfigError as error:  # as an OSError, its reason is logged
             raise OSError(0, f"DEJARUN_TRACES: {error}") from None
 
@@ -50,7 +46,7 @@ def _prune_aside(location: str) -> None:
 
     def prune() -> None:
         try:
-            TraceFolder(location).prune_as_declared(settings.retention, datetime.now(UTC))
+            storage.open(location).prune_as_declared(settings.retention, datetime.now(UTC))
         except Exception as error:
             logging.getLogger("dejarun").warning("old traces were not removed: %s", error)
 

@@ -1,1 +1,51 @@
-"""Where traces are kept: a folder or an object store."""
+"""Where traces are kept: a folder or an object store.
+
+A location is a path or a URL, of a folder or of one trace.
+"""
+
+import os
+from pathlib import Path
+
+from dejarun.trace.events import Trace
+from dejarun.trace.reader import parse_trace, read_text, read_trace
+from dejarun.trace.storage.folder import TraceFolder, append_line, copies
+from dejarun.trace.storage.location import checked_url, is_url
+
+__all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read", "text"]
+
+
+def open(location: str | os.PathLike[str]) -> TraceFolder:
+    if not is_url(location):
+        return TraceFolder(location)
+    from dejarun.trace.storage.remote.folder import RemoteFolder
+
+    return RemoteFolder(location)
+
+
+def open_trials(traces: str, state: Path) -> TraceFolder:
+    """Where production traces outlive their host, so do those of trials."""
+    return open(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
+
+
+def text(location: str) -> str:
+    if not is_url(location):
+        return read_text(location)
+    from dejarun.trace.storage.remote.folder import holder
+
+    folder, run_id = holder(location)
+    return folder.text_of(run_id)
+
+
+def read(location: str) -> Trace:
+    return parse_trace(text(location), location) if is_url(location) else read_trace(location)
+
+
+def append_mark(location: str, line: bytes) -> None:
+    """`line` is an encoded and redacted `Mark`, with its line end."""
+    if not is_url(location):
+        append_line(location, line)
+        return
+    from dejarun.trace.storage.remote.folder import holder
+
+    folder, run_id = holder(location)
+    folder.append_mark(run_id, line)

@@ -4,7 +4,7 @@ import builtins
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -14,10 +14,9 @@ from dejarun.errors import TraceError
 from dejarun.files import write_atomically
 from dejarun.text import shorten
 from dejarun.trace.events import Header, RunStatus, Trace
-from dejarun.trace.reader import parse_header, parse_trace, read_text, read_trace
+from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path, checked_url, is_url
-from dejarun.trace.storage.marks import mark_file
 from dejarun.trace.storage.summary import Summary, summarise
 
 DEFAULT_RETENTION = timedelta(days=30)
@@ -34,20 +33,16 @@ def file_name(header: Header, at: datetime | None = None) -> str:
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
-def header_in(text: str, source: str) -> Header:
-    """On the first line that is not blank, whatever the line ends. Raises TraceError."""
-    line = re.search(r"\S[^\r\n]*", text)
-    return parse_header(line[0].encode() if line else b"", f"{source}:1")
-
-
 class Page(NamedTuple):
+    """One page of a listing."""
+
     traces: list[Summary]
     more: bool
     total: int | None  # None where counting would mean listing a whole store
 
 
 class TraceFolder:
-    """Given a URL, this makes a RemoteFolder, which has the same methods."""
+    """A folder of traces on this host. `storage.open` also takes a URL."""
 
     is_remote = False
 
@@ -96,17 +91,19 @@ class TraceFolder:
         return sink.path
 
     def text(self, location: str) -> str:
-        """Of a trace at any path or URL, in this folder or not."""
-        if is_url(location):
-            from dejarun.trace.storage.remote.folder import text_at
+        from dejarun.trace import storage
 
-            return text_at(location)
-        return read_text(location)
+        return storage.text(location)
 
     def read(self, location: str) -> Trace:
-        if is_url(location):
-            return parse_trace(self.text(location), location)
-        return read_trace(location)
+        from dejarun.trace import storage
+
+        return storage.read(location)
+
+    def mark(self, id: str, reason: str, call: int | None = None) -> None:
+        from dejarun.trace.storage.marks import mark_file
+
+        mark_file(self.find_to_mark(id), reason, call)
 
     def check(self) -> None:
         """Raises unless the traces can be listed."""
@@ -152,21 +149,22 @@ class TraceFolder:
             self.unreadable.append(str(error))
         return None
 
-    def find(self, id_prefix: str) -> str:
+    def ids(self, prefix: str) -> dict[str, str]:
+        """Those that start with the prefix, by the location of their trace."""
         found = {}
         for entry in self._entries():
             named = _NAME.fullmatch(entry.name)
             summary = None if named else self._summarise(entry.path)
             run_id = named["id"] if named else summary.id if summary else ""
-            if id_prefix and run_id.startswith(id_prefix):
+            if run_id.startswith(prefix):
                 found[entry.path] = run_id
-        only_id(set(found.values()), id_prefix, self.location)
-        return min(found)
+        return dict(sorted(found.items()))
 
-    def mark(self, id: str, reason: str, call: int | None = None) -> str:
-        location = self.find(id)
-        mark_file(location, reason, call)
-        return location
+    def find(self, prefix: str) -> str:
+        return copies(prefix, [self])[0]
+
+    def find_to_mark(self, prefix: str) -> str:
+        return self.find(prefix)
 
     def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
         """Tell recorders, which read no configuration, what the deployment wants kept."""
@@ -209,9 +207,7 @@ class TraceFolder:
                 if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
                     with open(entry.path, "rb") as file:
                         if head := file.read(2**20):
-                            header_in(
-                                head.decode(json.detect_encoding(head), "replace"), entry.path
-                            )
+                            header_in(head, entry.path)
                     if not dry_run:
                         os.remove(entry.path)
                     removed.append(entry.path)
@@ -244,6 +240,49 @@ def unreadable_policy(location: str) -> TraceError:
         f"{location} cannot be read, so no trace was removed. "
         "Remove it, and the next job writes it again."
     )
+
+
+def copies(
+    prefix: str, folders: Sequence[TraceFolder], files: Iterable[str | os.PathLike[str]] = ()
+) -> list[str]:
+    """Each place that holds the one trace whose id starts with the prefix. Raises TraceError."""
+    found: dict[str, str] = {}
+    problems = []
+    for folder in folders if prefix else ():
+        try:
+            found |= folder.ids(prefix)
+        except TraceError as error:  # another folder may hold it
+            problems.append(error)
+    for path in map(os.fspath, files if prefix else ()):
+        with suppress(TraceError):
+            if (run_id := header_in(read_text(path), path).id).startswith(prefix):
+                found[path] = run_id
+    if len(ids := set(found.values())) > 1:
+        shown = shorten(", ".join(sorted(ids)), 80)
+        raise AmbiguousId(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
+    if problems and not found:
+        raise problems[0]
+    if not found:
+        raise TraceError(
+            f'{folders[0].location}: no trace has an id that starts with "{prefix}". '
+            "Retention may have removed it. See: dejarun traces list"
+        )
+    return list(found)
+
+
+def append_line(path: str, line: bytes) -> None:
+    """A file that was saved as UTF-16 becomes UTF-8."""
+    text = read_text(path)
+    line = line if text.endswith("\n") else b"\n" + line
+    try:
+        with open(path, "a+b", buffering=0) as file:
+            file.seek(0)
+            if not json.detect_encoding(file.read(4)).startswith("utf-8"):
+                file.truncate(0)
+                line = text.encode() + line
+            file.write(line)
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None
 
 
 class AmbiguousId(TraceError):

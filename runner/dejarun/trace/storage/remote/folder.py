@@ -10,20 +10,12 @@ from itertools import dropwhile, islice
 
 import msgspec
 
-from dejarun.errors import BucketError, TraceError
+from dejarun.errors import TraceError
 from dejarun.trace.events import Header, Mark, RunStatus
-from dejarun.trace.reader import as_utf8, parse_trace
+from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.folder import (
-    DEFAULT_RETENTION,
-    Page,
-    TraceFolder,
-    header_in,
-    only_id,
-    unreadable_policy,
-)
+from dejarun.trace.storage.folder import DEFAULT_RETENTION, Page, TraceFolder, unreadable_policy
 from dejarun.trace.storage.location import checked_url
-from dejarun.trace.storage.marks import mark_line
 from dejarun.trace.storage.remote import layout
 from dejarun.trace.storage.remote.bucket import Bucket
 from dejarun.trace.storage.remote.index import Index
@@ -43,7 +35,10 @@ class _Policy(msgspec.Struct):
 
 
 class RemoteFolder(TraceFolder):
-    """Writing goes to the spool. Reading a trace looks there too; a listing does not."""
+    """The traces under a URL.
+
+    Writing goes to the spool. Reading a trace looks there too; a listing does not.
+    """
 
     is_remote = True
 
@@ -73,22 +68,22 @@ class RemoteFolder(TraceFolder):
         """Raises BucketError unless the store can be listed."""
         self._bucket.folders(layout.RUNS)
 
-    def _text(self, run_id: str) -> str:
+    def text_of(self, run_id: str) -> str:
         """With its marks, as a local trace has them."""
         source, index = self._location_of(run_id), Index(self._bucket)
         data = self._spool.read(run_id) or self._bucket.get(trace_key(run_id))
         if not data:
             raise TraceError(f"{source}: there is no such trace. Retention may have removed it.")
-        data = as_utf8(data, source)
-        header = header_in(data.decode(errors="replace"), source)
+        text = as_text(data, source)
+        started = header_in(text, source).started
         try:
-            marks = self._bucket.each(index.details, index.marks(run_id, header.started))
+            marks = self._bucket.each(index.details, index.marks(run_id, started))
         except msgspec.MsgspecError as error:
             raise TraceError(f"{source}: a mark cannot be read ({error}). Remove it.") from None
         for mark in filter(None, marks):
-            data += b"" if data.endswith(b"\n") else b"\n"
-            data += msgspec.json.encode(Mark(mark.reason or "", mark.call, mark.at)) + b"\n"
-        return data.decode(errors="replace")
+            text += "" if text.endswith("\n") else "\n"
+            text += msgspec.json.encode(Mark(mark.reason or "", mark.call, mark.at)).decode() + "\n"
+        return text
 
     def list(
         self,
@@ -110,44 +105,36 @@ class RemoteFolder(TraceFolder):
         found = index.summaries(runs, None, size)
         return Page(found, more=next(runs, None) is not None, total=None)
 
-    def find(self, id_prefix: str) -> str:
-        return self._location_of(only_id(self._ids(id_prefix), id_prefix, self.location))
-
-    def _ids(self, prefix: str) -> set[str]:
+    def ids(self, prefix: str) -> dict[str, str]:
         if prefix != safe_id(prefix):
-            return set()
+            return {}
         # The spool first: a trace leaves it only once it is in the store.
         ids = {each for each in self._spool.ids() if each.startswith(prefix)}
         names = map(layout.TRACE.fullmatch, self._bucket.names(layout.TRACES, prefix))
-        return ids | {name["id"] for name in names if name}
+        ids |= {name["id"] for name in names if name}
+        return {self._location_of(each): each for each in ids}
 
-    def mark(self, id: str, reason: str, call: int | None = None) -> str:
-        """Each mark is an object of its own, so none can overwrite another."""
-        try:
-            run_id = self._await_upload(id)
-            text, location = self._text(run_id), self._location_of(run_id)
-            mark = msgspec.json.decode(mark_line(text, location, reason, call), type=Mark)
-            summary, at = summary_of(parse_trace(text, location)), mark.at or datetime.now(UTC)
-            entry = Entry.of(summary, layout.mark_kind(at), stamp_of(summary.started))
-            details = Details(summary.agent, summary.tags, mark.reason, call, at)
-            self._bucket.put(entry.key, msgspec.json.encode(details))
-        except BucketError as error:
-            raise TraceError(f"{error} Then mark the run again.") from None
-        return location
-
-    def _await_upload(self, prefix: str) -> str:
+    def find_to_mark(self, prefix: str) -> str:
         """Feedback can reach one host before the trace has left another."""
-        ids = self._ids(prefix)
-        for seconds in _UPLOAD_WAITS if _WHOLE_ID.fullmatch(prefix) else ():
-            if not ids:
-                time.sleep(seconds)
-                ids = self._ids(prefix)
-        if not ids:
-            raise TraceError(
-                f'{self.location}: no trace has an id that starts with "{prefix}". If its host '
-                "has yet to upload it, mark it again later. See: dejarun traces list"
-            )
-        return only_id(ids, prefix, self.location)
+        for seconds in (0, *_UPLOAD_WAITS) if _WHOLE_ID.fullmatch(prefix) else (0,):
+            time.sleep(seconds)
+            if len(found := self.ids(prefix)) == 1:
+                return min(found)
+            if found:
+                return self.find(prefix)  # which names them
+        raise TraceError(
+            f'{self.location}: no trace has an id that starts with "{prefix}". If its host '
+            "has yet to upload it, mark it again later. See: dejarun traces list"
+        )
+
+    def append_mark(self, run_id: str, line: bytes) -> None:
+        """Each mark is an object of its own, so none can overwrite another."""
+        mark = msgspec.json.decode(line, type=Mark)
+        summary = summary_of(parse_trace(self.text_of(run_id), self._location_of(run_id)))
+        at = mark.at or datetime.now(UTC)
+        entry = Entry.of(summary, layout.mark_kind(at), stamp_of(summary.started))
+        details = Details(summary.agent, summary.tags, mark.reason, mark.call, at)
+        self._bucket.put(entry.key, msgspec.json.encode(details))
 
     def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
         """A suite's traces are files, so there is none to keep here."""
@@ -182,17 +169,15 @@ class RemoteFolder(TraceFolder):
         return [self._location_of(run_id) for run_id in removed]
 
 
-def text_at(location: str) -> str:
-    folder, run_id = _holder(location)
-    return folder._text(run_id)
-
-
 def mark_at(location: str, reason: str, call: int | None) -> None:
-    folder, run_id = _holder(location)
-    folder.mark(run_id, reason, call)
+    from dejarun.trace.storage.marks import mark_line
+
+    folder, run_id = holder(location)
+    folder.append_mark(run_id, mark_line(folder.text_of(run_id), location, reason, call))
 
 
-def _holder(location: str) -> tuple[RemoteFolder, str]:
+def holder(location: str) -> tuple[RemoteFolder, str]:
+    """The folder that a trace's URL lies in, and the trace's id."""
     if not (found := _LOCATION.fullmatch(checked_url(location))):
         raise TraceError(
             f"{location}: this is not the URL of a trace. Give an id from: dejarun traces list"
