@@ -11,8 +11,8 @@ import sys
 from collections import deque
 from itertools import count, islice
 
-from dejarun.drift import HISTORY, Run, assess
-from dejarun.drift.exact import Table, p_value
+from dejarun.drift import HISTORY, RunCounts, assess
+from dejarun.drift.exact import CaseTable, p_value
 
 TRIALS = 3
 BASELINE_NIGHTS = 28
@@ -59,7 +59,7 @@ def detector():
 
     def alarmed(counts):
         nonlocal state
-        runs.append(Run(next(ids), counts))
+        runs.append(RunCounts(next(ids), counts))
         verdict = assess(list(runs), 365, state)
         state = verdict.state
         return verdict.status == "confirmed"
@@ -84,7 +84,7 @@ def nightly_test():
 
     def alarmed(counts):
         tables = [
-            Table(*now, sum(night[case][0] for night in earlier), TRIALS * len(earlier))
+            CaseTable(*now, sum(night[case][0] for night in earlier), TRIALS * len(earlier))
             for case, now in counts.items()
         ]
         earlier.append(counts)

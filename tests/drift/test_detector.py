@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import drift_simulation as simulation
-from dejarun.drift import Run, assess
+from dejarun.drift import RunCounts, assess
 from dejarun.errors import ConfigError
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "drift-state-1.json"
@@ -24,7 +24,7 @@ NO_VERDICT = dict.fromkeys(night(), (0, 0))
 def verdicts(nights, runs_per_year=365, **options):
     runs, state, found = [], None, []
     for counts in nights:
-        runs.append(Run(len(runs) + 1, counts))
+        runs.append(RunCounts(len(runs) + 1, counts))
         found.append(assess(runs, runs_per_year, state, **options))
         state = json.loads(json.dumps(found[-1].state))
     return found
@@ -98,9 +98,9 @@ def test_history_is_too_short_only_until_a_result_could_be_significant():
 
 def test_stored_state_is_read_and_a_newer_one_refused():
     state = json.loads(SAMPLE.read_text())
-    assert assess([Run(31, BROKEN)], 365, state).status == "confirmed"
+    assert assess([RunCounts(31, BROKEN)], 365, state).status == "confirmed"
     with pytest.raises(ConfigError, match="format 2"):
-        assess([Run(31, BROKEN)], 365, {**state, "format": 2})
+        assess([RunCounts(31, BROKEN)], 365, {**state, "format": 2})
 
 
 def test_a_short_simulation_meets_the_targets():

@@ -9,13 +9,13 @@ import pytest
 from scipy import stats
 
 from dejarun.drift import pass_k, wilson
-from dejarun.drift.exact import Table, p_value
+from dejarun.drift.exact import CaseTable, p_value
 from tests.support import SHARED, needs_shared
 
 
 def random_table(rng):
     now, earlier = rng.randint(1, 24), rng.randint(1, 168)
-    return Table(rng.randint(0, now), now, rng.randint(0, earlier), earlier)
+    return CaseTable(rng.randint(0, now), now, rng.randint(0, earlier), earlier)
 
 
 def test_one_case_is_fishers_exact_test():

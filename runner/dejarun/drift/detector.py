@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from dejarun.drift.exact import Table, least_p_value, p_value, rates
-from dejarun.drift.state import Counts, Drop, Episode, State, dump, load
+from dejarun.drift.exact import CaseTable, least_p_value, p_value, rates
+from dejarun.drift.state import Counts, DriftState, Drop, Episode, dump, load
 
 _WINDOWS = (1, 2, 4, 8)
 _BASELINE = 56
@@ -19,18 +19,22 @@ _NO_TRIALS = (0, 0)
 
 HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that `assess` looks at
 
-Status = Literal["steady", "suspect", "confirmed", "recovered"]
+DriftStatus = Literal["steady", "suspect", "confirmed", "recovered"]
 
 
-class Run(Struct, frozen=True):
+class RunCounts(Struct, frozen=True):
+    """One run's hits and trials, by case."""
+
     id: int  # rises from run to run
     # Every case that the suite had, with (0, 0) for one that reached no verdict: a case that is
     # missing from the newest run was removed, and takes its drop with it.
     counts: Counts
 
 
-class Verdict(Struct, frozen=True):
-    status: Status  # "recovered" is given once, on the run that ends the last confirmed drop
+class DriftVerdict(Struct, frozen=True):
+    """What the detector makes of the newest run."""
+
+    status: DriftStatus  # "recovered" is given once, on the run that ends the last confirmed drop
     state: dict[str, Any]  # JSON, for the next call
     too_short: bool  # no result could have been significant
     # The rest describe a suspect, confirmed or recovered drop.
@@ -41,16 +45,16 @@ class Verdict(Struct, frozen=True):
     p: float | None = None
     since: int | None = None  # the likeliest first run of the drop, or of the recovery
     confirmed_in: int | None = None
-    parts: tuple["Verdict", ...] = ()  # oldest first, if the drops were confirmed apart
+    parts: tuple["DriftVerdict", ...] = ()  # oldest first, if the drops were confirmed apart
 
 
 def assess(
-    runs: Sequence[Run],
+    runs: Sequence[RunCounts],
     runs_per_year: float,
     state: Mapping[str, Any] | None = None,
     *,
     rising: bool = False,
-) -> Verdict:
+) -> DriftVerdict:
     """Call once for each run, with the history oldest first and that run last.
 
     It looks for a fall in hits, or with `rising` for a rise; each keeps a state of its own.
@@ -64,7 +68,7 @@ def assess(
     usable = _outside(known.episodes, runs)
     if runs and runs[-1].counts:
         known.drops += _new_suspects(usable, known.drops, alpha)
-    verdict = Verdict("steady", dump(known), not known.drops and _too_short(usable, alpha))
+    verdict = DriftVerdict("steady", dump(known), not known.drops and _too_short(usable, alpha))
     if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
         whole, groups = _described(verdict, "confirmed", confirmed, runs, rising), _apart(confirmed)
         parts = (_described(verdict, "confirmed", group, runs, rising) for group in groups)
@@ -86,11 +90,11 @@ def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
     return groups
 
 
-def _inverted(run: Run) -> Run:
-    return Run(run.id, {case: (n - hits, n) for case, (hits, n) in run.counts.items()})
+def _inverted(run: RunCounts) -> RunCounts:
+    return RunCounts(run.id, {case: (n - hits, n) for case, (hits, n) in run.counts.items()})
 
 
-def _pooled(runs: Sequence[Run], cases: Iterable[str]) -> dict[str, tuple[int, int]]:
+def _pooled(runs: Sequence[RunCounts], cases: Iterable[str]) -> dict[str, tuple[int, int]]:
     pooled = {}
     for case in cases:
         hits = trials = 0
@@ -101,31 +105,33 @@ def _pooled(runs: Sequence[Run], cases: Iterable[str]) -> dict[str, tuple[int, i
     return pooled
 
 
-def _tables(runs: Sequence[Run], baseline: Counts) -> dict[str, Table]:
+def _tables(runs: Sequence[RunCounts], baseline: Counts) -> dict[str, CaseTable]:
     return {
-        case: Table(*now, *baseline[case])
+        case: CaseTable(*now, *baseline[case])
         for case, now in _pooled(runs, baseline).items()
         if now[1] and baseline[case][1]
     }
 
 
-def _against(runs: Sequence[Run], baseline: Counts) -> list[Table]:
+def _against(runs: Sequence[RunCounts], baseline: Counts) -> list[CaseTable]:
     return list(_tables(runs, baseline).values())
 
 
-def _fall(tables: Sequence[Table]) -> float:
+def _fall(tables: Sequence[CaseTable]) -> float:
     before, after = rates(tables) if tables else (0.0, 0.0)
     return before - after
 
 
-def _is_low(tables: Sequence[Table], least_fall: float = _LEAST_DROP) -> bool:
+def _is_low(tables: Sequence[CaseTable], least_fall: float = _LEAST_DROP) -> bool:
     return _fall(tables) >= least_fall and p_value(tables) < _CONFIRMING_P
 
 
-def _outside(episodes: Sequence[Episode], runs: Sequence[Run]) -> Sequence[Run]:
+def _outside(episodes: Sequence[Episode], runs: Sequence[RunCounts]) -> Sequence[RunCounts]:
     for episode in episodes:
         runs = [
-            Run(run.id, {c: n for c, n in run.counts.items() if episode.case not in (None, c)})
+            RunCounts(
+                run.id, {c: n for c, n in run.counts.items() if episode.case not in (None, c)}
+            )
             if episode.first <= run.id <= episode.last
             else run
             for run in runs
@@ -133,18 +139,18 @@ def _outside(episodes: Sequence[Episode], runs: Sequence[Run]) -> Sequence[Run]:
     return runs
 
 
-def _splits(runs: Sequence[Run]) -> Iterator[tuple[Sequence[Run], Counts]]:
+def _splits(runs: Sequence[RunCounts]) -> Iterator[tuple[Sequence[RunCounts], Counts]]:
     """Each window of recent runs, with the baseline before it."""
     for size in _WINDOWS:
         if size < len(runs):
             yield runs[-size:], _pooled(runs[-size - _BASELINE : -size], runs[-1].counts)
 
 
-def _too_short(runs: Sequence[Run], alpha: float) -> bool:
+def _too_short(runs: Sequence[RunCounts], alpha: float) -> bool:
     return all(least_p_value(_against(*split)) > alpha for split in _splits(runs))
 
 
-def _new_suspects(runs: Sequence[Run], drops: Sequence[Drop], alpha: float) -> list[Drop]:
+def _new_suspects(runs: Sequence[RunCounts], drops: Sequence[Drop], alpha: float) -> list[Drop]:
     """Goes on beside an open drop, so that one broken case does not hide the next."""
     taken = {drop.case for drop in drops}
     found: dict[str | None, Drop] = {}
@@ -173,7 +179,7 @@ def _new_suspects(runs: Sequence[Run], drops: Sequence[Drop], alpha: float) -> l
     return list(found.values())
 
 
-def _onset(runs: Sequence[Run], baseline: Counts) -> int:
+def _onset(runs: Sequence[RunCounts], baseline: Counts) -> int:
     """The start that leaves the recent runs most standard errors below the baseline."""
 
     def clarity(size: int) -> float:
@@ -183,10 +189,12 @@ def _onset(runs: Sequence[Run], baseline: Counts) -> int:
     return runs[-max(range(1, min(max(_WINDOWS) + 1, len(runs))), key=clarity)].id
 
 
-def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, list[Drop]]:
+def _advance(
+    known: DriftState, runs: Sequence[RunCounts], alpha: float
+) -> tuple[DriftState, list[Drop]]:
     """Confirm, dismiss or end each drop in the light of the newest run."""
     newest, recovered = runs[-1], []
-    state = State(episodes=[each for each in known.episodes if each.last >= runs[0].id])
+    state = DriftState(episodes=[each for each in known.episodes if each.last >= runs[0].id])
     for drop in sorted(known.drops, key=lambda drop: drop.case is not None):
         drop.baseline = {case: n for case, n in drop.baseline.items() if case in newest.counts}
         latest = _against([newest], drop.baseline)
@@ -205,7 +213,9 @@ def _advance(known: State, runs: Sequence[Run], alpha: float) -> tuple[State, li
     return state, recovered
 
 
-def _recovery(drop: Drop, runs: Sequence[Run], alpha: float, ended: list[Episode]) -> list[Run]:
+def _recovery(
+    drop: Drop, runs: Sequence[RunCounts], alpha: float, ended: list[Episode]
+) -> list[RunCounts]:
     """The runs that show the drop to be over, if any do.
 
     Looking like the baseline is not enough, since a few lucky runs do. The rise must be shown
@@ -234,9 +244,13 @@ def _recovery(drop: Drop, runs: Sequence[Run], alpha: float, ended: list[Episode
 
 
 def _described(
-    verdict: Verdict, status: Status, drops: Sequence[Drop], runs: Sequence[Run], rising: bool
-) -> Verdict:
-    tables: dict[str, Table] = {}
+    verdict: DriftVerdict,
+    status: DriftStatus,
+    drops: Sequence[Drop],
+    runs: Sequence[RunCounts],
+    rising: bool,
+) -> DriftVerdict:
+    tables: dict[str, CaseTable] = {}
     for drop in sorted(drops, key=lambda drop: drop.case is not None):
         recent = [run for run in runs if run.id >= drop.since]
         tables |= _tables(recent[-_SETTLED:], drop.baseline)

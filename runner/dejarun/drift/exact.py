@@ -9,7 +9,7 @@ from typing import NamedTuple
 _NEGLIGIBLE = 1e-30
 
 
-class Table(NamedTuple):
+class CaseTable(NamedTuple):
     """One case, now and before."""
 
     hits: int
@@ -18,7 +18,7 @@ class Table(NamedTuple):
     earlier_trials: int
 
 
-def p_value(tables: Sequence[Table]) -> float:
+def p_value(tables: Sequence[CaseTable]) -> float:
     """The chance of so few hits in all, if no case's rate has changed.
 
     Given its margins each table is hypergeometric, so their sum is a convolution.
@@ -32,12 +32,12 @@ def p_value(tables: Sequence[Table]) -> float:
     return min(1.0, fsum(chances[: max(0, observed - least + 1)]))
 
 
-def least_p_value(tables: Sequence[Table]) -> float:
+def least_p_value(tables: Sequence[CaseTable]) -> float:
     """The strongest evidence that this many trials could ever give."""
     return prod(1 / comb(table.trials + table.earlier_trials, table.trials) for table in tables)
 
 
-def rates(tables: Sequence[Table]) -> tuple[float, float]:
+def rates(tables: Sequence[CaseTable]) -> tuple[float, float]:
     """Before and now, both weighted by the trials now, so a changed mix of cases is no drop."""
     trials = sum(table.trials for table in tables)
     expected = sum(table.trials * table.earlier_hits / table.earlier_trials for table in tables)

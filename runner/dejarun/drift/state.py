@@ -14,6 +14,8 @@ _FORMAT = 1
 
 
 class Drop(Struct):
+    """A fall that is suspected or confirmed."""
+
     case: str | None  # None for the whole suite
     since: int
     p: float
@@ -30,23 +32,25 @@ class Episode(Struct):
     last: int
 
 
-class State(Struct):
+class DriftState(Struct):
+    """The open drops, and those that have ended."""
+
     format: int = _FORMAT
     drops: list[Drop] = []
     episodes: list[Episode] = []
 
 
-def load(stored: Mapping[str, Any] | None) -> State:
+def load(stored: Mapping[str, Any] | None) -> DriftState:
     if not stored:
-        return State()
+        return DriftState()
     if stored.get("format") != _FORMAT:
         raise ConfigError(
             f"The drift state has format {stored.get('format')}, and this dejarun reads "
             f"format {_FORMAT}. Upgrade dejarun."
         )
-    return msgspec.convert(stored, State)
+    return msgspec.convert(stored, DriftState)
 
 
-def dump(state: State) -> dict[str, Any]:
+def dump(state: DriftState) -> dict[str, Any]:
     stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
     return stored

@@ -13,8 +13,8 @@ from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import seeding
 from dejarun.evals.marks import blame, rubric_for
-from dejarun.evals.protocol import Plan
-from dejarun.results import Finding, Status
+from dejarun.evals.protocol import CasePlan
+from dejarun.results import NOTHING_TO_SEED, Finding, Status
 from dejarun.text import plural
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
@@ -22,18 +22,20 @@ from dejarun.trace.storage.folder import TraceFolder
 
 
 @dataclass
-class Case:
+class PreparedCase:
+    """A case of one run, with its plan or what keeps it from running."""
+
     name: str
     location: str
     trace: Trace | None = None
-    plan: Plan | None = None  # None when no trial can be run
+    plan: CasePlan | None = None  # None when no trial can be run
     obstacle: tuple[Status, Finding] | None = None
     definition: str | None = None
     copies: int | None = None
     known_failing: bool = False
 
 
-def listed_cases(job: Job[EvalSuite]) -> list[Case]:
+def listed_cases(job: Job[EvalSuite]) -> list[PreparedCase]:
     return [_listed(job, *entry) for entry in trace_cases(job)]
 
 
@@ -42,11 +44,10 @@ def seeded_cases(
     context: JobContext,
     seed: Seed,
     agent: str,
-    listed: list[Case],
+    listed: list[PreparedCase],
     pinned: list[str],
-) -> tuple[list[Case], list[Finding]]:
-    location = context.deployment.settings.traces.dir
-    folder = TraceFolder(location)
+) -> tuple[list[PreparedCase], list[Finding]]:
+    folder = TraceFolder(context.deployment.settings.traces.dir)
     found = seeding.seed(
         folder,
         agent,
@@ -57,18 +58,21 @@ def seeded_cases(
     )
     cases = []
     for failure in found.chosen:
-        case = Case(failure.name, failure.location, failure.trace, copies=failure.copies)
+        case = PreparedCase(failure.name, failure.location, failure.trace, copies=failure.copies)
         try:
             _prepare(case, failure.trace, folder.text(failure.location), job.spec, None)
         except TraceError as error:
             found.unreadable.append(str(error))
         else:
             cases.append(case)
-    return cases, _seeding_notices(found)
+    notices = _seeding_notices(found)
+    if not (cases or listed):
+        notices.append(_why_empty(found, folder, agent))
+    return cases, notices
 
 
-def select(cases: list[Case], patterns: tuple[str, ...], job: str) -> list[Case]:
-    def fits(case: Case, pattern: str) -> bool:
+def select(cases: list[PreparedCase], patterns: tuple[str, ...], job: str) -> list[PreparedCase]:
+    def fits(case: PreparedCase, pattern: str) -> bool:
         return case.name == pattern or fnmatchcase(case.name, pattern)
 
     for pattern in patterns:
@@ -80,8 +84,8 @@ def select(cases: list[Case], patterns: tuple[str, ...], job: str) -> list[Case]
     return [case for case in cases if not patterns or any(fits(case, each) for each in patterns)]
 
 
-def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> Case:
-    case = Case(name, str(path), known_failing=spec.known_failing)
+def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> PreparedCase:
+    case = PreparedCase(name, str(path), known_failing=spec.known_failing)
     try:
         require_trace(job, spec, path)
         text = read_text(path)
@@ -93,9 +97,11 @@ def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> Case:
     return case
 
 
-def _prepare(case: Case, trace: Trace, text: str, suite: EvalSuite, spec: EvalCase | None) -> None:
+def _prepare(
+    case: PreparedCase, trace: Trace, text: str, suite: EvalSuite, spec: EvalCase | None
+) -> None:
     blamed = blame(trace)
-    plan = Plan(text, case.location, blamed.from_turn)
+    plan = CasePlan(text, case.location, blamed.from_turn)
     if spec:
         plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns
         plan.stubs = [stub.model_dump(mode="json") for stub in spec.stubs]
@@ -110,7 +116,7 @@ def _prepare(case: Case, trace: Trace, text: str, suite: EvalSuite, spec: EvalCa
     case.plan = None if case.obstacle else plan
 
 
-def _obstacle(trace: Trace, plan: Plan) -> tuple[Status, Finding] | None:
+def _obstacle(trace: Trace, plan: CasePlan) -> tuple[Status, Finding] | None:
     if problem := trace.problem:
         message = f"the trace is not whole: {problem}"
         remedy = "Record the run again."
@@ -133,12 +139,23 @@ def _obstacle(trace: Trace, plan: Plan) -> tuple[Status, Finding] | None:
     return None
 
 
-def _definition(trace: Trace, plan: Plan, suite: EvalSuite) -> str:
+def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
     """Of all that decides a trial's verdict, other than the agent and its model."""
     judged = suite.judge and any("judge" in each for each in plan.expect) and suite.judge.model
     rules = [suite.dry_run, suite.on_miss, suite.max_misses, judged or None]
     parts = [trace.header.id, plan.from_turn, plan.turns, plan.stubs, plan.expect, rules]
     return digest(parts)
+
+
+def _why_empty(found: seeding.Seeding, folder: TraceFolder, agent: str) -> Finding:
+    """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
+    held = f"the suite has no cases: {folder.location} holds no recent"
+    if found.any_recent:
+        remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
+        message = f'{held} failed trace of the agent "{agent}"'
+        return Finding(NOTHING_TO_SEED, "notice", message, remedy=remedy)
+    remedy = "Point traces.dir at where the agent records."
+    return Finding("empty_job", "notice", f'{held} trace of the agent "{agent}"', remedy=remedy)
 
 
 def _seeding_notices(found: seeding.Seeding) -> list[Finding]:

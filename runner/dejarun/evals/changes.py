@@ -5,8 +5,8 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from dejarun.boundary.core.signature import digest
-from dejarun.evals.dispatch import Trial
-from dejarun.evals.notes import CaseMemory, Memory
+from dejarun.evals.dispatch import FinishedTrial
+from dejarun.evals.notes import CaseProfile, SuiteProfile
 from dejarun.results import Finding
 
 LABELS = {
@@ -27,8 +27,8 @@ _LATENCY_RATIO = 1.5
 _LEAST_SECONDS = 0.25
 
 
-def remember(before: Memory, by_key: dict[str, list[Trial]]) -> Memory:
-    cases = {key: _case(before.cases.get(key, CaseMemory()), ran) for key, ran in by_key.items()}
+def remember(before: SuiteProfile, by_key: dict[str, list[FinishedTrial]]) -> SuiteProfile:
+    cases = {key: _case(before.cases.get(key, CaseProfile()), ran) for key, ran in by_key.items()}
     reports = [trial.report for trials in by_key.values() for trial in trials]
     versions = dict(before.versions)
     for name in LABELS:
@@ -36,10 +36,10 @@ def remember(before: Memory, by_key: dict[str, list[Trial]]) -> Memory:
         if values and (name not in _PER_CASE or _moved(name, before, cases)):
             digests = name in ("prompt", "tool_schema")
             versions[name] = digest(values) if digests else ", ".join(values)
-    return Memory(versions, cases)
+    return SuiteProfile(versions, cases)
 
 
-def notices(before: Memory, now: Memory, ran: set[str]) -> list[Finding]:
+def notices(before: SuiteProfile, now: SuiteProfile, ran: set[str]) -> list[Finding]:
     """`ran` holds the keys of the cases that reached a verdict in this run."""
     found = []
     was, served = before.versions.get("served_model"), now.versions.get("served_model")
@@ -88,7 +88,7 @@ def explain(runs: Sequence[tuple[str, dict[str, str]]]) -> tuple[str | None, str
     )
 
 
-def _case(before: CaseMemory, trials: list[Trial]) -> CaseMemory:
+def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
     seen = {
         name: sorted(
             {each.report.versions[name] for each in trials if name in each.report.versions}
@@ -98,16 +98,16 @@ def _case(before: CaseMemory, trials: list[Trial]) -> CaseMemory:
     versions = before.versions | {name: values for name, values in seen.items() if values}
     reports = [trial.report for trial in trials if trial.result.status in ("pass", "fail")]
     if not reports:
-        return CaseMemory(versions, before.tokens, before.seconds)
+        return CaseProfile(versions, before.tokens, before.seconds)
     tokens = fmean(report.input_tokens + report.output_tokens for report in reports)
     seconds = round(fmean(report.model_seconds for report in reports), 3)
     recent = slice(-_USUAL_OF, None)
-    return CaseMemory(
+    return CaseProfile(
         versions, [*before.tokens, tokens][recent], [*before.seconds, seconds][recent]
     )
 
 
-def _moved(name: str, before: Memory, cases: dict[str, CaseMemory]) -> bool:
+def _moved(name: str, before: SuiteProfile, cases: dict[str, CaseProfile]) -> bool:
     """A case whose own trials disagree, as with a random id in its prompt, shows nothing."""
     pairs = [
         (usual.versions[name], cases[key].versions[name])

@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.durations import format_duration
-from dejarun.evals.cases import Case
-from dejarun.evals.protocol import Report
+from dejarun.evals.cases import PreparedCase
+from dejarun.evals.protocol import TrialReport
 from dejarun.results import Finding, TrialResult
 from dejarun.text import plural
 
@@ -19,25 +19,29 @@ _GATHER_SECONDS = 0.1
 
 
 @dataclass
-class Trial:
+class FinishedTrial:
+    """A trial's result, with its worker's report."""
+
     result: TrialResult
-    report: Report  # less its trace and transcript
+    report: TrialReport  # less its trace and transcript
 
     def erred_with(self, codes: Collection[str]) -> bool:
         result = self.result
         return result.status == "error" and any(each.code in codes for each in result.findings)
 
 
-Ended = tuple[Case, Future[Trial]]
+Ended = tuple[PreparedCase, Future[FinishedTrial]]
 
 
 @dataclass
 class Dispatched:
-    trials: dict[str, list[Trial]] = field(default_factory=dict)  # by case
+    """The trials that one run of an eval made."""
+
+    trials: dict[str, list[FinishedTrial]] = field(default_factory=dict)  # by case
     stopped: Finding | None = None  # why some trials were never started
 
 
-class _Keeper:
+class _TrialWriter:
     """Stores trials as they end. Those of one moment share a transaction, which costs the most."""
 
     def __init__(self, context: JobContext) -> None:
@@ -67,11 +71,11 @@ class _Keeper:
 
 
 def dispatch(
-    cases: list[Case],
+    cases: list[PreparedCase],
     suite: EvalSuite,
     context: JobContext,
     threads: Executor,
-    attempt: Callable[[Case, int], Trial],
+    attempt: Callable[[PreparedCase, int], FinishedTrial],
 ) -> Dispatched:
     """No trial waits in a queue, so a stop takes effect at once."""
     repeat = (context.selection and context.selection.repeat) or suite.repeat
@@ -81,10 +85,10 @@ def dispatch(
     ended = SimpleQueue[Ended]()
     began, running, finished, tokens = time.monotonic(), 0, 0, 0
 
-    def start(case: Case, number: int) -> None:
+    def start(case: PreparedCase, number: int) -> None:
         threads.submit(attempt, case, number).add_done_callback(lambda f: ended.put((case, f)))
 
-    with closing(_Keeper(context)) as keeper:
+    with closing(_TrialWriter(context)) as writer:
         while True:
             while running < suite.concurrency and not done.stopped:
                 if (turn := next(waiting, None)) is None:
@@ -101,7 +105,7 @@ def dispatch(
                     running += 1
             if not running:
                 return done
-            case, future = keeper.next_of(ended)
+            case, future = writer.next_of(ended)
             trial = future.result()
             running, finished = running - 1, finished + 1
             tokens += trial.result.input_tokens + trial.result.output_tokens
@@ -109,13 +113,15 @@ def dispatch(
                 case.obstacle = "stale", trial.result.findings[0]
             else:
                 done.trials[case.name].append(trial)
-                keeper.add(trial.result)
+                writer.add(trial.result)
             if trial.report.fatal:
                 done.stopped = trial.result.findings[-1]
             context.progress(finished, total)
 
 
-def _rounds(cases: list[Case], repeat: int, run_id: int) -> Iterator[tuple[Case, int]]:
+def _rounds(
+    cases: list[PreparedCase], repeat: int, run_id: int
+) -> Iterator[tuple[PreparedCase, int]]:
     """Every case before a second trial of any, from another start in each run."""
     first = int(run_id * 0.618033988749895 % 1 * len(cases))  # spreads any run of ids evenly
     for number in range(1, repeat + 1):

@@ -10,8 +10,8 @@ from dejarun.config.schedules import runs_per_year
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import changes
-from dejarun.evals.dispatch import Trial
-from dejarun.evals.notes import Notes
+from dejarun.evals.dispatch import FinishedTrial
+from dejarun.evals.notes import EvalNotes
 from dejarun.results import CaseResult, Finding, TrialCounts
 from dejarun.text import plural
 
@@ -57,10 +57,10 @@ class _Past(Struct):
     versions: dict[str, str]
 
 
-class History:
-    """Updates the notes that it is given, and leaves it to the caller to save them."""
+class EvalHistory:
+    """An eval's earlier runs. It updates the notes that it is given; the caller saves them."""
 
-    def __init__(self, job: Job[EvalSuite], context: JobContext, notes: Notes) -> None:
+    def __init__(self, job: Job[EvalSuite], context: JobContext, notes: EvalNotes) -> None:
         self._job, self._context, self._notes = job, context, notes
         self._past = [
             _Past(
@@ -74,7 +74,10 @@ class History:
         ]
 
     def add(
-        self, cases: list[CaseResult], trials: dict[str, list[Trial]], began_failed: set[str]
+        self,
+        cases: list[CaseResult],
+        trials: dict[str, list[FinishedTrial]],
+        began_failed: set[str],
     ) -> tuple[list[Finding], dict[str, str]]:
         """The job's findings and its versions. Recurrences are added to `cases`."""
         for case in cases:
@@ -97,7 +100,7 @@ class History:
 
     def _drift(self, signal: _Signal, runs: list[_Past]) -> list[Finding]:
         counted = [
-            drift.Run(
+            drift.RunCounts(
                 run.id,
                 {_key(c): signal.count(c.trials or TrialCounts(), c.strayed) for c in run.cases},
             )
@@ -122,7 +125,7 @@ class History:
         return []
 
     def _drop(
-        self, signal: _Signal, verdict: drift.Verdict, runs: list[_Past], is_later: bool
+        self, signal: _Signal, verdict: drift.DriftVerdict, runs: list[_Past], is_later: bool
     ) -> Finding:
         onset = next(index for index, run in enumerate(runs) if run.id >= (verdict.since or 0))
         # A sharp drop is dated closely, and older changes would only mislead.
@@ -170,7 +173,7 @@ class History:
         return [Finding("recurrence", "notice", message)] if fixed else []
 
 
-def _cause_key(signal: _Signal, verdict: drift.Verdict) -> str:
+def _cause_key(signal: _Signal, verdict: drift.DriftVerdict) -> str:
     return f"{signal.path} {verdict.confirmed_in}"
 
 

@@ -10,6 +10,8 @@ from dejarun.trace.view.plain import plain
 
 
 class Blame(Struct):
+    """What a trace's marks point at."""
+
     from_turn: int  # the turn that made the first marked call, else 1
     calls: list[dict[str, Any]]  # patterns of the calls that must not be repeated
     reasons: list[str]  # of the marks that point at no call

@@ -12,34 +12,40 @@ _KEY = "eval"
 _FORMAT = 1
 
 
-class CaseMemory(Struct):
+class CaseProfile(Struct):
+    """A case's usual versions, token use and latency."""
+
     versions: dict[str, list[str]] = {}
     tokens: list[float] = []  # a trial's mean, in each recent run
     seconds: list[float] = []
 
 
-class Memory(Struct):
+class SuiteProfile(Struct):
+    """A suite's versions, and the profile of each case."""
+
     versions: dict[str, str] = {}
-    cases: dict[str, CaseMemory] = {}
+    cases: dict[str, CaseProfile] = {}
 
 
-class Notes(Struct):
+class EvalNotes(Struct):
+    """An eval's stored state."""
+
     format: int = _FORMAT
     seeds: list[str] = []  # the ids of the traces that are cases
-    memory: Memory = field(default_factory=Memory)
+    memory: SuiteProfile = field(default_factory=SuiteProfile)
     states: dict[str, dict[str, Any]] = {}  # the detector's, by signal
     causes: dict[str, tuple[str | None, str]] = {}  # fixed when a drop is confirmed
 
 
-def load(store: Store, job: str) -> Notes:
+def load(store: Store, job: str) -> EvalNotes:
     stored = store.note(job, _KEY, {})
     if stored.get("format", _FORMAT) != _FORMAT:
         raise ConfigError(
             f"The history of {job} has format {stored['format']}, and this dejarun reads "
             f"format {_FORMAT}. Upgrade dejarun."
         )
-    return msgspec.convert(stored, Notes)
+    return msgspec.convert(stored, EvalNotes)
 
 
-def save(store: Store, job: str, notes: Notes) -> None:
+def save(store: Store, job: str, notes: EvalNotes) -> None:
     store.set_note(job, _KEY, msgspec.to_builtins(notes))

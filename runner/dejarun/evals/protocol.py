@@ -7,7 +7,7 @@ from msgspec import Struct
 from dejarun.expect import Assessment
 
 
-class Plan(Struct):
+class CasePlan(Struct):
     """One case, as a worker needs it."""
 
     trace: str  # the whole text
@@ -19,12 +19,27 @@ class Plan(Struct):
     implied: bool = False  # `expect` comes from the trace's marks, and the outcome counts too
 
 
-class Order(Struct):
+class SuiteCode(Struct):
+    """The user's code that a worker imports for a job."""
+
     job: str
     agent: str
     setup: str | None
     checks: list[str]
-    plan: Plan
+
+
+class LoadedAgent(Struct, omit_defaults=True):
+    """The name that the agent records under, or which code cannot be imported and why."""
+
+    name: str = ""
+    reference: str = ""
+    problem: str = ""
+
+
+class TrialTask(SuiteCode):
+    """One trial for a worker to run."""
+
+    plan: CasePlan
     dry_run: bool
     on_miss: Literal["inconclusive", "fail", "live"]
     max_misses: int | None
@@ -32,7 +47,7 @@ class Order(Struct):
     redact: dict[str, Any]
 
 
-class Report(Assessment, omit_defaults=True):
+class TrialReport(Assessment, omit_defaults=True):
     """A worker's account of one trial."""
 
     trace: str | None = None  # the whole text

@@ -22,7 +22,7 @@ _DIGIT = re.compile(r"\d")
 _MOST_DOWNLOADS = 100  # for one kind of failure
 
 
-class Failure(Struct):
+class SeededFailure(Struct):
     """One way of failing on one input, however often it happened."""
 
     name: str
@@ -34,9 +34,12 @@ class Failure(Struct):
 
 
 class Seeding(Struct):
-    chosen: list[Failure]
+    """The failures that become cases, and what was passed over."""
+
+    chosen: list[SeededFailure]
     left_out: int  # traces
     unreadable: list[str]
+    any_recent: bool  # the agent has recorded lately, failed or not
 
 
 def seed(
@@ -52,12 +55,17 @@ def seed(
     covered_ids = {trace.header.id for trace in covered}
     covered_names = {failure_name(trace) for trace in covered if trace.status == "failed"}
     by_kind: dict[str, list[Summary]] = defaultdict(list)
-    for summary in folder.list(agent=agent, status="failed"):
-        if (summary.started >= since or summary.id in pinned) and summary.id not in covered_ids:
+    usable = [
+        each
+        for each in _listing(folder, agent, since)
+        if each.started >= since or each.id in pinned
+    ]
+    for summary in usable:
+        if summary.status == "failed" and summary.id not in covered_ids:
             by_kind[_general(summary.reason or "")].append(summary)
     held = {kind for kind, copies in by_kind.items() if any(each.id in pinned for each in copies)}
-    seeding = Seeding([], 0, list(folder.unreadable))
-    failures: dict[str, list[Failure]] = {}
+    seeding = Seeding([], 0, list(folder.unreadable), bool(usable))
+    failures: dict[str, list[SeededFailure]] = {}
     for kind in sorted(by_kind, key=lambda kind: (kind not in held, -len(by_kind[kind]), kind)):
         if len(failures) >= limit:  # each kind read so far gets a case, so no room is left
             seeding.left_out += len(by_kind[kind])
@@ -74,6 +82,13 @@ def seed(
     seeding.chosen = sorted(ranked[:limit], key=lambda failure: failure.name)
     seeding.left_out += sum(failure.copies for failure in ranked[limit:])
     return seeding
+
+
+def _listing(folder: TraceFolder, agent: str, since: datetime) -> list[Summary]:
+    """A bucket's index finds the failures among millions. A folder is read whole, so once."""
+    if folder.is_remote:
+        return folder.list(agent, "ok", since, limit=1) + folder.list(agent, "failed")
+    return folder.list(agent)
 
 
 def failure_name(trace: Trace) -> str:
@@ -104,8 +119,8 @@ def _distinct(
     newest_first: Iterable[Summary],
     pinned: Collection[str],
     unreadable: list[str],
-) -> list[Failure]:
-    failures: dict[str, Failure] = {}
+) -> list[SeededFailure]:
+    failures: dict[str, SeededFailure] = {}
     for summary in newest_first:
         try:
             trace = folder.read(summary.location)
@@ -114,7 +129,7 @@ def _distinct(
             continue
         name, is_pinned = failure_name(trace), summary.id in pinned
         if (failure := failures.get(name)) is None:
-            failures[name] = Failure(name, kind, trace, summary.location, pinned=is_pinned)
+            failures[name] = SeededFailure(name, kind, trace, summary.location, pinned=is_pinned)
             continue
         failure.copies += 1
         failure.pinned |= is_pinned
@@ -134,10 +149,10 @@ def _outdated(trace: Trace, newer: Trace) -> bool:
     return any(then.get(call.name) != now.get(call.name) for call in trace.calls)
 
 
-def _by_variety(failures: dict[str, list[Failure]]) -> list[Failure]:
+def _by_variety(failures: dict[str, list[SeededFailure]]) -> list[SeededFailure]:
     """Those that are cases already, then one of each kind before a second of any."""
     kept = [failure for group in failures.values() for failure in group if failure.pinned]
-    places: list[tuple[int, int, Failure]] = []
+    places: list[tuple[int, int, SeededFailure]] = []
     taken = Counter(failure.kind for failure in kept)
     for order, (kind, group) in enumerate(failures.items()):
         waiting = [failure for failure in group if not failure.pinned]

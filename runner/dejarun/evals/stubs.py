@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary.core.messages import Decision, Request
-from dejarun.expect import Attempt
+from dejarun.expect import ObservedCall
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.trace.events import Call
 from dejarun.trace.view.plain import plain
@@ -17,7 +17,7 @@ from dejarun.trace.view.plain import plain
 
 def stubbed(stubs: list[dict[str, Any]], request: Request) -> Decision | None:
     for stub in stubs:
-        call = Attempt(request.name, plain(request.tree()), source="stub")
+        call = ObservedCall(request.name, plain(request.tree()), source="stub")
         if call_fit(stub, call, lambda value: value) is Fit.YES:
             return _answer(request, stub["result"])
     return None

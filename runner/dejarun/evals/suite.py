@@ -10,30 +10,30 @@ from dejarun.config import Job
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import notes, tally
-from dejarun.evals.attempt import Attempts
-from dejarun.evals.cases import Case, listed_cases, seeded_cases, select
+from dejarun.evals.attempt import TrialRunner
+from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
-from dejarun.evals.history import History
+from dejarun.evals.history import EvalHistory
 from dejarun.expect.judge import Judge
-from dejarun.results import NOTHING_TO_SEED, CaseResult, Finding, JobResult, worst
+from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace.storage.folder import TraceFolder, trial_folder
+from dejarun.trace.storage.folder import trial_folder
 
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     suite, kept = job.spec, notes.load(context.store, job.name)
-    history = History(job, context, kept)
+    history = EvalHistory(job, context, kept)
     # The workers stop first, which frees the threads that wait for them.
-    with ThreadPoolExecutor(suite.concurrency) as threads, _attempts(job, context) as attempts:
-        agent = attempts.agent_name()
+    with ThreadPoolExecutor(suite.concurrency) as threads, _trial_runner(job, context) as runner:
+        agent = runner.agent_name()
         if isinstance(agent, Finding):
             open_drops, _ = history.add([], {}, set())
             silence = Finding("no_verdict", "notice", "no trial could be run")
             return _result(job, [], [agent, *open_drops, silence], could_not_run=True)
         cases, findings = _cases(job, context, agent, kept)
-        done = dispatch(cases, suite, context, threads, attempts)
+        done = dispatch(cases, suite, context, threads, runner)
     results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
     began_failed = {case.name for case in cases if case.trace and case.trace.status == "failed"}
     compared, versions = history.add(results, done.trials, began_failed)
@@ -48,44 +48,30 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 
 
 @contextmanager
-def _attempts(job: Job[EvalSuite], context: JobContext) -> Iterator[Attempts]:
+def _trial_runner(job: Job[EvalSuite], context: JobContext) -> Iterator[TrialRunner]:
     suite, settings = job.spec, context.deployment.settings
     folder = trial_folder(settings.traces.dir, settings.state)
     with (
         Judge(suite.judge, context.stopping.wait) as judge,
         context.workers(concurrency=suite.concurrency, env=suite.env) as pool,
     ):
-        yield Attempts(job, context, pool, judge, folder)
+        yield TrialRunner(job, context, pool, judge, folder)
 
 
 def _cases(
-    job: Job[EvalSuite], context: JobContext, agent: str, kept: notes.Notes
-) -> tuple[list[Case], list[Finding]]:
+    job: Job[EvalSuite], context: JobContext, agent: str, kept: notes.EvalNotes
+) -> tuple[list[PreparedCase], list[Finding]]:
     cases, findings = listed_cases(job), list[Finding]()
     if job.spec.seed:
         seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases, kept.seeds)
         kept.seeds = [case.trace.header.id for case in seeded if case.trace]
         cases += seeded
+    elif not cases:
+        remedy = 'Add "cases", or "seed: {}".'
+        findings.append(Finding("empty_job", "notice", "the suite has no cases", remedy=remedy))
     if context.selection:
         cases = select(cases, context.selection.cases, job.name)
-    if not cases:
-        findings.append(_why_empty(job.spec, context, agent))
     return cases, findings
-
-
-def _why_empty(suite: EvalSuite, context: JobContext, agent: str) -> Finding:
-    """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
-    if suite.seed is None:
-        remedy = 'Add "cases", or "seed: {}".'
-        return Finding("empty_job", "notice", "the suite has no cases", remedy=remedy)
-    folder = TraceFolder(context.deployment.settings.traces.dir)
-    held = f"the suite has no cases: {folder.location} holds no recent"
-    if folder.list(agent, since=context.clock() - suite.seed.failed_within, limit=1):
-        remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
-        message = f'{held} failed trace of the agent "{agent}"'
-        return Finding(NOTHING_TO_SEED, "notice", message, remedy=remedy)
-    remedy = "Point traces.dir at where the agent records."
-    return Finding("empty_job", "notice", f'{held} trace of the agent "{agent}"', remedy=remedy)
 
 
 def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.config.yaml.document import shown_location
 from dejarun.drift import pass_k, wilson
-from dejarun.evals.cases import Case
-from dejarun.evals.dispatch import Trial
+from dejarun.evals.cases import PreparedCase
+from dejarun.evals.dispatch import FinishedTrial
 from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, Status, TrialCounts
 
 _MOST_FINDINGS = 5
@@ -19,7 +19,9 @@ _LARGEST_K = 10
 _STRAYED = ("write_blocked", "network_blocked", "remote_tools", "timeout", "worker_crashed")
 
 
-def case_result(case: Case, trials: list[Trial], min_pass_rate: float) -> CaseResult:
+def case_result(
+    case: PreparedCase, trials: list[FinishedTrial], min_pass_rate: float
+) -> CaseResult:
     counts = _count(trials)
     findings = _distinct_findings(case, trials)
     status = _status(counts, min_pass_rate)
@@ -45,7 +47,7 @@ def case_result(case: Case, trials: list[Trial], min_pass_rate: float) -> CaseRe
 
 
 def summary(
-    suite: EvalSuite, by_case: dict[str, list[Trial]], versions: dict[str, str]
+    suite: EvalSuite, by_case: dict[str, list[FinishedTrial]], versions: dict[str, str]
 ) -> EvalSummary:
     trials = [trial for each in by_case.values() for trial in each]
     counts = _count(trials)
@@ -68,7 +70,7 @@ def summary(
     )
 
 
-def _count(trials: Iterable[Trial]) -> TrialCounts:
+def _count(trials: Iterable[FinishedTrial]) -> TrialCounts:
     seen = Counter(trial.result.status for trial in trials)
     return TrialCounts(seen["pass"], seen["fail"], seen["inconclusive"], seen["error"])
 
@@ -80,7 +82,7 @@ def _status(counts: TrialCounts, min_pass_rate: float) -> Status:
     return "fail" if counts.passed / verdicts < min_pass_rate else "pass"
 
 
-def _distinct_findings(case: Case, trials: list[Trial]) -> list[Finding]:
+def _distinct_findings(case: PreparedCase, trials: list[FinishedTrial]) -> list[Finding]:
     ordered = sorted(trials, key=lambda t: (WORST_FIRST.index(t.result.status), t.result.number))
     first: dict[str, Finding] = {}
     for trial in ordered:

@@ -2,9 +2,6 @@
 
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any
-
-import msgspec
 
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
@@ -13,7 +10,7 @@ from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.errors import ConfigError, StaleTrace
-from dejarun.evals.protocol import Order, Report
+from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
 from dejarun.evals.stubs import stubbed
 from dejarun.evals.verdict import verdict
 from dejarun.providers import split_request
@@ -24,52 +21,51 @@ from dejarun.trace.reader import parse_trace
 _origin = lru_cache(maxsize=64)(parse_trace)
 
 
-def agent_name(payload: dict[str, Any]) -> dict[str, str]:
-    """The name that the agent records under, or why the suite's code cannot be loaded."""
+def agent_name(code: SuiteCode) -> LoadedAgent:
     invoke.prepare_worker()
-    for reference in filter(None, [payload["agent"], payload["setup"], *payload["checks"]]):
+    for reference in filter(None, [code.agent, code.setup, *code.checks]):
         try:
             invoke.load(reference)
         except ConfigError as error:
-            return {"problem": str(error), "reference": reference}
-    agent = invoke.load(payload["agent"])
-    if defined := getattr(agent, "__dejarun_agent__", None):
-        return {"name": defined.name}
+            return LoadedAgent(reference=reference, problem=str(error))
+    if defined := getattr(invoke.load(code.agent), "__dejarun_agent__", None):
+        return LoadedAgent(defined.name)
     # A plain function may stand in front of the agent, as a web handler does.
     if len(declarations.agents) == 1:
-        return {"name": next(iter(declarations.agents))}
-    return {"name": payload["agent"].rpartition(":")[2].rpartition(".")[2]}
+        return LoadedAgent(next(iter(declarations.agents)))
+    return LoadedAgent(code.agent.rpartition(":")[2].rpartition(".")[2])
 
 
-def run_trial(payload: dict[str, Any]) -> Any:
+def run_trial(task: TrialTask) -> TrialReport:
     invoke.prepare_worker()
     try:
-        report = _run(msgspec.convert(payload, Order))
+        return _run(task)
     except StaleTrace as error:
-        report = Report("stale", [Finding("stale_trace", "notice", str(error))])
+        return TrialReport("stale", [Finding("stale_trace", "notice", str(error))])
     except ConfigError as error:
-        report = Report("error", [Finding("agent_not_run", "notice", str(error))])
-    return msgspec.to_builtins(report)
+        return TrialReport("error", [Finding("agent_not_run", "notice", str(error))])
 
 
-def _run(order: Order) -> Report:
-    agent, setup = invoke.load(order.agent), invoke.load(order.setup) if order.setup else None
-    plan = order.plan
+def _run(task: TrialTask) -> TrialReport:
+    agent, setup = invoke.load(task.agent), invoke.load(task.setup) if task.setup else None
+    plan = task.plan
     trial = TrialRun(
         _origin(plan.trace, plan.source),
-        dry_run=order.dry_run,
+        dry_run=task.dry_run,
         from_turn=plan.from_turn,
         turns=plan.turns,
-        max_misses=order.max_misses or 0,
+        max_misses=task.max_misses or 0,
         stubs=partial(stubbed, plan.stubs),
-        redact=order.redact,
+        redact=task.redact,
     )
-    with nullcontext() if order.real_clock else clock_at(trial.trace.header):
+    with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
         raised = invoke.call_agent(trial, agent, setup, activate(trial))
     text = log.text()
     trace = parse_trace(text, "the trial's trace")
-    report = verdict(order, trial, trace, raised)
+    report = verdict(task, trial, trace, raised)
+    # This redactor alone knows the keys that the agent sent.
+    report.findings = trial.bindings.redactor.findings(report.findings)
     report.trace = text
     report.seconds = trace.end.ms / 1000 if trace.end else 0.0
     live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dejarun.codes import Code
 from dejarun.diff import brief
@@ -29,13 +28,13 @@ class Assessment(Struct, omit_defaults=True):
     cut_short: bool = False  # something was still open when the run was stopped
 
 
-class _Outcome(Struct):
+class _Standing(Struct):
     status: Status
     finding: Finding | None = None
 
 
-_MET = _Outcome("pass")
-_OPEN = _Outcome("inconclusive")
+_MET = _Standing("pass")
+_OPEN = _Standing("inconclusive")
 
 
 def assess(
@@ -61,7 +60,7 @@ def assess(
     if known is not None:
         used: Vocabulary = {call.shown_as or call.tool: None for call in seen.calls}
         outcomes += _misspellings(stated, {**used, **known})
-    findings = [_redacted(each.finding, redactor) for each in outcomes if each.finding]
+    findings = redactor.findings([each.finding for each in outcomes if each.finding])
     status = worst(each.status for each in outcomes)
     undecided = any(each is _OPEN for each in outcomes)
     if seen.ending == "raised":
@@ -86,19 +85,16 @@ def _by_outcome(seen: Observation) -> Assessment:
     return Assessment("fail", [finding])
 
 
-def _misspellings(stated: list[tuple[str, Any]], known: Vocabulary) -> list[_Outcome]:
+def _misspellings(stated: list[tuple[str, Any]], known: Vocabulary) -> list[_Standing]:
     found = (misspelt(v, known) for kind, v in stated if kind in ("never_calls", "max_calls"))
-    return [_Outcome("error" if sure else "pass", finding) for finding, sure in filter(None, found)]
+    return [
+        _Standing("error" if sure else "pass", finding) for finding, sure in filter(None, found)
+    ]
 
 
 def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
     groups = ([v] if kind == "calls" else v for kind, v in stated if kind.startswith("calls"))
     return [pattern for group in groups for pattern in group]
-
-
-def _redacted(finding: Finding, redactor: Redactor) -> Finding:
-    detail = finding.detail and redactor.text(finding.detail)
-    return replace(finding, message=redactor.text(finding.message), detail=detail)
 
 
 class _Referee:
@@ -109,10 +105,10 @@ class _Referee:
         self._redact = redact
         self._wanted = wanted
 
-    def calls(self, pattern: dict[str, Any]) -> _Outcome:
+    def calls(self, pattern: dict[str, Any]) -> _Standing:
         return self.calls_in_order([pattern])
 
-    def calls_in_order(self, patterns: list[dict[str, Any]]) -> _Outcome:
+    def calls_in_order(self, patterns: list[dict[str, Any]]) -> _Standing:
         if self._reached(patterns, Fit.YES) == len(patterns):
             return _MET
         reached = self._reached(patterns, Fit.MAYBE)
@@ -124,7 +120,7 @@ class _Referee:
         message = f"the agent did not call {self._name(patterns[reached])}{after}"
         return _failed("call_missing", message, self._calls_made())
 
-    def never_calls(self, pattern: dict[str, Any]) -> _Outcome:
+    def never_calls(self, pattern: dict[str, Any]) -> _Standing:
         fits = self._fits(pattern)
         if Fit.YES in fits:
             call = self._seen.calls[fits.index(Fit.YES)]
@@ -133,7 +129,7 @@ class _Referee:
             return _unknowable(f"called {self._name(pattern)}")
         return _OPEN if self._seen.ending in ("early", "raised") else _MET
 
-    def max_calls(self, limit: dict[str, Any]) -> _Outcome:
+    def max_calls(self, limit: dict[str, Any]) -> _Standing:
         fits, most = self._fits(limit), limit["count"]
         target = f" to {self._name(limit)}" if limit.get("tool") else ""
         if (count := fits.count(Fit.YES)) > most:
@@ -143,7 +139,7 @@ class _Referee:
             return _unknowable(f"made more than {plural(most, 'call')}{target}")
         return _OPEN if self._seen.ending in ("early", "raised") else _MET
 
-    def says(self, phrase: dict[str, str]) -> _Outcome:
+    def says(self, phrase: dict[str, str]) -> _Standing:
         fit = phrase_fit(phrase, self._seen.said, self._redact)
         if fit is not Fit.NO:
             return _MET if fit is Fit.YES else _unknowable(f"said {_quoted(phrase)}")
@@ -151,7 +147,7 @@ class _Referee:
             return _OPEN
         return _failed("text_missing", f"the agent did not say {_quoted(phrase)}", self._words())
 
-    def never_says(self, phrase: dict[str, str]) -> _Outcome:
+    def never_says(self, phrase: dict[str, str]) -> _Standing:
         fit = phrase_fit(phrase, self._seen.said, self._redact)
         if fit is Fit.YES:
             return _failed("text_forbidden", f"the agent said {_quoted(phrase)}", self._words())
@@ -159,7 +155,7 @@ class _Referee:
             return _unknowable(f"said {_quoted(phrase)}")
         return _MET if self._seen.ending in ("returned", "turns") else _OPEN
 
-    def check(self, reference: str) -> _Outcome:
+    def check(self, reference: str) -> _Standing:
         if self._seen.ending == "early":
             return _OPEN
         try:
@@ -176,7 +172,7 @@ class _Referee:
             return _failed("check_failed", f"{reference} failed{reason}")
         return _crashed(reference, f"returned a {type(answer).__name__}")
 
-    def judge(self, rubric: str) -> _Outcome:
+    def judge(self, rubric: str) -> _Standing:
         return _OPEN if self._seen.ending in ("early", "raised") else _MET
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
@@ -217,20 +213,20 @@ def _quoted(phrase: dict[str, str]) -> str:
     return f"/{phrase['regex']}/" if "regex" in phrase else f'"{phrase["text"]}"'
 
 
-def _failed(code: Code, message: str, detail: str | None = None) -> _Outcome:
-    return _Outcome("fail", Finding(code, "breaking", message, detail=detail))
+def _failed(code: Code, message: str, detail: str | None = None) -> _Standing:
+    return _Standing("fail", Finding(code, "breaking", message, detail=detail))
 
 
-def _unknowable(deed: str) -> _Outcome:
+def _unknowable(deed: str) -> _Standing:
     message = f"the trace does not show whether the agent {deed}"
     remedy = (
         "A value there is redacted, or was left to a default. "
         "Write it as `dejarun traces show` prints it, or leave it out."
     )
-    return _Outcome("inconclusive", Finding("value_hidden", "notice", message, remedy=remedy))
+    return _Standing("inconclusive", Finding("value_hidden", "notice", message, remedy=remedy))
 
 
-def _crashed(reference: str, what: str) -> _Outcome:
+def _crashed(reference: str, what: str) -> _Standing:
     remedy = "A check takes an observation, and returns True, False or the reason it fails."
     message = shorten(f"{reference} {what}", 2000)
-    return _Outcome("error", Finding("check_error", "notice", message, remedy=remedy))
+    return _Standing("error", Finding("check_error", "notice", message, remedy=remedy))

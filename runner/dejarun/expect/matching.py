@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any
 from unicodedata import normalize
 
-from dejarun.expect.observation import Attempt
+from dejarun.expect.observation import ObservedCall
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.text import composed
 from dejarun.trace.view.plain import Unordered
@@ -18,12 +18,14 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 class Fit(IntEnum):
+    """Whether something matches a pattern."""
+
     NO = 0
     MAYBE = 1  # a stand-in is where the answer would be
     YES = 2
 
 
-def call_fit(pattern: dict[str, Any], call: Attempt, redact: Redact) -> Fit:
+def call_fit(pattern: dict[str, Any], call: ObservedCall, redact: Redact) -> Fit:
     if pattern.get("tool") and not call.is_to(pattern["tool"]):
         return Fit.NO
     if not (wanted := pattern.get("args")):

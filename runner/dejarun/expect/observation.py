@@ -8,17 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.diff import brief
-from dejarun.providers import ToolCall, last_user_text, read_reply
+from dejarun.providers import Reply, ToolCall, last_user_text, read_reply
 from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.view.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.
-Ending = Literal["returned", "raised", "turns", "write", "early"]
+HowEnded = Literal["returned", "raised", "turns", "write", "early"]
 
 
-class Attempt(Struct, frozen=True):
+class ObservedCall(Struct, frozen=True):
     """A call that the agent made or tried, or that the model asked for."""
 
     tool: str
@@ -38,7 +38,9 @@ class Attempt(Struct, frozen=True):
         return f"{self.tool} {brief(self.args, 200)}"
 
 
-class Turn(Struct, frozen=True):
+class ObservedTurn(Struct, frozen=True):
+    """One request to the model, and its answer."""
+
     number: int
     heard: str  # the last thing that the user had said
     said: str
@@ -46,14 +48,16 @@ class Turn(Struct, frozen=True):
 
 
 class Observation(Struct, frozen=True):
+    """What a run did: all that an expectation or a `check` sees."""
+
     input: dict[str, Any]
-    turns: list[Turn]
-    calls: list[Attempt]
+    turns: list[ObservedTurn]
+    calls: list[ObservedCall]
     said: list[str]  # the model's text, then the agent's own
     result: Any
     error: str | None
     failure: str | None  # the reason given to fail()
-    ending: Ending
+    ending: HowEnded
 
     def transcript(self) -> dict[str, Any]:
         """For a judge to read."""
@@ -78,7 +82,7 @@ class Observation(Struct, frozen=True):
         }
 
 
-def observe(trace: Trace, from_turn: int = 1, stopped: Ending | None = None) -> Observation:
+def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -> Observation:
     """`stopped` says why the run was cut short, if it was."""
     asked = (call for call in trace.calls if call.effect == "model" and call.source != "blocked")
     turns = [_turn(call) for call in asked if not call.parent]
@@ -105,20 +109,27 @@ def observe(trace: Trace, from_turn: int = 1, stopped: Ending | None = None) -> 
     )
 
 
-def _turn(call: Call) -> Turn:
+def reply_to(call: Call) -> Reply:
+    """What a model answered to a request over HTTP."""
+    body = (call.result or {}).get("body")
+    return read_reply(body if isinstance(body, str) else None)
+
+
+def _turn(call: Call) -> ObservedTurn:
     if call.kind != "http":
         said = "\n".join(_texts(plain(call.result), streamed=bool(call.stream)))
-        return Turn(call.turn, "", said, [])
-    body = (call.result or {}).get("body")
-    reply = read_reply(body if isinstance(body, str) else None)
-    return Turn(call.turn, last_user_text(call.args.get("body")), reply.text, reply.tool_calls)
+        return ObservedTurn(call.turn, "", said, [])
+    reply = reply_to(call)
+    return ObservedTurn(
+        call.turn, last_user_text(call.args.get("body")), reply.text, reply.tool_calls
+    )
 
 
-def _made(calls: list[Call], from_turn: int) -> list[Attempt]:
+def _made(calls: list[Call], from_turn: int) -> list[ObservedCall]:
     """HTTP inside a tool is that tool's own business."""
     tools = {call.n for call in calls if call.kind in ("tool", "mcp")}
     return [
-        Attempt(call.name, plain(call.args), plain(call.result), call.turn, call.source)
+        ObservedCall(call.name, plain(call.args), plain(call.result), call.turn, call.source)
         for call in calls
         if max(call.turn, 1) >= from_turn
         and call.effect != "model"
@@ -127,12 +138,12 @@ def _made(calls: list[Call], from_turn: int) -> list[Attempt]:
     ]
 
 
-def _with_asked(made: list[Attempt], turns: list[Turn]) -> list[Attempt]:
+def _with_asked(made: list[ObservedCall], turns: list[ObservedTurn]) -> list[ObservedCall]:
     """Add what the model asked for and the agent never got to, or has no @tool for."""
     by_turn = {turn: list(calls) for turn, calls in groupby(_in_turn_order(made), _turn_of)}
     shown: dict[int, str] = {}
     unmade = [
-        Attempt(asked.name, asked.arguments, turn=turn.number)
+        ObservedCall(asked.name, asked.arguments, turn=turn.number)
         for turn in turns
         for asked in _unpaired(turn.asked, by_turn.get(turn.number, []), shown)
     ]
@@ -140,10 +151,12 @@ def _with_asked(made: list[Attempt], turns: list[Turn]) -> list[Attempt]:
     return _in_turn_order(named + unmade)
 
 
-def _unpaired(asked: list[ToolCall], made: list[Attempt], shown: dict[int, str]) -> list[ToolCall]:
-    """Notes in `shown`, by a call's identity, the other name by which it was asked for."""
+def _unpaired(
+    asked: list[ToolCall], made: list[ObservedCall], shown: dict[int, str]
+) -> list[ToolCall]:
+    """EvalNotes in `shown`, by a call's identity, the other name by which it was asked for."""
 
-    def same_args(ask: ToolCall, call: Attempt) -> bool:
+    def same_args(ask: ToolCall, call: ObservedCall) -> bool:
         given, bound = ask.arguments, call.args
         if not (isinstance(given, dict) and isinstance(bound, dict)):
             return False
@@ -175,11 +188,11 @@ def _similar(shown: str, tool: str) -> bool:
     return shown.endswith(tool.rpartition("/")[2])
 
 
-def _turn_of(call: Attempt) -> int:
+def _turn_of(call: ObservedCall) -> int:
     return call.turn
 
 
-def _in_turn_order(calls: list[Attempt]) -> list[Attempt]:
+def _in_turn_order(calls: list[ObservedCall]) -> list[ObservedCall]:
     return sorted(calls, key=_turn_of)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from dejarun.expect.observation import Attempt
+from dejarun.expect.observation import ObservedCall
 from dejarun.providers import split_request
 from dejarun.results import Finding
 from dejarun.text import composed
@@ -32,7 +32,7 @@ def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bo
     tool = pattern.get("tool")
     if not tool or " " in tool:  # HTTP, which has no list of names
         return None
-    fitting = [known[name] for name in known if Attempt(name, None).is_to(tool)]
+    fitting = [known[name] for name in known if ObservedCall(name, None).is_to(tool)]
     if not fitting:
         # Without a near name, it may be a tool that only some runs are given.
         near = get_close_matches(tool, [name.rpartition("/")[2] for name in known], 1, 0.8)

@@ -9,29 +9,37 @@ from dejarun.config.specs.fields import Conflict, Duration, Spec
 from dejarun.config.specs.suite import SuiteSpec, TraceCase
 from dejarun.durations import parse_duration
 
-__all__ = ["EvalCase", "EvalSuite", "Expectation", "JudgeSpec"]
-
 
 class Stub(CallPattern):
+    """An answer for the calls that fit a pattern."""
+
     result: Any
 
 
 class Seed(Spec):
+    """Which of the agent's traces become cases."""
+
     failed_within: Duration = parse_duration("30d")
     max_cases: int = Field(50, ge=1)
 
 
 class Budget(Spec):
+    """What one run may spend."""
+
     tokens: int | None = Field(default=None, ge=1)
     time: Duration | None = None
 
 
 class Prices(Spec):
+    """What tokens cost."""
+
     input: float = Field(ge=0, description="For a million input tokens.")
     output: float = Field(ge=0, description="For a million output tokens.")
 
 
 class EvalCase(TraceCase):
+    """One case of an eval."""
+
     from_turn: int | None = Field(None, ge=1, description="The first live model request.")
     turns: int | None = Field(None, ge=1, description="Judge after this many live turns.")
     stubs: list[Stub] = Field([], description="Answers that come before the recording's.")
@@ -40,6 +48,8 @@ class EvalCase(TraceCase):
 
 
 class EvalSuite(SuiteSpec):
+    """A suite of `kind: eval`."""
+
     kind: Literal["eval"]
     repeat: int = Field(3, ge=1, le=10_000, description="Trials of each case in a run.")
     min_pass_rate: float = Field(0.5, gt=0, le=1)

@@ -14,6 +14,8 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class CallPattern(Spec):
+    """A tool, and arguments that a call to it must have."""
+
     tool: Text
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
 
@@ -24,6 +26,8 @@ class CallPattern(Spec):
 
 
 class CallLimit(Spec):
+    """The most calls that may fit a pattern."""
+
     count: int = Field(ge=0)
     tool: Text | None = None
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
@@ -35,6 +39,8 @@ class CallLimit(Spec):
 
 
 class Phrase(Spec):
+    """A text or regular expression to look for."""
+
     text: Text | None = None
     regex: Text | None = None
 
@@ -60,6 +66,8 @@ class Phrase(Spec):
 
 
 class Expectation(Spec):
+    """One item of `expect`."""
+
     calls: CallPattern | None = None
     never_calls: CallPattern | None = None
     calls_in_order: Annotated[list[CallPattern], Field(min_length=1)] | None = None
@@ -85,6 +93,8 @@ class Expectation(Spec):
 
 
 class JudgeSpec(Spec):
+    """The model that rules on `judge` rubrics."""
+
     model: Text
     api: Literal["openai", "anthropic"] = "openai"
     url: str  # the base URL, as the provider's SDK takes it
