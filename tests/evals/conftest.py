@@ -8,6 +8,7 @@ from dejarun import config
 from dejarun.context import Selection
 from dejarun.jobs import Runner
 from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace.storage.marks import mark_file
 from dejarun.workers.local.pool import LocalWorkers
 from tests.evals import shop as agent
 from tests.support.cli import Project
@@ -46,7 +47,7 @@ class Shop(Project):
         return new.location
 
     def mark(self, location, reason="wrong", call=None):
-        self.traces.mark(self.traces.read(location).header.id, reason, call)
+        mark_file(location, reason, call)
 
     def suite(self, *cases, **keys):
         base = {"kind": "eval", "agent": "shop:answer", "dry_run": True, "repeat": 1}

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from dejarun.evals.draft import draft_case
+from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace.storage.marks import mark_file
 from tests.support import SHARED, needs_shared
 from tests.support.cli import Project
 from tests.support.model import calls, chat_model
@@ -53,10 +55,10 @@ def record_and_mark(run, place, folder, model):
 
     path = Path(folder.location, f"{run['task_id']}-{run['trial']}.jsonl")
     tau.record(run, path, model.url)
-    trace = folder.read(path)
+    trace = read_trace(path)
     turn = sum(message["role"] == "assistant" for message in run["messages"][: place + 1])
     (wrong,) = (call for call in trace.calls if call.turn == turn and call.effect == "write")
-    folder.mark(trace.header.id, "made a write that the task does not ask for", wrong.n)
+    mark_file(str(path), "made a write that the task does not ask for", wrong.n)
     return path, turn
 
 
@@ -70,7 +72,7 @@ def test_each_fails_on_the_recorded_answer_and_passes_on_the_expected_action(tmp
             path, turn = record_and_mark(run, place, folder, model)
             recorded[so_far(run["messages"][:place])] = run["messages"][place]
             expected[so_far(run["messages"][:place])] = calls((name, arguments))
-            case, _ = draft_case(folder.read(path))
+            case, _ = draft_case(read_trace(path))
             assert case["from_turn"] == turn > 1
             case["expect"].append({"calls": {"tool": name, "args": {"arguments": arguments}}})
             cases.append(case | {"trace": str(path), "turns": 1})

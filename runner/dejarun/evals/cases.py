@@ -16,6 +16,7 @@ from dejarun.evals.marks import blame, rubric_for
 from dejarun.evals.protocol import CasePlan
 from dejarun.results import NOTHING_TO_SEED, Finding, Status
 from dejarun.text import plural
+from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
 from dejarun.trace.storage.folder import TraceFolder
@@ -47,7 +48,7 @@ def seeded_cases(
     listed: list[PreparedCase],
     pinned: list[str],
 ) -> tuple[list[PreparedCase], list[Finding]]:
-    folder = TraceFolder(context.deployment.settings.traces.dir)
+    folder = storage.open(context.deployment.settings.traces.dir)
     found = seeding.seed(
         folder,
         agent,
@@ -60,7 +61,7 @@ def seeded_cases(
     for failure in found.chosen:
         case = PreparedCase(failure.name, failure.location, failure.trace, copies=failure.copies)
         try:
-            _prepare(case, failure.trace, folder.text(failure.location), job.spec, None)
+            _prepare(case, failure.trace, storage.text(failure.location), job.spec, None)
         except TraceError as error:
             found.unreadable.append(str(error))
         else:

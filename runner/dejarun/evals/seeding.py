@@ -12,6 +12,7 @@ from msgspec import Struct
 from dejarun.errors import TraceError
 from dejarun.evals.marks import blame
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
+from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.summary import Summary
@@ -75,7 +76,7 @@ def seed(
             most = max(_MOST_DOWNLOADS, 2 * limit)
             copies = copies[:most] + [each for each in copies[most:] if each.id in pinned]
             seeding.left_out += len(by_kind[kind]) - len(copies)
-        found = _distinct(folder, kind, copies, pinned, seeding.unreadable)
+        found = _distinct(kind, copies, pinned, seeding.unreadable)
         if fresh := [failure for failure in found if failure.name not in covered_names]:
             failures[kind] = fresh
     ranked = _by_variety(failures)
@@ -114,7 +115,6 @@ def _unless_particular(word: re.Match[str]) -> str:
 
 
 def _distinct(
-    folder: TraceFolder,
     kind: str,
     newest_first: Iterable[Summary],
     pinned: Collection[str],
@@ -123,7 +123,7 @@ def _distinct(
     failures: dict[str, SeededFailure] = {}
     for summary in newest_first:
         try:
-            trace = folder.read(summary.location)
+            trace = storage.read(summary.location)
         except TraceError as error:
             unreadable.append(str(error))
             continue

@@ -17,7 +17,7 @@ from dejarun.evals.history import EvalHistory
 from dejarun.expect.judge import Judge
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace.storage.folder import trial_folder
+from dejarun.trace import storage
 
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 
@@ -50,7 +50,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 @contextmanager
 def _trial_runner(job: Job[EvalSuite], context: JobContext) -> Iterator[TrialRunner]:
     suite, settings = job.spec, context.deployment.settings
-    folder = trial_folder(settings.traces.dir, settings.state)
+    folder = storage.open_trials(settings.traces.dir, settings.state)
     with (
         Judge(suite.judge, context.stopping.wait) as judge,
         context.workers(concurrency=suite.concurrency, env=suite.env) as pool,

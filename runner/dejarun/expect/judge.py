@@ -94,10 +94,6 @@ class Judge:
         if hasattr(self, "_client"):
             self._client.close()
 
-    def rule(self, rubrics: list[str], transcript: dict[str, Any]) -> Assessment:
-        self.settle(assessment := Assessment("pass", [], rubrics, transcript))
-        return assessment
-
     def settle(self, assessment: Assessment) -> JudgeUsage:
         """Rule on its rubrics, in place, up to the first that is not met.
 

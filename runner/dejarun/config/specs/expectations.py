@@ -1,7 +1,6 @@
 """What a case expects of a run, and the model that judges a rubric."""
 
 import re
-import time
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -100,9 +99,6 @@ class JudgeSpec(Spec):
     url: str  # the base URL, as the provider's SDK takes it
     api_key: str | None = Field(None, repr=False)
     timeout: Duration = timedelta(minutes=1)
-
-    def options(self) -> dict[str, Any]:
-        return {"settings": self, "wait": time.sleep}
 
     @field_validator("url")
     @classmethod
