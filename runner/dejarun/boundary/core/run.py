@@ -41,6 +41,8 @@ class Scope(NamedTuple):
 SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
 # Where a call goes when it has lost its run. Empty unless a replay or eval is open.
 strays: list[Scope] = []
+# Why a loaded library is not hooked, by its module. Any run may have used it unseen.
+unhooked: dict[str, str] = {}
 
 
 def current_scope() -> Scope | None:
@@ -324,6 +326,8 @@ class Run:
                     # An agent that has not ended is a stream that nobody read to its end.
                     self.outcome = block or Ending(cancelled=self.agent is not None)
                 if self.recorder:
+                    for why in list(unhooked.values()):
+                        self.recorder.incomplete(why)
                     self.recorder.close(self.outcome, self.failure)
 
     def _cut_short(self, call: OpenCall) -> None:
