@@ -57,7 +57,7 @@ def declare(deployment: Deployment) -> None:
     try:
         if is_url(settings.dir):
             _declare_to_store(deployment.settings)
-        elif Path(settings.dir).is_dir() and not hidden_by_variables(deployment):
+        elif not hidden_by_variables(deployment):
             storage.open(settings.dir).declare(settings.retention, suite_traces(deployment))
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)

@@ -8,6 +8,8 @@ from typing import Protocol
 
 
 class Sink(Protocol):
+    """A trace that is being written."""
+
     def append(self, data: bytes) -> None: ...
     def read(self) -> bytes: ...
     def replace(self, data: bytes) -> None: ...
@@ -15,6 +17,8 @@ class Sink(Protocol):
 
 
 class MemorySink:
+    """A trace in memory, as a trial keeps its own."""
+
     def __init__(self) -> None:
         self._data = bytearray()
 
@@ -32,7 +36,7 @@ class MemorySink:
 
 
 class FileSink:
-    """Unbuffered, so that a killed run leaves all that it had done."""
+    """A trace in a file. It is unbuffered, so that a killed run leaves all that it had done."""
 
     def __init__(self, path: str) -> None:
         self.path = path

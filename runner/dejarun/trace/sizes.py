@@ -11,7 +11,7 @@ _WINDOW = 2**20
 
 
 class OverLimit(ValueError):
-    pass
+    """A value, stream or trace is larger than the reader would take."""
 
 
 def holds_over(data: bytes, items: int) -> bool:

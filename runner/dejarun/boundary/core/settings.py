@@ -1,9 +1,10 @@
-"""Process-wide settings."""
+"""The recorder's settings, which hold for the whole process, and configure()."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from typing import Any
 
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
@@ -13,6 +14,8 @@ from dejarun.trace.writer import DEFAULT_MAX_BYTES
 
 
 class Settings:
+    """What configure() was given, over the defaults."""
+
     traces: str | None = None
     retention: timedelta | None = None
     redact: Mapping[str, Iterable[str]] | None = None
@@ -44,42 +47,32 @@ def configure(
     mcp: Mapping[str, Mapping[str, Iterable[str]]] | None = None,
 ) -> None:
     """Change the given settings for runs that start from now on. The others stay."""
-    if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 1):
-        raise ConfigError(f"configure: max_bytes is {max_bytes!r}. Give a number of bytes.")
-    given = {
-        "traces": None if traces is None else _traces(os.fspath(traces)),
-        "retention": None if retention is None else _retention(retention),
-        "redact": None if redact is None else _redaction(redact),
-        "max_bytes": max_bytes,
-        "release": None if release is None else str(release),
-        "mcp": None if mcp is None else {name: _reads(name, mcp[name]) for name in mcp},
-    }
-    vars(settings).update({key: value for key, value in given.items() if value is not None})
+    given = {key: value for key, value in locals().items() if value is not None}
+    vars(settings).update({key: _parsed(key, value) for key, value in given.items()})
+
+
+def _parsed(key: str, value: object) -> object:
+    try:
+        return _PARSERS[key](value)
+    except (ValueError, ConfigError) as error:
+        raise ConfigError(f"configure: {key}: {error}") from None
 
 
 def as_tuple(given: str | Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
-def _traces(given: str) -> str:
-    try:
-        return checked_url(given) if is_url(given) else given
-    except ConfigError as error:
-        raise ConfigError(f"configure: traces: {error}") from None
-
-
-def _retention(given: str | timedelta) -> timedelta:
-    try:
-        return parse_duration(given)
-    except ValueError as error:
-        raise ConfigError(f"configure: retention: {error}") from None
+def _max_bytes(given: object) -> int:
+    if not isinstance(given, int) or given < 1:
+        raise ValueError(f"it is {given!r}. Give a number of bytes.")
+    return given
 
 
 def _redaction(given: Mapping[str, Iterable[str]]) -> Mapping[str, Iterable[str]]:
     if not isinstance(given, Mapping) or set(given) - {"fields", "patterns", "allow"}:
-        raise ConfigError(
-            'configure: redact takes a dict of lists, with the keys "fields", "patterns" and '
-            '"allow". The default rules always apply.'
+        raise ValueError(
+            'it takes a dict of lists, with the keys "fields", "patterns" and "allow". '
+            "The default rules always apply."
         )
     copy = {key: as_tuple(entries) for key, entries in given.items()}
     rules_from(copy)  # a bad pattern is refused now, not in the middle of a run
@@ -88,8 +81,18 @@ def _redaction(given: Mapping[str, Iterable[str]]) -> Mapping[str, Iterable[str]
 
 def _reads(server: str, given: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
     if not isinstance(given, Mapping) or set(given) - {"read"}:
-        raise ConfigError(
-            f'configure: mcp names the reads of a server, as in {{"{server}": {{"read": '
-            '["get_*"]}}. All its other tools are writes.'
+        raise ValueError(
+            f'it names the reads of a server, as in {{"{server}": {{"read": ["get_*"]}}}}. '
+            "All its other tools are writes."
         )
     return as_tuple(given.get("read", ()))
+
+
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "traces": lambda given: checked_url(given) if is_url(given) else os.fspath(given),
+    "retention": parse_duration,
+    "redact": _redaction,
+    "max_bytes": _max_bytes,
+    "release": str,
+    "mcp": lambda given: {name: _reads(name, given[name]) for name in given},
+}

@@ -21,7 +21,7 @@ _next_prune: dict[str, float] = {}
 
 
 class FolderRecordRun(RecordRun):
-    """A production run."""
+    """A run that no block or replay encloses."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""config.yaml."""
+"""The keys of config.yaml."""
 
 import re
 from datetime import UTC, timedelta, tzinfo
@@ -71,17 +71,23 @@ def _beside_the_file(default: object) -> Any:
 
 
 class TraceSettings(Spec):
+    """`traces`: where production runs are kept, and for how long."""
+
     dir: Location = _beside_the_file("traces")
     retention: Duration = timedelta(days=30)
 
 
 class RedactSettings(Spec):
+    """`redact`: additions to the default redaction rules."""
+
     fields: OneOrMore[Name] = Field(default=[])
     patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = Field(default=[])
     allow: OneOrMore[Name] = Field(default=[])
 
 
 class Settings(Spec):
+    """The whole of config.yaml."""
+
     timezone: Annotated[str, AfterValidator(_zone_name)] = "UTC"
     state: RelativePath = _beside_the_file(".dejarun")
     traces: TraceSettings = _beside_the_file({})

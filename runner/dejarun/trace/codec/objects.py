@@ -20,6 +20,8 @@ _TEXT_CLASSES = ("Path", "Address", "Network", "Interface", "Fraction", "Url", "
 
 
 class Parts(NamedTuple):
+    """An object's fields, and what else its class needs to rebuild it."""
+
     fields: dict[str, Any]
     notes: dict[str, Any]
 
@@ -102,6 +104,8 @@ def loaded_class(module: str, name: str) -> type | None:
 
 
 class ClassFinder:
+    """Rebuilds recorded objects from the classes that are loaded or annotated."""
+
     def __init__(self, modules: Mapping[str, str], annotation: Any) -> None:
         self._modules, self._annotation = modules, annotation
 

@@ -35,7 +35,7 @@ _AS_TEXT = {date: "$date", time: "$time", Decimal: "$decimal", UUID: "$uuid", co
 
 
 class Unencodable(Exception):
-    pass
+    """A value that has no form in JSON, or is too large for one."""
 
 
 def encode(

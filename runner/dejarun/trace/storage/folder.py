@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from dejarun.errors import TraceError
 from dejarun.files import write_atomically
 from dejarun.text import shorten
@@ -41,10 +43,19 @@ class Page(NamedTuple):
     total: int | None  # None where counting would mean listing a whole store
 
 
+class Policy(msgspec.Struct):
+    """What a deployment wants kept. Recorders prune too, and read no configuration."""
+
+    seconds: float
+    keep: list[str] = []  # names of files
+    format: int = 1
+
+
 class TraceFolder:
     """A folder of traces on this host. `storage.open` also takes a URL."""
 
     is_remote = False
+    _policy = _POLICY
 
     def __new__(cls, location: str | os.PathLike[str]) -> "TraceFolder":
         if is_url(location):
@@ -167,23 +178,31 @@ class TraceFolder:
         return self.find(prefix)
 
     def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
-        """Tell recorders, which read no configuration, what the deployment wants kept."""
-        policy = {"format": 1, "seconds": retention.total_seconds(), "keep": self._names(keep)}
-        text, path = json.dumps(policy), Path(self.location, _POLICY)
-        if path.parent.is_dir() and not (path.exists() and path.read_bytes() == text.encode()):
-            write_atomically(path, text.encode(), 0o666)
+        policy = msgspec.json.encode(Policy(retention.total_seconds(), self._names(keep)))
+        if self._get(self._policy) != policy:
+            self._put(self._policy, policy)
 
     def declared(self) -> tuple[timedelta, builtins.list[str]]:
         """The retention, and the traces to keep past it."""
-        path = Path(self.location, _POLICY)
         try:
-            policy = json.loads(path.read_bytes())
-            keep = [os.path.join(self.location, name) for name in policy["keep"]]
-            return timedelta(seconds=policy["seconds"]), keep
-        except (FileNotFoundError, NotADirectoryError):
-            return DEFAULT_RETENTION, []
-        except (OSError, ValueError, TypeError, KeyError, OverflowError):
-            raise unreadable_policy(str(path)) from None
+            if (data := self._get(self._policy)) is None:
+                return DEFAULT_RETENTION, []
+            policy = msgspec.json.decode(data, type=Policy)
+            return timedelta(seconds=policy.seconds), [f"{self.location}/{n}" for n in policy.keep]
+        except (OSError, ValueError, msgspec.MsgspecError, OverflowError):
+            raise TraceError(
+                f"{self.location}/{self._policy} cannot be read, so no trace was removed. "
+                "Remove it, and the next job writes it again."
+            ) from None
+
+    def _get(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return Path(self.location, name).read_bytes()
+        return None
+
+    def _put(self, name: str, data: bytes) -> None:
+        with suppress(FileNotFoundError):  # nothing was recorded yet
+            write_atomically(Path(self.location, name), data, 0o666)
 
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
         declared, keep = self.declared()
@@ -233,13 +252,6 @@ class TraceFolder:
 def trial_folder(traces: str, state: Path) -> TraceFolder:
     """Where production traces outlive their host, so do those of trials."""
     return TraceFolder(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
-
-
-def unreadable_policy(location: str) -> TraceError:
-    return TraceError(
-        f"{location} cannot be read, so no trace was removed. "
-        "Remove it, and the next job writes it again."
-    )
 
 
 def copies(

@@ -1,4 +1,4 @@
-"""Where traces are kept: a folder, or the URL of an object store."""
+"""Tells a path from the URL of an object store, and checks the URL."""
 
 import os
 import re

@@ -13,6 +13,8 @@ _decode_closing = msgspec.json.Decoder(End | Mark).decode
 
 
 class Summary(msgspec.Struct, gc=False):
+    """One row of a listing."""
+
     id: str
     agent: str | None
     started: datetime

@@ -19,11 +19,11 @@ _AT_ONCE = 8
 
 
 class NoDriver(BucketError):
-    """Trying again will not help."""
+    """The URL's scheme has no driver here, so trying again will not help."""
 
 
 class Bucket:
-    """Keys are relative to the URL."""
+    """The objects under one URL, with keys relative to it."""
 
     def __init__(self, url: str) -> None:
         self.url = url

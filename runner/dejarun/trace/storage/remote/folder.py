@@ -14,7 +14,7 @@ from dejarun.errors import TraceError
 from dejarun.trace.events import Header, Mark, RunStatus
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.folder import DEFAULT_RETENTION, Page, TraceFolder, unreadable_policy
+from dejarun.trace.storage.folder import Page, TraceFolder
 from dejarun.trace.storage.location import checked_url
 from dejarun.trace.storage.remote import layout
 from dejarun.trace.storage.remote.bucket import Bucket
@@ -29,11 +29,6 @@ _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
 _UPLOAD_WAITS = (0.5, 1.0, 1.5)
 
 
-class _Policy(msgspec.Struct):
-    seconds: float
-    format: int = 1
-
-
 class RemoteFolder(TraceFolder):
     """The traces under a URL.
 
@@ -41,6 +36,7 @@ class RemoteFolder(TraceFolder):
     """
 
     is_remote = True
+    _policy = layout.POLICY
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = checked_url(os.fspath(location))
@@ -136,19 +132,11 @@ class RemoteFolder(TraceFolder):
         details = Details(summary.agent, summary.tags, mark.reason, mark.call, at)
         self._bucket.put(entry.key, msgspec.json.encode(details))
 
-    def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
-        """A suite's traces are files, so there is none to keep here."""
-        policy = msgspec.json.encode(_Policy(retention.total_seconds()))
-        if self._bucket.get(layout.POLICY) != policy:
-            self._bucket.put(layout.POLICY, policy)
+    def _get(self, name: str) -> bytes | None:
+        return self._bucket.get(name) or None
 
-    def declared(self) -> tuple[timedelta, builtins.list[str]]:
-        if not (policy := self._bucket.get(layout.POLICY)):
-            return DEFAULT_RETENTION, []
-        try:
-            return timedelta(seconds=msgspec.json.decode(policy, type=_Policy).seconds), []
-        except (msgspec.MsgspecError, ValueError, OverflowError):
-            raise unreadable_policy(f"{self.location}/{layout.POLICY}") from None
+    def _put(self, name: str, data: bytes) -> None:
+        self._bucket.put(name, data)
 
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
         """Only whole days, a day late: where a daemon prunes, a fleet finds nothing to list."""

@@ -26,6 +26,8 @@ _MOST_HOURS_AT_ONCE = 16
 
 
 class Index:
+    """The entries that list a bucket's runs and marks."""
+
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self.unreadable: list[str] = []

@@ -32,6 +32,8 @@ _lock = threading.RLock()
 
 
 class Shipper:
+    """Watches one spool from inside the recording process."""
+
     def __init__(self, url: str, spool: Spool) -> None:
         self.url, self.spool = url, spool
         self.retention: timedelta | None = None

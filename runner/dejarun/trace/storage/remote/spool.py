@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
+from dejarun.files import write_atomically
 from dejarun.trace.events import FORMAT
 from dejarun.trace.sinks import FileSink
 
@@ -24,6 +25,8 @@ _open_sinks: "WeakSet[SpoolSink]" = WeakSet()
 
 
 class SpoolSink(FileSink):
+    """A trace on its way into the spool, locked until its run ends."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         _open_sinks.add(self)
@@ -45,6 +48,8 @@ class SpoolSink(FileSink):
 
 
 class Spool:
+    """The spool of one URL."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -131,8 +136,7 @@ class Spool:
             if problem is None:
                 (self.folder / "problem").unlink()
             else:
-                (self.folder / "problem.new").write_text(problem, "utf-8")
-                (self.folder / "problem.new").replace(self.folder / "problem")
+                write_atomically(self.folder / "problem", problem.encode())
 
     def problem(self) -> str | None:
         with suppress(OSError):
