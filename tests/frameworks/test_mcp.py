@@ -5,13 +5,11 @@ import json
 import socket
 import sys
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
 
 import dejarun
-from dejarun.boundary.hooks.mcp import session as mcp_session
 from dejarun.trace.reader import read_trace
 from tests.frameworks import crm_server, models
 from tests.frameworks.examples import finish, outermost
@@ -223,24 +221,6 @@ def test_a_server_in_the_same_process_gets_no_call_in_a_replay(path, mode):
     with diverges(path, "write_blocked"):
         session(server, upgrade, mode=mode)
     assert served == ["get_customer C-7", "set_plan C-7"]
-
-
-def test_a_version_that_the_hook_does_not_fit_never_passes_for_recorded(path):
-    sent = []
-
-    class Session:
-        async def send_request(self, request):
-            sent.append(request)
-
-    mcp_session.patch(SimpleNamespace(ClientSession=Session))
-    with dejarun.record(path):
-        finish(Session().send_request("live"))
-    assert "needs mcp 2.4" in read_trace(path).problem
-    with dejarun.record(path):
-        pass
-    with diverges(path, "network_blocked"):
-        finish(Session().send_request("replayed"))
-    assert sent == ["live"]
 
 
 def test_a_timeout_replays(path):

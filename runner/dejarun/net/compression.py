@@ -1,6 +1,7 @@
 """Undo an HTTP content coding, within a limit."""
 
 import zlib
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from io import BytesIO
@@ -9,42 +10,50 @@ _STEP = 2**13  # zlib copies all the input that follows a member, and there may 
 
 
 class NotDecompressed(ValueError):
-    pass
+    """A body is damaged, too large once decompressed, or in a coding that cannot be read here."""
 
 
 def decompress(data: bytes, codings: str, limit: int) -> bytes:
     """Data that was cut short gives what it holds so far."""
-    for coding in reversed(codings.lower().replace(" ", "").split(",")):
-        if not data:
+    plain = decompress_up_to(data, codings, limit, whole=False)
+    if len(plain) > limit:
+        raise NotDecompressed(f"a body passed max_bytes ({limit:,}) once decompressed")
+    return plain
+
+
+def decompress_up_to(data: bytes, codings: str, limit: int, *, whole: bool = True) -> bytes:
+    """Stops just past the limit. With `whole`, data that was cut short is an error."""
+    for coding in reversed(codings.lower().replace(",", " ").split()):
+        if not data or len(data) > limit:
             break
         if coding in ("gzip", "x-gzip", "deflate"):
-            data = _inflate(data, limit)
-        elif coding == "br":
-            data = _brotli(data, limit)
-        elif coding == "zstd":
-            data = _zstd(data, limit)
-        if len(data) > limit:
-            raise NotDecompressed(f"a body passed max_bytes ({limit:,}) once decompressed")
+            data = _inflate(data, coding, limit, whole)
+        elif coding in ("br", "zstd", "compress"):
+            try:
+                data = {"br": _brotli, "zstd": _zstd}[coding](data, limit)
+            except Exception:  # no library for it, or that library's own error
+                raise NotDecompressed(f"its {coding} stream cannot be read") from None
     return data
 
 
-def _inflate(data: bytes, limit: int) -> bytes:
+def _inflate(data: bytes, coding: str, limit: int, whole: bool) -> bytes:
     for window in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):  # with either header, then with none
-        plain, at, sound = bytearray(), 0, 0
+        plain, at, member_end = bytearray(), 0, 0
         inflater = zlib.decompressobj(window)
-        try:
+        with suppress(zlib.error):
             while at < len(data) and len(plain) <= limit:
                 step = data[at : at + _STEP]
                 plain += inflater.decompress(step, limit + 1 - len(plain))
                 at += len(step) - len(inflater.unused_data)
                 if inflater.eof:
-                    inflater, sound = zlib.decompressobj(window), len(plain)
-        except zlib.error:
-            if not sound:
-                continue
-            del plain[sound:]
-        return bytes(plain)
-    raise NotDecompressed("a body is not compressed as its header says")
+                    inflater, member_end = zlib.decompressobj(window), at
+                    if not data.startswith(b"\x1f\x8b", at):
+                        return bytes(plain)
+            if len(plain) > limit or not whole:
+                return bytes(plain)
+        if member_end:
+            break
+    raise NotDecompressed(f"its {coding} stream is damaged")
 
 
 def _brotli(data: bytes, limit: int) -> bytes:

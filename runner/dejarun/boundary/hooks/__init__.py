@@ -1,7 +1,7 @@
 """Hooks into other libraries. The first agent or run puts them in; outside a run they are idle."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -10,8 +10,8 @@ from threading import RLock, local
 from types import ModuleType
 from typing import Any
 
-# Each library's module, and the function here that patches it once it has been imported.
-_PATCHES = {
+# Each library's module, and the hook here that patches it once it has been imported.
+_HOOKS = {
     "threading": "threads:patch_threading",
     "concurrent.futures.thread": "threads:patch_thread_pool",
     "concurrent.futures.process": "threads:patch_process_pool",
@@ -38,13 +38,13 @@ def install() -> None:
     with _lock:
         if not any(isinstance(finder, _PatchOnImport) for finder in sys.meta_path):
             sys.meta_path.insert(0, _PatchOnImport())
-    for name in _PATCHES:
+    for name in _HOOKS:
         if name in sys.modules:
             _patch(import_module(name))  # waits, if another thread is still importing it
 
 
 def _patch(module: ModuleType) -> None:
-    file, _, function = _PATCHES[module.__name__].partition(":")
+    file, _, function = _HOOKS[module.__name__].partition(":")
     patch = getattr(import_module(f"{__name__}.{file}"), function)
     with _lock:
         if module.__name__ not in _patched:
@@ -53,7 +53,7 @@ def _patch(module: ModuleType) -> None:
 
 
 class _PatchOnImport:
-    """Importing every supported library up front would cost each user seconds."""
+    """An import finder, since importing every library up front would cost each user seconds."""
 
     def __init__(self) -> None:
         self._finding = local()
@@ -61,7 +61,7 @@ class _PatchOnImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _PATCHES or name in vars(self._finding):
+        if name not in _HOOKS or name in vars(self._finding):
             return None
         vars(self._finding)[name] = True
         try:
@@ -69,13 +69,13 @@ class _PatchOnImport:
         finally:
             del vars(self._finding)[name]
         if spec and spec.loader:
-            spec.loader = _PatchingLoader(spec.loader, _patch)  # type: ignore[assignment]
+            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
 class _PatchingLoader:
-    def __init__(self, loader: Any, patch: Callable[[ModuleType], None]) -> None:
-        self._loader, self._patch = loader, patch
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -83,4 +83,4 @@ class _PatchingLoader:
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
         _patched.discard(module.__name__)
-        self._patch(module)
+        _patch(module)

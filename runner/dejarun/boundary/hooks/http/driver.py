@@ -1,58 +1,79 @@
-"""What the clients built on http.client share: sending, and a recorded response as bytes."""
+"""The one driver that sends a request live or answers it from the trace, for every HTTP client."""
 
-import io
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from http.client import HTTPResponse, responses
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import Any
 
-from dejarun.boundary.core.run import SCOPE, OpenCall
-from dejarun.boundary.hooks.http.exchange import (
-    Capture,
-    Headers,
-    Replayed,
-    final_headers,
-    is_reviewed,
-    retry_delay,
-)
-from dejarun.boundary.tape.serve import wait_as_recorded
+from dejarun.boundary.core.run import SCOPE, OpenCall, Scope, current_scope
+from dejarun.boundary.hooks.http.exchange import Capture, Head, Headers, Replayed, begin_exchange
+from dejarun.boundary.tape import serve
+from dejarun.net.compression import decompress
 
-R = TypeVar("R")
-
-_LINE_BREAKS = re.compile(r"[\r\n]+")
+# Set while HTTP only carries calls that are recorded higher up.
+IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
 
 
-class Client(Generic[R]):
-    """One request of one library. A subclass gives the steps that differ between libraries."""
+class Client:
+    """One request of one library. A subclass gives the steps that differ between libraries.
 
-    method: str
+    In an async client, `body`, `send` and `read` return awaitables.
+    """
 
-    def send(self) -> R:
+    def asked(self) -> tuple[str, str, Headers]:
+        """The request's method, URL and headers."""
         raise NotImplementedError
 
-    def head(self, response: R) -> tuple[int, Headers, str]:
-        """Its status, headers and reason phrase."""
+    def body(self, limit: int) -> Any:
+        """The request's bytes, or None if they are over the limit. It can still be sent whole."""
         raise NotImplementedError
 
-    def read(self, response: R) -> bytes:
+    def send(self) -> Any:
         raise NotImplementedError
 
-    def tee(self, response: R, capture: Capture) -> None:
+    def head(self, response: Any) -> Head:
         raise NotImplementedError
 
-    def adopt(self, response: HTTPResponse) -> R:
+    def read(self, response: Any) -> Any:
+        """A live response's bytes, as they came over the wire."""
         raise NotImplementedError
 
-    def answer(self, call: OpenCall) -> R:
+    def tee(self, response: Any, capture: Capture) -> None:
+        """Arranges that the capture gets what the agent reads of a live response."""
+        raise NotImplementedError
+
+    def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
+        """A response of this library, which takes each chunk only when it is read."""
+        raise NotImplementedError
+
+    def answer(self) -> Any:
+        if (scope := _scope()) is None:
+            return self.send()
+        try:
+            self._drive(scope, is_async=False).send(None)
+        except StopIteration as done:  # a sync client never suspends it
+            return done.value
+
+    async def answer_async(self) -> Any:
+        scope = _scope()
+        return await (self._drive(scope, is_async=True) if scope else self.send())
+
+    async def _drive(self, scope: Scope, *, is_async: bool) -> Any:
+        body = await _result(self.body(scope.run.max_bytes))
+        call = begin_exchange(scope, *self.asked(), body)
         if not call.is_live:
-            wait_as_recorded(call)
-            known = Replayed(call)
-            return self._rebuilt(known.status, known.headers, known.reason, known.chunks())
+            if is_async:
+                await serve.let_tasks_run()
+                await serve.wait_as_recorded_async(call)
+            else:
+                serve.wait_as_recorded(call)
+            replayed = Replayed(call)
+            return self.build(replayed.head, replayed.chunks())
         token = SCOPE.set(call.scope)
         try:
-            response = self._send_live(call)
-            self.tee(response, Capture(call, *self.head(response)))
+            response = await self._send_live(call, is_async)
+            self.tee(response, Capture(call, self.head(response)))
             return response
         except BaseException as error:
             call.raised(error)
@@ -60,81 +81,41 @@ class Client(Generic[R]):
         finally:
             SCOPE.reset(token)
 
-    def _send_live(self, call: OpenCall) -> R:
+    async def _send_live(self, call: OpenCall, is_async: bool) -> Any:
+        """In a sealed run it is the run, and not the SDK, that retries a failed model request."""
+        run = call.run
         while True:
-            response = self.send()
-            status, headers, reason = self.head(response)
-            if not is_reviewed(call, status):
+            response = await _result(self.send())
+            if not (run.sealed and call.request.effect == "model"):
                 return response
-            body = self.read(response)
-            if (delay := retry_delay(call, status, headers, body)) is None:
-                return self._rebuilt(status, final_headers(headers), reason, [body])
-            time.sleep(delay)
-
-    def _rebuilt(
-        self, status: int, headers: Headers, reason: str | None, chunks: Iterable[bytes]
-    ) -> R:
-        """A real response object, so that every way to read it works as it does live."""
-        has_body = self.method != "HEAD" and status not in (204, 304)
-        if has_body and all(name != "content-length" for name, _ in headers):
-            headers, chunks = [*headers, ("transfer-encoding", "chunked")], _chunked(chunks)
-        phrase = responses.get(status, "") if reason is None else reason
-        lines = [f"HTTP/1.1 {status} {phrase}", *(f"{name}: {value}" for name, value in headers)]
-        head = "".join(_LINE_BREAKS.sub(" ", line) + "\r\n" for line in [*lines, ""])
-        socket: Any = _Socket(head.encode("latin-1", "replace"), iter(chunks))
-        response = HTTPResponse(socket, method=self.method)
-        response.begin()
-        return self.adopt(response)
+            if (head := self.head(response)).status < 400:
+                return response
+            body = await _result(self.read(response))
+            by_name = {name.lower(): value for name, value in head.headers}
+            said = decompress(body, by_name.get("content-encoding", ""), run.max_bytes)
+            with run.lock:
+                delay = run.retry_delay(call, head.status, by_name, said.decode(errors="replace"))
+            if delay is None:
+                return self.build(head._replace(headers=_final(head.headers)), [body])
+            await _result((_sleep_async if is_async else time.sleep)(delay))
 
 
-def _chunked(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    for chunk in filter(None, chunks):
-        yield b"%x\r\n%s\r\n" % (len(chunk), chunk)
-    yield b"0\r\n\r\n"
+def _scope() -> Scope | None:
+    return None if IS_CARRIER.get() else current_scope()
 
 
-class _Socket(io.RawIOBase):
-    """Takes a chunk only when it is needed, since asking for one too many is a divergence."""
-
-    def __init__(self, head: bytes, chunks: Iterator[bytes]) -> None:
-        self._waiting, self._chunks = memoryview(head), chunks
-
-    def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        waiting = self._waiting or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(waiting))
-        buffer[:size], self._waiting = waiting[:size], waiting[size:]
-        return size
+async def _result(step: Any) -> Any:
+    return await step if isawaitable(step) else step
 
 
-class Tee:
-    """Hands what a response's read methods return to its capture. They may call each other."""
+def _sleep_async(seconds: float) -> Any:
+    import anyio
 
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
-        self.is_reading = False
+    return anyio.sleep(seconds)
 
-    def read(self, read: Callable[[], bytes], is_over: Callable[[bytes], bool]) -> bytes:
-        if self.is_reading:
-            return read()
-        self.is_reading = True
-        try:
-            data = read()
-        except BaseException as error:
-            self.capture.failed(error)
-            raise
-        finally:
-            self.is_reading = False
-        self.capture.add(data or b"")
-        if is_over(data):
-            self.capture.whole()
-        return data
 
-    def close(self) -> None:
-        if not self.is_reading:  # a read that meets the end, or an error, closes too
-            self.capture.closed()
+def _final(headers: Headers) -> Headers:
+    """The run has done the retrying, so the SDK is told not to."""
+    dropped = ("transfer-encoding", "x-should-retry")
+    kept = [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
+    return [*kept, ("x-should-retry", "false")]

@@ -1,18 +1,18 @@
-"""An HTTP exchange as a call, whichever client makes it."""
+"""An HTTP exchange as a call: its request, its captured response, and that response replayed."""
 
 import codecs
 import re
 import zlib
 from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any, Literal
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
 from dejarun import providers
 from dejarun.boundary.core.messages import Ending, Request, Response, why_not_encoded
-from dejarun.boundary.core.run import OpenCall, Scope, current_scope
+from dejarun.boundary.core.run import OpenCall, Scope
 from dejarun.boundary.tape.serve import recorded_error
 from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
@@ -32,12 +32,13 @@ _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 _REASON = ":reason"
 _ZLIB_WINDOWS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 
-# Set while HTTP only carries calls that are recorded higher up.
-IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
 
+class Head(NamedTuple):
+    """A response's status line and headers."""
 
-def exchange_scope() -> Scope | None:
-    return None if IS_CARRIER.get() else current_scope()
+    status: int
+    headers: Headers
+    reason: str | None
 
 
 def begin_exchange(
@@ -102,42 +103,16 @@ def _request_body(body: bytes | None, headers: dict[str, str], limit: int) -> An
         return body
 
 
-def is_reviewed(call: OpenCall, status: int) -> bool:
-    """Whether the run, and not the SDK, decides if this live request is sent again."""
-    return call.run.sealed and call.request.effect == "model" and status >= 400
-
-
-def retry_delay(call: OpenCall, status: int, headers: Headers, body: bytes) -> float | None:
-    """`body` is as it came over the wire."""
-    by_name = {name.lower(): value for name, value in headers}
-    data = decompress(body, by_name.get("content-encoding", ""), call.run.max_bytes)
-    with call.run.lock:
-        return call.run.retry_delay(call, status, by_name, data.decode(errors="replace"))
-
-
-def final_headers(headers: Headers) -> Headers:
-    """The run has done the retrying, so the SDK is told not to."""
-    dropped = ("transfer-encoding", "x-should-retry")
-    kept = [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
-    return [*kept, ("x-should-retry", "false")]
-
-
 class Capture:
     """A live response, collected as its reader pulls it through."""
 
-    def __init__(self, call: OpenCall, status: int, headers: Headers, reason: str) -> None:
-        self._call, self._status, self._headers, self._reason = call, status, headers, reason
-        self._is_compressed, self._keeps_coding = True, False
+    def __init__(self, call: OpenCall, head: Head) -> None:
+        self._call, (self._status, self._headers, self._reason) = call, head
+        self.arrives_decompressed = False
+        self.reader_decompresses = False  # if so, a replay has to compress the body again
         self._body = bytearray()
         self._too_large = False
         call.abandon = self.closed
-
-    def arrives_decompressed(self) -> None:
-        self._is_compressed = False
-
-    def reader_decompresses(self) -> None:
-        """The agent sees the compressed bytes, so a replay has to compress them again."""
-        self._keeps_coding = True
 
     def add(self, chunk: bytes) -> None:
         if self._call.ended or self._too_large:
@@ -147,15 +122,22 @@ class Capture:
             self._too_large = True
             self._body.clear()
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._end(None, error)
+            raise
+
     def whole(self) -> None:
         self._end(None)
 
     def closed(self) -> None:
         """The reader stopped early. Does nothing once the call has ended."""
         self._end("closed")
-
-    def failed(self, error: BaseException) -> None:
-        self._end(None, error)
 
     def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
         call = self._call
@@ -174,15 +156,16 @@ class Capture:
 
     def _response(self, *, partial: bool) -> Response:
         by_name = {name.lower(): value for name, value in self._headers}
-        coding = by_name.get("content-encoding", "").lower() if self._is_compressed else ""
+        coding = by_name.get("content-encoding", "").lower()
+        coding = "" if self.arrives_decompressed else coding
         data = decompress(bytes(self._body), coding, self._call.run.max_bytes)
         headers = [pair for pair in self._headers if pair[0].lower() not in WIRE_HEADERS]
-        if self._keeps_coding and coding in _ZLIB_WINDOWS:
+        if self.reader_decompresses and coding in _ZLIB_WINDOWS:
             headers.append(("content-encoding", coding))
         if "content-length" in by_name:
             headers.append(("content-length", by_name["content-length"]))
         if self._status >= 400:  # clients put it in their exceptions' messages
-            headers.append((_REASON, self._reason))
+            headers.append((_REASON, self._reason or ""))
         wide = _WIDE_CHARSET.search(by_name.get("content-type", ""))
         try:
             # Redaction reads UTF-8 only, and a cut stream may end inside a character.
@@ -218,22 +201,22 @@ class Replayed:
         if self._recorded.result is None:
             raise recorded_error(call, self._recorded)
         result = call.run.restore(self._recorded.result)
-        self.status: int = result["status"]
         by_name = dict(result["headers"])
-        self.reason: str | None = by_name.pop(_REASON, None)
+        reason = by_name.pop(_REASON, None)
         body = result.get("body") or ""
         self._body: bytes = body.encode() if isinstance(body, str) else decoding.decode(body)
         if self._body and (window := _ZLIB_WINDOWS.get(str(by_name.get("content-encoding")))):
             self._body = zlib.compress(self._body, wbits=window)
         if "content-length" in by_name:
             by_name["content-length"] = self._length(str(by_name["content-length"]))
-        self.headers: Headers = [
+        headers = [
             (name, str(item))
             for name, value in by_name.items()
             for item in (value if isinstance(value, list) else [value])
         ]
-        if self._recorded.effect == "model" and self.status >= 400:
-            self.headers = _without_waiting(self.headers)
+        if self._recorded.effect == "model" and result["status"] >= 400:
+            headers = _without_waiting(headers)
+        self.head = Head(result["status"], headers, reason)
 
     def _length(self, recorded: str) -> int:
         """Decompression and redaction change it. A cut body has to promise more than it holds."""

@@ -1,142 +1,91 @@
-"""httpx and httpx2, at the transport: below retries, redirects, auth and parsing."""
+"""The hook into httpx and httpx2, at the transport: below retries, redirects, auth and parsing."""
 
-import time
-from collections.abc import AsyncIterator, Iterator
-from functools import wraps
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from functools import cache, partial, wraps
 from typing import Any
 
-from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
-from dejarun.boundary.hooks.http.exchange import (
-    Capture,
-    Headers,
-    Replayed,
-    begin_exchange,
-    exchange_scope,
-    final_headers,
-    is_reviewed,
-    retry_delay,
-)
+from dejarun.boundary.hooks.http.driver import Client
+from dejarun.boundary.hooks.http.exchange import Capture, Head, Headers
 from dejarun.boundary.hooks.http.uploads import Upload
-from dejarun.boundary.tape.serve import let_tasks_run, wait_as_recorded, wait_as_recorded_async
+from dejarun.boundary.hooks.policy import needs
 
 
+@needs("HTTPTransport.handle_request", "AsyncHTTPTransport.handle_async_request", "ByteStream")
 def patch(httpx: Any) -> None:
-    _patch_sync(httpx)
-    _patch_async(httpx)
-
-
-def _patch_sync(httpx: Any) -> None:
-    send = httpx.HTTPTransport.handle_request
-    recording = type("RecordingStream", (_Recording, httpx.SyncByteStream), {})
-    replaying = type("ReplayingStream", (_Replaying, httpx.SyncByteStream), {})
-    uploading = type("UploadStream", (Upload, httpx.SyncByteStream), {})
-
-    def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
-        while is_reviewed(call, (response := send(transport, request)).status_code):
-            body = b"".join(response.iter_raw())
-            delay = retry_delay(call, response.status_code, _pairs(response.headers), body)
-            if delay is None:
-                return _final(httpx, response, body)
-            time.sleep(delay)
-        return response
+    send, send_async = (
+        httpx.HTTPTransport.handle_request,
+        httpx.AsyncHTTPTransport.handle_async_request,
+    )
 
     @wraps(send)
     def handle_request(transport: Any, request: Any) -> Any:
-        scope = exchange_scope()
-        if scope is None:
-            return send(transport, request)
-        if not isinstance(request.stream, httpx.ByteStream):
-            request.stream = uploading(request.stream)
-            if (body := request.stream.read_ahead(scope.run.max_bytes)) is not None:
-                request.stream = httpx.ByteStream(body)
-        call = _begin(httpx, scope, request)
-        if not call.is_live:
-            wait_as_recorded(call)
-            return _replayed(httpx, call, replaying)
-        token = SCOPE.set(call.scope)
-        try:
-            return _captured(call, send_live(call, transport, request), recording)
-        except BaseException as error:
-            call.raised(error)
-            raise
-        finally:
-            SCOPE.reset(token)
+        return _Httpx(httpx, request, partial(send, transport)).answer()
+
+    @wraps(send_async)
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        return await _AsyncHttpx(httpx, request, partial(send_async, transport)).answer_async()
 
     httpx.HTTPTransport.handle_request = handle_request
-
-
-def _patch_async(httpx: Any) -> None:
-    send = httpx.AsyncHTTPTransport.handle_async_request
-    recording = type("RecordingStream", (_Recording, httpx.AsyncByteStream), {})
-    replaying = type("ReplayingStream", (_Replaying, httpx.AsyncByteStream), {})
-    uploading = type("UploadStream", (Upload, httpx.AsyncByteStream), {})
-
-    async def send_live(call: OpenCall, transport: Any, request: Any) -> Any:
-        while is_reviewed(call, (response := await send(transport, request)).status_code):
-            import anyio
-
-            body = b"".join([chunk async for chunk in response.aiter_raw()])
-            delay = retry_delay(call, response.status_code, _pairs(response.headers), body)
-            if delay is None:
-                return _final(httpx, response, body)
-            await anyio.sleep(delay)
-        return response
-
-    @wraps(send)
-    async def handle_async_request(transport: Any, request: Any) -> Any:
-        scope = exchange_scope()
-        if scope is None:
-            return await send(transport, request)
-        if not isinstance(request.stream, httpx.ByteStream):
-            request.stream = uploading(request.stream)
-            if (body := await request.stream.read_ahead_async(scope.run.max_bytes)) is not None:
-                request.stream = httpx.ByteStream(body)
-        call = _begin(httpx, scope, request)
-        if not call.is_live:
-            await let_tasks_run()
-            await wait_as_recorded_async(call)
-            return _replayed(httpx, call, replaying)
-        token = SCOPE.set(call.scope)
-        try:
-            return _captured(call, await send_live(call, transport, request), recording)
-        except BaseException as error:
-            call.raised(error)
-            raise
-        finally:
-            SCOPE.reset(token)
-
     httpx.AsyncHTTPTransport.handle_async_request = handle_async_request
+
+
+class _Httpx(Client):
+    def __init__(self, httpx: Any, request: Any, send: Callable[[Any], Any]) -> None:
+        self._httpx, self._request, self._send = httpx, request, send
+
+    def asked(self) -> tuple[str, str, Headers]:
+        return self._request.method, str(self._request.url), _pairs(self._request.headers)
+
+    def body(self, limit: int) -> Any:
+        if isinstance(self._request.stream, self._httpx.ByteStream):
+            return self._request.read()
+        upload = self._request.stream = _stream(self._httpx, Upload)(self._request.stream)
+        return self._read_ahead(upload, limit)
+
+    def _read_ahead(self, upload: Upload, limit: int) -> Any:
+        return self._keep(upload.read_ahead(limit))
+
+    def _keep(self, body: bytes | None) -> bytes | None:
+        if body is not None:
+            self._request.stream = self._httpx.ByteStream(body)
+        return body
+
+    def send(self) -> Any:
+        return self._send(self._request)
+
+    def head(self, response: Any) -> Head:
+        return Head(response.status_code, _pairs(response.headers), response.reason_phrase)
+
+    def read(self, response: Any) -> Any:
+        return b"".join(response.iter_raw())
+
+    def tee(self, response: Any, capture: Capture) -> None:
+        response.stream = _stream(self._httpx, _Recording)(response.stream, capture)
+
+    def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
+        status, headers, reason = head
+        raw = [(name, value.encode("latin-1", "replace")) for name, value in headers]
+        extensions = {} if reason is None else {"reason_phrase": reason.encode("ascii", "ignore")}
+        stream = _stream(self._httpx, _Replaying)(chunks)
+        return self._httpx.Response(status, headers=raw, stream=stream, extensions=extensions)
+
+
+class _AsyncHttpx(_Httpx):
+    async def _read_ahead(self, upload: Upload, limit: int) -> bytes | None:
+        return self._keep(await upload.read_ahead_async(limit))
+
+    async def read(self, response: Any) -> bytes:
+        return b"".join([chunk async for chunk in response.aiter_raw()])
 
 
 def _pairs(headers: Any) -> Headers:
     return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers.raw]
 
 
-def _begin(httpx: Any, scope: Scope, request: Any) -> OpenCall:
-    body = request.read() if isinstance(request.stream, httpx.ByteStream) else None
-    return begin_exchange(scope, request.method, str(request.url), _pairs(request.headers), body)
-
-
-def _final(httpx: Any, read: Any, body: bytes) -> Any:
-    headers = final_headers(_pairs(read.headers))
-    return _response(httpx, read.status_code, headers, read.reason_phrase, httpx.ByteStream(body))
-
-
-def _captured(call: OpenCall, response: Any, recording: type) -> Any:
-    capture = Capture(call, response.status_code, _pairs(response.headers), response.reason_phrase)
-    response.stream = recording(response.stream, capture)
-    return response
-
-
-def _replayed(httpx: Any, call: OpenCall, replaying: type) -> Any:
-    replayed = Replayed(call)
-    return _response(httpx, replayed.status, replayed.headers, replayed.reason, replaying(replayed))
-
-
-def _response(httpx: Any, status: int, headers: Headers, reason: str | None, stream: Any) -> Any:
-    raw = [(name, value.encode("latin-1", "replace")) for name, value in headers]
-    extensions = {} if reason is None else {"reason_phrase": reason.encode("ascii", "ignore")}
-    return httpx.Response(status, headers=raw, stream=stream, extensions=extensions)
+@cache
+def _stream(httpx: Any, kind: type) -> type:
+    """httpx checks a stream's class."""
+    return type(kind.__name__, (kind, httpx.SyncByteStream, httpx.AsyncByteStream), {})
 
 
 class _Recording:
@@ -144,27 +93,17 @@ class _Recording:
         self._stream, self._capture = stream, capture
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
+        with self._capture.reading():
             for chunk in self._stream:
                 self._capture.add(chunk)
                 yield chunk
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._capture.failed(error)
-            raise
         self._capture.whole()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
+        with self._capture.reading():
             async for chunk in self._stream:
                 self._capture.add(chunk)
                 yield chunk
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._capture.failed(error)
-            raise
         self._capture.whole()
 
     def close(self) -> None:
@@ -181,12 +120,12 @@ class _Recording:
 
 
 class _Replaying:
-    def __init__(self, replayed: Replayed) -> None:
-        self._replayed = replayed
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = chunks
 
     def __iter__(self) -> Iterator[bytes]:
-        return self._replayed.chunks()
+        return iter(self._chunks)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self._replayed.chunks():
+        for chunk in self._chunks:
             yield chunk

@@ -1,16 +1,15 @@
-"""The OpenAI and Anthropic SDKs sleep before a retry. Against a recording they need not."""
+"""The hook that skips the OpenAI and Anthropic SDKs' sleep before a replayed retry."""
 
 from functools import wraps
 from typing import Any
 
 from dejarun.boundary.core.run import current_scope
+from dejarun.boundary.hooks.policy import needs
 
 
+@needs("BaseClient._calculate_retry_timeout")
 def patch(module: Any) -> None:
-    client = getattr(module, "BaseClient", None)
-    calculate = getattr(client, "_calculate_retry_timeout", None)
-    if client is None or calculate is None:
-        return  # replays are then only slower
+    calculate = module.BaseClient._calculate_retry_timeout
 
     @wraps(calculate)
     def timeout(*args: Any, **kwargs: Any) -> Any:
@@ -18,4 +17,4 @@ def patch(module: Any) -> None:
         scope = current_scope()
         return 0.0 if scope and not scope.run.has_live_model else seconds
 
-    client._calculate_retry_timeout = timeout
+    module.BaseClient._calculate_retry_timeout = timeout

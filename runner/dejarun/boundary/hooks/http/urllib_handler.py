@@ -1,79 +1,77 @@
-"""urllib.request, at its HTTP handlers: below redirects, auth and the raising of HTTPError."""
+"""The hook into urllib.request, at its HTTP handlers: below redirects, auth and HTTPError."""
 
-from collections.abc import Callable
-from functools import cache, partial, wraps
-from http.client import HTTPResponse
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
 from typing import Any
 
-from dejarun.boundary.hooks.http.driver import Client, Tee
-from dejarun.boundary.hooks.http.exchange import Capture, Headers, begin_exchange, exchange_scope
+from dejarun.boundary.hooks.http.driver import Client
+from dejarun.boundary.hooks.http.exchange import Capture, Head, Headers
+from dejarun.boundary.hooks.http.stdlib import Tee, rebuilt
 from dejarun.boundary.hooks.http.uploads import body_of
+from dejarun.boundary.hooks.policy import needs
 
 
+@needs("AbstractHTTPHandler.do_open")
 def patch(module: Any) -> None:
     open_live = module.AbstractHTTPHandler.do_open
 
     @wraps(open_live)
     def do_open(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
         send = partial(open_live, handler, http_class, req, **options)
-        scope = exchange_scope()
-        if scope is None or not req.host:
-            return send()
-        # Not through `data`, whose setter drops the Content-Length.
-        body, req._data = body_of(req.data, scope.run.max_bytes, "latin-1")
-        headers = [(name, str(value)) for name, value in req.header_items()]
-        call = begin_exchange(scope, req.get_method(), req.full_url, headers, body)
-        return _Urllib(req, send).answer(call)
+        return _Urllib(req, send).answer() if req.host else send()
 
     module.AbstractHTTPHandler.do_open = do_open
 
 
-class _Urllib(Client[HTTPResponse]):
-    def __init__(self, request: Any, send: Callable[[], HTTPResponse]) -> None:
-        self.method, self._url, self._send = request.get_method(), request.full_url, send
+class _Urllib(Client):
+    def __init__(self, request: Any, send: Callable[[], Any]) -> None:
+        self._request, self._send = request, send
 
-    def send(self) -> HTTPResponse:
+    def asked(self) -> tuple[str, str, Headers]:
+        headers = [(name, str(value)) for name, value in self._request.header_items()]
+        return self._request.get_method(), self._request.full_url, headers
+
+    def body(self, limit: int) -> bytes | None:
+        # Not through `data`, whose setter drops the Content-Length.
+        body, self._request._data = body_of(self._request.data, limit, "latin-1")
+        return body
+
+    def send(self) -> Any:
         return self._send()
 
-    def head(self, response: HTTPResponse) -> tuple[int, Headers, str]:
-        return response.status, response.getheaders(), response.reason
+    def head(self, response: Any) -> Head:
+        return Head(response.status, response.getheaders(), response.reason)
 
-    def read(self, response: HTTPResponse) -> bytes:
+    def read(self, response: Any) -> Any:
         return response.read()
 
     def tee(self, response: Any, capture: Capture) -> None:
-        capture.reader_decompresses()
-        response.__class__, response._dejarun_tee = _teeing(response.__class__), Tee(capture)
+        capture.reader_decompresses = True
+        _UrllibTee.attach(response, capture)
         if response.length == 0:
             capture.whole()
 
-    def adopt(self, response: Any) -> Any:
-        response.url, response.msg = self._url, response.reason
+    def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
+        response: Any = rebuilt(self._request.get_method(), head, chunks)
+        response.url, response.msg = self._request.full_url, response.reason
         return response
 
 
-@cache
-def _teeing(kind: Any) -> Any:
-    """A subclass, since methods set on the response would keep it from closing when dropped."""
+class _UrllibTee(Tee):
+    length: int | None
 
-    def through(response: Any, read: Callable[[], bytes]) -> bytes:
-        tee: Tee = response._dejarun_tee
-        return tee.read(read, lambda _: response.isclosed() or response.length == 0)
+    def read(self, amt: int | None = None) -> bytes:
+        return self._through(partial(self._inner.read, amt))
 
-    def teed(name: str) -> Callable[..., bytes]:
-        return lambda self, *args, **kwargs: through(
-            self, partial(getattr(kind, name), self, *args, **kwargs)
-        )
+    def read1(self, n: int = -1) -> bytes:
+        return self._through(partial(self._inner.read1, n))
 
-    def readinto(self: Any, buffer: Any) -> int:
+    def readline(self, limit: int = -1) -> bytes:
+        return self._through(partial(self._inner.readline, limit))
+
+    def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        return len(through(self, lambda: bytes(view[: kind.readinto(self, view)])))
+        return len(self._through(lambda: bytes(view[: self._inner.readinto(view)])))
 
-    def close(self: Any) -> None:
-        try:
-            self._dejarun_tee.close()
-        finally:
-            kind.close(self)
-
-    methods = {name: teed(name) for name in ("read", "read1", "readline")}
-    return type(kind.__name__, (kind,), methods | {"readinto": readinto, "close": close})
+    def _through(self, read: Callable[[], bytes]) -> bytes:
+        return self._teed(read, lambda _: self._inner.isclosed() or self.length == 0)

@@ -1,16 +1,17 @@
-"""An answer that another run left in a cache would be missing from this run's trace."""
+"""Hooks past MCP caches: an answer that another run left there would be missing from a trace."""
 
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core.run import Run, Scope, current_scope
+from dejarun.boundary.hooks.mcp import REQUESTS
+from dejarun.boundary.hooks.policy import needs
 
 
+@needs("Client._cached_fetch", used_through=REQUESTS)
 def patch_client(module: Any) -> None:
-    fetch = getattr(module.Client, "_cached_fetch", None)
-    if fetch is None:
-        return
+    fetch = module.Client._cached_fetch
 
     @wraps(fetch)
     async def fetch_afresh(client: Any, *args: Any, **options: Any) -> Any:
@@ -21,10 +22,10 @@ def patch_client(module: Any) -> None:
     module.Client._cached_fetch = fetch_afresh
 
 
+@needs("MCPToolset", used_through=REQUESTS)
 def patch_pydantic_ai(module: Any) -> None:
-    if toolset := getattr(module, "MCPToolset", None):
-        for name in ("_cached_tools", "_cached_resources", "_cached_prompts"):
-            setattr(toolset, name, _EmptyInEachRun(name))
+    for name in ("_cached_tools", "_cached_resources", "_cached_prompts"):
+        setattr(module.MCPToolset, name, _EmptyInEachRun(name))
 
 
 class _EmptyInEachRun:

@@ -1,6 +1,7 @@
-"""A transport that fails raises from the client's `async with`, and not from any request.
+"""The connection failures of MCP transports, as calls.
 
-That is kept as a call of its own, made only when it happens, so a replay has to look for it.
+They are raised by the client's `async with`, not by a request, so each is a call of its own. It is
+made only when it happens, so a replay has to look for it.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ _sessions: WeakKeyDictionary[Run, Counter[tuple[int, str]]] = WeakKeyDictionary(
 
 
 class Outages:
-    """Of one transport, opened in this scope."""
+    """The connection failures of one transport."""
 
     def __init__(self, scope: Scope, address: str) -> None:
         self._scope, self._address = scope, address

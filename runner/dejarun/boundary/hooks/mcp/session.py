@@ -1,4 +1,4 @@
-"""The MCP client's session: below its middleware, and above every transport.
+"""The hook into the MCP client's session: below its middleware, and above every transport.
 
 A handshake is one call, `mcp/(connect)`. A session that is older than the run makes that call at
 its first use, so a trace does not depend on whether the session was opened in the run or before.
@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from dejarun.boundary.core.run import OpenCall, Run, Scope, current_scope
-from dejarun.boundary.hooks.mcp import calls
+from dejarun.boundary.hooks.mcp import REQUESTS, calls
 from dejarun.boundary.hooks.mcp.transports import OnDemand, address_of, carrying
+from dejarun.boundary.hooks.policy import needs
 from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.boundary.tape import serve
-from dejarun.errors import DejarunError
 
 Params = Mapping[str, Any] | None
 Send = Callable[[], Awaitable[Any]]
@@ -30,11 +30,9 @@ _SEAMS = ("_run_middleware", "_notify_raw", "adopt", "validate_tool_result")
 _SOURCE: ContextVar[str] = ContextVar("dejarun_mcp_source", default="live")
 
 
+@needs(*(f"ClientSession.{name}" for name in _SEAMS), used_through=REQUESTS)
 def patch(module: Any) -> None:
     kind = module.ClientSession
-    if not all(hasattr(kind, name) for name in _SEAMS):
-        _refuse_runs(kind)
-        return
     run_middleware, notify, adopt, validate = (getattr(kind, name) for name in _SEAMS)
 
     async def request(session: Any, method: str, params: Params, options: Any, write: Any) -> Any:
@@ -68,24 +66,6 @@ def patch(module: Any) -> None:
     hooks = (request, notify_if_connected, adopt_and_record, validate_unrecorded)
     for name, hook in zip(_SEAMS, hooks, strict=True):
         setattr(kind, name, hook)
-
-
-def _refuse_runs(kind: Any) -> None:
-    """With a version of mcp that has other insides, nothing may pass for recorded or blocked."""
-    send, why = kind.send_request, "this version of mcp is not supported; dejarun needs mcp 2.4"
-
-    @wraps(send)
-    async def send_request(session: Any, *args: Any, **kwargs: Any) -> Any:
-        if scope := current_scope():
-            with scope.run.lock:
-                if scope.run.recorder:
-                    scope.run.recorder.incomplete(why)
-                if scope.run.holds_writes:
-                    scope.run.on_socket(f"an MCP server ({why})")
-                    raise DejarunError(f"an MCP request was not sent: {why}")
-        return await send(session, *args, **kwargs)
-
-    kind.send_request = send_request
 
 
 class _Link:

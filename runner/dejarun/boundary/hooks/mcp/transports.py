@@ -1,18 +1,20 @@
-"""MCP transports. In a replay none is opened, until a call is allowed to go live."""
+"""The hooks into MCP transports. In a replay none is opened, until a call is allowed to go live."""
 
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 
 from dejarun.boundary.core.run import SCOPE, Scope, current_scope
-from dejarun.boundary.hooks.http.exchange import IS_CARRIER
+from dejarun.boundary.hooks.http.driver import IS_CARRIER
+from dejarun.boundary.hooks.mcp import REQUESTS
 from dejarun.boundary.hooks.mcp.outages import Outages
+from dejarun.boundary.hooks.policy import Patch, needs, replace_everywhere
 from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.errors import DejarunError
 
@@ -44,39 +46,35 @@ def _url_address(url: Any, *args: Any, **kwargs: Any) -> str:
     return f"{parts.hostname}{_LONG_SEGMENT.sub('*', parts.path)}"
 
 
-def patch_stdio(module: Any) -> None:
-    _patch(module.stdio_client, _command_address)
+def _hook(name: str, address: Callable[..., str]) -> Patch:
+    @needs(name, used_through=REQUESTS)
+    def patch(module: Any) -> None:
+        transport = getattr(module, name)
+
+        @wraps(transport)
+        def connect(*args: Any, **kwargs: Any) -> Any:
+            return _streams(partial(transport, *args, **kwargs), address(*args, **kwargs))
+
+        replace_everywhere(transport, connect)
+
+    return patch
 
 
-def patch_http(module: Any) -> None:
-    _patch(getattr(module, "streamable_http_client", None), _url_address)
+patch_stdio = _hook("stdio_client", _command_address)
+patch_http = _hook("streamable_http_client", _url_address)
+patch_sse = _hook("sse_client", _url_address)
 
 
-def patch_sse(module: Any) -> None:
-    _patch(module.sse_client, _url_address)
-
-
-def _patch(transport: Any, address: Callable[..., str]) -> None:
-    """Inside its @asynccontextmanager, since others have imported the function by name already."""
-    for cell in getattr(transport, "__closure__", None) or ():
-        if cell.cell_contents is transport.__wrapped__:
-            cell.cell_contents = partial(_streams, asynccontextmanager(cell.cell_contents), address)
-
-
-async def _streams(
-    transport: Callable[..., Any], address: Callable[..., str], /, *args: Any, **kwargs: Any
-) -> AsyncIterator[Any]:
-    scope, named = current_scope(), address(*args, **kwargs)
-    connect = partial(transport, *args, **kwargs)
-    outages = Outages(scope, named) if scope else None
-    is_sealed = scope and scope.run.sealed
-    opened = (
-        _on_demand(connect, named, outages)
-        if outages and is_sealed
-        else _Carried(connect(), outages)
-    )
+@asynccontextmanager
+async def _streams(connect: Callable[[], Any], address: str) -> AsyncIterator[Any]:
+    scope = current_scope()
+    outages = Outages(scope, address) if scope else None
+    if scope and outages and scope.run.sealed:
+        opened: Any = _on_demand(connect, address, outages)
+    else:
+        opened = _Carried(connect(), outages)
     async with opened as streams:
-        _addresses[id(streams[1])] = named
+        _addresses[id(streams[1])] = address
         try:
             yield streams
         finally:
