@@ -15,8 +15,9 @@ from dejarun.boundary.core.messages import Ending, Request, Response, why_not_en
 from dejarun.boundary.core.run import OpenCall, Scope
 from dejarun.boundary.tape.serve import recorded_error
 from dejarun.errors import DejarunError
+from dejarun.net import sse
 from dejarun.net.compression import decompress
-from dejarun.redaction import streams
+from dejarun.net.retry_after import LONGEST_PAUSE, retry_after
 from dejarun.text import printable
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding, exceptions, values
@@ -27,7 +28,6 @@ Headers = list[tuple[str, str]]
 
 _BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
 _WIDE_CHARSET = re.compile(r'charset="?(utf-?(?:16|32)(?:-?[lb]e)?)"?', re.IGNORECASE)
-_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 # The reason phrase is kept among the headers, under a name that no header can have.
 _REASON = ":reason"
 _ZLIB_WINDOWS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
@@ -174,7 +174,7 @@ class Capture:
         except UnicodeError:
             return Response(self._status, headers, values.encode_bytes(data))
         if len(body) > sizes.MAX_EVENTS and (
-            self._call.request.effect == "model" or streams.is_stream(body)
+            self._call.request.effect == "model" or sse.is_stream(body)
         ):
             sizes.check_stream(body.encode() if wide else data)
         if wide:
@@ -227,10 +227,7 @@ class Replayed:
         return before if is_head else len(self._body)
 
     def chunks(self) -> Iterator[bytes]:
-        if self._body.startswith((b"data:", b"event:")):
-            yield from filter(None, _EVENT_END.split(self._body))
-        elif self._body:
-            yield self._body
+        yield from sse.chunks(self._body)
         if self._recorded.error:
             raise recorded_error(self._call, self._recorded)
         if self._recorded.stream == "closed" and not self._body.rstrip().endswith(b"[DONE]"):
@@ -240,7 +237,6 @@ class Replayed:
 
 def _without_waiting(headers: Headers) -> Headers:
     """Shortens the wait of SDKs that read this header. A long one also tells them to give up."""
-    wait = dict(headers).get("retry-after", "0")
-    if wait.isdigit() and int(wait) > 60:
+    if (retry_after(dict(headers)) or 0) > LONGEST_PAUSE:
         return headers
     return [*(pair for pair in headers if pair[0] != "retry-after-ms"), ("retry-after-ms", "1")]
