@@ -33,7 +33,7 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
             unhooked.pop(module.__name__, None)
             try:
                 for name in names:
-                    attrgetter(name)(module)
+                    _require(module, name)
                 patch(module)
             except Exception as error:
                 why = f"dejarun's hook does not fit {_release(module.__name__)} ({error})"
@@ -46,6 +46,13 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
         return hook
 
     return decorate
+
+
+def _require(module: Any, name: str) -> None:
+    try:
+        attrgetter(name)(module)
+    except AttributeError:
+        raise LookupError(f"{module.__name__} has no {name}") from None
 
 
 def refuse_if_unhooked(run: Run) -> None:

@@ -61,7 +61,8 @@ class Tee:
     @classmethod
     def attach(cls, response: Any, capture: Capture) -> None:
         """As its class, since methods set on it would keep it from closing when dropped."""
-        response.__class__, response._dejarun_capture = _mixed(cls, type(response)), capture
+        bases: Any = cls, type(response)
+        response.__class__, response._dejarun_capture = _mixed(*bases), capture
 
     def _teed(self, read: Callable[[], bytes], is_over: Callable[[bytes], bool]) -> bytes:
         if self._dejarun_is_reading:
