@@ -1,12 +1,13 @@
-"""Model wire formats: OpenAI chat and Responses, Anthropic, Gemini, Bedrock Converse, Ollama.
+"""Models' wire formats: which requests go to a model, and what they ask and answer.
 
 Everything here is pure, leaves its arguments unchanged, and accepts any JSON without raising.
 """
 
 from dejarun.providers.endpoints import endpoint_effect, remote_tools
 from dejarun.providers.failures import classify_failure
-from dejarun.providers.replies import Reply, ToolCall, read_reply
+from dejarun.providers.reply import Reply, ToolCall
 from dejarun.providers.requests import RequestParts, last_user_text, split_request, without_prompt
+from dejarun.providers.responses import read_reply
 from dejarun.providers.volatile import VOLATILE, normalise_request
 
 __all__ = [

@@ -18,6 +18,8 @@ _DEEPEST = 100
 
 
 class RequestParts(Struct, frozen=True):
+    """The parts of a request that a change can be blamed on."""
+
     model: str | None
     system: str
     tools: list[Any]  # the schemas, without descriptions

@@ -21,6 +21,10 @@ def objects(value: object) -> list[Object]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def first_choice(alternatives: object) -> Object:
+    return next((each for each in objects(alternatives) if not each.get("index")), {})
+
+
 def string(value: object) -> str:
     return value if isinstance(value, str) else ""
 

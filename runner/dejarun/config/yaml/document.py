@@ -33,10 +33,11 @@ _CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
 _TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 _NO_BREAK = "Use plain spaces: this line has no-break spaces."
 _NO_TAB = "Indent with spaces: YAML allows no tab here."
+_TAB = r"^[ -]*\t"
 _HINTS = (
     (r"^(<{7}|={7}|>{7})", "Resolve this merge conflict."),
     (r"^```", "Remove the Markdown fence."),
-    (r"^[ -]*\t", _NO_TAB),
+    (_TAB, _NO_TAB),
     (r"^[ -]*\xa0|:\xa0", _NO_BREAK),
     (r"[:-] +(\*[^\w]|\*$|@|`|%)", "Put quotes around a value that starts with *, @, ` or %."),
     (r"[{\[].*(?<![\"'])\$\{", 'Inside { } or [ ], put quotes around "${NAME}".'),
@@ -46,17 +47,10 @@ _HINTS = (
 )
 
 
-class _TabInIndent(ConfigError):
-    def __init__(self, problems: list[str], text: str) -> None:
-        tabbed = [str(n) for n, line in enumerate(text.split("\n"), 1) if line.startswith("\t")]
-        self.problem = problems[-1]
-        if len(tabbed) > 1:
-            self.problem += f" Lines that start with one: {shorten(', '.join(tabbed), 60)}"
-        super().__init__("\n".join([*problems[:-1], self.problem]))
-
-
 @dataclass(slots=True)
 class Node:
+    """A YAML value, with its line."""
+
     line: int
     value: "str | list[Node] | dict[str, Node]"
     plain: bool = False  # a scalar without quotes, whose type is open
@@ -83,6 +77,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed YAML file."""
+
     file: Path
     root: Node
     problems: tuple[str, ...] = ()  # those that did not stop the reading
@@ -116,24 +112,19 @@ def read_document(file: Path) -> Document:
     text = decode(read_bytes(file), file)
     try:
         return parse_document(text, file)
-    except _TabInIndent as error:
-        if (document := _with_spaces_for_tabs(text, file)) is None:
+    except ConfigError as error:
+        lines = text.split("\n")
+        tabbed = [str(n) for n, line in enumerate(lines, 1) if re.match(_TAB, line)]
+        if not tabbed:
             raise
-        return replace(document, problems=(error.problem, *document.problems))
-
-
-def _with_spaces_for_tabs(text: str, file: Path) -> Document | None:
-    """A guess at what was meant, good only for finding the file's other problems."""
-    for width in (4, 2, 8, 1):
-        lines = (_expand_indent(line, width) for line in text.split("\n"))
+        more = f" Lines that start with one: {shorten(', '.join(tabbed), 60)}"
+        problem = f"{shown(file)}:{tabbed[0]}: this is not valid YAML. {_NO_TAB}"
+        problem += more if len(tabbed) > 1 else ""
+        # Read on with spaces, only to find the file's other problems.
         with suppress(ConfigError):
-            return parse_document("\n".join(lines), file)
-    return None
-
-
-def _expand_indent(line: str, width: int) -> str:
-    rest = line.lstrip(" \t-")
-    return line[: len(line) - len(rest)].expandtabs(width) + rest
+            document = parse_document(text.expandtabs(2), file)
+            return replace(document, problems=(problem, *document.problems))
+        raise error from None
 
 
 def read_bytes(file: Path) -> bytes:
@@ -174,8 +165,6 @@ def parse_document(text: str, file: Path) -> Document:
         root = builder.only_document()
     except yaml.MarkedYAMLError as error:
         builder.problems.append(_syntax_problem(error, text, shown(file)))
-        if builder.problems[-1].endswith(_NO_TAB):
-            raise _TabInIndent(builder.problems, text) from None
     except ConfigError as error:
         builder.problems.append(str(error))
     else:
