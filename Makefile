@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 SECONDS_EACH ?= 60
 BIN := $(VENV)/bin
+LOWEST := build/lowest
+SAMPLE := tests/recording tests/redaction tests/config tests/store tests/demo tests/cli/test_app.py \
+	tests/canary/test_comparing.py tests/daemon/test_timetable.py tests/report/test_pages.py
 PEERS := build/peers
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-cluster lint check-wheel bench fuzz constraints
+.PHONY: run test test-cluster test-lowest lint check-wheel bench fuzz constraints
 
 run: $(VENV)/.with-notify
 	$(BIN)/dejarun demo
@@ -20,6 +23,17 @@ test-cluster: $(VENV)/.with-test-cluster
 	$(PYTEST) tests/store
 	$(BIN)/python -m tests.support.servers $(PYTEST) tests/store tests/alerts
 	$(BIN)/pytest -q -n 3 --dist loadgroup -m 'not real_model' tests/cluster
+
+# A sample of the tests, on the lowest version of each direct dependency that pyproject.toml allows.
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(SAMPLE)
+
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) .ci/lowest-versions > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check -r $(LOWEST)/pins.txt -e . \
+		hypothesis pytest pytest-xdist trustme
+	@touch $@
 
 lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
 	$(BIN)/ruff check .
