@@ -23,7 +23,7 @@ FAILED, BAD_USAGE, NO_VERDICT, INTERRUPTED = 1, 2, 3, 130
 @dataclass
 class _Session:
     config: Path | None = None
-    secrets: tuple[str, ...] = ()
+    loaded: "Deployment | None" = None
 
 
 class _Root(TyperGroup):
@@ -102,15 +102,15 @@ def deployment(ctx: typer.Context, *, required: bool = True) -> "Deployment":
     path = config_path(ctx)
     if not (required or path or os.path.lexists("config.yaml") or os.path.lexists("config.yml")):
         return loading.defaults()
-    loaded = loading.load(path)
-    ctx.ensure_object(_Session).secrets = loaded.secrets
+    loaded = ctx.ensure_object(_Session).loaded = loading.load(path)
     return loaded
 
 
 def without_secrets(ctx: typer.Context, text: str) -> str:
-    for secret in ctx.ensure_object(_Session).secrets:
-        text = text.replace(secret, "[redacted]")
-    return text
+    from dejarun.config.secrets import DeploymentRedactor
+
+    loaded = ctx.ensure_object(_Session).loaded
+    return DeploymentRedactor(loaded).text(text) if loaded else text
 
 
 def _status_of(error: DejarunError) -> int:

@@ -1,7 +1,5 @@
 """A configuration, loaded."""
 
-import os
-import re
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from pathlib import Path
@@ -10,10 +8,11 @@ from typing import Any, Generic, TypeVar
 from dejarun.config.specs.fields import JobSpec
 from dejarun.config.specs.receivers import ReceiverSpec
 from dejarun.config.specs.settings import Settings, time_zone
-from dejarun.config.variables import expand
+from dejarun.config.variables import unset_in
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import Document, shown
 from dejarun.errors import ConfigError
+from dejarun.kinds import KINDS
 from dejarun.results import Kind
 
 S = TypeVar("S", bound=JobSpec, covariant=True)
@@ -21,6 +20,8 @@ S = TypeVar("S", bound=JobSpec, covariant=True)
 
 @dataclass(frozen=True)
 class Job(Generic[S]):
+    """A replay suite, eval or canary, with the file that defines it."""
+
     name: str
     kind: Kind
     spec: S = field(repr=False)
@@ -30,6 +31,14 @@ class Job(Generic[S]):
     @property
     def file(self) -> Path:
         return self.document.file
+
+    @property
+    def is_suite(self) -> bool:
+        return KINDS[self.kind].is_suite
+
+    @property
+    def has_trials(self) -> bool:
+        return KINDS[self.kind].has_trials
 
     def place(self, *keys: str | int) -> str:
         """`file:line` of a key, as in place("cases", 0, "trace")."""
@@ -46,16 +55,13 @@ class Job(Generic[S]):
 
     def awaits_a_variable(self, *keys: str | int) -> bool:
         """Whether what the file holds there uses one that is unset."""
-        names = (
-            re.findall(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}", str(self.written(*keys)))
-            if self.unset
-            else ()
-        )
-        return any(expand(f"${{{name}}}", os.environ).unset for name in names)
+        return bool(self.unset and unset_in(self.written(*keys)))
 
 
 @dataclass(frozen=True)
 class Receiver:
+    """An entry of `alerts:`."""
+
     spec: ReceiverSpec
     unset: tuple[str, ...] = ()
     written: dict[str, Any] = field(default_factory=dict, repr=False)  # no variable expanded
@@ -63,6 +69,8 @@ class Receiver:
 
 @dataclass(frozen=True)
 class Deployment:
+    """config.yaml and all its jobs."""
+
     file: Path
     settings: Settings
     jobs: dict[str, Job[Any]]
@@ -78,6 +86,14 @@ class Deployment:
     @property
     def zone(self) -> tzinfo:
         return time_zone(self.settings.timezone)
+
+    @property
+    def suite_jobs(self) -> list[Job[Any]]:
+        return [job for job in self.jobs.values() if job.is_suite]
+
+    @property
+    def canary_jobs(self) -> list[Job[Any]]:
+        return [job for job in self.jobs.values() if not job.is_suite]
 
     def job(self, name: str) -> Job[Any]:
         if name in self.jobs:

@@ -65,5 +65,5 @@ class TraceLookup:
         return ids
 
     def suite_files(self) -> list[Path]:
-        suites = (job for job in self.deployment.jobs.values() if job.kind != "canary")
+        suites = self.deployment.suite_jobs
         return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))

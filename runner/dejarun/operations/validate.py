@@ -14,7 +14,8 @@ from dejarun.errors import BucketError, TraceError
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.location import is_url
-from dejarun.workers.interface import Outcome, Task
+from dejarun.workers.interface import WorkerFailure
+from dejarun.workers.local.import_check import import_problem
 from dejarun.workers.local.pool import LocalWorkers
 
 _IMPORT_SECONDS = 120
@@ -22,6 +23,8 @@ _IMPORT_SECONDS = 120
 
 @dataclass
 class Faults:
+    """Problems, which stop a job from running, and warnings, which do not."""
+
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -29,10 +32,7 @@ class Faults:
 def examine(deployment: Deployment) -> Faults:
     faults = Faults()
     for job in deployment.jobs.values():
-        if job.kind == "canary":
-            _check_canary(deployment, job, faults)
-        else:
-            _check_traces(deployment, job, faults)
+        (_check_traces if job.is_suite else _check_canary)(deployment, job, faults)
         if job.awaits_a_variable("env"):
             faults.warnings.append(
                 f'{job.place("env")}: the code of "{job.name}" was not imported, as "env" uses an '
@@ -121,16 +121,10 @@ def _failed_imports(deployment: Deployment) -> Iterator[str]:
     for env, places in wanted.items():
         with LocalWorkers(deployment.root)(concurrency=1, env=dict(env)) as workers:
             for reference, subjects in places.items():
-                task = Task(
-                    "dejarun.workers.local.import_check:probe",
-                    {"reference": reference},
-                    _IMPORT_SECONDS,
-                )
-                if why := _why_not(workers.submit(task).result()):
+                why = workers.call(import_problem, reference, _IMPORT_SECONDS)
+                if isinstance(why, WorkerFailure):
+                    why = (
+                        f'{why.message}. Move what runs at import under: if __name__ == "__main__"'
+                    )
+                if why:
                     yield from (f"{subject} cannot be imported: {why}" for subject in subjects)
-
-
-def _why_not(outcome: Outcome) -> str | None:
-    if outcome.failure:
-        return f'{outcome.message}. Move what runs at import under: if __name__ == "__main__"'
-    return str(outcome.value) if outcome.value else None

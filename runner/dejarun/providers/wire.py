@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
+from dejarun.net import sse
+
 Object = dict[str, Any]
 
-_LINE_END = re.compile(r"\r\n|\n|\r")  # str.splitlines would also split inside JSON strings
 _BEDROCK_CHUNK = re.compile(r'\{"bytes":"([A-Za-z0-9+/=]+)"')
 
 
@@ -62,34 +63,14 @@ def events(body: str) -> list[Object]:
     body = body.removeprefix("\ufeff")
     if (whole := parse(body)) is not None:
         return objects(whole if isinstance(whole, list) else [whole])
-    return objects(_streamed(body)) or objects(_bedrock_chunks(body))
+    return objects([*map(_value, sse.events(body))]) or objects(_bedrock_chunks(body))
 
 
-def _streamed(body: str) -> list[Any]:
-    found: list[Any] = []
-    name, data = "", []
-    for line in [*_LINE_END.split(body), ""]:
-        if line.startswith("data:"):
-            data.append(line[5:])
-        elif line.startswith("event:"):
-            name = line[6:].strip()
-        elif line.startswith("{"):
-            found.append(parse(line))
-        elif not line:
-            if data:
-                found += _event(name, data)
-            name, data = "", []
-    return found
-
-
-def _event(name: str, data: list[str]) -> list[Any]:
-    joined = "\n".join(data)
-    value = parse(joined)
-    if name == "error" and not obj(value).get("error"):
-        return [{"error": obj(value) or joined.strip() or name}]
-    if value is None and len(data) > 1:  # some servers leave out the blank line between events
-        return [parse(line) for line in data]
-    return [value]
+def _value(event: sse.Event) -> Any:
+    value = parse(event.data)
+    if event.name == "error" and not obj(value).get("error"):
+        return {"error": obj(value) or event.data.strip() or event.name}
+    return value
 
 
 def _bedrock_chunks(body: str) -> list[Any]:

@@ -18,14 +18,12 @@ if TYPE_CHECKING:
 def check(ctx: typer.Context) -> None:
     """List every problem in the deployment, and when each job runs next."""
     from dejarun.config.loading import survey
+    from dejarun.config.secrets import DeploymentRedactor
     from dejarun.operations.validate import examine
-    from dejarun.redaction.redactor import Redactor
 
     loaded, problems = survey(config_path(ctx))
     faults = examine(loaded)
-    redactor = Redactor()
-    for secret in loaded.secrets:
-        redactor.learn(secret)
+    redactor = DeploymentRedactor(loaded)
     # A failed import's message is the user's own, and can quote anything.
     problems = _by_place([*problems, *map(redactor.text, faults.problems)])
     warnings = _by_place([*loaded.warnings, *map(redactor.text, faults.warnings)])
@@ -60,7 +58,7 @@ def _timetable(loaded: "Deployment") -> Iterator[list[console.Part]]:
         return moment.strftime("%a %Y-%m-%d %H:%M:%S %Z")
 
     for job in loaded.jobs.values():
-        count = len(job.spec.cases if job.kind == "canary" else trace_cases(job))
+        count = len(trace_cases(job) if job.is_suite else job.spec.cases)
         cases = f"{count:,}" + (" + seeded" if getattr(job.spec, "seed", None) else "")
         if job.unset:
             blocked = ("not until its variables are set", "yellow")

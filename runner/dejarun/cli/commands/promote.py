@@ -1,24 +1,12 @@
 """dejarun promote."""
 
-import json
-import re
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dejarun.cli.app import FAILED, command, deployment
 from dejarun.cli.commands.traces import TraceArgument, option
 from dejarun.cli.render import console
-from dejarun.errors import ConfigError, TraceError
-from dejarun.text import composed, map_strings
-
-if TYPE_CHECKING:
-    from dejarun.config import Deployment, Job
-    from dejarun.trace.events import Trace
-
-_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
 def promote(
@@ -32,173 +20,31 @@ def promote(
     force: Annotated[bool, typer.Option("--force", help="Copy it though scan flags it.")] = False,
 ) -> None:
     """Copy a trace into a suite, where it is kept for good."""
-    from dejarun.cli.lookup import Traces
+    import yaml
+
+    from dejarun.cli.lookup import trace_lookup
     from dejarun.cli.render import scan_hits
     from dejarun.config.yaml.document import shown
-    from dejarun.config.yaml.edit import UnsafeLayout
+    from dejarun.operations import promote as promoting
 
-    suite, name = composed(suite), name and composed(name)
     loaded = deployment(ctx)
-    traces = Traces(ctx, loaded)
+    traces = trace_lookup(ctx, loaded)
     read = traces.read(trace)
-    _refuse_unfit(read)
+    promoting.refuse_unfit(read)
     if (found := scan_hits.in_text(read.data.decode(errors="replace"), loaded)) and not force:
         scan_hits.show(read.source, found)
         console.note(
             f"Nothing was copied. {scan_hits.REMEDY} Or, having read the trace, add --force."
         )
         raise typer.Exit(FAILED)
-    with ExitStack() as undo:
-        if agent and suite not in loaded.jobs:
-            _start_suite(loaded, suite, agent, undo)
-        job = _suite(deployment(ctx), suite, agent)
-        others = _traces_of(job)
-        production = Path(traces.folder.location)
-        for path, other in others.items():
-            if other.header.id == read.header.id and path.parent != production:
-                console.say(f"{job.name} already holds this trace, as {shown(path)}.")
-                return
-        entry, warnings = _draft(job, read, others)
-        file = _copy(job, read, name, undo)
-        try:
-            case = _list(ctx, job, file, name, entry, undo)
-        except UnsafeLayout as error:
-            undo.pop_all()  # the entry to add names the copy
-            raise ConfigError(f"Copied to {shown(file)}, but it is no case yet.\n{error}") from None
-        undo.pop_all()
-    console.say(f'Copied to {shown(file)}, as case "{case}" of {shown(job.file)}.')
-    if entry:
-        import yaml
-
-        drafted = yaml.safe_dump(entry, sort_keys=False, allow_unicode=True).rstrip()
+    done = promoting.promote(traces, read, suite, name, agent)
+    if done.case is None:
+        console.say(f"{done.job.name} already holds this trace, as {shown(done.file)}.")
+        return
+    console.say(f'Copied to {shown(done.file)}, as case "{done.case}" of {shown(done.job.file)}.')
+    if done.entry:
+        drafted = yaml.safe_dump(done.entry, sort_keys=False, allow_unicode=True).rstrip()
         console.say("Review this draft there:\n  ", drafted.replace("\n", "\n  "))
-    for warning in warnings:
+    for warning in done.warnings:
         console.warn(warning)
-    console.say(f"Try it: {command(ctx, 'run', job.name, '--case', case)}")
-
-
-def _refuse_unfit(trace: "Trace") -> None:
-    if trace.problem:
-        raise TraceError(
-            f"{trace.source}: the trace is incomplete ({trace.problem}), so it cannot be a case. "
-            "Record the run again."
-        )
-    if trace.input is None:
-        raise TraceError(
-            f"{trace.source}: the trace holds no input to call an agent with. "
-            "Put @dejarun.agent on the entry point and record the run again."
-        )
-
-
-def _plain_name(option: str, name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise ConfigError(f'{option} "{name}" names a file. Use letters, digits, "-" and "_".')
-    return name
-
-
-def _start_suite(loaded: "Deployment", name: str, agent: str, undo: ExitStack) -> None:
-    file = loaded.settings.suites / f"{_plain_name('--suite', name)}.yaml"
-    written = agent if re.fullmatch(r"[\w.]+:[\w.]+", agent) else json.dumps(agent)
-    dry_run = "dry_run: true # a recorded write gets its recorded result; no write ever runs"
-    _create(file, f"kind: replay\nagent: {written}\n{dry_run}\n".encode(), 0o666, undo)
-
-
-def _suite(loaded: "Deployment", name: str, agent: str | None) -> "Job[Any]":
-    try:
-        job = loaded.job(name)
-    except ConfigError as error:
-        raise ConfigError(f"{error}\nTo start a replay suite, add --agent MODULE:NAME.") from None
-    if job.kind == "canary":
-        raise ConfigError(f'"{name}" is a canary. Name a replay suite or an eval.')
-    if agent not in (None, job.spec.agent):
-        raise ConfigError(f'"{name}" exists, for {job.spec.agent}. Leave out --agent.')
-    return job
-
-
-def _traces_of(job: "Job[Any]") -> "dict[Path, Trace]":
-    from dejarun.config.cases import trace_cases
-    from dejarun.trace.reader import read_trace
-
-    found = {}
-    for _, path, _ in trace_cases(job):
-        with suppress(TraceError):
-            found[path] = read_trace(path)
-    return found
-
-
-def _draft(
-    job: "Job[Any]", trace: "Trace", others: "dict[Path, Trace]"
-) -> tuple[dict[str, Any], list[str]]:
-    from dejarun.config.yaml.document import shown
-    from dejarun.evals.draft import draft_case
-
-    entry, warnings = draft_case(trace) if job.kind == "eval" else ({}, [])
-    if job.kind == "replay" and trace.status == "failed":
-        warnings.append(
-            "This run failed, and a replay passes as long as it fails in the same way. "
-            'Give the case "expect", or, if the model was at fault, promote it to an eval.'
-        )
-    if not job.spec.dry_run and any(call.effect == "write" for call in trace.calls):
-        warnings.append(f'The run made a write, so {job.name} needs "dry_run: true" to answer it.')
-    if (
-        agents := {each.header.agent for each in others.values()}
-    ) and trace.header.agent not in agents:
-        warnings.append(f'No other case of {job.name} is of the agent "{trace.header.agent}".')
-    for path, other in others.items():
-        if other.header.id == trace.header.id:
-            warnings.append(f"The suite still names {shown(path)}. Take that entry out.")
-    return json.loads(json.dumps(entry)), warnings
-
-
-def _copy(job: "Job[Any]", trace: "Trace", name: str | None, undo: ExitStack) -> Path:
-    from dejarun.config.names import on_disk
-
-    stem = _plain_name("--name", name) if name else re.sub(r"\W", "_", trace.header.id)[:64]
-    file = on_disk(job.file.parent, f"{job.name}/{stem.removesuffix('.jsonl') or 'trace'}.jsonl")
-    if not (file.is_file() and file.read_bytes() == trace.data):
-        _create(file, trace.data, 0o600, undo)
-    return file
-
-
-def _create(file: Path, data: bytes, mode: int, undo: ExitStack) -> None:
-    from dejarun.config.yaml.document import shown
-
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.touch(mode, exist_ok=False)
-        undo.callback(file.unlink)
-        file.write_bytes(data)
-    except OSError as error:
-        remedy = "Give another --name." if file.exists() else "Check its folder."
-        raise ConfigError(f"{shown(file)} cannot be created ({error.strerror}). {remedy}") from None
-
-
-def _list(
-    ctx: typer.Context,
-    job: "Job[Any]",
-    file: Path,
-    name: str | None,
-    entry: dict[str, Any],
-    undo: ExitStack,
-) -> str:
-    """Give the file an entry, unless a glob takes it in as it is. Returns the case's name."""
-    from dejarun.config.cases import trace_cases
-    from dejarun.config.yaml.edit import append_case, replace_file
-
-    def names(job: "Job[Any]") -> list[str]:
-        return [case for case, path, _ in trace_cases(job) if path == file]
-
-    if name and name in (case for case, _, _ in trace_cases(job)):
-        raise ConfigError(f'{job.name} already has a case "{name}". Give another --name.')
-    if entry or not names(job):
-        before = job.file.read_bytes()
-        where = {"trace": file.relative_to(job.file.parent).as_posix()}
-        append_case(job.file, _literal(({"name": name} if name else {}) | where | entry))
-        undo.callback(replace_file, job.file, before)
-        job = deployment(ctx).job(job.name)
-    return names(job)[-1]
-
-
-def _literal(value: Any) -> Any:
-    """Text from a trace must not be read as a variable, which could name a secret."""
-    return map_strings(value, lambda text: text.replace("${", "$${"))
+    console.say(f"Try it: {command(ctx, 'run', done.job.name, '--case', done.case)}")

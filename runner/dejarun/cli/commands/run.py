@@ -79,7 +79,7 @@ def run(
 
 
 def _canary_problems(loaded: "Deployment", names: list[str]) -> list[str]:
-    canaries = [job for job in map(loaded.job, names) if job.kind == "canary" and not job.unset]
+    canaries = [job for job in map(loaded.job, names) if not (job.is_suite or job.unset)]
     if not canaries:
         return []
     from dejarun.canary import validate

@@ -44,14 +44,14 @@ def list_(
     as_json: _Json = False,
 ) -> None:
     """List production traces, newest first."""
-    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.cli.render.steps import STATUS_STYLES, took
     from dejarun.config.yaml.document import shown_location
 
     now = datetime.now(UTC)
     earliest = now - duration_option("--since", since) if since else None
     latest = now - duration_option("--older-than", older_than) if older_than else None
-    traces = Traces(ctx, despite_problems(ctx))
+    traces = trace_lookup(ctx, despite_problems(ctx))
     most = (50 if limit is None and not as_json else limit) or None
     # An object store is read no further than needed, at the price of not knowing the total.
     enough = most + 1 if most and traces.folder.is_remote and not (tag or latest) else None
@@ -101,11 +101,11 @@ def show(
     full: _Full = False,
 ) -> None:
     """Show a run as a timeline of numbered turns and calls."""
-    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.cli.render import steps
     from dejarun.trace.view.timeline import timeline
 
-    read = Traces(ctx, despite_problems(ctx)).read(trace)
+    read = trace_lookup(ctx, despite_problems(ctx)).read(trace)
     if call is None:
         steps.show_timeline(read, full=full)
     elif step := next((step for step in timeline(read) if step.n == call), None):
@@ -128,10 +128,10 @@ def diff(
     ] = False,
 ) -> None:
     """Compare two runs, step by step."""
-    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.cli.render.steps import show_diff
 
-    traces = Traces(ctx, despite_problems(ctx))
+    traces = trace_lookup(ctx, despite_problems(ctx))
     left = traces.read(trace)
     if other is not None:
         right = traces.read(other)
@@ -151,14 +151,14 @@ def mark(
     reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
-    from dejarun.cli.lookup import Traces, despite_problems
+    from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.config.yaml.document import shown_location
     from dejarun.redaction.redactor import Redactor
     from dejarun.trace.storage.marks import mark_file
 
     if call is None and not reason.strip():
         raise ConfigError("Say what went wrong: give --reason TEXT, --call N, or both.")
-    traces = Traces(ctx, despite_problems(ctx, sound_settings=True))
+    traces = trace_lookup(ctx, despite_problems(ctx, sound_settings=True))
     for location in traces.copies(trace):
         text = traces.folder.text(location)
         redactor = Redactor(traces.deployment.settings.redact.model_dump())
@@ -180,14 +180,14 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; remove nothing.")] = False,
 ) -> None:
     """Remove production traces that are past retention. One that a job names stays."""
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import trace_lookup
     from dejarun.config.yaml.document import shown_location
     from dejarun.jobs import retention
 
     loaded = deployment(ctx, required=False)
     if hidden := retention.hidden_by_variables(loaded):
         raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
-    folder = Traces(ctx, loaded).folder
+    folder = trace_lookup(ctx, loaded).folder
     age, keep = folder.declared()
     if older_than is not None:
         age = duration_option("--older-than", older_than)
