@@ -51,7 +51,9 @@ def test_a_crash_exits_with_3_and_shows_no_secret(tmp_path, monkeypatch):
     project = Project(tmp_path, {"config.yaml": "heartbeat: ${URL}"})
     ran = project.run("run", env={"URL": "http://127.0.0.1/hunter2"})
     assert ran.status == 3
-    assert ran.err.startswith("dejarun could not finish: RuntimeError: no route to redacted-1-secret\n")
+    assert ran.err.startswith(
+        "dejarun could not finish: RuntimeError: no route to redacted-1-secret\n"
+    )
     assert "Traceback" not in ran.err
 
 

@@ -1,17 +1,13 @@
 """From what a person typed to a trace: a path, a URL, or the start of an id."""
 
 import os
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
 from dejarun.config.yaml.document import shown_location
-from dejarun.errors import TraceError
+from dejarun.trace import storage
 from dejarun.trace.events import Trace
-from dejarun.trace.reader import read_text
-from dejarun.trace.storage.folder import AmbiguousId, TraceFolder, header_in, only_id, trial_folder
 
 
 class TraceLookup:
@@ -19,11 +15,11 @@ class TraceLookup:
 
     def __init__(self, deployment: Deployment, location: str | None = None) -> None:
         self.deployment = deployment
-        self.folder = TraceFolder(location or deployment.settings.traces.dir)
-        self.trials = trial_folder(self.folder.location, deployment.settings.state)
+        self.folder = storage.open(location or deployment.settings.traces.dir)
+        self.trials = storage.open_trials(self.folder.location, deployment.settings.state)
 
     def read(self, given: str) -> Trace:
-        trace = self.folder.read(location := self.locate(given))
+        trace = storage.read(location := self.locate(given))
         trace.source = shown_location(location)
         return trace
 
@@ -38,31 +34,7 @@ class TraceLookup:
 
     def with_id(self, given: str) -> list[str]:
         """As `copies`, but never takes it for a path, so it is safe for an id from a request."""
-        found, missing = [], []
-        for folder in (self.folder, self.trials):
-            try:
-                found.append(folder.find(given))
-            except AmbiguousId:
-                raise
-            except TraceError as error:
-                missing.append(error)
-        ids = {location: self._id_at(location) for location in found}
-        ids |= {path: id for path, id in self._in_suites.items() if given and id.startswith(given)}
-        if not ids:
-            raise missing[0]
-        only_id(set(ids.values()), given, self.folder.location)
-        return list(ids)
-
-    def _id_at(self, location: str) -> str:
-        return header_in(self.folder.text(location), location).id
-
-    @cached_property
-    def _in_suites(self) -> dict[str, str]:
-        ids = {}
-        for path in self.suite_files():
-            with suppress(TraceError):
-                ids[str(path)] = header_in(read_text(path), str(path)).id
-        return ids
+        return storage.copies(given, [self.folder, self.trials], self.suite_files())
 
     def suite_files(self) -> list[Path]:
         suites = self.deployment.suite_jobs

@@ -11,8 +11,8 @@ from dejarun.config import Deployment, Job
 from dejarun.config.cases import numbered_cases, require_trace
 from dejarun.config.yaml.document import Keys, shown
 from dejarun.errors import BucketError, TraceError
+from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
-from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.location import is_url
 from dejarun.workers.interface import WorkerFailure
 from dejarun.workers.local.import_check import import_problem
@@ -52,7 +52,7 @@ def _check_store(url: str, faults: Faults) -> None:
     from dejarun.trace.storage.remote.bucket import NoDriver
 
     try:
-        TraceFolder(url).check()
+        storage.open(url).check()
     except NoDriver as error:
         faults.problems.append(str(error))
     except BucketError as error:  # files are often checked where the store is out of reach

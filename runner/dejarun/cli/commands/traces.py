@@ -152,22 +152,16 @@ def mark(
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
     from dejarun.cli.lookup import despite_problems, trace_lookup
+    from dejarun.config.secrets import DeploymentRedactor
     from dejarun.config.yaml.document import shown_location
-    from dejarun.redaction.redactor import Redactor
     from dejarun.trace.storage.marks import mark_file
 
     if call is None and not reason.strip():
         raise ConfigError("Say what went wrong: give --reason TEXT, --call N, or both.")
     traces = trace_lookup(ctx, despite_problems(ctx, sound_settings=True))
     for location in traces.copies(trace):
-        text = traces.folder.text(location)
-        redactor = Redactor(traces.deployment.settings.redact.model_dump())
-        redactor.reserve(text.encode())
-        for secret in traces.deployment.secrets:
-            redactor.learn(secret)
-        said = redactor.text(reason.encode(errors="backslashreplace").decode().strip())
-        said = said or f"call {call} was wrong"
-        mark_file(location, said, call)
+        said = reason.strip() or f"call {call} was wrong"
+        mark_file(location, said, call, DeploymentRedactor(traces.deployment))
         console.say(
             f"Marked {shown_location(location)} as failed{f' at call {call}' if call else ''}."
         )
@@ -185,16 +179,9 @@ def prune(
     from dejarun.jobs import retention
 
     loaded = deployment(ctx, required=False)
-    if hidden := retention.hidden_by_variables(loaded):
-        raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
     folder = trace_lookup(ctx, loaded).folder
-    age, keep = folder.declared()
-    if older_than is not None:
-        age = duration_option("--older-than", older_than)
-    elif "retention" in loaded.settings.traces.model_fields_set:
-        age = loaded.settings.traces.retention
-    kept = [*keep, *map(str, retention.suite_traces(loaded))]
-    removed = folder.prune(age, datetime.now(UTC), kept, dry_run=dry_run)
+    given = None if older_than is None else duration_option("--older-than", older_than)
+    age, removed = retention.prune_traces(loaded, folder, given, datetime.now(UTC), dry_run=dry_run)
     for location in sorted(removed) if dry_run else ():
         console.say(shown_location(location))
     console.say(
