@@ -17,7 +17,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from dejarun.jobs import Runner
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.cluster.fleet import Fleet
 from tests.cluster.hosts import run_host
 from tests.support.model import says
@@ -154,7 +154,7 @@ def traces(root: Path) -> bool:
         recorder, uploader, seconds = (each / TRACES for each in json.loads(figures))
         puts = [request for request in s3.requests if request.method == "PUT"]
         s3.requests.clear()
-        folder = TraceFolder(s3.url)
+        folder = storage.open(s3.url)
         folder.check()
         before = time.process_time()
         assert len(folder.list()) == TRACES

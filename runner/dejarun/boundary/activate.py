@@ -8,6 +8,7 @@ from threading import Lock
 from dejarun.boundary import guard, hooks
 from dejarun.boundary.core.messages import Ending
 from dejarun.boundary.core.run import SCOPE, Activity, Run, Scope, strays
+from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
 from dejarun.boundary.modes.sealed import BlockingRun, SealedRun
@@ -33,6 +34,7 @@ def activate(run: Run) -> Iterator[None]:
         guard.install()
         _change(run, opened=True)
     try:
+        policy.refuse_if_unhooked(run)
         yield
     except BaseException as error:
         block.raised(error)

@@ -1,14 +1,12 @@
 """What a cluster worker agrees to run: only code that its own configuration names."""
 
-import json
 from typing import Any
 
 from dejarun.config import Deployment, Job
+from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.variables import references
 from dejarun.errors import ConfigError
-from dejarun.evals.attempt import less_streamed_secrets
-from dejarun.jobs.scrubbing import less_half_secrets
-from dejarun.jobs.secret_references import Concealer, each_text, env_digest
-from dejarun.redaction.redactor import Redactor
+from dejarun.jobs.secret_references import SecretReferences, each_text, env_digest
 from dejarun.workers import encoding
 from dejarun.workers.cluster.slots import Admitted
 from dejarun.workers.cluster.tickets import Ticket
@@ -24,17 +22,13 @@ _REMEDY = "Give the worker the same suite"
 
 
 def suites_of(deployment: Deployment) -> dict[str, Job[Any]]:
-    return {name: job for name, job in deployment.jobs.items() if job.kind in _FUNCTIONS}
+    return {name: job for name, job in deployment.jobs.items() if job.is_suite}
 
 
 def unset_for_worker(job: Job[Any]) -> list[str]:
     """The messages about unset variables that a worker cannot do without."""
-    used = json.dumps([job.written(key) for key in _KEYS_USED], default=str)
-    return [
-        message
-        for message in job.unset
-        if "${" + message.rpartition("${")[2].partition(":-")[0] + "}" in used
-    ]
+    used = references([job.written(key) for key in _KEYS_USED])
+    return [message for message in job.unset if any(f"${{{name}:-" in message for name in used)]
 
 
 def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
@@ -50,25 +44,23 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
     # Else a new model or prompt named there would pass on the strength of the old one.
     if ticket.env != env_digest(job):
         raise ConfigError(f'its {job.file.name} has another "env". {_REMEDY}')
-    secrets = Concealer(deployment, job, in_worker=True)
+    secrets = SecretReferences(deployment, job, in_worker=True)
     payload = secrets.restore(task.payload)
     if (unknown := _unknown_code(job, payload)) is not None:
         raise ConfigError(secrets.hide(f"its {job.file.name} does not name {unknown}. {_REMEDY}"))
 
     def fit_to_send(outcome: Outcome) -> Outcome:
-        redactor = Redactor(deployment.settings.redact.model_dump())
+        redactor = DeploymentRedactor(deployment)
         result = outcome.value if isinstance(outcome.value, dict) else {}
         quoting = {key: result[key] for key in _QUOTING_CODE if key in result}
-        redactor.reserve(encoding.encode(quoting))
-
-        def scrub(text: str) -> str:
-            return less_half_secrets(redactor.text(text), deployment.secrets)
-
-        cleaned = each_text(quoting, scrub)
+        redactor.reserve(encoding.encode([quoting, result.get("trace")]))
+        cleaned = each_text(quoting, redactor.text)
         if trace := result.get("trace"):
-            cleaned["trace"] = less_streamed_secrets(trace, deployment)
+            cleaned["trace"] = redactor.trace(trace)
         value = result | cleaned if result else outcome.value
-        return Outcome(secrets.hide(value), outcome.failure, secrets.hide(scrub(outcome.message)))
+        return Outcome(
+            secrets.hide(value), outcome.failure, secrets.hide(redactor.text(outcome.message))
+        )
 
     task = Task(task.function, payload, task.timeout)
     return Admitted(task, deployment.root, job.spec.env, fit_to_send)

@@ -86,7 +86,7 @@ def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     replayed = parse_trace(log.text(), task.source)
     seen, known = observe(replayed), vocabulary(declarations.argument_names(), trace, replayed)
     assessment = assess(task.expect, seen, run.bindings.redactor, known)
-    assessment.findings += run.notices
+    assessment.findings = [*run.bindings.redactor.findings(assessment.findings), *run.notices]
     return assessment
 
 

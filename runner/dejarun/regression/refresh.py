@@ -68,7 +68,7 @@ class Refresher:
     def __init__(self, deployment: Deployment, job: Job[Any], options: RefreshOptions) -> None:
         self._deployment, self._job, self._options = deployment, job, options
         # An eval's trace is there for the failure in its answers.
-        self.keeps_answers = options.keep_answers or job.kind == "eval"
+        self.keeps_answers = options.keep_answers or job.has_trials
         self._drafts = deployment.settings.state / "drafts"
         self.draft_of: dict[str, Path] = {}  # by case; its name stands for the trace as it was
         self._fatal: Refreshed | None = None
@@ -102,7 +102,7 @@ class Refresher:
             replace(replay, source=shown(case.path), any_prompt=False),
             self.keeps_answers,
             options.live_reads,
-            ("stale" if job.kind == "eval" else "failing") if options.failing else None,
+            ("stale" if job.has_trials else "failing") if options.failing else None,
             list(self._deployment.secrets),
         )
         if options.accept and (options.live_reads or not self.keeps_answers):

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
@@ -85,7 +85,7 @@ def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTa
         real_clock=suite.clock == "real",
         redact=deployment.settings.redact.model_dump(),
     )
-    if job.kind == "replay":
+    if not job.has_trials:
         task.checks = [each.check for each in case.spec.expect if each.check]
         task.expect = [each.plain() for each in case.spec.expect]
         task.dry_run, task.max_misses = suite.dry_run, case.spec.max_misses
@@ -97,4 +97,4 @@ def _with_remedy(finding: Finding, job: str, case: str) -> Finding:
     if finding.code not in _REFRESHABLE or finding.remedy:
         return finding
     command = shlex.join(["dejarun", "refresh", job, case])
-    return msgspec.structs.replace(finding, remedy=f"If this is the change you meant: {command}")
+    return replace(finding, remedy=f"If this is the change you meant: {command}", accept=command)

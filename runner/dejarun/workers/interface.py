@@ -114,7 +114,3 @@ def types_of(function: Callable[..., Any]) -> tuple[Any, Any]:
     hints = get_type_hints(function)
     gives = hints.pop("return", Any)
     return next(iter(hints.values()), Any), gives
-
-
-def failure_finding(outcome: Outcome, severity: Severity) -> Finding:
-    return WorkerFailure(outcome.failure or "raised", outcome.message).finding(severity)

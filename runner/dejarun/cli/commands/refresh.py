@@ -38,7 +38,7 @@ def refresh(
 ) -> None:
     """Record cases again with a live model and recorded tools. No write runs."""
     from dejarun.cli.render.refresh_summary import show_suite
-    from dejarun.jobs.scrubbing import Scrubber
+    from dejarun.config.secrets import DeploymentRedactor
     from dejarun.regression.refresh import Refresher, RefreshOptions, choose
 
     loaded = deployment(ctx)
@@ -56,7 +56,9 @@ def refresh(
             for each in refresher.run(chosen):
                 done.append(each)
                 progress(len(done), len(chosen))
-        show_suite(job.name, done, Scrubber(loaded), kept=refresher.keeps_answers, full=verbose)
+        show_suite(
+            job.name, done, DeploymentRedactor(loaded), kept=refresher.keeps_answers, full=verbose
+        )
         states += [refreshed.state for _, refreshed in done]
         drafts = [case for case, refreshed in done if refreshed.state == "changed"]
         if drafts and not accept:
@@ -81,8 +83,8 @@ def refresh(
 
 def _suites(loaded: "Deployment", name: str | None) -> "list[Job[Any]]":
     if name is None:
-        return [job for job in loaded.jobs.values() if job.kind != "canary"]
+        return [job for job in loaded.jobs.values() if job.is_suite]
     job = loaded.job(name)
-    if job.kind == "canary":
+    if not job.is_suite:
         raise ConfigError(f'"{name}" is a canary. To record it again: dejarun canary record {name}')
     return [job]

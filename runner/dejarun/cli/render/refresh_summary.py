@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dejarun.cli.render import console
 from dejarun.cli.render.steps import one_line, show_lines
-from dejarun.jobs.scrubbing import Scrubber
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.regression.differences import Difference
 from dejarun.regression.refresh_case import Refreshed, State
 from dejarun.regression.suite import SuiteCase
@@ -23,7 +23,9 @@ _WORDS: dict[State, str] = {
 }
 
 
-def show_suite(name: str, done: Done, scrubber: Scrubber, *, kept: bool, full: bool) -> None:
+def show_suite(
+    name: str, done: Done, redactor: DeploymentRedactor, *, kept: bool, full: bool
+) -> None:
     counts = Counter(refreshed.state for _, refreshed in done)
     tally = ", ".join(
         f"{counts[state]:,} {word}" for state, word in _WORDS.items() if state in counts
@@ -31,7 +33,7 @@ def show_suite(name: str, done: Done, scrubber: Scrubber, *, kept: bool, full: b
     how = "recorded answers" if kept else "live model"
     console.say((name, "bold"), f"  {tally}  ", (f"({how})", "dim"))
     _show_changes([each for each in done if each[1].state == "changed"], full=full)
-    _show_problems(done, scrubber, full=full)
+    _show_problems(done, redactor, full=full)
     if outdated := sorted({tool for _, refreshed in done for tool in refreshed.outdated}):
         console.say(
             f"\nThe results of {', '.join(outdated)} are from before the schema changed. "
@@ -60,7 +62,7 @@ def _show_changes(done: Done, *, full: bool) -> None:
             console.say(f"    and {len(ordered) - _EXAMPLES:,} more. --verbose shows them all.")
 
 
-def _show_problems(done: Done, scrubber: Scrubber, *, full: bool) -> None:
+def _show_problems(done: Done, redactor: DeploymentRedactor, *, full: bool) -> None:
     kinds: dict[str, dict[Finding, list[str]]] = {}
     for case, refreshed in done:
         if problem := refreshed.problem:
@@ -70,7 +72,7 @@ def _show_problems(done: Done, scrubber: Scrubber, *, full: bool) -> None:
         console.say("\n  ", (f"not refreshed ({code})", "red"), f", {count}")
         for problem, cases in list(variants.items())[: None if full else _EXAMPLES]:
             console.say((f"    {_names(cases, full)}", "dim"))
-            console.say("      ", scrubber.text(problem.describe()).replace("\n", "\n      "))
+            console.say("      ", redactor.text(problem.describe()).replace("\n", "\n      "))
         if not full and len(variants) > _EXAMPLES:
             console.say(f"    and {len(variants) - _EXAMPLES:,} more. --verbose shows them all.")
 

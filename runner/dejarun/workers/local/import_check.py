@@ -2,13 +2,8 @@
 
 import sys
 from difflib import get_close_matches
-from typing import Any
 
 from dejarun.workers.local.child import describe, resolve
-
-
-def probe(payload: dict[str, Any]) -> str | None:
-    return import_problem(payload["reference"])
 
 
 def import_problem(reference: str) -> str | None:
