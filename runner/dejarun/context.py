@@ -27,6 +27,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class JobContext:
+    """What one run of a job may use."""
+
     deployment: Deployment
     store: Store
     workers: OpenWorkers

@@ -7,7 +7,7 @@ from threading import Event
 
 import pytest
 
-from dejarun.daemon.couriers import Couriers
+from dejarun.daemon.delivery import DeliveryThreads
 from dejarun.daemon.health import Health
 from dejarun.jobs import Runner
 from tests.support.http import Response, serve
@@ -157,7 +157,7 @@ def test_the_daemon_does_not_blame_a_receiver_that_another_process_is_serving(on
     oncall.record(broken())
     health = Health(str)
     with oncall.store.lock("receiver hook"):
-        Couriers(oncall.runner, health, lambda: oncall.now).finish()
+        DeliveryThreads(oncall.runner, health, lambda: oncall.now).finish()
     assert (health.problems(), inbox.requests) == ([], [])
 
 

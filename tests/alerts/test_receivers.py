@@ -21,7 +21,7 @@ ACCEPT = "dejarun canary record carrier --case tracking"
 
 
 def explained():
-    case = broken(path="$.eta", remedy=f"Once your agent copes, accept it: {ACCEPT}")
+    case = broken(path="$.eta", remedy=f"Once your agent copes, accept it: {ACCEPT}", accept=ACCEPT)
     case.old_evidence = ["support/where-is-it"]
     return case
 

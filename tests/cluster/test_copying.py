@@ -65,8 +65,8 @@ def test_a_history_is_copied_whole_and_goes_on_where_it_was(moving, database):
     assert [request.json["state"] for request in moving.hook.requests] == ["firing"]
     with open_store(database) as store:
         assert [run.id for run in store.history("carrier")] == [4, 1]
-        with store.ledger(write=True) as ledger:
-            ledger.queue(Message("new", "other", "webhook", NOW + timedelta(days=1)))
+        with store.alert_tables(write=True) as tables:
+            tables.queue(Message("new", "other", "webhook", NOW + timedelta(days=1)))
         assert [message.id for message in store.waiting_messages()] == ["new"]
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.support.daemon import until
 from tests.support.http import serve
 
@@ -25,7 +25,7 @@ def test_an_eval_of_another_hosts_failure_outlasts_restarts_of_redis_and_the_sto
         serve_one = [sys.executable, "-c", "import shop; shop.answer('FAIL badly')"]
         subprocess.run(serve_one, cwd=fleet.root, env=production, check=True)
         shutil.rmtree(tmp_path / "container")
-        (failure,) = TraceFolder(s3.url).list()
+        (failure,) = storage.open(s3.url).list()
 
         fleet.suite(cases=[], seed={}, repeat=6, concurrency=2)
         edited = fleet.env | {"SHOP_PROMPT": "Sell."}
@@ -45,7 +45,7 @@ def test_an_eval_of_another_hosts_failure_outlasts_restarts_of_redis_and_the_sto
     statuses = {job["job"]: job["status"] for job in json.loads(out)["jobs"]}
     assert statuses == {"live": "fail", "regression": "fail"}, err
     assert fleet.trials() == [(number, "fail") for number in range(1, 7)]
-    trials = TraceFolder(f"{s3.url}/trials")
+    trials = storage.open(f"{s3.url}/trials")
     assert [trials.read(each.location).header.origin for each in trials.list()] == [failure.id] * 6
     assert [(each.json["job"], each.json["state"]) for each in hook.requests] == [
         ("regression", "firing")

@@ -10,8 +10,8 @@ from dejarun.drift import wilson
 from dejarun.jobs import open_history
 from dejarun.report import write_report
 from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts, TrialResult
+from dejarun.trace import storage
 from dejarun.trace.events import Call, End, Header, Input, Mark, Usage
-from dejarun.trace.storage.folder import TraceFolder
 from tests.support import model
 from tests.support.cli import Project
 
@@ -84,7 +84,7 @@ class History:
 
     def record(self, text, *, trial=False):
         settings = self.deployment.settings
-        return TraceFolder(settings.state / "trials" if trial else settings.traces.dir).save(text)
+        return storage.open(settings.state / "trials" if trial else settings.traces.dir).save(text)
 
 
 def case(name="a", status="pass", *findings, **fields):

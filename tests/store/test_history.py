@@ -94,9 +94,9 @@ def test_a_note_is_replaced_and_forgotten(store):
 
 
 def test_a_result_and_its_alerts_are_stored_together_or_not_at_all(store):
-    def alerts(ledger):
-        ledger.save_incident(incident("a", "firing"))
-        ledger.queue(Message("m", "pager", "webhook", START))
+    def alerts(tables):
+        tables.save_incident(incident("a", "firing"))
+        tables.queue(Message("m", "pager", "webhook", START))
         raise RuntimeError
 
     run_id = store.start_run("carrier", "canary", START)
@@ -108,9 +108,9 @@ def test_a_result_and_its_alerts_are_stored_together_or_not_at_all(store):
 
 def test_writers_that_read_first_lose_no_update(store, database):
     def count(_):
-        with open_store(database) as own, own.ledger(write=True) as ledger:
-            name = str(len(ledger.incidents("firing")))
-            ledger.save_incident(incident(name, "firing"))
+        with open_store(database) as own, own.alert_tables(write=True) as tables:
+            name = str(len(tables.incidents("firing")))
+            tables.save_incident(incident(name, "firing"))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count, range(16)))
@@ -172,12 +172,12 @@ def test_pruning_spares_what_is_recent_open_undelivered_or_a_baseline(store):
     running = store.start_run("carrier", "canary", day(0))
     nightly = [add_run(store, day(number), job="nightly") for number in range(3)]
     rare = add_run(store, day(0), job="rare")
-    with store.ledger(write=True) as ledger:
-        ledger.save_incident(incident("open", "firing"))
-        ledger.save_incident(incident("old", "resolved", day(1)))
-        ledger.save_incident(incident("new", "resolved", day(20)))
+    with store.alert_tables(write=True) as tables:
+        tables.save_incident(incident("open", "firing"))
+        tables.save_incident(incident("old", "resolved", day(1)))
+        tables.save_incident(incident("new", "resolved", day(20)))
         for state in ("waiting", "delivered", "rejected", "orphaned"):
-            ledger.queue(Message(state, "pager", "webhook", START, state=state))
+            tables.queue(Message(state, "pager", "webhook", START, state=state))
 
     assert store.prune(day(10), keep={"nightly": 2}) == 3
 
@@ -188,6 +188,6 @@ def test_pruning_spares_what_is_recent_open_undelivered_or_a_baseline(store):
         "open",
         "new",
     ]
-    with store.ledger() as ledger:
-        kept = ledger.messages("waiting", "delivered", "rejected", "orphaned")
+    with store.alert_tables() as tables:
+        kept = tables.messages("waiting", "delivered", "rejected", "orphaned")
     assert [message.id for message in kept] == ["waiting", "rejected", "orphaned"]

@@ -78,7 +78,7 @@ def test_the_sample_of_the_first_schema_is_read(tmp_path):
         assert latest["nightly"].state == "interrupted"
         assert store.trials(latest["nightly"].id)[0].input_tokens == 120
         assert store.note("carrier", "sample") == {"seen": 1}
-        assert store.open_incidents()[0].told["pager"].revision == 1
+        assert store.open_incidents()[0].last_sent["pager"].revision == 1
         assert store.waiting_messages()[0].alerts[0].case == "tracking"
         assert store.silences(NOW)[0].reason == "migration"
 

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from dejarun.alerts import Desk
+from dejarun.alerts.incidents import IncidentTracker
 from dejarun.jobs import Runner
 from dejarun.results import CaseResult, Finding, JobResult
 from tests.support.cli import Project
@@ -43,10 +43,13 @@ class OnCall:
         self.now += timedelta(**length)
 
     def record(self, *cases, job="carrier"):
-        result, desk = JobResult.of(job, "canary", cases), Desk(self.runner.deployment)
+        result, tracker = (
+            JobResult.of(job, "canary", cases),
+            IncidentTracker(self.runner.deployment),
+        )
         run_id = self.store.start_run(job, "canary", self.now)
         self.store.finish_run(
-            run_id, result, self.now, alerts=lambda ledger: desk.record(ledger, result, self.now)
+            run_id, result, self.now, alerts=lambda tables: tracker.record(tables, result, self.now)
         )
 
     def run(self, *cases, job="carrier"):

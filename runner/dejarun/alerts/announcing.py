@@ -13,13 +13,14 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dejarun.alerts.routing import Route, silence_on
-from dejarun.alerts.wording import accept_command
 from dejarun.config.specs.fields import AlertPolicy
-from dejarun.store.records import Alert, Incident, Message, Reason, Silence, Told
+from dejarun.store.records import Alert, Incident, LastSent, Message, Reason, Silence
 
 
 @dataclass(frozen=True)
 class Audience:
+    """Who may be told, and what holds messages back."""
+
     routes: Collection[Route]
     silences: Sequence[Silence] = ()
     behind: Collection[str] = ()  # receivers with a backlog, to which a reminder would only add
@@ -34,27 +35,33 @@ def announce(
     for route in audience.routes:
         before = list(current.values())
         news = [
-            alert_about(incident, reason, policy, now, incident.told.get(route.name))
+            alert_about(incident, reason, policy, now, incident.last_sent.get(route.name))
             for incident in before
             if (reason := _news(incident, route, policy, audience, now))
         ]
         for message in _messages(route, news, now):
             messages.append(message)
             for alert in message.alerts:
-                current[alert.incident] = _told(current[alert.incident], message, alert.reason)
+                current[alert.incident] = _after_sending(
+                    current[alert.incident], message, alert.reason
+                )
         messages += _resolutions(route, before, list(current.values()), policy, now)
     return list(current.values()), messages
 
 
 def alert_about(
-    incident: Incident, reason: Reason, policy: AlertPolicy, now: datetime, told: Told | None = None
+    incident: Incident,
+    reason: Reason,
+    policy: AlertPolicy,
+    now: datetime,
+    sent: LastSent | None = None,
 ) -> Alert:
     firing = reason in ("opened", "changed", "reminder")
     step = f"{incident.revision}" if firing else "resolved"
-    if told and reason == "reminder":
-        step += f"-r{told.reminders + 1}"
-    elif told and reason == "replaced":
-        step = f"{told.revision}-replaced"
+    if sent and reason == "reminder":
+        step += f"-r{sent.reminders + 1}"
+    elif sent and reason == "replaced":
+        step = f"{sent.revision}-replaced"
     return Alert(
         id=f"{incident.id}-{step}",
         state="firing" if firing else "resolved",
@@ -69,7 +76,7 @@ def alert_about(
         at=now,
         old_evidence=incident.old_evidence,
         runbook=policy.runbook,
-        accept=accept_command(incident) if firing else None,
+        accept=next((one.accept for one in incident.findings if one.accept and firing), None),
     )
 
 
@@ -88,26 +95,26 @@ def _news(
         return None
     if not route.wants(incident):
         return None
-    told = incident.told.get(route.name)
-    if told is None:
+    sent = incident.last_sent.get(route.name)
+    if sent is None:
         return "opened"
-    if told.revision < incident.revision:
+    if sent.revision < incident.revision:
         return "changed"
-    if incident.acked or route.keeps_state or route.name in audience.behind:
+    if incident.acked or route.spec.keeps_state or route.name in audience.behind:
         return None
-    return "reminder" if policy.remind and now - told.at >= policy.remind else None
+    return "reminder" if policy.remind and now - sent.at >= policy.remind else None
 
 
-def _told(incident: Incident, message: Message, reason: Reason) -> Incident:
-    reminders = incident.told[message.receiver].reminders + 1 if reason == "reminder" else 0
-    told = Told(incident.revision, message.thread, message.created, reminders)
-    return replace(incident, told={**incident.told, message.receiver: told})
+def _after_sending(incident: Incident, message: Message, reason: Reason) -> Incident:
+    reminders = incident.last_sent[message.receiver].reminders + 1 if reason == "reminder" else 0
+    sent = LastSent(incident.revision, message.thread, message.created, reminders)
+    return replace(incident, last_sent={**incident.last_sent, message.receiver: sent})
 
 
 def _messages(route: Route, alerts: Iterable[Alert], now: datetime) -> list[Message]:
     groups: dict[Hashable, list[Alert]] = defaultdict(list)
     for alert in alerts:
-        groups[(alert.reason, _cause(alert)) if route.groups else alert.id].append(alert)
+        groups[(alert.reason, _cause(alert)) if route.spec.groups else alert.id].append(alert)
     return [message_to(route, group, now) for group in groups.values()]
 
 
@@ -122,20 +129,22 @@ def _resolutions(
     route: Route, before: list[Incident], after: list[Incident], policy: AlertPolicy, now: datetime
 ) -> list[Message]:
     """These go to whoever heard of the incident, even in a silence: none is left open."""
-    heard = [(incident, told) for incident in before if (told := incident.told.get(route.name))]
-    if not route.keeps_state:
+    heard = [
+        (incident, sent) for incident in before if (sent := incident.last_sent.get(route.name))
+    ]
+    if not route.spec.keeps_state:
         ended = [
             alert_about(one, one.resolution, policy, now) for one, _ in heard if one.resolution
         ]
         return _messages(route, ended, now)
     still_open = {
-        incident.told[route.name].thread
+        incident.last_sent[route.name].thread
         for incident in after
-        if incident.state == "firing" and route.name in incident.told
+        if incident.state == "firing" and route.name in incident.last_sent
     }
     closed: dict[str, list[Alert]] = defaultdict(list)
-    for incident, told in heard:
-        if told.thread not in still_open:
+    for incident, sent in heard:
+        if sent.thread not in still_open:
             reason = incident.resolution or "replaced"
-            closed[told.thread].append(alert_about(incident, reason, policy, now, told))
+            closed[sent.thread].append(alert_about(incident, reason, policy, now, sent))
     return [message_to(route, alerts, now, thread) for thread, alerts in closed.items()]

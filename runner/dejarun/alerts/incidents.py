@@ -15,7 +15,8 @@ from dejarun.alerts.transitions import advance, ended
 from dejarun.config import Deployment
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import JobResult
-from dejarun.store import Incident, Ledger, Message, Store
+from dejarun.store import Incident, Message, Store
+from dejarun.store.alert_tables import AlertTables
 
 log = logging.getLogger("dejarun.alerts.desk")  # an `event` in the daemon's logs
 
@@ -26,90 +27,92 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-class Desk:
+class IncidentTracker:
+    """Opens and resolves incidents, and queues the messages about them."""
+
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+        self.deployment = deployment
         self.routes = routes_to(deployment.receivers)
 
     def record(
-        self, ledger: Ledger, result: JobResult, now: datetime, *, cut_short: bool = False
+        self, tables: AlertTables, result: JobResult, now: datetime, *, cut_short: bool = False
     ) -> None:
         """Within the transaction that stores the result."""
         # First, so that a receiver whose entry was edited hears of a recovery in this result.
-        for write in self._overdue(ledger, now, remind=False):
+        for write in self._overdue(tables, now, remind=False):
             write()
-        before = ledger.incidents("pending", "firing", job=result.job)
+        before = tables.incidents("pending", "firing", job=result.job)
         policy = self.policy(result.job)
         after = advance(before, result, policy, now, new_id, cut_short=cut_short)
         for write in _writes(
-            ledger, before, *announce(after, policy, self._audience(ledger, now), now)
+            tables, before, *announce(after, policy, self._audience(tables, now), now)
         ):
             write()
 
     def review(self, store: Store, now: datetime) -> None:
         """Queue what time or an edit has made due. With nothing due it only reads."""
-        with store.ledger() as ledger:
-            if not any(self._overdue(ledger, now)):
+        with store.alert_tables() as tables:
+            if not any(self._overdue(tables, now)):
                 return
-        with store.ledger(write=True) as ledger:
-            for write in self._overdue(ledger, now):
+        with store.alert_tables(write=True) as tables:
+            for write in self._overdue(tables, now):
                 write()
 
     def queue_summary(self, store: Store, summary: str, now: datetime) -> None:
         message_id = f"report-{new_id()}"
-        with store.ledger(write=True) as ledger:
+        with store.alert_tables(write=True) as tables:
             for route in self.routes.values():
                 if route.report:
-                    ledger.queue(
+                    tables.queue(
                         Message(message_id, route.name, route.spec.type, now, summary=summary)
                     )
 
     def policy(self, job: str) -> AlertPolicy:
-        jobs = self._deployment.jobs
+        jobs = self.deployment.jobs
         return jobs[job].spec.alert if job in jobs else AlertPolicy()
 
-    def _audience(self, ledger: Ledger, now: datetime, remind: bool = True) -> Audience:
-        behind = ledger.receivers_with("waiting") if remind else self.routes.keys()
-        return Audience(self.routes.values(), ledger.silences(now), behind)
+    def _audience(self, tables: AlertTables, now: datetime, remind: bool = True) -> Audience:
+        behind = tables.receivers_with("waiting") if remind else self.routes.keys()
+        return Audience(self.routes.values(), tables.silences(now), behind)
 
-    def _overdue(self, ledger: Ledger, now: datetime, remind: bool = True) -> Iterator[_Write]:
-        yield from self._readdressed(ledger)
+    def _overdue(self, tables: AlertTables, now: datetime, remind: bool = True) -> Iterator[_Write]:
+        yield from self._readdressed(tables)
         by_job: dict[str, list[Incident]] = defaultdict(list)
-        for incident in ledger.incidents("pending", "firing"):
+        for incident in tables.incidents("pending", "firing"):
             by_job[incident.job].append(incident)
-        audience = self._audience(ledger, now, remind)
+        audience = self._audience(tables, now, remind)
         for job, before in by_job.items():
-            if job in self._deployment.jobs:
+            if job in self.deployment.jobs:
                 after = before
             elif self._was_just_added(job):
                 continue
             else:
                 after = [gone for one in before if (gone := ended(one, "removed", now))]
-            yield from _writes(ledger, before, *announce(after, self.policy(job), audience, now))
+            yield from _writes(tables, before, *announce(after, self.policy(job), audience, now))
 
     def _was_just_added(self, job: str) -> bool:
         """Another process may have read the configuration later than this one did."""
-        settings = self._deployment.settings
+        settings = self.deployment.settings
         return any(
             (folder / f"{job}{suffix}").exists()
             for folder in (settings.suites, settings.canaries)
             for suffix in (".yaml", ".yml")
         )
 
-    def _readdressed(self, ledger: Ledger) -> Iterator[_Write]:
+    def _readdressed(self, tables: AlertTables) -> Iterator[_Write]:
         """Messages follow their receiver out of the configuration, and back into it."""
-        for name in sorted(ledger.receivers_with("orphaned") & self.routes.keys()):
-            for message in ledger.messages("orphaned", receiver=name):
-                yield partial(ledger.update_message, replace(message, state="waiting"))
-        if gone := sorted(ledger.receivers_with("waiting") - self.routes.keys()):
-            unused = [one for one in self.routes.values() if not ledger.has_messages(one.name)]
+        for name in sorted(tables.receivers_with("orphaned") & self.routes.keys()):
+            for message in tables.messages("orphaned", receiver=name):
+                yield partial(tables.update_message, replace(message, state="waiting"))
+        if gone := sorted(tables.receivers_with("waiting") - self.routes.keys()):
+            unused = [one for one in self.routes.values() if not tables.has_messages(one.name)]
             for name in gone:
-                yield partial(_hand_over, ledger, name, unused)
+                yield partial(_hand_over, tables, name, unused)
 
 
-def _hand_over(ledger: Ledger, name: str, unused: list[Route]) -> None:
+def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
     """A new receiver of the same type is taken for the old one, with its address corrected."""
-    for message in ledger.messages("waiting", receiver=name):
+    for message in tables.messages("waiting", receiver=name):
         heirs = [
             route
             for route in unused
@@ -117,23 +120,23 @@ def _hand_over(ledger: Ledger, name: str, unused: list[Route]) -> None:
             and (any(map(route.wants, message.alerts)) if message.alerts else route.report)
         ]
         for heir in heirs:
-            ledger.queue(replace(message, receiver=heir.name, attempts=0, refusals=0, due=None))
+            tables.queue(replace(message, receiver=heir.name, attempts=0, refusals=0, due=None))
         if heirs:
-            ledger.forget_message(message)
+            tables.forget_message(message)
         else:
             error = "its receiver is no longer in the configuration"
-            ledger.update_message(replace(message, state="orphaned", error=error))
+            tables.update_message(replace(message, state="orphaned", error=error))
             log.warning("Message %s to %s is set aside: %s.", message.id, name, error)
 
 
 def _writes(
-    ledger: Ledger, before: list[Incident], after: list[Incident], messages: list[Message]
+    tables: AlertTables, before: list[Incident], after: list[Incident], messages: list[Message]
 ) -> Iterator[_Write]:
     stored = {incident.id: incident for incident in before}
     for incident in after:
         if stored.pop(incident.id, None) != incident:
-            yield partial(ledger.save_incident, incident)
+            yield partial(tables.save_incident, incident)
     for incident in stored.values():
-        yield partial(ledger.forget_incident, incident)
+        yield partial(tables.forget_incident, incident)
     for message in messages:
-        yield partial(ledger.queue, message)
+        yield partial(tables.queue, message)

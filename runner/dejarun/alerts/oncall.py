@@ -16,12 +16,12 @@ _SHORTEST_ID = 4
 
 
 def acknowledge(store: Store, target: str, now: datetime) -> list[Incident]:
-    with store.ledger(write=True) as ledger:
-        chosen = _named(target, ledger.incidents("firing"))
+    with store.alert_tables(write=True) as tables:
+        chosen = _named(target, tables.incidents("firing"))
         if not chosen:
             raise ConfigError(f'No open alert fits "{target}". See: dejarun alerts list')
         for incident in chosen:
-            ledger.save_incident(replace(incident, acked=incident.acked or now))
+            tables.save_incident(replace(incident, acked=incident.acked or now))
     return chosen
 
 
@@ -32,8 +32,8 @@ def silence(
     if not any(fits(name, job) for name in deployment.jobs):
         deployment.job(job)  # raises, and suggests a name
     added = Silence(new_id(), job, case, until, reason)
-    with store.ledger(write=True) as ledger:
-        ledger.add_silence(added)
+    with store.alert_tables(write=True) as tables:
+        tables.add_silence(added)
     return added
 
 
@@ -53,12 +53,12 @@ def fits_no_case(store: Store, silence: Silence) -> bool:
 
 def end_silence(store: Store, target: str, now: datetime) -> list[Silence]:
     scope = _scope(store, target)
-    with store.ledger(write=True) as ledger:
-        chosen = [one for one in ledger.silences(now) if (one.job, one.case) == scope]
+    with store.alert_tables(write=True) as tables:
+        chosen = [one for one in tables.silences(now) if (one.job, one.case) == scope]
         if not chosen:
             raise ConfigError(f'There is no silence on "{target}". See: dejarun alerts list')
         for one in chosen:
-            ledger.end_silence(one)
+            tables.end_silence(one)
     return chosen
 
 

@@ -1,21 +1,25 @@
 """Emptying the outbox: in order, one receiver at a time, with backoff."""
 
 import logging
+import re
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime, timedelta
 from threading import Event
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from dejarun.alerts.announcing import alert_about, message_to
-from dejarun.alerts.incidents import Desk
-from dejarun.alerts.receivers.failure import Failure
+from dejarun.alerts.incidents import IncidentTracker
 from dejarun.alerts.routing import Route
+from dejarun.alerts.wording import notification
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.context import Clock
+from dejarun.receivers.base import BaseReceiver, Failure, one_line
 from dejarun.store import Alert, Message, Store, StoreError
 from dejarun.text import plural
 
@@ -26,13 +30,14 @@ _LONGEST_WAIT = timedelta(hours=1)
 _REFUSALS = 3  # of one message, before those behind it are tried
 _OUTAGE = timedelta(days=1)
 _RESEND = timedelta(minutes=1)
-_SLACK_PACE = 1.0
 _SHORT_WAIT = 5  # seconds of Retry-After that a command sits out
 _WAIT_FOR_TURN = 15
 
 
 @dataclass(frozen=True)
 class Undelivered:
+    """Messages that one receiver has not taken, and why."""
+
     receiver: str
     count: int
     error: str
@@ -46,15 +51,12 @@ class Undelivered:
         return f"{messages} not delivered to {self.receiver}, and kept for the next try: {error}."
 
 
-class Courier:
-    def __init__(
-        self, store: Store, desk: Desk, zone: tzinfo, clock: Clock, scrub: Callable[[str], str]
-    ) -> None:
-        self._store = store
-        self._desk = desk
-        self._zone = zone
-        self._clock = clock
-        self._scrub = scrub
+class Sender:
+    """Sends the outbox's messages to their receivers."""
+
+    def __init__(self, store: Store, tracker: IncidentTracker, clock: Clock) -> None:
+        self._store, self._tracker, self._clock = store, tracker, clock
+        self._deployment = tracker.deployment
         self._resend_at: dict[str, datetime] = {}
         self._paused_until: dict[str, datetime] = {}
         self._last_sent: dict[str, float] = {}
@@ -64,12 +66,12 @@ class Courier:
         now = self._clock()
         return {
             name: when
-            for name, route in self._desk.routes.items()
+            for name, route in self._tracker.routes.items()
             if not route.unset and (when := self._next_attempt(route, now))
         }
 
     def deliver(self, receiver: str | None, force: bool, stopping: Event) -> list[Undelivered]:
-        routes = [route for name, route in self._desk.routes.items() if receiver in (name, None)]
+        routes = [route for name, route in self._tracker.routes.items() if receiver in (name, None)]
         with ThreadPoolExecutor(len(routes) or 1, "dejarun-alerts") as pool:
             left = pool.map(lambda route: self._deliver_to(route, force, stopping), routes)
             return [undelivered for each in left for undelivered in each]
@@ -77,25 +79,24 @@ class Courier:
     def attempt(self, route: Route, *messages: Message) -> Failure | None:
         if route.unset:
             return Failure(" ".join(route.unset))
-        if route.spec.type == "slack" and route.name in self._last_sent:
-            time.sleep(max(0, self._last_sent[route.name] + _SLACK_PACE - time.monotonic()))
-        from dejarun.alerts.receivers.send import (
-            send,  # httpx is slow to import, and most runs are quiet
-        )
-
-        failure = send(route.spec, messages, self._zone)
+        spec = route.spec
+        if route.name in self._last_sent:
+            time.sleep(max(0, self._last_sent[route.name] + spec.pace - time.monotonic()))
+        try:
+            failure = spec.send([notification(one, self._deployment.zone) for one in messages])
+        except Exception as error:  # one message that cannot be sent must not stop the rest
+            failure = Failure.of(error, refused=not isinstance(error, OSError))
         self._last_sent[route.name] = time.monotonic()
         if failure is None:
             return None
-        # Apprise does not tell a refusal from an outage, and only a refusal is ever given up on.
-        unclear = route.spec.type == "apprise" and self._clock() - messages[0].created < _OUTAGE
-        return Failure(
-            self._scrub(failure.error), failure.refused and not unclear, failure.retry_after
-        )
+        # Only a refusal is ever given up on.
+        clear = spec.reports_outages or self._clock() - messages[0].created >= _OUTAGE
+        said = DeploymentRedactor(self._deployment, also=_private_parts(spec)).text(failure.error)
+        return Failure(one_line(said), failure.refused and clear, failure.retry_after)
 
     def _next_attempt(self, route: Route, now: datetime) -> datetime | None:
-        with self._store.ledger() as ledger:
-            first = ledger.messages("waiting", receiver=route.name, limit=1)
+        with self._store.alert_tables() as tables:
+            first = tables.messages("waiting", receiver=route.name, limit=1)
         if first:
             due = first[0].due or now
         elif self._still_firing(route, now):
@@ -177,13 +178,13 @@ class Courier:
     def _settle(
         self, delivered: list[Message], rejected: list[Message], waiting: Sequence[Message] = ()
     ) -> None:
-        with self._store.ledger(write=True) as ledger:
+        with self._store.alert_tables(write=True) as tables:
             for message in waiting:
-                ledger.update_message(message)
+                tables.update_message(message)
             for message in delivered:
-                ledger.update_message(replace(message, state="delivered", due=None, error=None))
+                tables.update_message(replace(message, state="delivered", due=None, error=None))
             for message in rejected:
-                ledger.update_message(replace(message, state="rejected", due=None))
+                tables.update_message(replace(message, state="rejected", due=None))
         for message in rejected:
             log.error("%s rejected message %s: %s", message.receiver, message.id, message.error)
 
@@ -199,10 +200,10 @@ class Courier:
             due=due,
             error=failure.error,
         )
-        with self._store.ledger(write=True) as ledger:
-            ledger.update_message(failed)
+        with self._store.alert_tables(write=True) as tables:
+            tables.update_message(failed)
             if first and first.due and first.due < due:  # the first one's time stands for all
-                ledger.update_message(replace(first, due=due))
+                tables.update_message(replace(first, due=due))
         return failed
 
     def _backlog(self, route: Route, error: str | None = None) -> list[Undelivered]:
@@ -214,17 +215,17 @@ class Courier:
 
     def _still_firing(self, route: Route, now: datetime) -> list[Message]:
         """Alertmanager forgets its alerts when it restarts, so it is told again and again."""
-        if route.spec.type != "alertmanager":
+        if not route.spec.forgets:
             return []
         return [
             message_to(
                 route,
-                [alert_about(one, "opened", self._desk.policy(one.job), now)],
+                [alert_about(one, "opened", self._tracker.policy(one.job), now)],
                 now,
-                told.thread,
+                sent.thread,
             )
             for one in self._store.open_incidents()
-            if (told := one.told.get(route.name))
+            if (sent := one.last_sent.get(route.name))
         ]
 
     def _resend(self, route: Route, just_sent: set[str]) -> list[Undelivered]:
@@ -235,6 +236,17 @@ class Courier:
         return [Undelivered(route.name, len(firing), failure.error)] if failure else []
 
 
+def _private_parts(spec: BaseReceiver) -> list[str]:
+    """An error page may repeat the path or a header that it was sent."""
+    keys = type(spec).model_fields
+    values = [getattr(spec, key) for key in keys if key == "url" or not keys[key].repr]
+    text = " ".join(
+        " ".join(one.values()) if isinstance(one, dict) else one or "" for one in values
+    )
+    text = re.sub(r"\w+://([^/@\s]*@)?[^/?\s]*", r"\1", text)  # a host's name helps the reader
+    return [part for part in re.split(r"[\s/?&=:@]", f"{text} {unquote(text)}") if len(part) >= 6]
+
+
 def _sifted(
     passed_over: list[Message], sent: Message, route: Route
 ) -> tuple[list[Message], list[Message]]:
@@ -242,7 +254,11 @@ def _sifted(
 
     def topic(alert: Alert) -> object:
         # A person takes the last message about a case for its state. A program has the ids.
-        return (alert.job, alert.case) if route.groups and not route.keeps_state else alert.incident
+        return (
+            (alert.job, alert.case)
+            if route.spec.groups and not route.spec.keeps_state
+            else alert.incident
+        )
 
     overtaken = set(map(topic, sent.alerts))
     current, outdated = [], []

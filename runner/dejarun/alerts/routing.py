@@ -8,27 +8,19 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from dejarun.config import Receiver
-from dejarun.config.specs.receivers import Match, ReceiverSpec
+from dejarun.receivers.base import BaseReceiver, Match
 from dejarun.store import Alert, Incident, Silence
 
 
 @dataclass(frozen=True)
 class Route:
+    """One receiver, and all that its entries ask for."""
+
     name: str
-    spec: ReceiverSpec
+    spec: BaseReceiver
     unset: tuple[str, ...]
     matches: tuple[Match, ...]
     report: bool
-
-    @property
-    def groups(self) -> bool:
-        """Whether a person reads each message, so that one should stand for a whole cause."""
-        return self.spec.type in ("slack", "pagerduty", "apprise")
-
-    @property
-    def keeps_state(self) -> bool:
-        """Whether it holds each firing message open until that very one is resolved."""
-        return self.spec.type in ("pagerduty", "alertmanager")
 
     def wants(self, subject: Incident | Alert) -> bool:
         return any(_fits(match, subject) for match in self.matches)

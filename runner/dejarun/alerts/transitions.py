@@ -8,6 +8,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from dejarun.config.specs.fields import AlertPolicy
+from dejarun.kinds import KINDS
 from dejarun.results import CaseResult, Finding, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 
@@ -129,7 +130,7 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
         faulty = not (result.cases or result.is_idle) or _job_faults(result)
         own = [finding for finding in result.findings if finding.code != _DRIFT]
         evidence["job", None] = _Evidence(result.status, own) if faulty else _PASSED
-    if result.kind != "eval":
+    if not KINDS[result.kind].has_trials:
         evidence.update({("case", case.name): _of_case(case, cut_short) for case in result.cases})
     elif result.cases and not cut_short:
         evidence.update(_of_eval(result))

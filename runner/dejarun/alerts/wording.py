@@ -1,19 +1,20 @@
 """Alerts as plain text for people."""
 
-import re
 import shlex
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 
+import msgspec
+
 from dejarun.codes import Code
 from dejarun.durations import format_duration
+from dejarun.receivers.base import Notification, one_line, timestamp
 from dejarun.results import Finding
 from dejarun.store import Alert, Incident, Message, Silence
 from dejarun.text import plural, printable, shorten
 
-DRILL: Code = "test"  # the code of an alert that has no incident behind it
+SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
 
-_ACCEPTING = re.compile(r"\bdejarun (?:refresh|canary record)\b.*")
 _TROUBLES = {
     "fail": "failing",
     "stale": "stale",
@@ -26,14 +27,6 @@ _MOST_REMEDIES = 3
 _MOST_DETAIL_LINES = 12
 
 
-def accept_command(incident: Incident) -> str | None:
-    """Each kind of job knows which of its findings can be accepted, and says how in the remedy."""
-    for finding in incident.findings:
-        if command := _ACCEPTING.search(finding.remedy or ""):
-            return command[0]
-    return None
-
-
 def moment(time: datetime, zone: tzinfo) -> str:
     return f"{time.astimezone(zone):%Y-%m-%d %H:%M %Z}"
 
@@ -42,8 +35,18 @@ def subject(about: Alert | Incident | Silence) -> str:
     return about.job if about.case is None else f"{about.job}/{about.case}"
 
 
-def line(text: str, limit: int = 300) -> str:
-    return shorten(printable(" ".join(text.split())), limit)
+def notification(message: Message, zone: tzinfo) -> Notification:
+    data = {"id": message.id, "state": "report", "at": timestamp(message.created)}
+    if message.alerts:
+        first = message.alerts[0]
+        data = msgspec.to_builtins(first) | {
+            "since": timestamp(first.since),
+            "at": timestamp(first.at),
+        }
+    else:
+        data["summary"] = message.summary or ""
+    words = title(message), _headline(message), _body(message, zone)
+    return Notification(message.id, message.thread, *words, data)
 
 
 def title(message: Message) -> str:
@@ -62,20 +65,19 @@ def title(message: Message) -> str:
         "removed": f"Resolved: {who} {be} no longer checked",
         "replaced": f"Replaced by a newer alert: {who}",
     }
-    return line(news[first.reason])
+    return one_line(news[first.reason])
 
 
-def headline(message: Message) -> str:
-    """For a lock screen."""
+def _headline(message: Message) -> str:
     if not message.alerts:
-        return line(f"{title(message)}: {message.summary}")
+        return one_line(f"{title(message)}: {message.summary}")
     first = message.alerts[0]
     if first.state == "resolved" or not first.findings:
         return title(message)
-    return f"{title(message)}: {line(first.findings[0].message)}"
+    return f"{title(message)}: {one_line(first.findings[0].message)}"
 
 
-def body(message: Message, zone: tzinfo) -> str:
+def _body(message: Message, zone: tzinfo) -> str:
     if not message.alerts:
         return printable(message.summary or "")
     firing = message.alerts[0].state == "firing"
@@ -100,11 +102,11 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     if resting := sorted({name for alert in alerts for name in alert.old_evidence}):
         yield f"Replay cases that rest on it: {_some(resting)}"
     if first.runbook:
-        yield f"Runbook: {line(first.runbook, 1000)}"
+        yield f"Runbook: {one_line(first.runbook, 1000)}"
     yield from _remedies(alerts)
-    if not any(finding.code == DRILL for finding in first.findings):
+    if not any(finding.code == SAMPLE for finding in first.findings):
         target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
-        yield f"To acknowledge: dejarun alerts ack {line(target)}"
+        yield f"To acknowledge: dejarun alerts ack {one_line(target)}"
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:
@@ -113,7 +115,7 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
     for alert in alerts:
         said = alert.findings[0].message if alert.findings else alert.status
         more = f" (and {len(alert.findings) - 1} more)" if len(alert.findings) > 1 else ""
-        names.setdefault(line(said) + more, []).append(alert.case or alert.job)
+        names.setdefault(one_line(said) + more, []).append(alert.case or alert.job)
     groups = list(names.items())
     for said, cases in groups[:_MOST_CASES]:
         yield f"- {_some(cases)}: {said}"
@@ -123,7 +125,7 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
 
 def _findings(findings: list[Finding]) -> Iterator[str]:
     for finding in findings[:_MOST_FINDINGS]:
-        yield f"- {line(finding.message, 500)} [{line(finding.code)}]"
+        yield f"- {one_line(finding.message, 500)} [{one_line(finding.code)}]"
         detail = (finding.detail or "").splitlines()
         for text in detail[:_MOST_DETAIL_LINES]:
             yield f"    {shorten(printable(text), 200)}"
@@ -135,15 +137,19 @@ def _findings(findings: list[Finding]) -> Iterator[str]:
 
 def _remedies(alerts: list[Alert]) -> list[str]:
     """A few pieces of advice, then a few of the lines that give an accepting command."""
-    remedies = (finding.remedy or "" for alert in alerts for finding in alert.findings)
-    lines = dict.fromkeys(line(text, 1000) for remedy in remedies for text in remedy.splitlines())
-    commands = [text for text in lines if _ACCEPTING.search(text)]
-    advice = [text for text in lines if text and not _ACCEPTING.search(text)]
+    findings = [finding for alert in alerts for finding in alert.findings]
+    lines = {
+        one_line(text, 1000): bool(finding.accept and finding.accept in text)
+        for finding in findings
+        for text in (finding.remedy or "").splitlines()
+    }
+    commands = [text for text, accepts in lines.items() if accepts]
+    advice = [text for text, accepts in lines.items() if text and not accepts]
     shown = [*advice[:_MOST_REMEDIES], *commands[:_MOST_REMEDIES]]
     return [*shown, "(and likewise for the rest)"] if len(commands) > _MOST_REMEDIES else shown
 
 
 def _some(names: list[str]) -> str:
-    listed = ", ".join(line(name, 100) for name in names[:_MOST_CASES])
+    listed = ", ".join(one_line(name, 100) for name in names[:_MOST_CASES])
     rest = len(names) - _MOST_CASES
     return f"{listed} and {rest:,} more" if rest > 0 else listed

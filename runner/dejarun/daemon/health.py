@@ -11,7 +11,7 @@ from typing import Any, Literal
 from dejarun.daemon.logs import log
 from dejarun.errors import DejarunError
 
-Code = Literal[
+HealthCode = Literal[
     "database_failed",
     "job_failed",
     "job_late",
@@ -26,23 +26,27 @@ Code = Literal[
 ]
 State = Literal["ok", "degraded", "failing"]
 
-_STOPS_RESULTS: frozenset[Code] = frozenset({"database_failed", "job_failed", "job_late"})
+_STOPS_RESULTS: frozenset[HealthCode] = frozenset({"database_failed", "job_failed", "job_late"})
 
 
 @dataclass(frozen=True)
-class Problem:
-    code: Code
+class HealthProblem:
+    """One thing that is wrong with the daemon."""
+
+    code: HealthCode
     subject: str  # the job or receiver, where there is one
     message: str
 
 
 class Health:
+    """The daemon's present problems."""
+
     def __init__(self, hide: Callable[[str], str]) -> None:
         self._hide = hide
         self._lock = Lock()
-        self._problems: dict[tuple[Code, str], Problem] = {}
+        self._problems: dict[tuple[HealthCode, str], HealthProblem] = {}
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[HealthProblem]:
         with self._lock:
             return list(self._problems.values())
 
@@ -50,20 +54,20 @@ class Health:
         codes = {problem.code for problem in self.problems()}
         return "failing" if codes & _STOPS_RESULTS else "degraded" if codes else "ok"
 
-    def report(self, code: Code, subject: str, message: str, **fields: object) -> None:
-        problem = Problem(code, subject, self._hide(message))
+    def report(self, code: HealthCode, subject: str, message: str, **fields: object) -> None:
+        problem = HealthProblem(code, subject, self._hide(message))
         with self._lock:
             known, self._problems[code, subject] = self._problems.get((code, subject)), problem
         if problem != known:
             log(code, problem.message, logging.ERROR, **_about(subject), **fields)
 
-    def clear(self, code: Code, subject: str = "") -> None:
+    def clear(self, code: HealthCode, subject: str = "") -> None:
         with self._lock:
             known = self._problems.pop((code, subject), None)
         if known:
             log("problem_ended", f"No longer so: {known.message}", code=code, **_about(subject))
 
-    def blame(self, code: Code, subject: str, what: str, error: BaseException) -> None:
+    def blame(self, code: HealthCode, subject: str, what: str, error: BaseException) -> None:
         if isinstance(error, DejarunError | OSError):
             self.report(code, subject, f"{what}: {error}")
         else:
@@ -71,7 +75,7 @@ class Health:
             self.report(code, subject, f"{what}: {error!r}", traceback=lines)
 
     @contextmanager
-    def watching(self, code: Code, what: str) -> Iterator[None]:
+    def watching(self, code: HealthCode, what: str) -> Iterator[None]:
         """An error in the block becomes a problem, which lasts until the block next succeeds."""
         try:
             yield

@@ -12,6 +12,8 @@ _INTERVAL = timedelta(minutes=1)
 
 
 class Heartbeat:
+    """The pings of the `heartbeat` URL."""
+
     def __init__(
         self,
         url: Callable[[], str | None],

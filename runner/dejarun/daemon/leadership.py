@@ -15,7 +15,10 @@ _TRUSTED_SECONDS = 10
 
 
 class Leadership:
-    """The lock ends with its process, so a killed daemon leaves nothing to clean up."""
+    """This daemon's claim to be the one that runs jobs.
+
+    The lock ends with its process, so a killed daemon leaves nothing to clean up.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store

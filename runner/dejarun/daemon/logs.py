@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from dejarun.config import Deployment
-from dejarun.redaction.redactor import Redactor
+from dejarun.config.secrets import DeploymentRedactor
+from dejarun.receivers.base import timestamp
 from dejarun.text import printable, shorten
 
 _logger = logging.getLogger("dejarun.daemon")
@@ -24,21 +25,19 @@ def log(event: str, message: str, level: int = logging.INFO, **fields: object) -
 
 
 class Secrets:
-    """Knows the secrets of every configuration loaded so far: a run may outlive its own."""
+    """The secrets of every configuration loaded so far: a run may outlive its own."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._known: frozenset[str] = frozenset()
         self.learn(deployment)
 
     def learn(self, deployment: Deployment) -> None:
-        self._rules = deployment.settings.redact.model_dump()
-        self._known |= {*deployment.secrets, deployment.settings.web.token or ""} - {""}
+        self._deployment = deployment
+        self._known |= set(deployment.secrets)
 
     def hide(self, text: str) -> str:
-        redactor = Redactor(self._rules)  # a kept one would grow with each value that it saw
-        for secret in self._known:
-            redactor.learn(secret)
-        return _URL.sub(_origin, redactor.text(text))
+        # A kept redactor would grow with each value that it saw.
+        return _URL.sub(_origin, DeploymentRedactor(self._deployment, also=self._known).text(text))
 
 
 def _origin(url: re.Match[str]) -> str:
@@ -63,7 +62,7 @@ class _Lines(logging.Handler):
         if record.exc_info and record.exc_info[1]:
             fields["traceback"] = "".join(traceback.format_exception(record.exc_info[1]))
         line = {
-            "time": moment.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "time": timestamp(moment),
             "level": record.levelname.lower(),
             "event": getattr(record, "event", record.name),
             **{

@@ -11,8 +11,8 @@ from starlette.routing import Route
 
 from dejarun.config import Deployment
 from dejarun.daemon.health import Health
+from dejarun.daemon.scheduler import Scheduler
 from dejarun.daemon.tasks import Tasks
-from dejarun.daemon.timetable import Timetable
 from dejarun.results import WORST_FIRST
 from dejarun.store import Store, StoreError
 
@@ -34,18 +34,21 @@ def health_route(health: Health, leading: Callable[[], bool]) -> Route:
 
 
 class Metrics(Collector):
-    """Read from the store at each scrape, so a restart or a run by hand changes nothing."""
+    """The daemon's Prometheus metrics.
+
+    Read from the store at each scrape, so a restart or a run by hand changes nothing.
+    """
 
     def __init__(
         self,
         deployment: Callable[[], Deployment],
         store: Store,
         health: Health,
-        timetable: Timetable,
+        scheduler: Scheduler,
         tasks: Tasks,
     ) -> None:
         self._deployment, self._store, self._health = deployment, store, health
-        self._timetable, self._tasks = timetable, tasks
+        self._scheduler, self._tasks = scheduler, tasks
 
     def route(self) -> Route:
         registry = CollectorRegistry()
@@ -68,12 +71,10 @@ class Metrics(Collector):
         problems = GaugeMetricFamily("dejarun_problems", "The daemon's problems.", labels=["code"])
         for code, count in Counter(each.code for each in self._health.problems()).items():
             problems.add_metric([code], count)
-        yield problems
-        yield from self._schedule(jobs)
-        yield from stored
+        yield from [problems, *self._schedule(jobs), *stored]
 
     def _schedule(self, jobs: dict[str, list[str]]) -> list[Metric]:
-        next_runs, counts = self._timetable.next_runs(), self._tasks.runs()
+        next_runs, counts = self._scheduler.next_runs(), self._tasks.runs()
         upcoming = _job_gauge("next_run_timestamp_seconds", "When the job is next due.")
         runs = CounterMetricFamily(
             "dejarun_job_runs", "Runs since the daemon started.", labels=[*_JOB, "status"]

@@ -15,6 +15,8 @@ _Stamps = dict[Path, tuple[int, int, int]]
 
 
 class Configuration:
+    """The deployment in use, and whether its files have been edited."""
+
     def __init__(self, path: Path | None) -> None:
         self.current = config.load(path)
         # Nothing counts as seen yet, so an edit made during the first load is not missed.

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -15,16 +14,16 @@ from starlette.types import ASGIApp
 from dejarun.config import Deployment
 from dejarun.context import system_clock
 from dejarun.daemon import listener
-from dejarun.daemon.couriers import Couriers
+from dejarun.daemon.delivery import DeliveryThreads
 from dejarun.daemon.health import Health, keep_doing
 from dejarun.daemon.heartbeat import Heartbeat
 from dejarun.daemon.leadership import Leadership, lead
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
 from dejarun.daemon.reloading import Configuration
-from dejarun.daemon.signals import Requests, requests_by_signal
+from dejarun.daemon.scheduler import Scheduler
+from dejarun.daemon.signals import SignalRequests, requests_by_signal
 from dejarun.daemon.tasks import Tasks
-from dejarun.daemon.timetable import Timetable
 from dejarun.daemon.web import create_app
 from dejarun.jobs import Runner
 from dejarun.text import plural
@@ -57,7 +56,7 @@ class _Service:
         configuration: Configuration,
         runner: Runner,
         secrets: Secrets,
-        requests: Requests,
+        requests: SignalRequests,
         leadership: Leadership,
     ) -> None:
         self._configuration, self._runner = configuration, runner
@@ -65,8 +64,8 @@ class _Service:
         self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
         self._tasks = Tasks(runner, self._health, system_clock, leadership.confirm)
-        self._timetable = Timetable(self._health, system_clock)
-        self._couriers = Couriers(runner, self._health, system_clock)
+        self._scheduler = Scheduler(self._health, system_clock)
+        self._delivery = DeliveryThreads(runner, self._health, system_clock)
         self._closing = Event()
 
     def run(self, bound: socket, stop: Event, ready: Ready) -> bool:
@@ -92,14 +91,14 @@ class _Service:
             self._deployment,
             store,
             problems=lambda: [problem.message for problem in health.problems()],
-            routes=[Metrics(self._deployment, store, health, self._timetable, self._tasks).route()],
+            routes=[Metrics(self._deployment, store, health, self._scheduler, self._tasks).route()],
             public=[health_route(health, lambda: self._leading)],
         )
 
     def _start(self, url: str) -> None:
         log("started", f"Serving {url} with {self._scheduled()}.", url=url, pid=os.getpid())
         if self._runner.store.shared:
-            self._say_role()
+            self._log_role()
             keep_doing(self._contend, _CONTEND, self._closing)
         self._follow()
         heartbeat = Heartbeat(
@@ -108,14 +107,14 @@ class _Service:
             self._health,
             system_clock,
         )
-        keep_doing(self._as_leader(self._couriers.dispatch), _TICK, self._closing)
+        keep_doing(self._as_leader(self._delivery.dispatch), _TICK, self._closing)
         keep_doing(self._as_leader(heartbeat.beat), _TICK, self._closing)
         keep_doing(self._probe, _PROBE, self._closing)
 
     def _tick(self) -> None:
         """Touches neither the database nor the network, so that a signal is always heard."""
-        idle = not self._timetable.running()  # first, so that the tick forgets all that has ended
-        self._timetable.tick()
+        idle = not self._scheduler.running()  # first, so that the tick forgets all that has ended
+        self._scheduler.tick()
         if (ours := self._leadership.is_ours()) != self._leading and (idle or not ours):
             self._change_role(ours)
         if self._configuration.edited() or self._requests.reload:
@@ -127,7 +126,7 @@ class _Service:
 
     def _contend(self) -> None:
         # Not while the runs of a lost lead wind down: the other daemon is free to work.
-        if not (self._leadership.confirm() or self._leading or self._timetable.running()):
+        if not (self._leadership.confirm() or self._leading or self._scheduler.running()):
             self._leadership.seek()
 
     def _change_role(self, leading: bool) -> None:
@@ -139,10 +138,10 @@ class _Service:
             for problem in self._health.problems():
                 if problem.code in ("delivery_failed", "heartbeat_failed"):
                     self._health.clear(problem.code, problem.subject)
-        self._say_role()
+        self._log_role()
         self._schedule()
 
-    def _say_role(self) -> None:
+    def _log_role(self) -> None:
         if self._leading:
             log("leading", "This daemon is the leader, and runs the jobs.")
         else:
@@ -179,7 +178,7 @@ class _Service:
         self._schedule()
 
     def _schedule(self) -> None:
-        self._timetable.follow(self._tasks.of(self._deployment()) if self._leading else [])
+        self._scheduler.follow(self._tasks.of(self._deployment()) if self._leading else [])
 
     def _scheduled(self) -> str:
         jobs = self._deployment().jobs.values()
@@ -191,24 +190,18 @@ class _Service:
             self._runner.store.set_note("", "daemon.alive", system_clock().isoformat())
 
     def _drain(self) -> bool:
-        self._timetable.close()
-        running = self._timetable.running
+        self._scheduler.close()
+        running = self._scheduler.running
         if names := ", ".join(running()):
             log("draining", f"Waiting for {names} to end. Signal again to hurry.")
-        self._wait_while(running, _TO_FINISH)
+        self._requests.wait_while(running, _TO_FINISH)
         self._tasks.stopping.set()
-        self._wait_while(running, _TO_WIND_DOWN)
+        self._requests.wait_while(running, _TO_WIND_DOWN)
         self._closing.set()
-        last_round = Thread(target=self._as_leader(self._couriers.finish), daemon=True)
+        last_round = Thread(target=self._as_leader(self._delivery.finish), daemon=True)
         last_round.start()
-        self._wait_while(last_round.is_alive, _TO_DELIVER)
-        self._couriers.stopping.set()
+        self._requests.wait_while(last_round.is_alive, _TO_DELIVER)
+        self._delivery.stopping.set()
         for name in (left := running()):
             log("run_interrupted", f"{name} did not end in time.", logging.WARNING, job=name)
         return not left
-
-    def _wait_while(self, busy: Callable[[], object], seconds: float) -> None:
-        """Each further signal ends one stage of the drain."""
-        deadline, stops = time.monotonic() + seconds, self._requests.stops
-        while busy() and time.monotonic() < deadline and self._requests.stops == stops:
-            time.sleep(0.02)

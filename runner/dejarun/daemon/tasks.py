@@ -13,7 +13,7 @@ from dejarun.config.schedules import next_run
 from dejarun.context import Clock
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
-from dejarun.daemon.timetable import Task
+from dejarun.daemon.scheduler import ScheduledTask
 from dejarun.errors import DejarunError
 from dejarun.jobs import ALREADY_RUNNING, Runner
 from dejarun.results import JobResult, Status
@@ -27,6 +27,8 @@ _NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
 
 
 class Tasks:
+    """Makes a deployment's scheduled tasks, and counts their runs."""
+
     def __init__(
         self,
         runner: Runner,
@@ -40,17 +42,21 @@ class Tasks:
         self._runs: Counter[tuple[str, Status]] = Counter()
         self.stopping = Event()
 
-    def of(self, deployment: Deployment) -> list[Task]:
+    def of(self, deployment: Deployment) -> list[ScheduledTask]:
         zone, tasks = deployment.zone, []
         for name, job in deployment.jobs.items():
             if schedule := job.spec.schedule:
                 missed = partial(self._missed, name, schedule, deployment)
                 run = partial(self._run_job, name)
-                tasks.append(Task(name, schedule, zone, run, missed, "job_failed"))
+                tasks.append(ScheduledTask(name, schedule, zone, run, missed, "job_failed"))
         if schedule := deployment.settings.report.schedule:
             missed = partial(self._missed, "", schedule, deployment)
-            tasks.append(Task(REPORT, schedule, zone, self._report, missed, "report_failed"))
-        pruning = Task(RETENTION, "every 1h", zone, self._prune, lambda: True, "retention_failed")
+            tasks.append(
+                ScheduledTask(REPORT, schedule, zone, self._report, missed, "report_failed")
+            )
+        pruning = ScheduledTask(
+            RETENTION, "every 1h", zone, self._prune, lambda: True, "retention_failed"
+        )
         return [*tasks, pruning]
 
     def runs(self) -> dict[tuple[str, Status], int]:

@@ -15,7 +15,7 @@ from dejarun.config import Deployment
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.reloading import Configuration
-from dejarun.daemon.signals import Requests, requests_by_signal
+from dejarun.daemon.signals import SignalRequests, requests_by_signal
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
 from dejarun.text import plural
@@ -64,7 +64,7 @@ class _Worker:
         self,
         configuration: Configuration,
         secrets: Secrets,
-        requests: Requests,
+        requests: SignalRequests,
         tickets: Tickets,
         slots: int,
     ) -> None:
@@ -144,12 +144,6 @@ class _Worker:
         log("draining", "Finishing the tasks in hand. Signal again to leave them to others.")
         consumer.stop()
         for seconds in (_TO_FINISH, _TO_ABANDON):
-            deadline, stops = time.monotonic() + seconds, self._requests.stops
-            while (
-                consumer.is_alive()
-                and time.monotonic() < deadline
-                and self._requests.stops == stops
-            ):
-                time.sleep(0.02)
+            self._requests.wait_while(consumer.is_alive, seconds)
             self._slots.abandoning.set()
         self._slots.tidy(everything=True)

@@ -1,26 +1,27 @@
-"""The runner. Threads may share one."""
+"""Running a job: its lock, its stored result and its alerts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
-from dejarun.alerts import Courier, Desk, Undelivered
+from dejarun.alerts.incidents import IncidentTracker
+from dejarun.alerts.outbox import Sender, Undelivered
 from dejarun.codes import Code
 from dejarun.config import Deployment, Job
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.errors import ConfigError
-from dejarun.jobs import kinds, retention
-from dejarun.jobs.scrubbing import Scrubber
+from dejarun.jobs import execute, retention
 from dejarun.results import JobResult
-from dejarun.store import Ledger, Store, StoreError, open_store, private_folder
+from dejarun.store import Store, StoreError, open_store, private_folder
+from dejarun.store.alert_tables import AlertTables
 from dejarun.workers.cluster.extra import require_cluster
 from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local.pool import LocalWorkers
 
 if TYPE_CHECKING:
-    from dejarun.report import Report
+    from dejarun.report import WrittenReport
 
 ALREADY_RUNNING: Code = "already_running"
 
@@ -39,26 +40,19 @@ def open_history(deployment: Deployment) -> Store:
 
 def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
-    if not (url := deployment.settings.broker) or job.kind == "canary":
+    if not (url := deployment.settings.broker) or not job.is_suite:
         return LocalWorkers(deployment.root)
-    from dejarun.jobs.secret_references import Concealer, env_digest
+    from dejarun.jobs.secret_references import SecretReferences, env_digest
     from dejarun.workers.cluster.remote import RemoteWorkers
 
     return RemoteWorkers(
-        url, job.name, env_digest(job), Concealer(deployment, job, in_worker=False)
+        url, job.name, env_digest(job), SecretReferences(deployment, job, in_worker=False)
     )
 
 
-@dataclass(frozen=True)
-class _Setup:
-    """All that a reload replaces, in one step."""
-
-    deployment: Deployment
-    desk: Desk
-    courier: Courier
-
-
 class Runner:
+    """Runs a deployment's jobs, and delivers their alerts. Threads may share one."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -80,29 +74,17 @@ class Runner:
     def close(self) -> None:
         self.store.close()
 
-    @property
-    def deployment(self) -> Deployment:
-        return self._setup.deployment
-
-    @property
-    def courier(self) -> Courier:
-        return self._setup.courier
-
     def reconfigure(self, deployment: Deployment) -> None:
         """The database stays as it was opened, and a run in progress keeps its own job."""
-        desk = Desk(deployment)
-
-        def scrub(text: str) -> str:
-            return Scrubber(deployment).text(text)
-
-        courier = Courier(self.store, desk, deployment.zone, self._clock, scrub)
-        self._setup = _Setup(deployment, desk, courier)
+        self._tracker = IncidentTracker(deployment)
+        self.sender = Sender(self.store, self._tracker, self._clock)
+        self.deployment = deployment
 
     def check(self, name: str, selection: Selection | None = None) -> None:
         """Raises ConfigError for a job or a case that does not exist."""
         job = self.deployment.job(name)
         if selection:
-            kinds.check_selection(job, selection)
+            execute.check_selection(job, selection)
 
     def run(
         self,
@@ -118,11 +100,11 @@ class Runner:
         with self.store.lock(f"job {name}") as mine:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
-                return kinds.not_run(job, ALREADY_RUNNING, message)
+                return execute.not_run(job, ALREADY_RUNNING, message)
             retention.declare(deployment)
-            scrubber = Scrubber(deployment)
+            redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
-                name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=scrubber.trial
+                name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial
             )
             context = JobContext(
                 deployment,
@@ -135,48 +117,50 @@ class Runner:
                 stopping or Event(),
             )
             try:
-                return self._run(job, context, scrubber)
+                return self._run(job, context, redactor)
             except ConfigError as error:
                 self.store.discard_run(run_id)
-                raise ConfigError(scrubber.text(str(error))) from None
+                raise ConfigError(redactor.text(str(error))) from None
             finally:
                 self.store.abandon_run(run_id)
 
     def due(self) -> dict[str, datetime]:
         """Queue what has become due, and say when to try each receiver that has mail."""
-        self._setup.desk.review(self.store, self._clock())
-        return self.courier.due()
+        self._tracker.review(self.store, self._clock())
+        return self.sender.due()
 
     def deliver(
         self, receiver: str | None = None, force: bool = True, stopping: Event | None = None
     ) -> list[Undelivered]:
         """Try one receiver, or all side by side. `force` disregards the backoff."""
-        self._setup.desk.review(self.store, self._clock())
-        return self.courier.deliver(receiver, force, stopping or Event())
+        self._tracker.review(self.store, self._clock())
+        return self.sender.deliver(receiver, force, stopping or Event())
 
-    def report(self, label: str | None = None, troubles: Sequence[str] = ()) -> "Report":
+    def report(self, label: str | None = None, troubles: Sequence[str] = ()) -> "WrittenReport":
         """Write the drift report and queue its summary. `troubles` are the daemon's own."""
         from dejarun.report import write_report
 
-        setup, now = self._setup, self._clock()
-        setup.desk.review(self.store, now)
-        report = write_report(setup.deployment, self.store, now, label, troubles)
-        setup.desk.queue_summary(self.store, Scrubber(setup.deployment).text(report.summary), now)
+        tracker, now = self._tracker, self._clock()
+        tracker.review(self.store, now)
+        report = write_report(tracker.deployment, self.store, now, label, troubles)
+        tracker.queue_summary(
+            self.store, DeploymentRedactor(tracker.deployment).text(report.summary), now
+        )
         return report
 
     def prune(self) -> retention.Pruned:
         return retention.prune(self.deployment, self.store, self._clock())
 
-    def _run(self, job: Job[Any], context: JobContext, scrubber: Scrubber) -> JobResult:
-        result = scrubber.result(kinds.result_of(job, context))
+    def _run(self, job: Job[Any], context: JobContext, redactor: DeploymentRedactor) -> JobResult:
+        result = redactor.result(execute.result_of(job, context))
         # A run that has lost its locks is being made up for, and must not count as well.
         if cut_short := context.stopping.is_set() or not self.store.run_lasts(context.run_id):
-            result = kinds.as_interrupted(result)
+            result = execute.as_interrupted(result)
         now = self._clock()
 
-        def alerts(ledger: Ledger) -> None:
+        def alerts(tables: AlertTables) -> None:
             if context.selection is None:
-                self._setup.desk.record(ledger, result, now, cut_short=cut_short)
+                self._tracker.record(tables, result, now, cut_short=cut_short)
 
         self.store.finish_run(context.run_id, result, now, interrupted=cut_short, alerts=alerts)
         return result

@@ -7,17 +7,20 @@ from pathlib import Path
 
 from dejarun.config import Deployment
 from dejarun.report import html, markdown
-from dejarun.report.archive import Archive, as_json
+from dejarun.report.archive import Archive
+from dejarun.report.builder import ReportBuilder
 from dejarun.report.period import next_period, remember
 from dejarun.report.summary import summarise
-from dejarun.report.survey import Survey
 from dejarun.store import Store
+from dejarun.store.columns import to_json
 
-__all__ = ["Report", "prune_reports", "write_report"]
+__all__ = ["WrittenReport", "prune_reports", "write_report"]
 
 
 @dataclass(frozen=True)
-class Report:
+class WrittenReport:
+    """A report's three files, and what it says in short."""
+
     html: Path
     markdown: Path
     json: Path
@@ -32,21 +35,21 @@ def write_report(
     now: datetime,
     label: str | None = None,
     troubles: Sequence[str] = (),
-) -> Report:
+) -> WrittenReport:
     """Raises OSError if it cannot be written. The next report then covers this period too."""
     period = next_period(store, now)
-    survey = Survey(deployment, store, now, period, troubles=troubles)
-    report = survey.report
+    builder = ReportBuilder(deployment, store, now, period, troubles=troubles)
+    report = builder.report
     report.label = label
     archive = Archive(deployment)
     name = archive.new_id(now)
     site = _site(deployment)
     page = archive.save(name, "html", html.render_report(report, site))
     text = archive.save(name, "md", markdown.render(report))
-    data = archive.save(name, "json", as_json(report))  # last: it is what lists the report
-    remember(store, period, now, survey.reported)
+    data = archive.save(name, "json", to_json(report) + "\n")  # last: it is what lists the report
+    remember(store, period, now, builder.reported)
     summary = summarise(report, f"{site}/reports/{name}" if site else None)
-    return Report(page, text, data, report.headline, summary, report.quiet)
+    return WrittenReport(page, text, data, report.headline, summary, report.quiet)
 
 
 def prune_reports(deployment: Deployment, now: datetime) -> int:

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dejarun.codes import Code
-from dejarun.report.model import Answer, Gap, JobView, Notice, Problem, Question
+from dejarun.kinds import KINDS
+from dejarun.report.model import Answer, Gap, JobView, Notice, Problem
 from dejarun.report.wording import SUBJECTS, VERSIONS, listed, place, sentence, some
 from dejarun.results import Kind
 from dejarun.text import plural, shorten
 
-QUESTIONS: dict[Kind, Question] = {"replay": "code", "eval": "model", "canary": "world"}
-_JOBS: dict[Kind, str] = {"replay": "replay suite", "eval": "live eval", "canary": "canary"}
 _OURS = {"release": "release", **{name: VERSIONS[name] for name in ("prompt", "tool_schema")}}
 _LEAD_WIDTH = 240
 
@@ -44,9 +43,9 @@ class Evidence:
 def answer(kind: Kind, evidence: Evidence) -> Answer:
     found = evidence.of(kind)
     verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found) or _steady(kind, found)
-    given = Answer(QUESTIONS[kind], *verdict)
+    given = Answer(KINDS[kind].question, *verdict)
     resting = {case for p in evidence.problems if p.is_open for case in p.old_evidence}
-    if kind == "replay" and resting:
+    if given.question == "code" and resting:
         given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
     return given
 
@@ -62,7 +61,7 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
     verdict = verdicts.get(first.state, "Changed, then recovered")
     jobs = some(list(dict.fromkeys(problem.job for problem in still or problems)))
     finding = next(iter(first.findings), None)
-    if kind == "eval":
+    if KINDS[kind].has_trials:
         text = f"Confirmed drift in {jobs}."
         if finding and finding.cause in _OURS:
             text += f" Our {_OURS[finding.cause]} changed at about the same time."
@@ -92,7 +91,7 @@ def _moved(found: Evidence) -> _Verdict | None:
 def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
     blind = [gap for gap in found.gaps if gap.blinds]
     if not found.jobs:
-        text = f"No {_JOBS[kind]} is set up."
+        text = f"No {KINDS[kind].noun} is set up."
     elif blind or not any(job.checked for job in found.jobs):
         gaps = blind or found.gaps
         text = f"{gaps[0].job} {gaps[0].message}." if gaps else "No case reached a verdict."
@@ -111,14 +110,14 @@ def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
 def _steady(kind: Kind, found: Evidence) -> _Verdict:
     cases = plural(sum(job.checked for job in found.jobs), "case")
     runs = plural(sum(job.runs for job in found.jobs), "run")
-    text = _trials(found) if kind == "eval" else f"{cases} passed in {runs}."
-    if mended := sum(problem.state == "resolved" for problem in found.problems):
-        text += f" {plural(mended, 'earlier problem is', 'earlier problems are')} resolved."
+    text = _trials(found) if KINDS[kind].has_trials else f"{cases} passed in {runs}."
+    if fixed := sum(problem.state == "resolved" for problem in found.problems):
+        text += f" {plural(fixed, 'earlier problem is', 'earlier problems are')} resolved."
     if idle := [gap.job for gap in found.gaps if gap.reason == "idle"]:
         text += f" Not run: {some(idle)}."
     news = [n for n in found.notices if n.new and n.finding.code != "drift_suspect"]
     lead = _lead(news[0].case, news[0].finding.message) if news else None
-    verdict = "No drift" if kind == "eval" else "Nothing broke" if news else "No change"
+    verdict = "No drift" if KINDS[kind].has_trials else "Nothing broke" if news else "No change"
     return "no", verdict, text, lead
 
 
@@ -167,7 +166,7 @@ def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tu
         news.append(f"a quiet night: {calm}" if quiet else calm)
     if unknown:
         news.append(f"no verdict on {listed(unknown, 'or')}")
-    failing = sum(len(job.failing) for job in evidence.jobs if job.kind == "eval")
+    failing = sum(len(job.failing) for job in evidence.jobs if KINDS[job.kind].has_trials)
     if failing and SUBJECTS["model"] not in subjects("yes"):
         news.append(plural(failing, "eval case fails", "eval cases fail"))
     return " ".join(map(sentence, news)), quiet
@@ -179,8 +178,8 @@ def _other_news(evidence: Evidence) -> list[str]:
     removed = sum(problem.state == "removed" for problem in evidence.problems)
     late = len({gap.job for gap in evidence.gaps if gap.reason in ("overdue", "missed")})
     lapsed = sum(gap.reason == "recovered" for gap in evidence.gaps)
-    # A trial leaves its recording by chance, but these cases stay out until someone mends them.
-    unusable = sum(len(job.unusable) for job in evidence.jobs if job.kind == "eval")
+    # A trial leaves its recording by chance, but these cases stay out until someone fixes them.
+    unusable = sum(len(job.unusable) for job in evidence.jobs if KINDS[job.kind].has_trials)
     counts = [
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),

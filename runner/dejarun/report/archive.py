@@ -1,6 +1,5 @@
 """The folder of past reports: three files each, named for the moment in UTC."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -14,8 +13,9 @@ import msgspec
 from dejarun.config import Deployment
 from dejarun.errors import ConfigError
 from dejarun.files import write_atomically
-from dejarun.report.model import FORMAT, DriftReport
+from dejarun.report.model import FORMAT
 from dejarun.store import private_folder
+from dejarun.store.columns import from_json
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class _Version(msgspec.Struct):
     format: int
 
 
-class Cover(msgspec.Struct):
+class Heading(msgspec.Struct):
     """As much of a report as a list of them shows."""
 
     written: datetime
@@ -37,6 +37,8 @@ class Cover(msgspec.Struct):
 
 
 class Archive:
+    """A deployment's past reports."""
+
     def __init__(self, deployment: Deployment) -> None:
         self._state = deployment.settings.state
         self.folder = self._state / "reports"
@@ -85,26 +87,15 @@ class Archive:
         return [found for name in names if (found := _FILE.fullmatch(name))]
 
 
-def as_json(report: DriftReport) -> str:
-    return json.dumps(msgspec.to_builtins(report), separators=(",", ":")) + "\n"
-
-
 def read_report(path: Path, shape: type[T]) -> T:
-    """As a DriftReport, or only its Cover."""
+    """As a DriftReport, or only its Heading."""
     try:
-        data = path.read_bytes()
-        if (version := _decode(data, _Version).format) > FORMAT:
+        data = path.read_text(encoding="utf-8")
+        if (version := from_json(data, _Version).format) > FORMAT:
             raise ConfigError(
                 f"{path.name} has format {version}, and this dejarun reads format {FORMAT}. "
                 "Upgrade dejarun, or open the HTML file beside it."
             )
-        return _decode(data, shape)
+        return from_json(data, shape)
     except (OSError, ValueError, msgspec.MsgspecError):
         raise ConfigError(f"{path.name} cannot be read. Open the HTML file beside it.") from None
-
-
-def _decode(data: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(data, type=shape)
-    except msgspec.DecodeError:  # it refuses lone surrogates, which a file's name can hold
-        return msgspec.convert(json.loads(data), shape)

@@ -12,6 +12,8 @@ _MOST_DATES = 5
 
 @dataclass(frozen=True)
 class Dot:
+    """A point's place on the chart."""
+
     point: Point
     x: float
     y: float | None  # None for a run without a verdict
@@ -28,6 +30,8 @@ class Dot:
 
 
 class Chart:
+    """The shapes of one eval's pass rate."""
+
     def __init__(self, points: list[Point]) -> None:
         step = 100 / len(points)
         self.dots = [_dot(point, step * (index + 0.5)) for index, point in enumerate(points)]

@@ -4,11 +4,11 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-from dejarun.codes import Code
 from dejarun.config import Job
 from dejarun.config.schedules import next_run
+from dejarun.kinds import KINDS
 from dejarun.report.model import Gap, GapReason
-from dejarun.report.reading import Frame
+from dejarun.report.window import Window
 from dejarun.report.wording import moment
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.store import StoredRun
@@ -23,7 +23,7 @@ def gaps_of(
     before: StoredRun | None,
     runs: list[StoredRun],
     running: StoredRun | None,
-    frame: Frame,
+    window: Window,
 ) -> list[Gap]:
     """`runs` ended in the period, oldest first, and `before` is the one ahead of them."""
 
@@ -31,18 +31,18 @@ def gaps_of(
         return Gap(job.name, job.kind, reason, message, findings or [])
 
     def when(at: datetime) -> str:
-        return moment(at, frame.zone)
+        return moment(at, window.zone)
 
     found = []
     last = runs[-1] if runs else before
     ran = f"last ran {when(last.started)}" if last else "has never run"
-    due = _due_after(job, _ended(last) if last else frame.period.since, frame)
+    due = _due_after(job, _ended(last) if last else window.period.since, window)
     if running:
         ran, due = (
             f"has been running since {when(running.started)}",
-            _due_after(job, running.started, frame),
+            _due_after(job, running.started, window),
         )
-    if due and due + _GRACE < frame.now:
+    if due and due + _GRACE < window.now:
         found.append(gap("overdue", f"{ran}, and was due {'again ' * bool(running)}{when(due)}"))
     elif running and not runs:
         found.append(gap("no_verdict" if due else "idle", ran))
@@ -50,7 +50,7 @@ def gaps_of(
         found.append(gap("no_verdict", f"{lapse[0]} when it {ran}", lapse[1]))
     elif not runs:
         found.append(gap("idle", f"{'was not due' if due else 'runs only on request'}; it {ran}"))
-    if missed := _missed(job, [run for run in (before, *runs, running) if run], frame):
+    if missed := _missed(job, [run for run in (before, *runs, running) if run], window):
         start, end = max(missed, key=lambda span: span[1] - span[0])
         times = f" (the longest of {len(missed)} pauses)" if len(missed) > 1 else ""
         found.append(gap("missed", f"was due {when(start)}, and ran only {when(end)}{times}"))
@@ -77,15 +77,17 @@ def _ended(run: StoredRun) -> datetime:
     return run.finished or run.started
 
 
-def _due_after(job: Job[Any], after: datetime, frame: Frame) -> datetime | None:
-    return next_run(job.spec.schedule, after, frame.zone) if job.spec.schedule else None
+def _due_after(job: Job[Any], after: datetime, window: Window) -> datetime | None:
+    return next_run(job.spec.schedule, after, window.zone) if job.spec.schedule else None
 
 
-def _missed(job: Job[Any], runs: list[StoredRun], frame: Frame) -> list[tuple[datetime, datetime]]:
+def _missed(
+    job: Job[Any], runs: list[StoredRun], window: Window
+) -> list[tuple[datetime, datetime]]:
     return [
         (due, later.started)
         for earlier, later in pairwise(runs)
-        if (due := _due_after(job, _ended(earlier), frame)) and due + _GRACE < later.started
+        if (due := _due_after(job, _ended(earlier), window)) and due + _GRACE < later.started
     ]
 
 
@@ -97,9 +99,9 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
     reasons = _reasons(result, unjudged)
     if not result.cases:
         return ("could not run" if result.status == "error" else "has no cases"), reasons
-    if result.kind == "eval":
+    if KINDS[result.kind].has_trials:
         # Some trials leave the recording on every night.
-        if len(unjudged) * 2 <= len(result.cases) and not _has(result, "no_verdict"):
+        if len(unjudged) * 2 <= len(result.cases) and "no_verdict" not in codes(result):
             return None
     elif not unjudged:
         return ("could not finish", reasons) if result.status == "error" else None
@@ -111,11 +113,12 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
 
 def has_verdict(case: CaseResult, result: JobResult) -> bool:
     """A stale trace shows that our code changed, and shows nothing about the model."""
-    return case.status in ("pass", "fail") or (case.status, result.kind) == ("stale", "replay")
+    stale = case.status == "stale" and KINDS[result.kind].question == "code"
+    return stale or case.status in ("pass", "fail")
 
 
-def _has(result: JobResult, code: Code) -> bool:
-    return any(finding.code == code for finding in result.findings)
+def codes(result: JobResult | None) -> set[str]:
+    return {finding.code for finding in result.findings} if result else set()
 
 
 def _reasons(result: JobResult, unjudged: list[CaseResult]) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, JobView, Spend
-from dejarun.report.sections import Remark, Sections, is_steady
+from dejarun.report.sections import NoticeGroup, Sections, is_steady
 from dejarun.results import Finding
 from dejarun.text import plural, printable
 
@@ -70,7 +70,7 @@ def _gaps(parts: Sections) -> Iterator[str]:
             yield from _finding(finding)
 
 
-def _remarks(remarks: list[Remark]) -> Iterator[str]:
+def _remarks(remarks: list[NoticeGroup]) -> Iterator[str]:
     for remark in remarks:
         cases = wording.some([_code(case) for case in remark.cases], _MOST_ROWS)
         yield f"- {'**New** ' * remark.first.new}{_code(remark.first.job)} {cases}".rstrip()

@@ -5,17 +5,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dejarun.kinds import Question
 from dejarun.results import Finding, Kind, Status, TrialCounts
 
 FORMAT = 1
 
-Question = Literal["code", "model", "world"]
 # "transient" began and ended within the period; "removed" left the configuration unresolved.
 ProblemState = Literal["new", "ongoing", "transient", "resolved", "removed"]
 GapReason = Literal["overdue", "no_verdict", "interrupted", "missed", "recovered", "idle"]
 
 
 class Answer(Struct):
+    """Whether our code, the model or the world changed."""
+
     question: Question
     changed: Literal["yes", "no", "unknown"]
     verdict: str  # two or three words
@@ -24,6 +26,8 @@ class Answer(Struct):
 
 
 class Problem(Struct):
+    """A case that failed, or an eval's drift."""
+
     job: str
     kind: Kind
     case: str | None  # None when it is about the whole job
@@ -43,6 +47,8 @@ class Problem(Struct):
 
 
 class Notice(Struct):
+    """A finding that broke nothing."""
+
     job: str
     kind: Kind
     case: str | None
@@ -54,6 +60,8 @@ class Notice(Struct):
 
 
 class Gap(Struct):
+    """A stretch for which a job has no verdict."""
+
     job: str
     kind: Kind
     reason: GapReason
@@ -67,6 +75,8 @@ class Gap(Struct):
 
 
 class Point(Struct):
+    """One run of an eval, on its chart."""
+
     run: int
     at: datetime
     trials: TrialCounts
@@ -77,11 +87,15 @@ class Point(Struct):
 
 
 class Row(Struct):
+    """One case, on the grid of nights."""
+
     case: str
     nights: list[Status | None]  # the worst of each night
 
 
 class Spend(Struct):
+    """What trials used."""
+
     trials: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -89,6 +103,8 @@ class Spend(Struct):
 
 
 class JobView(Struct):
+    """All that a report shows of one job."""
+
     name: str
     kind: Kind
     schedule: str | None
@@ -109,6 +125,8 @@ class JobView(Struct):
 
 
 class DriftReport(Struct):
+    """One period's report."""
+
     format: int
     written: datetime
     since: datetime

@@ -16,6 +16,8 @@ _SAME_SITTING = timedelta(hours=1)
 
 
 class Period(Struct, frozen=True):
+    """The runs that one report covers."""
+
     since: datetime
     # Each job's last run in the report before. Ids and not times: a run that was still under
     # way, or still being stored, when that report was written must fall into this one.

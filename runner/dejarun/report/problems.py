@@ -1,9 +1,10 @@
-"""Follow a job's runs, and keep what broke, what mended and what was noticed."""
+"""Follow a job's runs, and keep what broke, what recovered and what was noticed."""
 
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 
+from dejarun.kinds import KINDS
 from dejarun.report.model import Notice, Problem, ProblemState
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.store import Incident, StoredRun
@@ -17,7 +18,10 @@ _NoticeKey = tuple[str | None, str, str | None, int]
 
 
 class ProblemLog:
-    """An eval's problem is its confirmed drift: single cases fail by chance on most nights."""
+    """The problems in one job's runs.
+
+    An eval's problem is its confirmed drift: single cases fail by chance on most nights.
+    """
 
     def __init__(self) -> None:
         self._open: dict[str | None, Problem] = {}
@@ -32,7 +36,7 @@ class ProblemLog:
             return
         result = run.result
         cases: dict[str | None, CaseResult] = {None: _job_as_case(result)}
-        if result.kind != "eval":
+        if not KINDS[result.kind].has_trials:
             cases |= {case.name: case for case in result.cases}
         for name, case in cases.items():
             if case.status in BROKEN:
@@ -86,7 +90,7 @@ class ProblemLog:
 
 def _job_as_case(result: JobResult) -> CaseResult:
     breaking = [finding for finding in result.findings if finding.severity == "breaking"]
-    if result.kind == "eval":  # a spent quota is no evidence about the model
+    if KINDS[result.kind].has_trials:  # a spent quota is no evidence about the model
         breaking = [finding for finding in breaking if finding.code == "drift_confirmed"]
     if breaking and result.status in BROKEN:
         return CaseResult("", "fail", breaking)
@@ -95,6 +99,8 @@ def _job_as_case(result: JobResult) -> CaseResult:
 
 
 class NoticeLog:
+    """The notices in one job's runs."""
+
     def __init__(self) -> None:
         self._before: dict[_NoticeKey, Finding] = {}
         self._seen: dict[_NoticeKey, Notice] = {}
@@ -134,6 +140,6 @@ def _notices(result: JobResult) -> Iterator[tuple[str | None, Finding]]:
     for case in result.cases:
         for finding in case.findings:
             if finding.code in _OF_EVAL_CASES or (
-                result.kind != "eval" and case.status in ("pass", "fail")
+                not KINDS[result.kind].has_trials and case.status in ("pass", "fail")
             ):
                 yield case.name, finding

@@ -17,7 +17,7 @@ _OWN_SECTIONS = ("recurrence", "needs_expectation")
 
 
 @dataclass
-class Cause:
+class ProblemGroup:
     """Problems of one job that broke in the same way."""
 
     first: Problem
@@ -25,7 +25,7 @@ class Cause:
 
 
 @dataclass
-class Remark:
+class NoticeGroup:
     """One finding, and the cases of a job that have it."""
 
     first: Notice
@@ -40,6 +40,8 @@ class Remark:
 
 
 class Sections:
+    """What goes under each heading."""
+
     def __init__(self, report: DriftReport) -> None:
         self.zone = time_zone(report.timezone)
         self.causes = _by_cause(report.problems)
@@ -47,7 +49,9 @@ class Sections:
         self.evals = [job for job in report.jobs if job.points]
         self.recurrences = _remarks(report, "recurrence")
         self.unexpected = _remarks(report, "needs_expectation")
-        rest = [remark for remark in _remarks(report) if not _has_own_section(remark)]
+        rest = [
+            remark for remark in _remarks(report) if remark.first.finding.code not in _OWN_SECTIONS
+        ]
         self.canary_notices = [remark for remark in rest if remark.first.kind == "canary"]
         self.notices = [remark for remark in rest if remark.first.kind != "canary"]
         self.canary_diffs = [
@@ -66,27 +70,23 @@ def is_steady(nights: Sequence[str | None]) -> bool:
     return all(status in (None, "pass") for status in nights)
 
 
-def _has_own_section(remark: Remark) -> bool:
-    return remark.first.finding.code in _OWN_SECTIONS
-
-
-def _by_cause(problems: list[Problem]) -> list[Cause]:
+def _by_cause(problems: list[Problem]) -> list[ProblemGroup]:
     groups: dict[object, list[Problem]] = defaultdict(list)
     for problem in problems:
         symptom = [(finding.code, finding.cause) for finding in problem.findings[:1]]
         # A canary's cases are different endpoints, and each has its own story.
         alone = problem.case if problem.kind == "canary" and problem.findings[1:] else None
         groups[problem.job, problem.state, problem.status, alone, *symptom].append(problem)
-    return [Cause(first, others) for first, *others in groups.values()]
+    return [ProblemGroup(first, others) for first, *others in groups.values()]
 
 
-def _remarks(report: DriftReport, code: Code | None = None) -> list[Remark]:
-    groups: dict[object, Remark] = {}
+def _remarks(report: DriftReport, code: Code | None = None) -> list[NoticeGroup]:
+    groups: dict[object, NoticeGroup] = {}
     for notice in report.notices:
         finding = notice.finding
         if code in (None, finding.code):
             key = (notice.job, notice.new, finding.code, finding.message, finding.detail)
-            remark = groups.setdefault(key, Remark(notice))
+            remark = groups.setdefault(key, NoticeGroup(notice))
             remark.remedies += (finding.remedy or "").splitlines()
             remark.cases += [notice.case] if notice.case else []
     return list(groups.values())

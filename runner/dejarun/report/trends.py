@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import date
 
 from dejarun.report.model import Point, Row, Spend
-from dejarun.report.reading import Frame
+from dejarun.report.window import Window
 from dejarun.results import WORST_FIRST, Status
 from dejarun.store import StoredRun
 
@@ -14,6 +14,8 @@ _RANK = {status: rank for rank, status in enumerate(WORST_FIRST)}
 
 
 class Grid:
+    """Each case's worst status on each night."""
+
     def __init__(self, nights: list[date]) -> None:
         self._columns = {night: index for index, night in enumerate(nights)}
         self.overall: list[Status | None] = [None] * len(nights)
@@ -44,6 +46,8 @@ def _lower(cells: list[Status | None], column: int, status: Status) -> None:
 
 
 class PassRates:
+    """An eval's runs, as the points of its chart."""
+
     def __init__(self) -> None:
         self._points: list[Point] = []
         self._versions: dict[str, str] = {}
@@ -67,26 +71,26 @@ class PassRates:
             point.drift = "suspect"
         self._points.append(point)
 
-    def points(self, frame: Frame) -> list[Point]:
-        return [point for point in self._points if point.at >= frame.start][-MOST_POINTS:]
+    def points(self, window: Window) -> list[Point]:
+        return [point for point in self._points if point.at >= window.start][-MOST_POINTS:]
 
 
-def spent(job: str, frame: Frame) -> tuple[Spend, Spend]:
+def spent(job: str, window: Window) -> tuple[Spend, Spend]:
     """In the period and in all. Runs by hand and runs that were killed cost tokens too."""
-    runs = frame.store.history(job, since=frame.start, before=frame.end, ad_hoc=True)
-    costs = [(run, _spent_by(run, frame)) for run in runs if run.state != "running"]
+    runs = window.store.history(job, since=window.start, before=window.end, ad_hoc=True)
+    costs = [(run, _spent_by(run, window)) for run in runs if run.state != "running"]
     return (
-        total(cost for run, cost in costs if frame.period.covers(run)),
+        total(cost for run, cost in costs if window.period.covers(run)),
         total(cost for _, cost in costs),
     )
 
 
-def _spent_by(run: StoredRun, frame: Frame) -> Spend:
+def _spent_by(run: StoredRun, window: Window) -> Spend:
     if run.result and (summary := run.result.summary):
         counts = summary.trials
         trials = counts.passed + counts.failed + counts.inconclusive + counts.error
         return Spend(trials, summary.input_tokens, summary.output_tokens, summary.cost)
-    return total(Spend(1, t.input_tokens, t.output_tokens) for t in frame.store.trials(run.id))
+    return total(Spend(1, t.input_tokens, t.output_tokens) for t in window.store.trials(run.id))
 
 
 def total(spends: Iterable[Spend]) -> Spend:

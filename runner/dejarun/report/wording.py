@@ -2,7 +2,8 @@
 
 from datetime import date, datetime, tzinfo
 
-from dejarun.report.model import Problem, ProblemState, Question
+from dejarun.kinds import Question
+from dejarun.report.model import Problem, ProblemState
 from dejarun.text import plural
 
 SUBJECTS: dict[Question, str] = {"code": "our code", "model": "the model", "world": "the world"}

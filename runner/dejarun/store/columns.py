@@ -16,6 +16,8 @@ _ESCAPED = re.compile("\x1b([0-9a-f]{4})")
 
 
 class AnyText(TypeDecorator[str]):
+    """Text that may hold any code point."""
+
     impl = Text
     cache_ok = True
 
@@ -29,6 +31,8 @@ class AnyText(TypeDecorator[str]):
 
 
 class Moment(TypeDecorator[datetime]):
+    """A time, read back in UTC."""
+
     impl = DateTime(timezone=True)
     cache_ok = True
 

@@ -15,8 +15,7 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from dejarun.errors import ConfigError, StoreError
-from dejarun.store.files import private_folder
-from dejarun.store.locks import AdvisoryLocks, FileLocks, Held, Locks, lock_number
+from dejarun.store.locks import AdvisoryLocks, FileLocks, Held, lock_number
 from dejarun.store.tables import VERSION, VERSION_TABLE
 
 if TYPE_CHECKING:
@@ -43,12 +42,14 @@ _PROBLEMS = {
 
 
 class Database:
+    """An open, migrated SQLite or PostgreSQL database."""
+
     def __init__(self, location: str | Path, timeout: float) -> None:
         url = _url(location)
         self._timeout = timeout
         self._sqlite = url.get_backend_name() == "sqlite"
         self.shared = not self._sqlite
-        self._locks: Locks
+        self._locks: FileLocks | AdvisoryLocks
         if self._sqlite:
             path = Path(url.database or "").resolve()
             self.name = str(path)
@@ -167,6 +168,20 @@ def _url(location: str | Path) -> sa.URL:
     raise ConfigError(
         '"database" is not a URL that dejarun takes. Write it like postgresql://user@host/name.'
     )
+
+
+def private_folder(folder: Path) -> None:
+    """Make a folder that only its owner reads and that git ignores.
+
+    One that already holds other things is left as it is: it may be the project itself.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    ignore = folder / ".gitignore"
+    if ignore.exists() or (folder.name != ".dejarun" and any(folder.iterdir())):
+        return
+    ignore.write_text("*\n")
+    with suppress(PermissionError):  # a mounted volume that belongs to another user
+        folder.chmod(0o700)
 
 
 def _create_private(path: Path) -> None:

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from dejarun.results import JobResult, Kind, TrialResult
+from dejarun.store.alert_tables import AlertTables
 from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
-from dejarun.store.ledger import Ledger
 from dejarun.store.locks import Held
 from dejarun.store.records import Incident, Message, Silence, StoredRun
 from dejarun.store.tables import notes, results, runs, trials
@@ -33,6 +33,8 @@ def open_store(location: str | Path, *, timeout: float = 30) -> "Store":
 
 
 class Store:
+    """A deployment's history."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.shared = database.shared  # whether other hosts can open it
@@ -99,7 +101,7 @@ class Store:
         finished: datetime,
         *,
         interrupted: bool = False,
-        alerts: Callable[[Ledger], None] | None = None,
+        alerts: Callable[[AlertTables], None] | None = None,
     ) -> None:
         """The result and whatever `alerts` writes are stored together or not at all."""
         state = "interrupted" if interrupted else "finished"
@@ -108,7 +110,7 @@ class Store:
             connection.execute(runs.update().where(runs.c.id == run_id), row)
             connection.execute(results.insert(), {"run_id": run_id, "body": to_json(result)})
             if alerts:
-                alerts(Ledger(self._database, connection))
+                alerts(AlertTables(self._database, connection))
         self.abandon_run(run_id)
 
     def run_lasts(self, run_id: int) -> bool:
@@ -210,32 +212,30 @@ class Store:
                 connection.execute(notes.insert(), row)
 
     @contextmanager
-    def ledger(self, *, write: bool = False) -> Iterator[Ledger]:
+    def alert_tables(self, *, write: bool = False) -> Iterator[AlertTables]:
         with self._database.write() if write else self._database.read() as connection:
-            yield Ledger(self._database, connection)
+            yield AlertTables(self._database, connection)
 
     def open_incidents(self, job: str | None = None) -> list[Incident]:
-        with self.ledger() as ledger:
-            return ledger.incidents("firing", job=job)
+        with self.alert_tables() as tables:
+            return tables.incidents("firing", job=job)
 
-    def resolved_incidents(
-        self, since: datetime | None = None, job: str | None = None
-    ) -> list[Incident]:
-        with self.ledger() as ledger:
-            return ledger.incidents("resolved", job=job, resolved_since=since)
+    def resolved_incidents(self, since: datetime | None = None) -> list[Incident]:
+        with self.alert_tables() as tables:
+            return tables.incidents("resolved", resolved_since=since)
 
     def waiting_messages(self, receiver: str | None = None) -> list[Message]:
-        with self.ledger() as ledger:
-            return ledger.messages("waiting", receiver=receiver)
+        with self.alert_tables() as tables:
+            return tables.messages("waiting", receiver=receiver)
 
     def undeliverable_messages(self) -> list[Message]:
         """Those that a receiver rejected, or whose receiver has left the configuration."""
-        with self.ledger() as ledger:
-            return ledger.messages("rejected", "orphaned")
+        with self.alert_tables() as tables:
+            return tables.messages("rejected", "orphaned")
 
     def silences(self, now: datetime) -> list[Silence]:
-        with self.ledger() as ledger:
-            return ledger.silences(now)
+        with self.alert_tables() as tables:
+            return tables.silences(now)
 
     def prune(self, before: datetime, *, keep: Mapping[str, int] | None = None) -> int:
         """Delete old runs, resolved incidents and delivered messages; say how many runs.
@@ -244,7 +244,7 @@ class Store:
         """
         with self._database.write() as connection:
             self._record_interruptions(connection)
-            Ledger(self._database, connection).prune(before)
+            AlertTables(self._database, connection).prune(before)
         deleted = 0
         for job in self.jobs():
             limit = (keep or {}).get(job, 1)

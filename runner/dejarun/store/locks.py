@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from sqlalchemy import BigInteger, Engine, func, literal, select, text
 from sqlalchemy.exc import SQLAlchemyError
@@ -19,15 +18,10 @@ _HAS_A_LOCK = text(
 
 @dataclass(frozen=True)
 class Held:
+    """A lock that has been taken."""
+
     release: Callable[[], None]
     lasts: Callable[[], bool] = lambda: True  # a lock on a server goes with its connection
-
-
-class Locks(Protocol):
-    def acquire(self, name: str) -> Held | None:
-        """None when it is taken."""
-
-    def is_held(self, name: str) -> bool: ...
 
 
 def lock_number(name: str) -> int:
@@ -36,10 +30,13 @@ def lock_number(name: str) -> int:
 
 
 class FileLocks:
+    """A locked file for each name, beside a SQLite database."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def acquire(self, name: str) -> Held | None:
+        """None when it is taken."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._path(name)
         while True:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dejarun.results import Finding, JobResult, Kind, Status
 
@@ -15,6 +15,8 @@ MessageState = Literal["waiting", "delivered", "rejected", "orphaned"]
 
 
 class StoredRun(Struct, frozen=True):
+    """One run of a job, and its result if that was asked for."""
+
     id: int
     job: str
     kind: Kind
@@ -26,7 +28,7 @@ class StoredRun(Struct, frozen=True):
     result: JobResult | None = None
 
 
-class Told(Struct, frozen=True):
+class LastSent(Struct, frozen=True):
     """The last that one receiver was sent about an incident."""
 
     revision: int
@@ -36,6 +38,8 @@ class Told(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True, omit_defaults=True):
+    """One spell of failure of a case or a job. Users know it as an alert."""
+
     id: str
     job: str
     kind: Kind
@@ -54,7 +58,7 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     passes: int = 0  # in a row, since the last failure
     revision: int = 0  # raised each time it breaks in a new way
     symptoms: list[str] = []  # the ways in which it has broken
-    told: dict[str, Told] = {}  # by receiver
+    last_sent: dict[str, LastSent] = field(default={}, name="told")  # by receiver
 
 
 class Alert(Struct, frozen=True):
@@ -94,6 +98,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Silence(Struct, frozen=True):
+    """A time during which the incidents that it covers send nothing new."""
+
     id: str
     job: str  # a glob
     case: str | None  # a glob, or None for the whole job

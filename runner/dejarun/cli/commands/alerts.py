@@ -63,7 +63,7 @@ def list_alerts(
 
 @app.command()
 def ack(ctx: typer.Context, target: Target) -> None:
-    """Stop an alert's reminders. It still speaks when it resolves or breaks in a new way."""
+    """Stop an alert's reminders. It still notifies you when it resolves or breaks in a new way."""
     from dejarun.alerts import oncall, wording
     from dejarun.jobs import open_history
 
@@ -112,8 +112,8 @@ def test(
     ] = None,
 ) -> None:
     """Send a made-up alert and its resolution. A pager will page."""
-    from dejarun.alerts.drill import drill
     from dejarun.alerts.routing import routes_to
+    from dejarun.alerts.sample import send_sample
     from dejarun.config.yaml.complaints import did_you_mean
     from dejarun.config.yaml.document import shown
     from dejarun.jobs import Runner
@@ -130,7 +130,7 @@ def test(
     with Runner(loaded) as runner:
         for name, route in routes.items():
             if not receivers or name in receivers or route.spec.type in receivers:
-                errors.append(error := drill(runner.courier, route, datetime.now(UTC)))
+                errors.append(error := send_sample(runner.sender, route, datetime.now(UTC)))
                 outcome = ("not delivered", "red") if error else ("delivered", "green")
                 console.say(f"{name}: ", outcome, f": {error}" if error else "")
     raise typer.Exit(NO_VERDICT if any(errors) else 0)
@@ -156,7 +156,8 @@ def _plain_message(message: "Message") -> dict[str, Any]:
 
 def _show_incidents(incidents: list["Incident"], silences: list["Silence"], zone: tzinfo) -> None:
     from dejarun.alerts.routing import silence_on
-    from dejarun.alerts.wording import line, moment, subject
+    from dejarun.alerts.wording import moment, subject
+    from dejarun.receivers.base import one_line
 
     def state(incident: "Incident") -> console.Part:
         if incident.state == "resolved":
@@ -166,7 +167,7 @@ def _show_incidents(incidents: list["Incident"], silences: list["Silence"], zone
         return ("acked", "yellow") if incident.acked else ("firing", "red")
 
     def why(incident: "Incident") -> str:
-        return line(incident.findings[0].message, 100) if incident.findings else incident.status
+        return one_line(incident.findings[0].message, 100) if incident.findings else incident.status
 
     if not incidents:
         console.say("No alert is open.")

@@ -1,31 +1,23 @@
 """Field types that the specs share."""
 
 import os
-from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
-    WithJsonSchema,
-    model_validator,
 )
 
 from dejarun.config.names import on_disk
 from dejarun.config.schedules import validate_schedule
-from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
-from dejarun.text import composed
+from dejarun.spec import Duration, Label, OneOrMore, Spec
 from dejarun.trace.storage.location import as_path, checked_url, is_url
 
-T = TypeVar("T")
-
-_NUMBERS = (int, float, int | None, float | None)
+__all__ = ["Duration", "Label", "OneOrMore", "Spec"]  # with all that is defined here
 
 
 def _reference(text: str) -> str:
@@ -68,22 +60,10 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-Duration = Annotated[
-    timedelta,
-    BeforeValidator(parse_duration),
-    WithJsonSchema({"type": "string", "examples": ["90s", "1h30m", "7 days"]}),
-]
 Schedule = Annotated[str, AfterValidator(validate_schedule)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Name = Annotated[str, Field(min_length=1)]
-# A name that is compared with those of files, or typed on a command line.
-Label = Annotated[str, AfterValidator(composed)]
 Environment = Annotated[dict[str, str], AfterValidator(_environment)]
-OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
 # Kept as written, since it names its cases. config.cases expands it.
 TracePattern = Annotated[str, AfterValidator(_path_text)]
 # These two are absolute once loaded. A location may also be an fsspec URL.
@@ -99,19 +79,9 @@ class Conflict(ValueError):
         self.entries, self.other = entries, other
 
 
-class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _true_is_not_one(cls, data: object) -> object:
-        if not isinstance(data, dict) or bool not in map(type, data.values()):
-            return data
-        numbers = [key for key, field in cls.model_fields.items() if field.annotation in _NUMBERS]
-        return data | {key: str(data[key]) for key in numbers if type(data.get(key)) is bool}
-
-
 class AlertPolicy(Spec):
+    """When a job's results become an alert."""
+
     after: int = Field(default=1, ge=1, description="Results in a row that open an alert.")
     resolve_after: int = Field(default=1, ge=1, description="Passes in a row that resolve it.")
     remind: Duration | None = None
@@ -119,6 +89,8 @@ class AlertPolicy(Spec):
 
 
 class JobSpec(Spec):
+    """The keys that every kind of job takes."""
+
     schedule: Schedule | None = Field(
         default=None, description='Five-field cron, "@daily" and its kin, or "every 5m".'
     )

@@ -30,16 +30,22 @@ def is_loopback(host: str) -> bool:
 
 
 class ReportSettings(Spec):
+    """When the drift report is written, and how long it is kept."""
+
     schedule: Schedule | None = "0 6 * * *"
     retention: Duration = timedelta(days=90)
 
 
 class HistorySettings(Spec):
+    """How long results are kept."""
+
     results: Duration = timedelta(days=90)
     trials: Duration = timedelta(days=14)  # the trials' own traces
 
 
 class WebSettings(Spec):
+    """Where the pages are served, and to whom."""
+
     listen: str = "127.0.0.1:8470"
     token: str | None = Field(None, repr=False)
     url: str | None = None  # where people reach the pages, for links and the Host check

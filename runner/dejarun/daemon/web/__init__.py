@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from dejarun.config import Deployment
 from dejarun.context import Clock, system_clock
-from dejarun.daemon.web.guard import Guard
+from dejarun.daemon.web.access import AccessControl
 from dejarun.daemon.web.pages import Pages
 from dejarun.errors import DejarunError
 from dejarun.store import Store
@@ -33,7 +33,9 @@ def create_app(
     """
     pages = Pages(deployment, store, clock, problems)
     guard = Middleware(
-        Guard, settings=lambda: deployment().settings.web, public={route.path for route in public}
+        AccessControl,
+        settings=lambda: deployment().settings.web,
+        public={route.path for route in public},
     )
     return Starlette(
         routes=[*public, *routes, *pages.routes()],

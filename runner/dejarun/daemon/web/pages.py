@@ -12,16 +12,17 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from dejarun.config import Deployment
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.context import Clock
-from dejarun.daemon.web.lookup import Traces, case_id
+from dejarun.daemon.web.lookup import RunTraces, case_id
 from dejarun.diff import describe_changes
 from dejarun.durations import format_duration
 from dejarun.errors import ConfigError
-from dejarun.report.archive import Archive, Cover, read_report
+from dejarun.report.archive import Archive, Heading, read_report
+from dejarun.report.builder import ReportBuilder, outcome
 from dejarun.report.html import environment, report_context
 from dejarun.report.model import DriftReport
 from dejarun.report.period import Period
-from dejarun.report.survey import Survey, outcome
 from dejarun.results import WORST_FIRST, TrialResult
 from dejarun.store import Store, StoredRun, StoreError
 from dejarun.text import shorten
@@ -47,6 +48,8 @@ _HELPERS = {
 
 
 class Pages:
+    """The HTML pages."""
+
     def __init__(
         self,
         deployment: Callable[[], Deployment],
@@ -75,10 +78,10 @@ class Pages:
         deployment, now = self._deployment(), self._clock()
         troubles = [self._without_secrets(problem) for problem in self._problems()]
         period = Period.last_day(now)
-        survey = Survey(
+        builder = ReportBuilder(
             deployment, self._store, now, period, nights=_STATUS_NIGHTS, troubles=troubles
         )
-        return self._page(request, "status", **report_context(survey.report))
+        return self._page(request, "status", **report_context(builder.report))
 
     def job(self, request: Request) -> Response:
         deployment, now, name = self._deployment(), self._clock(), request.path_params["name"]
@@ -87,11 +90,11 @@ class Pages:
         before = request.query_params.get("before")
         older = self._run(before).started if before else None
         runs = self._store.history(name, limit=_PER_PAGE + 1, before=older, ad_hoc=True)
-        survey = Survey(deployment, self._store, now, Period.last_day(now), only=name)
+        builder = ReportBuilder(deployment, self._store, now, Period.last_day(now), only=name)
         return self._page(
             request,
             "job",
-            **report_context(survey.report),
+            **report_context(builder.report),
             name=name,
             runs=runs[:_PER_PAGE],
             more=len(runs) > _PER_PAGE,
@@ -109,7 +112,7 @@ class Pages:
 
     def case(self, request: Request) -> Response:
         run = self._run(request.path_params["run"])
-        trace = Traces(self._deployment()).of_case(run, request.path_params["case"])
+        trace = RunTraces(self._deployment()).of_case(run, request.path_params["case"])
         trace = _found(trace, "This case's trace is no longer there, or cannot be read.")
         return self._page(request, "trace", trace=trace, steps=timeline(trace))
 
@@ -120,7 +123,7 @@ class Pages:
             t for t in self._store.trials(run.id) if (case_id(t.case), str(t.number)) == wanted
         )
         trial = _found(next(trials, None), "This run has no such trial.")
-        traces = Traces(self._deployment())
+        traces = RunTraces(self._deployment())
         trace = traces.of_trial(trial)
         original = traces.original(run, wanted[0], trace)
         shown = {"pairs": align(original, trace)} if original else {"steps": timeline(trace)}
@@ -131,7 +134,7 @@ class Pages:
     def traces(self, request: Request) -> Response:
         statuses = {status: status for status in get_args(RunStatus)}
         status = statuses.get(request.query_params.get("status"))
-        folder = Traces(self._deployment()).production
+        folder = RunTraces(self._deployment()).folder
         page = folder.page(status, request.query_params.get("before"), _PER_PAGE)
         return self._page(
             request,
@@ -145,17 +148,17 @@ class Pages:
         )
 
     def trace(self, request: Request) -> Response:
-        trace = Traces(self._deployment()).by_id(request.path_params["id"])
+        trace = RunTraces(self._deployment()).by_id(request.path_params["id"])
         return self._page(request, "trace", trace=trace, steps=timeline(trace))
 
     def reports(self, request: Request) -> Response:
         archive = Archive(self._deployment())
         ids, before = archive.ids(), request.query_params.get("before")
         start = ids.index(before) + 1 if before in ids else 0
-        covers: dict[str, Cover | str] = {}
+        covers: dict[str, Heading | str] = {}
         for name in ids[start : start + _PER_PAGE]:
             try:
-                covers[name] = read_report(archive.folder / f"{name}.json", Cover)
+                covers[name] = read_report(archive.folder / f"{name}.json", Heading)
             except ConfigError as error:
                 covers[name] = str(error)
         return self._page(request, "reports", covers=covers, more=len(ids) > start + _PER_PAGE)
@@ -189,9 +192,7 @@ class Pages:
         return _found(run, "There is no such run. Retention may have removed it.")
 
     def _without_secrets(self, text: str) -> str:
-        for secret in self._deployment().secrets:
-            text = text.replace(secret, "[redacted]")
-        return text
+        return DeploymentRedactor(self._deployment()).text(text)
 
     def _page(self, request: Request, template: str, /, **context: Any) -> Response:
         # Links are relative, since a proxy may serve the pages under a path of its own.

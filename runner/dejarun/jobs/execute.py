@@ -1,10 +1,7 @@
-"""Hand a job to the part that runs its kind, and get a result whatever happens there.
-
-Each part is imported when a job first needs it, as a command seldom needs all three.
-"""
+"""Hand a job to the part that runs its kind, and get a result whatever happens there."""
 
 import traceback
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +15,21 @@ from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import shown
 from dejarun.context import JobContext, Selection
 from dejarun.errors import ConfigError, DejarunError
-from dejarun.results import Finding, JobResult, Kind, worst
+from dejarun.kinds import KINDS
+from dejarun.results import Finding, JobResult, worst
 
 
 def check_selection(job: Job[Any], selection: Selection) -> None:
-    if selection.repeat is not None and job.kind != "eval":
+    if selection.repeat is not None and not job.has_trials:
         raise ConfigError(f'--repeat is for evals, and "{job.name}" is a {job.kind} job.')
-    if job.kind == "canary":
+    if not job.is_suite:
         from dejarun.canary.cases import cases_of
 
         cases_of(job, selection.cases)
-    elif job.kind == "replay" or not job.spec.seed:  # seeded cases are known only once it runs
+    elif not (job.has_trials and job.spec.seed):  # seeded cases are known only once it runs
         names = [name for name, _, _ in trace_cases(job)]
         for wanted in selection.cases:
-            by_glob = job.kind == "eval" and any(fits(name, wanted) for name in names)
+            by_glob = job.has_trials and any(fits(name, wanted) for name in names)
             if wanted not in names and not by_glob:
                 remedy = did_you_mean(wanted, names) if names else "It has none."
                 raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
@@ -42,7 +40,7 @@ def result_of(job: Job[Any], context: JobContext) -> JobResult:
     if job.unset:
         return not_run(job, "variable_unset", *job.unset)
     try:
-        result = _runner(job.kind)(job, context)
+        result: JobResult = import_module(KINDS[job.kind].module).run(job, context)
     except DejarunError as error:
         if isinstance(error, ConfigError) and context.selection:
             raise
@@ -68,20 +66,6 @@ def as_interrupted(result: JobResult) -> JobResult:
         message = "the run was told to stop, and may have left cases unchecked"
         findings = [*findings, Finding("interrupted", "notice", message)]
     return replace(result, status=worst([result.status, "inconclusive"]), findings=findings)
-
-
-def _runner(kind: Kind) -> Callable[[Job[Any], JobContext], JobResult]:
-    if kind == "replay":
-        from dejarun.regression import suite as replay
-
-        return replay.run
-    if kind == "eval":
-        from dejarun.evals import suite
-
-        return suite.run
-    from dejarun.canary import job
-
-    return job.run
 
 
 def _without_cases(job: Job[Any], result: JobResult) -> JobResult:

@@ -29,7 +29,9 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class Guard:
+class AccessControl:
+    """Middleware that checks a request's token and host, and adds the security headers."""
+
     app: ASGIApp
     settings: Callable[[], WebSettings]
     public: set[str]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from itertools import groupby
 
+from dejarun.kinds import KINDS
 from dejarun.report.period import Period
 from dejarun.results import Kind
 from dejarun.store import Store, StoredRun
@@ -13,7 +14,7 @@ _INSTANT = timedelta(microseconds=1)
 
 
 @dataclass(frozen=True)
-class Frame:
+class Window:
     """What one report looks at."""
 
     store: Store
@@ -34,22 +35,23 @@ class Frame:
         return run.started.astimezone(self.zone).date()
 
 
-def runs_of(job: str, kind: Kind, frame: Frame) -> Iterator[StoredRun]:
+def runs_of(job: str, kind: Kind, window: Window) -> Iterator[StoredRun]:
     """Oldest first, starting with the last one before the first night.
 
     A run that passed before the period may come without its result: all its cases passed.
     """
-    store = frame.store
-    earlier = store.history(job, limit=1, before=frame.start, finished=True)
+    store = window.store
+    earlier = store.history(job, limit=1, before=window.start, finished=True)
     yield from (run for run in earlier if run.kind == kind)
-    listed = store.history(job, since=frame.start, before=frame.end, light=kind != "eval")
+    has_trials = KINDS[kind].has_trials
+    listed = store.history(job, since=window.start, before=window.end, light=not has_trials)
     runs = [run for run in reversed(listed) if run.kind == kind]
-    if kind == "eval":  # trials fail in runs that pass
+    if has_trials:  # trials fail in runs that pass
         yield from runs
         return
-    old = [run for run in runs if run.state == "finished" and not frame.period.covers(run)]
+    old = [run for run in runs if run.state == "finished" and not window.period.covers(run)]
     last_old = old[-1] if old else None
-    for _, of_night in groupby(runs, frame.night_of):
+    for _, of_night in groupby(runs, window.night_of):
         night = list(of_night)
         wanted = [
             run
@@ -57,7 +59,7 @@ def runs_of(job: str, kind: Kind, frame: Frame) -> Iterator[StoredRun]:
             if run.status != "pass"
             or run is night[-1]
             or run is last_old
-            or frame.period.covers(run)
+            or window.period.covers(run)
         ]
         whole = _with_results(wanted, store)
         yield from (whole.get(run.id, run) for run in night)

@@ -8,7 +8,9 @@ from dejarun.daemon.logs import log
 from dejarun.jobs import Runner
 
 
-class Couriers:
+class DeliveryThreads:
+    """Starts a thread for each receiver that has a message due."""
+
     def __init__(self, runner: Runner, health: Health, clock: Clock) -> None:
         self._runner, self._health, self._clock = runner, health, clock
         self._threads: dict[str, Thread] = {}

@@ -12,7 +12,7 @@ from apscheduler.triggers.base import BaseTrigger
 
 from dejarun.config.schedules import next_run
 from dejarun.context import Clock
-from dejarun.daemon.health import Code, Health
+from dejarun.daemon.health import Health, HealthCode
 from dejarun.daemon.logs import log
 
 _GRACE = timedelta(minutes=5)
@@ -20,7 +20,7 @@ _RETRIES = tuple(timedelta(seconds=seconds) for seconds in (10, 60, 600, 3600))
 
 
 class ScheduleTrigger(BaseTrigger):  # type: ignore[misc]
-    """APScheduler's own cron trigger counts weekdays from Monday, and trips on clock changes."""
+    """A schedule as a trigger. APScheduler's own counts from Monday, and trips on clock changes."""
 
     def __init__(self, schedule: str, zone: tzinfo) -> None:
         self._schedule, self._zone = schedule, zone
@@ -31,18 +31,20 @@ class ScheduleTrigger(BaseTrigger):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Task:
+class ScheduledTask:
+    """Something that the daemon does on a schedule."""
+
     name: str
     schedule: str
     zone: tzinfo
     run: Callable[[], bool]  # False to be tried again soon
     missed: Callable[[], bool]  # whether a run came due while no daemon was up
-    failure: Code
+    failure: HealthCode
 
 
 @dataclass
 class _Entry:
-    task: Task
+    task: ScheduledTask
     due: datetime  # the first scheduled time that no run has answered
     scheduled: bool = True  # a removed task is remembered until its run ends
     thread: Thread | None = None
@@ -51,35 +53,37 @@ class _Entry:
     retry: datetime | None = None
 
 
-class Timetable:
+class Scheduler:
+    """Starts tasks when they are due, and retries those that fail."""
+
     def __init__(self, health: Health, clock: Clock) -> None:
         self._health, self._clock = health, clock
         self._lock = RLock()
         self._entries: dict[str, _Entry] = {}
         self._open = True
         # Inline: a firing only starts a thread, so no pool can fill up with long evals.
-        self._scheduler = BackgroundScheduler(
+        self._timer = BackgroundScheduler(
             timezone=UTC,
             executors={"default": DebugExecutor()},
             job_defaults={"coalesce": True, "misfire_grace_time": None},
         )
-        self._scheduler.start()
+        self._timer.start()
 
-    def follow(self, tasks: Sequence[Task]) -> None:
+    def follow(self, tasks: Sequence[ScheduledTask]) -> None:
         """A task whose schedule is unchanged keeps its next time, and a running one runs on."""
         for name in self.next_runs().keys() - {task.name for task in tasks}:
-            self._scheduler.remove_job(name)
+            self._timer.remove_job(name)
             self._remove(name)
         for task in tasks:
             if self._update(task):
                 trigger = ScheduleTrigger(task.schedule, task.zone)
-                self._scheduler.add_job(
+                self._timer.add_job(
                     self._fire, trigger, [task.name], id=task.name, replace_existing=True
                 )
 
     def tick(self) -> None:
         """Retry what failed, and notice what is late."""
-        self._scheduler.wakeup()  # its own timer stands still while the machine sleeps
+        self._timer.wakeup()  # its own timer stands still while the machine sleeps
         now = self._clock()
         with self._lock:
             for name, entry in list(self._entries.items()):
@@ -96,7 +100,7 @@ class Timetable:
                     self._health.clear("job_late", name)
 
     def next_runs(self) -> dict[str, datetime]:
-        return {job.id: job.next_run_time for job in self._scheduler.get_jobs()}
+        return {job.id: job.next_run_time for job in self._timer.get_jobs()}
 
     def running(self) -> list[str]:
         with self._lock:
@@ -106,7 +110,7 @@ class Timetable:
         """Start nothing more. What is running goes on."""
         with self._lock:
             self._open = False
-        self._scheduler.shutdown()
+        self._timer.shutdown()
 
     def _remove(self, name: str) -> None:
         with self._lock:
@@ -115,7 +119,7 @@ class Timetable:
             self._health.clear("job_late", name)
             self._health.clear(entry.task.failure, name)
 
-    def _update(self, task: Task) -> bool:
+    def _update(self, task: ScheduledTask) -> bool:
         """Whether its times have changed."""
         due = next_run(task.schedule, self._clock(), task.zone)
         with self._lock:

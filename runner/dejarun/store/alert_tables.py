@@ -13,7 +13,9 @@ from dejarun.store.tables import incidents, messages, silences
 T = TypeVar("T")
 
 
-class Ledger:
+class AlertTables:
+    """The incidents, messages and silences, as one transaction sees them."""
+
     def __init__(self, database: Database, connection: sa.Connection) -> None:
         self._database = database
         self._connection = connection

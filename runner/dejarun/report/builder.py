@@ -7,13 +7,14 @@ from typing import Any, Literal, get_args
 
 from dejarun.config import Deployment, Job
 from dejarun.config.schedules import next_run
-from dejarun.report.answers import QUESTIONS, Evidence, answer, headline
-from dejarun.report.gaps import gaps_of, has_verdict
+from dejarun.kinds import KINDS
+from dejarun.report.answers import Evidence, answer, headline
+from dejarun.report.gaps import codes, gaps_of, has_verdict
 from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
 from dejarun.report.period import Period
 from dejarun.report.problems import NoticeLog, ProblemLog
-from dejarun.report.reading import Frame, runs_of
 from dejarun.report.trends import Grid, PassRates, spent
+from dejarun.report.window import Window, runs_of
 from dejarun.results import Kind, Status
 from dejarun.store import Store, StoredRun
 from dejarun.text import plural
@@ -21,11 +22,14 @@ from dejarun.text import plural
 NIGHTS = 30
 _TIME_TO_SEND = timedelta(minutes=10)
 _STATES = get_args(ProblemState)
-_KINDS = list(QUESTIONS)
+_KINDS = list(KINDS)
 
 
-class Survey:
-    """`report` is what the history says; `reported` is the last run of each job that it read."""
+class ReportBuilder:
+    """Reads the history into a DriftReport.
+
+    `report` is what the history says; `reported` is the last run of each job that it read.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class Survey:
     ) -> None:
         today = now.astimezone(deployment.zone).date()
         dates = [today - timedelta(days=back) for back in reversed(range(nights))]
-        self._frame = Frame(store, period, now, deployment.zone, dates)
+        self._window = Window(store, period, now, deployment.zone, dates)
         self._found = Evidence([], [], [], [], [])
         self.reported = dict(period.reported or {})
         jobs = sorted(deployment.jobs.values(), key=lambda job: (_KINDS.index(job.kind), job.name))
@@ -53,63 +57,63 @@ class Survey:
         self.report = self._report(deployment, troubles)
 
     def _read(self, job: Job[Any]) -> None:
-        frame, found = self._frame, self._found
-        problems, notices, grid, rates = ProblemLog(), NoticeLog(), Grid(frame.nights), PassRates()
+        window, found = self._window, self._found
+        problems, notices, grid, rates = ProblemLog(), NoticeLog(), Grid(window.nights), PassRates()
         before, runs, running = None, [], None
-        for run in runs_of(job.name, job.kind, frame):
+        for run in runs_of(job.name, job.kind, window):
             if run.state == "running":
                 running = run
                 continue
-            covered = frame.period.covers(run)
+            covered = window.period.covers(run)
             problems.add(run, covered)
             notices.add(run, covered)
-            grid.add(run, frame.night_of(run))
+            grid.add(run, window.night_of(run))
             rates.add(run)
             self._note(run)
             if covered:
                 runs.append(run)
             else:
                 before = run
-        found.problems += problems.problems(frame.store.open_incidents(job.name))
+        found.problems += problems.problems(window.store.open_incidents(job.name))
         found.notices += notices.notices()
-        found.gaps += gaps_of(job, before, runs, running, frame)
-        view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, frame)
-        if job.kind == "eval":
-            view.points = rates.points(frame)
-            view.spend, view.spend_in_all = spent(job.name, frame)
-            if runs and "history_too_short" in _codes(runs[-1]):
+        found.gaps += gaps_of(job, before, runs, running, window)
+        view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, window)
+        if job.has_trials:
+            view.points = rates.points(window)
+            view.spend, view.spend_in_all = spent(job.name, window)
+            if runs and "history_too_short" in codes(runs[-1].result):
                 found.too_young.append(job.name)
         found.jobs.append(view)
 
     def _read_removed(self, name: str) -> None:
         """Deleting a job does not unsay what it found."""
-        frame, problems = self._frame, ProblemLog()
-        kinds: list[Kind] = [run.kind for run in frame.store.history(name, limit=1, light=True)]
-        for run in runs_of(name, kinds[0], frame) if kinds else ():
+        window, problems = self._window, ProblemLog()
+        kinds: list[Kind] = [run.kind for run in window.store.history(name, limit=1, light=True)]
+        for run in runs_of(name, kinds[0], window) if kinds else ():
             if run.state != "running":
-                problems.add(run, frame.period.covers(run))
+                problems.add(run, window.period.covers(run))
                 self._note(run)
-        problems.abandon(frame.now)
+        problems.abandon(window.now)
         self._found.problems += problems.problems([])
 
     def _note(self, run: StoredRun) -> None:
         self.reported[run.job] = max(run.id, self.reported.get(run.job, 0))
 
     def _report(self, deployment: Deployment, troubles: Sequence[str]) -> DriftReport:
-        frame, found = self._frame, self._found
+        window, found = self._window, self._found
         found.problems.sort(key=lambda problem: _STATES.index(problem.state))
         found.notices.sort(key=lambda notice: not notice.new)
         found.gaps.sort(key=lambda gap: (not gap.blinds, gap.reason == "idle"))
         answers = [answer(kind, found) for kind in _KINDS]
-        undelivered = list(_undelivered(frame))
+        undelivered = list(_undelivered(window))
         alarms = ["alerts are not getting through"] * bool(undelivered)
         alarms += [f"the daemon has {plural(len(troubles), 'problem')}"] * bool(troubles)
         line, quiet = headline(answers, found, alarms)
         return DriftReport(
             format=FORMAT,
-            written=frame.now,
-            since=max(frame.period.since, frame.start),
-            first=frame.period.reported is None,
+            written=window.now,
+            since=max(window.period.since, window.start),
+            first=window.period.reported is None,
             timezone=deployment.settings.timezone,
             label=None,
             headline=line,
@@ -119,13 +123,13 @@ class Survey:
             problems=found.problems,
             gaps=found.gaps,
             notices=found.notices,
-            nights=frame.nights,
+            nights=window.nights,
             jobs=found.jobs,
         )
 
 
 def _view(
-    job: Job[Any], last: StoredRun | None, runs: int, running: bool, grid: Grid, frame: Frame
+    job: Job[Any], last: StoredRun | None, runs: int, running: bool, grid: Grid, window: Window
 ) -> JobView:
     schedule = job.spec.schedule
     result = last.result if last and runs else None
@@ -135,7 +139,7 @@ def _view(
         name=job.name,
         kind=job.kind,
         schedule=schedule,
-        next_run=next_run(schedule, frame.now, frame.zone) if schedule else None,
+        next_run=next_run(schedule, window.now, window.zone) if schedule else None,
         running=running,
         last_run=last.id if last else None,
         last_started=last.started if last else None,
@@ -153,15 +157,11 @@ def outcome(run: StoredRun) -> Status | Literal["interrupted"] | None:
     return "interrupted" if run.state == "interrupted" else run.status
 
 
-def _codes(run: StoredRun) -> set[str]:
-    return {finding.code for finding in run.result.findings} if run.result else set()
-
-
-def _undelivered(frame: Frame) -> Iterable[str]:
-    store, since = frame.store, frame.period.since
+def _undelivered(window: Window) -> Iterable[str]:
+    store, since = window.store, window.period.since
     queued = store.waiting_messages()
     # No attempt is made for a receiver whose variable is unset.
-    stuck = {m.receiver for m in queued if m.attempts or frame.now - m.created > _TIME_TO_SEND}
+    stuck = {m.receiver for m in queued if m.attempts or window.now - m.created > _TIME_TO_SEND}
     waiting = Counter(m.receiver_type for m in queued if m.receiver in stuck)
     lost = Counter(m.receiver_type for m in store.undeliverable_messages() if m.created > since)
     for counts, state in ((waiting, "still undelivered"), (lost, "given up on")):

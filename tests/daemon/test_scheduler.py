@@ -8,7 +8,7 @@ import pytest
 
 from dejarun.daemon.health import Health
 from dejarun.daemon.heartbeat import Heartbeat
-from dejarun.daemon.timetable import ScheduleTrigger, Task, Timetable
+from dejarun.daemon.scheduler import ScheduledTask, Scheduler, ScheduleTrigger
 from tests.support.daemon import until
 from tests.support.http import Response, serve
 
@@ -37,14 +37,14 @@ def health():
 
 
 @pytest.fixture
-def timetable(health, clock):
-    timetable = Timetable(health, clock)
-    yield timetable
-    timetable.close()
+def scheduler(health, clock):
+    scheduler = Scheduler(health, clock)
+    yield scheduler
+    scheduler.close()
 
 
 def task(name, run, schedule="@yearly", missed=True):
-    return Task(name, schedule, UTC, run, lambda: missed, "job_failed")
+    return ScheduledTask(name, schedule, UTC, run, lambda: missed, "job_failed")
 
 
 def firings_in_2027(schedule):
@@ -74,29 +74,29 @@ def test_a_suspend_or_a_clock_set_back_repeats_nothing(clock):
     assert trigger.get_next_fire_time(clock.now, clock.now - day / 2) == clock.now + day
 
 
-def test_a_long_task_neither_overlaps_itself_nor_delays_another(timetable, health, clock):
+def test_a_long_task_neither_overlaps_itself_nor_delays_another(scheduler, health, clock):
     release, slow, quick = Event(), [], []
     tasks = [
         task("eval", lambda: slow.append(1) or release.wait(60), "every 1s"),
         task("canary", lambda: quick.append(1) or True, "every 1s"),
     ]
-    timetable.follow(tasks)
+    scheduler.follow(tasks)
     until(lambda: slow)
-    timetable.follow(tasks[1:])  # removed and put back while it runs
-    timetable.tick()
-    timetable.follow(tasks)
+    scheduler.follow(tasks[1:])  # removed and put back while it runs
+    scheduler.tick()
+    scheduler.follow(tasks)
     until(lambda: len(quick) >= 3)
     assert len(slow) == 1
     clock.skip(minutes=6)
-    timetable.tick()
+    scheduler.tick()
     assert ("job_late", "eval") in [(each.code, each.subject) for each in health.problems()]
     assert health.state() == "failing"
     release.set()
-    until(lambda: timetable.tick() or health.state() == "ok")
+    until(lambda: scheduler.tick() or health.state() == "ok")
 
 
 def test_a_task_that_raises_is_reported_and_tried_again_before_its_next_time(
-    timetable, health, clock
+    scheduler, health, clock
 ):
     errors = [OSError("No space left on device"), SystemExit(3)]
 
@@ -107,25 +107,25 @@ def test_a_task_that_raises_is_reported_and_tried_again_before_its_next_time(
 
     def after(seconds):
         clock.skip(seconds=seconds)
-        timetable.tick()
-        until(lambda: not timetable.running())
+        scheduler.tick()
+        until(lambda: not scheduler.running())
         return [problem.message for problem in health.problems()]
 
-    timetable.follow([task("nightly", run)])
+    scheduler.follow([task("nightly", run)])
     assert after(0) == after(9) == ["nightly did not complete: No space left on device"]
     assert after(1) == ["nightly did not complete: SystemExit(3)"]
     assert after(60) == []
 
 
-def test_a_reload_runs_nothing_again_and_moves_only_a_changed_schedule(timetable):
+def test_a_reload_runs_nothing_again_and_moves_only_a_changed_schedule(scheduler):
     runs = []
     kept, waiting = task("a", lambda: runs.append("a") or True), task("b", None, missed=False)
-    timetable.follow([kept, waiting])
-    until(lambda: not timetable.running())
-    before = timetable.next_runs()
-    timetable.follow([kept, task("b", None, "0 0 29 2 *")])
-    after = timetable.next_runs()
-    assert (runs, timetable.running()) == (["a"], [])
+    scheduler.follow([kept, waiting])
+    until(lambda: not scheduler.running())
+    before = scheduler.next_runs()
+    scheduler.follow([kept, task("b", None, "0 0 29 2 *")])
+    after = scheduler.next_runs()
+    assert (runs, scheduler.running()) == (["a"], [])
     assert after["a"] == before["a"]
     assert (after["b"].month, after["b"].day) == (2, 29)
 

@@ -1,0 +1,96 @@
+"""What every receiver has in common: its keys, what it is given, and how it fails."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, Field
+
+from dejarun.results import Kind
+from dejarun.spec import Label, OneOrMore, Spec
+from dejarun.text import printable, shorten
+
+_LONGEST_DETAILS = 20_000
+_MARKUP = re.compile(r"<(?=[^\s=])|(?<![\w.+-])@(?=\w)|@(?=everyone|here|channel)|\](?=\()")
+
+
+@dataclass(frozen=True)
+class Notification:
+    """One message, put into words."""
+
+    id: str
+    thread: str  # the same for a firing message and its resolution
+    title: str
+    headline: str  # the title and the first finding, for a lock screen
+    body: str
+    data: dict[str, Any]  # what a webhook is sent; of the first alert, if there are several
+
+    @property
+    def details(self) -> str:
+        return shorten(inert(self.body), _LONGEST_DETAILS)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a message was not delivered."""
+
+    error: str
+    refused: bool = False  # the receiver is up, and may never take this message
+    retry_after: float = 0
+
+    @classmethod
+    def of(cls, error: Exception, refused: bool = False) -> Self:
+        return cls(f"{type(error).__name__}: {error}".removesuffix(": "), refused)
+
+
+class Match(Spec):
+    """Every key that is given must fit, by any one of its values."""
+
+    kind: OneOrMore[Kind] = Field(default_factory=list)
+    job: OneOrMore[Label] = Field(default_factory=list)
+    case: OneOrMore[Label] = Field(default_factory=list)
+    code: OneOrMore[str] = Field(default_factory=list)
+
+
+class BaseReceiver(Spec):
+    """An entry of `alerts`. A subclass narrows `type`, adds its keys, and can `send`."""
+
+    groups: ClassVar[bool] = True  # a person reads each message, so one stands for a whole cause
+    keeps_state: ClassVar[bool] = False  # holds a firing message open until that one is resolved
+    forgets: ClassVar[bool] = False  # must be sent the open alerts again and again
+    reports_outages: ClassVar[bool] = True  # else an outage looks like a refusal
+    pace: ClassVar[float] = 0  # the fewest seconds between two messages
+
+    type: str
+    name: str | None = Field(None, min_length=1, max_length=100)
+    match: Match = Match()
+    report: bool = False
+
+    def send(self, notifications: Sequence[Notification]) -> Failure | None:
+        """One attempt. Only a receiver that `forgets` is given several at once."""
+        raise NotImplementedError
+
+
+def _no_report(report: bool) -> bool:
+    if report:
+        raise ValueError("A report would page someone. Send it to slack, webhook or apprise.")
+    return report
+
+
+NoReport = Annotated[bool, AfterValidator(_no_report)]
+Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
+
+
+def inert(text: str) -> str:
+    """A zero-width space keeps chat services from reading a mention, a link or a tag."""
+    return _MARKUP.sub("\\g<0>\u200b", text)
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    return shorten(printable(" ".join(text.split())), limit)
+
+
+def timestamp(time: datetime) -> str:
+    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
