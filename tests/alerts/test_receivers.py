@@ -7,12 +7,16 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pkgutil import resolve_name
 
 import httpx
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from dejarun.config.specs.receivers import RECEIVERS
+from dejarun.config.specs.settings import Settings
 from dejarun.errors import ConfigError
+from dejarun.receivers.base import BaseReceiver
 from tests.support.oncall import broken, passing
 
 SECRET = base64.b64encode(b"a signing key for this test only").decode()
@@ -196,3 +200,11 @@ def test_a_real_alertmanager_holds_what_fires_even_after_its_restart(oncall, tmp
         assert [again["labels"] for again in active()] == [alert["labels"]]
         oncall.run(passing())
         assert (active(), oncall.runner.due()) == ([], {})
+
+
+def test_each_receiver_in_the_table_can_send_and_is_in_the_schema():
+    schema = json.dumps(Settings.model_json_schema())
+    for entry in RECEIVERS:
+        spec = resolve_name(entry)
+        assert spec.send is not BaseReceiver.send
+        assert f'"#/$defs/{spec.__name__}"' in schema

@@ -183,4 +183,5 @@ def test_the_daemons_troubles_hold_no_secret(history, site, troubles, monkeypatc
     monkeypatch.setenv("WEB_TOKEN", TOKEN)
     configure(history, token="${WEB_TOKEN}")
     troubles.append(f"cannot use {TOKEN}")
-    assert "cannot use [redacted]" in site.get("/", auth=("", TOKEN)).text
+    shown = site.get("/", auth=("", TOKEN)).text
+    assert "cannot use " in shown and TOKEN not in shown
