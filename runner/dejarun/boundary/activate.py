@@ -32,7 +32,7 @@ def activate(run: Run) -> Iterator[None]:
     token = SCOPE.set(block.scope)
     if run.sealed:
         guard.install()
-        _change(run, opened=True)
+        _opened(run)
     try:
         policy.refuse_if_unhooked(run)
         yield
@@ -43,7 +43,9 @@ def activate(run: Run) -> Iterator[None]:
         _close(run, None)
     finally:
         if run.sealed:
-            _change(run, opened=False)
+            with _lock:
+                _open.remove(run)
+                _route_strays()
         try:
             SCOPE.reset(token)
         except ValueError:  # left in another context than it was entered in
@@ -59,11 +61,11 @@ def _close(run: Run, ending: Ending | None) -> None:
     run.close(ending)
 
 
-def _change(run: Run, *, opened: bool) -> None:
+def _opened(run: Run) -> None:
     with _lock:
-        if opened and not _open:
+        if not _open:
             children.take_note()  # from a child that outlived its replay
-        _open.append(run) if opened else _open.remove(run)
+        _open.append(run)
         _route_strays()
 
 

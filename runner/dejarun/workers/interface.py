@@ -8,9 +8,8 @@ name all the user's code that will be imported.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, Literal, Protocol, TypeVar, get_type_hints
+from typing import Any, Literal, Protocol, Self, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Struct
@@ -91,6 +90,12 @@ class Workers:
             refused.set_result(STOPPED)
             return refused
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def close(self) -> None:
         self._threads.shutdown()
 
@@ -98,9 +103,7 @@ class Workers:
 class OpenWorkers(Protocol):
     """Where a job gets its workers from."""
 
-    def __call__(
-        self, *, concurrency: int, env: Mapping[str, str] | None = None
-    ) -> AbstractContextManager[Workers]:
+    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
         """Workers that import the user's code afresh, and are stopped when the block ends."""
 
 

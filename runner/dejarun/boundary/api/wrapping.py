@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from functools import wraps
+from functools import partial, wraps
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -76,7 +76,9 @@ async def _awaited(activity: Activity, start: Callable[[], Awaitable[Any]]) -> A
     return _returned(activity, value)
 
 
-async def _await_in_scope(activity: Activity, start: Callable[[], Awaitable[Any]]) -> Any:
+async def _await_in_scope(activity: Activity | None, start: Callable[[], Awaitable[Any]]) -> Any:
+    if activity is None:
+        return await start()
     token = SCOPE.set(activity.scope)
     try:
         return await start()
@@ -163,21 +165,26 @@ def _async_generator(function: Callable[..., Any], begin: Begin) -> Callable[...
             async for chunk in serve.chunks_async(call):
                 yield chunk
             return
-        steps = _AsyncSteps(activity)
+        if activity:
+            activity.chunks = []
         try:
             source = aiter(function(*args, **kwargs))
-            chunk = await steps.next(source.__anext__)
+            step = source.__anext__
             while True:
+                chunk = await _await_in_scope(activity, step)
+                if activity:
+                    activity.yielded(chunk)
                 try:
                     sent = yield chunk
+                    step = source.__anext__ if sent is None else partial(source.asend, sent)
                 except GeneratorExit:
-                    await steps.close(source)
+                    if close := getattr(source, "aclose", None):
+                        await _await_in_scope(activity, close)
+                    if activity:
+                        activity.stream_ended("closed")
                     raise
                 except BaseException as thrown:
-                    chunk = await steps.next(source.athrow, thrown)
-                else:
-                    step = (source.__anext__,) if sent is None else (source.asend, sent)
-                    chunk = await steps.next(*step)
+                    step = partial(source.athrow, thrown)
         except StopAsyncIteration:
             if activity:
                 activity.stream_ended("whole")
@@ -187,24 +194,3 @@ def _async_generator(function: Callable[..., Any], begin: Begin) -> Callable[...
             raise
 
     return wrapper
-
-
-class _AsyncSteps:
-    def __init__(self, activity: Activity | None) -> None:
-        self._activity = activity
-        if activity:
-            activity.chunks = []
-
-    async def next(self, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        if self._activity is None:
-            return await method(*args)
-        chunk = await _await_in_scope(self._activity, lambda: method(*args))
-        self._activity.yielded(chunk)
-        return chunk
-
-    async def close(self, source: Any) -> None:
-        close = getattr(source, "aclose", None)
-        if close:
-            await (_await_in_scope(self._activity, close) if self._activity else close())
-        if self._activity:
-            self._activity.stream_ended("closed")

@@ -6,7 +6,7 @@ until then.
 
 import os
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 _VARIABLE = "DEJARUN_SEALED"
@@ -49,12 +49,9 @@ def _notes_of(pid: int) -> str:
 
 def leave_note(notes: str, message: str) -> None:
     if notes and notes != own_notes():
-        with suppress(OSError), open(notes, "x", encoding="utf-8", opener=_private) as file:
+        private = partial(os.open, mode=0o600)
+        with suppress(OSError), open(notes, "x", encoding="utf-8", opener=private) as file:
             file.write(message)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def take_note() -> str | None:

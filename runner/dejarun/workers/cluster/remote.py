@@ -1,9 +1,9 @@
 """Workers on other machines, as a job sees them."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from copy import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from secrets import token_hex
 from threading import Event, Lock
 from typing import Any, Protocol
@@ -32,32 +32,28 @@ class Concealment(Protocol):
     def restore(self, value: Any) -> Any: ...
 
 
+@dataclass(frozen=True)
 class RemoteWorkers:
     """Opens the workers that serve one job on a broker."""
 
-    def __init__(self, url: str, job: str, env_digest: str, secrets: Concealment) -> None:
-        self._url, self._job, self._env_digest, self._secrets = url, job, env_digest, secrets
+    url: str
+    job: str
+    env_digest: str
+    secrets: Concealment
 
-    @contextmanager
-    def __call__(
-        self, *, concurrency: int, env: Mapping[str, str] | None = None
-    ) -> Iterator[Workers]:
+    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
         """`env` is not sent: each worker takes it from its own copy of the suite."""
-        pool = _Pool(self._url, self._job, self._env_digest, self._secrets, concurrency)
-        with closing(pool):
-            yield pool
+        return _Pool(self, concurrency)
 
 
 class _Pool(Workers):
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
-    def __init__(
-        self, url: str, job: str, env_digest: str, secrets: Concealment, concurrency: int
-    ) -> None:
+    def __init__(self, remote: RemoteWorkers, concurrency: int) -> None:
         super().__init__(concurrency)
-        self._env_digest = env_digest
-        self._job, self._secrets, self._run_id = job, secrets, token_hex(16)
-        self._tickets, self._broker = Tickets(url), Broker(url)
+        self._env_digest = remote.env_digest
+        self._job, self._secrets, self._run_id = remote.job, remote.secrets, token_hex(16)
+        self._tickets, self._broker = Tickets(remote.url), Broker(remote.url)
         self._connection: Any = None
         self._sending = Lock()
         self._over = Event()
@@ -72,7 +68,7 @@ class _Pool(Workers):
 
     def run(self, task: Task) -> Outcome:
         if self._over.is_set():
-            return copy(self._why_over)
+            return self._why_over
         ticket = token_hex(16)
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
@@ -124,7 +120,7 @@ class _Pool(Workers):
                 # For the whole run, or each of its tasks would wait as long again.
                 self._why_over = Outcome(failure="unavailable", message=trouble)
                 self._over.set()
-        return copy(self._why_over)
+        return self._why_over
 
     def _patience(self, timeout: float) -> float:
         """Longer once the run is under way, to sit out a restart."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -43,7 +43,6 @@ Admit = Callable[[Ticket], Admitted]  # raises ConfigError to refuse
 class _Process:
     run: str
     workers: Workers
-    close: Callable[[], None]
     last_used: float = 0
 
 
@@ -81,13 +80,13 @@ class Slots:
             kept = [] if everything else fresh[-(self._count + _SPARE_PROCESSES) :]
             ended, self._idle = self._idle[: len(self._idle) - len(kept)], kept
         for process in ended:
-            process.close()
+            process.workers.close()
 
     def _run(self, run: str, admitted: Admitted, hold: "_Hold") -> Outcome | None:
         process = self._process(run, admitted)
         future = process.workers.submit(admitted.task)
         if not self._outlast(future, hold, time.monotonic() + admitted.task.timeout):
-            process.close()
+            process.workers.close()
             return None
         with self._lock:
             process.last_used = time.monotonic()
@@ -106,9 +105,7 @@ class Slots:
                 if process.run == run:
                     self._idle.remove(process)
                     return process
-        stack = ExitStack()
-        local = LocalWorkers(admitted.import_path)(concurrency=1, env=admitted.env)
-        return _Process(run, stack.enter_context(local), stack.close)
+        return _Process(run, LocalWorkers(admitted.import_path)(concurrency=1, env=admitted.env))
 
 
 class _Hold:

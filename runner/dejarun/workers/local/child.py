@@ -1,10 +1,11 @@
 """A worker's side of the pipes."""
 
 import gc
+import importlib
 import os
+import pkgutil
 import sys
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -12,6 +13,8 @@ import msgspec
 from dejarun.workers import encoding
 from dejarun.workers.interface import types_of
 from dejarun.workers.local import bytecode
+
+_resolve = cache(pkgutil.resolve_name)
 
 
 def serve(tasks: int, outcomes: int, import_path: str) -> None:
@@ -31,19 +34,10 @@ def serve(tasks: int, outcomes: int, import_path: str) -> None:
                 gc.freeze()
 
 
-@cache
-def resolve(reference: str) -> Any:
-    module, _, name = reference.partition(":")
-    found = import_module(module)
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
-
-
 def _answer(function: str, payload: Any) -> bytes:
     """With no payload the function is only imported."""
     try:
-        target = resolve(function)
+        target = _resolve(function)
         if payload is None:
             return encoding.encode({})
         return encoding.encode({"value": target(msgspec.convert(payload, types_of(target)[0]))})
@@ -59,12 +53,13 @@ def describe(error: BaseException) -> str:
 
     what = "".join(traceback.format_exception_only(error)).strip()
     frames = traceback.extract_tb(error.__traceback__)
-    ours = os.path.dirname(__file__)
-    inner = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith(("<", ours)) and "importlib" not in frame.filename
-    ]
+    importing = (
+        os.path.dirname(__file__),
+        os.path.dirname(importlib.__file__),
+        pkgutil.__file__,
+        "<",
+    )
+    inner = [frame for frame in frames if not frame.filename.startswith(importing)]
     return f"{what} (at {inner[-1].filename}:{inner[-1].lineno})" if inner else what
 
 

@@ -2,15 +2,16 @@
 
 import sys
 from difflib import get_close_matches
+from pkgutil import resolve_name
 
-from dejarun.workers.local.child import describe, resolve
+from dejarun.workers.local.child import describe
 
 
 def import_problem(reference: str) -> str | None:
     """What is wrong and what to do about it, if anything."""
     module, _, name = reference.partition(":")
     try:
-        found = resolve(reference)
+        found = resolve_name(reference)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             return (

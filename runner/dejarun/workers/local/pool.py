@@ -1,8 +1,7 @@
 """Workers on this machine: processes that are kept for one run of a job."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from queue import LifoQueue
 
@@ -16,12 +15,8 @@ class LocalWorkers:
     def __init__(self, import_path: Path) -> None:
         self._import_path = import_path.absolute()
 
-    @contextmanager
-    def __call__(
-        self, *, concurrency: int, env: Mapping[str, str] | None = None
-    ) -> Iterator[Workers]:
-        with closing(_Pool(self._import_path, concurrency, {**os.environ, **(env or {})})) as pool:
-            yield pool
+    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
+        return _Pool(self._import_path, concurrency, {**os.environ, **(env or {})})
 
 
 class _Pool(Workers):
@@ -41,16 +36,16 @@ class _Pool(Workers):
         try:
             if self._closed:
                 return STOPPED
-            try:
-                process = self._ready(process)
-            except (OSError, ValueError) as error:
-                process, message = None, f"no worker could be started: {error}"
-                return Outcome(failure="unavailable", message=message)
-            try:
-                return process.run(task)
-            except Exception as error:
+            if process and not process.is_ready():
                 process.close()
-                return Outcome(failure="raised", message=f"the task could not be sent: {error}")
+                process = None
+            try:
+                process = process or WorkerProcess(self._import_path, self._env, self._stop)
+            except (OSError, ValueError) as error:
+                return Outcome(
+                    failure="unavailable", message=f"no worker could be started: {error}"
+                )
+            return process.run(task)
         finally:
             self._idle.put(process)
 
@@ -64,10 +59,3 @@ class _Pool(Workers):
             self._idle.put(None)  # a task that comes late is told so, and not left waiting
         os.close(self._stop)
         os.close(self._trigger_stop)
-
-    def _ready(self, process: WorkerProcess | None) -> WorkerProcess:
-        if process and process.is_ready():
-            return process
-        if process:
-            process.close()
-        return WorkerProcess(self._import_path, self._env, self._stop)

@@ -65,6 +65,9 @@ class WorkerProcess:
         except _Lost as lost:
             self.close()
             return lost.outcome
+        except Exception as error:
+            self.close()
+            return Outcome(failure="raised", message=f"the task could not be sent: {error}")
 
     def close(self) -> int:
         assert self._supervisor.stdin is not None
