@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
-from dejarun.canary.response.body import MAX_BYTES
+from dejarun.canary.response.limits import MAX_BYTES
 from dejarun.jobs import Runner
 from tests.support.http import Response, serve
 

@@ -5,8 +5,8 @@ from ipaddress import ip_address
 import httpx
 import pytest
 
-from dejarun.canary.findings import Stopped
-from dejarun.canary.http.redirects import Ask, follow
+from dejarun.canary.findings import CaseAborted
+from dejarun.canary.http.redirects import HttpRequest, follow
 
 NAMES = {
     "api.example": ["93.184.216.34"],
@@ -25,7 +25,7 @@ def resolve(host):
 
 
 def redirect(source, location, status=302, method="GET", body=b""):
-    return follow(Ask(method, httpx.URL(source), HEADERS, body), status, location, resolve)
+    return follow(HttpRequest(method, httpx.URL(source), HEADERS, body), status, location, resolve)
 
 
 @pytest.mark.parametrize("source", ["https://api.example/", "https://known-to-the-proxy.example/"])
@@ -50,7 +50,7 @@ def redirect(source, location, status=302, method="GET", body=b""):
     ],
 )
 def test_a_public_host_cannot_point_at_a_private_one_or_at_nonsense(source, location):
-    with pytest.raises(Stopped, match="redirect_refused"):
+    with pytest.raises(CaseAborted, match="redirect_refused"):
         redirect(source, location)
 
 
@@ -75,5 +75,5 @@ def test_a_body_is_sent_on_only_within_its_origin():
     source = "https://api.example/"
     assert redirect(source, "/b", 307, "POST", b"q").body == b"q"
     assert redirect(source, "//cdn.example/", 303, "POST", b"q")[::3] == ("GET", b"")
-    with pytest.raises(Stopped, match="redirect_refused"):
+    with pytest.raises(CaseAborted, match="redirect_refused"):
         redirect(source, "//cdn.example/", 307, "POST", b"q")

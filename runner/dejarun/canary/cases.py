@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import shlex
-from base64 import b64encode
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 import httpx
 
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.redirects import Ask, is_http, origin_of
+from dejarun.canary.http.redirects import HttpRequest
+from dejarun.canary.urls import basic_credentials, is_http, origin_of
 from dejarun.config import Job
 from dejarun.config.names import first_existing
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
@@ -27,7 +27,9 @@ _LITERAL_ORIGIN = re.compile(r"https?://[^/?#$]+(?:[/?#]|$)", re.IGNORECASE)
 
 
 @dataclass
-class Case:
+class ProbeCase:
+    """One case of a canary job, with its name, its request and its baseline file."""
+
     job: Job[CanaryJob]
     index: int
     spec: CanaryCase
@@ -53,7 +55,7 @@ class Case:
 
     @cached_property
     def url(self) -> httpx.URL:
-        """Raises Stopped."""
+        """Raises CaseAborted."""
         try:
             url = httpx.URL((self.spec.url or "").strip())
             if is_http(url):
@@ -92,11 +94,11 @@ class Case:
     def place(self, *keys: str | int) -> str:
         return self.job.place("cases", self.index, *keys)
 
-    def ask(self, defaults: dict[str, str]) -> Ask:
+    def http_request(self, defaults: dict[str, str]) -> HttpRequest:
         spec, url, body = self.spec, self.url, b""
         headers = dict(defaults)
         if url.userinfo:
-            headers["authorization"] = f"Basic {self.basic_credentials}"
+            headers["authorization"] = f"Basic {basic_credentials(url)}"
             url = url.copy_with(userinfo=b"")
         if isinstance(spec.body, str):
             body = spec.body.encode()
@@ -105,17 +107,13 @@ class Case:
             headers["content-type"] = "application/json"
         headers |= {name.lower(): value.strip() for name, value in spec.headers.items()}
         headers["accept-encoding"] = defaults["accept-encoding"]
-        return Ask(spec.method, url, headers, body)
-
-    @property
-    def basic_credentials(self) -> str:
-        return b64encode(f"{self.url.username}:{self.url.password}".encode()).decode()
+        return HttpRequest(spec.method, url, headers, body)
 
 
-def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[Case]:
+def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase]:
     """All of the job's cases, or those named."""
     folder = _kept_in(job.file.parent / "baselines", job.name)
-    cases: dict[str, Case] = {}
+    cases: dict[str, ProbeCase] = {}
     names = tuple(map(composed, names))
     for index, spec in enumerate(job.spec.cases):
         name = unique = spec.name or composed(_default_name(job, index))
@@ -123,7 +121,7 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[Case]:
         while unique in cases:
             copy += 1
             unique = f"{name} ({copy})"
-        cases[unique] = Case(job, index, spec, unique, folder)
+        cases[unique] = ProbeCase(job, index, spec, unique, folder)
     for name in names:
         if name not in cases:
             raise ConfigError(f'"{job.name}" has no case "{name}". {did_you_mean(name, cases)}')

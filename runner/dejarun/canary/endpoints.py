@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from dejarun.canary.cases import Case
-from dejarun.canary.findings import Stopped
-from dejarun.canary.keys import is_id
+from dejarun.canary.baseline.keys import is_id
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.findings import CaseAborted
 from dejarun.trace.events import Call
 
 _NUMBERED_NAME = re.compile(r"v\d+(\.\d+)*([a-z]+\d*)?|\d\.\d|[a-z]{2,}\d", re.IGNORECASE)
@@ -14,6 +14,8 @@ _WRITTEN_HOST = re.compile(r"https?://([^/:}?#$]+)")
 
 
 class Endpoint(NamedTuple):
+    """A method, host and path, with `{id}` in place of each id."""
+
     method: str
     host: str  # with any port
     path: str
@@ -52,10 +54,10 @@ def is_call_of(tool: str, call: Call) -> bool:
     return call.kind == "tool" and name in names
 
 
-def watches(case: Case, endpoint: Endpoint) -> bool:
+def watches(case: ProbeCase, endpoint: Endpoint) -> bool:
     try:
         own = endpoint_of(case.spec.method, str(case.url))
-    except Stopped:
+    except CaseAborted:
         return False
     if (own.method, own.path) != (endpoint.method, endpoint.path):
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dejarun.canary.cases import Case
+from dejarun.canary.cases import ProbeCase
 from dejarun.canary.endpoints import is_call_of, recorded_endpoint, watches
 from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
@@ -12,7 +12,7 @@ from dejarun.trace.events import Call
 from dejarun.trace.reader import read_trace
 
 
-def old_evidence(deployment: Deployment, failing: list[Case]) -> dict[str, list[str]]:
+def old_evidence(deployment: Deployment, failing: list[ProbeCase]) -> dict[str, list[str]]:
     """For each failing case, the "job/case" of every replay case that rests on what it watches."""
     found: dict[str, list[str]] = {case.name: [] for case in failing}
     for name, calls in _replay_cases(deployment) if failing else ():
@@ -28,7 +28,7 @@ def old_evidence(deployment: Deployment, failing: list[Case]) -> dict[str, list[
 
 
 def _replay_cases(deployment: Deployment) -> Iterator[tuple[str, list[Call]]]:
-    for job in deployment.jobs.values():
-        for name, path, _ in trace_cases(job) if job.kind == "replay" else ():
+    for job in deployment.suite_jobs:
+        for name, path, _ in trace_cases(job) if not job.has_trials else ():
             with suppress(TraceError):  # its own suite reports it
                 yield f"{job.name}/{name}", read_trace(path).calls

@@ -8,15 +8,16 @@ from datetime import datetime
 from threading import Event
 from typing import Self, TypeVar
 
-from dejarun.canary.cases import Case
-from dejarun.canary.findings import Stopped
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.http.redirects import host_of
-from dejarun.canary.http.robots_policy import Memory, interrupted
+from dejarun.canary.http.robots import parse_robots
+from dejarun.canary.http.robots_policy import RobotsCache, interrupted
 from dejarun.canary.http.sockets import Deadline
-from dejarun.canary.response.observation import Observation, read_page, read_reply
+from dejarun.canary.response.model import Sample
+from dejarun.canary.response.reading import read_data, read_text
 from dejarun.canary.response.signals import usage_signals, warnings
-from dejarun.canary.tool.case import ask_worker, read_report
+from dejarun.canary.tool.case import ask_worker, read_sample
 from dejarun.config import Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.workers.interface import OpenWorkers
@@ -25,11 +26,13 @@ T = TypeVar("T")
 
 
 class Prober:
+    """Takes samples of one job's cases."""
+
     def __init__(
         self,
         job: Job[CanaryJob],
         workers: OpenWorkers,
-        memory: Memory,
+        cache: RobotsCache,
         now: datetime,
         stopping: Event,
     ) -> None:
@@ -39,7 +42,7 @@ class Prober:
         self._stopping = stopping
         self.fetcher = Fetcher(
             spec.user_agent,
-            memory,
+            cache,
             self._now,
             stopping.wait,
             per_host=spec.per_host,
@@ -52,16 +55,20 @@ class Prober:
     def __exit__(self, *exception: object) -> None:
         self.fetcher.close()
 
-    def each(self, cases: list[Case], work: Callable[[Case], T]) -> list[T]:
+    def each(self, cases: list[ProbeCase], work: Callable[[ProbeCase], T]) -> list[T]:
         """In the cases' order. Each host has its own lanes, so a slow one holds up no other."""
-        queues: defaultdict[str, deque[Case]] = defaultdict(deque)
+        queues: defaultdict[str, deque[ProbeCase]] = defaultdict(deque)
         for case in cases:
             if case.spec.url is not None:
                 queues[_host(case)].append(case)
         done: dict[int, T] = {}
 
-        def drain(queue: deque[Case]) -> None:
-            while case := _next(queue):
+        def drain(queue: deque[ProbeCase]) -> None:
+            while True:
+                try:
+                    case = queue.popleft()
+                except IndexError:
+                    return
                 done[case.index] = work(case)
 
         turns = range(self._spec.per_host)
@@ -76,50 +83,43 @@ class Prober:
         drain(deque(case for case in cases if case.spec.url is None))
         return [done[case.index] for case in cases]
 
-    def observe(self, case: Case) -> Observation:
-        seen = Observation()
-        visit = Visit(Deadline(case.spec.timeout.total_seconds()), case.spec.robots, [], [])
+    def sample(self, case: ProbeCase) -> Sample:
+        visit = Visit(Deadline(case.spec.timeout.total_seconds()), case.spec.robots)
         try:
             if self._stopping.is_set():
                 raise interrupted()
             if case.spec.tool:
-                report = ask_worker(case, self._workers, self.fetcher.manners, self._now)
-                read_report(case, report, visit, seen)
+                visit.sample = ask_worker(
+                    case, self._workers, self.fetcher.robots_policy, self._now
+                )
+                read_sample(case, visit.sample)
             else:
-                self._fetch(case, visit, seen)
-        except Stopped as stop:
-            seen.stop = stop
-        self._note_terms(visit, seen)
-        return seen
+                self._fetch(case, visit)
+        except CaseAborted as aborted:
+            visit.sample.answer, visit.sample.aborted = None, aborted.verdict
+        self._note_terms(case, visit.sample)
+        return visit.sample
 
-    def _fetch(self, case: Case, visit: Visit, seen: Observation) -> None:
-        reply = self.fetcher.fetch(case.ask(self.fetcher.headers), visit)
-        is_text = case.spec.compare == "text"
-        seen.answer = read_page(reply, case.spec) if is_text else read_reply(reply)
-        if host_of(reply.url) != host_of(case.url):
-            seen.answer.redirected_to = host_of(reply.url)
-        seen.seconds = sum(hop.seconds for hop in visit.replies)
+    def _fetch(self, case: ProbeCase, visit: Visit) -> None:
+        spec, sample = case.spec, visit.sample
+        response = self.fetcher.fetch(case.http_request(self.fetcher.headers), visit)
+        sample.answer = read_text(response, spec) if spec.compare == "text" else read_data(response)
+        sample.seconds = sum(hop.seconds for hop in sample.responses)
 
-    def _note_terms(self, visit: Visit, seen: Observation) -> None:
-        if visit.obeys_robots:
-            seen.robots = sorted({robots.digest for robots in visit.robots if robots.digest})
-        signals = {signal for robots in visit.robots for signal in robots.signals}
-        for reply in visit.replies:
-            seen.warnings += warnings(reply, self._now)
-            with suppress(Stopped):  # a page past the limits is reported as such
-                signals.update(usage_signals(reply))
-        seen.signals = sorted(signals)
-
-
-def _next(queue: deque[Case]) -> Case | None:
-    try:
-        return queue.popleft()
-    except IndexError:
-        return None
+    def _note_terms(self, case: ProbeCase, sample: Sample) -> None:
+        files = [parse_robots(x.encode(), self._spec.user_agent) for x in sample.robots.values()]
+        if case.spec.robots:
+            sample.robots_digests = sorted({robots.digest for robots in files if robots.digest})
+        signals = {signal for robots in files for signal in robots.signals}
+        for response in sample.responses:
+            sample.warnings += warnings(response, self._now)
+            with suppress(CaseAborted):  # a page past the limits is reported as such
+                signals.update(usage_signals(response))
+        sample.signals = sorted(signals)
 
 
-def _host(case: Case) -> str:
+def _host(case: ProbeCase) -> str:
     try:
         return case.url.host
-    except Stopped:
+    except CaseAborted:
         return ""

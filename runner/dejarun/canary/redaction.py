@@ -1,55 +1,51 @@
 """Redaction for one case. Nothing is built until something has to be hidden."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import copy
 from functools import cached_property
 from typing import Any
+from urllib.parse import parse_qsl
 
+import httpx
 from msgspec.structs import replace
 
-from dejarun.canary.cases import Case
-from dejarun.canary.fields import named_values
-from dejarun.canary.findings import Stopped
-from dejarun.canary.response.observation import Observation
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.findings import CaseAborted
+from dejarun.canary.response.model import Sample, Sent
+from dejarun.canary.urls import basic_credentials
 from dejarun.config import Deployment
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import Rules, is_credential_name
 from dejarun.results import Finding
 from dejarun.text import printable, shorten
 
-_CREDENTIAL = re.compile(r"(auth|authorization|key|token|secret|cookie|password|session)$", re.I)
 _LONG_COOKIE = re.compile(r"=([^;]{12,})")  # short ones are settings, such as a locale
 _SHORTEST_CREDENTIAL = 6
 
 
-def names_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(name))
+class CaseRedactor:
+    """Redacts what one case stores and shows, knowing the credentials that it sent."""
 
-
-class Hider:
-    def __init__(self, case: Case, deployment: Deployment) -> None:
+    def __init__(self, case: ProbeCase, deployment: Deployment) -> None:
         self._case = case
         self._deployment = deployment
-        self._headers = list(case.spec.headers.items())
-        self._fields = list(named_values([case.spec.args, case.spec.body]))
-        self._before_sending: Hider | None = None
+        self._sent: list[Sent] = []
 
-    def learn_sent(self, seen: Observation) -> None:
-        if not (seen.sent or seen.fields):
-            return
-        self._before_sending = self._before_sending or copy(self)
-        self._headers = self._headers + seen.sent
-        self._fields = self._fields + seen.fields
-        vars(self).pop("_shared", None)
+    def learn_sent(self, sample: Sample) -> None:
+        if sample.sent:
+            self._sent += sample.sent
+            vars(self).pop("_shared", None)
 
     def request(self) -> Any:
         """The same before a tool has run as after, since it is compared before."""
-        return (self._before_sending or self).value(self._case.request)
+        return self._fresh([]).value(_sorted(self._case.request))
 
     def value(self, value: Any) -> Any:
         """Equal values come out equal, whatever their key order and whatever came before."""
-        return self._fresh().value(_sorted(value))
+        return self._fresh(self._sent).value(_sorted(value))
 
     def text(self, text: str) -> str:
         return self._shared.text(text)
@@ -70,34 +66,48 @@ class Hider:
 
     @cached_property
     def _shared(self) -> Redactor:
-        return self._fresh()
+        return self._fresh(self._sent)
 
-    def _fresh(self) -> Redactor:
-        redactor = Redactor(self._deployment.settings.redact.model_dump())
-        for secret in (*self._deployment.secrets, *self._credentials()):
-            redactor.learn(secret)
-        for name, value in self._fields:
-            is_named = redactor.rules.is_secret_name(name)
-            if is_named and len(value) >= _SHORTEST_CREDENTIAL:
-                redactor.learn(value)
+    def _fresh(self, sent: list[Sent]) -> Redactor:
+        spec, redactor = self._case.spec, DeploymentRedactor(self._deployment)
+        own = Sent("", list(spec.headers.items()), [spec.args, spec.body])
+        with suppress(CaseAborted):
+            own.url = str(self._case.url) if spec.url else ""
+        for request in (own, *sent):
+            for credential in _credentials(request, redactor.rules):
+                if len(credential) >= _SHORTEST_CREDENTIAL:
+                    redactor.learn(credential)
         return redactor
 
-    def _credentials(self) -> Iterator[str]:
-        """Those that were sent, which a server may echo under any name."""
-        named = list(self._headers)
-        for name, value in self._headers:
-            if name.lower() == "cookie":
-                named += [(name, found) for found in _LONG_COOKIE.findall(value)]
-        with suppress(Stopped):
-            if self._case.spec.url:
-                named += self._case.url.params.multi_items()
-                if self._case.url.userinfo:
-                    named += [("auth", self._case.basic_credentials)]
-                    named += [("password", self._case.url.password)]
-        for name, value in named:
-            credential = value.strip().rpartition(" ")[2]
-            if names_credential(name) and len(credential) >= _SHORTEST_CREDENTIAL:
-                yield credential
+
+def _credentials(sent: Sent, rules: Rules) -> Iterator[str]:
+    """Those in a request, which a server may echo under any name."""
+    url = httpx.URL(sent.url)
+    for name, value in (*sent.headers, *url.params.multi_items()):
+        if is_credential_name(name):
+            yield value.strip().rpartition(" ")[2]
+        if name.lower() == "cookie":
+            yield from _LONG_COOKIE.findall(value)
+    if url.userinfo:
+        yield from (basic_credentials(url), url.password)
+    yield from (value for name, value in _named_values(sent.body) if rules.is_secret_name(name))
+
+
+def _named_values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """The named values in what is sent, at any depth, also of JSON or a form written as text."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _named_values(item, str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _named_values(item, name)
+    elif isinstance(value, str | int) and name:
+        yield name, str(value)
+    elif isinstance(value, str):
+        yield from parse_qsl(value)
+        if value.lstrip().startswith(("{", "[")):
+            with suppress(ValueError, RecursionError):
+                yield from _named_values(json.loads(value))
 
 
 def _sorted(value: Any) -> Any:

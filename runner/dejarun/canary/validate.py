@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from dejarun.canary.baseline.compare import blanked, shape_of
 from dejarun.canary.baseline.file import Baseline, Expected, read_baseline
-from dejarun.canary.cases import Case, cases_of
-from dejarun.canary.findings import Stopped, no_verdict
-from dejarun.canary.redaction import Hider
+from dejarun.canary.cases import ProbeCase, cases_of
+from dejarun.canary.findings import CaseAborted, no_verdict
+from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.page import check_selector, compile_pattern
 from dejarun.canary.tool.case import recorded_call
 from dejarun.config import Deployment, Job
@@ -17,25 +17,26 @@ from dejarun.config.yaml.document import shown
 from dejarun.diff import changes, describe_changes
 from dejarun.paths import JsonPath, select
 from dejarun.redaction.redactor import holds_stand_in
-from dejarun.results import Finding
 
 
 @dataclass
-class Review:
+class JobReview:
+    """What `dejarun check` has to say about a canary job."""
+
     problems: list[str] = field(default_factory=list)  # configuration errors: run nothing
     warnings: list[str] = field(default_factory=list)
 
 
-def review(deployment: Deployment, job: Job[CanaryJob]) -> Review:
-    found = Review(problems(job))
+def review(deployment: Deployment, job: Job[CanaryJob]) -> JobReview:
+    found = JobReview(problems(job))
     for case in cases_of(job):
         try:
             if not job.awaits_a_variable("cases", case.index):
                 recorded_call(case)
-                sound_baseline(case, Hider(case, deployment))
+                sound_baseline(case, CaseRedactor(case, deployment))
             elif read_baseline(case) is None:
                 raise _no_baseline(case)
-        except Stopped as stop:
+        except CaseAborted as stop:
             if stop.finding.code == "bad_case":
                 found.problems.append(f"{stop.finding.message} {stop.finding.remedy or ''}".strip())
             elif stop.finding.code != "bad_request":  # among the problems already
@@ -53,18 +54,18 @@ def problems(job: Job[CanaryJob]) -> list[str]:
             continue
         found += spec_problems(case)
         if case.spec.same or case.spec.ignore:
-            with suppress(Stopped):  # that spoils only its own case
+            with suppress(CaseAborted):  # that spoils only its own case
                 if baseline := read_baseline(case):
                     found += path_problems(case, baseline)
     return found
 
 
-def spec_problems(case: Case) -> Iterator[str]:
+def spec_problems(case: ProbeCase) -> Iterator[str]:
     spec = case.spec
     try:
         if spec.url is not None:
             _ = case.url
-    except Stopped as stop:
+    except CaseAborted as stop:
         yield f"{stop.finding.message}. {stop.finding.remedy}"
     try:
         if spec.selector:
@@ -78,7 +79,7 @@ def spec_problems(case: Case) -> Iterator[str]:
             yield f"{case.place('ignore_text', index)}: {error}"
 
 
-def path_problems(case: Case, baseline: Baseline) -> Iterator[str]:
+def path_problems(case: ProbeCase, baseline: Baseline) -> Iterator[str]:
     def problem(key: str, index: int, what: str) -> str:
         return f'{case.place(key, index)}: "{getattr(case.spec, key)[index]}" {what}'
 
@@ -108,17 +109,17 @@ def path_problems(case: Case, baseline: Baseline) -> Iterator[str]:
             yield problem("ignore", index, nothing())
 
 
-def _reaches(case: Case, expected: Expected, path: JsonPath) -> bool:
+def _reaches(case: ProbeCase, expected: Expected, path: JsonPath) -> bool:
     return any(select(expected.sample, path)) or shape_of(case, expected).reaches(path)
 
 
-def usable_baseline(case: Case, hider: Hider, *, sample: bool = True) -> Baseline:
-    """Raises Stopped."""
-    baseline = read_baseline(case, sample=sample)
+def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
+    """Raises CaseAborted."""
+    baseline = read_baseline(case)
     if baseline is None:
         raise _no_baseline(case)
     request = case.request
-    if request != baseline.request and (request := hider.request()) != baseline.request:
+    if request != baseline.request and (request := redactor.request()) != baseline.request:
         edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
         message = f"the baseline is of another request ({edits})"
         raise _outdated(case, message)
@@ -130,22 +131,18 @@ def usable_baseline(case: Case, hider: Hider, *, sample: bool = True) -> Baselin
     return baseline
 
 
-def sound_baseline(case: Case, hider: Hider) -> Baseline:
+def sound_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
     """As usable_baseline, with every shape read now rather than when it is needed."""
-    baseline = usable_baseline(case, hider)
+    baseline = usable_baseline(case, redactor)
     for expected in (baseline.answer, *baseline.http.values()):
         shape_of(case, expected)
     return baseline
 
 
-def misconfigured(messages: list[str]) -> list[Finding]:
-    return [no_verdict("error", "bad_case", message).finding for message in messages]
-
-
-def _outdated(case: Case, message: str) -> Stopped:
+def _outdated(case: ProbeCase, message: str) -> CaseAborted:
     return no_verdict("error", "baseline_outdated", message, f"Record it again: {case.command}")
 
 
-def _no_baseline(case: Case) -> Stopped:
+def _no_baseline(case: ProbeCase) -> CaseAborted:
     message = f'"{case.name}" has no baseline; record one with: {case.command}'
     return no_verdict("error", "no_baseline", message, "Then review it and commit it.")

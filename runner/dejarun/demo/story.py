@@ -10,14 +10,15 @@ from typing import Protocol
 import httpx
 
 from dejarun import config
-from dejarun.canary.authoring import record
+from dejarun.canary.authoring.record import RecordOptions, record_cases
+from dejarun.canary.cases import cases_of
 from dejarun.config.schedules import next_run
 from dejarun.demo.world import World
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.results import JobResult
 from dejarun.text import shorten
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from dejarun.workers.local.pool import LocalWorkers
 
 QUESTIONS = {
@@ -34,6 +35,8 @@ _LABEL = "Demo: the real jobs, run on a simulated calendar against a loopback sh
 
 
 class Narrator(Protocol):
+    """Where the story is told."""
+
     def step(self, title: str) -> None: ...
     def line(self, text: str) -> None: ...
     def result(self, result: JobResult) -> None: ...
@@ -56,6 +59,8 @@ def copy_deployment(folder: Path) -> None:
 
 
 class Story:
+    """The demo's steps, on a simulated calendar."""
+
     def __init__(self, folder: Path, world: World, narrator: Narrator, *, scripted: bool) -> None:
         self._folder, self._world, self._tell, self._scripted = folder, world, narrator, scripted
         self._shift = timedelta()
@@ -65,7 +70,8 @@ class Story:
         """Returns the HTML report's path."""
         self._record()
         deployment = config.load(self._folder / "config.yaml")
-        record.record(deployment, deployment.job(CANARY))
+        canary = deployment.job(CANARY)
+        record_cases(deployment, canary, cases_of(canary), RecordOptions())
         # One set of workers for every run: the code does not change, and a month must be quick.
         with (
             LocalWorkers(deployment.root)(concurrency=2) as workers,
@@ -99,7 +105,7 @@ class Story:
         from dejarun.demo.agent import answer  # reads the model's name when it is imported
 
         self._tell.step("Record five production runs")
-        traces = TraceFolder(os.environ["DEJARUN_TRACES"])
+        traces = storage.open(os.environ["DEJARUN_TRACES"])
         for name, question in QUESTIONS.items():
             self._world.model.refunds_unasked = float(name == "unasked-refund")
             earlier = {run.id for run in traces.list()}

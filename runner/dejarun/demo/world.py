@@ -19,6 +19,8 @@ _TERMS = "<html><main><h1>Terms</h1><p>Automated tracking is allowed.</p></main>
 
 
 class World:
+    """What the loopback server answers, which the story changes as it goes."""
+
     def __init__(self) -> None:
         self.url = ""
         self.model = ScriptedModel()

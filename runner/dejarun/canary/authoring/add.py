@@ -7,20 +7,24 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from dejarun.canary.authoring.record import Options, Recorded, open_prober, record_cases
-from dejarun.canary.cases import Case, cases_of, slug
-from dejarun.canary.http.robots_policy import Memory
-from dejarun.canary.redaction import names_credential
-from dejarun.canary.response.observation import Observation
-from dejarun.canary.response.signals import is_html
+from dejarun.canary.authoring.record import (
+    RecordedBaseline,
+    RecordOptions,
+    open_prober,
+    record_cases,
+)
+from dejarun.canary.cases import ProbeCase, cases_of, slug
+from dejarun.canary.http.robots_policy import RobotsCache
+from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.validate import spec_problems
 from dejarun.config import Deployment, Job
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.yaml.binding import bind
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.config.yaml.edit import append_case, with_case
 from dejarun.errors import ConfigError
-from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import is_credential_name
 
 _NEW_JOB = b"schedule: every 15m\ncases:\n"
 _VARIABLE = re.compile(r"\$\{[^}]*\}")
@@ -28,14 +32,13 @@ _LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a vari
 
 
 def add_url(
-    deployment: Deployment, entry: dict[str, Any], job_name: str | None, options: Options
-) -> tuple[Path, Recorded]:
+    deployment: Deployment, entry: dict[str, Any], job_name: str | None, options: RecordOptions
+) -> tuple[Path, RecordedBaseline]:
     """The job's file changes only if the baseline was recorded."""
     _refuse_credentials(deployment, entry)
     host, path = _split(entry["url"])
     file = job_file(deployment, job_name or slug(host))
-    known = deployment.jobs.get(file.stem)
-    taken = [case.name for case in cases_of(known)] if known else []
+    taken = case_names(deployment, file)
     if entry.get("name") in taken:
         raise ConfigError(
             f'{shown(file)} already has a case "{entry["name"]}". Give another --name.'
@@ -44,13 +47,15 @@ def add_url(
     if "selector" in entry or "ignore_text" in entry:
         entry.setdefault("compare", "text")
     deployment, case = _draft(deployment, file, entry)
-    with open_prober(deployment, case.job, Memory()) as prober:
-        if not {"compare", "same", "ignore"} & entry.keys() and _is_page(prober.observe(case)):
+    with open_prober(deployment, case.job, RobotsCache()) as prober:
+        if not {"compare", "same", "ignore"} & entry.keys() and _is_page(
+            prober.sample(case).answer
+        ):
             entry["compare"] = "text"
             deployment, case = _draft(deployment, file, entry)
     existed = case.file.exists()
     [recorded] = record_cases(
-        deployment, case.job, [case], options, prober.fetcher.manners.memory()
+        deployment, case.job, [case], options, prober.fetcher.robots_policy.cache()
     )
     if recorded.problems:
         if not existed:
@@ -63,12 +68,17 @@ def add_url(
 
 def job_file(deployment: Deployment, name: str) -> Path:
     if job := deployment.jobs.get(name):
-        if job.kind != "canary":
+        if job.is_suite:
             raise ConfigError(f'"{name}" is a suite. Name a canary job with --job.')
         return job.file
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
         raise ConfigError(f'"{name}" cannot name a job file. Use letters, digits and hyphens.')
     return deployment.settings.canaries / f"{name}.yaml"
+
+
+def case_names(deployment: Deployment, file: Path) -> list[str]:
+    job = deployment.jobs.get(file.stem)
+    return [case.name for case in cases_of(job)] if job else []
 
 
 def write_case(file: Path, entry: dict[str, Any]) -> None:
@@ -97,11 +107,13 @@ def _split(url: str) -> tuple[str, str]:
 
 
 def _refuse_credentials(deployment: Deployment, entry: dict[str, Any]) -> None:
-    redactor = Redactor(deployment.settings.redact.model_dump())
+    redactor = DeploymentRedactor(deployment)
     url = _written_out(entry["url"])
     places = ["the URL"] if redactor.text(url) != url else []
     for name, value in entry.get("headers", {}).items():
-        is_secret = names_credential(name) or redactor.headers({name: value})[name.lower()] != value
+        is_secret = (
+            is_credential_name(name) or redactor.headers({name: value})[name.lower()] != value
+        )
         if is_secret and (not _VARIABLE.search(value) or _LONG_VALUE.search(_written_out(value))):
             places.append(f"the {name} header")
     if places:
@@ -116,7 +128,9 @@ def _written_out(text: str) -> str:
     return _VARIABLE.sub(lambda found: found[0][2:-1].partition(":-")[2], text)
 
 
-def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[Deployment, Case]:
+def _draft(
+    deployment: Deployment, file: Path, entry: dict[str, Any]
+) -> tuple[Deployment, ProbeCase]:
     """The case as it would load, had it been added."""
     edited = with_case(read_bytes(file) if file.exists() else _NEW_JOB, file, entry)
     document = parse_document(decode(edited, file), file)
@@ -131,6 +145,5 @@ def _draft(deployment: Deployment, file: Path, entry: dict[str, Any]) -> tuple[D
     raise ConfigError("\n".join([*problems, "Nothing was added."]))
 
 
-def _is_page(seen: Observation) -> bool:
-    answer = seen.answer
-    return bool(answer and answer.reply and answer.kind == "text" and is_html(answer.reply))
+def _is_page(answer: LiveResponse | None) -> bool:
+    return bool(answer and answer.kind == "text" and answer.is_html)

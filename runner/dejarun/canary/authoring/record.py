@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from dejarun.canary.baseline.compare import compare
 from dejarun.canary.baseline.file import Baseline, NewerFormat, write_baseline
 from dejarun.canary.baseline.learn import blind_spots, learn_baseline, refuse_errors, widened
-from dejarun.canary.cases import Case, cases_of
-from dejarun.canary.findings import Stopped
-from dejarun.canary.http.robots_policy import Memory
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.findings import CaseAborted
+from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.probe import Prober
-from dejarun.canary.redaction import Hider
-from dejarun.canary.response.observation import Observation
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.model import Sample
 from dejarun.canary.validate import path_problems, sound_baseline, spec_problems
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
@@ -28,14 +28,18 @@ SAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordOptions:
+    """The flags of `canary record`."""
+
     samples: int = SAMPLES
     add: bool = False
     force: bool = False
 
 
 @dataclass
-class Recorded:
+class RecordedBaseline:
+    """What recording did to one case's baseline."""
+
     case: str
     file: Path
     action: Literal["recorded", "changed", "unchanged", "refused"]
@@ -45,83 +49,76 @@ class Recorded:
     status: Status = "pass"
 
 
-def record(
-    deployment: Deployment,
-    job: Job[CanaryJob],
-    names: tuple[str, ...] = (),
-    options: Options | None = None,
-) -> list[Recorded]:
-    return record_cases(deployment, job, cases_of(job, names), options or Options())
-
-
 def record_cases(
     deployment: Deployment,
     job: Job[CanaryJob],
-    cases: list[Case],
-    options: Options,
-    memory: Memory | None = None,
-) -> list[Recorded]:
+    cases: list[ProbeCase],
+    options: RecordOptions,
+    cache: RobotsCache | None = None,
+) -> list[RecordedBaseline]:
     if job.unset:
         raise ConfigError("\n".join(job.unset))
     refuse_faulty(cases)
 
-    def record_one(case: Case) -> Recorded:
-        hider = Hider(case, deployment)
+    def record_one(case: ProbeCase) -> RecordedBaseline:
+        redactor = CaseRedactor(case, deployment)
         try:
-            return _record(case, prober, hider, options)
-        except Stopped as stop:
-            findings = [hider.finding(stop.finding)]
-            return Recorded(case.name, case.file, "refused", findings, status=stop.status)
+            return _record(case, prober, redactor, options)
+        except CaseAborted as stop:
+            findings = [redactor.finding(stop.finding)]
+            return RecordedBaseline(case.name, case.file, "refused", findings, status=stop.status)
 
-    with open_prober(deployment, job, memory or Memory()) as prober:
+    with open_prober(deployment, job, cache or RobotsCache()) as prober:
         return prober.each(cases, record_one)
 
 
-def open_prober(deployment: Deployment, job: Job[CanaryJob], memory: Memory) -> Prober:
-    return Prober(job, LocalWorkers(deployment.root), memory, system_clock(), Event())
+def open_prober(deployment: Deployment, job: Job[CanaryJob], cache: RobotsCache) -> Prober:
+    return Prober(job, LocalWorkers(deployment.root), cache, system_clock(), Event())
 
 
-def refuse_faulty(cases: list[Case]) -> None:
+def refuse_faulty(cases: list[ProbeCase]) -> None:
     if problems := [text for case in cases if not case.job.unset for text in spec_problems(case)]:
         raise ConfigError("\n".join(problems))
 
 
-def _record(case: Case, prober: Prober, hider: Hider, options: Options) -> Recorded:
-    old = _former(case, hider)
-    samples: list[Observation] = []
+def _record(
+    case: ProbeCase, prober: Prober, redactor: CaseRedactor, options: RecordOptions
+) -> RecordedBaseline:
+    old = _former(case, redactor)
+    samples: list[Sample] = []
     for _ in range(options.samples):
-        seen = prober.observe(case)
-        hider.learn_sent(seen)
-        if samples and seen.stop and seen.stop.finding.code == "crawl_delay":
+        sample = prober.sample(case)
+        redactor.learn_sent(sample)
+        if samples and sample.aborted and sample.aborted.finding.code == "crawl_delay":
             break
-        refuse_errors(case, seen, force=options.force)
-        samples.append(seen)
-    new = learn_baseline(case, samples, hider)
-    outcome = Recorded(case.name, case.file, "recorded", [])
+        refuse_errors(case, sample, force=options.force)
+        samples.append(sample)
+    new = learn_baseline(case, samples, redactor)
+    outcome = RecordedBaseline(case.name, case.file, "recorded", [])
     if old:
         last = samples[-1]
-        changes = [item for item in compare(case, old, last, hider) if item not in last.warnings]
+        changes = [item for item in compare(case, old, last, redactor) if item not in last.warnings]
         new = widened(case, old, new) if options.add else new
-        outcome.accepted = [hider.finding(finding) for finding in changes]
+        outcome.accepted = [redactor.finding(finding) for finding in changes]
         outcome.action = "changed" if changes or _differs(case, old, new) else "unchanged"
     if outcome.action != "unchanged":
         write_baseline(case.file, new)
     remarks = dict.fromkeys([*blind_spots(case, new, samples), *samples[-1].warnings])
-    outcome.findings = [hider.finding(finding) for finding in remarks]
+    outcome.findings = [redactor.finding(finding) for finding in remarks]
     outcome.problems = list(path_problems(case, new))
     return outcome
 
 
-def _former(case: Case, hider: Hider) -> Baseline | None:
+def _former(case: ProbeCase, redactor: CaseRedactor) -> Baseline | None:
     try:
-        return sound_baseline(case, hider)
+        return sound_baseline(case, redactor)
     except NewerFormat:
         raise
-    except Stopped:
+    except CaseAborted:
         return None
 
 
-def _differs(case: Case, old: Baseline, new: Baseline) -> bool:
+def _differs(case: ProbeCase, old: Baseline, new: Baseline) -> bool:
     """Values that are free to change are no reason to rewrite a file under version control."""
     if replace(new, latency_ms=old.latency_ms, answer=old.answer) != old:
         return True

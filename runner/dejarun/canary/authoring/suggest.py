@@ -8,17 +8,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dejarun.canary.authoring.add import job_file, unused, write_case
-from dejarun.canary.cases import Case, cases_of, slug
+from dejarun.canary.authoring.add import case_names, job_file, unused, write_case
+from dejarun.canary.cases import ProbeCase, cases_of, slug
 from dejarun.canary.endpoints import Endpoint, is_call_of, recorded_endpoint, watches
-from dejarun.canary.redaction import names_credential
 from dejarun.config import Deployment
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.canary import SAFE_METHODS
 from dejarun.errors import TraceError
 from dejarun.redaction.redactor import Redactor, holds_stand_in
+from dejarun.redaction.rules import is_credential_name
 from dejarun.redaction.stand_ins import IN_TEXT
+from dejarun.trace import storage
 from dejarun.trace.events import Call, Trace
-from dejarun.trace.storage.folder import TraceFolder
 
 MOST_TRACES = 1000
 
@@ -26,7 +27,9 @@ _CHOOSES_THE_ANSWER = re.compile(r"accept|accept-language|.*version")
 
 
 @dataclass
-class Read:
+class ObservedRead:
+    """An endpoint or tool that traces read, and the canary that watches it."""
+
     what: str  # an endpoint, or a tool that made no HTTP request
     group: str
     calls: int = 0
@@ -35,22 +38,23 @@ class Read:
 
 
 @dataclass
-class Survey:
+class Coverage:
+    """The reads in recent traces."""
+
     traces: int
-    reads: list[Read]  # the unwatched first, then the most used
+    reads: list[ObservedRead]  # the unwatched first, then the most used
     unreadable: list[str]
 
 
-def survey(deployment: Deployment, since: datetime) -> Survey:
-    folder = TraceFolder(deployment.settings.traces.dir)
+def survey(deployment: Deployment, since: datetime) -> Coverage:
+    folder = storage.open(deployment.settings.traces.dir)
     listed = folder.list(since=since, limit=MOST_TRACES)
-    jobs = [job for job in deployment.jobs.values() if job.kind == "canary"]
-    cases = [case for job in jobs for case in cases_of(job)]
-    found = Survey(0, [], list(folder.unreadable))
-    reads: dict[str, Read] = {}
+    cases = [case for job in deployment.canary_jobs for case in cases_of(job)]
+    found = Coverage(0, [], list(folder.unreadable))
+    reads: dict[str, ObservedRead] = {}
     for summary in listed:
         try:
-            trace = folder.read(summary.location)
+            trace = storage.read(summary.location)
         except TraceError as error:
             found.unreadable.append(str(error))
             continue
@@ -60,7 +64,9 @@ def survey(deployment: Deployment, since: datetime) -> Survey:
     return found
 
 
-def _tally(trace: Trace, reads: dict[str, Read], cases: list[Case], deployment: Deployment) -> None:
+def _tally(
+    trace: Trace, reads: dict[str, ObservedRead], cases: list[ProbeCase], deployment: Deployment
+) -> None:
     by_number = {call.n: call for call in trace.calls}
     parents = {call.parent for call in trace.calls}
     tool_cases = [case for case in cases if case.spec.tool]
@@ -73,7 +79,7 @@ def _tally(trace: Trace, reads: dict[str, Read], cases: list[Case], deployment: 
         if what not in reads:
             group = slug(re.sub(r":\d+$", "", endpoint.host)) if endpoint else "tools"
             watchers = [case for case in cases if endpoint and watches(case, endpoint)]
-            reads[what] = Read(what, group, watched_by=_first_name(watchers))
+            reads[what] = ObservedRead(what, group, watched_by=_first_name(watchers))
         read = reads[what]
         read.calls += 1
         read.watched_by = read.watched_by or _first_name(
@@ -83,9 +89,7 @@ def _tally(trace: Trace, reads: dict[str, Read], cases: list[Case], deployment: 
         )
         if read.entry is None and call.error is None:
             # Redacted again, in case the recorder's rules were looser than the deployment's.
-            redactor = Redactor(deployment.settings.redact.model_dump())
-            for secret in deployment.secrets:
-                redactor.learn(secret)
+            redactor = DeploymentRedactor(deployment)
             read.entry = (
                 _url_entry(call, endpoint, read.group, redactor)
                 if endpoint
@@ -93,7 +97,7 @@ def _tally(trace: Trace, reads: dict[str, Read], cases: list[Case], deployment: 
             )
 
 
-def _first_name(cases: Iterable[Case]) -> str | None:
+def _first_name(cases: Iterable[ProbeCase]) -> str | None:
     return next((f"{case.job.name}/{case.name}" for case in cases), None)
 
 
@@ -114,7 +118,7 @@ def _url_entry(
     sent = (call.request or {}).get("headers") or {}
     headers = {}
     for name, value in redactor.headers((name, str(text)) for name, text in sent.items()).items():
-        if holds_stand_in(value) or names_credential(name):
+        if holds_stand_in(value) or is_credential_name(name):
             scheme = re.match(r"(?i:bearer|basic|token) ", value)
             word = "TOKEN" if name == "authorization" else _variable(name.removeprefix("x-"))
             headers[name.title()] = f"{scheme[0] if scheme else ''}${{{prefix}_{word}}}"
@@ -156,7 +160,7 @@ def _variable(text: str) -> str:
 
 
 def write_suggestions(
-    deployment: Deployment, reads: list[Read], job_name: str | None, limit: int
+    deployment: Deployment, reads: list[ObservedRead], job_name: str | None, limit: int
 ) -> list[tuple[Path, dict[str, Any]]]:
     """By default into jobs of their own, as a variable not yet set stops its whole job."""
     chosen = [read for read in reads if not read.watched_by and read.entry][:limit]
@@ -164,8 +168,7 @@ def write_suggestions(
     for read in chosen:
         assert read.entry
         file = job_file(deployment, job_name or f"suggested-{read.group}")
-        known = deployment.jobs.get(file.stem)
-        taken = [case.name for case in cases_of(known)] if known else []
+        taken = case_names(deployment, file)
         taken += [entry["name"] for other, entry in written if other == file]
         entry = read.entry | {"name": unused(read.entry["name"], taken)}
         write_case(file, entry)

@@ -1,4 +1,4 @@
-"""An observation against its baseline. Pure."""
+"""Compare a sample with its baseline."""
 
 import json
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from dejarun.canary.baseline.file import Baseline, Expected, unreadable
 from dejarun.canary.baseline.shape import Shape, compare_shape, has_fields, read_shape
-from dejarun.canary.cases import Case
+from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.redaction import Hider
-from dejarun.canary.response.observation import Answer, Observation
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.model import LiveResponse, Sample
 from dejarun.canary.response.page import describe_edit, less_patterns, same_words
-from dejarun.canary.response.signals import challenge, looks_like_error, media_type, status_finding
+from dejarun.canary.response.signals import challenge, looks_like_error, refusal, status_finding
 from dejarun.diff import ABSENT, Change, brief, changes
 from dejarun.paths import JsonPath, format_path, select, without
 from dejarun.results import Finding
@@ -24,22 +24,23 @@ SLOW_FROM_MS = 1000
 _BODIES = {"json": "JSON", "text": "text", "bytes": "neither JSON nor text", "empty": "empty"}
 
 
-def compare(case: Case, baseline: Baseline, seen: Observation, hider: Hider) -> list[Finding]:
+def compare(
+    case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
+) -> list[Finding]:
     found: list[Finding] = []
-    if seen.answer:
-        found += _responses(baseline.answer, [seen.answer], lenient=case.spec.compare == "shape")
-        if _is_comparable(baseline.answer, seen.answer, found):
-            found += _values(case, baseline, seen.answer, hider)
+    if sample.answer:
+        found += _responses(baseline.answer, [sample.answer], lenient=case.spec.compare == "shape")
+        if _is_comparable(baseline.answer, sample.answer, found):
+            found += _values(case, baseline, sample.answer, redactor)
             if case.spec.compare == "shape" and not any(x.severity == "breaking" for x in found):
-                found += _error_in_disguise(baseline.answer, seen.answer)
-        found += _latency(baseline.latency_ms, seen.seconds * 1000)
-    found += _origin(baseline.origin, case.literal_origin, hider)
-    if seen.http or baseline.http:
-        found += _exchanges(case, baseline, seen, hider)
-    return [*found, *_terms(baseline, seen, hider), *seen.warnings]
+                found += _error_in_disguise(baseline.answer, sample.answer)
+        found += _latency(baseline.latency_ms, sample.seconds * 1000)
+    found += _origin(baseline.origin, case.literal_origin, redactor)
+    found += _exchanges(case, baseline, sample, redactor)
+    return [*found, *_terms(baseline, sample, redactor), *sample.warnings]
 
 
-def shape_of(case: Case, expected: Expected) -> Shape:
+def shape_of(case: ProbeCase, expected: Expected) -> Shape:
     try:
         return read_shape(expected.shape)
     except ValueError as error:
@@ -47,7 +48,7 @@ def shape_of(case: Case, expected: Expected) -> Shape:
 
 
 def _responses(
-    expected: Expected, answers: list[Answer], lenient: bool = True
+    expected: Expected, answers: list[LiveResponse], lenient: bool = True
 ) -> Iterator[Finding]:
     """Only the first thing wrong with each: an error page's body says nothing of the contract."""
     for answer in answers:
@@ -57,14 +58,14 @@ def _responses(
             yield finding
 
 
-def _envelope(expected: Expected, answer: Answer, lenient: bool) -> Finding | None:
-    if reply := answer.reply:
-        if finding := challenge(reply):
+def _envelope(expected: Expected, answer: LiveResponse, lenient: bool) -> Finding | None:
+    if answer.status:
+        if finding := challenge(answer):
             return finding
         was = expected.status or 200
-        if reply.status // 100 != was // 100 or (was >= 400 and reply.status != was):
-            return status_finding(reply, was)
-        if (media := media_type(reply)) not in expected.media_types:
+        if answer.status // 100 != was // 100 or (was >= 400 and answer.status != was):
+            return status_finding(answer, was)
+        if (media := answer.media_type) not in expected.media_types:
             known = " or ".join(filter(None, expected.media_types)) or "none"
             message = f"the media type changed from {known} to {media or 'none'}"
             return breaking("media_type_changed", message)
@@ -76,66 +77,72 @@ def _envelope(expected: Expected, answer: Answer, lenient: bool) -> Finding | No
     )
 
 
-def _is_comparable(expected: Expected, answer: Answer, found: list[Finding]) -> bool:
+def _is_comparable(expected: Expected, answer: LiveResponse, found: list[Finding]) -> bool:
     return answer.kind == expected.body and all(item.code == "redirected" for item in found)
 
 
-def _values(case: Case, baseline: Baseline, answer: Answer, hider: Hider) -> Iterator[Finding]:
+def _values(
+    case: ProbeCase, baseline: Baseline, answer: LiveResponse, redactor: CaseRedactor
+) -> Iterator[Finding]:
     expected, mode = baseline.answer, case.spec.compare
     if answer.kind == "json":
         if mode == "shape":
-            yield from _shapes(case, expected, [answer], hider)
+            yield from _shapes(case, expected, [answer], redactor)
         if mode == "exact" or case.spec.same:
-            yield from _pinned(case, expected.sample, answer.value, hider)
+            yield from _pinned(case, expected.sample, answer.value, redactor)
     elif mode == "shape":
         return
     elif answer.kind == "text":
-        yield from _text(case, baseline, answer.value, hider)
+        yield from _text(case, baseline, answer.value, redactor)
     elif answer.value != expected.sample:
         yield breaking("value_changed", "the body's bytes changed")
 
 
-def _error_in_disguise(expected: Expected, answer: Answer) -> Iterator[Finding]:
+def _error_in_disguise(expected: Expected, answer: LiveResponse) -> Iterator[Finding]:
     """A page or a map has no field whose loss would give an error away."""
     if (answer.kind == "json" and has_fields(expected.shape)) or expected.looks_like_error:
         return
-    if looks_like_error(answer.reply, answer.value):
+    if looks_like_error(answer):
         remedy = "Check the service. If this is an answer to expect, record it with --force."
         yield breaking("error_page", "the answer looks like an error", remedy)
 
 
-def _shapes(case: Case, expected: Expected, answers: list[Answer], hider: Hider) -> list[Finding]:
+def _shapes(
+    case: ProbeCase, expected: Expected, answers: list[LiveResponse], redactor: CaseRedactor
+) -> list[Finding]:
     values = [answer.value for answer in answers]
     found = compare_shape(shape_of(case, expected), values, case.ignore)
     # A baseline never names a private key, so such a key would be new for ever.
-    return [x for x in found if x.code != "field_added" or not hider.is_private(x.path or "")]
+    return [x for x in found if x.code != "field_added" or not redactor.is_private(x.path or "")]
 
 
-def _text(case: Case, baseline: Baseline, lines: list[str], hider: Hider) -> Iterator[Finding]:
+def _text(
+    case: ProbeCase, baseline: Baseline, lines: list[str], redactor: CaseRedactor
+) -> Iterator[Finding]:
     known = baseline.answer.sample
     if not isinstance(known, list) or not all(isinstance(line, str) for line in known):
         raise unreadable(case, '"sample" should be a list of lines')
     added = [item for item in case.spec.ignore_text if item not in baseline.ignored_text]
     known = less_patterns(known, added)
     alike = list.__eq__ if case.spec.compare == "exact" else same_words
-    if not alike(known, lines) and not alike(known, lines := hidden_lines(lines, hider)):
+    if not alike(known, lines) and not alike(known, lines := redacted_lines(lines, redactor)):
         yield breaking("text_changed", "the text changed", detail=describe_edit(known, lines))
 
 
-def hidden_lines(lines: list[str], hider: Hider) -> list[str]:
+def redacted_lines(lines: list[str], redactor: CaseRedactor) -> list[str]:
     """Redacted as one text, since a private key runs over many lines."""
-    return str(hider.value("\n".join(lines))).split("\n") if lines else []
+    return str(redactor.value("\n".join(lines))).split("\n") if lines else []
 
 
-def _pinned(case: Case, sample: Any, value: Any, hider: Hider) -> list[Finding]:
+def _pinned(case: ProbeCase, sample: Any, value: Any, redactor: CaseRedactor) -> list[Finding]:
     # A difference may be only the baseline's redaction, and is never shown without it.
     if not value_changes(case, sample, value):
         return []
-    found = value_changes(case, sample, hider.value(blanked(value, case.ignore)))
+    found = value_changes(case, sample, redactor.value(blanked(value, case.ignore)))
     return [_changed(change) for change in found]
 
 
-def value_changes(case: Case, before: Any, after: Any) -> list[Change]:
+def value_changes(case: ProbeCase, before: Any, after: Any) -> list[Change]:
     """Among the values that the case holds fixed."""
     if case.spec.compare == "exact":
         for path in case.ignore:
@@ -203,35 +210,27 @@ def _changed(change: Change) -> Finding:
 
 
 def _exchanges(
-    case: Case, baseline: Baseline, seen: Observation, hider: Hider
+    case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> Iterator[Finding]:
     asked = set()
-    for endpoint, answers in seen.http.items():
-        endpoint = endpoint if endpoint in baseline.http else hider.value(endpoint)
+    for endpoint, answers in sample.by_endpoint().items():
+        endpoint = endpoint if endpoint in baseline.http else redactor.value(endpoint)
         asked.add(endpoint)
         if expected := baseline.http.get(endpoint):
             found = list(_responses(expected, answers))
             if not found and expected.body == "json":
-                found = _shapes(case, expected, answers, hider)
+                found = _shapes(case, expected, answers, redactor)
         else:
             found = [notice("requests_changed", "the tool did not ask for this before")]
             found += filter(None, map(refusal, answers))
         yield from (replace(item, message=f"{endpoint}: {item.message}") for item in found)
-    if seen.answer:
+    if sample.answer:
         for endpoint in sorted(baseline.http.keys() - asked):
             yield notice("requests_changed", f"{endpoint}: the tool no longer asks for this")
 
 
-def refusal(answer: Answer) -> Finding | None:
-    """What is wrong with an answer whatever any baseline says."""
-    reply = answer.reply
-    if reply and (finding := challenge(reply)):
-        return finding
-    return status_finding(reply) if reply and reply.status >= 300 else answer.flaw
-
-
-def _origin(was: str | None, now: str | None, hider: Hider) -> Iterator[Finding]:
-    if was and now and was != now and was != hider.value(now):
+def _origin(was: str | None, now: str | None, redactor: CaseRedactor) -> Iterator[Finding]:
+    if was and now and was != now and was != redactor.value(now):
         yield notice("origin_changed", f"the baseline was recorded at {was}, not {now}")
 
 
@@ -240,11 +239,11 @@ def _latency(usual: int, now: float) -> Iterator[Finding]:
         yield notice("slow", f"it took {now:,.0f} ms; the baseline took up to {usual:,} ms")
 
 
-def _terms(baseline: Baseline, seen: Observation, hider: Hider) -> Iterator[Finding]:
-    consulted = seen.answer and seen.robots is not None and baseline.robots is not None
-    if consulted and seen.robots != baseline.robots:
+def _terms(baseline: Baseline, sample: Sample, redactor: CaseRedactor) -> Iterator[Finding]:
+    consulted = sample.answer and sample.robots_digests is not None and baseline.robots is not None
+    if consulted and sample.robots_digests != baseline.robots:
         yield notice("robots_changed", "robots.txt changed, and still allows this request")
-    for signal in seen.signals:
-        if signal not in baseline.signals and hider.value(signal) not in baseline.signals:
+    for signal in sample.signals:
+        if signal not in baseline.signals and redactor.value(signal) not in baseline.signals:
             remedy = "Check that your agent's use of this content is still allowed."
             yield notice("usage_signal", f'the site now states "{signal}"', remedy)

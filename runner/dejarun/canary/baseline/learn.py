@@ -1,90 +1,91 @@
-"""A baseline from observations. Pure."""
+"""Learn a baseline from samples."""
 
 import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.compare import blanked, hidden_lines, refusal, shape_of, value_changes
+from dejarun.canary.baseline.compare import blanked, redacted_lines, shape_of, value_changes
 from dejarun.canary.baseline.file import FORMAT, Baseline, Expected
 from dejarun.canary.baseline.shape import learn
-from dejarun.canary.cases import Case
-from dejarun.canary.findings import Stopped, breaking, notice
-from dejarun.canary.redaction import Hider
-from dejarun.canary.response.observation import Answer, Observation
-from dejarun.canary.response.signals import is_html, looks_like_error, media_type
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.findings import CaseAborted, failure, notice
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.canary.response.signals import looks_like_error, refusal
 from dejarun.paths import format_path
 from dejarun.results import Finding
 
 
-def refuse_errors(case: Case, seen: Observation, *, force: bool) -> None:
-    """Raises Stopped: once enshrined, an error page would pass for ever."""
-    if seen.stop or not seen.answer:
-        raise seen.stop or AssertionError("an observation has an answer or a reason")
-    if finding := refusal(seen.answer):
-        raise Stopped(finding)
+def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
+    """Raises CaseAborted: once enshrined, an error page would pass for ever."""
+    if sample.aborted:
+        raise CaseAborted(*sample.aborted)
+    assert sample.answer
+    if finding := refusal(sample.answer):
+        raise CaseAborted(finding)
     if force:
         return
     remedy = "If this is the answer to expect, add --force."
-    inner = [answer for answers in seen.http.values() for answer in answers]
+    inner = [response for response in sample.responses if response.endpoint]
     for answer in inner:
-        redirect = answer.reply and 300 <= answer.reply.status < 400
+        redirect = 300 <= (answer.status or 0) < 400
         if not redirect and (finding := refusal(answer)):
-            raise Stopped(replace(finding, remedy=remedy))
-    if any(looks_like_error(answer.reply, answer.value) for answer in [seen.answer, *inner]):
-        raise Stopped(breaking("error_page", "the answer looks like an error", remedy))
-    if case.spec.compare == "text" and not seen.answer.value:
+            raise CaseAborted(replace(finding, remedy=remedy))
+    if any(looks_like_error(answer) for answer in [sample.answer, *inner]):
+        raise failure("error_page", "the answer looks like an error", remedy)
+    if case.spec.compare == "text" and not sample.answer.value:
         remedy = f"It may be drawn by JavaScript, which a canary does not run. {remedy}"
-        raise Stopped(breaking("error_page", "the page has no visible text", remedy))
+        raise failure("error_page", "the page has no visible text", remedy)
 
 
-def learn_baseline(case: Case, samples: list[Observation], hider: Hider) -> Baseline:
-    answers = [seen.answer for seen in samples if seen.answer]
-    exchanges: dict[str, list[Answer]] = {}
-    for seen in samples:
-        for endpoint, found in seen.http.items():
-            exchanges.setdefault(hider.value(endpoint), []).extend(found)
+def learn_baseline(case: ProbeCase, samples: list[Sample], redactor: CaseRedactor) -> Baseline:
+    answers = [sample.answer for sample in samples if sample.answer]
+    exchanges: dict[str, list[LiveResponse]] = {}
+    for sample in samples:
+        for endpoint, found in sample.by_endpoint().items():
+            exchanges.setdefault(redactor.value(endpoint), []).extend(found)
     origin = case.literal_origin
     return Baseline(
         format=FORMAT,
-        request=hider.request(),
-        origin=origin and hider.value(origin),
-        latency_ms=100 * math.ceil(10 * max(seen.seconds for seen in samples)),
-        robots=samples[-1].robots,
-        signals=sorted({hider.value(signal) for seen in samples for signal in seen.signals}),
+        request=redactor.request(),
+        origin=origin and redactor.value(origin),
+        latency_ms=100 * math.ceil(10 * max(sample.seconds for sample in samples)),
+        robots=samples[-1].robots_digests,
+        signals=sorted({redactor.value(signal) for sample in samples for signal in sample.signals}),
         ignored_text=case.spec.ignore_text,
-        answer=replace(_expected(answers, hider), sample=_sample(case, answers[-1], hider)),
-        http={name: _expected(exchanges[name], hider) for name in sorted(exchanges)},
+        answer=replace(_expected(answers, redactor), sample=_sample(case, answers[-1], redactor)),
+        http={name: _expected(exchanges[name], redactor) for name in sorted(exchanges)},
     )
 
 
-def _expected(answers: list[Answer], hider: Hider) -> Expected:
+def _expected(answers: list[LiveResponse], redactor: CaseRedactor) -> Expected:
     last = answers[-1]
     if len({answer.kind for answer in answers} - {"empty"}) > 1:
         remedy = "Try again once the service is steady."
-        raise Stopped(breaking("unsteady", "the samples are of different kinds", remedy))
+        raise failure("unsteady", "the samples are of different kinds", remedy)
     values = [answer.value for answer in answers if answer.kind == "json"]
-    media_types = {media_type(answer.reply) for answer in answers if answer.reply}
+    media_types = {answer.media_type for answer in answers if answer.status}
     hosts = {answer.redirected_to for answer in answers if answer.redirected_to}
     return Expected(
-        status=last.reply.status if last.reply else None,
-        media_types=hider.value(sorted(media_types)),
-        redirects_to=hider.value(sorted(hosts)),
+        status=last.status,
+        media_types=redactor.value(sorted(media_types)),
+        redirects_to=redactor.value(sorted(hosts)),
         body=last.kind,
-        looks_like_error=any(looks_like_error(answer.reply, answer.value) for answer in answers),
-        shape=learn(values, hider.is_private).written() if last.kind == "json" else {},
+        looks_like_error=any(looks_like_error(answer) for answer in answers),
+        shape=learn(values, redactor.is_private).written() if last.kind == "json" else {},
     )
 
 
-def _sample(case: Case, answer: Answer, hider: Hider) -> object:
+def _sample(case: ProbeCase, answer: LiveResponse, redactor: CaseRedactor) -> object:
     if answer.kind == "json":
-        return hider.value(blanked(answer.value, case.ignore))
+        return redactor.value(blanked(answer.value, case.ignore))
     if case.spec.compare == "shape":
         return None
-    return hidden_lines(answer.value, hider) if answer.kind == "text" else answer.value
+    return redacted_lines(answer.value, redactor) if answer.kind == "text" else answer.value
 
 
-def widened(case: Case, old: Baseline, new: Baseline) -> Baseline:
+def widened(case: ProbeCase, old: Baseline, new: Baseline) -> Baseline:
     """Allows whatever either allows. Pinned values are the new one's."""
 
     def both(before: Expected | None, after: Expected) -> Expected:
@@ -108,12 +109,12 @@ def widened(case: Case, old: Baseline, new: Baseline) -> Baseline:
     )
 
 
-def blind_spots(case: Case, baseline: Baseline, samples: list[Observation]) -> Iterator[Finding]:
+def blind_spots(case: ProbeCase, baseline: Baseline, samples: list[Sample]) -> Iterator[Finding]:
     """Where this baseline will miss a change, or raise a false alarm."""
     first, last = samples[0].answer, samples[-1].answer
     assert first and last
     if case.spec.compare == "shape" and last.kind != "json" and case.spec.method != "HEAD":
-        better = "text" if last.reply and is_html(last.reply) else "exact"
+        better = "text" if last.is_html else "exact"
         message = "the body is not JSON, so only its status and media type are watched"
         yield notice("little_to_compare", message, f'To watch its content: "compare: {better}"')
     shape = baseline.answer.shape

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from dejarun.canary.baseline.keys import data_keys
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.keys import data_keys
 from dejarun.paths import JsonPath, format_path, parse_path, without
 from dejarun.results import Finding
 
@@ -25,6 +25,8 @@ _WORDS = frozenset([*_TYPES.values(), _ABSENT])
 
 @dataclass(slots=True)
 class Shape:
+    """The types, fields and items that the JSON values at one path may have."""
+
     types: set[str] = field(default_factory=set)
     optional: bool = False
     fields: dict[str, "Shape"] = field(default_factory=dict)

@@ -1,40 +1,34 @@
-"""One HTTP request and its reply, within a deadline and a size limit."""
+"""One HTTP request and its response, within a deadline and a size limit."""
 
 import ssl
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
-from dejarun.canary.findings import Stopped, breaking, no_verdict
-from dejarun.canary.http.redirects import Ask, host_of, origin_of
+from dejarun.canary.findings import CaseAborted, failure, no_verdict
+from dejarun.canary.http.redirects import HttpRequest
 from dejarun.canary.http.sockets import DEADLINE, Deadline, Network
-from dejarun.canary.response.body import decompress
+from dejarun.canary.response.model import LiveResponse
+from dejarun.canary.response.reading import unparseable
+from dejarun.canary.urls import host_of, origin_of
 from dejarun.durations import format_duration
+from dejarun.net.compression import decompress_up_to
 
 # Callers limit concurrency: requests that queue inside the pool slow all the others.
 _POOL = httpx.Limits(max_connections=None, max_keepalive_connections=64)
 
 
-@dataclass(slots=True)
-class Reply:
-    url: httpx.URL
-    status: int
-    headers: dict[str, str]  # names in lower case
-    body: bytes  # decompressed, and cut short just past the limit
-    seconds: float = 0.0
-    damage: str | None = None  # why the body could not be decompressed
-    certificate_ends: float | None = None
+class HttpClient:
+    """The connections of one job, direct or through a proxy.
 
-
-class Wire:
-    """Uses httpx's transport without its client, which would log each URL, secrets and all."""
+    It uses httpx's transport without its client, which would log each URL, secrets and all.
+    """
 
     def __init__(self, ca: Path | str | None = None) -> None:
         """`ca` is a PEM file, or its text."""
@@ -50,37 +44,42 @@ class Wire:
         for transport in self._transports.values():
             transport.close()
 
-    def send(self, ask: Ask, deadline: Deadline, limit: int) -> Reply:
-        """Raises Stopped."""
+    def send(self, request: HttpRequest, deadline: Deadline, limit: int) -> LiveResponse:
+        """Raises CaseAborted."""
         token = DEADLINE.set(deadline)
         try:
             try:
-                return self._send(ask, limit)
+                return self._send(request, limit)
             except (httpx.NetworkError, httpx.RemoteProtocolError):
-                return self._send(ask, limit)
+                return self._send(request, limit)
         except (httpx.TimeoutException, TimeoutError):
-            raise timed_out(host_of(ask.url), deadline.seconds) from None
+            raise timed_out(host_of(request.url), deadline.seconds) from None
         except (httpx.TransportError, OSError) as error:
-            raise _failure(error, host_of(ask.url)) from None
+            raise _failure(error, host_of(request.url)) from None
         finally:
             DEADLINE.reset(token)
 
-    def _send(self, ask: Ask, limit: int) -> Reply:
-        transport = self._route(ask.url)
-        headers = [(name.encode(), value.encode()) for name, value in ask.headers.items()]
-        request = httpx.Request(ask.method, ask.url, headers=headers, content=ask.body or None)
+    def _send(self, request: HttpRequest, limit: int) -> LiveResponse:
+        transport = self._route(request.url)
+        headers = [(name.encode(), value.encode()) for name, value in request.headers.items()]
+        sent = httpx.Request(
+            request.method, request.url, headers=headers, content=request.body or None
+        )
         started = time.monotonic()
-        with closing(transport.handle_request(request)) as response:
-            reply = Reply(ask.url, response.status_code, dict(response.headers.items()), b"")
-            if ask.url.scheme == "https":
-                reply.certificate_ends = _certificate_ends(response)
-            raw = _read(response, limit)
-        reply.seconds = time.monotonic() - started
+        with closing(transport.handle_request(sent)) as stream:
+            response = LiveResponse(
+                host_of(request.url), stream.status_code, dict(stream.headers.items())
+            )
+            if request.url.scheme == "https":
+                response.certificate_ends = _certificate_ends(stream)
+            raw = _read(stream, limit)
+        response.seconds = time.monotonic() - started
         try:
-            reply.body = decompress(raw, reply.headers.get("content-encoding", ""), limit)
+            codings = response.headers.get("content-encoding", "")
+            response.body = decompress_up_to(raw, codings, limit)
         except ValueError as error:
-            reply.damage = str(error)
-        return reply
+            response.flaw = unparseable(str(error))
+        return response
 
     def _route(self, url: httpx.URL) -> httpx.HTTPTransport:
         origin = origin_of(url)
@@ -131,7 +130,7 @@ def read_authorities(ca: Path | str | None) -> str | None:
         raise _bad_authorities(error) from None
 
 
-def _bad_authorities(error: Exception) -> Stopped:
+def _bad_authorities(error: Exception) -> CaseAborted:
     message = f"the CA certificates cannot be loaded: {error}"
     return no_verdict(
         "error", "bad_request", message, "Point ca_file or SSL_CERT_FILE at a PEM file."
@@ -139,13 +138,12 @@ def _bad_authorities(error: Exception) -> Stopped:
 
 
 def _read(response: httpx.Response, limit: int) -> bytes:
-    chunks, size = [], 0
+    body = bytearray()
     for chunk in response.iter_raw():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > limit:
+        body += chunk
+        if len(body) > limit:
             break
-    return b"".join(chunks)
+    return bytes(body)
 
 
 def _certificate_ends(response: httpx.Response) -> float | None:
@@ -154,12 +152,12 @@ def _certificate_ends(response: httpx.Response) -> float | None:
     return ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else None
 
 
-def timed_out(who: str, seconds: float) -> Stopped:
+def timed_out(who: str, seconds: float) -> CaseAborted:
     message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
-    return Stopped(breaking("timeout", message, "If it is only slow, raise the case's timeout."))
+    return failure("timeout", message, "If it is only slow, raise the case's timeout.")
 
 
-def _failure(error: Exception, host: str) -> Stopped:
+def _failure(error: Exception, host: str) -> CaseAborted:
     if isinstance(error, httpx.LocalProtocolError):  # its text would quote the header
         remedy = "Look for a line break or a control character in the case's headers."
         return no_verdict("error", "bad_request", "the request is not valid HTTP", remedy)
@@ -167,10 +165,10 @@ def _failure(error: Exception, host: str) -> Stopped:
         if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
             reason = getattr(cause, "verify_message", None) or cause.reason or cause
             remedy = "Tell the host's owner. For a private CA, set ca_file or SSL_CERT_FILE."
-            return Stopped(breaking("tls_failure", f"TLS with {host} failed: {reason}", remedy))
+            return failure("tls_failure", f"TLS with {host} failed: {reason}", remedy)
     reason = str(error) or type(error).__name__
     remedy = "Check the host's status, its name, and this machine's network and proxy."
-    return Stopped(breaking("unreachable", f"{host} cannot be reached: {reason}", remedy))
+    return failure("unreachable", f"{host} cannot be reached: {reason}", remedy)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

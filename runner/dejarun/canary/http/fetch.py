@@ -3,96 +3,104 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import httpx
 
-from dejarun.canary.findings import Stopped, breaking
+from dejarun.canary.findings import failure
 from dejarun.canary.http import robots
-from dejarun.canary.http.client import Reply, Wire, timed_out
-from dejarun.canary.http.redirects import MAX_REDIRECTS, STATUSES, Ask, follow, host_of
-from dejarun.canary.http.robots_policy import Manners, Memory, Wait
+from dejarun.canary.http.client import HttpClient, timed_out
+from dejarun.canary.http.redirects import MAX_REDIRECTS, STATUSES, HttpRequest, follow
+from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy, Wait
 from dejarun.canary.http.sockets import Deadline
-from dejarun.canary.response import body
+from dejarun.canary.response import limits
+from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.canary.urls import host_of, origin_of
 
 
 @dataclass(slots=True)
 class Visit:
-    """What one case met on its way, kept even if it is stopped."""
+    """One try of a case: its deadline, and the sample that its requests add to."""
 
     deadline: Deadline
     obeys_robots: bool
-    replies: list[Reply]
-    robots: list[robots.Robots]
+    sample: Sample = field(default_factory=Sample)
 
 
 class Fetcher:
+    """Fetches URLs for one run of a job."""
+
     def __init__(
         self,
         user_agent: str,
-        memory: Memory,
+        cache: RobotsCache,
         now: float,
         wait: Wait,
         *,
         per_host: int = 1,
         ca: Path | str | None = None,
     ) -> None:
-        self.manners = Manners(user_agent, self._download_robots, memory, now, wait)
+        self.robots_policy = RobotsPolicy(user_agent, self._download_robots, cache, now, wait)
         self.headers = {
             "user-agent": user_agent,
             "accept": "*/*",
             "accept-encoding": "gzip, deflate",
         }
-        self._wire = Wire(ca)
+        self._client = HttpClient(ca)
         self._per_host = per_host
         self._slots: dict[str, threading.Semaphore] = {}
 
     def close(self) -> None:
-        self._wire.close()
+        self._client.close()
 
-    def fetch(self, ask: Ask, visit: Visit) -> Reply:
-        """Raises Stopped."""
+    def fetch(self, request: HttpRequest, visit: Visit) -> LiveResponse:
+        """Raises CaseAborted."""
 
-        def send(ask: Ask) -> Reply:
-            self.admit(ask.url, visit)
-            visit.replies.append(self._send(ask, visit.deadline, body.MAX_BYTES))
-            return visit.replies[-1]
+        def send(request: HttpRequest) -> LiveResponse:
+            self.admit(request.url, visit)
+            visit.sample.responses.append(self._send(request, visit.deadline, limits.MAX_BYTES))
+            return visit.sample.responses[-1]
 
-        reply = self._follow(ask, visit.deadline, send)
-        if len(reply.body) > body.MAX_BYTES:
-            raise body.too_large()
-        return reply
+        response = self._follow(request, visit.deadline, send)
+        if len(response.body) > limits.MAX_BYTES:
+            raise limits.too_large()
+        if response.host != host_of(request.url):
+            response.redirected_to = response.host
+        return response
 
     def admit(self, url: httpx.URL, visit: Visit) -> None:
         if visit.obeys_robots:
-            visit.robots.append(self.manners.admit(url, visit.deadline))
+            rules = self.robots_policy.admit(url, visit.deadline)
+            visit.sample.robots[origin_of(url)] = rules.directives
 
     def resolve(self, host: str, deadline: Deadline) -> list[str]:
         try:
-            return self._wire.network.resolve(host, deadline)
+            return self._client.network.resolve(host, deadline)
         except TimeoutError:
             raise timed_out(f"looking up {host}", deadline.seconds) from None
 
-    def _download_robots(self, url: httpx.URL, deadline: Deadline) -> Reply:
+    def _download_robots(self, url: httpx.URL, deadline: Deadline) -> LiveResponse:
         send = partial(self._send, deadline=deadline, limit=robots.MAX_BYTES)
-        return self._follow(Ask("GET", url, self.headers), deadline, send)
+        return self._follow(HttpRequest("GET", url, self.headers), deadline, send)
 
-    def _follow(self, ask: Ask, deadline: Deadline, send: Callable[[Ask], Reply]) -> Reply:
+    def _follow(
+        self, request: HttpRequest, deadline: Deadline, send: Callable[[HttpRequest], LiveResponse]
+    ) -> LiveResponse:
         for _ in range(MAX_REDIRECTS + 1):
-            reply = send(ask)
-            if reply.status not in STATUSES or "location" not in reply.headers:
-                return reply
+            response = send(request)
+            if response.status not in STATUSES or "location" not in response.headers:
+                return response
             resolve = partial(self.resolve, deadline=deadline)
-            ask = follow(ask, reply.status, reply.headers["location"], resolve)
-        message = f"{host_of(reply.url)} redirected more than {MAX_REDIRECTS} times"
-        raise Stopped(breaking("too_many_redirects", message, "Give the final address as the url."))
+            request = follow(request, response.status or 0, response.headers["location"], resolve)
+        message = f"{response.host} redirected more than {MAX_REDIRECTS} times"
+        raise failure("too_many_redirects", message, "Give the final address as the url.")
 
-    def _send(self, ask: Ask, deadline: Deadline, limit: int) -> Reply:
-        host, started = ask.url.host, time.monotonic()
+    def _send(self, request: HttpRequest, deadline: Deadline, limit: int) -> LiveResponse:
+        host, started = request.url.host, time.monotonic()
         if host not in self._slots:
             self._slots.setdefault(host, threading.Semaphore(self._per_host))
         with self._slots[host]:
             deadline.extend(time.monotonic() - started)
-            return self._wire.send(ask, deadline, limit)
+            return self._client.send(request, deadline, limit)

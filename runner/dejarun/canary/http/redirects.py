@@ -1,13 +1,13 @@
 """Whether to follow a redirect, and with what."""
 
-import re
 from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
 import httpx
 
-from dejarun.canary.findings import Stopped, breaking
+from dejarun.canary.findings import CaseAborted, failure
+from dejarun.canary.urls import host_of, is_http, origin_of
 
 MAX_REDIRECTS = 5
 STATUSES = (301, 302, 303, 307, 308)
@@ -16,48 +16,38 @@ Resolve = Callable[[str], Sequence[str]]  # a host's addresses; none if it is un
 
 # Any other header may be a credential, whatever it is called.
 _HARMLESS = ("accept", "accept-encoding", "accept-language", "user-agent")
-_HOST = re.compile(rb"[\w.:-]+")
 _NAT64 = ip_network("64:ff9b::/96")
 
 
-class Ask(NamedTuple):
+class HttpRequest(NamedTuple):
+    """A request that a canary sends."""
+
     method: str
     url: httpx.URL
     headers: dict[str, str]  # names in lower case
     body: bytes = b""
 
 
-def host_of(url: httpx.URL) -> str:
-    """With its port, unless that is the scheme's own."""
-    return url.netloc.decode()
-
-
-def origin_of(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
-
-
-def is_http(url: httpx.URL) -> bool:
-    named = url.scheme in ("http", "https") and _HOST.fullmatch(url.raw_host)
-    return bool(named and url.host and 0 <= (url.port or 0) < 65536)
-
-
-def follow(ask: Ask, status: int, location: str, resolve: Resolve) -> Ask:
-    """The next request. Raises Stopped for a redirect that must not be followed."""
-    url = _destination(ask.url, location)
-    refuse_private(ask.url, url, resolve)
-    method, headers, body = ask.method, ask.headers, ask.body
+def follow(request: HttpRequest, status: int, location: str, resolve: Resolve) -> HttpRequest:
+    """The next request. Raises CaseAborted for a redirect that must not be followed."""
+    url = _destination(request.url, location)
+    refuse_private(request.url, url, resolve)
+    method, headers, body = request.method, request.headers, request.body
     if method != "HEAD" and (status == 303 or (status < 303 and method == "POST")):
         method, body = "GET", b""
         headers = {name: value for name, value in headers.items() if name != "content-type"}
-    if host_of(url) != host_of(ask.url) or (ask.url.scheme, url.scheme) == ("https", "http"):
+    if host_of(url) != host_of(request.url) or (request.url.scheme, url.scheme) == (
+        "https",
+        "http",
+    ):
         if body:
             raise _refused(f"the request's body would be sent on to {origin_of(url)}")
         headers = {name: value for name, value in headers.items() if name in _HARMLESS}
-    return Ask(method, url, headers, body)
+    return HttpRequest(method, url, headers, body)
 
 
 def refuse_private(source: httpx.URL, target: httpx.URL, resolve: Resolve) -> None:
-    """Raises Stopped if a public host points at a private one."""
+    """Raises CaseAborted if a public host points at a private one."""
     if source.host == target.host:
         return
     known = resolve(source.raw_host.decode())
@@ -88,6 +78,6 @@ def _is_private(text: str) -> bool:
     return not address.is_global or address.is_multicast or address.is_reserved
 
 
-def _refused(reason: str) -> Stopped:
+def _refused(reason: str) -> CaseAborted:
     remedy = "If you trust the new address, give it as the case's url."
-    return Stopped(breaking("redirect_refused", f"a redirect was not followed: {reason}", remedy))
+    return failure("redirect_refused", f"a redirect was not followed: {reason}", remedy)

@@ -8,6 +8,7 @@ import hashlib
 import math
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -22,6 +23,8 @@ _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 
 class Line(NamedTuple):
+    """One directive of a robots.txt."""
+
     number: int
     key: str
     value: str
@@ -29,6 +32,8 @@ class Line(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """An Allow or Disallow line, ready to match."""
+
     line: Line
     pieces: list[str]  # the text between its stars
     anchored: bool
@@ -74,6 +79,7 @@ class Robots:
         return None if rule is None or rule.allows else rule.line
 
 
+@lru_cache(maxsize=64)
 def parse_robots(data: bytes, user_agent: str) -> Robots:
     lines = _lines(data)
     ours = _group(lines, _product(user_agent))

@@ -10,51 +10,55 @@ from typing import Any
 import httpx
 import msgspec
 
-from dejarun.canary.findings import Stopped, breaking, no_verdict
-from dejarun.canary.http.client import Reply
-from dejarun.canary.http.redirects import host_of, origin_of
+from dejarun.canary.findings import CaseAborted, Verdict, failure, no_verdict
 from dejarun.canary.http.robots import Robots, parse_robots
 from dejarun.canary.http.sockets import Deadline
-from dejarun.results import Finding, Status
+from dejarun.canary.response.model import LiveResponse
+from dejarun.canary.urls import host_of, origin_of
 
 KEPT_FOR = 24 * 3600
 LONGEST_DELAY = 120
 
-Download = Callable[[httpx.URL, Deadline], Reply]
+Download = Callable[[httpx.URL, Deadline], LiveResponse]
 Wait = Callable[[float], bool]  # true if the job is stopping
 
 
-class Copy(msgspec.Struct):
+class RobotsCopy(msgspec.Struct):
+    """A robots.txt as it was last fetched."""
+
     fetched: float
     directives: str
 
 
-class Refusal(msgspec.Struct):
-    finding: Finding
-    status: Status
+class RobotsFailure(msgspec.Struct):
+    """Why a robots.txt could not be fetched."""
+
+    verdict: Verdict
     patience: float  # how long robots.txt was given
 
 
-class Memory(msgspec.Struct):
-    """Plain data, so that a worker can carry it on. Keyed by a hash of the origin."""
+class RobotsCache(msgspec.Struct):
+    """What is known of each origin's robots.txt, by a hash of the origin, for a worker too."""
 
-    copies: dict[str, Copy] = {}
-    asked: dict[str, Refusal | None] = {}  # in this run; None if its copy stands
+    copies: dict[str, RobotsCopy] = {}
+    asked: dict[str, RobotsFailure | None] = {}  # in this run; None if its copy stands
     turns: dict[str, float] = {}  # seconds until Crawl-delay allows another request
 
 
-def recall(note: Any, now: float) -> Memory:
+def recall(note: Any, now: float) -> RobotsCache:
     """From the store's note. Anything too old, or not understood, is simply fetched again."""
     try:
-        copies = msgspec.convert(note, dict[str, Copy])
+        copies = msgspec.convert(note, dict[str, RobotsCopy])
     except msgspec.ValidationError:
-        return Memory()
-    return Memory({key: copy for key, copy in copies.items() if now - copy.fetched < KEPT_FOR})
+        return RobotsCache()
+    return RobotsCache({key: copy for key, copy in copies.items() if now - copy.fetched < KEPT_FOR})
 
 
-class Manners:
+class RobotsPolicy:
+    """Fetches each robots.txt once, and holds requests to its rules and its Crawl-delay."""
+
     def __init__(
-        self, user_agent: str, download: Download, memory: Memory, now: float, wait: Wait
+        self, user_agent: str, download: Download, cache: RobotsCache, now: float, wait: Wait
     ) -> None:
         self._user_agent = user_agent
         self._download = download
@@ -63,18 +67,18 @@ class Manners:
         self._parsed: dict[str, Robots] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._turns_lock = threading.Lock()
-        self.resume(memory)
+        self.resume(cache)
 
-    def resume(self, memory: Memory) -> None:
-        self._copies, self._asked = memory.copies, memory.asked
-        self._turns = {key: time.monotonic() + left for key, left in memory.turns.items()}
+    def resume(self, cache: RobotsCache) -> None:
+        self._copies, self._asked = cache.copies, cache.asked
+        self._turns = {key: time.monotonic() + left for key, left in cache.turns.items()}
 
-    def memory(self) -> Memory:
+    def cache(self) -> RobotsCache:
         turns = {key: at - time.monotonic() for key, at in self._turns.items()}
-        return Memory(self._copies, self._asked, turns)
+        return RobotsCache(self._copies, self._asked, turns)
 
     def admit(self, url: httpx.URL, deadline: Deadline) -> Robots:
-        """Returns when the URL may be fetched. Raises Stopped if it may not."""
+        """Returns when the URL may be fetched. Raises CaseAborted if it may not."""
         origin = origin_of(url)
         robots = self._parsed.get(origin) or self._robots(url, deadline)
         if line := robots.refusal(url.raw_path.decode()):
@@ -86,7 +90,7 @@ class Manners:
                 "It was not fetched, and your agent should stop too. "
                 'For an API that you use under contract, set "robots: false".'
             )
-            raise Stopped(breaking("robots_disallowed", message, remedy))
+            raise failure("robots_disallowed", message, remedy)
         if robots.crawl_delay:
             self._take_turn(url, robots.crawl_delay, deadline)
         return robots
@@ -99,32 +103,33 @@ class Manners:
             if key not in self._asked or (refusal and _deserves_longer(refusal, deadline)):
                 refusal = self._asked[key] = self._ask(url, key, deadline)
             if refusal:
-                raise Stopped(refusal.finding, refusal.status)
+                raise CaseAborted(*refusal.verdict)
             robots = parse_robots(self._copies[key].directives.encode(), self._user_agent)
             return self._parsed.setdefault(origin_of(url), robots)
 
-    def _ask(self, url: httpx.URL, key: str, deadline: Deadline) -> Refusal | None:
+    def _ask(self, url: httpx.URL, key: str, deadline: Deadline) -> RobotsFailure | None:
         try:
-            self._copies[key] = Copy(self._now, self._fetch(url, deadline))
-        except Stopped as stop:
+            self._copies[key] = RobotsCopy(self._now, self._fetch(url, deadline))
+        except CaseAborted as stop:
             if key not in self._copies:
-                return Refusal(stop.finding, stop.status, deadline.seconds)
+                return RobotsFailure(stop.verdict, deadline.seconds)
         return None
 
     def _fetch(self, url: httpx.URL, deadline: Deadline) -> str:
         try:
-            reply = self._download(httpx.URL(f"{origin_of(url)}/robots.txt"), deadline)
-        except Stopped as stop:
+            response = self._download(httpx.URL(f"{origin_of(url)}/robots.txt"), deadline)
+        except CaseAborted as stop:
             if stop.finding.code == "too_many_redirects":
                 return ""  # the RFC lets this count as no file at all
             raise
-        if reply.status >= 500 or reply.status == 429:
-            raise _unavailable(url, f"answered {reply.status}")
-        if reply.status >= 300:
+        status = response.status or 0
+        if status >= 500 or status == 429:
+            raise _unavailable(url, f"answered {response.status}")
+        if status >= 300:
             return ""
-        if reply.damage:
-            raise _unavailable(url, f"cannot be read ({reply.damage})")
-        return parse_robots(reply.body, self._user_agent).directives
+        if response.flaw:
+            raise _unavailable(url, f"cannot be read ({response.flaw.message})")
+        return parse_robots(response.body, self._user_agent).directives
 
     def _take_turn(self, url: httpx.URL, delay: float, deadline: Deadline) -> None:
         key = _key(url)
@@ -141,19 +146,19 @@ class Manners:
             raise interrupted()
 
 
-def interrupted() -> Stopped:
+def interrupted() -> CaseAborted:
     return no_verdict("inconclusive", "interrupted", "the job was stopped before this case ran")
 
 
-def _deserves_longer(refusal: Refusal, deadline: Deadline) -> bool:
-    return refusal.finding.code == "timeout" and deadline.seconds > refusal.patience
+def _deserves_longer(refusal: RobotsFailure, deadline: Deadline) -> bool:
+    return refusal.verdict.finding.code == "timeout" and deadline.seconds > refusal.patience
 
 
 def _key(url: httpx.URL) -> str:
     return hashlib.sha256(origin_of(url).encode()).hexdigest()[:16]
 
 
-def _unavailable(url: httpx.URL, what: str) -> Stopped:
+def _unavailable(url: httpx.URL, what: str) -> CaseAborted:
     message = f"{origin_of(url)}/robots.txt {what}, and no copy under 24 hours old is kept"
     remedy = 'Nothing was fetched. Wait, or for an API used under contract set "robots: false".'
     return no_verdict("inconclusive", "robots_unavailable", message, remedy)

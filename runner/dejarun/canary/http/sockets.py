@@ -15,6 +15,8 @@ import httpcore
 
 
 class Deadline:
+    """The time that a case has left."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
@@ -38,7 +40,7 @@ DEADLINE: ContextVar[Deadline] = ContextVar("deadline")
 
 
 class Network(httpcore.NetworkBackend):
-    """Looks each host up once, so the address that was judged is the one connected to."""
+    """Opens connections. A host is looked up once, so the address judged is the one used."""
 
     def __init__(self) -> None:
         self._sockets = httpcore.SyncBackend()

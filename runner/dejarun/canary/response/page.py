@@ -8,7 +8,7 @@ from typing import Any
 import re2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
-from dejarun.canary.response.body import too_deep
+from dejarun.canary.response.limits import too_deep
 from dejarun.text import composed, shorten
 
 MAX_HTML_DEPTH = 2000
@@ -31,11 +31,12 @@ _DIFF_WINDOW = 2000
 _WIDTH = 240
 
 
-def parse_html(html: str) -> LexborHTMLParser:
+def parse_html(html: bytes, declared_inside: bool = False) -> LexborHTMLParser:
+    """UTF-8, unless a byte-order mark or meta tag is to name the encoding."""
     # Parsing takes time by the square of the depth, so depth is judged first.
-    if html.count("<") > MAX_HTML_DEPTH:
-        _check_depth(html)
-    return LexborHTMLParser(html.encode(errors="replace"))
+    if html.count(b"<") > MAX_HTML_DEPTH:
+        _check_depth(html.replace(b"\0", b"").decode("latin-1"))
+    return LexborHTMLParser(html, encoding=declared_inside)
 
 
 def _check_depth(html: str) -> None:

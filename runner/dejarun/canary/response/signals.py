@@ -1,4 +1,4 @@
-"""What a reply says about itself: refusals, challenges, warnings and terms of use."""
+"""What a response says about itself: refusals, challenges, warnings and terms of use."""
 
 import html
 import re
@@ -7,10 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.http.client import Reply
-from dejarun.canary.http.redirects import host_of
-from dejarun.canary.response.body import decode_text
-from dejarun.canary.response.page import parse_html, visible_lines
+from dejarun.canary.response.model import LiveResponse
+from dejarun.canary.response.page import visible_lines
 from dejarun.codes import Code
 from dejarun.results import Finding
 
@@ -57,79 +55,77 @@ _NO_AI = re.compile(r"\bno(?:image)?ai\b")
 _USAGE_HEADERS = ("content-signal", "content-usage", "tdm-reservation")
 
 
-def media_type(reply: Reply) -> str:
-    return reply.headers.get("content-type", "").partition(";")[0].strip().lower()
-
-
-def is_html(reply: Reply) -> bool:
-    if (declared := media_type(reply)) and declared != "application/octet-stream":
-        return declared in ("text/html", "application/xhtml+xml")
-    return reply.body[:200].lstrip().lower().startswith((b"<!doctype html", b"<html"))
-
-
-def status_finding(reply: Reply, expected: int | None = None) -> Finding:
-    code, remedy = _STATUSES.get(reply.status, ("status_changed", None))
-    message = f"{host_of(reply.url)} answered {reply.status}"
+def status_finding(response: LiveResponse, expected: int | None = None) -> Finding:
+    code, remedy = _STATUSES.get(response.status or 0, ("status_changed", None))
+    message = f"{response.host} answered {response.status}"
     if expected:
         message += f"; the baseline has {expected}"
-    if retry := reply.headers.get("retry-after"):
+    if retry := response.headers.get("retry-after"):
         message += f" (Retry-After: {retry})"
-    if reply.status >= 500:
+    if (response.status or 0) >= 500:
         remedy = "The service is failing. Check its status page."
     return breaking(code, message, remedy)
 
 
-def challenge(reply: Reply) -> Finding | None:
-    headers = reply.headers
+def refusal(response: LiveResponse) -> Finding | None:
+    """What is wrong with a response whatever any baseline says."""
+    is_refused = (response.status or 0) >= 300
+    return challenge(response) or (status_finding(response) if is_refused else response.flaw)
+
+
+def challenge(response: LiveResponse) -> Finding | None:
+    headers = response.headers
     action = headers.get("cf-mitigated") or headers.get("x-amzn-waf-action") or ""
-    if action.lower() not in ("challenge", "captcha") and not _is_challenge_page(reply):
+    if action.lower() not in ("challenge", "captcha") and not _is_challenge_page(response):
         return None
-    message = f"{host_of(reply.url)} answered {reply.status} with a bot challenge"
+    message = f"{response.host} answered {response.status} with a bot challenge"
     remedy = "The site turns automated clients away. Ask its owner for access, or use its API."
     return breaking("bot_challenge", message, remedy)
 
 
-def _is_challenge_page(reply: Reply) -> bool:
-    if not is_html(reply):
+def _is_challenge_page(response: LiveResponse) -> bool:
+    if not response.is_html:
         return False
-    if _CHALLENGE_TITLE.fullmatch(_title(reply)):
+    if _CHALLENGE_TITLE.fullmatch(_title(response)):
         return True
-    has_code = any(code in reply.body for code in _CHALLENGE_CODE)
-    if not has_code and len(reply.body) > 50_000:
+    has_code = any(code in response.body for code in _CHALLENGE_CODE)
+    if not has_code and len(response.body) > 50_000:
         return False
-    text = " ".join(visible_lines(parse_html(_text(reply))) or [])
+    text = " ".join(visible_lines(response.page()) or [])
     return len(text) < _LONGEST_CHALLENGE and (has_code or bool(_CHALLENGE_WORDS.search(text)))
 
 
-def looks_like_error(reply: Reply | None, value: object) -> bool:
+def looks_like_error(response: LiveResponse) -> bool:
     """An error page served with a success status."""
-    if not isinstance(value, dict):
-        return bool(reply and is_html(reply) and _ERROR_TITLE.fullmatch(_title(reply)))
+    if not isinstance(value := response.value, dict):
+        return bool(
+            response.status and response.is_html and _ERROR_TITLE.fullmatch(_title(response))
+        )
     complains = any(value[key] for key in value if key.lower() in _ERROR_KEYS)
     return (complains and not value.get("data") and len(value) <= 6) or (
         value.get("ok") is False or value.get("success") is False or value.get("status") == "error"
     )
 
 
-def warnings(reply: Reply, now: float) -> Iterator[Finding]:
-    if reply.certificate_ends and reply.certificate_ends - now < CERTIFICATE_WARNING:
-        day = datetime.fromtimestamp(reply.certificate_ends, UTC).date()
-        message = f"the certificate of {host_of(reply.url)} expires on {day}"
+def warnings(response: LiveResponse, now: float) -> Iterator[Finding]:
+    if response.certificate_ends and response.certificate_ends - now < CERTIFICATE_WARNING:
+        day = datetime.fromtimestamp(response.certificate_ends, UTC).date()
+        message = f"the certificate of {response.host} expires on {day}"
         yield notice("certificate_expiring", message, "Tell the host's owner before then.")
     remedy = "Plan the move to its successor."
-    if (when := reply.headers.get("deprecation")) and when.lower() != "false":
-        message = f"{host_of(reply.url)} marks this endpoint deprecated (Deprecation: {_day(when)})"
+    if (when := response.headers.get("deprecation")) and when.lower() != "false":
+        message = f"{response.host} marks this endpoint deprecated (Deprecation: {_day(when)})"
         yield notice("deprecated", message, remedy)
-    if when := reply.headers.get("sunset"):
-        message = f"{host_of(reply.url)} will withdraw this endpoint (Sunset: {when})"
+    if when := response.headers.get("sunset"):
+        message = f"{response.host} will withdraw this endpoint (Sunset: {when})"
         yield notice("sunset", message, remedy)
 
 
-def usage_signals(reply: Reply) -> Iterator[str]:
-    stated = [(name, reply.headers[name]) for name in _USAGE_HEADERS if name in reply.headers]
-    directives = reply.headers.get("x-robots-tag", "")
-    if (b"noai" in reply.body or b"tdm-reservation" in reply.body) and is_html(reply):
-        for tag in parse_html(_text(reply)).css("meta[name][content]"):
+def usage_signals(response: LiveResponse) -> Iterator[str]:
+    stated = [(name, response.headers[name]) for name in _USAGE_HEADERS if name in response.headers]
+    directives = response.headers.get("x-robots-tag", "")
+    if (b"noai" in response.body or b"tdm-reservation" in response.body) and response.is_html:
+        for tag in response.page().css("meta[name][content]"):
             name, content = ((tag.attributes[key] or "").lower() for key in ("name", "content"))
             directives += f" {content}" if name == "robots" else ""
             stated += [(name, content)] if name == "tdm-reservation" else []
@@ -149,10 +145,6 @@ def _day(when: str) -> str:
     return when
 
 
-def _text(reply: Reply) -> str:
-    return decode_text(reply.body, reply.headers.get("content-type", ""))
-
-
-def _title(reply: Reply) -> str:
-    found = _TITLE.search(reply.body)
+def _title(response: LiveResponse) -> str:
+    found = _TITLE.search(response.body)
     return html.unescape(found[1].decode(errors="replace")).strip() if found else ""

@@ -2,49 +2,51 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NamedTuple
 
 import httpx
-import msgspec
 
-from dejarun.boundary.core.messages import LIVE, Decision, Ending, StopRun
+from dejarun.boundary.core.messages import LIVE, Decision, Ending, Response, StopRun
 from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
 from dejarun.boundary.modes.record import RecordRun
-from dejarun.canary.fields import named_values, query_values
-from dejarun.canary.findings import Stopped, no_verdict
+from dejarun.canary.endpoints import endpoint_of
+from dejarun.canary.findings import CaseAborted, no_verdict
 from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.redirects import STATUSES, refuse_private
-from dejarun.canary.response import body
+from dejarun.canary.response import limits
+from dejarun.canary.response.model import LiveResponse, Sent
+from dejarun.canary.urls import host_of
 from dejarun.redaction.redactor import holds_stand_in
+from dejarun.trace.codec import decoding
 from dejarun.trace.events import Raised
 
 
-class Exchange(msgspec.Struct):
-    method: str
-    asked: str  # the URL before any redirects
-    url: str
-    sent: list[tuple[str, str]]
-    fields: list[tuple[str, str]]
-    status: int = 0
-    headers: dict[str, str] = {}
-    body: Any = ""  # text, or tagged bytes
-    error: Raised | None = None
+class _Request(NamedTuple):
+    """A tool's HTTP request."""
+
+    key: bytes  # of the first request, if this one follows a redirect
+    endpoint: str
+    asked: httpx.URL  # before any redirects
+    url: httpx.URL
 
 
-class Probing(RecordRun):
+class CanaryRun(RecordRun):
+    """The run of one tool case, which adds the tool's HTTP to the visit's sample."""
+
     # Sealed, so that a thread or child process that has lost the run cannot write either.
     sealed = True
 
     def __init__(self, fetcher: Fetcher, visit: Visit) -> None:
         super().__init__(dry_run=True)
-        self.max_bytes = body.MAX_BYTES
+        self.max_bytes = limits.MAX_BYTES
         self.watching = False  # not while the tool is imported and set up
-        self.stop: Stopped | None = None  # kept as well as raised: a tool may swallow anything
+        self.stop: CaseAborted | None = None  # kept as well as raised: a tool may swallow anything
         self.ending: Ending | None = None
-        self.exchanges: dict[bytes, Exchange] = {}  # by request, so a retry replaces its failure
+        # By request, so a retry replaces its failure, and a redirect its first hop.
+        self.outcomes: dict[bytes, LiveResponse | tuple[str, Raised]] = {}
         self._fetcher, self._visit = fetcher, visit
-        self._redirects: dict[httpx.URL, bytes] = {}
-        self._watched: dict[int, tuple[bytes, Exchange] | None] = {}
+        self._redirects: dict[httpx.URL, _Request] = {}
+        self._watched: dict[int, _Request | None] = {}
 
     def decide(self, call: OpenCall) -> Decision:
         if self.closed:
@@ -53,7 +55,7 @@ class Probing(RecordRun):
             if self.stop is None:
                 self._admit(call)
                 return LIVE
-        except Stopped as stop:
+        except CaseAborted as stop:
             self.stop = stop
         raise StopRun(self.stop.finding.code)
 
@@ -69,20 +71,19 @@ class Probing(RecordRun):
         elif self.watching and request.kind == "tool" and call.parent is None:
             self._watched[call.n] = None
 
-    def _admit_http(self, call: OpenCall) -> tuple[bytes, Exchange]:
-        request = call.request
-        url, key = httpx.URL(request.url or ""), request.args
-        tree = request.tree()
-        fields = [*query_values(url), *named_values(tree.get("body"))]
-        exchange = Exchange(tree["method"], str(url), str(url), request.headers or [], fields)
+    def _admit_http(self, call: OpenCall) -> _Request:
+        sample, tree = self._visit.sample, call.request.tree()
+        url = httpx.URL(call.request.url or "")
+        sample.sent.append(Sent(str(url), call.request.headers or [], tree.get("body")))
+        # No host: a tool's own settings choose that, as a variable may for a URL.
+        method, _, path = endpoint_of(tree["method"], str(url))
+        request = _Request(call.request.args, f"{method} {path}", url, url)
         with _unwatched():
-            if url in self._redirects:
-                key = self._redirects.pop(url)
-                first = self.exchanges[key]
-                refuse_private(httpx.URL(first.url), url, self._resolve)
-                exchange.method, exchange.asked = first.method, first.asked
+            if former := self._redirects.pop(url, None):
+                refuse_private(former.url, url, self._resolve)
+                request = former._replace(url=url)
             self._fetcher.admit(url, self._visit)
-        return key, exchange
+        return request
 
     def _resolve(self, host: str) -> list[str]:
         return self._fetcher.resolve(host, self._visit.deadline)
@@ -91,18 +92,31 @@ class Probing(RecordRun):
         if call.n not in self._watched:
             return
         if "max_bytes" in (ending.problem or ""):
-            self.stop = self.stop or body.too_large()
-        if (watched := self._watched.pop(call.n)) is None:
+            self.stop = self.stop or limits.too_large()
+        if (request := self._watched.pop(call.n)) is None:
             self.ending = ending
-            return
-        key, exchange = watched
-        self.exchanges[key], exchange.error = exchange, ending.error
-        if response := ending.response:
-            exchange.status, exchange.body = response.status, response.body
-            exchange.headers = {name.lower(): value for name, value in response.headers}
-        if exchange.status in STATUSES and (location := exchange.headers.get("location")):
-            with suppress(httpx.InvalidURL, ValueError):
-                self._redirects[httpx.URL(exchange.url).join(location)] = key
+        elif ending.error:
+            self.outcomes[request.key] = host_of(request.url), ending.error
+        elif ending.response:
+            response = self.outcomes[request.key] = _live(request, ending.response)
+            if response.status in STATUSES and (location := response.headers.get("location")):
+                with suppress(httpx.InvalidURL, ValueError):
+                    self._redirects[request.url.join(location)] = request
+
+
+def _live(request: _Request, recorded: Response) -> LiveResponse:
+    headers = {name.lower(): value for name, value in recorded.headers}
+    response = LiveResponse(
+        host_of(request.url), recorded.status, headers, endpoint=request.endpoint
+    )
+    if isinstance(recorded.body, str):
+        headers["content-type"] = f"{response.media_type}; charset=utf-8"
+        response.body = recorded.body.encode()
+    else:
+        response.body = decoding.decode(recorded.body)
+    if response.host != host_of(request.asked):
+        response.redirected_to = response.host
+    return response
 
 
 @contextmanager
@@ -115,13 +129,13 @@ def _unwatched() -> Iterator[None]:
         SCOPE.reset(token)
 
 
-def write_refused(name: str, effect: str) -> Stopped:
+def write_refused(name: str, effect: str) -> CaseAborted:
     what = "a write" if effect == "write" else "a model call"
     message = f"{name} is {what}, so it was not run"
     return no_verdict("error", "write_refused", message, "Watch a tool that only reads.")
 
 
-def redacted_argument(what: str) -> Stopped:
+def redacted_argument(what: str) -> CaseAborted:
     message = f"{what} holds a stand-in for a redacted value, so it was not sent"
     remedy = 'Give the real value under "args", as a ${VAR}.'
     return no_verdict("inconclusive", "redacted_argument", message, remedy)

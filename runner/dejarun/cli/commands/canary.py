@@ -12,8 +12,8 @@ from dejarun.errors import ConfigError
 from dejarun.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.canary.authoring.record import Recorded
-    from dejarun.canary.authoring.suggest import Read
+    from dejarun.canary.authoring.record import RecordedBaseline
+    from dejarun.canary.authoring.suggest import ObservedRead
     from dejarun.config import Deployment, Job
 
 app = typer.Typer(help="Make canaries, and record or accept their baselines.", no_args_is_help=True)
@@ -49,14 +49,14 @@ def add(
 ) -> None:
     """Watch a URL: write its case and record its baseline."""
     from dejarun.canary.authoring.add import add_url
-    from dejarun.canary.authoring.record import Options
+    from dejarun.canary.authoring.record import RecordOptions
     from dejarun.config.yaml.document import shown
 
     given: dict[str, Any] = {"name": name, "headers": _headers(header or []), "compare": compare}
     given |= {"same": same, "ignore": ignore, "selector": selector}
     entry = {"url": url} | {key: value for key, value in given.items() if value}
     entry |= {"robots": False} if no_robots else {}
-    file, recorded = add_url(deployment(ctx), entry, job, Options(samples, force=force))
+    file, recorded = add_url(deployment(ctx), entry, job, RecordOptions(samples, force=force))
     _show(file.stem, recorded)
     if recorded.action == "refused":
         console.note("Nothing was added.")
@@ -79,7 +79,7 @@ def record(
     force: _Force = False,
 ) -> None:
     """Record baselines, or accept a change by recording them again."""
-    from dejarun.canary.authoring.record import Options, record_cases, refuse_faulty
+    from dejarun.canary.authoring.record import RecordOptions, record_cases, refuse_faulty
     from dejarun.canary.cases import cases_of
 
     loaded = deployment(ctx)
@@ -94,7 +94,7 @@ def record(
             console.note("\n".join(job.unset) or f'{job.place()}: "{job.name}" has no cases.')
             skipped = True
             continue
-        for recorded in record_cases(loaded, job, cases, Options(samples, add, force)):
+        for recorded in record_cases(loaded, job, cases, RecordOptions(samples, add, force)):
             _show(job.name, recorded)
             outcomes.append(recorded)
     _exit(outcomes, skipped=skipped)
@@ -135,12 +135,12 @@ def suggest(
         console.say("To write cases for them: dejarun canary suggest --write")
 
 
-def _coverage(read: "Read") -> console.Part:
+def _coverage(read: "ObservedRead") -> console.Part:
     return read.watched_by or ("none" if read.entry else "none (write this one by hand)", "yellow")
 
 
 def _write_suggestions(
-    loaded: "Deployment", reads: "list[Read]", job: str | None, limit: int
+    loaded: "Deployment", reads: "list[ObservedRead]", job: str | None, limit: int
 ) -> None:
     from dejarun.canary.authoring.suggest import write_suggestions
     from dejarun.config.yaml.document import shown
@@ -164,14 +164,14 @@ def _headers(lines: list[str]) -> dict[str, str]:
 def _canaries(loaded: "Deployment", names: list[str]) -> "list[Job[Any]]":
     jobs = [loaded.job(name) for name in dict.fromkeys(names)]
     for job in jobs:
-        if job.kind != "canary":
+        if job.is_suite:
             raise ConfigError(f'"{job.name}" is a suite. To record it again: dejarun refresh')
-    if jobs := jobs or [job for job in loaded.jobs.values() if job.kind == "canary"]:
+    if jobs := jobs or loaded.canary_jobs:
         return jobs
     raise ConfigError("There are no canaries. Make one with: dejarun canary add URL")
 
 
-def _show(job: str, recorded: "Recorded") -> None:
+def _show(job: str, recorded: "RecordedBaseline") -> None:
     from dejarun.config.yaml.document import shown
 
     refused = recorded.action == "refused"
@@ -188,7 +188,7 @@ def _show(job: str, recorded: "Recorded") -> None:
         console.note(problem)
 
 
-def _exit(outcomes: "list[Recorded]", *, skipped: bool = False) -> None:
+def _exit(outcomes: "list[RecordedBaseline]", *, skipped: bool = False) -> None:
     if any(recorded.problems for recorded in outcomes):
         raise typer.Exit(BAD_USAGE)
     if any(recorded.status == "fail" for recorded in outcomes):

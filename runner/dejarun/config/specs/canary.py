@@ -4,13 +4,14 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dejarun.config.specs.fields import (
     Conflict,
     Duration,
     JobSpec,
     Label,
+    OneOrMore,
     Reference,
     RelativePath,
     Spec,
@@ -37,15 +38,13 @@ def _token(text: str) -> str:
     return text
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-_Paths = Annotated[list[Annotated[str, AfterValidator(_path)]], BeforeValidator(_as_list)]
+_Paths = OneOrMore[Annotated[str, AfterValidator(_path)]]
 _Token = Annotated[str, AfterValidator(_token)]
 
 
 class CanaryCase(Spec):
+    """One entry of `cases`."""
+
     name: Label | None = None
 
     url: str | None = None
@@ -64,7 +63,7 @@ class CanaryCase(Spec):
     same: _Paths = Field(default_factory=list)
     ignore: _Paths = Field(default_factory=list)
     selector: str | None = None
-    ignore_text: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    ignore_text: OneOrMore[str] = Field(default_factory=list)
     timeout: Duration = timedelta(seconds=30)
     robots: bool = True
 
@@ -107,6 +106,8 @@ class CanaryCase(Spec):
 
 
 class CanaryJob(JobSpec):
+    """A file under canaries/."""
+
     kind: Literal["canary"] = "canary"
     user_agent: str = "dejarun"
     concurrency: int = Field(8, ge=1, le=64)
