@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.evals.draft import draft_case, original_warnings
+from dejarun.evals.draft import draft_case
 from dejarun.trace.reader import read_trace
 from tests.support.model import calls, chat_model, says
 
@@ -97,8 +97,6 @@ def test_a_draft_forbids_the_marked_call_from_its_turn(shop):
     forbidden = {"never_calls": {"tool": "refund", "args": {"order_id": "A-1"}}}
     assert case == {"from_turn": 2, "expect": [forbidden]}
     assert not any("would satisfy" in warning for warning in warnings)
-    too_weak = {"expect": [{"calls": "search_orders"}]}
-    assert "would satisfy" in original_warnings(read_trace(location), too_weak)[0]
 
 
 def test_a_draft_warns_only_when_the_original_failure_would_pass_it(shop):

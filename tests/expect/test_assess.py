@@ -174,7 +174,6 @@ def test_a_redacted_value_never_gives_a_false_verdict(expectation, expected):
     made = tool("search", to="user1@redacted.example", password="redacted-1-secret")
     assessment = assess([expectation], observe(run(made, result="Sent to user1@redacted.example")))
     assert assessment.status == expected
-    assert "mia@" not in repr(assessment.findings)
 
 
 def test_the_runs_own_redactor_settles_a_value_that_it_saw():

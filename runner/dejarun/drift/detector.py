@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from dejarun.drift.exact import CaseTable, least_p_value, p_value, rates
-from dejarun.drift.state import Counts, DriftState, Drop, Episode, dump, load
+from dejarun.drift.state import Counts, DriftState, Drop, Episode, load
 
 _WINDOWS = (1, 2, 4, 8)
 _BASELINE = 56
@@ -59,7 +59,7 @@ def assess(
 
     It looks for a fall in hits, or with `rising` for a rise; each keeps a state of its own.
     """
-    known = load(state)
+    known = load(state, DriftState, range(1, 2), "The drift state")
     runs = [_inverted(run) if rising else run for run in runs[-HISTORY:]]
     alpha = _FALSE_SUSPECTS_A_YEAR / (max(runs_per_year, 1) * len(_WINDOWS))
     recovered: list[Drop] = []
@@ -68,7 +68,9 @@ def assess(
     usable = _outside(known.episodes, runs)
     if runs and runs[-1].counts:
         known.drops += _new_suspects(usable, known.drops, alpha)
-    verdict = DriftVerdict("steady", dump(known), not known.drops and _too_short(usable, alpha))
+    verdict = DriftVerdict(
+        "steady", to_builtins(known), not known.drops and _too_short(usable, alpha)
+    )
     if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
         whole, groups = _described(verdict, "confirmed", confirmed, runs, rising), _apart(confirmed)
         parts = (_described(verdict, "confirmed", group, runs, rising) for group in groups)

@@ -1,7 +1,7 @@
 """What the detector remembers from one run to the next."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,7 @@ from dejarun.errors import ConfigError
 
 Counts = Mapping[str, tuple[int, int]]  # (hits, trials) by case
 
-_FORMAT = 1
+Stored = TypeVar("Stored")
 
 
 class Drop(Struct):
@@ -35,22 +35,16 @@ class Episode(Struct):
 class DriftState(Struct):
     """The open drops, and those that have ended."""
 
-    format: int = _FORMAT
+    format: int = 1
     drops: list[Drop] = []
     episodes: list[Episode] = []
 
 
-def load(stored: Mapping[str, Any] | None) -> DriftState:
-    if not stored:
-        return DriftState()
-    if stored.get("format") != _FORMAT:
+def load(stored: Mapping[str, Any] | None, kind: type[Stored], formats: range, what: str) -> Stored:
+    """Read stored state, and refuse a format that a later release wrote."""
+    if stored and stored.get("format") not in formats:
         raise ConfigError(
-            f"The drift state has format {stored.get('format')}, and this dejarun reads "
-            f"format {_FORMAT}. Upgrade dejarun."
+            f"{what} has format {stored.get('format')}, and this dejarun reads "
+            f"format {formats[-1]}. Upgrade dejarun."
         )
-    return msgspec.convert(stored, DriftState)
-
-
-def dump(state: DriftState) -> dict[str, Any]:
-    stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
-    return stored
+    return msgspec.convert(stored or {}, kind)

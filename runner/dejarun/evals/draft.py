@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from dejarun.config.specs.expectations import Expectation
 from dejarun.evals.marks import blame
 from dejarun.expect import assess, observe
 from dejarun.trace.events import Trace
@@ -17,25 +16,19 @@ def draft_case(trace: Trace) -> tuple[dict[str, Any], list[str]]:
     elif trace.status != "failed":
         tools = [call.tool for call in observe(trace).calls]
         case |= {"expect": [{"calls_in_order": tools}]} if tools else {}
-    warnings = original_warnings(trace, case)
+    warnings = []
+    if (
+        trace.status == "failed"
+        and not blamed.calls
+        and assess([], observe(trace)).status == "pass"
+    ):
+        warnings.append(
+            "The original failure would satisfy this case, so it cannot show a recurrence. "
+            'Add "expect", or give the suite a judge to read the mark\'s reason.'
+        )
     if blamed.calls:
         warnings.append(
             "The draft says only what the agent must not do, and an agent that does nothing "
             'meets that. Add "calls" or "says" for what it should do.'
         )
     return case, warnings
-
-
-def original_warnings(trace: Trace, case: dict[str, Any]) -> list[str]:
-    """Say so if the recorded failure would itself pass the case."""
-    if trace.status != "failed":
-        return []
-    expectations = [Expectation.model_validate(each).plain() for each in case.get("expect", [])]
-    if any("check" in each or "judge" in each for each in expectations):
-        return []
-    if assess(expectations, observe(trace, case.get("from_turn", 1))).status != "pass":
-        return []
-    warning = "The original failure would satisfy this case, so it cannot show a recurrence."
-    if expectations:
-        return [f"{warning} Add an expectation that it breaks."]
-    return [f'{warning} Add "expect", or give the suite a judge to read the mark\'s reason.']

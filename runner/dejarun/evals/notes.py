@@ -5,11 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from dejarun.errors import ConfigError
+from dejarun.drift import state
 from dejarun.store import Store
 
 _KEY = "eval"
-_FORMAT = 1
 
 
 class CaseProfile(Struct):
@@ -30,7 +29,7 @@ class SuiteProfile(Struct):
 class EvalNotes(Struct):
     """An eval's stored state."""
 
-    format: int = _FORMAT
+    format: int = 1
     seeds: list[str] = []  # the ids of the traces that are cases
     memory: SuiteProfile = field(default_factory=SuiteProfile)
     states: dict[str, dict[str, Any]] = {}  # the detector's, by signal
@@ -38,13 +37,7 @@ class EvalNotes(Struct):
 
 
 def load(store: Store, job: str) -> EvalNotes:
-    stored = store.note(job, _KEY, {})
-    if stored.get("format", _FORMAT) != _FORMAT:
-        raise ConfigError(
-            f"The history of {job} has format {stored['format']}, and this dejarun reads "
-            f"format {_FORMAT}. Upgrade dejarun."
-        )
-    return msgspec.convert(stored, EvalNotes)
+    return state.load(store.note(job, _KEY, {}), EvalNotes, range(1, 2), f"The history of {job}")
 
 
 def save(store: Store, job: str, notes: EvalNotes) -> None:

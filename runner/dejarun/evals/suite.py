@@ -1,8 +1,6 @@
 """Run a live eval."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -10,10 +8,10 @@ from dejarun.config import Job
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import notes, tally
-from dejarun.evals.attempt import TrialRunner
 from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
 from dejarun.evals.history import EvalHistory
+from dejarun.evals.trials import TrialRunner
 from dejarun.expect.judge import Judge
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
@@ -25,13 +23,21 @@ _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_ru
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     suite, kept = job.spec, notes.load(context.store, job.name)
     history = EvalHistory(job, context, kept)
+    settings = context.deployment.settings
+    folder = storage.open_trials(settings.traces.dir, settings.state)
     # The workers stop first, which frees the threads that wait for them.
-    with ThreadPoolExecutor(suite.concurrency) as threads, _trial_runner(job, context) as runner:
+    with (
+        ThreadPoolExecutor(suite.concurrency) as threads,
+        Judge(suite.judge, context.stopping.wait) as judge,
+        context.workers(concurrency=suite.concurrency, env=suite.env) as workers,
+    ):
+        runner = TrialRunner(job, context, workers, judge, folder)
         agent = runner.agent_name()
         if isinstance(agent, Finding):
             open_drops, _ = history.add([], {}, set())
             silence = Finding("no_verdict", "notice", "no trial could be run")
-            return _result(job, [], [agent, *open_drops, silence], could_not_run=True)
+            result = JobResult.of(job.name, "eval", [], [agent, *open_drops, silence])
+            return replace(result, status=worst([result.status, "error"]))
         cases, findings = _cases(job, context, agent, kept)
         done = dispatch(cases, suite, context, threads, runner)
     results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
@@ -42,20 +48,9 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
     findings = [*filter(None, [done.stopped]), *compared, *findings]
     findings += _no_verdict(results, done, fatal=fatal) + _usage_unknown(suite, done)
-    result = _result(job, results, findings, could_not_run=fatal)
-    result.summary = tally.summary(suite, done.trials, versions)
-    return result
-
-
-@contextmanager
-def _trial_runner(job: Job[EvalSuite], context: JobContext) -> Iterator[TrialRunner]:
-    suite, settings = job.spec, context.deployment.settings
-    folder = storage.open_trials(settings.traces.dir, settings.state)
-    with (
-        Judge(suite.judge, context.stopping.wait) as judge,
-        context.workers(concurrency=suite.concurrency, env=suite.env) as pool,
-    ):
-        yield TrialRunner(job, context, pool, judge, folder)
+    summary = tally.summary(suite, done.trials, versions)
+    result = JobResult.of(job.name, "eval", results, findings, summary)
+    return replace(result, status=worst([result.status, "error" if fatal else "pass"]))
 
 
 def _cases(
@@ -110,12 +105,3 @@ def _usage_unknown(suite: EvalSuite, done: Dispatched) -> list[Finding]:
     message = f"budget and cost leave out {plural(uncounted, 'model call')} with no token count"
     remedy = 'For an OpenAI stream, send "stream_options": {"include_usage": true}.'
     return [Finding("usage_unknown", "notice", message, remedy=remedy)]
-
-
-def _result(
-    job: Job[EvalSuite], cases: list[CaseResult], findings: list[Finding], *, could_not_run: bool
-) -> JobResult:
-    result = JobResult.of(job.name, "eval", cases, findings)
-    if could_not_run:
-        result.status = worst([result.status, "error"])
-    return result

@@ -47,6 +47,7 @@ def assess(
 
     With none, a run fails if it raised or called fail().
     The run's own redactor lets an expectation name a value that the run saw unredacted.
+    The findings are for the caller to redact.
     """
     if not expectations:
         return _by_outcome(seen)
@@ -60,7 +61,7 @@ def assess(
     if known is not None:
         used: Vocabulary = {call.shown_as or call.tool: None for call in seen.calls}
         outcomes += _misspellings(stated, {**used, **known})
-    findings = redactor.findings([each.finding for each in outcomes if each.finding])
+    findings = [each.finding for each in outcomes if each.finding]
     status = worst(each.status for each in outcomes)
     undecided = any(each is _OPEN for each in outcomes)
     if seen.ending == "raised":

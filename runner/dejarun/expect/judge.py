@@ -184,3 +184,6 @@ class Judge:
     def _complaint(self, body: str) -> str:
         said = read_reply(body).error or "no reason given"
         return shorten(said.replace(self._key, "…") if self._key else said, 2000)
+
+
+SuiteJudge = Judge

@@ -1,7 +1,7 @@
 """What a run did from its first live turn on, as plain values."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -140,60 +140,36 @@ def _made(calls: list[Call], from_turn: int) -> list[ObservedCall]:
 
 def _with_asked(made: list[ObservedCall], turns: list[ObservedTurn]) -> list[ObservedCall]:
     """Add what the model asked for and the agent never got to, or has no @tool for."""
-    by_turn = {turn: list(calls) for turn, calls in groupby(_in_turn_order(made), _turn_of)}
-    shown: dict[int, str] = {}
-    unmade = [
-        ObservedCall(asked.name, asked.arguments, turn=turn.number)
-        for turn in turns
-        for asked in _unpaired(turn.asked, by_turn.get(turn.number, []), shown)
-    ]
-    named = [replace(call, shown_as=shown.get(id(call))) for call in made]
-    return _in_turn_order(named + unmade)
-
-
-def _unpaired(
-    asked: list[ToolCall], made: list[ObservedCall], shown: dict[int, str]
-) -> list[ToolCall]:
-    """EvalNotes in `shown`, by a call's identity, the other name by which it was asked for."""
-
-    def same_args(ask: ToolCall, call: ObservedCall) -> bool:
-        given, bound = ask.arguments, call.args
-        if not (isinstance(given, dict) and isinstance(bound, dict)):
-            return False
-        return all(key in bound and bound[key] == value for key, value in given.items())
-
+    calls, unpaired = list(made), defaultdict[int, list[int]](list)
+    for index, call in enumerate(made):
+        unpaired[call.turn].append(index)
+    asks = [(turn.number, ask) for turn in turns for ask in turn.asked]
     # A framework may convert the arguments, or show the model another name for the tool.
-    for by_name, by_args in ((True, True), (True, False), (False, True)):
-        left = []
-        for ask in asked:
-            fitting = (
-                call
-                for call in made
-                if (call.is_to(ask.name) if by_name else ask.arguments)
-                and (not by_args or same_args(ask, call))
-                and (by_name or _similar(ask.name, call.tool))
-            )
-            if (call := next(fitting, None)) is None:
-                left.append(ask)
+    for tests in ((_same_name, _same_args), (_same_name,), (_prefixed_name, _same_args)):
+        waiting, asks = asks, []
+        for turn, ask in waiting:
+            fitting = (n for n in unpaired[turn] if all(test(ask, made[n]) for test in tests))
+            if (n := next(fitting, None)) is None:
+                asks.append((turn, ask))
             else:
-                made.remove(call)
-                if not by_name:
-                    shown[id(call)] = ask.name
-        asked = left
-    return asked
+                unpaired[turn].remove(n)
+                calls[n] = replace(made[n], shown_as=None if _same_name in tests else ask.name)
+    calls += [ObservedCall(ask.name, ask.arguments, turn=turn) for turn, ask in asks]
+    return sorted(calls, key=lambda call: call.turn)
 
 
-def _similar(shown: str, tool: str) -> bool:
+def _same_name(ask: ToolCall, call: ObservedCall) -> bool:
+    return call.is_to(ask.name)
+
+
+def _prefixed_name(ask: ToolCall, call: ObservedCall) -> bool:
     """A prefix for the server or toolset, as in crm_get_user for crm/get_user."""
-    return shown.endswith(tool.rpartition("/")[2])
+    return bool(ask.arguments) and ask.name.endswith(call.tool.rpartition("/")[2])
 
 
-def _turn_of(call: ObservedCall) -> int:
-    return call.turn
-
-
-def _in_turn_order(calls: list[ObservedCall]) -> list[ObservedCall]:
-    return sorted(calls, key=_turn_of)
+def _same_args(ask: ToolCall, call: ObservedCall) -> bool:
+    given, bound = ask.arguments, call.args
+    return isinstance(given, dict) and isinstance(bound, dict) and given.items() <= bound.items()
 
 
 def _texts(value: Any, *, streamed: bool = False) -> Iterator[str]:

@@ -12,41 +12,35 @@ from dejarun.text import composed
 Text = Annotated[str, Field(min_length=1)]
 
 
-class CallPattern(Spec):
+class _Abbreviable(Spec):
+    """A mapping that may be written as the bare value of its first key."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {next(iter(cls.model_fields)): value}
+
+
+class CallPattern(_Abbreviable):
     """A tool, and arguments that a call to it must have."""
 
     tool: Text
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"tool": value} if isinstance(value, str) else value
 
-
-class CallLimit(Spec):
+class CallLimit(_Abbreviable):
     """The most calls that may fit a pattern."""
 
     count: int = Field(ge=0)
     tool: Text | None = None
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_count(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | cls) else {"count": value}
 
-
-class Phrase(Spec):
+class Phrase(_Abbreviable):
     """A text or regular expression to look for."""
 
     text: Text | None = None
     regex: Text | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_text(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | cls) else {"text": value}
 
     @field_validator("regex")
     @classmethod

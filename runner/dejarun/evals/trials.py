@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from dejarun.boundary.core.signature import digest
-from dejarun.config import Deployment, Job
+from dejarun.config import Job
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
@@ -102,7 +102,3 @@ class TrialRunner:
             # A stand-in would be the same for any model; a digest still shows a change.
             if any(secret in value for secret in deployment.secrets):
                 report.versions[name] = digest(value)
-
-
-def less_streamed_secrets(trace: str, deployment: Deployment) -> str:
-    return DeploymentRedactor(deployment).trace(trace)
