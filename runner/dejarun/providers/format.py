@@ -6,10 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dejarun.providers.reply import Draft
-from dejarun.providers.wire import (
-    Object,
-    obj,
-)
+from dejarun.providers.wire import Object, obj
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 

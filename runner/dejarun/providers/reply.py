@@ -4,10 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from dejarun.providers.wire import (
-    parse,
-    string,
-)
+from dejarun.providers.wire import parse, string
 
 
 class ToolCall(Struct, frozen=True):

@@ -3,12 +3,7 @@
 from dejarun.providers.failures import error_in, error_message
 from dejarun.providers.formats import FORMATS
 from dejarun.providers.reply import Draft, Reply
-from dejarun.providers.wire import (
-    Object,
-    events,
-    obj,
-    total,
-)
+from dejarun.providers.wire import Object, events, obj, total
 
 
 def read_reply(body_text: str | None) -> Reply:

@@ -2,13 +2,7 @@
 
 from dejarun.providers.format import Endpoint, Format, has, has_messages
 from dejarun.providers.reply import Draft
-from dejarun.providers.wire import (
-    Object,
-    obj,
-    objects,
-    text_of,
-    total,
-)
+from dejarun.providers.wire import Object, obj, objects, text_of, total
 
 
 def _read(event: Object, draft: Draft) -> None:

@@ -3,12 +3,7 @@
 from dejarun.providers.format import Endpoint, Format, has, has_messages
 from dejarun.providers.formats.openai_chat import read_message
 from dejarun.providers.reply import Draft
-from dejarun.providers.wire import (
-    Object,
-    obj,
-    string,
-    total,
-)
+from dejarun.providers.wire import Object, obj, string, total
 
 
 def _read(event: Object, draft: Draft) -> None:

@@ -2,16 +2,7 @@
 
 from dejarun.providers.format import Endpoint, Format, has, has_messages
 from dejarun.providers.reply import Draft, DraftCall
-from dejarun.providers.wire import (
-    Object,
-    first_choice,
-    obj,
-    objects,
-    parse,
-    string,
-    text_of,
-    total,
-)
+from dejarun.providers.wire import Object, first_choice, obj, objects, parse, string, text_of, total
 
 
 def _read(event: Object, draft: Draft) -> None:
