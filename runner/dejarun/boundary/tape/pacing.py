@@ -12,7 +12,7 @@ from time import sleep
 
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.messages import UNFINISHED
-from dejarun.redaction.streams import is_stream
+from dejarun.net.sse import is_stream
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 
 # Seconds without progress after which today's code is taken not to overlap as the recorded did.

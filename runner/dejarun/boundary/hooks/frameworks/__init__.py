@@ -1,0 +1,3 @@
+"""Hooks into agent frameworks: the tools that they run, and the memory that they keep."""
+
+HOOKS: dict[str, str] = {}
