@@ -46,7 +46,7 @@ def test_an_eval_of_another_hosts_failure_outlasts_restarts_of_redis_and_the_sto
     assert statuses == {"live": "fail", "regression": "fail"}, err
     assert fleet.trials() == [(number, "fail") for number in range(1, 7)]
     trials = storage.open(f"{s3.url}/trials")
-    assert [trials.read(each.location).header.origin for each in trials.list()] == [failure.id] * 6
+    assert [storage.read(each.location).header.origin for each in trials.list()] == [failure.id] * 6
     assert [(each.json["job"], each.json["state"]) for each in hook.requests] == [
         ("regression", "firing")
     ]
