@@ -54,9 +54,6 @@ class SecretReferences:
         return self._values.get(label[0], "[redacted]")
 
 
-Concealer = SecretReferences
-
-
 def env_digest(job: Job[Any]) -> str:
     """Of "env" as it is written, so it tells nothing of a variable's value."""
     written = json.dumps(job.written("env") or {}, sort_keys=True, default=str)

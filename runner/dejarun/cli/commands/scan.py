@@ -24,18 +24,19 @@ def scan(
     """Look for secrets and personal data that redaction left. Exits with 1 if it finds any."""
     import msgspec
 
-    from dejarun.cli.lookup import Traces
+    from dejarun.cli.lookup import trace_lookup
     from dejarun.cli.render import scan_hits
     from dejarun.config.yaml.document import shown_location
+    from dejarun.trace import storage
     from dejarun.trace.reader import parse_trace
 
-    traces = Traces(ctx, deployment(ctx, required=False))
+    traces = trace_lookup(ctx, deployment(ctx, required=False))
     locations, problems = scan_hits.to_scan(traces, given or [])
     flagged, scanned = {}, 0
     for location in locations:
         place, found = shown_location(location), []
         try:
-            text = traces.folder.text(location)
+            text = storage.text(location)
             found = scan_hits.in_text(text, traces.deployment)
             # A damaged or newer file may hold a value in a form that no rule sees.
             parse_trace(text, place)

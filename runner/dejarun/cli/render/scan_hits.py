@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from dejarun.cli.lookup import Traces
 from dejarun.cli.render import console
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
+from dejarun.operations.lookup import TraceLookup
 from dejarun.redaction.rules import environment_secrets
 from dejarun.text import plural
 from dejarun.trace.scan import Flag, scan
@@ -29,7 +29,7 @@ def show(place: str, flags: list[Flag]) -> None:
         console.say(f"{place}:{flag.line}: ", (flag.kind, "red"), f": {flag.hint}{again}")
 
 
-def to_scan(traces: Traces, given: list[str]) -> tuple[list[str], list[str]]:
+def to_scan(traces: TraceLookup, given: list[str]) -> tuple[list[str], list[str]]:
     """The locations, and why others cannot be read."""
     if not given:
         listed = [summary.location for summary in traces.folder.list()]
