@@ -13,7 +13,7 @@ from dejarun import config
 from dejarun.evals.seeding import seed
 from dejarun.jobs import open_history
 from dejarun.report import write_report
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.support.cli import Project
 from tests.support.daemon import SETTINGS, Daemon
 
@@ -46,7 +46,7 @@ def list_traces(project):
 
 def seed_cases(project):
     since = datetime.now(UTC) - timedelta(days=30)
-    folder = TraceFolder(project.root / "traces")
+    folder = storage.open(project.root / "traces")
     assert seed(folder, "answer", since=since, limit=50, pinned=(), covered=()).chosen
 
 

@@ -15,7 +15,7 @@ from dejarun.daemon.web import create_app
 from dejarun.daemon.web.lookup import case_id
 from dejarun.evals.seeding import seed
 from dejarun.jobs import Runner
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.cluster.hosts import AGENT, answer, flush, run_host, spooled, start_host
 from tests.support.cli import Project
 from tests.support.daemon import until
@@ -41,7 +41,7 @@ def test_more_than_a_page_is_listed_seeded_and_pruned_without_downloads(s3):
         good = [answer("hi", n=n) for n in range(1010)]
         failed = [answer(f"fail on order {n}") for n in range(120)] + [answer("fail otherwise")]
     flush()
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
 
     s3.requests.clear()
     found = folder.list(status="ok")
@@ -77,7 +77,7 @@ def test_the_newest_traces_and_the_oldest_are_reached_without_listing_the_rest(s
         with time_machine.travel((start + timedelta(hours=hours)).timestamp(), tick=False):
             ids.append(answer("fail" if hours % 3 else "hi"))
     flush()
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
     assert [each.id for each in folder.list()] == ids[::-1]
 
     def hours_listed():
@@ -96,7 +96,7 @@ def test_filters_and_tags_too_long_for_a_name(s3):
     long = answer("hi", note="né/" * 300)
     failed = answer("fail for ada@shop.example")
     flush()
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
     assert [(each.id, each.tags) for each in folder.list("answer", "ok")] == [
         (long, {"note": "né/" * 300})
     ]
@@ -114,8 +114,8 @@ def test_marks_from_other_hosts_at_once_are_all_kept(s3, tmp_path):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda reason: dejarun.mark(run_id, reason), reasons))
     dejarun.mark(run_id[:6], "wrote to ada@shop.example", call=1)
-    folder = TraceFolder(s3.url)
-    *earlier, last = folder.read(folder.find(run_id)).marks
+    folder = storage.open(s3.url)
+    *earlier, last = storage.read(folder.find(run_id)).marks
     assert sorted(mark.reason for mark in earlier) == reasons
     assert (last.reason, last.call) == ("wrote to user1@redacted.example", 1)
     (summary,) = folder.list()
@@ -133,9 +133,9 @@ def test_a_mark_can_come_before_the_upload_only_on_the_recording_host(s3, tmp_pa
             dejarun.mark(run_id, "from afar")
         dejarun.mark(run_id, "from here")
         host.communicate("\n", timeout=120)
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
     (summary,) = folder.list()
-    trace = folder.read(summary.location)
+    trace = storage.read(summary.location)
     assert (summary.reason, trace.problem, len(trace.marks)) == ("from here", None, 1)
 
 
@@ -148,18 +148,18 @@ def load_sample(s3):
 
 def test_the_first_layout_is_still_read(s3):
     load_sample(s3)
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
     found = folder.list()
     assert [(each.status, each.reason, each.tags) for each in found] == [
         ("failed", "wrong order", {}),
         ("failed", "fail to find it", {}),
         ("ok", None, {"user": "u1"}),
     ]
-    assert [folder.read(each.location).reason for each in found] == [each.reason for each in found]
+    assert [storage.read(each.location).reason for each in found] == [each.reason for each in found]
 
 
 def test_retention_removes_old_traces_with_their_marks_and_nothing_else(s3):
-    ours, folder = load_sample(s3), TraceFolder(s3.url)
+    ours, folder = load_sample(s3), storage.open(s3.url)
     newest, middle, oldest = folder.list()
     hour = f"{oldest.started:%Y%m%dT%H}"
     foreign = [
@@ -184,14 +184,14 @@ def test_a_delete_that_is_silently_refused_is_an_error(s3):
     refused = "<DeleteResult><Error><Key>k</Key><Code>AccessDenied</Code></Error></DeleteResult>"
     s3.intercept = lambda request: Response(refused) if request.method == "POST" else None
     with pytest.raises(dejarun.DejarunError, match="Allow deleting objects"):
-        TraceFolder(s3.url).prune(DAY, now() + 9000 * DAY)
+        storage.open(s3.url).prune(DAY, now() + 9000 * DAY)
     assert sorted(s3.objects()) == sorted(ours)
 
 
 def test_a_recorder_prunes_as_the_deployment_declared(s3, tmp_path):
     with dejarun.record(tmp_path / "run.jsonl") as run:
         pass
-    folder, text = TraceFolder(s3.url), (tmp_path / "run.jsonl").read_text()
+    folder, text = storage.open(s3.url), (tmp_path / "run.jsonl").read_text()
     folder.declare(90 * DAY)
     for age in (60, 100):
         folder.save(text.replace(run.id, f"aged-{age}"), at=now() - age * DAY)
@@ -218,7 +218,7 @@ def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, proj
     assert (case["status"], case["trace"]) == ("fail", location), ran.text
     assert f"traces diff {location} {s3.url}/trials/" in ran.out
     flush()
-    assert len(TraceFolder(f"{s3.url}/trials").list()) == len(TraceFolder(s3.url).list()) == 1
+    assert len(storage.open(f"{s3.url}/trials").list()) == len(storage.open(s3.url).list()) == 1
     assert project.run("report").status == 0
     assert "tool look_up" in project.run("canary", "suggest").text
 
@@ -250,7 +250,7 @@ def test_the_traces_commands_work_on_a_bucket(s3, project):
 
     project.run("run", "live")
     flush()
-    (trial,) = TraceFolder(f"{s3.url}/trials").list()
+    (trial,) = storage.open(f"{s3.url}/trials").list()
     assert "look_up" in traces("diff", trial.id)
     project.write("suites/kept.yaml", {"kind": "replay", "agent": "shop:answer", "cases": []})
     promoted = project.run("promote", older, "--suite", "kept")
@@ -279,5 +279,5 @@ def test_a_store_that_cannot_be_listed_is_never_taken_for_an_empty_one(s3, proje
     elif trouble == "refusing":
         s3.intercept = lambda request: refusal()
     with pytest.raises(dejarun.DejarunError, match=f"{url}: .* Check the bucket"):
-        TraceFolder(url).list()
+        storage.open(url).list()
     assert f"{url}: " in project.run("check").err

@@ -3,7 +3,7 @@
 import pytest
 
 import dejarun
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.cluster.hosts import answer, run_host, spooled
 from tests.support.cli import Project
 from tests.support.s3 import environment
@@ -41,7 +41,7 @@ def test_such_a_url_in_the_environment_is_logged_and_the_agent_runs(monkeypatch,
 def test_a_folder_loads_nothing_of_object_storage(traces):
     script = "answer('hi'); print(*(m for m in sys.modules if 'fsspec' in m or '.remote' in m))"
     assert run_host(script, DEJARUN_TRACES=f"file://{traces}") == ([], "")
-    assert len(TraceFolder(traces).list()) == 1
+    assert len(storage.open(traces).list()) == 1
 
 
 def test_without_the_extra_the_agent_runs_and_a_full_spool_keeps_failures(tmp_path):
@@ -70,7 +70,7 @@ def test_a_declared_retention_that_cannot_be_read_is_not_guessed(traces, policy)
     traces.mkdir()
     (traces / ".retention").write_text(policy)
     with pytest.raises(dejarun.TraceError, match="retention cannot be read, so no trace"):
-        TraceFolder(traces).declared()
+        storage.open(traces).declared()
 
 
 def test_check_names_an_unknown_scheme(tmp_path):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import dejarun
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 from tests.cluster.hosts import answer, flush, run_host, spooled, start_host
 from tests.support.daemon import until
 from tests.support.s3 import DurableS3, hang_up, refusal
@@ -16,18 +16,18 @@ pytestmark = pytest.mark.cluster
 
 
 def listed(s3):
-    return sorted(summary.id for summary in TraceFolder(s3.url).list())
+    return sorted(summary.id for summary in storage.open(s3.url).list())
 
 
 def test_a_short_process_uploads_at_exit_and_never_loads_the_client(s3):
     (run_id, loaded), log = run_host("print(answer('hi', user='u1'), 'fsspec' in sys.modules)")
     assert (loaded, log, spooled()) == ("False", "", [])
     assert [request.method for request in s3.requests].count("PUT") == 2
-    folder = TraceFolder(s3.url)
+    folder = storage.open(s3.url)
     (summary,) = folder.list()
     assert (summary.id, summary.agent, summary.status) == (run_id, "answer", "ok")
     assert (summary.tags, summary.calls) == ({"user": "u1"}, 1)
-    trace = folder.read(folder.find(run_id[:5]))
+    trace = storage.read(folder.find(run_id[:5]))
     assert (trace.problem, trace.calls[0].result) == (None, "HI")
     assert (summary.started, summary.ms) == (trace.header.started, trace.end.ms)
 
@@ -74,9 +74,9 @@ def test_killing_the_stores_process_amid_uploads_loses_no_trace_and_no_mark(
         store.start()
         until(lambda: not spooled())
         assert listed(store) == sorted(ids)
-        folder = TraceFolder(store.url)
+        folder = storage.open(store.url)
         assert [each.id for each in folder.list(status="failed")] == ids[:1]
-        assert [folder.read(each.location).problem for each in folder.list()] == [None] * len(ids)
+        assert [storage.read(each.location).problem for each in folder.list()] == [None] * len(ids)
 
 
 def test_a_store_that_hangs_holds_up_neither_runs_nor_exit_and_the_next_process_uploads(s3):
@@ -104,7 +104,7 @@ def test_a_run_under_way_stays_and_a_killed_one_is_uploaded(s3):
         finally:
             host.kill()
     until(lambda: not spooled())
-    (summary,) = TraceFolder(s3.url).list(status="incomplete")
+    (summary,) = storage.open(s3.url).list(status="incomplete")
     assert summary.id == killed
 
 
@@ -148,7 +148,7 @@ def test_a_trace_that_is_refused_or_damaged_does_not_hold_up_the_rest(s3, caplog
     s3.start()
     good = answer("hi")
     until(lambda: [path.suffix for path in spooled()].count(".ok") == 1 and len(spooled()) == 2)
-    statuses = {each.id: each.status for each in TraceFolder(s3.url).list()}
+    statuses = {each.id: each.status for each in storage.open(s3.url).list()}
     assert statuses == {good: "ok", torn: "incomplete"}
     until(lambda: "holds 1 trace that cannot be read" in caplog.text)
 
@@ -180,8 +180,8 @@ def test_a_mark_made_inside_a_run_leaves_no_call_in_it(s3):
     marked = answer("hi")
     marking = feedback(marked)
     flush()
-    folder = TraceFolder(s3.url)
-    assert folder.read(folder.find(marking)).calls == []
+    folder = storage.open(s3.url)
+    assert storage.read(folder.find(marking)).calls == []
     assert [each.id for each in folder.list(status="failed")] == [marked]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import dejarun
 from dejarun.jobs import Runner
-from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace import storage
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_no_trace_goes_while_a_variable_hides_which_a_suite_uses(project, record
 def test_a_run_tells_recorders_what_to_keep(project, recorded, traces):
     project.write("suites/support.yaml", suite_of(recorded[0]))
     project.run("run", "carrier")
-    TraceFolder(traces).prune_as_declared(None, datetime.now(UTC) + timedelta(days=999))
+    storage.open(traces).prune_as_declared(None, datetime.now(UTC) + timedelta(days=999))
     assert list(traces.glob("*.jsonl")) == recorded[:1]
 
 

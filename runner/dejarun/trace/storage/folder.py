@@ -15,10 +15,10 @@ import msgspec
 from dejarun.errors import TraceError
 from dejarun.files import write_atomically
 from dejarun.text import shorten
-from dejarun.trace.events import Header, RunStatus, Trace
+from dejarun.trace.events import Header, RunStatus
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.location import as_path, checked_url, is_url
+from dejarun.trace.storage.location import as_path
 from dejarun.trace.storage.summary import Summary, summarise
 
 DEFAULT_RETENTION = timedelta(days=30)
@@ -57,13 +57,6 @@ class TraceFolder:
     is_remote = False
     _policy = _POLICY
 
-    def __new__(cls, location: str | os.PathLike[str]) -> "TraceFolder":
-        if is_url(location):
-            from dejarun.trace.storage.remote.folder import RemoteFolder
-
-            return super().__new__(RemoteFolder)
-        return super().__new__(cls)
-
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(as_path(location))
         self.unreadable: list[str] = []  # what the last listing had to pass over, and why
@@ -100,21 +93,6 @@ class TraceFolder:
 
     def _saved_at(self, sink: FileSink, header: Header) -> str:
         return sink.path
-
-    def text(self, location: str) -> str:
-        from dejarun.trace import storage
-
-        return storage.text(location)
-
-    def read(self, location: str) -> Trace:
-        from dejarun.trace import storage
-
-        return storage.read(location)
-
-    def mark(self, id: str, reason: str, call: int | None = None) -> None:
-        from dejarun.trace.storage.marks import mark_file
-
-        mark_file(self.find_to_mark(id), reason, call)
 
     def check(self) -> None:
         """Raises unless the traces can be listed."""
@@ -249,11 +227,6 @@ class TraceFolder:
             ) from None
 
 
-def trial_folder(traces: str, state: Path) -> TraceFolder:
-    """Where production traces outlive their host, so do those of trials."""
-    return TraceFolder(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
-
-
 def copies(
     prefix: str, folders: Sequence[TraceFolder], files: Iterable[str | os.PathLike[str]] = ()
 ) -> list[str]:
@@ -271,7 +244,7 @@ def copies(
                 found[path] = run_id
     if len(ids := set(found.values())) > 1:
         shown = shorten(", ".join(sorted(ids)), 80)
-        raise AmbiguousId(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
+        raise TraceError(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
     if problems and not found:
         raise problems[0]
     if not found:
@@ -295,19 +268,3 @@ def append_line(path: str, line: bytes) -> None:
             file.write(line)
     except OSError as error:
         raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None
-
-
-class AmbiguousId(TraceError):
-    pass
-
-
-def only_id(ids: set[str], prefix: str, location: str) -> str:
-    if len(ids) > 1:
-        shown = shorten(", ".join(sorted(ids)), 80)
-        raise AmbiguousId(f'"{prefix}" fits several traces ({shown}). Give more of the id.')
-    if not ids:
-        raise TraceError(
-            f'{location}: no trace has an id that starts with "{prefix}". '
-            "Retention may have removed it. See: dejarun traces list"
-        )
-    return min(ids)

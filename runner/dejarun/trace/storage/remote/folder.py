@@ -157,13 +157,6 @@ class RemoteFolder(TraceFolder):
         return [self._location_of(run_id) for run_id in removed]
 
 
-def mark_at(location: str, reason: str, call: int | None) -> None:
-    from dejarun.trace.storage.marks import mark_line
-
-    folder, run_id = holder(location)
-    folder.append_mark(run_id, mark_line(folder.text_of(run_id), location, reason, call))
-
-
 def holder(location: str) -> tuple[RemoteFolder, str]:
     """The folder that a trace's URL lies in, and the trace's id."""
     if not (found := _LOCATION.fullmatch(checked_url(location))):
