@@ -6,9 +6,14 @@ from typing import Any
 
 from dejarun.boundary.core.lanes import LANE
 from dejarun.boundary.core.run import SCOPE, Scope, current_scope
+from dejarun.boundary.hooks import install
+from dejarun.boundary.hooks.policy import needs
 from dejarun.boundary.modes.sealed import BlockingRun, notes_for
 
+_POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
+
+@needs("Thread.start", "Thread.run")
 def patch_threading(module: Any) -> None:
     start = module.Thread.start
 
@@ -27,16 +32,19 @@ def _run_thread(thread: Any, scope: Scope, run: Callable[[], None]) -> None:
     _in_scope(scope, run)
 
 
+@needs("ThreadPoolExecutor.submit")
 def patch_thread_pool(module: Any) -> None:
     _patch_submit(module.ThreadPoolExecutor, "submit", lambda pool: True)
 
 
+@needs("ProcessPoolExecutor.submit")
 def patch_process_pool(module: Any) -> None:
     _patch_submit(module.ProcessPoolExecutor, "submit", lambda pool: False)
 
 
+@needs("ThreadPool", *(f"Pool.{name}" for name in _POOL_METHODS))
 def patch_multiprocessing(module: Any) -> None:
-    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+    for name in _POOL_METHODS:
         _patch_submit(module.Pool, name, lambda pool: isinstance(pool, module.ThreadPool))
 
 
@@ -74,8 +82,6 @@ def _in_scope(scope: Scope | None, work: Callable[..., Any], /, *args: Any, **kw
 
 
 def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from dejarun.boundary import hooks
-
-    hooks.install()
+    install()
     why = "a replay or dry run sent it to another process, which has no trace"
     return _in_scope(Scope(BlockingRun(why, notes=notes), in_agent=True), work, *args, **kwargs)

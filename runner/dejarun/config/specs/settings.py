@@ -10,8 +10,9 @@ import re2
 from pydantic import AfterValidator, Field
 
 from dejarun.config.specs.fields import Duration, Location, Name, OneOrMore, RelativePath, Spec
-from dejarun.config.specs.receivers import HttpUrl, ReceiverSpec
+from dejarun.config.specs.receivers import ReceiverSpec
 from dejarun.config.specs.service import HistorySettings, ReportSettings, WebSettings
+from dejarun.spec import HttpUrl
 
 
 def time_zone(name: str) -> tzinfo:
