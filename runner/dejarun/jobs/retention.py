@@ -99,9 +99,9 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
 
     settings, pruned = deployment.settings, Pruned()
 
-    def attempt(step: Callable[[], int]) -> int:
+    def attempt(step: Callable[[], int | None]) -> int:
         try:
-            return step()
+            return step() or 0
         except (OSError, DejarunError) as error:
             pruned.problems += {str(error)} - set(pruned.problems)
             return 0
@@ -115,6 +115,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     if is_url(settings.traces.dir):
         trials = storage.open_trials(settings.traces.dir, settings.state)
         pruned.trial_traces += traces(trials, settings.history.trials)
+    attempt(lambda: storage.open(settings.traces.dir).pack(now))
     pruned.reports = attempt(lambda: prune_reports(deployment, now))
     baselines = {name: drift.HISTORY for name, job in deployment.jobs.items() if job.kind == "eval"}
     pruned.results = attempt(lambda: store.prune(now - settings.history.results, keep=baselines))

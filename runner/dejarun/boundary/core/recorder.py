@@ -51,7 +51,7 @@ class Recorder:
         self.problem: str | None = None
         self.agent: Agent | None = None
         self.header: Header | None = None
-        self._open_sink, self._redactor = open_sink, redactor
+        self._open_sink, self.redactor = open_sink, redactor
         self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
         self._id, self._started, self._origin = run_id, started, origin
         self._writer: _Writer | None = None
@@ -83,9 +83,9 @@ class Recorder:
             self.incomplete(f"it could not be written ({reason or type(error).__name__})")
 
     def _start(self) -> TraceWriter:
-        rules = self._redactor.rules
+        rules = self.redactor.rules
         self.header = make_header(self._id, self._started, self.agent, rules, self._origin)
-        self._writer = _Writer(self._open_sink(self.header), self._redactor, self._max_bytes)
+        self._writer = _Writer(self._open_sink(self.header), self.redactor, self._max_bytes)
         self._writer.write(self.header, last=True)
         return self._writer
 
@@ -127,13 +127,13 @@ class Recorder:
                 headers = redactor.headers(request.headers or ())
                 call.logged_request = {"url": redactor.text(request.url or ""), "headers": headers}
             call.logged_args = writer.payload(request.args)
-        if request.effect != "read" and call.is_live:
+        if request.effect in ("write", "model") and call.is_live:
             shown = call.logged_args if request.effect == "write" else None
             writer.write(Begin(call.n, request.kind, self._name(call), request.effect, shown))
 
     def _name(self, call: CallData) -> str:
         name = call.request.name
-        return self._redactor.text(name) if call.request.kind == "http" else name
+        return self.redactor.text(name) if call.request.kind == "http" else name
 
     def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
         if ending.problem:
@@ -192,7 +192,7 @@ class Recorder:
             lane=call.lane,
             parent=call.parent.n if call.parent else 0,
             attempt=call.attempt,
-            failure=call.failure and self._redactor.text(call.failure),
+            failure=call.failure and self.redactor.text(call.failure),
             source=call.answer.source if call.answer else "blocked",
             request=call.logged_request,
         )

@@ -52,6 +52,11 @@ def current_scope() -> Scope | None:
     return strays[-1] if strays else None
 
 
+def enclosing_scope() -> Scope | None:
+    """That of the run which an agent joins, and which `current_run` gives."""
+    return current_scope()
+
+
 class Activity:
     """Something whose body runs in a scope, and whose end is reported once."""
 
@@ -184,6 +189,7 @@ class Run:
         self.ignore_request: tuple[JsonPath, ...] = ()
         self.turn = 0
         self._count = 0
+        self._tagged: set[str] = set()
         self._open: dict[int, OpenCall] = {}
         self._lanes: dict[int, int] = {}
         self._failed: dict[tuple[str, bytes], OpenCall] = {}
@@ -306,9 +312,12 @@ class Run:
         while inside:
             inside.failure, inside = inside.failure or reason, inside.parent
 
-    def tag(self, labels: dict[str, str]) -> None:
+    def tag(self, labels: dict[str, str], *, replace: bool = True) -> None:
         with self.lock:
-            if self.recorder:
+            if not replace:
+                labels = {name: text for name, text in labels.items() if name not in self._tagged}
+            self._tagged.update(labels)
+            if self.recorder and labels:
                 self.recorder.tags(labels)
 
     def close(self, block: Ending | None = None) -> None:

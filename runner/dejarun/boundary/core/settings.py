@@ -22,6 +22,9 @@ class Settings:
     max_bytes = DEFAULT_MAX_BYTES
     release: str | None = None
     mcp: Mapping[str, tuple[str, ...]] = {}
+    ignore_http: tuple[str, ...] = ()
+    model_endpoints: tuple[str, ...] = ()
+    allow_hosted_tools: tuple[str, ...] = ()
 
     def traces_location(self) -> str:
         return self.traces or os.environ.get("DEJARUN_TRACES") or "traces"
@@ -45,6 +48,9 @@ def configure(
     max_bytes: int | None = None,
     release: str | None = None,
     mcp: Mapping[str, Mapping[str, Iterable[str]]] | None = None,
+    ignore_http: str | Iterable[str] | None = None,
+    model_endpoints: str | Iterable[str] | None = None,
+    allow_hosted_tools: str | Iterable[str] | None = None,
 ) -> None:
     """Change the given settings for runs that start from now on. The others stay."""
     given = {key: value for key, value in locals().items() if value is not None}
@@ -66,6 +72,13 @@ def _max_bytes(given: object) -> int:
     if not isinstance(given, int) or given < 1:
         raise ValueError(f"it is {given!r}. Give a number of bytes.")
     return given
+
+
+def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = as_tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, str) and each.strip() for each in patterns):
+        raise ValueError(f"it is {given!r}. Give a list of texts, none of them empty.")
+    return tuple(each.strip() for each in patterns)
 
 
 def _redaction(given: Mapping[str, Iterable[str]]) -> Mapping[str, Iterable[str]]:
@@ -94,5 +107,8 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "redact": _redaction,
     "max_bytes": _max_bytes,
     "release": str,
+    "ignore_http": _patterns,
+    "model_endpoints": _patterns,
+    "allow_hosted_tools": _patterns,
     "mcp": lambda given: {name: _reads(name, given[name]) for name in given},
 }

@@ -81,6 +81,8 @@ def _field_names(kind: type) -> tuple[str, ...] | None:
         return getattr(kind, "_fields", None)
     if hasattr(kind, "__attrs_attrs__"):
         return tuple(field.name for field in kind.__attrs_attrs__)
+    if kind.__module__.startswith("langgraph.") and kind.__name__ in ("Send", "Item", "SearchItem"):
+        return tuple(name for base in kind.__mro__ for name in getattr(base, "__slots__", ()))
     return kind.__struct_fields__ if issubclass(kind, msgspec.Struct) else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,7 +19,8 @@ from dejarun.trace.events import Header, RunStatus
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path
-from dejarun.trace.storage.summary import Summary, summarise
+from dejarun.trace.storage.search import Query
+from dejarun.trace.storage.summary import Summary, read_ends
 
 DEFAULT_RETENTION = timedelta(days=30)
 _NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
@@ -104,46 +105,56 @@ class TraceFolder:
         status: RunStatus | None = None,
         since: datetime | None = None,
         limit: int | None = None,
+        **filters: Any,
     ) -> builtins.list[Summary]:
-        """Newest first."""
-        earliest = f"{since.astimezone(UTC):{_STAMP}}" if since else ""
+        """Newest first. `filters` are the other fields of a `Query`."""
+        return self._select(Query(agent, status, since, **filters), None, limit, paged=False).traces
+
+    def page(self, status: RunStatus | None, before: str | None, size: int, **filters: Any) -> Page:
+        """The traces that follow the one whose id is `before`."""
+        return self._select(Query(status=status, **filters), before, size, paged=True)
+
+    def _select(self, query: Query, before: str | None, size: int | None, *, paged: bool) -> Page:
+        earliest = f"{query.since.astimezone(UTC):{_STAMP}}" if query.since else ""
         found, self.unreadable = [], []
         for entry in self._entries():
             if earliest and entry.name < earliest and _NAME.fullmatch(entry.name):
                 continue
-            summary = self._summarise(entry.path)
-            if (
-                summary
-                and agent in (None, summary.agent)
-                and status in (None, summary.status)
-                and (since is None or summary.started >= since)
-            ):
+            if summary := self._summarise(entry.path, query):
                 found.append(summary)
         found.sort(key=lambda summary: (summary.started, summary.id), reverse=True)
-        return found[:limit]
+        ids = [summary.id for summary in found] if before else []
+        rest = found[ids.index(before) + 1 :] if before and before in ids else found
+        return Page(rest[:size], size is not None and len(rest) > size, len(found))
 
-    def page(self, status: RunStatus | None, before: str | None, size: int) -> Page:
-        """The traces that follow the one whose id is `before`."""
-        found = self.list(status=status)
-        ids = [summary.id for summary in found]
-        start = ids.index(before) + 1 if before in ids else 0
-        return Page(found[start : start + size], len(found) > start + size, len(found))
-
-    def _summarise(self, path: str) -> Summary | None:
+    def _summarise(self, path: str, query: Query) -> Summary | None:
+        """If it fits."""
         try:
-            return summarise(path)
+            ends = read_ends(path, with_input=query.inputs or bool(query.search))
         except FileNotFoundError:
-            pass  # pruned meanwhile
+            return None  # pruned meanwhile
         except (TraceError, OSError) as error:
             self.unreadable.append(str(error))
-        return None
+            return None
+        summary = ends.summary
+        if not (
+            query.status in (None, summary.status)
+            and query.fits_time(summary.started)
+            and query.fits_labels(summary.agent, summary.tags)
+            and (not query.search or query.fits_words(ends.words()))
+        ):
+            return None
+        return ends.with_input() if query.inputs else summary
+
+    def pack(self, now: datetime) -> None:
+        """Prepare for searches. A folder needs nothing."""
 
     def ids(self, prefix: str) -> dict[str, str]:
         """Those that start with the prefix, by the location of their trace."""
         found = {}
         for entry in self._entries():
             named = _NAME.fullmatch(entry.name)
-            summary = None if named else self._summarise(entry.path)
+            summary = None if named else self._summarise(entry.path, Query())
             run_id = named["id"] if named else summary.id if summary else ""
             if run_id.startswith(prefix):
                 found[entry.path] = run_id

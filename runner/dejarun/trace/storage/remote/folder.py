@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 import msgspec
 
 from dejarun.errors import TraceError
-from dejarun.trace.events import Header, Mark, RunStatus
+from dejarun.trace.events import Header, Mark
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.folder import Page, TraceFolder
@@ -22,7 +22,8 @@ from dejarun.trace.storage.remote.index import Index
 from dejarun.trace.storage.remote.layout import Details, Entry, safe_id, stamp_of, trace_key
 from dejarun.trace.storage.remote.shipping import ship
 from dejarun.trace.storage.remote.spool import Spool
-from dejarun.trace.storage.summary import Summary, summary_of
+from dejarun.trace.storage.search import Query
+from dejarun.trace.storage.summary import Ends
 
 _LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
@@ -77,29 +78,21 @@ class RemoteFolder(TraceFolder):
         except msgspec.MsgspecError as error:
             raise TraceError(f"{source}: a mark cannot be read ({error}). Remove it.") from None
         for mark in filter(None, marks):
-            text += "" if text.endswith("\n") else "\n"
-            text += msgspec.json.encode(Mark(mark.reason or "", mark.call, mark.at)).decode() + "\n"
+            text = _with_line(text, mark.mark_line)
         return text
 
-    def list(
-        self,
-        agent: str | None = None,
-        status: RunStatus | None = None,
-        since: datetime | None = None,
-        limit: int | None = None,
-    ) -> builtins.list[Summary]:
+    def _select(self, query: Query, before: str | None, size: int | None, *, paged: bool) -> Page:
         index = Index(self._bucket)
         self.unreadable = index.unreadable
-        return index.summaries(index.runs(status, since), agent, limit)
-
-    def page(self, status: RunStatus | None, before: str | None, size: int) -> Page:
-        index = Index(self._bucket)
-        self.unreadable = index.unreadable
-        runs = index.runs(status, None)
+        runs = index.runs(query)
         if before:
             runs = islice(dropwhile(lambda entry: entry.id != before, runs), 1, None)
-        found = index.summaries(runs, None, size)
-        return Page(found, more=next(runs, None) is not None, total=None)
+        found = index.summaries(runs, query, size)
+        more = paged and (len(found) > len(found[:size]) or next(runs, None) is not None)
+        return Page(found[:size], more, total=None)
+
+    def pack(self, now: datetime) -> None:
+        Index(self._bucket).pack(now)
 
     def ids(self, prefix: str) -> dict[str, str]:
         if prefix != safe_id(prefix):
@@ -126,10 +119,12 @@ class RemoteFolder(TraceFolder):
     def append_mark(self, run_id: str, line: bytes) -> None:
         """Each mark is an object of its own, so none can overwrite another."""
         mark = msgspec.json.decode(line, type=Mark)
-        summary = summary_of(parse_trace(self.text_of(run_id), self._location_of(run_id)))
-        at = mark.at or datetime.now(UTC)
-        entry = Entry.of(summary, layout.mark_kind(at), stamp_of(summary.started))
-        details = Details(summary.agent, summary.tags, mark.reason, mark.call, at)
+        text = _with_line(self.text_of(run_id), line.decode())
+        ends = Ends.of(parse_trace(text, self._location_of(run_id)))
+        run, at = ends.summary, mark.at or datetime.now(UTC)
+        entry = Entry.of(run, layout.mark_kind(at, run.status), stamp_of(run.started))
+        details = Details.of(ends)
+        details.call, details.at, details.mark = mark.call, at, line.decode()
         self._bucket.put(entry.key, msgspec.json.encode(details))
 
     def _get(self, name: str) -> bytes | None:
@@ -155,6 +150,10 @@ class RemoteFolder(TraceFolder):
         kept = {found["id"] for each in keep if (found := _LOCATION.fullmatch(os.fspath(each)))}
         removed = Index(self._bucket).prune(now - retention, kept, dry_run=dry_run)
         return [self._location_of(run_id) for run_id in removed]
+
+
+def _with_line(text: str, line: str) -> str:
+    return text + line if text.endswith("\n") else f"{text}\n{line}"
 
 
 def holder(location: str) -> tuple[RemoteFolder, str]:

@@ -1,28 +1,37 @@
-"""Listing and retention, from the names of the index entries. No trace is downloaded."""
+"""Listing and retention, from the names of the index entries. No trace is downloaded.
+
+A search needs the body of every entry, so those of each past hour are also packed in one object.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from datetime import datetime
 from itertools import chain, islice
 
 import msgspec
 
-from dejarun.trace.events import RunStatus
+from dejarun.errors import TraceError
+from dejarun.trace.reader import parse_trace
 from dejarun.trace.storage.remote.bucket import Bucket
 from dejarun.trace.storage.remote.layout import (
     FAILED,
     HOUR,
+    PACKS,
     RUNS,
     Details,
     Entry,
     hour_of,
+    pack_key,
     stamp_of,
     trace_key,
 )
-from dejarun.trace.storage.summary import Summary
+from dejarun.trace.storage.search import Query
+from dejarun.trace.storage.summary import Ends, Summary
 
 _BATCH = 1000  # the most that S3 deletes at once, or lists
 _MOST_HOURS_AT_ONCE = 16
+_MOST_PACKED = 20_000  # entries in one pass, and so in one pack
 
 
 class Index:
@@ -32,38 +41,86 @@ class Index:
         self._bucket = bucket
         self.unreadable: list[str] = []
 
-    def runs(self, status: RunStatus | None, since: datetime | None) -> Iterator[Entry]:
-        """Newest first. A marked run is stood for by its latest mark."""
-        earliest = stamp_of(since) if since else ""
-        hours = self._hours([FAILED] if status == "failed" else [RUNS, FAILED])
-        wanted = sorted((hour for hour in hours if hour >= hour_of(earliest)), reverse=True)
-        for entries in self._listings(wanted, hours):
+    def runs(self, query: Query) -> Iterator[Entry]:
+        """Those of its status and time, newest first. A marked run's latest mark stands for it."""
+        earliest = stamp_of(query.since) if query.since else ""
+        latest = stamp_of(query.until) if query.until else "~"
+        hours = self._hours([FAILED] if query.status == "failed" else [RUNS, FAILED])
+        wanted = [hour for hour in hours if hour_of(earliest) <= hour <= hour_of(latest)]
+        for entries in self._listings(sorted(wanted, reverse=True), hours):
             entries.sort(key=lambda entry: (entry.is_mark, entry.kind))
             for entry in sorted({entry.id: entry for entry in entries}.values(), reverse=True):
-                if entry.stamp >= earliest and status in (None, entry.status):
+                if earliest <= entry.stamp < latest and query.status in (None, entry.status):
                     yield entry
 
-    def summaries(
-        self, runs: Iterator[Entry], agent: str | None, limit: int | None
-    ) -> list[Summary]:
+    def summaries(self, runs: Iterator[Entry], query: Query, limit: int | None) -> list[Summary]:
+        """Up to `limit`; a search may give more."""
         found: list[Summary] = []
-        while batch := list(islice(runs, _BATCH if limit is None else limit - len(found))):
-            found += filter(None, self._bucket.each(lambda e: self._summary(e, agent), batch))
+        packs: dict[str, dict[str, Details]] = {}
+        size = limit or _BATCH
+        while (limit is None or len(found) < limit) and (batch := list(islice(runs, size))):
+            if query.search or (query.inputs and limit is None):
+                hours = sorted({hour_of(entry.stamp) for entry in batch} - packs.keys())
+                packs = dict(sorted(packs.items())[:1])  # the hour that this batch goes on with
+                packs |= zip(hours, self._bucket.each(self._packed, hours), strict=True)
+            known = [(e, packs.get(hour_of(e.stamp), {}).get(e.name)) for e in batch]
+            found += filter(None, self._bucket.each(lambda e: self._summary(*e, query), known))
+            size = min(4 * size, _BATCH) if query.search or not limit else limit - len(found)
         return found
 
-    def _summary(self, entry: Entry, agent: str | None) -> Summary | None:
+    def _summary(self, entry: Entry, packed: Details | None, query: Query) -> Summary | None:
+        location = f"{self._bucket.url}/{trace_key(entry.id)}"
         try:
             details, started = entry.named_details(), entry.started
-            if details is None or (entry.status == "failed" and agent in (None, details.agent)):
-                details = self.details(entry)
+            if details and not query.fits_labels(details.agent, details.tags):
+                return None
+            if not details or entry.status == "failed" or query.inputs or query.search:
+                details = packed or self.details(entry)
+            if details is None or not query.fits_labels(details.agent, details.tags):
+                return None
+            words, shown = details.words, details.input
+            if (query.search and words is None) or (query.inputs and shown is None):
+                if not (data := self._bucket.get(trace_key(entry.id))):
+                    return None  # pruned meanwhile
+                ends = Ends.of(parse_trace(data, location))
+                ends.summary.reason = details.reason
+                words, shown = ends.words(), ends.with_input().input
         except (ValueError, msgspec.MsgspecError) as error:
             self.unreadable.append(f"{self._bucket.url}/{entry.key}: {error}. Remove this object.")
             return None
-        if details is None or agent not in (None, details.agent):
+        except TraceError as error:
+            self.unreadable.append(str(error))
             return None
-        location = f"{self._bucket.url}/{trace_key(entry.id)}"
+        if not query.fits_words(words or ""):
+            return None
         known = entry.status, details.reason, details.tags, location, entry.calls, entry.tenths / 10
-        return Summary(entry.id, details.agent, started, *known)
+        shown = shown if query.inputs else None
+        return Summary(entry.id, details.agent, started, *known, shown or "")
+
+    def _packed(self, hour: str) -> dict[str, Details]:
+        with suppress(msgspec.MsgspecError):  # the entries themselves are still there
+            data = self._bucket.get(pack_key(hour)) or b"{}"
+            return msgspec.json.decode(data, type=dict[str, Details])
+        return {}
+
+    def pack(self, now: datetime) -> None:
+        """The newest hours that are over and have no pack. An entry that comes later stays out."""
+
+        def body(entry: Entry) -> Details | None:
+            with suppress(msgspec.MsgspecError):  # a listing names it
+                return self.details(entry)
+            return None
+
+        hours, done = self._hours([RUNS, FAILED]), set(self._bucket.names(PACKS, "2"))
+        over = (h for h in hours if h < hour_of(stamp_of(now)) and f"{h}.json" not in done)
+        count = 0
+        for hour in sorted(over, reverse=True):
+            entries = next(self._listings([hour], hours))[:_MOST_PACKED]
+            bodies = zip(entries, self._bucket.each(body, entries), strict=True)
+            pack = {entry.name: details for entry, details in bodies if details}
+            self._bucket.put(pack_key(hour), msgspec.json.encode(pack))
+            if (count := count + len(entries)) >= _MOST_PACKED:
+                return
 
     def details(self, entry: Entry) -> Details | None:
         data = self._bucket.get(entry.key)
@@ -79,6 +136,9 @@ class Index:
         """The ids removed. A trace goes before its entries, by which a later prune finds it."""
         stamp, hours, removed = stamp_of(cutoff), self._hours([RUNS, FAILED]), []
         wanted = sorted(hour for hour in hours if stamp > f"{hour}0000000Z")
+        packs = [name for name in self._bucket.names(PACKS, "2") if name[:11] <= hour_of(stamp)]
+        if packs and not dry_run:
+            self._bucket.remove([f"{PACKS}/{name}" for name in packs])
         for entries in self._listings(wanted, hours):
             old = [entry for entry in entries if entry.stamp < stamp and entry.id not in keep]
             # A trial is filed under the time it ran, and a mark on it under its original's.

@@ -8,24 +8,27 @@ import os
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
-from dejarun.trace.events import RunStatus
-from dejarun.trace.storage.summary import Summary
+from dejarun.trace.events import Mark, RunStatus
+from dejarun.trace.storage.summary import Ends, Summary
 
 ROOT = "dejarun-1"
 TRACES, RUNS, FAILED = (f"{ROOT}/{folder}" for folder in ("traces", "runs", "failed"))
+PACKS = f"{ROOT}/packs"
 POLICY = f"{ROOT}/retention.json"
 HOUR = re.compile(r"\d{8}T\d\d")
 TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
 
 _ENTRY = re.compile(
     r"(?P<stamp>\d{8}T\d{9}Z)\.(?P<id>[\w-]+)"
-    r"\.(?P<kind>ok|failed|cancelled|incomplete|mark-\d{8}T\d{12}Z-[0-9a-f]+)"
+    r"\.(?P<kind>ok|failed|cancelled|incomplete"
+    r"|mark-\d{8}T\d{12}Z-[0-9a-f]+(?:-ok|-cancelled|-incomplete)?)"
     r"\.(?P<calls>\d+)\.(?P<tenths>\d+)\.(?P<labels>[\w-]*)\.json"
 )
+_MOST_WORDS = 8192  # characters
 _LONGEST_NAME = 255  # stores that keep objects as files allow no more
 
 
@@ -37,6 +40,22 @@ class Details(msgspec.Struct):
     reason: str | None = None
     call: int | None = None
     at: datetime | None = None
+    # From format 2. A search downloads the trace of an entry that has no words.
+    mark: str | None = None  # its line
+    input: str | None = None
+    words: str | None = None
+    format: int = 1
+
+    @classmethod
+    def of(cls, ends: Ends) -> "Details":
+        run, words = ends.with_input(), " ".join(dict.fromkeys(ends.words().split()))
+        kept = words if len(words) <= _MOST_WORDS else None
+        return cls(run.agent, run.tags, run.reason, input=run.input, words=kept, format=2)
+
+    @property
+    def mark_line(self) -> str:
+        mark = Mark(self.reason or "", self.call, self.at)
+        return self.mark or msgspec.json.encode(mark).decode() + "\n"
 
 
 class Entry(NamedTuple):
@@ -69,7 +88,8 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{FAILED if self.status == 'failed' else RUNS}/{hour_of(self.stamp)}/{self.name}"
+        folder = FAILED if self.is_mark or self.status == "failed" else RUNS
+        return f"{folder}/{hour_of(self.stamp)}/{self.name}"
 
     @property
     def is_mark(self) -> bool:
@@ -77,7 +97,8 @@ class Entry(NamedTuple):
 
     @property
     def status(self) -> RunStatus:
-        return "failed" if self.is_mark else self.kind  # type: ignore[return-value]
+        """A mark that does not leave the run failed ends in the status that it does leave."""
+        return cast(RunStatus, [*self.kind.split("-"), "failed"][3] if self.is_mark else self.kind)
 
     @property
     def started(self) -> datetime:
@@ -99,12 +120,17 @@ def hour_of(stamp: str) -> str:
     return stamp[:11]
 
 
-def mark_kind(at: datetime) -> str:
-    return f"mark-{at.astimezone(UTC):%Y%m%dT%H%M%S%f}Z-{os.urandom(4).hex()}"
+def mark_kind(at: datetime, status: RunStatus) -> str:
+    kind = f"mark-{at.astimezone(UTC):%Y%m%dT%H%M%S%f}Z-{os.urandom(4).hex()}"
+    return kind if status == "failed" else f"{kind}-{status}"
 
 
 def safe_id(run_id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:48] or "_"
+
+
+def pack_key(hour: str) -> str:
+    return f"{PACKS}/{hour}.json"
 
 
 def trace_key(run_id: str) -> str:

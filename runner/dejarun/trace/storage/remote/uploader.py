@@ -20,7 +20,7 @@ from dejarun.trace.storage.remote.folder import RemoteFolder
 from dejarun.trace.storage.remote.layout import Details, Entry, trace_key
 from dejarun.trace.storage.remote.shipping import FLUSH_SECONDS, NO_DRIVER
 from dejarun.trace.storage.remote.spool import Spool
-from dejarun.trace.storage.summary import Summary, summarise
+from dejarun.trace.storage.summary import Ends, Summary, read_ends
 
 _POLL = 0.1
 _LONGEST_PAUSE = 3.0
@@ -32,11 +32,10 @@ _PRUNE_EVERY = 3600.0
 def upload(bucket: Bucket, path: Path) -> BucketError | None:
     """The trace, then the entry that lists it, and only then is the file removed."""
     try:
-        summary = _summary(path)
-        entry = Entry.of(summary, summary.status, path.name.partition(".")[0])
-        details = Details(summary.agent, summary.tags, summary.reason)
+        ends = _ends(path)
+        entry = Entry.of(ends.summary, ends.summary.status, path.name.partition(".")[0])
         bucket.put(trace_key(entry.id), path.read_bytes())
-        bucket.put(entry.key, msgspec.json.encode(details))
+        bucket.put(entry.key, msgspec.json.encode(Details.of(ends)))
         path.unlink()
     except FileNotFoundError:
         pass  # dropped from a full spool
@@ -48,12 +47,13 @@ def upload(bucket: Bucket, path: Path) -> BucketError | None:
     return None
 
 
-def _summary(path: Path) -> Summary:
+def _ends(path: Path) -> Ends:
     try:
-        return summarise(str(path))
+        return read_ends(str(path))
     except TraceError:  # damaged, as by a power cut, but worth having if it has a header
         header = parse_header(path.read_bytes().partition(b"\n")[0], str(path))
-        return Summary(header.id, header.agent, header.started, "incomplete", None, {}, str(path))
+        run = Summary(header.id, header.agent, header.started, "incomplete", None, {}, str(path))
+        return Ends(run, {}, None)
 
 
 def _send(bucket: Bucket, spool: Spool, names: list[str]) -> tuple[int, BucketError | None]:
