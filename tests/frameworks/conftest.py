@@ -20,7 +20,7 @@ def _deployment(tmp_path_factory):
     shutil.copy(Path(__file__).with_name("crm_agents.py"), project.root)
     pools, start = {}, LocalWorkers.__call__
 
-    def reuse(self, *, concurrency, env=None):
+    def reuse(self, *, concurrency, env=None, sandbox=None):
         if (key := repr(env)) not in pools:
             pools[key] = stack.enter_context(start(self, concurrency=1, env=env))
         return nullcontext(pools[key])

@@ -12,7 +12,7 @@ from dejarun.boundary.api.wrapping import wrap
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
-from dejarun.boundary.core.run import Activity, Scope, current_scope
+from dejarun.boundary.core.run import Activity, Scope, enclosing_scope
 from dejarun.boundary.core.settings import as_tuple, recording_is_on
 from dejarun.boundary.core.signature import UNNAMED
 from dejarun.boundary.modes.production import FolderRecordRun
@@ -72,7 +72,7 @@ def agent(
 
 
 def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activity | None:
-    scope = current_scope()
+    scope = enclosing_scope()
     if scope is None and not recording_is_on():
         return None
     if scope and scope.in_agent:

@@ -128,29 +128,33 @@ def _blaming_setup() -> Iterator[None]:
 def open_setup(
     setup: Callable[..., Any] | None, arguments: dict[str, Any], given: Input | None = None
 ) -> Any:
-    """The context manager that a `setup` makes, not yet entered.
-
-    Parameters named after arguments get those, and a lone other one gets them all.
-    `*args` gets them as the agent did, if `given` says how that was.
-    """
+    """The context manager that a `setup` makes, not yet entered."""
     if setup is None:
         return nullcontext()
     if not callable(setup):
         raise ConfigError(f"the setup is a {type(setup).__name__}. Name a function.")
     with _blaming_setup():
-        parameters = inspect.signature(setup).parameters
-        kinds = {parameter.kind for parameter in parameters.values()}
-        if inspect.isgeneratorfunction(setup):
-            setup = contextmanager(setup)
-        if inspect.Parameter.VAR_POSITIONAL in kinds and given:
-            args, kwargs = given.as_passed(arguments)
-        elif inspect.Parameter.VAR_KEYWORD in kinds:
-            args, kwargs = (), arguments
-        elif len(parameters) == 1 and not parameters.keys() & arguments.keys():
-            args, kwargs = (dict(arguments),), {}
-        else:
-            args, kwargs = (), {name: arguments[name] for name in parameters if name in arguments}
-        return setup(*args, **kwargs) or nullcontext()
+        opener = contextmanager(setup) if inspect.isgeneratorfunction(setup) else setup
+        return call_with_input(opener, arguments, given) or nullcontext()
+
+
+def call_with_input(
+    function: Callable[..., Any], arguments: dict[str, Any], given: Input | None = None
+) -> Any:
+    """Parameters named after arguments get those, and a lone other one gets them all.
+
+    `*args` gets them as the agent did, if `given` says how that was.
+    """
+    parameters = inspect.signature(function).parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    if inspect.Parameter.VAR_POSITIONAL in kinds and given:
+        args, kwargs = given.as_passed(arguments)
+        return function(*args, **kwargs)
+    if inspect.Parameter.VAR_KEYWORD in kinds:
+        return function(**arguments)
+    if len(parameters) == 1 and not parameters.keys() & arguments.keys():
+        return function(dict(arguments))
+    return function(**{name: arguments[name] for name in parameters if name in arguments})
 
 
 def _as_passed(
