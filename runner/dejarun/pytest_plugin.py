@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from pathlib import Path
@@ -21,7 +21,8 @@ from dejarun.text import plural, printable
 _RECORD = "--dejarun-record"
 _LONGEST_NAME = 80
 _RUN = pytest.StashKey[Any]()
-_USAGE = 'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False)'
+_NOT_A_CHANGE = ("write_blocked", "process_blocked", "nothing_replayed")
+_USAGE = 'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False, allow_commands=())'
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -97,6 +98,7 @@ def _run_of(
     mode: str = "strict",
     max_misses: int | None = None,
     dry_run: bool = False,
+    allow_commands: Iterable[str] = (),
 ) -> AbstractContextManager[None]:
     loose = mode == "loose" and isinstance(max_misses, int) and max_misses >= 0
     if not loose and (mode, max_misses) != ("strict", None):
@@ -105,11 +107,11 @@ def _run_of(
     option, exists = item.config.getoption, path.exists()
     # A trace that a test names may be from production, and could not be made again.
     if option(_RECORD) if exists and not trace else not exists and _is_recording(item.config):
-        return _recording(item, path, dry_run=not option("--dejarun-live-writes"))
+        return _recording(item, path, allow_commands, dry_run=not option("--dejarun-live-writes"))
     if not exists:
         _fail(f"{_shown(path)} does not exist. To record it: {_command(item)}")
     again = "" if trace else f"\nIf this is the change you meant: {_command(item)}"
-    return _replaying(item, path, max_misses, dry_run, again)
+    return _replaying(item, path, max_misses, dry_run, allow_commands, again)
 
 
 def _is_recording(config: pytest.Config) -> bool:
@@ -127,15 +129,23 @@ def _default_path(item: pytest.Function) -> Path:
 
 
 @contextmanager
-def _recording(item: pytest.Item, path: Path, *, dry_run: bool) -> Iterator[None]:
+def _recording(
+    item: pytest.Item, path: Path, commands: Iterable[str], *, dry_run: bool
+) -> Iterator[None]:
     """The old trace stays unless the test passes and the new one is whole."""
+    from dejarun.boundary.activate import activate
+    from dejarun.boundary.api.blocks import CurrentRun
+    from dejarun.boundary.modes.record import FileRecordRun
     from dejarun.trace.reader import read_trace
 
     __tracebackhide__ = True
     draft = path.with_name(f".{os.urandom(8).hex()}.recording")
+    run = FileRecordRun(draft, dry_run=dry_run)
+    item.stash[_RUN] = CurrentRun(run)
     try:
-        with dejarun.record(draft, dry_run=dry_run) as item.stash[_RUN]:
+        with activate(run, commands):
             yield
+        _keep_effects(item, run)
         if not draft.exists():
             _fail(f"{_shown(path)} could not be written. Check its folder.")
         trace = read_trace(draft)
@@ -154,7 +164,12 @@ def _recording(item: pytest.Item, path: Path, *, dry_run: bool) -> Iterator[None
 
 @contextmanager
 def _replaying(
-    item: pytest.Item, path: Path, max_misses: int | None, dry_run: bool, again: str
+    item: pytest.Item,
+    path: Path,
+    max_misses: int | None,
+    dry_run: bool,
+    commands: Iterable[str],
+    again: str,
 ) -> Iterator[None]:
     from dejarun.boundary.activate import activate
     from dejarun.boundary.api.replay import Replay
@@ -175,7 +190,7 @@ def _replaying(
         _fail(f"{error}{again}")
     item.stash[_RUN] = Replay(run)
     try:
-        with activate(run):
+        with activate(run, commands):
             yield
     except BaseException as error:
         # A test that fails by itself stops early, and the calls that it never made are no news.
@@ -184,18 +199,26 @@ def _replaying(
         if by_itself or debugged or isinstance(error, KeyboardInterrupt):
             raise
     verdict = run.verdict()
+    _keep_effects(item, run)
     if max_misses is not None:
         item.user_properties.append(("dejarun_misses", f"{run.misses} of {max_misses}"))
     if verdict:
-        blocked = run.findings and run.findings[0].code == "write_blocked"
+        blocked = run.findings and run.findings[0].code in _NOT_A_CHANGE
         _fail(f"{verdict}{'' if blocked else again}")
+
+
+def _keep_effects(item: pytest.Item, run: Any) -> None:
+    effects = (each for each in run.notices if each.code == "unrecorded_effect")
+    item.user_properties += [("dejarun_effect", each.message) for each in effects]
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     recorded, lines = 0, []
     for outcome in ("passed", "failed"):
         for report in terminalreporter.stats.get(outcome, ()):
-            properties = dict(getattr(report, "user_properties", ()))
+            properties = dict(given := getattr(report, "user_properties", ()))
+            effects = (text for key, text in given if key == "dejarun_effect")
+            lines += [printable(f"{report.nodeid}: unrecorded_effect: {text}") for text in effects]
             recorded += "dejarun_recorded" in properties
             if misses := properties.get("dejarun_misses"):
                 lines.append(f"{report.nodeid}: loose, {misses} misses")

@@ -1,7 +1,7 @@
-"""Put a run in force: its scope, the hooks, and for a sealed run the guard."""
+"""Put a run in force: its scope, the hooks, and the guard if it holds writes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from threading import Lock
 
@@ -11,7 +11,9 @@ from dejarun.boundary.core.run import SCOPE, Activity, Run, Scope, strays
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
-from dejarun.boundary.modes.sealed import BlockingRun, SealedRun
+from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.modes.sealed import BlockingRun
+from dejarun.errors import ConfigError
 from dejarun.results import Finding
 
 _lock = Lock()
@@ -25,26 +27,29 @@ class _Block(Activity):
 
 
 @contextmanager
-def activate(run: Run) -> Iterator[None]:
+def activate(run: Run, allow_commands: str | Iterable[str] = ()) -> Iterator[None]:
     """The run is closed when the block ends, however that happens."""
+    if isinstance(run, GuardedRun):
+        run.allow_commands = _commands(allow_commands)
     hooks.install()
     block = _Block(run)
     token = SCOPE.set(block.scope)
-    if run.sealed:
+    if run.holds_writes:
         guard.install()
         _opened(run)
     try:
         policy.refuse_if_unhooked(run)
-        yield
+        with guard.watching(run):
+            yield
     except BaseException as error:
         block.raised(error)
         raise
     else:
         _close(run, None)
     finally:
-        if run.sealed:
+        if run.holds_writes:
             with _lock:
-                _open.remove(run)
+                _open[:] = [each for each in _open if each is not run]
                 _route_strays()
         try:
             SCOPE.reset(token)
@@ -52,11 +57,18 @@ def activate(run: Run) -> Iterator[None]:
             SCOPE.set(None)
 
 
+def _commands(given: str | Iterable[str]) -> list[str]:
+    try:
+        return [os.fsdecode(each) for each in ([given] if isinstance(given, str) else given)]
+    except TypeError:
+        raise ConfigError('allow_commands takes the names of programs, as in ["git"].') from None
+
+
 def _close(run: Run, ending: Ending | None) -> None:
     run.on_block_end()
-    if run.sealed and (note := children.take_note()):
+    if run.holds_writes and (note := children.take_note()):
         remedy = "Start the process inside a @dejarun.tool, or make the call in this one."
-        for each in _open_replays():
+        for each in _guarded():
             each.findings.append(Finding("call_blocked", "breaking", note, remedy=remedy))
     run.close(ending)
 
@@ -71,24 +83,29 @@ def _opened(run: Run) -> None:
 
 def _route_strays() -> None:
     """Say where a call goes that has lost its run, here and in the processes started here."""
+    only_dry_runs = not any(run.sealed for run in _open)
     if len(_open) > 1:
-        why = "it has lost its run, and several replays are open in this process"
-        strays[:] = [Scope(BlockingRun(why, _open_replays()))]
+        several = "dry runs" if only_dry_runs else "replays"
+        why = f"it has lost its run, and several {several} are open in this process"
+        strays[:] = [Scope(BlockingRun(why, _guarded(), writes_only=only_dry_runs))]
     elif _open:
         strays[:] = [Scope(_open[0])]
     else:
         strays[:] = [Scope(_lasting, in_agent=True)] if _lasting else []
-    children.pass_on(Seal(children.own_notes()) if _open else _lasting.seal if _lasting else None)
+    lasting = _lasting.seal if _lasting else None
+    children.pass_on(Seal(children.own_notes(), only_dry_runs) if _open else lasting)
 
 
-def _open_replays() -> list[SealedRun]:
-    return [run for run in _open if isinstance(run, SealedRun)]
+def _guarded() -> list[GuardedRun]:
+    return [run for run in _open if isinstance(run, GuardedRun)]
 
 
 def seal_process(why: str, *, writes_only: bool = False, notes: str | None = None) -> None:
     """From now on, a call outside any run is blocked, here and in the processes started here."""
     global _lasting
-    notes = children.own_notes() if notes is None else notes
+    if notes is None:  # a worker, which is about to import the user's code
+        notes = children.own_notes()
+        guard.install()
     _lasting = BlockingRun(why, writes_only=writes_only, notes=notes)
     _route_strays()
 
@@ -112,5 +129,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 if _seal := children.inherited():
     seal_process(
-        "its process was started by a replay", writes_only=_seal.writes_only, notes=_seal.notes
+        "its process was started by a replay or a dry run",
+        writes_only=_seal.writes_only,
+        notes=_seal.notes,
     )

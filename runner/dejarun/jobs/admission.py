@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from dejarun.config import Deployment, Job
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.variables import references
@@ -16,7 +18,8 @@ _FUNCTIONS = {
     "replay": ("dejarun.regression.case:replay_case",),
     "eval": ("dejarun.evals.task:agent_name", "dejarun.evals.task:run_trial"),
 }
-_KEYS_USED = ("agent", "setup", "env", "cases")  # a judge is asked by the job, not by the worker
+# Not "judge": that is asked by the job.
+_KEYS_USED = ("agent", "setup", "env", "cases", "allow_commands", "sandbox", "sandbox_paths")
 _QUOTING_CODE = ("problem", "findings")  # in a result; the rest comes from a redacted trace
 _REMEDY = "Give the worker the same suite"
 
@@ -44,6 +47,9 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
     # Else a new model or prompt named there would pass on the strength of the old one.
     if ticket.env != env_digest(job):
         raise ConfigError(f'its {job.file.name} has another "env". {_REMEDY}')
+    sandbox = job.spec.confinement(ticket.sandbox.network if ticket.sandbox else "none")
+    if ticket.sandbox != (sandbox and replace(sandbox, paths=())):
+        raise ConfigError(f'its {job.file.name} has another "sandbox". {_REMEDY}')
     secrets = SecretReferences(deployment, job, in_worker=True)
     payload = secrets.restore(task.payload)
     if (unknown := _unknown_code(job, payload)) is not None:
@@ -58,12 +64,11 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
         if trace := result.get("trace"):
             cleaned["trace"] = redactor.trace(trace)
         value = result | cleaned if result else outcome.value
-        return Outcome(
-            secrets.hide(value), outcome.failure, secrets.hide(redactor.text(outcome.message))
-        )
+        message = secrets.hide(redactor.text(outcome.message))
+        return replace(outcome, value=secrets.hide(value), message=message)
 
     task = Task(task.function, payload, task.timeout)
-    return Admitted(task, deployment.root, job.spec.env, fit_to_send)
+    return Admitted(task, deployment.root, job.spec.env, sandbox, fit_to_send)
 
 
 def _unknown_code(job: Job[Any], payload: dict[str, Any]) -> str | None:
@@ -71,6 +76,9 @@ def _unknown_code(job: Job[Any], payload: dict[str, Any]) -> str | None:
     for key in ("agent", "setup"):
         if (asked := payload.get(key)) != getattr(suite, key):
             return f"the {key} {asked}" if asked else f"the same {key}"
+    for command in payload.get("allow_commands", []):
+        if command not in suite.allow_commands:
+            return f"{command} under allow_commands"
     expected = [*payload.get("expect", []), *payload.get("plan", {}).get("expect", [])]
     checks = [*payload.get("checks", []), *(each["check"] for each in expected if "check" in each)]
     named = [each.check for case in suite.cases for each in case.expect if each.check]

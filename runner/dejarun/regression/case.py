@@ -10,6 +10,7 @@ from dejarun.boundary.core import declarations
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.modes.sealed import status_of
 from dejarun.codes import Code
 from dejarun.errors import ConfigError, StaleTrace, TraceError
 from dejarun.expect import Assessment, assess, observe, vocabulary
@@ -35,6 +36,7 @@ class ReplayTask(Struct, omit_defaults=True):
     max_misses: int | None = None
     any_prompt: bool = False
     real_clock: bool = False
+    allow_commands: list[str] = []
     redact: dict[str, Any] | None = None
 
 
@@ -74,13 +76,13 @@ def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     )
     with nullcontext() if task.real_clock else clock_at(trace.header):
         log = run.keep_own_trace() if task.expect else None
-        invoke.call_agent(run, agent, setup, activate(run))
+        invoke.call_agent(run, agent, setup, activate(run, task.allow_commands))
     problem = run.verdict()
     if isinstance(problem, StaleTrace):
         raise problem
     if problem:
-        unsent = run.findings[0].code == "stand_in_not_sent"
-        return Assessment("inconclusive" if unsent else "fail", run.findings)
+        effects = [each for each in run.notices if each.code == "unrecorded_effect"]
+        return Assessment(status_of(run.findings), [*run.findings, *effects])
     if log is None:
         return Assessment("pass", run.notices)
     replayed = parse_trace(log.text(), task.source)

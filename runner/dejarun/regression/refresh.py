@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dejarun.boundary.guard.sandbox import Network
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
@@ -78,7 +79,9 @@ class Refresher:
         self._drop_old_drafts()
         spec = self._job.spec
         open_workers, timeout = LocalWorkers(self._deployment.root), spec.timeout.total_seconds()
-        with open_workers(concurrency=spec.concurrency, env=spec.env) as workers:
+        with open_workers(
+            concurrency=spec.concurrency, env=spec.env, sandbox=spec.confinement(self._network())
+        ) as workers:
             for case, refreshed in in_order(
                 cases,
                 lambda case: workers.start(refresh_case, self._task(case), timeout),
@@ -93,6 +96,11 @@ class Refresher:
                     yield case, Refreshed("error", Finding("not_written", "breaking", str(error)))
                 else:
                     yield case, replace(refreshed, text="")
+
+    def _network(self) -> Network:
+        if self._options.live_reads:
+            return "any"
+        return "none" if self.keeps_answers else "model"
 
     def _task(self, case: SuiteCase) -> RefreshTask:
         options, job = self._options, self._job

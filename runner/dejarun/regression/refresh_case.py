@@ -102,7 +102,7 @@ def _record(task: RefreshTask, old: Trace) -> tuple[RefreshRun, str]:
         run.bindings.redactor.learn(secret)
     with nullcontext() if replay.real_clock else clock_at(old.header):
         log = run.keep_own_trace()
-        invoke.call_agent(run, agent, setup, activate(run))
+        invoke.call_agent(run, agent, setup, activate(run, replay.allow_commands))
     return run, log.text()
 
 

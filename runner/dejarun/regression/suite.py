@@ -1,21 +1,26 @@
 """Run a replay suite."""
 
 import shlex
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.specs.replay import ReplaySuite
 from dejarun.context import JobContext
 from dejarun.expect import Assessment
-from dejarun.expect.judge import Judge
+from dejarun.expect.judge import SuiteJudge
 from dejarun.regression.case import ReplayTask, replay_case
 from dejarun.regression.window import in_order
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
+from dejarun.workers.interface import WorkerFailure, Workers
 
 _REFRESHABLE = (
     "unrecorded_call",
@@ -43,21 +48,30 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
         remedy = f"Add one: dejarun promote TRACE --suite {shlex.quote(job.name)}"
         empty = Finding("empty_job", "notice", f"{job.place()}: no case to run", remedy=remedy)
         return JobResult.of(job.name, "replay", [], [empty])
-    suite, results = job.spec, []
+    suite, results, pools = job.spec, [], list[Workers]()
 
     def stopped() -> Assessment | None:
         finding = Finding("stopped", "notice", "the job was stopped before this case ran")
         return Assessment("inconclusive", [finding]) if context.stopping.is_set() else None
 
-    with (
-        context.workers(concurrency=suite.concurrency, env=suite.env) as workers,
-        Judge(suite.judge, context.stopping.wait) as judge,
-    ):
+    with ExitStack() as stack:
+        judge = stack.enter_context(SuiteJudge(suite.judge, context.stopping.wait))
+
+        @cache
+        def workers_in(sandbox: Sandbox | None) -> Workers:
+            opened = context.workers(concurrency=suite.concurrency, env=suite.env, sandbox=sandbox)
+            pools.append(stack.enter_context(opened))
+            return pools[-1]
+
+        def start(case: SuiteCase) -> Future[Assessment | WorkerFailure]:
+            # A loose case's reads go live, which must not open the network to the strict ones.
+            workers = workers_in(suite.confinement("any" if case.spec.max_misses else "none"))
+            task = task_for(context.deployment, job, case)
+            return workers.start(replay_case, task, suite.timeout.total_seconds())
+
         for case, result in in_order(
             cases,
-            lambda case: workers.start(
-                replay_case, task_for(context.deployment, job, case), suite.timeout.total_seconds()
-            ),
+            start,
             ahead=8 * suite.concurrency,
             stopped=stopped,
             failed=lambda finding: Assessment("error", [finding]),
@@ -66,7 +80,8 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
             findings = [_with_remedy(each, job.name, case.name) for each in result.findings]
             results.append(CaseResult(case.name, result.status, findings, trace=str(case.path)))
             context.progress(len(results), len(cases))
-    return JobResult.of(job.name, "replay", results)
+    notices = dict.fromkeys(notice for pool in pools for notice in pool.notices)
+    return JobResult.of(job.name, "replay", results, list(notices))
 
 
 def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTask:
@@ -82,6 +97,7 @@ def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTa
         setup=suite.setup,
         places={key: job.place(key) for key in ("agent", "setup")},
         dry_run=True,
+        allow_commands=suite.allow_commands,
         real_clock=suite.clock == "real",
         redact=deployment.settings.redact.model_dump(),
     )

@@ -13,13 +13,15 @@ from typing import Any, Literal, Protocol, Self, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from dejarun.boundary.guard.sandbox import Sandbox, missing
 from dejarun.codes import Code
 from dejarun.results import Finding, Severity
 
 A = TypeVar("A")
 R = TypeVar("R")
-FailureKind = Literal["raised", "timeout", "crashed", "unavailable"]
+FailureKind = Literal["raised", "timeout", "crashed", "unavailable", "no_sandbox"]
 
 _FAILURES: dict[FailureKind, tuple[Code, str | None]] = {
     "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
@@ -43,6 +45,7 @@ class Outcome(Struct):
     value: Any = None
     failure: FailureKind | None = None
     message: str = ""
+    unconfined: str = ""  # why the worker has no sandbox, if one was asked for
 
 
 class WorkerFailure(Struct):
@@ -52,6 +55,8 @@ class WorkerFailure(Struct):
     message: str  # may quote the user's code, so redact before storing
 
     def finding(self, severity: Severity) -> Finding:
+        if self.kind == "no_sandbox":
+            return replace(missing(self.message, required=True), severity=severity)
         code, remedy = _FAILURES[self.kind]
         return Finding(code, severity, self.message, remedy=remedy)
 
@@ -64,9 +69,12 @@ class Workers:
 
     def __init__(self, concurrency: int) -> None:
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-worker")
+        self.notices: list[Finding] = []  # for the job
 
     def call(self, function: Callable[[A], R], argument: A, timeout: float) -> R | WorkerFailure:
         outcome = self.run(Task(reference_to(function), msgspec.to_builtins(argument), timeout))
+        if outcome.unconfined:
+            self.notices = [missing(outcome.unconfined, required=False)]
         if outcome.failure:
             return WorkerFailure(outcome.failure, outcome.message)
         result: R = msgspec.convert(outcome.value, types_of(function)[1])
@@ -103,7 +111,13 @@ class Workers:
 class OpenWorkers(Protocol):
     """Where a job gets its workers from."""
 
-    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
+    def __call__(
+        self,
+        *,
+        concurrency: int,
+        env: Mapping[str, str] | None = None,
+        sandbox: Sandbox | None = None,
+    ) -> Workers:
         """Workers that import the user's code afresh, and are stopped when the block ends."""
 
 

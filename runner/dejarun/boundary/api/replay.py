@@ -1,7 +1,7 @@
 """replay(): answer a block's calls from a trace."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from dejarun.boundary.api.blocks import CurrentRun
 from dejarun.boundary.core.messages import StopRun
 from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.errors import ConfigError
+from dejarun.results import Finding
 from dejarun.trace.reader import read_trace
 
 
@@ -32,6 +33,11 @@ class Replay(CurrentRun):
         """Of a loose replay, so far."""
         return self._run.misses
 
+    @property
+    def notices(self) -> list[Finding]:
+        """What did not fail the replay, such as an effect outside any tool. Whole once it ends."""
+        return list(self._run.notices)
+
     def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given = self._run.trace.input
         return given.as_passed(self._run.recorded_arguments()) if given else ((), {})
@@ -43,6 +49,7 @@ def replay(
     mode: Literal["strict", "loose"] = "strict",
     max_misses: int | None = None,
     dry_run: bool = False,
+    allow_commands: Iterable[str] = (),
 ) -> Iterator[Replay]:
     """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
     if mode not in ("strict", "loose"):
@@ -54,12 +61,14 @@ def replay(
         )
     run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
     try:
-        with activate(run):
+        with activate(run, allow_commands):
             yield Replay(run)
     except BaseException as error:
         interrupted = not isinstance(error, Exception | StopRun) and not run.findings
         if not interrupted and (verdict := run.verdict()):
             raise verdict from error
         raise
+    finally:
+        run.log_effects()
     if verdict := run.verdict():
         raise verdict

@@ -3,11 +3,14 @@
 import os
 from functools import partial
 
-from dejarun.boundary.core.messages import LIVE, Decision
+from dejarun.boundary.core.messages import LIVE, Decision, Ending
 from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.core.settings import settings
+from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.codes import Code
 from dejarun.errors import DejarunError
 from dejarun.redaction.redactor import Redactor
+from dejarun.results import Finding
 from dejarun.trace.events import Header
 from dejarun.trace.sinks import FileSink
 
@@ -27,12 +30,24 @@ class RecordRun(Run):
         return Decision("stub", stub=request.stub)
 
 
-class FileRecordRun(RecordRun):
+class FileRecordRun(GuardedRun, RecordRun):
     """The run of a `record()` block."""
 
     def __init__(self, path: str | os.PathLike[str], *, dry_run: bool) -> None:
         super().__init__(dry_run=dry_run)
         self.start_recorder(partial(_create, os.path.abspath(path)), Redactor(settings.redact))
+
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        if self.dry_run and code != "network_blocked":  # its reads are live
+            self.findings.append(Finding(code, "breaking", what, remedy=remedy))
+            raise DejarunError(f"{what}, and this is a dry run. {remedy}")
+
+    def close(self, block: Ending | None = None) -> None:
+        if self.findings and self.recorder:  # the agent may have swallowed the error
+            first = self.findings[0]
+            self.recorder.incomplete(f"{first.message}. {first.remedy or ''}".rstrip(". "))
+        self.log_effects()
+        super().close(block)
 
 
 def _create(path: str, header: Header) -> FileSink:

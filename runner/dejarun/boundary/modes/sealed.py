@@ -11,17 +11,20 @@ from dejarun.boundary.core.messages import LIVE, Decision
 from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.modes import children
+from dejarun.boundary.modes.guarded import GuardedRun
 from dejarun.boundary.tape.pacing import PATIENCE
 from dejarun.boundary.tape.run import TapeRun
 from dejarun.codes import Code
 from dejarun.errors import Divergence, StaleTrace, TraceError
-from dejarun.results import Finding
+from dejarun.results import Finding, Status
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Trace
 from dejarun.trace.sinks import MemorySink
 
+_NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 
-class SealedRun(TapeRun):
+
+class SealedRun(GuardedRun, TapeRun):
     """A replay, trial or refresh: a run that must not reach the world."""
 
     sealed = True
@@ -34,8 +37,7 @@ class SealedRun(TapeRun):
                 "It can be shown but not replayed; record the run again."
             )
         super().__init__(trace, dry_run=dry_run, redact=redact)
-        self.findings: list[Finding] = []
-        self.notices: list[Finding] = []
+        self._answered_a_call = False
         self.stale: set[str] = set()
         self._checked: set[str] = set()
         self._changed: dict[Tool, bool] = {}
@@ -44,6 +46,30 @@ class SealedRun(TapeRun):
             for call in trace.calls
             if call.kind == "tool"
         }
+
+    def _decided(self, call: OpenCall, answer: Decision) -> None:
+        super()._decided(call, answer)
+        self._answered_a_call |= call.request.kind not in ("value", "agent")
+        if answer.recorded and not self.model_has_answered:
+            inside = self.tape.inside(answer.recorded)
+            self.model_has_answered = any(each.effect == "model" for each in inside)
+
+    def redacted(self, finding: Finding) -> Finding:
+        return self.bindings.redactor.findings([finding])[0]
+
+    def was_recorded(self, error: str) -> bool:
+        return any(call.error and call.error.message == error for call in self.trace.calls)
+
+    def lack_of_evidence(self) -> Finding | None:
+        """The model may be in that process, and then it was asked for real."""
+        if self._answered_a_call or not self.programs:
+            return None
+        message = f'no call was answered from the trace, and "{self.programs[0]}" ran for real'
+        remedy = (
+            'Start it inside a @dejarun.tool, with effect="model" if it asks a model, '
+            "and record the run again."
+        )
+        return self.redacted(Finding("nothing_replayed", "breaking", message, remedy=remedy))
 
     def keep_own_trace(self) -> Recorder:
         """Call before the run starts; `log.text()` has the trace once it has closed."""
@@ -75,7 +101,9 @@ class SealedRun(TapeRun):
             tools = list(declarations.tools.get(name, {}).values())
             if not tools or name in self._checked:
                 continue
-            settled = final or not any("<locals>" in tool.target for tool in tools)
+            # A framework's own tool may share its name with a declared helper that it calls.
+            declared = self.trace.header.tools.get(name) == recorded
+            settled = final or (declared and not any("<locals>" in tool.target for tool in tools))
             if settled and all(tool.hash != recorded for tool in tools):
                 self.stale.add(name)
 
@@ -116,13 +144,14 @@ class BlockingRun(Run):
     def __init__(
         self,
         why: str,
-        notify: Sequence[SealedRun] = (),
+        notify: Sequence[GuardedRun] = (),
         *,
         writes_only: bool = False,
         notes: str = "",  # for a replay in another process
     ) -> None:
         super().__init__()
-        self._why, self._notify = why, notify
+        self._why, self.notify = why, notify
+        self.has_live_model = writes_only  # a setup may get a token, as it may read
         self.seal = children.Seal(notes, writes_only)
 
     def decide(self, call: OpenCall) -> Decision:
@@ -131,12 +160,13 @@ class BlockingRun(Run):
         raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        if self._notify:
+        # Dry runs alone leave the network open.
+        if self.notify and not (self.seal.writes_only and code == "network_blocked"):
             raise self._blocked(what.replace("the agent tried", "an attempt"))
 
     def _blocked(self, what: str) -> Exception:
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
-        for run in self._notify:
+        for run in self.notify:
             run.findings.append(finding)
         children.leave_note(self.seal.notes, finding.message)
         return Divergence([finding])
@@ -146,7 +176,12 @@ def notes_for(run: Run) -> str:
     """The file in which another process tells this run of a call that it blocked."""
     if isinstance(run, BlockingRun) and run.seal.notes:
         return run.seal.notes
-    return children.own_notes() if run.sealed else ""
+    return children.own_notes() if run.holds_writes else ""
+
+
+def status_of(findings: Sequence[Finding]) -> Status:
+    """Of a replay that did not pass."""
+    return "inconclusive" if findings[0].code in _NO_VERDICT else "fail"
 
 
 def label_of(trace: Trace) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
@@ -16,6 +17,7 @@ from dejarun.errors import ConfigError, Divergence
 from dejarun.text import plural
 
 if TYPE_CHECKING:
+    from dejarun.boundary.guard.sandbox import Sandbox
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.config import Deployment, Job
 
@@ -41,12 +43,20 @@ def replay(
     real_clock: Annotated[
         bool, typer.Option("--real-clock", help="Do not start the clock at the trace's start.")
     ] = False,
+    allow_command: Annotated[
+        list[str] | None, option("NAME", "A program that the agent may start outside any tool.")
+    ] = None,
+    sandbox: Annotated[
+        bool | None,
+        typer.Option("--sandbox/--no-sandbox", help="Have the kernel stop writes and the network."),
+    ] = None,
     pdb: Annotated[
         bool, typer.Option("--pdb", help="Debug at the first divergence, or where it raises.")
     ] = False,
 ) -> None:
     """Replay one trace in this process, for a debugger."""
     from dejarun.boundary.activate import activate
+    from dejarun.boundary.guard.sandbox import Sandbox
     from dejarun.boundary.harness import invoke
     from dejarun.boundary.harness.clock import clock_at
     from dejarun.boundary.modes.replay import ReplayRun
@@ -61,35 +71,72 @@ def replay(
         loaded = despite_problems(ctx, sound_settings=True)
     traces = trace_lookup(ctx, loaded)
     read = traces.read(trace)
-    any_prompt = False
+    any_prompt, commands, paths, required = False, allow_command or [], tuple[str, ...](), False
     if suite or agent is None:
         spec = _suite(traces.deployment, suite, read.source).spec
         agent, setup = agent or spec.agent, setup or spec.setup
         dry_run, real_clock = dry_run or spec.dry_run, real_clock or spec.clock == "real"
         any_prompt = getattr(spec, "prompt_change", None) == "notice"
+        commands, paths = [*commands, *spec.allow_commands], tuple(map(str, spec.sandbox_paths))
+        sandbox = bool(spec.sandbox) if sandbox is None else sandbox
+        required = spec.sandbox == "required"
         os.environ.update(spec.env)
 
     sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
-    invoke.prepare_worker()
-    function, manager = invoke.load(agent), invoke.load(setup) if setup else None
-    run = (debugger.Debugged if pdb else ReplayRun)(
-        read,
-        max_misses=max_misses,
-        dry_run=dry_run,
-        any_prompt=any_prompt,
-        label=read.header.id,
-        redact=traces.deployment.settings.redact.model_dump(),
-        to_dry_run="add --dry-run",
-    )
-    with nullcontext() if real_clock else clock_at(read.header):
-        raised = invoke.call_agent(run, function, manager, activate(run))
-    diverged_at_a_call = bool(run.findings)
-    if raised and not diverged_at_a_call:
-        debugger.show_traceback(raised)
-    status = _report(run)
-    if pdb and not diverged_at_a_call:
-        debugger.after(raised)
-    raise typer.Exit(status)
+
+    def replay_here() -> int:
+        invoke.prepare_worker()
+        function, manager = invoke.load(agent), invoke.load(setup) if setup else None
+        run = (debugger.Debugged if pdb else ReplayRun)(
+            read,
+            max_misses=max_misses,
+            dry_run=dry_run,
+            any_prompt=any_prompt,
+            label=read.header.id,
+            redact=traces.deployment.settings.redact.model_dump(),
+            to_dry_run="add --dry-run",
+        )
+        with nullcontext() if real_clock else clock_at(read.header):
+            raised = invoke.call_agent(run, function, manager, activate(run, commands))
+        diverged_at_a_call = bool(run.findings)
+        if raised and not diverged_at_a_call:
+            debugger.show_traceback(raised)
+        status = _report(run)
+        if pdb and not diverged_at_a_call:
+            debugger.after(raised)
+        return status
+
+    confinement = Sandbox("any" if max_misses else "none", paths, required)
+    raise typer.Exit(_in_sandbox(confinement, replay_here) if sandbox else replay_here())
+
+
+def _in_sandbox(sandbox: "Sandbox", work: Callable[[], int]) -> int:
+    """On a thread, since the kernel holds it for good and this one has a folder to remove."""
+    from concurrent.futures import Future
+    from tempfile import TemporaryDirectory
+    from threading import Thread
+
+    from dejarun.boundary.guard import landlock
+    from dejarun.boundary.guard.sandbox import confined, create_paths, missing
+
+    if why := landlock.why_unavailable():
+        finding = missing(why, required=sandbox.required)
+        console.note(finding.describe())
+        return NO_VERDICT if sandbox.required else work()
+    create_paths(sandbox)
+    status = Future[int]()
+
+    def held(temporary: str) -> None:
+        try:
+            with confined(sandbox, temporary):
+                done = work()
+            status.set_result(done)
+        except BaseException as error:
+            status.set_exception(error)
+
+    with TemporaryDirectory(prefix="dejarun-replay-", ignore_cleanup_errors=True) as temporary:
+        Thread(target=held, args=[temporary], daemon=True).start()
+        return status.result()
 
 
 def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
@@ -110,6 +157,7 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
 
 
 def _report(run: "ReplayRun") -> int:
+    from dejarun.boundary.modes.sealed import status_of
     from dejarun.cli.render.steps import show_step
     from dejarun.trace.view.timeline import timeline
 
@@ -117,9 +165,9 @@ def _report(run: "ReplayRun") -> int:
     for notice in run.notices:
         console.say((notice.code, "dim"), f": {notice.describe()}")
     if isinstance(problem, Divergence):
-        unsent = problem.findings[0].code == "stand_in_not_sent"
-        console.say(console.status("inconclusive" if unsent else "fail"), f"  {problem}")
-        return NO_VERDICT if unsent else FAILED
+        status = status_of(problem.findings)
+        console.say(console.status(status), f"  {problem}")
+        return FAILED if status == "fail" else NO_VERDICT
     if problem:
         raise problem
     calls = plural(len(run.trace.calls), "call")

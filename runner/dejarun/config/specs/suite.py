@@ -5,16 +5,25 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from dejarun.boundary.guard.sandbox import Network, Sandbox
 from dejarun.config.specs.fields import (
     Duration,
     Environment,
     JobSpec,
     Name,
+    OneOrMore,
     Reference,
+    RelativePath,
     Spec,
     TracePattern,
 )
 from dejarun.text import composed
+
+
+def _program(name: str) -> str:
+    if len(name.split()) > 1 and not name.startswith("/"):
+        raise ValueError(f'"{name}" is no program. Give its name alone, as in {name.split()[0]}.')
+    return name
 
 
 class TraceCase(Spec):
@@ -41,3 +50,19 @@ class SuiteSpec(JobSpec):
     clock: Literal["trace", "real"] = Field(
         default="trace", description="Whether a worker's clock starts at the trace's start."
     )
+    allow_commands: OneOrMore[Annotated[Name, AfterValidator(_program)]] = Field(
+        default=[], description="Programs that the agent may start outside any tool."
+    )
+    allow_hosted_tools: OneOrMore[Name] = Field(
+        default=[], description="Types of provider-run tool that a live request may offer."
+    )
+    sandbox: bool | Literal["required"] = Field(
+        default=False, description="Have the kernel confine the workers' writes and network."
+    )
+    sandbox_paths: OneOrMore[RelativePath] = Field(
+        default=[], description="Where confined workers may write, relative to this file."
+    )
+
+    def confinement(self, network: Network) -> Sandbox | None:
+        paths = tuple(map(str, self.sandbox_paths))
+        return Sandbox(network, paths, self.sandbox == "required") if self.sandbox else None

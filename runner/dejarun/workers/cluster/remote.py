@@ -9,8 +9,10 @@ from threading import Event, Lock
 from typing import Any, Protocol
 
 from kombu.exceptions import KombuError
+from msgspec.structs import replace
 from redis import RedisError
 
+from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.workers import encoding
 from dejarun.workers.cluster.broker import TASK, Broker
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets, queue_of
@@ -41,17 +43,23 @@ class RemoteWorkers:
     env_digest: str
     secrets: Concealment
 
-    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
+    def __call__(
+        self,
+        *,
+        concurrency: int,
+        env: Mapping[str, str] | None = None,
+        sandbox: Sandbox | None = None,
+    ) -> Workers:
         """`env` is not sent: each worker takes it from its own copy of the suite."""
-        return _Pool(self, concurrency)
+        return _Pool(self, concurrency, replace(sandbox, paths=()) if sandbox else None)
 
 
 class _Pool(Workers):
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
-    def __init__(self, remote: RemoteWorkers, concurrency: int) -> None:
+    def __init__(self, remote: RemoteWorkers, concurrency: int, sandbox: Sandbox | None) -> None:
         super().__init__(concurrency)
-        self._env_digest = remote.env_digest
+        self._env_digest, self._sandbox = remote.env_digest, sandbox
         self._job, self._secrets, self._run_id = remote.job, remote.secrets, token_hex(16)
         self._tickets, self._broker = Tickets(remote.url), Broker(remote.url)
         self._connection: Any = None
@@ -72,7 +80,9 @@ class _Pool(Workers):
         ticket = token_hex(16)
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
-            body = encoding.encode(Ticket(FORMAT, self._run_id, self._env_digest, hidden))
+            body = encoding.encode(
+                Ticket(FORMAT, self._run_id, self._env_digest, hidden, self._sandbox)
+            )
             return self._see_through(ticket, body, task.timeout)
         except Exception as error:
             return Outcome(failure="raised", message=f"the task could not be sent: {error}")

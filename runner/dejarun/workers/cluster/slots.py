@@ -12,6 +12,7 @@ from threading import Event, Lock
 import msgspec
 from redis import RedisError
 
+from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers import encoding
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets
@@ -33,6 +34,7 @@ class Admitted:
     task: Task
     import_path: Path
     env: Mapping[str, str]
+    sandbox: Sandbox | None
     fit_to_send: Callable[[Outcome], Outcome]
 
 
@@ -105,7 +107,12 @@ class Slots:
                 if process.run == run:
                     self._idle.remove(process)
                     return process
-        return _Process(run, LocalWorkers(admitted.import_path)(concurrency=1, env=admitted.env))
+        return _Process(
+            run,
+            LocalWorkers(admitted.import_path)(
+                concurrency=1, env=admitted.env, sandbox=admitted.sandbox
+            ),
+        )
 
 
 class _Hold:

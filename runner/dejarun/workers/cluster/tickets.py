@@ -13,6 +13,7 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import Task
 
@@ -44,6 +45,7 @@ class Ticket(Struct):
     run: str  # the tasks of one run may share a process, and no others may
     env: str  # a digest of the suite's "env", which the worker's copy must match
     task: Task
+    sandbox: Sandbox | None = None  # without its paths: the worker's copy of the suite has those
 
 
 class Standing(NamedTuple):

@@ -2,14 +2,17 @@
 
 import gc
 import importlib
+import json
 import os
 import pkgutil
 import sys
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import msgspec
 
+from dejarun.boundary.guard.sandbox import Sandbox, confined
 from dejarun.workers import encoding
 from dejarun.workers.interface import types_of
 from dejarun.workers.local import bytecode
@@ -17,13 +20,20 @@ from dejarun.workers.local import bytecode
 _resolve = cache(pkgutil.resolve_name)
 
 
-def serve(tasks: int, outcomes: int, import_path: str) -> None:
+def serve(
+    tasks: int, outcomes: int, import_path: str, temporary: str = "", sandbox: str = ""
+) -> None:
     _keep_from_children(tasks, outcomes)
     bytecode.distrust_fresh_caches()
     sys.path.insert(0, import_path)
     del sys.argv[1:]
     worker = os.getpid()
-    with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
+    held = (
+        confined(msgspec.convert(json.loads(sandbox), Sandbox), temporary)
+        if sandbox
+        else nullcontext()
+    )
+    with held, open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
         for count, line in enumerate(incoming):
             reply = _answer(*encoding.decode(line))
             if os.getpid() != worker:  # the task forked, and this is the copy

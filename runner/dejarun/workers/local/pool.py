@@ -5,6 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from queue import LifoQueue
 
+from msgspec.structs import replace
+
+from dejarun.boundary.guard import landlock
+from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
 from dejarun.workers.local.process import WorkerProcess
 
@@ -15,14 +19,22 @@ class LocalWorkers:
     def __init__(self, import_path: Path) -> None:
         self._import_path = import_path.absolute()
 
-    def __call__(self, *, concurrency: int, env: Mapping[str, str] | None = None) -> Workers:
-        return _Pool(self._import_path, concurrency, {**os.environ, **(env or {})})
+    def __call__(
+        self,
+        *,
+        concurrency: int,
+        env: Mapping[str, str] | None = None,
+        sandbox: Sandbox | None = None,
+    ) -> Workers:
+        return _Pool(self._import_path, concurrency, {**os.environ, **(env or {})}, sandbox)
 
 
 class _Pool(Workers):
     """A process is started when a task finds none idle."""
 
-    def __init__(self, import_path: Path, concurrency: int, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, import_path: Path, concurrency: int, env: Mapping[str, str], sandbox: Sandbox | None
+    ) -> None:
         super().__init__(concurrency)
         self._import_path, self._env, self._count = import_path, env, concurrency
         self._idle = LifoQueue[WorkerProcess | None]()
@@ -30,8 +42,13 @@ class _Pool(Workers):
             self._idle.put(None)
         self._stop, self._trigger_stop = os.pipe()
         self._closed = False
+        self._unconfined = (sandbox and landlock.why_unavailable()) or ""
+        self._refuses = bool(sandbox and sandbox.required and self._unconfined)
+        self._sandbox = None if self._unconfined else sandbox
 
     def run(self, task: Task) -> Outcome:
+        if self._refuses:
+            return Outcome(failure="no_sandbox", message=self._unconfined)
         process = self._idle.get()
         try:
             if self._closed:
@@ -40,12 +57,14 @@ class _Pool(Workers):
                 process.close()
                 process = None
             try:
-                process = process or WorkerProcess(self._import_path, self._env, self._stop)
+                process = process or WorkerProcess(
+                    self._import_path, self._env, self._stop, self._sandbox
+                )
             except (OSError, ValueError) as error:
                 return Outcome(
                     failure="unavailable", message=f"no worker could be started: {error}"
                 )
-            return process.run(task)
+            return replace(process.run(task), unconfined=self._unconfined)
         finally:
             self._idle.put(process)
 

@@ -1,5 +1,6 @@
 """One worker process, as the job's process sees it."""
 
+import json
 import os
 import select
 import signal
@@ -10,8 +11,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import msgspec
+
+from dejarun.boundary.guard.sandbox import Sandbox, create_paths
 from dejarun.durations import format_duration
 from dejarun.workers import encoding
 from dejarun.workers.interface import STOPPED, Outcome, Task
@@ -29,14 +34,21 @@ class _Lost(Exception):
 class WorkerProcess:
     """A worker process, for one thread. It gives up its task as soon as `stop` can be read."""
 
-    def __init__(self, import_path: Path, env: Mapping[str, str], stop: int) -> None:
+    def __init__(
+        self, import_path: Path, env: Mapping[str, str], stop: int, sandbox: Sandbox | None
+    ) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
+            confinement = []
+            if sandbox:
+                create_paths(sandbox)
+                folder = TemporaryDirectory(prefix="dejarun-worker-", ignore_cleanup_errors=True)
+                confinement = [ours.enter_context(folder), json.dumps(msgspec.to_builtins(sandbox))]
             their_tasks, self._tasks = _pipe(theirs, ours)
             self._outcomes, their_outcomes = _pipe(ours, theirs)
             pipes = (their_tasks, their_outcomes)
             # What the agent prints goes nowhere: it has not been redacted.
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-P", _SUPERVISOR, *map(str, pipes), import_path],
+                [sys.executable, "-P", _SUPERVISOR, *map(str, pipes), import_path, *confinement],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

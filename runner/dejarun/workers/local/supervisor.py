@@ -15,7 +15,8 @@ from contextlib import suppress
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(tasks: int, outcomes: int, import_path: str) -> None:
+def main(tasks: int, outcomes: int, import_path: str, *confinement: str) -> None:
+    """`confinement` is the worker's private temporary folder and its sandbox, if it has one."""
     if (worker := os.fork()) == 0:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -24,7 +25,7 @@ def main(tasks: int, outcomes: int, import_path: str) -> None:
 
         gc.freeze()
         gc.enable()
-        serve(tasks, outcomes, import_path)
+        serve(tasks, outcomes, import_path, *confinement)
         os._exit(0)
     os.close(tasks)
     os.close(outcomes)
@@ -34,6 +35,8 @@ def main(tasks: int, outcomes: int, import_path: str) -> None:
     os.read(0, 1)
     status = _end(worker)
     _end_orphans()
+    if confinement:
+        _remove(confinement[0])
     os._exit(status if status >= 0 else 128 - status)
 
 
@@ -42,6 +45,16 @@ def _end(worker: int) -> int:
         with suppress(OSError):
             kill(worker, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+
+
+def _remove(folder: str) -> None:
+    """Here, since the job's process may have been killed."""
+    try:
+        os.rmdir(folder)
+    except OSError:
+        import shutil  # which takes longer than all the rest
+
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _adopt_orphans() -> None:
@@ -72,4 +85,4 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
