@@ -16,11 +16,13 @@ if TYPE_CHECKING:
         "result_changed", "stream_overrun", "too_many_misses", "unrecorded_call",
         # Attempts on the world
         "call_blocked", "network_blocked", "remote_tools", "stand_in_not_sent", "write_blocked",
+        "approval_not_sent", "library_unsupported", "request_not_rewritable", "unknown_hosted_tool",
         # Refreshing
         "new_failure", "no_recorded_answer", "not_written", "stopped",
         # Trials
         "bad_key", "left_recording", "no_live_turn", "provider_error", "quota_spent",
         "trace_not_kept", "turns_done", "write_unanswered",
+        "fake_error", "history_differs", "history_refused", "model_not_replaced", "stored_state",
         # Expectations
         "agent_failed", "agent_raised", "call_forbidden", "call_missing", "check_error",
         "check_failed", "judge_error", "judge_failed", "text_forbidden", "text_missing",

@@ -4,6 +4,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from dejarun import providers
 from dejarun.providers import Reply, ToolCall
@@ -59,16 +60,6 @@ def test_a_model_endpoint_needs_both_path_and_body(path, body, effect):
     assert providers.endpoint_effect("PUT", path, body) is None
 
 
-def test_mcp_servers_that_the_provider_would_call_are_named():
-    tools = [
-        {"type": "mcp", "server_label": "crm", "require_approval": "never"},
-        {"type": "mcp", "server_label": "asks", "require_approval": "always"},
-        {"type": "function", "name": "local"},
-    ]
-    body = {"tools": tools, "mcp_servers": [{"name": "mail"}]}
-    assert providers.remote_tools(body) == ["mail", "crm"]
-
-
 A, B = ToolCall("1", "a", {"x": 1}), ToolCall("2", "b", {})
 TEXT_DELTA = json.dumps({"type": "content_block_delta", "delta": {"text": "hi"}}).encode()
 
@@ -109,7 +100,7 @@ TEXT_DELTA = json.dumps({"type": "content_block_delta", "delta": {"text": "hi"}}
         ),
         (
             '{"type":"message","usage":{"input_tokens":3,"cache_read_input_tokens":90}}',
-            Reply(input_tokens=93),
+            Reply(input_tokens=93, cached_tokens=90),
         ),
         (
             '{"output":{"message":{"content":[{"toolUse":{"toolUseId":"2","name":"b"}}]}}}',
@@ -121,7 +112,7 @@ TEXT_DELTA = json.dumps({"type": "content_block_delta", "delta": {"text": "hi"}}
     ],
 )
 def test_replies(body, reply):
-    assert providers.read_reply(body) == reply
+    assert replace(providers.read_reply(body), known=False) == reply
 
 
 def error(**fields):

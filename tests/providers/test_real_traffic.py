@@ -137,7 +137,7 @@ def test_anthropic_is_read_as_the_sdk_reads_it(exchange):
         [
             (block.id, block.name, block.input)
             for block in answer.content
-            if block.type == "tool_use"
+            if block.type.endswith("tool_use")
         ],
     )
 

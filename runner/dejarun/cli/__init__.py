@@ -12,6 +12,7 @@ from dejarun.cli.commands import (
     database,
     demo,
     init,
+    marks,
     promote,
     refresh,
     replay,
@@ -41,6 +42,9 @@ root.command()(report.report)
 root.command()(serve.serve)
 root.command()(worker.worker)
 root.command()(replay.replay)
+traces.app.command()(marks.mark)
+traces.app.command()(marks.unmark)
+traces.app.command()(marks.failures)
 traces.app.command()(scan.scan)
 root.add_typer(traces.app, name="traces")
 root.command()(promote.promote)

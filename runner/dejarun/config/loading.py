@@ -109,7 +109,9 @@ class _Survey:
             self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
         self._warn_of_idle_matches(document, receivers)
-        self._secrets.update(filter(None, [settings.web.token]))  # even if written out
+        self._secrets.update(
+            filter(None, [settings.web.token, getattr(settings.web, "admin_token", None)])
+        )
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
         written = document.root.written()
         deployment = Deployment(
@@ -149,7 +151,9 @@ class _Survey:
             settings = settings.model_copy(update={"heartbeat": None})
         if "web" in unset:
             # The text "${NAME}" must never become the password.
-            web = settings.web.model_copy(update={"token": _UNKNOWABLE, "url": None})
+            web = settings.web.model_copy(
+                update={"token": _UNKNOWABLE, "admin_token": None, "url": None}
+            )
             settings = settings.model_copy(update={"web": web})
         return settings
 

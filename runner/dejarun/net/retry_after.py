@@ -13,11 +13,13 @@ _FIRST_PAUSE = 0.5
 _jitter = random.SystemRandom()  # the global generator is the agent's, and may be seeded
 
 
-def pause_before_retry(attempt: int, headers: Mapping[str, str]) -> float | None:
+def pause_before_retry(
+    attempt: int, headers: Mapping[str, str], in_body: float | None = None
+) -> float | None:
     """Seconds, or None to give up: it is never asked sooner than the provider allows."""
     if attempt >= ATTEMPTS:
         return None
-    asked = retry_after(headers)
+    asked = max((n for n in (retry_after(headers), in_body) if n is not None), default=None)
     if asked is None:
         return _FIRST_PAUSE * 2.0 ** (attempt - 1) * _jitter.uniform(1, 1.5)
     return asked if asked <= LONGEST_PAUSE else None

@@ -5,15 +5,18 @@ A request that is known here may be sent live in an eval, so a path alone is nev
 """
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
+from dejarun.providers.format import Format
 from dejarun.providers.formats import FORMATS
-from dejarun.providers.wire import obj, objects, string
+from dejarun.providers.wire import Object, string
 
 Effect = Literal["model", "read"]
 
-_ENDPOINTS = [endpoint for each in FORMATS for endpoint in each.endpoints]
+_ENDPOINTS = [(each, endpoint) for each in FORMATS for endpoint in each.endpoints]
 _MODEL_IN_PATH = re.compile(
     r"/deployments/([^/]+)/|/(?:models|tunedModels|endpoints)/([^/]+):\w+$"
     r"|/model/(.+)/(?:invoke|converse|count-tokens)[\w-]*$"
@@ -22,13 +25,17 @@ _MODEL_IN_PATH = re.compile(
 _ADDRESSED = ("to", "recipient", "recipients", "channel", "phone", "email")
 
 
-def endpoint_effect(method: str, path: str, body: object) -> Effect | None:
-    if method.upper() != "POST" or not isinstance(body, dict):
-        return None
-    if any(field in body for field in _ADDRESSED):
+def endpoint_effect(
+    method: str, path: str, body: object, host: str = "", named_by_user: Iterable[str] = ()
+) -> Effect | None:
+    if method.upper() != "POST":
         return None
     bare = _bare(path)
-    for endpoint in _ENDPOINTS:
+    if any(_is_named(pattern, host, bare) for pattern in named_by_user):
+        return "model"
+    if not isinstance(body, dict) or any(field in body for field in _ADDRESSED):
+        return None
+    for _, endpoint in _ENDPOINTS:
         if bare.endswith(endpoint.endings):
             named = string(body.get("model")) or model_in_path(path) or endpoint.unnamed(body)
             return endpoint.effect if named and endpoint.fits(body) else None
@@ -40,15 +47,27 @@ def model_in_path(path: str) -> str | None:
     return found[found.lastindex or 0] if found else None
 
 
-def remote_tools(body: object) -> list[str]:
-    """The MCP servers that the provider itself would call, out of reach of any hook."""
-    request = obj(body)
-    hosted = [tool for tool in objects(request.get("tools")) if tool.get("type") == "mcp"]
-    return [
-        string(server.get("server_label")) or string(server.get("name")) or "mcp"
-        for server in objects(request.get("mcp_servers")) + hosted
-        if server.get("require_approval") != "always"
-    ]
+def with_model(url: str, body: Object, model: str) -> tuple[str, Object]:
+    """The same request, to another model."""
+    path, mark, query = url.partition("?")
+    if (found := _MODEL_IN_PATH.search(path)) is None:
+        return url, body | {"model": model}
+    start, end = found.span(found.lastindex or 0)
+    url = f"{path[:start]}{quote(model, safe='@')}{path[end:]}{mark}{query}"
+    return url, body | {"model": model} if "model" in body else body
+
+
+def format_at(path: str) -> Format | None:
+    bare = _bare(path)
+    return next((each for each, endpoint in _ENDPOINTS if bare.endswith(endpoint.endings)), None)
+
+
+def _is_named(pattern: str, host: str, path: str) -> bool:
+    """A pattern is the end of a path, or a URL with or without its scheme. It may hold `*`."""
+    wanted = _bare(re.sub(r"^(?i:POST +)?(?:\w+://)?", "", pattern.strip()))
+    if wanted.startswith("/"):
+        return fnmatchcase(path, f"*{wanted}")
+    return fnmatchcase(f"{host.lower()}{path}", wanted) or fnmatchcase(path, f"*/{wanted}")
 
 
 def _bare(path: str) -> str:

@@ -1,5 +1,6 @@
 """A model request, taken apart into prompt, model, tools and the rest."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from dejarun.providers.wire import Object, obj, objects, string, text_of
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 _SYSTEM_ROLES = ("system", "developer")
 _TURN_FIELDS = ("messages", "input", "contents")
+_BLOCK_FIELDS = ("content", "thinking_blocks", "reasoning_details")
 _TOOL_FIELDS = ("tools", "functions", "toolConfig")
 # In a JSON schema, the keys under these are the user's names, and the values under those are data.
 _NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
@@ -52,10 +54,44 @@ def last_user_text(body: object) -> str:
     request = obj(body)
     for field in _TURN_FIELDS:
         for turn in reversed(objects(request.get(field))):
-            is_user = turn.get("role", "user" if field == "contents" else None) == "user"
-            if is_user and (text := _turn_text(turn)):
+            if _role(turn, field) == "user" and (text := _turn_text(turn)):
                 return text
     return string(request.get("input")) or string(request.get("prompt"))
+
+
+def earlier_turns(body: object) -> list[tuple[str, str]]:
+    """Who said what, up to the model's last turn: the history that a request brings with it."""
+    said = [
+        (role, _turn_text(turn))
+        for field in _TURN_FIELDS
+        for turn in objects(obj(body).get(field))
+        if (role := _role(turn, field)) in ("user", "assistant")
+    ]
+    ends = [at for at, (role, _) in enumerate(said, 1) if role == "assistant"]
+    return [turn for turn in said[: max(ends, default=0)] if turn[1]]
+
+
+def without_signed_thinking(body: Object, is_spoiled: Callable[[str, str], bool]) -> Object:
+    """Less each signed block for whose text and signature `is_spoiled` holds."""
+
+    def keeps(block: object) -> bool:
+        signed = obj(obj(obj(block).get("reasoningContent")).get("reasoningText")) or obj(block)
+        text = string(signed.get("thinking") or signed.get("text"))
+        return not (
+            text and "signature" in signed and is_spoiled(text, string(signed["signature"]))
+        )
+
+    def cleaned(turn: Any) -> Any:
+        lists = [key for key in _BLOCK_FIELDS if isinstance(obj(turn).get(key), list)]
+        return turn | {key: [*filter(keeps, turn[key])] for key in lists} if lists else turn
+
+    turns = body.get("messages")
+    return body | {"messages": [*map(cleaned, turns)]} if isinstance(turns, list) else body
+
+
+def _role(turn: Object, field: str) -> str:
+    role = string(turn.get("role") or turn.get("type")) or ("user" if field == "contents" else "")
+    return {"model": "assistant", "model_output": "assistant", "user_input": "user"}.get(role, role)
 
 
 def _turn_text(turn: object) -> str:

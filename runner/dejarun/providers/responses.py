@@ -11,7 +11,9 @@ def read_reply(body_text: str | None) -> Reply:
     for event in events(body_text or ""):
         if error := error_in(event):
             draft.reply.error = error_message(error)
-        next((each.read for each in FORMATS if each.owns(event)), _unknown)(event, draft)
+        found = next((each for each in FORMATS if each.owns(event)), None)
+        draft.reply.known |= found is not None
+        (found.read if found else _unknown)(event, draft)
     return draft.finish()
 
 

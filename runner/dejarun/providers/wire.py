@@ -30,6 +30,10 @@ def string(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
+def less(source: Object, *keys: str) -> Object:
+    return {key: value for key, value in source.items() if key not in keys}
+
+
 def total(source: Object, *keys: str) -> int | None:
     counts = [count for key in keys if type(count := source.get(key)) is int and count >= 0]
     return sum(counts) if counts else None

@@ -1,19 +1,24 @@
 """The lines of a trace. Values in them are tagged JSON (see `values`), already redacted."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct, ValidationError, convert
 
-FORMAT = 1
+FORMAT = 2
 
-Effect = Literal["read", "write", "model"]
-# "value" is now(), uuid4() or rng(); "agent" is a block's second or later agent call.
-CallKind = Literal["tool", "http", "mcp", "value", "agent"]
+# "local" is a tool that runs again in every mode.
+Effect = Literal["read", "write", "model", "local"]
+# "value" is now(), uuid4() or rng(); "agent" is a block's second or later agent call; "memory" is
+# a load from a framework's store.
+CallKind = Literal["tool", "http", "mcp", "value", "agent", "memory"]
 RunStatus = Literal["ok", "failed", "cancelled", "incomplete"]
 
 
 class Header(Struct, tag="header"):
+    """The first line: what was running, and under which rules."""
+
     format: int
     id: str
     agent: str | None
@@ -31,6 +36,8 @@ class Header(Struct, tag="header"):
 
 
 class Raised(Struct, omit_defaults=True):
+    """An exception."""
+
     type: str
     module: str
     message: str
@@ -54,6 +61,8 @@ class Raised(Struct, omit_defaults=True):
 
 
 class Input(Struct, tag="input", omit_defaults=True):
+    """The agent's arguments."""
+
     agent: str
     arguments: dict[str, Any]  # by parameter name
     positional: list[str] = []  # names passed by position; "*name" is the variadic one
@@ -72,6 +81,8 @@ class Input(Struct, tag="input", omit_defaults=True):
 
 
 class Usage(Struct, omit_defaults=True):
+    """The model that answered, and the tokens that it counted."""
+
     model: str | None = None
     fingerprint: str | None = None
     input_tokens: int | None = None
@@ -114,11 +125,23 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     classes: dict[str, str] | None = None
     sets_order: int = 0  # higher for `sets` that were read later
     returned: Any = None  # a generator's return value
+    borrowed: str | None = None  # the trace that its result came from, if not the original
 
 
 def is_mcp_upkeep(kind: CallKind, name: str) -> bool:
     """A handshake or listing, such as "crm/(tools/list)": the client's doing, not the model's."""
     return kind == "mcp" and name.endswith(")") and "/(" in name
+
+
+def is_incidental(call: Call) -> bool:
+    """A load from memory or a local tool: a replay need not make it, nor keep its order."""
+    return call.kind == "memory" or call.effect == "local"
+
+
+def response_text(call: Call) -> str:
+    """The body of an HTTP call's response, or "" if there is none or it is not text."""
+    body = call.result.get("body") if call.kind == "http" and call.result else None
+    return body if isinstance(body, str) else ""
 
 
 class Begin(Struct, tag="begin"):
@@ -139,16 +162,25 @@ class Message(Struct, tag="message"):
 
 
 class Tags(Struct, tag="tags"):
+    """Labels from `dejarun.tag()`."""
+
     labels: dict[str, str]
 
 
 class Mark(Struct, tag="mark", omit_defaults=True):
+    """Says, after the run has ended, that it failed."""
+
     reason: str
     call: int | None = None
     at: datetime | None = None
+    match: list[str] = []  # paths of the arguments that made the call wrong
+    expect: list[dict[str, Any]] = []  # what a right run does, as an eval's case would say it
+    withdraws: bool = False  # takes back the earlier marks: those at `call`, or all
 
 
 class End(Struct, tag="end", omit_defaults=True):
+    """The last line of a run that ended."""
+
     status: Literal["ok", "failed", "cancelled"]
     calls: int  # call lines written, so that a lost line is noticed
     result: Any = None  # the agent's; a generator's is the list of its chunks
@@ -165,6 +197,8 @@ Event = Header | Input | Begin | Message | Call | Tags | Mark | End
 
 
 class Trace(Struct):
+    """One run, as read from its file."""
+
     source: str  # where it was read from, for messages
     header: Header
     input: Input | None
@@ -176,6 +210,9 @@ class Trace(Struct):
     problem: str | None  # why it is torn or incomplete; such a trace is shown, never replayed
     data: bytes = b""  # the file, as UTF-8
     end_order: list[int] = []  # the calls' numbers, in the order that they ended
+
+    def __post_init__(self) -> None:
+        self.marks = standing(self.marks)
 
     @property
     def status(self) -> RunStatus:
@@ -197,14 +234,25 @@ class Trace(Struct):
         return call.schema or self.header.tools.get(call.name)
 
 
+def standing(marks: Iterable[Mark]) -> list[Mark]:
+    """Those that were not withdrawn."""
+    kept: list[Mark] = []
+    for mark in marks:
+        if mark.withdraws:
+            kept = [each for each in kept if mark.call not in (None, each.call)]
+        else:
+            kept.append(mark)
+    return kept
+
+
 def run_status(end: End | None, marks: list[Mark], *, torn: bool = False) -> RunStatus:
-    if marks or (end and end.status == "failed"):
+    if standing(marks) or (end and end.status == "failed"):
         return "failed"
     return "incomplete" if end is None or end.incomplete or torn else end.status
 
 
 def failure_reason(end: End | None, marks: list[Mark]) -> str | None:
-    if marks:
+    if marks := standing(marks):
         return marks[-1].reason
     if end is None or end.status != "failed":
         return None

@@ -46,6 +46,8 @@ class Decision(Struct, frozen=True):
     recorded: Call | None = None
     stub: Callable[[], Any] | None = None
     rerun: bool = False  # run the body, with the calls inside it answered from `recorded`
+    body: bytes | None = None  # JSON, to send in place of a live HTTP request's own
+    url: str | None = None  # likewise
 
 
 LIVE = Decision("live")

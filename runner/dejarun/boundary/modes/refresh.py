@@ -1,18 +1,20 @@
 """The refresh mode: a dry run of today's code on an old trace, which makes a new trace."""
 
 import re
+from collections.abc import Callable, Iterable
 from difflib import SequenceMatcher
 from typing import Any
 
 import msgspec
 
-from dejarun.boundary.core.messages import UNFINISHED, Decision
+from dejarun.boundary.core.messages import UNFINISHED, Decision, Request
 from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.boundary.tape.pacing import pacer_for
 from dejarun.redaction import stand_ins
 from dejarun.trace.codec import values
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Call, Input, Trace
 
 _WORD = re.compile(rf"{stand_ins.PATTERN}|\w+")
 _CONTEXT = 8  # words on each side of a stand-in
@@ -28,11 +30,22 @@ class RefreshRun(TrialRun):
         keep_answers: bool,
         live_reads: bool,
         redact: dict[str, Any] | None = None,
+        allow_hosted_tools: Iterable[str] = (),
+        fallbacks: Fallbacks | None = None,
+        fakes: Callable[[dict[str, Any], Input | None], Any] | None = None,
     ) -> None:
-        super().__init__(trace, dry_run=True, max_misses=2**31 * live_reads, redact=redact)
+        super().__init__(
+            trace,
+            dry_run=True,
+            max_misses=2**31 * live_reads,
+            redact=redact,
+            allow_hosted_tools=allow_hosted_tools,
+            fallbacks=fallbacks,
+            fakes=fakes,
+        )
         self.has_live_model = not keep_answers
         self.outdated: set[str] = set()  # tools that were answered from an older schema's calls
-        self.pacer = pacer_for(trace)
+        self.pacer = pacer_for(self.trace)
         self._live_reads = live_reads
         self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
 
@@ -41,6 +54,12 @@ class RefreshRun(TrialRun):
 
     def is_stale(self, call: OpenCall) -> bool:
         return False
+
+    def _check_history(self, request: Request) -> None:
+        """An edited example is a change to review, like any other."""
+
+    def _prefers_recording(self, call: OpenCall) -> bool:
+        return True
 
     def on_block_end(self) -> None:
         self.wait_for_threads()

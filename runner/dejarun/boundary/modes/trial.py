@@ -1,32 +1,49 @@
 """The live-eval mode: the model is live, and everything else is answered from the trace."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun import providers
+from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, Request, StopRun
 from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.modes.fakes import Fakes
+from dejarun.boundary.modes.fallbacks import Fallbacks, OnMiss, borrowed_read, policy_for
+from dejarun.boundary.modes.live_model import LiveModel
 from dejarun.boundary.modes.sealed import SealedRun, label_of
 from dejarun.boundary.tape.divergence import Explainer
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.net.retry_after import pause_before_retry
+from dejarun.providers.isolation import Refusal
+from dejarun.providers.requests import earlier_turns
+from dejarun.redaction import stand_ins
 from dejarun.redaction.stand_ins import stand_ins_in
 from dejarun.results import Finding
-from dejarun.text import shorten
-from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+from dejarun.text import plural, shorten
+from dejarun.trace.events import Call, Input, Trace, is_mcp_upkeep, response_text
 
 # "miss": the trace had no answer. "write": a write had none. "blocked": the agent tried what a
-# trial never allows. "provider": the model gave no answer. "fatal": nor will it to another trial.
-Why = Literal["turns", "miss", "write", "blocked", "provider", "fatal", "stale"]
+# trial never allows. "unfit": the case cannot be tried as it was recorded. "provider": the model
+# gave no answer. "fatal": nor will it to another trial.
+Why = Literal["turns", "miss", "write", "blocked", "unfit", "provider", "fatal", "stale"]
 
-_ADD_A_STUB = 'Add it to the case\'s "stubs", or judge sooner with "turns".'
+_WHY_REFUSED: dict[Code, Why] = {"approval_not_sent": "write", "stored_state": "unfit"}
+# A provider's words for history that it will not take back from a recording.
+_ABOUT_HISTORY = re.compile(
+    r"signature|thinking|reasoning|encrypted|previous[_ ](response|interaction|message)|container"
+    r"|item with id|tool.(call|use|result)|function.call|\bstore\b",
+    re.IGNORECASE,
+)
+_ADD_A_STUB = 'Answer it with "stubs", "borrow" or "fakes", or judge sooner with "turns".'
 _OTHER_REFUSAL: tuple[Code, None] = ("provider_error", None)
 _REFUSALS: dict[str, tuple[Code, str]] = {
     "bad_key": ("bad_key", "Check the API key that the workers get."),
+    "history": ("history_refused", "It was sent recorded turns. Try a lower from_turn."),
     "quota": ("quota_spent", "Check the account's billing and limits."),
 }
 
@@ -38,6 +55,7 @@ class EarlyEnd(Struct):
     finding: Finding  # a notice, not yet redacted
     calls: int  # begun by then
     turn: int
+    tool: str | None = None  # the one that had no answer
 
 
 class TrialRun(SealedRun):
@@ -51,8 +69,13 @@ class TrialRun(SealedRun):
         from_turn: int = 1,
         turns: int | None = None,
         max_misses: int = 0,  # reads that may go live
+        on_miss: OnMiss = "live",  # and of which tools
         stubs: Callable[[Request], Decision | None] = lambda request: None,
         redact: dict[str, Any] | None = None,
+        allow_hosted_tools: Iterable[str] = (),
+        model: str | None = None,  # asked in place of the one that the agent names
+        fallbacks: Fallbacks | None = None,
+        fakes: Callable[[dict[str, Any], Input | None], Any] | None = None,
     ) -> None:
         super().__init__(trace, dry_run=dry_run, redact=redact)
         self.halt: EarlyEnd | None = None
@@ -60,8 +83,15 @@ class TrialRun(SealedRun):
         self.last_turn = None if turns is None else from_turn + turns - 1
         self.first_live_turn = from_turn
         self._max_misses, self._stubs = max_misses, stubs
+        self._live_model = LiveModel(
+            allow_hosted_tools, self.trace.calls, self.bindings.redactor, model
+        )
+        self._on_miss = on_miss
+        self._fallbacks, self._make_fakes = fallbacks or Fallbacks(), fakes
+        self._fakes: Fakes | None = None
+        self._asking: Request | None = None
         # The last attempt at each turn is the one that the recorded agent went on from.
-        self._turns = {c.turn: c for c in trace.calls if c.effect == "model" and not c.parent}
+        self._turns = {c.turn: c for c in self.trace.calls if c.effect == "model" and not c.parent}
         self._writes: list[Call] = []  # the recorded ones that have been answered
         self._wrote_otherwise = False
         self._served: set[int] = set()
@@ -71,19 +101,67 @@ class TrialRun(SealedRun):
         if self.stale:
             raise self.stale_error()
 
+    def on_input(self, agent: Agent, given: Input) -> None:
+        """The fakes are made here, so that their factory is under the guard too."""
+        if self._make_fakes:
+            try:
+                made = self._make_fakes(self.recorded_arguments(), self.trace.input)
+            except Exception as error:
+                self._broken_fake(f"the fakes' factory raised {type(error).__name__}: {error}")
+            self._fakes = Fakes(made, self._broken_fake)
+
+    def _broken_fake(self, message: str) -> NoReturn:
+        with self.lock:
+            self._stop("blocked", "fake_error", message, 'Fix the code that "fakes" names.')
+
     def decide(self, call: OpenCall) -> Decision:
+        self._asking = request = call.request
+        decision = self._decide(call)
+        self._asking = None
+        if decision.recorded and request.kind == "http":
+            self._live_model.saw(call, self.restore(response_text(decision.recorded)))
+        if decision.recorded and self._fakes and not call.parent:
+            self._fakes.note_served(request, decision.recorded)
+        return decision
+
+    def _decide(self, call: OpenCall) -> Decision:
         request = call.request
         if self.halt or self.closed:
             raise StopRun("the trial has ended")
         if self.is_stale(call):
             self._stop("stale", "stale_trace", str(self.stale_error()))
-        if request.kind == "agent":
+        if request.kind == "agent" or request.effect == "local":
             return LIVE
+        if self._live_model.polled_for(request):
+            return LIVE
+        if self._fakes and self._fakes.has_made(call):
+            return self._for_a_fake(call)
+        if self._make_fakes and self.agent and not self._fakes:
+            self._broken_fake(f"the fakes' factory called {request.name}, which only a method may")
+        if request.kind == "memory":
+            return self._load(call)
         if request.kind == "value":
             return self._value(call)
         if request.effect == "model":
             return self._model(call)
         return self._write(call) if request.effect == "write" else self._read(call)
+
+    def _for_a_fake(self, call: OpenCall) -> Decision:
+        request = call.request
+        if request.effect == "model":
+            return self._live(call, is_agents=False)
+        if request.kind != "value":
+            self._broken_fake(f"a fake called {self._describe(request)}, and may only ask a model")
+        return LIVE
+
+    def _fake(self, call: OpenCall, *, is_recorded: bool) -> Decision | None:
+        """From the first live turn on, a fake answers all its calls, so that its state holds."""
+        if self._fakes is None or (is_recorded and self._prefers_recording(call)):
+            return None
+        return self._fakes.answer(call)
+
+    def _prefers_recording(self, call: OpenCall) -> bool:
+        return call.turn < self.first_live_turn
 
     def _value(self, call: OpenCall) -> Decision:
         recorded = self.tape.first_unused(self.tape.namesakes(call.request))
@@ -92,21 +170,49 @@ class TrialRun(SealedRun):
         self.tape.use(recorded)
         return Decision("recorded", recorded)
 
+    def _load(self, call: OpenCall) -> Decision:
+        if not (loads := self.tape.equal_calls(call.request)):
+            message = f"{self._describe(call.request)} is not in the trace, and no store is read"
+            self._stop("miss", "left_recording", message)
+        return Decision("recorded", loads[0])
+
     def _model(self, call: OpenCall) -> Decision:
-        request = call.request
+        if call.turn == 1 and not call.parent:
+            self._check_history(call.request)
         if not call.parent and call.turn < self.first_live_turn:
             return Decision("recorded", self._recorded_turn(call))
         if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
             self._stop("turns", "turns_done", "the case's live turns are done")
-        if request.kind == "http" and request.problem:  # unread, it could name a remote tool
-            self._stop("blocked", "trace_incomplete", f"a request was not sent: {request.problem}")
-        if request.kind == "http" and b"mcp" in request.args:
-            servers = ", ".join(providers.remote_tools(request.tree().get("body")))
-            if servers:
-                message = f"the request was not sent: the provider would call {servers} itself"
-                remedy = "That could write. In evals, leave the server out or require approval."
-                self._stop("blocked", "remote_tools", message, remedy)
-        return LIVE
+        return self._live(call)
+
+    def _live(self, call: OpenCall, *, is_agents: bool = True) -> Decision:
+        try:
+            return self._live_model.decide(call, is_agents=is_agents)
+        except Refusal as refusal:
+            why = _WHY_REFUSED.get(refusal.code, "blocked")
+            self._stop(why, refusal.code, str(refusal), refusal.remedy)
+
+    def _check_history(self, request: Request) -> None:
+        """Memory that is not recorded has moved on since, or is empty in a worker."""
+        if (first := self._turns.get(1)) is None or first.kind != request.kind or request.problem:
+            return
+        before, now = (
+            [
+                (role, stand_ins.IN_TEXT.sub("", text))
+                for role, text in earlier_turns(args.get("body") if first.kind == "http" else args)
+            ]
+            for args in (first.args, self.bindings.redactor.value(request.tree()))
+        )
+        if before != now:
+            self._stop(
+                "unfit",
+                "history_differs",
+                f"the first request has another history than the recording: "
+                f"{plural(len(now), 'earlier message')}, where that had {len(before)}"
+                + (" other ones" if len(before) == len(now) else ""),
+                "Load the conversation in a read tool, or pass it as an argument, and record "
+                "again. If you edited example messages, run: dejarun refresh",
+            )
 
     def _recorded_turn(self, call: OpenCall) -> Call:
         """By position, but requests made side by side may come in another order."""
@@ -133,10 +239,18 @@ class TrialRun(SealedRun):
         fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
         if not fitting and is_mcp_upkeep(request.kind, request.name):
             fitting = equal  # frameworks list the tools again on every turn
+        if faked := self._fake(call, is_recorded=bool(fitting)):
+            return faked
         if fitting:
             recorded = next((c for c in fitting if c.n not in self._served), fitting[-1])
             self._served.add(recorded.n)
             return Decision("recorded", recorded)
+        if not (self._writes or self._wrote_otherwise):
+            borrowed = borrowed_read(self._fallbacks, request, self.bindings.redactor)
+            if borrowed:
+                return Decision("recorded", borrowed)
+        if policy_for(self._on_miss, request.name) != "live":
+            self._left_recording(call, recorded_elsewhere=bool(equal))
         self.misses += 1
         if self.misses > self._max_misses:
             self._left_recording(call, recorded_elsewhere=bool(equal))
@@ -170,7 +284,7 @@ class TrialRun(SealedRun):
             detail = (
                 Explainer(label_of(self.trace), self.trace.header, self.tape).miss(call, 0).detail
             )
-        if self._max_misses:
+        if self.misses > self._max_misses > 0:
             message += f"; that is miss {self.misses}, of {self._max_misses} allowed"
         self._stop("miss", "left_recording", message, _ADD_A_STUB, detail)
 
@@ -181,7 +295,7 @@ class TrialRun(SealedRun):
             remedy = 'It did not run. To answer writes from the trace, set "dry_run: true".'
             self._stop("blocked", "write_blocked", message, remedy)
         recorded = self.tape.first_unused(self._equal_calls(call))
-        stubbed = self._stubs(request)
+        stubbed = self._stubs(request) or self._fake(call, is_recorded=bool(recorded))
         if recorded:
             self.tape.use(recorded)
             self._writes.append(recorded)
@@ -207,29 +321,41 @@ class TrialRun(SealedRun):
         if self.halt or providers.classify_failure(status, body) != "retry":
             return None
         self._sendings[call.n] = self._sendings.get(call.n, 0) + 1
-        return pause_before_retry(self._sendings[call.n], headers)
+        return pause_before_retry(self._sendings[call.n], headers, providers.delay_in_body(body))
 
     def on_call_end(self, call: OpenCall, ending: Ending) -> None:
-        if call.request.effect != "model" or not call.is_live or ending.error == UNFINISHED:
-            return
         response = ending.response
         body = response.body if response and isinstance(response.body, str) else ""
+        if response and response.status < 300:
+            self._live_model.saw(call, body)
+        is_model = call.request.effect == "model" or self._live_model.polled_for(call.request)
+        if not (is_model and call.is_live) or ending.error == UNFINISHED:
+            return
         suspect = response and (response.status >= 400 or '"error"' in body or "failed" in body)
         if response and suspect and (failure := providers.classify_failure(response.status, body)):
             self._refused(failure, response.status, body)
         elif response and response.status == 404:  # a model that was retired, or a wrong URL
             self._refused("missing", response.status, body)
+        elif response and response.status in (400, 422) and self._is_our_doing(call, body):
+            self._refused("history", response.status, body)
         elif ending.error:
             self._unanswered[call.turn] = f"{ending.error.type}: {ending.error.message}"
         else:
             self._unanswered.pop(call.turn, None)
+
+    def _is_our_doing(self, call: OpenCall, body: str) -> bool:
+        """Whether a request was refused for what the recording or a rewrite put in it."""
+        is_ours = self.first_live_turn > 1 or (call.answer and call.answer.body)
+        return bool(is_ours and _ABOUT_HISTORY.search(providers.read_reply(body).error or body))
 
     def _refused(self, failure: str, status: int, body: str) -> None:
         """Whatever the agent would make of it, such as a fallback, is not the model under test."""
         said = providers.read_reply(body).error
         message = f"the model answered HTTP {status}" + (f": {shorten(said, 2000)}" if said else "")
         code, remedy = _REFUSALS.get(failure) or _OTHER_REFUSAL
-        self._note("fatal" if failure in _REFUSALS else "provider", code, message, remedy)
+        self._note(
+            "fatal" if failure in ("bad_key", "quota") else "provider", code, message, remedy
+        )
 
     def close(self, block: Ending | None = None) -> None:
         with self.lock:
@@ -244,13 +370,20 @@ class TrialRun(SealedRun):
             self._note("stale", "stale_trace", str(self.stale_error()))
         elif self.findings:
             # No expectation saw this call, so a trial that was ended early cannot pass either.
-            first = self.findings[0]
-            self._note("blocked", first.code, first.message, first.remedy)
-            if self.halt and self.halt.why in ("turns", "miss", "write"):
-                self.halt.why, self.halt.finding = "blocked", replace(first, severity="notice")
+            self._overrule("blocked", replace(self.findings[0], severity="notice"))
+        elif self._live_model.kept_its_model:
+            message = "the model was not replaced, as no request to it passed a hooked HTTP client"
+            remedy = "Choose the model with env.KEY=VALUE."
+            self._overrule("unfit", Finding("model_not_replaced", "notice", message, remedy=remedy))
         self._note_outage()
         if self.halt:
             self.outcome = Ending(cancelled=True)
+
+    def _overrule(self, why: Why, finding: Finding) -> None:
+        """In place of an end at which the trial could still pass."""
+        self._note(why, finding.code, finding.message, finding.remedy)
+        if self.halt and self.halt.why in ("turns", "miss", "write"):
+            self.halt.why, self.halt.finding = why, finding
 
     def _note_outage(self) -> None:
         if self._unanswered and not self.halt:
@@ -271,11 +404,17 @@ class TrialRun(SealedRun):
         remedy: str | None = None,
         detail: str | None = None,
     ) -> None:
-        if why in ("turns", "miss", "write"):
+        if why in ("turns", "miss", "write", "unfit"):
             self._note_outage()
         if self.halt is None:
             finding = Finding(code, "notice", message, detail=detail, remedy=remedy)
-            self.halt = EarlyEnd(why, finding, self._count, self.turn)
+            asking = self._asking if why in ("miss", "write") else None
+            tool = (
+                self.bindings.redactor.text(asking.name)
+                if asking and asking.effect != "model"
+                else None
+            )
+            self.halt = EarlyEnd(why, finding, self._count, self.turn, tool)
 
     def _stop(
         self,

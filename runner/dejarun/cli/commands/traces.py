@@ -38,6 +38,9 @@ def list_(
     tag: Annotated[list[str] | None, option("KEY[=VALUE]", "Only with this tag.")] = None,
     since: Annotated[str | None, option("DURATION", "Only younger than this, as in 2h.")] = None,
     older_than: Annotated[str | None, option("DURATION", "Only older than this.")] = None,
+    search: Annotated[
+        str | None, option("WORDS", "Only with these in the input, outcome or reason.")
+    ] = None,
     limit: Annotated[
         int | None, option("N", "The newest N, 0 for all; a table has 50.", min=0)
     ] = None,
@@ -54,13 +57,17 @@ def list_(
     traces = trace_lookup(ctx, despite_problems(ctx))
     most = (50 if limit is None and not as_json else limit) or None
     # An object store is read no further than needed, at the price of not knowing the total.
-    enough = most + 1 if most and traces.folder.is_remote and not (tag or latest) else None
-    found = [
-        summary
-        for summary in traces.folder.list(agent, status.value if status else None, earliest, enough)
-        if (latest is None or summary.started < latest)
-        and all(_has_tag(summary.tags, wanted) for wanted in tag or ())
-    ]
+    enough = most + 1 if most and traces.folder.is_remote else None
+    found = traces.folder.list(
+        agent,
+        status.value if status else None,
+        earliest,
+        enough,
+        until=latest,
+        tags=tag or (),
+        search=search or "",
+        inputs=bool(search or most),
+    )
     for problem in traces.folder.unreadable:
         console.warn(problem)
     listed = found[:most]
@@ -68,7 +75,7 @@ def list_(
         console.print_json({"traces": listed})
         return
     if not found:
-        filtered = status or agent or tag or since or older_than
+        filtered = status or agent or tag or since or older_than or search
         remedy = "" if filtered else " An agent records to DEJARUN_TRACES, or else to ./traces."
         place = shown_location(traces.folder.location)
         console.note(f"No trace{' fits' if filtered else ''} in {place}.{remedy}")
@@ -83,11 +90,14 @@ def list_(
             took(each.ms),
             shorten(" ".join(f"{name}={value}" for name, value in each.tags.items()), 60),
             shorten(each.reason or "", 80),
+            shorten(each.input or "", 80),
         ]
         for each in listed
     ]
     started = f"STARTED ({traces.deployment.settings.timezone})"
-    console.table(("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON"), rows)
+    console.table(
+        ("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON", "INPUT"), rows
+    )
     if len(found) > len(listed):
         total = "; there are more" if enough else f" of {len(found):,}"
         console.note(f"The newest {len(listed):,}{total}. --limit 0 shows them all.")
@@ -99,19 +109,28 @@ def show(
     trace: TraceArgument,
     call: Annotated[int | None, option("N", "Only this call, in full.")] = None,
     full: _Full = False,
+    as_json: _Json = False,
 ) -> None:
     """Show a run as a timeline of numbered turns and calls."""
     from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.cli.render import steps
+    from dejarun.operations.traces import trace_json, unrecorded_warning
     from dejarun.trace.view.timeline import timeline
 
     read = trace_lookup(ctx, despite_problems(ctx)).read(trace)
-    if call is None:
-        steps.show_timeline(read, full=full)
-    elif step := next((step for step in timeline(read) if step.n == call), None):
-        steps.show_step(step, full=True)
+    if call is not None:
+        step = next((step for step in timeline(read) if step.n == call), None)
+        if step is None:
+            raise TraceError(
+                f"{read.source}: there is no call {call}. Leave out --call to see them."
+            )
+        console.print_json(step) if as_json else steps.show_step(step, full=True)
+    elif as_json:
+        console.print_json(trace_json(read))
     else:
-        raise TraceError(f"{read.source}: there is no call {call}. Leave out --call to see them.")
+        steps.show_timeline(read, full=full)
+        if warning := unrecorded_warning(read):
+            console.warn(warning)
 
 
 @app.command()
@@ -144,30 +163,6 @@ def diff(
 
 
 @app.command()
-def mark(
-    ctx: typer.Context,
-    trace: TraceArgument,
-    call: Annotated[int | None, option("N", "The wrong call, as `show` numbers it.")] = None,
-    reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
-) -> None:
-    """Mark a finished run as failed, so that evals take it up."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.config.secrets import DeploymentRedactor
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.trace.storage.marks import mark_file
-
-    if call is None and not reason.strip():
-        raise ConfigError("Say what went wrong: give --reason TEXT, --call N, or both.")
-    traces = trace_lookup(ctx, despite_problems(ctx, sound_settings=True))
-    for location in traces.copies(trace):
-        said = reason.strip() or f"call {call} was wrong"
-        mark_file(location, said, call, DeploymentRedactor(traces.deployment))
-        console.say(
-            f"Marked {shown_location(location)} as failed{f' at call {call}' if call else ''}."
-        )
-
-
-@app.command()
 def prune(
     ctx: typer.Context,
     older_than: Annotated[str | None, option("DURATION", "In place of the retention.")] = None,
@@ -188,8 +183,3 @@ def prune(
         f"{'Would remove' if dry_run else 'Removed'} {plural(len(removed), 'trace')} older than "
         f"{format_duration(age)} from {shown_location(folder.location)}."
     )
-
-
-def _has_tag(tags: dict[str, str], wanted: str) -> bool:
-    name, equals, value = wanted.partition("=")
-    return tags.get(name) == value if equals else name in tags

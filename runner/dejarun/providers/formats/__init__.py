@@ -3,7 +3,9 @@
 from dejarun.providers.formats import (
     anthropic,
     bedrock,
+    cohere,
     gemini,
+    gemini_interactions,
     ollama,
     openai_chat,
     openai_responses,
@@ -12,8 +14,10 @@ from dejarun.providers.formats import (
 FORMATS = (
     openai_chat.FORMAT,
     openai_responses.FORMAT,
+    cohere.FORMAT,
     anthropic.FORMAT,
     gemini.FORMAT,
     bedrock.FORMAT,
     ollama.FORMAT,
+    gemini_interactions.FORMAT,
 )

@@ -1,8 +1,31 @@
 """Gemini's generateContent."""
 
-from dejarun.providers.format import Endpoint, Format, has
+import re
+from collections.abc import Iterator
+
+from dejarun.providers.format import (
+    Endpoint,
+    Format,
+    HostedTool,
+    has,
+)
 from dejarun.providers.reply import Draft
-from dejarun.providers.wire import Object, first_choice, obj, objects, text_of, total
+from dejarun.providers.wire import (
+    Object,
+    first_choice,
+    obj,
+    objects,
+    string,
+    text_of,
+    total,
+)
+
+HARMLESS = (
+    *("function_declarations", "computer_use"),  # the agent runs these
+    *("google_search", "google_search_retrieval", "enterprise_web_search", "google_maps"),
+    *("parallel_ai_search", "exa_ai_search", "url_context", "file_search", "retrieval"),
+    *("tool_search", "code_execution"),
+)
 
 
 def _read(event: Object, draft: Draft) -> None:
@@ -11,12 +34,27 @@ def _read(event: Object, draft: Draft) -> None:
     draft.used(
         total(usage, "promptTokenCount", "toolUsePromptTokenCount"),
         total(usage, "candidatesTokenCount", "thoughtsTokenCount"),
+        total(usage, "cachedContentTokenCount"),
     )
     parts = objects(obj(first_choice(event.get("candidates")).get("content")).get("parts"))
     draft.texts.append(text_of(parts))
     for part in parts:
         if call := obj(part.get("functionCall")):
             draft.call(call.get("id"), call.get("name"), call.get("args"))
+        elif code := obj(part.get("executableCode")):
+            draft.call("", "code_execution", code).hosted = True
+
+
+def _hosted(body: Object) -> Iterator[HostedTool]:
+    """The API takes its keys in camel case and in snake case, and a lone tool without a list."""
+    for tool in objects(body.get("tools")) or [obj(body.get("tools"))]:
+        for key, value in tool.items():
+            kind = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
+            if "mcp" in kind and value:
+                server = next(iter(objects(value)), obj(value))
+                yield HostedTool(key, "mcp", string(server.get("name")))
+            elif kind not in HARMLESS and value not in (None, []):
+                yield HostedTool(key)
 
 
 FORMAT = Format(
@@ -30,4 +68,5 @@ FORMAT = Format(
     ),
     lambda event: "candidates" in event or "usageMetadata" in event,
     _read,
+    _hosted,
 )

@@ -1,8 +1,20 @@
 """OpenAI's chat completions, which most other servers speak too."""
 
-from dejarun.providers.format import Endpoint, Format, has, has_messages
+from collections.abc import Iterator
+
+from dejarun.providers.format import (
+    Endpoint,
+    Format,
+    HostedTool,
+    has,
+    has_messages,
+    store_off,
+    typed_tools,
+)
 from dejarun.providers.reply import Draft, DraftCall
 from dejarun.providers.wire import Object, first_choice, obj, objects, parse, string, text_of, total
+
+_HARMLESS = ("web_search", "web_search_preview", "browser_search", "code_interpreter")
 
 
 def _read(event: Object, draft: Draft) -> None:
@@ -11,7 +23,8 @@ def _read(event: Object, draft: Draft) -> None:
     sent, answered = total(usage, "prompt_tokens"), total(usage, "completion_tokens")
     if sent is not None and (both := total(usage, "total_tokens")):
         answered = max(answered or 0, both - sent)  # some count thinking only in the total
-    draft.used(sent, answered)
+    cached = total(obj(usage.get("prompt_tokens_details")), "cached_tokens")
+    draft.used(sent, answered, cached or total(usage, "prompt_cache_hit_tokens"))
     choice = first_choice(event.get("choices"))
     draft.texts.append(string(choice.get("text")))
     if message := obj(choice.get("message")):
@@ -58,6 +71,13 @@ def _owns(event: Object) -> bool:
     return "choices" in event or string(event.get("object")).startswith("chat.completion")
 
 
+def _hosted(body: Object) -> Iterator[HostedTool]:
+    for holder in (body, *objects(body.get("messages"))):
+        yield from typed_tools(holder.get("tools"), _HARMLESS)
+    for server in objects(body.get("mcp_servers")):  # as proxies pass it on to Anthropic
+        yield HostedTool("mcp_servers", "mcp", string(server.get("name")))
+
+
 FORMAT = Format(
     (
         Endpoint(("/chat/completions",), has_messages, unnamed=lambda body: True),
@@ -67,4 +87,6 @@ FORMAT = Format(
     ),
     _owns,
     _read,
+    _hosted,
+    unstored=lambda body: store_off(body) if body.get("store") else body,
 )

@@ -13,16 +13,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.diff import Change, brief, changes
-from dejarun.providers import VOLATILE, last_user_text, read_reply, split_request
+from dejarun.providers import VOLATILE, Reply, last_user_text, split_request
 from dejarun.providers.wire import obj, parse, string
 from dejarun.text import shorten
 from dejarun.trace.codec.values import MAX_ITEMS, is_shallow
 from dejarun.trace.events import Begin, Call, Effect, Raised, Trace
 from dejarun.trace.sizes import holds_over
+from dejarun.trace.turns import reply_to
 from dejarun.trace.view.call_order import reading_order
 from dejarun.trace.view.plain import plain
 
-StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "outcome"]
+StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "memory", "outcome"]
 
 _WIDTH = 400
 CONVERSATION = ("messages", "input", "contents", "prompt")
@@ -35,10 +36,13 @@ _NOT_SETTINGS = (
     "previous_response_id",
     *VOLATILE,
 )
+_PARTS = {"model", "system", "user", "descriptions", "tools", "settings"}
 _SOURCES = {"recorded": "from the recording", "stub": "stub", "blocked": "blocked"}
 
 
 class Step(Struct):
+    """The input, one call, or the outcome."""
+
     kind: StepKind
     title: str  # the agent, tool, endpoint or model; for the outcome, how the run ended
     sent: str = ""  # one line: the arguments, or what the user has newly said
@@ -56,6 +60,8 @@ class Step(Struct):
 
 
 class Pair(Struct, frozen=True):
+    """A step of one run, beside its counterpart in the other if it has one."""
+
     state: Literal["same", "changed", "removed", "added"]
     left: Step | None
     right: Step | None
@@ -76,7 +82,7 @@ def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
         if isinstance(call, Begin):
             step = _unfinished(call, steps[-1].turn if steps else 0)
         else:
-            step = _call(call, told, messages)
+            step = _call(call, trace, told, messages)
             step.depth = depths[call.n] = depths.get(call.parent, -1) + 1
         step.marks = [mark.reason for mark in trace.marks if mark.call == call.n]
         steps.append(step)
@@ -87,8 +93,42 @@ def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
 
 
 def align(left: Trace, right: Trace) -> list[Pair]:
-    """Every step of both, in order. Equal steps pair first, then those with the same name."""
-    return list(_pairs(timeline(left), timeline(right, like=left), [_content, _name]))
+    """Every step of both, in order.
+
+    Equal steps pair first, then those of one name in the same turn, then those of one name.
+    """
+    before, after = timeline(left), timeline(right, like=left)
+    pairs = _pairs(before, after, [_content, lambda step: (_name(step), step.turn), _name])
+    return list(_as_told(pairs))
+
+
+def _as_told(pairs: Iterator[Pair]) -> Iterator[Pair]:
+    """A model step holds only what is new, and one run may have said in an earlier turn what the
+    other says in this one. So a pair is compared on what each model had been told by then.
+    """
+    told: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+    for pair in pairs:
+        steps = pair.left, pair.right
+        turns = [step for step in steps if step and step.kind == "model" and _is_new_parts(step)]
+        for step, known in zip(steps, told, strict=True):
+            known.update(step.args if step and step in turns else {})
+        if len(turns) == 2 and turns[0].args.keys() != turns[1].args.keys():
+            keys = turns[0].args.keys() | turns[1].args.keys()
+            one, other = (
+                replace(step, args={key: known[key] for key in known if key in keys})
+                for step, known in zip(turns, told, strict=True)
+            )
+            pair = _paired(one, other)
+        yield pair
+
+
+def _is_new_parts(step: Step) -> bool:
+    return isinstance(step.args, dict) and step.args.keys() <= _PARTS
+
+
+def _paired(one: Step, other: Step) -> Pair:
+    found = list(changes(_compared(one), _compared(other)))
+    return Pair("changed" if found else "same", one, other, found)
 
 
 def _pairs(
@@ -105,8 +145,7 @@ def _pairs(
             yield from _pairs(left[a:a_end], right[b:b_end], looser)
             continue
         for one, other in zip(left[a:a_end], right[b:b_end], strict=True):
-            found = [] if key is _content else list(changes(_compared(one), _compared(other)))
-            yield Pair("changed" if found else "same", one, other, found)
+            yield Pair("same", one, other) if key is _content else _paired(one, other)
 
 
 def _compared(step: Step) -> dict[str, Any]:
@@ -122,15 +161,17 @@ def _name(step: Step) -> tuple[str, str]:
     return step.kind, "" if step.kind in ("input", "model", "outcome") else step.title
 
 
-def _call(call: Call, told: dict[str, Any], messages: dict[int, Any]) -> Step:
+def _call(call: Call, trace: Trace, told: dict[str, Any], messages: dict[int, Any]) -> Step:
     kind: StepKind = "model" if call.effect == "model" else call.kind
     step = Step(kind, call.name, n=call.n, turn=call.turn, effect=call.effect, ms=call.ms)
     step.args = _plain_request(call.args, messages) if kind == "model" else plain(call.args)
     step.result = plain(call.result)
-    if call.kind != "http":
+    if kind == "memory":  # its result is the whole conversation, which the turns show
+        step.sent, step.got = _arguments(step.args), "loaded" if step.result else "nothing stored"
+    elif call.kind != "http":
         step.sent, step.got = _arguments(step.args), _value(step.result, call.stream)
     elif kind == "model":
-        _read_turn(step, told)
+        _read_turn(step, reply_to(call, trace), told)
     else:
         _read_exchange(step)
     if call.error:
@@ -153,11 +194,10 @@ def _plain_request(tree: Any, messages: dict[int, Any], levels: int = 3) -> Any:
     return messages[id(tree)]
 
 
-def _read_turn(step: Step, told: dict[str, Any]) -> None:
+def _read_turn(step: Step, reply: Reply, told: dict[str, Any]) -> None:
     """A request repeats the conversation, so only what is new since the last one is kept."""
     request, response = obj(step.args), obj(step.result)
     parts = split_request(string(request.get("url")), request.get("body"))
-    reply = read_reply(string(response.get("body")))
     now = {
         "model": parts.model or "",
         "system": parts.system,
@@ -211,6 +251,8 @@ def _is_error(response: dict[str, Any]) -> bool:
 
 def _notes(call: Call) -> list[str]:
     notes = [_SOURCES[call.source]] if call.source in _SOURCES else []
+    if call.borrowed:
+        notes = [f"borrowed from trace {call.borrowed}"]
     if call.attempt > 1:
         notes.append(f"attempt {call.attempt}")
     if call.stream:
@@ -236,6 +278,8 @@ def _outcome(trace: Trace) -> Step:
         step = Step("outcome", "cancelled" if end.status == "cancelled" else "returned", ms=end.ms)
         step.result = plain(end.result)
         step.got = "" if end.status == "cancelled" else _value(step.result, end.stream)
+        if end.status == "cancelled" and trace.header.origin:
+            step.title = "stopped"  # by the trial, as when its turns are done
         if end.error:
             step.title = "raised" if end.status != "cancelled" else step.title
             _raised(step, end.error)

@@ -1,0 +1,89 @@
+"""The live model requests of a trial, a refresh or a dry-run recording, and how they go out."""
+
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+import msgspec
+
+from dejarun import providers
+from dejarun.boundary.core.messages import LIVE, CallData, Decision, Request
+from dejarun.providers.endpoints import with_model
+from dejarun.providers.isolation import Isolation, Refusal
+from dejarun.providers.requests import without_signed_thinking
+from dejarun.providers.wire import Object, obj
+from dejarun.redaction.redactor import Redactor, holds_stand_in
+from dejarun.trace.events import Call, response_text
+
+
+class LiveModel:
+    """Rewrites each request so that it changes nothing at the provider, or raises Refusal."""
+
+    def __init__(
+        self,
+        allow_hosted_tools: Iterable[str] = (),
+        recorded: Iterable[Call] = (),
+        redactor: Redactor | None = None,
+        model: str | None = None,  # asked in place of the one that the agent names
+    ) -> None:
+        asked = (call for call in recorded if call.effect == "model" and call.kind == "http")
+        exchanges = ((obj(call.args.get("body")), response_text(call)) for call in asked)
+        self._isolation = Isolation(allow_hosted_tools, exchanges)
+        self._redactor, self._model = redactor, model
+        self._kinds_asked: set[str] = set()  # by the agent
+        self._sent: dict[int, Object] = {}
+        self._pending: dict[str, CallData] = {}  # background requests, by their response's id
+
+    @property
+    def kept_its_model(self) -> bool:
+        """Whether another model was wanted, and the agent's was asked out of sight."""
+        return bool(self._model and self._kinds_asked) and "http" not in self._kinds_asked
+
+    def decide(self, call: CallData, *, is_agents: bool = True) -> Decision:
+        request = call.request
+        if is_agents:
+            self._kinds_asked.add(request.kind)
+        if request.kind != "http":
+            return LIVE
+        if request.problem:
+            why = f"{request.problem}, so the tools that it names are not known"
+            raise Refusal("trace_incomplete", why, "Send less, or raise max_bytes.")
+        asked = _body(request)
+        body, url = self._isolation.isolated(_path(request), asked), request.url
+        body = without_signed_thinking(body, self._is_spoiled)
+        if self._model and url and is_agents:
+            url, body = with_model(url, body, self._model)
+        self._sent[call.n] = body
+        changed = None if body == asked else msgspec.json.encode(body)
+        return Decision("live", body=changed, url=None if url == request.url else url)
+
+    def polled_for(self, request: Request) -> CallData | None:
+        """The background request whose answer this one fetches, if it does."""
+        if not (self._pending and request.kind == "http" and request.name.startswith("GET ")):
+            return None
+        return self._pending.get(_path(request).rstrip("/").rpartition("/")[2])
+
+    def saw(self, call: CallData, response: str) -> None:
+        """Of any HTTP call that was answered, live or from the trace."""
+        call = self.polled_for(call.request) or call
+        request, sent = call.request, self._sent.get(call.n)
+        if request.effect == "model":
+            self._isolation.saw(_path(request), _body(request), response, sent=sent)
+            if sent is not None and (pending := providers.read_reply(response).pending):
+                self._pending[pending] = call
+        elif "/conversations" in request.name:
+            method = request.name.partition(" ")[0]
+            self._isolation.saw_other(method, _path(request), _body(request), response)
+
+    def _is_spoiled(self, thinking: str, signature: str) -> bool:
+        """A recorded block that redaction changed no longer fits its signature."""
+        if self._redactor is None or self._isolation.has_made(signature):
+            return False
+        return holds_stand_in(self._redactor.text(f"{thinking} {signature}"))
+
+
+def _path(request: Request) -> str:
+    return urlsplit(request.url or "").path
+
+
+def _body(request: Request) -> Object:
+    return obj(obj(request.tree()).get("body"))

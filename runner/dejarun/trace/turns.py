@@ -1,0 +1,90 @@
+"""A trace's model turns: what the model answered in each."""
+
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from dejarun.providers import Reply, ToolCall, endpoint_effect, read_reply
+from dejarun.trace.events import Call, Trace, response_text
+
+# Hand-offs and structured answers, which frameworks present to the model as tools.
+_RUN_NO_TOOL = ("transfer_to_", "final_result", "set_model_response")
+
+
+def is_poll(call: Call, response_id: str) -> bool:
+    """Whether this call fetches the response to a background request."""
+    is_get = call.kind == "http" and call.name.startswith("GET ")
+    return is_get and call.name.rstrip("/").endswith(f"/{response_id}")
+
+
+def polls_of(call: Call, trace: Trace) -> list[Call]:
+    """The later calls that fetched the answer to this one, if it was a background request."""
+    pending = read_reply(response_text(call)).pending
+    return [each for each in trace.calls if pending and each.n > call.n and is_poll(each, pending)]
+
+
+def reply_to(call: Call, trace: Trace) -> Reply:
+    """The answer to an HTTP model call. It is still `pending` if the agent never fetched it."""
+    reply = read_reply(response_text(call))
+    for poll in polls_of(call, trace) if reply.pending else ():
+        if poll.result and poll.result["status"] < 300:
+            reply = read_reply(response_text(poll))
+    return reply
+
+
+def by_fakes(trace: Trace) -> set[int]:
+    """The numbers of the calls that fakes made, which are not the agent's."""
+    faked = {call.n for call in trace.calls if call.source == "stub"}
+    inside: set[int] = set()
+    for call in trace.calls:
+        if call.parent in faked or call.parent in inside:
+            inside.add(call.n)
+    return inside
+
+
+def unanswered_tools(trace: Trace) -> list[str]:
+    """The tools that a model asked for and got a result from, though no recorded call gave one.
+
+    Such a tool ran outside the recording, and would run for real in a replay.
+    """
+    turns = [c for c in trace.calls if c.effect == "model" and c.kind == "http" and not c.parent]
+    made = [call for call in trace.calls if call.kind in ("tool", "mcp")]
+    names = (
+        ask.name
+        for turn in turns
+        if turn.turn < turns[-1].turn
+        for ask in reply_to(turn, trace).tool_calls
+        if not (ask.hosted or ask.name.startswith(_RUN_NO_TOOL))
+        and not any(call.n > turn.n and _answers(call, ask, turn) for call in made)
+    )
+    return list(dict.fromkeys(names))
+
+
+def _answers(call: Call, ask: ToolCall, turn: Call) -> bool:
+    """A framework may show the model another name for the tool, such as one with a prefix."""
+    same_args = call.turn == turn.turn and bool(ask.arguments) and ask.arguments == call.args
+    return same_args or ask.name.endswith(call.name.rpartition("/")[2])
+
+
+def with_model_calls(trace: Trace, endpoints: tuple[str, ...] = ()) -> Trace:
+    """The trace as it would be recorded today, where more endpoints are known to be a model's."""
+    known = {call.n for call in trace.calls if _is_model_call(call, endpoints)}
+    if not known:
+        return trace
+    calls, added = [], 0
+    for call in trace.calls:
+        if call.n in known:
+            path = urlsplit(call.args["url"]).path
+            call = replace(
+                call, name=f"POST {path}", effect="model", args=call.args | {"url": path}
+            )
+            added += not call.parent and call.attempt == 1
+        calls.append(replace(call, turn=call.turn + added))
+    return replace(trace, calls=calls)
+
+
+def _is_model_call(call: Call, endpoints: tuple[str, ...]) -> bool:
+    if call.kind != "http" or call.effect == "model" or not call.name.startswith("POST "):
+        return False
+    url, body = urlsplit(call.args["url"]), call.args.get("body")
+    return endpoint_effect("POST", url.path, body, url.netloc, endpoints) == "model"
