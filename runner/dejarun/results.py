@@ -1,6 +1,7 @@
 """The one shape of result that every job gives."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Literal, Self
 
 from msgspec import Struct, field
@@ -10,8 +11,16 @@ from dejarun.codes import Code
 Kind = Literal["replay", "eval", "canary"]
 Status = Literal["fail", "stale", "error", "inconclusive", "pass"]
 Severity = Literal["breaking", "notice"]
+Impact = Literal["breaks", "changes", "none", "unknown"]  # of a changed answer on the agent
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "stale", "error", "inconclusive", "pass")
+
+IMPACTS: dict[Impact, str] = {
+    "breaks": "Breaks the agent",
+    "changes": "Changes what the model sees",
+    "none": "No effect on the recorded cases",
+    "unknown": "Effect on the agent unknown",
+}
 
 NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty and in good health
 
@@ -19,6 +28,14 @@ NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty a
 def worst(statuses: Iterable[Status]) -> Status:
     """Nothing checked is no verdict, never a pass."""
     return min(statuses, key=WORST_FIRST.index, default="inconclusive")
+
+
+class CaseRate(Struct, frozen=True):
+    """A case's rate before a drop, and since."""
+
+    case: str
+    before: float
+    after: float
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +49,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None  # several lines, such as a diff
     remedy: str | None = None
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
+    date: datetime | None = None  # when what it warns of falls due, such as a sunset
+    rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first
 
     def describe(self) -> str:
         below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
@@ -75,6 +94,19 @@ class CaseResult(Struct, omit_defaults=True):
     copies: int | None = None  # failed traces that a seeded case stands for
     known_failing: bool = False
     old_evidence: list[str] = []  # "job/case" of replay cases that rest on a failing canary
+    impact: Impact | None = None
+    reference: bool = False  # a run that did not fail: only its first action is watched
+    # Trials by the model's first live action: "text", "nothing", or "call " and the tools.
+    actions: dict[str, int] = {}
+    opening: str | None = None  # the history of `actions` restarts when this changes
+
+
+class DeadEnd(Struct):
+    """A tool at which trials ended without a verdict."""
+
+    tool: str
+    trials: int
+    remedy: str
 
 
 class EvalSummary(Struct):
@@ -90,6 +122,11 @@ class EvalSummary(Struct):
     seconds_per_trial: float | None
     # Keyed by prompt, tool_schema, release, model, served_model and fingerprint.
     versions: dict[str, str]
+    pass_threshold: float | None = None  # the share of its trials that a case must pass
+    watched: int = 0  # cases whose first action was read
+    idle_passes: int = 0  # cases that a model which does nothing would pass
+    cached_tokens: int = 0  # of the input tokens
+    dead_ends: list[DeadEnd] = []  # the most frequent first
 
 
 class JobResult(Struct, omit_defaults=True):
