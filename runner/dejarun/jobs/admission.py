@@ -19,7 +19,16 @@ _FUNCTIONS = {
     "eval": ("dejarun.evals.task:agent_name", "dejarun.evals.task:run_trial"),
 }
 # Not "judge": that is asked by the job.
-_KEYS_USED = ("agent", "setup", "env", "cases", "allow_commands", "sandbox", "sandbox_paths")
+_KEYS_USED = (
+    "agent",
+    "setup",
+    "fakes",
+    "env",
+    "cases",
+    "allow_commands",
+    "sandbox",
+    "sandbox_paths",
+)
 _QUOTING_CODE = ("problem", "findings")  # in a result; the rest comes from a redacted trace
 _REMEDY = "Give the worker the same suite"
 
@@ -76,6 +85,12 @@ def _unknown_code(job: Job[Any], payload: dict[str, Any]) -> str | None:
     for key in ("agent", "setup"):
         if (asked := payload.get(key)) != getattr(suite, key):
             return f"the {key} {asked}" if asked else f"the same {key}"
+    fakes = {payload.get("fakes"), payload.get("fallbacks", {}).get("fakes")} - {None, suite.fakes}
+    if fakes:
+        return f"the fakes {fakes.pop()}"
+    for kind in payload.get("allow_hosted_tools", []):
+        if kind not in suite.allow_hosted_tools:
+            return f"{kind} under allow_hosted_tools"
     for command in payload.get("allow_commands", []):
         if command not in suite.allow_commands:
             return f"{command} under allow_commands"

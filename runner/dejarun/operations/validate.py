@@ -98,7 +98,7 @@ def _trace_problem(path: Path) -> str | None:
 
 
 def _references(job: Job[Any]) -> Iterator[tuple[Keys, str | None]]:
-    for key in ("agent", "setup"):
+    for key in ("agent", "setup", "fakes"):
         yield (key,), getattr(job.spec, key, None)
     for index, case in enumerate(job.spec.cases):
         for key in ("tool", "setup"):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from dejarun.boundary.guard.sandbox import Network, Sandbox
+from dejarun.config.specs.borrow import Borrow
 from dejarun.config.specs.fields import (
     Duration,
     Environment,
@@ -55,6 +56,12 @@ class SuiteSpec(JobSpec):
     )
     allow_hosted_tools: OneOrMore[Name] = Field(
         default=[], description="Types of provider-run tool that a live request may offer."
+    )
+    borrow: Borrow | None = Field(
+        default=None, description="Answer a live model's missed reads from other traces."
+    )
+    fakes: Reference | None = Field(
+        default=None, description="Makes an object whose methods answer a live model's tools."
     )
     sandbox: bool | Literal["required"] = Field(
         default=False, description="Have the kernel confine the workers' writes and network."
