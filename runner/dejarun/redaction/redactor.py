@@ -42,6 +42,7 @@ class Redactor:
         self._raw: dict[StandIn, bytes] = {}
         self._counts: dict[Kind, int] = {"email": 0, "secret": 0, "number": 0, "card": 0}
         self._known: dict[bytes, bytes] = {}  # each literal, and a part that no escape alters
+        self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
 
     def json(self, data: bytes) -> bytes:
         """Encoded JSON in, encoded JSON out."""
@@ -136,6 +137,24 @@ class Redactor:
         """Keep new stand-ins apart from those that this text already holds."""
         for held in stand_ins.stand_ins_in(data):
             self._counts[held.kind] = max(self._counts[held.kind], held.number)
+
+    def adopt(self, tree: Any, source: str) -> Any:
+        """A value from another trace, with its stand-ins renumbered to differ from all others.
+
+        The same stand-in from the same `source` gets the same number each time.
+        """
+
+        def renumbered(match: re.Match[str]) -> str:
+            theirs = stand_ins.from_match(match)
+            if (source, theirs) not in self.adopted:
+                self._counts[theirs.kind] += 1
+                self.adopted[source, theirs] = StandIn(theirs.kind, self._counts[theirs.kind])
+            return stand_ins.spelled_as(match, self.adopted[source, theirs])
+
+        data = msgspec.json.encode(tree)
+        if not stand_ins.may_hold(data):
+            return tree
+        return msgspec.json.decode(stand_ins.IN_TEXT.sub(renumbered, data.decode()))
 
     def raw(self, stand_in: StandIn) -> str | None:
         """The value that this redactor replaced with the stand-in, if it did."""

@@ -46,6 +46,16 @@ def from_match(match: re.Match[str]) -> StandIn:
     return StandIn(kind, int(match[kind].replace(" ", "").replace("-", "")))
 
 
+def spelled_as(match: re.Match[str], other: StandIn) -> str:
+    """Another stand-in of the same kind, with this one's escapes and gaps."""
+    if other.kind == "email":
+        return f"user{other.number}{match.string[match.end('email') : match.end()]}"
+    if other.kind == "card":
+        digits = iter(str(other))
+        return re.sub(r"\d", lambda _: next(digits), match[0])
+    return str(other)
+
+
 def may_hold(data: bytes) -> bool:
     return _SIGNS[0] in data or _SIGNS[1] in data or _SIGNS[2] in data
 

@@ -44,7 +44,8 @@ class Bindings:
         return set(stand_ins_in(self._trace.data))
 
     def holds_stand_in(self, data: bytes) -> bool:
-        return not self._recorded.isdisjoint(stand_ins_in(data))
+        held = set(stand_ins_in(data))
+        return bool(held and held & {*self._recorded, *self.redactor.adopted.values()})
 
     def saw(self, data: bytes) -> None:
         """The agent has these stand-ins as they are, so no raw value may claim them."""
