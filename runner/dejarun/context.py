@@ -7,6 +7,7 @@ from threading import Event
 
 from dejarun.config import Deployment
 from dejarun.store import Store
+from dejarun.trace import storage
 from dejarun.workers.interface import OpenWorkers
 
 Clock = Callable[[], datetime]
@@ -37,3 +38,10 @@ class JobContext:
     selection: Selection | None = None
     progress: Progress = lambda done, total: None
     stopping: Event = field(default_factory=Event)  # once set, start no more work
+    keep: bool = True  # if not, the store and the state folder go when the runner closes
+
+    def trial_folder(self) -> storage.TraceFolder:
+        settings = self.deployment.settings
+        if not self.keep:  # not in the object store, where they would stay
+            return storage.open(settings.state / "trials")
+        return storage.open_trials(settings.traces.dir, settings.state)

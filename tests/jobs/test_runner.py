@@ -165,3 +165,15 @@ def test_a_report_summary_goes_only_to_receivers_that_ask(project, hook):
         report = runner.report()
         assert runner.deliver() == []
     assert [(r.path, r.json["summary"]) for r in hook.requests] == [("/asks", report.summary)]
+
+
+def test_a_runner_that_keeps_nothing_writes_no_file_and_alerts_nobody(project, carrier, hook):
+    carrier.handler = lambda request: {"at": 1}
+    deployment = project.load()
+    before = set(deployment.root.rglob("*"))
+    with Runner(deployment, keep=False) as runner:
+        assert runner.run("carrier").status == "fail"
+        assert runner.deliver() == []
+        scratch = runner.deployment.settings.state
+    assert (set(deployment.root.rglob("*")), scratch.exists()) == (before, False)
+    assert hook.news() == []

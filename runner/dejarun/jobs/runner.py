@@ -1,7 +1,11 @@
 """Running a job: its lock, its stored result and its alerts."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
@@ -50,20 +54,36 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     )
 
 
+def _detached(deployment: Deployment, state: Path) -> Deployment:
+    """The same jobs, with an empty history in `state` and nobody to tell."""
+    settings = deployment.settings.model_copy(update={"state": state, "database": None})
+    return replace(deployment, settings=settings, receivers=[])
+
+
 class Runner:
-    """Runs a deployment's jobs, and delivers their alerts. Threads may share one."""
+    """Runs a deployment's jobs, and delivers their alerts. Threads may share one.
+
+    With `keep=False` it neither reads nor writes the deployment's history, and alerts nobody.
+    """
 
     def __init__(
         self,
         deployment: Deployment,
         clock: Clock = system_clock,
         workers: OpenWorkers | None = None,
+        *,
+        keep: bool = True,
     ) -> None:
         if deployment.settings.broker:
             require_cluster()
-        self.store = open_history(deployment)
         self._clock, self._workers = clock, workers
-        self.reconfigure(deployment)
+        with ExitStack() as held:
+            self._scratch = (
+                None if keep else Path(held.enter_context(TemporaryDirectory(prefix="dejarun-")))
+            )
+            self.store = held.enter_context(open_history(self._in_use(deployment)))
+            self.reconfigure(deployment)
+            self._held = held.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -72,10 +92,11 @@ class Runner:
         self.close()
 
     def close(self) -> None:
-        self.store.close()
+        self._held.close()
 
     def reconfigure(self, deployment: Deployment) -> None:
         """The database stays as it was opened, and a run in progress keeps its own job."""
+        deployment = self._in_use(deployment)
         self._tracker = IncidentTracker(deployment)
         self.sender = Sender(self.store, self._tracker, self._clock)
         self.deployment = deployment
@@ -101,7 +122,8 @@ class Runner:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
                 return execute.not_run(job, ALREADY_RUNNING, message)
-            retention.declare(deployment)
+            if not self._scratch:
+                retention.declare(deployment)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
                 name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial
@@ -115,6 +137,7 @@ class Runner:
                 selection,
                 progress or (lambda done, total: None),
                 stopping or Event(),
+                keep=not self._scratch,
             )
             try:
                 return self._run(job, context, redactor)
@@ -150,6 +173,9 @@ class Runner:
 
     def prune(self) -> retention.Pruned:
         return retention.prune(self.deployment, self.store, self._clock())
+
+    def _in_use(self, deployment: Deployment) -> Deployment:
+        return _detached(deployment, self._scratch) if self._scratch else deployment
 
     def _run(self, job: Job[Any], context: JobContext, redactor: DeploymentRedactor) -> JobResult:
         result = redactor.result(execute.result_of(job, context))
