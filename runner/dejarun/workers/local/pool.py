@@ -16,8 +16,8 @@ from dejarun.workers.local.process import WorkerProcess
 class LocalWorkers:
     """Opens workers on this machine, which import the user's code from one folder."""
 
-    def __init__(self, import_path: Path) -> None:
-        self._import_path = import_path.absolute()
+    def __init__(self, import_path: Path, cwd: Path | None = None) -> None:
+        self._import_path, self._cwd = import_path.absolute(), cwd
 
     def __call__(
         self,
@@ -26,17 +26,24 @@ class LocalWorkers:
         env: Mapping[str, str] | None = None,
         sandbox: Sandbox | None = None,
     ) -> Workers:
-        return _Pool(self._import_path, concurrency, {**os.environ, **(env or {})}, sandbox)
+        env = {**os.environ, **(env or {})}
+        return _Pool(self._import_path, concurrency, env, sandbox, self._cwd)
 
 
 class _Pool(Workers):
     """A process is started when a task finds none idle."""
 
     def __init__(
-        self, import_path: Path, concurrency: int, env: Mapping[str, str], sandbox: Sandbox | None
+        self,
+        import_path: Path,
+        concurrency: int,
+        env: Mapping[str, str],
+        sandbox: Sandbox | None,
+        cwd: Path | None,
     ) -> None:
         super().__init__(concurrency)
         self._import_path, self._env, self._count = import_path, env, concurrency
+        self._cwd = cwd
         self._idle = LifoQueue[WorkerProcess | None]()
         for _ in range(concurrency):
             self._idle.put(None)
@@ -58,7 +65,7 @@ class _Pool(Workers):
                 process = None
             try:
                 process = process or WorkerProcess(
-                    self._import_path, self._env, self._stop, self._sandbox
+                    self._import_path, self._env, self._stop, self._sandbox, self._cwd
                 )
             except (OSError, ValueError) as error:
                 return Outcome(

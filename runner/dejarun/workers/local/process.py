@@ -35,7 +35,12 @@ class WorkerProcess:
     """A worker process, for one thread. It gives up its task as soon as `stop` can be read."""
 
     def __init__(
-        self, import_path: Path, env: Mapping[str, str], stop: int, sandbox: Sandbox | None
+        self,
+        import_path: Path,
+        env: Mapping[str, str],
+        stop: int,
+        sandbox: Sandbox | None,
+        cwd: Path | None = None,
     ) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
             confinement = []
@@ -54,6 +59,7 @@ class WorkerProcess:
                 stderr=subprocess.DEVNULL,
                 pass_fds=pipes,
                 env=env,
+                cwd=cwd,
                 start_new_session=True,
             )
             self._pipes = ours.pop_all()
