@@ -15,6 +15,7 @@ from dejarun.errors import ConfigError, DejarunError
 from dejarun.store import Store
 from dejarun.text import plural
 from dejarun.trace import storage
+from dejarun.trace.storage import usage
 from dejarun.trace.storage.location import is_url
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ def declare(deployment: Deployment) -> None:
         if is_url(settings.dir):
             _declare_to_store(deployment.settings)
         elif not hidden_by_variables(deployment):
-            storage.open(settings.dir).declare(settings.retention, suite_traces(deployment))
+            keep = suite_traces(deployment)
+            storage.open(settings.dir).declare(settings.retention, keep, settings.max_disk)
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)
 
@@ -90,7 +92,22 @@ def prune_traces(
     settings, (declared, keep) = deployment.settings.traces, folder.declared()
     if age is None:
         age = settings.retention if "retention" in settings.model_fields_set else declared
-    return age, folder.prune(age, now, [*keep, *suite_traces(deployment)], dry_run=dry_run)
+    keep += map(str, suite_traces(deployment))
+    removed = folder.prune(age, now, keep, dry_run=dry_run)
+    if not (limit := max_disk(deployment, folder)):
+        return age, removed
+    if not dry_run:
+        return age, removed + usage.make_room(folder, limit, keep)
+    sizes = folder.sizes()
+    left = {path: sizes[path] for path in sizes.keys() - set(removed)}
+    return age, removed + usage.surplus(left, limit, keep)
+
+
+def max_disk(deployment: Deployment, folder: storage.TraceFolder) -> int | None:
+    """What config.yaml allows the production folder, and else what was declared to a folder."""
+    if folder.is_remote or Path(folder.location) == deployment.settings.state / "trials":
+        return None
+    return deployment.settings.traces.max_disk or folder.policy().max_disk
 
 
 def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:

@@ -1,10 +1,23 @@
 """Where a trace's bytes go while it is written."""
 
+import errno
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from io import FileIO
+from threading import RLock
 from typing import Protocol
+from weakref import WeakSet
+
+from dejarun.trace import disk
+
+MOST_DESCRIPTORS = 8
+_FLAGS = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_LAST_LINE = 4096  # bytes that an end line may take from the disk's reserve
+
+_lock = RLock()
+_holders: "WeakSet[FileSink]" = WeakSet()
 
 
 class Sink(Protocol):
@@ -36,28 +49,104 @@ class MemorySink:
 
 
 class FileSink:
-    """A trace in a file. It is unbuffered, so that a killed run leaves all that it had done."""
+    """A trace in a file. It is unbuffered, so that a killed run leaves all that it had done.
+
+    The first few that are open keep a descriptor. The others take turns with one more.
+    """
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        self._file = FileIO(os.open(path, flags, 0o600), "r+")
-        mode = os.fstat(self._file.fileno()).st_mode
-        if stat.S_ISREG(mode) and stat.S_IMODE(mode) != 0o600:
+        self.path, self.size = path, 0
+        self._file: FileIO | None = None
+        self._allowance = 0.0
+        self._was_refused = False
+        self._ask_for_room(1)
+        with _lock:
+            file = FileIO(os.open(path, _FLAGS | os.O_CREAT | os.O_TRUNC, 0o600), "r+")
+            mode = os.fstat(file.fileno()).st_mode
+            self._is_regular = stat.S_ISREG(mode)
+            if len(_holders) < MOST_DESCRIPTORS or not self._is_regular:
+                self._file = file
+                _holders.add(self)
+            else:
+                file.close()
+        if self._is_regular and stat.S_IMODE(mode) != 0o600:
             with suppress(PermissionError):  # some mounted volumes have no modes
                 os.chmod(path, 0o600)
 
     def append(self, data: bytes) -> None:
-        while (written := self._file.write(data)) < len(data):
-            data = data[written:]
+        self._allowance -= len(data)
+        try:
+            if self._allowance < 0:
+                self._ask_for_room(len(data))
+            if self._file:
+                _write(self._file, data)
+            else:
+                with self._opened() as file:
+                    _write(file, data)
+        except OSError:
+            if not self.size and self._is_regular:  # with no header, it would be no trace
+                self._release()
+                with suppress(OSError):
+                    os.unlink(self.path)
+            raise
+        self.size += len(data)
+
+    def _ask_for_room(self, size: int) -> None:
+        if self._was_refused and self.size and size <= _LAST_LINE:
+            return
+        room = disk.room(os.path.dirname(self.path)) - size
+        # A small part, as other runs and programs write too.
+        self._allowance, self._was_refused = min(room / 256, 2**20), room < 0
+        if self._was_refused:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
 
     def read(self) -> bytes:
-        self._file.seek(0)
-        return self._file.read(os.fstat(self._file.fileno()).st_size)
+        with self._opened() as file:
+            file.seek(0)
+            return file.read(os.fstat(file.fileno()).st_size)
 
     def replace(self, data: bytes) -> None:
-        self._file.truncate(0)
+        """Never refused for room: it takes a secret off the disk."""
+        with self._opened() as file:
+            file.truncate(0)
+        self.size, self._allowance = 0, max(self._allowance, len(data))
         self.append(data)
 
     def close(self) -> None:
-        self._file.close()
+        self._release()
+
+    def _release(self) -> None:
+        with _lock:
+            file, self._file = self._file, None
+            _holders.discard(self)
+        if file:
+            file.close()
+
+    @contextmanager
+    def _opened(self) -> Iterator[FileIO]:
+        if self._file:
+            yield self._file
+            return
+        with _lock, FileIO(os.open(self.path, _FLAGS), "r+") as file:
+            yield file
+
+
+def _write(file: FileIO, data: bytes) -> None:
+    done = file.write(data)
+    try:
+        while done < len(data):
+            done += file.write(data[done:])
+    except OSError:
+        with suppress(OSError):  # half a line would spoil the end line after it
+            file.truncate(file.tell() - done)
+        raise
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = RLock()
+    _holders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.run import SCOPE, Run, Scope, current_scope
+from dejarun.boundary.core.run import SCOPE, Run, Scope, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.record import FileRecordRun, RecordRun
 from dejarun.errors import BucketError, TraceError
@@ -23,6 +23,10 @@ class CurrentRun:
     def id(self) -> str:
         return self._run.id
 
+    def keep(self) -> None:
+        """Keep this run's trace, even if sampling did not choose it."""
+        self._run.keep()
+
 
 @contextmanager
 def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[CurrentRun]:
@@ -39,7 +43,7 @@ def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[Curr
 
 def current_run() -> CurrentRun | None:
     """The run that this code is part of, if any."""
-    scope = current_scope()
+    scope = enclosing_scope()
     return CurrentRun(scope.run) if scope else None
 
 

@@ -21,6 +21,7 @@ from dejarun.trace.writer import TooLarge, TraceWriter
 
 logger = logging.getLogger("dejarun")
 _logged: set[str] = set()
+_MOST_DEFERRED = 4 * 2**20  # past this, a held run is redacted after all, and so gets smaller
 _LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
 
 
@@ -35,7 +36,8 @@ class _Writer(TraceWriter):
 class Recorder:
     """Writes one run's trace.
 
-    The header waits for the first event, so that a block learns its agent first.
+    The header waits for the first event, so that a block learns its agent first. A `held` run,
+    which sampling did not choose, stays in memory and unredacted until it fails or is kept.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Recorder:
         started: datetime,
         max_bytes: int,
         origin: str | None = None,
+        held: bool = False,
     ) -> None:
         self.problem: str | None = None
         self.agent: Agent | None = None
@@ -59,6 +62,12 @@ class Recorder:
         self._calls = 0
         self._tags: dict[str, str] = {}
         self._began = perf_counter()
+        self._held = held
+        self._deferred: list[tuple[Callable[..., None], tuple[Any, ...]]] | None = None
+        self._deferred_bytes = 0
+        if held:
+            self._deferred = []
+        self._withholds_calls = False
 
     def text(self) -> str:
         """Of a trace that was written to memory."""
@@ -74,6 +83,9 @@ class Recorder:
     def _attempt(self, step: Callable[..., None], *args: Any) -> None:
         if self._stopped:
             return
+        if self._deferred is not None:
+            self._deferred.append((step, args))
+            return
         try:
             step(self._writer or self._start(), *args)
         except Exception as error:
@@ -85,9 +97,46 @@ class Recorder:
     def _start(self) -> TraceWriter:
         rules = self.redactor.rules
         self.header = make_header(self._id, self._started, self.agent, rules, self._origin)
-        self._writer = _Writer(self._open_sink(self.header), self.redactor, self._max_bytes)
+        sink = MemorySink() if self._held else self._open_sink(self.header)
+        self._writer = _Writer(sink, self.redactor, self._max_bytes)
         self._writer.write(self.header, last=True)
         return self._writer
+
+    def _count_deferred(self, size: int) -> None:
+        self._deferred_bytes += size + 1000  # for the objects around it
+        if self._deferred_bytes > _MOST_DEFERRED:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        steps, self._deferred = self._deferred or [], None
+        for step, args in steps:
+            self._attempt(step, *args)
+
+    def keep(self) -> None:
+        """Write what was held back, and the rest as it comes."""
+        if not self._held:
+            return
+        self._held = False
+        if self._writer:
+            was_stopped, self._stopped = self._stopped, False
+            self._attempt(self._move_to_sink)
+            self._stopped |= was_stopped
+        self._catch_up()
+
+    def _move_to_sink(self, writer: TraceWriter) -> None:
+        assert self.header
+        data, writer.sink = writer.sink.read(), self._open_sink(self.header)
+        writer.sink.append(data)
+
+    def withhold_calls(self, why: str) -> None:
+        """Some may be another run's, so at the end all of them are taken out."""
+        self.incomplete(why)
+        self._withholds_calls = True
+
+    def _cut_calls(self, writer: TraceWriter) -> None:
+        lines = writer.sink.read().splitlines(keepends=True)
+        inputs = (at for at, line in enumerate(lines) if line.startswith(b'{"type":"input"'))
+        writer.sink.replace(b"".join(lines[: next(inputs, 0) + 1]))
 
     def input(self, given: Input) -> None:
         self._attempt(self._write_input, given)
@@ -108,6 +157,8 @@ class Recorder:
             remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
             self.incomplete(f"{self._name(call)}: {call.request.problem}{remedy}")
         self._attempt(self._write_begin, call)
+        if self._deferred:
+            self._count_deferred(len(call.request.args))
 
     def _write_begin(self, writer: TraceWriter, call: CallData) -> None:
         request, redactor = call.request, writer.redactor
@@ -138,10 +189,16 @@ class Recorder:
     def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
         if ending.problem:
             self.incomplete(f"{self._name(call)}: {ending.problem}")
-        self._attempt(self._write_call, call, ending, until)
+        ms = int((perf_counter() - call.began) * 1e5) / 100
+        self._attempt(self._write_call, call, ending, until, ms)
+        if self._deferred:
+            self._count_deferred(_size(ending))
 
-    def _write_call(self, writer: TraceWriter, call: CallData, ending: Ending, until: int) -> None:
+    def _write_call(
+        self, writer: TraceWriter, call: CallData, ending: Ending, until: int, ms: float
+    ) -> None:
         line = self._line(call, until)
+        line.ms = ms
         line.result = _result(writer, ending)
         line.error = ending.error and writer.raised(ending.error)
         line.stream, line.returns = ending.stream, ending.returns
@@ -186,7 +243,6 @@ class Recorder:
             self._name(call),
             request.effect,
             call.logged_args,
-            ms=int((perf_counter() - call.began) * 1e5) / 100,
             until=until if until > call.n else 0,
             turn=call.turn,
             lane=call.lane,
@@ -206,9 +262,15 @@ class Recorder:
         if outcome.problem:
             self.incomplete(f"the agent's result: {outcome.problem}")
         failed = failure is not None or (outcome.error is not None and not outcome.cancelled)
+        if failed:
+            self.keep()
+        if self._held:
+            self._deferred = None
+            self.abandon()
+            return
         end = End(
             "failed" if failed else "cancelled" if outcome.cancelled else "ok",
-            self._calls,
+            0 if self._withholds_calls else self._calls,
             stream=outcome.stream,
             ms=round((perf_counter() - self._began) * 1000, 1),
             tags=self._tags,
@@ -218,6 +280,8 @@ class Recorder:
         end.incomplete = self.problem
         # Even after a failure: the end line is small, and says why the trace stops short.
         self._stopped = self._writer is None
+        if self._withholds_calls:
+            self._attempt(self._cut_calls)
         self._attempt(lambda writer: writer.write(end, last=True))
         self._stopped = self._writer is None
         self._attempt(lambda writer: writer.sink.close())
@@ -233,7 +297,14 @@ class Recorder:
 
     def abandon(self) -> None:
         """In a forked child, which must not write to its parent's file."""
-        self._stopped, self._writer = True, None
+        self._stopped, self._held, self._writer = True, False, None
+
+
+def _size(ending: Ending) -> int:
+    if ending.result is not None:
+        return len(ending.result)
+    body = ending.response.body if ending.response else ending.chunks
+    return len(body if isinstance(body, str) else msgspec.json.encode(body))
 
 
 def _result(writer: TraceWriter, ending: Ending) -> Raw | None:

@@ -1,6 +1,5 @@
 """A run, its open calls, and the scope that ties running code to them."""
 
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.core.lanes import current_lane
+from dejarun.boundary.core.lanes import current_lane, current_worker
 from dejarun.boundary.core.messages import (
     UNFINISHED,
     CallData,
@@ -27,6 +26,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
 from dejarun.trace.events import Header, Input, Raised
+from dejarun.trace.ids import new_id
 from dejarun.trace.sinks import Sink
 
 
@@ -39,6 +39,9 @@ class Scope(NamedTuple):
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
+# Set for code that takes from a queue: gives the scope for its calls, from the one it inherited.
+Route = Callable[[Scope | None], Scope | None]
+ROUTE: ContextVar[Route | None] = ContextVar("dejarun_route", default=None)
 # Where a call goes when it has lost its run. Empty unless a replay or eval is open.
 strays: list[Scope] = []
 # Why a loaded library is not hooked, by its module. Any run may have used it unseen.
@@ -46,15 +49,19 @@ unhooked: dict[str, str] = {}
 
 
 def current_scope() -> Scope | None:
-    scope = SCOPE.get()
+    """The scope for a call that is made now."""
+    scope, route = SCOPE.get(), ROUTE.get()
+    if route and not strays:
+        scope = route(scope)
     if scope is not None and (not scope.run.closed or scope.run.holds_writes):
         return scope
-    return strays[-1] if strays else None
+    return strays[-1] if strays else scope and scope.run.scope_after_end()
 
 
 def enclosing_scope() -> Scope | None:
     """That of the run which an agent joins, and which `current_run` gives."""
-    return current_scope()
+    scope = current_scope()
+    return None if scope and isinstance(scope.run, UnknownRun) else scope
 
 
 class Activity:
@@ -142,6 +149,7 @@ class OpenCall(Activity, CallData):
     def __init__(self, scope: Scope, request: Request, n: int) -> None:
         Activity.__init__(self, scope.run)
         CallData.__init__(self, request, n, scope.parent)
+        self.worker = current_worker()
         self.read_sets: Callable[[], dict[str, Any]] | None = None
         self.write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
         self.abandon: Callable[[], None] | None = None  # ends a stream that was left open
@@ -176,7 +184,7 @@ class Run:
     has_threads = False  # whether it has handed work to one
 
     def __init__(self, *, dry_run: bool = False) -> None:
-        self.id = os.urandom(8).hex()
+        self.id = new_id()
         self.dry_run = dry_run
         self.holds_writes = self.sealed or dry_run
         self.max_bytes = settings.max_bytes
@@ -188,6 +196,7 @@ class Run:
         self.failure: str | None = None
         self.ignore_request: tuple[JsonPath, ...] = ()
         self.turn = 0
+        self.worker = current_worker()
         self._count = 0
         self._tagged: set[str] = set()
         self._open: dict[int, OpenCall] = {}
@@ -199,6 +208,8 @@ class Run:
         open_sink: Callable[[Header], Sink],
         redactor: Redactor,
         origin: str | None = None,
+        *,
+        held: bool = False,
     ) -> Recorder:
         now = datetime.now(UTC)
         self.recorder = Recorder(
@@ -208,6 +219,7 @@ class Run:
             started=now.replace(microsecond=now.microsecond // 1000 * 1000),
             max_bytes=self.max_bytes,
             origin=origin,
+            held=held,
         )
         return self.recorder
 
@@ -235,6 +247,10 @@ class Run:
         self, call: OpenCall, status: int, headers: dict[str, str], body: str
     ) -> float | None:
         """Seconds after which a sealed run's failed live model request is sent again."""
+        return None
+
+    def scope_after_end(self) -> Scope | None:
+        """For a call from a thread or task that has outlived this run."""
         return None
 
     def restore(self, tree: Any) -> Any:
@@ -294,7 +310,7 @@ class Run:
         with self.lock:
             if self.agent is not None:
                 return False
-            self.agent = agent
+            self.agent, self.worker = agent, current_worker()
             if self.recorder:
                 self.recorder.agent = agent
                 if problem:
@@ -308,9 +324,15 @@ class Run:
 
     def fail(self, reason: str, inside: OpenCall | None) -> None:
         self.failure = reason if self.failure is None else self.failure
+        self.keep()
         # Kept on the calls too, since their bodies will not run in a replay.
         while inside:
             inside.failure, inside = inside.failure or reason, inside.parent
+
+    def keep(self) -> None:
+        with self.lock:
+            if self.recorder and not self.closed:
+                self.recorder.keep()
 
     def tag(self, labels: dict[str, str], *, replace: bool = True) -> None:
         with self.lock:
@@ -346,3 +368,7 @@ class Run:
             call.stream_ended("closed")
         else:
             call.end(Ending(error=UNFINISHED))
+
+
+class UnknownRun(Run):
+    """Stands in where a call's run cannot be known. It records nothing, and no agent joins it."""

@@ -1,15 +1,19 @@
 """The recorder's settings, which hold for the whole process, and configure()."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
 from dejarun.redaction.rules import rules_from
-from dejarun.trace.storage.location import checked_url, is_url
+from dejarun.trace.disk import parse_size
+from dejarun.trace.storage.location import as_path, checked_url, is_url
 from dejarun.trace.writer import DEFAULT_MAX_BYTES
 
 
@@ -20,14 +24,28 @@ class Settings:
     retention: timedelta | None = None
     redact: Mapping[str, Iterable[str]] | None = None
     max_bytes = DEFAULT_MAX_BYTES
+    max_disk: int | None = None
+    sample: float | None = None
     release: str | None = None
     mcp: Mapping[str, tuple[str, ...]] = {}
     ignore_http: tuple[str, ...] = ()
     model_endpoints: tuple[str, ...] = ()
     allow_hosted_tools: tuple[str, ...] = ()
+    _fixed: tuple[str, str] | None = None  # a folder as it was given, and where that was
 
     def traces_location(self) -> str:
-        return self.traces or os.environ.get("DEJARUN_TRACES") or "traces"
+        """A relative folder stays where it was at its first use."""
+        given = self.traces or os.environ.get("DEJARUN_TRACES") or "traces"
+        if not (self._fixed and self._fixed[0] == given):
+            try:
+                self._fixed = given, given if is_url(given) else os.path.abspath(as_path(given))
+            except OSError:  # the working folder is gone, which writing will report
+                return given
+        return self._fixed[1]
+
+    def sample_share(self) -> float:
+        variable = os.environ.get("DEJARUN_SAMPLE", "")
+        return _share_from_variable(variable) if self.sample is None else self.sample
 
     def is_mcp_read(self, server: str, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.mcp.get(server, ()))
@@ -46,6 +64,8 @@ def configure(
     retention: str | timedelta | None = None,
     redact: Mapping[str, Iterable[str]] | None = None,
     max_bytes: int | None = None,
+    max_disk: int | str | None = None,
+    sample: float | None = None,
     release: str | None = None,
     mcp: Mapping[str, Mapping[str, Iterable[str]]] | None = None,
     ignore_http: str | Iterable[str] | None = None,
@@ -55,6 +75,8 @@ def configure(
     """Change the given settings for runs that start from now on. The others stay."""
     given = {key: value for key, value in locals().items() if value is not None}
     vars(settings).update({key: _parsed(key, value) for key, value in given.items()})
+    if traces is not None:
+        settings._fixed = None
 
 
 def _parsed(key: str, value: object) -> object:
@@ -72,6 +94,24 @@ def _max_bytes(given: object) -> int:
     if not isinstance(given, int) or given < 1:
         raise ValueError(f"it is {given!r}. Give a number of bytes.")
     return given
+
+
+def _share(given: object) -> float:
+    text = str(given).strip()
+    with suppress(ValueError):
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 <= share <= 1:
+            return share
+    raise ValueError(f"it is {given!r}. Give a share from 0 to 1, as in 0.05.")
+
+
+@cache
+def _share_from_variable(text: str) -> float:
+    try:
+        return _share(text.strip() or 1)
+    except ValueError as error:
+        logging.getLogger("dejarun").warning("DEJARUN_SAMPLE: %s Every run is kept.", error)
+        return 1.0
 
 
 def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -106,6 +146,8 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "retention": parse_duration,
     "redact": _redaction,
     "max_bytes": _max_bytes,
+    "max_disk": parse_size,
+    "sample": _share,
     "release": str,
     "ignore_http": _patterns,
     "model_endpoints": _patterns,

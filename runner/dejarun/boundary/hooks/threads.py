@@ -1,11 +1,13 @@
 """Threads and pools do not carry context variables, so these carry the run for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
-from dejarun.boundary.core.lanes import LANE
-from dejarun.boundary.core.run import SCOPE, Scope, current_scope
+from dejarun.boundary.core.lanes import LANE, WORKER, Worker
+from dejarun.boundary.core.run import ROUTE, SCOPE, Route, Scope, current_scope
 from dejarun.boundary.hooks import install
 from dejarun.boundary.hooks.policy import needs
 from dejarun.boundary.modes.sealed import BlockingRun, notes_for
@@ -19,36 +21,46 @@ def patch_threading(module: Any) -> None:
 
     @wraps(start)
     def start_in_run(thread: Any) -> None:
-        if (scope := SCOPE.get()) is not None:
-            scope.run.has_threads = True
-            thread.run = partial(_run_thread, thread, scope, thread.run)
+        scope, route = SCOPE.get(), ROUTE.get()
+        if scope or route:
+            _carry_into(thread, scope, route)
         start(thread)
 
     module.Thread.start = start_in_run
 
 
-def _run_thread(thread: Any, scope: Scope, run: Callable[[], None]) -> None:
-    del thread.run
-    _in_scope(scope, run)
+def _carry_into(thread: Any, scope: Scope | None, route: Route | None) -> None:
+    run = thread.run
+    worker = Worker.running(getattr(thread, "_target", None) or run, thread.is_alive)
+
+    def run_in_scope(thread: Any) -> None:
+        vars(thread).pop("run", None)
+        with _carried(scope, route, worker):
+            run()
+
+    if scope:
+        scope.run.has_threads = True
+    # A method, as `run` was: other libraries unwrap it, and pass the thread themselves.
+    thread.run = MethodType(run_in_scope, thread)
 
 
 @needs("ThreadPoolExecutor.submit")
 def patch_thread_pool(module: Any) -> None:
-    _patch_submit(module.ThreadPoolExecutor, "submit", lambda pool: True)
+    patch_submit(module.ThreadPoolExecutor, "submit", lambda pool: True)
 
 
 @needs("ProcessPoolExecutor.submit")
 def patch_process_pool(module: Any) -> None:
-    _patch_submit(module.ProcessPoolExecutor, "submit", lambda pool: False)
+    patch_submit(module.ProcessPoolExecutor, "submit", lambda pool: False)
 
 
 @needs("ThreadPool", *(f"Pool.{name}" for name in _POOL_METHODS))
 def patch_multiprocessing(module: Any) -> None:
     for name in _POOL_METHODS:
-        _patch_submit(module.Pool, name, lambda pool: isinstance(pool, module.ThreadPool))
+        patch_submit(module.Pool, name, lambda pool: isinstance(pool, module.ThreadPool))
 
 
-def _patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) -> None:
+def patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) -> None:
     submit = getattr(kind, name)
 
     @wraps(submit)
@@ -72,13 +84,23 @@ def _patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) ->
     setattr(kind, name, submit_in_run)
 
 
-def _in_scope(scope: Scope | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    scope_token, lane_token = SCOPE.set(scope), LANE.set(None)
+@contextmanager
+def _carried(scope: Scope | None, route: Route | None, worker: Worker | None) -> Iterator[None]:
+    tokens = SCOPE.set(scope), ROUTE.set(route), WORKER.set(worker), LANE.set(None)
     try:
-        return work(*args, **kwargs)
+        yield
     finally:
-        LANE.reset(lane_token)
-        SCOPE.reset(scope_token)
+        for token in tokens:
+            token.var.reset(token)  # type: ignore[arg-type]
+
+
+def _in_scope(scope: Scope | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_running = True
+    try:
+        with _carried(scope, None, Worker.running(work, lambda: is_running)):
+            return work(*args, **kwargs)
+    finally:
+        is_running = False
 
 
 def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

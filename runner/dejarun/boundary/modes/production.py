@@ -1,23 +1,73 @@
 """A production run, recorded to the traces folder."""
 
 import logging
+import os
+import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
 from datetime import UTC, datetime
+from functools import partial
+from random import SystemRandom
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
-from dejarun.boundary.core.messages import Ending
+from msgspec import Struct
+
+from dejarun.boundary.core.lanes import Worker, current_worker
+from dejarun.boundary.core.messages import Decision, Ending
+from dejarun.boundary.core.run import OpenCall, Scope
 from dejarun.boundary.core.settings import settings
+from dejarun.boundary.modes import shared
 from dejarun.boundary.modes.record import RecordRun
-from dejarun.errors import ConfigError
+from dejarun.errors import ConfigError, TraceError
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
 from dejarun.trace.events import Header
+from dejarun.trace.ids import new_id
 from dejarun.trace.sinks import FileSink
+from dejarun.trace.storage import usage
+from dejarun.trace.storage.folder import TraceFolder, mark_incomplete
 from dejarun.trace.storage.location import is_url
 
 _PRUNE_EVERY = 3600.0
-_PRUNE_WAIT = 0.05
-_next_prune: dict[str, float] = {}
+_WAIT, _WAIT_IF_OVER = 0.05, 0.25  # seconds that a run's caller waits for removals
+# They reach a model in this process, in a child process or by gRPC, where no hook sees it.
+_UNHOOKED_CLIENTS = (
+    *("google.generativeai", "vertexai", "xai_sdk", "tritonclient", "aws_sdk_bedrock_runtime"),
+    *("claude_agent_sdk", "agents.realtime", "pipecat", "livekit.agents"),
+    *("llama_cpp", "transformers", "vllm", "sglang", "mlx_lm", "gpt4all", "onnxruntime_genai"),
+)
+
+log = logging.getLogger("dejarun")
+_chance = SystemRandom().random  # the agent may have seeded the global one
+_next_prune: dict[tuple[str, int | None], float] = {}
+_warned_of_client = False
+
+
+class _Past(NamedTuple):
+    """A run that has ended."""
+
+    began: float
+    ended: float
+    path: str
+
+
+class _Helper(Struct):
+    """A thread or task, other than its own, on which a run has made calls."""
+
+    worker: Worker
+    first: OpenCall
+    last: OpenCall
+
+
+_open_runs: "WeakSet[FolderRecordRun]" = WeakSet()
+_past_runs: deque[_Past] = deque(maxlen=1000)
+_only_starter: dict[object, str | None] = {}  # by a helper's code: the one run that started it
+_registry = threading.RLock()
 
 
 class FolderRecordRun(RecordRun):
@@ -25,34 +75,153 @@ class FolderRecordRun(RecordRun):
 
     def __init__(self) -> None:
         super().__init__()
-        self._location = settings.traces_location()
-        self.start_recorder(self._create, Redactor(settings.redact))
+        share = settings.sample_share()
+        sampled = share >= 1 or _chance() < share
+        self.id = self.id if sampled else new_id(sampled=False)
+        self._location, self._began = settings.traces_location(), time.perf_counter()
+        self._sink: FileSink | None = None
+        self._helpers: dict[Any, _Helper] = {}
+        self._asked_model = False
+        if settings.max_disk:  # one trace must not push out all the others
+            self.max_bytes = min(self.max_bytes, settings.max_disk // 2)
+        self.start_recorder(self._create, Redactor(settings.redact), held=not sampled)
+        with _registry:
+            _open_runs.add(self)
 
     def _create(self, header: Header) -> FileSink:
         try:
-            return storage.open(self._location).create(header, retention=settings.retention)
+            folder = storage.open(self._location)
         except ConfigError as error:  # as an OSError, its reason is logged
             raise OSError(0, f"DEJARUN_TRACES: {error}") from None
+        self._sink = folder.create(header, None, settings.retention, settings.max_disk)
+        self._folder = folder
+        return self._sink
+
+    def decide(self, call: OpenCall) -> Decision:
+        self._asked_model |= call.request.effect == "model"
+        worker = call.worker
+        if worker is not self.worker and worker and not shared.reads_work_of(self):
+            if helper := self._helpers.get(worker):
+                helper.last = call
+            else:
+                self._add_helper(worker, call)
+        return super().decide(call)
+
+    def _add_helper(self, worker: Any, call: OpenCall) -> None:
+        described = shared.describe(worker)
+        if _only_starter.setdefault(described.code, self.id) == self.id:
+            self._helpers[worker] = _Helper(described, call, call)
+        else:
+            _only_starter[described.code] = None
 
     def close(self, block: Ending | None = None) -> None:
-        super().close(block)
-        if time.monotonic() >= _next_prune.get(self._location, 0) and not is_url(self._location):
-            _next_prune[self._location] = time.monotonic() + _PRUNE_EVERY
-            _prune_aside(self._location)
+        with self.lock:
+            if self.closed:
+                return
+            if self._helpers:
+                self._disown_shared_workers()
+            super().close(block)
+        with _registry:
+            _open_runs.discard(self)
+        if not self._asked_model:
+            _warn_of_unhooked_client(self.id)
+        if self._sink and not self._folder.is_remote:
+            _past_runs.append(_Past(self._began, time.perf_counter(), self._sink.path))
+            _tidy(self._folder, self._sink.size)
+        elif self._sink is None and not is_url(self._location):
+            with suppress(OSError):
+                _tidy(TraceFolder(self._location), 0)
+
+    def _disown_shared_workers(self) -> None:
+        """For work that is handed over otherwise than by a queue that is watched.
+
+        A helper is taken as shared if it outlives its run, and no other run has started its like.
+        """
+        here = current_worker()
+        self._helpers = {
+            worker: helper
+            for worker, helper in self._helpers.items()
+            if worker is not here and helper.first.ended and self._lingers(helper)
+        }
+        for helper in self._helpers.values():
+            since, until = helper.first.began, helper.last.began
+            others = [run for run in _others(self) if run._began <= until]
+            past = [run for run in list(_past_runs) if run.began <= until and run.ended >= since]
+            if self.recorder and (others or past):
+                self.recorder.withhold_calls(shared.MAY_LACK_CALLS)
+            if helper.first.parent is None:  # else each run has the result, from the tool
+                shared.SharedWork(others, weak=False).mark_runs()
+                for run in past:
+                    with suppress(Exception):  # removed or changed meanwhile
+                        mark_incomplete(run.path, shared.MAY_LACK_CALLS)
+
+    def _lingers(self, helper: _Helper) -> bool:
+        return helper.worker.is_alive() and _only_starter[helper.worker.code] == self.id
+
+    def scope_after_end(self) -> Scope | None:
+        helper = self._helpers.get(current_worker()) if self._helpers else None
+        if not helper or helper.first.parent or not self._lingers(helper):
+            return None
+        return Scope(shared.SharedWork(_others(self), weak=True))
 
 
-def _prune_aside(location: str) -> None:
-    """A small folder is done at once; a large one must not hold up the agent's caller."""
+def _others(run: FolderRecordRun) -> list[FolderRecordRun]:
+    with _registry:
+        return [each for each in _open_runs if each is not run]
 
-    def prune() -> None:
-        try:
-            storage.open(location).prune_as_declared(settings.retention, datetime.now(UTC))
-        except Exception as error:
-            logging.getLogger("dejarun").warning("old traces were not removed: %s", error)
 
-    thread = threading.Thread(target=prune, name="dejarun-retention", daemon=True)
+def _warn_of_unhooked_client(run_id: str) -> None:
+    global _warned_of_client
+    if not _warned_of_client and (loaded := sys.modules.keys() & _UNHOOKED_CLIENTS):
+        _warned_of_client = True
+        log.warning(
+            "run %s ended with no model call, and dejarun does not see those of %s. If the agent "
+            'asks a model through it, put that call in a @dejarun.tool(effect="model"); '
+            "otherwise its traces will not replay.",
+            run_id,
+            " or ".join(sorted(loaded)),
+        )
+
+
+def _tidy(folder: TraceFolder, added: int) -> None:
+    """Remove what is past retention, hourly, and what is past max_disk, at once."""
+    limit, total = settings.max_disk, 0.0
+    with suppress(TraceError):  # the hourly pass reports it
+        limit = min(filter(None, (limit, folder.policy().max_disk)), default=None)
+    with suppress(OSError, ImportError):
+        total = usage.add(folder, added) if limit and added else 0
+    if time.monotonic() >= _next_prune.get((folder.location, limit), 0):
+        _next_prune[folder.location, limit] = time.monotonic() + _PRUNE_EVERY
+        _aside(partial(_prune, folder, limit, by_age=True), _WAIT, finish=bool(limit))
+    elif limit and total > usage.HIGH * limit:
+        _aside(partial(_prune, folder, limit), _WAIT_IF_OVER if total > limit else _WAIT)
+
+
+def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> None:
     try:
-        thread.start()
-    except RuntimeError:  # no new threads while the interpreter shuts down
-        return
-    thread.join(_PRUNE_WAIT)
+        if by_age:
+            folder.prune_as_declared(settings.retention, datetime.now(UTC))
+        if limit:
+            usage.make_room(folder, limit, folder.declared()[1])
+    except Exception as error:
+        if by_age:
+            log.warning("old traces were not removed: %s", error)
+
+
+def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> None:
+    """A small folder is done at once; a large one must not hold up the agent's caller."""
+    thread = threading.Thread(target=work, name="dejarun-retention", daemon=not finish)
+    with suppress(RuntimeError):  # no new threads while the interpreter shuts down
+        Context().run(thread.start)
+        thread.join(wait)
+
+
+def _after_fork() -> None:
+    global _registry
+    _registry = threading.RLock()
+    _open_runs.clear()
+    _past_runs.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
 
 import re2
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from dejarun.config.specs.fields import Duration, Location, Name, OneOrMore, RelativePath, Spec
 from dejarun.config.specs.receivers import ReceiverSpec
 from dejarun.config.specs.service import HistorySettings, ReportSettings, WebSettings
 from dejarun.spec import HttpUrl
+from dejarun.trace.disk import parse_size
+from dejarun.trace.storage.location import is_url
 
 
 def time_zone(name: str) -> tzinfo:
@@ -71,11 +73,24 @@ def _beside_the_file(default: object) -> Any:
     return Field(default=default, validate_default=True)
 
 
+_Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | str)]
+
+
 class TraceSettings(Spec):
     """`traces`: where production runs are kept, and for how long."""
 
     dir: Location = _beside_the_file("traces")
     retention: Duration = timedelta(days=30)
+    max_disk: _Size | None = Field(
+        default=None, description="The most that the folder may hold, in bytes or as 2GB."
+    )
+
+    @field_validator("max_disk")
+    @classmethod
+    def _only_for_a_folder(cls, size: int | None, info: ValidationInfo) -> int | None:
+        if size and is_url(info.data.get("dir", "")):
+            raise ValueError("It bounds a folder, and dir is a URL. Use retention for a bucket.")
+        return size
 
 
 class RedactSettings(Spec):

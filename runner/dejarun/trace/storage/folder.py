@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.files import write_atomically
 from dejarun.text import shorten
-from dejarun.trace.events import Header, RunStatus
+from dejarun.trace.events import End, Header, RunStatus
+from dejarun.trace.ids import why_missing
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path
@@ -25,7 +26,8 @@ from dejarun.trace.storage.summary import Summary, read_ends
 DEFAULT_RETENTION = timedelta(days=30)
 _NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
 _STAMP = "%Y%m%dT%H%M%S"
-_POLICY = ".retention"
+_POLICY, TOTAL = ".retention", ".usage"
+_OWN_FILES = _POLICY, TOTAL, ".gitignore"
 
 
 def file_name(header: Header, at: datetime | None = None) -> str:
@@ -47,9 +49,10 @@ class Page(NamedTuple):
 class Policy(msgspec.Struct):
     """What a deployment wants kept. Recorders prune too, and read no configuration."""
 
-    seconds: float
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=4e9)]
     keep: list[str] = []  # names of files
-    format: int = 1
+    max_disk: int | None = None
+    format: int = 2
 
 
 class TraceFolder:
@@ -63,9 +66,13 @@ class TraceFolder:
         self.unreadable: list[str] = []  # what the last listing had to pass over, and why
 
     def create(
-        self, header: Header, at: datetime | None = None, retention: timedelta | None = None
+        self,
+        header: Header,
+        at: datetime | None = None,
+        retention: timedelta | None = None,
+        max_disk: int | None = None,
     ) -> FileSink:
-        """`retention` is for the uploader, which prunes an object store in the recorder's place."""
+        """The limits are for the uploader, which prunes a bucket in the recorder's place."""
         path = os.path.join(self.location, file_name(header, at))
         if not os.path.exists(os.path.join(self.location, ".gitignore")):
             self._prepare()
@@ -74,12 +81,13 @@ class TraceFolder:
     def _prepare(self) -> None:
         os.makedirs(self.location, mode=0o700, exist_ok=True)
         # A folder that holds other things keeps its mode, and git keeps seeing those things.
-        ours = all(name == _POLICY or _NAME.fullmatch(name) for name in os.listdir(self.location))
+        names = os.listdir(self.location)
+        ours = all(name.startswith(_OWN_FILES) or _NAME.fullmatch(name) for name in names)
         if ours:
             with suppress(PermissionError):
                 os.chmod(self.location, 0o700)
-        with suppress(FileExistsError), open(Path(self.location, ".gitignore"), "x") as file:
-            file.write("*\n" if ours else f"/*T*Z-*.jsonl\n/{_POLICY}\n")
+        ignored = "*\n" if ours else f"/*T*Z-*.jsonl\n/{_POLICY}\n/{TOTAL}\n"
+        self._put(".gitignore", ignored.encode())
 
     def save(self, text: str, at: datetime | None = None) -> str:
         """Retention counts from `at`: a trial's own clock was set back to its original's."""
@@ -166,28 +174,38 @@ class TraceFolder:
     def find_to_mark(self, prefix: str) -> str:
         return self.find(prefix)
 
-    def declare(self, retention: timedelta, keep: Iterable[str | os.PathLike[str]] = ()) -> None:
-        policy = msgspec.json.encode(Policy(retention.total_seconds(), self._names(keep)))
+    def declare(
+        self,
+        retention: timedelta,
+        keep: Iterable[str | os.PathLike[str]] = (),
+        max_disk: int | None = None,
+    ) -> None:
+        policy = msgspec.json.encode(Policy(retention.total_seconds(), self._names(keep), max_disk))
         if self._get(self._policy) != policy:
             self._put(self._policy, policy)
 
     def declared(self) -> tuple[timedelta, builtins.list[str]]:
         """The retention, and the traces to keep past it."""
+        policy = self.policy()
+        return timedelta(seconds=policy.seconds), [f"{self.location}/{n}" for n in policy.keep]
+
+    def policy(self) -> Policy:
         try:
             if (data := self._get(self._policy)) is None:
-                return DEFAULT_RETENTION, []
-            policy = msgspec.json.decode(data, type=Policy)
-            return timedelta(seconds=policy.seconds), [f"{self.location}/{n}" for n in policy.keep]
-        except (OSError, ValueError, msgspec.MsgspecError, OverflowError):
+                return Policy(DEFAULT_RETENTION.total_seconds())
+            return msgspec.json.decode(data, type=Policy)
+        except (OSError, ValueError, msgspec.MsgspecError):
             raise TraceError(
                 f"{self.location}/{self._policy} cannot be read, so no trace was removed. "
                 "Remove it, and the next job writes it again."
             ) from None
 
     def _get(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return Path(self.location, name).read_bytes()
-        return None
+        try:
+            with open(f"{self.location}/{name}", "rb", buffering=0) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def _put(self, name: str, data: bytes) -> None:
         with suppress(FileNotFoundError):  # nothing was recorded yet
@@ -220,6 +238,15 @@ class TraceFolder:
                         os.remove(entry.path)
                     removed.append(entry.path)
         return removed
+
+    def sizes(self) -> dict[str, int]:
+        """Of the files that the recorder named, by path."""
+        sizes = {}
+        for entry in self._entries():
+            if _NAME.fullmatch(entry.name) and not entry.is_symlink():
+                with suppress(FileNotFoundError):
+                    sizes[entry.path] = entry.stat().st_size
+        return sizes
 
     def _names(self, paths: Iterable[str | os.PathLike[str]]) -> builtins.list[str]:
         here = Path(self.location).resolve()
@@ -260,10 +287,21 @@ def copies(
         raise problems[0]
     if not found:
         raise TraceError(
-            f'{folders[0].location}: no trace has an id that starts with "{prefix}". '
+            why_missing(prefix)
+            or f'{folders[0].location}: no trace has an id that starts with "{prefix}". '
             "Retention may have removed it. See: dejarun traces list"
         )
     return list(found)
+
+
+def mark_incomplete(path: str, why: str) -> None:
+    """For what is learned only after the run has ended."""
+    head, start, rest = Path(path).read_bytes().rpartition(b'\n{"type":"end"')
+    if start:
+        line, _, marks = rest.partition(b"\n")
+        end = msgspec.json.decode(start + line, type=End)
+        end.incomplete = end.incomplete or why
+        write_atomically(path, b"\n".join([head, msgspec.json.encode(end), marks]))
 
 
 def append_line(path: str, line: bytes) -> None:

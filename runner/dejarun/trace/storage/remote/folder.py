@@ -12,6 +12,7 @@ import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.trace.events import Header, Mark
+from dejarun.trace.ids import why_missing
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.folder import Page, TraceFolder
@@ -49,10 +50,14 @@ class RemoteFolder(TraceFolder):
         return Bucket(self.location)
 
     def create(
-        self, header: Header, at: datetime | None = None, retention: timedelta | None = None
+        self,
+        header: Header,
+        at: datetime | None = None,
+        retention: timedelta | None = None,
+        max_disk: int | None = None,
     ) -> FileSink:
         sink = self._spool.create(stamp_of(at or header.started), safe_id(header.id))
-        ship(self.location, self._spool, retention)
+        ship(self.location, self._spool, retention, max_disk)
         return sink
 
     def _saved_at(self, sink: FileSink, header: Header) -> str:
@@ -105,6 +110,8 @@ class RemoteFolder(TraceFolder):
 
     def find_to_mark(self, prefix: str) -> str:
         """Feedback can reach one host before the trace has left another."""
+        if why_missing(prefix):  # most likely it never will, so it is not waited for
+            return self.find(prefix)
         for seconds in (0, *_UPLOAD_WAITS) if _WHOLE_ID.fullmatch(prefix) else (0,):
             time.sleep(seconds)
             if len(found := self.ids(prefix)) == 1:
@@ -126,6 +133,9 @@ class RemoteFolder(TraceFolder):
         details = Details.of(ends)
         details.call, details.at, details.mark = mark.call, at, line.decode()
         self._bucket.put(entry.key, msgspec.json.encode(details))
+
+    def sizes(self) -> dict[str, int]:
+        return {}  # a bucket has no max_disk
 
     def _get(self, name: str) -> bytes | None:
         return self._bucket.get(name) or None

@@ -7,6 +7,7 @@ interpreter, be seen by the hooks and the guard, break at a fork, and be unable 
 import atexit
 import fcntl
 import logging
+import math
 import os
 import signal
 import sys
@@ -37,6 +38,7 @@ class Shipper:
     def __init__(self, url: str, spool: Spool) -> None:
         self.url, self.spool = url, spool
         self.retention: timedelta | None = None
+        self.max_disk: int | None = None
         self._max_bytes = _setting("DEJARUN_SPOOL_MB", MAX_MEGABYTES) * 2**20
         self._recorded = threading.Event()
         self._uploader: int | None = None
@@ -72,7 +74,7 @@ class Shipper:
             time.sleep(min(10, max(_TICK, 50 * (time.monotonic() - began))))
 
     def _trim(self) -> None:
-        self._dropped += self.spool.trim(int(self._max_bytes))
+        self._dropped += self.spool.trim(int(min(self._max_bytes, self.max_disk or math.inf)))
         if self._dropped and self._warn(
             "dropped",
             f"{self.spool.folder} is full, and lost {plural(self._dropped, 'trace')}. "
@@ -181,7 +183,7 @@ class Shipper:
                     os.waitpid(self._uploader, 0)
 
 
-def ship(url: str, spool: Spool, retention: timedelta | None) -> None:
+def ship(url: str, spool: Spool, retention: timedelta | None, max_disk: int | None) -> None:
     """There is a new trace in the spool."""
     key = url, str(spool.folder)
     if (shipper := _shippers.get(key)) is None:
@@ -191,7 +193,7 @@ def ship(url: str, spool: Spool, retention: timedelta | None) -> None:
             # A child of multiprocessing leaves by os._exit, which runs only these.
             if util := sys.modules.get("multiprocessing.util"):
                 util.Finalize(None, finish, exitpriority=0)
-    shipper.retention = retention
+    shipper.retention, shipper.max_disk = retention, max_disk
     shipper.wake()
 
 

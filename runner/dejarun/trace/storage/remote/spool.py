@@ -1,7 +1,8 @@
 """The private folder where traces wait for their upload, shared by the processes of one user.
 
-A file is named STAMP.ID.STATE. Its recorder holds a lock on it while the state is `open`, and
-renames it at the end. So an `open` file that nobody locks is that of a killed run.
+A file is named STAMP.ID.STATE. While the state is `live`, its recorder locks one byte of the file
+`live.lock` for it, so one descriptor serves all runs. A `live` file with no lock is a killed run's.
+Earlier releases named the state `open`, and locked the file itself.
 """
 
 import fcntl
@@ -9,28 +10,36 @@ import hashlib
 import os
 import re
 import tempfile
-import time
+import threading
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakSet
 
 from dejarun.files import write_atomically
 from dejarun.trace.events import FORMAT
 from dejarun.trace.sinks import FileSink
 
-_NAME = re.compile(r"\d{8}T\d{9}Z\.[\w-]+\.(open|ok|other|unreadable)")
+_NAME = re.compile(r"\d{8}T\d{9}Z\.[\w-]+\.(live|open|ok|other|unreadable)")
 _DROP_ORDER = {".unreadable": 0, ".ok": 1, ".other": 2}
 _BLOCK = 4096
-_open_sinks: "WeakSet[SpoolSink]" = WeakSet()
+_UNFINISHED = (".live", ".open")
+
+_lock = threading.RLock()
+# Never closed: closing any descriptor of a file gives up all of a process's locks on it.
+_lock_files: dict[tuple[Path, int], int] = {}
+_own: set[str] = set()  # the live files of this process, whose locks do not bar it
 
 
 class SpoolSink(FileSink):
     """A trace on its way into the spool, locked until its run ends."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
-        _open_sinks.add(self)
-        fcntl.flock(self._file, fcntl.LOCK_EX)  # before the first byte: see _is_abandoned
+        _own.add(path.name)
+        try:
+            _lock_byte(path, fcntl.LOCK_EX)  # before the file exists
+            super().__init__(str(path))
+        except OSError:
+            _unlock(path)
+            raise
         self._ended_well = False
 
     def append(self, data: bytes) -> None:
@@ -38,13 +47,15 @@ class SpoolSink(FileSink):
         self._ended_well = data.startswith(b'{"type":"end","status":"ok"')
 
     def close(self) -> None:
-        if self._file.closed:  # in a forked child
-            return
         path = Path(self.path)
+        if path.name not in _own:  # in a forked child
+            return
         try:
-            path.rename(path.with_suffix(".ok" if self._ended_well else ".other"))
+            if self.size:
+                path.rename(path.with_suffix(".ok" if self._ended_well else ".other"))
         finally:
             super().close()
+            _unlock(path)
 
 
 class Spool:
@@ -66,7 +77,7 @@ class Spool:
                 self.folder.mkdir(mode=0o700, exist_ok=True)
             if not self._is_ours():
                 raise PermissionError(0, "it is another user's")
-            return SpoolSink(self.folder / f"{stamp}.{run_id}.open")
+            return SpoolSink(self.folder / f"{stamp}.{run_id}.live")
         except OSError as error:
             reason = f"{self.folder}: {error.strerror}; point DEJARUN_SPOOL at another folder"
             raise OSError(error.errno, reason) from None
@@ -90,7 +101,7 @@ class Spool:
         for name in self.names():
             if name.endswith((".ok", ".other")):
                 ready.append(name)
-            elif name.endswith(".open"):
+            elif name.endswith(_UNFINISHED):
                 path = self.folder / name
                 with suppress(FileNotFoundError):
                     if _is_abandoned(path):
@@ -120,7 +131,7 @@ class Spool:
         excess, dropped = sum(sizes.values()) - max_bytes, 0
         if excess <= 0:
             return 0
-        closed = (self.folder / name for name in sizes if not name.endswith(".open"))
+        closed = (self.folder / name for name in sizes if not name.endswith(_UNFINISHED))
         for path in sorted(closed, key=lambda path: _DROP_ORDER[path.suffix]):
             if excess <= 0:
                 break
@@ -154,22 +165,42 @@ def _home() -> Path:
     return Path(tempfile.gettempdir(), f"dejarun-spool-{os.geteuid()}")
 
 
+def _lock_byte(path: Path, how: int) -> None:
+    with _lock:
+        lock_file = path.with_name("live.lock")
+        key = lock_file, lock_file.stat().st_ino if lock_file.exists() else 0
+        if (descriptor := _lock_files.get(key)) is None:  # or the spool was removed meanwhile
+            descriptor = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+            _lock_files[lock_file, os.fstat(descriptor).st_ino] = descriptor
+    byte = int.from_bytes(hashlib.sha256(path.name.encode()).digest()[:7])
+    fcntl.lockf(descriptor, how, 1, byte)
+
+
+def _unlock(path: Path) -> None:
+    _own.discard(path.name)
+    with suppress(OSError):
+        _lock_byte(path, fcntl.LOCK_UN)
+
+
 def _is_abandoned(path: Path) -> bool:
-    status = path.stat()
-    if not status.st_size and status.st_mtime > time.time() - 3600:
-        return False  # just created, and about to be locked
-    with path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+    if path.name in _own:
+        return False
+    try:
+        if path.suffix == ".open":
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        else:
+            _lock_byte(path, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _unlock(path)
+    except (BlockingIOError, PermissionError):
+        return False
     return True
 
 
 def _after_fork() -> None:
-    """Else the child would hold its parent's locks, and a killed run would seem alive."""
-    for sink in list(_open_sinks):
-        FileSink.close(sink)
+    global _lock
+    _lock = threading.RLock()
+    _own.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
