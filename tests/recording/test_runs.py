@@ -28,7 +28,7 @@ def test_an_agent_call_writes_one_private_trace_header_first(traces):
     assert answer("a-1") == "A-1"
     header, given, call, end = lines(only_trace(traces))
     assert [header[key] for key in ("type", "format", "agent", "model", "release")] == [
-        *("header", 1, "answer", "m-1", "v7")
+        *("header", 2, "answer", "m-1", "v7")
     ]
     assert given["arguments"] == {"question": "a-1"}
     assert (call["name"], call["args"], call["result"]) == ("look_up", {"order": "a-1"}, "A-1")
@@ -82,6 +82,22 @@ def test_a_run_can_be_tagged_failed_and_marked_by_another_process(traces):
     assert ran.returncode == 0, ran.stderr
     trace = read_trace(only_trace(traces))
     assert (trace.tags, trace.reason) == ({"ticket": "7"}, "user1@redacted.example said no")
+
+
+def test_a_mark_can_name_the_wrong_arguments_and_say_what_is_right(traces):
+    answer("a-1")
+    run_id = read_trace(only_trace(traces)).header.id
+    right = {"calls": {"tool": "mail", "args": {"to": "mia@shop.com"}}}
+    for wrong, message in [
+        ({"call": 1, "match": "odrer"}, 'no argument "odrer". Its arguments are: order'),
+        ({"expect": [{"check": "os:system"}]}, "a trace is data"),
+    ]:
+        with pytest.raises(dejarun.ConfigError, match=message):
+            dejarun.mark(run_id, "wrong order", **wrong)
+    dejarun.mark(run_id, "wrong order", 1, match="order", expect=[right])
+    (mark,) = read_trace(only_trace(traces)).marks
+    right["calls"]["args"]["to"] = "user1@redacted.example"
+    assert (mark.call, mark.match, mark.expect) == (1, ["order"], [right])
 
 
 def test_a_cancelled_run_is_cancelled_and_not_failed(traces):

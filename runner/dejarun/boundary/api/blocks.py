@@ -1,7 +1,7 @@
 """record(), and what code inside a run can ask of it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from dejarun.boundary.activate import activate
@@ -10,7 +10,7 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.record import FileRecordRun, RecordRun
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace import storage
-from dejarun.trace.storage.marks import mark_file
+from dejarun.trace.storage.marks import Expect, mark_file
 
 
 class CurrentRun:
@@ -59,8 +59,19 @@ def fail(reason: str) -> None:
         scope.run.fail(_text(reason), scope.parent)
 
 
-def mark(id: str, reason: str, call: int | None = None) -> None:
-    """Mark a recorded run as failed, from any process. `call` numbers the call that was wrong."""
+def mark(
+    id: str,
+    reason: str,
+    call: int | None = None,
+    *,
+    match: str | Iterable[str] = (),
+    expect: Expect = (),
+) -> None:
+    """Mark a recorded run as failed, from any process.
+
+    `call` numbers the call that was wrong, and `match` names the arguments that made it so.
+    `expect` says what a right run does, as in `[{"calls": {"tool": "refund"}}]`.
+    """
     scope = current_scope()
     if scope and scope.run.sealed:  # a replay changes nothing, traces included
         return
@@ -68,7 +79,8 @@ def mark(id: str, reason: str, call: int | None = None) -> None:
     aside = RecordRun()
     token = SCOPE.set(Scope(aside))
     try:
-        mark_file(storage.open(settings.traces_location()).find_to_mark(id), reason, call)
+        location = storage.open(settings.traces_location()).find_to_mark(id)
+        mark_file(location, reason, call, match=match, expect=expect)
     except BucketError as error:
         raise TraceError(f"{error} Then mark the run again.") from None
     finally:

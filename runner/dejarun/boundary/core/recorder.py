@@ -228,6 +228,7 @@ class Recorder:
         for field in ("result", "error", "stream", "returns", "usage", "sets", "classes", "ms"):
             setattr(line, field, getattr(recorded, field))
         line.sets_order, line.returned = recorded.sets_order, recorded.returned
+        line.borrowed = recorded.borrowed
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:
             place = {"n": numbers[old.n], "parent": numbers[old.parent], "turn": call.turn}

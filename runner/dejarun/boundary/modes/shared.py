@@ -1,7 +1,7 @@
 """Workers that serve several runs.
 
 A thread or task inherits the run that happened to start it, and a call of its own does not say
-whom it is for. So a shared worker's calls go into no trace, and those that may lack them are marked.
+whom it is for. So a shared worker's calls go into no trace, and any that may lack one is marked.
 """
 
 from collections.abc import Collection
