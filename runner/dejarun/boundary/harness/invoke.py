@@ -9,9 +9,9 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce, update_wrapper
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from dejarun.boundary import hooks
 from dejarun.boundary.activate import seal_process
@@ -26,13 +26,40 @@ Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 _signature_of = lru_cache(maxsize=16)(inspect.signature)
 
 
+class _Method(partial[Any]):
+    """A method that was named through its class, and so has no instance yet."""
+
+    def __new__(cls, function: Callable[..., Any], owner: type) -> Self:
+        return super().__new__(cls, function)
+
+    def __init__(self, function: Callable[..., Any], owner: type) -> None:
+        update_wrapper(self, function)
+        self.owner = owner
+
+    def instance(self) -> Any:
+        """A new one for each case, so that none sees what another left in it."""
+        try:
+            return self.owner()
+        except Exception as error:
+            kind, method = self.owner.__name__, self.func.__name__
+            raise ConfigError(
+                f"{kind}.{method} needs an instance, and {kind}() raised {type(error).__name__}: "
+                f"{error}. Make one in the module (bot = {kind}(…)) and name it, as in "
+                f'{self.owner.__module__}:bot.{method}, or have setup yield {{"self": instance}}.'
+            ) from None
+
+
 def load(reference: str, place: str | None = None) -> Any:
     """Import "module:name", which is written at `place`. Raises ConfigError."""
     module, _, name = reference.partition(":")
     if not (module and name):
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
     try:
-        return reduce(getattr, name.split("."), import_module(module))
+        *outer, last = name.split(".")
+        owner = reduce(getattr, outer, import_module(module))
+        found = getattr(owner, last)
+        is_method = isinstance(owner, type) and inspect.getattr_static(owner, last, None) is found
+        return _Method(found, owner) if is_method and inspect.isfunction(found) else found
     except (Exception, SystemExit) as error:
         subject = f"{place}: {reference}" if place else reference
         raise ConfigError(
@@ -172,6 +199,11 @@ def _as_passed(
         for key, value in supplied.items():
             _put(arguments, by_last_step.get(key) or parse_path(key), value)
     args, kwargs = given.as_passed(arguments) if given else ((), arguments)
+    if (
+        isinstance(agent, _Method)
+        and next(iter(_signature_of(agent.func).parameters), "") == "self"
+    ):
+        args = (kwargs.pop("self") if "self" in kwargs else agent.instance(), *args)
     signature = defined and defined.signature
     if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
         return args, kwargs  # the rest are its decorator's
