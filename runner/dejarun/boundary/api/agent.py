@@ -1,21 +1,24 @@
 """@agent: the entry point, whose call is a run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any, ParamSpec, TypeVar, overload
+from weakref import WeakSet
 
 import msgspec
 
 from dejarun.boundary import hooks
-from dejarun.boundary.api.wrapping import wrap
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
 from dejarun.boundary.core.run import Activity, Scope, enclosing_scope
 from dejarun.boundary.core.settings import as_tuple, recording_is_on
 from dejarun.boundary.core.signature import UNNAMED
+from dejarun.boundary.hooks.frameworks.memory import sessions
+from dejarun.boundary.hooks.frameworks.tools import adoption
 from dejarun.boundary.modes.production import FolderRecordRun
+from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError
 from dejarun.redaction import streams
 from dejarun.trace.codec import values
@@ -23,6 +26,7 @@ from dejarun.trace.events import Input
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_called: WeakSet[Agent] = WeakSet()
 
 
 @overload
@@ -38,6 +42,8 @@ def agent(
     model_version: str | None = None,
     ignore: str | Iterable[str] = (),
     ignore_request: str | Iterable[str] = (),
+    ignore_result: str | Iterable[str] = (),
+    tools: Mapping[str, str | Iterable[str]] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -51,17 +57,22 @@ def agent(
     model_version: str | None = None,
     ignore: str | Iterable[str] = (),
     ignore_request: str | Iterable[str] = (),
+    ignore_result: str | Iterable[str] = (),
+    tools: Mapping[str, str | Iterable[str]] | None = None,
 ) -> Any:
-    """Mark an agent's entry point. Outside any run, each call of it writes one trace."""
+    """Mark an agent's entry point. Outside any run, each call of it writes one trace.
+
+    With `tools`, as in {"read": ["get_*"], "local": ["think"]}, the tools that a framework runs
+    are recorded with no decorator of their own. One that is not named is a write.
+    """
 
     def decorate(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorate(function.__func__))
         if not callable(function):
             raise ConfigError('@dejarun.agent takes keywords only, as in name="support".')
-        defined = Agent(
-            function, name, prompt, model, model_version, as_tuple(ignore), as_tuple(ignore_request)
-        )
+        paths = as_tuple(ignore), as_tuple(ignore_request), as_tuple(ignore_result)
+        defined = Agent(function, name, prompt, model, model_version, *paths, tools)
         declarations.agents[defined.name] = defined
         hooks.install()  # now, so that an MCP connection opened at start-up is seen
         wrapper = wrap(function, partial(_begin, defined))
@@ -76,21 +87,27 @@ def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ac
     if scope is None and not recording_is_on():
         return None
     if scope and scope.in_agent:
-        _share_ignored_paths(declared, scope)
+        _share(declared, scope)
         return None
     bound = declared.signature.bind(args, kwargs)
     if bound is None:
         return None
     given, problem = _input(declared, bound, len(args), kwargs)
-    call = _AgentCall(scope or Scope(FolderRecordRun()), given, owns_run=scope is None)
-    _share_ignored_paths(declared, call.scope)
+    call = _AgentCall(scope or Scope(FolderRecordRun()), declared, given, owns_run=scope is None)
+    _share(declared, call.scope)
     call.is_first = call.run.begin_agent(declared, given, problem)
     if not call.is_first:
         call.problem = problem
     return call
 
 
-def _share_ignored_paths(declared: Agent, scope: Scope) -> None:
+def _share(declared: Agent, scope: Scope) -> None:
+    """What an agent declares for its whole run."""
+    if declared not in _called:
+        _called.add(declared)
+        sessions.hook_lookalikes()
+    if declared.tool_effects:
+        adoption.adopt_tools(scope.run, declared.tool_effects)
     if declared.ignore_request:
         paths = (*scope.run.ignore_request, *declared.ignore_request)
         scope.run.ignore_request = tuple(dict.fromkeys(paths))
@@ -122,10 +139,10 @@ def _input(
 class _AgentCall(Activity):
     """One outermost call of an agent."""
 
-    def __init__(self, outer: Scope, given: Input, *, owns_run: bool) -> None:
+    def __init__(self, outer: Scope, declared: Agent, given: Input, *, owns_run: bool) -> None:
         super().__init__(outer.run)
         self._outer, self._given, self._owns_run = outer, given, owns_run
-        self.is_first = True
+        self._declared, self.is_first = declared, True
 
     @property
     def scope(self) -> Scope:
@@ -142,10 +159,14 @@ class _AgentCall(Activity):
 
     def _report_as_call(self, ending: Ending) -> None:
         """A block's later agent calls are calls, so that a replay checks their outcomes too."""
-        result = streams.joined(ending.chunks) if ending.chunks else None
+        comparable, result = self._declared.comparable, None
+        if ending.result:
+            result = comparable(msgspec.json.decode(ending.result))
+        elif ending.chunks:
+            result = streams.joined(comparable(ending.chunks, is_stream=True) or [])
         facts = {
             "input": self._given.arguments,
-            "result": msgspec.json.decode(ending.result) if ending.result else result,
+            "result": result,
             "raised": ending.error and ending.error.summary,
         }
         if ending.returned:

@@ -5,18 +5,20 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from dejarun.boundary.api.wrapping import wrap
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.declarations import NO_STUB, Tool
 from dejarun.boundary.core.messages import Request, why_not_encoded
 from dejarun.boundary.core.run import OpenCall, current_scope
 from dejarun.boundary.core.settings import as_tuple
+from dejarun.boundary.tape.run import TapeRun
+from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_NONE: frozenset[str] = frozenset()
 
 
 def tool(
@@ -72,7 +74,8 @@ def _begin(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
         return None
     request = Request("tool", declared.name, declared.effect, b"null", declared)
     try:
-        request.args = values.dump(declared.key(bound), None, declared.signature.inner_ignore)
+        kept = scope.run.arguments_of(declared.name) if isinstance(scope.run, TapeRun) else _NONE
+        request.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
     except Exception as error:  # recording never breaks the agent
         request.problem = why_not_encoded(error)
     if declared.stub is not NO_STUB:

@@ -1,12 +1,13 @@
 """The tools and agents that this process has declared. The latest of a name wins."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence, Set
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from dejarun.boundary.core.signature import Signature, digest, parse_paths
 from dejarun.errors import ConfigError
-from dejarun.paths import JsonPath
+from dejarun.paths import JsonPath, select, without
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
@@ -40,7 +41,8 @@ class Tool:
         self._context = dict(zip(paths["context"], context, strict=True))
         self.sets = dict(zip(paths["sets"], sets, strict=True))
         for path in (*context, *sets):
-            if ... in path or not (path[0] in self.signature.parameters or self.signature.context):
+            starts = path[0] in self.signature.parameters or self.signature.takes_context
+            if ... in path or not starts:
                 raise ConfigError(
                     f"{where}: context= and sets= take paths without *, that start at a "
                     "parameter or at the framework's context. Annotate the context parameter."
@@ -57,12 +59,12 @@ class Tool:
 
         One that is no longer defined may have become this one, so it does not count.
         """
-        if target is None or self._stands_at(target):
+        if target is None or self.stands_at(target):
             return False
-        others = tools[self.name].values()
-        return any(other._is_distinct and other._stands_at(target) for other in others)
+        others = tools.get(self.name, {}).values()
+        return any(other._is_distinct and other.stands_at(target) for other in others)
 
-    def _stands_at(self, target: str) -> bool:
+    def stands_at(self, target: str) -> bool:
         (module, _, name), (own, _, own_name) = target.partition(":"), self.target.partition(":")
         return name == own_name and (module == own or "__main__" in (module, own))
 
@@ -70,45 +72,156 @@ class Tool:
         """Those that a recorded call can hold."""
         return self.signature.parameters.keys() - self.signature.left_out | self._context.keys()
 
-    def key(self, bound: dict[str, Any]) -> dict[str, Any]:
+    def key(self, bound: dict[str, Any], kept: Set[str] = frozenset()) -> dict[str, Any]:
+        """`kept` are injected arguments that an older trace holds, and so needs for a match."""
         signature = self.signature
         key = signature.defaults | bound if signature.defaults else bound
-        if signature.left_out:
-            key = {name: value for name, value in key.items() if name not in signature.left_out}
+        left_out = signature.left_out
+        if injected := signature.injected_in(bound):
+            left_out |= injected - kept
+        if left_out:
+            key = {name: value for name, value in key.items() if name not in left_out}
         return key | self.read(self._context, bound) if self._context else key
 
     def read(self, paths: dict[str, JsonPath], bound: dict[str, Any]) -> dict[str, Any]:
-        return {text: _follow(self._root(path, bound), path) for text, path in paths.items()}
+        found = {text: _follow(self._root(path, bound), path) for text, path in paths.items()}
+        return {text: it.to_dict() if _is_adk_state(it) else it for text, it in found.items()}
 
     def write_sets(
         self, bound: dict[str, Any], recorded: dict[str, Any], is_newest: Callable[..., bool]
     ) -> None:
         for text in self.sets.keys() & recorded.keys():
-            path, value = self.sets[text], recorded[text]
-            holder, last = _follow(self._root(path, bound), path[:-1]), path[-1]
-            if not is_newest(holder, last):
-                continue
-            current: Any = (
-                holder.get(last) if isinstance(holder, Mapping) else _follow(holder, (last,))
-            )
-            # In place where possible: the tool may have changed a list that others hold too.
-            if type(current) is type(value) and isinstance(value, list):
-                current[:] = value
-            elif type(current) is type(value) and isinstance(value, dict | set):
-                current.clear()
-                current.update(value)
-            elif isinstance(holder, MutableMapping | list):
-                holder[last] = value  # type: ignore[index]
-            else:
-                setattr(holder, str(last), value)
+            path = self.sets[text]
+            holder = _follow(self._root(path, bound), path[:-1])
+            if is_newest(holder, path[-1]):
+                assign(holder, path[-1], recorded[text])
 
     def _root(self, path: JsonPath, bound: dict[str, Any]) -> Any:
-        return bound if path[0] in bound else bound[self.signature.context or ""]
+        """A path starts at a parameter, unless only the framework's context has the rest of it."""
+        context = self.signature.context_in(bound)
+        if path[0] not in bound:
+            return context
+        given, rest = bound[str(path[0])], path[1:2]
+        if not hasattr(context, str(path[0])):
+            return bound
+        if not rest:
+            return context if given is context else bound
+        fits = _is_keyed(given) or isinstance(rest[0], int) or hasattr(given, str(rest[0]))
+        return bound if fits else context
+
+
+class AdoptedTool(Tool):
+    """A framework's tool that has no decorator. Its agent's `tools=` gives its effect."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        effect: Effect,
+        name: str,
+        hidden: Set[str],
+        schema: Mapping[str, Any] | None,
+    ) -> None:
+        self._arguments = None if schema is None else set(schema.get("properties") or ())
+        version = None if schema is None else digest(_without_prose(dict(schema)))
+        paths: dict[str, tuple[str, ...]] = {"ignore": (), "context": (), "sets": ()}
+        super().__init__(function, effect, name, version, NO_STUB, False, paths)
+        signature = self.signature
+        # What the application injects counts if it is a plain value, such as the customer's id.
+        objects = {
+            name
+            for name, marks in signature.marks.items()
+            if "InjectedToolArg" in marks and signature.annotations[name] not in (str, int, bool)
+        }
+        signature.left_out |= signature.injected | objects | (hidden & signature.parameters.keys())
+
+    def argument_names(self) -> set[str]:
+        return super().argument_names() if self._arguments is None else self._arguments
+
+    def key(self, bound: dict[str, Any], kept: Set[str] = frozenset()) -> dict[str, Any]:
+        """The model names each argument, whether or not the function does."""
+        key = dict(super().key(bound))
+        more: dict[str, Any] = key.pop(self.signature.double_star or "", {})
+        return key | more
+
+
+def _without_prose(schema: Any) -> Any:
+    """Descriptions are part of the prompt."""
+    if isinstance(schema, list):
+        return [_without_prose(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema if isinstance(schema, str | int | float | None) else str(type(schema))
+    return {
+        str(key): _without_prose(item)
+        for key, item in schema.items()
+        if not (key in ("description", "title") and isinstance(item, str))
+    }
+
+
+class ToolEffects:
+    """An agent's `tools=`: the effects of the tools that its framework runs."""
+
+    _KINDS: tuple[Effect, ...] = ("write", "read", "local")  # of two patterns, the safer wins
+
+    def __init__(self, given: object, where: str) -> None:
+        example = 'Write it as tools={"read": ["get_*"], "local": ["think"]}.'
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"{where} is a {type(given).__name__}. {example}")
+        if unknown := [key for key in given if key not in self._KINDS]:
+            raise ConfigError(
+                f'{where}: "{unknown[0]}" is not "read", "write" or "local". {example}'
+            )
+        self._patterns: dict[str, Effect] = {}
+        for effect in self._KINDS:
+            named = given.get(effect, ())
+            is_list = isinstance(named, Collection) and not isinstance(named, str | Mapping)
+            for name in named if is_list else [named]:
+                if not isinstance(name, str):
+                    kind = type(name).__name__
+                    raise ConfigError(f'{where}: "{effect}" takes names, not a {kind}. {example}')
+                if (other := self._patterns.setdefault(name, effect)) != effect:
+                    raise ConfigError(f'{where}: "{name}" is under "{other}" and "{effect}".')
+
+    def of(self, name: str) -> Effect | None:
+        fitting = (effect for text, effect in self._patterns.items() if fnmatchcase(name, text))
+        return self._patterns.get(name) or next(fitting, None)
+
+
+def assign(holder: Any, key: Any, value: Any) -> None:
+    """In place where possible: the tool may have changed a list that others hold too."""
+    if _is_keyed(holder):
+        current = holder.get(key)
+    else:
+        current = holder[key] if isinstance(holder, list) else getattr(holder, key, None)
+    if _is_adk_state(current):
+        current.update({k: v for k, v in value.items() if k not in current or current[k] != v})
+    elif _is_adk_state(holder):  # which has to see each change
+        if value is not None or key in holder:
+            holder[key] = value
+    elif type(current) is type(value) and isinstance(value, list):
+        current[:] = value
+    elif type(current) is type(value) and isinstance(value, dict | set):
+        current.clear()
+        current.update(value)
+    elif isinstance(holder, MutableMapping | list):
+        holder[key] = value
+    else:
+        try:
+            setattr(holder, key, value)
+        except (AttributeError, ValueError):  # it is frozen, and what it holds was changed
+            object.__setattr__(holder, key, value)
+
+
+def _is_adk_state(value: Any) -> bool:
+    return type(value).__module__ == "google.adk.sessions.state"
+
+
+def _is_keyed(value: Any) -> bool:
+    return isinstance(value, Mapping) or _is_adk_state(value)
 
 
 def _follow(value: Any, path: JsonPath) -> Any:
     for step in path:
-        if isinstance(value, Mapping):
+        if _is_keyed(value):
             value = value.get(step)
         elif isinstance(value, Sequence) and isinstance(step, int):
             value = value[step]
@@ -132,6 +245,8 @@ class Agent:
         model_version: str | None,
         ignore: tuple[str, ...],
         ignore_request: tuple[str, ...],
+        ignore_result: tuple[str, ...],
+        tools: object,
     ) -> None:
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
         self.model = None if model is None else str(model)
@@ -139,9 +254,12 @@ class Agent:
         where = f"@dejarun.agent on {self.name}"
         self.signature = Signature(function, parse_paths(ignore, f"{where}: ignore"), where)
         self.ignore_request = parse_paths(ignore_request, f"{where}: ignore_request")
+        self.ignore_result = parse_paths(ignore_result, f"{where}: ignore_result")
+        self.tool_effects = None if tools is None else ToolEffects(tools, f"{where}: tools")
         self.ignored = [
             *(f"{self.name}: {text}" for text in ignore),
             *(f"model requests: {text}" for text in ignore_request),
+            *(f"{self.name}'s result: {text}" for text in ignore_result),
         ]
         try:
             self._prompt = values.encode(prompt)
@@ -152,14 +270,49 @@ class Agent:
     def prompt_hash(self) -> str | None:
         return None if self._prompt is None else digest(self._prompt)
 
+    def comparable(self, result: Any, *, is_stream: bool = False) -> Any:
+        """An encoded result, less `ignore_result`. A path may be copied from a replay's diff."""
+        for path in self.ignore_result:
+            result = _without({"result": result}, path).get("result")
+            result = _without(result, path)
+            if is_stream and isinstance(result, list):
+                result = _without(result, (..., *path))
+        return result
+
+
+def _without(tree: Any, path: JsonPath) -> Any:
+    """A path passes through the tags of objects and tuples, and may also spell them out."""
+    if isinstance(tree, dict) and (tag := _tag_of(tree)) and path[0] != tag:
+        inside = tree | {tag: _without(tree[tag], path)}
+        if len(path) == 1 and "unset" in tree:  # of a pydantic model
+            inside["unset"] = [name for name in tree["unset"] if name in inside[tag]]
+        return inside
+    if len(path) == 1:
+        return without(tree, path)
+    found = {place[0]: _without(item, path[1:]) for place, item in select(tree, path[:1])}
+    if isinstance(tree, list):
+        return [found.get(at, item) for at, item in enumerate(tree)]
+    return tree | found if found else tree
+
+
+def _tag_of(tree: dict[str, Any]) -> str | None:
+    tags = ("$tuple", "$deque", "$ordered")
+    return "fields" if "$object" in tree else next((tag for tag in tags if tag in tree), None)
+
 
 tools: dict[str, dict[str, Tool]] = {}  # by name, then by where it is defined
 agents: dict[str, Agent] = {}
+_adopted: dict[str, set[str]] = {}  # the arguments of the tools that frameworks have offered
 
 
 def add_tool(tool: Tool) -> None:
     namesakes = {t.target: t for t in tools.get(tool.name, {}).values() if t.target != tool.target}
     tools[tool.name] = namesakes | {tool.target: tool}
+
+
+def add_adopted(tool: AdoptedTool) -> None:
+    """Not among `tools`: its effect, and so its hash, is its agent's and not the process's."""
+    _adopted[tool.name] = _adopted.get(tool.name, set()) | tool.argument_names()
 
 
 def latest_tools() -> list[Tool]:
@@ -168,7 +321,8 @@ def latest_tools() -> list[Tool]:
 
 def argument_names() -> dict[str, set[str] | None]:
     """By tool, the names that its recorded arguments can have."""
-    return {
-        name: {argument for tool in namesakes.values() for argument in tool.argument_names()}
-        for name, namesakes in list(tools.items())
-    }
+    names = {name: set(arguments) for name, arguments in list(_adopted.items())}
+    for name, namesakes in list(tools.items()):
+        for tool in namesakes.values():
+            names.setdefault(name, set()).update(tool.argument_names())
+    return dict(names)

@@ -19,6 +19,9 @@ from dejarun.trace.codec import values
 
 _FRAMEWORKS = ("pydantic_ai", "agents", "langgraph", "langchain", "mcp", "fastmcp")
 _CONTEXTS = re.compile(r"RunContext(Wrapper)?|ToolContext|Context|(Tool)?Runtime|RunnableConfig")
+# Out of the key too, but they count in a tool's hash, as they did before they were known.
+_INJECTED = re.compile(r"Injected(State|Store|ToolCallId)")
+_CONTEXT_NAMES = ("tool_context", "ctx", "context", "runtime")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 UNNAMED = "more arguments"  # holds those given by position that no parameter stands for
 
@@ -92,11 +95,11 @@ class Signature:
         rest = {UNNAMED: list(args[len(names) :])} if len(args) > len(names) else {}
         return dict(zip(names, args, strict=False)) | rest | kwargs
 
-    def resolve(self, annotation: Any) -> Any:
+    def resolve(self, annotation: Any, *, extras: bool = False) -> Any:
         """With `from __future__ import annotations`, the source's own text needs evaluating."""
         holder = types.SimpleNamespace(__annotations__={"it": annotation})
         try:
-            return typing.get_type_hints(holder, self.namespace)["it"]
+            return typing.get_type_hints(holder, self.namespace, include_extras=extras)["it"]
         except Exception:
             return annotation
 
@@ -108,10 +111,51 @@ class Signature:
     def returns(self) -> Any:
         return self.resolve(self.inspected.return_annotation)
 
+    def context_in(self, bound: dict[str, Any]) -> Any:
+        """The context that a framework passed, if it did."""
+        names = [*self._contexts, *filter(self._is_passed_context(bound), self._maybe_contexts)]
+        return next((bound[name] for name in names if name in bound), None)
+
+    def injected_in(self, bound: dict[str, Any]) -> frozenset[str]:
+        """The parameters that a framework filled, besides those that are `left_out`."""
+        if not self._maybe_contexts:
+            return self.injected
+        return self.injected.union(filter(self._is_passed_context(bound), self._maybe_contexts))
+
+    def _is_passed_context(self, bound: dict[str, Any]) -> Callable[[str], bool]:
+        return lambda name: _is_context(kind := type(bound.get(name))) or _is_adk_context(kind)
+
+    @property
+    def takes_context(self) -> bool:
+        return bool(self._contexts or self._maybe_contexts)
+
     @cached_property
-    def context(self) -> str | None:
-        """The parameter through which a framework passes its context."""
-        return next(iter(self._contexts), None)
+    def _maybe_contexts(self) -> list[str]:
+        return [
+            name
+            for name, hint in self.annotations.items()
+            if _is_adk_context(hint) or (name in _CONTEXT_NAMES and hint in (Parameter.empty, Any))
+        ]
+
+    @cached_property
+    def marks(self) -> dict[str, str]:
+        """By parameter, the names of the classes that `Annotated` adds to its type."""
+        found = {}
+        for name, parameter in self.parameters.items():
+            hint = self.resolve(parameter.annotation, extras=True)
+            parts = (hint, *typing.get_args(hint))
+            marks = [mark for each in parts for mark in getattr(each, "__metadata__", ())]
+            kinds = [mark if isinstance(mark, type) else type(mark) for mark in marks]
+            names = [base.__name__ for kind in kinds for base in kind.__mro__]
+            found[name] = hint if isinstance(hint, str) else " ".join(names)
+        return found
+
+    @cached_property
+    def injected(self) -> frozenset[str]:
+        """The parameters that are annotated as filled by a framework."""
+        marked = [name for name, marks in self.marks.items() if _INJECTED.search(marks)]
+        contexts = [name for name, hint in self.annotations.items() if _is_adk_context(hint)]
+        return frozenset([*marked, *contexts]) - self.left_out
 
     @cached_property
     def _contexts(self) -> list[str]:
@@ -163,6 +207,14 @@ def _is_context(hint: Any) -> bool:
         base.__module__.startswith(_FRAMEWORKS) and _CONTEXTS.fullmatch(base.__name__)
         for base in getattr(origin or hint, "__mro__", ())
     ) or str(hint).endswith(".RunnableConfig'>")
+
+
+def _is_adk_context(hint: Any) -> bool:
+    return any(
+        base.__module__.startswith("google.adk.") and base.__name__ == "ReadonlyContext"
+        for each in (hint, *typing.get_args(hint))
+        for base in getattr(each, "__mro__", ())
+    )
 
 
 def _type_text(hint: Any) -> str:

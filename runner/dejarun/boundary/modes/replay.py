@@ -1,6 +1,8 @@
 """The replay modes: every call is answered from the trace, and all of the trace is used."""
 
 import re
+import time
+from copy import copy
 from typing import Any, NoReturn
 
 import msgspec
@@ -9,7 +11,8 @@ from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, StopRun
 from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.sealed import SealedRun, label_of
-from dejarun.boundary.tape.divergence import Explainer, describe_call, prompt_notice
+from dejarun.boundary.tape.backoff import skip_sleeps
+from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
 from dejarun.boundary.tape.pacing import pacer_for
 from dejarun.codes import Code
 from dejarun.diff import Change, changes
@@ -22,6 +25,7 @@ from dejarun.trace.events import Call, End, Input, Raised, Trace
 
 _MOST_FINDINGS = 10
 _MOST_REFUSALS = 200  # an agent that swallows each divergence could loop for ever
+_LONGEST_WAIT = 3.0  # seconds
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -51,7 +55,8 @@ class ReplayRun(SealedRun):
         self._explain = Explainer(label or label_of(trace), trace.header, self.tape)
         self._explain.any_prompt = any_prompt
         self._refusals = 0
-        self.pacer = pacer_for(trace)
+        self._refused_at: dict[Code, float] = {}
+        self.pacer = pacer_for(self.trace)
         self.find_stale()
         if self.stale:
             raise self.stale_error()
@@ -61,7 +66,12 @@ class ReplayRun(SealedRun):
         if self.closed:
             self._refuse("call_after_end", call, "was called after the replay had ended")
         if self.is_stale(call):
+            skip_sleeps(self)
             raise self.stale_error()
+        if request.effect == "local":
+            return LIVE
+        if request.kind == "memory":
+            return self._load(call)
         if request.effect == "write" and not self.dry_run:
             self._block_write(call, "is a write")
         if parent and parent.is_live:
@@ -82,6 +92,17 @@ class ReplayRun(SealedRun):
         rerun = bool(request.tool and request.tool.replay_at_http) and recorded.error != UNFINISHED
         self.tape.use(recorded, with_inside=not rerun)
         return Decision("recorded", recorded, None, rerun)
+
+    def _load(self, call: OpenCall) -> Decision:
+        """Not even a loose replay reads the real store."""
+        equal = self.tape.equal_calls(call.request)
+        if not equal:
+            remedy = (
+                "A replay never reads the real store. If the id of the conversation is not the "
+                "same in every process, pass it to the agent as an argument."
+            )
+            self._diverge(msgspec.structs.replace(self._explain.miss(call, 0), remedy=remedy))
+        return Decision("recorded", equal[0])
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:
         if not (self._explain.any_prompt and call.request.effect == "model"):
@@ -155,8 +176,11 @@ class ReplayRun(SealedRun):
         if not self.findings or (news and len(self.findings) < _MOST_FINDINGS):
             self.findings.append(finding)
         self._refusals += 1
-        if self._refusals > _MOST_REFUSALS:
+        # An agent that waits in some other way than by sleeping is stopped at its next attempt.
+        waited = time.monotonic() - self._refused_at.setdefault(finding.code, time.monotonic())
+        if self._refusals > _MOST_REFUSALS or (waited > _LONGEST_WAIT and not self.closed):
             raise StopRun
+        skip_sleeps(self)
         raise Divergence([finding])
 
     def on_block_end(self) -> None:
@@ -248,6 +272,8 @@ class ReplayRun(SealedRun):
             return self._explain.finding("agent_not_called", "at its end", what)
         if not self._judge_outcome:
             return None
+        if self.agent and self.agent.ignore_result:
+            end, outcome = _comparable(self.agent, end, outcome)
         if end.status == "cancelled" and (outcome.cancelled or not outcome.error):
             differences = self._differences_until_cancelled(end, outcome)
         else:
@@ -256,7 +282,10 @@ class ReplayRun(SealedRun):
         if not differences:
             return None
         what = "the outcome is not the recorded one"
-        finding = self._explain.finding("outcome_changed", "at its end", what, differences)
+        hint = outcome_hint(differences)
+        finding = self._explain.finding(
+            "outcome_changed", "at its end", what, differences, remedy=hint
+        )
         as_before = (end.error is None, end.failure is None) == (
             outcome.error is None,
             self.failure is None,
@@ -302,6 +331,17 @@ class ReplayRun(SealedRun):
         if self.bindings.unify(key, canonical(redacted), nested=nested):
             return []
         return list(changes(recorded, redacted))
+
+
+def _comparable(agent: Agent, end: End, outcome: Ending) -> tuple[End, Ending]:
+    """Both less the agent's `ignore_result`."""
+    recorded = agent.comparable(end.result, is_stream=end.stream is not None)
+    outcome = copy(outcome)
+    if outcome.result is not None:
+        outcome.result = msgspec.json.encode(agent.comparable(msgspec.json.decode(outcome.result)))
+    elif outcome.chunks is not None:
+        outcome.chunks = agent.comparable(outcome.chunks, is_stream=True)
+    return msgspec.structs.replace(end, result=recorded), outcome
 
 
 def _raised(error: Raised | None) -> Any:

@@ -1,5 +1,6 @@
 """Say how a replay left its trace: the cause, the nearest recorded call, and what differs."""
 
+import json
 import re
 from typing import Any
 
@@ -12,7 +13,7 @@ from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.tape.index import Tape
 from dejarun.codes import Code
 from dejarun.diff import Change, brief, changes, describe_changes
-from dejarun.paths import format_path
+from dejarun.paths import JsonPath, format_path
 from dejarun.redaction import stand_ins
 from dejarun.results import Finding
 from dejarun.trace.events import Call, Header
@@ -166,19 +167,40 @@ def _masked(value: Any, pattern: re.Pattern[str] = stand_ins.IN_TEXT) -> str:
     return pattern.sub("", brief(value, 2**30))
 
 
-def _hint(differences: list[Change]) -> str | None:
-    def only(pattern: re.Pattern[str]) -> bool:
-        return bool(differences) and all(
-            _masked(change.before, pattern) == _masked(change.after, pattern)
-            for change in differences
-        )
+def _only(pattern: re.Pattern[str], differences: list[Change]) -> bool:
+    return bool(differences) and all(
+        _masked(change.before, pattern) == _masked(change.after, pattern) for change in differences
+    )
 
-    if only(_VOLATILE):
+
+def outcome_hint(differences: list[Change]) -> str | None:
+    """Names the `ignore_result` that would help, where one would."""
+    paths = dict.fromkeys(filter(None, (_as_written(change.path) for change in differences)))
+    in_parts = all(c.path[0] == "result" and _as_written(c.path) for c in differences)
+    option = f"@dejarun.agent(ignore_result={json.dumps(list(paths)[:8])})"
+    if _only(_VOLATILE, differences):
+        hint = "Only a timestamp or UUID differs. Take it from dejarun.now() or dejarun.uuid4()"
+        return f"{hint}, or leave it out with {option}." if in_parts else f"{hint}."
+    if in_parts and not _only(stand_ins.IN_TEXT, differences):
+        return f"If that differs from run to run, leave it out with {option}."
+    return None
+
+
+def _as_written(path: JsonPath) -> str:
+    """Within the result, without the steps that only its encoding has."""
+    steps = [step for step in path[1:] if not (isinstance(step, str) and step.startswith("$"))]
+    # An object's "fields" cannot be told from a key of that name, and works spelled out too.
+    wild = tuple(... if isinstance(step, int) and len(steps) > 1 else step for step in steps)
+    return format_path(wild).removeprefix("$").removeprefix(".")
+
+
+def _hint(differences: list[Change]) -> str | None:
+    if _only(_VOLATILE, differences):
         return (
             "Only a timestamp or UUID differs. Take it from dejarun.now() or dejarun.uuid4(), "
             "or name its path in ignore= or ignore_request=."
         )
-    if only(stand_ins.IN_TEXT):
+    if _only(stand_ins.IN_TEXT, differences):
         return (
             "Only redacted values differ: the agent used another address or secret than it was "
             "given. If it is a constant of yours, add it to the allow-list and record again."

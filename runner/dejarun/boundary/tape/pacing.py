@@ -13,7 +13,7 @@ from time import sleep
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.messages import UNFINISHED
 from dejarun.net.sse import is_stream
-from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 
 # Seconds without progress after which today's code is taken not to overlap as the recorded did.
 PATIENCE = 0.5
@@ -88,6 +88,8 @@ def _overlapping(trace: Trace) -> Iterator[list[Call]]:
     reach = 0
     for call in trace.calls:
         if call.parent or call.kind in ("value", "agent") or is_mcp_upkeep(call.kind, call.name):
+            continue
+        if is_incidental(call):
             continue
         if call.n > reach:
             if len(group) > 1:

@@ -5,10 +5,12 @@ from typing import Any
 
 from dejarun.boundary.core.messages import Decision, Ending
 from dejarun.boundary.core.run import OpenCall, Run
+from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.index import Tape
 from dejarun.boundary.tape.pacing import Pacer
 from dejarun.trace.events import Call, Trace
+from dejarun.trace.turns import with_model_calls
 
 
 class TapeRun(Run):
@@ -18,10 +20,18 @@ class TapeRun(Run):
 
     def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None) -> None:
         super().__init__(dry_run=dry_run)
-        self.trace = trace
+        trace = self.trace = with_model_calls(trace, settings.model_endpoints)
         self.bindings = Bindings(trace, redact)
         self.tape = Tape(trace, self.bindings, lambda: self.ignore_request)
         self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
+        self._arguments: dict[str, frozenset[str]] = {}
+
+    def arguments_of(self, tool: str) -> frozenset[str]:
+        """The names of the arguments that the tool's recorded calls hold."""
+        if tool not in self._arguments:
+            named = (c.args for c in self.trace.calls if c.name == tool and type(c.args) is dict)
+            self._arguments[tool] = frozenset().union(*named)
+        return self._arguments[tool]
 
     def restore(self, tree: Any) -> Any:
         return self.bindings.restore(tree)

@@ -1,0 +1,1 @@
+"""Record the tools that a framework runs, though they have no decorator."""

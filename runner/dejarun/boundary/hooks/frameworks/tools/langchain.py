@@ -1,0 +1,180 @@
+"""LangChain's tools, whether a LangGraph node or the agent's own loop runs them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.run import Scope
+from dejarun.boundary.hooks.frameworks.tools.adoption import AsText, FrameworkTool, adopting
+from dejarun.boundary.hooks.policy import needs
+from dejarun.trace.codec import values
+
+_FILLED = frozenset({"callbacks", "run_manager"})
+_FROM_STATE = "(from the state)"
+
+
+@needs("BaseTool.run", "BaseTool.arun", "BaseTool._run", "BaseTool._arun")
+def patch(module: Any) -> None:
+    run, arun = module.BaseTool.run, module.BaseTool.arun
+
+    @wraps(run)
+    def run_recorded(tool: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(_recorded(tool, kwargs.get("tool_call_id")), *args, **kwargs)
+
+    @wraps(arun)
+    async def arun_recorded(tool: Any, *args: Any, **kwargs: Any) -> Any:
+        return await arun(_recorded(tool, kwargs.get("tool_call_id")), *args, **kwargs)
+
+    module.BaseTool.run, module.BaseTool.arun = run_recorded, arun_recorded
+
+
+def bodies(tool: Any) -> dict[str, FrameworkTool]:
+    """The user's code in a tool, by the attribute that holds it."""
+    own = [name for name in ("_run", "_arun") if not _is_langchains(getattr(type(tool), name))]
+    names = own if "_run" in own else ["func", *(own or ["coroutine"])]
+    found = {name: getattr(tool, name, None) for name in names}
+    return {name: _describe(tool, function) for name, function in found.items() if function}
+
+
+def _is_langchains(method: Any) -> bool:
+    return bool(method.__module__.startswith("langchain_core.tools."))
+
+
+def _describe(tool: Any, function: Callable[..., Any]) -> FrameworkTool:
+    try:
+        kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
+    except ValueError:  # a built-in, as in Tool(func=math.log)
+        return FrameworkTool(tool.name, lambda *input: function(*input))
+    schema = {"properties": tool.args} if inspect.Parameter.VAR_KEYWORD in kinds else None
+    hands_off = "__handoff_destination" in (tool.metadata or ())  # langgraph-supervisor and -swarm
+    return FrameworkTool(tool.name, function, _FILLED, schema, "local" if hands_off else "write")
+
+
+def _recorded(tool: Any, call_id: str | None) -> Any:
+    """A copy for this call. Its body is still bound to the tool, and changes that one."""
+    if adopting() is None:
+        return tool
+    twin = copy(tool)
+    for name, body in bodies(tool).items():
+        vars(twin)[name] = body.recorded(converter=_Commands(call_id))
+    return twin
+
+
+class _Commands(AsText):
+    """A `Command` holds the id of its tool call, and often messages of the state.
+
+    Both are made anew on each run, so a replay puts in those of its own.
+    """
+
+    def __init__(self, call_id: str | None) -> None:
+        self._call_id = call_id
+
+    def to_trace(self, result: Any, bound: dict[str, Any]) -> Any:
+        history = _history(bound)
+        places = {id(message): at - len(history) for at, message in enumerate(history)}
+
+        def refer(messages: list[Any]) -> list[Any]:
+            whole = len(history) if history and messages[: len(history)] == history else 0
+            rest = [
+                {_FROM_STATE: places[id(m)]} if id(m) in places else m for m in messages[whole:]
+            ]
+            return [{_FROM_STATE: "all"}, *rest] if whole else rest
+
+        if _is_command(result):
+            return _map_lists(result, refer)
+        return result if isinstance(result, tuple) else super().to_trace(result, bound)
+
+    def from_trace(self, recorded: Any, bound: dict[str, Any]) -> Any:
+        history = _history(bound)
+
+        def resolve(messages: list[Any]) -> list[Any]:
+            answers = [message for message in messages if _call_id_of(message)]
+            if answers and self._call_id:
+                last = answers[-1]
+                (last if isinstance(last, dict) else vars(last))["tool_call_id"] = self._call_id
+            found = []
+            for message in messages:
+                at = message.get(_FROM_STATE) if isinstance(message, dict) else None
+                found += [message] if at is None else history if at == "all" else history[at:][:1]
+            return found
+
+        if _is_command(recorded):
+            return _map_lists(recorded, resolve)
+        return resolve([recorded])[0] if hasattr(recorded, "tool_call_id") else recorded
+
+
+def _is_command(result: Any) -> bool:
+    members = result if isinstance(result, list) else [result]
+    return any(_is_graphs(member, "Command") for member in members)
+
+
+def _is_graphs(value: Any, name: str) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("langgraph.types", name)
+
+
+def _call_id_of(message: Any) -> Any:
+    is_dict = isinstance(message, dict)
+    return message.get("tool_call_id") if is_dict else getattr(message, "tool_call_id", None)
+
+
+def _map_lists(value: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+    """A copy of a `Command`, with each list in its updates changed."""
+    if _is_graphs(value, "Command"):
+        update, goto = _map_lists(value.update, change), _map_lists(value.goto, change)
+        return replace(value, update=update, goto=goto)
+    if _is_graphs(value, "Send"):
+        value = copy(value)
+        value.arg = _map_lists(value.arg, change)
+    elif type(value) is dict:
+        return {key: _map_lists(item, change) for key, item in value.items()}
+    elif type(value) is list:
+        nested = any(_is_graphs(item, "Command") or _is_graphs(item, "Send") for item in value)
+        return change([_map_lists(item, change) for item in value] if nested else value)
+    return value
+
+
+def _history(bound: dict[str, Any]) -> list[Any]:
+    """The messages of the state that was injected, whole or as `InjectedState("messages")`."""
+    for value in bound.values():
+        state = getattr(value, "state", value) if hasattr(value, "tool_call_id") else value
+        found = (
+            state.get("messages") if isinstance(state, dict) else getattr(state, "messages", state)
+        )
+        if isinstance(found, list) and found and hasattr(found[-1], "content"):
+            return found
+    return []
+
+
+@needs("Pregel.stream", "Pregel.astream", used_through=("langgraph.pregel:Pregel.invoke",))
+def patch_graph(module: Any) -> None:
+    for name in ("stream", "astream"):
+        setattr(module.Pregel, name, _announced(getattr(module.Pregel, name)))
+
+
+def _announced(stream: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stream)
+    def start(graph: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+        if scope := adopting():
+            for node in graph.nodes.values() if scope.run.sealed else ():
+                for tool in getattr(node.bound, "tools_by_name", {}).values():
+                    for body in bodies(tool).values():
+                        body.offer(scope)
+            if _is_graphs(input, "Command") and input.resume is not None:
+                _note_resume(scope, input.resume)
+        return stream(graph, input, *args, **kwargs)
+
+    return start
+
+
+def _note_resume(scope: Scope, answer: Any) -> None:
+    """A tool gets this from `interrupt()`, not as an argument, so a replay compares it here."""
+    by_id = isinstance(answer, Mapping) and all(len(str(key)) == 32 for key in answer)
+    with suppress(values.Unencodable):
+        given = {"input": {"resume": list(answer.values()) if by_id else answer}}
+        request = Request("agent", "resume", "read", values.dump(given))
+        scope.run.begin_call(request, scope).returned(None)
