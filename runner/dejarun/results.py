@@ -126,6 +126,7 @@ class EvalSummary(Struct):
     watched: int = 0  # cases whose first action was read
     idle_passes: int = 0  # cases that a model which does nothing would pass
     cached_tokens: int = 0  # of the input tokens
+    fake_tokens: int = 0  # used by fakes, apart from the above; the cost includes them
     dead_ends: list[DeadEnd] = []  # the most frequent first
 
 

@@ -81,9 +81,11 @@ def kept_workers(monkeypatch):
     """Real workers, started once for all of a test's runs: starting one is most of a run's cost."""
     pools, start = {}, LocalWorkers.__call__
 
-    def reuse(self, *, concurrency, env=None):
-        if (key := repr(env)) not in pools:
-            pools[key] = stack.enter_context(start(self, concurrency=concurrency, env=env))
+    def reuse(self, *, concurrency, env=None, sandbox=None):
+        if (key := repr([env, sandbox])) not in pools:
+            pools[key] = stack.enter_context(
+                start(self, concurrency=concurrency, env=env, sandbox=sandbox)
+            )
         return nullcontext(pools[key])
 
     with ExitStack() as stack:

@@ -4,7 +4,7 @@ import pytest
 
 from dejarun.config.specs.expectations import JudgeSpec
 from dejarun.expect import Assessment
-from dejarun.expect.judge import Judge
+from dejarun.expect.judge import SuiteJudge
 from dejarun.net.retry_after import pause_before_retry
 from tests.support.http import Response, serve
 from tests.support.model import chat_model, says
@@ -21,7 +21,9 @@ def rule(*replies, times=1):
     waiting, pauses = list(replies), []
     with (
         chat_model(lambda body: waiting.pop(0)) as server,
-        Judge(JudgeSpec(url=f"{server.url}/v1", model="j", api_key="k"), pauses.append) as judge,
+        SuiteJudge(
+            JudgeSpec(url=f"{server.url}/v1", model="j", api_key="k"), pauses.append
+        ) as judge,
     ):
         for _ in range(times):
             judge.settle(assessment := polite())
@@ -61,7 +63,7 @@ def test_the_judge_is_asked_again_after_an_outage_and_not_after_a_bad_key():
 
 
 def test_a_rubric_with_no_judge_is_an_error():
-    with Judge(None, print) as judge:
+    with SuiteJudge(None, print) as judge:
         judge.settle(assessment := polite())
     assert (assessment.status, assessment.findings[0].code) == ("error", "judge_error")
 
@@ -76,7 +78,9 @@ def test_an_anthropic_judge():
     block = {"type": "tool_use", "name": "verdict", "input": {"reason": "no", "verdict": "fail"}}
     with (
         serve(lambda request: {"type": "message", "content": [block]}) as server,
-        Judge(JudgeSpec(url=server.url, model="j", api="anthropic", api_key="k"), print) as judge,
+        SuiteJudge(
+            JudgeSpec(url=server.url, model="j", api="anthropic", api_key="k"), print
+        ) as judge,
     ):
         judge.settle(assessment := polite())
     assert assessment.status == "fail"

@@ -1,12 +1,12 @@
 """From a history of trials to steady, suspect, confirmed or recovered."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, structs, to_builtins
+from msgspec import Struct, structs
 
 from dejarun.drift.exact import CaseTable, least_p_value, p_value, rates
-from dejarun.drift.state import Counts, DriftState, Drop, Episode, load
+from dejarun.drift.state import Counts, DriftState, Drop, Episode, covered, dump_state, load_state
 
 _WINDOWS = (1, 2, 4, 8)
 _BASELINE = 56
@@ -15,6 +15,7 @@ _CONFIRMING_P = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
 _SETTLED = 16  # runs
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
+_LASTING = 4  # runs
 _NO_TRIALS = (0, 0)
 
 HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that `assess` looks at
@@ -29,6 +30,7 @@ class RunCounts(Struct, frozen=True):
     # Every case that the suite had, with (0, 0) for one that reached no verdict: a case that is
     # missing from the newest run was removed, and takes its drop with it.
     counts: Counts
+    unusual: Collection[str] = ()  # cases whose counts in this run are no part of a baseline
 
 
 class DriftVerdict(Struct, frozen=True):
@@ -38,7 +40,8 @@ class DriftVerdict(Struct, frozen=True):
     state: dict[str, Any]  # JSON, for the next call
     too_short: bool  # no result could have been significant
     # The rest describe a suspect, confirmed or recovered drop.
-    cases: tuple[str, ...] = ()  # clearest first
+    cases: tuple[str, ...] = ()  # the largest move first
+    rates: dict[str, tuple[float, float]] = {}  # of `cases`, before and after
     whole_suite: bool = False  # if not, the rates are those of `cases` alone
     before: float | None = None
     after: float | None = None
@@ -54,12 +57,16 @@ def assess(
     state: Mapping[str, Any] | None = None,
     *,
     rising: bool = False,
+    pooled: Collection[str] | None = None,
+    follow_gains: bool = True,
 ) -> DriftVerdict:
     """Call once for each run, with the history oldest first and that run last.
 
     It looks for a fall in hits, or with `rising` for a rise; each keeps a state of its own.
+    The suite's test adds up the `pooled` cases, by default all. With `follow_gains`, a lasting
+    move the other way becomes the baseline.
     """
-    known = load(state, DriftState, range(1, 2), "The drift state")
+    known = load_state(state)
     runs = [_inverted(run) if rising else run for run in runs[-HISTORY:]]
     alpha = _FALSE_SUSPECTS_A_YEAR / (max(runs_per_year, 1) * len(_WINDOWS))
     recovered: list[Drop] = []
@@ -67,9 +74,10 @@ def assess(
         known, recovered = _advance(known, runs, alpha)
     usable = _outside(known.episodes, runs)
     if runs and runs[-1].counts:
-        known.drops += _new_suspects(usable, known.drops, alpha)
+        known.drops += _new_suspects(usable, known.drops, alpha, pooled)
+        known.episodes += _before_gains(usable, known.drops, alpha) if follow_gains else []
     verdict = DriftVerdict(
-        "steady", to_builtins(known), not known.drops and _too_short(usable, alpha)
+        "steady", dump_state(known), not known.drops and _too_short(usable, alpha)
     )
     if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
         whole, groups = _described(verdict, "confirmed", confirmed, runs, rising), _apart(confirmed)
@@ -93,7 +101,8 @@ def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
 
 
 def _inverted(run: RunCounts) -> RunCounts:
-    return RunCounts(run.id, {case: (n - hits, n) for case, (hits, n) in run.counts.items()})
+    counts = {case: (n - hits, n) for case, (hits, n) in run.counts.items()}
+    return RunCounts(run.id, counts, run.unusual)
 
 
 def _pooled(runs: Sequence[RunCounts], cases: Iterable[str]) -> dict[str, tuple[int, int]]:
@@ -128,42 +137,48 @@ def _is_low(tables: Sequence[CaseTable], least_fall: float = _LEAST_DROP) -> boo
     return _fall(tables) >= least_fall and p_value(tables) < _CONFIRMING_P
 
 
+def _without(run: RunCounts, cases: Collection[str]) -> RunCounts:
+    if not cases:
+        return run
+    return RunCounts(run.id, {c: n for c, n in run.counts.items() if c not in cases}, run.unusual)
+
+
 def _outside(episodes: Sequence[Episode], runs: Sequence[RunCounts]) -> Sequence[RunCounts]:
-    for episode in episodes:
-        runs = [
-            RunCounts(
-                run.id, {c: n for c, n in run.counts.items() if episode.case not in (None, c)}
-            )
-            if episode.first <= run.id <= episode.last
-            else run
-            for run in runs
-        ]
-    return runs
+    return [_without(run, covered(episodes, run.id, run.counts)) for run in runs]
 
 
-def _splits(runs: Sequence[RunCounts]) -> Iterator[tuple[Sequence[RunCounts], Counts]]:
+def _splits(
+    runs: Sequence[RunCounts], sizes: Sequence[int] = _WINDOWS
+) -> Iterator[tuple[Sequence[RunCounts], Counts]]:
     """Each window of recent runs, with the baseline before it."""
-    for size in _WINDOWS:
+    usual = [_without(run, run.unusual) for run in runs]
+    for size in sizes:
         if size < len(runs):
-            yield runs[-size:], _pooled(runs[-size - _BASELINE : -size], runs[-1].counts)
+            yield runs[-size:], _pooled(usual[-size - _BASELINE : -size], runs[-1].counts)
 
 
 def _too_short(runs: Sequence[RunCounts], alpha: float) -> bool:
     return all(least_p_value(_against(*split)) > alpha for split in _splits(runs))
 
 
-def _new_suspects(runs: Sequence[RunCounts], drops: Sequence[Drop], alpha: float) -> list[Drop]:
+def _new_suspects(
+    runs: Sequence[RunCounts],
+    drops: Sequence[Drop],
+    alpha: float,
+    pooled: Collection[str] | None = None,
+    sizes: Sequence[int] = _WINDOWS,
+) -> list[Drop]:
     """Goes on beside an open drop, so that one broken case does not hide the next."""
     taken = {drop.case for drop in drops}
     found: dict[str | None, Drop] = {}
-    for window, baseline in _splits(runs):
+    for window, baseline in _splits(runs, sizes):
         tables = _tables(window, baseline)
         free = [case for case in tables if case not in taken]
         tests: list[tuple[str | None, list[str], float]] = [
             (case, [case], alpha / len(tables)) for case in free
         ]
         if None not in taken:
-            tests.append((None, free, alpha))
+            tests.append((None, [case for case in free if pooled is None or case in pooled], alpha))
         for scope, cases, limit in tests:
             chosen = [tables[case] for case in cases]
             # A smaller fall could never be confirmed.
@@ -179,6 +194,19 @@ def _new_suspects(runs: Sequence[RunCounts], drops: Sequence[Drop], alpha: float
         if _fall(_against([run for run in runs if run.id >= suite.since], others)) < _LEAST_DROP:
             del found[None]
     return list(found.values())
+
+
+def _before_gains(runs: Sequence[RunCounts], drops: Sequence[Drop], alpha: float) -> list[Episode]:
+    """The runs before a lasting rise. As a baseline they would understate the next fall."""
+    if any(drop.case is None for drop in drops):
+        return []
+    flipped = [_inverted(_without(run, run.unusual)) for run in runs]
+    return [
+        Episode(gain.case, 0, gain.since - 1)
+        for gain in _new_suspects(flipped, drops, alpha * _SUITE_CAUTION, sizes=(_LASTING,))
+        if (gain.case is not None or not drops)
+        and all(_is_low(_against([run], gain.baseline)) for run in flipped[-_LASTING:])
+    ]
 
 
 def _onset(runs: Sequence[RunCounts], baseline: Counts) -> int:
@@ -256,19 +284,22 @@ def _described(
     for drop in sorted(drops, key=lambda drop: drop.case is not None):
         recent = [run for run in runs if run.id >= drop.since]
         tables |= _tables(recent[-_SETTLED:], drop.baseline)
-    p_of = {case: p_value([table]) for case, table in tables.items()}
     cases = {drop.case for drop in drops if drop.case is not None}
     cases |= {case for case, table in tables.items() if _is_low([table])}
     if not cases and status != "recovered":
         cases = {case for case, table in tables.items() if _fall([table]) > 0}
-    before, after = [
-        None if rate is None else 1 - rate if rising else rate
-        for rate in (rates(list(tables.values())) if tables else (None, None))
-    ]
+    ordered = sorted(cases, key=lambda c: (-_fall([tables[c]] if c in tables else []), c))
+
+    def shown(chosen: list[CaseTable]) -> tuple[float, float]:
+        before, after = rates(chosen)
+        return (1 - before, 1 - after) if rising else (before, after)
+
+    before, after = shown(list(tables.values())) if tables else (None, None)
     return structs.replace(
         verdict,
         status=status,
-        cases=tuple(sorted(cases, key=lambda case: (p_of.get(case, 1.0), case))),
+        cases=tuple(ordered),
+        rates={case: shown([tables[case]]) for case in ordered if case in tables},
         whole_suite=any(drop.case is None for drop in drops),
         before=before,
         after=after,

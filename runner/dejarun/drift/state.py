@@ -1,6 +1,6 @@
 """What the detector remembers from one run to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,9 +25,9 @@ class Drop(Struct):
 
 
 class Episode(Struct):
-    """Runs in a drop that has ended. In a baseline they would hide the next one."""
+    """Runs to leave out of baselines, such as those of a drop that has ended."""
 
-    case: str | None
+    case: str | None  # None for every case
     first: int
     last: int
 
@@ -40,6 +40,12 @@ class DriftState(Struct):
     episodes: list[Episode] = []
 
 
+def covered(episodes: Iterable[Episode], run_id: int, cases: Iterable[str]) -> set[str]:
+    """Those of the cases for which this run lies in an episode."""
+    scopes = {each.case for each in episodes if each.first <= run_id <= each.last}
+    return {case for case in cases if None in scopes or case in scopes} if scopes else set()
+
+
 def load(stored: Mapping[str, Any] | None, kind: type[Stored], formats: range, what: str) -> Stored:
     """Read stored state, and refuse a format that a later release wrote."""
     if stored and stored.get("format") not in formats:
@@ -48,3 +54,12 @@ def load(stored: Mapping[str, Any] | None, kind: type[Stored], formats: range, w
             f"format {formats[-1]}. Upgrade dejarun."
         )
     return msgspec.convert(stored or {}, kind)
+
+
+def load_state(stored: Mapping[str, Any] | None) -> DriftState:
+    return load(stored, DriftState, range(1, 2), "The drift state")
+
+
+def dump_state(state: DriftState) -> dict[str, Any]:
+    stored: dict[str, Any] = msgspec.to_builtins(state)
+    return stored

@@ -1,6 +1,6 @@
-"""The cases of one run: those in the file, and those seeded from failed traces."""
+"""The cases of one run: those in the file, and those seeded from the agent's traces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -11,15 +11,20 @@ from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals import seeding
-from dejarun.evals.marks import blame, rubric_for
-from dejarun.evals.protocol import CasePlan
+from dejarun.evals import references, seeding
+from dejarun.evals.answers import answers_in
+from dejarun.evals.controls import OWN_FAILURE, try_controls
+from dejarun.evals.marks import Blame, blame
+from dejarun.evals.notes import EvalNotes
+from dejarun.evals.protocol import CasePlan, Controls
+from dejarun.expect import observe
 from dejarun.results import NOTHING_TO_SEED, Finding, Status
 from dejarun.text import plural
 from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
 from dejarun.trace.storage.folder import TraceFolder
+from dejarun.trace.turns import with_model_calls
 
 
 @dataclass
@@ -34,6 +39,28 @@ class PreparedCase:
     definition: str | None = None
     copies: int | None = None
     known_failing: bool = False
+    reference: bool = False
+    unjudged: Finding | None = None  # why it is only watched, if it is not a reference
+    controls: Controls = field(default_factory=Controls)
+    opening: str | None = None  # a digest of what the model is shown in its first live turn
+    recorded_action: str | None = None  # what the model did there in the trace
+
+    @property
+    def watch_only(self) -> bool:
+        return self.reference or self.unjudged is not None
+
+    @property
+    def would_fail_a_dead_model(self) -> bool:
+        """A rubric that someone wrote is taken to. One made of a mark only forbids."""
+        if self.controls.doing_nothing is None:
+            return self.plan is not None and any("judge" in each for each in self.plan.expect)
+        return self.controls.doing_nothing == "fail"
+
+    @property
+    def checks(self) -> list[str]:
+        return [
+            each["check"] for each in (self.plan.expect if self.plan else ()) if "check" in each
+        ]
 
 
 def listed_cases(job: Job[EvalSuite]) -> list[PreparedCase]:
@@ -46,26 +73,30 @@ def seeded_cases(
     seed: Seed,
     agent: str,
     listed: list[PreparedCase],
-    pinned: list[str],
+    notes: EvalNotes,
 ) -> tuple[list[PreparedCase], list[Finding]]:
+    """Failures first, and reference runs in the room that is left. Pins both in `notes`."""
     folder = storage.open(context.deployment.settings.traces.dir)
+    covered = [case.trace for case in listed if case.trace]
+    since, pinned = context.clock() - seed.failed_within, set(notes.seeds)
     found = seeding.seed(
-        folder,
-        agent,
-        since=context.clock() - seed.failed_within,
-        limit=seed.max_cases,
-        pinned=set(pinned),
-        covered=[case.trace for case in listed if case.trace],
+        folder, agent, since=since, limit=seed.max_cases, pinned=pinned, covered=covered
     )
-    cases = []
-    for failure in found.chosen:
-        case = PreparedCase(failure.name, failure.location, failure.trace, copies=failure.copies)
+    wanted = [PreparedCase(f.name, f.location, f.trace, copies=f.copies) for f in found.chosen]
+    if room := min(seed.reference, seed.max_cases - len(wanted)):
+        passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
+        runs = references.choose(folder, found.others, room, notes.references, passed_over)
+        wanted += [PreparedCase(r.name, r.location, r.trace, reference=True) for r in runs]
+    cases, notes.seeds, notes.references = [], [], []
+    for case in wanted:
+        assert case.trace is not None
         try:
-            _prepare(case, failure.trace, storage.text(failure.location), job.spec, None)
+            _prepare(case, case.trace, storage.text(case.location), job.spec, None)
         except TraceError as error:
             found.unreadable.append(str(error))
         else:
             cases.append(case)
+            (notes.references if case.reference else notes.seeds).append(case.trace.header.id)
     notices = _seeding_notices(found)
     if not (cases or listed):
         notices.append(_why_empty(found, folder, agent))
@@ -101,6 +132,7 @@ def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> Prepa
 def _prepare(
     case: PreparedCase, trace: Trace, text: str, suite: EvalSuite, spec: EvalCase | None
 ) -> None:
+    trace = with_model_calls(trace)
     blamed = blame(trace)
     plan = CasePlan(text, case.location, blamed.from_turn)
     if spec:
@@ -108,13 +140,25 @@ def _prepare(
         plan.stubs = [stub.model_dump(mode="json") for stub in spec.stubs]
         plan.expect = [expectation.plain() for expectation in spec.expect]
     if not plan.expect:
-        plan.implied = True
-        plan.expect = [{"never_calls": pattern} for pattern in blamed.calls]
-        if suite.judge:
-            plan.expect += [{"judge": rubric_for(reason)} for reason in blamed.reasons]
+        plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
     case.definition = _definition(trace, plan, suite)
     case.obstacle = _obstacle(trace, plan)
-    case.plan = None if case.obstacle else plan
+    if case.obstacle:
+        return
+    case.plan = plan
+    if not (case.reference or case.checks):
+        case.controls = try_controls(plan, trace)
+    case.unjudged = _why_unjudged(trace, blamed, plan, suite) if plan.implied else None
+    if not (spec or case.unjudged) and case.controls.own_failure == "pass":
+        case.unjudged = OWN_FAILURE
+    if case.watch_only:
+        placed = (spec and spec.from_turn) or any(mark.call for mark in trace.marks)
+        turn = plan.from_turn if placed else references.main_call(trace)[0]
+        case.plan = plan = CasePlan(text, case.location, turn, 1, plan.stubs, watch_only=True)
+        case.controls = Controls()
+    case.opening = digest([trace.header.id, plan.from_turn, plan.stubs])
+    answers = answers_in(trace, observe(trace, plan.from_turn))
+    case.recorded_action = answers[0].action if answers else None
 
 
 def _obstacle(trace: Trace, plan: CasePlan) -> tuple[Status, Finding] | None:
@@ -130,20 +174,36 @@ def _obstacle(trace: Trace, plan: CasePlan) -> tuple[Status, Finding] | None:
     if plan.from_turn > recorded + 1:
         message = f"from_turn is {plan.from_turn}, and the trace has {plural(recorded, 'turn')}"
         return "error", Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
-    if trace.marks and not plan.expect and not (trace.end and trace.end.status == "failed"):
+    return None
+
+
+def _why_unjudged(trace: Trace, blamed: Blame, plan: CasePlan, suite: EvalSuite) -> Finding | None:
+    """Why the marks are not enough to judge a trial by."""
+    command = f"dejarun traces mark {trace.header.id}"
+    if blamed.problem:
+        message = f"a mark cannot be used: {blamed.problem}"
+        remedy = f"Take it back (dejarun traces unmark {trace.header.id}), and mark the run again."
+    elif not suite.judge and any("judge" in each for each in plan.expect):
+        message, remedy = 'a mark expects "judge"', "Give the suite a judge."
+    elif trace.marks and not plan.expect and not (trace.end and trace.end.status == "failed"):
         message = f'only a reason says what went wrong: "{trace.reason}"'
         remedy = (
-            f"Name the wrong call (dejarun traces mark {trace.header.id} --call N), "
-            'give the case "expect", or give the suite a judge.'
+            f"Name the wrong call ({command} --call N), say what is right ({command} --expect "
+            "'calls: TOOL'), or give the suite a judge."
         )
-        return "inconclusive", Finding("needs_expectation", "notice", message, remedy=remedy)
-    return None
+    else:
+        return None
+    return Finding("needs_expectation", "notice", message, remedy=remedy)
 
 
 def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
     """Of all that decides a trial's verdict, other than the agent and its model."""
-    judged = suite.judge and any("judge" in each for each in plan.expect) and suite.judge.model
-    rules = [suite.dry_run, suite.on_miss, suite.max_misses, judged or None]
+    kinds = {kind for each in plan.expect for kind in each}
+    may_ask = not kinds.isdisjoint({"judge", "never_repeats", "never_fails_as"})
+    judged = suite.judge and may_ask and suite.judge.model
+    rules: list[object] = [suite.dry_run, suite.on_miss, suite.max_misses, judged or None]
+    if suite.fakes or suite.borrow:
+        rules += [suite.fakes, suite.borrow and suite.borrow.model_dump(mode="json")]
     parts = [trace.header.id, plan.from_turn, plan.turns, plan.stubs, plan.expect, rules]
     return digest(parts)
 
@@ -151,7 +211,7 @@ def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
 def _why_empty(found: seeding.Seeding, folder: TraceFolder, agent: str) -> Finding:
     """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
     held = f"the suite has no cases: {folder.location} holds no recent"
-    if found.any_recent:
+    if found.others:
         remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
         message = f'{held} failed trace of the agent "{agent}"'
         return Finding(NOTHING_TO_SEED, "notice", message, remedy=remedy)

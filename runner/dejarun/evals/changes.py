@@ -17,7 +17,7 @@ LABELS = {
     "served_model": "the served model",
     "fingerprint": "the fingerprint",
 }
-_YOURS = ("prompt", "tool_schema", "release", "model")
+YOURS = ("prompt", "tool_schema", "release", "model")
 # Each case may have its own, so these are compared case by case: a new case is not a change.
 _PER_CASE = ("prompt", "tool_schema", "model")
 _USUAL_OF = 7
@@ -75,7 +75,7 @@ def explain(runs: Sequence[tuple[str, dict[str, str]]]) -> tuple[str | None, str
             if before and now and was != now:
                 latest.pop(name, None)
                 latest[name] = f"{label} changed on {date}, from {was or 'none'} to {now}"
-    yours = [name for name in latest if name in _YOURS]
+    yours = [name for name in latest if name in YOURS]
     lines = list(latest.values())
     if yours:
         return yours[-1], "\n".join(lines)
@@ -96,7 +96,7 @@ def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
         for name in _PER_CASE
     }
     versions = before.versions | {name: values for name, values in seen.items() if values}
-    reports = [trial.report for trial in trials if trial.result.status in ("pass", "fail")]
+    reports = [trial.report for trial in trials if trial.is_judged]
     if not reports:
         return CaseProfile(versions, before.tokens, before.seconds)
     tokens = fmean(report.input_tokens + report.output_tokens for report in reports)

@@ -25,6 +25,10 @@ class FinishedTrial:
     result: TrialResult
     report: TrialReport  # less its trace and transcript
 
+    @property
+    def is_judged(self) -> bool:
+        return self.result.status in ("pass", "fail")
+
     def erred_with(self, codes: Collection[str]) -> bool:
         result = self.result
         return result.status == "error" and any(each.code in codes for each in result.findings)
@@ -95,7 +99,7 @@ def dispatch(
                     break
                 if context.stopping.is_set():
                     done.stopped = Finding("interrupted", "notice", "the run was stopped")
-                elif spent := _spent(suite, tokens, time.monotonic() - began):
+                elif spent := budget_spent(suite, tokens, time.monotonic() - began):
                     message = f"the budget of {spent} ran out after {finished + running:,} of "
                     remedy = "Raise the budget, or lower repeat or seed.max_cases."
                     message += plural(total, "trial")
@@ -109,6 +113,7 @@ def dispatch(
             trial = future.result()
             running, finished = running - 1, finished + 1
             tokens += trial.result.input_tokens + trial.result.output_tokens
+            tokens += sum(trial.report.fake_tokens)
             if trial.result.status == "stale":
                 case.obstacle = "stale", trial.result.findings[0]
             else:
@@ -130,7 +135,8 @@ def _rounds(
                 yield case, number
 
 
-def _spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
+def budget_spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
+    """The limit that this much has reached, if any."""
     budget = suite.budget
     if budget.tokens and tokens >= budget.tokens:
         return plural(budget.tokens, "token")

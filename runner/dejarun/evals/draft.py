@@ -2,33 +2,41 @@
 
 from typing import Any
 
+from dejarun.config.specs.expectations import Expectation
+from dejarun.evals.controls import try_controls
 from dejarun.evals.marks import blame
-from dejarun.expect import assess, observe
+from dejarun.evals.protocol import CasePlan
+from dejarun.expect import observe
+from dejarun.expect.repeats import as_pattern
 from dejarun.trace.events import Trace
 
 
 def draft_case(trace: Trace) -> tuple[dict[str, Any], list[str]]:
     """The case's keys other than `name` and `trace`, and warnings for whoever reviews it."""
-    blamed = blame(trace)
+    blamed, warnings = blame(trace), []
     case: dict[str, Any] = {"from_turn": blamed.from_turn} if blamed.from_turn > 1 else {}
-    if blamed.calls:
-        case["expect"] = [{"never_calls": pattern} for pattern in blamed.calls]
-    elif trace.status != "failed":
-        tools = [call.tool for call in observe(trace).calls]
-        case |= {"expect": [{"calls_in_order": tools}]} if tools else {}
-    warnings = []
-    if (
-        trace.status == "failed"
-        and not blamed.calls
-        and assess([], observe(trace)).status == "pass"
-    ):
+    patterns = [as_pattern(mistake) for mistake in blamed.mistakes]
+    expect = blamed.expect + [{"never_calls": pattern} for pattern in patterns]
+    if None in patterns:
+        expect = []
+        warnings.append(
+            'The marked call holds free text, which "never_calls" would match only word for word. '
+            'So the draft has no "expect", and the marks in its trace judge it.'
+        )
+    elif trace.status != "failed" and (tools := [call.tool for call in observe(trace).calls]):
+        expect = [{"calls_in_order": tools}]
+    stated = [Expectation.model_validate(each).plain() for each in expect]
+    implied = blamed.expectations(judged=False)
+    plan = CasePlan("", "", blamed.from_turn, expect=stated or implied, implied=not stated)
+    controls = try_controls(plan, trace)
+    if controls.own_failure == "pass":
         warnings.append(
             "The original failure would satisfy this case, so it cannot show a recurrence. "
-            'Add "expect", or give the suite a judge to read the mark\'s reason.'
+            "Add an expectation that it breaks, or a judge to read the mark's reason."
         )
-    if blamed.calls:
+    elif controls.doing_nothing == "pass" and plan.expect:
         warnings.append(
             "The draft says only what the agent must not do, and an agent that does nothing "
             'meets that. Add "calls" or "says" for what it should do.'
         )
-    return case, warnings
+    return case | ({"expect": expect} if expect else {}), warnings

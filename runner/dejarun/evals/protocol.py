@@ -4,7 +4,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dejarun.expect import Assessment
+from dejarun.boundary.modes.fallbacks import Fallbacks, MissPolicy
+from dejarun.expect import Assessment, Observation, assess
+from dejarun.expect.spelling import Vocabulary
+from dejarun.redaction.redactor import Redactor
+from dejarun.results import Status
 
 
 class CasePlan(Struct):
@@ -17,6 +21,22 @@ class CasePlan(Struct):
     stubs: list[dict[str, Any]] = []
     expect: list[dict[str, Any]] = []
     implied: bool = False  # `expect` comes from the trace's marks, and the outcome counts too
+    watch_only: bool = False  # nothing is expected: only the model's first action is wanted
+
+    def assess(
+        self, seen: Observation, redactor: Redactor | None = None, known: Vocabulary | None = None
+    ) -> Assessment:
+        assessment = assess(self.expect, seen, redactor, known)
+        if self.implied and assessment.status != "fail" and (seen.error or seen.failure):
+            return assess([], seen)
+        return assessment
+
+
+class Controls(Struct):
+    """A case's status on two runs that it ought to fail. None where only a judge could say."""
+
+    own_failure: Status | None = None  # also None if its trace did not fail
+    doing_nothing: Status | None = None
 
 
 class SuiteCode(Struct):
@@ -26,6 +46,7 @@ class SuiteCode(Struct):
     agent: str
     setup: str | None
     checks: list[str]
+    fakes: str | None
 
 
 class LoadedAgent(Struct, omit_defaults=True):
@@ -41,10 +62,15 @@ class TrialTask(SuiteCode):
 
     plan: CasePlan
     dry_run: bool
-    on_miss: Literal["inconclusive", "fail", "live"]
+    on_miss: MissPolicy | dict[str, MissPolicy]
     max_misses: int | None
     real_clock: bool
     redact: dict[str, Any]
+    allow_commands: list[str]
+    allow_hosted_tools: list[str]
+    fallbacks: Fallbacks
+    model: str | None = None  # asked in place of the one that the agent names
+    with_controls: bool = False  # a worker tries them where they need the user's checks
 
 
 class TrialReport(Assessment, omit_defaults=True):
@@ -54,7 +80,12 @@ class TrialReport(Assessment, omit_defaults=True):
     fatal: bool = False  # no other trial can do better: a bad key or a spent quota
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    fake_tokens: tuple[int, int] = (0, 0)  # in and out, apart from the agent's
     uncounted: int = 0  # answers that came with no token count
     seconds: float = 0.0
     model_seconds: float = 0.0
     versions: dict[str, str] = {}
+    action: str | None = None  # the model's first live one, if it answered
+    ended_at: tuple[Literal["miss", "write"], str] | None = None  # the tool that had no answer
+    controls: Controls | None = None

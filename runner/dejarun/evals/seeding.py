@@ -40,7 +40,7 @@ class Seeding(Struct):
     chosen: list[SeededFailure]
     left_out: int  # traces
     unreadable: list[str]
-    any_recent: bool  # the agent has recorded lately, failed or not
+    others: list[Summary]  # the recent runs that did not fail, newest first
 
 
 def seed(
@@ -63,9 +63,11 @@ def seed(
     ]
     for summary in usable:
         if summary.status == "failed" and summary.id not in covered_ids:
-            by_kind[_general(summary.reason or "")].append(summary)
+            by_kind[general(summary.reason or "")].append(summary)
     held = {kind for kind, copies in by_kind.items() if any(each.id in pinned for each in copies)}
-    seeding = Seeding([], 0, list(folder.unreadable), bool(usable))
+    seeding = Seeding(
+        [], 0, list(folder.unreadable), [each for each in usable if each.status == "ok"]
+    )
     failures: dict[str, list[SeededFailure]] = {}
     for kind in sorted(by_kind, key=lambda kind: (kind not in held, -len(by_kind[kind]), kind)):
         if len(failures) >= limit:  # each kind read so far gets a case, so no room is left
@@ -88,24 +90,35 @@ def seed(
 def _listing(folder: TraceFolder, agent: str, since: datetime) -> list[Summary]:
     """A bucket's index finds the failures among millions. A folder is read whole, so once."""
     if folder.is_remote:
-        return folder.list(agent, "ok", since, limit=1) + folder.list(agent, "failed")
+        return folder.list(agent, "ok", since, _MOST_DOWNLOADS) + folder.list(agent, "failed")
     return folder.list(agent)
 
 
 def failure_name(trace: Trace) -> str:
     """The same for every copy of a failure, so that a case keeps its name."""
-    reason = _general(trace.reason or "")
+    reason = general(trace.reason or "")
     arguments = json.dumps(
         trace.input and trace.input.arguments, sort_keys=True, ensure_ascii=False
     )
     path = [call.name for call in trace.calls if call.kind in ("tool", "mcp") and call.attempt == 1]
-    marked = [pattern["tool"] for pattern in blame(trace).calls]
-    signature = json.dumps([reason, _general(arguments), list(dict.fromkeys(path)), marked])
-    words = "-".join(re.findall(r"[^\W_]+", reason)[:5])[:40] or "failure"
-    return f"seed/{words}-{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
+    blamed = blame(trace)
+    parts = [
+        reason,
+        general(arguments),
+        list(dict.fromkeys(path)),
+        [m.tool for m in blamed.mistakes],
+    ]
+    # What someone took the trouble to say is right is never merged away.
+    signature = json.dumps(parts + blamed.expect + [m.match for m in blamed.mistakes if m.match])
+    return f"seed/{slug(reason) or 'failure'}-{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
 
 
-def _general(text: str) -> str:
+def slug(text: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", text)[:5])[:40]
+
+
+def general(text: str) -> str:
+    """The text without what differs between copies of one thing."""
     text = _PARTICULAR.sub(_unless_particular, STAND_IN.sub("#", text))
     return " ".join(text.casefold().split())
 
@@ -133,18 +146,19 @@ def _distinct(
             continue
         failure.copies += 1
         failure.pinned |= is_pinned
-        if _can_run(trace) and (
-            not _can_run(failure.trace) or (is_pinned and not _outdated(trace, failure.trace))
+        if can_run(trace) and (
+            not can_run(failure.trace) or (is_pinned and not outdated(trace, failure.trace))
         ):
             failure.trace, failure.location = trace, summary.location
     return list(failures.values())
 
 
-def _can_run(trace: Trace) -> bool:
+def can_run(trace: Trace) -> bool:
     return trace.problem is None and trace.input is not None
 
 
-def _outdated(trace: Trace, newer: Trace) -> bool:
+def outdated(trace: Trace, newer: Trace) -> bool:
+    """Whether a tool that it called had changed by the time of the newer one."""
     then, now = trace.header.tools, newer.header.tools
     return any(then.get(call.name) != now.get(call.name) for call in trace.calls)
 
@@ -156,6 +170,6 @@ def _by_variety(failures: dict[str, list[SeededFailure]]) -> list[SeededFailure]
     taken = Counter(failure.kind for failure in kept)
     for order, (kind, group) in enumerate(failures.items()):
         waiting = [failure for failure in group if not failure.pinned]
-        waiting.sort(key=lambda failure: (not _can_run(failure.trace), -failure.copies))
+        waiting.sort(key=lambda failure: (not can_run(failure.trace), -failure.copies))
         places += [(taken[kind] + rank, order, each) for rank, each in enumerate(waiting)]
     return kept + [failure for *_, failure in sorted(places, key=lambda place: place[:2])]

@@ -11,55 +11,63 @@ from dejarun.evals import notes, tally
 from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
 from dejarun.evals.history import EvalHistory
-from dejarun.evals.trials import TrialRunner
-from dejarun.expect.judge import Judge
+from dejarun.evals.trials import open_trial_runner
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural
-from dejarun.trace import storage
 
+_MOST_UNFIT = 500
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     suite, kept = job.spec, notes.load(context.store, job.name)
     history = EvalHistory(job, context, kept)
-    settings = context.deployment.settings
-    folder = storage.open_trials(settings.traces.dir, settings.state)
     # The workers stop first, which frees the threads that wait for them.
     with (
         ThreadPoolExecutor(suite.concurrency) as threads,
-        Judge(suite.judge, context.stopping.wait) as judge,
-        context.workers(concurrency=suite.concurrency, env=suite.env) as workers,
+        open_trial_runner(job, context) as runner,
     ):
-        runner = TrialRunner(job, context, workers, judge, folder)
         agent = runner.agent_name()
         if isinstance(agent, Finding):
-            open_drops, _ = history.add([], {}, set())
+            open_drops, _ = history.add([], [], {})
             silence = Finding("no_verdict", "notice", "no trial could be run")
             result = JobResult.of(job.name, "eval", [], [agent, *open_drops, silence])
             return replace(result, status=worst([result.status, "error"]))
-        cases, findings = _cases(job, context, agent, kept)
+        cases, findings = cases_of(job, context, agent, kept)
         done = dispatch(cases, suite, context, threads, runner)
     results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
-    began_failed = {case.name for case in cases if case.trace and case.trace.status == "failed"}
-    compared, versions = history.add(results, done.trials, began_failed)
+    compared, versions = history.add(cases, results, done.trials)
+    stale = (c.trace for c in cases if c.reference and c.obstacle)
+    kept.unfit = [*kept.unfit, *(trace.header.id for trace in stale if trace)][-_MOST_UNFIT:]
     if results and not (context.selection or context.stopping.is_set()):
         notes.save(context.store, job.name, kept)
+        runner.lender.save()
     fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
-    findings = [*filter(None, [done.stopped]), *compared, *findings]
-    findings += _no_verdict(results, done, fatal=fatal) + _usage_unknown(suite, done)
-    summary = tally.summary(suite, done.trials, versions)
-    result = JobResult.of(job.name, "eval", results, findings, summary)
-    return replace(result, status=worst([result.status, "error" if fatal else "pass"]))
+    findings = [*filter(None, [done.stopped]), *compared, *findings, *runner.workers.notices]
+    deciding = _deciding(results)
+    findings += _no_verdict(deciding, done, fatal=fatal) + _usage_unknown(suite, done)
+    summary = tally.summary(suite, cases, done.trials, versions)
+    status = JobResult.of(job.name, "eval", deciding, findings).status
+    status = worst([status, "error" if fatal else "pass"])
+    return JobResult(job.name, "eval", status, findings, results, summary)
 
 
-def _cases(
+def _deciding(results: list[CaseResult]) -> list[CaseResult]:
+    """The cases that give the job its status. Reference runs do only where there is no other."""
+    if judged := [case for case in results if not case.reference]:
+        return judged
+    return [case for case in results if case.status == "pass"] or [
+        replace(case, status="inconclusive") for case in results
+    ]
+
+
+def cases_of(
     job: Job[EvalSuite], context: JobContext, agent: str, kept: notes.EvalNotes
 ) -> tuple[list[PreparedCase], list[Finding]]:
+    """The listed and seeded cases that the run selects, and notices on seeding."""
     cases, findings = listed_cases(job), list[Finding]()
     if job.spec.seed:
-        seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases, kept.seeds)
-        kept.seeds = [case.trace.header.id for case in seeded if case.trace]
+        seeded, findings = seeded_cases(job, context, job.spec.seed, agent, cases, kept)
         cases += seeded
     elif not cases:
         remedy = 'Add "cases", or "seed: {}".'

@@ -10,13 +10,35 @@ from msgspec.structs import replace
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.config.yaml.document import shown_location
 from dejarun.drift import pass_k, wilson
+from dejarun.evals import controls
 from dejarun.evals.cases import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, Status, TrialCounts
+from dejarun.results import (
+    WORST_FIRST,
+    CaseResult,
+    DeadEnd,
+    EvalSummary,
+    Finding,
+    Status,
+    TrialCounts,
+)
 
 _MOST_FINDINGS = 5
 _LARGEST_K = 10
-_STRAYED = ("write_blocked", "network_blocked", "remote_tools", "timeout", "worker_crashed")
+_MOST_DEAD_ENDS = 5
+_WOULD_HELP = {
+    "miss": 'Answer it with "borrow" or "fakes", or let it run with "on_miss".',
+    "write": 'Answer it with "fakes", a case\'s "stubs", or the tool\'s own stub=.',
+}
+_STRAYED = (
+    "write_blocked",
+    "network_blocked",
+    "remote_tools",
+    "timeout",
+    "worker_crashed",
+    "process_blocked",
+    "sandbox_denied",
+)
 
 
 def case_result(
@@ -31,31 +53,45 @@ def case_result(
         findings = [Finding("not_run", "notice", "the run stopped before this case had a trial")]
     elif status != "fail":
         findings = [replace(finding, severity="notice") for finding in findings]
+    if case.unjudged and not case.obstacle:
+        findings = [case.unjudged, *(each for each in findings if each != case.unjudged)]
     if case.known_failing:
         status, findings = _known_failing(status, findings)
+    judged = [] if case.watch_only else trials
     return CaseResult(
         case.name,
         status,
-        findings,
+        findings + ([] if case.obstacle else controls.notices(case.controls)),
         trace=case.location,
-        trials=counts,
-        strayed=sum(trial.erred_with(_STRAYED) for trial in trials),
+        trials=None if case.reference else _count(judged),
+        strayed=sum(trial.erred_with(_STRAYED) for trial in judged),
         definition=case.definition,
         copies=case.copies,
         known_failing=case.known_failing,
+        reference=case.reference,
+        actions=dict(Counter(trial.report.action for trial in trials if trial.report.action)),
+        opening=case.opening,
     )
 
 
 def summary(
-    suite: EvalSuite, by_case: dict[str, list[FinishedTrial]], versions: dict[str, str]
+    suite: EvalSuite,
+    cases: list[PreparedCase],
+    by_case: dict[str, list[FinishedTrial]],
+    versions: dict[str, str],
 ) -> EvalSummary:
+    """A case that is only watched adds to the cost, and to no count of trials."""
     trials = [trial for each in by_case.values() for trial in each]
-    counts = _count(trials)
+    judged = [by_case[case.name] for case in cases if not case.watch_only]
+    counts = _count(trial for each in judged for trial in each)
     verdicts = counts.passed + counts.failed
-    rates = [(each.passed, each.passed + each.failed) for each in map(_count, by_case.values())]
+    rates = [(each.passed, each.passed + each.failed) for each in map(_count, judged)]
     chances = (pass_k(rates, k) for k in range(1, _LARGEST_K + 1))
     sent = sum(trial.result.input_tokens for trial in trials)
     received = sum(trial.result.output_tokens for trial in trials)
+    cached = sum(trial.report.cached_tokens for trial in trials)
+    fakes_sent = sum(trial.report.fake_tokens[0] for trial in trials)
+    fakes_received = sum(trial.report.fake_tokens[1] for trial in trials)
     prices = suite.prices
     return EvalSummary(
         trials=counts,
@@ -64,10 +100,25 @@ def summary(
         pass_k=[chance for chance in chances if chance is not None],
         input_tokens=sent,
         output_tokens=received,
-        cost=(sent * prices.input + received * prices.output) / 1e6 if prices else None,
+        cost=prices.cost(sent + fakes_sent, received + fakes_received, cached) if prices else None,
         seconds_per_trial=fmean(trial.result.seconds for trial in trials) if trials else None,
         versions=versions,
+        pass_threshold=suite.min_pass_rate,
+        watched=sum(any(trial.report.action for trial in each) for each in by_case.values()),
+        idle_passes=sum(c.controls.doing_nothing == "pass" and not c.obstacle for c in cases),
+        cached_tokens=cached,
+        fake_tokens=fakes_sent + fakes_received,
+        dead_ends=_dead_ends(trials),
     )
+
+
+def _dead_ends(trials: list[FinishedTrial]) -> list[DeadEnd]:
+    open_ended = (trial.report for trial in trials if trial.result.status == "inconclusive")
+    ends = Counter(report.ended_at for report in open_ended if report.ended_at)
+    return [
+        DeadEnd(tool, count, _WOULD_HELP[why])
+        for (why, tool), count in ends.most_common(_MOST_DEAD_ENDS)
+    ]
 
 
 def _count(trials: Iterable[FinishedTrial]) -> TrialCounts:

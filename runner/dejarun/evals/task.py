@@ -3,13 +3,17 @@
 from contextlib import nullcontext
 from functools import lru_cache, partial
 
+from msgspec.structs import replace
+
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.errors import ConfigError, StaleTrace
+from dejarun.evals.controls import try_controls
 from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
 from dejarun.evals.stubs import stubbed
 from dejarun.evals.verdict import verdict
@@ -17,13 +21,14 @@ from dejarun.providers import split_request
 from dejarun.results import Finding
 from dejarun.trace.events import Call, Header
 from dejarun.trace.reader import parse_trace
+from dejarun.trace.turns import by_fakes, reply_to
 
 _origin = lru_cache(maxsize=64)(parse_trace)
 
 
 def agent_name(code: SuiteCode) -> LoadedAgent:
     invoke.prepare_worker()
-    for reference in filter(None, [code.agent, code.setup, *code.checks]):
+    for reference in filter(None, [code.agent, code.setup, code.fakes, *code.checks]):
         try:
             invoke.load(reference)
         except ConfigError as error:
@@ -56,28 +61,40 @@ def _run(task: TrialTask) -> TrialReport:
         turns=plan.turns,
         max_misses=task.max_misses or 0,
         stubs=partial(stubbed, plan.stubs),
+        on_miss=task.on_miss,
         redact=task.redact,
+        allow_hosted_tools=task.allow_hosted_tools,
+        model=task.model,
+        fallbacks=task.fallbacks,
+        fakes=fakes_factory(task.fallbacks),
     )
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
-        raised = invoke.call_agent(trial, agent, setup, activate(trial))
+        raised = invoke.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
     text = log.text()
-    trace = parse_trace(text, "the trial's trace")
+    whole = parse_trace(text, "the trial's trace")
+    faked = by_fakes(whole)
+    trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
     report = verdict(task, trial, trace, raised)
+    usages = [call.usage for call in whole.calls if call.n in faked and call.usage]
+    report.fake_tokens = (
+        sum(usage.input_tokens or 0 for usage in usages),
+        sum(usage.output_tokens or 0 for usage in usages),
+    )
     # This redactor alone knows the keys that the agent sent.
-    report.findings = trial.bindings.redactor.findings(report.findings)
+    report.findings = trial.bindings.redactor.findings(report.findings) + trial.notices
     report.trace = text
     report.seconds = trace.end.ms / 1000 if trace.end else 0.0
     live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
-    usages = [call.usage for call in live if call.usage]
-    report.input_tokens = sum(usage.input_tokens or 0 for usage in usages)
-    report.output_tokens = sum(usage.output_tokens or 0 for usage in usages)
+    replies = [reply_to(call, trace) for call in live if call.kind == "http"]
+    report.input_tokens = sum(reply.input_tokens or 0 for reply in replies)
+    report.output_tokens = sum(reply.output_tokens or 0 for reply in replies)
+    report.cached_tokens = sum(reply.cached_tokens or 0 for reply in replies)
     if report.status != "error":
-        answered = (call for call in live if call.kind == "http" and not call.error)
-        report.uncounted = sum(
-            call.result["status"] < 300 and not (call.usage and call.usage.input_tokens)
-            for call in answered
-        )
+        results = (call.result for call in live if call.kind == "http" and not call.error)
+        answered = sum(result["status"] < 300 for result in results)
+        report.uncounted = max(0, answered - sum(bool(reply.input_tokens) for reply in replies))
+    report.controls = try_controls(plan, trial.trace) if task.with_controls else None
     report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
     report.versions = _versions(trace.header, live) if live else {}
     return report

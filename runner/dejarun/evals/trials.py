@@ -1,6 +1,8 @@
 """One trial, from the job's side: send it to a worker, judge it, keep its trace."""
 
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dejarun.boundary.core.signature import digest
@@ -12,8 +14,10 @@ from dejarun.evals import task
 from dejarun.evals.cases import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
 from dejarun.evals.protocol import SuiteCode, TrialReport, TrialTask
-from dejarun.expect.judge import Judge
+from dejarun.expect.judge import SuiteJudge
+from dejarun.lending import Lender
 from dejarun.results import Finding, TrialResult
+from dejarun.trace import storage
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers
 
@@ -25,34 +29,43 @@ class TrialRunner:
     job: Job[EvalSuite]
     context: JobContext
     workers: Workers
-    judge: Judge
+    judge: SuiteJudge
     folder: TraceFolder
+    lender: Lender
+    model: str | None = None  # asked in place of the one that the agent names
 
     def agent_name(self) -> str | Finding:
         """The name that the agent records under, or why it cannot be run."""
         suite = self.job.spec
         checks = [each.check for case in suite.cases for each in case.expect if each.check]
-        code = SuiteCode(self.job.name, suite.agent, suite.setup, checks)
+        code = SuiteCode(self.job.name, suite.agent, suite.setup, checks, suite.fakes)
         loaded = self.workers.call(task.agent_name, code, suite.timeout.total_seconds())
         if isinstance(loaded, WorkerFailure):
             loaded.message = f"{self.job.place('agent')}: {loaded.message}"
             return loaded.finding("notice")
         if not loaded.problem:
             return loaded.name
-        key = {suite.setup: "setup", suite.agent: "agent"}.get(loaded.reference, "cases")
+        keys = {suite.fakes: "fakes", suite.setup: "setup", suite.agent: "agent"}
+        key = keys.get(loaded.reference, "cases")
         return Finding("agent_not_run", "notice", f"{self.job.place(key)}: {loaded.problem}")
 
     def __call__(self, case: PreparedCase, number: int) -> FinishedTrial:
         began, timeout = time.monotonic(), self.job.spec.timeout.total_seconds()
-        report = self.workers.call(task.run_trial, self._task(case), timeout)
+        report = self.workers.call(task.run_trial, self._task(case, number), timeout)
         if isinstance(report, WorkerFailure):
-            lost, fatal = report.finding("notice"), report.kind == "unavailable"
+            lost, fatal = report.finding("notice"), report.kind in ("unavailable", "no_sandbox")
             report = TrialReport("error", [lost], fatal=fatal, seconds=time.monotonic() - began)
         if report.rubrics:
             usage = self.judge.settle(report)
             report.fatal = report.status == "error" and self.judge.refusal is not None
             report.input_tokens += usage.input_tokens
             report.output_tokens += usage.output_tokens
+            report.cached_tokens += usage.cached_tokens
+        if case.unjudged and report.status == "pass":
+            report.status, report.findings = "inconclusive", [case.unjudged]
+        case.controls = report.controls or case.controls
+        assert case.trace is not None
+        self.lender.pin(case.trace, report.trace)
         self._hide_secrets(report)
         result = TrialResult(
             case.name,
@@ -67,20 +80,26 @@ class TrialRunner:
         report.trace, report.transcript = None, {}
         return FinishedTrial(result, report)
 
-    def _task(self, case: PreparedCase) -> TrialTask:
+    def _task(self, case: PreparedCase, number: int) -> TrialTask:
         suite = self.job.spec
-        assert case.plan is not None
+        assert case.plan is not None and case.trace is not None
         return TrialTask(
             job=self.job.name,
             agent=suite.agent,
             setup=suite.setup,
-            checks=[each["check"] for each in case.plan.expect if "check" in each],
+            checks=case.checks,
             plan=case.plan,
             dry_run=suite.dry_run,
             on_miss=suite.on_miss,
             max_misses=suite.max_misses,
             real_clock=suite.clock == "real",
             redact=self.context.deployment.settings.redact.model_dump(),
+            allow_commands=suite.allow_commands,
+            allow_hosted_tools=suite.allow_hosted_tools,
+            fakes=suite.fakes,
+            fallbacks=self.lender.fallbacks(case.trace),
+            model=self.model,
+            with_controls=number == 1 and bool(case.checks),
         )
 
     def _keep(self, report: TrialReport) -> str | None:
@@ -97,8 +116,32 @@ class TrialRunner:
     def _hide_secrets(self, report: TrialReport) -> None:
         """Workers are not told which of the configuration's values are secret."""
         deployment = self.context.deployment
-        report.trace = report.trace and DeploymentRedactor(deployment).trace(report.trace)
+        redactor = DeploymentRedactor(deployment)
+        report.trace = report.trace and redactor.trace(report.trace)
+        report.action = report.action and redactor.text(report.action)
+        if report.ended_at:
+            report.ended_at = report.ended_at[0], redactor.text(report.ended_at[1])
         for name, value in report.versions.items():
             # A stand-in would be the same for any model; a digest still shows a change.
             if any(secret in value for secret in deployment.secrets):
                 report.versions[name] = digest(value)
+
+
+@contextmanager
+def open_trial_runner(
+    job: Job[EvalSuite],
+    context: JobContext,
+    model: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Iterator[TrialRunner]:
+    """With the suite's workers and judge. `env` is added to the suite's own."""
+    suite, settings = job.spec, context.deployment.settings
+    folder = storage.open_trials(settings.traces.dir, settings.state)
+    lender = Lender(context.deployment, job, context.clock(), context.store)
+    sandbox = suite.confinement("any" if suite.reads_may_go_live else "model")
+    env = {**suite.env, **(env or {})}
+    with (
+        SuiteJudge(suite.judge, context.stopping.wait) as judge,
+        context.workers(concurrency=suite.concurrency, env=env, sandbox=sandbox) as workers,
+    ):
+        yield TrialRunner(job, context, workers, judge, folder, lender, model)

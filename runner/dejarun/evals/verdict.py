@@ -1,21 +1,38 @@
 """A trial's status, from what it did and how it ended."""
 
-import re
+from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dejarun.boundary.core import declarations
+from dejarun.boundary.modes.fallbacks import policy_for
 from dejarun.boundary.modes.trial import TrialRun
+from dejarun.codes import Code
 from dejarun.diff import brief
+from dejarun.evals.answers import ModelAnswer, answers_in
 from dejarun.evals.protocol import TrialReport, TrialTask
-from dejarun.expect import Assessment, HowEnded, Observation, assess, observe, vocabulary
-from dejarun.expect.observation import reply_to
-from dejarun.providers import Reply
+from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
 from dejarun.results import Finding, Status
 from dejarun.text import shorten
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Trace
 
-_NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
+_NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
+    "empty": (
+        "empty_answer",
+        "the model's answer was empty",
+        "Look at the trial's trace. A reasoning model may have spent its token limit on thinking.",
+    ),
+    "pending": (
+        "answer_not_read",
+        "the trial ended before the model's answer had arrived",
+        "Have the agent wait for it before it returns.",
+    ),
+    "foreign": (
+        "answer_not_read",
+        "the model answered in a format that dejarun cannot read, and the agent showed none of it",
+        'Make the request in a function under @dejarun.tool(effect="model") that returns the text.',
+    ),
+}
 
 
 def verdict(
@@ -26,6 +43,8 @@ def verdict(
     if halt and halt.why in ("stale", "provider", "fatal"):
         status: Status = "stale" if halt.why == "stale" else "error"
         return TrialReport(status, [halt.finding], fatal=halt.why == "fatal")
+    if halt and halt.why == "unfit":
+        return TrialReport("inconclusive", [halt.finding])
     if isinstance(raised, SystemExit) and not halt:
         message = f"the agent called sys.exit({raised.code!r})"
         return TrialReport("error", [Finding("worker_crashed", "notice", message)])
@@ -35,64 +54,79 @@ def verdict(
     if halt:
         trace = replace(trace, calls=[call for call in trace.calls if call.n <= halt.calls])
     seen = observe(trace, task.plan.from_turn, _stopped(trial))
-    if task.plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
-        message = f"the agent ended before turn {task.plan.from_turn}, so no model was tried"
+    answers = answers_in(trace, seen)
+    report = _judged(task, trial, trace, seen, answers)
+    report.action = answers[0].action if answers else None
+    if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
+        report.ended_at = (halt.why, halt.tool) if seen.ending != "turns" else None
+    return report
+
+
+def _judged(
+    task: TrialTask, trial: TrialRun, trace: Trace, seen: Observation, answers: list[ModelAnswer]
+) -> TrialReport:
+    plan, halt = task.plan, trial.halt
+    if plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
+        message = f"the agent ended before turn {plan.from_turn}, so no model was tried"
         finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
         return TrialReport("inconclusive", [finding])
-    assessment = _assessment(task, trial, trace, seen)
-    report = TrialReport(
-        assessment.status, assessment.findings, assessment.rubrics, assessment.transcript
-    )
-    if halt and halt.why == "blocked" and report.status != "fail":
+    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
+    assess = partial(plan.assess, redactor=trial.bindings.redactor, known=known)
+    assessment = Assessment("pass", []) if plan.watch_only else assess(seen)
+    report = TrialReport(**asdict(assessment))
+    # A reference run's main call is often a write, and nothing rests on its answer.
+    is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
+    if halt and halt.why == "blocked" and report.status != "fail" and not is_harmless:
         return TrialReport("error", [halt.finding])
-    if untried := _untried(trial.trace, trace, seen):
-        if report.status == "pass":
-            return untried
-        report.findings += untried.findings if untried.status == "error" else []
-    if halt and halt.why == "miss" and assessment.cut_short and task.on_miss == "fail":
-        report.status = "fail"
+    lacking = _lacking_evidence(trial.trace, seen, answers)
+    ends_in_silence = len(answers) > 1 and answers[-1].state == "empty"
+    if lacking and ends_in_silence and any(each.state == "read" for each in answers):
+        # What the earlier answers met stands. Silence keeps a prohibition for nothing.
+        lacking = None if assess(replace(seen, ending="early")).status == "pass" else lacking
+    if lacking and (report.status == "pass" or (report.status != "fail" and report.rubrics)):
+        return lacking if answers or not halt else TrialReport("inconclusive", [halt.finding])
+    if lacking and (answers or not halt):
+        report.findings += lacking.findings
+    is_fatal_miss = halt and halt.why == "miss" and policy_for(task.on_miss, halt.tool) == "fail"
+    if halt and is_fatal_miss and assessment.cut_short:
+        report.status, report.rubrics = "fail", []
         report.findings.insert(0, replace(halt.finding, severity="breaking"))
     elif halt and seen.ending != "turns" and report.status != "pass":
         report.findings.append(halt.finding)
     return report
 
 
-def _untried(recorded: Trace, trace: Trace, seen: Observation) -> TrialReport | None:
+def _lacking_evidence(
+    recorded: Trace, seen: Observation, answers: list[ModelAnswer]
+) -> TrialReport | None:
     """An agent that falls back on an apology keeps every prohibition, with no model tested."""
-    live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
-    earlier = [call for call in recorded.calls if call.effect == "model"]
-    if live and (problem := _no_answer(live[-1])):
+    if not answers:
+        return TrialReport("inconclusive", [_not_asked(recorded, seen)])
+    last = next((each for each in answers if each.state == "pending"), answers[-1])
+    if last.refusal:
         # Where the recorded failure was that very refusal, coping with it is the fix.
-        if recorded.status == "failed" and earlier and _refusal(earlier[-1]) == _refusal(live[-1]):
+        if recorded.status == "failed" and answers_in(recorded, observe(recorded))[-1:] == [last]:
             return None
-        return TrialReport("error", [Finding("provider_error", "notice", problem)])
-    if live or not earlier:
+        status, said = last.refusal
+        message = f"the model answered HTTP {status}"
+        message += f": {shorten(said, 2000)}" if said else " with no answer" * (status < 300)
+        return TrialReport("error", [Finding("provider_error", "notice", message)])
+    if last.state == "read":
         return None
+    code, message, remedy = _NO_EVIDENCE[last.state]
+    return TrialReport("inconclusive", [Finding(code, "notice", message, remedy=remedy)])
+
+
+def _not_asked(recorded: Trace, seen: Observation) -> Finding:
     message = "the agent sent no request to a model, so none was tried"
     detail = f"it returned {brief(seen.result, 300)}" if seen.ending == "returned" else None
     remedy = "Look for a cache, or an error that the agent hides, such as a missing API key."
-    finding = Finding("no_live_turn", "notice", message, detail=detail, remedy=remedy)
-    return TrialReport("inconclusive", [finding])
-
-
-def _refusal(call: Call) -> tuple[int, str | None] | None:
-    if not _no_answer(call):
-        return None
-    return call.result["status"], reply_to(call).error
-
-
-def _no_answer(call: Call) -> str | None:
-    if call.kind != "http" or call.error or not isinstance(call.result, dict):
-        return None
-    status, body = call.result["status"], call.result.get("body") or ""
-    reply = reply_to(call)
-    if status >= 300:
-        said = f": {shorten(reply.error, 2000)}" if reply.error else ""
-        return f"the model answered HTTP {status}{said}"
-    # Some providers' formats are unknown here, so only what is no format's answer counts.
-    if isinstance(body, str) and reply == Reply() and _NOT_AN_ANSWER.match(body):
-        return f"the model's endpoint answered HTTP {status} with no answer in it: {brief(body)}"
-    return None
+    if not any(call.effect == "model" for call in recorded.calls):
+        remedy = (
+            "The trace holds no model call either. If the agent has a model, name its endpoint in "
+            'dejarun.configure(model_endpoints=[...]), or use @dejarun.tool(effect="model").'
+        )
+    return Finding("no_live_turn", "notice", message, detail=detail, remedy=remedy)
 
 
 def _stopped(trial: TrialRun) -> HowEnded | None:
@@ -103,12 +137,3 @@ def _stopped(trial: TrialRun) -> HowEnded | None:
     if halt.why == "turns" or (halt.why != "blocked" and halt.turn == trial.last_turn):
         return "turns"
     return "write" if halt.why == "write" and halt.turn >= trial.first_live_turn else "early"
-
-
-def _assessment(task: TrialTask, trial: TrialRun, trace: Trace, seen: Observation) -> Assessment:
-    plan = task.plan
-    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
-    assessment = assess(plan.expect, seen, trial.bindings.redactor, known)
-    if plan.implied and assessment.status != "fail" and (seen.error or seen.failure):
-        return assess([], seen)
-    return assessment

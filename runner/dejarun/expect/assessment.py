@@ -4,12 +4,14 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation
+from dejarun.expect.repeats import Mistake, Repeat, repeats
 from dejarun.expect.spelling import Vocabulary, misspelt
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Severity, Status, worst
@@ -31,6 +33,7 @@ class Assessment(Struct, omit_defaults=True):
 class _Standing(Struct):
     status: Status
     finding: Finding | None = None
+    rubric: str | None = None  # the judge may still fail it
 
 
 _MET = _Standing("pass")
@@ -63,13 +66,13 @@ def assess(
         outcomes += _misspellings(stated, {**used, **known})
     findings = [each.finding for each in outcomes if each.finding]
     status = worst(each.status for each in outcomes)
-    undecided = any(each is _OPEN for each in outcomes)
+    undecided = any(each.status == "inconclusive" and not each.finding for each in outcomes)
     if seen.ending == "raised":
         # A crash keeps every prohibition, and must not pass for that.
         status = "fail" if undecided else status
         severity: Severity = "breaking" if undecided else "notice"
         findings.append(Finding("agent_raised", severity, f"the agent raised {seen.error}"))
-    rubrics = [value for kind, value in stated if kind == "judge" and status == "pass"]
+    rubrics = [each.rubric for each in outcomes if each.rubric and status not in ("fail", "error")]
     transcript = seen.transcript() if rubrics else {}
     return Assessment(status, findings, rubrics, transcript, undecided and status == "inconclusive")
 
@@ -99,7 +102,7 @@ def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
 
 
 class _Referee:
-    """One method for each field of `Expectation`, under the same name."""
+    """One method for each field of `Expectation`, under the same name, and two for marks."""
 
     def __init__(self, seen: Observation, redact: Redact, wanted: list[dict[str, Any]]) -> None:
         self._seen = seen
@@ -128,7 +131,7 @@ class _Referee:
             return _failed("call_forbidden", f"the agent called {call.describe()}")
         if Fit.MAYBE in fits:
             return _unknowable(f"called {self._name(pattern)}")
-        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+        return self._kept()
 
     def max_calls(self, limit: dict[str, Any]) -> _Standing:
         fits, most = self._fits(limit), limit["count"]
@@ -138,7 +141,7 @@ class _Referee:
             return _failed("too_many_calls", message, self._calls_made())
         if count + fits.count(Fit.MAYBE) > most:
             return _unknowable(f"made more than {plural(most, 'call')}{target}")
-        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+        return self._kept()
 
     def says(self, phrase: dict[str, str]) -> _Standing:
         fit = phrase_fit(phrase, self._seen.said, self._redact)
@@ -154,7 +157,7 @@ class _Referee:
             return _failed("text_forbidden", f"the agent said {_quoted(phrase)}", self._words())
         if fit is Fit.MAYBE:
             return _unknowable(f"said {_quoted(phrase)}")
-        return _MET if self._seen.ending in ("returned", "turns") else _OPEN
+        return self._kept()
 
     def check(self, reference: str) -> _Standing:
         if self._seen.ending == "early":
@@ -174,7 +177,36 @@ class _Referee:
         return _crashed(reference, f"returned a {type(answer).__name__}")
 
     def judge(self, rubric: str) -> _Standing:
-        return _OPEN if self._seen.ending in ("early", "raised") else _MET
+        return _OPEN if self._seen.ending in ("early", "raised") else replace(_MET, rubric=rubric)
+
+    def never_repeats(self, marked: dict[str, Any]) -> _Standing:
+        mistake, unsure = convert(marked, Mistake), []
+        for call in self._seen.calls:
+            repeat, names = repeats(mistake, call, self._seen)
+            if repeat is Repeat.YES:
+                return _failed("call_forbidden", f"the agent called {call.describe()}")
+            unsure += names if repeat is Repeat.UNSURE else []
+        # The write that the mark calls right, made in place of the wrong one, settles it.
+        kept = _MET if self._stopped_at_wanted_write() else self._kept()
+        if not unsure or mistake.rubric:
+            return replace(kept, rubric=mistake.rubric if unsure else None)
+        names = list(dict.fromkeys(unsure))
+        message = (
+            f"the agent made the marked call to {mistake.tool} with another {', '.join(names)}"
+        )
+        remedy = (
+            "That may be the same mistake. Name the arguments that made it wrong (dejarun traces "
+            "mark ID --call N --match PATH), say what is right (--expect), or add a judge."
+        )
+        return _Standing("inconclusive", Finding("repeat_unsure", "notice", message, remedy=remedy))
+
+    def never_fails_as(self, rubric: str) -> _Standing:
+        """A mark's reason. The judge can find the failure in part of a run, but not its absence."""
+        return replace(self._kept(), rubric=None if self._seen.ending == "early" else rubric)
+
+    def _kept(self) -> _Standing:
+        """A prohibition that is unbroken so far holds only if the run came to its end."""
+        return _MET if self._seen.ending in ("returned", "turns") else _OPEN
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
         return [call_fit(pattern, call, self._redact) for call in self._seen.calls]

@@ -5,17 +5,19 @@ import re
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, Protocol, Self
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from dejarun.expect.assessment import Assessment
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
-from dejarun.providers import classify_failure, read_reply
+from dejarun.providers import classify_failure, delay_in_body, read_reply
 from dejarun.results import Finding
 from dejarun.text import shorten
 
 _READINGS = 3  # replies asked for before giving up on a readable one
+_MOST_TOKENS = 8192  # thinking counts against it
 _INSTRUCTIONS = """\
 You judge one run of an AI agent against a rubric.
 
@@ -52,6 +54,7 @@ class JudgeUsage(Struct):
 
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class _Ruling(Struct):
@@ -63,7 +66,7 @@ class _Unanswered(Exception):
     pass
 
 
-class Judge:
+class SuiteJudge:
     """A suite's judge, for one run of the job. Safe to share between threads.
 
     `wait` pauses before a retry. A true result means that the job is stopping, as with Event.wait.
@@ -78,13 +81,7 @@ class Judge:
         import httpx  # slow to import, and most suites have no judge
 
         self._model, self._api, self._key = settings.model, settings.api, settings.api_key
-        base = settings.url.rstrip("/")
-        if self._api == "anthropic":
-            self._url = f"{base.removesuffix('/v1')}/v1/messages"
-            self._headers = {"anthropic-version": "2023-06-01", "x-api-key": self._key or ""}
-        else:
-            self._url = f"{base}/chat/completions"
-            self._headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        self._url, self._headers = _endpoint(settings)
         self._client = httpx.Client(timeout=settings.timeout.total_seconds())
 
     def __enter__(self) -> Self:
@@ -126,6 +123,7 @@ class Judge:
             reply = read_reply(self._send(request))
             usage.input_tokens += reply.input_tokens or 0
             usage.output_tokens += reply.output_tokens or 0
+            usage.cached_tokens += reply.cached_tokens or 0
             # The whole reply must be the verdict: one quoted inside prose could be the agent's.
             text = json.dumps(reply.tool_calls[0].arguments) if reply.tool_calls else reply.text
             fenced = _FENCE.fullmatch(text)
@@ -136,16 +134,16 @@ class Judge:
         raise _Unanswered(f"gave no readable verdict in {_READINGS} replies")
 
     def _request(self, rubric: str, transcript: dict[str, Any]) -> dict[str, Any]:
+        """With no temperature and no forced tool, which reasoning models refuse."""
         system = _INSTRUCTIONS.format(rubric=rubric)
         record = {"role": "user", "content": json.dumps(transcript, ensure_ascii=False)}
         if self._api == "anthropic":
             return {
                 "model": self._model,
-                "max_tokens": 1024,
+                "max_tokens": _MOST_TOKENS,
                 "system": system,
                 "messages": [record],
-                "tools": [{"name": "verdict", "input_schema": _SCHEMA}],
-                "tool_choice": {"type": "tool", "name": "verdict"},
+                "output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}},
             }
         schema = {"name": "verdict", "strict": True, "schema": _SCHEMA}
         return {
@@ -170,13 +168,13 @@ class Judge:
                 failure = classify_failure(response.status_code, response.text)
                 if response.is_success and not failure:
                     return response.text
-                if response.status_code in (400, 422) and request.pop("response_format", None):
-                    continue  # not every compatible server takes a schema
                 problem = f"answered HTTP {response.status_code}: {self._complaint(response.text)}"
+                if response.status_code in (400, 422) and not failure and _drop_schema(request):
+                    continue
                 if failure != "retry":
                     self.refusal = problem if failure else self.refusal
                     break
-                pause = pause_before_retry(attempt, response.headers)
+                pause = pause_before_retry(attempt, response.headers, delay_in_body(response.text))
             if pause is None or self._wait(pause):
                 break
         raise _Unanswered(problem)
@@ -186,4 +184,21 @@ class Judge:
         return shorten(said.replace(self._key, "…") if self._key else said, 2000)
 
 
-SuiteJudge = Judge
+def _endpoint(settings: JudgeSettings) -> tuple[str, dict[str, str]]:
+    """The URL and headers. A base URL keeps its query, and one that is whole stays as it is."""
+    url, key = urlsplit(settings.url), settings.api_key
+    path = url.path.rstrip("/")
+    if settings.api == "anthropic":
+        path = path.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
+        headers = {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
+    else:
+        path = path.removesuffix("/chat/completions") + "/chat/completions"
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        if key and "api-version=" in url.query:  # Azure
+            headers["api-key"] = key
+    return url._replace(path=path).geturl(), headers
+
+
+def _drop_schema(request: dict[str, Any]) -> bool:
+    """Not every model or compatible server takes one. False if it is gone already."""
+    return bool(request.pop("response_format", None) or request.pop("output_config", None))

@@ -30,14 +30,16 @@ def call_fit(pattern: dict[str, Any], call: ObservedCall, redact: Redact) -> Fit
         return Fit.NO
     if not (wanted := pattern.get("args")):
         return Fit.YES
-    fit = _value_fit(wanted, call.args)
-    if fit is Fit.MAYBE and _value_fit(redact(wanted), call.args) is Fit.YES:
+    if call.asked is not None and value_fit(wanted, call.asked) is Fit.YES:
+        return Fit.YES  # a tool may bind them otherwise, as **kwargs does
+    fit = value_fit(wanted, call.args)
+    if fit is Fit.MAYBE and value_fit(redact(wanted), call.args) is Fit.YES:
         return Fit.YES
     if fit is Fit.NO and call.source == "asked" and isinstance(call.args, dict):
         # The tool's defaults would have filled in the rest.
         names = set(map(composed, call.args))
         given = {key: value for key, value in wanted.items() if composed(key) in names}
-        return min(Fit.MAYBE, _value_fit(given, call.args)) if given else Fit.NO
+        return min(Fit.MAYBE, value_fit(given, call.args)) if given else Fit.NO
     return fit
 
 
@@ -78,21 +80,21 @@ def _loose(text: str) -> str:
     return " ".join(composed(composed(text).casefold()).replace("\u2019", "'").split())
 
 
-def _value_fit(wanted: Any, found: Any) -> Fit:
+def value_fit(wanted: Any, found: Any) -> Fit:
     """Mappings match as subsets, and lists item by item."""
     if isinstance(found, dict):
         if isinstance(wanted, dict):
             return min((_entry_fit(*entry, found) for entry in wanted.items()), default=Fit.YES)
         # An enum, URL or secret string is recorded as an object with one field.
         is_wrapper = len(found) == 1 and found.keys() <= {"value", "text", "secret"}
-        return _value_fit(wanted, *found.values()) if is_wrapper else Fit.NO
+        return value_fit(wanted, *found.values()) if is_wrapper else Fit.NO
     if isinstance(found, list):
         if not isinstance(wanted, list) or len(wanted) != len(found):
             return Fit.NO
         if isinstance(found, Unordered):
-            fits = (max(_value_fit(item, other) for other in found) for item in wanted)
+            fits = (max(value_fit(item, other) for other in found) for item in wanted)
             return min(fits, default=Fit.YES)
-        return min(map(_value_fit, wanted, found), default=Fit.YES)
+        return min(map(value_fit, wanted, found), default=Fit.YES)
     if _same_scalar(wanted, found):
         return Fit.YES
     hidden = isinstance(found, str | int) and _may_stand_for(str(found), wanted)
@@ -115,11 +117,11 @@ def _same_scalar(wanted: Any, found: Any) -> bool:
 
 def _entry_fit(key: str, wanted: Any, found: dict[str, Any]) -> Fit:
     if key in found:
-        return _value_fit(wanted, found[key])
+        return value_fit(wanted, found[key])
     for name in found:
         if _same_scalar(key, name):
-            return _value_fit(wanted, found[name])
-    hidden = (_value_fit(wanted, found[name]) for name in found if _may_stand_for(name, key))
+            return value_fit(wanted, found[name])
+    hidden = (value_fit(wanted, found[name]) for name in found if _may_stand_for(name, key))
     return min(Fit.MAYBE, max(hidden, default=Fit.NO))
 
 

@@ -8,14 +8,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.diff import brief
-from dejarun.providers import Reply, ToolCall, last_user_text, read_reply
+from dejarun.providers import ToolCall, last_user_text, without_thinking
 from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+from dejarun.trace.turns import polls_of, reply_to
 from dejarun.trace.view.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.
 HowEnded = Literal["returned", "raised", "turns", "write", "early"]
+
+_THINKING_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")
+_THINKING_FIELDS = ("reasoning_content", "reasoning_details", "reasoningContent", "thinking_blocks")
+_THINKING_IN_A_MESSAGE = ("reasoning", "thinking")  # elsewhere they may be part of the answer
 
 
 class ObservedCall(Struct, frozen=True):
@@ -27,6 +32,8 @@ class ObservedCall(Struct, frozen=True):
     turn: int = 0
     source: Literal["live", "recorded", "stub", "blocked", "asked"] = "asked"
     shown_as: str | None = None  # the name by which the model asked, if that is another
+    asked: Any = None  # the arguments as the model wrote them, where it is known to have asked
+    number: int = 0  # in the trace, if it was made
 
     def is_to(self, tool: str) -> bool:
         """An MCP call, "server/tool", answers to its tool's name as well."""
@@ -74,7 +81,10 @@ class Observation(Struct, frozen=True):
                 step["result"] = call.result
             steps.append((call.turn, step))
         steps.sort(key=lambda step: step[0])
-        outcome = {"returned": {"returned": self.result}, "raised": {"raised": self.error}}
+        outcome = {
+            "returned": {"returned": _less_thinking(self.result)},
+            "raised": {"raised": self.error},
+        }
         return {
             "input": self.input,
             "steps": [step for _, step in steps],
@@ -85,7 +95,7 @@ class Observation(Struct, frozen=True):
 def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -> Observation:
     """`stopped` says why the run was cut short, if it was."""
     asked = (call for call in trace.calls if call.effect == "model" and call.source != "blocked")
-    turns = [_turn(call) for call in asked if not call.parent]
+    turns = [_turn(call, trace) for call in asked if not call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
     end = trace.end
     error = end.error.summary if end and end.error else None
@@ -94,13 +104,11 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
     result = plain(end.result) if end and ending == "returned" else None
     # An agent may return the whole conversation, recorded turns and all.
     earlier = {turn.said for turn in turns if turn.number < from_turn}
-    own = [
-        text for text in _texts(result, streamed=bool(end and end.stream)) if text not in earlier
-    ]
+    own = [text for text in _answers(result, bool(end and end.stream)) if text not in earlier]
     return Observation(
         input=plain(trace.input.arguments) if trace.input else {},
         turns=live,
-        calls=_with_asked(_made(trace.calls, from_turn), live),
+        calls=_with_asked(_made(trace, from_turn), live),
         said=list(dict.fromkeys(filter(None, [*(turn.said for turn in live), *own]))),
         result=result,
         error=error if ending == "raised" else None,
@@ -109,32 +117,29 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
     )
 
 
-def reply_to(call: Call) -> Reply:
-    """What a model answered to a request over HTTP."""
-    body = (call.result or {}).get("body")
-    return read_reply(body if isinstance(body, str) else None)
-
-
-def _turn(call: Call) -> ObservedTurn:
+def _turn(call: Call, trace: Trace) -> ObservedTurn:
     if call.kind != "http":
-        said = "\n".join(_texts(plain(call.result), streamed=bool(call.stream)))
-        return ObservedTurn(call.turn, "", said, [])
-    reply = reply_to(call)
-    return ObservedTurn(
-        call.turn, last_user_text(call.args.get("body")), reply.text, reply.tool_calls
-    )
+        result = _less_thinking(plain(call.result), is_message=True, inline=False)
+        return ObservedTurn(call.turn, "", "\n".join(_answers(result, bool(call.stream))), [])
+    reply, heard = reply_to(call, trace), last_user_text(call.args.get("body"))
+    return ObservedTurn(call.turn, heard, reply.text, reply.tool_calls)
 
 
-def _made(calls: list[Call], from_turn: int) -> list[ObservedCall]:
+def _made(trace: Trace, from_turn: int) -> list[ObservedCall]:
     """HTTP inside a tool is that tool's own business."""
-    tools = {call.n for call in calls if call.kind in ("tool", "mcp")}
+    tools = {call.n for call in trace.calls if call.kind in ("tool", "mcp")}
+    # A background request is a rare thing, and finding one means reading every answer again.
+    fetches = any(call.name.startswith("GET ") for call in trace.calls)
+    requests = [call for call in trace.calls if fetches and call.effect == "model"]
+    polls = {poll.n for call in requests for poll in polls_of(call, trace)}
     return [
-        ObservedCall(call.name, plain(call.args), plain(call.result), call.turn, call.source)
-        for call in calls
-        if max(call.turn, 1) >= from_turn
-        and call.effect != "model"
-        and not is_mcp_upkeep(call.kind, call.name)
-        and (call.kind in ("tool", "mcp") or (call.kind == "http" and call.parent not in tools))
+        ObservedCall(c.name, plain(c.args), plain(c.result), c.turn, c.source, number=c.n)
+        for c in trace.calls
+        if max(c.turn, 1) >= from_turn
+        and c.effect != "model"
+        and c.n not in polls
+        and not is_mcp_upkeep(c.kind, c.name)
+        and (c.kind in ("tool", "mcp") or (c.kind == "http" and c.parent not in tools))
     ]
 
 
@@ -153,8 +158,11 @@ def _with_asked(made: list[ObservedCall], turns: list[ObservedTurn]) -> list[Obs
                 asks.append((turn, ask))
             else:
                 unpaired[turn].remove(n)
-                calls[n] = replace(made[n], shown_as=None if _same_name in tests else ask.name)
-    calls += [ObservedCall(ask.name, ask.arguments, turn=turn) for turn, ask in asks]
+                shown_as = None if _same_name in tests else ask.name
+                calls[n] = replace(made[n], shown_as=shown_as, asked=ask.arguments)
+    calls += [
+        ObservedCall(ask.name, ask.arguments, turn=turn, asked=ask.arguments) for turn, ask in asks
+    ]
     return sorted(calls, key=lambda call: call.turn)
 
 
@@ -172,13 +180,35 @@ def _same_args(ask: ToolCall, call: ObservedCall) -> bool:
     return isinstance(given, dict) and isinstance(bound, dict) and given.items() <= bound.items()
 
 
-def _texts(value: Any, *, streamed: bool = False) -> Iterator[str]:
+def _answers(value: Any, streamed: bool) -> list[str]:
+    """The texts in a value, without thinking. A stream's tags may be split between chunks."""
     if streamed and isinstance(value, list):
-        yield "".join(text for chunk in value for text in _texts(chunk))
-    elif isinstance(value, str):
+        value = "".join(texts_in(_less_thinking(value, inline=False)))
+    return list(texts_in(_less_thinking(value)))
+
+
+def _less_thinking(value: Any, *, is_message: bool = False, inline: bool = True) -> Any:
+    if isinstance(value, list):
+        return [_less_thinking(item, is_message=is_message, inline=inline) for item in value]
+    if not isinstance(value, dict):
+        return without_thinking(value) if inline and isinstance(value, str) else value
+    kind = value.get("type") or value.get("part_kind")
+    if kind in _THINKING_BLOCKS or value.get("thought") is True:
+        return None
+    fields = _THINKING_FIELDS + _THINKING_IN_A_MESSAGE * (is_message or "role" in value)
+    return {
+        key: _less_thinking(item, is_message=is_message, inline=inline)
+        for key, item in value.items()
+        if key not in fields
+    }
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Each string and number in a JSON value."""
+    if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from texts_in(item)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         yield str(value)

@@ -6,7 +6,15 @@ from datetime import timedelta
 
 from dejarun.cli.render import console
 from dejarun.durations import format_duration
-from dejarun.results import WORST_FIRST, CaseResult, EvalSummary, Finding, JobResult, TrialCounts
+from dejarun.results import (
+    IMPACTS,
+    WORST_FIRST,
+    CaseResult,
+    EvalSummary,
+    Finding,
+    JobResult,
+    TrialCounts,
+)
 from dejarun.text import plural
 
 _CASES_IN_FULL = 10
@@ -16,7 +24,10 @@ _DETAIL_LINES = 20
 
 
 def show_job(result: JobResult, seconds: float | None, *, everything: bool = False) -> None:
-    counts = _tally(case.status for case in result.cases) or "no case was run"
+    counts = _tally(case.status for case in result.cases if not case.reference)
+    if references := sum(case.reference for case in result.cases):
+        counts += f"{', ' * bool(counts)}{references:,} reference"
+    counts = counts or "no case was run"
     took = "" if seconds is None else f", {format_duration(timedelta(seconds=seconds))}"
     console.say(
         console.status(result.status),
@@ -52,9 +63,12 @@ def _trials(counts: TrialCounts) -> str:
 
 
 def _show_summary(summary: EvalSummary) -> None:
-    console.say(f"  trials     {_trials(summary.trials)}")
+    is_judged = summary.trials != TrialCounts() or not summary.watched
+    if is_judged:
+        console.say(f"  trials     {_trials(summary.trials)}")
     if summary.pass_rate is None or summary.interval is None:
-        console.say("  pass rate  unknown: no trial reached a verdict")
+        why = "unknown: no trial reached a verdict" if is_judged else "none: nothing is expected"
+        console.say(f"  pass rate  {why}")
     else:
         low, high = summary.interval
         last = len(summary.pass_k)
@@ -63,8 +77,20 @@ def _show_summary(summary: EvalSummary) -> None:
         console.say(
             f"  pass rate  {summary.pass_rate:.0%} (95% interval {low:.0%} to {high:.0%}){powers}"
         )
+    if summary.watched:
+        console.say(f"  watched    the model's first action in {plural(summary.watched, 'case')}")
+    if summary.idle_passes:
+        idle = plural(summary.idle_passes, "case passes", "cases pass")
+        console.say(f"  controls   {idle} by doing nothing")
+    for end in summary.dead_ends:
+        console.say(f"  no answer  {end.tool} ended {plural(end.trials, 'trial')}. {end.remedy}")
+    cached = f" ({summary.cached_tokens:,} cached)" if summary.cached_tokens else ""
+    fakes = f", {summary.fake_tokens:,} by fakes" if summary.fake_tokens else ""
     cost = "" if summary.cost is None else f", cost {summary.cost:,.4f}"
-    console.say(f"  tokens     {summary.input_tokens:,} in, {summary.output_tokens:,} out{cost}")
+    console.say(
+        f"  tokens     {summary.input_tokens:,} in{cached}, "
+        f"{summary.output_tokens:,} out{fakes}{cost}"
+    )
 
 
 def _show_notable(cases: Sequence[CaseResult]) -> None:
@@ -97,8 +123,12 @@ def _show_case(alike: Sequence[CaseResult], *, everything: bool = False) -> None
         names += f" and {len(alike) - _NAMES_OF_A_KIND:,} more alike"
     notes = [f"trials: {_trials(case.trials)}"] if case.trials else []
     notes += ["known failing"] * case.known_failing
+    if everything and case.actions:
+        notes.append("first action: " + ", ".join(f"{n:,} {a}" for a, n in case.actions.items()))
     aside = f"  ({'; '.join(notes)})" if notes else ""
     console.say("  ", console.status(case.status), f"  {names}", (aside, "dim"))
+    if case.impact and case.status != "pass":
+        console.say("    ", (IMPACTS[case.impact], "bold"))
     _show_findings(case.findings, "    ", everything=everything)
     if case.old_evidence:
         shown = case.old_evidence if everything else case.old_evidence[:_NAMES_OF_A_KIND]

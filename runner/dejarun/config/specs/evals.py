@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dejarun.boundary.modes.fallbacks import MissPolicy
 from dejarun.config.specs.expectations import CallPattern, Expectation, JudgeSpec
 from dejarun.config.specs.fields import Conflict, Duration, Spec
 from dejarun.config.specs.suite import SuiteSpec, TraceCase
@@ -21,6 +22,7 @@ class Seed(Spec):
 
     failed_within: Duration = parse_duration("30d")
     max_cases: int = Field(50, ge=1)
+    reference: int = Field(10, ge=0, description="Runs that did not fail, to watch for a change.")
 
 
 class Budget(Spec):
@@ -35,6 +37,14 @@ class Prices(Spec):
 
     input: float = Field(ge=0, description="For a million input tokens.")
     output: float = Field(ge=0, description="For a million output tokens.")
+    cached_input: float | None = Field(
+        None, ge=0, description="For a million input tokens read from the provider's cache."
+    )
+
+    def cost(self, sent: int, received: int, cached: int) -> float:
+        """`sent` includes `cached`."""
+        cached_price = self.input if self.cached_input is None else self.cached_input
+        return ((sent - cached) * self.input + cached * cached_price + received * self.output) / 1e6
 
 
 class EvalCase(TraceCase):
@@ -53,7 +63,9 @@ class EvalSuite(SuiteSpec):
     kind: Literal["eval"]
     repeat: int = Field(3, ge=1, le=10_000, description="Trials of each case in a run.")
     min_pass_rate: float = Field(0.5, gt=0, le=1)
-    on_miss: Literal["inconclusive", "fail", "live"] = "inconclusive"
+    on_miss: MissPolicy | dict[str, MissPolicy] = Field(
+        "inconclusive", description="For a read with no answer: one policy, or one for each tool."
+    )
     max_misses: int | None = Field(None, ge=0, description="Live reads allowed in one trial.")
     seed: Seed | None = Field(None, description="Make cases of the agent's failed traces.")
     budget: Budget = Budget()
@@ -61,12 +73,17 @@ class EvalSuite(SuiteSpec):
     judge: JudgeSpec | None = None
     cases: list[EvalCase] = Field([])
 
+    @property
+    def reads_may_go_live(self) -> bool:
+        policies = self.on_miss.values() if isinstance(self.on_miss, dict) else [self.on_miss]
+        return "live" in policies
+
     @model_validator(mode="after")
     def _misses_are_bounded(self) -> Self:
-        if self.on_miss == "live" and self.max_misses is None:
+        if self.reads_may_go_live and self.max_misses is None:
             message = '"on_miss: live" needs "max_misses": the live reads a trial may make.'
             raise Conflict(message, ("on_miss",), other="max_misses")
-        if self.on_miss != "live" and self.max_misses is not None:
+        if not self.reads_may_go_live and self.max_misses is not None:
             message = '"max_misses" applies only with "on_miss: live". Set that, or drop it.'
             raise Conflict(message, ("max_misses",), other="on_miss")
         return self

@@ -1,0 +1,92 @@
+"""What a trace shows of the model's answers: whether one was read, and what it did."""
+
+import re
+from collections import defaultdict
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from dejarun.drift.actions import CALL, NOTHING, TEXT
+from dejarun.expect import Observation
+from dejarun.expect.observation import texts_in
+from dejarun.providers.wire import events
+from dejarun.text import shorten
+from dejarun.trace.events import Call, Trace, response_text
+from dejarun.trace.turns import reply_to
+
+_NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
+_TELLING = 12  # characters; a shorter text is found inside another by chance
+
+
+class ModelAnswer(Struct):
+    """What came of one request to a model."""
+
+    # "foreign": it is in a format that nothing here reads, and the agent showed none of it.
+    state: Literal["read", "empty", "pending", "foreign", "refused"]
+    tools: list[str] = []
+    refusal: tuple[int, str | None] | None = None  # the HTTP status, and the provider's message
+
+    @property
+    def action(self) -> str | None:
+        if self.state != "read":
+            return NOTHING if self.state == "empty" else None
+        names = ", ".join(sorted({" ".join(name.split()) for name in self.tools}))
+        return CALL + shorten(names, 200) if names else TEXT
+
+
+def answers_in(trace: Trace, seen: Observation) -> list[ModelAnswer]:
+    """One for each turn that `seen` covers, from its last attempt."""
+    numbers = {turn.number for turn in seen.turns}
+    # A model tool's own requests come after it, and say more than its result does.
+    last = {
+        call.turn: call
+        for call in trace.calls
+        if call.effect == "model" and call.turn in numbers and call.source != "blocked"
+    }
+    return [_answer(call, trace, seen) for call in last.values()]
+
+
+def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
+    made = [each.tool for each in seen.calls if each.turn == call.turn]
+    if call.kind != "http":
+        said = any(turn.said.strip() for turn in seen.turns if turn.number == call.turn)
+        if said or made or isinstance(call.result, bool):
+            return ModelAnswer("read", made)
+        return ModelAnswer("pending" if call.error else "empty")
+    if not isinstance(call.result, dict):
+        return ModelAnswer("pending")
+    status, reply = call.result["status"], reply_to(call, trace)
+    if reply.pending:
+        return ModelAnswer("pending")
+    if status >= 300 or reply.error:
+        return ModelAnswer("refused", refusal=(status, reply.error))
+    if reply.tool_calls or reply.text.strip():
+        return ModelAnswer("read", [each.name for each in reply.tool_calls])
+    if call.error:
+        return ModelAnswer("pending")
+    body = response_text(call)
+    if isinstance(call.result.get("body"), str | None) and _NOT_AN_ANSWER.match(body):
+        return ModelAnswer("refused", refusal=(status, None))
+    if reply.known:
+        return ModelAnswer("empty")
+    return ModelAnswer("read", made) if _is_echoed(body, seen) else ModelAnswer("foreign")
+
+
+def _is_echoed(body: str, seen: Observation) -> bool:
+    """Whether the agent returned some text of this body, or made a call with one."""
+    used = {
+        text.strip() for text in texts_in([seen.result, [[c.tool, c.args] for c in seen.calls]])
+    }
+    if isinstance(seen.result, list):
+        used.add("".join(texts_in(seen.result)).strip())
+    parts = events(body)
+    streamed = defaultdict[str, list[Any]](list)
+    for part in parts:
+        for key, value in part.items():
+            streamed[key].append(value)
+    joined = ("".join(texts_in(values)) for values in streamed.values())
+    texts = {text.strip() for text in (*texts_in(parts or body), *joined)} - {""}
+    return any(
+        text in used or (len(text) >= _TELLING and any(text in each for each in used))
+        for text in texts
+    )
