@@ -9,6 +9,7 @@ from dejarun.cli.commands import (
     alerts,
     canary,
     check,
+    compare,
     database,
     demo,
     init,
@@ -38,6 +39,7 @@ root.command()(demo.demo)
 root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)
+root.command()(compare.compare)
 root.command()(report.report)
 root.command()(serve.serve)
 root.command()(worker.worker)

@@ -102,12 +102,12 @@ class SequentialTest:
 
     @property
     def is_settled(self) -> bool:
-        """It goes on while a small loss may yet prove within the margin, or a gain is near."""
+        """It goes on while a loss may yet prove within the margin, or a gain seems beyond it."""
         match self.verdict:
             case "worse":
                 return not self._seems_within_margin
             case "no_worse":
-                return not self.pairs.is_above(0, times=2)
+                return (self.pairs.difference or 0) <= self.margin
             case verdict:
                 return verdict == "better"
 

@@ -1,0 +1,78 @@
+"""dejarun compare."""
+
+import random
+from typing import Annotated
+
+import typer
+
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment
+from dejarun.cli.render import comparison, console
+from dejarun.errors import ConfigError
+from dejarun.text import composed
+
+_SIDE = "One or more of model=NAME, env.KEY=VALUE and git=REF."
+
+
+def compare(
+    ctx: typer.Context,
+    job: Annotated[str, typer.Argument(metavar="EVAL")],
+    b: Annotated[list[str], typer.Option("--b", metavar="SIDE", help=f"The change. {_SIDE}")],
+    a: Annotated[
+        list[str] | None,
+        typer.Option("--a", metavar="SIDE", help="By default, the suite as it stands."),
+    ] = None,
+    margin: Annotated[
+        str, typer.Option(metavar="POINTS", help="The loss in pass rate that is no worse.")
+    ] = "5",
+    max_trials: Annotated[
+        int, typer.Option(metavar="N", min=2, help="On both sides together.")
+    ] = 1000,
+    case: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Compare on this case or glob alone.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat an order of cases.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print it for a pull request.")
+    ] = False,
+) -> None:
+    """Say whether another model, setting or commit does as well on an eval's cases."""
+    from dejarun.operations.compare import run
+    from dejarun.operations.compare.sides import parse_side
+
+    if as_json and markdown:
+        raise ConfigError("Give --json or --markdown, not both.")
+    sides, share = (parse_side("--a", a or ()), parse_side("--b", b)), _share(margin)
+    with console.progress(job) as progress:
+        result = run.compare(
+            deployment(ctx),
+            composed(job),
+            sides,
+            margin=share,
+            max_trials=max_trials,
+            seed=random.randrange(10**6) if seed is None else seed,
+            only=tuple(map(composed, case or ())),
+            progress=progress,
+        )
+    if as_json:
+        console.print_json(result)
+    elif markdown:
+        console.say(comparison.as_markdown(result))
+    else:
+        comparison.show(result)
+    raise typer.Exit({"worse": FAILED, "undecided": NO_VERDICT}.get(result.verdict, 0))
+
+
+def _share(margin: str) -> float:
+    try:
+        points = float(margin.strip().removesuffix("%"))
+    except ValueError:
+        points = -1
+    if not 0 <= points < 100:
+        raise ConfigError(f'--margin is in points, from 0 to below 100, as in 5. It is "{margin}".')
+    if 0 < points < 1 and "%" not in margin:
+        raise ConfigError(
+            f"--margin {margin} could be points or a share. "
+            f"Write {points * 100:g} for {points * 100:g} points, or {points:g}% for less than one."
+        )
+    return points / 100

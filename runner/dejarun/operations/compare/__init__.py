@@ -1,0 +1,1 @@
+"""Comparing two models, settings or commits on the cases of one eval."""

@@ -1,0 +1,184 @@
+"""One comparison, from its sides to its result. It alerts nobody, and enters no history."""
+
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from dejarun.config import Deployment, Job
+from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.specs.evals import EvalSuite
+from dejarun.context import JobContext, Progress, Selection
+from dejarun.errors import ConfigError
+from dejarun.evals import notes
+from dejarun.evals.cases import PreparedCase
+from dejarun.evals.suite import cases_of
+from dejarun.evals.trials import TrialRunner, open_trial_runner
+from dejarun.jobs.runner import open_history
+from dejarun.operations.compare.pairs import PairedRun, run_pairs
+from dejarun.operations.compare.result import Comparison, changed_cases, totals
+from dejarun.operations.compare.sides import Side
+from dejarun.operations.worktree import Repository
+from dejarun.results import Finding
+from dejarun.store import Store
+from dejarun.text import plural
+from dejarun.workers.local.pool import LocalWorkers
+
+
+@dataclass(frozen=True)
+class _OpenSide:
+    side: Side
+    runner: TrialRunner
+    agent: str
+    commit: str | None
+
+
+def compare(
+    deployment: Deployment,
+    name: str,
+    sides: tuple[Side, Side],
+    *,
+    margin: float,
+    max_trials: int,
+    seed: int,
+    only: tuple[str, ...] = (),
+    progress: Progress = lambda done, total: None,
+) -> Comparison:
+    job = _eval_named(deployment, name)
+    # The workers stop first, which frees the threads that wait for them.
+    with ThreadPoolExecutor(job.spec.concurrency) as threads, ExitStack() as stack:
+        store = stack.enter_context(closing(open_history(deployment)))
+        a, b = (
+            _open(stack, deployment, job, store, Selection(only), side, option)
+            for side, option in zip(sides, ("--a", "--b"), strict=True)
+        )
+        offered, findings = cases_of(job, a.runner.context, a.agent, notes.load(store, job.name))
+        cases = [case for case in offered if case.plan and not case.watch_only]
+        findings += _left_out(job, offered, cases)
+        run = run_pairs(
+            cases,
+            (a.runner, b.runner),
+            job.spec,
+            threads,
+            margin=margin,
+            most_pairs=max_trials // 2,
+            dice=random.Random(seed),
+            progress=progress,
+        )
+    findings += [*_doubts(run, cases, sides, job.spec), *b.runner.workers.notices]
+    if run.stopped and not run.test.is_settled:
+        findings.insert(0, run.stopped)
+    return _result(DeploymentRedactor(deployment), job, (a, b), run, len(cases), seed, findings)
+
+
+def _eval_named(deployment: Deployment, name: str) -> Job[EvalSuite]:
+    job = deployment.job(name)
+    if not job.has_trials:
+        raise ConfigError(f'"{name}" is a {job.kind} job, which asks no model. Name an eval.')
+    if job.unset:
+        raise ConfigError("\n".join(job.unset))
+    return job
+
+
+def _open(
+    stack: ExitStack,
+    deployment: Deployment,
+    job: Job[EvalSuite],
+    store: Store,
+    selection: Selection,
+    side: Side,
+    option: str,
+) -> _OpenSide:
+    commit = tree = None
+    if side.git:
+        repository = Repository(deployment.root)
+        commit = repository.commit(side.git)
+        tree = stack.enter_context(repository.worktree(commit))
+    workers = tree or LocalWorkers(deployment.root)
+    context = JobContext(deployment, store, workers, run_id=0, selection=selection)
+    runner = stack.enter_context(open_trial_runner(job, context, side.model, side.env))
+    stack.callback(context.stopping.set)
+    if isinstance(agent := runner.agent_name(), Finding):
+        raise ConfigError(f"{option}: {agent.message}")
+    if tree and (problem := tree.foreign_code(runner.workers, job.spec.agent)):
+        raise ConfigError(f"{option} git={side.git}: {problem}")
+    return _OpenSide(side, runner, agent, commit)
+
+
+def _left_out(
+    job: Job[EvalSuite], offered: list[PreparedCase], cases: list[PreparedCase]
+) -> list[Finding]:
+    remedy = f"To see why: dejarun run {job.name}"
+    if not cases:
+        raise ConfigError(f'"{job.name}" has no case that can pass or fail. {remedy}')
+    names = [c.name for c in offered if not c.reference and (c.watch_only or not c.plan)]
+    message = f"{plural(len(names), 'case')} can neither pass nor fail, and took no part: "
+    message += ", ".join(names[:5]) + ", …" * (len(names) > 5)
+    return [Finding("not_run", "notice", message, remedy=remedy)] if names else []
+
+
+def _doubts(
+    run: PairedRun, cases: list[PreparedCase], sides: tuple[Side, Side], suite: EvalSuite
+) -> Iterator[Finding]:
+    """What a reader must know before acting on the verdict."""
+    if idle := sum(case.controls.doing_nothing == "pass" for case in cases):
+        message = f"{idle} of {plural(len(cases), 'case')} would pass a model that does nothing, "
+        message += "so a side that does less can look better"
+        remedy = "Say what is right, as in: dejarun traces mark ID --expect 'calls: TOOL'"
+        yield Finding("passes_by_doing_nothing", "notice", message, remedy=remedy)
+    a, b = sides
+    complete = [pair for pair in run.pairs if pair.is_complete]
+    if complete and all(pair.a.report.versions == pair.b.report.versions for pair in complete):
+        message = "both sides first sent the same model, prompt and tools"
+        remedy = "If one of those should differ, check the side's spelling."
+        yield Finding("sides_alike", "notice", message, remedy=remedy)
+    if suite.prices and a.model != b.model and not (a.prices or b.prices):
+        message = "the cost of both models is at the suite's prices"
+        yield Finding(
+            "usage_unknown", "notice", message, remedy="Add prices=INPUT/OUTPUT to a side."
+        )
+    if uncounted := sum(trial.report.uncounted for side in run.trials for trial in side):
+        message = f"tokens and cost leave out {plural(uncounted, 'model call')} with no count"
+        yield Finding("usage_unknown", "notice", message)
+
+
+def _result(
+    redactor: DeploymentRedactor,
+    job: Job[EvalSuite],
+    sides: tuple[_OpenSide, _OpenSide],
+    run: PairedRun,
+    cases: int,
+    seed: int,
+    findings: list[Finding],
+) -> Comparison:
+    test, complete = run.test, [pair for pair in run.pairs if pair.is_complete]
+    paired = [pair.a for pair in complete], [pair.b for pair in complete]
+    a, b = (
+        totals(s.side.label(redactor), s.commit, ran, own, s.side.prices or job.spec.prices)
+        for s, ran, own in zip(sides, run.trials, paired, strict=True)
+    )
+    for side in (a, b):
+        side.without_verdict = redactor.findings(side.without_verdict)
+    needed = test.pairs_needed() if test.verdict == "undecided" else None
+    fixed, broke = changed_cases(complete)
+    return Comparison(
+        job=job.name,
+        verdict=test.verdict,
+        difference=test.pairs.difference,
+        interval=test.pairs.interval(),
+        margin=test.margin,
+        pairs=test.pairs.complete,
+        one_sided=test.pairs.one_sided,
+        no_verdict=test.pairs.no_verdict,
+        trials=sum(map(len, run.trials)),
+        more_trials=needed and 2 * needed,
+        cases=cases,
+        cases_tried=len({pair.a.result.case for pair in complete}),
+        seed=seed,
+        a=a,
+        b=b,
+        fixed=fixed,
+        broke=broke,
+        findings=redactor.findings(findings),
+    )
