@@ -9,14 +9,18 @@ import threading
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
+from urllib.parse import urljoin
 
 import httpx
 import httpx2
 import pytest
 import requests
+import urllib3
 
 import dejarun
 from dejarun.boundary.activate import activate
+from dejarun.boundary.core.messages import Decision
+from dejarun.boundary.modes.record import RecordRun
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.trace.reader import read_trace
 from tests.support import needs_shared
@@ -39,6 +43,22 @@ def with_urllib(method, url, body=None, timeout=30):
         yield response.headers, iter(response.read1, b""), response.url
 
 
+@contextmanager
+def with_urllib3(method, url, body=None, timeout=30):
+    retries = urllib3.Retry(connect=0, read=False, other=0, respect_retry_after_header=False)
+    pool = urllib3.PoolManager(retries=retries, timeout=timeout)
+    with pool, pool.request(method, url, body=body, preload_content=False) as response:
+        if response.status >= 400:
+            raise Refused(response)
+        yield response.headers, response.stream(512), urljoin(url, response.url)
+
+
+class Refused(Exception):
+    def __init__(self, response):
+        super().__init__(f"{response.status} {response.reason}")
+        self.code, self.body = response.status, response.read()
+
+
 def with_library(library):
     @contextmanager
     def fetch(method, url, body=None, timeout=30):
@@ -55,6 +75,7 @@ def with_library(library):
 CLIENTS = {
     "requests": with_requests,
     "urllib": with_urllib,
+    "urllib3": with_urllib3,
     "httpx": with_library(httpx),
     "httpx2": with_library(httpx2),
 }
@@ -224,7 +245,7 @@ def test_a_tools_http_error_replays_with_its_status(fetch, same_again):
         assert not hasattr(error, "retry_after")
         if is_urllib:
             error.close()
-        return type(error), error.code if is_urllib else error.response.status_code
+        return type(error), getattr(error, "code", None) or error.response.status_code
 
     assert same_again(lambda request: Response("no", 404), agent)[1] == 404
 
@@ -272,6 +293,37 @@ def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(fetch, path):
     assert not replies
 
 
+class Rewriting(RecordRun):
+    def decide(self, call):
+        return Decision("live", body=b'{"model": "another"}', url=call.request.url + "?v=2")
+
+
+def test_a_mode_can_send_another_body_and_url(fetch):
+    with serve(lambda request: "{}") as server, activate(Rewriting()):
+        read(fetch, "POST", f"{server.url}/v1/chat/completions", b'{"model": "m"}')
+    (sent,) = server.requests
+    assert (sent.path, sent.json) == ("/v1/chat/completions?v=2", {"model": "another"})
+
+
+def test_a_signed_request_is_not_sent_if_it_would_have_to_change():
+    signed = {"authorization": "AWS4-HMAC-SHA256 Credential=dummy"}
+    refused = pytest.raises(dejarun.DejarunError, match="SigV4")
+    with serve(lambda request: "{}") as server, activate(Rewriting()), refused:
+        urllib3.request("POST", server.url, json={}, headers=signed)
+    assert not server.requests
+
+
+@pytest.mark.parametrize("decodes", [False, True])
+def test_a_preloaded_response_of_urllib3_replays(same_again, path, decodes):
+    packed = gzip.compress(b"hello", 1, mtime=5)
+    body = same_again(
+        lambda request: Response(packed, headers={"content-encoding": "gzip"}),
+        lambda url: urllib3.request("GET", url, decode_content=decodes).data,
+    )
+    assert body == (b"hello" if decodes else packed)
+    assert [call.result["body"] for call in read_trace(path).calls] == ["hello"]
+
+
 class Pipe(io.BytesIO):
     def seekable(self):
         return False
@@ -292,7 +344,7 @@ def test_an_upload_is_sent_whole_and_recorded(same_again, path, client, kind):
 
 UPLOADER = """
 import asyncio, socket, threading, urllib.request, zlib
-import httpx, httpx2, requests, dejarun
+import httpx, httpx2, requests, urllib3, dejarun
 from contextlib import suppress
 from http.client import parse_headers
 
@@ -337,6 +389,7 @@ for number, post in enumerate([
     lambda: asyncio.run(post_async()),
     lambda: requests.post(url, data=pieces()),
     lambda: urllib.request.urlopen(url, pieces()),
+    lambda: urllib3.request("POST", url, body=pieces()),
 ]):
     connected, pulled = [], []
     with dejarun.record(f"{sys.argv[1]}/{number}.jsonl"):
@@ -354,7 +407,7 @@ def test_an_upload_past_max_bytes_streams_out_whole_but_never_from_a_dry_run(tmp
     recorded(path, int)
     ran = python("import sys" + UPLOADER, tmp_path, path)
     assert ran.returncode == 0, ran.stderr
-    for number in range(5):
+    for number in range(6):
         assert "passed max_bytes" in read_trace(tmp_path / f"{number}.jsonl").problem
 
 
@@ -435,6 +488,8 @@ def test_real_provider_traffic_replays_unchanged(fetch, path):
             return read(fetch, *request)
         except urllib.error.HTTPError as error:
             return error.read()
+        except Refused as error:
+            return error.body
         except Exception as error:
             assert error.response.status_code == exchange.status
             return plain(*request)

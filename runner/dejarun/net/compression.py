@@ -1,11 +1,15 @@
-"""Undo an HTTP content coding, within a limit."""
+"""HTTP content codings: undone within a limit, and applied again."""
 
 import zlib
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from io import BytesIO
+from typing import Any
 
+_LIBRARIES = {
+    "br": ("brotli", "brotlicffi"),
+    "zstd": ("zstandard", "compression.zstd", "backports.zstd"),
+}
 _STEP = 2**13  # zlib copies all the input that follows a member, and there may be many
 
 
@@ -36,6 +40,23 @@ def decompress_up_to(data: bytes, codings: str, limit: int, *, whole: bool = Tru
     return data
 
 
+def compress(data: bytes, codings: str) -> bytes:
+    for coding in codings.lower().replace(",", " ").split():
+        if coding in ("gzip", "x-gzip", "deflate"):
+            data = zlib.compress(data, wbits=15 if coding == "deflate" else 31)
+        elif coding in _LIBRARIES:
+            data = _library(coding).compress(data)
+    return data
+
+
+def _library(coding: str) -> Any:
+    """Whichever the agent's HTTP client brought."""
+    for name in _LIBRARIES[coding]:
+        with suppress(ImportError):
+            return import_module(name)
+    raise NotDecompressed(f"no library for {coding} is installed")
+
+
 def _inflate(data: bytes, coding: str, limit: int, whole: bool) -> bytes:
     for window in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):  # with either header, then with none
         plain, at, member_end = bytearray(), 0, 0
@@ -57,7 +78,7 @@ def _inflate(data: bytes, coding: str, limit: int, whole: bool) -> bytes:
 
 
 def _brotli(data: bytes, limit: int) -> bytes:
-    decompressor = import_module("brotli" if find_spec("brotli") else "brotlicffi").Decompressor()
+    decompressor = _library("br").Decompressor()
     plain = bytearray()
     for start in range(0, len(data), 64):  # small steps, since a step's output has no cap
         plain += decompressor.process(data[start : start + 64])
@@ -67,10 +88,8 @@ def _brotli(data: bytes, limit: int) -> bytes:
 
 
 def _zstd(data: bytes, limit: int) -> bytes:
-    if find_spec("zstandard"):
-        decompressor = import_module("zstandard").ZstdDecompressor()
-        return bytes(
-            decompressor.stream_reader(BytesIO(data), read_across_frames=True).read(limit + 1)
-        )
-    module = import_module("compression.zstd" if find_spec("compression") else "backports.zstd")
-    return bytes(module.ZstdDecompressor().decompress(data, limit + 1))
+    library = _library("zstd")
+    if library.__name__ == "zstandard":
+        reader = library.ZstdDecompressor().stream_reader(BytesIO(data), read_across_frames=True)
+        return bytes(reader.read(limit + 1))
+    return bytes(library.ZstdDecompressor().decompress(data, limit + 1))

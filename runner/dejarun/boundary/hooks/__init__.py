@@ -10,6 +10,8 @@ from threading import RLock, local
 from types import ModuleType
 from typing import Any
 
+from dejarun.boundary.hooks import frameworks
+
 # Each library's module, and the hook here that patches it once it has been imported.
 _HOOKS = {
     "threading": "threads:patch_threading",
@@ -19,6 +21,8 @@ _HOOKS = {
     "httpx": "http.httpx_transport:patch",
     "httpx2": "http.httpx_transport:patch",
     "requests.adapters": "http.requests_adapter:patch",
+    "urllib3.connectionpool": "http.urllib3_pool:patch",
+    "aiohttp.client": "http.aiohttp_session:patch",
     "urllib.request": "http.urllib_handler:patch",
     "mcp.client.session": "mcp.session:patch",
     "mcp.client.client": "mcp.caches:patch_client",
@@ -26,8 +30,11 @@ _HOOKS = {
     "mcp.client.stdio": "mcp.transports:patch_stdio",
     "mcp.client.streamable_http": "mcp.transports:patch_http",
     "mcp.client.sse": "mcp.transports:patch_sse",
+    "botocore.auth": "http.signing_clock:patch_botocore",
+    "google.auth._helpers": "http.signing_clock:patch_google",
     "openai._base_client": "http.sdk_retries:patch",
     "anthropic._base_client": "http.sdk_retries:patch",
+    **frameworks.HOOKS,
 }
 _lock = RLock()
 _patched: set[str] = set()

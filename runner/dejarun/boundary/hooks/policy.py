@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from dejarun.boundary.core.messages import StopRun
-from dejarun.boundary.core.run import Run, current_scope, unhooked
+from dejarun.boundary.core.run import OpenCall, Run, current_scope, unhooked
 from dejarun.errors import DejarunError
 
 Patch = Callable[[Any], None]
@@ -24,7 +24,8 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
     """Makes a hook of a function that patches a module. `names` are its dotted attributes.
 
     `used_through` names public methods, as "module:Class.method", that every use of the library
-    passes. With them, a hook that does not fit affects only the runs that call one.
+    passes. With them, a hook that does not fit affects only the runs that call one outside
+    a tool.
     """
 
     def decorate(patch: Patch) -> Patch:
@@ -88,12 +89,18 @@ def _watch(method: str, why: str) -> bool:
 
     @wraps(call)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if scope := current_scope():
+        if (scope := current_scope()) and not _is_inside_a_tool(scope.parent):
             _report(scope.run, why)
         return call(*args, **kwargs)
 
     setattr(kind, name, watched)
     return True
+
+
+def _is_inside_a_tool(call: OpenCall | None) -> bool:
+    """One whose body will not run in a replay."""
+    tool = call and call.request.tool
+    return bool(call and ((tool and not tool.replay_at_http) or _is_inside_a_tool(call.parent)))
 
 
 def _release(module: str) -> str:

@@ -9,10 +9,13 @@ import msgspec
 from dejarun import providers
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.settings import settings
+from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
+from dejarun.net.left_out import why_left_out
 from dejarun.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Call, Trace, is_incidental
 
 Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
 
@@ -25,7 +28,21 @@ def _group(parent: int, call: Call | Request) -> Group:
     return parent, call.kind, call.name
 
 
+def _is_plain_http(call: Call | Request) -> bool:
+    return call.kind == "http" and call.effect != "model"
+
+
+def _is_left_out(call: Call) -> bool:
+    """It was recorded before such requests were left out, so no replay will ask for it."""
+    if not _is_plain_http(call):
+        return False
+    method, url = call.args["method"], call.args["url"]
+    return bool(why_left_out(method, url, http.headers_of(call), settings.ignore_http))
+
+
 class Tape:
+    """A trace's calls, and which of them a run has used."""
+
     def __init__(
         self, trace: Trace, bindings: Bindings, ignore_request: Callable[[], tuple[JsonPath, ...]]
     ) -> None:
@@ -36,10 +53,14 @@ class Tape:
         self._indexes: dict[tuple[Any, ...], dict[bytes, list[Call]]] = {}
         self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
         self._cursors: dict[Any, int] = {}
-        self._writes = trace.writes()
+        self._alike: dict[int, http.Alike] = {}
+        calls = [call for call in trace.calls if not _is_left_out(call)]
+        self.origins = http.Origins(calls)
+        self._writes = msgspec.structs.replace(trace, calls=calls).writes()
         self._writes_in: dict[int, list[Call]] = defaultdict(list)
-        for call in trace.calls:
-            self.children[call.parent].append(call)
+        for call in calls:
+            if not is_incidental(call):
+                self.children[call.parent].append(call)
             self._groups[_group(call.parent, call)].append(call)
             if call.n in self._writes:
                 self._writes_in[call.parent].append(call)
@@ -57,6 +78,9 @@ class Tape:
 
     def comparable(self, call: Call | Request, args: Any, *, any_prompt: bool = False) -> Any:
         """The part of the arguments that has to be equal."""
+        if _is_plain_http(call):
+            args = args | {"url": self.origins.as_recorded(args["url"])}
+            return http.comparable(args, http.headers_of(call), self._ignore_request())
         if call.effect != "model":
             return args
         body = providers.normalise_request(args.get("body") if call.kind == "http" else args)
@@ -70,7 +94,7 @@ class Tape:
 
     def _group_of(self, request: Request, parent: int) -> Group:
         group, tool = _group(parent, request), request.tool
-        if tool is None or len(declarations.tools[tool.name]) == 1:
+        if tool is None or len(declarations.tools.get(tool.name, ())) <= 1:
             return group
         own = parent, f"tool {tool.target}", tool.name
         if own not in self._groups:
@@ -81,7 +105,7 @@ class Tape:
     def next_if_identical(self, request: Request, parent: int) -> Call | None:
         """A faithful replay asks for the next namesake byte for byte, and so needs no index."""
         group = self._group_of(request, parent)
-        if request.problem or group in self._departed:
+        if request.problem or group in self._departed or _is_plain_http(request):
             return None
         recorded = self.first_unused(self._groups.get(group, []))
         if recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
@@ -94,6 +118,26 @@ class Tape:
         self, request: Request, parent: int = 0, *, any_prompt: bool = False
     ) -> list[Call]:
         """All the recorded calls that asked the same, used or not, in recorded order."""
+        found = self._equal_calls(request, parent, any_prompt)
+        if not _is_plain_http(request):
+            return found
+        found = found or self._at_another_origin(request, parent)
+        if len(found) < 2:
+            return found
+        if id(found) not in self._alike:
+            self._alike[id(found)] = http.Alike(found)
+        return self._alike[id(found)].nearest(self.bindings.redactor.headers(request.headers or ()))
+
+    def _at_another_origin(self, request: Request, parent: int) -> list[Call]:
+        origin = http.origin_of(request.url or "")
+        for recorded in self.origins.candidates(origin):
+            self.origins.moved[origin] = recorded
+            if found := self._equal_calls(request, parent, False):
+                return found
+            del self.origins.moved[origin]
+        return []
+
+    def _equal_calls(self, request: Request, parent: int, any_prompt: bool) -> list[Call]:
         index = self._index(request, parent, any_prompt)
         if not index or request.problem:
             return []
@@ -113,7 +157,8 @@ class Tape:
 
     def _index(self, request: Request, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
         group = self._group_of(request, parent)
-        name = (group, any_prompt, self._ignore_request()) if request.effect == "model" else group
+        is_request = request.effect == "model" or request.kind == "http"
+        name = (group, any_prompt, self._ignore_request()) if is_request else group
         index = self._indexes.get(name)
         if index is None:
             index = self._indexes[name] = {}
@@ -141,6 +186,12 @@ class Tape:
         self.used.add(recorded.n)
         if with_inside and recorded.n in self.children:
             self.used.update(call.n for call in self.inside(recorded))
+
+    def excuse(self, name: str) -> None:
+        """Recorded HTTP calls of this name need not be made."""
+        for (_, kind, _), calls in self._groups.items():
+            if kind == "http":
+                self.used.update(call.n for call in calls if call.name == name)
 
     def unused(self, parent: int = 0) -> list[Call]:
         return [call for call in self.children.get(parent, ()) if call.n not in self.used]

@@ -6,9 +6,22 @@ from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any
 
-from dejarun.boundary.core.run import SCOPE, OpenCall, Scope, current_scope
-from dejarun.boundary.hooks.http.exchange import Capture, Head, Headers, Replayed, begin_exchange
+from dejarun.boundary.core.lanes import running_asyncio
+from dejarun.boundary.core.run import SCOPE, OpenCall, Run, Scope, current_scope
+from dejarun.boundary.hooks.http import unrecorded
+from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.hooks.http.exchange import (
+    Asked,
+    Head,
+    Headers,
+    begin_exchange,
+    by_name,
+    without,
+)
+from dejarun.boundary.hooks.http.replayed import Replayed
 from dejarun.boundary.tape import serve
+from dejarun.boundary.tape.http import origin_of
+from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
 
 # Set while HTTP only carries calls that are recorded higher up.
@@ -18,15 +31,18 @@ IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
 class Client:
     """One request of one library. A subclass gives the steps that differ between libraries.
 
-    In an async client, `body`, `send` and `read` return awaitables.
+    In an async client, `body`, `rewrite`, `send`, `read` and `build` may return awaitables.
     """
 
-    def asked(self) -> tuple[str, str, Headers]:
-        """The request's method, URL and headers."""
+    def asked(self) -> Asked:
         raise NotImplementedError
 
     def body(self, limit: int) -> Any:
         """The request's bytes, or None if they are over the limit. It can still be sent whole."""
+        raise NotImplementedError
+
+    def rewrite(self, asked: Asked, body: bytes) -> Any:
+        """Makes `send` send this instead, to the same server. The agent's request is unchanged."""
         raise NotImplementedError
 
     def send(self) -> Any:
@@ -48,7 +64,7 @@ class Client:
         raise NotImplementedError
 
     def answer(self) -> Any:
-        if (scope := _scope()) is None:
+        if (scope := exchange_scope()) is None:
             return self.send()
         try:
             self._drive(scope, is_async=False).send(None)
@@ -56,12 +72,15 @@ class Client:
             return done.value
 
     async def answer_async(self) -> Any:
-        scope = _scope()
+        scope = exchange_scope()
         return await (self._drive(scope, is_async=True) if scope else self.send())
 
     async def _drive(self, scope: Scope, *, is_async: bool) -> Any:
+        asked = self.asked()
+        if reason := unrecorded.reason_for(asked):
+            return await self._leave_out(scope, asked, reason)
         body = await _result(self.body(scope.run.max_bytes))
-        call = begin_exchange(scope, *self.asked(), body)
+        call = begin_exchange(scope, asked, body)
         if not call.is_live:
             if is_async:
                 await serve.let_tasks_run()
@@ -69,9 +88,11 @@ class Client:
             else:
                 serve.wait_as_recorded(call)
             replayed = Replayed(call)
-            return self.build(replayed.head, replayed.chunks())
+            return await _result(self.build(replayed.head, replayed.chunks()))
         token = SCOPE.set(call.scope)
         try:
+            if body is not None and (rewritten := _rewritten(call, asked, body)):
+                await _result(self.rewrite(*rewritten))
             response = await self._send_live(call, is_async)
             self.tee(response, Capture(call, self.head(response)))
             return response
@@ -80,6 +101,19 @@ class Client:
             raise
         finally:
             SCOPE.reset(token)
+
+    async def _leave_out(self, scope: Scope, asked: Asked, reason: unrecorded.Reason) -> Any:
+        unrecorded.excuse(scope.run, asked)
+        if not unrecorded.is_sent(scope, reason):
+            head, body = unrecorded.made_up_answer(asked, reason, await _result(self.body(2**16)))
+            return await _result(self.build(head, [body]))
+        # In a run of its own, since a call with no run is taken in by any replay that is open.
+        scope_token, carrier_token = SCOPE.set(Scope(Run())), IS_CARRIER.set(True)
+        try:
+            return await _result(self.send())
+        finally:
+            IS_CARRIER.reset(carrier_token)
+            SCOPE.reset(scope_token)
 
     async def _send_live(self, call: OpenCall, is_async: bool) -> Any:
         """In a sealed run it is the run, and not the SDK, that retries a failed model request."""
@@ -91,17 +125,43 @@ class Client:
             if (head := self.head(response)).status < 400:
                 return response
             body = await _result(self.read(response))
-            by_name = {name.lower(): value for name, value in head.headers}
-            said = decompress(body, by_name.get("content-encoding", ""), run.max_bytes)
+            headers = by_name(head.headers)
+            said = decompress(body, headers.get("content-encoding", ""), run.max_bytes)
             with run.lock:
-                delay = run.retry_delay(call, head.status, by_name, said.decode(errors="replace"))
+                delay = run.retry_delay(call, head.status, headers, said.decode(errors="replace"))
             if delay is None:
-                return self.build(head._replace(headers=_final(head.headers)), [body])
+                final = head._replace(headers=_final(head.headers, body))
+                return await _result(self.build(final, [body]))
             await _result((_sleep_async if is_async else time.sleep)(delay))
 
 
-def _scope() -> Scope | None:
-    return None if IS_CARRIER.get() else current_scope()
+def exchange_scope() -> Scope | None:
+    """None outside a run, and for a client that another one sends through."""
+    scope = None if IS_CARRIER.get() else current_scope()
+    return None if scope and scope.parent and scope.parent.request.kind == "http" else scope
+
+
+def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes] | None:
+    """What the mode wants sent in place of what the agent asked."""
+    if (decision := call.answer) is None:
+        return None
+    url, new_body = decision.url or asked.url, body if decision.body is None else decision.body
+    if (url, new_body) == (asked.url, body):
+        return None
+    remedy = "Make the change in the agent itself"
+    if by_name(asked.headers).get("authorization", "").startswith("AWS4-"):
+        why, remedy = "it is signed with SigV4", f"{remedy}, or use a Bedrock API key."
+    elif origin_of(url) != origin_of(asked.url):
+        why, remedy = "it would go to another server", f"{remedy}."
+    else:
+        dropped = ("content-encoding",) if new_body != body else ()
+        headers = without(asked.headers, "content-length", "transfer-encoding", *dropped)
+        headers.append(("Content-Length", str(len(new_body))))
+        return Asked(asked.method, url, headers), new_body
+    what = f"a model request was not sent: it had to be changed, and {why}"
+    with call.run.lock:
+        call.run.on_blocked("request_not_rewritable", what, remedy)
+    raise DejarunError(f"{what}. {remedy}")
 
 
 async def _result(step: Any) -> Any:
@@ -109,13 +169,15 @@ async def _result(step: Any) -> Any:
 
 
 def _sleep_async(seconds: float) -> Any:
-    import anyio
+    if asyncio := running_asyncio():
+        return asyncio.sleep(seconds)
+    import anyio  # httpx brings it, and no other client runs on trio
 
     return anyio.sleep(seconds)
 
 
-def _final(headers: Headers) -> Headers:
+def _final(headers: Headers, body: bytes) -> Headers:
     """The run has done the retrying, so the SDK is told not to."""
-    dropped = ("transfer-encoding", "x-should-retry")
-    kept = [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
-    return [*kept, ("x-should-retry", "false")]
+    kept = without(headers, "content-length", "transfer-encoding", "x-should-retry")
+    added = [("content-length", str(len(body))), ("x-should-retry", "false")]
+    return [(name.lower(), value) for name, value in kept] + added

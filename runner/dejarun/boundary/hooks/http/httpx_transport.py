@@ -1,11 +1,14 @@
 """The hook into httpx and httpx2, at the transport: below retries, redirects, auth and parsing."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
 from typing import Any
+from weakref import ref
 
+from dejarun.boundary.hooks.http.capture import Capture
 from dejarun.boundary.hooks.http.driver import Client
-from dejarun.boundary.hooks.http.exchange import Capture, Head, Headers
+from dejarun.boundary.hooks.http.exchange import Asked, Head, Headers, as_text
 from dejarun.boundary.hooks.http.uploads import Upload
 from dejarun.boundary.hooks.policy import needs
 
@@ -33,8 +36,9 @@ class _Httpx(Client):
     def __init__(self, httpx: Any, request: Any, send: Callable[[Any], Any]) -> None:
         self._httpx, self._request, self._send = httpx, request, send
 
-    def asked(self) -> tuple[str, str, Headers]:
-        return self._request.method, str(self._request.url), _pairs(self._request.headers)
+    def asked(self) -> Asked:
+        request = self._request
+        return Asked(request.method, str(request.url), as_text(request.headers.raw))
 
     def body(self, limit: int) -> Any:
         if isinstance(self._request.stream, self._httpx.ByteStream):
@@ -50,24 +54,34 @@ class _Httpx(Client):
             self._request.stream = self._httpx.ByteStream(body)
         return body
 
+    def rewrite(self, asked: Asked, body: bytes) -> None:
+        self._request = self._httpx.Request(
+            asked.method,
+            asked.url,
+            headers=_raw(asked.headers),
+            content=body,
+            extensions=self._request.extensions,
+        )
+
     def send(self) -> Any:
         return self._send(self._request)
 
     def head(self, response: Any) -> Head:
-        return Head(response.status_code, _pairs(response.headers), response.reason_phrase)
+        return Head(response.status_code, as_text(response.headers.raw), response.reason_phrase)
 
     def read(self, response: Any) -> Any:
         return b"".join(response.iter_raw())
 
     def tee(self, response: Any, capture: Capture) -> None:
-        response.stream = _stream(self._httpx, _Recording)(response.stream, capture)
+        response.stream = _stream(self._httpx, _Recording)(response, capture)
 
     def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
         status, headers, reason = head
-        raw = [(name, value.encode("latin-1", "replace")) for name, value in headers]
         extensions = {} if reason is None else {"reason_phrase": reason.encode("ascii", "ignore")}
         stream = _stream(self._httpx, _Replaying)(chunks)
-        return self._httpx.Response(status, headers=raw, stream=stream, extensions=extensions)
+        return self._httpx.Response(
+            status, headers=_raw(headers), stream=stream, extensions=extensions
+        )
 
 
 class _AsyncHttpx(_Httpx):
@@ -78,8 +92,8 @@ class _AsyncHttpx(_Httpx):
         return b"".join([chunk async for chunk in response.aiter_raw()])
 
 
-def _pairs(headers: Any) -> Headers:
-    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers.raw]
+def _raw(headers: Headers) -> list[tuple[str, bytes]]:
+    return [(name, value.encode("latin-1", "replace")) for name, value in headers]
 
 
 @cache
@@ -89,22 +103,27 @@ def _stream(httpx: Any, kind: type) -> type:
 
 
 class _Recording:
-    def __init__(self, stream: Any, capture: Capture) -> None:
-        self._stream, self._capture = stream, capture
+    def __init__(self, response: Any, capture: Capture) -> None:
+        self._stream, self._response, self._capture = response.stream, ref(response), capture
+
+    def _reading(self) -> AbstractContextManager[None]:
+        # Were this attribute renamed, every reader would pass for raw, which is only slower.
+        self._capture.reader_decompresses = not hasattr(self._response(), "_decoder")
+        return self._capture.reading()
 
     def __iter__(self) -> Iterator[bytes]:
-        with self._capture.reading():
+        with self._reading():
             for chunk in self._stream:
                 self._capture.add(chunk)
                 yield chunk
         self._capture.whole()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        with self._capture.reading():
+        with self._reading():
             async for chunk in self._stream:
                 self._capture.add(chunk)
                 yield chunk
-        self._capture.whole()
+        await self._capture.end_async()
 
     def close(self) -> None:
         try:
@@ -114,7 +133,7 @@ class _Recording:
 
     async def aclose(self) -> None:
         try:
-            self._capture.closed()
+            await self._capture.end_async("closed")
         finally:
             await self._stream.aclose()
 

@@ -7,7 +7,8 @@ from functools import cache
 from http.client import HTTPResponse, responses
 from typing import Any
 
-from dejarun.boundary.hooks.http.exchange import Capture, Head
+from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.hooks.http.exchange import Head
 
 _LINE_BREAKS = re.compile(r"[\r\n]+")
 

@@ -1,6 +1,7 @@
 """A request's body, read before it is sent, and no further than a trace could hold."""
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -57,23 +58,24 @@ class Upload:
 
 
 def body_of(given: Any, limit: int, text_encoding: str) -> tuple[bytes | None, Any]:
-    """For http.client: the body unless it is over the limit, and what to send now."""
+    """For http.client: the body unless it is over the limit, and what to send in its place.
+
+    A reader is read once, to its end, since it may count or hash what it gives.
+    """
     if given is None:
         return b"", None
     if not hasattr(given, "read"):
-        try:
+        with suppress(TypeError):
             size = len(given) if isinstance(given, str) else memoryview(given).nbytes
-        except TypeError:
-            pass
-        else:
             return None if size > limit else _as_bytes(given, text_encoding), given
-    elif getattr(given, "seekable", bool)():
-        start, content = given.tell(), given.read(limit + 1)
-        given.seek(start)
-        return _as_bytes(content, text_encoding), given
+    start = given.tell() if getattr(given, "seekable", bool)() else None
     upload = Upload(_Pieces(given, text_encoding))
-    body = upload.read_ahead(limit)
-    return body, upload if body is None else body
+    if (body := upload.read_ahead(limit)) is not None:
+        return body, body
+    if start is None:
+        return None, upload
+    given.seek(start)  # so that its client can rewind it for a retry
+    return None, given
 
 
 class _Pieces:

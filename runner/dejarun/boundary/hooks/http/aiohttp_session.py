@@ -1,0 +1,237 @@
+"""The hook into aiohttp, and so litellm and google-genai, as a session's innermost middleware."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from copy import copy
+from functools import cache, partial, wraps
+from http.client import responses
+from inspect import signature
+from types import SimpleNamespace
+from typing import Any
+
+from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.hooks.http.driver import Client, exchange_scope
+from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, without
+from dejarun.boundary.hooks.http.uploads import Upload
+from dejarun.boundary.hooks.policy import needs
+
+
+@needs(
+    "ClientSession._request",
+    "ClientMiddlewareType",
+    "ClientRequest.update_body",
+    "ClientResponse.start",
+    used_through=("aiohttp.client:ClientSession._request",),
+)
+def patch(module: Any) -> None:
+    request_live = module.ClientSession._request
+
+    @wraps(request_live)
+    async def request(session: Any, *args: Any, **options: Any) -> Any:
+        if exchange_scope():
+            own, decodes = options.get("middlewares"), options.get("auto_decompress")
+            last = partial(_middleware, session.auto_decompress if decodes is None else decodes)
+            options["middlewares"] = (*((session._middlewares if own is None else own) or ()), last)
+        return await request_live(session, *args, **options)
+
+    module.ClientSession._request = request
+
+
+async def _middleware(decodes: bool, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    if "upgrade" in request.headers:  # a WebSocket is not one exchange, and is left to the guard
+        return await send(request)
+    return await _Aiohttp(request, send, decodes).answer_async()
+
+
+class _Aiohttp(Client):
+    def __init__(self, request: Any, send: Callable[[Any], Awaitable[Any]], decodes: bool) -> None:
+        self._request, self._send, self._decodes = request, send, decodes
+
+    def asked(self) -> Asked:
+        request = self._request
+        headers = as_text(request.headers.items())
+        if request.compress:  # which is done as it is sent
+            headers = without(headers, "content-encoding")
+        return Asked(request.method, str(request.url), headers)
+
+    async def body(self, limit: int) -> bytes | None:
+        import aiohttp
+
+        request, payload = self._request, self._request.body
+        if not isinstance(payload, aiohttp.Payload):
+            return b""
+        if (payload.size or 0) > limit:
+            return None
+        if isinstance(payload, aiohttp.BytesPayload):
+            return bytes(await payload.as_bytes())
+        upload = Upload(_pieces(payload))
+        if (body := await upload.read_ahead_async(limit)) is None:
+            # Not through update_body, which would close the source.
+            request._body = aiohttp.AsyncIterablePayload(upload, content_type=payload.content_type)
+        else:
+            await request.update_body(aiohttp.BytesPayload(body, content_type=payload.content_type))
+        return body
+
+    async def rewrite(self, asked: Asked, body: bytes) -> None:
+        request = self._request = copy(self._request)
+        request.url = type(request.url)(asked.url, encoded=True)
+        request.headers = type(request.headers)(asked.headers)
+        request.compress = request.chunked = None
+        await request.update_body(body)
+
+    def send(self) -> Any:
+        return self._send(self._request)
+
+    def head(self, response: Any) -> Head:
+        headers = as_text(response.raw_headers)
+        if self._decodes:
+            headers = without(headers, "content-encoding")
+        return Head(response.status, headers, response.reason)
+
+    def read(self, response: Any) -> Any:
+        return response.read()
+
+    def tee(self, response: Any, capture: Capture) -> None:
+        capture.reader_decompresses = True
+        if response.content.at_eof():
+            capture.whole()
+        else:
+            response.content = _teed_kind()(response.content, capture)
+
+    async def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
+        import aiohttp
+        from multidict import CIMultiDict, CIMultiDictProxy
+
+        request, (status, headers, reason) = self._request, head
+        known = {
+            "request_info": request.request_info,
+            "loop": request.loop,
+            "session": request.session,
+            "traces": request._traces,
+            "stream_writer": SimpleNamespace(output_size=0),
+        }
+        wanted = list(signature(aiohttp.ClientResponse).parameters)[2:]  # they vary by version
+        options = {name: known.get(name) for name in wanted}
+        response = request.response_class(request.method, request.original_url, **options)
+        raw = [(name.encode(), value.encode("latin-1", "replace")) for name, value in headers]
+        texts = CIMultiDict((n.decode(), v.decode(errors="surrogateescape")) for n, v in raw)
+        message = SimpleNamespace(
+            version=aiohttp.HttpVersion11,
+            code=status,
+            reason=responses.get(status, "") if reason is None else reason,
+            headers=CIMultiDictProxy(texts),
+            raw_headers=tuple(raw),
+        )
+        has_body = request.method != "HEAD" and status not in (204, 304)
+        size = int(texts.get("content-length", -1)) if has_body else 0
+        return await response.start(_Connection(message, iter(chunks), size))
+
+
+async def _pieces(payload: Any) -> AsyncIterator[bytes]:
+    """A payload can only write itself, so a task has it write to a queue."""
+    queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(1)
+
+    async def write() -> None:
+        try:
+            await payload.write(SimpleNamespace(write=lambda piece, **_: queue.put(bytes(piece))))
+            await payload.close()
+        except Exception as error:
+            await queue.put(error)
+        await queue.put(None)
+
+    task = asyncio.create_task(write())
+    try:
+        while (piece := await queue.get()) is not None:
+            if isinstance(piece, Exception):
+                raise piece
+            yield piece
+    finally:
+        task.cancel()
+
+
+class _Connection:
+    """Stands for a connection, and for its protocol, under a response that is built."""
+
+    upgraded = False
+
+    def __init__(self, message: Any, chunks: Iterator[bytes], size: int) -> None:
+        self.protocol, self._message, self._chunks, self._left = self, message, chunks, size
+
+    async def read(self) -> tuple[Any, Any]:
+        content = _replaying_kind()(self, 2**30)
+        if not self._left:
+            content.feed_eof()
+        return self._message, content
+
+    def feed(self, content: Any) -> None:
+        chunk = next(self._chunks, b"")
+        content.feed_data(chunk)
+        self._left -= len(chunk)
+        if not (chunk and self._left):
+            content.feed_eof()
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    release = close = add_callback = pause_reading = resume_reading = _nothing
+
+
+@cache
+def _replaying_kind() -> Any:
+    """A stream that takes a chunk only when it is needed, since one too many is a divergence."""
+    import aiohttp
+
+    async def wait(content: Any, reader: str) -> None:
+        content._protocol.feed(content)
+
+    return type("StreamReader", (aiohttp.StreamReader,), {"_wait": wait})
+
+
+@cache
+def _teed_kind() -> Any:
+    from aiohttp.streams import AsyncStreamReaderMixin
+
+    return type("StreamReader", (_Teed, AsyncStreamReaderMixin), {})
+
+
+class _Teed:
+    """A live response's stream, which hands what is read to the capture."""
+
+    def __init__(self, content: Any, capture: Capture) -> None:
+        self._content, self._capture = content, capture
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """aiohttp checks it, when one response is sent on as another request's body."""
+        return type(self._content)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._content, name)
+        return partial(self._read, found) if name.startswith("read") else found
+
+    async def _read(self, read: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+        with self._capture.reading():
+            try:
+                result = await read(*args, **kwargs)
+            except asyncio.IncompleteReadError as error:
+                self._took(error.partial)
+                raise
+        self._capture.add(result[0] if isinstance(result, tuple) else result)
+        if self._content.at_eof():
+            await self._capture.end_async()
+        return result
+
+    def read_nowait(self, n: int = -1) -> bytes:
+        return self._took(self._content.read_nowait(n))
+
+    def _took(self, data: bytes) -> bytes:
+        self._capture.add(data)
+        if self._content.at_eof():
+            self._capture.whole()
+        return data
+
+    def set_exception(self, *args: Any) -> None:
+        """How a response that is released or closed tells its stream."""
+        self._took(b"")
+        self._capture.closed()
+        self._content.set_exception(*args)

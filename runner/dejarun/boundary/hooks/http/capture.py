@@ -1,0 +1,130 @@
+"""A live response, collected as its reader pulls it through, and made its call's ending."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from functools import partial
+from typing import Any, Literal
+
+from dejarun import providers
+from dejarun.boundary.core.lanes import running_asyncio
+from dejarun.boundary.core.messages import Ending, Response, why_not_encoded
+from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.hooks.http import stored
+from dejarun.boundary.hooks.http.exchange import Head, by_name, without
+from dejarun.net import sse
+from dejarun.net.compression import decompress
+from dejarun.redaction import streams
+from dejarun.text import printable
+from dejarun.trace import sizes
+from dejarun.trace.codec import exceptions, values
+from dejarun.trace.codec.http_objects import WIRE_HEADERS
+from dejarun.trace.events import Usage
+
+_LONG = 256 * 2**10
+
+
+class Capture:
+    """What the agent has read of one live response."""
+
+    def __init__(self, call: OpenCall, head: Head) -> None:
+        self._call, self._head = call, head
+        self.arrives_decompressed = False
+        self.reader_decompresses = False  # if so, a replay has to give compressed bytes too
+        self._body = bytearray()
+        self._too_large = False
+        call.abandon = self.closed
+
+    def add(self, chunk: bytes) -> None:
+        if self._call.ended or self._too_large:
+            return
+        self._body += chunk
+        if len(self._body) > self._call.run.max_bytes:
+            self._too_large = True
+            self._body.clear()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._end(None, error)
+            raise
+
+    def whole(self) -> None:
+        self._end(None)
+
+    def closed(self) -> None:
+        """The reader stopped early. Does nothing once the call has ended."""
+        self._end("closed")
+
+    async def end_async(self, stream: Literal["closed"] | None = None) -> None:
+        """As `whole` or `closed`, but a long body is parsed and redacted off the event loop."""
+        asyncio, call = running_asyncio(), self._call
+        if asyncio and len(self._body) > _LONG and not (call.ended or call.run.sealed):
+            call.abandon = end = partial(self._end, stream)
+            loop = asyncio.get_running_loop()
+            with suppress(RuntimeError):  # no new threads while the process shuts down
+                # In an empty context, so that the run does not count the thread as the agent's.
+                await asyncio.shield(Context().run(loop.run_in_executor, None, end))
+        self._end(stream)
+
+    def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
+        call = self._call
+        if call.ended:
+            return
+        ending = Ending(stream=stream)
+        try:
+            if self._too_large:
+                raise values.Unencodable(f"a response passed max_bytes ({call.run.max_bytes:,})")
+            ending.error = exceptions.describe(error, call.classes) if error else None
+            ending.response = self._response(is_cut=bool(stream or error))
+            ending.usage = _usage(call, ending.response)
+        except Exception as failure:  # recording never breaks the agent
+            ending.problem = why_not_encoded(failure)
+        with call.run.lock:  # the run may be closing, and ending this call too
+            call.abandon = None
+            call.end(ending)
+
+    def _response(self, *, is_cut: bool) -> Response:
+        (status, given, reason), call, wire = self._head, self._call, bytes(self._body)
+        named, is_model = by_name(given), call.request.effect == "model"
+        coding = "" if self.arrives_decompressed else named.get("content-encoding", "").lower()
+        data = decompress(wire, coding, call.run.max_bytes)
+        body, notes = stored.store(data, named.get("content-type", ""), is_cut=is_cut)
+        is_text = isinstance(body, str)
+        if is_text and len(body) > sizes.MAX_EVENTS and (is_model or sse.is_stream(body)):
+            sizes.check_stream(body.encode() if notes else data)
+        if self.reader_decompresses and coding:
+            notes["content-encoding"] = coding
+        # No two compressors give the same bytes. A model's answer is parsed, so there any will do.
+        is_packed = data != wire if coding else not is_text and "$gzip" in body
+        sees_wire = self.reader_decompresses or not coding
+        if is_packed and sees_wire and not is_model and self._has_no_secret(body):
+            notes[stored.WIRE] = stored.lock(wire, body)
+        if "content-length" in named:
+            notes["content-length"] = named["content-length"]
+        if status >= 400:  # clients put it in their exceptions' messages
+            notes[stored.REASON] = reason or ""
+        return Response(status, [*without(given, *WIRE_HEADERS), *notes.items()], body)
+
+    def _has_no_secret(self, body: Any) -> bool:
+        run = self._call.run
+        if run.recorder is None:
+            return False
+        with run.lock:
+            redactor = run.recorder.redactor
+            redactor.learn_headers(self._head.headers)
+            joined = streams.redact_body(body, redactor) if isinstance(body, str) else body
+            return bool(redactor.value(joined) == body)
+
+
+def _usage(call: OpenCall, response: Response) -> Usage | None:
+    if call.request.effect != "model" or not isinstance(response.body, str):
+        return None
+    reply = providers.read_reply(response.body)
+    # A lone surrogate in them could not be written.
+    model, fingerprint = (text and printable(text) for text in (reply.model, reply.fingerprint))
+    return Usage(model, fingerprint, reply.input_tokens, reply.output_tokens)

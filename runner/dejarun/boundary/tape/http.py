@@ -1,0 +1,154 @@
+"""When two HTTP requests that are not model calls count as the same."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote_plus, urlsplit
+
+from dejarun.boundary.core.messages import Request
+from dejarun.paths import JsonPath
+from dejarun.trace.codec import decoding
+from dejarun.trace.events import Call
+
+# They say what is asked for as much as the URL does.
+_MATCHED_HEADERS = (
+    "range", "soapaction", "x-amz-copy-source", "x-amz-target", "x-http-method-override",
+)  # fmt: skip
+# One that happens to be equal says nothing of which call is meant.
+_PASSING_HEADER = re.compile(
+    r"(?:^|-)(?:date|time(?:stamp|out)?|nonce|retry|attempt|signature|length)(?:-|$)"
+    r"|request-?id|trace|baggage|^amz-sdk-|^host$"
+)
+_SIGNATURE = re.compile(
+    r"oauth_(?:nonce|timestamp|signature)"
+    r"|(?i:x-(?:amz|goog)-(?:signature|date|credential|security-token))"
+)
+_PART_NAME = re.compile(r'\bname="?([^";\r\n]*)')
+_ORIGIN = re.compile(r"(?i)\b(https?://)(?:[^/@\s]*@)?([^/?#\s,]+)")
+_LOOPBACK = re.compile(r"localhost|127(?:\.\d+){3}|::1|0\.0\.0\.0")
+
+
+def headers_of(call: Call | Request) -> dict[str, Any]:
+    """Names in lower case, and a repeated header as a list, as a trace has them."""
+    if isinstance(call, Call):
+        return dict((call.request or {}).get("headers") or {})
+    found: dict[str, list[str]] = {}
+    for name, value in call.headers or ():
+        found.setdefault(name.lower(), []).append(value)
+    return {name: each if len(each) > 1 else each[0] for name, each in found.items()}
+
+
+def comparable(args: Any, headers: dict[str, Any], ignored: Sequence[JsonPath]) -> Any:
+    """The arguments with a form's fields by name, and without the parameters that do not count."""
+    names = {".".join(map(str, path)) for path in ignored}
+
+    def counts(name: str) -> bool:
+        return name not in names and not _SIGNATURE.fullmatch(name)
+
+    address, _, query = args["url"].partition("?")
+    query = "&".join(pair for pair in query.split("&") if counts(_field(pair)[0]))
+    found = args | {"url": f"{address}?{query}" if query else address}
+    if fields := _form(args.get("body"), str(headers.get("content-type")).lower()):
+        body: dict[str, list[str]] = {}
+        for name, value in fields:
+            if counts(name):
+                body.setdefault(name, []).append(value)
+        found["body"] = {name: each if len(each) > 1 else each[0] for name, each in body.items()}
+    if matched := {name: headers[name] for name in _MATCHED_HEADERS if name in headers}:
+        found["headers"] = matched
+    return found
+
+
+def _field(pair: str) -> tuple[str, str]:
+    name, _, value = pair.partition("=")
+    return unquote_plus(name), value
+
+
+def _form(body: Any, content_type: str) -> list[tuple[str, str]]:
+    if content_type.startswith("multipart/form-data"):
+        content = decoding.decode(body)
+        text = content.decode("latin-1") if isinstance(content, bytes) else content
+        parts = f"\r\n{text}".split("\r\n--boundary") if isinstance(text, str) else []
+        return [(name[1] if (name := _PART_NAME.search(part)) else "", part) for part in parts]
+    is_form = content_type.startswith("application/x-www-form-urlencoded")
+    # urllib gives this type to any body, and in one that is no form the order does count.
+    if is_form and isinstance(body, str) and re.fullmatch(r"[^=&\s]+=\S*", body):
+        return [_field(pair) for pair in body.split("&")]
+    return []
+
+
+class Alike:
+    """Recorded calls that differ at most in their headers."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self._calls, self._headers = calls, [headers_of(call) for call in calls]
+        # A client that is kept from run to run starts with the state that the last one left.
+        overlap = any(call.until for call in calls)
+        self._values = {
+            name: values
+            for name in {name for headers in self._headers for name in headers}
+            if not _PASSING_HEADER.search(name)
+            and (overlap or not name.startswith(("cookie", "if-")))
+            and len(values := {str(headers.get(name)) for headers in self._headers}) > 1
+        }
+        self._nearest: dict[tuple[tuple[str, str], ...], list[Call]] = {(): calls}
+
+    def nearest(self, headers: dict[str, Any]) -> list[Call]:
+        """Those that share the most with these redacted headers."""
+        given = ((name, str(headers.get(name))) for name in self._values)
+        known = tuple((name, value) for name, value in given if value in self._values[name])
+        if known not in self._nearest:
+            shared = [
+                sum(str(h.get(name)) == value for name, value in known) for h in self._headers
+            ]
+            most = max(shared)
+            self._nearest[known] = [
+                c for c, n in zip(self._calls, shared, strict=True) if n == most
+            ]
+        return self._nearest[known]
+
+
+class Origins:
+    """Which recorded server each server of this run stands for, where a base URL has changed.
+
+    A host that the code changed must still diverge. So only the port may differ, unless the
+    environment names the new server. The pairs are one to one, and last for the run.
+    """
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        asked = (call for call in calls if call.kind == "http" and call.effect != "model")
+        self._recorded = dict.fromkeys(origin_of(call.args["url"]) for call in asked)
+        self.moved: dict[str, str] = {}  # to the recorded one
+
+    def as_recorded(self, url: str) -> str:
+        recorded = self.moved.get(origin_of(url)) if self.moved else None
+        if recorded is None:
+            return url
+        scheme, _, host = recorded.partition("://")
+        return re.sub(r"^\w+://([^/@]*@)?[^/?]*", lambda m: f"{scheme}://{m[1] or ''}{host}", url)
+
+    def candidates(self, origin: str) -> Iterator[str]:
+        if origin in self._recorded or origin in self.moved:
+            return
+        named = {
+            f"{scheme}{host}".lower()
+            for value in os.environ.values()
+            for scheme, host in _ORIGIN.findall(value)
+        }
+        for recorded in self._recorded:
+            # One that the environment still names has not moved: the code chose another.
+            is_free = recorded not in named and recorded not in self.moved.values()
+            if is_free and (origin in named or same_host(origin, recorded)):
+                yield recorded
+
+
+def origin_of(url: str) -> str:
+    found = _ORIGIN.match(url)
+    return f"{found[1]}{found[2]}".lower() if found else ""
+
+
+def same_host(*origins: str) -> bool:
+    parts = map(urlsplit, origins)
+    hosts = ((p.scheme, "" if _LOOPBACK.fullmatch(p.hostname or "") else p.hostname) for p in parts)
+    return len(set(hosts)) == 1
