@@ -119,3 +119,65 @@ def _messages(body, wanted):
         ]
     events += [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
     return message | stop | {"content": blocks, "usage": usage}, _sse(events)
+
+
+def conversation(script):
+    """A model that does what `script` lists for the last thing that the user said.
+
+    A step is one call or a list of them, and is passed over if its tool is not offered. In the end
+    the model says how many messages of the user's it has seen, and the last tool's result.
+    """
+
+    def handle(request):
+        body = request.json
+        history = list(_history(body))
+        said = [at for at, (kind, _) in enumerate(history) if kind == "user"]
+        asked = [at for at in said if history[at][1] in script] or said
+        results = [text for kind, text in history[asked[-1] :] if kind == "tool"]
+        offered = json.dumps(body.get("tools", ()))
+        done = [name for kind, name in history[asked[-1] :] if kind == "call"]
+        wanted = []
+        for step in script.get(history[asked[-1]][1], ()):
+            calls = [
+                c for c in (step if isinstance(step, list) else [step]) if f'"{c[0]}"' in offered
+            ]
+            if calls and calls[0][0] in done:
+                done.remove(calls[0][0])
+            elif calls and not wanted:
+                wanted = calls
+        text = f"Heard {len(said)}. {results[-1] if results else ''}".strip()
+        if "contents" in body:
+            parts = [{"functionCall": {"name": name, "args": args}} for name, args in wanted]
+            content = {"role": "model", "parts": parts or [{"text": text}]}
+            usage = {"promptTokenCount": 10, "candidatesTokenCount": 5}
+            return {
+                "candidates": [{"content": content, "finishReason": "STOP"}],
+                "usageMetadata": usage,
+            }
+        if "input" in body:
+            whole, _ = _responses(body, wanted, 0)
+            if not wanted:
+                whole["output"][0]["content"][0]["text"] = text
+            return whole
+        return chat.completion(chat.calls(*wanted) if wanted else chat.says(text), body["model"])
+
+    return handle
+
+
+def _history(body):
+    """("user", text), ("call", name) and ("tool", result), in any of the three formats."""
+    for message in body.get("messages") or body.get("input") or body["contents"]:
+        for part in message.get("parts", ()):
+            if "functionCall" in part:
+                yield "call", part["functionCall"]["name"]
+            elif "functionResponse" in part:
+                yield "tool", json.dumps(part["functionResponse"]["response"])
+            elif message["role"] == "user":
+                yield "user", part["text"]
+        yield from (("call", call["function"]["name"]) for call in message.get("tool_calls") or ())
+        if message.get("type") == "function_call":
+            yield "call", message["name"]
+        elif message.get("role") == "tool" or message.get("type") == "function_call_output":
+            yield "tool", message.get("output") or message.get("content")
+        elif message.get("role") == "user" and "content" in message:
+            yield "user", message["content"]
