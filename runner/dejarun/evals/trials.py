@@ -17,7 +17,6 @@ from dejarun.evals.protocol import SuiteCode, TrialReport, TrialTask
 from dejarun.expect.judge import SuiteJudge
 from dejarun.lending import Lender
 from dejarun.results import Finding, TrialResult
-from dejarun.trace import storage
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers
 
@@ -135,8 +134,7 @@ def open_trial_runner(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[TrialRunner]:
     """With the suite's workers and judge. `env` is added to the suite's own."""
-    suite, settings = job.spec, context.deployment.settings
-    folder = storage.open_trials(settings.traces.dir, settings.state)
+    suite, folder = job.spec, context.trial_folder()
     lender = Lender(context.deployment, job, context.clock(), context.store)
     sandbox = suite.confinement("any" if suite.reads_may_go_live else "model")
     env = {**suite.env, **(env or {})}

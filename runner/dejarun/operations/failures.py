@@ -60,7 +60,7 @@ def _groups(
             traces.folder.unreadable.append(str(error))
             continue
         raised = trace.end.error.type if trace.end and trace.end.error else None
-        tools = ", ".join(dict.fromkeys(pattern["tool"] for pattern in blame(trace).calls))
+        tools = ", ".join(dict.fromkeys(pattern["tool"] for pattern in blame(trace).mistakes))
         members[raised, tools or None].append(summary)
     max(members.values(), key=len, default=[]).extend(alike[_MOST_READ:])
     cases = {
