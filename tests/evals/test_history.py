@@ -93,9 +93,9 @@ def test_stored_notes_are_read_and_newer_ones_are_refused_and_left(shop, night):
     with shop.runner() as runner:
         runner.store.set_note("live", "eval", sample)
         assert "from m-2025 to m" in finding(night(GOOD), "served_model_changed").message
-        runner.store.set_note("live", "eval", {"format": 2})
-        assert "has format 2" in night(GOOD).findings[0].message
-        assert runner.store.note("live", "eval") == {"format": 2}
+        runner.store.set_note("live", "eval", {"format": 3})
+        assert "has format 3" in night(GOOD).findings[0].message
+        assert runner.store.note("live", "eval") == {"format": 3}
 
 
 @pytest.fixture

@@ -48,7 +48,10 @@ def test_a_case_keeps_its_name_and_trace_until_retention_removes_it(shop):
     os.remove(copy)
     result = shop.evaluate(clock=later)
     assert (result.status, result.findings[0].code) == ("inconclusive", "empty_job")
-    assert shop.evaluate().findings[0].code == "nothing_to_seed"  # today, one run went well
+    (watched,) = shop.evaluate().cases  # today, one run went well
+    assert watched.reference
+    shop.suite(seed={"failed_within": "1d", "reference": 0})
+    assert shop.evaluate().findings[0].code == "nothing_to_seed"
 
 
 def test_max_cases_favours_variety(shop):

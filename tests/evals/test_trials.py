@@ -23,7 +23,11 @@ def codes(result):
 
 
 def verdicts(result):
-    return [(case.status, *codes(case)) for case in result.cases]
+    """Less the control's notice, which most of these cases earn: see test_controls.py."""
+    return [
+        (case.status, *(code for code in codes(case) if code != "passes_by_doing_nothing"))
+        for case in result.cases
+    ]
 
 
 def tool_results(shop):
@@ -271,7 +275,8 @@ def test_a_write_in_a_process_started_at_import_neither_runs_nor_passes(shop, st
     case = {"trace": trace, "turns": turns, "expect": [{"never_calls": "refund"}]}
     shop.suite(case, agent="helper:answer", env={"START": start}, repeat=2, timeout="30s")
     shop.evaluate()
-    assert [(t.status, *codes(t)) for t in shop.trials] == [("error", "call_blocked")] * 2
+    assert [(t.status, codes(t)[0]) for t in shop.trials] == [("error", "call_blocked")] * 2
+    assert "unrecorded_effect" in codes(shop.trials[0])  # the process that the import started
     assert shop.log.read_text() == ""
 
 

@@ -50,7 +50,11 @@ def with_urllib3(method, url, body=None, timeout=30):
     with pool, pool.request(method, url, body=body, preload_content=False) as response:
         if response.status >= 400:
             raise Refused(response)
-        yield response.headers, response.stream(512), urljoin(url, response.url)
+        yield (
+            response.headers,
+            response.stream(512, decode_content=True),
+            urljoin(url, response.url),
+        )
 
 
 class Refused(Exception):

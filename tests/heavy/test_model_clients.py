@@ -45,7 +45,8 @@ def ask(text):
     asked = dict(model="openai/m", api_base=URL + "/v1", api_key="dummy-key")
     reply = asyncio.run(litellm.acompletion(messages=[{"role": "user", "content": text}], **asked))
     message = reply.choices[0].message
-    return message.content, message.tool_calls and json.loads(message.tool_calls[0].function.arguments)
+    asked = message.tool_calls
+    return message.content, asked and json.loads(asked[0].function.arguments)
 """
 GENAI = """
 from google import genai

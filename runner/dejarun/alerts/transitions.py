@@ -12,7 +12,7 @@ from dejarun.kinds import KINDS
 from dejarun.results import CaseResult, Finding, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 
-_DRIFT = "drift_confirmed"
+_DRIFT = ("drift_confirmed", "behaviour_changed")
 _NO_VERDICT = "no_verdict"
 _MOST_FINDINGS = 50
 _MOST_PAST_SYMPTOMS = 200
@@ -115,7 +115,7 @@ def _breaking(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _job_faults(result: JobResult) -> list[Finding]:
-    return [one for one in _breaking(result.findings) if one.code not in (_DRIFT, _NO_VERDICT)]
+    return [one for one in _breaking(result.findings) if one.code not in (*_DRIFT, _NO_VERDICT)]
 
 
 def _lists_every_case(result: JobResult) -> bool:
@@ -128,7 +128,7 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
     evidence: dict[_Subject, _Evidence] = {}
     if not cut_short:
         faulty = not (result.cases or result.is_idle) or _job_faults(result)
-        own = [finding for finding in result.findings if finding.code != _DRIFT]
+        own = [finding for finding in result.findings if finding.code not in _DRIFT]
         evidence["job", None] = _Evidence(result.status, own) if faulty else _PASSED
     if not KINDS[result.kind].has_trials:
         evidence.update({("case", case.name): _of_case(case, cut_short) for case in result.cases})
@@ -144,7 +144,7 @@ def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
 
 
 def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
-    drift = [finding for finding in result.findings if finding.code == _DRIFT]
+    drift = [finding for finding in _breaking(result.findings) if finding.code in _DRIFT]
     no_verdict = [finding for finding in result.findings if finding.code == _NO_VERDICT]
     judged = any(case.status in ("pass", "fail") for case in result.cases)
     no_drift = _UNKNOWN if (no_verdict and not judged) or _job_faults(result) else _PASSED

@@ -10,10 +10,6 @@ from dejarun.config import Deployment, loading
 from dejarun.operations.lookup import TraceLookup
 
 
-def Traces(ctx: typer.Context, loaded: Deployment) -> TraceLookup:
-    return trace_lookup(ctx, loaded)
-
-
 def trace_lookup(ctx: typer.Context, loaded: Deployment) -> TraceLookup:
     """DEJARUN_TRACES counts, unless --config names a file that sets the folder."""
     named = config_path(ctx) and "dir" in loaded.settings.traces.model_fields_set

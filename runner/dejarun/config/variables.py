@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from dejarun.config.yaml.document import Keys
-from dejarun.redaction.rules import is_credential_name
+from dejarun.redaction.names import is_credential_name
 
 _REFERENCE = re.compile(
     r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>[^{}]*))?\})?"

@@ -60,12 +60,13 @@ def _groups(
             traces.folder.unreadable.append(str(error))
             continue
         raised = trace.end.error.type if trace.end and trace.end.error else None
-        tools = ", ".join(dict.fromkeys(pattern["tool"] for pattern in blame(trace).mistakes))
+        tools = ", ".join(dict.fromkeys(each.tool for each in blame(trace).mistakes))
         members[raised, tools or None].append(summary)
     max(members.values(), key=len, default=[]).extend(alike[_MOST_READ:])
     cases = {
         job.name: covering_cases(job, read.values(), last.get(job.name))
         for job in traces.deployment.suite_jobs
+        if job.has_trials
     }
     return [
         FailureGroup(

@@ -1,10 +1,19 @@
-"""Traces as the commands and the API list and show them."""
+"""Traces as the commands and the API show them, and their redaction."""
 
+import os
+import time
 from typing import Any
 
+from dejarun.config import Deployment
+from dejarun.errors import TraceError
+from dejarun.trace import storage
 from dejarun.trace.events import Trace
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.rewrite import redact_trace
 from dejarun.trace.turns import unanswered_tools
 from dejarun.trace.view.timeline import timeline
+
+_QUIET_SECONDS = 3600
 
 
 def trace_json(trace: Trace) -> dict[str, Any]:
@@ -33,3 +42,20 @@ def unrecorded_warning(trace: Trace) -> str | None:
         f"The model asked for {', '.join(names)}, and no recorded call answered. Such a tool runs "
         "for real in a replay. Use @dejarun.tool or @dejarun.agent(tools=...), and record again."
     )
+
+
+def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = False) -> bool:
+    """Whether today's rules hide more of the trace. Raises TraceError."""
+    trace = storage.read(location)
+    data = redact_trace(trace, deployment.settings.redact.model_dump(), deployment.secrets)
+    if data == trace.data or dry_run:
+        return data != trace.data
+    # Its recorder would go on writing to the file that was replaced.
+    is_fresh = (
+        os.path.isfile(location) and os.path.getmtime(location) > time.time() - _QUIET_SECONDS
+    )
+    if trace.end is None and is_fresh:
+        raise TraceError(f"{location}: the run may still be going on. Redact it once it has ended.")
+    parse_trace(data, f"{location}, once redacted")
+    storage.rewrite(location, data)
+    return True

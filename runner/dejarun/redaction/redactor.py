@@ -5,26 +5,33 @@ import binascii
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from dejarun.redaction import stand_ins
-from dejarun.redaction.detect import Span, find_secrets
+from dejarun.redaction import looks, stand_ins
+from dejarun.redaction.detect import Known, find_known, find_secrets, unescaped_part
+from dejarun.redaction.environment import environment_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
+from dejarun.redaction.spans import Span
 from dejarun.redaction.stand_ins import Kind, StandIn
 from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 
 _REMEMBERED = 256
+_DOLLAR = ord("$")
 _OUR_DOMAIN = b"@redacted.example"
 _AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
-_WORD = re.compile(rb"[A-Za-z0-9]+")
-_COOKIE = re.compile(r"(?<==)[^;]+")
+_WORD = re.compile(rb"(?:\\+[nrt]|%[0-9A-F]{2})*([A-Za-z0-9]+)")
+_COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
+_BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
+_PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
 _SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
 
 
@@ -40,12 +47,26 @@ class Redactor:
         self.learned = 0  # rises when text that was redacted earlier needs another look
         self._stand_ins: dict[bytes, tuple[StandIn, bytes]] = {}
         self._raw: dict[StandIn, bytes] = {}
-        self._counts: dict[Kind, int] = {"email": 0, "secret": 0, "number": 0, "card": 0}
+        self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._known: dict[bytes, bytes] = {}  # each literal, and a part that no escape alters
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
+        self._displaced: dict[bytes, list[bytes]] = {}  # those beyond _REMEMBERED, by that part
+        # Set where values are copied from a trace that was redacted under other rules.
+        self.has_older_text = False
+        self._learn_environment()
+        self.learned = 0
+
+    def under(self, rules: Rules) -> "Redactor":
+        """One with other rules, which gives each value the same stand-in as this one."""
+        other = copy(self)
+        other.rules, other._known, other._displaced = rules, {}, {}
+        other._learn_environment()
+        return other
 
     def json(self, data: bytes) -> bytes:
         """Encoded JSON in, encoded JSON out."""
+        if _DOLLAR in data and b'"$base64"' in data and self.rules.version > 1:
+            data = _BASE64.sub(self._text_in_base64, data)
         edits = self._edits(data)
         if not edits:
             return data
@@ -129,9 +150,12 @@ class Redactor:
 
     def learn(self, secret: str) -> None:
         """Redact this value wherever it appears from now on."""
-        value = plainest(_quoted(secret))
-        if len(value) >= 4:
+        if len(value := _as_known(secret)) >= 4:
             self._remember(value)
+
+    def _learn_environment(self) -> None:
+        for secret in environment_secrets() if self.rules.version > 1 else ():
+            self._remember(_as_known(secret))
 
     def reserve(self, data: bytes) -> None:
         """Keep new stand-ins apart from those that this text already holds."""
@@ -165,17 +189,33 @@ class Redactor:
         value = raw.encode()
         self._stand_ins[_identity(stand_in.kind, value)] = stand_in, str(stand_in).encode()
         self._raw[stand_in] = value
-        if stand_in.kind in ("secret", "number") and _distinctive(value):
+        if stand_in.kind in ("secret", "number", "date") and looks.is_distinctive(value):
             self._remember(value)
 
     def sees_known(self, data: bytes) -> bool:
-        return bool(self._known_in(data))
+        return bool(find_known(data, self.rules, self._known_in(data)))
 
-    def _known_in(self, data: bytes) -> list[bytes]:
-        return [value for value, part in self._known.items() if part in data]
+    def _known_in(self, data: bytes) -> Known:
+        known = {value: part for value, part in self._known.items() if part in data}
+        if self._displaced:
+            for part in self._displaced.keys() & _WORD.findall(data):
+                known |= dict.fromkeys(self._displaced[part], part)
+        return known
+
+    def _text_in_base64(self, tagged: re.Match[bytes]) -> bytes:
+        """Bytes that are no UTF-8 may still be text, such as a file in an older encoding."""
+        try:
+            sample = base64.b64decode(tagged[1][:4096])
+            if len(sample.translate(None, _PRINTABLE)) * 5 > len(sample) + 10:
+                return tagged[0]
+            text = base64.b64decode(tagged[1]).decode("latin-1")
+        except binascii.Error:
+            return tagged[0]
+        redacted = Redactor.text(self, text)
+        return tagged[0] if redacted == text else msgspec.json.encode({"$latin1": redacted})
 
     def _edits(self, data: bytes) -> list[Edit]:
-        known = self._known_in(data) if self._known else []
+        known = self._known_in(data) if self._known else self._known
         spans = find_secrets(data, self.rules, known, self._learn_from)
         if not spans:
             return []
@@ -196,18 +236,18 @@ class Redactor:
                 edits.append((span.start, span.end, replacement))
         return edits
 
-    def _learn_from(self, spans: list[Span], data: bytes) -> list[bytes]:
+    def _learn_from(self, spans: list[Span], data: bytes) -> Known:
         before = self.learned
         for span in spans:
-            if span.named and _distinctive(span.value):
+            if span.named and looks.is_distinctive(span.value):
                 self._remember(span.value)
-        return self._known_in(data) if self.learned != before else []
+        return self._known_in(data) if self.learned != before else {}
 
     def _replacement(self, span: Span, original: bytes) -> bytes:
         if span.kind == "email":
             if span.value.lower().endswith(_OUR_DOMAIN):
                 return original.lower()
-        elif _is_hidden(span.value):
+        elif stand_ins.is_hidden(span.value):
             return original
         stand_in = self._stand_in(span.kind, span.value)
         if span.kind == "email" and b"@" not in original and (sign := _AT_SIGN.search(original)):
@@ -220,6 +260,8 @@ class Redactor:
         identity = _identity(kind, value)
         entry = self._stand_ins.get(identity)
         if entry is None:
+            if kind == "date" and self._counts[kind] >= stand_ins.MOST_DATES:
+                kind = "secret"
             self._counts[kind] += 1
             stand_in = StandIn(kind, self._counts[kind])
             entry = self._stand_ins[identity] = stand_in, str(stand_in).encode()
@@ -229,10 +271,15 @@ class Redactor:
     def _remember(self, value: bytes, *, look_back: bool = True) -> None:
         if value in self._known or self.rules.allows(value):
             return
+        if value in self._displaced.get(part := unescaped_part(value), ()):
+            return
         if len(self._known) >= _REMEMBERED:
-            # The earliest are the run's own credentials; later ones tend to be short-lived.
-            del self._known[next(islice(self._known, _REMEMBERED // 2, None))]
-        self._known[value] = max(_WORD.findall(value), key=len, default=b"")
+            # Each costs a search. The earliest are the run's own credentials, and so stay.
+            displaced = next(islice(self._known, _REMEMBERED // 2, None))
+            its_part = self._known.pop(displaced)
+            if self.rules.version > 1:
+                self._displaced.setdefault(its_part, []).append(displaced)
+        self._known[value] = part
         self.learned += look_back
 
     def _hide_credentials(
@@ -248,7 +295,7 @@ class Redactor:
     def _hide_header(self, name: str, value: str) -> str:
         if name.endswith("cookie") and "=" in value:
             count = 1 if name == "set-cookie" else 0
-            return _COOKIE.sub(lambda found: self._hide(found[0], cookie=True), value, count)
+            return _COOKIE.sub(self._hide_cookie, value, count)
         scheme = _SCHEME.match(value) if name.endswith("authorization") else None
         prefix = scheme[0] if scheme else ""
         if prefix.lower() == "basic ":
@@ -256,16 +303,21 @@ class Redactor:
                 user, _, password = base64.b64decode(value[len(prefix) :]).partition(b":")
             except (binascii.Error, ValueError):
                 user = password = b""
-            if _distinctive(password or user):
+            if looks.is_distinctive(password or user):
                 self._remember(plainest(password or user))
         return prefix + self._hide(value[len(prefix) :])
 
+    def _hide_cookie(self, cookie: re.Match[str]) -> str:
+        if self.rules.version > 1 and looks.is_setting(cookie[1], _quoted(cookie[2])):
+            return cookie[0]
+        return f"{cookie[1]}={self._hide(cookie[2], cookie=True)}"
+
     def _hide(self, secret: str, *, cookie: bool = False) -> str:
         value = plainest(_quoted(secret))
-        if not value or _is_hidden(value):
+        if not value or stand_ins.is_hidden(value):
             return secret
         # Short cookies are settings, such as a locale, that also appear as ordinary text.
-        if _distinctive(value) and not (cookie and len(value) < 12):
+        if looks.is_distinctive(value) and not (cookie and len(value) < 12):
             self._remember(value, look_back=not cookie)
         return self._stand_in("number" if value.isdigit() else "secret", value).decode()
 
@@ -274,22 +326,12 @@ def _quoted(text: str) -> bytes:
     return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogatepass")
 
 
+@lru_cache(maxsize=256)
+def _as_known(secret: str) -> bytes:
+    return plainest(_quoted(secret))
+
+
 def _identity(kind: Kind, value: bytes) -> bytes:
     if kind == "email":
         return value.lower()
     return value.translate(None, b" -") if kind == "card" else value
-
-
-_HIDDEN = re.compile(
-    rb"(?:[\w.-]+=)?(?:%s)(?:; ?[\w.-]+(?:=[^;]*)?)*" % stand_ins.PATTERN.encode(), re.DOTALL
-)
-
-
-def _is_hidden(value: bytes) -> bool:
-    """A stand-in, or a cookie that leads with one."""
-    return bool(_HIDDEN.fullmatch(value))
-
-
-def _distinctive(value: bytes) -> bool:
-    """Whether meeting the value again is more likely a leak than an ordinary word."""
-    return len(value) >= (9 if value.isalpha() else 6) and not _is_hidden(value)

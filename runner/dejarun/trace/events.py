@@ -154,11 +154,17 @@ class Begin(Struct, tag="begin"):
     args: Any = None
 
 
-class Message(Struct, tag="message"):
+class Message(Struct, tag="message", omit_defaults=True):
     """Part of a model request, stored once. The reader puts it back."""
 
     id: int
     value: Any
+    inputs: list[int] = []  # the texts of the input that it holds a `placeholder` for
+
+
+def placeholder(number: int) -> str:
+    """For the input's text with this number, counted from 0 in the order that they stand."""
+    return f"\u27eainput text {number}\u27eb"
 
 
 class Tags(Struct, tag="tags"):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dejarun.errors import TraceError
-from dejarun.text import plural
+from dejarun.text import map_strings, plural, strings_in
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import (
@@ -23,6 +23,7 @@ from dejarun.trace.events import (
     Message,
     Tags,
     Trace,
+    placeholder,
 )
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -212,6 +213,8 @@ class _Builder:
         self._calls: dict[int, Call] = {}
         self._begun: list[Begin] = []
         self._messages: dict[int, Any] = {}
+        self._inputs: list[str] | None = None
+        self._inputs_put_back = 0
         self._offsets = [0]  # the size of all the messages before each
         self._requests = sizes.Requests(slack=2)  # redaction may have made them longer
 
@@ -228,8 +231,9 @@ class _Builder:
         elif isinstance(event, Message):
             if event.id != len(self._messages):
                 raise ValueError(f"message {len(self._messages)} is missing or out of place")
-            self._messages[event.id] = event.value
-            self._offsets.append(self._offsets[-1] + size)
+            before = self._inputs_put_back
+            self._messages[event.id] = self._with_inputs(event) if event.inputs else event.value
+            self._offsets.append(self._offsets[-1] + size + self._inputs_put_back - before)
         elif isinstance(event, Begin):
             self._begun.append(event)
         elif isinstance(event, Tags):
@@ -242,6 +246,22 @@ class _Builder:
             trace.end = event
         else:
             raise ValueError("a file holds one run, and this starts or ends another")
+
+    def _with_inputs(self, message: Message) -> Any:
+        if self._inputs is None:
+            self._inputs = list(strings_in(self.trace.input and self.trace.input.arguments))
+        texts = list(strings_in(message.value))
+        for number in reversed(message.inputs):  # as an input may hold what looks like a later one
+            mark = placeholder(number)
+            place = next((at for at, each in enumerate(texts) if mark in each), None)
+            if place is None or not 0 <= number < len(self._inputs):
+                raise ValueError(f"text {number} of the input is missing")
+            self._inputs_put_back += len(self._inputs[number])
+            if self._inputs_put_back > 2 * sizes.MAX_PUT_BACK:  # redaction may lengthen them
+                raise ValueError("its messages repeat too much of the input")
+            texts[place] = texts[place].replace(mark, self._inputs[number], 1)
+        remaining = iter(texts)
+        return map_strings(message.value, lambda _: next(remaining))
 
     def _put_back(self, request: Any) -> None:
         shared = request.pop("$shared", None) if isinstance(request, dict) else None

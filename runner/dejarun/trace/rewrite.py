@@ -1,19 +1,22 @@
 """Redact trace lines that are already written."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import Settings, rules_from
 from dejarun.text import map_strings
+from dejarun.trace.events import Trace
 
 # All other fields hold what the run supplied. A tool may well be named "get_api_key".
 _OWN_FIELDS = frozenset({
     "type", "format", "id", "agent", "started", "zone", "at", "origin", "redaction", "tools",
     "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
     "target", "n", "kind", "effect", "ms", "until", "turn", "lane", "parent", "attempt", "source",
-    "stream", "returns", "sets_order", "call", "calls", "status",
+    "stream", "returns", "sets_order", "call", "calls", "status", "inputs", "borrowed", "withdraws",
 })  # fmt: skip
 
 
@@ -34,6 +37,28 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
     return line if redacted == event else msgspec.json.encode(redacted)
 
 
+def redact_trace(trace: Trace, settings: Settings, secrets: Iterable[str] = ()) -> bytes:
+    """The file under today's rules, with these additions to its own. Its header says so."""
+    redactor = Redactor(rules_from(trace.header.redaction, settings))
+    redactor.reserve(trace.data)
+    for secret in secrets:
+        redactor.learn(secret)
+
+    def redacted(line: bytes) -> bytes:
+        try:
+            return redact_line(line, redactor)
+        except msgspec.DecodeError:  # the line that a killed run cut off
+            return redactor.text(line.decode(errors="replace")).encode()
+
+    lines = [redacted(line) for line in trace.data.splitlines() if line.strip()]
+    data = remove_known(b"\n".join(lines), redactor)
+    if data.split(b"\n") == [line for line in trace.data.splitlines() if line.strip()]:
+        return trace.data
+    header, _, rest = data.partition(b"\n")
+    described = msgspec.json.decode(header) | {"redaction": redactor.rules.describe()}
+    return b"%b\n%b\n" % (msgspec.json.encode(described), rest)
+
+
 def remove_known(trace: bytes, redactor: Redactor) -> bytes:
     """The trace without the values that the redactor has learned since it was written."""
     return b"\n".join(
@@ -43,4 +68,4 @@ def remove_known(trace: bytes, redactor: Redactor) -> bytes:
 
 
 def _may_hold_known(line: bytes, redactor: Redactor) -> bool:
-    return bool(line) and (streams.may_hold_stream(line) or redactor.sees_known(line))
+    return line.endswith(b"}") and (streams.may_hold_stream(line) or redactor.sees_known(line))

@@ -1,43 +1,58 @@
-"""The scan for what in a trace still looks like a secret or personal data."""
+"""The scan for what in a trace still looks like a secret or personal data.
 
+It applies the redaction rules, and then looks in ways of its own for what those rules miss.
+"""
+
+import base64
+import binascii
+import math
 import re
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from dejarun.net import sse
-from dejarun.redaction import stand_ins, streams
-from dejarun.redaction.detect import find_secrets
+from dejarun.redaction import looks, stand_ins, streams
+from dejarun.redaction.detect import Known, find_secrets, unescaped_part
 from dejarun.redaction.escapes import plainest
+from dejarun.redaction.personal import find as find_personal
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.trace.reader import UNREADABLE
 from dejarun.trace.rewrite import user_data
 
 Hit = tuple[str, bytes]  # what it looks like, and the value
 
-_KINDS = {"email": "e-mail address", "card": "card number", "secret": "secret", "number": "secret"}
-_EDGE = rb"(?<![\w.+/=-])(?P<value>%s)(?![\w/=-]|\.\d)"
-_PERSONAL = {
-    "phone number": re.compile(
-        _EDGE % rb"\+[1-9](?:[ .()-]{0,2}\d){9,14}|(?:\(\d{3}\) ?|[2-9]\d\d-)\d{3}-\d{4}"
-    ),
-    "social security number": re.compile(_EDGE % rb"(?!000|666|9)\d{3}-\d\d-\d{4}"),
-    "IBAN": re.compile(_EDGE % rb"[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?"),
-    "personal data": re.compile(
-        rb"""(?i)["'](?P<name>dob|date_?of_?birth|birth_?date|ssn|passport(?:_?number)?"""
-        rb"""|(?:tele)?phone(?:_?number)?)["']: ?["']"""
-        rb"""(?P<value>[\w +()./-]{0,20}\d[\w ()./-]{3,30})"""
-    ),
-}
-# Too unsure to redact unasked, but worth a look: a random word just after "key" or "token".
-_LIKELY_KEY = re.compile(
-    rb"(?i:(?P<name>(?<![a-z])[a-z_-]{0,30}(?:key|token|secret|password|credential)))"
-    rb"""(?: is)?["':= ]{1,6}"""
-    rb"""(?P<value>(?=[\w+/-]{0,40}\d)(?=[\w+/-]{0,40}[A-Za-z])[\w+/-]{20,200})"""
+_KINDS = {"email": "e-mail address", "card": "card number", "date": "date of birth"}
+_PERSONAL_FIELD = re.compile(
+    rb"""(?i)["'](?P<name>dob|date_?of_?birth|birth_?date|ssn|passport(?:_?number)?"""
+    rb"""|(?:tele)?phone(?:_?number)?)["']: ?["']"""
+    rb"""(?P<value>[\w +()./-]{0,20}\d[\w ()./-]{3,30})"""
 )
-_HARMLESS_KEY = re.compile(rb"(?i)cache|idempoten|page|next|continu|cursor|public|sort|partition")
+# Too unsure to redact unasked, but worth a look: a random word soon after "key" or "token".
+_LIKELY_KEY = re.compile(
+    rb"(?i:(?P<name>(?<![a-z])[a-z_-]{0,30}(?:key|token|secret|passw|credential|pwd)[a-z_]{0,20}))"
+    rb"""(?:[^\w\x00]{1,12}[A-Za-z]{1,12}){0,3}?[^\w\x00]{1,12}"""
+    rb"""(?P<value>(?=[\w+/-]{0,40}\d)(?=[\w+/-]{0,40}[A-Za-z])[\w+/-]{16,200})"""
+)
+_HARMLESS_KEY = re.compile(
+    rb"(?i)cache|idempoten|page|next|continu|cursor|public|sort|partition|tokens|keys|keyword"
+)
+_AN_ID = re.compile(rb"(?:call|toolu|msg|resp|req|fc|rs|fp|chatcmpl|pyd_ai)[_-]")
+# What follows a stand-in with no white space between, or after a few plain words.
+_REST = re.compile(
+    rb"""(?i:redacted-\d+-secret)(?:[^\s"'\x00]{0,12}?|(?: [a-z]{1,12}){0,3} )"""
+    rb"""(?<![=/])(?<![A-Za-z0-9])(?P<value>[A-Za-z0-9]{10,200})(?![=:\w])"""
+)
+_KEY_LINE = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----[^\x00]{0,80}?(?P<value>[A-Za-z0-9+/]{40,})")
+_ENCODED = re.compile(rb"[A-Za-z0-9+/_-]{20,}={0,2}")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_MOST_DECODED = 8 * 2**20
+_MOST_LAYERS = 3
 
 
 class Flag(Struct):
@@ -54,18 +69,31 @@ def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> l
     events = [_event(line) for line in re.split(r"\r\n?|\n", text)]
     recorded = next((e.get("redaction") for e in events if e.get("type") == "header"), None)
     rules = rules_from(recorded if isinstance(recorded, dict) else None, redact)
-    known = [plainest(msgspec.json.encode(secret)[1:-1]) for secret in secrets]
+    values = (plainest(msgspec.json.encode(secret)[1:-1]) for secret in secrets)
+    known = {value: unescaped_part(value) for value in values}
     flags: dict[bytes, Flag] = {}
     for number, event in enumerate(events, 1):
         hits = {value: kind for kind, value in reversed(list(_hits(event, rules, known)))}
         for value, kind in reversed(hits.items()):
-            if stand_ins.IN_BYTES.search(value) or rules.allows(value):
+            if _is_hidden(value) or rules.allows(value):
                 continue
             if value in flags:
                 flags[value].count += 1
             else:
                 flags[value] = Flag(number, kind, _hint(value.decode(errors="replace")))
     return list(flags.values())
+
+
+def _is_hidden(value: bytes) -> bool:
+    """A value that holds a stand-in is not, if something random stands beside that."""
+    rest = stand_ins.IN_BYTES.sub(b" ", value)
+    return rest != value and not any(map(_is_random, re.findall(rb"[A-Za-z0-9]{10,}", rest)))
+
+
+def _is_random(word: bytes) -> bool:
+    bits = -sum(n / len(word) * math.log2(n / len(word)) for n in Counter(word).values())
+    is_mixed = bool(re.search(rb"\d", word)) and not word.isdigit()
+    return is_mixed and bits > 2.8 and not looks.is_words(word) and not _AN_ID.match(word)
 
 
 def _event(line: str) -> dict[str, Any]:
@@ -76,11 +104,9 @@ def _event(line: str) -> dict[str, Any]:
     return event if isinstance(event, dict) else {"text": event}
 
 
-def _hits(event: dict[str, Any], rules: Rules, known: list[bytes]) -> Iterator[Hit]:
+def _hits(event: dict[str, Any], rules: Rules, known: Known) -> Iterator[Hit]:
     for content in (user_data(event), *_joined_streams(event)):
-        data = msgspec.json.encode(content)
-        yield from ((_KINDS[span.kind], span.value) for span in find_secrets(data, rules, known))
-        yield from _unredacted_kinds(plainest(data), rules)
+        yield from _in_data(msgspec.json.encode(content), rules, known, _MOST_LAYERS)
     for part in (event.get("request"), event.get("result")) if event.get("kind") == "http" else ():
         headers = part.get("headers") if isinstance(part, dict) else None
         for name, value in headers.items() if isinstance(headers, dict) else ():
@@ -96,20 +122,53 @@ def _joined_streams(event: dict[str, Any]) -> Iterator[Any]:
         yield streams.joined([body])
 
 
-def _unredacted_kinds(data: bytes, rules: Rules) -> Iterator[Hit]:
-    for kind, pattern in _PERSONAL.items():
-        for found in pattern.finditer(data):
-            allowed = rules.allows(found.groupdict().get("name", b""))
-            if not allowed and (kind != "IBAN" or _is_iban(found["value"])):
-                yield kind, found["value"]
+def _in_data(data: bytes, rules: Rules, known: Known, layers: int) -> Iterator[Hit]:
+    for span in find_secrets(data, rules, known):
+        yield _KINDS.get(span.kind, "secret"), span.value
+    plain = plainest(data)
+    yield from _personal(plain, rules)
+    yield from _missed_secrets(plain, rules)
+    for text in _decoded(plain) if layers else ():
+        for kind, value in _in_data(msgspec.json.encode(text), rules, known, layers - 1):
+            yield kind if kind.startswith("encoded") else f"encoded {kind}", value
+
+
+def _personal(data: bytes, rules: Rules) -> Iterator[Hit]:
+    for kind, (start, end) in find_personal(data):
+        name = re.search(rb"(\w+)\W*$", data[max(0, start - 40) : start])
+        if not (name and rules.allows(name[1])):
+            yield kind, data[start:end]
+    for found in _PERSONAL_FIELD.finditer(data):
+        if not rules.allows(found["name"]):
+            yield "personal data", found["value"]
+
+
+def _missed_secrets(data: bytes, rules: Rules) -> Iterator[Hit]:
     for found in _LIKELY_KEY.finditer(data):
-        if not (_HARMLESS_KEY.search(found["name"]) or rules.allows(found["name"])):
+        is_harmless = _HARMLESS_KEY.search(found["name"]) or rules.allows(found["name"])
+        if not is_harmless and _is_random(found["value"]):
             yield "possible secret", found["value"]
+    for found in _REST.finditer(data):
+        if _is_random(found["value"]):
+            yield "half-redacted secret", found["value"]
+    for found in _KEY_LINE.finditer(data):
+        yield "secret", found["value"]
 
 
-def _is_iban(value: bytes) -> bool:
-    text = value.decode().replace(" ", "")
-    return int("".join(str(int(each, 36)) for each in text[4:] + text[:4])) % 97 == 1
+def _decoded(data: bytes) -> Iterator[str]:
+    """The texts that stand in base64 or hex, compressed or not. A binary frame counts as text."""
+    for word in dict.fromkeys(_ENCODED.findall(data)):
+        with suppress(binascii.Error, ValueError, zlib.error):
+            word = word[:_MOST_DECODED].rstrip(b"=")
+            if re.fullmatch(rb"(?:[0-9a-fA-F]{2})+", word):
+                raw = bytes.fromhex(word.decode())
+            else:
+                raw = base64.b64decode(word.translate(_URL_SAFE) + b"==")
+            if raw.startswith((b"\x1f\x8b", b"\x78\x9c", b"\x78\x01", b"\x78\xda")):
+                raw = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(raw, _MOST_DECODED)
+            runs = re.findall(rb"[ -~\t\r\n]{14,}", raw.replace(b"\x00", b""))
+            if 3 * sum(map(len, runs)) > len(raw):  # random bytes hold a few by chance
+                yield b"\n".join(runs).decode()
 
 
 def _hint(value: str) -> str:

@@ -48,6 +48,13 @@ class MemorySink:
         pass
 
 
+class NullSink(MemorySink):
+    """Keeps nothing."""
+
+    def append(self, data: bytes) -> None:
+        pass
+
+
 class FileSink:
     """A trace in a file. It is unbuffered, so that a killed run leaves all that it had done.
 

@@ -1,5 +1,6 @@
 """The writer of a run's events. Nothing reaches the sink before it is redacted."""
 
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -7,13 +8,16 @@ from msgspec import Raw
 
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
-from dejarun.trace.events import Event, Message, Raised
+from dejarun.text import map_strings, strings_in
+from dejarun.trace.events import Event, Message, Raised, placeholder
 from dejarun.trace.rewrite import remove_known
 from dejarun.trace.sinks import Sink
+from dejarun.trace.sizes import MAX_PUT_BACK
 
 DEFAULT_MAX_BYTES = 128 * 2**20
 _LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
 _SHARED_TEXT = 256
+_LONG_INPUT, _MOST_LONG_INPUTS = 2048, 32
 
 _to_json = msgspec.json.Encoder().encode
 
@@ -30,6 +34,8 @@ class TraceWriter:
         self._size = 0
         self._messages: dict[bytes, int] = {}
         self._looked_back = redactor.learned
+        self._long_inputs: dict[int, str] = {}  # by their number
+        self._put_back = 0
 
     def payload(self, data: bytes) -> Raw:
         """Encoded JSON, made fit for an event."""
@@ -38,6 +44,15 @@ class TraceWriter:
 
     def tree(self, tree: Any) -> Raw:
         return self.payload(_to_json(tree))
+
+    def input(self, arguments: Any) -> Raw:
+        """A long text in them is not stored again in the requests that hold it."""
+        redacted = self.tree(arguments)
+        if len(redacted) > _LONG_INPUT:
+            texts = enumerate(strings_in(msgspec.json.decode(redacted)))
+            long = ((number, text) for number, text in texts if len(text) > _LONG_INPUT)
+            self._long_inputs = dict(islice(long, _MOST_LONG_INPUTS))
+        return redacted
 
     def chunks(self, chunks: list[Any]) -> Raw:
         return self.tree(streams.redact_chunks(chunks, self.redactor))
@@ -72,25 +87,44 @@ class TraceWriter:
         data = _to_json(value)
         if (known := self._messages.get(data)) is None:
             known = len(self._messages)
-            self.write(Message(known, self.payload(data)))
+            self.write(self._less_inputs(Message(known, self.payload(data))))
             self._messages[data] = known
         return known
 
-    def write(self, event: Event, *, last: bool = False) -> None:
+    def _less_inputs(self, message: Message) -> Message:
+        if not self._long_inputs or len(message.value) <= _LONG_INPUT:
+            return message
+        texts = list(strings_in(value := msgspec.json.decode(message.value)))
+        for number, text in self._long_inputs.items():
+            place = next((at for at, each in enumerate(texts) if text in each), None)
+            is_taken = any(placeholder(number) in each for each in texts)
+            if place is not None and not is_taken and self._put_back + len(text) < MAX_PUT_BACK:
+                texts[place] = texts[place].replace(text, placeholder(number), 1)
+                self._put_back += len(text)
+                message.inputs.append(number)
+        if message.inputs:
+            remaining = iter(texts)
+            message.value = map_strings(value, lambda _: next(remaining))
+        return message
+
+    def write(self, event: Event | Raw, *, last: bool = False) -> None:
         line = _to_json(event) + b"\n"
         if not last:
             self._check_room(len(line))
         self._size += len(line)
         self.sink.append(line)
-        if self.redactor.learned != self._looked_back and (last or self._size < _LOOK_BACK_AT_ONCE):
-            self._look_back()
+        if self.redactor.learned != self._looked_back:
+            self.look_back(last=last)
 
     def _check_room(self, size: int) -> None:
         if self._size + size > self.max_bytes:
             raise TooLarge(f"the trace would pass max_bytes ({self.max_bytes:,})")
 
-    def _look_back(self) -> None:
+    def look_back(self, *, last: bool = False) -> None:
         """A value can be seen as plain text before it is seen as a password."""
+        is_due = last or self._size < _LOOK_BACK_AT_ONCE
+        if self.redactor.learned == self._looked_back or not is_due:
+            return
         self._looked_back = self.redactor.learned
         data = self.sink.read()
         if (again := remove_known(data, self.redactor)) != data:

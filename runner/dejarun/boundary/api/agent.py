@@ -154,8 +154,21 @@ class _AgentCall(Activity):
             return
         if not self.run.closed:
             self.run.outcome = ending
-        if self._owns_run:
+        if self._owns_run and not self.is_awaited:
             self.run.close()
+
+    async def finish(self) -> None:
+        run = self.run
+        if not (self.is_first and self.ended):
+            return
+        try:
+            if run.recorder and run.outcome and not (run.closed or run.sealed):
+                with run.lock:
+                    run.recorder.prepare_end(run.outcome, run.failure)
+                await run.recorder.catch_up_async()
+        finally:
+            if self._owns_run:
+                run.close()
 
     def _report_as_call(self, ending: Ending) -> None:
         """A block's later agent calls are calls, so that a replay checks their outcomes too."""

@@ -11,6 +11,7 @@ from dejarun.boundary.core import declarations
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.core.signature import digest
+from dejarun.net import left_out
 from dejarun.redaction.rules import Rules
 from dejarun.trace.events import FORMAT, Header
 
@@ -36,7 +37,7 @@ def make_header(
         tools=hashes,
         ignored=[
             *(f"model requests: {name}" for name in providers.VOLATILE),
-            "http: headers, order of query parameters, multipart boundaries",
+            *left_out.listed(settings.ignore_http),
             *(agent.ignored if agent else ()),
             *(entry for tool in tools for entry in tool.ignored),
         ],

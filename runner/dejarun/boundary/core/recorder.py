@@ -2,26 +2,32 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from dejarun.boundary.core.backlog import Backlog
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.header import make_header
+from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.messages import CallData, Ending
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
 from dejarun.trace.reader import MAX_FILE_BYTES
-from dejarun.trace.sinks import MemorySink, Sink
+from dejarun.trace.rewrite import redact_line
+from dejarun.trace.sinks import MemorySink, NullSink, Sink
 from dejarun.trace.writer import TooLarge, TraceWriter
 
 logger = logging.getLogger("dejarun")
 _logged: set[str] = set()
 _MOST_DEFERRED = 4 * 2**20  # past this, a held run is redacted after all, and so gets smaller
+_LONG = 16 * 2**10  # bytes; more is not redacted on an event loop
 _LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
 
 
@@ -50,6 +56,7 @@ class Recorder:
         max_bytes: int,
         origin: str | None = None,
         held: bool = False,
+        spares_loop: bool = False,
     ) -> None:
         self.problem: str | None = None
         self.agent: Agent | None = None
@@ -58,7 +65,7 @@ class Recorder:
         self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
         self._id, self._started, self._origin = run_id, started, origin
         self._writer: _Writer | None = None
-        self._stopped = False
+        self._stopped = self._is_closed = False
         self._calls = 0
         self._tags: dict[str, str] = {}
         self._began = perf_counter()
@@ -68,6 +75,8 @@ class Recorder:
         if held:
             self._deferred = []
         self._withholds_calls = False
+        self._backlog, self._spares_loop = Backlog(), spares_loop
+        self._outcome: tuple[Ending, End] | None = None  # with its fields, redacted ahead
 
     def text(self) -> str:
         """Of a trace that was written to memory."""
@@ -80,19 +89,47 @@ class Recorder:
             _logged.add(problem)
             logger.warning("trace %s is incomplete and will not replay: %s", self._id, problem)
 
-    def _attempt(self, step: Callable[..., None], *args: Any) -> None:
-        if self._stopped:
-            return
+    def _attempt(self, step: Callable[..., None], *args: Any, size: int = 0) -> None:
         if self._deferred is not None:
             self._deferred.append((step, args))
-            return
-        try:
-            step(self._writer or self._start(), *args)
-        except Exception as error:
-            self._stopped = True
-            is_limit = isinstance(error, TooLarge | sizes.OverLimit)
-            reason = error if is_limit else getattr(error, "strerror", None)
-            self.incomplete(f"it could not be written ({reason or type(error).__name__})")
+            self._deferred_bytes += size + 1000  # for the objects around it
+            if self._deferred_bytes > _MOST_DEFERRED:
+                self._catch_up()
+        elif self._backlog.emptied or (size > _LONG and self._spares_loop and running_asyncio()):
+            self._backlog.add(partial(self._take, step, args), size)
+        else:
+            self._take(step, args)
+
+    def _take(self, step: Callable[..., None], args: tuple[Any, ...]) -> None:
+        if not self._stopped:
+            try:
+                return step(self._writer or self._start(), *args)
+            except Exception as error:
+                self._stopped = True
+                is_limit = isinstance(error, TooLarge | sizes.OverLimit)
+                reason = error if is_limit else getattr(error, "strerror", None)
+                self.incomplete(f"it could not be written ({reason or type(error).__name__})")
+        if self._writer and not self._is_closed:
+            self._only_read(self._writer, step, args)
+        return None
+
+    def _only_read(self, writer: _Writer, step: Callable[..., None], args: tuple[Any, ...]) -> None:
+        """What is no longer written may still show that something written is a password."""
+        calls = self._calls
+        with suppress(Exception):
+            step(_Writer(NullSink(), self.redactor, _LARGEST), *args)
+        self._calls = calls
+        with suppress(Exception):
+            writer.look_back()
+
+    def settled(self) -> Redactor:
+        """The redactor, once no other thread is using it."""
+        self._backlog.wait()
+        return self.redactor
+
+    async def catch_up_async(self) -> None:
+        if (emptied := self._backlog.emptied) and (asyncio := running_asyncio()):
+            await asyncio.wrap_future(emptied)
 
     def _start(self) -> TraceWriter:
         rules = self.redactor.rules
@@ -102,20 +139,16 @@ class Recorder:
         self._writer.write(self.header, last=True)
         return self._writer
 
-    def _count_deferred(self, size: int) -> None:
-        self._deferred_bytes += size + 1000  # for the objects around it
-        if self._deferred_bytes > _MOST_DEFERRED:
-            self._catch_up()
-
     def _catch_up(self) -> None:
         steps, self._deferred = self._deferred or [], None
-        for step, args in steps:
-            self._attempt(step, *args)
+        for index, (step, args) in enumerate(steps):
+            self._attempt(step, *args, size=0 if index else self._deferred_bytes)
 
     def keep(self) -> None:
         """Write what was held back, and the rest as it comes."""
         if not self._held:
             return
+        self._backlog.wait()
         self._held = False
         if self._writer:
             was_stopped, self._stopped = self._stopped, False
@@ -124,9 +157,9 @@ class Recorder:
         self._catch_up()
 
     def _move_to_sink(self, writer: TraceWriter) -> None:
-        assert self.header
-        data, writer.sink = writer.sink.read(), self._open_sink(self.header)
-        writer.sink.append(data)
+        if writer is self._writer and self.header:
+            data, writer.sink = writer.sink.read(), self._open_sink(self.header)
+            writer.sink.append(data)
 
     def withhold_calls(self, why: str) -> None:
         """Some may be another run's, so at the end all of them are taken out."""
@@ -139,10 +172,10 @@ class Recorder:
         writer.sink.replace(b"".join(lines[: next(inputs, 0) + 1]))
 
     def input(self, given: Input) -> None:
-        self._attempt(self._write_input, given)
+        self._attempt(self._write_input, given, size=_size_of(given.arguments))
 
     def _write_input(self, writer: TraceWriter, given: Input) -> None:
-        writer.write(msgspec.structs.replace(given, arguments=writer.tree(given.arguments)))
+        writer.write(msgspec.structs.replace(given, arguments=writer.input(given.arguments)))
 
     def tags(self, labels: dict[str, str]) -> None:
         self._attempt(self._write_tags, labels)
@@ -155,10 +188,12 @@ class Recorder:
     def call_began(self, call: CallData) -> None:
         if call.request.problem:
             remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
-            self.incomplete(f"{self._name(call)}: {call.request.problem}{remedy}")
-        self._attempt(self._write_begin, call)
-        if self._deferred:
-            self._count_deferred(len(call.request.args))
+            self._spoiled_by(call, f"{call.request.problem}{remedy}")
+        self._attempt(self._write_begin, call, size=len(call.request.args))
+
+    def _spoiled_by(self, call: CallData, problem: str) -> None:
+        self._backlog.wait()
+        self.incomplete(f"{self._name(call)}: {problem}")
 
     def _write_begin(self, writer: TraceWriter, call: CallData) -> None:
         request, redactor = call.request, writer.redactor
@@ -188,11 +223,9 @@ class Recorder:
 
     def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
         if ending.problem:
-            self.incomplete(f"{self._name(call)}: {ending.problem}")
+            self._spoiled_by(call, ending.problem)
         ms = int((perf_counter() - call.began) * 1e5) / 100
-        self._attempt(self._write_call, call, ending, until, ms)
-        if self._deferred:
-            self._count_deferred(_size(ending))
+        self._attempt(self._write_call, call, ending, until, ms, size=_size(ending))
 
     def _write_call(
         self, writer: TraceWriter, call: CallData, ending: Ending, until: int, ms: float
@@ -232,9 +265,15 @@ class Recorder:
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:
             place = {"n": numbers[old.n], "parent": numbers[old.parent], "turn": call.turn}
-            writer.write(msgspec.structs.replace(old, **place, until=0, source="recorded"))
-        writer.write(line)
+            self._copy(writer, msgspec.structs.replace(old, **place, until=0, source="recorded"))
+        self._copy(writer, line)
         self._calls += 1 + len(inside)
+
+    def _copy(self, writer: TraceWriter, line: Call) -> None:
+        if self.redactor.has_older_text:
+            writer.write(Raw(redact_line(msgspec.json.encode(line), self.redactor)))
+        else:
+            writer.write(line)
 
     def _line(self, call: CallData, until: int) -> Call:
         request, tool = call.request, call.request.tool
@@ -259,24 +298,28 @@ class Recorder:
                 line.schema = tool.hash
         return line
 
+    def prepare_end(self, outcome: Ending, failure: str | None) -> None:
+        """The long part of `close`, which an async agent can then await."""
+        if _has_failed(outcome, failure):
+            self.keep()
+        if not (self._held or (self._outcome and self._outcome[0] is outcome)):
+            self._outcome = outcome, End("ok", 0)
+            self._attempt(self._fill_end, self._outcome[1], outcome, size=_size(outcome))
+
     def close(self, outcome: Ending, failure: str | None) -> None:
         if outcome.problem:
             self.incomplete(f"the agent's result: {outcome.problem}")
-        failed = failure is not None or (outcome.error is not None and not outcome.cancelled)
-        if failed:
-            self.keep()
-        if self._held:
-            self._deferred = None
+        self.prepare_end(outcome, failure)
+        self._backlog.wait()
+        if self._held or not self._outcome:
             self.abandon()
             return
-        end = End(
-            "failed" if failed else "cancelled" if outcome.cancelled else "ok",
-            0 if self._withholds_calls else self._calls,
-            stream=outcome.stream,
-            ms=round((perf_counter() - self._began) * 1000, 1),
-            tags=self._tags,
-        )
-        self._attempt(self._fill_end, end, outcome, failure)
+        end, failed = self._outcome[1], _has_failed(outcome, failure)
+        end.status = "failed" if failed else "cancelled" if outcome.cancelled else "ok"
+        end.calls = 0 if self._withholds_calls else self._calls
+        end.stream, end.tags = outcome.stream, self._tags
+        end.ms = round((perf_counter() - self._began) * 1000, 1)
+        self._attempt(self._fill_failure, end, failure)
         self._attempt(_Writer.check_items, end)
         end.incomplete = self.problem
         # Even after a failure: the end line is small, and says why the trace stops short.
@@ -286,26 +329,38 @@ class Recorder:
         self._attempt(lambda writer: writer.write(end, last=True))
         self._stopped = self._writer is None
         self._attempt(lambda writer: writer.sink.close())
-        self._stopped = True
+        self._stopped = self._is_closed = True
 
-    def _fill_end(
-        self, writer: TraceWriter, end: End, outcome: Ending, failure: str | None
-    ) -> None:
-        end.failure = failure and writer.redactor.text(failure)
+    def _fill_end(self, writer: TraceWriter, end: End, outcome: Ending) -> None:
+        end = end if writer is self._writer else End("ok", 0)
         end.error = outcome.error and writer.raised(outcome.error)
         end.result = _result(writer, outcome)
         end.returned = outcome.returned and writer.payload(outcome.returned)
 
+    def _fill_failure(self, writer: TraceWriter, end: End, failure: str | None) -> None:
+        end.failure = failure and writer.redactor.text(failure)
+
     def abandon(self) -> None:
-        """In a forked child, which must not write to its parent's file."""
+        """For a run that is not kept, and in a forked child, whose parent has the file."""
         self._stopped, self._held, self._writer = True, False, None
+        self._deferred, self._backlog = None, Backlog()
+
+
+def _has_failed(outcome: Ending, failure: str | None) -> bool:
+    return failure is not None or (outcome.error is not None and not outcome.cancelled)
 
 
 def _size(ending: Ending) -> int:
     if ending.result is not None:
         return len(ending.result)
-    body = ending.response.body if ending.response else ending.chunks
-    return len(body if isinstance(body, str) else msgspec.json.encode(body))
+    return _size_of(ending.response.body if ending.response else ending.chunks)
+
+
+def _size_of(tree: Any) -> int:
+    try:
+        return len(tree if isinstance(tree, str) else msgspec.json.encode(tree))
+    except Exception:  # writing it will say why
+        return 0
 
 
 def _result(writer: TraceWriter, ending: Ending) -> Raw | None:

@@ -75,10 +75,14 @@ class Activity:
         self.problem: str | None = None
         self.returns: Literal["coroutine", "generator", "async_generator"] | None = None
         self._size = 0
+        self.is_awaited = False  # if so, `finish` follows its end
 
     @property
     def scope(self) -> Scope:
         return Scope(self.run)
+
+    async def finish(self) -> None:
+        """What is left to do after its end, without holding up the event loop."""
 
     def returned(self, value: Any) -> None:
         self.end(Ending(self._dump(value)))
@@ -220,6 +224,7 @@ class Run:
             max_bytes=self.max_bytes,
             origin=origin,
             held=held,
+            spares_loop=not self.sealed,  # a sealed run matches with the same redactor
         )
         return self.recorder
 

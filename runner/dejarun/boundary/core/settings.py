@@ -11,10 +11,13 @@ from typing import Any
 
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError
+from dejarun.net.left_out import check_pattern
 from dejarun.redaction.rules import rules_from
 from dejarun.trace.disk import parse_size
 from dejarun.trace.storage.location import as_path, checked_url, is_url
 from dejarun.trace.writer import DEFAULT_MAX_BYTES
+
+Redaction = Mapping[str, Any]
 
 
 class Settings:
@@ -22,7 +25,7 @@ class Settings:
 
     traces: str | None = None
     retention: timedelta | None = None
-    redact: Mapping[str, Iterable[str]] | None = None
+    redact: Redaction | None = None
     max_bytes = DEFAULT_MAX_BYTES
     max_disk: int | None = None
     sample: float | None = None
@@ -62,7 +65,7 @@ def configure(
     *,
     traces: str | os.PathLike[str] | None = None,
     retention: str | timedelta | None = None,
-    redact: Mapping[str, Iterable[str]] | None = None,
+    redact: Redaction | None = None,
     max_bytes: int | None = None,
     max_disk: int | str | None = None,
     sample: float | None = None,
@@ -121,13 +124,21 @@ def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(each.strip() for each in patterns)
 
 
-def _redaction(given: Mapping[str, Iterable[str]]) -> Mapping[str, Iterable[str]]:
-    if not isinstance(given, Mapping) or set(given) - {"fields", "patterns", "allow"}:
+def _requests(given: str | Iterable[str]) -> tuple[str, ...]:
+    for pattern in (patterns := _patterns(given)):
+        check_pattern(pattern)
+    return patterns
+
+
+def _redaction(given: Redaction) -> Redaction:
+    if not isinstance(given, Mapping) or set(given) - {"fields", "patterns", "allow", "personal"}:
         raise ValueError(
-            'it takes a dict of lists, with the keys "fields", "patterns" and "allow". '
-            "The default rules always apply."
+            'it takes a dict of lists, with the keys "fields", "patterns" and "allow", and '
+            '"personal": True. The default rules always apply.'
         )
-    copy = {key: as_tuple(entries) for key, entries in given.items()}
+    if not isinstance(given.get("personal", False), bool):
+        raise ValueError(f'"personal" is {given["personal"]!r}. Give True or False.')
+    copy = {key: each if key == "personal" else as_tuple(each) for key, each in given.items()}
     rules_from(copy)  # a bad pattern is refused now, not in the middle of a run
     return copy
 
@@ -149,7 +160,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "max_disk": parse_size,
     "sample": _share,
     "release": str,
-    "ignore_http": _patterns,
+    "ignore_http": _requests,
     "model_endpoints": _patterns,
     "allow_hosted_tools": _patterns,
     "mcp": lambda given: {name: _reads(name, given[name]) for name in given},

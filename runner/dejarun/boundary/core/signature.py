@@ -27,8 +27,11 @@ UNNAMED = "more arguments"  # holds those given by position that no parameter st
 
 
 def digest(tree: Any) -> str:
-    """Of the redacted value: a hash of a secret could be guessed at."""
-    return _digest(values.canonical(tree), rules_from(settings.redact))
+    """Of the redacted value: a hash of a secret could be guessed at.
+
+    Always under the first rules, as newer ones would make the hashes in older traces stale.
+    """
+    return _digest(values.canonical(tree), rules_from(settings.redact, version=1))
 
 
 @lru_cache(maxsize=32)

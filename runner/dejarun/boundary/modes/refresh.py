@@ -95,7 +95,7 @@ class RefreshRun(TrialRun):
         if not stand_ins.may_hold(before):
             return
         after = values.canonical(
-            msgspec.json.decode(self.bindings.redactor.json(call.request.args))
+            msgspec.json.decode(self.bindings.as_recorded.json(call.request.args))
         )
         old, new = _surroundings(before), _surroundings(after)
         candidates = [
@@ -145,7 +145,7 @@ class RefreshRun(TrialRun):
 
     def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
         """Calls that differ only in a parameter that was dropped, or added and left alone."""
-        redactor = self.bindings.redactor
+        redactor = self.bindings.as_recorded
         given = redactor.value(call.request.tree())
         if not isinstance(given, dict):
             return []

@@ -221,6 +221,8 @@ class ReplayRun(SealedRun):
         if not self.findings:
             found = self._unmade_calls(), self._changed_outcome(), self._unseen_change()
             self.findings += filter(None, found)
+        if not self.findings and (unproven := self.lack_of_evidence()):
+            self.findings.append(unproven)
         return Divergence(self.findings) if self.findings else None
 
     def _unmade_calls(self) -> Finding | None:
@@ -300,7 +302,9 @@ class ReplayRun(SealedRun):
         if not (end.stream and isinstance(end.result, list)) or outcome.problem:
             return []
         before = streams.joined(end.result)
-        after = streams.joined(streams.redact_chunks(outcome.chunks or [], self.bindings.redactor))
+        after = streams.joined(
+            streams.redact_chunks(outcome.chunks or [], self.bindings.as_recorded)
+        )
         after = streams.as_far_as(after, before)
         if outcome.cancelled:  # one that ended by itself has to have come as far
             before = streams.as_far_as(before, after)
@@ -318,7 +322,7 @@ class ReplayRun(SealedRun):
         if ending.problem:
             after["result"] = f"<{ending.problem}>"
         elif ending.chunks is not None and recorded.stream and isinstance(recorded.result, list):
-            redacted = streams.redact_chunks(ending.chunks, self.bindings.redactor)
+            redacted = streams.redact_chunks(ending.chunks, self.bindings.as_recorded)
             before["result"], after["result"] = map(streams.joined, (recorded.result, redacted))
         return self._differences(before, after, nested=nested)
 
@@ -327,9 +331,11 @@ class ReplayRun(SealedRun):
         if key == canonical(live):
             self.bindings.saw(key)
             return []
-        redacted = self.bindings.redactor.value(live)
+        redacted = self.bindings.as_recorded.value(live)
         if self.bindings.unify(key, canonical(redacted), nested=nested):
             return []
+        if self.bindings.redactor is not self.bindings.as_recorded:
+            recorded, redacted = self.bindings.redactor.value([recorded, redacted])
         return list(changes(recorded, redacted))
 
 

@@ -201,7 +201,7 @@ class TrialRun(SealedRun):
                 (role, stand_ins.IN_TEXT.sub("", text))
                 for role, text in earlier_turns(args.get("body") if first.kind == "http" else args)
             ]
-            for args in (first.args, self.bindings.redactor.value(request.tree()))
+            for args in (first.args, self.bindings.as_recorded.value(request.tree()))
         )
         if before != now:
             self._stop(

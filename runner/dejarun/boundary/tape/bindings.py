@@ -14,7 +14,7 @@ import msgspec
 from dejarun.boundary.core.settings import settings
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import rules_from
+from dejarun.redaction.rules import rules_as_recorded, rules_from
 from dejarun.redaction.stand_ins import StandIn, stand_ins_in
 from dejarun.trace.events import Trace
 
@@ -37,7 +37,15 @@ class Bindings:
         """Numbers new secrets after the trace's own, and gives bound ones their stand-in."""
         redactor = Redactor(rules_from(self._trace.header.redaction, settings.redact, self._redact))
         redactor.reserve(self._trace.data)
+        redactor.has_older_text = redactor.rules.describe() != self._trace.header.redaction
         return redactor
+
+    @cached_property
+    def as_recorded(self) -> Redactor:
+        """Under the trace's own rules: for comparing with it, never for what is stored or shown."""
+        today = self.redactor
+        rules = rules_as_recorded(self._trace.header.redaction, today.rules)
+        return today if rules is today.rules else today.under(rules)
 
     @cached_property
     def _recorded(self) -> set[StandIn]:
@@ -65,7 +73,8 @@ class Bindings:
             self._taken.add(stand_in)
             if raw != str(stand_in):
                 self._raw[stand_in] = raw
-                self.redactor.assign(raw, stand_in)
+                for redactor in {self.redactor, self.as_recorded}:
+                    redactor.assign(raw, stand_in)
         return True
 
     def _pair_up(self, recorded: str, live: str, free: set[StandIn]) -> dict[StandIn, str] | None:
@@ -92,7 +101,7 @@ class Bindings:
             return self.redactor.raw(found) if is_new else None, match.end()
         # A password in plain text has no form; the recording knew it from where it stood later.
         end = live.find(then.partition("redacted")[0][:8] or '"', at + 1)
-        if wanted.kind in ("secret", "number") and end > 0 and _UNMARKED.fullmatch(live, at, end):
+        if wanted.kind in ("secret", "number", "date") and end > 0 and _UNMARKED.fullmatch(live, at, end):
             return live[at:end], end
         return None, at
 

@@ -122,7 +122,9 @@ class Explainer:
         )
 
     def _comparable(self, recorded: Call) -> Any:
-        return self._tape.comparable(recorded, recorded.args, any_prompt=self.any_prompt)
+        args, redactor = recorded.args, self._tape.bindings.redactor
+        args = redactor.value(args) if redactor.has_older_text else args
+        return self._tape.comparable(recorded, args, any_prompt=self.any_prompt)
 
     def _request_cause(self, recorded: Call, args: Any) -> str | None:
         if recorded.effect != "model":

@@ -100,9 +100,25 @@ async def _awaited(activity: Activity, start: Callable[[], Awaitable[Any]]) -> A
     try:
         value = await _await_in_scope(activity, start)
     except BaseException as error:
-        activity.raised(error)
+        await _raised(activity, error)
         raise
-    return _returned(activity, value)
+    return await _ending(activity, _returned, activity, value)
+
+
+async def _raised(activity: Activity, error: BaseException) -> None:
+    if isinstance(error, Exception):
+        await _ending(activity, activity.raised, error)
+    else:  # cancelled or closed, so it may not wait
+        activity.raised(error)
+
+
+async def _ending(activity: Activity, end: Callable[..., Any], *args: Any) -> Any:
+    activity.is_awaited = True
+    try:
+        return end(*args)
+    finally:
+        activity.is_awaited = False
+        await activity.finish()
 
 
 async def _await_in_scope(activity: Activity | None, start: Callable[[], Awaitable[Any]]) -> Any:
@@ -216,10 +232,10 @@ def _async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
                     step = partial(source.athrow, thrown)
         except StopAsyncIteration:
             if activity:
-                activity.stream_ended("whole")
+                await _ending(activity, activity.stream_ended, "whole")
         except BaseException as error:
             if activity:
-                activity.raised(error)
+                await _raised(activity, error)
             raise
 
     return wrapper

@@ -1,4 +1,4 @@
-"""`dejarun traces scan`."""
+"""`dejarun traces scan` and `dejarun traces redact`."""
 
 from typing import Annotated
 
@@ -65,3 +65,35 @@ def scan(
     if not scanned and not problems:
         console.note("There is no trace to scan.")
     raise typer.Exit(BAD_USAGE if problems else FAILED if flagged else 0 if scanned else NO_VERDICT)
+
+
+def redact(
+    ctx: typer.Context,
+    given: Annotated[list[str], typer.Argument(metavar="TRACE...", help="Traces or folders.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; change nothing.")] = False,
+) -> None:
+    """Apply today's redaction rules to stored traces, in place. They still replay."""
+    from dejarun.cli.lookup import trace_lookup
+    from dejarun.cli.render import scan_hits
+    from dejarun.config.yaml.document import shown_location
+    from dejarun.operations.traces import redact_stored
+
+    traces = trace_lookup(ctx, deployment(ctx, required=False))
+    locations, problems = scan_hits.to_scan(traces, given, every_copy=True)
+    changed = read = 0
+    for location in locations:
+        try:
+            if redact_stored(location, traces.deployment, dry_run=dry_run):
+                console.say(shown_location(location))
+                changed += 1
+            read += 1
+        except TraceError as error:
+            problems.append(str(error))
+    for problem in problems:
+        console.note(problem)
+    if read:
+        did = "Would change" if dry_run else "Changed"
+        console.say(f"{did} {changed:,} of {plural(read, 'trace')}.")
+    elif not problems:
+        console.note("There is no trace to redact.")
+    raise typer.Exit(BAD_USAGE if problems else 0 if read else NO_VERDICT)

@@ -7,14 +7,15 @@ from dejarun.cli.render import console
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
 from dejarun.operations.lookup import TraceLookup
-from dejarun.redaction.rules import environment_secrets
+from dejarun.redaction.environment import environment_secrets
 from dejarun.text import plural
 from dejarun.trace.scan import Flag, scan
 
 LIMIT = "Names and postal addresses are not looked for."
 REMEDY = (
-    "To hide such a value, add its field or pattern to dejarun.configure(redact=...) and record "
-    "again. If it is harmless, add it or its field to redact.allow in config.yaml."
+    "To hide such a value, give its field or pattern to redact in config.yaml and in "
+    "dejarun.configure(), or set redact.personal for personal data, and run: dejarun traces redact "
+    "TRACE. If it is harmless, add it or its field to redact.allow."
 )
 
 
@@ -29,7 +30,9 @@ def show(place: str, flags: list[Flag]) -> None:
         console.say(f"{place}:{flag.line}: ", (flag.kind, "red"), f": {flag.hint}{again}")
 
 
-def to_scan(traces: TraceLookup, given: list[str]) -> tuple[list[str], list[str]]:
+def to_scan(
+    traces: TraceLookup, given: list[str], *, every_copy: bool = False
+) -> tuple[list[str], list[str]]:
     """The locations, and why others cannot be read."""
     if not given:
         listed = [summary.location for summary in traces.folder.list()]
@@ -42,7 +45,7 @@ def to_scan(traces: TraceLookup, given: list[str]) -> tuple[list[str], list[str]
             locations += sorted(str(path) for path in Path(each).rglob("*.jsonl") if path.is_file())
             continue
         try:
-            locations.append(traces.locate(each))
+            locations += traces.copies(each)[: None if every_copy else 1]
         except TraceError as error:
             problems.append(str(error))
     return list(dict.fromkeys(locations)), problems

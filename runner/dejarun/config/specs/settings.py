@@ -99,6 +99,10 @@ class RedactSettings(Spec):
     fields: OneOrMore[Name] = Field(default=[])
     patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = Field(default=[])
     allow: OneOrMore[Name] = Field(default=[])
+    personal: bool = Field(
+        default=False,
+        description="Also phone numbers, IBANs, social security numbers and dates of birth.",
+    )
 
 
 class Settings(Spec):

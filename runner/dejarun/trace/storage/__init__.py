@@ -6,12 +6,14 @@ A location is a path or a URL, of a folder or of one trace.
 import os
 from pathlib import Path
 
+from dejarun.errors import TraceError
+from dejarun.files import write_atomically
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text, read_trace
 from dejarun.trace.storage.folder import TraceFolder, append_line, copies
 from dejarun.trace.storage.location import checked_url, is_url
 
-__all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read", "text"]
+__all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read", "rewrite", "text"]
 
 
 def open(location: str | os.PathLike[str]) -> TraceFolder:
@@ -49,3 +51,19 @@ def append_mark(location: str, line: bytes) -> None:
 
     folder, run_id = holder(location)
     folder.append_mark(run_id, line)
+
+
+def rewrite(location: str, data: bytes) -> None:
+    """Put the same run and its marks, redacted further, in the trace's place."""
+    if is_url(location):
+        from dejarun.trace.storage.remote.folder import holder
+
+        folder, run_id = holder(location)
+        folder.rewrite(run_id, data)
+        return
+    try:
+        times = os.stat(location)
+        write_atomically(location, data)
+        os.utime(location, ns=(times.st_atime_ns, times.st_mtime_ns))  # retention counts from it
+    except OSError as error:
+        raise TraceError(f"{location}: {error.strerror}. Redacting needs write access.") from None

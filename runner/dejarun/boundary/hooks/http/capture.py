@@ -21,7 +21,7 @@ from dejarun.trace.codec import exceptions, values
 from dejarun.trace.codec.http_objects import WIRE_HEADERS
 from dejarun.trace.events import Usage
 
-_LONG = 256 * 2**10
+_LONG = 64 * 2**10
 
 
 class Capture:
@@ -115,7 +115,7 @@ class Capture:
         if run.recorder is None:
             return False
         with run.lock:
-            redactor = run.recorder.redactor
+            redactor = run.recorder.settled()
             redactor.learn_headers(self._head.headers)
             joined = streams.redact_body(body, redactor) if isinstance(body, str) else body
             return bool(redactor.value(joined) == body)

@@ -134,6 +134,27 @@ class RemoteFolder(TraceFolder):
         details.call, details.at, details.mark = mark.call, at, line.decode()
         self._bucket.put(entry.key, msgspec.json.encode(details))
 
+    def rewrite(self, run_id: str, data: bytes) -> None:
+        """The index holds some of a run's words too, so its entries are made again."""
+        bucket, location = self._bucket, self._location_of(run_id)
+        if self._spool.read(run_id):
+            raise TraceError(f"{location}: it is still being uploaded. Redact it in a moment.")
+        index, started = Index(bucket), parse_trace(data, location).header.started
+        marks, lines = index.marks(run_id, started), data.splitlines(keepends=True)
+        own = len(lines) - len(marks)
+        bucket.put(trace_key(run_id), b"".join(lines[:own]))
+        entries = [(entry, own) for entry in index.entries(run_id, started)]
+        for old, count in [*entries, *((mark, own + at) for at, mark in enumerate(marks, 1))]:
+            ends = Ends.of(parse_trace(b"".join(lines[:count]), location))
+            details, entry = Details.of(ends), Entry.of(ends.summary, old.kind, old.stamp)
+            if old.is_mark:
+                mark = msgspec.json.decode(lines[count - 1], type=Mark)
+                details.call, details.at = mark.call, mark.at
+                details.mark = lines[count - 1].decode()
+            bucket.put(entry.key, msgspec.json.encode(details))
+            bucket.remove([old.key] if old.key != entry.key else [])
+        bucket.remove([layout.pack_key(layout.hour_of(stamp_of(started)))])
+
     def sizes(self) -> dict[str, int]:
         return {}  # a bucket has no max_disk
 

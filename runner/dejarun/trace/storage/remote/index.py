@@ -126,6 +126,16 @@ class Index:
         data = self._bucket.get(entry.key)
         return None if data is None else msgspec.json.decode(data, type=Details)
 
+    def entries(self, run_id: str, started: datetime) -> list[Entry]:
+        """A run's own, less its marks."""
+        stamp = stamp_of(started)
+        names = (
+            name
+            for folder in (RUNS, FAILED)
+            for name in self._bucket.names(f"{folder}/{hour_of(stamp)}", f"{stamp}.{run_id}.")
+        )
+        return [entry for entry in map(Entry.parse, names) if entry and not entry.is_mark]
+
     def marks(self, run_id: str, started: datetime) -> list[Entry]:
         """Oldest first."""
         stamp = stamp_of(started)

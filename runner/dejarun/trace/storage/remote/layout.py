@@ -1,7 +1,7 @@
 """The names of the objects. They are stored data: see docs/object-storage.md.
 
-No object is ever changed, and a name follows from its trace alone. So an upload that is
-repeated counts once, and writers need no lock.
+Only `traces redact` changes an object, and a name follows from its trace alone. So an upload that
+is repeated counts once, and writers need no lock.
 """
 
 import os
