@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 # A process each: a replay's audit hook cannot be removed, and would slow those that follow.
-NAMES = ["calls", "peers", "long_texts", "real_runs", "eval_trials", "canary", "many_traces"]
+NAMES = [
+    *("calls", "peers", "stalls", "long_texts", "whole_runs", "real_runs"),
+    *("eval_trials", "canary", "many_traces"),
+]
 
-print("| Work | Measured | Target | Met |\n| --- | --- | --- | --- |", flush=True)
+print("| Work | Measured |\n| --- | --- |", flush=True)
 chosen = sys.argv[1:] or NAMES
 sys.exit(max(abs(subprocess.call([sys.executable, "-m", f"benchmarks.{name}"])) for name in chosen))

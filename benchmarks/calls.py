@@ -87,16 +87,18 @@ def against_the_floor(folder):
     ratio_row("Record a call with five addresses", *per_call(folder, *recording), "µs", 3)
     assert "example.com" not in (folder / "ours").read_text()
     RESULTS[:] = map(orders, range(CALLS))
-    ratio_row("Record a call with a 2 KB result", *per_call(folder, *recording), "µs", 2)
+    ratio_row("Record a call with a 2 KB result", *per_call(folder, *recording), "µs", 1.2)
     replaying = [(replay, "ours", CALLS), (floor_replay, "floor", CALLS)]
-    ratio_row("Replay it, load included", *per_call(folder, *replaying), "µs", 1.5)
+    ratio_row("Replay it, load included", *per_call(folder, *replaying), "µs", 1.2)
 
 
 def long_runs(folder):
     RESULTS[:] = map(orders, range(10 * CALLS))
+    others = [{"id": n, "tags": []} for n in range(100_000)]  # each full collection visits them
     for do in (record, replay):
         costs = per_call(folder, (do, "long", 10 * CALLS), (do, "short", CALLS), rounds=7)
         ratio_row(f"10,000 calls in a run against 1,000: {do.__name__}", *costs, "µs", 1.3)
+    del others
 
 
 def importing():

@@ -24,7 +24,10 @@ jobs:
       - run: pip install "$DEJARUN_SOURCE" -r requirements.txt
         env:
           DEJARUN_SOURCE: ${{ vars.DEJARUN_SOURCE }}
-      - run: dejarun run support --junit dejarun.xml
+      - run: dejarun run support --no-store --junit dejarun.xml
+      # Shows what changed on the job's page. It replaces no trace.
+      - run: dejarun refresh support --failing --keep-answers --markdown >> "$GITHUB_STEP_SUMMARY"
+        if: failure()
       - uses: actions/upload-artifact@v4
         if: always()
         with: {name: dejarun-results, path: dejarun.xml}

@@ -24,9 +24,9 @@ def code(text: str) -> str:
     return line and f"`{line}`"
 
 
-def block(text: str) -> list[str]:
+def block(text: str, language: str = "") -> list[str]:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return [fence, *_inert(text, "&").split("\n"), fence]
+    return [fence + language, *_inert(text, "&").split("\n"), fence]
 
 
 def _inert(text: str, ampersand: str) -> str:

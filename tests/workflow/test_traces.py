@@ -43,7 +43,7 @@ def test_list_narrows_by_status_agent_tag_and_age(desk):
     assert listed(desk, "--older-than", "2d") == [old]
     ran = desk.run("traces", "list", "--limit", "1")
     assert re.fullmatch(
-        rf"{eight} .* triage +failed +0 .* ticket=8 +no owner", ran.out.splitlines()[1]
+        rf"{eight} .* triage +failed +0 .* ticket=8 +no owner +8", ran.out.splitlines()[1]
     )
     assert "The newest 1 of 3" in ran.err
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dejarun.cli.app import app as root
 from dejarun.cli.commands import (
     alerts,
+    bisect,
     canary,
     check,
     compare,
@@ -40,6 +41,7 @@ root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)
 root.command()(compare.compare)
+root.command()(bisect.bisect)
 root.command()(report.report)
 root.command()(serve.serve)
 root.command()(worker.worker)

@@ -89,6 +89,11 @@ def duration_option(name: str, given: str | None) -> timedelta:
         raise ConfigError(f"{name}: {error}") from None
 
 
+def one_format(as_json: bool, markdown: bool) -> None:
+    if as_json and markdown:
+        raise ConfigError("Give --json or --markdown, not both.")
+
+
 def command(ctx: typer.Context, *words: str) -> str:
     """One to suggest, which reads the same configuration as this one."""
     path = config_path(ctx)

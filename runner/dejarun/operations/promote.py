@@ -2,10 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from dejarun.config import Deployment, Job, loading
 from dejarun.config.cases import trace_cases
@@ -15,9 +18,14 @@ from dejarun.config.yaml.edit import UnsafeLayout, append_case, replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.draft import draft_case
 from dejarun.operations.lookup import TraceLookup
+from dejarun.operations.traces import unrecorded_warning
+from dejarun.regression.case import replay_case
+from dejarun.regression.suite import SuiteCase, task_for
 from dejarun.text import composed, map_strings
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import read_trace
+from dejarun.workers.interface import WorkerFailure
+from dejarun.workers.local.pool import LocalWorkers
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
@@ -57,6 +65,24 @@ def promote(
     return Promotion(job, file, case, entry, warnings)
 
 
+def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterator[str]:
+    """One for each of a suite's new cases that today's code does not replay, as a dry run."""
+    job = deployment.job(done[0].job.name)
+    if job.unset:
+        yield f"Nothing was replayed, as {job.name} uses a variable that is not set."
+        return
+    suite, new = job.spec, {each.case for each in done}
+    sandbox, timeout = suite.confinement("none"), suite.timeout.total_seconds()
+    with LocalWorkers(deployment.root)(concurrency=1, env=suite.env, sandbox=sandbox) as workers:
+        for case in (SuiteCase(*each) for each in trace_cases(job) if each[0] in new):
+            task = replace(task_for(deployment, job, case), dry_run=True, max_misses=None)
+            result = workers.call(replay_case, replace(task, expect=[]), timeout)
+            if isinstance(result, WorkerFailure):
+                yield f"{case.name} does not replay: {result.message}"
+            elif result.status != "pass":
+                yield f"{case.name} does not replay: {result.findings[0].describe()}"
+
+
 def refuse_unfit(trace: Trace) -> None:
     if trace.problem:
         raise TraceError(
@@ -80,7 +106,8 @@ def _start_suite(loaded: Deployment, name: str, agent: str, undo: ExitStack) -> 
     file = loaded.settings.suites / f"{_plain_name('--suite', name)}.yaml"
     written = agent if re.fullmatch(r"[\w.]+:[\w.]+", agent) else json.dumps(agent)
     dry_run = "dry_run: true # a recorded write gets its recorded result; no write ever runs"
-    _create(file, f"kind: replay\nagent: {written}\n{dry_run}\n".encode(), 0o666, undo)
+    sandbox = "sandbox: true # on Linux, the kernel stops any other write, and the network"
+    _create(file, f"kind: replay\nagent: {written}\n{dry_run}\n{sandbox}\n".encode(), 0o666, undo)
 
 
 def _suite(loaded: Deployment, name: str, agent: str | None) -> Job[Any]:
@@ -112,6 +139,7 @@ def _draft(
             "This run failed, and a replay passes as long as it fails in the same way. "
             'Give the case "expect", or, if the model was at fault, promote it to an eval.'
         )
+    warnings += filter(None, [unrecorded_warning(trace)])
     if not job.spec.dry_run and any(call.effect == "write" for call in trace.calls):
         warnings.append(f'The run made a write, so {job.name} needs "dry_run: true" to answer it.')
     if (

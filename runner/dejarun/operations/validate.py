@@ -11,6 +11,7 @@ from dejarun.config import Deployment, Job
 from dejarun.config.cases import numbered_cases, require_trace
 from dejarun.config.yaml.document import Keys, shown
 from dejarun.errors import BucketError, TraceError
+from dejarun.evals.coverage import control_notices
 from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.location import is_url
@@ -33,6 +34,8 @@ def examine(deployment: Deployment) -> Faults:
     faults = Faults()
     for job in deployment.jobs.values():
         (_check_traces if job.is_suite else _check_canary)(deployment, job, faults)
+        if job.has_trials and not job.unset:
+            faults.warnings += control_notices(job)
         if job.awaits_a_variable("env"):
             faults.warnings.append(
                 f'{job.place("env")}: the code of "{job.name}" was not imported, as "env" uses an '

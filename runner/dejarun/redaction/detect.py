@@ -10,6 +10,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from dejarun.redaction import forms, looks, named, personal, spans, version1
@@ -21,6 +22,7 @@ from dejarun.redaction.spans import Range, Span
 
 Known = Mapping[bytes, bytes]  # each value, and a part of it that no escape alters
 
+MOST_SEARCHED = 256  # known values that are each searched for
 _NONE: Known = {}
 _BEFORE, _AFTER = 280, 320  # bytes around a sign
 _NEAR_THE_END = 40
@@ -82,13 +84,28 @@ def find_known(data: bytes, rules: Rules, known: Known) -> list[Span]:
         return []
     if rules.version == 1:
         return list(spans.literals(layers(data)[-1], known))
-    places = sorted(place for value, part in known.items() for place in _around(data, value, part))
+    first = list(islice(known.items(), MOST_SEARCHED))
+    places = sorted(place for value, part in first for place in _around(data, value, part))
 
     def read(window: bytes) -> list[Span]:
-        here = [value for value, part in known.items() if part in window]
+        here = [value for value, part in first if part in window]
         return list(spans.literals(readings(window)[-1], here))
 
-    return _in_windows(data, places, read)[0]
+    rest = list(islice(known.items(), MOST_SEARCHED, None))
+    return [*_in_windows(data, places, read)[0], *(_by_word(data, rest) if rest else ())]
+
+
+def _by_word(data: bytes, known: list[tuple[bytes, bytes]]) -> Iterator[Span]:
+    """One pass for any number of values, each found where its part stands as a word."""
+    by_part: dict[bytes, list[bytes]] = {}
+    for value, part in known:
+        by_part.setdefault(part, []).append(value)
+    layer = readings(data)[-1]
+    for word in _WORD.finditer(layer.data):
+        for value in by_part.get(word[0], ())[:MOST_SEARCHED]:
+            start = word.start() - value.index(word[0])
+            if start >= 0 and layer.data.startswith(value, start):
+                yield spans.secret(layer, (start, start + len(value)))
 
 
 def _around(data: bytes, value: bytes, part: bytes) -> Iterator[Range]:
@@ -108,16 +125,13 @@ def _signs(rules: Rules) -> Any:
 def _find(data: bytes, rules: Rules, known: Known) -> list[Span]:
     is_stem = compiled(rules.stems).fullmatch
     places: list[Range] = []
-    covered = 0
-    for sign in _signs(rules).finditer(data):
-        start, end = sign.span()
-        if (
-            end < covered
-            or not _is_stem(is_stem, data[start:end], rules.personal)
-            or is_worth_a_look(data, start, end, rules)
-        ):
-            places.append((start, end))
-            covered = end + _AFTER // 2
+    search, position = _signs(rules).search, 0
+    while position < len(data) and (sign := search(data, position)):
+        start, position = sign.span()
+        is_name = _is_stem(is_stem, data[start:position], rules.personal)
+        if not is_name or is_worth_a_look(data, start, position, rules):
+            places.append((start, position))
+            position += _AFTER // 4  # a sign that starts in between is in its window, whole
     found, windows = _in_windows(data, places, lambda window: _read(window, rules, known))
     if b"@" not in data:
         return found

@@ -23,7 +23,8 @@ _CALL = re.compile(
     rb"(?:[(\[].*[)\]](?:\.\w+)*[,;:]?|[(\[](?:.*,)?|\(.*\) .*)"
 )
 _SENTENCE = re.compile(
-    rb"(?i:the|an?|if|is|your|this|optional|required|string|str|used|must|not|see|to|for) .*|.* .*[.:?]"
+    rb"(?i:the|an?|if|is|your|this|optional|required|string|str|used|must|not|see|to|for) .*"
+    rb"|.* .*[.:?]"
 )
 
 

@@ -317,6 +317,8 @@ class _Reader:
     def _is_code(self, label: Label, value: bytes, rest: bytes, *, is_indented: bool) -> bool:
         if looks.is_call(value) or looks.is_call(rest.strip()):
             return True
+        if value.startswith((b"${", b"{{")) and looks.is_placeholder(value.split()[0]):
+            return True
         if not looks.is_words(value) or stand_ins.IN_BYTES.match(value):
             return False
         if label.joint == "colon":

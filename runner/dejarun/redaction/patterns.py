@@ -35,6 +35,7 @@ URL_PASSWORD = r'[^\s"\x00/?#,]+|[^\d\s"\x00/?][^\s"\x00/?]*|[A-Za-z+][\w+=/-]*'
 def compiled(pattern: str, *, utf8: bool = False) -> Any:
     options = re2.Options()
     options.log_errors = False
+    options.max_mem = 32 * 2**20  # with less, random text makes the DFA start over again and again
     if not utf8:
         options.encoding = re2.Options.Encoding.LATIN1
     return re2.compile(pattern.encode(), options)

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.redaction import looks, stand_ins
-from dejarun.redaction.detect import Known, find_known, find_secrets, unescaped_part
+from dejarun.redaction.detect import MOST_SEARCHED, Known, find_known, find_secrets, unescaped_part
 from dejarun.redaction.environment import environment_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
@@ -24,7 +24,6 @@ from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 
-_REMEMBERED = 256
 _DOLLAR = ord("$")
 _OUR_DOMAIN = b"@redacted.example"
 _AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
@@ -50,7 +49,10 @@ class Redactor:
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._known: dict[bytes, bytes] = {}  # each literal, and a part that no escape alters
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
-        self._displaced: dict[bytes, list[bytes]] = {}  # those beyond _REMEMBERED, by that part
+        self._displaced: dict[bytes, list[bytes]] = {}  # those beyond MOST_SEARCHED, by that part
+        self._last_addresses: dict[str, tuple[int, str]] = {}  # with `_remembered` then
+        self._remembered = 0
+        self._learned_headers: set[tuple[str, str]] = set()
         # Set where values are copied from a trace that was redacted under other rules.
         self.has_older_text = False
         self._learn_environment()
@@ -60,6 +62,7 @@ class Redactor:
         """One with other rules, which gives each value the same stand-in as this one."""
         other = copy(self)
         other.rules, other._known, other._displaced = rules, {}, {}
+        other._last_addresses, other._learned_headers = {}, set()
         other._learn_environment()
         return other
 
@@ -92,6 +95,15 @@ class Redactor:
 
     def text(self, text: str) -> str:
         return self.pieces([text])[0]
+
+    def address(self, text: str) -> str:
+        """As `text`, for a URL or the like, of which a run repeats a few."""
+        if self._last_addresses.get(text, (-1, ""))[0] != self._remembered:
+            if len(self._last_addresses) > 64:
+                self._last_addresses.clear()
+            redacted = self.text(text)
+            self._last_addresses[text] = self._remembered, redacted
+        return self._last_addresses[text][1]
 
     def pieces(self, pieces: Sequence[str]) -> list[str]:
         """Redact the pieces as one text. A stand-in goes whole where its secret began."""
@@ -146,7 +158,9 @@ class Redactor:
         return {name: headers[name] for name in sorted(hidden)} | dict(others)
 
     def learn_headers(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self._hide_credentials(pairs)
+        if new := [pair for pair in pairs if pair not in self._learned_headers]:
+            self._learned_headers.update(new)
+            self._hide_credentials(new)
 
     def learn(self, secret: str) -> None:
         """Redact this value wherever it appears from now on."""
@@ -273,13 +287,14 @@ class Redactor:
             return
         if value in self._displaced.get(part := unescaped_part(value), ()):
             return
-        if len(self._known) >= _REMEMBERED:
+        if len(self._known) >= MOST_SEARCHED:
             # Each costs a search. The earliest are the run's own credentials, and so stay.
-            displaced = next(islice(self._known, _REMEMBERED // 2, None))
+            displaced = next(islice(self._known, MOST_SEARCHED // 2, None))
             its_part = self._known.pop(displaced)
             if self.rules.version > 1:
                 self._displaced.setdefault(its_part, []).append(displaced)
         self._known[value] = part
+        self._remembered += 1
         self.learned += look_back
 
     def _hide_credentials(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.boundary.guard.sandbox import Network
+from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import shown
 from dejarun.config.yaml.edit import replace_file
 from dejarun.errors import ConfigError, TraceError
+from dejarun.lending import Lender
 from dejarun.regression.refresh_case import Refreshed, RefreshTask, refresh_case
 from dejarun.regression.suite import SuiteCase, task_for
 from dejarun.regression.window import in_order
 from dejarun.results import Finding
 from dejarun.store import private_folder
 from dejarun.text import composed
-from dejarun.trace.reader import read_text
+from dejarun.trace.reader import parse_trace, read_text
 from dejarun.workers.local.pool import LocalWorkers
 
 _DRAFT_SECONDS = 24 * 3600
@@ -72,6 +75,7 @@ class Refresher:
         self.keeps_answers = options.keep_answers or job.has_trials
         self._drafts = deployment.settings.state / "drafts"
         self.draft_of: dict[str, Path] = {}  # by case; its name stands for the trace as it was
+        self._lender = Lender(deployment, job, datetime.now(UTC))
         self._fatal: Refreshed | None = None
 
     def run(self, cases: list[SuiteCase]) -> Iterator[tuple[SuiteCase, Refreshed]]:
@@ -112,6 +116,10 @@ class Refresher:
             options.live_reads,
             ("stale" if job.has_trials else "failing") if options.failing else None,
             list(self._deployment.secrets),
+            job.spec.allow_hosted_tools,
+            self._lender.fallbacks(parse_trace(replay.trace, shown(case.path)))
+            if job.spec.borrow
+            else Fallbacks(fakes=job.spec.fakes),
         )
         if options.accept and (options.live_reads or not self.keeps_answers):
             # What is accepted is what was reviewed: a live answer would not come again.

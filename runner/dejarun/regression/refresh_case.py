@@ -8,20 +8,26 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.boundary.activate import activate
+from dejarun.boundary.core.settings import settings
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.harness.fakes import fakes_factory
+from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.refresh import RefreshRun
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import ReplayTask, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
+from dejarun.regression.unchanged_lines import keep_unchanged_lines
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
+from dejarun.trace.rewrite import redact_trace
 from dejarun.trace.view.timeline import align
 
 # "refused": the run happened, and must not become the trace. "error": it could not be made.
 State = Literal["changed", "unchanged", "refused", "error"]
 
+_REDACTED = Difference("values that today's rules redact", ())
 _REMEDIES = {
     "left_recording": "To let reads that the trace lacks run for real, add --live-reads.",
     "stand_in_not_sent": "Record this case again from real input.",
@@ -38,6 +44,8 @@ class RefreshTask(Struct):
     live_reads: bool
     only: Literal["failing", "stale"] | None
     secrets: list[str]
+    allow_hosted_tools: list[str]
+    fallbacks: Fallbacks
     draft: str | None = None  # an earlier refresh of this trace, which was shown and not accepted
 
 
@@ -51,6 +59,7 @@ class Refreshed(Struct):
     outdated: list[str] = []  # tools whose answers are from before their schema changed
     from_draft: bool = False
     fatal: bool = False  # the model will refuse every other case too
+    notices: list[Finding] = []
 
 
 def refresh_case(task: RefreshTask) -> Refreshed:
@@ -65,15 +74,30 @@ def refresh_case(task: RefreshTask) -> Refreshed:
 
 def _refresh(task: RefreshTask) -> Refreshed:
     replay = task.replay
-    old = parse_trace(replay.trace, replay.source)
+    stored = parse_trace(replay.trace, replay.source)
     if task.only:
         status = replay_case(replay).status
         if status == "pass" or (task.only == "stale" and status == "fail"):
             return Refreshed("unchanged")
+    load_code(replay)  # which may configure more rules
+    hidden = redact_trace(stored, settings.redact, replay.redact, secrets=task.secrets)
+    old = parse_trace(hidden, replay.source)
+    redacted = [_REDACTED] * (hidden != stored.data)
     if task.draft and _why_not_replayed(replay, task.draft) is None:
         found = differences(old, parse_trace(task.draft, replay.source))
-        return Refreshed("changed", None, task.draft, found, from_draft=True)
+        return Refreshed("changed", None, task.draft, redacted + found, from_draft=True)
     run, text = _record(task, old)
+    refreshed = _judged(task, run, old, text)
+    if redacted and refreshed.state == "unchanged":
+        refreshed.state, refreshed.text = "changed", hidden.decode()
+    if refreshed.state == "changed":
+        refreshed.differences = redacted + refreshed.differences
+    refreshed.notices = run.notices
+    return refreshed
+
+
+def _judged(task: RefreshTask, run: RefreshRun, old: Trace, text: str) -> Refreshed:
+    replay = task.replay
     if run.halt:
         finding = run.halt.finding
         finding = replace(finding, remedy=_REMEDIES.get(finding.code, finding.remedy))
@@ -82,21 +106,32 @@ def _refresh(task: RefreshTask) -> Refreshed:
     new = parse_trace(text, replay.source)
     found = differences(old, new)
     if not found:
-        was = _why_not_replayed(replay, replay.trace)
+        was = _why_not_replayed(replay, old.data.decode())
         if was is None:
             return Refreshed("unchanged")
         found = [Difference(was.code, tuple((was.detail or was.message).splitlines()))]
-    if problem := _new_failure(old, new) or _why_not_replayed(replay, text):
+    if problem := _new_failure(old, new):
         return Refreshed("refused", problem, differences=found)
-    marks = _marks(old, new) if task.keep_answers else ""
-    return Refreshed("changed", None, text + marks, found, sorted(run.outdated))
+    text += _marks(old, new) if task.keep_answers else ""
+    # The old lines say which calls overlapped then, and that may no longer do.
+    if not _why_not_replayed(replay, tidy := keep_unchanged_lines(old.data.decode(), text)):
+        text = tidy
+    elif problem := _why_not_replayed(replay, text):
+        return Refreshed("refused", problem, differences=found)
+    return Refreshed("changed", None, text, found, sorted(run.outdated))
 
 
 def _record(task: RefreshTask, old: Trace) -> tuple[RefreshRun, str]:
     replay = task.replay
     agent, setup = load_code(replay)
     run = RefreshRun(
-        old, keep_answers=task.keep_answers, live_reads=task.live_reads, redact=replay.redact
+        old,
+        keep_answers=task.keep_answers,
+        live_reads=task.live_reads,
+        redact=replay.redact,
+        allow_hosted_tools=task.allow_hosted_tools,
+        fallbacks=task.fallbacks,
+        fakes=fakes_factory(task.fallbacks),
     )
     for secret in task.secrets:
         run.bindings.redactor.learn(secret)

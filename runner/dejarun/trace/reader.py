@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import chain, starmap
 from typing import Any
 
 import msgspec
@@ -215,7 +216,7 @@ class _Builder:
         self._messages: dict[int, Any] = {}
         self._inputs: list[str] | None = None
         self._inputs_put_back = 0
-        self._offsets = [0]  # the size of all the messages before each
+        self._sizes: dict[int, int] = {}  # of the messages
         self._requests = sizes.Requests(slack=2)  # redaction may have made them longer
 
     def add(self, event: Event, size: int) -> None:
@@ -229,11 +230,11 @@ class _Builder:
                 self._put_back(event.args.get("body") if event.kind == "http" else event.args)
             self._calls[event.n] = event
         elif isinstance(event, Message):
-            if event.id != len(self._messages):
-                raise ValueError(f"message {len(self._messages)} is missing or out of place")
+            if event.id in self._messages:
+                raise ValueError(f"message {event.id} is repeated")
             before = self._inputs_put_back
             self._messages[event.id] = self._with_inputs(event) if event.inputs else event.value
-            self._offsets.append(self._offsets[-1] + size + self._inputs_put_back - before)
+            self._sizes[event.id] = size + self._inputs_put_back - before
         elif isinstance(event, Begin):
             self._begun.append(event)
         elif isinstance(event, Tags):
@@ -265,20 +266,19 @@ class _Builder:
 
     def _put_back(self, request: Any) -> None:
         shared = request.pop("$shared", None) if isinstance(request, dict) else None
-        shared, offsets, size = dict(shared or {}), self._offsets, 0
-        for ranges in shared.values():
-            for start, stop in [(ranges, ranges + 1)] if isinstance(ranges, int) else ranges:
-                if 0 <= start < stop < len(offsets):
-                    size += offsets[stop] - offsets[start]
-        self._requests.add(shared, size)
-        for key, ranges in shared.items():
-            try:
-                if isinstance(ranges, int):
-                    request[key] = self._messages[ranges]
-                    continue
-                request[key] = [self._messages[at] for pair in ranges for at in range(*pair)]
-            except KeyError as missing:
-                raise ValueError(f"message {missing} is missing") from None
+        shared = dict(shared or {})
+        self._requests.add(shared, 0)  # first, as it bounds the ranges
+        ids = {
+            key: [at] if isinstance(at, int) else [*chain.from_iterable(starmap(range, at))]
+            for key, at in shared.items()
+        }
+        try:
+            self._requests.add({}, sum(sum(map(self._sizes.__getitem__, i)) for i in ids.values()))
+        except KeyError as missing:
+            raise ValueError(f"message {missing} is missing") from None
+        for key, numbers in ids.items():
+            found = [*map(self._messages.__getitem__, numbers)]
+            request[key] = found[0] if isinstance(shared[key], int) else found
 
     def finish(self) -> Trace:
         trace, end = self.trace, self.trace.end

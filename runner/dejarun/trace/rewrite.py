@@ -37,9 +37,9 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
     return line if redacted == event else msgspec.json.encode(redacted)
 
 
-def redact_trace(trace: Trace, settings: Settings, secrets: Iterable[str] = ()) -> bytes:
+def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> bytes:
     """The file under today's rules, with these additions to its own. Its header says so."""
-    redactor = Redactor(rules_from(trace.header.redaction, settings))
+    redactor = Redactor(rules_from(trace.header.redaction, *settings))
     redactor.reserve(trace.data)
     for secret in secrets:
         redactor.learn(secret)

@@ -144,13 +144,13 @@ def _personal(data: bytes, rules: Rules) -> Iterator[Hit]:
 
 
 def _missed_secrets(data: bytes, rules: Rules) -> Iterator[Hit]:
-    for found in _LIKELY_KEY.finditer(data):
-        is_harmless = _HARMLESS_KEY.search(found["name"]) or rules.allows(found["name"])
-        if not is_harmless and _is_random(found["value"]):
-            yield "possible secret", found["value"]
     for found in _REST.finditer(data):
         if _is_random(found["value"]):
             yield "half-redacted secret", found["value"]
+    for found in _LIKELY_KEY.finditer(stand_ins.IN_BYTES.sub(b"\x00", data)):
+        is_harmless = _HARMLESS_KEY.search(found["name"]) or rules.allows(found["name"])
+        if not is_harmless and _is_random(found["value"]):
+            yield "possible secret", found["value"]
     for found in _KEY_LINE.finditer(data):
         yield "secret", found["value"]
 

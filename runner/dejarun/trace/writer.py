@@ -78,7 +78,7 @@ class TraceWriter:
             # Apart from its name, a secret would no longer be known as one.
             if (is_list or is_text) and not self.redactor.rules.is_secret_name(key):
                 shared[key] = (
-                    _ranges(list(map(self._message, value))) if is_list else self._message(value)
+                    as_ranges(list(map(self._message, value))) if is_list else self._message(value)
                 )
         rest = {key: value for key, value in request.items() if key not in shared}
         return rest | {"$shared": shared} if shared else request
@@ -131,7 +131,8 @@ class TraceWriter:
             self.sink.replace(again)
 
 
-def _ranges(numbers: list[int]) -> list[list[int]]:
+def as_ranges(numbers: list[int]) -> list[list[int]]:
+    """Messages' ids, as a request's `$shared` gives them."""
     ranges: list[list[int]] = []
     for number in numbers:
         if ranges and ranges[-1][1] == number:

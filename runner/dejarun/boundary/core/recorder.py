@@ -200,7 +200,7 @@ class Recorder:
         if request.effect == "model":
             if request.kind == "http":
                 redactor.learn_headers(request.headers or ())
-                call.logged_request = {"url": redactor.text(request.url or "")}
+                call.logged_request = {"url": redactor.address(request.url or "")}
                 args = request.tree()
                 asked = args["body"] = writer.share_messages(args.get("body"))
             else:
@@ -211,7 +211,10 @@ class Recorder:
         else:
             if request.kind == "http":
                 headers = redactor.headers(request.headers or ())
-                call.logged_request = {"url": redactor.text(request.url or ""), "headers": headers}
+                call.logged_request = {
+                    "url": redactor.address(request.url or ""),
+                    "headers": headers,
+                }
             call.logged_args = writer.payload(request.args)
         if request.effect in ("write", "model") and call.is_live:
             shown = call.logged_args if request.effect == "write" else None
@@ -219,7 +222,7 @@ class Recorder:
 
     def _name(self, call: CallData) -> str:
         name = call.request.name
-        return self.redactor.text(name) if call.request.kind == "http" else name
+        return self.redactor.address(name) if call.request.kind == "http" else name
 
     def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
         if ending.problem:
@@ -336,6 +339,7 @@ class Recorder:
         end.error = outcome.error and writer.raised(outcome.error)
         end.result = _result(writer, outcome)
         end.returned = outcome.returned and writer.payload(outcome.returned)
+        writer.look_back(last=True)
 
     def _fill_failure(self, writer: TraceWriter, end: End, failure: str | None) -> None:
         end.failure = failure and writer.redactor.text(failure)

@@ -7,8 +7,10 @@ from dejarun.boundary.core.messages import LIVE, Decision, Ending
 from dejarun.boundary.core.run import OpenCall, Run
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.modes.live_model import LiveModel
 from dejarun.codes import Code
 from dejarun.errors import DejarunError
+from dejarun.providers.isolation import Refusal
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding
 from dejarun.trace.events import Header
@@ -36,6 +38,24 @@ class FileRecordRun(GuardedRun, RecordRun):
     def __init__(self, path: str | os.PathLike[str], *, dry_run: bool) -> None:
         super().__init__(dry_run=dry_run)
         self.start_recorder(partial(_create, os.path.abspath(path)), Redactor(settings.redact))
+        self._live_model = LiveModel(settings.allow_hosted_tools)
+
+    def decide(self, call: OpenCall) -> Decision:
+        if not self.dry_run:
+            return LIVE
+        if self._live_model.polled_for(call.request):
+            return LIVE
+        if call.request.effect != "model":
+            return super().decide(call)
+        try:
+            return self._live_model.decide(call)
+        except Refusal as refusal:
+            self.on_blocked(refusal.code, str(refusal), refusal.remedy)
+            raise
+
+    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
+        if self.dry_run and ending.response and isinstance(ending.response.body, str):
+            self._live_model.saw(call, ending.response.body)
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
         if self.dry_run and code != "network_blocked":  # its reads are live

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dejarun.cli.app import FAILED, NO_VERDICT, deployment
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment, one_format
 from dejarun.cli.render import comparison, console
 from dejarun.errors import ConfigError
 from dejarun.text import composed
@@ -40,8 +40,7 @@ def compare(
     from dejarun.operations.compare import run
     from dejarun.operations.compare.sides import parse_side
 
-    if as_json and markdown:
-        raise ConfigError("Give --json or --markdown, not both.")
+    one_format(as_json, markdown)
     sides, share = (parse_side("--a", a or ()), parse_side("--b", b)), _share(margin)
     with console.progress(job) as progress:
         result = run.compare(

@@ -1,17 +1,21 @@
 """dejarun promote."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dejarun.cli.app import FAILED, command, deployment
-from dejarun.cli.commands.traces import TraceArgument, option
+from dejarun.cli.app import FAILED, command, deployment, without_secrets
+from dejarun.cli.commands.traces import option
 from dejarun.cli.render import console
+from dejarun.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dejarun.operations.promote import Promotion
 
 
 def promote(
     ctx: typer.Context,
-    trace: TraceArgument,
+    given: Annotated[list[str], typer.Argument(metavar="TRACE...", help="Paths, or ids' starts.")],
     suite: Annotated[str, option("NAME", "A replay suite or an eval.")],
     name: Annotated[str | None, option("CASE", "For the case and its file; else the id.")] = None,
     agent: Annotated[
@@ -19,25 +23,41 @@ def promote(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Copy it though scan flags it.")] = False,
 ) -> None:
-    """Copy a trace into a suite, where it is kept for good."""
-    import yaml
-
+    """Copy traces into a suite, where they are kept for good, and see that they replay."""
     from dejarun.cli.lookup import trace_lookup
     from dejarun.cli.render import scan_hits
-    from dejarun.config.yaml.document import shown
     from dejarun.operations import promote as promoting
 
-    loaded = deployment(ctx)
-    traces = trace_lookup(ctx, loaded)
-    read = traces.read(trace)
-    promoting.refuse_unfit(read)
-    if (found := scan_hits.in_text(read.data.decode(errors="replace"), loaded)) and not force:
-        scan_hits.show(read.source, found)
+    if name and len(given) > 1:
+        raise ConfigError("--name is for one trace. Leave it out, or promote them one by one.")
+    traces, flagged = trace_lookup(ctx, loaded := deployment(ctx)), False
+    for trace in (chosen := [*map(traces.read, given)]):
+        promoting.refuse_unfit(trace)
+        if not force and (found := scan_hits.in_text(trace.data.decode(errors="replace"), loaded)):
+            scan_hits.show(trace.source, found)
+            flagged = True
+    if flagged:
         console.note(
             f"Nothing was copied. {scan_hits.REMEDY} Or, having read the trace, add --force."
         )
         raise typer.Exit(FAILED)
-    done = promoting.promote(traces, read, suite, name, agent)
+    added = []
+    for trace in chosen:
+        _show(done := promoting.promote(traces, trace, suite, name, agent))
+        traces.deployment = deployment(ctx)  # the suite may be new
+        added += [done] * bool(done.case)
+    if added:
+        for warning in promoting.replay_warnings(traces.deployment, added):
+            console.warn(without_secrets(ctx, warning))
+        cases = (word for each in added for word in ("--case", each.case or ""))
+        console.say(f"Try it: {command(ctx, 'run', added[0].job.name, *cases)}")
+
+
+def _show(done: "Promotion") -> None:
+    import yaml
+
+    from dejarun.config.yaml.document import shown
+
     if done.case is None:
         console.say(f"{done.job.name} already holds this trace, as {shown(done.file)}.")
         return
@@ -47,4 +67,3 @@ def promote(
         console.say("Review this draft there:\n  ", drafted.replace("\n", "\n  "))
     for warning in done.warnings:
         console.warn(warning)
-    console.say(f"Try it: {command(ctx, 'run', done.job.name, '--case', done.case)}")

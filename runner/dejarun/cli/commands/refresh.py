@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dejarun.cli.app import FAILED, NO_VERDICT, command, deployment
+from dejarun.cli.app import FAILED, NO_VERDICT, command, deployment, one_format
 from dejarun.cli.render import console
 from dejarun.errors import ConfigError
 from dejarun.text import plural
@@ -35,13 +35,17 @@ def refresh(
         bool, _flag("--live-reads", "Run the reads that a trace lacks, or whose schema changed.")
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every change.")] = False,
+    as_json: Annotated[bool, _flag("--json", "Print the changes as JSON.")] = False,
+    markdown: Annotated[bool, _flag("--markdown", "Print them for a pull request.")] = False,
 ) -> None:
     """Record cases again with a live model and recorded tools. No write runs."""
-    from dejarun.cli.render.refresh_summary import show_suite
+    from dejarun.cli.render.refresh_summary import SuiteReview, as_markdown, show_suite
     from dejarun.config.secrets import DeploymentRedactor
     from dejarun.regression.refresh import Refresher, RefreshOptions, choose
 
-    loaded = deployment(ctx)
+    one_format(as_json, markdown)
+    loaded, reviews = deployment(ctx), []
+    say = console.note if as_json or markdown else console.say
     options = RefreshOptions(keep_answers, live_reads, failing or suite is None, accept)
     states: list[str] = []
     for job in _suites(loaded, suite):
@@ -56,26 +60,28 @@ def refresh(
             for each in refresher.run(chosen):
                 done.append(each)
                 progress(len(done), len(chosen))
-        show_suite(
-            job.name, done, DeploymentRedactor(loaded), kept=refresher.keeps_answers, full=verbose
+        review = SuiteReview.of(
+            job.name, refresher, done, DeploymentRedactor(loaded), accepted=accept
         )
-        states += [refreshed.state for _, refreshed in done]
-        drafts = [case for case, refreshed in done if refreshed.state == "changed"]
-        if drafts and not accept:
-            from dejarun.config.yaml.document import shown
-
-            files = map(shown, (drafts[0].path, refresher.draft_of[drafts[0].name]))
-            console.say(f"\nTo see one in full: {command(ctx, 'traces', 'diff', *files)}")
-
+        reviews.append(review)
+        states += [case.state for case in review.cases]
+        if markdown:
+            console.say(as_markdown(review, full=verbose))
+        elif not as_json:
+            show_suite(review, full=verbose)
+            for files in [(case.trace, case.draft) for case in review.cases if case.draft][:1]:
+                say(f"\nTo see one in full: {command(ctx, 'traces', 'diff', *files)}")
+    if as_json:
+        console.print_json({"suites": reviews})
     if not states:
         console.note("There is no case to refresh. Add one: dejarun promote TRACE --suite NAME")
     elif (changed := states.count("changed")) and accept:
-        console.say(f"\nReplaced {plural(changed, 'trace')}.")
+        say(f"\nReplaced {plural(changed, 'trace')}.")
     elif changed:
         given = {"--keep-answers": keep_answers, "--failing": failing, "--live-reads": live_reads}
         words = [*filter(None, [suite]), *(cases or []), *(flag for flag in given if given[flag])]
         again = command(ctx, "refresh", *words, "--accept")
-        console.say(f"Nothing was replaced. To accept {plural(changed, 'trace')}: {again}")
+        say(f"Nothing was replaced. To accept {plural(changed, 'trace')}: {again}")
     raise typer.Exit(
         FAILED if "refused" in states else NO_VERDICT if "error" in states or not states else 0
     )

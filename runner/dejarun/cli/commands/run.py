@@ -38,6 +38,9 @@ def run(
         int | None,
         typer.Option(metavar="N", min=1, max=10_000, help="Try each eval case N times, likewise."),
     ] = None,
+    no_store: Annotated[
+        bool, typer.Option("--no-store", help="Use no history, store nothing and alert nobody.")
+    ] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Show every case and finding.")
     ] = False,
@@ -58,7 +61,7 @@ def run(
         raise ConfigError("\n".join(problems))
 
     timed: list[Timed] = []
-    with Runner(loaded) as runner:
+    with Runner(loaded, keep=not no_store) as runner:
         for result, seconds in _run_each(runner, names, selection):
             timed.append((result, seconds))
             if not as_json:

@@ -50,7 +50,7 @@ def parse_side(option: str, given: Sequence[str]) -> Side:
 def _prices(option: str, text: str) -> Prices:
     try:
         sent, received = map(float, text.split("/"))
-        return Prices(input=sent, output=received)
+        return Prices(input=sent, output=received, cached_input=None)
     except ValueError:
         raise ConfigError(
             f"{option}: write what a million tokens cost, in and out, as in prices=2.5/10."

@@ -1,0 +1,157 @@
+"""Finding the first commit at which a replay case fails, with today's traces held fixed."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from dejarun.config import Deployment, Job
+from dejarun.context import Selection
+from dejarun.errors import ConfigError
+from dejarun.jobs import Runner
+from dejarun.operations.worktree import Repository, Worktree, git
+from dejarun.results import CaseResult, JobResult
+
+Standing = Literal["good", "bad", "skipped"]
+
+_FAILING = ("fail", "stale")
+
+
+class Tried(Struct):
+    """One commit at which the cases were replayed."""
+
+    commit: str
+    subject: str
+    standing: Standing
+    reason: str | None = None  # why it was skipped
+
+
+class Bisection(Struct):
+    """Where the cases began to fail, as `--json` prints it."""
+
+    job: str
+    commit: str | None  # None if skipped commits leave several
+    candidates: list[str]  # the earliest known to fail, then the skipped ones before it
+    description: str  # of the first candidate: its author, date and subject
+    cases: list[CaseResult]  # that fail there
+    tried: list[Tried]
+
+
+def bisect(
+    deployment: Deployment,
+    name: str,
+    good: str,
+    bad: str,
+    only: tuple[str, ...],
+    tell: Callable[[Tried], None],
+) -> Bisection:
+    """It follows the cases that pass at `good` and fail at `bad`. Raises ConfigError."""
+    job, repository = _replay_suite(deployment, name), Repository(deployment.root)
+    first, last = repository.commit(good), repository.commit(bad)
+    if first == last or git(repository.top, "rev-list", "--count", f"{last}..{first}") != "0":
+        raise ConfigError(f'--good: "{good}" does not come before {bad}. Name an earlier commit.')
+    with repository.worktree(last) as tree, Runner(deployment, workers=tree, keep=False) as runner:
+        runner.check(job.name, Selection(only))
+        _refuse_foreign_code(tree, job)
+        search = _Search(job, tree, runner, only, tell)
+        search.choose_cases((good, first), (bad, last))
+        return search.run(first, last)
+
+
+def _replay_suite(deployment: Deployment, name: str) -> Job[Any]:
+    job = deployment.job(name)
+    if job.kind != "replay":
+        remedy = "Use: dejarun compare" if job.has_trials else "Name a replay suite."
+        raise ConfigError(f'"{name}" is no replay suite, so its result may vary. {remedy}')
+    if job.unset:
+        raise ConfigError("\n".join(job.unset))
+    return job
+
+
+def _refuse_foreign_code(tree: Worktree, job: Job[Any]) -> None:
+    with tree(concurrency=1, env=job.spec.env, sandbox=job.spec.confinement("none")) as workers:
+        if problem := tree.foreign_code(workers, job.spec.agent):
+            raise ConfigError(problem)
+
+
+class _Search:
+    def __init__(
+        self,
+        job: Job[Any],
+        tree: Worktree,
+        runner: Runner,
+        cases: tuple[str, ...],
+        tell: Callable[[Tried], None],
+    ) -> None:
+        self._job, self._tree, self._runner = job, tree, runner
+        self._cases, self._tell = cases, tell
+        self._results: dict[str, JobResult] = {}
+        self._tried: dict[str, Tried] = {}
+
+    def choose_cases(self, good: tuple[str, str], bad: tuple[str, str]) -> None:
+        """Each end is what was typed, and its commit."""
+        self._cases = _names(now := self._replay(bad[1]), _FAILING)
+        if not self._cases:
+            remedy = _why(now) or "If one fails in your checkout, the cause is not committed yet."
+            raise ConfigError(f"No case of {self._job.name} fails at {bad[0]}. {remedy}")
+        self._cases = _names(then := self._replay(good[1]), ("pass",))
+        if not self._cases:
+            raise ConfigError(
+                f"--good: no case that fails at {bad[0]} passes at {good[0]}: {_why(then)}\n"
+                "Name a commit at which today's traces replay, such as the one that added them."
+            )
+        self._judge(bad[1])
+        self._judge(good[1])
+
+    def run(self, good: str, bad: str) -> Bisection:
+        goods = [good]
+        while True:
+            ranked = self._git("rev-list", "--bisect-all", bad, "--not", *goods).splitlines()
+            suspects = [commit for line in ranked if (commit := line.split()[0]) != bad]
+            if not (commit := next((c for c in suspects if c not in self._tried), "")):
+                break
+            self._replay(commit)
+            if (standing := self._judge(commit)) == "bad":
+                bad = commit
+            elif standing == "good":
+                goods.append(commit)
+        return Bisection(
+            self._job.name,
+            None if suspects else bad,
+            [bad, *suspects],
+            self._git("show", "--no-patch", "--format=%an, %as: %s", bad),
+            [case for case in self._followed(bad) if case.status in _FAILING],
+            [*self._tried.values()],
+        )
+
+    def _replay(self, commit: str) -> JobResult:
+        self._tree.check_out(commit)
+        self._results[commit] = self._runner.run(self._job.name, Selection(self._cases))
+        return self._results[commit]
+
+    def _followed(self, commit: str) -> list[CaseResult]:
+        return [case for case in self._results[commit].cases if case.name in self._cases]
+
+    def _judge(self, commit: str) -> Standing:
+        statuses = {case.status for case in self._followed(commit)}
+        subject = self._git("show", "--no-patch", "--format=%s", commit)
+        tried = Tried(commit, subject, "good" if statuses == {"pass"} else "bad")
+        if statuses != {"pass"} and statuses.isdisjoint(_FAILING):
+            tried.standing, tried.reason = "skipped", _why(self._results[commit])
+        self._tried[commit] = tried
+        self._tell(tried)
+        return tried.standing
+
+    def _git(self, *arguments: str) -> str:
+        return git(self._tree.repository.top, *arguments)
+
+
+def _names(result: JobResult, statuses: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(case.name for case in result.cases if case.status in statuses)
+
+
+def _why(result: JobResult) -> str | None:
+    """The first reason that a case did not pass."""
+    findings = [f for case in result.cases if case.status != "pass" for f in case.findings]
+    fallback = result.findings if result.status != "pass" else []
+    return next((finding.message for finding in findings or fallback), None)
