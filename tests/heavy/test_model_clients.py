@@ -184,8 +184,8 @@ def test_an_agent_records_replays_diverges_and_seeds_an_eval(name, tmp_path, tra
     refunds = [True, False]
     with serve(lambda request: reply(refunds.pop(0))) as server:
         ran = project.run("run", "e", "--json", env={"MODEL_URL": server.url})
-    (case,) = ran.json()["cases"]
-    assert [trial["status"] for trial in case["trials"]] == ["fail", "pass"], ran.text
+    (case,) = ran.json()["jobs"][0]["cases"]
+    assert case["trials"] == {"pass": 1, "fail": 1, "inconclusive": 0, "error": 0}, ran.text
     assert (tmp_path / "refunds").read_text() == "A-1"
     if signed := server.requests[0].headers.get("x-amz-date"):
         assert time.time() - timegm(time.strptime(signed, "%Y%m%dT%H%M%SZ")) < 3600

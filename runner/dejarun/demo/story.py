@@ -5,7 +5,7 @@ import shutil
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import httpx
 
@@ -19,6 +19,7 @@ from dejarun.jobs import Runner
 from dejarun.results import JobResult
 from dejarun.text import shorten
 from dejarun.trace import storage
+from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local.pool import LocalWorkers
 
 QUESTIONS = {
@@ -75,7 +76,9 @@ class Story:
         # One set of workers for every run: the code does not change, and a month must be quick.
         with (
             LocalWorkers(deployment.root)(concurrency=2) as workers,
-            Runner(deployment, self._clock, lambda **_: nullcontext(workers)) as runner,
+            Runner(
+                deployment, self._clock, cast(OpenWorkers, lambda **_: nullcontext(workers))
+            ) as runner,
         ):
             self._replay_and_evaluate(runner)
             self._live_a_month(runner)

@@ -89,6 +89,8 @@ def prune_traces(
     """
     if hidden := hidden_by_variables(deployment):
         raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
+    if not dry_run and deployment.settings.traces.max_disk:
+        declare(deployment)
     settings, (declared, keep) = deployment.settings.traces, folder.declared()
     if age is None:
         age = settings.retention if "retention" in settings.model_fields_set else declared

@@ -116,7 +116,7 @@ def labels(data: bytes, rules: Rules) -> Iterator[Label]:
     for stem in compiled(rules.stems).finditer(data):
         if stem.start() < last:
             continue
-        name, first, last = name_around(data, *stem.span(), rules)
+        name, first, last = name_around(data, stem.start(), stem.end(), rules)
         if not (level := rules.secrecy(name)):
             continue
         before = data[max(0, first - 40) : first]

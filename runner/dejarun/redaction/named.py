@@ -65,8 +65,10 @@ def find(data: bytes, rules: Rules, known: Container[bytes], *, outermost: bool)
             and b"logprob" in data[max(0, label.start - 120) : label.value + 120]
         ):
             continue
-        for start, end in reader.values(label):
-            if label.name.lower().endswith("cookie") and _COOKIE.match(data, start):
+        is_cookie = label.name.lower().endswith("cookie")
+        is_header = is_cookie and label.joint == "colon" and _COOKIE.match(data, label.value)
+        for start, end in [(label.value, label.value)] if is_header else reader.values(label):
+            if is_cookie and _COOKIE.match(data, start):
                 yield from reader.cookies(start)
                 continue
             reader.done = max(reader.done, end)

@@ -56,9 +56,8 @@ def _begins_to_keep(before: list[Line], kept: set[int]) -> dict[int | None, list
 def _reuse_message_ids(before: list[Line], after: list[Line]) -> None:
     """In place. Else one new message would change the id of each that follows it."""
     old, new = ([line for line in each if line["type"] == "message"] for each in (before, after))
-    matcher = SequenceMatcher(
-        None, *([_key(m | {"id": 0}) for m in ms] for ms in (old, new)), False
-    )
+    was, now = ([_key(message | {"id": 0}) for message in each] for each in (old, new))
+    matcher = SequenceMatcher(None, was, now, autojunk=False)
     ids: dict[int, int] = {}
     for _, old_start, old_end, start, end in matcher.get_opcodes():
         pairs = zip(new[start:end], old[old_start:old_end], strict=False)

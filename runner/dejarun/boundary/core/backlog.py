@@ -27,7 +27,7 @@ class Backlog:
             self._bytes += size
             if self.emptied:
                 return
-            self.emptied = emptied = Future()
+            self.emptied = emptied = Future[None]()
         emptied.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         thread = threading.Thread(target=self._work, args=[emptied], name="dejarun-recorder")
         try:

@@ -56,7 +56,7 @@ def load(reference: str, place: str | None = None) -> Any:
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
     try:
         *outer, last = name.split(".")
-        owner = reduce(getattr, outer, import_module(module))
+        owner: Any = reduce(getattr, outer, import_module(module))
         found = getattr(owner, last)
         is_method = isinstance(owner, type) and inspect.getattr_static(owner, last, None) is found
         return _Method(found, owner) if is_method and inspect.isfunction(found) else found

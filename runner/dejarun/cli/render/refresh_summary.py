@@ -84,14 +84,14 @@ class _Group(NamedTuple):
 
     title: str
     style: str
-    count: str
+    extent: str
     variants: list[tuple[Difference | Finding, list[str]]]
 
 
 def show_suite(suite: SuiteReview, *, full: bool) -> None:
     console.say((suite.name, "bold"), f"  {_tally(suite)}  ", (f"({_how(suite)})", "dim"))
     for group in _groups(suite):
-        console.say("\n  ", (one_line(group.title), group.style), group.count)
+        console.say("\n  ", (one_line(group.title), group.style), group.extent)
         for variant, cases in group.variants[: None if full else _EXAMPLES]:
             console.say((f"    {_names(cases, full)}", "dim"))
             if isinstance(variant, Difference):
@@ -107,7 +107,7 @@ def show_suite(suite: SuiteReview, *, full: bool) -> None:
 def as_markdown(suite: SuiteReview, *, full: bool) -> str:
     lines = [f"## {markdown.words(suite.name)}: {_tally(suite)} ({_how(suite)})"]
     for group in _groups(suite):
-        lines += ["", f"### {markdown.words(group.title)}{group.count}"]
+        lines += ["", f"### {markdown.words(group.title)}{group.extent}"]
         for variant, cases in group.variants[: None if full else _EXAMPLES]:
             said = variant.lines if isinstance(variant, Difference) else [variant.describe()]
             cut = said if full else [shorten(line, _WIDTH) for line in said[:_MOST_LINES]]

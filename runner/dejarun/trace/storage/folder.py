@@ -276,7 +276,7 @@ def copies(
             found |= folder.ids(prefix)
         except TraceError as error:  # another folder may hold it
             problems.append(error)
-    for path in map(os.fspath, files if prefix else ()):
+    for path in map(str, files if prefix else ()):
         with suppress(TraceError):
             if (run_id := header_in(read_text(path), path).id).startswith(prefix):
                 found[path] = run_id

@@ -13,7 +13,8 @@ def descendants(base: type) -> Iterator[type]:
     found, waiting = {id(base)}, [base]
     for kind in waiting:
         yield kind
-        new = [each for each in type.__subclasses__(kind) if id(each) not in found]
+        below: list[type] = type.__subclasses__(kind)
+        new = [each for each in below if id(each) not in found]
         found.update(map(id, new))
         waiting += new
 

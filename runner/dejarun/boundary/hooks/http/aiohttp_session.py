@@ -189,9 +189,11 @@ def _replaying_kind() -> Any:
 
 @cache
 def _teed_kind() -> Any:
-    from aiohttp.streams import AsyncStreamReaderMixin
+    """aiohttp's own iterators, which then read through the methods below."""
+    import aiohttp
 
-    return type("StreamReader", (_Teed, AsyncStreamReaderMixin), {})
+    names = "__aiter__", "iter_chunked", "iter_any", "iter_chunks"
+    return type("StreamReader", (_Teed,), {n: getattr(aiohttp.StreamReader, n) for n in names})
 
 
 class _Teed:

@@ -114,7 +114,7 @@ class _Sessions(Shadow):
         async def append_all() -> list[Any]:
             return [await self._append(session, event) for event in events]
 
-        return append_all() if use.answers else [self._keep(session, event) for event in events]
+        return append_all() if use.answers else [self.append_event(use, session, e) for e in events]
 
     async def _append(self, session: Any, event: Any) -> Any:
         """The base class adds it to the session in hand, and stores nothing."""

@@ -61,7 +61,11 @@ class _Items(Shadow):
         offset: int = 0,
         **_: Any,
     ) -> Any:
-        key = {"namespace": list(namespace_prefix), "query": query, "filter": filter}
+        key: dict[str, Any] = {
+            "namespace": list(namespace_prefix),
+            "query": query,
+            "filter": filter,
+        }
         key |= {"limit": limit, "offset": offset or None}
         expected = UNKNOWN
         if earlier := self._searches.get(values.dump(key)):

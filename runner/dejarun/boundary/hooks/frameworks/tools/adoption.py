@@ -136,7 +136,8 @@ class FrameworkTool:
             return _begin(scope, tool, key | dict(arguments or {}), changes)
 
         if converter is None:
-            return wrap(body or function, begin)
+            wrapped: Callable[..., Any] = wrap(body or function, begin)
+            return wrapped
         live: list[Any] = []
 
         def to_trace(result: Any) -> Any:

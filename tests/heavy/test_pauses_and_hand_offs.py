@@ -1,0 +1,208 @@
+"""Undecorated tools across hand-offs, sub-agents and pauses for approval."""
+
+import asyncio
+import json
+
+import agents
+import pydantic_ai
+import pytest
+from google import adk
+from google.adk.sessions import InMemorySessionService
+from google.adk.tools import AgentTool, FunctionTool, ToolContext
+from google.genai import types
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.tools import ToolRuntime
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command
+
+import dejarun
+from dejarun.trace.reader import read_trace
+from tests.frameworks.models import conversation
+from tests.support.http import serve
+from tests.support.runs import diverges, recorded, replayed
+
+EFFECTS = {"read": ["get_*"], "local": ["ask_clerk"]}
+ORDERS, REFUND = ("get_orders", {"customer_id": "C-7"}), ("refund", {"order_id": "A-1"})
+RAN = []
+
+
+def get_orders(customer_id: str) -> list[str]:
+    """List orders."""
+    RAN.append("get_orders")
+    return ["A-1"]
+
+
+def refund(order_id: str) -> str:
+    """Refund an order."""
+    RAN.append("refund")
+    return "refunded"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    RAN.clear()
+    with serve(conversation(script := {})) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", model.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "dummy-key")
+        monkeypatch.setenv("GOOGLE_API_KEY", "dummy-key")
+        yield script
+
+
+def replays_without_bodies(path, agent, *arguments, tools):
+    answer = recorded(path, agent, *arguments)
+    calls = read_trace(path).calls
+    assert [call.name for call in calls if call.kind == "tool" and call.effect != "local"] == tools
+    assert tools == RAN
+    RAN.clear()
+    assert replayed(path, agent, dry_run=True) == answer
+    if "refund" in tools:
+        with diverges(path, "write_blocked") as _:
+            agent(*arguments)
+    assert RAN == []
+    return answer
+
+
+def test_openai_agents_hand_off_and_sub_agent(script, path):
+    script["Help"] = [("ask_clerk", {"input": "Look"}), ("transfer_to_billing", {}), REFUND]
+    script["Look"] = [ORDERS]
+    clerk = agents.Agent("clerk", model="m", tools=[agents.function_tool(get_orders)])
+    billing = agents.Agent("billing", model="m", tools=[agents.function_tool(refund)])
+    asking = [clerk.as_tool("ask_clerk", "Asks.")]
+    desk = agents.Agent("desk", model="m", tools=asking, handoffs=[billing])
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(text):
+        return asyncio.run(agents.Runner.run(desk, text)).final_output
+
+    said = replays_without_bodies(path, answer, "Help", tools=["get_orders", "refund"])
+    assert said == "Heard 1. refunded"
+
+
+def test_openai_agents_resume_after_an_approval(script, path):
+    script["Help"] = [REFUND]
+    desk = agents.Agent("d", model="m", tools=[agents.function_tool(refund, needs_approval=True)])
+    state = asyncio.run(agents.Runner.run(desk, "Help")).to_state().to_string()
+
+    async def resume(saved):
+        state = await agents.RunState.from_string(desk, saved)
+        state.approve(state.get_interruptions()[0])
+        return (await agents.Runner.run(desk, state)).final_output
+
+    answer = dejarun.agent(tools=EFFECTS)(lambda saved: asyncio.run(resume(saved)))
+    assert replays_without_bodies(path, answer, state, tools=["refund"]) == "Heard 1. refunded"
+
+
+def test_langgraph_resume_after_an_interrupt(script, path):
+    script["Help"] = [ORDERS, REFUND]
+    approval, saver = HumanInTheLoopMiddleware({"refund": True}), InMemorySaver()
+    graph = create_agent(
+        "openai:m", [get_orders, refund], middleware=[approval], checkpointer=saver
+    )
+    config = {"configurable": {"thread_id": "c-1"}}
+    graph.invoke({"messages": [("user", "Help")]}, config)
+    RAN.clear()
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(decision):
+        resume = Command(resume={"decisions": [{"type": decision}]})
+        return graph.invoke(resume, config)["messages"][-1].text
+
+    assert replays_without_bodies(path, answer, "approve", tools=["refund"]) == "Heard 1. refunded"
+    checkpoints = len(list(saver.list(config)))
+    replayed(path, answer, dry_run=True)
+    assert len(list(saver.list(config))) == checkpoints
+
+
+def test_langgraph_sub_agent_and_store(script, path):
+    script["Help"], script["Look"] = [("ask_clerk", {"text": "Look"})], [ORDERS]
+    clerk, store = create_agent("openai:m", [get_orders]), InMemoryStore()
+    store.put(("notes",), "tone", {"is": "kind"})
+
+    def ask_clerk(text: str, runtime: ToolRuntime) -> str:
+        """Ask the clerk."""
+        tone = runtime.store.get(("notes",), "tone").value["is"]
+        runtime.store.put(("notes",), "tone", {"is": f"{tone}er"})
+        return f"{tone}: {clerk.invoke({'messages': [('user', text)]})['messages'][-1].text}"
+
+    graph = create_agent("openai:m", [ask_clerk], store=store)
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(text):
+        return graph.invoke({"messages": [("user", text)]})["messages"][-1].text
+
+    assert "kind: " in replays_without_bodies(path, answer, "Help", tools=["get_orders"])
+    assert store.get(("notes",), "tone").value == {"is": "kinder"}
+
+
+def test_pydantic_ai_delegation_and_a_deferred_approval(script, path):
+    script["Help"], script["Look"] = [REFUND, ("ask_clerk", {"text": "Look"})], [ORDERS]
+    clerk = pydantic_ai.Agent("openai-chat:m", tools=[get_orders])
+
+    async def ask_clerk(text: str) -> str:
+        return (await clerk.run(text)).output
+
+    tools = [ask_clerk, pydantic_ai.Tool(refund, requires_approval=True)]
+    outputs = [str, pydantic_ai.DeferredToolRequests]
+    desk = pydantic_ai.Agent("openai-chat:m", tools=tools, output_type=outputs)
+    paused = desk.run_sync("Help")
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(history: list[pydantic_ai.ModelMessage], approved: str):
+        results = pydantic_ai.DeferredToolResults(approvals={approved: True})
+        return desk.run_sync(message_history=history, deferred_tool_results=results).output
+
+    given = paused.all_messages(), paused.output.approvals[0].tool_call_id
+    assert "A-1" in replays_without_bodies(path, answer, *given, tools=["refund", "get_orders"])
+
+
+def adk_chat(root):
+    sessions = InMemorySessionService()
+    runner = adk.Runner(
+        app_name="s", agent=root, session_service=sessions, auto_create_session=True
+    )
+
+    async def events(part):
+        message = types.UserContent([types.Part.model_validate(part)])
+        found = runner.run_async(user_id="u", session_id="c-1", new_message=message)
+        return [event async for event in found]
+
+    return lambda part: asyncio.run(events(part))
+
+
+def test_adk_sub_agents_and_state(script, path):
+    hand_off = "transfer_to_agent", {"agent_name": "billing"}
+    script["Help"] = [("clerk", {"request": "Look"}), ("get_tier", {}), hand_off, REFUND]
+    script["Look"] = [ORDERS]
+
+    def get_tier(any_name: ToolContext) -> str:
+        """Find the tier."""
+        RAN.append("get_tier")
+        any_name.state["tier"] = "gold"
+        return "found"
+
+    clerk = adk.Agent(name="clerk", model="gemini-m", tools=[get_orders])
+    billing = adk.Agent(name="billing", model="gemini-m", instruction="{tier}", tools=[refund])
+    billing.disallow_transfer_to_parent = billing.disallow_transfer_to_peers = True
+    tools = [AgentTool(clerk), get_tier]
+    chat = adk_chat(adk.Agent(name="desk", model="gemini-m", tools=tools, sub_agents=[billing]))
+    answer = dejarun.agent(tools=EFFECTS)(lambda text: chat({"text": text})[-1].author)
+    names = ["get_orders", "get_tier", "refund"]
+    assert replays_without_bodies(path, answer, "Help", tools=names) == "billing"
+
+
+def test_adk_resume_after_a_confirmation(script, path):
+    script["Help"] = [REFUND]
+    tools = [FunctionTool(refund, require_confirmation=True)]
+    chat = adk_chat(adk.Agent(name="desk", model="gemini-m", tools=tools))
+    *_, asked = (call for event in chat({"text": "Help"}) for call in event.get_function_calls())
+    reply = {"id": asked.id, "name": asked.name, "response": {"confirmed": True}}
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(reply):
+        return chat({"function_response": reply})[-1].content.parts[0].text
+
+    said = replays_without_bodies(path, answer, reply, tools=["refund"])
+    assert said.endswith(json.dumps({"result": "refunded"}))
