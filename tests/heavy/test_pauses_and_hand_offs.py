@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import agents
+import openai
 import pydantic_ai
 import pytest
 from google import adk
@@ -83,8 +84,11 @@ def test_openai_agents_hand_off_and_sub_agent(script, path):
 
 def test_openai_agents_resume_after_an_approval(script, path):
     script["Help"] = [REFUND]
-    desk = agents.Agent("d", model="m", tools=[agents.function_tool(refund, needs_approval=True)])
-    state = asyncio.run(agents.Runner.run(desk, "Help")).to_state().to_string()
+    # No connection is kept, as each step has its own event loop.
+    client = openai.AsyncOpenAI(default_headers={"Connection": "close"})
+    model = agents.OpenAIResponsesModel("m", client)
+    desk = agents.Agent("d", model=model, tools=[agents.function_tool(refund, needs_approval=True)])
+    state = agents.Runner.run_sync(desk, "Help").to_state().to_string()
 
     async def resume(saved):
         state = await agents.RunState.from_string(desk, saved)

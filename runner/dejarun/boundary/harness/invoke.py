@@ -101,7 +101,8 @@ def call(
     and `bind` makes the arguments from what it yields. If it fails, ConfigError is raised.
     A stream is closed after `chunks` of it, if that is given.
     """
-    caught, is_async = _Caught(), hasattr(setup, "__aenter__")
+    # Inside a loop, an agent could not call `asyncio.run`.
+    caught, is_async = _Caught(), hasattr(setup, "__aenter__") and type(setup) is not nullcontext
 
     async def call_async() -> None:
         async with AsyncExitStack() as stack:

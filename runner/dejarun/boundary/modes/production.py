@@ -55,6 +55,10 @@ class _Past(NamedTuple):
     ended: float
     path: str
 
+    def may_lack_calls(self) -> None:
+        with suppress(Exception):  # removed or changed meanwhile
+            mark_incomplete(self.path, shared.MAY_LACK_CALLS)
+
 
 class _Helper(Struct):
     """A thread or task, other than its own, on which a run has made calls."""
@@ -118,22 +122,32 @@ class FolderRecordRun(RecordRun):
         with self.lock:
             if self.closed:
                 return
-            if self._helpers:
-                self._disown_shared_workers()
+            served = self._disown_shared_workers() if self._helpers else []
             super().close(block)
+        is_file = self._sink and not self._folder.is_remote
         with _registry:
             _open_runs.discard(self)
+            if self._sink and is_file:
+                _past_runs.append(_Past(self._began, time.perf_counter(), self._sink.path))
+        for run in served:  # with no lock of our own held, as it may be doing the same
+            run.may_lack_calls()
         if not self._asked_model:
             _warn_of_unhooked_client(self.id)
-        if self._sink and not self._folder.is_remote:
-            _past_runs.append(_Past(self._began, time.perf_counter(), self._sink.path))
+        if self._sink and is_file:
             _tidy(self._folder, self._sink.size)
         elif self._sink is None and not is_url(self._location):
             with suppress(OSError):
                 _tidy(TraceFolder(self._location), 0)
 
-    def _disown_shared_workers(self) -> None:
-        """For work that is handed over otherwise than by a queue that is watched.
+    def may_lack_calls(self) -> None:
+        with self.lock:
+            if not self.closed:
+                shared.SharedWork([self], weak=False).mark_runs()
+            elif self._sink and not self._folder.is_remote:
+                _Past(0, 0, self._sink.path).may_lack_calls()
+
+    def _disown_shared_workers(self) -> "list[FolderRecordRun | _Past]":
+        """The runs to mark, for work that is handed over otherwise than by a watched queue.
 
         A helper is taken as shared if it outlives its run, and no other run has started its like.
         """
@@ -143,6 +157,7 @@ class FolderRecordRun(RecordRun):
             for worker, helper in self._helpers.items()
             if worker is not here and helper.first.ended and self._lingers(helper)
         }
+        served: list[FolderRecordRun | _Past] = []
         for helper in self._helpers.values():
             since, until = helper.first.began, helper.last.began
             others = [run for run in _others(self) if run._began <= until]
@@ -150,10 +165,8 @@ class FolderRecordRun(RecordRun):
             if self.recorder and (others or past):
                 self.recorder.withhold_calls(shared.MAY_LACK_CALLS)
             if helper.first.parent is None:  # else each run has the result, from the tool
-                shared.SharedWork(others, weak=False).mark_runs()
-                for run in past:
-                    with suppress(Exception):  # removed or changed meanwhile
-                        mark_incomplete(run.path, shared.MAY_LACK_CALLS)
+                served += [*others, *past]
+        return served
 
     def _lingers(self, helper: _Helper) -> bool:
         return helper.worker.is_alive() and _only_starter[helper.worker.code] == self.id

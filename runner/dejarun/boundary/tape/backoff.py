@@ -42,8 +42,8 @@ def _seconds(wanted: float) -> float:
 
 
 def _shortened(sleep: Callable[..., Any]) -> Callable[..., Any]:
-    def wait(delay: float) -> Any:
-        return sleep(_seconds(delay))
+    def wait(seconds: float = 0, *args: Any, **kwargs: Any) -> Any:  # as gevent's takes them
+        return sleep(_seconds(seconds), *args, **kwargs)
 
     async def wait_async(delay: float, *args: Any, **kwargs: Any) -> Any:
         return await sleep(_seconds(delay), *args, **kwargs)

@@ -36,7 +36,8 @@ def hook_lookalikes() -> None:
 
 def _hook(kind: type) -> None:
     # A protocol is only a description, and a compacting session keeps its items in another one.
-    if not (vars(kind).get("_is_protocol") or kind.__name__ == "OpenAIResponsesCompactionSession"):
+    is_no_store = kind is _Items or kind.__name__ == "OpenAIResponsesCompactionSession"
+    if not (vars(kind).get("_is_protocol") or is_no_store):
         _Items.hook_class(kind)
 
 
