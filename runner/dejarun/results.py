@@ -22,12 +22,19 @@ IMPACTS: dict[Impact, str] = {
     "unknown": "Effect on the agent unknown",
 }
 
+DRIFT: tuple[Code, ...] = ("drift_confirmed", "behaviour_changed")
+SUSPECTED: tuple[Code, ...] = ("drift_suspect", "behaviour_suspect")
 NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty and in good health
 
 
 def worst(statuses: Iterable[Status]) -> Status:
     """Nothing checked is no verdict, never a pass."""
     return min(statuses, key=WORST_FIRST.index, default="inconclusive")
+
+
+def describe_impact(impact: Impact | None, detail: str | None) -> str:
+    """Empty if there was nothing to try, as after a timeout."""
+    return f"{IMPACTS[impact]}: {detail}" if impact and detail else ""
 
 
 class CaseRate(Struct, frozen=True):
@@ -51,6 +58,10 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
     date: datetime | None = None  # when what it warns of falls due, such as a sunset
     rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first
+
+    @property
+    def is_drift(self) -> bool:
+        return self.code in DRIFT and self.severity == "breaking"
 
     def describe(self) -> str:
         below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
@@ -95,6 +106,7 @@ class CaseResult(Struct, omit_defaults=True):
     known_failing: bool = False
     old_evidence: list[str] = []  # "job/case" of replay cases that rest on a failing canary
     impact: Impact | None = None
+    impact_detail: str | None = None  # the exception, the difference, or why it is not known
     reference: bool = False  # a run that did not fail: only its first action is watched
     # Trials by the model's first live action: "text", "nothing", or "call " and the tools.
     actions: dict[str, int] = {}

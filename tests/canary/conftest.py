@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from dejarun.canary.impact import assess
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 
@@ -64,6 +65,12 @@ def no_proxies(monkeypatch):
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
+
+
+@pytest.fixture(autouse=True)
+def patient_impact(monkeypatch):
+    """A loaded machine can take long to start a worker."""
+    monkeypatch.setattr(assess, "SECONDS", 120)
 
 
 @pytest.fixture

@@ -448,7 +448,8 @@ def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm
             {"expect": [upgrades, {"max_calls": 2}]}, {"expect": [{"never_calls": "set_plan"}]}
         )
         assert (passed, failed[0], served) == (("pass",), "fail", [])
-        assert evaluate({}, dry_run=False) == [("inconclusive", "write_blocked")]
+        blocked = ("inconclusive", "write_blocked", "passes_by_doing_nothing")
+        assert evaluate({}, dry_run=False) == [blocked]
 
         script = [
             [("get_customer", {"customer_id": "C-8"})],

@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from dejarun.daemon.web import create_app
-from dejarun.daemon.web.lookup import case_id
+from dejarun.report.html import case_id
 from dejarun.results import TrialResult
 from tests.report.browsing import serving
 from tests.report.history import HOSTILE, HOUR, MORNING, History, add_trial, breaking, case
@@ -101,7 +101,8 @@ def test_a_trial_stands_beside_its_original_while_that_is_kept(history, site):
     Path(history.store.run(run).result.cases[0].trace).unlink()
     assert "its original is no longer there" in text(site.get(f"/runs/{run}{TRIAL}"))
     Path(history.store.trials(run)[0].trace).unlink()
-    assert site.get(f"/runs/{run}{TRIAL}").status_code == 404
+    assert "Its trace is not kept" in text(site.get(f"/runs/{run}{TRIAL}"))
+    assert "/cases/" not in site.get(f"/runs/{run}").text
 
 
 def test_a_killed_run_shows_its_finished_trials(history, site):

@@ -77,6 +77,9 @@ def alert_about(
         old_evidence=incident.old_evidence,
         runbook=policy.runbook,
         accept=next((one.accept for one in incident.findings if one.accept and firing), None),
+        impact=incident.impact,
+        impact_detail=incident.impact_detail,
+        run=incident.run,
     )
 
 
@@ -100,6 +103,8 @@ def _news(
         return "opened"
     if sent.revision < incident.revision:
         return "changed"
+    if incident.topic == "notice":  # it comes again near its date
+        return None
     if incident.acked or route.spec.keeps_state or route.name in audience.behind:
         return None
     return "reminder" if policy.remind and now - sent.at >= policy.remind else None
@@ -120,9 +125,9 @@ def _messages(route: Route, alerts: Iterable[Alert], now: datetime) -> list[Mess
 
 def _cause(alert: Alert) -> Hashable:
     if alert.state == "resolved":
-        return None
+        return alert.status == "pass"
     causes = frozenset(finding.cause or finding.code for finding in alert.findings)
-    return alert.case is None, causes
+    return alert.case is None, causes, alert.impact
 
 
 def _resolutions(

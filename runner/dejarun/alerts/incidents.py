@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from dejarun.alerts.announcing import Audience, announce
 from dejarun.alerts.routing import Route, routes_to
-from dejarun.alerts.transitions import advance, ended
+from dejarun.alerts.transitions import advance, ended, ripened
 from dejarun.config import Deployment
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import JobResult
 from dejarun.store import Incident, Message, Store
 from dejarun.store.alert_tables import AlertTables
+from dejarun.store.records import Activity
 
 log = logging.getLogger("dejarun.alerts.desk")  # an `event` in the daemon's logs
 
@@ -35,7 +36,13 @@ class IncidentTracker:
         self.routes = routes_to(deployment.receivers)
 
     def record(
-        self, tables: AlertTables, result: JobResult, now: datetime, *, cut_short: bool = False
+        self,
+        tables: AlertTables,
+        result: JobResult,
+        now: datetime,
+        *,
+        cut_short: bool = False,
+        run: int | None = None,
     ) -> None:
         """Within the transaction that stores the result."""
         # First, so that a receiver whose entry was edited hears of a recovery in this result.
@@ -43,7 +50,7 @@ class IncidentTracker:
             write()
         before = tables.incidents("pending", "firing", job=result.job)
         policy = self.policy(result.job)
-        after = advance(before, result, policy, now, new_id, cut_short=cut_short)
+        after = advance(before, result, policy, now, new_id, cut_short=cut_short, run=run)
         for write in _writes(
             tables, before, *announce(after, policy, self._audience(tables, now), now)
         ):
@@ -67,6 +74,28 @@ class IncidentTracker:
                         Message(message_id, route.name, route.spec.type, now, summary=summary)
                     )
 
+    def queue_activity(
+        self, tables: AlertTables, activity: Activity, now: datetime, about: Incident | None = None
+    ) -> None:
+        message_id = f"{activity.state}-{new_id()}"
+        for route in self.routes.values():
+            if route.activity and (route.wants(about) if about else route.follows(activity.job)):
+                tables.queue(
+                    Message(message_id, route.name, route.spec.type, now, activity=activity)
+                )
+
+    def close_accepted(self, store: Store, job: str, case: str | None, now: datetime) -> None:
+        """The alert about that case, or about the job's drift."""
+        subject = ("drift" if case is None else "case"), case
+        with store.alert_tables(write=True) as tables:
+            before = tables.incidents("pending", "firing", job=job)
+            moved = (
+                ended(x, "accepted", now) if (x.topic, x.case) == subject else x for x in before
+            )
+            told = announce(filter(None, moved), self.policy(job), self._audience(tables, now), now)
+            for write in _writes(tables, before, *told):
+                write()
+
     def policy(self, job: str) -> AlertPolicy:
         jobs = self.deployment.jobs
         return jobs[job].spec.alert if job in jobs else AlertPolicy()
@@ -83,7 +112,7 @@ class IncidentTracker:
         audience = self._audience(tables, now, remind)
         for job, before in by_job.items():
             if job in self.deployment.jobs:
-                after = before
+                after = [ripened(one, now) for one in before]
             elif self._was_just_added(job):
                 continue
             else:
@@ -117,7 +146,11 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
             route
             for route in unused
             if route.spec.type == message.receiver_type
-            and (any(map(route.wants, message.alerts)) if message.alerts else route.report)
+            and (
+                any(map(route.wants, message.alerts))
+                if message.alerts
+                else _asks_for(message, route)
+            )
         ]
         for heir in heirs:
             tables.queue(replace(message, receiver=heir.name, attempts=0, refusals=0, due=None))
@@ -127,6 +160,10 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
             error = "its receiver is no longer in the configuration"
             tables.update_message(replace(message, state="orphaned", error=error))
             log.warning("Message %s to %s is set aside: %s.", message.id, name, error)
+
+
+def _asks_for(message: Message, route: Route) -> bool:
+    return route.activity if message.activity else route.report
 
 
 def _writes(

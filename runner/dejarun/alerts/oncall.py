@@ -1,39 +1,58 @@
 """What a person on call can do: acknowledge an incident, or silence a job for a while."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from dejarun.alerts.incidents import new_id
+from dejarun.alerts.incidents import IncidentTracker, new_id
 from dejarun.alerts.routing import covers, fits
 from dejarun.alerts.wording import subject
 from dejarun.config import Deployment
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.errors import ConfigError
 from dejarun.store import Incident, Silence, Store
+from dejarun.store.records import Activity
 
 _SHORTEST_ID = 4
 
 
-def acknowledge(store: Store, target: str, now: datetime) -> list[Incident]:
+def acknowledge(
+    store: Store, deployment: Deployment, target: str, now: datetime, by: str | None = None
+) -> list[Incident]:
+    """Whoever came first keeps it."""
+    tracker, acked = IncidentTracker(deployment), []
     with store.alert_tables(write=True) as tables:
-        chosen = _named(target, tables.incidents("firing"))
+        chosen = named(target, tables.incidents("firing"))
         if not chosen:
             raise ConfigError(f'No open alert fits "{target}". See: dejarun alerts list')
-        for incident in chosen:
-            tables.save_incident(replace(incident, acked=incident.acked or now))
-    return chosen
+        for one in chosen:
+            if not one.acked:
+                tables.save_incident(one := replace(one, acked=now, acked_by=by))
+                activity = Activity("acknowledged", one.job, one.case, by, one.id)
+                tracker.queue_activity(tables, activity, now, one)
+            acked.append(one)
+    return acked
 
 
 def silence(
-    store: Store, deployment: Deployment, target: str, until: datetime, reason: str | None
+    store: Store,
+    deployment: Deployment,
+    target: str,
+    now: datetime,
+    length: timedelta,
+    reason: str | None,
+    by: str | None = None,
 ) -> Silence:
-    job, case = _scope(store, target)
+    job, case = scope(store, target)
     if not any(fits(name, job) for name in deployment.jobs):
         deployment.job(job)  # raises, and suggests a name
-    added = Silence(new_id(), job, case, until, reason)
+    reason = reason and DeploymentRedactor(deployment).text(reason)
+    added = Silence(new_id(), job, case, now + length, reason, by)
     with store.alert_tables(write=True) as tables:
         tables.add_silence(added)
+        activity = Activity("silenced", job, case, by, None, added.until, reason)
+        IncidentTracker(deployment).queue_activity(tables, activity, now)
     return added
 
 
@@ -51,18 +70,21 @@ def fits_no_case(store: Store, silence: Silence) -> bool:
     return bool(names) and not any(fits(name, silence.case) for name in names)
 
 
-def end_silence(store: Store, target: str, now: datetime) -> list[Silence]:
-    scope = _scope(store, target)
+def end_silence(
+    store: Store, deployment: Deployment, target: str, now: datetime, by: str | None = None
+) -> list[Silence]:
+    place = scope(store, target)
     with store.alert_tables(write=True) as tables:
-        chosen = [one for one in tables.silences(now) if (one.job, one.case) == scope]
+        chosen = [one for one in tables.silences(now) if (one.job, one.case) == place]
         if not chosen:
             raise ConfigError(f'There is no silence on "{target}". See: dejarun alerts list')
         for one in chosen:
             tables.end_silence(one)
+        IncidentTracker(deployment).queue_activity(tables, Activity("unsilenced", *place, by), now)
     return chosen
 
 
-def _scope(store: Store, target: str) -> tuple[str, str | None]:
+def scope(store: Store, target: str) -> tuple[str, str | None]:
     incidents = store.open_incidents()
     by_id = _by_id(target, incidents)
     if by_id and target not in store.jobs():
@@ -71,7 +93,7 @@ def _scope(store: Store, target: str) -> tuple[str, str | None]:
     return job, case or None
 
 
-def _named(target: str, incidents: Sequence[Incident]) -> list[Incident]:
+def named(target: str, incidents: Sequence[Incident]) -> list[Incident]:
     job, _, case = target.partition("/")
     by_name = [incident for incident in incidents if covers(job, case or None, incident)]
     return by_name or _by_id(target, incidents)

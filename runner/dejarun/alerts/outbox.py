@@ -79,11 +79,11 @@ class Sender:
     def attempt(self, route: Route, *messages: Message) -> Failure | None:
         if route.unset:
             return Failure(" ".join(route.unset))
-        spec = route.spec
+        spec, zone, site = route.spec, self._deployment.zone, self._deployment.settings.web.site
         if route.name in self._last_sent:
             time.sleep(max(0, self._last_sent[route.name] + spec.pace - time.monotonic()))
         try:
-            failure = spec.send([notification(one, self._deployment.zone) for one in messages])
+            failure = spec.send([notification(one, zone, site) for one in messages])
         except Exception as error:  # one message that cannot be sent must not stop the rest
             failure = Failure.of(error, refused=not isinstance(error, OSError))
         self._last_sent[route.name] = time.monotonic()
@@ -255,7 +255,7 @@ def _sifted(
     def topic(alert: Alert) -> object:
         # A person takes the last message about a case for its state. A program has the ids.
         return (
-            (alert.job, alert.case)
+            (alert.job, alert.case, alert.status == "pass")  # a notice is a topic of its own
             if route.spec.groups and not route.spec.keeps_state
             else alert.incident
         )

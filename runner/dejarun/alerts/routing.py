@@ -21,9 +21,15 @@ class Route:
     unset: tuple[str, ...]
     matches: tuple[Match, ...]
     report: bool
+    activity: bool = False
 
     def wants(self, subject: Incident | Alert) -> bool:
         return any(_fits(match, subject) for match in self.matches)
+
+    def follows(self, job: str) -> bool:
+        """Whether it could hear of that job, which may be a glob."""
+        patterns = [pattern for match in self.matches for pattern in match.job or ["*"]]
+        return any(fits(job, pattern) or fits(pattern, job) for pattern in patterns)
 
 
 def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
@@ -33,7 +39,10 @@ def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
         spec, name = receiver.spec, _name(receiver)
         route = routes.get(name) or Route(name, spec, receiver.unset, (), False)
         routes[name] = replace(
-            route, matches=(*route.matches, spec.match), report=route.report or spec.report
+            route,
+            matches=(*route.matches, spec.match),
+            report=route.report or spec.report,
+            activity=route.activity or spec.activity,
         )
     return routes
 
@@ -45,7 +54,8 @@ def _name(receiver: Receiver) -> str:
         return spec.name
     written = receiver.written or spec.model_dump(exclude_unset=True)
     target = {
-        key: written[key] for key in written.keys() - {"match", "report", "secret", "timeout"}
+        key: written[key]
+        for key in written.keys() - {"match", "report", "activity", "secret", "timeout"}
     }
     # A password is short enough to be guessed from its hash.
     text = re.sub(r'(://[^/:@"]*):[^/"]*@', r"\1@", json.dumps(target, sort_keys=True, default=str))
@@ -65,6 +75,8 @@ def _fits(match: Match, subject: Incident | Alert) -> bool:
         and allows(match.job, subject.job)
         # A job that cannot run is not checking any case, so it concerns whoever follows one.
         and (subject.case is None or allows(match.case, subject.case))
+        # A canary that could not be tried has no impact, and must not fall between the routes.
+        and allows(match.impact, subject.impact or ("unknown" if subject.kind == "canary" else ""))
         and allows(match.code, *(finding.code for finding in subject.findings))
     )
 

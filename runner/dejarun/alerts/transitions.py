@@ -3,18 +3,18 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.kinds import KINDS
-from dejarun.results import CaseResult, Finding, JobResult, Status
+from dejarun.results import DRIFT, CaseResult, Finding, Impact, JobResult, Status
 from dejarun.store.records import Incident, Reason, Topic
 
-_DRIFT = ("drift_confirmed", "behaviour_changed")
 _NO_VERDICT = "no_verdict"
 _MOST_FINDINGS = 50
+_LAST_CALL = timedelta(days=7)
 _MOST_PAST_SYMPTOMS = 200
 
 _Subject = tuple[Topic, str | None]
@@ -25,6 +25,8 @@ class _Evidence:
     status: Status | None  # None when this run says nothing either way
     findings: list[Finding] = field(default_factory=list)
     old_evidence: list[str] = field(default_factory=list)
+    impact: Impact | None = None
+    impact_detail: str | None = None
 
 
 _PASSED = _Evidence("pass")
@@ -39,26 +41,28 @@ def advance(
     new_id: Callable[[], str],
     *,
     cut_short: bool = False,
+    run: int | None = None,
 ) -> list[Incident]:
     """The job's pending and firing incidents, after this result.
 
     One that ends comes back resolved, or is left out if it never fired.
     """
     known: dict[_Subject, Incident] = {(one.topic, one.case): one for one in incidents}
-    evidence = _evidence(result, cut_short)
+    evidence = _evidence(result, cut_short) | _notices(result, policy.notices)
     whole = not cut_short and _lists_every_case(result)
     moved: list[Incident | None] = []
     for subject in {**evidence, **known}:
         seen, incident = evidence.get(subject), known.get(subject)
-        if seen and seen.status not in ("pass", None):
+        if seen and seen.status and seen != _PASSED:
             topic, case = subject
             incident = incident or Incident(
                 new_id(), result.job, result.kind, topic, case, "pending", "fail", now, []
             )
             after = max(policy.after, 2) if topic == "verdict" else policy.after
-            moved.append(_failed(incident, seen, after, now))
+            after = 1 if topic == "notice" else after
+            moved.append(_failed(replace(incident, run=run), seen, after, now))
         elif incident and seen == _PASSED:
-            moved.append(_passed(incident, policy.resolve_after, now))
+            moved.append(_passed(replace(incident, run=run), policy.resolve_after, now))
         elif incident and seen is None and whole:
             moved.append(ended(incident, "removed", now))
         else:
@@ -85,12 +89,27 @@ def _failed(incident: Incident, seen: _Evidence, after: int, now: datetime) -> I
         status=seen.status,
         findings=findings[:_MOST_FINDINGS],
         old_evidence=seen.old_evidence,
+        impact=seen.impact,
+        impact_detail=seen.impact_detail,
         failures=incident.failures + 1,
         passes=0,
     )
     if incident.state == "pending" and incident.failures < after:
         return incident
+    return _with_symptoms(incident, findings, now)
+
+
+def ripened(incident: Incident, now: datetime) -> Incident:
+    """A notice is news again a week before its date, whether or not its job has run since."""
+    is_notice = (incident.topic, incident.state) == ("notice", "firing")
+    return _with_symptoms(incident, incident.findings, now) if is_notice else incident
+
+
+def _with_symptoms(incident: Incident, findings: list[Finding], now: datetime) -> Incident:
     symptoms = {_symptom(finding) for finding in findings} or {incident.status}
+    symptoms |= {f"{f.code} is near" for f in findings if f.date and f.date - now <= _LAST_CALL}
+    if incident.impact in ("breaks", "changes"):
+        symptoms.add(f"impact {incident.impact}")
     if symptoms <= set(incident.symptoms):
         return incident
     past = [symptom for symptom in incident.symptoms if symptom not in symptoms]
@@ -101,6 +120,7 @@ def _failed(incident: Incident, seen: _Evidence, after: int, now: datetime) -> I
         revision=incident.revision + 1,
         symptoms=[*past[-_MOST_PAST_SYMPTOMS:], *sorted(symptoms)],
         acked=None,
+        acked_by=None,
     )
 
 
@@ -115,7 +135,7 @@ def _breaking(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _job_faults(result: JobResult) -> list[Finding]:
-    return [one for one in _breaking(result.findings) if one.code not in (*_DRIFT, _NO_VERDICT)]
+    return [one for one in _breaking(result.findings) if one.code not in (*DRIFT, _NO_VERDICT)]
 
 
 def _lists_every_case(result: JobResult) -> bool:
@@ -128,7 +148,7 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
     evidence: dict[_Subject, _Evidence] = {}
     if not cut_short:
         faulty = not (result.cases or result.is_idle) or _job_faults(result)
-        own = [finding for finding in result.findings if finding.code not in _DRIFT]
+        own = [finding for finding in result.findings if finding.code not in DRIFT]
         evidence["job", None] = _Evidence(result.status, own) if faulty else _PASSED
     if not KINDS[result.kind].has_trials:
         evidence.update({("case", case.name): _of_case(case, cut_short) for case in result.cases})
@@ -140,11 +160,27 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
 def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
     if cut_short and case.status in ("error", "inconclusive"):  # stopping may be the cause
         return _UNKNOWN
-    return _Evidence(case.status, case.findings, case.old_evidence)
+    if case.status == "pass":
+        return _PASSED
+    return _Evidence(case.status, case.findings, case.old_evidence, case.impact, case.impact_detail)
+
+
+def _notices(result: JobResult, codes: list[str]) -> dict[_Subject, _Evidence]:
+    """Only a pass shows that one has gone: a case that got no answer saw no header."""
+
+    def of(status: Status, findings: list[Finding]) -> _Evidence:
+        if found := [one for one in findings if one.severity == "notice" and one.code in codes]:
+            return _Evidence("pass", found)
+        return _PASSED if status == "pass" else _UNKNOWN
+
+    cases: dict[_Subject, _Evidence] = {
+        ("notice", case.name): of(case.status, case.findings) for case in result.cases
+    }
+    return cases | {("notice", None): of(result.status, result.findings)}
 
 
 def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
-    drift = [finding for finding in _breaking(result.findings) if finding.code in _DRIFT]
+    drift = [finding for finding in _breaking(result.findings) if finding.code in DRIFT]
     no_verdict = [finding for finding in result.findings if finding.code == _NO_VERDICT]
     judged = any(case.status in ("pass", "fail") for case in result.cases)
     no_drift = _UNKNOWN if (no_verdict and not judged) or _job_faults(result) else _PASSED

@@ -3,14 +3,15 @@
 import shlex
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
+from typing import Any, Protocol
 
 import msgspec
 
 from dejarun.codes import Code
 from dejarun.durations import format_duration
 from dejarun.receivers.base import Notification, one_line, timestamp
-from dejarun.results import Finding
-from dejarun.store import Alert, Incident, Message, Silence
+from dejarun.results import IMPACTS, Finding, describe_impact
+from dejarun.store import Alert, Message
 from dejarun.text import plural, printable, shorten
 
 SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
@@ -31,25 +32,41 @@ def moment(time: datetime, zone: tzinfo) -> str:
     return f"{time.astimezone(zone):%Y-%m-%d %H:%M %Z}"
 
 
-def subject(about: Alert | Incident | Silence) -> str:
+class _Subject(Protocol):
+    @property
+    def job(self) -> str: ...
+    @property
+    def case(self) -> str | None: ...
+
+
+def subject(about: _Subject) -> str:
     return about.job if about.case is None else f"{about.job}/{about.case}"
 
 
-def notification(message: Message, zone: tzinfo) -> Notification:
-    data = {"id": message.id, "state": "report", "at": timestamp(message.created)}
+def notification(message: Message, zone: tzinfo, site: str | None = None) -> Notification:
+    """`site` is where the pages are."""
+    link = None
+    data: dict[str, Any] = {"id": message.id, "state": "report", "at": timestamp(message.created)}
     if message.alerts:
         first = message.alerts[0]
         data = msgspec.to_builtins(first) | {
             "since": timestamp(first.since),
             "at": timestamp(first.at),
         }
+        link = data["link"] = f"{site}/runs/{first.run}" if site and first.run else None
+    elif activity := message.activity:
+        data |= msgspec.to_builtins(activity) | {
+            "until": activity.until and timestamp(activity.until)
+        }
     else:
         data["summary"] = message.summary or ""
-    words = title(message), _headline(message), _body(message, zone)
+    words = title(message), _headline(message), _body(message, zone) + (f"\n{link}" if link else "")
     return Notification(message.id, message.thread, *words, data)
 
 
 def title(message: Message) -> str:
+    if activity := message.activity:
+        return one_line(f"{subject(activity)} was {activity.state} by {activity.by or 'someone'}")
     if not message.alerts:
         return "dejarun drift report"
     first, count = message.alerts[0], len(message.alerts)
@@ -63,12 +80,22 @@ def title(message: Message) -> str:
         "reminder": f"{who} {be} still {trouble}",
         "recovered": f"Resolved: {who} recovered",
         "removed": f"Resolved: {who} {be} no longer checked",
+        "accepted": f"Resolved: the change in {who} was accepted",
         "replaced": f"Replaced by a newer alert: {who}",
     }
-    return one_line(news[first.reason])
+    if first.status == "pass":  # a notice
+        have = "has" if count == 1 else "have"
+        news["opened"] = f"{who} {have} a notice"
+        news["changed"] = f"{who} {have} a notice that is new, or a week from its date"
+        news["recovered"] = f"Resolved: {who} no longer {have} a notice"
+    has_impact = first.state == "firing" and first.impact not in (None, "unknown")
+    lead = f"{IMPACTS[first.impact]}: " if has_impact and first.impact else ""
+    return one_line(lead + news[first.reason])
 
 
 def _headline(message: Message) -> str:
+    if message.activity:
+        return title(message)
     if not message.alerts:
         return one_line(f"{title(message)}: {message.summary}")
     first = message.alerts[0]
@@ -78,6 +105,9 @@ def _headline(message: Message) -> str:
 
 
 def _body(message: Message, zone: tzinfo) -> str:
+    if activity := message.activity:
+        until = f" Until {moment(activity.until, zone)}." if activity.until else ""
+        return one_line(f"{title(message)}.{until} {activity.reason or ''}", 1000)
     if not message.alerts:
         return printable(message.summary or "")
     firing = message.alerts[0].state == "firing"
@@ -93,6 +123,9 @@ def _resolved(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
 
 def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     first = alerts[0]
+    impacts = dict.fromkeys(describe_impact(one.impact, one.impact_detail) for one in alerts)
+    for impact in list(filter(None, impacts))[:_MOST_REMEDIES]:
+        yield from (shorten(text, 500) for text in impact.splitlines()[:_MOST_DETAIL_LINES])
     if len(alerts) == 1:
         yield from _findings(first.findings)
     else:
@@ -104,9 +137,11 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     if first.runbook:
         yield f"Runbook: {one_line(first.runbook, 1000)}"
     yield from _remedies(alerts)
-    if not any(finding.code == SAMPLE for finding in first.findings):
+    if first.kind != "daemon" and not any(finding.code == SAMPLE for finding in first.findings):
         target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
         yield f"To acknowledge: dejarun alerts ack {one_line(target)}"
+        if first.kind == "canary" and first.accept and len(alerts) == 1:
+            yield f"To accept it and close this alert: dejarun alerts accept {target}"
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:

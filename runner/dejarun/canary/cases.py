@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from dejarun.canary.captured import Captured, with_some_origin
 from dejarun.canary.findings import no_verdict
 from dejarun.canary.http.redirects import HttpRequest
 from dejarun.canary.urls import basic_credentials, is_http, origin_of
@@ -23,7 +26,7 @@ from dejarun.paths import JsonPath, parse_path
 from dejarun.text import composed, forms
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}")
-_LITERAL_ORIGIN = re.compile(r"https?://[^/?#$]+(?:[/?#]|$)", re.IGNORECASE)
+_LITERAL_ORIGIN = re.compile(r"https?://[^/?#${]+(?:[/?#]|$)", re.IGNORECASE)
 
 
 @dataclass
@@ -50,20 +53,36 @@ class ProbeCase:
         return [parse_path(path) for path in self.spec.same]
 
     @property
+    def absent(self) -> list[JsonPath]:
+        return [parse_path(path) for path in self.spec.absent]
+
+    @property
     def ignore(self) -> list[JsonPath]:
         return [parse_path(path) for path in self.spec.ignore]
 
     @cached_property
     def url(self) -> httpx.URL:
         """Raises CaseAborted."""
-        try:
-            url = httpx.URL((self.spec.url or "").strip())
-            if is_http(url):
-                return url
-        except (httpx.InvalidURL, ValueError):
-            pass
-        message = f"{self.place('url')}: this is not an HTTP URL"
-        raise no_verdict("error", "bad_request", message, "Write it like https://host/path.")
+        text = self.address or ""
+        return http_url(with_some_origin(text) if self.job.spec.login else text, self.place("url"))
+
+    @property
+    def address(self) -> str | None:
+        """The URL of a URL case or of its MCP server, with any `{{name}}` still in it."""
+        url = self.spec.mcp.url if self.spec.mcp else self.spec.url
+        return url and url.strip()
+
+    @property
+    def described(self) -> str:
+        """What it asks for, on one line. Not redacted."""
+        spec, address = self.spec, re.sub("//[^/?#]*@", "//", self.address or "")
+        if spec.mcp:
+            return f"MCP server {address or shlex.join(spec.mcp.command)}"
+        return f"tool {spec.tool}" if spec.tool else f"{spec.method} {address}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return self.spec.headers | (self.spec.mcp.headers if self.spec.mcp else {})
 
     @property
     def literal_origin(self) -> str | None:
@@ -84,6 +103,8 @@ class ProbeCase:
                 "call": spec.call,
                 "args": as_json(spec.args),
             }
+        elif spec.mcp:  # which command or address serves it may differ between machines
+            found = {"mcp": "tools, prompts and instructions"}
         else:
             found = {"target": f"{spec.method} {self.url.raw_path.decode()}"}
             found["body"] = None if spec.body is None else as_json(spec.body)
@@ -94,20 +115,44 @@ class ProbeCase:
     def place(self, *keys: str | int) -> str:
         return self.job.place("cases", self.index, *keys)
 
-    def http_request(self, defaults: dict[str, str]) -> HttpRequest:
-        spec, url, body = self.spec, self.url, b""
-        headers = dict(defaults)
-        if url.userinfo:
-            headers["authorization"] = f"Basic {basic_credentials(url)}"
-            url = url.copy_with(userinfo=b"")
-        if isinstance(spec.body, str):
-            body = spec.body.encode()
-        elif spec.body is not None:
-            body = json.dumps(spec.body, default=str).encode()
-            headers["content-type"] = "application/json"
-        headers |= {name.lower(): value.strip() for name, value in spec.headers.items()}
-        headers["accept-encoding"] = defaults["accept-encoding"]
-        return HttpRequest(spec.method, url, headers, body)
+    def http_request(self, defaults: dict[str, str], captured: Captured) -> HttpRequest:
+        url = http_url(captured.in_url(self.address or ""), self.place("url"))
+        return build_request(
+            self.spec.method, url, defaults, self.headers, self.spec.body, captured
+        )
+
+
+def http_url(text: str, place: str) -> httpx.URL:
+    """Raises CaseAborted."""
+    with suppress(httpx.InvalidURL, ValueError):
+        if is_http(url := httpx.URL(text.strip())):
+            return url
+    message = f"{place}: this is not an HTTP URL"
+    raise no_verdict("error", "bad_request", message, "Write it like https://host/path.")
+
+
+def build_request(
+    method: str,
+    url: httpx.URL,
+    defaults: dict[str, str],
+    given: dict[str, str],
+    body: Any,
+    captured: Captured,
+) -> HttpRequest:
+    headers, data = dict(defaults), ""
+    if url.userinfo:
+        headers["authorization"] = f"Basic {basic_credentials(url)}"
+        url = url.copy_with(userinfo=b"")
+    if body is not None and not isinstance(body, str):
+        data, headers["content-type"] = (
+            json.dumps(captured.in_value(as_json(body))),
+            "application/json",
+        )
+    headers |= {name.lower(): captured.in_text(value).strip() for name, value in given.items()}
+    if isinstance(body, str):
+        data = captured.in_body(body, headers.get("content-type", ""))
+    headers["accept-encoding"] = defaults["accept-encoding"]
+    return HttpRequest(method, url, headers, data.encode())
 
 
 def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase]:
@@ -131,7 +176,10 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase
 def _default_name(job: Job[CanaryJob], index: int) -> str:
     # As written, so that no variable's value, password or query ends up in a name.
     written = job.written("cases", index)
-    if job.spec.cases[index].url is not None:
+    written = written.get("mcp") or written
+    if command := written.get("command"):
+        return os.path.basename((command.split() if isinstance(command, str) else command)[0])
+    if written.get("url") is not None:
         return re.sub(r"^\w+://([^/]*@)?|[?#].*", "", str(written["url"]))
     return str(written.get("trace") or written["tool"])
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from dejarun.canary.baseline.keys import is_id
+from dejarun.canary.captured import CAPTURED_HOST
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
+from dejarun.net.mcp_address import address_of
 from dejarun.trace.events import Call
 
 _NUMBERED_NAME = re.compile(r"v\d+(\.\d+)*([a-z]+\d*)?|\d\.\d|[a-z]{2,}\d", re.IGNORECASE)
@@ -35,7 +37,7 @@ def endpoint_of(method: str, url: str) -> Endpoint:
 def _is_value(segment: str) -> bool:
     if _NUMBERED_NAME.fullmatch(segment):
         return False
-    return any(map(str.isdigit, segment)) or is_id(segment) or "${" in segment
+    return any(map(str.isdigit, segment)) or is_id(segment) or "${" in segment or "{{" in segment
 
 
 def recorded_endpoint(call: Call) -> Endpoint | None:
@@ -54,7 +56,21 @@ def is_call_of(tool: str, call: Call) -> bool:
     return call.kind == "tool" and name in names
 
 
+def recorded_server(call: Call) -> str | None:
+    """The address of the MCP server that this call connects to."""
+    is_connect = (call.kind, call.name) == ("mcp", "mcp/(connect)")
+    return call.args.get("server") or None if is_connect and isinstance(call.args, dict) else None
+
+
+def watches_server(case: ProbeCase, call: Call) -> bool:
+    server = case.spec.mcp
+    own = server and address_of(server.url or server.command)
+    return own is not None and own == recorded_server(call)
+
+
 def watches(case: ProbeCase, endpoint: Endpoint) -> bool:
+    if case.spec.url is None:
+        return False
     try:
         own = endpoint_of(case.spec.method, str(case.url))
     except CaseAborted:
@@ -63,6 +79,8 @@ def watches(case: ProbeCase, endpoint: Endpoint) -> bool:
         return False
     if case.literal_origin:
         return own.host == endpoint.host
+    if own.host == CAPTURED_HOST:
+        return True
     # An origin from a variable may have been another when the trace was recorded.
     written = _WRITTEN_HOST.findall(str(case.job.written("cases", case.index, "url")))
     return re.sub(r":\d+$", "", endpoint.host) in (case.url.host, *written)

@@ -14,11 +14,14 @@ from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.robots import parse_robots
 from dejarun.canary.http.robots_policy import RobotsCache, interrupted
 from dejarun.canary.http.sockets import Deadline
-from dejarun.canary.response.model import Sample
+from dejarun.canary.login import Login
+from dejarun.canary.mcp.case import ask_server
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.model import Sample, Sent
 from dejarun.canary.response.reading import read_data, read_text
 from dejarun.canary.response.signals import usage_signals, warnings
 from dejarun.canary.tool.case import ask_worker, read_sample
-from dejarun.config import Job
+from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.workers.interface import OpenWorkers
 
@@ -30,6 +33,7 @@ class Prober:
 
     def __init__(
         self,
+        deployment: Deployment,
         job: Job[CanaryJob],
         workers: OpenWorkers,
         cache: RobotsCache,
@@ -37,7 +41,7 @@ class Prober:
         stopping: Event,
     ) -> None:
         self._spec = spec = job.spec
-        self._workers = workers
+        self._deployment, self._workers = deployment, workers
         self._now = now.timestamp()
         self._stopping = stopping
         self.fetcher = Fetcher(
@@ -48,6 +52,22 @@ class Prober:
             per_host=spec.per_host,
             ca=spec.ca_file,
         )
+        self._login = Login(job, self.fetcher)
+
+    def log_in(self) -> None:
+        """Once, before any sample. Raises CaseAborted, with a finding that is redacted."""
+        try:
+            self._login.run()
+        except CaseAborted as stop:
+            redactor = CaseRedactor(None, self._deployment)
+            redactor.learn_sent(Sample(sent=self._session()))
+            raise CaseAborted(redactor.finding(stop.finding), stop.status) from None
+
+    def _session(self) -> list[Sent]:
+        """The credentials of this run, which any answer may echo."""
+        cookies, captured = self.fetcher.cookies.seen, self._login.captured
+        held = Sent("", [("cookie", each) for each in set(cookies[:])], None, [*captured.values()])
+        return [*self._login.sent, held] if cookies or self._login.sent else []
 
     def __enter__(self) -> Self:
         return self
@@ -83,32 +103,40 @@ class Prober:
         drain(deque(case for case in cases if case.spec.url is None))
         return [done[case.index] for case in cases]
 
-    def sample(self, case: ProbeCase) -> Sample:
+    def sample(self, case: ProbeCase, as_xml: bool = True) -> Sample:
+        captured, policy = self._login.captured, self.fetcher.robots_policy
         visit = Visit(Deadline(case.spec.timeout.total_seconds()), case.spec.robots)
         try:
             if self._stopping.is_set():
                 raise interrupted()
             if case.spec.tool:
-                visit.sample = ask_worker(
-                    case, self._workers, self.fetcher.robots_policy, self._now
-                )
-                read_sample(case, visit.sample)
+                visit.sample = ask_worker(case, self._workers, policy, self._now, captured)
+                read_sample(case, visit.sample, as_xml)
+            elif case.spec.mcp:
+                root = self._deployment.root
+                visit.sample = ask_server(case, self._workers, self.fetcher, captured, root)
             else:
-                self._fetch(case, visit)
+                self._fetch(case, visit, as_xml)
         except CaseAborted as aborted:
             visit.sample.answer, visit.sample.aborted = None, aborted.verdict
         self._note_terms(case, visit.sample)
+        visit.sample.sent += self._session()
         return visit.sample
 
-    def _fetch(self, case: ProbeCase, visit: Visit) -> None:
+    def _fetch(self, case: ProbeCase, visit: Visit, as_xml: bool) -> None:
         spec, sample = case.spec, visit.sample
-        response = self.fetcher.fetch(case.http_request(self.fetcher.headers), visit)
-        sample.answer = read_text(response, spec) if spec.compare == "text" else read_data(response)
+        request = case.http_request(self.fetcher.headers, self._login.captured)
+        response = self.fetcher.fetch(request, visit)
+        # An error is read as data whatever the case compares, for the service's own words.
+        if spec.compare == "text" and (response.status or 0) < 400:
+            sample.answer = read_text(response, spec, as_xml)
+        else:
+            sample.answer = read_data(response, as_xml)
         sample.seconds = sum(hop.seconds for hop in sample.responses)
 
     def _note_terms(self, case: ProbeCase, sample: Sample) -> None:
         files = [parse_robots(x.encode(), self._spec.user_agent) for x in sample.robots.values()]
-        if case.spec.robots:
+        if case.spec.robots and not case.spec.mcp:
             sample.robots_digests = sorted({robots.digest for robots in files if robots.digest})
         signals = {signal for robots in files for signal in robots.signals}
         for response in sample.responses:

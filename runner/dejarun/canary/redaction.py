@@ -20,7 +20,7 @@ from dejarun.config.secrets import DeploymentRedactor
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules, is_credential_name
 from dejarun.results import Finding
-from dejarun.text import printable, shorten
+from dejarun.text import map_strings, printable, shorten
 
 _LONG_COOKIE = re.compile(r"=([^;]{12,})")  # short ones are settings, such as a locale
 _SHORTEST_CREDENTIAL = 6
@@ -29,7 +29,8 @@ _SHORTEST_CREDENTIAL = 6
 class CaseRedactor:
     """Redacts what one case stores and shows, knowing the credentials that it sent."""
 
-    def __init__(self, case: ProbeCase, deployment: Deployment) -> None:
+    def __init__(self, case: ProbeCase | None, deployment: Deployment) -> None:
+        """Without a case, it is for a job's login."""
         self._case = case
         self._deployment = deployment
         self._sent: list[Sent] = []
@@ -41,11 +42,15 @@ class CaseRedactor:
 
     def request(self) -> Any:
         """The same before a tool has run as after, since it is compared before."""
-        return self._fresh([]).value(_sorted(self._case.request))
+        return self._fresh([]).value(_sorted(self._case and self._case.request))
 
     def value(self, value: Any) -> Any:
         """Equal values come out equal, whatever their key order and whatever came before."""
         return self._fresh(self._sent).value(_sorted(value))
+
+    def strings(self, value: Any) -> Any:
+        """Each string by itself. In a schema, a key such as "password" names no secret."""
+        return map_strings(value, lambda text: self.value(text) if self.is_private(text) else text)
 
     def text(self, text: str) -> str:
         return self._shared.text(text)
@@ -69,10 +74,15 @@ class CaseRedactor:
         return self._fresh(self._sent)
 
     def _fresh(self, sent: list[Sent]) -> Redactor:
-        spec, redactor = self._case.spec, DeploymentRedactor(self._deployment)
-        own = Sent("", list(spec.headers.items()), [spec.args, spec.body])
-        with suppress(CaseAborted):
-            own.url = str(self._case.url) if spec.url else ""
+        captured = [secret for request in sent for secret in request.secrets]
+        redactor, own = DeploymentRedactor(self._deployment, also=captured), Sent("", [], None)
+        if case := self._case:
+            spec = case.spec
+            own = Sent(
+                "", list(case.headers.items()), [spec.args, spec.body, spec.mcp and spec.mcp.env]
+            )
+            with suppress(CaseAborted):
+                own.url = str(case.url) if case.address else ""
         for request in (own, *sent):
             for credential in _credentials(request, redactor.rules):
                 if len(credential) >= _SHORTEST_CREDENTIAL:

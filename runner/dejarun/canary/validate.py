@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dejarun.canary.baseline.compare import blanked, shape_of
+from dejarun.canary.baseline.compare import blanked, present_at, shape_of
 from dejarun.canary.baseline.file import Baseline, Expected, read_baseline
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict
+from dejarun.canary.login import login_problems
 from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.errors import FAILURE_KEYS
+from dejarun.canary.response.model import DATA
 from dejarun.canary.response.page import check_selector, compile_pattern
 from dejarun.canary.tool.case import recorded_call
 from dejarun.config import Deployment, Job
@@ -48,12 +51,12 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> JobReview:
 
 
 def problems(job: Job[CanaryJob]) -> list[str]:
-    found: list[str] = []
+    found = list(login_problems(job))
     for case in cases_of(job):
         if job.awaits_a_variable("cases", case.index):
             continue
         found += spec_problems(case)
-        if case.spec.same or case.spec.ignore:
+        if case.spec.same or case.spec.ignore or case.spec.absent:
             with suppress(CaseAborted):  # that spoils only its own case
                 if baseline := read_baseline(case):
                     found += path_problems(case, baseline)
@@ -63,7 +66,7 @@ def problems(job: Job[CanaryJob]) -> list[str]:
 def spec_problems(case: ProbeCase) -> Iterator[str]:
     spec = case.spec
     try:
-        if spec.url is not None:
+        if case.address is not None:
             _ = case.url
     except CaseAborted as stop:
         yield f"{stop.finding.message}. {stop.finding.remedy}"
@@ -91,7 +94,7 @@ def path_problems(case: ProbeCase, baseline: Baseline) -> Iterator[str]:
 
     answer = baseline.answer
     for index, path in enumerate(case.same):
-        sample = blanked(answer.sample, case.ignore) if answer.body == "json" else None
+        sample = blanked(answer.sample, case.ignore) if answer.body in DATA else None
         values = [value for _, value in select(sample, path)]
         if not values or sample is None:
             yield problem("same", index, nothing())
@@ -101,10 +104,18 @@ def path_problems(case: ProbeCase, baseline: Baseline) -> Iterator[str]:
         elif holds_stand_in([values]):
             remedy = "Pin something else, or list the value under redact.allow and record again."
             yield problem("same", index, f"pins a redacted value, so it cannot be held. {remedy}")
+    for index, path in enumerate(case.absent):
+        if answer.body not in DATA:
+            yield problem("absent", index, "needs an answer that is JSON or XML. Take it out.")
+        elif present_at(answer.sample, path):
+            remedy = f"Take it out, or once the field is gone, run: {case.command}"
+            yield problem("absent", index, f"is there in {shown(case.file)}. {remedy}")
     for index, path in enumerate(case.ignore):
-        bodies = [item for item in (answer, *baseline.http.values()) if item.body == "json"]
+        bodies = [item for item in (answer, *baseline.http.values()) if item.body in DATA]
         if not path:
             yield problem("ignore", index, "leaves nothing to compare. Name the fields to ignore.")
+        elif len(path) == 1 and path[0] in FAILURE_KEYS:
+            continue  # it allows a failure that may come
         elif not any(_reaches(case, item, path) for item in bodies):
             yield problem("ignore", index, nothing())
 

@@ -50,9 +50,12 @@ class Health:
         with self._lock:
             return list(self._problems.values())
 
+    def failures(self) -> list[HealthProblem]:
+        """The problems that keep results from coming."""
+        return [problem for problem in self.problems() if problem.code in _STOPS_RESULTS]
+
     def state(self) -> State:
-        codes = {problem.code for problem in self.problems()}
-        return "failing" if codes & _STOPS_RESULTS else "degraded" if codes else "ok"
+        return "failing" if self.failures() else "degraded" if self.problems() else "ok"
 
     def report(self, code: HealthCode, subject: str, message: str, **fields: object) -> None:
         problem = HealthProblem(code, subject, self._hide(message))

@@ -61,12 +61,15 @@ class _Lines(logging.Handler):
         fields = {"message": record.getMessage(), **getattr(record, "fields", {})}
         if record.exc_info and record.exc_info[1]:
             fields["traceback"] = "".join(traceback.format_exception(record.exc_info[1]))
+        # "by" may be an address, which redaction would hide. It is checked where it is given.
         line = {
             "time": timestamp(moment),
             "level": record.levelname.lower(),
             "event": getattr(record, "event", record.name),
             **{
-                key: shorten(self._secrets.hide(value), 8000) if isinstance(value, str) else value
+                key: shorten(self._secrets.hide(value), 8000)
+                if isinstance(value, str) and key != "by"
+                else value
                 for key, value in fields.items()
             },
         }

@@ -1,7 +1,9 @@
-"""Start each task when its schedule says, on a thread of its own, and never twice at once."""
+"""Start each task when its schedule says: never twice at once, and only so many of a kind."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from threading import RLock, Thread
@@ -40,6 +42,7 @@ class ScheduledTask:
     run: Callable[[], bool]  # False to be tried again soon
     missed: Callable[[], bool]  # whether a run came due while no daemon was up
     failure: HealthCode
+    lane: str = ""  # tasks of one lane share its limit, and wait for no other lane
 
 
 @dataclass
@@ -48,6 +51,7 @@ class _Entry:
     due: datetime  # the first scheduled time that no run has answered
     scheduled: bool = True  # a removed task is remembered until its run ends
     thread: Thread | None = None
+    is_queued: bool = False
     owed: bool = False  # a run is wanted, whatever `missed` says
     attempts: int = 0
     retry: datetime | None = None
@@ -61,6 +65,9 @@ class Scheduler:
         self._lock = RLock()
         self._entries: dict[str, _Entry] = {}
         self._open = True
+        self._limits: Mapping[str, int] = {}
+        self._queues: defaultdict[str, deque[_Entry]] = defaultdict(deque)
+        self._busy = Counter[str]()
         # Inline: a firing only starts a thread, so no pool can fill up with long evals.
         self._timer = BackgroundScheduler(
             timezone=UTC,
@@ -69,17 +76,30 @@ class Scheduler:
         )
         self._timer.start()
 
-    def follow(self, tasks: Sequence[ScheduledTask]) -> None:
+    def follow(self, tasks: Sequence[ScheduledTask], limits: Mapping[str, int] = {}) -> None:
         """A task whose schedule is unchanged keeps its next time, and a running one runs on."""
+        self._limits = limits
         for name in self.next_runs().keys() - {task.name for task in tasks}:
             self._timer.remove_job(name)
             self._remove(name)
         for task in tasks:
             if self._update(task):
-                trigger = ScheduleTrigger(task.schedule, task.zone)
-                self._timer.add_job(
-                    self._fire, trigger, [task.name], id=task.name, replace_existing=True
-                )
+                self._set_timer(task)
+
+    def rewind(self) -> None:
+        """After the clock was set back: every time that was worked out before is too far off."""
+        now = self._clock()
+        with self._lock:
+            entries = [entry for entry in self._entries.values() if entry.scheduled]
+            for entry in entries:
+                entry.due = next_run(entry.task.schedule, now, entry.task.zone)
+                entry.retry = entry.retry and now
+        for entry in entries:
+            self._set_timer(entry.task)
+
+    def _set_timer(self, task: ScheduledTask) -> None:
+        trigger = ScheduleTrigger(task.schedule, task.zone)
+        self._timer.add_job(self._fire, trigger, [task.name], id=task.name, replace_existing=True)
 
     def tick(self) -> None:
         """Retry what failed, and notice what is late."""
@@ -88,16 +108,20 @@ class Scheduler:
         with self._lock:
             for name, entry in list(self._entries.items()):
                 if not entry.scheduled:
-                    if not entry.thread:
+                    if not (entry.thread or entry.is_queued):
                         del self._entries[name]
                 elif entry.retry and entry.retry <= now:
                     self._start(entry)
                 elif entry.task.failure == "job_failed" and now > entry.due + _GRACE:
                     why = "its last run has not ended" if entry.thread else "it has not started"
+                    if entry.is_queued:
+                        why = f"it waits for its turn. Raise max_jobs.{entry.task.lane}"
                     due = f"{entry.due:%Y-%m-%d %H:%M} UTC"
                     self._health.report("job_late", name, f"{name} was due at {due}, but {why}.")
                 else:
                     self._health.clear("job_late", name)
+            for lane in list(self._queues):
+                self._fill(lane)
 
     def next_runs(self) -> dict[str, datetime]:
         return {job.id: job.next_run_time for job in self._timer.get_jobs()}
@@ -144,14 +168,36 @@ class Scheduler:
             self._start(entry)
 
     def _start(self, entry: _Entry) -> None:
-        if self._open and not entry.thread:
-            entry.retry = None
-            name = f"dejarun {entry.task.name}"
-            entry.thread = Thread(target=self._work, args=[entry], name=name, daemon=True)
-            try:
-                entry.thread.start()
-            except RuntimeError as error:  # the system has no thread to give
-                self._finish(entry, False, error)
+        if self._open and not (entry.thread or entry.is_queued):
+            task, entry.retry, entry.is_queued = entry.task, None, True
+            # Waiting for a turn is late only once it costs a run.
+            entry.due = next_run(task.schedule, self._clock(), task.zone)
+            self._queues[task.lane].append(entry)
+            self._fill(task.lane)
+
+    def _fill(self, lane: str) -> None:
+        queue = self._queues[lane]
+        while self._open and queue and self._busy[lane] < self._limits.get(lane, math.inf):
+            entry = queue.popleft()
+            entry.is_queued = False
+            if entry.scheduled:
+                name = f"dejarun {entry.task.name}"
+                entry.thread = Thread(
+                    target=self._take_turn, args=[entry, lane], name=name, daemon=True
+                )
+                try:
+                    entry.thread.start()
+                    self._busy[lane] += 1
+                except RuntimeError as error:  # the system has no thread to give
+                    self._finish(entry, False, error)
+
+    def _take_turn(self, entry: _Entry, lane: str) -> None:
+        try:
+            self._work(entry)
+        finally:
+            with self._lock:
+                self._busy[lane] -= 1
+                self._fill(lane)
 
     def _work(self, entry: _Entry) -> None:
         try:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import resource
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from datetime import datetime, timedelta
 from functools import wraps
 from pathlib import Path
 from socket import socket
@@ -14,17 +16,22 @@ from starlette.types import ASGIApp
 from dejarun.config import Deployment
 from dejarun.context import system_clock
 from dejarun.daemon import listener
+from dejarun.daemon.clock_watch import ClockWatch
 from dejarun.daemon.delivery import DeliveryThreads
+from dejarun.daemon.distress import Distress
 from dejarun.daemon.health import Health, keep_doing
 from dejarun.daemon.heartbeat import Heartbeat
 from dejarun.daemon.leadership import Leadership, lead
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
 from dejarun.daemon.reloading import Configuration
+from dejarun.daemon.requested_runs import RequestedRuns
 from dejarun.daemon.scheduler import Scheduler
 from dejarun.daemon.signals import SignalRequests, requests_by_signal
 from dejarun.daemon.tasks import Tasks
 from dejarun.daemon.web import create_app
+from dejarun.durations import format_duration
+from dejarun.errors import StoreError
 from dejarun.jobs import Runner
 from dejarun.text import plural
 
@@ -34,10 +41,14 @@ _CONTEND = 1
 _PROBE = 10
 _TO_FINISH, _TO_WIND_DOWN, _TO_DELIVER = 30, 30, 15
 
+_SKEW = timedelta(minutes=1)  # between the hosts that share a database
+_OPEN_FILES = 8192
+
 Ready = Callable[[str], object] | None
 
 
 def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
+    _raise_file_limit()
     with ExitStack() as held:
         requests = held.enter_context(requests_by_signal())
         configuration = Configuration(config_path)
@@ -48,6 +59,15 @@ def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
         bound = held.enter_context(listener.bind(configuration.current))
         service = _Service(configuration, runner, secrets, requests, leadership)
         return service.run(bound, stop, ready)
+
+
+def _raise_file_limit() -> None:
+    """The usual 1,024 is for programs that use select(), and is few for 64 jobs of many hosts."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Service:
@@ -63,7 +83,12 @@ class _Service:
         self._secrets, self._requests = secrets, requests
         self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
-        self._tasks = Tasks(runner, self._health, system_clock, leadership.confirm)
+        self._clock_watch = watch = ClockWatch(system_clock)
+        self._was_set_back = Event()
+        self._tasks = Tasks(
+            runner, self._health, system_clock, leadership.confirm, watch.is_trusted
+        )
+        self._requested = RequestedRuns(self._tasks.run)
         self._scheduler = Scheduler(self._health, system_clock)
         self._delivery = DeliveryThreads(runner, self._health, system_clock)
         self._closing = Event()
@@ -90,6 +115,7 @@ class _Service:
         return create_app(
             self._deployment,
             store,
+            runs=self._requested,
             problems=lambda: [problem.message for problem in health.problems()],
             routes=[Metrics(self._deployment, store, health, self._scheduler, self._tasks).route()],
             public=[health_route(health, lambda: self._leading)],
@@ -110,10 +136,14 @@ class _Service:
         keep_doing(self._as_leader(self._delivery.dispatch), _TICK, self._closing)
         keep_doing(self._as_leader(heartbeat.beat), _TICK, self._closing)
         keep_doing(self._probe, _PROBE, self._closing)
+        keep_doing(self._rewind_store, _TICK, self._closing)
+        keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK, self._closing)
 
     def _tick(self) -> None:
         """Touches neither the database nor the network, so that a signal is always heard."""
         idle = not self._scheduler.running()  # first, so that the tick forgets all that has ended
+        if step := self._clock_watch.step():
+            self._follow_clock(step)
         self._scheduler.tick()
         if (ours := self._leadership.is_ours()) != self._leading and (idle or not ours):
             self._change_role(ours)
@@ -123,6 +153,22 @@ class _Service:
                 deployment = self._configuration.read()
                 if asked or deployment != self._deployment():
                     self._adopt(deployment)
+
+    def _follow_clock(self, step: float) -> None:
+        way, length = "ahead" if step > 0 else "back", format_duration(timedelta(seconds=abs(step)))
+        log(
+            "clock_stepped", f"The clock went {length} {way}.", logging.WARNING, seconds=round(step)
+        )
+        if step < 0:
+            self._scheduler.rewind()
+            self._runner.reconfigure(self._deployment())  # its sender keeps times, too
+            self._was_set_back.set()
+
+    def _rewind_store(self) -> None:
+        if self._was_set_back.is_set():
+            with suppress(StoreError):  # the probe reports that, and this is tried again
+                self._runner.store.rewind(system_clock())
+                self._was_set_back.clear()
 
     def _contend(self) -> None:
         # Not while the runs of a lost lead wind down: the other daemon is free to work.
@@ -178,7 +224,9 @@ class _Service:
         self._schedule()
 
     def _schedule(self) -> None:
-        self._scheduler.follow(self._tasks.of(self._deployment()) if self._leading else [])
+        deployment = self._deployment()
+        tasks = self._tasks.of(deployment) if self._leading else []
+        self._scheduler.follow(tasks, self._tasks.limits(deployment))
 
     def _scheduled(self) -> str:
         jobs = self._deployment().jobs.values()
@@ -186,16 +234,25 @@ class _Service:
 
     def _probe(self) -> None:
         """Finds a full disk at noon, and not when the nightly job needs it."""
+        store = self._runner.store
         with self._health.watching("database_failed", "Results cannot be stored"):
-            self._runner.store.set_note("", "daemon.alive", system_clock().isoformat())
+            last, now = store.note("", "daemon.alive"), system_clock()
+            if last and datetime.fromisoformat(last) > now + _SKEW:  # set back while none was up
+                self._was_set_back.set()
+            store.set_note("", "daemon.alive", now.isoformat())
 
     def _drain(self) -> bool:
         self._scheduler.close()
-        running = self._scheduler.running
+        self._requested.is_open = False
+
+        def running() -> list[str]:
+            return [*self._scheduler.running(), *self._requested.running()]
+
         if names := ", ".join(running()):
             log("draining", f"Waiting for {names} to end. Signal again to hurry.")
         self._requests.wait_while(running, _TO_FINISH)
         self._tasks.stopping.set()
+        self._requested.stopping.set()
         self._requests.wait_while(running, _TO_WIND_DOWN)
         self._closing.set()
         last_round = Thread(target=self._as_leader(self._delivery.finish), daemon=True)

@@ -35,8 +35,9 @@ class Tasks:
         health: Health,
         clock: Clock,
         leading: Callable[[], bool] = lambda: True,
+        trusts_clock: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._health, self._leading = health, leading
+        self._health, self._leading, self._trusts_clock = health, leading, trusts_clock
         self._runner, self._store, self._clock = runner, runner.store, clock
         self._lock = Lock()
         self._runs: Counter[tuple[str, Status]] = Counter()
@@ -48,7 +49,9 @@ class Tasks:
             if schedule := job.spec.schedule:
                 missed = partial(self._missed, name, schedule, deployment)
                 run = partial(self._run_job, name)
-                tasks.append(ScheduledTask(name, schedule, zone, run, missed, "job_failed"))
+                tasks.append(
+                    ScheduledTask(name, schedule, zone, run, missed, "job_failed", job.kind)
+                )
         if schedule := deployment.settings.report.schedule:
             missed = partial(self._missed, "", schedule, deployment)
             tasks.append(
@@ -58,6 +61,11 @@ class Tasks:
             RETENTION, "every 1h", zone, self._prune, lambda: True, "retention_failed"
         )
         return [*tasks, pruning]
+
+    def limits(self, deployment: Deployment) -> dict[str, int]:
+        """By kind of job. On PostgreSQL each running job holds two connections."""
+        most = deployment.settings.max_jobs
+        return most.model_dump() | {"canary": most.canary or (16 if self._store.shared else 64)}
 
     def runs(self) -> dict[tuple[str, Status], int]:
         """Since the daemon started, by job and status."""
@@ -83,18 +91,26 @@ class Tasks:
     def _run_job(self, name: str) -> bool:
         if not self._leading():
             return False
-        started = time.monotonic()
-        log("run_started", f"{name} started.", job=name)
-        result = self._runner.run(name, stopping=self.stopping)
-        if any(finding.code == ALREADY_RUNNING for finding in result.findings):
-            log("run_skipped", f"{name} is being run by another process.", job=name)
+        if self.run(name, self.stopping) is None:
             # A whole run by hand stands in for this one. A run of a few cases does not.
             newest = self._store.history(name, limit=1, light=True)
             return any(run.state == "running" and self._stands_in(run.id) for run in newest)
+        return True
+
+    def run(
+        self, name: str, stopping: Event, started: Callable[[int], object] | None = None
+    ) -> JobResult | None:
+        """Logged and counted. None if the job is running already."""
+        began = time.monotonic()
+        log("run_started", f"{name} started.", job=name)
+        result = self._runner.run(name, stopping=stopping, started=started)
+        if any(finding.code == ALREADY_RUNNING for finding in result.findings):
+            log("run_skipped", f"{name} is being run by another process.", job=name)
+            return None
         with self._lock:
             self._runs[name, result.status] += 1
-        _log_result(result, time.monotonic() - started)
-        return True
+        _log_result(result, time.monotonic() - began)
+        return result
 
     def _stands_in(self, run_id: int) -> bool:
         """On a shared database it may be the last leader's, and about to be interrupted."""
@@ -116,6 +132,8 @@ class Tasks:
         return True
 
     def _prune(self) -> bool:
+        if not self._trusts_clock():
+            return True
         pruned = self._runner.prune()
         if pruned.problems:
             raise DejarunError(str(pruned))

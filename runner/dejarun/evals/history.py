@@ -168,7 +168,9 @@ class EvalHistory:
         )
         if verdict.status == "suspect":
             return replace(finding, remedy="The next run confirms or dismisses it.")
-        remedy = f"To try a fix: dejarun run {shlex.quote(self._job.name)} --case NAME --repeat 10"
+        worst = ["--case", rates[0].case] if rates else []
+        command = shlex.join(["dejarun", "run", self._job.name, *worst, "--repeat", "10"])
+        remedy = f"To try a fix: {command}"
         # An open alert is sent again only for a finding with another path.
         scope = "the suite" if verdict.whole_suite else min(names, default="")
         path = f"{signal.path} of {scope}" if is_later else signal.path

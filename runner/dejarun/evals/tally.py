@@ -8,7 +8,6 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from dejarun.config.specs.evals import EvalSuite
-from dejarun.config.yaml.document import shown_location
 from dejarun.drift import pass_k, wilson
 from dejarun.evals import controls
 from dejarun.evals.cases import PreparedCase
@@ -22,6 +21,7 @@ from dejarun.results import (
     Status,
     TrialCounts,
 )
+from dejarun.trace.storage.folder import id_in_name
 
 _MOST_FINDINGS = 5
 _LARGEST_K = 10
@@ -141,8 +141,9 @@ def _distinct_findings(case: PreparedCase, trials: list[FinishedTrial]) -> list[
             continue
         for finding in trial.result.findings:
             if not (first or finding.remedy) and trial.result.trace:
-                paths = shlex.join(map(shown_location, (case.location, trial.result.trace)))
-                finding = replace(finding, remedy=f"To see how: dejarun traces diff {paths}")
+                # By id, which works from the deployment's folder wherever this job ran.
+                name = shlex.quote(id_in_name(trial.result.trace) or trial.result.trace)
+                finding = replace(finding, remedy=f"To see how: dejarun traces diff {name}")
             first.setdefault(finding.message, finding)
     return list(first.values())[:_MOST_FINDINGS]
 

@@ -1,6 +1,6 @@
 """Running a job: its lock, its stored result and its alerts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
@@ -113,8 +113,12 @@ class Runner:
         selection: Selection | None = None,
         progress: Progress | None = None,
         stopping: Event | None = None,
+        started: Callable[[int], object] | None = None,
     ) -> JobResult:
-        """While the job is running anywhere, a second caller gets an error that is not stored."""
+        """While the job is running anywhere, a second caller gets an error that is not stored.
+
+        `started` is given the run's id.
+        """
         deployment = self.deployment
         self.check(name, selection)
         job = deployment.job(name)
@@ -122,7 +126,7 @@ class Runner:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
                 return execute.not_run(job, ALREADY_RUNNING, message)
-            if not self._scratch:
+            if not self._scratch and retention.names_traces(job):
                 retention.declare(deployment)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
@@ -140,6 +144,8 @@ class Runner:
                 keep=not self._scratch,
             )
             try:
+                if started:
+                    started(run_id)
                 return self._run(job, context, redactor)
             except ConfigError as error:
                 self.store.discard_run(run_id)
@@ -186,7 +192,7 @@ class Runner:
 
         def alerts(tables: AlertTables) -> None:
             if context.selection is None:
-                self._tracker.record(tables, result, now, cut_short=cut_short)
+                self._tracker.record(tables, result, now, cut_short=cut_short, run=context.run_id)
 
         self.store.finish_run(context.run_id, result, now, interrupted=cut_short, alerts=alerts)
         return result

@@ -61,7 +61,7 @@ def mark_from(traces: TraceLookup, file: Path) -> list[Marking]:
     for number, line in enumerate(decode(read_bytes(file), file).split("\n"), 1):
         try:
             if line.strip():
-                label = _label(line)
+                label = label_in(line)
                 markings += _markings(traces, traces.with_id(label.id.strip()), label)
         except (ConfigError, TraceError) as error:
             problems += (f"{shown(file)}:{number}: {each}" for each in str(error).split("\n"))
@@ -89,7 +89,7 @@ def expectations_in(text: str) -> list[Expectation]:
     return _bound(f"expect:\n{indented}", _Expectations).expect
 
 
-def _label(line: str) -> Label:
+def label_in(line: str) -> Label:
     try:
         row = json.loads(line, parse_constant=lambda name: None)  # pandas writes NaN for a gap
     except (ValueError, RecursionError):

@@ -2,37 +2,57 @@
 
 import os
 import time
-from typing import Any
+from datetime import datetime
+
+from msgspec import Struct
 
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
 from dejarun.trace import storage
-from dejarun.trace.events import Trace
+from dejarun.trace.events import Mark, RunStatus, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_trace
 from dejarun.trace.turns import unanswered_tools
-from dejarun.trace.view.timeline import timeline
+from dejarun.trace.view.timeline import Step, timeline
 
 _QUIET_SECONDS = 3600
 
 
-def trace_json(trace: Trace) -> dict[str, Any]:
+class TraceDetail(Struct):
+    """One run, with its steps."""
+
+    id: str
+    agent: str | None
+    started: datetime
+    status: RunStatus
+    reason: str | None
+    tags: dict[str, str]
+    location: str
+    release: str | None
+    origin: str | None
+    incomplete: str | None
+    marks: list[Mark]
+    unrecorded_tools: list[str]
+    steps: list[Step]
+
+
+def trace_json(trace: Trace) -> TraceDetail:
     header = trace.header
-    return {
-        "id": header.id,
-        "agent": header.agent,
-        "started": header.started,
-        "status": trace.status,
-        "reason": trace.reason,
-        "tags": trace.tags,
-        "location": trace.source,
-        "release": header.release,
-        "origin": header.origin,
-        "incomplete": trace.problem,
-        "marks": trace.marks,
-        "unrecorded_tools": unanswered_tools(trace),
-        "steps": timeline(trace),
-    }
+    return TraceDetail(
+        id=header.id,
+        agent=header.agent,
+        started=header.started,
+        status=trace.status,
+        reason=trace.reason,
+        tags=trace.tags,
+        location=trace.source,
+        release=header.release,
+        origin=header.origin,
+        incomplete=trace.problem,
+        marks=trace.marks,
+        unrecorded_tools=unanswered_tools(trace),
+        steps=timeline(trace),
+    )
 
 
 def unrecorded_warning(trace: Trace) -> str | None:

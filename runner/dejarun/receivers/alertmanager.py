@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from dejarun.receivers.base import Failure, NoReport, Notification, inert, one_line, timestamp
+from dejarun.receivers.base import (
+    Failure,
+    NoActivity,
+    NoReport,
+    Notification,
+    inert,
+    one_line,
+    timestamp,
+)
 from dejarun.receivers.http import Headers, HttpReceiver
 from dejarun.spec import HttpUrl
 from dejarun.text import printable
@@ -35,6 +43,7 @@ class AlertmanagerSpec(HttpReceiver):
     headers: Headers = Field({}, repr=False)
     labels: Annotated[dict[str, str], AfterValidator(_labels)] = Field(default_factory=dict)
     report: NoReport = False
+    activity: NoActivity = False
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         address, mark, query = self.url.partition("?")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
-from dejarun.results import Kind
+from dejarun.results import Impact, Kind
 from dejarun.spec import Label, OneOrMore, Spec
 from dejarun.text import printable, shorten
 
@@ -52,6 +52,7 @@ class Match(Spec):
     job: OneOrMore[Label] = Field(default_factory=list)
     case: OneOrMore[Label] = Field(default_factory=list)
     code: OneOrMore[str] = Field(default_factory=list)
+    impact: OneOrMore[Impact] = Field(default_factory=list)
 
 
 class BaseReceiver(Spec):
@@ -67,6 +68,7 @@ class BaseReceiver(Spec):
     name: str | None = Field(None, min_length=1, max_length=100)
     match: Match = Match()
     report: bool = False
+    activity: bool = Field(False, description="Also tell of acknowledgements and silences.")
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         """One attempt. Only a receiver that `forgets` is given several at once."""
@@ -79,6 +81,13 @@ def _no_report(report: bool) -> bool:
     return report
 
 
+def _no_activity(activity: bool) -> bool:
+    if activity:
+        raise ValueError("That would page someone. Send it to slack, webhook or apprise.")
+    return activity
+
+
+NoActivity = Annotated[bool, AfterValidator(_no_activity)]
 NoReport = Annotated[bool, AfterValidator(_no_report)]
 Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 

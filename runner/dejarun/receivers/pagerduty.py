@@ -5,7 +5,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from dejarun.receivers.base import Failure, NoReport, Notification, Secret, inert, one_line
+from dejarun.receivers.base import (
+    Failure,
+    NoActivity,
+    NoReport,
+    Notification,
+    Secret,
+    inert,
+    one_line,
+)
 from dejarun.receivers.http import HttpReceiver
 from dejarun.spec import HttpUrl
 
@@ -22,6 +30,7 @@ class PagerDutySpec(HttpReceiver):
     url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
     severity: Literal["critical", "error", "warning", "info"] = "error"
     report: NoReport = False
+    activity: NoActivity = False
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         (news,), alert = notifications, notifications[0].data

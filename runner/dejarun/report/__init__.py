@@ -43,7 +43,7 @@ def write_report(
     report.label = label
     archive = Archive(deployment)
     name = archive.new_id(now)
-    site = _site(deployment)
+    site = deployment.settings.web.site
     page = archive.save(name, "html", html.render_report(report, site))
     text = archive.save(name, "md", markdown.render(report))
     data = archive.save(name, "json", to_json(report) + "\n")  # last: it is what lists the report
@@ -54,9 +54,3 @@ def write_report(
 
 def prune_reports(deployment: Deployment, now: datetime) -> int:
     return Archive(deployment).prune(now - deployment.settings.report.retention)
-
-
-def _site(deployment: Deployment) -> str | None:
-    """Where the live pages are, less any password in the address."""
-    scheme, _, rest = (deployment.settings.web.url or "").partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}" if rest and "${" not in rest else None

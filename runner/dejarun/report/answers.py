@@ -1,17 +1,25 @@
 """Did our code, the model or the world change? "No" needs evidence from every job that was due."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Literal
 
+from dejarun.alerts.overview import AlertView
 from dejarun.codes import Code
 from dejarun.kinds import KINDS
 from dejarun.report.model import Answer, Gap, JobView, Notice, Problem
 from dejarun.report.wording import SUBJECTS, VERSIONS, listed, place, sentence, some
-from dejarun.results import Kind
+from dejarun.results import IMPACTS, SUSPECTED, Kind
 from dejarun.text import plural, shorten
 
 _OURS = {"release": "release", **{name: VERSIONS[name] for name in ("prompt", "tool_schema")}}
 _LEAD_WIDTH = 240
+_NEAR = timedelta(days=30)
+_DEADLINES = {
+    "sunset": "sunset",
+    "deprecated": "deprecation",
+    "certificate_expiring": "certificate expiry",
+}
 
 _Verdict = tuple[Literal["yes", "no", "unknown"], str, str, str | None]
 
@@ -25,6 +33,7 @@ class Evidence:
     gaps: list[Gap]
     notices: list[Notice]
     too_young: list[str]  # evals whose history is too short to show drift
+    alerts: list[AlertView] = field(default_factory=list)  # those that are open
 
     def of(self, kind: Kind) -> "Evidence":
         jobs = [job for job in self.jobs if job.kind == kind]
@@ -36,18 +45,33 @@ class Evidence:
             [job.name for job in jobs if job.name in self.too_young],
         )
 
-    def noticed(self, code: Code) -> list[Notice]:
-        return [notice for notice in self.notices if notice.finding.code == code]
+    def noticed(self, *codes: Code) -> list[Notice]:
+        return [notice for notice in self.notices if notice.finding.code in codes]
 
 
 def answer(kind: Kind, evidence: Evidence) -> Answer:
     found = evidence.of(kind)
     verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found) or _steady(kind, found)
     given = Answer(KINDS[kind].question, *verdict)
+    given.job, given.run = _source(given, found)
     resting = {case for p in evidence.problems if p.is_open for case in p.old_evidence}
     if given.question == "code" and resting:
         given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
     return given
+
+
+def _source(given: Answer, found: Evidence) -> tuple[str | None, int | None]:
+    """The job, and the run if there is one, that the answer rests on most."""
+    sources: list[tuple[str, int | None]] = []
+    if given.changed == "yes":
+        sources += [(one.job, one.run) for one in found.problems if one.is_open or one.failures]
+    if given.changed != "no":
+        sources += [(one.job, one.run) for one in found.noticed("served_model_changed", *SUSPECTED)]
+        sources += [(gap.job, None) for gap in found.gaps]
+    sources += [
+        (job.name, job.last_run) for job in sorted(found.jobs, key=lambda job: not job.runs)
+    ]
+    return sources[0] if sources else (None, None)
 
 
 def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
@@ -65,8 +89,16 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
         text = f"Confirmed drift in {jobs}."
         if finding and finding.cause in _OURS:
             text += f" Our {_OURS[finding.cause]} changed at about the same time."
+    elif still and all(problem.passes for problem in still):
+        passing = plural(len(still), "case passes", "cases pass")
+        text = f"{passing} again in {jobs}, but not yet often enough."
+    elif still and all(problem.case is None for problem in still):
+        text = f"No case could be tried in {jobs}."
     elif still:
-        text = f"{plural(len(still), 'case fails', 'cases fail')} in {jobs}."
+        failing = sum(not problem.passes for problem in still)
+        text = f"{plural(failing, 'case fails', 'cases fail')} in {jobs}."
+        if first.impact and first.impact != "unknown":
+            text = f"{IMPACTS[first.impact]}. {text}"
         if went := len(problems) - len(still):
             text += f" {went:,} more failed for a time."
     else:
@@ -77,13 +109,14 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
 
 def _moved(found: Evidence) -> _Verdict | None:
     if served := found.noticed("served_model_changed"):
-        suspect = any(notice.current for notice in found.noticed("drift_suspect"))
+        suspect = any(notice.current for notice in found.noticed(*SUSPECTED))
         drop = "A drop is suspected." if suspect else "No drop in the pass rate is confirmed."
         text = f"Another model answers {some([notice.job for notice in served])}. {drop}"
         return "yes", "Changed", text + _caveat(found), _lead(None, served[0].finding.message)
-    if suspect_now := [notice for notice in found.noticed("drift_suspect") if notice.current]:
+    if suspect_now := [notice for notice in found.noticed(*SUSPECTED) if notice.current]:
         jobs = some(list(dict.fromkeys(notice.job for notice in suspect_now)))
-        text = f"A drop in {jobs} awaits the next run to confirm it."
+        what = "drop" if suspect_now[0].finding.code == "drift_suspect" else "change"
+        text = f"A {what} in {jobs} awaits the next run to confirm it."
         return "unknown", "Suspected", text, _lead(None, suspect_now[0].finding.message)
     return None
 
@@ -99,6 +132,8 @@ def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
             text += f" {plural(others, 'other job has', 'other jobs have')} no verdict either."
         if passed := sum(job.checked - len(job.failing) for job in found.jobs):
             text += f" {plural(passed, 'case')} did pass."
+    elif unfit := [one.job for one in found.noticed("cannot_notice_dead_model") if one.current]:
+        text = f"{some(unfit)} could not notice a model that does nothing. {_trials(found)}"
     elif found.too_young:
         text = f"The history of {some(found.too_young)} is too short to judge. {_trials(found)}"
     else:
@@ -115,18 +150,23 @@ def _steady(kind: Kind, found: Evidence) -> _Verdict:
         text += f" {plural(fixed, 'earlier problem is', 'earlier problems are')} resolved."
     if idle := [gap.job for gap in found.gaps if gap.reason == "idle"]:
         text += f" Not run: {some(idle)}."
-    news = [n for n in found.notices if n.new and n.finding.code != "drift_suspect"]
+    news = [n for n in found.notices if n.new and n.finding.code not in SUSPECTED]
     lead = _lead(news[0].case, news[0].finding.message) if news else None
     verdict = "No drift" if KINDS[kind].has_trials else "Nothing broke" if news else "No change"
     return "no", verdict, text, lead
 
 
 def _trials(found: Evidence) -> str:
-    counts = [job.points[-1].trials for job in found.jobs if job.checked and job.points]
+    points = [job.points[-1] for job in found.jobs if job.checked and job.points]
+    counts = [point.trials for point in points]
     passed, failed = sum(c.passed for c in counts), sum(c.failed for c in counts)
     text = f"{passed:,} of {plural(passed + failed, 'trial')} passed"
+    if not passed + failed and (watched := sum(point.watched for point in points)):
+        text = f"The model's first action was watched in {plural(watched, 'case')}"
     if unjudged := sum(c.inconclusive + c.error for c in counts):
         text += f", and {unjudged:,} more had no verdict"
+    if idle := sum(point.idle_passes for point in points):
+        text += f". {plural(idle, 'case')} would pass by doing nothing"
     failing = sum(len(job.failing) for job in found.jobs)
     return f"{text}. {plural(failing, 'case fails', 'cases fail')}." if failing else f"{text}."
 
@@ -138,6 +178,19 @@ def _caveat(found: Evidence) -> str:
 
 def _lead(case: str | None, message: str) -> str:
     return shorten(f"{shorten(case, 60)}: {message}" if case else message, _LEAD_WIDTH)
+
+
+def deadlines(evidence: Evidence, now: datetime) -> list[str]:
+    """What falls due within 30 days. A deprecation that has come is news only once."""
+    seen = [(one.job, one.case, one.finding, one.new) for one in evidence.notices if one.current]
+    seen += [(one.job, one.case, each, False) for one in evidence.alerts for each in one.findings]
+    due: dict[str, dict[str, None]] = {}
+    for job, case, finding, is_new in seen:
+        left = finding.date - now if finding.date else None
+        has_come = left is None or (finding.code == "deprecated" and left < timedelta())
+        if finding.code in _DEADLINES and (is_new if left is None or has_come else left < _NEAR):
+            due.setdefault(_DEADLINES[finding.code], {})[place(job, case)] = None
+    return [f"a {what} is near for {plural(len(places), 'case')}" for what, places in due.items()]
 
 
 def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tuple[str, bool]:
@@ -180,12 +233,19 @@ def _other_news(evidence: Evidence) -> list[str]:
     lapsed = sum(gap.reason == "recovered" for gap in evidence.gaps)
     # A trial leaves its recording by chance, but these cases stay out until someone fixes them.
     unusable = sum(len(job.unusable) for job in evidence.jobs if KINDS[job.kind].has_trials)
+    shown = {(problem.job, problem.case) for problem in evidence.problems if problem.is_open}
+    others = [x for x in evidence.alerts if x.topic != "notice" and (x.job, x.case) not in shown]
     counts = [
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),
         (removed, "failing case was removed", "failing cases were removed"),
         (late, "job missed its schedule", "jobs missed their schedules"),
         (lapsed, "job had no verdict for a time", "jobs had no verdict for a time"),
+        (
+            len(others),
+            f"{'other ' * bool(shown)}alert is open",
+            f"{'other ' * bool(shown)}alerts are open",
+        ),
         (unusable, "eval case cannot run", "eval cases cannot run"),
     ]
     return [plural(*count) for count in counts if count[0]]

@@ -1,28 +1,30 @@
 """From stored history to a report."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
 
+from dejarun.alerts.overview import views
 from dejarun.config import Deployment, Job
 from dejarun.config.schedules import next_run
 from dejarun.kinds import KINDS
-from dejarun.report.answers import Evidence, answer, headline
+from dejarun.report.answers import Evidence, answer, deadlines, headline
 from dejarun.report.gaps import codes, gaps_of, has_verdict
 from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
 from dejarun.report.period import Period
 from dejarun.report.problems import NoticeLog, ProblemLog
 from dejarun.report.trends import Grid, PassRates, spent
 from dejarun.report.window import Window, runs_of
-from dejarun.results import Kind, Status
-from dejarun.store import Store, StoredRun
+from dejarun.results import Impact, Kind, Status
+from dejarun.store import Incident, Store, StoredRun
 from dejarun.text import plural
 
 NIGHTS = 30
 _TIME_TO_SEND = timedelta(minutes=10)
 _STATES = get_args(ProblemState)
 _KINDS = list(KINDS)
+_IMPACTS: dict[Impact | None, int] = {"breaks": 0, "changes": 1, "none": 3}
 
 
 class ReportBuilder:
@@ -46,6 +48,11 @@ class ReportBuilder:
         dates = [today - timedelta(days=back) for back in reversed(range(nights))]
         self._window = Window(store, period, now, deployment.zone, dates)
         self._found = Evidence([], [], [], [], [])
+        self._incidents: dict[str, list[Incident]] = defaultdict(list)
+        firing = store.open_incidents(only)
+        for incident in (*store.resolved_incidents(self._window.start), *firing):
+            self._incidents[incident.job].append(incident)
+        self._found.alerts = views(firing, store.silences(now), deployment)
         self.reported = dict(period.reported or {})
         jobs = sorted(deployment.jobs.values(), key=lambda job: (_KINDS.index(job.kind), job.name))
         for job in jobs:
@@ -74,7 +81,7 @@ class ReportBuilder:
                 runs.append(run)
             else:
                 before = run
-        found.problems += problems.problems(window.store.open_incidents(job.name))
+        found.problems += problems.problems(self._incidents[job.name])
         found.notices += notices.notices()
         found.gaps += gaps_of(job, before, runs, running, window)
         view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, window)
@@ -101,12 +108,15 @@ class ReportBuilder:
 
     def _report(self, deployment: Deployment, troubles: Sequence[str]) -> DriftReport:
         window, found = self._window, self._found
-        found.problems.sort(key=lambda problem: _STATES.index(problem.state))
+        found.problems.sort(
+            key=lambda one: (not one.is_open, _IMPACTS.get(one.impact, 2), _STATES.index(one.state))
+        )
         found.notices.sort(key=lambda notice: not notice.new)
         found.gaps.sort(key=lambda gap: (not gap.blinds, gap.reason == "idle"))
         answers = [answer(kind, found) for kind in _KINDS]
         undelivered = list(_undelivered(window))
         alarms = ["alerts are not getting through"] * bool(undelivered)
+        alarms += deadlines(found, window.now)
         alarms += [f"the daemon has {plural(len(troubles), 'problem')}"] * bool(troubles)
         line, quiet = headline(answers, found, alarms)
         return DriftReport(
@@ -125,6 +135,7 @@ class ReportBuilder:
             notices=found.notices,
             nights=window.nights,
             jobs=found.jobs,
+            alerts=found.alerts,
         )
 
 
@@ -148,7 +159,8 @@ def _view(
         checked=len(judged),
         failing=[case.name for case in judged if case.status != "pass"],
         unusable=[case.name for case in cases if case.status in ("stale", "error")],
-        nights=grid.overall,
+        nights=grid.overall.nights,
+        night_runs=grid.overall.runs,
         cases=grid.rows(),
     )
 

@@ -34,6 +34,7 @@ class Chart:
 
     def __init__(self, points: list[Point]) -> None:
         step = 100 / len(points)
+        self.step = round(step, 2)
         self.dots = [_dot(point, step * (index + 0.5)) for index, point in enumerate(points)]
         stretches = groupby(self.dots, lambda dot: dot.y is not None)
         self._stretches = [list(dots) for judged, dots in stretches if judged]

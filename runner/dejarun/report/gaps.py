@@ -98,7 +98,7 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
     unjudged = [case for case in result.cases if not has_verdict(case, result)]
     reasons = _reasons(result, unjudged)
     if not result.cases:
-        return ("could not run" if result.status == "error" else "has no cases"), reasons
+        return ("has no cases" if result.status == "inconclusive" else "could not run"), reasons
     if KINDS[result.kind].has_trials:
         # Some trials leave the recording on every night.
         if len(unjudged) * 2 <= len(result.cases) and "no_verdict" not in codes(result):
@@ -122,6 +122,10 @@ def codes(result: JobResult | None) -> set[str]:
 
 
 def _reasons(result: JobResult, unjudged: list[CaseResult]) -> list[Finding]:
-    own = [f for f in result.findings if not f.code.startswith(("drift_", "history_", "no_verd"))]
+    own = [
+        f
+        for f in result.findings
+        if not f.code.startswith(("drift_", "behaviour_", "history_", "no_verd"))
+    ]
     found = [*own, *(finding for case in unjudged for finding in case.findings[:1])]
     return list({finding.message: finding for finding in found}.values())[:_MOST_FINDINGS]

@@ -17,9 +17,15 @@ from dejarun.report import wording
 from dejarun.report.chart import Chart
 from dejarun.report.model import DriftReport
 from dejarun.report.sections import Sections, is_steady
+from dejarun.results import IMPACTS
 from dejarun.text import plural, printable, shorten
 
 _SIGNS = {"pass": "", "fail": "\u00d7", "stale": "s", "error": "!", "inconclusive": "?"}
+
+
+def case_id(name: str) -> str:
+    """A case is often named by its trace's path, which has no place in a URL."""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def render_report(report: DriftReport, site: str | None) -> str:
@@ -52,6 +58,8 @@ def environment(*packages: str) -> Environment:
         words=wording,
         signs=_SIGNS,
         plural=plural,
+        impacts=IMPACTS,
+        case_id=case_id,
         Chart=Chart,
         live=False,
     )

@@ -1,13 +1,13 @@
 """The report as Markdown, for a pull request, a CI summary or a pager."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
+from dejarun.markdown import block, code, table, words
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, JobView, Spend
 from dejarun.report.sections import NoticeGroup, Sections, is_steady
-from dejarun.results import Finding
-from dejarun.text import plural, printable
+from dejarun.results import IMPACTS, Finding
+from dejarun.text import plural, shorten
 
 _MOST_ROWS = 25
 _SIGNS = {"pass": ".", "fail": "x", "stale": "s", "error": "!", "inconclusive": "?", None: " "}
@@ -17,24 +17,25 @@ def render(report: DriftReport) -> str:
     parts = Sections(report)
     written = report.written.astimezone(parts.zone)
     lines = [f"# Drift report, {wording.day(written)} {written.year}", ""]
-    lines += [f"> {_words(report.label)}", ""] if report.label else []
+    lines += [f"> {words(report.label)}", ""] if report.label else []
     lines += [f"**{report.headline}**", ""]
     period = " to ".join(wording.moment(at, parts.zone) for at in (report.since, report.written))
-    lines += [f"{period}, {_words(report.timezone)}", ""]
-    lines += _table(
+    lines += [f"{period}, {words(report.timezone)}", ""]
+    lines += table(
         ["Did it change?", "Answer", "Evidence"],
         (
             [
                 wording.SUBJECTS[answer.question].capitalize(),
                 answer.verdict,
-                f"{_words(answer.evidence)} {_code(answer.lead or '')}",
+                f"{words(answer.evidence)} {code(answer.lead or '')}",
             ]
             for answer in report.answers
         ),
     )
     sections = {
-        "Warnings": (f"- {_words(warning)}" for warning in report.warnings),
+        "Warnings": (f"- {words(warning)}" for warning in report.warnings),
         "Problems": _problems(parts),
+        "Open alerts": _alerts(report, parts),
         "Did not run, or reached no verdict": _gaps(parts),
         "Pass rates": (line for job in parts.evals for line in _pass_rate(job, parts)),
         "Cases by night": _grids(report),
@@ -54,39 +55,60 @@ def render(report: DriftReport) -> str:
 def _problems(parts: Sections) -> Iterator[str]:
     for cause in parts.causes:
         problem = cause.first
-        where = _code(wording.place(problem.job, problem.case))
-        yield f"- **{wording.STATES[problem.state]}** {where}, {wording.span(problem, parts.zone)}"
+        where = code(wording.place(problem.job, problem.case))
+        span = words(wording.span(problem, parts.zone))
+        yield f"- **{wording.STATES[problem.state]}** {where}, {span}"
+        if problem.impact and problem.impact_detail:
+            yield f"  - **{IMPACTS[problem.impact]}:** {code(problem.impact_detail)}"
         for finding in problem.findings[:_MOST_ROWS]:
             yield from _finding(finding, brief=not problem.failures and not problem.is_open)
-        if cause.others:
-            others = [_code(other.case or "") for other in cause.others]
-            yield f"  - Likewise: {wording.some(others, _MOST_ROWS)}"
+        for other in cause.others[:_MOST_ROWS]:
+            said = code(other.findings[0].message) if other.findings else other.status
+            span = words(wording.span(other, parts.zone))
+            yield f"  - Also {code(other.case or '')}, {span}: {said}"
+        if rest := cause.others[_MOST_ROWS:]:
+            yield f"  - and {plural(len(rest), 'more case')}"
+
+
+def _alerts(report: DriftReport, parts: Sections) -> list[str]:
+    rows = [
+        [
+            code(one.id[:8]),
+            code(wording.place(one.job, one.case)),
+            wording.moment(one.since, parts.zone),
+            words(wording.standing(one, parts.zone) or one.standing),
+            code(shorten(one.why, 120)),
+            code(one.accept or ""),
+        ]
+        for one in report.alerts
+    ]
+    return table(["Id", "Alert", "Since", "State", "Why", "To accept"], rows) if rows else []
 
 
 def _gaps(parts: Sections) -> Iterator[str]:
     for gap in parts.gaps:
-        yield f"- {_code(gap.job)} {gap.message}"
+        yield f"- {code(gap.job)} {gap.message}"
         for finding in gap.findings:
             yield from _finding(finding)
 
 
 def _remarks(remarks: list[NoticeGroup]) -> Iterator[str]:
     for remark in remarks:
-        cases = wording.some([_code(case) for case in remark.cases], _MOST_ROWS)
-        yield f"- {'**New** ' * remark.first.new}{_code(remark.first.job)} {cases}".rstrip()
+        cases = wording.some([code(case) for case in remark.cases], _MOST_ROWS)
+        yield f"- {'**New** ' * remark.first.new}{code(remark.first.job)} {cases}".rstrip()
         yield from _finding(remark.finding)
 
 
 def _finding(finding: Finding, *, brief: bool = False) -> Iterator[str]:
-    yield f"  - {_code(finding.message)}"
+    yield f"  - {code(finding.message)}"
     if not brief and (below := "\n".join(filter(None, [finding.detail, finding.remedy]))):
-        yield from (f"    {line}" for line in _block(below))
+        yield from (f"    {line}" for line in block(below))
 
 
 def _old_evidence(parts: Sections) -> Iterator[str]:
     for problem in parts.old_evidence:
-        cases = wording.some([_code(case) for case in problem.old_evidence], _MOST_ROWS)
-        yield f"- {_code(wording.place(problem.job, problem.case))} fails, and underlies {cases}"
+        cases = wording.some([code(case) for case in problem.old_evidence], _MOST_ROWS)
+        yield f"- {code(wording.place(problem.job, problem.case))} fails, and underlies {cases}"
 
 
 def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
@@ -94,14 +116,16 @@ def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
     rate = "no verdict"
     if last.rate is not None and last.interval:
         rate = "{:.0%} (95% interval {:.0%} to {:.0%})".format(last.rate, *last.interval)
-    yield f"- {_code(job.name)}: {rate}, {wording.moment(last.at, parts.zone)}"
+    yield f"- {code(job.name)}: {rate}, {wording.moment(last.at, parts.zone)}"
+    if last.pass_threshold:
+        yield f"  - A case passes if {last.pass_threshold:.0%} of its trials do."
     if job.failing:
-        yield f"  - Failing: {wording.some([_code(case) for case in job.failing], _MOST_ROWS)}"
+        yield f"  - Failing: {wording.some([code(case) for case in job.failing], _MOST_ROWS)}"
     for point in job.points:
         for name, (was, now) in point.changes.items():
             if name in wording.VERSIONS:
                 day = wording.day(point.at.astimezone(parts.zone))
-                yield f"  - {day}: {wording.VERSIONS[name]} from {_code(was)} to {_code(now)}"
+                yield f"  - {day}: {wording.VERSIONS[name]} from {code(was)} to {code(now)}"
 
 
 def _grids(report: DriftReport) -> Iterator[str]:
@@ -117,7 +141,7 @@ def _grids(report: DriftReport) -> Iterator[str]:
         first, last = (wording.day(report.nights[end]) for end in (0, -1))
         key = ", ".join(f"`{sign}` {status}" for status, sign in _SIGNS.items() if status)
         yield f"{first} to {last}: {key}. Cases that always passed are left out."
-        yield from ["", *_block("\n".join(lines))]
+        yield from ["", *block("\n".join(lines))]
 
 
 def _tokens(parts: Sections) -> Iterator[str]:
@@ -129,34 +153,6 @@ def _tokens(parts: Sections) -> Iterator[str]:
             "" if spend.cost is None else f"{spend.cost:.2f}",
         ]
 
-    if rows := [row(_code(job.name), job.spend) for job in parts.spenders if job.spend]:
+    if rows := [row(code(job.name), job.spend) for job in parts.spenders if job.spend]:
         rows.append(row("All nights shown", parts.spend_in_all))
-        yield from _table(["Eval", "Trials", "Input", "Output", "Cost"], rows)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    return [
-        "| " + " | ".join(cell.strip().replace("|", "¦") for cell in cells) + " |"
-        for cells in [headings, ["---"] * len(headings), *rows]
-    ]
-
-
-def _words(text: str) -> str:
-    """Prose that holds the user's own names."""
-    return re.sub(r"[\\`*_\[\]~#@$!]", r"\\\g<0>", _inert(" ".join(text.split()), "&amp;"))
-
-
-def _code(text: str) -> str:
-    """Others' words. In a code span they cannot become a link, an image or a mention."""
-    line = _inert(" ".join(text.split()), "&").replace("`", "'")
-    return line and f"`{line}`"
-
-
-def _block(text: str) -> list[str]:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return [fence, *_inert(text, "&").split("\n"), fence]
-
-
-def _inert(text: str, ampersand: str) -> str:
-    """No tag survives, even for a renderer that reads spans and fences in its own way."""
-    return re.sub(r"<(?=[A-Za-z/!?])", "\u2039", printable(text).replace("&", ampersand))
+        yield from table(["Eval", "Trials", "Input", "Output", "Cost"], rows)

@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dejarun.alerts.overview import AlertView
 from dejarun.kinds import Question
-from dejarun.results import Finding, Kind, Status, TrialCounts
+from dejarun.results import Finding, Impact, Kind, Status, TrialCounts
 
 FORMAT = 1
 
@@ -23,6 +24,8 @@ class Answer(Struct):
     verdict: str  # two or three words
     evidence: str
     lead: str | None = None  # the first finding behind the verdict
+    job: str | None = None  # where its evidence is
+    run: int | None = None
 
 
 class Problem(Struct):
@@ -40,6 +43,10 @@ class Problem(Struct):
     findings: list[Finding]
     old_evidence: list[str] = []
     acked: bool = False
+    acked_by: str | None = None
+    passes: int = 0  # in a row, while its alert waits for more
+    impact: Impact | None = None
+    impact_detail: str | None = None
 
     @property
     def is_open(self) -> bool:
@@ -84,6 +91,9 @@ class Point(Struct):
     interval: tuple[float, float] | None
     drift: Literal["suspect", "confirmed"] | None
     changes: dict[str, tuple[str, str]]  # versions that differ from the run before
+    watched: int = 0  # cases whose first action was read
+    idle_passes: int = 0
+    pass_threshold: float | None = None
 
 
 class Row(Struct):
@@ -91,6 +101,7 @@ class Row(Struct):
 
     case: str
     nights: list[Status | None]  # the worst of each night
+    runs: list[int | None] = []  # the run that gave it
 
 
 class Spend(Struct):
@@ -122,6 +133,7 @@ class JobView(Struct):
     points: list[Point] = []
     spend: Spend | None = None  # in the period
     spend_in_all: Spend | None = None  # over all the nights
+    night_runs: list[int | None] = []
 
 
 class DriftReport(Struct):
@@ -142,3 +154,4 @@ class DriftReport(Struct):
     notices: list[Notice]
     nights: list[date]
     jobs: list[JobView]
+    alerts: list[AlertView] = []  # those that are open

@@ -12,7 +12,13 @@ from dejarun.store import Incident, StoredRun
 BROKEN = ("fail", "stale")
 # These explain a missing verdict, or a case's trials, and are shown with those.
 _NOT_NEWS = ("no_verdict", "history_too_short", "known_failing", "interrupted")
-_OF_EVAL_CASES = ("recurrence", "needs_expectation", "now_passing")
+_OF_EVAL_CASES = (
+    "recurrence",
+    "needs_expectation",
+    "now_passing",
+    "passes_by_doing_nothing",
+    "own_failure_passes",
+)
 
 _NoticeKey = tuple[str | None, str, str | None, int]
 
@@ -26,6 +32,7 @@ class ProblemLog:
     def __init__(self) -> None:
         self._open: dict[str | None, Problem] = {}
         self._closed: dict[str | None, Problem] = {}
+        self._past: dict[str | None, Problem] = {}  # closed, in the period or before
         self._symptoms: dict[str | None, set[tuple[str, str | None]]] = {}
 
     def add(self, run: StoredRun, covered: bool) -> None:
@@ -53,12 +60,22 @@ class ProblemLog:
             self._close(name, at, problem.failures > 0, "removed")
 
     def problems(self, incidents: list[Incident]) -> list[Problem]:
-        for incident in incidents:
-            problem = self._open.get(incident.case)
-            if problem and incident.status in BROKEN:
-                problem.acked = incident.acked is not None
-                if problem.state == "ongoing":  # it may be older than the first night
-                    problem.since = min(problem.since, incident.since)
+        """A problem's alert, if it has one, says since when, who has it, and if it is over."""
+        for one in incidents:
+            if one.status not in BROKEN:
+                continue
+            problem = self._open.get(one.case)
+            if one.resolution == "accepted" and problem and problem.run <= (one.run or 0):
+                self._close(one.case, one.resolved or one.since, True, "resolved")
+            if one.state != "firing":
+                continue
+            if problem is None and one.case in self._past:  # `resolve_after` wants more passes
+                self._closed.pop(one.case, None)
+                problem = self._open[one.case] = self._past[one.case]
+                problem.state = "new" if problem.state == "transient" else "ongoing"
+            if problem:
+                problem.since, problem.until, problem.passes = one.since, None, one.passes
+                problem.acked, problem.acked_by = one.acked is not None, one.acked_by
         return [*self._open.values(), *self._closed.values()]
 
     def _fail(self, name: str | None, case: CaseResult, run: StoredRun, covered: bool) -> None:
@@ -78,10 +95,11 @@ class ProblemLog:
             problem.state = "new"
         problem.status, problem.run, problem.until = case.status, run.id, None
         problem.old_evidence = case.old_evidence
+        problem.impact, problem.impact_detail = case.impact, case.impact_detail
         problem.failures += covered
 
     def _close(self, name: str | None, at: datetime, covered: bool, how: ProblemState) -> None:
-        problem = self._open.pop(name)
+        problem = self._past[name] = self._open.pop(name)
         if covered:
             problem.state = "transient" if (problem.state, how) == ("new", "resolved") else how
             problem.until = at
@@ -91,7 +109,7 @@ class ProblemLog:
 def _job_as_case(result: JobResult) -> CaseResult:
     breaking = [finding for finding in result.findings if finding.severity == "breaking"]
     if KINDS[result.kind].has_trials:  # a spent quota is no evidence about the model
-        breaking = [finding for finding in breaking if finding.code == "drift_confirmed"]
+        breaking = [finding for finding in breaking if finding.is_drift]
     if breaking and result.status in BROKEN:
         return CaseResult("", "fail", breaking)
     judged = any(case.status in ("pass", *BROKEN) for case in result.cases)

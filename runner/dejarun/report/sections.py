@@ -75,8 +75,9 @@ def _by_cause(problems: list[Problem]) -> list[ProblemGroup]:
     for problem in problems:
         symptom = [(finding.code, finding.cause) for finding in problem.findings[:1]]
         # A canary's cases are different endpoints, and each has its own story.
-        alone = problem.case if problem.kind == "canary" and problem.findings[1:] else None
-        groups[problem.job, problem.state, problem.status, alone, *symptom].append(problem)
+        told = [each.message for each in problem.findings] if problem.kind == "canary" else []
+        alike = problem.job, problem.state, problem.status, problem.impact_detail, *symptom, *told
+        groups[*alike, problem.acked, problem.acked_by, problem.passes].append(problem)
     return [ProblemGroup(first, others) for first, *others in groups.values()]
 
 

@@ -1,12 +1,12 @@
 """A job over many nights: its grid, its pass rate and what it spent."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from datetime import date
 
 from dejarun.report.model import Point, Row, Spend
 from dejarun.report.window import Window
-from dejarun.results import WORST_FIRST, Status
+from dejarun.results import SUSPECTED, WORST_FIRST, Status
 from dejarun.store import StoredRun
 
 MOST_POINTS = 90
@@ -18,31 +18,34 @@ class Grid:
 
     def __init__(self, nights: list[date]) -> None:
         self._columns = {night: index for index, night in enumerate(nights)}
-        self.overall: list[Status | None] = [None] * len(nights)
-        self._cases: dict[str, list[Status | None]] = defaultdict(lambda: [None] * len(nights))
+        self.overall = Row("", [None] * len(nights), [None] * len(nights))
+        self._cases: dict[str, Row] = {}
 
     def add(self, run: StoredRun, night: date) -> None:
         if (column := self._columns.get(night)) is None:
             return
-        _lower(self.overall, column, run.status or "inconclusive")
+        _lower(self.overall, column, run.status or "inconclusive", run.id)
         for case in run.result.cases if run.result else ():
-            _lower(self._cases[case.name], column, case.status)
+            if case.name not in self._cases:
+                size = len(self._columns)
+                self._cases[case.name] = Row(case.name, [None] * size, [None] * size)
+            _lower(self._cases[case.name], column, case.status, run.id)
 
     def rows(self) -> list[Row]:
         """The latest trouble first, and one of each pattern ahead of the cases that repeat it."""
         seen: Counter[tuple[int, ...]] = Counter()
         order = {}
-        for case, nights in self._cases.items():
-            pattern = tuple(_RANK[status or "pass"] for status in reversed(nights))
+        for case, row in self._cases.items():
+            pattern = tuple(_RANK[status or "pass"] for status in reversed(row.nights))
             order[case] = (min(pattern) == _RANK["pass"], seen[pattern], pattern)
             seen[pattern] += 1
-        return [Row(case, self._cases[case]) for case in sorted(order, key=order.__getitem__)]
+        return [self._cases[case] for case in sorted(order, key=order.__getitem__)]
 
 
-def _lower(cells: list[Status | None], column: int, status: Status) -> None:
-    known = cells[column]
-    if known is None or _RANK[status] < _RANK[known]:
-        cells[column] = status
+def _lower(row: Row, column: int, status: Status, run: int) -> None:
+    known = row.nights[column]
+    if known is None or _RANK[status] <= _RANK[known]:
+        row.nights[column], row.runs[column] = status, run
 
 
 class PassRates:
@@ -65,9 +68,11 @@ class PassRates:
         point = Point(
             run.id, run.started, summary.trials, summary.pass_rate, summary.interval, None, changes
         )
-        if "drift_confirmed" in codes:
+        point.watched, point.idle_passes = summary.watched, summary.idle_passes
+        point.pass_threshold = summary.pass_threshold
+        if any(each.is_drift for each in run.result.findings):
             point.drift = "confirmed"
-        elif "drift_suspect" in codes:
+        elif codes & set(SUSPECTED):
             point.drift = "suspect"
         self._points.append(point)
 

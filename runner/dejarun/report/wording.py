@@ -1,9 +1,12 @@
 """Words that every form of the report shares."""
 
+import re
 from datetime import date, datetime, tzinfo
 
+from dejarun.alerts.overview import AlertView
 from dejarun.kinds import Question
 from dejarun.report.model import Problem, ProblemState
+from dejarun.results import JobResult
 from dejarun.text import plural
 
 SUBJECTS: dict[Question, str] = {"code": "our code", "model": "the model", "world": "the world"}
@@ -20,6 +23,10 @@ VERSIONS = {
     "model": "requested model",
     "served_model": "served model",
 }
+
+
+# One runs to the end of its line, or of the brackets that it stands in.
+_COMMAND = re.compile(r"((?:^|(?<=: ))dejarun [a-z].*$|(?<=\()dejarun [a-z][^)\n]*)", re.MULTILINE)
 
 
 def day(at: date) -> str:
@@ -53,4 +60,35 @@ def span(problem: Problem, zone: tzinfo) -> str:
     text = f"{since} to {moment(problem.until, zone)}" if problem.until else f"since {since}"
     if problem.state in ("new", "transient"):
         text += f", {plural(problem.failures, 'failed run')}"
-    return text + (", acknowledged" if problem.acked else "")
+    if problem.passes:
+        text += f", passed the last {plural(problem.passes, 'run')}"
+    return f"{text}, {_acknowledged(problem.acked_by)}" if problem.acked else text
+
+
+def standing(alert: AlertView, zone: tzinfo) -> str:
+    """Who has it, and what holds it back or open."""
+    parts = [_acknowledged(alert.acked_by)] if alert.acked else []
+    if alert.silenced_until:
+        by = f" by {alert.silenced_by}" if alert.silenced_by else ""
+        why = f" ({alert.silence_reason})" if alert.silence_reason else ""
+        parts.append(f"silenced{by} until {moment(alert.silenced_until, zone)}{why}")
+    if alert.passes and alert.state == "firing":
+        parts.append(f"passed the last {plural(alert.passes, 'run')}")
+    return ", ".join(parts)
+
+
+def why_as_a_whole(result: JobResult | None) -> str:
+    """A job can fail though each of its cases passes."""
+    own = [each for each in result.findings if each.severity == "breaking"] if result else []
+    if any(each.is_drift for each in own):
+        return "because of drift"
+    return f"because of {own[0].code.replace('_', ' ')}" if own else ""
+
+
+def _acknowledged(by: str | None) -> str:
+    return f"acknowledged by {by}" if by else "acknowledged"
+
+
+def with_commands(text: str) -> list[tuple[str, bool]]:
+    """The text in pieces, and whether each is a command."""
+    return [(piece, bool(index % 2)) for index, piece in enumerate(_COMMAND.split(text))]

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
@@ -77,6 +78,13 @@ class AlertTables:
 
     def end_silence(self, silence: Silence) -> None:
         self._connection.execute(silences.delete().where(silences.c.id == silence.id))
+
+    def rewind(self, now: datetime) -> None:
+        for message in self.messages("waiting"):
+            self.update_message(replace(message, due=None))
+        for one in self.incidents("pending", "firing"):
+            told = {to: replace(sent, at=min(sent.at, now)) for to, sent in one.last_sent.items()}
+            self.save_incident(replace(one, since=min(one.since, now), last_sent=told))
 
     def prune(self, before: datetime) -> None:
         for delete in (

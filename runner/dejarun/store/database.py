@@ -4,9 +4,10 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from json import JSONDecodeError
 from pathlib import Path
+from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -46,7 +47,7 @@ class Database:
 
     def __init__(self, location: str | Path, timeout: float) -> None:
         url = _url(location)
-        self._timeout = timeout
+        self._timeout, self._writing = timeout, RLock()
         self._sqlite = url.get_backend_name() == "sqlite"
         self.shared = not self._sqlite
         self._locks: FileLocks | AdvisoryLocks
@@ -78,7 +79,7 @@ class Database:
 
         A minor one is a single statement. It outlives a killed process, if not a power cut.
         """
-        with self._explained(), self.engine.begin() as connection:
+        with self._turn(), self._explained(), self.engine.begin() as connection:
             if self._sqlite:
                 driver: Any = connection.connection.driver_connection
                 driver.execute(f"PRAGMA synchronous = {'NORMAL' if minor else 'FULL'}")
@@ -87,6 +88,16 @@ class Database:
                 number = sa.literal(lock_number("write"), sa.BigInteger)
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(number)))
             yield connection
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """SQLite's own waiting is by sleeping, which starves some of many threads."""
+        with ExitStack() as held:
+            if self._sqlite:
+                if not self._writing.acquire(timeout=self._timeout):
+                    raise StoreError(f"The database {self.name} {_LOCKED}.")
+                held.callback(self._writing.release)
+            yield
 
     def insert(self, table: sa.Table) -> "sqlite.Insert | postgresql.Insert":
         """An INSERT that takes ON CONFLICT."""

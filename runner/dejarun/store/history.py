@@ -237,6 +237,13 @@ class Store:
         with self.alert_tables() as tables:
             return tables.silences(now)
 
+    def rewind(self, now: datetime) -> None:
+        """After the clock was set back: what is dated ahead would stay the latest, or wait."""
+        with self._database.write() as connection:
+            for column in (runs.c.started, runs.c.finished):
+                connection.execute(runs.update().where(column > now), {column.name: now})
+            AlertTables(self._database, connection).rewind(now)
+
     def prune(self, before: datetime, *, keep: Mapping[str, int] | None = None) -> int:
         """Delete old runs, resolved incidents and delivered messages; say how many runs.
 

@@ -5,12 +5,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from dejarun.results import Finding, JobResult, Kind, Status
+from dejarun.results import Finding, Impact, JobResult, Kind, Status
 
 RunState = Literal["running", "finished", "interrupted"]
-Topic = Literal["case", "job", "drift", "verdict"]
+Topic = Literal["case", "job", "drift", "verdict", "notice"]
 IncidentState = Literal["pending", "firing", "resolved"]
-Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "replaced"]
+Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "replaced", "accepted"]
+Source = Literal[Kind, "daemon"]
 MessageState = Literal["waiting", "delivered", "rejected", "orphaned"]
 
 
@@ -42,7 +43,7 @@ class Incident(Struct, frozen=True, omit_defaults=True):
 
     id: str
     job: str
-    kind: Kind
+    kind: Source
     topic: Topic
     case: str | None  # None when it is about the whole job
     state: IncidentState  # pending until it has failed `after` times in a row
@@ -59,6 +60,10 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     revision: int = 0  # raised each time it breaks in a new way
     symptoms: list[str] = []  # the ways in which it has broken
     last_sent: dict[str, LastSent] = field(default={}, name="told")  # by receiver
+    acked_by: str | None = None
+    impact: Impact | None = None
+    impact_detail: str | None = None
+    run: int | None = None  # the last that moved it
 
 
 class Alert(Struct, frozen=True):
@@ -68,7 +73,7 @@ class Alert(Struct, frozen=True):
     state: Literal["firing", "resolved"]
     job: str
     case: str | None
-    kind: Kind
+    kind: Source
     since: datetime
     findings: list[Finding]
     incident: str
@@ -78,10 +83,25 @@ class Alert(Struct, frozen=True):
     old_evidence: list[str] = []
     runbook: str | None = None
     accept: str | None = None  # the command that accepts the change
+    impact: Impact | None = None
+    impact_detail: str | None = None
+    run: int | None = None
+
+
+class Activity(Struct, frozen=True):
+    """What a person did about an alert."""
+
+    state: Literal["acknowledged", "silenced", "unsilenced"]
+    job: str
+    case: str | None
+    by: str | None
+    incident: str | None = None
+    until: datetime | None = None
+    reason: str | None = None
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    """One request to one receiver: alerts with a common cause, or a report's summary."""
+    """One request to a receiver: alerts with a common cause, a report's summary or an activity."""
 
     id: str
     receiver: str
@@ -95,6 +115,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     refusals: int = 0
     due: datetime | None = None  # None until an attempt has failed
     error: str | None = None
+    activity: Activity | None = None
 
 
 class Silence(Struct, frozen=True):
@@ -105,3 +126,4 @@ class Silence(Struct, frozen=True):
     case: str | None  # a glob, or None for the whole job
     until: datetime
     reason: str | None = None
+    by: str | None = None

@@ -117,7 +117,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     # What a plain function handed back for its caller to await or iterate.
     returns: Literal["coroutine", "generator", "async_generator"] | None = None
     failure: str | None = None  # the reason given to fail() inside it
-    request: dict[str, Any] | None = None  # an HTTP call's "url" and "headers": not matched on
+    request: dict[str, Any] | None = None  # its "url", "headers" or "command": not matched on
     usage: Usage | None = None
     schema: str | None = None  # the tool's hash, where the header does not give it
     target: str | None = None  # a tool's "module:qualified.name", for people to read

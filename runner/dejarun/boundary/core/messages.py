@@ -34,6 +34,7 @@ class Request(Struct, gc=False):
     headers: list[tuple[str, str]] | None = None
     problem: str | None = None  # why the arguments could not be encoded
     body_keys: tuple[str, ...] = ()  # of a model request over HTTP, as sent
+    whereabouts: dict[str, Any] | None = None  # of an MCP server; not matched on
 
     def tree(self) -> Any:
         return msgspec.json.decode(self.args)

@@ -215,6 +215,8 @@ class Recorder:
                     "url": redactor.address(request.url or ""),
                     "headers": headers,
                 }
+            elif request.whereabouts:
+                call.logged_request = redactor.value(request.whereabouts)
             call.logged_args = writer.payload(request.args)
         if request.effect in ("write", "model") and call.is_live:
             shown = call.logged_args if request.effect == "write" else None

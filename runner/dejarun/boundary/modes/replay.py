@@ -89,9 +89,12 @@ class ReplayRun(SealedRun):
         if self.tape.is_write(recorded) and not self.dry_run:
             self._block_write(call, "made a write when it was recorded")
         self._check_order(call, recorded)
-        rerun = bool(request.tool and request.tool.replay_at_http) and recorded.error != UNFINISHED
+        rerun = self._reruns(call, recorded) and recorded.error != UNFINISHED
         self.tape.use(recorded, with_inside=not rerun)
         return Decision("recorded", recorded, None, rerun)
+
+    def _reruns(self, call: OpenCall, recorded: Call) -> bool:
+        return bool(call.request.tool and call.request.tool.replay_at_http)
 
     def _load(self, call: OpenCall) -> Decision:
         """Not even a loose replay reads the real store."""

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,9 +14,10 @@ from dejarun.canary.authoring.record import (
     open_prober,
     record_cases,
 )
+from dejarun.canary.baseline.learn import OPENAPI_BLINDNESS, is_openapi
 from dejarun.canary.cases import ProbeCase, cases_of, slug
+from dejarun.canary.findings import CaseAborted, notice
 from dejarun.canary.http.robots_policy import RobotsCache
-from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.validate import spec_problems
 from dejarun.config import Deployment, Job
 from dejarun.config.secrets import DeploymentRedactor
@@ -27,7 +29,7 @@ from dejarun.errors import ConfigError
 from dejarun.redaction.rules import is_credential_name
 
 _NEW_JOB = b"schedule: every 15m\ncases:\n"
-_VARIABLE = re.compile(r"\$\{[^}]*\}")
+_VARIABLE = re.compile(r"\$\{[^}]*\}|\{\{[^}]*\}\}")
 _LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a variable, as in a cookie
 
 
@@ -47,12 +49,23 @@ def add_url(
     if "selector" in entry or "ignore_text" in entry:
         entry.setdefault("compare", "text")
     deployment, case = _draft(deployment, file, entry)
+    remarks = []
     with open_prober(deployment, case.job, RobotsCache()) as prober:
-        if not {"compare", "same", "ignore"} & entry.keys() and _is_page(
-            prober.sample(case).answer
-        ):
+        answer = None
+        if not {"compare", "same", "ignore"} & entry.keys():
+            with suppress(CaseAborted):  # recording reports it
+                prober.log_in()
+                answer = prober.sample(case).answer
+        if answer and answer.kind == "text" and answer.is_html:
             entry["compare"] = "text"
-            deployment, case = _draft(deployment, file, entry)
+        elif answer and is_openapi(answer):
+            entry["compare"] = "exact"
+            remarks = [
+                notice(
+                    "little_to_compare", f'{OPENAPI_BLINDNESS}, so the case has "compare: exact"'
+                )
+            ]
+        deployment, case = _draft(deployment, file, entry)
     existed = case.file.exists()
     [recorded] = record_cases(
         deployment, case.job, [case], options, prober.fetcher.robots_policy.cache()
@@ -63,6 +76,7 @@ def add_url(
         raise ConfigError("\n".join([*recorded.problems, "Nothing was added."]))
     if recorded.action != "refused":
         write_case(file, entry)
+        recorded.findings += remarks
     return file, recorded
 
 
@@ -143,7 +157,3 @@ def _draft(
             secrets = (*deployment.secrets, *bound.secrets)
             return dataclasses.replace(deployment, secrets=secrets), case
     raise ConfigError("\n".join([*problems, "Nothing was added."]))
-
-
-def _is_page(answer: LiveResponse | None) -> bool:
-    return bool(answer and answer.kind == "text" and answer.is_html)

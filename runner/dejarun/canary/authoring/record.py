@@ -13,6 +13,7 @@ from dejarun.canary.baseline.learn import blind_spots, learn_baseline, refuse_er
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.robots_policy import RobotsCache
+from dejarun.canary.login import login_problems
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample
@@ -69,6 +70,12 @@ def record_cases(
             return RecordedBaseline(case.name, case.file, "refused", findings, status=stop.status)
 
     with open_prober(deployment, job, cache or RobotsCache()) as prober:
+        try:
+            prober.log_in()
+        except CaseAborted as stop:
+            return [
+                RecordedBaseline("login", job.file, "refused", [stop.finding], status=stop.status)
+            ]
         return prober.each(cases, record_one)
 
 
@@ -87,11 +94,14 @@ def accept(deployment: Deployment, job_name: str, case_name: str) -> RecordedBas
 
 
 def open_prober(deployment: Deployment, job: Job[CanaryJob], cache: RobotsCache) -> Prober:
-    return Prober(job, LocalWorkers(deployment.root), cache, system_clock(), Event())
+    return Prober(deployment, job, LocalWorkers(deployment.root), cache, system_clock(), Event())
 
 
 def refuse_faulty(cases: list[ProbeCase]) -> None:
-    if problems := [text for case in cases if not case.job.unset for text in spec_problems(case)]:
+    jobs = {case.job.name: case.job for case in cases if not case.job.unset}
+    problems = [text for job in jobs.values() for text in login_problems(job)]
+    problems += [text for case in cases if not case.job.unset for text in spec_problems(case)]
+    if problems:
         raise ConfigError("\n".join(problems))
 
 
@@ -112,6 +122,7 @@ def _record(
     if old:
         last = samples[-1]
         changes = [item for item in compare(case, old, last, redactor) if item not in last.warnings]
+        changes = changes if old.reads_xml or not new.reads_xml else []  # only the reading is new
         new = widened(case, old, new) if options.add else new
         outcome.accepted = [redactor.finding(finding) for finding in changes]
         outcome.action = "changed" if changes or _differs(case, old, new) else "unchanged"
@@ -136,6 +147,6 @@ def _differs(case: ProbeCase, old: Baseline, new: Baseline) -> bool:
     """Values that are free to change are no reason to rewrite a file under version control."""
     if replace(new, latency_ms=old.latency_ms, answer=old.answer) != old:
         return True
-    if case.spec.compare != "shape" or any(path_problems(case, old)):
+    if case.spec.compare != "shape" or case.spec.mcp or any(path_problems(case, old)):
         return new.answer != old.answer
     return replace(new.answer, sample=old.answer.sample) != old.answer

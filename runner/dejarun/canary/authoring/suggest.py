@@ -10,11 +10,19 @@ from typing import Any
 
 from dejarun.canary.authoring.add import case_names, job_file, unused, write_case
 from dejarun.canary.cases import ProbeCase, cases_of, slug
-from dejarun.canary.endpoints import Endpoint, is_call_of, recorded_endpoint, watches
+from dejarun.canary.endpoints import (
+    Endpoint,
+    is_call_of,
+    recorded_endpoint,
+    recorded_server,
+    watches,
+    watches_server,
+)
 from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.canary import SAFE_METHODS
 from dejarun.errors import TraceError
+from dejarun.net.mcp_address import whereabouts
 from dejarun.redaction.redactor import Redactor, holds_stand_in
 from dejarun.redaction.rules import is_credential_name
 from dejarun.redaction.stand_ins import IN_TEXT
@@ -71,6 +79,11 @@ def _tally(
     parents = {call.parent for call in trace.calls}
     tool_cases = [case for case in cases if case.spec.tool]
     for call in trace.calls:
+        if address := recorded_server(call):
+            watchers = [case for case in cases if watches_server(case, call)]
+            what = f"MCP server {address}"
+            read = reads.setdefault(what, ObservedRead(what, "mcp", 0, _first_name(watchers)))
+            read.calls, read.entry = read.calls + 1, read.entry or _mcp_entry(call, address)
         endpoint = recorded_endpoint(call)
         is_leaf_tool = call.kind == "tool" and call.n not in parents
         if call.effect != "read" or call.source != "live" or not (endpoint or is_leaf_tool):
@@ -148,6 +161,17 @@ def _tool_entry(call: Call, redactor: Redactor) -> dict[str, Any] | None:
     if not importable or holds_stand_in(args) or "$" in json.dumps(args):
         return None
     return {"name": slug(call.name), "tool": call.target, "args": args}
+
+
+def _mcp_entry(call: Call, address: str) -> dict[str, Any] | None:
+    server = {
+        key: value for key, value in (call.request or {}).items() if key in ("url", "command")
+    }
+    if not server or holds_stand_in(server) or "$" in json.dumps(server):
+        return None
+    if whereabouts(server.get("url") or server.get("command") or "") != server:
+        return None  # no recorder wrote that
+    return {"name": slug(address), "mcp": server}
 
 
 def _literal(text: str) -> str:

@@ -7,37 +7,98 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.canary.baseline.file import Baseline, Expected, unreadable
+from dejarun.canary.baseline.listing import compare_listings, is_listing
 from dejarun.canary.baseline.shape import Shape, compare_shape, has_fields, read_shape
+from dejarun.canary.baseline.xml_shape import compare_xml
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.canary.response.errors import failures_in
+from dejarun.canary.response.model import DATA, LiveResponse, Sample
 from dejarun.canary.response.page import describe_edit, less_patterns, same_words
 from dejarun.canary.response.signals import challenge, looks_like_error, refusal, status_finding
 from dejarun.diff import ABSENT, Change, brief, changes
-from dejarun.paths import JsonPath, format_path, select, without
+from dejarun.paths import JsonPath, format_path, parse_path, select, without
 from dejarun.results import Finding
 
 SLOWER_BY = 5
 SLOW_FROM_MS = 1000
+_MOST_ILLUSTRATED = 50
 
-_BODIES = {"json": "JSON", "text": "text", "bytes": "neither JSON nor text", "empty": "empty"}
+_BODIES = {
+    "json": "JSON",
+    "xml": "XML",
+    "text": "text",
+    "bytes": "neither JSON nor text",
+    "empty": "empty",
+}
 
 
 def compare(
     case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> list[Finding]:
     found: list[Finding] = []
-    if sample.answer:
+    if sample.answer and case.spec.mcp:
+        found += _listing(case, baseline.answer.sample, sample.answer.value, redactor)
+    elif sample.answer:
         found += _responses(baseline.answer, [sample.answer], lenient=case.spec.compare == "shape")
         if _is_comparable(baseline.answer, sample.answer, found):
             found += _values(case, baseline, sample.answer, redactor)
             if case.spec.compare == "shape" and not any(x.severity == "breaking" for x in found):
                 found += _error_in_disguise(baseline.answer, sample.answer)
+            found = _with_failures(case, baseline.answer, [sample.answer], found)
         found += _latency(baseline.latency_ms, sample.seconds * 1000)
     found += _origin(baseline.origin, case.literal_origin, redactor)
-    found += _exchanges(case, baseline, sample, redactor)
-    return [*found, *_terms(baseline, sample, redactor), *sample.warnings]
+    inside = list(_exchanges(case, baseline, sample, redactor))
+    # What a tool passes on from its HTTP is one change, and its endpoint is the place to name.
+    told = {_gist(finding) for finding in inside if finding.path}
+    found = [finding for finding in found if _gist(finding) not in told]
+    if not baseline.reads_xml and sample.answer and sample.answer.is_xml:
+        message = "the baseline is from before XML was parsed, and sees less of it"
+        found.append(notice("little_to_compare", message, f"Record it again: {case.command}"))
+    return [*found, *inside, *_terms(baseline, sample, redactor), *sample.warnings]
+
+
+def _gist(finding: Finding) -> tuple[str, JsonPath]:
+    named = [step for step in parse_path(finding.path or "$") if isinstance(step, str)]
+    return finding.code, tuple(named[-1:])
+
+
+def _listing(case: ProbeCase, known: Any, live: Any, redactor: CaseRedactor) -> list[Finding]:
+    if not is_listing(known):
+        raise unreadable(case, '"sample" should hold "tools" and "prompts"')
+    live = redactor.strings(live)
+    for path in case.ignore:
+        known, live = without(known, path), without(live, path)
+    return list(compare_listings(known, live))
+
+
+def _with_failures(
+    case: ProbeCase, expected: Expected, answers: list[LiveResponse], found: list[Finding]
+) -> list[Finding]:
+    """Adds what reports a failure under a good status, and what the case pins as absent."""
+    if any(finding.code == "error_page" for finding in found):
+        return found
+    known = {*expected.failures, *failures_in(expected.sample)}
+    new: dict[str, Finding] = {}
+    for answer in answers:
+        for path in case.absent if not answer.endpoint else ():
+            if present_at(answer.value, path):
+                place = format_path(path)
+                message = f"{place} is there, and the case pins it as absent"
+                new[place] = breaking("field_present", message, path=place)
+        for key, said in failures_in(answer.value).items():
+            if not (key in known or expected.looks_like_error or (key,) in case.ignore):
+                remedy = f'Check the service. To allow this, list $.{key} under "ignore".'
+                new[f"$.{key}"] = breaking("reported_failure", said, remedy, path=f"$.{key}")
+    found = [x for x in found if not (x.code == "field_added" and x.path in new)]
+    told = {finding.path for finding in found if finding.severity == "breaking"}
+    return [*(new[place] for place in new if place not in told), *found]
+
+
+def present_at(value: Any, path: JsonPath) -> bool:
+    """Null, and an empty list or object, count as absent."""
+    return any(found not in (None, [], {}) for _, found in select(value, path))
 
 
 def shape_of(case: ProbeCase, expected: Expected) -> Shape:
@@ -85,7 +146,7 @@ def _values(
     case: ProbeCase, baseline: Baseline, answer: LiveResponse, redactor: CaseRedactor
 ) -> Iterator[Finding]:
     expected, mode = baseline.answer, case.spec.compare
-    if answer.kind == "json":
+    if answer.kind in DATA:
         if mode == "shape":
             yield from _shapes(case, expected, [answer], redactor)
         if mode == "exact" or case.spec.same:
@@ -100,7 +161,7 @@ def _values(
 
 def _error_in_disguise(expected: Expected, answer: LiveResponse) -> Iterator[Finding]:
     """A page or a map has no field whose loss would give an error away."""
-    if (answer.kind == "json" and has_fields(expected.shape)) or expected.looks_like_error:
+    if (answer.kind in DATA and has_fields(expected.shape)) or expected.looks_like_error:
         return
     if looks_like_error(answer):
         remedy = "Check the service. If this is an answer to expect, record it with --force."
@@ -111,9 +172,35 @@ def _shapes(
     case: ProbeCase, expected: Expected, answers: list[LiveResponse], redactor: CaseRedactor
 ) -> list[Finding]:
     values = [answer.value for answer in answers]
-    found = compare_shape(shape_of(case, expected), values, case.ignore)
+    found = (compare_xml if expected.body == "xml" else compare_shape)(
+        shape_of(case, expected), values, case.ignore
+    )
     # A baseline never names a private key, so such a key would be new for ever.
-    return [x for x in found if x.code != "field_added" or not redactor.is_private(x.path or "")]
+    found = [x for x in found if x.code != "field_added" or not redactor.is_private(x.path or "")]
+    return [_illustrated(x, expected, values, redactor) for x in found[:_MOST_ILLUSTRATED]] + found[
+        _MOST_ILLUSTRATED:
+    ]
+
+
+def _illustrated(
+    finding: Finding, expected: Expected, values: list[Any], redactor: CaseRedactor
+) -> Finding:
+    """With the field as it was and as it is."""
+    if finding.severity != "breaking":
+        return finding
+    place = finding.path or "$"
+    path = parse_path(place)
+    was = [value for _, value in select(expected.sample, path)][:1]
+    lines = [f"- {place}: {brief(was[0]) if was else expected.shape.get(place, '…')}"]
+    if finding.code == "now_null":
+        lines.append(f"+ {place}: null")
+    elif finding.code == "type_changed":
+        there = (value for _, value in select(values, (..., *path)) if value is not None)
+        now = max(there, key=lambda value: not was or type(value) is not type(was[0]))
+        name = next((step for step in reversed(path) if isinstance(step, str)), "")
+        (shown,) = redactor.value({name: now}).values()  # under its name, which may make it secret
+        lines.append(f"+ {place}: {brief(shown)}")
+    return replace(finding, detail="\n".join(lines))
 
 
 def _text(
@@ -218,8 +305,10 @@ def _exchanges(
         asked.add(endpoint)
         if expected := baseline.http.get(endpoint):
             found = list(_responses(expected, answers))
-            if not found and expected.body == "json":
-                found = _shapes(case, expected, answers, redactor)
+            if not found and expected.body in DATA:
+                found = _with_failures(
+                    case, expected, answers, _shapes(case, expected, answers, redactor)
+                )
         else:
             found = [notice("requests_changed", "the tool did not ask for this before")]
             found += filter(None, map(refusal, answers))
@@ -239,10 +328,20 @@ def _latency(usual: int, now: float) -> Iterator[Finding]:
         yield notice("slow", f"it took {now:,.0f} ms; the baseline took up to {usual:,} ms")
 
 
+def robots_lines(sample: Sample, redactor: CaseRedactor) -> list[str]:
+    lines = [line for text in sample.robots.values() for line in text.split("\n") if line]
+    return redacted_lines(lines, redactor)
+
+
 def _terms(baseline: Baseline, sample: Sample, redactor: CaseRedactor) -> Iterator[Finding]:
     consulted = sample.answer and sample.robots_digests is not None and baseline.robots is not None
     if consulted and sample.robots_digests != baseline.robots:
-        yield notice("robots_changed", "robots.txt changed, and still allows this request")
+        files = " and ".join(f"{origin}/robots.txt" for origin in sample.robots)
+        detail = describe_edit(baseline.robots_lines, robots_lines(sample, redactor))
+        if baseline.robots and not baseline.robots_lines:
+            detail = f"The baseline holds only its digest. It now reads:\n{detail}"
+        message = f"{files or 'robots.txt'} changed, and still allows this request"
+        yield replace(notice("robots_changed", message), detail=detail)
     for signal in sample.signals:
         if signal not in baseline.signals and redactor.value(signal) not in baseline.signals:
             remedy = "Check that your agent's use of this content is still allowed."

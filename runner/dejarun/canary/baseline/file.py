@@ -31,6 +31,7 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     redirects_to: list[str] = []
     body: BodyKind
     looks_like_error: bool = False  # recorded with --force
+    failures: list[str] = []  # keys, such as "errors", that reported one when it was recorded
     shape: dict[str, str] = {}
     sample: Any = None  # a JSON value, lines of text, or the SHA-256 of other bytes
 
@@ -43,6 +44,8 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     origin: str | None = None  # only if the case spells it out
     latency_ms: int = 0
     robots: list[str] | None = None  # digests; None if robots.txt was not consulted
+    robots_lines: list[str] = []  # its directives, for a diff
+    reads_xml: bool = False  # if not, XML was read as text or HTML, and still is
     signals: list[str] = []
     ignored_text: list[str] = []  # patterns that the sample has already lost
     answer: Expected

@@ -1,20 +1,42 @@
 """Learn a baseline from samples."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.compare import blanked, redacted_lines, shape_of, value_changes
+from dejarun.canary.baseline.compare import (
+    blanked,
+    redacted_lines,
+    robots_lines,
+    shape_of,
+    value_changes,
+)
 from dejarun.canary.baseline.file import FORMAT, Baseline, Expected
 from dejarun.canary.baseline.shape import learn
+from dejarun.canary.baseline.xml_shape import learn_xml
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, failure, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.canary.response.errors import failures_in
+from dejarun.canary.response.model import DATA, LiveResponse, Sample
 from dejarun.canary.response.signals import looks_like_error, refusal
 from dejarun.paths import format_path
 from dejarun.results import Finding
+
+OPENAPI_BLINDNESS = (
+    "in an OpenAPI document, shape misses most breaking changes, such as a newly required "
+    "parameter or a narrowed enum"
+)
+
+
+def is_openapi(answer: LiveResponse) -> bool:
+    if answer.kind == "json":
+        keys = answer.value.keys() if isinstance(answer.value, dict) else set()
+    else:  # YAML
+        keys = set(re.findall(r"""^["']?(\w+)["']?:""", answer.text(), re.MULTILINE))
+    return bool(keys & {"openapi", "swagger"} and keys & {"paths", "webhooks", "components"})
 
 
 def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
@@ -45,16 +67,22 @@ def learn_baseline(case: ProbeCase, samples: list[Sample], redactor: CaseRedacto
     for sample in samples:
         for endpoint, found in sample.by_endpoint().items():
             exchanges.setdefault(redactor.value(endpoint), []).extend(found)
-    origin = case.literal_origin
+    origin, last = case.literal_origin, samples[-1]
+    if case.spec.mcp:
+        answer = Expected(body="json", sample=redactor.strings(answers[-1].value))
+    else:
+        answer = replace(_expected(answers, redactor), sample=_sample(case, answers[-1], redactor))
     return Baseline(
         format=FORMAT,
         request=redactor.request(),
         origin=origin and redactor.value(origin),
         latency_ms=100 * math.ceil(10 * max(sample.seconds for sample in samples)),
-        robots=samples[-1].robots_digests,
+        robots=last.robots_digests,
         signals=sorted({redactor.value(signal) for sample in samples for signal in sample.signals}),
         ignored_text=case.spec.ignore_text,
-        answer=replace(_expected(answers, redactor), sample=_sample(case, answers[-1], redactor)),
+        robots_lines=robots_lines(last, redactor),
+        reads_xml=any(each.was_parsed_as_xml for each in (*answers, *last.responses)),
+        answer=answer,
         http={name: _expected(exchanges[name], redactor) for name in sorted(exchanges)},
     )
 
@@ -64,21 +92,23 @@ def _expected(answers: list[LiveResponse], redactor: CaseRedactor) -> Expected:
     if len({answer.kind for answer in answers} - {"empty"}) > 1:
         remedy = "Try again once the service is steady."
         raise failure("unsteady", "the samples are of different kinds", remedy)
-    values = [answer.value for answer in answers if answer.kind == "json"]
+    values = [answer.value for answer in answers if answer.kind in DATA]
     media_types = {answer.media_type for answer in answers if answer.status}
     hosts = {answer.redirected_to for answer in answers if answer.redirected_to}
+    shape = learn_xml(values) if last.kind == "xml" else learn(values, redactor.is_private)
     return Expected(
         status=last.status,
         media_types=redactor.value(sorted(media_types)),
         redirects_to=redactor.value(sorted(hosts)),
         body=last.kind,
         looks_like_error=any(looks_like_error(answer) for answer in answers),
-        shape=learn(values, redactor.is_private).written() if last.kind == "json" else {},
+        failures=sorted({key for value in values for key in failures_in(value)}),
+        shape=shape.written() if last.kind in DATA else {},
     )
 
 
 def _sample(case: ProbeCase, answer: LiveResponse, redactor: CaseRedactor) -> object:
-    if answer.kind == "json":
+    if answer.kind in DATA:
         return redactor.value(blanked(answer.value, case.ignore))
     if case.spec.compare == "shape":
         return None
@@ -95,9 +125,10 @@ def widened(case: ProbeCase, old: Baseline, new: Baseline) -> Baseline:
         return replace(
             after,
             looks_like_error=before.looks_like_error or after.looks_like_error,
+            failures=sorted({*before.failures, *after.failures}),
             media_types=sorted({*before.media_types, *after.media_types}),
             redirects_to=sorted({*before.redirects_to, *after.redirects_to}),
-            shape=shape.written() if after.body == "json" else {},
+            shape=shape.written() if after.body in DATA else {},
         )
 
     http = old.http | {name: both(old.http.get(name), item) for name, item in new.http.items()}
@@ -113,9 +144,14 @@ def blind_spots(case: ProbeCase, baseline: Baseline, samples: list[Sample]) -> I
     """Where this baseline will miss a change, or raise a false alarm."""
     first, last = samples[0].answer, samples[-1].answer
     assert first and last
-    if case.spec.compare == "shape" and last.kind != "json" and case.spec.method != "HEAD":
+    if case.spec.mcp:
+        return
+    if case.spec.compare == "shape" and is_openapi(last):
+        yield notice("little_to_compare", OPENAPI_BLINDNESS, 'To see them: "compare: exact"')
+        return
+    if case.spec.compare == "shape" and last.kind not in DATA and case.spec.method != "HEAD":
         better = "text" if last.is_html else "exact"
-        message = "the body is not JSON, so only its status and media type are watched"
+        message = "the body is not JSON or XML, so only its status and media type are watched"
         yield notice("little_to_compare", message, f'To watch its content: "compare: {better}"')
     shape = baseline.answer.shape
     if case.spec.compare == "shape" and shape.get("$") in ("string", "null"):
@@ -123,11 +159,11 @@ def blind_spots(case: ProbeCase, baseline: Baseline, samples: list[Sample]) -> I
         message = f"the answer is {what}, so an error message in its place would pass"
         yield notice("little_to_compare", message, 'To watch its content: "compare: text"')
     for path, types in shape.items():
-        if "array" in types and f"{path}[*]" not in shape:
+        if "array" in types and last.kind == "json" and f"{path}[*]" not in shape:
             message = f"{path} was empty, so nothing is known of its items"
             remedy = f"When it has some: {case.command} --add"
             yield notice("little_to_compare", message, remedy, path=path)
-    if last.kind == "json":
+    if last.kind in DATA:
         for change in value_changes(case, first.value, last.value)[:5]:
             place = format_path(change.path)
             remedy = 'This case will keep failing until you unpin it or list it under "ignore".'

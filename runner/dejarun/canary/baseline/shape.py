@@ -96,7 +96,7 @@ def learn(values: list[Any], is_private: Callable[[str], bool] = lambda key: Fal
     """The shape that all the values have. A private key is never named."""
     shape = Shape({_TYPES[type(value)] for value in values})
     objects = [value for value in values if type(value) is dict]
-    columns = _columns(objects)
+    columns = columns_of(objects)
     entries = data_keys(objects, columns)
     members = _items(values)
     for key, column in columns.items():
@@ -130,11 +130,11 @@ def _compare(
     members = _items(values) if "array" in types and "array" in shape.types else []
     if "object" in types and "object" in shape.types:
         objects = [value for value in values if type(value) is dict]
-        columns = _columns(objects)
+        columns = columns_of(objects)
         for name, known in shape.fields.items():
             column = columns.pop(name, None)
             if not known.optional and len(column or ()) < len(objects):
-                yield from _missing((*path, name), len(column or ()), len(objects), ignore)
+                yield from missing((*path, name), len(column or ()), len(objects), ignore)
             if column:
                 yield from _compare(known, column, (*path, name), ignore)
         entries = _entries(shape, objects, columns) if columns else set()
@@ -162,7 +162,7 @@ def _new_types(known: set[str], new: set[str], place: str) -> Iterator[Finding]:
         yield breaking("type_changed", f"{place} changed from {was} to {now}", path=place)
 
 
-def _missing(
+def missing(
     path: JsonPath, present: int, total: int, ignore: Sequence[JsonPath]
 ) -> Iterator[Finding]:
     if any(_covers(ignored, path) for ignored in ignore):
@@ -181,7 +181,7 @@ def _covers(ignored: JsonPath, path: JsonPath) -> bool:
     )
 
 
-def _columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for item in objects:
         for key, value in item.items():

@@ -3,21 +3,20 @@
 import ssl
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import closing
-from datetime import timedelta
 from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
-from dejarun.canary.findings import CaseAborted, failure, no_verdict
+from dejarun.canary.findings import CaseAborted, no_verdict
+from dejarun.canary.http.cookies import Cookies
+from dejarun.canary.http.failures import connection_failure, proxy_refusal, timed_out
 from dejarun.canary.http.redirects import HttpRequest
 from dejarun.canary.http.sockets import DEADLINE, Deadline, Network
 from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.reading import unparseable
 from dejarun.canary.urls import host_of, origin_of
-from dejarun.durations import format_duration
 from dejarun.net.compression import decompress_up_to
 
 # Callers limit concurrency: requests that queue inside the pool slow all the others.
@@ -33,6 +32,7 @@ class HttpClient:
     def __init__(self, ca: Path | str | None = None) -> None:
         """`ca` is a PEM file, or its text."""
         self.network = Network()
+        self.cookies = Cookies()
         self._ca = ca
         self._proxies = getproxies()
         self._tls: ssl.SSLContext | None = None
@@ -55,13 +55,16 @@ class HttpClient:
         except (httpx.TimeoutException, TimeoutError):
             raise timed_out(host_of(request.url), deadline.seconds) from None
         except (httpx.TransportError, OSError) as error:
-            raise _failure(error, host_of(request.url)) from None
+            raise connection_failure(
+                error, request.url, bool(self._proxy_for(request.url))
+            ) from None
         finally:
             DEADLINE.reset(token)
 
     def _send(self, request: HttpRequest, limit: int) -> LiveResponse:
         transport = self._route(request.url)
-        headers = [(name.encode(), value.encode()) for name, value in request.headers.items()]
+        named = self.cookies.added_to(request.headers, request.url)
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
         sent = httpx.Request(
             request.method, request.url, headers=headers, content=request.body or None
         )
@@ -70,6 +73,9 @@ class HttpClient:
             response = LiveResponse(
                 host_of(request.url), stream.status_code, dict(stream.headers.items())
             )
+            if refusal := proxy_refusal(response, bool(self._proxy_for(request.url))):
+                raise refusal
+            self.cookies.keep(stream, sent)
             if request.url.scheme == "https":
                 response.certificate_ends = _certificate_ends(stream)
             raw = _read(stream, limit)
@@ -81,13 +87,14 @@ class HttpClient:
             response.flaw = unparseable(str(error))
         return response
 
+    def _proxy_for(self, url: httpx.URL) -> str | None:
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        return None if proxy and any(map(proxy_bypass, (host_of(url), url.host))) else proxy
+
     def _route(self, url: httpx.URL) -> httpx.HTTPTransport:
         origin = origin_of(url)
         if origin not in self._routes:
-            proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-            if proxy and (proxy_bypass(host_of(url)) or proxy_bypass(url.host)):
-                proxy = None
-            way = proxy, url.scheme == "https"
+            way = self._proxy_for(url), url.scheme == "https"
             with self._lock:
                 if way not in self._transports:
                     self._transports[way] = self._open(*way)
@@ -150,28 +157,3 @@ def _certificate_ends(response: httpx.Response) -> float | None:
     tls = response.extensions["network_stream"].get_extra_info("ssl_object")
     certificate = tls.getpeercert() if tls else None
     return ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else None
-
-
-def timed_out(who: str, seconds: float) -> CaseAborted:
-    message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
-    return failure("timeout", message, "If it is only slow, raise the case's timeout.")
-
-
-def _failure(error: Exception, host: str) -> CaseAborted:
-    if isinstance(error, httpx.LocalProtocolError):  # its text would quote the header
-        remedy = "Look for a line break or a control character in the case's headers."
-        return no_verdict("error", "bad_request", "the request is not valid HTTP", remedy)
-    for cause in _causes(error):
-        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
-            reason = getattr(cause, "verify_message", None) or cause.reason or cause
-            remedy = "Tell the host's owner. For a private CA, set ca_file or SSL_CERT_FILE."
-            return failure("tls_failure", f"TLS with {host} failed: {reason}", remedy)
-    reason = str(error) or type(error).__name__
-    remedy = "Check the host's status, its name, and this machine's network and proxy."
-    return failure("unreachable", f"{host} cannot be reached: {reason}", remedy)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

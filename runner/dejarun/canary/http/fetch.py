@@ -11,7 +11,8 @@ import httpx
 
 from dejarun.canary.findings import failure
 from dejarun.canary.http import robots
-from dejarun.canary.http.client import HttpClient, timed_out
+from dejarun.canary.http.client import HttpClient
+from dejarun.canary.http.failures import connection_failure, timed_out
 from dejarun.canary.http.redirects import MAX_REDIRECTS, STATUSES, HttpRequest, follow
 from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy, Wait
 from dejarun.canary.http.sockets import Deadline
@@ -49,6 +50,7 @@ class Fetcher:
             "accept-encoding": "gzip, deflate",
         }
         self._client = HttpClient(ca)
+        self.cookies = self._client.cookies
         self._per_host = per_host
         self._slots: dict[str, threading.Semaphore] = {}
 
@@ -80,6 +82,8 @@ class Fetcher:
             return self._client.network.resolve(host, deadline)
         except TimeoutError:
             raise timed_out(f"looking up {host}", deadline.seconds) from None
+        except OSError as error:
+            raise connection_failure(error, httpx.URL(host=host), False) from None
 
     def _download_robots(self, url: httpx.URL, deadline: Deadline) -> LiveResponse:
         send = partial(self._send, deadline=deadline, limit=robots.MAX_BYTES)

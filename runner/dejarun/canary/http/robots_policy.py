@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from dejarun.canary.findings import CaseAborted, Verdict, failure, no_verdict
+from dejarun.canary.findings import CaseAborted, Verdict, breaking, no_verdict
 from dejarun.canary.http.robots import Robots, parse_robots
 from dejarun.canary.http.sockets import Deadline
 from dejarun.canary.response.model import LiveResponse
@@ -90,7 +90,8 @@ class RobotsPolicy:
                 "It was not fetched, and your agent should stop too. "
                 'For an API that you use under contract, set "robots: false".'
             )
-            raise failure("robots_disallowed", message, remedy)
+            detail = f"+ {line.written}"
+            raise CaseAborted(breaking("robots_disallowed", message, remedy, detail=detail))
         if robots.crawl_delay:
             self._take_turn(url, robots.crawl_delay, deadline)
         return robots

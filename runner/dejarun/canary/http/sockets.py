@@ -78,8 +78,11 @@ class Network(httpcore.NetworkBackend):
 def _look_up(host: str, lookup: Future[list[str]]) -> None:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except (socket.gaierror, UnicodeError):
         found = []
+    except OSError as error:  # of this machine, such as a lack of file descriptors
+        lookup.set_exception(error)
+        return
     lookup.set_result(list(dict.fromkeys(str(entry[4][0]) for entry in found)))
 
 

@@ -11,7 +11,9 @@ from dejarun.canary.findings import Verdict
 from dejarun.canary.response.page import parse_html
 from dejarun.results import Finding
 
-BodyKind = Literal["json", "text", "bytes", "empty"]
+BodyKind = Literal["json", "xml", "text", "bytes", "empty"]
+
+DATA = ("json", "xml")  # the kinds that have a shape
 
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 
@@ -31,6 +33,7 @@ class LiveResponse(Struct):
     # What is compared, once `reading` has read the body.
     kind: BodyKind = "bytes"
     value: Any = None
+    was_parsed_as_xml: bool = False
 
     @property
     def media_type(self) -> str:
@@ -41,6 +44,15 @@ class LiveResponse(Struct):
         if self.media_type not in ("", "application/octet-stream"):
             return self.media_type in ("text/html", "application/xhtml+xml")
         return self.body[:200].lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+    @property
+    def is_xml(self) -> bool:
+        if self.is_html:
+            return False
+        is_vague = self.media_type in ("", "text/plain", "application/octet-stream")
+        return self.media_type.endswith(("/xml", "+xml")) or (
+            is_vague and b"<?xml" in self.body[:9]
+        )
 
     @property
     def charset(self) -> webencodings.Encoding | None:
@@ -61,6 +73,7 @@ class Sent(Struct):
     url: str
     headers: list[tuple[str, str]]
     body: Any
+    secrets: list[str] = []  # whatever they are called, such as those that a login captured
 
 
 class Sample(Struct):

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.canary.findings import breaking
+from dejarun.canary.response import xml
 from dejarun.canary.response.limits import MAX_DEPTH, check_depth, too_deep
 from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.page import less_patterns, plain_lines, visible_lines
@@ -19,8 +20,8 @@ from dejarun.results import Finding
 _TEXTUAL = ("xml", "javascript", "yaml", "ndjson", "csv")
 
 
-def read_data(response: LiveResponse) -> LiveResponse:
-    """For `shape` and `exact`: JSON, lines of text, or a hash."""
+def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
+    """For `shape` and `exact`: JSON, XML, lines of text, or a hash."""
     body, media = response.body, response.media_type
     if response.flaw:
         return response
@@ -33,20 +34,36 @@ def read_data(response: LiveResponse) -> LiveResponse:
         except ValueError as error:
             if claims_json:
                 return replace(response, flaw=unparseable(f"it is not JSON ({error})"))
+    if as_xml and response.is_xml:
+        try:
+            value = xml.as_value(xml.parse_xml(response))
+        except ValueError as error:
+            return replace(response, flaw=_not_xml(error))
+        return replace(response, kind="xml", value=value, was_parsed_as_xml=True)
     if media.startswith("text/") or media.endswith(_TEXTUAL) or response.is_html:
         return replace(response, kind="text", value=response.text().split("\n"))
     return replace(response, value=hashlib.sha256(body).hexdigest())
 
 
-def read_text(response: LiveResponse, spec: CanaryCase) -> LiveResponse:
+def read_text(response: LiveResponse, spec: CanaryCase, as_xml: bool = False) -> LiveResponse:
     """For `text`: the lines that a reader sees."""
     if response.flaw:
         return response
     text = response.text()
     if "\0" in text[:4096] or text.startswith("%PDF"):
         return replace(response, value=hashlib.sha256(response.body).hexdigest())
-    is_page = spec.selector or (response.status and response.is_html)
-    lines = visible_lines(response.page(), spec.selector) if is_page else plain_lines(text)
+    if as_xml and response.is_xml:
+        response = replace(response, was_parsed_as_xml=True)
+        try:
+            lines = xml.as_lines(xml.parse_xml(response), spec.selector)
+        except ValueError as error:
+            if spec.selector:
+                return replace(response, flaw=_not_xml(error))
+            lines = plain_lines(text)
+    elif spec.selector or (response.status and response.is_html):
+        lines = visible_lines(response.page(), spec.selector)
+    else:
+        lines = plain_lines(text)
     if lines is None:
         message = f'the selector "{spec.selector}" matches nothing'
         flaw = breaking("selector_missing", message, "Look at the page, and correct the selector.")
@@ -69,6 +86,11 @@ def read_result(result: Any, spec: CanaryCase) -> LiveResponse:
 
 def unparseable(reason: str) -> Finding:
     return breaking("body_unparseable", f"the body does not parse: {reason}")
+
+
+def _not_xml(error: ValueError) -> Finding:
+    finding = unparseable(f"it is not XML ({error})")
+    return replace(finding, remedy='To watch it as it is, use "compare: text" and no selector.')
 
 
 def _parse_json(response: LiveResponse) -> Any:

@@ -5,8 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+from msgspec.structs import replace
 
 from dejarun.canary.findings import breaking, notice
+from dejarun.canary.response.errors import is_retired_model, own_message
 from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.page import visible_lines
 from dejarun.codes import Code
@@ -64,6 +68,11 @@ def status_finding(response: LiveResponse, expected: int | None = None) -> Findi
         message += f" (Retry-After: {retry})"
     if (response.status or 0) >= 500:
         remedy = "The service is failing. Check its status page."
+    if is_retired_model(response):
+        message = f"the model is retired or unknown: {message}"
+        remedy = "Move to another. To try one first: dejarun compare EVAL --b model=NAME"
+    if said := own_message(response):
+        message += f'. It said: "{said}"'
     return breaking(code, message, remedy)
 
 
@@ -109,16 +118,19 @@ def looks_like_error(response: LiveResponse) -> bool:
 
 def warnings(response: LiveResponse, now: float) -> Iterator[Finding]:
     if response.certificate_ends and response.certificate_ends - now < CERTIFICATE_WARNING:
-        day = datetime.fromtimestamp(response.certificate_ends, UTC).date()
-        message = f"the certificate of {response.host} expires on {day}"
-        yield notice("certificate_expiring", message, "Tell the host's owner before then.")
+        ends = datetime.fromtimestamp(response.certificate_ends, UTC)
+        message = f"the certificate of {response.host} expires on {ends.date()}"
+        remedy = "Tell the host's owner before then."
+        yield replace(notice("certificate_expiring", message, remedy), date=ends)
     remedy = "Plan the move to its successor."
     if (when := response.headers.get("deprecation")) and when.lower() != "false":
-        message = f"{response.host} marks this endpoint deprecated (Deprecation: {_day(when)})"
-        yield notice("deprecated", message, remedy)
+        date = _date(when)
+        day = date.date() if date and when.startswith("@") else when
+        message = f"{response.host} marks this endpoint deprecated (Deprecation: {day})"
+        yield replace(notice("deprecated", message, remedy), date=date)
     if when := response.headers.get("sunset"):
         message = f"{response.host} will withdraw this endpoint (Sunset: {when})"
-        yield notice("sunset", message, remedy)
+        yield replace(notice("sunset", message, remedy), date=_date(when))
 
 
 def usage_signals(response: LiveResponse) -> Iterator[str]:
@@ -138,11 +150,17 @@ def usage_signals(response: LiveResponse) -> Iterator[str]:
         yield f"X-Robots-Tag: {directive}"
 
 
-def _day(when: str) -> str:
-    with suppress(ValueError, OverflowError, OSError):
-        if when.startswith("@"):
-            return str(datetime.fromtimestamp(int(when[1:]), UTC).date())
-    return when
+def _date(when: str) -> datetime | None:
+    """RFC 9745 has @seconds, RFC 8594 an HTTP date, and many services ISO 8601."""
+    for parse in (
+        lambda text: datetime.fromtimestamp(int(text.removeprefix("@")), UTC),
+        parsedate_to_datetime,
+        datetime.fromisoformat,
+    ):
+        with suppress(ValueError, OverflowError, OSError):
+            date: datetime = parse(when.strip('" '))
+            return date.replace(tzinfo=date.tzinfo or UTC).astimezone(UTC)
+    return None
 
 
 def _title(response: LiveResponse) -> str:

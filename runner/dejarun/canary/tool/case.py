@@ -1,9 +1,11 @@
 """A `tool:` case, from the job's side."""
 
+from dejarun.canary.captured import Captured
 from dejarun.canary.cases import ProbeCase, as_json
 from dejarun.canary.endpoints import is_call_of
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.client import read_authorities, timed_out
+from dejarun.canary.http.client import read_authorities
+from dejarun.canary.http.failures import proxy_refusal, timed_out
 from dejarun.canary.http.robots_policy import RobotsPolicy
 from dejarun.canary.response.model import Sample
 from dejarun.canary.response.reading import read_data, read_result
@@ -19,7 +21,11 @@ _GRACE = 180
 
 
 def ask_worker(
-    case: ProbeCase, workers: OpenWorkers, robots_policy: RobotsPolicy, now: float
+    case: ProbeCase,
+    workers: OpenWorkers,
+    robots_policy: RobotsPolicy,
+    now: float,
+    captured: Captured,
 ) -> Sample:
     """Raises CaseAborted."""
     spec, job, call = case.spec, case.job, recorded_call(case)
@@ -30,7 +36,8 @@ def ask_worker(
         setup=spec.setup,
         recorded=call.args if call else {},
         classes=(call and call.classes) or {},
-        overrides=as_json(spec.args),
+        overrides=captured.in_value(as_json(spec.args)),
+        is_read=spec.effect == "read",
         timeout=spec.timeout.total_seconds(),
         obeys_robots=spec.robots,
         user_agent=job.spec.user_agent,
@@ -68,8 +75,11 @@ def recorded_call(case: ProbeCase) -> Call | None:
     raise no_verdict("error", "bad_case", message, remedy)
 
 
-def read_sample(case: ProbeCase, sample: Sample) -> None:
+def read_sample(case: ProbeCase, sample: Sample, as_xml: bool) -> None:
     """Read the bodies and the result that a worker handed back. Raises CaseAborted."""
-    sample.responses = [read_data(response) for response in sample.responses]
+    for refusal in filter(None, (proxy_refusal(each, False) for each in sample.responses)):
+        sample.responses = []
+        raise refusal
+    sample.responses = [read_data(response, as_xml) for response in sample.responses]
     if sample.answer:
         sample.answer = read_result(sample.answer.value, case.spec)

@@ -13,8 +13,9 @@ import msgspec
 from dejarun.boundary.activate import activate, seal_process
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.harness import invoke
+from dejarun.boundary.hooks.frameworks.tools.lookup import find_tool
 from dejarun.canary.findings import CaseAborted, failure, no_verdict
-from dejarun.canary.http.client import timed_out
+from dejarun.canary.http.failures import own_trouble, timed_out
 from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.http.sockets import Deadline
@@ -28,8 +29,6 @@ from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Raised
 from dejarun.trace.view.plain import plain
 
-# Where frameworks' tool objects keep the function that they were given.
-_HOLDERS = ("func", "coroutine", "function", "fn")
 _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError", "ConnectionError")
 
 
@@ -49,6 +48,7 @@ class ToolTask(msgspec.Struct):
     ca_pem: str | None
     cache: RobotsCache
     now: float
+    is_read: bool = False  # said by the case, for a tool without a decorator
 
 
 class ToolOutput(msgspec.Struct):
@@ -81,13 +81,14 @@ class ToolCaller:
 
     def __init__(self, task: ToolTask, run: CanaryRun) -> None:
         self._task, self._run = task, run
-        found = invoke.load(task.tool)
-        candidates = [found, *(getattr(found, name, None) for name in _HOLDERS)]
-        function = next((x for x in candidates if hasattr(x, "__dejarun_tool__")), None)
+        function = find_tool(invoke.load(task.tool), "read" if task.is_read else None)
         if function is None:
-            raise ConfigError(f'{task.tool} is not marked with @dejarun.tool(effect="read").')
+            raise ConfigError(
+                f'{task.tool} is not marked with @dejarun.tool(effect="read"). '
+                'Mark it, or say in the case that it only reads: "effect: read".'
+            )
         self._function: Callable[..., Any] = function
-        self._tool: Tool = function.__dejarun_tool__
+        self._tool: Tool = function.__dejarun_tool__  # type: ignore[attr-defined]
         if self._tool.effect != "read":
             raise write_refused(self._tool.name, self._tool.effect)
         self._setup = invoke.load(task.setup) if task.setup else None
@@ -179,6 +180,8 @@ def _errors(mode: CanaryRun) -> list[tuple[str, Raised]]:
 
 
 def _request_failed(host: str, error: Raised) -> CaseAborted:
+    if ours := own_trouble(error.type, error.message, host):
+        return ours
     code: Code = "timeout" if "Timeout" in error.type else "unreachable"
     code = "tls_failure" if "SSL" in error.type + error.message else code
     message = f"the tool's request to {host} failed: {error.type}: {error.message}"
@@ -192,7 +195,8 @@ def _result(task: ToolTask, mode: CanaryRun) -> Any:
     if errors := _errors(mode):  # also if the tool hid it behind a fallback
         raise _request_failed(*errors[0])
     if ending.error or mode.failure:
-        error = ending.error
+        if (error := ending.error) and (ours := own_trouble("", error.message, task.tool)):
+            raise ours
         what = f"raised {error.summary}" if error else f"failed: {mode.failure}"
         remedy = "Check the service behind it, and the case's arguments."
         raise failure("tool_raised", f"{task.tool} {what}", remedy)

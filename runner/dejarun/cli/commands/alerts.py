@@ -1,18 +1,18 @@
 """dejarun alerts."""
 
-from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta, tzinfo
-from typing import TYPE_CHECKING, Annotated, Any
+from datetime import UTC, datetime, tzinfo
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dejarun.cli.app import NO_VERDICT, deployment, duration_option
 from dejarun.cli.render import console
 from dejarun.errors import ConfigError
+from dejarun.results import IMPACTS
 from dejarun.text import composed, plural
 
 if TYPE_CHECKING:
-    from dejarun.store import Incident, Message, Silence
+    from dejarun.alerts.overview import AlertView, SilenceView, UndeliveredView
 
 app = typer.Typer(help="Work with alerts.", no_args_is_help=True)
 
@@ -24,7 +24,11 @@ Target = Annotated[
         callback=lambda value: composed(value),  # as the names of jobs and cases are
     ),
 ]
-_RECENT = timedelta(days=7)
+By = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", envvar=["USER", "USERNAME"], help="Who is doing this."),
+]
+_STYLES = {"firing": "red", "acked": "yellow", "notice": "yellow", "resolved": "green"}
 
 
 @app.command("list")
@@ -36,40 +40,42 @@ def list_alerts(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show open alerts, silences and undelivered messages."""
+    from dejarun.alerts.overview import overview
     from dejarun.jobs import open_history
 
-    loaded, now = deployment(ctx), datetime.now(UTC)
+    loaded = deployment(ctx)
     with open_history(loaded) as store:
-        incidents = store.open_incidents() + (store.resolved_incidents() if everything else [])
-        silences = store.silences(now)
-        messages = store.waiting_messages() + [
-            message
-            for message in store.undeliverable_messages()
-            if everything or now - message.created < _RECENT
-        ]
+        found = overview(store, loaded, datetime.now(UTC), everything=everything)
     if as_json:
-        console.print_json(
-            {
-                "alerts": [_plain_incident(incident, silences) for incident in incidents],
-                "silences": [_fields(one, "job case until reason") for one in silences],
-                "undelivered": [_plain_message(message) for message in messages],
-            }
-        )
+        console.print_json(found)
         return
-    _show_incidents(incidents, silences, loaded.zone)
-    _show_silences(silences, loaded.zone)
-    _show_messages(messages, loaded.zone)
+    _show_alerts(found.alerts, loaded.zone)
+    _show_silences(found.silences, loaded.zone)
+    _show_messages(found.undelivered, loaded.zone)
 
 
 @app.command()
-def ack(ctx: typer.Context, target: Target) -> None:
+def ack(ctx: typer.Context, target: Target, by: By = None) -> None:
     """Stop an alert's reminders. It still notifies you when it resolves or breaks in a new way."""
     from dejarun.alerts import oncall, wording
     from dejarun.jobs import open_history
 
-    with open_history(deployment(ctx)) as store:
-        for incident in oncall.acknowledge(store, target, datetime.now(UTC)):
+    with open_history(loaded := deployment(ctx)) as store:
+        for incident in oncall.acknowledge(store, loaded, target, datetime.now(UTC), by):
             console.say(f"Acknowledged {wording.subject(incident)} ({incident.id[:8]}).")
+
+
+@app.command()
+def accept(ctx: typer.Context, target: Target) -> None:
+    """Make the present state the new normal: restart an eval's baseline, or record a canary's."""
+    from dejarun.jobs import Runner
+    from dejarun.operations.accept import accept
+
+    with Runner(loaded := deployment(ctx)) as runner:
+        for line in accept(runner.store, loaded, target, datetime.now(UTC)):
+            console.say(line)
+        for waiting in runner.deliver():
+            console.warn(str(waiting))
 
 
 @app.command()
@@ -81,6 +87,7 @@ def silence(
     ] = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Shown in the list.")] = None,
     end: Annotated[bool, typer.Option("--end", help="End the silence now.")] = False,
+    by: By = None,
 ) -> None:
     """Hold alerts back for a time. Whatever is still failing is told when it ends."""
     from dejarun.alerts import oncall, wording
@@ -91,12 +98,11 @@ def silence(
     loaded, now = deployment(ctx), datetime.now(UTC)
     with open_history(loaded) as store:
         if end:
-            ended = oncall.end_silence(store, target, now)
+            ended = oncall.end_silence(store, loaded, target, now, by)
             console.say(f"Ended the silence on {wording.subject(ended[0])}.")
             return
-        added = oncall.silence(
-            store, loaded, target, now + duration_option("--for", length), reason
-        )
+        lasting = duration_option("--for", length)
+        added = oncall.silence(store, loaded, target, now, lasting, reason, by)
         if oncall.fits_no_case(store, added):
             console.warn(f'No case of the last run fits "{added.case}". Check its spelling.')
     until = wording.moment(added.until, loaded.zone)
@@ -136,67 +142,48 @@ def test(
     raise typer.Exit(NO_VERDICT if any(errors) else 0)
 
 
-def _fields(record: object, names: str) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names.split()}
-
-
-def _plain_incident(incident: "Incident", silences: Sequence["Silence"]) -> dict[str, Any]:
-    from dejarun.alerts.routing import silence_on
-
-    covering = silence_on(incident, silences) if incident.state == "firing" else None
-    plain = _fields(incident, "id state job case kind status since resolved acked findings")
-    return {**plain, "silenced_until": covering.until if covering else None}
-
-
-def _plain_message(message: "Message") -> dict[str, Any]:
-    from dejarun.alerts.wording import title
-
-    return {**_fields(message, "id receiver state created attempts error"), "title": title(message)}
-
-
-def _show_incidents(incidents: list["Incident"], silences: list["Silence"], zone: tzinfo) -> None:
-    from dejarun.alerts.routing import silence_on
+def _show_alerts(alerts: list["AlertView"], zone: tzinfo) -> None:
     from dejarun.alerts.wording import moment, subject
     from dejarun.receivers.base import one_line
 
-    def state(incident: "Incident") -> console.Part:
-        if incident.state == "resolved":
-            return ("removed", "dim") if incident.resolution == "removed" else ("resolved", "green")
-        if silence_on(incident, silences):
-            return "silenced", "dim"
-        return ("acked", "yellow") if incident.acked else ("firing", "red")
-
-    def why(incident: "Incident") -> str:
-        return one_line(incident.findings[0].message, 100) if incident.findings else incident.status
-
-    if not incidents:
+    if not alerts:
         console.say("No alert is open.")
         return
-    console.table(
-        ["ID", "STATE", "ALERT", "SINCE", "WHY"],
+    rows: list[list[console.Part]] = [
         [
-            [one.id[:8], state(one), subject(one), moment(one.since, zone), why(one)]
-            for one in incidents
-        ],
-    )
+            one.id[:8],
+            (one.standing, _STYLES.get(one.standing, "dim")),
+            subject(one),
+            moment(one.since, zone),
+            one.acked_by or one.silenced_by or "",
+            one_line(
+                f"{IMPACTS[one.impact]}: {one.why}"
+                if one.impact and one.impact_detail
+                else one.why,
+                100,
+            ),
+        ]
+        for one in alerts
+    ]
+    console.table(["ID", "STATE", "ALERT", "SINCE", "BY", "WHY"], rows)
 
 
-def _show_silences(silences: list["Silence"], zone: tzinfo) -> None:
+def _show_silences(silences: list["SilenceView"], zone: tzinfo) -> None:
     from dejarun.alerts.wording import moment, subject
 
     if silences:
         console.say()
-        rows = [[subject(one), moment(one.until, zone), one.reason or ""] for one in silences]
-        console.table(["SILENCED", "UNTIL", "REASON"], rows)
+        rows = [[subject(x), moment(x.until, zone), x.by or "", x.reason or ""] for x in silences]
+        console.table(["SILENCED", "UNTIL", "BY", "REASON"], rows)
 
 
-def _show_messages(messages: list["Message"], zone: tzinfo) -> None:
-    from dejarun.alerts.wording import moment, title
+def _show_messages(messages: list["UndeliveredView"], zone: tzinfo) -> None:
+    from dejarun.alerts.wording import moment
 
     if messages:
         console.say(f"\n{plural(len(messages), 'message')} not delivered:")
         rows = [
-            [one.receiver, one.state, moment(one.created, zone), title(one), one.error or ""]
+            [one.receiver, one.state, moment(one.created, zone), one.title, one.error or ""]
             for one in messages
         ]
         console.table(["RECEIVER", "STATE", "QUEUED", "MESSAGE", "LAST ERROR"], rows)

@@ -7,13 +7,13 @@ from datetime import timedelta
 from dejarun.cli.render import console
 from dejarun.durations import format_duration
 from dejarun.results import (
-    IMPACTS,
     WORST_FIRST,
     CaseResult,
     EvalSummary,
     Finding,
     JobResult,
     TrialCounts,
+    describe_impact,
 )
 from dejarun.text import plural
 
@@ -99,7 +99,9 @@ def _show_notable(cases: Sequence[CaseResult]) -> None:
     for case in sorted(cases, key=lambda case: WORST_FIRST.index(case.status)):
         if case.status != "pass" or case.findings or _had_bad_trials(case):
             told = tuple((f.code, f.message, f.detail) for f in case.findings)
-            alike.setdefault((case.status, told, repr(case.trials)), []).append(case)
+            alike.setdefault((case.status, told, repr(case.trials), case.impact_detail), []).append(
+                case
+            )
     groups = list(alike.values())
     for group in groups[:_CASES_IN_FULL]:
         _show_case(group)
@@ -127,8 +129,8 @@ def _show_case(alike: Sequence[CaseResult], *, everything: bool = False) -> None
         notes.append("first action: " + ", ".join(f"{n:,} {a}" for a, n in case.actions.items()))
     aside = f"  ({'; '.join(notes)})" if notes else ""
     console.say("  ", console.status(case.status), f"  {names}", (aside, "dim"))
-    if case.impact and case.status != "pass":
-        console.say("    ", (IMPACTS[case.impact], "bold"))
+    if impact := describe_impact(case.impact, case.impact_detail):
+        console.say("    ", (impact.replace("\n", "\n      "), "bold"))
     _show_findings(case.findings, "    ", everything=everything)
     if case.old_evidence:
         shown = case.old_evidence if everything else case.old_evidence[:_NAMES_OF_A_KIND]

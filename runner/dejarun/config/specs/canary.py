@@ -1,14 +1,16 @@
 """A canary job: requests and tool calls to compare with their baselines."""
 
 import re
+import shlex
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dejarun.config.specs.fields import (
     Conflict,
     Duration,
+    Environment,
     JobSpec,
     Label,
     OneOrMore,
@@ -22,8 +24,13 @@ Compare = Literal["shape", "exact", "text"]
 
 SAFE_METHODS = ("GET", "HEAD")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_URL_KEYS = ("method", "headers", "body", "effect")
-_TOOL_KEYS = ("trace", "args", "setup", "call")
+# The keys that only some kinds of case take.
+_KINDS_OF_KEY = {
+    **dict.fromkeys(("method", "body"), ("url",)),
+    **dict.fromkeys(("trace", "args", "setup", "call"), ("tool",)),
+    **dict.fromkeys(("compare", "same", "absent", "effect"), ("url", "tool")),
+    "headers": ("url", "mcp"),
+}
 _TEXT_KEYS = ("selector", "ignore_text")
 
 
@@ -38,8 +45,61 @@ def _token(text: str) -> str:
     return text
 
 
-_Paths = OneOrMore[Annotated[str, AfterValidator(_path)]]
+def _capture(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f'"{name}" cannot stand in {{{{…}}}}. Use letters, digits, - and _.')
+    return name
+
+
+_Path = Annotated[str, AfterValidator(_path)]
+_Paths = OneOrMore[_Path]
+_Capture = Annotated[str, AfterValidator(_capture)]
 _Token = Annotated[str, AfterValidator(_token)]
+
+
+_Method = Annotated[_Token, AfterValidator(str.upper)]
+
+
+def _words(command: object) -> object:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+class McpServer(Spec):
+    """A case's `mcp`: where the server is."""
+
+    url: str | None = None
+    headers: dict[_Token, str] = Field(default_factory=dict)
+    command: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
+    env: Environment = Field(default_factory=dict, description="Variables for the command.")
+
+    @model_validator(mode="after")
+    def _is_in_one_place(self) -> Self:
+        if bool(self.url) == bool(self.command):
+            raise ValueError('An MCP server needs either "url" or "command", and not both.')
+        if (self.url and self.env) or (self.command and self.headers):
+            raise ValueError('"headers" go with "url", and "env" goes with "command".')
+        return self
+
+
+class LoginRequest(Spec):
+    """One entry of `login`."""
+
+    url: str
+    method: _Method | None = Field(None, description="POST with a form or a body, else GET.")
+    headers: dict[_Token, str] = Field(default_factory=dict)
+    form: dict[str, str] | None = None
+    body: Any = None
+    capture: dict[_Capture, _Path] = Field(
+        default_factory=dict, description="Names for {{name}}, and their paths in the answer."
+    )
+    timeout: Duration = timedelta(seconds=30)
+    robots: bool | None = Field(None, description="By default, true if it is for any case.")
+
+    @model_validator(mode="after")
+    def _has_one_body(self) -> Self:
+        if self.form is not None and self.body is not None:
+            raise Conflict('Give "form" or "body", and not both.', ("form",), other="body")
+        return self
 
 
 class CanaryCase(Spec):
@@ -48,7 +108,7 @@ class CanaryCase(Spec):
     name: Label | None = None
 
     url: str | None = None
-    method: Annotated[_Token, AfterValidator(str.upper)] = "GET"
+    method: _Method = "GET"
     headers: dict[_Token, str] = Field(default_factory=dict)
     body: Any = None  # text is sent as it is, anything else as JSON
     effect: Literal["read", "write"] | None = None
@@ -59,8 +119,11 @@ class CanaryCase(Spec):
     args: dict[str, Any] = Field(default_factory=dict)
     setup: Reference | None = None
 
+    mcp: McpServer | None = None
+
     compare: Compare = "shape"
     same: _Paths = Field(default_factory=list)
+    absent: _Paths = Field(default_factory=list)
     ignore: _Paths = Field(default_factory=list)
     selector: str | None = None
     ignore_text: OneOrMore[str] = Field(default_factory=list)
@@ -69,18 +132,18 @@ class CanaryCase(Spec):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        if (self.url is None) == (self.tool is None):
-            raise ValueError('A canary case needs either "url" or "tool", and not both.')
-        if self.url is None:
-            self._refuse(_URL_KEYS, 'a "url" case', "url")
-        else:
-            self._refuse(_TOOL_KEYS, 'a "tool" case', "tool")
+        kinds = [kind for kind in ("url", "tool", "mcp") if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError('A canary case needs either "url" or "tool" or "mcp", and only one.')
+        for key, owners in _KINDS_OF_KEY.items():
+            if kinds[0] not in owners:
+                self._refuse((key,), 'a "{}" case'.format('" or "'.join(owners)), owners[0])
         if self.call is not None and self.trace is None:
             message = '"call" counts the calls of a trace. Give "trace" too.'
             raise Conflict(message, ("call",), other="trace")
         if self.compare == "text":
             owner = '"compare: shape" or "exact" (use "ignore_text")'
-            self._refuse(("same", "ignore"), owner, "compare")
+            self._refuse(("same", "absent", "ignore"), owner, "compare")
         else:
             self._refuse(_TEXT_KEYS, '"compare: text"', "compare")
         return self
@@ -113,4 +176,7 @@ class CanaryJob(JobSpec):
     concurrency: int = Field(8, ge=1, le=64)
     per_host: int = Field(2, ge=1, le=64)
     ca_file: RelativePath | None = None  # trusted as well as the usual authorities
+    login: Annotated[
+        list[LoginRequest], BeforeValidator(lambda one: [one] if isinstance(one, dict) else one)
+    ] = Field(default_factory=list, description="Requests that run once, before the cases.")
     cases: list[CanaryCase] = Field(default_factory=list)

@@ -11,8 +11,10 @@ from pydantic import (
     ValidationInfo,
 )
 
+from dejarun.codes import CODES
 from dejarun.config.names import on_disk
 from dejarun.config.schedules import validate_schedule
+from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
 from dejarun.spec import Duration, Label, OneOrMore, Spec
 from dejarun.trace.storage.location import as_path, checked_url, is_url
@@ -79,6 +81,12 @@ class Conflict(ValueError):
         self.entries, self.other = entries, other
 
 
+def _code(code: str) -> str:
+    if code not in CODES:
+        raise ValueError(f'"{code}" is not the code of a finding. {did_you_mean(code, CODES)}')
+    return code
+
+
 class AlertPolicy(Spec):
     """When a job's results become an alert."""
 
@@ -86,6 +94,10 @@ class AlertPolicy(Spec):
     resolve_after: int = Field(default=1, ge=1, description="Passes in a row that resolve it.")
     remind: Duration | None = None
     runbook: str | None = None
+    notices: OneOrMore[Annotated[str, AfterValidator(_code)]] = Field(
+        default=["sunset", "deprecated", "certificate_expiring"],
+        description="The codes of the notices that are sent as alerts.",
+    )
 
 
 class JobSpec(Spec):

@@ -43,11 +43,20 @@ class HistorySettings(Spec):
     trials: Duration = timedelta(days=14)  # the trials' own traces
 
 
+class JobLimits(Spec):
+    """How many jobs of each kind the daemon runs at once."""
+
+    canary: int | None = Field(None, ge=1, description="64, or 16 on PostgreSQL.")
+    replay: int = Field(2, ge=1)
+    eval: int = Field(4, ge=1)
+
+
 class WebSettings(Spec):
     """Where the pages are served, and to whom."""
 
     listen: str = "127.0.0.1:8470"
     token: str | None = Field(None, repr=False)
+    admin_token: str | None = Field(None, repr=False)  # for changes, which are off without it
     url: str | None = None  # where people reach the pages, for links and the Host check
 
     @property
@@ -57,6 +66,12 @@ class WebSettings(Spec):
     @property
     def port(self) -> int:
         return _host_and_port(self.listen)[1]
+
+    @property
+    def site(self) -> str | None:
+        """Where the live pages are, less any password in the address."""
+        scheme, _, rest = (self.url or "").partition("://")
+        return f"{scheme}://{rest.rpartition('@')[2]}" if rest and "${" not in rest else None
 
     @field_validator("listen", mode="before")
     @classmethod
@@ -76,7 +91,10 @@ class WebSettings(Spec):
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:
-        if not is_loopback(self.host) and not (self.token or "").strip():
+        token, admin_token = (self.token or "").strip(), (self.admin_token or "").strip()
+        if token and token == admin_token:
+            raise ValueError("admin_token is the same as token, which only reads. Give another.")
+        if not is_loopback(self.host) and not (token or admin_token):
             raise ValueError(
                 f"{self.listen} can be reached from other machines, and the pages show traces. "
                 'Add token: "${DEJARUN_WEB_TOKEN}", or listen on 127.0.0.1.'

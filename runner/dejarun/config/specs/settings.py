@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from dejarun.config.specs.fields import Duration, Location, Name, OneOrMore, RelativePath, Spec
 from dejarun.config.specs.receivers import ReceiverSpec
-from dejarun.config.specs.service import HistorySettings, ReportSettings, WebSettings
+from dejarun.config.specs.service import HistorySettings, JobLimits, ReportSettings, WebSettings
 from dejarun.spec import HttpUrl
 from dejarun.trace.disk import parse_size
 from dejarun.trace.storage.location import is_url
@@ -117,6 +117,7 @@ class Settings(Spec):
     report: ReportSettings = Field(default_factory=ReportSettings)
     history: HistorySettings = Field(default_factory=HistorySettings)
     web: WebSettings = Field(default_factory=WebSettings.model_construct)
+    max_jobs: JobLimits = Field(default_factory=JobLimits.model_construct)
     heartbeat: HttpUrl | None = Field(default=None, repr=False)
     alerts: list[ReceiverSpec] = Field(default=[])
     database: Annotated[str, _url_of("postgresql", "postgres", "sqlite")] | None = Field(

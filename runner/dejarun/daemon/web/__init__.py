@@ -1,4 +1,4 @@
-"""The daemon's read-only pages."""
+"""The daemon's pages and its API."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,8 +9,13 @@ from starlette.routing import Route
 
 from dejarun.config import Deployment
 from dejarun.context import Clock, system_clock
+from dejarun.daemon.requested_runs import RequestedRuns
 from dejarun.daemon.web.access import AccessControl
+from dejarun.daemon.web.api import Api
+from dejarun.daemon.web.changes import Changes
+from dejarun.daemon.web.forms import form_routes
 from dejarun.daemon.web.pages import Pages
+from dejarun.daemon.web.reads import Reads
 from dejarun.errors import DejarunError
 from dejarun.store import Store
 
@@ -22,6 +27,7 @@ def create_app(
     store: Store,
     *,
     clock: Clock = system_clock,
+    runs: RequestedRuns | None = None,
     problems: Callable[[], list[str]] = list,
     routes: Sequence[Route] = (),
     public: Sequence[Route] = (),
@@ -31,14 +37,21 @@ def create_app(
     `problems` are the daemon's own, for the status page. `routes` are guarded like the pages;
     `public` ones answer anybody who can connect.
     """
-    pages = Pages(deployment, store, clock, problems)
+    reads = Reads(deployment, store, clock)
+    pages, changes = Pages(reads, problems), Changes(reads, runs)
     guard = Middleware(
         AccessControl,
         settings=lambda: deployment().settings.web,
         public={route.path for route in public},
     )
     return Starlette(
-        routes=[*public, *routes, *pages.routes()],
+        routes=[
+            *public,
+            *routes,
+            *Api(reads, changes).routes(),
+            *form_routes(changes),
+            *pages.routes(),
+        ],
         middleware=[guard],
         exception_handlers=dict.fromkeys((HTTPException, DejarunError, OSError), pages.failure),
     )

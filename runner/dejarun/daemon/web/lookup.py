@@ -1,6 +1,5 @@
 """From the ids in a URL to traces. No part of a request ever becomes part of a path."""
 
-import hashlib
 from contextlib import suppress
 
 from starlette.exceptions import HTTPException
@@ -8,15 +7,11 @@ from starlette.exceptions import HTTPException
 from dejarun.config.cases import trace_cases
 from dejarun.errors import TraceError
 from dejarun.operations.lookup import TraceLookup
+from dejarun.report.html import case_id
 from dejarun.results import TrialResult
 from dejarun.store import StoredRun
 from dejarun.trace import storage
 from dejarun.trace.events import Trace
-
-
-def case_id(name: str) -> str:
-    """A case is often named by its trace's path, which has no place in a URL."""
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 class RunTraces(TraceLookup):
@@ -24,14 +19,14 @@ class RunTraces(TraceLookup):
 
     def by_id(self, trace_id: str) -> Trace:
         with suppress(TraceError):
-            return storage.read(self.with_id(trace_id)[0])
+            return self.read(self.with_id(trace_id)[0])
         raise HTTPException(404, "No single trace has that id. Retention may have removed it.")
 
-    def of_trial(self, trial: TrialResult) -> Trace:
+    def of_trial(self, trial: TrialResult) -> Trace | None:
         if trial.trace:
             with suppress(TraceError):
                 return storage.read(trial.trace)
-        raise HTTPException(404, "This trial's trace is not kept. Retention may have removed it.")
+        return None
 
     def of_case(self, run: StoredRun, wanted: str) -> Trace | None:
         cases = run.result.cases if run.result else []

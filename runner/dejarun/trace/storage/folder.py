@@ -38,6 +38,11 @@ def file_name(header: Header, at: datetime | None = None) -> str:
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
+def id_in_name(location: str) -> str | None:
+    named = _NAME.fullmatch(os.path.basename(location))
+    return named["id"] if named else None
+
+
 class Page(NamedTuple):
     """One page of a listing."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from dejarun.boundary.core.messages import Request, why_not_encoded
 from dejarun.boundary.core.settings import settings
+from dejarun.net.mcp_address import address_of, whereabouts
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
@@ -24,8 +25,10 @@ _PROTOCOL = frozenset(
 _READS = frozenset({"resources/read", "prompts/get", "completion/complete"})
 
 
-def connecting(address: str) -> Request:
-    return _request("mcp/(connect)", "read", {"server": address})
+def connecting(server: str | list[str] | None) -> Request:
+    request = _request("mcp/(connect)", "read", {"server": address_of(server) if server else ""})
+    request.whereabouts = whereabouts(server) if server else None
+    return request
 
 
 def failing(address: str, session: int, *, was_open: bool) -> Request:

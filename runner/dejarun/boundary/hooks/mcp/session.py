@@ -15,7 +15,7 @@ import anyio
 
 from dejarun.boundary.core.run import OpenCall, Run, Scope, current_scope
 from dejarun.boundary.hooks.mcp import REQUESTS, calls
-from dejarun.boundary.hooks.mcp.transports import OnDemand, address_of, carrying
+from dejarun.boundary.hooks.mcp.transports import OnDemand, carrying, server_of
 from dejarun.boundary.hooks.policy import needs
 from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.boundary.tape import serve
@@ -136,7 +136,7 @@ class _Link:
             self.is_greeted = True
 
     def _begin_connect(self, scope: Scope) -> OpenCall:
-        return scope.run.begin_call(calls.connecting(address_of(self._stream)), scope)
+        return scope.run.begin_call(calls.connecting(server_of(self._stream)), scope)
 
     def _is_new_to(self, scope: Scope) -> bool:
         """To the enclosing tool as well, since its body will not run in a replay."""

@@ -1,12 +1,9 @@
 """The hooks into MCP transports. In a replay none is opened, until a call is allowed to go live."""
 
-import os
-import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
-from urllib.parse import urlsplit
 
 import anyio
 
@@ -17,68 +14,58 @@ from dejarun.boundary.hooks.mcp.outages import Outages
 from dejarun.boundary.hooks.policy import Patch, needs, replace_everywhere
 from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.errors import DejarunError
+from dejarun.net.mcp_address import address_of
 
-_SCRIPT = re.compile(r"@[\w.-]+/.+|.+\.(?:py|[mc]?js|ts|jar)|[\w./:@-]*(?:mcp|server)[\w./:@-]*")
-_LONG_SEGMENT = re.compile(r"[^/]{21,}")
-
-_addresses: dict[int, str] = {}  # by the id of an open transport's write stream
-
-
-def address_of(write_stream: Any) -> str:
-    """Tells one server from another before it has said its name. Empty for other transports."""
-    return _addresses.get(id(write_stream), "")
+Server = str | list[str]  # a URL or a command
+_servers: dict[int, Server] = {}  # by the id of an open transport's write stream
 
 
-def _command_address(server: Any, *args: Any, **kwargs: Any) -> str:
-    """Without what differs between machines, or may be a secret: folders, versions, options."""
-    program = re.sub(r"[\d.]*(?:\.exe)?$", "", os.path.basename(server.command), count=1)
-    before = ["", *server.args]
-    scripts = (
-        os.path.basename(word)
-        for earlier, word in zip(before, server.args, strict=False)
-        if earlier == "-m" or ("://" not in word and word[:1] != "-" and _SCRIPT.fullmatch(word))
-    )
-    return f"{program} {next(scripts, '')}".strip()
+def server_of(write_stream: Any) -> Server | None:
+    """None for other transports."""
+    return _servers.get(id(write_stream))
 
 
-def _url_address(url: Any, *args: Any, **kwargs: Any) -> str:
-    parts = urlsplit(str(url))
-    return f"{parts.hostname}{_LONG_SEGMENT.sub('*', parts.path)}"
+def _command(server: Any, *args: Any, **kwargs: Any) -> Server:
+    return [server.command, *server.args]
 
 
-def _hook(name: str, address: Callable[..., str]) -> Patch:
+def _url(url: Any, *args: Any, **kwargs: Any) -> Server:
+    return str(url)
+
+
+def _hook(name: str, server: Callable[..., Server]) -> Patch:
     @needs(name, used_through=REQUESTS)
     def patch(module: Any) -> None:
         transport = getattr(module, name)
 
         @wraps(transport)
         def connect(*args: Any, **kwargs: Any) -> Any:
-            return _streams(partial(transport, *args, **kwargs), address(*args, **kwargs))
+            return _streams(partial(transport, *args, **kwargs), server(*args, **kwargs))
 
         replace_everywhere(transport, connect)
 
     return patch
 
 
-patch_stdio = _hook("stdio_client", _command_address)
-patch_http = _hook("streamable_http_client", _url_address)
-patch_sse = _hook("sse_client", _url_address)
+patch_stdio = _hook("stdio_client", _command)
+patch_http = _hook("streamable_http_client", _url)
+patch_sse = _hook("sse_client", _url)
 
 
 @asynccontextmanager
-async def _streams(connect: Callable[[], Any], address: str) -> AsyncIterator[Any]:
-    scope = current_scope()
+async def _streams(connect: Callable[[], Any], server: Server) -> AsyncIterator[Any]:
+    scope, address = current_scope(), address_of(server)
     outages = Outages(scope, address) if scope else None
     if scope and outages and scope.run.sealed:
         opened: Any = _on_demand(connect, address, outages)
     else:
         opened = _Carried(connect(), outages)
     async with opened as streams:
-        _addresses[id(streams[1])] = address
+        _servers[id(streams[1])] = server
         try:
             yield streams
         finally:
-            del _addresses[id(streams[1])]
+            del _servers[id(streams[1])]
 
 
 @contextmanager

@@ -123,8 +123,8 @@ class FrameworkTool:
             given = list(inspect.signature(function.func).parameters)[: len(function.args)]
             hidden = self.hidden.union(given, function.keywords)
             inner = replace(self, function=function.func, hidden=hidden)
-            wrapped = inner.recorded(arguments=arguments, changes=changes, converter=converter)
-            return partial(wrapped, *function.args, **function.keywords)
+            recorded = inner.recorded(arguments=arguments, changes=changes, converter=converter)
+            return partial(recorded, *function.args, **function.keywords)
         tool, bound = self._in(scope.run), {}
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activity | None:

@@ -1,0 +1,119 @@
+"""A breaking change in a JSON answer, as an edit that can be made to a recorded one."""
+
+import json
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from msgspec import Struct
+
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.endpoints import recorded_endpoint
+from dejarun.canary.evidence import RestingCase
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.paths import parse_path, select, without
+from dejarun.results import Finding
+from dejarun.trace.events import Call, response_text
+
+_APPLICABLE = ("field_removed", "now_null", "type_changed")
+_NO_VALUE: Any = object()
+
+
+class Edit(Struct):
+    """One field removed, nulled or retyped."""
+
+    code: str
+    path: str
+    endpoint: str | None  # for a tool case: the request in it, if not its result
+    examples: list[Any]  # a live value of each type that is there now, redacted
+
+    @property
+    def key(self) -> str:
+        kinds = sorted(type(each).__name__ for each in self.examples)
+        return f"{self.code} {self.endpoint} {self.path} {kinds}"
+
+    def applied(self, value: Any) -> Any:
+        path = parse_path(self.path)
+        if self.code == "field_removed":
+            return without(value, path)
+        holder = [deepcopy(value)]
+        for place, old in list(select(holder, (0, *path))):
+            (_, parent), *_ = select(holder, place[:-1])
+            parent[place[-1]] = None if self.code == "now_null" else self._retyped(old)
+        return holder[0]
+
+    def _retyped(self, old: Any) -> Any:
+        """The recorded value in the new form, if only the form changed. Else the live one."""
+        live = next((each for each in self.examples if _kind(each) is not _kind(old)), _NO_VALUE)
+        if live is _NO_VALUE or old is None:
+            return old
+        if isinstance(live, list) and live and _kind(live[0]) is _kind(old):
+            return [old]
+        if isinstance(live, str) and _kind(_parsed(live)) is _kind(old):
+            return json.dumps(old)
+        return _parsed(old) if _kind(_parsed(old)) is _kind(live) else live
+
+
+def edits_for(
+    case: ProbeCase, findings: list[Finding], sample: Sample, redactor: CaseRedactor
+) -> list[Edit | None]:
+    """One for each breaking finding: None if it is no such change."""
+
+    def edit(finding: Finding) -> Edit | None:
+        inner = sample.by_endpoint()
+        endpoint = next((each for each in inner if finding.message.startswith(f"{each}: ")), None)
+        answers: list[LiveResponse | None] = [*inner[endpoint]] if endpoint else [sample.answer]
+        values = [answer.value for answer in answers if answer and answer.kind == "json"]
+        if finding.code not in _APPLICABLE or not (values and finding.path) or case.spec.mcp:
+            return None
+        there = select(values, (..., *parse_path(finding.path)))
+        examples = {_kind(value): value for _, value in there if value is not None}
+        shown = redactor.value([*examples.values()]) if finding.code == "type_changed" else []
+        return Edit(finding.code, finding.path, endpoint, shown)
+
+    return [edit(finding) for finding in findings if finding.severity == "breaking"]
+
+
+def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
+    """By number, the new results of the calls that the edits change."""
+    results: dict[int, Any] = {}
+    for edit in edits:
+        for call in _inside(resting, edit.endpoint) if edit.endpoint else resting.watched:
+            old = results.get(call.n, call.result)
+            if call.kind != "http":
+                new = _edited_text(old, edit) if isinstance(old, str) else edit.applied(old)
+            elif response_text(call) and old["status"] < 300:
+                new = old | {"body": _edited_text(old["body"], edit)}
+            else:
+                continue
+            if json.dumps(new) != json.dumps(old):
+                results[call.n] = new
+    return results
+
+
+def _edited_text(text: str, edit: Edit) -> str:
+    if not isinstance(old := _parsed(text), dict | list):
+        return text
+    new = json.dumps(edit.applied(old), ensure_ascii=False)
+    return text if new == json.dumps(old, ensure_ascii=False) else new
+
+
+def _inside(resting: RestingCase, endpoint: str) -> list[Call]:
+    family, found = {call.n for call in resting.watched}, []
+    for call in resting.calls:
+        if call.parent in family:
+            family.add(call.n)
+            asked = recorded_endpoint(call)
+            found += [call] if asked and f"{asked.method} {asked.path}" == endpoint else []
+    return found
+
+
+def _parsed(text: Any) -> Any:
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(text)
+    return _NO_VALUE
+
+
+def _kind(value: Any) -> type:
+    return float if type(value) is int else type(value)

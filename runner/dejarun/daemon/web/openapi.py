@@ -1,0 +1,78 @@
+"""The OpenAPI document, made from the types that the API takes and gives."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+_QUERY = {
+    "limit": ("integer", "The size of a page."),
+    "before": ("string", "The `next` of the page before."),
+    "wait": ("number", "Seconds to wait for the run's end."),
+    "all": ("boolean", "Also resolved alerts."),
+    "q": ("string", "Words of the input, outcome or reason."),
+    "agent": ("string", "The agent's name."),
+    "status": ("string", "ok, failed, cancelled or incomplete."),
+    "tag": ("string", "KEY or KEY=VALUE. It may be repeated."),
+    "since": ("string", "A day, a time in ISO 8601, or an age such as 2h."),
+    "until": ("string", "Likewise. A day is taken in whole."),
+}
+
+
+class ApiError(msgspec.Struct):
+    """Why a request was refused."""
+
+    error: str
+
+
+class Described(NamedTuple):
+    """One operation."""
+
+    path: str
+    name: str
+    summary: str
+    query: tuple[str, ...]
+    body: Any
+    answer: Any
+
+
+def document(operations: list[Described], root: str) -> dict[str, Any]:
+    """`root` is relative to the document, since a proxy may serve it under a path of its own."""
+    types = list({kind: None for each in operations for kind in (each.body, each.answer) if kind})
+    references, components = msgspec.json.schema_components(
+        [*types, ApiError], ref_template="#/components/schemas/{name}"
+    )
+    content = {
+        kind: {"application/json": {"schema": reference}}
+        for kind, reference in zip([*types, ApiError], references, strict=True)
+    }
+
+    def operation(each: Described) -> dict[str, Any]:
+        parameters = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", each.path)
+        ] + [
+            {"name": name, "in": "query", "description": text, "schema": {"type": kind}}
+            for name, (kind, text) in _QUERY.items()
+            if name in each.query
+        ]
+        answers = {"200": "Done."} | ({"202": "Under way."} if "wait" in each.query else {})
+        responses = {
+            status: {"description": text, "content": content[each.answer]}
+            for status, text in answers.items()
+        } | {"default": {"description": "Refused.", "content": content[ApiError]}}
+        described = {"operationId": each.name, "summary": each.summary, "parameters": parameters}
+        body = {"requestBody": {"content": content[each.body]}} if each.body else {}
+        return {"post" if each.body else "get": described | body | {"responses": responses}}
+
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "dejarun", "version": "1"},
+        "servers": [{"url": root}],
+        "security": [{"token": []}],
+        "paths": {each.path: operation(each) for each in operations},
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }

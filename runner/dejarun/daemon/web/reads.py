@@ -1,0 +1,111 @@
+"""What the pages and the API read, from the parts of a request."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from typing import TypeVar, get_args
+
+from starlette.datastructures import QueryParams
+from starlette.exceptions import HTTPException
+
+from dejarun.alerts.overview import AlertView, views
+from dejarun.config import Deployment
+from dejarun.context import Clock
+from dejarun.daemon.web.lookup import RunTraces
+from dejarun.durations import parse_duration
+from dejarun.errors import ConfigError
+from dejarun.report.archive import Archive, Heading, read_report
+from dejarun.store import Store, StoredRun
+from dejarun.text import composed
+from dejarun.trace.events import RunStatus
+from dejarun.trace.storage.folder import Page
+
+T = TypeVar("T")
+
+STATUSES: dict[str, RunStatus] = {status: status for status in get_args(RunStatus)}
+_SHORTEST_ID = 4
+
+
+@dataclass(frozen=True)
+class Reads:
+    """`deployment` is asked at each request, so that a reload applies at once."""
+
+    deployment: Callable[[], Deployment]
+    store: Store
+    clock: Clock
+
+    def run(self, text: str) -> StoredRun:
+        is_id = text.isascii() and text.isdigit() and len(text) < 20
+        run = self.store.run(int(text)) if is_id else None
+        return found(run, "There is no such run. Retention may have removed it.")
+
+    def alert(self, prefix: str) -> AlertView:
+        incidents = self.store.open_incidents() if len(prefix) >= _SHORTEST_ID else []
+        fitting = [one for one in incidents if one.id.startswith(prefix)]
+        if len(fitting) != 1:
+            raise HTTPException(404, "No single open alert has that id. It may be resolved.")
+        return views(fitting, self.store.silences(self.clock()), self.deployment())[0]
+
+    def traces(self, query: QueryParams, size: int) -> tuple[Page, list[str]]:
+        """A page of them, and what could not be read."""
+        given = {key: value.strip() for key, value in query.items() if value.strip()}
+        if "status" in given and given["status"] not in STATUSES:
+            raise HTTPException(400, f"status: use one of {', '.join(STATUSES)}.")
+        folder = RunTraces(self.deployment()).folder
+        page = folder.page(
+            STATUSES.get(given.get("status", "")),
+            given.get("before"),
+            size,
+            agent=given.get("agent"),
+            tags=[composed(tag.strip()) for tag in query.getlist("tag") if tag.strip()],
+            since=self.moment(given, "since"),
+            until=self.moment(given, "until"),
+            search=given.get("q"),
+            inputs=True,
+        )
+        return page, folder.unreadable
+
+    def moment(self, query: Mapping[str, str], key: str) -> datetime | None:
+        """A day, a time or an age. `until` takes in the whole of its day."""
+        if not (text := query.get(key, "").strip()):
+            return None
+        zone = self.deployment().zone
+        with suppress(ValueError, OverflowError):
+            day = date.fromisoformat(text) + timedelta(days=key == "until")
+            return datetime.combine(day, time(), zone).astimezone(UTC)
+        with suppress(ValueError, OverflowError):
+            at = datetime.fromisoformat(text)
+            return at.replace(tzinfo=at.tzinfo or zone).astimezone(UTC)
+        with suppress(ValueError, OverflowError):
+            return self.clock() - parse_duration(text)
+        raise HTTPException(
+            400, f"{key}: write a day as 2027-01-31, a time in ISO 8601, or an age as 2h."
+        )
+
+    def reports(self, before: str | None, size: int) -> tuple[dict[str, Heading | str], bool]:
+        """Each one's heading, or why it cannot be read; and whether there are older ones."""
+        archive = Archive(self.deployment())
+        ids, following = paged(archive.ids(), str, before, size)
+        covers: dict[str, Heading | str] = {}
+        for name in ids:
+            try:
+                covers[name] = read_report(archive.folder / f"{name}.json", Heading)
+            except ConfigError as error:
+                covers[name] = str(error)
+        return covers, following is not None
+
+
+def paged(
+    items: list[T], key: Callable[[T], str], before: str | None, size: int
+) -> tuple[list[T], str | None]:
+    """Those that follow the one whose key is `before`, and the `before` of the next page."""
+    keys = [*map(key, items)]
+    start = keys.index(before) + 1 if before is not None and before in keys else 0
+    return items[start : start + size], keys[start + size - 1] if keys[start + size :] else None
+
+
+def found(value: T | None, otherwise: str) -> T:
+    if value is None:
+        raise HTTPException(404, otherwise)
+    return value
