@@ -10,7 +10,7 @@ from tests.support.oncall import broken, passing
 
 
 def hush(oncall, target, **length):
-    silence(oncall.store, oncall.runner.deployment, target, oncall.now + timedelta(**length), None)
+    silence(oncall.store, oncall.runner.deployment, target, oncall.now, timedelta(**length), None)
 
 
 def test_a_restart_repeats_nothing_and_still_resolves(oncall, inbox):
@@ -34,7 +34,7 @@ def test_reminders_go_on_until_acknowledged_and_a_new_fault_ends_the_ack(oncall,
 
     oncall.run(broken())
     assert [after(3), after(1), after(3), after(1)] == [1, 2, 2, 3]
-    acknowledge(oncall.store, "carrier/tracking", oncall.now)
+    acknowledge(oncall.store, oncall.runner.deployment, "carrier/tracking", oncall.now)
     assert after(99) == 3
     oncall.run(broken(code="type_changed"))
     assert after(4) == 5

@@ -65,6 +65,7 @@ def test_slack_says_what_since_when_what_rests_on_it_and_what_to_do(oncall, inbo
     oncall.start(inbox.entry("slack"))
     oncall.run(explained())
     (body,) = inbox.bodies()
+    short_id = oncall.store.open_incidents()[0].id[:8]
     assert body["text"] == "carrier/tracking is failing: $.eta is gone"
     assert body["blocks"][1]["text"]["text"].splitlines() == [
         "- $.eta is gone [field_removed]",
@@ -73,7 +74,8 @@ def test_slack_says_what_since_when_what_rests_on_it_and_what_to_do(oncall, inbo
         "Replay cases that rest on it: support/where-is-it",
         "Runbook: https://wiki.example/carrier",
         f"Once your agent copes, accept it: {ACCEPT}",
-        f"To acknowledge: dejarun alerts ack {oncall.store.open_incidents()[0].id[:8]}",
+        f"To acknowledge: dejarun alerts ack {short_id}",
+        f"To accept it and close this alert: dejarun alerts accept {short_id}",
     ]
 
 

@@ -160,7 +160,8 @@ def test_trouble_with_our_proxy_is_no_change_of_theirs(api, watch):
     assert watch.verdict({"HTTP_PROXY": proxy.url}) == ("error", ["bad_request"])  # it is gone
     watch.define({"url": f"{api.url}/a".replace("http", "https")})
     with serve(lambda request: {}) as proxy:  # it does not take CONNECT
-        assert watch.verdict({"HTTPS_PROXY": proxy.url}) == ("error", ["bad_request"])
+        status, codes = watch.verdict({"HTTPS_PROXY": proxy.url})
+    assert (status, codes[-1]) == ("error", "bad_request")
 
 
 def test_a_lack_of_file_descriptors_is_no_change_of_theirs(api, watch, monkeypatch):

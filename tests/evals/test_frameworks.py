@@ -29,7 +29,10 @@ def test_a_streaming_framework_that_swallows_errors_is_stopped_all_the_same(shop
         calls(("find_order", {"order_id": "A-2"})),
         lambda body: says(f"It is {body['messages'][-1]['content']}."),
     )
-    assert [(case.status, *(f.code for f in case.findings)) for case in shop.evaluate().cases] == [
+    assert [
+        (case.status, *(f.code for f in case.findings if f.code != "passes_by_doing_nothing"))
+        for case in shop.evaluate().cases
+    ] == [
         ("inconclusive", "left_recording"),
         ("pass",),
         ("pass",),

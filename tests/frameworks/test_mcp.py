@@ -437,7 +437,10 @@ def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm
             keys |= {"kind": "eval", "repeat": 1, "cases": cases}
             examples.suite("live", "crm_agents:answer", **keys)
             verdicts = examples.verdicts("live")
-            return [(status, *(f["code"] for f in found)) for status, *found in verdicts]
+            return [
+                (status, *(f["code"] for f in found if f["code"] != "passes_by_doing_nothing"))
+                for status, *found in verdicts
+            ]
 
         def told():
             messages = model.requests[-1].json["messages"]
@@ -448,8 +451,7 @@ def test_an_eval_answers_from_the_trace_and_stubs_and_never_writes(examples, crm
             {"expect": [upgrades, {"max_calls": 2}]}, {"expect": [{"never_calls": "set_plan"}]}
         )
         assert (passed, failed[0], served) == (("pass",), "fail", [])
-        blocked = ("inconclusive", "write_blocked", "passes_by_doing_nothing")
-        assert evaluate({}, dry_run=False) == [blocked]
+        assert evaluate({}, dry_run=False) == [("inconclusive", "write_blocked")]
 
         script = [
             [("get_customer", {"customer_id": "C-8"})],

@@ -18,10 +18,12 @@ SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
 
 _TROUBLES = {
     "fail": "failing",
+    "pass": "passing with a notice",
     "stale": "stale",
     "error": "unable to run",
     "inconclusive": "reaching no verdict",
 }
+_ONLY_IF_KNOWN = ("impact", "impact_detail", "run", "link")
 _MOST_CASES = 10
 _MOST_FINDINGS = 5
 _MOST_REMEDIES = 3
@@ -54,6 +56,7 @@ def notification(message: Message, zone: tzinfo, site: str | None = None) -> Not
             "at": timestamp(first.at),
         }
         link = data["link"] = f"{site}/runs/{first.run}" if site and first.run else None
+        data = {key: data[key] for key in data if data[key] or key not in _ONLY_IF_KNOWN}
     elif activity := message.activity:
         data |= msgspec.to_builtins(activity) | {
             "until": activity.until and timestamp(activity.until)
@@ -85,7 +88,6 @@ def title(message: Message) -> str:
     }
     if first.status == "pass":  # a notice
         have = "has" if count == 1 else "have"
-        news["opened"] = f"{who} {have} a notice"
         news["changed"] = f"{who} {have} a notice that is new, or a week from its date"
         news["recovered"] = f"Resolved: {who} no longer {have} a notice"
     has_impact = first.state == "firing" and first.impact not in (None, "unknown")

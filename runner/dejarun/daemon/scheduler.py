@@ -86,15 +86,15 @@ class Scheduler:
             if self._update(task):
                 self._set_timer(task)
 
-    def rewind(self) -> None:
-        """After the clock was set back: every time that was worked out before is too far off."""
+    def follow_clock(self, *, went_back: bool) -> None:
+        """After a step ahead no run is late. After one back, every next time is too far off."""
         now = self._clock()
         with self._lock:
             entries = [entry for entry in self._entries.values() if entry.scheduled]
             for entry in entries:
                 entry.due = next_run(entry.task.schedule, now, entry.task.zone)
                 entry.retry = entry.retry and now
-        for entry in entries:
+        for entry in entries if went_back else ():
             self._set_timer(entry.task)
 
     def _set_timer(self, task: ScheduledTask) -> None:

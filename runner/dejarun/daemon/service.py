@@ -159,8 +159,8 @@ class _Service:
         log(
             "clock_stepped", f"The clock went {length} {way}.", logging.WARNING, seconds=round(step)
         )
+        self._scheduler.follow_clock(went_back=step < 0)
         if step < 0:
-            self._scheduler.rewind()
             self._runner.reconfigure(self._deployment())  # its sender keeps times, too
             self._was_set_back.set()
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 from dejarun import drift
-from dejarun.config import Deployment, Job
+from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
 from dejarun.config.specs.settings import Settings
 from dejarun.errors import ConfigError, DejarunError
@@ -51,10 +50,6 @@ def suite_traces(deployment: Deployment) -> list[Path]:
         else:
             paths += [path for _, path, _ in trace_cases(job)]
     return paths
-
-
-def names_traces(job: Job[Any]) -> bool:
-    return job.is_suite or any(case.trace for case in job.spec.cases)
 
 
 def declare(deployment: Deployment) -> None:

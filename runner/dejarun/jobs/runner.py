@@ -77,6 +77,7 @@ class Runner:
         if deployment.settings.broker:
             require_cluster()
         self._clock, self._workers = clock, workers
+        self._declared: Deployment | None = None
         with ExitStack() as held:
             self._scratch = (
                 None if keep else Path(held.enter_context(TemporaryDirectory(prefix="dejarun-")))
@@ -126,7 +127,9 @@ class Runner:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
                 return execute.not_run(job, ALREADY_RUNNING, message)
-            if not self._scratch and retention.names_traces(job):
+            # A suite's globs may have gained a file. A thousand canaries have nothing to add.
+            if not self._scratch and (job.is_suite or self._declared is not deployment):
+                self._declared = deployment
                 retention.declare(deployment)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(

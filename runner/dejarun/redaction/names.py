@@ -115,6 +115,8 @@ def is_personal(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def secrecy(name: str) -> Secrecy:
     """Of the default rules. `token.type` is about a secret, and `token.prod` is one."""
+    if name.count("{") > name.count("}"):  # a piece of code, which only ends in a name
+        return Secrecy.NONE
     outer, _, own = name.rpartition(".")
     if outer and is_variant(words(own)):
         return secrecy(outer)

@@ -30,7 +30,7 @@ class Edit(Struct):
 
     @property
     def key(self) -> str:
-        kinds = sorted(type(each).__name__ for each in self.examples)
+        kinds = sorted(f"{_kind(each)} {_kind(_parsed(each))}" for each in self.examples)
         return f"{self.code} {self.endpoint} {self.path} {kinds}"
 
     def applied(self, value: Any) -> Any:

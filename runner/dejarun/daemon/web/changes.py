@@ -13,7 +13,6 @@ from starlette.requests import Request
 from dejarun.alerts import oncall
 from dejarun.alerts.overview import AlertView
 from dejarun.alerts.wording import subject
-from dejarun.config.secrets import DeploymentRedactor
 from dejarun.daemon.logs import log
 from dejarun.daemon.requested_runs import Busy, RequestedRuns, StartedRun
 from dejarun.daemon.web.access import credentials
@@ -140,8 +139,7 @@ class Changes:
         deployment, name = self.reads.deployment(), change.by
         web = deployment.settings.web
         secrets = filter(None, (web.token, web.admin_token, *deployment.secrets))
-        is_secret = any(each in name for each in secrets)
-        return "admin" if is_secret or DeploymentRedactor(deployment).holds_secret(name) else name
+        return "admin" if any(each in name for each in secrets) else name
 
 
 def _log(action: str, target: str, by: str, **fields: Any) -> None:

@@ -180,6 +180,8 @@ def _call(call: Call, trace: Trace, told: dict[str, Any], messages: dict[int, An
         step.got = "not run"
     step.failed |= call.source == "blocked"
     step.notes = _notes(call)
+    if call.error and (call.error.type, call.error.message) == ("StopRun", "turns_done"):
+        step.got, step.failed, step.notes = "not asked, as the case's turns were done", False, []
     return step
 
 
