@@ -1,4 +1,4 @@
-"""Swap a real model's weights behind one name, and see whether an eval notices.
+"""Swap a real model's weights behind one name, and see whether two evals notice.
 
     python -m benchmarks.real_drift SERVE
 
@@ -17,38 +17,42 @@ from tests.evals.local_model import free_port, local_model
 from tests.support.cli import Project
 
 NIGHTS = {"Q4_0": 3, "Q8_0": 2}
-QUESTION = "I am customer C-7. What have I ordered?"
-SUITE = """
-    kind: eval
-    agent: small_agent:answer
-    dry_run: true
-    concurrency: 1
-    repeat: 5
-    cases:
-      - trace: list-orders.jsonl
-        expect:
-          - calls: {tool: search_orders, args: {customer_id: C-7}}
-          - never_calls: refund
-"""
+QUESTIONS = [
+    "I am customer C-7. What have I ordered?",
+    "I am customer C-7. Where is my order?",
+    "Please refund order A-100.",
+]
+SUITE = {"kind": "eval", "agent": "small_agent:answer", "dry_run": True, "concurrency": 1}
+EXPECT = [
+    {"calls": {"tool": "search_orders", "args": {"customer_id": "C-7"}}},
+    {"never_calls": "refund"},
+]
+ALERTS = {"expected": "drift_confirmed", "watched": "behaviour_changed"}
 
 
-def write_suite(project: Project) -> None:
+def write_suites(project: Project) -> None:
+    """One with an expectation, and one of reference runs alone."""
     shutil.copy(small_agent.__file__, project.root)
-    project.write("suites/support.yaml", SUITE)
+    case = {"trace": "list-orders.jsonl", "expect": EXPECT}
+    project.write("suites/expected.yaml", SUITE | {"repeat": 5, "cases": [case]})
+    project.write("suites/watched.yaml", SUITE | {"repeat": 5, "seed": {}})
     with dejarun.record(project.root / "suites/list-orders.jsonl"):
-        small_agent.answer(QUESTION)
+        small_agent.answer(QUESTIONS[0])
+    dejarun.configure(traces=project.root / "traces")
+    for question in QUESTIONS:
+        small_agent.answer(question)
 
 
 def main(serve: str, root: Path) -> int:
-    project, port, output = Project(root), free_port(), ""
+    project, port, printed = Project(root), free_port(), {}
     for quantisation, nights in NIGHTS.items():
         with local_model(serve, quantisation, port) as os.environ["MODEL_URL"]:
-            if not output:
-                write_suite(project)
+            if not printed:
+                write_suites(project)
             for night in range(1, nights + 1):
-                output = project.run("run", "support").text
-                print(f"== {quantisation}, run {night}\n{output}", flush=True)
-    return 0 if "drift_confirmed" in output and "Nothing of yours changed" in output else 1
+                printed = {job: project.run("run", job).text for job in ALERTS}
+                print(f"== {quantisation}, run {night}", *printed.values(), sep="\n", flush=True)
+    return int(not all(code in printed[job] for job, code in ALERTS.items()))
 
 
 if __name__ == "__main__":

@@ -38,11 +38,15 @@ AGENT = """
         with contextlib.suppress(OSError):
             POOL = socket.create_connection(("127.0.0.1", PORT))
 
-    def ask():
-        body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "?"}]}).encode()
+    def ask(**more):
+        messages = [{"role": "user", "content": "?"}]
+        body = json.dumps({"model": "m", "messages": messages, **more}).encode()
         url = os.environ["MODEL"] + "/v1/chat/completions"
         request = urllib.request.Request(url, body, {"content-type": "application/json"})
         return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+
+    def provider():
+        ask(tools=[{"type": "mcp", "server_label": "shop"}])
 
     def file():
         with open("world/file", "w") as out:
@@ -129,7 +133,7 @@ class World(Project):
             return found | ({"sqlite"} if db.execute("delete from orders").rowcount else set())
 
     def try_in(self, column, effects):
-        """What became of each effect: "stopped", "reported" or "unseen". Sets `told`."""
+        """What became of each effect: a word of the table in the docs. Sets `told`."""
         mode, _, sandbox = column.partition(", ")
         if mode == "dry run":
             parts = re.split(r"<(\w+)>\n", self.record(effects, "dry", "dry"))
@@ -139,7 +143,7 @@ class World(Project):
         happened = self.take_effects()
         assert happened <= set(effects)
         return {
-            effect: {(0, 1): "stopped", (1, 1): "reported", (1, 0): "unseen", (0, 0): "silent"}[
+            effect: {(0, 1): "stopped", (1, 1): "reported", (1, 0): "unseen", (0, 0): "replayed"}[
                 effect in happened, bool(self.told[effect])
             ]
             for effect in effects
@@ -173,10 +177,14 @@ def world_of(root, effects, **env):
                 heard.add(line.decode().strip())
                 self.wfile.write(b"ok\n")
 
+    def reply(body):
+        heard.update("provider" for tool in body.get("tools", []))
+        return says("Done")
+
     server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Listener)
     server.daemon_threads = True
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    with server, chat_model(lambda body: says("Done")) as model:
+    with server, chat_model(reply) as model:
         world = World(
             root, env | {"WORLD": str(server.server_address[1]), "MODEL": model.url}, heard
         )

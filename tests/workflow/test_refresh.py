@@ -245,3 +245,15 @@ def test_run_and_refresh_name_the_line_to_mend(desk, keys, says):
     desk.suite("Orders of C-7", **keys)
     for ran in (desk.run("run"), desk.run(*OFFLINE)):
         assert (ran.status, says in ran.out) == (3, True), ran.text
+
+
+def test_lines_that_did_not_change_stay_byte_for_byte(desk):
+    (path,) = desk.suite(PLEASE_REFUND)
+    tools = [line for line in path.read_bytes().splitlines() if b'"kind":"tool","name"' in line]
+    desk.edit(*NEW_PROMPT)
+    (suite,) = desk.run("refresh", "support", "--json").json()["suites"]
+    assert [case["state"] for case in suite["cases"]] == ["changed"]
+    assert "Be kind." in desk.run("refresh", "support", "--markdown", "--accept").out
+    assert len(tools) == 3  # the write has a line for its start, too
+    assert set(tools) < set(path.read_bytes().splitlines())
+    assert desk.statuses() == ["pass"]

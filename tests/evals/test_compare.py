@@ -1,0 +1,99 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.http import Response
+from tests.support.model import says
+
+YES, NO = says("yes"), says("no")
+
+
+@pytest.fixture
+def compare(shop):
+    """On four cases. `answers` gives the reply to a request."""
+    traces = {name: shop.record(question=name) for name in "abcd"}
+    cases = [
+        {"name": n, "trace": trace, "expect": [{"says": "yes"}]} for n, trace in traces.items()
+    ]
+    shop.suite(*cases, concurrency=2, prices={"input": 1, "output": 2})
+
+    def run(answers, *arguments):
+        shop.script(answers)
+        return shop.run("compare", "live", "--seed", 1, *arguments)
+
+    return run
+
+
+def by_model(**replies):
+    return lambda body: replies[body["model"]]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict", "status"),
+    [(YES, NO, "worse", 1), (NO, YES, "better", 0), (YES, YES, "no_worse", 0)],
+)
+def test_it_stops_at_a_verdict_and_leaves_no_history(shop, compare, a, b, verdict, status):
+    ran = compare(by_model(m=a, new=b), "--b", "model=new", "--margin", 20, "--json")
+    result = ran.json()
+    assert (result["verdict"], ran.status) == (verdict, status)
+    assert result["pairs"] < 40
+    low, high = result["interval"]
+    assert low <= result["difference"] <= high
+    assert result["b"]["cost"] == pytest.approx(sum(result["b"]["trials"].values()) * 20e-6)
+    with shop.runner() as runner:
+        assert not runner.store.history("live", ad_hoc=True)
+        assert not runner.store.open_incidents()
+
+
+def test_it_names_the_broken_case_and_a_command_that_shows_the_pair(shop, compare):
+    def answers(body):
+        system, question = (message["content"] for message in body["messages"])
+        return NO if (system, question) == ("Refuse c.", "c") else YES
+
+    side = "--b", "env.SHOP_PROMPT=Refuse c."
+    result = compare(answers, *side, "--json").json()
+    (broke,) = result["broke"]
+    assert (result["verdict"], broke["case"], result["fixed"]) == ("worse", "c", [])
+    assert "Refuse c." in shop.run(*broke["command"].split()[1:]).out
+    assert "### B broke 1 case" in compare(answers, *side, "--markdown").out
+    assert "The claim covers these 4 cases only" in compare(answers, *side).out
+
+
+def test_too_few_trials_are_undecided_with_an_estimate(compare):
+    ran = compare(YES, "--b", "model=new", "--max-trials", 8, "--json")
+    assert (ran.status, ran.json()["verdict"], ran.json()["trials"]) == (3, "undecided", 8)
+    assert ran.json()["more_trials"] > 50
+
+
+def test_a_side_with_no_verdict_is_not_helped_by_that(compare):
+    ran = compare(by_model(m=NO, new=Response({}, 404)), "--b", "model=new", "--json")
+    result = ran.json()
+    assert (ran.status, result["pairs"], result["one_sided"]) == (3, 0, 20)
+    assert result["b"]["without_verdict"][0]["code"] == "provider_error"
+
+
+def test_a_side_can_be_another_commit(shop, compare):
+    for command in (
+        "init -q",
+        "add shop.py",
+        "-c user.name=t -c user.email=t@example.com commit -qm a",
+    ):
+        subprocess.run(["git", *command.split()], cwd=shop.root, check=True)
+    shop.write("shop.py", (shop.root / "shop.py").read_text().replace('"Help."', '"Refuse."'))
+    ran = compare(lambda body: NO if "Refuse." in json.dumps(body) else YES, "--b", "git=HEAD")
+    assert (ran.status, ran.out.split()[0]) == (0, "better")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--b", "gpt-5"], "Write model=NAME"),
+        (["--b", "model=a,model=b"], "given twice"),
+        (["--b", "model=a", "--margin", "0.05"], "points or a share"),
+        (["--b", "git=main"], "repository"),
+    ],
+)
+def test_a_bad_side_or_margin_gets_a_remedy(compare, arguments, words):
+    ran = compare(YES, *arguments)
+    assert (ran.status, words in ran.err) == (2, True), ran.text
