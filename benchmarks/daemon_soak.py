@@ -2,8 +2,8 @@
 
 python -m benchmarks.daemon_soak [--runs 10000] [--jobs 30]
 
-Canaries run every second and break now and then, alerts are delivered, a canary's tool runs in
-a worker process, the configuration is reloaded, and the pages are read.
+Canaries run every second and break now and then, alerts are delivered, a canary's tool, a replay
+suite and an eval run in workers, the configuration is reloaded, and the pages are read.
 """
 
 import argparse
@@ -14,13 +14,27 @@ from statistics import median
 
 from tests.support.daemon import Carrier, Daemon, watching
 from tests.support.http import serve
+from tests.support.model import chat_model, says
+from tests.support.runs import python
 
 TOOL = """
-import dejarun
+import json, urllib.request, dejarun
 
 @dejarun.tool(effect="read")
 def stock():
     return {"left": 3}
+
+@dejarun.agent
+def answer(url):
+    body = {"model": "m", "messages": [{"role": "user", "content": str(stock())}]}
+    headers = {"content-type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+"""
+RECORD = """
+    import sys, dejarun, shop
+    with dejarun.record("suites/stock.jsonl"):
+        shop.answer(f"{sys.argv[1]}/v1/chat/completions")
 """
 PARTS = 5
 MOST_GROWTH = 1.05
@@ -28,6 +42,14 @@ MOST_GROWTH = 1.05
 
 def count_runs(daemon):
     return sum('"run_finished"' in line for line in daemon.lines[:])
+
+
+def add_suites(project, model_url):
+    assert python(RECORD, model_url, cwd=project.root).returncode == 0
+    case = {"trace": "stock.jsonl", "expect": [{"says": "three"}]}
+    for kind in ("replay", "eval"):
+        suite = {"kind": kind, "agent": "shop:answer", "schedule": "every 10s", "cases": [case]}
+        project.write(f"suites/{kind}.yaml", suite | {"concurrency": 1})
 
 
 def sample(daemon, runs, carrier, names):
@@ -53,7 +75,11 @@ def run(root, runs, jobs):
     Then the errors that the daemon logged.
     """
     carrier, names = Carrier(), [f"carrier-{number}" for number in range(jobs)]
-    with serve(carrier) as endpoints, serve(lambda request: {}) as hook:
+    with (
+        serve(carrier) as endpoints,
+        serve(lambda request: {}) as hook,
+        chat_model(lambda body: says("Three are left.")) as model,
+    ):
         project = watching(
             root, endpoints.url, names, alerts=[{"type": "webhook", "url": hook.url}]
         )
@@ -62,9 +88,12 @@ def run(root, runs, jobs):
         project.write("canaries/stock.yaml", tool)
         recorded = project.run("canary", "record", "stock")
         assert recorded.status == 0, recorded.text
+        add_suites(project, model.url)
         with Daemon(project) as daemon:
             daemon.sees("run_finished")
             parts = sample(daemon, runs, carrier, names)
+            for job in ("replay", "eval"):
+                daemon.sees("run_finished", job=job, status="pass")
             assert daemon.stop() == 0
     errors = [line for line in daemon.lines if '"level": "error"' in line]
     columns = [list(zip(*part, strict=True)) for part in parts if part]

@@ -44,6 +44,11 @@ def list_traces(project):
     assert (ran.status, ran.out.count("answer") >= TRACES // 10) == (0, True), ran.err
 
 
+def search_traces(project):
+    ran = project.run("traces", "list", "--search", "wrong for 9980", "--json")
+    assert ran.json()["traces"], ran.text
+
+
 def seed_cases(project):
     since = datetime.now(UTC) - timedelta(days=30)
     folder = storage.open(project.root / "traces")
@@ -79,6 +84,7 @@ def main(root):
     small, large = deployment_with(root / "small", 0.1), deployment_with(root / "large", 1)
     for name, work in {
         "`traces list`, printing 100,000 traces": list_traces,
+        "`traces list --search` in them": search_traces,
         "Seeding from them (5% failed)": seed_cases,
         "The report on a year of results for 100 jobs": report,
     }.items():

@@ -48,15 +48,20 @@ def measure(project):
         command = [sys.executable, "-m", "benchmarks.real_runs", "alone"]
         subprocess.run(command, env=os.environ | {"DEJARUN_RECORD": "0"}, check=True)
 
-    def suite(workers):
+    def suite(workers, sandbox=False):
         spec = {"kind": "replay", "agent": "tests.support.tau:converse", "dry_run": True}
         spec |= {"concurrency": workers, "cases": [{"trace": "runs/*.jsonl"}]}
+        spec["sandbox"] = sandbox and "required"
         project.write("suites/tau.yaml", spec)
         ran = project.run_process("run", env={"PYTHONPATH": str(REPO)}, timeout=900)
         assert ran.status == 0, ran.text
 
     costs = interleaved([partial(suite, 1), alone], ROUNDS, cpu_seconds_with_children)
     ratio_row("240 real runs as a suite, against the agent alone", *costs, "s", 1.5)
+    costs = interleaved(
+        [partial(suite, 1, True), partial(suite, 1)], ROUNDS, cpu_seconds_with_children
+    )
+    ratio_row("The same with the sandbox, against without", *costs, "s", 1.05)
     one, two = interleaved([partial(suite, 1), partial(suite, 2)], ROUNDS, wall_seconds)
     measured = f"{one / two:.2f}x as fast ({two:.1f} s against {one:.1f} s)"
     row("The same on two workers, against one", measured, "at least 1.6x", one >= 1.6 * two)

@@ -51,7 +51,7 @@ def _change(
     else:
         cause, account = past.explain(runs, onset - _DOUBT, verdict.confirmed_in or runs[-1].id)
     what, lines = _in_words(verdict, runs[-1])
-    message = f"{what}, since about {runs[onset].date} (p = {verdict.p:.1g})"
+    message = f"{what}, {past.since(runs, verdict)}"
     is_new = verdict.confirmed_in == runs[-1].id
     if verdict.status == "confirmed":
         cause, account = notes.fix_cause(path, verdict, cause, account)

@@ -157,7 +157,7 @@ class EvalHistory:
         if verdict.before is not None and verdict.after is not None:
             message += f" from {verdict.before:.0%} to {verdict.after:.0%}"
         message += " across the suite" if verdict.whole_suite else f" in {past.listed(names)}"
-        message += f", since about {runs[onset].date} (p = {verdict.p:.1g})"
+        message += f", {past.since(runs, verdict)}"
         if verdict.status == "confirmed":
             cause, account = self._notes.fix_cause(signal.path, verdict, cause, account)
         rates = tuple(CaseRate(past.case_name(key), *both) for key, both in verdict.rates.items())

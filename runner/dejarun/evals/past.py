@@ -35,6 +35,12 @@ def onset(runs: list[PastRun], verdict: drift.DriftVerdict) -> int:
     return next(index for index, run in enumerate(runs) if run.id >= (verdict.since or 0))
 
 
+def since(runs: list[PastRun], verdict: drift.DriftVerdict) -> str:
+    """To end a message with. A p this small may have been rounded to nothing."""
+    p = "p < 1e-12" if verdict.p < 1e-12 else f"p = {verdict.p:.1g}"
+    return f"since about {runs[onset(runs, verdict)].date} ({p})"
+
+
 def is_sharp(verdict: drift.DriftVerdict) -> bool:
     """A sharp drop is dated closely. A small one may be older than it looks."""
     return abs((verdict.before or 0) - (verdict.after or 0)) >= 0.3
