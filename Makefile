@@ -4,18 +4,29 @@ SECONDS_EACH ?= 60
 BIN := $(VENV)/bin
 LOWEST := build/lowest
 SAMPLE := tests/recording tests/redaction tests/config tests/store tests/demo tests/cli/test_app.py \
-	tests/canary/test_comparing.py tests/daemon/test_timetable.py tests/report/test_pages.py
+	tests/canary/test_comparing.py tests/daemon/test_scheduler.py tests/report/test_pages.py
 PEERS := build/peers
+FRAMEWORKS := build/frameworks
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-cluster test-lowest lint check-wheel bench fuzz constraints
+.PHONY: run test test-frameworks test-cluster test-lowest lint check-wheel bench fuzz constraints
 
 run: $(VENV)/.with-notify
 	$(BIN)/dejarun demo
 
 test: $(VENV)/.with-test
 	$(PYTEST)
+
+# The heavy packages have an environment of their own, so that `make test` is quick to install.
+test-frameworks: $(FRAMEWORKS)/.ready
+	$(FRAMEWORKS)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup tests/heavy/test_*.py
+
+$(FRAMEWORKS)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt \
+		-e '.[test-frameworks]'
+	@touch $@
 
 # The tests start their own servers, on loopback. The store's run on SQLite, then on PostgreSQL.
 test-cluster: $(VENV)/.with-test-cluster
