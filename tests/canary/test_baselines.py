@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import REPO
 from tests.support.http import Response
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "baseline-1.json"
@@ -190,3 +191,23 @@ def test_any_name_gets_a_file_of_its_own_inside_the_folder(case, watch):
     assert {file.parent for file in files} == {watch.baseline.parent}
     assert len({file.name.lower() for file in files}) == len(names)
     assert [(x["name"], x["status"]) for x in watch.cases()] == [(name, "pass") for name in names]
+
+
+def test_baselines_made_under_the_first_redaction_rules_still_fit(site, watch):
+    token = "Xk39dkLq0Zp81mmQ7fA2"
+    answer = {"carrier_token": token, "password": "zzzzzzzz1", "eta": 1}
+    shop = site({"/j": answer, "/t": f"DB_PASS={token}\npassword: abc123def456"})
+    watch.define(
+        {"name": "exact", "url": f"{shop.url}/j", "compare": "exact"},
+        {"name": "text", "url": f"{shop.url}/t", "compare": "text"},
+        {"name": "query", "url": f"{shop.url}/j?carrier_token={token}&db_pass=abcde"},
+    )
+    stored = json.loads((REPO / "tests/fixtures/baselines-1-secrets.json").read_text())
+    for name, baseline in stored.items():
+        watch.write(f"canaries/baselines/api/{name}.json", json.dumps(baseline))
+    assert [case["status"] for case in watch.cases()] == ["pass"] * 3
+    answer["eta"] = 2
+    assert [case["status"] for case in watch.cases()] == ["fail", "pass", "pass"]
+    answer["eta"] = 1
+    watch.record()
+    assert not any(token in file.read_text() for file in watch.root.glob("**/api/*.json"))

@@ -254,3 +254,25 @@ def test_credentials_in_a_query_a_body_or_an_argument_stay_out_of_the_baseline(d
 
 def test_record_says_that_plain_text_has_no_shape_to_watch(depot, watch):
     assert "little_to_compare" in watch.start_with({"tool": "shop:careless"}).text
+
+
+def test_a_frameworks_own_tool_is_watched_once_its_case_calls_it_a_read(site, watch):
+    depot = site({"/stock": dict(STOCK)})
+    source = f"""
+        import httpx
+        from langchain_core.tools import tool
+
+        @tool
+        def get_stock(sku: str) -> int:
+            "Count what is left."
+            return httpx.get("{depot.url}/stock").json()["count"]
+    """
+    watch.write("chain.py", source)
+    case = {"tool": "chain:get_stock", "args": {"sku": "A1"}}
+    watch.define(case)
+    assert "effect: read" in watch.run("canary", "record").text
+    assert depot.requests == []
+    watch.start_with(case | {"effect": "read"})
+    assert watch.verdict() == ("pass", [])
+    del depot.pages["/stock"]["depot"]
+    assert watch.verdict() == ("fail", ["field_removed"])

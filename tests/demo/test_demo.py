@@ -45,6 +45,7 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
     assert re.search(r"pass\s+support ", moved, re.IGNORECASE)
     for told in ("field_removed", "robots_disallowed", "firing carrier/tracking"):
         assert told in moved
+    assert Project(tmp_path / "demo").run("run", "support").status == 0  # its servers are gone
     report = report_of(story)
     assert "simulated calendar" in report["label"]
     assert [answer["changed"] for answer in report["answers"]] == ["no", "yes", "yes"]

@@ -18,7 +18,7 @@ from dejarun.canary.urls import basic_credentials
 from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import Rules, is_credential_name
+from dejarun.redaction.rules import VERSION, Rules, is_credential_name
 from dejarun.results import Finding
 from dejarun.text import map_strings, printable, shorten
 
@@ -29,11 +29,20 @@ _SHORTEST_CREDENTIAL = 6
 class CaseRedactor:
     """Redacts what one case stores and shows, knowing the credentials that it sent."""
 
-    def __init__(self, case: ProbeCase | None, deployment: Deployment) -> None:
+    def __init__(
+        self, case: ProbeCase | None, deployment: Deployment, version: int = VERSION
+    ) -> None:
         """Without a case, it is for a job's login."""
         self._case = case
         self._deployment = deployment
+        self._version = version
         self._sent: list[Sent] = []
+
+    def under_first_rules(self) -> "CaseRedactor":
+        """To tell whether an older baseline differs only in redaction. Its output is not shown."""
+        older = CaseRedactor(self._case, self._deployment, version=1)
+        older._sent = self._sent
+        return older
 
     def learn_sent(self, sample: Sample) -> None:
         if sample.sent:
@@ -75,7 +84,10 @@ class CaseRedactor:
 
     def _fresh(self, sent: list[Sent]) -> Redactor:
         captured = [secret for request in sent for secret in request.secrets]
-        redactor, own = DeploymentRedactor(self._deployment, also=captured), Sent("", [], None)
+        redactor, own = (
+            DeploymentRedactor(self._deployment, captured, self._version),
+            Sent("", [], None),
+        )
         if case := self._case:
             spec = case.spec
             own = Sent(

@@ -129,8 +129,11 @@ def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
     baseline = read_baseline(case)
     if baseline is None:
         raise _no_baseline(case)
-    request = case.request
-    if request != baseline.request and (request := redactor.request()) != baseline.request:
+    if (
+        case.request != baseline.request
+        and (request := redactor.request()) != baseline.request
+        and redactor.under_first_rules().request() != baseline.request
+    ):
         edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
         message = f"the baseline is of another request ({edits})"
         raise _outdated(case, message)

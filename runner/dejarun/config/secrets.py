@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from dejarun.config.deployment import Deployment
 from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import VERSION, rules_from
 from dejarun.results import JobResult, TrialResult
 from dejarun.trace.rewrite import remove_known
 
@@ -19,8 +20,10 @@ class DeploymentRedactor(Redactor):
     Make one for each run or message: stand-ins are numbered as they appear.
     """
 
-    def __init__(self, deployment: Deployment, also: Iterable[str] = ()) -> None:
-        super().__init__(deployment.settings.redact.model_dump())
+    def __init__(
+        self, deployment: Deployment, also: Iterable[str] = (), version: int = VERSION
+    ) -> None:
+        super().__init__(rules_from(deployment.settings.redact.model_dump(), version=version))
         self._lock = Lock()
         self._secrets = (*deployment.secrets, *also)
         for secret in self._secrets:

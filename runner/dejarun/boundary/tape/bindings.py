@@ -101,7 +101,11 @@ class Bindings:
             return self.redactor.raw(found) if is_new else None, match.end()
         # A password in plain text has no form; the recording knew it from where it stood later.
         end = live.find(then.partition("redacted")[0][:8] or '"', at + 1)
-        if wanted.kind in ("secret", "number", "date") and end > 0 and _UNMARKED.fullmatch(live, at, end):
+        if (
+            wanted.kind in ("secret", "number", "date")
+            and end > 0
+            and _UNMARKED.fullmatch(live, at, end)
+        ):
             return live[at:end], end
         return None, at
 

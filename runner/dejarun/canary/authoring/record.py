@@ -125,7 +125,9 @@ def _record(
         changes = changes if old.reads_xml or not new.reads_xml else []  # only the reading is new
         new = widened(case, old, new) if options.add else new
         outcome.accepted = [redactor.finding(finding) for finding in changes]
-        outcome.action = "changed" if changes or _differs(case, old, new) else "unchanged"
+        holds_secret = redactor.value(old.answer.sample) != old.answer.sample  # by today's rules
+        is_new = changes or holds_secret or _differs(case, old, new)
+        outcome.action = "changed" if is_new else "unchanged"
     if outcome.action != "unchanged":
         write_baseline(case.file, new)
     remarks = dict.fromkeys([*blind_spots(case, new, samples), *samples[-1].warnings])

@@ -212,8 +212,10 @@ def _text(
     added = [item for item in case.spec.ignore_text if item not in baseline.ignored_text]
     known = less_patterns(known, added)
     alike = list.__eq__ if case.spec.compare == "exact" else same_words
-    if not alike(known, lines) and not alike(known, lines := redacted_lines(lines, redactor)):
-        yield breaking("text_changed", "the text changed", detail=describe_edit(known, lines))
+    if alike(known, lines) or alike(known, shown := redacted_lines(lines, redactor)):
+        return
+    if not alike(known, redacted_lines(lines, redactor.under_first_rules())):
+        yield breaking("text_changed", "the text changed", detail=describe_edit(known, shown))
 
 
 def redacted_lines(lines: list[str], redactor: CaseRedactor) -> list[str]:
@@ -225,7 +227,10 @@ def _pinned(case: ProbeCase, sample: Any, value: Any, redactor: CaseRedactor) ->
     # A difference may be only the baseline's redaction, and is never shown without it.
     if not value_changes(case, sample, value):
         return []
-    found = value_changes(case, sample, redactor.value(blanked(value, case.ignore)))
+    value = blanked(value, case.ignore)
+    found = value_changes(case, sample, redactor.value(value))
+    if found and not value_changes(case, sample, redactor.under_first_rules().value(value)):
+        return []
     return [_changed(change) for change in found]
 
 
