@@ -32,6 +32,7 @@ def test_a_retry_does_not_wait_out_its_back_off(path):
                 return look_up(customer)
             except Exception:
                 time.sleep(3600)
+        return None
 
     recorded(path, answer, "C-7")
     with diverges(path, "unrecorded_call") as caught:

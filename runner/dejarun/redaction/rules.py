@@ -71,7 +71,7 @@ class Rules:
 
     def _is_secret_header(self, name: str) -> bool:
         by_ending = _SECRET_HEADER.search(name)
-        if by_ending or name.endswith("-key") and self.secrecy(name):
+        if by_ending or (name.endswith("-key") and self.secrecy(name)):
             return not self._allows_name(name)
         return self.is_secret_name(name) and name != "access-control-allow-credentials"
 
