@@ -43,7 +43,7 @@ $(LOWEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(PYTHON) .ci/lowest-versions > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check -r $(LOWEST)/pins.txt -e . \
-		hypothesis pytest pytest-xdist trustme
+		email-validator hypothesis jsonschema openai pytest pytest-xdist trustme
 	@touch $@
 
 lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint
