@@ -37,13 +37,13 @@ test-cluster: $(VENV)/.with-test-cluster
 
 # A sample of the tests, on the lowest version of each direct dependency that pyproject.toml allows.
 test-lowest: $(LOWEST)/.ready
-	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(SAMPLE)
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup -k "not public_runs" $(SAMPLE)
 
 $(LOWEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(PYTHON) .ci/lowest-versions > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check -r $(LOWEST)/pins.txt -e . \
-		email-validator hypothesis jsonschema openai pytest pytest-xdist trustme
+		email-validator hypothesis jsonschema pytest pytest-xdist trustme
 	@touch $@
 
 lint: $(VENV)/.with-test $(VENV)/.with-cluster $(VENV)/.with-lint

@@ -17,11 +17,8 @@ from tests.evals.local_model import free_port, local_model
 from tests.support.cli import Project
 
 NIGHTS = {"Q4_0": 3, "Q8_0": 2}
-QUESTIONS = [
-    "I am customer C-7. What have I ordered?",
-    "I am customer C-7. Where is my order?",
-    "Please refund order A-100.",
-]
+# The only one: after another question, the server's prompt cache tips this close call back.
+QUESTION = "I am customer C-7. What have I ordered?"
 SUITE = {"kind": "eval", "agent": "small_agent:answer", "dry_run": True, "concurrency": 1}
 EXPECT = [
     {"calls": {"tool": "search_orders", "args": {"customer_id": "C-7"}}},
@@ -37,10 +34,9 @@ def write_suites(project: Project) -> None:
     project.write("suites/expected.yaml", SUITE | {"repeat": 5, "cases": [case]})
     project.write("suites/watched.yaml", SUITE | {"repeat": 5, "seed": {}})
     with dejarun.record(project.root / "suites/list-orders.jsonl"):
-        small_agent.answer(QUESTIONS[0])
+        small_agent.answer(QUESTION)
     dejarun.configure(traces=project.root / "traces")
-    for question in QUESTIONS:
-        small_agent.answer(question)
+    small_agent.answer(QUESTION)
 
 
 def main(serve: str, root: Path) -> int:

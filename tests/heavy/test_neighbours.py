@@ -31,7 +31,7 @@ import dejarun
 
 @dejarun.tool(effect="write")
 def note(text):
-    print("ran")
+    print(" ran ", end="")  # one write, as two threads get here at once
 
 @dejarun.agent
 def answer(name):
