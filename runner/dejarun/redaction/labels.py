@@ -46,7 +46,7 @@ _ATTRIBUTE = rb"""["']?\w+["']?\s*[:=]\s*["']?\w*["']?"""
 _VALUE = rb"(?i:(?:parameter|option)?_?value)"
 _JOINTS: list[tuple[Joint, bytes]] = [
     ("part", rb'"\r\n(?:[^\r\n\x00]+\r\n){0,8}\r\n'),
-    ("key", rb"""["']\s*(?::(?!=)|=>)\s*|\\"\}":\s*"""),  # the second is a key that is bytes
+    ("key", rb"""(?:'?"|')\s*(?::(?!=)|=>)\s*|\\"\}":\s*"""),  # the second is a key that is bytes
     (
         "literal",
         rb"""["']\}?,\s*(?:\{"\$bytes":|default=)?|["']?[\])]? (?:[=!]==?|\|\||\?\?|or) |\(""",

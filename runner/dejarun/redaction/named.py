@@ -154,6 +154,8 @@ class _Reader:
     def _after_key(self, label: Label) -> list[Range]:
         data, at = self._data, label.value
         before = self._before(label.start)
+        if b"'\"" in data[label.start : at]:  # quoted inside the key
+            before = before.removesuffix(b"'")
         is_whole_key = re.search(rb"""["'](?:[\w-]+[ :/]|[$@_.-]*)$""", before)
         if not is_whole_key:  # a question or a prompt that ends in the word
             label.secrecy = min(label.secrecy, Secrecy.IF_RANDOM)
