@@ -1,9 +1,11 @@
 """A clock that is set, many jobs at once, and the daemon's own failure."""
 
 import sys
-from datetime import UTC
+from datetime import UTC, datetime
 from threading import Event
 from unittest.mock import patch
+
+import pytest
 
 from dejarun.daemon.clock_watch import ClockWatch
 from dejarun.daemon.distress import Distress
@@ -97,3 +99,35 @@ def test_a_failing_daemon_tells_each_receiver_once_and_again_when_it_recovers(tm
     assert [event["event_action"] for event in events] == ["trigger", "trigger", "resolve"]
     assert len({event["dedup_key"] for event in events}) == 1
     assert "the disk is full" in events[1]["payload"]["summary"]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("kind", ["pagerduty", "alertmanager"])
+def test_the_recovery_is_told_after_a_restart_and_not_by_another_daemon(tmp_path, kind):
+    def watched(health):
+        distress = Distress(runner, health, clock)
+        for _ in range(3):
+            clock.skip(seconds=5)
+            distress.watch()
+        return distress
+
+    clock, failing = Clock(), Health(str)
+    failing.report("database_failed", "", "the disk is full")
+    with serve(lambda request: "ok") as inbox:
+        receiver = {"type": kind, "url": inbox.url} | (
+            {"routing_key": "k"} if kind == "pagerduty" else {}
+        )
+        project = cli.Project(tmp_path, {"config.yaml": {"alerts": [receiver]}})
+        with Runner(project.load()) as runner:
+            first = watched(failing)
+            watched(Health(str))
+            assert len(inbox.requests) == 1
+            del first  # as when its process ends
+            watched(Health(str))
+            watched(Health(str))
+    opened, resolved = (request.json for request in inbox.requests)
+    if kind == "pagerduty":
+        assert (resolved["event_action"], resolved["dedup_key"]) == ("resolve", opened["dedup_key"])
+    else:
+        assert resolved[0]["labels"] == opened[0]["labels"]
+        assert datetime.fromisoformat(resolved[0]["endsAt"]) <= datetime.now(UTC)

@@ -1,8 +1,14 @@
 """Tell the receivers that the daemon itself is failing, past the store that may be the cause."""
 
+import fcntl
 import logging
+import re
 from collections import deque
-from datetime import datetime, timedelta
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import new_id
@@ -20,15 +26,21 @@ _CALM = timedelta(seconds=5)  # of good health, before a recovery is told
 _RETRY = timedelta(seconds=10)
 _MOST_PROBLEMS = 5
 _MOST_WAITING = 10
+_MARKER = re.compile(r"failing-([0-9a-f]+)-(\d{1,10})")  # the incident, and its start
 _REMEDY = "Until this ends, jobs may not run and their alerts may not come. See the daemon's log."
 
 
 class Distress:
-    """One message to every receiver when the daemon starts failing, and one when it recovers."""
+    """One message to every receiver when the daemon starts failing, and one when it recovers.
+
+    The recovery may come after a restart. So an empty file, which a full disk still takes, names
+    the incident. It is locked, since two daemons may share the state folder.
+    """
 
     def __init__(self, runner: Runner, health: Health, clock: Clock) -> None:
         self._runner, self._health, self._clock = runner, health, clock
-        self._open: Incident | None = None
+        self._state, self._markers = Path(runner.deployment.settings.state), ExitStack()
+        self._open, self._is_told = self._left_open(), False
         self._last_failing = clock()
         self._waiting: dict[str, deque[tuple[Alert, str]]] = {}  # with its thread, by receiver
         self._last_failure: dict[str, datetime] = {}
@@ -37,31 +49,35 @@ class Distress:
         now = self._clock()
         if problems := self._health.failures():
             self._last_failing = now
-            if self._open is None:
-                findings = [
-                    Finding(
-                        "daemon_failing", "breaking", each.message, cause=each.code, remedy=_REMEDY
-                    )
-                    for each in problems[:_MOST_PROBLEMS]
-                ]
-                self._open = Incident(
-                    new_id(),
-                    "dejarun",
-                    "daemon",
-                    "job",
-                    None,
-                    "firing",
-                    "fail",
-                    now,
-                    findings,
-                    revision=1,
-                )
+            if not self._is_told:
+                if self._open is None:
+                    self._open = _incident(new_id(), now)
+                    self._hold(self._state / f"failing-{self._open.id}-{now.timestamp():.0f}")
+                findings = [_finding(each.message, each.code) for each in problems[:_MOST_PROBLEMS]]
+                self._open, self._is_told = replace(self._open, findings=findings), True
                 self._queue(self._open, "opened", now)
         elif self._open and abs(now - self._last_failing) >= _CALM:
             self._queue(self._open, "recovered", now)
-            self._open = None
+            self._open, self._is_told = None, False
         if any(self._waiting.values()):
             self._send(now)
+        if not (self._open or any(self._waiting.values())):
+            with suppress(OSError):
+                self._markers.close()
+
+    def _left_open(self) -> Incident | None:
+        for path in self._state.glob("failing-*"):
+            if (named := _MARKER.fullmatch(path.name)) and self._hold(path):
+                return _incident(named[1], datetime.fromtimestamp(int(named[2]), UTC))
+        return None
+
+    def _hold(self, marker: Path) -> bool:
+        with suppress(OSError), ExitStack() as held:
+            fcntl.flock(held.enter_context(marker.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.callback(marker.unlink)
+            self._markers.push(held.pop_all())
+            return True
+        return False
 
     def _queue(self, incident: Incident, reason: Reason, now: datetime) -> None:
         news = alert_about(incident, reason, AlertPolicy(), now), incident.id
@@ -82,3 +98,14 @@ class Distress:
                     log("delivery_failed", message, logging.ERROR, subject=name)
                 else:
                     waiting.popleft()
+
+
+def _finding(message: str, cause: str | None = None) -> Finding:
+    return Finding("daemon_failing", "breaking", message, cause=cause, remedy=_REMEDY)
+
+
+def _incident(name: str, since: datetime) -> Incident:
+    findings = [_finding("the daemon was failing before it was restarted")]
+    return Incident(
+        name, "dejarun", "daemon", "job", None, "firing", "fail", since, findings, revision=1
+    )
