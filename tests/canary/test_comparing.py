@@ -121,7 +121,7 @@ def test_exact_sees_any_other_change(changed, before, after, code):
         (TERMS.encode("utf-16"), {"content-type": "text/html; charset=utf-8"}),
         (f'<meta charset="iso-8859-15">{TERMS}'.encode("iso-8859-15"), {}),
         (TERMS, {"content-type": "text/html; charset=nonsense"}),
-        (gzip.compress(TERMS.encode()), {"content-encoding": "gzip"}),
+        (gzip.compress(TERMS.encode(), mtime=0), {"content-encoding": "gzip"}),
         (zlib.compress(TERMS.encode(), wbits=-15), {"content-encoding": "deflate"}),
         (TERMS.replace("é", "e&#x301;").replace(" ", "&nbsp;\n "), {}),
         (f"<div>{TERMS}<script>x</script><!-- y --><p hidden>z</p><style>a{{}}</style>", {}),

@@ -216,8 +216,10 @@ def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, proj
     (case,) = ran.json()["jobs"][0]["cases"]
     location = f"{s3.url}/dejarun-1/traces/{run_id}.jsonl"
     assert (case["status"], case["trace"]) == ("fail", location), ran.text
-    assert f"traces diff {location} {s3.url}/trials/" in ran.out
     flush()
+    command = re.search(r'dejarun (traces diff [^"]+)', ran.out)[1]
+    shown = project.run(*command.split())
+    assert run_id in shown.out, shown.text
     assert len(storage.open(f"{s3.url}/trials").list()) == len(storage.open(s3.url).list()) == 1
     assert project.run("report").status == 0
     assert "tool look_up" in project.run("canary", "suggest").text

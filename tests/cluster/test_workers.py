@@ -41,7 +41,7 @@ def passed(count):
 def comparable(ran):
     for job in (jobs := ran.json()["jobs"]):
         job.get("summary", {}).pop("seconds_per_trial", None)
-    return re.sub(r'trials/[^"\s]+', "trials/…", json.dumps(jobs, indent=1))
+    return re.sub(r'(trials/|traces diff )[^"\s]+', r"\1…", json.dumps(jobs, indent=1))
 
 
 def test_suites_give_the_same_results_locally_and_on_two_workers(fleet_of, redis):
@@ -194,7 +194,8 @@ def test_a_worker_runs_only_what_its_own_configuration_names_today(fleet_of, red
         fleet.suite(name, repeat=1, cases=nosy)
         worker.host.write(f"suites/{name}.yaml", (fleet.root / f"suites/{name}.yaml").read_bytes())
     assert fleet.run("run").status == 0
-    assert fleet.root.with_name("bodies.log").read_text() == "nosy ran" * 2
+    # In each suite, on the trial and on the model that does nothing.
+    assert fleet.root.with_name("bodies.log").read_text() == "nosy ran" * 4
 
     worker.host.write("checks.py", CHECKS.replace("True", "False"))
     assert fleet.run("run", "live").status == 1  # each run imports afresh

@@ -37,7 +37,7 @@ def onset(runs: list[PastRun], verdict: drift.DriftVerdict) -> int:
 
 def since(runs: list[PastRun], verdict: drift.DriftVerdict) -> str:
     """To end a message with. A p this small may have been rounded to nothing."""
-    p = "p < 1e-12" if verdict.p < 1e-12 else f"p = {verdict.p:.1g}"
+    p = "p < 1e-12" if (verdict.p or 0) < 1e-12 else f"p = {verdict.p:.1g}"
     return f"since about {runs[onset(runs, verdict)].date} ({p})"
 
 
