@@ -36,8 +36,10 @@ test-cluster: $(VENV)/.with-test-cluster
 	$(BIN)/pytest -q -n 3 --dist loadgroup -m 'not real_model' tests/cluster
 
 # A sample of the tests, on the lowest version of each direct dependency that pyproject.toml allows.
+# The published schemas are in the notation of the pinned pydantic, so only `make test` checks them.
 test-lowest: $(LOWEST)/.ready
-	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup -k "not public_runs" $(SAMPLE)
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(SAMPLE) \
+		-k "not public_runs and not schemas_are_current"
 
 $(LOWEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
