@@ -44,6 +44,22 @@ def test_no_part_of_a_generated_secret_stays():
         f"https://a.test/f?sv=2020&sig={SECRET}%3D&se=1",
         f"get(url, auth=('app', '{SECRET}'))",
         f"password: correct horse {SECRET}\n",
+        f"const token =\n  '{SECRET}';",
+        f"     1\tpassword = \\\n     2\t    '{SECRET}'",
+        f"export DB_PASS=\\\n{SECRET}",
+        f"password = <<-EOT\n  first line\n  {SECRET}\n  EOT",
+        f'variable "db_password" {{\n  type = string\n  default = "{SECRET}"\n}}',
+        f'<input type="password" name="pw" value="{SECRET}">',
+        f"db.internal:5432:*:postgres:{SECRET}\n",
+        f"echo {SECRET} | docker login -u app --password-stdin",
+        f"echo '{SECRET}' | sudo -S ls",
+        f"htpasswd -bc /etc/users app {SECRET}",
+        f"ConvertTo-SecureString '{SECRET}' -AsPlainText",
+        f"smtp.login('app', '{SECRET}')",
+        f"https://a.test/callback?code={SECRET}&state=1",
+        f"HASH_SALT={SECRET}",
+        f'psk="{SECRET}"',
+        f"Passwort: {SECRET}",
     ],
     ids=lambda value: ascii(value)[:24],
 )
@@ -62,10 +78,36 @@ def test_a_form_goes_whole(path, value):
         "password=${DB_PASSWORD} token: {{token}}",
         "Boarding Pass: 12A\nPrimary Key: customer_id\nPassword: must be long",
         "def connect(host, password=None):\n    token = lexer.next_token()\n",
+        "def connect(user,password,\n            host,port,name):",
+        "token,count\nthe,12\nof,3\n",
+        "| Field | Password |\n| --- | --- |\n| a | must be long |\n| b | yes |",
+        "salt: 2 tsp\nhttps://a.test/track?code=DE-1234",
     ],
 )
 def test_what_is_no_secret_stays(value):
     assert Redactor().value(value) == value
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("id,password,name\n", "{0},{1},user{0}\n"),
+        ('"id","name","Password"\r\n', '"{0}","Doe, J","{1}"\r\n'),
+        ("id\tapi_key\tname\n", "{0}\t{1}\tuser{0}\n"),
+        ("| password | name |\n| --- | --- |\n", "| `{1}` | user{0} |\n"),
+        (" id | db_password\n----+------\n", " {0} | {1}\n"),
+        ("│ id │ token │\n├────┼───────┤\n", "│ {0} │ {1} │\n"),
+        ("    name    password\n", "{0}  user{0}  {1}\n"),
+    ],
+    ids=["csv", "quoted", "tsv", "markdown", "psql", "boxed", "pandas"],
+)
+def test_a_tables_column_goes_from_its_first_row_to_its_last(path, head, row):
+    def table(value):
+        return head + "".join(row.format(n, value(n)) for n in range(1, 400)) + "\nThat is all."
+
+    agent = record_results(path, table(lambda n: f"{SECRET}{n}x"))
+    assert read_trace(path).calls[0].result == table(lambda n: f"redacted-{n}-secret")
+    replayed(path, agent)
 
 
 def test_the_environments_secrets_are_known_by_value(path, monkeypatch):

@@ -21,6 +21,9 @@ _KEYS = "|".join(
 _HOOKS = r"hooks\.slack\.com/(?:services|workflows|triggers)|discord(?:app)?\.com/api/webhooks"
 _IN_QUERY = r"(?i:key|sig|signature|hmac|auth|x-(?:amz|goog|oss)-(?:signature|credential))"
 _WORD = r"""(?:"([^"\n\x00]+)"|'([^'\n\x00]+)'|([^\s"'\x00-][^\s\x00]*))"""
+_STRING = r"""(?:'([^'\n\x00]+)'|"([^"\n\x00]+)")"""
+_PG_PORT = r":(?:[56]43\d|\*):"
+_CODE = r"[\w.~%/+=-]{19}[\w.~%/+=-]"  # OAuth's; a shorter one is a product's or a country's
 _UP_TO = r"\b[^\n\x00|]*?"
 _TAKE_P = r"sshpass|(?:docker|podman|az|oc|helm registry) login|mongo(?:sh|dump|restore)?"
 # Found by their place, so each is remembered. The secret is the last group that matched.
@@ -36,8 +39,13 @@ _PLACES = "|".join(
         rf"\b(?:{_TAKE_P}){_UP_TO} -p ?{_WORD}",
         rf"\bredis-cli{_UP_TO} -a {_WORD}",
         r"(?i:identified (?:with \w+ )?by) '((?:[^'\n\x00]|'')+)'",
-        r"(?:auth ?= ?|(?:Basic|Digest)Auth)\([^()\n\x00,]*, ?"
-        r"""(?:'([^'\n\x00]+)'|"([^"\n\x00]+)")""",
+        r"(?:auth ?= ?|(?:Basic|Digest)Auth)\([^()\n\x00,]*, ?" + _STRING,
+        rf"\.login\([^()\n\x00,=]*, ?{_STRING}",
+        rf"ConvertTo-SecureString (?:-String )?{_STRING}",
+        rf"\b(?:echo|printf) (?:-n )?{_WORD} ?\| ?(?:sudo -S|[^\n\x00|]*--password-stdin)",
+        rf"\bhtpasswd -\w*b\w* (?:-\w+ )*[\w./~-]+ [\w.@-]+ {_WORD}",
+        rf"[\s\x00][\w.*-]+{_PG_PORT}[\w*-]+:[\w*.@-]+:([^\s\x00]+)",  # a line of .pgpass
+        rf"[?&]code=({_CODE}+)",
     ]
 )
 # In encoded JSON, something that each of the forms holds.
@@ -46,7 +54,8 @@ SIGNS = (
     rf'|[?&;]{_IN_QUERY}=|:\\*/\\*/[^\s"/]*(?::[^\d\s"][^\s"]*)?@|@(?:tcp|unix)\(|jdbc:oracle'
     r"""|(?:-[a-zA-Z]{0,3}u|-U|-user|-auth)[ =]?\\*["']?[\w.@-]*:"""
     r"|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -|(?i:identified (?:with|by) )"
-    r"|[aA]uth ?=? ?\("
+    rf"|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|password-stdin|htpasswd -|{_PG_PORT}"
+    rf"|[?&]code={_CODE}"
 )
 
 _BEGIN = re.compile(PEM.encode())

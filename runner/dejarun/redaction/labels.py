@@ -20,6 +20,7 @@ Joint = Literal[
     "literal",  # f("name", "value"), name == "value"
     "word",  # the name is value
     "cell",  # | name | value |
+    "column",  # in a table's head; `value` is where the name ends
     "element",  # <name>value</name>
     "part",  # of a multipart form
 ]
@@ -63,8 +64,12 @@ _JOINTS: list[tuple[Joint, bytes]] = [
     ("word", _CLOSE + rb"[ \t]+(?:is:? |to )?"),
 ]
 _JOINT = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), each) for name, each in _JOINTS))
+_END_OF_CELL = re.compile(rb'["*`]{0,2}(?: *(?:[|\t\r\n]|\xe2\x94\x82)|[,;][\w"]|  )')
+_BLOCK = re.compile(rb'" \{\s+(?:\w+ *= .{0,200}+\s+){0,4}?(default)\b')  # Terraform's variable
 _COLON = re.compile(dict(_JOINTS)["colon"])
-_NAME_OF_RECORD = re.compile(rb"""(?i:name|key|id)["']?\s*[:=>]\s*["']?[\w/]*$""")
+_NAME_OF_RECORD = re.compile(
+    rb"""(?i:name|key|id)["']?\s*[:=>]\s*["']?[\w/]*$|(?:variable |type=)"$"""
+)
 _RECORD = re.compile(
     rb"""["']?(?:</\w+>\s*<|%s(?:%s%s){0,2}?["']?)(%s)""" % (_GUTTER, _ATTRIBUTE, _GUTTER, _VALUE)
 )
@@ -73,8 +78,8 @@ _VALUE_FIRST = re.compile(
 )
 # In encoded JSON, what follows a name wherever `labels` finds one.
 _WORTH_A_LOOK = re.compile(
-    rb"""\\*["'`]|[\]\[*<>(:=\xef]|\\+[nrt]|,\w*Value| *(?:[:=|<?!]|is|to |or |string|\\*["'`])"""
-    rb"| +[^\s\\]*[\dA-Z=]"
+    rb"""\\*["'`]|[\]\[*<>(:=\xef]|\\+[nrt]| *(?:[:=|<?!]|is|to |or |string|\\*["'`])"""
+    rb"|[,;]\w|  | ?\xe2| +[^\s\\]*[\dA-Z=]"
 )
 
 
@@ -120,9 +125,13 @@ def labels(data: bytes, rules: Rules) -> Iterator[Label]:
         if not (level := rules.secrecy(name)):
             continue
         before = data[max(0, first - 40) : first]
+        if _END_OF_CELL.match(data, last):
+            yield Label(name, level, first, "column", last)
         if _NAME_OF_RECORD.search(before):
-            record = _RECORD.match(data, last) or _VALUE_FIRST.search(
-                data, max(0, first - 260), first
+            record = (
+                _RECORD.match(data, last)
+                or _BLOCK.match(data, last)
+                or _VALUE_FIRST.search(data, max(0, first - 260), first)
             )
             if record and (joint := _JOINT.match(data, record.end(1))):
                 kind: Joint = joint.lastgroup  # type: ignore[assignment]

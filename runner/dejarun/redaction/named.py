@@ -6,7 +6,7 @@ Where the end is in doubt the longer reading wins: half a secret is worse than n
 import re
 from collections.abc import Container, Iterator
 
-from dejarun.redaction import looks, stand_ins
+from dejarun.redaction import looks, stand_ins, tables
 from dejarun.redaction.escapes import BARRIER
 from dejarun.redaction.forms import bare_word
 from dejarun.redaction.labels import Label, labels
@@ -32,6 +32,11 @@ _NEXT_WORD = re.compile(rb" +([^\s\x00\"'\\]+)")
 _OPENING = re.compile(
     rb"""(?:(?:[A-Za-z_][\w.:]{0,30}|\[\]byte)?\(\s*)?(?:[bBrRfuLN@$]|rb|br)?(\"\"\"|'''|["'`])"""
 )
+_CARRIED_ON = re.compile(rb"\\\r?\n[ \t]*(?:\d+\t *)?")
+_WRAPPED = re.compile(rb"""\\?\r?\n%s*?(?=["'`])|%s""" % (_MARGIN, _CARRIED_ON.pattern))
+_HERE_DOCUMENT = re.compile(
+    rb"""<<[<~-]?["']?([A-Z]{2,20})["']?\r?\n[ \t]*([^\x00]*?)(?:\r?\n%s*\1\b|\x00|\Z)""" % _MARGIN
+)
 _CONTINUED = re.compile(rb"""\s*(?:[+.\\]\s*)?(?=["'][^\s:,])""")
 _SHELL_WORD = re.compile(
     rb"""(?:'[^'\n\x00]*'|"(?:[^"\\\n\x00]|\\.)*"|\\.|[^\s"'\\\x00,;)&|>/])++"""
@@ -56,9 +61,15 @@ def find(data: bytes, rules: Rules, known: Container[bytes], *, outermost: bool)
 
     In the `outermost` reading, which is JSON, only its own keys and pairs are names.
     """
-    reader = _Reader(data, rules, known)
-    for label in labels(data, rules):
-        if label.value < reader.done or (outermost and not _is_json(data, label)):
+    reader, found = _Reader(data, rules, known), list(labels(data, rules))
+    heads = [] if outermost else [label for label in found if label.joint == "column"]
+    for label, (start, end) in tables.find(data, heads):
+        if end == len(data) or _fits(label, data[start:end], rules):
+            yield start, end
+    for label in found:
+        if label.joint == "column" or label.value < reader.done:
+            continue
+        if outermost and not _is_json(data, label):
             continue
         if (
             label.name == "token"
@@ -120,6 +131,10 @@ class _Reader:
         line = _LINE_START.fullmatch(self._before(label.start))
         if label.joint == "word":
             return self._after_word(label, line)
+        if document := _HERE_DOCUMENT.match(data, at):
+            return [document.span(2)]
+        if below := (_WRAPPED if label.joint == "spaced" else _CARRIED_ON).match(data, at):
+            at = label.value = below.end()
         if opening := _OPENING.match(data, at):
             if quoted := self._quoted(label, opening, whole_line=bool(line)):
                 return quoted

@@ -27,8 +27,9 @@ _WHOLE = _set(
 _SURE = (
     "password", "passwd", "passphrase", "secret", "apikey", "accesskey", "secretkey", "privatekey",
     "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
+    "passwort", "kennwort", "wachtwoord", "motdepasse",
 )  # fmt: skip
-_LAST = _set("pwd credential credentials jwt authorization cookie")
+_LAST = _set("pwd psk senha credential credentials jwt authorization cookie")
 # For each vague word, what before it makes it a secret, and what makes it none.
 _VAGUE = {
     "key": (
@@ -66,6 +67,7 @@ _VAGUE = {
             "band by must should all did is day season num n max"
         ),
     ),
+    "salt": (_set(""), _set("")),
     "auth": (_set("basic"), _set("no use require requires skip enable disable")),
 }
 # After the word, these make the name one of something about the secret.
@@ -94,6 +96,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
 # What every such name holds, for a search in RE2.
 STEMS = (
     r"(?i:passw|pass[ _-]?phrase|secret(?: key)?|token|credential|auth|cookie|bearer|pwd|jwt|cv[vc]"
+    r"|psk|salt|senha|kennwort|wachtwoord|mot[_-]?de[_-]?passe"
     r"|requirepass|card[ _-]?number|access[ _-]?signature|[_.-](?:key|pass)|pin\b|pin[ _-]?code"
     r"|(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app) ?key)"
     r"|[a-z0-9](?:Key|Pass)| (?:Key|Pass)\b|KEY|PASS|\bpass\\*[\"']?[:=]"
