@@ -56,6 +56,8 @@ HOSTILE = [
     repeated("\\", "password="),
     repeated("\\'", "'password':["),
     repeated("://a:b@"),
+    repeated("password|x\n"),
+    repeated("password,"),
     repeated('; name="password"\r\n<pin>1234</pin>'),
 ]
 
