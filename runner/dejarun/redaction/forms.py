@@ -23,7 +23,7 @@ _IN_QUERY = r"(?i:key|sig|signature|hmac|auth|x-(?:amz|goog|oss)-(?:signature|cr
 _WORD = r"""(?:"([^"\n\x00]+)"|'([^'\n\x00]+)'|([^\s"'\x00-][^\s\x00]*))"""
 _STRING = r"""(?:'([^'\n\x00]+)'|"([^"\n\x00]+)")"""
 _PG_PORT = r":(?:[56]43\d|\*):"
-_CODE = r"[\w.~%/+=-]{19}[\w.~%/+=-]"  # OAuth's; a shorter one is a product's or a country's
+_IN_CODE = r"[\w.~%/+=-]"
 _UP_TO = r"\b[^\n\x00|]*?"
 _TAKE_P = r"sshpass|(?:docker|podman|az|oc|helm registry) login|mongo(?:sh|dump|restore)?"
 # Found by their place, so each is remembered. The secret is the last group that matched.
@@ -45,7 +45,7 @@ _PLACES = "|".join(
         rf"\b(?:echo|printf) (?:-n )?{_WORD} ?\| ?(?:sudo -S|[^\n\x00|]*--password-stdin)",
         rf"\bhtpasswd -\w*b\w* (?:-\w+ )*[\w./~-]+ [\w.@-]+ {_WORD}",
         rf"[\s\x00][\w.*-]+{_PG_PORT}[\w*-]+:[\w*.@-]+:([^\s\x00]+)",  # a line of .pgpass
-        rf"[?&]code=({_CODE}+)",
+        rf"[?&]code=({_IN_CODE}{{20,}})",  # OAuth's; a shorter one is a product's or a country's
     ]
 )
 # In encoded JSON, something that each of the forms holds.
@@ -55,7 +55,7 @@ SIGNS = (
     r"""|(?:-[a-zA-Z]{0,3}u|-U|-user|-auth)[ =]?\\*["']?[\w.@-]*:"""
     r"|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -|(?i:identified (?:with|by) )"
     rf"|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|password-stdin|htpasswd -|{_PG_PORT}"
-    rf"|[?&]code={_CODE}"
+    rf"|[?&]code={_IN_CODE}{{20}}"
 )
 
 _BEGIN = re.compile(PEM.encode())

@@ -13,7 +13,7 @@ from dejarun.redaction.labels import Label, labels
 from dejarun.redaction.names import Secrecy
 from dejarun.redaction.quoting import DOUBLE, SINGLE, strings_inside
 from dejarun.redaction.rules import Rules
-from dejarun.redaction.spans import Range
+from dejarun.redaction.spans import NEXT_LINE, Range, rest_of_line
 
 _MARGIN = rb"(?:[ \t\d>+|:#*`/;-]|\xe2\x86\x92|\xe2\x80\xa2|\.(?= ))"  # numbers, quote marks, diffs
 _LINE_START = re.compile(
@@ -22,8 +22,6 @@ _LINE_START = re.compile(
 )
 _IN_MARGIN = re.compile(_MARGIN + b"*")
 _GREP = re.compile(rb"^[\w./-]+[:-]\d+[:-]")
-_LINE = re.compile(rb"[^\r\n\x00]*")
-_NEXT_LINE = re.compile(rb"\r?\n([^\r\n\x00]*)")
 _END_OF_VALUE = re.compile(
     rb"[ \t]+(?:#\s|// |&&|\|\|? |\\$|[\w.-]+=[^\s=])|;? *$|\s{2,}|</\w+>|<br|, [\w-]+: "
 )
@@ -119,7 +117,7 @@ class _Reader:
         data, at = self._data, label.value
         match label.joint:
             case "part":
-                return [self._rest_of_line(at)] if b'name="' in self._before(label.start) else []
+                return [rest_of_line(data, at)] if b'name="' in self._before(label.start) else []
             case "element":
                 return self._element(label)
             case "cell":
@@ -162,9 +160,6 @@ class _Reader:
         """What precedes this place on its line."""
         text = self._data[max(0, at - 120) : at]
         return text[max(map(text.rfind, (b"\n", b"\r", BARRIER))) + 1 :]
-
-    def _rest_of_line(self, at: int) -> Range:
-        return _LINE.match(self._data, at).span()  # type: ignore[union-attr]
 
     def _after_key(self, label: Label) -> list[Range]:
         data, at = self._data, label.value
@@ -234,7 +229,7 @@ class _Reader:
     def _cell(self, label: Label) -> list[Range]:
         """Beside the name. Under it, in a table's head, stands the next column's name."""
         before = self._before(label.start).rstrip(b" *`")
-        start, end = self._rest_of_line(label.value)
+        start, end = rest_of_line(self._data, label.value)
         value = re.split(rb" \||\|$|</td>", self._data[start:end], maxsplit=1)[0].rstrip()
         if value.startswith((b"`", b"**")):
             start, value = start + len(value) - len(value.lstrip(b"`*")), value.strip(b"`*")
@@ -268,7 +263,7 @@ class _Reader:
         end = _closing(data, start, quote)
         if end == len(data):
             return [(start, end)]
-        line_end = self._rest_of_line(start)[1]
+        line_end = rest_of_line(data, start)[1]
         if data[end] == BARRIER[0] or (end > line_end and not whole_line and len(quote) == 1):
             return [(start, line_end)] if quote != b"`" or whole_line else []
         after = end + len(quote)
@@ -296,7 +291,7 @@ class _Reader:
 
     def _to_line_end(self, label: Label, line: re.Match[bytes]) -> list[Range]:
         """A setting on a line of its own, where nothing has to be quoted."""
-        data, (start, end) = self._data, self._rest_of_line(label.value)
+        data, (start, end) = self._data, rest_of_line(self._data, label.value)
         if end == len(data):
             return [(start, end)]
         if label.joint == "colon" and (start == end or _BLOCK.match(data, start)):
@@ -354,7 +349,7 @@ class _Reader:
         data, before = self._data, self._before(label.start)
         column = len(_GREP.sub(b"", before))
         found: list[Range] = []
-        while line := _NEXT_LINE.match(data, at):
+        while line := NEXT_LINE.match(data, at):
             at, text = line.end(), _GREP.sub(b"", line[1])
             margin = _IN_MARGIN.match(text).end()  # type: ignore[union-attr]
             if margin >= len(text) <= column + 1 and at < len(data):

@@ -12,6 +12,9 @@ from dejarun.redaction.stand_ins import Kind, luhn_sum
 
 Range = tuple[int, int]
 
+NEXT_LINE = re.compile(rb"\r?\n([^\r\n\x00]*)")
+_LINE = re.compile(rb"[^\r\n\x00]*")
+
 
 class Span(Struct, gc=False):
     """Where one secret stands in the text."""
@@ -147,3 +150,7 @@ def literals(layer: Layer, known: Iterable[bytes]) -> Iterator[Span]:
                 if not (short and joined):
                     yield secret(layer, (start, end))
                 start = unquoted.find(spelling, end)
+
+
+def rest_of_line(data: bytes, at: int) -> Range:
+    return _LINE.match(data, at).span()  # type: ignore[union-attr]

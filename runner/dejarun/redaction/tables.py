@@ -2,22 +2,30 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dejarun.redaction import looks
 from dejarun.redaction.escapes import BARRIER
 from dejarun.redaction.labels import Label
-from dejarun.redaction.spans import Range
+from dejarun.redaction.spans import NEXT_LINE, Range, rest_of_line
 
 _SEPARATORS = [
     re.compile(rb'"[^"\r\n\x00]*"|(%s)' % each)
     for each in (rb"\||\xe2\x94\x82", rb"\t", rb",(?! )", rb";(?! )", rb"  +")
 ]
-_LINE = re.compile(rb"[^\r\n\x00]*")
-_NEXT_LINE = re.compile(rb"\r?\n([^\r\n\x00]*)")
 _RULE = re.compile(rb"(?:[\s\d:+|=,-]|\xe2[\x94\x95].)*+")
 _HEADING = re.compile(rb"[\w .#/:\x80-\xff-]{0,80}")
 _PASSWORD = re.compile(r"(?i)passw|passphrase|pwd|pin|cv[vc]")
 _FRAME = b' "*`'
+
+
+class _Head(NamedTuple):
+    """A table's first line."""
+
+    separator: re.Pattern[bytes]
+    width: int
+    # By place from the right: a row may start with its number, and the head's start be cut off.
+    names: dict[int, Label]
 
 
 def find(data: bytes, labels: list[Label]) -> Iterator[tuple[Label, Range]]:
@@ -27,33 +35,39 @@ def find(data: bytes, labels: list[Label]) -> Iterator[tuple[Label, Range]]:
         if label.start < done:
             continue
         start = max(data.rfind(sign, done, label.start) for sign in (b"\n", BARRIER)) + 1
-        done = _LINE.match(data, label.start).end()  # type: ignore[union-attr]
-        if data.startswith(BARRIER, done):
+        done = rest_of_line(data, label.start)[1]
+        if data.startswith(BARRIER, done) or not (head := _head(data, (start, done), by_place)):
             continue
-        for separator in _SEPARATORS:
-            head = _cells(data, (start, done), separator)
-            # From the right: a row may start with its number, and the head's start be cut off.
-            named = {at - len(head): by_place[c] for at, c in enumerate(head) if c in by_place}
-            if len(head) < 2 or not named or not all(_HEADING.fullmatch(data, *c) for c in head):
-                continue
-            first = next(_rows(data, done, separator, len(head)), None)
-            if len(head) == 2 and -2 in named and first and first[0]:
+        is_spaced = head.separator is _SEPARATORS[-1]
+        for cells, end in _rows(data, done, head.separator, head.width):
+            done = end
+            for at, name in head.names.items() if cells else ():
+                if _is_secret(name, data[slice(*cells[at])], is_spaced):
+                    yield name, cells[at]
+        if done == len(data):
+            yield label, (done, done)
+
+
+def _head(data: bytes, line: Range, labels: dict[Range, Label]) -> _Head | None:
+    for separator in _SEPARATORS:
+        cells = _cells(data, line, separator)
+        width = len(cells)
+        names = {at - width: labels[cell] for at, cell in enumerate(cells) if cell in labels}
+        if width < 2 or not names or not all(_HEADING.fullmatch(data, *cell) for cell in cells):
+            continue
+        if width == 2 and -2 in names:
+            first = next(_rows(data, line[1], separator, width), None)
+            if first and first[0]:
                 continue  # with no rule, it is a list of names, each beside its value
-            for cells, end in _rows(data, done, separator, len(head)):
-                done = end
-                for at, name in named.items() if cells else ():
-                    if _is_secret(name, data[slice(*cells[at])], separator is _SEPARATORS[-1]):
-                        yield name, cells[at]
-            if done == len(data):
-                yield label, (done, done)
-            break
+        return _Head(separator, width, names)
+    return None
 
 
 def _rows(
     data: bytes, at: int, separator: re.Pattern[bytes], width: int
 ) -> Iterator[tuple[list[Range], int]]:
     """The cells of each, and its end. A rule has none, nor has a row that `data` cuts off."""
-    while (line := _NEXT_LINE.match(data, at)) and (line[1] or line.end() == len(data)):
+    while (line := NEXT_LINE.match(data, at)) and (line[1] or line.end() == len(data)):
         at = line.end()
         if at == len(data) or (_RULE.fullmatch(line[1]) and re.search(rb"--|==|\xe2", line[1])):
             yield [], at
