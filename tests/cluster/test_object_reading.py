@@ -217,7 +217,7 @@ def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, proj
     location = f"{s3.url}/dejarun-1/traces/{run_id}.jsonl"
     assert (case["status"], case["trace"]) == ("fail", location), ran.text
     flush()
-    command = re.search(r'dejarun (traces diff [^"]+)', ran.out)[1]
+    command = re.search(rf'dejarun (traces diff {s3.url}/trials/[^"]+)', ran.out)[1]
     shown = project.run(*command.split())
     assert run_id in shown.out, shown.text
     assert len(storage.open(f"{s3.url}/trials").list()) == len(storage.open(s3.url).list()) == 1

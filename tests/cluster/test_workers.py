@@ -41,7 +41,9 @@ def passed(count):
 def comparable(ran):
     for job in (jobs := ran.json()["jobs"]):
         job.get("summary", {}).pop("seconds_per_trial", None)
-    return re.sub(r'(trials/|traces diff )[^"\s]+', r"\1…", json.dumps(jobs, indent=1))
+    return re.sub(
+        r'(?<=trials/)[^"\s]+|(?<=traces diff )[0-9a-f]{16}', "…", json.dumps(jobs, indent=1)
+    )
 
 
 def test_suites_give_the_same_results_locally_and_on_two_workers(fleet_of, redis):
