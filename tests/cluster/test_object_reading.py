@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 import dejarun
 from dejarun.daemon.web import create_app
 from dejarun.daemon.web.lookup import case_id
-from dejarun.evals.seeding import seed
+from dejarun.evals.cases.seeding import seed
 from dejarun.jobs import Runner
 from dejarun.trace import storage
 from tests.cluster.hosts import AGENT, answer, flush, run_host, spooled, start_host

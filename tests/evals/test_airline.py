@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.evals.draft import draft_case
+from dejarun.evals.cases.draft import draft_case
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.marks import mark_file

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.durations import format_duration
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.protocol import TrialReport
 from dejarun.results import Finding, TrialResult
 from dejarun.text import plural

@@ -8,9 +8,9 @@ from dejarun.config import Job
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import notes, tally
-from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select
+from dejarun.evals.cases.prepare import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, dispatch
-from dejarun.evals.history import EvalHistory
+from dejarun.evals.history.review import EvalHistory
 from dejarun.evals.trials import open_trial_runner
 from dejarun.results import CaseResult, Finding, JobResult, worst
 from dejarun.text import plural

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.drift import pass_k, wilson
 from dejarun.evals import controls
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
 from dejarun.results import (
     WORST_FIRST,

@@ -11,7 +11,7 @@ from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import task
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
 from dejarun.evals.protocol import SuiteCode, TrialReport, TrialTask
 from dejarun.expect.judge import SuiteJudge

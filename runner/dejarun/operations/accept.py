@@ -11,7 +11,7 @@ from dejarun.canary.authoring import record
 from dejarun.canary.cases import cases_of
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
-from dejarun.evals import history
+from dejarun.evals.history import review
 from dejarun.store import Store
 
 
@@ -33,7 +33,7 @@ def accept(store: Store, deployment: Deployment, target: str, now: datetime) -> 
                 if job.has_trials and case is not None:
                     raise ConfigError(f'An eval is accepted whole. Name "{job.name}" alone.')
                 if job.has_trials:
-                    done.append(history.accept(job.name, store))
+                    done.append(review.accept(job.name, store))
                     tracker.close_accepted(store, job.name, None, now)
                 for name in () if job.has_trials else _changed_cases(store, job, case):
                     record.accept(deployment, job.name, name)

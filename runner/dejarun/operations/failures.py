@@ -6,9 +6,9 @@ from datetime import datetime
 from msgspec import Struct
 
 from dejarun.errors import TraceError
-from dejarun.evals.coverage import covering_cases
-from dejarun.evals.marks import blame
-from dejarun.evals.seeding import general
+from dejarun.evals.cases.coverage import covering_cases
+from dejarun.evals.cases.marks import blame
+from dejarun.evals.cases.seeding import general
 from dejarun.operations.lookup import TraceLookup
 from dejarun.results import JobResult
 from dejarun.store import Store

@@ -11,7 +11,7 @@ from itertools import count, islice
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import Progress
 from dejarun.drift.sequential import SequentialTest
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial, budget_spent
 from dejarun.operations.compare.result import TrialPair, passed
 from dejarun.results import Finding

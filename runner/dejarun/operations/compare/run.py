@@ -12,7 +12,7 @@ from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext, Progress, Selection
 from dejarun.errors import ConfigError
 from dejarun.evals import notes
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.suite import cases_of
 from dejarun.evals.trials import TrialRunner, open_trial_runner
 from dejarun.jobs.runner import open_history

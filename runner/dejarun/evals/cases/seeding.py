@@ -10,7 +10,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from dejarun.errors import TraceError
-from dejarun.evals.marks import blame
+from dejarun.evals.cases.marks import blame
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.trace import storage
 from dejarun.trace.events import Trace

@@ -11,10 +11,10 @@ from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals import references, seeding
 from dejarun.evals.answers import answers_in
+from dejarun.evals.cases import references, seeding
+from dejarun.evals.cases.marks import Blame, blame
 from dejarun.evals.controls import OWN_FAILURE, try_controls
-from dejarun.evals.marks import Blame, blame
 from dejarun.evals.notes import EvalNotes
 from dejarun.evals.protocol import CasePlan, Controls
 from dejarun.expect import observe

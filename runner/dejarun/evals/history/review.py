@@ -14,10 +14,11 @@ from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.drift.actions import CALL, ActionState
 from dejarun.drift.state import covered, load_state
-from dejarun.evals import behaviour, changes, notes, past
-from dejarun.evals.cases import PreparedCase
+from dejarun.evals import notes
+from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.past import PastRun
+from dejarun.evals.history import behaviour, changes, past
+from dejarun.evals.history.past import PastRun
 from dejarun.results import CaseRate, CaseResult, Finding, TrialCounts
 from dejarun.store import Store
 from dejarun.text import plural

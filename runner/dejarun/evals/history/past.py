@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from dejarun import drift
 from dejarun.context import JobContext
-from dejarun.evals import changes
+from dejarun.evals.history import changes
 from dejarun.results import CaseResult
 
 

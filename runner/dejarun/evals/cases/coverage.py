@@ -6,8 +6,8 @@ from dejarun.config import Job
 from dejarun.config.cases import numbered_cases
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.evals import controls
-from dejarun.evals.cases import listed_cases
-from dejarun.evals.seeding import failure_name
+from dejarun.evals.cases.prepare import listed_cases
+from dejarun.evals.cases.seeding import failure_name
 from dejarun.results import JobResult
 from dejarun.trace.events import Trace
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from dejarun.config.specs.expectations import Expectation
+from dejarun.evals.cases.marks import blame
 from dejarun.evals.controls import try_controls
-from dejarun.evals.marks import blame
 from dejarun.evals.protocol import CasePlan
 from dejarun.expect import observe
 from dejarun.expect.repeats import as_pattern

@@ -5,9 +5,9 @@ from statistics import fmean
 
 from dejarun.drift import DriftVerdict
 from dejarun.drift.actions import CALL, TEXT, Group, RunActions, assess_actions, split_key
-from dejarun.evals import changes, past
+from dejarun.evals.history import changes, past
+from dejarun.evals.history.past import PastRun
 from dejarun.evals.notes import EvalNotes
-from dejarun.evals.past import PastRun
 from dejarun.results import CaseResult, Finding
 from dejarun.text import plural
 

@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 
 from dejarun.errors import TraceError
-from dejarun.evals.seeding import can_run, general, outdated, slug
+from dejarun.evals.cases.seeding import can_run, general, outdated, slug
 from dejarun.expect import observe
 from dejarun.trace import storage
 from dejarun.trace.events import Trace

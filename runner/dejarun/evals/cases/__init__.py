@@ -1,0 +1,1 @@
+"""Which cases an eval has: listed, seeded from failures, and reference runs."""

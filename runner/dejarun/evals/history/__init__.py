@@ -1,0 +1,1 @@
+"""A run beside the earlier ones: drift, changed behaviour and notices."""
