@@ -16,6 +16,15 @@ CallKind = Literal["tool", "http", "mcp", "value", "agent", "memory"]
 RunStatus = Literal["ok", "failed", "cancelled", "incomplete"]
 
 
+class Imported(Struct, omit_defaults=True):
+    """Where an imported run came from, and how much of its model requests the export held."""
+
+    source: str
+    at: datetime
+    fidelity: Literal["exact", "rebuilt", "unusable"]
+    missing: list[str] = []
+
+
 class Header(Struct, tag="header"):
     """The first line: what was running, and under which rules."""
 
@@ -33,6 +42,7 @@ class Header(Struct, tag="header"):
     ignored: list[str] = []
     redaction: dict[str, Any] = {}
     origin: str | None = None  # the trace that a trial or refresh started from
+    imported: Imported | None = None
 
 
 class Raised(Struct, omit_defaults=True):
