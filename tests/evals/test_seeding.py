@@ -107,3 +107,20 @@ def test_a_draft_warns_only_when_the_original_failure_would_pass_it(shop):
     location = shop.record()
     shop.mark(location, "was rude")
     assert "would satisfy" in draft_case(read_trace(location))[1][0]
+
+
+def test_a_reference_run_outlasts_retention_and_max_disk_while_it_is_watched(shop):
+    watched = shop.record(calls(("search_orders", {"customer_id": "C-7"})))
+    shop.suite(seed={"reference": 1})
+    assert [case.trace for case in shop.evaluate().cases] == [watched]
+    shop.record(says("Hello."), question="Hi")
+    shop.write("config.yaml", {"traces": {"max_disk": "1KB"}})
+    assert shop.run("traces", "prune").status == 0
+    later = datetime.now(UTC) + timedelta(days=99)
+    shop.traces.prune_as_declared(None, later)
+    assert [each.location for each in shop.traces.list()] == [watched]
+
+    shop.write("suites/live.yaml", "").unlink()
+    with shop.runner(clock=lambda: later) as runner:
+        runner.prune()
+    assert shop.traces.list() == []

@@ -20,7 +20,7 @@ from dejarun.trace.storage.location import is_url
 
 log = logging.getLogger(__name__)
 _DECLARE_EVERY = 3600.0
-_next_declaration: dict[tuple[str, timedelta, timedelta], float] = {}
+_last_declared: dict[str, tuple[object, float]] = {}  # by URL: what, and when to say it again
 
 
 @dataclass
@@ -52,26 +52,39 @@ def suite_traces(deployment: Deployment) -> list[Path]:
     return paths
 
 
-def declare(deployment: Deployment) -> None:
-    """Recorders prune too, and read no configuration."""
+def declare(deployment: Deployment, store: Store | None = None) -> None:
+    """Tell recorders what to keep, since they prune too and read no configuration."""
     settings = deployment.settings.traces
     try:
-        if is_url(settings.dir):
-            _declare_to_store(deployment.settings)
+        folder = storage.open(settings.dir)
+        watched = _watched(deployment, store) if store else folder.policy().watched
+        if folder.is_remote:
+            _declare_to_store(deployment.settings, tuple(watched))
         elif not hidden_by_variables(deployment):
             keep = suite_traces(deployment)
-            storage.open(settings.dir).declare(settings.retention, keep, settings.max_disk)
+            folder.declare(settings.retention, keep, settings.max_disk, watched)
     except (OSError, DejarunError) as error:
         log.warning("Recorders were not told the retention of %s: %s", settings.dir, error)
 
 
-def _declare_to_store(settings: Settings) -> None:
+def _watched(deployment: Deployment, store: Store) -> list[str]:
+    """The ids of the reference runs. An eval that lost them would lose its history too."""
+    evals = [name for name, job in deployment.jobs.items() if job.has_trials]
+    if not evals:
+        return []
+    from dejarun.evals import notes  # slow to import, and canaries need none of it
+
+    return [id for name in evals for id in notes.load(store, name).references]
+
+
+def _declare_to_store(settings: Settings, watched: tuple[str, ...]) -> None:
     """Not for every job: a store that is down must not hold up each canary."""
     url, retention = settings.traces.dir, settings.traces.retention
-    key = url, retention, settings.history.trials
-    if time.monotonic() >= _next_declaration.get(key, 0):
-        _next_declaration[key] = time.monotonic() + _DECLARE_EVERY
-        storage.open(url).declare(retention)
+    wanted = retention, settings.history.trials, watched
+    declared, due = _last_declared.get(url, (None, 0.0))
+    if wanted != declared or time.monotonic() >= due:
+        _last_declared[url] = wanted, time.monotonic() + _DECLARE_EVERY
+        storage.open(url).declare(retention, watched=watched)
         storage.open_trials(url, settings.state).declare(settings.history.trials)
 
 
@@ -102,7 +115,7 @@ def prune_traces(
         return age, removed + usage.make_room(folder, limit, keep)
     sizes = folder.sizes()
     left = {path: sizes[path] for path in sizes.keys() - set(removed)}
-    return age, removed + usage.surplus(left, limit, keep)
+    return age, removed + usage.surplus(folder, left, limit, keep)
 
 
 def max_disk(deployment: Deployment, folder: storage.TraceFolder) -> int | None:
@@ -128,7 +141,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     def traces(folder: storage.TraceFolder, age: timedelta) -> int:
         return attempt(lambda: len(prune_traces(deployment, folder, age, now)[1]))
 
-    declare(deployment)  # first, so that the folder no longer keeps what the jobs have let go
+    declare(deployment, store)  # first, so that the folder no longer keeps what the jobs have let go
     pruned.traces = traces(storage.open(settings.traces.dir), settings.traces.retention)
     pruned.trial_traces = traces(storage.open(settings.state / "trials"), settings.history.trials)
     if is_url(settings.traces.dir):

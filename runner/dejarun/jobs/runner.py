@@ -130,7 +130,7 @@ class Runner:
             # A suite's globs may have gained a file. A thousand canaries have nothing to add.
             if not self._scratch and (job.is_suite or self._declared is not deployment):
                 self._declared = deployment
-                retention.declare(deployment)
+                retention.declare(deployment, self.store)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
                 name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial
@@ -198,4 +198,6 @@ class Runner:
                 self._tracker.record(tables, result, now, cut_short=cut_short, run=context.run_id)
 
         self.store.finish_run(context.run_id, result, now, interrupted=cut_short, alerts=alerts)
+        if job.has_trials and not self._scratch:  # it may have chosen other reference runs
+            retention.declare(context.deployment, self.store)
         return result

@@ -58,6 +58,7 @@ class Policy(msgspec.Struct):
     keep: list[str] = []  # names of files
     max_disk: int | None = None
     format: int = 2
+    watched: list[str] = []  # ids of the reference runs that evals watch
 
 
 class TraceFolder:
@@ -184,10 +185,12 @@ class TraceFolder:
         retention: timedelta,
         keep: Iterable[str | os.PathLike[str]] = (),
         max_disk: int | None = None,
+        watched: Iterable[str] = (),
     ) -> None:
-        policy = msgspec.json.encode(Policy(retention.total_seconds(), self._names(keep), max_disk))
-        if self._get(self._policy) != policy:
-            self._put(self._policy, policy)
+        names = self._names(keep)
+        policy = Policy(retention.total_seconds(), names, max_disk, watched=sorted(watched))
+        if self._get(self._policy) != (data := msgspec.json.encode(policy)):
+            self._put(self._policy, data)
 
     def declared(self) -> tuple[timedelta, builtins.list[str]]:
         """The retention, and the traces to keep past it."""
@@ -231,8 +234,10 @@ class TraceFolder:
         """Remove old traces. Only a file that the recorder named, with a header, is one."""
         cutoff, kept, removed = now - retention, set(self._names(keep)), []
         stamp = f"{cutoff.astimezone(UTC):{_STAMP}}"
+        watched = set(self.policy().watched)
         for entry in self._entries():
-            if entry.name in kept or entry.is_symlink() or not _NAME.fullmatch(entry.name):
+            named = _NAME.fullmatch(entry.name)
+            if not named or named["id"] in watched or entry.name in kept or entry.is_symlink():
                 continue
             with suppress(FileNotFoundError, TraceError):
                 if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
@@ -245,12 +250,14 @@ class TraceFolder:
         return removed
 
     def sizes(self) -> dict[str, int]:
-        """Of the files that the recorder named, by path."""
+        """The disk space that each file named by the recorder takes, by path."""
         sizes = {}
         for entry in self._entries():
             if _NAME.fullmatch(entry.name) and not entry.is_symlink():
                 with suppress(FileNotFoundError):
-                    sizes[entry.path] = entry.stat().st_size
+                    stat = entry.stat()
+                    # Some file systems count a new file's blocks late.
+                    sizes[entry.path] = max(stat.st_size, getattr(stat, "st_blocks", 0) * 512)
         return sizes
 
     def _names(self, paths: Iterable[str | os.PathLike[str]]) -> builtins.list[str]:

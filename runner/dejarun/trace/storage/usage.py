@@ -11,15 +11,21 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from dejarun.errors import TraceError
-from dejarun.trace.storage.folder import TOTAL, TraceFolder
+from dejarun.trace.storage.folder import TOTAL, TraceFolder, id_in_name
 from dejarun.trace.storage.summary import read_ends
 
 HIGH, LOW = 0.9, 0.8  # of the limit
+_LEAST_GROWTH = 0.05  # of the limit, between two measurements
 _STILL_OPEN = 3600.0  # seconds after its last line that a run with no end may yet go on
 
 
-def add(folder: TraceFolder, size: float, *, start: bool = False) -> float:
-    """The new total, which errs upwards. Infinite until the folder is measured, with `start`."""
+def add(folder: TraceFolder, size: int) -> float:
+    """Count a finished trace in whole blocks. The total is infinite until it has been measured."""
+    block = os.statvfs(folder.location).f_frsize if hasattr(os, "statvfs") else 1
+    return _change_total(folder, size + -size % (block or 1))
+
+
+def _change_total(folder: TraceFolder, size: float, *, start: bool = False) -> float:
     path = os.path.join(folder.location, TOTAL)
     try:
         descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if start else 0), 0o600)
@@ -45,41 +51,45 @@ def make_room(folder: TraceFolder, limit: int, keep: Collection[str]) -> list[st
         _locked(os.open(folder.location, os.O_RDONLY), wait=False),
     ):
         while True:
-            before, sizes = add(folder, 0, start=True), folder.sizes()
-            for path in surplus(sizes, limit, keep):
+            before, sizes = _change_total(folder, 0, start=True), folder.sizes()
+            for path in surplus(folder, sizes, limit, keep):
                 with suppress(FileNotFoundError):
                     os.remove(path)
                     removed.append(path)
                 del sizes[path]
-            left = sum(sizes.values())
-            total = add(folder, left - before, start=True)
-            if total <= max(left, HIGH * limit):  # else more runs have ended meanwhile
-                break
+            # A folder that is full of what must stay would otherwise be measured after every run.
+            left = min(sum(sizes.values()), (HIGH - _LEAST_GROWTH) * limit)
+            if _change_total(folder, left - before, start=True) <= HIGH * limit:
+                break  # else more runs have ended meanwhile
     return removed
 
 
-def surplus(sizes: dict[str, int], limit: int, keep: Collection[str]) -> list[str]:
+def surplus(
+    folder: TraceFolder, sizes: dict[str, int], limit: int, keep: Collection[str]
+) -> list[str]:
     """The oldest runs that did not fail, then the oldest that did. Open and kept ones stay."""
     total = sum(sizes.values())
     if total <= HIGH * limit:
         return []
     kept, failed, chosen = set(map(os.path.realpath, keep)), [], []
+    watched, still_open = set(folder.policy().watched), 0
     # A name gives the start only to the second.
     for path in sorted(sizes, key=lambda path: (os.path.basename(path)[:15], _changed(path))):
         if total <= LOW * limit:
             break
-        if kept and os.path.realpath(path) in kept:
+        if id_in_name(path) in watched or (kept and os.path.realpath(path) in kept):
             continue
         with suppress(OSError, TraceError):
             ends = read_ends(path, with_input=False)
             if ends.end is None and _changed(path) > time.time() - _STILL_OPEN:
-                continue
-            if ends.summary.status == "failed":
+                still_open += sizes[path]
+            elif ends.summary.status == "failed":
                 failed.append(path)
             else:
                 chosen.append(path)
                 total -= sizes[path]
-    # Failures go only if they alone are too many.
+    # Failures go only if they alone are too many: an open run may yet end well, and go itself.
+    total -= still_open
     for path in failed if total > HIGH * limit else ():
         if total > LOW * limit:
             chosen.append(path)

@@ -179,6 +179,7 @@ class RemoteFolder(TraceFolder):
         dry_run: bool = False,
     ) -> builtins.list[str]:
         kept = {found["id"] for each in keep if (found := _LOCATION.fullmatch(os.fspath(each)))}
+        kept.update(self.policy().watched)
         removed = Index(self._bucket).prune(now - retention, kept, dry_run=dry_run)
         return [self._location_of(run_id) for run_id in removed]
 
