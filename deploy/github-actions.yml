@@ -18,8 +18,8 @@ jobs:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
       - run: pip install "$DEJARUN_SOURCE" -r requirements.txt
         env:
@@ -28,7 +28,7 @@ jobs:
       # Shows what changed on the job's page. It replaces no trace.
       - run: dejarun refresh support --failing --keep-answers --markdown >> "$GITHUB_STEP_SUMMARY"
         if: failure()
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with: {name: dejarun-results, path: dejarun.xml}
 
@@ -38,15 +38,15 @@ jobs:
     runs-on: ubuntu-latest
     concurrency: dejarun-nightly
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
       - run: pip install "$DEJARUN_SOURCE" -r requirements.txt
         env:
           DEJARUN_SOURCE: ${{ vars.DEJARUN_SOURCE }}
       # The state holds open incidents and waiting alerts; without it each night alerts afresh.
       # Pull requests can read this cache, so keep it to private repositories.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v5
         with:
           path: .dejarun
           key: dejarun-${{ github.run_id }}-${{ github.run_attempt }}
@@ -54,7 +54,7 @@ jobs:
       - run: dejarun run carrier
         env:
           ALERT_URL: ${{ secrets.ALERT_URL }}
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v5
         if: always()
         with:
           path: .dejarun

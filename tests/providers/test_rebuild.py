@@ -1,0 +1,147 @@
+"""Requests of every format, rebuilt for another vendor."""
+
+import json
+
+import pytest
+
+from dejarun.providers.rebuild import (
+    Untranslatable,
+    as_anthropic_messages,
+    as_openai_chat,
+    conversation_in,
+)
+
+SCHEMA = {"type": "object", "properties": {"id": {"type": "string"}}}
+TOOL = {"name": "find", "description": "Finds."}
+ARGS, RESULT = {"id": "A-1"}, {"state": "paid"}
+ASKED = {"name": "find", "arguments": json.dumps(ARGS)}
+CHAT = {
+    "model": "m",
+    "messages": [
+        {"role": "system", "content": "Help."},
+        {"role": "user", "content": "Where?"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "call00001", "type": "function", "function": ASKED}],
+        },
+        {"role": "tool", "tool_call_id": "call00001", "content": json.dumps(RESULT)},
+    ],
+    "max_completion_tokens": 50,
+    "tools": [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}],
+    "tool_choice": "required",
+}
+USE = {"type": "tool_use", "id": "call00001", "name": "find", "input": ARGS}
+ANSWER = {"type": "tool_result", "tool_use_id": "call00001", "content": json.dumps(RESULT)}
+MESSAGES = {
+    "model": "m",
+    "max_tokens": 50,
+    "system": "Help.",
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "Where?"}]},
+        {"role": "assistant", "content": [USE]},
+        {"role": "user", "content": [ANSWER]},
+    ],
+    "tools": [TOOL | {"input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
+}
+RESPONSES = {
+    "model": "m",
+    "instructions": "Help.",
+    "max_output_tokens": 50,
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Where?"}]},
+        {"type": "reasoning", "id": "rs_1", "encrypted_content": "x"},
+        {"type": "function_call", "id": "fc_1", "call_id": "c.1"} | ASKED,
+        {"type": "function_call_output", "call_id": "c.1", "output": json.dumps(RESULT)},
+    ],
+    "tools": [TOOL | {"type": "function", "parameters": SCHEMA}],
+    "tool_choice": "required",
+}
+CAPITALS = {"type": "OBJECT", "properties": {"id": {"type": "STRING"}}}
+GEMINI = {
+    "system_instruction": {"parts": [{"text": "Help."}]},
+    "contents": [
+        {"role": "user", "parts": [{"text": "Where?"}]},
+        {
+            "role": "model",
+            "parts": [
+                {"text": "Hm.", "thought": True},
+                {"function_call": {"name": "find", "args": ARGS}, "thoughtSignature": "x"},
+            ],
+        },
+        {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": RESULT}}]},
+    ],
+    "generationConfig": {"maxOutputTokens": 50},
+    "tools": [{"functionDeclarations": [TOOL | {"parameters": CAPITALS}]}],
+    "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},
+}
+BEDROCK = {
+    "system": [{"text": "Help."}, {"cachePoint": {}}],
+    "messages": [
+        {"role": "user", "content": [{"text": "Where?"}]},
+        {
+            "role": "assistant",
+            "content": [{"toolUse": {"toolUseId": "t", "name": "find", "input": ARGS}}],
+        },
+        {
+            "role": "user",
+            "content": [{"toolResult": {"toolUseId": "t", "content": [{"json": RESULT}]}}],
+        },
+    ],
+    "inferenceConfig": {"maxTokens": 50},
+    "toolConfig": {
+        "tools": [{"toolSpec": TOOL | {"inputSchema": {"json": SCHEMA}}}],
+        "toolChoice": {"any": {}},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", CHAT),
+        ("/v2/chat", CHAT),
+        ("/v1/messages", MESSAGES),
+        ("/v1/responses", RESPONSES),
+        ("/v1beta/models/m:generateContent", GEMINI),
+        ("/model/m/converse", BEDROCK),
+    ],
+)
+def test_one_conversation_is_the_same_from_every_format(path, body):
+    conversation = conversation_in(path, body)
+    assert as_openai_chat(conversation) == CHAT
+    assert as_anthropic_messages(conversation) == MESSAGES
+
+
+def test_a_call_id_that_comes_twice_becomes_two():
+    twice = CHAT | {"messages": CHAT["messages"] + CHAT["messages"][2:]}
+    turns = as_anthropic_messages(conversation_in("/chat/completions", twice))["messages"][1:]
+    ids = [block.get("id") or block["tool_use_id"] for turn in turns for block in turn["content"]]
+    assert ids == ["call00001", "call00001", "call00002", "call00002"]
+
+
+def test_a_picture_goes_both_ways():
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    chat = {"model": "m", "messages": [{"role": "user", "content": [picture]}]}
+    there = as_anthropic_messages(conversation_in("/chat/completions", chat))
+    assert as_openai_chat(conversation_in("/v1/messages", there))["messages"] == chat["messages"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        ("/v1/messages", MESSAGES | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash"),
+        ("/v1/responses", RESPONSES | {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("/v1/responses", RESPONSES | {"previous_response_id": "resp_1"}, "earlier turns"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            "file",
+        ),
+        ("/models/m:generateContent", GEMINI | {"tools": [{"googleSearch": {}}]}, "googleSearch"),
+        ("/my/own/model", CHAT, "format"),
+    ],
+)
+def test_what_has_no_place_is_named_and_never_dropped_or_guessed(path, body, named):
+    with pytest.raises(Untranslatable, match=named):
+        conversation_in(path, body)
