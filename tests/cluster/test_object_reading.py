@@ -8,15 +8,14 @@ from pathlib import Path
 
 import pytest
 import time_machine
-from starlette.testclient import TestClient
 
 import dejarun
-from dejarun.daemon.web import create_app
 from dejarun.daemon.web.lookup import case_id
 from dejarun.evals.cases.seeding import seed
 from dejarun.jobs import Runner
 from dejarun.trace import storage
 from tests.cluster.hosts import AGENT, answer, flush, run_host, spooled, start_host
+from tests.report.browsing import client_of
 from tests.support.cli import Project
 from tests.support.daemon import until
 from tests.support.http import Response
@@ -226,7 +225,7 @@ def test_an_eval_its_pages_the_report_and_the_commands_work_on_a_bucket(s3, proj
 
     deployment = project.load()
     with Runner(deployment, clock=lambda: now() + 400 * DAY) as runner:
-        site = TestClient(create_app(lambda: deployment, runner.store), "http://127.0.0.1")
+        site = client_of(deployment, runner.store)
         of_case = f"/runs/1/cases/{case_id(case['name'])}"
         for path in ("/traces", f"/traces/{run_id}", of_case, f"{of_case}/trials/1"):
             page = site.get(path)

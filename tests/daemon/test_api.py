@@ -1,5 +1,10 @@
 """The API and the forms, on a real daemon."""
 
+import os
+import pty
+import subprocess
+import sys
+
 import httpx
 import pytest
 from selectolax.lexbor import LexborHTMLParser
@@ -7,10 +12,12 @@ from selectolax.lexbor import LexborHTMLParser
 from dejarun.trace import storage
 from tests.report.browsing import chromium
 from tests.report.history import conversation
-from tests.support.daemon import Carrier, Daemon, watching
+from tests.support.cli import Project
+from tests.support.daemon import SETTINGS, Carrier, Daemon, watching
 from tests.support.http import serve
 
 READ, ADMIN = "a-reading-token", "a-changing-token"
+CASE = {"url": "http://127.0.0.1:9/"}
 WEB = {"listen": "127.0.0.1:0", "url": "https://ops.example/dj"}
 
 
@@ -113,8 +120,13 @@ def test_changes_need_the_admin_token_and_our_own_form(site):
     assert post(origin="https://ops.example") == 200
     site.project.write("config.yaml", {"web": WEB})
     site.daemon.sees("reloaded")
-    assert post() == 403
-    assert not LexborHTMLParser(site.get("/jobs/a").text).css("form")
+    own = (site.project.root / ".dejarun/web-token").read_text().strip()
+    assert (post(), post(token=own)) == (401, 403)
+    page = site.daemon.get("/jobs/a").raise_for_status()
+    assert not LexborHTMLParser(page.text).css("form")
+    link = site.project.run("serve", "--link").text.strip()
+    assert link == f"https://ops.example/dj/?token={own}"
+    assert "serve --link" in site.daemon.sees("sign_in")["message"] and own not in site.daemon.log
 
 
 def test_the_document_describes_every_route(site):
@@ -164,3 +176,19 @@ def test_the_days_work_is_done_in_a_browser_on_a_phone(site):
         with page.expect_download() as saved:
             press("link", "Markdown")
         assert saved.value.suggested_filename.endswith("Z.md")
+
+
+def test_a_terminal_is_shown_a_link_and_the_demos_allows_changes(tmp_path):
+    project = Project(tmp_path, {"config.yaml": SETTINGS, "canaries/a.yaml": {"cases": [CASE]}})
+    code = "from dejarun import daemon; daemon.serve(make_admin=True)"
+    ours, theirs = pty.openpty()
+    daemon = subprocess.Popen([sys.executable, "-c", code], cwd=project.root, stderr=theirs)
+    os.close(theirs)
+    try:
+        with open(ours) as terminal, httpx.Client(trust_env=False, timeout=60) as browser:
+            link = terminal.readline().removeprefix("To sign in, open ").strip()
+            page = browser.get(link.replace("/?", "/jobs/a?"), follow_redirects=True)
+            assert "Run it now" in page.text
+    finally:
+        daemon.kill()
+        daemon.wait()

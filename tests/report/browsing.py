@@ -4,8 +4,9 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from starlette.testclient import TestClient
 
-from dejarun.daemon.web import create_app
+from dejarun.daemon.web import Tokens, create_app
 from tests.report.history import MORNING
 from tests.support.asgi import serve_app
 
@@ -22,6 +23,18 @@ _OFFLINE = [
 def serving(history, **options):
     app = create_app(lambda: history.deployment, history.store, clock=lambda: MORNING, **options)
     return serve_app(app, lifespan="off")
+
+
+def token_of(deployment):
+    return Tokens(lambda: deployment).reader
+
+
+def client_of(deployment, store, **options):
+    """The pages in this process, signed in with the best token that there is."""
+    tokens = Tokens(lambda: deployment)
+    app = create_app(lambda: deployment, store, tokens=tokens, **options)
+    bearer = {"authorization": f"Bearer {tokens.admin or tokens.reader}"}
+    return TestClient(app, "http://127.0.0.1", headers=bearer)
 
 
 @contextmanager

@@ -8,12 +8,11 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from selectolax.lexbor import LexborHTMLParser
-from starlette.testclient import TestClient
 
 from dejarun.alerts import oncall
-from dejarun.daemon.web import create_app
 from dejarun.report.wording import moment
 from dejarun.results import CaseResult, Finding
+from tests.report.browsing import client_of
 from tests.support.oncall import OnCall, broken, passing
 
 CASES = ("ann", "bob", "cyd")
@@ -49,8 +48,7 @@ def test_pages_reports_the_api_and_the_command_agree(after, resolve_after, steps
             elif firing := store.open_incidents()[step : step + 1]:
                 oncall.acknowledge(store, deployment, firing[0].id, desk.now, f"person{step}")
         written, truth = desk.runner.report(), store.open_incidents()
-        app = create_app(lambda: deployment, store, clock=lambda: desk.now)
-        site = TestClient(app, base_url="http://127.0.0.1")
+        site = client_of(deployment, store, clock=lambda: desk.now)
 
         listed = desk.project.run("alerts", "list", "--json").json()["alerts"]
         report = json.loads(written.json.read_text())

@@ -1,7 +1,7 @@
 import pytest
 
 from dejarun.report.html import case_id
-from tests.report.browsing import chromium, serving
+from tests.report.browsing import chromium, serving, token_of
 from tests.report.history import HOSTILE, HOUR, MORNING, History, add_trial, month
 
 NAME = "long" * 40 + HOSTILE
@@ -21,13 +21,15 @@ def urls(tmp_path_factory):
     trial = f"/runs/{run}/cases/{case_id(NAME)}/trials/1"
     paths = ["/", "/jobs/nightly", f"/runs/{run}", trial, "/traces", "/traces/aa11", "/reports"]
     with history.store, serving(history) as site:
-        yield [report.html.as_uri(), *(site + path for path in paths)]
+        token = token_of(history.deployment)
+        yield [report.html.as_uri(), f"{site}/?token={token}", *(site + path for path in paths)]
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
 def test_every_page_fits_is_styled_and_loads_nothing(browser, urls, width, scheme):
     with browser.new_page(viewport={"width": width, "height": 740}, color_scheme=scheme) as page:
-        requested, complaints = [], []
+        page.goto(urls[1])
+        urls, requested, complaints = [urls[0], *urls[2:]], [], []
         page.on("request", lambda request: requested.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))

@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 from dejarun.daemon.web import create_app
 from dejarun.report.html import case_id
 from dejarun.results import TrialResult
-from tests.report.browsing import serving
+from tests.report.browsing import serving, token_of
 from tests.report.history import HOSTILE, HOUR, MORNING, History, add_trial, breaking, case
 
 TOKEN = "a-long-enough-token"
@@ -39,6 +39,7 @@ def site(history, troubles):
         serving(history, problems=lambda: troubles, **extra) as url,
         httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
     ):
+        client.headers["authorization"] = f"Bearer {token_of(history.deployment)}"
         yield client
 
 
@@ -162,6 +163,36 @@ def test_the_host_header_is_checked(history, site, host, status):
     assert site.get("/metrics", headers={"host": host}).status_code == status
 
 
+def test_with_no_token_set_the_daemons_own_only_reads(history, site):
+    token = site.headers.pop("authorization").split()[1]
+    file = history.deployment.settings.state / "web-token"
+    assert (file.read_text().strip(), file.stat().st_mode & 0o777) == (token, 0o600)
+    for path in ("/", "/traces", "/api/traces", "/reports", "/api", "/?token=", "/?token=x"):
+        refusal = site.get(path)
+        assert (refusal.status_code, "serve --link" in refusal.text) == (401, True), path
+    assert site.get("/healthz").status_code == site.get("/metrics").status_code == 200
+
+    landed = site.get(f"/traces?token={token}&status=ok", follow_redirects=True)
+    assert landed.url.raw_path == b"/traces?status=ok" and "Signed in as a reader" in text(landed)
+    assert token not in landed.text + str(dict(site.cookies))
+    assert token not in site.get("/", auth=(token, token)).text
+    assert site.post("/api/jobs/api/runs").status_code == 403
+    configure(history, admin_token=TOKEN)
+    assert site.post("/api/jobs/api/runs").status_code == 403
+    assert "<button" not in site.get("/jobs/api").text and site.get("/sign-in").status_code == 401
+    admin = site.get("/jobs/api", auth=("noor", TOKEN))
+    assert "Run it now" in text(admin) and "Signed in as noor" in text(admin)
+    configure(history, token="another-long-token")
+    assert site.get("/").status_code == site.get("/metrics").status_code == 401
+
+
+def test_a_token_that_others_could_read_is_replaced(history):
+    first = token_of(history.deployment)
+    assert token_of(history.deployment) == first
+    (history.deployment.settings.state / "web-token").chmod(0o644)
+    assert token_of(history.deployment) != first
+
+
 def test_another_address_takes_the_token(history, site):
     configure(history, listen="0.0.0.0:8470", token=TOKEN)  # only loopback is bound
     for path in ("/", "/metrics", "/traces", "/nowhere", f"/?token={TOKEN}"):
@@ -177,7 +208,8 @@ def test_another_address_takes_the_token(history, site):
 def test_a_reload_cannot_unlock_an_address_that_is_still_bound(history):
     app = create_app(lambda: history.deployment, history.store)
     in_process = TestClient(app)  # its server address is not loopback
-    assert in_process.get("/", headers={"host": "localhost"}).status_code == 403
+    assert in_process.get("/", headers={"host": "localhost"}).status_code == 401
+    assert in_process.get("/metrics", headers={"host": "localhost"}).status_code == 401
 
 
 def test_the_daemons_troubles_hold_no_secret(history, site, troubles, monkeypatch):

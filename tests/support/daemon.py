@@ -27,7 +27,7 @@ def until(condition, seconds=90, explain=str):
 class Daemon:
     def __init__(self, project, env=None, command=("serve",)):
         self.process = project.start(*command, env=env, stdout=subprocess.DEVNULL)
-        self.lines = []
+        self.project, self.lines = project, []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -64,7 +64,11 @@ class Daemon:
         return self.events(event, **fields)[times - 1]
 
     def get(self, path, **options):
-        return httpx.get(self.sees("started")["url"] + path, timeout=60, trust_env=False, **options)
+        """With the token that the daemon made for itself, if it made one."""
+        url = self.sees("started")["url"] + path
+        if (file := self.project.root / ".dejarun/web-token").exists():
+            options.setdefault("auth", ("", file.read_text().strip()))
+        return httpx.get(url, timeout=60, trust_env=False, **options)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

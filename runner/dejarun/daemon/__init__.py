@@ -12,12 +12,14 @@ def serve(
     *,
     stop: Event | None = None,
     ready: Callable[[str], object] | None = None,
+    make_admin: bool = False,
 ) -> bool:
     """Run until `stop` is set or, on the main thread, until SIGTERM or SIGINT.
 
     `ready` is given the address of the pages. Returns False if a job outlasted the drain:
     its threads then keep the process alive. Raises ConfigError or StoreError if it cannot start.
+    With `make_admin`, its sign-in link also allows changes.
     """
     from dejarun.daemon.service import run  # the pages are imported without the scheduler
 
-    return run(config_path, stop or Event(), ready)
+    return run(config_path, stop or Event(), ready, make_admin)

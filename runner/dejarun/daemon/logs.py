@@ -33,7 +33,10 @@ class Secrets:
 
     def learn(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._known |= set(deployment.secrets)
+        self.add(*deployment.secrets)
+
+    def add(self, *secrets: str) -> None:
+        self._known |= set(filter(None, secrets))
 
     def hide(self, text: str) -> str:
         # A kept redactor would grow with each value that it saw.

@@ -3,6 +3,8 @@
 import logging
 import os
 import resource
+import shlex
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
@@ -29,7 +31,7 @@ from dejarun.daemon.requested_runs import RequestedRuns
 from dejarun.daemon.scheduler import Scheduler
 from dejarun.daemon.signals import SignalRequests, requests_by_signal
 from dejarun.daemon.tasks import Tasks
-from dejarun.daemon.web import create_app
+from dejarun.daemon.web import Tokens, create_app
 from dejarun.durations import format_duration
 from dejarun.errors import StoreError
 from dejarun.jobs import Runner
@@ -47,7 +49,7 @@ _OPEN_FILES = 8192
 Ready = Callable[[str], object] | None
 
 
-def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
+def run(config_path: Path | None, stop: Event, ready: Ready, make_admin: bool) -> bool:
     _raise_file_limit()
     with ExitStack() as held:
         requests = held.enter_context(requests_by_signal())
@@ -57,7 +59,8 @@ def run(config_path: Path | None, stop: Event, ready: Ready) -> bool:
         runner = held.enter_context(Runner(configuration.current))
         leadership = held.enter_context(lead(configuration.current, runner.store))
         bound = held.enter_context(listener.bind(configuration.current))
-        service = _Service(configuration, runner, secrets, requests, leadership)
+        tokens = Tokens(lambda: configuration.current, make_admin=make_admin)
+        service = _Service(configuration, runner, secrets, tokens, requests, leadership)
         return service.run(bound, stop, ready)
 
 
@@ -76,11 +79,13 @@ class _Service:
         configuration: Configuration,
         runner: Runner,
         secrets: Secrets,
+        tokens: Tokens,
         requests: SignalRequests,
         leadership: Leadership,
     ) -> None:
         self._configuration, self._runner = configuration, runner
-        self._secrets, self._requests = secrets, requests
+        self._secrets, self._tokens, self._requests = secrets, tokens, requests
+        self._url, self._link = "", ""
         self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
         self._clock_watch = watch = ClockWatch(system_clock)
@@ -94,7 +99,8 @@ class _Service:
         self._closing = Event()
 
     def run(self, bound: socket, stop: Event, ready: Ready) -> bool:
-        url = listener.address(bound)
+        url = self._url = listener.address(bound)
+        self._offer_link()
         with listener.serving(self._app(), bound):
             try:
                 self._start(url)
@@ -115,6 +121,7 @@ class _Service:
         return create_app(
             self._deployment,
             store,
+            tokens=self._tokens,
             runs=self._requested,
             problems=lambda: [problem.message for problem in health.problems()],
             routes=[Metrics(self._deployment, store, health, self._scheduler, self._tasks).route()],
@@ -138,6 +145,18 @@ class _Service:
         keep_doing(self._probe, _PROBE, self._closing)
         keep_doing(self._rewind_store, _TICK, self._closing)
         keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK, self._closing)
+
+    def _offer_link(self) -> None:
+        """The link holds a token, so only a terminal is shown it."""
+        link = self._tokens.publish_link(self._url) or ""
+        self._secrets.add(self._tokens.reader, self._tokens.admin)
+        if link and link != self._link:
+            if terminal := next((out for out in (sys.stdout, sys.stderr) if out.isatty()), None):
+                print(f"To sign in, open {link}", file=terminal, flush=True)
+            else:
+                command = ["dejarun", "--config", str(self._deployment().file), "serve", "--link"]
+                log("sign_in", f"For a link that signs in, run: {shlex.join(command)}")
+        self._link = link
 
     def _tick(self) -> None:
         """Touches neither the database nor the network, so that a signal is always heard."""
@@ -200,6 +219,7 @@ class _Service:
         self._secrets.learn(deployment)
         self._runner.reconfigure(deployment)
         self._configuration.current = deployment
+        self._offer_link()
         self._follow()
         log("reloaded", f"Reloaded the configuration: {self._scheduled()}.")
 

@@ -39,7 +39,7 @@ def demo(
         report = Story(folder, world, _Narrator(), scripted=not model_url).tell()
         console.say(("\nReport: ", "bold"), str(report))
         if serve:
-            daemon.serve(folder / "config.yaml", ready=_announce)
+            daemon.serve(folder / "config.yaml", ready=_announce, make_admin=True)
 
 
 def _announce(url: str) -> None:

@@ -10,7 +10,7 @@ from starlette.routing import Route
 from dejarun.config import Deployment
 from dejarun.context import Clock, system_clock
 from dejarun.daemon.requested_runs import RequestedRuns
-from dejarun.daemon.web.access import AccessControl
+from dejarun.daemon.web.access import AccessControl, Tokens
 from dejarun.daemon.web.api import Api
 from dejarun.daemon.web.changes import Changes
 from dejarun.daemon.web.forms import form_routes
@@ -19,7 +19,7 @@ from dejarun.daemon.web.reads import Reads
 from dejarun.errors import DejarunError
 from dejarun.store import Store
 
-__all__ = ["create_app"]
+__all__ = ["Tokens", "create_app"]
 
 
 def create_app(
@@ -27,6 +27,7 @@ def create_app(
     store: Store,
     *,
     clock: Clock = system_clock,
+    tokens: Tokens | None = None,
     runs: RequestedRuns | None = None,
     problems: Callable[[], list[str]] = list,
     routes: Sequence[Route] = (),
@@ -38,10 +39,11 @@ def create_app(
     `public` ones answer anybody who can connect.
     """
     reads = Reads(deployment, store, clock)
-    pages, changes = Pages(reads, problems), Changes(reads, runs)
+    tokens = tokens or Tokens(deployment)
+    pages, changes = Pages(reads, tokens, problems), Changes(reads, runs)
     guard = Middleware(
         AccessControl,
-        settings=lambda: deployment().settings.web,
+        tokens=tokens,
         public={route.path for route in public},
     )
     return Starlette(

@@ -1,22 +1,29 @@
-"""Who may read and who may change, and what a browser may do with them."""
+"""Who may read and who may change, and what a browser may do with the pages."""
 
 import base64
 import hmac
 import re
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote, urlencode, urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dejarun.config import Deployment
 from dejarun.config.specs.service import WebSettings, is_loopback
+from dejarun.files import write_atomically
+
+TOKEN_FILE, LINK_FILE = "web-token", "web-link"  # in the state folder
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]*)?")
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="dejarun", charset="UTF-8"'}
-_HOW = "Give {} as the password (with {}), or as a bearer token."
+_SIGNED_IN_SECONDS = 30 * 86400
 _HEADERS = {
     # Each page narrows style-src to its own stylesheet's hash, which a past report keeps.
     "Content-Security-Policy": (
@@ -30,12 +37,80 @@ _HEADERS = {
 }
 
 
+class Tokens:
+    """The tokens that open the pages: the configuration's, or else the daemon's own.
+
+    With `make_admin`, as in the demo, it also makes an admin token that lasts until it stops.
+    """
+
+    def __init__(self, deployment: Callable[[], Deployment], *, make_admin: bool = False) -> None:
+        self._deployment = deployment
+        self._own_admin = secrets.token_urlsafe(24) if make_admin else ""
+
+    @property
+    def web(self) -> WebSettings:
+        return self._deployment().settings.web
+
+    @property
+    def is_configured(self) -> bool:
+        return bool((self.web.token or "").strip())
+
+    @property
+    def reader(self) -> str:
+        return (self.web.token or "").strip() or self._own_reader
+
+    @property
+    def admin(self) -> str:
+        """Empty while changes are off."""
+        return (self.web.admin_token or "").strip() or self._own_admin
+
+    @property
+    def linked(self) -> str:
+        """The token that the sign-in link carries. A configured token is never put in a link."""
+        return self._own_admin or ("" if self.is_configured else self._own_reader)
+
+    def publish_link(self, address: str) -> str | None:
+        """Keep the sign-in link where `dejarun serve --link` finds it, and return it."""
+        file = self._deployment().settings.state / LINK_FILE
+        link = f"{self.web.site or address}/?token={self.linked}" if self.linked else None
+        with suppress(OSError):  # a full disk must not keep the daemon from saying so
+            file.unlink(missing_ok=True)
+            if link:
+                write_atomically(file, f"{link}\n".encode())
+        return link
+
+    @cached_property
+    def _own_reader(self) -> str:
+        return _kept_token(self._deployment().settings.state / TOKEN_FILE)
+
+
+def _kept_token(file: Path) -> str:
+    """The file's token. One that others could have read is replaced."""
+    with suppress(OSError, ValueError):
+        if not file.stat().st_mode & 0o077 and (token := file.read_text().strip()):
+            return token
+    token = secrets.token_urlsafe(24)
+    with suppress(OSError):
+        file.unlink(missing_ok=True)
+        write_atomically(file, f"{token}\n".encode())
+    return token
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """Who sent a request. It is in `request.state.visitor`."""
+
+    name: str = ""  # as given with the token, if any was
+    can_read: bool = False
+    can_change: bool = False
+
+
 @dataclass(frozen=True)
 class AccessControl:
     """Middleware that checks a request's token and host, and adds the security headers."""
 
     app: ASGIApp
-    settings: Callable[[], WebSettings]
+    tokens: Tokens
     public: set[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,50 +120,95 @@ class AccessControl:
             await send(message)
 
         app = self.app
-        if scope["type"] == "http" and scope["path"] not in self.public:
-            app = _refusal(self.settings(), scope) or app
+        if scope["type"] == "http":
+            request = Request(scope)
+            request.state.visitor = self._visitor(request)
+            if scope["path"] not in self.public:
+                app = self._intercept(request) or app
         await app(scope, receive, send_guarded)
 
+    def _visitor(self, request: Request) -> Visitor:
+        name, offered = _credentials(request.headers)
+        cookie = request.cookies.get(_cookie_name(request), "").encode(errors="replace")
+        both = self.tokens.reader, self.tokens.admin
+        reads, changes = (_fits(offered, each) or _fits(cookie, _cookie_for(each)) for each in both)
+        is_token = any(each and each in name for each in both)  # typed into the wrong box
+        return Visitor("" if is_token else name, reads or changes, changes)
 
-def _refusal(web: WebSettings, scope: Scope) -> Response | None:
-    headers, server = Headers(scope=scope), scope.get("server")
-    is_api = is_api_path(scope["path"])
+    def _intercept(self, request: Request) -> Response | None:
+        """A refusal or a sign-in, or None for a request that may go on."""
+        tokens, web, visitor = self.tokens, self.tokens.web, request.state.visitor
+        path, server = request.scope["path"], request.scope.get("server")
+        is_api = is_api_path(path)
 
-    def refused(status: int, text: str) -> Response:
-        asks = _CHALLENGE if status == 401 else None
-        if is_api:
-            return JSONResponse({"error": text}, status, asks)
-        return PlainTextResponse(f"{text}\n", status, asks)
+        def refused(status: int, text: str) -> Response:
+            # Basic makes a browser ask for a password, which would hide how to get the link.
+            scheme = "Basic" if web.token or web.admin_token else "Bearer"
+            challenge = {"WWW-Authenticate": f'{scheme} realm="dejarun", charset="UTF-8"'}
+            asks = challenge if status == 401 else None
+            if is_api:
+                return JSONResponse({"error": text}, status, asks)
+            return PlainTextResponse(f"{text}\n", status, asks)
 
-    token, admin_token = (web.token or "").strip(), (web.admin_token or "").strip()
-    can_read, can_change = (_fits(credentials(headers)[1], each) for each in (token, admin_token))
-    # The socket is asked too: a reload can drop the token while the old address stays bound.
-    exposed = not is_loopback(web.host) or bool(server and not is_loopback(server[0]))
-    if exposed and not (token or admin_token):
-        return refused(403, "This address needs web.token. Set it, or restart dejarun.")
-    # Behind the token, a foreign name gains nothing, and containers go by many names.
-    if not exposed and not _is_ours(headers.get("host", ""), web):
-        return refused(
-            400, "These pages do not answer to that host name. Use localhost, or set web.url."
-        )
-    if (token or exposed) and not (can_read or can_change):
-        return refused(401, _HOW.format("web.token", "any user name"))
-    if scope["method"] != "POST" or scope["path"] == "/":
+        # The socket is asked too: a reload can change the settings while an address stays bound.
+        exposed = not is_loopback(web.host) or bool(server and not is_loopback(server[0]))
+        # Behind the token, a foreign name gains nothing, and containers go by many names.
+        if not exposed and not _is_ours(request.headers.get("host", ""), web):
+            return refused(
+                400, "These pages do not answer to that host name. Use localhost, or set web.url."
+            )
+        offered = request.query_params.get("token", "").encode(errors="replace")
+        if request.method == "GET" and not is_api and _fits(offered, tokens.linked):
+            return _signed_in(request, tokens.linked, web)
+        if path == "/metrics" and not (exposed or tokens.is_configured):
+            return None
+        if not visitor.can_read:
+            return refused(401, _HOW_TO_READ[tokens.is_configured])
+        if path != "/sign-in" and (request.method != "POST" or path == "/"):
+            return None
+        if not tokens.admin:
+            return refused(403, "Changes are off. To turn them on, set web.admin_token.")
+        if request.method == "POST" and _is_from_another_site(request.headers, web):
+            return refused(403, "This request came from another site. Behind a proxy, set web.url.")
+        if not visitor.can_change:
+            # Only 401 makes a browser ask for another password.
+            how = "Give web.admin_token as the password (with your name), or as a bearer token."
+            return refused(403 if is_api else 401, how)
         return None
-    if not admin_token:
-        return refused(403, "Changes are off. To turn them on, set web.admin_token.")
-    if _is_from_another_site(headers, web):
-        return refused(403, "This request came from another site. Behind a proxy, set web.url.")
-    if not can_change:
-        # Only 401 makes a browser ask for another password.
-        return refused(
-            403 if can_read and is_api else 401, _HOW.format("web.admin_token", "your name")
-        )
-    return None
+
+
+_HOW_TO_READ = {
+    True: "Give web.token as the password (with any user name), or as a bearer token.",
+    False: (
+        'These pages need a token. For a link that signs in, run "dejarun serve --link" on the '
+        f'daemon\'s host. A program sends the text of "{TOKEN_FILE}", in the state folder, as a '
+        "bearer token."
+    ),
+}
 
 
 def is_api_path(path: str) -> bool:
     return f"{path}/".startswith("/api/")
+
+
+def _signed_in(request: Request, token: str, web: WebSettings) -> Response:
+    """Moves the token from the address bar into a cookie."""
+    rest = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+    page = quote(request.scope["path"].rpartition("/")[2], errors="replace")
+    response = RedirectResponse(f"./{page}?{rest}".removesuffix("?"), 303)
+    secure = (web.site or "").startswith(f"https://{request.headers.get('host')}")
+    name, value = _cookie_name(request), _cookie_for(token)
+    response.set_cookie(name, value, _SIGNED_IN_SECONDS, secure=secure, httponly=True)
+    return response
+
+
+def _cookie_name(request: Request) -> str:
+    """Daemons on one host share its cookies, whatever their ports."""
+    return f"dejarun-{(request.scope.get('server') or ('', 0))[1]}"
+
+
+def _cookie_for(token: str) -> str:
+    return token and hmac.new(token.encode(errors="replace"), b"cookie", "sha256").hexdigest()
 
 
 def _fits(offered: bytes, token: str) -> bool:
@@ -113,7 +233,7 @@ def _is_ours(header: str, web: WebSettings) -> bool:
     return is_loopback(host) or host == urlsplit(web.url or "").hostname
 
 
-def credentials(headers: Headers) -> tuple[str, bytes]:
+def _credentials(headers: Headers) -> tuple[str, bytes]:
     """The user name, if one is given, and the token."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":

@@ -15,7 +15,6 @@ from dejarun.alerts.overview import AlertView
 from dejarun.alerts.wording import subject
 from dejarun.daemon.logs import log
 from dejarun.daemon.requested_runs import Busy, RequestedRuns, StartedRun
-from dejarun.daemon.web.access import credentials
 from dejarun.daemon.web.lookup import RunTraces
 from dejarun.daemon.web.reads import Reads
 from dejarun.durations import parse_duration
@@ -71,7 +70,7 @@ async def read_change(request: Request, kind: type[C]) -> C:
     except (ValueError, RecursionError) as error:
         keys = ", ".join(kind.__struct_encode_fields__)
         raise HTTPException(400, f"The body cannot be used: {error}. It takes {keys}.") from None
-    change.by = one_line(change.by or credentials(request.headers)[0], 100) or "admin"
+    change.by = one_line(change.by or request.state.visitor.name, 100) or "admin"
     return change
 
 

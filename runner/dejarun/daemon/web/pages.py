@@ -10,14 +10,14 @@ from urllib.parse import urlencode
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from dejarun.alerts.overview import overview, views
 from dejarun.canary.cases import cases_of
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.config.secrets import DeploymentRedactor
-from dejarun.daemon.web.access import is_api_path
+from dejarun.daemon.web.access import Tokens, is_api_path
 from dejarun.daemon.web.api import as_json
 from dejarun.daemon.web.lookup import RunTraces
 from dejarun.daemon.web.reads import STATUSES, Reads, found
@@ -57,13 +57,14 @@ _HELPERS = {
 class Pages:
     """The HTML pages."""
 
-    def __init__(self, reads: Reads, problems: Callable[[], list[str]]) -> None:
-        self._reads, self._problems = reads, problems
+    def __init__(self, reads: Reads, tokens: Tokens, problems: Callable[[], list[str]]) -> None:
+        self._reads, self._tokens, self._problems = reads, tokens, problems
         self._deployment, self._store, self._clock = reads.deployment, reads.store, reads.clock
 
     def routes(self) -> list[Route]:
         return [
             Route("/", self.status),
+            Route("/sign-in", lambda request: RedirectResponse("./", 303)),
             Route("/jobs/{name}", self.job),
             Route("/runs/{run}", self.run),
             Route("/runs/{run}/cases/{case}", self.case),
@@ -237,6 +238,8 @@ class Pages:
         up = "/.." * (request.scope["path"].count("/") - 1)
         deployment = self._deployment()
         shared = {"zone": deployment.zone, "site": f".{up}", "live": True}
-        shared["can_change"] = bool((deployment.settings.web.admin_token or "").strip())
+        visitor = request.state.visitor
+        shared |= {"visitor": visitor, "can_change": visitor.can_change}
+        shared["changes_are_on"] = bool(self._tokens.admin)
         page = environment(__package__).get_template(f"{template}.html")
         return HTMLResponse(page.render(_HELPERS | shared | context).encode(errors="replace"))
