@@ -31,14 +31,16 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
             story = ""
             while "The daemon is at" not in story and (line := demo.stdout.readline()):
                 story += line
-            page = httpx.get(re.search(r"The daemon is at (\S+)\. ", story)[1], verify=False)
+            link = Project(tmp_path / "demo").run("serve", "--link").out.strip()
+            page = httpx.get(link, follow_redirects=True, trust_env=False)
             demo.send_signal(signal.SIGTERM)
             _, logged = demo.communicate(timeout=60)
         finally:
             demo.kill()
     assert demo.returncode == 0
     assert "Traceback" not in logged
-    assert "support-eval" in page.text
+    assert "support-eval" in page.text and "Signed in as admin" in page.text
+    assert link.partition("token=")[2] not in story + logged
     assert "scripted stand-in" in story
     assert "2 while recording, 0 since" in story
     moved = story.partition("Did the world change?")[2]
