@@ -5,10 +5,14 @@ import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
+import msgspec
 import pytest
 
 import dejarun
+from dejarun.trace import storage
+from dejarun.trace.events import End, Header
 from tests.support.model import says
 from tests.support.runs import lines
 from tests.workflow.desk import NEW_PROMPT, PLEASE_REFUND, days_ago, shop_model
@@ -46,6 +50,46 @@ def test_list_narrows_by_status_agent_tag_and_age(desk):
         rf"{eight} .* triage +failed +0 .* ticket=8 +no owner +8", ran.out.splitlines()[1]
     )
     assert "The newest 1 of 3" in ran.err
+
+
+def test_search_finds_an_id_a_tag_and_a_value_in_a_tool_call(desk):
+    @dejarun.tool(effect="read")
+    def look_up(ticket):
+        return {"padding": "x " * 20_000, "depot": f"Großbeeren-{ticket}"}
+
+    @dejarun.agent
+    def triage(question, ticket):
+        dejarun.tag(queue=f"north{ticket}")
+        look_up(ticket * 1111)
+        return "Done."
+
+    triage("Where is it?", 7), triage("And mine?", 8)
+    rows = desk.run("traces", "list", "--json").json()["traces"]
+    (seven,) = (row["id"] for row in rows if "Where is it?" in row["input"])
+    for words in (seven[:8], "north7", "queue=north7", "7777", "GROSSBEEREN-7777 where"):
+        assert listed(desk, "--search", words) == [seven], words
+    for words in ("7777 mine", "effect", "padding"):  # the names of fields are no values
+        assert listed(desk, "--search", words) == [], words
+    assert "redacted" in desk.run("traces", "list", "--search", "mia@example.com").err
+
+
+def test_pages_of_a_listing_fit_together_and_read_few_files(tmp_path, monkeypatch):
+    folder, start = storage.open(tmp_path), datetime(2026, 3, 1, tzinfo=UTC)
+    for n in range(200):
+        began = start + timedelta(seconds=n / 3)
+        events = Header(2, f"{n * 37 % 200:04}", "a", began), End("ok", 0)
+        filed = start + timedelta(days=1) if n % 40 == 0 else None  # as an imported run may be
+        folder.save("".join(f"{msgspec.json.encode(each).decode()}\n" for each in events), filed)
+    pages = [folder.page(None, None, 30)]
+    while pages[-1].more:
+        pages.append(folder.page(None, pages[-1].traces[-1].id, 30))
+    assert [row.id for page in pages for row in page.traces] == [
+        f"{n * 37 % 200:04}" for n in reversed(range(200))
+    ]
+    opened, real = [], os.open
+    monkeypatch.setattr(os, "open", lambda *given: opened.append(1) or real(*given))
+    assert folder.page(None, None, 30, inputs=True).total == 200 and len(opened) < 45
+    assert folder.agents() == ["a"]
 
 
 def test_list_passes_over_a_corrupt_file_and_says_so(desk, traces):

@@ -25,6 +25,7 @@ from dejarun.trace.events import (
     Tags,
     Trace,
     placeholder,
+    standing,
 )
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -283,6 +284,7 @@ class _Builder:
     def finish(self) -> Trace:
         trace, end = self.trace, self.trace.end
         trace.calls = [self._calls[n] for n in sorted(self._calls)]
+        trace.marks = standing(trace.marks)
         trace.end_order = list(self._calls)
         trace.unfinished = [begun for begun in self._begun if begun.n not in self._calls]
         if end is None:

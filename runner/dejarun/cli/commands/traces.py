@@ -39,7 +39,7 @@ def list_(
     since: Annotated[str | None, option("DURATION", "Only younger than this, as in 2h.")] = None,
     older_than: Annotated[str | None, option("DURATION", "Only older than this.")] = None,
     search: Annotated[
-        str | None, option("WORDS", "Only with these in the input, outcome or reason.")
+        str | None, option("WORDS", "Only with these in the id, tags, input, calls or outcome.")
     ] = None,
     limit: Annotated[
         int | None, option("N", "The newest N, 0 for all; a table has 50.", min=0)
@@ -56,27 +56,27 @@ def list_(
     latest = now - duration_option("--older-than", older_than) if older_than else None
     traces = trace_lookup(ctx, despite_problems(ctx))
     most = (50 if limit is None and not as_json else limit) or None
-    # An object store is read no further than needed, at the price of not knowing the total.
-    enough = most + 1 if most and traces.folder.is_remote else None
-    found = traces.folder.list(
-        agent,
+    listed, more, total = traces.folder.page(
         status.value if status else None,
-        earliest,
-        enough,
+        None,
+        most,
+        agent=agent,
+        since=earliest,
         until=latest,
-        tags=tag or (),
-        search=search or "",
-        inputs=bool(search or most),
+        tags=tuple(tag or ()),
+        search=search,
+        inputs=True,
     )
     for problem in traces.folder.unreadable:
         console.warn(problem)
-    listed = found[:most]
     if as_json:
         console.print_json({"traces": listed})
         return
-    if not found:
+    if not listed:
         filtered = status or agent or tag or since or older_than or search
         remedy = "" if filtered else " An agent records to DEJARUN_TRACES, or else to ./traces."
+        if "@" in (search or ""):
+            remedy = " E-mail addresses are redacted, so search by a tag or an id."
         place = shown_location(traces.folder.location)
         console.note(f"No trace{' fits' if filtered else ''} in {place}.{remedy}")
         return
@@ -98,9 +98,9 @@ def list_(
     console.table(
         ("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON", "INPUT"), rows
     )
-    if len(found) > len(listed):
-        total = "; there are more" if enough else f" of {len(found):,}"
-        console.note(f"The newest {len(listed):,}{total}. --limit 0 shows them all.")
+    if more:
+        rest = f" of {total:,}" if total else "; there are more"
+        console.note(f"The newest {len(listed):,}{rest}. --limit 0 shows them all.")
 
 
 @app.command()

@@ -10,7 +10,7 @@ _QUERY = {
     "before": ("string", "The `next` of the page before."),
     "wait": ("number", "Seconds to wait for the run's end."),
     "all": ("boolean", "Also resolved alerts."),
-    "q": ("string", "Words of the input, outcome or reason."),
+    "q": ("string", "An id, or words of the tags, input, tool calls, outcome or reason."),
     "agent": ("string", "The agent's name."),
     "status": ("string", "ok, failed, cancelled or incomplete."),
     "tag": ("string", "KEY or KEY=VALUE. It may be repeated."),
@@ -42,6 +42,7 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         [*types, ApiError], ref_template="#/components/schemas/{name}"
     )
+    _drop_boolean_items(components)
     content = {
         kind: {"application/json": {"schema": reference}}
         for kind, reference in zip([*types, ApiError], references, strict=True)
@@ -76,3 +77,12 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _drop_boolean_items(schema: Any) -> None:
+    """A tuple has "items": false, which client generators refuse. Its maxItems says the same."""
+    if isinstance(schema, dict) and schema.get("items") is False:
+        del schema["items"]
+    if isinstance(schema, dict | list):
+        for inner in schema.values() if isinstance(schema, dict) else schema:
+            _drop_boolean_items(inner)

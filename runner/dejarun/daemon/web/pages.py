@@ -164,6 +164,7 @@ class Pages:
             "traces",
             page=page,
             unreadable=len(unreadable),
+            agents=RunTraces(self._deployment()).folder.agents(),
             statuses=list(STATUSES),
             filters=dict(filters),
             older=urlencode([*filters, ("before", page.traces[-1].id)]) if page.more else None,

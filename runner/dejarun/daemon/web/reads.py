@@ -58,7 +58,7 @@ class Reads:
             given.get("before"),
             size,
             agent=given.get("agent"),
-            tags=[composed(tag.strip()) for tag in query.getlist("tag") if tag.strip()],
+            tags=tuple(composed(tag.strip()) for tag in query.getlist("tag") if tag.strip()),
             since=self.moment(given, "since"),
             until=self.moment(given, "until"),
             search=given.get("q"),

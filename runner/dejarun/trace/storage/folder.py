@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from heapq import heappush, heappushpop
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -20,12 +22,13 @@ from dejarun.trace.ids import why_missing
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path
-from dejarun.trace.storage.search import Query
-from dejarun.trace.storage.summary import Summary, read_ends
+from dejarun.trace.storage.summary import Query, Summary, read_ends
 
 DEFAULT_RETENTION = timedelta(days=30)
 _NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
 _STAMP = "%Y%m%dT%H%M%S"
+_ALL = Query()
+_MOST_AGENTS = 100
 _POLICY, TOTAL = ".retention", ".usage"
 _OWN_FILES = _POLICY, TOTAL, ".gitignore"
 
@@ -38,6 +41,14 @@ def file_name(header: Header, at: datetime | None = None) -> str:
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
 
+def _stamp(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):{_STAMP}}"
+
+
+def _order(summary: Summary) -> tuple[datetime, str]:
+    return summary.started, summary.id
+
+
 def id_in_name(location: str) -> str | None:
     named = _NAME.fullmatch(os.path.basename(location))
     return named["id"] if named else None
@@ -48,7 +59,7 @@ class Page(NamedTuple):
 
     traces: list[Summary]
     more: bool
-    total: int | None  # None where counting would mean listing a whole store
+    total: int | None  # None where counting would mean reading every trace
 
 
 class Policy(msgspec.Struct):
@@ -124,41 +135,62 @@ class TraceFolder:
         """Newest first. `filters` are the other fields of a `Query`."""
         return self._select(Query(agent, status, since, **filters), None, limit, paged=False).traces
 
-    def page(self, status: RunStatus | None, before: str | None, size: int, **filters: Any) -> Page:
+    def page(
+        self, status: RunStatus | None, before: str | None, size: int | None, **filters: Any
+    ) -> Page:
         """The traces that follow the one whose id is `before`."""
         return self._select(Query(status=status, **filters), before, size, paged=True)
 
     def _select(self, query: Query, before: str | None, size: int | None, *, paged: bool) -> Page:
-        earliest = f"{query.since.astimezone(UTC):{_STAMP}}" if query.since else ""
-        found, self.unreadable = [], []
-        for entry in self._entries():
-            if earliest and entry.name < earliest and _NAME.fullmatch(entry.name):
-                continue
-            if summary := self._summarise(entry.path, query):
-                found.append(summary)
-        found.sort(key=lambda summary: (summary.started, summary.id), reverse=True)
-        ids = [summary.id for summary in found] if before else []
-        rest = found[ids.index(before) + 1 :] if before and before in ids else found
-        return Page(rest[:size], size is not None and len(rest) > size, len(found))
+        """Reads from the newest file back, and no further than `size` traces need."""
+        earliest = _stamp(query.since) if query.since else ""
+        # A run began no later than its file's name says. A file named otherwise may be of any time.
+        files = [(e.name[:15] if _NAME.fullmatch(e.name) else "~", e.path) for e in self._entries()]
+        files.sort(reverse=True)
+        self.unreadable = []
+        last = next(filter(None, map(self._summarise, self.ids(before) if before else ())), None)
+        found: builtins.list[Summary] = []
+        newest: builtins.list[str] = []  # a heap of the latest starts so far, one over `size`
+        total = None
+        for stamp, path in files:
+            if size is not None and len(newest) > size and stamp < newest[0]:
+                total = len(files) - len(self.unreadable) if query == Query(inputs=True) else None
+                break
+            if stamp >= earliest and (summary := self._summarise(path, query)):
+                total = (total or 0) + 1
+                if last is None or _order(summary) < _order(last):
+                    found.append(summary)
+                    if size is not None:
+                        keep = heappushpop if len(newest) > size else heappush
+                        keep(newest, _stamp(summary.started))
+        else:
+            total = total or 0
+        found.sort(key=_order, reverse=True)
+        return Page(found[:size], size is not None and len(found) > size, total)
 
-    def _summarise(self, path: str, query: Query) -> Summary | None:
-        """If it fits."""
+    def _summarise(self, path: str, query: Query = _ALL) -> Summary | None:
+        """The trace's row, if it fits the query."""
         try:
             ends = read_ends(path, with_input=query.inputs or bool(query.search))
+            summary = ends.summary
+            if (
+                query.status in (None, summary.status)
+                and query.fits_time(summary.started)
+                and query.fits_labels(summary.agent, summary.tags)
+                and (not query.search or ends.fits_search(query))
+            ):
+                return ends.with_input() if query.inputs else summary
         except FileNotFoundError:
-            return None  # pruned meanwhile
+            pass  # pruned meanwhile
         except (TraceError, OSError) as error:
             self.unreadable.append(str(error))
-            return None
-        summary = ends.summary
-        if not (
-            query.status in (None, summary.status)
-            and query.fits_time(summary.started)
-            and query.fits_labels(summary.agent, summary.tags)
-            and (not query.search or query.fits_words(ends.words()))
-        ):
-            return None
-        return ends.with_input() if query.inputs else summary
+        return None
+
+    def agents(self) -> builtins.list[str]:
+        """The names of the agents, from one trace of each that the files' names tell apart."""
+        one_each = {entry.name[17:].partition(".")[0]: entry.path for entry in self._entries()}
+        rows = map(self._summarise, islice(one_each.values(), _MOST_AGENTS))
+        return sorted({row.agent for row in rows if row and row.agent})
 
     def pack(self, now: datetime) -> None:
         """Prepare for searches. A folder needs nothing."""
@@ -168,7 +200,7 @@ class TraceFolder:
         found = {}
         for entry in self._entries():
             named = _NAME.fullmatch(entry.name)
-            summary = None if named else self._summarise(entry.path, Query())
+            summary = None if named else self._summarise(entry.path)
             run_id = named["id"] if named else summary.id if summary else ""
             if run_id.startswith(prefix):
                 found[entry.path] = run_id
@@ -233,7 +265,7 @@ class TraceFolder:
     ) -> builtins.list[str]:
         """Remove old traces. Only a file that the recorder named, with a header, is one."""
         cutoff, kept, removed = now - retention, set(self._names(keep)), []
-        stamp = f"{cutoff.astimezone(UTC):{_STAMP}}"
+        stamp = _stamp(cutoff)
         watched = set(self.policy().watched)
         for entry in self._entries():
             named = _NAME.fullmatch(entry.name)

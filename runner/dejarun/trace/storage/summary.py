@@ -1,13 +1,18 @@
-"""What a listing shows of a trace, read from the two ends of its file."""
+"""What a listing shows of a trace, read from the two ends of its file, and what it filters by."""
 
 import os
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from dejarun.redaction import streams
+from dejarun.text import composed, shorten
 from dejarun.trace.events import (
+    Call,
     End,
     Header,
     Input,
@@ -15,14 +20,17 @@ from dejarun.trace.events import (
     RunStatus,
     Trace,
     failure_reason,
+    response_text,
     run_status,
 )
 from dejarun.trace.reader import UNREADABLE, parse_header, parse_trace, read_trace
-from dejarun.trace.storage.search import preview, words_of
 
 _BLOCK = 16 * 2**10
+_PREVIEW = 160
+_AS_IN_JSON = re.compile(r"[\w@.:=#-]+", re.ASCII)  # a word that JSON writes with no escape
 _INPUT = b'{"type":"input"'
 _decode_input = msgspec.json.Decoder(Input).decode
+_decode_call = msgspec.json.Decoder(Call).decode
 _decode_closing = msgspec.json.Decoder(End | Mark).decode
 
 
@@ -41,24 +49,92 @@ class Summary(msgspec.Struct, gc=False):
     input: str = ""  # one short line, if the listing was asked for inputs
 
 
+class Query(msgspec.Struct, frozen=True):
+    """The filters of a listing. A run has to fit all of them."""
+
+    agent: str | None = None
+    status: RunStatus | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    tags: Sequence[str] = ()  # each KEY or KEY=VALUE
+    search: str | None = None
+    inputs: bool = False  # whether rows show the input, which costs a bucket a request for each
+
+    def fits_time(self, started: datetime) -> bool:
+        return (not self.since or started >= self.since) and (
+            not self.until or started < self.until
+        )
+
+    def fits_labels(self, agent: str | None, tags: dict[str, str]) -> bool:
+        for wanted in self.tags:
+            name, equals, value = wanted.partition("=")
+            if name not in tags or (equals and tags[name] != value):
+                return False
+        return self.agent in (None, agent)
+
+    def missing(self, run_id: str, tags: dict[str, str], words: str) -> list[str]:
+        """The words of the search that neither start the id nor are part of a tag or of `words`."""
+        known = f"{words} {_folded(' '.join(map('='.join, tags.items())))}"
+        return [
+            word
+            for word in _folded(self.search or "").split()
+            if word not in known and not (word[3:] and run_id.casefold().startswith(word))
+        ]
+
+
 class Ends(msgspec.Struct, gc=False):
     """What the two ends of a trace say."""
 
     summary: Summary
     arguments: dict[str, Any]
     end: End | None
+    data: bytes = b""  # the whole file, if that has been read
 
     @classmethod
     def of(cls, trace: Trace) -> "Ends":
         facts = trace.tags, trace.source, len(trace.calls)
         summary = _summary(trace.header, trace.end, trace.marks, *facts)
-        return cls(summary, trace.input.arguments if trace.input else {}, trace.end)
+        return cls(summary, trace.input.arguments if trace.input else {}, trace.end, trace.data)
 
     def words(self) -> str:
-        return words_of(self.arguments, self.end, self.summary.reason)
+        """The text of the run's input, outcome and reason, as a search compares it."""
+        end = self.end
+        outcome = end and end.result
+        if end and end.stream and isinstance(outcome, list):
+            outcome = streams.joined(outcome)
+        ending = end and [end.returned, end.failure, end.error and end.error.summary]
+        return _folded(" ".join(_texts([self.arguments, outcome, ending, self.summary.reason])))
+
+    def call_words(self) -> str:
+        """The same for what its tools were sent and gave back. This takes the whole file."""
+        values: list[Any] = []
+        for line in self._whole().splitlines():
+            if b'"call"' in line[:20] and b'"effect":"model"' not in line[:200]:
+                with suppress(*UNREADABLE):
+                    call = _decode_call(line)
+                    result = response_text(call) if call.kind == "http" else call.result
+                    if call.effect != "model" and call.kind in ("tool", "mcp", "http"):
+                        values += [call.name, call.args, result, call.error and call.error.summary]
+        return _folded(" ".join(_texts(values)))
+
+    def fits_search(self, query: Query) -> bool:
+        if not (missing := query.missing(self.summary.id, self.summary.tags, self.words())):
+            return True
+        # Most files are ruled out by their bytes, which costs far less than parsing them.
+        text = self._whole().decode(errors="replace").casefold()
+        if any(word not in text for word in missing if _AS_IN_JSON.fullmatch(word)):
+            return False
+        called = self.call_words()
+        return all(word in called for word in missing)
+
+    def _whole(self) -> bytes:
+        if not self.data:
+            with open(self.summary.location, "rb", buffering=0) as file:
+                self.data = file.read()
+        return self.data
 
     def with_input(self) -> Summary:
-        return msgspec.structs.replace(self.summary, input=preview(self.arguments))
+        return msgspec.structs.replace(self.summary, input=_preview(self.arguments))
 
 
 def summarise(path: str) -> Summary:
@@ -80,7 +156,8 @@ def read_ends(path: str, *, with_input: bool = True) -> Ends:
     if not (end and newline and first.startswith(b"{")):
         return Ends.of(read_trace(path))
     summary = _summary(parse_header(first, f"{path}:1"), end, marks, end.tags, path, end.calls)
-    return Ends(summary, _arguments(path, rest.partition(b"\n")[0]) if with_input else {}, end)
+    arguments = _arguments(path, rest.partition(b"\n")[0]) if with_input else {}
+    return Ends(summary, arguments, end, head if len(head) < _BLOCK else b"")
 
 
 def _arguments(path: str, second_line: bytes) -> dict[str, Any]:
@@ -114,3 +191,33 @@ def _summary(
     status, reason = run_status(end, marks), failure_reason(end, marks)
     ms = end.ms if end else 0.0
     return Summary(header.id, header.agent, header.started, status, reason, tags, path, calls, ms)
+
+
+def _preview(arguments: dict[str, Any]) -> str:
+    """The input on one short line, with a share of it for each argument."""
+    room = max(24, _PREVIEW // (len(arguments) or 1))
+    shown = {name: text for name, value in arguments.items() if (text := _gist(value, room))}
+    parts = shown.values() if len(arguments) == 1 else map("=".join, shown.items())
+    return shorten(" ".join(parts), _PREVIEW)
+
+
+def _gist(value: Any, room: int) -> str:
+    """A value in a few words. A conversation is given by its last message."""
+    last = value[-1] if isinstance(value, list) and value else None
+    if isinstance(last, dict) and "role" in last:
+        value = last.get("content", last)
+    return shorten(" ".join(" ".join(_texts(value))[: 4 * room].split()), room)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("$object", "$base64", "unset")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)
+
+
+def _folded(text: str) -> str:
+    return composed(text).casefold()

@@ -23,8 +23,7 @@ from dejarun.trace.storage.remote.index import Index
 from dejarun.trace.storage.remote.layout import Details, Entry, safe_id, stamp_of, trace_key
 from dejarun.trace.storage.remote.shipping import ship
 from dejarun.trace.storage.remote.spool import Spool
-from dejarun.trace.storage.search import Query
-from dejarun.trace.storage.summary import Ends
+from dejarun.trace.storage.summary import Ends, Query
 
 _LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
@@ -92,9 +91,12 @@ class RemoteFolder(TraceFolder):
         runs = index.runs(query)
         if before:
             runs = islice(dropwhile(lambda entry: entry.id != before, runs), 1, None)
-        found = index.summaries(runs, query, size)
-        more = paged and (len(found) > len(found[:size]) or next(runs, None) is not None)
-        return Page(found[:size], more, total=None)
+        found = index.summaries(runs, query, size and size + paged)
+        return Page(found[:size], len(found) > len(found[:size]), total=None)
+
+    def agents(self) -> builtins.list[str]:
+        """The names of the agents in the newest runs."""
+        return sorted({row.agent for row in self.list(limit=200) if row.agent})
 
     def pack(self, now: datetime) -> None:
         Index(self._bucket).pack(now)

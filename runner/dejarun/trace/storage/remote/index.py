@@ -26,8 +26,7 @@ from dejarun.trace.storage.remote.layout import (
     stamp_of,
     trace_key,
 )
-from dejarun.trace.storage.search import Query
-from dejarun.trace.storage.summary import Ends, Summary
+from dejarun.trace.storage.summary import Ends, Query, Summary
 
 _BATCH = 1000  # the most that S3 deletes at once, or lists
 _MOST_HOURS_AT_ONCE = 16
@@ -84,14 +83,14 @@ class Index:
                     return None  # pruned meanwhile
                 ends = Ends.of(parse_trace(data, location))
                 ends.summary.reason = details.reason
-                words, shown = ends.words(), ends.with_input().input
+                words, shown = f"{ends.words()} {ends.call_words()}", ends.with_input().input
         except (ValueError, msgspec.MsgspecError) as error:
             self.unreadable.append(f"{self._bucket.url}/{entry.key}: {error}. Remove this object.")
             return None
         except TraceError as error:
             self.unreadable.append(str(error))
             return None
-        if not query.fits_words(words or ""):
+        if query.missing(entry.id, details.tags, words or ""):
             return None
         known = entry.status, details.reason, details.tags, location, entry.calls, entry.tenths / 10
         shown = shown if query.inputs else None

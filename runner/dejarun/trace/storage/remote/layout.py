@@ -28,7 +28,7 @@ _ENTRY = re.compile(
     r"|mark-\d{8}T\d{12}Z-[0-9a-f]+(?:-ok|-cancelled|-incomplete)?)"
     r"\.(?P<calls>\d+)\.(?P<tenths>\d+)\.(?P<labels>[\w-]*)\.json"
 )
-_MOST_WORDS = 8192  # characters
+_MOST_WORDS = 32_768  # characters
 _LONGEST_NAME = 255  # stores that keep objects as files allow no more
 
 
@@ -48,7 +48,8 @@ class Details(msgspec.Struct):
 
     @classmethod
     def of(cls, ends: Ends) -> "Details":
-        run, words = ends.with_input(), " ".join(dict.fromkeys(ends.words().split()))
+        run = ends.with_input()
+        words = " ".join(dict.fromkeys(f"{ends.words()} {ends.call_words()}".split()))
         kept = words if len(words) <= _MOST_WORDS else None
         return cls(run.agent, run.tags, run.reason, input=run.input, words=kept, format=2)
 
