@@ -253,16 +253,14 @@ def _read_gemini(given: Object, chat: Conversation) -> None:
         for name in less(tool, "functionDeclarations"):
             chat.tool({"type": name}, None)
         for declared in map(_camel, objects(tool.get("functionDeclarations"))):
-            schema = declared.get("parametersJsonSchema") or _json_schema(
-                declared.get("parameters")
-            )
+            schema = declared.get("parametersJsonSchema") or json_schema(declared.get("parameters"))
             chat.tool(declared, schema)
     calling = _camel(_camel(body.get("toolConfig")).get("functionCallingConfig"))
     names, chat.choice = calling.get("allowedFunctionNames"), _choice(calling.get("mode"))
     if chat.choice == "required" and isinstance(names, list) and len(names) == 1:
         chat.choice = {"name": names[0]}
     config = _camel(body.get("generationConfig"))
-    chat.schema = config.get("responseJsonSchema") or _json_schema(config.get("responseSchema"))
+    chat.schema = config.get("responseJsonSchema") or json_schema(config.get("responseSchema"))
 
 
 def _gemini_part(part: Object, chat: Conversation) -> Part:
@@ -284,14 +282,14 @@ def _camel(value: object) -> Object:
     return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): item for key, item in given}
 
 
-def _json_schema(schema: Any) -> Any:
+def json_schema(schema: Any) -> Any:
     """Gemini's own kind of schema names its types in capitals."""
     if isinstance(schema, list):
-        return [_json_schema(each) for each in schema]
+        return [json_schema(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     return {
-        key: value.lower() if key == "type" and isinstance(value, str) else _json_schema(value)
+        key: value.lower() if key == "type" and isinstance(value, str) else json_schema(value)
         for key, value in schema.items()
     }
 

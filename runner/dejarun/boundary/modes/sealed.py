@@ -31,6 +31,11 @@ class SealedRun(GuardedRun, TapeRun):
     to_renew = "Record it again, or run: dejarun refresh"
 
     def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None = None):
+        if trace.header.imported:
+            raise TraceError(
+                f"{trace.source}: an imported trace cannot be replayed, as no agent's code was "
+                'recorded. An eval with no "agent" can send its requests to the model again.'
+            )
         if trace.problem:
             raise TraceError(
                 f"{trace.source}: the trace is incomplete ({trace.problem}). "

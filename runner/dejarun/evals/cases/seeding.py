@@ -59,7 +59,7 @@ def seed(
     usable = [
         each
         for each in _listing(folder, agent, since)
-        if each.started >= since or each.id in pinned
+        if each.arrived >= since or each.id in pinned
     ]
     for summary in usable:
         if summary.status == "failed" and summary.id not in covered_ids:

@@ -47,6 +47,12 @@ class Summary(msgspec.Struct, gc=False):
     calls: int = 0
     ms: float = 0.0
     input: str = ""  # one short line, if the listing was asked for inputs
+    imported: datetime | None = None
+
+    @property
+    def arrived(self) -> datetime:
+        """When the trace was recorded or imported. Retention and seeding count from then."""
+        return self.imported or self.started
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -190,7 +196,8 @@ def _summary(
 ) -> Summary:
     status, reason = run_status(end, marks), failure_reason(end, marks)
     ms = end.ms if end else 0.0
-    return Summary(header.id, header.agent, header.started, status, reason, tags, path, calls, ms)
+    facts = header.id, header.agent, header.started, status, reason, tags, path, calls, ms
+    return Summary(*facts, imported=header.imported.at if header.imported else None)
 
 
 def _preview(arguments: dict[str, Any]) -> str:

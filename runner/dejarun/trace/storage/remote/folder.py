@@ -76,7 +76,7 @@ class RemoteFolder(TraceFolder):
         if not data:
             raise TraceError(f"{source}: there is no such trace. Retention may have removed it.")
         text = as_text(data, source)
-        started = header_in(text, source).started
+        started = _arrived(header_in(text, source))
         try:
             marks = self._bucket.each(index.details, index.marks(run_id, started))
         except msgspec.MsgspecError as error:
@@ -131,7 +131,7 @@ class RemoteFolder(TraceFolder):
         text = _with_line(self.text_of(run_id), line.decode())
         ends = Ends.of(parse_trace(text, self._location_of(run_id)))
         run, at = ends.summary, mark.at or datetime.now(UTC)
-        entry = Entry.of(run, layout.mark_kind(at, run.status), stamp_of(run.started))
+        entry = Entry.of(run, layout.mark_kind(at, run.status), stamp_of(run.arrived))
         details = Details.of(ends)
         details.call, details.at, details.mark = mark.call, at, line.decode()
         self._bucket.put(entry.key, msgspec.json.encode(details))
@@ -141,7 +141,7 @@ class RemoteFolder(TraceFolder):
         bucket, location = self._bucket, self._location_of(run_id)
         if self._spool.read(run_id):
             raise TraceError(f"{location}: it is still being uploaded. Redact it in a moment.")
-        index, started = Index(bucket), parse_trace(data, location).header.started
+        index, started = Index(bucket), _arrived(parse_trace(data, location).header)
         marks, lines = index.marks(run_id, started), data.splitlines(keepends=True)
         own = len(lines) - len(marks)
         bucket.put(trace_key(run_id), b"".join(lines[:own]))
@@ -184,6 +184,10 @@ class RemoteFolder(TraceFolder):
         kept.update(self.policy().watched)
         removed = Index(self._bucket).prune(now - retention, kept, dry_run=dry_run)
         return [self._location_of(run_id) for run_id in removed]
+
+
+def _arrived(header: Header) -> datetime:
+    return header.imported.at if header.imported else header.started
 
 
 def _with_line(text: str, line: str) -> str:
