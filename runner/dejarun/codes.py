@@ -53,6 +53,8 @@ _Known = Literal[
     "requests_changed", "response_too_deep", "response_too_large", "selector_missing", "slow",
     "sunset", "text_changed", "tool_raised", "type_changed", "usage_signal", "value_changed",
     "field_present", "reported_failure",
+    # Canaries: production's own results
+    "not_watched", "nothing_observed",
     # Canaries: an MCP server
     "description_changed", "enum_narrowed", "limit_tightened", "parameter_added",
     "parameter_removed", "parameter_required", "parameter_retyped", "prompt_added",

@@ -56,6 +56,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None  # several lines, such as a diff
     remedy: str | None = None
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
+    change: str | None = None  # of a canary: the id by which `accept` names what this run saw
+    traces: tuple[str, ...] = ()  # the ids of a production run before the change, and one after
     date: datetime | None = None  # when what it warns of falls due, such as a sunset
     rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first
 
@@ -99,6 +101,7 @@ class CaseResult(Struct, omit_defaults=True):
     status: Status
     findings: list[Finding]
     trace: str | None = None  # where the trace that the case rests on is kept
+    request: str | None = None  # what a canary asked for, redacted
     trials: TrialCounts | None = None
     strayed: int = 0  # error trials that were the agent's doing, such as a blocked write
     definition: str | None = None  # an eval case's history restarts when this changes

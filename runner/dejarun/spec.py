@@ -1,5 +1,6 @@
 """The base of every part of a configuration, and the field types that receivers use too."""
 
+import re
 from datetime import timedelta
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
@@ -18,11 +19,22 @@ from dejarun.text import composed
 
 T = TypeVar("T")
 
+ESCAPE_THE_PASSWORD = (
+    "Its user name or password needs percent-encoding: "
+    "write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D."
+)
 _NUMBERS = (int, float, int | None, float | None)
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def why_not_a_url(text: str) -> str:
+    """The remedy for a URL that does not parse. It never repeats the URL, which may be secret."""
+    if re.match(r"(?is)\s*https?://[^/?#]*:.*@", text):
+        return ESCAPE_THE_PASSWORD
+    return "Give one that starts with https:// or http://."
 
 
 def _http_url(url: str) -> str:
@@ -35,8 +47,7 @@ def _http_url(url: str) -> str:
             return url
     except ValueError:
         pass
-    # The value is not repeated: a receiver's URL is often its password.
-    raise ValueError("This is not an HTTP URL. Give one that starts with https:// or http://.")
+    raise ValueError(f"This is not an HTTP URL. {why_not_a_url(url)}")
 
 
 Duration = Annotated[

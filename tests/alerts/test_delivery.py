@@ -127,17 +127,26 @@ def test_a_person_never_reads_resolved_last_while_the_case_fails(oncall, inbox):
     assert inbox.bodies()[-1]["text"] == "carrier/tracking is failing: $.eta is gone"
 
 
-def test_apprise_loses_nothing_to_an_outage_and_is_blocked_for_a_day_at_most(oncall, inbox):
-    pytest.importorskip("apprise")
-    inbox.handler = lambda request: Response("", 500 if "/a " in request.json["title"] else 200)
-    oncall.start({"type": "apprise", "url": inbox.url.replace("http", "json")})
-    oncall.run(broken("a"), broken("b", "type_changed"))
-    for _ in range(4):
-        assert [(left.count, left.given_up) for left in oncall.runner.deliver()] == [(2, False)]
+@pytest.mark.parametrize("kind", ["apprise", "webhook"])
+def test_what_may_be_an_outage_holds_up_no_other_message_and_is_kept_for_a_day(oncall, inbox, kind):
+    inbox.handler = lambda request: Response("", 500 if b"poison" in request.body else 200)
+    url = inbox.url.replace("http", "json") if kind == "apprise" else inbox.url
+    oncall.start({"type": kind, "url": url})
+    oncall.run(broken("poison"), broken("wholesome", "type_changed"))
+    left = [oncall.runner.deliver() for _ in range(4)][-1]
+    assert [(each.count, each.given_up) for each in left] == [(1, False)]
+    assert sum(b"wholesome" in request.body for request in inbox.requests) == 1
     oncall.wait(days=1)
-    for _ in range(3):
-        oncall.runner.deliver()
-    assert "carrier/b is failing" in [body["title"] for body in inbox.bodies()]
+    oncall.run(broken("poison"), passing("wholesome"))
+    assert len(oncall.store.undeliverable_messages()) == 1
+
+
+def test_an_alert_is_cut_to_what_its_apprise_service_takes(oncall, inbox, monkeypatch):
+    monkeypatch.setattr("apprise.plugins.custom_json.NotifyJSON.body_maxlen", 400)
+    oncall.start({"type": "apprise", "url": inbox.url.replace("http", "json")})
+    assert oncall.run(*(broken(f"case-{n}-" + "x" * 60) for n in range(20))) == []
+    (sent,) = inbox.bodies()
+    assert len(sent["message"]) <= 400 and "…\n…" in sent["message"]
 
 
 def test_a_message_queued_during_a_delivery_is_no_failure(oncall, inbox):

@@ -7,11 +7,13 @@ import ssl
 import threading
 from datetime import UTC, datetime, timedelta
 
+import httpx
 import pytest
 import trustme
 
-from dejarun.canary.response.limits import MAX_BYTES
+from dejarun.canary.findings import MAX_BYTES
 from dejarun.jobs import Runner
+from dejarun.net.connections import proxy_for
 from tests.support.http import Response, serve
 
 OK = {"id": 1}
@@ -233,6 +235,86 @@ def test_the_certificate_near_expiry_is_named_by_its_own_host(secure, watch):
     watch.start_with({"url": f"{first.url}/a"}, ca_file="../ca.pem")
     assert watch.verdict() == ("pass", ["certificate_expiring"])
     assert first.url.removeprefix("https://") in watch.findings[-1]["message"]
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_client_certificate_is_sent_and_a_server_that_wants_one_says_so(site, watch, version):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.configure_trust(context)
+    context.verify_mode, context.maximum_version = ssl.CERT_REQUIRED, version
+    ours = authority.issue_cert("canary")
+    watch.write("ca.pem", authority.cert_pem.bytes())
+    watch.write("cert.pem", ours.cert_chain_pems[0].bytes())
+    watch.write("key.pem", ours.private_key_pem.bytes())
+    watch.write("other.pem", trustme.CA().issue_cert("x").private_key_and_cert_chain_pem.bytes())
+    case = {"url": f"{site({'/a': OK}, context).url}/a"}
+    watch.start_with(case, ca_file="../ca.pem", cert_file="../cert.pem", key_file="../key.pem")
+    for files, verdict, words in [
+        ({}, ("fail", ["tls_failure"]), "wants a client certificate"),
+        ({"cert_file": "../other.pem"}, ("fail", ["tls_failure"]), "refused the client"),
+        ({"cert_file": "../cert.pem"}, ("error", ["bad_request"]), "cert.pem with the key in it"),
+    ]:
+        watch.define(case | {"robots": False}, ca_file="../ca.pem", **files)
+        assert watch.verdict() == verdict
+        assert words in watch.findings[0]["message"]
+
+
+def test_a_host_header_names_the_tls_server_for_robots_and_redirects_too(site, watch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(context)
+    watch.write("ca.pem", authority.cert_pem.bytes())
+    api = site({"/b": OK}, context)
+    name = api.url.replace("https://127.0.0.1", "localhost")
+    api.pages["/a"] = Response("", 302, {"location": f"https://{name}/b"})
+    named = {"url": f"{api.url}/a", "headers": {"Host": name}}
+    watch.start_with(named, ca_file="../ca.pem")
+    assert [request.headers["host"] for request in api.requests] == [name] * 3
+    assert "redirects_to" not in watch.baseline.read_text()
+    watch.define({"url": named["url"]}, ca_file="../ca.pem")
+    assert watch.verdict() == ("fail", ["tls_failure"])
+
+
+@pytest.mark.parametrize("password", ["Ab3/k9+Zq==", "/Ab3k9", "1#Ab3k9", "Ab3?k9"])
+def test_a_password_that_needs_escaping_is_told_so(site, watch, password):
+    watch.define({"url": site().url.replace("//", "//localhost:${WORD}@")})
+    ran = watch.run("check", env={"WORD": password})
+    assert ran.status == 2 and "percent-encoding" in ran.text and "Ab3" not in ran.text
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "url", "is_exempt"),
+    [
+        ("localhost,::1/128", "http://[::1]:80/", True),
+        ("localhost, [::1]", "http://[::1]/", True),
+        ("[::1]:8080", "http://[::1]:8081/", False),
+        ("fd00::/8 10.0.0.0/8", "http://10.2.3.4/", True),
+        ("fd00::/8,10.0.0.0/8", "http://11.2.3.4/", False),
+        (".Shop.example", "https://shop.example./", True),
+        ("*.shop.example", "https://api.shop.example/", True),
+        ("shop.example", "https://workshop.example/", False),
+        ("shop.example:443", "https://api.shop.example/", True),
+        ("a/b/c,,.", "https://shop.example/", False),
+        ("*", "https://shop.example/", True),
+    ],
+)
+def test_no_proxy_is_read_as_curl_reads_it(monkeypatch, no_proxy, url, is_exempt):
+    monkeypatch.setenv("ALL_PROXY", "127.0.0.1:3128")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert proxy_for(httpx.URL(url)) == (None if is_exempt else "http://127.0.0.1:3128")
+
+
+@pytest.mark.parametrize("selector", ["meta[itemprop=price]", "meta@content", "a::attr(href)"])
+def test_a_selector_can_watch_an_attribute(site, watch, selector):
+    def page(price):
+        text = f'<meta itemprop=price content={price}><a href="/buy/{price}">Buy</a>'
+        return Response(text, 200, {"content-type": "text/html"})
+
+    api = site({"/a": page(10)})
+    watch.start_with({"url": f"{api.url}/a", "compare": "text", "selector": selector})
+    api.pages["/a"] = page(12)
+    assert watch.verdict() == ("fail", ["text_changed"])
+    assert watch.findings[0]["detail"].replace("/buy/", "") == "- 10\n+ 12"
 
 
 def test_proxy_variables_are_followed(site, watch):

@@ -91,3 +91,70 @@ def test_cookies_last_one_run_and_stay_with_their_site(site, watch):
     assert not any("cookie" in r.headers for r in home.requests if r.path == "/login")
     assert not any("cookie" in request.headers for request in other.requests)
     assert b"ordinary-looking" not in watch.everything_written()
+
+
+HTML = {"content-type": "text/html"}
+FORM = (
+    "<h1>Welcome</h1><form method=post><input type=hidden name=csrf value=one-time-value>"
+    "<input name=user><input type=password name=word></form>"
+)
+
+
+@pytest.fixture
+def shop(site):
+    def enter(request):
+        sent = parse_qs(request.body.decode())
+        if sent == {"csrf": ["one-time-value"], "word": [PASSWORD["PASSWORD"]]}:
+            return Response("", 303, {"location": "/account", "set-cookie": "sid=a81f30c2d9"})
+        return Response(FORM, 200, HTML)
+
+    def account(request):
+        if "sid=" in request.headers.get("cookie", ""):
+            return Response("<h1>Your plan</h1><p>Gold</p>", 200, HTML)
+        return Response("", 302, {"location": "/enter"})
+
+    return site({"/enter": enter, "/account": account})
+
+
+@pytest.mark.parametrize("place", ["csrf", "input[name=csrf]", "form > input@value"])
+def test_a_form_login_takes_its_hidden_field_and_a_refused_one_fails(shop, watch, place):
+    form = {"csrf": "{{csrf}}", "word": "${PASSWORD}"}
+    login = [
+        {"url": f"{shop.url}/enter", "capture": {"csrf": place}},
+        {"url": f"{shop.url}/enter", "form": form},
+    ]
+    case = {"url": f"{shop.url}/account", "compare": "text"}
+    watch.start_with(case, login=login, env=PASSWORD)
+    assert "Gold" in watch.baseline.read_text()
+    ran = watch.run("run", env={"PASSWORD": "wrong horse"})
+    assert ran.status == 1 and "the sign-in page again" in ran.out
+    watch.define(case | {"compare": "text"})
+    assert watch.verdict() == ("fail", ["access_denied"])
+
+
+@pytest.mark.parametrize(
+    ("path", "page", "is_content"),
+    [
+        ("/enter", FORM, False),
+        ("/users/sign_in", "<div id=app>Loading</div>", False),
+        ("/start", "<title>Sign in to Shop</title><p>Your address<input name=mail>", False),
+        ("/terms", FORM + "<p>The carrier is liable.</p>" * 40, True),
+        ("/me", "<p>New password<input type=password><input type=password>", True),
+    ],
+)
+def test_a_sign_in_page_is_not_recorded_as_content(site, watch, path, page, is_content):
+    moved = Response("", 302, {"location": path})
+    url = site({"/account": moved, path: Response(page, 200, HTML)}).url + "/account"
+    ran = watch.run("canary", "add", url, "--job", "api", "--samples", "1")
+    assert (ran.status, "sign-in page" in ran.text) == ((0, False) if is_content else (1, True))
+    assert watch.run("canary", "add", url, "--job", "api", "--force").status == 0
+    assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize("scope", ["", "; Domain=localhost", "; domain=.localhost; Path=/"])
+def test_a_host_without_a_dot_keeps_its_cookie(site, watch, scope):
+    given = Response({}, 200, {"set-cookie": f"sid=1{scope}"})
+    api = site({"/login": given, "/a": {"id": 1}})
+    url = api.url.replace("127.0.0.1", "localhost")
+    watch.start_with({"url": f"{url}/a"}, login={"url": f"{url}/login"})
+    assert api.requests[-1].headers["cookie"] == "sid=1"

@@ -69,6 +69,26 @@ def test_every_page_is_listed_and_nothing_is_called(watch):
     assert watch.verdict() == ("fail", ["mcp_failed"])
 
 
+@pytest.mark.parametrize(
+    ("cursor", "pages"),
+    [
+        ('{"nextCursor": "0"}', 2),  # it never moves
+        ('{"nextCursor": ""} if not page else {}', 2),  # an empty cursor is a cursor
+    ],
+)
+def test_paging_ends_where_the_server_does_and_prompts_need_not_be_served(watch, cursor, pages):
+    server = SERVER.replace('"prompts/list"', '"nothing"').replace(
+        '{"nextCursor": str(page + 1)} if state["tools"][page + 1 :] else {}', cursor
+    )
+    watch.write("server.py", server.replace('.get("cursor") or 0', '.get("cursor") == ""'))
+    tools = [{"name": name, "inputSchema": taking()} for name in "ab"]
+    watch.write("server.json", json.dumps({"instructions": "", "tools": tools, "prompts": []}))
+    watch.start_with({"mcp": {"command": [sys.executable, "server.py"]}})
+    listed = json.loads(watch.baseline.read_text())["answer"]["sample"]["tools"]
+    assert list(listed) == (["a"] if '"0"' in cursor else ["a", "b"])
+    assert (watch.root / "asked").read_text().count("tools/list") == pages
+
+
 def test_a_server_that_traces_show_is_suggested_and_can_be_watched(watch):
     agent = """
         import asyncio, sys, dejarun, mcp

@@ -6,7 +6,8 @@ import httpx
 import pytest
 
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.http.redirects import HttpRequest, follow
+from dejarun.canary.http.client import HttpRequest
+from dejarun.canary.http.fetch import follow
 
 NAMES = {
     "api.example": ["93.184.216.34"],

@@ -99,3 +99,16 @@ def test_bad_schedules_are_explained(schedule, says):
 )
 def test_runs_per_year(schedule, runs):
     assert runs_per_year(schedule) == runs
+
+
+@pytest.mark.parametrize(
+    ("days", "weekdays"),
+    [
+        ("sat-sun", {6, 7}),
+        ("MON-SUN", {*range(1, 8)}),
+        ("sun-sun", {7}),
+        ("tue,5-sun", {2, 5, 6, 7}),
+    ],
+)
+def test_a_range_of_days_can_end_on_sunday(days, weekdays):
+    assert {run.isoweekday() for run in a_year_of(f"0 3 * * {days}", UTC)} == weekdays

@@ -28,7 +28,7 @@ log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's
 _LONGEST_BACKOFF = 300
 _LONGEST_WAIT = timedelta(hours=1)
 _REFUSALS = 3  # of one message, before those behind it are tried
-_OUTAGE = timedelta(days=1)
+_OUTAGE = timedelta(days=1)  # after this, a refusal that may be an outage counts as a refusal
 _RESEND = timedelta(minutes=1)
 _SHORT_WAIT = 5  # seconds of Retry-After that a command sits out
 _WAIT_FOR_TURN = 15
@@ -89,10 +89,9 @@ class Sender:
         self._last_sent[route.name] = time.monotonic()
         if failure is None:
             return None
-        # Only a refusal is ever given up on.
-        clear = spec.reports_outages or self._clock() - messages[0].created >= _OUTAGE
+        unclear = failure.unclear and self._clock() - messages[0].created < _OUTAGE
         said = DeploymentRedactor(self._deployment, also=_private_parts(spec)).text(failure.error)
-        return Failure(one_line(said), failure.refused and clear, failure.retry_after)
+        return Failure(one_line(said), failure.refused, failure.retry_after, unclear)
 
     def _next_attempt(self, route: Route, now: datetime) -> datetime | None:
         with self._store.alert_tables() as tables:
@@ -166,7 +165,7 @@ class Sender:
                 rejected, refused = rejected + outdated, []
                 continue
             failed = self._postpone(message, failure, first=refused[0] if refused else None)
-            if failure.refused and message.id in last_chance:
+            if failure.refused and not failure.unclear and message.id in last_chance:
                 self._settle([], [failed])
                 rejected.append(failed)
             elif failure.refused and (refused or failed.refusals >= _REFUSALS):

@@ -5,28 +5,70 @@ import json
 import os
 import re
 import shlex
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 import httpx
 
-from dejarun.canary.captured import Captured, with_some_origin
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.redirects import HttpRequest
-from dejarun.canary.urls import basic_credentials, is_http, origin_of
+from dejarun.canary.http.client import HttpRequest
 from dejarun.config import Job
 from dejarun.config.names import first_existing
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
+from dejarun.net.client import basic_credentials, origin_of, parse_url
+from dejarun.net.connections import TlsFiles
 from dejarun.paths import JsonPath, parse_path
-from dejarun.text import composed, forms
+from dejarun.spec import ESCAPE_THE_PASSWORD, why_not_a_url
+from dejarun.text import composed, forms, map_strings, strings_in
 
+CAPTURED_HOST = "captured.invalid"
+_PLACEHOLDER = re.compile(r"\{\{\s*([\w-]+)\s*\}\}")
+_ORIGIN = re.compile(r"(?:\w+://)?[^/?#]*")
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}")
 _LITERAL_ORIGIN = re.compile(r"https?://[^/?#${]+(?:[/?#]|$)", re.IGNORECASE)
+
+
+def names_in(value: Any) -> list[str]:
+    return [name for text in strings_in(value) for name in _PLACEHOLDER.findall(text)]
+
+
+def with_some_origin(url: str) -> str:
+    """A URL that parses, though its origin is still to be captured."""
+    origin = _origin(url)
+    return f"https://{CAPTURED_HOST}{url[len(origin) :]}" if names_in(origin) else url
+
+
+def _origin(url: str) -> str:
+    found = _ORIGIN.match(url)
+    return found[0] if found else ""
+
+
+class Captured(dict[str, str]):
+    """Values by name. Any other `{{…}}` stays as it is, as all do in a job without a login."""
+
+    def in_text(self, text: str, escape: Callable[[str], str] = str) -> str:
+        return _PLACEHOLDER.sub(lambda m: escape(self[m[1]]) if m[1] in self else m[0], text)
+
+    def in_value(self, value: Any) -> Any:
+        return map_strings(value, self.in_text)
+
+    def in_url(self, url: str) -> str:
+        origin = _origin(url)
+        rest = self.in_text(url[len(origin) :], lambda value: quote(value, safe=""))
+        return (self.in_text(origin).rstrip("/") if rest else self.in_text(origin)) + rest
+
+    def in_body(self, text: str, media_type: str) -> str:
+        if "urlencoded" in media_type:
+            return self.in_text(text, quote_plus)
+        if "json" in media_type:
+            return self.in_text(text, lambda value: json.dumps(value)[1:-1])
+        return self.in_text(text)
 
 
 @dataclass
@@ -64,6 +106,9 @@ class ProbeCase:
     def url(self) -> httpx.URL:
         """Raises CaseAborted."""
         text = self.address or ""
+        if "@" in text:
+            keys = ("mcp", "url") if self.spec.mcp else ("url",)
+            refuse_cut_password(self.job, "cases", self.index, *keys)
         return http_url(with_some_origin(text) if self.job.spec.login else text, self.place("url"))
 
     @property
@@ -124,11 +169,24 @@ class ProbeCase:
 
 def http_url(text: str, place: str) -> httpx.URL:
     """Raises CaseAborted."""
-    with suppress(httpx.InvalidURL, ValueError):
-        if is_http(url := httpx.URL(text.strip())):
-            return url
+    if url := parse_url(text):
+        return url
     message = f"{place}: this is not an HTTP URL"
-    raise no_verdict("error", "bad_request", message, "Write it like https://host/path.")
+    raise no_verdict("error", "bad_request", message, why_not_a_url(text))
+
+
+def refuse_cut_password(job: Job[CanaryJob], *keys: str | int) -> None:
+    """In https://user:12/34@host/ the password reads as a port and a path. Raises CaseAborted."""
+    userinfo = re.match(r"[^/]*//([^/?#]*)@", str(job.written(*keys)))
+    names = re.findall(r"\$\{(\w+)", userinfo[1]) if userinfo else []
+    if any(re.search("[/?#]", os.environ.get(name, "")) for name in names):
+        message = f"{job.place(*keys)}: this is not an HTTP URL"
+        raise no_verdict("error", "bad_request", message, ESCAPE_THE_PASSWORD)
+
+
+def tls_files(job: CanaryJob) -> TlsFiles:
+    paths = job.ca_file, job.cert_file, job.key_file
+    return TlsFiles(*(str(path) if path else None for path in paths))
 
 
 def build_request(

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from dejarun.canary.baseline.keys import is_id
-from dejarun.canary.captured import CAPTURED_HOST
-from dejarun.canary.cases import ProbeCase
+from dejarun.canary.cases import CAPTURED_HOST, ProbeCase
 from dejarun.canary.findings import CaseAborted
 from dejarun.net.mcp_address import address_of
 from dejarun.trace.events import Call

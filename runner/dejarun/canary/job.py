@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from dejarun.canary.baseline.compare import compare
 from dejarun.canary.baseline.file import Baseline
 from dejarun.canary.cases import ProbeCase, cases_of
-from dejarun.canary.evidence import old_evidence
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
 from dejarun.canary.http.robots_policy import recall
 from dejarun.canary.impact.assess import BreakingChange, assess_impact
-from dejarun.canary.impact.edits import Edit, edits_for
+from dejarun.canary.impact.edits import Edit, edits_for, old_evidence
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample

@@ -1,22 +1,31 @@
 """A job's `login`: requests that run once, before its cases."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
-from dejarun.canary.captured import Captured, names_in, with_some_origin
-from dejarun.canary.cases import build_request, http_url
+from dejarun.canary.cases import (
+    Captured,
+    build_request,
+    http_url,
+    names_in,
+    refuse_cut_password,
+    with_some_origin,
+)
 from dejarun.canary.findings import CaseAborted, breaking, failure
 from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.http.sockets import Deadline
-from dejarun.canary.response.errors import failures_in
 from dejarun.canary.response.model import LiveResponse, Sent
+from dejarun.canary.response.page import check_selector, visible_lines
 from dejarun.canary.response.reading import read_data
-from dejarun.canary.response.signals import refusal
+from dejarun.canary.response.signals import failures_in, refusal, sign_in_page
 from dejarun.config import Job
 from dejarun.config.specs.canary import CanaryJob, LoginRequest
 from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.net.connections import Deadline
 from dejarun.paths import parse_path, select
 
 _FORM = {"content-type": "application/x-www-form-urlencoded"}
@@ -35,7 +44,13 @@ class Login:
         for index, step in enumerate(self._job.spec.login):
             place = self._job.place("login", index)
             try:
-                self._capture(step, self._send(step, place))
+                answer = self._send(step, place)
+                # An earlier step may well lead to the form that asks for the password.
+                is_last = index == len(self._job.spec.login) - 1
+                if is_last and (step.form or step.body) and sign_in_page(answer):
+                    message = f"{answer.host} answered with the sign-in page again"
+                    raise failure("login_failed", message, "Check the credentials.")
+                self._capture(step, answer)
             except CaseAborted as stop:
                 why = stop.finding
                 message = f"the login failed, so no case was tried ({place}): {why.message}"
@@ -61,11 +76,37 @@ class Login:
         for said in failures_in(answer.value).values():
             raise failure("reported_failure", said, "Check the credentials.")
         for name, path in step.capture.items():
-            found = [value for _, value in select(answer.value, parse_path(path))]
+            found = _found_at(path, answer)
             if not (found and type(found[0]) in (str, int, float) and found[0] != ""):
                 message = f'the answer has no text or number at {path}, for "{name}"'
                 raise failure("login_failed", message, "Check the path and the credentials.")
             self.captured[name] = str(found[0])
+
+
+def _found_at(place: str, answer: LiveResponse) -> list[Any]:
+    """In a page, the place is the name of a form's field, or a selector."""
+    with suppress(ValueError):
+        if not answer.is_html:
+            return [value for _, value in select(answer.value, parse_path(place))]
+        page = answer.page()
+        for field in page.css("input[name]"):
+            if field.attributes["name"] in (place, place.removeprefix("$.")):
+                return [field.attributes.get("value")]
+        check_selector(place)
+        return visible_lines(page, place) or []
+    return []
+
+
+def _capture_problem(place: str) -> str | None:
+    try:
+        parse_path(place)
+    except ValueError as error:
+        with suppress(ValueError):
+            check_selector(place)
+            return None
+        if place.startswith("$") or not re.fullmatch(r"[\w$:\[\]-]+", place):
+            return f"{error} For a page, give a form field's name or a CSS selector."
+    return None
 
 
 def login_problems(job: Job[CanaryJob]) -> Iterator[str]:
@@ -81,8 +122,12 @@ def login_problems(job: Job[CanaryJob]) -> Iterator[str]:
     for index, step in enumerate(job.spec.login):
         yield from unknown([step.url, step.headers, step.form, step.body], "login", index)
         known += step.capture
+        for name, place in step.capture.items():
+            if problem := _capture_problem(place):
+                yield f"{job.place('login', index, 'capture', name)}: {problem}"
         try:
             if not job.awaits_a_variable("login", index):
+                refuse_cut_password(job, "login", index, "url")
                 http_url(with_some_origin(step.url.strip()), job.place("login", index, "url"))
         except CaseAborted as stop:
             yield f"{stop.finding.message}. {stop.finding.remedy}"

@@ -8,14 +8,13 @@ from datetime import datetime
 from threading import Event
 from typing import Self, TypeVar
 
-from dejarun.canary.cases import ProbeCase
+from dejarun.canary.cases import ProbeCase, tls_files
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.robots import parse_robots
 from dejarun.canary.http.robots_policy import RobotsCache, interrupted
-from dejarun.canary.http.sockets import Deadline
 from dejarun.canary.login import Login
-from dejarun.canary.mcp.case import ask_server
+from dejarun.canary.mcp import ask_server
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample, Sent
 from dejarun.canary.response.reading import read_data, read_text
@@ -23,6 +22,7 @@ from dejarun.canary.response.signals import usage_signals, warnings
 from dejarun.canary.tool.case import ask_worker, read_sample
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
+from dejarun.net.connections import Deadline
 from dejarun.workers.interface import OpenWorkers
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Prober:
             self._now,
             stopping.wait,
             per_host=spec.per_host,
-            ca=spec.ca_file,
+            tls=tls_files(spec),
         )
         self._login = Login(job, self.fetcher)
 

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.response.model import Sample, Sent
-from dejarun.canary.urls import basic_credentials
 from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
+from dejarun.net.client import basic_credentials
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import VERSION, Rules, is_credential_name
 from dejarun.results import Finding

@@ -10,9 +10,9 @@ from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict
 from dejarun.canary.login import login_problems
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.errors import FAILURE_KEYS
 from dejarun.canary.response.model import DATA
 from dejarun.canary.response.page import check_selector, compile_pattern
+from dejarun.canary.response.signals import FAILURE_KEYS
 from dejarun.canary.tool.case import recorded_call
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob

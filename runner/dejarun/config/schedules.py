@@ -1,5 +1,6 @@
 """When a job runs: five-field cron, `@daily` and its kin, or `every 5m`."""
 
+import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
 from itertools import takewhile
@@ -69,6 +70,8 @@ def _parse(schedule: str) -> str | timedelta:
     cron = _NICKNAMES.get(" ".join(words), " ".join(words))
     if len(cron.split()) != 5:
         raise ValueError(f'"{schedule}" is not a schedule. {_FORMS}')
+    # cronsim reads "sun" as 0 only, so no range could end with it.
+    cron = re.sub(r"(?<!sun)(?<!\b0)-sun\b", "-7", cron)
     try:
         CronSim(cron, _EPOCH)
     except CronSimError as error:

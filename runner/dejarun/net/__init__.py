@@ -1,1 +1,1 @@
-"""HTTP details that several parts share: event streams, compression and Retry-After."""
+"""HTTP details that several parts share: the client, event streams and compression."""

@@ -29,7 +29,7 @@ class Notification:
 
     @property
     def details(self) -> str:
-        return shorten(inert(self.body), _LONGEST_DETAILS)
+        return fitted(inert(self.body), _LONGEST_DETAILS)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Failure:
     error: str
     refused: bool = False  # the receiver is up, and may never take this message
     retry_after: float = 0
+    unclear: bool = False  # what looks like a refusal may be an outage
 
     @classmethod
     def of(cls, error: Exception, refused: bool = False) -> Self:
@@ -61,7 +62,6 @@ class BaseReceiver(Spec):
     groups: ClassVar[bool] = True  # a person reads each message, so one stands for a whole cause
     keeps_state: ClassVar[bool] = False  # holds a firing message open until that one is resolved
     forgets: ClassVar[bool] = False  # must be sent the open alerts again and again
-    reports_outages: ClassVar[bool] = True  # else an outage looks like a refusal
     pace: ClassVar[float] = 0  # the fewest seconds between two messages
 
     type: str
@@ -95,6 +95,14 @@ Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 def inert(text: str) -> str:
     """A zero-width space keeps chat services from reading a mention, a link or a tag."""
     return _MARKUP.sub("\\g<0>\u200b", text)
+
+
+def fitted(text: str, limit: int) -> str:
+    """Cuts the middle out, since a message ends with what to do about it."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    return f"{text[: max(0, limit - tail - 3)]}…\n…{text[len(text) - tail :]}"
 
 
 def one_line(text: str, limit: int = 300) -> str:

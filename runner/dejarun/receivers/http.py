@@ -1,16 +1,10 @@
 """Receivers that take JSON over HTTP."""
 
-import asyncio
 import json
-import logging
-import os
 import re
-import ssl
 from collections.abc import Mapping
-from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import AfterValidator
 
@@ -18,19 +12,8 @@ from dejarun.net.retry_after import retry_after
 from dejarun.receivers.base import BaseReceiver, Failure
 from dejarun.spec import Duration
 
-if TYPE_CHECKING:
-    import httpx
-
 _TRY_LATER = (408, 425, 429)
-_HEADERS = {
-    "content-type": "application/json",
-    "user-agent": "dejarun",
-    "accept-encoding": "identity",
-}
-
-# httpx logs every URL that it requests, and a receiver's URL is often its password.
-_posting: ContextVar[bool] = ContextVar("posting", default=False)
-logging.getLogger("httpx").addFilter(lambda record: not _posting.get())
+_MOST_QUOTED = 4096
 
 
 def _headers(headers: dict[str, str]) -> dict[str, str]:
@@ -51,50 +34,28 @@ class HttpReceiver(BaseReceiver):
     timeout: Duration = timedelta(seconds=10)
 
     def post(self, url: str, payload: object, headers: Mapping[str, str] = {}) -> Failure | None:
-        import httpx  # slow to import, and most runs are quiet
+        # It is slow to import, and most runs are quiet.
+        from dejarun.net.client import HttpClient, HttpError
 
-        seconds, sent = self.timeout.total_seconds(), httpx.Headers(_HEADERS)
-        sent.update(headers)
-
-        # Async for the sake of one deadline: httpx's own timeouts bound each read, not the total.
-        async def post() -> Failure | None:
-            _posting.set(True)
-            verify = _trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-            async with (
-                asyncio.timeout(seconds),
-                httpx.AsyncClient(verify=verify, timeout=None) as client,
-                client.stream("POST", url, content=encoded(payload), headers=sent) as response,
-            ):
-                return None if response.is_success else await _failure(response)
-
+        seconds = self.timeout.total_seconds()
+        sent = {"content-type": "application/json"} | {k.lower(): v for k, v in headers.items()}
         try:
-            return asyncio.run(post())
-        except TimeoutError:
-            return Failure(f"no answer in {seconds:g}s")
-        except httpx.HTTPError as error:
-            return Failure.of(error)
+            with HttpClient() as client:
+                response = client.send(
+                    "POST", url, sent, encoded(payload), timeout=seconds, limit=_MOST_QUOTED
+                )
+        except HttpError as error:
+            return Failure(f"no answer in {seconds:g}s" if error.kind == "timeout" else str(error))
+        if response.ok:
+            return None
+        status = response.status
+        said = f"HTTP {status} {response.text[:_MOST_QUOTED]}"
+        if 300 <= status < 400:
+            said = f"HTTP {status}: a redirect is not followed. Give the final address as the url"
+        # Many servers answer 500 to a message that they cannot handle.
+        refused = 400 <= status <= 500 and status not in _TRY_LATER
+        return Failure(said, refused, retry_after(response.headers) or 0, unclear=status == 500)
 
 
 def encoded(payload: object) -> bytes:
     return json.dumps(payload, separators=(",", ":")).encode()
-
-
-@cache
-def _trust(*environment: str | None) -> ssl.SSLContext:
-    """Reading the certificates takes longer than a request."""
-    import httpx
-
-    return httpx.create_ssl_context()
-
-
-async def _failure(response: "httpx.Response") -> Failure:
-    status, said = response.status_code, b""
-    async for chunk in response.aiter_raw():
-        said += chunk
-        if len(said) > 4096:
-            break
-    error = f"HTTP {status} {said[:4096].decode(errors='replace')}"
-    if 300 <= status < 400:
-        error = f"HTTP {status}: a redirect is not followed. Give the final address as the url"
-    refused = 400 <= status < 500 and status not in _TRY_LATER
-    return Failure(error, refused, retry_after(response.headers) or 0)

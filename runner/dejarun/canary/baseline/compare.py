@@ -8,15 +8,21 @@ from msgspec.structs import replace
 
 from dejarun.canary.baseline.file import Baseline, Expected, unreadable
 from dejarun.canary.baseline.listing import compare_listings, is_listing
-from dejarun.canary.baseline.shape import Shape, compare_shape, has_fields, read_shape
-from dejarun.canary.baseline.xml_shape import compare_xml
+from dejarun.canary.baseline.shape import Shape, compare_shape, compare_xml, has_fields, read_shape
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.errors import failures_in
 from dejarun.canary.response.model import DATA, LiveResponse, Sample
 from dejarun.canary.response.page import describe_edit, less_patterns, same_words
-from dejarun.canary.response.signals import challenge, looks_like_error, refusal, status_finding
+from dejarun.canary.response.signals import (
+    SIGN_IN_PATH,
+    challenge,
+    failures_in,
+    looks_like_error,
+    refusal,
+    sign_in_page,
+    status_finding,
+)
 from dejarun.diff import ABSENT, Change, brief, changes
 from dejarun.paths import JsonPath, format_path, parse_path, select, without
 from dejarun.results import Finding
@@ -41,7 +47,10 @@ def compare(
     if sample.answer and case.spec.mcp:
         found += _listing(case, baseline.answer.sample, sample.answer.value, redactor)
     elif sample.answer:
-        found += _responses(baseline.answer, [sample.answer], lenient=case.spec.compare == "shape")
+        expected = baseline.answer
+        if sample.answer.is_html and case.spec.url and SIGN_IN_PATH.fullmatch(case.url.path):
+            expected = replace(expected, looks_like_error=True)  # the form is what it watches
+        found += _responses(expected, [sample.answer], lenient=case.spec.compare == "shape")
         if _is_comparable(baseline.answer, sample.answer, found):
             found += _values(case, baseline, sample.answer, redactor)
             if case.spec.compare == "shape" and not any(x.severity == "breaking" for x in found):
@@ -126,6 +135,8 @@ def _envelope(expected: Expected, answer: LiveResponse, lenient: bool) -> Findin
         was = expected.status or 200
         if answer.status // 100 != was // 100 or (was >= 400 and answer.status != was):
             return status_finding(answer, was)
+        if not expected.looks_like_error and (finding := sign_in_page(answer)):
+            return finding
         if (media := answer.media_type) not in expected.media_types:
             known = " or ".join(filter(None, expected.media_types)) or "none"
             message = f"the media type changed from {known} to {media or 'none'}"

@@ -14,14 +14,12 @@ from dejarun.canary.baseline.compare import (
     value_changes,
 )
 from dejarun.canary.baseline.file import FORMAT, Baseline, Expected
-from dejarun.canary.baseline.shape import learn
-from dejarun.canary.baseline.xml_shape import learn_xml
+from dejarun.canary.baseline.shape import learn, learn_xml
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, failure, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.errors import failures_in
 from dejarun.canary.response.model import DATA, LiveResponse, Sample
-from dejarun.canary.response.signals import looks_like_error, refusal
+from dejarun.canary.response.signals import failures_in, looks_like_error, refusal, sign_in_page
 from dejarun.paths import format_path
 from dejarun.results import Finding
 
@@ -54,8 +52,14 @@ def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
         redirect = 300 <= (answer.status or 0) < 400
         if not redirect and (finding := refusal(answer)):
             raise CaseAborted(replace(finding, remedy=remedy))
+    for finding in filter(None, map(sign_in_page, [sample.answer, *inner])):
+        raise CaseAborted(replace(finding, remedy=f"{finding.remedy} {remedy}"))
     if any(looks_like_error(answer) for answer in [sample.answer, *inner]):
         raise failure("error_page", "the answer looks like an error", remedy)
+    if case.spec.selector and not sample.answer.value:
+        message = f'what "{case.spec.selector}" selects has no text'
+        remedy = f'To watch an attribute, name it: "{case.spec.selector}@href". {remedy}'
+        raise failure("error_page", message, remedy)
     if case.spec.compare == "text" and not sample.answer.value:
         remedy = f"It may be drawn by JavaScript, which a canary does not run. {remedy}"
         raise failure("error_page", "the page has no visible text", remedy)
@@ -101,7 +105,7 @@ def _expected(answers: list[LiveResponse], redactor: CaseRedactor) -> Expected:
         media_types=redactor.value(sorted(media_types)),
         redirects_to=redactor.value(sorted(hosts)),
         body=last.kind,
-        looks_like_error=any(looks_like_error(answer) for answer in answers),
+        looks_like_error=any(looks_like_error(each) or sign_in_page(each) for each in answers),
         failures=sorted({key for value in values for key in failures_in(value)}),
         shape=shape.written() if last.kind in DATA else {},
     )

@@ -1,4 +1,4 @@
-"""The shape of JSON values: learned from samples, written down, and compared."""
+"""The shape of JSON and XML values: learned from samples, written down, and compared."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -194,3 +194,43 @@ def columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 def _items(values: list[Any]) -> list[Any]:
     return [item for value in values if type(value) is list for item in value]
+
+
+def learn_xml(values: list[Any]) -> Shape:
+    """One element and a run of them are the same thing, so no list is ever retyped."""
+    elements = _elements(values)
+    shape = Shape({"array" if any(type(value) is list for value in values) else "object"})
+    for name, column in columns_of(elements).items():
+        shape.fields[name] = Shape({"string"}) if name[0] in "@#" else learn_xml(column)
+        shape.fields[name].optional = len(column) < len(elements)
+    return shape
+
+
+def compare_xml(shape: Shape, values: list[Any], ignore: Sequence[JsonPath]) -> list[Finding]:
+    for path in ignore:
+        values = [without(value, path) for value in values]
+    names = [tuple(step for step in path if isinstance(step, str)) for path in ignore]
+    return list(_compare_elements(shape, values, (), names))
+
+
+def _compare_elements(
+    shape: Shape, values: list[Any], path: JsonPath, ignore: Sequence[JsonPath]
+) -> Iterator[Finding]:
+    elements = _elements(values)
+    columns = columns_of(elements)
+    added = [name for name in columns if name not in shape.fields]
+    for name, known in shape.fields.items():
+        column = columns.get(name, [])
+        may_be_empty = "array" in known.types and not added  # else it was renamed
+        if len(column) < len(elements) and not (known.optional or may_be_empty):
+            yield from missing((*path, name), len(column), len(elements), ignore)
+        if column and name[0] not in "@#":
+            yield from _compare_elements(known, column, (*path, name), ignore)
+    for name in added:
+        place = format_path((*path, name))
+        yield notice("field_added", f"{place} is new", path=place)
+
+
+def _elements(values: list[Any]) -> list[dict[str, Any]]:
+    each = (item for value in values for item in (value if type(value) is list else [value]))
+    return [item if type(item) is dict else {"#text": item} if item else {} for item in each]

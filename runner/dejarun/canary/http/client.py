@@ -1,159 +1,158 @@
-"""One HTTP request and its response, within a deadline and a size limit."""
+"""A canary's requests: with cookies and one retry, and with each failure as a finding."""
 
-import ssl
+import errno
+import re
+import socket
 import threading
-import time
-from contextlib import closing
-from pathlib import Path
-from urllib.request import getproxies, proxy_bypass
+from datetime import timedelta
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import NamedTuple
 
 import httpx
 
-from dejarun.canary.findings import CaseAborted, no_verdict
-from dejarun.canary.http.cookies import Cookies
-from dejarun.canary.http.failures import connection_failure, proxy_refusal, timed_out
-from dejarun.canary.http.redirects import HttpRequest
-from dejarun.canary.http.sockets import DEADLINE, Deadline, Network
+from dejarun.canary.findings import CaseAborted, failure, no_verdict
 from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.reading import unparseable
-from dejarun.canary.urls import host_of, origin_of
-from dejarun.net.compression import decompress_up_to
+from dejarun.durations import format_duration
+from dejarun.net.client import HOST_IS_DOWN, HttpClient, HttpError, causes, host_of, site_of
+from dejarun.net.connections import Deadline, TlsFiles
 
-# Callers limit concurrency: requests that queue inside the pool slow all the others.
-_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=64)
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC)
+_EXHAUSTED_TEXT = re.compile(rf"\[Errno ({'|'.join(map(str, _EXHAUSTED))})\]")
+_DENIED = re.compile("denied|prohibited", re.IGNORECASE)  # in Squid's header, and RFC 9209's
+_REMEDIES = {
+    "unreachable": "Check the host's status, its name, and this machine's network and proxy.",
+    "tls": "Tell the host's owner. For a private CA, set ca_file or SSL_CERT_FILE.",
+    "client_certificate": "Give one that it trusts, as the job's cert_file and key_file.",
+    "proxy": "Check HTTP_PROXY, HTTPS_PROXY, NO_PROXY and the proxy's own rules.",
+    "tls_files": "Point it at a PEM file.",
+    "bad_request": "Look for a line break or a control character in the case's headers.",
+}
+# A cookie without a Domain stays with its very host, and none may claim a suffix such as co.uk.
+_COOKIE_POLICY = DefaultCookiePolicy(
+    strict_domain=True, strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain
+)
 
 
-class HttpClient:
-    """The connections of one job, direct or through a proxy.
+class HttpRequest(NamedTuple):
+    """A request that a canary sends."""
 
-    It uses httpx's transport without its client, which would log each URL, secrets and all.
-    """
+    method: str
+    url: httpx.URL
+    headers: dict[str, str]  # names in lower case
+    body: bytes = b""
 
-    def __init__(self, ca: Path | str | None = None) -> None:
-        """`ca` is a PEM file, or its text."""
-        self.network = Network()
-        self.cookies = Cookies()
-        self._ca = ca
-        self._proxies = getproxies()
-        self._tls: ssl.SSLContext | None = None
-        self._routes: dict[str, httpx.HTTPTransport] = {}
-        self._transports: dict[tuple[str | None, bool], httpx.HTTPTransport] = {}
+    @property
+    def site(self) -> httpx.URL:
+        """The URL, with the name from any Host header in place of its address."""
+        return site_of(self.url, self.headers.get("host"))
+
+
+class Cookies:
+    """The cookies of one run of a job. A canary takes another port for another site."""
+
+    def __init__(self) -> None:
+        self._jars: dict[int | None, httpx.Cookies] = {}
         self._lock = threading.Lock()
+        self.seen: list[str] = []  # as name=value, for redaction
 
-    def close(self) -> None:
-        for transport in self._transports.values():
-            transport.close()
+    def added_to(self, request: HttpRequest) -> dict[str, str]:
+        headers = request.headers
+        if request.url.port not in self._jars:
+            return headers
+        bare = httpx.Request("GET", request.site)
+        with self._lock:
+            self._jars[request.url.port].set_cookie_header(bare)
+        both = "; ".join(filter(None, [headers.get("cookie"), bare.headers.get("cookie")]))
+        return headers | {"cookie": both} if both else headers
 
-    def send(self, request: HttpRequest, deadline: Deadline, limit: int) -> LiveResponse:
+    def keep(self, request: HttpRequest, given: list[str]) -> None:
+        site = request.site
+        if "." not in site.host:  # the standard library loses a Domain that has no dot
+            own = re.compile(rf"(?i);\s*domain\s*=\s*\.?{re.escape(site.host)}\s*(?=;|$)")
+            given = [own.sub("", each) for each in given]
+        headers = [(b"set-cookie", each.encode()) for each in given]
+        response = httpx.Response(200, headers=headers, request=httpx.Request("GET", site))
+        with self._lock:
+            jar = self._jars.setdefault(request.url.port, httpx.Cookies(CookieJar(_COOKIE_POLICY)))
+            jar.extract_cookies(response)
+            self.seen += (each.partition(";")[0] for each in given)
+
+
+class Session(HttpClient):
+    """The connections and cookies of one run of a job."""
+
+    def __init__(self, tls: TlsFiles | None) -> None:
+        super().__init__(tls)
+        self.cookies = Cookies()
+
+    def ask(
+        self, request: HttpRequest, deadline: Deadline, limit: int, retry: bool = True
+    ) -> LiveResponse:
         """Raises CaseAborted."""
-        token = DEADLINE.set(deadline)
+        method, url, _, body = request
+        headers, host = self.cookies.added_to(request), host_of(url)
         try:
-            try:
-                return self._send(request, limit)
-            except (httpx.NetworkError, httpx.RemoteProtocolError):
-                return self._send(request, limit)
-        except (httpx.TimeoutException, TimeoutError):
-            raise timed_out(host_of(request.url), deadline.seconds) from None
-        except (httpx.TransportError, OSError) as error:
-            raise connection_failure(
-                error, request.url, bool(self._proxy_for(request.url))
-            ) from None
-        finally:
-            DEADLINE.reset(token)
-
-    def _send(self, request: HttpRequest, limit: int) -> LiveResponse:
-        transport = self._route(request.url)
-        named = self.cookies.added_to(request.headers, request.url)
-        headers = [(name.encode(), value.encode()) for name, value in named.items()]
-        sent = httpx.Request(
-            request.method, request.url, headers=headers, content=request.body or None
+            got = self.send(method, url, headers, body, timeout=deadline, limit=limit)
+        except HttpError as error:
+            if retry and error.kind != "timeout":
+                return self.ask(request, deadline, limit, retry=False)
+            raise as_finding(error, host, deadline.seconds) from None
+        response = LiveResponse(
+            host, got.status, dict(got.headers.items()), got.body, got.seconds, got.certificate_ends
         )
-        started = time.monotonic()
-        with closing(transport.handle_request(sent)) as stream:
-            response = LiveResponse(
-                host_of(request.url), stream.status_code, dict(stream.headers.items())
-            )
-            if refusal := proxy_refusal(response, bool(self._proxy_for(request.url))):
-                raise refusal
-            self.cookies.keep(stream, sent)
-            if request.url.scheme == "https":
-                response.certificate_ends = _certificate_ends(stream)
-            raw = _read(stream, limit)
-        response.seconds = time.monotonic() - started
-        try:
-            codings = response.headers.get("content-encoding", "")
-            response.body = decompress_up_to(raw, codings, limit)
-        except ValueError as error:
-            response.flaw = unparseable(str(error))
+        if refusal := proxy_refusal(response, got.is_proxied):
+            raise refusal
+        if "set-cookie" in response.headers:
+            self.cookies.keep(request, got.headers.get_list("set-cookie"))
+        response.flaw = unparseable(got.damage) if got.damage else None
         return response
 
-    def _proxy_for(self, url: httpx.URL) -> str | None:
-        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        return None if proxy and any(map(proxy_bypass, (host_of(url), url.host))) else proxy
 
-    def _route(self, url: httpx.URL) -> httpx.HTTPTransport:
-        origin = origin_of(url)
-        if origin not in self._routes:
-            way = self._proxy_for(url), url.scheme == "https"
-            with self._lock:
-                if way not in self._transports:
-                    self._transports[way] = self._open(*way)
-                self._routes[origin] = self._transports[way]
-        return self._routes[origin]
-
-    def _open(self, proxy: str | None, secure: bool) -> httpx.HTTPTransport:
-        # Loading certificates costs as much as a hundred requests, so plain HTTP goes without.
-        tls = self._trusted() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            through = None
-            if proxy:
-                url = proxy if "://" in proxy else f"http://{proxy}"
-                trusted = self._trusted() if url.startswith("https") else None
-                through = httpx.Proxy(url, ssl_context=trusted)
-            transport = httpx.HTTPTransport(verify=tls, proxy=through, limits=_POOL)
-        except (ValueError, ImportError, httpx.InvalidURL):
-            remedy = "Set HTTP_PROXY, HTTPS_PROXY and ALL_PROXY to http:// URLs, or unset them."
-            raise no_verdict("error", "bad_request", "the proxy cannot be used", remedy) from None
-        # httpx has no argument for this. A test with dripping headers holds it in place.
-        transport._pool._network_backend = self.network
-        return transport
-
-    def _trusted(self) -> ssl.SSLContext:
-        if self._tls is None:
-            try:
-                tls = httpx.create_ssl_context()
-                if self._ca:
-                    tls.load_verify_locations(cadata=read_authorities(self._ca))
-            except (OSError, ValueError) as error:
-                raise _bad_authorities(error) from None
-            self._tls = tls
-        return self._tls
+def timed_out(who: str, seconds: float) -> CaseAborted:
+    message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
+    return failure("timeout", message, "If it is only slow, raise the case's timeout.")
 
 
-def read_authorities(ca: Path | str | None) -> str | None:
+def as_finding(error: HttpError, host: str, seconds: float) -> CaseAborted:
+    """The third party's failure fails the case. Our own leaves it without a verdict."""
+    if error.kind == "timeout":
+        return timed_out(host, seconds)
+    # A failed name look-up does not say that it lacked a file descriptor.
+    if ours := own_trouble("", " ".join([*map(str, causes(error)), _why_no_socket()]), host):
+        return ours
+    message, remedy = str(error), _REMEDIES[error.kind]
+    if error.kind in ("proxy", "tls_files", "bad_request"):
+        return no_verdict("error", "bad_request", message, remedy)
+    return failure("unreachable" if error.kind == "unreachable" else "tls_failure", message, remedy)
+
+
+def own_trouble(kind: str, text: str, host: str) -> CaseAborted | None:
+    """Judges by an exception's class and words, which is all that is known of one in a worker."""
+    if found := _EXHAUSTED_TEXT.search(text):
+        message = f"this machine could not ask {host}: {errno.errorcode[int(found[1])]}"
+        remedy = "It ran out of open files, memory or disk. Raise its limits, as with ulimit -n."
+        return no_verdict("error", "local_trouble", message, remedy)
+    if "Proxy" in kind and not HOST_IS_DOWN.search(text):
+        return _proxy_problem("refused the connection", host)
+    return None
+
+
+def proxy_refusal(response: LiveResponse, is_proxied: bool) -> CaseAborted | None:
+    said = (response.headers.get(name, "") for name in ("x-squid-error", "proxy-status"))
+    if response.status == 407 or (is_proxied and any(map(_DENIED.search, said))):
+        return _proxy_problem(f"answered {response.status}", response.host)
+    return None
+
+
+def _proxy_problem(what: str, host: str) -> CaseAborted:
+    message = f"the proxy {what}, so {host} was not asked"
+    return no_verdict("error", "bad_request", message, _REMEDIES["proxy"])
+
+
+def _why_no_socket() -> str:
     try:
-        return ca.read_text("ascii", "ignore") if isinstance(ca, Path) else ca
+        socket.socket().close()
     except OSError as error:
-        raise _bad_authorities(error) from None
-
-
-def _bad_authorities(error: Exception) -> CaseAborted:
-    message = f"the CA certificates cannot be loaded: {error}"
-    return no_verdict(
-        "error", "bad_request", message, "Point ca_file or SSL_CERT_FILE at a PEM file."
-    )
-
-
-def _read(response: httpx.Response, limit: int) -> bytes:
-    body = bytearray()
-    for chunk in response.iter_raw():
-        body += chunk
-        if len(body) > limit:
-            break
-    return bytes(body)
-
-
-def _certificate_ends(response: httpx.Response) -> float | None:
-    tls = response.extensions["network_stream"].get_extra_info("ssl_object")
-    certificate = tls.getpeercert() if tls else None
-    return ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else None
+        return str(error)
+    return ""

@@ -11,15 +11,16 @@ import httpx
 import msgspec
 
 from dejarun.canary.findings import CaseAborted, Verdict, breaking, no_verdict
+from dejarun.canary.http.client import HttpRequest
 from dejarun.canary.http.robots import Robots, parse_robots
-from dejarun.canary.http.sockets import Deadline
 from dejarun.canary.response.model import LiveResponse
-from dejarun.canary.urls import host_of, origin_of
+from dejarun.net.client import host_of, origin_of
+from dejarun.net.connections import Deadline
 
 KEPT_FOR = 24 * 3600
 LONGEST_DELAY = 120
 
-Download = Callable[[httpx.URL, Deadline], LiveResponse]
+Download = Callable[[HttpRequest, Deadline], LiveResponse]
 Wait = Callable[[float], bool]  # true if the job is stopping
 
 
@@ -64,7 +65,7 @@ class RobotsPolicy:
         self._download = download
         self._now = now
         self._wait = wait
-        self._parsed: dict[str, Robots] = {}
+        self._parsed: dict[tuple[str, str | None], Robots] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._turns_lock = threading.Lock()
         self.resume(cache)
@@ -77,10 +78,10 @@ class RobotsPolicy:
         turns = {key: at - time.monotonic() for key, at in self._turns.items()}
         return RobotsCache(self._copies, self._asked, turns)
 
-    def admit(self, url: httpx.URL, deadline: Deadline) -> Robots:
-        """Returns when the URL may be fetched. Raises CaseAborted if it may not."""
+    def admit(self, url: httpx.URL, deadline: Deadline, site: str | None = None) -> Robots:
+        """Returns when the URL may be fetched, or raises CaseAborted. `site` is a Host header."""
         origin = origin_of(url)
-        robots = self._parsed.get(origin) or self._robots(url, deadline)
+        robots = self._parsed.get((origin, site)) or self._robots(url, deadline, site)
         if line := robots.refusal(url.raw_path.decode()):
             message = (
                 f"{origin}/robots.txt line {line.number} "
@@ -96,29 +97,32 @@ class RobotsPolicy:
             self._take_turn(url, robots.crawl_delay, deadline)
         return robots
 
-    def _robots(self, url: httpx.URL, deadline: Deadline) -> Robots:
-        key, started = _key(url), time.monotonic()
+    def _robots(self, url: httpx.URL, deadline: Deadline, site: str | None) -> Robots:
+        key, started = _key(url, site), time.monotonic()
         with self._locks[key]:
             deadline.extend(time.monotonic() - started)
             refusal = self._asked.get(key)
             if key not in self._asked or (refusal and _deserves_longer(refusal, deadline)):
-                refusal = self._asked[key] = self._ask(url, key, deadline)
+                refusal = self._asked[key] = self._ask(url, key, deadline, site)
             if refusal:
                 raise CaseAborted(*refusal.verdict)
             robots = parse_robots(self._copies[key].directives.encode(), self._user_agent)
-            return self._parsed.setdefault(origin_of(url), robots)
+            return self._parsed.setdefault((origin_of(url), site), robots)
 
-    def _ask(self, url: httpx.URL, key: str, deadline: Deadline) -> RobotsFailure | None:
+    def _ask(
+        self, url: httpx.URL, key: str, deadline: Deadline, site: str | None
+    ) -> RobotsFailure | None:
         try:
-            self._copies[key] = RobotsCopy(self._now, self._fetch(url, deadline))
+            self._copies[key] = RobotsCopy(self._now, self._fetch(url, deadline, site))
         except CaseAborted as stop:
             if key not in self._copies:
                 return RobotsFailure(stop.verdict, deadline.seconds)
         return None
 
-    def _fetch(self, url: httpx.URL, deadline: Deadline) -> str:
+    def _fetch(self, url: httpx.URL, deadline: Deadline, site: str | None) -> str:
+        file, headers = httpx.URL(f"{origin_of(url)}/robots.txt"), {"host": site} if site else {}
         try:
-            response = self._download(httpx.URL(f"{origin_of(url)}/robots.txt"), deadline)
+            response = self._download(HttpRequest("GET", file, headers), deadline)
         except CaseAborted as stop:
             if stop.finding.code == "too_many_redirects":
                 return ""  # the RFC lets this count as no file at all
@@ -155,8 +159,8 @@ def _deserves_longer(refusal: RobotsFailure, deadline: Deadline) -> bool:
     return refusal.verdict.finding.code == "timeout" and deadline.seconds > refusal.patience
 
 
-def _key(url: httpx.URL) -> str:
-    return hashlib.sha256(origin_of(url).encode()).hexdigest()[:16]
+def _key(url: httpx.URL, site: str | None = None) -> str:
+    return hashlib.sha256(f"{origin_of(url)}{site or ''}".encode()).hexdigest()[:16]
 
 
 def _unavailable(url: httpx.URL, what: str) -> CaseAborted:

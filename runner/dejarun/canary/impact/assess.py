@@ -12,8 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.canary.cases import ProbeCase
-from dejarun.canary.evidence import RestingCase
-from dejarun.canary.impact.edits import Edit, edited_results
+from dejarun.canary.impact.edits import Edit, RestingCase, edited_results
 from dejarun.canary.impact.worker import Effect, ImpactTask, try_edit
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.context import JobContext

@@ -28,6 +28,7 @@ class LiveResponse(Struct):
     seconds: float = 0.0
     certificate_ends: float | None = None
     redirected_to: str | None = None
+    redirected_path: str | None = None  # where redirects ended, if there were any
     endpoint: str | None = None  # what a tool asked for, before any redirects
     flaw: Finding | None = None  # why the body is not what it claims to be
     # What is compared, once `reading` has read the body.

@@ -1,14 +1,14 @@
 """The text that a reader of a page sees, and how it changed."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
 import re2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
-from dejarun.canary.response.limits import too_deep
+from dejarun.canary.findings import too_deep
 from dejarun.text import composed, shorten
 
 MAX_HTML_DEPTH = 2000
@@ -26,6 +26,8 @@ _NEVER_NESTED = re.compile(
 _TAG = re.compile(r"<(/?)([a-z][a-z0-9-]{0,30})", re.IGNORECASE)
 _HIDING = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
+_ATTRIBUTE = re.compile(r"(?P<css>.*[^\\])(?:@(?P<at>[\w:-]+)|::attr\((?P<scrapy>[\w:-]+)\))")
+_HOLDS_ITS_TEXT_IN = {"meta": "content", "input": "value"}
 _DIFF_LINES = 40
 _DIFF_WINDOW = 2000
 _WIDTH = 240
@@ -54,11 +56,29 @@ def _check_depth(html: str) -> None:
 
 
 def visible_lines(page: LexborHTMLParser, selector: str | None = None) -> list[str] | None:
-    """One line for each block. None if the selector matches nothing."""
-    roots = page.css(selector or "html")
+    """One line for each block, or for each attribute. None if the selector matches nothing."""
+    css, attribute = split_selector(selector or "html")
+    roots = page.css(css)
+    if attribute:
+        return attribute_lines((root.attributes for root in roots), attribute)
     if not roots:
         return None
-    return plain_lines("\n".join("".join(_visible(root)) for root in roots))
+    lines = plain_lines("\n".join("".join(_visible(root)) for root in roots))
+    held = (root.attributes.get(_HOLDS_ITS_TEXT_IN.get(root.tag or "", "")) for root in roots)
+    return lines or plain_lines("\n".join(filter(None, held)))
+
+
+def split_selector(selector: str) -> tuple[str, str | None]:
+    """The CSS, and the attribute that follows it as in `a.terms@href`."""
+    found = _ATTRIBUTE.fullmatch(selector.strip())
+    return (found["css"], found["at"] or found["scrapy"]) if found else (selector, None)
+
+
+def attribute_lines(elements: Iterable[Mapping[str, str | None]], name: str) -> list[str] | None:
+    """None if no element has the attribute. One without a value reads as its name."""
+    pairs = (pair for attributes in elements for pair in attributes.items())
+    values = [value or key for key, value in pairs if key.lower() == name.lower()]
+    return plain_lines("\n".join(values)) if values else None
 
 
 def _visible(root: LexborNode) -> Iterator[str]:
@@ -108,9 +128,10 @@ def compile_pattern(pattern: str) -> Any:
 def check_selector(selector: str) -> None:
     """Raises ValueError."""
     try:
-        LexborHTMLParser("").css(selector)
+        LexborHTMLParser("").css(split_selector(selector)[0])
     except SelectolaxError:
-        raise ValueError(f'"{selector}" is not a CSS selector. Write it like main .terms') from None
+        remedy = "Write it like main .terms, or for an attribute like a.terms@href"
+        raise ValueError(f'"{selector}" is not a CSS selector. {remedy}') from None
 
 
 def same_words(before: list[str], after: list[str]) -> bool:

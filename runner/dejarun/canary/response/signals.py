@@ -1,4 +1,4 @@
-"""What a response says about itself: refusals, challenges, warnings and terms of use."""
+"""What a response says about itself: failures, challenges, warnings and terms of use."""
 
 import html
 import re
@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from typing import Any
 
 from msgspec.structs import replace
 
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.response.errors import is_retired_model, own_message
 from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.page import visible_lines
 from dejarun.codes import Code
+from dejarun.diff import brief
 from dejarun.results import Finding
 
 CERTIFICATE_WARNING = 14 * 86400
@@ -54,9 +55,27 @@ _ERROR_TITLE = re.compile(
     r"|((down for|under) )?maintenance)\W*([-|:].*)?|[45]\d\d",
     re.IGNORECASE,
 )
+_SIGN_IN = (
+    r"(?:sign|log)[ _-]?[io]n|sso|anmeld\w+|connexion|se connecter|iniciar sesi[oó]n|inloggen"
+    r"|accedi|entrar"
+)
+_SIGN_IN_TITLE = re.compile(rf"\b(?:{_SIGN_IN})\b", re.IGNORECASE)
+SIGN_IN_PATH = re.compile(rf"(?:.*/)?(?:{_SIGN_IN}|authorize|saml2?)(?:\.\w+|/)?", re.IGNORECASE)
 _ERROR_KEYS = frozenset(["error", "errors", "error_description", "error_code", "errormessage"])
 _NO_AI = re.compile(r"\bno(?:image)?ai\b")
 _USAGE_HEADERS = ("content-signal", "content-usage", "tdm-reservation")
+FAILURE_KEYS = ("error", "errors", "ok", "success")
+# Where services put their words, the most telling first.
+_WORDS = (
+    *("error_description", "message", "errormessage", "faultstring", "detail", "error", "errors"),
+    *("title", "msg", "description", "reason"),
+)
+_LONGEST = 4000  # far more than is shown, so that redaction sees each secret whole
+_RETIRED = re.compile(
+    r"model_not_found|model_decommissioned|^model: |\bmodels?\b.{0,120}"
+    r"(deprecated|retired|decommissioned|end of (its )?life|does not exist|not found|no longer)",
+    re.IGNORECASE,
+)
 
 
 def status_finding(response: LiveResponse, expected: int | None = None) -> Finding:
@@ -68,10 +87,12 @@ def status_finding(response: LiveResponse, expected: int | None = None) -> Findi
         message += f" (Retry-After: {retry})"
     if (response.status or 0) >= 500:
         remedy = "The service is failing. Check its status page."
+    if re.search(r"(?i)(client|ssl) certificate", said := own_message(response)):
+        remedy = "Give a client certificate that it trusts, as the job's cert_file and key_file."
     if is_retired_model(response):
         message = f"the model is retired or unknown: {message}"
         remedy = "Move to another. To try one first: dejarun compare EVAL --b model=NAME"
-    if said := own_message(response):
+    if said:
         message += f'. It said: "{said}"'
     return breaking(code, message, remedy)
 
@@ -102,6 +123,31 @@ def _is_challenge_page(response: LiveResponse) -> bool:
         return False
     text = " ".join(visible_lines(response.page()) or [])
     return len(text) < _LONGEST_CHALLENGE and (has_code or bool(_CHALLENGE_WORDS.search(text)))
+
+
+def sign_in_page(response: LiveResponse) -> Finding | None:
+    """A page that asks who we are. An article with a sign-in box in its corner is not one."""
+    if not (response.status and response.is_html):
+        return None
+    path = response.redirected_path
+    if not (path and SIGN_IN_PATH.fullmatch(path)) and not _is_sign_in_form(response):
+        return None
+    how = f"redirects to a sign-in page, {path}" if path else "answers with a sign-in page"
+    remedy = 'Give the job a "login", or check that its credentials are current.'
+    return breaking("access_denied", f"{response.host} {how}", remedy)
+
+
+def _is_sign_in_form(response: LiveResponse) -> bool:
+    if b"<input" not in response.body.lower():
+        return False
+    page = response.page()
+    says_so = any(map(_SIGN_IN_TITLE.search, visible_lines(page, "title, h1") or []))
+    # A form with a new password, or with two, changes the password of someone who is signed in.
+    passwords = page.css("input[type=password i]")
+    asks = len(passwords) == 1 and passwords[0].attributes.get("autocomplete") != "new-password"
+    if (asks and says_so) or page.css("input[name=SAMLRequest]"):
+        return True
+    return (asks or says_so) and len(" ".join(visible_lines(page) or [])) < _LONGEST_CHALLENGE
 
 
 def looks_like_error(response: LiveResponse) -> bool:
@@ -166,3 +212,41 @@ def _date(when: str) -> datetime | None:
 def _title(response: LiveResponse) -> str:
     found = _TITLE.search(response.body)
     return html.unescape(found[1].decode(errors="replace")).strip() if found else ""
+
+
+def failures_in(value: Any) -> dict[str, str]:
+    """The top-level keys of a JSON answer that say it failed, and what each says."""
+    found = {}
+    for key, item in value.items() if isinstance(value, dict) else ():
+        # A fraction under "error", or a number under "errors", is a measurement.
+        kinds = {"error": (str, dict, list, bool, int), "errors": (str, dict, list)}.get(key, ())
+        if (item and type(item) in kinds) or (key in ("ok", "success") and item is False):
+            said = _words(item) or _words(value)
+            found[key] = (
+                f'$.{key} reports a failure: "{said}"' if said else f"$.{key} is {brief(item)}"
+            )
+    return found
+
+
+def own_message(response: LiveResponse) -> str:
+    """Not yet redacted."""
+    if response.kind in ("json", "xml"):
+        return _words(response.value)
+    if response.is_html:
+        return " ".join((visible_lines(response.page(), "title, h1") or [])[:1])[:_LONGEST]
+    return " ".join(" ".join(response.value)[:_LONGEST].split()) if response.kind == "text" else ""
+
+
+def is_retired_model(response: LiveResponse) -> bool:
+    said = own_message(response), response.body[:_LONGEST].decode(errors="replace")
+    return response.status in (400, 404, 410) and any(map(_RETIRED.search, said))
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, list):
+        return _words(value[0]) if value else ""
+    if not isinstance(value, dict):
+        return " ".join(value[:_LONGEST].split()) if isinstance(value, str) else ""
+    named = {key.lower(): item for key, item in value.items()}
+    inner = [item for item in value.values() if len(value) == 1 and isinstance(item, dict)]
+    return next(filter(None, map(_words, [*(named.get(key) for key in _WORDS), *inner])), "")

@@ -1,11 +1,9 @@
 """A `tool:` case, from the job's side."""
 
-from dejarun.canary.captured import Captured
-from dejarun.canary.cases import ProbeCase, as_json
+from dejarun.canary.cases import Captured, ProbeCase, as_json, tls_files
 from dejarun.canary.endpoints import is_call_of
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.client import read_authorities
-from dejarun.canary.http.failures import proxy_refusal, timed_out
+from dejarun.canary.http.client import proxy_refusal, timed_out
 from dejarun.canary.http.robots_policy import RobotsPolicy
 from dejarun.canary.response.model import Sample
 from dejarun.canary.response.reading import read_data, read_result
@@ -41,7 +39,7 @@ def ask_worker(
         timeout=spec.timeout.total_seconds(),
         obeys_robots=spec.robots,
         user_agent=job.spec.user_agent,
-        ca_pem=read_authorities(job.spec.ca_file),
+        tls=tls_files(job.spec),
         cache=robots_policy.cache(),
         now=now,
     )

@@ -10,12 +10,10 @@ from dejarun.boundary.core.messages import LIVE, Decision, Ending, Response, Sto
 from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
 from dejarun.boundary.modes.record import RecordRun
 from dejarun.canary.endpoints import endpoint_of
-from dejarun.canary.findings import CaseAborted, no_verdict
-from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.http.redirects import STATUSES, refuse_private
-from dejarun.canary.response import limits
+from dejarun.canary.findings import MAX_BYTES, CaseAborted, no_verdict, too_large
+from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
 from dejarun.canary.response.model import LiveResponse, Sent
-from dejarun.canary.urls import host_of
+from dejarun.net.client import host_of
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import Raised
@@ -38,7 +36,7 @@ class CanaryRun(RecordRun):
 
     def __init__(self, fetcher: Fetcher, visit: Visit) -> None:
         super().__init__(dry_run=True)
-        self.max_bytes = limits.MAX_BYTES
+        self.max_bytes = MAX_BYTES
         self.watching = False  # not while the tool is imported and set up
         self.stop: CaseAborted | None = None  # kept as well as raised: a tool may swallow anything
         self.ending: Ending | None = None
@@ -92,7 +90,7 @@ class CanaryRun(RecordRun):
         if call.n not in self._watched:
             return
         if "max_bytes" in (ending.problem or ""):
-            self.stop = self.stop or limits.too_large()
+            self.stop = self.stop or too_large()
         if (request := self._watched.pop(call.n)) is None:
             self.ending = ending
         elif ending.error:

@@ -14,16 +14,15 @@ from dejarun.boundary.activate import activate, seal_process
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.hooks.frameworks.tools.lookup import find_tool
-from dejarun.canary.findings import CaseAborted, failure, no_verdict
-from dejarun.canary.http.failures import own_trouble, timed_out
+from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict, too_large
+from dejarun.canary.http.client import own_trouble, timed_out
 from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.robots_policy import RobotsCache
-from dejarun.canary.http.sockets import Deadline
-from dejarun.canary.response import limits
 from dejarun.canary.response.model import LiveResponse, Sample
 from dejarun.canary.tool.mode import CanaryRun, redacted_argument, write_refused
 from dejarun.codes import Code
 from dejarun.errors import ConfigError
+from dejarun.net.connections import Deadline, TlsFiles
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Raised
@@ -45,7 +44,7 @@ class ToolTask(msgspec.Struct):
     timeout: float
     obeys_robots: bool
     user_agent: str
-    ca_pem: str | None
+    tls: TlsFiles
     cache: RobotsCache
     now: float
     is_read: bool = False  # said by the case, for a tool without a decorator
@@ -61,7 +60,7 @@ class ToolOutput(msgspec.Struct):
 def try_tool(task: ToolTask) -> ToolOutput:
     seal_process("it outlived a canary's call")
     visit = Visit(Deadline(task.timeout), task.obeys_robots)
-    fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, ca=task.ca_pem)
+    fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, tls=task.tls)
     mode, sample = CanaryRun(fetcher, visit), visit.sample
     with closing(fetcher):
         try:
@@ -202,7 +201,7 @@ def _result(task: ToolTask, mode: CanaryRun) -> Any:
         raise failure("tool_raised", f"{task.tool} {what}", remedy)
     if ending.problem:
         raise ConfigError(f"the result of {task.tool} cannot be compared: {ending.problem}.")
-    if len(ending.result or b"") > limits.MAX_BYTES:
-        raise limits.too_large()
+    if len(ending.result or b"") > MAX_BYTES:
+        raise too_large()
     tree = ending.chunks if ending.result is None else msgspec.json.decode(ending.result)
     return plain(msgspec.json.decode(values.canonical(tree)))

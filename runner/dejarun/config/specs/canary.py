@@ -89,8 +89,9 @@ class LoginRequest(Spec):
     headers: dict[_Token, str] = Field(default_factory=dict)
     form: dict[str, str] | None = None
     body: Any = None
-    capture: dict[_Capture, _Path] = Field(
-        default_factory=dict, description="Names for {{name}}, and their paths in the answer."
+    capture: dict[_Capture, str] = Field(
+        default_factory=dict,
+        description="Names for {{name}}, each with a JSON path, a form field's name or a selector.",
     )
     timeout: Duration = timedelta(seconds=30)
     robots: bool | None = Field(None, description="By default, true if it is for any case.")
@@ -176,7 +177,16 @@ class CanaryJob(JobSpec):
     concurrency: int = Field(8, ge=1, le=64)
     per_host: int = Field(2, ge=1, le=64)
     ca_file: RelativePath | None = None  # trusted as well as the usual authorities
+    cert_file: RelativePath | None = Field(None, description="A client certificate, as PEM.")
+    key_file: RelativePath | None = Field(None, description="Its key, if not in cert_file.")
     login: Annotated[
         list[LoginRequest], BeforeValidator(lambda one: [one] if isinstance(one, dict) else one)
     ] = Field(default_factory=list, description="Requests that run once, before the cases.")
     cases: list[CanaryCase] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.key_file and not self.cert_file:
+            message = '"key_file" is the key of a client certificate. Give "cert_file" too.'
+            raise Conflict(message, ("key_file",), other="cert_file")
+        return self

@@ -1,25 +1,52 @@
-"""An `mcp:` case, from the worker's side. Nothing that it returns is redacted yet."""
+"""An `mcp:` case, which lists what a server offers and calls none of it."""
 
 import asyncio
-import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import msgspec
 
-from dejarun.canary.findings import CaseAborted, failure, no_verdict
-from dejarun.canary.http.failures import connection_failure, own_trouble, proxy_refusal, timed_out
-from dejarun.canary.response import limits
+from dejarun.canary.cases import Captured, ProbeCase, tls_files
+from dejarun.canary.findings import CaseAborted, check_depth, failure, no_verdict
+from dejarun.canary.http.client import as_finding, own_trouble, proxy_refusal, timed_out
+from dejarun.canary.http.fetch import Fetcher
 from dejarun.canary.response.model import LiveResponse, Sample
 from dejarun.canary.response.reading import read_data
 from dejarun.canary.response.signals import status_finding
-from dejarun.canary.urls import host_of
+from dejarun.net.client import HttpError, explain, host_of, site_of
+from dejarun.net.connections import TlsFiles, proxy_for
+from dejarun.workers.interface import OpenWorkers, WorkerFailure
 
+_GRACE = 60  # for imports: the worker keeps the case's deadline itself
 _MOST_PAGES = 1000
+_NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
+
+
+def ask_server(
+    case: ProbeCase, workers: OpenWorkers, fetcher: Fetcher, captured: Captured, folder: Path
+) -> Sample:
+    """In a worker, whose end is also that of any process that it started. Raises CaseAborted."""
+    server, job = case.spec.mcp, case.job
+    assert server
+    task = ListingTask(case.spec.timeout.total_seconds(), case.place("mcp"))
+    if server.url:
+        request = case.http_request(fetcher.headers, captured)
+        task.url, task.tls = str(request.url), tls_files(job.spec)
+        task.headers = fetcher.cookies.added_to(request)
+        del task.headers["accept"]
+    else:
+        task.command, task.env = captured.in_value(server.command), captured.in_value(server.env)
+        task.folder = str(folder)
+    with workers(concurrency=1) as pool:
+        sample = pool.call(list_server, task, task.timeout + _GRACE)
+    if isinstance(sample, WorkerFailure):
+        message = f"the worker for the MCP server gave no answer: {sample.message}"
+        raise no_verdict("error", "crashed", message, "Connect to the server by hand to see why.")
+    return sample
 
 
 class ListingTask(msgspec.Struct):
@@ -29,13 +56,14 @@ class ListingTask(msgspec.Struct):
     place: str
     url: str = ""
     headers: dict[str, str] = {}
-    ca_pem: str | None = None
+    tls: TlsFiles = msgspec.field(default_factory=TlsFiles)
     command: list[str] = []
     env: dict[str, str] = {}
     folder: str | None = None
 
 
 def list_server(task: ListingTask) -> Sample:
+    """Runs in the worker. Nothing that it returns is redacted yet."""
     sample = Sample()
     try:
         from mcp import Client
@@ -54,7 +82,7 @@ def list_server(task: ListingTask) -> Sample:
     started = time.monotonic()
     try:
         sample.answer = LiveResponse(kind="json", value=asyncio.run(ask()))
-        limits.check_depth(sample.answer.value)
+        check_depth(sample.answer.value)
     except Exception as error:
         sample.answer, sample.aborted = None, _failure(task, error, sample.responses).verdict
     sample.seconds = time.monotonic() - started
@@ -79,12 +107,23 @@ async def _transport(task: ListingTask, sample: Sample) -> AsyncIterator[Any]:
             seen.body = await response.aread() if response.is_error else b""
             sample.responses[:] = [seen]
 
+    async def name_the_server(request: Any) -> None:
+        if site := task.headers.get("host"):
+            request.extensions["sni_hostname"] = site_of(url, site).raw_host.decode()
+
     def client(**_: Any) -> Any:
-        tls = httpx2.create_ssl_context()
-        if task.ca_pem:
-            tls.load_verify_locations(cadata=task.ca_pem)
-        hooks = {"response": [note]}
-        return httpx2.AsyncClient(headers=task.headers, verify=tls, timeout=None, event_hooks=hooks)
+        try:
+            tls = task.tls.context()
+        except ValueError as error:
+            raise as_finding(HttpError("tls_files", str(error)), "", task.timeout) from None
+        return httpx2.AsyncClient(
+            headers=task.headers,
+            verify=tls,
+            proxy=proxy_for(url),
+            trust_env=False,
+            timeout=None,
+            event_hooks={"request": [name_the_server], "response": [note]},
+        )
 
     url = httpx.URL(task.url)
     if url.path.rstrip("/").endswith("/sse"):
@@ -106,13 +145,28 @@ async def _listing(client: Any) -> dict[str, Any]:
 
 
 async def _pages(ask: Callable[..., Awaitable[Any]], key: str) -> list[Any]:
-    found, cursor = [], None
-    for _ in range(_MOST_PAGES):
-        page = await ask(cursor=cursor)
-        found += getattr(page, key)
-        if not (cursor := page.next_cursor):
-            return sorted(found, key=lambda each: each.name)
-    raise failure("response_too_large", f"the list of {key} has over {_MOST_PAGES:,} pages")
+    """A cursor is opaque, so only a missing one ends the list, or one that was already used."""
+    found: dict[str, Any] = {}
+    cursors: list[str | None] = [None]
+    while len(cursors) <= _MOST_PAGES:
+        try:
+            page = await ask(cursor=cursors[-1])
+        except Exception as error:
+            # Some servers announce prompts, and do not serve them.
+            if (key, cursors, getattr(error, "code", None)) == ("prompts", [None], _NO_SUCH_METHOD):
+                return []
+            if cursors[-1] == "" and getattr(error, "code", None) == _INVALID_PARAMS:
+                break  # this server meant the empty cursor as the end
+            raise
+        before = len(found)
+        found |= {each.name: each for each in getattr(page, key)}
+        # A server that keeps the position itself may repeat its cursor while there is more.
+        if page.next_cursor is None or (page.next_cursor in cursors and len(found) == before):
+            break
+        cursors.append(page.next_cursor)
+    else:
+        raise failure("response_too_large", f"the list of {key} has over {_MOST_PAGES:,} pages")
+    return [found[name] for name in sorted(found)]
 
 
 def _tool(tool: Any) -> dict[str, Any]:
@@ -146,11 +200,9 @@ def _failure(task: ListingTask, error: BaseException, seen: list[LiveResponse]) 
             seen[-1] = read_data(seen[-1], as_xml=True)
         return proxy_refusal(seen[-1], False) or CaseAborted(status_finding(seen[-1]))
     if task.url and not seen:
-        url, cause = httpx.URL(task.url), error.__cause__ or error
-        is_proxied = getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.host)
-        return connection_failure(
-            error if isinstance(cause, ssl.SSLError) else cause, url, bool(is_proxied)
-        )
+        url = httpx.URL(task.url)
+        why = explain(error, host_of(url), bool(proxy_for(url)), task.tls)
+        return as_finding(why, host_of(url), task.timeout)
     if ours := own_trouble(type(error).__name__, str(error), "the MCP server"):
         return ours
     if isinstance(error, FileNotFoundError | PermissionError):

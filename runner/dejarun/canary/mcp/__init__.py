@@ -1,1 +1,0 @@
-"""Cases that list what an MCP server offers, and call none of it."""

@@ -1,0 +1,285 @@
+"""The HTTP client for all that dejarun itself sends.
+
+It is built on httpcore, since httpx's client logs each URL, secrets and all, has no total
+deadline or size limit, and fails on common NO_PROXY entries.
+"""
+
+import re
+import ssl
+import threading
+import time
+from base64 import b64encode
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import httpcore
+import httpx
+
+from dejarun.net.compression import NotDecompressed, decompress_up_to
+from dejarun.net.connections import DEADLINE, Deadline, Network, TlsFiles, proxy_for
+
+MAX_BYTES = 64 * 2**20
+
+Trouble = Literal[
+    "timeout",
+    "unreachable",
+    "tls",
+    "client_certificate",  # the server wants one, or refuses ours
+    "proxy",
+    "tls_files",  # ours cannot be loaded
+    "bad_request",
+]
+
+_HOST = re.compile(rb"[\w.:-]+")
+HOST_IS_DOWN = re.compile(r"\b50[234]\b")  # a proxy's answer to CONNECT
+_CERTIFICATE_ALERT = re.compile(r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA|ACCESS_DENIED)")
+_FAILURES = (
+    *(httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError),
+    *(httpcore.ProxyError, OSError),
+)
+
+
+class HttpError(Exception):
+    """A request got no answer. Its text names the host, and no other part of the URL."""
+
+    def __init__(self, kind: Trouble, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@dataclass(slots=True)
+class HttpResponse:
+    """A response of any status."""
+
+    status: int
+    headers: httpx.Headers
+    body: bytes  # decompressed, and cut just past the limit
+    seconds: float
+    is_proxied: bool
+    is_cut: bool = False  # it was longer than the limit
+    damage: str | None = None  # why it could not be decompressed; the body is then empty
+    certificate_ends: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+
+class _Route(NamedTuple):
+    """What requests must have in common to share a pool of connections."""
+
+    proxy: str | None
+    is_secure: bool
+    names: tuple[str, str] | None  # a host, and the name that a Host header gives it
+
+
+class HttpClient:
+    """Connections for one piece of work, which threads may share.
+
+    It follows no redirect, keeps no cookie and retries nothing.
+    """
+
+    def __init__(self, tls: TlsFiles | None = None) -> None:
+        self.network = Network()
+        self._files = tls or TlsFiles()
+        self._context: ssl.SSLContext | None = None
+        self._routes: dict[tuple[str, bytes, str | None], _Route] = {}
+        self._pools: dict[_Route, httpcore.ConnectionPool] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    def send(
+        self,
+        method: str,
+        url: httpx.URL | str,
+        headers: Mapping[str, str] = {},
+        body: bytes = b"",
+        *,
+        timeout: float | Deadline,
+        limit: int = MAX_BYTES,
+    ) -> HttpResponse:
+        """`timeout` covers it all, from the name look-up to the last byte. Raises HttpError.
+
+        A Host header also names the TLS server.
+        """
+        if (target := parse_url(url) if isinstance(url, str) else url) is None:
+            raise HttpError("bad_request", "the address is not an HTTP URL")
+        given = {name.lower(): value for name, value in headers.items()}
+        route = self._route(target, given.get("host"))
+        pool, is_proxied = self._pools[route], bool(route.proxy)
+        token = DEADLINE.set(timeout if isinstance(timeout, Deadline) else Deadline(timeout))
+        started = time.monotonic()
+        try:
+            with closing(pool.handle_request(_request(method, target, given, body))) as stream:
+                ends = _certificate_ends(stream) if target.scheme == "https" else None
+                raw = _read(stream, limit)
+        except _FAILURES as error:
+            raise explain(error, host_of(target), is_proxied, self._files) from error
+        finally:
+            DEADLINE.reset(token)
+        seconds = time.monotonic() - started
+        response = HttpResponse(
+            stream.status, httpx.Headers(stream.headers), b"", seconds, is_proxied
+        )
+        try:
+            codings = response.headers.get("content-encoding", "")
+            response.body = decompress_up_to(raw, codings, limit)
+        except NotDecompressed as error:
+            response.damage = str(error)
+        response.is_cut, response.certificate_ends = len(response.body) > limit, ends
+        return response
+
+    def _route(self, url: httpx.URL, site: str | None) -> _Route:
+        key = url.scheme, url.netloc, site
+        if key not in self._routes:
+            names = (url.raw_host.decode(), site_of(url, site).raw_host.decode()) if site else None
+            route = _Route(proxy_for(url), url.scheme == "https", names)
+            with self._lock:
+                if route not in self._pools:
+                    self._pools[route] = self._open(route)
+                self._routes[key] = route
+        return self._routes[key]
+
+    def _open(self, route: _Route) -> httpcore.ConnectionPool:
+        try:
+            if route.is_secure:
+                self._context = self._context or self._files.context()
+            proxy = _proxy(route.proxy, self._files) if route.proxy else None
+        except ValueError as error:
+            raise HttpError("tls_files", str(error)) from None
+        return httpcore.ConnectionPool(
+            self._context,
+            proxy,
+            max_connections=None,  # callers set the limit: a queue in the pool slows every request
+            max_keepalive_connections=64,
+            keepalive_expiry=5,
+            network_backend=self.network.naming(*route.names) if route.names else self.network,
+        )
+
+
+def parse_url(text: str) -> httpx.URL | None:
+    """None unless it is an HTTP URL."""
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text.strip())
+        is_named = url.scheme in ("http", "https") and _HOST.fullmatch(url.raw_host)
+        if is_named and url.host and 0 <= (url.port or 0) < 65536:
+            return url
+    return None
+
+
+def host_of(url: httpx.URL) -> str:
+    """The host with its port, unless that is the scheme's own."""
+    return url.netloc.decode()
+
+
+def origin_of(url: httpx.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def site_of(url: httpx.URL, host_header: str | None) -> httpx.URL:
+    """The URL as the server reads it."""
+    named = host_header and parse_url(f"{url.scheme}://{host_header}")
+    return url.copy_with(netloc=named.netloc) if named else url
+
+
+def basic_credentials(url: httpx.URL) -> str:
+    return b64encode(f"{url.username}:{url.password}".encode()).decode()
+
+
+def _proxy(address: str, files: TlsFiles) -> httpcore.Proxy:
+    try:
+        proxy = httpx.Proxy(address)
+        if proxy.url.scheme.startswith("socks"):
+            __import__("socksio")
+    except (ValueError, ImportError, httpx.InvalidURL):
+        message = (
+            "the proxy cannot be used: HTTP_PROXY, HTTPS_PROXY and ALL_PROXY must be http:// URLs, "
+            "with any password percent-encoded"
+        )
+        raise HttpError("proxy", message) from None
+    context = files.context() if proxy.url.scheme == "https" else None
+    return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth, ssl_context=context)
+
+
+def _core_url(url: httpx.URL) -> httpcore.URL:
+    port = url.port or (1080 if url.scheme.startswith("socks") else None)
+    return httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=port, target=url.raw_path)
+
+
+def _request(method: str, url: httpx.URL, given: dict[str, str], body: bytes) -> httpcore.Request:
+    headers = {"host": host_of(url), "user-agent": "dejarun", "accept-encoding": "gzip, deflate"}
+    if url.userinfo:
+        headers["authorization"] = f"Basic {basic_credentials(url)}"
+    headers |= given
+    if body or method in ("POST", "PUT", "PATCH"):
+        headers["content-length"] = str(len(body))
+    lines = [(name.encode(), value.encode(errors="replace")) for name, value in headers.items()]
+    return httpcore.Request(method, _core_url(url), headers=lines, content=body)
+
+
+def _read(response: httpcore.Response, limit: int) -> bytes:
+    body = bytearray()
+    for chunk in response.iter_stream() if limit else ():
+        body += chunk
+        if len(body) > limit:
+            break
+    return bytes(body)
+
+
+def _certificate_ends(response: httpcore.Response) -> float | None:
+    tls = response.extensions["network_stream"].get_extra_info("ssl_object")
+    certificate = tls.getpeercert() if tls else None
+    return ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else None
+
+
+def explain(error: BaseException, host: str, is_proxied: bool, files: TlsFiles) -> HttpError:
+    """Why a request failed. It goes by class names, which httpcore, httpx and httpx2 share."""
+    name, reason = type(error).__name__, str(error) or type(error).__name__
+    if "Timeout" in name:
+        return HttpError("timeout", f"{host} did not answer in time")
+    if name == "LocalProtocolError":  # its text would quote the header
+        return HttpError("bad_request", "the request is not valid HTTP")
+    if name == "ProxyError" and not HOST_IS_DOWN.search(reason):
+        return HttpError("proxy", f"the proxy refused the connection, so {host} was not asked")
+    for cause in causes(error):
+        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
+            return _tls_error(cause, host, has_certificate=bool(files.cert))
+    if is_proxied and name == "ConnectError":
+        message = f"the proxy cannot be reached ({reason}), so {host} was not asked"
+        return HttpError("proxy", message)
+    return HttpError("unreachable", f"{host} cannot be reached: {reason}")
+
+
+def _tls_error(error: ssl.SSLError, host: str, *, has_certificate: bool) -> HttpError:
+    why = str(getattr(error, "verify_message", None) or error.reason or error)
+    if _CERTIFICATE_ALERT.search(why):
+        what = "refused the client certificate" if has_certificate else "wants a client certificate"
+        return HttpError("client_certificate", f"{host} {what} ({why})")
+    if "ALERT_HANDSHAKE_FAILURE" in why and not has_certificate:  # all that TLS 1.2 says
+        message = f"{host} ended the TLS handshake, as one that wants a client certificate does"
+        return HttpError("client_certificate", f"{message} ({why})")
+    return HttpError("tls", f"TLS with {host} failed: {why}")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and each that led to it. httpcore keeps the first among its arguments."""
+    while error is not None:
+        yield error
+        wrapped = error.args[0] if error.args else None
+        inner = wrapped if isinstance(wrapped, BaseException) else None
+        error = inner or error.__cause__ or error.__context__
