@@ -13,6 +13,7 @@ from dejarun.cli.commands import (
     compare,
     database,
     demo,
+    importing,
     init,
     marks,
     promote,
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 # One line for each command, in the order of --help:
 # root.command()(module.function), or root.add_typer(module.app, name="noun").
 root.command()(demo.demo)
+root.command("import")(importing.import_)
 root.command()(init.init)
 root.command()(check.check)
 root.command()(run.run)

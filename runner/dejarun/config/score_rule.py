@@ -1,0 +1,54 @@
+"""The rule that says which scores are failures, such as `user-feedback < 1`."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_RULE = re.compile(r"\s*(.+?)\s*(<=|>=|!=|==|=|<|>)\s*([^<>=!]+?)\s*")
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+class ScoreRule(NamedTuple):
+    """A score's name, a comparison and a value."""
+
+    name: str
+    comparison: str
+    value: float | str
+
+    @classmethod
+    def parse(cls, text: str) -> "ScoreRule":
+        """Raises ValueError."""
+        if not (found := _RULE.fullmatch(text)) or re.search("[<>=]", found[1]):
+            raise ValueError(
+                f'"{text}" is not a rule. Give a score\'s name, a comparison and a value, '
+                "as in 'user-feedback < 1' or 'verdict = wrong'."
+            )
+        rule = cls(found[1].strip("\"'"), found[2], _comparable(found[3].strip("\"'")))
+        if isinstance(rule.value, str) and rule.comparison[0] in "<>":
+            raise ValueError(f'"{found[3]}" is not a number such as 0.5. For a label, use = or !=.')
+        return rule
+
+    def fails(self, name: str, value: float | None, label: str) -> bool:
+        given = [
+            each for each in (value, _comparable(label) if label else None) if each is not None
+        ]
+        alike = (each for each in given if isinstance(each, str) == isinstance(self.value, str))
+        compare = _COMPARISONS[self.comparison]
+        return name == self.name and any(compare(each, self.value) for each in alike)
+
+
+def _comparable(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return _TRUTHS.get(text.casefold(), text.casefold())

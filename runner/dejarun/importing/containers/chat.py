@@ -1,0 +1,32 @@
+"""Chats, as fine-tuning files and request logs hold them. Each answer in one is a model call."""
+
+from collections.abc import Iterator
+
+from dejarun.importing.records import Record, Span, as_text, digest, nested
+from dejarun.providers.wire import Object, less, obj, objects
+
+
+def fits(row: Object) -> bool:
+    is_exchange = "model" in obj(nested(row.get("request"))) and "response" in row
+    return is_exchange or isinstance(row.get("messages"), list)
+
+
+def read(row: Object) -> Iterator[Record]:
+    trace = digest(as_text(row))
+
+    def span(number: int, attributes: Object) -> Span:
+        return Span(trace, f"{number:06}", "chat", "chat", attributes=attributes)
+
+    yield Span(trace, "chat", "chat", name="chat")
+    if "messages" not in row:
+        yield span(0, {"chat.request": row["request"], "chat.answer": row["response"]})
+        return
+    messages = [less(message, "weight") for message in row["messages"]]
+    answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and at]
+    for at in answers or [len(messages)]:
+        request = row | {"messages": messages[:at]}
+        yield span(at, {"chat.request": request, "chat.answer": messages[at : at + 1]})
+    # No later request holds the results that follow the last answer.
+    for at, message in enumerate(objects(messages)):
+        if answers and at > answers[-1] and message["role"] in ("tool", "function"):
+            yield span(at, {"chat.result": message})

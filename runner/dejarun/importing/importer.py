@@ -1,0 +1,237 @@
+"""Stores the runs that records describe. What is there already only gains what it lacked."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejarun.config import Deployment
+from dejarun.config.score_rule import ScoreRule
+from dejarun.importing.records import MISSHAPEN, Damage, Record, Score, Span, digest, misshapen
+from dejarun.importing.runs import NO_MODEL_CALL, NO_ROOT, Fidelity, Run, assemble
+from dejarun.importing.spool import Spool
+from dejarun.importing.turns import Turn
+from dejarun.importing.writing import as_trace, spans_of, turns_in
+from dejarun.providers import read_reply
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import rules_from
+from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
+from dejarun.trace import storage
+from dejarun.trace.events import Mark, RunStatus, Trace, response_text
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.storage import marks
+from dejarun.trace.writer import TooLarge
+
+IN_PARTS = "links between its parts, which were redacted apart"
+_MARK = b'{"type":"mark"'
+
+
+class ImportedRun(Struct, gc=False):
+    """What is stored of one run."""
+
+    id: str
+    agent: str | None
+    status: RunStatus
+    fidelity: Fidelity
+    missing: list[str]
+    model_calls: int
+    tool_calls: list[str]  # the names that the model asked for, in order
+
+
+class Tally(Struct):
+    """What an import did."""
+
+    new: int = 0
+    updated: int = 0
+    known: int = 0
+    not_agents: int = 0  # traces with no span of a model, a tool or an agent
+    stray_scores: int = 0  # those whose run is not here
+    scores: Counter[str] = msgspec.field(default_factory=Counter)
+    problems: list[str] = []
+
+
+class Importer:
+    """One import into a folder of traces. `told` is given each run that it comes across."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        folder: storage.TraceFolder,
+        agent: str | None = None,
+        rules: Sequence[ScoreRule] = (),
+        told: Callable[[ImportedRun], None] = lambda run: None,
+    ) -> None:
+        self.tally = Tally()
+        self._deployment, self._folder, self._told = deployment, folder, told
+        self.agent, self.rules = agent, rules
+        self._redaction = rules_from(deployment.settings.redact.model_dump())
+        self._stored: dict[str, str] | None = None
+
+    def add_all(
+        self, records: Iterable[Record], progress: Callable[[int, int], None] = lambda n, of: None
+    ) -> None:
+        """Takes the records of any runs, in any order."""
+        with closing(Spool()) as spool:
+            for record in records:
+                if isinstance(record, Damage):
+                    self._report(f"{record.place}: {record.why}")
+                if record.trace.strip("?"):
+                    spool.add(record)
+                elif isinstance(record, Score):  # as of a whole session
+                    self.tally.stray_scores += 1
+            total = spool.traces()
+            for done, group in enumerate(spool.groups(), 1):
+                self.add(group)
+                progress(done, total)
+
+    def add(self, records: Sequence[Record], missing: Sequence[str] = ()) -> None:
+        """Takes the records of one run. Raises TraceError or OSError if it cannot be stored."""
+        trace_id = records[0].trace
+        try:
+            run, scores = assemble(records)
+            if run:
+                run.agent, run.missing = self.agent or run.agent, [*missing, *run.missing]
+            self.tally.scores.update(each.name for each in scores)
+            self._store(digest(trace_id), run, scores, records)
+        except TooLarge as error:
+            self._report(f"The run {trace_id} is left out: {error}.")
+        except MISSHAPEN as error:
+            self._report(f"The run {trace_id} is left out. {misshapen(error)}")
+
+    def redactor(self) -> Redactor:
+        """A new one, with the deployment's rules and secrets."""
+        redactor = Redactor(self._redaction)
+        for secret in self._deployment.secrets:
+            redactor.learn(secret)
+        return redactor
+
+    def _report(self, problem: str) -> None:
+        if problem not in self.tally.problems[-1:]:
+            self.tally.problems.append(problem)
+
+    def _store(
+        self, run_id: str, run: Run | None, scores: list[Score], records: Sequence[Record]
+    ) -> None:
+        location, redactor = self._find(run_id), self.redactor()
+        is_new = location is None
+        if location:
+            before = trace = storage.read(location)
+            if run := _joined(run, records, before):
+                redactor.reserve(before.data if IN_PARTS in run.missing else b"")
+                at = before.header.imported.at if before.header.imported else datetime.now(UTC)
+                data = as_trace(run, run_id, at, redactor)
+                data += _marks_moved(before, parse_trace(data, location))
+                storage.rewrite(location, data)
+                trace = parse_trace(data, location)
+        elif run:
+            redactor.reserve(msgspec.json.encode(records))
+            data = as_trace(run, run_id, now := datetime.now(UTC), redactor)
+            location = self._folder.save(data.decode(), now)
+            trace = parse_trace(data, location)
+            if self._stored is not None:
+                self._stored[run_id] = location
+        else:
+            self.tally.stray_scores += len(scores)
+            self.tally.not_agents += not scores and not isinstance(records[0], Damage)
+            return
+        is_marked = self._mark(location, trace, scores, redactor)
+        self.tally.new += is_new
+        self.tally.updated += not is_new and bool(run or is_marked)
+        self.tally.known += not (run or is_marked)
+        self._told(_row(trace))
+
+    def _find(self, run_id: str) -> str | None:
+        if self._folder.is_remote:
+            return min(self._folder.ids(run_id), default=None)
+        if self._stored is None:
+            self._stored = {each: location for location, each in self._folder.ids("").items()}
+        return self._stored.get(run_id)
+
+    def _mark(self, location: str, trace: Trace, scores: list[Score], redactor: Redactor) -> bool:
+        """Adds the failing scores that were never added, so that a withdrawn one stays so."""
+        failing = [s for s in scores if any(r.fails(s.name, s.value, s.label) for r in self.rules)]
+        if not failing:
+            return False
+        seen = {_gist(mark) for mark in _all_marks(trace)}
+        count = len(seen)
+        for each in failing:
+            value = each.label or f"{each.value:g}"
+            call = next((c.n for c in trace.calls if each.span in spans_of(c)), None)
+            mark = Mark(each.comment.strip() or f"{each.name} is {value}", call, datetime.now(UTC))
+            mark = marks.redacted(mark, trace, redactor)
+            if _gist(mark) not in seen:
+                seen.add(_gist(mark))
+                marks.append(location, trace, mark)
+                trace.marks.append(mark)
+        return len(seen) > count
+
+
+def _gist(mark: Mark) -> tuple[str, int | None]:
+    return STAND_IN.sub("", mark.reason), mark.call
+
+
+def _all_marks(trace: Trace) -> list[Mark]:
+    lines = (line for line in trace.data.splitlines() if line.startswith(_MARK))
+    return [msgspec.json.decode(line, type=Mark) for line in lines]
+
+
+def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | None:
+    """The run to store in place of the stored one, or None if the records add nothing to it."""
+    imported, turns = stored.header.imported, turns_in(stored)
+    if imported is None or stored.end is None:
+        return None
+    if run is None:
+        root = next((r for r in records if isinstance(r, Span) and r.is_root), None)
+        if root is None:
+            return None
+        run = Run(root.trace, imported.source, "", root.start, 0.0, root.error, [])
+    old, new = _span_ids(turns), _span_ids(run.turns)
+    kept = [turn for turn in turns if not new.issuperset(turn.spans)]
+    gains_root = NO_ROOT in imported.missing and NO_ROOT not in run.missing
+    is_fuller = not kept and len(run.assess()[1]) < len(imported.missing)
+    is_usable_now = not kept and imported.fidelity == "unusable" != run.assess()[0]
+    if new <= old and not (gains_root or is_fuller or is_usable_now):
+        return None
+    run.agent = stored.header.agent or run.agent
+    if kept:
+        solved = (NO_MODEL_CALL, NO_ROOT if gains_root else "")
+        lacks = [what for what in imported.missing if what not in solved]
+        own = [what for what in run.missing if what != NO_ROOT]
+        run.missing = [IN_PARTS, *lacks, *own]
+        taken = _span_ids(kept)
+        fresh = (turn for turn in run.turns if taken.isdisjoint(turn.spans))
+        run.turns = sorted([*kept, *fresh], key=lambda turn: turn.start)
+        started = int(stored.header.started.timestamp() * 1e9)
+        run.start, run.ms = min(run.start or started, started), max(run.ms, stored.end.ms)
+        run.error = run.error or stored.end.failure
+    return run
+
+
+def _span_ids(turns: Iterable[Turn]) -> set[str]:
+    return {span for turn in turns for span in turn.spans}
+
+
+def _marks_moved(before: Trace, after: Trace) -> bytes:
+    """The marks' lines, with the numbers that their calls have now."""
+    turns = {s: c.turn for c in after.calls if c.effect == "model" for s in spans_of(c)}
+    moved = {c.turn: turns.get(spans_of(c)[0]) for c in before.calls if c.effect == "model"}
+    numbers: dict[int | None, int] = {}
+    for turn, now in moved.items():
+        old, new = (
+            [c.n for c in t.calls if c.turn == n] for t, n in ((before, turn), (after, now))
+        )
+        numbers |= zip(old, new, strict=False)
+    lines = (replace(mark, call=numbers.get(mark.call)) for mark in _all_marks(before))
+    return b"".join(msgspec.json.encode(mark) + b"\n" for mark in lines)
+
+
+def _row(trace: Trace) -> ImportedRun:
+    header, calls = trace.header, [call for call in trace.calls if call.effect == "model"]
+    asked = [ask.name for call in calls for ask in read_reply(response_text(call)).tool_calls]
+    imported = header.imported
+    quality = (imported.fidelity, imported.missing) if imported else ("exact", [])
+    return ImportedRun(header.id, header.agent, trace.status, *quality, len(calls), asked)

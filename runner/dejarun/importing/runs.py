@@ -1,0 +1,296 @@
+"""Puts the records of one trace together as a run: its turns, its tools and its outcome."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from dejarun.importing.conventions import views_of
+from dejarun.importing.conventions.view import Kind, View, under
+from dejarun.importing.messages import CUT
+from dejarun.importing.records import Damage, Event, Record, Score, Span, as_text, nested, score
+from dejarun.importing.turns import CHAT, ToolUse, Turn, fill, set_answer
+from dejarun.providers import read_reply
+from dejarun.providers.wire import Object, obj, string
+
+NO_ROOT = "the root span, and so the run's outcome"
+NO_CONTENT = (
+    "the messages of a request. To capture them, set "
+    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=span_only and "
+    "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental, or turn on your SDK's own option"
+)
+NO_MODEL_CALL = "model calls. Instrument the model's client too, and turn content capture on"
+_KINDS: tuple[Kind, ...] = ("tool", "embedding", "model")  # the first that a view gives holds
+_PARTICULAR = re.compile(r"[\W_]*\b[\w-]*\d{3}[\w-]*|[\W_]*[0-9a-f-]{32,}")
+
+Fidelity = Literal["exact", "rebuilt", "unusable"]
+
+
+class Run(Struct):
+    """An imported run, before it is redacted."""
+
+    trace: str
+    source: str
+    agent: str
+    start: int
+    ms: float
+    error: str | None
+    turns: list[Turn]
+    conversation: str = ""
+    missing: list[str] = []
+
+    @property
+    def model_calls(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.path]
+
+    def assess(self) -> tuple[Fidelity, list[str]]:
+        """How faithful its requests are, and what they lack, gravest first."""
+        calls = self.model_calls
+        missing = [*dict.fromkeys(self.missing + [what for t in calls for what in t.missing])]
+        if not calls:
+            return "unusable", [NO_MODEL_CALL, *missing]
+        if any(turn.path == CHAT and not turn.request.get("messages") for turn in calls):
+            causes = [what for what in missing if what.startswith(("content", "messages", "a rec"))]
+            return "unusable", causes or [NO_CONTENT]
+        return "rebuilt" if missing else "exact", missing
+
+
+class _Step(Struct):
+    """A span, and what the conventions say of it."""
+
+    span: Span
+    views: list[View]
+    kind: Kind
+
+    def said(self, field: str) -> Any:
+        return next((v for view in self.views if (v := getattr(view, field)) is not None), None)
+
+
+def assemble(records: Sequence[Record]) -> tuple[Run | None, list[Score]]:
+    """The run is None if no span is an agent's, as in a web service's other traces."""
+    scores = [record for record in records if isinstance(record, Score)]
+    events: dict[str, list[Event]] = defaultdict(list)
+    for event in _distinct(record for record in records if isinstance(record, Event)):
+        if event.name == "gen_ai.evaluation.result":
+            scores.append(_evaluation(event))
+        else:
+            events[event.span].append(event)
+    steps: dict[str, _Step] = {}
+    for span in _joined(record for record in records if isinstance(record, Span)):
+        views = views_of(span, events.get(span.id, ()))
+        kinds = {view.kind for view in views}
+        steps[span.id] = _Step(span, views, next((k for k in _KINDS if k in kinds), "other"))
+        scores += (each for view in views for each in view.scores)
+    if not any(step.views and step.kind != "embedding" for step in steps.values()):
+        return None, scores
+    turns = [_turn(group) for group in _model_calls(steps)]
+    _attach_tools(turns, steps)
+    run = _outline(steps, turns)
+    run.missing += (f"a record at {r.place}" for r in records if isinstance(r, Damage))
+    if events.keys() - steps.keys():
+        run.missing.append("spans whose log records came without them")
+    return run, scores
+
+
+def _distinct(events: Iterable[Event]) -> list[Event]:
+    """In order of time. An exporter that tries again may send a record twice."""
+    unique = {as_text(structs.astuple(e)) if e.at else id(e): e for e in events}
+    return sorted(unique.values(), key=lambda event: event.at)
+
+
+def _evaluation(event: Event) -> Score:
+    found = under(event.attributes, "gen_ai.evaluation.")
+    values, comment = (found.get("score.value"), found.get("score.label")), found.get("explanation")
+    return score(event.trace, event.span, found.get("name"), *values, comment=comment)
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    """In order of start. LangSmith sends a span's start and its end apart."""
+    by_id: dict[str, Span] = {}
+    for span in spans:
+        if known := by_id.get(span.id):
+            kept = {k: getattr(known, k) for k in span.__struct_fields__ if not getattr(span, k)}
+            span = structs.replace(
+                span, **kept | {"attributes": known.attributes | span.attributes}
+            )
+        by_id[span.id] = span
+    return sorted(by_id.values(), key=lambda span: (span.start, span.end))
+
+
+def _ancestors(step: _Step, steps: dict[str, _Step]) -> Iterator[_Step]:
+    seen = {step.span.id}
+    while step.span.parent in steps and step.span.parent not in seen:
+        seen.add(step.span.parent)
+        yield (step := steps[step.span.parent])
+
+
+def _holder(step: _Step, steps: dict[str, _Step]) -> _Step | None:
+    """The nearest model or tool span around this one."""
+    return next((each for each in _ancestors(step, steps) if each.kind in ("model", "tool")), None)
+
+
+def _model_calls(steps: dict[str, _Step]) -> list[list[_Step]]:
+    """The spans of each call. Several instrumentations may each wrap it in one of their own."""
+    models = [step for step in steps.values() if step.kind == "model"]
+    outer = {m.span.id: h for m in models if (h := _holder(m, steps)) and h.kind == "model"}
+    inner: dict[str, int] = defaultdict(int)
+    for holder in outer.values():
+        inner[holder.span.id] += 1
+    groups: list[list[_Step]] = []
+    answers: dict[str, list[_Step]] = {}
+    for step in (each for each in models if each.span.id not in inner):
+        group = [step]
+        # A span that holds several calls is a loop around them.
+        while (around := outer.pop(group[-1].span.id, None)) and inner[around.span.id] == 1:
+            group.append(around)
+        answer = string(next(filter(None, (each.said("response_id") for each in group)), None))
+        twin = answers.get(answer) if answer else None
+        if twin and step.span.start < twin[0].span.end:
+            twin += group
+        else:
+            groups.append(answers.setdefault(answer, group) if not twin and answer else group)
+    return groups
+
+
+def _ms(span: Span) -> float:
+    return round(max(span.end - span.start, 0) / 1e6, 2) if span.start else 0.0
+
+
+def _turn(group: list[_Step]) -> Turn:
+    span = group[0].span
+    turn = Turn([step.span.id for step in group], span.start, _ms(span), error=span.error)
+    fill(turn, [view for step in group for view in step.views])
+    if turn.missing and any(step.span.dropped for step in group):
+        turn.missing.append(
+            "attributes that the exporter dropped (raise OTEL_ATTRIBUTE_COUNT_LIMIT)"
+        )
+    return turn
+
+
+def _attach_tools(turns: list[Turn], steps: dict[str, _Step]) -> None:
+    """Calls take their order from the model's answers, since parallel tools start in any."""
+    spare = [step for step in steps.values() if step.kind == "tool"]
+    results = [_results_in(turn.messages) for turn in turns]
+    for at, turn in enumerate(turns):
+        if at:
+            _continue(turn, turns[at - 1])
+        if turn.response is None and not turn.error:
+            _answer_from(turn, turns[at + 1 : at + 2])
+        for ask in read_reply(turn.response).tool_calls:
+            if ask.hosted:
+                continue
+            use = ToolUse(ask.id, ask.name, ask.arguments)
+            if step := _span_of(use, turn, spare):
+                spare.remove(step)
+                _take_outcome(use, step)
+            keys = (use.id if not use.id.startswith("unnamed") else None, _signature(use))
+            later = (results[n] for n in range(at + 1, len(turns)))
+            use.result = next((each[k] for each in later for k in keys if k in each), use.result)
+            turn.tools.append(use)
+        _name_absent_tools(turn)
+    for step in spare:  # tools that the agent called by itself, or that no answer shows
+        holder = _holder(step, steps)
+        name = _tool_name(step)
+        is_twin = holder and holder.kind == "tool" and _tool_name(holder) == name
+        if name and not is_twin and not any(view.name == "" for view in step.views):
+            _take_outcome(use := ToolUse("", name, nested(step.said("input")) or {}), step)
+            if not turns or turns[0].start > step.span.start:
+                turns.insert(0, Turn([step.span.id], step.span.start, path=""))
+            [turn for turn in turns if turn.start <= step.span.start][-1].tools.append(use)
+
+
+def _signature(use: ToolUse) -> str:
+    return f"{use.name}({as_text(use.arguments)})"
+
+
+def _results_in(messages: list[Object]) -> dict[str | None, str]:
+    """What a request tells the model that calls returned, by their ids and by their signatures."""
+    found: dict[str | None, str] = {}
+    signatures = {}
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], nested(call["function"]["arguments"])
+            signatures[call["id"]] = _signature(ToolUse("", name, arguments))
+        if message["role"] == "tool" and (call_id := message["tool_call_id"]):
+            found[call_id] = found[signatures.get(call_id, call_id)] = message["content"]
+    return found
+
+
+def _tool_name(step: _Step) -> str:
+    return string(step.said("name")) or step.span.name.removeprefix("execute_tool ")
+
+
+def _span_of(use: ToolUse, turn: Turn, spare: list[_Step]) -> _Step | None:
+    later = [step for step in spare if step.span.start >= turn.start]
+    named = [step for step in later if _tool_name(step) == use.name]
+    fitting = [step for step in later if use.id and step.said("call_id") == use.id]
+    fitting += (step for step in named if nested(step.said("input")) == use.arguments)
+    return next(iter(fitting + named), None)
+
+
+def _take_outcome(use: ToolUse, step: _Step) -> None:
+    use.result, use.error = nested(step.said("output")), step.span.error
+    use.ms, use.spans = _ms(step.span), [step.span.id]
+
+
+def _continue(turn: Turn, before: Turn) -> None:
+    """Completes a request that was logged without its history, from the turn before it."""
+    if not turn.missing or turn.path != CHAT:
+        return
+    own, asked = turn.messages, {use.id for use in before.tools}
+    history = [*before.messages, before.answer] if before.messages and before.answer else []
+    if history and asked and not own and all(use.result is not None for use in before.tools):
+        own = [
+            {"role": "tool", "tool_call_id": use.id, "content": as_text(use.result)}
+            for use in before.tools
+        ]
+    said = [message for message in own if message["role"] != "system"]
+    if not said or said[0]["role"] != "tool":
+        return
+    if history and said[0]["tool_call_id"] in asked:
+        turn.messages = turn.request["messages"] = history + said
+        turn.missing.append("a request's earlier messages (those of the turn before are used)")
+    else:  # no provider takes the result of a call that it cannot see
+        turn.messages = turn.request["messages"] = []
+        turn.missing.append("messages that came before a tool's result")
+
+
+def _answer_from(turn: Turn, following: list[Turn]) -> None:
+    """The next request repeats an answer that was not logged."""
+    messages, count = following[0].messages if following else [], len(turn.messages)
+    if count and messages[:count] == turn.messages and len(messages) > count:
+        set_answer(turn, messages[count])
+    elif CUT not in turn.missing:
+        turn.missing.append("an answer of the model")
+
+
+def _name_absent_tools(turn: Turn) -> None:
+    if turn.missing and turn.path == CHAT:
+        declared = {obj(tool.get("function")).get("name") for tool in turn.request.get("tools", ())}
+        absent = (use.name for use in turn.tools if use.name not in declared)
+        turn.missing += (f"the definition of the tool {name}" for name in absent)
+
+
+def _outline(steps: dict[str, _Step], turns: list[Turn]) -> Run:
+    tops = [step for step in steps.values() if step.span.parent not in steps] or [*steps.values()]
+    roots = [step for step in tops if step.span.is_root]
+    root = max(roots or tops, key=lambda step: step.span.end)
+    is_rooted = bool(roots) or (len(tops) == 1 and root.kind == "other")
+    spans = [step.span for step in steps.values()]
+    start = min((span.start for span in spans if span.start), default=0)
+    service = "" if root.span.service.startswith("unknown_service") else root.span.service
+    names = [*(string(step.said("agent")) for step in steps.values()), service, root.span.name]
+    conversations = (step.said("conversation") for step in steps.values())
+    return Run(
+        root.span.trace,
+        root.span.source,
+        next(filter(None, (_PARTICULAR.sub("", name).strip() for name in names)), "agent"),
+        start,
+        _ms(structs.replace(root.span, start=start, end=max(span.end for span in spans))),
+        root.span.error if is_rooted else None,
+        turns,
+        str(next(filter(None, conversations), "")),
+        [] if is_rooted else [NO_ROOT],
+    )

@@ -1,0 +1,255 @@
+"""Makes one model call out of all that its spans say: its request, its answer and what is lost."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from dejarun.importing.conventions.view import View, parsed_object
+from dejarun.importing.messages import CUT, Chat, first
+from dejarun.importing.records import as_text, nested
+from dejarun.providers import read_reply
+from dejarun.providers.format import has_messages
+from dejarun.providers.wire import Object, less, obj, objects, string, text_of
+from dejarun.text import strings_in
+from dejarun.trace.events import Usage
+
+CHAT = "/v1/chat/completions"
+_HIDDEN = {
+    "__REDACTED__": "content that the exporter hid (see OPENINFERENCE_HIDE_INPUTS)",
+    "<truncated due to size": "content that Langfuse cut for its size",
+    "@@@langfuseMedia:": "media that Langfuse stores apart",
+    "[Scrubbed due to ": "content that Logfire scrubbed",
+}
+_CLIENT_OPTIONS = ("extra_headers", "extra_query", "extra_body", "timeout", "langsmith_extra")
+_CHAT_PARTS = ("text", "image_url", "input_audio", "file", "refusal")
+_NUMBER = (int, float)
+# The settings of a chat request, each with its type and its names in other formats.
+_SETTINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "temperature": (_NUMBER, ()),
+    "top_p": (_NUMBER, ("topP",)),
+    "frequency_penalty": (_NUMBER, ("frequencyPenalty",)),
+    "presence_penalty": (_NUMBER, ("presencePenalty",)),
+    "seed": (int, ()),
+    "stop": (list, ("stop_sequences", "stopSequences")),
+    "max_completion_tokens": (int, ()),
+    "max_tokens": (int, ("max_output_tokens", "maxOutputTokens", "maxTokens")),
+    "reasoning_effort": (str, ()),
+    "response_format": (dict, ()),
+    "tool_choice": ((str, dict), ()),
+    "parallel_tool_calls": (bool, ()),
+}
+
+
+class ToolUse(Struct):
+    """A tool call, with its outcome where the export holds that."""
+
+    id: str
+    name: str
+    arguments: Any
+    result: Any = None
+    error: str | None = None
+    ms: float = 0.0
+    spans: list[str] = []
+
+
+class Turn(Struct):
+    """One model call and the tool calls that follow from it."""
+
+    spans: list[str]
+    start: int
+    ms: float = 0.0
+    path: str = CHAT  # empty for tool calls that follow no model call
+    request: Object = {}
+    response: str | None = None
+    error: str | None = None
+    usage: Usage | None = None
+    tools: list[ToolUse] = []
+    missing: list[str] = []  # empty if the request is as it was sent
+    messages: list[Object] = []  # the request's, as OpenAI chat
+    answer: Object | None = None  # likewise
+
+
+def fill(turn: Turn, views: Sequence[View]) -> None:
+    """Gives the turn the fullest request and answer that the views hold."""
+    for view in views:
+        view.input = parsed if isinstance(parsed := nested(view.input), dict | list) else view.input
+    served = string(_any(view.served for view in views))
+    tokens = (_any(nested(getattr(v, k)) for v in views) for k in ("input_tokens", "output_tokens"))
+    turn.usage = Usage(served or None, None, *(n if type(n) is int else None for n in tokens))
+    if not any(_take_exact(turn, view) for view in views if view.is_verbatim):
+        _rebuild(turn, views)
+    if turn.response is None:
+        _find_answer(turn, views)
+
+
+def set_answer(turn: Turn, message: Object) -> None:
+    """Writes the message as a chat completion."""
+    usage = turn.usage or Usage()
+    reason = "tool_calls" if message.get("tool_calls") else "stop"
+    counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.output_tokens}
+    body = {
+        "object": "chat.completion",
+        "model": usage.model or turn.request.get("model"),
+        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+        "usage": {name: count for name, count in counts.items() if count is not None},
+    }
+    turn.answer, turn.response = message, as_text(body)
+
+
+def _any(values: Iterable[Any]) -> Any:
+    return next(filter(None, values), None)
+
+
+def _take_exact(turn: Turn, view: View) -> bool:
+    given = obj(view.input)
+    body = less(given, *_CLIENT_OPTIONS) | obj(given.get("extra_body"))
+    answer = parsed_object(view.output)
+    path = _endpoint(body, answer, string(view.provider))
+    if not path or _hidden_in(body):
+        return False
+    chat = Chat()
+    chat.add_request(body)
+    turn.path, turn.request, turn.messages = path, body, chat.messages
+    if (reply := read_reply(text := as_text(answer))).known and (reply.text or reply.tool_calls):
+        known = turn.usage or Usage()
+        counts = (
+            reply.input_tokens or known.input_tokens,
+            reply.output_tokens or known.output_tokens,
+        )
+        turn.usage = Usage(reply.model or known.model, reply.fingerprint, *counts)
+        turn.response, turn.answer = text, _answer_in(answer)[0]
+    return True
+
+
+def _endpoint(body: Object, answer: Object, provider: str) -> str | None:
+    """The path that takes this body as it is. A framework's own arguments have none."""
+    formats = (body.get(key) for key in ("response_format", "text_format", "output_format"))
+    if not string(body.get("model")) or "text_format" in body or any(map(string, formats)):
+        return None
+    tools, messages = body.get("tools") or [], objects(body.get("messages"))
+    if len(objects(tools)) != len(tools):
+        return None
+    if "messages" not in body:
+        is_responses = answer.get("object") == "response" or (not answer and provider == "openai")
+        return "/v1/responses" if is_responses and "input" in body else None
+    if not has_messages(body) or any("parts" in message for message in messages):
+        return None
+    kinds = {part.get("type") for each in messages for part in objects(each.get("content"))}
+    calls = [call for message in messages for call in objects(message.get("tool_calls"))]
+    is_chat = (
+        "system" not in body
+        and kinds <= {*_CHAT_PARTS}
+        and all("function" in each or "custom" in each for each in (*tools, *calls))
+    )
+    if "choices" in answer or (is_chat and provider != "anthropic" and not answer.get("type")):
+        return CHAT if is_chat else None
+    roles = {message["role"] for message in messages}
+    is_anthropic = "max_tokens" in body and roles <= {"user", "assistant"} and not calls
+    return "/v1/messages" if is_anthropic and not any("function" in t for t in tools) else None
+
+
+def _hidden_in(body: Object) -> list[str]:
+    text = as_text(body)
+    return [what for sign, what in _HIDDEN.items() if sign in text]
+
+
+def _rebuild(turn: Turn, views: Sequence[View]) -> None:
+    chats = [_chat_of(view) for view in views]
+    chat = max(chats, key=lambda each: (len(each.messages), -len(each.missing)))
+    if not any(message["role"] != "system" for message in chat.messages):
+        chat.messages, chat.missing = [], [what for each in chats for what in each.missing]
+    definitions = Chat()
+    for view, each in zip(views, chats, strict=True):
+        definitions.add_tools([view.tools, *each.tools.values(), view.settings.get("tools")])
+        definitions.add_tools(view.settings.get("functions"))
+        echo = parsed_object(view.output)  # the Responses API repeats parts of the request
+        if echo.get("object") == "response" and chat.messages:
+            definitions.add_tools(echo.get("tools"))
+            chat.add_system(echo.get("instructions"))
+    given = _given_settings(views)
+    model = _any(view.model for view in views) or first(given, "model", "model_name", "modelId")
+    turn.missing = [*chat.missing, *definitions.missing]
+    if not (model := string(model)):
+        model = string(turn.usage and turn.usage.model)
+        turn.missing.append("the requested model" + (" (the served one is used)" if model else ""))
+    is_openai = any(string(view.provider).startswith(("openai", "azure")) for view in views)
+    turn.messages = chat.messages
+    turn.request = {"model": model} if model else {}
+    turn.request["messages"] = chat.messages
+    if definitions.tools:
+        turn.request["tools"] = [*definitions.tools.values()]
+    turn.request |= _settings(given, is_openai=is_openai, has_tools=bool(definitions.tools))
+    turn.missing += _hidden_in(turn.request)
+    if any(_ends_at_a_limit(text) for text in strings_in(chat.messages)):
+        turn.missing.append(f"perhaps {CUT}")
+    if all(message["content"] == "__REDACTED__" for message in chat.messages):
+        chat.messages.clear()
+    turn.missing.append("any setting that the export leaves out, such as tool_choice")
+
+
+def _chat_of(view: View) -> Chat:
+    chat = Chat()
+    chat.add_request(view.input)
+    chat.add_system(view.system)
+    chat.missing += view.missing
+    return chat
+
+
+def _ends_at_a_limit(text: str) -> bool:
+    """Nothing marks plain text that was cut, but limits are round numbers."""
+    size = len(text)
+    is_round = size % 100 == 0 or size.bit_count() == 1 or size == 4095
+    return size >= 100 and is_round and not re.search(r"[.!?}\]\n]$", text)
+
+
+def _given_settings(views: Sequence[View]) -> Object:
+    given: Object = {}
+    for view in reversed(views):
+        body = obj(view.input)
+        configs = (obj(body.get(key)) for key in ("config", "generationConfig", "inferenceConfig"))
+        for holder in (view.settings, *configs, body):
+            given |= {key: value for key, value in holder.items() if value is not None}
+    return {"reasoning_effort": parsed_object(given.get("reasoning")).get("effort")} | given
+
+
+def _settings(given: Object, *, is_openai: bool, has_tools: bool) -> Object:
+    found = {
+        name: value
+        for name, (kind, others) in _SETTINGS.items()
+        if isinstance(value := nested(first(given, name, *others)), kind) and value != []
+    }
+    # OpenAI's reasoning models refuse the older name.
+    if "max_tokens" in found and (is_openai or "max_completion_tokens" in found):
+        found.setdefault("max_completion_tokens", found.pop("max_tokens"))
+    if "type" not in found.get("response_format", ()):
+        found.pop("response_format", None)
+    choice = found.pop("tool_choice", None)
+    name = first(obj(obj(choice).get("function")) or obj(choice), "name", "toolName")
+    mode = string(obj(choice).get("type", choice)).replace("any", "required")
+    if name or mode in ("auto", "none", "required"):
+        found["tool_choice"] = {"type": "function", "function": {"name": name}} if name else mode
+    return found if has_tools else less(found, "tool_choice", "parallel_tool_calls")
+
+
+def _find_answer(turn: Turn, views: Sequence[View]) -> None:
+    answers = [_answer_in(view.output) for view in views]
+    message = max((each or {} for each, _ in answers), key=lambda m: len(m.get("tool_calls", ())))
+    if message := message or _any(each for each, _ in answers):
+        set_answer(turn, message)
+    elif not turn.error:
+        turn.missing += [what for _, missing in answers for what in missing if what == CUT]
+
+
+def _answer_in(output: Any) -> tuple[Object | None, list[str]]:
+    """The answer as one chat message, and what reading it lost."""
+    chat = Chat()
+    chat.add_answer(output)
+    said = [message for message in chat.messages if message["role"] == "assistant"]
+    calls = [call for message in said for call in message.get("tool_calls", ())]
+    text = "".join(text_of(message["content"]) for message in said)
+    if not (calls or text) or text == "__REDACTED__":
+        return None, chat.missing
+    answer: Object = {"role": "assistant", "content": text or None}
+    return answer | ({"tool_calls": calls} if calls else {}), chat.missing
