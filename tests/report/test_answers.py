@@ -171,6 +171,40 @@ def test_a_schedule_that_was_not_kept_shows(tmp_path, hours_ago, reasons, change
     assert (answers(report)["world"], report["quiet"]) == (changed, not reasons)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "zone", "hours_later", "reasons"),
+    [
+        ("0 2 * * *", "@hourly", "UTC", 12, []),
+        ("0 2 * * *", "0 4 * * *", "UTC", 25, []),
+        ("0 2 * * *", "0 2 * * *", "America/New_York", 25, []),
+        ("@hourly", "0 2 * * *", "UTC", 12, []),
+        (None, "@hourly", "UTC", 100, []),
+        ("0 2 * * *", "@hourly", "UTC", 30, ["overdue"]),  # by either schedule
+    ],
+)
+def test_an_edit_of_a_schedule_or_zone_invents_no_missed_run(
+    tmp_path, before, after, zone, hours_later, reasons
+):
+    def late(now):
+        return [gap["reason"] for gap in history.report(now)["gaps"] if gap["reason"] != "idle"]
+
+    def run(at):
+        with Runner(history.deployment, lambda: at) as runner:
+            runner.note_schedules()
+        history.run("api", at, case())
+
+    history = History(tmp_path, api=("canary", before))
+    run(first := MORNING - 4 * HOUR)
+    history.project.write("config.yaml", {"timezone": zone})
+    history.add_job("api", "canary", after)
+    history.reload()
+    later = first + hours_later * HOUR
+    assert late(later) == reasons
+    run(later)
+    assert late(later + HOUR / 6) == ["missed"] * len(reasons)
+    assert late(later + 2 * DAY) == ["overdue"]
+
+
 def test_a_killed_run_is_no_verdict(world):
     world.run("api", NIGHT, case())
     world.store.abandon_run(world.store.start_run("api", "canary", NIGHT + HOUR))

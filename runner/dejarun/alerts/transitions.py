@@ -58,7 +58,9 @@ def advance(
             incident = incident or Incident(
                 new_id(), result.job, result.kind, topic, case, "pending", "fail", now, []
             )
-            after = max(policy.after, 2) if topic == "verdict" else policy.after
+            # One run without a verdict may be chance, but under open drift it would go unseen.
+            waits = topic == "verdict" and not any(each.is_drift for each in result.findings)
+            after = max(policy.after, 2) if waits else policy.after
             after = 1 if topic == "notice" else after
             moved.append(_failed(replace(incident, run=run), seen, after, now))
         elif incident and seen == _PASSED:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from datetime import timedelta
 
-import httpx
-
 from dejarun.context import Clock
 from dejarun.daemon.health import Health
+from dejarun.net.client import HttpClient
 
 _INTERVAL = timedelta(minutes=1)
 
@@ -45,8 +44,8 @@ class Heartbeat:
 def _ping(url: str) -> str | None:
     """What went wrong, in words that leave the URL out."""
     try:
-        # Streamed and never read, as a body could be endless.
-        with httpx.stream("GET", url, timeout=10) as response:
-            return None if response.is_success else f"answered {response.status_code}"
+        with HttpClient() as client:
+            status = client.send("GET", url, timeout=10, limit=0).status
+        return None if 200 <= status < 300 else f"answered {status}"
     except Exception as error:
         return f"could not be reached ({type(error).__name__})"

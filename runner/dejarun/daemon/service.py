@@ -260,6 +260,8 @@ class _Service:
             if last and datetime.fromisoformat(last) > now + _SKEW:  # set back while none was up
                 self._was_set_back.set()
             store.set_note("", "daemon.alive", now.isoformat())
+            if self._leading:
+                self._runner.note_schedules()
 
     def _drain(self) -> bool:
         self._scheduler.close()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dejarun.alerts.incidents import IncidentTracker
 from dejarun.alerts.outbox import Sender, Undelivered
+from dejarun.alerts.schedules import ScheduleHistory
 from dejarun.codes import Code
 from dejarun.config import Deployment, Job
 from dejarun.config.secrets import DeploymentRedactor
@@ -78,6 +79,7 @@ class Runner:
             require_cluster()
         self._clock, self._workers = clock, workers
         self._declared: Deployment | None = None
+        self._scheduled: Deployment | None = None
         with ExitStack() as held:
             self._scratch = (
                 None if keep else Path(held.enter_context(TemporaryDirectory(prefix="dejarun-")))
@@ -131,6 +133,7 @@ class Runner:
             if not self._scratch and (job.is_suite or self._declared is not deployment):
                 self._declared = deployment
                 retention.declare(deployment, self.store)
+            self.note_schedules()
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
                 name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial
@@ -155,6 +158,12 @@ class Runner:
                 raise ConfigError(redactor.text(str(error))) from None
             finally:
                 self.store.abandon_run(run_id)
+
+    def note_schedules(self) -> None:
+        """Record that the configuration's schedules are in force, for the report to judge by."""
+        if self._scheduled is not (deployment := self.deployment):
+            ScheduleHistory(self.store, deployment, self._clock()).save()
+            self._scheduled = deployment
 
     def due(self) -> dict[str, datetime]:
         """Queue what has become due, and say when to try each receiver that has mail."""

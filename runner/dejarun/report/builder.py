@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
 
 from dejarun.alerts.overview import views
+from dejarun.alerts.schedules import ScheduleHistory
 from dejarun.config import Deployment, Job
 from dejarun.config.schedules import next_run
 from dejarun.kinds import KINDS
@@ -52,6 +53,7 @@ class ReportBuilder:
         firing = store.open_incidents(only)
         for incident in (*store.resolved_incidents(self._window.start), *firing):
             self._incidents[incident.job].append(incident)
+        self._schedules = ScheduleHistory(store, deployment, now)
         self._found.alerts = views(firing, store.silences(now), deployment)
         self.reported = dict(period.reported or {})
         jobs = sorted(deployment.jobs.values(), key=lambda job: (_KINDS.index(job.kind), job.name))
@@ -83,7 +85,7 @@ class ReportBuilder:
                 before = run
         found.problems += problems.problems(self._incidents[job.name])
         found.notices += notices.notices()
-        found.gaps += gaps_of(job, before, runs, running, window)
+        found.gaps += gaps_of(job, before, runs, running, window, self._schedules)
         view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, window)
         if job.has_trials:
             view.points = rates.points(window)

@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
+from dejarun.alerts.schedules import ScheduleHistory
 from dejarun.config import Job
-from dejarun.config.schedules import next_run
 from dejarun.kinds import KINDS
 from dejarun.report.model import Gap, GapReason
 from dejarun.report.window import Window
@@ -24,6 +24,7 @@ def gaps_of(
     runs: list[StoredRun],
     running: StoredRun | None,
     window: Window,
+    schedules: ScheduleHistory,
 ) -> list[Gap]:
     """`runs` ended in the period, oldest first, and `before` is the one ahead of them."""
 
@@ -36,12 +37,11 @@ def gaps_of(
     found = []
     last = runs[-1] if runs else before
     ran = f"last ran {when(last.started)}" if last else "has never run"
-    due = _due_after(job, _ended(last) if last else window.period.since, window)
+    since = window.period.since
+    since = _ended(last) if last else max(since, schedules.first_seen(job.name) or since)
     if running:
-        ran, due = (
-            f"has been running since {when(running.started)}",
-            _due_after(job, running.started, window),
-        )
+        ran, since = f"has been running since {when(running.started)}", running.started
+    due = schedules.due(job.name, since, window.now)
     if due and due + _GRACE < window.now:
         found.append(gap("overdue", f"{ran}, and was due {'again ' * bool(running)}{when(due)}"))
     elif running and not runs:
@@ -50,7 +50,7 @@ def gaps_of(
         found.append(gap("no_verdict", f"{lapse[0]} when it {ran}", lapse[1]))
     elif not runs:
         found.append(gap("idle", f"{'was not due' if due else 'runs only on request'}; it {ran}"))
-    if missed := _missed(job, [run for run in (before, *runs, running) if run], window):
+    if missed := _missed([run for run in (before, *runs, running) if run], schedules):
         start, end = max(missed, key=lambda span: span[1] - span[0])
         times = f" (the longest of {len(missed)} pauses)" if len(missed) > 1 else ""
         found.append(gap("missed", f"was due {when(start)}, and ran only {when(end)}{times}"))
@@ -77,17 +77,12 @@ def _ended(run: StoredRun) -> datetime:
     return run.finished or run.started
 
 
-def _due_after(job: Job[Any], after: datetime, window: Window) -> datetime | None:
-    return next_run(job.spec.schedule, after, window.zone) if job.spec.schedule else None
-
-
-def _missed(
-    job: Job[Any], runs: list[StoredRun], window: Window
-) -> list[tuple[datetime, datetime]]:
+def _missed(runs: list[StoredRun], schedules: ScheduleHistory) -> list[tuple[datetime, datetime]]:
     return [
         (due, later.started)
         for earlier, later in pairwise(runs)
-        if (due := _due_after(job, _ended(earlier), window)) and due + _GRACE < later.started
+        if (due := schedules.due(later.job, _ended(earlier), later.started))
+        and due + _GRACE < later.started
     ]
 
 
