@@ -17,6 +17,7 @@ HealthCode = Literal[
     "job_late",
     "report_failed",
     "retention_failed",
+    "import_failed",
     "delivery_failed",
     "receiver_unset",
     "config_refused",

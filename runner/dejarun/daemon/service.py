@@ -23,6 +23,7 @@ from dejarun.daemon.delivery import DeliveryThreads
 from dejarun.daemon.distress import Distress
 from dejarun.daemon.health import Health, keep_doing
 from dejarun.daemon.heartbeat import Heartbeat
+from dejarun.daemon.ingest import Ingest, source_tasks
 from dejarun.daemon.leadership import Leadership, lead
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
@@ -93,6 +94,7 @@ class _Service:
         self._tasks = Tasks(
             runner, self._health, system_clock, leadership.confirm, watch.is_trusted
         )
+        self._ingest = Ingest(self._deployment, self._health)
         self._requested = RequestedRuns(self._tasks.run)
         self._scheduler = Scheduler(self._health, system_clock)
         self._delivery = DeliveryThreads(runner, self._health, system_clock)
@@ -125,7 +127,7 @@ class _Service:
             runs=self._requested,
             problems=lambda: [problem.message for problem in health.problems()],
             routes=[Metrics(self._deployment, store, health, self._scheduler, self._tasks).route()],
-            public=[health_route(health, lambda: self._leading)],
+            public=[health_route(health, lambda: self._leading), *self._ingest.routes()],
         )
 
     def _start(self, url: str) -> None:
@@ -142,6 +144,7 @@ class _Service:
         )
         keep_doing(self._as_leader(self._delivery.dispatch), _TICK, self._closing)
         keep_doing(self._as_leader(heartbeat.beat), _TICK, self._closing)
+        keep_doing(self._ingest.write_due, _TICK, self._closing)
         keep_doing(self._probe, _PROBE, self._closing)
         keep_doing(self._rewind_store, _TICK, self._closing)
         keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK, self._closing)
@@ -245,8 +248,8 @@ class _Service:
 
     def _schedule(self) -> None:
         deployment = self._deployment()
-        tasks = self._tasks.of(deployment) if self._leading else []
-        self._scheduler.follow(tasks, self._tasks.limits(deployment))
+        tasks = [*self._tasks.of(deployment), *source_tasks(deployment, self._tasks.stopping)]
+        self._scheduler.follow(tasks if self._leading else [], self._tasks.limits(deployment))
 
     def _scheduled(self) -> str:
         jobs = self._deployment().jobs.values()

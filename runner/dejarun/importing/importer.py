@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.config import Deployment
-from dejarun.config.score_rule import ScoreRule
+from dejarun.config.specs.sources import ScoreRule
 from dejarun.importing.records import MISSHAPEN, Damage, Record, Score, Span, digest, misshapen
 from dejarun.importing.runs import NO_MODEL_CALL, NO_ROOT, Fidelity, Run, assemble
 from dejarun.importing.spool import Spool
@@ -51,6 +51,7 @@ class Tally(Struct):
     not_agents: int = 0  # traces with no span of a model, a tool or an agent
     stray_scores: int = 0  # those whose run is not here
     scores: Counter[str] = msgspec.field(default_factory=Counter)
+    has_rules: bool = False
     problems: list[str] = []
 
 
@@ -62,13 +63,15 @@ class Importer:
         deployment: Deployment,
         folder: storage.TraceFolder,
         agent: str | None = None,
-        rules: Sequence[ScoreRule] = (),
+        failed: Sequence[str] = (),
         told: Callable[[ImportedRun], None] = lambda run: None,
+        tally: Tally | None = None,
     ) -> None:
-        self.tally = Tally()
-        self._deployment, self._folder, self._told = deployment, folder, told
-        self.agent, self.rules = agent, rules
-        self._redaction = rules_from(deployment.settings.redact.model_dump())
+        self.tally = tally or Tally()
+        self._deployment, self.folder, self._told = deployment, folder, told
+        self.agent = agent
+        self.rules = [*map(ScoreRule.parse, failed or deployment.settings.traces.failed)]
+        self.tally.has_rules |= bool(self.rules)
         self._stored: dict[str, str] | None = None
 
     def add_all(
@@ -102,13 +105,6 @@ class Importer:
         except MISSHAPEN as error:
             self._report(f"The run {trace_id} is left out. {misshapen(error)}")
 
-    def redactor(self) -> Redactor:
-        """A new one, with the deployment's rules and secrets."""
-        redactor = Redactor(self._redaction)
-        for secret in self._deployment.secrets:
-            redactor.learn(secret)
-        return redactor
-
     def _report(self, problem: str) -> None:
         if problem not in self.tally.problems[-1:]:
             self.tally.problems.append(problem)
@@ -116,7 +112,7 @@ class Importer:
     def _store(
         self, run_id: str, run: Run | None, scores: list[Score], records: Sequence[Record]
     ) -> None:
-        location, redactor = self._find(run_id), self.redactor()
+        location, redactor = self._find(run_id), new_redactor(self._deployment)
         is_new = location is None
         if location:
             before = trace = storage.read(location)
@@ -130,7 +126,7 @@ class Importer:
         elif run:
             redactor.reserve(msgspec.json.encode(records))
             data = as_trace(run, run_id, now := datetime.now(UTC), redactor)
-            location = self._folder.save(data.decode(), now)
+            location = self.folder.save(data.decode(), now)
             trace = parse_trace(data, location)
             if self._stored is not None:
                 self._stored[run_id] = location
@@ -145,10 +141,10 @@ class Importer:
         self._told(_row(trace))
 
     def _find(self, run_id: str) -> str | None:
-        if self._folder.is_remote:
-            return min(self._folder.ids(run_id), default=None)
+        if self.folder.is_remote:
+            return min(self.folder.ids(run_id), default=None)
         if self._stored is None:
-            self._stored = {each: location for location, each in self._folder.ids("").items()}
+            self._stored = {each: location for location, each in self.folder.ids("").items()}
         return self._stored.get(run_id)
 
     def _mark(self, location: str, trace: Trace, scores: list[Score], redactor: Redactor) -> bool:
@@ -168,6 +164,14 @@ class Importer:
                 marks.append(location, trace, mark)
                 trace.marks.append(mark)
         return len(seen) > count
+
+
+def new_redactor(deployment: Deployment) -> Redactor:
+    """A redactor for one run, with the deployment's rules and secrets."""
+    redactor = Redactor(rules_from(deployment.settings.redact.model_dump()))
+    for secret in deployment.secrets:
+        redactor.learn(secret)
+    return redactor
 
 
 def _gist(mark: Mark) -> tuple[str, int | None]:
@@ -194,7 +198,8 @@ def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | 
     gains_root = NO_ROOT in imported.missing and NO_ROOT not in run.missing
     is_fuller = not kept and len(run.assess()[1]) < len(imported.missing)
     is_usable_now = not kept and imported.fidelity == "unusable" != run.assess()[0]
-    if new <= old and not (gains_root or is_fuller or is_usable_now):
+    gains_error = run.error and not stored.end.failure
+    if new <= old and not (gains_root or gains_error or is_fuller or is_usable_now):
         return None
     run.agent = stored.header.agent or run.agent
     if kept:

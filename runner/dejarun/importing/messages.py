@@ -40,6 +40,10 @@ def is_cut(value: Any) -> bool:
     return isinstance(value, str) and bool(_OPENS_JSON.match(value))
 
 
+def no_definition(tool: str) -> str:
+    return f"the definition of the tool {tool}"
+
+
 def first(holder: Object, *keys: str) -> Any:
     return next((holder[key] for key in keys if holder.get(key) is not None), None)
 
@@ -212,8 +216,7 @@ class Chat:
         name, schema = string(given.get("name")), nested(first(given, *_SCHEMAS))
         if not (name and isinstance(schema, dict)):
             self.missing += [CUT] if is_cut(schema) else []
-            if not name:
-                self.missing.append(f"the provider's tool {given.get('type') or min(given)}")
+            self.missing.append(no_definition(name or string(given.get("type")) or min(given)))
             return
         kept = {key: given[key] for key in ("description", "strict") if given.get(key) is not None}
         function = {"name": name, **kept, "parameters": obj(schema.get("json")) or schema}

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from dejarun.importing.conventions import views_of
 from dejarun.importing.conventions.view import Kind, View, under
-from dejarun.importing.messages import CUT
+from dejarun.importing.messages import CUT, no_definition
 from dejarun.importing.records import Damage, Event, Record, Score, Span, as_text, nested, score
 from dejarun.importing.turns import CHAT, ToolUse, Turn, fill, set_answer
 from dejarun.providers import read_reply
@@ -174,8 +174,7 @@ def _attach_tools(turns: list[Turn], steps: dict[str, _Step]) -> None:
     spare = [step for step in steps.values() if step.kind == "tool"]
     results = [_results_in(turn.messages) for turn in turns]
     for at, turn in enumerate(turns):
-        if at:
-            _continue(turn, turns[at - 1])
+        _continue(turn, turns[at - 1] if at else Turn([], 0))
         if turn.response is None and not turn.error:
             _answer_from(turn, turns[at + 1 : at + 2])
         for ask in read_reply(turn.response).tool_calls:
@@ -270,7 +269,7 @@ def _name_absent_tools(turn: Turn) -> None:
     if turn.missing and turn.path == CHAT:
         declared = {obj(tool.get("function")).get("name") for tool in turn.request.get("tools", ())}
         absent = (use.name for use in turn.tools if use.name not in declared)
-        turn.missing += (f"the definition of the tool {name}" for name in absent)
+        turn.missing += map(no_definition, absent)
 
 
 def _outline(steps: dict[str, _Step], turns: list[Turn]) -> Run:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from dejarun.importing.conventions.view import View, parsed_object
-from dejarun.importing.messages import CUT, Chat, first
+from dejarun.importing.messages import CUT, Chat, first, no_definition
 from dejarun.importing.records import as_text, nested
 from dejarun.providers import read_reply
 from dejarun.providers.format import has_messages
@@ -170,7 +170,8 @@ def _rebuild(turn: Turn, views: Sequence[View]) -> None:
             chat.add_system(echo.get("instructions"))
     given = _given_settings(views)
     model = _any(view.model for view in views) or first(given, "model", "model_name", "modelId")
-    turn.missing = [*chat.missing, *definitions.missing]
+    defined = {*map(no_definition, definitions.tools)}  # by another view
+    turn.missing = [what for what in chat.missing + definitions.missing if what not in defined]
     if not (model := string(model)):
         model = string(turn.usage and turn.usage.model)
         turn.missing.append("the requested model" + (" (the served one is used)" if model else ""))

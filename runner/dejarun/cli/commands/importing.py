@@ -5,7 +5,9 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,7 +18,9 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.importing.importer import ImportedRun, Importer
+    from dejarun.config import Deployment
+    from dejarun.config.specs.sources import Source
+    from dejarun.importing.importer import ImportedRun, Importer, Tally
     from dejarun.importing.records import Record
 
 _MOST_LINES = 20
@@ -42,40 +46,65 @@ def import_(
 ) -> None:
     """Make traces of the runs that OpenTelemetry, Langfuse or LangSmith exported."""
     from dejarun.cli.lookup import trace_lookup
-    from dejarun.config.score_rule import ScoreRule
-    from dejarun.importing.importer import Importer
+    from dejarun.config.specs.sources import ScoreRule
+    from dejarun.importing.importer import Importer, Tally
 
     try:
         rules = [ScoreRule.parse(rule) for rule in failed or ()]
     except ValueError as error:
         raise ConfigError(f"--failed: {error}") from None
     loaded = deployment(ctx, required=False)
-    folder = trace_lookup(ctx, loaded).folder
+    folder, tally = trace_lookup(ctx, loaded).folder, Tally()
     runs: dict[str, ImportedRun] = {}
-    importer = Importer(loaded, folder, agent, rules, lambda run: runs.update({run.id: run}))
+
+    def importer(source: "Source | None" = None) -> Importer:
+        own_agent, own_rules = (source.agent, source.failed) if source else (None, [])
+        return Importer(loaded, folder, agent or own_agent, failed or own_rules, tell, tally)
+
+    def tell(run: "ImportedRun") -> None:
+        runs[run.id] = run
+
     try:
-        files = _files(paths or [], folder.location)
-        with console.progress("Importing") as progress:
-            records = _records(files, importer.tally.problems, progress)
-            importer.add_all(records, lambda done, total: progress(50 + 50 * done // total, 100))
+        if paths:
+            _import_files(_files(paths, folder.location), made := importer())
+            rules = made.rules
+        else:
+            _pull_sources(loaded, importer)
     except OSError as error:
-        raise TraceError(
-            f"{folder.location}: {error.strerror}. Import again once that is fixed."
-        ) from None
-    problems = importer.tally.problems
-    for problem in problems[:_MOST_LINES]:
+        where = error.filename or folder.location
+        raise TraceError(f"{where}: {error.strerror}. Fix that, and import again.") from None
+    for problem in tally.problems[:_MOST_LINES]:
         console.note(without_secrets(ctx, problem))
-    if len(problems) > _MOST_LINES:
-        console.note(f"{plural(len(problems) - _MOST_LINES, 'more record')} could not be read.")
+    if (more := len(tally.problems) - _MOST_LINES) > 0:
+        console.note(f"{plural(more, 'more record')} could not be read.")
     if as_json:
         console.print_json({"runs": list(runs.values())})
     else:
-        _summarise(ctx, importer, list(runs.values()))
-    for line in _advice(importer):
-        (console.note if as_json else console.say)(importer.redactor().text(line))
-    raise typer.Exit(
-        (FAILED if runs else BAD_USAGE) if problems else 0 if runs or not paths else FAILED
-    )
+        _summarise(ctx, tally, list(runs.values()))
+    for line in _advice(tally, [rule.name for rule in rules]):
+        (console.note if as_json else console.say)(without_secrets(ctx, line))
+    if tally.problems or (paths and not runs):
+        raise typer.Exit(FAILED if runs else BAD_USAGE)
+
+
+def _pull_sources(loaded: "Deployment", importer: Callable[["Source"], "Importer"]) -> None:
+    from dejarun.importing import sources
+
+    if not loaded.settings.traces.sources:
+        raise ConfigError("Give the path of an export, or list a project under traces.sources.")
+    for source in loaded.settings.traces.sources:
+        console.note(f"Pulling {sources.label(source)}.")
+        made = importer(source)
+        try:
+            sources.pull(source, made, loaded, datetime.now(UTC), Event())
+        except sources.SourceError as error:
+            made.tally.problems.append(str(error))
+
+
+def _import_files(files: dict[Path, bool], importer: "Importer") -> None:
+    with console.progress("Importing") as progress:
+        records = _records(files, importer.tally.problems, progress)
+        importer.add_all(records, lambda done, total: progress(50 + 50 * done // total, 100))
 
 
 def _files(paths: list[Path], traces: str) -> dict[Path, bool]:
@@ -120,8 +149,7 @@ def _records(
         done += sizes[path]
 
 
-def _summarise(ctx: typer.Context, importer: "Importer", runs: list["ImportedRun"]) -> None:
-    tally = importer.tally
+def _summarise(ctx: typer.Context, tally: "Tally", runs: list["ImportedRun"]) -> None:
     others = {"updated": tally.updated, "already here": tally.known}
     also = "".join(f", {count:,} {what}" for what, count in others.items() if count)
     console.say(f"Imported {plural(tally.new, 'run')}{also}.")
@@ -140,8 +168,7 @@ def _summarise(ctx: typer.Context, importer: "Importer", runs: list["ImportedRun
         console.say(f"To watch the model with them, run: {command(ctx, 'init')} --provider URL")
 
 
-def _advice(importer: "Importer") -> Iterator[str]:
-    tally = importer.tally
+def _advice(tally: "Tally", ruled: list[str]) -> Iterator[str]:
     names = ", ".join(
         f"{name} ({count:,})" for name, count in tally.scores.most_common(_MOST_LINES)
     )
@@ -149,12 +176,12 @@ def _advice(importer: "Importer") -> Iterator[str]:
         yield f"Passed over {plural(tally.not_agents, 'trace')} with no model, tool or agent span."
     if tally.stray_scores:
         yield f"Passed over {plural(tally.stray_scores, 'score')} of no run that is here."
-    if names and not importer.rules:
+    if names and not tally.has_rules:
         yield (
             f"Scores found: {names}. To say which are failures, import again with a rule such as: "
             f"--failed '{tally.scores.most_common(1)[0][0]} < 1'"
         )
-    for rule in importer.rules:
-        if rule.name not in tally.scores:
+    for name in ruled:
+        if name not in tally.scores:
             there = f"Scores found: {names}." if names else "Scores are often exported apart."
-            yield f'No score is named "{rule.name}". {there}'
+            yield f'No score is named "{name}". {there}'

@@ -57,6 +57,7 @@ class WebSettings(Spec):
     listen: str = "127.0.0.1:8470"
     token: str | None = Field(None, repr=False)
     admin_token: str | None = Field(None, repr=False)  # for changes, which are off without it
+    ingest_token: str | None = Field(None, repr=False)  # for OTLP, which is off without it
     url: str | None = None  # where people reach the pages, for links and the Host check
 
     @property
@@ -94,6 +95,11 @@ class WebSettings(Spec):
         token, admin_token = (self.token or "").strip(), (self.admin_token or "").strip()
         if token and token == admin_token:
             raise ValueError("admin_token is the same as token, which only reads. Give another.")
+        if (ingest_token := (self.ingest_token or "").strip()) and ingest_token in (
+            token,
+            admin_token,
+        ):
+            raise ValueError("ingest_token is given to every exporter, so it must be its own.")
         if not is_loopback(self.host) and not (token or admin_token):
             raise ValueError(
                 f"{self.listen} can be reached from other machines, and the pages show traces. "

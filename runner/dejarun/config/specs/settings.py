@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from dejarun.config.specs.fields import Duration, Location, Name, OneOrMore, RelativePath, Spec
 from dejarun.config.specs.receivers import ReceiverSpec
 from dejarun.config.specs.service import HistorySettings, JobLimits, ReportSettings, WebSettings
+from dejarun.config.specs.sources import ScoreRules, Source
 from dejarun.spec import HttpUrl
 from dejarun.trace.disk import parse_size
 from dejarun.trace.storage.location import is_url
@@ -84,6 +85,10 @@ class TraceSettings(Spec):
     max_disk: _Size | None = Field(
         default=None, description="The most that the folder may hold, in bytes or as 2GB."
     )
+    failed: ScoreRules = Field(
+        default=[], description="Imported scores that mean failure, such as: user-feedback < 1"
+    )
+    sources: list[Annotated[Source, Field(discriminator="type")]] = Field(default=[])
 
     @field_validator("max_disk")
     @classmethod

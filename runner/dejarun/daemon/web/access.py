@@ -128,7 +128,7 @@ class AccessControl:
         await app(scope, receive, send_guarded)
 
     def _visitor(self, request: Request) -> Visitor:
-        name, offered = _credentials(request.headers)
+        name, offered = credentials(request.headers)
         cookie = request.cookies.get(_cookie_name(request), "").encode(errors="replace")
         both = self.tokens.reader, self.tokens.admin
         reads, changes = (_fits(offered, each) or _fits(cookie, _cookie_for(each)) for each in both)
@@ -233,7 +233,7 @@ def _is_ours(header: str, web: WebSettings) -> bool:
     return is_loopback(host) or host == urlsplit(web.url or "").hostname
 
 
-def _credentials(headers: Headers) -> tuple[str, bytes]:
+def credentials(headers: Headers) -> tuple[str, bytes]:
     """The user name, if one is given, and the token."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":

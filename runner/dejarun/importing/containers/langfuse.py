@@ -68,6 +68,8 @@ def _observation(row: Object) -> Span:
     own = {name: row[field] for field, name in _ATTRIBUTES.items() if row.get(field) is not None}
     if tools := metadata.get("tools"):
         own["langfuse.observation.metadata.tools"] = tools
+    # The API cuts metadata at 200 characters, and the observation's own fields hold the content.
+    sent = {k: v for k, v in _group(metadata, "attributes").items() if len(string(v)) != 200}
     if not (row["traceId"] and row["id"]):
         raise KeyError("traceId" if row["id"] else "id")
     return Span(
@@ -79,7 +81,7 @@ def _observation(row: Object) -> Span:
         nanoseconds(row.get("startTime")),
         nanoseconds(row.get("endTime")),
         (string(row.get("statusMessage")) or "an error") if row.get("level") == "ERROR" else None,
-        _group(metadata, "attributes") | own,
+        sent | own,
         string(_group(metadata, "resourceAttributes").get("service.name")),
         has_remote_parent=row.get("isRootObservation") is True,
     )

@@ -1,9 +1,14 @@
-"""The rule that says which scores are failures, such as `user-feedback < 1`."""
+"""`traces.sources`, and the rules that say which of their scores are failures."""
 
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, Field
+
+from dejarun.config.specs.fields import Schedule
+from dejarun.spec import HttpUrl, Label, OneOrMore, Spec
 
 _RULE = re.compile(r"\s*(.+?)\s*(<=|>=|!=|==|=|<|>)\s*([^<>=!]+?)\s*")
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -52,3 +57,38 @@ def _comparable(text: str) -> float | str:
         return float(text)
     except ValueError:
         return _TRUTHS.get(text.casefold(), text.casefold())
+
+
+def _checked(rule: str) -> str:
+    ScoreRule.parse(rule)
+    return rule
+
+
+ScoreRules = OneOrMore[Annotated[str, AfterValidator(_checked)]]
+
+
+class _Source(Spec):
+    url: HttpUrl
+    failed: ScoreRules = Field(default=[], description="Such as: user-feedback < 1")
+    agent: Label | None = Field(default=None, description="File every run under this agent.")
+    schedule: Schedule = "every 1h"
+
+
+class LangfuseSource(_Source):
+    """A Langfuse project, which its keys name."""
+
+    type: Literal["langfuse"]
+    public_key: str = Field(repr=False)
+    secret_key: str = Field(repr=False)
+
+
+class LangSmithSource(_Source):
+    """A LangSmith tracing project."""
+
+    type: Literal["langsmith"]
+    project: str
+    api_key: str = Field(repr=False)
+    workspace: str | None = Field(default=None, description="Its id, if the key has several.")
+
+
+Source = LangfuseSource | LangSmithSource

@@ -1,0 +1,198 @@
+"""The runs whose spans are still arriving over OTLP.
+
+Each is held in memory as it came. Until its trace is written, a redacted journal of it is on
+disk, from which a restarted daemon goes on.
+"""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Lock
+
+import msgspec
+from msgspec.structs import replace
+
+from dejarun.config import Deployment
+from dejarun.files import write_atomically
+from dejarun.importing.conventions import is_read
+from dejarun.importing.importer import IN_PARTS, ImportedRun, Importer, new_redactor
+from dejarun.importing.records import Event, Record, Span, digest
+from dejarun.redaction.redactor import Redactor
+from dejarun.trace import storage
+
+MOST_BYTES = 64 * 2**20
+# In seconds since a run's last span. One that is written is kept a while, for late spans.
+AFTER_ROOT, IDLE, KEPT = 2, 30, 600
+_RELIST = 300  # seconds for which the list of stored traces is trusted
+_OVERHEAD = 1000  # bytes, for the objects around a record
+
+_encode, _decode = msgspec.json.encode, msgspec.json.Decoder(Span | Event).decode
+
+
+class Full(Exception):
+    """The backlog has no room until more of it is written."""
+
+
+@dataclass
+class _Pending:
+    journal: Path
+    touched: float
+    records: list[Span | Event] = field(default_factory=list)
+    size: int = 0
+    redactor: Redactor | None = None
+    recovered: int = 0  # how many of its records came from the journal, and so are redacted
+    journaled: int = 0
+    written: int = 0
+    has_root: bool = False
+    matters: bool = False  # whether it is an agent's, or may be the error that ended one
+
+    def add(self, records: Iterable[Span | Event], size: int) -> None:
+        self.size += size
+        for record in records:
+            is_root = isinstance(record, Span) and record.is_root
+            self.has_root |= is_root
+            self.matters |= isinstance(record, Event) or bool(record.attributes)
+            self.matters |= isinstance(record, Span) and is_root and bool(record.error)
+            self.records.append(record)
+
+    @property
+    def is_owed(self) -> bool:
+        return self.matters and self.written < len(self.records)
+
+
+class Backlog:
+    """Takes spans from any thread. One thread calls `write_due`."""
+
+    def __init__(
+        self,
+        deployment: Callable[[], Deployment],
+        told: Callable[[ImportedRun], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._deployment, self._told, self._clock = deployment, told, clock
+        self._folder = deployment().settings.state / "ingest"
+        self._lock, self._runs = Lock(), dict[str, _Pending]()
+        self._size, self._is_pressed = 0, False
+        self._importer: tuple[Importer, Deployment, float] | None = None
+        for journal in sorted(self._folder.glob("*.jsonl")):
+            self._recover(journal)
+
+    def add(self, records: Iterable[Record]) -> None:
+        """Once this returns, the records survive a restart. Raises Full or OSError."""
+        groups: dict[str, list[Span | Event]] = defaultdict(list)
+        for record in records:
+            if isinstance(record, Span):
+                record.attributes = {k: v for k, v in record.attributes.items() if is_read(k)}
+            if isinstance(record, Span | Event):
+                groups[digest(record.trace)].append(record)
+        sizes = {key: len(_encode(group)) + _OVERHEAD * len(group) for key, group in groups.items()}
+        with self._lock:
+            self._make_room(sum(sizes.values()))
+            for run_id, group in groups.items():
+                run = self._run(run_id)
+                run.add(group, sizes[run_id])
+                run.touched = self._clock()
+                self._size += sizes[run_id]
+                if run.matters:
+                    self._journal(run)
+
+    def write_due(self) -> list[str]:
+        """Writes the runs that have ended or gone quiet, and says which had to be left out.
+
+        Raises if the traces cannot be stored. Those runs stay, and are tried again.
+        """
+        now, due = self._clock(), []
+        with self._lock:
+            for run_id, run in [*self._runs.items()]:
+                quiet = now - run.touched
+                if run.is_owed:
+                    if self._is_pressed or quiet >= (AFTER_ROOT if run.has_root else IDLE):
+                        due.append((run, run.records[:]))
+                elif quiet >= (KEPT if run.matters else IDLE):
+                    self._size -= self._runs.pop(run_id).size
+            self._is_pressed = False
+        problems: list[str] = []
+        failure: Exception | None = None
+        for run, records in due:
+            try:
+                problems += self._write(run, records)
+            except Exception as error:  # one run must not hold up the others
+                failure, self._importer = error, None
+        if failure:
+            raise failure
+        return problems
+
+    def _write(self, run: _Pending, records: list[Span | Event]) -> list[str]:
+        deployment, now = self._deployment(), self._clock()
+        if not self._importer or self._importer[1] is not deployment or now > self._importer[2]:
+            folder = storage.open(deployment.settings.traces.dir)
+            self._importer = (
+                Importer(deployment, folder, told=self._told),
+                deployment,
+                now + _RELIST,
+            )
+        importer = self._importer[0]
+        importer.tally.problems.clear()
+        importer.add(records, [IN_PARTS] if 0 < run.recovered < len(records) else [])
+        with self._lock:
+            run.written = len(records)
+            if not run.is_owed:
+                run.journal.unlink(missing_ok=True)
+                run.journaled, run.redactor = 0, None
+        return importer.tally.problems
+
+    def _run(self, run_id: str) -> _Pending:
+        if run_id not in self._runs:
+            self._runs[run_id] = _Pending(self._folder / f"{run_id}.jsonl", self._clock())
+        return self._runs[run_id]
+
+    def _make_room(self, size: int) -> None:
+        if self._size + size <= MOST_BYTES:
+            return
+        for run_id in [run_id for run_id, run in self._runs.items() if not run.is_owed]:
+            self._size -= self._runs.pop(run_id).size
+            if self._size + size <= MOST_BYTES * 0.9:
+                return
+        if self._runs and self._size + size > MOST_BYTES:
+            self._is_pressed = True
+            raise Full
+
+    def _journal(self, run: _Pending) -> None:
+        start, run.journaled = run.journaled if run.redactor else 0, 0  # until this succeeds
+        redactor = run.redactor = run.redactor or new_redactor(self._deployment())
+        redactor.reserve(_encode(run.records[start:]))
+        learned, lines = redactor.learned, _lines(run.records[start:], redactor)
+        if redactor.learned != learned:  # what came before may hold it as plain text
+            start, lines = 0, _lines(run.records, redactor)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not start and run.journal.exists():
+            write_atomically(run.journal, lines)
+        else:
+            with open(run.journal, "ab", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                file.write(lines)
+        run.journaled = len(run.records)
+
+    def _recover(self, journal: Path) -> None:
+        run = self._run(journal.stem)
+        for line in journal.read_bytes().splitlines():
+            with suppress(msgspec.DecodeError):  # a torn line was never acknowledged
+                run.add([_decode(line)], len(line) + _OVERHEAD)
+        run.recovered = len(run.records)
+        self._size += run.size
+        if not run.is_owed:
+            journal.unlink()
+
+
+def _lines(records: Iterable[Span | Event], redactor: Redactor) -> bytes:
+    """The records as JSON lines, with all but their ids and times redacted."""
+    lines = []
+    for record in records:
+        own = ("error", "service") if isinstance(record, Span) else ("body",)
+        fields = {name: getattr(record, name) for name in ("name", "attributes", *own)}
+        clean = {name: redactor.value(value) for name, value in fields.items()}
+        lines.append(_encode(replace(record, **clean)) + b"\n")
+    return b"".join(lines)
