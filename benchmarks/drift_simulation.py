@@ -1,35 +1,53 @@
-"""False alarms and delays of the drift detector, beside two simpler rules.
+"""False alarms, delays and extra trials of all of an eval's drift tests together.
 
-    python benchmarks/drift_simulation.py [--years 100] [--drops 300] [--seed 1]
+    python -m benchmarks.drift_simulation [--years 100] [--drops 200] [--seed 1] [FIGURE ...]
 
-Exits 1 if the detector misses a target.
+Each case, and each of ten reference runs, draws its first action from the four trials of one turn
+of a public airline task. Exits 1 if a target is missed.
 """
 
 import argparse
 import random
 import sys
-from collections import deque
-from itertools import count, islice
+from collections import Counter, defaultdict, deque
+from functools import partial
 
-from dejarun.drift import HISTORY, RunCounts, assess
-from dejarun.drift.exact import CaseTable, p_value
+from dejarun.drift import HISTORY
+from dejarun.drift.watch import CALL, FRESH_ROUNDS, TEXT, CaseTrials, Run, WatchState, watch
+from tests.support import tau
 
 TRIALS = 3
+REFERENCES = 10
+LEAVING = 0.1  # the share of trials with no verdict
 BASELINE_NIGHTS = 28
 LONGEST_WAIT = 30
 NIGHTLY_SD = 0.026
-CHANGES = {"-10 points": 0.10, "-20 points": 0.20, "one case collapses": None}
+CHANGES = {"-10 points": 0.10, "-20 points": 0.20, "one case collapses": "one", "only text": "text"}
+# The most that each figure may be. Delays are nights, at the 90th percentile.
 TARGETS = {
+    "-10 points": 6,
+    "-20 points": 1,
+    "one case collapses": 2,
+    "only text": 2,
+    "slide": 365,
     "false alarms a year": 0.1,
-    "with shared noise": 1,
-    "-10 points": 10,
-    "-20 points": 3,
-    "one case collapses": 3,
+    "extra trials": 0.25,
+    "false alarms a year, with shared noise": 0.5,
 }
 
 
-def new_suite(rng):
-    """Pass rates: a third always pass, a tenth hardly ever do, and the rest are mixed."""
+def action_mixes():
+    """What a task's four trials did in the same one of their turns."""
+    mixes = defaultdict(list)
+    for run in (run for run in tau.runs() if run["suite"] == "tau-airline"):
+        for turn, message in enumerate(m for m in run["messages"] if m["role"] == "assistant"):
+            names = [call["function"]["name"] for call in message.get("tool_calls") or []]
+            mixes[run["task_id"], turn].append(CALL + names[0] if names else TEXT)
+    return [mix for mix in mixes.values() if len(mix) == 4]
+
+
+def pass_rates(rng):
+    """A third of the cases always pass, a tenth hardly ever do, and the rest are mixed."""
     rates = [1.0]
     for _ in range(rng.randint(20, 30) - 1):
         kind = rng.random()
@@ -45,141 +63,128 @@ def shifted(rates, points):
     return [rate + (1 - rate) * min(1, points / (1 - mean)) for rate in rates]
 
 
-def nights(rng, rates, noise=0.0):
-    while True:
-        tonight = shifted(rates, rng.gauss(0, noise)) if noise else rates
-        yield {
-            f"case-{index}": (sum(rng.random() < rate for _ in range(TRIALS)), TRIALS)
-            for index, rate in enumerate(tonight)
-        }
+class Suite:
+    """A simulated eval with a month of history, under the product's own tests."""
 
+    def __init__(self, rng, every_mix, noise=0.0):
+        self.rng, self.noise = rng, noise
+        self.rates = self.first_rates = pass_rates(rng)
+        self.mixes = self.first_mixes = rng.sample(every_mix, len(self.rates) + REFERENCES)
+        self.runs, self.state = deque([Run(0, {})], maxlen=HISTORY), WatchState()
+        self.usual = self.fresh = 0  # trials
+        for _ in range(BASELINE_NIGHTS):
+            self.night()
 
-def detector():
-    runs, ids, state = deque(maxlen=HISTORY), count(), None
+    def change(self, how):
+        if how == "text":
+            self.mixes = [[TEXT]] * len(self.mixes)
+        else:
+            first = self.first_rates
+            self.rates = [0.0, *first[1:]] if how == "one" else shifted(first, -how)
 
-    def alarmed(counts):
-        nonlocal state
-        runs.append(RunCounts(next(ids), counts))
-        verdict = assess(list(runs), 365, state)
-        state = verdict.state
-        return verdict.status == "confirmed"
+    def night(self):
+        """Runs the eval once, and says whether an alert is open."""
+        rates = shifted(self.rates, self.rng.gauss(0, self.noise)) if self.noise else self.rates
+        names = [str(n) for n in range(len(self.mixes))]
+        self.usual += TRIALS * len(names)
+        self.runs.append(Run(self.runs[-1].id + 1, self._trials(rates, TRIALS, names)))
+        watch(self.runs, 365, self.state, partial(self._retry, rates))
+        return any(drop.confirmed_in for each in self.state.signals.values() for drop in each.drops)
 
-    return alarmed
+    def nights_until(self, alarmed, most=LONGEST_WAIT):
+        return next((n for n in range(1, most + 1) if self.night() == alarmed), float("inf"))
 
+    def _retry(self, rates, names):
+        self.fresh += FRESH_ROUNDS * TRIALS * len(names)
+        return self._trials(rates, FRESH_ROUNDS * TRIALS, sorted(names))
 
-def fixed_threshold():
-    week = deque(maxlen=7)
-
-    def alarmed(counts):
-        rate = sum(hits for hits, _ in counts.values()) / (TRIALS * len(counts))
-        low = len(week) == 7 and rate <= sum(week) / 7 - 0.05
-        week.append(rate)
-        return low
-
-    return alarmed
-
-
-def nightly_test():
-    earlier = deque(maxlen=56)
-
-    def alarmed(counts):
-        tables = [
-            CaseTable(*now, sum(night[case][0] for night in earlier), TRIALS * len(earlier))
-            for case, now in counts.items()
-        ]
-        earlier.append(counts)
-        return p_value(tables) < 0.05
-
-    return alarmed
-
-
-RULES = {
-    "5 points under the 7-night mean": fixed_threshold,
-    "nightly exact test, p < 0.05": nightly_test,
-    "dejarun": detector,
-}
-
-
-def false_alarms(rule, rng, years, noise):
-    """Alarms a year, each counted when it starts, on a new suite with a month's history."""
-    alarms = 0
-    for _ in range(years):
-        alarmed, ringing = rule(), False
-        for night, counts in enumerate(
-            islice(nights(rng, new_suite(rng), noise), BASELINE_NIGHTS + 365)
-        ):
-            was_ringing, ringing = ringing, alarmed(counts)
-            alarms += ringing and not was_ringing and night >= BASELINE_NIGHTS
-    return alarms / years
-
-
-def changed_suite(rule, rng, points):
-    """A rule that has seen the baseline nights, and the suite's rates before and after."""
-    alarmed, rates = rule(), new_suite(rng)
-    for counts in islice(nights(rng, rates), BASELINE_NIGHTS):
-        alarmed(counts)
-    return alarmed, rates, [0.0, *rates[1:]] if points is None else shifted(rates, -points)
-
-
-def wait_for(wanted, alarmed, future):
-    for night, counts in enumerate(islice(future, LONGEST_WAIT), 1):
-        if alarmed(counts) == wanted:
-            return night
-    return float("inf")
+    def _trials(self, rates, count, names):
+        """The pass rate has `count` verdicts to go by, and the share with no verdict its own."""
+        rng, found = self.rng, {}
+        for name in names:
+            actions = Counter(rng.choices(self.mixes[int(name)], k=count))
+            judged = count if int(name) < len(rates) else 0
+            passed = sum(rng.random() < rates[int(name)] for _ in range(judged))
+            left = sum(rng.random() < LEAVING for _ in range(judged))
+            found[name] = CaseTrials(name, name, passed, judged, judged + left, actions)
+        return found
 
 
 def ninetieth(values):
     return sorted(values)[-(-len(values) * 9 // 10) - 1]
 
 
-def delay(rule, rng, drops, points):
+def quiet_years(new_suite, years, noise):
+    """False alarms a year, each counted when it starts, and the share of extra trials."""
+    alarms = usual = fresh = 0
+    for _ in range(years):
+        suite, ringing = new_suite(noise), False
+        for _ in range(365):
+            was_ringing, ringing = ringing, suite.night()
+            alarms += ringing and not was_ringing
+        usual, fresh = usual + suite.usual, fresh + suite.fresh
+    suffix = ", with shared noise" * bool(noise)
+    return {f"false alarms a year{suffix}": alarms / years, f"extra trials{suffix}": fresh / usual}
+
+
+def delay(new_suite, drops, name):
     waits = []
     for _ in range(drops):
-        alarmed, _, after = changed_suite(rule, rng, points)
-        waits.append(wait_for(True, alarmed, nights(rng, after)))
-    return ninetieth(waits)
+        (suite := new_suite()).change(CHANGES[name])
+        waits.append(suite.nights_until(True))
+    return {name: ninetieth(waits), f"{name}, caught on the first night": waits.count(1) / drops}
 
 
-def recovery(rng, drops, points, lasting=90):
-    """Of drops that last, how many resolved too soon; and nights to resolve once repaired."""
+def slide(new_suite, slides):
+    """The night on which a slide of 20 points over a year alerts."""
+    waits = []
+    for _ in range(slides):
+        suite = new_suite()
+        nights = (n for n in range(1, 366) if suite.change(0.2 * n / 365) or suite.night())
+        waits.append(next(nights, float("inf")))
+    return {"slide": ninetieth(waits), "slides caught": sum(n <= 365 for n in waits) / slides}
+
+
+def recovery(new_suite, drops, name, lasting=90):
+    """How many lasting drops end too soon, and the nights that they take to end once repaired."""
     early, waits = 0, []
     while len(waits) < drops:
-        alarmed, before, after = changed_suite(detector, rng, points)
-        broken = nights(rng, after, NIGHTLY_SD if points else 0.0)
-        if wait_for(True, alarmed, broken) <= LONGEST_WAIT:
-            held = [alarmed(counts) for counts in islice(broken, lasting)]
-            early += not all(held)
-            waits.append(wait_for(False, alarmed, nights(rng, before, NIGHTLY_SD)))
-    return early, ninetieth(waits)
+        (suite := new_suite()).change(CHANGES[name])
+        suite.noise = NIGHTLY_SD * (name != "one case collapses")
+        if suite.nights_until(True) <= LONGEST_WAIT:
+            early += suite.nights_until(False, lasting) <= lasting
+            suite.rates, suite.noise = suite.first_rates, NIGHTLY_SD
+            waits.append(suite.nights_until(False))
+    return {f"{name}, ended too soon": early, f"{name}, nights to end": ninetieth(waits)}
 
 
-def measure(rule, seed, years, drops):
-    rng = random.Random(seed)  # the same seed for each rule
+def measures(years, drops):
+    few = max(1, drops // 5)
     return {
-        "false alarms a year": false_alarms(rule, rng, years, 0.0),
-        "with shared noise": false_alarms(rule, rng, years, NIGHTLY_SD),
-        **{name: delay(rule, rng, drops, points) for name, points in CHANGES.items()},
+        **{name: partial(delay, drops=drops, name=name) for name in CHANGES},
+        "slide": partial(slide, slides=few),
+        "quiet": partial(quiet_years, years=years, noise=0.0),
+        "noisy": partial(quiet_years, years=years, noise=NIGHTLY_SD),
+        **{f"end {name}": partial(recovery, drops=few, name=name) for name in [*CHANGES][:3]},
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--years", type=int, default=100)
-    parser.add_argument("--drops", type=int, default=300)
+    parser.add_argument("--drops", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
-    print(f"{'':32}", *(f"{name:>20}" for name in TARGETS))
-    for name, rule in RULES.items():
-        # The simple rules ring so often that a tenth of the years pins their rate down.
-        years = options.years if rule is detector else max(1, options.years // 10)
-        figures = measure(rule, options.seed, years, options.drops)
-        print(f"{name:32}", *(f"{figure:20g}" for figure in figures.values()), flush=True)
-    print(f"{'target':32}", *(f"{target:20g}" for target in TARGETS.values()))
-    lasting = max(1, options.drops // 6)
-    for name, points in CHANGES.items():
-        early, wait = recovery(random.Random(options.seed), lasting, points)
-        print(f"{name}: {early} of {lasting} resolved too soon; 90% within {wait} nights of repair")
-    return int(any(figures[name] > target for name, target in TARGETS.items()))
+    parser.add_argument("only", nargs="*", metavar="FIGURE", help="such as points, slide or quiet")
+    options, mixes, missed = parser.parse_args(), action_mixes(), False
+    for name, measure in measures(options.years, options.drops).items():
+        if not options.only or any(word in name for word in options.only):
+            for label, figure in measure(
+                partial(Suite, random.Random(options.seed), mixes)
+            ).items():
+                target = f" (at most {TARGETS[label]})" if label in TARGETS else ""
+                print(f"{label}: {figure:.3g}{target}", flush=True)
+                missed |= figure > TARGETS.get(label, figure)
+    return int(missed)
 
 
 if __name__ == "__main__":

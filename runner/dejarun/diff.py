@@ -17,14 +17,14 @@ class Change(NamedTuple):
     before: Any
     after: Any
 
-    def describe(self) -> str:
+    def describe(self, was: str = "recorded") -> str:
         before, after = _json(self.before), _json(self.after)
         # Long values are shown from just ahead of where they part.
         start = len(commonprefix([before, after])) - 30  # noqa: RUF071 (texts, not paths)
         if start > 0 and max(len(before), len(after)) > _WIDTH:
             before, after = f"…{before[start:]}", f"…{after[start:]}"
         place = format_path(self.path).removeprefix("$").removeprefix(".") or "value"
-        return f"{place}: recorded {shorten(before, _WIDTH)}, now {shorten(after, _WIDTH)}"
+        return f"{place}: {was} {shorten(before, _WIDTH)}, now {shorten(after, _WIDTH)}"
 
 
 def changes(before: Any, after: Any, path: JsonPath = ()) -> Iterator[Change]:
@@ -39,8 +39,8 @@ def changes(before: Any, after: Any, path: JsonPath = ()) -> Iterator[Change]:
         yield Change(path, before, after)
 
 
-def describe_changes(found: list[Change], limit: int = 8) -> str:
-    lines = [change.describe() for change in found[:limit]]
+def describe_changes(found: list[Change], limit: int = 8, was: str = "recorded") -> str:
+    lines = [change.describe(was) for change in found[:limit]]
     if len(found) > limit:
         lines.append(f"and {len(found) - limit} more")
     return "\n".join(lines)

@@ -24,6 +24,14 @@ IMPACTS: dict[Impact, str] = {
 
 DRIFT: tuple[Code, ...] = ("drift_confirmed", "behaviour_changed")
 SUSPECTED: tuple[Code, ...] = ("drift_suspect", "behaviour_suspect")
+# The causes of drift that are on the user's side, in words.
+OUR_CAUSES = {
+    "model": "requested model",
+    "prompt": "prompt",
+    "tool_schema": "tool schemas",
+    "request": "requests",
+    "code": "code",
+}
 NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty and in good health
 
 
@@ -83,6 +91,7 @@ class TrialResult(Struct, omit_defaults=True):
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0.0
+    fresh: bool = False  # run to settle a doubt, so it is in no count or rate
 
 
 class TrialCounts(Struct):
@@ -114,6 +123,7 @@ class CaseResult(Struct, omit_defaults=True):
     # Trials by the model's first live action: "text", "nothing", or "call " and the tools.
     actions: dict[str, int] = {}
     opening: str | None = None  # the history of `actions` restarts when this changes
+    requests: dict[str, list[str]] = {}  # digests of what its trials sent, by the answers before
 
 
 class DeadEnd(Struct):
@@ -143,6 +153,7 @@ class EvalSummary(Struct):
     cached_tokens: int = 0  # of the input tokens
     fake_tokens: int = 0  # used by fakes, apart from the above; the cost includes them
     dead_ends: list[DeadEnd] = []  # the most frequent first
+    fresh_trials: int = 0  # run to settle a doubt; only the tokens and the cost include them
 
 
 class JobResult(Struct, omit_defaults=True):

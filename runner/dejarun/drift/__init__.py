@@ -1,6 +1,6 @@
-"""Telling drift from noise. Pure statistics; docs/drift.md gives the method."""
+"""Telling drift from noise. This is pure statistics; docs/drift.md gives the method."""
 
-from dejarun.drift.detector import HISTORY, DriftVerdict, RunCounts, assess
-from dejarun.drift.rates import pass_k, wilson
+from dejarun.drift.detector import HISTORY
+from dejarun.drift.statistics import pass_k, wilson
 
-__all__ = ["HISTORY", "DriftVerdict", "RunCounts", "assess", "pass_k", "wilson"]
+__all__ = ["HISTORY", "pass_k", "wilson"]

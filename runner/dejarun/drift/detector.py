@@ -1,91 +1,363 @@
-"""From a history of trials to steady, suspect, confirmed or recovered."""
+"""Finding a fall in one rate, and following it from suspect to confirmed to recovered."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
-from dejarun.drift.exact import CaseTable, least_p_value, p_value, rates
-from dejarun.drift.state import Counts, DriftState, Drop, Episode, covered, dump_state, load_state
+from dejarun.drift.statistics import CaseTable, least_p_value, p_value, rates
 
 _WINDOWS = (1, 2, 4, 8)
-_BASELINE = 56
+_BASELINE = 56  # runs
+_FIRST_LEVEL = 28  # runs that make up the level which a slide is measured from
+_SETTLED = 16  # runs
+_LASTING = 4  # runs
 _FALSE_SUSPECTS_A_YEAR = 0.5
 _CONFIRMING_P = 0.1
-_LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
-_SETTLED = 16  # runs
+_CASE_DOUBT_P = 0.01
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
-_LASTING = 4  # runs
-_NO_TRIALS = (0, 0)
+_SLIDE_CAUTION = 0.1
+_LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
+_LEAST_SLIDE = 0.10
+_LEAST_AT_ONCE = 0.13  # fresh trials share the night's noise, so a smaller fall must last
+_UNSEEN = 2.5  # a fall shows once its square, times its trials, has reached this
 
-HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that `assess` looks at
+HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that a detector looks at
 
+Counts = Mapping[str, tuple[int, int]]  # (hits, trials) by case
+Scope = str | None  # a case, or None for the whole suite
 DriftStatus = Literal["steady", "suspect", "confirmed", "recovered"]
 
 
-class RunCounts(Struct, frozen=True):
-    """One run's hits and trials, by case."""
+class Drop(Struct, omit_defaults=True):
+    """A fall that is suspected or confirmed."""
 
-    id: int  # rises from run to run
-    # Every case that the suite had, with (0, 0) for one that reached no verdict: a case that is
-    # missing from the newest run was removed, and takes its drop with it.
-    counts: Counts
-    unusual: Collection[str] = ()  # cases whose counts in this run are no part of a baseline
+    case: Scope
+    since: int
+    p: float
+    baseline: dict[str, tuple[int, int]]  # frozen, as a rolling one would absorb a lasting drop
+    confirmed_in: int | None = None
+    fresh: dict[str, tuple[int, int]] = {}  # the trials that confirmed it on the same night
+    is_slide: bool = False  # its baseline is the first level
+
+
+class Episode(Struct):
+    """Runs to leave out of baselines, such as those of a drop that has ended."""
+
+    case: Scope
+    first: int
+    last: int
+
+
+class DriftState(Struct):
+    """What a detector remembers from one run to the next."""
+
+    drops: list[Drop] = []
+    episodes: list[Episode] = []
+    first_level: dict[str, tuple[int, int, int]] = {}  # hits, trials and runs, by case
+    levelled_to: int = 0  # the last run that `first_level` has taken in
+
+
+class History(Struct, frozen=True):
+    """The hits and trials of each case in each run, oldest first.
+
+    It holds the cases of the newest run. One that is gone takes its drop with it.
+    """
+
+    ids: Sequence[int]
+    hits: Mapping[str, Sequence[int]]
+    trials: Mapping[str, Sequence[int]]
+
+    def pooled(self, start: int, stop: int | None = None) -> dict[str, tuple[int, int]]:
+        runs, trials = slice(start, stop), self.trials
+        return {case: (sum(n[runs]), sum(trials[case][runs])) for case, n in self.hits.items()}
+
+    def since(self, run_id: int) -> dict[str, tuple[int, int]]:
+        return self.pooled(bisect_left(self.ids, run_id))
+
+    def without(self, episodes: Iterable[Episode]) -> "History":
+        """The same runs, with no trials where an episode covers them."""
+        hits, trials = dict(self.hits), dict(self.trials)
+        for each in episodes:
+            start, stop = bisect_left(self.ids, each.first), bisect_left(self.ids, each.last + 1)
+            for case in self.hits if each.case is None else self.hits.keys() & {each.case}:
+                for series in (hits, trials):
+                    old = series[case]
+                    series[case] = [*old[:start], *[0] * (stop - start), *old[stop:]]
+        return History(self.ids, hits, trials)
+
+    def only(self, indexes: Sequence[int]) -> "History":
+        hits, trials = (
+            {case: [counts[n] for n in indexes] for case, counts in series.items()}
+            for series in (self.hits, self.trials)
+        )
+        return History([self.ids[n] for n in indexes], hits, trials)
 
 
 class DriftVerdict(Struct, frozen=True):
-    """What the detector makes of the newest run."""
+    """One drop, or several that were confirmed together, as of the newest run."""
 
     status: DriftStatus  # "recovered" is given once, on the run that ends the last confirmed drop
-    state: dict[str, Any]  # JSON, for the next call
-    too_short: bool  # no result could have been significant
-    # The rest describe a suspect, confirmed or recovered drop.
-    cases: tuple[str, ...] = ()  # the largest move first
-    rates: dict[str, tuple[float, float]] = {}  # of `cases`, before and after
-    whole_suite: bool = False  # if not, the rates are those of `cases` alone
-    before: float | None = None
-    after: float | None = None
-    p: float | None = None
-    since: int | None = None  # the likeliest first run of the drop, or of the recovery
-    confirmed_in: int | None = None
-    parts: tuple["DriftVerdict", ...] = ()  # oldest first, if the drops were confirmed apart
+    cases: tuple[str, ...]  # the largest fall first
+    rates: dict[str, tuple[float, float]]  # of `cases`, before and after
+    whole_suite: bool  # if not, the figures are those of `cases` alone
+    overall: tuple[float, float] | None  # before, and over the last `runs`
+    runs: int
+    is_whole: bool  # whether those are all the runs of the drop
+    latest: float | None  # in the newest run
+    fresh: tuple[int, int]  # the hits and trials that confirmed it on the same night
+    p: float
+    since: int  # the likeliest first run of the drop, or of the recovery
+    margin: int  # the runs by which it may be older than that
+    confirmed_in: int | None
+    is_slide: bool
 
 
-def assess(
-    runs: Sequence[RunCounts],
-    runs_per_year: float,
-    state: Mapping[str, Any] | None = None,
-    *,
-    rising: bool = False,
-    pooled: Collection[str] | None = None,
-    follow_gains: bool = True,
-) -> DriftVerdict:
-    """Call once for each run, with the history oldest first and that run last.
+class Detector:
+    """The tests of one rate. They update `state` in place.
 
-    It looks for a fall in hits, or with `rising` for a rise; each keeps a state of its own.
-    The suite's test adds up the `pooled` cases, by default all. With `follow_gains`, a lasting
-    move the other way becomes the baseline.
+    For each new run call `advance`, then `settle` if there are fresh trials, then `verdicts`.
     """
-    known = load_state(state)
-    runs = [_inverted(run) if rising else run for run in runs[-HISTORY:]]
-    alpha = _FALSE_SUSPECTS_A_YEAR / (max(runs_per_year, 1) * len(_WINDOWS))
-    recovered: list[Drop] = []
-    if runs and runs[-1].counts:
-        known, recovered = _advance(known, runs, alpha)
-    usable = _outside(known.episodes, runs)
-    if runs and runs[-1].counts:
-        known.drops += _new_suspects(usable, known.drops, alpha, pooled)
-        known.episodes += _before_gains(usable, known.drops, alpha) if follow_gains else []
-    verdict = DriftVerdict(
-        "steady", dump_state(known), not known.drops and _too_short(usable, alpha)
-    )
-    if confirmed := [drop for drop in known.drops if drop.confirmed_in is not None]:
-        whole, groups = _described(verdict, "confirmed", confirmed, runs, rising), _apart(confirmed)
-        parts = (_described(verdict, "confirmed", group, runs, rising) for group in groups)
-        return structs.replace(whole, parts=tuple(parts)) if len(groups) > 1 else whole
-    if recovered:
-        return _described(verdict, "recovered", recovered, runs, rising)
-    return _described(verdict, "suspect", known.drops, runs, rising) if known.drops else verdict
+
+    def __init__(
+        self,
+        history: History,
+        runs_per_year: float,
+        state: DriftState,
+        pooled: Collection[str] | None = None,  # the cases that the suite's test adds up; or all
+        unusual: Sequence[Episode] = (),  # runs that are tested, and are no part of a baseline
+    ) -> None:
+        self.state, self._history, self._unusual = state, history, unusual
+        self._pooled = history.hits.keys() if pooled is None else pooled
+        self._alpha = _FALSE_SUSPECTS_A_YEAR / (max(runs_per_year, 1) * len(_WINDOWS))
+        self._latest = history.pooled(-1)
+        self._doubts: dict[Scope, Drop] = {}
+        self._recovered: list[Drop] = []
+        self.dismissed: list[Episode] = []  # the runs of each suspect that came to nothing
+        self.too_short = False  # whether no result could have been significant
+
+    def advance(self, doubt_p: float, *, follow_gains: bool = True) -> None:
+        """Take in the newest run. It puts the suite in doubt if it alone gives `doubt_p`.
+
+        With `follow_gains`, a lasting rise becomes the baseline.
+        """
+        state, ids = self.state, self._history.ids
+        state.episodes = [each for each in state.episodes if each.last >= ids[0]]
+        suite_first = sorted(state.drops, key=lambda drop: drop.case is not None)
+        state.drops = [drop for drop in suite_first if self._lasts(drop)]
+        usable = self._history.without(state.episodes)
+        usual = usable.without(self._unusual)
+        windows = [
+            _tables(usable.pooled(-size), usual.pooled(-size - _BASELINE, -size))
+            for size in _WINDOWS
+        ]
+        self.too_short = not state.drops and all(
+            least_p_value([*window.values()]) > self._alpha for window in windows
+        )
+        self._doubts = self._falls(windows[:1], doubt_p, case_alpha=_CASE_DOUBT_P)
+        suspects = self._falls(windows, self._alpha)
+        for drop in (*suspects.values(), *self._doubts.values()):
+            drop.since = _onset(usable, drop.baseline)
+        state.drops += suspects.values()
+        state.drops += self._slides(usual)
+        # Fresh trials are worth their cost for a suspect, too, if this run has a part in it.
+        for drop in state.drops:
+            if drop.confirmed_in is None and _is_low(_against(self._latest, drop.baseline)):
+                self._doubts[drop.case] = drop
+        if follow_gains and not any(drop.case is None for drop in state.drops):
+            self._follow_gains(usual)
+        self._extend_first_level(usual)
+
+    def in_doubt(self) -> set[str]:
+        """The cases on which fresh trials could settle something."""
+        return {case for drop in self._doubts.values() for case in drop.baseline}
+
+    def settle(self, fresh: Counts) -> None:
+        """Confirm or dismiss each doubt, on fresh trials alone."""
+        newest, doubts = self._history.ids[-1], self._doubts
+        suspects = [drop for drop in self.state.drops if drop.confirmed_in is None]
+        self.state.drops = [drop for drop in self.state.drops if drop not in suspects]
+        baseline = {case: n for drop in doubts.values() for case, n in drop.baseline.items()}
+        case_alpha = self._alpha / len(self._latest)
+        found = self._falls([_tables(fresh, baseline)], self._alpha, _LEAST_AT_ONCE, case_alpha)
+        for scope, drop in found.items():
+            if doubt := doubts.get(scope, doubts.get(None)):
+                drop.since, drop.confirmed_in, drop.is_slide = doubt.since, newest, doubt.is_slide
+                drop.fresh = {case: fresh[case] for case in drop.baseline}
+                self.state.drops.append(drop)
+        for drop in suspects:
+            if drop.case in found and drop.case in doubts:
+                continue
+            tables = _against(fresh, drop.baseline)
+            enough = 2 * sum(self._latest[case][1] for case in drop.baseline)
+            if sum(table.trials for table in tables) >= enough > 0 and not _is_low(tables):
+                self.dismissed.append(Episode(drop.case, drop.since, newest))
+            elif not any(each.case == drop.case for each in self.state.drops):
+                self.state.drops.append(drop)
+
+    def verdicts(self) -> list[DriftVerdict]:
+        """Nothing while the rate is steady. Drops that were confirmed apart come oldest first."""
+        drops = self.state.drops
+        if confirmed := [drop for drop in drops if drop.confirmed_in is not None]:
+            return [self._described("confirmed", group) for group in _apart(confirmed)]
+        if self._recovered:
+            return [self._described("recovered", self._recovered)]
+        return [self._described("suspect", drops)] if drops else []
+
+    def _falls(
+        self,
+        windows: Iterable[Mapping[str, CaseTable]],
+        alpha: float,
+        least: float = _LEAST_DROP,
+        case_alpha: float | None = None,
+    ) -> dict[Scope, Drop]:
+        """The significant falls. Other cases are tested beside an open drop, which hides none."""
+        taken = {drop.case for drop in self.state.drops}
+        best: dict[Scope, tuple[float, Mapping[str, CaseTable]]] = {}
+        for window in windows:
+            free = {case: table for case, table in window.items() if case not in taken}
+            tests: list[tuple[Scope, Mapping[str, CaseTable], float]] = [
+                (case, {case: table}, case_alpha or alpha / len(window))
+                for case, table in free.items()
+                if table.earlier_hits / table.earlier_trials - table.hits / table.trials >= least
+            ]
+            suite = {case: table for case, table in free.items() if case in self._pooled}
+            if None not in taken and _fall([*suite.values()]) >= least:
+                tests.append((None, suite, alpha))
+            for scope, tables, limit in tests:
+                if (p := p_value([*tables.values()])) <= min(limit, best.get(scope, (1,))[0]):
+                    best[scope] = p, tables
+        if None in best and len(best) > 1:
+            # One collapsed case can pull a steady suite down. The news is then that case.
+            others = [table for case, table in best[None][1].items() if case not in best]
+            if _fall(others) < _LEAST_DROP:
+                del best[None]
+        newest = self._history.ids[-1]
+        return {
+            scope: Drop(scope, newest, p, {c: (t[2], t[3]) for c, t in tables.items()})
+            for scope, (p, tables) in best.items()
+        }
+
+    def _slides(self, usual: History) -> list[Drop]:
+        """Falls from the first level, which were too slow for the rolling baseline to show."""
+        if len(usual.ids) < _FIRST_LEVEL + _SETTLED:
+            return []
+        level = {case: (hits, n) for case, (hits, n, _) in self.state.first_level.items()}
+        window = _tables(usual.pooled(-_SETTLED), level)
+        found = self._falls([window], self._alpha * _SLIDE_CAUTION, _LEAST_SLIDE).values()
+        return [replace(drop, since=usual.ids[-_SETTLED], is_slide=True) for drop in found]
+
+    def _extend_first_level(self, usual: History) -> None:
+        """A run is added once it has left the windows, since it may be part of a drop till then."""
+        state, ids = self.state, usual.ids
+        level = {case: n for case, n in state.first_level.items() if case in usual.hits}
+        usual = usual.without(Episode(drop.case, drop.since, ids[-1]) for drop in state.drops)
+        for index in range(bisect_left(ids, state.levelled_to + 1), len(ids) - max(_WINDOWS)):
+            state.levelled_to = ids[index]
+            for case, series in usual.trials.items():
+                hits, trials, runs = level.get(case, (0, 0, 0))
+                if runs < _FIRST_LEVEL and series[index]:
+                    level[case] = hits + usual.hits[case][index], trials + series[index], runs + 1
+        state.first_level = level
+
+    def _follow_gains(self, usual: History) -> None:
+        """Set aside the runs before a lasting rise, which would understate the next fall."""
+        state = self.state
+        earlier = _misses(usual.pooled(-_LASTING - _BASELINE, -_LASTING))
+        window = _tables(_misses(usual.pooled(-_LASTING)), earlier)
+        for gain in self._falls([window], self._alpha * _SUITE_CAUTION).values():
+            each_run = (_misses(usual.pooled(n, n + 1 or None)) for n in range(-_LASTING, 0))
+            has_lasted = all(_is_low(_against(run, gain.baseline)) for run in each_run)
+            if has_lasted and (gain.case is not None or not state.drops):
+                state.episodes.append(Episode(gain.case, 0, usual.ids[-_LASTING] - 1))
+                for case in gain.baseline:
+                    state.first_level.pop(case, None)
+
+    def _lasts(self, drop: Drop) -> bool:
+        """Confirm, dismiss or end a drop in the light of the newest run."""
+        newest = self._history.ids[-1]
+        drop.baseline = {case: n for case, n in drop.baseline.items() if case in self._latest}
+        latest = _against(self._latest, drop.baseline)
+        if not drop.baseline:
+            self._recovered += [drop] if drop.confirmed_in is not None else []
+            return False
+        if not latest:
+            return True  # a run without a verdict is evidence of nothing
+        if _is_low(latest):
+            drop.confirmed_in = drop.confirmed_in or newest
+            return True
+        if drop.confirmed_in is None:
+            self.dismissed += [] if drop.is_slide else [Episode(drop.case, drop.since, newest - 1)]
+            return False
+        if (back := self._recovery(drop, drop.confirmed_in)) is None:
+            return True
+        self.state.episodes.append(Episode(drop.case, drop.since, back - 1))
+        self._recovered.append(replace(drop, since=back))
+        return False
+
+    def _recovery(self, drop: Drop, confirmed_in: int) -> int | None:
+        """The first of the runs that show the drop to be over, if any do.
+
+        Looking like the baseline is not enough, since a few lucky runs do. The rise must be shown
+        as the drop was, by a window and then by the next run alone, or else last a long time.
+        A case that fell with the whole suite needs no such proof of its own to come back with it.
+        """
+        history, baseline = self._history, drop.baseline
+        for ended in self.state.episodes if drop.case is not None else ():
+            fell_with_it = ended.case is None and drop.since <= ended.last
+            if fell_with_it and not _is_low(_against(history.since(ended.last + 1), baseline)):
+                return ended.last + 1
+        alpha = self._alpha * (_SUITE_CAUTION if drop.case is None else 1)
+        since_drop = range(bisect_left(history.ids, drop.since), len(history.ids))
+        during = history.only(
+            [n for n in since_drop if any(history.trials[c][n] for c in baseline)]
+        )
+        for size in (*(window + 1 for window in _WINDOWS), _SETTLED):
+            if size > sum(id > confirmed_in for id in during.ids):
+                break
+            if _is_low(_against(during.pooled(-size), baseline), _LEAST_DROP / 2):
+                continue
+            low = {case: n for case, n in during.pooled(0, -size).items() if case in baseline}
+            for case in low.keys() & drop.fresh.keys():
+                low[case] = low[case][0] + drop.fresh[case][0], low[case][1] + drop.fresh[case][1]
+            if size == _SETTLED or (
+                p_value(_against(low, during.pooled(-size, -1))) <= alpha
+                and _is_low(_against(low, during.pooled(-1)))
+            ):
+                return during.ids[-size]
+        return None
+
+    def _described(self, status: DriftStatus, drops: Sequence[Drop]) -> DriftVerdict:
+        ids, since = self._history.ids, min(drop.since for drop in drops)
+        start = max(bisect_left(ids, since), len(ids) - _SETTLED)
+        drops = sorted(drops, key=lambda drop: drop.case is not None)
+        baseline = {case: n for drop in drops for case, n in drop.baseline.items()}
+        tables = _tables(self._history.pooled(start), baseline)
+        cases = {drop.case for drop in drops if drop.case is not None}
+        cases |= {case for case, table in tables.items() if _is_low([table])}
+        if not cases and status != "recovered":
+            cases = {case for case, table in tables.items() if _fall([table]) > 0}
+        ordered = sorted(cases, key=lambda c: (-_fall([tables[c]] if c in tables else []), c))
+        latest = _against(self._latest, baseline)
+        fresh = {case: n for drop in drops for case, n in drop.fresh.items()}.values()
+        return DriftVerdict(
+            status,
+            cases=tuple(ordered),
+            rates={case: rates([tables[case]]) for case in ordered if case in tables},
+            whole_suite=drops[0].case is None,
+            overall=rates([*tables.values()]) if tables else None,
+            runs=len(ids) - start,
+            is_whole=start == 0 or since > ids[start - 1],
+            latest=rates(latest)[1] if latest else None,
+            fresh=(sum(hits for hits, _ in fresh), sum(trials for _, trials in fresh)),
+            p=min(drop.p for drop in drops),
+            since=since,
+            margin=_margin([*tables.values()], len(ids) - start),
+            confirmed_in=min((d.confirmed_in for d in drops if d.confirmed_in), default=None),
+            is_slide=all(drop.is_slide for drop in drops),
+        )
 
 
 def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
@@ -100,32 +372,37 @@ def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
     return groups
 
 
-def _inverted(run: RunCounts) -> RunCounts:
-    counts = {case: (n - hits, n) for case, (hits, n) in run.counts.items()}
-    return RunCounts(run.id, counts, run.unusual)
+def _onset(history: History, baseline: Counts) -> int:
+    """The start that leaves the recent runs most standard errors below the baseline."""
+
+    def clarity(size: int) -> float:
+        tables = _against(history.pooled(-size), baseline)
+        return float(_fall(tables) * sum(table.trials for table in tables) ** 0.5)
+
+    return history.ids[-max(range(1, min(max(_WINDOWS) + 1, len(history.ids))), key=clarity)]
 
 
-def _pooled(runs: Sequence[RunCounts], cases: Iterable[str]) -> dict[str, tuple[int, int]]:
-    pooled = {}
-    for case in cases:
-        hits = trials = 0
-        for run in runs:
-            more_hits, more_trials = run.counts.get(case, _NO_TRIALS)
-            hits, trials = hits + more_hits, trials + more_trials
-        pooled[case] = hits, trials
-    return pooled
+def _margin(tables: Sequence[CaseTable], runs: int) -> int:
+    """The runs for which a fall of this size could have passed unseen."""
+    evidence = _fall(tables) ** 2 * sum(table.trials for table in tables) / max(runs, 1)
+    return min(int(_UNSEEN / evidence), max(_WINDOWS)) if evidence else 0
 
 
-def _tables(runs: Sequence[RunCounts], baseline: Counts) -> dict[str, CaseTable]:
+def _misses(counts: Counts) -> Counts:
+    return {case: (trials - hits, trials) for case, (hits, trials) in counts.items()}
+
+
+def _tables(now: Counts, baseline: Counts) -> dict[str, CaseTable]:
+    """A table for each case that has trials on both sides."""
     return {
-        case: CaseTable(*now, *baseline[case])
-        for case, now in _pooled(runs, baseline).items()
-        if now[1] and baseline[case][1]
+        case: CaseTable._make(now[case] + before)
+        for case, before in baseline.items()
+        if before[1] and case in now and now[case][1]
     }
 
 
-def _against(runs: Sequence[RunCounts], baseline: Counts) -> list[CaseTable]:
-    return list(_tables(runs, baseline).values())
+def _against(now: Counts, baseline: Counts) -> list[CaseTable]:
+    return [*_tables(now, baseline).values()]
 
 
 def _fall(tables: Sequence[CaseTable]) -> float:
@@ -135,175 +412,3 @@ def _fall(tables: Sequence[CaseTable]) -> float:
 
 def _is_low(tables: Sequence[CaseTable], least_fall: float = _LEAST_DROP) -> bool:
     return _fall(tables) >= least_fall and p_value(tables) < _CONFIRMING_P
-
-
-def _without(run: RunCounts, cases: Collection[str]) -> RunCounts:
-    if not cases:
-        return run
-    return RunCounts(run.id, {c: n for c, n in run.counts.items() if c not in cases}, run.unusual)
-
-
-def _outside(episodes: Sequence[Episode], runs: Sequence[RunCounts]) -> Sequence[RunCounts]:
-    return [_without(run, covered(episodes, run.id, run.counts)) for run in runs]
-
-
-def _splits(
-    runs: Sequence[RunCounts], sizes: Sequence[int] = _WINDOWS
-) -> Iterator[tuple[Sequence[RunCounts], Counts]]:
-    """Each window of recent runs, with the baseline before it."""
-    usual = [_without(run, run.unusual) for run in runs]
-    for size in sizes:
-        if size < len(runs):
-            yield runs[-size:], _pooled(usual[-size - _BASELINE : -size], runs[-1].counts)
-
-
-def _too_short(runs: Sequence[RunCounts], alpha: float) -> bool:
-    return all(least_p_value(_against(*split)) > alpha for split in _splits(runs))
-
-
-def _new_suspects(
-    runs: Sequence[RunCounts],
-    drops: Sequence[Drop],
-    alpha: float,
-    pooled: Collection[str] | None = None,
-    sizes: Sequence[int] = _WINDOWS,
-) -> list[Drop]:
-    """Goes on beside an open drop, so that one broken case does not hide the next."""
-    taken = {drop.case for drop in drops}
-    found: dict[str | None, Drop] = {}
-    for window, baseline in _splits(runs, sizes):
-        tables = _tables(window, baseline)
-        free = [case for case in tables if case not in taken]
-        tests: list[tuple[str | None, list[str], float]] = [
-            (case, [case], alpha / len(tables)) for case in free
-        ]
-        if None not in taken:
-            tests.append((None, [case for case in free if pooled is None or case in pooled], alpha))
-        for scope, cases, limit in tests:
-            chosen = [tables[case] for case in cases]
-            # A smaller fall could never be confirmed.
-            if _fall(chosen) < _LEAST_DROP or (p := p_value(chosen)) > limit:
-                continue
-            if scope not in found or p < found[scope].p:
-                frozen = {case: baseline[case] for case in cases}
-                found[scope] = Drop(scope, _onset(runs, frozen), p, frozen)
-    if None in found and len(found) > 1:
-        # One collapsed case can pull a steady suite down. The news is then that case.
-        suite = found[None]
-        others = {case: n for case, n in suite.baseline.items() if case not in found}
-        if _fall(_against([run for run in runs if run.id >= suite.since], others)) < _LEAST_DROP:
-            del found[None]
-    return list(found.values())
-
-
-def _before_gains(runs: Sequence[RunCounts], drops: Sequence[Drop], alpha: float) -> list[Episode]:
-    """The runs before a lasting rise. As a baseline they would understate the next fall."""
-    if any(drop.case is None for drop in drops):
-        return []
-    flipped = [_inverted(_without(run, run.unusual)) for run in runs]
-    return [
-        Episode(gain.case, 0, gain.since - 1)
-        for gain in _new_suspects(flipped, drops, alpha * _SUITE_CAUTION, sizes=(_LASTING,))
-        if (gain.case is not None or not drops)
-        and all(_is_low(_against([run], gain.baseline)) for run in flipped[-_LASTING:])
-    ]
-
-
-def _onset(runs: Sequence[RunCounts], baseline: Counts) -> int:
-    """The start that leaves the recent runs most standard errors below the baseline."""
-
-    def clarity(size: int) -> float:
-        tables = _against(runs[-size:], baseline)
-        return float(_fall(tables) * sum(table.trials for table in tables) ** 0.5)
-
-    return runs[-max(range(1, min(max(_WINDOWS) + 1, len(runs))), key=clarity)].id
-
-
-def _advance(
-    known: DriftState, runs: Sequence[RunCounts], alpha: float
-) -> tuple[DriftState, list[Drop]]:
-    """Confirm, dismiss or end each drop in the light of the newest run."""
-    newest, recovered = runs[-1], []
-    state = DriftState(episodes=[each for each in known.episodes if each.last >= runs[0].id])
-    for drop in sorted(known.drops, key=lambda drop: drop.case is not None):
-        drop.baseline = {case: n for case, n in drop.baseline.items() if case in newest.counts}
-        latest = _against([newest], drop.baseline)
-        if not drop.baseline:
-            recovered += [drop] if drop.confirmed_in is not None else []
-        elif not latest:
-            state.drops.append(drop)  # a run without a verdict is evidence of nothing
-        elif drop.confirmed_in is None:
-            if _is_low(latest):
-                state.drops.append(structs.replace(drop, confirmed_in=newest.id))
-        elif not _is_low(latest) and (back := _recovery(drop, runs, alpha, state.episodes)):
-            state.episodes.append(Episode(drop.case, drop.since, back[0].id - 1))
-            recovered.append(structs.replace(drop, since=back[0].id))
-        else:
-            state.drops.append(drop)
-    return state, recovered
-
-
-def _recovery(
-    drop: Drop, runs: Sequence[RunCounts], alpha: float, ended: list[Episode]
-) -> list[RunCounts]:
-    """The runs that show the drop to be over, if any do.
-
-    Looking like the baseline is not enough, since a few lucky runs do. The rise must be shown
-    as the drop was, by a window and then by the next run alone, or else last a long time.
-    A case that fell with the whole suite needs no such proof of its own to come back with it.
-    """
-    for episode in ended:
-        if drop.case is not None and episode.case is None and drop.since <= episode.last:
-            back = [run for run in runs if run.id > episode.last]
-            if not _is_low(_against(back, drop.baseline)):
-                return back
-    if drop.case is None:
-        alpha *= _SUITE_CAUTION
-    during = [run for run in runs if run.id >= drop.since and _against([run], drop.baseline)]
-    since_confirmed = sum(run.id > (drop.confirmed_in or 0) for run in during)
-    for size in (*(window + 1 for window in _WINDOWS), _SETTLED):
-        low, back = during[:-size], during[-size:]
-        if size > since_confirmed or _is_low(_against(back, drop.baseline), _LEAST_DROP / 2):
-            continue
-        if size == _SETTLED or (
-            p_value(_against(low, _pooled(back[:-1], drop.baseline))) <= alpha
-            and _is_low(_against(low, _pooled(back[-1:], drop.baseline)))
-        ):
-            return back
-    return []
-
-
-def _described(
-    verdict: DriftVerdict,
-    status: DriftStatus,
-    drops: Sequence[Drop],
-    runs: Sequence[RunCounts],
-    rising: bool,
-) -> DriftVerdict:
-    tables: dict[str, CaseTable] = {}
-    for drop in sorted(drops, key=lambda drop: drop.case is not None):
-        recent = [run for run in runs if run.id >= drop.since]
-        tables |= _tables(recent[-_SETTLED:], drop.baseline)
-    cases = {drop.case for drop in drops if drop.case is not None}
-    cases |= {case for case, table in tables.items() if _is_low([table])}
-    if not cases and status != "recovered":
-        cases = {case for case, table in tables.items() if _fall([table]) > 0}
-    ordered = sorted(cases, key=lambda c: (-_fall([tables[c]] if c in tables else []), c))
-
-    def shown(chosen: list[CaseTable]) -> tuple[float, float]:
-        before, after = rates(chosen)
-        return (1 - before, 1 - after) if rising else (before, after)
-
-    before, after = shown(list(tables.values())) if tables else (None, None)
-    return structs.replace(
-        verdict,
-        status=status,
-        cases=tuple(ordered),
-        rates={case: shown([tables[case]]) for case in ordered if case in tables},
-        whole_suite=any(drop.case is None for drop in drops),
-        before=before,
-        after=after,
-        p=min(drop.p for drop in drops),
-        since=min(drop.since for drop in drops),
-        confirmed_in=min((d.confirmed_in for d in drops if d.confirmed_in), default=None),
-    )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dejarun.drift.actions import CALL, NOTHING, TEXT
+from dejarun.drift.watch import CALL, NOTHING, TEXT
 from dejarun.expect import Observation
 from dejarun.expect.observation import texts_in
 from dejarun.providers.wire import events

@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
+from dejarun.drift.watch import FRESH_ROUNDS
 from dejarun.durations import format_duration
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.protocol import TrialReport
@@ -23,7 +24,7 @@ class FinishedTrial:
     """A trial's result, with its worker's report."""
 
     result: TrialResult
-    report: TrialReport  # less its trace and transcript
+    report: TrialReport  # without its trace and transcript
 
     @property
     def is_judged(self) -> bool:
@@ -42,6 +43,7 @@ class Dispatched:
     """The trials that one run of an eval made."""
 
     trials: dict[str, list[FinishedTrial]] = field(default_factory=dict)  # by case
+    fresh: dict[str, list[FinishedTrial]] = field(default_factory=dict)  # to settle a doubt
     stopped: Finding | None = None  # why some trials were never started
 
 
@@ -74,62 +76,89 @@ class _TrialWriter:
         self._due = time.monotonic() + _GATHER_SECONDS
 
 
-def dispatch(
-    cases: list[PreparedCase],
-    suite: EvalSuite,
-    context: JobContext,
-    threads: Executor,
-    attempt: Callable[[PreparedCase, int], FinishedTrial],
-) -> Dispatched:
-    """No trial waits in a queue, so a stop takes effect at once."""
-    repeat = (context.selection and context.selection.repeat) or suite.repeat
-    done = Dispatched({case.name: [] for case in cases})
-    waiting = _rounds([case for case in cases if case.plan], repeat, context.run_id)
-    total = repeat * sum(case.plan is not None for case in cases)
-    ended = SimpleQueue[Ended]()
-    began, running, finished, tokens = time.monotonic(), 0, 0, 0
+class Dispatcher:
+    """Runs the trials of one run. None waits in a queue, so a stop takes effect at once."""
 
-    def start(case: PreparedCase, number: int) -> None:
-        threads.submit(attempt, case, number).add_done_callback(lambda f: ended.put((case, f)))
+    def __init__(
+        self,
+        suite: EvalSuite,
+        context: JobContext,
+        threads: Executor,
+        attempt: Callable[[PreparedCase, int], FinishedTrial],
+    ) -> None:
+        self._suite, self._context, self._threads, self._attempt = suite, context, threads, attempt
+        self._repeat = (context.selection and context.selection.repeat) or suite.repeat
+        self._began, self._tokens, self._finished, self._total = time.monotonic(), 0, 0, 0
+        self.done = Dispatched()
 
-    with closing(_TrialWriter(context)) as writer:
-        while True:
-            while running < suite.concurrency and not done.stopped:
-                if (turn := next(waiting, None)) is None:
-                    break
-                if context.stopping.is_set():
-                    done.stopped = Finding("interrupted", "notice", "the run was stopped")
-                elif spent := budget_spent(suite, tokens, time.monotonic() - began):
-                    message = f"the budget of {spent} ran out after {finished + running:,} of "
-                    remedy = "Raise the budget, or lower repeat or seed.max_cases."
-                    message += plural(total, "trial")
-                    done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+    def run(self, cases: list[PreparedCase]) -> None:
+        self.done.trials, spent = self._rounds(cases, range(1, self._repeat + 1))
+        if spent and not self.done.stopped:
+            message = f"the budget of {spent} ran out after {self._finished:,} of "
+            message += plural(self._total, "trial")
+            remedy = "Raise the budget, or lower repeat or seed.max_cases."
+            self.done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+
+    def run_fresh(self, cases: list[PreparedCase]) -> None:
+        """Run more trials of the cases in doubt, with what is left of the budget."""
+        numbers = range(self._repeat + 1, self._repeat * (FRESH_ROUNDS + 1) + 1)
+        self.done.fresh, _ = self._rounds(cases, numbers)
+
+    def _rounds(
+        self, cases: list[PreparedCase], numbers: range
+    ) -> tuple[dict[str, list[FinishedTrial]], str | None]:
+        """The trials by case, and the limit of the budget that cut them short, if one did."""
+        suite, context, done = self._suite, self._context, self.done
+        trials: dict[str, list[FinishedTrial]] = {case.name: [] for case in cases}
+        cases = [case for case in cases if case.plan]
+        waiting, ended = _in_turn(cases, numbers, context.run_id), SimpleQueue[Ended]()
+        running, spent = 0, None
+        self._total += len(numbers) * len(cases)
+
+        def start(case: PreparedCase, number: int) -> None:
+            future = self._threads.submit(self._attempt, case, number)
+            future.add_done_callback(lambda _: ended.put((case, future)))
+
+        with closing(_TrialWriter(context)) as writer:
+            while True:
+                while running < suite.concurrency and not (done.stopped or spent):
+                    if (turn := next(waiting, None)) is None:
+                        break
+                    if context.stopping.is_set():
+                        done.stopped = Finding("interrupted", "notice", "the run was stopped")
+                    elif not (spent := self._spent()):
+                        start(*turn)
+                        running += 1
+                if not running:
+                    return trials, spent
+                case, future = writer.next_of(ended)
+                trial, running = future.result(), running - 1
+                self._count(trial)
+                if trial.result.status == "stale":
+                    case.obstacle = "stale", trial.result.findings[0]
                 else:
-                    start(*turn)
-                    running += 1
-            if not running:
-                return done
-            case, future = writer.next_of(ended)
-            trial = future.result()
-            running, finished = running - 1, finished + 1
-            tokens += trial.result.input_tokens + trial.result.output_tokens
-            tokens += sum(trial.report.fake_tokens)
-            if trial.result.status == "stale":
-                case.obstacle = "stale", trial.result.findings[0]
-            else:
-                done.trials[case.name].append(trial)
-                writer.add(trial.result)
-            if trial.report.fatal:
-                done.stopped = trial.result.findings[-1]
-            context.progress(finished, total)
+                    trials[case.name].append(trial)
+                    writer.add(trial.result)
+
+    def _spent(self) -> str | None:
+        return budget_spent(self._suite, self._tokens, time.monotonic() - self._began)
+
+    def _count(self, trial: FinishedTrial) -> None:
+        result = trial.result
+        result.fresh = result.number > self._repeat
+        self._tokens += result.input_tokens + result.output_tokens + sum(trial.report.fake_tokens)
+        self._finished += 1
+        if trial.report.fatal:
+            self.done.stopped = result.findings[-1]
+        self._context.progress(self._finished, self._total)
 
 
-def _rounds(
-    cases: list[PreparedCase], repeat: int, run_id: int
+def _in_turn(
+    cases: list[PreparedCase], numbers: range, run_id: int
 ) -> Iterator[tuple[PreparedCase, int]]:
     """Every case before a second trial of any, from another start in each run."""
     first = int(run_id * 0.618033988749895 % 1 * len(cases))  # spreads any run of ids evenly
-    for number in range(1, repeat + 1):
+    for number in numbers:
         for case in cases[first:] + cases[:first]:
             if case.obstacle is None:
                 yield case, number

@@ -1,18 +1,16 @@
 """What an eval remembers from one run to the next."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from dejarun.drift import DriftVerdict, state
-from dejarun.drift.actions import ActionState
+from dejarun.drift.watch import WatchState
+from dejarun.errors import ConfigError
 from dejarun.store import Store
 
 _KEY = "eval"
-_FORMAT = 2  # 1 had no references, unfit, actions or baseline_from
+_FORMAT = 3
 
 
 class CaseProfile(Struct):
@@ -21,6 +19,7 @@ class CaseProfile(Struct):
     versions: dict[str, list[str]] = {}
     tokens: list[float] = []  # a trial's mean, in each recent run
     seconds: list[float] = []
+    first_requests: list[str] = []  # digests of what it sent first, at the start of the baseline
 
 
 class SuiteProfile(Struct):
@@ -28,6 +27,15 @@ class SuiteProfile(Struct):
 
     versions: dict[str, str] = {}
     cases: dict[str, CaseProfile] = {}
+
+
+class Origin(Struct, array_like=True):
+    """Why and when a drop began."""
+
+    cause: str | None
+    account: str
+    since: str = ""  # a day, in words
+    confirmed: str = ""
 
 
 class EvalNotes(Struct):
@@ -38,27 +46,30 @@ class EvalNotes(Struct):
     references: list[str] = []  # the same, of the runs that did not fail
     unfit: list[str] = []  # reference runs that turned out stale
     baseline_from: int = 0  # the first run that counts, since a change was accepted
-    actions: ActionState = field(default_factory=ActionState)
+    drift: WatchState = field(default_factory=WatchState)
     memory: SuiteProfile = field(default_factory=SuiteProfile)
-    states: dict[str, dict[str, Any]] = {}  # the detector's, by signal
-    causes: dict[str, tuple[str | None, str]] = {}  # by signal and the run that confirmed a drop
-
-    def fix_cause(
-        self, path: str, drop: DriftVerdict, cause: str | None, account: str
-    ) -> tuple[str | None, str]:
-        """The cause as it stood when the drop was confirmed. Its runs will leave the history."""
-        return self.causes.setdefault(f"{path} {drop.confirmed_in}", (cause, account))
-
-    def forget_causes(self, path: str, drops: Iterable[DriftVerdict]) -> None:
-        """Of this signal's drops other than these."""
-        kept = {f"{path} {drop.confirmed_in}" for drop in drops if drop.status == "confirmed"}
-        self.causes = {k: v for k, v in self.causes.items() if k in kept or not k.startswith(path)}
+    causes: dict[str, Origin] = {}  # by signal and the run that confirmed a drop
 
 
 def load(store: Store, job: str) -> EvalNotes:
-    stored, formats = store.note(job, _KEY, {}), range(1, _FORMAT + 1)
-    return replace(state.load(stored, EvalNotes, formats, f"The history of {job}"), format=_FORMAT)
+    stored = store.note(job, _KEY, {})
+    if stored and stored.get("format") not in range(1, _FORMAT + 1):
+        raise ConfigError(
+            f"The history of {job} has format {stored.get('format')}, and this dejarun reads "
+            f"format {_FORMAT}. Upgrade dejarun."
+        )
+    return msgspec.convert(stored if "drift" in stored else _upgraded(stored), EvalNotes)
 
 
 def save(store: Store, job: str, notes: EvalNotes) -> None:
     store.set_note(job, _KEY, msgspec.to_builtins(notes))
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 kept the tests of verdicts and of actions apart."""
+    actions = stored.get("actions", {})
+    groups = {f"first_action.{name}": state for name, state in actions.get("groups", {}).items()}
+    # A restart marked the runs before a change that was meant. They stay out of the baseline.
+    blips = actions.get("blips", []) + actions.get("restarts", [])
+    drift = {"signals": stored.get("states", {}) | groups, "blips": blips}
+    return stored | {"format": _FORMAT, "drift": drift}

@@ -86,6 +86,7 @@ class TrialReport(Assessment, omit_defaults=True):
     seconds: float = 0.0
     model_seconds: float = 0.0
     versions: dict[str, str] = {}
+    requests: dict[str, str] = {}  # digests of what it sent, by the answers before
     action: str | None = None  # the model's first live one, if it answered
     ended_at: tuple[Literal["miss", "write"], str] | None = None  # the tool that had no answer
     controls: Controls | None = None

@@ -9,7 +9,7 @@ from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import notes, tally
 from dejarun.evals.cases.prepare import PreparedCase, listed_cases, seeded_cases, select
-from dejarun.evals.dispatch import Dispatched, dispatch
+from dejarun.evals.dispatch import Dispatched, Dispatcher, FinishedTrial
 from dejarun.evals.history.review import EvalHistory
 from dejarun.evals.trials import open_trial_runner
 from dejarun.results import CaseResult, Finding, JobResult, worst
@@ -34,9 +34,20 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
             result = JobResult.of(job.name, "eval", [], [agent, *open_drops, silence])
             return replace(result, status=worst([result.status, "error"]))
         cases, findings = cases_of(job, context, agent, kept)
-        done = dispatch(cases, suite, context, threads, runner)
-    results = [tally.case_result(c, done.trials[c.name], suite.min_pass_rate) for c in cases]
-    compared, versions = history.add(cases, results, done.trials)
+        dispatcher = Dispatcher(suite, context, threads, runner)
+        dispatcher.run(cases)
+        done = dispatcher.done
+
+        def tallied(trials: dict[str, list[FinishedTrial]]) -> list[CaseResult]:
+            ran = (case for case in cases if case.name in trials)
+            return [tally.case_result(c, trials[c.name], suite.min_pass_rate) for c in ran]
+
+        def retry(names: set[str]) -> list[CaseResult]:
+            dispatcher.run_fresh([case for case in cases if case.name in names])
+            return tallied(done.fresh)
+
+        results = tallied(done.trials)
+        compared, versions = history.add(cases, results, done.trials, retry)
     stale = (c.trace for c in cases if c.reference and c.obstacle)
     kept.unfit = [*kept.unfit, *(trace.header.id for trace in stale if trace)][-_MOST_UNFIT:]
     if results and not (context.selection or context.stopping.is_set()):
@@ -46,7 +57,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     findings = [*filter(None, [done.stopped]), *compared, *findings, *runner.workers.notices]
     deciding = _deciding(results)
     findings += _no_verdict(deciding, done, fatal=fatal) + _usage_unknown(suite, done)
-    summary = tally.summary(suite, cases, done.trials, versions)
+    summary = tally.summary(suite, cases, done, versions)
     status = JobResult.of(job.name, "eval", deciding, findings).status
     status = worst([status, "error" if fatal else "pass"])
     return JobResult(job.name, "eval", status, findings, results, summary)
@@ -94,7 +105,9 @@ def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> 
     ]
     message = f"{judged} of {plural(len(results), 'case')} reached a verdict"
     detail = "\n".join(list(dict.fromkeys(reason.message for reason in reasons))[:3])
-    return [Finding("no_verdict", "notice", message, detail=None if fatal else detail or None)]
+    if fatal and done.stopped:
+        message, detail = f"{message}: {done.stopped.message}", ""
+    return [Finding("no_verdict", "notice", message, detail=detail or None)]
 
 
 def _cannot_be_judged(case: CaseResult, done: Dispatched) -> bool:

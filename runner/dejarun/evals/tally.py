@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.drift import pass_k, wilson
-from dejarun.evals import controls
+from dejarun.evals import controls, sent
 from dejarun.evals.cases.prepare import PreparedCase
-from dejarun.evals.dispatch import FinishedTrial
+from dejarun.evals.dispatch import Dispatched, FinishedTrial
 from dejarun.results import (
     WORST_FIRST,
     CaseResult,
@@ -71,23 +71,26 @@ def case_result(
         reference=case.reference,
         actions=dict(Counter(trial.report.action for trial in trials if trial.report.action)),
         opening=case.opening,
+        requests=sent.case_digests(trial.report.requests for trial in trials),
     )
 
 
 def summary(
     suite: EvalSuite,
     cases: list[PreparedCase],
-    by_case: dict[str, list[FinishedTrial]],
+    done: Dispatched,
     versions: dict[str, str],
 ) -> EvalSummary:
-    """A case that is only watched adds to the cost, and to no count of trials."""
-    trials = [trial for each in by_case.values() for trial in each]
+    """Fresh trials, and cases that are only watched, add to the cost and to no count."""
+    by_case = done.trials
+    usual = [trial for each in by_case.values() for trial in each]
+    trials = usual + [trial for each in done.fresh.values() for trial in each]
     judged = [by_case[case.name] for case in cases if not case.watch_only]
     counts = _count(trial for each in judged for trial in each)
     verdicts = counts.passed + counts.failed
     rates = [(each.passed, each.passed + each.failed) for each in map(_count, judged)]
     chances = (pass_k(rates, k) for k in range(1, _LARGEST_K + 1))
-    sent = sum(trial.result.input_tokens for trial in trials)
+    asked = sum(trial.result.input_tokens for trial in trials)
     received = sum(trial.result.output_tokens for trial in trials)
     cached = sum(trial.report.cached_tokens for trial in trials)
     fakes_sent = sum(trial.report.fake_tokens[0] for trial in trials)
@@ -98,9 +101,9 @@ def summary(
         pass_rate=counts.passed / verdicts if verdicts else None,
         interval=wilson(counts.passed, verdicts) if verdicts else None,
         pass_k=[chance for chance in chances if chance is not None],
-        input_tokens=sent,
+        input_tokens=asked,
         output_tokens=received,
-        cost=prices.cost(sent + fakes_sent, received + fakes_received, cached) if prices else None,
+        cost=prices.cost(asked + fakes_sent, received + fakes_received, cached) if prices else None,
         seconds_per_trial=fmean(trial.result.seconds for trial in trials) if trials else None,
         versions=versions,
         pass_threshold=suite.min_pass_rate,
@@ -108,7 +111,8 @@ def summary(
         idle_passes=sum(c.controls.doing_nothing == "pass" and not c.obstacle for c in cases),
         cached_tokens=cached,
         fake_tokens=fakes_sent + fakes_received,
-        dead_ends=_dead_ends(trials),
+        dead_ends=_dead_ends(usual),
+        fresh_trials=len(trials) - len(usual),
     )
 
 

@@ -11,6 +11,7 @@ from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.evals.answers import ModelAnswer, answers_in
 from dejarun.evals.protocol import TrialReport, TrialTask
+from dejarun.evals.sent import trial_digests
 from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
 from dejarun.results import Finding, Status
 from dejarun.text import shorten
@@ -56,6 +57,7 @@ def verdict(
     seen = observe(trace, task.plan.from_turn, _stopped(trial))
     answers = answers_in(trace, seen)
     report = _judged(task, trial, trace, seen, answers)
+    report.requests = trial_digests(trace, report.status)
     report.action = answers[0].action if answers else None
     if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
         report.ended_at = (halt.why, halt.tool) if seen.ending != "turns" else None

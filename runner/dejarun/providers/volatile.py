@@ -8,6 +8,49 @@ import msgspec
 VOLATILE = ("prompt_cache_key", "pyd_ai_<uuid>")
 
 _INVENTED_ID = re.compile(r"pyd_ai_[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+# Fields that label or store a request, and that the model never sees.
+_LABELS = (
+    *("user", "metadata", "labels", "requestMetadata", "safety_identifier", "prompt_cache_key"),
+    *("conversation", "container", "thread", "store", "seed"),
+)
+_DECLARED = ("tools", "functions", "toolConfig", "prompt")
+_ID_FIELD = re.compile(r"(?:^|_)id$|[a-z]Id$|[sS]ignature$|^encrypted_")
+_PAYLOADS = ("response", "json", "args", "arguments", "input")  # a tool's own data
+_PASSING = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![^\W_])[0-9a-f]{16,64}(?![^\W_])"
+    r"|\b(?:call|toolu|tooluse|msg|resp|req|run)_(?=\w*\d)\w{8,}|\b1\d{9}(?:\d{3}|\.\d+)?\b"
+    r"|\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?|\b\d\d?:\d\d:\d\d(?:\.\d+)?",
+    re.IGNORECASE,
+)
+
+
+def without_ids(body: Any) -> Any:
+    """A request without what differs from trial to trial by itself: ids, times and labels."""
+    if not isinstance(body, dict):
+        return _masked(body)
+    kept = {key: value for key, value in body.items() if key not in _LABELS}
+    return {
+        key: value if _is_declared(key, value) else _masked(value, key)
+        for key, value in kept.items()
+    }
+
+
+def _is_declared(key: str, value: Any) -> bool:
+    """Whether this names a model, tools or a stored prompt, whose ids and dates are meant."""
+    return key == "model" or (key in _DECLARED and not isinstance(value, str))
+
+
+def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: _masked(item, name, is_payload=is_payload or name in _PAYLOADS)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_masked(item, is_payload=is_payload) for item in value]
+    if not isinstance(value, str):
+        return value
+    return "…" if not is_payload and _ID_FIELD.search(key) else _PASSING.sub("…", value)
 
 
 def normalise_request(body: Any) -> Any:

@@ -8,11 +8,10 @@ from dejarun.alerts.overview import AlertView
 from dejarun.codes import Code
 from dejarun.kinds import KINDS
 from dejarun.report.model import Answer, Gap, JobView, Notice, Problem
-from dejarun.report.wording import SUBJECTS, VERSIONS, listed, place, sentence, some
-from dejarun.results import IMPACTS, SUSPECTED, Kind
+from dejarun.report.wording import SUBJECTS, listed, place, sentence, some
+from dejarun.results import IMPACTS, OUR_CAUSES, SUSPECTED, Kind
 from dejarun.text import plural, shorten
 
-_OURS = {"release": "release", **{name: VERSIONS[name] for name in ("prompt", "tool_schema")}}
 _LEAD_WIDTH = 240
 _NEAR = timedelta(days=30)
 _DEADLINES = {
@@ -87,8 +86,8 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
     finding = next(iter(first.findings), None)
     if KINDS[kind].has_trials:
         text = f"Confirmed drift in {jobs}."
-        if finding and finding.cause in _OURS:
-            text += f" Our {_OURS[finding.cause]} changed at about the same time."
+        if finding and finding.cause in OUR_CAUSES:
+            text += f" Our {OUR_CAUSES[finding.cause]} changed at about the same time."
     elif still and all(problem.passes for problem in still):
         passing = plural(len(still), "case passes", "cases pass")
         text = f"{passing} again in {jobs}, but not yet often enough."

@@ -1,1 +1,1 @@
-"""A run beside the earlier ones: drift, changed behaviour and notices."""
+"""Comparing a run of an eval with its earlier ones."""

@@ -1,10 +1,8 @@
-"""Set a run beside the job's earlier ones: drift, recurrences and notices."""
+"""Set a run beside the job's earlier ones: drift, changed behaviour, recurrences and notices."""
 
 import shlex
-from collections.abc import Callable
-
-from msgspec import Struct
-from msgspec.structs import replace
+from collections.abc import Callable, Iterable
+from datetime import date, datetime
 
 from dejarun import drift
 from dejarun.codes import Code
@@ -12,62 +10,37 @@ from dejarun.config import Job
 from dejarun.config.schedules import runs_per_year
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
-from dejarun.drift.actions import CALL, ActionState
-from dejarun.drift.state import covered, load_state
-from dejarun.evals import notes
+from dejarun.drift.detector import Detector, DriftVerdict
+from dejarun.drift.watch import ACTIONS, CALL, CaseTrials, Run, Signal, WatchState, watch
+from dejarun.evals import notes, sent
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.history import behaviour, changes, past
-from dejarun.evals.history.past import PastRun
+from dejarun.evals.history import causes, profile, wording
+from dejarun.evals.history.causes import Baseline, PastRun
+from dejarun.evals.notes import Origin
 from dejarun.results import CaseRate, CaseResult, Finding, TrialCounts
 from dejarun.store import Store
 from dejarun.text import plural
 
-_ONSET_DOUBT = 8  # runs by which a small drop may be older than it looks
-_SHARP_DOUBT = 2
 _LATELY = 4  # runs
 
-
-class _Signal(Struct):
-    path: str
-    count: Callable[[TrialCounts, int], tuple[int, int]]
-    rising: bool
-    moved: str
-    back: str
+Retry = Callable[[set[str]], list[CaseResult]]  # runs fresh trials of the named cases
 
 
-_SIGNALS = (
-    _Signal(
-        "pass_rate",
-        lambda trials, strayed: (trials.passed, trials.passed + trials.failed),
-        rising=False,
-        moved="the pass rate fell",
-        back="the drop in the pass rate has ended",
-    ),
-    # A model that wanders off the recording fails nothing, and its drift would hide there.
-    _Signal(
-        "left_recording",
-        lambda trials, strayed: (
-            trials.inconclusive + strayed,
-            trials.passed + trials.failed + trials.inconclusive + strayed,
-        ),
-        rising=True,
-        moved="the share of trials with no verdict rose",
-        back="the rise in trials with no verdict has ended",
-    ),
-)
+def accept(job: str, store: Store, through: int | None = None) -> str:
+    """Start the eval's baseline again, and say so. The caller holds the job's lock.
 
-
-def accept(job: str, store: Store) -> str:
-    """Start the eval's baseline again, and say so. The caller holds the job's lock."""
+    `through` is the run whose findings were accepted, by default the latest.
+    """
     kept, latest = notes.load(store, job), store.history(job, limit=1, finished=True, light=True)
     if not latest:
         return f"{job} has not run yet, so it has no baseline to start again."
-    states = map(load_state, [*kept.states.values(), *kept.actions.groups.values()])
     # With no drop in sight, the change may be still to come, and the latest run from before it.
-    has_shown = any(state.drops for state in states)
-    kept.baseline_from = latest[0].id + (not has_shown)
-    kept.states, kept.causes, kept.actions = {}, {}, ActionState()
+    has_shown = any(state.drops for state in kept.drift.signals.values())
+    kept.baseline_from = (through or latest[0].id) if has_shown else latest[0].id + 1
+    kept.drift, kept.causes = WatchState(), {}
+    for case in kept.memory.cases.values():
+        case.first_requests = []
     notes.save(store, job, kept)
     return f"The baseline of {job} starts again from its {'latest' if has_shown else 'next'} run."
 
@@ -77,159 +50,196 @@ class EvalHistory:
 
     def __init__(self, job: Job[EvalSuite], context: JobContext, kept: notes.EvalNotes) -> None:
         self._job, self._context, self._notes = job, context, kept
-        self._past = past.past_runs(job.name, context)
-        self._per_year = runs_per_year(job.spec.schedule)
+        self._past = [
+            PastRun(
+                run.id,
+                self._date(run.started),
+                {case.name: case for case in run.result.cases},
+                run.result.summary.versions if run.result.summary else {},
+            )
+            for run in context.store.history(job.name, limit=drift.HISTORY, finished=True)[::-1]
+            if run.result and run.result.cases
+        ]
 
     def add(
         self,
         prepared: list[PreparedCase],
         cases: list[CaseResult],
         trials: dict[str, list[FinishedTrial]],
+        retry: Retry = lambda names: [],
     ) -> tuple[list[Finding], dict[str, str]]:
         """The job's findings and its versions. Recurrences are added to `cases`."""
-        recorded = {}
+        context, recorded = self._context, {}
         for plan, case in zip(prepared, cases, strict=True):
-            if case.definition is None and (earlier := self._last_result(case.name)):
+            if case.definition is None and (earlier := self._results(case.name)):
                 # A trace that cannot be read today is still the same case, with any open drop.
-                case.definition, case.opening = earlier.definition, earlier.opening
+                case.definition, case.opening = earlier[-1][1].definition, earlier[-1][1].opening
             began_failed = plan.trace is not None and plan.trace.status == "failed"
             case.findings[:0] = self._recurrence(case, began_failed)
-            recorded[behaviour.opening_key(case)] = plan.recorded_action or ""
+            recorded[_counted(case).opening] = plan.recorded_action or ""
         before = self._notes.memory
-        now = changes.remember(before, {_key(case): trials[case.name] for case in cases})
-        if self._context.selection is not None:
+        now = profile.remember(before, {_key(case): trials[case.name] for case in cases})
+        if context.selection is not None:
             return [], now.versions
-        if self._context.stopping.is_set():
+        if context.stopping.is_set():
             cases = []  # an interrupted run is no part of the history; open drops are repeated
-        today = f"{self._context.clock().astimezone(self._context.deployment.zone):%Y-%m-%d}"
-        runs = [*self._past, PastRun(self._context.run_id, today, cases, now.versions)]
-        findings, actions_too_few = behaviour.watch(runs, self._per_year, self._notes, recorded)
-        verdicts = [self._assess(signal, runs) for signal in _SIGNALS]
-        findings[:0] = [
-            finding
-            for signal, verdict in zip(_SIGNALS, verdicts, strict=True)
-            for finding in self._drift(signal, verdict, runs)
-        ]
+        by_name = {case.name: case for case in cases}
+        newest = PastRun(context.run_id, self._date(context.clock()), by_name, now.versions)
+        runs = [run for run in (*self._past, newest) if run.id >= self._notes.baseline_from]
+        detectors = watch(
+            [Run(run.id, _by_name(run.cases.values())) for run in runs],
+            runs_per_year(self._job.spec.schedule),
+            self._notes.drift,
+            lambda names: _by_name(retry(names)),
+            recorded,
+        )
+        findings = self._drift(detectors, runs)
+        if cases:
+            findings += self._lost_history(runs)
         if cases and not findings:
-            findings += self._blindness(prepared, runs, verdicts[0].too_short, actions_too_few)
+            findings += _blindness(prepared, runs, detectors)
         judged = {name for name, ran in trials.items() if any(each.is_judged for each in ran)}
-        findings += changes.notices(before, now, {_key(c) for c in cases if c.name in judged})
+        findings += profile.notices(before, now, {_key(c) for c in cases if c.name in judged})
         self._notes.memory = now
-        return [self._with_accept(finding) for finding in findings], now.versions
+        return findings, now.versions
 
-    def _assess(self, signal: _Signal, runs: list[PastRun]) -> drift.DriftVerdict:
-        # A model that did nothing for two nights may have passed everything, and is no baseline.
-        odd = self._notes.actions.passing_disturbances([run.id for run in runs])
-        counted = []
-        for run in runs:
-            if run.id >= self._notes.baseline_from:
-                keys = {behaviour.opening_key(case): _key(case) for case in run.cases}
-                counts = {
-                    _key(case): signal.count(case.trials or TrialCounts(), case.strayed)
-                    for case in run.cases
-                }
-                unusual = {keys[each] for each in covered(odd, run.id, keys)}
-                counted.append(drift.RunCounts(run.id, counts, unusual))
-        state = self._notes.states.get(signal.path)
-        verdict = drift.assess(counted, self._per_year, state, rising=signal.rising)
-        self._notes.states[signal.path] = verdict.state
-        return verdict
+    def _drift(self, detectors: dict[Signal, Detector], runs: list[PastRun]) -> list[Finding]:
+        findings, origins = [], {}
+        for signal, detector in detectors.items():
+            for index, verdict in enumerate(detector.verdicts()):
+                if verdict.status == "recovered":
+                    code: Code = "behaviour_recovered" if signal in ACTIONS else "drift_recovered"
+                    findings.append(
+                        Finding(code, "notice", wording.recovery(signal, verdict), signal)
+                    )
+                    continue
+                # A confirmed drop keeps its cause, since its runs will leave the history.
+                key = f"{signal} {verdict.confirmed_in}"
+                origin = self._origin(verdict, runs, self._notes.causes.get(key))
+                origins |= {key: origin} if verdict.status == "confirmed" else {}
+                findings.append(self._finding(signal, verdict, origin, runs[-1], index > 0))
+        self._notes.causes = origins
+        return findings
 
-    def _drift(
-        self, signal: _Signal, verdict: drift.DriftVerdict, runs: list[PastRun]
-    ) -> list[Finding]:
-        drops = verdict.parts or (verdict,)
-        self._notes.forget_causes(signal.path, drops)
-        if verdict.status == "recovered":
-            return [Finding("drift_recovered", "notice", signal.back, path=signal.path)]
-        if verdict.status == "steady":
-            return []
-        return [self._drop(signal, drop, runs, drop is not drops[0]) for drop in drops]
-
-    def _drop(
-        self, signal: _Signal, verdict: drift.DriftVerdict, runs: list[PastRun], is_later: bool
+    def _finding(
+        self, signal: Signal, verdict: DriftVerdict, origin: Origin, newest: PastRun, is_later: bool
     ) -> Finding:
-        onset = past.onset(runs, verdict)
-        doubt = _SHARP_DOUBT if past.is_sharp(verdict) else _ONSET_DOUBT
-        until = verdict.confirmed_in or runs[-1].id  # what changed after that is no cause
-        cause, account = past.explain(runs, onset - doubt, until)
-        names = list(map(past.case_name, verdict.cases))
-        message = signal.moved
-        if verdict.before is not None and verdict.after is not None:
-            message += f" from {verdict.before:.0%} to {verdict.after:.0%}"
-        message += " across the suite" if verdict.whole_suite else f" in {past.listed(names)}"
-        message += f", {past.since(runs, verdict)}"
-        if verdict.status == "confirmed":
-            cause, account = self._notes.fix_cause(signal.path, verdict, cause, account)
-        rates = tuple(CaseRate(past.case_name(key), *both) for key, both in verdict.rates.items())
-        lines = [f"{each.case}: from {each.before:.0%} to {each.after:.0%}" for each in rates]
-        detail = "\n".join([account, *past.first_lines(lines)])
-        finding = Finding(
-            "drift_suspect", "notice", message, signal.path, cause, detail, rates=rates
-        )
-        if verdict.status == "suspect":
-            return replace(finding, remedy="The next run confirms or dismisses it.")
-        worst = ["--case", rates[0].case] if rates else []
-        command = shlex.join(["dejarun", "run", self._job.name, *worst, "--repeat", "10"])
-        remedy = f"To try a fix: {command}"
-        # An open alert is sent again only for a finding with another path.
-        scope = "the suite" if verdict.whole_suite else min(names, default="")
-        path = f"{signal.path} of {scope}" if is_later else signal.path
-        return replace(
-            finding, code="drift_confirmed", severity="breaking", path=path, remedy=remedy
-        )
-
-    def _with_accept(self, finding: Finding) -> Finding:
-        if finding.severity != "breaking":
-            return finding
-        command = shlex.join(["dejarun", "alerts", "accept", self._job.name])
-        lines = [finding.remedy, f"If this is the new normal: {command}"]
-        return replace(finding, accept=command, remedy="\n".join(filter(None, lines)))
-
-    def _blindness(
-        self, cases: list[PreparedCase], runs: list[PastRun], few_verdicts: bool, few_actions: bool
-    ) -> list[Finding]:
-        """What keeps a quiet run from meaning that nothing has changed."""
-        runs = [run for run in runs if run.id >= self._notes.baseline_from]
-        lately = [case for run in runs[-_LATELY:] for case in run.cases]
-        passing = {case.name for case in lately if case.trials and case.trials.passed}
-        by_verdict = any(case.name in passing and case.would_fail_a_dead_model for case in cases)
-        by_action = any(_mostly_calls(case.name, lately) for case in cases)
-        if by_verdict and by_action:
-            too_short = few_verdicts and few_actions
+        rates: tuple[CaseRate, ...] = ()
+        if is_action := signal in ACTIONS:
+            message, lines = wording.action_drop(verdict, origin, newest)
         else:
-            too_short = few_actions if by_action else few_verdicts
-        found = []
-        if too_short and (by_verdict or by_action or not all(c.watch_only for c in cases)):
-            message = f"the history ({plural(len(runs), 'run')}) is too short to judge drift"
-            found.append(Finding("history_too_short", "notice", message))
-        if not (by_verdict or by_action) and any(case.actions for case in runs[-1].cases):
-            message = "the suite could not notice a model that does nothing"
-            detail = (
-                "No case that passes would then fail, and none usually begins with a tool call."
-            )
-            remedy = 'Give a case "calls" or "says" for what the agent should do.'
-            code: Code = "cannot_notice_dead_model"
-            found.append(Finding(code, "notice", message, detail=detail, remedy=remedy))
-        return found
+            message, lines, rates = wording.verdict_drop(signal, verdict, origin)
+        cause, detail = origin.cause, "\n".join([origin.account, *lines])
+        if verdict.status == "suspect":
+            code: Code = "behaviour_suspect" if is_action else "drift_suspect"
+            remedy = "The next run confirms or dismisses it."
+            return Finding(code, "notice", message, signal, cause, detail, remedy, rates=rates)
+        command = shlex.join(["dejarun", "alerts", "accept", self._job.name])
+        remedy = f"If this is the new normal: {command}"
+        if not is_action:
+            worst = ["--case", rates[0].case] if rates else []
+            trial = shlex.join(["dejarun", "run", self._job.name, *worst, "--repeat", "10"])
+            remedy = f"To try a fix: {trial}\n{remedy}"
+        # An open alert is sent again only for a finding with another path.
+        names = map(wording.case_name, verdict.cases)
+        scope = "the suite" if verdict.whole_suite else min(names, default="")
+        path = f"{signal} of {scope}" if is_later else signal
+        code = "behaviour_changed" if is_action else "drift_confirmed"
+        return Finding(code, "breaking", message, path, cause, detail, remedy, command, rates=rates)
 
-    def _last_result(self, name: str) -> CaseResult | None:
-        return next((c for run in reversed(self._past) for c in run.cases if c.name == name), None)
+    def _origin(self, verdict: DriftVerdict, runs: list[PastRun], known: Origin | None) -> Origin:
+        if known and known.since:
+            return known
+        onset, confirmed = (
+            next(n for n, run in enumerate(runs) if run.id >= id)
+            for id in (verdict.since, verdict.confirmed_in or runs[-1].id)
+        )
+        dates = _day(runs[onset].date), _day(runs[confirmed].date) if verdict.confirmed_in else ""
+        if known:
+            return Origin(known.cause, known.account, *dates)
+        earlier = runs[: max(onset - verdict.margin, 1)]
+        names = [name for name in map(wording.case_name, verdict.cases) if name in runs[-1].cases]
+        baselines = {
+            name: self._baseline(runs[-1].cases[name], earlier, runs[:onset], verdict.is_slide)
+            for name in names
+        }
+        around = runs if verdict.is_slide else runs[len(earlier) - 1 :]
+        return Origin(*causes.explain(around, baselines, self._context.store.trials), *dates)
+
+    def _baseline(
+        self, case: CaseResult, earlier: list[PastRun], before: list[PastRun], is_slide: bool
+    ) -> Baseline:
+        """The case's requests in the last of the `earlier` runs, or else its first run `before`."""
+        if is_slide and (kept := self._notes.memory.cases.get(_key(case))):
+            return Baseline({sent.FIRST: kept.first_requests} if kept.first_requests else {})
+        for run in (*reversed(earlier), *before):
+            was = run.cases.get(case.name)
+            if was and was.requests and was.opening == case.opening:
+                # A status says nothing once the expectations have changed.
+                is_same = was.definition == case.definition
+                return Baseline(
+                    was.requests if is_same else sent.without_statuses(was.requests), run.id
+                )
+        return Baseline({})
+
+    def _lost_history(self, runs: list[PastRun]) -> list[Finding]:
+        """New reference runs cannot show a change that came before them."""
+        seed = self._job.spec.seed
+        if len(runs) < 2 or not (seed and seed.reference):
+            return []
+        watched = [name for name, case in runs[-2].cases.items() if case.reference]
+        lost = [name for name in watched if name not in runs[-1].cases]
+        if 2 * len(lost) < len(watched) or not lost:
+            return []
+        message = f"the watch has lost its history: {len(lost)} of "
+        message += f"{plural(len(watched), 'reference run')} went since the last run"
+        remedy = "Their traces were removed or became stale, or failures took their room."
+        return [Finding("history_too_short", "notice", message, detail=remedy)]
+
+    def _results(self, name: str) -> list[tuple[date, CaseResult]]:
+        return [(run.date, run.cases[name]) for run in self._past if name in run.cases]
 
     def _recurrence(self, case: CaseResult, began_failed: bool) -> list[Finding]:
         """A case counts as fixed by a run in which none of its trials failed."""
-        if case.status != "fail":
-            return []
         broken, fixed = began_failed, None
-        for run in self._past:
-            for earlier in run.cases:
-                if earlier.name == case.name and earlier.definition == case.definition:
-                    trials = earlier.trials or TrialCounts()
-                    if broken and earlier.status == "pass" and not trials.failed:
-                        fixed = run.date
-                    broken |= earlier.status == "fail"
+        for day, earlier in self._results(case.name) if case.status == "fail" else ():
+            if earlier.definition == case.definition:
+                trials = earlier.trials or TrialCounts()
+                if broken and earlier.status == "pass" and not trials.failed:
+                    fixed = day
+                broken |= earlier.status == "fail"
         message = f"this failure was fixed and is back; the case last passed in full on {fixed}"
         return [Finding("recurrence", "notice", message)] if fixed else []
+
+    def _date(self, moment: datetime) -> date:
+        return moment.astimezone(self._context.deployment.zone).date()
+
+
+def _blindness(
+    cases: list[PreparedCase], runs: list[PastRun], detectors: dict[Signal, Detector]
+) -> list[Finding]:
+    """What keeps a quiet run from meaning that nothing has changed."""
+    few_verdicts = detectors["pass_rate"].too_short
+    few_actions = all(detectors[signal].too_short for signal in ACTIONS)
+    lately = [case for run in runs[-_LATELY:] for case in run.cases.values()]
+    passing = {case.name for case in lately if case.trials and case.trials.passed}
+    by_verdict = any(case.name in passing and case.would_fail_a_dead_model for case in cases)
+    by_action = any(_mostly_calls(case.name, lately) for case in cases)
+    if by_verdict and by_action:
+        too_short = few_verdicts and few_actions
+    else:
+        too_short = few_actions if by_action else few_verdicts
+    found = []
+    if too_short and (by_verdict or by_action or not all(case.watch_only for case in cases)):
+        message = f"the history ({plural(len(runs), 'run')}) is too short to judge drift"
+        found.append(Finding("history_too_short", "notice", message))
+    if not (by_verdict or by_action) and any(case.actions for case in runs[-1].cases.values()):
+        message = "the suite could not notice a model that does nothing"
+        detail = "No case that passes would then fail, and none usually begins with a tool call."
+        remedy = 'Give a case "calls" or "says" for what the agent should do.'
+        code: Code = "cannot_notice_dead_model"
+        found.append(Finding(code, "notice", message, detail=detail, remedy=remedy))
+    return found
 
 
 def _mostly_calls(name: str, results: list[CaseResult]) -> bool:
@@ -237,5 +247,22 @@ def _mostly_calls(name: str, results: list[CaseResult]) -> bool:
     return sum(count if action.startswith(CALL) else -count for action, count in counts) > 0
 
 
+def _by_name(cases: Iterable[CaseResult]) -> dict[str, CaseTrials]:
+    return {case.name: _counted(case) for case in cases}
+
+
+def _counted(case: CaseResult) -> CaseTrials:
+    trials = case.trials or TrialCounts()
+    judged = trials.passed + trials.failed
+    # A model that wanders off the recording fails nothing, and its drift would hide there.
+    tried = judged + trials.inconclusive + case.strayed
+    opening = f"{case.name}#{case.opening}"
+    return CaseTrials(_key(case), opening, trials.passed, judged, tried, case.actions)
+
+
 def _key(case: CaseResult) -> str:
     return f"{case.name}#{case.definition}"
+
+
+def _day(day: date) -> str:
+    return f"{day.day} {day:%b}"

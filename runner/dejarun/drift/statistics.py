@@ -1,21 +1,40 @@
-"""One-sided exact tests of whether a rate has fallen."""
+"""Summaries of trials, and one-sided exact tests of whether a rate has fallen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from math import comb, fsum, prod
+from math import comb, fsum, prod, sqrt
 from typing import NamedTuple
 
 # Dropping tails this thin keeps a suite of hundreds of cases quick, and moves no decision.
 _NEGLIGIBLE = 1e-30
+_Z = 1.959963984540054  # two-sided 95%
 
 
 class CaseTable(NamedTuple):
-    """One case, now and before."""
+    """The hits and trials of one case, now and before."""
 
     hits: int
     trials: int
     earlier_hits: int
     earlier_trials: int
+
+
+def wilson(passes: int, n: int) -> tuple[float, float]:
+    """The 95% interval for a pass rate. With no trials it could be anything."""
+    if n == 0:
+        return 0.0, 1.0
+    centre = (passes + _Z**2 / 2) / (n + _Z**2)
+    reach = _Z * sqrt(passes * (n - passes) / n + _Z**2 / 4) / (n + _Z**2)
+    return 0.0 if passes == 0 else centre - reach, 1.0 if passes == n else centre + reach
+
+
+def pass_k(counts: Iterable[tuple[int, int]], k: int) -> float | None:
+    """The chance that k trials of a case all pass, from each case's (passes, trials).
+
+    Cases with fewer than k trials are left out; None if that is all of them.
+    """
+    chances = [comb(passes, k) / comb(n, k) for passes, n in counts if n >= k]
+    return fsum(chances) / len(chances) if chances else None
 
 
 def p_value(tables: Sequence[CaseTable]) -> float:
@@ -38,7 +57,7 @@ def least_p_value(tables: Sequence[CaseTable]) -> float:
 
 
 def rates(tables: Sequence[CaseTable]) -> tuple[float, float]:
-    """Before and now, both weighted by the trials now, so a changed mix of cases is no drop."""
+    """The rates before and now. Both are weighted by the trials now, so a new mix is no drop."""
     trials = sum(table.trials for table in tables)
     expected = sum(table.trials * table.earlier_hits / table.earlier_trials for table in tables)
     return expected / trials, sum(table.hits for table in tables) / trials

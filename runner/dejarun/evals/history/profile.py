@@ -1,25 +1,16 @@
 """What differs from earlier runs besides the verdicts: versions, token use and latency."""
 
-from collections.abc import Sequence
-from itertools import pairwise
 from statistics import fmean, median
 
 from dejarun.boundary.core.signature import digest
+from dejarun.evals import sent
 from dejarun.evals.dispatch import FinishedTrial
 from dejarun.evals.notes import CaseProfile, SuiteProfile
 from dejarun.results import Finding
 
-LABELS = {
-    "prompt": "the prompt",
-    "tool_schema": "the tool schemas",
-    "release": "the release",
-    "model": "the requested model",
-    "served_model": "the served model",
-    "fingerprint": "the fingerprint",
-}
-YOURS = ("prompt", "tool_schema", "release", "model")
 # Each case may have its own, so these are compared case by case: a new case is not a change.
 _PER_CASE = ("prompt", "tool_schema", "model")
+_VERSIONS = ("prompt", "tool_schema", "release", "model", "served_model", "fingerprint")
 _USUAL_OF = 7
 _LEAST_RUNS = 3
 _TOKEN_RATIO = 1.25
@@ -31,7 +22,7 @@ def remember(before: SuiteProfile, by_key: dict[str, list[FinishedTrial]]) -> Su
     cases = {key: _case(before.cases.get(key, CaseProfile()), ran) for key, ran in by_key.items()}
     reports = [trial.report for trials in by_key.values() for trial in trials]
     versions = dict(before.versions)
-    for name in LABELS:
+    for name in _VERSIONS:
         values = sorted({report.versions[name] for report in reports if name in report.versions})
         if values and (name not in _PER_CASE or _moved(name, before, cases)):
             digests = name in ("prompt", "tool_schema")
@@ -66,28 +57,6 @@ def notices(before: SuiteProfile, now: SuiteProfile, ran: set[str]) -> list[Find
     return found
 
 
-def explain(runs: Sequence[tuple[str, dict[str, str]]]) -> tuple[str | None, str]:
-    """A cause and its account, from the (date, versions) of the runs around a drop."""
-    latest: dict[str, str] = {}
-    for (_, before), (date, after) in pairwise(runs):
-        for name, label in LABELS.items():
-            was, now = before.get(name), after.get(name)
-            if before and now and was != now:
-                latest.pop(name, None)
-                latest[name] = f"{label} changed on {date}, from {was or 'none'} to {now}"
-    yours = [name for name in latest if name in YOURS]
-    lines = list(latest.values())
-    if yours:
-        return yours[-1], "\n".join(lines)
-    if lines:
-        lines.append("Your prompt, tool schemas, release and requested model are unchanged.")
-        return "served_model" if "served_model" in latest else "fingerprint", "\n".join(lines)
-    return None, (
-        "Nothing of yours changed (prompt, tool schemas, release, requested model), nor did the "
-        "served model or fingerprint: the model moved behind its name."
-    )
-
-
 def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
     seen = {
         name: sorted(
@@ -96,15 +65,13 @@ def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
         for name in _PER_CASE
     }
     versions = before.versions | {name: values for name, values in seen.items() if values}
-    reports = [trial.report for trial in trials if trial.is_judged]
-    if not reports:
-        return CaseProfile(versions, before.tokens, before.seconds)
-    tokens = fmean(report.input_tokens + report.output_tokens for report in reports)
-    seconds = round(fmean(report.model_seconds for report in reports), 3)
-    recent = slice(-_USUAL_OF, None)
-    return CaseProfile(
-        versions, [*before.tokens, tokens][recent], [*before.seconds, seconds][recent]
-    )
+    digests = sent.case_digests(trial.report.requests for trial in trials)
+    first = before.first_requests or digests.get(sent.FIRST, [])
+    tokens, seconds = before.tokens, before.seconds
+    if reports := [trial.report for trial in trials if trial.is_judged]:
+        tokens = [*tokens, fmean(report.input_tokens + report.output_tokens for report in reports)]
+        seconds = [*seconds, round(fmean(report.model_seconds for report in reports), 3)]
+    return CaseProfile(versions, tokens[-_USUAL_OF:], seconds[-_USUAL_OF:], first)
 
 
 def _moved(name: str, before: SuiteProfile, cases: dict[str, CaseProfile]) -> bool:

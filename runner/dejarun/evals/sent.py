@@ -1,0 +1,109 @@
+"""What a trial sent to its model, in a form that can be compared from run to run.
+
+A later request depends on what the model answered before it. So requests are filed under a digest
+of those answers, and only requests under the same digest are compared.
+"""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dejarun.providers import split_request
+from dejarun.providers.volatile import without_ids
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.turns import reply_to
+
+PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the rest
+FIRST = ""  # the key of the requests that no answer came before
+_OUTCOME = "="  # starts the key of a trial's status, which follows all of its answers
+_MOST_KEYS = 8  # of one case in one run
+
+Digests = Mapping[str, list[str]]  # what the trials of a case had under each key
+
+
+def requests_in(trace: Trace) -> dict[str, list[dict[str, Any]]]:
+    """The live requests by key, without ids. Requests that overlap share a key."""
+    calls, found = _answered(trace), defaultdict[str, list[dict[str, Any]]](list)
+    answers = [_answer(call, trace) for call in calls]
+    for call in calls:
+        earlier = [said for each, said in zip(calls, answers, strict=True) if _precedes(each, call)]
+        args = call.args if call.kind == "http" else {"body": call.args}
+        request = {"url": args.get("url", ""), "body": without_ids(args.get("body"))}
+        found[_digest(sorted(earlier)) if earlier else FIRST].append(request)
+    return found
+
+
+def trial_digests(trace: Trace, status: str) -> dict[str, str]:
+    """For each key a digest of each of `PARTS`, and the status that all the answers led to."""
+    digests = {key: request_digest(requests) for key, requests in requests_in(trace).items()}
+    if digests and status != "error":
+        answers = sorted(_answer(call, trace) for call in _answered(trace))
+        digests[_OUTCOME + _digest(answers)] = status
+    return digests
+
+
+def request_digest(requests: list[dict[str, Any]]) -> str:
+    split = (split_request(each["url"], each["body"]) for each in requests)
+    parts = ((p.model, [p.system, p.descriptions], p.tools, _without_tools(p.rest)) for p in split)
+    return ".".join(_digest(sorted(map(_digest, part))) for part in zip(*parts, strict=True))
+
+
+def case_digests(trials: Iterable[Mapping[str, str]]) -> dict[str, list[str]]:
+    """The digests of a case's trials, under the keys that most of them reached."""
+    trials = list(trials)
+    keys = Counter(key for trial in trials for key in trial).most_common(_MOST_KEYS)
+    return {key: sorted({each[key] for each in trials if key in each})[:3] for key, _ in keys}
+
+
+def without_statuses(digests: Digests) -> Digests:
+    return {key: seen for key, seen in digests.items() if not key.startswith(_OUTCOME)}
+
+
+def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
+    """The parts that changed, and those that differ from trial to trial and so show nothing.
+
+    "code" has changed if the same requests and answers led to another status.
+    """
+    changed, unsteady = set[str](), set[str]()
+    for key in before.keys() & now.keys():
+        names = ("code",) if key.startswith(_OUTCOME) else PARTS
+        for index, name in enumerate(names):
+            was, has = ({each.split(".")[index] for each in side[key]} for side in (before, now))
+            if was.isdisjoint(has):
+                (unsteady if len(was) > 1 and len(has) > 1 else changed).add(name)
+    changed -= unsteady
+    return changed - {"code"} or changed, unsteady
+
+
+def _answered(trace: Trace) -> list[Call]:
+    """A model tool's own HTTP requests say more than its arguments do, so they stand for it."""
+    live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
+    outer = {call.parent for call in live}
+    return [
+        call
+        for call in live
+        if call.n not in outer
+        and (call.kind != "http" or (call.result and call.result["status"] < 300))
+    ]
+
+
+def _precedes(call: Call, later: Call) -> bool:
+    return max(call.n, call.until) < later.n
+
+
+def _answer(call: Call, trace: Trace) -> str:
+    if call.kind != "http":
+        return _digest(without_ids(call.result))
+    reply = reply_to(call, trace)
+    return _digest([reply.text, [[each.name, each.arguments] for each in reply.tool_calls]])
+
+
+def _without_tools(rest: Any) -> Any:
+    tools = ("tools", "functions")
+    return {k: v for k, v in rest.items() if k not in tools} if isinstance(rest, dict) else rest
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
