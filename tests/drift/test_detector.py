@@ -1,11 +1,14 @@
 import json
+import random
+from functools import partial
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from benchmarks import drift_simulation as simulation
-from dejarun.drift import RunCounts, assess
-from dejarun.errors import ConfigError
+from dejarun.drift.detector import DriftState
+from dejarun.drift.watch import CaseTrials, Run, WatchState, watch
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "drift-state-1.json"
 
@@ -21,19 +24,46 @@ SLIPPED = night(**dict.fromkeys("abcdefgh", 2))
 NO_VERDICT = dict.fromkeys(night(), (0, 0))
 
 
-def verdicts(nights, runs_per_year=365, **options):
-    runs, state, found = [], None, []
-    for counts in nights:
-        runs.append(RunCounts(len(runs) + 1, counts))
-        found.append(assess(runs, runs_per_year, state, **options))
-        state = json.loads(json.dumps(found[-1].state))
-    return found
+def trials(counts, times=1):
+    return {
+        case: CaseTrials(case, case, hits * times, n * times, n * times)
+        for case, (hits, n) in counts.items()
+    }
+
+
+class Nights:
+    """An eval's history. Its state passes through JSON between runs, as it does in the store."""
+
+    def __init__(self, nights=MONTH, runs_per_year=365):
+        self.runs, self.state, self.per_year = [], WatchState(), runs_per_year
+        self.retried = []
+        self.story(nights)
+
+    def run(self, counts, fresh=None):
+        """`fresh` is what fresh trials give. Without it there is no budget for any."""
+
+        def retry(names):
+            self.retried.append(names)
+            return trials({name: fresh[name] for name in names}, 3) if fresh else {}
+
+        self.runs.append(Run(len(self.runs) + 1, trials(counts)))
+        self.detector = watch(self.runs, self.per_year, self.state, retry)["pass_rate"]
+        self.state = msgspec.json.decode(msgspec.json.encode(self.state), type=WatchState)
+        self.verdicts = self.detector.verdicts()
+        letters = {"suspect": "?", "confirmed": "!", "recovered": "r"}
+        return letters[self.verdicts[0].status] if self.verdicts else "."
+
+    def story(self, nights):
+        """A letter for each night."""
+        return "".join(map(self.run, nights))
 
 
 def story(nights):
-    """A letter for each night after a clean month."""
-    letters = {"steady": ".", "suspect": "?", "confirmed": "!", "recovered": "r"}
-    return "".join(letters[verdict.status] for verdict in verdicts(MONTH + nights)[len(MONTH) :])
+    return Nights().story(nights)
+
+
+def last(nights):
+    return Nights(MONTH + nights).verdicts
 
 
 @pytest.mark.parametrize(
@@ -65,44 +95,73 @@ def test_one_bad_night_is_never_confirmed():
 
 
 def test_a_drop_names_its_cases_rates_and_start():
-    one = verdicts([*MONTH, BROKEN, BROKEN])[-1]
-    assert (one.cases, one.whole_suite, one.before, one.after) == (("a",), False, 1, 0)
+    (one,) = last([BROKEN, BROKEN])
+    assert (one.cases, one.whole_suite, one.overall) == (("a",), False, (1, 0))
     assert (one.since, one.p) == (29, pytest.approx(6 / (87 * 86 * 85)))
-    many = verdicts([*MONTH, SLIPPED, SLIPPED])[-1]
+    (many,) = last([SLIPPED, SLIPPED])
     assert (many.cases, many.whole_suite, many.since) == (tuple("abcdefgh"), True, 29)
-    assert many.after == pytest.approx(52 / 60)
+    assert many.overall[1] == pytest.approx(52 / 60)
 
 
 def test_an_open_drop_does_not_hide_the_next():
-    assert verdicts([*MONTH, *[BROKEN] * 9, *[night(a=0, b=0)] * 2])[-1].cases == ("a", "b")
+    assert [each.cases for each in last([BROKEN] * 9 + [night(a=0, b=0)] * 2)] == [("a",), ("b",)]
 
 
 def test_a_case_that_stays_broken_outlasts_the_recovery_of_the_suite():
-    last = verdicts([*MONTH, *[{**SLIPPED, "a": (0, 3)}] * 6, *[BROKEN] * 20])[-1]
-    assert (last.status, last.cases) == ("confirmed", ("a",))
+    (drop,) = last([{**SLIPPED, "a": (0, 3)}] * 6 + [BROKEN] * 20)
+    assert (drop.status, drop.cases) == ("confirmed", ("a",))
 
 
-def test_a_rise_is_found_in_the_same_way():
-    nights = [{"a": (0, 3)}] * 28 + [{"a": (3, 3)}] * 2
-    rise = verdicts(nights, rising=True)[-1]
-    assert (rise.status, rise.before, rise.after) == ("confirmed", 0, 1)
-    assert verdicts(nights)[-1].status == "steady"
+@pytest.mark.parametrize(("low", "doubted"), [(BROKEN, {"a"}), (SLIPPED, set(night()))])
+def test_fresh_trials_of_the_cases_in_doubt_decide_on_the_same_night(low, doubted):
+    assert Nights().run(low, fresh=night()) == "."
+    history = Nights()
+    assert history.run(low, fresh=low) == "!"
+    assert history.story([low] * 3) == "!!!"
+    assert history.retried == [doubted]  # and none for a drop that is open
+
+
+def test_a_drop_of_one_night_ends_three_nights_later():
+    history = Nights()
+    assert history.run(BROKEN, fresh=BROKEN) + history.story([night()] * 4) == "!!!r."
+
+
+def test_fresh_trials_leave_a_small_fall_to_the_next_run():
+    small, history = night(**dict.fromkeys("abcdefg", 2)), Nights()
+    assert [history.run(small, fresh=small) for _ in range(2)] == ["?", "!"]
+
+
+def test_a_slide_is_measured_from_the_first_level():
+    def at(rate):
+        return dict.fromkeys("abcde", (round(30 * rate), 30))
+
+    history = Nights([at(0.9)] * 28)
+    told = history.story(at(0.9 - 0.2 * n / 365) for n in range(250))
+    assert told.rstrip("!").strip(".") == "?"
+    (slide,) = history.verdicts
+    assert (slide.is_slide, slide.overall[0]) == (True, pytest.approx(0.9))
+    assert history.story([at(0.9)] * 40).lstrip("!").rstrip(".") == "r"
 
 
 def test_history_is_too_short_only_until_a_result_could_be_significant():
-    assert [each.too_short for each in verdicts([night()] * 2)] == [True, False]
+    def too_short(nights, runs_per_year=365):
+        return Nights(nights, runs_per_year).detector.too_short
+
+    assert [too_short([night()] * n) for n in (1, 2)] == [True, False]
     # Nine trials against six give 1/5005, the first chance under 0.5 / (365 * 4).
-    assert [each.too_short for each in verdicts([{"a": (3, 3)}] * 5)] == [True] * 4 + [False]
-    assert verdicts([{"a": (3, 3)}] * 5, runs_per_year=8760)[-1].too_short
+    assert [too_short([{"a": (3, 3)}] * n) for n in (4, 5)] == [True, False]
+    assert too_short([{"a": (3, 3)}] * 5, runs_per_year=8760)
 
 
-def test_stored_state_is_read_and_a_newer_one_refused():
-    state = json.loads(SAMPLE.read_text())
-    assert assess([RunCounts(31, BROKEN)], 365, state).status == "confirmed"
-    with pytest.raises(ConfigError, match="format 2"):
-        assess([RunCounts(31, BROKEN)], 365, {**state, "format": 2})
+def test_state_of_the_first_format_keeps_its_drop():
+    history = Nights([night()] * 30)
+    history.state.signals["pass_rate"] = msgspec.convert(json.loads(SAMPLE.read_text()), DriftState)
+    assert history.run(BROKEN) == "!"
 
 
-def test_a_short_simulation_meets_the_targets():
-    figures = simulation.measure(simulation.detector, seed=1, years=2, drops=20)
-    assert {name: n for name, n in figures.items() if n > simulation.TARGETS[name]} == {}
+def test_a_short_simulation_catches_most_drops_on_the_first_night():
+    new_suite = partial(simulation.Suite, random.Random(1), [["text", "call search"]] * 40)
+    assert simulation.delay(new_suite, 10, "-20 points")["-20 points"] == 1
+    quiet = simulation.quiet_years(new_suite, 1, noise=0)
+    assert quiet["false alarms a year"] == 0
+    assert 0 < quiet["extra trials"] <= 0.25

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from dejarun.drift import pass_k, wilson
-from dejarun.drift.exact import CaseTable, p_value
+from dejarun.drift.statistics import CaseTable, p_value
 from tests.support import SHARED, needs_shared
 
 

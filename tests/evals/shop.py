@@ -39,6 +39,7 @@ def ship(order_id: str):
     return _client.post(f"{os.environ['SHOP_URL']}/ship", json={"order": order_id}).json()
 
 
+FOOTERS = {"": ""}
 TOOLS = {tool.__name__: tool for tool in (search_orders, refund, notify, ship)}
 _client = httpx.Client(verify=False)  # loopback only; loading certificates is slow
 
@@ -54,7 +55,7 @@ def _use(call):
 def answer(question: str) -> str:
     messages = [
         {"role": "system", "content": os.environ.get("SHOP_PROMPT", "Help.")},
-        {"role": "user", "content": question},
+        {"role": "user", "content": question[: int(os.environ.get("SHOP_CUT", 999))]},
     ]
     while True:
         request = {"model": os.environ.get("SHOP_MODEL", "m"), "messages": messages}
@@ -65,6 +66,7 @@ def answer(question: str) -> str:
         messages.append(message)
         for call in message["tool_calls"]:
             result = json.dumps(_use(call["function"]))
+            result = os.environ.get("SHOP_RESULT", result)
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
 
@@ -93,4 +95,4 @@ def _finish(text):
         os._exit(9)
     elif verb == "HANG":
         time.sleep(600)
-    return text
+    return text + FOOTERS[os.environ.get("SHOP_FOOTER", "")]

@@ -1,6 +1,7 @@
 """A changed model is noticed by what it does first, with no label or expectation."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -36,11 +37,9 @@ def test_a_model_that_stops_calling_tools_alerts_until_that_is_accepted(shop, ni
     assert night.result.summary.pass_rate is None
     assert len(shop.model.requests) == 10  # one turn each
 
-    assert night(GOODBYE).code == "behaviour_suspect"
-    assert not open_alerts(shop)
     changed = night(GOODBYE)
     assert (changed.code, night.result.status) == ("behaviour_changed", "fail")
-    assert "asked for search_orders in 100% of trials, now in 0%" in changed.message
+    assert "asked for search_orders in 100% of trials, then in 0% in the run of" in changed.message
     assert "dejarun alerts accept live" in changed.remedy
     assert len(open_alerts(shop)) == 1
 
@@ -49,11 +48,26 @@ def test_a_model_that_stops_calling_tools_alerts_until_that_is_accepted(shop, ni
     assert (night(GOODBYE), night.result.status) == (None, "pass")
 
 
-def test_a_change_that_came_with_a_new_prompt_is_a_notice_and_the_new_baseline(shop, night):
+def test_a_change_that_came_with_a_new_prompt_alerts_as_ours(shop, night):
     night(SEARCH)
-    _, changed, later = (night(GOODBYE, env={"SHOP_PROMPT": "Be brief."}) for _ in range(3))
-    assert (changed.code, changed.severity) == ("behaviour_changed", "notice")
-    assert (changed.cause, later, open_alerts(shop)) == ("prompt", None, [])
+    changed = night(GOODBYE, env={"SHOP_PROMPT": "Be brief."})
+    assert (changed.code, changed.cause, len(open_alerts(shop))) == (
+        "behaviour_changed",
+        "prompt",
+        1,
+    )
+
+
+def test_a_watch_that_has_lost_its_reference_runs_says_so(shop, night):
+    night(SEARCH), night(SEARCH)
+    assert night.result.findings == []
+    (old,) = shop.traces.list()
+    shop.record(SEARCH)
+    Path(old.location).unlink()
+    night(SEARCH)
+    (lost,) = night.result.findings
+    assert (lost.code, "lost its history" in lost.message) == ("history_too_short", True)
+    assert "The model: unknown" in shop.run("report").text
 
 
 def test_reference_runs_are_varied_and_stay_from_night_to_night(shop, kept_workers):
@@ -70,20 +84,22 @@ def test_reference_runs_are_varied_and_stay_from_night_to_night(shop, kept_worke
     assert [case.name for case in shop.evaluate().cases] == names
 
 
-def test_stored_notes_of_format_2_keep_a_change_that_was_suspected(shop, night):
-    sample = json.loads((Path(__file__).parents[1] / "fixtures/eval-notes-2.json").read_text())
-    night(SEARCH), night(GOODBYE)
+@pytest.mark.parametrize("version", [2, 3])
+def test_stored_notes_keep_a_change_that_was_suspected(shop, night, version):
+    sample = (Path(__file__).parents[1] / f"fixtures/eval-notes-{version}.json").read_text()
+    no_fresh_trials = {"tokens": 10 * 15}
+    night(SEARCH)
+    assert night(GOODBYE, budget=no_fresh_trials).code == "behaviour_suspect"
     with shop.runner() as runner:
-        stored = runner.store.note("live", "eval")
         # Only the random ids of the recording differ.
-        text = json.dumps(sample)
+        stored = json.dumps(runner.store.note("live", "eval"))
         for old, new in zip(_ids(sample), _ids(stored), strict=True):
-            text = text.replace(old, new)
-        runner.store.set_note("live", "eval", json.loads(text))
-    assert night(GOODBYE).code == "behaviour_changed"
+            sample = sample.replace(old, new)
+        runner.store.set_note("live", "eval", json.loads(sample))
+    assert night(GOODBYE, budget=no_fresh_trials).code == "behaviour_changed"
 
 
-def _ids(notes):
-    (drop,) = notes["actions"]["groups"]["tools"]["drops"]
-    (key,) = drop["baseline"]
-    return notes["references"][0], key.partition("\n")[0], *notes["memory"]["cases"]
+def _ids(text):
+    notes = json.loads(text)
+    opening = re.search(r'"(reference/[^"]*)\\n', text)[1]
+    return opening, *notes["memory"]["cases"], notes["references"][0]

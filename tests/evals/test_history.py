@@ -1,4 +1,7 @@
 import json
+import re
+import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -25,18 +28,27 @@ def night(shop, kept_workers):
     return run
 
 
-def test_a_drop_is_suspected_confirmed_kept_through_an_outage_and_ended(shop, night):
+def test_a_drop_is_confirmed_on_its_first_night_kept_through_an_outage_and_ended(shop, night):
     assert finding(night(GOOD), "history_too_short")
     first = night(BAD)
-    assert finding(first, "drift_suspect")
-    assert not finding(first, "drift_confirmed")
-    assert not finding(shop.evaluate("a"), "drift_confirmed")  # by hand, so outside the history
-    confirmed = finding(night(BAD), "drift_confirmed")
-    assert "from 100% to 0%" in confirmed.message
+    confirmed = finding(first, "drift_confirmed")
+    assert "from 100% to 0% in a, in the run of " in confirmed.message
     assert confirmed.cause is None
     assert "the model moved behind its name" in confirmed.detail
-    assert finding(night(Response({}, 401)), "drift_confirmed")
-    assert finding(night(GOOD, env={"SHOP_PROMPT": "Fixed"}), "drift_confirmed").cause is None
+    assert "24 fresh trials confirmed it, at 0%" in confirmed.detail
+    summary = first.summary
+    assert (summary.trials.failed, summary.fresh_trials, summary.input_tokens) == (8, 24, 320)
+    assert [trial.fresh for trial in shop.trials] == [False] * 8 + [True] * 24
+    assert not finding(shop.evaluate("a"), "drift_confirmed")  # by hand, so outside the history
+    assert night(BAD).summary.fresh_trials == 0
+    refused = night(Response({}, 401))
+    assert finding(refused, "drift_confirmed")
+    assert "401" in finding(refused, "no_verdict").message
+    fixed = finding(night(GOOD, env={"SHOP_PROMPT": "Fixed"}), "drift_confirmed")
+    assert fixed.cause is None
+    assert re.search(
+        r"to 33% in a, over the 4 runs since .*, 100% in the last run; conf", fixed.message
+    )
     with shop.runner() as runner:
         assert [each.topic for each in runner.store.open_incidents()] == ["drift"]
     assert finding(night(GOOD), "drift_recovered")
@@ -44,32 +56,73 @@ def test_a_drop_is_suspected_confirmed_kept_through_an_outage_and_ended(shop, ni
         assert runner.store.open_incidents() == []
 
 
+def test_good_fresh_trials_dismiss_a_bad_night_and_stay_out_of_its_figures(night):
+    night(GOOD)
+    replies = iter([BAD] * 8 + [GOOD] * 24)
+    result = night(lambda body: next(replies))
+    assert (result.findings, result.summary.pass_rate) == ([], 0)
+
+
+def test_without_budget_for_fresh_trials_the_next_run_decides(shop, night):
+    night(GOOD)
+    assert finding(night(BAD, budget={"tokens": 9 * 15}), "drift_suspect")
+    assert len(shop.trials) == 9
+    assert finding(night(BAD, budget={"tokens": 9 * 15}), "drift_confirmed")
+
+
 @pytest.mark.parametrize(
-    ("reply", "env", "cause"),
+    ("reply", "env", "cause", "told"),
     [
-        (BAD, {"SHOP_PROMPT": "Say no."}, "prompt"),
-        (BAD, {"SHOP_MODEL": "cheaper"}, "model"),
-        (Response(completion(BAD, "m-2027")), {}, "served_model"),
-        (Response(completion(BAD, "m", "fp_2")), {}, "fingerprint"),
+        (BAD, {"SHOP_PROMPT": "Say no."}, "prompt", 'was "Help.", now "Say no."'),
+        (BAD, {"SHOP_MODEL": "cheaper"}, "model", 'model: was "m", now "cheaper"'),
+        (BAD, {"SHOP_CUT": "5"}, "request", 'was "Where is my order?", now "Where"'),
+        (GOOD, {"SHOP_FOOTER": "!"}, "code", "the same answers"),
+        (BAD, {"DEJARUN_RELEASE": "2"}, None, "the model moved behind its name"),
+        (Response(completion(BAD, "m-2027")), {}, "served_model", "from m to m-2027"),
+        (Response(completion(BAD, "m", "fp_2")), {}, "fingerprint", "from fp_1 to fp_2"),
     ],
 )
-def test_a_drop_says_what_else_changed(night, reply, env, cause):
+def test_the_cause_is_decided_from_what_was_sent(night, reply, env, cause, told):
     night(GOOD)
-    result = night(reply, env=env)
-    assert finding(result, "drift_suspect").cause == cause
-    assert bool(finding(result, "served_model_changed")) == ("model" in cause)
+    drop = finding(night(reply, env=env), "drift_confirmed")
+    assert drop.cause == cause
+    assert told in drop.detail
+
+
+def test_ids_and_times_in_a_request_are_no_change_of_ours(night):
+    def prompt():
+        return {"SHOP_PROMPT": f"Help. Request {uuid.uuid4()}, at {datetime.now(UTC)}."}
+
+    night(GOOD, env=prompt())
+    assert finding(night(BAD, env=prompt()), "drift_confirmed").cause is None
+
+
+def test_an_edit_before_the_last_good_night_is_not_the_cause(night):
+    night(GOOD), night(GOOD, env={"SHOP_PROMPT": "New"})
+    assert finding(night(BAD, env={"SHOP_PROMPT": "New"}), "drift_confirmed").cause is None
+
+
+def test_a_later_request_counts_where_the_answers_before_it_were_the_same(shop, kept_workers):
+    search = calls(("search_orders", {"customer_id": "C-7"}))
+    case = {"trace": shop.record(search), "expect": [{"says": "yes"}]}
+    for reply, result in ((GOOD, "all"), (BAD, "none")):
+        shop.suite(case, repeat=8, env={"SHOP_RESULT": result})
+        shop.script(search, reply)
+        drop = finding(shop.evaluate(), "drift_confirmed")
+    assert drop.cause == "request"
+    assert 'messages[3].content: was "all", now "none"' in drop.detail
 
 
 def test_drift_cannot_hide_in_trials_that_leave_the_recording(night):
     night(GOOD)
     wander = calls(("search_orders", {"customer_id": "C-8"}))
-    night(wander)
-    assert finding(night(wander), "drift_confirmed").path == "left_recording"
+    drop = finding(night(wander), "drift_confirmed")
+    assert (drop.path, "rose from 0% to 100%" in drop.message) == ("left_recording", True)
 
 
 def test_new_expectations_restart_a_cases_history(night):
     night(GOOD)
-    assert not finding(night(GOOD, expect="certainly"), "drift_suspect")
+    assert [each.code for each in night(GOOD, expect="certainly").findings] == ["history_too_short"]
 
 
 def test_a_fixed_failure_that_comes_back_is_a_recurrence(shop, night):
@@ -93,9 +146,9 @@ def test_stored_notes_are_read_and_newer_ones_are_refused_and_left(shop, night):
     with shop.runner() as runner:
         runner.store.set_note("live", "eval", sample)
         assert "from m-2025 to m" in finding(night(GOOD), "served_model_changed").message
-        runner.store.set_note("live", "eval", {"format": 3})
-        assert "has format 3" in night(GOOD).findings[0].message
-        assert runner.store.note("live", "eval") == {"format": 3}
+        runner.store.set_note("live", "eval", {"format": 99})
+        assert "has format 99" in night(GOOD).findings[0].message
+        assert runner.store.note("live", "eval") == {"format": 99}
 
 
 @pytest.fixture
@@ -112,7 +165,7 @@ def nights(shop, kept_workers):
         run.result = shop.evaluate()
         with shop.runner() as runner:
             firing = [each for each in runner.store.open_incidents() if each.state == "firing"]
-        return [(each.topic, each.revision) for each in firing]
+        return sorted((each.topic, each.revision) for each in firing)
 
     return run
 
@@ -120,7 +173,7 @@ def nights(shop, kept_workers):
 def test_drift_cannot_hide_in_blocked_writes(nights):
     writes = {"a": calls(("refund", {"order_id": "A-1"}))}
     told = [nights(replies, dry_run=False) for replies in ({}, writes, writes)]
-    assert told == [[], [], [("drift", 1)]]
+    assert told == [[], [("drift", 1)], [("drift", 1)]]
     assert finding(nights.result, "drift_confirmed").path == "left_recording"
 
 
@@ -132,7 +185,7 @@ def test_an_outage_is_not_drift(nights):
 def test_a_second_drop_is_announced_with_its_own_cause(nights):
     one, two, env = {"a": BAD}, {"a": BAD, "b": BAD}, {"SHOP_PROMPT": "New"}
     assert [nights(replies) for replies in ({}, one, one)][-1] == [("drift", 1)]
-    assert [nights(two, env=env) for _ in range(3)] == [[("drift", n)] for n in (1, 2, 2)]
+    assert [nights(two, env=env) for _ in range(3)] == [[("drift", n)] for n in (2, 2, 2)]
     drops = [each for each in nights.result.findings if each.code == "drift_confirmed"]
     assert [each.cause for each in drops] == [None, "prompt"]
     assert " in a," in drops[0].message
@@ -142,6 +195,7 @@ def test_a_second_drop_is_announced_with_its_own_cause(nights):
 def test_one_case_that_cannot_be_judged_alerts_and_does_not_hold_a_drop_open(shop, nights):
     shop.write("checks.py", "def broken(seen):\n    return seen.missing\n")
     broken = {"c": {"expect": [{"check": "checks:broken"}]}}
-    assert [nights(replies, broken) for replies in ({}, {"a": BAD})] == [[], [("verdict", 1)]]
-    assert ("drift", 1) in nights({"a": BAD}, broken)
+    both = [("drift", 1), ("verdict", 1)]
+    assert [nights(replies, broken) for replies in ({}, {"a": BAD})] == [[], both]
+    assert nights({"a": BAD}, broken) == both
     assert [nights({}, broken) for _ in range(3)][-1] == [("verdict", 1)]

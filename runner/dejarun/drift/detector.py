@@ -20,7 +20,7 @@ _CASE_DOUBT_P = 0.01
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
 _SLIDE_CAUTION = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
-_LEAST_SLIDE = 0.10
+_LEAST_CLEAR = 0.10  # of a slide, or of a fall that fresh trials alone make a suspect
 _LEAST_AT_ONCE = 0.13  # fresh trials share the night's noise, so a smaller fall must last
 _UNSEEN = 2.5  # a fall shows once its square, times its trials, has reached this
 
@@ -175,27 +175,26 @@ class Detector:
         return {case for drop in self._doubts.values() for case in drop.baseline}
 
     def settle(self, fresh: Counts) -> None:
-        """Confirm or dismiss each doubt, on fresh trials alone."""
-        newest, doubts = self._history.ids[-1], self._doubts
-        suspects = [drop for drop in self.state.drops if drop.confirmed_in is None]
-        self.state.drops = [drop for drop in self.state.drops if drop not in suspects]
-        baseline = {case: n for drop in doubts.values() for case, n in drop.baseline.items()}
-        case_alpha = self._alpha / len(self._latest)
-        found = self._falls([_tables(fresh, baseline)], self._alpha, _LEAST_AT_ONCE, case_alpha)
-        for scope, drop in found.items():
-            if doubt := doubts.get(scope, doubts.get(None)):
-                drop.since, drop.confirmed_in, drop.is_slide = doubt.since, newest, doubt.is_slide
-                drop.fresh = {case: fresh[case] for case in drop.baseline}
-                self.state.drops.append(drop)
-        for drop in suspects:
-            if drop.case in found and drop.case in doubts:
-                continue
+        """Confirm, suspect or dismiss each doubt, on fresh trials alone."""
+        state, doubts, newest = self.state, self._doubts, self._history.ids[-1]
+        if not doubts:
+            return
+        suspects = {drop.case: drop for drop in state.drops if drop.confirmed_in is None}
+        state.drops = [drop for drop in state.drops if drop.confirmed_in is not None]
+        for scope, drop in [*suspects.items()]:
             tables = _against(fresh, drop.baseline)
             enough = 2 * sum(self._latest[case][1] for case in drop.baseline)
             if sum(table.trials for table in tables) >= enough > 0 and not _is_low(tables):
-                self.dismissed.append(Episode(drop.case, drop.since, newest))
-            elif not any(each.case == drop.case for each in self.state.drops):
-                self.state.drops.append(drop)
+                self.dismissed.append(Episode(scope, suspects.pop(scope).since, newest))
+        baseline = {case: n for drop in doubts.values() for case, n in drop.baseline.items()}
+        window, case_alpha = _tables(fresh, baseline), self._alpha / len(self._latest)
+        for scope, drop in self._falls([window], self._alpha, _LEAST_CLEAR, case_alpha).items():
+            if doubt := doubts.get(scope, doubts.get(None)):
+                drop.since, drop.is_slide = doubt.since, doubt.is_slide
+                if _fall(_against(fresh, drop.baseline)) >= _LEAST_AT_ONCE:
+                    drop.confirmed_in, drop.fresh = newest, {c: fresh[c] for c in drop.baseline}
+                suspects[scope] = drop
+        state.drops += suspects.values()
 
     def verdicts(self) -> list[DriftVerdict]:
         """Nothing while the rate is steady. Drops that were confirmed apart come oldest first."""
@@ -246,7 +245,7 @@ class Detector:
             return []
         level = {case: (hits, n) for case, (hits, n, _) in self.state.first_level.items()}
         window = _tables(usual.pooled(-_SETTLED), level)
-        found = self._falls([window], self._alpha * _SLIDE_CAUTION, _LEAST_SLIDE).values()
+        found = self._falls([window], self._alpha * _SLIDE_CAUTION, _LEAST_CLEAR).values()
         return [replace(drop, since=usual.ids[-_SETTLED], is_slide=True) for drop in found]
 
     def _extend_first_level(self, usual: History) -> None:

@@ -75,6 +75,10 @@ def _judged(
     known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
     assess = partial(plan.assess, redactor=trial.bindings.redactor, known=known)
     assessment = Assessment("pass", []) if plan.watch_only else assess(seen)
+    if seen.ending == "raised" and assessment.status != "error" and _is_new(trace, trial.trace):
+        others = [each for each in assessment.findings if each.code != "agent_raised"]
+        crash = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
+        assessment = Assessment("fail", [*others, crash])
     report = TrialReport(**asdict(assessment))
     # A reference run's main call is often a write, and nothing rests on its answer.
     is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
@@ -96,6 +100,12 @@ def _judged(
     elif halt and seen.ending != "turns" and report.status != "pass":
         report.findings.append(halt.finding)
     return report
+
+
+def _is_new(trace: Trace, recorded: Trace) -> bool:
+    """Whether the trial raised something that the recorded run did not."""
+    now, then = (each.end and each.end.error and each.end.error.type for each in (trace, recorded))
+    return now != then
 
 
 def _lacking_evidence(

@@ -110,5 +110,5 @@ def _requests(name: str, trials: list[TrialResult]) -> dict[str, list[dict[str, 
     locations = [trial.trace for trial in trials if trial.case == name and trial.trace]
     for location in locations[:_TRACES_READ]:
         with suppress(TraceError):  # retention has removed it, or another host holds it
-            found = found | sent.requests_in(storage.read(location)) | found
+            found = sent.requests_in(storage.read(location)) | found
     return found
