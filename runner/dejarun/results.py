@@ -64,7 +64,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None  # several lines, such as a diff
     remedy: str | None = None
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
-    change: str | None = None  # of a canary: the id by which `accept` names what this run saw
+    change: str | None = None  # the id by which `accept` names what this run saw
+    call: int | None = None  # the number of the trial's call that it is about
     traces: tuple[str, ...] = ()  # the ids of a production run before the change, and one after
     date: datetime | None = None  # when what it warns of falls due, such as a sunset
     rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first
@@ -91,6 +92,7 @@ class TrialResult(Struct, omit_defaults=True):
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0.0
+    action: str | None = None  # the model's first live one, as in `CaseResult.actions`
     fresh: bool = False  # run to settle a doubt, so it is in no count or rate
 
 
@@ -115,6 +117,8 @@ class CaseResult(Struct, omit_defaults=True):
     strayed: int = 0  # error trials that were the agent's doing, such as a blocked write
     definition: str | None = None  # an eval case's history restarts when this changes
     copies: int | None = None  # failed traces that a seeded case stands for
+    failure: str | None = None  # why the run that the case rests on failed, if it did
+    failed_at: datetime | None = None
     known_failing: bool = False
     old_evidence: list[str] = []  # "job/case" of replay cases that rest on a failing canary
     impact: Impact | None = None

@@ -45,7 +45,14 @@ class DeploymentRedactor(Redactor):
         return replace(trial, findings=self.findings(trial.findings))
 
     def result(self, result: JobResult) -> JobResult:
-        cases = [replace(case, findings=self.findings(case.findings)) for case in result.cases]
+        cases = [
+            replace(
+                case,
+                findings=self.findings(case.findings),
+                failure=case.failure and self.text(case.failure),
+            )
+            for case in result.cases
+        ]
         summary = result.summary
         if summary:
             versions = {key: self.text(value) for key, value in summary.versions.items()}

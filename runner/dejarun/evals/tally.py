@@ -58,6 +58,7 @@ def case_result(
     if case.known_failing:
         status, findings = _known_failing(status, findings)
     judged = [] if case.watch_only else trials
+    failed = case.trace if case.trace and case.trace.status == "failed" else None
     return CaseResult(
         case.name,
         status,
@@ -67,6 +68,8 @@ def case_result(
         strayed=sum(trial.erred_with(_STRAYED) for trial in judged),
         definition=case.definition,
         copies=case.copies,
+        failure=failed.reason if failed else None,
+        failed_at=failed.header.started if failed else None,
         known_failing=case.known_failing,
         reference=case.reference,
         actions=dict(Counter(trial.report.action for trial in trials if trial.report.action)),

@@ -75,6 +75,7 @@ class TrialRunner:
             report.input_tokens,
             report.output_tokens,
             round(report.seconds, 4),
+            report.action,
         )
         report.trace, report.transcript = None, {}
         return FinishedTrial(result, report)

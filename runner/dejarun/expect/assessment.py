@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
-from dejarun.expect.observation import Observation
+from dejarun.expect.observation import Observation, ObservedCall
 from dejarun.expect.repeats import Mistake, Repeat, repeats
 from dejarun.expect.spelling import Vocabulary, misspelt
 from dejarun.redaction.redactor import Redactor
@@ -128,7 +128,7 @@ class _Referee:
         fits = self._fits(pattern)
         if Fit.YES in fits:
             call = self._seen.calls[fits.index(Fit.YES)]
-            return _failed("call_forbidden", f"the agent called {call.describe()}")
+            return _forbidden(call)
         if Fit.MAYBE in fits:
             return _unknowable(f"called {self._name(pattern)}")
         return self._kept()
@@ -138,7 +138,8 @@ class _Referee:
         target = f" to {self._name(limit)}" if limit.get("tool") else ""
         if (count := fits.count(Fit.YES)) > most:
             message = f"the agent made {plural(count, 'call')}{target}; the limit is {most}"
-            return _failed("too_many_calls", message, self._calls_made())
+            fitting = [c for c, fit in zip(self._seen.calls, fits, strict=True) if fit is Fit.YES]
+            return _failed("too_many_calls", message, self._calls_made(), fitting[most].number)
         if count + fits.count(Fit.MAYBE) > most:
             return _unknowable(f"made more than {plural(most, 'call')}{target}")
         return self._kept()
@@ -184,7 +185,7 @@ class _Referee:
         for call in self._seen.calls:
             repeat, names = repeats(mistake, call, self._seen)
             if repeat is Repeat.YES:
-                return _failed("call_forbidden", f"the agent called {call.describe()}")
+                return _forbidden(call)
             unsure += names if repeat is Repeat.UNSURE else []
         # The write that the mark calls right, made in place of the wrong one, settles it.
         kept = _MET if self._stopped_at_wanted_write() else self._kept()
@@ -246,8 +247,12 @@ def _quoted(phrase: dict[str, str]) -> str:
     return f"/{phrase['regex']}/" if "regex" in phrase else f'"{phrase["text"]}"'
 
 
-def _failed(code: Code, message: str, detail: str | None = None) -> _Standing:
-    return _Standing("fail", Finding(code, "breaking", message, detail=detail))
+def _failed(code: Code, message: str, detail: str | None = None, call: int = 0) -> _Standing:
+    return _Standing("fail", Finding(code, "breaking", message, detail=detail, call=call or None))
+
+
+def _forbidden(call: ObservedCall) -> _Standing:
+    return _failed("call_forbidden", f"the agent called {call.describe()}", call=call.number)
 
 
 def _unknowable(deed: str) -> _Standing:

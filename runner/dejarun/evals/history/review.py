@@ -134,7 +134,8 @@ class EvalHistory:
             code: Code = "behaviour_suspect" if is_action else "drift_suspect"
             remedy = "The next run confirms or dismisses it."
             return Finding(code, "notice", message, signal, cause, detail, remedy, rates=rates)
-        command = shlex.join(["dejarun", "alerts", "accept", self._job.name])
+        change = str(newest.id)
+        command = shlex.join(["dejarun", "alerts", "accept", self._job.name, "--change", change])
         remedy = f"If this is the new normal: {command}"
         if not is_action:
             worst = ["--case", rates[0].case] if rates else []
@@ -145,7 +146,18 @@ class EvalHistory:
         scope = "the suite" if verdict.whole_suite else min(names, default="")
         path = f"{signal} of {scope}" if is_later else signal
         code = "behaviour_changed" if is_action else "drift_confirmed"
-        return Finding(code, "breaking", message, path, cause, detail, remedy, command, rates=rates)
+        return Finding(
+            code,
+            "breaking",
+            message,
+            path,
+            cause,
+            detail,
+            remedy,
+            command,
+            rates=rates,
+            change=change,
+        )
 
     def _origin(self, verdict: DriftVerdict, runs: list[PastRun], known: Origin | None) -> Origin:
         if known and known.since:
