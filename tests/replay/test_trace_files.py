@@ -48,7 +48,7 @@ def without(part):
 REFUSED = {
     "empty": ("", r"run.jsonl:1: the trace is empty"),
     "not a trace": ('{"role": "user"}\n', r":1: this is not a trace"),
-    "newer": (SAMPLE.replace('"format":1', '"format":3'), r"format 3.*Upgrade dejarun"),
+    "newer": (SAMPLE.replace('"format":1', '"format":99'), r"format 99.*Upgrade dejarun"),
     "large file storage": ("version https://git-lfs.example/v1\n", r"git lfs pull"),
     "merge conflict": ("".join([*LINES[:3], "<<<<<<< HEAD\n", *LINES[3:]]), r":4: .*Restore"),
     "two runs": (SAMPLE * 2, rf":{len(LINES) + 1}: .*one run"),

@@ -403,7 +403,7 @@ def test_a_broken_suite_is_neither_scanned_nor_replayed_but_stops_no_mark(desk):
     assert "sesame" not in path.read_text()
 
 
-@pytest.mark.parametrize(("old", "new"), [('"format":2', '"format":3'), ("{", "?")])
+@pytest.mark.parametrize(("old", "new"), [('"format":3', '"format":99'), ("{", "?")])
 def test_scan_refuses_what_it_cannot_read_and_reports_the_rest(desk, old, new):
     damaged, _ = desk.suite("Orders of C-7", "Call +44 20 7946 0958 about C-7")
     damaged.write_text(damaged.read_text().replace(old, new))

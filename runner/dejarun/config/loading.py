@@ -109,9 +109,7 @@ class _Survey:
             self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
         self._warn_of_idle_matches(document, receivers)
-        self._secrets.update(
-            filter(None, [settings.web.token, getattr(settings.web, "admin_token", None)])
-        )
+        self._secrets.update(filter(None, [settings.web.token, settings.web.admin_token]))
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
         written = document.root.written()
         deployment = Deployment(

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal
+from zlib import crc32
 
 from msgspec import Struct, ValidationError, convert
 
-FORMAT = 2
+FORMAT = 3
 
 # "local" is a tool that runs again in every mode.
 Effect = Literal["read", "write", "model", "local"]
@@ -192,6 +193,13 @@ class Mark(Struct, tag="mark", omit_defaults=True):
     match: list[str] = []  # paths of the arguments that made the call wrong
     expect: list[dict[str, Any]] = []  # what a right run does, as an eval's case would say it
     withdraws: bool = False  # takes back the earlier marks: those at `call`, or all
+    by: str | None = None  # who made it
+    of: str | None = None  # the `id` of the only mark that a withdrawal takes back
+
+    @property
+    def id(self) -> str:
+        """A short name for the mark, made of what redaction does not change."""
+        return f"{crc32(f'{self.at or self.reason} {self.call}'.encode()):08x}"
 
 
 class End(Struct, tag="end", omit_defaults=True):
@@ -227,9 +235,6 @@ class Trace(Struct):
     data: bytes = b""  # the file, as UTF-8
     end_order: list[int] = []  # the calls' numbers, in the order that they ended
 
-    def __post_init__(self) -> None:
-        self.marks = standing(self.marks)
-
     @property
     def status(self) -> RunStatus:
         return run_status(self.end, self.marks, torn=self.problem is not None)
@@ -254,7 +259,9 @@ def standing(marks: Iterable[Mark]) -> list[Mark]:
     """Those that were not withdrawn."""
     kept: list[Mark] = []
     for mark in marks:
-        if mark.withdraws:
+        if mark.of:
+            kept = [each for each in kept if each.id != mark.of]
+        elif mark.withdraws:
             kept = [each for each in kept if mark.call not in (None, each.call)]
         else:
             kept.append(mark)
