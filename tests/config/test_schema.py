@@ -66,7 +66,7 @@ def test_an_editor_takes_what_the_loader_takes_and_marks_unknown_keys(tmp_path, 
 def test_any_optional_key_may_have_nothing_after_it(tmp_path, name):
     schema = json.loads(schemas()[f"{name}.json"])
     needed = f"kind: {name}\nagent: a:b\n" if "required" in schema else "# nothing\n"
-    optional = [key for key in schema["properties"] if key not in schema.get("required", ())]
+    optional = [key for key in schema["properties"] if f"{key}:" not in needed]
     nested = {
         "config": "traces: {dir: , retention: }\nalerts: [{type: slack, url: '${U}', match: }]",
         "canary": "cases: [{url: 'http://127.0.0.1/', headers: {A: }, compare: , same: }]",

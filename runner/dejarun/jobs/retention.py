@@ -141,7 +141,9 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     def traces(folder: storage.TraceFolder, age: timedelta) -> int:
         return attempt(lambda: len(prune_traces(deployment, folder, age, now)[1]))
 
-    declare(deployment, store)  # first, so that the folder no longer keeps what the jobs have let go
+    declare(
+        deployment, store
+    )  # first, so that the folder no longer keeps what the jobs have let go
     pruned.traces = traces(storage.open(settings.traces.dir), settings.traces.retention)
     pruned.trial_traces = traces(storage.open(settings.state / "trials"), settings.history.trials)
     if is_url(settings.traces.dir):

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dejarun.boundary.modes.fallbacks import MissPolicy
-from dejarun.config.specs.expectations import CallPattern, Expectation, JudgeSpec
-from dejarun.config.specs.fields import Conflict, Duration, Spec
+from dejarun.config.specs.expectations import CallPattern, Expectation, JudgeSpec, ProviderSpec
+from dejarun.config.specs.fields import Conflict, Duration, Name, Reference, Spec
 from dejarun.config.specs.suite import SuiteSpec, TraceCase
 from dejarun.durations import parse_duration
 
@@ -20,6 +20,7 @@ class Stub(CallPattern):
 class Seed(Spec):
     """Which of the agent's traces become cases."""
 
+    agent: Name | None = Field(None, description="Whose. By default the suite's, or else all.")
     failed_within: Duration = parse_duration("30d")
     max_cases: int = Field(50, ge=1)
     reference: int = Field(10, ge=0, description="Runs that did not fail, to watch for a change.")
@@ -58,9 +59,14 @@ class EvalCase(TraceCase):
 
 
 class EvalSuite(SuiteSpec):
-    """A suite of `kind: eval`."""
+    """A suite of `kind: eval`. With `provider` in place of `agent`, it is a direct eval."""
 
     kind: Literal["eval"]
+    agent: Reference | None = Field(  # type: ignore[assignment]
+        None, description="The entry point, as module:name."
+    )
+    provider: ProviderSpec | None = None
+    turns: int | None = Field(None, ge=1, description="For each case that gives none.")
     repeat: int = Field(3, ge=1, le=10_000, description="Trials of each case in a run.")
     min_pass_rate: float = Field(0.5, gt=0, le=1)
     on_miss: MissPolicy | dict[str, MissPolicy] = Field(
@@ -77,6 +83,26 @@ class EvalSuite(SuiteSpec):
     def reads_may_go_live(self) -> bool:
         policies = self.on_miss.values() if isinstance(self.on_miss, dict) else [self.on_miss]
         return "live" in policies
+
+    @model_validator(mode="after")
+    def _runs_an_agent_or_asks_a_provider(self) -> Self:
+        if self.agent and self.provider:
+            message = 'An agent calls its own model. Drop "provider", or "agent" for a direct eval.'
+            raise Conflict(message, ("provider",), other="agent")
+        if not (self.agent or self.provider):
+            message = (
+                'An eval needs "agent: module:name", or "provider: {url: ...}" to send the '
+                "recorded requests with no agent."
+            )
+            raise Conflict(message, ("kind",), other="provider")
+        needs_code = {"setup": self.setup, "fakes": self.fakes, "borrow": self.borrow}
+        for key, value in (needs_code | {"on_miss": self.reads_may_go_live}).items():
+            if value and self.provider:
+                message = f'A direct eval runs no tool, so "{key}" needs "agent". Use "stubs".'
+                raise Conflict(message, (key,), other="provider")
+        if self.provider and not (self.cases or self.seed):
+            return self.model_copy(update={"seed": Seed.model_validate({})})
+        return self
 
     @model_validator(mode="after")
     def _misses_are_bounded(self) -> Self:

@@ -85,10 +85,10 @@ class Expectation(Spec):
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
-class JudgeSpec(Spec):
-    """The model that rules on `judge` rubrics."""
+class ProviderSpec(Spec):
+    """Where a direct eval sends its requests. Without `model`, each asks its recorded one."""
 
-    model: Text
+    model: Text | None = None
     api: Literal["openai", "anthropic"] = "openai"
     url: str  # the base URL, as the provider's SDK takes it
     api_key: str | None = Field(None, repr=False)
@@ -101,3 +101,9 @@ class JudgeSpec(Spec):
         if not url.startswith(("http://", "https://")) and "${" not in url:
             raise ValueError("Give an http:// or https:// URL, such as https://api.openai.com/v1.")
         return url
+
+
+class JudgeSpec(ProviderSpec):
+    """The model that rules on `judge` rubrics."""
+
+    model: Text

@@ -15,9 +15,11 @@ from dejarun.evals.answers import answers_in
 from dejarun.evals.cases import references, seeding
 from dejarun.evals.cases.marks import Blame, blame
 from dejarun.evals.controls import OWN_FAILURE, try_controls
+from dejarun.evals.direct import requests
 from dejarun.evals.notes import EvalNotes
 from dejarun.evals.protocol import CasePlan, Controls
 from dejarun.expect import observe
+from dejarun.providers.isolation import Refusal
 from dejarun.results import NOTHING_TO_SEED, Finding, Status
 from dejarun.text import plural
 from dejarun.trace import storage
@@ -71,12 +73,13 @@ def seeded_cases(
     job: Job[EvalSuite],
     context: JobContext,
     seed: Seed,
-    agent: str,
+    agent: str | None,
     listed: list[PreparedCase],
     notes: EvalNotes,
 ) -> tuple[list[PreparedCase], list[Finding]]:
     """Failures first, and reference runs in the room that is left. Pins both in `notes`."""
     folder = storage.open(context.deployment.settings.traces.dir)
+    agent = seed.agent or agent or None
     covered = [case.trace for case in listed if case.trace]
     since, pinned = context.clock() - seed.failed_within, set(notes.seeds)
     found = seeding.seed(
@@ -90,13 +93,14 @@ def seeded_cases(
     cases, notes.seeds, notes.references = [], [], []
     for case in wanted:
         assert case.trace is not None
+        pins = notes.references if case.reference else notes.seeds
         try:
             _prepare(case, case.trace, storage.text(case.location), job.spec, None)
         except TraceError as error:
             found.unreadable.append(str(error))
         else:
             cases.append(case)
-            (notes.references if case.reference else notes.seeds).append(case.trace.header.id)
+            pins.append(case.trace.header.id)
     notices = _seeding_notices(found)
     if not (cases or listed):
         notices.append(_why_empty(found, folder, agent))
@@ -134,25 +138,31 @@ def _prepare(
 ) -> None:
     trace = with_model_calls(trace)
     blamed = blame(trace)
-    plan = CasePlan(text, case.location, blamed.from_turn)
+    plan = CasePlan(text, case.location, blamed.from_turn, suite.turns)
+    if suite.provider:
+        plan.from_turn, plan.turns = requests.deciding_turn(trace), suite.turns or 1
     if spec:
-        plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns
+        plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
         plan.stubs = [stub.model_dump(mode="json") for stub in spec.stubs]
         plan.expect = [expectation.plain() for expectation in spec.expect]
     if not plan.expect:
         plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
     case.definition = _definition(trace, plan, suite)
-    case.obstacle = _obstacle(trace, plan)
+    case.obstacle = _obstacle(trace, plan, suite)
     if case.obstacle:
+        case.reference |= bool(suite.provider and not spec)  # nobody asked for this verdict
         return
     case.plan = plan
     if not (case.reference or case.checks):
-        case.controls = try_controls(plan, trace)
+        case.controls = try_controls(plan, requests.models_part(trace) if suite.provider else trace)
     case.unjudged = _why_unjudged(trace, blamed, plan, suite) if plan.implied else None
     if not (spec or case.unjudged) and case.controls.own_failure == "pass":
         case.unjudged = OWN_FAILURE
+    if suite.provider and not case.reference:
+        case.unjudged = _why_not_judged_directly(trace, plan, case.unjudged)
+        case.reference = case.unjudged is not None
     if case.watch_only:
-        placed = (spec and spec.from_turn) or any(mark.call for mark in trace.marks)
+        placed = suite.provider or (spec and spec.from_turn) or any(m.call for m in trace.marks)
         turn = plan.from_turn if placed else references.main_call(trace)[0]
         case.plan = plan = CasePlan(text, case.location, turn, 1, plan.stubs, watch_only=True)
         case.controls = Controls()
@@ -161,11 +171,19 @@ def _prepare(
     case.recorded_action = answers[0].action if answers else None
 
 
-def _obstacle(trace: Trace, plan: CasePlan) -> tuple[Status, Finding] | None:
+def _obstacle(trace: Trace, plan: CasePlan, suite: EvalSuite) -> tuple[Status, Finding] | None:
     if problem := trace.problem:
         message = f"the trace is not whole: {problem}"
         remedy = "Record the run again."
         return "inconclusive", Finding("trace_incomplete", "notice", message, remedy=remedy)
+    if suite.provider:
+        try:
+            requests.first_request(trace, plan.from_turn, suite)
+        except Refusal as refusal:
+            return "inconclusive", Finding(
+                refusal.code, "notice", str(refusal), remedy=refusal.remedy
+            )
+        return None
     if trace.input is None:
         message = "the trace holds no input to call the agent with"
         remedy = "Put @dejarun.agent on the entry point and record the run again."
@@ -196,6 +214,20 @@ def _why_unjudged(trace: Trace, blamed: Blame, plan: CasePlan, suite: EvalSuite)
     return Finding("needs_expectation", "notice", message, remedy=remedy)
 
 
+def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None) -> Finding | None:
+    """A direct trial shows only the model's act, so a failure of the code cannot come again."""
+    if lost := requests.tools_without_schema(trace, plan.from_turn):
+        message = f"the export lacks the schema of {', '.join(lost)}, so the model cannot call it"
+        remedy = "Export with an instrumentation that records tool definitions."
+        return Finding("trace_incomplete", "notice", message, remedy=remedy)
+    if plan.expect or (known and known is not OWN_FAILURE):
+        return known
+    message = "nothing says what the model should have done"
+    message += f', only that the run failed: "{trace.reason}"' if trace.reason else ""
+    remedy = f"Say what is right: dejarun traces mark {trace.header.id} --expect 'calls: TOOL'"
+    return Finding("needs_expectation", "notice", message, remedy=remedy)
+
+
 def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
     """Of all that decides a trial's verdict, other than the agent and its model."""
     kinds = {kind for each in plan.expect for kind in each}
@@ -208,15 +240,16 @@ def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
     return digest(parts)
 
 
-def _why_empty(found: seeding.Seeding, folder: TraceFolder, agent: str) -> Finding:
+def _why_empty(found: seeding.Seeding, folder: TraceFolder, agent: str | None) -> Finding:
     """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
     held = f"the suite has no cases: {folder.location} holds no recent"
+    whose = f' of the agent "{agent}"' if agent else ""
     if found.others:
         remedy = "Mark a run that went wrong: dejarun traces mark ID --call N --reason TEXT"
-        message = f'{held} failed trace of the agent "{agent}"'
+        message = f"{held} failed trace{whose}"
         return Finding(NOTHING_TO_SEED, "notice", message, remedy=remedy)
     remedy = "Point traces.dir at where the agent records."
-    return Finding("empty_job", "notice", f'{held} trace of the agent "{agent}"', remedy=remedy)
+    return Finding("empty_job", "notice", f"{held} trace{whose}", remedy=remedy)
 
 
 def _seeding_notices(found: seeding.Seeding) -> list[Finding]:

@@ -45,7 +45,7 @@ class Seeding(Struct):
 
 def seed(
     folder: TraceFolder,
-    agent: str,
+    agent: str | None,
     *,
     since: datetime,
     limit: int,
@@ -87,7 +87,7 @@ def seed(
     return seeding
 
 
-def _listing(folder: TraceFolder, agent: str, since: datetime) -> list[Summary]:
+def _listing(folder: TraceFolder, agent: str | None, since: datetime) -> list[Summary]:
     """A bucket's index finds the failures among millions. A folder is read whole, so once."""
     if folder.is_remote:
         return folder.list(agent, "ok", since, _MOST_DOWNLOADS) + folder.list(agent, "failed")
@@ -154,11 +154,18 @@ def _distinct(
 
 
 def can_run(trace: Trace) -> bool:
-    return trace.problem is None and trace.input is not None
+    return trace.problem is None and trace.input is not None and not is_unusable(trace)
+
+
+def is_unusable(trace: Trace) -> bool:
+    """Whether it was imported from an export that lacks the model's requests."""
+    return trace.header.imported is not None and trace.header.imported.fidelity == "unusable"
 
 
 def outdated(trace: Trace, newer: Trace) -> bool:
     """Whether a tool that it called had changed by the time of the newer one."""
+    if trace.header.agent != newer.header.agent:
+        return False
     then, now = trace.header.tools, newer.header.tools
     return any(then.get(call.name) != now.get(call.name) for call in trace.calls)
 

@@ -1,0 +1,78 @@
+"""The client for requests that dejarun itself sends to a model: a judge's, or a direct trial's."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Literal, Protocol
+from urllib.parse import urlsplit
+
+from dejarun.net.client import HttpClient, HttpError
+from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
+from dejarun.providers.failures import classify_failure, delay_in_body
+from dejarun.providers.wire import Object
+
+CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"
+
+
+class ModelSettings(Protocol):
+    """A suite's `judge` or `provider`."""
+
+    url: str
+    api: Literal["openai", "anthropic"]
+    api_key: str | None
+    timeout: timedelta
+
+
+class ModelClient:
+    """Sends requests to one provider, and tries again where that can help. Threads may share it.
+
+    `wait` pauses before a retry. A true result means that the job is stopping, as with Event.wait.
+    """
+
+    def __init__(self, settings: ModelSettings, wait: Callable[[float], object]) -> None:
+        self._settings, self._wait, self._http = settings, wait, HttpClient()
+        self._url, key = urlsplit(settings.url), settings.api_key
+        self._headers = {"content-type": "application/json"}
+        if settings.api == "anthropic":
+            self._headers |= {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
+        elif key:
+            self._headers["authorization"] = f"Bearer {key}"
+            if "api-version=" in self._url.query:  # Azure
+                self._headers["api-key"] = key
+
+    def close(self) -> None:
+        self._http.close()
+
+    def path_of(self, endpoint: str) -> str:
+        """The setting may be a base URL, as the provider's SDK takes it, or a whole one."""
+        base = self._url.path.rstrip("/")
+        if endpoint == MESSAGES:
+            return base.removesuffix("/messages").removesuffix("/v1") + endpoint
+        return base.removesuffix(CHAT).removesuffix(RESPONSES) + endpoint
+
+    def post(
+        self, endpoint: str, request: Object, headers: Mapping[str, str] | None = None
+    ) -> tuple[int, str]:
+        """The last answer's status and body. Raises HttpError if there was none."""
+        url = self._url._replace(path=self.path_of(endpoint)).geturl()
+        sent, body = {**(headers or {}), **self._headers}, json.dumps(request).encode()
+        timeout = self._settings.timeout.total_seconds()
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                response = self._http.send("POST", url, sent, body, timeout=timeout)
+            except HttpError as error:
+                may_pass = error.kind in ("timeout", "unreachable")
+                if not (may_pass and self._pause(pause_before_retry(attempt, {}))):
+                    raise
+                continue
+            status, text = response.status, response.text
+            if classify_failure(status, text) != "retry" or not self._pause(
+                pause_before_retry(attempt, response.headers, delay_in_body(text))
+            ):
+                break
+        key = self._settings.api_key
+        return status, text.replace(key, "…") if key and status >= 400 else text
+
+    def _pause(self, seconds: float | None) -> bool:
+        """Whether to try again."""
+        return seconds is not None and not self._wait(seconds)
