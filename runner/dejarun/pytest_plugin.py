@@ -20,9 +20,13 @@ from dejarun.text import plural, printable
 
 _RECORD = "--dejarun-record"
 _LONGEST_NAME = 80
+_Guarded = Callable[[Any], AbstractContextManager[None]]
 _RUN = pytest.StashKey[Any]()
-_NOT_A_CHANGE = ("write_blocked", "process_blocked", "nothing_replayed")
-_USAGE = 'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False, allow_commands=())'
+_NOT_A_CHANGE = ("write_blocked", "process_blocked", "sandbox_denied", "nothing_replayed")
+_USAGE = (
+    'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False, allow_commands=(), '
+    "sandbox_paths=())"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -99,7 +103,15 @@ def _run_of(
     max_misses: int | None = None,
     dry_run: bool = False,
     allow_commands: Iterable[str] = (),
+    sandbox_paths: Iterable[str | os.PathLike[str]] = (),
 ) -> AbstractContextManager[None]:
+    from dejarun.boundary.activate import activate
+    from dejarun.boundary.guard.policy import listed_paths
+
+    def guarded(run: Any) -> AbstractContextManager[None]:
+        run.sandbox_paths = listed_paths(sandbox_paths, item.path.parent)
+        return activate(run, allow_commands)
+
     loose = mode == "loose" and isinstance(max_misses, int) and max_misses >= 0
     if not loose and (mode, max_misses) != ("strict", None):
         _fail('@pytest.mark.dejarun: give mode="loose" with max_misses=N, or neither.')
@@ -107,11 +119,11 @@ def _run_of(
     option, exists = item.config.getoption, path.exists()
     # A trace that a test names may be from production, and could not be made again.
     if option(_RECORD) if exists and not trace else not exists and _is_recording(item.config):
-        return _recording(item, path, allow_commands, dry_run=not option("--dejarun-live-writes"))
+        return _recording(item, path, guarded, dry_run=not option("--dejarun-live-writes"))
     if not exists:
         _fail(f"{_shown(path)} does not exist. To record it: {_command(item)}")
     again = "" if trace else f"\nIf this is the change you meant: {_command(item)}"
-    return _replaying(item, path, max_misses, dry_run, allow_commands, again)
+    return _replaying(item, path, max_misses, dry_run, guarded, again)
 
 
 def _is_recording(config: pytest.Config) -> bool:
@@ -130,10 +142,9 @@ def _default_path(item: pytest.Function) -> Path:
 
 @contextmanager
 def _recording(
-    item: pytest.Item, path: Path, commands: Iterable[str], *, dry_run: bool
+    item: pytest.Item, path: Path, guarded: _Guarded, *, dry_run: bool
 ) -> Iterator[None]:
     """The old trace stays unless the test passes and the new one is whole."""
-    from dejarun.boundary.activate import activate
     from dejarun.boundary.api.blocks import CurrentRun
     from dejarun.boundary.modes.record import FileRecordRun
     from dejarun.trace.reader import read_trace
@@ -143,9 +154,8 @@ def _recording(
     run = FileRecordRun(draft, dry_run=dry_run)
     item.stash[_RUN] = CurrentRun(run)
     try:
-        with activate(run, commands):
+        with guarded(run):
             yield
-        _keep_effects(item, run)
         if not draft.exists():
             _fail(f"{_shown(path)} could not be written. Check its folder.")
         trace = read_trace(draft)
@@ -168,10 +178,9 @@ def _replaying(
     path: Path,
     max_misses: int | None,
     dry_run: bool,
-    commands: Iterable[str],
+    guarded: _Guarded,
     again: str,
 ) -> Iterator[None]:
-    from dejarun.boundary.activate import activate
     from dejarun.boundary.api.replay import Replay
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.trace.reader import read_trace
@@ -190,7 +199,7 @@ def _replaying(
         _fail(f"{error}{again}")
     item.stash[_RUN] = Replay(run)
     try:
-        with activate(run, commands):
+        with guarded(run):
             yield
     except BaseException as error:
         # A test that fails by itself stops early, and the calls that it never made are no news.
@@ -199,7 +208,6 @@ def _replaying(
         if by_itself or debugged or isinstance(error, KeyboardInterrupt):
             raise
     verdict = run.verdict()
-    _keep_effects(item, run)
     if max_misses is not None:
         item.user_properties.append(("dejarun_misses", f"{run.misses} of {max_misses}"))
     if verdict:
@@ -207,18 +215,11 @@ def _replaying(
         _fail(f"{verdict}{'' if blocked else again}")
 
 
-def _keep_effects(item: pytest.Item, run: Any) -> None:
-    effects = (each for each in run.notices if each.code == "unrecorded_effect")
-    item.user_properties += [("dejarun_effect", each.message) for each in effects]
-
-
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     recorded, lines = 0, []
     for outcome in ("passed", "failed"):
         for report in terminalreporter.stats.get(outcome, ()):
-            properties = dict(given := getattr(report, "user_properties", ()))
-            effects = (text for key, text in given if key == "dejarun_effect")
-            lines += [printable(f"{report.nodeid}: unrecorded_effect: {text}") for text in effects]
+            properties = dict(getattr(report, "user_properties", ()))
             recorded += "dejarun_recorded" in properties
             if misses := properties.get("dejarun_misses"):
                 lines.append(f"{report.nodeid}: loose, {misses} misses")

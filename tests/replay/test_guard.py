@@ -8,6 +8,7 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,8 @@ def project(tmp_path, monkeypatch):
     """In the temporary folder, as a checkout in CI may be."""
     folder = tmp_path / "cache" / "project"
     (folder / "logs").mkdir(parents=True)
+    (folder / "kept").mkdir()
+    (folder / "kept/file").touch()
     (folder / "old.txt").touch()
     with closing(sqlite3.connect(folder / "shop.db")) as db:
         db.execute("pragma journal_mode=wal")
@@ -72,17 +75,24 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-def notices_of(path, work):
+def denied(path, work, code="sandbox_denied"):
+    """The message of the denial, which the agent swallows."""
     recorded(path, int)
-    with dejarun.replay(path) as run:
+    with diverges(path, code) as caught, suppress(Exception):
         work()
-    assert {each.code for each in run.notices} <= {"unrecorded_effect"}
-    return [each.message for each in run.notices]
+    return str(caught.value)
+
+
+def contents(folder):
+    files = (each for each in folder.rglob("*") if not each.name.endswith(("-wal", "-shm")))
+    return {
+        f: (f.stat().st_mode, f.is_file() and (f.stat().st_mtime, f.read_bytes())) for f in files
+    }
 
 
 def query(sql):
     with closing(sqlite3.connect("shop.db")) as db, db:
-        db.execute(sql).fetchall()
+        return db.execute(sql).fetchall()
 
 
 def log():
@@ -92,19 +102,42 @@ def log():
 
 
 @pytest.mark.parametrize(
-    ("work", "said"),
+    ("work", "name"),
     [
-        (lambda: Path("new.txt").write_text("x"), "new.txt was written"),
-        (lambda: os.remove("old.txt"), "old.txt was removed"),
-        (lambda: os.makedirs("out"), "out was created"),
-        (lambda: shutil.copy(__file__, "copy.py"), "copy.py was written"),
-        (lambda: query("insert into orders values (1)"), "database shop.db was written"),
+        (lambda: Path("new.txt").write_text("x"), "new.txt"),
+        (lambda: os.remove("old.txt"), "old.txt"),
+        (lambda: os.rename("old.txt", "logs/old.txt"), "old.txt"),
+        (lambda: os.link("old.txt", "logs/old.txt"), "old.txt"),
+        (lambda: os.chmod("old.txt", 0o777), "old.txt"),
+        (lambda: os.utime("old.txt", (0, 0)), "old.txt"),
+        (lambda: os.makedirs("out"), "out"),
+        (lambda: shutil.copy(__file__, "copy.py"), "copy.py"),
+        (lambda: shutil.rmtree("kept"), "kept/file"),
+        (lambda: sqlite3.connect("new.db"), "new.db"),
+        (lambda: query("insert into orders values (1)"), "shop.db"),
+        (lambda: query("create table more (id)"), "shop.db"),
+        (lambda: query("create index by_id on orders (id)"), "shop.db"),
+        (lambda: query("drop table orders"), "shop.db"),
+        (lambda: query("pragma user_version = 2"), "shop.db"),
     ],
 )
-def test_a_change_to_a_file_passes_with_a_notice_that_names_the_place(path, project, work, said):
-    (message,) = notices_of(path, work)
-    assert f"{said} outside any tool (" in message
+def test_a_change_to_a_file_is_stopped_and_its_place_named(path, project, work, name):
+    before = contents(project)
+    message = denied(path, work)
+    assert contents(project) == before
+    assert f"the sandbox denied a write to {name} (" in message
     assert "test_guard.py:" in message
+    assert (
+        message.index("@dejarun.tool") < message.index("dejarun.memory") < message.index("for real")
+    )
+
+
+def test_what_sandbox_paths_lists_is_written_for_real(path, project):
+    recorded(path, int)
+    with dejarun.replay(path, sandbox_paths=["shop.db", Path("kept")]):
+        query("insert into orders values (1)")
+        os.remove("kept/file")
+    assert (query("select * from orders"), os.listdir("kept")) == ([(1,)], [])
 
 
 @pytest.mark.parametrize(
@@ -120,25 +153,47 @@ def test_a_change_to_a_file_passes_with_a_notice_that_names_the_place(path, proj
         lambda: Path(os.devnull).write_text("x"),
         lambda: Path("old.txt").read_text(),
         lambda: query("select * from orders"),
+        lambda: query("create table if not exists orders (id)"),
+        lambda: query("create temp table found as select * from orders, json_each('[1]')"),
+        lambda: query("pragma journal_mode=wal"),
     ],
 )
-def test_logs_caches_temporary_files_and_reads_are_not_reported(path, project, work):
-    assert notices_of(path, work) == []
+def test_logs_caches_temporary_files_and_reads_pass(path, project, work):
+    recorded(path, int)
+    with dejarun.replay(path) as run:
+        work()
+    assert run.notices == []
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_what_was_open_before_is_reported_only_if_it_is_written_to(path, project, listener):
-    with (
-        closing(sqlite3.connect("shop.db", isolation_level=None)) as db,
-        socket.create_connection(listener.getsockname()) as pooled,
-        open("ledger.txt", "wb", buffering=0) as ledger,
-    ):
-        db.execute("select * from orders")
-        assert notices_of(path, lambda: db.execute("select * from orders")) == []
-        for work, place in [
-            (lambda: db.execute("insert into orders values (1)"), "shop.db"),
-            (lambda: pooled.send(b"x"), f"127.0.0.1:{listener.getsockname()[1]}"),
-            (lambda: ledger.write(b"x"), "ledger.txt"),
-        ]:
-            (message,) = notices_of(path, work)
-            assert place in message
+def test_a_database_that_was_open_before_can_only_be_read(path, project):
+    with closing(sqlite3.connect("shop.db", isolation_level=None)) as db:
+        db.execute(insert := "insert into orders values (1)")
+        assert "shop.db" in denied(path, lambda: db.execute(insert))
+        assert replayed(path, lambda: db.execute("select * from orders").fetchall()) == [(1,)]
+        db.execute(insert)
+    assert query("select count(*) from orders") == [(2,)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")
+@pytest.mark.parametrize("mode", ["w", "a+"])
+def test_a_file_that_was_open_before_keeps_only_what_was_written_outside(path, project, mode):
+    with open("ledger.txt", mode) as ledger:
+        ledger.write("before ")
+        assert "ledger.txt" in denied(path, lambda: ledger.write("during "))
+        replayed(path, int)
+        ledger.write("after")
+    assert Path("ledger.txt").read_text() == "before after"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")
+@pytest.mark.parametrize("owner", ["python", "c"])
+def test_a_pooled_connection_sends_nothing_and_works_again_afterwards(path, listener, owner):
+    with socket.create_connection(listener.getsockname()) as pooled, listener.accept()[0] as server:
+        number = pooled.detach() if owner == "c" else None
+        send = partial(os.write, number) if number else lambda data: pooled.sendall(data)
+        message = denied(path, lambda: send(b"during"), "network_blocked")
+        send(b"after")
+        assert server.recv(99) == b"after"
+        if number:
+            os.close(number)
+    assert f"127.0.0.1:{listener.getsockname()[1]}" in message

@@ -110,37 +110,26 @@ def test_the_standard_librarys_probes_pass(path):
     assert run.notices == []
 
 
-def test_a_process_before_the_model_runs_and_is_reported(path, mark, caplog):
+def test_a_process_before_the_model_is_blocked_too(path, mark):
     recorded(path, think)
-    with dejarun.replay(path) as run:
-        STARTS["run"](mark)
-        think()
-    assert os.path.exists(mark)
-    assert [(each.code, each.severity) for each in run.notices] == [("unrecorded_effect", "notice")]
-    assert '"mkdir" was started outside any tool' in caplog.text
-
-
-def test_a_model_inside_a_recorded_tool_counts(path, mark):
-    @dejarun.tool(effect="read")
-    def plan() -> str:
-        return think()
-
-    recorded(path, plan)
     with diverges(path, "process_blocked"):
-        plan()
         STARTS["run"](mark)
+    assert not os.path.exists(mark)
 
 
-@pytest.mark.parametrize("allowed", [(), ["true"]])
-def test_a_replay_that_only_started_a_process_does_not_pass(path, allowed):
+@pytest.mark.parametrize("allowed", [(), ["mkdir"]])
+def test_an_agent_in_a_child_process_is_refused_before_it_runs(path, mark, allowed):
     @dejarun.agent
     def answer():
         dejarun.now()
-        return subprocess.run(["true"]).returncode
+        return subprocess.run(["mkdir", mark]).returncode
 
     recorded(path, answer)
-    with diverges(path, "nothing_replayed", allow_commands=allowed):
+    os.rmdir(mark)
+    with diverges(path, "nothing_replayed", allow_commands=allowed) as caught:
         answer()
+    assert not os.path.exists(mark)
+    assert "direct-evals" in str(caught.value)
 
 
 def test_a_dry_run_starts_a_process_only_inside_a_live_tool(path, mark):
@@ -158,11 +147,9 @@ def test_a_dry_run_starts_a_process_only_inside_a_live_tool(path, mark):
         replayed(path, think)
 
 
-def test_a_model_tool_that_runs_the_tool_loop_does_not_declare_its_processes(path, mark):
+def test_a_model_tool_does_not_declare_its_processes(path, mark):
     @dejarun.tool(effect="model")
     def whole_agent() -> None:
-        subprocess.run(["true"])
-        think()
         STARTS["run"](mark)
 
     with pytest.raises(dejarun.DejarunError, match="mkdir"), dejarun.record(path, dry_run=True):

@@ -32,15 +32,20 @@ class _Root(TyperGroup):
             return super().invoke(ctx)
         except (typer.Exit, typer.Abort, typer.TyperException):
             raise
-        except KeyboardInterrupt:
-            console.note("Interrupted.")
-            raise typer.Exit(INTERRUPTED) from None
-        except DejarunError as error:
-            console.note(without_secrets(ctx, str(error)))
-            raise typer.Exit(_status_of(error)) from None
-        except Exception as error:
-            console.note(without_secrets(ctx, _crash_report(error)))
-            raise typer.Exit(NO_VERDICT) from None
+        except (KeyboardInterrupt, Exception) as error:
+            raise typer.Exit(explain(ctx, error)) from None
+
+
+def explain(ctx: typer.Context, error: KeyboardInterrupt | Exception) -> int:
+    """Say why a command stopped, and return its exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        console.note("Interrupted.")
+        return INTERRUPTED
+    if isinstance(error, DejarunError):
+        console.note(without_secrets(ctx, str(error)))
+        return _status_of(error)
+    console.note(without_secrets(ctx, _crash_report(error)))
+    return NO_VERDICT
 
 
 app = typer.Typer(

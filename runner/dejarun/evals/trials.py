@@ -137,7 +137,7 @@ def open_trial_runner(
     """With the suite's workers and judge. `env` is added to the suite's own."""
     suite, folder = job.spec, context.trial_folder()
     lender = Lender(context.deployment, job, context.clock(), context.store)
-    sandbox = suite.confinement("any" if suite.reads_may_go_live else "model")
+    sandbox = suite.confinement()
     env = {**suite.env, **(env or {})}
     with (
         SuiteJudge(suite.judge, context.stopping.wait) as judge,

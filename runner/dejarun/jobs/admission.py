@@ -28,6 +28,7 @@ _KEYS_USED = (
     "allow_commands",
     "sandbox",
     "sandbox_paths",
+    "sandbox_hosts",
 )
 _QUOTING_CODE = ("problem", "findings")  # in a result; the rest comes from a redacted trace
 _REMEDY = "Give the worker the same suite"
@@ -56,8 +57,8 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
     # Else a new model or prompt named there would pass on the strength of the old one.
     if ticket.env != env_digest(job):
         raise ConfigError(f'its {job.file.name} has another "env". {_REMEDY}')
-    sandbox = job.spec.confinement(ticket.sandbox.network if ticket.sandbox else "none")
-    if ticket.sandbox != (sandbox and replace(sandbox, paths=())):
+    sandbox = job.spec.confinement()
+    if ticket.sandbox != sandbox.mode:
         raise ConfigError(f'its {job.file.name} has another "sandbox". {_REMEDY}')
     secrets = SecretReferences(deployment, job, in_worker=True)
     payload = secrets.restore(task.payload)

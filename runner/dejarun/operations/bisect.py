@@ -69,7 +69,7 @@ def _replay_suite(deployment: Deployment, name: str) -> Job[Any]:
 
 
 def _refuse_foreign_code(tree: Worktree, job: Job[Any]) -> None:
-    with tree(concurrency=1, env=job.spec.env, sandbox=job.spec.confinement("none")) as workers:
+    with tree(concurrency=1, env=job.spec.env, sandbox=job.spec.confinement()) as workers:
         if problem := tree.foreign_code(workers, job.spec.agent):
             raise ConfigError(problem)
 

@@ -71,8 +71,8 @@ def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterat
     if job.unset:
         yield f"Nothing was replayed, as {job.name} uses a variable that is not set."
         return
-    suite, new = job.spec, {each.case for each in done}
-    sandbox, timeout = suite.confinement("none"), suite.timeout.total_seconds()
+    suite, new, notices = job.spec, {each.case for each in done}, dict[str, None]()
+    sandbox, timeout = suite.confinement(), suite.timeout.total_seconds()
     with LocalWorkers(deployment.root)(concurrency=1, env=suite.env, sandbox=sandbox) as workers:
         for case in (SuiteCase(*each) for each in trace_cases(job) if each[0] in new):
             task = replace(task_for(deployment, job, case), dry_run=True, max_misses=None)
@@ -81,6 +81,9 @@ def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterat
                 yield f"{case.name} does not replay: {result.message}"
             elif result.status != "pass":
                 yield f"{case.name} does not replay: {result.findings[0].describe()}"
+            else:
+                notices |= dict.fromkeys(each.describe() for each in result.findings)
+    yield from [*notices, *(each.describe() for each in workers.notices)]
 
 
 def refuse_unfit(trace: Trace) -> None:
@@ -106,8 +109,7 @@ def _start_suite(loaded: Deployment, name: str, agent: str, undo: ExitStack) -> 
     file = loaded.settings.suites / f"{_plain_name('--suite', name)}.yaml"
     written = agent if re.fullmatch(r"[\w.]+:[\w.]+", agent) else json.dumps(agent)
     dry_run = "dry_run: true # a recorded write gets its recorded result; no write ever runs"
-    sandbox = "sandbox: true # on Linux, the kernel stops any other write, and the network"
-    _create(file, f"kind: replay\nagent: {written}\n{dry_run}\n{sandbox}\n".encode(), 0o666, undo)
+    _create(file, f"kind: replay\nagent: {written}\n{dry_run}\n".encode(), 0o666, undo)
 
 
 def _suite(loaded: Deployment, name: str, agent: str | None) -> Job[Any]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dejarun.boundary.guard.sandbox import Sandbox
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import WorkerFailure, Workers
 from dejarun.workers.local.import_check import imported_files

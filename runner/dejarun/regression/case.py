@@ -19,6 +19,8 @@ from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
 
+_DENIALS = ("sandbox_denied", "process_blocked")  # that an import or a setup went on after
+
 
 class ReplayTask(Struct, omit_defaults=True):
     """One case of a replay suite, as a worker needs it."""
@@ -53,7 +55,7 @@ def replay_case(task: ReplayTask) -> Assessment:
     except StaleTrace as error:
         return _no_verdict("stale", "stale_trace", error)
     except ConfigError as error:
-        return _no_verdict("error", "agent_not_run", Redactor(task.redact).text(str(error)))
+        return Assessment("error", Redactor(task.redact).findings([invoke.why_not_run(error)]))
 
 
 def load_code(task: ReplayTask) -> tuple[Any, Any]:
@@ -81,7 +83,7 @@ def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     if isinstance(problem, StaleTrace):
         raise problem
     if problem:
-        effects = [each for each in run.notices if each.code == "unrecorded_effect"]
+        effects = [each for each in run.notices if each.code in _DENIALS]
         return Assessment(status_of(run.findings), [*run.findings, *effects])
     if log is None:
         return Assessment("pass", run.notices)

@@ -12,7 +12,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dejarun.boundary.guard.sandbox import Network
 from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import trace_cases
@@ -84,7 +83,7 @@ class Refresher:
         spec = self._job.spec
         open_workers, timeout = LocalWorkers(self._deployment.root), spec.timeout.total_seconds()
         with open_workers(
-            concurrency=spec.concurrency, env=spec.env, sandbox=spec.confinement(self._network())
+            concurrency=spec.concurrency, env=spec.env, sandbox=spec.confinement()
         ) as workers:
             for case, refreshed in in_order(
                 cases,
@@ -93,6 +92,7 @@ class Refresher:
                 stopped=lambda: self._fatal,
                 failed=lambda finding: Refreshed("error", finding),
             ):
+                refreshed = replace(refreshed, notices=refreshed.notices + workers.notices)
                 self._fatal = refreshed if refreshed.fatal else self._fatal
                 try:
                     self._store(case, refreshed)
@@ -100,11 +100,6 @@ class Refresher:
                     yield case, Refreshed("error", Finding("not_written", "breaking", str(error)))
                 else:
                     yield case, replace(refreshed, text="")
-
-    def _network(self) -> Network:
-        if self._options.live_reads:
-            return "any"
-        return "none" if self.keeps_answers else "model"
 
     def _task(self, case: SuiteCase) -> RefreshTask:
         options, job = self._options, self._job

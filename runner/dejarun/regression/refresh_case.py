@@ -69,7 +69,7 @@ def refresh_case(task: RefreshTask) -> Refreshed:
     except TraceError as error:
         return Refreshed("error", Finding("trace_unreadable", "breaking", str(error)))
     except ConfigError as error:
-        return Refreshed("error", Finding("agent_not_run", "breaking", str(error)))
+        return Refreshed("error", invoke.why_not_run(error))
 
 
 def _refresh(task: RefreshTask) -> Refreshed:

@@ -3,13 +3,11 @@
 import shlex
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.specs.replay import ReplaySuite
@@ -20,7 +18,7 @@ from dejarun.regression.case import ReplayTask, replay_case
 from dejarun.regression.window import in_order
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
-from dejarun.workers.interface import WorkerFailure, Workers
+from dejarun.workers.interface import WorkerFailure
 
 _REFRESHABLE = (
     "unrecorded_call",
@@ -48,7 +46,7 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
         remedy = f"Add one: dejarun promote TRACE --suite {shlex.quote(job.name)}"
         empty = Finding("empty_job", "notice", f"{job.place()}: no case to run", remedy=remedy)
         return JobResult.of(job.name, "replay", [], [empty])
-    suite, results, pools = job.spec, [], list[Workers]()
+    suite, results = job.spec, []
 
     def stopped() -> Assessment | None:
         finding = Finding("stopped", "notice", "the job was stopped before this case ran")
@@ -56,16 +54,13 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
 
     with ExitStack() as stack:
         judge = stack.enter_context(SuiteJudge(suite.judge, context.stopping.wait))
-
-        @cache
-        def workers_in(sandbox: Sandbox | None) -> Workers:
-            opened = context.workers(concurrency=suite.concurrency, env=suite.env, sandbox=sandbox)
-            pools.append(stack.enter_context(opened))
-            return pools[-1]
+        workers = stack.enter_context(
+            context.workers(
+                concurrency=suite.concurrency, env=suite.env, sandbox=suite.confinement()
+            )
+        )
 
         def start(case: SuiteCase) -> Future[Assessment | WorkerFailure]:
-            # A loose case's reads go live, which must not open the network to the strict ones.
-            workers = workers_in(suite.confinement("any" if case.spec.max_misses else "none"))
             task = task_for(context.deployment, job, case)
             return workers.start(replay_case, task, suite.timeout.total_seconds())
 
@@ -80,8 +75,7 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
             findings = [_with_remedy(each, job.name, case.name) for each in result.findings]
             results.append(CaseResult(case.name, result.status, findings, trace=str(case.path)))
             context.progress(len(results), len(cases))
-    notices = dict.fromkeys(notice for pool in pools for notice in pool.notices)
-    return JobResult.of(job.name, "replay", results, list(notices))
+    return JobResult.of(job.name, "replay", results, workers.notices)
 
 
 def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTask:

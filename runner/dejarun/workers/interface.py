@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary.guard.sandbox import Sandbox, missing
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.codes import Code
 from dejarun.results import Finding, Severity
 
@@ -56,7 +56,7 @@ class WorkerFailure(Struct):
 
     def finding(self, severity: Severity) -> Finding:
         if self.kind == "no_sandbox":
-            return replace(missing(self.message, required=True), severity=severity)
+            return replace(Sandbox("required").missing(self.message), severity=severity)
         code, remedy = _FAILURES[self.kind]
         return Finding(code, severity, self.message, remedy=remedy)
 
@@ -67,14 +67,15 @@ STOPPED = Outcome(failure="unavailable", message="the workers were stopped")
 class Workers:
     """The workers of one run of a job. A subclass gives `run`."""
 
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, sandbox: Sandbox | None = None) -> None:
+        self._sandbox = sandbox
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-worker")
         self.notices: list[Finding] = []  # for the job
 
     def call(self, function: Callable[[A], R], argument: A, timeout: float) -> R | WorkerFailure:
         outcome = self.run(Task(reference_to(function), msgspec.to_builtins(argument), timeout))
-        if outcome.unconfined:
-            self.notices = [missing(outcome.unconfined, required=False)]
+        if outcome.unconfined and self._sandbox and outcome.failure != "no_sandbox":
+            self.notices = [self._sandbox.missing(outcome.unconfined)]
         if outcome.failure:
             return WorkerFailure(outcome.failure, outcome.message)
         result: R = msgspec.convert(outcome.value, types_of(function)[1])

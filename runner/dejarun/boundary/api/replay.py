@@ -8,6 +8,7 @@ from typing import Any, Literal
 from dejarun.boundary.activate import activate
 from dejarun.boundary.api.blocks import CurrentRun
 from dejarun.boundary.core.messages import StopRun
+from dejarun.boundary.guard.policy import Paths, listed_paths
 from dejarun.boundary.modes.replay import ReplayRun
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
@@ -35,7 +36,7 @@ class Replay(CurrentRun):
 
     @property
     def notices(self) -> list[Finding]:
-        """What did not fail the replay, such as an effect outside any tool. Whole once it ends."""
+        """What did not fail the replay, such as a counted miss. The list is whole once it ends."""
         return list(self._run.notices)
 
     def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -50,6 +51,7 @@ def replay(
     max_misses: int | None = None,
     dry_run: bool = False,
     allow_commands: Iterable[str] = (),
+    sandbox_paths: Paths = (),
 ) -> Iterator[Replay]:
     """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
     if mode not in ("strict", "loose"):
@@ -60,6 +62,7 @@ def replay(
             "Give the number of calls that may miss the trace, or neither."
         )
     run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
+    run.sandbox_paths = listed_paths(sandbox_paths)  # type: ignore[attr-defined]
     try:
         with activate(run, allow_commands):
             yield Replay(run)
@@ -68,7 +71,5 @@ def replay(
         if not interrupted and (verdict := run.verdict()):
             raise verdict from error
         raise
-    finally:
-        run.log_effects()
     if verdict := run.verdict():
         raise verdict

@@ -1,8 +1,12 @@
-"""The guard: an audit hook that blocks or reports what code does outside any tool."""
+"""What keeps a run from changing the world outside its tools.
+
+The guard is an audit hook that stops what Python code does, and knows its place in the source.
+The sandbox, in `sandbox.py`, has the kernel stop the rest. Both follow `policy.py`.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -13,14 +17,17 @@ from dejarun.boundary.modes.guarded import GuardedRun
 @cache
 def install() -> None:
     """An audit hook slows the process and cannot be removed, so it waits until it is needed."""
-    from dejarun.boundary.guard import connections, files, loops, processes
+    import tempfile
 
-    files.prepare()
+    from dejarun.boundary.guard import connections, files, processes
+
+    with suppress(OSError):
+        tempfile.gettempdir()  # now, since finding it writes files and holds a lock
+    connections.prepare()
     processes.prepare()
     handlers: dict[str, Callable[..., None]] = {
         **connections.HANDLERS,
         **files.HANDLERS,
-        **loops.HANDLERS,
         **processes.HANDLERS,
     }
 
@@ -33,22 +40,28 @@ def install() -> None:
 
 @contextmanager
 def watching(run: Run) -> Iterator[None]:
-    """Around a run's block: what has no audit event is found by a look before and after."""
+    """Around a run's block: gives the run the denials that no audit event announces."""
     if not (isinstance(run, GuardedRun) and run.holds_writes):
         yield
         return
-    from dejarun.boundary.guard import denials, descriptors, effects, files, loops
+    from dejarun.boundary.guard import denials
 
-    loops.check_running(run)
-    denials.forget_connection()
-    before = descriptors.scan()
+    held: Any = nullcontext()
+    if denials.Process.policy is None:
+        from dejarun.boundary.guard import connections, descriptors
+
+        connections.patch_libraries()
+        run.policy = denials.local_policy(getattr(run, "sandbox_paths", ()))
+        held = descriptors.held_back(run)
+    denials.keep(*denials.from_kernel())
+    raised = None
     try:
-        yield
+        with held:
+            yield
     except BaseException as error:
-        if not run.findings and (denied := denials.denial(error, run.was_recorded)):
-            run.findings.append(run.redacted(denied))
+        raised = error
         raise
     finally:
-        files.report_databases(run)
-        descriptors.report_used(run, before)
-        effects.report_imports(run)
+        if denied := denials.from_kernel(raised):
+            denials.add(run, denied)
+        run.notices += map(run.redacted, denials.as_notices())

@@ -1,46 +1,159 @@
-"""Sockets that Python opens outside a live call: blocked in a sealed run, else reported."""
+"""The guard's checks on Python's sockets: only a live call may connect, or send on one."""
 
+import os
+import socket
+import sys
 from collections.abc import Callable
+from functools import cache, wraps
+from threading import get_native_id
 from typing import Any
 
-from dejarun.boundary.core.run import current_scope
-from dejarun.boundary.guard import denials, effects, sandbox
+from dejarun.boundary.core.run import Scope, current_scope
+from dejarun.boundary.guard import denials, processes
+from dejarun.boundary.guard.policy import is_address, join_address
 from dejarun.boundary.modes.guarded import is_live
 
-_OPEN_LATER = "Open it on first use, inside a @dejarun.tool."
+_DEBUGGERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "execnet")
 
 
-def address_text(address: Any) -> str:
-    return ":".join(map(str, address[:2])) if isinstance(address, tuple) else str(address)
+def prepare() -> None:
+    """Sending on a connection that is open already raises no audit event."""
+    for name in ("send", "sendall", "sendfile"):
+        setattr(socket.socket, name, _checked(getattr(socket.socket, name)))
+    patch_libraries()
 
 
-def _sending(socket: Any, address: Any) -> None:
-    if address is None:  # sent on a socket that is connected already
-        return
-    scope, target = current_scope(), address_text(address)
-    if scope is None or is_live(scope):
-        return
-    if scope.run.sealed:
-        with scope.run.lock:
-            scope.run.on_socket(target)
-    if sandbox.forbids_address(address):
-        denials.of_connection(scope, target)
-    else:
-        effects.report(scope, target, f"a connection to {target} was opened", _OPEN_LATER)
+def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(send)
+    def checked(sock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _using(sock)
+        return send(sock, *args, **kwargs)
+
+    return checked
 
 
-def _looking_up(host: Any, *rest: Any) -> None:
+def peer_of(sock: Any) -> str | None:
+    """The server that a socket is connected to. A pair has none, nor has a server's own end."""
+    try:
+        peer, own = sock.getpeername(), sock.getsockname()
+    except OSError:
+        return None
+    if not isinstance(peer, tuple):
+        return os.fsdecode(peer) or None
+    from dejarun.boundary.guard.descriptors import listening_ports
+
+    # Where pairs are made of TCP sockets, as on Windows, asyncio wakes its loop through one.
+    is_pair = sys.platform == "win32" and denials.is_called_by("asyncio.proactor_events")
+    return None if is_pair or own[1] in listening_ports() else join_address(*peer[:2])
+
+
+def _is_held(scope: Scope) -> bool:
+    # A setup's reads are live too, but in a worker they have to be listed.
+    between_runs = denials.Process.policy and scope.run.sealed and not denials.runs_of(scope)
+    return bool(between_runs) or not is_live(scope)
+
+
+def _using(sock: Any) -> None:
     scope = current_scope()
-    if scope is None or not scope.run.sealed or is_live(scope):
+    if scope is None or is_live(scope) or not (target := peer_of(sock)):
         return
-    # Servers look up their own address, too; a client is stopped when it connects.
-    name = host.decode() if isinstance(host, bytes) else host
-    if name in (None, "", "localhost") or ":" in name or name.replace(".", "").isdigit():
+    policy = denials.policy_of(scope.run)
+    if policy.is_off or denials.is_called_by(*_DEBUGGERS):
         return
-    with scope.run.lock:
-        scope.run.on_socket(name)
-    if sandbox.is_offline():
-        denials.of_connection(scope, name)
+    if not (target.startswith("/") and _is_local()):
+        _check(scope, sock.getpeername())
+
+
+def _sending(sock: Any, address: Any) -> None:
+    if address is None:
+        _using(sock)
+        return
+    if (scope := current_scope()) and _is_held(scope):
+        _check(scope, address)
+    denials.permit("connection", get_native_id())
+
+
+def _check(scope: Scope, address: Any) -> None:
+    policy, in_run = denials.policy_of(scope.run), bool(denials.runs_of(scope))
+    if isinstance(address, tuple):
+        host, port = str(address[0]), address[1]
+        target, is_listed = join_address(host, port or "*"), not in_run
+        is_listed = is_listed and policy.may_reach(host, port or None)
+    else:
+        target = os.fsdecode(address)
+        is_listed = _is_local() or (
+            not in_run and "\0" not in target and policy.may_write(os.path.realpath(target))
+        )
+    if not is_listed:
+        describe = denials.of_python_socket if in_run else denials.of_connection
+        denials.refuse(scope, describe(target.replace("\0", "@"), denials.place()))
+
+
+def _is_local() -> bool:
+    """A Unix socket for the system's log, or between the processes of a pool."""
+    return denials.is_called_by("logging", "multiprocessing")
+
+
+def _looking_up(host: Any, port: Any = None, *rest: Any) -> None:
+    """A client is stopped here, where its server still has a name. Servers look up their own."""
+    patch_libraries()
+    scope, name = current_scope(), host.decode() if isinstance(host, bytes) else host
+    if not name or name == "localhost" or is_address(name):
+        return
+    if scope and _is_held(scope) and (port or name != socket.gethostname()):
+        _check(scope, (name, int(port) if str(port).isdigit() else None))
+
+
+def patch_libraries(*event: object) -> None:
+    """Called again at each look-up and each start of a loop, as they may be imported later."""
+    if kind := getattr(sys.modules.get("ssl"), "SSLSocket", None):
+        _patch_tls(kind)
+    if kind := getattr(sys.modules.get("uvloop"), "Loop", None):
+        _patch_uvloop(kind)
+
+
+@cache
+def _patch_tls(kind: Any) -> None:
+    kind.send, kind.write = _checked(kind.send), _checked(kind.write)
+
+
+@cache
+def _patch_uvloop(kind: Any) -> None:
+    """uvloop connects and starts processes from C, with no audit event."""
+    run, run_shell = kind.subprocess_exec, kind.subprocess_shell
+    connect, connect_unix = kind.create_connection, kind.create_unix_connection
+
+    async def subprocess_exec(loop: Any, factory: Any, /, *command: Any, **options: Any) -> Any:
+        processes.starting(options.get("executable"), command)
+        return await run(loop, factory, *command, **options)
+
+    async def subprocess_shell(loop: Any, factory: Any, cmd: Any, **options: Any) -> Any:
+        processes.shell(cmd)
+        return await run_shell(loop, factory, cmd, **options)
+
+    async def create_connection(
+        loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **options: Any
+    ) -> Any:
+        if host and (scope := current_scope()) and _is_held(scope):
+            _check(scope, (host, port))
+        if host and denials.Process.channel is not None:  # only Python's sockets get a permit
+            import asyncio
+
+            options["sock"] = await asyncio.to_thread(socket.create_connection, (host, port))
+            if options.get("ssl"):
+                options["server_hostname"] = options.get("server_hostname") or host
+            host = port = None
+        return await connect(loop, protocol_factory, host, port, **options)
+
+    async def create_unix_connection(
+        loop: Any, protocol_factory: Any, path: Any = None, **options: Any
+    ) -> Any:
+        if path:
+            _sending(None, path)
+        return await connect_unix(loop, protocol_factory, path, **options)
+
+    kind.subprocess_exec, kind.subprocess_shell = subprocess_exec, subprocess_shell
+    kind.create_connection, kind.create_unix_connection = create_connection, create_unix_connection
 
 
 HANDLERS: dict[str, Callable[..., None]] = {
@@ -49,4 +162,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "socket.sendmsg": _sending,
     "socket.getaddrinfo": _looking_up,
     "socket.gethostbyname": _looking_up,
+    # A loop sets these as it starts. Python's source has the first name, its manual the second.
+    "sys.set_asyncgen_hook_firstiter": patch_libraries,
+    "sys.set_asyncgen_hooks_firstiter": patch_libraries,
 }

@@ -1,104 +1,219 @@
-"""What the sandbox refused, in words. The kernel itself says only "Permission denied"."""
+"""Which policy holds for the running code, and how a denial is worded and reaches its run."""
 
 import errno
 import os
-import socket
-import traceback
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
 
 from msgspec.structs import replace
 
-from dejarun.boundary.core.run import Scope
-from dejarun.boundary.guard import effects, sandbox
+from dejarun.boundary.core.run import Run, Scope
+from dejarun.boundary.guard.policy import Policy, Sandbox
+from dejarun.boundary.modes import children
+from dejarun.boundary.modes.guarded import GuardedRun, is_live
+from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.results import Finding
 
-_NOT_WRITABLE = "Do it inside a @dejarun.tool, or list its folder under sandbox_paths."
-_NO_NETWORK = 'Connect on first use, inside a @dejarun.tool. Or set "sandbox: false".'
-_EITHER = "Do it inside a @dejarun.tool. If it is a write, list its folder under sandbox_paths."
-_SQLITE_REFUSALS = ("SQLITE_READONLY", "SQLITE_CANTOPEN")
+DIRECT_EVALS = (
+    "An agent that lives in a child process cannot be replayed. "
+    'Test its model with an eval that has no "agent": see docs/evals.md#direct-evals.'
+)
+_DECLARE = "Declare the code that does it as a @dejarun.tool, or its store with dejarun.memory."
+_MOST_FINDINGS = 10
+_LONGEST_MESSAGE = 8192
 
 
-class _Last:
-    """For errors that do not say what they are about."""
+class Process:
+    """What holds for this whole process, if it was started to run a suite's agent."""
 
-    connection: Finding | None = None
-    database: str | None = None
-
-
-def forget_connection() -> None:
-    _Last.connection = None
-
-
-def note_database(path: str) -> None:
-    """SQLite's errors name no file."""
-    if sandbox.forbids_path(path):
-        _Last.database = path
+    policy: Policy | None = None
+    channel: int | None = None  # to the sandbox's supervisor, if the kernel confines it
+    id = 0  # forked copies inherit the channel
+    between_runs: list[Finding] = []  # what an import or a setup was denied
+    read_only: str | None = None  # the last SQLite database that could be opened only to read
 
 
-def of_write(scope: Scope | None, path: str) -> None:
-    _report(scope, path, _write(path, effects.place()))
+def local_policy(paths: Sequence[str] = ()) -> Policy:
+    """The policy in a process of the user's own, which shares the system's temporary folder."""
+    import tempfile
+
+    temporary, projects = ["/tmp"], sys.path[:1]
+    with suppress(OSError):
+        temporary.append(tempfile.tempdir or "/tmp")
+        projects.append(os.getcwd())
+    return Policy(Sandbox(paths=tuple(paths)), temporary, projects)
 
 
-def of_connection(scope: Scope | None, target: str) -> None:
-    _Last.connection = _denied(f"a connection to {target}{effects.place()}", _NO_NETWORK)
-    _report(scope, target, _Last.connection)
+def policy_of(run: Run) -> Policy:
+    policy: Policy | None = Process.policy or getattr(run, "policy", None)
+    return policy or local_policy()
 
 
-def _report(scope: Scope | None, subject: str, finding: Finding) -> None:
-    """The kernel is about to refuse this, and the agent may swallow the error."""
-    for run in effects.runs_of(scope):
-        if not run.findings:
-            run.findings.append(run.redacted(finding))
-    if effects.is_import(scope):
-        effects.note_import(subject, replace(finding, severity="notice"))
+def runs_of(scope: Scope) -> Sequence[GuardedRun]:
+    """The runs that a denial fails. There are none during an import or a setup."""
+    run = scope.run
+    if isinstance(run, BlockingRun):
+        return run.notify
+    return [run] if isinstance(run, GuardedRun) and run.holds_writes else []
 
 
-def denial(
-    error: BaseException, was_recorded: Callable[[str], bool] = lambda text: False
-) -> Finding | None:
-    """What the sandbox refused, if that is what lies behind this error."""
-    for cause in _causes(error, set()) if sandbox.is_on() else ():
-        if not was_recorded(str(cause)) and (found := _denial_in(cause)):
-            return found
-    return None
+def is_free(scope: Scope) -> bool:
+    """Whether this is real work, such as a recording or a dry run's read, which nothing holds."""
+    if scope.run.sealed or not is_live(scope):
+        return False
+    return not scope.run.holds_writes or not (
+        scope.parent and scope.parent.request.effect == "model"
+    )
 
 
-def _denial_in(error: BaseException) -> Finding | None:
-    place = effects.place(list(traceback.walk_tb(error.__traceback__))[::-1])
-    said = getattr(error, "stderr", None) or ""
-    said = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
-    if getattr(error, "sqlite_errorname", "").startswith(_SQLITE_REFUSALS):
-        path = _Last.database
-        return _write(path, place) if path else None
-    if isinstance(error, socket.gaierror) and sandbox.is_offline():
-        return _Last.connection or _denied(f"a look-up of a host{place}", _NO_NETWORK)
-    if isinstance(error, OSError) and error.errno == errno.EACCES:
-        if isinstance(file := error.filename2 or error.filename, str | bytes | os.PathLike):
-            path = os.path.realpath(os.fsdecode(file))
-            refused = sandbox.forbids_path(path) and (
-                os.access(path, os.R_OK) or not os.path.exists(path)
-            )
-            return _write(path, place) if refused else None
-        return _Last.connection or _denied(f"a connection or a write{place}", _EITHER)
-    for line in f"{said}\n{error}".splitlines():  # from a program, or a driver written in C
-        if os.strerror(errno.EACCES) in line:
-            return _denied(f'a connection or a write{place}: "{line.strip()}"', _EITHER)
-    return None
+def permit(kind: str, subject: object) -> None:
+    """Tell the sandbox that the guard lets the next such system call go ahead."""
+    if Process.channel is not None and (kind != "connection" or os.getpid() == Process.id):
+        with suppress(OSError):
+            os.write(Process.channel, os.fsencode(f"{kind} {subject}"))
 
 
-def _write(path: str, place: str) -> Finding:
-    return _denied(f"a write to {effects.shown(path)}{place}", _NOT_WRITABLE)
+def of_write(path: str, where: str = "") -> Finding:
+    remedy = f"{_DECLARE} Listing it under sandbox_paths lets every replay write it for real."
+    message = f"the sandbox denied a write to {_shown(path)}{where}"
+    return Finding("sandbox_denied", "breaking", message, remedy=remedy)
 
 
-def _denied(what: str, remedy: str) -> Finding:
-    return Finding("sandbox_denied", "breaking", f"the sandbox denied {what}", remedy=remedy)
+def of_connection(target: str, where: str = "") -> Finding:
+    key = "sandbox_paths" if target.startswith("/") else "sandbox_hosts"
+    remedy = (
+        f"{_DECLARE} If a setup, an import or a native client needs it, "
+        f'{key}: ["{target}"] lets them reach it for real.'
+    )
+    message = f"the sandbox denied a connection to {target}{where}"
+    return Finding("sandbox_denied", "breaking", message, remedy=remedy)
 
 
-def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """The innermost first."""
-    if error is not None and id(error) not in seen:
-        seen.add(id(error))
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for inner in (error.__cause__ or error.__context__, *members):
-            yield from _causes(inner, seen)
-        yield error
+def of_python_socket(target: str, where: str = "") -> Finding:
+    message = f"the sandbox denied a connection to {target} outside any tool{where}"
+    return Finding("network_blocked", "breaking", message, remedy=_DECLARE)
+
+
+def of_process(name: str, where: str = "") -> Finding:
+    remedy = (
+        "Declare the function that starts it as a @dejarun.tool. If it has to run, and changes "
+        f'nothing, list "{name}" under allow_commands. {DIRECT_EVALS}'
+    )
+    message = f'the sandbox denied the start of "{name}"{where}'
+    return Finding("process_blocked", "breaking", message, remedy=remedy)
+
+
+def of_signal(process: str, where: str = "") -> Finding:
+    message = f"the sandbox denied a signal to process {process}{where}"
+    return Finding("sandbox_denied", "breaking", message, remedy=_DECLARE)
+
+
+def refuse(scope: Scope, finding: Finding) -> NoReturn:
+    """Stop the running code. The finding is kept too, since the agent may swallow the error."""
+    if runs := runs_of(scope):
+        with scope.run.lock:
+            scope.run.on_blocked(finding.code, finding.message, finding.remedy or "")
+        for run in runs:
+            add(run, [finding])
+    else:
+        keep(finding)
+        if isinstance(scope.run, BlockingRun):
+            children.leave_note(scope.run.seal.notes, finding.message)
+    raise PermissionError(errno.EACCES, finding.describe())
+
+
+def add(run: GuardedRun, findings: Sequence[Finding]) -> None:
+    """Denials come first, since what else went wrong is likely to follow from them."""
+    new = [each for each in map(run.redacted, findings) if each not in run.findings]
+    run.findings[:0] = new[: max(1, _MOST_FINDINGS - len(run.findings))]
+
+
+def keep(*findings: Finding) -> None:
+    kept = Process.between_runs
+    kept[:] = [*(each for each in kept if each not in findings), *findings][-_MOST_FINDINGS:]
+
+
+def from_kernel(error: BaseException | None = None) -> list[Finding]:
+    """What the supervisor has denied since the last look. `error` is what came of it."""
+    words = {"write": of_write, "connection": of_connection, "process": of_process}
+    found = []
+    with suppress(OSError):
+        while Process.channel is not None and (said := os.read(Process.channel, _LONGEST_MESSAGE)):
+            kind, _, subject = os.fsdecode(said).partition(" ")
+            if kind == "database":
+                Process.read_only = subject
+            else:
+                found.append(words.get(kind, of_signal)(subject))
+    if error and Process.read_only and "readonly database" in str(error):
+        found.append(of_write(Process.read_only))
+    return list(dict.fromkeys(found))
+
+
+def so_far() -> list[Finding]:
+    return Process.between_runs[:]
+
+
+def behind(error: BaseException, before: Sequence[Finding]) -> Finding | None:
+    """The denial that an import or a setup failed on. `before` is `so_far()` from its start."""
+    keep(*from_kernel(error))
+    last = Process.between_runs[-1:]
+    is_new = last and not any(each is last[0] for each in before)
+    # These are faults in the code, even after a denial that was caught.
+    is_own = isinstance(error, ModuleNotFoundError | SyntaxError | NameError | AttributeError)
+    return last[0] if is_new and not is_own else None
+
+
+def as_notices() -> list[Finding]:
+    """The denials that an import or a setup has survived."""
+    return [replace(each, severity="notice") for each in Process.between_runs]
+
+
+def callers() -> Iterator[str]:
+    """The names of the modules on the stack, from the code that has the effect outwards."""
+    return (str(frame.f_globals.get("__name__")) for frame in _frames())
+
+
+def is_called_by(*packages: str) -> bool:
+    """Whether the code that has the effect is theirs, or the standard library's on their behalf."""
+    for module in callers():
+        if module.startswith(packages) and any(f"{module}.".startswith(f"{p}.") for p in packages):
+            return True
+        if not _is_standard(module):
+            return False
+    return False
+
+
+def is_ours() -> bool:
+    """Whether it is dejarun that has the effect, as when it writes a trace."""
+    return is_called_by("dejarun.trace", "dejarun.files", "dejarun.boundary.modes")
+
+
+def place() -> str:
+    """The innermost file and line in the user's own code, in brackets, to end a message with."""
+    for frame in _frames():
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if not (_is_standard(module) or module.startswith("dejarun.") or "-packages" in file):
+            return "" if file.startswith("<") else f" ({_shown(file)}:{frame.f_lineno})"
+    return ""
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__package__") != __package__:
+            yield frame
+        frame = frame.f_back
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _shown(path: str) -> str:
+    try:
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        return path

@@ -1,101 +1,186 @@
-"""Files and TCP connections that were open before a run, and that it wrote to.
+"""Files, databases and native clients' connections that were open before a run began.
 
-Writing to one raises no audit event, from Python or from C, so the kernel's counts are compared.
-They are read from /proc, which only Linux has.
+Writing to one raises no audit event. So while the run lasts, a decoy takes the place of its
+descriptor, and whatever is found in the decoy afterwards is a denial. A confined process needs
+none of this, since it could not have opened them.
 """
 
+import gc
+import io
 import logging
 import os
-import re
 import socket
 import stat
-import struct
-from contextlib import suppress
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from dejarun.boundary.guard import effects, files, sandbox
-from dejarun.boundary.guard.connections import address_text
+from dejarun.boundary.guard import denials, files
+from dejarun.boundary.guard.connections import peer_of
 from dejarun.boundary.modes.guarded import GuardedRun
-
-_FOLDER = "/proc/self/fd"
-_TCP_INFO = struct.Struct("B199xQ")  # tcpi_state and tcpi_bytes_sent
-_LISTENING = 10
+from dejarun.results import Finding
 
 
-class Descriptor(NamedTuple):
-    """An open file or connection."""
-
-    inode: int
-    name: str  # its path, or its peer's address
-    written: object  # changes with each write
-    port: int | None = None  # the peer's
-    own_port: int | None = None
-
-
-def scan() -> dict[int, Descriptor]:
-    found = {}
-    with suppress(OSError):
-        for number in map(int, os.listdir(_FOLDER)):
-            if descriptor := _read(number):
-                found[number] = descriptor
-    # What a server in this process answers is no effect of the agent.
-    serving = {each.own_port for each in found.values() if not each.name}
-    return {number: each for number, each in found.items() if each.own_port not in serving}
-
-
-def report_used(run: GuardedRun, before: dict[int, Descriptor]) -> None:
-    if run.ran_a_tool:  # which may have used any of them
-        return
-    for number, was in before.items():
-        now = _read(number)
-        if now is None or now.inode != was.inode or now.written == was.written:
-            continue
-        if was.port is None and _is_data(was):
-            name = effects.shown(was.name)
-            what = f"{name}, which was open before the run, was written outside any tool"
-            run.notice(was.name, effects.unrecorded(what))
-        elif was.port and was.port not in _ports_of_live_calls(run):
-            what = f"a connection to {was.name} from before the run was used outside any tool"
-            run.notice(was.name, effects.unrecorded(what))
-
-
-def _ports_of_live_calls(run: GuardedRun) -> set[int]:
-    return sandbox.ports_of([*run.live_urls, *sandbox.model_urls()]) if run.live_urls else set()
-
-
-def _is_data(file: Descriptor) -> bool:
-    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
-    logs = {os.path.realpath(getattr(each, "baseFilename", "")) for each in handlers}
-    for output in (1, 2):
-        with suppress(OSError):
-            logs.add(os.readlink(f"{_FOLDER}/{output}"))
-    return file.name not in logs and files.is_lasting(file.name) and not sandbox.lists(file.name)
-
-
-def _read(number: int) -> Descriptor | None:
-    with suppress(OSError, struct.error):
-        found = os.fstat(number)
+def listening_ports() -> list[int]:
+    ports = []
+    for number, found in _open_descriptors():
         if stat.S_ISSOCK(found.st_mode):
-            return _connection(number, found.st_ino)
-        link = f"{_FOLDER}/{number}"
-        # The link has the permissions that the file was opened with.
-        if stat.S_ISREG(found.st_mode) and found.st_nlink and os.lstat(link).st_mode & stat.S_IWUSR:
-            path = os.readlink(link)
-            if not path.endswith("-shm"):  # SQLite's readers write to it too
-                written = found.st_mtime_ns, found.st_size
-                return Descriptor(found.st_ino, re.sub("-wal$", "", path), written)
-    return None
+            with suppress(OSError), _view(number) as sock:
+                address = sock.getsockname()
+                is_stream = sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+                if is_stream and isinstance(address, tuple) and not _is_connected(sock):
+                    ports.append(address[1])
+    return ports
 
 
-def _connection(number: int, inode: int) -> Descriptor:
+@contextmanager
+def held_back(run: GuardedRun) -> Iterator[None]:
+    paths, peers = _in_danger(run)
+    if not (paths or peers):
+        yield
+        return
+    with ExitStack() as stack:
+        writers: dict[int, list[Any]] = {}
+        for each in _objects():
+            with suppress(OSError, ValueError, AttributeError):
+                if isinstance(each, socket.socket):  # its sends are checked one by one
+                    peers.pop(each.fileno(), None)
+                elif not isinstance(each, io.IOBase):
+                    files.guard_database(each)
+                elif each.fileno() in paths and each.writable() and not _is_a_sink(each):
+                    writers.setdefault(each.fileno(), []).append(each)
+        if run.sealed:
+            for number, objects in writers.items():
+                stack.enter_context(_file_decoy(run, number, paths[number], objects))
+        if not run.has_live_model and run._max_misses is None:  # else a live call may need them
+            for number, peer in peers.items():
+                stack.enter_context(_socket_decoy(run, number, peer))
+        yield
+
+
+def _in_danger(run: GuardedRun) -> tuple[dict[int, str], dict[int, str]]:
+    """The paths of open files that the run may not write, and the servers of connections."""
+    paths, peers, policy = {}, {}, denials.policy_of(run)
+    descriptors = dict(_open_descriptors())
+    outputs = {descriptors[number].st_ino for number in (1, 2) if number in descriptors}
+    for number, found in descriptors.items():
+        with suppress(OSError):
+            if found.st_ino in outputs:
+                continue
+            if stat.S_ISSOCK(found.st_mode):
+                with _view(number) as sock:
+                    if peer := peer_of(sock):
+                        peers[number] = peer
+            elif stat.S_ISREG(found.st_mode) and found.st_nlink and _is_writable(number):
+                path = files.path_of(number)
+                if not (policy.may_write(path) or _is_log(path)):
+                    paths[number] = path
+    return paths, peers
+
+
+def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    with suppress(OSError):  # Windows has no such folder
+        for number in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                yield number, os.fstat(number)
+
+
+def _is_writable(number: int) -> bool:
+    import fcntl
+
+    return bool(fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
+
+
+def _is_connected(sock: Any) -> bool:
+    with suppress(OSError):
+        return bool(sock.getpeername())
+    return False
+
+
+def _is_log(path: str) -> bool:
+    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
+    return any(os.path.realpath(getattr(each, "baseFilename", "")) == path for each in handlers)
+
+
+def _is_a_sink(file: Any) -> bool:
+    """Another thread may be recording, and its trace is written through a bare descriptor."""
+    return isinstance(file, io.FileIO) and isinstance(file.name, int)
+
+
+def _objects() -> list[Any]:
+    """Python keeps no list of its open files, sockets and databases."""
+    kinds: tuple[type, ...] = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+    kinds += (socket.socket,)
+    if sqlite := sys.modules.get("_sqlite3"):
+        kinds += (sqlite.Connection,)
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+@contextmanager
+def _view(number: int) -> Iterator[Any]:
     # With SOCK_NONBLOCK, Python leaves the descriptor's own mode alone.
-    view = socket.SocketType(-1, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, number)
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    view = socket.SocketType(-1, kind, 0, number)
     try:
-        info = view.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        (state, sent), own_port = _TCP_INFO.unpack(info), view.getsockname()[1]
-        if state == _LISTENING:
-            return Descriptor(inode, "", 0, None, own_port)
-        peer = view.getpeername()
-        return Descriptor(inode, address_text(peer), sent, peer[1], own_port)
+        yield view
     finally:
         view.detach()
+
+
+@contextmanager
+def _file_decoy(run: GuardedRun, number: int, path: str, objects: list[Any]) -> Iterator[None]:
+    import shutil
+    import tempfile
+
+    def flush() -> None:
+        for each in objects:
+            with suppress(OSError, ValueError):
+                each.flush()
+
+    def was_used() -> bool:
+        flush()
+        return os.fstat(decoy.fileno()).st_mtime_ns != 0
+
+    flush()
+    with tempfile.TemporaryFile(buffering=0) as decoy:
+        if any(each.readable() for each in objects):
+            with open(path, "rb") as original:
+                shutil.copyfileobj(original, decoy)
+        decoy.seek(os.lseek(number, 0, os.SEEK_CUR))
+        os.utime(decoy.fileno(), ns=(0, 0))
+        with _swapped(run, number, decoy.fileno(), was_used, denials.of_write(path)):
+            yield
+
+
+@contextmanager
+def _socket_decoy(run: GuardedRun, number: int, peer: str) -> Iterator[None]:
+    def was_used() -> bool:
+        with suppress(BlockingIOError):
+            return bool(os.read(far.fileno(), 1))
+        return False
+
+    near, far = socket.socketpair()
+    with near, far:
+        far.shutdown(socket.SHUT_WR)  # a client that waits for its answer finds the end
+        far.setblocking(False)
+        near.setblocking(False)
+        with _swapped(run, number, near.fileno(), was_used, denials.of_python_socket(peer)):
+            yield
+
+
+@contextmanager
+def _swapped(
+    run: GuardedRun, number: int, decoy: int, was_used: Callable[[], bool], denial: Finding
+) -> Iterator[None]:
+    real, inheritable = os.dup(number), os.get_inheritable(number)
+    os.dup2(decoy, number, inheritable)
+    try:
+        yield
+    finally:
+        if was_used():
+            denials.add(run, [denial])
+        with suppress(OSError):
+            if os.path.sameopenfile(number, decoy):  # else its owner has closed it
+                os.dup2(real, number, inheritable)
+        os.close(real)

@@ -1,135 +1,144 @@
-"""Files and SQLite databases that are changed outside any tool."""
+"""The guard's checks on files and SQLite databases."""
 
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from dejarun.boundary.core.run import current_scope
-from dejarun.boundary.guard import denials, effects, sandbox
-from dejarun.boundary.guard.effects import is_within, shown
-from dejarun.boundary.modes.guarded import GuardedRun, is_live
+from dejarun.boundary.core.run import Scope, current_scope
+from dejarun.boundary.guard import denials
+from dejarun.boundary.guard.policy import resolved
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOGGERS = ("logging", "loguru", "structlog", "coverage")
-_CACHE_OR_LOG = re.compile(
-    r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?|logs?)(?:/|$)|\.(?:pyc|log|cache)$", re.I
-)
 
 
-def prepare() -> None:
-    with suppress(OSError):
-        tempfile.gettempdir()  # now, since finding it writes files and holds a lock
+def path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.path.realpath(f"/proc/self/fd/{descriptor}")
 
 
-def _is_temporary(path: str) -> bool:
-    """A project that lies in the temporary folder, as a CI checkout may, is not part of it."""
-    folders = [os.path.realpath(each) for each in (tempfile.tempdir, "/tmp") if each]
-    folder = next((each for each in folders if is_within(path, each)), None)
-    project = _project_of(path)
-    return folder is not None and (project is None or is_within(folder, project))
-
-
-def _project_of(path: str) -> str | None:
-    with suppress(OSError):
-        for folder in map(os.path.realpath, [".", *sys.path[:1]]):
-            if is_within(path, folder):
-                return folder
-    return None
-
-
-def is_incidental(path: str) -> bool:
-    """A device, a log or a cache. The folders above a project say nothing about its files."""
-    if path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/"):
-        return True
-    if (caches := os.environ.get("XDG_CACHE_HOME")) and is_within(path, caches):
-        return True
-    return bool(_CACHE_OR_LOG.search(path.removeprefix(_project_of(path) or "")))
-
-
-def is_lasting(path: str) -> bool:
-    return not (_is_temporary(path) or is_incidental(path))
-
-
-def _changing(file: Any, how: str, folder: int | None = None) -> None:
+def _held_scope() -> Scope | None:
     scope = current_scope()
-    if scope is None or not scope.run.holds_writes or (path := _resolved(file, folder)) is None:
-        return
-    forbidden = sandbox.forbids_path(path)
-    if is_incidental(path) or (not forbidden and (is_live(scope) or _is_temporary(path))):
-        return
-    packages = (effects.module_of(frame).partition(".")[0] for frame in effects.frames())
-    if effects.is_ours() or any(package in _LOGGERS for package in packages):
-        return
-    if forbidden:
-        denials.of_write(scope, path)
-    elif not sandbox.lists(path):
-        effects.report(scope, path, f"{shown(path)} was {how}")
+    return scope if scope and scope.run.holds_writes and not denials.is_free(scope) else None
 
 
-def _resolved(file: Any, folder: int | None = None) -> str | None:
+def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:
+    if (scope := _held_scope()) is None or (path := _path(file, folder, follow)) is None:
+        return
+    if denials.policy_of(scope.run).may_write(path):
+        return
+    if not (denials.is_called_by(*_LOGGERS) or denials.is_ours()):
+        denials.refuse(scope, denials.of_write(path, denials.place()))
+    denials.permit("write", path)
+
+
+def _path(file: Any, folder: int | None, follow: bool) -> str | None:
     try:
-        start = "" if folder in (None, -1) else os.readlink(f"/proc/self/fd/{folder}")
-        return os.path.realpath(os.path.join(start, os.fsdecode(file)))
-    except (OSError, TypeError, ValueError):  # a descriptor, or a path that the call will refuse
+        if isinstance(file, int):
+            return path_of(file)
+        start = "" if folder is None or folder < 0 else path_of(folder)
+        return resolved(os.path.join(start, os.fsdecode(file)), follow=follow)
+    except (OSError, TypeError, ValueError):  # the call itself will refuse it
         return None
 
 
 def _opening(file: Any, mode: Any, flags: int) -> None:
-    if flags & _WRITING:
-        _changing(file, "written")
+    if flags & _WRITING and not isinstance(file, int):
+        _changing(file)
 
 
 def _making_folder(file: Any, mode: int, folder: int) -> None:
-    if (path := _resolved(file, folder)) and not os.path.exists(path):
-        _changing(path, "created")
+    if _held_scope() and (path := _path(file, folder, False)) and not os.path.lexists(path):
+        _changing(path, follow=False)
 
 
 def _removing(file: Any, folder: int) -> None:
-    if (path := _resolved(file, folder)) and os.path.exists(path):
-        _changing(path, "removed")
+    if _held_scope() and (path := _path(file, folder, False)) and os.path.lexists(path):
+        _changing(path, follow=False)
 
 
-def _renaming(old: Any, new: Any, old_folder: int, new_folder: int) -> None:
-    _changing(new, "written", new_folder)
-    _changing(old, "moved", old_folder)
+def _moving(old: Any, new: Any, old_folder: int, new_folder: int) -> None:
+    _changing(new, new_folder, follow=False)
+    _changing(old, old_folder, follow=False)
 
 
 def _connecting(database: Any) -> None:
-    """SQLite writes from C, so its files are compared when the run ends."""
-    scope, name = current_scope(), os.fsdecode(database)
+    """Connecting creates a database that is not there."""
+    name = os.fsdecode(database)
     if name.startswith("file:"):
         parts = urlsplit(name)
-        name = "" if re.search("mode=(memory|ro)", parts.query) else unquote(parts.path)
-    if scope is None or name in ("", ":memory:") or (path := _resolved(name)) is None:
+        name = "" if re.search("mode=(memory|r[ow])(?!c)", parts.query) else unquote(parts.path)
+    if name not in ("", ":memory:") and not os.path.exists(name):
+        _changing(name)
+
+
+def _connected(connection: Any) -> None:
+    """The event comes before the connection can be used, so a profiler waits one step for it."""
+    if _held_scope() is None:
         return
-    denials.note_database(path)
-    if not os.path.exists(path) and (sandbox.forbids_path(path) or effects.is_import(scope)):
-        _changing(path, "created")
-    elif not is_live(scope) and is_lasting(path) and not sandbox.lists(path):
-        for run in effects.runs_of(scope):
-            run.databases.setdefault(path, (_state(path), effects.place()))
+    profiler: Any = sys.getprofile()
+
+    def once(*event: object) -> None:
+        sys.setprofile(profiler if callable(profiler) else None)
+        if hasattr(profiler, "enable"):  # cProfile's is written in C
+            profiler.enable()
+        guard_database(connection)
+
+    sys.setprofile(once)
 
 
-def _state(database: str) -> object:
-    """A reader may leave an empty write-ahead log."""
-    found = []
-    for file in (database, f"{database}-wal"):
-        with suppress(OSError):
-            if (stat := os.stat(file)).st_size:
-                found.append((stat.st_mtime_ns, stat.st_size))
-    return found
+def guard_database(connection: Any) -> None:
+    """SQLite writes from C, so each statement is checked as it is compiled."""
+    import sqlite3
+
+    base = sqlite3.Connection
+    with suppress(sqlite3.Error):  # closed, or bound to another thread
+        cursor = sqlite3.Cursor(connection)
+        if file := cursor.execute("pragma database_list").fetchall()[0][2]:
+            base.set_authorizer(connection, _Authorizer(os.fsdecode(file)))
 
 
-def report_databases(run: GuardedRun) -> None:
-    for path, (state, place) in list(run.databases.items()):
-        if _state(path) != state:
-            what = f"the SQLite database {shown(path)} was written outside any tool{place}"
-            run.notice(path, effects.unrecorded(what))
+class _Authorizer:
+    """Denies the statements that would change one database."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._is_creating = False
+
+    def __call__(self, action: int, first: Any, second: Any, database: Any, trigger: Any) -> int:
+        import sqlite3
+
+        if database != "temp" and self._is_write(sqlite3, action, first or "", second):
+            try:
+                _changing(self._path)
+            except BaseException:  # SQLite raises an error of its own
+                return sqlite3.SQLITE_DENY
+        return sqlite3.SQLITE_OK
+
+    def _is_write(self, sql: Any, action: int, first: str, second: Any) -> bool:
+        # CREATE … IF NOT EXISTS is a write only if it goes on to update the schema.
+        if action in (sql.SQLITE_CREATE_TABLE, sql.SQLITE_CREATE_VIEW, sql.SQLITE_CREATE_VTABLE):
+            self._is_creating = True
+        elif action == sql.SQLITE_SELECT:
+            self._is_creating = False
+        elif action in (sql.SQLITE_INSERT, sql.SQLITE_UPDATE):
+            is_update = action == sql.SQLITE_UPDATE
+            return first != "sqlite_master" or (is_update and self._is_creating)
+        elif action == sql.SQLITE_PRAGMA:
+            return second is not None and first.lower() in ("user_version", "application_id")
+        return action in (
+            sql.SQLITE_DELETE,
+            sql.SQLITE_ALTER_TABLE,
+            sql.SQLITE_CREATE_INDEX,
+            sql.SQLITE_CREATE_TRIGGER,
+        )
 
 
 HANDLERS: dict[str, Callable[..., None]] = {
@@ -137,9 +146,16 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.mkdir": _making_folder,
     "os.remove": _removing,
     "os.rmdir": _removing,
-    "os.rename": _renaming,
-    "os.truncate": lambda file, length: _changing(file, "written"),
-    "os.link": lambda old, new, old_folder, folder: _changing(new, "created", folder),
-    "os.symlink": lambda old, new, folder: _changing(new, "created", folder),
+    "os.rename": _moving,
+    "os.link": _moving,
+    "os.symlink": lambda old, new, folder: _changing(new, folder, follow=False),
+    "os.truncate": lambda file, length: _changing(file),
+    "os.chmod": lambda file, mode, folder: _changing(file, folder),
+    "os.chown": lambda file, user, group, folder: _changing(file, folder),
+    "os.utime": lambda file, times, ns, folder: _changing(file, folder),
+    "os.chflags": lambda file, flags: _changing(file),
+    "os.setxattr": lambda file, *rest: _changing(file),
+    "os.removexattr": lambda file, *rest: _changing(file),
     "sqlite3.connect": _connecting,
+    "sqlite3.connect/handle": _connected,
 }

@@ -1,4 +1,4 @@
-"""Processes started outside a live tool: blocked once a model has answered, reported before."""
+"""The guard's check on processes: only those under `allow_commands` start."""
 
 import os
 import re
@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dejarun.boundary.core.run import Scope, current_scope
-from dejarun.boundary.guard import effects
+from dejarun.boundary.guard import denials
 from dejarun.boundary.modes.guarded import is_live
+from dejarun.boundary.modes.sealed import SealedRun
+from dejarun.results import Finding
+from dejarun.trace.events import Trace
 
 _PROBES = ("platform", "ctypes.util", "uuid", "_osx_support", "_aix_support")
 _STARTERS = ("subprocess", "os")
@@ -25,7 +28,9 @@ def prepare() -> None:
         fork_exec = module.fork_exec
 
         def guarded(arguments: Any, *rest: Any) -> Any:
-            if "resource_tracker" not in str(arguments):  # it only cleans up after the others
+            if "resource_tracker" in str(arguments):  # it only cleans up after the others
+                denials.permit("process", os.path.basename(os.fsdecode(arguments[0])))
+            else:
                 starting(None, arguments)
             return fork_exec(arguments, *rest)
 
@@ -33,26 +38,30 @@ def prepare() -> None:
 
 
 def starting(executable: Any, arguments: Any, *rest: Any) -> None:
-    scope = current_scope()
-    if scope is None or _is_meant(scope) or _is_probe():
-        return
     words = [arguments] if isinstance(arguments, str | bytes | os.PathLike) else arguments or []
     command = [os.fsdecode(word) for word in words]
     program = os.fsdecode(executable) if executable else "".join(command[:1])
-    runs = effects.runs_of(scope)
-    if not runs:
+    if (scope := current_scope()) and not denials.is_free(scope) and not _is_harmless():
+        _check(scope, program, command)
+    denials.permit("process", os.path.basename(program))
+
+
+def _check(scope: Scope, program: str, command: Sequence[str]) -> None:
+    policy, runs = denials.policy_of(scope.run), denials.runs_of(scope)
+    if policy.is_off and (not runs or is_live(scope)):
+        return
+    if isinstance(scope.run, SealedRun) and not _holds_a_call(scope.run.trace):
         name = _refused(program, command, ())
-        effects.report(scope, name, f'"{name}" was started', _remedy(name))
-    for run in runs:
-        name = _refused(program, command, run.allow_commands)
-        if name and run.model_has_answered:
-            what = f'the agent tried to start "{name}" after the model had answered'
-            with scope.run.lock:
-                scope.run.on_blocked("process_blocked", what + effects.place(), _remedy(name))
-        run.programs.append(name or _refused(program, command, ()))
-        if name:
-            what = f'"{name}" was started outside any tool{effects.place()}'
-            run.notice(name, effects.unrecorded(what, _remedy(name)))
+        message = f'the trace holds no call, so "{name}" would do the work again, for real'
+        remedy = denials.DIRECT_EVALS
+        denials.refuse(scope, Finding("nothing_replayed", "breaking", message, remedy=remedy))
+    for allowed in [run.allow_commands for run in runs] or [policy.commands]:
+        if name := _refused(program, command, allowed):
+            denials.refuse(scope, denials.of_process(name, denials.place()))
+
+
+def _holds_a_call(trace: Trace) -> bool:
+    return any(call.kind not in ("value", "agent") for call in trace.calls)
 
 
 def shell(line: Any) -> None:
@@ -63,23 +72,13 @@ def _fork() -> None:
     starting(sys.executable, [])
 
 
-def _remedy(name: str) -> str:
-    return (
-        "Declare the function that starts it as a @dejarun.tool. "
-        f'If it changes nothing, list "{name}" under allow_commands.'
-    )
-
-
-def _is_meant(scope: Scope) -> bool:
-    """A model tool may run the whole tool loop, and its tools are not declared by that."""
-    parent = scope.parent
-    looping = parent and any(parent.n in run.tool_loops for run in effects.runs_of(scope))
-    return is_live(scope) and not looping
-
-
-def _is_probe() -> bool:
-    callers = (name for name in map(effects.module_of, effects.frames()) if name not in _STARTERS)
-    return next(callers, "") in _PROBES or effects.is_ours()
+def _is_harmless() -> bool:
+    """The standard library's own probes are. So is a pool's process, if the kernel confines it."""
+    caller = next((name for name in denials.callers() if name not in _STARTERS), "")
+    if caller.startswith("multiprocessing."):
+        is_off = denials.Process.policy and denials.Process.policy.is_off
+        return bool(is_off) or denials.Process.channel is not None
+    return caller in _PROBES or denials.is_ours()
 
 
 def _refused(program: str, command: Sequence[str], allowed: Sequence[str]) -> str:
@@ -100,7 +99,7 @@ def _refused(program: str, command: Sequence[str], allowed: Sequence[str]) -> st
 
 
 def _programs_in(line: str) -> list[str]:
-    """Of a shell's command line. Empty if the shell would do more than run them."""
+    """The programs of a shell's command line, or none if the shell would do more than run them."""
     line = _HARMLESS_REDIRECT.sub("", line.strip())
     if re.search(r"[`\n<>]|\$[({]", line):
         return []

@@ -13,12 +13,16 @@ from functools import cache, lru_cache, partial, reduce, update_wrapper
 from importlib import import_module
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from dejarun.boundary import hooks
 from dejarun.boundary.activate import seal_process
+from dejarun.boundary.guard import denials
 from dejarun.boundary.harness.loop import run_async
 from dejarun.boundary.modes.sealed import SealedRun
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
+from dejarun.results import Finding
 from dejarun.trace.events import Input
 
 Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
@@ -49,11 +53,26 @@ class _Method(partial[Any]):
             ) from None
 
 
+class _Denied(ConfigError):
+    """An import or a setup that failed on what the sandbox denied."""
+
+    def __init__(self, who: str, denial: Finding) -> None:
+        self.finding = replace(denial, message=f"{who} could not finish: {denial.message}")
+        super().__init__(self.finding.describe())
+
+
+def why_not_run(error: ConfigError) -> Finding:
+    if isinstance(error, _Denied):
+        return error.finding
+    return Finding("agent_not_run", "breaking", str(error))
+
+
 def load(reference: str, place: str | None = None) -> Any:
     """Import "module:name", which is written at `place`. Raises ConfigError."""
     module, _, name = reference.partition(":")
     if not (module and name):
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
+    before = denials.so_far()
     try:
         *outer, last = name.split(".")
         owner: Any = reduce(getattr, outer, import_module(module))
@@ -62,6 +81,8 @@ def load(reference: str, place: str | None = None) -> Any:
         return _Method(found, owner) if is_method and inspect.isfunction(found) else found
     except (Exception, SystemExit) as error:
         subject = f"{place}: {reference}" if place else reference
+        if denial := denials.behind(error, before):
+            raise _Denied(f"{subject}: its import", denial) from error
         raise ConfigError(
             f"{subject} cannot be imported ({type(error).__name__}: {error}). "
             "Write it as module:name, with the module beside config.yaml or installed."
@@ -144,9 +165,12 @@ class _Caught:
 
 @contextmanager
 def _blaming_setup() -> Iterator[None]:
+    before = denials.so_far()
     try:
         yield
     except Exception as error:
+        if denial := denials.behind(error, before):
+            raise _Denied("setup", denial) from error
         raise ConfigError(
             f"setup raised {type(error).__name__}: {error}. It must be a context manager that "
             "takes the recorded input and yields the ignored arguments."

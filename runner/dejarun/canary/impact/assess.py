@@ -177,7 +177,7 @@ class _Replays:
         key, suite = (resting.job.name, side), resting.job.spec
         if key not in self._pools:
             opened = self._context.workers(
-                concurrency=1, env=suite.env, sandbox=suite.confinement("none")
+                concurrency=1, env=suite.env, sandbox=suite.confinement()
             )
             self._pools[key] = self._stack.enter_context(opened)
         return self._pools[key]

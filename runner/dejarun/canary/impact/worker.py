@@ -30,6 +30,9 @@ _NOT_THE_AGENT = (
 )
 
 
+_DENIALS = ("sandbox_denied", "process_blocked", "network_blocked")
+
+
 class ImpactTask(Struct):
     """A replay case, and what is different this time."""
 
@@ -82,6 +85,8 @@ def try_edit(task: ImpactTask) -> Effect:
             error = invoke.call_agent(run, agent, setup, activate(run, replay.allow_commands))
     except DejarunError as problem:
         return Effect("unknown", str(problem))
+    if denied := [each for each in run.findings if each.code in _DENIALS]:
+        return Effect("unknown", denied[0].describe())
     had_diverged, was_raised = bool(run.findings), trace.end and trace.end.error
     is_new = not was_raised or was_raised.type != type(error).__name__
     if error and is_new and not (had_diverged or isinstance(error, DejarunError)):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dejarun.cli.app import FAILED, NO_VERDICT, deployment
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment, explain
 from dejarun.cli.commands.traces import TraceArgument, option
 from dejarun.cli.render import console
 from dejarun.errors import ConfigError, Divergence
 from dejarun.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.boundary.guard.sandbox import Sandbox
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.config import Deployment, Job
 
@@ -48,20 +46,23 @@ def replay(
     ] = None,
     sandbox: Annotated[
         bool | None,
-        typer.Option("--sandbox/--no-sandbox", help="Have the kernel stop writes and the network."),
+        typer.Option("--sandbox/--no-sandbox", help="Stop effects outside tools. On by default."),
     ] = None,
     pdb: Annotated[
         bool, typer.Option("--pdb", help="Debug at the first divergence, or where it raises.")
     ] = False,
 ) -> None:
-    """Replay one trace in this process, for a debugger."""
+    """Replay one trace here, where a debugger can follow it."""
+    from msgspec.structs import replace
+
     from dejarun.boundary.activate import activate
-    from dejarun.boundary.guard.sandbox import Sandbox
+    from dejarun.boundary.guard.policy import Sandbox
     from dejarun.boundary.harness import invoke
     from dejarun.boundary.harness.clock import clock_at
     from dejarun.boundary.modes.replay import ReplayRun
     from dejarun.cli import debugger
     from dejarun.cli.lookup import despite_problems, trace_lookup
+    from dejarun.workers.local.supervisor import supervise
 
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
@@ -71,16 +72,17 @@ def replay(
         loaded = despite_problems(ctx, sound_settings=True)
     traces = trace_lookup(ctx, loaded)
     read = traces.read(trace)
-    any_prompt, commands, paths, required = False, allow_command or [], tuple[str, ...](), False
+    any_prompt, held = False, Sandbox()
     if suite or agent is None:
         spec = _suite(traces.deployment, suite, read.source).spec
         agent, setup = agent or spec.agent, setup or spec.setup
         dry_run, real_clock = dry_run or spec.dry_run, real_clock or spec.clock == "real"
         any_prompt = getattr(spec, "prompt_change", None) == "notice"
-        commands, paths = [*commands, *spec.allow_commands], tuple(map(str, spec.sandbox_paths))
-        sandbox = bool(spec.sandbox) if sandbox is None else sandbox
-        required = spec.sandbox == "required"
+        held = spec.confinement()
         os.environ.update(spec.env)
+    held = replace(held, commands=(*held.commands, *(allow_command or ())))
+    if sandbox is not None and sandbox == (held.mode == "off"):
+        held = replace(held, mode="on" if sandbox else "off")
 
     sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
 
@@ -97,7 +99,7 @@ def replay(
             to_dry_run="add --dry-run",
         )
         with nullcontext() if real_clock else clock_at(read.header):
-            raised = invoke.call_agent(run, function, manager, activate(run, commands))
+            raised = invoke.call_agent(run, function, manager, activate(run, held.commands))
         diverged_at_a_call = bool(run.findings)
         if raised and not diverged_at_a_call:
             debugger.show_traceback(raised)
@@ -106,37 +108,17 @@ def replay(
             debugger.after(raised)
         return status
 
-    confinement = Sandbox("any" if max_misses else "none", paths, required)
-    raise typer.Exit(_in_sandbox(confinement, replay_here) if sandbox else replay_here())
-
-
-def _in_sandbox(sandbox: "Sandbox", work: Callable[[], int]) -> int:
-    """On a thread, since the kernel holds it for good and this one has a folder to remove."""
-    from concurrent.futures import Future
-    from tempfile import TemporaryDirectory
-    from threading import Thread
-
-    from dejarun.boundary.guard import landlock
-    from dejarun.boundary.guard.sandbox import confined, create_paths, missing
-
-    if why := landlock.why_unavailable():
-        finding = missing(why, required=sandbox.required)
-        console.note(finding.describe())
-        return NO_VERDICT if sandbox.required else work()
-    create_paths(sandbox)
-    status = Future[int]()
-
-    def held(temporary: str) -> None:
+    def in_child(unconfined: str | None) -> int:
+        if unconfined:
+            console.note(held.missing(unconfined).describe())
+        if unconfined and held.mode == "required":
+            return NO_VERDICT
         try:
-            with confined(sandbox, temporary):
-                done = work()
-            status.set_result(done)
-        except BaseException as error:
-            status.set_exception(error)
+            return replay_here()
+        except (KeyboardInterrupt, Exception) as error:
+            return explain(ctx, error)
 
-    with TemporaryDirectory(prefix="dejarun-replay-", ignore_cleanup_errors=True) as temporary:
-        Thread(target=held, args=[temporary], daemon=True).start()
-        return status.result()
+    raise typer.Exit(supervise(held, str(traces.deployment.root), in_child))
 
 
 def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":

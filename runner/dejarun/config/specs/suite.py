@@ -1,11 +1,12 @@
 """What replay suites and live evals have in common."""
 
+import re
 from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from dejarun.boundary.guard.sandbox import Network, Sandbox
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.config.specs.borrow import Borrow
 from dejarun.config.specs.fields import (
     Duration,
@@ -25,6 +26,13 @@ def _program(name: str) -> str:
     if len(name.split()) > 1 and not name.startswith("/"):
         raise ValueError(f'"{name}" is no program. Give its name alone, as in {name.split()[0]}.')
     return name
+
+
+def host_and_port(entry: str) -> str:
+    found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\]):(?:([1-9]\d{0,4})|\*)", entry.strip())
+    if not found or int(found[1] or 1) >= 2**16:
+        raise ValueError("give a host and its port, as in db.internal:5432 or [::1]:6379.")
+    return found[0]
 
 
 class TraceCase(Spec):
@@ -64,12 +72,19 @@ class SuiteSpec(JobSpec):
         default=None, description="Makes an object whose methods answer a live model's tools."
     )
     sandbox: bool | Literal["required"] = Field(
-        default=False, description="Have the kernel confine the workers' writes and network."
+        default=True, description="Stop all that the agent would change outside its tools."
     )
     sandbox_paths: OneOrMore[RelativePath] = Field(
-        default=[], description="Where confined workers may write, relative to this file."
+        default=[], description="Files and folders that are written for real, from this file."
+    )
+    sandbox_hosts: OneOrMore[Annotated[str, AfterValidator(host_and_port)]] = Field(
+        default=[], description="Each host:port that a setup, an import or a native client reaches."
     )
 
-    def confinement(self, network: Network) -> Sandbox | None:
-        paths = tuple(map(str, self.sandbox_paths))
-        return Sandbox(network, paths, self.sandbox == "required") if self.sandbox else None
+    def confinement(self) -> Sandbox:
+        return Sandbox(
+            "required" if self.sandbox == "required" else "on" if self.sandbox else "off",
+            tuple(map(str, self.sandbox_paths)),
+            tuple(self.sandbox_hosts),
+            tuple(self.allow_commands),
+        )

@@ -9,10 +9,9 @@ from threading import Event, Lock
 from typing import Any, Protocol
 
 from kombu.exceptions import KombuError
-from msgspec.structs import replace
 from redis import RedisError
 
-from dejarun.boundary.guard.sandbox import Sandbox
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.workers import encoding
 from dejarun.workers.cluster.broker import TASK, Broker
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets, queue_of
@@ -51,15 +50,15 @@ class RemoteWorkers:
         sandbox: Sandbox | None = None,
     ) -> Workers:
         """`env` is not sent: each worker takes it from its own copy of the suite."""
-        return _Pool(self, concurrency, replace(sandbox, paths=()) if sandbox else None)
+        return _Pool(self, concurrency, sandbox)
 
 
 class _Pool(Workers):
     """Each thread sees one task through, so `concurrency` holds however many workers there are."""
 
     def __init__(self, remote: RemoteWorkers, concurrency: int, sandbox: Sandbox | None) -> None:
-        super().__init__(concurrency)
-        self._env_digest, self._sandbox = remote.env_digest, sandbox
+        super().__init__(concurrency, sandbox)
+        self._env_digest, self._mode = remote.env_digest, sandbox.mode if sandbox else "off"
         self._job, self._secrets, self._run_id = remote.job, remote.secrets, token_hex(16)
         self._tickets, self._broker = Tickets(remote.url), Broker(remote.url)
         self._connection: Any = None
@@ -81,7 +80,7 @@ class _Pool(Workers):
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
             body = encoding.encode(
-                Ticket(FORMAT, self._run_id, self._env_digest, hidden, self._sandbox)
+                Ticket(FORMAT, self._run_id, self._env_digest, hidden, self._mode)
             )
             return self._see_through(ticket, body, task.timeout)
         except Exception as error:

@@ -12,7 +12,7 @@ from threading import Event, Lock
 import msgspec
 from redis import RedisError
 
-from dejarun.boundary.guard.sandbox import Sandbox
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers import encoding
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets

@@ -13,11 +13,10 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from dejarun.boundary.guard.sandbox import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import Task
 
-FORMAT = 2
+FORMAT = 3
 SOCKET_SECONDS = 5
 
 _WANTED_SECONDS = 15
@@ -45,7 +44,7 @@ class Ticket(Struct):
     run: str  # the tasks of one run may share a process, and no others may
     env: str  # a digest of the suite's "env", which the worker's copy must match
     task: Task
-    sandbox: Sandbox | None = None  # without its paths: the worker's copy of the suite has those
+    sandbox: str = "on"  # its mode: what it admits comes from the worker's copy of the suite
 
 
 class Standing(NamedTuple):

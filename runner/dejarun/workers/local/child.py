@@ -2,17 +2,14 @@
 
 import gc
 import importlib
-import json
 import os
 import pkgutil
 import sys
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import msgspec
 
-from dejarun.boundary.guard.sandbox import Sandbox, confined
 from dejarun.workers import encoding
 from dejarun.workers.interface import types_of
 from dejarun.workers.local import bytecode
@@ -20,22 +17,17 @@ from dejarun.workers.local import bytecode
 _resolve = cache(pkgutil.resolve_name)
 
 
-def serve(
-    tasks: int, outcomes: int, import_path: str, temporary: str = "", sandbox: str = ""
-) -> None:
+def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -> None:
+    """Answer tasks until their pipe closes. `unconfined` says why there is no sandbox."""
     _keep_from_children(tasks, outcomes)
     bytecode.distrust_fresh_caches()
     sys.path.insert(0, import_path)
     del sys.argv[1:]
     worker = os.getpid()
-    held = (
-        confined(msgspec.convert(json.loads(sandbox), Sandbox), temporary)
-        if sandbox
-        else nullcontext()
-    )
-    with held, open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
+    with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
         for count, line in enumerate(incoming):
-            reply = _answer(*encoding.decode(line))
+            function, payload = encoding.decode(line)
+            reply = _answer(function, payload, unconfined or "")
             if os.getpid() != worker:  # the task forked, and this is the copy
                 os._exit(0)
             outgoing.write(reply)
@@ -44,12 +36,12 @@ def serve(
                 gc.freeze()
 
 
-def _answer(function: str, payload: Any) -> bytes:
+def _answer(function: str, payload: Any, unconfined: str) -> bytes:
     """With no payload the function is only imported."""
     try:
         target = _resolve(function)
         if payload is None:
-            return encoding.encode({})
+            return encoding.encode({"unconfined": unconfined})
         return encoding.encode({"value": target(msgspec.convert(payload, types_of(target)[0]))})
     except SystemExit as error:
         message = f"the code called sys.exit({error.code!r})"

@@ -7,8 +7,7 @@ from queue import LifoQueue
 
 from msgspec.structs import replace
 
-from dejarun.boundary.guard import landlock
-from dejarun.boundary.guard.sandbox import Sandbox
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
 from dejarun.workers.local.process import WorkerProcess
 
@@ -41,7 +40,7 @@ class _Pool(Workers):
         sandbox: Sandbox | None,
         cwd: Path | None,
     ) -> None:
-        super().__init__(concurrency)
+        super().__init__(concurrency, sandbox)
         self._import_path, self._env, self._count = import_path, env, concurrency
         self._cwd = cwd
         self._idle = LifoQueue[WorkerProcess | None]()
@@ -49,13 +48,8 @@ class _Pool(Workers):
             self._idle.put(None)
         self._stop, self._trigger_stop = os.pipe()
         self._closed = False
-        self._unconfined = (sandbox and landlock.why_unavailable()) or ""
-        self._refuses = bool(sandbox and sandbox.required and self._unconfined)
-        self._sandbox = None if self._unconfined else sandbox
 
     def run(self, task: Task) -> Outcome:
-        if self._refuses:
-            return Outcome(failure="no_sandbox", message=self._unconfined)
         process = self._idle.get()
         try:
             if self._closed:
@@ -71,7 +65,7 @@ class _Pool(Workers):
                 return Outcome(
                     failure="unavailable", message=f"no worker could be started: {error}"
                 )
-            return replace(process.run(task), unconfined=self._unconfined)
+            return replace(process.run(task), unconfined=process.unconfined)
         finally:
             self._idle.put(process)
 

@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
-from dejarun.boundary.guard.sandbox import Sandbox, create_paths
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.durations import format_duration
 from dejarun.workers import encoding
 from dejarun.workers.interface import STOPPED, Outcome, Task
@@ -43,17 +42,13 @@ class WorkerProcess:
         cwd: Path | None = None,
     ) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
-            confinement = []
-            if sandbox:
-                create_paths(sandbox)
-                folder = TemporaryDirectory(prefix="dejarun-worker-", ignore_cleanup_errors=True)
-                confinement = [ours.enter_context(folder), json.dumps(msgspec.to_builtins(sandbox))]
+            settings = json.dumps(msgspec.to_builtins(sandbox))
             their_tasks, self._tasks = _pipe(theirs, ours)
             self._outcomes, their_outcomes = _pipe(ours, theirs)
             pipes = (their_tasks, their_outcomes)
             # What the agent prints goes nowhere: it has not been redacted.
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-P", _SUPERVISOR, *map(str, pipes), import_path, *confinement],
+                [sys.executable, "-P", _SUPERVISOR, *map(str, pipes), import_path, settings],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -68,6 +63,8 @@ class WorkerProcess:
         self._readable = _poller(self._outcomes, select.POLLIN, stop)
         self._writable = _poller(self._tasks, select.POLLOUT, stop)
         self._imported: set[str] = set()
+        self._is_sandbox_required = sandbox is not None and sandbox.mode == "required"
+        self.unconfined = ""  # why it has no sandbox, if it was given one
 
     def is_ready(self) -> bool:
         """An idle worker has nothing to say, so anything to read means that it has died."""
@@ -79,6 +76,9 @@ class WorkerProcess:
                 if (outcome := self._ask(task.function, None, _START_SECONDS)).failure:
                     return outcome
                 self._imported.add(task.function)
+                self.unconfined = outcome.unconfined
+            if self.unconfined and self._is_sandbox_required:
+                return Outcome(failure="no_sandbox", message=self.unconfined)
             return self._ask(task.function, task.payload, task.timeout)
         except _Lost as lost:
             self.close()

@@ -1,88 +1,154 @@
-"""Start one worker, and end it and all that it started when standard input closes.
+"""Run the user's code in a child process, confined, and end all that it started.
 
-Only the job's process holds the other end of that pipe, so it also closes on SIGKILL. A thread
-inside the worker could not do this: stuck C code never lets it run.
-
-This file is run as a script, and imports the package only in the worker.
+Every command that runs an agent against a recording starts it through `supervise`. Run as a
+script, this file is a worker: it stops when standard input closes. Only the job's process holds
+the other end of that pipe, so it also closes on SIGKILL. A thread inside the worker could not do
+this, since stuck C code never lets it run.
 """
 
 import gc
+
+if __name__ == "__main__":
+    gc.disable()  # importing makes no garbage, and many objects to look through for it
+
 import os
+import shutil
 import signal
+import socket
 import sys
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 
-_PR_SET_CHILD_SUBREAPER = 36
+from dejarun.boundary.guard import seccomp
+from dejarun.boundary.guard.denials import Process
+from dejarun.boundary.guard.policy import Policy, Sandbox
+from dejarun.boundary.guard.sandbox import Supervisor, enter, parent_of
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def main(tasks: int, outcomes: int, import_path: str, *confinement: str) -> None:
-    """`confinement` is the worker's private temporary folder and its sandbox, if it has one."""
-    if (worker := os.fork()) == 0:
-        os.setpgid(0, 0)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        gc.disable()  # importing makes no garbage, and many objects to look through for it
-        from dejarun.workers.local.child import serve
+def supervise(
+    sandbox: Sandbox | None,
+    project: str,
+    work: Callable[[str | None], int],
+    stop: int | None = None,
+    on_start: Callable[[], None] = lambda: None,
+) -> int:
+    """Call `work` in a child, and return its exit status once it ends or `stop` can be read.
 
-        gc.freeze()
-        gc.enable()
-        serve(tasks, outcomes, import_path, *confinement)
-        os._exit(0)
-    os.close(tasks)
-    os.close(outcomes)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    _adopt_orphans()
-    os.read(0, 1)
-    status = _end(worker)
-    _end_orphans()
-    if confinement:
-        _remove(confinement[0])
-    os._exit(status if status >= 0 else 128 - status)
+    `work` is told why the kernel does not confine it, or None if it does. With no `sandbox`, as for
+    a canary's own tools, nothing is held back.
+    """
+    is_wanted = sandbox is not None and sandbox.mode != "off"
+    why = seccomp.why_unavailable() if is_wanted else "it is off"
+    if sandbox and is_wanted:
+        _create_folders(sandbox)
+    temporary = tempfile.mkdtemp(prefix="dejarun-") if is_wanted else ""
+    policy = Policy(sandbox or Sandbox("off"), [temporary] * is_wanted, [project, "."])
+    ours, theirs = (None, None) if why else socket.socketpair(type=socket.SOCK_SEQPACKET)
 
+    def confined() -> int:
+        if temporary:
+            os.environ["TMPDIR"] = tempfile.tempdir = temporary
+        Process.policy, Process.id = policy if sandbox else None, os.getpid()
+        unconfined = enter(theirs) if theirs else why
+        Process.channel = theirs.fileno() if theirs and not unconfined else None
+        return work(unconfined)
 
-def _end(worker: int) -> int:
-    for kill in (os.kill, os.killpg):
-        with suppress(OSError):
-            kill(worker, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-
-
-def _remove(folder: str) -> None:
-    """Here, since the job's process may have been killed."""
+    if not hasattr(os, "fork"):
+        try:
+            return confined()
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # for processes that leave the group, as MCP servers do
+    if (child := os.fork()) == 0:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if ours:
+            ours.close()
+        _exit_with(confined)
+    on_start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child has its own, from the terminal
+    supervisor = Supervisor(policy, ours, child) if ours else None
     try:
-        os.rmdir(folder)
-    except OSError:
-        import shutil  # which takes longer than all the rest
+        if supervisor and theirs:
+            theirs.close()
+            supervisor.serve(stop)
+        if stop is not None:
+            os.read(stop, 1)
+            for kill in (os.kill, os.killpg):
+                with suppress(OSError):
+                    kill(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        _end_orphans()
+        shutil.rmtree(temporary, ignore_errors=True)
+        if supervisor:
+            supervisor.tidy()
+    return status if status >= 0 else 128 - status
 
-        shutil.rmtree(folder, ignore_errors=True)
+
+def _create_folders(sandbox: Sandbox) -> None:
+    """Make the folders that `sandbox_paths` needs. A name with an extension is a file."""
+    for path in sandbox.paths:
+        with suppress(OSError):  # the agent will meet the same error, and can say more
+            os.makedirs(os.path.dirname(path) if os.path.splitext(path)[1] else path, exist_ok=True)
 
 
-def _adopt_orphans() -> None:
-    """Reaches processes that left the worker's group, as MCP servers do. Linux only."""
+def _exit_with(work: Callable[[], int]) -> None:
+    """The child never returns to the code that forked it."""
+    status = 1
+    try:
+        status = work()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(status)
+
+
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        with suppress(ImportError, OSError, AttributeError):
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        with suppress(ImportError, OSError):
+            seccomp.libc("prctl", option, value, 0, 0, 0)
 
 
 def _end_orphans() -> None:
     with suppress(OSError):
         while True:
             os.waitpid(-1, os.WNOHANG)  # raises once there is no child left
-            for child in _children():
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
+            for process in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with suppress(OSError, IndexError):
+                    if parent_of(process) == os.getpid():
+                        os.kill(process, signal.SIGKILL)
+                        os.waitpid(process, 0)
 
 
-def _children() -> list[int]:
-    children = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(pid))
-    return children
+def _worker(tasks: int, outcomes: int, import_path: str, settings: str) -> None:
+    import msgspec
+
+    from dejarun.workers.local.child import serve
+
+    sandbox = msgspec.json.decode(settings, type=Sandbox | None)
+
+    def work(unconfined: str | None) -> int:
+        os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        serve(tasks, outcomes, import_path, sandbox and unconfined)
+        return 0
+
+    def on_start() -> None:
+        os.close(tasks)
+        os.close(outcomes)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+
+    gc.freeze()
+    gc.enable()
+    os._exit(supervise(sandbox, import_path, work, 0, on_start))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
+    _worker(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

@@ -1,0 +1,141 @@
+"""What a replay or eval may do to the world. The guard and the sandbox both decide by this."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Literal
+
+from msgspec import Struct
+
+from dejarun.errors import ConfigError
+from dejarun.results import Finding
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_CACHE_OR_LOG = re.compile(
+    r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?|logs?)(?:/|$)"
+    r"|\.(?:pyc|cache|log(?:\.[\d_-]+)?)$",
+    re.I,
+)
+_HARMLESS = re.compile(
+    r"/dev/(?:null|zero|full|u?random|tty|ptmx|pts/\d+|std\w+|fd/[12]|nvidia.*|dri/.*)$"
+    r"|/proc/\d+/|/memfd:"
+)
+_SQLITE_SIDECAR = re.compile(r"-(?:journal|wal|shm)$")
+_SHARED_MEMORY = "/dev/shm"  # where multiprocessing keeps its locks
+
+
+class Sandbox(Struct, frozen=True):
+    """A suite's `sandbox`, `sandbox_paths`, `sandbox_hosts` and `allow_commands`."""
+
+    mode: Literal["on", "required", "off"] = "on"
+    paths: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
+
+    def missing(self, why: str) -> Finding:
+        """The finding for a result that was made without the sandbox."""
+        if self.mode == "off":
+            message = "the sandbox is off, so what the agent does outside its tools can be real"
+            remedy = 'To turn it on, leave out "sandbox: false" and --no-sandbox.'
+        elif self.mode == "required":
+            message = f"the sandbox is required, and there is none: {why}"
+            remedy = 'Run it on a system that has one, or leave out "sandbox: required".'
+        else:
+            message = f"there is no sandbox: {why}"
+            remedy = 'The guard does not see what C code does. "sandbox: required" refuses to run.'
+        severity: Literal["breaking", "notice"] = (
+            "breaking" if self.mode == "required" else "notice"
+        )
+        return Finding("sandbox_unavailable", severity, message, remedy=remedy)
+
+
+class Policy:
+    """A `Sandbox` as it applies to one process, with its temporary and project folders."""
+
+    def __init__(self, sandbox: Sandbox, temporary: list[str], projects: list[str]) -> None:
+        self.is_off = sandbox.mode == "off"
+        self.commands = sandbox.commands
+        self._listed = [os.path.realpath(path) for path in sandbox.paths]
+        self._temporary = [os.path.realpath(path) for path in (*temporary, _SHARED_MEMORY)]
+        self._projects = [os.path.realpath(path) for path in projects]
+        self._above = {str(up) for each in self._projects for up in PurePath(each, "_").parents}
+        self._hosts = [split_address(entry) for entry in sandbox.hosts]
+        self._addresses: dict[str, set[str]] = {}
+
+    def may_write(self, path: str) -> bool:
+        """`path` is absolute, with its links resolved."""
+        if self.is_off or _HARMLESS.match(path):
+            return True
+        if any(is_within(_SQLITE_SIDECAR.sub("", path), each) for each in self._listed):
+            return True
+        return self._is_temporary(path) or self._is_cache_or_log(path)
+
+    def _is_temporary(self, path: str) -> bool:
+        """A project that lies in the temporary folder, as a CI checkout may, is not part of it."""
+        holders = [each for each in self._projects if is_within(path, each)]
+        return any(
+            is_within(path, folder) and all(is_within(folder, project) for project in holders)
+            for folder in self._temporary
+        )
+
+    def _is_cache_or_log(self, path: str) -> bool:
+        # The names of the folders that hold the project say nothing about a file.
+        above = max((each for each in self._above if is_within(path, each)), key=len, default="")
+        caches = os.environ.get("XDG_CACHE_HOME")
+        if caches and is_within(path, caches) and not is_within(above, caches):
+            return True
+        return bool(_CACHE_OR_LOG.search(path[len(above) :].replace(os.sep, "/")))
+
+    def may_reach(self, host: str, port: int | None) -> bool:
+        """`host` is a name or an address. A look-up may have no port."""
+        names = [name for name, at in self._hosts if port is None or at in ("*", str(port))]
+        host = host.lower().removeprefix("::ffff:")
+        return self.is_off or host in names or any(self._is_at(name, host) for name in names)
+
+    def _is_at(self, name: str, address: str) -> bool:
+        import socket
+
+        known = self._addresses.setdefault(name, set())
+        if address not in known and is_address(address):
+            with suppress(OSError, UnicodeError):
+                known.update(str(each[4][0]) for each in socket.getaddrinfo(name, None))
+        return address in known
+
+
+def listed_paths(given: Paths, start: str | os.PathLike[str] = ".") -> list[str]:
+    """The absolute paths of a `sandbox_paths` argument. Raises ConfigError."""
+    try:
+        paths = [given] if isinstance(given, str | os.PathLike) else given
+        return [os.path.abspath(os.path.join(start, os.path.expanduser(each))) for each in paths]
+    except TypeError:
+        raise ConfigError('sandbox_paths takes files and folders, as in ["out"].') from None
+
+
+def split_address(entry: str) -> tuple[str, str]:
+    host, _, port = entry.rpartition(":")
+    return host.strip("[]").lower(), port
+
+
+def join_address(host: str, port: object) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_address(host: str) -> bool:
+    return ":" in host or host.replace(".", "").isdigit()
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def resolved(path: str, *, follow: bool) -> str:
+    """The file that a call changes. Removing or renaming a link does not follow it."""
+    if _HARMLESS.match(path) and not path.startswith("/proc/"):
+        return path
+    folder, name = os.path.split(path.rstrip(os.sep) or path)
+    if follow or name in ("", ".", ".."):
+        return os.path.realpath(path)
+    return os.path.join(os.path.realpath(folder), name)
