@@ -117,7 +117,7 @@ def test_a_pull_that_fails_keeps_what_it_got_and_resumes(world):
 def test_a_source_that_cannot_be_read_says_why(world):
     service, project = world
     assert "answered 401. Check its keys" in pull(project, "another-key").err
-    assert "is not set" in pull(project, "").err
+    assert "a variable is not set" in pull(project, "").err
     stuck = {"data": [], "meta": {"cursor": "1"}, "items": [], "next_cursor": "1"}
     for answer, said in ((stuck, "not the next page"), ("<html>", "other than JSON")):
         service.trouble = lambda query, answer=answer: None if "name" in query else answer

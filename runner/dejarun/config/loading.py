@@ -109,7 +109,10 @@ class _Survey:
             self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
         self._warn_of_idle_matches(document, receivers)
-        self._secrets.update(filter(None, [settings.web.token, settings.web.admin_token]))
+        web = settings.web
+        self._secrets.update(filter(None, [web.token, web.admin_token, web.ingest_token]))
+        for source in settings.traces.sources:
+            self._secrets.add(source.secret_key if source.type == "langfuse" else source.api_key)
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
         written = document.root.written()
         deployment = Deployment(
@@ -137,6 +140,8 @@ class _Survey:
                 self._warnings.append(f'{message} Until then "{document.file.stem}" will not run.')
             elif consequence := _WITHOUT_ITS_VARIABLE.get(str(keys[0])):
                 self._warnings.append(f"{message} {consequence}")
+            elif keys[:2] == ("traces", "sources"):
+                self._warnings.append(f"{message} Until then this source is not pulled.")
             else:
                 self._problems.append(message)
         return bound
@@ -150,7 +155,12 @@ class _Survey:
         if "web" in unset:
             # The text "${NAME}" must never become the password.
             web = settings.web.model_copy(
-                update={"token": _UNKNOWABLE, "admin_token": None, "url": None}
+                update={
+                    "token": _UNKNOWABLE,
+                    "admin_token": None,
+                    "ingest_token": None,
+                    "url": None,
+                }
             )
             settings = settings.model_copy(update={"web": web})
         return settings

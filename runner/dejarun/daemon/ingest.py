@@ -90,7 +90,7 @@ class Ingest:
 
     def _admit(self, request: Request, media_type: str) -> None:
         token = (self._deployment().settings.web.ingest_token or "").strip()
-        if not token or "${" in token:  # the name of an unset variable is no secret
+        if not token:
             raise _Refused(404, "This daemon takes no OTLP. To turn it on, set web.ingest_token.")
         if not hmac.compare_digest(credentials(request.headers)[1], token.encode()):
             raise _Refused(401, "Give web.ingest_token as a bearer token.")
