@@ -66,6 +66,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
     change: str | None = None  # the id by which `accept` names what this run saw
     call: int | None = None  # the number of the trial's call that it is about
+    source: str | None = None  # of a canary: the tool, or the endpoint in it, that answered
     traces: tuple[str, ...] = ()  # the ids of a production run before the change, and one after
     date: datetime | None = None  # when what it warns of falls due, such as a sunset
     rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first

@@ -2,7 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from dejarun.canary import accepting
 from dejarun.canary.impact import assess
+from dejarun.jobs.runner import open_history
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 
@@ -51,6 +53,18 @@ class Watch(Project):
         self.findings = case["findings"]
         # A loaded machine can make any request slow.
         return case["status"], [item["code"] for item in self.findings if item["code"] != "slow"]
+
+    def plan(self, *findings):
+        """What accepting the changes behind these findings, or the last verdict's, would do."""
+        changes = [each["change"] for each in findings or self.findings if "change" in each]
+        deployment = self.load()
+        with open_history(deployment) as store:
+            return accepting.plan(deployment, store, "api", "one", changes)
+
+    def accept(self, *findings):
+        plan = self.plan(*findings)
+        assert accepting.apply(self.load(), plan)
+        return plan
 
     @property
     def baseline(self):

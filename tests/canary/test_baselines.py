@@ -8,6 +8,7 @@ from tests.support import REPO
 from tests.support.http import Response
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "baseline-1.json"
+SAMPLE_2 = SAMPLE.with_name("baseline-2.json")
 PARCEL = {"eta": "mañana", "owner": "mia@example.com", "legs": [{"km": 3, "note": None}]}
 
 
@@ -32,13 +33,46 @@ def test_no_baseline_is_an_error_that_names_the_command_and_only_a_warning_in_ch
     assert "no baseline" in checked.text
 
 
-def test_format_1_is_what_is_written_and_still_reads(api, watch):
+def test_format_2_is_what_is_written_and_format_1_still_reads(api, watch):
     env = {"CARRIER_URL": api.url}
     watch.start_with({"url": "${CARRIER_URL}/parcels/1", "same": ["eta"]}, env=env)
-    written, kept = (json.loads(file.read_bytes()) for file in (watch.baseline, SAMPLE))
+    written, kept = (json.loads(file.read_bytes()) for file in (watch.baseline, SAMPLE_2))
     assert written | {"latency_ms": 100} == kept
-    watch.baseline.write_bytes(SAMPLE.read_bytes())
-    assert watch.verdict(env) == ("pass", [])
+    for sample in (SAMPLE_2, SAMPLE):
+        watch.baseline.write_bytes(sample.read_bytes())
+        assert watch.verdict(env) == ("pass", [])
+    api.pages["/parcels/1"] = PARCEL | {"eta": "today"}
+    assert watch.verdict(env) == ("fail", ["value_changed"])
+    api.pages["/parcels/1"] = PARCEL
+    assert "changed" in watch.record(env=env).out.split()
+    assert "sample" not in watch.baseline.read_text()
+
+
+def test_a_shape_baseline_holds_no_value_but_those_pinned(api, case, watch):
+    api.pages["/parcels/1"] = {"to": "Ilse Varga", "legs": [{"km": 7351, "by": "road"}]}
+    watch.start_with(case | {"same": ["legs[*].by"]})
+    text = watch.baseline.read_text()
+    assert [word for word in ("Ilse", "7351", "road") if word in text] == ["road"]
+    watch.define(case | {"compare": "exact"})
+    assert watch.verdict() == ("error", ["baseline_outdated"])
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "status"),
+    [
+        ("redacted-1-secret", "USDC", "pass"),
+        ("pay in redacted-2-secret today", "pay in USDC today", "pass"),
+        ("pay in redacted-2-secret", "pay in USDC, or else", "fail"),
+        ("user1@redacted.example", "nobody", "fail"),
+    ],
+)
+def test_what_an_old_baseline_hid_fits_one_word(api, case, watch, stored, now, status):
+    api.pages["/parcels/1"] = {"note": now}
+    watch.start_with(case | {"compare": "exact"})
+    old = json.loads(watch.baseline.read_text()) | {"format": 1}
+    old["answer"]["sample"] = {"note": stored}
+    watch.baseline.write_text(json.dumps(old))
+    assert watch.verdict()[0] == status
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
@@ -89,11 +123,11 @@ def test_a_baseline_past_the_limit_is_refused_by_name(case, watch):
 
 def test_a_newer_baseline_is_refused_by_name_and_left_alone(case, watch):
     watch.start_with(case)
-    watch.baseline.write_text('{"format": 2}')
+    watch.baseline.write_text('{"format": 3}')
     assert watch.verdict() == ("error", ["baseline_unreadable"])
-    assert "one.json has format 2" in watch.findings[0]["message"]
+    assert "one.json has format 3" in watch.findings[0]["message"]
     assert watch.run("canary", "record").status == 3
-    assert watch.baseline.read_text() == '{"format": 2}'
+    assert watch.baseline.read_text() == '{"format": 3}'
 
 
 def test_recording_again_leaves_the_file_alone_when_only_values_moved(api, case, watch):
@@ -165,8 +199,8 @@ def test_editing_the_origin_is_a_notice_and_a_rotated_key_is_nothing(api, site, 
     [
         ("same: [$.etaa]", "matches nothing"),
         ("ignore: ['$.legs[*].kms']", "matches nothing"),
-        ("same: [$.owner]", "pins a redacted value"),
-        ("same: [$]", "pins a redacted value"),
+        ("same: [$.eta]", "To record its value"),
+        ("absent: [$.eta]", "is there in"),
         ("ignore: [$]", "nothing to compare"),
         ("same: ['$.a[']", "is not a path"),
         ("selector: 'a[['\n    compare: text", "not a CSS selector"),
@@ -182,6 +216,14 @@ def test_a_path_that_cannot_work_is_a_configuration_error(api, case, watch, keys
     assert (ran.status, api.requests) == (2, [])
     assert "canaries/api.yaml:4: " in ran.text
     assert words in ran.text
+
+
+@pytest.mark.parametrize("path", ["$.owner", "$"])
+def test_a_redacted_value_cannot_be_pinned(case, watch, path):
+    watch.define(case | {"same": [path]})
+    for command in (["canary", "record"], ["check"]):
+        ran = watch.run(*command)
+        assert ran.status == 2 and "pins a redacted value" in ran.text
 
 
 def test_any_name_gets_a_file_of_its_own_inside_the_folder(case, watch):

@@ -31,7 +31,8 @@ def test_a_break_names_the_command_that_accepts_it_and_only_that_changes_the_bas
     assert watch.findings[0]["path"] == "$.eta"
     assert watch.run("run").status == 1
     command = watch.findings[0]["remedy"].partition("dejarun ")[2].split()
-    assert "accepted: $.eta was removed" in watch.run(*command).out
+    assert command[:4] == ["alerts", "accept", "api/one", "--change"]
+    assert "accepted: $.eta was removed" in watch.record().out
     assert watch.verdict() == ("pass", [])
 
 
@@ -59,7 +60,8 @@ def test_a_break_names_the_command_that_accepts_it_and_only_that_changes_the_bas
 )
 def test_each_kind_of_refusal_has_its_code(changed, watch, reply, code):
     assert changed(PARCEL, reply) == ("fail", [code])
-    assert "dejarun canary record api --case one" in watch.findings[0]["remedy"]
+    is_another_answer = code == "media_type_changed" or (reply.status, reply.body) == (200, "")
+    assert ("accept" in watch.findings[0]) == is_another_answer
 
 
 @pytest.mark.parametrize(

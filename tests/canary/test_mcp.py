@@ -64,6 +64,12 @@ def test_every_page_is_listed_and_nothing_is_called(watch):
         ],
     )
     assert watch.findings[0]["detail"] == "- Be brief.\n+ Be long."
+    added = [*edited, tools[0] | {"name": "new one"}]
+    assert "tool_added" in verdict(tools=added)[1]
+    watch.accept(watch.findings[-1])
+    assert watch.verdict() == ("fail", ["parameter_retyped", "read_only_withdrawn", "tool_removed"])
+    watch.accept()
+    assert watch.verdict() == ("pass", [])
     assert "tools/call" not in (watch.root / "asked").read_text()
     watch.write("server.py", "raise SystemExit")
     assert watch.verdict() == ("fail", ["mcp_failed"])

@@ -182,7 +182,7 @@ def test_a_tools_redirects_are_judged_like_a_urls(depot, site, watch):
 
 def test_a_credential_that_only_the_tool_knows_stays_out_of_the_baseline(depot, watch):
     depot.pages["/whoami"] = lambda request: f"hi {request.headers['authorization'][7:]}"
-    watch.start_with({"tool": "shop:whoami"})
+    watch.start_with({"tool": "shop:whoami", "compare": "exact"})
     assert "hi redacted-1-secret" in watch.baseline.read_text()
 
 

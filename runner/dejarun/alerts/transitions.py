@@ -129,7 +129,7 @@ def _with_symptoms(incident: Incident, findings: list[Finding], now: datetime) -
 def _symptom(finding: Finding) -> str:
     """Not the message, nor a place in a list: those vary while the fault stays the same."""
     path = re.sub(r"\[\d+\]", "[*]", finding.path or "")
-    return f"{finding.code} {finding.cause or ''} {path}"
+    return f"{finding.code} {finding.cause or ''} {finding.source or ''}{path}"
 
 
 def _breaking(findings: Iterable[Finding]) -> list[Finding]:
@@ -162,6 +162,8 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
 def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
     if cut_short and case.status in ("error", "inconclusive"):  # stopping may be the cause
         return _UNKNOWN
+    if any(one.code == "nothing_observed" for one in case.findings):
+        return _UNKNOWN  # a quiet agent is no failure, and no recovery
     if case.status == "pass":
         return _PASSED
     return _Evidence(case.status, case.findings, case.old_evidence, case.impact, case.impact_detail)

@@ -91,6 +91,11 @@ class ProbeCase:
         return f"dejarun canary record {job} --case {shlex.quote(self.name)}"
 
     @property
+    def holds_no_sample(self) -> bool:
+        """Whether its baseline has only the shape and the pinned values."""
+        return self.spec.compare == "shape" and not self.spec.mcp
+
+    @property
     def same(self) -> list[JsonPath]:
         return [parse_path(path) for path in self.spec.same]
 
@@ -121,6 +126,8 @@ class ProbeCase:
     def described(self) -> str:
         """What it asks for, on one line. Not redacted."""
         spec, address = self.spec, re.sub("//[^/?#]*@", "//", self.address or "")
+        if spec.observe:
+            return f"the results of the tools of {spec.observe.agent}, in production"
         if spec.mcp:
             return f"MCP server {address or shlex.join(spec.mcp.command)}"
         return f"tool {spec.tool}" if spec.tool else f"{spec.method} {address}"
@@ -234,6 +241,8 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase
 def _default_name(job: Job[CanaryJob], index: int) -> str:
     # As written, so that no variable's value, password or query ends up in a name.
     written = job.written("cases", index)
+    if observed := job.spec.cases[index].observe:
+        return observed.agent
     written = written.get("mcp") or written
     if command := written.get("command"):
         return os.path.basename((command.split() if isinstance(command, str) else command)[0])

@@ -48,6 +48,12 @@ def recorded_endpoint(call: Call) -> Endpoint | None:
         return None
 
 
+def split_source(source: str) -> tuple[str, str | None]:
+    """The tool and any endpoint in it, from "track" or "track: GET /parcels/{id}"."""
+    found = re.fullmatch(r"(.+?): ([A-Z]+ /.*)", source, re.DOTALL)
+    return (found[1], found[2]) if found else (source, None)
+
+
 def is_call_of(tool: str, call: Call) -> bool:
     """By name too, since a tool may be imported from elsewhere than where it is defined."""
     name = re.split("[:.]", tool)[-1]

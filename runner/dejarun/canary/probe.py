@@ -59,9 +59,13 @@ class Prober:
         try:
             self._login.run()
         except CaseAborted as stop:
-            redactor = CaseRedactor(None, self._deployment)
-            redactor.learn_sent(Sample(sent=self._session()))
-            raise CaseAborted(redactor.finding(stop.finding), stop.status) from None
+            raise CaseAborted(self.redactor().finding(stop.finding), stop.status) from None
+
+    def redactor(self) -> CaseRedactor:
+        """For what belongs to no one case."""
+        redactor = CaseRedactor(None, self._deployment)
+        redactor.learn_sent(Sample(sent=self._session()))
+        return redactor
 
     def _session(self) -> list[Sent]:
         """The credentials of this run, which any answer may echo."""

@@ -18,7 +18,7 @@ from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.net.client import basic_credentials
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import VERSION, Rules, is_credential_name
+from dejarun.redaction.rules import Rules, is_credential_name
 from dejarun.results import Finding
 from dejarun.text import map_strings, printable, shorten
 
@@ -29,20 +29,11 @@ _SHORTEST_CREDENTIAL = 6
 class CaseRedactor:
     """Redacts what one case stores and shows, knowing the credentials that it sent."""
 
-    def __init__(
-        self, case: ProbeCase | None, deployment: Deployment, version: int = VERSION
-    ) -> None:
+    def __init__(self, case: ProbeCase | None, deployment: Deployment) -> None:
         """Without a case, it is for a job's login."""
         self._case = case
         self._deployment = deployment
-        self._version = version
         self._sent: list[Sent] = []
-
-    def under_first_rules(self) -> "CaseRedactor":
-        """To tell whether an older baseline differs only in redaction. Its output is not shown."""
-        older = CaseRedactor(self._case, self._deployment, version=1)
-        older._sent = self._sent
-        return older
 
     def learn_sent(self, sample: Sample) -> None:
         if sample.sent:
@@ -51,10 +42,17 @@ class CaseRedactor:
 
     def request(self) -> Any:
         """The same before a tool has run as after, since it is compared before."""
-        return self._fresh([]).value(_sorted(self._case and self._case.request))
+        return self._fresh([], personal=False).value(_sorted(self._case and self._case.request))
 
     def value(self, value: Any) -> Any:
-        """Equal values come out equal, whatever their key order and whatever came before."""
+        """Hides secrets. Equal values come out equal, whatever their key order.
+
+        Personal data stays, since all names have the same stand-in and would compare equal.
+        """
+        return self._fresh(self._sent, personal=False).value(_sorted(value))
+
+    def anonymous(self, value: Any) -> Any:
+        """As `value`, and hides personal data too."""
         return self._fresh(self._sent).value(_sorted(value))
 
     def strings(self, value: Any) -> Any:
@@ -75,6 +73,7 @@ class CaseRedactor:
             finding,
             message=" ".join((clean(finding.message, 500) or "").split("\n")),
             path=clean(finding.path, 300),
+            source=clean(finding.source, 300),
             detail=clean(finding.detail, 10_000),
         )
 
@@ -82,12 +81,10 @@ class CaseRedactor:
     def _shared(self) -> Redactor:
         return self._fresh(self._sent)
 
-    def _fresh(self, sent: list[Sent]) -> Redactor:
+    def _fresh(self, sent: list[Sent], personal: bool = True) -> Redactor:
         captured = [secret for request in sent for secret in request.secrets]
-        redactor, own = (
-            DeploymentRedactor(self._deployment, captured, self._version),
-            Sent("", [], None),
-        )
+        redactor = DeploymentRedactor(self._deployment, captured, personal=personal)
+        own = Sent("", [], None)
         if case := self._case:
             spec = case.spec
             own = Sent(

@@ -3,9 +3,19 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from dejarun.canary.baseline.compare import blanked, present_at, shape_of
-from dejarun.canary.baseline.file import Baseline, Expected, read_baseline
+from dejarun.canary.baseline.compare import present_at
+from dejarun.canary.baseline.file import (
+    Baseline,
+    Expected,
+    outdated,
+    read_baseline,
+    read_observed,
+    shape_of,
+)
+from dejarun.canary.baseline.shape import covers
+from dejarun.canary.baseline.values import as_once_redacted, pins
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict
 from dejarun.canary.login import login_problems
@@ -18,7 +28,7 @@ from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.yaml.document import shown
 from dejarun.diff import changes, describe_changes
-from dejarun.paths import JsonPath, select
+from dejarun.paths import JsonPath, format_path, select
 from dejarun.redaction.redactor import holds_stand_in
 
 
@@ -34,7 +44,9 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> JobReview:
     found = JobReview(problems(job))
     for case in cases_of(job):
         try:
-            if not job.awaits_a_variable("cases", case.index):
+            if case.spec.observe:
+                read_observed(case)
+            elif not job.awaits_a_variable("cases", case.index):
                 recorded_call(case)
                 sound_baseline(case, CaseRedactor(case, deployment))
             elif read_baseline(case) is None:
@@ -56,7 +68,7 @@ def problems(job: Job[CanaryJob]) -> list[str]:
         if job.awaits_a_variable("cases", case.index):
             continue
         found += spec_problems(case)
-        if case.spec.same or case.spec.ignore or case.spec.absent:
+        if (case.spec.same or case.spec.ignore or case.spec.absent) and not case.spec.observe:
             with suppress(CaseAborted):  # that spoils only its own case
                 if baseline := read_baseline(case):
                     found += path_problems(case, baseline)
@@ -82,7 +94,9 @@ def spec_problems(case: ProbeCase) -> Iterator[str]:
             yield f"{case.place('ignore_text', index)}: {error}"
 
 
-def path_problems(case: ProbeCase, baseline: Baseline) -> Iterator[str]:
+def path_problems(case: ProbeCase, baseline: Baseline, value: Any = None) -> Iterator[str]:
+    """`value` is the answer that the baseline was just learned from, if it was."""
+
     def problem(key: str, index: int, what: str) -> str:
         return f'{case.place(key, index)}: "{getattr(case.spec, key)[index]}" {what}'
 
@@ -93,21 +107,24 @@ def path_problems(case: ProbeCase, baseline: Baseline) -> Iterator[str]:
         )
 
     answer = baseline.answer
+    pinned = answer.pinned if case.holds_no_sample else pins(case, answer.sample)
     for index, path in enumerate(case.same):
-        sample = blanked(answer.sample, case.ignore) if answer.body in DATA else None
-        values = [value for _, value in select(sample, path)]
-        if not values or sample is None:
+        values = pinned.get(format_path(path))
+        if not values and case.holds_no_sample and _reaches(case, answer, path):
+            remedy = f"To record its value, run: {case.command}"
+            yield problem("same", index, f"has no value in {shown(case.file)}. {remedy}")
+        elif not values or answer.body not in DATA:
             yield problem("same", index, nothing())
-        elif "(ignored)" in values:
+        elif "(ignored)" in values or any(covers(x, path[: len(x)]) for x in case.ignore if x):
             remedy = f'Take it out of "ignore", then run: {case.command}'
             yield problem("same", index, f"pins an ignored value. {remedy}")
-        elif holds_stand_in([values]):
+        elif holds_stand_in([values]) and not answer.hashes:
             remedy = "Pin something else, or list the value under redact.allow and record again."
             yield problem("same", index, f"pins a redacted value, so it cannot be held. {remedy}")
     for index, path in enumerate(case.absent):
         if answer.body not in DATA:
             yield problem("absent", index, "needs an answer that is JSON or XML. Take it out.")
-        elif present_at(answer.sample, path):
+        elif present_at(value or answer.sample, path) or _always_has_a_value(case, answer, path):
             remedy = f"Take it out, or once the field is gone, run: {case.command}"
             yield problem("absent", index, f"is there in {shown(case.file)}. {remedy}")
     for index, path in enumerate(case.ignore):
@@ -124,24 +141,33 @@ def _reaches(case: ProbeCase, expected: Expected, path: JsonPath) -> bool:
     return any(select(expected.sample, path)) or shape_of(case, expected).reaches(path)
 
 
+def _always_has_a_value(case: ProbeCase, expected: Expected, path: JsonPath) -> bool:
+    shape = shape_of(case, expected).at(path)
+    if shape is None or shape.optional or "null" in shape.types:
+        return False
+    return bool(
+        expected.body == "xml" or shape.fields or shape.each or shape.types - {"array", "object"}
+    )
+
+
 def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
     """Raises CaseAborted."""
     baseline = read_baseline(case)
     if baseline is None:
         raise _no_baseline(case)
-    if (
-        case.request != baseline.request
-        and (request := redactor.request()) != baseline.request
-        and redactor.under_first_rules().request() != baseline.request
-    ):
+    request = baseline.request if case.request == baseline.request else redactor.request()
+    if baseline.format == 1:
+        request = as_once_redacted(baseline.request, case.request, request)
+    if request != baseline.request:
         edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
         message = f"the baseline is of another request ({edits})"
-        raise _outdated(case, message)
+        raise outdated(case, message)
     answer = baseline.answer
-    if case.spec.compare == "exact" and answer.body in ("text", "bytes") and answer.sample is None:
-        raise _outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
+    has_no_value = answer.body == "empty" or "null" in answer.shape.get("$", "")
+    if case.spec.compare == "exact" and answer.sample is None and not has_no_value:
+        raise outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
     if set(baseline.ignored_text) - set(case.spec.ignore_text):
-        raise _outdated(case, "the baseline lacks text that the case no longer ignores")
+        raise outdated(case, "the baseline lacks text that the case no longer ignores")
     return baseline
 
 
@@ -151,10 +177,6 @@ def sound_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
     for expected in (baseline.answer, *baseline.http.values()):
         shape_of(case, expected)
     return baseline
-
-
-def _outdated(case: ProbeCase, message: str) -> CaseAborted:
-    return no_verdict("error", "baseline_outdated", message, f"Record it again: {case.command}")
 
 
 def _no_baseline(case: ProbeCase) -> CaseAborted:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dejarun.config.deployment import Deployment
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import VERSION, rules_from
+from dejarun.redaction.rules import rules_from
 from dejarun.results import JobResult, TrialResult
 from dejarun.trace.rewrite import remove_known
 
@@ -21,9 +21,9 @@ class DeploymentRedactor(Redactor):
     """
 
     def __init__(
-        self, deployment: Deployment, also: Iterable[str] = (), version: int = VERSION
+        self, deployment: Deployment, also: Iterable[str] = (), *, personal: bool = True
     ) -> None:
-        super().__init__(rules_from(deployment.settings.redact.model_dump(), version=version))
+        super().__init__(rules_from(deployment.settings.redact.model_dump()))
         self._lock = Lock()
         self._secrets = (*deployment.secrets, *also)
         for secret in self._secrets:

@@ -7,13 +7,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.compare import compare
-from dejarun.canary.baseline.file import Baseline, NewerFormat, write_baseline
+from dejarun.canary.baseline.compare import compare, without_echoes
+from dejarun.canary.baseline.file import Baseline, NewerFormat, as_text, write_baseline
 from dejarun.canary.baseline.learn import blind_spots, learn_baseline, refuse_errors, widened
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.login import login_problems
+from dejarun.canary.observed import record_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample
@@ -64,6 +65,10 @@ def record_cases(
     def record_one(case: ProbeCase) -> RecordedBaseline:
         redactor = CaseRedactor(case, deployment)
         try:
+            if case.spec.observe:
+                action, accepted, remarks = record_observed(case, deployment)
+                status: Status = "inconclusive" if action == "refused" else "pass"
+                return RecordedBaseline(case.name, case.file, action, remarks, accepted, [], status)
             return _record(case, prober, redactor, options)
         except CaseAborted as stop:
             findings = [redactor.finding(stop.finding)]
@@ -124,15 +129,16 @@ def _record(
         changes = [item for item in compare(case, old, last, redactor) if item not in last.warnings]
         changes = changes if old.reads_xml or not new.reads_xml else []  # only the reading is new
         new = widened(case, old, new) if options.add else new
-        outcome.accepted = [redactor.finding(finding) for finding in changes]
-        holds_secret = redactor.value(old.answer.sample) != old.answer.sample  # by today's rules
-        is_new = changes or holds_secret or _differs(case, old, new)
+        outcome.accepted = [redactor.finding(finding) for finding in without_echoes(changes)]
+        is_new = changes or replace(new, latency_ms=old.latency_ms) != old
         outcome.action = "changed" if is_new else "unchanged"
     if outcome.action != "unchanged":
-        write_baseline(case.file, new)
+        write_baseline(case.file, as_text(new))
     remarks = dict.fromkeys([*blind_spots(case, new, samples), *samples[-1].warnings])
     outcome.findings = [redactor.finding(finding) for finding in remarks]
-    outcome.problems = list(path_problems(case, new))
+    outcome.problems = list(
+        path_problems(case, new, samples[-1].answer and samples[-1].answer.value)
+    )
     return outcome
 
 
@@ -143,12 +149,3 @@ def _former(case: ProbeCase, redactor: CaseRedactor) -> Baseline | None:
         raise
     except CaseAborted:
         return None
-
-
-def _differs(case: ProbeCase, old: Baseline, new: Baseline) -> bool:
-    """Values that are free to change are no reason to rewrite a file under version control."""
-    if replace(new, latency_ms=old.latency_ms, answer=old.answer) != old:
-        return True
-    if case.spec.compare != "shape" or case.spec.mcp or any(path_problems(case, old)):
-        return new.answer != old.answer
-    return replace(new.answer, sample=old.answer.sample) != old.answer

@@ -1,14 +1,25 @@
 """Compare a sample with its baseline."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.file import Baseline, Expected, unreadable
+from dejarun.canary.baseline.file import Baseline, Expected, outdated, shape_of, unreadable
 from dejarun.canary.baseline.listing import compare_listings, is_listing
-from dejarun.canary.baseline.shape import Shape, compare_shape, compare_xml, has_fields, read_shape
+from dejarun.canary.baseline.shape import (
+    compare_shape,
+    compare_xml,
+    has_fields,
+    type_of,
+)
+from dejarun.canary.baseline.values import (
+    as_once_redacted,
+    blanked,
+    digest,
+    value_changes,
+    with_stand_ins,
+)
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.redaction import CaseRedactor
@@ -23,7 +34,7 @@ from dejarun.canary.response.signals import (
     sign_in_page,
     status_finding,
 )
-from dejarun.diff import ABSENT, Change, brief, changes
+from dejarun.diff import ABSENT, Change, brief
 from dejarun.paths import JsonPath, format_path, parse_path, select, without
 from dejarun.results import Finding
 
@@ -45,7 +56,7 @@ def compare(
 ) -> list[Finding]:
     found: list[Finding] = []
     if sample.answer and case.spec.mcp:
-        found += _listing(case, baseline.answer.sample, sample.answer.value, redactor)
+        found += _listing(case, baseline, sample.answer.value, redactor)
     elif sample.answer:
         expected = baseline.answer
         if sample.answer.is_html and case.spec.url and SIGN_IN_PATH.fullmatch(case.url.path):
@@ -58,14 +69,17 @@ def compare(
             found = _with_failures(case, baseline.answer, [sample.answer], found)
         found += _latency(baseline.latency_ms, sample.seconds * 1000)
     found += _origin(baseline.origin, case.literal_origin, redactor)
-    inside = list(_exchanges(case, baseline, sample, redactor))
-    # What a tool passes on from its HTTP is one change, and its endpoint is the place to name.
-    told = {_gist(finding) for finding in inside if finding.path}
-    found = [finding for finding in found if _gist(finding) not in told]
+    inside = _exchanges(case, baseline, sample, redactor)
     if not baseline.reads_xml and sample.answer and sample.answer.is_xml:
         message = "the baseline is from before XML was parsed, and sees less of it"
         found.append(notice("little_to_compare", message, f"Record it again: {case.command}"))
     return [*found, *inside, *_terms(baseline, sample, redactor), *sample.warnings]
+
+
+def without_echoes(findings: list[Finding], tool: str | None = None) -> list[Finding]:
+    """What a tool passes on from its HTTP is one change, and its endpoint is the place to name."""
+    told = {_gist(finding) for finding in findings if finding.path and finding.source != tool}
+    return [x for x in findings if x.source != tool or not told or _gist(x) not in told]
 
 
 def _gist(finding: Finding) -> tuple[str, JsonPath]:
@@ -73,10 +87,13 @@ def _gist(finding: Finding) -> tuple[str, JsonPath]:
     return finding.code, tuple(named[-1:])
 
 
-def _listing(case: ProbeCase, known: Any, live: Any, redactor: CaseRedactor) -> list[Finding]:
-    if not is_listing(known):
+def _listing(
+    case: ProbeCase, baseline: Baseline, raw: Any, redactor: CaseRedactor
+) -> list[Finding]:
+    if not is_listing(known := baseline.answer.sample):
         raise unreadable(case, '"sample" should hold "tools" and "prompts"')
-    live = redactor.strings(live)
+    live = redactor.strings(raw)
+    live = as_once_redacted(known, raw, live) if baseline.format == 1 else live
     for path in case.ignore:
         known, live = without(known, path), without(live, path)
     return list(compare_listings(known, live))
@@ -108,13 +125,6 @@ def _with_failures(
 def present_at(value: Any, path: JsonPath) -> bool:
     """Null, and an empty list or object, count as absent."""
     return any(found not in (None, [], {}) for _, found in select(value, path))
-
-
-def shape_of(case: ProbeCase, expected: Expected) -> Shape:
-    try:
-        return read_shape(expected.shape)
-    except ValueError as error:
-        raise unreadable(case, str(error)) from None
 
 
 def _responses(
@@ -161,7 +171,7 @@ def _values(
         if mode == "shape":
             yield from _shapes(case, expected, [answer], redactor)
         if mode == "exact" or case.spec.same:
-            yield from _pinned(case, expected.sample, answer.value, redactor)
+            yield from _pinned(case, baseline, answer.value, redactor)
     elif mode == "shape":
         return
     elif answer.kind == "text":
@@ -196,20 +206,22 @@ def _shapes(
 def _illustrated(
     finding: Finding, expected: Expected, values: list[Any], redactor: CaseRedactor
 ) -> Finding:
-    """With the field as it was and as it is."""
+    """Adds the type that the field had, and the value that it has."""
     if finding.severity != "breaking":
         return finding
     place = finding.path or "$"
     path = parse_path(place)
-    was = [value for _, value in select(expected.sample, path)][:1]
-    lines = [f"- {place}: {brief(was[0]) if was else expected.shape.get(place, '…')}"]
+    was = expected.shape.get(place, "…")
+    lines = [f"- {place}: {was}"]
     if finding.code == "now_null":
         lines.append(f"+ {place}: null")
     elif finding.code == "type_changed":
         there = (value for _, value in select(values, (..., *path)) if value is not None)
-        now = max(there, key=lambda value: not was or type(value) is not type(was[0]))
+        now = max(there, key=lambda value: type_of(value) not in was)
         name = next((step for step in reversed(path) if isinstance(step, str)), "")
-        (shown,) = redactor.value({name: now}).values()  # under its name, which may make it secret
+        (shown,) = redactor.anonymous(
+            {name: now}
+        ).values()  # under its name, which may make it secret
         lines.append(f"+ {place}: {brief(shown)}")
     return replace(finding, detail="\n".join(lines))
 
@@ -221,11 +233,22 @@ def _text(
     if not isinstance(known, list) or not all(isinstance(line, str) for line in known):
         raise unreadable(case, '"sample" should be a list of lines')
     added = [item for item in case.spec.ignore_text if item not in baseline.ignored_text]
+    if added and baseline.answer.hashes:
+        raise outdated(
+            case, "the baseline hides personal data in text that the case may now ignore"
+        )
     known = less_patterns(known, added)
     alike = list.__eq__ if case.spec.compare == "exact" else same_words
-    if alike(known, lines) or alike(known, shown := redacted_lines(lines, redactor)):
+    if alike(known, lines):
         return
-    if not alike(known, redacted_lines(lines, redactor.under_first_rules())):
+    shown = redacted_lines(lines, redactor)
+    if baseline.format == 1:
+        shown = as_once_redacted(known, lines, shown)
+    if alike(known, shown) or baseline.answer.hashes.get("$") == text_digest(case, shown):
+        return
+    if baseline.format > 1 and alike(known, shown := anonymous_lines(shown, redactor)):
+        yield breaking("text_changed", "personal data in the text changed, such as a phone number")
+    else:
         yield breaking("text_changed", "the text changed", detail=describe_edit(known, shown))
 
 
@@ -234,78 +257,49 @@ def redacted_lines(lines: list[str], redactor: CaseRedactor) -> list[str]:
     return str(redactor.value("\n".join(lines))).split("\n") if lines else []
 
 
-def _pinned(case: ProbeCase, sample: Any, value: Any, redactor: CaseRedactor) -> list[Finding]:
+def anonymous_lines(lines: list[str], redactor: CaseRedactor) -> list[str]:
+    return str(redactor.anonymous("\n".join(lines))).split("\n") if lines else []
+
+
+def text_digest(case: ProbeCase, lines: list[str]) -> str:
+    return digest(lines if case.spec.compare == "exact" else " ".join(lines))
+
+
+def _pinned(case: ProbeCase, baseline: Baseline, raw: Any, redactor: CaseRedactor) -> list[Finding]:
+    expected, is_exact = baseline.answer, case.spec.compare == "exact"
+    fixed = expected.sample if is_exact else expected.pinned
     # A difference may be only the baseline's redaction, and is never shown without it.
-    if not value_changes(case, sample, value):
+    if not value_changes(case, fixed, raw):
         return []
-    value = blanked(value, case.ignore)
-    found = value_changes(case, sample, redactor.value(value))
-    if found and not value_changes(case, sample, redactor.under_first_rules().value(value)):
-        return []
-    return [_changed(change) for change in found]
+    value = redactor.value(raw := blanked(raw, case.ignore))
+    if not is_exact:
+        return [_changed(change) for change in value_changes(case, fixed, value)]
+    if baseline.format == 1:
+        now = as_once_redacted(fixed, raw, value)
+    else:
+        now = with_stand_ins(value, fixed, expected.hashes)
+    found = value_changes(case, fixed, now)
+    anonymous = redactor.anonymous(value) if found else None
+    for path in case.ignore:
+        anonymous = without(anonymous, path)
+    return [_changed(_without_people(change, anonymous)) for change in found]
 
 
-def value_changes(case: ProbeCase, before: Any, after: Any) -> list[Change]:
-    """Among the values that the case holds fixed."""
-    if case.spec.compare == "exact":
-        for path in case.ignore:
-            before, after = without(before, path), without(after, path)
-        return list(changes(_whole(before), _whole(after)))
-    found: list[Change] = []
-    for path in case.same:
-        old, new = (_at(value, path, case.ignore) for value in (before, after))
-        if ... not in path:
-            was, now = (_whole(side[0]) if side else ABSENT for side in (old, new))
-            found += changes(was, now, path)
-        elif (new or not _is_emptied(after, path)) and _distinct(old) != _distinct(new):
-            found.append(Change(path, _distinct(old), _distinct(new)))
-    return found
-
-
-def _at(value: Any, path: JsonPath, ignore: list[JsonPath]) -> list[Any]:
-    return [found for _, found in select(blanked(value, ignore), path)]
-
-
-def _is_emptied(value: Any, path: JsonPath) -> bool:
-    stars = [index for index, step in enumerate(path) if step is ...]
-    return not any(True for _ in select(value, path[: stars[-1] + 1]))
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    """Neither the order nor the number of items counts."""
-    texts = {json.dumps(_whole(value), sort_keys=True) for value in values}
-    return [json.loads(text) for text in sorted(texts)]
-
-
-def _whole(value: Any) -> Any:
-    """1.0 as 1, since JSON has one kind of number."""
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_whole(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def blanked(value: Any, paths: list[JsonPath]) -> Any:
-    """Ignored values give way to a word, so that they are neither stored nor cause churn."""
-    for path in paths:
-        value = _blank(value, path)
-    return value
-
-
-def _blank(value: Any, path: JsonPath) -> Any:
-    if not path:
-        return "(ignored)"
-    places = list(select(value, path[:1]))
-    copy = value.copy() if places else value
-    for (key,), item in places:
-        copy[key] = _blank(item, path[1:])
-    return copy
+def _without_people(change: Change, anonymous: Any) -> Change:
+    """Its path is cut short where a key is itself personal."""
+    path = change.path
+    if change.after is ABSENT:
+        return change
+    while not (there := [value for _, value in select(anonymous, path)]):
+        path = path[:-1]
+    return Change(path, change.before if path == change.path else there[0], there[0])
 
 
 def _changed(change: Change) -> Finding:
     place = format_path(change.path)
     message = f"{place} changed from {brief(change.before)} to {brief(change.after)}"
+    if brief(change.before, 10**6) == brief(change.after, 10**6):
+        message = f"{place} changed; it is personal data, so it is not shown"
     is_long = "…" in message
     return breaking(
         "value_changed", message, path=place, detail=change.describe() if is_long else None
@@ -328,10 +322,16 @@ def _exchanges(
         else:
             found = [notice("requests_changed", "the tool did not ask for this before")]
             found += filter(None, map(refusal, answers))
-        yield from (replace(item, message=f"{endpoint}: {item.message}") for item in found)
+        yield from (at_source(item, endpoint) for item in found)
     if sample.answer:
         for endpoint in sorted(baseline.http.keys() - asked):
-            yield notice("requests_changed", f"{endpoint}: the tool no longer asks for this")
+            yield at_source(
+                notice("requests_changed", "the tool no longer asks for this"), endpoint
+            )
+
+
+def at_source(finding: Finding, source: str) -> Finding:
+    return replace(finding, message=f"{source}: {finding.message}", source=source)
 
 
 def _origin(was: str | None, now: str | None, redactor: CaseRedactor) -> Iterator[Finding]:

@@ -3,21 +3,27 @@
 import json
 import os
 import re
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from dejarun.canary.baseline.shape import Shape, read_shape
+from dejarun.canary.baseline.values import pins
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
-from dejarun.canary.response.model import BodyKind
+from dejarun.canary.response.model import DATA, BodyKind
+from dejarun.canary.response.signals import failures_in
 from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
 from dejarun.files import write_atomically
 from dejarun.text import shorten
 from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 
-FORMAT = 1
+T = TypeVar("T")
+
+FORMAT = 2
 _MAX_BYTES = 64 * 2**20
 _TOO_LARGE = f"it is over the limit of {_MAX_BYTES // 2**20} MiB or {MAX_TRACE_ITEMS:,} items"
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
@@ -33,7 +39,10 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     looks_like_error: bool = False  # recorded with --force
     failures: list[str] = []  # keys, such as "errors", that reported one when it was recorded
     shape: dict[str, str] = {}
-    sample: Any = None  # a JSON value, lines of text, or the SHA-256 of other bytes
+    pinned: dict[str, list[Any]] = {}  # under `shape`: the values at each path of `same`
+    # Under `exact` and `text`: a JSON value, lines of text, or the SHA-256 of other bytes.
+    sample: Any = None
+    hashes: dict[str, str] = {}  # by path: of the personal data that the sample hides
 
 
 class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,18 +61,76 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     http: dict[str, Expected] = {}  # what a tool asked for on the way, by endpoint
 
 
+class RunStamp(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A production run, and the versions of our own code in it."""
+
+    id: str
+    started: Annotated[datetime, msgspec.Meta(tz=True)]
+    release: str | None = None
+    schema: str | None = None  # the tool's hash
+
+
+class Watched(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """What the results of one tool, or of one endpoint inside it, were like in production."""
+
+    shape: dict[str, str]  # only the paths that every result had
+    may_be_empty: bool = False  # some results were {}
+    calls: int
+    failed: int  # of those calls
+    last_run: RunStamp  # the newest that it was learned from
+
+
+class ObservedBaseline(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The contents of an observed canary's baseline file."""
+
+    format: int = FORMAT
+    agent: str
+    tools: dict[str, Watched]
+
+
 class NewerFormat(CaseAborted):
     """A baseline that a later release wrote. It is never overwritten."""
 
 
 def read_baseline(case: ProbeCase) -> Baseline | None:
     """Raises CaseAborted."""
+    baseline = _read(case, Baseline)
+    if baseline and case.holds_no_sample and baseline.answer.sample is not None:
+        # It is of format 1, or was recorded for `exact`.
+        answer, sample = baseline.answer, baseline.answer.sample
+        answer.failures = sorted({*answer.failures, *failures_in(sample)})
+        answer.pinned, answer.sample = pins(case, sample) if answer.body in DATA else {}, None
+        answer.pinned = {} if answer.hashes else answer.pinned  # they may be stand-ins
+        answer.hashes, baseline.format = {}, 1  # so that recording writes it again
+    return baseline
+
+
+def read_observed(case: ProbeCase) -> ObservedBaseline:
+    """Without a file, it watches nothing. Raises CaseAborted."""
+    assert case.spec.observe
+    agent = case.spec.observe.agent
+    baseline = _read(case, ObservedBaseline) or ObservedBaseline(agent=agent, tools={})
+    if baseline.agent != agent:
+        raise outdated(case, f'the baseline is of another agent, "{baseline.agent}"')
+    for watched in baseline.tools.values():
+        shape_of(case, watched)
+    return baseline
+
+
+def shape_of(case: ProbeCase, expected: Expected | Watched) -> Shape:
+    try:
+        return read_shape(expected.shape)
+    except ValueError as error:
+        raise unreadable(case, str(error)) from None
+
+
+def _read(case: ProbeCase, kind: type[T]) -> T | None:
     try:
         with case.file.open("rb") as file:
             data = file.read() if os.fstat(file.fileno()).st_size <= _MAX_BYTES else None
         if data is None or _is_too_large(data):
             raise ValueError(_TOO_LARGE)
-        return _parse(data.decode(json.detect_encoding(data)), case)
+        return msgspec.convert(_parse(data.decode(json.detect_encoding(data)), case), kind)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -78,7 +145,7 @@ def _is_too_large(data: bytes) -> bool:
     return len(data) > _MAX_BYTES or holds_over(data, MAX_TRACE_ITEMS)
 
 
-def _parse(text: str, case: ProbeCase) -> Baseline:
+def _parse(text: str, case: ProbeCase) -> Any:
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             _refuse_repeated_keys(text)
@@ -89,9 +156,9 @@ def _parse(text: str, case: ProbeCase) -> Baseline:
     if isinstance(version, int) and version > FORMAT:
         message = f"{shown(case.file)} has format {version}; this dejarun reads {FORMAT}"
         raise NewerFormat(notice("baseline_unreadable", message, "Upgrade dejarun."), "error")
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise ValueError(f'it does not hold "format": {FORMAT}')
-    return msgspec.convert(content, Baseline)
+    return content
 
 
 def _refuse_repeated_keys(text: str) -> None:
@@ -115,10 +182,18 @@ def unreadable(case: ProbeCase, reason: str | None) -> CaseAborted:
     return no_verdict("error", "baseline_unreadable", message, remedy)
 
 
-def write_baseline(file: Path, baseline: Baseline) -> None:
+def outdated(case: ProbeCase, message: str) -> CaseAborted:
+    return no_verdict("error", "baseline_outdated", message, f"Record it again: {case.command}")
+
+
+def as_text(baseline: Baseline | ObservedBaseline) -> str:
     text = json.dumps(msgspec.to_builtins(baseline), indent=2, ensure_ascii=False) + "\n"
     # A lone surrogate comes out as the escape that JSON has for it.
-    data = text.encode(errors="backslashreplace")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def write_baseline(file: Path, text: str) -> None:
+    data = text.encode()
     if _is_too_large(data):
         raise ConfigError(f"{shown(file)} cannot be written: {_TOO_LARGE}. Watch a smaller answer.")
     try:

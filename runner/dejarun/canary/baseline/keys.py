@@ -26,13 +26,16 @@ _NUMBERED_NAME = re.compile(
       (?:.*[_-])?
       (?:(?:address|addr|line|street|phone|sha|md|crc|ipv|iso|utf|base|http|tls|oauth|alpha|level
            |tier|top|last|load|avg|option|field|col|column|ec|pm|co|no|so)[_-]?\d[\d_]*
-        | [hopsvxyz]\d\d?
+        | q[1-4] | [hopsvxyz]\d\d?
         | \d+(?:[smhdwyxp]|ms|min|xx|x\d+))
     | addressLine\d
     """,
     re.VERBOSE,
 )
-_CODE = re.compile(r"[A-Z]{2,5}")
+_CURRENCY = re.compile(
+    "USD|EUR|JPY|GBP|CNY|AUD|CAD|CHF|HKD|SGD|SEK|KRW|NOK|NZD|INR|MXN|TWD|ZAR|BRL|DKK|PLN|THB|ILS"
+    "|IDR|CZK|AED|TRY|HUF|CLP|SAR|PHP|MYR|COP|RUB|RON|BTC|ETH"
+)
 
 
 def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
@@ -45,7 +48,7 @@ def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
     values = [value for item in objects for key, value in item.items() if key in keys]
     if len({_kind(value) for value in values if value is not None}) > 1:
         return certain
-    if all(map(_may_be_id, rest)) or _is_table(keys, values) or _is_scattered(objects, keys):
+    if all(map(_may_be_id, rest)) or _are_currencies(keys) or _is_scattered(objects, keys):
         return keys
     return certain
 
@@ -60,18 +63,17 @@ def is_id(key: str) -> bool:
 
 
 def _may_be_id(key: str) -> bool:
-    if not any(map(str.isdigit, key)) or _NUMBERED_NAME.fullmatch(key):
+    name = key.lower() if re.fullmatch(r"[A-Z_]+\d\d?", key) else key  # ADDR1, but not SO-1001
+    if not any(map(str.isdigit, key)) or _NUMBERED_NAME.fullmatch(name):
         return False
     return key[-1].isdigit() or not _WORD.search(key) or bool(re.search(r"\d{3}", key))
 
 
-def _is_table(keys: set[str], values: list[Any]) -> bool:
-    """Currency codes, tickers, or more entries of one form than anyone names by hand."""
-    if len(keys) >= 3 and all(map(_CODE.fullmatch, keys)):
-        return not isinstance(values[0], str) or len({len(key) for key in keys}) == 1
-    if len(keys) >= 12 and all(isinstance(value, dict) and value for value in values):
-        return len({frozenset(value) for value in values}) == 1
-    return len(keys) >= 100
+def _are_currencies(keys: set[str]) -> bool:
+    """Such codes are ids, though they look like a record's names, such as QTY, SUM and VAT."""
+    known = sum(bool(_CURRENCY.fullmatch(key)) for key in keys)
+    is_table = len(keys) >= 3 and all(len(key) <= 4 and key.isupper() for key in keys)
+    return is_table and 2 * known > min(len(keys), 20)
 
 
 def _is_scattered(objects: list[dict[str, Any]], keys: set[str]) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dejarun.canary.baseline.compare import (
-    blanked,
+    anonymous_lines,
     redacted_lines,
     robots_lines,
-    shape_of,
-    value_changes,
+    text_digest,
 )
-from dejarun.canary.baseline.file import FORMAT, Baseline, Expected
+from dejarun.canary.baseline.file import FORMAT, Baseline, Expected, shape_of
 from dejarun.canary.baseline.shape import learn, learn_xml
+from dejarun.canary.baseline.values import blanked, fixed_values, hashes_of, pins, value_changes
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, failure, notice
 from dejarun.canary.redaction import CaseRedactor
@@ -75,7 +75,7 @@ def learn_baseline(case: ProbeCase, samples: list[Sample], redactor: CaseRedacto
     if case.spec.mcp:
         answer = Expected(body="json", sample=redactor.strings(answers[-1].value))
     else:
-        answer = replace(_expected(answers, redactor), sample=_sample(case, answers[-1], redactor))
+        answer = _with_values(case, _expected(answers, redactor), answers[-1], redactor)
     return Baseline(
         format=FORMAT,
         request=redactor.request(),
@@ -111,12 +111,23 @@ def _expected(answers: list[LiveResponse], redactor: CaseRedactor) -> Expected:
     )
 
 
-def _sample(case: ProbeCase, answer: LiveResponse, redactor: CaseRedactor) -> object:
-    if answer.kind in DATA:
-        return redactor.value(blanked(answer.value, case.ignore))
-    if case.spec.compare == "shape":
-        return None
-    return redacted_lines(answer.value, redactor) if answer.kind == "text" else answer.value
+def _with_values(
+    case: ProbeCase, expected: Expected, answer: LiveResponse, redactor: CaseRedactor
+) -> Expected:
+    if answer.kind in DATA and (case.spec.same or not case.holds_no_sample):
+        value = redactor.value(blanked(answer.value, case.ignore))
+        if case.holds_no_sample:
+            return replace(expected, pinned=pins(case, value))
+        sample = redactor.anonymous(value)
+        return replace(expected, sample=sample, hashes=dict(hashes_of(value, sample)))
+    if case.holds_no_sample:
+        return expected
+    if answer.kind != "text":
+        return replace(expected, sample=answer.value)
+    lines = redacted_lines(answer.value, redactor)
+    sample = anonymous_lines(lines, redactor)
+    hashes = {"$": text_digest(case, lines)} if sample != lines else {}
+    return replace(expected, sample=sample, hashes=hashes)
 
 
 def widened(case: ProbeCase, old: Baseline, new: Baseline) -> Baseline:
@@ -168,7 +179,7 @@ def blind_spots(case: ProbeCase, baseline: Baseline, samples: list[Sample]) -> I
             remedy = f"When it has some: {case.command} --add"
             yield notice("little_to_compare", message, remedy, path=path)
     if last.kind in DATA:
-        for change in value_changes(case, first.value, last.value)[:5]:
+        for change in value_changes(case, fixed_values(case, first.value), last.value)[:5]:
             place = format_path(change.path)
             remedy = 'This case will keep failing until you unpin it or list it under "ignore".'
             yield notice("unsteady", f"{place} differs between samples", remedy, path=place)

@@ -10,6 +10,8 @@ from dejarun.canary.findings import breaking, notice
 from dejarun.paths import JsonPath, format_path, parse_path, without
 from dejarun.results import Finding
 
+SHAPE_CODES = ("field_removed", "type_changed", "now_null", "field_added", "field_sometimes_absent")
+
 _TYPES = {
     dict: "object",
     list: "array",
@@ -44,6 +46,13 @@ class Shape:
         each = self.each.merged(other.each) if self.each else other.each
         return Shape(self.types | other.types, self.optional or other.optional, fields, each)
 
+    def at(self, path: JsonPath) -> "Shape | None":
+        """The part that a finding's path names."""
+        if not path:
+            return self
+        below = self.fields.get(path[0]) if isinstance(path[0], str) else self.each
+        return below.at(path[1:]) if below else None
+
     def reaches(self, path: JsonPath) -> bool:
         if not path:
             return True
@@ -51,6 +60,8 @@ class Shape:
         below = [shape for name, shape in self.fields.items() if step is ... or step == name]
         if self.each and (not isinstance(step, str) or "object" in self.types):
             below.append(self.each)
+        if self.fields and "array" in self.types and not isinstance(step, str):
+            below.append(self)  # a run of XML elements
         return any(shape.reaches(path[1:]) for shape in below)
 
     def written(self, path: JsonPath = ()) -> dict[str, str]:
@@ -59,6 +70,10 @@ class Shape:
         for name in sorted(self.fields):
             lines |= self.fields[name].written((*path, name))
         return lines | self.each.written((*path, ...)) if self.each else lines
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
 
 
 def read_shape(lines: dict[str, str]) -> Shape:
@@ -165,7 +180,7 @@ def _new_types(known: set[str], new: set[str], place: str) -> Iterator[Finding]:
 def missing(
     path: JsonPath, present: int, total: int, ignore: Sequence[JsonPath]
 ) -> Iterator[Finding]:
-    if any(_covers(ignored, path) for ignored in ignore):
+    if any(covers(ignored, path) for ignored in ignore):
         return
     place = format_path(path)
     if present:
@@ -175,7 +190,7 @@ def missing(
         yield breaking("field_removed", f"{place} was removed", path=place)
 
 
-def _covers(ignored: JsonPath, path: JsonPath) -> bool:
+def covers(ignored: JsonPath, path: JsonPath) -> bool:
     return len(ignored) == len(path) and all(
         a is ... or b is ... or a == b for a, b in zip(ignored, path, strict=True)
     )

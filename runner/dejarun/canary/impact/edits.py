@@ -3,19 +3,24 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from dejarun.canary.cases import ProbeCase
-from dejarun.canary.endpoints import is_call_of, recorded_endpoint, watches, watches_server
+from dejarun.canary.endpoints import (
+    is_call_of,
+    recorded_endpoint,
+    split_source,
+    watches,
+    watches_server,
+)
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import LiveResponse, Sample
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import trace_cases
 from dejarun.errors import TraceError
-from dejarun.paths import parse_path, select, without
+from dejarun.paths import JsonPath, parse_path, select, without
 from dejarun.regression.suite import SuiteCase
 from dejarun.results import Finding
 from dejarun.trace.events import Call, response_text
@@ -38,17 +43,22 @@ class RestingCase(NamedTuple):
         return f"{self.job.name}/{self.case.name}"
 
 
-def old_evidence(deployment: Deployment, failing: list[ProbeCase]) -> dict[str, list[RestingCase]]:
-    """For each failing case, every replay case that rests on what it watches."""
-    found: dict[str, list[RestingCase]] = {case.name: [] for case in failing}
+def old_evidence(
+    deployment: Deployment, failing: list[tuple[ProbeCase, list[Finding]]]
+) -> dict[str, list[RestingCase]]:
+    """For each failing case, every replay case that rests on what changed."""
+    found: dict[str, list[RestingCase]] = {case.name: [] for case, _ in failing}
     for job, replayed, calls in _replay_cases(deployment) if failing else ():
-        for case in failing:
-            if watched := [call for call in calls if _is_watched(call, case)]:
+        for case, findings in failing:
+            if watched := [call for call in calls if _is_watched(call, case, findings)]:
                 found[case.name].append(RestingCase(job, replayed, watched, calls))
     return found
 
 
-def _is_watched(call: Call, case: ProbeCase) -> bool:
+def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
+    if case.spec.observe:
+        changed = (x.source or "" for x in findings if x.severity == "breaking")
+        return any(call.name == split_source(source)[0] for source in changed)
     if case.spec.tool:
         return is_call_of(case.spec.tool, call)
     if case.spec.mcp:
@@ -70,21 +80,27 @@ class Edit(Struct):
     path: str
     endpoint: str | None  # for a tool case: the request in it, if not its result
     examples: list[Any]  # a live value of each type that is there now, redacted
+    tool: str | None = None  # for an observed case: the tool whose results changed
 
     @property
     def key(self) -> str:
         kinds = sorted(f"{_kind(each)} {_kind(_parsed(each))}" for each in self.examples)
-        return f"{self.code} {self.endpoint} {self.path} {kinds}"
+        return f"{self.code} {self.tool or ''}{self.endpoint} {self.path} {kinds}"
 
-    def applied(self, value: Any) -> Any:
-        path = parse_path(self.path)
-        if self.code == "field_removed":
+    def applied(self, value: Any, path: JsonPath | None = None) -> Any:
+        """A changed copy. JSON inside text is changed as JSON, and stays text."""
+        path = parse_path(self.path) if path is None else path
+        if isinstance(value, str) and isinstance(inner := _parsed(value), dict | list):
+            new = json.dumps(self.applied(inner, path), ensure_ascii=False)
+            return value if new == json.dumps(inner, ensure_ascii=False) else new
+        if not path:
+            return None if self.code == "now_null" else self._retyped(value)
+        if len(path) == 1 and self.code == "field_removed":
             return without(value, path)
-        holder = [deepcopy(value)]
-        for place, old in list(select(holder, (0, *path))):
-            (_, parent), *_ = select(holder, place[:-1])
-            parent[place[-1]] = None if self.code == "now_null" else self._retyped(old)
-        return holder[0]
+        value = copy(value)
+        for (key,), item in list(select(value, path[:1])):
+            value[key] = self.applied(item, path[1:])
+        return value
 
     def _retyped(self, old: Any) -> Any:
         """The recorded value in the new form, if only the form changed. Else the live one."""
@@ -98,36 +114,33 @@ class Edit(Struct):
         return _parsed(old) if _kind(_parsed(old)) is _kind(live) else live
 
 
-def edits_for(
-    case: ProbeCase, findings: list[Finding], sample: Sample, redactor: CaseRedactor
-) -> list[Edit | None]:
-    """One for each breaking finding: None if it is no such change."""
-
-    def edit(finding: Finding) -> Edit | None:
-        inner = sample.by_endpoint()
-        endpoint = next((each for each in inner if finding.message.startswith(f"{each}: ")), None)
-        answers: list[LiveResponse | None] = [*inner[endpoint]] if endpoint else [sample.answer]
-        values = [answer.value for answer in answers if answer and answer.kind == "json"]
-        if finding.code not in _APPLICABLE or not (values and finding.path) or case.spec.mcp:
-            return None
-        there = select(values, (..., *parse_path(finding.path)))
-        examples = {_kind(value): value for _, value in there if value is not None}
-        shown = redactor.value([*examples.values()]) if finding.code == "type_changed" else []
-        return Edit(finding.code, finding.path, endpoint, shown)
-
-    return [edit(finding) for finding in findings if finding.severity == "breaking"]
+def edit_for(
+    finding: Finding,
+    values: list[Any],
+    redactor: CaseRedactor,
+    endpoint: str | None,
+    tool: str | None = None,
+) -> Edit | None:
+    """`values` are the answers that show the change. None if it is no change of a field."""
+    if finding.code not in _APPLICABLE or not (values and finding.path):
+        return None
+    there = select(values, (..., *parse_path(finding.path)))
+    examples = {_kind(value): value for _, value in there if value is not None}
+    shown = redactor.anonymous([*examples.values()]) if finding.code == "type_changed" else []
+    return Edit(finding.code, finding.path, endpoint, shown, tool)
 
 
 def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
     """By number, the new results of the calls that the edits change."""
     results: dict[int, Any] = {}
     for edit in edits:
-        for call in _inside(resting, edit.endpoint) if edit.endpoint else resting.watched:
+        watched = [call for call in resting.watched if edit.tool in (None, call.name)]
+        for call in _inside(resting, watched, edit.endpoint) if edit.endpoint else watched:
             old = results.get(call.n, call.result)
             if call.kind != "http":
-                new = _edited_text(old, edit) if isinstance(old, str) else edit.applied(old)
-            elif response_text(call) and old["status"] < 300:
-                new = old | {"body": _edited_text(old["body"], edit)}
+                new = edit.applied(old)
+            elif old and old["status"] < 300 and response_text(call).lstrip()[:1] in ("{", "["):
+                new = old | {"body": edit.applied(old["body"])}
             else:
                 continue
             if json.dumps(new) != json.dumps(old):
@@ -135,15 +148,8 @@ def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
     return results
 
 
-def _edited_text(text: str, edit: Edit) -> str:
-    if not isinstance(old := _parsed(text), dict | list):
-        return text
-    new = json.dumps(edit.applied(old), ensure_ascii=False)
-    return text if new == json.dumps(old, ensure_ascii=False) else new
-
-
-def _inside(resting: RestingCase, endpoint: str) -> list[Call]:
-    family, found = {call.n for call in resting.watched}, []
+def _inside(resting: RestingCase, watched: list[Call], endpoint: str) -> list[Call]:
+    family, found = {call.n for call in watched}, []
     for call in resting.calls:
         if call.parent in family:
             family.add(call.n)

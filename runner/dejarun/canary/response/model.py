@@ -90,6 +90,11 @@ class Sample(Struct):
     signals: list[str] = []
     warnings: list[Finding] = []
 
+    def values_from(self, endpoint: str | None, kind: BodyKind = "json") -> list[Any]:
+        """The answers of one endpoint that a tool asked, or else the case's own answer."""
+        answers = self.by_endpoint().get(endpoint, []) if endpoint else [self.answer]
+        return [answer.value for answer in answers if answer and answer.kind == kind]
+
     def by_endpoint(self) -> dict[str, list[LiveResponse]]:
         found: dict[str, list[LiveResponse]] = {}
         for response in self.responses:

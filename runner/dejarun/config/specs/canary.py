@@ -13,6 +13,7 @@ from dejarun.config.specs.fields import (
     Environment,
     JobSpec,
     Label,
+    Name,
     OneOrMore,
     Reference,
     RelativePath,
@@ -30,6 +31,7 @@ _KINDS_OF_KEY = {
     **dict.fromkeys(("trace", "args", "setup", "call"), ("tool",)),
     **dict.fromkeys(("compare", "same", "absent", "effect"), ("url", "tool")),
     "headers": ("url", "mcp"),
+    "tools": ("observe",),
 }
 _TEXT_KEYS = ("selector", "ignore_text")
 
@@ -81,6 +83,13 @@ class McpServer(Spec):
         return self
 
 
+class Observe(Spec):
+    """A case's `observe`: whose results in production's traces it watches."""
+
+    agent: Name = Field(description="The agent's name, as `dejarun traces list` shows it.")
+    tools: OneOrMore[Name] = Field(default_factory=list, description="Globs. By default, all.")
+
+
 class LoginRequest(Spec):
     """One entry of `login`."""
 
@@ -122,6 +131,9 @@ class CanaryCase(Spec):
 
     mcp: McpServer | None = None
 
+    observe: Observe | None = None
+    tools: OneOrMore[Name] = Field(default_factory=list, description="As `observe.tools`.")
+
     compare: Compare = "shape"
     same: _Paths = Field(default_factory=list)
     absent: _Paths = Field(default_factory=list)
@@ -133,9 +145,13 @@ class CanaryCase(Spec):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        kinds = [kind for kind in ("url", "tool", "mcp") if getattr(self, kind) is not None]
+        kinds = [
+            kind for kind in ("url", "tool", "mcp", "observe") if getattr(self, kind) is not None
+        ]
         if len(kinds) != 1:
-            raise ValueError('A canary case needs either "url" or "tool" or "mcp", and only one.')
+            raise ValueError(
+                'A canary case needs either "url" or "tool" or "mcp" or "observe", and only one.'
+            )
         for key, owners in _KINDS_OF_KEY.items():
             if kinds[0] not in owners:
                 self._refuse((key,), 'a "{}" case'.format('" or "'.join(owners)), owners[0])

@@ -27,6 +27,7 @@ from dejarun.trace.storage.summary import Query, Summary, read_ends
 DEFAULT_RETENTION = timedelta(days=30)
 _NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
 _STAMP = "%Y%m%dT%H%M%S"
+_SECOND = timedelta(seconds=1)
 _ALL = Query()
 _MOST_AGENTS = 100
 _POLICY, TOTAL = ".retention", ".usage"
@@ -35,10 +36,12 @@ _OWN_FILES = _POLICY, TOTAL, ".gitignore"
 
 def file_name(header: Header, at: datetime | None = None) -> str:
     """Safe whatever the agent is called."""
-    agent, run_id = (
-        re.sub(r"[^A-Za-z0-9_-]", "_", s)[:48] for s in (header.agent or "", header.id)
-    )
+    agent, run_id = _safe(header.agent or ""), _safe(header.id)
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:48]
 
 
 def _stamp(moment: datetime) -> str:
@@ -191,6 +194,23 @@ class TraceFolder:
         one_each = {entry.name[17:].partition(".")[0]: entry.path for entry in self._entries()}
         rows = map(self._summarise, islice(one_each.values(), _MOST_AGENTS))
         return sorted({row.agent for row in rows if row and row.agent})
+
+    def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
+        """By when each trace arrived, and its location, newest first. It opens no file.
+
+        So it may also list another agent's, where the name of the file does not tell.
+        """
+        own, earliest = f"Z-{_safe(agent)}.", _stamp(since) if since else ""
+        found = []
+        for entry in self._entries():
+            name = entry.name
+            if not _NAME.fullmatch(name):
+                with suppress(FileNotFoundError):
+                    found.append((datetime.fromtimestamp(entry.stat().st_mtime, UTC), entry.path))
+            elif name >= earliest and name.startswith(own, 15):
+                with suppress(ValueError):
+                    found.append((datetime.fromisoformat(name[:16]) + _SECOND, entry.path))
+        return sorted(found, reverse=True)
 
     def pack(self, now: datetime) -> None:
         """Prepare for searches. A folder needs nothing."""

@@ -27,6 +27,7 @@ from dejarun.trace.storage.summary import Ends, Query
 
 _LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
+_MOST_ARRIVALS = 5000
 _UPLOAD_WAITS = (0.5, 1.0, 1.5)
 
 
@@ -97,6 +98,11 @@ class RemoteFolder(TraceFolder):
     def agents(self) -> builtins.list[str]:
         """The names of the agents in the newest runs."""
         return sorted({row.agent for row in self.list(limit=200) if row.agent})
+
+    def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
+        """Only the newest, since each costs a request to read."""
+        rows = self.list(agent, since=since, limit=_MOST_ARRIVALS)
+        return sorted(((row.arrived, row.location) for row in rows), reverse=True)
 
     def pack(self, now: datetime) -> None:
         Index(self._bucket).pack(now)

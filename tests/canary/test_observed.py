@@ -1,0 +1,265 @@
+"""Observed canaries: the results of an agent's tools in production's traces."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from dejarun.canary import accepting
+from dejarun.trace import storage
+from dejarun.trace.events import Call, End, Header, Raised
+from tests.support.http import serve
+from tests.support.runs import python
+
+START = datetime(2026, 3, 1, tzinfo=UTC)
+ORDER = {"id": 7, "eta": "Friday", "lines": [{"sku": "a", "qty": 1}]}
+NO_ETA = {"id": 7, "lines": [{"sku": "a", "qty": 1}]}
+DOWN = Raised("ConnectError", "httpx", "refused")
+SAMPLE = Path(__file__).parents[1] / "fixtures" / "baseline-2-observed.json"
+
+
+@pytest.fixture
+def runs(watch):
+    """Writes `n` runs, a minute apart, in which each tool gives this result. Gives their ids."""
+    numbers, folder = count(), storage.open(watch.root / "traces")
+    watch.write("config.yaml", "traces: {dir: traces, retention: 9999d}")
+    watch.define({"observe": {"agent": "answer"}})
+
+    def write(n, agent="answer", release=None, schema="s1", **results):
+        ids = []
+        for _, number in zip(range(n), numbers, strict=False):
+            ids.append(f"{number:016x}")
+            started, tools = START + timedelta(minutes=number), dict.fromkeys(results, schema)
+            lines = [Header(2, ids[-1], agent, started, release=release, tools=tools)]
+            for name, result in results.items():
+                outcome = {"error" if isinstance(result, Raised) else "result": result}
+                lines.append(Call(len(lines), "tool", name, "write", {}, **outcome))
+            lines.append(End("ok", len(results)))
+            folder.save("".join(f"{msgspec.json.encode(line).decode()}\n" for line in lines))
+        return ids
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code", "path"),
+    [
+        (ORDER, NO_ETA, "field_removed", "$.eta"),
+        (json.dumps(ORDER), json.dumps(ORDER | {"id": "7"}), "type_changed", "$.id"),
+        (ORDER, ORDER | {"lines": [{"sku": "a", "qty": None}]}, "now_null", "$.lines[*].qty"),
+        (
+            [{"text": json.dumps(ORDER)}],
+            [{"text": json.dumps(NO_ETA)}],
+            "field_removed",
+            "$[*].text.eta",
+        ),
+        ({"a": 1}, {}, "field_removed", "$.a"),
+        (ORDER, "Down for the night", "type_changed", "$"),
+        (ORDER, DOWN, "tool_raised", None),
+        ("Sent", "Error: no such mailbox", "tool_raised", None),
+    ],
+)
+def test_a_change_fails_once_five_runs_show_it(runs, watch, before, after, code, path):
+    runs(20, order=before, stock={"n": 1})
+    watch.record()
+    *_, good = runs(2, order=before)
+    bad, *_ = runs(4, order=after, stock={"n": 2})
+    assert watch.verdict() == ("pass", [])
+    runs(1, order=after)
+    assert watch.verdict() == ("fail", [code])
+    (finding,) = watch.findings
+    assert (finding.get("path"), finding["traces"]) == (path, [good, bad])
+    assert (
+        finding["message"].startswith("order: ") and "since 2026-03-01 00:22" in finding["message"]
+    )
+    assert ("accept" in finding) == bool(path)
+    runs(3, order=before)
+    assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        ORDER | {"lines": []},
+        {"id": 8, "eta": "", "lines": [{"sku": "b", "qty": 1.5}], "more": 1},
+        "No such order",
+        {},
+    ],
+)
+def test_what_was_there_only_at_times_is_not_watched(runs, watch, odd):
+    runs(20, order=ORDER | {"gift": True})
+    runs(2, order=ORDER)
+    runs(1, order="No such order")
+    runs(1, order={})
+    watch.record()
+    runs(8, order=odd)
+    assert watch.verdict() == ("pass", [])
+
+
+def test_errors_and_empty_lists_neither_make_nor_break_a_streak(runs, watch):
+    runs(20, find=[ORDER])
+    runs(5, find=DOWN)
+    watch.record()
+    for _ in range(5):
+        runs(1, find=[NO_ETA])
+        runs(1, find=DOWN)
+        runs(1, find=[])
+    assert watch.verdict() == ("fail", ["field_removed"])
+
+
+def test_it_learns_by_itself_and_quiet_is_no_pass_and_no_alert(runs, watch):
+    with serve(lambda request: "ok") as inbox:
+        config = {"traces": {"dir": "traces"}, "alerts": [{"type": "webhook", "url": inbox.url}]}
+        watch.write("config.yaml", config)
+        assert watch.run("check").status == 0
+        assert watch.verdict() == ("inconclusive", ["nothing_observed"])
+        runs(20, order=ORDER)
+        runs(3, refund={"id": 1})
+        runs(30, agent="other", refund={"id": 1})
+        assert watch.verdict() == ("inconclusive", ["nothing_observed", "not_watched"])
+        assert "refund (3 results)" in watch.findings[1]["message"]
+        runs(17, order=ORDER, refund={"id": 1})
+        assert watch.verdict() == ("pass", [])
+        assert watch.verdict() == watch.verdict() == ("inconclusive", ["nothing_observed"])
+        assert inbox.requests == []
+        runs(5, refund={"ref": 1})
+        assert watch.verdict() == watch.verdict() == ("fail", ["field_removed"])
+        runs(5, order={"eta": "", "lines": ORDER["lines"]})
+        assert watch.verdict() == ("fail", ["field_removed"] * 2)
+        assert [request.json["state"] for request in inbox.requests] == ["firing"] * 2
+    assert not watch.baseline.exists()
+
+
+@pytest.mark.parametrize(
+    ("ours", "words"),
+    [
+        ({}, ""),
+        ({"release": "v2"}, "; our release changed then, from v1 to v2"),
+        ({"schema": "s2"}, "; the tool's schema changed at that moment"),
+    ],
+)
+def test_it_finds_when_a_long_streak_began_and_what_of_ours_changed(runs, watch, ours, words):
+    runs(20, order=ORDER, release="v0")
+    watch.record()
+    *_, good = runs(30, order=ORDER, release="v1")
+    runs(9, stock=1)
+    bad, *_ = runs(70, order=NO_ETA, **{"release": "v1"} | ours)
+    watch.verdict()
+    assert watch.findings[0]["traces"] == [good, bad]
+    assert watch.findings[0]["message"].endswith(f"since 2026-03-01 00:59 UTC{words}")
+
+
+def test_only_the_change_that_was_shown_is_accepted(runs, watch):
+    runs(20, order=ORDER)
+    watch.verdict()
+    runs(5, order=NO_ETA)
+    watch.verdict()
+    runs(5, order={"lines": ORDER["lines"]})
+    plan = watch.accept()
+    watch.verdict()
+    assert [finding["path"] for finding in watch.findings] == ["$.id"]
+    assert accepting.undo(watch.load(), plan)
+    assert watch.verdict() == ("fail", ["field_removed"] * 2)
+    assert "accepted: order: $.id" not in watch.record().out  # that baseline was in the store
+    runs(1, order={"lines": ORDER["lines"]})
+    assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize("place", ["observe", "case"])
+def test_tools_and_ignore_narrow_it(runs, watch, place):
+    case = {"observe": {"agent": "shop:answer"}, "ignore": ["eta"]}
+    (case["observe"] if place == "observe" else case)["tools"] = ["get_*"]
+    watch.define(case)
+    runs(20, get_order=ORDER, refund=ORDER)
+    watch.record()
+    runs(5, get_order=NO_ETA, refund=DOWN)
+    assert watch.verdict() == ("pass", [])
+
+
+def test_the_baseline_has_its_format_and_no_value(runs, watch):
+    runs(20, order=ORDER | {"by": {"user1@redacted.example": 1, "C-77": 2}}, release="v1")
+    watch.record()
+    assert json.loads(watch.baseline.read_text()) == json.loads(SAMPLE.read_text())
+    runs(1, order=ORDER | {"by": {"C-8": 1}})
+    assert "unchanged" in watch.record().out
+    watch.define({"observe": {"agent": "other"}})
+    assert watch.verdict() == ("error", ["baseline_outdated"])
+
+
+def test_a_busy_day_is_read_only_as_far_as_needed(runs, watch, monkeypatch):
+    runs(20, order=ORDER)
+    watch.record()
+    runs(120, order=ORDER)
+    monkeypatch.setattr("dejarun.canary.observed._LEAST_READ", 60)
+    opened, real = set(), open
+    monkeypatch.setattr(
+        "builtins.open", lambda path, *a, **k: opened.add(path) or real(path, *a, **k)
+    )
+    assert watch.verdict() == ("pass", [])
+    assert sum(str(path).endswith(".jsonl") for path in opened) == 60
+
+
+AGENT = """
+import os, dejarun, httpx
+
+@dejarun.tool(effect="read")
+def track(parcel):
+    return httpx.get(f"{os.environ['CARRIER']}/parcels/{parcel}").json()
+
+@dejarun.agent
+def answer(parcel):
+    return track(parcel)["eta"]
+
+def serve(times):
+    for parcel in range(times):
+        try:
+            answer(parcel % 2)
+        except KeyError:
+            pass
+"""
+
+
+def test_a_real_agent_has_its_http_watched_and_its_impact_told(site, watch, monkeypatch):
+    api = site({"/parcels/0": ORDER, "/parcels/1": ORDER})
+    monkeypatch.setenv("CARRIER", api.url)
+    watch.write("shop.py", AGENT)
+    suite = {"kind": "replay", "agent": "shop:answer", "dry_run": True}
+    watch.write("suites/s.yaml", suite | {"cases": [{"name": "t", "trace": "t.jsonl"}]})
+    watch.define({"observe": {"agent": "answer"}})
+    first = "shop.serve(20)\nwith dejarun.record('suites/t.jsonl'): shop.answer(1)"
+    assert python(f"import dejarun, shop\n{first}", cwd=watch.root).returncode == 0
+    watch.record()
+    api.pages |= {"/parcels/0": NO_ETA, "/parcels/1": NO_ETA}
+    assert python("import shop; shop.serve(5)", cwd=watch.root).returncode == 0
+    api.requests.clear()
+    (case,) = watch.cases()
+    (finding,) = watch.findings = case["findings"]
+    assert finding["message"].startswith("track: GET /parcels/{id}: $.eta was removed")
+    assert (case["impact"], case["old_evidence"], api.requests) == ("breaks", ["s/t"], [])
+    watch.accept()
+    assert watch.verdict() == ("inconclusive", ["nothing_observed"])
+
+
+def test_imported_runs_count(watch):
+    def load(name, n, result):
+        def run(number):
+            call = {"id": "c", "type": "function", "function": {"name": "order", "arguments": "{}"}}
+            messages = [
+                {"role": "user", "content": f"{name} {number}"},
+                {"role": "assistant", "content": None, "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": "c", "content": json.dumps(result)},
+                {"role": "assistant", "content": "Done"},
+            ]
+            return json.dumps({"model": "m", "messages": messages})
+
+        watch.write(name, "\n".join(map(run, range(n))))
+        assert watch.run("import", name, "--agent", "answer").status == 0
+
+    watch.define({"observe": {"agent": "answer"}})
+    load("a.jsonl", 20, ORDER)
+    watch.record()
+    load("b.jsonl", 5, NO_ETA)
+    assert watch.verdict() == ("fail", ["field_removed"])
