@@ -146,13 +146,13 @@ def _recording(
 ) -> Iterator[None]:
     """The old trace stays unless the test passes and the new one is whole."""
     from dejarun.boundary.api.blocks import CurrentRun
-    from dejarun.boundary.modes.record import FileRecordRun
+    from dejarun.boundary.modes.record import RecordMode
     from dejarun.trace.reader import read_trace
 
     __tracebackhide__ = True
     draft = path.with_name(f".{os.urandom(8).hex()}.recording")
-    run = FileRecordRun(draft, dry_run=dry_run)
-    item.stash[_RUN] = CurrentRun(run)
+    run = RecordMode(draft, dry_run=dry_run)
+    item.stash[_RUN] = CurrentRun(run.run)
     try:
         with guarded(run):
             yield
@@ -182,12 +182,12 @@ def _replaying(
     again: str,
 ) -> Iterator[None]:
     from dejarun.boundary.api.replay import Replay
-    from dejarun.boundary.modes.replay import ReplayRun
+    from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.trace.reader import read_trace
 
     __tracebackhide__ = True
     try:
-        run = ReplayRun(
+        run = ReplayMode(
             read_trace(path),
             max_misses=max_misses,
             dry_run=dry_run,

@@ -19,9 +19,9 @@ import urllib3
 
 import dejarun
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.messages import Decision
-from dejarun.boundary.modes.record import RecordRun
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.core.call import Decision
+from dejarun.boundary.core.run import Mode
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.trace.reader import read_trace
 from tests.support import needs_shared
 from tests.support.http import Response, serve
@@ -292,14 +292,14 @@ def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(fetch, path):
         )
         with dejarun.record(path):
             read(*ask)
-        with activate(TrialRun(read_trace(path), dry_run=True)):
+        with activate(TrialMode(read_trace(path), dry_run=True)):
             assert "400" in caught(lambda: read(*ask))[1]
     assert not replies
 
 
-class Rewriting(RecordRun):
+class Rewriting(Mode):
     def decide(self, call):
-        return Decision("live", body=b'{"model": "another"}', url=call.request.url + "?v=2")
+        return Decision("live", body=b'{"model": "another"}', url=call.url + "?v=2")
 
 
 def test_a_mode_can_send_another_body_and_url(fetch):

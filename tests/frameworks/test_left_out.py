@@ -6,7 +6,7 @@ from anthropic import Anthropic, WorkloadIdentityCredentials
 
 import dejarun
 from dejarun.boundary.activate import activate
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.net import left_out
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response, serve
@@ -43,7 +43,7 @@ def test_an_export_is_sent_while_recording_and_from_no_replay(path, server, targ
     assert trace.calls == [] and "telemetry" in str(trace.header.ignored)
     with dejarun.replay(path):
         export()
-    with activate(TrialRun(trace, dry_run=False)):
+    with activate(TrialMode(trace, dry_run=False)):
         export()
     assert len(server.requests) == 1
 
@@ -122,6 +122,6 @@ def test_a_replay_gets_no_token_and_a_trial_a_real_one(path, server, monkeypatch
     with dejarun.replay(path):
         assert ask() == "Hello."
     assert len(server.requests) == 2
-    with activate(TrialRun(read_trace(path), dry_run=False)):
+    with activate(TrialMode(read_trace(path), dry_run=False)):
         assert ask() == "Hello."
     assert len(server.requests) == 4

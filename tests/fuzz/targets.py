@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dejarun import DejarunError, TraceError, providers
-from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.canary.http.robots import parse_robots
 from dejarun.paths import format_path, parse_path, select, without
 from dejarun.redaction import streams
@@ -28,7 +28,7 @@ def trace(data):
             for call in read.calls:
                 decoding.decode(call.result, call.classes)
             with suppress(DejarunError):
-                run = ReplayRun(read, dry_run=True)
+                run = ReplayMode(read, dry_run=True)
                 run.recorded_arguments()
                 run.close()
                 run.verdict()

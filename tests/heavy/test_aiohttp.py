@@ -12,9 +12,9 @@ import zstandard
 
 import dejarun
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.messages import Decision
-from dejarun.boundary.modes.record import RecordRun
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.core.call import Decision
+from dejarun.boundary.core.run import Mode
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response, serve
 from tests.support.runs import diverges, recorded
@@ -232,14 +232,14 @@ def test_an_eval_retries_a_busy_model_and_hands_on_a_refusal(path):
     ]
     with serve(lambda request: replies.pop(0)) as server:
         recorded(path, run, ask, server.url)
-        with activate(TrialRun(read_trace(path), dry_run=True)):
+        with activate(TrialMode(read_trace(path), dry_run=True)):
             assert run(ask, server.url) == (400, {"error": "no"})
 
 
 def test_a_mode_can_send_another_body_and_url():
-    class Rewriting(RecordRun):
+    class Rewriting(Mode):
         def decide(self, call):
-            return Decision("live", body=b'{"model": "another"}', url=call.request.url + "?v=2")
+            return Decision("live", body=b'{"model": "another"}', url=call.url + "?v=2")
 
     with serve(lambda request: {}) as server, activate(Rewriting()):
         run(ask, server.url)

@@ -18,7 +18,7 @@ from google.oauth2 import service_account
 
 import dejarun
 from dejarun.boundary.activate import activate
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response, serve
 from tests.support.runs import diverges, python, recorded
@@ -100,7 +100,7 @@ def test_a_google_service_account_gets_a_real_token_only_in_a_trial(path):
         assert recorded(path, agent) == "real-token"
         with dejarun.replay(path):
             assert agent() != "real-token"
-        with time_machine.travel(1e9), activate(TrialRun(read_trace(path), dry_run=False)):
+        with time_machine.travel(1e9), activate(TrialMode(read_trace(path), dry_run=False)):
             assert agent() == "real-token"
     _, in_trial = server.requests
     claims = jwt.decode(parse_qs(in_trial.body.decode())["assertion"][0], verify=False)
@@ -125,7 +125,7 @@ def test_an_assumed_aws_role_is_real_only_in_a_trial(path):
         assert recorded(path, agent) == "real"
         with dejarun.replay(path):
             assert agent() != "real"
-        with activate(TrialRun(read_trace(path), dry_run=False)):
+        with activate(TrialMode(read_trace(path), dry_run=False)):
             assert agent() == "real"
     assert len(server.requests) == 2
 

@@ -6,48 +6,45 @@ from contextlib import contextmanager
 from threading import Lock
 
 from dejarun.boundary import guard, hooks
-from dejarun.boundary.core.messages import Ending
-from dejarun.boundary.core.run import SCOPE, Activity, Run, Scope, strays
+from dejarun.boundary.core.call import Outcome, Scope
+from dejarun.boundary.core.run import SCOPE, Mode, Run, strays
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
-from dejarun.boundary.modes.guarded import GuardedRun
-from dejarun.boundary.modes.sealed import BlockingRun
+from dejarun.boundary.modes.guarded import GuardedMode
+from dejarun.boundary.modes.record import BlockingMode
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
 
 _lock = Lock()
 _open: list[Run] = []
-_lasting: BlockingRun | None = None  # takes the calls outside any run, once the process is sealed
-
-
-class _Block(Activity):
-    def _report(self, ending: Ending) -> None:
-        _close(self.run, ending)
+_lasting: BlockingMode | None = None  # takes the calls outside any run, once the process is sealed
 
 
 @contextmanager
-def activate(run: Run, allow_commands: str | Iterable[str] = ()) -> Iterator[None]:
-    """The run is closed when the block ends, however that happens."""
-    if isinstance(run, GuardedRun):
-        run.allow_commands = _commands(allow_commands)
+def activate(mode: Mode, allow_commands: str | Iterable[str] = ()) -> Iterator[None]:
+    """The mode's run is closed when the block ends, however that happens."""
+    run = mode.run
+    if isinstance(mode, GuardedMode):
+        mode.allow_commands = _commands(allow_commands)
     hooks.install()
-    block = _Block(run)
-    token = SCOPE.set(block.scope)
-    if run.holds_writes:
+    token = SCOPE.set(Scope(run))
+    if not run.may.write:
         guard.install()
         _opened(run)
     try:
         policy.refuse_if_unhooked(run)
-        with guard.watching(run):
+        with guard.watching(mode):
             yield
     except BaseException as error:
+        block = Outcome()
         block.raised(error)
+        _close(run, block)
         raise
     else:
         _close(run, None)
     finally:
-        if run.holds_writes:
+        if not run.may.write:
             with _lock:
                 _open[:] = [each for each in _open if each is not run]
                 _route_strays()
@@ -64,13 +61,13 @@ def _commands(given: str | Iterable[str]) -> list[str]:
         raise ConfigError('allow_commands takes the names of programs, as in ["git"].') from None
 
 
-def _close(run: Run, ending: Ending | None) -> None:
-    run.on_block_end()
-    if run.holds_writes and (note := children.take_note()):
+def _close(run: Run, block: Outcome | None) -> None:
+    run.mode.on_block_end()
+    if not run.may.write and (note := children.take_note()):
         remedy = "Start the process inside a @dejarun.tool, or make the call in this one."
         for each in _guarded():
             each.findings.append(Finding("call_blocked", "breaking", note, remedy=remedy))
-    run.close(ending)
+    run.close(block)
 
 
 def _opened(run: Run) -> None:
@@ -83,21 +80,21 @@ def _opened(run: Run) -> None:
 
 def _route_strays() -> None:
     """Say where a call goes that has lost its run, here and in the processes started here."""
-    only_dry_runs = not any(run.sealed for run in _open)
+    only_dry_runs = all(run.may.go_live for run in _open)
     if len(_open) > 1:
         several = "dry runs" if only_dry_runs else "replays"
         why = f"it has lost its run, and several {several} are open in this process"
-        strays[:] = [Scope(BlockingRun(why, _guarded(), writes_only=only_dry_runs))]
+        strays[:] = [Scope(BlockingMode(why, _guarded(), writes_only=only_dry_runs).run)]
     elif _open:
         strays[:] = [Scope(_open[0])]
     else:
-        strays[:] = [Scope(_lasting, in_agent=True)] if _lasting else []
+        strays[:] = [Scope(_lasting.run, in_agent=True)] if _lasting else []
     lasting = _lasting.seal if _lasting else None
     children.pass_on(Seal(children.own_notes(), only_dry_runs) if _open else lasting)
 
 
-def _guarded() -> list[GuardedRun]:
-    return [run for run in _open if isinstance(run, GuardedRun)]
+def _guarded() -> list[GuardedMode]:
+    return [run.mode for run in _open if isinstance(run.mode, GuardedMode)]
 
 
 def seal_process(why: str, *, writes_only: bool = False, notes: str | None = None) -> None:
@@ -106,7 +103,7 @@ def seal_process(why: str, *, writes_only: bool = False, notes: str | None = Non
     if notes is None:  # a worker, which is about to import the user's code
         notes = children.own_notes()
         guard.install()
-    _lasting = BlockingRun(why, writes_only=writes_only, notes=notes)
+    _lasting = BlockingMode(why, writes_only=writes_only, notes=notes)
     _route_strays()
 
 
@@ -117,9 +114,9 @@ def _after_fork() -> None:
     if scope and scope.run.recorder:
         scope.run.recorder.abandon()
     SCOPE.set(None)
-    if _open or (scope and scope.run.holds_writes):
+    if _open or (scope and not scope.run.may.write):
         _open.clear()
-        sent_here = scope and isinstance(scope.run, BlockingRun) and scope.run.seal.notes
+        sent_here = scope and isinstance(scope.run.mode, BlockingMode) and scope.run.mode.seal.notes
         seal = children.inherited()
         notes = sent_here or (seal.notes if seal else "")
         seal_process("its process was forked from a replay or a dry run", notes=notes)

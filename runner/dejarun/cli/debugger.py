@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from dejarun.boundary.core.messages import Decision
-from dejarun.boundary.core.run import OpenCall
-from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.core.call import Decision, OpenCall
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.cli.render import console
 from dejarun.codes import Code
 from dejarun.errors import Divergence
@@ -20,7 +19,7 @@ _OURS = str(Path(__file__).parents[1] / "_")[:-1]
 _LIBRARIES = ("<", _OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
 
 
-class Debugged(ReplayRun):
+class Debugged(ReplayMode):
     """A replay that opens the debugger at the diverging call, which an agent may swallow."""
 
     _stopped = False

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.core.messages import Decision, Request
+from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.expect import ObservedCall
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.trace.events import Call
 from dejarun.trace.view.plain import plain
 
 
-def stubbed(stubs: list[dict[str, Any]], request: Request) -> Decision | None:
+def stubbed(stubs: list[dict[str, Any]], request: OpenCall) -> Decision | None:
     for stub in stubs:
         call = ObservedCall(request.name, plain(request.tree()), source="stub")
         if call_fit(stub, call, lambda value: value) is Fit.YES:
@@ -23,7 +23,7 @@ def stubbed(stubs: list[dict[str, Any]], request: Request) -> Decision | None:
     return None
 
 
-def _answer(request: Request, result: Any) -> Decision:
+def _answer(request: OpenCall, result: Any) -> Decision:
     if request.kind != "http":
         returns = request.tool.signature.returns if request.tool else None
         return Decision("stub", stub=partial(_as_annotated, result, returns))

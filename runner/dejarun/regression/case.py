@@ -9,7 +9,7 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.boundary.modes.sealed import status_of
 from dejarun.codes import Code
 from dejarun.errors import ConfigError, StaleTrace, TraceError
@@ -67,7 +67,7 @@ def load_code(task: ReplayTask) -> tuple[Any, Any]:
 def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     # Imported first, and on the real clock: its tools decide whether the trace is stale.
     agent, setup = load_code(task)
-    run = ReplayRun(
+    run = ReplayMode(
         trace,
         max_misses=task.max_misses,
         dry_run=task.dry_run,

@@ -13,7 +13,7 @@ from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.fallbacks import Fallbacks
-from dejarun.boundary.modes.refresh import RefreshRun
+from dejarun.boundary.modes.refresh import RefreshMode
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import ReplayTask, load_code, replay_case
 from dejarun.regression.differences import Difference, differences
@@ -96,7 +96,7 @@ def _refresh(task: RefreshTask) -> Refreshed:
     return refreshed
 
 
-def _judged(task: RefreshTask, run: RefreshRun, old: Trace, text: str) -> Refreshed:
+def _judged(task: RefreshTask, run: RefreshMode, old: Trace, text: str) -> Refreshed:
     replay = task.replay
     if run.halt:
         finding = run.halt.finding
@@ -121,10 +121,10 @@ def _judged(task: RefreshTask, run: RefreshRun, old: Trace, text: str) -> Refres
     return Refreshed("changed", None, text, found, sorted(run.outdated))
 
 
-def _record(task: RefreshTask, old: Trace) -> tuple[RefreshRun, str]:
+def _record(task: RefreshTask, old: Trace) -> tuple[RefreshMode, str]:
     replay = task.replay
     agent, setup = load_code(replay)
-    run = RefreshRun(
+    run = RefreshMode(
         old,
         keep_answers=task.keep_answers,
         live_reads=task.live_reads,

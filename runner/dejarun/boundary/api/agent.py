@@ -10,14 +10,14 @@ import msgspec
 
 from dejarun.boundary import hooks
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import OpenCall, Outcome, Scope, why_not_encoded
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
-from dejarun.boundary.core.run import Activity, Scope, enclosing_scope
+from dejarun.boundary.core.run import enclosing_scope
 from dejarun.boundary.core.settings import as_tuple, recording_is_on
 from dejarun.boundary.core.signature import UNNAMED
 from dejarun.boundary.hooks.frameworks.memory import sessions
 from dejarun.boundary.hooks.frameworks.tools import adoption
-from dejarun.boundary.modes.production import FolderRecordRun
+from dejarun.boundary.modes.production import ProductionMode
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError
 from dejarun.redaction import streams
@@ -82,7 +82,7 @@ def agent(
     return decorate if function is None else decorate(function)
 
 
-def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activity | None:
+def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
     scope = enclosing_scope()
     if scope is None and not recording_is_on():
         return None
@@ -93,11 +93,13 @@ def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ac
     if bound is None:
         return None
     given, problem = _input(declared, bound, len(args), kwargs)
-    call = _AgentCall(scope or Scope(FolderRecordRun()), declared, given, owns_run=scope is None)
+    outer = scope or Scope(ProductionMode().run)
+    call = _AgentCall(run=outer.run, outer=outer, declared=declared, given=given)
+    call.owns_run = scope is None
     _share(declared, call.scope)
     call.is_first = call.run.begin_agent(declared, given, problem)
     if not call.is_first:
-        call.problem = problem
+        call.result_problem = problem
     return call
 
 
@@ -136,54 +138,42 @@ def _input(
     return given, None
 
 
-class _AgentCall(Activity):
+class _AgentCall(Outcome, kw_only=True):
     """One outermost call of an agent."""
 
-    def __init__(self, outer: Scope, declared: Agent, given: Input, *, owns_run: bool) -> None:
-        super().__init__(outer.run)
-        self._outer, self._given, self._owns_run = outer, given, owns_run
-        self._declared, self.is_first = declared, True
+    outer: Scope
+    declared: Agent
+    given: Input
+    owns_run: bool = False
+    is_first: bool = True
 
     @property
     def scope(self) -> Scope:
         return Scope(self.run, in_agent=True)
 
-    def _report(self, ending: Ending) -> None:
+    def end(self) -> None:
+        self.ended = True
         if not self.is_first:
-            self._report_as_call(ending)
-            return
-        if not self.run.closed:
-            self.run.outcome = ending
-        if self._owns_run and not self.is_awaited:
-            self.run.close()
+            self._report_as_call()
+        elif not self.run.closed:
+            self.run.outcome = self
+            if self.owns_run:
+                self.run.close()
 
-    async def finish(self) -> None:
-        run = self.run
-        if not (self.is_first and self.ended):
-            return
-        try:
-            if run.recorder and run.outcome and not (run.closed or run.sealed):
-                with run.lock:
-                    run.recorder.prepare_end(run.outcome, run.failure)
-                await run.recorder.catch_up_async()
-        finally:
-            if self._owns_run:
-                run.close()
-
-    def _report_as_call(self, ending: Ending) -> None:
+    def _report_as_call(self) -> None:
         """A block's later agent calls are calls, so that a replay checks their outcomes too."""
-        comparable, result = self._declared.comparable, None
-        if ending.result:
-            result = comparable(msgspec.json.decode(ending.result))
-        elif ending.chunks:
-            result = streams.joined(comparable(ending.chunks, is_stream=True) or [])
+        comparable, result = self.declared.comparable, None
+        if self.result:
+            result = comparable(msgspec.json.decode(self.result))
+        elif self.chunks:
+            result = streams.joined(comparable(self.chunks, is_stream=True) or [])
         facts = {
-            "input": self._given.arguments,
+            "input": self.given.arguments,
             "result": result,
-            "raised": ending.error and ending.error.summary,
+            "raised": self.error and self.error.summary,
         }
-        if ending.returned:
-            facts["returned"] = msgspec.json.decode(ending.returned)
+        if self.returned_value:
+            facts["returned"] = msgspec.json.decode(self.returned_value)
         args = msgspec.json.encode(facts)
-        request = Request("agent", self._given.agent, "read", args, problem=ending.problem)
-        self.run.begin_call(request, self._outer).returned(None)
+        call = OpenCall("agent", self.given.agent, "read", args, problem=self.result_problem)
+        self.run.begin_call(call, self.outer).returned(None)

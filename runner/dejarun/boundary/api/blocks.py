@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.run import SCOPE, Run, Scope, current_scope, enclosing_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
-from dejarun.boundary.modes.record import FileRecordRun, RecordRun
+from dejarun.boundary.modes.record import RecordMode
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace import storage
 from dejarun.trace.storage.marks import Expect, mark_file
@@ -32,13 +33,13 @@ class CurrentRun:
 def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[CurrentRun]:
     """Record the block to a file. In a dry run, writes return their stubs."""
     scope = current_scope()
-    if scope and scope.run.sealed:
+    if scope and not scope.run.may.go_live:
         # Code that records itself must not go live by being replayed.
         yield CurrentRun(scope.run)
         return
-    run = FileRecordRun(path, dry_run=dry_run or bool(scope and scope.run.dry_run))
-    with activate(run):
-        yield CurrentRun(run)
+    mode = RecordMode(path, dry_run=dry_run or bool(scope and not scope.run.may.write))
+    with activate(mode):
+        yield CurrentRun(mode.run)
 
 
 def current_run() -> CurrentRun | None:
@@ -73,10 +74,10 @@ def mark(
     `expect` says what a right run does, as in `[{"calls": {"tool": "refund"}}]`.
     """
     scope = current_scope()
-    if scope and scope.run.sealed:  # a replay changes nothing, traces included
+    if scope and not scope.run.may.go_live:  # a replay changes nothing, traces included
         return
     # A run with no recorder, so that requests to an object store belong to no recording or replay.
-    aside = RecordRun()
+    aside = Run()
     token = SCOPE.set(Scope(aside))
     try:
         location = storage.open(settings.traces_location()).find_to_mark(id)

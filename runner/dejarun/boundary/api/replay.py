@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from dejarun.boundary.activate import activate
 from dejarun.boundary.api.blocks import CurrentRun
-from dejarun.boundary.core.messages import StopRun
+from dejarun.boundary.core.call import StopRun
 from dejarun.boundary.guard.policy import Paths, listed_paths
-from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
 from dejarun.trace.reader import read_trace
@@ -18,7 +18,9 @@ from dejarun.trace.reader import read_trace
 class Replay(CurrentRun):
     """What `replay()` gives its block."""
 
-    _run: ReplayRun
+    def __init__(self, mode: ReplayMode) -> None:
+        super().__init__(mode.run)
+        self._mode = mode
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -32,16 +34,16 @@ class Replay(CurrentRun):
     @property
     def misses(self) -> int:
         """Of a loose replay, so far."""
-        return self._run.misses
+        return self._mode.misses
 
     @property
     def notices(self) -> list[Finding]:
         """What did not fail the replay, such as a counted miss. The list is whole once it ends."""
-        return list(self._run.notices)
+        return list(self._mode.notices)
 
     def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        given = self._run.trace.input
-        return given.as_passed(self._run.recorded_arguments()) if given else ((), {})
+        given = self._mode.trace.input
+        return given.as_passed(self._mode.recorded_arguments()) if given else ((), {})
 
 
 @contextmanager
@@ -61,15 +63,15 @@ def replay(
             'replay: mode="loose" and max_misses go together. '
             "Give the number of calls that may miss the trace, or neither."
         )
-    run = ReplayRun(read_trace(path), max_misses=max_misses, dry_run=dry_run)
-    run.sandbox_paths = listed_paths(sandbox_paths)  # type: ignore[attr-defined]
+    replayed = ReplayMode(read_trace(path), max_misses=max_misses, dry_run=dry_run)
+    replayed.sandbox_paths = listed_paths(sandbox_paths)
     try:
-        with activate(run, allow_commands):
-            yield Replay(run)
+        with activate(replayed, allow_commands):
+            yield Replay(replayed)
     except BaseException as error:
-        interrupted = not isinstance(error, Exception | StopRun) and not run.findings
-        if not interrupted and (verdict := run.verdict()):
+        interrupted = not isinstance(error, Exception | StopRun) and not replayed.findings
+        if not interrupted and (verdict := replayed.verdict()):
             raise verdict from error
         raise
-    if verdict := run.verdict():
+    if verdict := replayed.verdict():
         raise verdict

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from random import Random
 from typing import Any
 
-from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.tape import serve
 
@@ -32,7 +32,7 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
     scope = current_scope()
     if scope is None:
         return make()
-    call = scope.run.begin_call(Request("value", name, "read", b"{}"), scope)
+    call = scope.run.begin_call(OpenCall("value", name, "read", b"{}"), scope)
     if not call.is_live:
         return serve.result(call)
     value = make()

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import OpenCall, why_not_encoded
 from dejarun.boundary.core.declarations import NO_STUB, Tool
-from dejarun.boundary.core.messages import Request, why_not_encoded
-from dejarun.boundary.core.run import OpenCall, current_scope
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.core.settings import as_tuple
-from dejarun.boundary.tape.run import TapeRun
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError
 from dejarun.trace.codec import values
@@ -72,16 +71,16 @@ def _begin(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
     bound = declared.signature.bind(args, kwargs)
     if bound is None:
         return None
-    request = Request("tool", declared.name, declared.effect, b"null", declared)
+    call = OpenCall("tool", declared.name, declared.effect, b"null", declared)
     try:
-        kept = scope.run.arguments_of(declared.name) if isinstance(scope.run, TapeRun) else _NONE
-        request.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
+        kept = tape.arguments_of(declared.name) if (tape := scope.run.tape) else _NONE
+        call.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
     except Exception as error:  # recording never breaks the agent
-        request.problem = why_not_encoded(error)
+        call.problem = why_not_encoded(error)
     if declared.stub is not NO_STUB:
         stub = declared.stub
-        request.stub = partial(stub, *args, **kwargs) if callable(stub) else partial(deepcopy, stub)
-    call = scope.run.begin_call(request, scope)
+        call.stub = partial(stub, *args, **kwargs) if callable(stub) else partial(deepcopy, stub)
+    scope.run.begin_call(call, scope)
     if declared.sets:
         call.read_sets = partial(declared.read, declared.sets, bound)
         call.write_sets = partial(declared.write_sets, bound)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Raw
 
 from dejarun.boundary.core.backlog import Backlog
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.header import make_header
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.messages import CallData, Ending
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
@@ -50,10 +50,9 @@ class Recorder:
         self,
         open_sink: Callable[[Header], Sink],
         redactor: Redactor,
-        *,
         run_id: str,
-        started: datetime,
         max_bytes: int,
+        *,
         origin: str | None = None,
         held: bool = False,
         spares_loop: bool = False,
@@ -63,6 +62,8 @@ class Recorder:
         self.header: Header | None = None
         self._open_sink, self.redactor = open_sink, redactor
         self._max_bytes, self._requests = min(max_bytes, _LARGEST), sizes.Requests()
+        now = datetime.now(UTC)
+        started = now.replace(microsecond=now.microsecond // 1000 * 1000)
         self._id, self._started, self._origin = run_id, started, origin
         self._writer: _Writer | None = None
         self._stopped = self._is_closed = False
@@ -76,7 +77,7 @@ class Recorder:
             self._deferred = []
         self._withholds_calls = False
         self._backlog, self._spares_loop = Backlog(), spares_loop
-        self._outcome: tuple[Ending, End] | None = None  # with its fields, redacted ahead
+        self._outcome: tuple[OpenCall, End] | None = None  # with its fields, redacted ahead
 
     def text(self) -> str:
         """Of a trace that was written to memory."""
@@ -126,10 +127,6 @@ class Recorder:
         """The redactor, once no other thread is using it."""
         self._backlog.wait()
         return self.redactor
-
-    async def catch_up_async(self) -> None:
-        if (emptied := self._backlog.emptied) and (asyncio := running_asyncio()):
-            await asyncio.wrap_future(emptied)
 
     def _start(self) -> TraceWriter:
         rules = self.redactor.rules
@@ -185,71 +182,69 @@ class Recorder:
         self._tags |= labels
         writer.write(Tags(labels))
 
-    def call_began(self, call: CallData) -> None:
-        if call.request.problem:
-            remedy = "" if call.request.kind in ("http", "mcp") else "; use ignore= for it"
-            self._spoiled_by(call, f"{call.request.problem}{remedy}")
-        self._attempt(self._write_begin, call, size=len(call.request.args))
+    def call_began(self, call: OpenCall) -> None:
+        if call.problem:
+            remedy = "" if call.kind in ("http", "mcp") else "; use ignore= for it"
+            self._spoiled_by(call, f"{call.problem}{remedy}")
+        self._attempt(self._write_begin, call, size=len(call.args))
 
-    def _spoiled_by(self, call: CallData, problem: str) -> None:
+    def _spoiled_by(self, call: OpenCall, problem: str) -> None:
         self._backlog.wait()
         self.incomplete(f"{self._name(call)}: {problem}")
 
-    def _write_begin(self, writer: TraceWriter, call: CallData) -> None:
-        request, redactor = call.request, writer.redactor
-        if request.effect == "model":
-            if request.kind == "http":
-                redactor.learn_headers(request.headers or ())
-                call.logged_request = {"url": redactor.address(request.url or "")}
-                args = request.tree()
+    def _write_begin(self, writer: TraceWriter, call: OpenCall) -> None:
+        redactor = writer.redactor
+        if call.effect == "model":
+            if call.kind == "http":
+                redactor.learn_headers(call.headers or ())
+                call.logged_request = {"url": redactor.address(call.url or "")}
+                args = call.tree()
                 asked = args["body"] = writer.share_messages(args.get("body"))
             else:
-                asked = args = writer.share_messages(request.tree())
+                asked = args = writer.share_messages(call.tree())
             if isinstance(asked, dict) and "$shared" in asked:
-                self._requests.add(asked["$shared"], len(request.args))
+                self._requests.add(asked["$shared"], len(call.args))
             call.logged_args = writer.tree(args)
         else:
-            if request.kind == "http":
-                headers = redactor.headers(request.headers or ())
+            if call.kind == "http":
+                headers = redactor.headers(call.headers or ())
                 call.logged_request = {
-                    "url": redactor.address(request.url or ""),
+                    "url": redactor.address(call.url or ""),
                     "headers": headers,
                 }
-            elif request.whereabouts:
-                call.logged_request = redactor.value(request.whereabouts)
-            call.logged_args = writer.payload(request.args)
-        if request.effect in ("write", "model") and call.is_live:
-            shown = call.logged_args if request.effect == "write" else None
-            writer.write(Begin(call.n, request.kind, self._name(call), request.effect, shown))
+            elif call.whereabouts:
+                call.logged_request = redactor.value(call.whereabouts)
+            call.logged_args = writer.payload(call.args)
+        if call.effect in ("write", "model") and call.is_live:
+            shown = call.logged_args if call.effect == "write" else None
+            writer.write(Begin(call.n, call.kind, self._name(call), call.effect, shown))
 
-    def _name(self, call: CallData) -> str:
-        name = call.request.name
-        return self.redactor.address(name) if call.request.kind == "http" else name
+    def _name(self, call: OpenCall) -> str:
+        name = call.name
+        return self.redactor.address(name) if call.kind == "http" else name
 
-    def call_ended(self, call: CallData, ending: Ending, until: int) -> None:
-        if ending.problem:
-            self._spoiled_by(call, ending.problem)
+    def call_ended(self, call: OpenCall, until: int) -> None:
+        if call.result_problem:
+            self._spoiled_by(call, call.result_problem)
         ms = int((perf_counter() - call.began) * 1e5) / 100
-        self._attempt(self._write_call, call, ending, until, ms, size=_size(ending))
+        self._attempt(self._write_call, call, until, ms, size=_size(call))
 
-    def _write_call(
-        self, writer: TraceWriter, call: CallData, ending: Ending, until: int, ms: float
-    ) -> None:
+    def _write_call(self, writer: TraceWriter, call: OpenCall, until: int, ms: float) -> None:
         line = self._line(call, until)
         line.ms = ms
-        line.result = _result(writer, ending)
-        line.error = ending.error and writer.raised(ending.error)
-        line.stream, line.returns = ending.stream, ending.returns
-        line.usage, line.classes = ending.usage, ending.classes
-        if ending.returned:
-            line.returned = writer.payload(ending.returned)
-        if ending.sets:
-            line.sets, line.sets_order = writer.redactor.value(ending.sets), self._calls + 1
+        line.result = _result(writer, call)
+        line.error = call.error and writer.raised(call.error)
+        line.stream, line.returns = call.stream, call.returns
+        line.usage, line.classes = call.usage, call.classes or None
+        if call.returned_value:
+            line.returned = writer.payload(call.returned_value)
+        if call.sets:
+            line.sets, line.sets_order = writer.redactor.value(call.sets), self._calls + 1
         writer.write(line)
         self._calls += 1
 
     def call_replayed(
-        self, call: CallData, recorded: Call, inside: Sequence[Call], until: int
+        self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
     ) -> None:
         """`inside` are its recorded descendants, numbered to follow it."""
         self._attempt(self._write_replayed, call, recorded, inside, until)
@@ -257,7 +252,7 @@ class Recorder:
     def _write_replayed(
         self,
         writer: TraceWriter,
-        call: CallData,
+        call: OpenCall,
         recorded: Call,
         inside: Sequence[Call],
         until: int,
@@ -280,13 +275,13 @@ class Recorder:
         else:
             writer.write(line)
 
-    def _line(self, call: CallData, until: int) -> Call:
-        request, tool = call.request, call.request.tool
+    def _line(self, call: OpenCall, until: int) -> Call:
+        tool = call.tool
         line = Call(
             call.n,
-            request.kind,
+            call.kind,
             self._name(call),
-            request.effect,
+            call.effect,
             call.logged_args,
             until=until if until > call.n else 0,
             turn=call.turn,
@@ -303,7 +298,7 @@ class Recorder:
                 line.schema = tool.hash
         return line
 
-    def prepare_end(self, outcome: Ending, failure: str | None) -> None:
+    def prepare_end(self, outcome: OpenCall, failure: str | None) -> None:
         """The long part of `close`, which an async agent can then await."""
         if _has_failed(outcome, failure):
             self.keep()
@@ -311,9 +306,9 @@ class Recorder:
             self._outcome = outcome, End("ok", 0)
             self._attempt(self._fill_end, self._outcome[1], outcome, size=_size(outcome))
 
-    def close(self, outcome: Ending, failure: str | None) -> None:
-        if outcome.problem:
-            self.incomplete(f"the agent's result: {outcome.problem}")
+    def close(self, outcome: OpenCall, failure: str | None) -> None:
+        if outcome.result_problem:
+            self.incomplete(f"the agent's result: {outcome.result_problem}")
         self.prepare_end(outcome, failure)
         self._backlog.wait()
         if self._held or not self._outcome:
@@ -336,11 +331,11 @@ class Recorder:
         self._attempt(lambda writer: writer.sink.close())
         self._stopped = self._is_closed = True
 
-    def _fill_end(self, writer: TraceWriter, end: End, outcome: Ending) -> None:
+    def _fill_end(self, writer: TraceWriter, end: End, outcome: OpenCall) -> None:
         end = end if writer is self._writer else End("ok", 0)
         end.error = outcome.error and writer.raised(outcome.error)
         end.result = _result(writer, outcome)
-        end.returned = outcome.returned and writer.payload(outcome.returned)
+        end.returned = outcome.returned_value and writer.payload(outcome.returned_value)
         writer.look_back(last=True)
 
     def _fill_failure(self, writer: TraceWriter, end: End, failure: str | None) -> None:
@@ -352,14 +347,14 @@ class Recorder:
         self._deferred, self._backlog = None, Backlog()
 
 
-def _has_failed(outcome: Ending, failure: str | None) -> bool:
+def _has_failed(outcome: OpenCall, failure: str | None) -> bool:
     return failure is not None or (outcome.error is not None and not outcome.cancelled)
 
 
-def _size(ending: Ending) -> int:
-    if ending.result is not None:
-        return len(ending.result)
-    return _size_of(ending.response.body if ending.response else ending.chunks)
+def _size(call: OpenCall) -> int:
+    if call.result is not None:
+        return len(call.result)
+    return _size_of(call.response.body if call.response else call.chunks)
 
 
 def _size_of(tree: Any) -> int:
@@ -369,10 +364,10 @@ def _size_of(tree: Any) -> int:
         return 0
 
 
-def _result(writer: TraceWriter, ending: Ending) -> Raw | None:
-    if ending.result is not None:
-        return writer.payload(ending.result)
-    if ending.response is not None:
-        response = ending.response
+def _result(writer: TraceWriter, call: OpenCall) -> Raw | None:
+    if call.result is not None:
+        return writer.payload(call.result)
+    if call.response is not None:
+        response = call.response
         return writer.response(response.status, response.headers, response.body)
-    return None if ending.chunks is None else writer.chunks(ending.chunks)
+    return None if call.chunks is None else writer.chunks(call.chunks)

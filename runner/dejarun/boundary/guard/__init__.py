@@ -10,8 +10,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.core.run import Mode
+from dejarun.boundary.modes.guarded import GuardedMode
 
 
 @cache
@@ -39,9 +39,9 @@ def install() -> None:
 
 
 @contextmanager
-def watching(run: Run) -> Iterator[None]:
+def watching(mode: Mode) -> Iterator[None]:
     """Around a run's block: gives the run the denials that no audit event announces."""
-    if not (isinstance(run, GuardedRun) and run.holds_writes):
+    if not (isinstance(mode, GuardedMode) and not mode.run.may.write):
         yield
         return
     from dejarun.boundary.guard import denials
@@ -51,8 +51,8 @@ def watching(run: Run) -> Iterator[None]:
         from dejarun.boundary.guard import connections, descriptors
 
         connections.patch_libraries()
-        run.policy = denials.local_policy(getattr(run, "sandbox_paths", ()))
-        held = descriptors.held_back(run)
+        mode.policy = denials.local_policy(mode.sandbox_paths)
+        held = descriptors.held_back(mode)
     denials.keep(*denials.from_kernel())
     raised = None
     try:
@@ -63,5 +63,5 @@ def watching(run: Run) -> Iterator[None]:
         raise
     finally:
         if denied := denials.from_kernel(raised):
-            denials.add(run, denied)
-        run.notices += map(run.redacted, denials.as_notices())
+            denials.add(mode, denied)
+        mode.notices += map(mode.redacted, denials.as_notices())

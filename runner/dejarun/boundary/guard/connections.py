@@ -8,7 +8,8 @@ from functools import cache, wraps
 from threading import get_native_id
 from typing import Any
 
-from dejarun.boundary.core.run import Scope, current_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials, processes
 from dejarun.boundary.guard.policy import is_address, join_address
 from dejarun.boundary.modes.guarded import is_live
@@ -49,7 +50,9 @@ def peer_of(sock: Any) -> str | None:
 
 def _is_held(scope: Scope) -> bool:
     # A setup's reads are live too, but in a worker they have to be listed.
-    between_runs = denials.Process.policy and scope.run.sealed and not denials.runs_of(scope)
+    between_runs = (
+        denials.Process.policy and not scope.run.may.go_live and not denials.runs_of(scope)
+    )
     return bool(between_runs) or not is_live(scope)
 
 

@@ -10,11 +10,12 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from dejarun.boundary.core.run import Run, Scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import Run
 from dejarun.boundary.guard.policy import Policy, Sandbox
 from dejarun.boundary.modes import children
-from dejarun.boundary.modes.guarded import GuardedRun, is_live
-from dejarun.boundary.modes.sealed import BlockingRun
+from dejarun.boundary.modes.guarded import GuardedMode, is_live
+from dejarun.boundary.modes.record import BlockingMode
 from dejarun.results import Finding
 
 DIRECT_EVALS = (
@@ -48,25 +49,23 @@ def local_policy(paths: Sequence[str] = ()) -> Policy:
 
 
 def policy_of(run: Run) -> Policy:
-    policy: Policy | None = Process.policy or getattr(run, "policy", None)
+    policy: Policy | None = Process.policy or getattr(run.mode, "policy", None)
     return policy or local_policy()
 
 
-def runs_of(scope: Scope) -> Sequence[GuardedRun]:
+def runs_of(scope: Scope) -> Sequence[GuardedMode]:
     """The runs that a denial fails. There are none during an import or a setup."""
-    run = scope.run
-    if isinstance(run, BlockingRun):
+    run = scope.run.mode
+    if isinstance(run, BlockingMode):
         return run.notify
-    return [run] if isinstance(run, GuardedRun) and run.holds_writes else []
+    return [run] if isinstance(run, GuardedMode) and not scope.run.may.write else []
 
 
 def is_free(scope: Scope) -> bool:
     """Whether this is real work, such as a recording or a dry run's read, which nothing holds."""
-    if scope.run.sealed or not is_live(scope):
+    if not scope.run.may.go_live or not is_live(scope):
         return False
-    return not scope.run.holds_writes or not (
-        scope.parent and scope.parent.request.effect == "model"
-    )
+    return scope.run.may.write or not (scope.parent and scope.parent.effect == "model")
 
 
 def permit(kind: str, subject: object) -> None:
@@ -115,17 +114,17 @@ def refuse(scope: Scope, finding: Finding) -> NoReturn:
     """Stop the running code. The finding is kept too, since the agent may swallow the error."""
     if runs := runs_of(scope):
         with scope.run.lock:
-            scope.run.on_blocked(finding.code, finding.message, finding.remedy or "")
+            scope.run.mode.on_blocked(finding.code, finding.message, finding.remedy or "")
         for run in runs:
             add(run, [finding])
     else:
         keep(finding)
-        if isinstance(scope.run, BlockingRun):
-            children.leave_note(scope.run.seal.notes, finding.message)
+        if isinstance(scope.run.mode, BlockingMode):
+            children.leave_note(scope.run.mode.seal.notes, finding.message)
     raise PermissionError(errno.EACCES, finding.describe())
 
 
-def add(run: GuardedRun, findings: Sequence[Finding]) -> None:
+def add(run: GuardedMode, findings: Sequence[Finding]) -> None:
     """Denials come first, since what else went wrong is likely to follow from them."""
     new = [each for each in map(run.redacted, findings) if each not in run.findings]
     run.findings[:0] = new[: max(1, _MOST_FINDINGS - len(run.findings))]

@@ -18,7 +18,7 @@ from typing import Any
 
 from dejarun.boundary.guard import denials, files
 from dejarun.boundary.guard.connections import peer_of
-from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.results import Finding
 
 
@@ -35,7 +35,7 @@ def listening_ports() -> list[int]:
 
 
 @contextmanager
-def held_back(run: GuardedRun) -> Iterator[None]:
+def held_back(run: GuardedMode) -> Iterator[None]:
     paths, peers = _in_danger(run)
     if not (paths or peers):
         yield
@@ -50,18 +50,18 @@ def held_back(run: GuardedRun) -> Iterator[None]:
                     files.guard_database(each)
                 elif each.fileno() in paths and each.writable() and not _is_a_sink(each):
                     writers.setdefault(each.fileno(), []).append(each)
-        if run.sealed:
+        if not run.run.may.go_live:
             for number, objects in writers.items():
                 stack.enter_context(_file_decoy(run, number, paths[number], objects))
-        if not run.has_live_model and run._max_misses is None:  # else a live call may need them
+        if not run.has_live_calls:  # else a live call may need them
             for number, peer in peers.items():
                 stack.enter_context(_socket_decoy(run, number, peer))
         yield
 
 
-def _in_danger(run: GuardedRun) -> tuple[dict[int, str], dict[int, str]]:
+def _in_danger(run: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
     """The paths of open files that the run may not write, and the servers of connections."""
-    paths, peers, policy = {}, {}, denials.policy_of(run)
+    paths, peers, policy = {}, {}, denials.policy_of(run.run)
     descriptors = dict(_open_descriptors())
     outputs = {descriptors[number].st_ino for number in (1, 2) if number in descriptors}
     for number, found in descriptors.items():
@@ -129,7 +129,7 @@ def _view(number: int) -> Iterator[Any]:
 
 
 @contextmanager
-def _file_decoy(run: GuardedRun, number: int, path: str, objects: list[Any]) -> Iterator[None]:
+def _file_decoy(run: GuardedMode, number: int, path: str, objects: list[Any]) -> Iterator[None]:
     import shutil
     import tempfile
 
@@ -154,7 +154,7 @@ def _file_decoy(run: GuardedRun, number: int, path: str, objects: list[Any]) -> 
 
 
 @contextmanager
-def _socket_decoy(run: GuardedRun, number: int, peer: str) -> Iterator[None]:
+def _socket_decoy(run: GuardedMode, number: int, peer: str) -> Iterator[None]:
     def was_used() -> bool:
         with suppress(BlockingIOError):
             return bool(os.read(far.fileno(), 1))
@@ -171,7 +171,7 @@ def _socket_decoy(run: GuardedRun, number: int, peer: str) -> Iterator[None]:
 
 @contextmanager
 def _swapped(
-    run: GuardedRun, number: int, decoy: int, was_used: Callable[[], bool], denial: Finding
+    run: GuardedMode, number: int, decoy: int, was_used: Callable[[], bool], denial: Finding
 ) -> Iterator[None]:
     real, inheritable = os.dup(number), os.get_inheritable(number)
     os.dup2(decoy, number, inheritable)

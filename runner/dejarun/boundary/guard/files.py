@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from dejarun.boundary.core.run import Scope, current_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.policy import resolved
 
@@ -26,7 +27,7 @@ def path_of(descriptor: int) -> str:
 
 def _held_scope() -> Scope | None:
     scope = current_scope()
-    return scope if scope and scope.run.holds_writes and not denials.is_free(scope) else None
+    return scope if scope and not scope.run.may.write and not denials.is_free(scope) else None
 
 
 def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dejarun.boundary.core.run import Scope, current_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials
 from dejarun.boundary.modes.guarded import is_live
-from dejarun.boundary.modes.sealed import SealedRun
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
 
@@ -50,7 +50,7 @@ def _check(scope: Scope, program: str, command: Sequence[str]) -> None:
     policy, runs = denials.policy_of(scope.run), denials.runs_of(scope)
     if policy.is_off and (not runs or is_live(scope)):
         return
-    if isinstance(scope.run, SealedRun) and not _holds_a_call(scope.run.trace):
+    if scope.run.tape and not _holds_a_call(scope.run.tape.trace):
         name = _refused(program, command, ())
         message = f'the trace holds no call, so "{name}" would do the work again, for real'
         remedy = denials.DIRECT_EVALS

@@ -19,7 +19,7 @@ from dejarun.boundary import hooks
 from dejarun.boundary.activate import seal_process
 from dejarun.boundary.guard import denials
 from dejarun.boundary.harness.loop import run_async
-from dejarun.boundary.modes.sealed import SealedRun
+from dejarun.boundary.modes.sealed import SealedMode
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
 from dejarun.results import Finding
@@ -97,13 +97,13 @@ def prepare_worker() -> None:
 
 
 def call_agent(
-    run: SealedRun, agent: Callable[..., Any], setup: Callable[..., Any] | None, around: Any
+    run: SealedMode, agent: Callable[..., Any], setup: Callable[..., Any] | None, around: Any
 ) -> BaseException | None:
     """Call an agent with its trace's input. A replay hangs up where the recorded client did."""
     if not callable(agent):
         raise ConfigError(f"the agent is a {type(agent).__name__}. Name a function.")
     arguments, given, end = run.recorded_arguments(), run.trace.input, run.trace.end
-    hung_up = end and end.stream == "closed" and not run.has_live_model
+    hung_up = end and end.stream == "closed" and not run.run.may.ask_model
     chunks = len(end.result or ()) if end and hung_up else None
     bind = partial(_as_passed, agent, arguments, given)
     return call(agent, bind, open_setup(setup, arguments, given), around, chunks)

@@ -13,8 +13,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from dejarun.boundary.core.messages import StopRun
-from dejarun.boundary.core.run import OpenCall, Run, current_scope, unhooked
+from dejarun.boundary.core.call import OpenCall, StopRun
+from dejarun.boundary.core.run import Run, current_scope, unhooked
 from dejarun.errors import DejarunError
 
 Patch = Callable[[Any], None]
@@ -57,7 +57,7 @@ def _require(module: Any, name: str) -> None:
 
 
 def refuse_if_unhooked(run: Run) -> None:
-    if run.holds_writes:
+    if not run.may.write:
         for why in list(unhooked.values()):
             _report(run, why)
 
@@ -75,8 +75,8 @@ def _report(run: Run, why: str) -> None:
     with run.lock:
         if run.recorder:
             run.recorder.incomplete(why)
-        if run.holds_writes:
-            run.on_blocked("library_unsupported", why, remedy)
+        if not run.may.write:
+            run.mode.on_blocked("library_unsupported", why, remedy)
             raise DejarunError(f"{why}, so its calls cannot be held back. {remedy}")
 
 
@@ -99,7 +99,7 @@ def _watch(method: str, why: str) -> bool:
 
 def _is_inside_a_tool(call: OpenCall | None) -> bool:
     """One whose body will not run in a replay."""
-    tool = call and call.request.tool
+    tool = call and call.tool
     return bool(call and ((tool and not tool.replay_at_http) or _is_inside_a_tool(call.parent)))
 
 

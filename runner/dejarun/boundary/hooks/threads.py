@@ -6,11 +6,12 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
+from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.lanes import LANE, WORKER, Worker
-from dejarun.boundary.core.run import ROUTE, SCOPE, Route, Scope, current_scope
+from dejarun.boundary.core.run import ROUTE, SCOPE, Route, current_scope
 from dejarun.boundary.hooks import install
 from dejarun.boundary.hooks.policy import needs
-from dejarun.boundary.modes.sealed import BlockingRun, notes_for
+from dejarun.boundary.modes.record import BlockingMode, notes_for
 
 _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
@@ -69,7 +70,7 @@ def patch_submit(kind: type, name: str, uses_threads: Callable[[Any], bool]) -> 
         if scope is None:
             return submit(pool, *args, **kwargs)
         scope.run.has_threads = True
-        if uses_threads(pool) or scope.run.holds_writes:
+        if uses_threads(pool) or not scope.run.may.write:
             if uses_threads(pool):
                 carry = partial(_in_scope, scope)
             else:
@@ -106,4 +107,6 @@ def _in_scope(scope: Scope | None, work: Callable[..., Any], /, *args: Any, **kw
 def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     install()
     why = "a replay or dry run sent it to another process, which has no trace"
-    return _in_scope(Scope(BlockingRun(why, notes=notes), in_agent=True), work, *args, **kwargs)
+    return _in_scope(
+        Scope(BlockingMode(why, notes=notes).run, in_agent=True), work, *args, **kwargs
+    )

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from dejarun.boundary.core.messages import Decision, Request
-from dejarun.boundary.core.run import SCOPE, OpenCall
+from dejarun.boundary.core.call import Decision, OpenCall
+from dejarun.boundary.core.run import SCOPE
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import Call
 
@@ -20,10 +20,10 @@ class Fakes:
 
     def __init__(self, target: object, broken: Callable[[str], NoReturn]) -> None:
         self._target, self._broken = target, broken
-        self._unshown: list[tuple[Request, Call]] = []
+        self._unshown: list[tuple[OpenCall, Call]] = []
         self._calls: set[int] = set()
 
-    def note_served(self, request: Request, recorded: Call) -> None:
+    def note_served(self, request: OpenCall, recorded: Call) -> None:
         """It is shown just before the next call that a fake answers."""
         if request.kind in ("tool", "mcp") and request.effect != "model":
             self._unshown.append((request, recorded))
@@ -32,12 +32,12 @@ class Fakes:
         return bool(call.parent and (call.parent.n in self._calls or self.has_made(call.parent)))
 
     def answer(self, call: OpenCall) -> Decision | None:
-        if (method := self._method(call.request)) is None:
+        if (method := self._method(call)) is None:
             return None
         self._calls.add(call.n)
         return Decision("stub", stub=partial(self._run, call, method))
 
-    def _method(self, request: Request) -> Callable[[], Any] | None:
+    def _method(self, request: OpenCall) -> Callable[[], Any] | None:
         """With those of the call's arguments that it takes."""
         name = _name(request)
         is_tool = request.kind in ("tool", "mcp") and not name.startswith(("_", "("))
@@ -84,7 +84,7 @@ class Fakes:
         try:
             yield
         except _BUGS as error:
-            self._broken(f"the fake of {call.request.name} raised {type(error).__name__}: {error}")
+            self._broken(f"the fake of {call.name} raised {type(error).__name__}: {error}")
         finally:
             SCOPE.reset(token)
 
@@ -100,11 +100,11 @@ def _as_recorded() -> Iterator[None]:
         return
 
 
-def _name(request: Request) -> str:
+def _name(request: OpenCall) -> str:
     return request.name.rpartition("/")[2]
 
 
-def _arguments(request: Request) -> dict[str, Any]:
+def _arguments(request: OpenCall) -> dict[str, Any]:
     signature = request.tool.signature if request.tool else None
     hints = list(signature.annotations.values()) if signature else None
     given = decoding.decode(request.tree(), None, hints)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.call import OpenCall
 from dejarun.redaction.redactor import Redactor
 from dejarun.text import composed
 from dejarun.trace.codec.values import canonical
@@ -45,7 +45,7 @@ def read_key(call: Call) -> ReadKey:
     return call.kind, call.name, canonical(call.args)
 
 
-def borrowed_read(fallbacks: Fallbacks, request: Request, redactor: Redactor) -> Call | None:
+def borrowed_read(fallbacks: Fallbacks, request: OpenCall, redactor: Redactor) -> Call | None:
     """The same call in another trace, with its stand-ins renumbered to differ from the trial's."""
     if not fallbacks.borrowable or request.problem:
         return None

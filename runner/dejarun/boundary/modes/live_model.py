@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from dejarun import providers
-from dejarun.boundary.core.messages import LIVE, CallData, Decision, Request
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall
 from dejarun.providers.endpoints import with_model
 from dejarun.providers.isolation import Isolation, Refusal
 from dejarun.providers.requests import without_signed_thinking
@@ -31,48 +31,47 @@ class LiveModel:
         self._redactor, self._model = redactor, model
         self._kinds_asked: set[str] = set()  # by the agent
         self._sent: dict[int, Object] = {}
-        self._pending: dict[str, CallData] = {}  # background requests, by their response's id
+        self._pending: dict[str, OpenCall] = {}  # background requests, by their response's id
 
     @property
     def kept_its_model(self) -> bool:
         """Whether another model was wanted, and the agent's was asked out of sight."""
         return bool(self._model and self._kinds_asked) and "http" not in self._kinds_asked
 
-    def decide(self, call: CallData, *, is_agents: bool = True) -> Decision:
-        request = call.request
+    def decide(self, call: OpenCall, *, is_agents: bool = True) -> Decision:
         if is_agents:
-            self._kinds_asked.add(request.kind)
-        if request.kind != "http":
+            self._kinds_asked.add(call.kind)
+        if call.kind != "http":
             return LIVE
-        if request.problem:
-            why = f"{request.problem}, so the tools that it names are not known"
+        if call.problem:
+            why = f"{call.problem}, so the tools that it names are not known"
             raise Refusal("trace_incomplete", why, "Send less, or raise max_bytes.")
-        asked = _body(request)
-        body, url = self._isolation.isolated(_path(request), asked), request.url
+        asked = _body(call)
+        body, url = self._isolation.isolated(_path(call), asked), call.url
         body = without_signed_thinking(body, self._is_spoiled)
         if self._model and url and is_agents:
             url, body = with_model(url, body, self._model)
         self._sent[call.n] = body
         changed = None if body == asked else msgspec.json.encode(body)
-        return Decision("live", body=changed, url=None if url == request.url else url)
+        return Decision("live", body=changed, url=None if url == call.url else url)
 
-    def polled_for(self, request: Request) -> CallData | None:
+    def polled_for(self, request: OpenCall) -> OpenCall | None:
         """The background request whose answer this one fetches, if it does."""
         if not (self._pending and request.kind == "http" and request.name.startswith("GET ")):
             return None
         return self._pending.get(_path(request).rstrip("/").rpartition("/")[2])
 
-    def saw(self, call: CallData, response: str) -> None:
+    def saw(self, call: OpenCall, response: str) -> None:
         """Of any HTTP call that was answered, live or from the trace."""
-        call = self.polled_for(call.request) or call
-        request, sent = call.request, self._sent.get(call.n)
-        if request.effect == "model":
-            self._isolation.saw(_path(request), _body(request), response, sent=sent)
+        call = self.polled_for(call) or call
+        sent = self._sent.get(call.n)
+        if call.effect == "model":
+            self._isolation.saw(_path(call), _body(call), response, sent=sent)
             if sent is not None and (pending := providers.read_reply(response).pending):
                 self._pending[pending] = call
-        elif "/conversations" in request.name:
-            method = request.name.partition(" ")[0]
-            self._isolation.saw_other(method, _path(request), _body(request), response)
+        elif "/conversations" in call.name:
+            method = call.name.partition(" ")[0]
+            self._isolation.saw_other(method, _path(call), _body(call), response)
 
     def _is_spoiled(self, thinking: str, signature: str) -> bool:
         """A recorded block that redaction changed no longer fits its signature."""
@@ -81,9 +80,9 @@ class LiveModel:
         return holds_stand_in(self._redactor.text(f"{thinking} {signature}"))
 
 
-def _path(request: Request) -> str:
+def _path(request: OpenCall) -> str:
     return urlsplit(request.url or "").path
 
 
-def _body(request: Request) -> Object:
+def _body(request: OpenCall) -> Object:
     return obj(obj(request.tree()).get("body"))

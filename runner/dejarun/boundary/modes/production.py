@@ -17,12 +17,12 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Scope
 from dejarun.boundary.core.lanes import Worker, current_worker
-from dejarun.boundary.core.messages import Decision, Ending
-from dejarun.boundary.core.run import OpenCall, Scope
+from dejarun.boundary.core.recorder import Recorder
+from dejarun.boundary.core.run import Mode
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes import shared
-from dejarun.boundary.modes.record import RecordRun
 from dejarun.errors import ConfigError, TraceError
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
@@ -68,27 +68,36 @@ class _Helper(Struct):
     last: OpenCall
 
 
-_open_runs: "WeakSet[FolderRecordRun]" = WeakSet()
+_open_runs: "WeakSet[ProductionMode]" = WeakSet()
 _past_runs: deque[_Past] = deque(maxlen=1000)
 _only_starter: dict[object, str | None] = {}  # by a helper's code: the one run that started it
 _registry = threading.RLock()
 
 
-class FolderRecordRun(RecordRun):
-    """A run that no block or replay encloses."""
+class ProductionMode(Mode):
+    """The mode of a run that no block or replay encloses."""
 
     def __init__(self) -> None:
         super().__init__()
+        run = self.run
         share = settings.sample_share()
         sampled = share >= 1 or _chance() < share
-        self.id = self.id if sampled else new_id(sampled=False)
+        run.id = run.id if sampled else new_id(sampled=False)
         self._location, self._began = settings.traces_location(), time.perf_counter()
         self._sink: FileSink | None = None
         self._helpers: dict[Any, _Helper] = {}
         self._asked_model = False
+        self._served: list[ProductionMode | _Past] = []
         if settings.max_disk:  # one trace must not push out all the others
-            self.max_bytes = min(self.max_bytes, settings.max_disk // 2)
-        self.start_recorder(self._create, Redactor(settings.redact), held=not sampled)
+            run.max_bytes = min(run.max_bytes, settings.max_disk // 2)
+        run.recorder = Recorder(
+            self._create,
+            Redactor(settings.redact),
+            run.id,
+            run.max_bytes,
+            held=not sampled,
+            spares_loop=True,
+        )
         with _registry:
             _open_runs.add(self)
 
@@ -102,37 +111,35 @@ class FolderRecordRun(RecordRun):
         return self._sink
 
     def decide(self, call: OpenCall) -> Decision:
-        self._asked_model |= call.request.effect == "model"
+        self._asked_model |= call.effect == "model"
         worker = call.worker
-        if worker is not self.worker and worker and not shared.reads_work_of(self):
+        if worker is not self.run.worker and worker and not shared.reads_work_of(self.run):
             if helper := self._helpers.get(worker):
                 helper.last = call
             else:
                 self._add_helper(worker, call)
-        return super().decide(call)
+        return LIVE
 
     def _add_helper(self, worker: Any, call: OpenCall) -> None:
         described = shared.describe(worker)
-        if _only_starter.setdefault(described.code, self.id) == self.id:
+        if _only_starter.setdefault(described.code, self.run.id) == self.run.id:
             self._helpers[worker] = _Helper(described, call, call)
         else:
             _only_starter[described.code] = None
 
-    def close(self, block: Ending | None = None) -> None:
-        with self.lock:
-            if self.closed:
-                return
-            served = self._disown_shared_workers() if self._helpers else []
-            super().close(block)
+    def on_close(self) -> None:
+        self._served = self._disown_shared_workers() if self._helpers else []
+
+    def on_closed(self) -> None:
         is_file = self._sink and not self._folder.is_remote
         with _registry:
             _open_runs.discard(self)
             if self._sink and is_file:
                 _past_runs.append(_Past(self._began, time.perf_counter(), self._sink.path))
-        for run in served:  # with no lock of our own held, as it may be doing the same
+        for run in self._served:  # with no lock of our own held, as it may be doing the same
             run.may_lack_calls()
         if not self._asked_model:
-            _warn_of_unhooked_client(self.id)
+            _warn_of_unhooked_client(self.run.id)
         if self._sink and is_file:
             _tidy(self._folder, self._sink.size)
         elif self._sink is None and not is_url(self._location):
@@ -140,13 +147,13 @@ class FolderRecordRun(RecordRun):
                 _tidy(TraceFolder(self._location), 0)
 
     def may_lack_calls(self) -> None:
-        with self.lock:
-            if not self.closed:
-                shared.SharedWork([self], weak=False).mark_runs()
+        with self.run.lock:
+            if not self.run.closed:
+                shared.SharedWork([self.run], weak=False).mark_runs()
             elif self._sink and not self._folder.is_remote:
                 _Past(0, 0, self._sink.path).may_lack_calls()
 
-    def _disown_shared_workers(self) -> "list[FolderRecordRun | _Past]":
+    def _disown_shared_workers(self) -> "list[ProductionMode | _Past]":
         """The runs to mark, for work that is handed over otherwise than by a watched queue.
 
         A helper is taken as shared if it outlives its run, and no other run has started its like.
@@ -157,28 +164,28 @@ class FolderRecordRun(RecordRun):
             for worker, helper in self._helpers.items()
             if worker is not here and helper.first.ended and self._lingers(helper)
         }
-        served: list[FolderRecordRun | _Past] = []
+        served: list[ProductionMode | _Past] = []
         for helper in self._helpers.values():
             since, until = helper.first.began, helper.last.began
             others = [run for run in _others(self) if run._began <= until]
             past = [run for run in list(_past_runs) if run.began <= until and run.ended >= since]
-            if self.recorder and (others or past):
-                self.recorder.withhold_calls(shared.MAY_LACK_CALLS)
+            if self.run.recorder and (others or past):
+                self.run.recorder.withhold_calls(shared.MAY_LACK_CALLS)
             if helper.first.parent is None:  # else each run has the result, from the tool
                 served += [*others, *past]
         return served
 
     def _lingers(self, helper: _Helper) -> bool:
-        return helper.worker.is_alive() and _only_starter[helper.worker.code] == self.id
+        return helper.worker.is_alive() and _only_starter[helper.worker.code] == self.run.id
 
     def scope_after_end(self) -> Scope | None:
         helper = self._helpers.get(current_worker()) if self._helpers else None
         if not helper or helper.first.parent or not self._lingers(helper):
             return None
-        return Scope(shared.SharedWork(_others(self), weak=True))
+        return Scope(shared.SharedWork([each.run for each in _others(self)], weak=True).run)
 
 
-def _others(run: FolderRecordRun) -> list[FolderRecordRun]:
+def _others(run: ProductionMode) -> list[ProductionMode]:
     with _registry:
         return [each for each in _open_runs if each is not run]
 

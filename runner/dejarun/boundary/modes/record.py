@@ -1,15 +1,18 @@
-"""The record mode: every call is live, except a write in a dry run."""
+"""The modes with no trace to answer from: a `record()` block, and one that blocks stray calls."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 
-from dejarun.boundary.core.messages import LIVE, Decision, Ending
-from dejarun.boundary.core.run import OpenCall, Run
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall
+from dejarun.boundary.core.recorder import Recorder
+from dejarun.boundary.core.run import Mode, Permits, Run
 from dejarun.boundary.core.settings import settings
-from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.modes import children
+from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.live_model import LiveModel
 from dejarun.codes import Code
-from dejarun.errors import DejarunError
+from dejarun.errors import DejarunError, Divergence
 from dejarun.providers.isolation import Refusal
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding
@@ -17,35 +20,21 @@ from dejarun.trace.events import Header
 from dejarun.trace.sinks import FileSink
 
 
-class RecordRun(Run):
-    """A run whose calls are live."""
-
-    def decide(self, call: OpenCall) -> Decision:
-        request = call.request
-        if request.effect != "write" or not self.dry_run:
-            return LIVE
-        if request.stub is None:
-            remedy = "Give it stub=" if request.tool else "Make it inside a write tool with stub="
-            raise DejarunError(
-                f"{request.name} is a write, and a dry run has no result for it. {remedy}."
-            )
-        return Decision("stub", stub=request.stub)
-
-
-class FileRecordRun(GuardedRun, RecordRun):
-    """The run of a `record()` block."""
+class RecordMode(GuardedMode):
+    """The mode of a `record()` block."""
 
     def __init__(self, path: str | os.PathLike[str], *, dry_run: bool) -> None:
-        super().__init__(dry_run=dry_run)
-        self.start_recorder(partial(_create, os.path.abspath(path)), Redactor(settings.redact))
-        self._live_model = LiveModel(settings.allow_hosted_tools)
+        super().__init__(Permits(write=not dry_run))
+        run, create = self.run, partial(_create, os.path.abspath(path))
+        run.recorder = Recorder(
+            create, Redactor(settings.redact), run.id, run.max_bytes, spares_loop=True
+        )
+        self._dry_run, self._live_model = dry_run, LiveModel(settings.allow_hosted_tools)
 
     def decide(self, call: OpenCall) -> Decision:
-        if not self.dry_run:
+        if not self._dry_run or self._live_model.polled_for(call):
             return LIVE
-        if self._live_model.polled_for(call.request):
-            return LIVE
-        if call.request.effect != "model":
+        if call.effect != "model":
             return super().decide(call)
         try:
             return self._live_model.decide(call)
@@ -53,23 +42,62 @@ class FileRecordRun(GuardedRun, RecordRun):
             self.on_blocked(refusal.code, str(refusal), refusal.remedy)
             raise
 
-    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
-        if self.dry_run and ending.response and isinstance(ending.response.body, str):
-            self._live_model.saw(call, ending.response.body)
+    def on_call_end(self, call: OpenCall) -> None:
+        if self._dry_run and call.response and isinstance(call.response.body, str):
+            self._live_model.saw(call, call.response.body)
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        if self.dry_run and code != "network_blocked":  # its reads are live
+        if self._dry_run and code != "network_blocked":  # its reads are live
             self.findings.append(Finding(code, "breaking", what, remedy=remedy))
             raise DejarunError(f"{what}, and this is a dry run. {remedy}")
 
-    def close(self, block: Ending | None = None) -> None:
-        if self.findings and self.recorder:  # the agent may have swallowed the error
+    def on_close(self) -> None:
+        if self.findings and self.run.recorder:  # the agent may have swallowed the error
             first = self.findings[0]
-            self.recorder.incomplete(f"{first.message}. {first.remedy or ''}".rstrip(". "))
-        self.log_effects()
-        super().close(block)
+            self.run.recorder.incomplete(f"{first.message}. {first.remedy or ''}".rstrip(". "))
 
 
 def _create(path: str, header: Header) -> FileSink:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return FileSink(path)
+
+
+class BlockingMode(Mode):
+    """Blocks the calls whose own replay cannot be reached, or cannot be told."""
+
+    def __init__(
+        self,
+        why: str,
+        notify: Sequence[GuardedMode] = (),
+        *,
+        writes_only: bool = False,  # a setup may read, and get a token
+        notes: str = "",  # for a replay in another process
+    ) -> None:
+        may = Permits(write=False, go_live=False, ask_model=writes_only, use_stores=False)
+        super().__init__(may)
+        self._why, self.notify = why, notify
+        self.seal = children.Seal(notes, writes_only)
+
+    def decide(self, call: OpenCall) -> Decision:
+        if self.seal.writes_only and call.effect != "write":
+            return LIVE
+        raise self._blocked(call.name if call.kind != "http" else "an HTTP request")
+
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        # Dry runs alone leave the network open.
+        if self.notify and not (self.seal.writes_only and code == "network_blocked"):
+            raise self._blocked(what.replace("the agent tried", "an attempt"))
+
+    def _blocked(self, what: str) -> Exception:
+        finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
+        for mode in self.notify:
+            mode.findings.append(finding)
+        children.leave_note(self.seal.notes, finding.message)
+        return Divergence([finding])
+
+
+def notes_for(run: Run) -> str:
+    """The file in which another process tells this run of a call that it blocked."""
+    if isinstance(run.mode, BlockingMode) and run.mode.seal.notes:
+        return run.mode.seal.notes
+    return "" if run.may.write else children.own_notes()

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from dejarun.boundary.core.messages import UNFINISHED, Decision, Request
-from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.core.call import UNFINISHED, Decision, OpenCall
+from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.modes.fallbacks import Fallbacks
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.boundary.tape.pacing import pacer_for
 from dejarun.redaction import stand_ins
 from dejarun.trace.codec import values
@@ -20,7 +20,7 @@ _WORD = re.compile(rf"{stand_ins.PATTERN}|\w+")
 _CONTEXT = 8  # words on each side of a stand-in
 
 
-class RefreshRun(TrialRun):
+class RefreshMode(TrialMode):
     """Unlike a trial it takes a stale trace, and can keep the model's recorded answers."""
 
     def __init__(
@@ -40,22 +40,22 @@ class RefreshRun(TrialRun):
             max_misses=2**31 * live_reads,
             redact=redact,
             allow_hosted_tools=allow_hosted_tools,
+            asks_model=not keep_answers,
             fallbacks=fallbacks,
             fakes=fakes,
         )
-        self.has_live_model = not keep_answers
         self.outdated: set[str] = set()  # tools that were answered from an older schema's calls
-        self.pacer = pacer_for(self.trace)
+        self.tape.pacer = pacer_for(self.trace)
         self._live_reads = live_reads
         self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
 
     def find_stale(self, *, final: bool = False) -> None:
         pass
 
-    def is_stale(self, call: OpenCall) -> bool:
+    def is_stale(self, tool: Tool | None) -> bool:
         return False
 
-    def _check_history(self, request: Request) -> None:
+    def _check_history(self, request: OpenCall) -> None:
         """An edited example is a change to review, like any other."""
 
     def _prefers_recording(self, call: OpenCall) -> bool:
@@ -67,18 +67,16 @@ class RefreshRun(TrialRun):
     def _model(self, call: OpenCall) -> Decision:
         if call.parent and call.parent.is_live:
             return super()._model(call)
-        request, tape, within = call.request, self.tape, _within(call)
-        recorded = tape.first_unused(tape.equal_calls(request, within))
+        tape, within = self.tape, _within(call)
+        recorded = tape.first_unused(tape.equal_calls(call, within))
         if recorded is None:
-            alike = tape.equal_calls(request, within, any_prompt=True)
-            recorded = tape.first_unused(alike) or tape.first_unused(
-                tape.namesakes(request, within)
-            )
+            alike = tape.equal_calls(call, within, any_prompt=True)
+            recorded = tape.first_unused(alike) or tape.first_unused(tape.namesakes(call, within))
             if recorded:
                 self._keep_stand_ins(recorded, call)
         if recorded:
             tape.use(recorded, with_inside=False)
-        if self.has_live_model:
+        if self.run.may.ask_model:
             return super()._model(call)
         if recorded is None:
             message = f"the trace holds no answer for turn {call.turn}"
@@ -94,9 +92,7 @@ class RefreshRun(TrialRun):
         before = values.canonical(recorded.args)
         if not stand_ins.may_hold(before):
             return
-        after = values.canonical(
-            msgspec.json.decode(self.bindings.as_recorded.json(call.request.args))
-        )
+        after = values.canonical(msgspec.json.decode(self.bindings.as_recorded.json(call.args)))
         old, new = _surroundings(before), _surroundings(after)
         candidates = [
             (SequenceMatcher(None, old[was], new[now], autojunk=False).ratio(), was, now)
@@ -111,9 +107,8 @@ class RefreshRun(TrialRun):
                 paired |= {was, now}
 
     def _read(self, call: OpenCall) -> Decision:
-        request = call.request
         if within := _within(call):
-            recorded = self.tape.first_unused(self.tape.equal_calls(request, within))
+            recorded = self.tape.first_unused(self.tape.equal_calls(call, within))
             if recorded:
                 self.tape.use(recorded)
                 return Decision("recorded", recorded)
@@ -121,22 +116,22 @@ class RefreshRun(TrialRun):
                 self._left_recording(call, recorded_elsewhere=False)
         answer = super()._read(call)
         recorded = answer.recorded
-        if recorded and request.tool and request.tool.replay_at_http:
+        if recorded and call.tool and call.tool.replay_at_http:
             return Decision("recorded", recorded, rerun=recorded.error != UNFINISHED)
         return answer
 
     def _equal_calls(self, call: OpenCall) -> list[Call]:
-        request, tool = call.request, call.request.tool
+        tool = call.tool
         if within := _within(call):
-            return self.tape.equal_calls(request, within)
+            return self.tape.equal_calls(call, within)
         equal = super()._equal_calls(call)
         if tool is None or call.parent or not self.has_changed(tool):
             return equal
         # Kept, since the tape knows a list by its identity.
         equal = equal or self._older_calls.setdefault(
-            (request.name, request.args), self._under_older_schema(call, tool.signature.defaults)
+            (call.name, call.args), self._under_older_schema(call, tool.signature.defaults)
         )
-        writes = request.effect == "write" or any(map(self.tape.is_write, equal))
+        writes = call.effect == "write" or any(map(self.tape.is_write, equal))
         if self._live_reads and not writes:
             return []
         if equal:
@@ -146,7 +141,7 @@ class RefreshRun(TrialRun):
     def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
         """Calls that differ only in a parameter that was dropped, or added and left alone."""
         redactor = self.bindings.as_recorded
-        given = redactor.value(call.request.tree())
+        given = redactor.value(call.tree())
         if not isinstance(given, dict):
             return []
 
@@ -159,7 +154,7 @@ class RefreshRun(TrialRun):
                 return False
             return self.bindings.unify(values.canonical(then), values.canonical(given))
 
-        namesakes = self.tape.namesakes(call.request)
+        namesakes = self.tape.namesakes(call)
         return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
 
 

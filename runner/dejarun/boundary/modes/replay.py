@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, StopRun
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, StopRun
-from dejarun.boundary.core.run import OpenCall
-from dejarun.boundary.modes.sealed import SealedRun, label_of
+from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.backoff import skip_sleeps
 from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
 from dejarun.boundary.tape.pacing import pacer_for
@@ -29,10 +28,8 @@ _LONGEST_WAIT = 3.0  # seconds
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-class ReplayRun(SealedRun):
+class ReplayMode(SealedMode):
     """A strict or loose replay. The `to_` remedies are in the words of whatever starts it."""
-
-    has_live_model = False
 
     def __init__(
         self,
@@ -47,42 +44,42 @@ class ReplayRun(SealedRun):
         to_dry_run: str = "set dry_run",
         to_renew: str = "Record it again, or run: dejarun refresh",
     ) -> None:
-        super().__init__(trace, dry_run=dry_run, redact=redact)
-        self.id = trace.header.id  # an agent may return its id, or pass it to a tool
+        super().__init__(trace, dry_run=dry_run, asks_model=False, redact=redact)
+        self.run.id = trace.header.id  # an agent may return its id, or pass it to a tool
         self.to_dry_run, self.to_renew = to_dry_run, to_renew
-        self.misses = 0
+        self.misses, self.has_live_calls = 0, max_misses is not None
         self._max_misses, self._judge_outcome = max_misses, judge_outcome
         self._explain = Explainer(label or label_of(trace), trace.header, self.tape)
         self._explain.any_prompt = any_prompt
         self._refusals = 0
         self._refused_at: dict[Code, float] = {}
-        self.pacer = pacer_for(self.trace)
+        self.tape.pacer = pacer_for(self.trace)
         self.find_stale()
         if self.stale:
             raise self.stale_error()
 
     def decide(self, call: OpenCall) -> Decision:
-        request, parent = call.request, call.parent
-        if self.closed:
+        parent = call.parent
+        if self.run.closed:
             self._refuse("call_after_end", call, "was called after the replay had ended")
-        if self.is_stale(call):
-            skip_sleeps(self)
+        if self.is_stale(call.tool):
+            skip_sleeps(self.run)
             raise self.stale_error()
-        if request.effect == "local":
+        if call.effect == "local":
             return LIVE
-        if request.kind == "memory":
+        if call.kind == "memory":
             return self._load(call)
-        if request.effect == "write" and not self.dry_run:
+        if call.effect == "write" and not self.dry_run:
             self._block_write(call, "is a write")
         if parent and parent.is_live:
-            if request.effect == "write":
+            if call.effect == "write":
                 self._refuse("write_blocked", call, "is a write inside a read that went live")
             return LIVE
         enclosing = parent.answer.recorded if parent and parent.answer else None
         within = enclosing.n if enclosing else 0
-        recorded = self.tape.next_if_identical(request, within)
+        recorded = self.tape.next_if_identical(call, within)
         if recorded is None:
-            equal = self.tape.equal_calls(request, within)
+            equal = self.tape.equal_calls(call, within)
             recorded = self.tape.first_unused(equal) or self._despite_prompt(call, within)
             if recorded is None:
                 return self._missed(call, within, len(equal))
@@ -94,11 +91,11 @@ class ReplayRun(SealedRun):
         return Decision("recorded", recorded, None, rerun)
 
     def _reruns(self, call: OpenCall, recorded: Call) -> bool:
-        return bool(call.request.tool and call.request.tool.replay_at_http)
+        return bool(call.tool and call.tool.replay_at_http)
 
     def _load(self, call: OpenCall) -> Decision:
         """Not even a loose replay reads the real store."""
-        equal = self.tape.equal_calls(call.request)
+        equal = self.tape.equal_calls(call)
         if not equal:
             remedy = (
                 "A replay never reads the real store. If the id of the conversation is not the "
@@ -108,9 +105,9 @@ class ReplayRun(SealedRun):
         return Decision("recorded", equal[0])
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:
-        if not (self._explain.any_prompt and call.request.effect == "model"):
+        if not (self._explain.any_prompt and call.effect == "model"):
             return None
-        equal = self.tape.equal_calls(call.request, within, any_prompt=True)
+        equal = self.tape.equal_calls(call, within, any_prompt=True)
         recorded = self.tape.first_unused(equal)
         if recorded and not any(notice.code == "prompt_changed" for notice in self.notices):
             self.notices.append(self._explain.prompt_notice(call, recorded))
@@ -129,25 +126,24 @@ class ReplayRun(SealedRun):
         return any(self.tape.is_write(c) and recorded in self.tape.overtaken(c) for c in later)
 
     def _missed(self, call: OpenCall, within: int, times_recorded: int) -> Decision:
-        request = call.request
-        if self.pacer:
-            self.pacer.give_up()
+        if self.tape.pacer:
+            self.tape.pacer.give_up()
         if times_recorded:
             what = f"was called once more than the {plural(times_recorded, 'time')} recorded"
             finding = self._finding("extra_call", call, what)
         else:
             finding = self._explain.miss(call, within)
-        if self._max_misses is None or request.effect == "write" or request.kind == "agent":
+        if self._max_misses is None or call.effect == "write" or call.kind == "agent":
             self._diverge(finding)
-        if request.effect == "model":
-            turn = self.tape.first_unused(self.tape.namesakes(request, within))
+        if call.effect == "model":
+            turn = self.tape.first_unused(self.tape.namesakes(call, within))
             if turn is None:
                 self._diverge(finding)
             if not self.misses:  # later requests differ because of the first miss
                 self._count_miss(finding)
             self.tape.use(turn)
             return Decision("recorded", turn)
-        if self.bindings.holds_stand_in(request.args + repr(request.headers).encode()):
+        if self.bindings.holds_stand_in(call.args + repr(call.headers).encode()):
             self._refuse("stand_in_not_sent", call, "holds a redacted value, so it was not sent")
         self._count_miss(finding)
         return LIVE
@@ -166,7 +162,7 @@ class ReplayRun(SealedRun):
         self._refuse("write_blocked", call, f"{why}, and this replay is not a dry run", remedy)
 
     def _finding(self, code: Code, call: OpenCall, what: str, remedy: str | None = None) -> Finding:
-        name = self._explain.name(call.request)
+        name = self._explain.name(call)
         return self._explain.finding(code, f"at call {call.n}", f"{name} {what}", remedy=remedy)
 
     def _refuse(self, code: Code, call: OpenCall, what: str, remedy: str | None = None) -> NoReturn:
@@ -181,17 +177,16 @@ class ReplayRun(SealedRun):
         self._refusals += 1
         # An agent that waits in some other way than by sleeping is stopped at its next attempt.
         waited = time.monotonic() - self._refused_at.setdefault(finding.code, time.monotonic())
-        if self._refusals > _MOST_REFUSALS or (waited > _LONGEST_WAIT and not self.closed):
+        if self._refusals > _MOST_REFUSALS or (waited > _LONGEST_WAIT and not self.run.closed):
             raise StopRun
-        skip_sleeps(self)
+        skip_sleeps(self.run)
         raise Divergence([finding])
 
     def on_block_end(self) -> None:
         self.wait_for_threads()
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        where = "at a socket" if code == "network_blocked" else "outside any tool"
-        self._diverge(self._explain.finding(code, where, what, remedy=remedy))
+        self._diverge(Finding(code, "breaking", what, remedy=remedy))
 
     def on_read_past_end(self, call: OpenCall) -> None:
         self._refuse("stream_overrun", call, "was read further than it was while recording")
@@ -205,13 +200,13 @@ class ReplayRun(SealedRun):
             what = f"{agent.name} was given other arguments than were recorded"
             self._diverge(self._explain.finding("input_changed", "at its start", what, differences))
 
-    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
+    def on_call_end(self, call: OpenCall) -> None:
         recorded = call.answer.recorded if call.answer else None
         if recorded is None or self.findings:
             return
         if unmade := self.tape.unused(recorded.n):
             self._diverge(self._never_made(unmade))
-        if differences := self._ending_differences(recorded, ending, nested=True):
+        if differences := self._ending_differences(recorded, call, nested=True):
             what = f"{recorded.name} made another result of its recorded HTTP"
             where = f"at call {call.n}"
             self._diverge(self._explain.finding("result_changed", where, what, differences))
@@ -224,8 +219,6 @@ class ReplayRun(SealedRun):
         if not self.findings:
             found = self._unmade_calls(), self._changed_outcome(), self._unseen_change()
             self.findings += filter(None, found)
-        if not self.findings and (unproven := self.lack_of_evidence()):
-            self.findings.append(unproven)
         return Divergence(self.findings) if self.findings else None
 
     def _unmade_calls(self) -> Finding | None:
@@ -269,21 +262,21 @@ class ReplayRun(SealedRun):
         return self._explain.finding("call_not_made", "at its end", what, nearest=listed)
 
     def _changed_outcome(self) -> Finding | None:
-        end, outcome = self.trace.end, self.outcome
+        end, outcome = self.trace.end, self.run.outcome
         if end is None or outcome is None:
             return None
-        if self.trace.input and self.agent is None:
+        if self.trace.input and self.run.agent is None:
             what = f"the agent {self.trace.input.agent} was never called"
             return self._explain.finding("agent_not_called", "at its end", what)
         if not self._judge_outcome:
             return None
-        if self.agent and self.agent.ignore_result:
-            end, outcome = _comparable(self.agent, end, outcome)
+        if self.run.agent and self.run.agent.ignore_result:
+            end, outcome = _comparable(self.run.agent, end, outcome)
         if end.status == "cancelled" and (outcome.cancelled or not outcome.error):
             differences = self._differences_until_cancelled(end, outcome)
         else:
             differences = self._ending_differences(end, outcome)
-        differences += self._differences({"fail()": end.failure}, {"fail()": self.failure})
+        differences += self._differences({"fail()": end.failure}, {"fail()": self.run.failure})
         if not differences:
             return None
         what = "the outcome is not the recorded one"
@@ -293,16 +286,16 @@ class ReplayRun(SealedRun):
         )
         as_before = (end.error is None, end.failure is None) == (
             outcome.error is None,
-            self.failure is None,
+            self.run.failure is None,
         )
         if self.misses and as_before:  # a live read may well give another answer
             self.notices.append(msgspec.structs.replace(finding, severity="notice"))
             return None
         return finding
 
-    def _differences_until_cancelled(self, end: End, outcome: Ending) -> list[Change]:
+    def _differences_until_cancelled(self, end: End, outcome: OpenCall) -> list[Change]:
         """Where it stopped was chance, but what it had streamed by then was not."""
-        if not (end.stream and isinstance(end.result, list)) or outcome.problem:
+        if not (end.stream and isinstance(end.result, list)) or outcome.result_problem:
             return []
         before = streams.joined(end.result)
         after = streams.joined(
@@ -314,18 +307,18 @@ class ReplayRun(SealedRun):
         return self._differences({"result": before}, {"result": after})
 
     def _ending_differences(
-        self, recorded: Call | End, ending: Ending, *, nested: bool = False
+        self, recorded: Call | End, call: OpenCall, *, nested: bool = False
     ) -> list[Change]:
         before = {"result": recorded.result, "raised": _raised(recorded.error)}
-        after = {"result": ending.chunks, "raised": _raised(ending.error)}
-        if ending.result is not None:
-            after["result"] = msgspec.json.decode(ending.result)
+        after = {"result": call.chunks, "raised": _raised(call.error)}
+        if call.result is not None:
+            after["result"] = msgspec.json.decode(call.result)
         before["returned"] = recorded.returned
-        after["returned"] = ending.returned and msgspec.json.decode(ending.returned)
-        if ending.problem:
-            after["result"] = f"<{ending.problem}>"
-        elif ending.chunks is not None and recorded.stream and isinstance(recorded.result, list):
-            redacted = streams.redact_chunks(ending.chunks, self.bindings.as_recorded)
+        after["returned"] = call.returned_value and msgspec.json.decode(call.returned_value)
+        if call.result_problem:
+            after["result"] = f"<{call.result_problem}>"
+        elif call.chunks is not None and recorded.stream and isinstance(recorded.result, list):
+            redacted = streams.redact_chunks(call.chunks, self.bindings.as_recorded)
             before["result"], after["result"] = map(streams.joined, (recorded.result, redacted))
         return self._differences(before, after, nested=nested)
 
@@ -342,7 +335,7 @@ class ReplayRun(SealedRun):
         return list(changes(recorded, redacted))
 
 
-def _comparable(agent: Agent, end: End, outcome: Ending) -> tuple[End, Ending]:
+def _comparable(agent: Agent, end: End, outcome: OpenCall) -> tuple[End, OpenCall]:
     """Both less the agent's `ignore_result`."""
     recorded = agent.comparable(end.result, is_stream=end.stream is not None)
     outcome = copy(outcome)

@@ -6,31 +6,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.core.declarations import Tool
-from dejarun.boundary.core.messages import LIVE, Decision
 from dejarun.boundary.core.recorder import Recorder
-from dejarun.boundary.core.run import OpenCall, Run
-from dejarun.boundary.modes import children
-from dejarun.boundary.modes.guarded import GuardedRun
+from dejarun.boundary.core.run import Permits
+from dejarun.boundary.core.settings import settings
+from dejarun.boundary.modes.guarded import GuardedMode
+from dejarun.boundary.tape.bindings import Bindings
+from dejarun.boundary.tape.http import same_host
+from dejarun.boundary.tape.index import Tape
 from dejarun.boundary.tape.pacing import PATIENCE
-from dejarun.boundary.tape.run import TapeRun
-from dejarun.codes import Code
-from dejarun.errors import Divergence, StaleTrace, TraceError
+from dejarun.errors import StaleTrace, TraceError
 from dejarun.results import Finding, Status
 from dejarun.trace.codec import decoding, values
-from dejarun.trace.events import Trace
+from dejarun.trace.events import Call, Trace
 from dejarun.trace.sinks import MemorySink
+from dejarun.trace.turns import with_model_calls
 
 _NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 
 
-class SealedRun(GuardedRun, TapeRun):
-    """A replay, trial or refresh: a run that must not reach the world."""
+class SealedMode(GuardedMode):
+    """The mode of a replay, trial or refresh: a run that must not reach the world."""
 
-    sealed = True
     to_renew = "Record it again, or run: dejarun refresh"
 
-    def __init__(self, trace: Trace, *, dry_run: bool, redact: dict[str, Any] | None = None):
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        dry_run: bool,
+        asks_model: bool,
+        redact: dict[str, Any] | None = None,
+    ) -> None:
         if trace.header.imported:
             raise TraceError(
                 f"{trace.source}: an imported trace cannot be replayed, as no agent's code was "
@@ -41,8 +49,12 @@ class SealedRun(GuardedRun, TapeRun):
                 f"{trace.source}: the trace is incomplete ({trace.problem}). "
                 "It can be shown but not replayed; record the run again."
             )
-        super().__init__(trace, dry_run=dry_run, redact=redact)
-        self._answered_a_call = False
+        trace = self.trace = with_model_calls(trace, settings.model_endpoints)
+        self.dry_run, self.bindings = dry_run, Bindings(trace, redact)
+        self.tape = Tape(trace, self.bindings, lambda: self.run.ignore_request)
+        may = Permits(write=False, go_live=False, ask_model=asks_model, use_stores=False)
+        super().__init__(may, self.tape)
+        self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
         self.stale: set[str] = set()
         self._checked: set[str] = set()
         self._changed: dict[Tool, bool] = {}
@@ -52,38 +64,68 @@ class SealedRun(GuardedRun, TapeRun):
             if call.kind == "tool"
         }
 
-    def _decided(self, call: OpenCall, answer: Decision) -> None:
-        super()._decided(call, answer)
-        self._answered_a_call |= call.request.kind not in ("value", "agent")
-        if answer.recorded and not self.model_has_answered:
-            inside = self.tape.inside(answer.recorded)
-            self.model_has_answered = any(each.effect == "model" for each in inside)
+    def on_decided(self, call: OpenCall, answer: Decision) -> None:
+        if (recorded := answer.recorded) is None:
+            return
+        inside = self.tape.inside(recorded)
+        if self.tape.origins.moved:
+            self._note_other_hosts()
+        if pacer := self.tape.pacer:
+            pacer.reached(("asked", recorded.n))
+            if answer.rerun:
+                pacer.reached(("answered", recorded.n))
+        if not answer.rerun:
+            self._replayed(call, recorded, inside)
+
+    def _replayed(self, call: OpenCall, recorded: Call, inside: list[Call]) -> None:
+        run, call.ended = self.run, True
+        if recorded.failure is not None:
+            run.fail(run.restore(recorded.failure), call)
+        status = recorded.result["status"] if recorded.kind == "http" and recorded.result else 0
+        if recorded.error or status >= 400:
+            run.note_failed(call)
+        if run.recorder:
+            run.count += len(inside)
+            self._unlogged[call.n] = call, recorded, inside
+            if not (self.tape.pacer and self.tape.pacer.holds(recorded.n)):
+                self.on_answered(call)
+
+    def on_answered(self, call: OpenCall) -> None:
+        """A call that waits for others is logged only now, so that a new trace overlaps too."""
+        with self.run.lock:
+            if self.run.recorder and (replayed := self._unlogged.pop(call.n, None)):
+                self.run.recorder.call_replayed(*replayed, self.run.count)
+
+    def on_close(self) -> None:
+        for call, _, _ in list(self._unlogged.values()):
+            self.on_answered(call)
+
+    def on_offer(self, tool: Tool) -> None:
+        """A trace that the tool makes stale is found before the model is told of it."""
+        called = (each for each in self.trace.calls if each.name == tool.name)
+        if any(tool.stands_at(each.target or "") for each in called) and self.is_stale(tool):
+            raise self.stale_error()
+
+    def _note_other_hosts(self) -> None:
+        for now, before in self.tape.origins.moved.items():
+            message = f"requests to {now} were answered with those recorded for {before}"
+            notice = Finding("base_url_changed", "notice", message)
+            if not same_host(now, before) and notice not in self.notices:
+                self.notices.append(notice)
 
     def redacted(self, finding: Finding) -> Finding:
         return self.bindings.redactor.findings([finding])[0]
 
-    def was_recorded(self, error: str) -> bool:
-        return any(call.error and call.error.message == error for call in self.trace.calls)
-
-    def lack_of_evidence(self) -> Finding | None:
-        """The model may be in that process, and then it was asked for real."""
-        if self._answered_a_call or not self.programs:
-            return None
-        message = f'no call was answered from the trace, and "{self.programs[0]}" ran for real'
-        remedy = (
-            'Start it inside a @dejarun.tool, with effect="model" if it asks a model, '
-            "and record the run again."
-        )
-        return self.redacted(Finding("nothing_replayed", "breaking", message, remedy=remedy))
-
     def keep_own_trace(self) -> Recorder:
         """Call before the run starts; `log.text()` has the trace once it has closed."""
-        sink = MemorySink()
-        return self.start_recorder(lambda _: sink, self.bindings.redactor, self.trace.header.id)
+        run, sink, origin = self.run, MemorySink(), self.trace.header.id
+        redactor = self.bindings.redactor
+        run.recorder = Recorder(lambda _: sink, redactor, run.id, run.max_bytes, origin=origin)
+        return run.recorder
 
     def wait_for_threads(self) -> None:
         """Work that the agent left to a thread had more time to start while recording."""
-        if not self.has_threads:
+        if not self.run.has_threads:
             return
         deadline = time.monotonic() + PATIENCE
         while not self.findings and self.tape.unused() and time.monotonic() < deadline:
@@ -112,8 +154,7 @@ class SealedRun(GuardedRun, TapeRun):
             if settled and all(tool.hash != recorded for tool in tools):
                 self.stale.add(name)
 
-    def is_stale(self, call: OpenCall) -> bool:
-        tool = call.request.tool
+    def is_stale(self, tool: Tool | None) -> bool:
         if tool is None:
             return False
         if self.has_changed(tool):
@@ -139,49 +180,6 @@ class SealedRun(GuardedRun, TapeRun):
             "(name, effect, version, ignore or parameters) changed since it was recorded. "
             + self.to_renew
         )
-
-
-class BlockingRun(Run):
-    """A run that blocks calls whose own replay cannot be reached, or cannot be told."""
-
-    sealed = True
-
-    def __init__(
-        self,
-        why: str,
-        notify: Sequence[GuardedRun] = (),
-        *,
-        writes_only: bool = False,
-        notes: str = "",  # for a replay in another process
-    ) -> None:
-        super().__init__()
-        self._why, self.notify = why, notify
-        self.has_live_model = writes_only  # a setup may get a token, as it may read
-        self.seal = children.Seal(notes, writes_only)
-
-    def decide(self, call: OpenCall) -> Decision:
-        if self.seal.writes_only and call.request.effect != "write":
-            return LIVE
-        raise self._blocked(call.request.name if call.request.kind != "http" else "an HTTP request")
-
-    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        # Dry runs alone leave the network open.
-        if self.notify and not (self.seal.writes_only and code == "network_blocked"):
-            raise self._blocked(what.replace("the agent tried", "an attempt"))
-
-    def _blocked(self, what: str) -> Exception:
-        finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
-        for run in self.notify:
-            run.findings.append(finding)
-        children.leave_note(self.seal.notes, finding.message)
-        return Divergence([finding])
-
-
-def notes_for(run: Run) -> str:
-    """The file in which another process tells this run of a call that it blocked."""
-    if isinstance(run, BlockingRun) and run.seal.notes:
-        return run.seal.notes
-    return children.own_notes() if run.holds_writes else ""
 
 
 def status_of(findings: Sequence[Finding]) -> Status:

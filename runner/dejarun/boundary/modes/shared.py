@@ -7,9 +7,9 @@ whom it is for. So a shared worker's calls go into no trace, and any that may la
 from collections.abc import Collection
 from typing import Any
 
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Scope
 from dejarun.boundary.core.lanes import Worker, current_worker
-from dejarun.boundary.core.messages import LIVE, Decision
-from dejarun.boundary.core.run import ROUTE, SCOPE, OpenCall, Run, Scope, UnknownRun
+from dejarun.boundary.core.run import ROUTE, SCOPE, Mode, Permits, Run
 
 MAY_LACK_CALLS = (
     "it may lack a call made by a worker that serves several runs; hand work to that worker "
@@ -24,15 +24,15 @@ def describe(worker: Any) -> Worker:
     return Worker(code, lambda: not (worker.done() or worker.cancelling()))
 
 
-class SharedWork(UnknownRun):
+class SharedWork(Mode):
     """Takes a shared worker's call. If the evidence is `weak`, plain HTTP marks no trace."""
 
     def __init__(self, runs: Collection[Run], *, weak: bool) -> None:
-        super().__init__()
+        super().__init__(Permits(be_joined=False))
         self._runs, self._weak = runs, weak
 
     def decide(self, call: OpenCall) -> Decision:
-        if not self._weak or call.request.kind != "http" or call.request.effect == "model":
+        if not self._weak or call.kind != "http" or call.effect == "model":
             self.mark_runs()
         return LIVE
 
@@ -75,7 +75,7 @@ class Consumer:
     def __call__(self, scope: Scope | None) -> Scope | None:
         """Where its calls go, in place of the scope that it inherited."""
         own = scope.run if scope else None
-        if own is not self.run or (own and own.holds_writes):
+        if own is not self.run or (own and not own.may.write):
             return scope
         shared = [channel for channel in self.channels if channel.serves_others(own)]
         if not shared:
@@ -84,11 +84,11 @@ class Consumer:
         if scope and scope.parent is None:
             senders.setdefault(scope.run, True)
         for run in senders:
-            if run.holds_writes and not run.closed:
+            if not run.may.write and not run.closed:
                 return Scope(run, in_agent=True)  # so that no write of it is made
         # One run's queue that is read outside any run is mostly that run's output.
         weak = own is None and not any(channel.has_several for channel in shared)
-        return Scope(SharedWork([run for run, bare in senders.items() if bare], weak=weak))
+        return Scope(SharedWork([run for run, bare in senders.items() if bare], weak=weak).run)
 
 
 def note_put(channel: Channel) -> None:

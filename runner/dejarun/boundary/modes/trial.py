@@ -8,13 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun import providers
+from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, Outcome, StopRun
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.core.messages import LIVE, UNFINISHED, Decision, Ending, Request, StopRun
-from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.modes.fakes import Fakes
 from dejarun.boundary.modes.fallbacks import Fallbacks, OnMiss, borrowed_read, policy_for
 from dejarun.boundary.modes.live_model import LiveModel
-from dejarun.boundary.modes.sealed import SealedRun, label_of
+from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.divergence import Explainer
 from dejarun.codes import Code
 from dejarun.diff import brief
@@ -58,8 +57,8 @@ class EarlyEnd(Struct):
     tool: str | None = None  # the one that had no answer
 
 
-class TrialRun(SealedRun):
-    """Run it under `running`, then read `halt`: None if the agent came to its own end."""
+class TrialMode(SealedMode):
+    """Put it in force with `activate`, then read `halt`: None if the agent came to its own end."""
 
     def __init__(
         self,
@@ -70,14 +69,15 @@ class TrialRun(SealedRun):
         turns: int | None = None,
         max_misses: int = 0,  # reads that may go live
         on_miss: OnMiss = "live",  # and of which tools
-        stubs: Callable[[Request], Decision | None] = lambda request: None,
+        stubs: Callable[[OpenCall], Decision | None] = lambda request: None,
         redact: dict[str, Any] | None = None,
         allow_hosted_tools: Iterable[str] = (),
         model: str | None = None,  # asked in place of the one that the agent names
+        asks_model: bool = True,
         fallbacks: Fallbacks | None = None,
         fakes: Callable[[dict[str, Any], Input | None], Any] | None = None,
     ) -> None:
-        super().__init__(trace, dry_run=dry_run, redact=redact)
+        super().__init__(trace, dry_run=dry_run, asks_model=asks_model, redact=redact)
         self.halt: EarlyEnd | None = None
         self.misses = 0
         self.last_turn = None if turns is None else from_turn + turns - 1
@@ -89,7 +89,7 @@ class TrialRun(SealedRun):
         self._on_miss = on_miss
         self._fallbacks, self._make_fakes = fallbacks or Fallbacks(), fakes
         self._fakes: Fakes | None = None
-        self._asking: Request | None = None
+        self._asking: OpenCall | None = None
         # The last attempt at each turn is the one that the recorded agent went on from.
         self._turns = {c.turn: c for c in self.trace.calls if c.effect == "model" and not c.parent}
         self._writes: list[Call] = []  # the recorded ones that have been answered
@@ -111,47 +111,45 @@ class TrialRun(SealedRun):
             self._fakes = Fakes(made, self._broken_fake)
 
     def _broken_fake(self, message: str) -> NoReturn:
-        with self.lock:
+        with self.run.lock:
             self._stop("blocked", "fake_error", message, 'Fix the code that "fakes" names.')
 
     def decide(self, call: OpenCall) -> Decision:
-        self._asking = request = call.request
+        self._asking = call
         decision = self._decide(call)
         self._asking = None
-        if decision.recorded and request.kind == "http":
-            self._live_model.saw(call, self.restore(response_text(decision.recorded)))
+        if decision.recorded and call.kind == "http":
+            self._live_model.saw(call, self.run.restore(response_text(decision.recorded)))
         if decision.recorded and self._fakes and not call.parent:
-            self._fakes.note_served(request, decision.recorded)
+            self._fakes.note_served(call, decision.recorded)
         return decision
 
     def _decide(self, call: OpenCall) -> Decision:
-        request = call.request
-        if self.halt or self.closed:
+        if self.halt or self.run.closed:
             raise StopRun("the trial has ended")
-        if self.is_stale(call):
+        if self.is_stale(call.tool):
             self._stop("stale", "stale_trace", str(self.stale_error()))
-        if request.kind == "agent" or request.effect == "local":
+        if call.kind == "agent" or call.effect == "local":
             return LIVE
-        if self._live_model.polled_for(request):
+        if self._live_model.polled_for(call):
             return LIVE
         if self._fakes and self._fakes.has_made(call):
             return self._for_a_fake(call)
-        if self._make_fakes and self.agent and not self._fakes:
-            self._broken_fake(f"the fakes' factory called {request.name}, which only a method may")
-        if request.kind == "memory":
+        if self._make_fakes and self.run.agent and not self._fakes:
+            self._broken_fake(f"the fakes' factory called {call.name}, which only a method may")
+        if call.kind == "memory":
             return self._load(call)
-        if request.kind == "value":
+        if call.kind == "value":
             return self._value(call)
-        if request.effect == "model":
+        if call.effect == "model":
             return self._model(call)
-        return self._write(call) if request.effect == "write" else self._read(call)
+        return self._write(call) if call.effect == "write" else self._read(call)
 
     def _for_a_fake(self, call: OpenCall) -> Decision:
-        request = call.request
-        if request.effect == "model":
+        if call.effect == "model":
             return self._live(call, is_agents=False)
-        if request.kind != "value":
-            self._broken_fake(f"a fake called {self._describe(request)}, and may only ask a model")
+        if call.kind != "value":
+            self._broken_fake(f"a fake called {self._describe(call)}, and may only ask a model")
         return LIVE
 
     def _fake(self, call: OpenCall, *, is_recorded: bool) -> Decision | None:
@@ -164,21 +162,21 @@ class TrialRun(SealedRun):
         return call.turn < self.first_live_turn
 
     def _value(self, call: OpenCall) -> Decision:
-        recorded = self.tape.first_unused(self.tape.namesakes(call.request))
+        recorded = self.tape.first_unused(self.tape.namesakes(call))
         if recorded is None or call.parent:
             return LIVE
         self.tape.use(recorded)
         return Decision("recorded", recorded)
 
     def _load(self, call: OpenCall) -> Decision:
-        if not (loads := self.tape.equal_calls(call.request)):
-            message = f"{self._describe(call.request)} is not in the trace, and no store is read"
+        if not (loads := self.tape.equal_calls(call)):
+            message = f"{self._describe(call)} is not in the trace, and no store is read"
             self._stop("miss", "left_recording", message)
         return Decision("recorded", loads[0])
 
     def _model(self, call: OpenCall) -> Decision:
         if call.turn == 1 and not call.parent:
-            self._check_history(call.request)
+            self._check_history(call)
         if not call.parent and call.turn < self.first_live_turn:
             return Decision("recorded", self._recorded_turn(call))
         if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
@@ -192,7 +190,7 @@ class TrialRun(SealedRun):
             why = _WHY_REFUSED.get(refusal.code, "blocked")
             self._stop(why, refusal.code, str(refusal), refusal.remedy)
 
-    def _check_history(self, request: Request) -> None:
+    def _check_history(self, request: OpenCall) -> None:
         """Memory that is not recorded has moved on since, or is empty in a worker."""
         if (first := self._turns.get(1)) is None or first.kind != request.kind or request.problem:
             return
@@ -216,28 +214,28 @@ class TrialRun(SealedRun):
 
     def _recorded_turn(self, call: OpenCall) -> Call:
         """By position, but requests made side by side may come in another order."""
-        equal = (each for each in self.tape.equal_calls(call.request) if each.n not in self._served)
+        equal = (each for each in self.tape.equal_calls(call) if each.n not in self._served)
         fitting = (
             c for c in equal if c.turn < self.first_live_turn and c is self._turns.get(c.turn)
         )
         recorded = next(fitting, None) or self._turns.get(call.turn)
-        if recorded is None or recorded.kind != call.request.kind:
+        if recorded is None or recorded.kind != call.kind:
             message = f"the trace holds no answer for turn {call.turn}"
             self._stop("miss", "left_recording", message, "Lower from_turn.")
         self._served.add(recorded.n)
         return recorded
 
     def _read(self, call: OpenCall) -> Decision:
-        request, parent = call.request, call.parent
-        if parent and parent.request.effect == "read":
+        parent = call.parent
+        if parent and parent.effect == "read":
             return self._live_read(call)  # part of a miss that was counted
         equal = self._equal_calls(call)
         if any(map(self.tape.is_write, equal)):
             return self._write(call)
-        if stubbed := self._stubs(request):
+        if stubbed := self._stubs(call):
             return stubbed
         fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
-        if not fitting and is_mcp_upkeep(request.kind, request.name):
+        if not fitting and is_mcp_upkeep(call.kind, call.name):
             fitting = equal  # frameworks list the tools again on every turn
         if faked := self._fake(call, is_recorded=bool(fitting)):
             return faked
@@ -246,10 +244,10 @@ class TrialRun(SealedRun):
             self._served.add(recorded.n)
             return Decision("recorded", recorded)
         if not (self._writes or self._wrote_otherwise):
-            borrowed = borrowed_read(self._fallbacks, request, self.bindings.redactor)
+            borrowed = borrowed_read(self._fallbacks, call, self.bindings.redactor)
             if borrowed:
                 return Decision("recorded", borrowed)
-        if policy_for(self._on_miss, request.name) != "live":
+        if policy_for(self._on_miss, call.name) != "live":
             self._left_recording(call, recorded_elsewhere=bool(equal))
         self.misses += 1
         if self.misses > self._max_misses:
@@ -258,10 +256,10 @@ class TrialRun(SealedRun):
 
     def _equal_calls(self, call: OpenCall) -> list[Call]:
         if call.parent is None:
-            return self.tape.equal_calls(call.request)
+            return self.tape.equal_calls(call)
         # A model tool's body may run the tool loop itself.
-        turn = self._turns.get(call.turn) if call.parent.request.effect == "model" else None
-        return self.tape.equal_calls(call.request, turn.n) if turn else []
+        turn = self._turns.get(call.turn) if call.parent.effect == "model" else None
+        return self.tape.equal_calls(call, turn.n) if turn else []
 
     def _after_the_same_writes(self, read: Call) -> bool:
         if self._wrote_otherwise or any(True for _ in self.tape.overtaken(read)):
@@ -270,17 +268,16 @@ class TrialRun(SealedRun):
         return not any(c is read for write in later for c in self.tape.overtaken(write))
 
     def _live_read(self, call: OpenCall) -> Decision:
-        request = call.request
-        if stand_ins_in(request.args + repr(request.headers).encode()):
-            message = f"{self._describe(request)} holds a redacted value, so it was not sent"
+        if stand_ins_in(call.args + repr(call.headers).encode()):
+            message = f"{self._describe(call)} holds a redacted value, so it was not sent"
             self._stop("miss", "stand_in_not_sent", message, _ADD_A_STUB)
         return LIVE
 
     def _left_recording(self, call: OpenCall, *, recorded_elsewhere: bool) -> NoReturn:
-        message, detail = f"{self._describe(call.request)} is not in the trace", None
+        message, detail = f"{self._describe(call)} is not in the trace", None
         if recorded_elsewhere:
             message += " after the same writes"
-        elif self.tape.namesakes(call.request):
+        elif self.tape.namesakes(call):
             detail = (
                 Explainer(label_of(self.trace), self.trace.header, self.tape).miss(call, 0).detail
             )
@@ -289,30 +286,27 @@ class TrialRun(SealedRun):
         self._stop("miss", "left_recording", message, _ADD_A_STUB, detail)
 
     def _write(self, call: OpenCall) -> Decision:
-        request = call.request
         if not self.dry_run:
-            message = f"{self._describe(request)} is a write, and this eval is not a dry run"
+            message = f"{self._describe(call)} is a write, and this eval is not a dry run"
             remedy = 'It did not run. To answer writes from the trace, set "dry_run: true".'
             self._stop("blocked", "write_blocked", message, remedy)
         recorded = self.tape.first_unused(self._equal_calls(call))
-        stubbed = self._stubs(request) or self._fake(call, is_recorded=bool(recorded))
+        stubbed = self._stubs(call) or self._fake(call, is_recorded=bool(recorded))
         if recorded:
             self.tape.use(recorded)
             self._writes.append(recorded)
             return stubbed or Decision("recorded", recorded)
-        if not (stubbed or request.stub):
-            message = (
-                f"the trial ended at {self._describe(request)}, a write with no recorded result"
-            )
+        if not (stubbed or call.stub):
+            message = f"the trial ended at {self._describe(call)}, a write with no recorded result"
             self._stop("write", "write_unanswered", message, _ADD_A_STUB)
         self._wrote_otherwise = True
-        return stubbed or Decision("stub", stub=request.stub)
+        return stubbed or Decision("stub", stub=call.stub)
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
         self._stop("blocked", code, what, remedy)
 
     def on_read_past_end(self, call: OpenCall) -> None:
-        message = f"{call.request.name} was read further than it was while recording"
+        message = f"{call.name} was read further than it was while recording"
         self._stop("miss", "left_recording", message, _ADD_A_STUB)
 
     def retry_delay(
@@ -323,13 +317,13 @@ class TrialRun(SealedRun):
         self._sendings[call.n] = self._sendings.get(call.n, 0) + 1
         return pause_before_retry(self._sendings[call.n], headers, providers.delay_in_body(body))
 
-    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
-        response = ending.response
+    def on_call_end(self, call: OpenCall) -> None:
+        response = call.response
         body = response.body if response and isinstance(response.body, str) else ""
         if response and response.status < 300:
             self._live_model.saw(call, body)
-        is_model = call.request.effect == "model" or self._live_model.polled_for(call.request)
-        if not (is_model and call.is_live) or ending.error == UNFINISHED:
+        is_model = call.effect == "model" or self._live_model.polled_for(call)
+        if not (is_model and call.is_live) or call.error == UNFINISHED:
             return
         suspect = response and (response.status >= 400 or '"error"' in body or "failed" in body)
         if response and suspect and (failure := providers.classify_failure(response.status, body)):
@@ -338,8 +332,8 @@ class TrialRun(SealedRun):
             self._refused("missing", response.status, body)
         elif response and response.status in (400, 422) and self._is_our_doing(call, body):
             self._refused("history", response.status, body)
-        elif ending.error:
-            self._unanswered[call.turn] = f"{ending.error.type}: {ending.error.message}"
+        elif call.error:
+            self._unanswered[call.turn] = f"{call.error.type}: {call.error.message}"
         else:
             self._unanswered.pop(call.turn, None)
 
@@ -357,13 +351,7 @@ class TrialRun(SealedRun):
             "fatal" if failure in ("bad_key", "quota") else "provider", code, message, remedy
         )
 
-    def close(self, block: Ending | None = None) -> None:
-        with self.lock:
-            if not self.closed:
-                self._settle()
-            super().close(block)
-
-    def _settle(self) -> None:
+    def on_close(self) -> None:
         self.find_stale(final=True)
         if self.stale:
             self.halt = None
@@ -377,7 +365,8 @@ class TrialRun(SealedRun):
             self._overrule("unfit", Finding("model_not_replaced", "notice", message, remedy=remedy))
         self._note_outage()
         if self.halt:
-            self.outcome = Ending(cancelled=True)
+            self.run.outcome = Outcome(cancelled=True)
+        super().on_close()
 
     def _overrule(self, why: Why, finding: Finding) -> None:
         """In place of an end at which the trial could still pass."""
@@ -389,12 +378,14 @@ class TrialRun(SealedRun):
         if self._unanswered and not self.halt:
             message = f"the model gave no answer ({next(iter(self._unanswered.values()))})"
             self.halt = EarlyEnd(
-                "provider", Finding("provider_error", "notice", message), self._count, self.turn
+                "provider",
+                Finding("provider_error", "notice", message),
+                self.run.count,
+                self.run.turn,
             )
 
-    def fail(self, reason: str, inside: OpenCall | None) -> None:
-        if not self.halt:  # after it, the agent is only reacting to being stopped
-            super().fail(reason, inside)
+    def counts_failures(self) -> bool:
+        return not self.halt  # after it, the agent is only reacting to being stopped
 
     def _note(
         self,
@@ -414,7 +405,7 @@ class TrialRun(SealedRun):
                 if asking and asking.effect != "model"
                 else None
             )
-            self.halt = EarlyEnd(why, finding, self._count, self.turn, tool)
+            self.halt = EarlyEnd(why, finding, self.run.count, self.run.turn, tool)
 
     def _stop(
         self,
@@ -428,7 +419,7 @@ class TrialRun(SealedRun):
         self._note(why, code, message, remedy, detail)
         raise StopRun(code)
 
-    def _describe(self, request: Request) -> str:
+    def _describe(self, request: OpenCall) -> str:
         """Redacted before it is shortened, or half a secret would get past the rules."""
         redactor = self.bindings.redactor
         return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"

@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 
 from dejarun import providers
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.core.messages import Request
-from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.tape.index import Tape
 from dejarun.codes import Code
 from dejarun.diff import Change, brief, changes, describe_changes
@@ -78,33 +77,33 @@ class Explainer:
         same_model = (agent.model, agent.model_version) == (header.model, header.model_version)
         return "code" if same_model else "model"
 
-    def name(self, request: Request) -> str:
+    def name(self, request: OpenCall) -> str:
         return self._tape.bindings.redactor.text(request.name)
 
-    def redacted_args(self, request: Request) -> Any:
+    def redacted_args(self, request: OpenCall) -> Any:
         return msgspec.json.decode(self._tape.bindings.redactor.json(request.args))
 
     def miss(self, call: OpenCall, parent: int) -> Finding:
-        request, tape = call.request, self._tape
-        name, where = self.name(request), f"at call {call.n}"
-        if request.problem:
-            what = f"the arguments of {name} cannot be recorded: {request.problem}"
-            remedy = None if request.kind in ("http", "mcp") else "Name them in ignore=."
+        tape = self._tape
+        name, where = self.name(call), f"at call {call.n}"
+        if call.problem:
+            what = f"the arguments of {name} cannot be recorded: {call.problem}"
+            remedy = None if call.kind in ("http", "mcp") else "Name them in ignore=."
             return self.finding("unrecorded_call", where, what, remedy=remedy)
-        args = self.redacted_args(request)
-        namesakes = tape.namesakes(request, parent)
+        args = self.redacted_args(call)
+        namesakes = tape.namesakes(call, parent)
         if not namesakes:
             what = f"{name} was called, and the trace holds no such call"
             expected = next(iter(tape.unused(parent)), None)
             nearest = f"next recorded: {describe_call(expected)}" if expected else None
-            if expected and request.tool and expected.name == request.name:
-                nearest = f"{nearest}, which is {expected.target} and not {request.tool.target}"
-            shown = "" if request.effect == "model" else f" with {brief(args)}"
+            if expected and call.tool and expected.name == call.name:
+                nearest = f"{nearest}, which is {expected.target} and not {call.tool.target}"
+            shown = "" if call.effect == "model" else f" with {brief(args)}"
             return self.finding("unrecorded_call", where, what + shown, nearest=nearest)
         unused = [recorded for recorded in namesakes if recorded.n not in tape.used]
         # A model request is one of a chain, so the next in it is the one to compare with.
-        candidates = unused[:1] if request.effect == "model" else unused[:_CANDIDATES]
-        live = tape.comparable(request, args, any_prompt=self.any_prompt)
+        candidates = unused[:1] if call.effect == "model" else unused[:_CANDIDATES]
+        live = tape.comparable(call, args, any_prompt=self.any_prompt)
         recorded, differences = min(
             (
                 (known, list(changes(self._comparable(known), live)))
@@ -143,7 +142,7 @@ class Explainer:
     def prompt_notice(self, call: OpenCall, recorded: Call) -> Finding:
         before, after = (
             {"system": parts.system, "descriptions": parts.descriptions}
-            for args in (recorded.args, self.redacted_args(call.request))
+            for args in (recorded.args, self.redacted_args(call))
             for parts in [_parts(recorded, args)]
         )
         return prompt_notice(describe_changes(list(changes(before, after))) or None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote_plus, urlsplit
 
-from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.call import OpenCall
 from dejarun.paths import JsonPath
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import Call
@@ -29,7 +29,7 @@ _ORIGIN = re.compile(r"(?i)\b(https?://)(?:[^/@\s]*@)?([^/?#\s,]+)")
 _LOOPBACK = re.compile(r"localhost|127(?:\.\d+){3}|::1|0\.0\.0\.0")
 
 
-def headers_of(call: Call | Request) -> dict[str, Any]:
+def headers_of(call: Call | OpenCall) -> dict[str, Any]:
     """Names in lower case, and a repeated header as a list, as a trace has them."""
     if isinstance(call, Call):
         return dict((call.request or {}).get("headers") or {})

@@ -8,10 +8,11 @@ import msgspec
 
 from dejarun import providers
 from dejarun.boundary.core import declarations
-from dejarun.boundary.core.messages import Request
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
+from dejarun.boundary.tape.pacing import Pacer
 from dejarun.net.left_out import why_left_out
 from dejarun.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
@@ -22,13 +23,13 @@ Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold 
 _to_json = msgspec.json.Encoder().encode
 
 
-def _group(parent: int, call: Call | Request) -> Group:
+def _group(parent: int, call: Call | OpenCall) -> Group:
     if call.kind == "http":
         return parent, "http", "model" if call.effect == "model" else ""
     return parent, call.kind, call.name
 
 
-def _is_plain_http(call: Call | Request) -> bool:
+def _is_plain_http(call: Call | OpenCall) -> bool:
     return call.kind == "http" and call.effect != "model"
 
 
@@ -46,7 +47,9 @@ class Tape:
     def __init__(
         self, trace: Trace, bindings: Bindings, ignore_request: Callable[[], tuple[JsonPath, ...]]
     ) -> None:
-        self.bindings, self._ignore_request = bindings, ignore_request
+        self.trace, self.bindings, self._ignore_request = trace, bindings, ignore_request
+        self.pacer: Pacer | None = None  # set where calls must end in their recorded order
+        self._arguments: dict[str, frozenset[str]] = {}
         self.used: set[int] = set()
         self.children: dict[int, list[Call]] = defaultdict(list)
         self._groups: dict[Group, list[Call]] = defaultdict(list)
@@ -65,6 +68,13 @@ class Tape:
             if call.n in self._writes:
                 self._writes_in[call.parent].append(call)
 
+    def arguments_of(self, tool: str) -> frozenset[str]:
+        """The names of the arguments that the tool's recorded calls hold."""
+        if tool not in self._arguments:
+            named = (c.args for c in self.trace.calls if c.name == tool and type(c.args) is dict)
+            self._arguments[tool] = frozenset().union(*named)
+        return self._arguments[tool]
+
     def is_write(self, recorded: Call) -> bool:
         return recorded.n in self._writes
 
@@ -76,7 +86,7 @@ class Tape:
             found += self.children.get(call.n, ())
         return sorted(found[1:], key=lambda call: call.n)
 
-    def comparable(self, call: Call | Request, args: Any, *, any_prompt: bool = False) -> Any:
+    def comparable(self, call: Call | OpenCall, args: Any, *, any_prompt: bool = False) -> Any:
         """The part of the arguments that has to be equal."""
         if _is_plain_http(call):
             args = args | {"url": self.origins.as_recorded(args["url"])}
@@ -89,10 +99,10 @@ class Tape:
         body = providers.without_prompt(body) if any_prompt else body
         return args | {"body": body} if call.kind == "http" else body
 
-    def namesakes(self, request: Request, parent: int = 0) -> list[Call]:
+    def namesakes(self, request: OpenCall, parent: int = 0) -> list[Call]:
         return self._groups.get(self._group_of(request, parent), [])
 
-    def _group_of(self, request: Request, parent: int) -> Group:
+    def _group_of(self, request: OpenCall, parent: int) -> Group:
         group, tool = _group(parent, request), request.tool
         if tool is None or len(declarations.tools.get(tool.name, ())) <= 1:
             return group
@@ -102,7 +112,7 @@ class Tape:
             self._groups[own] = [call for call in named if not tool.is_namesake(call.target)]
         return own
 
-    def next_if_identical(self, request: Request, parent: int) -> Call | None:
+    def next_if_identical(self, request: OpenCall, parent: int) -> Call | None:
         """A faithful replay asks for the next namesake byte for byte, and so needs no index."""
         group = self._group_of(request, parent)
         if request.problem or group in self._departed or _is_plain_http(request):
@@ -115,7 +125,7 @@ class Tape:
         return None
 
     def equal_calls(
-        self, request: Request, parent: int = 0, *, any_prompt: bool = False
+        self, request: OpenCall, parent: int = 0, *, any_prompt: bool = False
     ) -> list[Call]:
         """All the recorded calls that asked the same, used or not, in recorded order."""
         found = self._equal_calls(request, parent, any_prompt)
@@ -130,7 +140,7 @@ class Tape:
             self.bindings.as_recorded.headers(request.headers or ())
         )
 
-    def _at_another_origin(self, request: Request, parent: int) -> list[Call]:
+    def _at_another_origin(self, request: OpenCall, parent: int) -> list[Call]:
         origin = http.origin_of(request.url or "")
         for recorded in self.origins.candidates(origin):
             self.origins.moved[origin] = recorded
@@ -139,7 +149,7 @@ class Tape:
             del self.origins.moved[origin]
         return []
 
-    def _equal_calls(self, request: Request, parent: int, any_prompt: bool) -> list[Call]:
+    def _equal_calls(self, request: OpenCall, parent: int, any_prompt: bool) -> list[Call]:
         index = self._index(request, parent, any_prompt)
         if not index or request.problem:
             return []
@@ -157,7 +167,7 @@ class Tape:
                 return calls
         return []
 
-    def _index(self, request: Request, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
+    def _index(self, request: OpenCall, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
         group = self._group_of(request, parent)
         is_request = request.effect == "model" or request.kind == "http"
         name = (group, any_prompt, self._ignore_request()) if is_request else group
@@ -216,7 +226,7 @@ class Tape:
                 yield call
 
 
-def _in_order_sent(recorded: Call, request: Request) -> Any:
+def _in_order_sent(recorded: Call, request: OpenCall) -> Any:
     """The arguments. The reader puts a model request's messages back as its last keys."""
     if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
         return recorded.args

@@ -10,8 +10,8 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from time import sleep
 
+from dejarun.boundary.core.call import UNFINISHED
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.messages import UNFINISHED
 from dejarun.net.sse import is_stream
 from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 

@@ -9,11 +9,10 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from dejarun.boundary.core.call import UNFINISHED, OpenCall
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.messages import UNFINISHED
-from dejarun.boundary.core.run import OpenCall, Run
+from dejarun.boundary.core.run import Run
 from dejarun.boundary.tape.index import ran_in_parallel
-from dejarun.boundary.tape.run import TapeRun
 from dejarun.errors import DejarunError
 from dejarun.trace.codec import decoding, exceptions
 from dejarun.trace.events import Call
@@ -33,7 +32,7 @@ def result(call: OpenCall) -> Any:
         return result_async(call)
     if recorded.returns:
         return chunks(call) if recorded.returns == "generator" else chunks_async(call)
-    if recorded.error or (isinstance(call.run, TapeRun) and call.run.pacer):
+    if recorded.error or (call.run.tape and call.run.tape.pacer):
         wait_as_recorded(call)
     return _recorded_result(call, recorded)
 
@@ -59,13 +58,13 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
         raise recorded_error(call, recorded)
     if recorded.stream == "closed":
         with call.run.lock:
-            call.run.on_read_past_end(call)
+            call.run.mode.on_read_past_end(call)
     return _decode(call, recorded, recorded.returned)
 
 
 def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
     source, stubbed = iter(_stub_of(call)() or ()), []
-    call.chunks = []
+    call.pieces = []
     try:
         while True:
             stubbed.append(next(source))
@@ -97,12 +96,12 @@ def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
     if recorded.error is None:
         return DejarunError(f"call {recorded.n} holds neither a result nor an error")
     restored = call.run.restore(msgspec.to_builtins(recorded.error))
-    near = call.request.tool.signature.namespace if call.request.tool else None
+    near = call.tool.signature.namespace if call.tool else None
     return exceptions.rebuild(type(recorded.error)(**restored), recorded.classes, near)
 
 
 def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
-    tool = call.request.tool
+    tool = call.tool
     hint = tool.signature.returns if tool and recorded.classes else None
     return decoding.decode(call.run.restore(tree), recorded.classes, hint)
 
@@ -165,9 +164,9 @@ def was_cut_short(call: OpenCall) -> bool:
 
 def wait_as_recorded(call: OpenCall) -> None:
     run, recorded = call.run, call.answer and call.answer.recorded
-    if recorded and isinstance(run, TapeRun) and (pacer := run.pacer):
+    if recorded and run.tape and (pacer := run.tape.pacer):
         pacer.hold(recorded.n)
-        run.answered(call.n)
+        run.mode.on_answered(call)
         pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         deadline = time.monotonic() + seconds
@@ -188,11 +187,11 @@ async def let_tasks_run() -> None:
 
 async def wait_as_recorded_async(call: OpenCall) -> None:
     run, recorded = call.run, call.answer and call.answer.recorded
-    if recorded and isinstance(run, TapeRun) and (pacer := run.pacer):
+    if recorded and run.tape and (pacer := run.tape.pacer):
         try:
             await pacer.hold_async(recorded.n)
         finally:
-            run.answered(call.n)
+            run.mode.on_answered(call)
             pacer.reached(("answered", recorded.n))
     if seconds := _seconds_until_cut_short(call):
         import asyncio

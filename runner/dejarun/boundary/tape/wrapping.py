@@ -6,11 +6,12 @@ from functools import partial, wraps
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
-from dejarun.boundary.core.run import SCOPE, Activity, OpenCall, current_scope
+from dejarun.boundary.core.call import OpenCall
+from dejarun.boundary.core.run import SCOPE, current_scope
 from dejarun.boundary.tape import serve
 
 # Gives None outside any run.
-Begin = Callable[[tuple[Any, ...], dict[str, Any]], Activity | None]
+Begin = Callable[[tuple[Any, ...], dict[str, Any]], OpenCall | None]
 
 _DEFERRED = (GeneratorType, AsyncGeneratorType, CoroutineType)
 _KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -37,7 +38,7 @@ def _bound_when_made(body: Any, begin: Begin) -> Callable[..., Any]:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
-        held = scope is not None and scope.run.holds_writes
+        held = scope is not None and not scope.run.may.write
         return body(partial(_begin_in, scope, begin) if held else begin, args, kwargs)
 
     flags = wrapper.__code__.co_flags | body.__code__.co_flags & _KINDS
@@ -47,7 +48,7 @@ def _bound_when_made(body: Any, begin: Begin) -> Callable[..., Any]:
 
 def _begin_in(made: Any, begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     now = current_scope()
-    if now and now.run.holds_writes and (now.run is made.run or not made.run.closed):
+    if now and not now.run.may.write and (now.run is made.run or not made.run.closed):
         return begin(args, kwargs)
     token = SCOPE.set(made)
     try:
@@ -56,75 +57,57 @@ def _begin_in(made: Any, begin: Begin, args: tuple[Any, ...], kwargs: dict[str, 
         SCOPE.reset(token)
 
 
-def _answered(activity: Activity) -> OpenCall | None:
-    """The call, if its body must not run."""
-    if not isinstance(activity, OpenCall):
-        return None
-    answer = activity.answer
-    return None if answer and (answer.source == "live" or answer.rerun) else activity
+def _is_answered(call: OpenCall) -> bool:
+    """Whether its body must not run. An agent's call has no decision."""
+    answer = call.answer
+    return answer is not None and answer.source != "live" and not answer.rerun
 
 
 def _function(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        activity = begin(args, kwargs)
-        if activity is None:
+        call = begin(args, kwargs)
+        if call is None:
             return function(*args, **kwargs)
-        if call := _answered(activity):
+        if _is_answered(call):
             return serve.result(call)
-        token = SCOPE.set(activity.scope)
+        token = SCOPE.set(call.scope)
         try:
             value = function(*args, **kwargs)
         except BaseException as error:
-            activity.raised(error)
+            call.raised(error)
             raise
         finally:
             SCOPE.reset(token)
-        return _returned(activity, value)
+        return _returned(call, value)
 
     return wrapper
 
 
 def _coroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(begin: Begin, args: Any, kwargs: Any) -> Any:
-        activity = begin(args, kwargs)
-        if activity is None:
+        call = begin(args, kwargs)
+        if call is None:
             return await function(*args, **kwargs)
-        if call := _answered(activity):
+        if _is_answered(call):
             return await serve.result_async(call)
-        return await _awaited(activity, lambda: function(*args, **kwargs))
+        return await _awaited(call, lambda: function(*args, **kwargs))
 
     return wrapper
 
 
-async def _awaited(activity: Activity, start: Callable[[], Awaitable[Any]]) -> Any:
+async def _awaited(call: OpenCall, start: Callable[[], Awaitable[Any]]) -> Any:
     try:
-        value = await _await_in_scope(activity, start)
+        value = await _await_in_scope(call, start)
     except BaseException as error:
-        await _raised(activity, error)
+        call.raised(error)
         raise
-    return await _ending(activity, _returned, activity, value)
+    return _returned(call, value)
 
 
-async def _raised(activity: Activity, error: BaseException) -> None:
-    if isinstance(error, Exception):
-        await _ending(activity, activity.raised, error)
-    else:  # cancelled or closed, so it may not wait
-        activity.raised(error)
-
-
-async def _ending(activity: Activity, end: Callable[..., Any], *args: Any) -> Any:
-    activity.is_awaited = True
-    try:
-        return end(*args)
-    finally:
-        activity.is_awaited = False
-        await activity.finish()
-
-
-async def _await_in_scope(activity: Activity | None, start: Callable[[], Awaitable[Any]]) -> Any:
-    if activity is None:
+async def _await_in_scope(call: OpenCall | None, start: Callable[[], Awaitable[Any]]) -> Any:
+    if call is None:
         return await start()
-    token = SCOPE.set(activity.scope)
+    token = SCOPE.set(call.scope)
     try:
         return await start()
     finally:
@@ -134,108 +117,108 @@ async def _await_in_scope(activity: Activity | None, start: Callable[[], Awaitab
             del token
 
 
-def _returned(activity: Activity, value: Any) -> Any:
-    """What is returned may only start the work: the activity then lasts until that is done."""
+def _returned(call: OpenCall, value: Any) -> Any:
+    """What is returned may only start the work: the call then lasts until that is done."""
     if isinstance(value, _DEFERRED):
         if isinstance(value, CoroutineType):
-            activity.returns = "coroutine"
-            return _awaited(activity, lambda: value)
-        return _stream(activity, value)
-    if not isinstance(activity, OpenCall) and hasattr(type(value), "stream_response"):
+            call.returns = "coroutine"
+            return _awaited(call, lambda: value)
+        return _stream(call, value)
+    if call.kind == "agent" and hasattr(type(value), "stream_response"):
         body = getattr(value, "body_iterator", None)
         if body is not None:  # Starlette's StreamingResponse
-            value.body_iterator = _stream(activity, body)
+            value.body_iterator = _stream(call, body)
             return value
-    activity.returned(value)
+    call.returned(value)
     return value
 
 
-def _stream(activity: Activity, source: Any) -> Any:
+def _stream(call: OpenCall, source: Any) -> Any:
     if isinstance(source, GeneratorType):
-        activity.returns, activity.chunks = "generator", []
-        return _pass_through(activity, lambda: source)
-    activity.returns, activity.chunks = "async_generator", []
-    return _async_generator(lambda: source)(lambda args, kwargs: activity, (), {})
+        call.returns, call.pieces = "generator", []
+        return _pass_through(call, lambda: source)
+    call.returns, call.pieces = "async_generator", []
+    return _async_generator(lambda: source)(lambda args, kwargs: call, (), {})
 
 
 def _generator(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(begin: Begin, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
-        activity = begin(args, kwargs)
-        if activity is None:
+        call = begin(args, kwargs)
+        if call is None:
             return (yield from function(*args, **kwargs))
-        if call := _answered(activity):
+        if _is_answered(call):
             return (yield from serve.chunks(call))
-        return (yield from _pass_through(activity, lambda: function(*args, **kwargs)))
+        return (yield from _pass_through(call, lambda: function(*args, **kwargs)))
 
     return wrapper
 
 
-def _pass_through(activity: Activity, start: Callable[[], Any]) -> Generator[Any, Any, Any]:
+def _pass_through(call: OpenCall, start: Callable[[], Any]) -> Generator[Any, Any, Any]:
     """The scope is in force only while the generator runs, not while its consumer does."""
 
     def step(method: Callable[..., Any], *args: Any) -> Any:
-        token = SCOPE.set(activity.scope)
+        token = SCOPE.set(call.scope)
         try:
             return method(*args)
         finally:
             SCOPE.reset(token)
 
-    activity.chunks = []
+    call.pieces = []
     try:
         source = step(start)
         chunk = step(source.send, None)
         while True:
-            activity.yielded(chunk)
+            call.yielded(chunk)
             try:
                 method, sent = source.send, (yield chunk)
             except GeneratorExit:
                 step(source.close)
-                activity.stream_ended("closed")
+                call.stream_ended("closed")
                 raise
             except BaseException as thrown:
                 method, sent = source.throw, thrown
             chunk = step(method, sent)
     except StopIteration as stop:
-        activity.stream_ended("whole", stop.value)
+        call.stream_ended("whole", stop.value)
         return stop.value
     except BaseException as error:
-        activity.raised(error)
+        call.raised(error)
         raise
 
 
 def _async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(begin: Begin, args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
-        activity = begin(args, kwargs)
-        if activity and (call := _answered(activity)):
+        call = begin(args, kwargs)
+        if call and _is_answered(call):
             async for chunk in serve.chunks_async(call):
                 yield chunk
             return
-        if activity:
-            activity.chunks = []
+        if call:
+            call.pieces = []
         try:
             source = aiter(function(*args, **kwargs))
             step = source.__anext__
             while True:
-                chunk = await _await_in_scope(activity, step)
-                if activity:
-                    activity.yielded(chunk)
+                chunk = await _await_in_scope(call, step)
+                if call:
+                    call.yielded(chunk)
                 try:
                     sent = yield chunk
                     step = source.__anext__ if sent is None else partial(source.asend, sent)
                 except GeneratorExit:
                     if close := getattr(source, "aclose", None):
-                        await _await_in_scope(activity, close)
-                    if activity:
-                        activity.stream_ended("closed")
+                        await _await_in_scope(call, close)
+                    if call:
+                        call.stream_ended("closed")
                     raise
                 except BaseException as thrown:
                     step = partial(source.athrow, thrown)
         except StopAsyncIteration:
-            if activity:
-                await _ending(activity, activity.stream_ended, "whole")
+            if call:
+                call.stream_ended("whole")
         except BaseException as error:
-            if activity:
-                await _raised(activity, error)
+            if call:
+                call.raised(error)
             raise
 
     return wrapper

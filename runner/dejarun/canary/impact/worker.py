@@ -10,11 +10,10 @@ from typing import Any
 from msgspec import Struct
 
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.messages import Ending
-from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.modes.replay import ReplayRun
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.diff import describe_changes
 from dejarun.errors import DejarunError
 from dejarun.regression.case import ReplayTask, load_code
@@ -48,7 +47,7 @@ class Effect(Struct):
     detail: str = ""
 
 
-class _EditedRun(ReplayRun):
+class _EditedMode(ReplayMode):
     """It goes on past a tool's changed result, to see what the agent makes of that."""
 
     def __init__(self, trace: Trace, task: ImpactTask) -> None:
@@ -59,13 +58,13 @@ class _EditedRun(ReplayRun):
     def _reruns(self, call: OpenCall, recorded: Call) -> bool:
         return recorded.n in self._rerun or super()._reruns(call, recorded)
 
-    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
+    def on_call_end(self, call: OpenCall) -> None:
         recorded = call.answer.recorded if call.answer else None
         if recorded is None or recorded.n not in self._rerun:
-            super().on_call_end(call, ending)
+            super().on_call_end(call)
         elif recorded.parent not in self._rerun and not self.findings:
-            differences = self._ending_differences(recorded, ending, nested=True)
-            if differences and ending.error and (error := sys.exception()):
+            differences = self._ending_differences(recorded, call, nested=True)
+            if differences and call.error and (error := sys.exception()):
                 self.effects.append(_raised(recorded.name, error))
             elif differences:
                 said = f"{recorded.name} returns something else\n{describe_changes(differences)}"
@@ -80,7 +79,7 @@ def try_edit(task: ImpactTask) -> Effect:
         for call in trace.calls:
             call.result = task.results.get(str(call.n), call.result)
         agent, setup = load_code(replay)
-        run = _EditedRun(trace, task)
+        run = _EditedMode(trace, task)
         with nullcontext() if replay.real_clock else clock_at(trace.header):
             error = invoke.call_agent(run, agent, setup, activate(run, replay.allow_commands))
     except DejarunError as problem:

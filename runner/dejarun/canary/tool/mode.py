@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import httpx
 
-from dejarun.boundary.core.messages import LIVE, Decision, Ending, Response, StopRun
-from dejarun.boundary.core.run import SCOPE, OpenCall, Scope
-from dejarun.boundary.modes.record import RecordRun
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Response, Scope, StopRun
+from dejarun.boundary.core.run import SCOPE, Mode, Permits, Run
 from dejarun.canary.endpoints import endpoint_of
 from dejarun.canary.findings import MAX_BYTES, CaseAborted, no_verdict, too_large
 from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
@@ -28,18 +27,16 @@ class _Request(NamedTuple):
     url: httpx.URL
 
 
-class CanaryRun(RecordRun):
-    """The run of one tool case, which adds the tool's HTTP to the visit's sample."""
-
-    # Sealed, so that a thread or child process that has lost the run cannot write either.
-    sealed = True
+class CanaryMode(Mode):
+    """The mode of one tool case, which adds the tool's HTTP to the visit's sample."""
 
     def __init__(self, fetcher: Fetcher, visit: Visit) -> None:
-        super().__init__(dry_run=True)
-        self.max_bytes = MAX_BYTES
+        # Sealed, so that a thread or child process that has lost the run cannot write either.
+        super().__init__(Permits(write=False, go_live=False))
+        self.run.max_bytes = MAX_BYTES
         self.watching = False  # not while the tool is imported and set up
         self.stop: CaseAborted | None = None  # kept as well as raised: a tool may swallow anything
-        self.ending: Ending | None = None
+        self.ending: OpenCall | None = None
         # By request, so a retry replaces its failure, and a redirect its first hop.
         self.outcomes: dict[bytes, LiveResponse | tuple[str, Raised]] = {}
         self._fetcher, self._visit = fetcher, visit
@@ -47,7 +44,7 @@ class CanaryRun(RecordRun):
         self._watched: dict[int, _Request | None] = {}
 
     def decide(self, call: OpenCall) -> Decision:
-        if self.closed:
+        if self.run.closed:
             raise StopRun("the canary's call has ended")
         try:
             if self.stop is None:
@@ -58,24 +55,23 @@ class CanaryRun(RecordRun):
         raise StopRun(self.stop.finding.code)
 
     def _admit(self, call: OpenCall) -> None:
-        request = call.request
-        is_http = request.kind == "http"
-        if holds_stand_in([request.tree(), request.headers]):
-            raise redacted_argument(f"a call to {request.name}")
-        if request.effect != "read":
-            raise write_refused(request.name, request.effect)
+        is_http = call.kind == "http"
+        if holds_stand_in([call.tree(), call.headers]):
+            raise redacted_argument(f"a call to {call.name}")
+        if call.effect != "read":
+            raise write_refused(call.name, call.effect)
         if is_http and (self.watching or call.parent):
             self._watched[call.n] = self._admit_http(call)
-        elif self.watching and request.kind == "tool" and call.parent is None:
+        elif self.watching and call.kind == "tool" and call.parent is None:
             self._watched[call.n] = None
 
     def _admit_http(self, call: OpenCall) -> _Request:
-        sample, tree = self._visit.sample, call.request.tree()
-        url = httpx.URL(call.request.url or "")
-        sample.sent.append(Sent(str(url), call.request.headers or [], tree.get("body")))
+        sample, tree = self._visit.sample, call.tree()
+        url = httpx.URL(call.url or "")
+        sample.sent.append(Sent(str(url), call.headers or [], tree.get("body")))
         # No host: a tool's own settings choose that, as a variable may for a URL.
         method, _, path = endpoint_of(tree["method"], str(url))
-        request = _Request(call.request.args, f"{method} {path}", url, url)
+        request = _Request(call.args, f"{method} {path}", url, url)
         with _unwatched():
             if former := self._redirects.pop(url, None):
                 refuse_private(former.url, url, self._resolve)
@@ -86,17 +82,17 @@ class CanaryRun(RecordRun):
     def _resolve(self, host: str) -> list[str]:
         return self._fetcher.resolve(host, self._visit.deadline)
 
-    def on_call_end(self, call: OpenCall, ending: Ending) -> None:
+    def on_call_end(self, call: OpenCall) -> None:
         if call.n not in self._watched:
             return
-        if "max_bytes" in (ending.problem or ""):
+        if "max_bytes" in (call.result_problem or ""):
             self.stop = self.stop or too_large()
         if (request := self._watched.pop(call.n)) is None:
-            self.ending = ending
-        elif ending.error:
-            self.outcomes[request.key] = host_of(request.url), ending.error
-        elif ending.response:
-            response = self.outcomes[request.key] = _live(request, ending.response)
+            self.ending = call
+        elif call.error:
+            self.outcomes[request.key] = host_of(request.url), call.error
+        elif call.response:
+            response = self.outcomes[request.key] = _live(request, call.response)
             if response.status in STATUSES and (location := response.headers.get("location")):
                 with suppress(httpx.InvalidURL, ValueError):
                     self._redirects[request.url.join(location)] = request
@@ -120,7 +116,7 @@ def _live(request: _Request, recorded: Response) -> LiveResponse:
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """The request for robots.txt passes the same hooks as the tool's own."""
-    token = SCOPE.set(Scope(RecordRun()))
+    token = SCOPE.set(Scope(Run()))
     try:
         yield
     finally:

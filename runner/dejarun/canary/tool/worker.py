@@ -19,7 +19,7 @@ from dejarun.canary.http.client import own_trouble, timed_out
 from dejarun.canary.http.fetch import Fetcher, Visit
 from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.response.model import LiveResponse, Sample
-from dejarun.canary.tool.mode import CanaryRun, redacted_argument, write_refused
+from dejarun.canary.tool.mode import CanaryMode, redacted_argument, write_refused
 from dejarun.codes import Code
 from dejarun.errors import ConfigError
 from dejarun.net.connections import Deadline, TlsFiles
@@ -61,7 +61,7 @@ def try_tool(task: ToolTask) -> ToolOutput:
     seal_process("it outlived a canary's call")
     visit = Visit(Deadline(task.timeout), task.obeys_robots)
     fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, tls=task.tls)
-    mode, sample = CanaryRun(fetcher, visit), visit.sample
+    mode, sample = CanaryMode(fetcher, visit), visit.sample
     with closing(fetcher):
         try:
             sample.seconds = _within_deadline(task, mode, visit)
@@ -78,7 +78,7 @@ def try_tool(task: ToolTask) -> ToolOutput:
 class ToolCaller:
     """Calls a tool. Raises ConfigError or CaseAborted; what the tool raises is left on the run."""
 
-    def __init__(self, task: ToolTask, run: CanaryRun) -> None:
+    def __init__(self, task: ToolTask, run: CanaryMode) -> None:
         self._task, self._run = task, run
         function = find_tool(invoke.load(task.tool), "read" if task.is_read else None)
         if function is None:
@@ -134,7 +134,7 @@ class ToolCaller:
         return bound.args, bound.kwargs
 
 
-def _within_deadline(task: ToolTask, mode: CanaryRun, visit: Visit) -> float:
+def _within_deadline(task: ToolTask, mode: CanaryMode, visit: Visit) -> float:
     """On a thread that can be left behind, so that what was seen so far is still reported."""
     imported, done = Event(), Future[float]()
 
@@ -163,17 +163,17 @@ def _within_deadline(task: ToolTask, mode: CanaryRun, visit: Visit) -> float:
     return done.result()
 
 
-def _call(call: ToolCaller, mode: CanaryRun, deadline: Deadline) -> float:
+def _call(call: ToolCaller, mode: CanaryMode, deadline: Deadline) -> float:
     before = deadline.remaining
     call()
     if mode.stop is None and any(error.type in _DROPPED for _, error in _errors(mode)):
         mode.outcomes.clear()
-        mode.failure = None
+        mode.run.failure = None
         call()
     return before - deadline.remaining
 
 
-def _errors(mode: CanaryRun) -> list[tuple[str, Raised]]:
+def _errors(mode: CanaryMode) -> list[tuple[str, Raised]]:
     failed = (outcome for outcome in list(mode.outcomes.values()) if isinstance(outcome, tuple))
     return [x for x in failed if x[1].type not in ("Unfinished", "CancelledError")]
 
@@ -187,16 +187,16 @@ def _request_failed(host: str, error: Raised) -> CaseAborted:
     return failure(code, message, "Check the host's status, and the worker's network.")
 
 
-def _result(task: ToolTask, mode: CanaryRun) -> Any:
+def _result(task: ToolTask, mode: CanaryMode) -> Any:
     ending = mode.ending
     if mode.stop or ending is None:
         raise mode.stop or ConfigError(f"{task.tool} returned without running the tool.")
     if errors := _errors(mode):  # also if the tool hid it behind a fallback
         raise _request_failed(*errors[0])
-    if ending.error or mode.failure:
+    if ending.error or mode.run.failure:
         if (error := ending.error) and (ours := own_trouble("", error.message, task.tool)):
             raise ours
-        what = f"raised {error.summary}" if error else f"failed: {mode.failure}"
+        what = f"raised {error.summary}" if error else f"failed: {mode.run.failure}"
         remedy = "Check the service behind it, and the case's arguments."
         raise failure("tool_raised", f"{task.tool} {what}", remedy)
     if ending.problem:

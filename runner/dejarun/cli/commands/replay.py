@@ -16,7 +16,7 @@ from dejarun.errors import ConfigError, Divergence
 from dejarun.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.boundary.modes.replay import ReplayRun
+    from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.config import Deployment, Job
 
 
@@ -59,7 +59,7 @@ def replay(
     from dejarun.boundary.guard.policy import Sandbox
     from dejarun.boundary.harness import invoke
     from dejarun.boundary.harness.clock import clock_at
-    from dejarun.boundary.modes.replay import ReplayRun
+    from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.cli import debugger
     from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.workers.local.supervisor import supervise
@@ -89,7 +89,7 @@ def replay(
     def replay_here() -> int:
         invoke.prepare_worker()
         function, manager = invoke.load(agent), invoke.load(setup) if setup else None
-        run = (debugger.Debugged if pdb else ReplayRun)(
+        run = (debugger.Debugged if pdb else ReplayMode)(
             read,
             max_misses=max_misses,
             dry_run=dry_run,
@@ -138,7 +138,7 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
     return job
 
 
-def _report(run: "ReplayRun") -> int:
+def _report(run: "ReplayMode") -> int:
     from dejarun.boundary.modes.sealed import status_of
     from dejarun.cli.render.steps import show_step
     from dejarun.trace.view.timeline import timeline

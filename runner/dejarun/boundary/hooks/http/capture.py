@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any, Literal
 
 from dejarun import providers
+from dejarun.boundary.core.call import OpenCall, Response, why_not_encoded
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.messages import Ending, Response, why_not_encoded
-from dejarun.boundary.core.run import OpenCall
 from dejarun.boundary.hooks.http import stored
 from dejarun.boundary.hooks.http.exchange import Head, by_name, without
 from dejarun.net import sse
@@ -63,7 +62,7 @@ class Capture:
     async def end_async(self, stream: Literal["closed"] | None = None) -> None:
         """As `whole` or `closed`, but a long body is parsed and redacted off the event loop."""
         asyncio, call = running_asyncio(), self._call
-        if asyncio and len(self._body) > _LONG and not (call.ended or call.run.sealed):
+        if asyncio and len(self._body) > _LONG and call.run.may.go_live and not call.ended:
             call.abandon = end = partial(self._end, stream)
             loop = asyncio.get_running_loop()
             with suppress(RuntimeError):  # no new threads while the process shuts down
@@ -75,22 +74,22 @@ class Capture:
         call = self._call
         if call.ended:
             return
-        ending = Ending(stream=stream)
+        call.stream = stream
         try:
             if self._too_large:
                 raise values.Unencodable(f"a response passed max_bytes ({call.run.max_bytes:,})")
-            ending.error = exceptions.describe(error, call.classes) if error else None
-            ending.response = self._response(is_cut=bool(stream or error))
-            ending.usage = _usage(call, ending.response)
+            call.error = exceptions.describe(error, call.classes) if error else None
+            call.response = self._response(is_cut=bool(stream or error))
+            call.usage = _usage(call, call.response)
         except Exception as failure:  # recording never breaks the agent
-            ending.problem = why_not_encoded(failure)
+            call.result_problem = why_not_encoded(failure)
         with call.run.lock:  # the run may be closing, and ending this call too
             call.abandon = None
-            call.end(ending)
+            call.end()
 
     def _response(self, *, is_cut: bool) -> Response:
         (status, given, reason), call, wire = self._head, self._call, bytes(self._body)
-        named, is_model = by_name(given), call.request.effect == "model"
+        named, is_model = by_name(given), call.effect == "model"
         coding = "" if self.arrives_decompressed else named.get("content-encoding", "").lower()
         data = decompress(wire, coding, call.run.max_bytes)
         body, notes = stored.store(data, named.get("content-type", ""), is_cut=is_cut)
@@ -122,7 +121,7 @@ class Capture:
 
 
 def _usage(call: OpenCall, response: Response) -> Usage | None:
-    if call.request.effect != "model" or not isinstance(response.body, str):
+    if call.effect != "model" or not isinstance(response.body, str):
         return None
     reply = providers.read_reply(response.body)
     # A lone surrogate in them could not be written.

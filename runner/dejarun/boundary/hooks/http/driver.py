@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any
 
+from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.run import SCOPE, OpenCall, Run, Scope, current_scope
+from dejarun.boundary.core.run import SCOPE, Run, current_scope
 from dejarun.boundary.hooks.http import unrecorded
 from dejarun.boundary.hooks.http.capture import Capture
 from dejarun.boundary.hooks.http.exchange import (
@@ -120,7 +121,7 @@ class Client:
         run = call.run
         while True:
             response = await _result(self.send())
-            if not (run.sealed and call.request.effect == "model"):
+            if run.may.go_live or call.effect != "model":
                 return response
             if (head := self.head(response)).status < 400:
                 return response
@@ -128,7 +129,9 @@ class Client:
             headers = by_name(head.headers)
             said = decompress(body, headers.get("content-encoding", ""), run.max_bytes)
             with run.lock:
-                delay = run.retry_delay(call, head.status, headers, said.decode(errors="replace"))
+                delay = run.mode.retry_delay(
+                    call, head.status, headers, said.decode(errors="replace")
+                )
             if delay is None:
                 final = head._replace(headers=_final(head.headers, body))
                 return await _result(self.build(final, [body]))
@@ -138,7 +141,7 @@ class Client:
 def exchange_scope() -> Scope | None:
     """None outside a run, and for a client that another one sends through."""
     scope = None if IS_CARRIER.get() else current_scope()
-    return None if scope and scope.parent and scope.parent.request.kind == "http" else scope
+    return None if scope and scope.parent and scope.parent.kind == "http" else scope
 
 
 def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes] | None:
@@ -160,7 +163,7 @@ def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes]
         return Asked(asked.method, url, headers), new_body
     what = f"a model request was not sent: it had to be changed, and {why}"
     with call.run.lock:
-        call.run.on_blocked("request_not_rewritable", what, remedy)
+        call.run.mode.on_blocked("request_not_rewritable", what, remedy)
     raise DejarunError(f"{what}. {remedy}")
 
 

@@ -7,8 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from dejarun import providers
-from dejarun.boundary.core.messages import Request, why_not_encoded
-from dejarun.boundary.core.run import OpenCall, Scope
+from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.settings import settings
 from dejarun.net.compression import decompress
 from dejarun.trace import sizes
@@ -85,15 +84,15 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
         args = dump({"method": method, "url": address, "body": content})
     except Exception as error:
         args, problem = values.dump({"method": method, "url": address}), why_not_encoded(error)
-    request = Request("http", name, effect, args, url=url, headers=headers, problem=problem)
+    call = OpenCall("http", name, effect, args, url=url, headers=headers, problem=problem)
     if effect == "model" and isinstance(content, dict):
-        request.body_keys = tuple(content)
-    return scope.run.begin_call(request, scope)
+        call.body_keys = tuple(content)
+    return scope.run.begin_call(call, scope)
 
 
 def _effect(scope: Scope, method: str) -> Effect:
     if scope.parent:
-        return scope.parent.request.effect
+        return scope.parent.effect
     return "read" if method in ("GET", "HEAD") else "write"
 
 

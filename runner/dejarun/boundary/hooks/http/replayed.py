@@ -5,17 +5,14 @@ import time
 from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
 
-from dejarun.boundary.core.run import OpenCall
+from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.hooks.http import stored
 from dejarun.boundary.hooks.http.exchange import Head, Headers, without
-from dejarun.boundary.modes.sealed import SealedRun
-from dejarun.boundary.tape.http import same_host
 from dejarun.boundary.tape.serve import recorded_error
 from dejarun.errors import DejarunError
 from dejarun.net.compression import compress
 from dejarun.net.retry_after import LONGEST_PAUSE, retry_after
 from dejarun.redaction import stand_ins
-from dejarun.results import Finding
 from dejarun.trace.codec import values
 
 _CHECKSUM = re.compile(r"x-amz-(?:crc32|checksum-.*)|x-goog-hash|content-md5|(?:\w+-)?digest")
@@ -27,9 +24,8 @@ class Replayed:
 
     def __init__(self, call: OpenCall) -> None:
         run, recorded = call.run, call.answer and call.answer.recorded
-        if not (recorded and isinstance(run, SealedRun)):
+        if not (recorded and run.tape):
             raise DejarunError(f"call {call.n} has no recorded response")
-        _note_other_hosts(run)
         if recorded.result is None:
             raise recorded_error(call, recorded)
         self._call, self._recorded = call, recorded
@@ -55,7 +51,7 @@ class Replayed:
         if sums and (coding or stand_ins.may_hold(values.canonical(recorded.result.get("body")))):
             headers = without(headers, *sums)
         if "set-cookie" in named:
-            sent = _timestamp(str(named.get("date"))) or run.trace.header.started.timestamp()
+            sent = _timestamp(str(named.get("date"))) or run.tape.trace.header.started.timestamp()
             headers = [(n, _unexpired(v, sent) if n == "set-cookie" else v) for n, v in headers]
         if recorded.effect == "model" and result["status"] >= 400:
             headers = _without_waiting(headers)
@@ -66,7 +62,7 @@ class Replayed:
         before, size = int(recorded) if recorded.isdecimal() else 0, sum(map(len, self._chunks))
         if self._recorded.stream or self._recorded.error:
             return max(before, size + 1)
-        return before if self._call.request.name.startswith("HEAD ") else size
+        return before if self._call.name.startswith("HEAD ") else size
 
     def chunks(self) -> Iterator[bytes]:
         yield from filter(None, self._chunks)
@@ -74,16 +70,7 @@ class Replayed:
             raise recorded_error(self._call, self._recorded)
         if self._recorded.stream == "closed" and not self._is_done:
             with self._call.run.lock:
-                self._call.run.on_read_past_end(self._call)
-
-
-def _note_other_hosts(run: SealedRun) -> None:
-    with run.lock:
-        for now, before in run.tape.origins.moved.items():
-            message = f"requests to {now} were answered with those recorded for {before}"
-            notice = Finding("base_url_changed", "notice", message)
-            if not same_host(now, before) and notice not in run.notices:
-                run.notices.append(notice)
+                self._call.run.mode.on_read_past_end(self._call)
 
 
 def _unexpired(cookie: str, sent: float) -> str:

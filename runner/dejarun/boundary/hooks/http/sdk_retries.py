@@ -15,6 +15,6 @@ def patch(module: Any) -> None:
     def timeout(*args: Any, **kwargs: Any) -> Any:
         seconds = calculate(*args, **kwargs)
         scope = current_scope()
-        return 0.0 if scope and not scope.run.has_live_model else seconds
+        return 0.0 if scope and not scope.run.may.ask_model else seconds
 
     module.BaseClient._calculate_retry_timeout = timeout

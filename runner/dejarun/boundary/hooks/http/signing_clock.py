@@ -34,7 +34,12 @@ def patch_google(module: Any) -> None:
 def _real_time() -> datetime | None:
     """In UTC, with no zone. None unless a sealed run has set the clock."""
     scope, time_machine = current_scope(), sys.modules.get("time_machine")
-    if scope and scope.run.sealed and time_machine and time_machine.escape_hatch.is_travelling():
+    if (
+        scope
+        and not scope.run.may.go_live
+        and time_machine
+        and time_machine.escape_hatch.is_travelling()
+    ):
         now = datetime.fromtimestamp(time_machine.escape_hatch.time.time(), UTC)
         return now.replace(tzinfo=None)
     return None

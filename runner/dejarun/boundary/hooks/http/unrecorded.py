@@ -5,10 +5,10 @@ import re
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urljoin
 
-from dejarun.boundary.core.run import Run, Scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import Run
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.hooks.http.exchange import Asked, Head, by_name
-from dejarun.boundary.tape.run import TapeRun
 from dejarun.net import left_out
 from dejarun.net.left_out import Reason as Reason
 
@@ -27,14 +27,14 @@ def reason_for(asked: Asked) -> Reason | None:
 def is_sent(scope: Scope, reason: Reason) -> bool:
     run = scope.run
     if reason == "token":
-        return run.has_live_model or bool(scope.parent and scope.parent.is_live)
+        return run.may.ask_model or bool(scope.parent and scope.parent.is_live)
     # A dry run is a real run that holds back writes, and a user's pattern may name one.
-    return not (run.sealed if reason == "telemetry" else run.holds_writes)
+    return run.may.go_live if reason == "telemetry" else run.may.write
 
 
 def excuse(run: Run, asked: Asked) -> None:
     """A trace from before such requests were left out may hold this one."""
-    if isinstance(run, TapeRun):
+    if run.tape:
         with run.lock:
             run.tape.excuse(asked.name)
 

@@ -4,7 +4,8 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dejarun.boundary.core.run import Run, Scope, current_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.mcp import REQUESTS
 from dejarun.boundary.hooks.policy import needs
 

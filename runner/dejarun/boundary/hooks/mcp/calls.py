@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from dejarun.boundary.core.messages import Request, why_not_encoded
+from dejarun.boundary.core.call import OpenCall, why_not_encoded
 from dejarun.boundary.core.settings import settings
 from dejarun.net.mcp_address import address_of, whereabouts
 from dejarun.trace.codec import values
@@ -25,18 +25,18 @@ _PROTOCOL = frozenset(
 _READS = frozenset({"resources/read", "prompts/get", "completion/complete"})
 
 
-def connecting(server: str | list[str] | None) -> Request:
+def connecting(server: str | list[str] | None) -> OpenCall:
     request = _request("mcp/(connect)", "read", {"server": address_of(server) if server else ""})
     request.whereabouts = whereabouts(server) if server else None
     return request
 
 
-def failing(address: str, session: int, *, was_open: bool) -> Request:
+def failing(address: str, session: int, *, was_open: bool) -> OpenCall:
     name = "mcp/(connection lost)" if was_open else "mcp/(start)"
     return _request(name, "read", {"server": address, "session": session})
 
 
-def asking(server: str, method: str, params: Mapping[str, Any] | None) -> Request:
+def asking(server: str, method: str, params: Mapping[str, Any] | None) -> OpenCall:
     given = {key: value for key, value in (params or {}).items() if key != "_meta"}
     if method == "tools/call":
         tool, arguments = given.pop("name"), given.pop("arguments", None) or {}
@@ -49,11 +49,11 @@ def asking(server: str, method: str, params: Mapping[str, Any] | None) -> Reques
     return _request(f"{server}/{method}", "read" if is_read else "write", given)
 
 
-def _request(name: str, effect: Effect, args: dict[str, Any]) -> Request:
+def _request(name: str, effect: Effect, args: dict[str, Any]) -> OpenCall:
     try:
-        return Request("mcp", name, effect, values.dump(args))
+        return OpenCall("mcp", name, effect, values.dump(args))
     except Exception as error:  # recording never breaks the agent
-        return Request("mcp", name, effect, b"null", problem=why_not_encoded(error))
+        return OpenCall("mcp", name, effect, b"null", problem=why_not_encoded(error))
 
 
 def stub_result(method: str, stub: Any) -> Any:

@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from dejarun.boundary.core.messages import Request
-from dejarun.boundary.core.run import Run, Scope
+from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.run import Run
 from dejarun.boundary.hooks.mcp import calls
-from dejarun.boundary.modes.sealed import SealedRun
 from dejarun.boundary.tape import serve
 from dejarun.trace.events import Call
 
@@ -28,14 +27,14 @@ class Outages:
             counts = _sessions.setdefault(scope.run, Counter())
             counts[place] += 1
             self._session = counts[place]
-        self._due: Request | None = None
+        self._due: OpenCall | None = None
 
     def record(self, error: BaseException, given: BaseException | None, *, was_open: bool) -> None:
         """`given` came from the agent's block, and was only passing through the transport."""
         passing = _leaves(given) if given else []
         own = [e for e in _leaves(error) if isinstance(e, Exception) and e not in passing]
         run = self._scope.run
-        if own and not (run.sealed or run.closed):
+        if own and run.may.go_live and not run.closed:
             call = run.begin_call(self._request(was_open), self._scope)
             call.raised(own[0] if len(own) == 1 else ExceptionGroup("the transport failed", own))
 
@@ -46,7 +45,7 @@ class Outages:
     def when_lost(self, wake: Callable[[], object]) -> None:
         """Calls `wake` once the agent is waiting in the call that the failure cancelled."""
         run, request = self._scope.run, self._request(was_open=True)
-        if isinstance(run, SealedRun) and (failure := self._recorded(request)):
+        if run.tape and (failure := self._recorded(request)):
             self._due = request
             before = [c for c in run.tape.children[failure.parent] if c.n < failure.n]
             if cancelled := [c for c in before if c.error and c.error.type == "CancelledError"]:
@@ -57,13 +56,13 @@ class Outages:
         if request:
             serve.result(self._scope.run.begin_call(request, self._scope))
 
-    def _request(self, was_open: bool) -> Request:
+    def _request(self, was_open: bool) -> OpenCall:
         return calls.failing(self._address, self._session, was_open=was_open)
 
-    def _recorded(self, request: Request) -> Call | None:
+    def _recorded(self, request: OpenCall) -> Call | None:
         run, parent = self._scope.run, self._scope.parent
         enclosing = parent.answer.recorded if parent and parent.answer else None
-        if not isinstance(run, SealedRun) or (parent and not enclosing):
+        if not run.tape or (parent and not enclosing):
             return None
         with run.lock:
             return next(iter(run.tape.equal_calls(request, enclosing.n if enclosing else 0)), None)

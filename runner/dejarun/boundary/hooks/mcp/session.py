@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from dejarun.boundary.core.run import OpenCall, Run, Scope, current_scope
+from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.mcp import REQUESTS, calls
 from dejarun.boundary.hooks.mcp.transports import OnDemand, carrying, server_of
 from dejarun.boundary.hooks.policy import needs
-from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.boundary.tape import serve
 
 Params = Mapping[str, Any] | None
@@ -42,7 +42,7 @@ def patch(module: Any) -> None:
     async def notify_if_connected(session: Any, data: dict[str, Any]) -> None:
         scope = current_scope()
         if not _Link.of(session).is_greeted or (
-            scope and scope.run.sealed and data["method"] != "notifications/initialized"
+            scope and not scope.run.may.go_live and data["method"] != "notifications/initialized"
         ):
             return
         with carrying():
@@ -93,10 +93,10 @@ class _Link:
         scope, send = current_scope(), partial(write, method, params, options)
         if scope and method in _HANDSHAKES:
             is_unopened = isinstance(self._stream, OnDemand) and not self._stream.was_needed
-            if is_unopened and isinstance(scope.run, BlockingRun):
+            if is_unopened and not (scope.run.tape or scope.run.may.use_stores):
                 return self._made_up_handshake(method, params, send)
             return await self._handshake(scope, method, send)
-        if scope and method == "ping" and scope.run.sealed:
+        if scope and method == "ping" and not scope.run.may.go_live:
             return {"resultType": "complete"}
         if scope is None or method == "ping":
             _SOURCE.set("live")
@@ -234,7 +234,7 @@ async def _listen(call: OpenCall, route: Any, params: Params) -> None:
         deliver = route.deliver
 
         def deliver_and_note(event: Any) -> None:
-            call.problem = "an MCP subscription delivered an event, which cannot be recorded"
+            call.result_problem = "an MCP subscription delivered an event, which cannot be recorded"
             deliver(event)
 
         route.deliver = deliver_and_note

@@ -7,12 +7,13 @@ from typing import Any
 
 import anyio
 
-from dejarun.boundary.core.run import SCOPE, Scope, current_scope
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import SCOPE, current_scope
 from dejarun.boundary.hooks.http.driver import IS_CARRIER
 from dejarun.boundary.hooks.mcp import REQUESTS
 from dejarun.boundary.hooks.mcp.outages import Outages
 from dejarun.boundary.hooks.policy import Patch, needs, replace_everywhere
-from dejarun.boundary.modes.sealed import BlockingRun
+from dejarun.boundary.modes.record import BlockingMode
 from dejarun.errors import DejarunError
 from dejarun.net.mcp_address import address_of
 
@@ -56,7 +57,7 @@ patch_sse = _hook("sse_client", _url)
 async def _streams(connect: Callable[[], Any], server: Server) -> AsyncIterator[Any]:
     scope, address = current_scope(), address_of(server)
     outages = Outages(scope, address) if scope else None
-    if scope and outages and scope.run.sealed:
+    if scope and outages and not scope.run.may.go_live:
         opened: Any = _on_demand(connect, address, outages)
     else:
         opened = _Carried(connect(), outages)
@@ -72,9 +73,9 @@ async def _streams(connect: Callable[[], Any], server: Server) -> AsyncIterator[
 def carrying(inside: Scope | None = None) -> Iterator[None]:
     """The block, and tasks that it starts, may reach a server. Their HTTP is not recorded."""
     scope = current_scope()
-    if inside is None and scope and scope.run.holds_writes:
+    if inside is None and scope and not scope.run.may.write:
         why = "an MCP connection made it, in a replay or dry run"
-        inside = Scope(BlockingRun(why, writes_only=True), in_agent=True)
+        inside = Scope(BlockingMode(why, writes_only=True).run, in_agent=True)
     scope_token, carrier_token = SCOPE.set(inside), IS_CARRIER.set(True)
     try:
         yield

@@ -16,14 +16,11 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
-from dejarun.boundary.core.run import SCOPE, OpenCall, Run, Scope, current_scope
+from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
+from dejarun.boundary.core.run import SCOPE, Permits, Run, current_scope
 from dejarun.boundary.hooks.frameworks.memory import repeats
 from dejarun.boundary.hooks.frameworks.subclasses import Method, for_each_subclass, wrap_methods
-from dejarun.boundary.modes.record import RecordRun
-from dejarun.boundary.modes.sealed import BlockingRun
 from dejarun.boundary.tape import serve
-from dejarun.boundary.tape.run import TapeRun
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call
 
@@ -37,7 +34,7 @@ def tag_conversation(run: Run, conversation: object) -> None:
 
 def is_replaying(scope: Scope | None) -> bool:
     """In a replay or trial, or in the worker of one."""
-    return scope is not None and isinstance(scope.run, TapeRun | BlockingRun)
+    return scope is not None and not scope.run.may.use_stores
 
 
 class Shadow:
@@ -76,7 +73,7 @@ class _RunMemory:
     def __init__(self, run: Run) -> None:
         self.shadows: dict[tuple[int, str | None], Shadow] = {}
         self.counts: Counter[bytes] = Counter()
-        calls = run.trace.calls if isinstance(run, TapeRun) else ()
+        calls = run.tape.trace.calls if run.tape else ()
         self.recorded = [call for call in calls if call.kind == "memory"]
 
 
@@ -120,7 +117,7 @@ class Use:
         self._memory.counts[counted] += 1
         nth = self._memory.counts[counted]
         keys = [key | {"nth": nth}, key] if nth > 1 else [key]
-        requests = [Request("memory", name, "read", values.dump(each)) for each in keys]
+        requests = [OpenCall("memory", name, "read", values.dump(each)) for each in keys]
         if self.real is UNKNOWN and self.error is None:
             return self._recall(requests, expected, empty, new)
         if self.error is None and expected is not UNKNOWN and same(expected, self.real):
@@ -131,25 +128,26 @@ class Use:
             raise self.error
         return self.real
 
-    def _record(self, request: Request) -> None:
+    def _record(self, request: OpenCall) -> None:
         call = self.run.begin_call(request, Scope(self.run))
         if self.error:
             call.raised(self.error)
             return
         try:
             tree = repeats.fold(values.encode(self.real, call.classes))
-            call.end(Ending(msgspec.json.encode(tree)))
+            call.result = msgspec.json.encode(tree)
         except Exception as error:  # recording never breaks the agent
-            call.end(Ending(problem=why_not_encoded(error)))
+            call.result_problem = why_not_encoded(error)
+        call.end()
 
-    def _recall(self, requests: list[Request], expected: Any, empty: Any, new: bool) -> Any:
+    def _recall(self, requests: list[OpenCall], expected: Any, empty: Any, new: bool) -> Any:
         run, is_known = self.run, expected is not UNKNOWN
-        if not (isinstance(run, TapeRun) and self._memory.recorded):
+        if not (run.tape and self._memory.recorded):
             if not is_known and self.may_read:
                 raise _ReadThrough
             return expected if is_known else empty
         # With a live model, what this run saved is not what the recorded one did.
-        if is_known and run.has_live_model and self._shadow.has_saved:
+        if is_known and run.may.ask_model and self._shadow.has_saved:
             return expected
         for request in requests[:1] if is_known else requests:
             if run.tape.equal_calls(request):
@@ -158,7 +156,7 @@ class Use:
             return expected if is_known else empty
         return self._answer(self._other_new_conversation(requests[-1]) or requests[-1])
 
-    def _other_new_conversation(self, request: Request) -> Request | None:
+    def _other_new_conversation(self, request: OpenCall) -> OpenCall | None:
         """The id of a conversation that the run itself began may be random."""
 
         def rest(key: dict[str, Any]) -> dict[str, Any]:
@@ -172,7 +170,7 @@ class Use:
                 return msgspec.structs.replace(request, args=msgspec.json.encode(call.args))
         return None
 
-    def _answer(self, request: Request) -> Any:
+    def _answer(self, request: OpenCall) -> Any:
         """The mode raises if the trace does not hold the load."""
         call = self.run.begin_call(request, Scope(self.run))
         recorded = call.answer and call.answer.recorded
@@ -197,9 +195,9 @@ def _enclosing_tool(call: OpenCall | None) -> str | None:
     """The outermost call around this code whose body a replay or trial does not run."""
     name = None
     while call:
-        tool = call.request.tool
-        if call.request.effect != "model" and not (tool and tool.replay_at_http):
-            name = call.request.name
+        tool = call.tool
+        if call.effect != "model" and not (tool and tool.replay_at_http):
+            name = call.name
         call = call.parent
     return name
 
@@ -219,7 +217,7 @@ class _StoreCall:
     @contextmanager
     def real(self) -> Iterator[None]:
         """Around the store's method, whose own requests and inner stores are no part of the run."""
-        aside = RecordRun(dry_run=self._run.holds_writes)
+        aside = Run(may=Permits(write=self._run.may.write))
         token = SCOPE.set(Scope(aside, in_agent=True))
         try:
             yield
@@ -251,16 +249,18 @@ def _begin(
     if scope is None:
         return None
     run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(operation, args)
-    if isinstance(run, BlockingRun) and _is_in_process(store):
+    if not (run.tape or run.may.use_stores) and _is_in_process(store):
         return None  # a module or a setup may fill one
     if not is_replaying(scope):
-        if run.sealed and saves and not _is_in_process(store):  # a canary, which refuses it
-            run.begin_call(Request("memory", f"{kind.NAME}.{operation}", "write", b"{}"), scope)
+        if (
+            not run.may.go_live and saves and not _is_in_process(store)
+        ):  # a canary, which refuses it
+            run.begin_call(OpenCall("memory", f"{kind.NAME}.{operation}", "write", b"{}"), scope)
         if run.recorder is None or (tool and not kind.IN_TOOLS):
             return None
     with run.lock:
         memory = _memories.get(run) or _memories.setdefault(run, _RunMemory(run))
-        if isinstance(run, TapeRun) and not memory.recorded and _is_over_http(store):
+        if run.tape and not memory.recorded and _is_over_http(store):
             return None  # an older trace holds its requests
         if (id(store), tool) not in memory.shadows:
             memory.shadows[id(store), tool] = kind(store, answers=is_replaying(scope))

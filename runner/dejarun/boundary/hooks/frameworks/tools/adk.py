@@ -28,7 +28,7 @@ def patch(module: Any) -> None:
 
     @wraps(process)
     async def offer(tool: Any, *args: Any, **kwargs: Any) -> Any:
-        if (scope := adopting()) and scope.run.sealed and not _is(tool, "McpTool"):
+        if (scope := adopting()) and not scope.run.may.go_live and not _is(tool, "McpTool"):
             describe(tool).offer(scope)
         return await process(tool, *args, **kwargs)
 

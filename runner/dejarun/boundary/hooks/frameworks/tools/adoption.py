@@ -8,10 +8,9 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects
-from dejarun.boundary.core.messages import Ending, Request, why_not_encoded
-from dejarun.boundary.core.run import Activity, OpenCall, Run, Scope, current_scope
-from dejarun.boundary.modes.sealed import SealedRun
+from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
@@ -81,20 +80,16 @@ class FrameworkTool:
     def offer(self, scope: Scope) -> None:
         """The model is about to be told of it, so a trace that it makes stale is found now."""
         run = scope.run
-        if not isinstance(run, SealedRun) or is_decorated(self.function):
-            return
-        tool = self._in(run)
-        recorded = (call for call in run.trace.calls if call.name == tool.name and call.target)
-        if any(tool.stands_at(call.target or "") for call in recorded):
+        if run.tape and not is_decorated(self.function):
+            tool = self._in(run)
             with run.lock:
-                if run.is_stale(OpenCall(scope, Request("tool", tool.name, "read", b"", tool), 0)):
-                    raise run.stale_error()
+                run.mode.on_offer(tool)
 
     def marked(self, effect: Effect) -> Function:
         """The function, as `@dejarun.tool` would give it."""
         tool = self.declared(effect)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activity | None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
             scope, bound = current_scope(), tool.signature.bind(args, kwargs)
             return (
                 None if not scope or bound is None else _begin(scope, tool, tool.key(bound), None)
@@ -127,7 +122,7 @@ class FrameworkTool:
             return partial(recorded, *function.args, **function.keywords)
         tool, bound = self._in(scope.run), {}
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activity | None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
             if body is None:
                 if (passed := tool.signature.bind(args, kwargs)) is None:
                     return None
@@ -168,36 +163,17 @@ def _then(function: Function, convert: Callable[[Any], Any]) -> Function:
     return call_async if inspect.iscoroutinefunction(function) else call
 
 
-def _begin(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -> Activity:
-    request = Request("tool", tool.name, tool.effect, b"{}", tool)
+def _begin(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -> OpenCall:
+    request = OpenCall("tool", tool.name, tool.effect, b"{}", tool)
     try:
         request.args = values.dump(key)
     except Exception as error:  # recording never breaks the agent
         request.problem = None if tool.effect == "local" else why_not_encoded(error)
     call = scope.run.begin_call(request, scope)
-    if tool.effect == "local":
-        return _LocalCall(call, scope)
-    if changes:
+    if changes and tool.effect != "local":
         call.read_sets = changes.watch() if call.is_live else None
         call.write_sets = changes.restore
     return call
-
-
-class _LocalCall(Activity):
-    """Its body runs in every mode, so the calls that it makes are its caller's own."""
-
-    def __init__(self, call: OpenCall, outer: Scope) -> None:
-        super().__init__(outer.run)
-        self._call, self._outer = call, outer
-
-    @property
-    def scope(self) -> Scope:
-        return self._outer
-
-    def _report(self, ending: Ending) -> None:
-        ending.problem = None  # its result is only for people to read
-        self._call.classes = self.classes
-        self._call.end(ending)
 
 
 class AsText:

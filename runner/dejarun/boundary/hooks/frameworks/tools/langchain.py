@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
-from dejarun.boundary.core.messages import Request
-from dejarun.boundary.core.run import Scope
+from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.hooks.frameworks.tools.adoption import AsText, FrameworkTool, adopting
 from dejarun.boundary.hooks.policy import needs
 from dejarun.trace.codec import values
@@ -160,7 +159,7 @@ def _announced(stream: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stream)
     def start(graph: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         if scope := adopting():
-            for node in graph.nodes.values() if scope.run.sealed else ():
+            for node in graph.nodes.values() if not scope.run.may.go_live else ():
                 for tool in getattr(node.bound, "tools_by_name", {}).values():
                     for body in bodies(tool).values():
                         body.offer(scope)
@@ -176,5 +175,5 @@ def _note_resume(scope: Scope, answer: Any) -> None:
     by_id = isinstance(answer, Mapping) and all(len(str(key)) == 32 for key in answer)
     with suppress(values.Unencodable):
         given = {"input": {"resume": list(answer.values()) if by_id else answer}}
-        request = Request("agent", "resume", "read", values.dump(given))
+        request = OpenCall("agent", "resume", "read", values.dump(given))
         scope.run.begin_call(request, scope).returned(None)

@@ -1,3 +1,0 @@
-"""Moved to tape/wrapping.py."""
-
-from dejarun.boundary.tape.wrapping import wrap as wrap
