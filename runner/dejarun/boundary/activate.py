@@ -111,8 +111,8 @@ def _after_fork() -> None:
     global _lock
     _lock = Lock()
     scope = SCOPE.get()
-    if scope and scope.run.recorder:
-        scope.run.recorder.abandon()
+    if scope:
+        scope.run.abandon()
     SCOPE.set(None)
     if _open or (scope and not scope.run.may.write):
         _open.clear()

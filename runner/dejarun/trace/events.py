@@ -136,6 +136,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     classes: dict[str, str] | None = None
     sets_order: int = 0  # higher for `sets` that were read later
     returned: Any = None  # a generator's return value
+    instance: str | None = None  # tells apart the objects that a method is called on
     borrowed: str | None = None  # the trace that its result came from, if not the original
 
 
@@ -215,6 +216,7 @@ class End(Struct, tag="end", omit_defaults=True):
     ms: float = 0.0
     tags: dict[str, str] = {}  # repeated here, so that a listing reads only both ends of a file
     returned: Any = None  # a generator's return value
+    unseen: list[str] = []  # where it connected outside any call, as "host:port"
 
 
 Event = Header | Input | Begin | Message | Call | Tags | Mark | End

@@ -10,7 +10,7 @@ import msgspec
 
 from dejarun.errors import TraceError
 from dejarun.text import map_strings, plural, strings_in
-from dejarun.trace import sizes
+from dejarun.trace import backlog, sizes
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import (
     FORMAT,
@@ -51,6 +51,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:
+    backlog.settle(os.fspath(path))  # an async run of this process may still be writing it
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
@@ -213,7 +214,7 @@ class _Builder:
     def __init__(self, source: str, header: Header) -> None:
         self.trace = Trace(source, header, None, [], None, {}, [], [], None)
         self._calls: dict[int, Call] = {}
-        self._begun: list[Begin] = []
+        self._begun: dict[int, Begin] = {}
         self._messages: dict[int, Any] = {}
         self._inputs: list[str] | None = None
         self._inputs_put_back = 0
@@ -237,7 +238,8 @@ class _Builder:
             self._messages[event.id] = self._with_inputs(event) if event.inputs else event.value
             self._sizes[event.id] = size + self._inputs_put_back - before
         elif isinstance(event, Begin):
-            self._begun.append(event)
+            if event.args is not None or event.n not in self._begun:  # one may lack them
+                self._begun[event.n] = event
         elif isinstance(event, Tags):
             trace.tags |= event.labels
         elif isinstance(event, Mark):
@@ -286,7 +288,7 @@ class _Builder:
         trace.calls = [self._calls[n] for n in sorted(self._calls)]
         trace.marks = standing(trace.marks)
         trace.end_order = list(self._calls)
-        trace.unfinished = [begun for begun in self._begun if begun.n not in self._calls]
+        trace.unfinished = [begun for begun in self._begun.values() if begun.n not in self._calls]
         if end is None:
             trace.problem = trace.problem or "it has no end line: the run was killed or goes on"
         elif end.incomplete:

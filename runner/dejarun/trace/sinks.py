@@ -122,6 +122,18 @@ class FileSink:
     def close(self) -> None:
         self._release()
 
+    def was_marked(self) -> bool:
+        """Whether something else has added a line."""
+        with suppress(OSError):
+            return os.path.getsize(self.path) > self.size
+        return False
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+        self.size = 0
+        self.close()
+
     def _release(self) -> None:
         with _lock:
             file, self._file = self._file, None

@@ -1,6 +1,7 @@
 """The writer of a run's events. Nothing reaches the sink before it is redacted."""
 
 from itertools import islice
+from threading import RLock
 from typing import Any
 
 import msgspec
@@ -9,10 +10,10 @@ from msgspec import Raw
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
 from dejarun.text import map_strings, strings_in
-from dejarun.trace.events import Event, Message, Raised, placeholder
+from dejarun.trace import sizes
+from dejarun.trace.events import Begin, End, Event, Message, Raised, placeholder
 from dejarun.trace.rewrite import remove_known
-from dejarun.trace.sinks import Sink
-from dejarun.trace.sizes import MAX_PUT_BACK
+from dejarun.trace.sinks import FileSink, Sink
 
 DEFAULT_MAX_BYTES = 128 * 2**20
 _LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
@@ -27,11 +28,11 @@ class TooLarge(Exception):
 
 
 class TraceWriter:
-    """Redacts events and appends them to a sink. The run that owns it holds a lock."""
+    """Redacts events and appends them to a sink. Only `write_ahead` is for a second thread."""
 
     def __init__(self, sink: Sink, redactor: Redactor, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
-        self._size = 0
+        self._size, self._requests, self._lock = 0, sizes.Requests(), RLock()
         self._messages: dict[bytes, int] = {}
         self._looked_back = redactor.learned
         self._long_inputs: dict[int, str] = {}  # by their number
@@ -67,6 +68,14 @@ class TraceWriter:
     def raised(self, raised: Raised) -> Raised:
         return msgspec.json.decode(self.payload(_to_json(raised)), type=Raised)
 
+    def model_request(self, args: bytes, key: str | None) -> Raw:
+        """A model call's arguments. The request is all of them, or what is under `key`."""
+        tree = msgspec.json.decode(args)
+        shared = self.share_messages(tree.get(key) if key else tree)
+        if isinstance(shared, dict) and "$shared" in shared:
+            self._requests.add(shared["$shared"], len(args))
+        return self.tree(tree | {key: shared} if key else shared)
+
     def share_messages(self, request: Any) -> Any:
         """A model request whose lists and long texts point to message lines."""
         if not isinstance(request, dict):
@@ -98,7 +107,11 @@ class TraceWriter:
         for number, text in self._long_inputs.items():
             place = next((at for at, each in enumerate(texts) if text in each), None)
             is_taken = any(placeholder(number) in each for each in texts)
-            if place is not None and not is_taken and self._put_back + len(text) < MAX_PUT_BACK:
+            if (
+                place is not None
+                and not is_taken
+                and self._put_back + len(text) < sizes.MAX_PUT_BACK
+            ):
                 texts[place] = texts[place].replace(text, placeholder(number), 1)
                 self._put_back += len(text)
                 message.inputs.append(number)
@@ -111,10 +124,32 @@ class TraceWriter:
         line = _to_json(event) + b"\n"
         if not last:
             self._check_room(len(line))
-        self._size += len(line)
-        self.sink.append(line)
+        with self._lock:
+            self._size += len(line)
+            self.sink.append(line)
         if self.redactor.learned != self._looked_back:
             self.look_back(last=last)
+
+    def write_ahead(self, begin: Begin) -> None:
+        self._check_room(len(line := _to_json(begin) + b"\n"))
+        with self._lock:
+            self._size += len(line)
+            self.sink.append(line)
+
+    def was_marked(self) -> bool:
+        with self._lock:
+            return isinstance(self.sink, FileSink) and self.sink.was_marked()
+
+    def cut_calls(self) -> None:
+        lines = self.sink.read().splitlines(keepends=True)
+        inputs = [line for line in lines if line.startswith(b'{"type":"input"')]
+        self.sink.replace(b"".join(lines[:1] + inputs))
+
+    def check_items(self, end: End) -> None:
+        """A trace that the reader would refuse must not pass for whole."""
+        last, most = _to_json(end), sizes.MAX_TRACE_ITEMS
+        if self._size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
+            raise sizes.OverLimit(f"the trace holds over {most:,} items")
 
     def _check_room(self, size: int) -> None:
         if self._size + size > self.max_bytes:
@@ -126,9 +161,11 @@ class TraceWriter:
         if self.redactor.learned == self._looked_back or not is_due:
             return
         self._looked_back = self.redactor.learned
-        data = self.sink.read()
+        with self._lock:
+            data = self.sink.read()
         if (again := remove_known(data, self.redactor)) != data:
-            self.sink.replace(again)
+            with self._lock:
+                self.sink.replace(again + self.sink.read()[len(data) :])
 
 
 def as_ranges(numbers: list[int]) -> list[list[int]]:

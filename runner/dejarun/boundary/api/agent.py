@@ -158,7 +158,7 @@ class _AgentCall(Outcome, kw_only=True):
         elif not self.run.closed:
             self.run.outcome = self
             if self.owns_run:
-                self.run.close()
+                self.run.close(wait=not self.is_awaited)
 
     def _report_as_call(self) -> None:
         """A block's later agent calls are calls, so that a replay checks their outcomes too."""

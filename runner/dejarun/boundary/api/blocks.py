@@ -10,7 +10,7 @@ from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes.record import RecordMode
 from dejarun.errors import BucketError, TraceError
-from dejarun.trace import storage
+from dejarun.trace import backlog, storage
 from dejarun.trace.storage.marks import Expect, mark_file
 
 
@@ -76,6 +76,7 @@ def mark(
     scope = current_scope()
     if scope and not scope.run.may.go_live:  # a replay changes nothing, traces included
         return
+    backlog.settle(str(id))
     # A run with no recorder, so that requests to an object store belong to no recording or replay.
     aside = Run()
     token = SCOPE.set(Scope(aside))

@@ -8,6 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import OpenCall, why_not_encoded
 from dejarun.boundary.core.declarations import NO_STUB, Tool
+from dejarun.boundary.core.instances import instance_of
 from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.core.settings import as_tuple
 from dejarun.boundary.tape.wrapping import wrap
@@ -77,6 +78,8 @@ def _begin(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
         call.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
     except Exception as error:  # recording never breaks the agent
         call.problem = why_not_encoded(error)
+    if declared.is_method:
+        call.instance = instance_of(declared, bound, scope.run.agent)
     if declared.stub is not NO_STUB:
         stub = declared.stub
         call.stub = partial(stub, *args, **kwargs) if callable(stub) else partial(deepcopy, stub)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dejarun.boundary.core.declarations import Tool
+from dejarun.boundary.core.instances import Instance
 from dejarun.net.compression import NotDecompressed
 from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
@@ -73,6 +74,7 @@ class OpenCall(Struct, eq=False):
     problem: str | None = None  # why the arguments could not be encoded
     body_keys: tuple[str, ...] = ()  # of a model request over HTTP, as sent
     whereabouts: dict[str, Any] | None = None  # of an MCP server; not matched on
+    instance: Instance | None = None  # the object that a method was called on
     read_sets: Callable[[], dict[str, Any]] | None = None
     write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
     abandon: Callable[[], None] | None = None  # ends a stream that was left open
@@ -85,18 +87,21 @@ class OpenCall(Struct, eq=False):
     attempt: int = 1
     worker: Any = None
     began: float = 0.0
+    is_awaited: bool = False  # its body runs on an event loop
     answer: Decision | None = None  # stays None if the call is blocked
     failure: str | None = None  # the reason given to fail() inside it
+    learned: int = 0  # the redactor's count when the next two were redacted
     logged_args: Raw | None = None
     logged_request: dict[str, Any] | None = None
 
     ended: bool = False
+    size: int = 0  # of what it has given back, in bytes
     result: bytes | None = None
     pieces: list[bytes] | None = None  # a stream's chunks so far, which take less room encoded
-    pieces_size: int = 0
     chunks: list[Any] | None = None  # the same, once it has ended
     returned_value: bytes | None = None  # a generator's
     response: Response | None = None
+    parse: Callable[[], None] | None = None  # fills in the response, which may take long
     error: Raised | None = None
     stream: Literal["whole", "closed"] | None = None
     cancelled: bool = False
@@ -139,9 +144,8 @@ class OpenCall(Struct, eq=False):
 
     def yielded(self, chunk: Any) -> None:
         if self.result_problem is None and self.pieces is not None:
-            self.pieces.append(data := self._dump(chunk))
-            self.pieces_size += len(data)
-            if self.pieces_size > self.run.max_bytes:
+            self.pieces.append(self._dump(chunk))
+            if self.size > self.run.max_bytes:
                 self.result_problem = f"a stream passed max_bytes ({self.run.max_bytes:,})"
                 self.pieces.clear()
             elif len(self.pieces) > sizes.MAX_EVENTS:
@@ -158,6 +162,11 @@ class OpenCall(Struct, eq=False):
         """Report the call as its fields now stand. Only the first report counts."""
         self.run.end_call(self)
 
+    def complete(self) -> None:
+        parse, self.parse = self.parse, None
+        if parse:
+            parse()
+
     def _streamed(self) -> list[Any]:
         data, self.pieces = b"[%b]" % b",".join(self.pieces or ()), None
         try:
@@ -170,11 +179,13 @@ class OpenCall(Struct, eq=False):
 
     def _dump(self, value: Any) -> bytes:
         try:
-            return values.dump(value, self.classes)
+            data = values.dump(value, self.classes)
         except Exception as error:  # recording never breaks the agent
             if self.effect != "local":  # whose result is only for people to read
                 self.result_problem = why_not_encoded(error)
             return b"null"
+        self.size += len(data)
+        return data
 
 
 class Outcome(OpenCall):

@@ -1,5 +1,6 @@
 """The tools and agents that this process has declared. The latest of a name wins."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence, Set
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -37,6 +38,8 @@ class Tool:
         where = f"@dejarun.tool on {self.name}"
         ignore, context, sets = (parse_paths(paths[key], f"{where}: {key}") for key in paths)
         self.signature = Signature(function, ignore, f"{where}: ignore")
+        self.bound_to = function.__self__ if inspect.ismethod(function) else None
+        self.is_method = self.bound_to is not None or self.signature.owner is not None
         self.ignored = [f"{self.name}: {text}" for text in paths["ignore"]]
         self._context = dict(zip(paths["context"], context, strict=True))
         self.sets = dict(zip(paths["sets"], sets, strict=True))

@@ -205,6 +205,8 @@ class Run:
                 self.note_failed(call)
             if self.recorder:
                 self.recorder.call_ended(call, self.count)
+            if not self.may.write:  # its mode reads the response, and nothing is queued
+                call.complete()
             self.mode.on_call_end(call)
 
     def note_failed(self, call: OpenCall) -> None:
@@ -258,8 +260,17 @@ class Run:
             if self.recorder and labels and not self.closed:
                 self.recorder.tags(labels)
 
-    def close(self, block: OpenCall | None = None) -> None:
-        """`block` is how the enclosing block ended: the outcome, if no agent gave one."""
+    def abandon(self) -> None:
+        """For a forked child: its parent has the file, and a thread there may have had the lock."""
+        self.lock = RLock()
+        if self.recorder:
+            self.recorder.abandon()
+
+    def close(self, block: OpenCall | None = None, *, wait: bool = True) -> None:
+        """`block` is how the enclosing block ended: the outcome, if no agent gave one.
+
+        With `wait`, the trace is whole on return.
+        """
         with self.lock:
             if self.closed:
                 return
@@ -279,6 +290,8 @@ class Run:
                     for why in list(unhooked.values()):
                         self.recorder.incomplete(why)
                     self.recorder.close(self.outcome, self.failure)
+        if wait and self.recorder:
+            self.recorder.drain()
         self.mode.on_closed()
 
 

@@ -65,6 +65,7 @@ class Signature:
         self._simple = kinds <= {Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY}
         # Otherwise it may take more than it shows, as a decorator that adds `timeout=` does.
         self.is_exact = _shows_all(function) and Parameter.POSITIONAL_ONLY not in kinds
+        self.owner = next((n for n in list(self.parameters)[:1] if n in ("self", "cls")), None)
         self._names = frozenset(self.parameters)
         self._by_position = [
             name for name, p in self.parameters.items() if p.kind <= Parameter.POSITIONAL_OR_KEYWORD
@@ -166,9 +167,8 @@ class Signature:
 
     @cached_property
     def left_out(self) -> frozenset[str]:
-        owner = [name for name in list(self.parameters)[:1] if name in ("self", "cls")]
         ignored = [str(path[0]) for path in self.ignore if len(path) == 1]
-        return frozenset([*owner, *ignored, *self._contexts])
+        return frozenset([*filter(None, [self.owner]), *ignored, *self._contexts])
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ _HOOKS = {
     "concurrent.futures.thread": "threads:patch_thread_pool",
     "concurrent.futures.process": "threads:patch_process_pool",
     "multiprocessing.pool": "threads:patch_multiprocessing",
+    "socket": "connections:patch",
+    "gevent.socket": "connections:patch",
     "queue": "queues:patch_queue",
     "asyncio.queues": "queues:patch_asyncio",
     "gevent": "greenlets:patch",

@@ -51,6 +51,8 @@ def borrowed_read(fallbacks: Fallbacks, request: OpenCall, redactor: Redactor) -
         return None
     key = request.kind, request.name, canonical(request.tree())
     for found in _index(fallbacks.borrowable).get(key, ()):
+        if request.instance and request.instance.rival_for(found.instance):
+            continue
         if request.tool is None or request.tool.hash == found.schema:
             result, sets = redactor.adopt([found.result, found.sets], found.borrowed or "")
             return replace(found, result=result, sets=sets)

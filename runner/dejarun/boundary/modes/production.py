@@ -13,12 +13,12 @@ from datetime import UTC, datetime
 from functools import partial
 from random import SystemRandom
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from msgspec import Struct
 
 from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Scope
-from dejarun.boundary.core.lanes import Worker, current_worker
+from dejarun.boundary.core.lanes import Worker, current_worker, running_asyncio
 from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.run import Mode
 from dejarun.boundary.core.settings import settings
@@ -54,8 +54,15 @@ class _Past(NamedTuple):
     began: float
     ended: float
     path: str
+    recorder: "ref[Recorder]"  # which may still be writing
 
     def may_lack_calls(self) -> None:
+        if recorder := self.recorder():
+            recorder.then(self._mark)
+        else:
+            self._mark()
+
+    def _mark(self) -> None:
         with suppress(Exception):  # removed or changed meanwhile
             mark_incomplete(self.path, shared.MAY_LACK_CALLS)
 
@@ -86,16 +93,15 @@ class ProductionMode(Mode):
         self._location, self._began = settings.traces_location(), time.perf_counter()
         self._sink: FileSink | None = None
         self._helpers: dict[Any, _Helper] = {}
-        self._asked_model = False
         self._served: list[ProductionMode | _Past] = []
         if settings.max_disk:  # one trace must not push out all the others
             run.max_bytes = min(run.max_bytes, settings.max_disk // 2)
-        run.recorder = Recorder(
+        self._recorder = run.recorder = Recorder(
             self._create,
             Redactor(settings.redact),
             run.id,
             run.max_bytes,
-            held=not sampled,
+            chosen=sampled,
             spares_loop=True,
         )
         with _registry:
@@ -107,11 +113,9 @@ class ProductionMode(Mode):
         except ConfigError as error:  # as an OSError, its reason is logged
             raise OSError(0, f"DEJARUN_TRACES: {error}") from None
         self._sink = folder.create(header, None, settings.retention, settings.max_disk)
-        self._folder = folder
         return self._sink
 
     def decide(self, call: OpenCall) -> Decision:
-        self._asked_model |= call.effect == "model"
         worker = call.worker
         if worker is not self.run.worker and worker and not shared.reads_work_of(self.run):
             if helper := self._helpers.get(worker):
@@ -131,27 +135,32 @@ class ProductionMode(Mode):
         self._served = self._disown_shared_workers() if self._helpers else []
 
     def on_closed(self) -> None:
-        is_file = self._sink and not self._folder.is_remote
         with _registry:
             _open_runs.discard(self)
-            if self._sink and is_file:
-                _past_runs.append(_Past(self._began, time.perf_counter(), self._sink.path))
+            if past := self._as_past():
+                _past_runs.append(past)
         for run in self._served:  # with no lock of our own held, as it may be doing the same
             run.may_lack_calls()
-        if not self._asked_model:
+        if not (self._recorder.asked_model or self._recorder.unseen):
             _warn_of_unhooked_client(self.run.id)
-        if self._sink and is_file:
-            _tidy(self._folder, self._sink.size)
-        elif self._sink is None and not is_url(self._location):
-            with suppress(OSError):
-                _tidy(TraceFolder(self._location), 0)
+        if not is_url(self._location):
+            self._recorder.then(self._tidy)
+
+    def _tidy(self) -> None:
+        with suppress(OSError):
+            _tidy(TraceFolder(self._location), self._sink.size if self._sink else 0)
+
+    def _as_past(self) -> _Past | None:
+        if not (self._sink and self._recorder.is_kept) or is_url(self._location):
+            return None
+        return _Past(self._began, time.perf_counter(), self._sink.path, ref(self._recorder))
 
     def may_lack_calls(self) -> None:
         with self.run.lock:
             if not self.run.closed:
-                shared.SharedWork([self.run], weak=False).mark_runs()
-            elif self._sink and not self._folder.is_remote:
-                _Past(0, 0, self._sink.path).may_lack_calls()
+                self._recorder.incomplete(shared.MAY_LACK_CALLS)
+            elif past := self._as_past():
+                past.may_lack_calls()
 
     def _disown_shared_workers(self) -> "list[ProductionMode | _Past]":
         """The runs to mark, for work that is handed over otherwise than by a watched queue.
@@ -169,8 +178,8 @@ class ProductionMode(Mode):
             since, until = helper.first.began, helper.last.began
             others = [run for run in _others(self) if run._began <= until]
             past = [run for run in list(_past_runs) if run.began <= until and run.ended >= since]
-            if self.run.recorder and (others or past):
-                self.run.recorder.withhold_calls(shared.MAY_LACK_CALLS)
+            if others or past:
+                self._recorder.withhold_calls(shared.MAY_LACK_CALLS)
             if helper.first.parent is None:  # else each run has the result, from the tool
                 served += [*others, *past]
         return served
@@ -233,12 +242,14 @@ def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> Non
     thread = threading.Thread(target=work, name="dejarun-retention", daemon=not finish)
     with suppress(RuntimeError):  # no new threads while the interpreter shuts down
         Context().run(thread.start)
-        thread.join(wait)
+        thread.join(0 if running_asyncio() else wait)
 
 
 def _after_fork() -> None:
     global _registry
     _registry = threading.RLock()
+    for mode in list(_open_runs):
+        mode.run.abandon()
     _open_runs.clear()
     _past_runs.clear()
 

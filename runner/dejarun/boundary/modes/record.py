@@ -27,7 +27,7 @@ class RecordMode(GuardedMode):
         super().__init__(Permits(write=not dry_run))
         run, create = self.run, partial(_create, os.path.abspath(path))
         run.recorder = Recorder(
-            create, Redactor(settings.redact), run.id, run.max_bytes, spares_loop=True
+            create, Redactor(settings.redact), run.id, run.max_bytes, spares_loop=not dry_run
         )
         self._dry_run, self._live_model = dry_run, LiveModel(settings.allow_hosted_tools)
 

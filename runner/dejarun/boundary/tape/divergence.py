@@ -96,7 +96,9 @@ class Explainer:
             what = f"{name} was called, and the trace holds no such call"
             expected = next(iter(tape.unused(parent)), None)
             nearest = f"next recorded: {describe_call(expected)}" if expected else None
-            if expected and call.tool and expected.name == call.name:
+            if expected and call.instance and (rival := call.instance.rival_for(expected.instance)):
+                nearest = f"{nearest}, on the instance with {rival}"
+            elif expected and call.tool and expected.name == call.name:
                 nearest = f"{nearest}, which is {expected.target} and not {call.tool.target}"
             shown = "" if call.effect == "model" else f" with {brief(args)}"
             return self.finding("unrecorded_call", where, what + shown, nearest=nearest)

@@ -103,13 +103,15 @@ class Tape:
         return self._groups.get(self._group_of(request, parent), [])
 
     def _group_of(self, request: OpenCall, parent: int) -> Group:
-        group, tool = _group(parent, request), request.tool
-        if tool is None or len(declarations.tools.get(tool.name, ())) <= 1:
+        group, tool, instance = _group(parent, request), request.tool, request.instance
+        if tool is None or not (instance or len(declarations.tools.get(tool.name, ())) > 1):
             return group
-        own = parent, f"tool {tool.target}", tool.name
+        own = parent, f"tool {tool.target} {instance and instance.code}", tool.name
         if own not in self._groups:
-            named = self._groups.get(group, ())
-            self._groups[own] = [call for call in named if not tool.is_namesake(call.target)]
+            named = [c for c in self._groups.get(group, ()) if not tool.is_namesake(c.target)]
+            codes = {call.instance for call in named}
+            others = {code for code in codes if instance and instance.rival_for(code)}
+            self._groups[own] = [call for call in named if call.instance not in others]
         return own
 
     def next_if_identical(self, request: OpenCall, parent: int) -> Call | None:

@@ -107,7 +107,7 @@ async def _awaited(call: OpenCall, start: Callable[[], Awaitable[Any]]) -> Any:
 async def _await_in_scope(call: OpenCall | None, start: Callable[[], Awaitable[Any]]) -> Any:
     if call is None:
         return await start()
-    token = SCOPE.set(call.scope)
+    call.is_awaited, token = True, SCOPE.set(call.scope)
     try:
         return await start()
     finally:

@@ -220,7 +220,7 @@ class _Teed:
                 raise
         self._capture.add(result[0] if isinstance(result, tuple) else result)
         if self._content.at_eof():
-            await self._capture.end_async()
+            self._capture.whole()
         return result
 
     def read_nowait(self, n: int = -1) -> bytes:

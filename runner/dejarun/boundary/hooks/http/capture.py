@@ -1,14 +1,12 @@
 """A live response, collected as its reader pulls it through, and made its call's ending."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import Context
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
 from dejarun import providers
 from dejarun.boundary.core.call import OpenCall, Response, why_not_encoded
-from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.hooks.http import stored
 from dejarun.boundary.hooks.http.exchange import Head, by_name, without
 from dejarun.net import sse
@@ -19,8 +17,6 @@ from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
 from dejarun.trace.codec.http_objects import WIRE_HEADERS
 from dejarun.trace.events import Usage
-
-_LONG = 64 * 2**10
 
 
 class Capture:
@@ -59,33 +55,30 @@ class Capture:
         """The reader stopped early. Does nothing once the call has ended."""
         self._end("closed")
 
-    async def end_async(self, stream: Literal["closed"] | None = None) -> None:
-        """As `whole` or `closed`, but a long body is parsed and redacted off the event loop."""
-        asyncio, call = running_asyncio(), self._call
-        if asyncio and len(self._body) > _LONG and call.run.may.go_live and not call.ended:
-            call.abandon = end = partial(self._end, stream)
-            loop = asyncio.get_running_loop()
-            with suppress(RuntimeError):  # no new threads while the process shuts down
-                # In an empty context, so that the run does not count the thread as the agent's.
-                await asyncio.shield(Context().run(loop.run_in_executor, None, end))
-        self._end(stream)
-
     def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
         call = self._call
-        if call.ended:
-            return
-        call.stream = stream
+        with call.run.lock:  # the run may be closing, and ending this call too
+            if call.ended:
+                return
+            call.stream, call.size, call.abandon = stream, len(self._body), None
+            call.response = Response(self._head.status, [], "")
+            call.parse = partial(self._parse, is_cut=bool(stream or error))
+            try:
+                call.error = exceptions.describe(error, call.classes) if error else None
+            except Exception as failure:  # recording never breaks the agent
+                call.result_problem = why_not_encoded(failure)
+            call.end()
+
+    def _parse(self, *, is_cut: bool) -> None:
+        """This is a step of the recorder's, so a long body is parsed off the event loop."""
+        call, call.response = self._call, None
         try:
             if self._too_large:
                 raise values.Unencodable(f"a response passed max_bytes ({call.run.max_bytes:,})")
-            call.error = exceptions.describe(error, call.classes) if error else None
-            call.response = self._response(is_cut=bool(stream or error))
+            call.response = self._response(is_cut=is_cut)
             call.usage = _usage(call, call.response)
         except Exception as failure:  # recording never breaks the agent
             call.result_problem = why_not_encoded(failure)
-        with call.run.lock:  # the run may be closing, and ending this call too
-            call.abandon = None
-            call.end()
 
     def _response(self, *, is_cut: bool) -> Response:
         (status, given, reason), call, wire = self._head, self._call, bytes(self._body)
@@ -110,14 +103,11 @@ class Capture:
         return Response(status, [*without(given, *WIRE_HEADERS), *notes.items()], body)
 
     def _has_no_secret(self, body: Any) -> bool:
-        run = self._call.run
-        if run.recorder is None:
+        if (recorder := self._call.run.recorder) is None:
             return False
-        with run.lock:
-            redactor = run.recorder.settled()
-            redactor.learn_headers(self._head.headers)
-            joined = streams.redact_body(body, redactor) if isinstance(body, str) else body
-            return bool(redactor.value(joined) == body)
+        recorder.redactor.learn_headers(self._head.headers)
+        joined = streams.redact_body(body, recorder.redactor) if isinstance(body, str) else body
+        return bool(recorder.redactor.value(joined) == body)
 
 
 def _usage(call: OpenCall, response: Response) -> Usage | None:

@@ -123,7 +123,7 @@ class _Recording:
             async for chunk in self._stream:
                 self._capture.add(chunk)
                 yield chunk
-        await self._capture.end_async()
+        self._capture.whole()
 
     def close(self) -> None:
         try:
@@ -133,7 +133,7 @@ class _Recording:
 
     async def aclose(self) -> None:
         try:
-            await self._capture.end_async("closed")
+            self._capture.closed()
         finally:
             await self._stream.aclose()
 

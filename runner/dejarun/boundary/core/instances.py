@@ -1,0 +1,128 @@
+"""Tells apart the objects whose methods are tools, such as one table for each name.
+
+An object's settings may differ between processes, or in each run. So a difference from the
+recording counts only if another object of its class, alive now, fits the recording better.
+"""
+
+import gc
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+from zlib import crc32
+
+from dejarun.boundary.core.declarations import Agent, Tool
+from dejarun.boundary.core.settings import settings
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import Rules, rules_from
+
+_MOST_TRAITS, _LONGEST = 16, 200
+_GENERATED = re.compile(r"(?i)(?=[a-f]*\d)[\da-f]{8}")  # an id or a time, new in each run
+
+Traits = tuple[tuple[str, str], ...]
+
+_known: dict[int, tuple[Traits, object]] = {}  # by id; the second is a weak reference
+
+
+class Instance:
+    """An object that a tool was called on. A trace keeps its `code`."""
+
+    def __init__(self, target: object, tool: Tool, agent: Agent | None) -> None:
+        self._tool, self._agent = tool, agent
+        self._kind = target if isinstance(target, type) else type(target)
+        self._is_class = target is self._kind
+        self._traits = _traits_of(target, tool, agent)
+        self._hashes, self.code = _hashed(self._traits, rules_from(settings.redact))
+
+    def rival_for(self, code: str | None) -> str | None:
+        """How another object differs from this one, if the recorded call was made on that."""
+        recorded = {each[:4]: each[4:] for each in (code or "").split()}
+        wrong = {key for key in recorded if self._hashes.get(key, recorded[key]) != recorded[key]}
+        if not wrong:
+            return None
+        right = {key for key in recorded if self._hashes.get(key) == recorded[key]}
+
+        def search() -> str | None:
+            for other in self._relatives():
+                rival = Instance(other, self._tool, self._agent)
+                fits = {key for key in recorded if rival._hashes.get(key) == recorded[key]}
+                if fits >= right and fits & wrong:
+                    told = (each for each in rival._traits if _hash(each[0]) in fits & wrong)
+                    return ", ".join(f"{name} {value}" for name, value in told)
+            return None
+
+        if search() is None:
+            return None
+        gc.collect()  # it may be one that an earlier run made and dropped
+        return search()
+
+    def _relatives(self) -> list[Any]:
+        method = self._tool.target.rpartition(".")[2]
+        owners = [kind for kind in self._kind.__mro__ if method in vars(kind)]
+        kinds = owners[:1] or [self._kind]
+        for kind in kinds:
+            kinds += type.__subclasses__(kind)
+        if self._is_class:
+            return kinds
+        gc.unfreeze()  # a worker freezes what it has imported, which hides it
+        return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+def instance_of(tool: Tool, bound: dict[str, Any], agent: Agent | None) -> Instance | None:
+    target = bound.get(tool.signature.owner or "", tool.bound_to)
+    with suppress(Exception):  # recording never breaks the agent
+        return None if target is None else Instance(target, tool, agent)
+    return None
+
+
+def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
+    """They are read once, as later calls may change them and a replay would not."""
+    if known := _known.get(key := id(target)):
+        return known[0]
+    kind = target if isinstance(target, type) else type(target)
+    modules = [tool.signature.namespace, agent.signature.namespace if agent else {}]
+    names = [name for each in modules for name, it in list(each.items()) if it is target]
+    variable = [("the variable", min(names))] if names else []
+    found = islice(_attributes(target), _MOST_TRAITS)
+    traits = (("the class", kind.__qualname__), *variable, *found)
+    with suppress(TypeError):  # it takes no weak reference
+        _known[key] = traits, weakref.ref(target, lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
+    return traits
+
+
+def _attributes(target: object) -> Iterator[tuple[str, str]]:
+    """Its plain values, and then those of the objects that it holds."""
+    own = _state(target)
+    held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
+    for name, value in (*own.items(), *held):
+        if isinstance(value, str | int | Enum | PurePath):
+            text = str(value)
+            if len(text) <= _LONGEST and not _GENERATED.search(text):
+                yield name, text
+
+
+def _state(value: object) -> dict[str, Any]:
+    """None of the object's own code is run."""
+    if issubclass(type(value), (type, Enum, PurePath, type(gc))):
+        return {}
+    with suppress(TypeError):
+        state: Any = object.__getstate__(value)
+        return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+    return {}
+
+
+@lru_cache(maxsize=256)
+def _hashed(traits: Traits, rules: Rules) -> tuple[dict[str, str], str]:
+    """What redaction would hide is left out, since a hash of it could be guessed at."""
+    shown = Redactor(rules).value(dict(traits))
+    hashes = {_hash(name): _hash(value) for name, value in traits if shown.get(name) == value}
+    return hashes, " ".join(name + value for name, value in hashes.items())
+
+
+def _hash(text: str) -> str:
+    return f"{crc32(text.encode(errors='replace')) & 0xFFFF:04x}"
