@@ -28,7 +28,7 @@ def test_an_agent_call_writes_one_private_trace_header_first(traces):
     assert answer("a-1") == "A-1"
     header, given, call, end = lines(only_trace(traces))
     assert [header[key] for key in ("type", "format", "agent", "model", "release")] == [
-        *("header", 2, "answer", "m-1", "v7")
+        *("header", 3, "answer", "m-1", "v7")
     ]
     assert given["arguments"] == {"question": "a-1"}
     assert (call["name"], call["args"], call["result"]) == ("look_up", {"order": "a-1"}, "A-1")
