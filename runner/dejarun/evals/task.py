@@ -11,7 +11,7 @@ from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.harness.fakes import fakes_factory
-from dejarun.boundary.modes.trial import TrialMode
+from dejarun.boundary.modes.trial import TrialRun
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.controls import try_controls
 from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
@@ -54,7 +54,7 @@ def run_trial(task: TrialTask) -> TrialReport:
 def _run(task: TrialTask) -> TrialReport:
     agent, setup = invoke.load(task.agent), invoke.load(task.setup) if task.setup else None
     plan = task.plan
-    trial = TrialMode(
+    trial = TrialRun(
         _origin(plan.trace, plan.source),
         dry_run=task.dry_run,
         from_turn=plan.from_turn,

@@ -423,3 +423,6 @@ class TrialMode(SealedMode):
         """Redacted before it is shortened, or half a secret would get past the rules."""
         redactor = self.bindings.redactor
         return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"
+
+
+TrialRun = TrialMode
