@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -65,6 +66,65 @@ def test_ends_that_are_not_good_and_bad_are_explained(desk, commit):
     commit()
     assert "passes at" in desk.run("bisect", "support", "--good", bad).err
     assert "is no commit" in desk.run("bisect", "support", "--good", "v9").err
+
+
+def test_each_commit_has_its_own_submodule_or_is_refused(desk, git, commit, tmp_path_factory):
+    library = tmp_path_factory.mktemp("library")
+    git("init", "-q", str(library))
+
+    def pin(model):
+        (library / "chosen.py").write_text(f"MODEL = '{model}'\n")
+        git("-C", str(library), "add", "-A")
+        git("-C", str(library), "commit", "-qm", model)
+        allowed = "-c", "protocol.file.allow=always", "submodule", "-q"
+        git(*allowed, *(("update", "--remote") if model != "m-1" else ("add", str(library), "lib")))
+        git("add", "lib")
+        return commit()
+
+    desk.edit('json={"model": "m-1"', 'json={"model": __import__("lib.chosen").chosen.MODEL')
+    good, _, culprit, _ = pin("m-1"), commit(), pin("m-2"), commit()
+    assert desk.run("bisect", "support", "--good", good, "--json").json()["commit"] == culprit
+    git("update-index", "--cacheinfo", f"160000,{'1' * 40},lib")
+    commit()
+    ran = desk.run("bisect", "support", "--good", good)
+    assert (ran.status, 'submodule "lib"' in ran.err) == (2, True)
+
+
+EDITABLE = """
+    import importlib.util, os, sys
+    class Editable:
+        def find_spec(self, name, path=None, target=None):
+            if name == "chosen":
+                return importlib.util.spec_from_file_location(name, os.environ["CHOSEN"])
+    sys.meta_path.append(Editable())
+"""
+
+
+@pytest.mark.parametrize("install", ["editable", "copied"])
+def test_a_late_import_is_the_commits_own_or_is_refused(
+    desk, git, commit, install, tmp_path_factory
+):
+    site = tmp_path_factory.mktemp("site")
+    desk.edit('json={"model": "m-1"', 'json={"model": __import__("chosen").MODEL')
+    commits = []
+    for model in ("m-1", "m-2"):
+        chosen = desk.write("libs/chosen.py", f"MODEL = '{model}'")
+        git("add", "libs")
+        commits.append(commit())
+    if install == "editable":
+        desk.write(site / "sitecustomize.py", EDITABLE)
+    else:
+        desk.write(site / "chosen.py", chosen.read_text())
+        desk.write(site / "chosen-1.dist-info/METADATA", "Name: chosen")
+        desk.write(site / "chosen-1.dist-info/RECORD", "chosen.py,,")
+        origin = {"url": chosen.parent.as_uri(), "dir_info": {}}
+        desk.write(site / "chosen-1.dist-info/direct_url.json", json.dumps(origin))
+    env = {"PYTHONPATH": str(site), "CHOSEN": str(chosen)}
+    ran = desk.run_process("bisect", "support", "--good", commits[0], env=env)
+    if install == "editable":
+        assert (ran.status, commits[1] in ran.out) == (0, True), ran.text
+    else:
+        assert (ran.status, "not that commit's code" in ran.err) == (2, True), ran.text
 
 
 def test_run_with_no_store_keeps_nothing_and_alerts_nobody(desk):

@@ -10,7 +10,7 @@ from dejarun.context import Selection
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.operations.worktree import Repository, Worktree, git
-from dejarun.results import CaseResult, JobResult
+from dejarun.results import CaseResult, Finding, JobResult
 
 Standing = Literal["good", "bad", "skipped"]
 
@@ -35,6 +35,7 @@ class Bisection(Struct):
     description: str  # of the first candidate: its author, date and subject
     cases: list[CaseResult]  # that fail there
     tried: list[Tried]
+    findings: list[Finding] = []  # about the search itself, such as a missing sandbox
 
 
 def bisect(
@@ -122,6 +123,7 @@ class _Search:
             self._git("show", "--no-patch", "--format=%an, %as: %s", bad),
             [case for case in self._followed(bad) if case.status in _FAILING],
             [*self._tried.values()],
+            [each for each in self._results[bad].findings if each.code == "sandbox_unavailable"],
         )
 
     def _replay(self, commit: str) -> JobResult:

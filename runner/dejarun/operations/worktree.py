@@ -1,20 +1,30 @@
 """Another commit of the user's code, in a temporary folder, and workers that run it."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import msgspec
+from msgspec.structs import replace
 
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import WorkerFailure, Workers
-from dejarun.workers.local.import_check import imported_files
+from dejarun.workers.local.commit import VARIABLE, Copy, not_the_commits
+from dejarun.workers.local.import_check import file_of
 from dejarun.workers.local.pool import LocalWorkers
 
 _IMPORT_SECONDS = 120
+_MANIFEST = ".git/dejarun.json"
 # Set inside a git hook. They would point the copy's commands at the user's checkout.
 _OF_ANOTHER_CHECKOUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
@@ -62,12 +72,66 @@ class Repository:
         """A clone that shares the objects, so even a killed run leaves nothing in `.git`."""
         with TemporaryDirectory(prefix="dejarun-worktree-", ignore_cleanup_errors=True) as folder:
             tree = Worktree(self, Path(folder).resolve())
-            git(self.top, "clone", "--quiet", "--shared", "--no-checkout", ".", str(tree.top))
-            # A shallow or partial clone is copied by its branches, which may leave commits out.
-            objects = self.top / git(self.top, "rev-parse", "--git-path", "objects")
-            (tree.top / ".git/objects/info/alternates").write_text(f"{objects}\n")
+            _clone(self.top, tree.top)
+            (tree.top / _MANIFEST).write_bytes(
+                msgspec.json.encode(Copy(str(tree.top), str(self.top), self._todays_modules()))
+            )
             tree.check_out(commit)
             yield tree
+
+    def _todays_modules(self) -> set[str]:
+        names = git(self.top, "ls-files", "--recurse-submodules", "-z").split("\0")
+        files = [self.top / name for name in names]
+        for package in metadata.distributions():
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
+            source = Path(url2pathname(urlsplit(origin.get("url", "")).path))
+            is_a_copy = not origin.get("dir_info", {}).get("editable")
+            if "dir_info" in origin and is_a_copy and source.resolve().is_relative_to(self.top):
+                files += (Path(str(each.locate())).resolve() for each in package.files or ())
+        return {str(file) for file in files if file.suffix == ".py"}
+
+
+def _clone(source: Path, copy: Path) -> None:
+    git(source, "clone", "--quiet", "--shared", "--no-checkout", ".", str(copy))
+    # A shallow or partial clone is copied by its branches, which may leave commits out.
+    objects = source / git(source, "rev-parse", "--git-path", "objects")
+    (copy / ".git/objects/info/alternates").write_text(f"{objects}\n")
+
+
+def _submodules(repository: Path, commit: str) -> dict[str, str]:
+    """The commit of each submodule, by its path."""
+    entries = (
+        each.partition("\t") for each in git(repository, "ls-tree", "-rz", commit).split("\0")
+    )
+    return {path: about.split()[2] for about, _, path in entries if about.startswith("160000")}
+
+
+def _check_out(source: Path, copy: Path, commit: str) -> None:
+    """Submodules come from the user's own clones of them, so nothing is fetched."""
+    git(copy, "checkout", "--quiet", "--force", "--detach", commit)
+    git(copy, "clean", "-xdffq")  # bytecode and submodules of the commit before
+    for path, pinned in _submodules(copy, commit).items():
+        # Git keeps the clone of a submodule that has since been moved or removed.
+        kept = source / git(source, "rev-parse", "--git-path", "modules")
+        clones = [source / path] * (source / path / ".git").exists()
+        clones += (head.parent for head in kept.rglob("HEAD") if (head.parent / "objects").is_dir())
+        if holder := next((each for each in clones if _holds(each, pinned)), None):
+            shutil.rmtree(copy / path, ignore_errors=True)
+            _clone(holder, copy / path)
+            _check_out(holder, copy / path, pinned)
+        elif (source / path / ".git").exists() or _submodules(source, "HEAD").get(path) != pinned:
+            raise ConfigError(
+                f'Commit {commit[:12]} has its submodule "{path}" at {pinned[:12]}, which is not '
+                "here. Fetch it: git submodule update --init --recursive, then git fetch in it."
+            )
+        else:  # the user's checkout does without it too
+            shutil.rmtree(copy / path, ignore_errors=True)
+
+
+def _holds(repository: Path, commit: str) -> bool:
+    with suppress(ConfigError):
+        return git(repository, "cat-file", "-t", commit) == "commit"
+    return False
 
 
 class Worktree:
@@ -77,8 +141,7 @@ class Worktree:
         self.repository, self.top = repository, top
 
     def check_out(self, commit: str) -> None:
-        git(self.top, "checkout", "--quiet", "--force", "--detach", commit)
-        git(self.top, "clean", "-xdffq")  # bytecode of the commit before
+        _check_out(self.repository.top, self.top, commit)
 
     def __call__(
         self,
@@ -92,28 +155,28 @@ class Worktree:
         listed = [self._twin(Path(each)) or each for each in given if each]
         editable = filter(None, (self._twin(Path(each)) for each in sys.path if each))
         env["PYTHONPATH"] = os.pathsep.join(map(str, dict.fromkeys([*listed, *editable])))
+        env[VARIABLE] = str(self.top / _MANIFEST)
+        if sandbox:  # the agent's relative paths now lead into this tree
+            twins = filter(None, (self._place_of(Path(each)) for each in sandbox.paths))
+            sandbox = replace(sandbox, paths=(*sandbox.paths, *map(str, twins)))
         root = self._twin(self.repository.root) or self.top
         opened = LocalWorkers(root, cwd=self._twin(Path.cwd()))
         return opened(concurrency=concurrency, env=env, sandbox=sandbox)
 
     def foreign_code(self, workers: Workers, agent: str) -> str | None:
         """Why the agent that these workers import is not this commit's, if it is not."""
-        files = workers.call(imported_files, agent, _IMPORT_SECONDS)
-        if isinstance(files, WorkerFailure) or not files[0]:
-            return None
-        paths, top = [Path(file).resolve() for file in files], self.repository.top
-        tracked = {top / name for name in git(top, "ls-files", "-z").split("\0")}
-        outside = [] if paths[0].is_relative_to(self.top) else paths[:1]
-        if not (foreign := outside or [path for path in paths if path in tracked]):
-            return None
-        return (
-            f"{foreign[0]} was imported, which is not that commit's code. Commit the agent, "
-            "and name its folder in the suite, as in env: {PYTHONPATH: src}"
-        )
+        file = workers.call(file_of, agent, _IMPORT_SECONDS)
+        if isinstance(file, WorkerFailure):
+            return file.message if file.kind == "unavailable" else None
+        is_foreign = file and not Path(file).resolve().is_relative_to(self.top)
+        return not_the_commits(file) if is_foreign else None
+
+    def _place_of(self, path: Path) -> Path | None:
+        """Where a path of the checkout would be in this tree."""
+        path, top = path.resolve(), self.repository.top
+        return self.top / path.relative_to(top) if path.is_relative_to(top) else None
 
     def _twin(self, path: Path) -> Path | None:
         """The same folder in this tree, if the commit has it."""
-        if not (path := path.resolve()).is_relative_to(self.repository.top):
-            return None
-        twin = self.top / path.relative_to(self.repository.top)
-        return twin if twin.is_dir() else None
+        twin = self._place_of(path)
+        return twin if twin and twin.is_dir() else None

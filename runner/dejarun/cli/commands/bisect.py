@@ -52,5 +52,7 @@ def _show(found: "Bisection") -> None:
         console.say("\n", console.status(case.status, 7), case.name)
         for finding in case.findings[:1]:
             console.say("  ", replace(finding, remedy=None).describe().replace("\n", "\n  "))
+    for finding in found.findings:
+        console.say("\n", finding.describe())
     if (more := len(found.cases) - _MOST_CASES) > 0:
         console.say(f"\nAnd {plural(more, 'more case')}. --json has them all.")

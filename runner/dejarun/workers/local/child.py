@@ -12,7 +12,7 @@ import msgspec
 
 from dejarun.workers import encoding
 from dejarun.workers.interface import types_of
-from dejarun.workers.local import bytecode
+from dejarun.workers.local import bytecode, commit
 
 _resolve = cache(pkgutil.resolve_name)
 
@@ -23,11 +23,15 @@ def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -
     bytecode.distrust_fresh_caches()
     sys.path.insert(0, import_path)
     del sys.argv[1:]
-    worker = os.getpid()
+    worker, finder = os.getpid(), None
+    if manifest := os.environ.pop(commit.VARIABLE, None):
+        sys.meta_path.insert(0, finder := commit.CommitFinder(manifest))
     with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
         for count, line in enumerate(incoming):
             function, payload = encoding.decode(line)
             reply = _answer(function, payload, unconfined or "")
+            if finder and (problem := finder.foreign_code()):
+                reply = encoding.encode({"failure": "unavailable", "message": problem})
             if os.getpid() != worker:  # the task forked, and this is the copy
                 os._exit(0)
             outgoing.write(reply)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pkgutil import resolve_name
 
+from dejarun.boundary.harness.invoke import prepare_worker
 from dejarun.workers.local.child import describe
 
 
@@ -27,14 +28,9 @@ def import_problem(reference: str) -> str | None:
     return None if callable(found) else "it is not a function. Name one."
 
 
-def imported_files(reference: str) -> list[str]:
-    """The file of this name's module, or "" if it has none; then those of all other modules."""
+def file_of(reference: str) -> str:
+    """The file of this name's module, or "" if it cannot be imported."""
+    prepare_worker()
     with suppress(Exception):  # whoever calls it reports that
         resolve_name(reference)
-    files = {
-        name: file
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in ("dejarun", "__main__")
-        and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-    }
-    return [files.pop(reference.partition(":")[0], ""), *files.values()]
+    return getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None) or ""
