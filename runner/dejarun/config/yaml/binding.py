@@ -58,7 +58,7 @@ def bind(document: Document, model: type[M]) -> Bound[M]:
 
 
 def salvage(document: Document, model: type[M]) -> tuple[Document, Bound[M]]:
-    """The file less its faulty entries, so that the rest can still be checked. Never to be run.
+    """The file without its faulty entries, so that the rest can still be checked. Never to be run.
 
     Keys are compared only once each is sound, so conflicts between them come to light here.
     """
@@ -225,7 +225,7 @@ class _Binder(Generic[M]):
                     message = conceal(message, written, expansion)
             yield keys, message
         if len(located) > _MOST_PROBLEMS:
-            yield located[-1][0], "there are more problems in this file. Mend those above first."
+            yield located[-1][0], "there are more problems in this file. Fix those above first."
 
 
 def _json_value(text: str) -> Any:

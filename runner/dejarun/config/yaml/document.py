@@ -30,6 +30,13 @@ _TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
+_HASH = re.compile(r"( +)(#(?!TODO|FIXME|NOTE)[^\s#]\S*)(.*)")  # a comment mostly has a space
+# The keys under which values are the user's own text, which may well hold a "#".
+_FREE_TEXT = {
+    *("says", "never_says", "judge", "args", "result", "reason", "input", "messages", "system"),
+    *("body", "json", "form", "query", "params", "headers", "arguments", "env", "tags"),
+}
+_UNFINISHED = re.compile(r"(?:\b(?:a|the|to|in|on|of|for|from|at|with|is|channel|tag)|[:,])$", re.I)
 _TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 _NO_BREAK = "Use plain spaces: this line has no-break spaces."
 _NO_TAB = "Indent with spaces: YAML allows no tab here."
@@ -84,7 +91,7 @@ class Document:
     problems: tuple[str, ...] = ()  # those that did not stop the reading
 
     def line(self, keys: Keys) -> int:
-        """Of the deepest of these keys that the file holds."""
+        """The line of the deepest of these keys that the file holds."""
         node, line = self.root, self.root.line
         for key in keys:
             if (child := node.child(key)) is None:
@@ -160,7 +167,7 @@ def parse_document(text: str, file: Path) -> Document:
         raise ConfigError(
             f"{shown(file)}:{line}: holds the control character U+{ord(control[0]):04X}. Remove it."
         )
-    builder = _Builder(iter(yaml.parse(text, Loader=_LOADER)), shown(file))
+    builder = _Builder(iter(yaml.parse(text, Loader=_LOADER)), shown(file), text.split("\n"))
     try:
         root = builder.only_document()
     except yaml.MarkedYAMLError as error:
@@ -194,8 +201,10 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], name: str) -> None:
+    def __init__(self, events: Iterator[Any], name: str, lines: list[str]) -> None:
         self._events = events
+        self._lines = lines
+        self._keys: list[str] = []  # those above the value being read
         self._name = name
         self._anchors: dict[str, Node] = {}
         self._values = 0
@@ -229,6 +238,8 @@ class _Builder:
             node = Node(_line(event), event.value, plain, characters=len(event.value))
             if plain and _CURLY_QUOTED.fullmatch(event.value):
                 raise self._stop(event, "curly quotes do not quote in YAML. Use straight ones.")
+            if not event.style:
+                self._check_for_hash(event)
         else:
             is_list = isinstance(event, yaml.SequenceStartEvent)
             node = self._list(event, depth) if is_list else self._mapping(event, depth)
@@ -237,6 +248,19 @@ class _Builder:
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
+
+    def _check_for_hash(self, event: Any) -> None:
+        """YAML takes " #1042" for a comment, and so cuts a value short without a word."""
+        row, column = event.end_mark.line, event.end_mark.column
+        line = self._lines[row] if row < len(self._lines) else ""
+        found = _HASH.match(line, column)
+        if found and _is_cut(event.value, found, not _FREE_TEXT.isdisjoint(self._keys)):
+            whole = shorten(f"{event.value}{line[column:]}".strip(), 200)
+            self.problems.append(
+                f'{self._name}:{row + 1}: YAML reads "{shorten(found[2], 40)}" as the start of a '
+                f"comment. Put quotes around the value: {json.dumps(whole, ensure_ascii=False)}. "
+                'If it is a comment, put a space after the "#".'
+            )
 
     def _alias(self, event: Any, depth: int) -> Node:
         if (node := self._anchors.get(event.anchor)) is None:
@@ -262,7 +286,9 @@ class _Builder:
                 raise self._stop(event, "a key must be text. Put quotes around it.")
             if key.plain and key.value.lstrip("-").startswith("\xa0"):
                 raise self._stop(event, f"this is not indented as it seems. {_NO_BREAK}")
+            self._keys.append(key.value)
             value = self._node(next(self._events), depth + 1)
+            self._keys.pop()
             if key.plain and key.value == "<<":
                 merged += value.value if isinstance(value.value, list) else [value]
             elif key.value in entries:
@@ -299,6 +325,17 @@ class _Builder:
 
     def _stop(self, event: Any, message: str) -> ConfigError:
         return ConfigError(f"{self._name}:{_line(event)}: {message}")
+
+
+def _is_cut(value: str, comment: re.Match[str], is_free_text: bool) -> bool:
+    """Whether what YAML takes for a comment is more likely the rest of the value."""
+    gap, word, rest = comment.groups()
+    is_number = word[1].isdigit()
+    if not value:
+        return is_free_text or is_number or not rest.strip()
+    if not is_free_text or value in ("true", "false") or value.replace(".", "").isdigit():
+        return False
+    return is_number or (gap == " " and bool(not rest.strip() or _UNFINISHED.search(value)))
 
 
 def _line(event: Any) -> int:
