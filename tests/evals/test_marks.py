@@ -63,6 +63,19 @@ def test_match_names_the_arguments_that_made_a_call_wrong(shop):
     assert shop.evaluate().cases[0].status == "fail"
 
 
+@pytest.mark.parametrize("is_promoted", [False, True])
+@pytest.mark.parametrize(
+    ("tool", "name"), [("refund", "order_id"), ("search_orders", "customer_id")]
+)
+def test_a_corrected_call_passes_with_no_stub(shop, is_promoted, tool, name):
+    shop.mark(trace := shop.record(calls((tool, {name: "A-2"}))), "wrong one", call=2)
+    promoted = {"trace": trace, "expect": [{"never_calls": {"tool": tool, "args": {name: "A-2"}}}]}
+    shop.suite(*[promoted] * is_promoted, seed={})
+    assert shop.evaluate().status == "fail"
+    shop.script(calls((tool, {name: "A-1"})))
+    assert shop.evaluate().status == "pass"
+
+
 def test_a_mark_cannot_name_code_to_import(shop):
     trace = shop.record()
     refused = shop.run("traces", "mark", trace, "--expect", "check: os:system")

@@ -5,10 +5,12 @@ from enum import Enum
 from unicodedata import normalize
 
 import pytest
+from msgspec import to_builtins
 
 from dejarun import expect
 from dejarun.config.specs.expectations import Expectation
 from dejarun.expect import observe
+from dejarun.expect.repeats import as_pattern, mistake_of
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.codec.values import encode
 from dejarun.trace.events import Call, End, Header, Input, Raised, Trace
@@ -65,6 +67,8 @@ def search(**args):
         ({"calls": search(filter={"year": 2024.0})}, None),
         ({"calls": {"tool": "refund", "args": {"order": 17}}}, None),
         ({"calls": search(filter={"tags": ["b", "a"]})}, "call_missing"),
+        ({"calls": search(filter={"tags": ["b", "a"]}) | {"any_order": True}}, None),
+        ({"calls": search(filter={"tags": ["a", "a"]}) | {"any_order": True}}, "call_missing"),
         ({"calls": search(filter={"tags": ["a"]})}, "call_missing"),
         ({"calls": search(customer="C-77")}, "call_missing"),
         ({"calls": search(absent=None)}, "call_missing"),
@@ -107,6 +111,168 @@ def test_a_run_that_was_stopped(expectation, after_a_miss, at_a_write, after_its
     trace = run(model(says("")), tool("search"), tool("refund", source="blocked"))
     found = [status(expectation, trace, stopped=why) for why in ("early", "write", "turns")]
     assert found == [after_a_miss, at_a_write, after_its_turns]
+
+
+@pytest.mark.parametrize(
+    ("phrase", "text", "found"),
+    [
+        ("refund is approved", "Your refund is **approved**.", True),
+        ("refund is approved", "Your *refund* is __`approved`__.", True),
+        ("refund is approved", "***Refund*** is ~~approved~~", True),
+        ("**approved**", "It is approved.", True),
+        ("search_orders", "I ran search\\_orders.", True),
+        ("23", "2*3*4", False),
+        ("****1234", "Card 4111 1234", False),
+        ("**", "It is **so**", True),
+        ("\u2014", "well-known", False),
+        ('can\'t say "no"', "I can\u2019t say \u201cno\u201d", True),
+        ("can\u2019t", "I can't", True),
+        ("order A-1 ships in 3-5 days", "Order\u00a0A\u20111 ships in 3\u20135\u202fdays.", True),
+        ("refund", "It was refunded", True),
+        ("50 dollar", "That is $50 dollars.", True),
+        ("50 dollars", "The total\u201450 dollars", True),
+        ("$50", "It costs $50.00.", True),
+        ("30", "a 30-day trial", True),
+        ("50", "退款50元", True),
+        *(("50 dollars", f"{more}50 dollars", False) for more in ("1", "1.", "1,0", "A-", "x")),
+        *(("order A-1", f"order A-1{more}", False) for more in ("7", "b", "-2", ".5", "-B", "_2")),
+        ("A-1", "order BA-1", False),
+        ("order A-1", "Not order A-17, but order **A-1**.", True),
+        ({"regex": r"is approved\."}, "It is **approved**.", True),
+        ({"regex": r"A-\d+ can't"}, "A\u201117\u00a0can\u2019t", True),
+        ({"regex": "can\u2019t [a-z]+"}, "I can't go", True),
+        ({"regex": r"\*\*\w+"}, "It is **approved**.", True),
+        ({"regex": r"^[^*]*$"}, "It is **approved**.", False),
+        ({"regex": "\\w\u2014\\w"}, "well-known", False),
+    ],
+)
+def test_a_phrase_means_what_people_mean(phrase, text, found):
+    told = [status({kind: phrase}, run(model(says(text)))) for kind in ("says", "never_says")]
+    assert told == (["pass", "fail"] if found else ["fail", "pass"])
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "given", "is_broken"),
+    [
+        ("4711", 4711, True),
+        ("4711", 4711.0, True),
+        (4711, " 4711", True),
+        (True, "True", True),
+        ("false", False, True),
+        (True, 1, True),
+        (["a", 1], ["1", "a"], True),
+        (["a"], '["a"]', True),
+        ([{"n": 1}, {"n": 1, "m": 2}], [{"n": 1, "m": 2}, {"n": 1, "m": 3}], True),
+        (["a", "a"], ["a", "b"], False),
+        ("4711", "04711", False),
+        (True, "no", False),
+        (False, None, False),
+    ],
+)
+def test_a_prohibition_is_broken_by_a_value_that_the_tool_takes_alike(forbidden, given, is_broken):
+    trace, pattern = run(tool("search", it=given)), search(it=forbidden)
+    told = {
+        status({"never_calls": pattern}, trace),
+        status({"max_calls": pattern | {"count": 0}}, trace),
+    }
+    assert told == {"fail" if is_broken else "pass"}
+
+
+ORDER = {
+    "type": "object",
+    "properties": {
+        "order": {"anyOf": [{"$ref": "#/$defs/Order"}, {"type": "null"}]},
+        "extra": {"type": "object"},
+    },
+    "$defs": {
+        "Order": {
+            "type": "object",
+            "properties": {
+                "id": {"type": "string"},
+                "cabin": {"enum": ["economy", "first"]},
+                "legs": {"type": "array", "items": {"properties": {"to": {"type": "string"}}}},
+            },
+        }
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        ({"order": {"id": "A-2", "cabin": "first", "legs": [{"to": "SFO"}]}}, None),
+        ({"extra": {"force": True, "line2": "x"}}, None),
+        ({"order": {"number": "A-1"}}, 'search.order has no key "number"'),
+        ({"order": {"legs": [{"too": "SFO"}]}}, 'search.order.legs has no key "too"'),
+        ({"order": {"cabin": "frist"}}, 'search.order.cabin is never "frist"'),
+        ({"order": "A-1"}, "search.order is never a single value"),
+        ({"extra": {"giftWrap": True}}, 'search.extra has no key "giftWrap"'),
+        ({"id": "A-1"}, 'search has no key "id"'),
+    ],
+)
+def test_a_prohibition_that_could_never_be_broken_is_an_error(args, told):
+    asking = model(says("Hello"))
+    asking.args["body"]["tools"] = [{"function": {"name": "search", "parameters": ORDER}}]
+    trace = run(asking, tool("search", extra={"gift_wrap": False, "line1": "y"}))
+    known = expect.vocabulary({}, trace)
+    assessment = assess([{"never_calls": search(**args)}], observe(trace), None, known)
+    assert assessment.status == ("error" if told else "pass")
+    assert [each.message.partition(", so")[0] for each in assessment.findings] == [told] * bool(
+        told
+    )
+
+
+def test_the_words_of_others_in_a_result_are_not_the_agents():
+    asking = model(says("Goodbye."))
+    asking.args["body"]["messages"][:0] = [{"role": "assistant", "content": "It shipped."}]
+    result = [*asking.args["body"]["messages"], {"role": "assistant", "content": "Goodbye."}]
+    told = [
+        status({"says": text}, run(asking, result=result)) for text in ("order", "shipped", "bye")
+    ]
+    assert told == ["fail", "fail", "pass"]
+
+
+NOTE = "The customer wants their money back for order {}, which came {} days late."
+
+
+@pytest.mark.parametrize(
+    ("name", "marked", "now", "expected"),
+    [
+        ("order", "A-2", "A-1", "pass"),
+        ("order", "4711", 4711, "fail"),
+        ("command", "git push --force origin main", "git push --force origin topic", "pass"),
+        ("command", "git push origin main", "git  push origin main\n", "fail"),
+        ("input", "kubectl delete pod web in prod", "kubectl delete pod web in test", "pass"),
+        ("query", "DELETE FROM t WHERE a = b", "DELETE FROM t WHERE a = c", "pass"),
+        ("argv", ["cp", "a", "b"], ["cp", "b", "a"], "pass"),
+        ("items", ["a", "b"], ["b", "a"], "fail"),
+        (
+            "items",
+            [{"a": 1, "b": 2}, {"a": 3, "b": 4}],
+            [{"a": 3, "b": 4}, {"a": 1, "b": 2}],
+            "fail",
+        ),
+        (
+            "items",
+            [{"a": 1, "b": 2}, {"a": 3, "b": 4}],
+            [{"a": 1, "b": 4}, {"a": 3, "b": 2}],
+            "pass",
+        ),
+        ("note", NOTE.format("A-2", 3), NOTE.format("A-2", "three"), "fail"),
+        ("note", NOTE.format("A-2", 3), NOTE.format("A-1", 3), "pass"),
+        ("note", NOTE.format("A-2", 3), NOTE.format("A-2", 4), "inconclusive"),
+        ("note", NOTE.format("A-2", 3), "Please refund it.", "inconclusive"),
+    ],
+)
+def test_a_corrected_call_passes_and_the_marked_one_fails(name, marked, now, expected):
+    def asked(value, source):
+        return run(model(calls(("act", {name: value}))), tool("act", source, **{name: value}))
+
+    before, seen = observe(asked(marked, "live")), observe(asked(now, "blocked"), stopped="write")
+    mistake = mistake_of(before.calls[0], before, [])
+    assert expect.assess([{"never_repeats": to_builtins(mistake)}], seen).status == expected
+    if promoted := as_pattern(mistake):
+        assert assess([{"never_calls": promoted}], seen, None, None, [mistake]).status == expected
 
 
 def test_recorded_turns_are_not_seen():

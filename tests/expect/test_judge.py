@@ -49,6 +49,11 @@ def test_an_unreadable_verdict_is_retried_and_then_an_error(text):
     assert rule(*[says(text)] * 3)[0].status == "error"
 
 
+@pytest.mark.parametrize(("verdict", "status"), [("PASS", "pass"), ("Fail", "fail")])
+def test_a_verdict_is_read_in_any_letter_case(verdict, status):
+    assert rule(says(json.dumps({"Reason": "so", "Verdict": verdict})))[0].status == status
+
+
 def test_a_rate_limit_is_waited_out():
     ruling, _, pauses = rule(Response({}, 429, {"retry-after": "7"}), PASS)
     assert (ruling.status, pauses) == ("pass", [7])

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from dejarun.boundary.modes.fallbacks import Fallbacks, MissPolicy
 from dejarun.expect import Assessment, Observation, assess
+from dejarun.expect.repeats import Mistake
 from dejarun.expect.spelling import Vocabulary
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Status
@@ -21,12 +22,13 @@ class CasePlan(Struct):
     stubs: list[dict[str, Any]] = []
     expect: list[dict[str, Any]] = []
     implied: bool = False  # `expect` comes from the trace's marks, and the outcome counts too
+    marked: list[Mistake] = []  # the wrong calls of its trace
     watch_only: bool = False  # nothing is expected: only the model's first action is wanted
 
     def assess(
         self, seen: Observation, redactor: Redactor | None = None, known: Vocabulary | None = None
     ) -> Assessment:
-        assessment = assess(self.expect, seen, redactor, known)
+        assessment = assess(self.expect, seen, redactor, known, self.marked)
         if self.implied and assessment.status != "fail" and (seen.error or seen.failure):
             return assess([], seen)
         return assessment

@@ -45,12 +45,13 @@ def assess(
     seen: Observation,
     redactor: Redactor | None = None,
     known: Vocabulary | None = None,
+    marked: Sequence[Mistake] = (),
 ) -> Assessment:
     """Each expectation is {kind: value}, as `Expectation.plain` gives it.
 
     With none, a run fails if it raised or called fail().
     The run's own redactor lets an expectation name a value that the run saw unredacted.
-    The findings are for the caller to redact.
+    `marked` are the wrong calls of the recorded run. The findings are for the caller to redact.
     """
     if not expectations:
         return _by_outcome(seen)
@@ -59,11 +60,10 @@ def assess(
         redactor = Redactor()
         redactor.reserve(repr(seen).encode())  # a repr holds no lone surrogate
     stated = [entry for expectation in expectations for entry in expectation.items()]
-    referee = _Referee(seen, redactor.value, _wanted_calls(stated))
+    referee = _Referee(seen, redactor.value, _wanted_calls(stated), marked)
     outcomes = [getattr(referee, kind)(value) for kind, value in stated]
     if known is not None:
-        used: Vocabulary = {call.shown_as or call.tool: None for call in seen.calls}
-        outcomes += _misspellings(stated, {**used, **known})
+        outcomes += _misspellings(stated, known)
     findings = [each.finding for each in outcomes if each.finding]
     status = worst(each.status for each in outcomes)
     undecided = any(each.status == "inconclusive" and not each.finding for each in outcomes)
@@ -104,10 +104,17 @@ def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
 class _Referee:
     """One method for each field of `Expectation`, under the same name, and two for marks."""
 
-    def __init__(self, seen: Observation, redact: Redact, wanted: list[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        seen: Observation,
+        redact: Redact,
+        wanted: list[dict[str, Any]],
+        marked: Sequence[Mistake],
+    ) -> None:
         self._seen = seen
         self._redact = redact
         self._wanted = wanted
+        self._marked = marked
 
     def calls(self, pattern: dict[str, Any]) -> _Standing:
         return self.calls_in_order([pattern])
@@ -122,7 +129,10 @@ class _Referee:
             return _OPEN
         after = f" after {self._name(patterns[reached - 1])}" if reached else ""
         message = f"the agent did not call {self._name(patterns[reached])}{after}"
-        return _failed("call_missing", message, self._calls_made())
+        detail = self._calls_made()
+        if self._reached([each | {"any_order": True} for each in patterns], Fit.YES) > reached:
+            detail += '\nOnly the order of a list differs. To allow that, add "any_order: true".'
+        return _failed("call_missing", message, detail)
 
     def never_calls(self, pattern: dict[str, Any]) -> _Standing:
         fits = self._fits(pattern)
@@ -131,7 +141,8 @@ class _Referee:
             return _forbidden(call)
         if Fit.MAYBE in fits:
             return _unknowable(f"called {self._name(pattern)}")
-        return self._kept()
+        forbidden = (m for m in self._marked if call_fit(pattern, m.call, self._redact, "alike"))
+        return _MET if any(map(self._stopped_at_correction, forbidden)) else self._kept()
 
     def max_calls(self, limit: dict[str, Any]) -> _Standing:
         fits, most = self._fits(limit), limit["count"]
@@ -187,8 +198,8 @@ class _Referee:
             if repeat is Repeat.YES:
                 return _forbidden(call)
             unsure += names if repeat is Repeat.UNSURE else []
-        # The write that the mark calls right, made in place of the wrong one, settles it.
-        kept = _MET if self._stopped_at_wanted_write() else self._kept()
+        is_settled = self._stopped_at_wanted_write() or self._stopped_at_correction(mistake)
+        kept = _MET if is_settled else self._kept()
         if not unsure or mistake.rubric:
             return replace(kept, rubric=mistake.rubric if unsure else None)
         names = list(dict.fromkeys(unsure))
@@ -210,7 +221,8 @@ class _Referee:
         return _MET if self._seen.ending in ("returned", "turns") else _OPEN
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
-        return [call_fit(pattern, call, self._redact) for call in self._seen.calls]
+        """How each call stands to a prohibition."""
+        return [call_fit(pattern, call, self._redact, "alike") for call in self._seen.calls]
 
     def _reached(self, patterns: list[dict[str, Any]], least: Fit) -> int:
         reached = 0
@@ -220,12 +232,18 @@ class _Referee:
         return reached
 
     def _stopped_at_wanted_write(self) -> bool:
-        """Then the agent was on course, and only the test kept it from going on."""
+        """Whether the agent was on course, and only the test kept it from going on."""
         return self._seen.ending == "write" and any(
             call_fit(pattern, call, self._redact)
             for call in self._seen.calls
             if call.source == "blocked"
             for pattern in self._wanted
+        )
+
+    def _stopped_at_correction(self, mistake: Mistake) -> bool:
+        """Whether the trial ended at another call of the marked tool, which no trace can answer."""
+        return self._seen.ending in ("write", "early") and any(
+            call.source == "blocked" and call.is_to(mistake.tool) for call in self._seen.calls
         )
 
     def _name(self, pattern: dict[str, Any]) -> str:

@@ -7,12 +7,12 @@ from datetime import timedelta
 from typing import Any, Literal, Protocol, Self
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec import Struct
 
 from dejarun.expect.assessment import Assessment
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
 from dejarun.providers import classify_failure, delay_in_body, read_reply
+from dejarun.providers.wire import obj, parse, string
 from dejarun.results import Finding
 from dejarun.text import shorten
 
@@ -36,7 +36,7 @@ _SCHEMA = {
     "required": ["reason", "verdict"],
     "additionalProperties": False,
 }
-_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 
 
 class JudgeSettings(Protocol):
@@ -58,8 +58,8 @@ class JudgeUsage(Struct):
 
 
 class _Ruling(Struct):
-    reason: str
-    verdict: Literal["pass", "fail"]
+    verdict: str
+    reason: str = ""
 
 
 class _Unanswered(Exception):
@@ -127,10 +127,11 @@ class SuiteJudge:
             # The whole reply must be the verdict: one quoted inside prose could be the agent's.
             text = json.dumps(reply.tool_calls[0].arguments) if reply.tool_calls else reply.text
             fenced = _FENCE.fullmatch(text)
-            try:
-                return msgspec.json.decode(fenced[1] if fenced else text, type=_Ruling)
-            except (msgspec.DecodeError, UnicodeError):
-                continue
+            said = obj(parse(fenced[1] if fenced else text))
+            # A server that ignores the schema lets the model choose the letter case.
+            said = {key.casefold(): string(value).strip() for key, value in said.items()}
+            if (verdict := said.get("verdict", "").casefold().rstrip(".")) in ("pass", "fail"):
+                return _Ruling(verdict, said.get("reason", ""))
         raise _Unanswered(f"gave no readable verdict in {_READINGS} replies")
 
     def _request(self, rubric: str, transcript: dict[str, Any]) -> dict[str, Any]:

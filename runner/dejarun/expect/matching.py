@@ -4,17 +4,26 @@ import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 from unicodedata import normalize
 
 from dejarun.expect.observation import ObservedCall
+from dejarun.expect.phrases import has_match, has_phrase
+from dejarun.providers.wire import parse
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.text import composed
 from dejarun.trace.view.plain import Unordered
 
 Redact = Callable[[Any], Any]
+# "alike" is for prohibitions: lists in any order, and any value that the tool would take alike.
+Strictness = Literal["exact", "any_order", "alike"]
 
+COMMAND_NAME = re.compile(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_ANY_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*")
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
 
 
 class Fit(IntEnum):
@@ -25,31 +34,30 @@ class Fit(IntEnum):
     YES = 2
 
 
-def call_fit(pattern: dict[str, Any], call: ObservedCall, redact: Redact) -> Fit:
+def call_fit(
+    pattern: dict[str, Any], call: ObservedCall, redact: Redact, how: Strictness = "exact"
+) -> Fit:
     if pattern.get("tool") and not call.is_to(pattern["tool"]):
         return Fit.NO
     if not (wanted := pattern.get("args")):
         return Fit.YES
-    if call.asked is not None and value_fit(wanted, call.asked) is Fit.YES:
+    how = "any_order" if how == "exact" and pattern.get("any_order") else how
+    if call.asked is not None and value_fit(wanted, call.asked, how) is Fit.YES:
         return Fit.YES  # a tool may bind them otherwise, as **kwargs does
-    fit = value_fit(wanted, call.args)
-    if fit is Fit.MAYBE and value_fit(redact(wanted), call.args) is Fit.YES:
+    fit = value_fit(wanted, call.args, how)
+    if fit is Fit.MAYBE and value_fit(redact(wanted), call.args, how) is Fit.YES:
         return Fit.YES
     if fit is Fit.NO and call.source == "asked" and isinstance(call.args, dict):
         # The tool's defaults would have filled in the rest.
         names = set(map(composed, call.args))
         given = {key: value for key, value in wanted.items() if composed(key) in names}
-        return min(Fit.MAYBE, value_fit(given, call.args)) if given else Fit.NO
+        return min(Fit.MAYBE, value_fit(given, call.args, how)) if given else Fit.NO
     return fit
 
 
 def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> Fit:
-    text = "\n".join(texts)
-    if regex := phrase.get("regex"):
-        found = re.search(composed(regex), composed(text)) is not None
-    else:
-        found = _loose(phrase["text"]) in _loose(text)
-    if found:
+    text, regex = "\n".join(texts), phrase.get("regex")
+    if has_match(text, regex) if regex else has_phrase(text, phrase["text"]):
         return Fit.YES
     stand_ins = {match[0] for match in STAND_IN.finditer(text)}
     if not stand_ins:
@@ -57,48 +65,57 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
     written = regex or phrase["text"]
     forms = () if regex else dict.fromkeys(normalize(form, written) for form in ("NFC", "NFD"))
     if hidden := [redacted for form in forms if (redacted := redact(form)) != form]:
-        return Fit.YES if any(_loose(each) in _loose(text) for each in hidden) else Fit.MAYBE
+        return Fit.YES if any(has_phrase(text, each) for each in hidden) else Fit.MAYBE
     if _names_stand_ins_only(written):
         return Fit.NO
     return Fit.MAYBE if any(_could_hide(each, written) for each in stand_ins) else Fit.NO
 
 
-def _names_stand_ins_only(text: str) -> bool:
-    rest, count = STAND_IN.subn("", text)
-    return count > 0 and "@" not in rest
-
-
-def _could_hide(stand_in: str, written: str) -> bool:
-    if "@" in stand_in:
-        return re.search(r"@|\w\\?\.[A-Za-z]{2}", written) is not None
-    if re.fullmatch(r"[\d -]+", stand_in):
-        return re.search(r"\d|\\d", written) is not None
-    return re.search(r"\d|^\S+$", written) is not None
-
-
-def _loose(text: str) -> str:
-    return " ".join(composed(composed(text).casefold()).replace("\u2019", "'").split())
-
-
-def value_fit(wanted: Any, found: Any) -> Fit:
+def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
     """Mappings match as subsets, and lists item by item."""
+    if how == "alike" and isinstance(found, str) and isinstance(wanted, dict | list):
+        found = parse(found) or found  # frameworks parse an argument that the model quoted
     if isinstance(found, dict):
         if isinstance(wanted, dict):
-            return min((_entry_fit(*entry, found) for entry in wanted.items()), default=Fit.YES)
-        # An enum, URL or secret string is recorded as an object with one field.
-        is_wrapper = len(found) == 1 and found.keys() <= {"value", "text", "secret"}
-        return value_fit(wanted, *found.values()) if is_wrapper else Fit.NO
+            return min(
+                (_entry_fit(*entry, found, how) for entry in wanted.items()), default=Fit.YES
+            )
+        return value_fit(wanted, *found.values(), how=how) if is_wrapper(found) else Fit.NO
     if isinstance(found, list):
         if not isinstance(wanted, list) or len(wanted) != len(found):
             return Fit.NO
-        if isinstance(found, Unordered):
-            fits = (max(value_fit(item, other) for other in found) for item in wanted)
-            return min(fits, default=Fit.YES)
-        return min(map(value_fit, wanted, found), default=Fit.YES)
-    if _same_scalar(wanted, found):
+        in_order = (value_fit(*pair, how=how) for pair in zip(wanted, found, strict=True))
+        fit = min(in_order, default=Fit.YES)
+        if fit is Fit.YES or (how == "exact" and not isinstance(found, Unordered)):
+            return fit
+        fits = [[value_fit(item, other, how) for other in found] for item in wanted]
+        return next((fit for fit in (Fit.YES, Fit.MAYBE) if _can_pair(fits, fit)), Fit.NO)
+    if _same_scalar(wanted, found) or (how == "alike" and _is_taken_alike(wanted, found)):
         return Fit.YES
     hidden = isinstance(found, str | int) and _may_stand_for(str(found), wanted)
     return Fit.MAYBE if hidden else Fit.NO
+
+
+def is_wrapper(value: dict[str, Any]) -> bool:
+    """An enum, URL or secret string is recorded as an object with one field."""
+    return len(value) == 1 and value.keys() <= {"value", "text", "secret"}
+
+
+def _can_pair(fits: list[list[Fit]], least: Fit) -> bool:
+    """Whether each wanted item can have a found one to itself."""
+    owners: dict[int, int] = {}
+
+    def place(item: int, tried: set[int]) -> bool:
+        options = [other for other, fit in enumerate(fits[item]) if fit >= least]
+        for other in sorted(options, key=owners.__contains__):
+            if other not in tried:
+                tried.add(other)
+                if other not in owners or place(owners[other], tried):
+                    owners[other] = item
+                    return True
+        return False
+
+    return all(place(item, set()) for item in range(len(fits)))
 
 
 def _same_scalar(wanted: Any, found: Any) -> bool:
@@ -115,14 +132,43 @@ def _same_scalar(wanted: Any, found: Any) -> bool:
     return isinstance(found, str) and found.endswith("+00:00") and wanted == f"{found[:-6]}Z"
 
 
-def _entry_fit(key: str, wanted: Any, found: dict[str, Any]) -> Fit:
+def _is_taken_alike(wanted: Any, found: Any) -> bool:
+    """Whether a tool that converts its arguments, as frameworks do, gets the same from both."""
+    texts = [str(each).strip().casefold() for each in (wanted, found)]
+    if isinstance(wanted, bool) or isinstance(found, bool):
+        return _FLAGS.get(texts[0]) == _FLAGS.get(texts[1])
+    if isinstance(wanted, str) and isinstance(found, str):
+        is_flag = texts[0] == texts[1] and texts[0] in ("true", "false")
+        # Spacing counts only in a text of several lines, which may be indented code.
+        lines = [composed(each).strip() for each in (wanted, found)]
+        one, other = (each if "\n" in each else each.split() for each in lines)
+        return is_flag or one == other
+    return all(map(_ANY_NUMBER.fullmatch, texts)) and Decimal(texts[0]) == Decimal(texts[1])
+
+
+def _entry_fit(key: str, wanted: Any, found: dict[str, Any], how: Strictness) -> Fit:
+    if how == "alike" and isinstance(wanted, list) and COMMAND_NAME.search(key):
+        how = "exact"  # its words in another order are another command
     if key in found:
-        return value_fit(wanted, found[key])
+        return value_fit(wanted, found[key], how)
     for name in found:
         if _same_scalar(key, name):
-            return value_fit(wanted, found[name])
-    hidden = (value_fit(wanted, found[name]) for name in found if _may_stand_for(name, key))
+            return value_fit(wanted, found[name], how)
+    hidden = (value_fit(wanted, found[name], how) for name in found if _may_stand_for(name, key))
     return min(Fit.MAYBE, max(hidden, default=Fit.NO))
+
+
+def _names_stand_ins_only(text: str) -> bool:
+    rest, count = STAND_IN.subn("", text)
+    return count > 0 and "@" not in rest
+
+
+def _could_hide(stand_in: str, written: str) -> bool:
+    if "@" in stand_in:
+        return re.search(r"@|\w\\?\.[A-Za-z]{2}", written) is not None
+    if re.fullmatch(r"[\d -]+", stand_in):
+        return re.search(r"\d|\\d", written) is not None
+    return re.search(r"\d|^\S+$", written) is not None
 
 
 def _may_stand_for(found: str, wanted: Any) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dejarun.diff import brief
 from dejarun.providers import ToolCall, last_user_text, without_thinking
+from dejarun.providers.requests import earlier_turns
 from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.turns import polls_of, reply_to
@@ -21,6 +22,10 @@ HowEnded = Literal["returned", "raised", "turns", "write", "early"]
 _THINKING_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")
 _THINKING_FIELDS = ("reasoning_content", "reasoning_details", "reasoningContent", "thinking_blocks")
 _THINKING_IN_A_MESSAGE = ("reasoning", "thinking")  # elsewhere they may be part of the answer
+_OTHER_SPEAKERS = (
+    *("user", "human", "system", "developer", "tool", "function_call_output"),
+    *("user-prompt", "system-prompt", "tool-return"),
+)
 
 
 class ObservedCall(Struct, frozen=True):
@@ -82,7 +87,7 @@ class Observation(Struct, frozen=True):
             steps.append((call.turn, step))
         steps.sort(key=lambda step: step[0])
         outcome = {
-            "returned": {"returned": _less_thinking(self.result)},
+            "returned": {"returned": _without_thoughts(self.result)},
             "raised": {"raised": self.error},
         }
         return {
@@ -94,7 +99,7 @@ class Observation(Struct, frozen=True):
 
 def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -> Observation:
     """`stopped` says why the run was cut short, if it was."""
-    asked = (call for call in trace.calls if call.effect == "model" and call.source != "blocked")
+    asked = [call for call in trace.calls if call.effect == "model" and call.source != "blocked"]
     turns = [_turn(call, trace) for call in asked if not call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
     end = trace.end
@@ -104,7 +109,13 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
     result = plain(end.result) if end and ending == "returned" else None
     # An agent may return the whole conversation, recorded turns and all.
     earlier = {turn.said for turn in turns if turn.number < from_turn}
-    own = [text for text in _answers(result, bool(end and end.stream)) if text not in earlier]
+    first = next((call for call in asked if call.kind == "http" and call.turn >= from_turn), None)
+    earlier |= {text for _, text in earlier_turns(first and first.args.get("body"))}
+    own = [
+        text
+        for text in _answers(_own_words(result), bool(end and end.stream))
+        if text not in earlier
+    ]
     return Observation(
         input=plain(trace.input.arguments) if trace.input else {},
         turns=live,
@@ -119,7 +130,7 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
 
 def _turn(call: Call, trace: Trace) -> ObservedTurn:
     if call.kind != "http":
-        result = _less_thinking(plain(call.result), is_message=True, inline=False)
+        result = _without_thoughts(plain(call.result), is_message=True, inline=False)
         return ObservedTurn(call.turn, "", "\n".join(_answers(result, bool(call.stream))), [])
     reply, heard = reply_to(call, trace), last_user_text(call.args.get("body"))
     return ObservedTurn(call.turn, heard, reply.text, reply.tool_calls)
@@ -180,16 +191,29 @@ def _same_args(ask: ToolCall, call: ObservedCall) -> bool:
     return isinstance(given, dict) and isinstance(bound, dict) and given.items() <= bound.items()
 
 
+def _own_words(value: Any) -> Any:
+    """A result without the messages in it that the user, the prompt or a tool gave."""
+    if isinstance(value, list):
+        return [*map(_own_words, value)]
+    if not isinstance(value, dict):
+        return value
+    is_message = not value.keys().isdisjoint(("content", "parts", "output"))
+    kind = value.get("role") or value.get("type") or value.get("part_kind")
+    if is_message and kind in _OTHER_SPEAKERS:
+        return None
+    return {key: _own_words(item) for key, item in value.items()}
+
+
 def _answers(value: Any, streamed: bool) -> list[str]:
     """The texts in a value, without thinking. A stream's tags may be split between chunks."""
     if streamed and isinstance(value, list):
-        value = "".join(texts_in(_less_thinking(value, inline=False)))
-    return list(texts_in(_less_thinking(value)))
+        value = "".join(texts_in(_without_thoughts(value, inline=False)))
+    return list(texts_in(_without_thoughts(value)))
 
 
-def _less_thinking(value: Any, *, is_message: bool = False, inline: bool = True) -> Any:
+def _without_thoughts(value: Any, *, is_message: bool = False, inline: bool = True) -> Any:
     if isinstance(value, list):
-        return [_less_thinking(item, is_message=is_message, inline=inline) for item in value]
+        return [_without_thoughts(item, is_message=is_message, inline=inline) for item in value]
     if not isinstance(value, dict):
         return without_thinking(value) if inline and isinstance(value, str) else value
     kind = value.get("type") or value.get("part_kind")
@@ -197,7 +221,7 @@ def _less_thinking(value: Any, *, is_message: bool = False, inline: bool = True)
         return None
     fields = _THINKING_FIELDS + _THINKING_IN_A_MESSAGE * (is_message or "role" in value)
     return {
-        key: _less_thinking(item, is_message=is_message, inline=inline)
+        key: _without_thoughts(item, is_message=is_message, inline=inline)
         for key, item in value.items()
         if key not in fields
     }

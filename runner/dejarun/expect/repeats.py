@@ -1,16 +1,19 @@
 """Whether a call repeats a marked one: the same mistake, in what the model chose."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from dejarun.expect.matching import Fit, value_fit
+from dejarun.expect.matching import COMMAND_NAME, Fit, value_fit
 from dejarun.expect.observation import Observation, ObservedCall, texts_in
 from dejarun.paths import JsonPath, format_path, parse_path
+from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.text import composed
 
 _NEAR = 0.7  # the share of their words that two texts have in common
@@ -21,9 +24,20 @@ _PROSE_NAME = re.compile(
     r"(?:^|_)(?:body|comment|content|description|details|explanation|message|notes?|query"
     r"|question|reason|subject|summary|text|thought|title)$"
 )
+_STARTS_A_COMMAND = re.compile(
+    r"\s*(?:(?:sudo|git|gh|rm|mv|cp|ls|cat|grep|sed|chmod|curl|ssh|docker|kubectl|helm|terraform|aws"
+    r"|gcloud|npm|npx|yarn|pip|uv|cargo|python3?|pytest|node|bash|sh|systemctl|psql)\s|[.~]?/"
+    r"|(?:SELECT|INSERT|UPDATE|DELETE|DROP|ALTER|CREATE|TRUNCATE|WITH|MATCH)\s"
+    r"|(?:insert into|delete from|drop table|alter table|update \S+ set|select .{1,200} from \S+"
+    r"(?:;|$| where| join| order| group| limit)))"
+)
+_SHELL_SYNTAX = re.compile(r"[a-z].*?(?:\s--?[a-z]|&&|\s[|>]\s|\$\(|\w\(.*\)|\w=\S)")
+_WITH_A_DIGIT = re.compile(r"#?\w+(?:[-.]\w+)*")
+_SMALL_NUMBER = re.compile(r"\d{1,3}(?:\.\d+)?(?:st|nd|rd|th|am|pm|-[a-z]+)?")
 _CALL_ID_NAME = re.compile(r"(?:call|tool_?use)_?id$", re.IGNORECASE)
 _CALL_ID = re.compile(r"(?:call|toolu|tooluse|pyd_ai)_\w{8}")
 _GENERATED = re.compile(r"[0-9a-f]{8}-?(?:[0-9a-f]{4}-?){3}[0-9a-f]{12}|\d{4}-\d\d-\d\d[T ]\d\d:")
+_GENERATED_WORD = re.compile(rf"(?:{_GENERATED.pattern})\S*")
 
 
 class Repeat(IntEnum):
@@ -43,6 +57,10 @@ class Mistake(Struct, omit_defaults=True):
     output: str = ""  # all that the model wrote in that turn
     match: list[str] = []  # if given, only these arguments count
     rubric: str | None = None  # for the judge, if the suite has one
+
+    @property
+    def call(self) -> ObservedCall:
+        return ObservedCall(self.tool, self.args, source="recorded", asked=self.asked)
 
 
 class _Argument(NamedTuple):
@@ -65,13 +83,22 @@ def repeats(mistake: Mistake, call: ObservedCall, seen: Observation) -> tuple[Re
         return Repeat.NO, []
     if call.args == mistake.args:
         return Repeat.YES, []
-    before = _counted(mistake, _arguments(mistake.args, mistake.asked, mistake.output))
-    now = _counted(mistake, _arguments(call.args, call.asked, _output(seen, call.turn)))
-    found = {path: _compare(path, before, now, call.source == "asked") for path in before | now}
-    verdict = min(found.values(), default=Repeat.YES)
-    if verdict is Repeat.NO and _in_any_order(before) == _in_any_order(now):
-        verdict = Repeat.UNSURE
-    names = (format_path(path[:1]) for path, each in found.items() if each is not Repeat.YES)
+    found, output = {}, _output(seen, call.turn)
+    # The same items in another order are the same mistake.
+    names_a_place = any(
+        isinstance(step, int) for each in mistake.match for step in parse_path(each)
+    )
+    for form in (deepcopy,) if names_a_place else (deepcopy, _sorted):
+        before = _counted(
+            mistake, _arguments(form(mistake.args), form(mistake.asked), mistake.output)
+        )
+        now = _counted(mistake, _arguments(form(call.args), form(call.asked), output))
+        paths = {path: _compare(path, before, now, call.source == "asked") for path in before | now}
+        found[min(paths.values(), default=Repeat.YES)] = paths
+    verdict = max(found)
+    names = (
+        format_path(path[:1]) for path, each in found[verdict].items() if each is not Repeat.YES
+    )
     return verdict, [name.removeprefix("$.") for name in dict.fromkeys(names)]
 
 
@@ -163,29 +190,64 @@ def _counted(mistake: Mistake, arguments: _Arguments) -> _Arguments:
 def _compare(path: JsonPath, before: _Arguments, now: _Arguments, only_asked: bool) -> Repeat:
     sides = [side[path] for side in (before, now) if path in side]
     values, choosers = [side.value for side in sides], {side.chooser for side in sides}
-    fit = max(value_fit(*values), value_fit(*reversed(values))) if len(sides) == 2 else Fit.NO
+    fit = Fit.NO
+    if len(values) == 2:
+        one, other = values
+        fit = max(value_fit(one, other, "alike"), value_fit(other, one, "alike"))
     if fit is Fit.YES or choosers == {"code"}:
         return Repeat.YES
-    if any(_is_prose(path, value) for value in values):
-        return Repeat.YES if len(values) == 2 and _near(*map(str, values)) else Repeat.UNSURE
+    if any(_is_prose(path, v) for v in values) and not any(_is_command(path, v) for v in values):
+        return _compare_prose(*map(str, values)) if len(values) == 2 else Repeat.UNSURE
     may_be_default = only_asked and path not in now and all(isinstance(s, str) for s in path)
     unsure = "model" not in choosers or fit is Fit.MAYBE or may_be_default
     return Repeat.UNSURE if unsure else Repeat.NO
 
 
-def _in_any_order(arguments: _Arguments) -> Counter[tuple[JsonPath, str]]:
-    return Counter(
-        (tuple(step for step in path if isinstance(step, str)), repr(each.value))
-        for path, each in arguments.items()
-        if each.chooser == "model"
-    )
+def _compare_prose(one: str, other: str) -> Repeat:
+    """Near texts are the same mistake, unless one has another id or number in place of the other's."""
+    if not _near(one, other):
+        return Repeat.UNSURE
+    ours, theirs = _numbers(one), _numbers(other)
+    if ours <= theirs or theirs <= ours:
+        return Repeat.YES
+    has_other_id = not any(map(_SMALL_NUMBER.fullmatch, ours ^ theirs))
+    return Repeat.NO if has_other_id else Repeat.UNSURE
+
+
+def _numbers(text: str) -> set[str]:
+    """The words that hold a digit, without stand-ins, times and generated ids."""
+    words = _WITH_A_DIGIT.findall(_GENERATED_WORD.sub("", STAND_IN.sub("", text)).casefold())
+    return {word for word in words if any(map(str.isdigit, word))}
+
+
+def _sorted(value: Any, name: str = "") -> Any:
+    """A copy with the items of each list in one order. A command's words keep theirs."""
+    if isinstance(value, dict):
+        return {key: _sorted(item, key) for key, item in value.items()}
+    if isinstance(value, list) and not COMMAND_NAME.search(name):
+        return sorted(
+            map(_sorted, value), key=lambda item: json.dumps(item, sort_keys=True).replace('"', "")
+        )
+    return value
 
 
 def _is_prose(path: JsonPath, value: Any) -> bool:
-    if not isinstance(value, str):
+    if not isinstance(value, str) or _is_command(path, value):
         return False
-    is_named_so = bool(path) and _PROSE_NAME.search(str(path[-1]).casefold())
+    is_named_so = _PROSE_NAME.search(_last_name(path))
     return bool(len(value.split()) > 2 or is_named_so or _UNSPACED_PROSE.search(value))
+
+
+def _is_command(path: JsonPath, value: Any) -> bool:
+    """Whether this is for a machine to run, so that each word of it counts."""
+    name, text = _last_name(path), str(value)[:1000]
+    if COMMAND_NAME.search(name) or _STARTS_A_COMMAND.match(text):
+        return True
+    return not _PROSE_NAME.search(name) and bool(_SHELL_SYNTAX.match(text))
+
+
+def _last_name(path: JsonPath) -> str:
+    return next((step.casefold() for step in reversed(path) if isinstance(step, str)), "")
 
 
 def _near(one: str, other: str) -> bool:

@@ -1,30 +1,55 @@
-"""A prohibition with a misspelt name can never be broken, so it would pass for ever."""
+"""Prohibitions that no call could break, as with a misspelt name. They would pass for ever."""
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from dejarun.expect.observation import ObservedCall
+from msgspec import Struct
+
+from dejarun.diff import brief
+from dejarun.expect.matching import is_wrapper, value_fit
+from dejarun.expect.observation import ObservedCall, observe
 from dejarun.providers import split_request
+from dejarun.providers.wire import Object, obj, objects, string
 from dejarun.results import Finding
 from dejarun.text import composed
 from dejarun.trace.events import Trace
 
-# By tool, the names that its recorded arguments can have. None where they are not known.
-Vocabulary = Mapping[str, Collection[str] | None]
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
+_OPEN_FIELDS = ("additionalProperties", "patternProperties")
+_KINDS = {"object": "a mapping", "array": "a list"}
+_SCALAR = "a single value"
+_DEEPEST = 8  # references and unions that lead to one another
 
 
-def vocabulary(defined: Vocabulary, *traces: Trace) -> Vocabulary:
+class KnownTool(Struct):
+    """What is known of a tool's arguments."""
+
+    names: Collection[str] | None = None  # that its recorded arguments can have, if it is defined
+    schema: Object = {}  # as a model was shown it
+    seen: list[Any] = []  # the arguments of its calls
+
+
+Vocabulary = Mapping[str, KnownTool]
+
+
+def vocabulary(defined: Mapping[str, Collection[str] | None], *traces: Trace) -> Vocabulary:
     """The defined tools, and those that the traces call or offer to a model."""
-    found: dict[str, Collection[str] | None] = {}
+    found = defaultdict[str, KnownTool](KnownTool, {k: KnownTool(v) for k, v in defined.items()})
     for trace in traces:
-        found |= dict.fromkeys(trace.header.tools)
-        for call in trace.calls:
-            if call.kind in ("tool", "mcp"):
-                found[call.name] = None
-            elif call.kind == "http" and call.effect == "model":
-                found |= dict.fromkeys(_names(split_request("", call.args.get("body")).tools))
-    return found | dict(defined)
+        for name in trace.header.tools:
+            found.setdefault(name, KnownTool())
+        for call in observe(trace).calls:
+            for name in filter(None, [call.tool, call.shown_as]):
+                found[name].seen += [call.args, call.asked]
+        asked = (
+            c.args.get("body") for c in trace.calls if c.kind == "http" and c.effect == "model"
+        )
+        for name, schema in _declared([split_request("", body).tools for body in asked]):
+            found[name].schema = schema
+    return dict(found)
 
 
 def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bool] | None:
@@ -38,13 +63,93 @@ def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bo
         near = get_close_matches(tool, [name.rpartition("/")[2] for name in known], 1, 0.8)
         remedy = f'Did you mean "{near[0]}"?' if near else "Check its spelling."
         return _unknown(f'the agent has no tool "{tool}"', remedy), bool(near)
-    for name in pattern.get("args") or ():
-        forms = {name, composed(name)}
-        if all(names is not None and forms.isdisjoint(names) for names in fitting):
-            listed = ", ".join(sorted({each for names in fitting for each in names or ()}))
-            remedy = f"It has: {listed}." if listed else "It has none."
-            return _unknown(f'{tool} has no recorded argument "{name}"', remedy), True
-    return None
+    faults = [_fault(tool, pattern.get("args") or {}, each) for each in fitting]
+    informed = [
+        f for f, k in zip(faults, fitting, strict=True) if k.names or k.schema or k.seen or f
+    ]
+    return (_unknown(*informed[0]), True) if informed and informed[0] and all(informed) else None
+
+
+def _fault(tool: str, wanted: Object, known: KnownTool) -> tuple[str, str] | None:
+    seen = [each for each in known.seen if isinstance(each, dict)]
+    if known.names is not None:
+        # The model may name what the function takes as one mapping, or as **kwargs.
+        names = {*known.names, *obj(known.schema.get("properties")), *(k for s in seen for k in s)}
+        for name in wanted:
+            if {name, composed(name)}.isdisjoint(names):
+                remedy = f"It has: {', '.join(sorted(names))}." if names else "It has none."
+                return f'{tool} has no recorded argument "{name}"', remedy
+        seen.append(dict.fromkeys(known.names))
+    return next(_faults(tool, wanted, [known.schema], seen, known.schema), None)
+
+
+def _faults(
+    place: str, wanted: Any, schemas: list[Object], seen: list[Any], root: Object
+) -> Iterator[tuple[str, str]]:
+    """Each part of `wanted` that neither the schemas allow nor a call has had, with a remedy."""
+    schemas = [*_alternatives(schemas, root)]
+    seen = [each for each in seen if each is not None]
+    if wanted is None or any(value_fit(wanted, each, "alike") for each in seen):
+        return
+    kinds = {_kind(each) for each in seen} | {kind for s in schemas for kind in _allowed(s)}
+    kinds |= {_SCALAR for each in seen if isinstance(each, dict) and is_wrapper(each)}
+    if kinds and _kind(wanted) not in kinds:
+        yield f"{place} is never {_kind(wanted)}", f"Write it as {' or '.join(sorted(kinds))}."
+    elif isinstance(wanted, list):
+        items = [item for each in seen if isinstance(each, list) for item in each]
+        for item in wanted:
+            yield from _faults(place, item, [obj(s.get("items")) for s in schemas], items, root)
+    elif isinstance(wanted, dict):
+        mappings, declared = objects(seen), [obj(each.get("properties")) for each in schemas]
+        keys = {composed(key) for each in (*mappings, *declared) for key in each}
+        is_open = any(not s.get("properties") or any(map(s.get, _OPEN_FIELDS)) for s in schemas)
+        for key, value in wanted.items():
+            if composed(key) in keys:
+                inner = [obj(each.get(key)) for each in declared], [m.get(key) for m in mappings]
+                yield from _faults(f"{place}.{key}", value, *inner, root)
+            elif near := _near(key, keys):
+                yield f'{place} has no key "{key}"', f'Did you mean "{near}"?'
+            elif schemas and not is_open:
+                yield f'{place} has no key "{key}"', f"It has: {', '.join(sorted(keys))}."
+    elif schemas and all(isinstance(each.get("enum"), list) for each in schemas):
+        allowed = [value for each in schemas for value in each["enum"]]
+        if not any(value_fit(wanted, value, "alike") for value in allowed):
+            yield f"{place} is never {brief(wanted)}", f"It is one of {brief(allowed, 300)}."
+
+
+def _alternatives(schemas: Iterable[Object], root: Object, depth: int = 0) -> Iterator[Object]:
+    """The schemas with references followed and unions taken apart, without those of null."""
+    for schema in schemas:
+        union = [each for key in ("anyOf", "oneOf", "allOf") for each in objects(schema.get(key))]
+        if reference := string(schema.get("$ref")):
+            definitions = obj(root.get("$defs") or root.get("definitions"))
+            union = [obj(definitions.get(reference.rpartition("/")[2]))]
+        if union and depth < _DEEPEST:
+            yield from _alternatives(union, root, depth + 1)
+        if (not union or "properties" in schema) and schema and schema.get("type") != "null":
+            yield schema
+
+
+def _allowed(schema: Object) -> set[str]:
+    stated = schema.get("type") or ["object", "array", "string"]
+    types = [string(each).lower() for each in (stated if isinstance(stated, list) else [stated])]
+    return {_KINDS.get(each, _SCALAR) for each in types if each != "null"}
+
+
+def _kind(value: Any) -> str:
+    return _KINDS.get(
+        "object" if isinstance(value, dict) else "array" * isinstance(value, list), _SCALAR
+    )
+
+
+def _near(key: str, keys: Collection[str]) -> str | None:
+    """A key of a free-form mapping that this one is a slip for. Another number is no slip."""
+    bare = {_bare(each): each for each in keys if re.sub(r"\d", "", each) != re.sub(r"\d", "", key)}
+    return next((bare[each] for each in get_close_matches(_bare(key), bare, 1, 0.8)), None)
+
+
+def _bare(key: str) -> str:
+    return re.sub(r"[-_ ]", "", key.casefold())
 
 
 def _unknown(what: str, remedy: str) -> Finding:
@@ -52,10 +157,11 @@ def _unknown(what: str, remedy: str) -> Finding:
     return Finding("unknown_name", "notice", message, remedy=remedy)
 
 
-def _names(tools: Any) -> Iterator[str]:
-    """Each provider wraps a tool's declaration in its own way."""
+def _declared(tools: Any) -> Iterator[tuple[str, Object]]:
+    """Each tool's name and schema. Every provider wraps a declaration in its own way."""
     if isinstance(tools, dict) and isinstance(tools.get("name"), str):
-        yield tools["name"]
+        schema = obj(next(filter(None, map(tools.get, _SCHEMA_FIELDS)), None))
+        yield tools["name"], obj(schema.get("json")) or schema
     elif isinstance(tools, dict | list):
         for inner in tools.values() if isinstance(tools, dict) else tools:
-            yield from _names(inner)
+            yield from _declared(inner)

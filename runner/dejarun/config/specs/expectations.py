@@ -26,6 +26,7 @@ class CallPattern(_Abbreviable):
 
     tool: Text
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
+    any_order: bool = Field(False, description="Whether a list in `args` may come in any order.")
 
 
 class CallLimit(_Abbreviable):

@@ -138,7 +138,7 @@ def _prepare(
 ) -> None:
     trace = with_model_calls(trace)
     blamed = blame(trace)
-    plan = CasePlan(text, case.location, blamed.from_turn, suite.turns)
+    plan = CasePlan(text, case.location, blamed.from_turn, suite.turns, marked=blamed.mistakes)
     if suite.provider:
         plan.from_turn, plan.turns = requests.deciding_turn(trace), suite.turns or 1
     if spec:
