@@ -25,7 +25,7 @@ _Known = Literal[
     "bad_key", "left_recording", "no_live_turn", "provider_error", "quota_spent",
     "trace_not_kept", "turns_done", "write_unanswered",
     "fake_error", "history_differs", "history_refused", "model_not_replaced", "stored_state",
-    "answer_not_read", "empty_answer",
+    "answer_not_read", "empty_answer", "malformed_answer",
     # Expectations
     "agent_failed", "agent_raised", "call_forbidden", "call_missing", "check_error",
     "check_failed", "judge_error", "judge_failed", "text_forbidden", "text_missing",

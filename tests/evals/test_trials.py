@@ -370,10 +370,18 @@ def test_an_apology_for_a_model_that_gave_no_answer_is_no_pass(shop, response):
     assert "no_verdict" in codes(result)
 
 
-def test_a_refused_request_that_the_agent_raises_on_is_a_failure(shop):
+def test_a_refused_request_that_the_agent_raises_on_is_an_error_in_the_providers_words(shop):
     shop.suite({"trace": shop.record()})
     shop.script(Response({"error": {"message": "Too many tokens"}}, 400))
-    assert verdicts(shop.evaluate()) == [("fail", "agent_raised", "provider_error")]
+    result = shop.evaluate()
+    assert verdicts(result) == [("inconclusive", "provider_error")]
+    assert "HTTP 400: Too many tokens" in result.cases[0].findings[0].message
+
+
+def test_an_agent_that_raises_after_meeting_its_expectations_fails(shop):
+    shop.suite({"trace": shop.record(), "expect": [{"says": "refunded"}]})
+    shop.script(says("RAISE refunded"))
+    assert verdicts(shop.evaluate()) == [("fail", "agent_raised")]
 
 
 def test_an_agent_that_never_reaches_its_model_does_not_pass(shop, monkeypatch):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dejarun import providers
 from dejarun.providers import Reply, ToolCall
+from dejarun.providers.isolation import Isolation
 
 HI = [{"role": "user", "content": "hi"}]
 CLAUDE = {"anthropic_version": "1", "max_tokens": 9, "messages": HI}
@@ -113,6 +114,39 @@ TEXT_DELTA = json.dumps({"type": "content_block_delta", "delta": {"text": "hi"}}
 )
 def test_replies(body, reply):
     assert replace(providers.read_reply(body), known=False) == reply
+
+
+@pytest.mark.parametrize("kind", ["compaction", "advisor_message"])
+def test_tokens_that_anthropic_bills_apart_are_counted(kind):
+    own = {"input_tokens": 100, "output_tokens": 10}
+    steps = [{"type": kind, "input_tokens": 800, "output_tokens": 90}, own | {"type": "message"}]
+    whole = {"type": "message", "usage": own | {"iterations": steps}}
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 100}}}
+    for body in (json.dumps(whole), sse(start, whole | {"type": "message_delta"})):
+        reply = providers.read_reply(body)
+        assert (reply.input_tokens, reply.output_tokens) == (900, 100)
+
+
+def test_tokens_of_openais_hosted_tools_are_counted():
+    used = {"input_tokens": 10, "output_tokens": 5}
+    tools = {"image_gen": used, "web_search": {"num_requests": 1}}
+    reply = providers.read_reply(json.dumps({"output": [], "usage": used, "tool_usage": tools}))
+    assert (reply.input_tokens, reply.output_tokens) == (20, 10)
+
+
+def test_history_that_a_compaction_keeps_is_no_answer():
+    said = {"type": "message", "role": "assistant", "content": [{"text": "Refunded."}]}
+    kept = [said, {"type": "function_call", "call_id": "1", "name": "refund"}]
+    reply = providers.read_reply(json.dumps({"object": "response.compaction", "output": kept}))
+    assert (reply.text, reply.tool_calls, reply.is_compaction) == ("", [], True)
+
+
+def test_a_rewritten_request_is_one_that_the_provider_takes():
+    body = {"model": "m", "messages": HI}
+    tagged = body | {"store": True, "metadata": {"team": "a"}}
+    assert Isolation().isolated("/v1/chat/completions", tagged) == body | {"store": False}
+    agents = body | {"tools": [{"type": "browser_toolset_20260801"}, {"type": "wait_20261101"}]}
+    assert Isolation().isolated("/v1/messages", agents) == agents
 
 
 def error(**fields):

@@ -9,10 +9,11 @@ from msgspec import Struct
 from dejarun.drift.watch import CALL, NOTHING, TEXT
 from dejarun.expect import Observation
 from dejarun.expect.observation import texts_in
+from dejarun.providers import Problem, problem_in
 from dejarun.providers.wire import events
 from dejarun.text import shorten
 from dejarun.trace.events import Call, Trace, response_text
-from dejarun.trace.turns import reply_to
+from dejarun.trace.turns import polls_of, reply_to
 
 _NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
 _TELLING = 12  # characters; a shorter text is found inside another by chance
@@ -22,14 +23,14 @@ class ModelAnswer(Struct):
     """What came of one request to a model."""
 
     # "foreign": it is in a format that nothing here reads, and the agent showed none of it.
-    state: Literal["read", "empty", "pending", "foreign", "refused"]
+    state: Literal["read", "empty", "pending", "foreign", "refused", "malformed"]
     tools: list[str] = []
-    refusal: tuple[int, str | None] | None = None  # the HTTP status, and the provider's message
+    problem: Problem | None = None  # of the last two
 
     @property
     def action(self) -> str | None:
         if self.state != "read":
-            return NOTHING if self.state == "empty" else None
+            return NOTHING if self.state in ("empty", "malformed") else None
         names = ", ".join(sorted({" ".join(name.split()) for name in self.tools}))
         return CALL + shorten(names, 200) if names else TEXT
 
@@ -43,7 +44,30 @@ def answers_in(trace: Trace, seen: Observation) -> list[ModelAnswer]:
         for call in trace.calls
         if call.effect == "model" and call.turn in numbers and call.source != "blocked"
     }
-    return [_answer(call, trace, seen) for call in last.values()]
+    calls = (c for c in last.values() if c.kind != "http" or not reply_to(c, trace).is_compaction)
+    return [_answer(call, trace, seen) for call in calls]
+
+
+def refusals_in(trace: Trace) -> list[Problem]:
+    """What the provider refused or failed at, and no retry of the same request made good."""
+    asked = [
+        c for c in trace.calls if c.effect == "model" and c.kind == "http" and c.source == "live"
+    ]
+    found = ((call, _problem(call, trace)) for call in asked)
+    return [
+        problem
+        for call, problem in found
+        if problem and problem.kind != "output"
+        if not any(later.n > call.n and later.args == call.args for later in asked)
+    ]
+
+
+def _problem(call: Call, trace: Trace) -> Problem | None:
+    last = (polls_of(call, trace) or [call])[-1]
+    if not isinstance(last.result, dict):
+        return None
+    read_to_end = last.stream != "closed" and not last.error
+    return problem_in(last.result["status"], response_text(last), read_to_end=read_to_end)
 
 
 def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
@@ -56,17 +80,17 @@ def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
     if not isinstance(call.result, dict):
         return ModelAnswer("pending")
     status, reply = call.result["status"], reply_to(call, trace)
+    if problem := _problem(call, trace):
+        return ModelAnswer("malformed" if problem.kind == "output" else "refused", problem=problem)
     if reply.pending:
         return ModelAnswer("pending")
-    if status >= 300 or reply.error:
-        return ModelAnswer("refused", refusal=(status, reply.error))
     if reply.tool_calls or reply.text.strip():
         return ModelAnswer("read", [each.name for each in reply.tool_calls])
     if call.error:
         return ModelAnswer("pending")
     body = response_text(call)
     if isinstance(call.result.get("body"), str | None) and _NOT_AN_ANSWER.match(body):
-        return ModelAnswer("refused", refusal=(status, None))
+        return ModelAnswer("refused", problem=Problem("retry", status, "it held no answer"))
     if reply.known:
         return ModelAnswer("empty")
     return ModelAnswer("read", made) if _is_echoed(body, seen) else ModelAnswer("foreign")

@@ -13,6 +13,7 @@ from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.errors import ConfigError, StaleTrace
+from dejarun.evals.answers import refusals_in
 from dejarun.evals.controls import try_controls
 from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
 from dejarun.evals.stubs import stubbed
@@ -71,12 +72,22 @@ def _run(task: TrialTask) -> TrialReport:
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
         raised = invoke.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
-    text = log.text()
+    return conclude(task, trial, log.text(), raised)
+
+
+def conclude(
+    task: TrialTask, trial: TrialRun, text: str, raised: BaseException | None
+) -> TrialReport:
+    """The report on a trial that has ended. `text` is the trial's own trace."""
     whole = parse_trace(text, "the trial's trace")
     faked = by_fakes(whole)
     trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
     report = verdict(task, trial, trace, raised)
-    usages = [call.usage for call in whole.calls if call.n in faked and call.usage]
+    fakes = replace(whole, calls=[call for call in whole.calls if call.n in faked])
+    if report.status not in ("error", "stale") and (refused := refusals_in(fakes)):
+        message = f"a fake asked a model, and {refused[0].describe()}"
+        report = TrialReport("error", [Finding("provider_error", "notice", message)])
+    usages = [call.usage for call in fakes.calls if call.usage]
     report.fake_tokens = (
         sum(usage.input_tokens or 0 for usage in usages),
         sum(usage.output_tokens or 0 for usage in usages),
@@ -94,14 +105,14 @@ def _run(task: TrialTask) -> TrialReport:
         results = (call.result for call in live if call.kind == "http" and not call.error)
         answered = sum(result["status"] < 300 for result in results)
         report.uncounted = max(0, answered - sum(bool(reply.input_tokens) for reply in replies))
-    report.controls = try_controls(plan, trial.trace) if task.with_controls else None
+    report.controls = try_controls(task.plan, trial.trace) if task.with_controls else None
     report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
     report.versions = _versions(trace.header, live) if live else {}
     return report
 
 
 def _versions(header: Header, live: list[Call]) -> dict[str, str]:
-    """From the first live request: later ones depend on what the model chose."""
+    """The versions in the first live request. Later ones depend on what the model chose."""
     first = next((call for call in live if call.kind == "http"), live[0])
     is_http = first.kind == "http"
     parts = split_request(

@@ -9,12 +9,12 @@ from dejarun.boundary.modes.fallbacks import policy_for
 from dejarun.boundary.modes.trial import TrialRun
 from dejarun.codes import Code
 from dejarun.diff import brief
-from dejarun.evals.answers import ModelAnswer, answers_in
+from dejarun.evals.answers import ModelAnswer, answers_in, refusals_in
 from dejarun.evals.protocol import TrialReport, TrialTask
 from dejarun.evals.sent import trial_digests
 from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
+from dejarun.providers import Problem
 from dejarun.results import Finding, Status
-from dejarun.text import shorten
 from dejarun.trace.events import Trace
 
 _NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
@@ -57,11 +57,29 @@ def verdict(
     seen = observe(trace, task.plan.from_turn, _stopped(trial))
     answers = answers_in(trace, seen)
     report = _judged(task, trial, trace, seen, answers)
+    if refusal := _refusal(trace, trial.trace, answers, report.status):
+        return TrialReport("error", [Finding("provider_error", "notice", refusal.describe())])
     report.requests = trial_digests(trace, report.status)
     report.action = answers[0].action if answers else None
     if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
         report.ended_at = (halt.why, halt.tool) if seen.ending != "turns" else None
     return report
+
+
+def _refusal(
+    trace: Trace, recorded: Trace, answers: list[ModelAnswer], status: Status
+) -> Problem | None:
+    """What the provider did that leaves the model untested, whatever the agent made of it.
+
+    The exception is a request that the recorded run was refused too. Coping with that is the
+    agent's job, and is the fix where the recorded run failed by it.
+    """
+    known = [each for each in refusals_in(recorded) if each.kind == "request"]
+    if answers and answers[-1].state == "refused":
+        has_coped = recorded.status == "failed" and status == "pass"
+        if not (has_coped and answers[-1].problem in known):
+            return answers[-1].problem
+    return next((each for each in refusals_in(trace) if each not in known), None)
 
 
 def _judged(
@@ -79,6 +97,9 @@ def _judged(
         others = [each for each in assessment.findings if each.code != "agent_raised"]
         crash = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
         assessment = Assessment("fail", [*others, crash])
+    if answers and answers[-1].state == "malformed" and (problem := answers[-1].problem):
+        malformed = Finding("malformed_answer", "breaking", problem.describe())
+        assessment = Assessment("fail", [malformed, *assessment.findings])
     report = TrialReport(**asdict(assessment))
     # A reference run's main call is often a write, and nothing rests on its answer.
     is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
@@ -115,15 +136,7 @@ def _lacking_evidence(
     if not answers:
         return TrialReport("inconclusive", [_not_asked(recorded, seen)])
     last = next((each for each in answers if each.state == "pending"), answers[-1])
-    if last.refusal:
-        # Where the recorded failure was that very refusal, coping with it is the fix.
-        if recorded.status == "failed" and answers_in(recorded, observe(recorded))[-1:] == [last]:
-            return None
-        status, said = last.refusal
-        message = f"the model answered HTTP {status}"
-        message += f": {shorten(said, 2000)}" if said else " with no answer" * (status < 300)
-        return TrialReport("error", [Finding("provider_error", "notice", message)])
-    if last.state == "read":
+    if last.state not in _NO_EVIDENCE:
         return None
     code, message, remedy = _NO_EVIDENCE[last.state]
     return TrialReport("inconclusive", [Finding(code, "notice", message, remedy=remedy)])

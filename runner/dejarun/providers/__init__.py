@@ -4,7 +4,7 @@ Everything here is pure, leaves its arguments unchanged, and accepts any JSON wi
 """
 
 from dejarun.providers.endpoints import endpoint_effect
-from dejarun.providers.failures import classify_failure, delay_in_body
+from dejarun.providers.failures import Problem, classify_failure, delay_in_body, problem_in
 from dejarun.providers.reply import Reply, ToolCall, without_thinking
 from dejarun.providers.requests import RequestParts, last_user_text, split_request, without_prompt
 from dejarun.providers.responses import read_reply
@@ -12,6 +12,7 @@ from dejarun.providers.volatile import VOLATILE, normalise_request
 
 __all__ = [
     "VOLATILE",
+    "Problem",
     "Reply",
     "RequestParts",
     "ToolCall",
@@ -20,6 +21,7 @@ __all__ = [
     "endpoint_effect",
     "last_user_text",
     "normalise_request",
+    "problem_in",
     "read_reply",
     "split_request",
     "without_prompt",

@@ -16,7 +16,7 @@ _CLOSES = re.compile(
 
 
 def without_thinking(text: str) -> str:
-    """Less what stands in tags such as <think>.
+    """The text without what stands in tags such as <think>.
 
     A chat template may hold the opening tag, and a token limit may cut off the closing one.
     """
@@ -47,6 +47,7 @@ class Reply(Struct):
     error: str | None = None
     cached_tokens: int | None = None  # the part of `input_tokens` that was read from a cache
     known: bool = False  # whether it came in a format that is read here
+    is_compaction: bool = False  # it only gives back a shorter history, and answers nothing
     pending: str | None = None  # the id to ask for, while a background request is unanswered
 
 

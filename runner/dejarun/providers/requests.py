@@ -45,7 +45,7 @@ def split_request(path: str, body: Any) -> RequestParts:
 
 
 def without_prompt(body: Any) -> Any:
-    """The body less its system text and tool descriptions."""
+    """The body without its system text and tool descriptions."""
     return _take_prompt(body, [], {}) if isinstance(body, dict) else body
 
 
@@ -72,7 +72,7 @@ def earlier_turns(body: object) -> list[tuple[str, str]]:
 
 
 def without_signed_thinking(body: Object, is_spoiled: Callable[[str, str], bool]) -> Object:
-    """Less each signed block for whose text and signature `is_spoiled` holds."""
+    """The body without each signed block for whose text and signature `is_spoiled` holds."""
 
     def keeps(block: object) -> bool:
         signed = obj(obj(obj(block).get("reasoningContent")).get("reasoningText")) or obj(block)
@@ -86,7 +86,14 @@ def without_signed_thinking(body: Object, is_spoiled: Callable[[str, str], bool]
         return turn | {key: [*filter(keeps, turn[key])] for key in lists} if lists else turn
 
     turns = body.get("messages")
-    return body | {"messages": [*map(cleaned, turns)]} if isinstance(turns, list) else body
+    if not isinstance(turns, list):
+        return body
+    # Providers refuse a turn with no content, as one that held only thinking would now be.
+    pairs = ((turn, cleaned(turn)) for turn in turns)
+    kept = [
+        new for old, new in pairs if new == old or new.get("content") != [] or new.get("tool_calls")
+    ]
+    return body | {"messages": kept}
 
 
 def _role(turn: Object, field: str) -> str:

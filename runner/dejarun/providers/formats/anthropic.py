@@ -14,8 +14,10 @@ from dejarun.providers.format import (
 from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, less, obj, objects, string, total
 
+_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _HARMLESS = (
-    *("bash", "text_editor", "computer", "computer_toolset", "memory"),  # the agent runs these
+    *("bash", "text_editor", "computer", "memory", "wait"),  # the agent runs these,
+    *("computer_toolset", "browser_toolset"),  # and these
     *("web_search", "web_fetch", "tool_search_tool_bm25", "tool_search_tool_regex", "advisor"),
     "code_execution",  # in a new container, which has no network
     "tool_reference",
@@ -25,9 +27,7 @@ _HARMLESS = (
 def _read(event: Object, draft: Draft) -> None:
     message, delta = obj(event.get("message")) or event, obj(event.get("delta"))
     draft.served(message.get("model"))
-    usage = obj(message.get("usage"))
-    sent = total(usage, "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-    draft.used(sent, total(usage, "output_tokens"), total(usage, "cache_read_input_tokens"))
+    draft.used(*_tokens(obj(message.get("usage"))))
     for block in [*objects(message.get("content")), obj(event.get("content_block"))]:
         draft.texts.append(string(block.get("text")))
         if (kind := string(block.get("type"))).endswith("tool_use"):
@@ -37,6 +37,18 @@ def _read(event: Object, draft: Draft) -> None:
             call.hosted = kind != "tool_use"
     draft.texts.append(string(delta.get("text")))
     draft.extend_call(event.get("index"), delta.get("partial_json"))
+
+
+def _tokens(usage: Object) -> list[int | None]:
+    """The totals leave out steps such as a compaction or an advisor, which are billed as well."""
+    steps, counts = objects(usage.get("iterations")), []
+    apart = [step for step in steps if step.get("type") not in ("message", "fallback_message")]
+    own = [step for step in steps if step not in apart]
+    for fields in (_INPUT, ("output_tokens",), ("cache_read_input_tokens",)):
+        stated = total(usage, *fields)
+        ours, more = (sum(total(step, *fields) or 0 for step in each) for each in (own, apart))
+        counts.append(max(stated or 0, ours) + more if steps else stated)
+    return counts
 
 
 def _hosted(body: Object) -> Iterator[HostedTool]:

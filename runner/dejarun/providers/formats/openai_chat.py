@@ -12,7 +12,17 @@ from dejarun.providers.format import (
     typed_tools,
 )
 from dejarun.providers.reply import Draft, DraftCall
-from dejarun.providers.wire import Object, first_choice, obj, objects, parse, string, text_of, total
+from dejarun.providers.wire import (
+    Object,
+    first_choice,
+    less,
+    obj,
+    objects,
+    parse,
+    string,
+    text_of,
+    total,
+)
 
 _HARMLESS = ("web_search", "web_search_preview", "browser_search", "code_interpreter")
 
@@ -78,6 +88,11 @@ def _hosted(body: Object) -> Iterator[HostedTool]:
         yield HostedTool("mcp_servers", "mcp", string(server.get("name")))
 
 
+def _unstored(body: Object) -> Object:
+    """OpenAI refuses `metadata` on a completion that is not stored."""
+    return store_off(less(body, "metadata")) if body.get("store") else body
+
+
 FORMAT = Format(
     (
         Endpoint(("/chat/completions",), has_messages, unnamed=lambda body: True),
@@ -88,5 +103,5 @@ FORMAT = Format(
     _owns,
     _read,
     _hosted,
-    unstored=lambda body: store_off(body) if body.get("store") else body,
+    unstored=_unstored,
 )

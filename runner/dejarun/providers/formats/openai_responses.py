@@ -35,14 +35,21 @@ def _read(event: Object, draft: Draft) -> None:
     draft.served(response.get("model"))
     usage = obj(response.get("usage"))
     cached = total(obj(usage.get("input_tokens_details")), "cached_tokens")
-    draft.used(total(usage, "input_tokens"), total(usage, "output_tokens"), cached)
+    tools = objects([*obj(response.get("tool_usage")).values()])  # billed apart, as images are
+    sent, answered = (
+        sum(total(each, key) or 0 for each in (usage, *tools)) if key in usage else None
+        for key in ("input_tokens", "output_tokens")
+    )
+    draft.used(sent, answered, cached)
     if response.get("background") or not kind:  # any stream starts "in_progress"
         draft.progress(response.get("id"), response.get("status"))
-    if output := objects(response.get("output")):
+    draft.reply.is_compaction = response.get("object") == "response.compaction"
+    if not draft.reply.is_compaction and (output := objects(response.get("output"))):
         draft.texts, draft.calls, draft.slots = [], [], {}
         for index, item in enumerate(output):
             _response_call(item, draft, index)
-            for part in objects(item.get("content")) if item.get("type") == "message" else []:
+            is_own = item.get("type") == "message" and item.get("role") in (None, "assistant")
+            for part in objects(item.get("content")) if is_own else []:
                 draft.texts.append(string(part.get("text")) or string(part.get("refusal")))
 
 
@@ -115,7 +122,7 @@ def _is_reference(item: Any) -> bool:
 
 
 def _portable(items: list[Any], is_stored: Callable[[str], bool]) -> list[Any]:
-    """Less approvals that were acted on, and ids that the provider could not look up."""
+    """The items without approvals that were acted on, and ids that the provider could not look up."""
     ran = (item for item in objects(items) if item.get("type") == "mcp_call")
     acted_on = {string(item.get("approval_request_id")) for item in ran} - {""}
     kept = []
