@@ -11,7 +11,7 @@ from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.harness.fakes import fakes_factory
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.answers import refusals_in
 from dejarun.evals.controls import try_controls
@@ -55,7 +55,7 @@ def run_trial(task: TrialTask) -> TrialReport:
 def _run(task: TrialTask) -> TrialReport:
     agent, setup = invoke.load(task.agent), invoke.load(task.setup) if task.setup else None
     plan = task.plan
-    trial = TrialRun(
+    trial = TrialMode(
         _origin(plan.trace, plan.source),
         dry_run=task.dry_run,
         from_turn=plan.from_turn,
@@ -76,7 +76,7 @@ def _run(task: TrialTask) -> TrialReport:
 
 
 def conclude(
-    task: TrialTask, trial: TrialRun, text: str, raised: BaseException | None
+    task: TrialTask, trial: TrialMode, text: str, raised: BaseException | None
 ) -> TrialReport:
     """The report on a trial that has ended. `text` is the trial's own trace."""
     whole = parse_trace(text, "the trial's trace")

@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.modes.fallbacks import policy_for
-from dejarun.boundary.modes.trial import TrialRun
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.evals.answers import ModelAnswer, answers_in, refusals_in
@@ -37,7 +37,7 @@ _NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
 
 
 def verdict(
-    task: TrialTask, trial: TrialRun, trace: Trace, raised: BaseException | None
+    task: TrialTask, trial: TrialMode, trace: Trace, raised: BaseException | None
 ) -> TrialReport:
     """Its findings are not yet redacted."""
     halt = trial.halt
@@ -83,7 +83,7 @@ def _refusal(
 
 
 def _judged(
-    task: TrialTask, trial: TrialRun, trace: Trace, seen: Observation, answers: list[ModelAnswer]
+    task: TrialTask, trial: TrialMode, trace: Trace, seen: Observation, answers: list[ModelAnswer]
 ) -> TrialReport:
     plan, halt = task.plan, trial.halt
     if plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
@@ -154,7 +154,7 @@ def _not_asked(recorded: Trace, seen: Observation) -> Finding:
     return Finding("no_live_turn", "notice", message, detail=detail, remedy=remedy)
 
 
-def _stopped(trial: TrialRun) -> HowEnded | None:
+def _stopped(trial: TrialMode) -> HowEnded | None:
     halt = trial.halt
     if halt is None:
         return None

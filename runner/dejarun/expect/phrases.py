@@ -64,7 +64,7 @@ def _without_markup(text: str) -> str:
 
 
 def _plain_part(part: re.Match[str]) -> str:
-    """A class of characters stays as it is written, since a range in it could change its meaning."""
+    """A class of characters stays as written, since a range in it could change its meaning."""
     if part[1] is None or (plain := _plain(part[1]).replace(_DASH, "-")) == part[1]:
         return part[0]
     return f"(?:{re.escape(plain)})"

@@ -122,7 +122,7 @@ def _is_reference(item: Any) -> bool:
 
 
 def _portable(items: list[Any], is_stored: Callable[[str], bool]) -> list[Any]:
-    """The items without approvals that were acted on, and ids that the provider could not look up."""
+    """The items without approvals that were acted on, or ids that the provider does not know."""
     ran = (item for item in objects(items) if item.get("type") == "mcp_call")
     acted_on = {string(item.get("approval_request_id")) for item in ran} - {""}
     kept = []
