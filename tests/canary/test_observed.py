@@ -193,7 +193,7 @@ def test_a_busy_day_is_read_only_as_far_as_needed(runs, watch, monkeypatch):
     runs(20, order=ORDER)
     watch.record()
     runs(120, order=ORDER)
-    monkeypatch.setattr("dejarun.canary.observed._LEAST_READ", 60)
+    monkeypatch.setattr("dejarun.canary.observed.traces._LEAST_READ", 60)
     opened, real = set(), open
     monkeypatch.setattr(
         "builtins.open", lambda path, *a, **k: opened.add(path) or real(path, *a, **k)

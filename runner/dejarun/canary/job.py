@@ -16,7 +16,7 @@ from dejarun.canary.findings import CaseAborted, no_verdict, notice
 from dejarun.canary.http.robots_policy import recall
 from dejarun.canary.impact.assess import BreakingChange, assess_impact
 from dejarun.canary.impact.edits import edit_for, old_evidence
-from dejarun.canary.observed import check_observed
+from dejarun.canary.observed.case import check_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample

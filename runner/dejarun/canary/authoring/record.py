@@ -14,7 +14,7 @@ from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.login import login_problems
-from dejarun.canary.observed import record_observed
+from dejarun.canary.observed.case import record_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample

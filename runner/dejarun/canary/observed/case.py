@@ -1,0 +1,208 @@
+"""Run or record an `observe:` case."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from dejarun.canary.accepting import Change, Outcome, reshaped, shape_at
+from dejarun.canary.baseline.compare import at_source, without_echoes
+from dejarun.canary.baseline.file import (
+    NewerFormat,
+    ObservedBaseline,
+    RunStamp,
+    Watched,
+    as_text,
+    read_observed,
+    write_baseline,
+)
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.endpoints import split_source
+from dejarun.canary.findings import CaseAborted, notice
+from dejarun.canary.impact.edits import edit_for
+from dejarun.canary.observed.judging import (
+    ENOUGH,
+    STREAK,
+    SourceJudge,
+    SourceRun,
+    always_there,
+    learned_from,
+)
+from dejarun.canary.observed.traces import JUDGED, Note, ProductionTraces, runs_needed
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.config import Deployment
+from dejarun.context import JobContext, system_clock
+from dejarun.paths import parse_path, select
+from dejarun.results import Finding
+from dejarun.text import plural
+
+_NOTE = "observed.1 "  # with the case's name; the number is the note's format
+
+
+def _dated(finding: Finding, before: RunStamp, after: RunStamp, deployment: Deployment) -> Finding:
+    message = (
+        f"{finding.message}, since {after.started.astimezone(deployment.zone):%Y-%m-%d %H:%M %Z}"
+    )
+    cause = None
+    if before.schema and after.schema and before.schema != after.schema:
+        cause, message = "tool_schema", f"{message}; the tool's schema changed at that moment"
+    if before.release != after.release:
+        releases = f"from {before.release or 'none'} to {after.release or 'none'}"
+        cause, message = cause or "release", f"{message}; our release changed then, {releases}"
+    return replace(
+        finding,
+        message=message,
+        cause=cause,
+        detail=f"before: dejarun traces show {before.id}\nafter: dejarun traces show {after.id}",
+        traces=(before.id, after.id),
+    )
+
+
+def _new_note(case: ProbeCase) -> Note:
+    assert case.spec.observe
+    return Note(case.spec.observe.agent, [*case.spec.observe.tools, *case.spec.tools])
+
+
+def _recall(case: ProbeCase, context: JobContext) -> Note:
+    new = _new_note(case)
+    with suppress(msgspec.ValidationError):
+        old = msgspec.convert(context.store.note(case.job.name, _NOTE + case.name), Note)
+        if old.agent == new.agent:
+            return old if old.globs == new.globs else replace(new, learned=old.learned)
+    return new
+
+
+def _learn_new(
+    traces: ProductionTraces, watched: dict[str, Watched]
+) -> tuple[dict[str, Watched], list[Finding]]:
+    """The sources that now have enough results, and a notice of the tools that do not."""
+    learned, waiting = {}, []
+    for tool in sorted(traces.note.newest):
+        sources = traces.newest(tool, runs_needed(tool, watched))
+        for source, runs in sources.items():
+            if source not in watched and (found := learned_from(runs)):
+                learned[source] = found
+            elif source not in watched and source == tool:
+                usable = sum(not each.failure for run in runs for each in run.results)
+                waiting.append(f"{tool} ({plural(usable, 'result')})")
+    message = f"not watched yet: {', '.join(waiting)}"
+    remedy = f"A tool is learned once it has {ENOUGH} results that are neither errors nor empty."
+    return learned, [notice("not_watched", message, remedy)] if waiting else []
+
+
+def check_observed(case: ProbeCase, context: JobContext, redactor: CaseRedactor) -> Outcome:
+    """Raises CaseAborted."""
+    baseline, note = read_observed(case), _recall(case, context)
+    traces = ProductionTraces(context.deployment, note)
+    watched = {
+        source: each
+        for source, each in (note.learned | baseline.tools).items()
+        if traces.is_chosen(split_source(source)[0])
+    }
+    tools = sorted({split_source(source)[0] for source in watched})
+    traces.catch_up(context.clock(), tools, context.stopping.is_set)
+    outcome, accepted = Outcome("pass", []), replace(baseline, tools=dict(baseline.tools))
+    onsets, note.onsets, is_fresh = note.onsets, {}, False
+    for tool in tools:
+        found: dict[Finding, list[Any]] = {}
+        for source, runs in traces.newest(tool, JUDGED).items():
+            if source not in watched:
+                continue
+            judge = SourceJudge(source, watched[source], runs, case.ignore)
+            is_fresh |= any(run.stamp.id in traces.fresh for run in judge.runs)
+            for finding, streak in judge.findings():
+                key = f"{source} {finding.code} {finding.path}"
+                note.onsets[key] = _onset(
+                    traces, judge, finding, streak, watched[source], onsets.get(key)
+                )
+                finding = _dated(at_source(finding, source), *note.onsets[key], context.deployment)
+                found[finding] = values = judge.values(streak[:STREAK])
+                if finding.path:
+                    old = accepted.tools.get(source, watched[source])
+                    now = always_there(shape_at(finding, values, redactor), _at(finding, values))
+                    accepted.tools[source] = replace(old, shape=reshaped(old.shape, finding, now))
+        for finding in without_echoes(list(found), tool):
+            endpoint = split_source(finding.source or "")[1]
+            outcome.findings.append(finding)
+            outcome.edits.append(edit_for(finding, found[finding], redactor, endpoint, tool))
+    if fields := [finding for finding in outcome.findings if finding.path]:
+        outcome.changes = [Change.of(fields, baseline, accepted)]
+    learned, waiting = _learn_new(traces, watched)
+    note.learned |= learned
+    if context.selection is None:
+        context.store.set_note(case.job.name, _NOTE + case.name, msgspec.to_builtins(note))
+    if outcome.findings:
+        outcome.status = "fail"
+    elif not is_fresh:
+        outcome.status, outcome.findings = "inconclusive", [_nothing_new(note, watched, learned)]
+    outcome.findings += waiting
+    return outcome
+
+
+def _at(finding: Finding, values: list[Any]) -> list[list[Any]]:
+    path = parse_path(finding.path or "$")
+    return [there for value in values if (there := [each for _, each in select(value, path)])]
+
+
+def _onset(
+    traces: ProductionTraces,
+    judge: SourceJudge,
+    finding: Finding,
+    streak: list[SourceRun],
+    watched: Watched,
+    known: tuple[RunStamp, RunStamp] | None,
+) -> tuple[RunStamp, RunStamp]:
+    first = streak[-1].stamp
+    for run in islice(judge.runs, judge.runs.index(streak[-1]) + 1, None):
+        if judge.shows(finding, run) is False:
+            return run.stamp, first
+    return known or traces.onset(
+        judge.source, watched.last_run, first, lambda run: judge.shows(finding, run)
+    )
+
+
+def _nothing_new(note: Note, watched: dict[str, Watched], learned: dict[str, Watched]) -> Finding:
+    if learned and not watched:
+        tools = plural(len({split_source(source)[0] for source in learned}), "tool")
+        return notice(
+            "nothing_observed", f"it learned {tools}, and will compare their next results"
+        )
+    if note.newest:
+        return notice("nothing_observed", f"no new run of {note.agent} called a watched tool")
+    chosen = f" that fits {', '.join(note.globs)}" if note.globs else ""
+    remedy = "Compare the agent's name with those in: dejarun traces list"
+    return notice("nothing_observed", f"no trace of {note.agent} calls a tool{chosen}", remedy)
+
+
+def record_observed(
+    case: ProbeCase, deployment: Deployment
+) -> tuple[Literal["recorded", "changed", "unchanged", "refused"], list[Finding], list[Finding]]:
+    """Learns from the traces so far. Gives what it did, the changes that it took in, and remarks.
+
+    Raises CaseAborted.
+    """
+    traces = ProductionTraces(deployment, _new_note(case))
+    try:
+        old = read_observed(case).tools
+    except NewerFormat:
+        raise
+    except CaseAborted:
+        old = {}
+    traces.catch_up(system_clock(), (), lambda: False)
+    learned, remarks = _learn_new(traces, {})
+    accepted = [
+        at_source(finding, source)
+        for tool in traces.note.newest
+        for source, runs in traces.newest(tool, JUDGED).items()
+        if source in old and source in learned
+        for finding, _ in SourceJudge(source, old[source], runs, case.ignore).findings()
+    ]
+    if not traces.note.newest:
+        remarks.append(_nothing_new(traces.note, {}, {}))
+    if old and not accepted and all(s in old and old[s].shape == learned[s].shape for s in learned):
+        return "unchanged", [], remarks
+    tools = dict(sorted((old | learned).items()))
+    write_baseline(case.file, as_text(ObservedBaseline(agent=traces.note.agent, tools=tools)))
+    return "changed" if old else "recorded", accepted, remarks

@@ -1,0 +1,204 @@
+"""What a tool's results were like, and whether its newest runs show a lasting change."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import accumulate
+from math import comb
+from typing import Any, Literal, NamedTuple
+
+from dejarun.canary.baseline.file import (
+    RunStamp,
+    Watched,
+)
+from dejarun.canary.baseline.shape import Shape, compare_shape, learn, read_shape, type_of
+from dejarun.canary.endpoints import recorded_endpoint, split_source
+from dejarun.canary.findings import MAX_DEPTH, breaking
+from dejarun.canary.response.signals import failures_in
+from dejarun.paths import JsonPath, parse_path, select
+from dejarun.redaction.redactor import holds_stand_in
+from dejarun.results import Finding
+from dejarun.text import shorten
+from dejarun.trace.events import Call, Trace, is_mcp_upkeep, response_text
+from dejarun.trace.view.plain import plain
+
+ENOUGH = 20  # results, to learn a shape from
+STREAK = 5  # runs in a row that must show a change
+_ERROR_TEXT = re.compile(r"\s*(?:\w*(?:error|exception)\b|an error occurred|traceback)", re.I)
+
+
+class _Result(NamedTuple):
+    """What one call gave."""
+
+    value: Any
+    failure: str | None
+
+
+class SourceRun(NamedTuple):
+    """What one run got from one source: a tool, or an endpoint inside a tool."""
+
+    stamp: RunStamp
+    results: list[_Result]
+
+
+def sources_in(trace: Trace) -> dict[str, SourceRun]:
+    header, found = trace.header, dict[str, SourceRun]()
+    tools: dict[int, Call] = {}  # for each call, the nearest tool that it is or lies in
+    for call in trace.calls:
+        is_tool = call.kind in ("tool", "mcp") and not is_mcp_upkeep(call.kind, call.name)
+        if (tool := call if is_tool else tools.get(call.parent)) is None:
+            continue
+        tools[call.n], endpoint = tool, recorded_endpoint(call)
+        is_unknown = header.imported and call.result is None and not (call.error or call.failure)
+        if call.source != "live" or is_unknown or not (is_tool or endpoint):
+            continue
+        if result := _result_of(call):
+            source = f"{tool.name}: {endpoint.method} {endpoint.path}" if endpoint else tool.name
+            stamp = RunStamp(header.id, header.started, header.release, trace.schema_of(tool))
+            found.setdefault(source, SourceRun(stamp, [])).results.append(result)
+    return found
+
+
+def _result_of(call: Call) -> _Result | None:
+    """None if it says nothing of the service, as when our own side gave up on it."""
+    if call.error:
+        is_ours = call.error.type in ("CancelledError", "Unfinished", "GeneratorExit")
+        return None if is_ours else _Result(None, call.error.summary)
+    if call.kind == "http":
+        status = (call.result or {}).get("status", 300)
+        if status >= 300:
+            return _Result(None, f"status {status}") if status >= 400 else None
+    value = _as_json(response_text(call) if call.kind == "http" else plain(call.result))
+    said = call.failure or next(iter(failures_in(value).values()), None)
+    if isinstance(value, str) and _ERROR_TEXT.match(value):
+        said = value
+    elif isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")):
+        said = "the MCP server reports an error"
+    return _Result(value, said)
+
+
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """JSON inside text counts as JSON."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict | list) and depth == MAX_DEPTH:
+        return "…"
+    if isinstance(value, dict):
+        return {key: _as_json(item, depth + 1) for key, item in value.items()}
+    return [_as_json(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+
+def learned_from(runs: list[SourceRun]) -> Watched | None:
+    """None while there are too few results."""
+    results = [result for run in runs for result in run.results]
+    values = [result.value for result in results if not result.failure]
+    filled = [value for value in values if value and isinstance(value, dict | list)]
+    if len(filled) < ENOUGH:
+        plain_values = sum(not isinstance(value, dict | list) for value in values)
+        if plain_values < max(ENOUGH, 10 * len(filled)):
+            return None
+        filled = []  # it answers in text or numbers, so it has no fields to watch
+    shape = always_there(learn(filled, holds_stand_in), [[value] for value in filled])
+    shape.types = set(map(type_of, values))
+    return Watched(
+        shape=shape.written(),
+        may_be_empty={} in values,
+        calls=len(results),
+        failed=len(results) - len(values),
+        last_run=runs[0].stamp,
+    )
+
+
+def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
+    """Keeps the paths that every result has. `results` holds each one's values at this path."""
+
+    def kept(part: Shape | None, step: JsonPath) -> Shape | None:
+        below = [[value for _, value in select(each, (..., *step))] for each in results]
+        return always_there(part, below) if part and not part.optional and all(below) else None
+
+    fields = {name: kept(part, (name,)) for name, part in shape.fields.items()}
+    return Shape(
+        shape.types,
+        fields={name: part for name, part in fields.items() if part},
+        each=None if shape.fields and "object" in shape.types else kept(shape.each, (...,)),
+    )
+
+
+class SourceJudge:
+    """Compares the newest runs of one source with what was learned of it."""
+
+    def __init__(
+        self, source: str, watched: Watched, runs: list[SourceRun], ignore: list[JsonPath]
+    ):
+        self.source, self._watched, self._ignore = source, watched, ignore
+        self._shape = read_shape(watched.shape)
+        self.runs = [run for run in runs if run.stamp.started > watched.last_run.started]
+        self._found: dict[str, dict[tuple[str, str | None], Finding]] = {}
+
+    def values(self, runs: Iterable[SourceRun]) -> list[Any]:
+        values = [each.value for run in runs for each in run.results if not each.failure]
+        return [value for value in values if value != {} or not self._watched.may_be_empty]
+
+    def _breaks(self, run: SourceRun) -> dict[tuple[str, str | None], Finding]:
+        if run.stamp.id not in self._found:
+            found = compare_shape(self._shape, self.values([run]), self._ignore)
+            breaks = {(x.code, x.path): x for x in found if x.severity == "breaking"}
+            self._found[run.stamp.id] = breaks
+        return self._found[run.stamp.id]
+
+    def shows(self, finding: Finding, run: SourceRun) -> bool | None:
+        """Whether a run shows the finding. None if it cannot tell, as from an empty list."""
+        if finding.path is None:
+            return bool(run.results[-1].failure)  # a retry that works is no failure
+        if any(path == finding.path for _, path in self._breaks(run)):
+            return True
+        there = select(self.values([run]), (..., *parse_path(finding.path)))
+        return False if any(there) else None
+
+    def findings(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
+        """Each change that lasts until now, with the runs since it began, newest first."""
+        seen = {key: x for run in self.runs[::-1] for key, x in self._breaks(run).items()}
+        for key, finding in seen.items():
+            verdicts = ((run, self.shows(finding, run)) for run in self.runs)
+            streak = []
+            for run, verdict in verdicts:
+                if verdict is False:
+                    break
+                streak += [run] if verdict else []
+            is_current = any(key in self._breaks(run) for run in streak[:STREAK])
+            if len(streak) >= STREAK and is_current:
+                yield finding, streak
+        yield from self._failures()
+
+    def _failures(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
+        failed = [bool(run.results[-1].failure) for run in self.runs]
+        if 2 * sum(failed[:STREAK]) < STREAK:
+            return
+        # They began where failures lead successes by the most.
+        leads = list(accumulate(1 if each else -1 for each in failed))
+        runs = leads.index(max(leads)) + 1
+        count, was = sum(failed[:runs]), self._watched
+        # The usual rate is only an estimate, so a tool that often fails needs stronger evidence.
+        limit = 1e-4 if 20 * was.failed <= was.calls else 1e-6
+        if runs >= STREAK and _chance(count, runs, was.failed, was.calls) < limit:
+            last = self.runs[failed.index(True)].results[-1].failure or ""
+            message = (
+                f"it failed in {count} of its last {runs} runs, "
+                f"against {was.failed} of {was.calls} calls before ({shorten(last, 200)})"
+            )
+            is_http = split_source(self.source)[1]
+            code: Literal["status_changed", "tool_raised"] = (
+                "status_changed" if is_http else "tool_raised"
+            )
+            yield breaking(code, message, "Check the service behind it."), self.runs[:runs]
+
+
+def _chance(failed: int, runs: int, failed_before: int, calls: int) -> float:
+    """Fisher's exact test: the chance of this many failures or more, had nothing changed."""
+    total, all_failed = runs + calls, failed + failed_before
+    ways = (
+        comb(all_failed, n) * comb(total - all_failed, runs - n) for n in range(failed, runs + 1)
+    )
+    return sum(ways) / comb(total, runs)

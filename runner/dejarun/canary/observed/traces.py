@@ -1,0 +1,171 @@
+"""The production runs that an observed case reads.
+
+The case's note lists each tool's newest runs. So a run of the job reads those and the traces that
+came since, newest first, and stops once every tool has enough.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
+from functools import cached_property
+from heapq import heappush, heappushpop
+
+import msgspec
+
+from dejarun.canary.baseline.file import (
+    RunStamp,
+    Watched,
+)
+from dejarun.canary.endpoints import split_source
+from dejarun.canary.findings import no_verdict
+from dejarun.canary.http.robots_policy import interrupted
+from dejarun.canary.observed.judging import SourceRun, sources_in
+from dejarun.config import Deployment
+from dejarun.errors import TraceError
+from dejarun.trace import storage
+from dejarun.trace.reader import parse_header
+
+_LEARNED_FROM = 200  # a tool's newest runs
+JUDGED = 50
+_LEAST_READ = 1000  # new traces, in which to meet a tool that is not known yet
+_MOST_READ = 250_000
+_LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began
+_TOOL_NAME = re.compile(rb'"kind": ?"(?:tool|mcp)", ?"name": ?("[^"\\]*(?:\\.[^"\\]*)*")')
+
+
+class Note(msgspec.Struct):
+    """What a case remembers between runs. It holds no value from a trace."""
+
+    agent: str
+    globs: list[str]
+    read_until: datetime | None = None
+    newest: dict[str, list[tuple[datetime, str]]] = {}  # by tool: starts and locations
+    learned: dict[str, Watched] = {}  # the sources that the baseline file lacks
+    onsets: dict[str, tuple[RunStamp, RunStamp]] = {}  # for each finding: a run before, one after
+
+
+class ProductionTraces:
+    """The agent's runs in production, each read only when it is needed."""
+
+    def __init__(self, deployment: Deployment, note: Note) -> None:
+        self._folder = storage.open(deployment.settings.traces.dir)
+        self.note = note
+        self._agent = note.agent.rpartition(":")[2]  # a suite names it as module:name
+        self._parsed: dict[str, dict[str, SourceRun]] = {}
+        self._started: dict[str, datetime] = {}
+        self.fresh: set[str] = set()  # the ids of the runs that no earlier run of the job saw
+        self._known = {location for runs in note.newest.values() for _, location in runs}
+
+    def catch_up(self, now: datetime, watched: Collection[str], stop: Callable[[], bool]) -> None:
+        """Adds the traces that came since to the note, newest first. Raises CaseAborted."""
+        note = self.note
+        heaps = {tool: sorted(runs) for tool, runs in note.newest.items()}
+        heaps |= {tool: [] for tool in watched if tool not in heaps}
+        try:
+            arrivals = self._folder.arrivals(
+                self._agent, note.read_until and note.read_until - _LATE
+            )
+        except TraceError as error:
+            raise no_verdict("error", "bad_case", str(error)) from None
+        for count, (arrived, location) in enumerate(arrivals):
+            if count % _LEAST_READ == 0 and count:
+                if stop():
+                    raise interrupted()
+                # A run began no later than it arrived.
+                if count >= _MOST_READ or all(
+                    sum(started > arrived for started, _ in heap) >= runs_needed(tool, watched)
+                    for tool, heap in heaps.items()
+                ):
+                    break
+            for tool in self._tools_in(location):
+                heap, entry = heaps.setdefault(tool, []), (self._started[location], location)
+                if location not in self._known or entry not in heap:
+                    (heappushpop if len(heap) == _LEARNED_FROM else heappush)(heap, entry)
+        note.newest = {tool: sorted(heap, reverse=True) for tool, heap in heaps.items() if heap}
+        note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
+
+    def _tools_in(self, location: str) -> set[str]:
+        """Found without parsing the trace, which would cost twenty times as much."""
+        try:
+            if self._folder.is_remote:
+                data = storage.text(location).encode()
+            else:
+                with open(location, "rb", buffering=0) as file:
+                    data = file.read()
+            if not data.startswith(b'{"'):  # saved by an editor
+                data = storage.text(location).lstrip().encode()
+            header = parse_header(data[: data.find(b"\n")], location)
+            self._started[location] = header.started
+            if header.agent not in (self._agent, self.note.agent) or header.origin:
+                return set()
+            return set(filter(self.is_chosen, map(json.loads, set(_TOOL_NAME.findall(data)))))
+        except (TraceError, OSError, ValueError):  # pruned meanwhile, or damaged
+            return set()
+
+    def is_chosen(self, tool: str) -> bool:
+        globs = self.note.globs
+        return not globs or any(glob == tool or fnmatchcase(tool, glob) for glob in globs)
+
+    def _read(self, location: str) -> dict[str, SourceRun]:
+        if location not in self._parsed:
+            self._parsed[location] = {}
+            with suppress(TraceError):
+                self._parsed[location] = sources_in(trace := storage.read(location))
+                self.fresh |= set() if location in self._known else {trace.header.id}
+        return self._parsed[location]
+
+    def newest(self, tool: str, most: int) -> dict[str, list[SourceRun]]:
+        """The newest runs that called a tool, newest first, for it and each endpoint in it."""
+        found: dict[str, list[SourceRun]] = defaultdict(list)
+        for _, location in self.note.newest.get(tool, [])[:most]:
+            for source, run in self._read(location).items():
+                if split_source(source)[0] == tool:
+                    found[source].append(run)
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def _timeline(self) -> list[tuple[datetime, str]]:
+        return sorted(
+            (self._started.get(at, time), at)
+            for time, at in self._folder.arrivals(self._agent, None)
+        )
+
+    def onset(
+        self, source: str, good: RunStamp, bad: RunStamp, shows: Callable[[SourceRun], bool | None]
+    ) -> tuple[RunStamp, RunStamp]:
+        """The last run without a change and the first with it, found by bisection."""
+        tool = split_source(source)[0]
+        between = [at for time, at in self._timeline if good.started < time <= _end_of(bad)]
+        low, high = 0, len(between)
+        while low < high:
+            middle = (low + high) // 2
+            for index in range(middle, high):
+                at = between[index]
+                run = self._read(at).get(source) if tool in self._tools_in(at) else None
+                if run and (verdict := shows(run)) is not None:
+                    if verdict:
+                        bad, high = min(bad, run.stamp, key=_start), middle
+                    else:
+                        good, low = max(good, run.stamp, key=_start), index + 1
+                    break
+            else:
+                high = middle
+        return good, bad
+
+
+def runs_needed(tool: str, watched: Collection[str]) -> int:
+    """How many of a tool's newest runs are read."""
+    return JUDGED if tool in watched else _LEARNED_FROM
+
+
+def _start(stamp: RunStamp) -> datetime:
+    return stamp.started
+
+
+def _end_of(stamp: RunStamp) -> datetime:
+    """A file's name gives its time to the second, rounded up."""
+    return stamp.started + timedelta(seconds=1)
