@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 from dejarun.providers.format import Format
 from dejarun.providers.formats import FORMATS
-from dejarun.providers.wire import Object, string
+from dejarun.providers.wire import Object, obj, objects, string
 
 Effect = Literal["model", "read"]
 
@@ -35,11 +35,24 @@ def endpoint_effect(
         return "model"
     if not isinstance(body, dict) or any(field in body for field in _ADDRESSED):
         return None
+    if _is_embedding(bare, body):
+        return "read"
     for _, endpoint in _ENDPOINTS:
         if bare.endswith(endpoint.endings):
             named = string(body.get("model")) or model_in_path(path) or endpoint.unnamed(body)
             return endpoint.effect if named and endpoint.fits(body) else None
     return None
+
+
+def _is_embedding(path: str, body: Object) -> bool:
+    """Bedrock and Vertex AI have one path for every kind of model, so there the name decides."""
+    if path.endswith(("/v1/embed", "/v2/embed")):
+        return any(field in body for field in ("texts", "images", "inputs")) and (
+            "model" in body or "input_type" in body
+        )
+    if path.endswith(("/invoke", ":predict")) and (model := model_in_path(path)):
+        return "embed" in model.lower() or {"texts", "input_type"} <= body.keys()
+    return False
 
 
 def model_in_path(path: str) -> str | None:
@@ -55,6 +68,18 @@ def with_model(url: str, body: Object, model: str) -> tuple[str, Object]:
     start, end = found.span(found.lastindex or 0)
     url = f"{path[:start]}{quote(model, safe='@')}{path[end:]}{mark}{query}"
     return url, body | {"model": model} if "model" in body else body
+
+
+def function_names(body: Object) -> list[str]:
+    """The tools in a model request that the agent would run. A provider's own has no schema."""
+    tools = [*objects(body.get("tools")), *objects(obj(body.get("toolConfig")).get("tools"))]
+    found = [*objects(body.get("functions"))]
+    for tool in tools:
+        inner = tool.get("function") or tool.get("toolSpec") or tool.get("custom")
+        found += objects(tool.get("functionDeclarations") or tool.get("function_declarations"))
+        if inner or "input_schema" in tool or tool.get("type") in ("function", "custom"):
+            found.append(obj(inner) or tool)
+    return [name for each in found if (name := string(each.get("name")))]
 
 
 def format_at(path: str) -> Format | None:
