@@ -2,6 +2,7 @@
 
 from dejarun.boundary.api.agent import agent
 from dejarun.boundary.api.blocks import current_run, fail, mark, record, tag
+from dejarun.boundary.api.memory import memory
 from dejarun.boundary.api.replay import replay
 from dejarun.boundary.api.sources import now, rng, uuid4
 from dejarun.boundary.api.tool import tool
@@ -27,6 +28,7 @@ __all__ = [
     "current_run",
     "fail",
     "mark",
+    "memory",
     "now",
     "record",
     "replay",

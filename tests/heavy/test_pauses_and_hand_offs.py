@@ -14,11 +14,16 @@ from google.genai import types
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
+from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command
+from pydantic_core import SchemaValidator, core_schema
 
 import dejarun
+from dejarun.boundary.core import declarations
 from dejarun.trace.reader import read_trace
 from tests.frameworks.models import conversation
 from tests.support.http import serve
@@ -44,6 +49,7 @@ def refund(order_id: str) -> str:
 @pytest.fixture
 def script(monkeypatch):
     RAN.clear()
+    monkeypatch.setattr(declarations, "tools", {})
     with serve(conversation(script := {})) as model:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", model.url)
@@ -210,3 +216,72 @@ def test_adk_resume_after_a_confirmation(script, path):
 
     said = replays_without_bodies(path, answer, reply, tools=["refund"])
     assert said.endswith(json.dumps({"result": "refunded"}))
+
+
+@pytest.mark.parametrize("base", ["WrapperToolset", "CombinedToolset", "FunctionToolset"])
+def test_pydantic_ai_records_a_toolsets_own_tool_whatever_its_base(script, path, base):
+    class Desk(getattr(pydantic_ai.toolsets, base)):
+        async def get_tools(self, ctx):
+            anything = SchemaValidator(core_schema.any_schema())
+            own = pydantic_ai.ToolsetTool(
+                toolset=self,
+                tool_def=pydantic_ai.ToolDefinition(name="refund"),
+                max_retries=0,
+                args_validator=anything,
+            )
+            return await super().get_tools(ctx) | {"refund": own}
+
+        async def call_tool(self, name, tool_args, ctx, tool):
+            if name == "refund":
+                return refund(**tool_args)
+            return await super().call_tool(name, tool_args, ctx, tool)
+
+    script["Help"], inner = [ORDERS, REFUND], pydantic_ai.FunctionToolset([get_orders])
+    given = {"WrapperToolset": inner, "CombinedToolset": [inner], "FunctionToolset": [get_orders]}
+    desk = pydantic_ai.Agent("openai-chat:m", toolsets=[Desk(given[base])])
+    answer = dejarun.agent(tools=EFFECTS)(lambda text: desk.run_sync(text).output)
+    replays_without_bodies(path, answer, "Help", tools=["get_orders", "refund"])
+
+
+def test_langchain_records_a_tool_that_works_in_invoke(script, path):
+    class Refund(BaseTool):
+        name: str = "refund"
+        description: str = "Refund an order."
+
+        def _run(self, order_id: str):
+            raise NotImplementedError
+
+        def invoke(self, input, config=None, **kwargs):
+            return ToolMessage(refund(**input["args"]), tool_call_id=input["id"])
+
+    script["Help"], graph = [REFUND], create_agent("openai:m", [Refund()])
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(text):
+        return graph.invoke({"messages": [("user", text)]})["messages"][-1].text
+
+    replays_without_bodies(path, answer, "Help", tools=["refund"])
+
+
+def test_langchain_tools_in_the_agents_own_loop_are_held(script, path, caplog):
+    script["Help"], tool = [ORDERS], StructuredTool.from_function(get_orders)
+    model = ChatOpenAI(model="m").bind_tools([tool])
+    answer = dejarun.agent(tools=EFFECTS)(
+        lambda text: tool.invoke(model.invoke(text).tool_calls[0]).content
+    )
+    replays_without_bodies(path, answer, "Help", tools=["get_orders"])
+    assert "no hook" not in caplog.text
+
+
+def test_openai_agents_keep_a_declared_effect_and_a_subclasss_tools(script, path):
+    class Desk(agents.Agent):
+        async def get_all_tools(self, *args, **kwargs):
+            return [*await super().get_all_tools(*args, **kwargs), added]
+
+    script["Help"], added = [ORDERS, REFUND], agents.function_tool(refund)
+    declared = agents.function_tool(dejarun.tool(effect="read")(get_orders))
+    model = agents.OpenAIResponsesModel("m", openai.AsyncOpenAI())
+    desk = Desk("desk", model=model, tools=[declared])
+    answer = dejarun.agent(tools={})(lambda text: agents.Runner.run_sync(desk, text).final_output)
+    replays_without_bodies(path, answer, "Help", tools=["get_orders", "refund"])
+    assert [c.effect for c in read_trace(path).calls if c.kind == "tool"] == ["read", "write"]

@@ -8,7 +8,7 @@ from tests.support.runs import python
 
 
 def test_the_exported_names():
-    functions = "agent tool record replay now uuid4 rng current_run tag fail mark configure"
+    functions = "agent tool record replay now uuid4 rng current_run tag fail mark memory configure"
     errors = "DejarunError Divergence StaleTrace TraceError ConfigError RecordedError"
     assert sorted(dejarun.__all__) == sorted(f"{functions} {errors}".split())
 

@@ -15,8 +15,8 @@ from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.run import enclosing_scope
 from dejarun.boundary.core.settings import as_tuple, recording_is_on
 from dejarun.boundary.core.signature import UNNAMED
-from dejarun.boundary.hooks.frameworks.memory import sessions
-from dejarun.boundary.hooks.frameworks.tools import adoption
+from dejarun.boundary.hooks.frameworks import openai_agents
+from dejarun.boundary.hooks.frameworks.tools import adopt_tools
 from dejarun.boundary.modes.production import ProductionMode
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError
@@ -107,9 +107,9 @@ def _share(declared: Agent, scope: Scope) -> None:
     """What an agent declares for its whole run."""
     if declared not in _called:
         _called.add(declared)
-        sessions.hook_lookalikes()
+        openai_agents.hook_lookalikes()
     if declared.tool_effects:
-        adoption.adopt_tools(scope.run, declared.tool_effects)
+        adopt_tools(scope.run, declared.tool_effects)
     if declared.ignore_request:
         paths = (*scope.run.ignore_request, *declared.ignore_request)
         scope.run.ignore_request = tuple(dict.fromkeys(paths))

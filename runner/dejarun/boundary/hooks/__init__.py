@@ -10,8 +10,6 @@ from threading import RLock, local
 from types import ModuleType
 from typing import Any
 
-from dejarun.boundary.hooks import frameworks
-
 # Each library's module, and the hook here that patches it once it has been imported.
 _HOOKS = {
     "threading": "threads:patch_threading",
@@ -36,11 +34,24 @@ _HOOKS = {
     "mcp.client.stdio": "mcp.transports:patch_stdio",
     "mcp.client.streamable_http": "mcp.transports:patch_http",
     "mcp.client.sse": "mcp.transports:patch_sse",
-    "botocore.auth": "http.signing_clock:patch_botocore",
-    "google.auth._helpers": "http.signing_clock:patch_google",
-    "openai._base_client": "http.sdk_retries:patch",
-    "anthropic._base_client": "http.sdk_retries:patch",
-    **frameworks.HOOKS,
+    "botocore.auth": "http.sdks:patch_botocore",
+    "google.auth._helpers": "http.sdks:patch_google",
+    "openai._base_client": "http.sdks:patch_retries",
+    "anthropic._base_client": "http.sdks:patch_retries",
+    "langchain_core.tools.base": "frameworks.langchain:patch",
+    "langgraph.pregel.main": "frameworks.langchain:patch_graph",
+    "langgraph.checkpoint.base": "frameworks.langgraph:patch_checkpointers",
+    "langgraph.store.base": "frameworks.langgraph:patch_stores",
+    "langgraph.cache.base": "frameworks.langgraph:patch_caches",
+    "pydantic_ai.toolsets.function": "frameworks.pydantic_ai:patch",
+    "agents.agent": "frameworks.openai_agents:patch",
+    "agents.computer": "frameworks.openai_agents:patch_computer",
+    "agents.memory.session": "frameworks.openai_agents:patch_sessions",
+    "agents.memory.sqlite_session": "frameworks.openai_agents:patch_sqlite",
+    "agents.run": "frameworks.openai_agents:patch_runner",
+    "google.adk.tools.base_tool": "frameworks.adk:patch",
+    "google.adk.sessions.base_session_service": "frameworks.adk:patch_sessions",
+    "google.adk.memory.base_memory_service": "frameworks.adk:patch_memories",
 }
 _lock = RLock()
 _patched: set[str] = set()

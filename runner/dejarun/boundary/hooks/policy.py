@@ -1,23 +1,33 @@
-"""What a hook needs of its library, and what happens to runs if that is missing.
+"""How a hook is put into a library, and what happens to a run when the hook does not fit.
 
-Importing and running the agent still work. A recording is marked incomplete, with one warning,
-and a replay, eval or dry run refuses, since it could not keep that library from the world.
+The agent still works. A recording is marked incomplete, with one warning, and a replay, eval or
+dry run refuses, since it could not keep that library from the world.
 """
 
+import inspect
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from operator import attrgetter
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
-from dejarun.boundary.core.call import OpenCall, StopRun
+from dejarun.boundary.core.call import OpenCall, Scope, StopRun
 from dejarun.boundary.core.run import Run, current_scope, unhooked
+from dejarun.boundary.hooks import versions
 from dejarun.errors import DejarunError
 
 Patch = Callable[[Any], None]
+Method = Callable[..., Any]
+# Takes the scope, the original and its arguments. Gives what to call in its place, or None.
+Prepare = Callable[..., Callable[[], Any] | None]
+# What using a name or a signature raises once a library has changed it.
+MISFITS = (AttributeError, TypeError, ImportError)
+
+_wrappers: WeakSet[Method] = WeakSet()
 
 
 def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], Patch]:
@@ -34,10 +44,11 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
             unhooked.pop(module.__name__, None)
             try:
                 for name in names:
-                    _require(module, name)
+                    attrgetter(name)(module)
                 patch(module)
+                versions.check(module.__name__)
             except Exception as error:
-                why = f"dejarun's hook does not fit {_release(module.__name__)} ({error})"
+                why = _why(module.__name__, error)
                 if not (used_through and all(_watch(method, why) for method in used_through)):
                     unhooked[module.__name__] = why
                     if scope := current_scope():
@@ -49,11 +60,43 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
     return decorate
 
 
-def _require(module: Any, name: str) -> None:
+def intercepted(original: Method, prepare: Prepare, module: str = "") -> Method:
+    """The original, except that inside a run `prepare` may give something to call in its place.
+
+    `prepare` never calls the original itself, so after a fault in it the original runs once.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        instead = None
+        if scope := current_scope():
+            with contained(scope, module or original.__module__):
+                instead = prepare(scope, original, *args, **kwargs)
+        return instead() if instead else original(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
+
+
+def intercept(owner: Any, name: str, prepare: Prepare) -> None:
+    setattr(owner, name, intercepted(getattr(owner, name), prepare))
+
+
+@contextmanager
+def contained(scope: Scope | None, module: str) -> Iterator[None]:
+    """Surrounds a hook's own steps, whose faults must not reach the agent as theirs."""
     try:
-        attrgetter(name)(module)
-    except AttributeError:
-        raise LookupError(f"{module.__name__} has no {name}") from None
+        yield
+    except DejarunError:
+        raise
+    except Exception as error:
+        report_misfit(scope, module, error)
+
+
+def report_misfit(scope: Scope | None, module: str, error: Exception) -> None:
+    if scope and not _is_inside_a_tool(scope.parent):
+        _report(scope.run, _why(module, error))
 
 
 def refuse_if_unhooked(run: Run) -> None:
@@ -62,12 +105,10 @@ def refuse_if_unhooked(run: Run) -> None:
             _report(run, why)
 
 
-def replace_everywhere(original: object, replacement: object) -> None:
-    """For a function, which other modules may have imported by name already."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
-            names.update({name: replacement for name, v in list(names.items()) if v is original})
+def _why(module: str, error: Exception) -> str:
+    # The message of another error may hold the agent's data.
+    cause = error if isinstance(error, MISFITS) else type(error).__name__
+    return f"dejarun's hook does not fit {versions.release(module)} ({cause})"
 
 
 def _report(run: Run, why: str) -> None:
@@ -98,20 +139,51 @@ def _watch(method: str, why: str) -> bool:
 
 
 def _is_inside_a_tool(call: OpenCall | None) -> bool:
-    """One whose body will not run in a replay."""
+    """Whether the code runs in a tool whose body a replay does not run."""
     tool = call and call.tool
     return bool(call and ((tool and not tool.replay_at_http) or _is_inside_a_tool(call.parent)))
 
 
-def _release(module: str) -> str:
-    from importlib.metadata import packages_distributions, version
+def replace_everywhere(original: object, replacement: object) -> None:
+    """Replaces a function that other modules may have imported by name already."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            names.update({name: replacement for name, v in list(names.items()) if v is original})
 
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return f"{module} of Python {sys.version.split()[0]}"
-    parts = module.split(".")  # a namespace package, such as google, has no version of its own
-    for name in (".".join(parts[:size]) for size in range(1, len(parts) + 1)):
-        if number := getattr(sys.modules.get(name), "__version__", None):
-            return f"{name} {number}"
-    found = packages_distributions().get(package)
-    return f"{found[0]} {version(found[0])}" if found else f"{package} of an unknown version"
+
+def descendants(base: type) -> Iterator[type]:
+    found, waiting = {id(base)}, [base]
+    for kind in waiting:
+        yield kind
+        below: list[type] = type.__subclasses__(kind)
+        new = [each for each in below if id(each) not in found]
+        found.update(map(id, new))
+        waiting += new
+
+
+def for_each_subclass(base: Any, patch: Callable[[Any], None]) -> None:
+    """Patches the base, the subclasses that it has, and those that are defined later."""
+    own = vars(base).get("__init_subclass__")
+
+    def init_subclass(kind: type, /, **options: Any) -> None:
+        (own.__get__(None, kind) if own else super(base, kind).__init_subclass__)(**options)
+        patch(kind)
+
+    base.__init_subclass__ = classmethod(init_subclass)
+    for kind in descendants(base):
+        patch(kind)
+
+
+def wrap_methods(kind: type, names: Iterable[str], wrap: Callable[[str, Method], Method]) -> None:
+    """Wraps the methods that the class has or inherits, unless they are wrapped already."""
+    for name in names:
+        method = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
+        if not callable(method) or isinstance(method, staticmethod) or method in _wrappers:
+            continue
+        wrapper = wrap(name, method)
+        _wrappers.add(wrapper)
+        # A class may keep a second name for a method, to tell whether it has been overridden.
+        aliases = [alias for alias, value in vars(kind).items() if value is method]
+        for alias in {name, *(alias for alias in aliases if alias.startswith("_"))}:
+            setattr(kind, alias, wrapper)

@@ -13,7 +13,7 @@ import msgspec
 from dejarun.boundary.activate import activate, seal_process
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.harness import invoke
-from dejarun.boundary.hooks.frameworks.tools.lookup import find_tool
+from dejarun.boundary.hooks.frameworks.lookup import find_tool
 from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict, too_large
 from dejarun.canary.http.client import own_trouble, timed_out
 from dejarun.canary.http.fetch import Fetcher, Visit

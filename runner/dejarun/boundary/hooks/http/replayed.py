@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterator
-from email.utils import mktime_tz, parsedate_tz
 
 from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.hooks.http import stored
@@ -81,6 +80,8 @@ def _unexpired(cookie: str, sent: float) -> str:
 
 
 def _timestamp(date: str) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz  # it imports socket, whose hook imports this
+
     parsed = parsedate_tz(date)
     try:
         return parsed and mktime_tz(parsed)

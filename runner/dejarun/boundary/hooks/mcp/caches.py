@@ -1,32 +1,30 @@
 """Hooks past MCP caches: an answer that another run left there would be missing from a trace."""
 
-from functools import wraps
+from functools import partial
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.mcp import REQUESTS
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 
 @needs("Client._cached_fetch", used_through=REQUESTS)
 def patch_client(module: Any) -> None:
-    fetch = module.Client._cached_fetch
+    def afresh(scope: Scope, fetch: Method, /, *args: Any, **options: Any) -> Any:
+        is_cached = options.get("cache_mode") == "use"
+        return partial(fetch, *args, **options | {"cache_mode": "refresh"}) if is_cached else None
 
-    @wraps(fetch)
-    async def fetch_afresh(client: Any, *args: Any, **options: Any) -> Any:
-        if current_scope() and options.get("cache_mode") == "use":
-            options["cache_mode"] = "refresh"
-        return await fetch(client, *args, **options)
-
-    module.Client._cached_fetch = fetch_afresh
+    intercept(module.Client, "_cached_fetch", afresh)
 
 
-@needs("MCPToolset", used_through=REQUESTS)
+@needs(used_through=REQUESTS)
 def patch_pydantic_ai(module: Any) -> None:
-    for name in ("_cached_tools", "_cached_resources", "_cached_prompts"):
-        setattr(module.MCPToolset, name, _EmptyInEachRun(name))
+    kinds = [kind for name in ("MCPToolset", "MCPServer") if (kind := vars(module).get(name))]
+    for kind, name in product(kinds, ("_cached_tools", "_cached_resources", "_cached_prompts")):
+        setattr(kind, name, _EmptyInEachRun(name))
 
 
 class _EmptyInEachRun:

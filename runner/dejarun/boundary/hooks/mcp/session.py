@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from functools import partial, wraps
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,82 +16,143 @@ import anyio
 
 from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.run import Run, current_scope
+from dejarun.boundary.hooks.frameworks.tools import mcp_tools
 from dejarun.boundary.hooks.mcp import REQUESTS, calls
 from dejarun.boundary.hooks.mcp.transports import OnDemand, carrying, server_of
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import Method, contained, intercept, needs
 from dejarun.boundary.tape import serve
+from dejarun.errors import DejarunError
+from dejarun.providers.wire import obj, objects, string
 
 Params = Mapping[str, Any] | None
 Send = Callable[[], Awaitable[Any]]
 
 _HANDSHAKES = ("initialize", "server/discover")
+_INITIALIZED = "notifications/initialized"
 _METHOD_NOT_FOUND = -32601
-_SEAMS = ("_run_middleware", "_notify_raw", "adopt", "validate_tool_result")
 # Where the answer to this task's latest request came from.
 _SOURCE: ContextVar[str] = ContextVar("dejarun_mcp_source", default="live")
 
 
-@needs(*(f"ClientSession.{name}" for name in _SEAMS), used_through=REQUESTS)
+@needs("ClientSession.send_request", used_through=REQUESTS)
 def patch(module: Any) -> None:
     kind = module.ClientSession
-    run_middleware, notify, adopt, validate = (getattr(kind, name) for name in _SEAMS)
+    link = _Link if hasattr(kind, "adopt") else _FirstVersionLink
+    intercept(kind, link.VALIDATE, _validate_unrecorded)
+    for name in ("__aenter__", "send_request", "send_notification", "request"):
+        if hasattr(kind, name):
+            setattr(kind, name, _linking(link, name, getattr(kind, name)))
 
-    async def request(session: Any, method: str, params: Params, options: Any, write: Any) -> Any:
-        link = _Link.of(session)
-        return await run_middleware(session, method, params, options, partial(link.ask, write))
 
-    async def notify_if_connected(session: Any, data: dict[str, Any]) -> None:
-        scope = current_scope()
-        if not _Link.of(session).is_greeted or (
-            scope and not scope.run.may.go_live and data["method"] != "notifications/initialized"
-        ):
-            return
-        with carrying():
-            await notify(session, data)
+def _linking(link: type["_Link"], name: str, method: Method) -> Method:
+    """Links a session at its first use, also outside a run, since a run needs its handshake."""
 
-    @wraps(adopt)
-    def adopt_and_record(session: Any, result: Any) -> None:
-        adopt(session, result)
-        _Link.of(session).adopted()
+    @wraps(method)
+    async def linked(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "_dejarun_link" not in vars(session):
+            with contained(current_scope(), "mcp"):
+                session._dejarun_link = link(session)
+        found = vars(session).get("_dejarun_link")
+        if isinstance(found, _FirstVersionLink) and name.startswith("send_"):
+            return await getattr(found, name)(partial(method, session), *args, **kwargs)
+        return await method(session, *args, **kwargs)
 
-    @wraps(validate)
-    async def validate_unrecorded(session: Any, name: str, result: Any) -> None:
-        # It lists the tools if no earlier run has, and a trace must not depend on that.
-        source, is_listed = _SOURCE.get(), name in session._tool_output_schemas
+    return linked
+
+
+def _validate_unrecorded(
+    scope: Scope, validate: Method, session: Any, name: str, result: Any
+) -> Any:
+    """The client lists the tools if no earlier run has, and a trace must not depend on that."""
+    source, is_listed = _SOURCE.get(), name in session._tool_output_schemas
+
+    async def validate_if_possible() -> None:
         if source == "live" and not is_listed:
             with carrying():
                 await validate(session, name, result)
         elif is_listed and source != "stub":
             await validate(session, name, result)
 
-    hooks = (request, notify_if_connected, adopt_and_record, validate_unrecorded)
-    for name, hook in zip(_SEAMS, hooks, strict=True):
-        setattr(kind, name, hook)
+    return validate_if_possible
 
 
 class _Link:
-    """What is known of one session's server."""
+    """What is known of one session's server. Making one reads every name that it will use."""
+
+    VALIDATE = "validate_tool_result"
 
     def __init__(self, session: Any) -> None:
         self._session = session
-        self._stream = getattr(session._dispatcher, "_write_stream", None)
         self.is_greeted = True  # false while the server has not had the session's handshake
         self._is_made_up = False
+        self._handshake_held: dict[str, Any] = {}
         self._initialize: Send | None = None
         self._connecting: OpenCall | None = None
         self._recorded: dict[str, Any] | Exception | None = None
         self._greeting = anyio.Lock()
         self._introduced: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
+        self._attach(session)
 
-    @staticmethod
-    def of(session: Any) -> "_Link":
-        if "_dejarun_link" not in vars(session):
-            session._dejarun_link = _Link(session)
-        link: _Link = session._dejarun_link
-        return link
+    def _attach(self, session: Any) -> None:
+        dispatcher, self._routes = session._dispatcher, session._listen_routes
+        self._stream = getattr(dispatcher, "_write_stream", None)
+        self._refusal = import_module("mcp.shared.exceptions").MCPError
+        write, self._notify, adopt = dispatcher.send_raw_request, dispatcher.notify, session.adopt
 
-    async def ask(self, write: Any, method: str, params: Params, options: Any) -> Any:
-        scope, send = current_scope(), partial(write, method, params, options)
+        async def request(method: str, params: Params = None, *args: Any, **kwargs: Any) -> Any:
+            options = args[0] if args else kwargs.get("opts")
+            send = partial(write, method, params, *args, **kwargs)
+            return await self.ask(method, params, send, (options or {}).get("request_id"))
+
+        async def notify(method: str, *args: Any, **kwargs: Any) -> None:
+            await self.tell(method, partial(self._notify, method, *args, **kwargs))
+
+        def adopt_and_note(result: Any) -> None:
+            adopt(result)
+            self._read_handshake()
+
+        self._read_handshake()
+        dispatcher.send_raw_request, dispatcher.notify = request, notify
+        session.adopt = adopt_and_note
+
+    def _read_handshake(self) -> None:
+        results = self._session.initialize_result, self._session.discover_result
+        held = zip(_HANDSHAKES, results, strict=True)
+        info = self._session.server_info
+        self._shook_hands({method: _dumped(it) for method, it in held if it}, info and info.name)
+
+    def _shook_hands(self, handshake: dict[str, Any], name: str | None) -> None:
+        self._handshake_held, self._name = handshake, name
+        if self._connecting:
+            self._connecting.returned(handshake)
+            self._connecting = None
+
+    def _adopt(self, handshake: dict[str, Any]) -> None:
+        types = import_module("mcp.types")
+        for method, answer in handshake.items():
+            kind = types.InitializeResult if method == "initialize" else types.DiscoverResult
+            self._session.adopt(kind.model_validate(answer))
+
+    async def _say_initialized(self, version: str) -> None:
+        options = {"headers": {"mcp-protocol-version": version}}
+        await self._notify(_INITIALIZED, None, options)
+
+    async def tell(self, method: str, send: Send) -> None:
+        scope = current_scope()
+        if self.is_greeted and not (scope and not scope.run.may.go_live and method != _INITIALIZED):
+            with carrying():
+                await send()
+
+    async def ask(self, method: str, params: Params, send: Send, id: Any = None) -> Any:
+        answer = await self._answer(method, params, send, id)
+        if method == "tools/list":
+            mcp_tools.update(
+                string(tool.get("name")) or "?" for tool in objects(obj(answer).get("tools"))
+            )
+        return answer
+
+    async def _answer(self, method: str, params: Params, send: Send, id: Any) -> Any:
+        scope = current_scope()
         if scope and method in _HANDSHAKES:
             is_unopened = isinstance(self._stream, OnDemand) and not self._stream.was_needed
             if is_unopened and not (scope.run.tape or scope.run.may.use_stores):
@@ -102,13 +164,10 @@ class _Link:
             _SOURCE.set("live")
             return await self._send(None, send)
         await self._introduce(scope)
-        info = self._session.server_info
-        call = scope.run.begin_call(
-            calls.asking(info.name if info else "mcp", method, params), scope
-        )
+        call = scope.run.begin_call(calls.asking(self._name or "mcp", method, params), scope)
         _SOURCE.set(call.answer.source if call.answer else "live")
         if method == "subscriptions/listen":
-            await _listen(call, self._session._listen_routes.get(options.get("request_id")), params)
+            await _listen(call, self._routes.get(id), params)
         if call.is_live:
             return await _reported(call, partial(self._send, call.scope, send))
         if call.answer and (stub := call.answer.stub):
@@ -129,17 +188,16 @@ class _Link:
             if self._initialize:
                 answer = await self._initialize()
                 if self._is_made_up:
+                    self._is_made_up = False
                     self._adopt({"initialize": answer})
-                headers = {"mcp-protocol-version": answer["protocolVersion"]}
-                notify = self._session._dispatcher.notify
-                await notify("notifications/initialized", None, {"headers": headers})
+                await self._say_initialized(answer["protocolVersion"])
             self.is_greeted = True
 
     def _begin_connect(self, scope: Scope) -> OpenCall:
         return scope.run.begin_call(calls.connecting(server_of(self._stream)), scope)
 
     def _is_new_to(self, scope: Scope) -> bool:
-        """To the enclosing tool as well, since its body will not run in a replay."""
+        """Whether the run, or the enclosing tool, uses the session for the first time."""
         places, place = self._introduced.setdefault(scope.run, set()), scope.parent
         number = place.n if place else 0
         is_new = number not in places
@@ -147,7 +205,7 @@ class _Link:
         return is_new
 
     async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:
-        """One call over both kinds of handshake, since a client tries one and then the other."""
+        """Both kinds of handshake make one call, since a client tries one and then the other."""
         if self._is_new_to(scope):
             self._recorded = {}  # if the call is refused, a second try is not sent either
             call = self._connecting = self._begin_connect(scope)
@@ -164,7 +222,7 @@ class _Link:
                 return await send()
         except BaseException as error:
             # One with a cause is a network error, after which the client gives up.
-            is_refusal = isinstance(error, _mcp().MCPError) and not error.__cause__
+            is_refusal = isinstance(error, self._refusal) and not error.__cause__
             will_try_again = method == "server/discover" and is_refusal
             if self._connecting and not will_try_again:
                 self._connecting.raised(error)
@@ -172,12 +230,12 @@ class _Link:
 
     def _served(self, method: str, send: Send, handshake: dict[str, Any]) -> Any:
         if method not in handshake:
-            raise _mcp().MCPError(_METHOD_NOT_FOUND, f"the trace holds no answer to {method}")
+            raise self._refusal(_METHOD_NOT_FOUND, f"the trace holds no answer to {method}")
         self.is_greeted, self._initialize = False, send if method == "initialize" else None
         return handshake[method]
 
     def _made_up_handshake(self, method: str, params: Params, send: Send) -> Any:
-        """For a session that a suite's setup opens: the trace will say what its server is."""
+        """Answers a session that a setup opens. The trace will say what its server is."""
         self._is_made_up = True
         answer: dict[str, Any] = {
             "protocolVersion": (params or {}).get("protocolVersion"),
@@ -185,11 +243,6 @@ class _Link:
             "serverInfo": {"name": "mcp", "version": ""},
         }
         return self._served(method, send, {"initialize": answer})
-
-    def adopted(self) -> None:
-        if self._connecting:
-            self._connecting.returned(self._handshake_held())
-            self._connecting = None
 
     async def _introduce(self, scope: Scope) -> None:
         if not self._is_new_to(scope):
@@ -200,30 +253,53 @@ class _Link:
             return
         recorded = await serve.result_async(call)
         if self._is_made_up:
+            self._is_made_up = False
             self._adopt(recorded)
             self._initialize = self._initialize if "initialize" in recorded else None
 
     async def _described(self) -> dict[str, Any]:
-        return self._handshake_held()
+        return self._handshake_held
 
-    def _handshake_held(self) -> dict[str, Any]:
-        results = self._session.initialize_result, self._session.discover_result
-        return {
-            method: result.model_dump(by_alias=True, mode="json", exclude_none=True)
-            for method, result in zip(_HANDSHAKES, results, strict=True)
-            if result is not None
-        }
+
+class _FirstVersionLink(_Link):
+    """A session of mcp 1.x, which has no dispatcher and does not keep its handshake."""
+
+    VALIDATE = "_validate_tool_result"
+
+    def _attach(self, session: Any) -> None:
+        self._stream, self._routes, self._name = session._write_stream, {}, None
+        types, self._refusal = import_module("mcp.types"), DejarunError
+        self._initialized = types.ClientNotification(types.InitializedNotification())
+
+    async def send_request(
+        self, send: Method, request: Any, result_type: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        data, as_it_is = _dumped(request), SimpleNamespace(model_validate=lambda raw: raw)
+        live = partial(send, request, as_it_is, *args, **kwargs)
+        answer = await self.ask(data["method"], data.get("params"), live)
+        if data["method"] == "initialize":
+            self._adopt({"initialize": answer})
+        return result_type.model_validate(answer)
+
+    async def send_notification(
+        self, send: Method, notification: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._notify = send
+        await self.tell(
+            _dumped(notification)["method"], partial(send, notification, *args, **kwargs)
+        )
 
     def _adopt(self, handshake: dict[str, Any]) -> None:
-        types = import_module("mcp.types")
-        self._is_made_up = False
-        for method, answer in handshake.items():
-            kind = types.InitializeResult if method == "initialize" else types.DiscoverResult
-            self._session.adopt(kind.model_validate(answer))
+        self._shook_hands(
+            handshake, handshake.get("initialize", {}).get("serverInfo", {}).get("name")
+        )
+
+    async def _say_initialized(self, version: str) -> None:
+        await self._notify(self._initialized)
 
 
-def _mcp() -> Any:
-    return import_module("mcp.shared.exceptions")
+def _dumped(message: Any) -> Any:
+    return message.model_dump(by_alias=True, mode="json", exclude_none=True)
 
 
 async def _listen(call: OpenCall, route: Any, params: Params) -> None:

@@ -1,28 +1,32 @@
 """The hooks into MCP transports. In a replay none is opened, until a call is allowed to go live."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import anyio
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import SCOPE, current_scope
+from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.run import SCOPE, Run, current_scope
 from dejarun.boundary.hooks.http.driver import IS_CARRIER
-from dejarun.boundary.hooks.mcp import REQUESTS
-from dejarun.boundary.hooks.mcp.outages import Outages
-from dejarun.boundary.hooks.policy import Patch, needs, replace_everywhere
+from dejarun.boundary.hooks.mcp import REQUESTS, calls
+from dejarun.boundary.hooks.policy import Patch, contained, needs, replace_everywhere
 from dejarun.boundary.modes.record import BlockingMode
+from dejarun.boundary.tape import serve
 from dejarun.errors import DejarunError
 from dejarun.net.mcp_address import address_of
+from dejarun.trace.events import Call
 
 Server = str | list[str]  # a URL or a command
 _servers: dict[int, Server] = {}  # by the id of an open transport's write stream
+_sessions: WeakKeyDictionary[Run, Counter[tuple[int, str]]] = WeakKeyDictionary()
 
 
 def server_of(write_stream: Any) -> Server | None:
-    """None for other transports."""
+    """The server behind a session, or None if its transport is not hooked."""
     return _servers.get(id(write_stream))
 
 
@@ -38,10 +42,15 @@ def _hook(name: str, server: Callable[..., Server]) -> Patch:
     @needs(name, used_through=REQUESTS)
     def patch(module: Any) -> None:
         transport = getattr(module, name)
+        # Over HTTP, mcp 1.x also yields a function that gives the session's id.
+        more = (lambda: None,) if hasattr(module, "GetSessionIdCallback") else ()
 
         @wraps(transport)
         def connect(*args: Any, **kwargs: Any) -> Any:
-            return _streams(partial(transport, *args, **kwargs), server(*args, **kwargs))
+            opener = partial(transport, *args, **kwargs)
+            with contained(current_scope(), "mcp"):
+                return _streams(opener, server(*args, **kwargs), more)
+            return opener()
 
         replace_everywhere(transport, connect)
 
@@ -53,8 +62,69 @@ patch_http = _hook("streamable_http_client", _url)
 patch_sse = _hook("sse_client", _url)
 
 
+class Outages:
+    """The connection failures of one transport.
+
+    They are raised by the client's `async with`, not by a request, so each is a call of its own.
+    It is made only when it happens, so a replay has to look for it.
+    """
+
+    def __init__(self, scope: Scope, address: str) -> None:
+        self._scope, self._address = scope, address
+        place = (scope.parent.n if scope.parent else 0, address)
+        with scope.run.lock:
+            counts = _sessions.setdefault(scope.run, Counter())
+            counts[place] += 1
+            self._session = counts[place]
+        self._due: OpenCall | None = None
+
+    def record(self, error: BaseException, given: BaseException | None, *, was_open: bool) -> None:
+        """`given` came from the agent's block, and was only passing through the transport."""
+        passing = _leaves(given) if given else []
+        own = [e for e in _leaves(error) if isinstance(e, Exception) and e not in passing]
+        run = self._scope.run
+        if own and run.may.go_live and not run.closed:
+            call = run.begin_call(self._request(was_open), self._scope)
+            call.raised(own[0] if len(own) == 1 else ExceptionGroup("the transport failed", own))
+
+    def replay_failure_to_open(self) -> None:
+        if self._recorded(request := self._request(was_open=False)):
+            serve.result(self._scope.run.begin_call(request, self._scope))
+
+    def when_lost(self, wake: Callable[[], object]) -> None:
+        """Calls `wake` once the agent is waiting in the call that the failure cancelled."""
+        run, request = self._scope.run, self._request(was_open=True)
+        if run.tape and (failure := self._recorded(request)):
+            self._due = request
+            before = [c for c in run.tape.children[failure.parent] if c.n < failure.n]
+            if cancelled := [c for c in before if c.error and c.error.type == "CancelledError"]:
+                serve.on_waiting(run, cancelled[-1], wake)
+
+    def replay_loss(self) -> None:
+        request, self._due = self._due, None
+        if request:
+            serve.result(self._scope.run.begin_call(request, self._scope))
+
+    def _request(self, was_open: bool) -> OpenCall:
+        return calls.failing(self._address, self._session, was_open=was_open)
+
+    def _recorded(self, request: OpenCall) -> Call | None:
+        run, parent = self._scope.run, self._scope.parent
+        enclosing = parent.answer.recorded if parent and parent.answer else None
+        if not run.tape or (parent and not enclosing):
+            return None
+        with run.lock:
+            return next(iter(run.tape.equal_calls(request, enclosing.n if enclosing else 0)), None)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in _leaves(member)]
+    return [error]
+
+
 @asynccontextmanager
-async def _streams(connect: Callable[[], Any], server: Server) -> AsyncIterator[Any]:
+async def _streams(connect: Callable[[], Any], server: Server, more: Any) -> AsyncIterator[Any]:
     scope, address = current_scope(), address_of(server)
     outages = Outages(scope, address) if scope else None
     if scope and outages and not scope.run.may.go_live:
@@ -64,7 +134,7 @@ async def _streams(connect: Callable[[], Any], server: Server) -> AsyncIterator[
     async with opened as streams:
         _servers[id(streams[1])] = server
         try:
-            yield streams
+            yield (*streams, *more) if isinstance(streams[1], OnDemand) else streams
         finally:
             del _servers[id(streams[1])]
 
@@ -149,7 +219,8 @@ class OnDemand:
                     await incoming.send(message)
 
     async def send(self, message: Any) -> None:
-        is_request = hasattr(message.message, "id") and hasattr(message.message, "method")
+        sent = getattr(message.message, "root", message.message)
+        is_request = hasattr(sent, "id") and hasattr(sent, "method")
         if not IS_CARRIER.get() and (is_request or not self.was_needed):
             self._refuse()
         self.was_needed = True

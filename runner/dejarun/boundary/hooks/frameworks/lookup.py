@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
-from dejarun.boundary.hooks.frameworks.tools import adk, langchain, openai_agents, pydantic_ai
-from dejarun.boundary.hooks.frameworks.tools.adoption import FrameworkTool, is_decorated
+from dejarun.boundary.hooks.frameworks import adk, langchain, openai_agents, pydantic_ai
+from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, is_decorated
 from dejarun.trace.events import Effect
 
 
@@ -55,7 +55,7 @@ def _describe(found: Any) -> FrameworkTool | None:
 
 
 def _by_name(described: FrameworkTool, call: Callable[[dict[str, Any]], Any]) -> FrameworkTool:
-    """With a parameter for each argument in its schema."""
+    """The tool as a function with a parameter for each argument in its schema."""
 
     def function(**given: Any) -> Any:
         return call(given)

@@ -1,23 +1,36 @@
-"""What the frameworks' hooks share: a tool with no decorator, recorded as if it had one."""
+"""A framework's tool that has no decorator, recorded as if it had one."""
 
+import gc
 import inspect
-from collections.abc import Callable, Mapping
+import logging
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
-from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects
+from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects, assign
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.tape.wrapping import wrap
+from dejarun.errors import DejarunError
+from dejarun.providers.endpoints import function_names
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
 Function = Callable[..., Any]
 
+_FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
+_LARGEST_FIELD = 2**18  # bytes
+
 _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
+_held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # names that a hook has seen
+mcp_tools: set[str] = set()  # names that a server has listed, in or before a run
+_langchain_tools: dict[str, bool] = {}  # by name, whether the process has one
+_unwatched: set[tuple[type, Any]] = set()  # so that a large field is not encoded on every call
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
@@ -30,10 +43,57 @@ def named_effect(run: Run, name: str) -> Effect | None:
     return next(filter(None, (each.of(name) for each in _effects.get(run, ()))), None)
 
 
-def adopting() -> Scope | None:
-    """The scope, if its run was started with `tools=`."""
-    scope = current_scope()
-    return scope if scope and scope.run in _effects else None
+def adopts(scope: Scope) -> bool:
+    """Whether the run was started with `tools=`."""
+    return scope.run in _effects
+
+
+def note_held(run: Run, names: Iterable[str]) -> None:
+    """A hook will see every call of these tools."""
+    _held.setdefault(run, set()).update(names)
+
+
+def check_offered(scope: Scope, body: Any) -> None:
+    """Warns of a read or write in a model request that no hook can hold back, or refuses it."""
+    run = scope.run
+    if not adopts(scope) or (scope.parent and scope.parent.effect != "model"):
+        return
+    for name in function_names(body):
+        if name in _held.get(run, ()) or _is_recorded(run, name):
+            note_held(run, [name])
+            continue
+        what = f'no hook can hold back the tool "{name}", so tools= does not cover it'
+        remedy = 'Put @dejarun.tool on its function. If it only computes, list it under "local".'
+        if not run.may.write:
+            with run.lock:
+                run.mode.on_blocked("tool_not_held", what, remedy)
+            raise DejarunError(f"{what}. {remedy}")
+        _warn_once(f"{what}: it is not recorded, and a replay will refuse. {remedy}")
+
+
+def _is_recorded(run: Run, name: str) -> bool:
+    effect = named_effect(run, name)
+    if effect == "local" or name in declarations.tools:
+        return True
+    # A known framework also offers hand-offs and the form of its answer, which nobody lists.
+    if effect is None and any(module in sys.modules for module in _FRAMEWORKS):
+        return True
+    calls = run.tape.trace.calls if run.tape else ()
+    known = (*mcp_tools, *(c.name.rpartition("/")[2] for c in calls if c.kind == "mcp"))
+    return name.endswith(known) or _is_langchains(name)
+
+
+def _is_langchains(name: str) -> bool:
+    """An agent's own loop shows its LangChain tools to no hook before it calls one."""
+    if name not in _langchain_tools and (module := sys.modules.get("langchain_core.tools.base")):
+        tools = (each for each in gc.get_objects() if module.BaseTool in type(each).__mro__)
+        _langchain_tools[name] = any(vars(tool).get("name") == name for tool in tools)
+    return _langchain_tools.get(name, False)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("dejarun").warning(message)
 
 
 def is_decorated(function: Any) -> bool:
@@ -51,12 +111,20 @@ class Changes(Protocol):
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None: ...
 
 
-class Converter(Protocol):
-    """For results that cannot be recorded as they are, or that belong to one call."""
+class AsText:
+    """Converts a result that is not JSON to its `str()`, which is what the model is sent."""
 
-    def to_trace(self, result: Any, bound: dict[str, Any]) -> Any: ...
+    def to_trace(self, result: Any, bound: dict[str, Any]) -> Any:
+        try:
+            values.dump(result)
+        except values.Unencodable:
+            return str(result)
+        except Exception:  # the recorder will meet it too, and say so
+            return result
+        return result
 
-    def from_trace(self, recorded: Any, bound: dict[str, Any]) -> Any: ...
+    def from_trace(self, recorded: Any, bound: dict[str, Any]) -> Any:
+        return recorded
 
 
 @dataclass(frozen=True)
@@ -81,9 +149,8 @@ class FrameworkTool:
         """The model is about to be told of it, so a trace that it makes stale is found now."""
         run = scope.run
         if run.tape and not is_decorated(self.function):
-            tool = self._in(run)
             with run.lock:
-                run.mode.on_offer(tool)
+                run.mode.on_offer(self._in(run))
 
     def marked(self, effect: Effect) -> Function:
         """The function, as `@dejarun.tool` would give it."""
@@ -105,14 +172,14 @@ class FrameworkTool:
         *,
         arguments: Mapping[str, Any] | None = None,
         changes: Changes | None = None,
-        converter: Converter | None = None,
+        converter: AsText | None = None,
     ) -> Function:
         """The function, for one call. Given a `body`, that runs in its place.
 
         The call is identified by `arguments`, and by what the function itself is passed.
         """
-        scope, function = adopting(), self.function
-        if scope is None or is_decorated(function):
+        scope, function = current_scope(), self.function
+        if not (scope and adopts(scope)) or is_decorated(function):
             return body or function
         if body is None and isinstance(function, partial):  # frameworks look inside a partial
             given = list(inspect.signature(function.func).parameters)[: len(function.args)]
@@ -176,17 +243,48 @@ def _begin(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -
     return call
 
 
-class AsText:
-    """For frameworks that send the model `str()` of a result that is not JSON."""
+class ChangedFields:
+    """The fields of the user's deps or context that a tool changed.
 
-    def to_trace(self, result: Any, bound: dict[str, Any]) -> Any:
-        try:
-            values.dump(result)
-        except values.Unencodable:
-            return str(result)
-        except Exception:  # the recorder will meet it too, and say so
-            return result
-        return result
+    Fields that cannot be recorded, such as a connection, are passed over.
+    """
 
-    def from_trace(self, recorded: Any, bound: dict[str, Any]) -> Any:
-        return recorded
+    def __init__(self, name: str, holder: Any) -> None:
+        self._name, self._holder = name, holder
+
+    def watch(self) -> Callable[[], dict[str, Any]]:
+        before = self._encoded()
+
+        def changed() -> dict[str, Any]:
+            fields = self._fields()
+            found = {
+                key: fields[key] for key, it in self._encoded().items() if before.get(key) != it
+            }
+            # Nested, so that a field with a secret's name is still known as one.
+            return {self._name: found} if found else {}
+
+        return changed
+
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
+        if self._holder is not None:
+            for key, value in recorded.get(self._name, {}).items():
+                if is_newest(self._holder, key):
+                    assign(self._holder, key, value)
+
+    def _fields(self) -> dict[Any, Any]:
+        holder = self._holder
+        if isinstance(holder, Mapping):
+            return dict(holder)
+        names = getattr(holder, "__dict__", None) or getattr(holder, "__slots__", ())
+        return {name: getattr(holder, name, None) for name in list(names) if name[0] != "_"}
+
+    def _encoded(self) -> dict[Any, bytes]:
+        encoded = {}
+        for key, value in self._fields().items():
+            if (type(self._holder), key) not in _unwatched:
+                with suppress(Exception):
+                    encoded[key] = values.dump(value)
+                    if len(encoded[key]) > _LARGEST_FIELD:
+                        del encoded[key]
+                        _unwatched.add((type(self._holder), key))
+        return encoded

@@ -1,13 +1,15 @@
-"""A run's own copy of what it has loaded from a store and saved to it.
+"""The memory of an agent: loads from a store are recorded, and a replay never uses the store.
 
-A recording keeps one too, and writes to its trace only the loads that the copy could not have
-answered. So a history is in the trace once, however often it is loaded, and saves never are.
+Each run has a shadow of the store, which takes the run's loads and saves. A recording writes to
+its trace only the loads that the shadow could not have answered. So a history is in the trace
+once, however often it is loaded.
 """
 
 import inspect
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial, wraps
 from operator import eq
@@ -18,13 +20,17 @@ import msgspec
 
 from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.run import SCOPE, Permits, Run, current_scope
-from dejarun.boundary.hooks.frameworks.memory import repeats
-from dejarun.boundary.hooks.frameworks.subclasses import Method, for_each_subclass, wrap_methods
+from dejarun.boundary.hooks import policy
+from dejarun.boundary.hooks.policy import Method
 from dejarun.boundary.tape import serve
-from dejarun.trace.codec import decoding, values
+from dejarun.errors import DejarunError
+from dejarun.trace.codec import decoding, repeats, values
 from dejarun.trace.events import Call
 
 UNKNOWN: Any = object()
+
+# Set while a shadow works, since the framework's in-memory store is hooked like any other.
+_IN_SHADOW: ContextVar[bool] = ContextVar("dejarun_in_shadow", default=False)
 
 
 def tag_conversation(run: Run, conversation: object) -> None:
@@ -33,7 +39,7 @@ def tag_conversation(run: Run, conversation: object) -> None:
 
 
 def is_replaying(scope: Scope | None) -> bool:
-    """In a replay or trial, or in the worker of one."""
+    """Whether the code runs in a replay or trial, or in the worker of one."""
     return scope is not None and not scope.run.may.use_stores
 
 
@@ -44,10 +50,12 @@ class Shadow:
     store's, and what it returns is dropped.
     """
 
+    LIBRARY: ClassVar[str]
     NAME: ClassVar[str]  # leads the names of its calls
     METHODS: ClassVar[dict[str, str]]  # the store's, and the one here for each
     SAVES: ClassVar[tuple[str, ...]]
     IN_TOOLS: ClassVar[bool] = False  # whether loads are recorded in a tool that will not run again
+    LEARNS_FROM_SAVES: ClassVar[bool] = True  # whether it can tell what a load gives after one
 
     def __init__(self, store: Any, *, answers: bool) -> None:
         self.store, self.has_saved = store, False
@@ -57,16 +65,16 @@ class Shadow:
     def is_save(cls, operation: str, args: tuple[Any, ...]) -> bool:
         return operation in cls.SAVES
 
-    def setup(self, use: "Use", *args: Any, **kwargs: Any) -> None:
-        """Creating tables is for the real store."""
+    def skip(self, use: "Use", /, *args: Any, **kwargs: Any) -> None:
+        """Stands for a method that only the real store needs, such as one that creates tables."""
 
     @classmethod
     def hook(cls, base: type) -> None:
-        for_each_subclass(base, cls.hook_class)
+        policy.for_each_subclass(base, cls.hook_class)
 
     @classmethod
     def hook_class(cls, kind: type) -> None:
-        wrap_methods(kind, cls.METHODS, partial(_wrap, cls))
+        policy.wrap_methods(kind, cls.METHODS, partial(shadowed, lambda store: cls))
 
 
 class _RunMemory:
@@ -85,16 +93,50 @@ class _ReadThrough(Exception):
 
 
 class Use:
-    """One call of a store's method."""
+    """One call of a store's method. Its caller does the waiting, sync or async."""
 
-    def __init__(self, scope: Scope, shadow: Shadow, tool: str | None) -> None:
+    def __init__(self, scope: Scope, shadow: Shadow, tool: str | None, act: Method) -> None:
         self.run, self._shadow, self._tool = scope.run, shadow, tool
-        self._memory = _memories[scope.run]
+        self._memory, self._act = _memories[scope.run], partial(act, self)
         self.answers = is_replaying(scope)
-        self.real: Any = UNKNOWN
+        self.real: Any = UNKNOWN  # what the real store gave
+        self.result: Any = UNKNOWN  # what the caller gets
         self.error: BaseException | None = None
         self.may_read = _is_in_process(shadow.store)
         self.recorded_key: dict[str, Any] = {}
+        self.saves = False
+        self.returns: Any = None  # set if a plain function gives a coroutine or a generator
+
+    def ask_shadow(self) -> None:
+        token = _IN_SHADOW.set(True)
+        try:
+            with self.run.lock, suppress(_ReadThrough):
+                answer = self._act()
+                self.result = answer if self.answers else self.result
+        except Exception as error:
+            is_ours = isinstance(error, policy.MISFITS) or not self.answers
+            if is_ours and error is not self.error and not isinstance(error, DejarunError):
+                policy.report_misfit(Scope(self.run), self._shadow.LIBRARY, error)
+            elif self.answers:
+                raise
+        finally:
+            _IN_SHADOW.reset(token)
+
+    @contextmanager
+    def asking_store(self) -> Iterator[None]:
+        """Surrounds the store's method, whose requests and inner stores are no part of the run."""
+        token = SCOPE.set(Scope(Run(may=Permits(write=self.run.may.write)), in_agent=True))
+        try:
+            yield
+        except Exception as error:
+            self.error = error
+            raise
+        finally:
+            with suppress(ValueError):  # the garbage collector may close it, from another context
+                SCOPE.reset(token)
+            self.real = self.result
+            if (self.error or self.real is not UNKNOWN) and not self.run.closed:
+                self.ask_shadow()
 
     def load(
         self,
@@ -130,19 +172,20 @@ class Use:
 
     def _record(self, request: OpenCall) -> None:
         call = self.run.begin_call(request, Scope(self.run))
+        call.returns = self.returns
         if self.error:
             call.raised(self.error)
             return
         try:
-            tree = repeats.fold(values.encode(self.real, call.classes))
-            call.result = msgspec.json.encode(tree)
+            call.result = msgspec.json.encode(repeats.fold(values.encode(self.real, call.classes)))
         except Exception as error:  # recording never breaks the agent
             call.result_problem = why_not_encoded(error)
         call.end()
 
     def _recall(self, requests: list[OpenCall], expected: Any, empty: Any, new: bool) -> Any:
         run, is_known = self.run, expected is not UNKNOWN
-        if not (run.tape and self._memory.recorded):
+        is_older = not self._memory.recorded and self._shadow.LEARNS_FROM_SAVES
+        if is_older or not run.tape:
             if not is_known and self.may_read:
                 raise _ReadThrough
             return expected if is_known else empty
@@ -153,8 +196,15 @@ class Use:
             if run.tape.equal_calls(request):
                 return self._answer(request)
         if is_known or new:
+            self.returns = self._usual_return(requests[0].name)
             return expected if is_known else empty
         return self._answer(self._other_new_conversation(requests[-1]) or requests[-1])
+
+    def _usual_return(self, name: str) -> str | None:
+        """A call that the trace lacks is awaited if all those of its method, or store, were."""
+        store = [c for c in self._memory.recorded if c.name.startswith(f"{self._shadow.NAME}.")]
+        kinds = {call.returns for call in [c for c in store if c.name == name] or store}
+        return "coroutine" if kinds == {"coroutine"} else None
 
     def _other_new_conversation(self, request: OpenCall) -> OpenCall | None:
         """The id of a conversation that the run itself began may be random."""
@@ -175,9 +225,10 @@ class Use:
         call = self.run.begin_call(request, Scope(self.run))
         recorded = call.answer and call.answer.recorded
         assert recorded, "no mode lets a load go live"
+        self.recorded_key, self.returns = recorded.args, recorded.returns
         if recorded.error:
-            raise serve.recorded_error(call, recorded)
-        self.recorded_key = recorded.args
+            self.error = serve.recorded_error(call, recorded)
+            raise self.error
         return decoding.decode(repeats.unfold(self.run.restore(recorded.result)), recorded.classes)
 
 
@@ -202,52 +253,10 @@ def _enclosing_tool(call: OpenCall | None) -> str | None:
     return name
 
 
-class _StoreCall:
-    """Decides between the store and its shadow. Its caller does the waiting, sync or async."""
-
-    def __init__(self, scope: Scope, shadow: Shadow, tool: str | None, act: Method) -> None:
-        self._run, self._act = scope.run, act
-        self._use = partial(Use, scope, shadow, tool)
-        self._answers = is_replaying(scope)
-        self.result: Any = UNKNOWN
-        if self._answers:
-            with self._run.lock, suppress(_ReadThrough):
-                self.result = act(self._use())
-
-    @contextmanager
-    def real(self) -> Iterator[None]:
-        """Around the store's method, whose own requests and inner stores are no part of the run."""
-        aside = Run(may=Permits(write=self._run.may.write))
-        token = SCOPE.set(Scope(aside, in_agent=True))
-        try:
-            yield
-        except Exception as error:
-            self._observe(error)
-            raise
-        finally:
-            with suppress(ValueError):  # the garbage collector may close it, from another context
-                SCOPE.reset(token)
-        self._observe(None)
-
-    def _observe(self, error: Exception | None) -> None:
-        with self._run.lock:
-            use = self._use()
-            use.real, use.error = self.result, error
-            try:
-                answer = None if self._run.closed else self._act(use)
-                self.result = answer if self._answers and not error else self.result
-            except Exception as failure:  # recording never breaks the agent
-                if failure is not error and self._run.recorder:
-                    self._run.recorder.incomplete(f"its memory: {why_not_encoded(failure)}")
-
-
 def _begin(
-    kind: type[Shadow], operation: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> _StoreCall | None:
+    scope: Scope, kind: type[Shadow], operation: str, store: Any, args: Any, kwargs: Any
+) -> Use | None:
     """None if the store's method is to be called as it is."""
-    scope = current_scope()
-    if scope is None:
-        return None
     run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(operation, args)
     if not (run.tape or run.may.use_stores) and _is_in_process(store):
         return None  # a module or a setup may fill one
@@ -263,54 +272,79 @@ def _begin(
         if run.tape and not memory.recorded and _is_over_http(store):
             return None  # an older trace holds its requests
         if (id(store), tool) not in memory.shadows:
-            memory.shadows[id(store), tool] = kind(store, answers=is_replaying(scope))
+            try:
+                memory.shadows[id(store), tool] = kind(store, answers=is_replaying(scope))
+            except Exception as error:
+                policy.report_misfit(Scope(run), kind.LIBRARY, error)
+                return None
         shadow = memory.shadows[id(store), tool]
-        shadow.has_saved |= saves
+        shadow.has_saved |= saves and kind.LEARNS_FROM_SAVES
+    use = Use(scope, shadow, tool, lambda use: getattr(shadow, operation)(use, *args, **kwargs))
+    use.saves = saves
+    if use.answers:
+        use.ask_shadow()
+    return use
 
-    def act(use: Use) -> Any:
-        return getattr(shadow, operation)(use, *args, **kwargs)
 
-    return _StoreCall(scope, shadow, tool, act)
+def shadowed(find: Callable[[Any], type[Shadow] | None], name: str, method: Method) -> Method:
+    """Wraps a store's method, and keeps it sync or async. `find` gives a store's kind of shadow."""
 
+    def begin(store: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Use | None, Any]:
+        scope = current_scope()
+        if scope is None or _IN_SHADOW.get() or not (kind := find(store)):
+            return None, args
+        if name.endswith("batch"):
+            args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
+        return _begin(scope, kind, kind.METHODS[name], store, args, kwargs), args
 
-def _wrap(kind: type[Shadow], name: str, method: Method) -> Method:
-    """The wrapper is of the method's own kind. A listing is read whole."""
-    plain = inspect.unwrap(method)
-
-    def begin(store: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[_StoreCall | None, Any]:
-        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
-        return _begin(kind, kind.METHODS[name], store, args, kwargs), args
+    def is_listing(result: Any) -> bool:
+        return isinstance(result, Iterator) if name == "list" else inspect.isgenerator(result)
 
     def call(store: Any, /, *args: Any, **kwargs: Any) -> Any:
-        begun, args = begin(store, args, kwargs)
-        if begun is None:
+        use, args = begin(store, args, kwargs)
+        if use is None:
             return method(store, *args, **kwargs)
-        if begun.result is UNKNOWN:
-            with begun.real():
+        result = None
+        if use.result is UNKNOWN:
+            with use.asking_store():
                 result = method(store, *args, **kwargs)
-                begun.result = list(result) if name == "list" else result
-        return iter(begun.result) if name == "list" else begun.result
+                if inspect.iscoroutine(result):
+                    use.returns = "coroutine"
+                elif is_listing(result) and not use.saves:  # it is read whole
+                    use.result, use.returns = list(result), "generator"
+                else:
+                    use.result = result
+        if use.returns == "coroutine":
+            return _awaited(use, lambda: result)
+        return (each for each in use.result) if use.returns else use.result
 
     async def call_async(store: Any, /, *args: Any, **kwargs: Any) -> Any:
-        begun, args = begin(store, args, kwargs)
-        if begun is None:
-            return await method(store, *args, **kwargs)
-        if begun.result is UNKNOWN:
-            with begun.real():
-                begun.result = await method(store, *args, **kwargs)
-        return await begun.result if inspect.iscoroutine(begun.result) else begun.result
+        use, args = begin(store, args, kwargs)
+        start = partial(method, store, *args, **kwargs)
+        return await (_awaited(use, start) if use else start())
 
     async def list_async(store: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        begun, args = begin(store, args, kwargs)
-        if begun is None:
+        use, args = begin(store, args, kwargs)
+        if use is None or (use.saves and not use.answers):
             async for item in method(store, *args, **kwargs):
                 yield item
             return
-        if begun.result is UNKNOWN:
-            with begun.real():
-                begun.result = [item async for item in method(store, *args, **kwargs)]
-        for item in begun.result:
+        if use.result is UNKNOWN:
+            with use.asking_store():
+                use.result = [item async for item in method(store, *args, **kwargs)]
+        for item in use.result:
             yield item
 
-    is_async = inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(plain)
-    return wraps(method)(list_async if name == "alist" else call_async if is_async else call)
+    if inspect.isasyncgenfunction(method) or (
+        name == "alist" and not inspect.iscoroutinefunction(method)
+    ):
+        return wraps(method)(list_async)
+    is_async = any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method))))
+    return wraps(method)(call_async if is_async else call)
+
+
+async def _awaited(use: Use, start: Callable[[], Any]) -> Any:
+    if use.result is UNKNOWN:
+        with use.asking_store():
+            use.result = await start()
+    return use.result

@@ -5,31 +5,72 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import wraps
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from dejarun.boundary.core.call import OpenCall, Scope
-from dejarun.boundary.hooks.frameworks.tools.adoption import AsText, FrameworkTool, adopting
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.frameworks.tools import (
+    AsText,
+    ChangedFields,
+    FrameworkTool,
+    adopts,
+    note_held,
+)
+from dejarun.boundary.hooks.policy import (
+    Method,
+    for_each_subclass,
+    intercept,
+    intercepted,
+    needs,
+    wrap_methods,
+)
 from dejarun.trace.codec import values
 
 _FILLED = frozenset({"callbacks", "run_manager"})
 _FROM_STATE = "(from the state)"
+_SEND = "__pregel_send"
 
 
 @needs("BaseTool.run", "BaseTool.arun", "BaseTool._run", "BaseTool._arun")
 def patch(module: Any) -> None:
-    run, arun = module.BaseTool.run, module.BaseTool.arun
+    for name in ("run", "arun"):
+        intercept(module.BaseTool, name, _run_recorded)
+    for_each_subclass(module.BaseTool, _patch_overrides)
 
-    @wraps(run)
-    def run_recorded(tool: Any, *args: Any, **kwargs: Any) -> Any:
-        return run(_recorded(tool, kwargs.get("tool_call_id")), *args, **kwargs)
 
-    @wraps(arun)
-    async def arun_recorded(tool: Any, *args: Any, **kwargs: Any) -> Any:
-        return await arun(_recorded(tool, kwargs.get("tool_call_id")), *args, **kwargs)
+def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a copy of the tool. Its body is still bound to the tool, and changes that one."""
+    if not adopts(scope):
+        return None
+    twin, converter = copy(tool), _Commands(kwargs.get("tool_call_id"))
+    for name, body in bodies(tool).items():
+        vars(twin)[name] = body.recorded(converter=converter, changes=_GraphChanges())
+    return partial(run, twin, *args, **kwargs)
 
-    module.BaseTool.run, module.BaseTool.arun = run_recorded, arun_recorded
+
+def _patch_overrides(kind: type) -> None:
+    """A subclass may do its work in `invoke` or `run`, and never reach the base class."""
+    own = [
+        name
+        for name in ("invoke", "ainvoke", "run", "arun")
+        if inspect.isfunction(method := getattr(kind, name)) and not _is_langchains(method)
+        if "super" not in inspect.unwrap(method).__code__.co_names
+    ]
+    wrap_methods(kind, own, lambda _, method: intercepted(method, _override_recorded))
+
+
+def _override_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not adopts(scope):
+        return None
+    given, call_id = [*args, *kwargs.values()][0], kwargs.get("tool_call_id")
+    if isinstance(given, dict) and given.get("type") == "tool_call":
+        given, call_id = given["args"], given["id"]
+    return FrameworkTool(tool.name, run, schema={"properties": tool.args}).recorded(
+        partial(run, tool, *args, **kwargs),
+        arguments=given if isinstance(given, dict) else {"input": given},
+        converter=_Commands(call_id),
+    )
 
 
 def bodies(tool: Any) -> dict[str, FrameworkTool]:
@@ -54,18 +95,38 @@ def _describe(tool: Any, function: Callable[..., Any]) -> FrameworkTool:
     return FrameworkTool(tool.name, function, _FILLED, schema, "local" if hands_off else "write")
 
 
-def _recorded(tool: Any, call_id: str | None) -> Any:
-    """A copy for this call. Its body is still bound to the tool, and changes that one."""
-    if adopting() is None:
-        return tool
-    twin = copy(tool)
-    for name, body in bodies(tool).items():
-        vars(twin)[name] = body.recorded(converter=_Commands(call_id))
-    return twin
+class _GraphChanges:
+    """What a tool writes straight to its graph's state, as files are, and to `runtime.context`."""
+
+    def __init__(self) -> None:
+        self._config = import_module("langchain_core.runnables.config").var_child_runnable_config
+
+    def _given(self) -> dict[str, Any]:
+        return dict((self._config.get() or {}).get("configurable") or {})
+
+    def _context(self) -> ChangedFields:
+        runtime = self._given().get("__pregel_runtime")
+        return ChangedFields("context", getattr(runtime, "context", None))
+
+    def watch(self) -> Callable[[], dict[str, Any]]:
+        given, changed, sent = self._given(), self._context().watch(), []
+
+        def send(writes: Any) -> Any:
+            sent.extend(map(list, writes))
+            return given[_SEND](writes)
+
+        if _SEND in given:  # LangChain runs each tool in a context of its own
+            self._config.set(self._config.get() | {"configurable": given | {_SEND: send}})
+        return lambda: changed() | ({"state": sent} if sent else {})
+
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
+        self._context().restore(recorded, is_newest)
+        if "state" in recorded:
+            self._given()[_SEND]([tuple(write) for write in recorded["state"]])
 
 
 class _Commands(AsText):
-    """A `Command` holds the id of its tool call, and often messages of the state.
+    """Converts a `Command`, which holds the id of its tool call and often messages of the state.
 
     Both are made anew on each run, so a replay puts in those of its own.
     """
@@ -152,22 +213,21 @@ def _history(bound: dict[str, Any]) -> list[Any]:
 @needs("Pregel.stream", "Pregel.astream", used_through=("langgraph.pregel:Pregel.invoke",))
 def patch_graph(module: Any) -> None:
     for name in ("stream", "astream"):
-        setattr(module.Pregel, name, _announced(getattr(module.Pregel, name)))
+        intercept(module.Pregel, name, _announce)
 
 
-def _announced(stream: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(stream)
-    def start(graph: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-        if scope := adopting():
-            for node in graph.nodes.values() if not scope.run.may.go_live else ():
-                for tool in getattr(node.bound, "tools_by_name", {}).values():
-                    for body in bodies(tool).values():
-                        body.offer(scope)
-            if _is_graphs(input, "Command") and input.resume is not None:
-                _note_resume(scope, input.resume)
-        return stream(graph, input, *args, **kwargs)
-
-    return start
+def _announce(
+    scope: Scope, _: Method, graph: Any, /, input: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not adopts(scope):
+        return
+    for node in graph.nodes.values():
+        for tool in getattr(node.bound, "tools_by_name", {}).values():
+            note_held(scope.run, [tool.name])
+            for body in bodies(tool).values() if not scope.run.may.go_live else ():
+                body.offer(scope)
+    if _is_graphs(input, "Command") and input.resume is not None:
+        _note_resume(scope, input.resume)
 
 
 def _note_resume(scope: Scope, answer: Any) -> None:

@@ -1,1 +1,0 @@
-"""Record what a framework loads from its memory, and keep replays away from the real store."""

@@ -1,0 +1,308 @@
+"""The OpenAI Agents SDK: the tools that run in the agent's process, and its sessions."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
+from functools import partial, wraps
+from typing import Any
+
+from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.run import current_scope
+from dejarun.boundary.hooks.frameworks.memory import (
+    UNKNOWN,
+    Shadow,
+    Use,
+    is_replaying,
+    tag_conversation,
+)
+from dejarun.boundary.hooks.frameworks.tools import (
+    AsText,
+    ChangedFields,
+    FrameworkTool,
+    adopts,
+    note_held,
+)
+from dejarun.boundary.hooks.policy import (
+    Method,
+    Prepare,
+    contained,
+    descendants,
+    for_each_subclass,
+    intercept,
+    intercepted,
+    needs,
+    wrap_methods,
+)
+
+_LIBRARY = "agents"
+_OPERATIONS = ("get_items", "add_items", "pop_item", "clear_session")
+_EDITS = ("create_file", "update_file", "delete_file")
+_ACTIONS = (
+    "screenshot", "click", "double_click", "scroll", "type", "wait", "move", "keypress", "drag",
+)  # fmt: skip
+
+
+@needs("AgentBase.get_all_tools")
+def patch(module: Any) -> None:
+    for_each_subclass(
+        module.AgentBase, lambda kind: wrap_methods(kind, ["get_all_tools"], _listing)
+    )
+
+
+def _listing(_: str, get_all_tools: Method) -> Method:
+    @wraps(get_all_tools)
+    async def get_recorded_tools(*args: Any, **kwargs: Any) -> Any:
+        tools, scope = await get_all_tools(*args, **kwargs), current_scope()
+        adopting = scope if scope and adopts(scope) else None
+        # Outside a run too: a paused run's state may be read, with its tools, before one starts.
+        if adopting or any(each.tool_effects for each in list(declarations.agents.values())):
+            with contained(adopting, _LIBRARY):
+                for tool in tools:
+                    _prepare(tool, adopting)
+                if adopting:
+                    note_held(adopting.run, [*(tool.name for tool in tools), *_hand_offs(args[0])])
+        return tools
+
+    return get_recorded_tools
+
+
+def _hand_offs(agent: Any) -> list[str]:
+    default = sys.modules["agents.handoffs"].Handoff.default_tool_name
+    return [getattr(each, "tool_name", None) or default(each) for each in agent.handoffs]
+
+
+def _prepare(tool: Any, scope: Scope | None) -> None:
+    """Wraps the tool in place, since the SDK knows a tool by its identity."""
+    if hasattr(tool, "params_json_schema"):
+        if _origin(tool) == "mcp":  # the MCP hook records it
+            return
+        described = describe(tool)
+        # Inside the SDK's handler, if it has one, which turns an exception into a text.
+        if hasattr(tool.on_invoke_tool, "_invoke_tool_impl"):
+            _wrap(tool.on_invoke_tool, "_invoke_tool_impl", partial(_invoked, described, _parsed))
+        else:
+            _wrap(tool, "on_invoke_tool", partial(_invoked, described, _parsed))
+        if scope:
+            described.offer(scope)
+    elif hasattr(tool, "on_invoke_tool"):
+        described = FrameworkTool(tool.name, tool.on_invoke_tool, schema=_takes("input"))
+        _wrap(tool, "on_invoke_tool", partial(_invoked, described, lambda text: {"input": text}))
+    elif getattr(tool, "executor", None):
+        _wrap(tool, "executor", partial(_executed, tool.name))
+    elif hasattr(tool, "editor"):
+        edited = partial(_edited, tool.name)
+        wrap_methods(type(tool.editor), _EDITS, lambda _, it: intercepted(it, edited, _LIBRARY))
+
+
+def _origin(tool: Any) -> str | None:
+    origin = getattr(tool, "_tool_origin", None)
+    return origin.type.value if origin else None
+
+
+def describe(tool: Any) -> FrameworkTool:
+    if _origin(tool) == "agent_as_tool":
+        return FrameworkTool(tool.name, _sub_agent, schema=tool.params_json_schema, default="local")
+    if function := getattr(tool, "__wrapped__", None) or _enclosed_function(tool):
+        return FrameworkTool(tool.name, function)
+    return FrameworkTool(tool.name, tool.on_invoke_tool, schema=tool.params_json_schema)
+
+
+def _enclosed_function(tool: Any) -> Any:
+    """The function given to `function_tool`, which older releases keep only in a closure."""
+    invoke = inspect.unwrap(getattr(tool.on_invoke_tool, "_invoke_tool_impl", tool.on_invoke_tool))
+    if inspect.isfunction(invoke) and invoke.__module__ == "agents.tool":
+        return inspect.getclosurevars(invoke).nonlocals.get("the_func")
+    return None
+
+
+def _sub_agent(**arguments: Any) -> None:
+    """Stands for `Agent.as_tool`, whose own function would tie the hash to the SDK's version."""
+
+
+def _takes(*names: str) -> dict[str, Any]:
+    return {"properties": {name: {} for name in names}}
+
+
+def _wrap(holder: Any, name: str, prepare: Prepare) -> None:
+    if not hasattr(function := getattr(holder, name), "__dejarun_adopted__"):
+        wrapper = intercepted(function, prepare, _LIBRARY)
+        wrapper.__dejarun_adopted__ = True  # type: ignore[attr-defined]
+        setattr(holder, name, wrapper)
+
+
+def _invoked(
+    described: FrameworkTool,
+    parse: Callable[[str], Any],
+    scope: Scope,
+    invoke: Method,
+    ctx: Any,
+    text: str,
+) -> Any:
+    # A copy of the tool may have another name, and shares this function.
+    return replace(described, name=getattr(ctx, "tool_name", described.name)).recorded(
+        partial(_resolved, invoke, ctx, text),
+        arguments=parse(text),
+        changes=ChangedFields("context", ctx.context),
+        converter=AsText(),
+    )
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return arguments
+    return {"input": text}
+
+
+def _executed(name: str, scope: Scope, execute: Method, request: Any) -> Any:
+    """A call of a shell tool's executor."""
+    if not adopts(scope):
+        return None
+    action = _given(request.data.action)
+    described = FrameworkTool(name, execute, schema=_takes(*action))
+    return described.recorded(partial(_resolved, execute, request), arguments=action)
+
+
+def _edited(name: str, scope: Scope, edit: Method, editor: Any, operation: Any) -> Any:
+    """A call of a method of an `ApplyPatchTool`'s editor."""
+    given = {k: v for k, v in _given(operation).items() if k not in ("ctx_wrapper", "call_id")}
+    described = FrameworkTool(name, edit, schema=_takes(*given))
+    return described.recorded(partial(edit, editor, operation), arguments=given)
+
+
+def _given(action: Any) -> dict[str, Any]:
+    names = [each.name for each in fields(action)] if is_dataclass(action) else vars(action)
+    return {name: getattr(action, name) for name in names}
+
+
+async def _resolved(function: Method, *args: Any) -> Any:
+    return await answer if inspect.isawaitable(answer := function(*args)) else answer
+
+
+@needs("Computer", "AsyncComputer")
+def patch_computer(module: Any) -> None:
+    for base in (module.Computer, module.AsyncComputer):
+        for_each_subclass(base, lambda kind: wrap_methods(kind, _ACTIONS, _acting))
+
+
+def _acting(action: str, act: Method) -> Method:
+    def prepare(scope: Scope, act: Method, /, *args: Any, **kwargs: Any) -> Any:
+        return partial(FrameworkTool(f"computer.{action}", act).recorded(), *args, **kwargs)
+
+    return intercepted(act, prepare, _LIBRARY)
+
+
+@needs("Session", "SessionABC")
+def patch_sessions(module: Any) -> None:
+    """A session only has to fit a protocol, so a class is known by its methods."""
+    for base in (module.Session, module.SessionABC):
+        for_each_subclass(base, _hook)
+
+
+def hook_lookalikes() -> None:
+    """Runs before an agent's first call, which may use a session before the SDK has seen it."""
+    for kind in descendants(object) if "agents.memory.session" in sys.modules else ():
+        if "get_items" in vars(kind) and all(hasattr(kind, name) for name in _OPERATIONS):
+            _hook(kind)
+
+
+def _hook(kind: type) -> None:
+    # A protocol is only a description, and a compacting session keeps its items in another one.
+    is_no_store = kind is _Items or kind.__name__ == "OpenAIResponsesCompactionSession"
+    if not (vars(kind).get("_is_protocol") or is_no_store):
+        _Items.hook_class(kind)
+
+
+@needs("AgentRunner.run", "AgentRunner.run_streamed")
+def patch_runner(module: Any) -> None:
+    def hook_session(*args: Any, session: Any = None, **kwargs: Any) -> None:
+        if session is not None:
+            _hook(type(session))
+
+    for name in ("run", "run_streamed"):
+        intercept(module.AgentRunner, name, hook_session)
+
+
+@needs("SQLiteSession")
+def patch_sqlite(module: Any) -> None:
+    """Merely making one writes to its file."""
+
+    def in_memory(scope: Scope, init: Method, session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_replaying(scope):
+            return None
+        bound = inspect.signature(init).bind(session, *args, **kwargs)
+        bound.arguments["db_path"] = ":memory:"
+        return partial(init, *bound.args, **bound.kwargs)
+
+    intercept(module.SQLiteSession, "__init__", in_memory)
+
+
+class _Items(Shadow):
+    """A session, which is a list of items. The SDK's own compaction works on that list."""
+
+    LIBRARY, NAME = _LIBRARY, "session"
+    SAVES = ("add_items", "pop_item", "clear_session", "replace_items")
+    METHODS = {name: name for name in _OPERATIONS} | {
+        "_get_compaction_snapshot": "snapshot",
+        "_atomic_replace_items": "replace_items",
+    }
+
+    _items: list[Any] | None = None  # the last of them, if a limit was given
+
+    def _key(self, use: Use) -> dict[str, Any]:
+        conversation = None
+        with suppress(AttributeError, ValueError):  # one that OpenAI keeps has no id at first
+            conversation = self.store.session_id
+        tag_conversation(use.run, conversation)
+        return {"conversation": conversation}
+
+    def get_items(self, use: Use, limit: int | None = None, **_: Any) -> Any:
+        key, known = self._key(use), self._items
+        if limit is None:
+            limit = getattr(getattr(self.store, "session_settings", None), "limit", None)
+        if use.answers and (window := getattr(self.store, "_take_history_window", lambda: None)()):
+            window.limit = limit  # the SDK drops what the limit has cut in half
+        last = slice(None) if limit is None or limit < 0 else slice(-limit, None if limit else 0)
+        expected = UNKNOWN if known is None else known[last]
+        items = use.load("get_items", key | {"limit": limit}, expected, empty=[])
+        if items is not expected:
+            self._items = list(items)
+        if key["conversation"] is None and "conversation" in use.recorded_key:
+            self.store.session_id = use.recorded_key["conversation"]
+        return self.copy(items)
+
+    def add_items(self, use: Use, items: list[Any], **_: Any) -> None:
+        self._key(use)
+        if self._items is not None:
+            self._items += self.copy(items)
+
+    def pop_item(self, use: Use, **_: Any) -> Any:
+        return use.load("pop_item", self._key(use), self._items.pop() if self._items else UNKNOWN)
+
+    def clear_session(self, use: Use, **_: Any) -> None:
+        self._items = []
+
+    def replace_items(self, use: Use, items: list[Any]) -> bool:
+        self._items = self.copy(list(items))
+        return True
+
+    def snapshot(self, use: Use, limit: int, **_: Any) -> Any:
+        """The last items, and a function that replaces some of them. A store may decline."""
+        if use.real and use.real is not UNKNOWN:
+            use.real = {"items": use.real.items, "complete": use.real.complete}
+        known = self._items
+        expected = known and {"items": known[-limit:], "complete": len(known) <= limit}
+        found = use.load("snapshot", self._key(use), expected or UNKNOWN)
+
+        async def replace_suffix(start: int, items: list[Any]) -> bool:
+            replaced = len(found["items"]) - start
+            if replaced and self._items is not None:
+                self._items[-replaced:] = self.copy(items)
+            return bool(replaced)
+
+        kind = sys.modules["agents.memory.session"]._CompactionSnapshot
+        return found and kind(self.copy(found["items"]), found["complete"], replace_suffix)

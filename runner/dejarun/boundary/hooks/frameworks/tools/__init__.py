@@ -1,1 +1,0 @@
-"""Record the tools that a framework runs, though they have no decorator."""

@@ -1,0 +1,151 @@
+"""dejarun.memory, on stores that know nothing of dejarun."""
+
+import asyncio
+from contextlib import contextmanager
+
+import pydantic
+import pytest
+
+import dejarun
+from dejarun.trace.reader import read_trace
+from tests.support.runs import diverges, recorded, replayed
+
+
+@pytest.fixture
+def kind():
+    class Notes:
+        def __init__(self, **rows):
+            self.rows, self.used = rows, []
+
+        @classmethod
+        def from_rows(cls, **rows):
+            return cls(**rows)
+
+        def get_note(self, key, default=KeyError):
+            self.used.append("get_note")
+            return self.rows[key] if default is KeyError else self.rows.get(key, default)
+
+        def list_keys(self):
+            self.used.append("list_keys")
+            yield from self.rows
+
+        async def get_later(self, key):
+            return self.get_note(key)
+
+        def get_soon(self, key):
+            return self.get_later(key)
+
+        def add(self, key, text):
+            self.used.append("add")
+            self.rows[key] = text
+            return len(self.rows)
+
+        def drop_soon(self, key):
+            return self._drop(key)
+
+        async def _drop(self, key):
+            self.used.append("drop")
+            del self.rows[key]
+
+        @contextmanager
+        def transaction(self):
+            self.used.append("transaction")
+            yield
+
+        def view(self):
+            return self
+
+    return Notes
+
+
+@pytest.mark.parametrize("declared", ["class", "base class", "object"])
+def test_loads_are_answered_and_saves_never_run(kind, path, declared):
+    notes = type("Child", (kind,), {})(a="mia@shop.com") if declared == "base class" else kind()
+    notes.rows = {"a": "mia@shop.com"}
+    store = notes if declared == "object" else kind
+    assert dejarun.memory(store, read=["get_*", "list_*"]) is store
+
+    async def later():
+        await notes.drop_soon("b")
+        return await notes.get_later("c"), await notes.get_soon("c")
+
+    @dejarun.agent
+    def agent():
+        with notes.transaction():
+            count = notes.view().add("b", "never in the trace")
+        notes.add("c", "new")
+        with pytest.raises(KeyError):
+            notes.get_note("z")
+        return notes.get_note("a"), count, next(notes.list_keys()), asyncio.run(later())
+
+    assert recorded(path, agent) == ("mia@shop.com", 2, "a", ("new", "new"))
+    assert "mia@" not in path.read_text() and "never in the trace" not in path.read_text()
+    notes.rows, notes.used = {}, []
+    assert replayed(path, agent) == ("user1@redacted.example", 2, "a", ("new", "new"))
+    assert (notes.rows, notes.used) == ({}, [])
+
+
+def test_other_saves_pass_and_another_load_diverges(kind, path):
+    notes = dejarun.memory(kind, read="get_*").from_rows(a="1")
+    recorded(path, lambda: [notes.get_note("a"), notes.add("a", "2"), notes.get_note("a")])
+    notes.used.clear()
+    with dejarun.replay(path):
+        assert kind.from_rows(b="3").rows == {"b": "3"}
+        for key in "xyz":
+            notes.add(key, "more")
+        assert [notes.get_note(key="a") for _ in range(3)] == ["1", "2", "2"]
+    with diverges(path, "unrecorded_call") as caught:
+        notes.get_note("b")
+    assert "Notes.get_note" in str(caught.value)
+    assert (notes.rows, notes.used) == ({"a": "2"}, [])
+
+
+def test_a_trace_from_before_the_declaration_diverges(kind, path):
+    recorded(path, kind(a="1").get_note, "a")
+    notes = dejarun.memory(kind(a="1"), read="get_*")
+    with diverges(path, "unrecorded_call"):
+        notes.get_note("a")
+
+
+def test_only_the_declared_object_is_memory(kind, path):
+    other = kind()
+    dejarun.memory(kind(), read="get_*")
+    recorded(path, other.add, "a", "1")
+    assert read_trace(path).calls == []
+    with dejarun.replay(path):
+        other.add("b", "2")
+    assert other.rows == {"a": "1", "b": "2"}
+
+
+def test_a_pydantic_store_and_static_methods(path):
+    rows = []
+
+    class Chats(pydantic.BaseModel):
+        table: str = "chats"
+
+        @classmethod
+        def load(cls):
+            return list(rows)
+
+        @staticmethod
+        def save(row):
+            rows.append(row)
+
+    def agent():
+        Chats.save("hi")
+        return Chats().load(), Chats().model_dump()
+
+    dejarun.memory(Chats, read="load")
+    live = recorded(path, agent)
+    with dejarun.replay(path):
+        assert agent() == live == (["hi"], {"table": "chats"})
+    assert rows == ["hi"]
+
+
+def test_a_declaration_that_cannot_work_says_why(kind):
+    with pytest.raises(dejarun.ConfigError, match=r"'get_notes' names no public .* get_note,"):
+        dejarun.memory(kind, read=["list_*", "get_notes"])
+    with pytest.raises(dejarun.ConfigError, match=r"'fetch_\*' names no public"):
+        dejarun.memory(kind, read="fetch_*")
+    with pytest.raises(dejarun.ConfigError, match="dict cannot be replaced"):
+        dejarun.memory({}, read="get")

@@ -1,0 +1,198 @@
+"""Frameworks' stores in a replay: they behave as the real ones do, and are never touched."""
+
+import asyncio
+import operator
+import sqlite3
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, TypedDict
+
+import agents
+import openai
+import pytest
+from google.adk.events import Event, EventActions
+from google.adk.sessions import InMemorySessionService
+from langchain.agents import AgentState, create_agent
+from langchain.tools import ToolRuntime
+from langgraph import channels
+from langgraph.cache.memory import InMemoryCache
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.config import get_config
+from langgraph.graph import START, StateGraph
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import CachePolicy
+
+import dejarun
+from dejarun.trace.reader import read_trace
+from tests.frameworks.models import conversation
+from tests.support.http import serve
+from tests.support.runs import diverges, recorded, replayed
+
+THREAD = {"configurable": {"thread_id": 7}}
+
+
+def loads(path):
+    return [call.name for call in read_trace(path).calls if call.kind == "memory"]
+
+
+def one_node(state, node, policy=None, **stores):
+    builder = StateGraph(state).add_node("node", node, cache_policy=policy)
+    return builder.add_edge(START, "node").compile(**stores)
+
+
+def channel(name):
+    if name == "whole":
+        return operator.add
+    if name == "delta" and hasattr(channels, "DeltaChannel"):
+        return channels.DeltaChannel(lambda held, writes: sum(writes, held))
+    if name == "transcript" and find_spec("langgraph.channels.transcript"):
+        return import_module("langgraph.channels.transcript").TranscriptChannel
+    return pytest.skip(f"this LangGraph has no {name} channel")
+
+
+@pytest.mark.parametrize("name", ["whole", "delta", "transcript"])
+def test_two_turns_and_their_history_replay_from_one_load(path, name):
+    state = TypedDict("State", {"said": Annotated[list, channel(name)]})  # noqa: UP013
+    db = sqlite3.connect(":memory:", check_same_thread=False)
+    saver = InMemorySaver() if name == "transcript" else SqliteSaver(db)
+    graph = one_node(state, lambda it: {"said": [f"heard {len(it['said'])}"]}, checkpointer=saver)
+    graph.invoke({"said": ["one"]}, THREAD)
+
+    @dejarun.agent
+    def agent():
+        for text in ("two", "three"):
+            graph.invoke({"said": [text]}, THREAD)
+        said = [getattr(it, "content", it) for it in graph.get_state(THREAD).values["said"]]
+        history = graph.get_state_history(THREAD, filter={"source": "input"})
+        return said, [(it.metadata["step"], len(it.values.get("said", ()))) for it in history]
+
+    live = recorded(path, agent)
+    assert live[0] == ["one", "heard 1", "two", "heard 3", "three", "heard 5"]
+    assert loads(path).count("checkpointer.get_tuple") == 1
+    before = len(list(saver.list(None)))
+    assert replayed(path, agent) == live
+    assert len(list(saver.list(None))) == before
+
+
+def test_a_stores_filter_applies_to_what_the_run_puts(path):
+    store = InMemoryStore()
+    store.put(("notes",), "old", {"stars": 4})
+
+    def agent(*stars):
+        found = []
+        for n in stars:
+            found.append([it.key for it in store.search(("notes",), filter={"stars": {"$gt": 3}})])
+            store.put(("notes",), f"n{n}", {"stars": n})
+        return found
+
+    assert recorded(path, agent, 5, 1, 2)[-1] == ["old", "n5"]
+    assert loads(path) == ["store.search"]
+    with dejarun.replay(path):
+        assert agent(2, 9, 7, 0) == [["old"], ["old"], ["old", "n9"], ["old", "n9", "n7"]]
+    assert store.get(("notes",), "n9") is None
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.parametrize("text", ["hi", "mia@shop.com"])
+def test_a_node_cache_replays_as_it_was_and_stays_as_it_is(path, is_warm, text):
+    cache, look_up = InMemoryCache(), dejarun.tool(effect="read", name="look")(lambda it: len(it))
+    state = TypedDict("State", {"text": str, "size": int})  # noqa: UP013
+    graph = one_node(state, lambda it: {"size": look_up(it["text"])}, CachePolicy(), cache=cache)
+    agent = dejarun.agent(lambda text: [graph.invoke({"text": text})["size"] for _ in range(2)])
+    if is_warm:
+        graph.invoke({"text": text})
+    live = recorded(path, agent, text)
+    assert [call.name for call in read_trace(path).calls] == ["cache.get" if is_warm else "look"]
+    if is_warm:
+        cache.clear()
+    before = repr(vars(cache))
+    assert replayed(path, agent) == live
+    assert repr(vars(cache)) == before
+
+
+def test_a_cached_result_is_not_given_to_another_input(path):
+    state = TypedDict("State", {"text": str})  # noqa: UP013
+    shout = dejarun.tool(effect="read", name="shout")(lambda it: it.upper())
+    graph = one_node(
+        state, lambda it: {"text": shout(it["text"])}, CachePolicy(), cache=InMemoryCache()
+    )
+    graph.invoke({"text": "a"})
+    recorded(path, graph.invoke, {"text": "a"})
+    with diverges(path, "unrecorded_call"):
+        graph.invoke({"text": "b"})
+
+
+def test_what_a_write_puts_in_the_state_and_the_context_is_restored(path, monkeypatch):
+    class State(AgentState):
+        files: Annotated[dict, operator.or_]
+
+    def write_file(name: str, runtime: ToolRuntime) -> str:
+        """Write a file."""
+        ran.append(name)
+        get_config()["configurable"]["__pregel_send"]([("files", {name: "Tea."})])
+        runtime.context["written"] = True
+        return "done"
+
+    @dejarun.agent(tools={})
+    def agent():
+        context = {"written": False}
+        return graph.invoke({"messages": [("user", "Go")]}, context=context)["files"], context
+
+    ran, both = [], [("write_file", {"name": "a"}), ("write_file", {"name": "b"})]
+    with serve(conversation({"Go": [both]})) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "dummy-key")
+        graph = create_agent("openai:m", [write_file], state_schema=State, context_schema=dict)
+        live = recorded(path, agent)
+    assert live == ({"a": "Tea.", "b": "Tea."}, {"written": True})
+    assert (replayed(path, agent, dry_run=True), len(ran)) == (live, 2)
+
+
+def test_a_turn_that_compacts_its_session_replays(path, tmp_path):
+    talk, compacted = conversation({}), [{"role": "user", "content": "In short."}]
+
+    def model(request):
+        answer = talk(request) if request.path.endswith("/responses") else None
+        return answer or {"id": "resp_c", "object": "response.compaction", "output": compacted}
+
+    kept = agents.SQLiteSession("c-1", tmp_path / "chats.db")
+
+    async def turn(text, force):
+        client = openai.AsyncOpenAI(base_url=url, api_key="dummy-key")
+        session = agents.OpenAIResponsesCompactionSession(
+            "c-1", kept, client=client, model="gpt-5", should_trigger_compaction=lambda _: force
+        )
+        desk = agents.Agent("desk", model=agents.OpenAIResponsesModel("gpt-5", client))
+        await agents.Runner.run(desk, text, session=session)
+        return await session.get_items()
+
+    agent = dejarun.agent(lambda text: asyncio.run(turn(text, force=True)))
+    with serve(model) as server:
+        url = f"{server.url}/v1"
+        asyncio.run(turn("One", force=False))
+        live = recorded(path, agent, "Two")
+    assert [item["content"] for item in live] == ["In short."]
+    asyncio.run(kept.add_items([{"role": "user", "content": "Later."}]))
+    assert replayed(path, agent) == live
+    assert [item["content"] for item in asyncio.run(kept.get_items())] == ["In short.", "Later."]
+
+
+def test_adk_shares_a_users_state_between_sessions(path):
+    service, user = InMemorySessionService(), {"app_name": "shop", "user_id": "u"}
+    asyncio.run(service.create_session(**user, session_id="old", state={"user:tier": "tin"}))
+
+    async def agent(tier):
+        old = await service.get_session(**user, session_id="old")
+        new = await service.create_session(**user)
+        actions = EventActions(state_delta={"user:tier": tier, "temp:x": 1})
+        await service.append_event(new, Event(author="desk", actions=actions))
+        return old.state, (await service.get_session(**user, session_id="old")).state
+
+    assert recorded(path, asyncio.run, agent("gold")) == (
+        {"user:tier": "tin"},
+        {"user:tier": "gold"},
+    )
+    with dejarun.replay(path):
+        assert asyncio.run(agent("iron")) == ({"user:tier": "tin"}, {"user:tier": "iron"})
+    assert asyncio.run(service.get_session(**user, session_id="old")).state == {"user:tier": "gold"}
