@@ -52,6 +52,21 @@ def test_a_silence_is_listed_and_can_be_ended(oncall, alerts, inbox):
     assert inbox.news() == [("tracking", "opened")]
 
 
+@pytest.mark.parametrize("silenced", ["GET /parcels/*", None])
+def test_a_silence_by_id_covers_that_alert_alone_and_outlives_it(oncall, alerts, inbox, silenced):
+    if silenced:
+        oncall.run(broken(silenced))
+    else:
+        oncall.run()  # the job as a whole
+    alert = oncall.store.open_incidents()[0].id[:8]
+    assert {alerts("silence", alert, "--for", "2h").status for _ in range(2)} == {0}
+    oncall.run(passing("GET /parcels/*"), broken("GET /parcels/*/events"))
+    assert ("GET /parcels/*/events", "opened") in inbox.news()
+    (silence,) = alerts("list", "--json").json()["silences"]
+    assert {alerts("silence", each, "--end").status for each in (alert, silence["id"])} == {0}
+    assert alerts("list", "--json").json()["silences"] == []
+
+
 @pytest.mark.parametrize(("case", "warned"), [("track*", False), ("traking", True)])
 def test_a_silence_that_covers_no_case_says_so(oncall, alerts, case, warned):
     oncall.run(passing())

@@ -75,7 +75,6 @@ def test_slack_says_what_since_when_what_rests_on_it_and_what_to_do(oncall, inbo
         "Runbook: https://wiki.example/carrier",
         f"Once your agent copes, accept it: {ACCEPT}",
         f"To acknowledge: dejarun alerts ack {short_id}",
-        f"To accept it and close this alert: dejarun alerts accept {short_id}",
     ]
 
 

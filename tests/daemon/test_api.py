@@ -1,9 +1,12 @@
 """The API and the forms, on a real daemon."""
 
+import json
 import os
 import pty
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -73,6 +76,33 @@ def test_an_alert_is_worked_from_its_run_to_its_acceptance(site):
     site.daemon.sees("changed", action="accept", by="admin")
 
 
+def test_a_double_click_does_the_thing_once_and_reports_success(site):
+    def twice(path, **form):
+        with ThreadPoolExecutor(2) as threads:
+            answers = list(threads.map(lambda _: site.post(path, data=form), range(2)))
+        assert [answer.status_code for answer in answers] == [303, 303], answers[-1].text
+        return site.get("/api/alerts").json()
+
+    site.carrier.broken = {"/a"}
+    twice("/jobs/a/runs", after=0)
+    site.daemon.sees("run_finished")
+    assert len(site.daemon.events("run_started")) == 1
+    alert = site.get("/api/alerts").json()["alerts"][0]["id"]
+    twice(f"/alerts/{alert}/ack")
+    (silence,) = twice(f"/alerts/{alert}/silence", **{"for": "2h"})["silences"]
+    assert twice(f"/silences/{silence['id']}/end")["silences"] == []
+    change = site.get(f"/api/alerts/{alert}/accept").json()["change"]
+    (accepted,) = twice(f"/alerts/{alert}/accept", change=change)["accepted"]
+    assert len(twice(f"/accepted/{accepted['id']}/undo")["alerts"]) == 1
+    twice("/traces/bb22/marks", reason="wrote to mia@shop.com")
+    (mark,) = site.get("/api/traces/bb22").json()["marks"]
+    twice(f"/traces/bb22/marks/{mark['id']}/undo")
+    site.daemon.until(lambda: len(site.heard()) >= 6)
+    assert [each["state"] for each in site.heard()] == [
+        *("firing", "acknowledged", "silenced", "unsilenced", "resolved", "firing")
+    ]
+
+
 def test_traces_are_searched_paged_and_marked_as_the_commands_do_it(site):
     def ids(query):
         return [trace["id"] for trace in site.get(f"/api/traces?{query}").json()["traces"]]
@@ -131,7 +161,8 @@ def test_changes_need_the_admin_token_and_our_own_form(site):
 
 def test_the_document_describes_every_route(site):
     document = site.get("/api/openapi.json").json()
-    assert len(document["paths"]) == 12
+    assert len(document["paths"]) == 15
+    assert '"items": false' not in json.dumps(document)  # which client generators refuse
     for path, operations in document["paths"].items():
         if "get" in operations and "{" not in path:
             schema = operations["get"]["responses"]["200"]["content"]["application/json"]["schema"]
@@ -159,7 +190,17 @@ def test_the_days_work_is_done_in_a_browser_on_a_phone(site):
         press("button", "Silence")
         assert "Acknowledged by noor, silenced by noor" in page.inner_text("main")
         press("button", "Accept")
+        assert (
+            "$.eta" in page.inner_text("main") and site.get("/api/alerts").json()["alerts"]
+        )
+        press("button", "Accept")
         assert "No alert is open." in page.inner_text("main")
+        assert re.search(
+            r"Accepted by noor on .*Commit canaries/\S+json", page.inner_text("main"), re.S
+        )
+        press("button", "End this silence")
+        press("button", "Undo")
+        assert "1 open" in page.inner_text("h1") and "Silences" not in page.inner_text("main")
 
         press("link", "Traces")
         page.get_by_label("Words").fill("lamp")
@@ -167,8 +208,21 @@ def test_the_days_work_is_done_in_a_browser_on_a_phone(site):
         press("link", "9 Mar")
         page.get_by_label("The wrong call").select_option("2")
         page.get_by_label("Reason").fill("refunded a customer id")
+        page.get_by_label("What is right").fill("refnd")
+        press("button", "Mark")
+        assert 'Did you mean "refund"?' in page.get_by_role("alert").inner_text()
+        page.get_by_label("What is right").fill("ask which order they mean")
         press("button", "Mark")
         assert "Marked as failed: refunded a customer id" in page.inner_text("main")
+        for words in ("by noor", "call 2 is not made again", "ask which order", "No eval takes"):
+            assert words in page.inner_text("#marks")
+        press("link", "Failures")
+        page.get_by_label("Agent").select_option("answer")
+        press("button", "Show")
+        press("link", "1 run")
+        page.locator(".data a").click()
+        press("button", "Undo")
+        assert "Marked" not in page.inner_text("main")
 
         site.project.run("report")
         press("link", "Reports")

@@ -27,7 +27,7 @@ def test_a_change_alerts_once_and_its_command_accepts_it(project, carrier, hook)
     assert [project.run("run").status for _ in range(2)] == [1, 1]
     accepted = project.run(*shlex.split(hook.requests[0].json["accept"])[1:])
     assert (accepted.status, project.run("run").status) == (0, 0)
-    assert hook.news() == [("a", "opened"), ("a", "recovered")]
+    assert hook.news() == [("a", "opened"), ("a", "accepted")]
 
 
 def test_an_undelivered_alert_is_exit_3_until_a_run_delivers_it(project, carrier, hook):

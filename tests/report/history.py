@@ -148,7 +148,7 @@ def add_trial(history, job, at, name="where-is-my-order", **options):
     """A failed trial and its original. Gives the run's id."""
     original = history.record(conversation("aa11", extra=[Mark("too slow", 2)], **options))
     tried = history.record(conversation("bb22", wrong=True, origin="aa11", **options), trial=True)
-    finding = breaking("forbidden_call", "refund was called, and the case says never_calls")
+    finding = breaking("forbidden_call", "refund was called, and the case says never_calls", call=2)
     trials = [TrialResult(name, 1, "fail", [finding], tried), TrialResult(name, 2, "pass", [])]
     cases = [case(name, "fail", finding, trace=original)]
     return history.eval(job, at, (1,), cases=cases, trials=trials, ad_hoc=True)

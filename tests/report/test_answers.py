@@ -1,8 +1,10 @@
 import pytest
 
 import dejarun
+from dejarun.alerts.incidents import IncidentTracker
 from dejarun.jobs import Runner
-from dejarun.results import JobResult, TrialResult
+from dejarun.results import JobResult, TrialCounts, TrialResult
+from dejarun.store import Acceptance
 from dejarun.store import history as stored
 from tests.report.history import DAY, HOUR, MORNING, History, breaking, case, notice
 
@@ -277,6 +279,43 @@ def test_the_model_is_judged_by_drift_and_not_by_a_failing_case(evals, finding, 
 def test_a_quiet_night_still_counts_failing_eval_cases(evals):
     evals.eval("nightly", NIGHT, (3, 0))
     assert evals.report()["headline"].endswith("1 eval case fails.")
+
+
+def test_a_known_failure_that_still_happens_is_named_with_its_age(evals):
+    def seeded(name, passed):
+        facts = {"failure": f"refunded the {name} order", "failed_at": NIGHT - 12 * DAY}
+        counts = TrialCounts(passed, 12 - passed)
+        return case(name, "pass" if passed == 12 else "fail", trials=counts, **facts)
+
+    evals.eval("nightly", NIGHT, cases=[seeded("wrong", 1), seeded("rare", 9), seeded("old", 12)])
+    written = evals.write()
+    assert not written.quiet and written.headline.startswith("1 known failure still happens.")
+    for text in (written.summary, written.html.read_text(), written.markdown.read_text()):
+        assert "refunded the wrong order" in text and "the rare order" not in text
+        assert "11 of 12 trials in the last run; seen in production 12 days ago" in text
+
+
+@pytest.mark.parametrize(("job", "kind"), [("api", "canary"), ("nightly", "eval")])
+def test_an_accepted_change_is_not_a_recovery(tmp_path, job, kind):
+    history = History(tmp_path, **{job: kind})
+    if kind == "eval":
+        run = history.eval(job, NIGHT, findings=(shown := [breaking("drift_confirmed")]))
+        facts = {"case": None}
+    else:
+        run = history.run(job, NIGHT, case("a", "fail", *(shown := [breaking()])))
+        facts = {"case": "a", "impact": "breaks", "impact_detail": "KeyError: 'eta'"}
+    made = Acceptance(
+        "a1", job, kind, at=NIGHT + HOUR, by="noor", run=run, changes=["1"], findings=shown, **facts
+    )
+    IncidentTracker(history.deployment).accept(history.store, made)
+    history.eval(job, NIGHT + 2 * HOUR) if kind == "eval" else history.run(
+        job, NIGHT + 2 * HOUR, case()
+    )
+    written = history.write()
+    assert ("still breaks the agent" in written.headline) == (kind == "canary")
+    for text in (written.html.read_text(), written.markdown.read_text()):
+        assert "accepted by noor on 10 Mar 04:00" in text
+        assert "recovered" not in text and "Came and went" not in text
 
 
 @pytest.mark.parametrize("agent_ran", [True, False])

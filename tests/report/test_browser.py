@@ -54,6 +54,19 @@ def test_the_first_screen_answers_all_three_questions(browser, urls, width):
         assert last["y"] + last["height"] < 640
 
 
+def test_a_phone_shows_each_jobs_newest_nights_under_its_own_dates(browser, urls):
+    with browser.new_page(viewport={"width": 360, "height": 740}) as page:
+        page.goto(urls[0])
+        scrolls = """[...document.querySelectorAll('*')].filter(e =>
+            e.scrollWidth > e.clientWidth + 1 && getComputedStyle(e).overflowX == 'auto').length"""
+        assert page.evaluate(scrolls) == 0
+        for block in page.locator(".block").all():
+            cells, date = block.locator(".job td:visible"), block.locator(".dates span").last
+            newest, label = cells.last.bounding_box(), date.bounding_box()
+            assert (cells.count(), date.inner_text()) == (10, "10 Mar")
+            assert abs(newest["x"] + newest["width"] - label["x"] - label["width"]) < 2
+
+
 def test_240_cases_fold_and_open_without_script(browser, urls):
     with browser.new_page(java_script_enabled=False) as page:
         page.goto(urls[0])

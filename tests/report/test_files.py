@@ -16,7 +16,7 @@ from tests.support import REPO
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 
-SAMPLE = REPO / "tests/fixtures/report/format-1.json"
+SAMPLES = REPO / "tests/fixtures/report"
 
 
 def test_three_private_files_and_nothing_else(tmp_path):
@@ -58,14 +58,16 @@ def test_retention_keeps_the_newest_report_and_other_files(tmp_path):
     assert {file.stem for file in newest.html.parent.iterdir()} == {newest.html.stem, "2020-notes"}
 
 
-def test_the_first_format_is_still_drawn():
-    assert "$.eta is gone" in render_report(read_report(SAMPLE, DriftReport), None)
+@pytest.mark.parametrize(("version", "words"), [(1, "$.eta is gone"), (2, "accepted by noor")])
+def test_each_format_is_still_drawn(version, words):
+    report = read_report(SAMPLES / f"format-{version}.json", DriftReport)
+    assert words in render_report(report, None)
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     file = tmp_path / "report.json"
-    file.write_text('{"format": 2}')
-    with pytest.raises(ConfigError, match=r"report\.json has format 2"):
+    file.write_text('{"format": 3}')
+    with pytest.raises(ConfigError, match=r"report\.json has format 3"):
         read_report(file, DriftReport)
 
 

@@ -1,3 +1,4 @@
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -10,8 +11,18 @@ from starlette.testclient import TestClient
 from dejarun.daemon.web import create_app
 from dejarun.report.html import case_id
 from dejarun.results import TrialResult
-from tests.report.browsing import serving, token_of
-from tests.report.history import HOSTILE, HOUR, MORNING, History, add_trial, breaking, case
+from tests.report.browsing import client_of, serving, token_of
+from tests.report.history import (
+    HOSTILE,
+    HOUR,
+    MORNING,
+    History,
+    add_trial,
+    breaking,
+    case,
+    conversation,
+)
+from tests.support.oncall import OnCall, broken
 
 TOKEN = "a-long-enough-token"
 TRIAL = f"/cases/{case_id('where-is-my-order')}/trials/1"
@@ -41,6 +52,15 @@ def site(history, troubles):
     ):
         client.headers["authorization"] = f"Bearer {token_of(history.deployment)}"
         yield client
+
+
+@pytest.fixture
+def oncall_desk(tmp_path):
+    with closing(OnCall(tmp_path, None)) as desk:
+        desk.start()
+        desk.project.write("config.yaml", {"web": {"admin_token": TOKEN}})
+        desk.runner.reconfigure(desk.project.load())
+        yield desk
 
 
 def configure(history, **web):
@@ -104,6 +124,51 @@ def test_a_trial_stands_beside_its_original_while_that_is_kept(history, site):
     Path(history.store.trials(run)[0].trace).unlink()
     assert "Its trace is not kept" in text(site.get(f"/runs/{run}{TRIAL}"))
     assert "/cases/" not in site.get(f"/runs/{run}").text
+
+
+def test_a_failing_trial_marks_the_wrong_call(history, site):
+    run = add_trial(history, "nightly", MORNING - HOUR)
+    trial_side = LexborHTMLParser(site.get(f"/runs/{run}{TRIAL}").text).css(
+        ".pair > :nth-child(2) .wrong"
+    )
+    assert [step.css_first("b").text() for step in trial_side] == ["refund"]
+
+
+def test_a_reference_trial_shows_its_action_and_the_unusual_one_stands_out(history, site):
+    actions = ["call search", "text", "call search"]
+    trials = [TrialResult("r", n, "pass", [], action=each) for n, each in enumerate(actions, 1)]
+    watched = case("r", reference=True, actions={"call search": 2, "text": 1})
+    run = history.eval("nightly", MORNING - HOUR, cases=[watched], trials=trials)
+    page = site.get(f"/runs/{run}")
+    assert "1 asked for search" in text(page)
+    unusual = LexborHTMLParser(page.text).css(".unusual")
+    assert [tag.text() for tag in unusual] == ["2 answered in text, unusual"]
+
+
+def test_old_evidence_leads_to_its_cases(history, site):
+    history.add_job("support", "replay")
+    history.project.write("suites/a.jsonl", conversation("aa11"))
+    history.reload()
+    history.run("api", MORNING - HOUR, case("eta", "fail", old_evidence=["support/a.jsonl"]))
+    (link,) = LexborHTMLParser(site.get("/").text).css("#old-evidence + div .names a")
+    assert "Trace aa11" in text(site.get(link.attributes["href"][1:]))
+
+
+def test_alerts_with_one_cause_are_worked_together(oncall_desk):
+    desk = oncall_desk
+    desk.record(broken("a"), broken("b"), broken("c", message="$.price is gone"))
+    site = client_of(desk.runner.deployment, desk.store, clock=lambda: desk.now)
+    alike, _ = LexborHTMLParser(site.get("/alerts").text).css("article")
+    for form in alike.css("article > .actions form"):
+        fields = {
+            each.attributes["name"]: each.attributes.get("value") or ""
+            for each in form.css("input")
+        }
+        assert site.post(form.attributes["action"][1:], data=fields).status_code == 200
+    alerts = site.get("/api/alerts").json()["alerts"]
+    assert [(bool(x["acked"]), bool(x["silence"])) for x in alerts] == [(True, True)] * 2 + [
+        (False, False)
+    ]
 
 
 def test_a_killed_run_shows_its_finished_trials(history, site):

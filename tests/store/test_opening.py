@@ -57,9 +57,9 @@ def test_a_newer_database_is_refused_by_name(store, database):
         open_store(database)
 
 
-def from_sample(path, then=""):
+def from_sample(path, then="", sample=SAMPLE):
     with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(SAMPLE.read_text() + then)
+        connection.executescript(sample.read_text() + then)
     return path
 
 
@@ -81,6 +81,16 @@ def test_the_sample_of_the_first_schema_is_read(tmp_path):
         assert store.open_incidents()[0].last_sent["pager"].revision == 1
         assert store.waiting_messages()[0].alerts[0].case == "tracking"
         assert store.silences(NOW)[0].reason == "migration"
+        assert store.acceptances() == []
+
+
+def test_the_sample_of_the_second_schema_is_read(tmp_path):
+    sample = SAMPLE.with_name("store-0002.sql")
+    with open_store(from_sample(tmp_path / "a.db", sample=sample)) as store:
+        (accepted,) = store.acceptances("carrier")
+        assert (accepted.by, accepted.findings[0].path) == ("noor", "$.eta")
+        assert store.resolved_incidents()[0].id == accepted.incidents[0].id
+        assert store.silences(NOW)[0].topic == "case"
 
 
 def test_the_state_folder_is_private_and_ignored_by_git(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import partial
 
@@ -15,7 +15,7 @@ from dejarun.alerts.transitions import advance, ended, ripened
 from dejarun.config import Deployment
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.results import JobResult
-from dejarun.store import Incident, Message, Store
+from dejarun.store import Acceptance, Incident, Message, Store
 from dejarun.store.alert_tables import AlertTables
 from dejarun.store.records import Activity
 
@@ -51,10 +51,7 @@ class IncidentTracker:
         before = tables.incidents("pending", "firing", job=result.job)
         policy = self.policy(result.job)
         after = advance(before, result, policy, now, new_id, cut_short=cut_short, run=run)
-        for write in _writes(
-            tables, before, *announce(after, policy, self._audience(tables, now), now)
-        ):
-            write()
+        self._move(tables, result.job, before, after, now)
 
     def review(self, store: Store, now: datetime) -> None:
         """Queue what time or an edit has made due. With nothing due it only reads."""
@@ -84,17 +81,51 @@ class IncidentTracker:
                     Message(message_id, route.name, route.spec.type, now, activity=activity)
                 )
 
-    def close_accepted(self, store: Store, job: str, case: str | None, now: datetime) -> None:
-        """The alert about that case, or about the job's drift."""
-        subject = ("drift" if case is None else "case"), case
+    def accept(self, store: Store, acceptance: Acceptance) -> Acceptance:
+        """Store it and close its alerts. An alert that shows more than it accepts stays open."""
         with store.alert_tables(write=True) as tables:
-            before = tables.incidents("pending", "firing", job=job)
-            moved = (
-                ended(x, "accepted", now) if (x.topic, x.case) == subject else x for x in before
-            )
-            told = announce(filter(None, moved), self.policy(job), self._audience(tables, now), now)
-            for write in _writes(tables, before, *told):
-                write()
+            before = tables.incidents("pending", "firing", job=acceptance.job)
+            touched: list[Incident] = []
+            after: list[Incident | None] = []
+            for one in before:
+                left = acceptance.leaves(one.findings)
+                if one.case != acceptance.case or left == one.findings:
+                    after.append(one)
+                    continue
+                touched.append(one)
+                closed = ended(one, "accepted", acceptance.at)
+                after.append(replace(one, findings=left) if left else closed)
+            tables.save_acceptance(acceptance := replace(acceptance, incidents=touched))
+            self._move(tables, acceptance.job, before, filter(None, after), acceptance.at)
+        return acceptance
+
+    def undo(self, store: Store, acceptance: Acceptance, now: datetime) -> None:
+        """Store it as undone, and open its alerts again."""
+        with store.alert_tables(write=True) as tables:
+            tables.save_acceptance(acceptance)
+            before = tables.incidents("pending", "firing", job=acceptance.job)
+            after = {(one.topic, one.case): one for one in before}
+            for was in acceptance.incidents:
+                if (one := after.get((was.topic, was.case))) is None:
+                    # Receivers were told that the old one is over, so this is a new alert.
+                    one = replace(was, id=new_id(), last_sent={}, acked=None, acked_by=None)
+                elif one.run == was.run:
+                    back = [each for each in was.findings if each not in one.findings]
+                    one = replace(one, findings=back + one.findings)
+                after[was.topic, was.case] = one
+            self._move(tables, acceptance.job, before, after.values(), now)
+
+    def _move(
+        self,
+        tables: AlertTables,
+        job: str,
+        before: list[Incident],
+        after: Iterable[Incident],
+        now: datetime,
+    ) -> None:
+        told = announce(after, self.policy(job), self._audience(tables, now), now)
+        for write in _writes(tables, before, *told):
+            write()
 
     def policy(self, job: str) -> AlertPolicy:
         jobs = self.deployment.jobs

@@ -1,20 +1,28 @@
-"""What a person on call can do: acknowledge an incident, or silence a job for a while."""
+"""What a person on call can do: acknowledge an alert, silence it, or test a receiver."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import IncidentTracker, new_id
-from dejarun.alerts.routing import covers, fits
-from dejarun.alerts.wording import subject
+from dejarun.alerts.outbox import Sender
+from dejarun.alerts.routing import Route, covers, fits, holds_back
+from dejarun.alerts.wording import SAMPLE, subject
 from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.errors import ConfigError
-from dejarun.store import Incident, Silence, Store
+from dejarun.results import Finding
+from dejarun.store import Acceptance, Incident, Silence, Store
 from dejarun.store.records import Activity
 
+Record = TypeVar("Record", Incident, Acceptance)
+
 _SHORTEST_ID = 4
+_SAME_REQUEST = timedelta(minutes=1)
 
 
 def acknowledge(
@@ -22,8 +30,14 @@ def acknowledge(
 ) -> list[Incident]:
     """Whoever came first keeps it."""
     tracker, acked = IncidentTracker(deployment), []
+    job, _, case = target.partition("/")
+    alert = by_id(store, target, store.open_incidents())
     with store.alert_tables(write=True) as tables:
-        chosen = named(target, tables.incidents("firing"))
+        chosen = [
+            one
+            for one in tables.incidents("firing")
+            if (one.id == alert.id if alert else covers(job, case or None, one))
+        ]
         if not chosen:
             raise ConfigError(f'No open alert fits "{target}". See: dejarun alerts list')
         for one in chosen:
@@ -44,21 +58,30 @@ def silence(
     reason: str | None,
     by: str | None = None,
 ) -> Silence:
-    job, case = scope(store, target)
-    if not any(fits(name, job) for name in deployment.jobs):
-        deployment.job(job)  # raises, and suggests a name
+    """An alert's id silences that alert alone. The same request twice makes one silence."""
+    job, _, case = target.partition("/")
     reason = reason and DeploymentRedactor(deployment).text(reason)
-    added = Silence(new_id(), job, case, now + length, reason, by)
+    added = Silence(new_id(), job, case or None, now + length, reason, by)
+    if alert := by_id(store, target, store.open_incidents()):
+        added = replace(added, job=alert.job, case=alert.case, incident=alert.id, topic=alert.topic)
+    elif not any(fits(name, job) for name in deployment.jobs):
+        deployment.job(job)  # raises, and suggests a name
     with store.alert_tables(write=True) as tables:
+        for one in tables.silences(now):
+            is_recent = abs(one.until - added.until) < _SAME_REQUEST
+            if is_recent and one == replace(added, id=one.id, until=one.until):
+                return one
         tables.add_silence(added)
-        activity = Activity("silenced", job, case, by, None, added.until, reason)
+        activity = Activity(
+            "silenced", added.job, added.case, by, added.incident, added.until, reason
+        )
         IncidentTracker(deployment).queue_activity(tables, activity, now)
     return added
 
 
 def fits_no_case(store: Store, silence: Silence) -> bool:
     """No error, since a case may be silenced before its first run."""
-    if silence.case is None:
+    if silence.case is None or silence.incident:
         return False
     runs = [
         run
@@ -73,35 +96,50 @@ def fits_no_case(store: Store, silence: Silence) -> bool:
 def end_silence(
     store: Store, deployment: Deployment, target: str, now: datetime, by: str | None = None
 ) -> list[Silence]:
-    place = scope(store, target)
+    """`target` is a silence's id, an alert's id, or JOB or JOB/CASE as the silence has it."""
+    job, _, case = target.partition("/")
+    alert = by_id(store, target, store.open_incidents())
     with store.alert_tables(write=True) as tables:
-        chosen = [one for one in tables.silences(now) if (one.job, one.case) == place]
+        lasting, known = tables.silences(now), tables.silences(None)
+        chosen = (
+            [one for one in lasting if (one.job, one.case) == (job, case or None)]
+            or [one for one in lasting if alert and holds_back(one, alert)]
+            or [one for one in known if _starts(one.id, target) or _starts(one.incident, target)]
+        )
         if not chosen:
             raise ConfigError(f'There is no silence on "{target}". See: dejarun alerts list')
-        for one in chosen:
+        for one in (each for each in chosen if each in lasting):
             tables.end_silence(one)
-        IncidentTracker(deployment).queue_activity(tables, Activity("unsilenced", *place, by), now)
+            activity = Activity("unsilenced", one.job, one.case, by, one.incident)
+            IncidentTracker(deployment).queue_activity(tables, activity, now)
     return chosen
 
 
-def scope(store: Store, target: str) -> tuple[str, str | None]:
-    incidents = store.open_incidents()
-    by_id = _by_id(target, incidents)
-    if by_id and target not in store.jobs():
-        return by_id[0].job, by_id[0].case
-    job, _, case = target.partition("/")
-    return job, case or None
+def send_sample(sender: Sender, route: Route, now: datetime) -> str | None:
+    """Fire and resolve a made-up alert, past the outbox. Gives the error if either is not taken."""
+    finding = Finding(
+        SAMPLE, "notice", 'This is a test, from "dejarun alerts test". Nothing is wrong.'
+    )
+    incident = Incident(
+        new_id(), "dejarun", "canary", "case", "test", "firing", "fail", now, [finding], revision=1
+    )
+    firing = message_to(route, [alert_about(incident, "opened", AlertPolicy(), now)], now)
+    recovery = alert_about(incident, "recovered", AlertPolicy(), now)
+    resolved = message_to(route, [recovery], now, firing.thread)
+    failure = sender.attempt(route, firing) or sender.attempt(route, resolved)
+    return failure.error if failure else None
 
 
-def named(target: str, incidents: Sequence[Incident]) -> list[Incident]:
-    job, _, case = target.partition("/")
-    by_name = [incident for incident in incidents if covers(job, case or None, incident)]
-    return by_name or _by_id(target, incidents)
-
-
-def _by_id(prefix: str, incidents: Sequence[Incident]) -> list[Incident]:
-    found = [one for one in incidents if len(prefix) >= _SHORTEST_ID and one.id.startswith(prefix)]
+def by_id(store: Store, target: str, records: Sequence[Record]) -> Record | None:
+    """The one whose id starts with the target, unless the target is a job's name."""
+    found = [one for one in records if _starts(one.id, target)]
+    if not found or target in store.jobs():
+        return None
     if len(found) > 1:
         names = ", ".join(map(subject, found))
-        raise ConfigError(f'"{prefix}" fits several alerts ({names}). Give more of the id.')
-    return found
+        raise ConfigError(f'"{target}" fits several alerts ({names}). Give more of the id.')
+    return found[0]
+
+
+def _starts(whole: str | None, prefix: str) -> bool:
+    return len(prefix) >= _SHORTEST_ID and (whole or "").startswith(prefix)

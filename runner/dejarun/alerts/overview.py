@@ -1,6 +1,7 @@
 """Alerts as they are shown: one view for `alerts list`, the API, the pages and the report."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Literal
@@ -11,12 +12,32 @@ from dejarun.alerts.routing import silence_on
 from dejarun.alerts.wording import subject, title
 from dejarun.config import Deployment
 from dejarun.results import Finding, Impact, Status
-from dejarun.store import Incident, Silence, Store
+from dejarun.store import Acceptance, Incident, Silence, Store
 from dejarun.store.records import IncidentState, MessageState, Reason, Source, Topic
 
 _RECENT = timedelta(days=7)
 
 Standing = Literal["firing", "acked", "silenced", "notice", "resolved", "removed", "accepted"]
+
+
+class AcceptanceView(Struct):
+    """A change that someone accepted."""
+
+    id: str
+    job: str
+    case: str | None
+    at: datetime
+    by: str | None
+    findings: list[Finding]
+    impact: Impact | None  # as the last run before it found
+    impact_detail: str | None
+    file: str | None  # the baseline to commit
+    undone: datetime | None
+    undone_by: str | None
+
+    @classmethod
+    def of(cls, one: Acceptance) -> "AcceptanceView":
+        return cls(*(getattr(one, name) for name in cls.__struct_fields__))
 
 
 class AlertView(Struct):
@@ -44,6 +65,9 @@ class AlertView(Struct):
     run: int | None
     runbook: str | None
     accept: str | None  # the command that makes this the new normal
+    accepted: AcceptanceView | None = None  # what closed it, if its resolution is "accepted"
+    silence: str | None = None  # the id of the silence that holds it back
+    old_evidence: list[str] = []
 
     @property
     def standing(self) -> Standing:
@@ -57,6 +81,11 @@ class AlertView(Struct):
     def why(self) -> str:
         return self.findings[0].message if self.findings else self.status
 
+    @property
+    def changes(self) -> list[str]:
+        """The ids of the changes that it shows and that can be accepted."""
+        return changes_in(self.findings)
+
 
 class SilenceView(Struct):
     """A silence that has not ended."""
@@ -66,6 +95,8 @@ class SilenceView(Struct):
     until: datetime
     reason: str | None
     by: str | None
+    id: str
+    alert: str | None  # the id of the only alert that it covers
 
 
 class UndeliveredView(Struct):
@@ -81,38 +112,48 @@ class UndeliveredView(Struct):
 
 
 class Overview(Struct, omit_defaults=True):
-    """Alerts, silences and undelivered messages."""
+    """Alerts, silences, undelivered messages and accepted changes."""
 
     alerts: list[AlertView]
     silences: list[SilenceView]
     undelivered: list[UndeliveredView]
+    accepted: list[AcceptanceView]  # newest first
     next: str | None = None  # in the API: the `before` of the next page
 
 
 def overview(
     store: Store, deployment: Deployment, now: datetime, *, everything: bool = False
 ) -> Overview:
-    """With `everything`, also resolved alerts and old undelivered messages."""
+    """With `everything`, also resolved alerts, and messages and acceptances over a week old."""
     incidents = store.open_incidents() + (store.resolved_incidents() if everything else [])
     silences = store.silences(now)
     lost = (x for x in store.undeliverable_messages() if everything or now - x.created < _RECENT)
+    accepted = sorted(store.acceptances(), key=lambda one: one.at, reverse=True)
     return Overview(
-        views(incidents, silences, deployment),
-        [SilenceView(x.job, x.case, x.until, x.reason, x.by) for x in silences],
+        views(incidents, silences, deployment, accepted),
+        [SilenceView(x.job, x.case, x.until, x.reason, x.by, x.id, x.incident) for x in silences],
         [
             UndeliveredView(x.id, x.receiver, x.state, x.created, x.attempts, x.error, title(x))
             for x in (*store.waiting_messages(), *lost)
         ],
+        [AcceptanceView.of(x) for x in accepted if everything or now - x.at < _RECENT],
     )
 
 
 def views(
-    incidents: Sequence[Incident], silences: Sequence[Silence], deployment: Deployment
+    incidents: Sequence[Incident],
+    silences: Sequence[Silence],
+    deployment: Deployment,
+    acceptances: Sequence[Acceptance] = (),
 ) -> list[AlertView]:
+    by_time = sorted(acceptances, key=lambda each: each.at)
+    closed_by = {one.id: AcceptanceView.of(each) for each in by_time for one in each.incidents}
+
     def view(one: Incident) -> AlertView:
         is_open, job = one.state == "firing", deployment.jobs.get(one.job)
         silence = silence_on(one, silences) if is_open else None
-        can_accept = is_open and one.kind != "replay" and any(f.accept for f in one.findings)
+        changes = changes_in(one.findings) if is_open else []
+        pinned = [word for change in changes for word in ("--change", change)]
         shared = set(AlertView.__struct_fields__) & set(Incident.__struct_fields__)
         return AlertView(
             **{name: getattr(one, name) for name in shared},
@@ -120,7 +161,32 @@ def views(
             silenced_by=silence.by if silence else None,
             silence_reason=silence.reason if silence else None,
             runbook=job.spec.alert.runbook if job else None,
-            accept=f"dejarun alerts accept {shlex.quote(subject(one))}" if can_accept else None,
+            accept=shlex.join(["dejarun", "alerts", "accept", subject(one), *pinned])
+            if pinned
+            else None,
+            accepted=closed_by.get(one.id) if one.resolution == "accepted" else None,
+            silence=silence.id if silence else None,
         )
 
     return [view(one) for one in incidents]
+
+
+def changes_in(findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(one.change for one in findings if one.change))
+
+
+def by_cause(alerts: Sequence[AlertView]) -> list[list[AlertView]]:
+    """Alerts of one job that have one cause and are in the same hands, to be worked together."""
+    groups: dict[object, list[AlertView]] = defaultdict(list)
+    for one in alerts:
+        handling = one.standing, one.acked_by, one.silenced_by, one.silence_reason, one.passes
+        cause = cause_of(one.kind, one.findings)
+        groups[one.job, one.topic, one.status, one.impact, cause, *handling].append(one)
+    return list(groups.values())
+
+
+def cause_of(kind: Source, findings: Sequence[Finding]) -> tuple[object, ...]:
+    """What is equal for the cases of a job that broke in the same way."""
+    if kind == "canary":  # its cases are different endpoints, so only the same words are alike
+        return tuple((one.code, one.message) for one in findings)
+    return tuple((one.code, one.cause) for one in findings[:1])

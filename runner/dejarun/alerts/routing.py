@@ -88,6 +88,13 @@ def covers(job: str, case: str | None, incident: Incident) -> bool:
     return case is None or (incident.case is not None and fits(incident.case, case))
 
 
+def holds_back(silence: Silence, incident: Incident) -> bool:
+    if silence.topic is None:
+        return covers(silence.job, silence.case, incident)
+    silenced = silence.job, silence.topic, silence.case
+    return silenced == (incident.job, incident.topic, incident.case)
+
+
 def silence_on(incident: Incident, silences: Iterable[Silence]) -> Silence | None:
-    covering = [one for one in silences if covers(one.job, one.case, incident)]
+    covering = [one for one in silences if holds_back(one, incident)]
     return max(covering, key=lambda silence: silence.until, default=None)

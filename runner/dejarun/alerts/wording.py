@@ -142,8 +142,6 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     if first.kind != "daemon" and not any(finding.code == SAMPLE for finding in first.findings):
         target = first.incident[:8] if len(alerts) == 1 else shlex.quote(first.job)
         yield f"To acknowledge: dejarun alerts ack {one_line(target)}"
-        if first.kind == "canary" and first.accept and len(alerts) == 1:
-            yield f"To accept it and close this alert: dejarun alerts accept {target}"
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:

@@ -145,7 +145,10 @@ def _log_result(result: JobResult, seconds: float) -> None:
     findings = [
         finding for case in result.cases if case.status != "pass" for finding in case.findings
     ]
-    findings = sorted(result.findings + findings, key=lambda each: each.severity != "breaking")
+    findings = sorted(
+        result.findings + findings,
+        key=lambda each: (each.code != "no_verdict", each.severity != "breaking"),
+    )
     why = f" {findings[0].message}" if findings and result.status != "pass" else ""
     log(
         "run_finished",

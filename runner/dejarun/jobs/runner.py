@@ -17,7 +17,7 @@ from dejarun.config import Deployment, Job
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.errors import ConfigError
-from dejarun.jobs import execute, retention
+from dejarun.jobs import baselines, execute, retention
 from dejarun.results import JobResult
 from dejarun.store import Store, StoreError, open_store, private_folder
 from dejarun.store.alert_tables import AlertTables
@@ -134,6 +134,7 @@ class Runner:
                 self._declared = deployment
                 retention.declare(deployment, self.store)
             self.note_schedules()
+            baselines.catch_up(deployment, self.store, name)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
                 name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial

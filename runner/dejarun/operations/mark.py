@@ -1,17 +1,24 @@
 """Mark runs as failed, one at a time or from a file of labels, and take marks back."""
 
+import csv
+import io
 import json
+import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
 from pydantic import BeforeValidator
 
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.expectations import Expectation
 from dejarun.config.yaml.binding import bind
+from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.errors import ConfigError, TraceError
+from dejarun.expect import vocabulary
 from dejarun.operations.lookup import TraceLookup
 from dejarun.spec import OneOrMore, Spec
 from dejarun.trace import storage
@@ -21,6 +28,9 @@ from dejarun.trace.storage import marks
 S = TypeVar("S", bound=Spec)
 
 _MOST_PROBLEMS = 20
+_TOOL_NAME = re.compile(r"[\w-]+(?:[./][\w-]+)*")
+_FIRST_KEY = re.compile(r"([\w -]+):")
+_AS_A_NUMBER = re.compile(r"\d[.,]?\d*E[+-]\d+")
 _Expect = Annotated[
     list[Expectation], BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
 ]
@@ -34,6 +44,7 @@ class Label(Spec):
     call: int | None = None
     match: OneOrMore[str] = []
     expect: _Expect = []
+    by: str | None = None
 
 
 class _Expectations(Spec):
@@ -46,23 +57,28 @@ class Marking(NamedTuple):
     location: str
     trace: Trace
     mark: Mark
-    hid_a_value: bool  # redaction changed what it expects
+    warnings: list[str]
 
 
-def mark(traces: TraceLookup, locations: Sequence[str], label: Label) -> list[Marking]:
-    """Mark each of these copies of one trace."""
-    return _apply(list(_markings(traces, locations, label)))
+def mark(
+    traces: TraceLookup, locations: Sequence[str], label: Label, *, known_tools: bool = False
+) -> list[Marking]:
+    """Mark each of these copies of one trace.
+
+    A tool that the run did not have may be a newer one, so it is refused only if its name is near
+    to one of the run's, or with `known_tools`.
+    """
+    return _apply(list(_markings(traces, locations, label, known_tools)))
 
 
-def mark_from(traces: TraceLookup, file: Path) -> list[Marking]:
-    """All the labels in a JSON Lines file, or none if any has a problem."""
+def mark_from(traces: TraceLookup, file: Path, by: str | None = None) -> list[Marking]:
+    """All the labels in a CSV or JSON Lines file, or none if any has a problem."""
     markings: list[Marking] = []
     problems: list[str] = []
-    for number, line in enumerate(decode(read_bytes(file), file).split("\n"), 1):
+    for number, row in _rows(file):
         try:
-            if line.strip():
-                label = label_in(line)
-                markings += _markings(traces, traces.with_id(label.id.strip()), label)
+            label = label_of(_json_row(row) if isinstance(row, str) else _csv_row(*row), by)
+            markings += _markings(traces, traces.with_id(label.id.strip()), label, False)
         except (ConfigError, TraceError) as error:
             problems += (f"{shown(file)}:{number}: {each}" for each in str(error).split("\n"))
     if problems:
@@ -70,26 +86,91 @@ def mark_from(traces: TraceLookup, file: Path) -> list[Marking]:
         rest = [f"... and {more:,} more."] if more > 0 else []
         raise ConfigError("\n".join([*problems[:_MOST_PROBLEMS], *rest, "Nothing was marked."]))
     if not markings:
-        raise ConfigError(f"{shown(file)} holds no label. Give one JSON object on each line.")
+        raise ConfigError(f"{shown(file)} holds no label. Give a row of CSV or JSON for each.")
     return _apply(markings)
 
 
-def unmark(locations: Sequence[str], call: int | None = None) -> list[Trace]:
+def unmark(locations: Sequence[str], call: int | None, by: str | None) -> list[Trace]:
     """Take back a trace's marks, or those at one call. Gives the copies that had any, as now."""
     read = {location: storage.read(location) for location in locations}
     marked = [at for at in read if any(call in (None, each.call) for each in read[at].marks)]
     for location in marked or locations:
-        marks.append(location, read[location], marks.withdrawal(read[location], call))
+        marks.append(
+            location, read[location], replace(marks.withdrawal(read[location], call), by=by)
+        )
     return [storage.read(location) for location in marked]
 
 
+def undo(locations: Sequence[str], mark_id: str, by: str | None) -> None:
+    """Take back one mark, in every copy of its trace. To do so twice is no error."""
+    read = {location: storage.read(location) for location in locations}
+    made = (each for trace in read.values() for each in marks.ever_made(trace))
+    if (chosen := next((each for each in made if each.id == mark_id), None)) is None:
+        raise ConfigError(f'The run has no mark "{mark_id}".')
+    if not any(chosen in trace.marks for trace in read.values()):
+        return
+    for location, trace in read.items():
+        for each in trace.marks:
+            if each == chosen or (chosen not in trace.marks and marks.says_the_same(each, chosen)):
+                line = replace(marks.withdrawal(trace, each.call), of=each.id, by=by)
+                marks.append(location, trace, line)
+
+
 def expectations_in(text: str) -> list[Expectation]:
-    """From YAML as a case has it under `expect`: one item, or a list."""
-    indented = "".join(f" {line}\n" for line in text.split("\n"))
-    return _bound(f"expect:\n{indented}", _Expectations).expect
+    """From a tool's name, from plain words for a judge, or from YAML as under a case's `expect`."""
+    text = text.strip()
+    key = _FIRST_KEY.match(text)
+    kinds = list(Expectation.model_fields)
+    is_key = key and (
+        (key[1].isidentifier() and key[1].islower())
+        or get_close_matches(key[1].lower(), kinds, cutoff=0.8)
+    )
+    if text.startswith(("- ", "-\n", "[", "{")) or is_key:
+        indented = "".join(f" {line}\n" for line in text.split("\n"))
+        return _bound(f"expect:\n{indented}", _Expectations).expect
+    return [Expectation.model_validate({"calls" if _TOOL_NAME.fullmatch(text) else "judge": text})]
 
 
-def label_in(line: str) -> Label:
+def label_of(row: dict[str, Any], by: str | None = None) -> Label:
+    """An empty value counts as left out."""
+    given = {key: value for key, value in row.items() if value not in (None, "")}
+    if isinstance(expect := given.pop("expect", None), str):
+        expect = [each.plain() for each in expectations_in(expect)] if expect.strip() else None
+    given = {"by": by, "expect": expect or []} | given
+    return _bound(json.dumps(given, ensure_ascii=False), Label)
+
+
+def _rows(file: Path) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]:
+    """By line number: a line of JSON, or the names of a CSV's columns and a row's cells."""
+    if (data := read_bytes(file)).startswith(b"PK\x03\x04"):
+        raise ConfigError(f"{shown(file)} is a workbook. Save it as CSV (UTF-8).")
+    text = decode(data, file)
+    if text.lstrip().startswith(("{", "[")) or not text.strip():
+        yield from ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        return
+    text = re.sub(r'\A"?sep=."?(?=\n)', "", text)  # a hint for Excel
+    for delimiter in ",;\t":
+        reader = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        rows, names = (cells for cells in reader if any(map(str.strip, cells))), []
+        try:
+            if "id" in (names := [name.strip().lower() for name in next(rows, [])]):
+                yield from ((reader.line_num, (names, cells)) for cells in rows)
+                return
+        except csv.Error as error:
+            if names:
+                place = f"{shown(file)}:{reader.line_num}"
+                raise ConfigError(
+                    f"{place}: this CSV cannot be read ({error}). Check its quotes."
+                ) from None
+    raise ConfigError(
+        f'{shown(file)}:1: this is neither JSON Lines nor CSV with a column "id". '
+        "Name the columns in the first row, as in: id,reason,call"
+    )
+
+
+def _json_row(line: str) -> dict[str, Any]:
     try:
         row = json.loads(line, parse_constant=lambda name: None)  # pandas writes NaN for a gap
     except (ValueError, RecursionError):
@@ -98,10 +179,27 @@ def label_in(line: str) -> Label:
         raise ConfigError(
             'this is not a JSON object. Put one on each line, as in {"id": "3f9a", "call": 4}.'
         )
-    given: dict[str, Any] = {key: value for key, value in row.items() if value not in (None, "")}
-    if isinstance(expect := given.get("expect"), str):
-        given["expect"] = [each.plain() for each in expectations_in(expect)]
-    return _bound(json.dumps(given, ensure_ascii=False), Label)
+    return row
+
+
+def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for index, cell in enumerate(map(str.strip, cells)):
+        name = names[index] if index < len(names) else ""
+        if cell and (name in row or (index and not name)):  # pandas puts its row numbers first
+            raise ConfigError(
+                f"cell {index + 1} has no column name of its own. "
+                "Name each column once, and put quotes around a text that holds the separator."
+            )
+        row |= {name: cell} if name and cell else {}
+    if _AS_A_NUMBER.fullmatch(row.get("id", "")):
+        raise ConfigError(
+            f'the spreadsheet has turned an id into the number "{row["id"]}". '
+            "Format that column as text, and paste the id again."
+        )
+    if whole := re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", row.get("call", "")):
+        row["call"] = int(whole[1])
+    return row | {"match": re.findall(r"[^,;\s][^,;\n]*", row.get("match", ""))}
 
 
 def _bound(text: str, model: type[S]) -> S:
@@ -117,7 +215,9 @@ def _bound(text: str, model: type[S]) -> S:
     raise ConfigError("\n".join(problem.partition(": ")[2] for problem in problems))
 
 
-def _markings(traces: TraceLookup, locations: Sequence[str], label: Label) -> Iterator[Marking]:
+def _markings(
+    traces: TraceLookup, locations: Sequence[str], label: Label, known_tools: bool
+) -> Iterator[Marking]:
     expect = [each.plain() for each in label.expect]
     reason = label.reason.strip() or (label.call and f"call {label.call} was wrong")
     if not (reason or expect or label.call is not None):
@@ -127,11 +227,32 @@ def _markings(traces: TraceLookup, locations: Sequence[str], label: Label) -> It
         given = marks.checked(
             trace, reason or "it did not do what was expected", label.call, label.match, expect
         )
+        warnings = list(_unknown_tools(trace, label.expect, known_tools))
         hidden = marks.redacted(given, trace, DeploymentRedactor(traces.deployment))
-        yield Marking(location, trace, hidden, hidden.expect != given.expect)
+        if hidden.expect != given.expect:
+            warnings.append(
+                f"A value that is expected of {trace.header.id} was redacted, so no trial can be "
+                "seen to meet it. Write its stand-in, as the trace shows it."
+            )
+        yield Marking(location, trace, replace(hidden, by=label.by), warnings)
+
+
+def _unknown_tools(trace: Trace, expect: list[Expectation], refuse: bool) -> Iterator[str]:
+    known = set(vocabulary({}, trace))
+    known |= {name.rpartition("/")[2] for name in known}  # an MCP tool, without its server
+    for each in expect if known else ():
+        for pattern in (each.calls, each.never_calls, each.max_calls, *(each.calls_in_order or ())):
+            # A name with a space is an HTTP call, and there is no list of those.
+            if pattern and (tool := pattern.tool) and " " not in tool and tool not in known:
+                message = f'Run {trace.header.id} has no tool "{tool}". {did_you_mean(tool, known)}'
+                is_complete = bool(trace.header.tools)
+                if (refuse and is_complete) or get_close_matches(tool.lower(), known, cutoff=0.8):
+                    raise ConfigError(f"{message} For plain words, write a sentence.")
+                yield message
 
 
 def _apply(markings: list[Marking]) -> list[Marking]:
+    traces: dict[str, Trace] = {}  # one for each file, so that a repeated row is seen as such
     for each in markings:
-        marks.append(each.location, each.trace, each.mark)
+        marks.append(each.location, traces.setdefault(each.location, each.trace), each.mark)
     return markings

@@ -4,7 +4,8 @@ import os
 import time
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
@@ -16,6 +17,12 @@ from dejarun.trace.turns import unanswered_tools
 from dejarun.trace.view.timeline import Step, timeline
 
 _QUIET_SECONDS = 3600
+
+
+class MarkView(Mark, tag="mark"):
+    """A mark, with the id by which it is taken back."""
+
+    mark_id: str = field(default="", name="id")
 
 
 class TraceDetail(Struct):
@@ -31,7 +38,7 @@ class TraceDetail(Struct):
     release: str | None
     origin: str | None
     incomplete: str | None
-    marks: list[Mark]
+    marks: list[MarkView]
     unrecorded_tools: list[str]
     steps: list[Step]
 
@@ -49,7 +56,7 @@ def trace_json(trace: Trace) -> TraceDetail:
         release=header.release,
         origin=header.origin,
         incomplete=trace.problem,
-        marks=trace.marks,
+        marks=[MarkView(**asdict(mark), mark_id=mark.id) for mark in trace.marks],
         unrecorded_tools=unanswered_tools(trace),
         steps=timeline(trace),
     )

@@ -7,7 +7,7 @@ from typing import Literal
 from dejarun.alerts.overview import AlertView
 from dejarun.codes import Code
 from dejarun.kinds import KINDS
-from dejarun.report.model import Answer, Gap, JobView, Notice, Problem
+from dejarun.report.model import Answer, Gap, JobView, KnownFailure, Notice, Problem
 from dejarun.report.wording import SUBJECTS, listed, place, sentence, some
 from dejarun.results import IMPACTS, OUR_CAUSES, SUSPECTED, Kind
 from dejarun.text import plural, shorten
@@ -33,6 +33,7 @@ class Evidence:
     notices: list[Notice]
     too_young: list[str]  # evals whose history is too short to show drift
     alerts: list[AlertView] = field(default_factory=list)  # those that are open
+    known: list[KnownFailure] = field(default_factory=list)
 
     def of(self, kind: Kind) -> "Evidence":
         jobs = [job for job in self.jobs if job.kind == kind]
@@ -63,7 +64,7 @@ def _source(given: Answer, found: Evidence) -> tuple[str | None, int | None]:
     """The job, and the run if there is one, that the answer rests on most."""
     sources: list[tuple[str, int | None]] = []
     if given.changed == "yes":
-        sources += [(one.job, one.run) for one in found.problems if one.is_open or one.failures]
+        sources += [(one.job, one.run) for one in found.problems if _is_news(one)]
     if given.changed != "no":
         sources += [(one.job, one.run) for one in found.noticed("served_model_changed", *SUSPECTED)]
         sources += [(gap.job, None) for gap in found.gaps]
@@ -73,18 +74,31 @@ def _source(given: Answer, found: Evidence) -> tuple[str | None, int | None]:
     return sources[0] if sources else (None, None)
 
 
+def _is_news(problem: Problem) -> bool:
+    return problem.is_open or problem.failures > 0 or problem.state == "accepted"
+
+
 def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
-    problems = [problem for problem in found.problems if problem.is_open or problem.failures]
+    problems = [problem for problem in found.problems if _is_news(problem)]
     if not problems:
         return None
     still = [problem for problem in problems if problem.is_open]
     removed = [problem for problem in problems if problem.state == "removed"]
-    first = (still or removed or problems)[0]
+    accepted = [problem for problem in problems if problem.state == "accepted"]
+    first = (still or accepted or removed or problems)[0]
     verdicts = {"new": "Changed", "ongoing": "Still changed", "removed": "Changed"}
-    verdict = verdicts.get(first.state, "Changed, then recovered")
+    verdict = (verdicts | {"accepted": "Accepted"}).get(first.state, "Changed, then recovered")
     jobs = some(list(dict.fromkeys(problem.job for problem in still or problems)))
     finding = next(iter(first.findings), None)
-    if KINDS[kind].has_trials:
+    if first.accepted:
+        made = [problem.accepted for problem in accepted if problem.accepted]
+        where = some([place(one.job, one.case) for one in made])
+        who = some(list(dict.fromkeys(one.by or "someone" for one in made)))
+        text = f"The change in {where} was accepted by {who}."
+        text += " It still breaks the agent." * any(one.impact == "breaks" for one in made)
+        if others := len(problems) - len(accepted):
+            text += f" {plural(others, 'other case')} failed too."
+    elif KINDS[kind].has_trials:
         text = f"Confirmed drift in {jobs}."
         if finding and finding.cause in OUR_CAUSES:
             text += f" Our {OUR_CAUSES[finding.cause]} changed at about the same time."
@@ -98,7 +112,9 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
         text = f"{plural(failing, 'case fails', 'cases fail')} in {jobs}."
         if first.impact and first.impact != "unknown":
             text = f"{IMPACTS[first.impact]}. {text}"
-        if went := len(problems) - len(still):
+        if accepted:
+            text += f" {plural(len(accepted), 'change was', 'changes were')} accepted."
+        if went := len(problems) - len(still) - len(accepted):
             text += f" {went:,} more failed for a time."
     else:
         text = f"{plural(len(problems), 'case')} failed {'for a time ' * (not removed)}in {jobs}."
@@ -159,7 +175,8 @@ def _trials(found: Evidence) -> str:
     points = [job.points[-1] for job in found.jobs if job.checked and job.points]
     counts = [point.trials for point in points]
     passed, failed = sum(c.passed for c in counts), sum(c.failed for c in counts)
-    text = f"{passed:,} of {plural(passed + failed, 'trial')} passed"
+    last = "in the last run" if len(points) == 1 else "in each eval's last run"
+    text = f"{passed:,} of {plural(passed + failed, 'trial')} passed {last}"
     if not passed + failed and (watched := sum(point.watched for point in points)):
         text = f"The model's first action was watched in {plural(watched, 'case')}"
     if unjudged := sum(c.inconclusive + c.error for c in counts):
@@ -205,11 +222,12 @@ def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tu
     phrases = {
         "{} changed": subjects("yes", "Changed"),
         "{} changed for a time": subjects("yes", "Changed, then recovered"),
+        "a change in {} was accepted": subjects("yes", "Accepted"),
         "a change in {} is still open": subjects("yes", "Still changed"),
         "{} may have changed": subjects("unknown", "Suspected"),
     }
     news = [phrase.format(listed(names)) for phrase, names in phrases.items() if names]
-    news += _other_news(evidence) + alarms
+    news += _hidden_gaps(answers, evidence) + _other_news(evidence) + alarms
     steady, unknown = subjects("no"), subjects("unknown", "Unknown")
     quiet = bool(steady) and not news and not any(gap.blinds for gap in evidence.gaps)
     if steady and not subjects("yes"):
@@ -218,10 +236,30 @@ def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tu
         news.append(f"a quiet night: {calm}" if quiet else calm)
     if unknown:
         news.append(f"no verdict on {listed(unknown, 'or')}")
-    failing = sum(len(job.failing) for job in evidence.jobs if KINDS[job.kind].has_trials)
+    known = {(one.job, one.case) for one in evidence.known}
+    evals = [job for job in evidence.jobs if KINDS[job.kind].has_trials]
+    failing = sum((job.name, case) not in known for job in evals for case in job.failing)
     if failing and SUBJECTS["model"] not in subjects("yes"):
-        news.append(plural(failing, "eval case fails", "eval cases fail"))
+        news.append(
+            plural(
+                failing,
+                f"{'other ' * bool(known)}eval case fails",
+                f"{'other ' * bool(known)}eval cases fail",
+            )
+        )
     return " ".join(map(sentence, news)), quiet
+
+
+def _hidden_gaps(answers: list[Answer], evidence: Evidence) -> list[str]:
+    """Why a job has no verdict now, where an open problem takes up its question's answer."""
+    taken = {each.question for each in answers if each.verdict != "Unknown"}
+    gaps = [gap for gap in evidence.gaps if gap.blinds and KINDS[gap.kind].question in taken]
+    if not gaps:
+        return []
+    jobs = some(list(dict.fromkeys(gap.job for gap in gaps)))
+    why = f"{gaps[0].job} {gaps[0].message}"
+    why = next((finding.message for gap in gaps for finding in gap.findings), why)
+    return [f"no full verdict from {jobs}: {shorten(' '.join(why.split()), 160).rstrip('.')}"]
 
 
 def _other_news(evidence: Evidence) -> list[str]:
@@ -234,7 +272,14 @@ def _other_news(evidence: Evidence) -> list[str]:
     unusable = sum(len(job.unusable) for job in evidence.jobs if KINDS[job.kind].has_trials)
     shown = {(problem.job, problem.case) for problem in evidence.problems if problem.is_open}
     others = [x for x in evidence.alerts if x.topic != "notice" and (x.job, x.case) not in shown]
+    harmful = sum(bool(p.accepted and p.accepted.impact == "breaks") for p in evidence.problems)
     counts = [
+        (
+            harmful,
+            "accepted change still breaks the agent",
+            "accepted changes still break the agent",
+        ),
+        (len(evidence.known), "known failure still happens", "known failures still happen"),
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),
         (removed, "failing case was removed", "failing cases were removed"),

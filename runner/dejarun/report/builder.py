@@ -14,11 +14,11 @@ from dejarun.report.answers import Evidence, answer, deadlines, headline
 from dejarun.report.gaps import codes, gaps_of, has_verdict
 from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
 from dejarun.report.period import Period
-from dejarun.report.problems import NoticeLog, ProblemLog
+from dejarun.report.problems import NoticeLog, ProblemLog, known_failures
 from dejarun.report.trends import Grid, PassRates, spent
 from dejarun.report.window import Window, runs_of
-from dejarun.results import Impact, Kind, Status
-from dejarun.store import Incident, Store, StoredRun
+from dejarun.results import Impact, JobResult, Kind, Status
+from dejarun.store import Acceptance, Incident, Store, StoredRun
 from dejarun.text import plural
 
 NIGHTS = 30
@@ -51,8 +51,11 @@ class ReportBuilder:
         self._found = Evidence([], [], [], [], [])
         self._incidents: dict[str, list[Incident]] = defaultdict(list)
         firing = store.open_incidents(only)
-        for incident in (*store.resolved_incidents(self._window.start), *firing):
+        for incident in firing:
             self._incidents[incident.job].append(incident)
+        self._acceptances: dict[str, list[Acceptance]] = defaultdict(list)
+        for acceptance in store.acceptances(only):
+            self._acceptances[acceptance.job].append(acceptance)
         self._schedules = ScheduleHistory(store, deployment, now)
         self._found.alerts = views(firing, store.silences(now), deployment)
         self.reported = dict(period.reported or {})
@@ -67,8 +70,10 @@ class ReportBuilder:
 
     def _read(self, job: Job[Any]) -> None:
         window, found = self._window, self._found
-        problems, notices, grid, rates = ProblemLog(), NoticeLog(), Grid(window.nights), PassRates()
-        before, runs, running = None, [], None
+        acceptances = self._acceptances[job.name]
+        problems, notices = ProblemLog(acceptances, window.period.since), NoticeLog()
+        grid, rates = Grid(window.nights), PassRates()
+        before, runs, running, judged = None, [], None, None
         for run in runs_of(job.name, job.kind, window):
             if run.state == "running":
                 running = run
@@ -79,12 +84,15 @@ class ReportBuilder:
             grid.add(run, window.night_of(run))
             rates.add(run)
             self._note(run)
+            if job.has_trials and run.result and _has_judged(run.result):
+                judged = run
             if covered:
                 runs.append(run)
             else:
                 before = run
         found.problems += problems.problems(self._incidents[job.name])
-        found.notices += notices.notices()
+        found.notices += notices.notices(acceptances)
+        found.known += known_failures(judged) if judged else ()
         found.gaps += gaps_of(job, before, runs, running, window, self._schedules)
         view = _view(job, runs[-1] if runs else before, len(runs), bool(running), grid, window)
         if job.has_trials:
@@ -96,7 +104,8 @@ class ReportBuilder:
 
     def _read_removed(self, name: str) -> None:
         """Deleting a job does not unsay what it found."""
-        window, problems = self._window, ProblemLog()
+        window = self._window
+        problems = ProblemLog(self._acceptances[name], window.period.since)
         kinds: list[Kind] = [run.kind for run in window.store.history(name, limit=1, light=True)]
         for run in runs_of(name, kinds[0], window) if kinds else ():
             if run.state != "running":
@@ -115,6 +124,7 @@ class ReportBuilder:
         )
         found.notices.sort(key=lambda notice: not notice.new)
         found.gaps.sort(key=lambda gap: (not gap.blinds, gap.reason == "idle"))
+        found.known.sort(key=lambda one: one.since or window.now)
         answers = [answer(kind, found) for kind in _KINDS]
         undelivered = list(_undelivered(window))
         alarms = ["alerts are not getting through"] * bool(undelivered)
@@ -138,6 +148,7 @@ class ReportBuilder:
             nights=window.nights,
             jobs=found.jobs,
             alerts=found.alerts,
+            known_failures=found.known,
         )
 
 
@@ -165,6 +176,11 @@ def _view(
         night_runs=grid.overall.runs,
         cases=grid.rows(),
     )
+
+
+def _has_judged(result: JobResult) -> bool:
+    """A run that could try nothing does not unsay the failures that the one before it found."""
+    return result.is_idle or any(case.status in ("pass", "fail") for case in result.cases)
 
 
 def outcome(run: StoredRun) -> Status | Literal["interrupted"] | None:

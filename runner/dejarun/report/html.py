@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import shlex
 from collections.abc import Callable
 from datetime import datetime
 from functools import cache
@@ -69,6 +70,7 @@ def environment(*packages: str) -> Environment:
         "percent": "{:.0%}".format,
         "number": "{:,}".format,
         "shorten": shorten,
+        "quoted": shlex.quote,
         "segment": lambda text: quote(text, safe="", errors="replace"),
     }
     templates.filters.update(filters)

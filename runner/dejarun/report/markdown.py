@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from dejarun.markdown import block, code, table, words
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, JobView, Spend
@@ -18,7 +20,7 @@ def render(report: DriftReport) -> str:
     written = report.written.astimezone(parts.zone)
     lines = [f"# Drift report, {wording.day(written)} {written.year}", ""]
     lines += [f"> {words(report.label)}", ""] if report.label else []
-    lines += [f"**{report.headline}**", ""]
+    lines += [f"**{words(report.headline)}**", ""]
     period = " to ".join(wording.moment(at, parts.zone) for at in (report.since, report.written))
     lines += [f"{period}, {words(report.timezone)}", ""]
     lines += table(
@@ -35,15 +37,16 @@ def render(report: DriftReport) -> str:
     sections = {
         "Warnings": (f"- {words(warning)}" for warning in report.warnings),
         "Problems": _problems(parts),
+        "Known failures that still happen": _known_failures(report, parts),
         "Open alerts": _alerts(report, parts),
         "Did not run, or reached no verdict": _gaps(parts),
         "Pass rates": (line for job in parts.evals for line in _pass_rate(job, parts)),
         "Cases by night": _grids(report),
-        "Recurrences": _remarks(parts.recurrences),
-        "Canary notices and robots.txt": _remarks(parts.canary_notices),
+        "Recurrences": _remarks(parts.recurrences, parts),
+        "Canary notices and robots.txt": _remarks(parts.canary_notices, parts),
         "Replay cases resting on old evidence": _old_evidence(parts),
-        "Failures that need an expectation": _remarks(parts.unexpected),
-        "Other notices": _remarks(parts.notices),
+        "Failures that need an expectation": _remarks(parts.unexpected, parts),
+        "Other notices": _remarks(parts.notices, parts),
         "Tokens spent": _tokens(parts),
     }
     for heading, body in sections.items():
@@ -61,6 +64,7 @@ def _problems(parts: Sections) -> Iterator[str]:
         if problem.impact and problem.impact_detail:
             yield f"  - **{IMPACTS[problem.impact]}:** {code(problem.impact_detail)}"
         for finding in problem.findings[:_MOST_ROWS]:
+            finding = finding if problem.is_open else replace(finding, remedy=None)
             yield from _finding(finding, brief=not problem.failures and not problem.is_open)
         for other in cause.others[:_MOST_ROWS]:
             said = code(other.findings[0].message) if other.findings else other.status
@@ -68,6 +72,13 @@ def _problems(parts: Sections) -> Iterator[str]:
             yield f"  - Also {code(other.case or '')}, {span}: {said}"
         if rest := cause.others[_MOST_ROWS:]:
             yield f"  - and {plural(len(rest), 'more case')}"
+
+
+def _known_failures(report: DriftReport, parts: Sections) -> Iterator[str]:
+    for one in report.known_failures:
+        extent = wording.extent(one, report.written, parts.zone)
+        where = code(wording.place(one.job, one.case))
+        yield f"- {code(shorten(one.reason, 200))} ({where}): {extent}"
 
 
 def _alerts(report: DriftReport, parts: Sections) -> list[str]:
@@ -92,11 +103,15 @@ def _gaps(parts: Sections) -> Iterator[str]:
             yield from _finding(finding)
 
 
-def _remarks(remarks: list[NoticeGroup]) -> Iterator[str]:
+def _remarks(remarks: list[NoticeGroup], parts: Sections) -> Iterator[str]:
     for remark in remarks:
         cases = wording.some([code(case) for case in remark.cases], _MOST_ROWS)
-        yield f"- {'**New** ' * remark.first.new}{code(remark.first.job)} {cases}".rstrip()
-        yield from _finding(remark.finding)
+        where = f"{code(remark.first.job)} {cases}".rstrip()
+        if accepted := remark.first.accepted:
+            yield f"- **Accepted** {where}, {words(wording.acceptance(accepted, parts.zone))}"
+        else:
+            yield f"- {'**New** ' * remark.first.new}{where}"
+        yield from _finding(remark.finding, brief=bool(accepted))
 
 
 def _finding(finding: Finding, *, brief: bool = False) -> Iterator[str]:
@@ -116,7 +131,7 @@ def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
     rate = "no verdict"
     if last.rate is not None and last.interval:
         rate = "{:.0%} (95% interval {:.0%} to {:.0%})".format(last.rate, *last.interval)
-    yield f"- {code(job.name)}: {rate}, {wording.moment(last.at, parts.zone)}"
+    yield f"- {code(job.name)}: {rate} in the run of {wording.moment(last.at, parts.zone)}"
     if last.pass_threshold:
         yield f"  - A case passes if {last.pass_threshold:.0%} of its trials do."
     if job.failing:

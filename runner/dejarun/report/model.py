@@ -5,14 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dejarun.alerts.overview import AlertView
+from dejarun.alerts.overview import AcceptanceView, AlertView
 from dejarun.kinds import Question
 from dejarun.results import Finding, Impact, Kind, Status, TrialCounts
 
-FORMAT = 1
+FORMAT = 2  # 1 had no "accepted" state
 
 # "transient" began and ended within the period; "removed" left the configuration unresolved.
-ProblemState = Literal["new", "ongoing", "transient", "resolved", "removed"]
+ProblemState = Literal["new", "ongoing", "transient", "accepted", "resolved", "removed"]
 GapReason = Literal["overdue", "no_verdict", "interrupted", "missed", "recovered", "idle"]
 
 
@@ -47,6 +47,7 @@ class Problem(Struct):
     passes: int = 0  # in a row, while its alert waits for more
     impact: Impact | None = None
     impact_detail: str | None = None
+    accepted: AcceptanceView | None = None
 
     @property
     def is_open(self) -> bool:
@@ -63,6 +64,19 @@ class Notice(Struct):
     new: bool  # the last run before the period did not have it
     current: bool  # the newest run has it
     seen: datetime  # last
+    run: int
+    accepted: AcceptanceView | None = None
+
+
+class KnownFailure(Struct):
+    """A failure from production that most trials of an eval's last run repeated."""
+
+    job: str
+    case: str
+    reason: str
+    since: datetime | None  # when it happened in production
+    failed: int
+    judged: int
     run: int
 
 
@@ -155,3 +169,4 @@ class DriftReport(Struct):
     nights: list[date]
     jobs: list[JobView]
     alerts: list[AlertView] = []  # those that are open
+    known_failures: list[KnownFailure] = []  # oldest first

@@ -1,13 +1,17 @@
 """Follow a job's runs, and keep what broke, what recovered and what was noticed."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from datetime import datetime
+from typing import NamedTuple
 
+from dejarun.alerts.overview import AcceptanceView
 from dejarun.kinds import KINDS
-from dejarun.report.model import Notice, Problem, ProblemState
+from dejarun.report.model import KnownFailure, Notice, Problem, ProblemState
 from dejarun.results import CaseResult, Finding, JobResult
-from dejarun.store import Incident, StoredRun
+from dejarun.store import Acceptance, Incident, StoredRun
 
 BROKEN = ("fail", "stale")
 # These explain a missing verdict, or a case's trials, and are shown with those.
@@ -23,19 +27,34 @@ _OF_EVAL_CASES = (
 _NoticeKey = tuple[str | None, str, str | None, int]
 
 
+class _Act(NamedTuple):
+    run: int
+    at: datetime
+    is_undo: bool
+    acceptance: Acceptance
+
+
 class ProblemLog:
     """The problems in one job's runs.
 
     An eval's problem is its confirmed drift: single cases fail by chance on most nights.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, acceptances: list[Acceptance], since: datetime) -> None:
         self._open: dict[str | None, Problem] = {}
         self._closed: dict[str | None, Problem] = {}
         self._past: dict[str | None, Problem] = {}  # closed, in the period or before
         self._symptoms: dict[str | None, set[tuple[str, str | None]]] = {}
+        self._accepted: list[Problem] = []  # of cases that have failed again since
+        self._since = since
+        # Each accept and undo, with the run that it followed.
+        acts = [_Act(one.run, one.at, False, one) for one in acceptances]
+        acts += [_Act(one.undone_after, one.undone, True, one) for one in acceptances if one.undone]
+        self._acts = sorted(acts, key=lambda act: act[:3])
+        self._before_accepting: dict[str, Problem] = {}
 
     def add(self, run: StoredRun, covered: bool) -> None:
+        self._act_before(run.id)
         if run.result is None:
             if run.status == "pass":
                 for name in list(self._open):
@@ -56,19 +75,17 @@ class ProblemLog:
 
     def abandon(self, at: datetime) -> None:
         """The job has left the configuration."""
+        self._act_before(math.inf)
         for name, problem in list(self._open.items()):
             self._close(name, at, problem.failures > 0, "removed")
 
     def problems(self, incidents: list[Incident]) -> list[Problem]:
         """A problem's alert, if it has one, says since when, who has it, and if it is over."""
+        self._act_before(math.inf)
         for one in incidents:
-            if one.status not in BROKEN:
+            if one.status not in BROKEN or one.state != "firing":
                 continue
             problem = self._open.get(one.case)
-            if one.resolution == "accepted" and problem and problem.run <= (one.run or 0):
-                self._close(one.case, one.resolved or one.since, True, "resolved")
-            if one.state != "firing":
-                continue
             if problem is None and one.case in self._past:  # `resolve_after` wants more passes
                 self._closed.pop(one.case, None)
                 problem = self._open[one.case] = self._past[one.case]
@@ -76,7 +93,26 @@ class ProblemLog:
             if problem:
                 problem.since, problem.until, problem.passes = one.since, None, one.passes
                 problem.acked, problem.acked_by = one.acked is not None, one.acked_by
-        return [*self._open.values(), *self._closed.values()]
+        return [*self._open.values(), *self._closed.values(), *self._accepted]
+
+    def _act_before(self, run_id: float) -> None:
+        while self._acts and self._acts[0].run < run_id:
+            _, at, is_undo, one = self._acts.pop(0)
+            problem = self._open.get(one.case)
+            if not is_undo and problem and one.leaves(problem.findings) != problem.findings:
+                self._before_accepting[one.id] = copy(problem)
+                if left := one.leaves(problem.findings):
+                    problem.findings = left
+                else:
+                    problem.accepted = AcceptanceView.of(one)
+                    self._close(one.case, at, at > self._since, "accepted")
+            elif is_undo and (was := self._before_accepting.pop(one.id, None)):
+                self._closed.pop(one.case, None)
+                self._accepted = [
+                    p for p in self._accepted if p.accepted and p.accepted.id != one.id
+                ]
+                if problem is None or problem.run == was.run:
+                    self._open[one.case] = was
 
     def _fail(self, name: str | None, case: CaseResult, run: StoredRun, covered: bool) -> None:
         if name not in self._open:
@@ -84,7 +120,10 @@ class ProblemLog:
             fresh = Problem(
                 run.job, run.kind, name, "ongoing", case.status, run.started, None, 0, run.id, []
             )
-            self._open[name] = self._closed.pop(name, fresh)
+            was = self._closed.pop(name, fresh)
+            # What was accepted is over, and stays in the report beside what broke after it.
+            self._accepted += [was] * (was.state == "accepted")
+            self._open[name] = fresh if was.state == "accepted" else was
         problem = self._open[name]
         breaking = [finding for finding in case.findings if finding.severity == "breaking"]
         problem.findings = breaking or case.findings
@@ -140,7 +179,12 @@ class NoticeLog:
                 run.job, run.kind, key[0], finding, new, True, run.started, run.id
             )
 
-    def notices(self) -> list[Notice]:
+    def notices(self, acceptances: list[Acceptance]) -> list[Notice]:
+        for notice in self._seen.values():
+            for one in acceptances:
+                follows = one.case == notice.case and one.run >= notice.run and not one.undone
+                if follows and not one.leaves([notice.finding]):
+                    notice.accepted, notice.current = AcceptanceView.of(one), False
         return list(self._seen.values())
 
 
@@ -161,3 +205,12 @@ def _notices(result: JobResult) -> Iterator[tuple[str | None, Finding]]:
                 not KINDS[result.kind].has_trials and case.status in ("pass", "fail")
             ):
                 yield case.name, finding
+
+
+def known_failures(run: StoredRun) -> Iterator[KnownFailure]:
+    for case in run.result.cases if run.result else ():
+        trials, is_from_production = case.trials, case.failure is not None or case.copies
+        if trials and is_from_production and trials.failed > trials.passed:
+            counts = trials.failed, trials.failed + trials.passed
+            reason = case.failure or case.name
+            yield KnownFailure(run.job, case.name, reason, case.failed_at, *counts, run.id)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from dejarun.alerts.overview import cause_of
 from dejarun.codes import Code
 from dejarun.config.specs.settings import time_zone
 from dejarun.report.model import DriftReport, Notice, Problem
@@ -60,7 +61,9 @@ class Sections:
             for finding in problem.findings
             if problem.kind == "canary" and finding.detail and problem.state != "resolved"
         ]
-        self.old_evidence = [p for p in report.problems if p.is_open and p.old_evidence]
+        self.old_evidence = [
+            p for p in report.problems if p.old_evidence and (p.is_open or p.accepted)
+        ]
         self.spenders = [job for job in report.jobs if job.spend_in_all and job.spend_in_all.trials]
         self.spend = total(job.spend for job in self.spenders if job.spend)
         self.spend_in_all = total(job.spend_in_all for job in self.spenders if job.spend_in_all)
@@ -73,11 +76,10 @@ def is_steady(nights: Sequence[str | None]) -> bool:
 def _by_cause(problems: list[Problem]) -> list[ProblemGroup]:
     groups: dict[object, list[Problem]] = defaultdict(list)
     for problem in problems:
-        symptom = [(finding.code, finding.cause) for finding in problem.findings[:1]]
-        # A canary's cases are different endpoints, and each has its own story.
-        told = [each.message for each in problem.findings] if problem.kind == "canary" else []
-        alike = problem.job, problem.state, problem.status, problem.impact_detail, *symptom, *told
-        groups[*alike, problem.acked, problem.acked_by, problem.passes].append(problem)
+        cause = cause_of(problem.kind, problem.findings)
+        alike = problem.job, problem.state, problem.status, problem.impact_detail, cause
+        accepter = problem.accepted and problem.accepted.by
+        groups[*alike, accepter, problem.acked, problem.acked_by, problem.passes].append(problem)
     return [ProblemGroup(first, others) for first, *others in groups.values()]
 
 
@@ -86,7 +88,8 @@ def _remarks(report: DriftReport, code: Code | None = None) -> list[NoticeGroup]
     for notice in report.notices:
         finding = notice.finding
         if code in (None, finding.code):
-            key = (notice.job, notice.new, finding.code, finding.message, finding.detail)
+            standing = notice.new, notice.current, notice.accepted and notice.accepted.by
+            key = (notice.job, standing, finding.code, finding.message, finding.detail)
             remark = groups.setdefault(key, NoticeGroup(notice))
             remark.remedies += (finding.remedy or "").splitlines()
             remark.cases += [notice.case] if notice.case else []

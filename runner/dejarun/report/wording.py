@@ -3,9 +3,9 @@
 import re
 from datetime import date, datetime, tzinfo
 
-from dejarun.alerts.overview import AlertView
+from dejarun.alerts.overview import AcceptanceView, AlertView
 from dejarun.kinds import Question
-from dejarun.report.model import Problem, ProblemState
+from dejarun.report.model import KnownFailure, Problem, ProblemState
 from dejarun.results import JobResult
 from dejarun.text import plural
 
@@ -14,6 +14,7 @@ STATES: dict[ProblemState, str] = {
     "new": "New",
     "ongoing": "Still open",
     "transient": "Came and went",
+    "accepted": "Accepted",
     "resolved": "Resolved",
     "removed": "Removed",
 }
@@ -57,6 +58,8 @@ def sentence(text: str) -> str:
 
 def span(problem: Problem, zone: tzinfo) -> str:
     since = moment(problem.since, zone)
+    if problem.accepted:
+        return f"since {since}, {acceptance(problem.accepted, zone)}"
     text = f"{since} to {moment(problem.until, zone)}" if problem.until else f"since {since}"
     if problem.state in ("new", "transient"):
         text += f", {plural(problem.failures, 'failed run')}"
@@ -65,9 +68,34 @@ def span(problem: Problem, zone: tzinfo) -> str:
     return f"{text}, {_acknowledged(problem.acked_by)}" if problem.acked else text
 
 
+def acceptance(one: AcceptanceView, zone: tzinfo) -> str:
+    text = f"accepted by {one.by or 'someone'} on {moment(one.at, zone)}"
+    if one.undone:
+        return f"{text}, undone by {one.undone_by or 'someone'} on {moment(one.undone, zone)}"
+    return f"{text}, and it still breaks the agent" if one.impact == "breaks" else text
+
+
+def extent(one: KnownFailure, now: datetime, zone: tzinfo) -> str:
+    """How often a known failure happens, and how old it is."""
+    text = f"{one.failed:,} of {plural(one.judged, 'trial')} in the last run"
+    if one.since is None:
+        return text
+    since = one.since.astimezone(zone).date()
+    days = (now.astimezone(zone).date() - since).days
+    age = f"{plural(days, 'day')} ago" if days > 0 else "today"
+    return f"{text}; seen in production {age}, on {day(since)}"
+
+
+def action(name: str) -> str:
+    """A model's first action, as a result names it, in words."""
+    said = {"text": "answered in text", "nothing": "gave an empty answer"}
+    return said.get(name) or f"asked for {name.removeprefix('call ')}"
+
+
 def standing(alert: AlertView, zone: tzinfo) -> str:
     """Who has it, and what holds it back or open."""
     parts = [_acknowledged(alert.acked_by)] if alert.acked else []
+    parts += [acceptance(alert.accepted, zone)] if alert.accepted else []
     if alert.silenced_until:
         by = f" by {alert.silenced_by}" if alert.silenced_by else ""
         why = f" ({alert.silence_reason})" if alert.silence_reason else ""
@@ -80,8 +108,9 @@ def standing(alert: AlertView, zone: tzinfo) -> str:
 def why_as_a_whole(result: JobResult | None) -> str:
     """A job can fail though each of its cases passes."""
     own = [each for each in result.findings if each.severity == "breaking"] if result else []
-    if any(each.is_drift for each in own):
-        return "because of drift"
+    if result and any(each.is_drift for each in own):
+        unjudged = [each.message for each in result.findings if each.code == "no_verdict"]
+        return f"{unjudged[0]} (and drift is still open)" if unjudged else "because of drift"
     return f"because of {own[0].code.replace('_', ' ')}" if own else ""
 
 

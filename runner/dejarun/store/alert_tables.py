@@ -1,6 +1,6 @@
-"""Incidents, the outbox and silences, within one transaction."""
+"""Incidents, the outbox, silences and acceptances, within one transaction."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -8,14 +8,23 @@ from msgspec.structs import replace
 
 from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
-from dejarun.store.records import Incident, IncidentState, Message, MessageState, Silence
-from dejarun.store.tables import incidents, messages, silences
+from dejarun.store.records import (
+    Acceptance,
+    Incident,
+    IncidentState,
+    Message,
+    MessageState,
+    Silence,
+)
+from dejarun.store.tables import acceptances, incidents, messages, silences
 
 T = TypeVar("T")
 
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+
 
 class AlertTables:
-    """The incidents, messages and silences, as one transaction sees them."""
+    """The tables behind alerts, as one transaction sees them."""
 
     def __init__(self, database: Database, connection: sa.Connection) -> None:
         self._database = database
@@ -69,15 +78,29 @@ class AlertTables:
     def forget_message(self, message: Message) -> None:
         self._connection.execute(messages.delete().where(_is(message)))
 
-    def silences(self, now: datetime) -> list[Silence]:
-        query = sa.select(silences.c.body).where(silences.c.until > now)
+    def silences(self, now: datetime | None) -> list[Silence]:
+        """Those that last past `now`, or with None all that retention has left."""
+        query = sa.select(silences.c.body).where(silences.c.until > now if now else sa.true())
         return self._load(query.order_by(silences.c.until, silences.c.id), Silence)
 
     def add_silence(self, silence: Silence) -> None:
         self._connection.execute(silences.insert(), _row(silence, "id", "until"))
 
     def end_silence(self, silence: Silence) -> None:
-        self._connection.execute(silences.delete().where(silences.c.id == silence.id))
+        """It is kept, dated to the far past, so that ending it again is no error."""
+        ended = _row(replace(silence, until=_LONG_AGO), "until")
+        self._connection.execute(silences.update().where(silences.c.id == silence.id), ended)
+
+    def acceptances(self, job: str | None = None) -> list[Acceptance]:
+        """Oldest first."""
+        query = sa.select(acceptances.c.body)
+        found = self._load(query.where(acceptances.c.job == job) if job else query, Acceptance)
+        return sorted(found, key=lambda one: (one.run, one.at))
+
+    def save_acceptance(self, acceptance: Acceptance) -> None:
+        row = _row(acceptance, "job", "at")
+        insert = self._database.insert(acceptances).values(id=acceptance.id, **row)
+        self._connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
 
     def rewind(self, now: datetime) -> None:
         for message in self.messages("waiting"):
@@ -93,6 +116,7 @@ class AlertTables:
             ),
             messages.delete().where(messages.c.state == "delivered", messages.c.created < before),
             silences.delete().where(silences.c.until < before),
+            acceptances.delete().where(acceptances.c.at < before),
         ):
             self._connection.execute(delete)
 

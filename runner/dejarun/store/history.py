@@ -14,7 +14,7 @@ from dejarun.store.alert_tables import AlertTables
 from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
 from dejarun.store.locks import Held
-from dejarun.store.records import Incident, Message, Silence, StoredRun
+from dejarun.store.records import Acceptance, Incident, Message, Silence, StoredRun
 from dejarun.store.tables import notes, results, runs, trials
 
 Scrub = Callable[[TrialResult], TrialResult]
@@ -236,6 +236,10 @@ class Store:
     def silences(self, now: datetime) -> list[Silence]:
         with self.alert_tables() as tables:
             return tables.silences(now)
+
+    def acceptances(self, job: str | None = None) -> list[Acceptance]:
+        with self.alert_tables() as tables:
+            return tables.acceptances(job)
 
     def rewind(self, now: datetime) -> None:
         """After the clock was set back: what is dated ahead would stay the latest, or wait."""

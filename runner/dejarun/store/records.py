@@ -1,7 +1,7 @@
 """What the store keeps."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -127,3 +127,39 @@ class Silence(Struct, frozen=True):
     until: datetime
     reason: str | None = None
     by: str | None = None
+    # A silence on one alert has its id and topic. Its job and case are then names, and no globs.
+    incident: str | None = None
+    topic: Topic | None = None
+
+
+class Acceptance(Struct, frozen=True, omit_defaults=True):
+    """A person's word that a change is the new normal, with all that an undo needs."""
+
+    id: str
+    job: str
+    kind: Kind
+    case: str | None  # None for an eval, which is accepted whole
+    at: datetime
+    by: str | None
+    run: int  # the job's last run at the time
+    changes: list[str]  # the `change` ids that were named
+    findings: list[Finding]  # what was shown
+    impact: Impact | None = None
+    impact_detail: str | None = None
+    file: str | None = None  # the baseline to commit
+    edit: Any = None  # the baseline's text, or the eval's notes, before and after
+    incidents: list[Incident] = []  # those that it closed or shortened, as they were
+    undone: datetime | None = None
+    undone_by: str | None = None
+    undone_after: int = 0  # the job's last run at that time
+
+    def leaves(self, findings: list[Finding]) -> list[Finding]:
+        """Those of the findings that it does not accept."""
+
+        def identity(one: Finding) -> tuple[str | None, ...]:
+            # The figures in the message of a drop move from run to run.
+            words = () if self.kind == "eval" else (one.message, one.detail)
+            return one.code, one.path, *words
+
+        shown = set(map(identity, self.findings))
+        return [f for f in findings if f.change not in self.changes and identity(f) not in shown]

@@ -15,7 +15,7 @@ from sqlalchemy import (
 
 from dejarun.store.columns import AnyText, Moment
 
-VERSION = "0001"
+VERSION = "0002"
 VERSION_TABLE = "dejarun_version"
 
 metadata = MetaData()
@@ -93,5 +93,14 @@ silences = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("until", Moment, nullable=False),
+    Column("body", Text, nullable=False),
+)
+
+acceptances = Table(
+    "acceptances",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("job", AnyText, nullable=False),
+    Column("at", Moment, nullable=False),
     Column("body", Text, nullable=False),
 )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dejarun.canary.baseline.compare import compare, without_echoes
 from dejarun.canary.baseline.file import Baseline, NewerFormat, as_text, write_baseline
 from dejarun.canary.baseline.learn import blind_spots, learn_baseline, refuse_errors, widened
-from dejarun.canary.cases import ProbeCase, cases_of
+from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
 from dejarun.canary.http.robots_policy import RobotsCache
 from dejarun.canary.login import login_problems
@@ -82,20 +82,6 @@ def record_cases(
                 RecordedBaseline("login", job.file, "refused", [stop.finding], status=stop.status)
             ]
         return prober.each(cases, record_one)
-
-
-def accept(deployment: Deployment, job_name: str, case_name: str) -> RecordedBaseline:
-    """Record one case again, as its alert's command would. Raises ConfigError unless that works."""
-    job = deployment.job(job_name)
-    if job.is_suite:
-        raise ConfigError(f'"{job_name}" is a suite. To record it again: dejarun refresh')
-    [recorded] = record_cases(deployment, job, cases_of(job, (case_name,)), RecordOptions())
-    if recorded.action == "refused":
-        reasons = "\n".join(finding.describe() for finding in recorded.findings)
-        raise ConfigError(f"The answer to {job_name}/{case_name} cannot be accepted: {reasons}")
-    if recorded.problems:
-        raise ConfigError("\n".join(recorded.problems))
-    return recorded
 
 
 def open_prober(deployment: Deployment, job: Job[CanaryJob], cache: RobotsCache) -> Prober:

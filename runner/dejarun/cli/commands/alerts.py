@@ -1,18 +1,20 @@
 """dejarun alerts."""
 
+import sys
 from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dejarun.cli.app import NO_VERDICT, deployment, duration_option
+from dejarun.cli.app import FAILED, NO_VERDICT, deployment, duration_option
 from dejarun.cli.render import console
 from dejarun.errors import ConfigError
-from dejarun.results import IMPACTS
-from dejarun.text import composed, plural
+from dejarun.results import IMPACTS, describe_impact
+from dejarun.text import composed, plural, shorten
 
 if TYPE_CHECKING:
-    from dejarun.alerts.overview import AlertView, SilenceView, UndeliveredView
+    from dejarun.alerts.overview import AcceptanceView, AlertView, SilenceView, UndeliveredView
+    from dejarun.operations.accept import Proposal
 
 app = typer.Typer(help="Work with alerts.", no_args_is_help=True)
 
@@ -35,7 +37,7 @@ _STYLES = {"firing": "red", "acked": "yellow", "notice": "yellow", "resolved": "
 def list_alerts(
     ctx: typer.Context,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also resolved alerts, and old undelivered messages.")
+        bool, typer.Option("--all", help="Also resolved alerts, accepted changes and old messages.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -51,6 +53,7 @@ def list_alerts(
         return
     _show_alerts(found.alerts, loaded.zone)
     _show_silences(found.silences, loaded.zone)
+    _show_accepted(found.accepted if everything else [], loaded.zone)
     _show_messages(found.undelivered, loaded.zone)
 
 
@@ -66,14 +69,51 @@ def ack(ctx: typer.Context, target: Target, by: By = None) -> None:
 
 
 @app.command()
-def accept(ctx: typer.Context, target: Target) -> None:
-    """Make the present state the new normal: restart an eval's baseline, or record a canary's."""
+def accept(
+    ctx: typer.Context,
+    target: Target,
+    change: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Only this change, as an alert's command names it."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask on a terminal.")] = False,
+    by: By = None,
+) -> None:
+    """Make a change that a canary or an eval has shown the new normal."""
     from dejarun.jobs import Runner
-    from dejarun.operations.accept import accept
+    from dejarun.operations.accept import Acceptor, outcome
 
     with Runner(loaded := deployment(ctx)) as runner:
-        for line in accept(runner.store, loaded, target, datetime.now(UTC)):
-            console.say(line)
+        acceptor = Acceptor(runner.store, loaded, datetime.now(UTC), by)
+        proposals = acceptor.propose(target, change or ())
+        for proposal in proposals:
+            _show_proposal(proposal)
+        asks = not yes and sys.stdin.isatty() and not all(each.is_done for each in proposals)
+        if asks and not typer.confirm("Accept?"):
+            console.note("Nothing was accepted.")
+            raise typer.Exit(FAILED)
+        for proposal in proposals:
+            console.say(outcome(acceptor.accept(proposal).acceptance))
+        for waiting in runner.deliver():
+            console.warn(str(waiting))
+
+
+@app.command()
+def undo(
+    ctx: typer.Context,
+    target: Annotated[
+        str,
+        typer.Argument(metavar="TARGET", help="The id that accept gave, or JOB, or JOB/CASE."),
+    ],
+    by: By = None,
+) -> None:
+    """Take back an accept. The baseline is restored, and the alert opens again."""
+    from dejarun.jobs import Runner
+    from dejarun.operations.accept import Acceptor, outcome
+
+    with Runner(loaded := deployment(ctx)) as runner:
+        acceptor = Acceptor(runner.store, loaded, datetime.now(UTC), by)
+        console.say(outcome(acceptor.undo(composed(target))))
         for waiting in runner.deliver():
             console.warn(str(waiting))
 
@@ -118,8 +158,8 @@ def test(
     ] = None,
 ) -> None:
     """Send a made-up alert and its resolution. A pager will page."""
+    from dejarun.alerts.oncall import send_sample
     from dejarun.alerts.routing import routes_to
-    from dejarun.alerts.sample import send_sample
     from dejarun.config.yaml.complaints import did_you_mean
     from dejarun.config.yaml.document import shown
     from dejarun.jobs import Runner
@@ -155,7 +195,7 @@ def _show_alerts(alerts: list["AlertView"], zone: tzinfo) -> None:
             (one.standing, _STYLES.get(one.standing, "dim")),
             subject(one),
             moment(one.since, zone),
-            one.acked_by or one.silenced_by or "",
+            (one.accepted and one.accepted.by) or one.acked_by or one.silenced_by or "",
             one_line(
                 f"{IMPACTS[one.impact]}: {one.why}"
                 if one.impact and one.impact_detail
@@ -173,8 +213,45 @@ def _show_silences(silences: list["SilenceView"], zone: tzinfo) -> None:
 
     if silences:
         console.say()
-        rows = [[subject(x), moment(x.until, zone), x.by or "", x.reason or ""] for x in silences]
-        console.table(["SILENCED", "UNTIL", "BY", "REASON"], rows)
+        rows = [
+            [x.id[:8], subject(x), moment(x.until, zone), x.by or "", x.reason or ""]
+            for x in silences
+        ]
+        console.table(["ID", "SILENCED", "UNTIL", "BY", "REASON"], rows)
+
+
+def _show_accepted(accepted: list["AcceptanceView"], zone: tzinfo) -> None:
+    from dejarun.alerts.wording import moment, subject
+
+    rows = [
+        [
+            one.id[:8],
+            subject(one),
+            moment(one.at, zone),
+            one.by or "",
+            f"{moment(one.undone, zone)} by {one.undone_by or 'someone'}" if one.undone else "",
+            (f"{IMPACTS['breaks']}: " if one.impact == "breaks" else "")
+            + shorten("; ".join(each.message for each in one.findings), 100),
+        ]
+        for one in accepted
+    ]
+    if rows:
+        console.say()
+        console.table(["ID", "ACCEPTED", "AT", "BY", "UNDONE", "CHANGE"], rows)
+
+
+def _show_proposal(proposal: "Proposal") -> None:
+    from dejarun.alerts.wording import subject
+
+    one = proposal.acceptance
+    console.say((subject(one), "bold"))
+    for finding in one.findings:
+        console.say(f"  - {finding.message}")
+    if impact := describe_impact(one.impact, one.impact_detail):
+        console.say((f"  {impact}", "red" if one.impact == "breaks" else ""))
+    for line in proposal.diff.splitlines():
+        console.say((f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim")))
+    console.say(f"  {proposal.effect}")
 
 
 def _show_messages(messages: list["UndeliveredView"], zone: tzinfo) -> None:

@@ -12,6 +12,7 @@ from dejarun.regression.differences import Difference, beside_the_steps, of_pair
 from dejarun.text import plural, shorten
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import out_of_memory
+from dejarun.trace.storage.marks import describe
 from dejarun.trace.view.timeline import Step, align, timeline
 
 STATUS_STYLES = {"ok": "green", "failed": "red", "cancelled": "dim", "incomplete": "yellow"}
@@ -51,6 +52,8 @@ def show_timeline(trace: Trace, *, full: bool) -> None:
         if step.turn > turn:
             console.say((f"turn {(turn := step.turn)}", "bold"))
         show_step(step, full=full)
+    for mark in trace.marks:
+        console.say(("\nmark     ", "dim"), one_line(f"{mark.reason} ({describe(mark)})"))
 
 
 def show_step(step: Step, *, full: bool) -> None:

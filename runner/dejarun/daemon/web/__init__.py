@@ -13,7 +13,6 @@ from dejarun.daemon.requested_runs import RequestedRuns
 from dejarun.daemon.web.access import AccessControl, Tokens
 from dejarun.daemon.web.api import Api
 from dejarun.daemon.web.changes import Changes
-from dejarun.daemon.web.forms import form_routes
 from dejarun.daemon.web.pages import Pages
 from dejarun.daemon.web.reads import Reads
 from dejarun.errors import DejarunError
@@ -40,20 +39,22 @@ def create_app(
     """
     reads = Reads(deployment, store, clock)
     tokens = tokens or Tokens(deployment)
-    pages, changes = Pages(reads, tokens, problems), Changes(reads, runs)
+    changes = Changes(reads, runs)
+    pages = Pages(changes, tokens, problems)
     guard = Middleware(
         AccessControl,
         tokens=tokens,
         public={route.path for route in public},
     )
-    return Starlette(
+    app = Starlette(
         routes=[
             *public,
             *routes,
             *Api(reads, changes).routes(),
-            *form_routes(changes),
             *pages.routes(),
         ],
         middleware=[guard],
         exception_handlers=dict.fromkeys((HTTPException, DejarunError, OSError), pages.failure),
     )
+    app.state.tokens = tokens
+    return app

@@ -69,6 +69,11 @@ class Tokens:
         """The token that the sign-in link carries. A configured token is never put in a link."""
         return self._own_admin or ("" if self.is_configured else self._own_reader)
 
+    def harmless(self, name: str) -> str:
+        """A person's name, or "" if a secret was typed in its place."""
+        hidden = filter(None, (self.reader, self.admin, *self._deployment().secrets))
+        return "" if any(each in name for each in hidden) else name
+
     def publish_link(self, address: str) -> str | None:
         """Keep the sign-in link where `dejarun serve --link` finds it, and return it."""
         file = self._deployment().settings.state / LINK_FILE
@@ -132,8 +137,7 @@ class AccessControl:
         cookie = request.cookies.get(_cookie_name(request), "").encode(errors="replace")
         both = self.tokens.reader, self.tokens.admin
         reads, changes = (_fits(offered, each) or _fits(cookie, _cookie_for(each)) for each in both)
-        is_token = any(each and each in name for each in both)  # typed into the wrong box
-        return Visitor("" if is_token else name, reads or changes, changes)
+        return Visitor(self.tokens.harmless(name), reads or changes, changes)
 
     def _intercept(self, request: Request) -> Response | None:
         """A refusal or a sign-in, or None for a request that may go on."""

@@ -16,16 +16,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from dejarun.alerts.overview import AlertView, Overview, overview
+from dejarun.alerts.overview import AcceptanceView, AlertView, Overview, overview
 from dejarun.config.schedules import next_run
 from dejarun.daemon.web import openapi
-from dejarun.daemon.web.changes import Change, Changes, MarkChange, SilenceChange, read_change
-from dejarun.daemon.web.lookup import RunTraces
+from dejarun.daemon.web.changes import (
+    AcceptChange,
+    AlertChange,
+    Change,
+    Changes,
+    MarkChange,
+    SilenceChange,
+    read_change,
+)
 from dejarun.daemon.web.reads import Reads, found, paged
+from dejarun.operations.accept import outcome
 from dejarun.operations.traces import TraceDetail, trace_json
+from dejarun.operations.uptake import Uptake
 from dejarun.report.archive import Archive, read_report
 from dejarun.report.model import DriftReport
-from dejarun.results import CaseResult, EvalSummary, Finding, Kind, Status, TrialResult
+from dejarun.results import CaseResult, EvalSummary, Finding, Impact, Kind, Status, TrialResult
 from dejarun.store import StoredRun
 from dejarun.store.records import RunState
 from dejarun.trace.storage.summary import Summary
@@ -98,6 +107,25 @@ class Accepted(Struct):
     """What accepting did."""
 
     done: list[str]
+    accepted: list[AcceptanceView]
+
+
+class Preview(Struct):
+    """What accepting an alert would do."""
+
+    change: str  # to send with the accept, so that it takes nothing newer
+    findings: list[Finding]
+    impact: Impact | None
+    impact_detail: str | None
+    effect: str
+    file: str | None
+    diff: str
+
+
+class Marked(TraceDetail):
+    """A trace, and what the evals will make of it."""
+
+    evals: list[Uptake] = []
 
 
 class _Operation(NamedTuple):
@@ -118,12 +146,16 @@ class Api:
             _Operation("/api/jobs/{name}/runs", self.start_run, ("wait",), Change),
             _Operation("/api/runs/{id}", self.run),
             _Operation("/api/alerts", self.alerts, ("all", *_PAGING)),
-            _Operation("/api/alerts/{id}/ack", self.ack, (), Change),
+            _Operation("/api/alerts/{id}/ack", self.ack, (), AlertChange),
             _Operation("/api/alerts/{id}/silence", self.silence, (), SilenceChange),
-            _Operation("/api/alerts/{id}/accept", self.accept, (), Change),
+            _Operation("/api/alerts/{id}/accept", self.preview),
+            _Operation("/api/alerts/{id}/accept", self.accept, (), AcceptChange),
+            _Operation("/api/accepted/{id}/undo", self.undo, (), Change),
+            _Operation("/api/silences/{id}/end", self.end_silence, (), Change),
             _Operation("/api/traces", self.traces, (*filters, *_PAGING)),
             _Operation("/api/traces/{id}", self.trace),
             _Operation("/api/traces/{id}/marks", self.mark, (), MarkChange),
+            _Operation("/api/traces/{id}/marks/{mark}/undo", self.unmark, (), Change),
             _Operation("/api/reports", self.reports, _PAGING),
             _Operation("/api/reports/{id}", self.report),
         ]
@@ -179,7 +211,7 @@ class Api:
         return run
 
     def alerts(self, request: Request) -> Overview:
-        """Open alerts, silences and undelivered messages, as `dejarun alerts list --json`."""
+        """Alerts, silences, messages and accepted changes, as `dejarun alerts list --json`."""
         reads = self._reads
         everything = request.query_params.get("all", "0").lower() not in ("0", "false")
         shown = overview(reads.store, reads.deployment(), reads.clock(), everything=everything)
@@ -187,17 +219,34 @@ class Api:
         shown.alerts, shown.next = paged(shown.alerts, lambda alert: alert.id, *paging)
         return shown
 
-    def ack(self, request: Request, change: Change) -> AlertView:
+    def ack(self, request: Request, change: AlertChange) -> AlertView:
         """Acknowledge an alert."""
         return self._changes.ack(request.path_params["id"], change)
 
     def silence(self, request: Request, change: SilenceChange) -> AlertView:
-        """Silence an alert's case, or its job if it has none."""
+        """Silence an alert, or end the silences that hold it back."""
         return self._changes.silence(request.path_params["id"], change)
 
-    def accept(self, request: Request, change: Change) -> Accepted:
-        """Make what an alert reports the new normal, and close it."""
-        return Accepted(self._changes.accept(request.path_params["id"], change))
+    def end_silence(self, request: Request, change: Change) -> Overview:
+        """End a silence."""
+        self._changes.end_silence(request.path_params["id"], change)
+        return self.alerts(request)
+
+    def preview(self, request: Request) -> Preview:
+        """What accepting an alert would change."""
+        ((_, proposal),) = self._changes.proposals(request.path_params["id"], AcceptChange())
+        one = proposal.acceptance
+        shown = one.findings, one.impact, one.impact_detail
+        return Preview(",".join(one.changes), *shown, proposal.effect, one.file, proposal.diff)
+
+    def accept(self, request: Request, change: AcceptChange) -> Accepted:
+        """Make the change that an alert shows the new normal."""
+        made = self._changes.accept(request.path_params["id"], change)
+        return Accepted([*map(outcome, made)], [*map(AcceptanceView.of, made)])
+
+    def undo(self, request: Request, change: Change) -> AcceptanceView:
+        """Take back an accept. Its alert opens again."""
+        return AcceptanceView.of(self._changes.undo(request.path_params["id"], change))
 
     def traces(self, request: Request) -> Traces:
         """Production traces, newest first, as `dejarun traces list --json`."""
@@ -206,11 +255,17 @@ class Api:
 
     def trace(self, request: Request) -> TraceDetail:
         """One trace, as `dejarun traces show --json`."""
-        return trace_json(RunTraces(self._reads.deployment()).by_id(request.path_params["id"]))
+        return trace_json(self._reads.lookup().by_id(request.path_params["id"]))
 
-    def mark(self, request: Request, change: MarkChange) -> TraceDetail:
-        """Mark a run as failed, so that seeded evals take it up."""
-        return trace_json(self._changes.mark(request.path_params["id"], change))
+    def mark(self, request: Request, change: MarkChange) -> Marked:
+        """Mark a run as failed, and learn which evals take it up."""
+        trace = self._changes.mark(request.path_params["id"], change)
+        return Marked(**msgspec.structs.asdict(trace_json(trace)), evals=self._reads.uptake(trace))
+
+    def unmark(self, request: Request, change: Change) -> TraceDetail:
+        """Take back one mark."""
+        ids = request.path_params
+        return trace_json(self._changes.unmark(ids["id"], ids["mark"], change))
 
     def reports(self, request: Request) -> Reports:
         """Past reports, newest first."""

@@ -66,12 +66,15 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
         body = {"requestBody": {"content": content[each.body]}} if each.body else {}
         return {"post" if each.body else "get": described | body | {"responses": responses}}
 
+    paths: dict[str, dict[str, Any]] = {}
+    for each in operations:
+        paths.setdefault(each.path, {}).update(operation(each))
     return {
         "openapi": "3.1.0",
         "info": {"title": "dejarun", "version": "1"},
         "servers": [{"url": root}],
         "security": [{"token": []}],
-        "paths": {each.path: operation(each) for each in operations},
+        "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},

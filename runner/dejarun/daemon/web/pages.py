@@ -1,4 +1,4 @@
-"""One method a page. None is async, so a slow one holds up no other."""
+"""The pages and their forms. No page is async, so a slow one holds up no other."""
 
 import json
 import os
@@ -6,21 +6,31 @@ from collections import defaultdict
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from dejarun.alerts.overview import overview, views
+from dejarun.alerts.overview import AlertView, by_cause, overview, views
 from dejarun.canary.cases import cases_of
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.daemon.web.access import Tokens, is_api_path
 from dejarun.daemon.web.api import as_json
-from dejarun.daemon.web.lookup import RunTraces
-from dejarun.daemon.web.reads import STATUSES, Reads, found
+from dejarun.daemon.web.changes import (
+    AcceptChange,
+    AlertChange,
+    Change,
+    Changes,
+    MarkChange,
+    RunChange,
+    SilenceChange,
+    read_change,
+)
+from dejarun.daemon.web.reads import STATUSES, found, paged
 from dejarun.diff import describe_changes
 from dejarun.durations import format_duration
 from dejarun.errors import BucketError, ConfigError
@@ -31,10 +41,12 @@ from dejarun.report.html import case_id, environment, report_context
 from dejarun.report.model import DriftReport
 from dejarun.report.period import Period
 from dejarun.results import WORST_FIRST, TrialResult
-from dejarun.store import StoreError
+from dejarun.store import Acceptance, StoreError
 from dejarun.text import shorten
 from dejarun.trace.events import Trace
+from dejarun.trace.storage import marks
 from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.summary import Summary
 from dejarun.trace.view.timeline import align, timeline
 
 _PER_PAGE = 50
@@ -42,7 +54,9 @@ _STATUS_NIGHTS = 7
 _RECENT = timedelta(days=7)
 _LONGEST_VALUE = 20_000
 _MEDIA_TYPES = {"html": "text/html", "md": "text/plain", "json": "application/json"}
+_PERIODS = {"": "all that is kept", "1d": "24 hours", "7d": "7 days", "30d": "30 days"}
 _HELPERS = {
+    "wanted": marks.wanted,
     "is_kept": lambda location: is_url(location) or os.path.exists(location),
     "outcome": outcome,
     "describe_changes": describe_changes,
@@ -57,19 +71,31 @@ _HELPERS = {
 class Pages:
     """The HTML pages."""
 
-    def __init__(self, reads: Reads, tokens: Tokens, problems: Callable[[], list[str]]) -> None:
+    def __init__(self, changes: Changes, tokens: Tokens, problems: Callable[[], list[str]]) -> None:
+        self._changes, reads = changes, changes.reads
         self._reads, self._tokens, self._problems = reads, tokens, problems
         self._deployment, self._store, self._clock = reads.deployment, reads.store, reads.clock
 
     def routes(self) -> list[Route]:
+        changes = self._changes
         return [
+            _form("/alerts/{id}/ack", AlertChange, changes.ack, _to_alert),
+            _form("/alerts/{id}/silence", SilenceChange, changes.silence, _to_alert),
+            _form("/silences/{id}/end", Change, changes.end_silence, lambda ended: "alerts"),
+            _form("/alerts/{id}/accept", AcceptChange, changes.accept, _to_accepted),
+            _form("/accepted/{id}/undo", Change, changes.undo, lambda undone: "alerts"),
+            _form("/jobs/{id}/runs", RunChange, changes.run_once, "runs/{}".format),
+            _form("/traces/{id}/marks", MarkChange, changes.mark, _to_marks, self._mark_again),
+            _form("/traces/{id}/marks/{mark}/undo", Change, changes.unmark, _to_marks),
             Route("/", self.status),
             Route("/sign-in", lambda request: RedirectResponse("./", 303)),
             Route("/jobs/{name}", self.job),
+            Route("/jobs/{name}/cases/{case}", self.case),
             Route("/runs/{run}", self.run),
             Route("/runs/{run}/cases/{case}", self.case),
             Route("/runs/{run}/cases/{case}/trials/{number}", self.trial),
             Route("/alerts", self.alerts),
+            Route("/alerts/{id}/accept", self.accept),
             Route("/failures", self.failures),
             Route("/traces", self.traces),
             Route("/traces/{id}", self.trace),
@@ -113,18 +139,13 @@ class Pages:
             trials[trial.case].append(trial)
         cases = run.result.cases if run.result else []
         cases = sorted(cases, key=lambda case: (WORST_FIRST.index(case.status), not case.findings))
-        return self._page(
-            request,
-            "run",
-            run=run,
-            cases=cases,
-            trials=dict(trials),
-            requests=self._requests(run.job),
-        )
+        return self._page(request, "run", run=run, cases=cases, trials=dict(trials))
 
     def case(self, request: Request) -> Response:
-        run = self._reads.run(request.path_params["run"])
-        trace = RunTraces(self._deployment()).of_case(run, request.path_params["case"])
+        """A case's trace, as one run had it or as its job has it now."""
+        ids = request.path_params
+        run = self._reads.run(ids["run"]) if "run" in ids else None
+        trace = self._reads.lookup().of_case(run.job if run else ids["name"], run, ids["case"])
         trace = found(trace, "This case's trace is no longer there, or cannot be read.")
         return self._trace_page(request, trace)
 
@@ -135,12 +156,12 @@ class Pages:
             t for t in self._store.trials(run.id) if (case_id(t.case), str(t.number)) == wanted
         )
         trial = found(next(trials, None), "This run has no such trial.")
-        traces = RunTraces(self._deployment())
+        traces = self._reads.lookup()
         trace = traces.of_trial(trial)
         original = trace and traces.original(run, wanted[0], trace)
-        shown: dict[str, object] = {}
+        shown: dict[str, object] = {"wrong": {f.call: f.message for f in trial.findings if f.call}}
         if trace:
-            shown = {"pairs": align(original, trace)} if original else {"steps": timeline(trace)}
+            shown |= {"pairs": align(original, trace)} if original else {"steps": timeline(trace)}
         return self._page(
             request, "trial", run=run, trial=trial, trace=trace, original=original, **shown
         )
@@ -149,12 +170,24 @@ class Pages:
         deployment, now = self._deployment(), self._clock()
         resolved = self._store.resolved_incidents(now - _RECENT)
         resolved.sort(key=lambda one: one.resolved or now, reverse=True)
+        shown = overview(self._store, deployment, now)
         return self._page(
             request,
             "alerts",
-            overview=overview(self._store, deployment, now),
-            resolved=views(resolved[:_PER_PAGE], [], deployment),
+            overview=shown,
+            groups=by_cause(shown.alerts),
+            resolved=views(resolved[:_PER_PAGE], [], deployment, self._store.acceptances()),
         )
+
+    def accept(self, request: Request) -> Response:
+        """Shows what accepting would change, and asks."""
+        query = request.query_params
+        asked = AcceptChange(also=query.get("also", ""), change=query.get("change", ""))
+        try:
+            proposals = self._changes.proposals(request.path_params["id"], asked)
+        except ConfigError as error:
+            raise HTTPException(409, str(error)) from None
+        return self._page(request, "accept", proposals=proposals)
 
     def traces(self, request: Request) -> Response:
         page, unreadable = self._reads.traces(request.query_params, _PER_PAGE)
@@ -164,30 +197,59 @@ class Pages:
             "traces",
             page=page,
             unreadable=len(unreadable),
-            agents=RunTraces(self._deployment()).folder.agents(),
+            agents=self._reads.lookup().folder.agents(),
             statuses=list(STATUSES),
             filters=dict(filters),
             older=urlencode([*filters, ("before", page.traces[-1].id)]) if page.more else None,
         )
 
     def trace(self, request: Request) -> Response:
-        return self._trace_page(
-            request, RunTraces(self._deployment()).by_id(request.path_params["id"])
+        return self._trace_page(request, self._reads.lookup().by_id(request.path_params["id"]))
+
+    def _trace_page(
+        self, request: Request, trace: Trace, typed: MarkChange | None = None, error: str = ""
+    ) -> Response:
+        return self._page(
+            request,
+            "trace",
+            trace=trace,
+            steps=timeline(trace),
+            uptake=self._reads.uptake(trace),
+            typed=typed or MarkChange(),
+            error=self._without_secrets(error),
         )
 
-    def _trace_page(self, request: Request, trace: Trace) -> Response:
-        seeded = [
-            job.name for job in self._deployment().suite_jobs if getattr(job.spec, "seed", None)
-        ]
-        return self._page(request, "trace", trace=trace, steps=timeline(trace), seeded=seeded)
+    def _mark_again(self, request: Request, typed: MarkChange, error: str) -> Response:
+        trace = self._reads.lookup().by_id(request.path_params["id"])
+        page = self._trace_page(request, trace, typed, error)
+        page.status_code = 400
+        return page
 
     def failures(self, request: Request) -> Response:
-        traces, query = RunTraces(self._deployment()), request.query_params
+        """Every group, or with `group` that one and its runs."""
+        traces, query = self._reads.lookup(), request.query_params
+        filters = {key: query[key] for key in ("since", "agent") if query.get(key)}
+        since = filters.get("since", "")
+        earliest = self._reads.moment(query, "since")
         groups = failures(
-            traces, self._store, query.get("agent") or None, self._reads.moment(query, "since")
+            traces, self._store, filters.get("agent"), earliest, inputs="group" in query
         )
+        unreadable, runs, older = len(traces.folder.unreadable), list[Summary](), None
+        if wanted := query.get("group"):
+            groups = [each for each in groups if each[0].id == wanted]
+            members = found(next(iter(groups), None), "That group has no run any more.")[1]
+            runs, following = paged(members, lambda row: row.id, query.get("before"), _PER_PAGE)
+            older = following and urlencode(filters | {"group": wanted, "before": following})
         return self._page(
-            request, "failures", groups=groups, unreadable=len(traces.folder.unreadable)
+            request,
+            "failures",
+            groups=[group for group, _ in groups],
+            runs=runs,
+            older=older,
+            filters=filters,
+            periods=_PERIODS | {since: _PERIODS.get(since, f"since {since}")},
+            agents=traces.folder.agents(),
+            unreadable=unreadable,
         )
 
     def reports(self, request: Request) -> Response:
@@ -223,7 +285,7 @@ class Pages:
         return page
 
     def _requests(self, name: str) -> dict[str, str]:
-        """What each case of a canary asks for."""
+        """What each case of a canary asks for today."""
         deployment = self._deployment()
         if (job := deployment.jobs.get(name)) is None or job.is_suite:
             return {}
@@ -235,12 +297,52 @@ class Pages:
         return DeploymentRedactor(self._deployment()).text(text)
 
     def _page(self, request: Request, template: str, /, **context: Any) -> Response:
-        # Links are relative, since a proxy may serve the pages under a path of its own.
-        up = "/.." * (request.scope["path"].count("/") - 1)
         deployment = self._deployment()
-        shared = {"zone": deployment.zone, "site": f".{up}", "live": True}
+        shared = {"zone": deployment.zone, "site": _root(request), "live": True}
         visitor = request.state.visitor
         shared |= {"visitor": visitor, "can_change": visitor.can_change}
         shared["changes_are_on"] = bool(self._tokens.admin)
         page = environment(__package__).get_template(f"{template}.html")
         return HTMLResponse(page.render(_HELPERS | shared | context).encode(errors="replace"))
+
+
+def _form(
+    path: str,
+    kind: type[Change],
+    act: Callable[..., Any],
+    then: Callable[[Any], str],
+    refused: Callable[[Request, Any, str], Response] | None = None,
+) -> Route:
+    """A form that makes its change, and sends the browser to where that shows."""
+
+    def respond(request: Request, change: Change) -> Response:
+        try:
+            result = act(*request.path_params.values(), change)
+        except ConfigError as error:
+            if refused is None:
+                raise
+            return refused(request, change, str(error))
+        return RedirectResponse(f"{_root(request)}/{then(result)}", 303)
+
+    async def endpoint(request: Request) -> Response:
+        return await run_in_threadpool(respond, request, await read_change(request, kind))
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+def _root(request: Request) -> str:
+    """Links are relative, since a proxy may serve the pages under a path of its own."""
+    depth: int = request.scope["path"].count("/")
+    return "." + "/.." * (depth - 1)
+
+
+def _to_alert(alert: AlertView) -> str:
+    return f"alerts#alert-{alert.id}"
+
+
+def _to_accepted(made: list[Acceptance]) -> str:
+    return f"alerts#accepted-{made[-1].id}"
+
+
+def _to_marks(trace: Trace) -> str:
+    return f"traces/{quote(trace.header.id, safe='')}#marks"

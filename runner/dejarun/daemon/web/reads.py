@@ -11,20 +11,58 @@ from starlette.exceptions import HTTPException
 
 from dejarun.alerts.overview import AlertView, views
 from dejarun.config import Deployment
+from dejarun.config.cases import trace_cases
 from dejarun.context import Clock
-from dejarun.daemon.web.lookup import RunTraces
 from dejarun.durations import parse_duration
-from dejarun.errors import ConfigError
+from dejarun.errors import ConfigError, TraceError
+from dejarun.operations.lookup import TraceLookup
+from dejarun.operations.uptake import Evals, Uptake
 from dejarun.report.archive import Archive, Heading, read_report
-from dejarun.store import Store, StoredRun
+from dejarun.report.html import case_id
+from dejarun.results import TrialResult
+from dejarun.store import Incident, Store, StoredRun
 from dejarun.text import composed
-from dejarun.trace.events import RunStatus
+from dejarun.trace import storage
+from dejarun.trace.events import RunStatus, Trace
 from dejarun.trace.storage.folder import Page
 
 T = TypeVar("T")
 
 STATUSES: dict[str, RunStatus] = {status: status for status in get_args(RunStatus)}
 _SHORTEST_ID = 4
+
+
+class RunTraces(TraceLookup):
+    """Finds traces by the ids in a URL. No part of a request ever becomes part of a path."""
+
+    def by_id(self, trace_id: str) -> Trace:
+        with suppress(TraceError):
+            return self.read(self.with_id(trace_id)[0])
+        raise HTTPException(404, "No single trace has that id. Retention may have removed it.")
+
+    def of_trial(self, trial: TrialResult) -> Trace | None:
+        if trial.trace:
+            with suppress(TraceError):
+                return storage.read(trial.trace)
+        return None
+
+    def of_case(self, name: str, run: StoredRun | None, wanted: str) -> Trace | None:
+        cases = run.result.cases if run and run.result else []
+        named = [(case.name, case.trace) for case in cases]
+        # A run that was killed has trials and no cases.
+        if (job := self.deployment.jobs.get(name)) and job.is_suite:
+            named += [(case, str(path)) for case, path, _ in trace_cases(job)]
+        for case, location in named:
+            if location and case_id(case) == wanted:
+                with suppress(TraceError):
+                    return storage.read(location)
+        return None
+
+    def original(self, run: StoredRun, wanted: str, trial: Trace) -> Trace | None:
+        if (found := self.of_case(run.job, run, wanted)) is None and trial.header.origin:
+            with suppress(TraceError):
+                return storage.read(self.folder.find(trial.header.origin))
+        return found
 
 
 @dataclass(frozen=True)
@@ -40,19 +78,36 @@ class Reads:
         run = self.store.run(int(text)) if is_id else None
         return found(run, "There is no such run. Retention may have removed it.")
 
-    def alert(self, prefix: str) -> AlertView:
-        incidents = self.store.open_incidents() if len(prefix) >= _SHORTEST_ID else []
-        fitting = [one for one in incidents if one.id.startswith(prefix)]
-        if len(fitting) != 1:
+    def lookup(self) -> RunTraces:
+        return RunTraces(self.deployment())
+
+    def alert(self, prefix: str, *, resolved: bool = False) -> AlertView:
+        """An open alert, or with `resolved` also one that is over."""
+        store = self.store
+
+        def fitting(incidents: list[Incident]) -> list[Incident]:
+            return [x for x in incidents if len(prefix) >= _SHORTEST_ID and x.id.startswith(prefix)]
+
+        alerts = fitting(store.open_incidents())
+        if is_over := resolved and not alerts:
+            alerts = fitting(store.resolved_incidents())
+        if len(alerts) != 1:
             raise HTTPException(404, "No single open alert has that id. It may be resolved.")
-        return views(fitting, self.store.silences(self.clock()), self.deployment())[0]
+        accepted = store.acceptances(alerts[0].job) if is_over else []
+        return views(alerts, store.silences(self.clock()), self.deployment(), accepted)[0]
+
+    def uptake(self, trace: Trace) -> list[Uptake]:
+        """Empty unless it is a production run that failed."""
+        if trace.status != "failed" or trace.header.origin:
+            return []
+        return Evals(self.deployment(), self.store, self.clock()).uptake(trace)
 
     def traces(self, query: QueryParams, size: int) -> tuple[Page, list[str]]:
         """A page of them, and what could not be read."""
         given = {key: value.strip() for key, value in query.items() if value.strip()}
         if "status" in given and given["status"] not in STATUSES:
             raise HTTPException(400, f"status: use one of {', '.join(STATUSES)}.")
-        folder = RunTraces(self.deployment()).folder
+        folder = self.lookup().folder
         page = folder.page(
             STATUSES.get(given.get("status", "")),
             given.get("before"),

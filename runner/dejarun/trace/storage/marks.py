@@ -1,18 +1,21 @@
 """Marks: the lines that say, after a run has ended, that it failed."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from dejarun.diff import brief
 from dejarun.errors import ConfigError, TraceError
 from dejarun.paths import parse_path, select
+from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
 from dejarun.trace import storage
-from dejarun.trace.events import Call, Mark, Trace
+from dejarun.trace.events import Call, Mark, Trace, standing
 from dejarun.trace.turns import reply_to
 from dejarun.trace.view.plain import plain
 
@@ -78,8 +81,46 @@ def redacted(mark: Mark, trace: Trace, *first: Redactor) -> Mark:
 
 def append(location: str, trace: Trace, mark: Mark) -> None:
     """A mark that the trace has already is not repeated, so labels can be loaded again."""
-    if not any(replace(each, at=mark.at) == mark for each in trace.marks):
+    if not any(says_the_same(each, mark) for each in trace.marks):
         storage.append_mark(location, msgspec.json.encode(mark) + b"\n")
+        trace.marks = standing([*trace.marks, mark])
+
+
+def says_the_same(one: Mark, other: Mark) -> bool:
+    """Whoever made them, and when. Redaction numbers a hidden value anew for each mark."""
+    first, second = (
+        replace(each, reason=stand_ins.IN_TEXT.sub("", each.reason), at=None, by=None)
+        for each in (one, other)
+    )
+    return first == second
+
+
+def ever_made(trace: Trace) -> list[Mark]:
+    """The trace's marks, those that were taken back included."""
+    lines = (line for line in trace.data.splitlines() if line.startswith(b'{"type":"mark"'))
+    found = list(trace.marks)
+    for line in lines:
+        with suppress(msgspec.MsgspecError):  # it was cut off
+            found.append(msgspec.json.decode(line, type=Mark))
+    return [mark for mark in found if not mark.withdraws]
+
+
+def describe(mark: Mark) -> str:
+    """Who made it and when, and what it asks of a trial, in one line."""
+    when = f" on {mark.at.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if mark.at else ""
+    return f"by {mark.by or 'someone'}{when}; expects {wanted(mark)}"
+
+
+def wanted(mark: Mark) -> str:
+    """What a mark asks of a trial, in words."""
+    parts = []
+    for kind, value in (pair for item in mark.expect for pair in item.items()):
+        is_bare = isinstance(value, dict) and value.keys() in ({"tool"}, {"text"})
+        parts.append(f"{kind}: {brief(next(iter(value.values())) if is_bare else value, 300)}")
+    if mark.call:
+        same = f" with the same {', '.join(mark.match)}" if mark.match else ""
+        parts.insert(0, f"that call {mark.call} is not made again{same}")
+    return ", and ".join(parts) or "only that a judge does not find this failure again"
 
 
 def _call(trace: Trace, n: int | None) -> Call | None:
