@@ -53,7 +53,7 @@ class Instance:
                 fits = {key for key in recorded if rival._hashes.get(key) == recorded[key]}
                 if fits >= right and fits & wrong:
                     told = (each for each in rival._traits if _hash(each[0]) in fits & wrong)
-                    return ", ".join(f"{name} {value}" for name, value in told)
+                    return ", ".join(f"{name.strip('()')}: {value}" for name, value in told)
             return None
 
         if search() is None:
@@ -87,9 +87,9 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
     kind = target if isinstance(target, type) else type(target)
     modules = [tool.signature.namespace, agent.signature.namespace if agent else {}]
     names = [name for each in modules for name, it in list(each.items()) if it is target]
-    variable = [("the variable", min(names))] if names else []
+    variable = [("(variable)", min(names))] if names else []
     found = islice(_attributes(target), _MOST_TRAITS)
-    traits = (("the class", kind.__qualname__), *variable, *found)
+    traits = (("(class)", kind.__qualname__), *variable, *found)
     with suppress(TypeError):  # it takes no weak reference
         _known[key] = traits, weakref.ref(target, lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
     return traits

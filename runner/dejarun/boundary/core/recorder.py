@@ -181,13 +181,13 @@ class Recorder:
             queue.add(partial(self._take, step, args), size)
         elif not self._has_dropped:
             self._has_dropped = True
-            self.incomplete(_TOO_FAST)
             queue.add(self._stop_writing, 0)
         queue.drain_aside()
 
     def _stop_writing(self) -> None:
         """What follows may hold a secret that only the dropped step would have shown."""
         self._is_stopped = True
+        self.incomplete(_TOO_FAST)
 
     def _is_awaited(self) -> bool:
         """Whether an event loop would wait for a step that is taken now."""

@@ -97,7 +97,7 @@ class Explainer:
             expected = next(iter(tape.unused(parent)), None)
             nearest = f"next recorded: {describe_call(expected)}" if expected else None
             if expected and call.instance and (rival := call.instance.rival_for(expected.instance)):
-                nearest = f"{nearest}, on the instance with {rival}"
+                nearest = f"{nearest}, on another instance ({rival})"
             elif expected and call.tool and expected.name == call.name:
                 nearest = f"{nearest}, which is {expected.target} and not {call.tool.target}"
             shown = "" if call.effect == "model" else f" with {brief(args)}"
