@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence, Set
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import chain, combinations
 from typing import Any
 
 from dejarun.boundary.core.signature import Signature, digest, parse_paths
@@ -53,9 +54,26 @@ class Tool:
 
     @cached_property
     def hash(self) -> str:
-        version = None if self._version is None else str(self._version)
+        return self._hash_without(())
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The value of each optional parameter that a call leaves out."""
+        return self.signature.defaults
+
+    def has_grown_from(self, hash: str | None, recorded: Set[str]) -> bool:
+        """Whether it had that hash before it gained optional parameters, other than those named."""
+        new = [name for name in self.defaults if name not in recorded]
+        choices = chain([new], *(combinations(new, n) for n in range(1, min(len(new), 3))))
+        return bool(new) and any(self._hash_without(names) == hash for names in choices)
+
+    def _hash_without(self, names: Collection[str]) -> str:
         declared = [sorted(self._paths["ignore"]), sorted(self._paths["context"])]
-        return digest([self.name, self.effect, version, declared, self.signature.schema()])
+        parameters = [each for each in self.signature.schema() if each[0] not in names]
+        return digest([self.name, self.effect, self._version_without(names), declared, parameters])
+
+    def _version_without(self, names: Collection[str]) -> str | None:
+        return None if self._version is None else str(self._version)
 
     def is_namesake(self, target: str | None) -> bool:
         """Whether a recorded call was to another tool of this name, as Users.get is to Orders.get.
@@ -125,9 +143,9 @@ class AdoptedTool(Tool):
         schema: Mapping[str, Any] | None,
     ) -> None:
         self._arguments = None if schema is None else set(schema.get("properties") or ())
-        version = None if schema is None else digest(_without_prose(dict(schema)))
+        self._schema = None if schema is None else _without_prose(dict(schema))
         paths: dict[str, tuple[str, ...]] = {"ignore": (), "context": (), "sets": ()}
-        super().__init__(function, effect, name, version, NO_STUB, False, paths)
+        super().__init__(function, effect, name, None, NO_STUB, False, paths)
         signature = self.signature
         # What the application injects counts if it is a plain value, such as the customer's id.
         objects = {
@@ -136,6 +154,27 @@ class AdoptedTool(Tool):
             if "InjectedToolArg" in marks and signature.annotations[name] not in (str, int, bool)
         }
         signature.left_out |= signature.injected | objects | (hidden & signature.parameters.keys())
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        schema = self._schema or {}
+        optional = {
+            name: value.get("default")
+            for name, value in (schema.get("properties") or {}).items()
+            if isinstance(value, dict) and name not in (schema.get("required") or ())
+        }
+        return optional | super().defaults
+
+    def _version_without(self, names: Collection[str]) -> str | None:
+        if (schema := self._schema) is None:
+            return None
+        if names:
+            schema = dict(schema)
+            properties = {k: v for k, v in (schema.get("properties") or {}).items() if k not in names}
+            schema["properties"] = properties
+            if "required" in schema:  # a strict schema lists optional parameters too
+                schema["required"] = [name for name in schema["required"] if name not in names]
+        return digest(schema)
 
     def argument_names(self) -> set[str]:
         return super().argument_names() if self._arguments is None else self._arguments

@@ -22,8 +22,10 @@ from dejarun.boundary.hooks.http.exchange import (
 from dejarun.boundary.hooks.http.replayed import Replayed
 from dejarun.boundary.tape import serve
 from dejarun.boundary.tape.http import origin_of
+from dejarun.diff import brief
 from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
+from dejarun.providers.wire import obj, parse
 
 # Set while HTTP only carries calls that are recorded higher up.
 IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
@@ -151,7 +153,7 @@ def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes]
     url, new_body = decision.url or asked.url, body if decision.body is None else decision.body
     if (url, new_body) == (asked.url, body):
         return None
-    remedy = "Make the change in the agent itself"
+    remedy = f"Make the change in the agent itself ({_change(body, new_body)})"
     if by_name(asked.headers).get("authorization", "").startswith("AWS4-"):
         why, remedy = "it is signed with SigV4", f"{remedy}, or use a Bedrock API key."
     elif origin_of(url) != origin_of(asked.url):
@@ -165,6 +167,14 @@ def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes]
     with call.run.lock:
         call.run.mode.on_blocked("request_not_rewritable", what, remedy)
     raise DejarunError(f"{what}. {remedy}")
+
+
+def _change(body: bytes, new_body: bytes) -> str:
+    """What a rewrite does to a request, for its author to do instead."""
+    old, new = obj(parse(body)), obj(parse(new_body))
+    steps = [f'leave out "{key}"' for key in old if key not in new]
+    steps += [f'set "{key}" to {brief(new[key], 60)}' for key in new if old.get(key) != new[key]]
+    return "; ".join(steps) or "name the other model"
 
 
 async def _result(step: Any) -> Any:
