@@ -106,11 +106,11 @@ def _run_of(
     sandbox_paths: Iterable[str | os.PathLike[str]] = (),
 ) -> AbstractContextManager[None]:
     from dejarun.boundary.activate import activate
-    from dejarun.boundary.guard.policy import listed_paths
+    from dejarun.boundary.guard.policy import sandbox_of
 
     def guarded(run: Any) -> AbstractContextManager[None]:
-        run.sandbox_paths = listed_paths(sandbox_paths, item.path.parent)
-        return activate(run, allow_commands)
+        listed = sandbox_of(allow_commands, sandbox_paths, item.path.parent)
+        return activate(run, listed.commands, listed.paths)
 
     loose = mode == "loose" and isinstance(max_misses, int) and max_misses >= 0
     if not loose and (mode, max_misses) != ("strict", None):

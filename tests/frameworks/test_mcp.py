@@ -105,7 +105,8 @@ def test_the_example_over_stdio_starts_its_server_only_for_a_live_read(examples,
     check_the_example(examples, "stdio")
     assert stdio_log() == ["started", "get_customer C-7", "set_plan C-7"]
 
-    with dejarun.replay(examples.trace("stdio"), "loose", max_misses=1, dry_run=True):
+    loose = {"mode": "loose", "max_misses": 1, "dry_run": True, "allow_commands": "python"}
+    with dejarun.replay(examples.trace("stdio"), **loose):
         assert finish(examples.load("crm_agent", OTHER_CUSTOMER).answer("C-7")) == "upgraded"
     assert stdio_log()[3:] == ["started", "get_customer C-8"]
 

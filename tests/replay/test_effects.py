@@ -44,6 +44,7 @@ def test_a_suite_stops_each_effect_and_names_it(world, command, kind):
     told = {case["name"]: json.dumps(case["findings"]).replace('\\"', '"') for case in cases}
     assert outcomes(world, told) == documented("Sandbox")
     assert ran.status != 0
+    assert "cause: code" not in ran.out
 
 
 def replay(world):
@@ -114,15 +115,15 @@ IN_PROCESS = """
             else:
                 with dejarun.record("dry.jsonl", dry_run=True, **allowed):
                     agent.answer(effect)
-                with dejarun.replay("dry.jsonl"):
-                    pass
+                with dejarun.replay("dry.jsonl"):  # the recording is spoiled by a denial
+                    agent.answer("")
         except dejarun.DejarunError as error:
-            told[effect] = str(error)
+            told[effect] = str(error) if "denied" in str(error) else ""
     print(json.dumps(told))
 """
 
 
-@pytest.mark.parametrize("block", ["replay"])
+@pytest.mark.parametrize("block", ["replay", "dry run"])
 def test_the_guard_alone_stops_what_python_does(world, block):
     told = dict.fromkeys(EFFECTS, "") | json.loads(world.python(IN_PROCESS, block, *EFFECTS))
     assert outcomes(world, told) == documented("Guard alone")

@@ -11,9 +11,11 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 
 import dejarun
+from tests.support.model import calls, chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
 
@@ -197,3 +199,47 @@ def test_a_pooled_connection_sends_nothing_and_works_again_afterwards(path, list
         if number:
             os.close(number)
     assert f"127.0.0.1:{listener.getsockname()[1]}" in message
+
+
+def desk(model, ran, tools=None, **request):
+    """A hand-written tool loop, whose tool is not declared."""
+
+    @dejarun.agent(tools=tools)
+    def answer():
+        messages = [{"role": "user", "content": "Refund A-1"}]
+        for _ in range(2):
+            body = {"model": "m", "messages": messages, **request}
+            reply = httpx.post(f"{model.url}/v1/chat/completions", json=body).json()
+            for call in (message := reply["choices"][0]["message"]).get("tool_calls") or ():
+                ran.append(call["function"]["name"])
+                messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "ok"}]
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("name", "again", "options", "is_refused"),
+    [
+        ("pay_back", False, {}, True),
+        ("pay_back", True, {}, True),
+        ("pay_back", False, {"tool_choice": "required"}, True),
+        ("pay_back", False, {"tools": {"local": ["pay_back"]}}, False),
+        ("transfer_to_billing", False, {}, False),
+        ("Verdict", True, {"tool_choice": "required"}, False),  # an output tool, tried twice
+    ],
+)
+def test_a_trace_with_an_undeclared_tool_is_refused_before_it_runs(
+    path, name, again, options, is_refused
+):
+    def reply(body):
+        return calls((name, {})) if again or len(body["messages"]) == 1 else says("Done")
+
+    with chat_model(reply) as model:
+        recorded(path, answer := desk(model, ran := [], **options))
+    ran.clear()
+    if is_refused:
+        with diverges(path, "call_blocked") as caught:
+            answer()
+        assert (ran, f'"{name}"' in str(caught.value)) == ([], True)
+    else:
+        replayed(path, answer)

@@ -112,7 +112,7 @@ def test_a_dry_run_holds_a_write_in_a_child_process_and_says_so(path, tmp_path):
         import dejarun
         dejarun.tool(effect="write")(lambda: open({str(tmp_path / "ran")!r}, "w"))()
     """
-    with dejarun.record(path, dry_run=True):
+    with dejarun.record(path, dry_run=True, allow_commands="python"):
         python(child)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(dejarun.TraceError, match="was blocked"):

@@ -130,19 +130,21 @@ def test_writes_that_overlapped_may_come_in_either_order(path):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_write_in_another_process_is_not_run_and_cannot_be_hidden(path, ledger):
-    recorded(path, int)
+    look = dejarun.tool(effect="read")(lambda: 1)
+    recorded(path, look)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as older:
         older.submit(int).result()
         with diverges(path, "call_blocked"):
             older.submit(try_to_write, ledger).result()
         with dejarun.replay(path):  # a process that calls no tool is no divergence
+            look()
             older.submit(int).result()
-    with diverges(path, "call_blocked") as caught:
+    with diverges(path, "call_blocked", allow_commands="python") as caught:
         forked = multiprocessing.get_context("fork").Process(target=try_to_write, args=[ledger])
         forked.start()
         forked.join()
     assert "append_to was blocked: its process was forked" in str(caught.value)
-    with diverges(path, "call_blocked"):
+    with diverges(path, "call_blocked", allow_commands="python"):
         child = python("import dejarun; dejarun.tool(effect='write')(lambda: print('ran'))()")
     assert (times_run(ledger), child.stdout) == (0, "")
     assert "started by a replay" in child.stderr

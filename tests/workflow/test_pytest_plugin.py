@@ -180,3 +180,19 @@ class TestAsyncUnit(unittest.IsolatedAsyncioTestCase):
     assert desk.ran() == desk.model.requests == []
     desk.edit(*NEW_PROMPT)
     assert "11 failed" in run_pytest(source, "-p", "anyio", "--tb=no").out
+
+
+WRITES = """
+@pytest.mark.dejarun("recordings/test_shop/test_orders.jsonl", sandbox_paths="listed")
+@pytest.mark.parametrize("name", ["listed", "other"])
+def test_writes(name):
+    shop.answer("Orders of C-7")
+    open(name, "w").close()
+"""
+
+
+def test_a_marked_test_writes_only_what_it_lists(desk, run_pytest):
+    ran = run_pytest(ORDERS + WRITES, RECORD)
+    assert "FAILED test_shop.py::test_writes[other]" in ran.out
+    assert "the sandbox denied a write to other" in ran.out
+    assert [(desk.root / name).exists() for name in ("listed", "other")] == [True, False]

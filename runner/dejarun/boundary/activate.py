@@ -1,20 +1,24 @@
 """Put a run in force: its scope, the hooks, and the guard if it holds writes."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import Lock
 
 from dejarun.boundary import guard, hooks
+from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import Outcome, Scope
 from dejarun.boundary.core.run import SCOPE, Mode, Run, strays
+from dejarun.boundary.guard.policy import Names, sandbox_of
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
 from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.record import BlockingMode
-from dejarun.errors import ConfigError
 from dejarun.results import Finding
+from dejarun.trace.events import Trace
+from dejarun.trace.turns import unanswered_tools
 
 _lock = Lock()
 _open: list[Run] = []
@@ -22,11 +26,11 @@ _lasting: BlockingMode | None = None  # takes the calls outside any run, once th
 
 
 @contextmanager
-def activate(mode: Mode, allow_commands: str | Iterable[str] = ()) -> Iterator[None]:
+def activate(mode: Mode, allow_commands: Names = (), sandbox_paths: Names = ()) -> Iterator[None]:
     """The mode's run is closed when the block ends, however that happens."""
     run = mode.run
     if isinstance(mode, GuardedMode):
-        mode.allow_commands = _commands(allow_commands)
+        mode.sandbox = sandbox_of(allow_commands, sandbox_paths)
     hooks.install()
     token = SCOPE.set(Scope(run))
     if not run.may.write:
@@ -34,6 +38,8 @@ def activate(mode: Mode, allow_commands: str | Iterable[str] = ()) -> Iterator[N
         _opened(run)
     try:
         policy.refuse_if_unhooked(run)
+        if isinstance(mode, GuardedMode) and run.tape and guard.is_alone():
+            mode.before_model = partial(_refuse_undeclared_tools, run, run.tape.trace)
         with guard.watching(mode):
             yield
     except BaseException as error:
@@ -54,11 +60,18 @@ def activate(mode: Mode, allow_commands: str | Iterable[str] = ()) -> Iterator[N
             SCOPE.set(None)
 
 
-def _commands(given: str | Iterable[str]) -> list[str]:
-    try:
-        return [os.fsdecode(each) for each in ([given] if isinstance(given, str) else given)]
-    except TypeError:
-        raise ConfigError('allow_commands takes the names of programs, as in ["git"].') from None
+def _refuse_undeclared_tools(run: Run, trace: Trace) -> None:
+    """The guard cannot see all that such a tool does. A framework has declared its own by now."""
+    from dejarun.boundary.hooks.frameworks.tools import named_effect
+
+    for name in unanswered_tools(trace):
+        if not (declarations.tools.get(name) or named_effect(run, name)):
+            message = f'the model asked for "{name}", which is not declared and would run for real'
+            remedy = (
+                "Declare it with @dejarun.tool or tools=, and record the run again. "
+                f'If it touches nothing outside, list it, as in tools={{"local": ["{name}"]}}.'
+            )
+            run.mode.on_blocked("call_blocked", message, remedy)
 
 
 def _close(run: Run, block: Outcome | None) -> None:

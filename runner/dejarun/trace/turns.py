@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from dejarun.providers import Reply, ToolCall, endpoint_effect, read_reply
+from dejarun.providers.wire import obj
 from dejarun.trace.events import Call, Trace, response_text
 
 # Hand-offs and structured answers, which frameworks present to the model as tools.
@@ -56,8 +57,24 @@ def unanswered_tools(trace: Trace) -> list[str]:
         for ask in reply_to(turn, trace).tool_calls
         if not (ask.hosted or ask.name.startswith(_RUN_NO_TOOL))
         and not any(call.n > turn.n and _answers(call, ask, turn) for call in made)
+        and not _is_output(ask, turn, turns, trace)
     )
     return list(dict.fromkeys(names))
+
+
+def _is_output(ask: ToolCall, turn: Call, turns: list[Call], trace: Trace) -> bool:
+    """The model had to call it, and either heard no more of it, or ended the run with it."""
+    body = obj(turn.args.get("body"))
+    config = {key: value for key, value in obj(body.get("toolConfig")).items() if key != "tools"}
+    choice = repr([body.get("tool_choice"), config]).lower()
+    if not any(f"'{word}'" in choice for word in ("required", "any", ask.name.lower())):
+        return False
+    ended_well = trace.end is not None and trace.end.status == "ok"
+    if ended_well and any(last.name == ask.name for last in reply_to(turns[-1], trace).tool_calls):
+        return True
+    later = (obj(each.args.get("body")) for each in turns if each.turn > turn.turn)
+    said = repr([value for sent in later for key, value in sent.items() if "tool" not in key])
+    return (ask.id or ask.name) not in said
 
 
 def _answers(call: Call, ask: ToolCall, turn: Call) -> bool:

@@ -8,6 +8,7 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
+from dejarun.boundary.guard.policy import Names
 from dejarun.boundary.modes.record import RecordMode
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace import backlog, storage
@@ -30,7 +31,12 @@ class CurrentRun:
 
 
 @contextmanager
-def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[CurrentRun]:
+def record(
+    path: str | os.PathLike[str],
+    dry_run: bool = False,
+    allow_commands: Names = (),
+    sandbox_paths: Names = (),
+) -> Iterator[CurrentRun]:
     """Record the block to a file. In a dry run, writes return their stubs."""
     scope = current_scope()
     if scope and not scope.run.may.go_live:
@@ -38,7 +44,7 @@ def record(path: str | os.PathLike[str], dry_run: bool = False) -> Iterator[Curr
         yield CurrentRun(scope.run)
         return
     mode = RecordMode(path, dry_run=dry_run or bool(scope and not scope.run.may.write))
-    with activate(mode):
+    with activate(mode, allow_commands, sandbox_paths):
         yield CurrentRun(mode.run)
 
 

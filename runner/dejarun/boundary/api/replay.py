@@ -1,14 +1,14 @@
 """replay(): answer a block's calls from a trace."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from dejarun.boundary.activate import activate
 from dejarun.boundary.api.blocks import CurrentRun
 from dejarun.boundary.core.call import StopRun
-from dejarun.boundary.guard.policy import Paths, listed_paths
+from dejarun.boundary.guard.policy import Names
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
@@ -52,8 +52,8 @@ def replay(
     mode: Literal["strict", "loose"] = "strict",
     max_misses: int | None = None,
     dry_run: bool = False,
-    allow_commands: Iterable[str] = (),
-    sandbox_paths: Paths = (),
+    allow_commands: Names = (),
+    sandbox_paths: Names = (),
 ) -> Iterator[Replay]:
     """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
     if mode not in ("strict", "loose"):
@@ -64,9 +64,8 @@ def replay(
             "Give the number of calls that may miss the trace, or neither."
         )
     replayed = ReplayMode(read_trace(path), max_misses=max_misses, dry_run=dry_run)
-    replayed.sandbox_paths = listed_paths(sandbox_paths)
     try:
-        with activate(replayed, allow_commands):
+        with activate(replayed, allow_commands, sandbox_paths):
             yield Replay(replayed)
     except BaseException as error:
         interrupted = not isinstance(error, Exception | StopRun) and not replayed.findings

@@ -38,6 +38,13 @@ def install() -> None:
     sys.addaudithook(audit)
 
 
+def is_alone() -> bool:
+    """Whether there is no sandbox behind the guard, and the user has not chosen that."""
+    from dejarun.boundary.guard.denials import Process
+
+    return Process.channel is None and not (Process.policy and Process.policy.is_off)
+
+
 @contextmanager
 def watching(mode: Mode) -> Iterator[None]:
     """Around a run's block: gives the run the denials that no audit event announces."""
@@ -51,7 +58,7 @@ def watching(mode: Mode) -> Iterator[None]:
         from dejarun.boundary.guard import connections, descriptors
 
         connections.patch_libraries()
-        mode.policy = denials.local_policy(mode.sandbox_paths)
+        mode.policy = denials.local_policy(mode.sandbox)
         held = descriptors.held_back(mode)
     denials.keep(*denials.from_kernel())
     raised = None

@@ -8,11 +8,9 @@ from functools import cache, wraps
 from threading import get_native_id
 from typing import Any
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials, processes
+from dejarun.boundary.guard.denials import Held
 from dejarun.boundary.guard.policy import is_address, join_address
-from dejarun.boundary.modes.guarded import is_live
 
 _DEBUGGERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "execnet")
 
@@ -48,63 +46,50 @@ def peer_of(sock: Any) -> str | None:
     return None if is_pair or own[1] in listening_ports() else join_address(*peer[:2])
 
 
-def _is_held(scope: Scope) -> bool:
-    # A setup's reads are live too, but in a worker they have to be listed.
-    between_runs = (
-        denials.Process.policy and not scope.run.may.go_live and not denials.runs_of(scope)
-    )
-    return bool(between_runs) or not is_live(scope)
+def _offline() -> Held | None:
+    code = denials.held()
+    return code if code and not code.is_live else None
 
 
 def _using(sock: Any) -> None:
-    scope = current_scope()
-    if scope is None or is_live(scope) or not (target := peer_of(sock)):
-        return
-    policy = denials.policy_of(scope.run)
-    if policy.is_off or denials.is_called_by(*_DEBUGGERS):
-        return
-    if not (target.startswith("/") and _is_local()):
-        _check(scope, sock.getpeername())
+    code = _offline()
+    if code and peer_of(sock) and not (code.policy.is_off or denials.is_called_by(*_DEBUGGERS)):
+        _check(code, sock.getpeername())
 
 
 def _sending(sock: Any, address: Any) -> None:
     if address is None:
         _using(sock)
         return
-    if (scope := current_scope()) and _is_held(scope):
-        _check(scope, address)
+    if code := _offline():
+        _check(code, address)
     denials.permit("connection", get_native_id())
 
 
-def _check(scope: Scope, address: Any) -> None:
-    policy, in_run = denials.policy_of(scope.run), bool(denials.runs_of(scope))
+def _check(code: Held, address: Any) -> None:
+    """What a suite lists is for an import or a setup. In a run, Python code needs a tool."""
     if isinstance(address, tuple):
-        host, port = str(address[0]), address[1]
-        target, is_listed = join_address(host, port or "*"), not in_run
-        is_listed = is_listed and policy.may_reach(host, port or None)
+        host, port = str(address[0]), address[1] or None
+        target = join_address(host, port or "*")
+        is_allowed = not code.runs and code.policy.may_reach(host, port)
     else:
-        target = os.fsdecode(address)
-        is_listed = _is_local() or (
-            not in_run and "\0" not in target and policy.may_write(os.path.realpath(target))
+        target = os.fsdecode(address).replace("\0", "@")
+        is_allowed = denials.is_called_by("logging", "multiprocessing") or (
+            not code.runs and code.policy.may_write(os.path.realpath(target))
         )
-    if not is_listed:
-        describe = denials.of_python_socket if in_run else denials.of_connection
-        denials.refuse(scope, describe(target.replace("\0", "@"), denials.place()))
-
-
-def _is_local() -> bool:
-    """A Unix socket for the system's log, or between the processes of a pool."""
-    return denials.is_called_by("logging", "multiprocessing")
+    if not is_allowed:
+        describe = denials.of_python_socket if code.runs else denials.of_connection
+        denials.refuse(code, describe(target, denials.place()))
 
 
 def _looking_up(host: Any, port: Any = None, *rest: Any) -> None:
     """A client is stopped here, where its server still has a name. Servers look up their own."""
     patch_libraries()
-    scope, name = current_scope(), host.decode() if isinstance(host, bytes) else host
+    name = host.decode() if isinstance(host, bytes) else host
     if not name or name == "localhost" or is_address(name):
         return
-    if scope and _is_held(scope) and (port or name != socket.gethostname()):
-        _check(scope, (name, int(port) if str(port).isdigit() else None))
+    if (code := _offline()) and (port or name != socket.gethostname()):
+        _check(code, (name, int(port) if str(port).isdigit() else None))
 
 
 def patch_libraries(*event: object) -> None:
@@ -137,8 +122,8 @@ def _patch_uvloop(kind: Any) -> None:
     async def create_connection(
         loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **options: Any
     ) -> Any:
-        if host and (scope := current_scope()) and _is_held(scope):
-            _check(scope, (host, port))
+        if host and (code := _offline()):
+            _check(code, (host, port))
         if host and denials.Process.channel is not None:  # only Python's sockets get a permit
             import asyncio
 

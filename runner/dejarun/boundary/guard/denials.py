@@ -6,15 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import Run
+from dejarun.boundary.core.run import Mode, current_scope, strays
 from dejarun.boundary.guard.policy import Policy, Sandbox
 from dejarun.boundary.modes import children
-from dejarun.boundary.modes.guarded import GuardedMode, is_live
+from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.record import BlockingMode
 from dejarun.results import Finding
 
@@ -37,35 +36,44 @@ class Process:
     read_only: str | None = None  # the last SQLite database that could be opened only to read
 
 
-def local_policy(paths: Sequence[str] = ()) -> Policy:
+def local_policy(sandbox: Sandbox) -> Policy:
     """The policy in a process of the user's own, which shares the system's temporary folder."""
     import tempfile
 
-    temporary, projects = ["/tmp"], sys.path[:1]
+    temporary, projects = ["/tmp", tempfile.tempdir or "/tmp"], sys.path[:1]
     with suppress(OSError):
-        temporary.append(tempfile.tempdir or "/tmp")
         projects.append(os.getcwd())
-    return Policy(Sandbox(paths=tuple(paths)), temporary, projects)
+    return Policy(sandbox, temporary, projects)
 
 
-def policy_of(run: Run) -> Policy:
-    policy: Policy | None = Process.policy or getattr(run.mode, "policy", None)
-    return policy or local_policy()
+class Held(NamedTuple):
+    """Code that may not change the world, and what it answers to."""
+
+    mode: Mode
+    runs: Sequence[GuardedMode]  # that a denial fails; none during an import or a setup
+    is_live: bool  # it is part of a call that goes out for real, and so may use the network
+
+    @property
+    def policy(self) -> Policy:
+        own = self.mode.policy if isinstance(self.mode, GuardedMode) else None
+        return Process.policy or own or local_policy(Sandbox())
 
 
-def runs_of(scope: Scope) -> Sequence[GuardedMode]:
-    """The runs that a denial fails. There are none during an import or a setup."""
-    run = scope.run.mode
-    if isinstance(run, BlockingMode):
-        return run.notify
-    return [run] if isinstance(run, GuardedMode) and not scope.run.may.write else []
-
-
-def is_free(scope: Scope) -> bool:
-    """Whether this is real work, such as a recording or a dry run's read, which nothing holds."""
-    if not scope.run.may.go_live or not is_live(scope):
-        return False
-    return scope.run.may.write or not (scope.parent and scope.parent.effect == "model")
+def held() -> Held | None:
+    """None for real work, such as a recording or a dry run's read."""
+    scope = current_scope()
+    if scope is None or scope.run.may.write:
+        return None
+    mode, call = scope.run.mode, scope.parent
+    is_live, is_read = bool(call and call.is_live), bool(call and call.effect != "model")
+    if isinstance(mode, BlockingMode) and mode.is_carrier:
+        mode, is_live, is_read = strays[-1].run.mode if strays else mode, True, True
+    if is_live and is_read and mode.run.may.go_live:
+        return None
+    if isinstance(mode, BlockingMode):
+        # A setup's reads are live too, but in a worker their hosts have to be listed.
+        return Held(mode, mode.notify, is_live and bool(mode.notify or not Process.policy))
+    return Held(mode, [mode] if isinstance(mode, GuardedMode) else [], is_live)
 
 
 def permit(kind: str, subject: object) -> None:
@@ -110,17 +118,15 @@ def of_signal(process: str, where: str = "") -> Finding:
     return Finding("sandbox_denied", "breaking", message, remedy=_DECLARE)
 
 
-def refuse(scope: Scope, finding: Finding) -> NoReturn:
+def refuse(code: Held, finding: Finding) -> NoReturn:
     """Stop the running code. The finding is kept too, since the agent may swallow the error."""
-    if runs := runs_of(scope):
-        with scope.run.lock:
-            scope.run.mode.on_blocked(finding.code, finding.message, finding.remedy or "")
-        for run in runs:
-            add(run, [finding])
-    else:
+    if code.runs:
+        with code.mode.run.lock:
+            code.mode.on_blocked(finding.code, finding.message, finding.remedy or "")
+    elif Process.policy:
         keep(finding)
-        if isinstance(scope.run.mode, BlockingMode):
-            children.leave_note(scope.run.mode.seal.notes, finding.message)
+    if isinstance(code.mode, BlockingMode):
+        children.leave_note(code.mode.seal.notes, finding.message)
     raise PermissionError(errno.EACCES, finding.describe())
 
 

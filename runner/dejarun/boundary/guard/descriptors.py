@@ -35,8 +35,8 @@ def listening_ports() -> list[int]:
 
 
 @contextmanager
-def held_back(run: GuardedMode) -> Iterator[None]:
-    paths, peers = _in_danger(run)
+def held_back(mode: GuardedMode) -> Iterator[None]:
+    paths, peers = _in_danger(mode)
     if not (paths or peers):
         yield
         return
@@ -50,18 +50,18 @@ def held_back(run: GuardedMode) -> Iterator[None]:
                     files.guard_database(each)
                 elif each.fileno() in paths and each.writable() and not _is_a_sink(each):
                     writers.setdefault(each.fileno(), []).append(each)
-        if not run.run.may.go_live:
+        if not mode.run.may.go_live:
             for number, objects in writers.items():
-                stack.enter_context(_file_decoy(run, number, paths[number], objects))
-        if not run.has_live_calls:  # else a live call may need them
+                stack.enter_context(_file_decoy(mode, number, paths[number], objects))
+        if not mode.has_live_calls:  # else a live call may need them
             for number, peer in peers.items():
-                stack.enter_context(_socket_decoy(run, number, peer))
+                stack.enter_context(_socket_decoy(mode, number, peer))
         yield
 
 
-def _in_danger(run: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
+def _in_danger(mode: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
     """The paths of open files that the run may not write, and the servers of connections."""
-    paths, peers, policy = {}, {}, denials.policy_of(run.run)
+    paths, peers, policy = {}, {}, mode.policy
     descriptors = dict(_open_descriptors())
     outputs = {descriptors[number].st_ino for number in (1, 2) if number in descriptors}
     for number, found in descriptors.items():
@@ -129,7 +129,7 @@ def _view(number: int) -> Iterator[Any]:
 
 
 @contextmanager
-def _file_decoy(run: GuardedMode, number: int, path: str, objects: list[Any]) -> Iterator[None]:
+def _file_decoy(mode: GuardedMode, number: int, path: str, objects: list[Any]) -> Iterator[None]:
     import shutil
     import tempfile
 
@@ -149,12 +149,12 @@ def _file_decoy(run: GuardedMode, number: int, path: str, objects: list[Any]) ->
                 shutil.copyfileobj(original, decoy)
         decoy.seek(os.lseek(number, 0, os.SEEK_CUR))
         os.utime(decoy.fileno(), ns=(0, 0))
-        with _swapped(run, number, decoy.fileno(), was_used, denials.of_write(path)):
+        with _swapped(mode, number, decoy.fileno(), was_used, denials.of_write(path)):
             yield
 
 
 @contextmanager
-def _socket_decoy(run: GuardedMode, number: int, peer: str) -> Iterator[None]:
+def _socket_decoy(mode: GuardedMode, number: int, peer: str) -> Iterator[None]:
     def was_used() -> bool:
         with suppress(BlockingIOError):
             return bool(os.read(far.fileno(), 1))
@@ -165,13 +165,13 @@ def _socket_decoy(run: GuardedMode, number: int, peer: str) -> Iterator[None]:
         far.shutdown(socket.SHUT_WR)  # a client that waits for its answer finds the end
         far.setblocking(False)
         near.setblocking(False)
-        with _swapped(run, number, near.fileno(), was_used, denials.of_python_socket(peer)):
+        with _swapped(mode, number, near.fileno(), was_used, denials.of_python_socket(peer)):
             yield
 
 
 @contextmanager
 def _swapped(
-    run: GuardedMode, number: int, decoy: int, was_used: Callable[[], bool], denial: Finding
+    mode: GuardedMode, number: int, decoy: int, was_used: Callable[[], bool], denial: Finding
 ) -> Iterator[None]:
     real, inheritable = os.dup(number), os.get_inheritable(number)
     os.dup2(decoy, number, inheritable)
@@ -179,7 +179,7 @@ def _swapped(
         yield
     finally:
         if was_used():
-            denials.add(run, [denial])
+            denials.add(mode, [denial])
         with suppress(OSError):
             if os.path.sameopenfile(number, decoy):  # else its owner has closed it
                 os.dup2(real, number, inheritable)

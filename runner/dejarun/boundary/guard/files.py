@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.policy import resolved
 
@@ -25,18 +23,13 @@ def path_of(descriptor: int) -> str:
     return os.path.realpath(f"/proc/self/fd/{descriptor}")
 
 
-def _held_scope() -> Scope | None:
-    scope = current_scope()
-    return scope if scope and not scope.run.may.write and not denials.is_free(scope) else None
-
-
 def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:
-    if (scope := _held_scope()) is None or (path := _path(file, folder, follow)) is None:
+    if (code := denials.held()) is None or (path := _path(file, folder, follow)) is None:
         return
-    if denials.policy_of(scope.run).may_write(path):
+    if code.policy.may_write(path):
         return
     if not (denials.is_called_by(*_LOGGERS) or denials.is_ours()):
-        denials.refuse(scope, denials.of_write(path, denials.place()))
+        denials.refuse(code, denials.of_write(path, denials.place()))
     denials.permit("write", path)
 
 
@@ -56,12 +49,12 @@ def _opening(file: Any, mode: Any, flags: int) -> None:
 
 
 def _making_folder(file: Any, mode: int, folder: int) -> None:
-    if _held_scope() and (path := _path(file, folder, False)) and not os.path.lexists(path):
+    if denials.held() and (path := _path(file, folder, False)) and not os.path.lexists(path):
         _changing(path, follow=False)
 
 
 def _removing(file: Any, folder: int) -> None:
-    if _held_scope() and (path := _path(file, folder, False)) and os.path.lexists(path):
+    if denials.held() and (path := _path(file, folder, False)) and os.path.lexists(path):
         _changing(path, follow=False)
 
 
@@ -82,7 +75,7 @@ def _connecting(database: Any) -> None:
 
 def _connected(connection: Any) -> None:
     """The event comes before the connection can be used, so a profiler waits one step for it."""
-    if _held_scope() is None:
+    if denials.held() is None:
         return
     profiler: Any = sys.getprofile()
 

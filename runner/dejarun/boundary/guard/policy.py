@@ -12,7 +12,8 @@ from msgspec import Struct
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Name = str | os.PathLike[str]
+Names = Name | Iterable[Name]
 
 _CACHE_OR_LOG = re.compile(
     r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?|logs?)(?:/|$)"
@@ -105,13 +106,19 @@ class Policy:
         return address in known
 
 
-def listed_paths(given: Paths, start: str | os.PathLike[str] = ".") -> list[str]:
-    """The absolute paths of a `sandbox_paths` argument. Raises ConfigError."""
+def sandbox_of(allow_commands: Names, sandbox_paths: Names, start: Name = ".") -> Sandbox:
+    """The sandbox for these arguments of a block or a mark. Raises ConfigError."""
+    commands = _names(allow_commands, 'allow_commands takes the names of programs, as in ["git"].')
+    paths = _names(sandbox_paths, 'sandbox_paths takes files and folders, as in ["out"].')
+    absolute = (os.path.abspath(os.path.join(start, os.path.expanduser(each))) for each in paths)
+    return Sandbox(paths=tuple(absolute), commands=commands)
+
+
+def _names(given: Names, complaint: str) -> tuple[str, ...]:
     try:
-        paths = [given] if isinstance(given, str | os.PathLike) else given
-        return [os.path.abspath(os.path.join(start, os.path.expanduser(each))) for each in paths]
+        return tuple(map(os.fsdecode, [given] if isinstance(given, str | os.PathLike) else given))
     except TypeError:
-        raise ConfigError('sandbox_paths takes files and folders, as in ["out"].') from None
+        raise ConfigError(complaint) from None
 
 
 def split_address(entry: str) -> tuple[str, str]:

@@ -8,10 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials
-from dejarun.boundary.modes.guarded import is_live
+from dejarun.boundary.guard.denials import Held
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
 
@@ -41,23 +39,20 @@ def starting(executable: Any, arguments: Any, *rest: Any) -> None:
     words = [arguments] if isinstance(arguments, str | bytes | os.PathLike) else arguments or []
     command = [os.fsdecode(word) for word in words]
     program = os.fsdecode(executable) if executable else "".join(command[:1])
-    if (scope := current_scope()) and not denials.is_free(scope) and not _is_harmless():
-        _check(scope, program, command)
+    if (code := denials.held()) and not _is_harmless(code):
+        _check(code, program, command)
     denials.permit("process", os.path.basename(program))
 
 
-def _check(scope: Scope, program: str, command: Sequence[str]) -> None:
-    policy, runs = denials.policy_of(scope.run), denials.runs_of(scope)
-    if policy.is_off and (not runs or is_live(scope)):
-        return
-    if scope.run.tape and not _holds_a_call(scope.run.tape.trace):
+def _check(code: Held, program: str, command: Sequence[str]) -> None:
+    if (tape := code.mode.run.tape) and not _holds_a_call(tape.trace):
         name = _refused(program, command, ())
         message = f'the trace holds no call, so "{name}" would do the work again, for real'
         remedy = denials.DIRECT_EVALS
-        denials.refuse(scope, Finding("nothing_replayed", "breaking", message, remedy=remedy))
-    for allowed in [run.allow_commands for run in runs] or [policy.commands]:
+        denials.refuse(code, Finding("nothing_replayed", "breaking", message, remedy=remedy))
+    for allowed in [run.sandbox.commands for run in code.runs] or [code.policy.commands]:
         if name := _refused(program, command, allowed):
-            denials.refuse(scope, denials.of_process(name, denials.place()))
+            denials.refuse(code, denials.of_process(name, denials.place()))
 
 
 def _holds_a_call(trace: Trace) -> bool:
@@ -72,13 +67,13 @@ def _fork() -> None:
     starting(sys.executable, [])
 
 
-def _is_harmless() -> bool:
+def _is_harmless(code: Held) -> bool:
     """The standard library's own probes are. So is a pool's process, if the kernel confines it."""
     caller = next((name for name in denials.callers() if name not in _STARTERS), "")
-    if caller.startswith("multiprocessing."):
-        is_off = denials.Process.policy and denials.Process.policy.is_off
-        return bool(is_off) or denials.Process.channel is not None
-    return caller in _PROBES or denials.is_ours()
+    is_pool = caller.startswith("multiprocessing.")
+    if code.policy.is_off and (is_pool or code.is_live or not code.runs):
+        return True
+    return caller in _PROBES or denials.is_ours() or (is_pool and bool(denials.Process.channel))
 
 
 def _refused(program: str, command: Sequence[str], allowed: Sequence[str]) -> str:

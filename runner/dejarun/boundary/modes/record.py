@@ -47,7 +47,7 @@ class RecordMode(GuardedMode):
             self._live_model.saw(call, call.response.body)
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        if self._dry_run and code != "network_blocked":  # its reads are live
+        if self._dry_run:
             self.findings.append(Finding(code, "breaking", what, remedy=remedy))
             raise DejarunError(f"{what}, and this is a dry run. {remedy}")
 
@@ -77,6 +77,8 @@ class BlockingMode(Mode):
         super().__init__(may)
         self._why, self.notify = why, notify
         self.seal = children.Seal(notes, writes_only)
+        # It only carries an MCP connection, for the live calls of the run that is open.
+        self.is_carrier = writes_only and not (notify or notes)
 
     def decide(self, call: OpenCall) -> Decision:
         if self.seal.writes_only and call.effect != "write":
@@ -84,9 +86,8 @@ class BlockingMode(Mode):
         raise self._blocked(call.name if call.kind != "http" else "an HTTP request")
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        # Dry runs alone leave the network open.
-        if self.notify and not (self.seal.writes_only and code == "network_blocked"):
-            raise self._blocked(what.replace("the agent tried", "an attempt"))
+        for mode in self.notify:
+            mode.findings.append(Finding(code, "breaking", what, remedy=remedy))
 
     def _blocked(self, what: str) -> Exception:
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")

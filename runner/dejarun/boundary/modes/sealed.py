@@ -65,6 +65,9 @@ class SealedMode(GuardedMode):
         }
 
     def on_decided(self, call: OpenCall, answer: Decision) -> None:
+        if self.before_model and call.effect == "model":
+            self.before_model()
+            self.before_model = None
         if (recorded := answer.recorded) is None:
             return
         inside = self.tape.inside(recorded)
