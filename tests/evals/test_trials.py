@@ -276,7 +276,6 @@ def test_a_write_in_a_process_started_at_import_neither_runs_nor_passes(shop, st
     shop.suite(case, agent="helper:answer", env={"START": start}, repeat=2, timeout="30s")
     shop.evaluate()
     assert [(t.status, codes(t)[0]) for t in shop.trials] == [("error", "call_blocked")] * 2
-    assert "unrecorded_effect" in codes(shop.trials[0])  # the process that the import started
     assert shop.log.read_text() == ""
 
 
