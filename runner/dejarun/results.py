@@ -159,6 +159,7 @@ class EvalSummary(Struct):
     fake_tokens: int = 0  # used by fakes, apart from the above; the cost includes them
     dead_ends: list[DeadEnd] = []  # the most frequent first
     fresh_trials: int = 0  # run to settle a doubt; only the tokens and the cost include them
+    direct: bool = False  # no agent ran, so it tests the model and not the user's code
 
 
 class JobResult(Struct, omit_defaults=True):

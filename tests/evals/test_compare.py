@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -71,6 +72,42 @@ def test_a_side_with_no_verdict_is_not_helped_by_that(compare):
     result = ran.json()
     assert (ran.status, result["pairs"], result["one_sided"]) == (3, 0, 20)
     assert result["b"]["without_verdict"][0]["code"] == "provider_error"
+
+
+def test_two_sides_that_fail_everything_are_undecided(compare):
+    result = compare(NO, "--b", "model=new", "--margin", 40, "--json").json()
+    assert (result["verdict"], result["more_trials"]) == ("undecided", None)
+    assert result["trials"] < 40 and "no_verdict" in [each["code"] for each in result["findings"]]
+
+
+GUARDED = """
+    import os, httpx, dejarun
+    client = httpx.Client(base_url=os.environ["SHOP_URL"], verify=False)
+
+    @dejarun.agent
+    def answer(text):
+        for model, content in (("guard:1b", "screen"), ("big", text * 9)):
+            body = {"model": model, "messages": [{"role": "user", "content": content}]}
+            reply = client.post("/v1/chat/completions", json=body).json()
+        return reply["choices"][0]["message"]["content"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("given", "asked", "left"),
+    [("new:8b", {"guard:1b", "new:8b"}, "guard:1b"), ("guard:1b:new", {"new", "big"}, "big")],
+)
+def test_one_model_is_replaced_and_the_others_are_named(shop, given, asked, left):
+    shop.write("guarded.py", GUARDED)
+    shop.script(YES)
+    subprocess.run([sys.executable, "-c", "import guarded as g; g.answer('hi')"], cwd=shop.root)
+    case = {"trace": shop.traces.list()[0].location, "expect": [{"says": "yes"}]}
+    shop.suite(case, agent="guarded:answer")
+    shop.model.requests.clear()
+    side = f"model={given}"
+    ran = shop.run("compare", "live", "--a", side, "--b", side, "--max-trials", 2)
+    assert {request.json["model"] for request in shop.model.requests} == asked
+    assert f"and not {left}" in ran.out
 
 
 def test_a_side_can_be_another_commit(shop, compare):

@@ -51,10 +51,10 @@ def survey(
     return _Survey(find_config(path)).take(sound_settings)
 
 
-def defaults() -> Deployment:
-    """What an empty config.yaml in the current folder would give, less its jobs."""
-    settings = Settings.model_validate({})
-    return Deployment(Path("config.yaml").absolute(), settings, {}, [], [], ())
+def defaults(file: Path = Path("config.yaml")) -> Deployment:
+    """What an empty file there would give, less its jobs."""
+    settings = Settings.model_validate({}, context={"folder": file.absolute().parent})
+    return Deployment(file.absolute(), settings, {}, [], [], ())
 
 
 def find_config(path: Path | None = None) -> Path:

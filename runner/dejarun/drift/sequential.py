@@ -53,6 +53,10 @@ class Pairs:
         return self.draws + self.only_a_passes + self.only_b_passes
 
     @property
+    def none_passed(self) -> bool:
+        return self.complete == self.both_fail
+
+    @property
     def one_sided(self) -> int:
         return self.possible_losses + self.possible_draws
 
@@ -94,6 +98,8 @@ class SequentialTest:
     @property
     def verdict(self) -> Verdict:
         pairs = self.pairs
+        if pairs.none_passed:  # being no worse than that says nothing
+            return "undecided"
         if pairs.is_above(0):
             return "better"
         if pairs.is_below(0) and not (self._within_margin and self._seems_within_margin):
@@ -109,12 +115,12 @@ class SequentialTest:
             case "no_worse":
                 return (self.pairs.difference or 0) <= self.margin
             case verdict:
-                return verdict == "better"
+                return verdict == "better" or (self._within_margin and self.pairs.none_passed)
 
     def pairs_needed(self) -> int | None:
         """How many more pairs like these would give a verdict, if any number in reach would."""
         pairs, times = self.pairs, 1.0
-        while pairs.complete and (times := times * 1.05) < _MOST_GROWTH:
+        while not pairs.none_passed and (times := times * 1.05) < _MOST_GROWTH:
             if pairs.is_above(-self.margin, times) or pairs.is_below(0, times):
                 return math.ceil(pairs.total * (times - 1))
         return None

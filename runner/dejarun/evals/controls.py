@@ -34,6 +34,12 @@ def try_controls(plan: CasePlan, trace: Trace) -> Controls:
     return Controls(again, _status(plan, _doing_nothing(seen, plan)))
 
 
+def models_part(trace: Trace) -> Trace:
+    """The trace without the agent's own result or exception, which no direct trial has."""
+    end = trace.end and replace(trace.end, result=None, error=None, failure=None)
+    return replace(trace, end=end)
+
+
 def notices(controls: Controls) -> list[Finding]:
     found = ((controls.own_failure, OWN_FAILURE), (controls.doing_nothing, DOING_NOTHING))
     return [finding for status, finding in found if status == "pass"]

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from dejarun.boundary.modes.fallbacks import Fallbacks, MissPolicy
+from dejarun.boundary.modes.live_model import ModelSwap
+from dejarun.boundary.modes.trial import EarlyEnd
 from dejarun.expect import Assessment, Observation, assess
 from dejarun.expect.repeats import Mistake
 from dejarun.expect.spelling import Vocabulary
@@ -45,7 +47,7 @@ class SuiteCode(Struct):
     """The user's code that a worker imports for a job."""
 
     job: str
-    agent: str
+    agent: str | None  # None in a direct eval
     setup: str | None
     checks: list[str]
     fakes: str | None
@@ -57,6 +59,13 @@ class LoadedAgent(Struct, omit_defaults=True):
     name: str = ""
     reference: str = ""
     problem: str = ""
+
+
+class SentTrial(Struct):
+    """A direct trial whose requests have been answered."""
+
+    trace: str  # the whole text
+    halt: EarlyEnd | None
 
 
 class TrialTask(SuiteCode):
@@ -71,7 +80,8 @@ class TrialTask(SuiteCode):
     allow_commands: list[str]
     allow_hosted_tools: list[str]
     fallbacks: Fallbacks
-    model: str | None = None  # asked in place of the one that the agent names
+    model: ModelSwap | None = None
+    sent: SentTrial | None = None  # a worker then only judges it
     with_controls: bool = False  # a worker tries them where they need the user's checks
 
 

@@ -58,6 +58,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     deciding = _deciding(results)
     findings += _no_verdict(deciding, done, fatal=fatal) + _usage_unknown(suite, done)
     summary = tally.summary(suite, cases, done, versions)
+    summary.direct = suite.provider is not None
     status = JobResult.of(job.name, "eval", deciding, findings).status
     status = worst([status, "error" if fatal else "pass"])
     return JobResult(job.name, "eval", status, findings, results, summary)

@@ -12,15 +12,16 @@ from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
 from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.trial import TrialMode
+from dejarun.boundary.tape.bindings import Bindings
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.answers import refusals_in
-from dejarun.evals.controls import try_controls
+from dejarun.evals.controls import models_part, try_controls
 from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
 from dejarun.evals.stubs import stubbed
-from dejarun.evals.verdict import verdict
+from dejarun.evals.verdict import EndedTrial, verdict
 from dejarun.providers import split_request
 from dejarun.results import Finding
-from dejarun.trace.events import Call, Header
+from dejarun.trace.events import Call, Header, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.turns import by_fakes, reply_to
 
@@ -34,6 +35,8 @@ def agent_name(code: SuiteCode) -> LoadedAgent:
             invoke.load(reference)
         except ConfigError as error:
             return LoadedAgent(reference=reference, problem=str(error))
+    if code.agent is None:
+        return LoadedAgent()
     if defined := getattr(invoke.load(code.agent), "__dejarun_agent__", None):
         return LoadedAgent(defined.name)
     # A plain function may stand in front of the agent, as a web handler does.
@@ -53,6 +56,8 @@ def run_trial(task: TrialTask) -> TrialReport:
 
 
 def _run(task: TrialTask) -> TrialReport:
+    if task.agent is None:
+        return conclude_direct(task, _origin(task.plan.trace, task.plan.source))
     agent, setup = invoke.load(task.agent), invoke.load(task.setup) if task.setup else None
     plan = task.plan
     trial = TrialMode(
@@ -72,17 +77,26 @@ def _run(task: TrialTask) -> TrialReport:
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
         raised = invoke.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
-    return conclude(task, trial, log.text(), raised)
+    ended = EndedTrial(trial.trace, log.text(), trial.halt, trial.bindings.redactor, raised)
+    report = conclude(task, ended)
+    report.findings += trial.notices
+    return report
 
 
-def conclude(
-    task: TrialTask, trial: TrialMode, text: str, raised: BaseException | None
-) -> TrialReport:
-    """The report on a trial that has ended. `text` is the trial's own trace."""
-    whole = parse_trace(text, "the trial's trace")
+def conclude_direct(task: TrialTask, origin: Trace) -> TrialReport:
+    """The report on a direct trial. It runs the case's checks, if it has any."""
+    assert task.sent is not None
+    redactor = Bindings(origin, task.redact).redactor
+    return conclude(
+        task, EndedTrial(models_part(origin), task.sent.trace, task.sent.halt, redactor)
+    )
+
+
+def conclude(task: TrialTask, trial: EndedTrial) -> TrialReport:
+    whole = parse_trace(trial.text, "the trial's trace")
     faked = by_fakes(whole)
     trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
-    report = verdict(task, trial, trace, raised)
+    report = verdict(task, trial, trace)
     fakes = replace(whole, calls=[call for call in whole.calls if call.n in faked])
     if report.status not in ("error", "stale") and (refused := refusals_in(fakes)):
         message = f"a fake asked a model, and {refused[0].describe()}"
@@ -93,8 +107,8 @@ def conclude(
         sum(usage.output_tokens or 0 for usage in usages),
     )
     # This redactor alone knows the keys that the agent sent.
-    report.findings = trial.bindings.redactor.findings(report.findings) + trial.notices
-    report.trace = text
+    report.findings = trial.redactor.findings(report.findings)
+    report.trace = trial.text
     report.seconds = trace.end.ms / 1000 if trace.end else 0.0
     live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
     replies = [reply_to(call, trace) for call in live if call.kind == "http"]
@@ -105,7 +119,7 @@ def conclude(
         results = (call.result for call in live if call.kind == "http" and not call.error)
         answered = sum(result["status"] < 300 for result in results)
         report.uncounted = max(0, answered - sum(bool(reply.input_tokens) for reply in replies))
-    report.controls = try_controls(task.plan, trial.trace) if task.with_controls else None
+    report.controls = try_controls(task.plan, trial.origin) if task.with_controls else None
     report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
     report.versions = _versions(trace.header, live) if live else {}
     return report

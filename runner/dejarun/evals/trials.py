@@ -1,24 +1,31 @@
-"""One trial, from the job's side: send it to a worker, judge it, keep its trace."""
+"""One trial, from the job's side: have it run, have it judged, and keep its trace."""
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from dejarun.boundary.core.signature import digest
+from dejarun.boundary.modes.live_model import ModelSwap
 from dejarun.config import Job
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext
 from dejarun.evals import task
 from dejarun.evals.cases.prepare import PreparedCase
+from dejarun.evals.direct.requests import first_request
+from dejarun.evals.direct.trial import DirectTrial
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.protocol import SuiteCode, TrialReport, TrialTask
+from dejarun.evals.protocol import SentTrial, SuiteCode, TrialReport, TrialTask
 from dejarun.expect.judge import SuiteJudge
 from dejarun.lending import Lender
+from dejarun.providers.client import ModelClient
 from dejarun.results import Finding, TrialResult
+from dejarun.trace.events import Trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers
+
+_CHECKERS = 2  # a direct eval's workers only run its checks
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,16 @@ class TrialRunner:
     judge: SuiteJudge
     folder: TraceFolder
     lender: Lender
-    model: str | None = None  # asked in place of the one that the agent names
+    provider: ModelClient | None = None  # a direct eval's
+    model: ModelSwap | None = None
+    prompt: str | None = None  # replaces the system text of direct trials
 
     def agent_name(self) -> str | Finding:
-        """The name that the agent records under, or why it cannot be run."""
+        """The name that the agent records under, or why it cannot be run. "" if it has none."""
         suite = self.job.spec
         checks = [each.check for case in suite.cases for each in case.expect if each.check]
+        if not (suite.agent or checks):
+            return ""
         code = SuiteCode(self.job.name, suite.agent, suite.setup, checks, suite.fakes)
         loaded = self.workers.call(task.agent_name, code, suite.timeout.total_seconds())
         if isinstance(loaded, WorkerFailure):
@@ -50,7 +61,14 @@ class TrialRunner:
 
     def __call__(self, case: PreparedCase, number: int) -> FinishedTrial:
         began, timeout = time.monotonic(), self.job.spec.timeout.total_seconds()
-        report = self.workers.call(task.run_trial, self._task(case, number), timeout)
+        assert case.trace is not None
+        asked = self._task(case, number)
+        asked.sent = self.provider and self._send(asked, case.trace, self.provider)
+        report: TrialReport | WorkerFailure
+        if asked.sent and not case.checks:
+            report = task.conclude_direct(asked, case.trace)
+        else:
+            report = self.workers.call(task.run_trial, asked, timeout)
         if isinstance(report, WorkerFailure):
             lost, fatal = report.finding("notice"), report.kind in ("unavailable", "no_sandbox")
             report = TrialReport("error", [lost], fatal=fatal, seconds=time.monotonic() - began)
@@ -60,10 +78,9 @@ class TrialRunner:
             report.input_tokens += usage.input_tokens
             report.output_tokens += usage.output_tokens
             report.cached_tokens += usage.cached_tokens
-        if case.unjudged and report.status == "pass":
+        if case.unjudged and not case.reference and report.status == "pass":
             report.status, report.findings = "inconclusive", [case.unjudged]
         case.controls = report.controls or case.controls
-        assert case.trace is not None
         self.lender.pin(case.trace, report.trace)
         self._hide_secrets(report)
         result = TrialResult(
@@ -79,6 +96,13 @@ class TrialRunner:
         )
         report.trace, report.transcript = None, {}
         return FinishedTrial(result, report)
+
+    def _send(self, asked: TrialTask, origin: Trace, provider: ModelClient) -> SentTrial:
+        request = first_request(origin, asked.plan.from_turn, self.job.spec)
+        if self.model:  # a comparison leaves out the cases that ask another one
+            request.body["model"] = self.model.new
+        request = request.with_prompt(self.prompt) if self.prompt else request
+        return DirectTrial(asked, origin, provider, self.context.clock).send(request)
 
     def _task(self, case: PreparedCase, number: int) -> TrialTask:
         suite = self.job.spec
@@ -131,16 +155,18 @@ class TrialRunner:
 def open_trial_runner(
     job: Job[EvalSuite],
     context: JobContext,
-    model: str | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Iterator[TrialRunner]:
-    """With the suite's workers and judge. `env` is added to the suite's own."""
+    """A runner with the suite's workers, judge and provider. `env` adds to the suite's own."""
     suite, folder = job.spec, context.trial_folder()
     lender = Lender(context.deployment, job, context.clock(), context.store)
     sandbox = suite.confinement()
     env = {**suite.env, **(env or {})}
+    wait, provider = context.stopping.wait, suite.provider
+    processes = min(suite.concurrency, _CHECKERS) if provider else suite.concurrency
     with (
-        SuiteJudge(suite.judge, context.stopping.wait) as judge,
-        context.workers(concurrency=suite.concurrency, env=env, sandbox=sandbox) as workers,
+        SuiteJudge(suite.judge, wait) as judge,
+        closing(ModelClient(provider, wait)) if provider else nullcontext() as client,
+        context.workers(concurrency=processes, env=env, sandbox=sandbox) as workers,
     ):
-        yield TrialRunner(job, context, workers, judge, folder, lender, model)
+        yield TrialRunner(job, context, workers, judge, folder, lender, client)

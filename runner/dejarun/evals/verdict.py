@@ -1,19 +1,21 @@
 """A trial's status, from what it did and how it ended."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import asdict, replace
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.modes.fallbacks import policy_for
-from dejarun.boundary.modes.trial import TrialMode
+from dejarun.boundary.modes.trial import EarlyEnd
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.evals.answers import ModelAnswer, answers_in, refusals_in
-from dejarun.evals.protocol import TrialReport, TrialTask
+from dejarun.evals.protocol import CasePlan, TrialReport, TrialTask
 from dejarun.evals.sent import trial_digests
 from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
 from dejarun.providers import Problem
+from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
 
@@ -36,11 +38,20 @@ _NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
 }
 
 
-def verdict(
-    task: TrialTask, trial: TrialMode, trace: Trace, raised: BaseException | None
-) -> TrialReport:
+@dataclass
+class EndedTrial:
+    """A trial that has ended, with or without an agent, and is yet to be judged."""
+
+    origin: Trace
+    text: str  # its own trace
+    halt: EarlyEnd | None
+    redactor: Redactor
+    raised: BaseException | None = None
+
+
+def verdict(task: TrialTask, trial: EndedTrial, trace: Trace) -> TrialReport:
     """Its findings are not yet redacted."""
-    halt = trial.halt
+    halt, raised = trial.halt, trial.raised
     if halt and halt.why in ("stale", "provider", "fatal"):
         status: Status = "stale" if halt.why == "stale" else "error"
         return TrialReport(status, [halt.finding], fatal=halt.why == "fatal")
@@ -54,10 +65,10 @@ def verdict(
         return TrialReport("error", [Finding("trace_incomplete", "notice", message)])
     if halt:
         trace = replace(trace, calls=[call for call in trace.calls if call.n <= halt.calls])
-    seen = observe(trace, task.plan.from_turn, _stopped(trial))
+    seen = observe(trace, task.plan.from_turn, _stopped(task.plan, halt))
     answers = answers_in(trace, seen)
     report = _judged(task, trial, trace, seen, answers)
-    if refusal := _refusal(trace, trial.trace, answers, report.status):
+    if refusal := _refusal(trace, trial.origin, answers, report.status):
         return TrialReport("error", [Finding("provider_error", "notice", refusal.describe())])
     report.requests = trial_digests(trace, report.status)
     report.action = answers[0].action if answers else None
@@ -83,17 +94,17 @@ def _refusal(
 
 
 def _judged(
-    task: TrialTask, trial: TrialMode, trace: Trace, seen: Observation, answers: list[ModelAnswer]
+    task: TrialTask, trial: EndedTrial, trace: Trace, seen: Observation, answers: list[ModelAnswer]
 ) -> TrialReport:
     plan, halt = task.plan, trial.halt
     if plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
         message = f"the agent ended before turn {plan.from_turn}, so no model was tried"
         finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
         return TrialReport("inconclusive", [finding])
-    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.trace, trace)
-    assess = partial(plan.assess, redactor=trial.bindings.redactor, known=known)
+    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.origin, trace)
+    assess = partial(plan.assess, redactor=trial.redactor, known=known)
     assessment = Assessment("pass", []) if plan.watch_only else assess(seen)
-    if seen.ending == "raised" and assessment.status != "error" and _is_new(trace, trial.trace):
+    if seen.ending == "raised" and assessment.status != "error" and _is_new(trace, trial.origin):
         others = [each for each in assessment.findings if each.code != "agent_raised"]
         crash = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
         assessment = Assessment("fail", [*others, crash])
@@ -105,7 +116,7 @@ def _judged(
     is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
     if halt and halt.why == "blocked" and report.status != "fail" and not is_harmless:
         return TrialReport("error", [halt.finding])
-    lacking = _lacking_evidence(trial.trace, seen, answers)
+    lacking = _lacking_evidence(trial.origin, seen, answers)
     ends_in_silence = len(answers) > 1 and answers[-1].state == "empty"
     if lacking and ends_in_silence and any(each.state == "read" for each in answers):
         # What the earlier answers met stands. Silence keeps a prohibition for nothing.
@@ -154,11 +165,11 @@ def _not_asked(recorded: Trace, seen: Observation) -> Finding:
     return Finding("no_live_turn", "notice", message, detail=detail, remedy=remedy)
 
 
-def _stopped(trial: TrialMode) -> HowEnded | None:
-    halt = trial.halt
+def _stopped(plan: CasePlan, halt: EarlyEnd | None) -> HowEnded | None:
     if halt is None:
         return None
     # In the last turn, all that the model asked for is known, answered or not.
-    if halt.why == "turns" or (halt.why != "blocked" and halt.turn == trial.last_turn):
+    is_last = plan.turns and halt.turn == plan.from_turn + plan.turns - 1
+    if halt.why == "turns" or (halt.why != "blocked" and is_last):
         return "turns"
-    return "write" if halt.why == "write" and halt.turn >= trial.first_live_turn else "early"
+    return "write" if halt.why == "write" and halt.turn >= plan.from_turn else "early"

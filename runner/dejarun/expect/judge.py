@@ -3,15 +3,13 @@
 import json
 import re
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, Literal, Protocol, Self
-from urllib.parse import urlsplit
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
 from dejarun.expect.assessment import Assessment
-from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
-from dejarun.providers import classify_failure, delay_in_body, read_reply
+from dejarun.providers import classify_failure, read_reply
+from dejarun.providers.client import CHAT, MESSAGES, ModelClient, ModelSettings, NoAnswer
 from dejarun.providers.wire import obj, parse, string
 from dejarun.results import Finding
 from dejarun.text import shorten
@@ -39,14 +37,10 @@ _SCHEMA = {
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 
 
-class JudgeSettings(Protocol):
+class JudgeSettings(ModelSettings, Protocol):
     """A suite's `judge`."""
 
-    url: str
     model: str
-    api: Literal["openai", "anthropic"]
-    api_key: str | None
-    timeout: timedelta
 
 
 class JudgeUsage(Struct):
@@ -73,22 +67,18 @@ class SuiteJudge:
     """
 
     def __init__(self, settings: JudgeSettings | None, wait: Callable[[float], object]) -> None:
-        self._wait = wait
         self.refusal: str | None = None  # why it is no use asking, such as a bad key
+        self._client = settings and ModelClient(settings, wait)
         if settings is None:
             self.refusal = "is not set, and a case expects `judge:`"
-            return
-        import httpx  # slow to import, and most suites have no judge
-
-        self._model, self._api, self._key = settings.model, settings.api, settings.api_key
-        self._url, self._headers = _endpoint(settings)
-        self._client = httpx.Client(timeout=settings.timeout.total_seconds())
+        else:
+            self._model, self._api = settings.model, settings.api
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if hasattr(self, "_client"):
+        if self._client:
             self._client.close()
 
     def settle(self, assessment: Assessment) -> JudgeUsage:
@@ -154,50 +144,23 @@ class SuiteJudge:
         }
 
     def _send(self, request: dict[str, Any]) -> str:
-        import httpx
-
-        headers = {**self._headers, "content-type": "application/json"}
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                response = self._client.post(
-                    self._url, content=json.dumps(request), headers=headers
-                )
-            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-                problem = f"could not be reached ({type(error).__name__})"
-                pause = pause_before_retry(attempt, {})
-            else:
-                failure = classify_failure(response.status_code, response.text)
-                if response.is_success and not failure:
-                    return response.text
-                problem = f"answered HTTP {response.status_code}: {self._complaint(response.text)}"
-                if response.status_code in (400, 422) and not failure and _drop_schema(request):
-                    continue
-                if failure != "retry":
-                    self.refusal = problem if failure else self.refusal
-                    break
-                pause = pause_before_retry(attempt, response.headers, delay_in_body(response.text))
-            if pause is None or self._wait(pause):
-                break
+        assert self._client is not None
+        try:
+            status, text = self._client.post(
+                MESSAGES if self._api == "anthropic" else CHAT, request
+            )
+        except NoAnswer as error:
+            raise _Unanswered(f"could not be reached ({error})") from None
+        failure = classify_failure(status, text)
+        if status < 300 and not failure:
+            return text
+        if status in (400, 422) and not failure and _drop_schema(request):
+            return self._send(request)
+        said = shorten(read_reply(text).error or "no reason given", 2000)
+        problem = f"answered HTTP {status}: {said}"
+        if failure in ("bad_key", "quota"):
+            self.refusal = problem
         raise _Unanswered(problem)
-
-    def _complaint(self, body: str) -> str:
-        said = read_reply(body).error or "no reason given"
-        return shorten(said.replace(self._key, "…") if self._key else said, 2000)
-
-
-def _endpoint(settings: JudgeSettings) -> tuple[str, dict[str, str]]:
-    """The URL and headers. A base URL keeps its query, and one that is whole stays as it is."""
-    url, key = urlsplit(settings.url), settings.api_key
-    path = url.path.rstrip("/")
-    if settings.api == "anthropic":
-        path = path.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
-        headers = {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
-    else:
-        path = path.removesuffix("/chat/completions") + "/chat/completions"
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        if key and "api-version=" in url.query:  # Azure
-            headers["api-key"] = key
-    return url._replace(path=path).geturl(), headers
 
 
 def _drop_schema(request: dict[str, Any]) -> bool:

@@ -6,12 +6,15 @@ from datetime import timedelta
 from typing import Literal, Protocol
 from urllib.parse import urlsplit
 
-from dejarun.net.client import HttpClient, HttpError
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
-from dejarun.providers.failures import classify_failure, delay_in_body
+from dejarun.providers.failures import classify_failure, delay_in_body, problem_in
 from dejarun.providers.wire import Object
 
 CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"
+
+
+class NoAnswer(Exception):
+    """The provider could not be reached. The message names its host, and never its URL."""
 
 
 class ModelSettings(Protocol):
@@ -30,6 +33,8 @@ class ModelClient:
     """
 
     def __init__(self, settings: ModelSettings, wait: Callable[[float], object]) -> None:
+        from dejarun.net.client import HttpClient  # slow to import, and most suites need none
+
         self._settings, self._wait, self._http = settings, wait, HttpClient()
         self._url, key = urlsplit(settings.url), settings.api_key
         self._headers = {"content-type": "application/json"}
@@ -53,7 +58,9 @@ class ModelClient:
     def post(
         self, endpoint: str, request: Object, headers: Mapping[str, str] | None = None
     ) -> tuple[int, str]:
-        """The last answer's status and body. Raises HttpError if there was none."""
+        """The last answer's status and body. Raises NoAnswer if there was none."""
+        from dejarun.net.client import HttpError
+
         url = self._url._replace(path=self.path_of(endpoint)).geturl()
         sent, body = {**(headers or {}), **self._headers}, json.dumps(request).encode()
         timeout = self._settings.timeout.total_seconds()
@@ -63,7 +70,7 @@ class ModelClient:
             except HttpError as error:
                 may_pass = error.kind in ("timeout", "unreachable")
                 if not (may_pass and self._pause(pause_before_retry(attempt, {}))):
-                    raise
+                    raise NoAnswer(str(error)) from None
                 continue
             status, text = response.status, response.text
             if classify_failure(status, text) != "retry" or not self._pause(
@@ -71,7 +78,7 @@ class ModelClient:
             ):
                 break
         key = self._settings.api_key
-        return status, text.replace(key, "…") if key and status >= 400 else text
+        return status, text.replace(key, "…") if key and problem_in(status, text) else text
 
     def _pause(self, seconds: float | None) -> bool:
         """Whether to try again."""

@@ -132,7 +132,7 @@ def conversation_in(path: str, body: Object) -> Conversation:
     chat = Conversation(string(body.get("model")) or model_in_path(path))
     for holder in (body, *(obj(body.get(key)) for key in _SETTINGS_UNDER)):
         for setting, names in _SETTINGS.items():
-            chat.settings |= {setting: holder[n] for n in names if holder.get(n) is not None}
+            chat.settings.update((setting, holder[n]) for n in names if holder.get(n) is not None)
     if isinstance(parallel := body.get("parallel_tool_calls"), bool):
         chat.parallel = parallel
     read(body, chat)

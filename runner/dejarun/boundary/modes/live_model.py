@@ -15,6 +15,18 @@ from dejarun.redaction.redactor import Redactor, holds_stand_in
 from dejarun.trace.events import Call, response_text
 
 
+class ModelSwap(msgspec.Struct, frozen=True):
+    """Which model a comparison asks in place of which: of `old` alone, or of all but `kept`."""
+
+    new: str
+    old: str | None = None
+    kept: tuple[str, ...] = ()
+
+    def applies_to(self, path: str, body: object) -> bool:
+        name = providers.split_request(path, body).model
+        return name == self.old if self.old else name not in self.kept
+
+
 class LiveModel:
     """Rewrites each request so that it changes nothing at the provider, or raises Refusal."""
 
@@ -23,24 +35,23 @@ class LiveModel:
         allow_hosted_tools: Iterable[str] = (),
         recorded: Iterable[Call] = (),
         redactor: Redactor | None = None,
-        model: str | None = None,  # asked in place of the one that the agent names
+        model: ModelSwap | None = None,
     ) -> None:
         asked = (call for call in recorded if call.effect == "model" and call.kind == "http")
         exchanges = ((obj(call.args.get("body")), response_text(call)) for call in asked)
         self._isolation = Isolation(allow_hosted_tools, exchanges)
         self._redactor, self._model = redactor, model
-        self._kinds_asked: set[str] = set()  # by the agent
+        self._was_asked = self._was_swapped = False  # by the agent
         self._sent: dict[int, Object] = {}
         self._pending: dict[str, OpenCall] = {}  # background requests, by their response's id
 
     @property
     def kept_its_model(self) -> bool:
-        """Whether another model was wanted, and the agent's was asked out of sight."""
-        return bool(self._model and self._kinds_asked) and "http" not in self._kinds_asked
+        """Whether another model was wanted, and no request of the agent's could be given it."""
+        return bool(self._model) and self._was_asked and not self._was_swapped
 
     def decide(self, call: OpenCall, *, is_agents: bool = True) -> Decision:
-        if is_agents:
-            self._kinds_asked.add(call.kind)
+        self._was_asked |= is_agents
         if call.kind != "http":
             return LIVE
         if call.problem:
@@ -49,8 +60,9 @@ class LiveModel:
         asked = _body(call)
         body, url = self._isolation.isolated(_path(call), asked), call.url
         body = without_signed_thinking(body, self._is_spoiled)
-        if self._model and url and is_agents:
-            url, body = with_model(url, body, self._model)
+        if self._model and url and is_agents and self._model.applies_to(_path(call), body):
+            url, body = with_model(url, body, self._model.new)
+            self._was_swapped = True
         self._sent[call.n] = body
         changed = None if body == asked else msgspec.json.encode(body)
         return Decision("live", body=changed, url=None if url == call.url else url)
@@ -62,7 +74,7 @@ class LiveModel:
         return self._pending.get(_path(request).rstrip("/").rpartition("/")[2])
 
     def saw(self, call: OpenCall, response: str) -> None:
-        """Of any HTTP call that was answered, live or from the trace."""
+        """Note the answer to an HTTP call, whether it came live or from the trace."""
         call = self.polled_for(call) or call
         sent = self._sent.get(call.n)
         if call.effect == "model":

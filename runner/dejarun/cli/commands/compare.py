@@ -10,7 +10,7 @@ from dejarun.cli.render import comparison, console
 from dejarun.errors import ConfigError
 from dejarun.text import composed
 
-_SIDE = "One or more of model=NAME, env.KEY=VALUE and git=REF."
+_SIDE = "One or more of model=NAME, prompt=FILE, env.KEY=VALUE and git=REF."
 
 
 def compare(

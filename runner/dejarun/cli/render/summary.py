@@ -77,6 +77,8 @@ def _show_summary(summary: EvalSummary) -> None:
         console.say(
             f"  pass rate  {summary.pass_rate:.0%} (95% interval {low:.0%} to {high:.0%}){powers}"
         )
+    if summary.direct:
+        console.say("  direct     no agent ran, so this tests the model and not your code")
     if summary.watched:
         console.say(f"  watched    the model's first action in {plural(summary.watched, 'case')}")
     if summary.idle_passes:

@@ -14,7 +14,7 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.answers import answers_in
 from dejarun.evals.cases import references, seeding
 from dejarun.evals.cases.marks import Blame, blame
-from dejarun.evals.controls import OWN_FAILURE, try_controls
+from dejarun.evals.controls import OWN_FAILURE, models_part, try_controls
 from dejarun.evals.direct import requests
 from dejarun.evals.notes import EvalNotes
 from dejarun.evals.protocol import CasePlan, Controls
@@ -88,7 +88,7 @@ def seeded_cases(
     wanted = [PreparedCase(f.name, f.location, f.trace, copies=f.copies) for f in found.chosen]
     if room := min(seed.reference, seed.max_cases - len(wanted)):
         passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
-        runs = references.choose(folder, found.others, room, notes.references, passed_over)
+        runs = references.choose(folder, agent, found.others, room, notes.references, passed_over)
         wanted += [PreparedCase(r.name, r.location, r.trace, reference=True) for r in runs]
     cases, notes.seeds, notes.references = [], [], []
     for case in wanted:
@@ -154,7 +154,7 @@ def _prepare(
         return
     case.plan = plan
     if not (case.reference or case.checks):
-        case.controls = try_controls(plan, requests.models_part(trace) if suite.provider else trace)
+        case.controls = try_controls(plan, models_part(trace) if suite.provider else trace)
     case.unjudged = _why_unjudged(trace, blamed, plan, suite) if plan.implied else None
     if not (spec or case.unjudged) and case.controls.own_failure == "pass":
         case.unjudged = OWN_FAILURE

@@ -27,6 +27,7 @@ class ReferenceRun(Struct):
 
 def choose(
     folder: storage.TraceFolder,
+    agent: str | None,
     candidates: Sequence[Summary],
     limit: int,
     pinned: Sequence[str],
@@ -34,7 +35,8 @@ def choose(
 ) -> list[ReferenceRun]:
     """Those of last time while they last, then one for each main tool before a second for any."""
     listed = {each.id: each.location for each in candidates}
-    kept = list(islice(_read(_pinned(folder, pinned, listed, passed_over)), limit))
+    earlier = _read(_pinned(folder, pinned, listed, passed_over))
+    kept = list(islice((r for r in earlier if agent in (None, r.trace.header.agent)), limit))
     if len(kept) < limit:
         fresh = (at for id, at in listed.items() if id not in pinned and id not in passed_over)
         kept += _varied(list(_read(_spread(list(fresh), 10 * limit))), kept, limit - len(kept))

@@ -1,7 +1,6 @@
 """What a direct trial sends: which recorded request, in which format, and how it goes on."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.evals.cases.seeding import is_unusable
@@ -91,12 +90,6 @@ def deciding_turn(trace: Trace) -> int:
     if first := min(asked, key=lambda call: call.number not in writes, default=None):
         return first.turn
     return max(recorded_requests(trace), default=1)
-
-
-def models_part(trace: Trace) -> Trace:
-    """The trace without the agent's own result or exception, which no direct trial has."""
-    end = trace.end and replace(trace.end, result=None, error=None, failure=None)
-    return replace(trace, end=end)
 
 
 def tools_without_schema(trace: Trace, turn: int) -> list[str]:

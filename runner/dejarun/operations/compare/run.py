@@ -4,21 +4,23 @@ import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dejarun.boundary.modes.live_model import ModelSwap
 from dejarun.config import Deployment, Job
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.context import JobContext, Progress, Selection
 from dejarun.errors import ConfigError
-from dejarun.evals import notes
+from dejarun.evals import notes, sent
 from dejarun.evals.cases.prepare import PreparedCase
+from dejarun.evals.protocol import TrialReport
 from dejarun.evals.suite import cases_of
 from dejarun.evals.trials import TrialRunner, open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.operations.compare.pairs import PairedRun, run_pairs
 from dejarun.operations.compare.result import Comparison, changed_cases, totals
-from dejarun.operations.compare.sides import Side
+from dejarun.operations.compare.sides import Side, live_requests, model_swap
 from dejarun.operations.worktree import Repository
 from dejarun.results import Finding
 from dejarun.store import Store
@@ -56,9 +58,18 @@ def compare(
         offered, findings = cases_of(job, a.runner.context, a.agent, notes.load(store, job.name))
         cases = [case for case in offered if case.plan and not case.watch_only]
         findings += _left_out(job, offered, cases)
+        swaps = [_swap(side, job.spec, cases) for side in sides]
+        for swap in filter(None, swaps):
+            cases = [case for case in cases if _asks(case, swap)]
+            findings += _other_models(swap)
+        if not cases:
+            raise ConfigError("No case asks both of the models to replace. Give one model=OLD:NEW.")
         run = run_pairs(
             cases,
-            (a.runner, b.runner),
+            (
+                replace(a.runner, model=swaps[0], prompt=a.side.prompt),
+                replace(b.runner, model=swaps[1], prompt=b.side.prompt),
+            ),
             job.spec,
             threads,
             margin=margin,
@@ -90,6 +101,13 @@ def _open(
     side: Side,
     option: str,
 ) -> _OpenSide:
+    if side.prompt and job.spec.agent:
+        raise ConfigError(
+            f"{option}: prompt= is for a direct eval, and an agent sends its own prompt. "
+            "Choose that with env.KEY=VALUE or git=REF."
+        )
+    if (side.git or side.env) and job.spec.provider:
+        raise ConfigError(f"{option}: a direct eval runs no agent. Give model= or prompt=.")
     commit = tree = None
     if side.git:
         repository = Repository(deployment.root)
@@ -97,13 +115,31 @@ def _open(
         tree = stack.enter_context(repository.worktree(commit))
     workers = tree or LocalWorkers(deployment.root)
     context = JobContext(deployment, store, workers, run_id=0, selection=selection)
-    runner = stack.enter_context(open_trial_runner(job, context, side.model, side.env))
+    runner = stack.enter_context(open_trial_runner(job, context, side.env))
     stack.callback(context.stopping.set)
     if isinstance(agent := runner.agent_name(), Finding):
         raise ConfigError(f"{option}: {agent.message}")
-    if tree and (problem := tree.foreign_code(runner.workers, job.spec.agent)):
+    if tree and job.spec.agent and (problem := tree.foreign_code(runner.workers, job.spec.agent)):
         raise ConfigError(f"{option} git={side.git}: {problem}")
     return _OpenSide(side, runner, agent, commit)
+
+
+def _swap(side: Side, suite: EvalSuite, cases: list[PreparedCase]) -> ModelSwap | None:
+    if side.model and suite.provider and (only := suite.provider.model):
+        return ModelSwap(side.model.removeprefix(f"{only}:"))
+    return model_swap(side.model, cases) if side.model else None
+
+
+def _asks(case: PreparedCase, swap: ModelSwap) -> bool:
+    """A case that asks only other models would be the same on both sides."""
+    fits = [swap.applies_to(c.args["url"], c.args.get("body")) for c in live_requests(case)]
+    return any(fits) or not fits
+
+
+def _other_models(swap: ModelSwap) -> list[Finding]:
+    message = f"{swap.new} replaced {swap.old or 'the main model'}, and not {', '.join(swap.kept)}"
+    remedy = "To replace another, write model=OLD:NEW."
+    return [Finding("model_not_replaced", "notice", message, remedy=remedy)] if swap.kept else []
 
 
 def _left_out(
@@ -129,7 +165,10 @@ def _doubts(
         yield Finding("passes_by_doing_nothing", "notice", message, remedy=remedy)
     a, b = sides
     complete = [pair for pair in run.pairs if pair.is_complete]
-    if complete and all(pair.a.report.versions == pair.b.report.versions for pair in complete):
+    if complete and run.test.pairs.none_passed:
+        message = "both sides failed every trial, so neither is shown to work"
+        yield Finding("no_verdict", "notice", message, remedy="Look at the cases' expectations.")
+    if complete and all(_sent_alike(pair.a.report, pair.b.report) for pair in complete):
         message = "both sides first sent the same model, prompt and tools"
         remedy = "If one of those should differ, check the side's spelling."
         yield Finding("sides_alike", "notice", message, remedy=remedy)
@@ -141,6 +180,12 @@ def _doubts(
     if uncounted := sum(trial.report.uncounted for side in run.trials for trial in side):
         message = f"tokens and cost leave out {plural(uncounted, 'model call')} with no count"
         yield Finding("usage_unknown", "notice", message)
+
+
+def _sent_alike(a: TrialReport, b: TrialReport) -> bool:
+    """A second model is asked later, so the requests after equal answers count too."""
+    changed, _ = sent.compare(*(sent.case_digests([each.requests]) for each in (a, b)))
+    return a.versions == b.versions and "model" not in changed
 
 
 def _result(

@@ -1,0 +1,224 @@
+"""One direct trial: the recorded request goes to the model, and its tool calls to the trace."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejarun.boundary.modes.trial import EarlyEnd, Why
+from dejarun.boundary.tape.bindings import Bindings
+from dejarun.codes import Code
+from dejarun.evals.direct.requests import ModelRequest, recorded_requests
+from dejarun.evals.protocol import SentTrial, TrialTask
+from dejarun.expect import ObservedCall, observe
+from dejarun.expect.matching import Fit, call_fit
+from dejarun.providers import ToolCall, problem_in, read_reply, rebuild
+from dejarun.providers.client import RESPONSES, ModelClient, NoAnswer
+from dejarun.providers.wire import less, obj
+from dejarun.results import Finding
+from dejarun.trace.codec import values
+from dejarun.trace.events import FORMAT, Call, End, Trace, Usage
+from dejarun.trace.ids import new_id
+from dejarun.trace.sinks import MemorySink
+from dejarun.trace.view.plain import plain
+from dejarun.trace.writer import TraceWriter
+
+_NO_SUCH_ENDPOINT = (404, 405, 501)
+_FATAL: dict[str, tuple[Code, str]] = {
+    "bad_key": ("bad_key", 'Check "api_key" under "provider".'),
+    "quota": ("quota_spent", "Check the account's billing and limits."),
+}
+
+
+class _RecordedAnswer(Struct):
+    """What the recorded model was told that one of its calls returned."""
+
+    turn: int
+    tool: str
+    arguments: Any
+    text: str
+    is_write: bool
+    is_used: bool = False
+
+
+class DirectTrial:
+    """Sends one case's request, for as many turns as it has, and writes the trial's trace."""
+
+    def __init__(
+        self, task: TrialTask, origin: Trace, client: ModelClient, clock: Callable[[], datetime]
+    ) -> None:
+        self._plan, self._origin, self._client = task.plan, origin, client
+        self._redactor, self._sink = Bindings(origin, task.redact).redactor, MemorySink()
+        self._writer = TraceWriter(self._sink, self._redactor)
+        self._turn, self._count = task.plan.from_turn, 0
+        self._answers = _recorded_answers(origin) if (task.plan.turns or 1) > 1 else []
+        self._wrote_otherwise = False
+        self._begin(clock())
+
+    def send(self, request: ModelRequest) -> SentTrial:
+        began, turns = time.monotonic(), self._plan.turns or 1
+        if turns > 1:  # an answer is sent back whole, with its thinking
+            request = replace(request, body=less(request.body, "stream", "stream_options"))
+        halt = self._converse(request, self._turn + turns - 1)
+        ms = round((time.monotonic() - began) * 1000, 1)
+        self._writer.write(End("cancelled" if halt else "ok", self._count, ms=ms), last=True)
+        self._writer.look_back(last=True)
+        return SentTrial(self._sink.read().decode(), halt)
+
+    def _converse(self, request: ModelRequest, last_turn: int) -> EarlyEnd | None:
+        while True:
+            try:
+                request, status, response = self._ask(request)
+            except NoAnswer as error:
+                return self._halt(
+                    "provider", "provider_error", f"the model gave no answer ({error})"
+                )
+            if problem := problem_in(status, response, read_to_end=True):
+                if problem.kind in _FATAL:
+                    code, remedy = _FATAL[problem.kind]
+                    return self._halt("fatal", code, problem.describe(), remedy)
+                return None  # the verdict reads it from the trace
+            reply = read_reply(response)
+            asked = [call for call in reply.tool_calls if not call.hosted]
+            if not asked:
+                return None
+            if self._turn == last_turn:
+                return self._halt("turns", "turns_done", "the case's live turns are done")
+            results = []
+            for call in asked:
+                if (result := self._answer(call)) is None:
+                    return self._unanswered(call)
+                results.append(result)
+            request, self._turn = request.followed_by(response, reply, results), self._turn + 1
+
+    def _ask(self, request: ModelRequest) -> tuple[ModelRequest, int, str]:
+        began = time.monotonic()
+        status, response = self._client.post(request.endpoint, request.body, request.headers)
+        if status in _NO_SUCH_ENDPOINT and request.endpoint == RESPONSES:
+            with suppress(rebuild.Untranslatable):  # many servers offer OpenAI's chat alone
+                return self._ask(request.rebuilt_as_chat())
+        reply, path = read_reply(response), self._client.path_of(request.endpoint)
+        args = values.encode({"method": "POST", "url": path, "body": request.body})
+        call = Call(0, "http", f"POST {path}", "model", args, turn=self._turn)
+        call.result = {"status": status, "headers": {}, "body": response}
+        call.ms = round((time.monotonic() - began) * 1000, 1)
+        call.usage = Usage(reply.model, reply.fingerprint, reply.input_tokens, reply.output_tokens)
+        self._write(call)
+        return request, status, response
+
+    def _answer(self, ask: ToolCall) -> str | None:
+        """A stub's result, else the one that was recorded after the same writes."""
+        seen = ObservedCall(ask.name, self._redactor.value(ask.arguments), source="stub")
+        stubs = (s for s in self._plan.stubs if call_fit(s, seen, lambda value: value) is Fit.YES)
+        stub, recorded = next(stubs, None), self._recorded(seen)
+        if stub is None and recorded is None:
+            return None
+        if recorded:
+            recorded.is_used = True
+        is_write = self._is_write(ask.name)
+        self._wrote_otherwise |= is_write and not recorded
+        result = stub["result"] if stub else recorded and recorded.text
+        call = Call(0, "tool", ask.name, "write" if is_write else "read", values.encode(seen.args))
+        call.result, call.turn = values.encode(result), self._turn
+        call.source = "stub" if stub else "recorded"
+        self._write(call)
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+    def _recorded(self, seen: ObservedCall) -> _RecordedAnswer | None:
+        live = [each for each in self._answers if each.turn >= self._plan.from_turn]
+        writes = [each for each in live if each.is_write]
+
+        def fits(answer: _RecordedAnswer) -> bool:
+            if (answer.tool, answer.arguments) != (seen.tool, seen.args):
+                return False
+            if answer.is_write:
+                return not answer.is_used
+            others = (write for write in writes if write.turn != answer.turn)
+            same_writes = all(write.is_used == (write.turn < answer.turn) for write in others)
+            return same_writes and not self._wrote_otherwise
+
+        fitting = list(filter(fits, live))
+        return next(
+            (each for each in fitting if not each.is_used), fitting[-1] if fitting else None
+        )
+
+    def _is_write(self, tool: str) -> bool:
+        return any(each.is_write for each in self._answers if each.tool == tool)
+
+    def _unanswered(self, ask: ToolCall) -> EarlyEnd:
+        seen = ObservedCall(self._redactor.text(ask.name), self._redactor.value(ask.arguments))
+        remedy = 'Answer it with "stubs", or judge sooner with "turns".'
+        if self._is_write(ask.name):
+            message = f"the trial ended at {seen.describe()}, a write with no recorded result"
+            return replace(self._halt("write", "write_unanswered", message, remedy), tool=seen.tool)
+        message = f"{seen.describe()} is not in the trace"
+        return replace(self._halt("miss", "left_recording", message, remedy), tool=seen.tool)
+
+    def _halt(self, why: Why, code: Code, message: str, remedy: str | None = None) -> EarlyEnd:
+        finding = Finding(code, "notice", message, remedy=remedy)
+        return EarlyEnd(why, finding, self._count, self._turn)
+
+    def _begin(self, now: datetime) -> None:
+        """The trace opens as its origin does, up to the first live turn."""
+        origin, writer = self._origin, self._writer
+        header = replace(origin.header, format=FORMAT, id=new_id(), started=now, imported=None)
+        header.origin, header.redaction = origin.header.id, self._redactor.rules.describe()
+        header.release = header.prompt_hash = header.model = header.model_version = None
+        writer.write(header)
+        if origin.input:
+            writer.write(replace(origin.input, arguments=writer.input(origin.input.arguments)))
+        for call in origin.calls:
+            if call.turn < self._turn and not call.parent:
+                self._write(replace(call, source="recorded", until=0))
+
+    def _write(self, call: Call) -> None:
+        writer, args, result = self._writer, call.args, call.result
+        self._count = call.n = self._count + 1
+        if call.kind == "http" and call.effect == "model":
+            args = args | {"body": writer.share_messages(args.get("body"))}
+        call.args = writer.tree(args)
+        if call.source == "live":
+            call.result = writer.response(result["status"], [], result["body"])
+        else:
+            call.result = writer.tree(result)
+        writer.write(call)
+
+
+def _recorded_answers(trace: Trace) -> list[_RecordedAnswer]:
+    """An export does not say which tools write, so its answers are only given in order."""
+    requests, answers = recorded_requests(trace), []
+    writes = set() if trace.header.imported else trace.writes()
+    asked = [call for call in observe(trace).calls if call.asked is not None]
+    for turn in sorted({call.turn for call in asked}):
+        calls = [call for call in asked if call.turn == turn]
+        told = _results_in(requests.get(turn + 1))[-len(calls) :]
+        for call in calls:
+            key = call.shown_as or call.tool, call.asked
+            if found := next((each for each in told if each[:2] == key), None):
+                told.remove(found)
+                text = found[2]
+            elif call.result is None:
+                continue
+            else:
+                text = call.result if isinstance(call.result, str) else json.dumps(call.result)
+            answers.append(_RecordedAnswer(turn, *key, text, call.number in writes))
+    return answers
+
+
+def _results_in(request: Call | None) -> list[tuple[str, Any, str]]:
+    """Each call's name, arguments and result, as this request told them to the model."""
+    if request is None:
+        return []
+    try:
+        body = less(obj(plain(request.args["body"])), "tools")
+        chat = rebuild.conversation_in(request.args["url"], body)
+    except rebuild.Untranslatable:
+        return []
+    parts = (part for _, parts in chat.turns for part in parts)
+    texts = {part.id: part.text for part in parts if isinstance(part, rebuild.ToolResult)}
+    return [(use.name, use.arguments, texts[use.id]) for _, use in chat.calls if use.id in texts]
