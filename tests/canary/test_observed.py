@@ -77,7 +77,7 @@ def test_a_change_fails_once_five_runs_show_it(runs, watch, before, after, code,
     )
     assert ("accept" in finding) == bool(path)
     runs(3, order=before)
-    assert watch.verdict() == ("pass", [])
+    assert watch.verdict() == ("pass", ["unsteady"] if path else [])
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,19 @@ def test_it_finds_when_a_long_streak_began_and_what_of_ours_changed(runs, watch,
     assert watch.findings[0]["message"].endswith(f"since 2026-03-01 00:59 UTC{words}")
 
 
+def test_after_a_new_type_is_accepted_the_old_one_fails(runs, watch):
+    runs(20, order=ORDER)
+    watch.record()
+    runs(6, order=ORDER)
+    runs(5, order=ORDER | {"id": "7"})
+    watch.verdict()
+    watch.accept()
+    runs(1, order=ORDER | {"id": "8"})
+    assert watch.verdict() == ("pass", [])
+    runs(5, order=ORDER)
+    assert watch.verdict() == ("fail", ["type_changed"])
+
+
 def test_only_the_change_that_was_shown_is_accepted(runs, watch):
     runs(20, order=ORDER)
     watch.verdict()
@@ -163,7 +176,7 @@ def test_only_the_change_that_was_shown_is_accepted(runs, watch):
     assert [finding["path"] for finding in watch.findings] == ["$.id"]
     assert accepting.undo(watch.load(), plan)
     assert watch.verdict() == ("fail", ["field_removed"] * 2)
-    assert "accepted: order: $.id" not in watch.record().out  # that baseline was in the store
+    watch.record()
     runs(1, order={"lines": ORDER["lines"]})
     assert watch.verdict() == ("pass", [])
 
@@ -203,7 +216,7 @@ def test_a_busy_day_is_read_only_as_far_as_needed(runs, watch, monkeypatch):
 
 
 AGENT = """
-import os, dejarun, httpx
+import json, os, dejarun, httpx
 
 @dejarun.tool(effect="read")
 def track(parcel):
@@ -212,6 +225,14 @@ def track(parcel):
 @dejarun.agent
 def answer(parcel):
     return track(parcel)["eta"]
+
+@dejarun.tool(effect="write")
+def refund():
+    return json.loads(os.environ["REFUND"])
+
+@dejarun.agent
+def settle():
+    refund()
 
 def serve(times):
     for parcel in range(times):
@@ -241,6 +262,21 @@ def test_a_real_agent_has_its_http_watched_and_its_impact_told(site, watch, monk
     assert (case["impact"], case["old_evidence"], api.requests) == ("breaks", ["s/t"], [])
     watch.accept()
     assert watch.verdict() == ("inconclusive", ["nothing_observed"])
+
+
+def test_a_write_is_watched_and_what_it_returns_reaches_the_model(watch, monkeypatch):
+    watch.write("shop.py", AGENT)
+    suite = {"kind": "replay", "agent": "shop:settle", "dry_run": True}
+    watch.write("suites/s.yaml", suite | {"cases": [{"name": "t", "trace": "t.jsonl"}]})
+    watch.define({"observe": {"agent": "settle"}})
+    settle = "import dejarun, shop\nfor _ in range(20): shop.settle()\n"
+    monkeypatch.setenv("REFUND", json.dumps(ORDER))
+    python(f"{settle}with dejarun.record('suites/t.jsonl'): shop.settle()", cwd=watch.root)
+    watch.record()
+    monkeypatch.setenv("REFUND", json.dumps(NO_ETA))
+    python(settle, cwd=watch.root)
+    (case,) = watch.cases()
+    assert (case["status"], case["impact"]) == ("fail", "changes")
 
 
 def test_imported_runs_count(watch):

@@ -114,7 +114,7 @@ def changes_in(
     groups: dict[str, list[Finding]] = {}
     for finding in findings:
         if _can_be_accepted(case, finding):
-            kind = "breaking" if finding.severity == "breaking" else finding.code
+            kind: str = "breaking" if finding.severity == "breaking" else finding.code
             groups.setdefault(kind, []).append(finding)
     if not groups or sample.answer is None:
         return []

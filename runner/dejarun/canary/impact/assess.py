@@ -93,6 +93,11 @@ def _assess(change: BreakingChange, replays: "_Replays", *, may_wait: bool) -> _
     try:
         for resting, rerun, results in tasks:
             effect = replays.effect(resting, rerun, results)
+            given = (
+                x for x in resting.calls if x.n in results and x.kind != "http" and not x.parent
+            )
+            if effect.impact == "none" and (tool := next(given, None)):
+                effect = Effect("changes", f"{tool.name} returns something else")
             first, _, rest = effect.detail.partition("\n")
             effects.append(Effect(effect.impact, f"{first}, in {resting.name}\n{rest}".strip()))
             if effect.impact == "breaks":

@@ -1,7 +1,7 @@
 """Run or record an `observe:` case."""
 
 from contextlib import suppress
-from itertools import islice
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -92,75 +92,92 @@ def _learn_new(
     return learned, [notice("not_watched", message, remedy)] if waiting else []
 
 
-def check_observed(case: ProbeCase, context: JobContext, redactor: CaseRedactor) -> Outcome:
-    """Raises CaseAborted."""
-    baseline, note = read_observed(case), _recall(case, context)
-    traces = ProductionTraces(context.deployment, note)
-    watched = {
-        source: each
-        for source, each in (note.learned | baseline.tools).items()
-        if traces.is_chosen(split_source(source)[0])
-    }
-    tools = sorted({split_source(source)[0] for source in watched})
-    traces.catch_up(context.clock(), tools, context.stopping.is_set)
-    outcome, accepted = Outcome("pass", []), replace(baseline, tools=dict(baseline.tools))
-    onsets, note.onsets, is_fresh = note.onsets, {}, False
-    for tool in tools:
-        found: dict[Finding, list[Any]] = {}
-        for source, runs in traces.newest(tool, JUDGED).items():
-            if source not in watched:
+class _Check:
+    """One run of an observed case. It raises CaseAborted."""
+
+    def __init__(self, case: ProbeCase, context: JobContext, redactor: CaseRedactor) -> None:
+        self._case, self._context, self._redactor = case, context, redactor
+        self._baseline, self._note = read_observed(case), _recall(case, context)
+        self._traces = ProductionTraces(context.deployment, self._note)
+        self._watched = {
+            source: each
+            for source, each in (self._note.learned | self._baseline.tools).items()
+            if self._traces.is_chosen(split_source(source)[0])
+        }
+        self._known_onsets, self._note.onsets = self._note.onsets, {}
+        self._accepted = dict(self._baseline.tools)  # as accepting every change would leave it
+        self._outcome = Outcome("inconclusive", [])
+
+    def run(self) -> Outcome:
+        case, context, note, outcome = self._case, self._context, self._note, self._outcome
+        tools = sorted({split_source(source)[0] for source in self._watched})
+        self._traces.catch_up(context.clock(), tools, context.stopping.is_set)
+        for tool in tools:
+            self._judge(tool)
+        if fields := [x for x in outcome.findings if x.severity == "breaking" and x.path]:
+            accepted = replace(self._baseline, tools=self._accepted)
+            outcome.changes = [Change.of(fields, self._baseline, accepted)]
+        learned, waiting = _learn_new(self._traces, self._watched)
+        note.learned |= learned
+        if context.selection is None:
+            context.store.set_note(case.job.name, _NOTE + case.name, msgspec.to_builtins(note))
+        if any(finding.severity == "breaking" for finding in outcome.findings):
+            outcome.status = "fail"
+        elif outcome.status == "inconclusive":
+            outcome.findings.insert(0, _nothing_new(note, self._watched, learned))
+        outcome.findings += waiting
+        return outcome
+
+    def _judge(self, tool: str) -> None:
+        outcome = self._outcome
+        found: dict[Finding, list[Any]] = {}  # with the results that show each
+        for source, runs in self._traces.newest(tool, JUDGED).items():
+            if source not in self._watched:
                 continue
-            judge = SourceJudge(source, watched[source], runs, case.ignore)
-            is_fresh |= any(run.stamp.id in traces.fresh for run in judge.runs)
+            judge = SourceJudge(source, self._watched[source], runs, self._case.ignore)
+            if any(run.stamp.id in self._traces.fresh for run in judge.runs):
+                outcome.status = "pass"
+            outcome.findings += (at_source(finding, source) for finding in judge.lapses())
             for finding, streak in judge.findings():
-                key = f"{source} {finding.code} {finding.path}"
-                note.onsets[key] = _onset(
-                    traces, judge, finding, streak, watched[source], onsets.get(key)
-                )
-                finding = _dated(at_source(finding, source), *note.onsets[key], context.deployment)
-                found[finding] = values = judge.values(streak[:STREAK])
+                before, after = self._onset(judge, finding, streak[-1])
+                dated = _dated(at_source(finding, source), before, after, self._context.deployment)
+                found[dated] = judge.values(streak[:STREAK])
                 if finding.path:
-                    old = accepted.tools.get(source, watched[source])
-                    now = always_there(shape_at(finding, values, redactor), _at(finding, values))
-                    accepted.tools[source] = replace(old, shape=reshaped(old.shape, finding, now))
+                    self._take(source, finding, found[dated], before)
         for finding in without_echoes(list(found), tool):
             endpoint = split_source(finding.source or "")[1]
             outcome.findings.append(finding)
-            outcome.edits.append(edit_for(finding, found[finding], redactor, endpoint, tool))
-    if fields := [finding for finding in outcome.findings if finding.path]:
-        outcome.changes = [Change.of(fields, baseline, accepted)]
-    learned, waiting = _learn_new(traces, watched)
-    note.learned |= learned
-    if context.selection is None:
-        context.store.set_note(case.job.name, _NOTE + case.name, msgspec.to_builtins(note))
-    if outcome.findings:
-        outcome.status = "fail"
-    elif not is_fresh:
-        outcome.status, outcome.findings = "inconclusive", [_nothing_new(note, watched, learned)]
-    outcome.findings += waiting
-    return outcome
+            outcome.edits.append(edit_for(finding, found[finding], self._redactor, endpoint, tool))
+
+    def _take(self, source: str, finding: Finding, values: list[Any], before: RunStamp) -> None:
+        path = parse_path(finding.path or "$")
+        there = [found for value in values if (found := [x for _, x in select(value, path)])]
+        now = always_there(shape_at(finding, values, self._redactor), there)
+        old = self._accepted.get(source, self._watched[source])
+        # Earlier runs have the old type, and must not be judged by the new one.
+        last_run = before if finding.code == "type_changed" else old.last_run
+        shape = reshaped(old.shape, finding, now)
+        self._accepted[source] = replace(old, shape=shape, last_run=last_run)
+
+    def _onset(
+        self, judge: SourceJudge, finding: Finding, first: SourceRun
+    ) -> tuple[RunStamp, RunStamp]:
+        """The last run without the change, and the first with it."""
+        key, shows = f"{judge.source} {finding.code} {finding.path}", partial(judge.shows, finding)
+        earlier = judge.runs[judge.runs.index(first) + 1 :]
+        if good := next((run for run in earlier if shows(run) is False), None):
+            onset = good.stamp, first.stamp
+        else:
+            learned = self._watched[judge.source].last_run
+            onset = self._known_onsets.get(key) or self._traces.onset(
+                judge.source, learned, first.stamp, shows
+            )
+        self._note.onsets[key] = onset
+        return onset
 
 
-def _at(finding: Finding, values: list[Any]) -> list[list[Any]]:
-    path = parse_path(finding.path or "$")
-    return [there for value in values if (there := [each for _, each in select(value, path)])]
-
-
-def _onset(
-    traces: ProductionTraces,
-    judge: SourceJudge,
-    finding: Finding,
-    streak: list[SourceRun],
-    watched: Watched,
-    known: tuple[RunStamp, RunStamp] | None,
-) -> tuple[RunStamp, RunStamp]:
-    first = streak[-1].stamp
-    for run in islice(judge.runs, judge.runs.index(streak[-1]) + 1, None):
-        if judge.shows(finding, run) is False:
-            return run.stamp, first
-    return known or traces.onset(
-        judge.source, watched.last_run, first, lambda run: judge.shows(finding, run)
-    )
+def check_observed(case: ProbeCase, context: JobContext, redactor: CaseRedactor) -> Outcome:
+    return _Check(case, context, redactor).run()
 
 
 def _nothing_new(note: Note, watched: dict[str, Watched], learned: dict[str, Watched]) -> Finding:

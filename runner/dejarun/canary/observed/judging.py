@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from math import comb
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from dejarun.canary.baseline.file import (
     RunStamp,
@@ -14,8 +15,9 @@ from dejarun.canary.baseline.file import (
 )
 from dejarun.canary.baseline.shape import Shape, compare_shape, learn, read_shape, type_of
 from dejarun.canary.endpoints import recorded_endpoint, split_source
-from dejarun.canary.findings import MAX_DEPTH, breaking
+from dejarun.canary.findings import MAX_DEPTH, breaking, notice
 from dejarun.canary.response.signals import failures_in
+from dejarun.codes import Code
 from dejarun.paths import JsonPath, parse_path, select
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.results import Finding
@@ -135,13 +137,13 @@ class SourceJudge:
         self.source, self._watched, self._ignore = source, watched, ignore
         self._shape = read_shape(watched.shape)
         self.runs = [run for run in runs if run.stamp.started > watched.last_run.started]
-        self._found: dict[str, dict[tuple[str, str | None], Finding]] = {}
+        self._found: dict[str, dict[tuple[Code, str | None], Finding]] = {}
 
     def values(self, runs: Iterable[SourceRun]) -> list[Any]:
         values = [each.value for run in runs for each in run.results if not each.failure]
         return [value for value in values if value != {} or not self._watched.may_be_empty]
 
-    def _breaks(self, run: SourceRun) -> dict[tuple[str, str | None], Finding]:
+    def _breaks(self, run: SourceRun) -> dict[tuple[Code, str | None], Finding]:
         if run.stamp.id not in self._found:
             found = compare_shape(self._shape, self.values([run]), self._ignore)
             breaks = {(x.code, x.path): x for x in found if x.severity == "breaking"}
@@ -172,6 +174,15 @@ class SourceJudge:
                 yield finding, streak
         yield from self._failures()
 
+    def lapses(self) -> Iterator[Finding]:
+        """Notices of what many runs showed, but not the newest in a row."""
+        lasting = {finding.path for finding, _ in self.findings()}
+        breaks = [each for run in self.runs for each in self._breaks(run).values()]
+        for finding, count in Counter(breaks).items():
+            if count >= STREAK and finding.path not in lasting:
+                message = f"in {count} of its last {len(self.runs)} runs, {finding.message}"
+                yield notice("unsteady", message, path=finding.path)
+
     def _failures(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
         failed = [bool(run.results[-1].failure) for run in self.runs]
         if 2 * sum(failed[:STREAK]) < STREAK:
@@ -189,9 +200,7 @@ class SourceJudge:
                 f"against {was.failed} of {was.calls} calls before ({shorten(last, 200)})"
             )
             is_http = split_source(self.source)[1]
-            code: Literal["status_changed", "tool_raised"] = (
-                "status_changed" if is_http else "tool_raised"
-            )
+            code: Code = "status_changed" if is_http else "tool_raised"
             yield breaking(code, message, "Check the service behind it."), self.runs[:runs]
 
 
