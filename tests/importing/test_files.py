@@ -51,6 +51,7 @@ SAVED = {
     "document": indented(WHOLE),
     "list": indented([*map(otlp, spans())]),
     "documents": b"\n".join(indented(otlp(each)) for each in spans()),
+    "not a number": indented(WHOLE | {"cost": float("nan")}),
     "tempo": lines({"batches": [{"instrumentationLibrarySpans": [{"spans": spans()}]}]}),
     "windows": b"\xef\xbb\xbf\r\n" + LINES.replace(b"\n", b"\r\n\r\n"),
     "utf-16": LINES.decode().encode("utf-16"),
@@ -61,10 +62,13 @@ SAVED = {
     "langfuse lines": lines(*observations()),
     "langfuse page": indented({"data": observations(), "meta": {}}),
     "langfuse trace": lines({"id": TRACE, "observations": observations()}),
+    "langfuse encoded twice": lines(
+        *(row | {"input": json.dumps(row.get("input"))} for row in observations())
+    ),
     "langfuse csv": as_csv(observations()),
     "langsmith lines": lines(*langsmith_runs()),
     "langsmith page": indented({"items": langsmith_runs()}),
-    "chat": lines(request(5)),
+    "chat": lines(request(5) | {"logged_by": "proxy"}),
 }
 
 
@@ -88,6 +92,7 @@ def test_the_format_is_found_and_gives_the_same_run(tmp_path, name):
 @pytest.mark.parametrize("is_one_line", [True, False])
 def test_long_lines_and_shuffled_runs_come_out_whole(tmp_path, monkeypatch, is_one_line):
     monkeypatch.setattr(files, "_LONG_LINE", 300)
+    monkeypatch.setattr(files, "_SHORT_DOCUMENT", 300)
     mixed = [each for n in range(1, 31) for each in spans(f"{n:032x}")]
     random.Random(1).shuffle(mixed)
     content = lines(otlp(*mixed)) if is_one_line else lines(*map(otlp, mixed))

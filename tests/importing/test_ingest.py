@@ -1,7 +1,9 @@
 """OTLP over HTTP. A new `Ingest` on the same folder is a restarted daemon."""
 
 import gzip
+from pathlib import Path
 
+import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 from starlette.applications import Starlette
@@ -104,6 +106,13 @@ def test_what_was_acknowledged_survives_a_restart_redacted(project, cut, fidelit
     assert bodies(trace)[0]["messages"][1]["content"].startswith("I am user1@redacted.example")
 
 
+def test_a_journal_of_format_1_is_recovered(project):
+    sample = Path(__file__).parents[1] / "fixtures" / "ingest-journal-1.jsonl"
+    project.write(".dejarun/ingest/684f814861085d28.1.jsonl", sample.read_bytes())
+    Receiver(project).wait(backlog.AFTER_ROOT)
+    assert bodies(stored(project)[0]) == [request(2), request(4)]
+
+
 def test_what_cannot_be_taken_gets_the_specifications_answer(project, monkeypatch):
     receiver, body = Receiver(project), lines(otlp(*spans()))
     assert receiver.post(body, token="token-of-the-pages").status_code == 401
@@ -143,8 +152,6 @@ def test_while_traces_cannot_be_stored_the_backlog_fills_and_nothing_is_lost(pro
 
 
 def test_a_killed_daemon_loses_nothing_and_the_token_opens_nothing_else(project):
-    import httpx
-
     headers = {"authorization": f"Bearer {TOKEN}", "content-type": JSON}
     with Daemon(project) as daemon:
         url = daemon.sees("started")["url"]

@@ -42,9 +42,10 @@ class Service:
         url = urlsplit(request.path)
         query = request.json if request.body else dict(parse_qsl(url.query))
         basic = "Basic " + base64.b64encode(f"pk:{KEY}".encode()).decode()
-        if basic != request.headers.get("authorization") and request.headers.get(
-            "x-api-key"
-        ) != KEY:
+        if (
+            basic != request.headers.get("authorization")
+            and request.headers.get("x-api-key") != KEY
+        ):
             return Response(status=401)
         if response := self.trouble(query):
             return response

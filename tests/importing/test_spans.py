@@ -194,6 +194,16 @@ SHAPES = {
             }
         ],
     ),
+    "encoded parts": langfuse(
+        {
+            "tools": [TOOL],
+            "messages": [
+                {"role": "system", "content": json.dumps([{"text": SYSTEM}])},
+                *MESSAGES[1:4],
+            ],
+        },
+        [{"text": FINAL}],
+    ),
     "bedrock": langfuse(
         {
             "system": [{"text": SYSTEM}],
@@ -332,3 +342,10 @@ def test_parallel_tools_take_their_order_from_the_answer(tmp_path):
         ("A", "did A"),
         ("B", "did B"),
     ]
+
+
+@pytest.mark.parametrize(("inner", "count"), [(GENAI, 1), (NEW, 1), (llm(2), 2)])
+def test_spans_side_by_side_count_once_if_they_are_of_one_call(tmp_path, inner, count):
+    outer = span(1, llm(4), endTimeUnixNano=str((START + 3) * 10**9))
+    run, trace = one(tmp_path, outer, span(2, inner, name="another client"))
+    assert (run["fidelity"], run["model_calls"], bodies(trace)[0]) == ("exact", count, request(4))

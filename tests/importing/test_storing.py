@@ -153,3 +153,12 @@ def test_an_old_run_keeps_its_start_and_is_kept_seeded_and_never_replayed(tmp_pa
         dejarun.replay(trace.source),
     ):
         pass
+
+
+@pytest.mark.parametrize("kept", [0, 900])
+def test_a_trace_that_a_killed_import_left_is_written_again(tmp_path, kept):
+    imported(project := Project(tmp_path), RUN)
+    (trace,) = stored(project)
+    project.write(trace.source, trace.data[:kept])
+    imported(project, RUN)
+    assert [bodies(each) for each in stored(project)] == [[request(2), request(4)]]

@@ -28,6 +28,7 @@ MOST_BYTES = 64 * 2**20
 # In seconds since a run's last span. One that is written is kept a while, for late spans.
 AFTER_ROOT, IDLE, KEPT = 2, 30, 600
 _RELIST = 300  # seconds for which the list of stored traces is trusted
+_JOURNAL = ".1.jsonl"  # with the version of its format
 _OVERHEAD = 1000  # bytes, for the objects around a record
 
 _encode, _decode = msgspec.json.encode, msgspec.json.Decoder(Span | Event).decode
@@ -78,7 +79,7 @@ class Backlog:
         self._lock, self._runs = Lock(), dict[str, _Pending]()
         self._size, self._is_pressed = 0, False
         self._importer: tuple[Importer, Deployment, float] | None = None
-        for journal in sorted(self._folder.glob("*.jsonl")):
+        for journal in sorted(self._folder.glob(f"*{_JOURNAL}")):
             self._recover(journal)
 
     def add(self, records: Iterable[Record]) -> None:
@@ -147,7 +148,7 @@ class Backlog:
 
     def _run(self, run_id: str) -> _Pending:
         if run_id not in self._runs:
-            self._runs[run_id] = _Pending(self._folder / f"{run_id}.jsonl", self._clock())
+            self._runs[run_id] = _Pending(self._folder / f"{run_id}{_JOURNAL}", self._clock())
         return self._runs[run_id]
 
     def _make_room(self, size: int) -> None:
@@ -177,7 +178,7 @@ class Backlog:
         run.journaled = len(run.records)
 
     def _recover(self, journal: Path) -> None:
-        run = self._run(journal.stem)
+        run = self._run(journal.name.removesuffix(_JOURNAL))
         for line in journal.read_bytes().splitlines():
             with suppress(msgspec.DecodeError):  # a torn line was never acknowledged
                 run.add([_decode(line)], len(line) + _OVERHEAD)

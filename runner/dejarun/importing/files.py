@@ -18,6 +18,8 @@ from dejarun.importing.records import Damage, Record, identifier, loads
 from dejarun.net.compression import decompress
 
 _LONG_LINE = 4 * 2**20  # a longer first line is parsed as a stream
+_SHORT_DOCUMENT = 8 * 2**20
+_MOST_UNKNOWN = 10_000
 _LARGEST_MESSAGE = 256 * 2**20
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _OTHER_KINDS = {
@@ -49,25 +51,29 @@ class Piece(NamedTuple):
     value: Any
 
 
-def read(file: io.BufferedReader, name: str) -> Iterator[Record]:
+def read(file: "io.BufferedReader[Any]", name: str) -> Iterator[Record]:
     """Raises NoExport if not one record is known. `name` is for messages."""
-    held: list[Record] = []
+    held: list[Record] = []  # the damage that comes before anything known
     is_export, has_content = False, False
     for place, value in _pieces(file, name):
         has_content |= value != []
         found = [value] if isinstance(value, Damage) else containers.records(value, place)
         is_export = is_export or not (isinstance(value, Damage) or containers.is_unknown(value))
-        held += found
         if is_export:
-            yield from held
+            yield from chain(held, found)
             held.clear()
+        elif len(held) < _MOST_UNKNOWN:
+            held += found
+        else:
+            break
     if not is_export:
-        broken = next((each for each in held if isinstance(each, Damage) and each.trace), None)
-        reason = f"{broken.place}: {broken.why}" if broken else f"{name}: {_NO_EXPORT}"
-        raise NoExport(reason if has_content else f"{name}: It is empty. Export it again.")
+        damage = [each for each in held if isinstance(each, Damage)]
+        if any(each.trace for each in damage):
+            raise NoExport(f"{damage[0].place}: {damage[0].why}")
+        raise NoExport(f"{name}: {_NO_EXPORT if has_content else 'It is empty. Export it again.'}")
 
 
-def _pieces(file: io.BufferedReader, name: str) -> Iterator[Piece]:
+def _pieces(file: "io.BufferedReader[Any]", name: str) -> Iterator[Piece]:
     stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     try:
         head = stream.peek(4096)
@@ -113,7 +119,7 @@ def _text(text: IO[str], name: str) -> Iterator[Piece]:
         filled += [line] if line.strip() else []
     first, second, *_ = (*filled, "", "")
     if _is_document(first, second):
-        yield from _document(chain(head, iter(lambda: text.read(2**16), "")), name)
+        yield from _document("".join(head) + text.read(_SHORT_DOCUMENT), text, name)
         return
     if head and not head[-1].endswith(("\n", "\r")):
         head[-1] += text.readline()
@@ -154,7 +160,18 @@ def _line(line: str, place: str) -> Iterator[Piece]:
             yield Piece(place, Damage(identifier(otlp.hex_id(trace)), place, why))
 
 
-def _document(chunks: Iterator[str], name: str) -> Iterator[Piece]:
+def _document(start: str, rest: IO[str], name: str) -> Iterator[Piece]:
+    try:
+        whole = loads(start if len(start) < _SHORT_DOCUMENT else "")
+    except (ValueError, RecursionError):  # it is long, damaged, or one of several
+        parts = (start[at : at + 2**16] for at in range(0, len(start), 2**16))
+        yield from _streamed(chain(parts, iter(lambda: rest.read(2**16), "")), name)
+        return
+    for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1):
+        yield Piece(f"{name}, record {number}", value)
+
+
+def _streamed(chunks: Iterator[str], name: str) -> Iterator[Piece]:
     """Each row of the document, inside the objects that hold it."""
     holders: list[Any] = [[]]
     key, number = "", 0
@@ -180,4 +197,6 @@ def _document(chunks: Iterator[str], name: str) -> Iterator[Piece]:
                     holders.append(value)
     except ijson.JSONError:
         place = f"{name}, record {number + 1}"
-        yield Piece(place, Damage("?", place, "The JSON breaks off here. Export it again."))
+        yield Piece(
+            place, Damage("?", place, "The JSON is cut off or not valid here. Export it again.")
+        )

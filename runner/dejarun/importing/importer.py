@@ -1,9 +1,12 @@
 """Stores the runs that records describe. What is there already only gains what it lacked."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
+from pathlib import Path
+from sys import intern
 
 import msgspec
 from msgspec import Struct
@@ -24,6 +27,8 @@ from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace, response_text
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.storage import marks
+from dejarun.trace.storage.remote.folder import RemoteFolder
+from dejarun.trace.storage.summary import read_ends
 from dejarun.trace.writer import TooLarge
 
 IN_PARTS = "links between its parts, which were redacted apart"
@@ -126,10 +131,7 @@ class Importer:
         elif run:
             redactor.reserve(msgspec.json.encode(records))
             data = as_trace(run, run_id, now := datetime.now(UTC), redactor)
-            location = self.folder.save(data.decode(), now)
-            trace = parse_trace(data, location)
-            if self._stored is not None:
-                self._stored[run_id] = location
+            trace = parse_trace(data, location := self._save(run_id, data, now))
         else:
             self.tally.stray_scores += len(scores)
             self.tally.not_agents += not scores and not isinstance(records[0], Damage)
@@ -140,11 +142,21 @@ class Importer:
         self.tally.known += not (run or is_marked)
         self._told(_row(trace))
 
+    def _save(self, run_id: str, data: bytes, now: datetime) -> str:
+        if isinstance(self.folder, RemoteFolder):
+            return self.folder.upload(data)
+        location = self.folder.save(data.decode(), now)
+        if self._stored is not None:
+            self._stored[run_id] = location
+        return location
+
     def _find(self, run_id: str) -> str | None:
         if self.folder.is_remote:
             return min(self.folder.ids(run_id), default=None)
         if self._stored is None:
             self._stored = {each: location for location, each in self.folder.ids("").items()}
+        if (location := self._stored.get(run_id)) and not _is_whole(location):
+            Path(self._stored.pop(run_id)).unlink(missing_ok=True)
         return self._stored.get(run_id)
 
     def _mark(self, location: str, trace: Trace, scores: list[Score], redactor: Redactor) -> bool:
@@ -172,6 +184,14 @@ def new_redactor(deployment: Deployment) -> Redactor:
     for secret in deployment.secrets:
         redactor.learn(secret)
     return redactor
+
+
+def _is_whole(path: str) -> bool:
+    """False if retention has removed the trace, or an import was killed while writing it."""
+    try:
+        return os.path.getsize(path) > 0 and read_ends(path, with_input=False).end is not None
+    except FileNotFoundError:
+        return False
 
 
 def _gist(mark: Mark) -> tuple[str, int | None]:
@@ -238,5 +258,11 @@ def _row(trace: Trace) -> ImportedRun:
     header, calls = trace.header, [call for call in trace.calls if call.effect == "model"]
     asked = [ask.name for call in calls for ask in read_reply(response_text(call)).tool_calls]
     imported = header.imported
-    quality = (imported.fidelity, imported.missing) if imported else ("exact", [])
-    return ImportedRun(header.id, header.agent, trace.status, *quality, len(calls), asked)
+    fidelity, missing = (imported.fidelity, imported.missing) if imported else ("exact", [])
+    # An import holds a row for each run, and most of them repeat the same few texts.
+    agent, missing, asked = (
+        header.agent and intern(header.agent),
+        [*map(intern, missing)],
+        [*map(intern, asked)],
+    )
+    return ImportedRun(header.id, agent, trace.status, fidelity, missing, len(calls), asked)

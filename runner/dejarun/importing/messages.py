@@ -113,10 +113,10 @@ class Chat:
             if "parts" in obj(given.get("content")):
                 given = given | given["content"]
             kind = string(given.get("type"))
-            if "role" in given or kind in ("", "message") or _is_speaker(given, kind):
+            if "role" in given or _is_message(given, kind):
                 self._message(given, string(given.get("role")) or _ROLES.get(kind, role))
             else:  # an item of the Responses API, or a bare part
-                self._message({"content": [given]}, role if "text" in kind else "assistant")
+                self._message({"content": [given]}, role if "text" in _kind(given) else "assistant")
 
     def _message(self, given: Object, role: str) -> None:
         role, content = _ROLES.get(role.lower(), "user"), first(given, "parts", "content")
@@ -134,6 +134,10 @@ class Chat:
         parts = content if isinstance(content, list) else [content]
         shown = [part for part in map(self._part, parts) if part]
         calls = [self._call(call) for call in _calls_in(given, objects(parts))]
+        if calls:  # OpenLLMetry repeats Anthropic's blocks of calls as text
+            shown = [
+                part for part in shown if obj(nested(part.get("text"))).get("type") != "tool_use"
+            ]
         if not (shown or calls):
             return
         message: Object = {"role": "assistant" if calls else role, "content": _content(shown)}
@@ -207,7 +211,7 @@ class Chat:
             for each in objects(declared):  # Gemini declares no schema for a tool without one
                 schema = first(each, "parameters_json_schema", "parametersJsonSchema")
                 no_arguments = {"type": "object", "properties": {}}
-                schema = schema or json_schema(each.get("parameters")) or no_arguments
+                schema = schema or each.get("parameters") or no_arguments
                 self._tool(each | {"parameters": schema})
         elif isinstance(given, dict) and given:
             self._tool(obj(first(given, "function", "toolSpec")) or given)
@@ -218,14 +222,16 @@ class Chat:
             self.missing += [CUT] if is_cut(schema) else []
             self.missing.append(no_definition(name or string(given.get("type")) or min(given)))
             return
+        schema = json_schema(schema) if schema.get("type") == "OBJECT" else schema
         kept = {key: given[key] for key in ("description", "strict") if given.get(key) is not None}
         function = {"name": name, **kept, "parameters": obj(schema.get("json")) or schema}
         self.tools.setdefault(name, {"type": "function", "function": function})
 
 
-def _is_speaker(given: Object, kind: str) -> bool:
-    """LangChain states a message's role as its type."""
-    return "content" in given and (kind in _ROLES or kind.endswith("MessageChunk"))
+def _is_message(given: Object, kind: str) -> bool:
+    """Tells a message with no role from a part. LangChain states the role as its type."""
+    has_content = bool(given.keys() & {"content", "parts", "tool_calls"})
+    return has_content and (kind in ("", "message", *_ROLES) or kind.endswith("MessageChunk"))
 
 
 def _unwrapped(part: Object) -> Object:
@@ -234,7 +240,8 @@ def _unwrapped(part: Object) -> Object:
 
 
 def _kind(part: Object) -> str:
-    return string(_unwrapped(part).get("type")).replace("-", "_")
+    kind = string(_unwrapped(part).get("type")).replace("-", "_")
+    return "text" if not kind and part.keys() == {"text"} else kind
 
 
 def _is_definition(content: Any) -> bool:

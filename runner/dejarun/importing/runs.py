@@ -85,7 +85,7 @@ def assemble(records: Sequence[Record]) -> tuple[Run | None, list[Score]]:
         scores += (each for view in views for each in view.scores)
     if not any(step.views and step.kind != "embedding" for step in steps.values()):
         return None, scores
-    turns = [_turn(group) for group in _model_calls(steps)]
+    turns = _turns(_model_calls(steps))
     _attach_tools(turns, steps)
     run = _outline(steps, turns)
     run.missing += (f"a record at {r.place}" for r in records if isinstance(r, Damage))
@@ -139,19 +139,42 @@ def _model_calls(steps: dict[str, _Step]) -> list[list[_Step]]:
     for holder in outer.values():
         inner[holder.span.id] += 1
     groups: list[list[_Step]] = []
-    answers: dict[str, list[_Step]] = {}
     for step in (each for each in models if each.span.id not in inner):
         group = [step]
         # A span that holds several calls is a loop around them.
         while (around := outer.pop(group[-1].span.id, None)) and inner[around.span.id] == 1:
             group.append(around)
-        answer = string(next(filter(None, (each.said("response_id") for each in group)), None))
-        twin = answers.get(answer) if answer else None
-        if twin and step.span.start < twin[0].span.end:
-            twin += group
-        else:
-            groups.append(answers.setdefault(answer, group) if not twin and answer else group)
+        groups.append(group)
     return groups
+
+
+def _turns(groups: list[list[_Step]]) -> list[Turn]:
+    """Two instrumentations that share no context give a call two spans side by side."""
+    turns: list[Turn] = []
+    under_way: list[tuple[Span, int]] = []
+    for group in groups:
+        span, turn = group[0].span, _turn(group)
+        under_way = [(other, at) for other, at in under_way if other.end > span.start]
+        around = (
+            at for other, at in under_way if other.end >= span.end and other.name != span.name
+        )
+        twin = next((at for at in around if _is_one_call(turns[at], turn)), None)
+        if twin is None:
+            under_way.append((span, len(turns)))
+            turns.append(turn)
+        else:
+            fuller = min(turns[twin], turn, key=lambda each: (not each.messages, len(each.missing)))
+            fuller.spans, turns[twin] = turns[twin].spans + turn.spans, fuller
+    return turns
+
+
+def _is_one_call(one: Turn, other: Turn) -> bool:
+    def gist(turn: Turn) -> object:
+        reply = read_reply(turn.response)
+        said = [message["content"] for message in turn.messages if message["role"] == "user"]
+        return said, reply.text, [(ask.name, ask.arguments) for ask in reply.tool_calls]
+
+    return not (one.messages and other.messages) or gist(one) == gist(other)
 
 
 def _ms(span: Span) -> float:

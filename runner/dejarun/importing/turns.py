@@ -23,6 +23,8 @@ _HIDDEN = {
     "[Scrubbed due to ": "content that Logfire scrubbed",
 }
 _CLIENT_OPTIONS = ("extra_headers", "extra_query", "extra_body", "timeout", "langsmith_extra")
+# Arguments that a client library turns into something else before it sends the request.
+_NOT_SENT = {"text_format", "betas", "api_key", "api_base", "base_url", "args", "kwargs"}
 _CHAT_PARTS = ("text", "image_url", "input_audio", "file", "refusal")
 _NUMBER = (int, float)
 # The settings of a chat request, each with its type and its names in other formats.
@@ -125,8 +127,8 @@ def _take_exact(turn: Turn, view: View) -> bool:
 
 def _endpoint(body: Object, answer: Object, provider: str) -> str | None:
     """The path that takes this body as it is. A framework's own arguments have none."""
-    formats = (body.get(key) for key in ("response_format", "text_format", "output_format"))
-    if not string(body.get("model")) or "text_format" in body or any(map(string, formats)):
+    formats = (body.get(key) for key in ("response_format", "output_format"))
+    if not string(body.get("model")) or body.keys() & _NOT_SENT or any(map(string, formats)):
         return None
     tools, messages = body.get("tools") or [], objects(body.get("messages"))
     if len(objects(tools)) != len(tools):

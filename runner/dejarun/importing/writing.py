@@ -47,7 +47,8 @@ def as_trace(run: Run, run_id: str, at: datetime, redactor: Redactor) -> bytes:
         imported=Imported(run.source, at, fidelity, redactor.value(missing)),
     )
     writer.write(header)
-    writer.write(Input(agent, writer.input({"message": last_user_text(request)})))
+    arguments: Any = writer.input({"message": last_user_text(request)})
+    writer.write(Input(agent, arguments))
     count = 0
     for count, call in enumerate(_calls(run, writer), 1):
         call.n = count

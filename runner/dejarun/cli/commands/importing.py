@@ -1,6 +1,7 @@
 """`dejarun import`."""
 
 import io
+import json
 import os
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from dejarun.cli.app import BAD_USAGE, FAILED, command, deployment, without_secrets
 from dejarun.cli.render import console
@@ -78,7 +80,7 @@ def import_(
     if (more := len(tally.problems) - _MOST_LINES) > 0:
         console.note(f"{plural(more, 'more record')} could not be read.")
     if as_json:
-        console.print_json({"runs": list(runs.values())})
+        _print_json(list(runs.values()))
     else:
         _summarise(ctx, tally, list(runs.values()))
     for line in _advice(tally, [rule.name for rule in rules]):
@@ -147,6 +149,14 @@ def _records(
         except OSError as error:
             problems.append(f"{path}: {error.strerror}. Check the file.")
         done += sizes[path]
+
+
+def _print_json(runs: list["ImportedRun"]) -> None:
+    """Prints a run to a line, since there may be more than fit in memory as one text."""
+    console.say('{"runs": [')
+    for number, run in enumerate(runs, 1):
+        console.say(f"  {json.dumps(asdict(run))}{',' if number < len(runs) else ''}")
+    console.say("]}")
 
 
 def _summarise(ctx: typer.Context, tally: "Tally", runs: list["ImportedRun"]) -> None:

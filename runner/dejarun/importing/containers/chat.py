@@ -1,9 +1,18 @@
 """Chats, as fine-tuning files and request logs hold them. Each answer in one is a model call."""
 
+import json
 from collections.abc import Iterator
 
-from dejarun.importing.records import Record, Span, as_text, digest, nested
+from dejarun.importing.records import Record, Span, digest, nested
 from dejarun.providers.wire import Object, less, obj, objects
+
+# A line may also hold its logger's own fields, which no provider would take.
+_REQUEST_FIELDS = (
+    *("model", "system", "tools", "functions", "tool_choice", "function_call", "response_format"),
+    *("parallel_tool_calls", "temperature", "top_p", "top_k", "seed", "stop", "stop_sequences"),
+    *("max_tokens", "max_completion_tokens", "frequency_penalty", "presence_penalty"),
+    *("reasoning_effort", "thinking", "verbosity", "logit_bias"),
+)
 
 
 def fits(row: Object) -> bool:
@@ -12,7 +21,7 @@ def fits(row: Object) -> bool:
 
 
 def read(row: Object) -> Iterator[Record]:
-    trace = digest(as_text(row))
+    trace = digest(json.dumps(row, sort_keys=True))
 
     def span(number: int, attributes: Object) -> Span:
         return Span(trace, f"{number:06}", "chat", "chat", attributes=attributes)
@@ -22,9 +31,10 @@ def read(row: Object) -> Iterator[Record]:
         yield span(0, {"chat.request": row["request"], "chat.answer": row["response"]})
         return
     messages = [less(message, "weight") for message in row["messages"]]
+    fields = {key: value for key, value in row.items() if key in _REQUEST_FIELDS}
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and at]
     for at in answers or [len(messages)]:
-        request = row | {"messages": messages[:at]}
+        request = fields | {"messages": messages[:at]}
         yield span(at, {"chat.request": request, "chat.answer": messages[at : at + 1]})
     # No later request holds the results that follow the last answer.
     for at, message in enumerate(objects(messages)):

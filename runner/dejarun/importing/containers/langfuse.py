@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from dejarun.importing.records import Record, Span, identifier, nanoseconds, nested, score
+from dejarun.importing.records import Damage, Record, Span, identifier, nanoseconds, nested, score
 from dejarun.providers.wire import Object, obj, objects, string
 
 # Each field becomes the attribute that Langfuse's SDKs send over OTLP.
@@ -30,6 +30,8 @@ def read(row: Object) -> Iterator[Record]:
     if "observations" in row:
         trace = obj(row.get("trace")) or row
         shared = {"traceId": trace.get("id"), "sessionId": trace.get("sessionId")}
+        if row["observations"] and not objects(row["observations"]):
+            yield Damage("", "", "It lists only the ids of its observations. Export those too.")
         for each in objects(row["observations"]):
             yield _observation(shared | each)
         for each in objects(trace.get("scores")) or objects(row.get("scores")):
@@ -66,6 +68,9 @@ def _score(row: Object) -> Iterator[Record]:
 def _observation(row: Object) -> Span:
     metadata = obj(nested(row.get("metadata")))
     own = {name: row[field] for field, name in _ATTRIBUTES.items() if row.get(field) is not None}
+    for name in (_ATTRIBUTES["input"], _ATTRIBUTES["output"]):
+        if string(own.get(name)).startswith('"'):  # some exports encode JSON text once more
+            own[name] = nested(own[name])
     if tools := metadata.get("tools"):
         own["langfuse.observation.metadata.tools"] = tools
     # The API cuts metadata at 200 characters, and the observation's own fields hold the content.

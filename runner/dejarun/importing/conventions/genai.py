@@ -40,7 +40,6 @@ def read(span: Span, events: Sequence[Event]) -> list[View]:
     view.settings = under(found, "request.")
     view.provider = found.get("provider.name") or found.get("system")
     view.model, view.served = found.get("request.model"), found.get("response.model")
-    view.response_id = found.get("response.id")
     view.input_tokens = found.get("usage.input_tokens", found.get("usage.prompt_tokens"))
     view.output_tokens = found.get("usage.output_tokens", found.get("usage.completion_tokens"))
     if not view.input and any(key in found for key in ("input.messages.ref", "input.messages_ref")):

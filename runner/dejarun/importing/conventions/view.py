@@ -23,7 +23,6 @@ class View(Struct):
     provider: Any = None
     model: Any = None  # as requested
     served: Any = None
-    response_id: Any = None
     input_tokens: Any = None
     output_tokens: Any = None
     name: Any = None  # a tool's

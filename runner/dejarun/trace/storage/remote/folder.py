@@ -60,6 +60,15 @@ class RemoteFolder(TraceFolder):
         ship(self.location, self._spool, retention, max_disk)
         return sink
 
+    def upload(self, data: bytes) -> str:
+        """Stores a whole trace at once, for a caller that can wait: a full spool drops traces."""
+        header = header_in(data, "a new trace")
+        ends = Ends.of(parse_trace(data, location := self._location_of(header.id)))
+        entry = Entry.of(ends.summary, ends.summary.status, stamp_of(_arrived(header)))
+        self._bucket.put(trace_key(entry.id), data)
+        self._bucket.put(entry.key, msgspec.json.encode(Details.of(ends)))
+        return location
+
     def _saved_at(self, sink: FileSink, header: Header) -> str:
         return self._location_of(header.id)
 
@@ -154,7 +163,8 @@ class RemoteFolder(TraceFolder):
         entries = [(entry, own) for entry in index.entries(run_id, started)]
         for old, count in [*entries, *((mark, own + at) for at, mark in enumerate(marks, 1))]:
             ends = Ends.of(parse_trace(b"".join(lines[:count]), location))
-            details, entry = Details.of(ends), Entry.of(ends.summary, old.kind, old.stamp)
+            kind = old.kind if old.is_mark else ends.summary.status
+            details, entry = Details.of(ends), Entry.of(ends.summary, kind, old.stamp)
             if old.is_mark:
                 mark = msgspec.json.decode(lines[count - 1], type=Mark)
                 details.call, details.at = mark.call, mark.at
