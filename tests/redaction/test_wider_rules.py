@@ -9,10 +9,9 @@ import pytest
 import dejarun
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.reader import read_trace
-from tests.support import REPO, needs_shared, wider_agent
+from tests.support import REPO, wider_agent
 from tests.support.cli import Project
 from tests.support.leaks import leaks
-from tests.support.model import chat_model
 from tests.support.runs import diverges, lines, recorded, replayed
 
 SECRET = "Hn5w8Tq2Lz7Rb4Kd9Xv3"
@@ -140,7 +139,7 @@ def test_thousands_of_passwords_are_each_remembered(path):
     [
         (f"DB_PASSWORD=redacted-1-secret&{SECRET}", "secret"),
         (f"it was redacted-1-secret;{SECRET} then", "half-redacted secret"),
-        (f"the token for staging was {SECRET}", "possible secret"),
+        (f"the key for staging was {SECRET}", "possible secret"),
         (base64.b64encode(b"write to ann@shop.test today").decode(), "encoded e-mail address"),
         (
             base64.b64encode(gzip.compress(f"password={SECRET}".encode(), mtime=0)).decode(),
@@ -196,25 +195,11 @@ def test_redact_keeps_a_cut_off_line_and_leaves_an_open_run(tmp_path, path):
     assert "cut off" in read_trace(path).problem
 
 
-def test_personal_data_is_redacted_with_one_setting(path):
-    data = {"phone": "+44 20 7946 0958", "dob": "1990-04-05", "placed": "2026-01-05"}
+def test_personal_data_is_found_by_its_form_too(path):
+    data = {"call": "+44 20 7946 0958", "dob": "1990-04-05", "placed": "2026-01-05"}
     text = "IBAN DE89 3704 0044 0532 0130 00, SSN 123-45-6789, born on 5 April 1990"
-    dejarun.configure(redact={"personal": True})
     agent = record_results(path, data, text)
     kept = path.read_text()
     assert not any(part in kept for part in ("7946", "1990", "3704", "6789"))
     assert "2026-01-05" in kept
     replayed(path, agent)
-
-
-@needs_shared
-def test_public_runs_with_personal_data_replay_and_need_no_force(tmp_path):
-    from tests.support import tau
-
-    dejarun.configure(redact={"personal": True})
-    with chat_model(tau.next_answer) as model:
-        for number, run in enumerate(tau.runs()[::20]):
-            tau.record(run, tmp_path / f"runs/{number}.jsonl", model.url)
-            replayed(tmp_path / f"runs/{number}.jsonl", tau.converse, dry_run=True)
-    ran = Project(tmp_path).run("traces", "scan", "runs")
-    assert ran.status == 0, ran.text

@@ -6,6 +6,7 @@ its tool results. Workers import this module, with the repository on their PYTHO
 
 import json
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -95,3 +96,11 @@ def record(run, path, model_url):
     with dejarun.record(path):
         converse(*follow(run))
     assert not any(script.values()), "the run was not re-enacted whole"
+
+
+def people_left(run, path):
+    """The names and streets that stand under a field in the run, and still in its trace."""
+    field = r'"(?:first_name|last_name|full_name|address1|address2|street)\\*": ?\\*"([^"\\]+)'
+    values = set(re.findall(field, json.dumps(run["messages"])))
+    text = path.read_text().replace("\\n", " ")
+    return [value for value in values if re.search(rf"\b{re.escape(value)}\b", text)]

@@ -23,7 +23,11 @@ class DeploymentRedactor(Redactor):
     def __init__(
         self, deployment: Deployment, also: Iterable[str] = (), *, personal: bool = True
     ) -> None:
-        super().__init__(rules_from(deployment.settings.redact.model_dump()))
+        """Without `personal`, it hides no name, and other personal data only if told to."""
+        own = deployment.settings.redact.model_dump()
+        super().__init__(
+            rules_from(own, None if personal else {"personal": False, "people": False})
+        )
         self._lock = Lock()
         self._secrets = (*deployment.secrets, *also)
         for secret in self._secrets:

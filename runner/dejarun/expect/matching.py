@@ -11,6 +11,7 @@ from dejarun.expect.observation import ObservedCall
 from dejarun.expect.phrases import has_match, has_phrase
 from dejarun.providers.wire import parse
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
+from dejarun.redaction.stand_ins import could_hide
 from dejarun.text import composed
 from dejarun.trace.view.plain import Unordered
 
@@ -59,8 +60,7 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
     text, regex = "\n".join(texts), phrase.get("regex")
     if has_match(text, regex) if regex else has_phrase(text, phrase["text"]):
         return Fit.YES
-    stand_ins = {match[0] for match in STAND_IN.finditer(text)}
-    if not stand_ins:
+    if not STAND_IN.search(text):
         return Fit.NO
     written = regex or phrase["text"]
     forms = () if regex else dict.fromkeys(normalize(form, written) for form in ("NFC", "NFD"))
@@ -68,7 +68,7 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
         return Fit.YES if any(has_phrase(text, each) for each in hidden) else Fit.MAYBE
     if _names_stand_ins_only(written):
         return Fit.NO
-    return Fit.MAYBE if any(_could_hide(each, written) for each in stand_ins) else Fit.NO
+    return Fit.MAYBE if could_hide(text, written, is_regex=bool(regex)) else Fit.NO
 
 
 def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
@@ -161,14 +161,6 @@ def _entry_fit(key: str, wanted: Any, found: dict[str, Any], how: Strictness) ->
 def _names_stand_ins_only(text: str) -> bool:
     rest, count = STAND_IN.subn("", text)
     return count > 0 and "@" not in rest
-
-
-def _could_hide(stand_in: str, written: str) -> bool:
-    if "@" in stand_in:
-        return re.search(r"@|\w\\?\.[A-Za-z]{2}", written) is not None
-    if re.fullmatch(r"[\d -]+", stand_in):
-        return re.search(r"\d|\\d", written) is not None
-    return re.search(r"\d|^\S+$", written) is not None
 
 
 def _may_stand_for(found: str, wanted: Any) -> bool:

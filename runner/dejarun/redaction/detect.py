@@ -1,198 +1,212 @@
-"""The search for secrets in encoded JSON, however deeply its strings are nested or escaped.
+"""The search for what to hide in encoded JSON, however deeply its strings are nested or escaped.
 
 Working on the text keeps all else byte for byte. It also treats a value alike whether it is
 a tool's result or that result quoted inside the next model request, which replay depends on.
 
-One fast pass finds the signs of a secret. Only the windows around those are read closely.
+One fast pass looks for signs. Only a text that shows one is read closely.
 """
 
 import re
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from dejarun.redaction import forms, looks, named, personal, spans, version1
-from dejarun.redaction.escapes import Layer, layers, readings
-from dejarun.redaction.labels import is_worth_a_look
-from dejarun.redaction.patterns import compiled
+from msgspec import Struct
+
+from dejarun.redaction import fields, forms, looks, personal, stand_ins
+from dejarun.redaction.escapes import AS_WRITTEN, Reading, plainest, readings
+from dejarun.redaction.forms import Found
+from dejarun.redaction.patterns import which_match
 from dejarun.redaction.rules import Rules
-from dejarun.redaction.spans import Range, Span
+from dejarun.redaction.stand_ins import SECRETS, Kind
 
-Known = Mapping[bytes, bytes]  # each value, and a part of it that no escape alters
-
-MOST_SEARCHED = 256  # known values that are each searched for
-_NONE: Known = {}
-_BEFORE, _AFTER = 280, 320  # bytes around a sign
-_NEAR_THE_END = 40
-_CUT = re.compile(rb"[ ,]")  # neither is part of any escape
-_WORD = re.compile(rb"[A-Za-z0-9]+")
-# Escapes that may hide a name, a form or an address from the fast pass.
+# Escapes that may hide a name, a form or an address from the search for signs.
 _ESCAPES = (
-    r"%[0-9a-fA-F]{2}|\\u00[2-7]|\\(?:u001[bB]|x1[bB]|033|e)\[|&#|&quot;"
-    r"|\\(?:u[0-9a-fA-F]{4}|')[\w.+-]*@|@[\w.-]*\\+u"
+    r"%[2-7][0-9a-fA-F]|\\u00[2-7]|\\(?:u001[bB]|x1[bB]|033|e)\[|&#|&quot;"
+    r"|\\(?:u[0-9a-fA-F]{4}|')[\w.+-]*@|@[\w.-]*\\+u|\\u0[0-4]\w{2,10}\\*[\"':=]"
 )
+_SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, _ESCAPES)
+_MOST_SEARCHED = 64  # secrets that are found even inside a longer word
+_MOST_ALIKE = 256
+_CHUNK = re.compile(rb"(?s).{1,8192}[A-Za-z0-9]*")
+_WORD = re.compile(rb"[A-Za-z0-9]+")
+_ESCAPE = re.compile(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
+_WORDS_ONLY = bytes(each if bytes([each]).isalnum() else 32 for each in range(256)).lower()
+_GOES_ON = re.compile(rb"\w|[\xc3-\xd3][\x80-\xbf]")
+_GOES_BEFORE = re.compile(rb"(?:\w|[\xc3-\xd3][\x80-\xbf])\Z")
+_IN_A_NUMBER = re.compile(rb"\d[.:/-]\||\|[.:/-]\d")
+_FIELD_BEFORE = re.compile(rb"([\w-]+)\W{1,6}\Z")
+_METHODS = (b"POST", b"HEAD", b"PATCH")
 
 
-def unescaped_part(value: bytes) -> bytes:
-    return max(_WORD.findall(value), key=len, default=b"")
+class Span(Struct, gc=False):
+    """Where one value to hide stands in the encoded JSON."""
+
+    start: int
+    end: int
+    kind: Kind
+    value: bytes  # with escapes undone
 
 
-def find_secrets(
-    data: bytes,
-    rules: Rules,
-    known: Known = _NONE,
-    learn: Callable[[list[Span], bytes], Known] | None = None,
-) -> list[Span]:
-    """Spans in order, none overlapping. `known` values are found wherever they stand.
-
-    `learn` is shown the spans. If they add to the known values, it returns all in `data`.
-    """
-    is_first = rules.version == 1
-    hinted = (rules.first.hint if is_first else _signs(rules)).search(data) is not None
-    if not (hinted or known or rules.custom):
-        found = (
-            spans.addresses(layers(data)[-1] if is_first else Layer([data], None), data)
-            if b"@" in data
-            else []
-        )
-        return [span for span in found if not rules.allows(span.value)] if rules.allow else found
-    found = version1.find(data, rules.first) if is_first else _find(data, rules, known)
-    if rules.custom:
-        found += spans.custom((layers if is_first else readings)(data)[-1], rules.custom)
-
-    def with_literals(values: Known) -> list[Span]:
-        settled = spans.outermost(found + find_known(data, rules, values), data)
-        return (
-            [span for span in settled if not rules.allows(span.value)]
-            if rules.allow
-            else [*settled]
-        )
-
-    settled = with_literals(known)
-    if learn and (learned := learn(settled, data)):
-        settled = with_literals(learned)
-    for span in () if is_first else settled:
-        if span.kind == "secret" and len(span.value) == 10 and looks.is_date(span.value):
-            span.kind = "date"
-    return settled
+class _Entry(NamedTuple):
+    kind: Kind
+    spellings: tuple[bytes, ...]  # those after the first `alone` count only beside another name
+    alone: int
 
 
-def find_known(data: bytes, rules: Rules, known: Known) -> list[Span]:
-    if not known:
-        return []
-    if rules.version == 1:
-        return list(spans.literals(layers(data)[-1], known))
-    first = list(islice(known.items(), MOST_SEARCHED))
-    places = sorted(place for value, part in first for place in _around(data, value, part))
+class Known:
+    """The values that were found once, and so are hidden wherever else they stand."""
 
-    def read(window: bytes) -> list[Span]:
-        here = [value for value, part in first if part in window]
-        return list(spans.literals(readings(window)[-1], here))
+    def __init__(self) -> None:
+        self.values: dict[bytes, Kind] = {}
+        # Both are by a part of the value that no escape alters.
+        self._by_part: list[tuple[bytes, _Entry]] = []
+        self._by_word: dict[bytes, list[_Entry]] = {}
 
-    rest = list(islice(known.items(), MOST_SEARCHED, None))
-    return [*_in_windows(data, places, read)[0], *(_by_word(data, rest) if rest else ())]
+    def add(self, value: bytes, kind: Kind = "secret") -> None:
+        self.values[value] = kind
+        spellings, alone = _spellings(value, kind)
+        entry = _Entry(kind, spellings, alone)
+        parts = {max(_WORD.findall(each), key=len, default=b"") for each in spellings}
+        for part in parts if kind in SECRETS else {each.lower() for each in parts}:
+            if kind in SECRETS and len(self._by_part) < _MOST_SEARCHED:
+                self._by_part.append((part, entry))
+            else:
+                self._by_word.setdefault(part.lower(), []).append(entry)
 
+    def near(self, data: bytes) -> list[_Entry]:
+        """The values that the text may hold."""
+        entries = [entry for part, entry in self._by_part if part in data]
+        if self._by_word:
+            words = _ESCAPE.sub(b" ", data).translate(_WORDS_ONLY).split()
+            for word in self._by_word.keys() & [*words, b""]:
+                entries += self._by_word[word][-_MOST_ALIKE:]
+        return entries
 
-def _by_word(data: bytes, known: list[tuple[bytes, bytes]]) -> Iterator[Span]:
-    """One pass for any number of values, each found where its part stands as a word."""
-    by_part: dict[bytes, list[bytes]] = {}
-    for value, part in known:
-        by_part.setdefault(part, []).append(value)
-    layer = readings(data)[-1]
-    for word in _WORD.finditer(layer.data):
-        for value in by_part.get(word[0], ())[:MOST_SEARCHED]:
-            start = word.start() - value.index(word[0])
-            if start >= 0 and layer.data.startswith(value, start):
-                yield spans.secret(layer, (start, start + len(value)))
-
-
-def _around(data: bytes, value: bytes, part: bytes) -> Iterator[Range]:
-    margin = 12 * (len(value) - len(part))  # escapes make the rest longer
-    at = data.find(part)
-    while at >= 0:
-        yield max(0, at - margin), at + len(part) + margin
-        at = data.find(part, at + max(len(part), _AFTER // 2))
-
-
-@lru_cache(maxsize=32)
-def _signs(rules: Rules) -> Any:
-    others = [forms.SIGNS, _ESCAPES, *[personal.SIGNS] * rules.personal]
-    return compiled("|".join([*others, r"(?i:bearer) [\w.~+/=\\-]{8}", rules.stems]))
-
-
-def _find(data: bytes, rules: Rules, known: Known) -> list[Span]:
-    is_stem = compiled(rules.stems).fullmatch
-    places: list[Range] = []
-    search, position = _signs(rules).search, 0
-    while position < len(data) and (sign := search(data, position)):
-        start, position = sign.span()
-        is_name = _is_stem(is_stem, data[start:position], rules.personal)
-        if not is_name or is_worth_a_look(data, start, position, rules):
-            places.append((start, position))
-            position += _AFTER // 4  # a sign that starts in between is in its window, whole
-    found, windows = _in_windows(data, places, lambda window: _read(window, rules, known))
-    if b"@" not in data:
-        return found
-    outside = spans.addresses(Layer([data], None), data)
-    if windows:
-        ends = [end for _, end in windows]
-        outside = [
-            span
-            for span in outside
-            if (at := bisect_right(ends, span.start)) == len(ends) or span.start < windows[at][0]
+    def find(self, text: bytes) -> list[Found]:
+        text = text.translate(AS_WRITTEN)
+        places = [each for each in self._places(text) if _stands_alone(text, *each[0])]
+        edges = {at for (start, end, kind), _ in places if kind == "name" for at in (start, end)}
+        return [
+            (start, end, kind)
+            for (start, end, kind), is_sure in places
+            if kind != "name"
+            or (is_sure and personal.is_name_here(text, start, end))
+            or (text[end : end + 1] == b" " and end + 1 in edges)
+            or (text[start - 1 : start] == b" " and start - 1 in edges)
         ]
-    return found + outside
+
+    def _places(self, text: bytes) -> Iterator[tuple[Found, bool]]:
+        """Chunk by chunk, so that the time is linear however many values there are."""
+        for chunk in _CHUNK.finditer(text):
+            for kind, spellings, alone in self.near(chunk[0]):
+                for number, value in enumerate(spellings):
+                    at, stop = max(0, chunk.start() - len(value)), chunk.end() + len(value)
+                    while value and (start := text.find(value, at, stop)) >= 0:
+                        at = start + len(value)
+                        yield (start, at, kind), number < alone
 
 
-@lru_cache(maxsize=1024)
-def _is_stem(matches: Callable[[bytes], Any], sign: bytes, with_personal: bool) -> bool:
-    if with_personal and sign.lower() in (b"dob", b"birth"):
-        return False  # these also lead a date in a sentence
-    return matches(sign) is not None
+def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
+    """The ways in which code and people write the value again."""
+    sure, doubtful = [value, value.replace(b" ", b"+")], []
+    if kind in ("name", "street"):
+        text = value.decode(errors="replace")
+        title, upper, lower = (each.encode() for each in (text.title(), text.upper(), text.lower()))
+        sure.append(title)
+        # In another case a name may be an everyday word, such as "brown", or a code.
+        (sure if len(text) > 3 and upper not in _METHODS else doubtful).append(upper)
+        (sure if kind == "street" else doubtful).append(lower)
+    elif kind in ("phone", "iban", "identity"):
+        sure.append(re.sub(rb"\W", b"", value))
+    return tuple(dict.fromkeys(sure + doubtful)), len(set(sure))
 
 
-def _read(window: bytes, rules: Rules, known: Known) -> list[Span]:
-    all_readings = readings(window)
-    plain = all_readings[-1]
-    found = list(forms.find(plain))
-    for depth, layer in enumerate(all_readings):
-        if depth:
-            found += forms.find_by_place(layer)
-        for place in named.find(layer.data, rules, known, outermost=not depth):
-            found.append(spans.secret(layer, place, named=True))
-    found += spans.escaped_url_passwords(all_readings[1:-1])
-    found += spans.less_url_passwords(spans.addresses(plain, window), found, window)
-    found += spans.cards(plain)
-    if rules.personal:
-        found += (spans.secret(plain, at, named=True) for _, at in personal.find(plain.data))
-    return found
+def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
+    """A short value inside a longer word or number is a coincidence."""
+    is_number = text[start:end].isdigit()
+    if kind in SECRETS:
+        is_joined = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
+        return not (is_joined and (end - start < 12 or is_number))
+    before = text[max(0, start - 2) : start]
+    if is_number and _IN_A_NUMBER.search(before + b"|" + text[end : end + 2]):
+        return False
+    is_key = text[end : end + 2] == b'":' and text[start:end].islower()
+    return not (is_key or _GOES_BEFORE.search(before) or _GOES_ON.match(text, end))
 
 
-def _in_windows(
-    data: bytes, places: list[Range], read: Callable[[bytes], list[Span]]
-) -> tuple[list[Span], list[Range]]:
-    """What `read` finds around these places, and the windows that it was shown."""
-    found: list[Span] = []
-    windows: list[Range] = []
-    size, end, index = len(data), 0, 0
-    while index < len(places):
-        near = max(end, places[index][0] - _BEFORE)
-        start = max(end, data.rfind(b" ", end, near), data.rfind(b",", end, near))
-        reach = places[index][1] + _AFTER
-        while True:
-            end = cut.start() if (cut := _CUT.search(data, reach)) else size
-            if index < len(places) and places[index][0] - _BEFORE < end:
-                reach, index = max(end, places[index][1] + _AFTER), index + 1
-                continue
-            # A quote closes the whole text, so only a window's edge reads as "more to come".
-            inside = read(data[start:end] if end < size else data[start:] + b'"')
-            if end == size or all(span.end < end - start - _NEAR_THE_END for span in inside):
-                break
-            reach = end + (end - start)
-        for span in inside:
-            span.start, span.end = span.start + start, span.end + start
-        found += (span for span in inside if span.end <= size)
-        windows.append((start, end))
-    return found, windows
+def find_secrets(data: bytes, rules: Rules, known: Known | None = None) -> list[Span]:
+    """The spans in order, none overlapping. Values that are worth it are added to `known`."""
+    signs = which_match(rules.signs, *_SIGNS)(data)
+    holds_known = bool(known and known.values and known.near(data))
+    if not (signs or holds_known or rules.custom):
+        if b"@" not in data:
+            return []
+        spans = [Span(a, b, "email", data[a:b]) for a, b in forms.addresses(data)]
+        return [span for span in spans if not rules.allows(span.value)] if rules.allow else spans
+    spans = []
+    known = known or Known()
+    has_name, has_place, has_personal, has_key, has_card = (
+        number in signs or len(_SIGNS) in signs for number in range(len(_SIGNS))
+    )
+    for reading in (both := readings(data)):
+        text, is_last = reading.text, reading is both[-1]
+        found = set(fields.find(text, rules) if has_name else ())
+        found.update(forms.by_place(text) if has_place else ())
+        if has_personal and rules.personal and is_last:
+            found.update(personal.by_form(text))
+        for span in (new := _spans(reading, found, rules)):
+            if span.value not in known.values and _is_worth_knowing(span):
+                known.add(span.value, span.kind)
+                holds_known = True
+        spans += new
+    others = set(forms.custom(text, rules.custom))
+    others.update(forms.keys(text) if has_key else (), forms.cards(text) if has_card else ())
+    others.update(known.find(text) if holds_known else ())
+    spans += _spans(reading, others - found, rules)
+    # A URL's password and host look like an address.
+    ends = {span.end for span in spans if span.kind in SECRETS}
+    for start, end in forms.addresses(text):
+        at = text.index(b"@", start)
+        if data[sign := reading.origin(at)] == ord("%"):  # where a bare plus is a space
+            pluses = (n for n in range(at - 1, start, -1) if data[reading.origin(n)] == ord("+"))
+            start = next(pluses, start - 1) + 1
+        if sign not in ends:
+            spans += _spans(reading, {(start, end, "email")}, rules)
+    return list(_outermost(spans, data))
+
+
+def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:
+    spans, text = [], reading.text
+    for start, end, kind in sorted(found):
+        value = plainest(text[start:end])
+        if kind in SECRETS and value[-1:] <= b"9" and value[:1] <= b"9":
+            is_date = len(value) == 10 and looks.is_date(value)
+            kind = "card" if forms.card_digits(value) else "date" if is_date else "secret"
+            kind = "number" if kind == "secret" and value.isdigit() else kind
+        if value and not (rules.allow and _is_allowed(text, start, kind, value, rules)):
+            spans.append(Span(reading.origin(start), reading.origin(end, True), kind, value))
+    return spans
+
+
+def _is_allowed(text: bytes, start: int, kind: Kind, value: bytes, rules: Rules) -> bool:
+    """Personal data stays under an allowed field, also where its form would give it away."""
+    field = _FIELD_BEFORE.search(text, max(0, start - 60), start)
+    is_personal = kind not in (*SECRETS, "email", "card")
+    return rules.allows(value) or bool(is_personal and field and rules.allows(field[1]))
+
+
+def _is_worth_knowing(span: Span) -> bool:
+    if span.kind in SECRETS:
+        return looks.is_distinctive(span.value)
+    is_one_letter = len(span.value.decode(errors="replace")) < 2
+    return span.kind != "card" and not is_one_letter and not stand_ins.is_hidden(span.value)
+
+
+def _outermost(spans: list[Span], data: bytes) -> Iterator[Span]:
+    end = 0
+    for span in sorted(spans, key=lambda span: (span.start, -span.end, span.kind not in SECRETS)):
+        if span.start < end < span.end:
+            yield Span(end, span.end, "secret", plainest(data[end : span.end]))
+        elif end <= span.start < span.end:
+            yield span
+        end = max(end, span.end)

@@ -1,33 +1,36 @@
-"""Readings of a text without its backslash, percent and entity escapes, and the way back."""
+"""Readings of encoded JSON without its backslash, percent and entity escapes, and the way back.
+
+In a reading, a double quote is a byte that tells how deeply it was nested: 0 for the JSON's own,
+1 for a quote inside one of its strings, and so on. The deepest stay as they are. So a string ends
+at the next quote that is no deeper than its first.
+"""
 
 import html
 import json
 import re
 from bisect import bisect_left, bisect_right
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
 
-BARRIER = b"\x00"  # a quote that belonged to an outer layer: nothing may match across it
-_LAYERS, _READINGS = 5, 8
-_ESCAPES = {  # by their first byte
-    ord("\\"): rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
-    rb"""|["'\\/nrtbf])""",
-    ord("%"): rb"%[0-9a-fA-F][0-9a-fA-F](?:%[0-9a-fA-F][0-9a-fA-F])*+",  # a run as one
-    ord("&"): rb"&#(?:0?64|x40);",
-}
-_ANY_LEAD = re.compile(b"[%s]" % re.escape(bytes(_ESCAPES)))
+Range = tuple[int, int]
+
+DEPTHS = 6
+QUOTES = r"""\x00-\x06"'"""  # for a character class; 6 is a single quote that was escaped
 _COLOUR = rb"(?:u001[bB]|x1[bB]|033|e)(?:\[[0-9;?]{0,24}[A-Za-z]|\(B)"
 # A list of lines reads as the text that they make. The next string must be no key.
 _NEXT_LINE = rb"""n(?:", ?"(?=(?:[^"\\]++|\\.)*+"[,\]])|', ')"""
-_BACKSLASHED = b"|".join([_COLOUR, _NEXT_LINE, _ESCAPES[ord("\\")].removeprefix(rb"\\")])
-_ONE_KIND = [
-    re.compile(rb"(\\(?:%s))" % _BACKSLASHED),
-    re.compile(b"(%s)" % _ESCAPES[ord("%")]),
-    re.compile(rb"(&(?:#0?64|#x40|quot|#0?3[49]|#x2[27]);)"),
-]
-_INNER_QUOTE = b"\x02"
-_QUOTES = bytes.maketrans(b'"' + _INNER_QUOTE, BARRIER + b'"')
-_RESERVED = bytes.maketrans(b'"' + BARRIER + _INNER_QUOTE, _INNER_QUOTE + b"\x01\x01")
+_UNICODE = rb"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
+_BACKSLASHED = re.compile(
+    rb"""(\\(?:["'\\/rtbf]|%s|%s|n|xa0|%s))""" % (_COLOUR, _NEXT_LINE, _UNICODE)
+)
+_PERCENT = re.compile(rb"(%[0-9a-fA-F][0-9a-fA-F](?:%[0-9a-fA-F][0-9a-fA-F])*+)")  # a run as one
+_ENTITY = re.compile(rb"(&(?:#0?64|#x40|quot|#0?3[49]|#x2[27]);)")
+_MAY_BE_ESCAPED = re.compile(rb"[\\%&\x00-\x06\xf5-\xfb]")
+# UTF-8 has no use for these bytes, so they keep the place of a text's own control characters.
+_CONTROLS, _INNER_QUOTE = bytes(range(0xF5, 0xFC)), b"\xfc"
+_RESERVED = bytes.maketrans(b'"' + bytes(range(7)), _INNER_QUOTE + _CONTROLS)
+_AT_DEPTH = [bytes.maketrans(b'"' + _INNER_QUOTE, b'%c"' % depth) for depth in range(DEPTHS)]
+AS_WRITTEN = bytes.maketrans(bytes(range(7)) + _CONTROLS, b'"' * DEPTHS + b"'" + bytes(range(7)))
 _MOST_KEPT = 2**16
 
 
@@ -49,23 +52,22 @@ class _Meanings(dict[bytes, bytes]):
         return plain
 
 
-_MEANINGS = _Meanings({b"\\'": b"'"})
+_MEANINGS = _Meanings({b"\\'": b"\x06", b"\\xa0": "\xa0".encode()})
 
 
-class Layer:
-    """Text with one more layer of escapes undone than `outer` has."""
+class Reading:
+    """A text with one more layer of escapes undone than `outer` has."""
 
-    def __init__(self, parts: list[bytes], outer: "Layer | None") -> None:
-        self._outer, self.data = outer, parts[0]
-        if outer is None:
-            return
-        self._escaped, self._plain = parts, parts.copy()
+    def __init__(self, parts: list[bytes], outer: "Reading | None") -> None:
+        """`parts` are the outer text, split so that every second one is an escape."""
+        self._outer, self._escaped, self._plain = outer, parts, parts.copy()
+        self.depth: int = outer.depth + 1 if outer else 0
         self._plain[1::2] = map(_MEANINGS.__getitem__, parts[1::2])
-        self.data = b"".join(self._plain)
-        if outer._outer:
+        text = b"".join(self._plain)
+        if outer:
             # Python's repr doubles a backslash and leaves the quote after it as it was.
-            self.data = self.data.replace(b'\\"', b"\\" + _INNER_QUOTE)
-        self.data = self.data.translate(_QUOTES)
+            text = text.replace(b'\\"', b"\\" + _INNER_QUOTE)
+        self.text = text.translate(_AT_DEPTH[self.depth])
 
     @cached_property
     def _starts(self) -> tuple[list[int], list[int]]:
@@ -74,54 +76,41 @@ class Layer:
             list(accumulate(map(len, self._escaped), initial=0)),
         )
 
-    def origin(self, offset: int, *, end: bool = False) -> int:
-        """Where this offset lies in the outermost text. An `end` lies before any colour code."""
-        if self._outer is None:
-            return offset
-        plain, escaped = self._starts
-        part = bisect_right(plain, offset) - 1
-        within = offset - plain[part]
-        if within and part % 2:
-            within *= 3 if self._escaped[part].startswith(b"%") else 0
-        elif end and not within:
-            part = bisect_left(plain, offset)
-        return self._outer.origin(escaped[part] + within, end=end)
+    def origin(self, offset: int, end: bool = False) -> int:
+        """Where this offset lies in the encoded JSON. An `end` lies before any colour code."""
+        if len(self._plain) > 1:
+            plain, escaped = self._starts
+            part = bisect_right(plain, offset) - 1
+            within = offset - plain[part]
+            if within and part % 2:
+                within *= 3 if self._escaped[part].startswith(b"%") else 0
+            elif end and not within:
+                part = bisect_left(plain, offset)
+            offset = escaped[part] + within
+        return self._outer.origin(offset, end) if self._outer else offset
+
+    def deeper(self, *kinds: re.Pattern[bytes]) -> "Reading":
+        """The reading in which no escape of these kinds is left."""
+        for kind in kinds if self.depth + 1 < DEPTHS else ():
+            if len(parts := kind.split(self.text)) > 1:
+                return Reading(parts, self).deeper(*kinds)
+        return self
 
 
-@cache
-def _escapes_led_by(leads: bytes) -> re.Pattern[bytes]:
-    """Most texts hold one kind, and a search for one first byte is several times as fast."""
-    return re.compile(b"(%s)" % b"|".join(_ESCAPES[lead] for lead in leads))
+def readings(data: bytes) -> list[Reading]:
+    """The text without backslash escapes, and then without any, if that differs.
 
-
-def layers(data: bytes) -> list[Layer]:
-    """The text itself, then ever plainer readings, with all kinds of escape undone at once."""
-    found = [Layer([data], None)]
-    while len(found) <= _LAYERS and (leads := bytes(filter(data.__contains__, _ESCAPES))):
-        parts = _escapes_led_by(leads).split(data)
-        if len(parts) == 1:
-            break
-        found.append(Layer(parts, found[-1]))
-        data = found[-1].data
-    return found
-
-
-def readings(data: bytes) -> list[Layer]:
-    """As `layers`, but one kind at a time, without colour codes, and into every quoted string.
-
-    So a text has the same readings wherever it stands, and one of them is as its author wrote it.
+    Both are needed: only the first shows where a value ends in a URL.
     """
-    found = [Layer([data], None)]
-    while len(found) <= _READINGS:
-        parts = _ONE_KIND[0].split(data)
-        if len(parts) == 1 and b'"' not in data and len(found) > 1:
-            splits = (kind.split(data) for kind in _ONE_KIND[1:])
-            if not (parts := next((split for split in splits if len(split) > 1), [])):
-                break
-        found.append(Layer(parts, found[-1]))
-        data = found[-1].data
-    return found
+    first = Reading(_BACKSLASHED.split(data), None).deeper(_BACKSLASHED)
+    if b"%" not in data and b"&" not in data:
+        return [first]
+    last = first.deeper(_PERCENT, _ENTITY, _BACKSLASHED)
+    return [first] if last is first else [first, last]
 
 
 def plainest(data: bytes) -> bytes:
-    return (layers(data)[-1].data if _ANY_LEAD.search(data) else data).replace(BARRIER, b'"')
+    """A value as it is compared, whichever way it was escaped."""
+    if not _MAY_BE_ESCAPED.search(data):
+        return data
+    return readings(data)[-1].text.translate(AS_WRITTEN)

@@ -4,19 +4,21 @@ import re
 
 from dejarun.redaction import names, stand_ins
 
-_RANDOM_SIGN = re.compile(rb"[0-9=!#$^~]|[a-z][A-Z]")
+_SHORT_WORDS = re.compile(rb"(?:[A-Za-z]{1,5}+[ ,.]*+)(?:\b[A-Za-z]{1,5}+[ ,.]*+)*+")
+_DIGIT = re.compile(rb"\d")
 _WORDS = re.compile(
     rb"(?:[!#$^~@&?*%]++(?![A-Za-z0-9])|(?<![A-Za-z0-9])[#$@&*%]|[^A-Za-z0-9!#$^~@&?*%]"
     rb"|(?:\d++|(?:[A-Z]{2,6}(?=[A-Z][a-z]{2})|[A-Z]{2,14}+|[A-Za-z][a-z]{0,17}+)"
     rb"(?:[A-Z][a-z]{1,17}+)*+\d{0,3}+)(?![A-Za-z0-9]))*+"
 )
-_LOCATION = re.compile(rb"(?:~|\.{0,2})/[A-Za-z]{2,}/|\w+://|.*\.[a-z]{2,4}$")
-_EMPTY = re.compile(rb"(?i)true|false|null|none|\*+")
+_LOCATION = re.compile(rb"(?:~|\.{0,2})/[A-Za-z]{2,}/|\w+://|[^.]*\.[a-z]{2,4}$")
+_MIXED = re.compile(rb"(?=.*\d)(?:(?=.*[a-z]).{10}|(?=.*[A-Z]).{20})|(?:.*?[a-z][A-Z]){5}")
+_NO_KEY = re.compile(rb"^(?:call|toolu|msg|resp|req|fc|rs|fp|chatcmpl|pyd_ai)[_-]|://|[@\x80-\xff]")
 _DATE = re.compile(rb"\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
 _PLACEHOLDER = re.compile(
     rb"\$\{[\w.:?-]+\}|\$?\{\{.*\}\}|\{[a-z_.\[\]'\"!:]*\}|\$[A-Z_]+\d?|\$[a-z_]+|\$\([a-zA-Z_ ].*"
     rb"|%(?:\([a-z_]+\))?[sr]|%[A-Z_]+%|<[A-Za-z _-]+>|\[(?i:redacted|hidden|filtered)\]|!Ref .*"
-    rb"|\W{1,3}|[xX.]+|\d\d?|(?i:nil|undefined|yes|no|on|off)"
+    rb"|\W{0,3}|[xX.*\s]+|\d\d?|(?i:true|false|null|none|nil|undefined|yes|no|on|off)"
 )
 _CALL = re.compile(
     rb"(?:await |new |not )?[&*$@]?(?P<head>[A-Za-z_][\w.:]*)"
@@ -29,24 +31,31 @@ _SENTENCE = re.compile(
 
 
 def is_odd(value: bytes) -> bool:
-    """Tells a credential from the next word of a sentence."""
-    return len(value) >= 20 or (len(value) >= 6 and bool(_RANDOM_SIGN.search(value)))
+    """Whether it is anything but everyday words."""
+    if _SHORT_WORDS.fullmatch(value):  # such as "PhD"
+        return False
+    is_long = len(value) >= 20 and b" " not in value
+    return is_long or (len(value) > 2 and bool(_DIGIT.search(value))) or not is_words(value)
 
 
 def is_words(value: bytes) -> bool:
-    """Made of words and numbers, as a name, a phrase or an expression is."""
+    """Whether it is made of words and numbers, as a name, a phrase or an expression is."""
     return bool(_WORDS.fullmatch(value))
 
 
 def is_generated(value: bytes) -> bool:
-    """Enough of a sign where the name is vague."""
-    if stand_ins.IN_BYTES.match(value):
-        return True
-    return len(value) >= 8 and b" " not in value and not (is_words(value) or _LOCATION.match(value))
+    """Whether it looks random, or stands in for something that did."""
+    if len(value) < 8 or b" " in value:
+        return False
+    return not (is_words(value) or _LOCATION.match(value)) or value.startswith(b"redacted-")
 
 
-def is_empty(value: bytes) -> bool:
-    return not value.strip() or bool(_EMPTY.fullmatch(value))
+def is_key(word: bytes) -> bool:
+    """Whether a word in prose looks so random that it can hardly be a code, a path or an id."""
+    is_name = word.islower() and _is_name(word)
+    return (
+        bool(_MIXED.match(word)) and not _NO_KEY.search(word) and is_generated(word) and not is_name
+    )
 
 
 def is_date(value: bytes) -> bool:
@@ -59,7 +68,12 @@ def is_placeholder(value: bytes) -> bool:
 
 def is_call(value: bytes) -> bool:
     found = _CALL.fullmatch(value)
-    return bool(found and len(found["head"]) > 1 and is_words(found["head"]))
+    return bool(found and len(found["head"]) > 1 and _is_name(found["head"]))
+
+
+def _is_name(value: bytes) -> bool:
+    """Whether it is words with a number or two between them, as `b64encode` is."""
+    return is_words(re.sub(rb"\d+", b"_", value, count=2))
 
 
 def is_sentence(value: bytes) -> bool:
@@ -72,6 +86,6 @@ def is_distinctive(value: bytes) -> bool:
 
 
 def is_setting(cookie: str, value: bytes) -> bool:
-    """A cookie such as `lang=en`, which the agent may well use as ordinary text."""
+    """Whether it is a cookie such as `lang=en`, which may also be ordinary text."""
     is_named = names.secrecy(cookie) or re.search(r"(?i)sess|sid|auth|token|key|srf", cookie)
     return not is_named and len(value) < 20 and is_words(value) and not re.search(rb"\d{6}", value)

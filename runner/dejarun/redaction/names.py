@@ -1,6 +1,7 @@
 """Which names say that their value is a secret."""
 
 import re
+import unicodedata
 from enum import IntEnum
 from functools import lru_cache
 
@@ -10,8 +11,8 @@ class Secrecy(IntEnum):
 
     NONE = 0
     IF_RANDOM = 1  # `carrier_token`: a secret only if it looks generated
-    IF_SETTING = 2  # `CARRIER_TOKEN`: a secret, except as a constant in source code
-    IF_DIGITS = 3  # `date_of_birth`
+    IF_ODD = 2  # `token`: a secret unless it is everyday words
+    IF_SETTING = 3  # `CARRIER_TOKEN`: a secret, except as a constant in source code
     ALWAYS = 4
 
 
@@ -19,17 +20,35 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# Secrets only when they are the whole name: "pin_number" aside, "pin_color" is none.
-_WHOLE = _set(
-    "token authorization proxyauthorization cookie cookies setcookie credentials secrets apikeys "
-    "passwords pwd pin pincode cvv cvv2 cvc jwt bearer requirepass masterauth"
+# These count only as the whole name: "pin_color" is none.
+_WHOLE = dict.fromkeys(
+    _set("proxyauthorization setcookie secrets apikeys passwords jwt requirepass masterauth"),
+    Secrecy.ALWAYS,
+) | dict.fromkeys(
+    _set("token authorization cookie cookies credentials bearer pin pincode pinnumber"),
+    Secrecy.IF_ODD,
+)
+_FOREIGN = _set(
+    "passwort kennwort zugangscode geheimzahl motdepasse clesecrete cleapi contrasena clavesecreta "
+    "claveapi clavedeacceso chavesecreta palavrapasse senha paroladordine chiavesegreta wachtwoord "
+    "haslo heslo losenord adgangskode passord salasana jelszo пароль"
 )
 _SURE = (
-    "password", "passwd", "passphrase", "secret", "apikey", "accesskey", "secretkey", "privatekey",
-    "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
-    "passwort", "kennwort", "wachtwoord", "motdepasse",
+    "password", "passwd", "passphrase", "passcode", "secret", "apikey", "accesskey", "secretkey",
+    "privatekey", "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
+    *_FOREIGN,
 )  # fmt: skip
-_LAST = _set("pwd psk senha credential credentials jwt authorization cookie")
+_LAST = (
+    dict.fromkeys(_set("pwd psk jwt cvv cvc"), Secrecy.ALWAYS)
+    | dict.fromkeys(_set("credential credentials cookie"), Secrecy.IF_ODD)
+    | dict.fromkeys(
+        _set("authorization sid sessid sessionid phpsessid jsessionid pw"), Secrecy.IF_RANDOM
+    )
+    | dict.fromkeys(
+        _set("schlussel geheimnis cle jeton clave secreto chave segredo chiave segreto sleutel"),
+        Secrecy.IF_RANDOM,
+    )
+)
 # For each vague word, what before it makes it a secret, and what makes it none.
 _VAGUE = {
     "key": (
@@ -67,6 +86,8 @@ _VAGUE = {
             "band by must should all did is day season num n max"
         ),
     ),
+    "pin": (_set("card atm sim user account security"), _set("gpio led")),
+    "signature": (_set("oauth"), _set("thought thinking reasoning")),
     "salt": (_set(""), _set("")),
     "auth": (_set("basic"), _set("no use require requires skip enable disable")),
 }
@@ -82,37 +103,43 @@ _ABOUT = _set(
     "stdin command cmd fingerprint last4 rate through"
 )
 # And these leave it the name of the secret itself.
-_VARIANT = _set(
+VARIANTS = _set(
     "prod production live dev development test staging stage local old new value string text "
     "base base64 b64 hex pem json data binary plain raw confirm confirmation again hash primary "
     "secondary"
 )
-_PERSONAL = re.compile(
-    r"(?:^|_)(?:dob|date_?of_?birth|birth_?date|birthday|ssn|social_security|iban|passport"
-    r"|(?:tele|cell|mobile)?phone|mobile|msisdn|fax)(?:_?(?:numbers?|no))?$"
-)
-_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
+_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-zа-я]+\d*|\d+")  # noqa: RUF001
 
-# What every such name holds, for a search in RE2.
-STEMS = (
-    r"(?i:passw|pass[ _-]?phrase|secret(?: key)?|token|credential|auth|cookie|bearer|pwd|jwt|cv[vc]"
-    r"|psk|salt|senha|kennwort|wachtwoord|mot[_-]?de[_-]?passe"
-    r"|requirepass|card[ _-]?number|access[ _-]?signature|[_.-](?:key|pass)|pin\b|pin[ _-]?code"
-    r"|(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app) ?key)"
-    r"|[a-z0-9](?:Key|Pass)| (?:Key|Pass)\b|KEY|PASS|\bpass\\*[\"']?[:=]"
-)
-PERSONAL_STEMS = (
-    r"(?i:dob\b|birth|ssn\b|social[ _-]?security|iban|passport|phone|mobile|msisdn|fax)"
+
+def spaced(words: str) -> str:
+    """A pattern for any of these, in which `_` is any gap or none, and `~` a letter's accent."""
+    return "|".join(words.split()).replace("_", "[ _-]?").replace("~", r"(?:[a-z]|[\xc3-\xc5].)")
+
+
+# A secret's name holds one of these where a word ends.
+STEMS = "(?i:{})|{}".format(
+    spaced(
+        "passwords? passwd pass_phrase passcode secrets? secret_key token credentials? auth "
+        "authorization cookies? bearer pwd jwt cv[vc] psk salt requirepass card_number signature "
+        r"[.\x5f-](?:key|pass|pin|pw) \bpin pin_(?:code|number) \bsid sess(?:ion)?_id api_keys "
+        "(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app)_key "
+        "(?:api|access|auth|refresh|session|bot)_token "
+        "passwort kennwort zugangscode geheim(?:zahl|nis) schl~ssel mot_de_passe cl~_secr~te "
+        r"cl~_api \bcl(?:e|\xc3\xa9) jeton contrase~a c[lh]ave(?:_secreta|_api|_de_acceso)? "
+        "se[cg]re[td]o palavra_passe senha parola_d.?ordine chiave(?:_segreta)? "
+        "wachtwoord sleutel "
+        r"h[ae]s~o l~senord adgangskode passord salasana jelsz~ \xd0[\x9f\xbf]\xd0\xb0\xd1\x80"
+        r"\xd0\xbe\xd0\xbb\xd1\x8c"
+    ),
+    r"[a-z0-9](?:Key|Pass|Pin)|[A-Z][A-Za-z]+ (?:Key|Pass)|KEY|PASS",
 )
 
 
 def words(name: str) -> list[str]:
-    """Alike for snake, kebab and camel case."""
-    return [word.lower() for word in _WORD.findall(name)]
-
-
-def is_personal(name: str) -> bool:
-    return bool(_PERSONAL.search("_".join(words(name))))
+    """The same for snake, kebab and camel case, and with or without accents."""
+    letters = unicodedata.normalize("NFKD", name.replace("ł", "l").replace("П", "п"))
+    bare = "".join(each for each in letters if not unicodedata.combining(each))
+    return [word.lower() for word in _WORD.findall(bare.replace("ß", "ss"))]
 
 
 @lru_cache(maxsize=4096)
@@ -121,11 +148,11 @@ def secrecy(name: str) -> Secrecy:
     if name.count("{") > name.count("}"):  # a piece of code, which only ends in a name
         return Secrecy.NONE
     outer, _, own = name.rpartition(".")
-    if outer and is_variant(words(own)):
+    if outer and _is_variant(words(own)):
         return secrecy(outer)
     parts, is_upper = words(own), own.isupper()
-    if "".join(parts) in _WHOLE:
-        return Secrecy.ALWAYS
+    if whole := _WHOLE.get("".join(parts)):
+        return max(whole, Secrecy.IF_SETTING) if is_upper else whole
     found = _by_last_word(words(name), is_upper) if own != name else Secrecy.NONE
     if name[:2].lower() == "x-" and name.lower().endswith(("token", "auth")):
         return Secrecy.ALWAYS
@@ -135,17 +162,17 @@ def secrecy(name: str) -> Secrecy:
             break
         level = _by_last_word(parts[:end], is_upper)
         if suffix and level:
-            if end == 1 and parts[0] in _VAGUE and not is_variant(suffix):
+            if end == 1 and parts[0] in _VAGUE and not _is_variant(suffix):
                 continue  # "key_func", "TOKEN_PLUS"
-            if not is_variant(suffix):
+            if not _is_variant(suffix):
                 level = min(level, Secrecy.IF_SETTING if is_upper else Secrecy.IF_RANDOM)
         found = max(found, level)
     return found
 
 
-def is_variant(suffix: list[str]) -> bool:
+def _is_variant(suffix: list[str]) -> bool:
     """Whether these words only say which of several secrets is meant."""
-    return all(word.isdigit() or word in _VARIANT for word in suffix)
+    return all(word.isdigit() or word in VARIANTS for word in suffix)
 
 
 def _by_last_word(parts: list[str], is_upper: bool) -> Secrecy:
@@ -153,8 +180,10 @@ def _by_last_word(parts: list[str], is_upper: bool) -> Secrecy:
         return Secrecy.NONE
     last = parts[-1].rstrip("0123456789")
     before = parts[-2] if len(parts) > 1 else ""
-    if last and ((before + last).endswith(_SURE) or last in _LAST):
+    if last and ("".join(parts[:-1]) + last).endswith(_SURE):
         return Secrecy.ALWAYS
+    if level := _LAST.get(last) or (before + last == "sessionid" and Secrecy.IF_RANDOM):
+        return level
     for word, (sure, harmless) in _VAGUE.items():
         if not last.endswith(word):
             continue
@@ -163,9 +192,9 @@ def _by_last_word(parts: list[str], is_upper: bool) -> Secrecy:
             return Secrecy.ALWAYS
         if (glued or before) in harmless or (glued and word != "token" and not is_upper):
             break
-        if word == "key" and not before and not glued:
+        if word in ("key", "signature") and not before and not glued:
             return Secrecy.IF_RANDOM if is_upper else Secrecy.NONE
-        is_setting = is_upper and before and not glued and word != "auth"
+        is_setting = is_upper and before and not glued and word in ("key", "token", "pass", "salt")
         return Secrecy.IF_SETTING if is_setting else Secrecy.IF_RANDOM
     return Secrecy.NONE
 
@@ -181,4 +210,4 @@ def is_credential_name(name: str) -> bool:
 
     These are where credentials are put. In other data, see `Rules.is_secret_name`.
     """
-    return bool(_CREDENTIAL.search(name)) or secrecy(name) >= Secrecy.IF_SETTING
+    return bool(_CREDENTIAL.search(name)) or secrecy(name) >= Secrecy.IF_ODD

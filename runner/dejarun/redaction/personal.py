@@ -1,44 +1,227 @@
-"""Phone numbers, IBANs, social security numbers and dates of birth, by their form."""
+"""Personal data: the fields that hold it, and the forms that show it without a field."""
 
 import re
 from collections.abc import Iterator
+from typing import Literal
 
-from dejarun.redaction.spans import Range
+from dejarun.redaction import names, stand_ins
+from dejarun.redaction.escapes import QUOTES
+from dejarun.redaction.forms import Found
+from dejarun.redaction.patterns import compiled
+from dejarun.redaction.stand_ins import Kind
 
-_EDGE = rb"(?<![\w.+/-])(%s)(?![\w/=-]|\.\d)"
-_MONTH = rb"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DAY = rb"\d\d?(?:st|nd|rd|th)?"
-_FORMS = {
-    "phone number": re.compile(
-        _EDGE % rb"\+[1-9](?:[ .()-]{0,2}\d){9,14}|(?:1-)?(?:\(\d{3}\) ?|[2-9]\d\d-)\d{3}-\d{4}"
-    ),
-    "social security number": re.compile(_EDGE % rb"(?!000|666|9)\d{3}-\d\d-\d{4}"),
-    "IBAN": re.compile(_EDGE % rb"[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?"),
-    "date of birth": re.compile(
-        rb"(?i)\b(?:dob|date of birth|birth ?da(?:te|y)|born)\b(?: is| on| as| to|[ :*(,-])*+"
-        rb"(\d{4}-\d\d-\d\d|\d\d?[/.-]\d\d?[/.-]\d{2,4}|%s %s,? \d{4}|%s (?:of )?%s,? \d{4})"
-        % (_MONTH, _DAY, _DAY, _MONTH)
-    ),
+# A "name" may be a thing's, and a "role" such as `recipient` may hold an id.
+Field = Literal["person", "name", "role", "street", "address", "postcode", "phone", "birth", "id"]
+
+_ROLES = (
+    "customer client user passenger travell?er patient guest recipient sender contact employee "
+    "applicant candidate member buyer payer payee holder owner assignee driver student "
+    "person beneficiary caller attendee ship_to bill_to"
+)
+_NAMED: dict[Field, str] = {
+    "birth": "dob date_of_birth birth_da(?:te|y) geburtsdatum date_de_naissance",
+    "phone": "(?:tele|cell|mobile)?phones?(?:_numbers?|_no)? mobile(?:_number|_no)? msisdn "
+    "fax(?:_number)? telefon(?:o|nummer)?",
+    "id": "(?:ssn|social_security|iban|passport|(?:national|tax|taxpayer|personal|government)_id"
+    "|id_card|driv(?:er.?s?|ing)_licen[sc]e|national_insurance|nino|bank_account|cpf|dni|bsn|pesel"
+    "|aadhaar|personnummer|codice_fiscale|steuer_id)(?:_number|_no)? "
+    "(?:id|identity|nhs|tax|account)_number",
+    "person": "(?:first|last|given|family|middle|maiden|full|legal|nick|sur|fore)_names? "
+    f"(?:{'|'.join(_ROLES.replace('client user ', '').split())})_names? name_on_card lname "
+    "vorname nachname pr~nom nom_de_famille apellidos? cognome sobrenome voornaam achternaam",
+    "street": r"street(?:_name|_address|_line)?(?:_\d)? addr(?:ess)?(?:_line)?_\d address_lines? "
+    "stra(?:ss|~)e calle straat",
+    "address": r"address(?:es)? adresse anschrift direcci~n indirizzo endere~o line\d",
+    "postcode": "zip(?:_code)? post(?:al)?_code plz code_postal",
+    "name": "name nom nombre nome",
+    "role": f"{_ROLES} cardholder",
 }
-# In encoded JSON, something that each of the forms holds.
-SIGNS = r"\+[1-9][\d .()-]{9}|\d{3}-(?:\d\d-)?\d{4}|[A-Z]{2}\d\d ?[A-Z0-9]{4}|(?i:born|dob|birth)"
+_FIELDS = {
+    field: re.compile(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
+}
+_OF_THINGS = re.compile(
+    r"(?:^|_)(?:company|business|product|tool|file|model|repo|repository|org|organization|store"
+    r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
+)
+_PLAIN_NAME = re.compile(r"(?:^|^display_|^real_|^client_|^user_|\w_\d+_)(?:name|nom|nombre|nome)$")
+STEMS = f"(?i:{names.spaced(' '.join(_NAMED.values()))})"
+
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = (
+    rf"\d{{4}}[/-]\d\d[/-]\d\d|\d\d?[/.-]\d\d?[/.-]\d{{2,4}}"
+    rf"|{_MONTH} {_DAY},? \d{{4}}|{_DAY} (?:of )?{_MONTH},? \d{{4}}"
+)
+_FORMS = (
+    r"(?P<phone>\+[1-9](?:[ .()-]{0,2}\d){9,14}|(?:\b1-)?(?:\(\d{3}\) ?|\b[2-9]\d\d-)\d{3}-\d{4})"
+    r"|\b(?P<identity>[0-8]\d\d-\d\d-\d{4})"
+    r"|\b(?P<iban>[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)"
+    r"|\b(?i:dob|date of birth|birth ?da(?:te|y)|born)\b(?: is| on| as| to|[ :*(,-])*"
+    rf"(?P<birth>{_DATE})"
+)
+_SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
+_ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|people|shipping|billing_details)s?"
+_KEY_END = r"""\\*["']?: ?"""
+# In encoded JSON, something that each of the fields holds, and each of the forms.
+FIELD_SIGNS = (
+    rf"""(?i:{names.spaced(_SURE)}|e-?mail)(?:\\*["']|[:=,;|>*\]]|\\+[nrt]| [ :=|\xe2]|\))"""
+    rf"""|{_ANY_ROLE}{_KEY_END}"""
+    r"""(?:[\[{]|\\+n|\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
+)
+SIGNS = (
+    r"\+[1-9][\d .()-]{9}|\d{3}[)-] ?\d{2,3}-\d{4}|[A-Z]{2}\d\d ?[A-Z0-9]{4} ?[A-Z0-9]{4} ?\w{3}"
+    r"|(?i:born|dob|birth)"
+)
+
+_STARTS_WITH_DATE = re.compile(_DATE.encode())
+_PHONE = re.compile(rb"[+(]{0,2}\d(?:[ .()/-]{0,2}\d){5,15}")
+_ID = re.compile(rb"(?=(?:\D{0,12}\d){4})[A-Z\d]++(?:[ ./-][A-Z\d]++(?![a-z]))*+|\w*\d{4}\w*")
+_POSTCODE = re.compile(
+    rb"\b(?:\d{5}-\d{3,4}|\d{4} ?[A-Z]{2}|\d{4,6}|\d\d-\d{3}|[A-Z]{1,2}\d[A-Z\d]? ?\d[A-Z][A-Z\d]?"
+    rb"|[A-Z]\d[A-Z] ?\d[A-Z]\d)\b"
+)
+_STREET = re.compile(rb"(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*\d[^,\n]*")
+_HOUSE_NUMBER = re.compile(
+    rb"(?:(?![a-z])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
+)
+_LETTERS = r"(?:[A-Za-z]|[\xc3-\xe1\xe3-\xef][\x80-\xbf]+)++"
+_WORD = re.compile(rf"{_LETTERS}(?:(?:['\x06]|\xe2\x80\x99)(?!s\b){_LETTERS})?".encode())
+_NAME = re.compile(rb"%s(?:[ ,.-]{1,3}%s){0,6}\.?" % (_WORD.pattern, _WORD.pattern))
+_PARTICLES = "van von de der den del della di da dos du la le bin ibn al el"
+_CAPITALISED = re.compile(
+    rb"(?![a-z])%s(?:(?:(?<=\b[A-Z])\.|(?<=\b[MD][rs])\.|(?<=Mrs)\.)?"
+    rb"[ -](?:(?:%s) )*(?![a-z])%s){0,4}"
+    % (_WORD.pattern, _PARTICLES.replace(" ", "|").encode(), _WORD.pattern)
+)
+# Titles, and words whose loss would break the requests and results that hold them.
+_NO_NAME = re.compile(
+    f"(?i){names.spaced(_PARTICLES)}|mrs?|ms|miss|mx|dr|prof|sir|jr|sr|iii?|and|of|the|unknown|none"
+    "|null|true|false|na|user|assistant|system|tool|text|string|function|message|content|model|name"
+    "|type|role|test|guest|customer|anonymous|admin|required|optional|first|last|full|stop|."
+)
+_BUSINESS = re.compile(
+    rb"\b(?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Hotel|Restaurant|Cafe|Shop|Store|Team"
+    rb"|Support|Services?|Bot|Agent)\b"
+)
+_SAYS_PERSON = re.compile(rb"(?i)(?:e_?mail|phone|mobile|dob|birth|ssn|passport|gender|street)")
+_SAYS_THING = re.compile(rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b")
+_UNDER_ROLE = re.compile(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
+_OBJECT = re.compile(rb"\{[^{}]*\}")
+_CALENDAR = frozenset(
+    word.lower().encode()
+    for month in (*stand_ins.MONTHS, "Sunday", "Monday")
+    for word in (month, month[:3])
+)
+_BEFORE_A_MONTH = re.compile(
+    rb"(?i)(?:\d(?:st|nd|rd|th)?|\b(?:in|of|by|until|from|since|during|early|late|mid|next|last))"
+    rb"[ -]\Z"
+)
+_AFTER_A_MONTH = re.compile(rb"[ ,.-]{1,2}\d")
+_VERBS = frozenset(b"may will mark bill grant do can".split())
+_AFTER_A_VERB = re.compile(rb" (?:I|you|we|it|the|this|that|they|there|as|be|not|my|your)\b")
 
 
-def find(data: bytes) -> Iterator[tuple[str, Range]]:
-    """What each looks like, and where it stands."""
-    for kind, pattern in _FORMS.items():
-        for found in pattern.finditer(data):
-            if kind != "IBAN":
-                yield kind, found.span(1)
-            elif length := _iban_length(found[1]):
-                yield kind, (found.start(1), found.start(1) + length)
+def field_named(name: str, with_people: bool) -> Field | None:
+    words = "_".join(names.words(name))
+    field = next((field for field, pattern in _FIELDS.items() if pattern.search(words)), None)
+    if field in ("birth", "phone", "id"):
+        return field
+    is_other = _OF_THINGS.search(words) or (field == "name" and not _PLAIN_NAME.search(words))
+    return field if with_people and not is_other else None
+
+
+def by_form(text: bytes) -> Iterator[Found]:
+    for match in compiled(_FORMS).finditer(text):
+        kind, (start, end) = match.lastgroup.decode(), match.span(match.lastindex)
+        if kind == "iban":
+            end = start + _iban_length(text[start:end])
+        is_joined = re.match(rb"[\w.+/-]", text[start - 1 : start]) and kind != "birth"
+        if end > start and not is_joined and not re.match(rb"[\w/=-]|\.\d", text[end : end + 2]):
+            yield start, end, kind
 
 
 def _iban_length(value: bytes) -> int:
     """A word in capitals may follow it."""
     for candidate in (value, value.rpartition(b" ")[0]):
         text = candidate.decode().replace(" ", "")
-        digits = "".join(str(int(each, 36)) for each in text[4:] + text[:4])
-        if len(text) >= 15 and int(digits) % 97 == 1:
-            return len(candidate)
+        if len(text) >= 15 and text.isalnum():
+            digits = "".join(str(int(each, 36)) for each in text[4:] + text[:4])
+            if int(digits) % 97 == 1:
+                return len(candidate)
     return 0
+
+
+def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
+    """What a value of this field holds. Unless it `is_whole`, other text may follow the value."""
+    if field in ("person", "name", "role"):
+        return _person(field, text, start, end, is_whole)
+    if field in ("street", "address"):
+        return _address(field, text, start, end, is_whole)
+    forms: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
+        "birth": [(_STARTS_WITH_DATE, "birth"), (_PHONE, "secret")],
+        "phone": [(_PHONE, "phone")],
+        "postcode": [(_POSTCODE, "postcode")],
+        "id": [(_ID, "identity")],
+    }
+    for pattern, kind in forms[field]:
+        if found := pattern.match(text, start, end):
+            return [(start, found.end(), "iban" if _iban_length(found[0]) else kind)]
+    return []
+
+
+def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
+    is_sure = is_whole and field == "person"
+    name = _NAME.fullmatch(text, start, end) if is_whole else _CAPITALISED.match(text, start, end)
+    if not name or not (is_sure or _CAPITALISED.fullmatch(name[0].replace(b",", b""))):
+        return []
+    if _BUSINESS.search(name[0]):
+        return []
+    if (field == "role" and b" " not in name[0]) or (
+        field == "name" and not _is_a_persons(text, start, name.end())
+    ):
+        return []
+    words = _WORD.finditer(text, start, name.end())
+    return [(*w.span(), "name") for w in words if not _NO_NAME.fullmatch(w[0].decode("latin-1"))]
+
+
+def _is_a_persons(text: bytes, start: int, end: int) -> bool:
+    """Whether the record around this `name`, or the key above that record, shows a person."""
+    before, after = text[max(0, start - 1500) : start], text[end : end + 300]
+    for _ in range(2):
+        before, after = _OBJECT.sub(b"", before), _OBJECT.sub(b"", after)
+    above, brace, own = before.rpartition(b"{")
+    if not brace or own.endswith(b" "):  # a text, not an object
+        above = own[: own.rstrip().rfind(b"\n") + 1]
+    fields = own[-300:] + b" " + after.partition(b"}")[0]
+    is_under_role = _UNDER_ROLE.search(above.rstrip(b", ")[-40:])
+    return says_person(fields) or bool(is_under_role and not _SAYS_THING.search(fields))
+
+
+def says_person(fields: bytes) -> bool:
+    return bool(_SAYS_PERSON.search(fields)) and not _SAYS_THING.search(fields)
+
+
+def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
+    """Its street and its postcode. The town between them stays."""
+    street = _STREET.match(text, start, end)
+    is_street_only = field == "street" and is_whole
+    stop = street.end() if street else end if is_street_only else start
+    value = text[start:stop].rstrip(b" .")
+    has_words = re.search(rb"[A-Za-z\xc3-\xef][a-zA-Z\x80-\xbf]{2}", value)
+    if not has_words or len(value) > 90 or re.search(rb"://|@|[=(){}]|0x|\d[.:]\d", value):
+        return []
+    if not is_street_only and not _HOUSE_NUMBER.fullmatch(value):
+        return []
+    postcode = _POSTCODE.search(text, stop, min(end, stop + 80))
+    found: list[Found] = [(start, start + len(value), "street")]
+    return [*found, (*postcode.span(), "postcode")] if postcode else found
+
+
+def is_name_here(text: bytes, start: int, end: int) -> bool:
+    """Whether a word that is known as a name is not a month or a verb in this place."""
+    word = text[start:end].lower()
+    if word in _CALENDAR and (
+        _AFTER_A_MONTH.match(text, end) or _BEFORE_A_MONTH.search(text[max(0, start - 9) : start])
+    ):
+        return False
+    return not (word in _VERBS and _AFTER_A_VERB.match(text, end))

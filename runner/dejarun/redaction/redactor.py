@@ -1,11 +1,10 @@
-"""The redactor: equal secrets get the same stand-in, and different ones never do."""
+"""The redactor: equal values get the same stand-in, and different ones never do."""
 
 import base64
 import binascii
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any, get_args
@@ -13,21 +12,19 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import replace
 
-from dejarun.redaction import looks, stand_ins
-from dejarun.redaction.detect import MOST_SEARCHED, Known, find_known, find_secrets, unescaped_part
+from dejarun.redaction import forms, looks, stand_ins
+from dejarun.redaction.detect import Known, Span, find_secrets
 from dejarun.redaction.environment import environment_secrets
-from dejarun.redaction.escapes import plainest
+from dejarun.redaction.escapes import plainest, readings
 from dejarun.redaction.rules import Rules, rules_from
-from dejarun.redaction.spans import Span
-from dejarun.redaction.stand_ins import Kind, StandIn
+from dejarun.redaction.stand_ins import SECRETS, Kind, StandIn
 from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 
 _DOLLAR = ord("$")
 _OUR_DOMAIN = b"@redacted.example"
-_AT_SIGN = re.compile(rb"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
-_WORD = re.compile(rb"(?:\\+[nrt]|%[0-9A-F]{2})*([A-Za-z0-9]+)")
+_BARE_NUMBER = re.compile(rb"""(?:^|[\[,]|["']:)\s*\|\s*(?:[,\]}]|$)""")
 _COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
 _BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
 _PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
@@ -39,36 +36,24 @@ def holds_stand_in(value: Any) -> bool:
 
 
 class Redactor:
-    """Replaces secrets with stand-ins. One for each trace, as they are numbered in order."""
+    """Replaces secrets and personal data with stand-ins. Each trace has its own, to number them."""
 
     def __init__(self, rules: Rules | Mapping[str, Any] | None = None) -> None:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
         self.learned = 0  # rises when text that was redacted earlier needs another look
-        self._stand_ins: dict[bytes, tuple[StandIn, bytes]] = {}
-        self._raw: dict[StandIn, bytes] = {}
-        self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
-        self._known: dict[bytes, bytes] = {}  # each literal, and a part that no escape alters
+        self.raws: dict[StandIn, str] = {}  # the value that each stand-in replaced
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
-        self._displaced: dict[bytes, list[bytes]] = {}  # those beyond MOST_SEARCHED, by that part
-        self._last_addresses: dict[str, tuple[int, str]] = {}  # with `_remembered` then
-        self._remembered = 0
+        self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
+        self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
+        self._known = Known()
+        self._last_addresses: dict[str, tuple[int, str]] = {}  # with how many were known then
         self._learned_headers: set[tuple[str, str]] = set()
-        # Set where values are copied from a trace that was redacted under other rules.
-        self.has_older_text = False
-        self._learn_environment()
-        self.learned = 0
-
-    def under(self, rules: Rules) -> "Redactor":
-        """One with other rules, which gives each value the same stand-in as this one."""
-        other = copy(self)
-        other.rules, other._known, other._displaced = rules, {}, {}
-        other._last_addresses, other._learned_headers = {}, set()
-        other._learn_environment()
-        return other
+        for secret in environment_secrets():
+            self._remember(_as_known(secret), look_back=False)
 
     def json(self, data: bytes) -> bytes:
         """Encoded JSON in, encoded JSON out."""
-        if _DOLLAR in data and b'"$base64"' in data and self.rules.version > 1:
+        if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
         edits = self._edits(data)
         if not edits:
@@ -80,7 +65,7 @@ class Redactor:
             position = end
         parts.append(data[position:])
         redacted = b"".join(parts)
-        if self._counts["secret"] or self._counts["number"]:
+        if self._known.values or self._counts["secret"] or self._counts["number"]:
             # Raises if a user's pattern matched JSON's own syntax; better than a broken file.
             msgspec.json.decode(redacted, type=msgspec.Raw)
         return redacted
@@ -98,11 +83,11 @@ class Redactor:
 
     def address(self, text: str) -> str:
         """As `text`, for a URL or the like, of which a run repeats a few."""
-        if self._last_addresses.get(text, (-1, ""))[0] != self._remembered:
+        if self._last_addresses.get(text, (-1, ""))[0] != len(self._known.values):
             if len(self._last_addresses) > 64:
                 self._last_addresses.clear()
             redacted = self.text(text)
-            self._last_addresses[text] = self._remembered, redacted
+            self._last_addresses[text] = len(self._known.values), redacted
         return self._last_addresses[text][1]
 
     def pieces(self, pieces: Sequence[str]) -> list[str]:
@@ -167,10 +152,6 @@ class Redactor:
         if len(value := _as_known(secret)) >= 4:
             self._remember(value)
 
-    def _learn_environment(self) -> None:
-        for secret in environment_secrets() if self.rules.version > 1 else ():
-            self._remember(_as_known(secret))
-
     def reserve(self, data: bytes) -> None:
         """Keep new stand-ins apart from those that this text already holds."""
         for held in stand_ins.stand_ins_in(data):
@@ -185,36 +166,28 @@ class Redactor:
         def renumbered(match: re.Match[str]) -> str:
             theirs = stand_ins.from_match(match)
             if (source, theirs) not in self.adopted:
-                self._counts[theirs.kind] += 1
-                self.adopted[source, theirs] = StandIn(theirs.kind, self._counts[theirs.kind])
-            return stand_ins.spelled_as(match, self.adopted[source, theirs])
+                self.adopted[source, theirs] = self._next(theirs.kind)
+            return self.adopted[source, theirs].spelled_as(match[0])
 
         data = msgspec.json.encode(tree)
         if not stand_ins.may_hold(data):
             return tree
         return msgspec.json.decode(stand_ins.IN_TEXT.sub(renumbered, data.decode()))
 
-    def raw(self, stand_in: StandIn) -> str | None:
-        """The value that this redactor replaced with the stand-in, if it did."""
-        value = self._raw.get(stand_in)
-        return None if value is None else value.decode(errors="replace")
-
     def assign(self, raw: str, stand_in: StandIn) -> None:
-        value = raw.encode()
-        self._stand_ins[_identity(stand_in.kind, value)] = stand_in, str(stand_in).encode()
-        self._raw[stand_in] = value
-        if stand_in.kind in ("secret", "number", "date") and looks.is_distinctive(value):
-            self._remember(value)
+        """Give this value that stand-in, wherever it appears from now on."""
+        value = raw.encode(errors="replace")
+        self._stand_ins[_identity(stand_in.kind, value)] = stand_in
+        self.raws[stand_in] = raw
+        if stand_in.kind not in SECRETS or looks.is_distinctive(value):
+            self._remember(value, stand_in.kind)
 
-    def sees_known(self, data: bytes) -> bool:
-        return bool(find_known(data, self.rules, self._known_in(data)))
-
-    def _known_in(self, data: bytes) -> Known:
-        known = {value: part for value, part in self._known.items() if part in data}
-        if self._displaced:
-            for part in self._displaced.keys() & _WORD.findall(data):
-                known |= dict.fromkeys(self._displaced[part], part)
-        return known
+    def learned_since(self, learned: int) -> Callable[[bytes], bool]:
+        """A test for the values that became known after `learned` had this value."""
+        new = Known()
+        for value, kind in islice(self._known.values.items(), learned, None):
+            new.add(value, kind)
+        return lambda data: bool(new.near(data)) and any(new.find(readings(data)[-1].text))
 
     def _text_in_base64(self, tagged: re.Match[bytes]) -> bytes:
         """Bytes that are no UTF-8 may still be text, such as a file in an older encoding."""
@@ -229,73 +202,53 @@ class Redactor:
         return tagged[0] if redacted == text else msgspec.json.encode({"$latin1": redacted})
 
     def _edits(self, data: bytes) -> list[Edit]:
-        known = self._known_in(data) if self._known else self._known
-        spans = find_secrets(data, self.rules, known, self._learn_from)
+        before = len(self._known.values)
+        spans = find_secrets(data, self.rules, self._known)
         if not spans:
             return []
-        only_new_addresses = True
-        for span in spans:
-            if span.kind != "email" or span.value.lower().endswith(_OUR_DOMAIN):
-                only_new_addresses = False
-                self.reserve(data)
-                break
+        if len(self._known.values) > before:
+            self.learned = len(self._known.values)
+        if any(span.kind != "email" or _is_ours(span.value) for span in spans):
+            self.reserve(data)
         edits = []
         for span in spans:
             original = data[span.start : span.end]
-            if only_new_addresses and original == span.value:
-                replacement = self._stand_in("email", original)
-            else:
-                replacement = self._replacement(span, original)
-            if replacement != original:
+            if (replacement := self._replacement(span, original, data)) != original:
                 edits.append((span.start, span.end, replacement))
         return edits
 
-    def _learn_from(self, spans: list[Span], data: bytes) -> Known:
-        before = self.learned
-        for span in spans:
-            if span.named and looks.is_distinctive(span.value):
-                self._remember(span.value)
-        return self._known_in(data) if self.learned != before else {}
-
-    def _replacement(self, span: Span, original: bytes) -> bytes:
-        if span.kind == "email":
-            if span.value.lower().endswith(_OUR_DOMAIN):
+    def _replacement(self, span: Span, original: bytes, data: bytes) -> bytes:
+        kind, value = span.kind, span.value
+        if kind == "email":
+            if _is_ours(value):
                 return original.lower()
-        elif stand_ins.is_hidden(span.value):
+        elif _identity(kind, value) not in self._stand_ins and stand_ins.is_hidden(value):
             return original
-        stand_in = self._stand_in(span.kind, span.value)
-        if span.kind == "email" and b"@" not in original and (sign := _AT_SIGN.search(original)):
-            return stand_in.replace(b"@", sign[0])
-        if span.kind == "card" and span.value[4:5] in b" -":
-            return span.value[4:5].join(re.findall(rb"\d{4}", stand_in)) or stand_in
+        elif kind in ("postcode", "birth") and value.isdigit():
+            around = (
+                data[max(0, span.start - 4) : span.start] + b"|" + data[span.end : span.end + 2]
+            )
+            kind = "number" if _BARE_NUMBER.search(around) else kind  # which has no leading zero
+        return self._stand_in(kind, value).spelled_as(original.decode(errors="replace")).encode()
+
+    def _stand_in(self, kind: Kind, value: bytes) -> StandIn:
+        identity = _identity(kind, value)
+        if (stand_in := self._stand_ins.get(identity)) is None:
+            stand_in = self._stand_ins[identity] = self._next(kind, is_digits=value.isdigit())
+            self.raws[stand_in] = value.decode(errors="replace")
         return stand_in
 
-    def _stand_in(self, kind: Kind, value: bytes) -> bytes:
-        identity = _identity(kind, value)
-        entry = self._stand_ins.get(identity)
-        if entry is None:
-            if kind == "date" and self._counts[kind] >= stand_ins.MOST_DATES:
-                kind = "secret"
-            self._counts[kind] += 1
-            stand_in = StandIn(kind, self._counts[kind])
-            entry = self._stand_ins[identity] = stand_in, str(stand_in).encode()
-            self._raw[stand_in] = value
-        return entry[1]
+    def _next(self, kind: Kind, *, is_digits: bool = False) -> StandIn:
+        if kind in stand_ins.MOST and self._counts[kind] >= stand_ins.MOST[kind]:
+            kind = "number" if is_digits else "date" if kind == "birth" else "secret"
+            return self._next(kind)
+        self._counts[kind] += 1
+        return StandIn(kind, self._counts[kind])
 
-    def _remember(self, value: bytes, *, look_back: bool = True) -> None:
-        if value in self._known or self.rules.allows(value):
-            return
-        if value in self._displaced.get(part := unescaped_part(value), ()):
-            return
-        if len(self._known) >= MOST_SEARCHED:
-            # Each costs a search. The earliest are the run's own credentials, and so stay.
-            displaced = next(islice(self._known, MOST_SEARCHED // 2, None))
-            its_part = self._known.pop(displaced)
-            if self.rules.version > 1:
-                self._displaced.setdefault(its_part, []).append(displaced)
-        self._known[value] = part
-        self._remembered += 1
-        self.learned += look_back
+    def _remember(self, value: bytes, kind: Kind = "secret", *, look_back: bool = True) -> None:
+        if value not in self._known.values and not self.rules.allows(value):
+            self._known.add(value, kind)
+            self.learned = len(self._known.values) if look_back else self.learned
 
     def _hide_credentials(
         self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]
@@ -323,7 +276,7 @@ class Redactor:
         return prefix + self._hide(value[len(prefix) :])
 
     def _hide_cookie(self, cookie: re.Match[str]) -> str:
-        if self.rules.version > 1 and looks.is_setting(cookie[1], _quoted(cookie[2])):
+        if looks.is_setting(cookie[1], _quoted(cookie[2])):
             return cookie[0]
         return f"{cookie[1]}={self._hide(cookie[2], cookie=True)}"
 
@@ -334,7 +287,7 @@ class Redactor:
         # Short cookies are settings, such as a locale, that also appear as ordinary text.
         if looks.is_distinctive(value) and not (cookie and len(value) < 12):
             self._remember(value, look_back=not cookie)
-        return self._stand_in("number" if value.isdigit() else "secret", value).decode()
+        return str(self._stand_in("number" if value.isdigit() else "secret", value))
 
 
 def _quoted(text: str) -> bytes:
@@ -346,7 +299,18 @@ def _as_known(secret: str) -> bytes:
     return plainest(_quoted(secret))
 
 
-def _identity(kind: Kind, value: bytes) -> bytes:
+def _is_ours(address: bytes) -> bool:
+    return address.lower().endswith(_OUR_DOMAIN)
+
+
+def _identity(kind: Kind, value: bytes) -> tuple[Kind, bytes]:
+    """What two spellings of one value share."""
     if kind == "email":
-        return value.lower()
-    return value.translate(None, b" -") if kind == "card" else value
+        return kind, value.lower()
+    if kind in SECRETS:
+        return "secret", value
+    if kind == "card":
+        return kind, (forms.card_digits(value) or "").encode() or value
+    if kind in ("name", "street"):
+        return kind, value.decode(errors="replace").replace("+", " ").casefold().encode()
+    return kind, re.sub(rb"\W", b"", value)

@@ -1,24 +1,37 @@
-"""The rules of one redaction: a version of the default ones, and the user's own."""
+"""The rules of one redaction: the default ones, and the user's own."""
 
 import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import re2
 
 from dejarun.errors import ConfigError
-from dejarun.redaction import names
+from dejarun.redaction import names, personal
 from dejarun.redaction.names import Secrecy
 from dejarun.redaction.names import is_credential_name as is_credential_name
-from dejarun.redaction.patterns import compiled, spellings
-from dejarun.redaction.version1 import FirstRules
+from dejarun.redaction.patterns import compiled
+from dejarun.redaction.personal import Field
 
-VERSION = 2
+VERSION = 3
 
 Settings = Mapping[str, Any] | None  # `redact`, from configure(), config.yaml or a header
 
-_SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key)$")
+_SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key|signature)$")
+# What tools put beside a value to say that it is secret.
+_FLAGS = dict.fromkeys(["sensitive", "masked", "securestring", "concealed"], Secrecy.ALWAYS)
+_FLAGS |= dict.fromkeys(["httponly", "keyname"], Secrecy.IF_RANDOM)
+_IN_A_NAME = r"(?:[\w.-]|[\xc3-\xd1][\x80-\xbf])*"
+
+
+class Name(NamedTuple):
+    """A field's name, and what it says of the value."""
+
+    text: str
+    secrecy: Secrecy = Secrecy.NONE
+    personal: Field | None = None
+    is_flag: bool = False  # it speaks of the value beside it, and has none of its own
 
 
 class Rules:
@@ -29,49 +42,64 @@ class Rules:
         fields: tuple[str, ...] = (),
         patterns: tuple[str, ...] = (),
         allow: tuple[str, ...] = (),
-        personal: bool = False,
-        version: int = VERSION,
+        personal: bool = True,
+        people: bool = True,
     ) -> None:
+        """Without `people`, personal data does not include names and addresses."""
         self.fields, self.patterns, self.allow = fields, patterns, allow
-        self.personal, self.version = personal, version
+        self.personal, self.people = personal, personal and people
         self.custom = [_compile_custom(pattern) for pattern in patterns]
-        self.first = FirstRules(fields, self.allows)
         self._allowed = {entry.lower().encode() for entry in allow}
+        spelled = (re.split(r"[-_ ]|(?<=[a-z])(?=[A-Z])", name) for name in fields)
+        self._own = "|".join("[-_ ]?".join(map(re2.escape, parts)) for parts in spelled)
         self.is_secret_header = lru_cache(maxsize=512)(self._is_secret_header)
-        self.secrecy = lru_cache(maxsize=4096)(self._secrecy)
+        self.name = lru_cache(maxsize=4096)(self._name)
 
     @cached_property
-    def stems(self) -> str:
-        """A pattern that finds a part of each name that `secrecy` knows."""
-        own = [f"(?i:{spellings(self.fields)})"] if self.fields else []
-        return "|".join([*own, names.STEMS, *[names.PERSONAL_STEMS] * self.personal])
+    def _secret_stems(self) -> str:
+        return f"(?i:{'|'.join(filter(None, [self._own, *_FLAGS]))})|{names.STEMS}"
 
-    @property
-    def in_binary(self) -> Any:
-        """It decides how bytes are encoded, so it is the same in all versions."""
-        return self.first.in_binary
+    @cached_property
+    def signs(self) -> str:
+        """A pattern for the names in encoded JSON, but for those that are words of plain prose."""
+        stems = f"(?:{self._secret_stems})"
+        leads = r"(?:^|[^ ]|[^A-Za-z] |\\[nt] )"
+        odd = r"""[^A-Za-z ,.:;?"-]|[a-z][A-Z]|[A-Z]{2}|[A-Za-z]{20}"""
+        follows = rf"""[^a-z :.,]|: ?[a-zA-Z.]*(?:"|$)|[ :.,][A-Za-z ,.:;?-]*(?:{odd})"""
+        signs = rf"""{leads}{stems}(?:[^a-z]|$)|{stems}(?:{follows})|\bpass\\*["']?[:=]"""
+        return f"{signs}|{personal.FIELD_SIGNS}" if self.personal else signs
+
+    @cached_property
+    def names(self) -> Any:
+        """A pattern that finds, whole, each name that may say something of its value."""
+        stems = "|".join([self._secret_stems, r"\bpass\b", *[personal.STEMS] * self.personal])
+        variant = rf"(?: (?i:{'|'.join(names.VARIANTS)}|\d)\b)?"  # as in "Password Prod:"
+        return compiled(f"{_IN_A_NAME}(?:{stems}){_IN_A_NAME}{variant}", longest=True)
 
     def is_own_field(self, name: str) -> bool:
-        pattern = rf"(?i)(?:.*\.)?(?:{spellings(self.fields)})"
+        pattern = rf"(?i)(?:.*\.)?(?:{self._own})"
         return bool(self.fields and compiled(pattern).fullmatch(name.encode(errors="replace")))
 
-    def _secrecy(self, name: str) -> Secrecy:
-        if self._allows_name(name) or self._allows_name(name.rpartition(".")[2]):
-            return Secrecy.NONE
-        if self.version == 1:
-            return Secrecy.ALWAYS if self.first.is_name(name) else Secrecy.NONE
-        if self.is_own_field(name):
-            return Secrecy.ALWAYS
-        is_personal = self.personal and names.is_personal(name)
-        return names.secrecy(name) or (Secrecy.IF_DIGITS if is_personal else Secrecy.NONE)
+    def _name(self, written: bytes) -> Name | None:
+        text = written.decode(errors="replace").strip("-._")
+        if self._allows_name(text) or self._allows_name(text.rpartition(".")[2]):
+            return None
+        if self.is_own_field(text):
+            return Name(text, Secrecy.ALWAYS)
+        if flag := _FLAGS.get(text.lower()):
+            return Name(text, flag, is_flag=True)
+        if secrecy := names.secrecy(text):
+            return None if "redacted-" in text else Name(text, secrecy)
+        field = personal.field_named(text, self.people) if self.personal else None
+        return Name(text, personal=field) if field else None
 
     def is_secret_name(self, name: str) -> bool:
-        """Whatever its value looks like."""
-        return self.secrecy(name) >= Secrecy.IF_SETTING
+        """Whether a value under this name need not look random to be a secret."""
+        found = self.name(name.encode(errors="replace"))
+        return bool(found and found.secrecy >= Secrecy.IF_ODD and not found.is_flag)
 
     def _is_secret_header(self, name: str) -> bool:
-        by_ending = _SECRET_HEADER.search(name)
-        if by_ending or (name.endswith("-key") and self.secrecy(name)):
+        if _SECRET_HEADER.search(name) or (name.endswith("-key") and names.secrecy(name)):
             return not self._allows_name(name)
         return self.is_secret_name(name) and name != "access-control-allow-credentials"
 
@@ -86,24 +114,16 @@ class Rules:
         domain = b"@" + value.rpartition(b"@")[2] if b"@" in value else value
         return value in self._allowed or domain in self._allowed
 
-    @cached_property
-    def telling_patterns(self) -> list[str]:
-        """Those that spell out a secret, and so are kept out of a trace's header."""
-        return [
+    def describe(self) -> dict[str, Any]:
+        """The rules as a trace's header gives them, less the patterns that spell out a secret."""
+        patterns = [
             pattern
             for pattern, regex in zip(self.patterns, self.custom, strict=True)
-            if regex.search(pattern.replace("\\b", "").replace("\\", "").encode())
+            if not regex.search(pattern.replace("\\b", "").replace("\\", "").encode())
         ]
-
-    def describe(self) -> dict[str, Any]:
-        """For the header, so that a replay redacts as the recording did."""
-        own = {
-            "fields": list(self.fields),
-            "patterns": [each for each in self.patterns if each not in self.telling_patterns],
-            "allow": list(self.allow),
-            "personal": self.personal,
-        }
-        return {"rules": self.version} | {key: value for key, value in own.items() if value}
+        lists = {"fields": list(self.fields), "patterns": patterns, "allow": list(self.allow)}
+        described = {"rules": VERSION} | {key: value for key, value in lists.items() if value}
+        return described | {"personal": self.personal, "people": self.people}
 
 
 def _compile_custom(pattern: str) -> Any:
@@ -120,20 +140,21 @@ def _compile_custom(pattern: str) -> Any:
 _cached_rules = lru_cache(maxsize=32)(Rules)
 
 
-def rules_from(*sources: Settings, version: int = VERSION) -> Rules:
-    """The defaults, with the `fields`, `patterns`, `allow` and `personal` of each source."""
+def rules_from(*sources: Settings) -> Rules:
+    """The defaults, with the `fields`, `patterns` and `allow` of each source.
+
+    Personal data is hidden if any source says so, or none speaks of it. A trace's header always
+    speaks of it, and so keeps what was in force when the trace was recorded.
+    """
     merged: dict[str, dict[str, None]] = {"fields": {}, "patterns": {}, "allow": {}}
-    personal = False
+    said: dict[str, list[bool]] = {"personal": [], "people": []}
     for source in filter(None, sources):
-        personal = personal or bool(source.get("personal"))
+        for switch, answers in said.items():
+            if source.get(switch) is not None or "rules" in source:
+                answers.append(bool(source.get(switch)))
         for key, entries in merged.items():
             given = source.get(key) or ()
             for entry in [given] if isinstance(given, str) else given:
                 entries[str(getattr(entry, "pattern", entry))] = None
-    return _cached_rules(*map(tuple, merged.values()), personal and version > 1, version)
-
-
-def rules_as_recorded(header: Mapping[str, Any], today: Rules) -> Rules:
-    """The rules that a trace's header describes, with the patterns that it could not hold."""
-    version = 1 if header.get("rules") == 1 else VERSION
-    return rules_from(header, {"patterns": today.telling_patterns}, version=version)
+    switches = (any(answers) or not answers for answers in said.values())
+    return _cached_rules(*map(tuple, merged.values()), *switches)

@@ -17,6 +17,7 @@ _OWN_FIELDS = frozenset({
     "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
     "target", "n", "kind", "effect", "ms", "until", "turn", "lane", "parent", "attempt", "source",
     "stream", "returns", "sets_order", "call", "calls", "status", "inputs", "borrowed", "withdraws",
+    "instance", "imported",
     "of", "by",
 })  # fmt: skip
 
@@ -39,11 +40,16 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
 
 
 def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> bytes:
-    """The file under today's rules, with these additions to its own. Its header says so."""
+    """The file under today's rules, with these additions to its own."""
     redactor = Redactor(rules_from(trace.header.redaction, *settings))
     redactor.reserve(trace.data)
     for secret in secrets:
         redactor.learn(secret)
+    return redact_again(trace.data, redactor)
+
+
+def redact_again(trace: bytes, redactor: Redactor) -> bytes:
+    """The same bytes if there is nothing more to hide. Otherwise the header gives the new rules."""
 
     def redacted(line: bytes) -> bytes:
         try:
@@ -51,22 +57,23 @@ def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ())
         except msgspec.DecodeError:  # the line that a killed run cut off
             return redactor.text(line.decode(errors="replace")).encode()
 
-    lines = [redacted(line) for line in trace.data.splitlines() if line.strip()]
-    data = remove_known(b"\n".join(lines), redactor)
-    if data.split(b"\n") == [line for line in trace.data.splitlines() if line.strip()]:
-        return trace.data
+    lines = [line for line in trace.splitlines() if line.strip()]
+    data = remove_known(b"\n".join(map(redacted, lines)), redactor)
+    if data.split(b"\n") == lines:
+        return trace
     header, _, rest = data.partition(b"\n")
     described = msgspec.json.decode(header) | {"redaction": redactor.rules.describe()}
     return b"%b\n%b\n" % (msgspec.json.encode(described), rest)
 
 
-def remove_known(trace: bytes, redactor: Redactor) -> bytes:
-    """The trace without the values that the redactor has learned since it was written."""
+def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
+    """The trace without the values that the redactor has come to know since `learned` was this."""
+    holds_known = redactor.learned_since(since)
+    if not (streams.may_hold_stream(trace) or holds_known(trace)):
+        return trace
     return b"\n".join(
-        redact_line(line, redactor) if _may_hold_known(line, redactor) else line
+        redact_line(line, redactor)
+        if line.endswith(b"}") and (streams.may_hold_stream(line) or holds_known(line))
+        else line
         for line in trace.split(b"\n")
     )
-
-
-def _may_hold_known(line: bytes, redactor: Redactor) -> bool:
-    return line.endswith(b"}") and (streams.may_hold_stream(line) or redactor.sees_known(line))

@@ -5,10 +5,8 @@ It applies the redaction rules, and then looks in ways of its own for what those
 
 import base64
 import binascii
-import math
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,31 +16,34 @@ from msgspec import Struct
 
 from dejarun.net import sse
 from dejarun.redaction import looks, stand_ins, streams
-from dejarun.redaction.detect import Known, find_secrets, unescaped_part
+from dejarun.redaction.detect import Known, find_secrets
 from dejarun.redaction.escapes import plainest
-from dejarun.redaction.personal import find as find_personal
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.trace.reader import UNREADABLE
 from dejarun.trace.rewrite import user_data
 
 Hit = tuple[str, bytes]  # what it looks like, and the value
 
-_KINDS = {"email": "e-mail address", "card": "card number", "date": "date of birth"}
-_PERSONAL_FIELD = re.compile(
-    rb"""(?i)["'](?P<name>dob|date_?of_?birth|birth_?date|ssn|passport(?:_?number)?"""
-    rb"""|(?:tele)?phone(?:_?number)?)["']: ?["']"""
-    rb"""(?P<value>[\w +()./-]{0,20}\d[\w ()./-]{3,30})"""
-)
-# Too unsure to redact unasked, but worth a look: a random word soon after "key" or "token".
+_KINDS = {
+    "email": "e-mail address",
+    "card": "card number",
+    "date": "date of birth",
+    "birth": "date of birth",
+    "phone": "phone number",
+    "iban": "IBAN",
+    "identity": "identity number",
+    "name": "person's name",
+    "street": "street",
+    "postcode": "postcode",
+}
+# Too unsure to redact unasked, but worth a look: a random word a few words after any "key".
 _LIKELY_KEY = re.compile(
     rb"(?i:(?P<name>(?<![a-z])[a-z_-]{0,30}(?:key|token|secret|passw|credential|pwd)[a-z_]{0,20}))"
-    rb"""(?:[^\w\x00]{1,12}[A-Za-z]{1,12}){0,3}?[^\w\x00]{1,12}"""
-    rb"""(?P<value>(?=[\w+/-]{0,40}\d)(?=[\w+/-]{0,40}[A-Za-z])[\w+/-]{16,200})"""
+    rb"(?:[^\w\x00]{1,12}[A-Za-z]{1,12}){0,3}?[^\w\x00]{1,12}(?P<value>[\w+/-]{16,200})"
 )
 _HARMLESS_KEY = re.compile(
     rb"(?i)cache|idempoten|page|next|continu|cursor|public|sort|partition|tokens|keys|keyword"
 )
-_AN_ID = re.compile(rb"(?:call|toolu|msg|resp|req|fc|rs|fp|chatcmpl|pyd_ai)[_-]")
 # What follows a stand-in with no white space between, or after a few plain words.
 _REST = re.compile(
     rb"""(?i:redacted-\d+-secret)(?:[^\s"'\x00]{0,12}?|(?: [a-z]{1,12}){0,3} )"""
@@ -68,9 +69,11 @@ def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> l
     """One flag for each value, at its first line. The text need not be a whole trace."""
     events = [_event(line) for line in re.split(r"\r\n?|\n", text)]
     recorded = next((e.get("redaction") for e in events if e.get("type") == "header"), None)
-    rules = rules_from(recorded if isinstance(recorded, dict) else None, redact)
-    values = (plainest(msgspec.json.encode(secret)[1:-1]) for secret in secrets)
-    known = {value: unescaped_part(value) for value in values}
+    personal = {"personal": True, "people": redact.get("personal") is not False}
+    rules = rules_from(recorded if isinstance(recorded, dict) else None, redact, personal)
+    known = Known()
+    for secret in secrets:
+        known.add(plainest(msgspec.json.encode(secret)[1:-1]))
     flags: dict[bytes, Flag] = {}
     for number, event in enumerate(events, 1):
         hits = {value: kind for kind, value in reversed(list(_hits(event, rules, known)))}
@@ -87,13 +90,7 @@ def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> l
 def _is_hidden(value: bytes) -> bool:
     """A value that holds a stand-in is not, if something random stands beside that."""
     rest = stand_ins.IN_BYTES.sub(b" ", value)
-    return rest != value and not any(map(_is_random, re.findall(rb"[A-Za-z0-9]{10,}", rest)))
-
-
-def _is_random(word: bytes) -> bool:
-    bits = -sum(n / len(word) * math.log2(n / len(word)) for n in Counter(word).values())
-    is_mixed = bool(re.search(rb"\d", word)) and not word.isdigit()
-    return is_mixed and bits > 2.8 and not looks.is_words(word) and not _AN_ID.match(word)
+    return rest != value and not any(map(looks.is_key, re.findall(rb"[A-Za-z0-9]{10,}", rest)))
 
 
 def _event(line: str) -> dict[str, Any]:
@@ -126,30 +123,19 @@ def _in_data(data: bytes, rules: Rules, known: Known, layers: int) -> Iterator[H
     for span in find_secrets(data, rules, known):
         yield _KINDS.get(span.kind, "secret"), span.value
     plain = plainest(data)
-    yield from _personal(plain, rules)
     yield from _missed_secrets(plain, rules)
     for text in _decoded(plain) if layers else ():
         for kind, value in _in_data(msgspec.json.encode(text), rules, known, layers - 1):
             yield kind if kind.startswith("encoded") else f"encoded {kind}", value
 
 
-def _personal(data: bytes, rules: Rules) -> Iterator[Hit]:
-    for kind, (start, end) in find_personal(data):
-        name = re.search(rb"(\w+)\W*$", data[max(0, start - 40) : start])
-        if not (name and rules.allows(name[1])):
-            yield kind, data[start:end]
-    for found in _PERSONAL_FIELD.finditer(data):
-        if not rules.allows(found["name"]):
-            yield "personal data", found["value"]
-
-
 def _missed_secrets(data: bytes, rules: Rules) -> Iterator[Hit]:
     for found in _REST.finditer(data):
-        if _is_random(found["value"]):
+        if looks.is_key(found["value"]):
             yield "half-redacted secret", found["value"]
     for found in _LIKELY_KEY.finditer(stand_ins.IN_BYTES.sub(b"\x00", data)):
         is_harmless = _HARMLESS_KEY.search(found["name"]) or rules.allows(found["name"])
-        if not is_harmless and _is_random(found["value"]):
+        if not is_harmless and looks.is_key(found["value"]):
             yield "possible secret", found["value"]
     for found in _KEY_LINE.finditer(data):
         yield "secret", found["value"]

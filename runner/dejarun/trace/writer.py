@@ -160,10 +160,10 @@ class TraceWriter:
         is_due = last or self._size < _LOOK_BACK_AT_ONCE
         if self.redactor.learned == self._looked_back or not is_due:
             return
-        self._looked_back = self.redactor.learned
+        since, self._looked_back = self._looked_back, self.redactor.learned
         with self._lock:
             data = self.sink.read()
-        if (again := remove_known(data, self.redactor)) != data:
+        if (again := remove_known(data, self.redactor, since)) != data:
             with self._lock:
                 self.sink.replace(again + self.sink.read()[len(data) :])
 

@@ -134,7 +134,7 @@ def _redaction(given: Redaction) -> Redaction:
     if not isinstance(given, Mapping) or set(given) - {"fields", "patterns", "allow", "personal"}:
         raise ValueError(
             'it takes a dict of lists, with the keys "fields", "patterns" and "allow", and '
-            '"personal": True. The default rules always apply.'
+            '"personal": False. The default rules always apply.'
         )
     if not isinstance(given.get("personal", False), bool):
         raise ValueError(f'"personal" is {given["personal"]!r}. Give True or False.')

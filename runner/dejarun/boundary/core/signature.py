@@ -1,20 +1,19 @@
 """A function's parameters: which count, how a call binds to them, and their hash."""
 
-import hashlib
 import inspect
 import re
 import types
 import typing
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
 from dejarun.boundary.core.settings import as_tuple, settings
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
-from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import Rules, rules_from
+from dejarun.redaction.rules import rules_from
+from dejarun.trace import upgrade
 from dejarun.trace.codec import values
 
 _FRAMEWORKS = ("pydantic_ai", "agents", "langgraph", "langchain", "mcp", "fastmcp")
@@ -27,16 +26,9 @@ UNNAMED = "more arguments"  # holds those given by position that no parameter st
 
 
 def digest(tree: Any) -> str:
-    """Of the redacted value: a hash of a secret could be guessed at.
-
-    Always under the first rules, as newer ones would make the hashes in older traces stale.
-    """
-    return _digest(values.canonical(tree), rules_from(settings.redact, version=1))
-
-
-@lru_cache(maxsize=32)
-def _digest(data: bytes, rules: Rules) -> str:
-    return hashlib.sha256(Redactor(rules).json(data)).hexdigest()[:16]
+    """The hash of a prompt or schema, without the secrets in it."""
+    rules = rules_from({**(settings.redact or {}), "personal": False})
+    return upgrade.hash_of(values.canonical(tree), rules)
 
 
 def parse_paths(given: str | Iterable[str], where: str) -> tuple[JsonPath, ...]:

@@ -92,7 +92,7 @@ class RefreshMode(TrialMode):
         before = values.canonical(recorded.args)
         if not stand_ins.may_hold(before):
             return
-        after = values.canonical(msgspec.json.decode(self.bindings.as_recorded.json(call.args)))
+        after = values.canonical(msgspec.json.decode(self.bindings.redactor.json(call.args)))
         old, new = _surroundings(before), _surroundings(after)
         candidates = [
             (SequenceMatcher(None, old[was], new[now], autojunk=False).ratio(), was, now)
@@ -140,7 +140,7 @@ class RefreshMode(TrialMode):
 
     def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
         """Calls that differ only in a parameter that was dropped, or added and left alone."""
-        redactor = self.bindings.as_recorded
+        redactor = self.bindings.redactor
         given = redactor.value(call.tree())
         if not isinstance(given, dict):
             return []

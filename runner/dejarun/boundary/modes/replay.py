@@ -298,9 +298,7 @@ class ReplayMode(SealedMode):
         if not (end.stream and isinstance(end.result, list)) or outcome.result_problem:
             return []
         before = streams.joined(end.result)
-        after = streams.joined(
-            streams.redact_chunks(outcome.chunks or [], self.bindings.as_recorded)
-        )
+        after = streams.joined(streams.redact_chunks(outcome.chunks or [], self.bindings.redactor))
         after = streams.as_far_as(after, before)
         if outcome.cancelled:  # one that ended by itself has to have come as far
             before = streams.as_far_as(before, after)
@@ -318,7 +316,7 @@ class ReplayMode(SealedMode):
         if call.result_problem:
             after["result"] = f"<{call.result_problem}>"
         elif call.chunks is not None and recorded.stream and isinstance(recorded.result, list):
-            redacted = streams.redact_chunks(call.chunks, self.bindings.as_recorded)
+            redacted = streams.redact_chunks(call.chunks, self.bindings.redactor)
             before["result"], after["result"] = map(streams.joined, (recorded.result, redacted))
         return self._differences(before, after, nested=nested)
 
@@ -327,11 +325,9 @@ class ReplayMode(SealedMode):
         if key == canonical(live):
             self.bindings.saw(key)
             return []
-        redacted = self.bindings.as_recorded.value(live)
+        redacted = self.bindings.redactor.value(live)
         if self.bindings.unify(key, canonical(redacted), nested=nested):
             return []
-        if self.bindings.redactor is not self.bindings.as_recorded:
-            recorded, redacted = self.bindings.redactor.value([recorded, redacted])
         return list(changes(recorded, redacted))
 
 

@@ -22,6 +22,7 @@ from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.sinks import MemorySink
 from dejarun.trace.turns import with_model_calls
+from dejarun.trace.upgrade import is_same_hash
 
 _NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 
@@ -49,8 +50,8 @@ class SealedMode(GuardedMode):
                 f"{trace.source}: the trace is incomplete ({trace.problem}). "
                 "It can be shown but not replayed; record the run again."
             )
-        trace = self.trace = with_model_calls(trace, settings.model_endpoints)
         self.dry_run, self.bindings = dry_run, Bindings(trace, redact)
+        trace = self.trace = with_model_calls(self.bindings.trace, settings.model_endpoints)
         self.tape = Tape(trace, self.bindings, lambda: self.run.ignore_request)
         may = Permits(write=False, go_live=False, ask_model=asks_model, use_stores=False)
         super().__init__(may, self.tape)
@@ -142,7 +143,8 @@ class SealedMode(GuardedMode):
         self.bindings.saw(values.canonical(given.arguments))
         agent = declarations.agents.get(given.agent)
         hints = list(agent.signature.annotations.values()) if agent else None
-        arguments: dict[str, Any] = decoding.decode(given.arguments, given.classes, hints)
+        tree = self.bindings.restore(given.arguments)
+        arguments: dict[str, Any] = decoding.decode(tree, given.classes, hints)
         return arguments
 
     def find_stale(self, *, final: bool = False) -> None:
@@ -154,7 +156,7 @@ class SealedMode(GuardedMode):
             # A framework's own tool may share its name with a declared helper that it calls.
             declared = self.trace.header.tools.get(name) == recorded
             settled = final or (declared and not any("<locals>" in tool.target for tool in tools))
-            if settled and all(tool.hash != recorded for tool in tools):
+            if settled and not any(is_same_hash(recorded, tool.hash) for tool in tools):
                 self.stale.add(name)
 
     def is_stale(self, tool: Tool | None) -> bool:
@@ -174,7 +176,8 @@ class SealedMode(GuardedMode):
                 for name, target, schema in self._hashes
                 if name == tool.name and not tool.is_namesake(target)
             }
-            changed = self._changed[tool] = bool(recorded) and tool.hash not in recorded
+            is_same = any(is_same_hash(each, tool.hash) for each in recorded)
+            changed = self._changed[tool] = bool(recorded) and not is_same
         return changed
 
     def stale_error(self) -> StaleTrace:

@@ -199,7 +199,7 @@ class TrialMode(SealedMode):
                 (role, stand_ins.IN_TEXT.sub("", text))
                 for role, text in earlier_turns(args.get("body") if first.kind == "http" else args)
             ]
-            for args in (first.args, self.bindings.as_recorded.value(request.tree()))
+            for args in (first.args, self.bindings.redactor.value(request.tree()))
         )
         if before != now:
             self._stop(

@@ -6,6 +6,7 @@ anyone gave it to it. Otherwise an address that the code made up would pass for 
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,42 +15,52 @@ import msgspec
 from dejarun.boundary.core.settings import settings
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import rules_as_recorded, rules_from
-from dejarun.redaction.stand_ins import StandIn, stand_ins_in
-from dejarun.trace.events import Trace
+from dejarun.redaction.rules import rules_from
+from dejarun.redaction.stand_ins import IN_TEXT, SECRETS, StandIn, stand_ins_in
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.upgrade import under_todays_rules
 
 _to_json = msgspec.json.Encoder().encode
-_UNMARKED = re.compile(r'[^\s"\\]{4,}')
+# What a raw value may look like where nothing marks it. The recording knew it from elsewhere.
+_UNMARKED = dict.fromkeys(SECRETS, r'[^\s"\\]{4,}') | {
+    "name": r"[^\W\d_][\w'\u2019]+",
+    "street": r'[^"\\,]{4,90}',
+    "phone": r"\d{6,15}",
+    "identity": r"[\w-]{4,30}",
+}
+_UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])$""")  # where earlier rules hid any value
+_ANY_VALUE = r'(?:[^"\\]|\\[^"n])+'
+_FIELD = re.compile(r"""\b(?!n[A-Z])([A-Za-z][\w-]*)\\*["']?[:=] ?\[?\\*["']?\Z""")
 
 
 class Bindings:
-    """One replay's raw values, each paired with the stand-in whose place it takes."""
+    """One replay's raw values, each paired with the stand-in whose place it takes.
+
+    `trace` is under today's rules. What they hide of an older one is bound from the start, so
+    the agent is given what it always was, and nothing that the run stores holds it.
+    """
 
     def __init__(self, trace: Trace, redact: dict[str, Any] | None = None) -> None:
-        self._trace, self._redact = trace, redact
+        self.trace, self._stored = trace, trace.data
+        self._rules = rules_from(trace.header.redaction, settings.redact, redact)
         self._raw: dict[StandIn, str] = {}
+        if self._rules.describe() != trace.header.redaction:
+            self.trace = under_todays_rules(trace, self.redactor)
+            self._raw = dict(self.redactor.raws)
         self._given: list[bytes] = []
-        self._taken: set[StandIn] = set()
+        self._taken = set(self._raw)
         self._sent_first: dict[bool, set[StandIn]] = {}
 
     @cached_property
     def redactor(self) -> Redactor:
         """Numbers new secrets after the trace's own, and gives bound ones their stand-in."""
-        redactor = Redactor(rules_from(self._trace.header.redaction, settings.redact, self._redact))
-        redactor.reserve(self._trace.data)
-        redactor.has_older_text = redactor.rules.describe() != self._trace.header.redaction
+        redactor = Redactor(self._rules)
+        redactor.reserve(self._stored)
         return redactor
 
     @cached_property
-    def as_recorded(self) -> Redactor:
-        """Under the trace's own rules: for comparing with it, never for what is stored or shown."""
-        today = self.redactor
-        rules = rules_as_recorded(self._trace.header.redaction, today.rules)
-        return today if rules is today.rules else today.under(rules)
-
-    @cached_property
     def _recorded(self) -> set[StandIn]:
-        return set(stand_ins_in(self._trace.data))
+        return set(stand_ins_in(self._stored))
 
     def holds_stand_in(self, data: bytes) -> bool:
         held = set(stand_ins_in(data))
@@ -57,8 +68,23 @@ class Bindings:
 
     def saw(self, data: bytes) -> None:
         """The agent has these stand-ins as they are, so no raw value may claim them."""
-        if stand_ins.may_hold(data):
-            self._given.append(data)
+        self._given.append(data)
+
+    def advice(self, answered: Iterable[Call]) -> str | None:
+        """What to do if the agent went another way because it was given a stand-in."""
+        given = [self.trace.input, *(call.result for call in answered if call.effect != "model")]
+        text = _to_json(self.restore(msgspec.to_builtins(given))).decode()
+        matches = (match for match in IN_TEXT.finditer(text) if match.lastgroup != "email")
+        before = (
+            _FIELD.search(text, max(0, match.start() - 60), match.start()) for match in matches
+        )
+        if not (fields := list(dict.fromkeys(field[1] for field in before if field))):
+            return None
+        return (
+            "If the code is unchanged, redaction is the cause: the agent was given stand-ins. Keep "
+            f'those that it decides by, from redact={{"allow": {json.dumps(fields[:12])}}}, '
+            "and record again."
+        )
 
     def unify(self, recorded: bytes, redacted: bytes, *, nested: bool = False) -> bool:
         """Whether the two are equal once raw values are bound. If so, they are bound."""
@@ -66,54 +92,72 @@ class Bindings:
             return True
         if not stand_ins.may_hold(recorded):
             return False
-        pairs = self._pair_up(recorded.decode(), redacted.decode(), self._free(nested))
+        texts, free = (recorded.decode(), redacted.decode()), self._free(nested)
+        pairs = self._pair_up(*texts, free)
+        if pairs is None and self.redactor.raws:
+            # The rules that made the trace may have hidden more or less of a value than today's.
+            pairs = self._pair_up(*(IN_TEXT.sub(self._as_it_was, text) for text in texts), free)
         if pairs is None or len({raw.lower() for raw in pairs.values()}) < len(pairs):
             return False
         for stand_in, raw in pairs.items():
             self._taken.add(stand_in)
             if raw != str(stand_in):
                 self._raw[stand_in] = raw
-                for redactor in {self.redactor, self.as_recorded}:
-                    redactor.assign(raw, stand_in)
+                self.redactor.assign(raw, stand_in)
         return True
+
+    def _as_it_was(self, match: re.Match[str]) -> str:
+        stand_in = stand_ins.from_match(match)
+        raw = self.redactor.raws.get(stand_in)
+        is_new = raw and stand_in not in self._recorded and stand_in.kind != "email"
+        return stand_ins.restored(match, _escaped(raw or "")) if is_new else match[0]
 
     def _pair_up(self, recorded: str, live: str, free: set[StandIn]) -> dict[StandIn, str] | None:
         pairs: dict[StandIn, str] = {}
         done = at = 0
-        for match in stand_ins.IN_TEXT.finditer(recorded):
+        matches = IN_TEXT.finditer(recorded)
+        match = next(matches, None)
+        while match:
             if not live.startswith(recorded[done : match.start()], at):
                 return None
             at, done = at + match.start() - done, match.end()
-            wanted = stand_ins.from_match(match)
-            raw, at = self._value_at(live, at, wanted, recorded[done : done + 16])
-            if raw is None or pairs.setdefault(wanted, raw) != raw:
+            wanted, following = stand_ins.from_match(match), next(matches, None)
+            then = recorded[done : following.start() if following else None]
+            raw, at = self._value_at(live, at, match, then[:64] or '"')
+            if raw is None or pairs.setdefault(wanted, raw).lower() != raw.lower():
                 return None
             if raw != str(wanted) and wanted not in free:
                 return None
+            match = following
         return pairs if recorded[done:] == live[at:] else None
 
-    def _value_at(self, live: str, at: int, wanted: StandIn, then: str) -> tuple[str | None, int]:
-        if match := stand_ins.IN_TEXT.match(live, at):
+    def _value_at(
+        self, live: str, at: int, recorded: re.Match[str], then: str
+    ) -> tuple[str | None, int]:
+        """The raw value in the recorded stand-in's place, or that stand-in, and where it ends."""
+        wanted = stand_ins.from_match(recorded)
+        if match := IN_TEXT.match(live, at):
             found = stand_ins.from_match(match)
             if found == wanted:
-                return str(wanted), match.end()
+                is_alike = match[0] == recorded[0] or wanted.kind in ("email", "card")
+                return str(wanted) if is_alike else None, match.end()
             is_new = found.kind == wanted.kind and found not in self._recorded
-            return self.redactor.raw(found) if is_new else None, match.end()
-        # A password in plain text has no form; the recording knew it from where it stood later.
-        end = live.find(then.partition("redacted")[0][:8] or '"', at + 1)
-        if (
-            wanted.kind in ("secret", "number", "date")
-            and end > 0
-            and _UNMARKED.fullmatch(live, at, end)
-        ):
-            return live[at:end], end
+            return self.redactor.raws.get(found) if is_new else None, match.end()
+        if wanted in self._raw:
+            bound = stand_ins.restored(recorded, _escaped(self._raw[wanted]))
+            return str(wanted) if live.startswith(bound, at) else None, at + len(bound)
+        end, form = live.find(then, at + 1), _UNMARKED.get(wanted.kind)
+        if wanted.kind in SECRETS and _UNDER_A_NAME.search(live, max(0, at - 2), at):
+            form = _ANY_VALUE
+        if form and end > 0 and re.fullmatch(form, value := live[at:end]):
+            return None if IN_TEXT.search(value) else json.loads(f'"{value}"'), end
         return None, at
 
     def _free(self, nested: bool) -> set[StandIn]:
         while self._given:
             self._taken.update(stand_ins_in(self._given.pop()))
         if nested not in self._sent_first:
-            self._sent_first[nested] = _sent_first(self._trace, nested)
+            self._sent_first[nested] = _sent_first(self.trace, nested)
         return self._sent_first[nested] - self._taken
 
     def restore(self, tree: Any) -> Any:
@@ -124,25 +168,23 @@ class Bindings:
             return {self._restore(key): self._restore(item) for key, item in tree.items()}
         if isinstance(tree, list):
             return [self._restore(item) for item in tree]
-        if type(tree) is int and tree > 10**13:
+        if type(tree) is int and tree > 10**8:
             text = self._restore(str(tree))
             return int(text) if text.isdigit() else tree
         if not isinstance(tree, str):
             return tree
         in_json = tree.startswith(("{", "[", "data:", "event:"))
-        return stand_ins.IN_TEXT.sub(lambda match: self._raw_text(match, in_json), tree)
+        return IN_TEXT.sub(lambda match: self._raw_text(match, in_json), tree)
 
     def _raw_text(self, match: re.Match[str], in_json: bool) -> str:
         raw = self._raw.get(stand_ins.from_match(match))
         if raw is None:
             return match[0]
-        if match.lastgroup == "email" and "@" not in match[0]:
-            sign = match.string[match.end("email") : match.end() - len("redacted.example")]
-            return (raw.replace("+", "%2B") if "%" in sign else raw).replace("@", sign)
-        if match.lastgroup == "card":
-            digits, gap = re.sub(r"\D", "", raw), match[0][4].strip("0")
-            return raw if gap and gap in raw else gap.join(re.findall(r"\d{1,4}", digits))
-        return json.dumps(raw, ensure_ascii=False)[1:-1] if in_json else raw
+        return stand_ins.restored(match, _escaped(raw) if in_json else raw)
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def _sent_first(trace: Trace, nested: bool) -> set[StandIn]:

@@ -16,6 +16,7 @@ from dejarun.paths import JsonPath, format_path
 from dejarun.redaction import stand_ins
 from dejarun.results import Finding
 from dejarun.trace.events import Call, Header
+from dejarun.trace.upgrade import is_same_hash
 
 _VOLATILE = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\b\d\d:\d\d:\d\d[\d.]*|\b1\d{9}(?:\d{3}|\.\d+)?\b"
@@ -52,6 +53,9 @@ class Explainer:
         cause = cause or self.declared_cause()
         lines = [nearest] if nearest else []
         lines += [f"  {line}" for line in describe_changes(differences or []).splitlines()]
+        bindings, used = self._tape.bindings, self._tape.used
+        answered = (call for call in bindings.trace.calls if call.n in used)
+        advice = bindings.advice(answered) if cause == "code" else None
         return Finding(
             code,
             "breaking",
@@ -59,20 +63,21 @@ class Explainer:
             path=format_path(differences[0].path) if differences else None,
             cause=cause,
             detail="\n".join(lines) or None,
-            remedy=remedy or _hint(differences or []),
+            remedy=" ".join(filter(None, [remedy or _hint(differences or []), advice])) or None,
         )
 
     def declares_another(self) -> bool:
         agent, header = self.agent, self._header
         if agent is None or agent.name != header.agent:
             return False
-        return agent.prompt_hash != header.prompt_hash or self.declared_cause() != "code"
+        is_same = is_same_hash(header.prompt_hash, agent.prompt_hash)
+        return not is_same or self.declared_cause() != "code"
 
     def declared_cause(self) -> str:
         agent, header = self.agent, self._header
         if agent is None or agent.name != header.agent:
             return "code"
-        if agent.prompt_hash != header.prompt_hash and not self.any_prompt:
+        if not is_same_hash(header.prompt_hash, agent.prompt_hash) and not self.any_prompt:
             return "prompt"
         same_model = (agent.model, agent.model_version) == (header.model, header.model_version)
         return "code" if same_model else "model"
@@ -123,9 +128,7 @@ class Explainer:
         )
 
     def _comparable(self, recorded: Call) -> Any:
-        args, redactor = recorded.args, self._tape.bindings.redactor
-        args = redactor.value(args) if redactor.has_older_text else args
-        return self._tape.comparable(recorded, args, any_prompt=self.any_prompt)
+        return self._tape.comparable(recorded, recorded.args, any_prompt=self.any_prompt)
 
     def _request_cause(self, recorded: Call, args: Any) -> str | None:
         if recorded.effect != "model":

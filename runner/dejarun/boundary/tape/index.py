@@ -138,9 +138,7 @@ class Tape:
             return found
         if id(found) not in self._alike:
             self._alike[id(found)] = http.Alike(found)
-        return self._alike[id(found)].nearest(
-            self.bindings.as_recorded.headers(request.headers or ())
-        )
+        return self._alike[id(found)].nearest(self.bindings.redactor.headers(request.headers or ()))
 
     def _at_another_origin(self, request: OpenCall, parent: int) -> list[Call]:
         origin = http.origin_of(request.url or "")
@@ -159,7 +157,7 @@ class Tape:
         if found := index.get(key):
             self.bindings.saw(key)
             return found
-        redacted = msgspec.json.decode(self.bindings.as_recorded.json(request.args))
+        redacted = msgspec.json.decode(self.bindings.redactor.json(request.args))
         key = canonical(self.comparable(request, redacted, any_prompt=any_prompt))
         if found := index.get(key):
             self.bindings.saw(key)

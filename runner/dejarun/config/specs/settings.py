@@ -104,9 +104,9 @@ class RedactSettings(Spec):
     fields: OneOrMore[Name] = Field(default=[])
     patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = Field(default=[])
     allow: OneOrMore[Name] = Field(default=[])
-    personal: bool = Field(
-        default=False,
-        description="Also phone numbers, IBANs, social security numbers and dates of birth.",
+    personal: bool | None = Field(
+        default=None,
+        description="Hide personal data, as by default. If not set, a trace keeps its own setting.",
     )
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from dejarun.net.compression import NotDecompressed, decompress
 from dejarun.paths import JsonPath
-from dejarun.redaction.rules import rules_from
+from dejarun.redaction.patterns import compiled
 from dejarun.trace.codec import objects
 from dejarun.trace.codec.decoding import MAPPINGS, SEQUENCES, TAGS, has_tags
 
@@ -84,6 +84,21 @@ def canonical(tree: Any) -> bytes:
     return _to_sorted_json(_normalised(tree)) if has_spellings else data
 
 
+# Signs of a secret or a stand-in that random bytes hardly ever show. This is part of the trace
+# format: a replay has to encode bytes as the recording did.
+_SECRET_IN_BINARY = (
+    r"(?i:passw(?:or)?d|passphrase|secret|(?:api|access|private|signing|subscription)[-_ ]?key"
+    r"|(?:access|refresh|auth|id|session|api|bot|bearer|security|private|csrf)[-_ ]?token"
+    r"|card[-_ ]?number|authorization|bearer )|sk-[\w-]{16}|[sr]k_(?:live|test)_\w{10}"
+    r"|whsec_[\w+/=]{16}|gh[pousr]_[A-Za-z0-9]{20}|github_pat_\w{20}|glpat-[\w-]{16}"
+    r"|xox[abeprs]-[\w-]{10}|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{30}|ya29\.[\w-]{20}"
+    r"|(?:hf|gsk|npm)_[A-Za-z0-9]{30}|bot\d{6,}:[\w-]{30}|SG\.[\w-]{16,}\.[\w-]{16}"
+    r"|eyJ[\w-]{8,}\.[\w-]{2,}\.|-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
+    r"|[2-6]\d{3}(?:\d{11}|[ -]\d{4}[ -]\d{4}[ -]\d{4}|[ -]\d{6}[ -]\d{5})"
+    r"|\w\w@[a-zA-Z0-9.-]{2,}\.[a-z]{2}|redacted-|98900989"
+)
+
+
 def encode_bytes(value: bytes) -> dict[str, Any]:
     try:
         return {"$bytes": value.decode()}
@@ -92,10 +107,10 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
     if value.startswith(b"\x1f\x8b"):
         with suppress(NotDecompressed):
             plain = decompress(value, "gzip", _LARGEST_GZIP)
-            if rules_from().in_binary.search(plain) and not plain.startswith(b"\x1f\x8b"):
+            if compiled(_SECRET_IN_BINARY).search(plain) and not plain.startswith(b"\x1f\x8b"):
                 return {"$gzip": encode_bytes(plain)}
     # Base64 would hide a secret from redaction, so it is only for data with no sign of one.
-    if rules_from().in_binary.search(value):
+    if compiled(_SECRET_IN_BINARY).search(value):
         return {"$latin1": value.decode("latin-1")}
     return {"$base64": base64.b64encode(value).decode()}
 

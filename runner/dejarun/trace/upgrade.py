@@ -1,0 +1,74 @@
+"""What earlier releases stored, as this one would have stored it.
+
+A run upgrades its trace once, as it reads it, and from then on knows only today's rules.
+"""
+
+import re
+from functools import lru_cache
+from hashlib import sha256
+from itertools import combinations
+
+from dejarun.redaction.detect import Span, find_secrets
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import Rules
+from dejarun.redaction.stand_ins import StandIn
+from dejarun.trace.events import Trace
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.rewrite import redact_again
+
+# Earlier releases hid any value under these names, and today's rules leave everyday words.
+_ONCE_HIDDEN = re.compile(
+    rb"""(?i:token|authorization|cookies?|credentials|pin|passw\w+|secret|key)\\*["']?"""
+    rb"""(?:\s*[:=]\s*\\*["']|=|":\{"default":")([^"'\\]+?(?=\\*["'])|[^\s"'\\&;,]+)"""
+)
+_MOST_IN_DOUBT, _MOST_KEPT = 8, 1024
+_in_doubt: dict[str | None, tuple[bytes, list[Span]]] = {}  # texts with such values, by hash
+
+
+def under_todays_rules(trace: Trace, redactor: Redactor) -> Trace:
+    """The trace, redacted again. The redactor's `raws` then hold what that took out of it."""
+    data = redact_again(trace.data, redactor)
+    return trace if data == trace.data else parse_trace(data, trace.source)
+
+
+@lru_cache(maxsize=32)
+def hash_of(data: bytes, rules: Rules) -> str:
+    """The hash of a prompt or schema. It leaves out secrets, which could be guessed from it."""
+    spans = find_secrets(data, rules)
+    found = _hash(data, spans)
+    for match in _ONCE_HIDDEN.finditer(data):
+        start, end = match.span(1)
+        if all(span.end <= start or end <= span.start for span in spans):
+            spans.append(Span(start, end, "number" if match[1].isdigit() else "secret", match[1]))
+    if any(span.kind != "email" for span in spans):
+        _in_doubt[found] = data, sorted(spans, key=lambda span: span.start)
+        if len(_in_doubt) > _MOST_KEPT:
+            del _in_doubt[next(iter(_in_doubt))]
+    return found
+
+
+def is_same_hash(recorded: str | None, today: str | None) -> bool:
+    """Whether they are of one text, though an earlier release hid fewer or more of its values."""
+    if recorded == today or today not in _in_doubt:
+        return recorded == today
+    data, spans = _in_doubt[today]
+    doubtful = list(dict.fromkeys(s.value for s in spans if s.kind != "email"))[:_MOST_IN_DOUBT]
+    return any(
+        _hash(data, [span for span in spans if span.value not in left]) == recorded
+        for count in range(len(doubtful) + 1)
+        for left in combinations(doubtful, count)
+    )
+
+
+def _hash(data: bytes, hidden: list[Span]) -> str:
+    numbers: dict[str, dict[bytes, int]] = {}
+    digest, done = sha256(), 0
+    for span in hidden:
+        seen = numbers.setdefault(span.kind, {})
+        value = span.value.lower() if span.kind == "email" else span.value
+        stand_in = StandIn(span.kind, seen.setdefault(value, len(seen) + 1))
+        spelled = stand_in.spelled_as(data[span.start : span.end].decode("latin-1"))
+        digest.update(data[done : span.start] + spelled.encode())
+        done = span.end
+    digest.update(data[done:])
+    return digest.hexdigest()[:16]

@@ -1,0 +1,225 @@
+import json
+import re
+from datetime import date
+
+import pytest
+
+import dejarun
+from dejarun.redaction import stand_ins
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.stand_ins import StandIn
+from dejarun.trace.reader import read_trace
+from tests.support import needs_shared
+from tests.support.cli import Project
+from tests.support.model import chat_model
+from tests.support.runs import diverges, lines, recorded, replayed
+
+CUSTOMER = {
+    "first_name": "Ilse",
+    "last_name": "Varga",
+    "address": {"street": "14 Alder Row", "city": "Leeds", "zip": "28271"},
+    "phone": "+44 20 7946 0321",
+    "dob": "1984-03-09",
+    "passport_number": "X4471902",
+    "iban": "DE89 3704 0044 0532 0130 00",
+}
+PRIVATE = ("Ilse", "Varga", "Alder", "28271", "7946", "1984", "4471902", "3704")
+
+
+@dejarun.tool(effect="read")
+def customer():
+    return CUSTOMER
+
+
+@dejarun.tool(effect="read")
+def note(text):
+    return f"noted: {text}"
+
+
+def left(text):
+    return [part for part in PRIVATE if part.lower() in text.lower()]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        CUSTOMER,
+        json.dumps(CUSTOMER, indent=2),
+        f"The record: {CUSTOMER}",
+        {"name": "Ilse Varga", "email": "i@shop.test"},
+        {"phone": "020 7946 0321", "name": "Varga, Ilse"},
+        {"customer": {"id": 1, "name": "Ilse Varga"}},
+        {"passengers": [{"name": "Bo Li", "seat": {"row": 1}}, {"name": "Ilse Varga"}]},
+        {"recipient": "Ilse Varga", "shipping_address": "14 Alder Row, Leeds, NC 28271"},
+        {"fullName": "ilse varga", "address": {"line1": "14 Alder Row", "postal_code": 28271}},
+        {"Vorname": "Ilse", "Nachname": "Varga", "Straße": "Alderweg 14", "PLZ": "28271"},
+        {"first_names": ["Ilse"], "ssn": 447190212, "birth_date": "09/03/1984"},
+        "Customer name: Ilse Varga, phone number: 020 7946 0321",
+        "Name: Ilse Varga\nEmail: i@shop.test\nAddress: 14 Alder Row\n",
+        "id,first_name,last_name,dob\n1,Ilse,Varga,1984-03-09\n",
+        "| name | phone |\n| --- | --- |\n| Ilse Varga | 020 7946 0321 |\n",
+        {"columns": ["id", "last_name"], "rows": [[1, "Varga"]]},
+        "<firstName>Ilse</firstName><lastName>Varga</lastName>",
+        "/find?first_name=Ilse&last_name=Varga",
+        "Customer(first_name='Ilse', last_name='Varga')",
+    ],
+    ids=lambda value: ascii(value)[:32],
+)
+def test_personal_data_is_hidden_under_a_field_that_says_so(value):
+    for carried in (value, json.dumps([value])):
+        hidden = Redactor().value(carried)
+        assert left(json.dumps(hidden)) == [], hidden
+        assert Redactor().value(hidden) == hidden
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"name": "Blue Kettle", "sku": "K-1", "seller": {"phone": None}},
+        {"customer": {"id": 1}, "items": [{"name": "Blue Kettle"}]},
+        {"name": "Grand Hotel", "phone": None, "zip": "28271"},
+        {"type": "function", "name": "Lookup", "parameters": {"phone": {"type": "string"}}},
+        {"first_name": {"type": "string", "description": "Given Name"}, "dob": {"format": "date"}},
+        {
+            "full_name": "shop/api",
+            "file_name": "Report",
+            "customer": "C-7",
+            "phone": "iPhone 15 128",
+        },
+        {"address": "10.0.0.1:80", "ip_address": "10.0.0.2", "wallet_address": "0x52908400098527"},
+        {"required": ["first_name", "last_name"], "last_name": "unknown"},
+    ],
+    ids=lambda value: ascii(value)[:32],
+)
+def test_what_is_no_persons_stays(value):
+    assert Redactor().value(value) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "shown"),
+    [
+        ("Li Brown", "Li's brown box left Lisbon, LI BROWN", "@'s brown box left Lisbon, @ @"),
+        ("Li Brown", "i am li brown\nBrown", "i am @ @\n@"),
+        (
+            "May Will",
+            "May, on May 20 or in May. Will you ask Will?",
+            "@, on May 20 or in May. Will you ask @?",
+        ),
+        ("José O'Neil", json.dumps("O'Neil, José") + " ?q=Jos%C3%A9", '"@, @" ?q=@'),
+        ("Ольга Ким", "Ольга и Кимоно", "@ и Кимоно"),
+    ],
+)
+def test_a_name_is_then_hidden_wherever_it_stands_as_a_word(name, text, shown):
+    redactor = Redactor()
+    redactor.value({"full_name": name})
+    assert stand_ins.IN_TEXT.sub("@", redactor.text(text)) == shown
+
+
+def test_stand_ins_keep_their_form():
+    redactor = Redactor()
+    hidden = redactor.value(CUSTOMER)
+    assert redactor.text("Ilse Varga") == f"{hidden['first_name']} {hidden['last_name']}"
+    assert hidden["first_name"].isalpha() and hidden["first_name"].istitle()
+    assert re.fullmatch(r"\d+ \w+ Lane", hidden["address"]["street"])
+    assert re.fullmatch(r"\d{5}", hidden["address"]["zip"])
+    assert re.fullmatch(r"\+1 \d{3} \d{3} \d{4}", hidden["phone"])
+    assert date.fromisoformat(hidden["dob"]).year > 1900
+    iban = hidden["iban"].replace(" ", "")
+    assert int("".join(str(int(each, 36)) for each in iban[4:] + iban[:4])) % 97 == 1
+    assert hidden["address"]["city"] == "Leeds"
+    assert redactor.value([28271, 442079460321]) == [98900989000001, 19895550001]
+
+
+@pytest.mark.parametrize(
+    ("kind", "likes"),
+    [
+        ("name", ["Mia", "MIA", "mia"]),
+        ("street", ["1 A Road", "1+A+ROAD"]),
+        ("postcode", ["28271", "N1 9GU"]),
+        ("phone", ["+44 20 7946", "(212) 555-1234", "212.555.1234", "2125551234", "%2B4420"]),
+        ("birth", ["1984-03-09", "09.03.1984", "9 March 1984", "March 9, 1984"]),
+        ("iban", ["DE89 3704", "DE893704"]),
+        ("identity", ["123-45-6789", "123456789", "X1234"]),
+    ],
+)
+def test_each_stand_in_is_told_from_the_others_and_from_real_values(kind, likes):
+    for like in likes:
+        assert stand_ins.stand_ins_in(like.encode()) == []
+        wanted = [StandIn(kind, n + 1) for n in range(min(1000, stand_ins.MOST.get(kind, 1000)))]
+        text = json.dumps(",\n".join(each.spelled_as(like) for each in wanted))
+        assert stand_ins.stand_ins_in(text.encode()) == wanted
+
+
+def test_more_values_than_a_kind_has_stand_ins_stay_apart():
+    people = [{"dob": str(date.fromordinal(720_000 + n))} for n in range(300)]
+    assert len({date.fromisoformat(each["dob"]) for each in Redactor().value(people)}) == 300
+
+
+def test_a_run_holds_no_customer_and_its_code_replays(path):
+    @dejarun.agent
+    def agent(message):
+        found = customer()
+        digits = re.sub(r"\D", "", found["phone"])
+        name = f"{found['first_name']} {found['last_name'].upper()}"
+        return note(f"{message} Dear {name}, of {found['address']['street']}: we call {digits}")
+
+    assert "Ilse VARGA" in recorded(path, agent, "I am Ilse.")
+    assert left(path.read_text()) == []
+    assert replayed(path, agent) == lines(path, "end")[0]["result"]
+
+
+def test_a_mixed_up_name_diverges(path):
+    recorded(path, lambda: note(customer()["first_name"]))
+    for wrong in (
+        lambda found: found["last_name"],
+        lambda found: found["first_name"].upper(),
+        lambda found: "Ilse",
+    ):
+        with diverges(path, "unrecorded_call"):
+            note(wrong(customer()))
+
+
+def test_a_name_in_the_code_that_a_customer_shares_replays(path):
+    def work():
+        return note("You are Ilse, at 14 Alder Row."), customer()["first_name"], note("Ilse, go")
+
+    recorded(path, work)
+    assert left(path.read_text()) == []
+    assert replayed(path, work)[1] == "Ilse"
+
+
+def test_a_divergence_that_a_stand_in_causes_names_the_allow_entry(path):
+    def work():
+        return note("local" if customer()["phone"].startswith("+44") else "abroad")
+
+    recorded(path, work)
+    with diverges(path, "unrecorded_call") as caught:
+        work()
+    assert re.search(r'redaction is the cause.*"allow": \[.*"phone"', str(caught.value))
+    dejarun.configure(redact={"allow": ["phone", CUSTOMER["phone"]]})
+    recorded(path, work)
+    assert replayed(path, work) == "noted: local"
+
+
+def test_it_can_be_turned_off_and_a_replay_then_keeps_it_off(path):
+    def work():
+        return note(customer()["last_name"])
+
+    dejarun.configure(redact={"personal": False})
+    recorded(path, work)
+    dejarun.configure(redact={})
+    assert read_trace(path).calls[0].result == CUSTOMER
+    assert replayed(path, work) == "noted: Varga"
+
+
+@needs_shared
+def test_public_runs_replay_and_hold_no_name_or_street(tmp_path):
+    from tests.support import tau
+
+    with chat_model(tau.next_answer) as model:
+        for number, run in enumerate(tau.runs()[::20]):
+            tau.record(run, path := tmp_path / f"runs/{number}.jsonl", model.url)
+            assert tau.people_left(run, path) == []
+            replayed(path, tau.converse, dry_run=True)
+    ran = Project(tmp_path).run("traces", "scan", "runs")
+    assert ran.status == 0, ran.text
