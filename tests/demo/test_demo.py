@@ -43,6 +43,7 @@ def test_the_demo_tells_the_story_and_can_leave_the_daemon_running(tmp_path):
     assert link.partition("token=")[2] not in story + logged
     assert "scripted stand-in" in story
     assert "2 while recording, 0 since" in story
+    assert "firing helpdesk-model" in story.partition("keeps its name")[2]
     moved = story.partition("Did the world change?")[2]
     assert re.search(r"pass\s+support ", moved, re.IGNORECASE)
     for told in ("field_removed", "robots_disallowed", "firing carrier/tracking"):

@@ -3,12 +3,15 @@
 import os
 import shutil
 
+import httpx
 import pytest
 
+import dejarun
 from dejarun.trace.storage.folder import TraceFolder
 from tests.evals import small_agent
 from tests.evals.local_model import free_port, local_model
 from tests.support.cli import Project
+from tests.support.http import serve
 
 SERVE = os.environ.get("DEJARUN_TEST_MODEL")
 
@@ -38,3 +41,35 @@ def test_an_eval_is_seeded_from_a_real_models_own_failure(tmp_path, traces, monk
         other = project.run("run", "support", "--verbose")
     print(f"== Q4_0, on the same case\n{other.text}")
     assert other.status == 0
+
+
+@pytest.mark.real_model
+@pytest.mark.skipif(not SERVE, reason="set DEJARUN_TEST_MODEL to a script that serves the model")
+def test_a_real_model_takes_a_rebuilt_request_in_both_formats(tmp_path):
+    """The recorded request is Gemini's."""
+    schema = {"type": "OBJECT", "properties": {"customer_id": {"type": "STRING"}}}
+    search = {"name": "search_orders", "args": {"customer_id": "C-1"}}
+    found = {"name": "search_orders", "response": {"orders": ["A-1"]}}
+    contents = [
+        {"role": "user", "parts": [{"text": "I am customer C-1. What have I ordered?"}]},
+        {"role": "model", "parts": [{"functionCall": search}]},
+        {"role": "user", "parts": [{"functionResponse": found}]},
+    ]
+    request = {
+        "contents": contents,
+        "tools": [{"functionDeclarations": [{"name": "search_orders", "parameters": schema}]}],
+        "generationConfig": {"temperature": 0, "maxOutputTokens": 24},
+    }
+    answer = {"candidates": [{"content": {"parts": [{"text": "A-1."}]}}]}
+    with serve(lambda _: answer) as gemini, dejarun.record(tmp_path / "run.jsonl"):
+        url = f"{gemini.url}/v1beta/models/support:generateContent"
+        dejarun.agent(lambda: httpx.post(url, json=request).text)()
+
+    with local_model(SERVE, "Q4_0", free_port()) as url:
+        for api in ("openai", "anthropic"):
+            case = {"trace": "../run.jsonl", "expect": [{"never_calls": "refund"}]}
+            suite = {"kind": "eval", "provider": {"url": url, "api": api, "timeout": "5m"}}
+            project = Project(tmp_path, {"suites/a.yaml": suite | {"repeat": 1, "cases": [case]}})
+            (result,) = project.run("run", "a", "--json").json()["jobs"]
+            print(api, result["cases"][0].get("actions"), result["summary"]["input_tokens"])
+            assert result["status"] == "pass" and result["summary"]["output_tokens"] > 0

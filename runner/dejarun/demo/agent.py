@@ -28,9 +28,10 @@ TOOLS: dict[str, Callable[..., Any]] = {
 
 @dejarun.agent(name="support", prompt=PROMPT, model=MODEL)
 def answer(question: str) -> str:
-    messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": question}]
+    request = first_request(question)
+    messages = request["messages"]
     for _ in range(MAX_TURNS):
-        reply = _ask_model(messages)
+        reply = _ask_model(request)
         if not reply.get("tool_calls"):
             return reply.get("content") or ""
         messages.append(reply)
@@ -44,13 +45,18 @@ def answer(question: str) -> str:
     return "Sorry, I could not help with that."
 
 
-def _ask_model(messages: list[dict[str, Any]]) -> dict[str, Any]:
+def first_request(question: str) -> dict[str, Any]:
+    messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": question}]
+    return {"model": MODEL, "messages": messages, "tools": _schemas(), "max_tokens": 120}
+
+
+def _ask_model(request: dict[str, Any]) -> dict[str, Any]:
     url = os.environ.get("EXAMPLE_MODEL_URL") or f"{tools.base_url()}/v1"
     key = os.environ.get("EXAMPLE_MODEL_KEY")
     response = tools.client().post(
         f"{url}/chat/completions",
         headers={"Authorization": f"Bearer {key}"} if key else {},
-        json={"model": MODEL, "messages": messages, "tools": _schemas(), "max_tokens": 120},
+        json=request,
     )
     return dict(response.raise_for_status().json()["choices"][0]["message"])
 

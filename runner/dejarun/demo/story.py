@@ -1,5 +1,6 @@
 """What `dejarun demo` does. Every result that it tells comes from the real jobs."""
 
+import json
 import os
 import shutil
 from contextlib import nullcontext
@@ -15,7 +16,10 @@ from dejarun.canary.cases import cases_of
 from dejarun.config.schedules import next_run
 from dejarun.demo.world import World
 from dejarun.errors import ConfigError
+from dejarun.importing import files
+from dejarun.importing.importer import Importer
 from dejarun.jobs import Runner
+from dejarun.operations.starter import starter_jobs
 from dejarun.results import JobResult
 from dejarun.text import shorten
 from dejarun.trace import storage
@@ -29,9 +33,13 @@ QUESTIONS = {
     "refund": "Please refund order A-200.",
     "unasked-refund": "I am customer C-7. What have I ordered?",
 }
+_EXPORTED = [
+    *(f"Has P-{number} left the depot?" for number in (1, 22, 333, 4444, 55555)),
+    *(f"Any lockers in {city}?" for city in ("Braga", "Faro", "Lisbon", "Sintra", "Viseu")),
+]
 NIGHTS = 30
 _DAY, _MORNING = timedelta(days=1), "0 6 * * *"
-REPLAY, EVAL, CANARY = "support", "support-eval", "carrier"
+REPLAY, EVAL, CANARY, DIRECT = "support", "support-eval", "carrier", "helpdesk-model"
 _LABEL = "Demo: the real jobs, run on a simulated calendar against a loopback shop and carrier."
 
 
@@ -70,6 +78,8 @@ class Story:
     def tell(self) -> Path:
         """Returns the HTML report's path."""
         self._record()
+        if self._scripted:
+            self._import_another_agent()
         deployment = config.load(self._folder / "config.yaml")
         canary = deployment.job(CANARY)
         record_cases(deployment, canary, cases_of(canary), RecordOptions())
@@ -125,6 +135,26 @@ class Story:
             if run.reason:
                 self._tell.line(f"{'':18}{run.reason}")
 
+    def _import_another_agent(self) -> None:
+        from dejarun.demo.agent import first_request
+
+        self._tell.step("Import another agent's export, and let init write an eval with no agent")
+        export = self._folder / "export.jsonl"
+        with export.open("w") as file:
+            for question in _EXPORTED:
+                run = first_request(question)
+                run["messages"].append(self._world.model.complete(run)["choices"][0]["message"])
+                print(json.dumps(run), file=file)
+        deployment = config.load(self._folder / "config.yaml")
+        importer = Importer(deployment, storage.open(deployment.settings.traces.dir), "helpdesk")
+        with export.open("rb") as lines:
+            importer.add_all(files.read(lines, export.name))
+        self._tell.line(f"Imported {importer.tally.new} runs from {export.name}.")
+        suite = deployment.settings.suites / f"{DIRECT}.yaml"
+        written = starter_jobs(deployment, f"{self._world.url}/v1", self._clock())
+        suite.write_text(written.files[suite])
+        self._tell.line(f"suites/{suite.name} sends their requests to the model each night.")
+
     def _replay_and_evaluate(self, runner: Runner) -> None:
         refunds = len(self._world.refunds)
         self._tell.step("Did our code change? Replay them, with no model and no network")
@@ -133,6 +163,8 @@ class Story:
         self._world.model.refunds_unasked, self._world.model.skips_tool = 0.95, 0.03
         # A real model is asked only this once, so its result is dated for the last report.
         self._tell.result(self._run(runner, EVAL, 1 if self._scripted else NIGHTS))
+        if self._scripted:
+            self._tell.result(self._run(runner, DIRECT, 1))
         more = len(self._world.refunds) - refunds
         self._tell.line(f"Refunds at the shop: {refunds} while recording, {more} since.")
 
@@ -144,7 +176,7 @@ class Story:
         for night in range(2, NIGHTS):
             if self._scripted:
                 self._move_the_model(night)
-            for job in (REPLAY, EVAL, CANARY) if self._scripted else (REPLAY, CANARY):
+            for job in (REPLAY, EVAL, DIRECT, CANARY) if self._scripted else (REPLAY, CANARY):
                 self._run(runner, job, night)
             self._deliver(runner, f"night {night}")
         self._report(runner, NIGHTS - 1)
@@ -164,6 +196,7 @@ class Story:
         self._world.robots = "User-agent: ShopAgent\nDisallow: /carrier/lockers\n"
         if self._scripted:
             self._run(runner, EVAL, NIGHTS)
+            self._run(runner, DIRECT, NIGHTS)
         for job in (REPLAY, CANARY):
             self._tell.result(self._run(runner, job, NIGHTS))
         self._deliver(runner, f"night {NIGHTS}")
