@@ -61,6 +61,14 @@ def dejarun_run(request: pytest.FixtureRequest) -> Any:
     return _RunOfTest(request.node)
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """The guard is put in before any fixture runs, so that it knows the databases they open."""
+    if any(item.get_closest_marker("dejarun") for item in session.items):
+        from dejarun.boundary import guard
+
+        guard.install()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     marker = item.get_closest_marker("dejarun")

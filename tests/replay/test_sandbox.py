@@ -3,14 +3,17 @@
 import os
 import socket
 import sqlite3
+import ssl
 import subprocess
 from contextlib import closing
 
 import pytest
+import trustme
 
 from tests.support.cli import Project
 from tests.support.effects import needs_sandbox
 from tests.support.http import Response, serve
+from tests.support.model import completion, says
 from tests.support.runs import python
 
 pytestmark = needs_sandbox
@@ -186,3 +189,34 @@ def test_a_system_with_no_sandbox_says_so_and_the_guard_still_stops(project, san
         ran = project.run_process(*command, env=env)
         assert (ran.status, "it needs Linux" in ran.text) == (status, True), ran.text
     assert not (project.root / "made").exists()
+
+
+OVER_TLS = """
+    import asyncio, os, ssl, httpx, dejarun
+
+    @dejarun.agent
+    def answer(loop):
+        async def ask():
+            context = ssl.create_default_context(cafile="ca.pem")
+            async with httpx.AsyncClient(verify=context) as client:
+                body = {"model": "m", "messages": [{"role": "user", "content": "?"}]}
+                reply = await client.post(os.environ["URL"] + "/v1/chat/completions", json=body)
+            return reply.json()["choices"][0]["message"]["content"]
+
+        return __import__(loop).run(ask())
+"""
+
+
+def test_a_live_model_is_reached_by_name_over_tls_on_either_loop(project):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(context)
+    project.write("ca.pem", authority.cert_pem.bytes())
+    project.write("agent.py", OVER_TLS)
+    with serve(lambda request: Response(completion(says("Done"))), context) as model:
+        env = {"URL": model.url.replace("127.0.0.1", "localhost")}
+        python(RECORD, "asyncio", "uvloop", cwd=project.root, env=os.environ | env)
+        case = {"trace": "*.jsonl", "expect": [{"says": "Done"}]}
+        suite = {"kind": "eval", "agent": "agent:answer", "repeat": 1, "concurrency": 1}
+        project.write("suites/s.yaml", suite | {"env": env, "cases": [case]})
+        ran = project.run("run")
+        assert (ran.status, len(model.requests)) == (0, 4), ran.text

@@ -10,7 +10,6 @@ from dejarun.boundary.core import declarations
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.trial import TrialMode
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.errors import ConfigError, StaleTrace
@@ -72,7 +71,7 @@ def _run(task: TrialTask) -> TrialReport:
         allow_hosted_tools=task.allow_hosted_tools,
         model=task.model,
         fallbacks=task.fallbacks,
-        fakes=fakes_factory(task.fallbacks),
+        fakes=invoke.fakes_factory(task.fallbacks),
     )
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()

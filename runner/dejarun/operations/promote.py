@@ -68,6 +68,8 @@ def promote(
 def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterator[str]:
     """One for each of a suite's new cases that today's code does not replay, as a dry run."""
     job = deployment.job(done[0].job.name)
+    if job.spec.agent is None:  # a direct eval runs no code
+        return
     if job.unset:
         yield f"Nothing was replayed, as {job.name} uses a variable that is not set."
         return
@@ -86,13 +88,19 @@ def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterat
     yield from [*notices, *(each.describe() for each in workers.notices)]
 
 
-def refuse_unfit(trace: Trace) -> None:
+def refuse_unfit(trace: Trace, job: Job[Any] | None) -> None:
+    is_direct = job is not None and job.is_suite and job.spec.agent is None
     if trace.problem:
         raise TraceError(
             f"{trace.source}: the trace is incomplete ({trace.problem}), so it cannot be a case. "
             "Record the run again."
         )
-    if trace.input is None:
+    if trace.header.imported and not is_direct:
+        raise TraceError(
+            f"{trace.source}: an imported trace cannot be replayed, as no agent's code was "
+            'recorded. Promote it to an eval that has no "agent".'
+        )
+    if trace.input is None and not is_direct:
         raise TraceError(
             f"{trace.source}: the trace holds no input to call an agent with. "
             "Put @dejarun.agent on the entry point and record the run again."
@@ -120,7 +128,7 @@ def _suite(loaded: Deployment, name: str, agent: str | None) -> Job[Any]:
     if not job.is_suite:
         raise ConfigError(f'"{name}" is a canary. Name a replay suite or an eval.')
     if agent not in (None, job.spec.agent):
-        raise ConfigError(f'"{name}" exists, for {job.spec.agent}. Leave out --agent.')
+        raise ConfigError(f'"{name}" exists, and not for {agent}. Leave out --agent.')
     return job
 
 

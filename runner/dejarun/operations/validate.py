@@ -16,7 +16,7 @@ from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.location import is_url
 from dejarun.workers.interface import WorkerFailure
-from dejarun.workers.local.import_check import import_problem
+from dejarun.workers.local.child import import_problem
 from dejarun.workers.local.pool import LocalWorkers
 
 _IMPORT_SECONDS = 120

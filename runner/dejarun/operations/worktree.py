@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.interface import WorkerFailure, Workers
-from dejarun.workers.local.commit import VARIABLE, Copy, not_the_commits
-from dejarun.workers.local.import_check import file_of
+from dejarun.workers.local.child import file_of
+from dejarun.workers.local.imports import VARIABLE, Copy, not_the_commits
 from dejarun.workers.local.pool import LocalWorkers
 
 _IMPORT_SECONDS = 120

@@ -21,8 +21,7 @@ from dejarun.config.yaml.edit import replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.lending import Lender
 from dejarun.regression.refresh_case import Refreshed, RefreshTask, refresh_case
-from dejarun.regression.suite import SuiteCase, task_for
-from dejarun.regression.window import in_order
+from dejarun.regression.suite import SuiteCase, in_order, task_for
 from dejarun.results import Finding
 from dejarun.store import private_folder
 from dejarun.text import composed

@@ -11,7 +11,6 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
-from dejarun.boundary.harness.fakes import fakes_factory
 from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.refresh import RefreshMode
 from dejarun.errors import ConfigError, TraceError
@@ -131,7 +130,7 @@ def _record(task: RefreshTask, old: Trace) -> tuple[RefreshMode, str]:
         redact=replay.redact,
         allow_hosted_tools=task.allow_hosted_tools,
         fallbacks=task.fallbacks,
-        fakes=fakes_factory(task.fallbacks),
+        fakes=invoke.fakes_factory(task.fallbacks),
     )
     for secret in task.secrets:
         run.bindings.redactor.learn(secret)

@@ -1,10 +1,12 @@
 """Run a replay suite."""
 
 import shlex
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -12,13 +14,16 @@ from dejarun.config import Deployment, Job
 from dejarun.config.cases import require_trace, trace_cases
 from dejarun.config.specs.replay import ReplaySuite
 from dejarun.context import JobContext
+from dejarun.errors import TraceError
 from dejarun.expect import Assessment
 from dejarun.expect.judge import SuiteJudge
 from dejarun.regression.case import ReplayTask, replay_case
-from dejarun.regression.window import in_order
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.trace.reader import read_text
 from dejarun.workers.interface import WorkerFailure
+
+C = TypeVar("C")
+R = TypeVar("R")
 
 _REFRESHABLE = (
     "unrecorded_call",
@@ -108,3 +113,39 @@ def _with_remedy(finding: Finding, job: str, case: str) -> Finding:
         return finding
     command = shlex.join(["dejarun", "refresh", job, case])
     return replace(finding, remedy=f"If this is the change you meant: {command}", accept=command)
+
+
+def in_order(
+    cases: Iterable[C],
+    start: Callable[[C], Future[R | WorkerFailure]],
+    *,
+    ahead: int,
+    stopped: Callable[[], R | None],
+    failed: Callable[[Finding], R],
+) -> Iterator[tuple[C, R]]:
+    """Each case with its result, with only `ahead` later ones started, and so in memory.
+
+    Once `stopped` gives a result, that is the result of each case that no worker has taken.
+    """
+
+    def begin(case: C) -> Future[R | WorkerFailure] | R:
+        try:
+            return stopped() or start(case)
+        except TraceError as error:
+            return failed(Finding("trace_unreadable", "breaking", str(error)))
+
+    def finish(case: C, pending: Future[R | WorkerFailure] | R) -> tuple[C, R]:
+        if not isinstance(pending, Future):
+            return case, pending
+        result = stop if (stop := stopped()) and pending.cancel() else pending.result()
+        if isinstance(result, WorkerFailure):
+            return case, failed(result.finding("breaking"))
+        return case, result
+
+    waiting: deque[tuple[C, Future[R | WorkerFailure] | R]] = deque()
+    for case in cases:
+        waiting.append((case, begin(case)))
+        if len(waiting) > ahead:
+            yield finish(*waiting.popleft())
+    while waiting:
+        yield finish(*waiting.popleft())

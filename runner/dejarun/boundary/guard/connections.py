@@ -8,11 +8,15 @@ from functools import cache, wraps
 from threading import get_native_id
 from typing import Any
 
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials, processes
 from dejarun.boundary.guard.denials import Held
 from dejarun.boundary.guard.policy import is_address, join_address
 
 _DEBUGGERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "execnet")
+# The connections of hooked clients. Each request on one is decided on, and between requests the
+# client may still send, as when it closes TLS or acknowledges a stream.
+_hooked: set[int] = set()
 
 
 def prepare() -> None:
@@ -53,8 +57,17 @@ def _offline() -> Held | None:
 
 def _using(sock: Any) -> None:
     code = _offline()
-    if code and peer_of(sock) and not (code.policy.is_off or denials.is_called_by(*_DEBUGGERS)):
+    if code is None or code.policy.is_off or sock.fileno() in _hooked:
+        return
+    if peer_of(sock) and not denials.is_called_by(*_DEBUGGERS):
         _check(code, sock.getpeername())
+
+
+def _connecting(sock: Any, address: Any) -> None:
+    call = scope.parent if (scope := current_scope()) else None
+    is_hooked = call and call.kind in ("http", "mcp") and call.is_live
+    (_hooked.add if is_hooked else _hooked.discard)(sock.fileno())
+    _sending(sock, address)
 
 
 def _sending(sock: Any, address: Any) -> None:
@@ -145,7 +158,7 @@ def _patch_uvloop(kind: Any) -> None:
 
 
 HANDLERS: dict[str, Callable[..., None]] = {
-    "socket.connect": _sending,
+    "socket.connect": _connecting,
     "socket.sendto": _sending,
     "socket.sendmsg": _sending,
     "socket.getaddrinfo": _looking_up,

@@ -19,7 +19,7 @@ from dejarun.results import Finding
 
 DIRECT_EVALS = (
     "An agent that lives in a child process cannot be replayed. "
-    'Test its model with an eval that has no "agent": see docs/evals.md#direct-evals.'
+    'Test its model with an eval that has no "agent": see docs/direct-evals.md.'
 )
 _DECLARE = "Declare the code that does it as a @dejarun.tool, or its store with dejarun.memory."
 _MOST_FINDINGS = 10
@@ -208,7 +208,7 @@ def place() -> str:
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_globals.get("__package__") != __package__:
+        if frame.f_globals.get("__package__") not in (__package__, "dejarun.boundary.hooks"):
             yield frame
         frame = frame.f_back
 

@@ -75,8 +75,6 @@ def _connecting(database: Any) -> None:
 
 def _connected(connection: Any) -> None:
     """The event comes before the connection can be used, so a profiler waits one step for it."""
-    if denials.held() is None:
-        return
     profiler: Any = sys.getprofile()
 
     def once(*event: object) -> None:

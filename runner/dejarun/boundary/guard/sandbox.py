@@ -90,6 +90,8 @@ class Supervisor:
             poller.register(each, select.POLLIN)
         while (ready := dict(poller.poll())).keys().isdisjoint(ends):
             self._take_permits()
+            if ready.get(self._channel.fileno(), 0) & select.POLLHUP:
+                poller.unregister(self._channel)
             if ready.get(listeners[0], 0) & select.POLLIN and (
                 call := seccomp.receive(listeners[0])
             ):

@@ -1,7 +1,8 @@
 """Call the user's code, a suite's agent or a canary's tool, that is named in a file."""
 
+import atexit
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
@@ -9,16 +10,18 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
+from contextvars import copy_context
 from functools import cache, lru_cache, partial, reduce, update_wrapper
 from importlib import import_module
-from typing import Any, Self
+from threading import local
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
 from dejarun.boundary import hooks
 from dejarun.boundary.activate import seal_process
 from dejarun.boundary.guard import denials
-from dejarun.boundary.harness.loop import run_async
+from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.sealed import SealedMode
 from dejarun.errors import ConfigError
 from dejarun.paths import JsonPath, parse_path
@@ -27,6 +30,9 @@ from dejarun.trace.events import Input
 
 Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 
+T = TypeVar("T")
+
+_kept = local()
 _signature_of = lru_cache(maxsize=16)(inspect.signature)
 
 
@@ -274,3 +280,40 @@ async def _drain_async(answer: Any, chunks: int | None) -> None:
                 await stream.aclose()
     elif inspect.isgenerator(stream):
         _drain(stream, chunks)
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """Run on the worker's one loop, and leave no task or generator running.
+
+    The loop stays open as in production, since a module's clients and locks belong to it.
+    """
+    import asyncio
+
+    if not hasattr(_kept, "runner"):
+        _kept.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        atexit.register(_kept.runner.close)
+    runner: asyncio.Runner = _kept.runner
+    try:
+        return runner.run(work, context=copy_context())
+    finally:
+        runner.run(_end_the_rest(), context=copy_context())
+
+
+async def _end_the_rest() -> None:
+    import asyncio
+
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+    loop = asyncio.get_running_loop()
+    await loop.shutdown_asyncgens()
+    loop._asyncgens_shutdown_called = False  # type: ignore[attr-defined]  # or later ones warn
+
+
+def fakes_factory(fallbacks: Fallbacks) -> Callable[[dict[str, Any], Input | None], Any] | None:
+    """Makes the fakes from the recorded input, as a `setup` is called. Raises ConfigError."""
+    if fallbacks.fakes is None:
+        return None
+    factory = load(fallbacks.fakes)
+    return lambda arguments, given: call_with_input(factory, arguments, given)

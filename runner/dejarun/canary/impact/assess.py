@@ -118,6 +118,7 @@ def _assess(change: BreakingChange, replays: "_Replays", *, may_wait: bool) -> _
     )
     if worst.impact == "none":
         worst.detail = f"nothing differs in {plural(len(effects), 'replay case')}"
+    worst.detail += "".join(f"\n{message}" for message in replays.notices())
     detail = shorten(printable(change.redactor.text(worst.detail)), 2000)
     return _Known(change.key, worst.impact, detail, is_final)
 
@@ -177,6 +178,10 @@ class _Replays:
             why = before.message if isinstance(before, WorkerFailure) else before.detail
             return Effect("unknown", f"the unedited recording does not replay\n{why}")
         return Effect("unknown", after.message) if isinstance(after, WorkerFailure) else after
+
+    def notices(self) -> set[str]:
+        """That the replays ran without the sandbox, if they did."""
+        return {notice.message for pool in self._pools.values() for notice in pool.notices}
 
     def _workers(self, resting: RestingCase, side: int) -> Workers:
         key, suite = (resting.job.name, side), resting.job.spec

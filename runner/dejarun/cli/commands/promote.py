@@ -8,6 +8,7 @@ from dejarun.cli.app import FAILED, command, deployment, without_secrets
 from dejarun.cli.commands.traces import option
 from dejarun.cli.render import console
 from dejarun.errors import ConfigError
+from dejarun.text import composed
 
 if TYPE_CHECKING:
     from dejarun.operations.promote import Promotion
@@ -32,7 +33,7 @@ def promote(
         raise ConfigError("--name is for one trace. Leave it out, or promote them one by one.")
     traces, flagged = trace_lookup(ctx, loaded := deployment(ctx)), False
     for trace in (chosen := [*map(traces.read, given)]):
-        promoting.refuse_unfit(trace)
+        promoting.refuse_unfit(trace, loaded.jobs.get(composed(suite)))
         if not force and (found := scan_hits.in_text(trace.data.decode(errors="replace"), loaded)):
             scan_hits.show(trace.source, found)
             flagged = True

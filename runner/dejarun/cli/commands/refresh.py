@@ -89,8 +89,10 @@ def refresh(
 
 def _suites(loaded: "Deployment", name: str | None) -> "list[Job[Any]]":
     if name is None:
-        return [job for job in loaded.jobs.values() if job.is_suite]
+        return [job for job in loaded.jobs.values() if job.is_suite and job.spec.agent]
     job = loaded.job(name)
     if not job.is_suite:
         raise ConfigError(f'"{name}" is a canary. To record it again: dejarun canary record {name}')
+    if job.spec.agent is None:
+        raise ConfigError(f'"{name}" is a direct eval, so it has no agent to record again.')
     return [job]

@@ -128,10 +128,10 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
     holders = (
         job
         for job in loaded.jobs.values()
-        if job.is_suite and any(path == file for _, path, _ in trace_cases(job))
+        if job.is_suite and job.spec.agent and any(path == file for _, path, _ in trace_cases(job))
     )
     job = loaded.job(name) if name else min(holders, key=lambda j: j.has_trials, default=None)
-    if job is None or not job.is_suite:
+    if job is None or not (job.is_suite and job.spec.agent):
         raise ConfigError("Name the code to run: --agent MODULE:NAME, or --suite NAME.")
     if job.unset:
         raise ConfigError("\n".join(job.unset))

@@ -1,18 +1,21 @@
-"""A worker's side of the pipes."""
+"""A worker's side of the pipes, and the tasks that only try an import."""
 
 import gc
 import importlib
 import os
 import pkgutil
 import sys
+from contextlib import suppress
+from difflib import get_close_matches
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
 
 from dejarun.workers import encoding
 from dejarun.workers.interface import types_of
-from dejarun.workers.local import bytecode, commit
+from dejarun.workers.local import imports
 
 _resolve = cache(pkgutil.resolve_name)
 
@@ -20,12 +23,12 @@ _resolve = cache(pkgutil.resolve_name)
 def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -> None:
     """Answer tasks until their pipe closes. `unconfined` says why there is no sandbox."""
     _keep_from_children(tasks, outcomes)
-    bytecode.distrust_fresh_caches()
+    imports.distrust_fresh_caches()
     sys.path.insert(0, import_path)
     del sys.argv[1:]
     worker, finder = os.getpid(), None
-    if manifest := os.environ.pop(commit.VARIABLE, None):
-        sys.meta_path.insert(0, finder := commit.CommitFinder(manifest))
+    if manifest := os.environ.pop(imports.VARIABLE, None):
+        sys.meta_path.insert(0, finder := imports.CommitFinder(manifest))
     with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
         for count, line in enumerate(incoming):
             function, payload = encoding.decode(line)
@@ -81,3 +84,32 @@ def _keep_from_children(*pipes: int) -> None:
     for pipe in pipes:
         os.set_inheritable(pipe, False)
     os.register_at_fork(after_in_child=disconnect)
+
+
+def import_problem(reference: str) -> str | None:
+    """What is wrong and what to do about it, if anything."""
+    module, _, name = reference.partition(":")
+    try:
+        found = resolve_name(reference)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            return (
+                f'there is no module "{error.name}". '
+                "Put it beside config.yaml, or install it in dejarun's environment."
+            )
+        if isinstance(error, AttributeError) and module in sys.modules:
+            close = get_close_matches(name, dir(sys.modules[module]), n=1)
+            remedy = f'Did you mean "{close[0]}"?' if close else "Check the name."
+            return f'{module} has no "{name}". {remedy}'
+        return f"{describe(error)}. Fix that, or set the variables that the import needs."
+    return None if callable(found) else "it is not a function. Name one."
+
+
+def file_of(reference: str) -> str:
+    """The file of this name's module, or "" if it cannot be imported."""
+    from dejarun.boundary.harness.invoke import prepare_worker
+
+    prepare_worker()
+    with suppress(Exception):  # whoever calls it reports that
+        resolve_name(reference)
+    return getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None) or ""

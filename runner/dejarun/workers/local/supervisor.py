@@ -56,7 +56,7 @@ def supervise(
         Process.channel = theirs.fileno() if theirs and not unconfined else None
         return work(unconfined)
 
-    if not hasattr(os, "fork"):
+    if why and stop is None:  # there is nothing to supervise
         try:
             return confined()
         finally:

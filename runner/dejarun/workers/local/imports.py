@@ -1,14 +1,52 @@
-"""Keeps a worker that runs another commit from importing today's code, whenever it imports."""
+"""How a worker imports the user's code: as it is now, or as it was at a commit."""
 
 import os
 import sys
 from collections.abc import Sequence
+from importlib import machinery
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+_SETTLED_SECONDS = 2
+
+
+class _Loader(machinery.SourceFileLoader):
+    """Distrusts bytecode that was compiled just after its source changed.
+
+    Python compares only a source's size and whole second, so it misses an edit in that second.
+    """
+
+    def get_data(self, path: str) -> bytes:
+        if str(path).endswith(".pyc"):
+            age = os.stat(path).st_mtime - os.stat(self.path).st_mtime
+            if age < _SETTLED_SECONDS:
+                raise FileNotFoundError(path)  # so the source is compiled, and cached again
+        return super().get_data(path)
+
+
+_find_in = machinery.FileFinder.path_hook(
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (_Loader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
+
+
+def distrust_fresh_caches() -> None:
+    standard_library = os.path.dirname(os.__file__)
+
+    def hook(folder: str) -> machinery.FileFinder:
+        # Installers compile at once, and often to a disk that is then read-only.
+        if folder.startswith(standard_library) or "-packages" in folder:
+            raise ImportError("left to the usual finder")
+        return _find_in(folder)  # type: ignore[return-value]
+
+    sys.path_hooks.insert(0, hook)
+    sys.path_importer_cache.clear()
+
 
 VARIABLE = "DEJARUN_COMMIT"  # names a file that holds a `Copy`
 
