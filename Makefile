@@ -10,13 +10,19 @@ FRAMEWORKS := build/frameworks
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-frameworks test-cluster test-lowest lint check-wheel bench fuzz constraints
+# Tests start many processes, and without bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-public-data test-frameworks test-cluster test-lowest lint check-wheel bench fuzz constraints
 
 run: $(VENV)/.with-notify
 	$(BIN)/dejarun demo
 
 test: $(VENV)/.with-test
 	$(PYTEST)
+
+test-public-data: $(VENV)/.with-test
+	$(PYTEST) -m public_data
 
 # The heavy packages have an environment of their own, so that `make test` is quick to install.
 test-frameworks: $(FRAMEWORKS)/.ready
@@ -39,7 +45,7 @@ test-cluster: $(VENV)/.with-test-cluster
 # The published schemas are in the notation of the pinned pydantic, so only `make test` checks them.
 test-lowest: $(LOWEST)/.ready
 	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(SAMPLE) \
-		-k "not public_runs and not schemas_are_current"
+		-k "not schemas_are_current"
 
 $(LOWEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)

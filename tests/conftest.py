@@ -3,6 +3,7 @@ import os
 import pytest
 
 from dejarun.boundary.core.settings import settings
+from tests.support import SHARED
 
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(
@@ -14,6 +15,11 @@ os.environ.update(
 )
 for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEJARUN_RECORD"):
     os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("public_data") and not (SHARED / "data").is_dir():
+        pytest.skip("the public test data is not beside the checkout")
 
 
 @pytest.fixture(autouse=True)

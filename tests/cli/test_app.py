@@ -1,13 +1,49 @@
+import re
 import subprocess
 import sys
 from importlib.metadata import version
 
+import typer
+
+from dejarun.cli import root
+from tests.support import REPO
 from tests.support.cli import Project
 
 
 def test_version(tmp_path):
     ran = Project(tmp_path).run("--version")
     assert (ran.status, ran.out) == (0, f"dejarun {version('dejarun')}\n")
+
+
+def flags_by_command(group=None, name=""):
+    group = group or typer.main.get_command(root)
+    spellings = (flag for each in group.params for flag in [*each.opts, *each.secondary_opts])
+    found = {name: {flag for flag in spellings if flag.startswith("--")}}
+    for word, command in getattr(group, "commands", {}).items():
+        found |= flags_by_command(command, f"{name} {word}".strip())
+    return found
+
+
+MANUAL = "\n".join(page.read_text() for page in [REPO / "README.md", *REPO.glob("docs/**/*.md")])
+
+
+def test_the_manual_names_every_flag():
+    named = set(re.findall(r"--[\w-]+", MANUAL))
+    flags = flags_by_command().items()
+    assert [f"{name} {flag}" for name, own in flags for flag in own - named] == []
+
+
+def test_every_command_in_the_manual_exists_with_its_flags():
+    known, wrong = flags_by_command(), []
+    shown = re.findall(r"(?:^|^\$ |`)dejarun ([a-z][^`\n#|]*)", MANUAL, re.M)
+    for line in shown:
+        words = line.split()
+        name = next(filter(known.__contains__, [" ".join(words[:2]), words[0]]), None)
+        if name:
+            wrong += [line for flag in re.findall(r" (--[\w-]+)", line) if flag not in known[name]]
+        elif f"`dejarun {words[0]}" in MANUAL:  # else it is a sentence that starts a line
+            wrong.append(line)
+    assert (len(shown) > 50, wrong) == (True, [])
 
 
 def test_help_imports_nothing_slow():

@@ -5,6 +5,4 @@ import pytest
 REPO = Path(__file__).resolve().parents[2]
 SHARED = REPO.parent / "shared"
 
-needs_shared = pytest.mark.skipif(
-    not (SHARED / "data").is_dir(), reason="the public test data is not beside the checkout"
-)
+needs_shared = pytest.mark.public_data

@@ -23,6 +23,7 @@ _Force = Annotated[bool, typer.Option("--force", help="Record an answer that loo
 
 
 def _option(metavar: str, help: str, *names: str) -> Any:
+    """Give `names` where the metavar is the option's own name: some typers would spell it --JOB."""
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
@@ -30,7 +31,7 @@ def _option(metavar: str, help: str, *names: str) -> Any:
 def add(
     ctx: typer.Context,
     url: Annotated[str, typer.Argument(metavar="URL")],
-    job: Annotated[str | None, _option("JOB", "The job; by default, named for the host.")] = None,
+    job: Annotated[str | None, _option("JOB", "By default, named for the host.", "--job")] = None,
     name: Annotated[
         str | None, _option("CASE", "The case; by default, named for the path.")
     ] = None,
@@ -106,7 +107,7 @@ def suggest(
     since: Annotated[str, typer.Option(metavar="DURATION", help="How far back to read.")] = "7d",
     write: Annotated[bool, typer.Option("--write", help="Write cases for the unwatched.")] = False,
     limit: Annotated[int, typer.Option(min=1, help="The most cases to write.")] = 10,
-    job: Annotated[str | None, _option("JOB", "The job to write to; else one for a host.")] = None,
+    job: Annotated[str | None, _option("JOB", "By default, one for each host.", "--job")] = None,
 ) -> None:
     """List the third-party reads in recent traces, and which of them no canary watches."""
     from dejarun.canary.authoring.suggest import survey
