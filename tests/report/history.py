@@ -73,6 +73,7 @@ class History:
             cost=0.01 * total,
             seconds_per_trial=1.0,
             versions=versions or {},
+            direct=options.pop("direct", False),
         )
         return self.run(job, at, *cases, findings=findings, summary=summary, **options)
 

@@ -8,6 +8,8 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
+from dejarun.alerts.transitions import advance
+from dejarun.config.specs.fields import AlertPolicy
 from dejarun.daemon.web import create_app
 from dejarun.report.html import case_id
 from dejarun.results import TrialResult
@@ -143,6 +145,17 @@ def test_a_reference_trial_shows_its_action_and_the_unusual_one_stands_out(histo
     assert "1 asked for search" in text(page)
     unusual = LexborHTMLParser(page.text).css(".unusual")
     assert [tag.text() for tag in unusual] == ["2 answered in text, unusual"]
+
+
+def test_a_direct_eval_is_said_to_test_the_model_alone(history, site):
+    run = history.eval(
+        "nightly", MORNING - HOUR, findings=[breaking("drift_confirmed")], direct=True
+    )
+    result = history.store.run(run).result
+    (alert,) = advance([], result, AlertPolicy(), MORNING, lambda: "a1")
+    shown = [site.get(path).text for path in ("/", "/jobs/nightly", f"/runs/{run}")]
+    for each in (*shown, history.write().markdown.read_text(), alert.findings[0].detail):
+        assert "tests the model and not your code" in each
 
 
 def test_old_evidence_leads_to_its_cases(history, site):

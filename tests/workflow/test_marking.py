@@ -63,6 +63,7 @@ def marks_of(desk, run_id):
         ('ID;Reason;Call;Expect;\r\n{id};"Größe, ""XL""";2,0;refund;\r\n;;;;\r\n', "utf-8-sig"),
         ('id\treason\tcall\texpect\r\n{id} \t"Größe, ""XL"""\t2\tcalls: refund\r\n', "utf-16"),
         ('sep=;\r"id";"reason";"call";"expect"\r"{id}";"Größe, ""XL""";"2";"refund"', "utf-8"),
+        ('Labels, May\n\nid,reason,call,expect\n{id},"Größe, ""XL""",2,refund.\n', "utf-8"),
         (',id,reason,call,match,expect\n0,{id},"Größe, ""XL""",2.0,,refund\n', "utf-8"),
     ],
 )
@@ -81,7 +82,7 @@ def test_labels_are_read_as_spreadsheets_save_them(desk, text, encoding):
     [
         ("{id},rude\n", 'labels.csv:1: this is neither JSON Lines nor CSV with a column "id"'),
         ("id,reason\n{id},late, and rude\n", "labels.csv:2: cell 3 has no column name"),
-        ("id,reson\n{id},rude\n", 'Did you mean "reason"'),
+        ("id,reson\n{id},rude\n", 'the column "reson" is not one of'),
         ("id,reason\n{id},rude\n1.23457E+15,rude\n", "labels.csv:3: the spreadsheet has turned"),
         ('id,reason\n{id},"rude\n{id},late\n', "Check its quotes"),
         ("id,reason\n{id},Größe\n", "Save the file as UTF-8"),
@@ -134,5 +135,8 @@ def test_a_mark_says_which_eval_takes_it_up_or_why_none_does(desk):
     assert "cannot judge it: only a reason" in mark(search, "--reason", "rude")
     assert "fill seed.max_cases" in mark(search, "--reason", "rude", seed={"max_cases": 1})
     desk.write("other.py", "import dejarun\n@dejarun.agent(name='triage')\ndef answer(q): ...")
-    assert 'tries the agent "triage"' in mark(*again, seed={}, agent="other:answer")
+    assert 'from the agent "triage"' in mark(*again, seed={}, agent="other:answer")
+    provider = {"model": "m", "url": "http://127.0.0.1:9/v1"}
+    desk.write("suites/live.yaml", {"kind": "eval", "provider": provider, "seed": {}})
+    assert "live checks it when you next run it" in mark(*again)
     assert "cannot run here" in mark(*again, seed={}, agent="gone:answer")

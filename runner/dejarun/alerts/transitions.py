@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
+from dejarun.alerts.wording import NO_AGENT
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.kinds import KINDS
 from dejarun.results import DRIFT, CaseResult, Finding, Impact, JobResult, Status
@@ -185,6 +186,8 @@ def _notices(result: JobResult, codes: list[str]) -> dict[_Subject, _Evidence]:
 
 def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
     drift = [finding for finding in _breaking(result.findings) if finding.code in DRIFT]
+    if result.summary and result.summary.direct:
+        drift = [replace(f, detail=f"{NO_AGENT}\n{f.detail or ''}".strip()) for f in drift]
     no_verdict = [finding for finding in result.findings if finding.code == _NO_VERDICT]
     judged = any(case.status in ("pass", "fail") for case in result.cases)
     no_drift = _UNKNOWN if (no_verdict and not judged) or _job_faults(result) else _PASSED

@@ -128,7 +128,8 @@ def expectations_in(text: str) -> list[Expectation]:
     if text.startswith(("- ", "-\n", "[", "{")) or is_key:
         indented = "".join(f" {line}\n" for line in text.split("\n"))
         return _bound(f"expect:\n{indented}", _Expectations).expect
-    return [Expectation.model_validate({"calls" if _TOOL_NAME.fullmatch(text) else "judge": text})]
+    tool = _TOOL_NAME.fullmatch(text.removesuffix("."))
+    return [Expectation.model_validate({"calls": tool[0]} if tool else {"judge": text})]
 
 
 def label_of(row: dict[str, Any], by: str | None = None) -> Label:
@@ -155,7 +156,8 @@ def _rows(file: Path) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]
         )
         rows, names = (cells for cells in reader if any(map(str.strip, cells))), []
         try:
-            if "id" in (names := [name.strip().lower() for name in next(rows, [])]):
+            heads = ([name.strip().lower() for name in cells] for cells in rows)
+            if names := next((each for each in heads if "id" in each and each[1:]), []):
                 yield from ((reader.line_num, (names, cells)) for cells in rows)
                 return
         except csv.Error as error:
@@ -191,6 +193,9 @@ def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
                 f"cell {index + 1} has no column name of its own. "
                 "Name each column once, and put quotes around a text that holds the separator."
             )
+        if cell and name and name not in Label.model_fields:  # it might say that the run was good
+            known = ", ".join(Label.model_fields)
+            raise ConfigError(f'the column "{name}" is not one of {known}. Rename or delete it.')
         row |= {name: cell} if name and cell else {}
     if _AS_A_NUMBER.fullmatch(row.get("id", "")):
         raise ConfigError(

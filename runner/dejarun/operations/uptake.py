@@ -62,9 +62,9 @@ class Evals:
             return _as_case(job, case)
         if not (seed := job.spec.seed):
             return None
-        if agent != trace.header.agent:
+        if agent and agent != trace.header.agent:
             ours = trace.header.agent or "no agent"
-            return refusal(f'it tries the agent "{agent}", and this run is of "{ours}".')
+            return refusal(f'it seeds from the agent "{agent}", and this run is of "{ours}".')
         folder = storage.open(self._context.deployment.settings.traces.dir)
         if not folder.ids(trace.header.id):
             return refusal(f"it seeds from {folder.location}, and this run is not there.")
@@ -84,7 +84,7 @@ class Evals:
             if isinstance(agent := self._agent_name(job), Finding):
                 return agent.message
             kept = notes.load(self._context.store, job.name)
-            return agent, cases_of(job, self._context, agent, kept)[0]
+            return job.spec.seed.agent or agent, cases_of(job, self._context, agent, kept)[0]
         except DejarunError as error:
             return str(error)
 
@@ -102,7 +102,8 @@ class Evals:
 def _case_for(trace: Trace, cases: list[PreparedCase]) -> PreparedCase | None:
     """The case made of this run, or else of another run that failed in the same way."""
     name = failure_name(trace)
-    traces = [(case, case.trace) for case in cases if case.trace and not case.reference]
+    failures = (case for case in cases if case.copies or not case.reference)
+    traces = [(case, case.trace) for case in failures if case.trace]
     same = (case for case, its in traces if its.header.id == trace.header.id)
     alike = (case for case, its in traces if its.status == "failed" and failure_name(its) == name)
     return next(same, None) or next(alike, None)

@@ -57,6 +57,10 @@ def answer(kind: Kind, evidence: Evidence) -> Answer:
     resting = {case for p in evidence.problems if p.is_open for case in p.old_evidence}
     if given.question == "code" and resting:
         given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
+    if direct := [job.name for job in found.jobs if job.points and job.points[-1].direct]:
+        given.evidence += (
+            f" No agent ran in {some(direct)}, so that tests the model and not your code."
+        )
     return given
 
 

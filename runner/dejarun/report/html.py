@@ -14,6 +14,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, pa
 from jinja2.runtime import Context
 from markupsafe import Markup
 
+from dejarun.alerts.wording import NO_AGENT
 from dejarun.report import wording
 from dejarun.report.chart import Chart
 from dejarun.report.model import DriftReport
@@ -60,6 +61,7 @@ def environment(*packages: str) -> Environment:
         signs=_SIGNS,
         plural=plural,
         impacts=IMPACTS,
+        no_agent=NO_AGENT,
         case_id=case_id,
         Chart=Chart,
         live=False,

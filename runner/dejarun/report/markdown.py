@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from dejarun.alerts.wording import NO_AGENT
 from dejarun.markdown import block, code, table, words
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, JobView, Spend
@@ -132,6 +133,8 @@ def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
     if last.rate is not None and last.interval:
         rate = "{:.0%} (95% interval {:.0%} to {:.0%})".format(last.rate, *last.interval)
     yield f"- {code(job.name)}: {rate} in the run of {wording.moment(last.at, parts.zone)}"
+    if last.direct:
+        yield f"  - {NO_AGENT}"
     if last.pass_threshold:
         yield f"  - A case passes if {last.pass_threshold:.0%} of its trials do."
     if job.failing:

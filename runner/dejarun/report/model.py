@@ -108,6 +108,7 @@ class Point(Struct):
     watched: int = 0  # cases whose first action was read
     idle_passes: int = 0
     pass_threshold: float | None = None
+    direct: bool = False  # no agent ran
 
 
 class Row(Struct):

@@ -69,7 +69,7 @@ class PassRates:
             run.id, run.started, summary.trials, summary.pass_rate, summary.interval, None, changes
         )
         point.watched, point.idle_passes = summary.watched, summary.idle_passes
-        point.pass_threshold = summary.pass_threshold
+        point.pass_threshold, point.direct = summary.pass_threshold, summary.direct
         if any(each.is_drift for each in run.result.findings):
             point.drift = "confirmed"
         elif codes & set(SUSPECTED):
