@@ -1,4 +1,6 @@
 import json
+import re
+import textwrap
 from itertools import cycle
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from dejarun.trace.reader import read_trace
 from tests.support.daemon import until
 from tests.support.http import Response
 from tests.support.model import calls, chat_model, completion, says
+from tests.support.runs import python
 
 SEARCH = calls(("search_orders", {"customer_id": "C-7"}))
 OTHER_SEARCH = calls(("search_orders", {"customer_id": "C-8"}))
@@ -381,6 +384,58 @@ def test_an_agent_that_raises_after_meeting_its_expectations_fails(shop):
     shop.suite({"trace": shop.record(), "expect": [{"says": "refunded"}]})
     shop.script(says("RAISE refunded"))
     assert verdicts(shop.evaluate()) == [("fail", "agent_raised")]
+
+
+def test_a_new_optional_parameter_leaves_a_case_runnable(shop):
+    case = {"trace": shop.record(SEARCH, REFUND), "expect": [{"says": "done"}]}
+    source = (shop.root / "shop.py").read_text()
+    for grown, expected in (
+        ("limit: int = 20", ("pass",)),
+        ("limit: int", ("stale", "stale_trace")),
+    ):
+        shop.write(
+            "shop.py", re.sub(r"(def (?:search_orders|refund)\(\w+: str)", rf"\1, {grown}", source)
+        )
+        shop.suite(case, env={"GROWN": grown})  # other workers, which import it again
+        assert verdicts(shop.evaluate()) == [expected]
+
+
+GUARDED = """
+    import asyncio, os
+    import httpx, dejarun
+
+    async def ask(role, delay):
+        await asyncio.sleep(delay)
+        prompt = {"role": "system", "content": role + os.environ.get("EDIT", "")}
+        async with httpx.AsyncClient(verify=False) as client:
+            url = os.environ["SHOP_URL"] + "/v1/chat/completions"
+            reply = await client.post(url, json={"model": "m", "messages": [prompt]})
+        return reply.json()["choices"][0]["message"]["content"]
+
+    @dejarun.agent
+    async def answer():
+        is_late = "EDIT" in os.environ
+        both = await asyncio.gather(ask("main", 0.2 * is_late), ask("guard", 0.2 * (not is_late)))
+        return await ask(" then ".join(both), 0)
+"""
+
+
+def test_requests_made_side_by_side_get_their_own_answers_after_a_prompt_edit(shop):
+    shop.write("guarded.py", textwrap.dedent(GUARDED))
+    shop.reply = lambda body: says("old " + body["messages"][0]["content"])
+    assert (
+        python("import asyncio, guarded; asyncio.run(guarded.answer())", cwd=shop.root).returncode
+        == 0
+    )
+    (trace,) = shop.traces.list()
+    shop.reply = lambda body: says("new " + body["messages"][0]["content"])
+    wanted = {2: "old main then new guard", 3: "old main then old guard"}
+    cases = (
+        {"name": f"t{n}", "trace": trace.location, "from_turn": n, "expect": [{"says": text}]}
+        for n, text in wanted.items()
+    )
+    shop.suite(*cases, agent="guarded:answer", env={"EDIT": " Be kind."})
+    assert verdicts(shop.evaluate()) == [("pass",)] * 2
 
 
 def test_an_agent_that_never_reaches_its_model_does_not_pass(shop, monkeypatch):

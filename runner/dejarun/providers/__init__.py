@@ -4,10 +4,15 @@ Everything here is pure, leaves its arguments unchanged, and accepts any JSON wi
 """
 
 from dejarun.providers.endpoints import endpoint_effect
-from dejarun.providers.failures import Problem, classify_failure, delay_in_body, problem_in
 from dejarun.providers.reply import Reply, ToolCall, without_thinking
 from dejarun.providers.requests import RequestParts, last_user_text, split_request, without_prompt
-from dejarun.providers.responses import read_reply
+from dejarun.providers.responses import (
+    Problem,
+    classify_failure,
+    delay_in_body,
+    problem_in,
+    read_reply,
+)
 from dejarun.providers.volatile import VOLATILE, normalise_request
 
 __all__ = [

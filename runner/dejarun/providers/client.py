@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from urllib.parse import urlsplit
 
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
-from dejarun.providers.failures import classify_failure, delay_in_body, problem_in
+from dejarun.providers.responses import classify_failure, delay_in_body, problem_in
 from dejarun.providers.wire import Object
 
 CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"

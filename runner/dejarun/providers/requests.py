@@ -71,6 +71,12 @@ def earlier_turns(body: object) -> list[tuple[str, str]]:
     return [turn for turn in said[: max(ends, default=0)] if turn[1]]
 
 
+def count_turns(arguments: object) -> int:
+    """How many turns a model call sends, other than system ones. It may be over HTTP or not."""
+    body = obj(obj(arguments).get("body") or arguments)
+    return sum(not _is_system(turn) for field in _TURN_FIELDS for turn in objects(body.get(field)))
+
+
 def without_signed_thinking(body: Object, is_spoiled: Callable[[str, str], bool]) -> Object:
     """The body without each signed block for whose text and signature `is_spoiled` holds."""
 

@@ -1,16 +1,80 @@
-"""Reading a model's response, whole or streamed."""
+"""Reading a provider's response, whole or streamed: the model's answer, or why there is none."""
 
-from dejarun.providers.failures import error_in, error_message
+import re
+from typing import Literal
+
+from msgspec import Struct
+
 from dejarun.providers.formats import FORMATS
 from dejarun.providers.reply import Draft, Reply
-from dejarun.providers.wire import Object, events, obj, total
+from dejarun.providers.wire import Object, events, first_choice, less, obj, objects, string, total
+from dejarun.text import shorten
+
+Failure = Literal["retry", "bad_key", "quota"]
+# "request": the provider refuses this one request. "output": it rejects what the model wrote.
+Kind = Literal[Failure, "request", "output"]
+
+# Gemini says "exceeded your current quota" for a minute's limit too, so those words prove nothing.
+_SPENT = re.compile(
+    r"insufficient[_ ](quota|credits|balance)|billing_(error|hard_limit|not_active)"
+    r"|credit balance is too low|specified (workspace )?api usage limits|spend_limit_reached"
+)
+_DAILY = re.compile(r"per[ _-]?day")  # only under 429: a 400 may quote a schema or the model
+_SAID_DELAY = re.compile(r"(?:retry|try again) in (?:(\d+)m(?!s))?(\d+(?:\.\d+)?)(ms|s)\b", re.I)
+_BAD_KEY = re.compile(r"invalid_api_key|api_key_invalid|authentication_error|api key (not v|exp)")
+_ABOUT_THE_REQUEST = re.compile(
+    r"invalid_(request|prompt|image)|context_length|content_(filter|policy)|moderation"
+)
+# Errors that say that the model wrote something which the provider could not use.
+_ABOUT_THE_OUTPUT = re.compile(
+    r"tool_use_failed|json_validate_failed|output_parse_failed"
+    r"|model produced invalid sequence|error parsing tool call|failed to parse tool call"
+)
+# Reasons to stop that are no answer, by whose doing they are.
+_STOPS: dict[str, Kind] = {
+    **dict.fromkeys(("error", "timeout", "failed", "server_timeout"), "retry"),
+    **dict.fromkeys(("insufficient_system_resource", "reasoning_deadline_exceeded"), "retry"),
+    **dict.fromkeys(("cancelled", "content_filter", "content_filtered", "refusal"), "request"),
+    **dict.fromkeys(("malformed_model_output", "malformed_tool_use"), "output"),
+    **dict.fromkeys(("malformed_function_call", "malformed_response"), "output"),
+    **dict.fromkeys(("unexpected_tool_call", "too_many_tool_calls"), "output"),
+    "schema_enforcement_failed": "output",
+}
+_GEMINI_ANSWERS = ("stop", "max_tokens", "continuation", "no_image", "finish_reason_unspecified")
+# How a stream of each format begins, and what must follow before it ends.
+_STREAMS = (
+    ('"message_start"', r'"message_stop"|"stop_reason":\s*"'),
+    ('"response.created"', r'"response\.(completed|incomplete|failed)"'),
+    ("event: messageStart", r"event: messageStop"),
+    ('"chat.completion.chunk"', r'\[DONE\]|"finish_reason":\s*"'),
+    ('"message-start"', r'"message-end"'),
+)
+
+
+class Problem(Struct, frozen=True):
+    """Why a provider's response holds no usable answer."""
+
+    kind: Kind
+    status: int
+    said: str  # the provider's own words
+
+    def describe(self) -> str:
+        who = (
+            "the model's output was rejected" if self.kind == "output" else "the provider answered"
+        )
+        how = (
+            f" with HTTP {self.status}"
+            if self.status >= 300
+            else " with an error" * (self.kind != "output")
+        )
+        return who + how + (f": {shorten(self.said, 2000)}" if self.said else "")
 
 
 def read_reply(body_text: str | None) -> Reply:
     draft = Draft()
     for event in events(body_text or ""):
-        if error := error_in(event):
-            draft.reply.error = error_message(error)
+        if error := _error_in(event):
+            draft.reply.error = _message(error) or "the provider reported an error"
         found = next((each for each in FORMATS if each.owns(event)), None)
         draft.reply.known |= found is not None
         (found.read if found else _unknown)(event, draft)
@@ -22,3 +86,112 @@ def _unknown(event: Object, draft: Draft) -> None:
     draft.served(event.get("model"))
     usage = obj(event.get("usage"))
     draft.used(total(usage, "prompt_tokens"), total(usage, "completion_tokens"))
+
+
+def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False) -> Problem | None:
+    """What went wrong, whatever the status and wherever in a stream it stands.
+
+    Only with `read_to_end` is a stream that lacks its last event taken for an outage.
+    """
+    body = body_text or ""
+    found = events(body)
+    error = next(filter(None, map(_error_in, found)), None)
+    if error or status >= 300:
+        said = _message(error or next(iter(found), {})) or " ".join(body.split())[:300]
+        return Problem(_kind(status, obj(error), body), status, said)
+    if stop := next(filter(None, map(_stop_in, found)), None):
+        return Problem(stop[0], status, stop[1])
+    for start, end in _STREAMS if read_to_end else ():
+        if start in body[:1000] and not re.search(end, body):
+            return Problem("retry", status, "the stream ended before the answer did")
+    return None
+
+
+def classify_failure(status: int, body_text: str | None) -> Failure | None:
+    """None for a success, and for an error that only this request would get."""
+    problem = problem_in(status, body_text)
+    return (
+        None
+        if not problem or problem.kind == "request" or problem.kind == "output"
+        else problem.kind
+    )
+
+
+def _kind(status: int, error: Object, body: str) -> Kind:
+    said = repr(less(error, "failed_generation") or body).lower()
+    if status < 400 and type(code := error.get("code")) is int:
+        status = code
+    if status not in (401, 402, 429) and (
+        _ABOUT_THE_OUTPUT.search(said) or error.get("failed_generation")
+    ):
+        return "output"
+    if (
+        status == 402
+        or (status < 500 and _SPENT.search(said))
+        or (status == 429 and _DAILY.search(said))
+    ):
+        return "quota"
+    if status == 401 or _BAD_KEY.search(said):
+        return "bad_key"
+    if status in (408, 409, 429) or (status >= 500 and status != 501):
+        return "retry"
+    if _ABOUT_THE_REQUEST.search(said):
+        return "request"
+    if status == 403:
+        return "bad_key"
+    return "retry" if status < 300 else "request"  # the stream broke after a good start
+
+
+def _stop_in(event: Object) -> tuple[Kind, str] | None:
+    """A reason for stopping that is a refusal, an outage or a rejected output, and its account."""
+    if blocked := obj(event.get("promptFeedback")).get("blockReason"):
+        more = string(event["promptFeedback"].get("blockReasonMessage"))
+        return "request", f"the prompt was blocked ({blocked}). {more}".strip()
+    candidate, delta = first_choice(event.get("candidates")), obj(event.get("delta"))
+    whole = obj(event.get("response")) or obj(event.get("interaction")) or event
+    fields = ("finish_reason", "finishReason", "stop_reason", "stopReason")
+    holders = (event, delta, candidate, first_choice(event.get("choices")))
+    reasons = [each.get(field) for each in holders for field in fields]
+    reasons += [obj(whole.get("incomplete_details")).get("reason")]
+    reasons += [whole.get("status")] if "id" in whole else []
+    for reason in map(string, reasons):
+        kind = _STOPS.get(reason.lower())
+        if (
+            reason
+            and reason == candidate.get("finishReason")
+            and reason.lower() not in _GEMINI_ANSWERS
+        ):
+            kind = kind or "request"  # each of Gemini's other reasons names a filter
+        if reason == "guardrail_intervened" and obj(event.get("usage")).get("outputTokens") == 0:
+            kind = "request"  # otherwise it only edited the model's answer
+        if kind:
+            details = obj(event.get("stop_details") or delta.get("stop_details"))
+            more = (
+                candidate.get("finishMessage") or details.get("explanation") or delta.get("error")
+            )
+            return kind, f'it stopped for "{reason}". {string(more)}'.strip()
+    return None
+
+
+def delay_in_body(body_text: str) -> float | None:
+    """The seconds that an error asks for: Gemini's RetryInfo, or else its own words."""
+    error = obj(next(filter(None, map(_error_in, events(body_text))), None))
+    given = [f"retry in {each.get('retryDelay')}" for each in objects(error.get("details"))]
+    if found := _SAID_DELAY.search(" ".join([*given, string(error.get("message"))])):
+        return int(found[1] or 0) * 60 + float(found[2]) / (1000 if found[3] == "ms" else 1)
+    return None
+
+
+def _error_in(event: Object) -> Object | None:
+    holders = [event, obj(event.get("response")), *objects(event.get("choices"))]
+    for holder in holders:
+        if error := holder.get("error"):
+            return obj(error) or {"message": str(error)}
+    if event.get("type") in ("error", "response.failed") or event.get("object") == "error":
+        return event
+    return None
+
+
+def _message(error: Object) -> str:
+    fields = ("message", "Message", "detail", "code", "type", "status")
+    return next(filter(None, (string(error.get(field)) for field in fields)), "")

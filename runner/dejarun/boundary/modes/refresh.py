@@ -47,7 +47,6 @@ class RefreshMode(TrialMode):
         self.outdated: set[str] = set()  # tools that were answered from an older schema's calls
         self.tape.pacer = pacer_for(self.trace)
         self._live_reads = live_reads
-        self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
 
     def find_stale(self, *, final: bool = False) -> None:
         pass
@@ -127,35 +126,12 @@ class RefreshMode(TrialMode):
         equal = super()._equal_calls(call)
         if tool is None or call.parent or not self.has_changed(tool):
             return equal
-        # Kept, since the tape knows a list by its identity.
-        equal = equal or self._older_calls.setdefault(
-            (call.name, call.args), self._under_older_schema(call, tool.signature.defaults)
-        )
         writes = call.effect == "write" or any(map(self.tape.is_write, equal))
         if self._live_reads and not writes:
             return []
         if equal:
             self.outdated.add(tool.name)
         return equal
-
-    def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
-        """Calls that differ only in a parameter that was dropped, or added and left alone."""
-        redactor = self.bindings.redactor
-        given = redactor.value(call.tree())
-        if not isinstance(given, dict):
-            return []
-
-        def fits(recorded: dict[str, Any]) -> bool:
-            try:
-                added = {name: defaults[name] for name in given if name not in recorded}
-                then = {name: recorded[name] for name in given if name in recorded}
-                then |= redactor.value(values.encode(added))
-            except (KeyError, values.Unencodable):
-                return False
-            return self.bindings.unify(values.canonical(then), values.canonical(given))
-
-        namesakes = self.tape.namesakes(call)
-        return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
 
 
 def _within(call: OpenCall) -> int:

@@ -156,15 +156,20 @@ class SealedMode(GuardedMode):
             # A framework's own tool may share its name with a declared helper that it calls.
             declared = self.trace.header.tools.get(name) == recorded
             settled = final or (declared and not any("<locals>" in tool.target for tool in tools))
-            if settled and not any(is_same_hash(recorded, tool.hash) for tool in tools):
+            fitting = (is_same_hash(recorded, tool.hash) or self.tolerates(tool) for tool in tools)
+            if settled and not any(fitting):
                 self.stale.add(name)
 
     def is_stale(self, tool: Tool | None) -> bool:
         if tool is None:
             return False
-        if self.has_changed(tool):
+        if self.has_changed(tool) and not self.tolerates(tool):
             self.stale.add(tool.name)
         return tool.name in self.stale
+
+    def tolerates(self, tool: Tool) -> bool:
+        """Whether the trace can still answer this tool, although its schema has changed."""
+        return False
 
     def has_changed(self, tool: Tool) -> bool:
         """Whether the trace called this tool, and under another schema."""

@@ -1,6 +1,7 @@
 """The live-eval mode: the model is live, and everything else is answered from the trace."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn
 
@@ -9,21 +10,22 @@ from msgspec.structs import replace
 
 from dejarun import providers
 from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, Outcome, StopRun
-from dejarun.boundary.core.declarations import Agent
+from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.modes.fakes import Fakes
 from dejarun.boundary.modes.fallbacks import Fallbacks, OnMiss, borrowed_read, policy_for
-from dejarun.boundary.modes.live_model import LiveModel
+from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
 from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.divergence import Explainer
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.net.retry_after import pause_before_retry
 from dejarun.providers.isolation import Refusal
-from dejarun.providers.requests import earlier_turns
+from dejarun.providers.requests import count_turns, earlier_turns
 from dejarun.redaction import stand_ins
 from dejarun.redaction.stand_ins import stand_ins_in
 from dejarun.results import Finding
-from dejarun.text import plural, shorten
+from dejarun.text import plural, strings_in
+from dejarun.trace.codec import values
 from dejarun.trace.events import Call, Input, Trace, is_mcp_upkeep, response_text
 
 # "miss": the trace had no answer. "write": a write had none. "blocked": the agent tried what a
@@ -39,11 +41,11 @@ _ABOUT_HISTORY = re.compile(
     re.IGNORECASE,
 )
 _ADD_A_STUB = 'Answer it with "stubs", "borrow" or "fakes", or judge sooner with "turns".'
-_OTHER_REFUSAL: tuple[Code, None] = ("provider_error", None)
-_REFUSALS: dict[str, tuple[Code, str]] = {
-    "bad_key": ("bad_key", "Check the API key that the workers get."),
-    "history": ("history_refused", "It was sent recorded turns. Try a lower from_turn."),
-    "quota": ("quota_spent", "Check the account's billing and limits."),
+_CODES: dict[str, Code] = {"retry": "provider_error", "bad_key": "bad_key", "quota": "quota_spent"}
+_REMEDIES: dict[Code, str] = {
+    "bad_key": "Check the API key that the workers get.",
+    "history_refused": "It was sent recorded turns. Try a lower from_turn.",
+    "quota_spent": "Check the account's billing and limits.",
 }
 
 
@@ -72,7 +74,7 @@ class TrialMode(SealedMode):
         stubs: Callable[[OpenCall], Decision | None] = lambda request: None,
         redact: dict[str, Any] | None = None,
         allow_hosted_tools: Iterable[str] = (),
-        model: str | None = None,  # asked in place of the one that the agent names
+        model: ModelSwap | None = None,  # asked in place of the one that the agent names
         asks_model: bool = True,
         fallbacks: Fallbacks | None = None,
         fakes: Callable[[dict[str, Any], Input | None], Any] | None = None,
@@ -95,11 +97,22 @@ class TrialMode(SealedMode):
         self._writes: list[Call] = []  # the recorded ones that have been answered
         self._wrote_otherwise = False
         self._served: set[int] = set()
+        self._own_turns: dict[bytes, int] = {}  # of live requests that came ahead of recorded ones
+        self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
+        self._grown: dict[Tool, bool] = {}
         self._sendings: dict[int, int] = {}
         self._unanswered: dict[int, str] = {}  # by turn, until a retry succeeds
         self.find_stale()
         if self.stale:
             raise self.stale_error()
+
+    def tolerates(self, tool: Tool) -> bool:
+        """A tool that has only gained optional parameters answers its old calls as before."""
+        if tool not in self._grown:
+            hashes = {schema for name, _, schema in self._hashes if name == tool.name}
+            recorded = self.tape.arguments_of(tool.name)
+            self._grown[tool] = all(tool.has_grown_from(each, recorded) for each in hashes)
+        return self._grown[tool]
 
     def on_input(self, agent: Agent, given: Input) -> None:
         """The fakes are made here, so that their factory is under the guard too."""
@@ -177,8 +190,8 @@ class TrialMode(SealedMode):
     def _model(self, call: OpenCall) -> Decision:
         if call.turn == 1 and not call.parent:
             self._check_history(call)
-        if not call.parent and call.turn < self.first_live_turn:
-            return Decision("recorded", self._recorded_turn(call))
+        if not call.parent and (recorded := self._recorded_turn(call)):
+            return Decision("recorded", recorded)
         if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
             self._stop("turns", "turns_done", "the case's live turns are done")
         return self._live(call)
@@ -192,7 +205,7 @@ class TrialMode(SealedMode):
 
     def _check_history(self, request: OpenCall) -> None:
         """Memory that is not recorded has moved on since, or is empty in a worker."""
-        if (first := self._turns.get(1)) is None or first.kind != request.kind or request.problem:
+        if request.problem or (first := self._nearest_turn(request)) is None:
             return
         before, now = (
             [
@@ -212,18 +225,52 @@ class TrialMode(SealedMode):
                 "again. If you edited example messages, run: dejarun refresh",
             )
 
-    def _recorded_turn(self, call: OpenCall) -> Call:
-        """By position, but requests made side by side may come in another order."""
-        equal = (each for each in self.tape.equal_calls(call) if each.n not in self._served)
-        fitting = (
-            c for c in equal if c.turn < self.first_live_turn and c is self._turns.get(c.turn)
-        )
-        recorded = next(fitting, None) or self._turns.get(call.turn)
-        if recorded is None or recorded.kind != call.kind:
+    def _recorded_turn(self, call: OpenCall) -> Call | None:
+        """The answer to a request from before the first live turn. Other requests get None.
+
+        Requests made side by side may come in another order, and then trade their turns.
+        """
+        first_live = self.first_live_turn
+        if call.args in self._own_turns and call.attempt > 1:
+            call.turn = self._own_turns[call.args]
+            return None
+        is_owed = any(t < first_live and c.n not in self._served for t, c in self._turns.items())
+        if call.turn >= first_live and not (self._own_turns and is_owed):
+            return None
+        recorded = self._nearest_turn(call) if call.attempt == 1 else None
+        if (
+            recorded := recorded or self._turns.get(call.turn)
+        ) is None or recorded.kind != call.kind:
             message = f"the trace holds no answer for turn {call.turn}"
             self._stop("miss", "left_recording", message, "Lower from_turn.")
         self._served.add(recorded.n)
-        return recorded
+        call.turn = recorded.turn
+        if recorded.turn < first_live:
+            return recorded
+        self._own_turns[call.args] = recorded.turn
+        return None
+
+    def _nearest_turn(self, call: OpenCall) -> Call | None:
+        """The next recorded turn, or one beside it whose request is more like this one."""
+        waiting = [each for each in self._turns.values() if each.n not in self._served]
+        if not (waiting := [each for each in waiting if each.kind == call.kind]):
+            return None
+        first = waiting[0]
+        # A later turn of a lane follows from its earlier one, unless the two overlapped.
+        heads = {each.lane: each for each in reversed(waiting)}.values()
+        beside = [each for each in waiting if each in heads or each.n <= first.until]
+        if len(beside) == 1 or call.problem:
+            return first
+        asked = self.bindings.redactor.value(call.tree())
+        length, words = count_turns(asked), _words(asked)
+
+        def distance(recorded: Call) -> tuple[bool, int]:
+            # The length comes first, since a longer prompt may share words with a later turn.
+            theirs = _words(recorded.args)
+            apart = ((words - theirs) + (theirs - words)).total()
+            return count_turns(recorded.args) != length, apart
+
+        return min(beside, key=distance)
 
     def _read(self, call: OpenCall) -> Decision:
         parent = call.parent
@@ -256,10 +303,34 @@ class TrialMode(SealedMode):
 
     def _equal_calls(self, call: OpenCall) -> list[Call]:
         if call.parent is None:
-            return self.tape.equal_calls(call)
+            equal = self.tape.equal_calls(call)
+            if equal or call.tool is None or not self.has_changed(call.tool):
+                return equal
+            # Kept, since the tape knows a list by its identity.
+            older = self._under_older_schema(call, call.tool.defaults)
+            return self._older_calls.setdefault((call.name, call.args), older)
         # A model tool's body may run the tool loop itself.
         turn = self._turns.get(call.turn) if call.parent.effect == "model" else None
         return self.tape.equal_calls(call, turn.n) if turn else []
+
+    def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
+        """Calls that differ only in a parameter that was dropped, or added and left alone."""
+        redactor = self.bindings.redactor
+        given = redactor.value(call.tree())
+        if not isinstance(given, dict):
+            return []
+
+        def fits(recorded: dict[str, Any]) -> bool:
+            try:
+                added = {name: defaults[name] for name in given if name not in recorded}
+                then = {name: recorded[name] for name in given if name in recorded}
+                then |= redactor.value(values.encode(added))
+            except (KeyError, values.Unencodable):
+                return False
+            return self.bindings.unify(values.canonical(then), values.canonical(given))
+
+        namesakes = self.tape.namesakes(call)
+        return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
 
     def _after_the_same_writes(self, read: Call) -> bool:
         if self._wrote_otherwise or any(True for _ in self.tape.overtaken(read)):
@@ -325,31 +396,22 @@ class TrialMode(SealedMode):
         is_model = call.effect == "model" or self._live_model.polled_for(call)
         if not (is_model and call.is_live) or call.error == UNFINISHED:
             return
-        suspect = response and (response.status >= 400 or '"error"' in body or "failed" in body)
-        if response and suspect and (failure := providers.classify_failure(response.status, body)):
-            self._refused(failure, response.status, body)
-        elif response and response.status == 404:  # a model that was retired, or a wrong URL
-            self._refused("missing", response.status, body)
-        elif response and response.status in (400, 422) and self._is_our_doing(call, body):
-            self._refused("history", response.status, body)
+        problem = providers.problem_in(response.status, body) if response else None
+        if problem and (code := self._code_for(problem, call)):
+            # Whatever the agent would make of it, such as a fallback, is not the model under test.
+            why: Why = "fatal" if problem.kind in ("bad_key", "quota") else "provider"
+            self._note(why, code, problem.describe(), _REMEDIES.get(code))
         elif call.error:
             self._unanswered[call.turn] = f"{call.error.type}: {call.error.message}"
         else:
             self._unanswered.pop(call.turn, None)
 
-    def _is_our_doing(self, call: OpenCall, body: str) -> bool:
-        """Whether a request was refused for what the recording or a rewrite put in it."""
+    def _code_for(self, problem: providers.Problem, call: OpenCall) -> Code | None:
+        """None where the agent may go on. The verdict then reads the problem from the trace."""
         is_ours = self.first_live_turn > 1 or (call.answer and call.answer.body)
-        return bool(is_ours and _ABOUT_HISTORY.search(providers.read_reply(body).error or body))
-
-    def _refused(self, failure: str, status: int, body: str) -> None:
-        """Whatever the agent would make of it, such as a fallback, is not the model under test."""
-        said = providers.read_reply(body).error
-        message = f"the model answered HTTP {status}" + (f": {shorten(said, 2000)}" if said else "")
-        code, remedy = _REFUSALS.get(failure) or _OTHER_REFUSAL
-        self._note(
-            "fatal" if failure in ("bad_key", "quota") else "provider", code, message, remedy
-        )
+        if problem.status in (400, 422) and problem.kind == "request":
+            return "history_refused" if is_ours and _ABOUT_HISTORY.search(problem.said) else None
+        return "provider_error" if problem.status == 404 else _CODES.get(problem.kind)
 
     def on_close(self) -> None:
         self.find_stale(final=True)
@@ -360,7 +422,7 @@ class TrialMode(SealedMode):
             # No expectation saw this call, so a trial that was ended early cannot pass either.
             self._overrule("blocked", replace(self.findings[0], severity="notice"))
         elif self._live_model.kept_its_model:
-            message = "the model was not replaced, as no request to it passed a hooked HTTP client"
+            message = "the model was not replaced, as no hooked HTTP client asked it"
             remedy = "Choose the model with env.KEY=VALUE."
             self._overrule("unfit", Finding("model_not_replaced", "notice", message, remedy=remedy))
         self._note_outage()
@@ -425,4 +487,5 @@ class TrialMode(SealedMode):
         return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"
 
 
-TrialRun = TrialMode
+def _words(request: Any) -> Counter[str]:
+    return Counter(re.findall(r"\w+", " ".join(strings_in(request))))

@@ -79,6 +79,8 @@ def _show_summary(summary: EvalSummary) -> None:
         )
     if summary.direct:
         console.say("  direct     no agent ran, so this tests the model and not your code")
+    if summary.fresh_trials:
+        console.say(f"  fresh      {plural(summary.fresh_trials, 'more trial')}, to settle a doubt")
     if summary.watched:
         console.say(f"  watched    the model's first action in {plural(summary.watched, 'case')}")
     if summary.idle_passes:
