@@ -1,10 +1,13 @@
 """Which tool a call is to, and what it was given."""
 
 from functools import wraps
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 
 import dejarun
+from dejarun.trace.reader import read_trace
 from tests.support.runs import diverges, recorded, replayed
 
 
@@ -114,3 +117,77 @@ def test_an_exception_keeps_its_cause(path):
         return repr(caught.value.__cause__)
 
     assert recorded(path, cause) == replayed(path, cause) == "TimeoutError('slow')"
+
+
+class Table:
+    def __init__(self, name, **more):
+        self.name, self.reads = name, 0
+        vars(self).update(more)
+
+    @dejarun.tool(effect="read")
+    def row(self, key: int):
+        self.reads += 1
+        return f"{self.name} {key}"
+
+    @classmethod
+    @dejarun.tool(effect="read")
+    def count(cls):
+        return cls.__name__
+
+
+class Archive(Table):
+    pass
+
+
+MAIN, REPLICA = Table("same"), Table("same")
+
+
+def held(name):
+    return Table("table", config=SimpleNamespace(name=name))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (Table("orders"), Table("invoices")),
+        lambda: (Table(1), Table(2)),
+        lambda: (held("orders"), held("invoices")),
+        lambda: (Table("orders"), Archive("orders")),
+        lambda: (MAIN, REPLICA),
+    ],
+    ids=["name", "number", "settings", "subclass", "variable"],
+)
+def test_one_instance_does_not_pass_for_another(path, make):
+    def ask(which):
+        tables = make()
+        return tables[which].row(7)
+
+    answer = recorded(path, ask, 0)
+    assert replayed(path, lambda: ask(0)) == answer
+    with pytest.raises(dejarun.Divergence, match="on another instance"):
+        replayed(path, lambda: ask(1))
+
+
+def test_a_class_method_tells_its_classes_apart(path):
+    recorded(path, Table.count)
+    with pytest.raises(dejarun.Divergence, match="class: Table"):
+        replayed(path, Archive.count)
+
+
+def test_an_instance_that_is_made_afresh_replays_whatever_its_settings(path):
+    kept = []
+
+    def ask(host):
+        kept.append(Table("orders", request=uuid4().hex))
+        return kept[-1].row(7), Table("users", host=host).row(7)
+
+    answer = recorded(path, ask, "db.prod")
+    assert replayed(path, lambda: ask("localhost")) == answer
+
+
+def test_an_instances_secrets_leave_no_hash(path):
+    codes = set()
+    for password in ("first-word", "other-word"):
+        recorded(path, Table("orders", password=password).row, 7)
+        codes.add(read_trace(path).calls[0].instance)
+    assert len(codes) == 1
