@@ -48,7 +48,7 @@ def measure(project):
         command = [sys.executable, "-m", "benchmarks.real_runs", "alone"]
         subprocess.run(command, env=os.environ | {"DEJARUN_RECORD": "0"}, check=True)
 
-    def suite(workers, sandbox=False):
+    def suite(workers, sandbox=True):
         spec = {"kind": "replay", "agent": "tests.support.tau:converse", "dry_run": True}
         spec |= {"concurrency": workers, "cases": [{"trace": "runs/*.jsonl"}]}
         spec["sandbox"] = sandbox and "required"
@@ -59,7 +59,7 @@ def measure(project):
     costs = interleaved([partial(suite, 1), alone], ROUNDS, cpu_seconds_with_children)
     ratio_row("240 real runs as a suite, against the agent alone", *costs, "s", 1.5)
     costs = interleaved(
-        [partial(suite, 1, True), partial(suite, 1)], ROUNDS, cpu_seconds_with_children
+        [partial(suite, 1), partial(suite, 1, False)], ROUNDS, cpu_seconds_with_children
     )
     ratio_row("The same with the sandbox, against without", *costs, "s", 1.05)
     one, two = interleaved([partial(suite, 1), partial(suite, 2)], ROUNDS, wall_seconds)

@@ -79,14 +79,14 @@ class Supervisor:
         try:
             ends.append(os.pidfd_open(self._child))
             open(f"/proc/{self._child}/mem", "rb").close()
-        except OSError as error:
-            self._channel.send(f".a process may not inspect its child ({error.strerror})".encode())
+        except OSError as why:
+            self._channel.send(f".a process may not inspect its child ({why.strerror})".encode())
             return
         self._channel.send(b".")
         if not (listeners := socket.recv_fds(self._channel, 1, 1)[1]):
             return
         self._channel.setblocking(False)
-        for each in (*ends, *listeners, self._channel):
+        for each in (*ends, *listeners, self._channel.fileno()):
             poller.register(each, select.POLLIN)
         while (ready := dict(poller.poll())).keys().isdisjoint(ends):
             self._take_permits()

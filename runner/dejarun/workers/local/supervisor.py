@@ -136,7 +136,7 @@ def _worker(tasks: int, outcomes: int, import_path: str, settings: str) -> None:
     def work(unconfined: str | None) -> int:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        serve(tasks, outcomes, import_path, sandbox and unconfined)
+        serve(tasks, outcomes, import_path, unconfined if sandbox else None)
         return 0
 
     def on_start() -> None:
