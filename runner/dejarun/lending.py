@@ -1,6 +1,6 @@
 """Reads that a suite's cases may borrow from the agent's other traces."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
 from threading import Lock
@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from dejarun.boundary.modes.fallbacks import Fallbacks, names_tool, read_key
 from dejarun.config import Deployment, Job
+from dejarun.config.secrets import DeploymentRedactor
 from dejarun.errors import StoreError, TraceError
-from dejarun.redaction.redactor import holds_stand_in
+from dejarun.redaction.redactor import Redactor, holds_stand_in
 from dejarun.store import Store
 from dejarun.trace import storage
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.reader import parse_trace
+from dejarun.trace.rewrite import redact_line
 from dejarun.trace.storage.summary import Summary
 
 FORMAT = 1
@@ -70,10 +72,7 @@ class Lender:
 
     def _stored_pins(self) -> dict[str, list[Call]]:
         note = self._store.note(self._job.name, _NOTE) if self._store and self._borrow else None
-        if note and note["format"] > FORMAT:
-            raise StoreError(f"A newer dejarun stored what {self._job.name} borrowed. Upgrade.")
-        is_current = note and note["tag"] == self._borrow.tag
-        return msgspec.convert(note["cases"], dict[str, list[Call]]) if note and is_current else {}
+        return _pins_in(note, self._job.name) if note and note["tag"] == self._borrow.tag else {}
 
     def _offer(self, case: Trace) -> Iterator[Call]:
         """For each call, its pinned answer or else the newest."""
@@ -127,3 +126,45 @@ class Lender:
             and names_tool(self._borrow.tools, call.name)
             and not holds_stand_in([call.name, call.args])
         ]
+
+
+def _pins_in(note: dict[str, Any], job: str) -> dict[str, list[Call]]:
+    if note["format"] > FORMAT:
+        raise StoreError(f"A newer dejarun stored what {job} borrowed. Upgrade.")
+    return msgspec.convert(note["cases"], dict[str, list[Call]])
+
+
+def keep_only(store: Store, sources: Collection[str]) -> None:
+    """Forget the answers that were borrowed from any other trace than these."""
+    _revise(store, lambda call: call if call.borrowed in sources else None)
+
+
+def redact(deployment: Deployment, store: Store, *, dry_run: bool = False) -> int:
+    """Apply today's rules to the borrowed answers, and count those that change."""
+    folder, redactors = storage.open(deployment.settings.traces.dir), dict[str, Redactor]()
+
+    def redacted(call: Call) -> Call | None:
+        source, line = call.borrowed or "", msgspec.json.encode(call)
+        if source not in redactors:
+            redactors[source] = DeploymentRedactor(deployment)
+            # A trial takes one stand-in from one source for one value.
+            for location in folder.ids(source):
+                redactors[source].reserve(storage.text(location).encode())
+        redactors[source].reserve(line)
+        for _ in range(2):  # the arguments may hold a name that only the result shows to be one
+            line = redact_line(line, redactors[source])
+        call = msgspec.json.decode(line, type=Call)
+        return None if holds_stand_in([call.name, call.args]) else call
+
+    return _revise(store, redacted, dry_run=dry_run)
+
+
+def _revise(store: Store, revised: Callable[[Call], Call | None], *, dry_run: bool = False) -> int:
+    count = 0
+    for job, note in store.notes(_NOTE).items():
+        old = _pins_in(note, job)
+        new = {case: [*filter(None, map(revised, pins))] for case, pins in old.items()}
+        count += sum(call not in new[case] for case, pins in old.items() for call in pins)
+        if new != old and not dry_run:
+            store.set_note(job, _NOTE, note | {"cases": msgspec.to_builtins(new)})
+    return count

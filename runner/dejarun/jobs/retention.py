@@ -12,6 +12,7 @@ from dejarun.config import Deployment
 from dejarun.config.cases import trace_cases
 from dejarun.config.specs.settings import Settings
 from dejarun.errors import ConfigError, DejarunError
+from dejarun.jobs import copies
 from dejarun.store import Store
 from dejarun.text import plural
 from dejarun.trace import storage
@@ -130,6 +131,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     from dejarun.report import prune_reports
 
     settings, pruned = deployment.settings, Pruned()
+    removed: list[str] = []
 
     def attempt(step: Callable[[], int | None]) -> int:
         try:
@@ -139,7 +141,9 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
             return 0
 
     def traces(folder: storage.TraceFolder, age: timedelta) -> int:
-        return attempt(lambda: len(prune_traces(deployment, folder, age, now)[1]))
+        before = len(removed)
+        attempt(lambda: removed.extend(prune_traces(deployment, folder, age, now)[1]))
+        return len(removed) - before
 
     declare(
         deployment, store
@@ -149,6 +153,11 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
     if is_url(settings.traces.dir):
         trials = storage.open_trials(settings.traces.dir, settings.state)
         pruned.trial_traces += traces(trials, settings.history.trials)
+    if not pruned.problems:  # or a trace that is only out of reach would count as gone
+        in_suites = suite_traces(deployment)
+        pruned.trial_traces += attempt(
+            lambda: copies.expire(deployment, store, removed, in_suites, now)
+        )
     attempt(lambda: storage.open(settings.traces.dir).pack(now))
     pruned.reports = attempt(lambda: prune_reports(deployment, now))
     baselines = {name: drift.HISTORY for name, job in deployment.jobs.items() if job.kind == "eval"}

@@ -74,7 +74,9 @@ def unrecorded_warning(trace: Trace) -> str | None:
 def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = False) -> bool:
     """Whether today's rules hide more of the trace. Raises TraceError."""
     trace = storage.read(location)
-    data = redact_trace(trace, deployment.settings.redact.model_dump(), secrets=deployment.secrets)
+    own = deployment.settings.redact
+    personal = dict.fromkeys(("personal", "people"), own.personal is not False)
+    data = redact_trace(trace, own.model_dump(), personal, secrets=deployment.secrets)
     if data == trace.data or dry_run:
         return data != trace.data
     # Its recorder would go on writing to the file that was replaced.

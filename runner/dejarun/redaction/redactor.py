@@ -170,9 +170,9 @@ class Redactor:
             return self.adopted[source, theirs].spelled_as(match[0])
 
         data = msgspec.json.encode(tree)
-        if not stand_ins.may_hold(data):
-            return tree
-        return msgspec.json.decode(stand_ins.IN_TEXT.sub(renumbered, data.decode()))
+        if stand_ins.may_hold(data):
+            data = stand_ins.IN_TEXT.sub(renumbered, data.decode()).encode()
+        return msgspec.json.decode(self.json(data))  # its own rules may have hidden less
 
     def assign(self, raw: str, stand_in: StandIn) -> None:
         """Give this value that stand-in, wherever it appears from now on."""

@@ -78,7 +78,7 @@ class Refresher:
 
     def run(self, cases: list[SuiteCase]) -> Iterator[tuple[SuiteCase, Refreshed]]:
         """In order, each one stored as it comes, so that an interruption loses no answer."""
-        self._drop_old_drafts()
+        drafts(self._deployment)
         spec = self._job.spec
         open_workers, timeout = LocalWorkers(self._deployment.root), spec.timeout.total_seconds()
         with open_workers(
@@ -140,8 +140,12 @@ class Refresher:
             replace_file(case.path, refreshed.text.encode())
         draft.unlink(missing_ok=True)
 
-    def _drop_old_drafts(self) -> None:
-        for draft in self._drafts.glob("*.jsonl"):
-            with suppress(OSError):
-                if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
-                    draft.unlink()
+
+def drafts(deployment: Deployment) -> list[Path]:
+    """The drafts that wait for review. Those that have waited a day are removed."""
+    folder = deployment.settings.state / "drafts"
+    for draft in folder.glob("*.jsonl"):
+        with suppress(OSError):
+            if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                draft.unlink()
+    return sorted(folder.glob("*.jsonl"))

@@ -213,6 +213,7 @@ def _sqlite_engine(path: Path, timeout: float) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: sqlite3.Connection, record: object) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA secure_delete = ON")  # what is redacted leaves the file too
         connection.execute("PRAGMA journal_size_limit = 16777216")
 
     return engine

@@ -203,6 +203,12 @@ class Store:
             body = connection.scalar(query)
             return default if body is None else from_json(body, object)
 
+    def notes(self, key: str) -> dict[str, Any]:
+        """The note of this name, by each job that has one."""
+        query = sa.select(notes.c.job, notes.c.body).where(notes.c.name == key)
+        with self._database.read() as connection:
+            return {job: from_json(body, object) for job, body in connection.execute(query)}
+
     def set_note(self, job: str, key: str, value: Any) -> None:
         """Keep a JSON value between runs. None forgets it."""
         with self._database.write() as connection:

@@ -1,5 +1,6 @@
 """`dejarun traces scan` and `dejarun traces redact`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -72,10 +73,15 @@ def redact(
     given: Annotated[list[str], typer.Argument(metavar="TRACE...", help="Traces or folders.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; change nothing.")] = False,
 ) -> None:
-    """Apply today's redaction rules to stored traces, in place. They still replay."""
+    """Apply today's redaction rules to stored traces, in place. They still replay.
+
+    Trials, drafts and borrowed answers are redacted too.
+    """
+    from dejarun import lending
     from dejarun.cli.lookup import trace_lookup
     from dejarun.cli.render import scan_hits
     from dejarun.config.yaml.document import shown_location
+    from dejarun.jobs import copies
     from dejarun.operations.traces import redact_stored
 
     traces = trace_lookup(ctx, deployment(ctx, required=False))
@@ -89,10 +95,20 @@ def redact(
             read += 1
         except TraceError as error:
             problems.append(str(error))
+    kept = 0
+    for location in set(copies.files(traces.deployment)) - set(map(os.path.abspath, locations)):
+        try:
+            kept += redact_stored(location, traces.deployment, dry_run=dry_run)
+        except TraceError as error:
+            problems.append(str(error))
+    with copies.existing_store(traces.deployment) as store:
+        kept += lending.redact(traces.deployment, store, dry_run=dry_run) if store else 0
     for problem in problems:
         console.note(problem)
+    did = "Would change" if dry_run else "Changed"
+    if kept:
+        console.say(f"{did} {kept:,} of the trials, drafts and borrowed answers.")
     if read:
-        did = "Would change" if dry_run else "Changed"
         console.say(f"{did} {changed:,} of {plural(read, 'trace')}.")
     elif not problems:
         console.note("There is no trace to redact.")

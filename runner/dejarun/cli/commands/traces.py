@@ -171,12 +171,15 @@ def prune(
     """Remove production traces that are past retention. One that a job names stays."""
     from dejarun.cli.lookup import trace_lookup
     from dejarun.config.yaml.document import shown_location
-    from dejarun.jobs import retention
+    from dejarun.jobs import copies, retention
 
     loaded = deployment(ctx, required=False)
     folder = trace_lookup(ctx, loaded).folder
     given = None if older_than is None else duration_option("--older-than", older_than)
     age, removed = retention.prune_traces(loaded, folder, given, datetime.now(UTC), dry_run=dry_run)
+    if not dry_run:
+        with copies.existing_store(loaded) as store:
+            copies.expire(loaded, store, removed, retention.suite_traces(loaded), datetime.now(UTC))
     for location in sorted(removed) if dry_run else ():
         console.say(shown_location(location))
     console.say(

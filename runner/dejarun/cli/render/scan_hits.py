@@ -11,11 +11,11 @@ from dejarun.redaction.environment import environment_secrets
 from dejarun.text import plural
 from dejarun.trace.scan import Flag, scan
 
-LIMIT = "Names and postal addresses are not looked for."
+LIMIT = "A name or address that stands under no field is not looked for."
 REMEDY = (
     "To hide such a value, give its field or pattern to redact in config.yaml and in "
-    "dejarun.configure(), or set redact.personal for personal data, and run: dejarun traces redact "
-    "TRACE. If it is harmless, add it or its field to redact.allow."
+    "dejarun.configure(), and run: dejarun traces redact TRACE. That alone hides personal data. "
+    "If it is harmless, add it or its field to redact.allow."
 )
 
 
