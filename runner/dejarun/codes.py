@@ -18,6 +18,7 @@ _Known = Literal[
     # Attempts on the world
     "call_blocked", "network_blocked", "remote_tools", "stand_in_not_sent", "write_blocked",
     "approval_not_sent", "library_unsupported", "request_not_rewritable", "unknown_hosted_tool",
+    "tool_not_held",
     "process_blocked", "sandbox_denied", "sandbox_unavailable", "unrecorded_effect",
     # Refreshing
     "new_failure", "no_recorded_answer", "not_written", "stopped",

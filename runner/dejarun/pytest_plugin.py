@@ -190,6 +190,7 @@ def _replaying(
     again: str,
 ) -> Iterator[None]:
     from dejarun.boundary.api.replay import Replay
+    from dejarun.boundary.hooks.http.sdks import placeholder_keys
     from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.trace.reader import read_trace
 
@@ -207,7 +208,7 @@ def _replaying(
         _fail(f"{error}{again}")
     item.stash[_RUN] = Replay(run)
     try:
-        with guarded(run):
+        with placeholder_keys(strict=max_misses is None), guarded(run):
             yield
     except BaseException as error:
         # A test that fails by itself stops early, and the calls that it never made are no news.

@@ -3,6 +3,7 @@
 import pytest
 
 from dejarun.trace.reader import read_trace
+from dejarun.trace.storage.folder import TraceFolder
 from tests.support.runs import python, recorded
 
 AGENT = """
@@ -78,4 +79,17 @@ def test_a_watched_library_may_be_used_inside_a_tool(run_with):
 
 def test_a_watched_library_that_is_only_loaded_does_no_harm(run_with):
     ran, problems = run_with(OLD_MCP, IMPORT, "pass")
+    assert (problems, ran.stdout, ran.stderr) == ([None, None], "done done\n", "")
+
+
+def test_a_version_outside_the_table_is_named_once_and_in_each_trace(run_with, tmp_path):
+    before = "import httpx; httpx.__version__ = '0.20.1'"
+    ran, problems = run_with({}, before, "pass")
+    assert (problems, ran.stderr.count("httpx 0.20.1")) == ([None, None], 1)
+    assert len(TraceFolder(tmp_path / "traces").list(tags=["untested=httpx 0.20.1"])) == 2
+
+
+def test_a_changed_hook_that_only_saves_time_spoils_nothing(run_with):
+    files = {"openai/__init__.py": "", "openai/_base_client.py": "class BaseClient: pass"}
+    ran, problems = run_with(files, "import openai._base_client", "pass")
     assert (problems, ran.stdout, ran.stderr) == ([None, None], "done done\n", "")

@@ -9,6 +9,7 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.boundary.modes.sealed import status_of
 from dejarun.codes import Code
@@ -49,7 +50,8 @@ def replay_case(task: ReplayTask) -> Assessment:
     except TraceError as error:
         return _no_verdict("error", "trace_unreadable", error)
     try:
-        return _replay(task, trace)
+        with placeholder_keys(strict=task.max_misses is None):
+            return _replay(task, trace)
     except TraceError as error:
         return _no_verdict("inconclusive", "trace_incomplete", error)
     except StaleTrace as error:

@@ -9,6 +9,7 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.api.blocks import CurrentRun
 from dejarun.boundary.core.call import StopRun
 from dejarun.boundary.guard.policy import Names
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.errors import ConfigError
 from dejarun.results import Finding
@@ -65,7 +66,10 @@ def replay(
         )
     replayed = ReplayMode(read_trace(path), max_misses=max_misses, dry_run=dry_run)
     try:
-        with activate(replayed, allow_commands, sandbox_paths):
+        with (
+            placeholder_keys(strict=mode == "strict"),
+            activate(replayed, allow_commands, sandbox_paths),
+        ):
             yield Replay(replayed)
     except BaseException as error:
         interrupted = not isinstance(error, Exception | StopRun) and not replayed.findings

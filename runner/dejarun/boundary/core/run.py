@@ -68,6 +68,7 @@ class Permits(Struct, frozen=True):
     ask_model: bool = True  # its model is asked for real
     use_stores: bool = True  # a framework's real memory is read and written
     be_joined: bool = True  # an agent that is called in it becomes part of it
+    send: tuple[str, ...] = ()  # those of PUT, PATCH and DELETE that a live read may send
 
 
 ANYTHING = Permits()

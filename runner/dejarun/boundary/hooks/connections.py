@@ -9,7 +9,7 @@ from functools import cache, wraps
 from typing import Any
 
 from dejarun.boundary.core.run import current_scope
-from dejarun.boundary.hooks.http.driver import IS_CARRIER
+from dejarun.boundary.hooks.http import IS_CARRIER
 from dejarun.boundary.hooks.policy import needs
 
 _MOST = 1000

@@ -13,6 +13,7 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.diff import describe_changes
 from dejarun.errors import DejarunError
@@ -71,6 +72,7 @@ class _EditedMode(ReplayMode):
                 self.effects.append(Effect("changes", said))
 
 
+@placeholder_keys(strict=True)
 def try_edit(task: ImpactTask) -> Effect:
     invoke.prepare_worker()
     replay = task.replay

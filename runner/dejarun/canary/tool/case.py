@@ -36,6 +36,7 @@ def ask_worker(
         classes=(call and call.classes) or {},
         overrides=captured.in_value(as_json(spec.args)),
         is_read=spec.effect == "read",
+        allow_methods=tuple(spec.allow_methods),
         timeout=spec.timeout.total_seconds(),
         obeys_robots=spec.robots,
         user_agent=job.spec.user_agent,

@@ -30,9 +30,9 @@ class _Request(NamedTuple):
 class CanaryMode(Mode):
     """The mode of one tool case, which adds the tool's HTTP to the visit's sample."""
 
-    def __init__(self, fetcher: Fetcher, visit: Visit) -> None:
+    def __init__(self, fetcher: Fetcher, visit: Visit, methods: tuple[str, ...]) -> None:
         # Sealed, so that a thread or child process that has lost the run cannot write either.
-        super().__init__(Permits(write=False, go_live=False))
+        super().__init__(Permits(write=False, go_live=False, send=methods))
         self.run.max_bytes = MAX_BYTES
         self.watching = False  # not while the tool is imported and set up
         self.stop: CaseAborted | None = None  # kept as well as raised: a tool may swallow anything
@@ -126,7 +126,10 @@ def _unwatched() -> Iterator[None]:
 def write_refused(name: str, effect: str) -> CaseAborted:
     what = "a write" if effect == "write" else "a model call"
     message = f"{name} is {what}, so it was not run"
-    return no_verdict("error", "write_refused", message, "Watch a tool that only reads.")
+    remedy, method = "Watch a tool that only reads.", name.partition(" ")[0]
+    if method in ("PUT", "PATCH", "DELETE"):
+        remedy += f' If this request changes nothing, give the case "allow_methods: [{method}]".'
+    return no_verdict("error", "write_refused", message, remedy)
 
 
 def redacted_argument(what: str) -> CaseAborted:

@@ -48,6 +48,7 @@ class ToolTask(msgspec.Struct):
     cache: RobotsCache
     now: float
     is_read: bool = False  # said by the case, for a tool without a decorator
+    allow_methods: tuple[str, ...] = ()
 
 
 class ToolOutput(msgspec.Struct):
@@ -61,7 +62,7 @@ def try_tool(task: ToolTask) -> ToolOutput:
     seal_process("it outlived a canary's call")
     visit = Visit(Deadline(task.timeout), task.obeys_robots)
     fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, tls=task.tls)
-    mode, sample = CanaryMode(fetcher, visit), visit.sample
+    mode, sample = CanaryMode(fetcher, visit, task.allow_methods), visit.sample
     with closing(fetcher):
         try:
             sample.seconds = _within_deadline(task, mode, visit)

@@ -59,6 +59,7 @@ def replay(
     from dejarun.boundary.guard.policy import Sandbox
     from dejarun.boundary.harness import invoke
     from dejarun.boundary.harness.clock import clock_at
+    from dejarun.boundary.hooks.http.sdks import placeholder_keys
     from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.cli import debugger
     from dejarun.cli.lookup import despite_problems, trace_lookup
@@ -86,6 +87,7 @@ def replay(
 
     sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
 
+    @placeholder_keys(strict=mode != "loose")
     def replay_here() -> int:
         invoke.prepare_worker()
         function, manager = invoke.load(agent), invoke.load(setup) if setup else None

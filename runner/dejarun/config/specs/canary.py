@@ -28,7 +28,7 @@ _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 # The keys that only some kinds of case take.
 _KINDS_OF_KEY = {
     **dict.fromkeys(("method", "body"), ("url",)),
-    **dict.fromkeys(("trace", "args", "setup", "call"), ("tool",)),
+    **dict.fromkeys(("trace", "args", "setup", "call", "allow_methods"), ("tool",)),
     **dict.fromkeys(("compare", "same", "absent", "effect"), ("url", "tool")),
     "headers": ("url", "mcp"),
     "tools": ("observe",),
@@ -128,6 +128,9 @@ class CanaryCase(Spec):
     call: int | None = Field(None, ge=1)  # its number in the trace; by default the tool's first
     args: dict[str, Any] = Field(default_factory=dict)
     setup: Reference | None = None
+    allow_methods: OneOrMore[_Method] = Field(
+        default_factory=list, description="Those of PUT, PATCH and DELETE that the tool may send."
+    )
 
     mcp: McpServer | None = None
 

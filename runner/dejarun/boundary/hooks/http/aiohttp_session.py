@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from copy import copy
-from functools import cache, partial, wraps
+from functools import cache, partial
 from http.client import responses
 from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
-from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.http.driver import Client, exchange_scope
 from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, without
+from dejarun.boundary.hooks.http.responses import Capture
 from dejarun.boundary.hooks.http.uploads import Upload
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 
 @needs(
@@ -24,26 +25,27 @@ from dejarun.boundary.hooks.policy import needs
     used_through=("aiohttp.client:ClientSession._request",),
 )
 def patch(module: Any) -> None:
-    request_live = module.ClientSession._request
+    intercept(module.ClientSession, "_request", _with_middleware)
 
-    @wraps(request_live)
-    async def request(session: Any, *args: Any, **options: Any) -> Any:
-        if exchange_scope():
-            own, decodes = options.get("middlewares"), options.get("auto_decompress")
-            last = partial(_middleware, session.auto_decompress if decodes is None else decodes)
-            options["middlewares"] = (*((session._middlewares if own is None else own) or ()), last)
-        return await request_live(session, *args, **options)
 
-    module.ClientSession._request = request
+def _with_middleware(_: Scope, request: Method, session: Any, /, *args: Any, **options: Any) -> Any:
+    if not exchange_scope():
+        return None
+    own, decodes = options.get("middlewares"), options.get("auto_decompress")
+    last = partial(_middleware, session.auto_decompress if decodes is None else decodes)
+    options["middlewares"] = (*((session._middlewares if own is None else own) or ()), last)
+    return partial(request, session, *args, **options)
 
 
 async def _middleware(decodes: bool, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
     if "upgrade" in request.headers:  # a WebSocket is not one exchange, and is left to the guard
         return await send(request)
-    return await _Aiohttp(request, send, decodes).answer_async()
+    return await _Aiohttp(request, send, decodes).answer()
 
 
 class _Aiohttp(Client):
+    LIBRARY, IS_ASYNC = "aiohttp", True
+
     def __init__(self, request: Any, send: Callable[[Any], Awaitable[Any]], decodes: bool) -> None:
         self._request, self._send, self._decodes = request, send, decodes
 

@@ -2,24 +2,24 @@
 
 import time
 from collections.abc import Iterable
-from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any
 
 from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.run import SCOPE, Run, current_scope
-from dejarun.boundary.hooks.http import unrecorded
-from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.hooks.http import IS_CARRIER, unrecorded
 from dejarun.boundary.hooks.http.exchange import (
     Asked,
     Head,
     Headers,
     begin_exchange,
     by_name,
+    note_opened,
     without,
 )
-from dejarun.boundary.hooks.http.replayed import Replayed
+from dejarun.boundary.hooks.http.responses import Capture, Replayed
+from dejarun.boundary.hooks.policy import MISFITS, contained, report_misfit
 from dejarun.boundary.tape import serve
 from dejarun.boundary.tape.http import origin_of
 from dejarun.diff import brief
@@ -27,15 +27,15 @@ from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
 from dejarun.providers.wire import obj, parse
 
-# Set while HTTP only carries calls that are recorded higher up.
-IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)
-
 
 class Client:
     """One request of one library. A subclass gives the steps that differ between libraries.
 
     In an async client, `body`, `rewrite`, `send`, `read` and `build` may return awaitables.
     """
+
+    LIBRARY: str
+    IS_ASYNC = False
 
     def asked(self) -> Asked:
         raise NotImplementedError
@@ -67,37 +67,42 @@ class Client:
         raise NotImplementedError
 
     def answer(self) -> Any:
+        """The response, or in an async client an awaitable of it."""
         if (scope := exchange_scope()) is None:
             return self.send()
+        if self.IS_ASYNC:
+            return self._drive(scope)
         try:
-            self._drive(scope, is_async=False).send(None)
+            self._drive(scope).send(None)
         except StopIteration as done:  # a sync client never suspends it
             return done.value
 
-    async def answer_async(self) -> Any:
-        scope = exchange_scope()
-        return await (self._drive(scope, is_async=True) if scope else self.send())
-
-    async def _drive(self, scope: Scope, *, is_async: bool) -> Any:
-        asked = self.asked()
+    async def _drive(self, scope: Scope) -> Any:
+        asked = None
+        with contained(scope, self.LIBRARY):
+            asked = self.asked()
+        if asked is None:
+            return await _result(self.send())
         if reason := unrecorded.reason_for(asked):
             return await self._leave_out(scope, asked, reason)
         body = await _result(self.body(scope.run.max_bytes))
         call = begin_exchange(scope, asked, body)
         if not call.is_live:
-            if is_async:
+            if self.IS_ASYNC:
                 await serve.let_tasks_run()
                 await serve.wait_as_recorded_async(call)
             else:
                 serve.wait_as_recorded(call)
             replayed = Replayed(call)
-            return await _result(self.build(replayed.head, replayed.chunks()))
+            return await self._built(scope, replayed.head, replayed.chunks())
         token = SCOPE.set(call.scope)
         try:
             if body is not None and (rewritten := _rewritten(call, asked, body)):
                 await _result(self.rewrite(*rewritten))
-            response = await self._send_live(call, is_async)
-            self.tee(response, Capture(call, self.head(response)))
+            response = await self._send_live(call)
+            with contained(scope, self.LIBRARY):
+                self.tee(response, capture := Capture(call, self.head(response)))
+                note_opened(call, asked, capture.head, capture.body)
             return response
         except BaseException as error:
             call.raised(error)
@@ -105,11 +110,18 @@ class Client:
         finally:
             SCOPE.reset(token)
 
+    async def _built(self, scope: Scope, head: Head, chunks: Iterable[bytes]) -> Any:
+        try:
+            return await _result(self.build(head, chunks))
+        except MISFITS as error:
+            report_misfit(Scope(scope.run), self.LIBRARY, error)
+            raise
+
     async def _leave_out(self, scope: Scope, asked: Asked, reason: unrecorded.Reason) -> Any:
         unrecorded.excuse(scope.run, asked)
         if not unrecorded.is_sent(scope, reason):
             head, body = unrecorded.made_up_answer(asked, reason, await _result(self.body(2**16)))
-            return await _result(self.build(head, [body]))
+            return await self._built(scope, head, [body])
         # In a run of its own, since a call with no run is taken in by any replay that is open.
         scope_token, carrier_token = SCOPE.set(Scope(Run())), IS_CARRIER.set(True)
         try:
@@ -118,7 +130,7 @@ class Client:
             IS_CARRIER.reset(carrier_token)
             SCOPE.reset(scope_token)
 
-    async def _send_live(self, call: OpenCall, is_async: bool) -> Any:
+    async def _send_live(self, call: OpenCall) -> Any:
         """In a sealed run it is the run, and not the SDK, that retries a failed model request."""
         run = call.run
         while True:
@@ -136,12 +148,12 @@ class Client:
                 )
             if delay is None:
                 final = head._replace(headers=_final(head.headers, body))
-                return await _result(self.build(final, [body]))
-            await _result((_sleep_async if is_async else time.sleep)(delay))
+                return await self._built(call.scope, final, [body])
+            await _result((_sleep_async if self.IS_ASYNC else time.sleep)(delay))
 
 
 def exchange_scope() -> Scope | None:
-    """None outside a run, and for a client that another one sends through."""
+    """The scope of a request. None outside a run, and if another client sends through this one."""
     scope = None if IS_CARRIER.get() else current_scope()
     return None if scope and scope.parent and scope.parent.kind == "http" else scope
 

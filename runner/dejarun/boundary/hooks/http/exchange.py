@@ -2,13 +2,16 @@
 
 import re
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from dejarun import providers
 from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
+from dejarun.boundary.core.run import Run
 from dejarun.boundary.core.settings import settings
+from dejarun.boundary.hooks.frameworks.tools import check_offered
 from dejarun.net.compression import decompress
 from dejarun.trace import sizes
 from dejarun.trace.codec import values
@@ -17,6 +20,9 @@ from dejarun.trace.events import Effect
 Headers = list[tuple[str, str]]
 
 _BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
+_CHANGING = ("PUT", "PATCH", "DELETE")
+# The live POSTs of a sealed run's tools: the tool call's number, the URL, and the answer.
+_posts: WeakKeyDictionary[Run, list[tuple[int, str, "Head", bytearray]]] = WeakKeyDictionary()
 
 
 class Asked(NamedTuple):
@@ -28,7 +34,7 @@ class Asked(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its call, unless that is a model call."""
+        """The name of its call, unless that is a model call."""
         parts = urlsplit(self.url)
         return f"{self.method} {parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -50,7 +56,7 @@ def without(headers: Headers, *names: str) -> Headers:
 
 
 def as_text(headers: Any) -> Headers:
-    """From pairs that may hold bytes or numbers."""
+    """Headers as text, from pairs that may hold bytes or numbers."""
     return [(_text(name), _text(value)) for name, value in headers]
 
 
@@ -72,7 +78,7 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
         problem = why_not_encoded(error)
     host, named = parts.hostname or "", settings.model_endpoints
     known = providers.endpoint_effect(method, parts.path, content, host, named)
-    effect = known or _effect(scope, method)
+    effect = known or _effect(scope, asked)
     if effect == "model":
         name, address = f"{method} {parts.path}", parts.path
     else:
@@ -87,13 +93,45 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
     call = OpenCall("http", name, effect, args, url=url, headers=headers, problem=problem)
     if effect == "model" and isinstance(content, dict):
         call.body_keys = tuple(content)
+        check_offered(scope, content)
     return scope.run.begin_call(call, scope)
 
 
-def _effect(scope: Scope, method: str) -> Effect:
-    if scope.parent:
-        return scope.parent.effect
-    return "read" if method in ("GET", "HEAD") else "write"
+def _effect(scope: Scope, asked: Asked) -> Effect:
+    """A request has its tool's effect, but a sealed run trusts no tool with a changing method."""
+    run, tool, method = scope.run, scope.parent, asked.method
+    if tool is None:
+        return "read" if method in ("GET", "HEAD") else "write"
+    is_suspect = tool.is_live and not run.may.go_live and method in _CHANGING
+    if is_suspect and method not in run.may.send and not _closes_own_session(tool, asked):
+        return "write"
+    return tool.effect
+
+
+def note_opened(call: OpenCall, asked: Asked, head: Head, body: bytearray) -> None:
+    """Keeps the answer to a POST, which may have opened a session."""
+    if call.parent and asked.method == "POST" and head.status < 300 and not call.run.may.go_live:
+        _posts.setdefault(call.run, []).append((call.parent.n, asked.url, head, body))
+
+
+def _closes_own_session(tool: OpenCall, asked: Asked) -> bool:
+    """Whether this DELETE names what a POST of the same tool call was given as its session."""
+    url, sent = _bare(asked.url), by_name(asked.headers)
+    for n, posted, head, body in _posts.get(tool.run, ()) if asked.method == "DELETE" else ():
+        got, (above, _, id) = by_name(head.headers), url.rpartition("/")
+        by_header = url == _bare(posted) and any(
+            "session" in name and sent.get(name) == value for name, value in got.items()
+        )
+        by_location = "location" in got and url == _bare(urljoin(posted, got["location"]))
+        is_below = above == _bare(posted) and above.lower().endswith(("session", "sessions"))
+        by_id = is_below and re.search(rb"\b%b\b" % re.escape(id).encode(), body)
+        if n == tool.n and (by_header or (by_location and head.status == 201) or by_id):
+            return True
+    return False
+
+
+def _bare(url: str) -> str:
+    return url.partition("?")[0].rstrip("/")
 
 
 def _request_body(body: bytes | None, headers: dict[str, str], limit: int) -> Any:

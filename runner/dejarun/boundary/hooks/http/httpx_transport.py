@@ -2,37 +2,30 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 from weakref import ref
 
-from dejarun.boundary.hooks.http.capture import Capture
+from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.http.driver import Client
 from dejarun.boundary.hooks.http.exchange import Asked, Head, Headers, as_text
+from dejarun.boundary.hooks.http.responses import Capture
 from dejarun.boundary.hooks.http.uploads import Upload
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 
 @needs("HTTPTransport.handle_request", "AsyncHTTPTransport.handle_async_request", "ByteStream")
 def patch(httpx: Any) -> None:
-    send, send_async = (
-        httpx.HTTPTransport.handle_request,
-        httpx.AsyncHTTPTransport.handle_async_request,
-    )
+    def hook(client: type[_Httpx], scope: Scope, send: Method, transport: Any, request: Any) -> Any:
+        return client(httpx, request, partial(send, transport)).answer
 
-    @wraps(send)
-    def handle_request(transport: Any, request: Any) -> Any:
-        return _Httpx(httpx, request, partial(send, transport)).answer()
-
-    @wraps(send_async)
-    async def handle_async_request(transport: Any, request: Any) -> Any:
-        return await _AsyncHttpx(httpx, request, partial(send_async, transport)).answer_async()
-
-    httpx.HTTPTransport.handle_request = handle_request
-    httpx.AsyncHTTPTransport.handle_async_request = handle_async_request
+    intercept(httpx.HTTPTransport, "handle_request", partial(hook, _Httpx))
+    intercept(httpx.AsyncHTTPTransport, "handle_async_request", partial(hook, _AsyncHttpx))
 
 
 class _Httpx(Client):
+    LIBRARY = "httpx"
+
     def __init__(self, httpx: Any, request: Any, send: Callable[[Any], Any]) -> None:
         self._httpx, self._request, self._send = httpx, request, send
 
@@ -85,6 +78,8 @@ class _Httpx(Client):
 
 
 class _AsyncHttpx(_Httpx):
+    IS_ASYNC = True
+
     async def _read_ahead(self, upload: Upload, limit: int) -> bytes | None:
         return self._keep(await upload.read_ahead_async(limit))
 

@@ -1,13 +1,61 @@
 """What providers' SDKs need in a replay or trial: a key, the real time, and no back-off."""
 
+import os
 import sys
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.hooks.policy import Method, intercept
+
+_PLACEHOLDER = "unused-in-a-replay"
+# Each key, and the other settings with which its SDK signs in, so that it needs none.
+_KEYS = {
+    "OPENAI_API_KEY": (),
+    "AZURE_OPENAI_API_KEY": ("AZURE_OPENAI_AD_TOKEN", "AZURE_CLIENT_ID"),
+    "ANTHROPIC_API_KEY": ("ANTHROPIC_AUTH_TOKEN",),
+    "GOOGLE_API_KEY": ("GEMINI_API_KEY", "GOOGLE_CLOUD_PROJECT", "GOOGLE_GENAI_USE_VERTEXAI"),
+    **dict.fromkeys(("CO_API_KEY", "COHERE_API_KEY", "DEEPSEEK_API_KEY", "GROQ_API_KEY"), ()),
+    **dict.fromkeys(("MISTRAL_API_KEY", "OPENROUTER_API_KEY", "XAI_API_KEY"), ()),
+}
+_AWS_KEYS = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), ("AWS_PROFILE",))
+_lock = Lock()
+_placed: Counter[str] = Counter()  # how many open replays use each placeholder
+
+
+@contextmanager
+def placeholder_keys(*, strict: bool) -> Iterator[None]:
+    """Sets the keys that SDKs insist on, where neither the environment nor `.env` has them.
+
+    A loose replay's live read may sign in to AWS with a role, which a placeholder would hide.
+    """
+    dotenv = ""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        with suppress(OSError):
+            dotenv += (folder / ".env").read_text(errors="replace").replace(" ", "")
+
+    def is_given(name: str) -> bool:
+        return os.environ.get(name, "") not in ("", _PLACEHOLDER) or f"{name}=" in dotenv
+
+    with _lock:
+        keys = _KEYS | (_AWS_KEYS if strict else {})
+        names = [name for name, others in keys.items() if not any(map(is_given, (name, *others)))]
+        _placed.update(names)
+        os.environ.update(dict.fromkeys(names, _PLACEHOLDER))
+    try:
+        yield
+    finally:
+        with _lock:
+            _placed.subtract(names)
+            for name in names:
+                if not _placed[name] and os.environ.get(name) == _PLACEHOLDER:
+                    del os.environ[name]
 
 
 def patch_retries(module: Any) -> None:

@@ -1,28 +1,37 @@
-"""The hook into urllib3, and so boto3, at the connection pool: above its own retries."""
+"""The hooks into urllib3, and so boto3, and into requests.
+
+They are at the connection pool and at the adapter: above urllib3's retries, and below requests'
+redirects and auth.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
-from dejarun.boundary.hooks.http.capture import Capture
 from dejarun.boundary.hooks.http.driver import Client
 from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, without
+from dejarun.boundary.hooks.http.responses import Capture
 from dejarun.boundary.hooks.http.stdlib import Tee, rebuilt
 from dejarun.boundary.hooks.http.uploads import body_of
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @needs("HTTPConnectionPool.urlopen")
-def patch(module: Any) -> None:
-    open_live = module.HTTPConnectionPool.urlopen
+def patch_urllib3(module: Any) -> None:
+    intercept(module.HTTPConnectionPool, "urlopen", lambda _, *it, **kw: _Urllib3(*it, **kw).answer)
 
-    @wraps(open_live)
-    def urlopen(
+
+class _Urllib3(Client):
+    LIBRARY = "urllib3"
+
+    def __init__(
+        self,
+        urlopen: Method,
         pool: Any,
         method: str,
         url: str,
@@ -30,26 +39,9 @@ def patch(module: Any) -> None:
         headers: Any = None,
         *args: Any,
         **options: Any,
-    ) -> Any:
-        def send(url: str, body: Any, headers: Any) -> Any:
-            return open_live(pool, method, url, body, headers, *args, **options)
-
-        return _Urllib3(pool, method, (url, body, headers), options, send).answer()
-
-    module.HTTPConnectionPool.urlopen = urlopen
-
-
-class _Urllib3(Client):
-    def __init__(
-        self,
-        pool: Any,
-        method: str,
-        request: tuple[str, Any, Any],
-        options: dict[str, Any],
-        send: Callable[[str, Any, Any], Any],
     ) -> None:
-        self._pool, self._method, self._options, self._send = pool, method, options, send
-        self._target, self._body, self._headers = request
+        self._pool, self._method, self._args, self._options = pool, method, args, options
+        self._urlopen, self._target, self._body, self._headers = urlopen, url, body, headers
         self._is_preloaded = options.get("preload_content", True)
 
     def asked(self) -> Asked:
@@ -71,7 +63,8 @@ class _Urllib3(Client):
         self._body, self._headers, self._options["chunked"] = body, dict(asked.headers), False
 
     def send(self) -> Any:
-        return self._send(self._target, self._body, self._headers)
+        request = self._method, self._target, self._body, self._headers
+        return self._urlopen(self._pool, *request, *self._args, **self._options)
 
     def head(self, response: Any) -> Head:
         headers = list(response.headers.items())
@@ -119,7 +112,7 @@ def tee_response(response: Any, capture: Capture) -> None:
 
 
 class _Urllib3Tee(Tee):
-    """For urllib3's response. All its other ways to read go through these."""
+    """The mixin for urllib3's response, whose other ways to read go through these methods."""
 
     decode_content: bool
 
@@ -159,5 +152,62 @@ class _Urllib3Tee(Tee):
 
 def _is_drained(raw: Any) -> bool:
     """The socket may be done with while the decompressor still holds data."""
-    held = len(getattr(raw, "_decoded_buffer", ()))
-    return raw.isclosed() and not held and not getattr(raw._decoder, "has_unconsumed_tail", False)
+    held, decoder = len(getattr(raw, "_decoded_buffer", ())), getattr(raw, "_decoder", None)
+    return raw.isclosed() and not held and not getattr(decoder, "has_unconsumed_tail", False)
+
+
+@needs("HTTPAdapter.send", "HTTPAdapter.build_response")
+def patch_requests(module: Any) -> None:
+    intercept(module.HTTPAdapter, "send", lambda _, *it, **kw: _Requests(*it, **kw).answer)
+
+
+class _Requests(Client):
+    LIBRARY = "requests"
+
+    def __init__(self, send: Method, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        self._adapter, self._request, self._sent = adapter, request, request
+        self._send = lambda sent: send(adapter, sent, *args, **kwargs)
+
+    def answer(self) -> Any:
+        try:
+            return super().answer()
+        except OSError as error:
+            if type(error).__module__.startswith("requests."):
+                vars(error).setdefault("request", self._request)  # a recorded error has lost it
+            raise
+
+    def asked(self) -> Asked:
+        request = self._request
+        return Asked(request.method, request.url, as_text(request.headers.items()))
+
+    def body(self, limit: int) -> bytes | None:
+        body, to_send = body_of(self._request.body, limit, "utf-8")
+        if to_send is not self._request.body:  # a redirect rewinds the agent's own
+            self._sent = self._request.copy()
+            self._sent.body = to_send
+        return body
+
+    def rewrite(self, asked: Asked, body: bytes) -> None:
+        self._sent = self._request.copy()
+        self._sent.url, self._sent.body = asked.url, body
+        self._sent.prepare_headers(dict(asked.headers))
+
+    def send(self) -> Any:
+        response = self._send(self._sent)
+        if self._sent is not self._request:
+            response.request = self._request
+        return response
+
+    def head(self, response: Any) -> Head:
+        return Head(response.status_code, list(response.raw.headers.items()), response.reason)
+
+    def read(self, response: Any) -> bytes:
+        return response.raw.read(decode_content=False) or b""
+
+    def tee(self, response: Any, capture: Capture) -> None:
+        tee_response(response.raw, capture)
+
+    def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
+        method = self._request.method
+        raw = build_response(method, head, chunks, preload_content=False, decode_content=False)
+        return self._adapter.build_response(self._request, raw)

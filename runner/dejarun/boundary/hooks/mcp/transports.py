@@ -11,7 +11,7 @@ import anyio
 
 from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.run import SCOPE, Run, current_scope
-from dejarun.boundary.hooks.http.driver import IS_CARRIER
+from dejarun.boundary.hooks.http import IS_CARRIER
 from dejarun.boundary.hooks.mcp import REQUESTS, calls
 from dejarun.boundary.hooks.policy import Patch, contained, needs, replace_everywhere
 from dejarun.boundary.modes.record import BlockingMode

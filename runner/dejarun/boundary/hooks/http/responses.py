@@ -1,0 +1,277 @@
+"""An HTTP response on its way into a trace, and out of it again in a replay.
+
+Its body is stored in a form that can be redacted. What is needed to get the bytes again is kept
+among the headers, under names that no header has.
+"""
+
+import codecs
+import re
+import time
+from base64 import b16decode, b16encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
+from functools import partial
+from hashlib import shake_256
+from typing import Any, Literal
+
+from dejarun import providers
+from dejarun.boundary.core.call import OpenCall, Response, why_not_encoded
+from dejarun.boundary.hooks.http.exchange import Head, Headers, by_name, without
+from dejarun.boundary.tape.serve import recorded_error
+from dejarun.errors import DejarunError
+from dejarun.net import aws_eventstream, sse
+from dejarun.net.compression import compress, decompress
+from dejarun.net.retry_after import LONGEST_PAUSE, retry_after
+from dejarun.redaction import stand_ins, streams
+from dejarun.text import printable
+from dejarun.trace import sizes
+from dejarun.trace.codec import decoding, exceptions, values
+from dejarun.trace.codec.http_objects import WIRE_HEADERS
+from dejarun.trace.events import Usage
+
+_CHECKSUM = re.compile(r"x-amz-(?:crc32|checksum-.*)|x-goog-hash|content-md5|(?:\w+-)?digest")
+_EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
+REASON = ":reason"
+_STORED_AS = ":stored-as"  # a charset other than UTF-8, or a framing
+_TAIL = ":tail"  # the start of the character that the body was cut in
+WIRE = ":wire"  # compressed bytes, for an agent that reads them so
+
+_FRAMES = "aws-eventstream"
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the longer marks first
+_WIDE_CHARSET = re.compile(r'charset="?utf-?(16|32)-?([lb]e)?', re.IGNORECASE)
+_CHECK = bytes(16)
+
+
+class Capture:
+    """What the agent has read of one live response."""
+
+    def __init__(self, call: OpenCall, head: Head) -> None:
+        self._call, self.head = call, head
+        self.arrives_decompressed = False
+        self.reader_decompresses = False  # if so, a replay has to give compressed bytes too
+        self.body = bytearray()
+        self._too_large = False
+        call.abandon = self.closed
+
+    def add(self, chunk: bytes) -> None:
+        if self._call.ended or self._too_large:
+            return
+        self.body += chunk
+        if len(self.body) > self._call.run.max_bytes:
+            self._too_large = True
+            self.body.clear()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._end(None, error)
+            raise
+
+    def whole(self) -> None:
+        self._end(None)
+
+    def closed(self) -> None:
+        """The reader stopped early. Does nothing once the call has ended."""
+        self._end("closed")
+
+    def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
+        call = self._call
+        with call.run.lock:  # the run may be closing, and ending this call too
+            if call.ended:
+                return
+            call.stream, call.size, call.abandon = stream, len(self.body), None
+            call.response = Response(self.head.status, [], "")
+            call.parse = partial(self._parse, is_cut=bool(stream or error))
+            try:
+                call.error = exceptions.describe(error, call.classes) if error else None
+            except Exception as failure:  # recording never breaks the agent
+                call.result_problem = why_not_encoded(failure)
+            call.end()
+
+    def _parse(self, *, is_cut: bool) -> None:
+        """This is a step of the recorder's, so a long body is parsed off the event loop."""
+        call, call.response = self._call, None
+        try:
+            if self._too_large:
+                raise values.Unencodable(f"a response passed max_bytes ({call.run.max_bytes:,})")
+            call.response = self._response(is_cut=is_cut)
+            call.usage = _usage(call, call.response)
+        except Exception as failure:  # recording never breaks the agent
+            call.result_problem = why_not_encoded(failure)
+
+    def _response(self, *, is_cut: bool) -> Response:
+        (status, given, reason), call, wire = self.head, self._call, bytes(self.body)
+        named, is_model = by_name(given), call.effect == "model"
+        coding = "" if self.arrives_decompressed else named.get("content-encoding", "").lower()
+        data = decompress(wire, coding, call.run.max_bytes)
+        body, notes = store(data, named.get("content-type", ""), is_cut=is_cut)
+        is_text = isinstance(body, str)
+        if is_text and len(body) > sizes.MAX_EVENTS and (is_model or sse.is_stream(body)):
+            sizes.check_stream(body.encode() if notes else data)
+        if self.reader_decompresses and coding:
+            notes["content-encoding"] = coding
+        # No two compressors give the same bytes. A model's answer is parsed, so there any will do.
+        is_packed = data != wire if coding else not is_text and "$gzip" in body
+        sees_wire = self.reader_decompresses or not coding
+        if is_packed and sees_wire and not is_model and self._has_no_secret(body):
+            notes[WIRE] = lock(wire, body)
+        if "content-length" in named:
+            notes["content-length"] = named["content-length"]
+        if status >= 400:  # clients put it in their exceptions' messages
+            notes[REASON] = reason or ""
+        return Response(status, [*without(given, *WIRE_HEADERS), *notes.items()], body)
+
+    def _has_no_secret(self, body: Any) -> bool:
+        if (recorder := self._call.run.recorder) is None:
+            return False
+        recorder.redactor.learn_headers(self.head.headers)
+        joined = streams.redact_body(body, recorder.redactor) if isinstance(body, str) else body
+        return bool(recorder.redactor.value(joined) == body)
+
+
+def _usage(call: OpenCall, response: Response) -> Usage | None:
+    if call.effect != "model" or not isinstance(response.body, str):
+        return None
+    reply = providers.read_reply(response.body)
+    # A lone surrogate in them could not be written.
+    model, fingerprint = (text and printable(text) for text in (reply.model, reply.fingerprint))
+    return Usage(model, fingerprint, reply.input_tokens, reply.output_tokens)
+
+
+class Replayed:
+    """A recorded response. Creating one raises what the request raised, if it got no answer."""
+
+    def __init__(self, call: OpenCall) -> None:
+        run, recorded = call.run, call.answer and call.answer.recorded
+        if not (recorded and run.tape):
+            raise DejarunError(f"call {call.n} has no recorded response")
+        if recorded.result is None:
+            raise recorded_error(call, recorded)
+        self._call, self._recorded = call, recorded
+        result = run.restore(recorded.result)
+        named, body = dict(result["headers"]), result.get("body") or ""
+        self._chunks = restore(body, named)
+        self._is_done = b"".join(self._chunks[-1:]).rstrip().endswith(b"[DONE]")
+        coding = named.get("content-encoding")
+        if wire := WIRE in named and unlock(named[WIRE], body):
+            self._chunks = [wire]
+        elif coding and self._chunks:
+            self._chunks = [compress(b"".join(self._chunks), coding)]
+        if "content-length" in named:
+            named["content-length"] = self._length(str(named["content-length"]))
+        headers = [
+            (name, str(item))
+            for name, value in named.items()
+            if not name.startswith(":")
+            for item in (value if isinstance(value, list) else [value])
+        ]
+        # A client would refuse a body that redaction has changed.
+        sums = [] if wire else list(filter(_CHECKSUM.fullmatch, named))
+        if sums and (coding or stand_ins.may_hold(values.canonical(recorded.result.get("body")))):
+            headers = without(headers, *sums)
+        if "set-cookie" in named:
+            sent = _timestamp(str(named.get("date"))) or run.tape.trace.header.started.timestamp()
+            headers = [(n, _unexpired(v, sent) if n == "set-cookie" else v) for n, v in headers]
+        if recorded.effect == "model" and result["status"] >= 400:
+            headers = _without_waiting(headers)
+        self.head = Head(result["status"], headers, named.get(REASON))
+
+    def _length(self, recorded: str) -> int:
+        """Decompression and redaction change it. A cut body has to promise more than it holds."""
+        before, size = int(recorded) if recorded.isdecimal() else 0, sum(map(len, self._chunks))
+        if self._recorded.stream or self._recorded.error:
+            return max(before, size + 1)
+        return before if self._call.name.startswith("HEAD ") else size
+
+    def chunks(self) -> Iterator[bytes]:
+        yield from filter(None, self._chunks)
+        if self._recorded.error:
+            raise recorded_error(self._call, self._recorded)
+        if self._recorded.stream == "closed" and not self._is_done:
+            with self._call.run.lock:
+                self._call.run.mode.on_read_past_end(self._call)
+
+
+def _unexpired(cookie: str, sent: float) -> str:
+    """Without a date that has passed since. One that had passed then deletes the cookie."""
+    found = _EXPIRES.search(cookie)
+    ends = found and _timestamp(found[1])
+    return _EXPIRES.sub("", cookie) if ends and sent < ends < time.time() + 3600 else cookie
+
+
+def _timestamp(date: str) -> float | None:
+    parsed = parsedate_tz(date)
+    try:
+        return parsed and mktime_tz(parsed)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _without_waiting(headers: Headers) -> Headers:
+    """Shortens the wait of SDKs that read this header. A long one also tells them to give up."""
+    if (retry_after(dict(headers)) or 0) > LONGEST_PAUSE:
+        return headers
+    return [*without(headers, "retry-after-ms"), ("retry-after-ms", "1")]
+
+
+def store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[str, str]]:
+    """Text or tagged bytes, and the notes that `restore` needs."""
+    if content_type.lower().startswith(aws_eventstream.MEDIA_TYPE):
+        try:
+            return aws_eventstream.to_text(data), {_STORED_AS: _FRAMES}
+        except ValueError as error:
+            raise values.Unencodable(f"an event stream cannot be read: {error}") from None
+    wide = _wide_charset(data, content_type)
+    decoder = codecs.getincrementaldecoder(wide or "utf-8")()
+    try:
+        text = decoder.decode(data, final=not is_cut)
+    except UnicodeError:
+        return values.encode_bytes(data), {}
+    notes = {_STORED_AS: wide, _TAIL: decoder.getstate()[0].hex()}
+    return text, {name: note for name, note in notes.items() if note}
+
+
+def restore(body: Any, notes: dict[str, Any]) -> list[bytes]:
+    """The body in the chunks that a server would send."""
+    if not isinstance(body, str):
+        return [decoding.decode(body)]
+    if notes.get(_STORED_AS) == _FRAMES:
+        return aws_eventstream.to_frames(body)
+    charset = notes[_STORED_AS] if notes.get(_STORED_AS) in _MARKED else "utf-8"
+    return sse.chunks(body.encode(charset) + bytes.fromhex(notes.get(_TAIL, "")))
+
+
+def _wide_charset(data: bytes, content_type: str) -> str | None:
+    """Redaction reads UTF-8, and what is compatible with ASCII."""
+    for charset in _MARKED:
+        if data.startswith("\ufeff".encode(charset)):
+            return charset
+    if named := _WIDE_CHARSET.search(content_type):
+        return f"utf-{named[1]}-{(named[2] or ('be' if data[:1] == bytes(1) else 'le')).lower()}"
+    return None
+
+
+def lock(wire: bytes, body: Any) -> str:
+    """Encrypted with the stored body as its key, since redaction cannot look into it.
+
+    If a secret is found in that body later, its stand-in makes this copy unreadable.
+    """
+    return b16encode(_xor(_CHECK + wire, body)).decode()
+
+
+def unlock(locked: str, body: Any) -> bytes | None:
+    try:
+        data = _xor(b16decode(locked), body)
+    except ValueError:
+        return None
+    return data.removeprefix(_CHECK) if data.startswith(_CHECK) else None
+
+
+def _xor(data: bytes, body: Any) -> bytes:
+    key = shake_256(values.canonical(body)).digest(len(data))
+    return (int.from_bytes(data) ^ int.from_bytes(key)).to_bytes(len(data))
