@@ -11,7 +11,7 @@ import pytest
 from tests.importing.exports import TOOL, bodies, stored
 from tests.support.cli import Project
 from tests.support.daemon import Daemon
-from tests.support.model import calls, chat_model, says
+from tests.support.model import calls, chat_model, completion, says
 
 TOKEN = "token-of-the-exporters"
 QUESTIONS = [f"Please refund my {item}." for item in ("kettle", "lamp", "chair", "rug", "clock")]
@@ -84,3 +84,17 @@ def test_a_model_that_stops_calling_tools_alerts_with_no_label(tmp_path, agent, 
             ("support", fidelity)
         }
         assert [bodies(trace)[0] for trace in traces] == sent[::2]
+
+        assert project.run("init", "--provider", f"{model.url}/v1").status == 0
+
+        def alerts_after(nights):
+            for _ in range(nights):
+                project.run("run", "support-model", env={"PROVIDER_API_KEY": "unused"})
+            return project.run("alerts", "list", "--json").json()["alerts"]
+
+        assert alerts_after(3) == []
+        model.requests.clear()
+        model.handler = lambda request: completion(says("Goodbye."))
+        (alert,) = alerts_after(2)
+        assert "behaviour_changed" in str(alert)
+        assert model.requests and all(request.json in sent for request in model.requests)

@@ -26,6 +26,8 @@ from tests.importing.exports import (
 )
 from tests.support import SHARED, needs_shared
 from tests.support.cli import Project
+from tests.support.http import serve
+from tests.support.model import completion, says
 
 LINES, WHOLE = lines(*map(otlp, spans())), otlp(*spans())
 
@@ -173,6 +175,22 @@ def test_public_exports_hold_what_their_labels_say(tmp_path):
         } == labels, name
 
 
+def received_by_a_provider(project):
+    """The requests of a direct eval with a case for each turn, in order of length."""
+    (trace,) = stored(project)
+    expect = [{"never_says": "sorry"}]
+    cases = [
+        {"name": f"turn-{n}", "trace": trace.source, "from_turn": n, "expect": expect}
+        for n in (1, 2, 3)
+    ]
+    with serve(lambda request: completion(says("Hello."))) as provider:
+        suite = {"kind": "eval", "provider": {"url": f"{provider.url}/v1"}, "cases": cases}
+        project.write("suites/model.yaml", suite | {"repeat": 1})
+        ran = project.run("run", "model")
+    assert ran.status == 0, ran.text
+    return [request.json for request in sorted(provider.requests, key=lambda r: len(r.body))]
+
+
 @needs_shared
 def test_real_instrumentations_are_exact_only_if_they_hold_what_was_sent(tmp_path):
     exact = ("doubled", "langsmith.", "langsmith-runs", "openinference")
@@ -185,4 +203,4 @@ def test_real_instrumentations_are_exact_only_if_they_hold_what_was_sent(tmp_pat
         assert is_exact == path.name.startswith(exact) == (not run["missing"]), path
         assert (run["fidelity"] == "unusable") == ("default" in path.name or "trunc" in path.name)
         if is_exact:
-            assert bodies(stored(project)[0]) == sent, path
+            assert received_by_a_provider(project) == sent, path

@@ -42,6 +42,9 @@ def show_timeline(trace: Trace, *, full: bool) -> None:
         f"  {header.started:%Y-%m-%d %H:%M:%S %Z}",
     )
     facts = {"file": trace.source, "release": header.release, "from": header.origin}
+    if imported := header.imported:
+        facts["imported"] = f"from {imported.source} on {imported.at:%Y-%m-%d}, {imported.fidelity}"
+        facts["missing"] = "; ".join(imported.missing)
     facts["tags"] = " ".join(f"{name}={value}" for name, value in trace.tags.items())
     for name, fact in facts.items():
         if fact:

@@ -115,8 +115,10 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
         raise Refusal("no_live_turn", why, remedy)
     isolation, path = Isolation(suite.allow_hosted_tools), recorded[turn].args["url"]
     for earlier in (call for call in recorded.values() if call.turn < turn):
-        asked = earlier.args
-        isolation.saw(asked["url"], plain(asked["body"]), response_text(earlier), sent=None)
+        asked = plain(earlier.args["body"])
+        # What was never stored has not expired since, so the request still works as it was.
+        if asked.get("store") is not False or "previous_response_id" in recorded[turn].args["body"]:
+            isolation.saw(earlier.args["url"], asked, response_text(earlier), sent=None)
     # Nobody would fetch the answer to a background request.
     body = isolation.isolated(path, less(plain(recorded[turn].args["body"]), "background"))
     body = without_signed_thinking(body, lambda *signed: holds_stand_in(signed))
