@@ -133,7 +133,9 @@ def test_nothing_is_stored_before_the_deployments_rules_redact_it(tmp_path):
     content = lines(otlp(*spans(error=told, messages=messages + MESSAGES[3:]))) + score(
         0, comment=told
     )
-    imported(project, content, "--failed", "user-feedback < 1")
+    for name in ("other", "user-feedback", "user-feedback"):  # the rule comes late, and again
+        imported(project, content, "--failed", f"{name} < 1")
+    assert len(stored(project)[0].marks) == 1
     assert b"I am user1@redacted.example" in on_disk(project)
     for secret in ("ann@shop", "M-55512", KEY, "hunter2-horse"):
         assert secret.encode() not in on_disk(project)

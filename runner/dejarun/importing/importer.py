@@ -22,7 +22,6 @@ from dejarun.importing.writing import as_trace, spans_of, turns_in
 from dejarun.providers import read_reply
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
-from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace, response_text
 from dejarun.trace.reader import parse_trace
@@ -32,7 +31,6 @@ from dejarun.trace.storage.summary import read_ends
 from dejarun.trace.writer import TooLarge
 
 IN_PARTS = "links between its parts, which were redacted apart"
-_MARK = b'{"type":"mark"'
 
 
 class ImportedRun(Struct, gc=False):
@@ -117,29 +115,29 @@ class Importer:
     def _store(
         self, run_id: str, run: Run | None, scores: list[Score], records: Sequence[Record]
     ) -> None:
-        location, redactor = self._find(run_id), new_redactor(self._deployment)
-        is_new = location is None
-        if location:
-            before = trace = storage.read(location)
-            if run := _joined(run, records, before):
-                redactor.reserve(before.data if IN_PARTS in run.missing else b"")
-                at = before.header.imported.at if before.header.imported else datetime.now(UTC)
-                data = as_trace(run, run_id, at, redactor)
-                data += _marks_moved(before, parse_trace(data, location))
-                storage.rewrite(location, data)
-                trace = parse_trace(data, location)
-        elif run:
-            redactor.reserve(msgspec.json.encode(records))
-            data = as_trace(run, run_id, now := datetime.now(UTC), redactor)
-            trace = parse_trace(data, location := self._save(run_id, data, now))
-        else:
+        location, now = self._find(run_id), datetime.now(UTC)
+        if not (location or run):
             self.tally.stray_scores += len(scores)
             self.tally.not_agents += not scores and not isinstance(records[0], Damage)
             return
-        is_marked = self._mark(location, trace, scores, redactor)
-        self.tally.new += is_new
-        self.tally.updated += not is_new and bool(run or is_marked)
-        self.tally.known += not (run or is_marked)
+        redactor = new_redactor(self._deployment)
+        redactor.reserve(msgspec.json.encode(records))
+        failing = [s for s in scores if any(r.fails(s.name, s.value, s.label) for r in self.rules)]
+        if location is None:
+            assert run is not None
+            data = as_trace(run, run_id, now, redactor)
+            trace = parse_trace(data, location := self._save(run_id, data, now))
+            _mark(location, trace, failing, redactor)
+            self.tally.new += 1
+        else:
+            trace = storage.read(location)
+            if joined := _joined(run, records, trace):
+                trace = _rewrite(location, trace, joined, redactor)
+            elif run and failing:  # a comment may repeat what the run shows to be a secret
+                as_trace(run, run_id, now, redactor)
+            is_changed = _mark(location, trace, failing, redactor) or joined is not None
+            self.tally.updated += is_changed
+            self.tally.known += not is_changed
         self._told(_row(trace))
 
     def _save(self, run_id: str, data: bytes, now: datetime) -> str:
@@ -159,24 +157,6 @@ class Importer:
             Path(self._stored.pop(run_id)).unlink(missing_ok=True)
         return self._stored.get(run_id)
 
-    def _mark(self, location: str, trace: Trace, scores: list[Score], redactor: Redactor) -> bool:
-        """Adds the failing scores that were never added, so that a withdrawn one stays so."""
-        failing = [s for s in scores if any(r.fails(s.name, s.value, s.label) for r in self.rules)]
-        if not failing:
-            return False
-        seen = {_gist(mark) for mark in _all_marks(trace)}
-        count = len(seen)
-        for each in failing:
-            value = each.label or f"{each.value:g}"
-            call = next((c.n for c in trace.calls if each.span in spans_of(c)), None)
-            mark = Mark(each.comment.strip() or f"{each.name} is {value}", call, datetime.now(UTC))
-            mark = marks.redacted(mark, trace, redactor)
-            if _gist(mark) not in seen:
-                seen.add(_gist(mark))
-                marks.append(location, trace, mark)
-                trace.marks.append(mark)
-        return len(seen) > count
-
 
 def new_redactor(deployment: Deployment) -> Redactor:
     """A redactor for one run, with the deployment's rules and secrets."""
@@ -194,13 +174,27 @@ def _is_whole(path: str) -> bool:
         return False
 
 
-def _gist(mark: Mark) -> tuple[str, int | None]:
-    return STAND_IN.sub("", mark.reason), mark.call
+def _mark(location: str, trace: Trace, failing: list[Score], redactor: Redactor) -> bool:
+    """Whether a mark was added. A score marks once, so a mark that was withdrawn stays so."""
+    made, count = {(mark.by, mark.call) for mark in marks.ever_made(trace)}, len(trace.marks)
+    for each in failing:
+        call = next((call.n for call in trace.calls if each.span in spans_of(call)), None)
+        by = redactor.text(f"the score {each.name}")
+        if (by, call) not in made:
+            reason = each.comment.strip() or f"{each.name} is {each.label or f'{each.value:g}'}"
+            mark = Mark(reason, call, datetime.now(UTC), by=by)
+            marks.append(location, trace, marks.redacted(mark, trace, redactor))
+    return len(trace.marks) > count
 
 
-def _all_marks(trace: Trace) -> list[Mark]:
-    lines = (line for line in trace.data.splitlines() if line.startswith(_MARK))
-    return [msgspec.json.decode(line, type=Mark) for line in lines]
+def _rewrite(location: str, before: Trace, run: Run, redactor: Redactor) -> Trace:
+    assert before.header.imported is not None
+    if IN_PARTS in run.missing:
+        redactor.reserve(before.data)
+    data = as_trace(run, before.header.id, before.header.imported.at, redactor)
+    data += _marks_moved(before, parse_trace(data, location))
+    storage.rewrite(location, data)
+    return parse_trace(data, location)
 
 
 def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | None:
@@ -250,8 +244,14 @@ def _marks_moved(before: Trace, after: Trace) -> bytes:
             [c.n for c in t.calls if c.turn == n] for t, n in ((before, turn), (after, now))
         )
         numbers |= zip(old, new, strict=False)
-    lines = (replace(mark, call=numbers.get(mark.call)) for mark in _all_marks(before))
-    return b"".join(msgspec.json.encode(mark) + b"\n" for mark in lines)
+    lines = (line for line in before.data.splitlines() if line.startswith(b'{"type":"mark"'))
+    ids: dict[str | None, str] = {}
+    data = b""
+    for mark in (msgspec.json.decode(line, type=Mark) for line in lines):
+        now_at = replace(mark, call=numbers.get(mark.call), of=ids.get(mark.of))
+        ids[mark.id] = now_at.id
+        data += msgspec.json.encode(now_at) + b"\n"
+    return data
 
 
 def _row(trace: Trace) -> ImportedRun:
