@@ -323,6 +323,7 @@ def test_scan_flags_a_value_without_printing_it(desk, value, kind):
 
 
 def test_scan_covers_suites_and_honours_the_allow_list(desk):
+    dejarun.configure(redact={"personal": False})
     desk.suite("Call +44 20 7946 0958 about C-7")
     ran = desk.run("traces", "scan")
     assert (ran.status, ran.out[:39]) == (1, "suites/support/0.jsonl:2: phone number:")
@@ -405,6 +406,7 @@ def test_a_broken_suite_is_neither_scanned_nor_replayed_but_stops_no_mark(desk):
 
 @pytest.mark.parametrize(("old", "new"), [('"format":3', '"format":99'), ("{", "?")])
 def test_scan_refuses_what_it_cannot_read_and_reports_the_rest(desk, old, new):
+    dejarun.configure(redact={"personal": False})
     damaged, _ = desk.suite("Orders of C-7", "Call +44 20 7946 0958 about C-7")
     damaged.write_text(damaged.read_text().replace(old, new))
     ran = desk.run("traces", "scan", damaged)

@@ -59,6 +59,7 @@ def assess(
         # Or an address in an expectation would take the stand-in of one in the trace.
         redactor = Redactor()
         redactor.reserve(repr(seen).encode())  # a repr holds no lone surrogate
+    seen = replace(seen, said=[*map(redactor.as_recorded, seen.said)])
     stated = [entry for expectation in expectations for entry in expectation.items()]
     referee = _Referee(seen, redactor.value, _wanted_calls(stated), marked)
     outcomes = [getattr(referee, kind)(value) for kind, value in stated]

@@ -42,6 +42,9 @@ class Redactor:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
         self.learned = 0  # rises when text that was redacted earlier needs another look
         self.raws: dict[StandIn, str] = {}  # the value that each stand-in replaced
+        self.upgraded: dict[
+            StandIn, str
+        ] = {}  # those of them that an older trace holds as they are
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
         self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
@@ -181,6 +184,15 @@ class Redactor:
         self.raws[stand_in] = raw
         if stand_in.kind not in SECRETS or looks.is_distinctive(value):
             self._remember(value, stand_in.kind)
+
+    def as_recorded(self, text: str) -> str:
+        """The text with the values that only today's rules hide of an older trace put back."""
+
+        def put_back(match: re.Match[str]) -> str:
+            raw = self.upgraded.get(stand_ins.from_match(match))
+            return match[0] if raw is None else stand_ins.restored(match, raw)
+
+        return stand_ins.IN_TEXT.sub(put_back, text) if self.upgraded else text
 
     def learned_since(self, learned: int) -> Callable[[bytes], bool]:
         """A test for the values that became known after `learned` had this value."""

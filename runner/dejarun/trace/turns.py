@@ -1,10 +1,8 @@
 """A trace's model turns: what the model answered in each."""
 
-from urllib.parse import urlsplit
 
-from msgspec.structs import replace
 
-from dejarun.providers import Reply, ToolCall, endpoint_effect, read_reply
+from dejarun.providers import Reply, ToolCall, read_reply
 from dejarun.providers.wire import obj
 from dejarun.trace.events import Call, Trace, response_text
 
@@ -81,27 +79,3 @@ def _answers(call: Call, ask: ToolCall, turn: Call) -> bool:
     """A framework may show the model another name for the tool, such as one with a prefix."""
     same_args = call.turn == turn.turn and bool(ask.arguments) and ask.arguments == call.args
     return same_args or ask.name.endswith(call.name.rpartition("/")[2])
-
-
-def with_model_calls(trace: Trace, endpoints: tuple[str, ...] = ()) -> Trace:
-    """The trace as it would be recorded today, where more endpoints are known to be a model's."""
-    known = {call.n for call in trace.calls if _is_model_call(call, endpoints)}
-    if not known:
-        return trace
-    calls, added = [], 0
-    for call in trace.calls:
-        if call.n in known:
-            path = urlsplit(call.args["url"]).path
-            call = replace(
-                call, name=f"POST {path}", effect="model", args=call.args | {"url": path}
-            )
-            added += not call.parent and call.attempt == 1
-        calls.append(replace(call, turn=call.turn + added))
-    return replace(trace, calls=calls)
-
-
-def _is_model_call(call: Call, endpoints: tuple[str, ...]) -> bool:
-    if call.kind != "http" or call.effect == "model" or not call.name.startswith("POST "):
-        return False
-    url, body = urlsplit(call.args["url"]), call.args.get("body")
-    return endpoint_effect("POST", url.path, body, url.netloc, endpoints) == "model"

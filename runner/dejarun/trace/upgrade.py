@@ -7,12 +7,17 @@ import re
 from functools import lru_cache
 from hashlib import sha256
 from itertools import combinations
+from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
+from dejarun.net.left_out import why_left_out
+from dejarun.providers import endpoint_effect
 from dejarun.redaction.detect import Span, find_secrets
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules
 from dejarun.redaction.stand_ins import StandIn
-from dejarun.trace.events import Trace
+from dejarun.trace.events import Call, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_again
 
@@ -26,9 +31,42 @@ _in_doubt: dict[str | None, tuple[bytes, list[Span]]] = {}  # texts with such va
 
 
 def under_todays_rules(trace: Trace, redactor: Redactor) -> Trace:
-    """The trace, redacted again. The redactor's `raws` then hold what that took out of it."""
+    """The trace, redacted again. The redactor keeps what that takes out of it."""
     data = redact_again(trace.data, redactor)
+    redactor.upgraded = dict(redactor.raws)
     return trace if data == trace.data else parse_trace(data, trace.source)
+
+
+def with_model_calls(trace: Trace, endpoints: tuple[str, ...] = ()) -> Trace:
+    """The trace as it would be recorded today, where more endpoints are known to be a model's."""
+    known = {call.n for call in trace.calls if _is_model_call(call, endpoints)}
+    if not known:
+        return trace
+    calls, added = [], 0
+    for call in trace.calls:
+        if call.n in known:
+            path = urlsplit(call.args["url"]).path
+            call = replace(
+                call, name=f"POST {path}", effect="model", args=call.args | {"url": path}
+            )
+            added += not call.parent and call.attempt == 1
+        calls.append(replace(call, turn=call.turn + added))
+    return replace(trace, calls=calls)
+
+
+def _is_model_call(call: Call, endpoints: tuple[str, ...]) -> bool:
+    if call.kind != "http" or call.effect == "model" or not call.name.startswith("POST "):
+        return False
+    url, body = urlsplit(call.args["url"]), call.args.get("body")
+    return endpoint_effect("POST", url.path, body, url.netloc, endpoints) == "model"
+
+
+def is_left_out(call: Call, ignore_http: tuple[str, ...]) -> bool:
+    """Whether it was recorded before such requests were left out, so no replay asks for it."""
+    if call.kind != "http" or call.effect == "model":
+        return False
+    headers = (call.request or {}).get("headers") or {}
+    return bool(why_left_out(call.args["method"], call.args["url"], headers, ignore_http))
 
 
 @lru_cache(maxsize=32)

@@ -21,8 +21,7 @@ from dejarun.results import Finding, Status
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.sinks import MemorySink
-from dejarun.trace.turns import with_model_calls
-from dejarun.trace.upgrade import is_same_hash
+from dejarun.trace.upgrade import is_same_hash, with_model_calls
 
 _NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 

@@ -28,7 +28,7 @@ _UNMARKED = dict.fromkeys(SECRETS, r'[^\s"\\]{4,}') | {
     "phone": r"\d{6,15}",
     "identity": r"[\w-]{4,30}",
 }
-_UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])$""")  # where earlier rules hid any value
+_UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])\Z""")  # where earlier rules hid any value
 _ANY_VALUE = r'(?:[^"\\]|\\[^"n])+'
 _FIELD = re.compile(r"""\b(?!n[A-Z])([A-Za-z][\w-]*)\\*["']?[:=] ?\[?\\*["']?\Z""")
 
@@ -46,7 +46,7 @@ class Bindings:
         self._raw: dict[StandIn, str] = {}
         if self._rules.describe() != trace.header.redaction:
             self.trace = under_todays_rules(trace, self.redactor)
-            self._raw = dict(self.redactor.raws)
+            self._raw = dict(self.redactor.upgraded)
         self._given: list[bytes] = []
         self._taken = set(self._raw)
         self._sent_first: dict[bool, set[StandIn]] = {}
@@ -109,7 +109,7 @@ class Bindings:
     def _as_it_was(self, match: re.Match[str]) -> str:
         stand_in = stand_ins.from_match(match)
         raw = self.redactor.raws.get(stand_in)
-        is_new = raw and stand_in not in self._recorded and stand_in.kind != "email"
+        is_new = raw and stand_in not in self._recorded and stand_in.kind in SECRETS
         return stand_ins.restored(match, _escaped(raw or "")) if is_new else match[0]
 
     def _pair_up(self, recorded: str, live: str, free: set[StandIn]) -> dict[StandIn, str] | None:
@@ -141,8 +141,10 @@ class Bindings:
             if found == wanted:
                 is_alike = match[0] == recorded[0] or wanted.kind in ("email", "card")
                 return str(wanted) if is_alike else None, match.end()
-            is_new = found.kind == wanted.kind and found not in self._recorded
-            return self.redactor.raws.get(found) if is_new else None, match.end()
+            # Earlier rules gave phone numbers and the like a plain secret's stand-in.
+            fits = found.kind == wanted.kind or (wanted.kind in SECRETS and found.kind != "email")
+            raw = self.redactor.raws.get(found) if fits and found not in self._recorded else None
+            return str(wanted) if raw and raw == self._raw.get(wanted) else raw, match.end()
         if wanted in self._raw:
             bound = stand_ins.restored(recorded, _escaped(self._raw[wanted]))
             return str(wanted) if live.startswith(bound, at) else None, at + len(bound)
@@ -157,7 +159,10 @@ class Bindings:
         while self._given:
             self._taken.update(stand_ins_in(self._given.pop()))
         if nested not in self._sent_first:
-            self._sent_first[nested] = _sent_first(self.trace, nested)
+            first = _sent_first(self.trace, nested)
+            # Of a secret that earlier rules hid in part, today's hide that part's stand-in too.
+            inside = " ".join(self.redactor.upgraded.get(each, "") for each in first)
+            self._sent_first[nested] = first.union(stand_ins_in(inside.encode()))
         return self._sent_first[nested] - self._taken
 
     def restore(self, tree: Any) -> Any:
@@ -180,6 +185,7 @@ class Bindings:
         raw = self._raw.get(stand_ins.from_match(match))
         if raw is None:
             return match[0]
+        raw = self._restore(raw) if "redacted-" in raw else raw
         return stand_ins.restored(match, _escaped(raw) if in_json else raw)
 
 

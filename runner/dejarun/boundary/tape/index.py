@@ -13,10 +13,10 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.pacing import Pacer
-from dejarun.net.left_out import why_left_out
 from dejarun.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, Trace, is_incidental
+from dejarun.trace.upgrade import is_left_out
 
 Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
 
@@ -31,14 +31,6 @@ def _group(parent: int, call: Call | OpenCall) -> Group:
 
 def _is_plain_http(call: Call | OpenCall) -> bool:
     return call.kind == "http" and call.effect != "model"
-
-
-def _is_left_out(call: Call) -> bool:
-    """It was recorded before such requests were left out, so no replay will ask for it."""
-    if not _is_plain_http(call):
-        return False
-    method, url = call.args["method"], call.args["url"]
-    return bool(why_left_out(method, url, http.headers_of(call), settings.ignore_http))
 
 
 class Tape:
@@ -57,7 +49,7 @@ class Tape:
         self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
         self._cursors: dict[Any, int] = {}
         self._alike: dict[int, http.Alike] = {}
-        calls = [call for call in trace.calls if not _is_left_out(call)]
+        calls = [call for call in trace.calls if not is_left_out(call, settings.ignore_http)]
         self.origins = http.Origins(calls)
         self._writes = msgspec.structs.replace(trace, calls=calls).writes()
         self._writes_in: dict[int, list[Call]] = defaultdict(list)

@@ -26,7 +26,7 @@ from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
 from dejarun.trace.storage.folder import TraceFolder
-from dejarun.trace.turns import with_model_calls
+from dejarun.trace.upgrade import with_model_calls
 
 
 @dataclass
