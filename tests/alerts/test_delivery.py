@@ -7,8 +7,8 @@ from threading import Event
 
 import pytest
 
-from dejarun.daemon.delivery import DeliveryThreads
 from dejarun.daemon.health import Health
+from dejarun.daemon.tasks import DeliveryThreads
 from dejarun.jobs import Runner
 from tests.support.http import Response, serve
 from tests.support.oncall import broken, passing

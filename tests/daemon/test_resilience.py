@@ -7,10 +7,9 @@ from unittest.mock import patch
 
 import pytest
 
-from dejarun.daemon.clock_watch import ClockWatch
-from dejarun.daemon.distress import Distress
 from dejarun.daemon.health import Health
-from dejarun.daemon.scheduler import ScheduledTask, Scheduler
+from dejarun.daemon.liveness import Distress
+from dejarun.daemon.scheduler import ClockWatch, ScheduledTask, Scheduler
 from dejarun.jobs import Runner
 from tests.daemon.test_scheduler import Clock
 from tests.support import cli

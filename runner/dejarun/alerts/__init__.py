@@ -1,1 +1,1 @@
-"""From results to incidents, and from incidents to the people who must know."""
+"""Alerts: results open incidents, and incidents send messages to the people who must know."""

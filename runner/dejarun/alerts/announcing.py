@@ -133,7 +133,7 @@ def _cause(alert: Alert) -> Hashable:
 def _resolutions(
     route: Route, before: list[Incident], after: list[Incident], policy: AlertPolicy, now: datetime
 ) -> list[Message]:
-    """These go to whoever heard of the incident, even in a silence: none is left open."""
+    """The messages that close incidents. Whoever heard of one gets them, even in a silence."""
     heard = [
         (incident, sent) for incident in before if (sent := incident.last_sent.get(route.name))
     ]

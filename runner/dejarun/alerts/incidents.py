@@ -44,7 +44,7 @@ class IncidentTracker:
         cut_short: bool = False,
         run: int | None = None,
     ) -> None:
-        """Within the transaction that stores the result."""
+        """Move a job's incidents by its result, within the transaction that stores that result."""
         # First, so that a receiver whose entry was edited hears of a recovery in this result.
         for write in self._overdue(tables, now, remind=False):
             write()

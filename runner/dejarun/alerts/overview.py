@@ -124,7 +124,7 @@ class Overview(Struct, omit_defaults=True):
 def overview(
     store: Store, deployment: Deployment, now: datetime, *, everything: bool = False
 ) -> Overview:
-    """With `everything`, also resolved alerts, and messages and acceptances over a week old."""
+    """How alerts stand now. `everything` adds resolved ones, and records over a week old."""
     incidents = store.open_incidents() + (store.resolved_incidents() if everything else [])
     silences = store.silences(now)
     lost = (x for x in store.undeliverable_messages() if everything or now - x.created < _RECENT)

@@ -48,7 +48,7 @@ def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
 
 
 def _name(receiver: Receiver) -> str:
-    """From the entry as written: the same in any order, and whether a variable is set or not."""
+    """A receiver's name. It rests on the entry as written, so a variable's value cannot move it."""
     spec = receiver.spec
     if spec.name:
         return spec.name

@@ -128,7 +128,7 @@ def _with_symptoms(incident: Incident, findings: list[Finding], now: datetime) -
 
 
 def _symptom(finding: Finding) -> str:
-    """Not the message, nor a place in a list: those vary while the fault stays the same."""
+    """What makes a fault the same fault. Its message and its place in a list may vary."""
     path = re.sub(r"\[\d+\]", "[*]", finding.path or "")
     return f"{finding.code} {finding.cause or ''} {finding.source or ''}{path}"
 
@@ -171,7 +171,7 @@ def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
 
 
 def _notices(result: JobResult, codes: list[str]) -> dict[_Subject, _Evidence]:
-    """Only a pass shows that one has gone: a case that got no answer saw no header."""
+    """The evidence on notices. Only a pass shows that one has gone, as a failure may hide it."""
 
     def of(status: Status, findings: list[Finding]) -> _Evidence:
         if found := [one for one in findings if one.severity == "notice" and one.code in codes]:

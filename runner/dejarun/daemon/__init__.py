@@ -1,4 +1,4 @@
-"""When jobs run; the web pages."""
+"""The daemon, which runs jobs on their schedules and serves the pages."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +20,6 @@ def serve(
     its threads then keep the process alive. Raises ConfigError or StoreError if it cannot start.
     With `make_admin`, its sign-in link also allows changes.
     """
-    from dejarun.daemon.service import run  # the pages are imported without the scheduler
+    from dejarun.daemon.service import run  # slow to import
 
     return run(config_path, stop or Event(), ready, make_admin)

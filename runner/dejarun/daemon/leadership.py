@@ -28,7 +28,7 @@ class Leadership:
         self._closed = False
 
     def is_ours(self) -> bool:
-        """As last confirmed. This never waits for the database."""
+        """Whether it led at the last check. This never waits for the database."""
         recent = time.monotonic() - self._confirmed < _TRUSTED_SECONDS
         return self._held is not None and (recent or not self._store.shared)
 

@@ -1,7 +1,8 @@
-"""Start each task when its schedule says: never twice at once, and only so many of a kind."""
+"""Starts tasks when they are due, and notices when the wall clock is set."""
 
 import logging
 import math
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from dejarun.daemon.logs import log
 
 _GRACE = timedelta(minutes=5)
 _RETRIES = tuple(timedelta(seconds=seconds) for seconds in (10, 60, 600, 3600))
+_NOISE = 2.0  # seconds
+_LEAP, _DOUBT = 3600.0, 3600.0
 
 
 class ScheduleTrigger(BaseTrigger):  # type: ignore[misc]
@@ -87,7 +90,7 @@ class Scheduler:
                 self._set_timer(task)
 
     def follow_clock(self, *, went_back: bool) -> None:
-        """After a step ahead no run is late. After one back, every next time is too far off."""
+        """Work out the next times again after the clock was set, so that no run looks late."""
         now = self._clock()
         with self._lock:
             entries = [entry for entry in self._entries.values() if entry.scheduled]
@@ -225,3 +228,27 @@ class Scheduler:
             else:
                 entry.retry = self._clock() + _RETRIES[min(entry.attempts, len(_RETRIES) - 1)]
                 entry.attempts += 1
+
+
+class ClockWatch:
+    """The steps of the wall clock."""
+
+    def __init__(self, clock: Clock, steady: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._steady = clock, steady
+        self._offset = self._read()
+        self._doubted_until = 0.0
+
+    def step(self) -> float:
+        """Seconds that it has moved since the last call, or 0. Waking from a suspend counts."""
+        before, self._offset = self._offset, self._read()
+        moved = self._offset - before
+        if moved > _LEAP:
+            self._doubted_until = self._steady() + _DOUBT
+        return moved if abs(moved) > _NOISE else 0.0
+
+    def is_trusted(self) -> bool:
+        """False for an hour after a leap ahead, when everything may look old enough to delete."""
+        return self._steady() >= self._doubted_until and self._read() - self._offset <= _LEAP
+
+    def _read(self) -> float:
+        return self._clock().timestamp() - self._steady()

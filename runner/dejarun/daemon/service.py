@@ -17,22 +17,16 @@ from starlette.types import ASGIApp
 
 from dejarun.config import Deployment
 from dejarun.context import system_clock
-from dejarun.daemon import listener
-from dejarun.daemon.clock_watch import ClockWatch
-from dejarun.daemon.delivery import DeliveryThreads
-from dejarun.daemon.distress import Distress
+from dejarun.daemon import web
+from dejarun.daemon.control import Configuration, SignalRequests, requests_by_signal
 from dejarun.daemon.health import Health, keep_doing
-from dejarun.daemon.heartbeat import Heartbeat
 from dejarun.daemon.ingest import Ingest, source_tasks
 from dejarun.daemon.leadership import Leadership, lead
+from dejarun.daemon.liveness import Distress, Heartbeat
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
-from dejarun.daemon.reloading import Configuration
-from dejarun.daemon.requested_runs import RequestedRuns
-from dejarun.daemon.scheduler import Scheduler
-from dejarun.daemon.signals import SignalRequests, requests_by_signal
-from dejarun.daemon.tasks import Tasks
-from dejarun.daemon.web import Tokens, create_app
+from dejarun.daemon.scheduler import ClockWatch, Scheduler
+from dejarun.daemon.tasks import DeliveryThreads, RequestedRuns, Tasks
 from dejarun.durations import format_duration
 from dejarun.errors import StoreError
 from dejarun.jobs import Runner
@@ -59,8 +53,8 @@ def run(config_path: Path | None, stop: Event, ready: Ready, make_admin: bool) -
         held.enter_context(structured_logs(secrets))
         runner = held.enter_context(Runner(configuration.current))
         leadership = held.enter_context(lead(configuration.current, runner.store))
-        bound = held.enter_context(listener.bind(configuration.current))
-        tokens = Tokens(lambda: configuration.current, make_admin=make_admin)
+        bound = held.enter_context(web.bind(configuration.current))
+        tokens = web.Tokens(lambda: configuration.current, make_admin=make_admin)
         service = _Service(configuration, runner, secrets, tokens, requests, leadership)
         return service.run(bound, stop, ready)
 
@@ -80,7 +74,7 @@ class _Service:
         configuration: Configuration,
         runner: Runner,
         secrets: Secrets,
-        tokens: Tokens,
+        tokens: web.Tokens,
         requests: SignalRequests,
         leadership: Leadership,
     ) -> None:
@@ -101,9 +95,9 @@ class _Service:
         self._closing = Event()
 
     def run(self, bound: socket, stop: Event, ready: Ready) -> bool:
-        url = self._url = listener.address(bound)
+        url = self._url = web.address(bound)
         self._offer_link()
-        with listener.serving(self._app(), bound):
+        with web.serving(self._app(), bound):
             try:
                 self._start(url)
                 if ready:
@@ -120,7 +114,7 @@ class _Service:
 
     def _app(self) -> ASGIApp:
         store, health = self._runner.store, self._health
-        return create_app(
+        return web.create_app(
             self._deployment,
             store,
             tokens=self._tokens,

@@ -1,12 +1,14 @@
-"""What the daemon does on a schedule: the jobs, the report and retention."""
+"""The daemon's work: scheduled jobs, the report, retention, requested runs and delivery."""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
-from threading import Event, Lock
+from threading import Event, Lock, Thread
+from typing import NamedTuple
 
 from dejarun.config import Deployment
 from dejarun.config.schedules import next_run
@@ -24,6 +26,9 @@ REPORT, RETENTION = "dejarun/report", "dejarun/retention"
 _COVERED = "daemon.covered"  # a note: the time up to which no run is owed
 # A report finds undelivered messages and late jobs itself, and ends a failure to write one.
 _NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
+_MOST = 16
+
+Run = Callable[[str, Event, Callable[[int], object]], JobResult | None]
 
 
 class Tasks:
@@ -63,7 +68,7 @@ class Tasks:
         return [*tasks, pruning]
 
     def limits(self, deployment: Deployment) -> dict[str, int]:
-        """By kind of job. On PostgreSQL each running job holds two connections."""
+        """How many jobs of each kind may run at once. On PostgreSQL each takes two connections."""
         most = deployment.settings.max_jobs
         return most.model_dump() | {"canary": most.canary or (16 if self._store.shared else 64)}
 
@@ -160,3 +165,93 @@ def _log_result(result: JobResult, seconds: float) -> None:
         cases=dict(Counter(case.status for case in result.cases)),
         seconds=round(seconds, 3),
     )
+
+
+class Busy(DejarunError):
+    """The job cannot be started now."""
+
+
+class StartedRun(NamedTuple):
+    """A run that is under way."""
+
+    id: int
+    ended: Future[None]
+
+
+class RequestedRuns:
+    """Starts each on a thread of its own, on a standby too, as `dejarun run` there would."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._lock = run, Lock()
+        self._running: list[str] = []
+        self.stopping, self.is_open = Event(), True
+
+    def running(self) -> list[str]:
+        return list(self._running)
+
+    def start(self, name: str) -> StartedRun:
+        """Returns once the run has an id. Raises Busy, or what kept it from starting."""
+        started, ended = Future[int](), Future[None]()
+        ended.set_running_or_notify_cancel()  # a caller that stops waiting cancels nothing
+
+        def work() -> None:
+            problem: BaseException = Busy(
+                f"{name} is already running. Ask again once it has ended."
+            )
+            try:
+                self._run(name, self.stopping, started.set_result)
+            except BaseException as error:
+                problem = error
+            self._running.remove(name)
+            ended.set_result(None)
+            if not started.done():
+                started.set_exception(problem)
+
+        with self._lock:
+            if not self.is_open or len(self._running) >= _MOST:
+                why = f"{_MOST} requested runs are under way" if self.is_open else "it is stopping"
+                raise Busy(f"The daemon takes no run now: {why}. Ask again later.")
+            self._running.append(name)
+        Thread(target=work, name=f"dejarun {name}", daemon=True).start()
+        return StartedRun(started.result(), ended)
+
+
+class DeliveryThreads:
+    """Starts a thread for each receiver that has a message due."""
+
+    def __init__(self, runner: Runner, health: Health, clock: Clock) -> None:
+        self._runner, self._health, self._clock = runner, health, clock
+        self._threads: dict[str, Thread] = {}
+        self._lock = Lock()
+        self.stopping = Event()
+
+    def dispatch(self) -> None:
+        with self._lock, self._health.watching("delivery_failed", "Alerts could not be read"):
+            self._threads = {name: each for name, each in self._threads.items() if each.is_alive()}
+            due = self._runner.due()
+            for receiver, when in due.items():
+                if when <= self._clock() and receiver not in self._threads:
+                    thread = Thread(target=self._deliver, args=[receiver], daemon=True)
+                    thread.start()
+                    self._threads[receiver] = thread
+            for problem in self._health.problems():  # removed, or served by `dejarun run`
+                if problem.code == "delivery_failed" and problem.subject not in {"", *due}:
+                    self._health.clear(problem.code, problem.subject)
+
+    def finish(self) -> None:
+        """One last round, for what the last runs queued."""
+        self.dispatch()
+        for thread in list(self._threads.values()):
+            thread.join()
+
+    def _deliver(self, receiver: str) -> None:
+        try:
+            left = self._runner.deliver(receiver, force=False, stopping=self.stopping)
+        except Exception as error:
+            self._health.blame("delivery_failed", receiver, f"Sending to {receiver} failed", error)
+            return
+        if failed := [str(each) for each in left if each.tried]:
+            self._health.report("delivery_failed", receiver, " ".join(failed))
+        elif not left:
+            self._health.clear("delivery_failed", receiver)
+            log("delivered", f"{receiver} has been sent all its messages.", receiver=receiver)

@@ -12,10 +12,9 @@ from threading import Lock
 from redis import RedisError
 
 from dejarun.config import Deployment
+from dejarun.daemon.control import Configuration, SignalRequests, requests_by_signal
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import Secrets, log, structured_logs
-from dejarun.daemon.reloading import Configuration
-from dejarun.daemon.signals import SignalRequests, requests_by_signal
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
 from dejarun.text import plural

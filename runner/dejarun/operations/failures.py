@@ -63,8 +63,8 @@ def _groups(
     for summary in alike[:_MOST_READ]:
         try:
             trace = read[summary.id] = storage.read(summary.location)
-        except TraceError as error:
-            traces.folder.unreadable.append(str(error))
+        except TraceError as problem:
+            traces.folder.unreadable.append(str(problem))
             continue
         raised = trace.end.error.type if trace.end and trace.end.error else None
         tools = ", ".join(dict.fromkeys(each.tool for each in blame(trace).mistakes))

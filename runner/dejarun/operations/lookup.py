@@ -1,4 +1,4 @@
-"""From what a person typed to a trace: a path, a URL, or the start of an id."""
+"""Finds a trace by what a person typed: a path, a URL, or the start of an id."""
 
 import os
 from pathlib import Path
@@ -33,7 +33,7 @@ class TraceLookup:
         return self.with_id(given)
 
     def with_id(self, given: str) -> list[str]:
-        """As `copies`, but never takes it for a path, so it is safe for an id from a request."""
+        """The copies of the trace with this id. Any text is safe, as none is taken for a path."""
         return storage.copies(given, [self.folder, self.trials], self.suite_files())
 
     def suite_files(self) -> list[Path]:

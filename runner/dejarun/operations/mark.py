@@ -117,7 +117,7 @@ def undo(locations: Sequence[str], mark_id: str, by: str | None) -> None:
 
 
 def expectations_in(text: str) -> list[Expectation]:
-    """From a tool's name, from plain words for a judge, or from YAML as under a case's `expect`."""
+    """Read a tool's name, plain words for a judge, or YAML as a case has it under `expect`."""
     text = text.strip()
     key = _FIRST_KEY.match(text)
     kinds = list(Expectation.model_fields)
@@ -142,7 +142,7 @@ def label_of(row: dict[str, Any], by: str | None = None) -> Label:
 
 
 def _rows(file: Path) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]:
-    """By line number: a line of JSON, or the names of a CSV's columns and a row's cells."""
+    """Each row and its line number. A row is a line of JSON, or column names and cells."""
     if (data := read_bytes(file)).startswith(b"PK\x03\x04"):
         raise ConfigError(f"{shown(file)} is a workbook. Save it as CSV (UTF-8).")
     text = decode(data, file)
@@ -208,7 +208,7 @@ def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
 
 
 def _bound(text: str, model: type[S]) -> S:
-    """As a configuration file is read, but with no variables and no place in the messages."""
+    """Validate text as a configuration file is, with no variables and no place in the messages."""
     try:
         bound = bind(parse_document(text.replace("${", "$${"), Path("-")), model)
     except ConfigError as error:

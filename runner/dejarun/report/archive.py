@@ -29,7 +29,7 @@ class _Version(msgspec.Struct):
 
 
 class Heading(msgspec.Struct):
-    """As much of a report as a list of them shows."""
+    """The part of a report that the list of reports shows."""
 
     written: datetime
     headline: str
@@ -57,7 +57,7 @@ class Archive:
         return path
 
     def ids(self) -> list[str]:
-        """Newest first."""
+        """The ids of the reports, newest first."""
         whole = [name for name in self._files() if name["suffix"] == "json" and not name["draft"]]
         whole.sort(key=lambda name: (name["stamp"], int(name["copy"] or 0)), reverse=True)
         return [name["id"] for name in whole]
@@ -88,7 +88,7 @@ class Archive:
 
 
 def read_report(path: Path, shape: type[T]) -> T:
-    """As a DriftReport, or only its Heading."""
+    """Read a report's JSON file as a DriftReport, or only its Heading."""
     try:
         data = path.read_text(encoding="utf-8")
         if (version := from_json(data, _Version).format) > FORMAT:

@@ -1,4 +1,4 @@
-"""From stored history to a report."""
+"""Builds a report from the stored history."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,10 +13,9 @@ from dejarun.kinds import KINDS
 from dejarun.report.answers import Evidence, answer, deadlines, headline
 from dejarun.report.gaps import codes, gaps_of, has_verdict
 from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
-from dejarun.report.period import Period
+from dejarun.report.period import Period, Window, runs_of
 from dejarun.report.problems import NoticeLog, ProblemLog, known_failures
 from dejarun.report.trends import Grid, PassRates, spent
-from dejarun.report.window import Window, runs_of
 from dejarun.results import Impact, JobResult, Kind, Status
 from dejarun.store import Acceptance, Incident, Store, StoredRun
 from dejarun.text import plural

@@ -8,7 +8,7 @@ from dejarun.alerts.schedules import ScheduleHistory
 from dejarun.config import Job
 from dejarun.kinds import KINDS
 from dejarun.report.model import Gap, GapReason
-from dejarun.report.window import Window
+from dejarun.report.period import Window
 from dejarun.report.wording import moment
 from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.store import StoredRun

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import date
 
 from dejarun.report.model import Point, Row, Spend
-from dejarun.report.window import Window
+from dejarun.report.period import Window
 from dejarun.results import SUSPECTED, WORST_FIRST, Status
 from dejarun.store import StoredRun
 
@@ -81,7 +81,7 @@ class PassRates:
 
 
 def spent(job: str, window: Window) -> tuple[Spend, Spend]:
-    """In the period and in all. Runs by hand and runs that were killed cost tokens too."""
+    """What an eval spent in the period and in all. Runs by hand and killed runs count too."""
     runs = window.store.history(job, since=window.start, before=window.end, ad_hoc=True)
     costs = [(run, _spent_by(run, window)) for run in runs if run.state != "running"]
     return (

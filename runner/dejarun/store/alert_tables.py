@@ -33,7 +33,7 @@ class AlertTables:
     def incidents(
         self, *states: IncidentState, job: str | None = None, resolved_since: datetime | None = None
     ) -> list[Incident]:
-        """Oldest first."""
+        """The incidents in these states, oldest first."""
         query = sa.select(incidents.c.body).where(incidents.c.state.in_(states))
         if job is not None:
             query = query.where(incidents.c.job == job)
@@ -53,7 +53,7 @@ class AlertTables:
     def messages(
         self, *states: MessageState, receiver: str | None = None, limit: int | None = None
     ) -> list[Message]:
-        """In the order of delivery."""
+        """The messages in these states, in the order of delivery."""
         query = sa.select(messages.c.body).where(messages.c.state.in_(states))
         if receiver is not None:
             query = query.where(messages.c.receiver == receiver)
@@ -79,7 +79,7 @@ class AlertTables:
         self._connection.execute(messages.delete().where(_is(message)))
 
     def silences(self, now: datetime | None) -> list[Silence]:
-        """Those that last past `now`, or with None all that retention has left."""
+        """The silences that last past `now`. With None, the ended ones too."""
         query = sa.select(silences.c.body).where(silences.c.until > now if now else sa.true())
         return self._load(query.order_by(silences.c.until, silences.c.id), Silence)
 
@@ -92,7 +92,7 @@ class AlertTables:
         self._connection.execute(silences.update().where(silences.c.id == silence.id), ended)
 
     def acceptances(self, job: str | None = None) -> list[Acceptance]:
-        """Oldest first."""
+        """The accepted changes, undone ones included, oldest first."""
         query = sa.select(acceptances.c.body)
         found = self._load(query.where(acceptances.c.job == job) if job else query, Acceptance)
         return sorted(found, key=lambda one: (one.run, one.at))

@@ -66,7 +66,7 @@ def _copy(table: sa.Table, reading: sa.Connection, writing: sa.Connection) -> in
 
 
 def _go_on_counting(column: sa.Column[int], reading: sa.Connection, writing: sa.Connection) -> None:
-    """From the last number given out, even to a row since pruned: links name runs by it."""
+    """Continue after the last id given out, even to a pruned row, since links name runs by it."""
     last = sa.text("SELECT seq FROM sqlite_sequence WHERE name = :table")
     if number := reading.scalar(last, {"table": column.table.name}):
         sequence = sa.func.pg_get_serial_sequence(column.table.name, column.name)

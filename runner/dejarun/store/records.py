@@ -154,7 +154,7 @@ class Acceptance(Struct, frozen=True, omit_defaults=True):
     undone_after: int = 0  # the job's last run at that time
 
     def leaves(self, findings: list[Finding]) -> list[Finding]:
-        """Those of the findings that it does not accept."""
+        """The findings that this acceptance does not cover."""
 
         def identity(one: Finding) -> tuple[str | None, ...]:
             # The figures in the message of a drop move from run to run.

@@ -18,7 +18,7 @@ from dejarun.alerts import oncall
 from dejarun.alerts.overview import AlertView
 from dejarun.alerts.wording import subject
 from dejarun.daemon.logs import log
-from dejarun.daemon.requested_runs import Busy, RequestedRuns, StartedRun
+from dejarun.daemon.tasks import Busy, RequestedRuns, StartedRun
 from dejarun.daemon.web.reads import Reads
 from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError, TraceError
@@ -77,7 +77,7 @@ C = TypeVar("C", bound=Change)
 
 
 async def read_change(request: Request, kind: type[C]) -> C:
-    """From JSON or a form, whose empty fields count as left out."""
+    """Read the body as JSON or as a form. A form's empty fields count as left out."""
     body = b""
     async for chunk in request.stream():
         if len(body := body + chunk) > MOST_BYTES:
@@ -216,7 +216,7 @@ class Changes:
         return Acceptor(self.reads.store, self.reads.deployment(), self.reads.clock(), change.by)
 
     def _alerts(self, alert_id: str, change: AlertChange) -> list[AlertView]:
-        """Those that are still open. One of a group may have been resolved meanwhile."""
+        """The named alerts that are still open. One of a group may have been resolved meanwhile."""
         alerts = []
         for each in change.also.split():
             with suppress(HTTPException):

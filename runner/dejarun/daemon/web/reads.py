@@ -154,7 +154,7 @@ class Reads:
 def paged(
     items: list[T], key: Callable[[T], str], before: str | None, size: int
 ) -> tuple[list[T], str | None]:
-    """Those that follow the one whose key is `before`, and the `before` of the next page."""
+    """The page of items after the one whose key is `before`, and the next page's `before`."""
     keys = [*map(key, items)]
     start = keys.index(before) + 1 if before is not None and before in keys else 0
     return items[start : start + size], keys[start + size - 1] if keys[start + size :] else None

@@ -71,7 +71,7 @@ def withdrawal(trace: Trace, call: int | None) -> Mark:
 
 
 def redacted(mark: Mark, trace: Trace, *first: Redactor) -> Mark:
-    """By these redactors, and then by the trace's own rules."""
+    """The mark, passed through these redactors and then through the trace's own rules."""
     reason, expect = mark.reason.encode(errors="backslashreplace").decode(), mark.expect
     for redactor in (*first, Redactor(rules_from(trace.header.redaction))):
         redactor.reserve(trace.data + msgspec.json.encode([reason, expect]))

@@ -112,7 +112,7 @@ class Ends(msgspec.Struct, gc=False):
         return _folded(" ".join(_texts([self.arguments, outcome, ending, self.summary.reason])))
 
     def call_words(self) -> str:
-        """The same for what its tools were sent and gave back. This takes the whole file."""
+        """The text that the run's tools were sent and gave back. This reads the whole file."""
         values: list[Any] = []
         for line in self._whole().splitlines():
             if b'"call"' in line[:20] and b'"effect":"model"' not in line[:200]:

@@ -1,9 +1,13 @@
-"""Tell the receivers that the daemon itself is failing, past the store that may be the cause."""
+"""How the daemon tells the outside that it is alive, or that it is failing.
+
+Neither way needs the database, which may be what has failed.
+"""
 
 import fcntl
 import logging
 import re
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -18,16 +22,59 @@ from dejarun.context import Clock
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
 from dejarun.jobs import Runner
+from dejarun.net.client import HttpClient
 from dejarun.results import Finding
 from dejarun.store import Alert, Incident
 from dejarun.store.records import Reason
 
+_INTERVAL = timedelta(minutes=1)
 _CALM = timedelta(seconds=5)  # of good health, before a recovery is told
 _RETRY = timedelta(seconds=10)
 _MOST_PROBLEMS = 5
 _MOST_WAITING = 10
 _MARKER = re.compile(r"failing-([0-9a-f]+)-(\d{1,10})")  # the incident, and its start
 _REMEDY = "Until this ends, jobs may not run and their alerts may not come. See the daemon's log."
+
+
+class Heartbeat:
+    """The pings of the `heartbeat` URL."""
+
+    def __init__(
+        self,
+        url: Callable[[], str | None],
+        has_run_a_job: Callable[[], bool],
+        health: Health,
+        clock: Clock,
+    ) -> None:
+        self._url, self._has_run_a_job = url, has_run_a_job
+        self._health, self._clock = health, clock
+        self._last = clock()
+        self._first = True
+
+    def beat(self) -> None:
+        if (url := self._url()) is None:
+            self._health.clear("heartbeat_failed")
+            return
+        now = self._clock()
+        # Not at once on starting: a daemon that keeps crashing would look alive.
+        due = abs(now - self._last) >= _INTERVAL or (self._first and self._has_run_a_job())
+        idle = any(problem.code == "nothing_scheduled" for problem in self._health.problems())
+        if due and not idle and self._health.state() != "failing":
+            self._last, self._first = now, False
+            if trouble := _ping(url):
+                self._health.report("heartbeat_failed", "", f"The heartbeat URL {trouble}.")
+            else:
+                self._health.clear("heartbeat_failed")
+
+
+def _ping(url: str) -> str | None:
+    """What went wrong, in words that leave the URL out."""
+    try:
+        with HttpClient() as client:
+            status = client.send("GET", url, timeout=10, limit=0).status
+        return None if 200 <= status < 300 else f"answered {status}"
+    except Exception as error:
+        return f"could not be reached ({type(error).__name__})"
 
 
 class Distress:

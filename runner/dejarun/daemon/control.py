@@ -1,6 +1,11 @@
-"""Keep the configuration current. A bad one is reported, and the last good one stays."""
+"""How a running daemon is told to reload or to stop: by an edited file, or by a signal."""
 
-from contextlib import suppress
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
@@ -24,7 +29,7 @@ class Configuration:
         self._seen = self._stamps()
 
     def edited(self) -> bool:
-        """Only once the files are the same on two looks: an editor may be halfway through."""
+        """Whether the files have changed and then held still. An editor may be halfway through."""
         before, self._seen = self._seen, self._stamps()
         return self._seen == before != self._loaded
 
@@ -50,3 +55,36 @@ class Configuration:
                 stat = file.stat()
                 stamps[file] = stat.st_ino, stat.st_ctime_ns, stat.st_size
         return stamps
+
+
+@dataclass
+class SignalRequests:
+    """What signals have asked for.
+
+    Plain attributes: a handler that took a lock could deadlock with the code it interrupts.
+    """
+
+    reload: bool = False
+    stops: int = 0
+
+    def take(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            self.reload = True
+        else:
+            self.stops += 1
+
+    def wait_while(self, busy: Callable[[], object], seconds: float) -> None:
+        """One stage of a drain, which a further signal ends."""
+        deadline, stops = time.monotonic() + seconds, self.stops
+        while busy() and time.monotonic() < deadline and self.stops == stops:
+            time.sleep(0.02)
+
+
+@contextmanager
+def requests_by_signal() -> Iterator[SignalRequests]:
+    requests = SignalRequests()
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
+                restore.callback(signal.signal, number, signal.signal(number, requests.take))
+        yield requests
