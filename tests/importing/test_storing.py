@@ -150,6 +150,7 @@ def test_an_old_run_keeps_its_start_and_is_kept_seeded_and_never_replayed(tmp_pa
     assert folder.prune(day, now + 2 * day, dry_run=True)
     assert seed(folder, "support", since=now - day, limit=1, pinned=(), covered=()).chosen
     assert "imported from otlp" in project.run("traces", "show", trace.header.id).out
+    assert "cannot be replayed" in project.run("replay", trace.header.id).err
     with (
         pytest.raises(TraceError, match="an imported trace cannot be replayed"),
         dejarun.replay(trace.source),

@@ -26,6 +26,14 @@ from dejarun.trace.upgrade import is_same_hash, with_model_calls
 _NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 
 
+def refuse_imported(trace: Trace) -> None:
+    if trace.header.imported:
+        raise TraceError(
+            f"{trace.source}: an imported trace cannot be replayed, as no agent's code was "
+            'recorded. An eval with no "agent" can send its requests to the model again.'
+        )
+
+
 class SealedMode(GuardedMode):
     """The mode of a replay, trial or refresh: a run that must not reach the world."""
 
@@ -39,11 +47,7 @@ class SealedMode(GuardedMode):
         asks_model: bool,
         redact: dict[str, Any] | None = None,
     ) -> None:
-        if trace.header.imported:
-            raise TraceError(
-                f"{trace.source}: an imported trace cannot be replayed, as no agent's code was "
-                'recorded. An eval with no "agent" can send its requests to the model again.'
-            )
+        refuse_imported(trace)
         if trace.problem:
             raise TraceError(
                 f"{trace.source}: the trace is incomplete ({trace.problem}). "

@@ -61,6 +61,7 @@ def replay(
     from dejarun.boundary.harness.clock import clock_at
     from dejarun.boundary.hooks.http.sdks import placeholder_keys
     from dejarun.boundary.modes.replay import ReplayMode
+    from dejarun.boundary.modes.sealed import refuse_imported
     from dejarun.cli import debugger
     from dejarun.cli.lookup import despite_problems, trace_lookup
     from dejarun.workers.local.supervisor import supervise
@@ -73,6 +74,7 @@ def replay(
         loaded = despite_problems(ctx, sound_settings=True)
     traces = trace_lookup(ctx, loaded)
     read = traces.read(trace)
+    refuse_imported(read)
     any_prompt, held = False, Sandbox()
     if suite or agent is None:
         spec = _suite(traces.deployment, suite, read.source).spec
