@@ -21,6 +21,7 @@ def _pattern(pattern: str) -> re.Pattern[bytes]:
     return re.compile(pattern.replace("§", QUOTES).replace("¶", margin).encode())
 
 
+_NAME = _pattern(r"(?:[\w.-]|[\xc3-\xd1][\x80-\xbf]|[ '](?=\w))*+")
 _JOINT = _pattern(
     r"(?P<close>(?:[§`*\]}]|\[\d*\]|</(?:b|strong|code)>){0,4})(?:"
     r"(?P<spaced>[ \t]*(?::[ \t]*&?[A-Za-z][\w.\[\]<>|' ]{0,40}?(?: =(?= )|=(?=[§]))| string ="
@@ -114,6 +115,7 @@ class _Finder:
         text, named = self._text, self._rules.name
         for match in self._rules.names.finditer(text):
             start, end = match.span()
+            end = _NAME.match(text, start, end).end()  # type: ignore[union-attr]
             if start >= self._done and end - start < 200 and (name := named(text[start:end])):
                 self._look_around(name, start, end)
         # A postcode alone is a town's.
@@ -467,8 +469,9 @@ class _Finder:
         text, stop = self._text, self._line(end)
         if stop - end == _LONGEST_LINE and not re.search(rb"[\])]", text[end:stop]):
             self._no_head = stop
-        before = _HEAD_START.match(text, max(0, start - 1000), start)
-        for separator in _SEPARATORS[:-1] if text[stop : stop + 1] in (b"\r", b"\n") else ():
+        is_head = text[stop : stop + 1] in (b"\r", b"\n") and not text.startswith(b", ", end)
+        for separator in _SEPARATORS[:-1] if is_head else ():
+            before = _HEAD_START.match(text, max(0, start - 1000), start)
             head = self._cells(before.end() if before else 0, stop, separator)
             if len(head) > 1 and (start, end) in head:
                 below = _NEXT_LINE.match(text, stop)
@@ -494,7 +497,9 @@ class _Finder:
         text, floor = self._text, max(0, start - 1000)
         opening = max(text.rfind(b"(", floor, start), text.rfind(b"[", floor, start))
         group = _GROUP.match(text, opening, end + 1000) if opening >= 0 else None
-        head = self._cells(*group.span(1), _SEPARATORS[-1]) if group else []
+        if not (group and group.end() > end and _ROW.match(text, group.end())):
+            return [], iter(()), Secrecy.NONE
+        head = self._cells(*group.span(1), _SEPARATORS[-1])
 
         def rows(at: int) -> Iterator[list[Range]]:
             while row := _ROW.match(text, at):
@@ -509,7 +514,7 @@ class _Finder:
                     for a, b in cells
                 ]
 
-        return head, rows(group.end()) if group else iter(()), Secrecy.ALWAYS
+        return head, rows(group.end()), Secrecy.ALWAYS
 
     def _cells(self, start: int, end: int, separator: re.Pattern[bytes]) -> list[Range]:
         text = self._text

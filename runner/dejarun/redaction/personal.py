@@ -44,7 +44,7 @@ _OF_THINGS = re.compile(
     r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
 )
 _PLAIN_NAME = re.compile(r"(?:^|^display_|^real_|^client_|^user_|\w_\d+_)(?:name|nom|nombre|nome)$")
-STEMS = f"(?i:{names.spaced(' '.join(_NAMED.values()))})"
+
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -61,16 +61,22 @@ _FORMS = (
 )
 _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
 _ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|people|shipping|billing_details)s?"
+# In a reading, each field's name with the sign after it, which sets it apart from prose.
+NAMES = (
+    rf"(?i:{names.spaced(_SURE)}|name|nom(?:e|bre)?)(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?|  | [:=|\xe2])"
+    rf"|(?i:{names.spaced(_ROLES)})[{QUOTES}]?: ?[{QUOTES}]?[A-Z\xc3-\xef]"
+)
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
-    rf"""(?i:{names.spaced(_SURE)}|e-?mail)(?:\\*["']|[:=,;|>*\]]|\\+[nrt]| [ :=|\xe2]|\))"""
+    rf"""(?i:{names.spaced(_SURE)}|e-?mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\xe2])"""
+    rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)"
     rf"""|{_ANY_ROLE}{_KEY_END}"""
-    r"""(?:[\[{]|\\+n|\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
+    r"""(?:\[?\{|\[?\\+n|\[?\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
 )
 SIGNS = (
     r"\+[1-9][\d .()-]{9}|\d{3}[)-] ?\d{2,3}-\d{4}|[A-Z]{2}\d\d ?[A-Z0-9]{4} ?[A-Z0-9]{4} ?\w{3}"
-    r"|(?i:born|dob|birth)"
+    r"|(?i:born|dob|birth)[a-z :*(,-]{1,16}(?:\d|[A-Z][a-z.]+ \d)"
 )
 
 _STARTS_WITH_DATE = re.compile(_DATE.encode())
@@ -80,6 +86,12 @@ _POSTCODE = re.compile(
     rb"\b(?:\d{5}-\d{3,4}|\d{4} ?[A-Z]{2}|\d{4,6}|\d\d-\d{3}|[A-Z]{1,2}\d[A-Z\d]? ?\d[A-Z][A-Z\d]?"
     rb"|[A-Z]\d[A-Z] ?\d[A-Z]\d)\b"
 )
+_VALUES: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
+    "birth": [(_STARTS_WITH_DATE, "birth"), (_PHONE, "secret")],
+    "phone": [(_PHONE, "phone")],
+    "postcode": [(_POSTCODE, "postcode")],
+    "id": [(_ID, "identity")],
+}
 _STREET = re.compile(rb"(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*\d[^,\n]*")
 _HOUSE_NUMBER = re.compile(
     rb"(?:(?![a-z])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
@@ -157,15 +169,9 @@ def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
         return _person(field, text, start, end, is_whole)
     if field in ("street", "address"):
         return _address(field, text, start, end, is_whole)
-    forms: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
-        "birth": [(_STARTS_WITH_DATE, "birth"), (_PHONE, "secret")],
-        "phone": [(_PHONE, "phone")],
-        "postcode": [(_POSTCODE, "postcode")],
-        "id": [(_ID, "identity")],
-    }
-    for pattern, kind in forms[field]:
+    for pattern, kind in _VALUES[field]:
         if found := pattern.match(text, start, end):
-            return [(start, found.end(), "iban" if _iban_length(found[0]) else kind)]
+            return [(start, found.end(), "iban" if field == "id" and _iban_length(found[0]) else kind)]
     return []
 
 

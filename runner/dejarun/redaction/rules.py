@@ -72,9 +72,10 @@ class Rules:
     @cached_property
     def names(self) -> Any:
         """A pattern that finds, whole, each name that may say something of its value."""
-        stems = "|".join([self._secret_stems, r"\bpass\b", *[personal.STEMS] * self.personal])
-        variant = rf"(?: (?i:{'|'.join(names.VARIANTS)}|\d)\b)?"  # as in "Password Prod:"
-        return compiled(f"{_IN_A_NAME}(?:{stems}){_IN_A_NAME}{variant}", longest=True)
+        variant = rf"(?: (?i:{'|'.join(sorted(names.VARIANTS))}|\d)\b)?"  # as in "Password Prod:"
+        secret = rf"(?:{self._secret_stems}|\bpass\b){_IN_A_NAME}{variant}"
+        either = f"{secret}|{personal.NAMES}" if self.personal else secret
+        return compiled(f"{_IN_A_NAME}(?:{either})", longest=True)
 
     def is_own_field(self, name: str) -> bool:
         pattern = rf"(?i)(?:.*\.)?(?:{self._own})"

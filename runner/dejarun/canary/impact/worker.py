@@ -78,10 +78,10 @@ def try_edit(task: ImpactTask) -> Effect:
     replay = task.replay
     try:
         trace = parse_trace(replay.trace, replay.source)
-        for call in trace.calls:
-            call.result = task.results.get(str(call.n), call.result)
         agent, setup = load_code(replay)
         run = _EditedMode(trace, task)
+        for call in run.trace.calls:  # the run's own, which it may have upgraded
+            call.result = task.results.get(str(call.n), call.result)
         with nullcontext() if replay.real_clock else clock_at(trace.header):
             error = invoke.call_agent(run, agent, setup, activate(run, replay.allow_commands))
     except DejarunError as problem:
