@@ -9,6 +9,7 @@ import urllib.request
 import zlib
 from email.utils import formatdate
 from functools import partial
+from pathlib import Path
 
 import httpx
 import pytest
@@ -70,7 +71,7 @@ def test_compressed_bytes_that_hold_a_secret_are_not_kept(replayed, path, reader
     headers = {"content-encoding": "gzip", "x-amz-checksum-crc32": "AAAAAA=="}
     packed = replayed(gzip.compress(b"to mia@customer.org"), headers, RAW_READERS[reader])
     assert gzip.decompress(packed) == b"to user1@redacted.example"
-    assert ":wire" not in path.read_text()
+    assert ":packed" not in path.read_text()
 
 
 def test_compressed_bytes_are_lost_once_a_secret_is_found_in_them(path):
@@ -87,10 +88,15 @@ def test_compressed_bytes_are_lost_once_a_secret_is_found_in_them(path):
     assert b"Zq81".hex() not in path.read_text().lower()
 
 
+def test_compressed_bytes_of_format_2_replay_exactly():
+    with dejarun.replay(Path(__file__).parents[1] / "fixtures/trace-2-compressed.jsonl"):
+        assert raw_httpx("http://127.0.0.1:9") == gzip.compress(b"id,total\n1,20\n", 0, mtime=7)
+
+
 def test_a_client_that_decompresses_leaves_one_copy(replayed, path):
     headers = {"content-encoding": "gzip"}
     assert replayed(gzip.compress(b"hi"), headers, lambda url: CLIENT.get(url).text) == "hi"
-    assert ":wire" not in path.read_text()
+    assert ":packed" not in path.read_text()
 
 
 @pytest.mark.parametrize("text", ["Grüße, 5", "Grüße, mia@customer.org"])

@@ -477,6 +477,9 @@ def test_a_client_that_is_not_hooked_is_stopped_at_the_guard(path):
     with serve(lambda request: "done") as server:
         with dejarun.record(path):
             agent()
+        assert f"127.0.0.1:{server.server_port}" in read_trace(path).problem
+        with dejarun.record(path):
+            pass
         with pytest.raises(dejarun.Divergence) as raised, dejarun.replay(path):
             agent()
     assert [finding.code for finding in raised.value.findings] == ["network_blocked"]

@@ -9,6 +9,7 @@ from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Settings, rules_from
 from dejarun.text import map_strings
+from dejarun.trace.codec.http_objects import PACKED
 from dejarun.trace.events import Trace
 
 # All other fields hold what the run supplied. A tool may well be named "get_api_key".
@@ -36,7 +37,12 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
             fields["result"] = streams.redact_chunks(fields["result"], redactor)
         fields = map_strings(fields, lambda text: streams.redact_body(text, redactor))
     redacted = event | {key: redactor.value(value) for key, value in fields.items()}
-    return line if redacted == event else msgspec.json.encode(redacted)
+    if redacted == event:
+        return line
+    result = redacted.get("result") if event.get("kind") == "http" else None
+    if result and result.get("body") != event["result"].get("body"):
+        result["headers"].pop(PACKED, None)  # that copy still holds what is now hidden
+    return msgspec.json.encode(redacted)
 
 
 def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> bytes:

@@ -5,10 +5,11 @@ A run upgrades its trace once, as it reads it, and from then on knows only today
 
 import re
 from functools import lru_cache
-from hashlib import sha256
+from hashlib import sha256, shake_256
 from itertools import combinations
 from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
 from dejarun.net.left_out import why_left_out
@@ -17,6 +18,8 @@ from dejarun.redaction.detect import Span, find_secrets
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules
 from dejarun.redaction.stand_ins import StandIn
+from dejarun.trace.codec.http_objects import PACKED
+from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_again
@@ -67,6 +70,27 @@ def is_left_out(call: Call, ignore_http: tuple[str, ...]) -> bool:
         return False
     headers = (call.request or {}).get("headers") or {}
     return bool(why_left_out(call.args["method"], call.args["url"], headers, ignore_http))
+
+
+def with_packed_bytes(trace: Trace) -> Trace:
+    """Format 2 kept compressed bytes under ":wire", encrypted with the stored body as the key."""
+
+    def unlocked(line: bytes) -> bytes:
+        try:
+            event = msgspec.json.decode(line)
+            headers = event["result"]["headers"]
+            locked = bytes.fromhex(headers.pop(":wire"))
+        except (msgspec.DecodeError, LookupError, TypeError, ValueError, AttributeError):
+            return line
+        key = shake_256(canonical(event["result"].get("body") or "")).digest(len(locked))
+        data = (int.from_bytes(locked) ^ int.from_bytes(key)).to_bytes(len(locked))
+        if data.startswith(bytes(16)):  # else the body has been redacted since
+            headers[PACKED] = data[16:].hex()
+        return msgspec.json.encode(event)
+
+    if b'":wire"' not in trace.data:
+        return trace
+    return parse_trace(b"\n".join(map(unlocked, trace.data.split(b"\n"))), trace.source)
 
 
 @lru_cache(maxsize=32)

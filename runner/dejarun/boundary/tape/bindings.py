@@ -18,7 +18,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
 from dejarun.redaction.stand_ins import IN_TEXT, SECRETS, StandIn, stand_ins_in
 from dejarun.trace.events import Call, Trace
-from dejarun.trace.upgrade import under_todays_rules
+from dejarun.trace.upgrade import under_todays_rules, with_packed_bytes
 
 _to_json = msgspec.json.Encoder().encode
 # What a raw value may look like where nothing marks it. The recording knew it from elsewhere.
@@ -41,6 +41,7 @@ class Bindings:
     """
 
     def __init__(self, trace: Trace, redact: dict[str, Any] | None = None) -> None:
+        trace = with_packed_bytes(trace)
         self.trace, self._stored = trace, trace.data
         self._rules = rules_from(trace.header.redaction, settings.redact, redact)
         self._raw: dict[StandIn, str] = {}

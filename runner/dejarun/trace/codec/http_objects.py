@@ -6,6 +6,8 @@ from typing import Any
 
 # They describe bytes on the wire, and a trace holds the decoded body.
 WIRE_HEADERS = frozenset({"content-encoding", "content-length", "transfer-encoding"})
+# Among a recorded response's headers: its compressed bytes in hex, if the agent read them so.
+PACKED = ":packed"
 
 
 def take_apart(value: Any) -> dict[str, Any] | None:

@@ -7,12 +7,10 @@ among the headers, under names that no header has.
 import codecs
 import re
 import time
-from base64 import b16decode, b16encode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
-from hashlib import shake_256
 from typing import Any, Literal
 
 from dejarun import providers
@@ -27,7 +25,7 @@ from dejarun.redaction import stand_ins, streams
 from dejarun.text import printable
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding, exceptions, values
-from dejarun.trace.codec.http_objects import WIRE_HEADERS
+from dejarun.trace.codec.http_objects import PACKED, WIRE_HEADERS
 from dejarun.trace.events import Usage
 
 _CHECKSUM = re.compile(r"x-amz-(?:crc32|checksum-.*)|x-goog-hash|content-md5|(?:\w+-)?digest")
@@ -35,12 +33,10 @@ _EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
 REASON = ":reason"
 _STORED_AS = ":stored-as"  # a charset other than UTF-8, or a framing
 _TAIL = ":tail"  # the start of the character that the body was cut in
-WIRE = ":wire"  # compressed bytes, for an agent that reads them so
 
 _FRAMES = "aws-eventstream"
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the longer marks first
 _WIDE_CHARSET = re.compile(r'charset="?utf-?(16|32)-?([lb]e)?', re.IGNORECASE)
-_CHECK = bytes(16)
 
 
 class Capture:
@@ -119,7 +115,7 @@ class Capture:
         is_packed = data != wire if coding else not is_text and "$gzip" in body
         sees_wire = self.reader_decompresses or not coding
         if is_packed and sees_wire and not is_model and self._has_no_secret(body):
-            notes[WIRE] = lock(wire, body)
+            notes[PACKED] = wire.hex()
         if "content-length" in named:
             notes["content-length"] = named["content-length"]
         if status >= 400:  # clients put it in their exceptions' messages
@@ -158,7 +154,7 @@ class Replayed:
         self._chunks = restore(body, named)
         self._is_done = b"".join(self._chunks[-1:]).rstrip().endswith(b"[DONE]")
         coding = named.get("content-encoding")
-        if wire := WIRE in named and unlock(named[WIRE], body):
+        if wire := _packed(named, run.max_bytes):
             self._chunks = [wire]
         elif coding and self._chunks:
             self._chunks = [compress(b"".join(self._chunks), coding)]
@@ -256,22 +252,10 @@ def _wide_charset(data: bytes, content_type: str) -> str | None:
     return None
 
 
-def lock(wire: bytes, body: Any) -> str:
-    """Encrypted with the stored body as its key, since redaction cannot look into it.
-
-    If a secret is found in that body later, its stand-in makes this copy unreadable.
-    """
-    return b16encode(_xor(_CHECK + wire, body)).decode()
-
-
-def unlock(locked: str, body: Any) -> bytes | None:
-    try:
-        data = _xor(b16decode(locked), body)
-    except ValueError:
-        return None
-    return data.removeprefix(_CHECK) if data.startswith(_CHECK) else None
-
-
-def _xor(data: bytes, body: Any) -> bytes:
-    key = shake_256(values.canonical(body)).digest(len(data))
-    return (int.from_bytes(data) ^ int.from_bytes(key)).to_bytes(len(data))
+def _packed(notes: dict[str, Any], limit: int) -> bytes | None:
+    """None if the trace lacks them, or if redaction has mistaken a part of them for a secret."""
+    with suppress(KeyError, ValueError):
+        packed = bytes.fromhex(notes[PACKED])
+        decompress(packed, notes.get("content-encoding", "gzip"), limit)
+        return packed
+    return None
