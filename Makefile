@@ -7,13 +7,14 @@ SAMPLE := tests/recording tests/redaction tests/config tests/store tests/demo te
 	tests/canary/test_comparing.py tests/daemon/test_scheduler.py tests/report/test_pages.py
 PEERS := build/peers
 FRAMEWORKS := build/frameworks
+OLDEST := build/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 # Tests start many processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-public-data test-frameworks test-cluster test-lowest lint check-wheel bench fuzz constraints
+.PHONY: run test test-public-data test-frameworks test-oldest test-cluster test-lowest lint check-wheel bench fuzz constraints
 
 run: $(VENV)/.with-notify
 	$(BIN)/dejarun demo
@@ -32,6 +33,18 @@ $(FRAMEWORKS)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	$(FRAMEWORKS)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt \
 		-e '.[test-frameworks]'
+	@touch $@
+
+# The hooks on the oldest version of each library that they support, and the recipes in the docs.
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/pytest -q -n auto --maxprocesses 4 tests/heavy/recipes \
+		tests/heavy/test_versions.py tests/heavy/test_stores.py tests/heavy/test_aiohttp.py \
+		tests/heavy/test_pauses_and_hand_offs.py tests/frameworks/test_http_bodies.py
+
+$(OLDEST)/.ready: pyproject.toml .ci/oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-compile --no-deps \
+		-r .ci/oldest.txt -e .
 	@touch $@
 
 # The tests start their own servers, on loopback. The store's run on SQLite, then on PostgreSQL.
@@ -88,3 +101,5 @@ $(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/python
 constraints:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet -o constraints.txt
+	uv pip compile pyproject.toml .ci/oldest.in --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o .ci/oldest.txt

@@ -170,9 +170,8 @@ def test_pydantic_ai_delegation_and_a_deferred_approval(script, path):
 
 def adk_chat(root):
     sessions = InMemorySessionService()
-    runner = adk.Runner(
-        app_name="s", agent=root, session_service=sessions, auto_create_session=True
-    )
+    runner = adk.Runner(app_name="s", agent=root, session_service=sessions)
+    asyncio.run(sessions.create_session(app_name="s", user_id="u", session_id="c-1"))
 
     async def events(part):
         message = types.UserContent([types.Part.model_validate(part)])

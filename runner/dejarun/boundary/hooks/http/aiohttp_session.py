@@ -154,7 +154,7 @@ async def _pieces(payload: Any) -> AsyncIterator[bytes]:
 class _Connection:
     """Stands for a connection, and for its protocol, under a response that is built."""
 
-    upgraded = False
+    upgraded = _reading_paused = False
 
     def __init__(self, message: Any, chunks: Iterator[bytes], size: int) -> None:
         self.protocol, self._message, self._chunks, self._left = self, message, chunks, size
