@@ -82,6 +82,9 @@ class Known:
                 entries += self._by_word[word][-_MOST_ALIKE:]
         return entries
 
+    def is_in(self, data: bytes) -> bool:
+        return bool(self.near(data) and self.find(readings(data)[-1].text))
+
     def find(self, text: bytes) -> list[Found]:
         text = text.translate(AS_WRITTEN)
         places = [each for each in self._places(text) if _stands_alone(text, *each[0])]

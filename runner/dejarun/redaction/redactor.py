@@ -4,7 +4,7 @@ import base64
 import binascii
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any, get_args
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dejarun.redaction import forms, looks, stand_ins
 from dejarun.redaction.detect import Known, Span, find_secrets
 from dejarun.redaction.environment import environment_secrets
-from dejarun.redaction.escapes import plainest, readings
+from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.redaction.stand_ins import SECRETS, Kind, StandIn
 from dejarun.results import Finding
@@ -49,6 +49,7 @@ class Redactor:
         self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._known = Known()
+        self._last_text = 0, b"", b""  # how many were known then, the JSON text, and it redacted
         self._last_addresses: dict[str, tuple[int, str]] = {}  # with how many were known then
         self._learned_headers: set[tuple[str, str]] = set()
         for secret in environment_secrets():
@@ -58,6 +59,12 @@ class Redactor:
         """Encoded JSON in, encoded JSON out."""
         if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
+        # A tool's result comes again in the next message, where only what is around it is new.
+        known, result, hidden = self._last_text
+        if result and known == len(self._known.values) and result in data:
+            around = data.replace(result, b'"Zq81LmN0pQrS"')  # which any secret's name would hide
+            if not find_secrets(around, self.rules) and not self._known.near(around):
+                return data.replace(result, hidden)
         edits = self._edits(data)
         if not edits:
             return data
@@ -71,6 +78,8 @@ class Redactor:
         if self._known.values or self._counts["secret"] or self._counts["number"]:
             # Raises if a user's pattern matched JSON's own syntax; better than a broken file.
             msgspec.json.decode(redacted, type=msgspec.Raw)
+        if data.startswith(b'"{'):
+            self._last_text = len(self._known.values), data, redacted
         return redacted
 
     def value(self, value: Any) -> Any:
@@ -181,7 +190,7 @@ class Redactor:
         """Give this value that stand-in, wherever it appears from now on."""
         value = raw.encode(errors="replace")
         self._stand_ins[_identity(stand_in.kind, value)] = stand_in
-        self.raws[stand_in] = raw
+        self.raws[stand_in], self._last_text = raw, (0, b"", b"")
         if stand_in.kind not in SECRETS or looks.is_distinctive(value):
             self._remember(value, stand_in.kind)
 
@@ -194,12 +203,12 @@ class Redactor:
 
         return stand_ins.IN_TEXT.sub(put_back, text) if self.upgraded else text
 
-    def learned_since(self, learned: int) -> Callable[[bytes], bool]:
-        """A test for the values that became known after `learned` had this value."""
+    def learned_since(self, learned: int) -> Known:
+        """The values that became known after `learned` had this value."""
         new = Known()
         for value, kind in islice(self._known.values.items(), learned, None):
             new.add(value, kind)
-        return lambda data: bool(new.near(data)) and any(new.find(readings(data)[-1].text))
+        return new
 
     def _text_in_base64(self, tagged: re.Match[bytes]) -> bytes:
         """Bytes that are no UTF-8 may still be text, such as a file in an older encoding."""

@@ -74,12 +74,12 @@ def redact_again(trace: bytes, redactor: Redactor) -> bytes:
 
 def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
     """The trace without the values that the redactor has come to know since `learned` was this."""
-    holds_known = redactor.learned_since(since)
-    if not (streams.may_hold_stream(trace) or holds_known(trace)):
+    new = redactor.learned_since(since)
+    if not (streams.may_hold_stream(trace) or new.near(trace)):
         return trace
     return b"\n".join(
         redact_line(line, redactor)
-        if line.endswith(b"}") and (streams.may_hold_stream(line) or holds_known(line))
+        if line.endswith(b"}") and (streams.may_hold_stream(line) or new.is_in(line))
         else line
         for line in trace.split(b"\n")
     )
