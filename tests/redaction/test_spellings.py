@@ -83,6 +83,19 @@ def test_a_plain_word_is_hidden_under_a_foreign_name(name):
         assert_hidden(value, "walnut")
 
 
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("Your password\nhunter2\n", "hunter2"),
+        ("Your password is:\nwalnut\n", "walnut"),
+        ("The verification token is 483920.", "483920"),
+        ("token: xkqzvbnwrt", "xkqz"),
+    ],
+)
+def test_a_short_secret_is_hidden_in_prose(text, secret):
+    assert_hidden(text, secret)
+
+
 @pytest.mark.parametrize("name", ["card_cvv", "cardCvc", "cvv2", "pin", "card_pin"])
 def test_a_cards_code_is_hidden(name):
     assert_hidden({name: "737"}, "737")

@@ -27,12 +27,12 @@ _JOINT = _pattern(
     r"(?P<spaced>[ \t]*(?::[ \t]*&?[A-Za-z][\w.\[\]<>|' ]{0,40}?(?: =(?= )|=(?=[§]))| string ="
     r"|:=|\?=|=>)|[ \t]+(?:=(?!=)|<-)|=(?= ))"
     r"|(?P<tight>=(?!=))"
-    r"|(?P<colon>[ \t]*(?::(?!:|//)|\xef\xbc\x9a)(?:(?:\*\*|</\w+>)(?=\s))?)"
+    r"|(?P<colon>[ \t]*(?:(?:is)?:(?!:|//)|\xef\xbc\x9a)(?:(?:\*\*|</\w+>)(?=\s))?)"
     r"|(?P<element>(?: [\w:]+=[§][^§<>]{0,200}[§]){0,3}>(?:<!\[CDATA\[)?\s*|</key>\s*<string>)"
     r"|(?P<part>(?<=[§])\r\n(?:[^\r\n\x00]+\r\n){0,8}\r\n)"
     r"|(?P<pair>(?<=[§}]),\s*(?:\{[§]\$bytes[§]:|default=)?)"
     r"|(?P<stated>[ \t]*(?:\||\xe2\x94\x82)|:?</t[dh]>\s*<td[^<>]{0,80}>"
-    r"| (?:is|was|ist|est|es)\b:?)"
+    r"| (?:is|was|ist|est|es)\b)"
     r"|(?P<space>[ \t]))[ \t]*"
 )
 _STRINGS = "|".join(rf"\x0{depth}[^\x00-\x0{depth}]*+\x0{depth}" for depth in range(DEPTHS))
@@ -267,7 +267,9 @@ class _Finder:
             return (is_option or not looks.is_words(value)) and self._hide(name, first, end)
         is_sure = kind == "stated" or string
         is_odd = looks.is_odd(value) and not (looks.is_call(value) or b" " in value)
-        return bool(is_sure and is_odd and name.secrecy > 2) and self._hide(name, first, end)
+        return bool(is_sure and is_odd and name.secrecy >= Secrecy.IF_ODD) and self._hide(
+            name, first, end
+        )
 
     def _margin(self, start: int) -> re.Match[bytes] | None:
         """What precedes the name, if it starts its line."""
@@ -357,6 +359,7 @@ class _Finder:
                 is_jar = name.text.lower() == "cookies"
                 is_setting = is_jar and looks.is_setting(key.decode("latin-1"), token[1][1:-1])
                 if not (is_setting or _DESCRIBING.fullmatch(key)):
+                    name = name._replace(secrecy=Secrecy.ALWAYS) if is_jar else name
                     was_hidden |= self._hide(name, token.start() + 1, token.end() - 1)
             elif (depth := depth + (1 if token[0] in b"{[" else -1)) <= 0 or not token[0][0]:
                 break
@@ -433,7 +436,10 @@ class _Finder:
         text, limit = self._text, at + 300
         end = _NEAR.match(text, at, limit).end()  # type: ignore[union-attr]
         if below := _GOES_ON_BELOW.match(text, end):
+            is_last_word = end == at and name.secrecy == Secrecy.ALWAYS
             end = _NEAR.match(text, below.end(), limit).end()  # type: ignore[union-attr]
+            if is_last_word and self._word(below.end())[1] == end and b"(" not in text[at:end]:
+                self._hide(name, below.end(), end, Secrecy.IF_ODD)
         for word in _NEAR_WORD.finditer(text, at, end):
             if word["key"]:
                 return

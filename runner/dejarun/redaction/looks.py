@@ -5,7 +5,7 @@ import re
 from dejarun.redaction import names, stand_ins
 
 _SHORT_WORDS = re.compile(rb"(?:[A-Za-z]{1,5}+[ ,.]*+)(?:\b[A-Za-z]{1,5}+[ ,.]*+)*+")
-_DIGIT = re.compile(rb"\d")
+_NO_WORD = re.compile(rb"(?i)\d|^\S{20}|[a-z]{16}|[b-df-hj-np-tv-xz]{6}")
 _WORDS = re.compile(
     rb"(?:[!#$^~@&?*%]++(?![A-Za-z0-9])|(?<![A-Za-z0-9])[#$@&*%]|[^A-Za-z0-9!#$^~@&?*%]"
     rb"|(?:\d++|(?:[A-Z]{2,6}(?=[A-Z][a-z]{2})|[A-Z]{2,14}+|[A-Za-z][a-z]{0,17}+)"
@@ -34,8 +34,7 @@ def is_odd(value: bytes) -> bool:
     """Whether it is anything but everyday words."""
     if _SHORT_WORDS.fullmatch(value):  # such as "PhD"
         return False
-    is_long = len(value) >= 20 and b" " not in value
-    return is_long or (len(value) > 2 and bool(_DIGIT.search(value))) or not is_words(value)
+    return (len(value) > 2 and bool(_NO_WORD.search(value))) or not is_words(value)
 
 
 def is_words(value: bytes) -> bool:

@@ -33,8 +33,8 @@ _NAMED: dict[Field, str] = {
     "stra(?:ss|~)e calle straat",
     "address": r"address(?:es)? adresse anschrift direcci~n indirizzo endere~o line\d",
     "postcode": "zip(?:_code)? post(?:al)?_code plz code_postal",
+    "role": f"(?:{'|'.join(_ROLES.split())}|cardholder)s? (?:user|client)_name",
     "name": "name nom nombre nome",
-    "role": f"{_ROLES} cardholder",
 }
 _FIELDS = {
     field: re.compile(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
@@ -43,7 +43,7 @@ _OF_THINGS = re.compile(
     r"(?:^|_)(?:company|business|product|tool|file|model|repo|repository|org|organization|store"
     r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
 )
-_PLAIN_NAME = re.compile(r"(?:^|^display_|^real_|^client_|^user_|\w_\d+_)(?:name|nom|nombre|nome)$")
+_PLAIN_NAME = re.compile(r"(?:^|^display_|^real_|\w_\d+_)(?:name|nom|nombre|nome)$")
 
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -60,11 +60,11 @@ _FORMS = (
     rf"(?P<birth>{_DATE})"
 )
 _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
-_ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|people|shipping|billing_details)s?"
+_ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|user_?name|client_?name|people|shipping|billing_details)s?"
 # In a reading, each field's name with the sign after it, which sets it apart from prose.
 NAMES = (
     rf"(?i:{names.spaced(_SURE)}|name|nom(?:e|bre)?)(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?|  | [:=|\xe2])"
-    rf"|(?i:{names.spaced(_ROLES)})[{QUOTES}]?: ?[{QUOTES}]?[A-Z\xc3-\xef]"
+    rf"|(?i:{names.spaced(_NAMED['role'])})[{QUOTES}]?: ?\[?[{QUOTES}]?[A-Z\xc3-\xef]"
 )
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
@@ -115,7 +115,8 @@ _BUSINESS = re.compile(
     rb"\b(?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Hotel|Restaurant|Cafe|Shop|Store|Team"
     rb"|Support|Services?|Bot|Agent)\b"
 )
-_SAYS_PERSON = re.compile(rb"(?i)(?:e_?mail|phone|mobile|dob|birth|ssn|passport|gender|street)")
+_SAYS_PERSON = re.compile(rb"(?i)e_?mail|dob|birth|ssn|passport|gender")
+_MAY_SAY_PERSON = re.compile(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
 _SAYS_THING = re.compile(rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b")
 _UNDER_ROLE = re.compile(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
 _OBJECT = re.compile(rb"\{[^{}]*\}")
@@ -171,7 +172,9 @@ def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
         return _address(field, text, start, end, is_whole)
     for pattern, kind in _VALUES[field]:
         if found := pattern.match(text, start, end):
-            return [(start, found.end(), "iban" if field == "id" and _iban_length(found[0]) else kind)]
+            return [
+                (start, found.end(), "iban" if field == "id" and _iban_length(found[0]) else kind)
+            ]
     return []
 
 
@@ -199,12 +202,13 @@ def _is_a_persons(text: bytes, start: int, end: int) -> bool:
     if not brace or own.endswith(b" "):  # a text, not an object
         above = own[: own.rstrip().rfind(b"\n") + 1]
     fields = own[-300:] + b" " + after.partition(b"}")[0]
-    is_under_role = _UNDER_ROLE.search(above.rstrip(b", ")[-40:])
-    return says_person(fields) or bool(is_under_role and not _SAYS_THING.search(fields))
+    return says_person(fields, bool(_UNDER_ROLE.search(above.rstrip(b", ")[-40:])))
 
 
-def says_person(fields: bytes) -> bool:
-    return bool(_SAYS_PERSON.search(fields)) and not _SAYS_THING.search(fields)
+def says_person(fields: bytes, is_under_role: bool = False) -> bool:
+    """Whether these are a person's fields. A shop has a phone number too."""
+    may_be = is_under_role or _MAY_SAY_PERSON.search(fields)
+    return bool(_SAYS_PERSON.search(fields) or (may_be and not _SAYS_THING.search(fields)))
 
 
 def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
@@ -213,7 +217,7 @@ def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
     is_street_only = field == "street" and is_whole
     stop = street.end() if street else end if is_street_only else start
     value = text[start:stop].rstrip(b" .")
-    has_words = re.search(rb"[A-Za-z\xc3-\xef][a-zA-Z\x80-\xbf]{2}", value)
+    has_words = re.search(rb"[A-Za-z\xc3-\xef][a-zA-Z\x80-\xbf]", value)
     if not has_words or len(value) > 90 or re.search(rb"://|@|[=(){}]|0x|\d[.:]\d", value):
         return []
     if not is_street_only and not _HOUSE_NUMBER.fullmatch(value):
