@@ -1,4 +1,4 @@
-"""What providers answer in place of the model, taken from their SDKs' types where those are here."""
+"""What providers answer in place of the model, from their SDKs' types where we have those."""
 
 import json
 from typing import get_args

@@ -24,27 +24,32 @@ Digests = Mapping[str, list[str]]  # what the trials of a case had under each ke
 
 
 def requests_in(trace: Trace) -> dict[str, list[dict[str, Any]]]:
-    """The live requests by key, without ids. Requests that overlap share a key."""
-    calls, found = _answered(trace), defaultdict[str, list[dict[str, Any]]](list)
-    answers = [_answer(call, trace) for call in calls]
-    for call in calls:
-        earlier = [said for each, said in zip(calls, answers, strict=True) if _precedes(each, call)]
-        args = call.args if call.kind == "http" else {"body": call.args}
-        request = {"url": args.get("url", ""), "body": without_ids(args.get("body"))}
-        found[_digest(sorted(earlier)) if earlier else FIRST].append(request)
-    return found
+    """The first live requests by key, without ids. Requests that overlap share a key."""
+    return _by_key(_answered(trace))
 
 
 def trial_digests(trace: Trace, status: str) -> dict[str, str]:
     """For each key a digest of each of `PARTS`, and the status that all the answers led to."""
-    digests = {key: request_digest(requests) for key, requests in requests_in(trace).items()}
+    answered = _answered(trace)
+    digests = {key: _request_digest(requests) for key, requests in _by_key(answered).items()}
     if digests and status != "error":
-        answers = sorted(_answer(call, trace) for call in _answered(trace))
-        digests[_OUTCOME + _digest(answers)] = status
+        digests[_OUTCOME + _digest(sorted(answer for _, answer in answered))] = status
     return digests
 
 
-def request_digest(requests: list[dict[str, Any]]) -> str:
+def _by_key(answered: list[tuple[Call, str]]) -> dict[str, list[dict[str, Any]]]:
+    found = defaultdict[str, list[dict[str, Any]]](list)
+    for call, _ in answered:
+        earlier = sorted(answer for each, answer in answered if max(each.n, each.until) < call.n)
+        key = _digest(earlier) if earlier else FIRST
+        if key not in found and len(found) == _MOST_KEYS - 1:
+            break
+        args = call.args if call.kind == "http" else {"body": call.args}
+        found[key].append({"url": args.get("url", ""), "body": without_ids(args.get("body"))})
+    return found
+
+
+def _request_digest(requests: list[dict[str, Any]]) -> str:
     split = (split_request(each["url"], each["body"]) for each in requests)
     parts = ((p.model, [p.system, p.descriptions], p.tools, _without_tools(p.rest)) for p in split)
     return ".".join(_digest(sorted(map(_digest, part))) for part in zip(*parts, strict=True))
@@ -77,20 +82,16 @@ def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
     return changed - {"code"} or changed, unsteady
 
 
-def _answered(trace: Trace) -> list[Call]:
-    """A model tool's own HTTP requests say more than its arguments do, so they stand for it."""
+def _answered(trace: Trace) -> list[tuple[Call, str]]:
+    """Each live request with a digest of its answer. A model tool's own requests stand for it."""
     live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
     outer = {call.parent for call in live}
     return [
-        call
+        (call, _answer(call, trace))
         for call in live
         if call.n not in outer
         and (call.kind != "http" or (call.result and call.result["status"] < 300))
     ]
-
-
-def _precedes(call: Call, later: Call) -> bool:
-    return max(call.n, call.until) < later.n
 
 
 def _answer(call: Call, trace: Trace) -> str:

@@ -14,6 +14,7 @@ from dejarun.evals.answers import ModelAnswer, answers_in, refusals_in
 from dejarun.evals.protocol import CasePlan, TrialReport, TrialTask
 from dejarun.evals.sent import trial_digests
 from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
+from dejarun.expect.assessment import PROHIBITIONS
 from dejarun.providers import Problem
 from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Status
@@ -101,7 +102,9 @@ def _judged(
         message = f"the agent ended before turn {plan.from_turn}, so no model was tried"
         finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
         return TrialReport("inconclusive", [finding])
-    known = None if plan.implied else vocabulary(declarations.argument_names(), trial.origin, trace)
+    known = None
+    if not plan.implied and any(kind in PROHIBITIONS for each in plan.expect for kind in each):
+        known = vocabulary(declarations.argument_names(), trial.origin, trace)
     assess = partial(plan.assess, redactor=trial.redactor, known=known)
     assessment = Assessment("pass", []) if plan.watch_only else assess(seen)
     if seen.ending == "raised" and assessment.status != "error" and _is_new(trace, trial.origin):

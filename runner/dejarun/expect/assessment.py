@@ -17,6 +17,8 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Severity, Status, worst
 from dejarun.text import plural, shorten
 
+PROHIBITIONS = ("never_calls", "max_calls")  # of calls
+
 Expectations = Sequence[Mapping[str, Any]]
 
 
@@ -91,7 +93,7 @@ def _by_outcome(seen: Observation) -> Assessment:
 
 
 def _misspellings(stated: list[tuple[str, Any]], known: Vocabulary) -> list[_Standing]:
-    found = (misspelt(v, known) for kind, v in stated if kind in ("never_calls", "max_calls"))
+    found = (misspelt(v, known) for kind, v in stated if kind in PROHIBITIONS)
     return [
         _Standing("error" if sure else "pass", finding) for finding, sure in filter(None, found)
     ]

@@ -80,7 +80,7 @@ def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
             return min(
                 (_entry_fit(*entry, found, how) for entry in wanted.items()), default=Fit.YES
             )
-        return value_fit(wanted, *found.values(), how=how) if is_wrapper(found) else Fit.NO
+        return value_fit(wanted, next(iter(found.values())), how) if is_wrapper(found) else Fit.NO
     if isinstance(found, list):
         if not isinstance(wanted, list) or len(wanted) != len(found):
             return Fit.NO

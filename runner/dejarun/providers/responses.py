@@ -145,8 +145,8 @@ def _kind(status: int, error: Object, body: str) -> Kind:
 def _stop_in(event: Object) -> tuple[Kind, str] | None:
     """A reason for stopping that is a refusal, an outage or a rejected output, and its account."""
     if blocked := obj(event.get("promptFeedback")).get("blockReason"):
-        more = string(event["promptFeedback"].get("blockReasonMessage"))
-        return "request", f"the prompt was blocked ({blocked}). {more}".strip()
+        why = string(event["promptFeedback"].get("blockReasonMessage"))
+        return "request", f"the prompt was blocked ({blocked}). {why}".strip()
     candidate, delta = first_choice(event.get("candidates")), obj(event.get("delta"))
     whole = obj(event.get("response")) or obj(event.get("interaction")) or event
     fields = ("finish_reason", "finishReason", "stop_reason", "stopReason")

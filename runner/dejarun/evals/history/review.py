@@ -104,7 +104,7 @@ class EvalHistory:
         return findings, now.versions
 
     def _drift(self, detectors: dict[Signal, Detector], runs: list[PastRun]) -> list[Finding]:
-        findings, origins = [], {}
+        findings, origins = [], dict[str, Origin]()
         for signal, detector in detectors.items():
             for index, verdict in enumerate(detector.verdicts()):
                 if verdict.status == "recovered":
