@@ -14,11 +14,13 @@ _URL = re.compile(r"[\w+.:-]+://(?:[^:/@]*:(?P<password>[^/]+)@|(?P<user>[^:/@]{
 
 def environment_secrets() -> tuple[str, ...]:
     """Values of variables with credential-like names, and the passwords in any variable's URL."""
-    return _secrets_of(tuple(os.environ.items()))
+    # Decoding every variable would cost more than the rest of a short run.
+    return _secrets_of(tuple(getattr(os.environ, "_data", os.environ).items()))
 
 
 @lru_cache(maxsize=1)
-def _secrets_of(variables: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
+def _secrets_of(snapshot: object) -> tuple[str, ...]:
+    variables = list(os.environ.items())
     found = (secret for name, value in variables for secret in _secrets_in(name, value.strip()))
     return tuple(secret for secret in found if looks.is_distinctive(os.fsencode(secret)))
 
