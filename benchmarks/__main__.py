@@ -6,7 +6,7 @@ import sys
 # A process each: a replay's audit hook cannot be removed, and would slow those that follow.
 NAMES = [
     *("calls", "peers", "stalls", "long_texts", "whole_runs", "real_runs"),
-    *("eval_trials", "direct_trials", "canary", "many_traces", "importing"),
+    *("eval_trials", "direct_trials", "canary", "observed", "many_traces", "importing"),
 ]
 
 print("| Work | Measured |\n| --- | --- |", flush=True)

@@ -141,6 +141,14 @@ def test_what_may_be_an_outage_holds_up_no_other_message_and_is_kept_for_a_day(o
     assert len(oncall.store.undeliverable_messages()) == 1
 
 
+def test_no_proxy_may_hold_an_ipv6_range(oncall, inbox, monkeypatch):
+    with serve(answering(403)) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "::1/128,127.0.0.0/8")
+        oncall.start(inbox.entry())
+        assert (oncall.run(broken()), proxy.requests) == ([], [])
+
+
 def test_an_alert_is_cut_to_what_its_apprise_service_takes(oncall, inbox, monkeypatch):
     monkeypatch.setattr("apprise.plugins.custom_json.NotifyJSON.body_maxlen", 400)
     oncall.start({"type": "apprise", "url": inbox.url.replace("http", "json")})

@@ -32,7 +32,7 @@ def test_a_break_names_the_command_that_accepts_it_and_only_that_changes_the_bas
     assert watch.run("run").status == 1
     command = watch.findings[0]["remedy"].partition("dejarun ")[2].split()
     assert command[:4] == ["alerts", "accept", "api/one", "--change"]
-    assert "accepted: $.eta was removed" in watch.record().out
+    assert "$.eta was removed" in watch.run(*command, "--yes").out
     assert watch.verdict() == ("pass", [])
 
 
@@ -186,3 +186,31 @@ def test_an_error_served_as_a_success_fails_where_no_field_could_go(changed, wat
     assert changed(before, after) == ("fail", ["error_page"])
     watch.record("--force")
     assert watch.verdict() == ("pass", [])
+
+
+PERSON = {"customer_name": "Ilse Varga", "phone": "+44 20 7946 0321", "street": "14 Alder Row"}
+OTHER = {"customer_name": "Noah Brandt", "phone": "+44 20 7946 0999", "street": "9 Birch Lane"}
+
+
+@pytest.mark.parametrize("field", PERSON)
+@pytest.mark.parametrize("how", ["same", "exact"])
+def test_a_change_of_personal_data_is_noticed_where_it_is_compared(changed, watch, field, how):
+    case = {"same": [field]} if how == "same" else {"compare": "exact"}
+    assert changed(PERSON, PERSON | {field: OTHER[field]}, **case) == ("fail", ["value_changed"])
+    assert watch.findings[0]["path"] == f"$.{field}"
+    held = [key for key in PERSON if PERSON[key] in watch.baseline.read_text()]
+    assert held == ([field] if how == "same" else [])
+
+
+def test_personal_data_that_stays_the_same_is_no_change(changed, watch):
+    before = [PERSON | {"n": 1}, OTHER]
+    assert changed(before, [PERSON | {"n": 2}, OTHER], compare="exact")[1] == ["value_changed"]
+    assert changed(before, before, compare="exact") == ("pass", [])
+    assert changed(before, [OTHER | {"n": 1}, PERSON], compare="exact")[0] == "fail"
+
+
+def test_a_phone_number_in_a_text_is_watched_and_not_stored(changed, watch):
+    before, after = (f"Terms\nPhone: {each['phone']}" for each in (PERSON, OTHER))
+    assert changed(before, before, compare="text") == ("pass", [])
+    assert changed(before, after, compare="text") == ("fail", ["text_changed"])
+    assert b"7946" not in watch.everything_written()

@@ -257,10 +257,10 @@ def test_a_real_agent_has_its_http_watched_and_its_impact_told(site, watch, monk
     assert python("import shop; shop.serve(5)", cwd=watch.root).returncode == 0
     api.requests.clear()
     (case,) = watch.cases()
-    (finding,) = watch.findings = case["findings"]
+    (finding,) = case["findings"]
     assert finding["message"].startswith("track: GET /parcels/{id}: $.eta was removed")
     assert (case["impact"], case["old_evidence"], api.requests) == ("breaks", ["s/t"], [])
-    watch.accept()
+    assert watch.run(*finding["accept"].split()[1:], "--yes").status == 0
     assert watch.verdict() == ("inconclusive", ["nothing_observed"])
 
 

@@ -114,7 +114,8 @@ class ProbeCase:
         if "@" in text:
             keys = ("mcp", "url") if self.spec.mcp else ("url",)
             refuse_cut_password(self.job, "cases", self.index, *keys)
-        return http_url(with_some_origin(text) if self.job.spec.login else text, self.place("url"))
+        text = with_some_origin(text) if self.job.spec.login else text
+        return parse_url(text) or http_url(text, self.place("url"))  # the place is slow to find
 
     @property
     def address(self) -> str | None:
@@ -168,7 +169,9 @@ class ProbeCase:
         return self.job.place("cases", self.index, *keys)
 
     def http_request(self, defaults: dict[str, str], captured: Captured) -> HttpRequest:
-        url = http_url(captured.in_url(self.address or ""), self.place("url"))
+        url = self.url
+        if "{{" in (address := self.address or ""):
+            url = http_url(captured.in_url(address), self.place("url"))
         return build_request(
             self.spec.method, url, defaults, self.headers, self.spec.body, captured
         )

@@ -12,6 +12,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 
 import httpcore
@@ -172,6 +173,7 @@ class HttpClient:
         )
 
 
+@lru_cache(maxsize=2048)  # the daemon asks for the same ones at every run
 def parse_url(text: str) -> httpx.URL | None:
     """None unless it is an HTTP URL."""
     with suppress(httpx.InvalidURL, ValueError):

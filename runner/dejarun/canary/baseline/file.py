@@ -4,6 +4,7 @@ import json
 import os
 import re
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -118,15 +119,21 @@ def read_observed(case: ProbeCase) -> ObservedBaseline:
 
 
 def shape_of(case: ProbeCase, expected: Expected | Watched) -> Shape:
+    """Cases share the result, so it must not be changed. Raises CaseAborted."""
     try:
-        return read_shape(expected.shape)
+        return _shared_shape(tuple(expected.shape.items()))
     except ValueError as error:
         raise unreadable(case, str(error)) from None
 
 
+@lru_cache(maxsize=64)
+def _shared_shape(lines: tuple[tuple[str, str], ...]) -> Shape:
+    return read_shape(dict(lines))
+
+
 def _read(case: ProbeCase, kind: type[T]) -> T | None:
     try:
-        with case.file.open("rb") as file:
+        with open(case.file, "rb", buffering=0) as file:
             data = file.read() if os.fstat(file.fileno()).st_size <= _MAX_BYTES else None
         if data is None or _is_too_large(data):
             raise ValueError(_TOO_LARGE)

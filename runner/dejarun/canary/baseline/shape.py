@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import repeat
+from operator import eq
 from typing import Any
 
 from dejarun.canary.baseline.keys import data_keys
@@ -198,6 +200,9 @@ def covers(ignored: JsonPath, path: JsonPath) -> bool:
 
 def columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
+    if objects and all(map(eq, map(list, objects), repeat(list(objects[0])))):  # as is usual
+        rows = map(dict.values, objects)
+        return dict(zip(objects[0], map(list, zip(*rows, strict=True)), strict=True))
     for item in objects:
         for key, value in item.items():
             if key in columns:
