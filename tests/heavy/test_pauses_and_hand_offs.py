@@ -192,6 +192,13 @@ def test_adk_sub_agents_and_state(script, path):
         any_name.state["tier"] = "gold"
         return "found"
 
+    if adk.__version__.startswith("1."):  # which knows the context only by its usual name
+        find = get_tier
+
+        def get_tier(tool_context: ToolContext) -> str:
+            """Find the tier."""
+            return find(tool_context)
+
     clerk = adk.Agent(name="clerk", model="gemini-m", tools=[get_orders])
     billing = adk.Agent(name="billing", model="gemini-m", instruction="{tier}", tools=[refund])
     billing.disallow_transfer_to_parent = billing.disallow_transfer_to_peers = True

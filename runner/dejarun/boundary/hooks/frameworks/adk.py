@@ -14,7 +14,6 @@ from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, adopts, is_de
 from dejarun.boundary.hooks.policy import (
     Method,
     for_each_subclass,
-    intercept,
     intercepted,
     needs,
     wrap_methods,
@@ -33,16 +32,17 @@ _running: ContextVar[Any] = ContextVar("dejarun_adk_tool", default=None)
 
 @needs("BaseTool.run_async", "BaseTool.process_llm_request")
 def patch(module: Any) -> None:
-    def record(_: str, run_async: Method) -> Method:
-        return intercepted(run_async, _recorded, "google.adk")
+    for_each_subclass(module.BaseTool, _patch_tool)
 
-    intercept(module.BaseTool, "process_llm_request", _offer)
-    for_each_subclass(module.BaseTool, lambda kind: wrap_methods(kind, ["run_async"], record))
+
+def _patch_tool(kind: type) -> None:
+    hooks: dict[str, Method] = {"run_async": _recorded, "process_llm_request": _offer}
+    wrap_methods(kind, hooks, lambda name, method: intercepted(method, hooks[name], "google.adk"))
 
 
 def _offer(scope: Scope, _: Method, tool: Any, /, *args: Any, **kwargs: Any) -> None:
     note_held(scope.run, [tool.name])
-    if adopts(scope) and not scope.run.may.go_live and not _is(tool, "McpTool"):
+    if adopts(scope) and scope.run.tape and not _is(tool, "McpTool"):
         describe(tool).offer(scope)
 
 

@@ -112,7 +112,8 @@ class _GraphChanges:
         given, changed, sent = self._given(), self._context().watch(), []
 
         def send(writes: Any) -> Any:
-            sent.extend(map(list, writes))
+            writes = list(writes)
+            sent.extend(list(write) for write in writes if write[0] != "__resume__")
             return given[_SEND](writes)
 
         if _SEND in given:  # LangChain runs each tool in a context of its own
@@ -224,7 +225,7 @@ def _announce(
     for node in graph.nodes.values():
         for tool in getattr(node.bound, "tools_by_name", {}).values():
             note_held(scope.run, [tool.name])
-            for body in bodies(tool).values() if not scope.run.may.go_live else ():
+            for body in bodies(tool).values() if scope.run.tape else ():
                 body.offer(scope)
     if _is_graphs(input, "Command") and input.resume is not None:
         _note_resume(scope, input.resume)

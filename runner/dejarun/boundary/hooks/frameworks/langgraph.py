@@ -168,6 +168,8 @@ class _Checkpoints(Shadow):
     def put(self, use: Use, config: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         thread, parent = _thread(config), _id(config)
         tag_conversation(use.run, thread[0])
+        if use.error:  # the graph may try again with other contents
+            return None
         given = config["configurable"] | _address(thread, parent)["configurable"]
         self._parents[checkpoint["id"]], self._latest[thread] = parent, checkpoint["id"]
         return self._twin.put(config | {"configurable": given}, checkpoint, *args, **kwargs)

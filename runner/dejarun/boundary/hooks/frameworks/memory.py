@@ -261,9 +261,7 @@ def _begin(
     if not (run.tape or run.may.use_stores) and _is_in_process(store):
         return None  # a module or a setup may fill one
     if not is_replaying(scope):
-        if (
-            not run.may.go_live and saves and not _is_in_process(store)
-        ):  # a canary, which refuses it
+        if saves and not (run.may.go_live or _is_in_process(store)):  # a canary refuses it
             run.begin_call(OpenCall("memory", f"{kind.NAME}.{operation}", "write", b"{}"), scope)
         if run.recorder is None or (tool and not kind.IN_TOOLS):
             return None
@@ -335,11 +333,9 @@ def shadowed(find: Callable[[Any], type[Shadow] | None], name: str, method: Meth
         for item in use.result:
             yield item
 
-    if inspect.isasyncgenfunction(method) or (
-        name == "alist" and not inspect.iscoroutinefunction(method)
-    ):
-        return wraps(method)(list_async)
     is_async = any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method))))
+    if inspect.isasyncgenfunction(method) or (name == "alist" and not is_async):
+        return wraps(method)(list_async)
     return wraps(method)(call_async if is_async else call)
 
 

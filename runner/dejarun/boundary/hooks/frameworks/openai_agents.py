@@ -72,7 +72,7 @@ def _listing(_: str, get_all_tools: Method) -> Method:
 
 def _hand_offs(agent: Any) -> list[str]:
     default = sys.modules["agents.handoffs"].Handoff.default_tool_name
-    return [getattr(each, "tool_name", None) or default(each) for each in agent.handoffs]
+    return [getattr(it, "tool_name", None) or default(it) for it in getattr(agent, "handoffs", ())]
 
 
 def _prepare(tool: Any, scope: Scope | None) -> None:
