@@ -35,6 +35,7 @@ _GOES_ON = re.compile(rb"\w|[\xc3-\xd3][\x80-\xbf]")
 _GOES_BEFORE = re.compile(rb"(?:\w|[\xc3-\xd3][\x80-\xbf])\Z")
 _IN_A_NUMBER = re.compile(rb"\d[.:/-]\||\|[.:/-]\d")
 _FIELD_BEFORE = re.compile(rb"([\w-]+)\W{1,6}\Z")
+_WHOLE_NUMBER = re.compile(rb"(?<![\w.+])\d++(?![\w.])")
 _METHODS = (b"POST", b"HEAD", b"PATCH")
 
 
@@ -179,8 +180,16 @@ def find_secrets(data: bytes, rules: Rules, known: Known | None = None) -> list[
 
 
 def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:
-    spans, text = [], reading.text
+    """Whatever was found, the JSON stays valid: a span is inside a string, or is a whole number."""
+    spans, text, quotes, counted = [], reading.text, 0, 0
     for start, end, kind in sorted(found):
+        quotes, counted = quotes + text.count(0, counted, start), start
+        if (closing := text.find(0, start, end)) >= 0:
+            end = closing
+        if quotes % 2 == 0:
+            if not (number := _WHOLE_NUMBER.match(text, start)) or number.end() != end:
+                continue
+            kind = kind if kind in ("card", "phone", "identity") else "number"
         value = plainest(text[start:end])
         if kind in SECRETS and value[-1:] <= b"9" and value[:1] <= b"9":
             is_date = len(value) == 10 and looks.is_date(value)

@@ -132,7 +132,7 @@ class _Finder:
         kind = joint.lastgroup if joint else None
         if joint and kind in ("colon", "tight", "spaced"):
             if text.startswith((b"true", b"True"), joint.end()) or (name.secrecy and name.is_flag):
-                if name.secrecy == Secrecy.IF_RANDOM or text[joint.end()] in b"tT":
+                if name.secrecy == Secrecy.IF_RANDOM or text.startswith((b"t", b"T"), joint.end()):
                     self._record(name, start, end)
             elif not self._value(name, start, joint) and not joint["close"]:
                 self._near(name, joint.end())

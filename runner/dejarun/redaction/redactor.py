@@ -24,7 +24,6 @@ Edit = tuple[int, int, bytes]
 
 _DOLLAR = ord("$")
 _OUR_DOMAIN = b"@redacted.example"
-_BARE_NUMBER = re.compile(rb"""(?:^|[\[,]|["']:)\s*\|\s*(?:[,\]}]|$)""")
 _COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
 _BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
 _PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
@@ -75,9 +74,6 @@ class Redactor:
             position = end
         parts.append(data[position:])
         redacted = b"".join(parts)
-        if self._known.values or self._counts["secret"] or self._counts["number"]:
-            # Raises if a user's pattern matched JSON's own syntax; better than a broken file.
-            msgspec.json.decode(redacted, type=msgspec.Raw)
         if data.startswith(b'"{'):
             self._last_text = len(self._known.values), data, redacted
         return redacted
@@ -105,13 +101,13 @@ class Redactor:
     def pieces(self, pieces: Sequence[str]) -> list[str]:
         """Redact the pieces as one text. A stand-in goes whole where its secret began."""
         encoded = [_quoted(piece) for piece in pieces]
-        data = b"".join(encoded)
+        data = b'"%b"' % b"".join(encoded)
         edits = self._edits(data)
         if not edits:
             return list(pieces)
         edits.reverse()
-        redacted, position = [], 0
-        for stop in accumulate(map(len, encoded)):
+        redacted, position = [], 1
+        for stop in islice(accumulate(map(len, encoded), initial=1), 1, None):
             parts = []
             while edits and edits[-1][0] < stop:
                 start, end, replacement = edits.pop()
@@ -138,7 +134,7 @@ class Redactor:
         ]
 
     def holds_secret(self, text: str) -> bool:
-        return bool(find_secrets(_quoted(text), self.rules))
+        return bool(find_secrets(b'"%b"' % _quoted(text), self.rules))
 
     def headers(self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> dict[str, Any]:
         """Names in lower case. A repeated header becomes a list."""
@@ -234,22 +230,17 @@ class Redactor:
         edits = []
         for span in spans:
             original = data[span.start : span.end]
-            if (replacement := self._replacement(span, original, data)) != original:
+            if (replacement := self._replacement(span, original)) != original:
                 edits.append((span.start, span.end, replacement))
         return edits
 
-    def _replacement(self, span: Span, original: bytes, data: bytes) -> bytes:
+    def _replacement(self, span: Span, original: bytes) -> bytes:
         kind, value = span.kind, span.value
         if kind == "email":
             if _is_ours(value):
                 return original.lower()
         elif _identity(kind, value) not in self._stand_ins and stand_ins.is_hidden(value):
             return original
-        elif kind in ("postcode", "birth") and value.isdigit():
-            around = (
-                data[max(0, span.start - 4) : span.start] + b"|" + data[span.end : span.end + 2]
-            )
-            kind = "number" if _BARE_NUMBER.search(around) else kind  # which has no leading zero
         return self._stand_in(kind, value).spelled_as(original.decode(errors="replace")).encode()
 
     def _stand_in(self, kind: Kind, value: bytes) -> StandIn:

@@ -1,0 +1,29 @@
+import json
+from random import Random
+
+from dejarun.redaction.redactor import Redactor
+
+NAMES = "password token cookies first_name name address zip phone dob kind data sensitive".split()  # noqa: SIM905
+PIECES = [
+    *NAMES,
+    *":=,|\n\t \"'\\{}[]()<>`@&\0é",
+    *(": ", " = ", ", ", "\r\n", "- ", "->", "%22", "&quot;", "\x1b[0m", "<<EOT", "Secret", "true"),
+    *("Li Wei", "12 Main St", "28271", "Hn5w8Tq2Lz7Rb4", "a@b.co", "1990-04-05", "1911-13-19"),
+    *("+44 20 7946 0958", "4242424242424242", "redacted-1-secret", "-----BEGIN PRIVATE KEY-----"),
+]
+
+
+def generated(random, depth=0):
+    text = "".join(random.choices(PIECES, k=random.randint(1, 12)))
+    if depth > 2 or random.random() < 0.4:
+        return random.choice([text, text, random.choice(PIECES), 28271, -28271.5, 4242424242424242])
+    inner = [generated(random, depth + 1) for _ in range(random.randint(1, 4))]
+    record = {random.choice([*NAMES, text]): each for each in inner}
+    return random.choice([inner, record, record, json.dumps(record), repr(record)])
+
+
+def test_any_value_comes_out_as_valid_json_of_its_type():
+    random = Random(1)
+    for _ in range(2000):
+        value = generated(random)
+        assert type(json.loads(Redactor().json(json.dumps(value).encode()))) is type(value)
