@@ -7,7 +7,7 @@ One fast pass looks for signs. Only a text that shows one is read closely.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -138,9 +138,15 @@ def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
     return not (is_key or _GOES_BEFORE.search(before) or _GOES_ON.match(text, end))
 
 
-def find_secrets(data: bytes, rules: Rules, known: Known | None = None) -> list[Span]:
+def sign_finder(rules: Rules) -> Callable[[bytes], Collection[int]]:
+    return which_match(rules.signs, *_SIGNS)
+
+
+def find_secrets(
+    data: bytes, rules: Rules, known: Known | None = None, signs: Collection[int] | None = None
+) -> list[Span]:
     """The spans in order, none overlapping. Values that are worth it are added to `known`."""
-    signs = which_match(rules.signs, *_SIGNS)(data)
+    signs = sign_finder(rules)(data) if signs is None else signs
     holds_known = bool(known and known.values and known.near(data))
     if not (signs or holds_known or rules.custom):
         if b"@" not in data:

@@ -4,7 +4,7 @@ import base64
 import binascii
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any, get_args
@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.redaction import forms, looks, stand_ins
-from dejarun.redaction.detect import Known, Span, find_secrets
+from dejarun.redaction.detect import Known, Span, find_secrets, sign_finder
 from dejarun.redaction.environment import environment_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
@@ -22,7 +22,7 @@ from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 
-_DOLLAR = ord("$")
+_DOLLAR, _AT = b"$@"
 _OUR_DOMAIN = b"@redacted.example"
 _COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
 _BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
@@ -47,7 +47,7 @@ class Redactor:
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
         self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
-        self._known = Known()
+        self._known, self._signs_in = Known(), sign_finder(self.rules)
         self._last_text = 0, b"", b""  # how many were known then, the JSON text, and it redacted
         self._last_addresses: dict[str, tuple[int, str]] = {}  # with how many were known then
         self._learned_headers: set[tuple[str, str]] = set()
@@ -58,13 +58,16 @@ class Redactor:
         """Encoded JSON in, encoded JSON out."""
         if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
+        signs, values = self._signs_in(data), self._known.values
+        if not (signs or _AT in data or self.rules.custom or (values and self._known.near(data))):
+            return data
         # A tool's result comes again in the next message, where only what is around it is new.
         known, result, hidden = self._last_text
-        if result and known == len(self._known.values) and result in data:
+        if result and known == len(values) and result in data:
             around = data.replace(result, b'"Zq81LmN0pQrS"')  # which any secret's name would hide
             if not find_secrets(around, self.rules) and not self._known.near(around):
                 return data.replace(result, hidden)
-        edits = self._edits(data)
+        edits = self._edits(data, signs)
         if not edits:
             return data
         parts: list[bytes] = []
@@ -218,9 +221,9 @@ class Redactor:
         redacted = Redactor.text(self, text)
         return tagged[0] if redacted == text else msgspec.json.encode({"$latin1": redacted})
 
-    def _edits(self, data: bytes) -> list[Edit]:
+    def _edits(self, data: bytes, signs: Collection[int] | None = None) -> list[Edit]:
         before = len(self._known.values)
-        spans = find_secrets(data, self.rules, self._known)
+        spans = find_secrets(data, self.rules, self._known, signs)
         if not spans:
             return []
         if len(self._known.values) > before:
