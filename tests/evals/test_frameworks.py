@@ -2,6 +2,7 @@ import asyncio
 import shutil
 
 import dejarun
+from dejarun.boundary.core.declarations import AdoptedTool
 from tests.support.model import calls, says
 
 
@@ -40,3 +41,14 @@ def test_a_streaming_framework_that_swallows_errors_is_stopped_all_the_same(shop
         ("inconclusive", "remote_tools"),
     ]
     assert len(shop.model.requests) == 4
+
+
+def test_a_frameworks_tool_may_gain_only_optional_parameters():
+    def tool(*required, **more):
+        schema = {"properties": {"id": {"type": "string"}, **more}, "required": ["id", *required]}
+        return AdoptedTool(lambda **arguments: None, "read", "find", set(), schema)
+
+    recorded, limit = tool().hash, {"type": "integer", "default": 20}
+    assert tool(limit=limit).has_grown_from(recorded, {"id"})
+    assert not tool("limit", limit=limit).has_grown_from(recorded, {"id"})
+    assert not tool(limit=limit, id={"type": "integer"}).has_grown_from(recorded, {"id"})

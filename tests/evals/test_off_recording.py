@@ -10,6 +10,7 @@ import pytest
 from dejarun.trace.reader import read_trace
 from tests.support import REPO
 from tests.support.cli import Project
+from tests.support.http import Response
 from tests.support.model import calls, chat_model, says
 from tests.support.runs import python
 
@@ -120,6 +121,25 @@ def test_a_fake_is_guarded_and_its_bug_is_no_answer(shop, customer, code):
     assert verdict(shop, search(customer)) == "inconclusive"
     assert shop.trials[0].findings[0].code == code
     assert not (shop.root / "touched").exists()
+
+
+def test_a_refusal_of_a_fakes_request_is_not_the_agents_failure(shop):
+    shop.write(
+        "fakes.py",
+        """
+        import os, httpx
+
+        class Shop:
+            def search_orders(self):
+                body = {"model": "gone", "messages": [{"role": "user", "content": "Hi"}]}
+                url = os.environ["SHOP_URL"] + "/v1/chat/completions"
+                return httpx.post(url, json=body, verify=False).raise_for_status().text
+        """,
+    )
+    shop.suite({"trace": shop.record(), "expect": EXPECT}, fakes="fakes:Shop")
+    refusal = Response({"error": {"message": "No such model"}}, 400)
+    assert verdict(shop, lambda b: refusal if b["model"] == "gone" else search("C-8")) != "fail"
+    assert shop.trials[0].findings[0].message.endswith("HTTP 400: No such model")
 
 
 def test_a_refresh_borrows_too(shop):

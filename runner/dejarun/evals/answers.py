@@ -66,8 +66,12 @@ def _problem(call: Call, trace: Trace) -> Problem | None:
     last = (polls_of(call, trace) or [call])[-1]
     if not isinstance(last.result, dict):
         return None
-    read_to_end = last.stream != "closed" and not last.error
-    return problem_in(last.result["status"], response_text(last), read_to_end=read_to_end)
+    status, body = last.result["status"], response_text(last)
+    problem = problem_in(status, body, read_to_end=last.stream != "closed" and not last.error)
+    is_text = isinstance(last.result.get("body"), str | None) and not last.error
+    if not problem and is_text and _NOT_AN_ANSWER.match(body):
+        return Problem("retry", status, "it held no answer")
+    return problem
 
 
 def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
@@ -79,7 +83,7 @@ def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
         return ModelAnswer("pending" if call.error else "empty")
     if not isinstance(call.result, dict):
         return ModelAnswer("pending")
-    status, reply = call.result["status"], reply_to(call, trace)
+    reply = reply_to(call, trace)
     if problem := _problem(call, trace):
         return ModelAnswer("malformed" if problem.kind == "output" else "refused", problem=problem)
     if reply.pending:
@@ -88,12 +92,13 @@ def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
         return ModelAnswer("read", [each.name for each in reply.tool_calls])
     if call.error:
         return ModelAnswer("pending")
-    body = response_text(call)
-    if isinstance(call.result.get("body"), str | None) and _NOT_AN_ANSWER.match(body):
-        return ModelAnswer("refused", problem=Problem("retry", status, "it held no answer"))
     if reply.known:
         return ModelAnswer("empty")
-    return ModelAnswer("read", made) if _is_echoed(body, seen) else ModelAnswer("foreign")
+    return (
+        ModelAnswer("read", made)
+        if _is_echoed(response_text(call), seen)
+        else ModelAnswer("foreign")
+    )
 
 
 def _is_echoed(body: str, seen: Observation) -> bool:
