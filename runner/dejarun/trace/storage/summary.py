@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ from dejarun.trace.reader import UNREADABLE, parse_header, parse_trace, read_tra
 
 _BLOCK = 16 * 2**10
 _PREVIEW = 160
-_AS_IN_JSON = re.compile(r"[\w@.:=#-]+", re.ASCII)  # a word that JSON writes with no escape
+_AS_IN_JSON = re.compile(r"[\w@.#-]+", re.ASCII)  # a word that JSON writes with no escape
 _INPUT = b'{"type":"input"'
 _decode_input = msgspec.json.Decoder(Input).decode
 _decode_call = msgspec.json.Decoder(Call).decode
@@ -83,7 +84,7 @@ class Query(msgspec.Struct, frozen=True):
         known = f"{words} {_folded(' '.join(map('='.join, tags.items())))}"
         return [
             word
-            for word in _folded(self.search or "").split()
+            for word in _words(self.search)
             if word not in known and not (word[3:] and run_id.casefold().startswith(word))
         ]
 
@@ -124,14 +125,18 @@ class Ends(msgspec.Struct, gc=False):
         return _folded(" ".join(_texts(values)))
 
     def fits_search(self, query: Query) -> bool:
+        # Most files are ruled out by their bytes, which costs far less than parsing them.
+        if self.data and not (self.end and self.end.stream) and self._lacks(_words(query.search)):
+            return False
         if not (missing := query.missing(self.summary.id, self.summary.tags, self.words())):
             return True
-        # Most files are ruled out by their bytes, which costs far less than parsing them.
-        text = self._whole().decode(errors="replace").casefold()
-        if any(word not in text for word in missing if _AS_IN_JSON.fullmatch(word)):
-            return False
-        called = self.call_words()
+        called = "" if self._lacks(missing) else self.call_words()
         return all(word in called for word in missing)
+
+    def _lacks(self, words: Sequence[str]) -> bool:
+        """Whether one of the words is surely nowhere in the file."""
+        text = self._whole().decode(errors="replace").casefold()
+        return any(word not in text and _AS_IN_JSON.fullmatch(word) for word in words)
 
     def _whole(self) -> bytes:
         if not self.data:
@@ -224,6 +229,11 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
     elif value is not None:
         yield str(value)
+
+
+@lru_cache(maxsize=8)
+def _words(search: str | None) -> tuple[str, ...]:
+    return tuple(_folded(search or "").split())
 
 
 def _folded(text: str) -> str:

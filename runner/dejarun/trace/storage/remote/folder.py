@@ -101,8 +101,13 @@ class RemoteFolder(TraceFolder):
         runs = index.runs(query)
         if before:
             runs = islice(dropwhile(lambda entry: entry.id != before, runs), 1, None)
-        found = index.summaries(runs, query, size and size + paged)
-        return Page(found[:size], len(found) > len(found[:size]), total=None)
+        # An entry's name settles its time and status. Other filters take a look at one more run.
+        is_filtered = bool(query.agent or query.tags or query.search)
+        found = index.summaries(runs, query, size and size + (paged and is_filtered))
+        more = len(found) > len(found[:size]) or (
+            paged and next(runs, None) is not None and not is_filtered
+        )
+        return Page(found[:size], more, total=None)
 
     def agents(self) -> builtins.list[str]:
         """The names of the agents in the newest runs."""
