@@ -3,24 +3,29 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from threading import Lock
+from functools import cached_property, partial
+from threading import Lock, RLock, active_count
 
 from dejarun.boundary import guard, hooks
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import Outcome, Scope
+from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.core.run import SCOPE, Mode, Run, strays
+from dejarun.boundary.core.signature import Signature
 from dejarun.boundary.guard.policy import Names, sandbox_of
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
 from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.record import BlockingMode
+from dejarun.redaction.escapes import Reading
+from dejarun.redaction.rules import Rules, forget_compiled
 from dejarun.results import Finding
 from dejarun.trace.events import Trace
 from dejarun.trace.turns import unanswered_tools
 
 _lock = Lock()
+_has_threads = False  # at the last fork
 _open: list[Run] = []
 _lasting: BlockingMode | None = None  # takes the calls outside any run, once the process is sealed
 
@@ -120,9 +125,25 @@ def seal_process(why: str, *, writes_only: bool = False, notes: str | None = Non
     _route_strays()
 
 
+def _before_fork() -> None:
+    global _has_threads
+    _has_threads = active_count() > 1
+
+
+def _free_locks() -> None:
+    """Another thread may have been redacting, and does not exist in the child."""
+    forget_compiled()
+    for kind in (Rules, Reading, Tool, Agent, Signature):
+        for each in vars(kind).values():
+            if isinstance(each, cached_property):  # which has a lock before Python 3.12
+                vars(each)["lock"] = RLock()
+
+
 def _after_fork() -> None:
     global _lock
     _lock = Lock()
+    if _has_threads:
+        _free_locks()
     scope = SCOPE.get()
     if scope:
         scope.run.abandon()
@@ -136,7 +157,7 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 if _seal := children.inherited():
     seal_process(
         "its process was started by a replay or a dry run",

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from dejarun.importing.runs import Run
@@ -76,8 +75,8 @@ def _calls(run: Run, writer: TraceWriter) -> Iterator[Call]:
     for turn in run.turns:
         if turn.path:
             number += 1
-            body = writer.share_messages(msgspec.json.decode(values.dump_parsed(turn.request)))
-            args = writer.tree({"method": "POST", "url": turn.path, "body": body})
+            asked = {"method": "POST", "url": turn.path, "body": turn.request}
+            args = writer.model_request(values.dump_parsed(asked), "body")
             call = Call(0, "http", f"POST {turn.path}", "model", args, ms=turn.ms, turn=number)
             if turn.response is None:
                 call.error = raised(turn.error)

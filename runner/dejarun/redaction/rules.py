@@ -11,7 +11,7 @@ from dejarun.errors import ConfigError
 from dejarun.redaction import names, personal
 from dejarun.redaction.names import Secrecy
 from dejarun.redaction.names import is_credential_name as is_credential_name
-from dejarun.redaction.patterns import compiled
+from dejarun.redaction.patterns import compiled, which_match
 from dejarun.redaction.personal import Field
 
 VERSION = 3
@@ -159,3 +159,10 @@ def rules_from(*sources: Settings) -> Rules:
                 entries[str(getattr(entry, "pattern", entry))] = None
     switches = (any(answers) or not answers for answers in said.values())
     return _cached_rules(*map(tuple, merged.values()), *switches)
+
+
+def forget_compiled() -> None:
+    """For a forked child: a thread of its parent's may have held a pattern's lock in RE2."""
+    for cache in (_cached_rules, compiled, which_match):
+        cache.cache_clear()
+    re2.purge()

@@ -2,7 +2,7 @@
 
 from itertools import islice
 from threading import RLock
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Raw
@@ -20,7 +20,11 @@ _LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the
 _SHARED_TEXT = 256
 _LONG_INPUT, _MOST_LONG_INPUTS = 2048, 32
 
+_QUOTE = ord('"')
+
 _to_json = msgspec.json.Encoder().encode
+_items_of = msgspec.json.Decoder(list[Raw]).decode
+_skim = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class TooLarge(Exception):
@@ -34,13 +38,17 @@ class TraceWriter:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
         self._size, self._requests, self._lock = 0, sizes.Requests(), RLock()
         self._messages: dict[bytes, int] = {}
+        self._lists: dict[
+            str, tuple[bytes, list[int]]
+        ] = {}  # the last under each key, with its ids
         self._looked_back = redactor.learned
         self._long_inputs: dict[int, str] = {}  # by their number
         self._put_back = 0
 
     def payload(self, data: bytes) -> Raw:
         """Encoded JSON, made fit for an event."""
-        self._check_room(len(data))
+        if self._size + len(data) > self.max_bytes:
+            self._refuse()
         return Raw(self.redactor.json(data))
 
     def tree(self, tree: Any) -> Raw:
@@ -61,7 +69,8 @@ class TraceWriter:
     def response(self, status: int, headers: list[tuple[str, str]], body: Any) -> Raw:
         shown = self.redactor.headers(headers)
         if isinstance(body, str):
-            self._check_room(len(body))
+            if self._size + len(body) > self.max_bytes:
+                self._refuse()
             body = streams.redact_body(body, self.redactor)
         return Raw(_to_json({"status": status, "headers": shown, "body": self.tree(body)}))
 
@@ -70,30 +79,43 @@ class TraceWriter:
 
     def model_request(self, args: bytes, key: str | None) -> Raw:
         """A model call's arguments. The request is all of them, or what is under `key`."""
-        tree = msgspec.json.decode(args)
-        shared = self.share_messages(tree.get(key) if key else tree)
-        if isinstance(shared, dict) and "$shared" in shared:
-            self._requests.add(shared["$shared"], len(args))
-        return self.tree(tree | {key: shared} if key else shared)
+        self._requests.add({}, len(args))
+        outer = _fields_of(args) if key else {}
+        request = outer.get(key, b"") if key else args
+        if not (shared := self._shared(request)):
+            return self.payload(args)
+        self._requests.add(shared["$shared"], 0)
+        return self.tree(outer | {key: shared} if key else shared)
 
-    def share_messages(self, request: Any) -> Any:
-        """A model request whose lists and long texts point to message lines."""
-        if not isinstance(request, dict):
-            return request
-        shared: dict[str, Any] = {}
-        for key, value in request.items():
-            is_list = isinstance(value, list) and value and isinstance(value[0], dict)
-            is_text = isinstance(value, str) and len(value) >= _SHARED_TEXT
+    def _shared(self, request: bytes | Raw) -> dict[str, Any] | None:
+        """The request with its lists and long texts as pointers to message lines."""
+        rest, shared = _fields_of(request), {}
+        for key, value in list(rest.items()):
+            data = bytes(value)
+            is_list, is_text = (
+                data.startswith(b"[{"),
+                data[0] == _QUOTE and len(data) > _SHARED_TEXT,
+            )
             # Apart from its name, a secret would no longer be known as one.
             if (is_list or is_text) and not self.redactor.rules.is_secret_name(key):
-                shared[key] = (
-                    as_ranges(list(map(self._message, value))) if is_list else self._message(value)
-                )
-        rest = {key: value for key, value in request.items() if key not in shared}
-        return rest | {"$shared": shared} if shared else request
+                shared[key] = self._ranges(key, data) if is_list else self._message(data)
+                del rest[key]
+        return rest | {"$shared": shared} if shared else None
 
-    def _message(self, value: Any) -> int:
-        data = _to_json(value)
+    def _ranges(self, key: str, data: bytes) -> list[list[int]]:
+        """A list mostly repeats the last request's and adds to it, so only the rest is parsed."""
+        last, ids = self._lists.get(key, (b"", []))
+        if data != last:
+            end = len(last) - 1
+            goes_on = (
+                last and data[end : end + 1] == b"," and data.startswith(memoryview(last)[:end])
+            )
+            added = _items_of(b"[" + data[end + 1 :] if goes_on else data)
+            ids = [*(ids if goes_on else ()), *(self._message(bytes(each)) for each in added)]
+            self._lists[key] = data, ids
+        return as_ranges(ids)
+
+    def _message(self, data: bytes) -> int:
         if (known := self._messages.get(data)) is None:
             known = len(self._messages)
             self.write(self._less_inputs(Message(known, self.payload(data))))
@@ -122,19 +144,20 @@ class TraceWriter:
 
     def write(self, event: Event | Raw, *, last: bool = False) -> None:
         line = _to_json(event) + b"\n"
-        if not last:
-            self._check_room(len(line))
         with self._lock:
-            self._size += len(line)
+            if (size := self._size + len(line)) > self.max_bytes and not last:
+                self._refuse()
+            self._size = size
             self.sink.append(line)
         if self.redactor.learned != self._looked_back:
             self.look_back(last=last)
 
     def write_ahead(self, begin: Begin) -> None:
-        self._check_room(len(line := _to_json(begin) + b"\n"))
+        line = _to_json(begin) + b"\n"
         with self._lock:
-            self._size += len(line)
-            self.sink.append(line)
+            if self._size + len(line) <= self.max_bytes:
+                self._size += len(line)
+                self.sink.append(line)
 
     def was_marked(self) -> bool:
         with self._lock:
@@ -151,9 +174,8 @@ class TraceWriter:
         if self._size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
             raise sizes.OverLimit(f"the trace holds over {most:,} items")
 
-    def _check_room(self, size: int) -> None:
-        if self._size + size > self.max_bytes:
-            raise TooLarge(f"the trace would pass max_bytes ({self.max_bytes:,})")
+    def _refuse(self) -> NoReturn:
+        raise TooLarge(f"the trace would pass max_bytes ({self.max_bytes:,})")
 
     def look_back(self, *, last: bool = False) -> None:
         """A value can be seen as plain text before it is seen as a password."""
@@ -166,6 +188,11 @@ class TraceWriter:
         if (again := remove_known(data, self.redactor, since)) != data:
             with self._lock:
                 self.sink.replace(again + self.sink.read()[len(data) :])
+
+
+def _fields_of(data: bytes | Raw) -> dict[str, Raw]:
+    """The members of a JSON object, which stay encoded. Any other value has none."""
+    return _skim(data) if memoryview(data)[:1] == b"{" else {}
 
 
 def as_ranges(numbers: list[int]) -> list[list[int]]:

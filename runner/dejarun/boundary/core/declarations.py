@@ -98,8 +98,8 @@ class Tool:
         signature = self.signature
         key = signature.defaults | bound if signature.defaults else bound
         left_out = signature.left_out
-        if injected := signature.injected_in(bound):
-            left_out |= injected - kept
+        if signature.may_be_injected:
+            left_out |= signature.injected_in(bound) - kept
         if left_out:
             key = {name: value for name, value in key.items() if name not in left_out}
         return key | self.read(self._context, bound) if self._context else key
@@ -170,7 +170,9 @@ class AdoptedTool(Tool):
             return None
         if names:
             schema = dict(schema)
-            properties = {k: v for k, v in (schema.get("properties") or {}).items() if k not in names}
+            properties = {
+                k: v for k, v in (schema.get("properties") or {}).items() if k not in names
+            }
             schema["properties"] = properties
             if "required" in schema:  # a strict schema lists optional parameters too
                 schema["required"] = [name for name in schema["required"] if name not in names]

@@ -73,6 +73,7 @@ class Recorder:
         self._is_stopped = self._has_dropped = self._withholds_calls = False
         self._has_written = self.asked_model = False
         self._is_wanted = True  # false once its file is only to be removed
+        self._unbegun: OpenCall | None = None
         self._calls = 0
         self._tags: dict[str, str] = {}
 
@@ -123,6 +124,9 @@ class Recorder:
 
     def call_began(self, call: OpenCall) -> None:
         """A write's line is on disk when this returns."""
+        if call.kind == "tool" and call.effect == "read" and self._unbegun is None:
+            self._unbegun = call  # it needs no line yet, so its step waits for the next event
+            return
         self._put(len(call.args), self._write_begin, call)
         if call.effect == "model":
             self.asked_model = True
@@ -134,7 +138,10 @@ class Recorder:
 
     def call_ended(self, call: OpenCall, until: int) -> None:
         ms = int((perf_counter() - call.began) * 1e5) / 100
-        self._put(call.size, self._write_call, call, until, ms)
+        size = call.size
+        if self._unbegun is call:
+            self._unbegun, size = None, size + len(call.args)
+        self._put(size, self._write_call, call, until, ms)
 
     def call_replayed(
         self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
@@ -167,6 +174,9 @@ class Recorder:
     # The queue.
 
     def _put(self, size: int, step: Step, *args: Any) -> None:
+        if call := self._unbegun:  # its arguments may show that what follows is a secret
+            self._unbegun = None
+            self._put(len(call.args), self._write_begin, call)
         queue = self._queue
         if not (queue.steps or self._is_held or (size > _LONG and self._is_awaited())):
             self._take(step, args)
@@ -285,6 +295,8 @@ class Recorder:
             writer.write(Begin(call.n, call.kind, self._name(call), call.effect, shown))
 
     def _write_call(self, writer: TraceWriter, call: OpenCall, until: int, ms: float) -> None:
+        if call.logged_args is None:
+            self._write_begin(writer, call)
         result = _result(writer, call)
         if call.result_problem:
             self.incomplete(f"{self._name(call)}: {call.result_problem}")

@@ -74,6 +74,8 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The arguments that were passed, by name. None if Python will refuse the call."""
+        if self._simple and not kwargs and len(args) <= len(self._by_position):
+            return dict(zip(self._by_position, args))  # noqa: B905 (the keyword doubles its cost)
         if self._simple:
             bound = dict(zip(self._by_position, args, strict=False), **kwargs)
             if len(bound) == len(args) + len(kwargs) and self._names.issuperset(kwargs):
@@ -114,9 +116,11 @@ class Signature:
 
     def injected_in(self, bound: dict[str, Any]) -> frozenset[str]:
         """The parameters that a framework filled, besides those that are `left_out`."""
-        if not self._maybe_contexts:
-            return self.injected
         return self.injected.union(filter(self._is_passed_context(bound), self._maybe_contexts))
+
+    @cached_property
+    def may_be_injected(self) -> bool:
+        return bool(self.injected or self._maybe_contexts)
 
     def _is_passed_context(self, bound: dict[str, Any]) -> Callable[[str], bool]:
         return lambda name: _is_context(kind := type(bound.get(name))) or _is_adk_context(kind)

@@ -6,7 +6,7 @@ from functools import partial, wraps
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
-from dejarun.boundary.core.call import OpenCall
+from dejarun.boundary.core.call import LIVE, OpenCall
 from dejarun.boundary.core.run import SCOPE, current_scope
 from dejarun.boundary.tape import serve
 
@@ -68,7 +68,7 @@ def _function(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
         call = begin(args, kwargs)
         if call is None:
             return function(*args, **kwargs)
-        if _is_answered(call):
+        if call.answer is not LIVE and _is_answered(call):
             return serve.result(call)
         token = SCOPE.set(call.scope)
         try:

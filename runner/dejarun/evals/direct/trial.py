@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -180,8 +181,9 @@ class DirectTrial:
         writer, args, result = self._writer, call.args, call.result
         self._count = call.n = self._count + 1
         if call.kind == "http" and call.effect == "model":
-            args = args | {"body": writer.share_messages(args.get("body"))}
-        call.args = writer.tree(args)
+            call.args = writer.model_request(msgspec.json.encode(args), "body")
+        else:
+            call.args = writer.tree(args)
         if call.source == "live":
             call.result = writer.response(result["status"], [], result["body"])
         else:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from operator import countOf
 from typing import Any
 from uuid import UUID
 
@@ -27,6 +26,7 @@ TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
 _to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
 _FEW_ITEMS = 20_000
+_ITEM = MAX_CHARACTERS // MAX_ITEMS + 1  # an item's share of the room, which covers a short text
 _DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
@@ -49,7 +49,11 @@ def dump(
     value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
 ) -> bytes:
     """`encode`, then to bytes, with a short cut for what is JSON already."""
-    if not ignore and _is_plain(value) and (data := _untagged(value)):
+    if (
+        not ignore
+        and _room_after([value], MAX_CHARACTERS, MAX_DEPTH + 1) > 0
+        and (data := _untagged(value))
+    ):
         return data
     return _to_json(encode(value, classes, ignore))
 
@@ -65,7 +69,7 @@ def _untagged(value: Any) -> bytes | None:
         data = _to_json(value)
     except (UnicodeEncodeError, ValueError):
         return None
-    return None if has_tags(data) else data
+    return None if _DOLLAR in data and has_tags(data) else data
 
 
 def is_shallow(tree: Any) -> bool:
@@ -115,39 +119,38 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
     return {"$base64": base64.b64encode(value).decode()}
 
 
-def _is_plain(value: Any) -> bool:
-    """Sizes are summed first: a small value that repeats its parts can encode to any size."""
-    level, keys, items, characters = [value], [], 0, 0
-    for _ in range(MAX_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            kind = type(item)
-            if kind is str:
-                characters += len(item)
-            elif kind is dict or kind is list:
-                items += len(item)
-                if items > MAX_ITEMS:
-                    raise Unencodable(TOO_MANY)
-                if kind is dict:
-                    keys += item
-                    item = item.values()
-                below += item
-            elif kind is int:
-                if item.bit_length() > 64:
-                    return False
-            elif kind is float:
-                if item - item:  # only infinities and NaN leave a rest
-                    return False
-            elif kind is not bool and item is not None:
-                return False
-        if not below:
-            break
-        level = below
-    else:
-        return False
-    if countOf(map(type, keys), str) < len(keys):
-        return False
-    return characters + sum(map(len, keys)) <= MAX_CHARACTERS
+def _room_after(container: Any, room: int, levels: int) -> int:
+    """The room that is left once it is encoded, or 0 if it is not plain JSON or does not fit.
+
+    This comes first, since a small value that repeats its parts can encode to any size.
+    """
+    room -= _ITEM * len(container)
+    if room <= 0 or not levels:
+        return 0
+    if type(container) is dict:
+        for key in container:
+            if type(key) is not str:
+                return 0
+            if len(key) > _ITEM:
+                room -= len(key)
+        container = container.values()
+    for item in container:
+        kind = type(item)
+        if kind is str:
+            if len(item) > _ITEM:
+                room -= len(item)
+        elif kind is int:
+            if not -(2**63) <= item < 2**64:
+                return 0
+        elif kind is dict or kind is list:
+            if (room := _room_after(item, room, levels - 1)) <= 0:
+                return 0
+        elif kind is float:
+            if item - item:  # only infinities and NaN leave a rest
+                return 0
+        elif kind is not bool and item is not None:
+            return 0
+    return room
 
 
 def _normalised(tree: Any) -> Any:
