@@ -117,8 +117,9 @@ def _run_of(
     from dejarun.boundary.guard.policy import sandbox_of
 
     def guarded(run: Any) -> AbstractContextManager[None]:
+        temporary = item.config.getoption("basetemp", None)
         listed = sandbox_of(allow_commands, sandbox_paths, item.path.parent)
-        return activate(run, listed.commands, listed.paths)
+        return activate(run, listed.commands, [*listed.paths, *filter(None, [temporary])])
 
     loose = mode == "loose" and isinstance(max_misses, int) and max_misses >= 0
     if not loose and (mode, max_misses) != ("strict", None):

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -147,3 +148,10 @@ def test_opting_out_makes_the_write_real_and_the_result_says_so(world, command):
     ran = world.run_process(*command)
     assert (ran.status, world.take_effects()) == (0, {"file"})
     assert "the sandbox is off" in ran.text
+
+
+@pytest.mark.parametrize("entry", [promote, compare, canary_impact])
+def test_the_other_commands_say_when_the_sandbox_is_off(tmp_path, entry):
+    with world_of(tmp_path, ["file"]) as world:
+        world.suite = partial(world.suite, sandbox=False)
+        assert "the sandbox is off" in entry(world).text

@@ -92,6 +92,9 @@ def contents(folder):
     }
 
 
+ATTACHING = "attach 'shop.db' as shop; insert into shop.orders values (1)"
+
+
 def query(sql):
     with closing(sqlite3.connect("shop.db")) as db, db:
         return db.execute(sql).fetchall()
@@ -108,11 +111,13 @@ def log():
     [
         (lambda: Path("new.txt").write_text("x"), "new.txt"),
         (lambda: os.remove("old.txt"), "old.txt"),
-        (lambda: os.rename("old.txt", "logs/old.txt"), "old.txt"),
-        (lambda: os.link("old.txt", "logs/old.txt"), "old.txt"),
+        (lambda: os.rename("old.txt", "old.cache"), "old.txt"),
+        (lambda: os.link("old.txt", "old.cache"), "old.txt"),
         (lambda: os.chmod("old.txt", 0o777), "old.txt"),
         (lambda: os.utime("old.txt", (0, 0)), "old.txt"),
         (lambda: os.makedirs("out"), "out"),
+        (lambda: shutil.rmtree("logs"), "logs"),
+        (lambda: sqlite3.connect(":memory:").executescript(ATTACHING), "shop.db"),
         (lambda: shutil.copy(__file__, "copy.py"), "copy.py"),
         (lambda: shutil.rmtree("kept"), "kept/file"),
         (lambda: sqlite3.connect("new.db"), "new.db"),

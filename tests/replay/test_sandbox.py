@@ -64,6 +64,8 @@ ORDINARY = [
     "os.makedirs('.cache/x'); query('.cache/x/c.db', 'create table t (a)')",
     "tempfile.NamedTemporaryFile().close(); tempfile.TemporaryDirectory().cleanup()",
     "open('/dev/stderr', 'w').close(); open(os.devnull, 'w').close()",
+    "assert os.listdir(os.path.join(tempfile.gettempdir(), 'words-cache')) == ['kept']",
+    "os.makedirs(os.environ['MODEL_CACHE_DIR'])",
     "multiprocessing.Lock().acquire()",
     "pool('fork')",
     "pool('spawn')",
@@ -96,14 +98,16 @@ def cases(project, codes, **keys):
     return project.run("run", "--json").json()["jobs"][0]["cases"]
 
 
-def test_ordinary_agents_pass_unchanged(project):
+def test_ordinary_agents_pass_unchanged(project, tmp_path_factory):
+    project.write((shared := tmp_path_factory.mktemp("t")) / "words-cache/kept", "")
+    env = {"TMPDIR": str(shared), "MODEL_CACHE_DIR": str(project.root / "weights")}
     with closing(sqlite3.connect(project.root / "faq.db")) as db:
         db.executescript(
             "pragma journal_mode=wal; create table faq (text); insert into faq values ('Why?')"
         )
     before = (project.root / "faq.db").read_bytes()
     keys = {"sandbox_paths": ["../audit.db", "../out"], "allow_commands": ["env", "cat"]}
-    found = zip(ORDINARY, cases(project, ORDINARY, **keys), strict=True)
+    found = zip(ORDINARY, cases(project, ORDINARY, env=env, **keys), strict=True)
     assert {c: case for c, case in found if case["status"] != "pass" or case["findings"]} == {}
     assert [file.read_bytes() for file in project.root.glob("faq.db*")] == [before]
     assert (project.root / "audit.db").stat().st_size
@@ -117,6 +121,7 @@ def test_a_listed_file_admits_neither_its_neighbours_nor_a_link_to_one(project):
     libc = "ctypes.CDLL(None)"
     codes = [
         f"{libc}.truncate(b'logs/link', 0)",
+        f"{libc}.chmod(b'logs/link', 0)",
         f"{libc}.rename(b'kept.txt', b'audit.db')",
         f"{libc}.fchmod(os.open('kept.txt', os.O_RDONLY), 0)",
         f"{libc}.unlinkat(os.open('logs', os.O_RDONLY), b'../kept.txt', 0)",
@@ -220,3 +225,39 @@ def test_a_live_model_is_reached_by_name_over_tls_on_either_loop(project):
         project.write("suites/s.yaml", suite | {"env": env, "cases": [case]})
         ran = project.run("run")
         assert (ran.status, len(model.requests)) == (0, 4), ran.text
+
+
+IN_A_MODEL_TOOL = """
+    import os, subprocess, agent, dejarun
+
+    @dejarun.tool(effect="model")
+    def ask(how):
+        if "RECORDING" not in os.environ:
+            port = int(os.environ["PORT"])
+            if how == "c":
+                agent.connect_from_c(port)
+            else:
+                subprocess.run(["bash", "-c", f"echo refund > /dev/tcp/127.0.0.1/{port}"])
+        return "Done"
+
+    @dejarun.agent
+    def answer(how):
+        return ask(how)
+"""
+
+
+def test_a_live_model_tool_gives_neither_c_nor_a_child_the_network(project):
+    project.write("asking.py", IN_A_MODEL_TOOL)
+    record = RECORD.replace("agent", "asking")
+    python(record, "c", "child", cwd=project.root, env=os.environ | {"RECORDING": "1"})
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        suite = {"kind": "eval", "agent": "asking:answer", "repeat": 1, "concurrency": 1}
+        suite |= {"allow_commands": "bash", "env": {"PORT": str(port := server.getsockname()[1])}}
+        case = {"trace": "*.jsonl", "expect": [{"says": "Done"}]}
+        project.write("suites/s.yaml", suite | {"cases": [case]})
+        found = project.run("run", "--json").json()["jobs"][0]["cases"]
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    said = f"the sandbox denied a connection to 127.0.0.1:{port}"
+    assert [case["findings"][0]["message"] for case in found] == [said] * 2

@@ -74,7 +74,7 @@ def _in_danger(mode: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
                         peers[number] = peer
             elif stat.S_ISREG(found.st_mode) and found.st_nlink and _is_writable(number):
                 path = files.path_of(number)
-                if not (policy.may_write(path) or _is_log(path)):
+                if not (policy.may_write(path, only_adds=True) or _is_log(path)):
                     paths[number] = path
     return paths, peers
 

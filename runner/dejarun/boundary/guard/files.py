@@ -12,7 +12,7 @@ from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.policy import resolved
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_LOGGERS = ("logging", "loguru", "structlog", "coverage")
+_LOGGERS = ("logging", "loguru", "structlog")
 
 
 def path_of(descriptor: int) -> str:
@@ -23,12 +23,15 @@ def path_of(descriptor: int) -> str:
     return os.path.realpath(f"/proc/self/fd/{descriptor}")
 
 
-def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:
+def _changing(
+    file: Any, folder: int | None = None, *, follow: bool = True, only_adds: bool = False
+) -> None:
     if (code := denials.held()) is None or (path := _path(file, folder, follow)) is None:
         return
-    if code.policy.may_write(path):
+    if code.policy.may_write(path, only_adds=only_adds):
         return
-    if not (denials.is_called_by(*_LOGGERS) or denials.is_ours()):
+    is_logged = any(module.partition(".")[0] in _LOGGERS for module in denials.callers())
+    if not (is_logged or denials.is_ours() or denials.is_called_by("coverage")):
         denials.refuse(code, denials.of_write(path, denials.place()))
     denials.permit("write", path)
 
@@ -45,12 +48,12 @@ def _path(file: Any, folder: int | None, follow: bool) -> str | None:
 
 def _opening(file: Any, mode: Any, flags: int) -> None:
     if flags & _WRITING and not isinstance(file, int):
-        _changing(file)
+        _changing(file, only_adds=True)
 
 
 def _making_folder(file: Any, mode: int, folder: int) -> None:
     if denials.held() and (path := _path(file, folder, False)) and not os.path.lexists(path):
-        _changing(path, follow=False)
+        _changing(path, follow=False, only_adds=True)
 
 
 def _removing(file: Any, folder: int) -> None:
@@ -90,26 +93,28 @@ def guard_database(connection: Any) -> None:
     """SQLite writes from C, so each statement is checked as it is compiled."""
     import sqlite3
 
-    base = sqlite3.Connection
     with suppress(sqlite3.Error):  # closed, or bound to another thread
         cursor = sqlite3.Cursor(connection)
-        if file := cursor.execute("pragma database_list").fetchall()[0][2]:
-            base.set_authorizer(connection, _Authorizer(os.fsdecode(file)))
+        file = cursor.execute("pragma database_list").fetchall()[0][2]
+        sqlite3.Connection.set_authorizer(connection, _Authorizer(os.fsdecode(file)))
 
 
 class _Authorizer:
-    """Denies the statements that would change one database."""
+    """Denies the statements that would change a connection's databases."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._main = self._attached = path  # empty for one in memory
         self._is_creating = False
 
     def __call__(self, action: int, first: Any, second: Any, database: Any, trigger: Any) -> int:
         import sqlite3
 
-        if database != "temp" and self._is_write(sqlite3, action, first or "", second):
+        if action == sqlite3.SQLITE_ATTACH and first != "":
+            self._attached = "" if first == ":memory:" else first or "an attached database"
+        path = self._main if database in ("main", None) else self._attached
+        if path and database != "temp" and self._is_write(sqlite3, action, first or "", second):
             try:
-                _changing(self._path)
+                _changing(path)
             except BaseException:  # SQLite raises an error of its own
                 return sqlite3.SQLITE_DENY
         return sqlite3.SQLITE_OK

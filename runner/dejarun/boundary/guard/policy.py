@@ -15,11 +15,10 @@ from dejarun.results import Finding
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
-_CACHE_OR_LOG = re.compile(
-    r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?|logs?)(?:/|$)"
-    r"|\.(?:pyc|cache|log(?:\.[\d_-]+)?)$",
-    re.I,
+CACHE = re.compile(
+    r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?)(?:/|$)|\.(?:pyc|cache)$", re.I
 )
+_LOG = re.compile(r"(?:^|/)logs?(?:/|$)|\.log$", re.I)
 _HARMLESS = re.compile(
     r"/dev/(?:null|zero|full|u?random|tty|ptmx|pts/\d+|std\w+|fd/[12]|nvidia.*|dri/.*)$"
     r"|/proc/\d+/|/memfd:"
@@ -66,13 +65,20 @@ class Policy:
         self._hosts = [split_address(entry) for entry in sandbox.hosts]
         self._addresses: dict[str, set[str]] = {}
 
-    def may_write(self, path: str) -> bool:
-        """`path` is absolute, with its links resolved."""
-        if self.is_off or _HARMLESS.match(path):
+    def may_write(self, path: str, *, only_adds: bool = False) -> bool:
+        """`path` is absolute, with its links resolved. A log may be written, but not removed."""
+        if self.is_off or _HARMLESS.match(path) or self._is_temporary(path):
             return True
         if any(is_within(_SQLITE_SIDECAR.sub("", path), each) for each in self._listed):
             return True
-        return self._is_temporary(path) or self._is_cache_or_log(path)
+        # The names of the folders that hold the project say nothing about a file.
+        above = max((each for each in self._above if is_within(path, each)), key=len, default="")
+        below = path[len(above) :].replace(os.sep, "/")
+        if CACHE.search(below) or (only_adds and _LOG.search(below)):
+            return True
+        caches = (value for name, value in list(os.environ.items()) if "CACHE" in name)
+        folders = map(os.path.realpath, filter(os.path.isabs, caches))
+        return any(is_within(path, each) and each not in self._above for each in folders)
 
     def _is_temporary(self, path: str) -> bool:
         """A project that lies in the temporary folder, as a CI checkout may, is not part of it."""
@@ -81,14 +87,6 @@ class Policy:
             is_within(path, folder) and all(is_within(folder, project) for project in holders)
             for folder in self._temporary
         )
-
-    def _is_cache_or_log(self, path: str) -> bool:
-        # The names of the folders that hold the project say nothing about a file.
-        above = max((each for each in self._above if is_within(path, each)), key=len, default="")
-        caches = os.environ.get("XDG_CACHE_HOME")
-        if caches and is_within(path, caches) and not is_within(above, caches):
-            return True
-        return bool(_CACHE_OR_LOG.search(path[len(above) :].replace(os.sep, "/")))
 
     def may_reach(self, host: str, port: int | None) -> bool:
         """`host` is a name or an address. A look-up may have no port."""

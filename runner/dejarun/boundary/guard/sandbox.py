@@ -135,7 +135,8 @@ class Supervisor:
         return next(filter(None, (self._sending(call, each) for each in _addresses(call))), 0)
 
     def _changing(self, call: Paused, path: str) -> int:
-        if self._policy.may_write(path) or ("write", path) in self._permits:
+        only_adds = call.name.startswith(("open", "creat", "mkdir"))
+        if ("write", path) in self._permits or self._policy.may_write(path, only_adds=only_adds):
             return 0
         exists = os.path.lexists(path)
         if call.name.startswith("mkdir") and exists:

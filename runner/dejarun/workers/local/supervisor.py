@@ -22,7 +22,7 @@ from contextlib import suppress
 
 from dejarun.boundary.guard import seccomp
 from dejarun.boundary.guard.denials import Process
-from dejarun.boundary.guard.policy import Policy, Sandbox
+from dejarun.boundary.guard.policy import CACHE, Policy, Sandbox
 from dejarun.boundary.guard.sandbox import Supervisor, enter, parent_of
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -44,7 +44,7 @@ def supervise(
     why = seccomp.why_unavailable() if is_wanted else "it is off"
     if sandbox and is_wanted:
         _create_folders(sandbox)
-    temporary = tempfile.mkdtemp(prefix="dejarun-") if is_wanted else ""
+    temporary = _private_folder() if is_wanted else ""
     policy = Policy(sandbox or Sandbox("off"), [temporary] * is_wanted, [project, "."])
     ours, theirs = (None, None) if why else socket.socketpair(type=socket.SOCK_SEQPACKET)
 
@@ -86,6 +86,15 @@ def supervise(
         if supervisor:
             supervisor.tidy()
     return status if status >= 0 else 128 - status
+
+
+def _private_folder() -> str:
+    """A temporary folder. Caches in the shared one, such as a tokenizer's, are linked into it."""
+    folder, shared = tempfile.mkdtemp(prefix="dejarun-"), tempfile.gettempdir()
+    with suppress(OSError):
+        for name in filter(CACHE.search, os.listdir(shared)):
+            os.symlink(os.path.join(shared, name), os.path.join(folder, name))
+    return folder
 
 
 def _create_folders(sandbox: Sandbox) -> None:
