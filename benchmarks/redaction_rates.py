@@ -9,6 +9,7 @@ import sysconfig
 from collections import Counter
 from pathlib import Path
 
+from benchmarks import unseen_spellings as unseen
 from dejarun.redaction.detect import find_secrets
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
@@ -28,6 +29,22 @@ def missed():
             if SHOW:
                 print(f"  {leak.spelling}, {leak.carrier}: {stored}")
     print(f"{left.total():,} of {SECRETS:,} generated secrets stay in part or whole")
+
+
+def on_unseen_spellings():
+    def is_left(value):
+        stored = json.dumps(Redactor().value(value))
+        return any(part in stored for part in (unseen.S, unseen.NAME, unseen.STREET))
+
+    for what, values, is_wrong in [
+        ("secrets stay", unseen.SECRETS, is_left),
+        ("names or streets stay", unseen.PEOPLE, is_left),
+        ("harmless values change", unseen.HARMLESS, lambda value: Redactor().value(value) != value),
+    ]:
+        wrong = [*filter(is_wrong, values)]
+        print(
+            f"Of later spellings, {len(wrong)} of {len(values)} {what}", *wrong * SHOW, sep="\n  "
+        )
 
 
 def hidden(texts):
@@ -58,5 +75,6 @@ def needless():
 
 
 if __name__ == "__main__":
+    on_unseen_spellings()
     missed()
     needless()

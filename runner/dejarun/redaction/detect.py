@@ -112,7 +112,7 @@ class Known:
 
 def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
     """The ways in which code and people write the value again."""
-    sure, doubtful = [value, value.replace(b" ", b"+")], []
+    sure, doubtful = [value, value.replace(b" ", b"+")], list[bytes]()
     if kind in ("name", "street"):
         text = value.decode(errors="replace")
         title, upper, lower = (each.encode() for each in (text.title(), text.upper(), text.lower()))

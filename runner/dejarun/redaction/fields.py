@@ -78,8 +78,11 @@ _IN_RECORD = _pattern(
 _KIND = _pattern(r"\bkind[§]?: ?[§]?[A-Z]")
 _DATA = _pattern(r"\b(?:stringD|d)ata\b")
 
-_NEAR = _pattern(r"(?:[^\n§]++|(?!\x00)[§](?![,}\]])){0,9}+")
-_NEAR_WORD = _pattern(r"[A-Za-z_][\w.-]*+[§]?(?P<key>:\s|=(?![=\s]))|[^\s§`<>()\[\],;|]{10,}+")
+_NEAR = _pattern(r"(?:[^\n§]++|(?!\x00)[§](?![,}\]])){0,20}+")
+_NEAR_WORD = _pattern(
+    r"(?:value|content)=|[A-Za-z_][\w.-]*+[§]?(?P<key>:\s|=(?![=\s]))|[^\s§`<>()\[\],;|]{10,}+"
+)
+_LEADS = _pattern(r"(?<![^\s§`])([^\s§`]{10,}+)[§`]? [ai]s (?:the|your|my) (?:\w+ )?\Z")
 _GROUP = _pattern(r"[\[(]((?:[^\[\]()§]++|" + _STRINGS + r"){1,400}+)[\])]")
 _ROW = _pattern(
     r"(?i)\W{0,80}?(?:(?:rows|values|data|records|results?|parameters|params)\W{1,40}?)?"
@@ -146,6 +149,9 @@ class _Finder:
             self._record(name, start, end)
         if not name.is_flag and not (joint and self._value(name, start, joint)):
             self._near(name, end)
+            led = _LEADS.search(text, max(0, start - 100), start) if text[start - 1] == 32 else None
+            if led and name.secrecy and looks.is_key(led[1]):
+                self._hide(name, *led.span(1))
 
     def _hide(self, name: Name, start: int, end: int, least: Secrecy = Secrecy.ALWAYS) -> bool:
         """Hide this value if it is what its name suggests, and at `least` as odd as is asked."""

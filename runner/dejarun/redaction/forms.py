@@ -56,6 +56,7 @@ _PLACES = "|".join(
         rf"ConvertTo-SecureString (?:-String )?{_STRING}",
         rf"[\s\x00][\w.*-]+{_PG_PORT}[\w*-]+:[\w*.@-]+:([^\s{_DOUBLE}]+)",  # a line of .pgpass
         rf"\t(?:TRUE|FALSE)\t\d+\t\S+\t([^\s{QUOTES}]{{12,}})",  # and one of a cookie jar
+        rf"[{QUOTES}](?:d?[pq]|d|qi|k)[{QUOTES}]: ?[{QUOTES}]([\w-]{{40,}})",  # a JSON Web Key's
     ]
 )
 # These may reach over one of the places above, and so have a search of their own.
@@ -66,6 +67,7 @@ _COMMANDS = "|".join(
         rf"\b(?:(?:{_TAKE_P}){_UP_TO} -p ?|redis-cli{_UP_TO} -a ){_WORD}",
         rf"\bcurl{_UP_TO} -b [{QUOTES}]?[\w.-]+=([^\n{QUOTES}]{{12,}}?)(?:[{QUOTES}]| [^=]*?\W )",
         rf"\b(?:echo|printf) (?:-n )?{_WORD} ?\| ?(?:sudo -S|[^\n\x00|]*--password-stdin)",
+        rf"\bvault login ([\w.-]{{16,}})|:([^\s{QUOTES}]+)[{QUOTES}]? ?\| ?(?:sudo )?chpasswd",
         rf"\bhtpasswd -\w*b\w* (?:-\w+ )*[\w./~-]+ [\w.@-]+ {_WORD}",
     ]
 )
@@ -94,7 +96,7 @@ PLACE_SIGNS = (
     rf'|[?&;]{_IN_QUERY}=|:\\*/\\*/[^\s"/]*(?::[^\d\s"][^\s"]*)?@|@(?:tcp|unix)\(|jdbc:oracle'
     rf"""|{_USER}\\*["']?[\w.@-]*:|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -| -b """
     rf"|(?i:identified (?:with|by) )|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|htpasswd -"
-    rf"|password-stdin|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
+    rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
 )
 
 _BEGIN = re.compile(_PEM.encode())

@@ -19,6 +19,8 @@ _PLACEHOLDER = re.compile(
     rb"\$\{[\w.:?-]+\}|\$?\{\{.*\}\}|\{[a-z_.\[\]'\"!:]*\}|\$[A-Z_]+\d?|\$[a-z_]+|\$\([a-zA-Z_ ].*"
     rb"|%(?:\([a-z_]+\))?[sr]|%[A-Z_]+%|<[A-Za-z _-]+>|\[(?i:redacted|hidden|filtered)\]|!Ref .*"
     rb"|\W{0,3}|[xX.*\s]+|\d\d?|(?i:true|false|null|none|nil|undefined|yes|no|on|off)"
+    rb"|0x[\da-fA-F]{40}"  # a blockchain's address, which is public
+    rb"|(?i:required|optional|missing|invalid|expired|(?:is|must|can.?t|cannot) [a-z ]+)"
 )
 _CALL = re.compile(
     rb"(?:await |new |not )?[&*$@]?(?P<head>[A-Za-z_][\w.:]*)"

@@ -111,11 +111,12 @@ _NO_NAME = re.compile(
     "|null|true|false|na|user|assistant|system|tool|text|string|function|message|content|model|name"
     "|type|role|test|guest|customer|anonymous|admin|required|optional|first|last|full|stop|."
 )
-_BUSINESS = re.compile(
+_NO_PERSON = re.compile(
     rb"\b(?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Hotel|Restaurant|Cafe|Shop|Store|Team"
-    rb"|Support|Services?|Bot|Agent)\b"
+    rb"|Support|Services?|Bot|Agent|Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please)\b"
 )
-_SAYS_PERSON = re.compile(rb"(?i)e_?mail|dob|birth|ssn|passport|gender")
+_KEY = re.compile(rf"(\w+)[{QUOTES}]?[:=]".encode())
+_SAYS_PERSON = re.compile(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender")
 _MAY_SAY_PERSON = re.compile(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
 _SAYS_THING = re.compile(rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b")
 _UNDER_ROLE = re.compile(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
@@ -183,9 +184,11 @@ def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> 
     name = _NAME.fullmatch(text, start, end) if is_whole else _CAPITALISED.match(text, start, end)
     if not name or not (is_sure or _CAPITALISED.fullmatch(name[0].replace(b",", b""))):
         return []
-    if _BUSINESS.search(name[0]):
+    if _NO_PERSON.search(name[0]):
         return []
-    if (field == "role" and b" " not in name[0]) or (
+    # In a transcript, "Customer:" leads a sentence.
+    is_said = not is_whole and re.match(rb" ?[A-Za-z?]", text[name.end() : name.end() + 2])
+    if (field == "role" and (is_said or b" " not in name[0])) or (
         field == "name" and not _is_a_persons(text, start, name.end())
     ):
         return []
@@ -201,7 +204,7 @@ def _is_a_persons(text: bytes, start: int, end: int) -> bool:
     above, brace, own = before.rpartition(b"{")
     if not brace or own.endswith(b" "):  # a text, not an object
         above = own[: own.rstrip().rfind(b"\n") + 1]
-    fields = own[-300:] + b" " + after.partition(b"}")[0]
+    fields = b" ".join(_KEY.findall(own[-300:] + b" " + after.partition(b"}")[0]))
     return says_person(fields, bool(_UNDER_ROLE.search(above.rstrip(b", ")[-40:])))
 
 
@@ -213,6 +216,9 @@ def says_person(fields: bytes, is_under_role: bool = False) -> bool:
 
 def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
     """Its street and its postcode. The town between them stays."""
+    before = text[max(0, start - 200) : start].lower()
+    if re.search(rb"\bline\d\W*\Z", before) and not re.search(rb"addr|ship|bill|city", before):
+        return []
     street = _STREET.match(text, start, end)
     is_street_only = field == "street" and is_whole
     stop = street.end() if street else end if is_street_only else start

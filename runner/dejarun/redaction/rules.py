@@ -21,7 +21,7 @@ Settings = Mapping[str, Any] | None  # `redact`, from configure(), config.yaml o
 _SECRET_HEADER = re.compile(r"(?:token|secret|password|auth|authorization|api-?key|signature)$")
 # What tools put beside a value to say that it is secret.
 _FLAGS = dict.fromkeys(["sensitive", "masked", "securestring", "concealed"], Secrecy.ALWAYS)
-_FLAGS |= dict.fromkeys(["httponly", "keyname"], Secrecy.IF_RANDOM)
+_FLAGS |= dict.fromkeys(["httponly", "keyname", "secure"], Secrecy.IF_RANDOM)
 _IN_A_NAME = r"(?:[\w.-]|[\xc3-\xd1][\x80-\xbf])*"
 
 
@@ -63,7 +63,7 @@ class Rules:
     def signs(self) -> str:
         """A pattern for the names in encoded JSON, but for those that are words of plain prose."""
         stems = f"(?:{self._secret_stems})"
-        leads = r"(?:^|[^ ]|[^A-Za-z] |\\[nt] )"
+        leads = r"(?:^|[^ ]|[^A-Za-z] |\\[nt] |\b[ai]s (?:the|your|my) (?:\w+ )?)"
         odd = r"""[^A-Za-z ,.:;?"-]|[a-z][A-Z]|[A-Z]{2}|[A-Za-z]{20}"""
         follows = rf"""[^a-z :.,]|: ?[a-zA-Z.]*(?:"|$)|[ :.,][A-Za-z ,.:;?-]*(?:{odd})"""
         signs = rf"""{leads}{stems}(?:[^a-z]|$)|{stems}(?:{follows})|\bpass\\*["']?[:=]"""

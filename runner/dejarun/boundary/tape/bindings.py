@@ -97,7 +97,8 @@ class Bindings:
         pairs = self._pair_up(*texts, free)
         if pairs is None and self.redactor.raws:
             # The rules that made the trace may have hidden more or less of a value than today's.
-            pairs = self._pair_up(*(IN_TEXT.sub(self._as_it_was, text) for text in texts), free)
+            before, now = (IN_TEXT.sub(self._as_it_was, text) for text in texts)
+            pairs = self._pair_up(before, now, free)
         if pairs is None or len({raw.lower() for raw in pairs.values()}) < len(pairs):
             return False
         for stand_in, raw in pairs.items():
