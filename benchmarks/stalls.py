@@ -6,12 +6,14 @@ import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 
 import dejarun
 from benchmarks.measure import ratio_row, serve_until_input_ends, server_process
+from dejarun.trace import backlog
 from tests.support.model import chat_model, says
 
 ROUNDS, EVENTS = 7, 20_000
@@ -40,9 +42,11 @@ async def longest_stall(work):
 
     watcher = asyncio.create_task(watch())
     await asyncio.sleep(0.005)
-    await work
+    with suppress(asyncio.CancelledError):
+        await asyncio.create_task(work)
     await asyncio.sleep(0.005)
     watcher.cancel()
+    backlog.settle()
     return longest
 
 
@@ -51,17 +55,22 @@ async def measure(url):
         body = {"model": "m", "stream": stream, "messages": [{"role": "user", "content": text}]}
         await client.post(f"{url}/v1/chat/completions", json=body)
 
-    recorded = dejarun.agent(ask)
+    async def give_up(text, stream):
+        await ask(text, stream)
+        asyncio.current_task().cancel()
+        await asyncio.sleep(1)
+
     works = {
-        "a request with 1 MB of Python source": (source(10**6), False),
-        "1 MB of CRM rows with addresses": (customers(10**6), False),
-        "100 KB of source": (source(10**5), False),
-        f"a stream of {EVENTS:,} events": ("Go on.", True),
+        "a run that is cancelled after 1 MB of source": (give_up, source(10**6), False),
+        "a request with 1 MB of Python source": (ask, source(10**6), False),
+        "1 MB of CRM rows with addresses": (ask, customers(10**6), False),
+        "100 KB of source": (ask, source(10**5), False),
+        f"a stream of {EVENTS:,} events": (ask, "Go on.", True),
     }
     async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
-        for name, given in works.items():
+        for name, (work, *given) in works.items():
             pairs = [
-                [await longest_stall(agent(*given)) for agent in (recorded, ask)]
+                [await longest_stall(agent(*given)) for agent in (dejarun.agent(work), work)]
                 for _ in range(ROUNDS)
             ]
             ours, bare = sorted(pairs, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]

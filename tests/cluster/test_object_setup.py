@@ -4,6 +4,7 @@ import pytest
 
 import dejarun
 from dejarun.trace import storage
+from dejarun.trace.storage.remote.spool import Spool
 from tests.cluster.hosts import answer, run_host, spooled
 from tests.support.cli import Project
 from tests.support.s3 import environment
@@ -77,3 +78,12 @@ def test_check_names_an_unknown_scheme(tmp_path):
     pytest.importorskip("fsspec")
     ran = Project(tmp_path, {"config.yaml": "traces: {dir: 's4://bucket'}"}).run("check")
     assert ran.status == 2 and "fsspec knows no s4://" in ran.text
+
+
+def test_what_an_earlier_release_left_in_its_spool_is_still_uploaded(tmp_path):
+    spool = Spool.of("s3://bucket/traces")
+    older = spool.folder.with_name("2-" + spool.folder.name.partition("-")[2])
+    for folder in (spool.folder, older):
+        folder.mkdir(parents=True)
+    (older / "20260105T100000000Z.abc.ok").write_text("a trace")
+    assert [(spool.folder / name).read_text() for name in spool.waiting()] == ["a trace"]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import httpx
@@ -5,7 +6,7 @@ import pytest
 
 import dejarun
 from dejarun.trace.reader import read_trace
-from tests.support import REPO, sample_agent
+from tests.support import REPO, everyday_agent, sample_agent, tables_agent, wider_agent
 from tests.support.cli import Project
 from tests.support.http import serve
 from tests.support.runs import python, recorded, replayed
@@ -154,3 +155,32 @@ def test_text_from_a_trace_cannot_pass_for_a_replays_verdict(tmp_path, path):
         path.write_text(text)
         said = project.run_process("replay", path, "--agent", "a:answer").text
         assert "pass  forged" in said and "\npass  forged" not in said
+
+
+def download(*_):
+    with httpx.stream("GET", "http://127.0.0.1:9", verify=False) as response:
+        return b"".join(response.iter_raw())
+
+
+AGENTS = {
+    "sample": sample_agent.answer,
+    "wider": wider_agent.answer,
+    "everyday": everyday_agent.answer,
+    "tables": lambda key: asyncio.run(tables_agent.answer(key)),
+    None: download,
+}
+STORED = sorted((REPO / "tests/fixtures").glob("trace-*.jsonl"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.stem)
+def test_every_stored_sample_replays(stored):
+    assert replayed(stored, AGENTS[read_trace(stored).header.agent], dry_run=True)
+
+
+def test_format_3_tells_instances_apart_and_lists_unseen_connections(monkeypatch):
+    stored = REPO / "tests/fixtures/trace-3.jsonl"
+    trace = read_trace(stored)
+    assert (trace.unfinished, trace.end.unseen[0][:10]) == ([], "localhost:")
+    monkeypatch.setattr(tables_agent, "orders", tables_agent.Table("users"))
+    with pytest.raises(dejarun.Divergence, match="on another instance"):
+        replayed(stored, AGENTS["tables"], dry_run=True)

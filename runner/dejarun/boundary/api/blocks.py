@@ -1,15 +1,20 @@
-"""record(), and what code inside a run can ask of it."""
+"""record(), and what code inside a run can ask of it: its id, tags, the time and chance."""
 
 import os
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from random import Random
+from typing import Any
 
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.call import Scope
+from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.guard.policy import Names
 from dejarun.boundary.modes.record import RecordMode
+from dejarun.boundary.tape import serve
 from dejarun.errors import BucketError, TraceError
 from dejarun.trace import backlog, storage
 from dejarun.trace.storage.marks import Expect, mark_file
@@ -98,3 +103,31 @@ def mark(
 
 def _text(value: object) -> str:
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def now() -> datetime:
+    """The time, in UTC: real while recording, and the same again in a replay."""
+    moment: datetime = _recorded("now", lambda: datetime.now(UTC))
+    return moment
+
+
+def uuid4() -> uuid.UUID:
+    made: uuid.UUID = _recorded("uuid4", uuid.uuid4)
+    return made
+
+
+def rng() -> Random:
+    """A new generator. Its seed is in the trace, so never use it for secrets."""
+    return Random(_recorded("rng", lambda: os.urandom(16).hex()))
+
+
+def _recorded(name: str, make: Callable[[], Any]) -> Any:
+    scope = current_scope()
+    if scope is None:
+        return make()
+    call = scope.run.begin_call(OpenCall("value", name, "read", b"{}"), scope)
+    if not call.is_live:
+        return serve.result(call)
+    value = make()
+    call.returned(value)
+    return value

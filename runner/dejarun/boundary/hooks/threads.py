@@ -1,7 +1,11 @@
-"""Threads and pools do not carry context variables, so these carry the run for them."""
+"""Carries a run to the threads, pools and greenlets that it starts, which have no context.
+
+Queues are watched too, to tell a worker that serves several runs.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -10,8 +14,9 @@ from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.lanes import LANE, WORKER, Worker
 from dejarun.boundary.core.run import ROUTE, SCOPE, Route, current_scope
 from dejarun.boundary.hooks import install
-from dejarun.boundary.hooks.policy import needs
+from dejarun.boundary.hooks.policy import needs, replace_everywhere
 from dejarun.boundary.modes.record import BlockingMode, notes_for
+from dejarun.boundary.modes.shared import Channel, note_get, note_put
 
 _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
@@ -110,3 +115,77 @@ def _blocked(notes: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return _in_scope(
         Scope(BlockingMode(why, notes=notes).run, in_agent=True), work, *args, **kwargs
     )
+
+
+@needs("Greenlet.add_spawn_callback", "spawn_raw")
+def patch_gevent(module: Any) -> None:
+    module.Greenlet.add_spawn_callback(_carry_run)
+    spawn_raw = module.spawn_raw
+
+    @wraps(spawn_raw)
+    def spawn_in_run(function: Any, *args: Any, **kwargs: Any) -> Any:
+        _carry_run(greenlet := spawn_raw(function, *args, **kwargs), function)
+        return greenlet
+
+    replace_everywhere(spawn_raw, spawn_in_run)
+
+
+@needs("ThreadPool.spawn")
+def patch_gevent_pool(module: Any) -> None:
+    patch_submit(module.ThreadPool, "spawn", lambda pool: True)
+
+
+def _carry_run(greenlet: Any, function: Any = None) -> None:
+    """Only dejarun's own variables: the rest of its context stays as gevent leaves it."""
+    scope, route = SCOPE.get(), ROUTE.get()
+    given = greenlet.gr_context
+    if not (scope or route) or (given is not None and SCOPE in given):
+        return
+    if scope:
+        scope.run.has_threads = True
+    worker = Worker.running(function or getattr(greenlet, "_run", None), lambda: not greenlet.dead)
+    greenlet.gr_context = context = Context() if given is None else given.copy()
+    context.run(lambda: (SCOPE.set(scope), ROUTE.set(route), WORKER.set(worker)))
+
+
+@needs("Queue.put", "Queue.get")
+def patch_queue(module: Any) -> None:
+    if module.Queue.__module__ == module.__name__:  # gevent puts a compiled class in its place
+        _watch(module.Queue, "put", ["get"])
+
+
+@needs("Queue.put_nowait", "Queue.get", "Queue.get_nowait")
+def patch_asyncio(module: Any) -> None:
+    _watch(module.Queue, "put_nowait", ["get", "get_nowait"])
+
+
+def _watch(kind: type, put_name: str, get_names: list[str]) -> None:
+    put = getattr(kind, put_name)
+
+    @wraps(put)
+    def watched_put(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+        note_put(_channel(queue))
+        return put(queue, *args, **kwargs)
+
+    setattr(kind, put_name, watched_put)
+    for name in get_names:
+        setattr(kind, name, _watched_get(getattr(kind, name)))
+
+
+def _watched_get(get: Any) -> Any:
+    # Never a coroutine function: under `wait_for`, its body would run in another task.
+    @wraps(get)
+    def watched_get(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (channel := _channel(queue)).is_pool:
+            note_get(channel)
+        return get(queue, *args, **kwargs)
+
+    return watched_get
+
+
+def _channel(queue: Any) -> Channel:
+    channel: Channel | None = vars(queue).get("_dejarun_channel")
+    if channel is None:
+        channel = vars(queue).setdefault("_dejarun_channel", Channel())
+        channel.is_pool = type(queue).__name__ == "LifoQueue"  # as urllib3 keeps its connections
+    return channel

@@ -1,17 +1,21 @@
-"""What answers a trial's call when its own trace cannot: a borrowed read, or `on_miss`."""
+"""What answers a trial's call when its own trace cannot: a fake, a borrowed read, or `on_miss`."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import lru_cache
-from typing import Literal
+from functools import lru_cache, partial
+from typing import Any, Literal, NoReturn
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary.core.call import OpenCall
+from dejarun.boundary.core.call import Decision, OpenCall
+from dejarun.boundary.core.run import SCOPE
 from dejarun.redaction.redactor import Redactor
 from dejarun.text import composed
+from dejarun.trace.codec import decoding
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call
 
@@ -65,3 +69,106 @@ def _index(borrowable: str) -> dict[ReadKey, list[Call]]:
     for call in msgspec.json.decode(borrowable, type=list[Call]):
         index.setdefault(read_key(call), []).append(call)
     return index
+
+
+# A real tool refuses with other exceptions. These would pass a bug off as its answer.
+_BUGS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
+
+
+class Fakes:
+    """One trial's fakes. `broken` ends the trial, given what went wrong in them."""
+
+    def __init__(self, target: object, broken: Callable[[str], NoReturn]) -> None:
+        self._target, self._broken = target, broken
+        self._unshown: list[tuple[OpenCall, Call]] = []
+        self._calls: set[int] = set()
+
+    def note_served(self, request: OpenCall, recorded: Call) -> None:
+        """It is shown just before the next call that a fake answers."""
+        if request.kind in ("tool", "mcp") and request.effect != "model":
+            self._unshown.append((request, recorded))
+
+    def has_made(self, call: OpenCall) -> bool:
+        return bool(call.parent and (call.parent.n in self._calls or self.has_made(call.parent)))
+
+    def answer(self, call: OpenCall) -> Decision | None:
+        if (method := self._method(call)) is None:
+            return None
+        self._calls.add(call.n)
+        return Decision("stub", stub=partial(self._run, call, method))
+
+    def _method(self, request: OpenCall) -> Callable[[], Any] | None:
+        """With those of the call's arguments that it takes."""
+        name = _name(request)
+        is_tool = request.kind in ("tool", "mcp") and not name.startswith(("_", "("))
+        method = getattr(self._target, name.replace("-", "_"), None) if is_tool else None
+        if not callable(method):
+            return None
+        given, parameters = _arguments(request), inspect.signature(method).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return partial(method, **{k: v for k, v in given.items() if takes_any or k in parameters})
+
+    def _run(self, call: OpenCall, method: Callable[[], Any]) -> Any:
+        with self._inside(call):
+            earlier = [each for each in self._show() if inspect.isawaitable(each)]
+            if earlier or inspect.iscoroutinefunction(method):
+                return self._run_async(call, earlier, method)
+            value = method()
+            return iter(list(value)) if inspect.isgenerator(value) else value
+
+    async def _run_async(
+        self, call: OpenCall, earlier: list[Awaitable[Any]], method: Callable[[], Any]
+    ) -> Any:
+        with self._inside(call):
+            for each in earlier:
+                with _as_recorded():
+                    await each
+            value = method()
+            return await value if inspect.isawaitable(value) else value
+
+    def _show(self) -> Iterator[Any]:
+        """Through a `served` method if there is one, else by making each call again."""
+        served, self._unshown = self._unshown, []
+        for request, recorded in served:
+            if hasattr(type(self._target), "served"):
+                result = decoding.decode(recorded.result, recorded.classes)
+                yield self._target.served(_name(request), _arguments(request), result)  # type: ignore[attr-defined]
+            elif not recorded.error and (method := self._method(request)):
+                with _as_recorded():
+                    yield method()
+
+    @contextmanager
+    def _inside(self, call: OpenCall) -> Iterator[None]:
+        """What a fake calls is then the child of the call that it answers, and no turn."""
+        token = SCOPE.set(call.scope)
+        try:
+            yield
+        except _BUGS as error:
+            self._broken(f"the fake of {call.name} raised {type(error).__name__}: {error}")
+        finally:
+            SCOPE.reset(token)
+
+
+@contextmanager
+def _as_recorded() -> Iterator[None]:
+    """The agent has had the recorded answer, so a fake's refusal changes nothing."""
+    try:
+        yield
+    except _BUGS:
+        raise
+    except Exception:
+        return
+
+
+def _name(request: OpenCall) -> str:
+    return request.name.rpartition("/")[2]
+
+
+def _arguments(request: OpenCall) -> dict[str, Any]:
+    signature = request.tool.signature if request.tool else None
+    hints = list(signature.annotations.values()) if signature else None
+    given = decoding.decode(request.tree(), None, hints)
+    if not isinstance(given, dict):
+        return {}
+    extra: dict[str, Any] = given.pop(signature.double_star, {}) if signature else {}
+    return given | extra

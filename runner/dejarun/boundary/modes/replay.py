@@ -10,9 +10,8 @@ import msgspec
 from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, StopRun
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.modes.sealed import SealedMode, label_of
-from dejarun.boundary.tape.backoff import skip_sleeps
 from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
-from dejarun.boundary.tape.pacing import pacer_for
+from dejarun.boundary.tape.pacing import pacer_for, skip_sleeps
 from dejarun.codes import Code
 from dejarun.diff import Change, changes
 from dejarun.errors import DejarunError, Divergence

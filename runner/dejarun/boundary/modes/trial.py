@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from dejarun import providers
 from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, Outcome, StopRun
 from dejarun.boundary.core.declarations import Agent, Tool
-from dejarun.boundary.modes.fakes import Fakes
-from dejarun.boundary.modes.fallbacks import Fallbacks, OnMiss, borrowed_read, policy_for
+from dejarun.boundary.modes.fallbacks import Fakes, Fallbacks, OnMiss, borrowed_read, policy_for
 from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
 from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.divergence import Explainer

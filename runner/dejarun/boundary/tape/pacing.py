@@ -1,23 +1,31 @@
-"""Answer calls that overlapped in the order that they ended.
+"""Time in a replay: calls that overlapped end in their recorded order, and futile sleeps are cut.
 
-Answered at once, they would end in the order that they began, and code that takes results as
+Answered at once, calls would end in the order that they began, and code that takes results as
 they come, or leaves work to a background task, would not do what it did while recording.
 """
 
+import sys
+import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
-from time import sleep
+from functools import wraps
+from types import ModuleType
+from typing import Any
+from weakref import WeakSet
 
 from dejarun.boundary.core.call import UNFINISHED
 from dejarun.boundary.core.lanes import running_asyncio
+from dejarun.boundary.core.run import Run, current_scope
 from dejarun.net.sse import is_stream
 from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 
 # Seconds without progress after which today's code is taken not to overlap as the recorded did.
 PATIENCE = 0.5
 _HEAD_START = 0.002  # for the thread before, to hand on its result
+_MOMENT = 0.001  # not zero, or a loop that polls would spin
+_diverged: WeakSet[Run] = WeakSet()
 
 Step = tuple[str, int]  # "asked" or "answered", and the call's number
 
@@ -50,7 +58,7 @@ class Pacer:
         if n in self._needs and not running_asyncio():
             for step in self._missing(n):
                 wait([step], PATIENCE)
-            sleep(_HEAD_START)
+            time.sleep(_HEAD_START)
 
     async def hold_async(self, n: int) -> None:
         if n in self._needs and (asyncio := running_asyncio()):
@@ -109,3 +117,39 @@ def _ends_at_once(call: Call) -> bool:
         return False
     body = call.result.get("body") if call.kind == "http" and call.result else None
     return not (isinstance(body, str) and is_stream(body))
+
+
+def skip_sleeps(run: Run) -> None:
+    """The run has diverged. An agent that retries would wait out its back-off, and time out."""
+    if run in _diverged:
+        return
+    _diverged.add(run)
+    sleeps = [time.sleep, getattr(sys.modules.get("asyncio"), "sleep", None)]
+    short = {id(each): _shortened(each) for each in sleeps if each and not _is_short(each)}
+    for module in list(sys.modules.values()) if short else ():
+        if issubclass(type(module), ModuleType):  # which may have imported it by name
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            if id(names.get("sleep")) in short:
+                names["sleep"] = short[id(names["sleep"])]
+
+
+def _is_short(sleep: Callable[..., Any]) -> bool:
+    return hasattr(sleep, "__dejarun_short__")
+
+
+def _seconds(wanted: float) -> float:
+    scope = current_scope()
+    is_pointless = scope and scope.run in _diverged and not scope.run.closed
+    return min(wanted, _MOMENT) if is_pointless else wanted
+
+
+def _shortened(sleep: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(seconds: float = 0, *args: Any, **kwargs: Any) -> Any:  # as gevent's takes them
+        return sleep(_seconds(seconds), *args, **kwargs)
+
+    async def wait_async(delay: float, *args: Any, **kwargs: Any) -> Any:
+        return await sleep(_seconds(delay), *args, **kwargs)
+
+    short: Any = wraps(sleep)(wait if sleep is time.sleep else wait_async)
+    short.__dejarun_short__ = True
+    return short  # type: ignore[no-any-return]

@@ -290,6 +290,8 @@ def _outcome(trace: Trace) -> Step:
             step.title, step.got, step.failed = "failed", _line(end.failure), True
             step.result = {"failed": end.failure, "returned": step.result}
     step.notes = [trace.problem] if trace.problem else []
+    if trace.end and trace.end.unseen:
+        step.notes.append(f"it also reached {', '.join(trace.end.unseen)}, which was not recorded")
     step.marks = [mark.reason for mark in trace.marks if mark.call not in numbers]
     return step
 

@@ -97,6 +97,7 @@ class Spool:
 
     def waiting(self) -> list[str]:
         """The traces that are ready to go, among them those of killed runs."""
+        self._take_older()
         ready = []
         for name in self.names():
             if name.endswith((".ok", ".other")):
@@ -107,6 +108,15 @@ class Spool:
                     if _is_abandoned(path):
                         ready.append(path.rename(path.with_suffix(".other")).name)
         return ready
+
+    def _take_older(self) -> None:
+        """Each trace format has a spool of its own, as an older uploader cannot read a newer."""
+        number, _, name = self.folder.name.partition("-")
+        for each in range(1, int(number)):
+            older = Spool(self.folder.with_name(f"{each}-{name}"))
+            for left in older.waiting():
+                with suppress(FileNotFoundError):
+                    (older.folder / left).rename(self.folder / left)
 
     def is_empty(self) -> bool:
         return all(name.endswith(".unreadable") for name in self.names())
