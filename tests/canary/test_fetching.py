@@ -2,7 +2,9 @@ import gzip
 import itertools
 import json
 import logging
+import select
 import socket
+import socketserver
 import ssl
 import threading
 from datetime import UTC, datetime, timedelta
@@ -324,6 +326,29 @@ def test_proxy_variables_are_followed(site, watch):
         assert watch.verdict({"HTTP_PROXY": proxy.url}) == ("fail", ["type_changed"])
         assert proxy.requests[-1].path == f"{api.url}/a"
         assert watch.verdict({"HTTP_PROXY": proxy.url, "NO_PROXY": "127.0.0.1"}) == ("pass", [])
+
+
+def test_tls_goes_through_a_proxy_under_the_name_in_host(site, watch):
+    class Tunnel(socketserver.BaseRequestHandler):
+        def handle(self):
+            asked.append(self.request.recv(4096).decode())
+            with socket.create_connection(("127.0.0.1", int(api.url.rpartition(":")[2]))) as far:
+                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                other = {far: self.request, self.request: far}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                    other[ready].sendall(data)
+
+    authority, context, asked = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    authority.issue_cert("shop.test").configure_cert(context)
+    watch.write("ca.pem", authority.cert_pem.bytes())
+    api = site({"/a": OK}, context)
+    case = {"url": f"{api.url}/a", "headers": {"Host": "shop.test"}, "robots": False}
+    with socketserver.TCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        env = {"HTTPS_PROXY": f"me:a%2Fb@127.0.0.1:{proxy.server_address[1]}"}
+        watch.start_with(case, ca_file="../ca.pem", env=env)
+    assert asked[0].startswith(f"CONNECT {api.url.removeprefix('https://')} ")
+    assert "Basic bWU6YS9i" in asked[0]
 
 
 def test_a_post_is_sent_only_once_declared_a_read(site, watch):

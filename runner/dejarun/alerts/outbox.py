@@ -249,7 +249,7 @@ def _private_parts(spec: BaseReceiver) -> list[str]:
 def _sifted(
     passed_over: list[Message], sent: Message, route: Route
 ) -> tuple[list[Message], list[Message]]:
-    """Those with something still to tell, less what `sent` has overtaken; and the others."""
+    """Splits them into those that still have news, and those that `sent` has overtaken."""
 
     def topic(alert: Alert) -> object:
         # A person takes the last message about a case for its state. A program has the ids.

@@ -139,7 +139,7 @@ class ProbeCase:
 
     @property
     def literal_origin(self) -> str | None:
-        """None if a variable has a part in it, or the case has no URL."""
+        """The URL's origin if the file spells it out, with no variable."""
         written = str(self.job.written("cases", self.index, "url"))
         return origin_of(self.url) if _LITERAL_ORIGIN.match(written) else None
 

@@ -55,7 +55,7 @@ def split_source(source: str) -> tuple[str, str | None]:
 
 
 def is_call_of(tool: str, call: Call) -> bool:
-    """By name too, since a tool may be imported from elsewhere than where it is defined."""
+    """Compares the last name only, since a tool may be imported from another module."""
     name = re.split("[:.]", tool)[-1]
     names = call.name, re.split("[:.]", call.target or "")[-1]
     return call.kind == "tool" and name in names

@@ -84,7 +84,7 @@ class Login:
 
 
 def _found_at(place: str, answer: LiveResponse) -> list[Any]:
-    """In a page, the place is the name of a form's field, or a selector."""
+    """The values at a JSON path, or in a page at a form field's name or a selector."""
     with suppress(ValueError):
         if not answer.is_html:
             return [value for _, value in select(answer.value, parse_path(place))]

@@ -29,7 +29,7 @@ _NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
 def ask_server(
     case: ProbeCase, workers: OpenWorkers, fetcher: Fetcher, captured: Captured, folder: Path
 ) -> Sample:
-    """In a worker, whose end is also that of any process that it started. Raises CaseAborted."""
+    """Lists it in a worker, so that any process it starts ends too. Raises CaseAborted."""
     server, job = case.spec.mcp, case.job
     assert server
     task = ListingTask(case.spec.timeout.total_seconds(), case.place("mcp"))

@@ -19,7 +19,7 @@ from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import Sample, Sent
 from dejarun.canary.response.reading import read_data, read_text
 from dejarun.canary.response.signals import usage_signals, warnings
-from dejarun.canary.tool.case import ask_worker, read_sample
+from dejarun.canary.tool import ask_worker, read_sample
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.net.connections import Deadline
@@ -55,14 +55,14 @@ class Prober:
         self._login = Login(job, self.fetcher)
 
     def log_in(self) -> None:
-        """Once, before any sample. Raises CaseAborted, with a finding that is redacted."""
+        """Runs the job's login. Raises CaseAborted, with a finding that is redacted."""
         try:
             self._login.run()
         except CaseAborted as stop:
             raise CaseAborted(self.redactor().finding(stop.finding), stop.status) from None
 
     def redactor(self) -> CaseRedactor:
-        """For what belongs to no one case."""
+        """A redactor that knows this run's credentials, and belongs to no case."""
         redactor = CaseRedactor(None, self._deployment)
         redactor.learn_sent(Sample(sent=self._session()))
         return redactor
@@ -80,7 +80,7 @@ class Prober:
         self.fetcher.close()
 
     def each(self, cases: list[ProbeCase], work: Callable[[ProbeCase], T]) -> list[T]:
-        """In the cases' order. Each host has its own lanes, so a slow one holds up no other."""
+        """Gives results in the cases' order. A slow host holds up no other's cases."""
         queues: defaultdict[str, deque[ProbeCase]] = defaultdict(deque)
         for case in cases:
             if case.spec.url is not None:

@@ -41,7 +41,7 @@ class CaseRedactor:
             vars(self).pop("_shared", None)
 
     def request(self) -> Any:
-        """The same before a tool has run as after, since it is compared before."""
+        """The case's request, redacted alike before its tool has run and after."""
         return self._fresh([], personal=False).value(_sorted(self._case and self._case.request))
 
     def value(self, value: Any) -> Any:
@@ -52,11 +52,11 @@ class CaseRedactor:
         return self._fresh(self._sent, personal=False).value(_sorted(value))
 
     def anonymous(self, value: Any) -> Any:
-        """As `value`, and hides personal data too."""
+        """Hides secrets and personal data."""
         return self._fresh(self._sent).value(_sorted(value))
 
     def strings(self, value: Any) -> Any:
-        """Each string by itself. In a schema, a key such as "password" names no secret."""
+        """Redacts each string alone, since in a schema a key like "password" names no secret."""
         return map_strings(value, lambda text: self.value(text) if self.is_private(text) else text)
 
     def text(self, text: str) -> str:
@@ -100,7 +100,7 @@ class CaseRedactor:
 
 
 def _credentials(sent: Sent, rules: Rules) -> Iterator[str]:
-    """Those in a request, which a server may echo under any name."""
+    """The credentials in a request, which a server may echo under any name."""
     url = httpx.URL(sent.url)
     for name, value in (*sent.headers, *url.params.multi_items()):
         if is_credential_name(name):

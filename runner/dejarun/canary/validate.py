@@ -23,7 +23,7 @@ from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response.model import DATA
 from dejarun.canary.response.page import check_selector, compile_pattern
 from dejarun.canary.response.signals import FAILURE_KEYS
-from dejarun.canary.tool.case import recorded_call
+from dejarun.canary.tool import recorded_call
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.yaml.document import shown
@@ -172,7 +172,7 @@ def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
 
 
 def sound_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
-    """As usable_baseline, with every shape read now rather than when it is needed."""
+    """A usable baseline whose shapes all parse. Raises CaseAborted."""
     baseline = usable_baseline(case, redactor)
     for expected in (baseline.answer, *baseline.http.values()):
         shape_of(case, expected)

@@ -175,7 +175,7 @@ class HttpClient:
 
 @lru_cache(maxsize=2048)  # the daemon asks for the same ones at every run
 def parse_url(text: str) -> httpx.URL | None:
-    """None unless it is an HTTP URL."""
+    """The parsed URL, or None unless it is an HTTP URL."""
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(text.strip())
         is_named = url.scheme in ("http", "https") and _HOST.fullmatch(url.raw_host)

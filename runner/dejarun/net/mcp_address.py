@@ -12,7 +12,7 @@ _HARMLESS = ("-m", "-y", "--yes", "-u", "-jar", "run", "stdio", "--stdio")
 
 
 def address_of(server: str | Sequence[str]) -> str:
-    """Of a URL or a command, less what differs between machines or may be a secret."""
+    """A server's URL or command, without what differs between machines or may be secret."""
     if isinstance(server, str):
         parts = urlsplit(server)
         return f"{parts.hostname}{_LONG_SEGMENT.sub('*', parts.path)}"
@@ -21,7 +21,7 @@ def address_of(server: str | Sequence[str]) -> str:
 
 
 def whereabouts(server: str | Sequence[str]) -> dict[str, Any] | None:
-    """As a canary's `mcp` key has it. None if some part of it could be a secret."""
+    """The server as a canary's `mcp` key, or None if some part of it could be a secret."""
     if not isinstance(server, str):
         is_plain = all(word in (*_HARMLESS, _script(server)) for word in server[1:])
         return {"command": list(server)} if is_plain else None

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, Field
 
 from dejarun.receivers.base import (
     Failure,
+    Headers,
+    HttpReceiver,
     NoActivity,
     NoReport,
     Notification,
@@ -16,7 +18,6 @@ from dejarun.receivers.base import (
     one_line,
     timestamp,
 )
-from dejarun.receivers.http import Headers, HttpReceiver
 from dejarun.spec import HttpUrl
 from dejarun.text import printable
 

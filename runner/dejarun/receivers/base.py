@@ -1,19 +1,23 @@
-"""What every receiver has in common: its keys, what it is given, and how it fails."""
+"""What every receiver has in common: its keys, what it is given, and how it posts and fails."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
+from dejarun.net.retry_after import retry_after
 from dejarun.results import Impact, Kind
-from dejarun.spec import Label, OneOrMore, Spec
+from dejarun.spec import Duration, Label, OneOrMore, Spec
 from dejarun.text import printable, shorten
 
 _LONGEST_DETAILS = 20_000
 _MARKUP = re.compile(r"<(?=[^\s=])|(?<![\w.+-])@(?=\w)|@(?=everyone|here|channel)|\](?=\()")
+_TRY_LATER = (408, 425, 429)
+_MOST_QUOTED = 4096
 
 
 @dataclass(frozen=True)
@@ -111,3 +115,48 @@ def one_line(text: str, limit: int = 300) -> str:
 
 def timestamp(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is not a header name. Write it like X-Api-Key.')
+        if not re.fullmatch(r"[ -~]*", value.strip()):
+            raise ValueError(f"The value of {name} must be one line of ASCII.")
+    return {name: value.strip() for name, value in headers.items()}
+
+
+Headers = Annotated[dict[str, str], AfterValidator(_headers)]
+
+
+class HttpReceiver(BaseReceiver):
+    """A receiver whose `send` is one POST."""
+
+    timeout: Duration = timedelta(seconds=10)
+
+    def post(self, url: str, payload: object, headers: Mapping[str, str] = {}) -> Failure | None:
+        # It is slow to import, and most runs are quiet.
+        from dejarun.net.client import HttpClient, HttpError
+
+        seconds = self.timeout.total_seconds()
+        sent = {"content-type": "application/json"} | {k.lower(): v for k, v in headers.items()}
+        try:
+            with HttpClient() as client:
+                response = client.send(
+                    "POST", url, sent, encoded(payload), timeout=seconds, limit=_MOST_QUOTED
+                )
+        except HttpError as error:
+            return Failure(f"no answer in {seconds:g}s" if error.kind == "timeout" else str(error))
+        if response.ok:
+            return None
+        status = response.status
+        said = f"HTTP {status} {response.text[:_MOST_QUOTED]}"
+        if 300 <= status < 400:
+            said = f"HTTP {status}: a redirect is not followed. Give the final address as the url"
+        # Many servers answer 500 to a message that they cannot handle.
+        refused = 400 <= status <= 500 and status not in _TRY_LATER
+        return Failure(said, refused, retry_after(response.headers) or 0, unclear=status == 500)
+
+
+def encoded(payload: object) -> bytes:
+    return json.dumps(payload, separators=(",", ":")).encode()

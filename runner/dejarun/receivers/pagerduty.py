@@ -7,6 +7,7 @@ from pydantic import Field
 
 from dejarun.receivers.base import (
     Failure,
+    HttpReceiver,
     NoActivity,
     NoReport,
     Notification,
@@ -14,7 +15,6 @@ from dejarun.receivers.base import (
     inert,
     one_line,
 )
-from dejarun.receivers.http import HttpReceiver
 from dejarun.spec import HttpUrl
 
 _SUMMARY_BYTES = 1024

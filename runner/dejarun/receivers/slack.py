@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from dejarun.receivers.base import Failure, Notification, inert
-from dejarun.receivers.http import HttpReceiver
+from dejarun.receivers.base import Failure, HttpReceiver, Notification, inert
 from dejarun.spec import HttpUrl
 from dejarun.text import shorten
 

@@ -9,8 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from dejarun.receivers.base import Failure, Notification, Secret
-from dejarun.receivers.http import Headers, HttpReceiver, encoded
+from dejarun.receivers.base import Failure, Headers, HttpReceiver, Notification, Secret, encoded
 from dejarun.spec import HttpUrl
 
 

@@ -138,7 +138,7 @@ def _refuse_credentials(deployment: Deployment, entry: dict[str, Any]) -> None:
 
 
 def _written_out(text: str) -> str:
-    """Less its variables, but with their defaults."""
+    """The text with each variable replaced by its default."""
     return _VARIABLE.sub(lambda found: found[0][2:-1].partition(":-")[2], text)
 
 

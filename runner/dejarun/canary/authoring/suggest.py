@@ -186,7 +186,7 @@ def _variable(text: str) -> str:
 def write_suggestions(
     deployment: Deployment, reads: list[ObservedRead], job_name: str | None, limit: int
 ) -> list[tuple[Path, dict[str, Any]]]:
-    """By default into jobs of their own, as a variable not yet set stops its whole job."""
+    """Writes them to new jobs by default, since an unset variable stops its whole job."""
     chosen = [read for read in reads if not read.watched_by and read.entry][:limit]
     written: list[tuple[Path, dict[str, Any]]] = []
     for read in chosen:

@@ -130,7 +130,7 @@ def present_at(value: Any, path: JsonPath) -> bool:
 def _responses(
     expected: Expected, answers: list[LiveResponse], lenient: bool = True
 ) -> Iterator[Finding]:
-    """Only the first thing wrong with each: an error page's body says nothing of the contract."""
+    """Gives the first fault of each answer, since an error page's body says nothing more."""
     for answer in answers:
         if answer.redirected_to and answer.redirected_to not in expected.redirects_to:
             yield breaking("redirected", f"it now redirects to {answer.redirected_to}")

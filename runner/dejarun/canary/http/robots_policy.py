@@ -47,7 +47,7 @@ class RobotsCache(msgspec.Struct):
 
 
 def recall(note: Any, now: float) -> RobotsCache:
-    """From the store's note. Anything too old, or not understood, is simply fetched again."""
+    """Reads the store's note. A copy that is too old, or not understood, is fetched again."""
     try:
         copies = msgspec.convert(note, dict[str, RobotsCopy])
     except msgspec.ValidationError:

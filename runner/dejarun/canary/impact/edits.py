@@ -46,7 +46,7 @@ class RestingCase(NamedTuple):
 def old_evidence(
     deployment: Deployment, failing: list[tuple[ProbeCase, list[Finding]]]
 ) -> dict[str, list[RestingCase]]:
-    """For each failing case, every replay case that rests on what changed."""
+    """Finds the replay cases that rest on what changed, for each failing case."""
     found: dict[str, list[RestingCase]] = {case.name: [] for case, _ in failing}
     for job, replayed, calls in _replay_cases(deployment) if failing else ():
         for case, findings in failing:
@@ -131,7 +131,7 @@ def edit_for(
 
 
 def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
-    """By number, the new results of the calls that the edits change."""
+    """The new results of the calls that the edits change, by call number."""
     results: dict[int, Any] = {}
     for edit in edits:
         watched = [call for call in resting.watched if edit.tool in (None, call.name)]

@@ -63,7 +63,7 @@ def sources_in(trace: Trace) -> dict[str, SourceRun]:
 
 
 def _result_of(call: Call) -> _Result | None:
-    """None if it says nothing of the service, as when our own side gave up on it."""
+    """What a call gave. A cancelled call or a redirect gives None, as it shows nothing."""
     if call.error:
         is_ours = call.error.type in ("CancelledError", "Unfinished", "GeneratorExit")
         return None if is_ours else _Result(None, call.error.summary)
@@ -93,7 +93,7 @@ def _as_json(value: Any, depth: int = 0) -> Any:
 
 
 def learned_from(runs: list[SourceRun]) -> Watched | None:
-    """None while there are too few results."""
+    """What these runs have in common, or None while there are too few results."""
     results = [result for run in runs for result in run.results]
     values = [result.value for result in results if not result.failure]
     filled = [value for value in values if value and isinstance(value, dict | list)]

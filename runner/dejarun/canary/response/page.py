@@ -75,7 +75,7 @@ def split_selector(selector: str) -> tuple[str, str | None]:
 
 
 def attribute_lines(elements: Iterable[Mapping[str, str | None]], name: str) -> list[str] | None:
-    """None if no element has the attribute. One without a value reads as its name."""
+    """The attribute's values, or None if no element has it. An empty one reads as its name."""
     pairs = (pair for attributes in elements for pair in attributes.items())
     values = [value or key for key, value in pairs if key.lower() == name.lower()]
     return plain_lines("\n".join(values)) if values else None

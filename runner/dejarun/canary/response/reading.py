@@ -33,7 +33,7 @@ _ALWAYS_A_LIST = ("item", "entry", "sitemap")  # a feed may have one today and t
 
 
 def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
-    """For `shape` and `exact`: JSON, XML, lines of text, or a hash."""
+    """Reads a body for `shape` and `exact`, as JSON, XML, lines of text or a hash."""
     body, media = response.body, response.media_type
     if response.flaw:
         return response
@@ -58,7 +58,7 @@ def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
 
 
 def read_text(response: LiveResponse, spec: CanaryCase, as_xml: bool = False) -> LiveResponse:
-    """For `text`: the lines that a reader sees."""
+    """Reads a body for `text`, as the lines that a reader sees."""
     if response.flaw:
         return response
     text = response.text()
@@ -160,7 +160,7 @@ def _value(element: Element) -> Any:
 
 
 def _xml_lines(root: Element, selector: str | None) -> list[str] | None:
-    """None if the selector matches nothing."""
+    """The text and attributes of the chosen elements, or None if there are none."""
     css, attribute = split_selector(selector or "")
     chosen = _selected(root, css) if css else [root]
     if attribute:

@@ -229,7 +229,7 @@ def failures_in(value: Any) -> dict[str, str]:
 
 
 def own_message(response: LiveResponse) -> str:
-    """Not yet redacted."""
+    """The service's own words for an error. They are not yet redacted."""
     if response.kind in ("json", "xml"):
         return _words(response.value)
     if response.is_html:

@@ -1,0 +1,406 @@
+"""A `tool:` case, which calls one of the agent's read tools in a worker and watches its HTTP."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from threading import Event, Thread
+from typing import Any, NamedTuple
+
+import httpx
+import msgspec
+
+from dejarun.boundary.activate import activate, seal_process
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Response, Scope, StopRun
+from dejarun.boundary.core.declarations import Tool
+from dejarun.boundary.core.run import SCOPE, Mode, Permits, Run
+from dejarun.boundary.harness import invoke
+from dejarun.boundary.hooks.frameworks.lookup import find_tool
+from dejarun.canary.cases import Captured, ProbeCase, as_json, tls_files
+from dejarun.canary.endpoints import endpoint_of, is_call_of
+from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict, too_large
+from dejarun.canary.http.client import own_trouble, proxy_refusal, timed_out
+from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
+from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy
+from dejarun.canary.response.model import LiveResponse, Sample, Sent
+from dejarun.canary.response.reading import read_data, read_result
+from dejarun.codes import Code
+from dejarun.config.yaml.document import shown
+from dejarun.errors import ConfigError, TraceError
+from dejarun.net.client import host_of
+from dejarun.net.connections import Deadline, TlsFiles
+from dejarun.redaction.redactor import holds_stand_in
+from dejarun.trace.codec import decoding, values
+from dejarun.trace.events import Call, Raised
+from dejarun.trace.reader import read_trace
+from dejarun.trace.view.plain import plain
+from dejarun.workers.interface import OpenWorkers, WorkerFailure
+
+# The worker keeps the case's deadline itself. This allows for imports and Crawl-delay.
+_GRACE = 180
+_DROPPED = ("RemoteProtocolError", "ReadError", "WriteError", "ConnectionError")
+
+
+def ask_worker(
+    case: ProbeCase,
+    workers: OpenWorkers,
+    robots_policy: RobotsPolicy,
+    now: float,
+    captured: Captured,
+) -> Sample:
+    """Raises CaseAborted."""
+    spec, job, call = case.spec, case.job, recorded_call(case)
+    task = ToolTask(
+        job=job.name,
+        place=case.place("tool"),
+        tool=spec.tool or "",
+        setup=spec.setup,
+        recorded=call.args if call else {},
+        classes=(call and call.classes) or {},
+        overrides=captured.in_value(as_json(spec.args)),
+        is_read=spec.effect == "read",
+        allow_methods=tuple(spec.allow_methods),
+        timeout=spec.timeout.total_seconds(),
+        obeys_robots=spec.robots,
+        user_agent=job.spec.user_agent,
+        tls=tls_files(job.spec),
+        cache=robots_policy.cache(),
+        now=now,
+    )
+    # A new worker each time: a cache in the tool's module must not answer for the third party.
+    with workers(concurrency=1) as pool:
+        output = pool.call(try_tool, task, task.timeout + _GRACE)
+    if isinstance(output, WorkerFailure):
+        if output.kind == "timeout":
+            raise timed_out(task.tool, task.timeout)
+        message = f"the worker for {spec.tool} gave no answer: {output.message}"
+        raise no_verdict("error", "crashed", message, "Call the tool by hand to see why.")
+    robots_policy.resume(output.cache)
+    return output.sample
+
+
+def recorded_call(case: ProbeCase) -> Call | None:
+    """Raises CaseAborted."""
+    spec = case.spec
+    if spec.trace is None:
+        return None
+    try:
+        calls = [x for x in read_trace(spec.trace).calls if is_call_of(spec.tool or "", x)]
+    except TraceError as error:
+        raise no_verdict("error", "bad_case", f"{case.place('trace')}: {error}") from None
+    for call in calls:
+        if spec.call in (None, call.n) and isinstance(call.args, dict):
+            return call
+    which = f"call {spec.call} is no call" if spec.call else "there is no call"
+    message = f"{case.place('trace')}: in {shown(spec.trace)}, {which} of {spec.tool}."
+    remedy = f"For its calls, run: dejarun traces show {shown(spec.trace)}"
+    raise no_verdict("error", "bad_case", message, remedy)
+
+
+def read_sample(case: ProbeCase, sample: Sample, as_xml: bool) -> None:
+    """Read the bodies and the result that a worker handed back. Raises CaseAborted."""
+    for refusal in filter(None, (proxy_refusal(each, False) for each in sample.responses)):
+        sample.responses = []
+        raise refusal
+    sample.responses = [read_data(response, as_xml) for response in sample.responses]
+    if sample.answer:
+        sample.answer = read_result(sample.answer.value, case.spec)
+
+
+class _Request(NamedTuple):
+    """A tool's HTTP request."""
+
+    key: bytes  # of the first request, if this one follows a redirect
+    endpoint: str
+    asked: httpx.URL  # before any redirects
+    url: httpx.URL
+
+
+class CanaryMode(Mode):
+    """The mode of one tool case, which adds the tool's HTTP to the visit's sample."""
+
+    def __init__(self, fetcher: Fetcher, visit: Visit, methods: tuple[str, ...]) -> None:
+        # Sealed, so that a thread or child process that has lost the run cannot write either.
+        super().__init__(Permits(write=False, go_live=False, send=methods))
+        self.run.max_bytes = MAX_BYTES
+        self.watching = False  # not while the tool is imported and set up
+        self.stop: CaseAborted | None = None  # kept as well as raised: a tool may swallow anything
+        self.ending: OpenCall | None = None
+        # By request, so a retry replaces its failure, and a redirect its first hop.
+        self.outcomes: dict[bytes, LiveResponse | tuple[str, Raised]] = {}
+        self._fetcher, self._visit = fetcher, visit
+        self._redirects: dict[httpx.URL, _Request] = {}
+        self._watched: dict[int, _Request | None] = {}
+
+    def decide(self, call: OpenCall) -> Decision:
+        if self.run.closed:
+            raise StopRun("the canary's call has ended")
+        try:
+            if self.stop is None:
+                self._admit(call)
+                return LIVE
+        except CaseAborted as stop:
+            self.stop = stop
+        raise StopRun(self.stop.finding.code)
+
+    def _admit(self, call: OpenCall) -> None:
+        is_http = call.kind == "http"
+        if holds_stand_in([call.tree(), call.headers]):
+            raise redacted_argument(f"a call to {call.name}")
+        if call.effect != "read":
+            raise write_refused(call.name, call.effect)
+        if is_http and (self.watching or call.parent):
+            self._watched[call.n] = self._admit_http(call)
+        elif self.watching and call.kind == "tool" and call.parent is None:
+            self._watched[call.n] = None
+
+    def _admit_http(self, call: OpenCall) -> _Request:
+        sample, tree = self._visit.sample, call.tree()
+        url = httpx.URL(call.url or "")
+        sample.sent.append(Sent(str(url), call.headers or [], tree.get("body")))
+        # No host: a tool's own settings choose that, as a variable may for a URL.
+        method, _, path = endpoint_of(tree["method"], str(url))
+        request = _Request(call.args, f"{method} {path}", url, url)
+        with _unwatched():
+            if former := self._redirects.pop(url, None):
+                refuse_private(former.url, url, self._resolve)
+                request = former._replace(url=url)
+            self._fetcher.admit(url, self._visit)
+        return request
+
+    def _resolve(self, host: str) -> list[str]:
+        return self._fetcher.resolve(host, self._visit.deadline)
+
+    def on_call_end(self, call: OpenCall) -> None:
+        if call.n not in self._watched:
+            return
+        if "max_bytes" in (call.result_problem or ""):
+            self.stop = self.stop or too_large()
+        if (request := self._watched.pop(call.n)) is None:
+            self.ending = call
+        elif call.error:
+            self.outcomes[request.key] = host_of(request.url), call.error
+        elif call.response:
+            response = self.outcomes[request.key] = _live(request, call.response)
+            if response.status in STATUSES and (location := response.headers.get("location")):
+                with suppress(httpx.InvalidURL, ValueError):
+                    self._redirects[request.url.join(location)] = request
+
+
+def _live(request: _Request, recorded: Response) -> LiveResponse:
+    headers = {name.lower(): value for name, value in recorded.headers}
+    response = LiveResponse(
+        host_of(request.url), recorded.status, headers, endpoint=request.endpoint
+    )
+    if isinstance(recorded.body, str):
+        headers["content-type"] = f"{response.media_type}; charset=utf-8"
+        response.body = recorded.body.encode()
+    else:
+        response.body = decoding.decode(recorded.body)
+    if response.host != host_of(request.asked):
+        response.redirected_to = response.host
+    return response
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """The request for robots.txt passes the same hooks as the tool's own."""
+    token = SCOPE.set(Scope(Run()))
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
+def write_refused(name: str, effect: str) -> CaseAborted:
+    what = "a write" if effect == "write" else "a model call"
+    message = f"{name} is {what}, so it was not run"
+    remedy, method = "Watch a tool that only reads.", name.partition(" ")[0]
+    if method in ("PUT", "PATCH", "DELETE"):
+        remedy += f' If this request changes nothing, give the case "allow_methods: [{method}]".'
+    return no_verdict("error", "write_refused", message, remedy)
+
+
+def redacted_argument(what: str) -> CaseAborted:
+    message = f"{what} holds a stand-in for a redacted value, so it was not sent"
+    remedy = 'Give the real value under "args", as a ${VAR}.'
+    return no_verdict("inconclusive", "redacted_argument", message, remedy)
+
+
+class ToolTask(msgspec.Struct):
+    """All that a worker needs to try a tool case."""
+
+    job: str
+    place: str
+    tool: str
+    setup: str | None
+    recorded: dict[str, Any]  # tagged JSON, from a trace
+    classes: dict[str, str]
+    overrides: dict[str, Any]
+    timeout: float
+    obeys_robots: bool
+    user_agent: str
+    tls: TlsFiles
+    cache: RobotsCache
+    now: float
+    is_read: bool = False  # said by the case, for a tool without a decorator
+    allow_methods: tuple[str, ...] = ()
+
+
+class ToolOutput(msgspec.Struct):
+    """What a worker hands back. The answer's value is the tool's result, not yet read."""
+
+    sample: Sample
+    cache: RobotsCache
+
+
+def try_tool(task: ToolTask) -> ToolOutput:
+    """Runs in the worker. Nothing that it returns is redacted yet."""
+    seal_process("it outlived a canary's call")
+    visit = Visit(Deadline(task.timeout), task.obeys_robots)
+    fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, tls=task.tls)
+    mode, sample = CanaryMode(fetcher, visit, task.allow_methods), visit.sample
+    with closing(fetcher):
+        try:
+            sample.seconds = _within_deadline(task, mode, visit)
+            sample.answer = LiveResponse(value=_result(task, mode))
+        except ConfigError as error:
+            mode.stop = mode.stop or no_verdict("error", "bad_case", f"{task.place}: {error}")
+        except CaseAborted as stop:
+            mode.stop = mode.stop or stop
+    sample.aborted = mode.stop.verdict if mode.stop else None
+    sample.responses = [x for x in list(mode.outcomes.values()) if isinstance(x, LiveResponse)]
+    return ToolOutput(sample, fetcher.robots_policy.cache())
+
+
+class ToolCaller:
+    """Calls a tool. Raises ConfigError or CaseAborted; what the tool raises is left on the run."""
+
+    def __init__(self, task: ToolTask, run: CanaryMode) -> None:
+        self._task, self._run = task, run
+        function = find_tool(invoke.load(task.tool), "read" if task.is_read else None)
+        if function is None:
+            raise ConfigError(
+                f'{task.tool} is not marked with @dejarun.tool(effect="read"). '
+                'Mark it, or say in the case that it only reads: "effect: read".'
+            )
+        self._function: Callable[..., Any] = function
+        self._tool: Tool = function.__dejarun_tool__  # type: ignore[attr-defined]
+        if self._tool.effect != "read":
+            raise write_refused(self._tool.name, self._tool.effect)
+        self._setup = invoke.load(task.setup) if task.setup else None
+
+    def __call__(self) -> None:
+        task, hints = self._task, self._tool.signature.annotations
+        arguments = {
+            name: decoding.decode(tree, task.classes, hints.get(name))
+            for name, tree in task.recorded.items()
+        } | task.overrides
+        run, setup = self._run, invoke.open_setup(self._setup, arguments)
+        error = invoke.call(self._function, partial(self._bind, arguments), setup, self._watched())
+        if error and run.ending is None and run.stop is None:  # a wrapper around the tool raised
+            raise ConfigError(f"{task.tool} did not run: {error!r}")
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        self._run.watching, self._run.ending = True, None
+        try:
+            yield
+        finally:
+            self._run.watching = False
+
+    def _bind(self, arguments: dict[str, Any], supplied: Any) -> invoke.Passed:
+        task, known = self._task, self._tool.signature
+        if supplied is not None and not isinstance(supplied, Mapping):
+            if len(known.left_out) != 1:
+                raise ConfigError('setup must yield a dict of arguments, as in {"pool": pool}.')
+            supplied = dict.fromkeys(known.left_out, supplied)
+        given = task.overrides | dict(supplied or {})
+        for name, tree in task.recorded.items():
+            if name not in given and name in known.parameters and holds_stand_in(tree):
+                raise redacted_argument(f'the recorded argument "{name}"')
+        signature = inspect.signature(self._function)
+        named = {name: x for name, x in (arguments | given).items() if name in signature.parameters}
+        extra = {name: x for name, x in given.items() if name not in signature.parameters}
+        bound = inspect.BoundArguments(signature, named)
+        try:
+            bound = signature.bind(*bound.args, **bound.kwargs | extra)
+        except TypeError as error:
+            raise ConfigError(
+                f'{task.tool} cannot be called ({error}). Correct "args" or "setup".'
+            ) from None
+        return bound.args, bound.kwargs
+
+
+def _within_deadline(task: ToolTask, mode: CanaryMode, visit: Visit) -> float:
+    """On a thread that can be left behind, so that what was seen so far is still reported."""
+    imported, done = Event(), Future[float]()
+
+    def work() -> None:
+        try:
+            with activate(mode):
+                call = ToolCaller(task, mode)
+                visit.deadline = Deadline(task.timeout)
+                imported.set()
+                seconds = _call(call, mode, visit.deadline)
+            done.set_result(seconds)
+        except BaseException as error:
+            done.set_exception(mode.stop or error)
+        finally:
+            imported.set()
+
+    Thread(target=work, daemon=True).start()
+    imported.wait()
+    try:
+        while not done.done():
+            left = visit.deadline.left()
+            with suppress(TimeoutError):
+                done.exception(left)
+    except TimeoutError:
+        raise timed_out(task.tool, task.timeout) from None
+    return done.result()
+
+
+def _call(call: ToolCaller, mode: CanaryMode, deadline: Deadline) -> float:
+    before = deadline.remaining
+    call()
+    if mode.stop is None and any(error.type in _DROPPED for _, error in _errors(mode)):
+        mode.outcomes.clear()
+        mode.run.failure = None
+        call()
+    return before - deadline.remaining
+
+
+def _errors(mode: CanaryMode) -> list[tuple[str, Raised]]:
+    failed = (outcome for outcome in list(mode.outcomes.values()) if isinstance(outcome, tuple))
+    return [x for x in failed if x[1].type not in ("Unfinished", "CancelledError")]
+
+
+def _request_failed(host: str, error: Raised) -> CaseAborted:
+    if ours := own_trouble(error.type, error.message, host):
+        return ours
+    code: Code = "timeout" if "Timeout" in error.type else "unreachable"
+    code = "tls_failure" if "SSL" in error.type + error.message else code
+    message = f"the tool's request to {host} failed: {error.type}: {error.message}"
+    return failure(code, message, "Check the host's status, and the worker's network.")
+
+
+def _result(task: ToolTask, mode: CanaryMode) -> Any:
+    ending = mode.ending
+    if mode.stop or ending is None:
+        raise mode.stop or ConfigError(f"{task.tool} returned without running the tool.")
+    if errors := _errors(mode):  # also if the tool hid it behind a fallback
+        raise _request_failed(*errors[0])
+    if ending.error or mode.run.failure:
+        if (error := ending.error) and (ours := own_trouble("", error.message, task.tool)):
+            raise ours
+        what = f"raised {error.summary}" if error else f"failed: {mode.run.failure}"
+        remedy = "Check the service behind it, and the case's arguments."
+        raise failure("tool_raised", f"{task.tool} {what}", remedy)
+    if ending.problem:
+        raise ConfigError(f"the result of {task.tool} cannot be compared: {ending.problem}.")
+    if len(ending.result or b"") > MAX_BYTES:
+        raise too_large()
+    tree = ending.chunks if ending.result is None else msgspec.json.decode(ending.result)
+    return plain(msgspec.json.decode(values.canonical(tree)))

@@ -1,1 +1,0 @@
-"""Cases that call one of the agent's read tools."""
