@@ -93,6 +93,7 @@ def test_a_plain_word_is_hidden_under_a_foreign_name(name):
         ("Your password\nhunter2\n", "hunter2"),
         ("Your password is:\nwalnut\n", "walnut"),
         ("The verification token is 483920.", "483920"),
+        ("card: blue\npin: 4821\n", "4821"),
         ("token: xkqzvbnwrt", "xkqz"),
     ],
 )

@@ -65,13 +65,17 @@ _COMMANDS = "|".join(
         rf"(?:^|\s){_USER}(?:[{QUOTES}][\w.@-]*:([^{QUOTES}\n]+)|[\w.@-]*:([^\s{QUOTES}]+))",
         rf"\b(?:mysql\w*|mariadb){_UP_TO} -p{_WORD}",
         rf"\b(?:(?:{_TAKE_P}){_UP_TO} -p ?|redis-cli{_UP_TO} -a ){_WORD}",
+        rf"\b(?:ldap\w+{_UP_TO} -w|sqlcmd{_UP_TO} -P|snmp-server community|net user \S+) {_WORD}",
+        rf"\bsmbclient{_UP_TO} -U ?[\w.@-]+%([^\s{QUOTES}]+)",
         rf"\bcurl{_UP_TO} -b [{QUOTES}]?[\w.-]+=([^\n{QUOTES}]{{12,}}?)(?:[{QUOTES}]| [^=]*?\W )",
         rf"\b(?:echo|printf) (?:-n )?{_WORD} ?\| ?(?:sudo -S|[^\n\x00|]*--password-stdin)",
         rf"\bvault login ([\w.-]{{16,}})|:([^\s{QUOTES}]+)[{QUOTES}]? ?\| ?(?:sudo )?chpasswd",
         rf"\bhtpasswd -\w*b\w* (?:-\w+ )*[\w./~-]+ [\w.@-]+ {_WORD}",
     ]
 )
-_NOT_A_PASSWORD = re.compile(rb"//.*|[\d.]{1,4}\W*|\$.*|root|docker")  # as in `docker run -u 0:0`
+_NOT_A_PASSWORD = re.compile(
+    rb"//.*|[\d.]{1,4}\W*|\$.*|root|docker|/\w+"
+)  # as in `docker run -u 0:0`
 
 # Full-width, Arabic, Persian, Devanagari, Bengali and Thai digits, and spaces and dashes.
 _OTHER_DIGIT = r"\xef\xbc[\x90-\x99]|\xd9[\xa0-\xa9]|\xdb[\xb0-\xb9]|\xe0[\xa5\xa7\xb9][\x90-\xaf]"
@@ -96,6 +100,7 @@ PLACE_SIGNS = (
     rf'|[?&;]{_IN_QUERY}=|:\\*/\\*/[^\s"/]*(?::[^\d\s"][^\s"]*)?@|@(?:tcp|unix)\(|jdbc:oracle'
     rf"""|{_USER}\\*["']?[\w.@-]*:|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -| -b """
     rf"|(?i:identified (?:with|by) )|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|htpasswd -"
+    r"|(?:ldap\w+|sqlcmd|snmp-server|net user|smbclient) "
     rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
 )
 

@@ -36,12 +36,12 @@ _FOREIGN = _set(
 _SURE = (
     "password", "passwd", "passphrase", "passcode", "secret", "apikey", "accesskey", "secretkey",
     "privatekey", "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
-    "apitokens", "accesstokens", "recoverycodes", "backupcodes",
+    "apitokens", "accesstokens", "recoverycodes", "backupcodes", "seedphrase", "recoveryphrase",
     *_FOREIGN,
 )  # fmt: skip
 _LAST = (
     dict.fromkeys(_set("pwd psk jwt cvv cvc"), Secrecy.ALWAYS)
-    | dict.fromkeys(_set("credential credentials cookie otp totp"), Secrecy.IF_ODD)
+    | dict.fromkeys(_set("credential credentials cookie otp totp mnemonic"), Secrecy.IF_ODD)
     | dict.fromkeys(
         _set("authorization sid sessid sessionid phpsessid jsessionid pw"), Secrecy.IF_RANDOM
     )
@@ -125,7 +125,8 @@ STEMS = "(?i:{})|{}".format(
         r"[.\x5f-](?:key|pass|pin|pw) \bpin pin_(?:code|number) \bsid sess(?:ion)?_id api_keys "
         "(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app)_key "
         "(?:api|access|auth|refresh|session|bot)_token "
-        r"(?:api|access)_tokens (?:recovery|backup)_codes \bt?otp "
+        r"(?:api|access)_tokens (?:recovery|backup)_codes \bt?otp \bpw mnemonic "
+        "(?:seed|recovery)_phrase "
         "passwort kennwort zugangscode geheim(?:zahl|nis) schl~ssel mot_de_passe cl~_secr~te "
         r"cl~_api \bcl(?:e|\xc3\xa9) jeton contrase~a c[lh]ave(?:_secreta|_api|_de_acceso)? "
         "se[cg]re[td]o palavra_passe senha parola_d.?ordine chiave(?:_segreta)? "

@@ -15,8 +15,8 @@ Field = Literal["person", "name", "role", "street", "address", "postcode", "phon
 
 _ROLES = (
     "customer client user passenger travell?er patient guest recipient sender contact employee "
-    "applicant candidate member buyer payer payee holder owner assignee driver student "
-    "person beneficiary caller attendee ship_to bill_to"
+    "applicant candidate buyer payer payee holder owner assignee student "
+    "person beneficiary caller attendee reviewer ship_to bill_to"
 )
 _NAMED: dict[Field, str] = {
     "birth": "dob date_of_birth birth_da(?:te|y) geburtsdatum date_de_naissance",
@@ -34,7 +34,7 @@ _NAMED: dict[Field, str] = {
     "address": r"address(?:es)? adresse anschrift direcci~n indirizzo endere~o line\d",
     "postcode": "zip(?:_code)? post(?:al)?_code plz code_postal",
     "role": f"(?:{'|'.join(_ROLES.split())}|cardholder)s? (?:user|client)_name",
-    "name": "name nom nombre nome",
+    "name": "name nom nombre nome family given",
 }
 _FIELDS = {
     field: re.compile(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
@@ -43,7 +43,7 @@ _OF_THINGS = re.compile(
     r"(?:^|_)(?:company|business|product|tool|file|model|repo|repository|org|organization|store"
     r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
 )
-_PLAIN_NAME = re.compile(r"(?:^|^display_|^real_|\w_\d+_)(?:name|nom|nombre|nome)$")
+_PLAIN_NAME = re.compile(r"^(?:display_|real_)?(?:name|nom|nombre|nome|family|given)$")
 
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -63,13 +63,15 @@ _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name",
 _ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|user_?name|client_?name|people|shipping|billing_details)s?"
 # In a reading, each field's name with the sign after it, which sets it apart from prose.
 NAMES = (
-    rf"(?i:{names.spaced(_SURE)}|name|nom(?:e|bre)?)(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?|  | [:=|\xe2])"
+    rf"(?i:{names.spaced(_SURE)}|{names.spaced(_NAMED['name'])})"
+    rf"(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?|  | [:=|\xe2])"
     rf"|(?i:{names.spaced(_NAMED['role'])})[{QUOTES}]?: ?\[?[{QUOTES}]?[A-Z\xc3-\xef]"
 )
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
-    rf"""(?i:{names.spaced(_SURE)}|e-?mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\xe2])"""
+    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\xe2])"""
+    r"""|given\\*["']: ?\["""
     rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)"
     rf"""|{_ANY_ROLE}{_KEY_END}"""
     r"""(?:\[?\{|\[?\\+n|\[?\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
@@ -116,7 +118,7 @@ _NO_PERSON = re.compile(
     rb"|Support|Services?|Bot|Agent|Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please)\b"
 )
 _KEY = re.compile(rf"(\w+)[{QUOTES}]?[:=]".encode())
-_SAYS_PERSON = re.compile(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender")
+_SAYS_PERSON = re.compile(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender|\bgiven\b")
 _MAY_SAY_PERSON = re.compile(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
 _SAYS_THING = re.compile(rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b")
 _UNDER_ROLE = re.compile(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
@@ -193,7 +195,13 @@ def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> 
     ):
         return []
     words = _WORD.finditer(text, start, name.end())
-    return [(*w.span(), "name") for w in words if not _NO_NAME.fullmatch(w[0].decode("latin-1"))]
+    found: list[Found] = [
+        (*word.span(), "name")
+        for word in words
+        if not _NO_NAME.fullmatch(word[0].decode("latin-1"))
+    ]
+    has_street = field == "role" and re.match(rb", \d", text[name.end() : end])
+    return found + _address("address", text, name.end() + 2, end, False) if has_street else found
 
 
 def _is_a_persons(text: bytes, start: int, end: int) -> bool:
