@@ -24,6 +24,8 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import CachePolicy
 
 import dejarun
+from dejarun.boundary.activate import activate
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.trace.reader import read_trace
 from tests.frameworks.models import conversation
 from tests.support.http import serve
@@ -90,7 +92,10 @@ def test_a_stores_filter_applies_to_what_the_run_puts(path):
     assert loads(path) == ["store.search"]
     with dejarun.replay(path):
         assert agent(2, 9, 7, 0) == [["old"], ["old"], ["old", "n9"], ["old", "n9", "n7"]]
-    assert store.get(("notes",), "n9") is None
+    with activate(TrialMode(read_trace(path), dry_run=False)):
+        store.put(("notes",), "first", {"stars": 8})
+        assert agent(2, 0) == [["old", "first"]] * 2
+    assert store.get(("notes",), "n9") is store.get(("notes",), "first") is None
 
 
 @pytest.mark.parametrize("is_warm", [True, False])

@@ -109,7 +109,8 @@ class _GraphChanges:
         return ChangedFields("context", getattr(runtime, "context", None))
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        given, changed, sent = self._given(), self._context().watch(), []
+        given, changed = self._given(), self._context().watch()
+        sent: list[Any] = []
 
         def send(writes: Any) -> Any:
             writes = list(writes)

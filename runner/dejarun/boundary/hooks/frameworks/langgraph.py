@@ -237,8 +237,8 @@ class _Items(Shadow):
             items |= {place: fitting.get(place) for place in self._puts[since:]}
             return [item for item in items.values() if item][:limit]
 
-        key = {"namespace": list(namespace_prefix), "query": query, "filter": filter}
-        key |= {"limit": limit, "offset": offset or None}
+        key: dict[str, Any] = {"namespace": list(namespace_prefix), "query": query}
+        key |= {"filter": filter, "limit": limit, "offset": offset or None}
         earlier = self._searches.get(values.dump(key))
         expected = with_puts(*earlier) if earlier else UNKNOWN
         found = use.load("search", key, expected, empty=[], same=_same_items)

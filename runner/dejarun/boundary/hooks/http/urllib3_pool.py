@@ -166,7 +166,7 @@ class _Requests(Client):
 
     def __init__(self, send: Method, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         self._adapter, self._request, self._sent = adapter, request, request
-        self._send = lambda sent: send(adapter, sent, *args, **kwargs)
+        self._send: Method = lambda sent: send(adapter, sent, *args, **kwargs)
 
     def answer(self) -> Any:
         try:
