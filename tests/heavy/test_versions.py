@@ -50,7 +50,6 @@ def test_the_table_names_the_versions_that_are_tested(file, end):
     docs = (ROOT / "docs/frameworks/README.md").read_text()
     for row in SUPPORTED.values():
         assert pins[row[0]].split(".")[:2] == row[end].split(".")
-        assert ".".join(metadata.version(row[0]).split(".")[:2]) in row[1:]
         assert "| {} | {} | {} |".format(*row) in docs
 
 

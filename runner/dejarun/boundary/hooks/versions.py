@@ -9,7 +9,7 @@ from dejarun.boundary.core.run import untested
 
 # By package: its distribution, and the oldest and newest release that the tests run on.
 SUPPORTED = {
-    "agents": ("openai-agents", "0.17", "0.28"),
+    "agents": ("openai-agents", "0.17", "0.30"),
     "google.adk": ("google-adk", "1.21", "2.17"),
     "langchain_core": ("langchain-core", "1.2", "1.9"),
     "langgraph": ("langgraph", "1.0", "1.3"),
