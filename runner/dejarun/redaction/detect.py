@@ -26,7 +26,7 @@ _ESCAPES = (
 )
 _SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, _ESCAPES)
 _MOST_SEARCHED = 64  # secrets that are found even inside a longer word
-_MOST_ALIKE = 256
+_MOST_ALIKE, _FEW_WORDS = 256, 24
 _CHUNK = re.compile(rb"(?s).{1,8192}[A-Za-z0-9]*")
 _WORD = re.compile(rb"[A-Za-z0-9]+")
 _ESCAPE = re.compile(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
@@ -77,7 +77,9 @@ class Known:
     def near(self, data: bytes) -> list[_Entry]:
         """The values that the text may hold."""
         entries = [entry for part, entry in self._by_part if part in data]
-        if self._by_word:
+        # A search for each of a few words costs less than splitting the text into all of its own.
+        is_many = len(self._by_word) > _FEW_WORDS
+        if self._by_word and (is_many or any(map(data.lower().__contains__, self._by_word))):
             words = _ESCAPE.sub(b" ", data).translate(_WORDS_ONLY).split()
             for word in self._by_word.keys() & [*words, b""]:
                 entries += self._by_word[word][-_MOST_ALIKE:]

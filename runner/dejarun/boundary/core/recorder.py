@@ -332,7 +332,8 @@ class Recorder:
         args, request = call.logged_args, call.logged_request
         if args is not None and call.learned != self.redactor.learned:  # since the call began
             args, request = writer.payload(bytes(args)), self.redactor.value(request)
-        line = Call(call.n, call.kind, self._name(call), call.effect, args, request=request)
+        line = Call(call.n, call.kind, self._name(call), call.effect, args)
+        line.request = request
         line.turn, line.lane, line.attempt = call.turn, call.lane, call.attempt
         line.source = call.answer.source if call.answer else "blocked"
         if until > call.n:
