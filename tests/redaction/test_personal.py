@@ -9,7 +9,7 @@ from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.stand_ins import StandIn
 from dejarun.trace.reader import read_trace
-from tests.support import needs_shared
+from tests.support import REPO, needs_shared
 from tests.support.cli import Project
 from tests.support.model import chat_model
 from tests.support.runs import diverges, lines, recorded, replayed
@@ -172,6 +172,16 @@ def test_a_run_holds_no_customer_and_its_code_replays(path):
     assert "Ilse VARGA" in recorded(path, agent, "I am Ilse.")
     assert left(path.read_text()) == []
     assert replayed(path, agent) == lines(path, "end")[0]["result"]
+
+
+def greet():
+    found = customer()
+    return note(f"{found['first_name']} of {found['address']['street']}, on +1 212 867 5309")
+
+
+def test_the_sample_of_these_rules_replays():
+    said = replayed(REPO / "tests/fixtures/trace-3-personal.jsonl", greet)
+    assert said == "noted: Belavrin of 1 Wexmarrow Lane, on +1 212 867 5309"
 
 
 def test_a_mixed_up_name_diverges(path):

@@ -11,7 +11,6 @@ from dejarun.expect.observation import ObservedCall
 from dejarun.expect.phrases import has_match, has_phrase
 from dejarun.providers.wire import parse
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
-from dejarun.redaction.stand_ins import could_hide
 from dejarun.text import composed
 from dejarun.trace.view.plain import Unordered
 
@@ -22,6 +21,14 @@ Strictness = Literal["exact", "any_order", "alike"]
 COMMAND_NAME = re.compile(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _ANY_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*")
+# What a phrase has to hold if it is, or is part of, a hidden value of each kind.
+_MAY_BE = {
+    "email": r"@|\w\\?\.[A-Za-z]{2}",
+    "secret": r"\d|^\S+$",
+    "street": r"\d+\w? [A-Z]|[A-Z]\w+ (?:St|Ave|Road|Rd|Lane|Drive|Way|Row)|\\d",
+    **dict.fromkeys(["number", "date", "card"], r"\d|\\d"),
+    **dict.fromkeys(["postcode", "phone", "birth", "iban", "identity"], r"\d{4}|\d[A-Z]{2}|\\d"),
+}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -68,7 +75,7 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
         return Fit.YES if any(has_phrase(text, each) for each in hidden) else Fit.MAYBE
     if _names_stand_ins_only(written):
         return Fit.NO
-    return Fit.MAYBE if could_hide(text, written, is_regex=bool(regex)) else Fit.NO
+    return Fit.MAYBE if _could_hide(text, written, is_regex=bool(regex)) else Fit.NO
 
 
 def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
@@ -161,6 +168,20 @@ def _entry_fit(key: str, wanted: Any, found: dict[str, Any], how: Strictness) ->
 def _names_stand_ins_only(text: str) -> bool:
     rest, count = STAND_IN.subn("", text)
     return count > 0 and "@" not in rest
+
+
+def _could_hide(text: str, phrase: str, *, is_regex: bool) -> bool:
+    """Whether the phrase may have stood in the text before it was redacted."""
+    kinds = {match.lastgroup or "" for match in STAND_IN.finditer(text)}
+    if any(re.search(_MAY_BE[kind], phrase) for kind in kinds - {"name"}):
+        return True
+    if "name" not in kinds or is_regex:
+        return "name" in kinds and re.search(r"(?<!\\)[A-Z]", phrase) is not None
+    # Any capitalised word may be a name, but the phrase's other words have to be there.
+    words = re.split(r"(\b[^\W\d_a-z]\w*)", " ".join(phrase.split()))
+    parts = (f"(?:{re.escape(w)}|\0)" if at % 2 else re.escape(w) for at, w in enumerate(words))
+    masked = STAND_IN.sub(lambda match: "\0" if match["name"] else match[0], text)
+    return re.search("".join(parts), " ".join(masked.split()), re.IGNORECASE) is not None
 
 
 def _may_stand_for(found: str, wanted: Any) -> bool:

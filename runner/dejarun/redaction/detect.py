@@ -28,6 +28,7 @@ _SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, 
 _MOST_SEARCHED = 64  # secrets that are found even inside a longer word
 _MOST_ALIKE, _FEW_WORDS = 256, 24
 _CHUNK = re.compile(rb"(?s).{1,8192}[A-Za-z0-9]*")
+_IN_BASE64 = bytes(bytes([each]).isalnum() or each in b"+/_-" for each in range(256))
 _WORD = re.compile(rb"[A-Za-z0-9]+")
 _ESCAPE = re.compile(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
 _WORDS_ONLY = bytes(each if bytes([each]).isalnum() else 32 for each in range(256)).lower()
@@ -114,6 +115,8 @@ class Known:
 
 def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
     """The ways in which code and people write the value again."""
+    if kind in SECRETS and b" " not in value:
+        return (value,), 1
     sure, doubtful = [value, value.replace(b" ", b"+")], list[bytes]()
     if kind in ("name", "street"):
         text = value.decode(errors="replace")
@@ -142,6 +145,16 @@ def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
 
 def sign_finder(rules: Rules) -> Callable[[bytes], Collection[int]]:
     return which_match(rules.signs, *_SIGNS)
+
+
+def without_blobs(data: bytes) -> bytes:
+    """The text less most of each long run of base64, which shows false signs and no true ones."""
+    parts, done, marks = [], 0, data.translate(_IN_BASE64)
+    while (start := marks.find(b"\1" * 1024, done)) >= 0:
+        parts.append(data[done : start + 100])
+        end = marks.find(0, start)
+        done = (len(data) if end < 0 else end) - 100
+    return b"".join([*parts, data[done:]])
 
 
 def find_secrets(
@@ -177,14 +190,15 @@ def find_secrets(
     spans += _spans(reading, others - found, rules)
     # A URL's password and host look like an address.
     ends = {span.end for span in spans if span.kind in SECRETS}
+    addresses: set[Found] = set()
     for start, end in forms.addresses(text):
         at = text.index(b"@", start)
         if data[sign := reading.origin(at)] == ord("%"):  # where a bare plus is a space
             pluses = (n for n in range(at - 1, start, -1) if data[reading.origin(n)] == ord("+"))
             start = next(pluses, start - 1) + 1
         if sign not in ends:
-            spans += _spans(reading, {(start, end, "email")}, rules)
-    return list(_outermost(spans, data))
+            addresses.add((start, end, "email"))
+    return list(_outermost(spans + _spans(reading, addresses, rules), data))
 
 
 def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:

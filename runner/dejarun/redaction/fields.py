@@ -46,6 +46,7 @@ _NEW_FIELD = r"(?:amp;)? ?[A-Za-z_][\w.%\[\]-]{0,30}(?: [A-Z][a-z]+){0,2}=(?!=)"
 _WORD = _pattern(
     rf"(?:[^\s§<&;,\\]++|(?!\x00)[§](?=\w)|<(?!/\w|br)|[&;,](?!{_NEW_FIELD})|\\(?!\s))*+"
 )
+_SIMPLE = _pattern(r"(?=[A-Za-z]*\d)[A-Za-z\d]++(?= (?![=-])|[\n\x00])")
 _LINE = _pattern(r"(?:[^\r\n§]++|(?!\x00)[§](?![}\]]|, ?[§][\w-]+[§]:))*+")
 _NEXT_LINE = _pattern(rf"\r?\n(¶)({_LINE.pattern.decode()})")
 _LINE_START = _pattern(r"(?:^|[\r\n§])(¶)(?i:export |set |env |arg )?\Z")
@@ -93,6 +94,7 @@ _SEPARATORS = [
     _pattern(rf"[\x00-\x05\"][^\x00-\x05\"\r\n]*[\x00-\x05\"]|\B'[^'\n\x00]*'|({each})")
     for each in (r"\||\xe2\x94\x82", r"\t", r",(?! )", r";(?! )", r"  +", ",")
 ]
+_A_SEPARATOR = _pattern(r"[|\t\xe2]|[,;](?! )|  ")
 _HEAD_START = _pattern(r"(?s).*(?:\n|\x00|(?:[§]: ?|[\[(])[§])")
 _HEADING = _pattern(r"[\w .#/:\x80-\xff-]{0,80}")
 _RULE = _pattern(r"[\s\d:+|,]*(?:--|==|\xe2[\x94\x95][^\x82])(?:[\s:+|=,-]|\xe2[\x94\x95].)*+")
@@ -195,6 +197,8 @@ class _Finder:
         """Hide what follows the joint, and say whether that was the name's value."""
         text, at, kind = self._text, joint.end(), joint.lastgroup
         is_key = joint["close"][-1:] not in (b"", b"*", b"`", b">") and kind != "tight"
+        if kind == "tight" and name.secrecy and (simple := _SIMPLE.match(text, at)):
+            return self._hide(name, at, simple.end())  # the commonest case, at half the cost
         if kind == "space" and (text[start] == ord("-") or self._is_command(name, start)):
             kind = "tight"
         if kind in ("element", "part"):
@@ -291,7 +295,7 @@ class _Finder:
         word = _WORD.match(text, scheme.end() if scheme else at)
         assert word
         bare = word[0].rstrip(b".,;:*`")
-        for opener, closer in (b"()", b"[]", b"{}"):
+        for opener, closer in (b"()", b"[]", b"{}") if not bare[-1:].isalnum() else ():
             if bare and bare[-1] == closer and opener not in bare:
                 bare = bare.rstrip(b")]},.")
         return at, word.start() + len(bare)
@@ -482,6 +486,7 @@ class _Finder:
         if stop - end == _LONGEST_LINE and not re.search(rb"[\])]", text[end:stop]):
             self._no_head = stop
         is_head = text[stop : stop + 1] in (b"\r", b"\n") and not text.startswith(b", ", end)
+        is_head = is_head and bool(_A_SEPARATOR.search(text, max(0, start - 6), end + 6))
         for separator in _SEPARATORS[:-1] if is_head else ():
             before = _HEAD_START.match(text, max(0, start - 1000), start)
             head = self._cells(before.end() if before else 0, stop, separator)

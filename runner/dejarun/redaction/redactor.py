@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.redaction import forms, looks, stand_ins
-from dejarun.redaction.detect import Known, Span, find_secrets, sign_finder
+from dejarun.redaction.detect import Known, Span, find_secrets, sign_finder, without_blobs
 from dejarun.redaction.environment import environment_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
@@ -58,7 +58,8 @@ class Redactor:
         """Encoded JSON in, encoded JSON out."""
         if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
-        signs, values = self._signs_in(data), self._known.values
+        signs = self._signs_in(data if len(data) < 2**15 else without_blobs(data))
+        values = self._known.values
         if not (signs or _AT in data or self.rules.custom or (values and self._known.near(data))):
             return data
         # A tool's result comes again in the next message, where only what is around it is new.

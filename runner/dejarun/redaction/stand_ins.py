@@ -64,14 +64,6 @@ _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")  # with its own digits 
 _HIDDEN = re.compile(
     rb"(?:[\w.-]+=)?(?:%s)(?:; ?[\w.-]+(?:=[^;]*)?)*" % PATTERN.encode(), re.DOTALL
 )
-# What a phrase has to hold if it is, or is part of, a hidden value of each kind.
-_MAY_BE = {
-    "email": r"@|\w\\?\.[A-Za-z]{2}",
-    "secret": r"\d|^\S+$",
-    "street": r"\d+\w? [A-Z]|[A-Z]\w+ (?:St|Ave|Road|Rd|Lane|Drive|Way|Row)|\\d",
-    **dict.fromkeys(["number", "date", "card"], r"\d|\\d"),
-    **dict.fromkeys(["postcode", "phone", "birth", "iban", "identity"], r"\d{4}|\d[A-Z]{2}|\\d"),
-}
 _AT_SIGN = re.compile(r"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
 
 
@@ -201,20 +193,6 @@ def restored(match: re.Match[str], raw: str) -> str:
     if stand_in.kind in ("card", "iban"):
         return _in_fours(bare, _gap(text))
     return raw if _gap(text) else re.match(r"\+|%2B|", text)[0] + bare  # type: ignore[index]
-
-
-def could_hide(text: str, phrase: str, *, is_regex: bool) -> bool:
-    """Whether the phrase may have stood in the text before it was redacted."""
-    kinds = {match.lastgroup or "" for match in IN_TEXT.finditer(text)}
-    if any(re.search(_MAY_BE[kind], phrase) for kind in kinds - {"name"}):
-        return True
-    if "name" not in kinds or is_regex:
-        return "name" in kinds and re.search(r"(?<!\\)[A-Z]", phrase) is not None
-    # Any capitalised word may be a name, but the phrase's other words have to be there.
-    words = re.split(r"(\b[^\W\d_a-z]\w*)", " ".join(phrase.split()))
-    parts = (f"(?:{re.escape(w)}|\0)" if at % 2 else re.escape(w) for at, w in enumerate(words))
-    masked = IN_TEXT.sub(lambda match: "\0" if match["name"] else match[0], text)
-    return re.search("".join(parts), " ".join(masked.split()), re.IGNORECASE) is not None
 
 
 def may_hold(data: bytes) -> bool:
