@@ -192,7 +192,7 @@ class TraceWriter:
 
 def _fields_of(data: bytes | Raw) -> dict[str, Raw]:
     """The members of a JSON object, which stay encoded. Any other value has none."""
-    return _skim(data) if memoryview(data)[:1] == b"{" else {}
+    return _skim(data) if bytes(memoryview(data)[:1]) == b"{" else {}
 
 
 def as_ranges(numbers: list[int]) -> list[list[int]]:

@@ -343,7 +343,7 @@ class Recorder:
         if call.failure is not None:
             line.failure = self.redactor.text(call.failure)
         if (tool := call.tool) and self.header:
-            line.target, line.instance = tool.target, call.instance and call.instance.code
+            line.target, line.instance = tool.target, call.instance.code if call.instance else None
             if self.header.tools.get(tool.name) != tool.hash:
                 line.schema = tool.hash
         return line

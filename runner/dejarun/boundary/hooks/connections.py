@@ -58,13 +58,13 @@ def _connecting(sock: Any, address: Any) -> None:
         target = os.fsdecode(address)
     if _note(target):
         _unseen[sock.fileno()] = os.fstat(sock.fileno()).st_ino, target
-        _watch_sends(type(sock))
+        _watch_sends(socket.socket)
         if ssl := sys.modules.get("ssl"):
             _watch_sends(ssl.SSLSocket)
 
 
 @cache
-def _watch_sends(kind: type) -> None:
+def _watch_sends(kind: Any) -> None:
     """A client keeps its connection, so later runs use it without opening one."""
     for name in ("send", "sendall"):
         _before(kind, name, _sending)
