@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+import dejarun
 from tests.support.model import says
 from tests.workflow.desk import PLEASE_REFUND
 
@@ -43,6 +44,7 @@ def test_a_suite_whose_glob_takes_the_copy_is_not_edited(desk):
 def test_what_scan_flags_is_refused(desk):
     desk.suite("Orders of C-1")
     before = files(desk)
+    dejarun.configure(redact={"personal": False})
     run_id = desk.in_production("Call +44 20 7946 0958 about C-7")
     ran = desk.run("promote", run_id, "--suite", "support")
     assert (ran.status, "phone number" in ran.out, files(desk)) == (1, True, before)
