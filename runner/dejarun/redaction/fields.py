@@ -226,7 +226,8 @@ class _Finder:
         least = Secrecy.ALWAYS
         if kind == "spaced" and name.secrecy == Secrecy.IF_SETTING:
             least = Secrecy.IF_RANDOM
-        elif is_key and text[start - 1] == ord(" "):  # a question that ends in the word
+        elif is_key and (text[start - 1] == ord(" ") or joint["close"] == b"'\0"):
+            # The key is a question or a piece of code, which only ends in the name.
             least = Secrecy.IF_ODD
         if string := _STRING.match(text, at):
             first = string.start(1) + 1
@@ -357,8 +358,10 @@ class _Finder:
             return False
         if at < self._brackets_read or (name.secrecy == Secrecy.IF_RANDOM and not is_wrapper):
             return False
-        done = self._done
+        done, is_outermost = self._done, b"\0" in text[at - 3 : at]
         for token in _IN_BRACKETS.finditer(text, at):
+            if not (token[0][0] or is_outermost):
+                break  # the text that holds the brackets ends before they close
             self._brackets_read = token.end()
             if token[2]:
                 key = token[1][1:-1]
