@@ -35,7 +35,7 @@ RAW_READERS = {
     "httpx": raw_httpx,
     "requests": lambda url: requests.get(url, stream=True).raw.read(),
     "urllib": lambda url: urllib.request.urlopen(url).read(),
-    "urllib3": lambda url: urllib3.request("GET", url, decode_content=False).data,
+    "urllib3": lambda url: urllib3.PoolManager().request("GET", url, decode_content=False).data,
 }
 
 
@@ -177,7 +177,9 @@ class Trickle(io.BytesIO):
     [
         lambda url, file: requests.put(url, data=file),
         lambda url, file: CLIENT.put(url, content=file),
-        lambda url, file: urllib3.request("PUT", url, body=file, headers={"content-length": "9"}),
+        lambda url, file: urllib3.PoolManager().request(
+            "PUT", url, body=file, headers={"content-length": "9"}
+        ),
         lambda url, file: urllib.request.urlopen(
             urllib.request.Request(url, file, {"content-length": "9"})
         ),

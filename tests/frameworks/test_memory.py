@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import contextmanager
 
+import httpx
 import pydantic
 import pytest
 
 import dejarun
 from dejarun.trace.reader import read_trace
+from tests.support.model import chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
 
@@ -149,3 +151,17 @@ def test_a_declaration_that_cannot_work_says_why(kind):
         dejarun.memory(kind, read="fetch_*")
     with pytest.raises(dejarun.ConfigError, match="dict cannot be replaced"):
         dejarun.memory({}, read="get")
+
+
+def test_a_history_that_has_moved_on_points_to_the_declaration(path):
+    def agent():
+        history.append({"role": "user", "content": "Hi"})
+        httpx.post(f"{model.url}/v1/chat/completions", json={"model": "m", "messages": history})
+        history.append(says("Hello"))
+
+    history = []
+    with chat_model(lambda body: says("Hello")) as model:
+        recorded(path, agent)
+    with diverges(path, "unrecorded_call") as caught:
+        agent()
+    assert "dejarun.memory" in caught.value.findings[0].remedy

@@ -93,7 +93,7 @@ def test_an_mcp_session_replays_and_only_a_missed_read_reaches_its_server(till, 
         assert asyncio.run(agent()) == live
     with diverges(path, "write_blocked"):
         asyncio.run(agent())
-    with dejarun.replay(path, "loose", max_misses=1, dry_run=True):
+    with dejarun.replay(path, "loose", max_misses=1, dry_run=True, allow_commands=sys.executable):
         assert asyncio.run(agent("A-2")) == live
     assert ledger() == ["found A-1", "refunded A-1", "found A-2"]
 

@@ -75,5 +75,6 @@ def test_two_turns_leave_the_store_as_it_is(recipe, is_declared, tmp_path, trace
     if is_declared:
         assert [(case["status"], case["findings"]) for case in results] == [("pass", [])] * 2
     else:
-        assert all(case["status"] != "pass" and "dejarun.memory" in str(case) for case in results)
+        for case in results:
+            assert case["status"] != "pass" and "dejarun.memory" in str(case), results
     assert stored(tmp_path) == before

@@ -14,7 +14,7 @@ from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.modes.fallbacks import Fakes, Fallbacks, OnMiss, borrowed_read, policy_for
 from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
 from dejarun.boundary.modes.sealed import SealedMode, label_of
-from dejarun.boundary.tape.divergence import Explainer
+from dejarun.boundary.tape.divergence import DECLARE_MEMORY, Explainer
 from dejarun.codes import Code
 from dejarun.diff import brief
 from dejarun.net.retry_after import pause_before_retry
@@ -220,8 +220,7 @@ class TrialMode(SealedMode):
                 f"the first request has another history than the recording: "
                 f"{plural(len(now), 'earlier message')}, where that had {len(before)}"
                 + (" other ones" if len(before) == len(now) else ""),
-                "Load the conversation in a read tool, or pass it as an argument, and record "
-                "again. If you edited example messages, run: dejarun refresh",
+                DECLARE_MEMORY,
             )
 
     def _recorded_turn(self, call: OpenCall) -> Call | None:

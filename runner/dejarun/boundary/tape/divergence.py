@@ -13,11 +13,16 @@ from dejarun.boundary.tape.index import Tape
 from dejarun.codes import Code
 from dejarun.diff import Change, brief, changes, describe_changes
 from dejarun.paths import JsonPath, format_path
+from dejarun.providers.requests import earlier_turns
 from dejarun.redaction import stand_ins
 from dejarun.results import Finding
 from dejarun.trace.events import Call, Header
 from dejarun.trace.upgrade import is_same_hash
 
+DECLARE_MEMORY = (
+    "If the conversation comes from a store, declare that with dejarun.memory and record again. "
+    "If you edited example messages, run: dejarun refresh"
+)
 _VOLATILE = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\b\d\d:\d\d:\d\d[\d.]*|\b1\d{9}(?:\d{3}|\.\d+)?\b"
     r"|(?i:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"
@@ -125,6 +130,7 @@ class Explainer:
             differences,
             cause=self._request_cause(recorded, args) if unused else None,
             nearest=f"nearest recorded: call {recorded.n}, {recorded.name}",
+            remedy=DECLARE_MEMORY if _has_other_history(recorded, args) else None,
         )
 
     def _comparable(self, recorded: Call) -> Any:
@@ -167,6 +173,14 @@ def _parts(recorded: Call, args: Any) -> providers.RequestParts:
     if recorded.kind == "http":
         return providers.split_request(args["url"], args.get("body"))
     return providers.split_request("", args)
+
+
+def _has_other_history(recorded: Call, args: Any) -> bool:
+    """Whether a first request is longer or shorter, as it is when its store has moved on."""
+    if recorded.effect != "model" or recorded.turn != 1:
+        return False
+    before, now = (len(earlier_turns(_parts(recorded, it).rest)) for it in (recorded.args, args))
+    return before != now
 
 
 def _masked(value: Any, pattern: re.Pattern[str] = stand_ins.IN_TEXT) -> str:
