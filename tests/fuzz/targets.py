@@ -28,10 +28,10 @@ def trace(data):
             for call in read.calls:
                 decoding.decode(call.result, call.classes)
             with suppress(DejarunError):
-                run = ReplayMode(read, dry_run=True)
-                run.recorded_arguments()
-                run.close()
-                run.verdict()
+                mode = ReplayMode(read, dry_run=True)
+                mode.recorded_arguments()
+                mode.run.close()
+                mode.verdict()
 
 
 def stream(data):
