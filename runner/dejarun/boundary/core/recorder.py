@@ -117,7 +117,7 @@ class Recorder:
     # The events.
 
     def input(self, given: Input) -> None:
-        self._put(_size_of(given.arguments), self._write_input, given)
+        self._put(sum(map(_size_of, given.arguments.values())), self._write_input, given)
 
     def tags(self, labels: dict[str, str]) -> None:
         self._put(0, self._write_tags, labels)
@@ -395,7 +395,7 @@ def _is_short(tree: Any) -> bool:
 
 def _size_of(tree: Any) -> int:
     try:
-        return len(msgspec.json.encode(tree))
+        return len(tree if isinstance(tree, str) else msgspec.json.encode(tree))
     except Exception:  # writing it will say why
         return 0
 
