@@ -165,3 +165,13 @@ def test_an_old_run_shows_the_url_that_it_fetched(carrier):
     with open_history(deployment := carrier.load()) as store:
         page = client_of(deployment, store).get("/runs/1").text
     assert re.findall(r"127\.0\.0\.1:\d+(/\d)", page) == ["/1"]
+
+
+def test_a_job_is_accepted_again_after_a_passing_run_and_an_undo(carrier):
+    carrier.lose("eta")
+    carrier.gone()
+    for _ in range(2):
+        carrier.obey("dejarun alerts accept c")
+        assert (carrier.alerts(), carrier.gone()) == ([], [])
+        carrier.obey("dejarun alerts undo c")
+        assert len(carrier.alerts()) == 1

@@ -62,6 +62,8 @@ def test_a_silence_by_id_covers_that_alert_alone_and_outlives_it(oncall, alerts,
     assert {alerts("silence", alert, "--for", "2h").status for _ in range(2)} == {0}
     oncall.run(passing("GET /parcels/*"), broken("GET /parcels/*/events"))
     assert ("GET /parcels/*/events", "opened") in inbox.news()
+    oncall.run(broken("GET /parcels/*"), broken("GET /parcels/*/events"))  # a new alert
+    assert not any(one["silence"] for one in alerts("list", "--json").json()["alerts"])
     (silence,) = alerts("list", "--json").json()["silences"]
     assert {alerts("silence", each, "--end").status for each in (alert, silence["id"])} == {0}
     assert alerts("list", "--json").json()["silences"] == []

@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+import dejarun
 from dejarun.trace import storage
 from tests.cluster.hosts import answer, flush
 from tests.support.cli import Project
@@ -41,6 +42,7 @@ def test_a_standby_runs_a_job_takes_an_ack_and_marks_a_trace_in_the_bucket(tmp_p
 
 
 def test_a_trace_in_a_bucket_is_redacted_further_and_keeps_its_mark(tmp_path, s3):
+    dejarun.configure(redact={"personal": False})
     run_id = answer("Call +44 20 7946 0958", phone="+44 20 7946 0958")
     flush()
     project = Project(tmp_path, {"config.yaml": {"redact": {"personal": True}}})

@@ -67,7 +67,9 @@ def test_more_than_a_page_is_listed_seeded_and_pruned_without_downloads(s3):
 
     s3.requests.clear()
     assert len(folder.prune(DAY, now() + 2 * DAY)) == len(good + failed)
-    assert s3.objects() == [] and s3.downloads() == [] and len(s3.requests) < 20
+    # The one download names the reference runs that evals watch, which are kept.
+    assert [key.rpartition("/")[2] for key in s3.downloads()] == ["retention.json"]
+    assert s3.objects() == [] and len(s3.requests) < 21
 
 
 def test_the_newest_traces_and_the_oldest_are_reached_without_listing_the_rest(s3):

@@ -37,3 +37,12 @@ def test_drift_hides_no_refused_key_and_is_accepted_and_undone(shop, kept_worker
     assert shop.run("alerts", "undo", "live").status == 0
     assert set(alerts()) == {"drift"}
     assert any(each.is_drift for each in night(says("Goodbye.")).findings)
+
+    # The first message's command names a drop that ends, and so does not accept the next one.
+    for answer in [SEARCH] * 4:
+        night(answer)
+    assert alerts() == {}
+    for answer in [says("Goodbye.")] * 2:
+        night(answer)
+    assert "has ended since" in shop.run(*accept).err
+    assert set(alerts()) == {"drift"}

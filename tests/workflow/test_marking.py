@@ -1,6 +1,8 @@
 """Making marks and taking them back, and what is said of them."""
 
+import re
 import tempfile
+from html import unescape
 from pathlib import Path
 
 import pytest
@@ -140,3 +142,25 @@ def test_a_mark_says_which_eval_takes_it_up_or_why_none_does(desk):
     desk.write("suites/live.yaml", {"kind": "eval", "provider": provider, "seed": {}})
     assert "live checks it when you next run it" in mark(*again)
     assert "cannot run here" in mark(*again, seed={}, agent="gone:answer")
+
+
+def test_a_page_imports_no_agent_and_goes_by_the_last_run(desk):
+    def page(run_id):
+        with open_history(deployment := desk.load()) as store:
+            return unescape(client_of(deployment, store).get(f"/traces/{run_id}").text)
+
+    refund, search = desk.in_production(PLEASE_REFUND), desk.in_production()
+    desk.run("traces", "mark", refund, "--call", 4)
+    desk.write("front.py", "raise ImportError")
+    suite = {"kind": "eval", "agent": "front:answer", "repeat": 1, "seed": {"max_cases": 1}}
+    desk.write("suites/live.yaml", suite)
+    assert re.search("live checks it .*, if its agent is .* leave room", page(refund))
+    desk.run("run", "live")
+    assert "its last run could not start" in page(refund)
+
+    desk.write("front.py", "from shop import answer")
+    desk.run("run", "live")
+    desk.run("traces", "mark", search, "--call", 2)
+    desk.write("front.py", "raise ImportError")
+    assert re.search(r"live checks it .*, as the case seed/[\w-]+\.", page(refund))
+    assert "other failures fill seed.max_cases (1)" in page(search)

@@ -63,7 +63,7 @@ def silence(
     reason = reason and DeploymentRedactor(deployment).text(reason)
     added = Silence(new_id(), job, case or None, now + length, reason, by)
     if alert := by_id(store, target, store.open_incidents()):
-        added = replace(added, job=alert.job, case=alert.case, incident=alert.id, topic=alert.topic)
+        added = replace(added, job=alert.job, case=alert.case, incident=alert.id)
     elif not any(fits(name, job) for name in deployment.jobs):
         deployment.job(job)  # raises, and suggests a name
     with store.alert_tables(write=True) as tables:

@@ -89,10 +89,9 @@ def covers(job: str, case: str | None, incident: Incident) -> bool:
 
 
 def holds_back(silence: Silence, incident: Incident) -> bool:
-    if silence.topic is None:
-        return covers(silence.job, silence.case, incident)
-    silenced = silence.job, silence.topic, silence.case
-    return silenced == (incident.job, incident.topic, incident.case)
+    if silence.incident:
+        return silence.incident == incident.id
+    return covers(silence.job, silence.case, incident)
 
 
 def silence_on(incident: Incident, silences: Iterable[Silence]) -> Silence | None:

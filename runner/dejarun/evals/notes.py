@@ -5,11 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from dejarun.config import Job
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.drift.watch import WatchState
 from dejarun.errors import ConfigError
 from dejarun.store import Store
 
-_KEY = "eval"
+_KEY, _AGENT_KEY = "eval", "agent"
 _FORMAT = 3
 
 
@@ -63,6 +65,17 @@ def load(store: Store, job: str) -> EvalNotes:
 
 def save(store: Store, job: str, notes: EvalNotes) -> None:
     store.set_note(job, _KEY, msgspec.to_builtins(notes))
+
+
+def agent_name(store: Store, job: Job[EvalSuite]) -> str | None:
+    """The name that its agent records under, if a run has seen it. It takes an import to learn."""
+    names: dict[str, str] = store.note(job.name, _AGENT_KEY, {})
+    return names.get(job.spec.agent) if job.spec.agent else ""
+
+
+def keep_agent_name(store: Store, job: Job[EvalSuite], name: str) -> None:
+    if agent_name(store, job) != name:
+        store.set_note(job.name, _AGENT_KEY, {job.spec.agent: name})
 
 
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
             silence = Finding("no_verdict", "notice", "no trial could be run")
             result = JobResult.of(job.name, "eval", [], [agent, *open_drops, silence])
             return replace(result, status=worst([result.status, "error"]))
+        notes.keep_agent_name(context.store, job, agent)
         cases, findings = cases_of(job, context, agent, kept)
         dispatcher = Dispatcher(suite, context, threads, runner)
         dispatcher.run(cases)

@@ -57,7 +57,10 @@ class Acceptor:
             if alert.state == "resolved":
                 raise ConfigError(f"The alert about {subject(alert)} is resolved already.")
             if not (changes_in(alert.findings) or alert.topic == "drift"):
-                raise ConfigError("This alert is not about a change that can be accepted.")
+                raise ConfigError(
+                    "This alert names no change that can be accepted. An error is never one. "
+                    f"If it is from before an upgrade, first run: dejarun run {job.name}"
+                )
             return [self._propose(job, alert.case, changes or changes_in(alert.findings))]
         jobs = [job for name, job in self.deployment.jobs.items() if fits(name, pattern)]
         found = []
@@ -135,7 +138,11 @@ class Acceptor:
 
     def _revert(self, acceptance: Acceptance) -> None:
         if acceptance.kind == "eval":
-            self.store.set_note(acceptance.job, _EVAL_NOTE, acceptance.edit)
+            # The cases that were seeded since then stay.
+            now = self.store.note(acceptance.job, _EVAL_NOTE, {})
+            pins = {key: now[key] for key in ("seeds", "references", "unfit") if key in now}
+            before = acceptance.edit and acceptance.edit | pins
+            self.store.set_note(acceptance.job, _EVAL_NOTE, before)
         else:
             accepting.undo(self.deployment, _baseline_edit(acceptance))
 
@@ -148,6 +155,7 @@ class Acceptor:
         """The ids to accept in each case. A notice is taken only where nothing else is wrong."""
         last = self.store.history(job, limit=1, finished=True)
         cases = last[0].result.cases if last and last[0].result else []
+        newest = last[0].id if last else None
         if named := [case for case in cases if case.name == pattern]:
             cases = named
         if changes and named:
@@ -159,6 +167,13 @@ class Acceptor:
             ids = [each for each in ids if each in changes or not changes]
             if ids and fits(case.name, pattern):
                 found[case.name] = ids
+        # An undo opens an alert again, although the last run passed under the accept.
+        undone = {one.case for one in self.store.acceptances(job) if one.undone_after == newest}
+        for alert in self.store.open_incidents():
+            is_back = alert.job == job and alert.topic == "case" and alert.case in undone
+            ids = [each for each in changes_in(alert.findings) if each in changes or not changes]
+            if is_back and ids and alert.case and fits(alert.case, pattern):
+                found[alert.case] = ids
         return found
 
     def _propose(self, job: Job[Any], case: str | None, changes: Sequence[str]) -> Proposal:
@@ -181,12 +196,26 @@ class Acceptor:
             if int(one.changes[0]) >= shown.id:
                 return _done(one)
         drift = [each for each in shown.result.findings if each.is_drift] if shown.result else []
+        if drift and self._has_ended(shown, runs):
+            # An old message's command must not accept a drop that came later.
+            raise ConfigError(
+                f"The drift that run {shown.id} showed has ended since. See: dejarun alerts list"
+            )
         effect = (
             f"What {new.job} did in run {shown.id} becomes its baseline."
             if drift
             else f"No drift is confirmed. The baseline of {new.job} starts again."
         )
         return Proposal(replace(new, changes=wanted, findings=_bare(drift)), effect)
+
+    def _has_ended(self, shown: StoredRun, runs: list[StoredRun]) -> bool:
+        """Whether a later run found no drift, other than through an accept that was undone."""
+        undone = [one for one in self.store.acceptances(shown.job) if one.undone]
+        return any(
+            run.result and run.result.cases and not any(f.is_drift for f in run.result.findings)
+            for run in runs
+            if run.id > shown.id and not any(one.run < run.id <= one.undone_after for one in undone)
+        )
 
     def _for_canary(self, new: Acceptance, case: str, runs: list[StoredRun]) -> Proposal:
         seen_in, result = _last_showing(runs, case, new.changes)

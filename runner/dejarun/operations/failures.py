@@ -9,12 +9,10 @@ from msgspec import Struct
 from dejarun.errors import TraceError
 from dejarun.evals.cases.coverage import covering_cases
 from dejarun.evals.cases.marks import blame
-from dejarun.evals.cases.seeding import general
+from dejarun.evals.cases.seeding import failure_name, general
 from dejarun.operations.lookup import TraceLookup
-from dejarun.results import JobResult
 from dejarun.store import Store
 from dejarun.trace import storage
-from dejarun.trace.events import Trace
 from dejarun.trace.storage.summary import Summary
 
 _MOST_READ = 200  # traces with one reason; older ones count with the commonest group among those
@@ -51,37 +49,34 @@ def failures(
     for summary in traces.folder.list(agent, "failed", since, inputs=inputs):
         by_reason[summary.agent, general(summary.reason or "")].append(summary)
     last = {name: run.result for name, run in store.latest(finished=True).items()} if store else {}
-    groups = [group for alike in by_reason.values() for group in _groups(traces, alike, last)]
+    evals = [job for job in traces.deployment.suite_jobs if job.has_trials and by_reason]
+    cases = {job.name: covering_cases(job, last.get(job.name)) for job in evals}
+    groups = [group for alike in by_reason.values() for group in _groups(traces, alike, cases)]
     return sorted(groups, key=lambda pair: (-pair[0].count, -pair[0].last_seen.timestamp()))
 
 
-def _groups(
-    traces: TraceLookup, alike: list[Summary], last: dict[str, JobResult | None]
-) -> Grouped:
+def _groups(traces: TraceLookup, alike: list[Summary], cases: dict[str, dict[str, str]]) -> Grouped:
     members: dict[tuple[str | None, str | None], list[Summary]] = defaultdict(list)
-    read: dict[str, Trace] = {}
+    covered: dict[str, list[str]] = defaultdict(list)
     for summary in alike[:_MOST_READ]:
         try:
-            trace = read[summary.id] = storage.read(summary.location)
+            trace = storage.read(summary.location)
         except TraceError as problem:
             traces.folder.unreadable.append(str(problem))
             continue
         raised = trace.end.error.type if trace.end and trace.end.error else None
         tools = ", ".join(dict.fromkeys(each.tool for each in blame(trace).mistakes))
         members[raised, tools or None].append(summary)
+        name = failure_name(trace)
+        for job, named in cases.items():
+            if case := named.get(summary.id) or named.get(name):
+                covered[summary.id].append(f"{job}/{case}")
     max(members.values(), key=len, default=[]).extend(alike[_MOST_READ:])
-    cases = {
-        job.name: covering_cases(job, read.values(), last.get(job.name))
-        for job in traces.deployment.suite_jobs
-        if job.has_trials
-    }
     groups: Grouped = []
     for (error, tool), found in members.items():
         agent, reason, newest = found[0].agent, found[0].reason or "", found[0]
         key = sha256(repr([agent, general(reason), error, tool]).encode()).hexdigest()[:12]
-        covering = {
-            f"{job}/{cases[job][s.id]}" for job in cases for s in found if s.id in cases[job]
-        }
+        covering = {case for summary in found for case in covered.get(summary.id, ())}
         seen = len(found), found[-1].started, newest.started
         groups.append(
             (

@@ -167,7 +167,7 @@ def _rows(file: Path) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]
                     f"{place}: this CSV cannot be read ({error}). Check its quotes."
                 ) from None
     raise ConfigError(
-        f'{shown(file)}:1: this is neither JSON Lines nor CSV with a column "id". '
+        f'{shown(file)}:1: this is neither JSON Lines nor CSV with a column "id" and more. '
         "Name the columns in the first row, as in: id,reason,call"
     )
 

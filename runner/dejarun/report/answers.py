@@ -54,7 +54,8 @@ def answer(kind: Kind, evidence: Evidence) -> Answer:
     verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found) or _steady(kind, found)
     given = Answer(KINDS[kind].question, *verdict)
     given.job, given.run = _source(given, found)
-    resting = {case for p in evidence.problems if p.is_open for case in p.old_evidence}
+    lasting = [problem for problem in evidence.problems if problem.is_open or problem.accepted]
+    resting = {case for problem in lasting for case in problem.old_evidence}
     if given.question == "code" and resting:
         given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
     if direct := [job.name for job in found.jobs if job.points and job.points[-1].direct]:

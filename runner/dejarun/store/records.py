@@ -127,9 +127,7 @@ class Silence(Struct, frozen=True):
     until: datetime
     reason: str | None = None
     by: str | None = None
-    # A silence on one alert has its id and topic. Its job and case are then names, and no globs.
-    incident: str | None = None
-    topic: Topic | None = None
+    incident: str | None = None  # the only alert that it covers, if it was set by id
 
 
 class Acceptance(Struct, frozen=True, omit_defaults=True):

@@ -78,7 +78,7 @@ def _show_uptake(traces: "TraceLookup", locations: dict[str, str]) -> None:
         console.say(NO_EVAL.message)
         return
     with open_history(traces.deployment) as store:
-        evals = Evals(traces.deployment, store, datetime.now(UTC))
+        evals = Evals(traces.deployment, store, datetime.now(UTC), rehearse=True)
         found = [each for at in locations.values() for each in evals.uptake(traces.read(at))]
     is_one = len(locations) == 1
     lines = Counter(

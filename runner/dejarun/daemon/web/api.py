@@ -260,7 +260,8 @@ class Api:
     def mark(self, request: Request, change: MarkChange) -> Marked:
         """Mark a run as failed, and learn which evals take it up."""
         trace = self._changes.mark(request.path_params["id"], change)
-        return Marked(**msgspec.structs.asdict(trace_json(trace)), evals=self._reads.uptake(trace))
+        evals = self._reads.uptake(trace, rehearse=True)
+        return Marked(**msgspec.structs.asdict(trace_json(trace)), evals=evals)
 
     def unmark(self, request: Request, change: Change) -> TraceDetail:
         """Take back one mark."""

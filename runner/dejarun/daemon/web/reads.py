@@ -96,11 +96,11 @@ class Reads:
         accepted = store.acceptances(alerts[0].job) if is_over else []
         return views(alerts, store.silences(self.clock()), self.deployment(), accepted)[0]
 
-    def uptake(self, trace: Trace) -> list[Uptake]:
+    def uptake(self, trace: Trace, *, rehearse: bool = False) -> list[Uptake]:
         """Empty unless it is a production run that failed."""
         if trace.status != "failed" or trace.header.origin:
             return []
-        return Evals(self.deployment(), self.store, self.clock()).uptake(trace)
+        return Evals(self.deployment(), self.store, self.clock(), rehearse=rehearse).uptake(trace)
 
     def traces(self, query: QueryParams, size: int) -> tuple[Page, list[str]]:
         """A page of them, and what could not be read."""

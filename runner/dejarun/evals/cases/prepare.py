@@ -1,5 +1,6 @@
 """The cases of one run: those in the file, and those seeded from the agent's traces."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -65,8 +66,18 @@ class PreparedCase:
         ]
 
 
-def listed_cases(job: Job[EvalSuite]) -> list[PreparedCase]:
-    return [_listed(job, *entry) for entry in trace_cases(job)]
+def listed_cases(
+    job: Job[EvalSuite], wanted: Callable[[Trace], bool] = lambda trace: True
+) -> list[PreparedCase]:
+    """Only the cases whose trace is `wanted` get a plan, which takes time."""
+    return [_listed(job, *entry, wanted) for entry in trace_cases(job)]
+
+
+def seeded_case(job: Job[EvalSuite], trace: Trace, location: str) -> PreparedCase:
+    """The case that seeding would make of one failed run."""
+    case = PreparedCase(seeding.failure_name(trace), location, trace, copies=1)
+    _prepare(case, trace, storage.text(location), job.spec, None)
+    return case
 
 
 def seeded_cases(
@@ -120,7 +131,9 @@ def select(cases: list[PreparedCase], patterns: tuple[str, ...], job: str) -> li
     return [case for case in cases if not patterns or any(fits(case, each) for each in patterns)]
 
 
-def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> PreparedCase:
+def _listed(
+    job: Job[EvalSuite], name: str, path: Path, spec: EvalCase, wanted: Callable[[Trace], bool]
+) -> PreparedCase:
     case = PreparedCase(name, str(path), known_failing=spec.known_failing)
     try:
         require_trace(job, spec, path)
@@ -129,7 +142,8 @@ def _listed(job: Job[EvalSuite], name: str, path: Path, spec: EvalCase) -> Prepa
     except TraceError as error:
         case.obstacle = "error", Finding("trace_unreadable", "notice", str(error))
     else:
-        _prepare(case, case.trace, text, job.spec, spec)
+        if wanted(case.trace):
+            _prepare(case, case.trace, text, job.spec, spec)
     return case
 
 
