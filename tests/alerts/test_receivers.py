@@ -17,6 +17,7 @@ from dejarun.config.specs.receivers import RECEIVERS
 from dejarun.config.specs.settings import Settings
 from dejarun.errors import ConfigError
 from dejarun.receivers.base import BaseReceiver
+from tests.support.http import Response
 from tests.support.oncall import broken, passing
 
 SECRET = base64.b64encode(b"a signing key for this test only").decode()
@@ -60,6 +61,29 @@ def test_a_webhook_is_verified_by_the_standard_library(oncall, inbox, secret, ke
         Webhook(key).verify(request.body + b" ", request.headers)
 
 
+@pytest.mark.parametrize(("limit", "tries"), [(100_000, 1), (4096, 2)])
+def test_a_long_alert_is_cut_to_fit_a_webhook(oncall, inbox, limit, tries):
+    inbox.handler = lambda request: Response("", 413 if len(request.body) > limit else 200)
+    oncall.start(inbox.entry(secret=SECRET))
+    case = broken(message="注" * 500, detail="注文\n" * 3000, accept=ACCEPT)
+    case.findings *= 50
+    case.old_evidence = [f"support/case-{n}" for n in range(5000)]
+    assert oncall.run(case) == []
+    body = Webhook(SECRET).verify(inbox.requests[-1].body, inbox.requests[-1].headers)
+    assert (body["cut"], body["findings"][0]["accept"]) == (True, ACCEPT)
+    assert len(inbox.requests) == tries
+
+
+def test_alertmanager_gets_its_open_alerts_in_parts_that_it_takes(oncall, inbox):
+    inbox.handler = lambda request: Response("", 413 if len(request.json) > 2 else 200)
+    oncall.start(inbox.entry("alertmanager"))
+    oncall.run(*map(broken, "abcde"))
+    inbox.requests.clear()
+    assert oncall.run(*map(broken, "abcde")) == []
+    taken = [alert for body in inbox.bodies() if len(body) <= 2 for alert in body]
+    assert sorted(alert["labels"]["case"] for alert in taken) == list("abcde")
+
+
 def test_slack_says_what_since_when_what_rests_on_it_and_what_to_do(oncall, inbox):
     oncall.add_job("carrier", runbook="https://wiki.example/carrier")
     oncall.start(inbox.entry("slack"))
@@ -88,7 +112,7 @@ def test_slack_text_stays_text_within_its_limits_and_is_paced(oncall, inbox):
     body = inbox.bodies()[0]
     header, *sections = (block["text"]["text"] for block in body["blocks"])
     assert len(header) <= 150 and len(sections) > 1 and max(map(len, sections)) <= 3000
-    assert "dejarun alerts ack" in sections[-1]
+    assert "dejarun alerts ack" in sections[-1] and sum(map(len, sections)) <= 9000
     whole = "".join([body["text"], header, *sections])
     assert "&lt;!channel&gt;" in whole
     assert not re.search(r"[<>\0\ud800]|@everyone|&(?!amp;|lt;|gt;)", whole)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -253,3 +254,17 @@ def test_baselines_made_under_the_first_redaction_rules_still_fit(site, watch):
     answer["eta"] = 1
     watch.record()
     assert not any(token in file.read_text() for file in watch.root.glob("**/api/*.json"))
+
+
+def test_a_person_who_is_a_key_or_a_retyped_value_is_not_kept(site, watch):
+    def answer(name, note):
+        customer = {"first_name": name, "last_name": "Price"}
+        return {"customer": customer, "Price": 1, "seats": {f"{name} Price": 3}, "note": note}
+
+    api = site({"/a": answer("Ottoline", 1)})
+    watch.start_with({"url": f"{api.url}/a"})
+    api.pages["/a"] = answer("Perpetua", "Call Perpetua") | {"Price": None}
+    assert watch.verdict() == ("fail", ["now_null", "type_changed"])
+    watch.accept()
+    assert watch.verdict() == ("pass", [])
+    assert not re.search(b"Ottoline|Perpetua", watch.everything_written())

@@ -302,6 +302,7 @@ def test_a_password_that_needs_escaping_is_told_so(site, watch, password):
 )
 def test_no_proxy_is_read_as_curl_reads_it(monkeypatch, no_proxy, url, is_exempt):
     monkeypatch.setenv("ALL_PROXY", "127.0.0.1:3128")
+    monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert proxy_for(httpx.URL(url)) == (None if is_exempt else "http://127.0.0.1:3128")
 

@@ -99,6 +99,64 @@ def test_what_was_there_only_at_times_is_not_watched(runs, watch, odd):
     assert watch.verdict() == ("pass", [])
 
 
+@pytest.mark.parametrize(("bad", "code"), [(NO_ETA, "field_removed"), (DOWN, "tool_raised")])
+@pytest.mark.parametrize(("length", "later"), [(6, 60), (30, 250)])
+def test_a_change_that_came_and_went_between_runs_fails_once(
+    runs, watch, monkeypatch, bad, code, length, later
+):
+    monkeypatch.setattr("dejarun.canary.observed.traces._SAMPLED", 100)
+    runs(20, order=ORDER)
+    watch.record()
+    *_, good = runs(11, order=ORDER)
+    first, *_ = runs(length, order=bad)
+    runs(later, order=ORDER)
+    assert watch.verdict() == ("fail", [code])
+    (finding,) = watch.findings
+    assert finding["traces"] == [good, first] and "accept" not in finding
+    assert "from 2026-03-01 00:31 UTC, and had passed by 2026-03-01 0" in finding["message"]
+    assert watch.verdict() == ("inconclusive", ["nothing_observed"])
+    runs(1, order=ORDER)
+    assert watch.verdict() == ("pass", [])
+
+
+def test_a_past_streak_that_chance_explains_is_no_change(runs, watch):
+    runs(20, order=ORDER)
+    watch.record()
+    for length in (2, 5, 1, 3, 2):
+        runs(length, order=NO_ETA)
+        runs(6, order=ORDER)
+    assert watch.verdict() == ("pass", ["unsteady"])
+
+
+@pytest.mark.parametrize("odd", [{"found": []}, {"found": None}, {"status": "error", "why": "x"}])
+def test_an_empty_or_failed_result_leaves_the_fields_of_the_others_watched(runs, watch, odd):
+    runs(20, search={"found": [ORDER]})
+    runs(2, search=odd)
+    watch.record()
+    runs(5, search={"found": [NO_ETA]})
+    assert watch.verdict() == ("fail", ["field_removed"])
+    assert watch.findings[0]["path"] == "$.found[*].eta"
+
+
+def test_a_run_from_a_clock_that_is_ahead_does_not_blind_it(runs, watch, monkeypatch):
+    runs(20, order=ORDER)
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "START", START.replace(year=2999))
+        runs(1, order=ORDER)
+    watch.record()
+    runs(9, order=NO_ETA)
+    assert watch.verdict() == ("fail", ["field_removed"])
+
+
+def test_an_agent_may_have_a_colon_in_its_name(runs, watch):
+    watch.define({"observe": {"agent": "team:answer"}})
+    runs(20, agent="team:answer", order=ORDER)
+    watch.record()
+    runs(5, agent="team:answer", order=NO_ETA)
+    runs(5, order=ORDER)
+    assert watch.verdict() == ("fail", ["field_removed"])
+
+
 def test_errors_and_empty_lists_neither_make_nor_break_a_streak(runs, watch):
     runs(20, find=[ORDER])
     runs(5, find=DOWN)
@@ -207,12 +265,14 @@ def test_a_busy_day_is_read_only_as_far_as_needed(runs, watch, monkeypatch):
     watch.record()
     runs(120, order=ORDER)
     monkeypatch.setattr("dejarun.canary.observed.traces._LEAST_READ", 60)
+    monkeypatch.setattr("dejarun.canary.observed.traces._SAMPLED", 11)
     opened, real = set(), open
     monkeypatch.setattr(
         "builtins.open", lambda path, *a, **k: opened.add(path) or real(path, *a, **k)
     )
     assert watch.verdict() == ("pass", [])
-    assert sum(str(path).endswith(".jsonl") for path in opened) == 60
+    newest, sampled = 60, 6
+    assert sum(str(path).endswith(".jsonl") for path in opened) == newest + sampled
 
 
 AGENT = """

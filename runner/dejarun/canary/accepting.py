@@ -213,7 +213,7 @@ def _take_answer(finding: Finding, old: Expected, now: Expected) -> None:
 
 def shape_at(finding: Finding, values: list[Any], redactor: CaseRedactor) -> Shape:
     there = select(values, (..., *parse_path(finding.path or "$")))
-    return learn([value for _, value in there], redactor.is_private)
+    return learn([value for _, value in there], redactor.private_keys(values))
 
 
 def reshaped(lines: dict[str, str], finding: Finding, found: Shape | None) -> dict[str, str]:

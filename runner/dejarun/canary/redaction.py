@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -17,6 +17,7 @@ from dejarun.canary.response.model import Sample, Sent
 from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.net.client import basic_credentials
+from dejarun.paths import JsonPath, select
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules, is_credential_name
 from dejarun.results import Finding
@@ -24,6 +25,7 @@ from dejarun.text import map_strings, printable, shorten
 
 _LONG_COOKIE = re.compile(r"=([^;]{12,})")  # short ones are settings, such as a locale
 _SHORTEST_CREDENTIAL = 6
+_WORD = re.compile(r"\w{2,}")
 
 
 class CaseRedactor:
@@ -34,6 +36,7 @@ class CaseRedactor:
         self._case = case
         self._deployment = deployment
         self._sent: list[Sent] = []
+        self._last: tuple[list[Any], list[Any]] = [], []  # some answers, and their anonymous copy
 
     def learn_sent(self, sample: Sample) -> None:
         if sample.sent:
@@ -54,6 +57,27 @@ class CaseRedactor:
     def anonymous(self, value: Any) -> Any:
         """Hides secrets and personal data."""
         return self._fresh(self._sent).value(_sorted(value))
+
+    def anonymous_at(self, answers: list[Any], path: JsonPath) -> list[Any]:
+        """The values at a path, redacted in their answers, which tell whose they are."""
+        if [*map(id, self._last[0])] != [*map(id, answers)]:
+            self._last = answers, self.anonymous(answers)
+        return [value for _, value in select(self._last[1], (..., *path)) if value is not None]
+
+    def private_keys(self, answers: list[Any]) -> Callable[[str], bool]:
+        """A test for the keys that are private, or the full name of a person in these answers."""
+
+        @cache
+        def hidden() -> set[str]:
+            (redactor := self._fresh(self._sent)).value(answers)
+            return set(_WORD.findall(" ".join(redactor.raws.values()).casefold()))
+
+        def is_private(key: str) -> bool:
+            # One word is not enough: a customer called Price must not hide the field.
+            words = set(_WORD.findall(key.casefold())) if " " in key else set()
+            return self.is_private(key) or (len(words) > 1 and words <= hidden())
+
+        return is_private
 
     def strings(self, value: Any) -> Any:
         """Redacts each string alone, since in a schema a key like "password" names no secret."""

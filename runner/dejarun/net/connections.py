@@ -63,7 +63,8 @@ def proxy_for(url: httpx.URL) -> str | None:
     """The URL of the proxy that the environment names for this request, if any."""
     proxies = getproxies()
     proxy = (proxies.get(url.scheme) or proxies.get("all") or "").strip()
-    exempt = proxies.get("no", "").lower().replace(",", " ").split()
+    # An empty no_proxy does not hide NO_PROXY from curl or requests.
+    exempt = (proxies.get("no") or os.environ.get("NO_PROXY", "")).lower().replace(",", " ").split()
     if not proxy or any(_exempts(entry, url) for entry in exempt):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"

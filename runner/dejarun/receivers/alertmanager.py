@@ -49,7 +49,11 @@ class AlertmanagerSpec(HttpReceiver):
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         address, mark, query = self.url.partition("?")
         url = address.rstrip("/").removesuffix(_PATH) + _PATH + mark + query
-        return self.post(url, [self._alert(news) for news in notifications], self.headers)
+        failure = self.post(url, [self._alert(news) for news in notifications], self.headers)
+        if failure and failure.is_too_large and (half := len(notifications) // 2):
+            first, second = self.send(notifications[:half]), self.send(notifications[half:])
+            return first or second
+        return failure
 
     def _alert(self, news: Notification) -> dict[str, Any]:
         alert, now = news.data, datetime.now(UTC)  # it compares these times with its own clock

@@ -45,6 +45,10 @@ class Failure:
     retry_after: float = 0
     unclear: bool = False  # what looks like a refusal may be an outage
 
+    @property
+    def is_too_large(self) -> bool:
+        return self.error.startswith("HTTP 413")
+
     @classmethod
     def of(cls, error: Exception, refused: bool = False) -> Self:
         return cls(f"{type(error).__name__}: {error}".removesuffix(": "), refused)

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from dejarun.receivers.base import Failure, HttpReceiver, Notification, inert
+from dejarun.receivers.base import Failure, HttpReceiver, Notification, fitted, inert
 from dejarun.spec import HttpUrl
 from dejarun.text import shorten
 
 _SECTION = 3000
-_SECTIONS = 48  # of 50 blocks
+_ALL_SECTIONS = 9000  # Slack refuses a message at about 13,000 characters
 _PLAIN = {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
 
@@ -26,7 +26,7 @@ class SlackSpec(HttpReceiver):
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         (news,) = notifications
         blocks = [_block("header", _text(news.title, 150))]
-        blocks += [_block("section", text) for text in _sections(news.body)][:_SECTIONS]
+        blocks += [_block("section", text) for text in _sections(_fitting(news.body))]
         runbook = news.data.get("runbook")
         if runbook and re.fullmatch(r"https?://[^\s<>|]{1,500}", runbook):
             link = {"type": "mrkdwn", "text": f"<{runbook.replace('&', '&amp;')}|Open the runbook>"}
@@ -42,6 +42,13 @@ def _block(kind: str, text: str) -> dict[str, Any]:
 def _text(text: str, limit: int) -> str:
     escaped = inert(text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"))
     return re.sub("&[a-z]*…$", "…", shorten(escaped, limit))
+
+
+def _fitting(text: str) -> str:
+    limit = _ALL_SECTIONS
+    while sum(map(len, _sections(fitted(text, limit)))) > _ALL_SECTIONS:  # escapes lengthen it
+        limit = limit * 3 // 4
+    return fitted(text, limit)
 
 
 def _sections(text: str) -> Iterator[str]:

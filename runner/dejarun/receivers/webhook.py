@@ -5,12 +5,23 @@ import hmac
 import re
 import time
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from dejarun.receivers.base import Failure, Headers, HttpReceiver, Notification, Secret, encoded
+from dejarun.receivers.base import (
+    Failure,
+    Headers,
+    HttpReceiver,
+    Notification,
+    Secret,
+    encoded,
+    fitted,
+)
 from dejarun.spec import HttpUrl
+
+_USUAL, _SMALL = 64_000, 2000  # bytes. Express, for one, takes 100 kB by default.
+_MAY_BE_LONG = ("findings", "old_evidence", "impact_detail", "summary")
 
 
 def _signing_key(secret: str) -> bytes:
@@ -39,10 +50,35 @@ class WebhookSpec(HttpReceiver):
     headers: Headers = Field({}, repr=False)
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
-        (news,), now = notifications, str(int(time.time()))  # compared with the receiver's clock
-        headers = {**self.headers, "webhook-id": news.id, "webhook-timestamp": now}
+        (news,) = notifications
+        failure = self._post_signed(news.id, data := _within(news.data, _USUAL))
+        if failure and failure.is_too_large and (less := _within(news.data, _SMALL)) != data:
+            return self._post_signed(news.id, less)
+        return failure
+
+    def _post_signed(self, message: str, data: dict[str, Any]) -> Failure | None:
+        now = str(int(time.time()))  # compared with the receiver's clock
+        headers = {**self.headers, "webhook-id": message, "webhook-timestamp": now}
         if self.secret:
-            signed = f"{news.id}.{now}.".encode() + encoded(news.data)
+            signed = f"{message}.{now}.".encode() + encoded(data)
             digest = hmac.digest(_signing_key(self.secret), signed, "sha256")
             headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
-        return self.post(self.url, news.data, headers)
+        return self.post(self.url, data, headers)
+
+
+def _within(data: dict[str, Any], limit: int) -> dict[str, Any]:
+    """The payload with its long texts and lists shortened, as far as the limit needs."""
+    fitting, size = data, limit
+    while len(encoded(fitting)) > limit and size > 100:
+        size //= 2
+        long = {key: _cut(data[key], size) for key in _MAY_BE_LONG if key in data}
+        fitting = data | long | {"cut": True}
+    return fitting
+
+
+def _cut(value: Any, size: int) -> Any:
+    if isinstance(value, dict):  # a command is of no use unless it is whole
+        return {key: item if key == "accept" else _cut(item, size) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_cut(item, size) for item in value[: max(2, size // 20)]]
+    return fitted(value, size) if isinstance(value, str) else value

@@ -197,7 +197,12 @@ def _shapes(
         shape_of(case, expected), values, case.ignore
     )
     # A baseline never names a private key, so such a key would be new for ever.
-    found = [x for x in found if x.code != "field_added" or not redactor.is_private(x.path or "")]
+    is_private = redactor.private_keys(values)
+    found = [
+        x
+        for x in found
+        if x.code != "field_added" or not is_private(str(parse_path(x.path or "$")[-1]))
+    ]
     return [_illustrated(x, expected, values, redactor) for x in found[:_MOST_ILLUSTRATED]] + found[
         _MOST_ILLUSTRATED:
     ]
@@ -210,19 +215,14 @@ def _illustrated(
     if finding.severity != "breaking":
         return finding
     place = finding.path or "$"
-    path = parse_path(place)
     was = expected.shape.get(place, "…")
     lines = [f"- {place}: {was}"]
     if finding.code == "now_null":
         lines.append(f"+ {place}: null")
     elif finding.code == "type_changed":
-        there = (value for _, value in select(values, (..., *path)) if value is not None)
-        now = max(there, key=lambda value: type_of(value) not in was)
-        name = next((step for step in reversed(path) if isinstance(step, str)), "")
-        (shown,) = redactor.anonymous(
-            {name: now}
-        ).values()  # under its name, which may make it secret
-        lines.append(f"+ {place}: {brief(shown)}")
+        there = redactor.anonymous_at(values, parse_path(place))
+        now = max(there, key=lambda value: type_of(value) not in was, default="…")
+        lines.append(f"+ {place}: {brief(now)}")
     return replace(finding, detail="\n".join(lines))
 
 

@@ -99,7 +99,8 @@ def _expected(answers: list[LiveResponse], redactor: CaseRedactor) -> Expected:
     values = [answer.value for answer in answers if answer.kind in DATA]
     media_types = {answer.media_type for answer in answers if answer.status}
     hosts = {answer.redirected_to for answer in answers if answer.redirected_to}
-    shape = learn_xml(values) if last.kind == "xml" else learn(values, redactor.is_private)
+    is_private = redactor.private_keys(values)
+    shape = learn_xml(values) if last.kind == "xml" else learn(values, is_private)
     return Expected(
         status=last.status,
         media_types=redactor.value(sorted(media_types)),

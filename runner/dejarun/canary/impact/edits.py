@@ -124,10 +124,10 @@ def edit_for(
     """`values` are the answers that show the change. None if it is no change of a field."""
     if finding.code not in _APPLICABLE or not (values and finding.path):
         return None
-    there = select(values, (..., *parse_path(finding.path)))
-    examples = {_kind(value): value for _, value in there if value is not None}
-    shown = redactor.anonymous([*examples.values()]) if finding.code == "type_changed" else []
-    return Edit(finding.code, finding.path, endpoint, shown, tool)
+    is_retyped = finding.code == "type_changed"
+    there = redactor.anonymous_at(values, parse_path(finding.path)) if is_retyped else []
+    examples = {_kind(value): value for value in there}
+    return Edit(finding.code, finding.path, endpoint, [*examples.values()], tool)
 
 
 def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:

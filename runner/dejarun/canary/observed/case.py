@@ -1,6 +1,7 @@
 """Run or record an `observe:` case."""
 
 from contextlib import suppress
+from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, Literal
 
@@ -24,13 +25,14 @@ from dejarun.canary.findings import CaseAborted, notice
 from dejarun.canary.impact.edits import edit_for
 from dejarun.canary.observed.judging import (
     ENOUGH,
+    JUDGED,
     STREAK,
     SourceJudge,
     SourceRun,
     always_there,
     learned_from,
 )
-from dejarun.canary.observed.traces import JUDGED, Note, ProductionTraces, runs_needed
+from dejarun.canary.observed.traces import Note, ProductionTraces, runs_needed
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.config import Deployment
 from dejarun.context import JobContext, system_clock
@@ -41,10 +43,14 @@ from dejarun.text import plural
 _NOTE = "observed.1 "  # with the case's name; the number is the note's format
 
 
-def _dated(finding: Finding, before: RunStamp, after: RunStamp, deployment: Deployment) -> Finding:
-    message = (
-        f"{finding.message}, since {after.started.astimezone(deployment.zone):%Y-%m-%d %H:%M %Z}"
-    )
+def _dated(
+    finding: Finding, before: RunStamp, after: RunStamp, end: RunStamp | None, zone: tzinfo
+) -> Finding:
+    def when(run: RunStamp) -> str:
+        return f"{run.started.astimezone(zone):%Y-%m-%d %H:%M %Z}"
+
+    period = f"from {when(after)}, and had passed by {when(end)}" if end else f"since {when(after)}"
+    message = f"{finding.message}, {period}"
     cause = None
     if before.schema and after.schema and before.schema != after.schema:
         cause, message = "tool_schema", f"{message}; the tool's schema changed at that moment"
@@ -106,15 +112,18 @@ class _Check:
         }
         self._known_onsets, self._note.onsets = self._note.onsets, {}
         self._accepted = dict(self._baseline.tools)  # as accepting every change would leave it
+        self._acceptable: list[Finding] = []
         self._outcome = Outcome("inconclusive", [])
 
     def run(self) -> Outcome:
         case, context, note, outcome = self._case, self._context, self._note, self._outcome
         tools = sorted({split_source(source)[0] for source in self._watched})
         self._traces.catch_up(context.clock(), tools, context.stopping.is_set)
+        learned_at = [each.last_run.started for each in self._watched.values()]
+        sample = self._traces.sample(min(learned_at)) if tools else {}
         for tool in tools:
-            self._judge(tool)
-        if fields := [x for x in outcome.findings if x.severity == "breaking" and x.path]:
+            self._judge(tool, sample.get(tool, []))
+        if fields := [x for x in outcome.findings if x in self._acceptable]:
             accepted = replace(self._baseline, tools=self._accepted)
             outcome.changes = [Change.of(fields, self._baseline, accepted)]
         learned, waiting = _learn_new(self._traces, self._watched)
@@ -128,22 +137,33 @@ class _Check:
         outcome.findings += waiting
         return outcome
 
-    def _judge(self, tool: str) -> None:
-        outcome = self._outcome
+    def _judge(self, tool: str, sample: list[tuple[datetime, str]]) -> None:
+        outcome, zone = self._outcome, self._context.deployment.zone
         found: dict[Finding, list[Any]] = {}  # with the results that show each
-        for source, runs in self._traces.newest(tool, JUDGED).items():
+        for source, runs in self._traces.newest(tool, JUDGED, sample).items():
             if source not in self._watched:
                 continue
             judge = SourceJudge(source, self._watched[source], runs, self._case.ignore)
             if any(run.stamp.id in self._traces.fresh for run in judge.runs):
                 outcome.status = "pass"
-            outcome.findings += (at_source(finding, source) for finding in judge.lapses())
-            for finding, streak in judge.findings():
-                before, after = self._onset(judge, finding, streak[-1])
-                dated = _dated(at_source(finding, source), before, after, self._context.deployment)
+            told = []
+            for finding, streak, end in [
+                *((finding, streak, None) for finding, streak in judge.findings()),
+                *judge.episodes(self._traces.fresh),
+            ]:
+                key = f"{source} {finding.code} {finding.path}"
+                if end and (key in self._known_onsets or key in self._note.onsets):
+                    continue  # its alert is open
+                before, after = self._onset(key, judge, finding, streak[-1])
+                dated = _dated(at_source(finding, source), before, after, end, zone)
                 found[dated] = judge.values(streak[:STREAK])
-                if finding.path:
+                told.append(finding)
+                if not end:
+                    self._note.onsets[key] = before, after
+                if finding.path and not end:
                     self._take(source, finding, found[dated], before)
+                    self._acceptable.append(dated)
+            outcome.findings += (at_source(finding, source) for finding in judge.lapses(told))
         for finding in without_echoes(list(found), tool):
             endpoint = split_source(finding.source or "")[1]
             outcome.findings.append(finding)
@@ -160,20 +180,16 @@ class _Check:
         self._accepted[source] = replace(old, shape=shape, last_run=last_run)
 
     def _onset(
-        self, judge: SourceJudge, finding: Finding, first: SourceRun
+        self, key: str, judge: SourceJudge, finding: Finding, first: SourceRun
     ) -> tuple[RunStamp, RunStamp]:
         """The last run without the change, and the first with it."""
-        key, shows = f"{judge.source} {finding.code} {finding.path}", partial(judge.shows, finding)
+        shows, known = partial(judge.shows, finding), self._known_onsets.get(key)
         earlier = judge.runs[judge.runs.index(first) + 1 :]
-        if good := next((run for run in earlier if shows(run) is False), None):
-            onset = good.stamp, first.stamp
-        else:
-            learned = self._watched[judge.source].last_run
-            onset = self._known_onsets.get(key) or self._traces.onset(
-                judge.source, learned, first.stamp, shows
-            )
-        self._note.onsets[key] = onset
-        return onset
+        learned = self._watched[judge.source].last_run
+        good = next((run.stamp for run in earlier if shows(run) is False), learned)
+        if known and known[0].started >= good.started:
+            return known
+        return self._traces.onset(judge.source, good, first.stamp, shows)
 
 
 def check_observed(case: ProbeCase, context: JobContext, redactor: CaseRedactor) -> Outcome:

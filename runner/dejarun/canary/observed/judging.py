@@ -5,19 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, groupby, pairwise
 from math import comb
 from typing import Any, NamedTuple
 
-from dejarun.canary.baseline.file import (
-    RunStamp,
-    Watched,
-)
+from dejarun.canary.baseline.file import RunStamp, Watched
 from dejarun.canary.baseline.shape import Shape, compare_shape, learn, read_shape, type_of
 from dejarun.canary.endpoints import recorded_endpoint, split_source
 from dejarun.canary.findings import MAX_DEPTH, breaking, notice
 from dejarun.canary.response.signals import failures_in
 from dejarun.codes import Code
+from dejarun.context import system_clock
 from dejarun.paths import JsonPath, parse_path, select
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.results import Finding
@@ -27,6 +26,8 @@ from dejarun.trace.view.plain import plain
 
 ENOUGH = 20  # results, to learn a shape from
 STREAK = 5  # runs in a row that must show a change
+JUDGED = 50  # a tool's newest runs, which are always read
+_UNLIKELY = 1e-4
 _ERROR_TEXT = re.compile(r"\s*(?:\w*(?:error|exception)\b|an error occurred|traceback)", re.I)
 
 
@@ -77,6 +78,8 @@ def _result_of(call: Call) -> _Result | None:
         said = value
     elif isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")):
         said = "the MCP server reports an error"
+    elif isinstance(value, dict) and value.get("status") in ("error", "ERROR"):
+        said = said or '$.status is "error"'
     return _Result(value, said)
 
 
@@ -104,21 +107,27 @@ def learned_from(runs: list[SourceRun]) -> Watched | None:
         filled = []  # it answers in text or numbers, so it has no fields to watch
     shape = always_there(learn(filled, holds_stand_in), [[value] for value in filled])
     shape.types = set(map(type_of, values))
+    now = system_clock()  # only later runs are judged, and a host's clock may be years ahead
     return Watched(
         shape=shape.written(),
         may_be_empty={} in values,
         calls=len(results),
         failed=len(results) - len(values),
-        last_run=runs[0].stamp,
+        last_run=next((run for run in runs if run.stamp.started <= now), runs[0]).stamp,
     )
 
 
 def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
-    """Keeps the paths that every result has. `results` holds each one's values at this path."""
+    """Keeps the paths that every result has, but for those below a null or an empty list.
+
+    `results` holds each one's values at this path.
+    """
 
     def kept(part: Shape | None, step: JsonPath) -> Shape | None:
         below = [[value for _, value in select(each, (..., *step))] for each in results]
-        return always_there(part, below) if part and not part.optional and all(below) else None
+        filled = [values for values in below if values]
+        is_known = len(filled) >= min(ENOUGH, len(results))
+        return always_there(part, filled) if part and not part.optional and is_known else None
 
     fields = {name: kept(part, (name,)) for name, part in shape.fields.items()}
     return Shape(
@@ -150,6 +159,9 @@ class SourceJudge:
             self._found[run.stamp.id] = breaks
         return self._found[run.stamp.id]
 
+    def _seen(self) -> dict[tuple[Code, str | None], Finding]:
+        return {key: x for run in self.runs[::-1] for key, x in self._breaks(run).items()}
+
     def shows(self, finding: Finding, run: SourceRun) -> bool | None:
         """Whether a run shows the finding. None if it cannot tell, as from an empty list."""
         if finding.path is None:
@@ -161,8 +173,7 @@ class SourceJudge:
 
     def findings(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
         """Each change that lasts until now, with the runs since it began, newest first."""
-        seen = {key: x for run in self.runs[::-1] for key, x in self._breaks(run).items()}
-        for key, finding in seen.items():
+        for key, finding in self._seen().items():
             verdicts = ((run, self.shows(finding, run)) for run in self.runs)
             streak = []
             for run, verdict in verdicts:
@@ -174,13 +185,38 @@ class SourceJudge:
                 yield finding, streak
         yield from self._failures()
 
-    def lapses(self) -> Iterator[Finding]:
-        """Notices of what many runs showed, but not the newest in a row."""
-        lasting = {finding.path for finding, _ in self.findings()}
-        breaks = [each for run in self.runs for each in self._breaks(run).values()]
+    def episodes(self, fresh: set[str]) -> Iterator[tuple[Finding, list[SourceRun], RunStamp]]:
+        """Each change that came and went in the fresh runs: its streak, and the run after it."""
+        for finding in [*self._seen().values(), self._failing("it failed")]:
+            telling = [run for run in self.runs if self.shows(finding, run) is not None]
+            groups = [list(runs) for _, runs in groupby(telling, partial(self.shows, finding))]
+            streaks = [
+                (runs, later[-1].stamp)
+                for later, runs in pairwise(groups)
+                if self.shows(finding, runs[0])
+                and any(run.stamp.id in fresh for run in runs)
+                and (not finding.path or any(finding in self._breaks(x).values() for x in runs))
+            ]
+            if not streaks:
+                continue
+            streak, end = max(streaks, key=lambda each: len(each[0]))
+            was, length = self._watched, len(streak)
+            shown = sum(bool(self.shows(finding, run)) for run in telling) - length
+            shown += 0 if finding.path else was.failed
+            chance = _chance(length, length, shown, was.calls + len(telling) - length)
+            # Each run is another place where chance could have begun a streak.
+            if length >= STREAK and chance * len(telling) < _UNLIKELY:
+                if not finding.path:
+                    finding = self._failing(f"it failed ({_last_failure(streak)})")
+                yield finding, streak, end
+
+    def lapses(self, told: list[Finding]) -> Iterator[Finding]:
+        """Notices of what many of the newest runs showed, but for the paths that are told of."""
+        runs, paths = self.runs[:JUDGED], {finding.path for finding in told}
+        breaks = [each for run in runs for each in self._breaks(run).values()]
         for finding, count in Counter(breaks).items():
-            if count >= STREAK and finding.path not in lasting:
-                message = f"in {count} of its last {len(self.runs)} runs, {finding.message}"
+            if count >= STREAK and finding.path not in paths:
+                message = f"in {count} of its last {len(runs)} runs, {finding.message}"
                 yield notice("unsteady", message, path=finding.path)
 
     def _failures(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
@@ -189,19 +225,24 @@ class SourceJudge:
             return
         # They began where failures lead successes by the most.
         leads = list(accumulate(1 if each else -1 for each in failed))
-        runs = leads.index(max(leads)) + 1
+        runs = leads.index(max(leads[:JUDGED])) + 1
         count, was = sum(failed[:runs]), self._watched
         # The usual rate is only an estimate, so a tool that often fails needs stronger evidence.
-        limit = 1e-4 if 20 * was.failed <= was.calls else 1e-6
+        limit = _UNLIKELY if 20 * was.failed <= was.calls else _UNLIKELY / 100
         if runs >= STREAK and _chance(count, runs, was.failed, was.calls) < limit:
-            last = self.runs[failed.index(True)].results[-1].failure or ""
             message = (
                 f"it failed in {count} of its last {runs} runs, "
-                f"against {was.failed} of {was.calls} calls before ({shorten(last, 200)})"
+                f"against {was.failed} of {was.calls} calls before ({_last_failure(self.runs)})"
             )
-            is_http = split_source(self.source)[1]
-            code: Code = "status_changed" if is_http else "tool_raised"
-            yield breaking(code, message, "Check the service behind it."), self.runs[:runs]
+            yield self._failing(message), self.runs[: leads.index(max(leads)) + 1]
+
+    def _failing(self, message: str) -> Finding:
+        code: Code = "status_changed" if split_source(self.source)[1] else "tool_raised"
+        return breaking(code, message, "Check the service behind it.")
+
+
+def _last_failure(runs: list[SourceRun]) -> str:
+    return shorten(next(filter(None, (run.results[-1].failure for run in runs))), 200)
 
 
 def _chance(failed: int, runs: int, failed_before: int, calls: int) -> float:

@@ -1,7 +1,8 @@
 """The production runs that an observed case reads.
 
 The case's note lists each tool's newest runs. So a run of the job reads those and the traces that
-came since, newest first, and stops once every tool has enough.
+came since, newest first, and stops once every tool has enough. It also reads an even sample of all
+that came since, to see a change that has already passed.
 """
 
 import json
@@ -16,21 +17,18 @@ from heapq import heappush, heappushpop
 
 import msgspec
 
-from dejarun.canary.baseline.file import (
-    RunStamp,
-    Watched,
-)
+from dejarun.canary.baseline.file import RunStamp, Watched
 from dejarun.canary.endpoints import split_source
 from dejarun.canary.findings import no_verdict
 from dejarun.canary.http.robots_policy import interrupted
-from dejarun.canary.observed.judging import SourceRun, sources_in
+from dejarun.canary.observed.judging import JUDGED, SourceRun, sources_in
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
 from dejarun.trace import storage
 from dejarun.trace.reader import parse_header
 
 _LEARNED_FROM = 200  # a tool's newest runs
-JUDGED = 50
+_SAMPLED = 500  # of the new traces
 _LEAST_READ = 1000  # new traces, in which to meet a tool that is not known yet
 _MOST_READ = 250_000
 _LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began
@@ -54,7 +52,8 @@ class ProductionTraces:
     def __init__(self, deployment: Deployment, note: Note) -> None:
         self._folder = storage.open(deployment.settings.traces.dir)
         self.note = note
-        self._agent = note.agent.rpartition(":")[2]  # a suite names it as module:name
+        self._agent = note.agent
+        self._arrived: list[tuple[datetime, str]] = []  # since the job's last run
         self._parsed: dict[str, dict[str, SourceRun]] = {}
         self._started: dict[str, datetime] = {}
         self.fresh: set[str] = set()  # the ids of the runs that no earlier run of the job saw
@@ -66,6 +65,8 @@ class ProductionTraces:
         heaps = {tool: sorted(runs) for tool, runs in note.newest.items()}
         heaps |= {tool: [] for tool in watched if tool not in heaps}
         try:
+            if ":" in note.agent and not self._folder.list(note.agent, limit=1):
+                self._agent = note.agent.rpartition(":")[2]  # a suite names it as module:name
             arrivals = self._folder.arrivals(
                 self._agent, note.read_until and note.read_until - _LATE
             )
@@ -86,6 +87,7 @@ class ProductionTraces:
                 if location not in self._known or entry not in heap:
                     (heappushpop if len(heap) == _LEARNED_FROM else heappush)(heap, entry)
         note.newest = {tool: sorted(heap, reverse=True) for tool, heap in heaps.items() if heap}
+        self._arrived = [x for x in arrivals if not note.read_until or x[0] > note.read_until]
         note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
 
     def _tools_in(self, location: str) -> set[str]:
@@ -100,7 +102,7 @@ class ProductionTraces:
                 data = storage.text(location).lstrip().encode()
             header = parse_header(data[: data.find(b"\n")], location)
             self._started[location] = header.started
-            if header.agent not in (self._agent, self.note.agent) or header.origin:
+            if header.agent != self._agent or header.origin:
                 return set()
             return set(filter(self.is_chosen, map(json.loads, set(_TOOL_NAME.findall(data)))))
         except (TraceError, OSError, ValueError):  # pruned meanwhile, or damaged
@@ -118,10 +120,26 @@ class ProductionTraces:
                 self.fresh |= set() if location in self._known else {trace.header.id}
         return self._parsed[location]
 
-    def newest(self, tool: str, most: int) -> dict[str, list[SourceRun]]:
-        """The newest runs that called a tool, newest first, for it and each endpoint in it."""
+    def sample(self, since: datetime) -> dict[str, list[tuple[datetime, str]]]:
+        """Runs spread evenly over those that are new and came after `since`, by tool."""
+        new = [location for arrived, location in self._arrived if arrived > since]
+        found = defaultdict(list)
+        for location in new[:: 1 + len(new) // _SAMPLED]:
+            for tool in self._tools_in(location):
+                found[tool].append((self._started[location], location))
+        return found
+
+    def newest(
+        self, tool: str, most: int, sample: Collection[tuple[datetime, str]] = ()
+    ) -> dict[str, list[SourceRun]]:
+        """The runs that called a tool, newest first, for it and each endpoint in it.
+
+        They are the noted ones that are new, `most` more, and the sample.
+        """
+        noted = self.note.newest.get(tool, [])
+        most += sum(location not in self._known for _, location in noted)
         found: dict[str, list[SourceRun]] = defaultdict(list)
-        for _, location in self.note.newest.get(tool, [])[:most]:
+        for _, location in sorted({*noted[:most], *sample}, reverse=True):
             for source, run in self._read(location).items():
                 if split_source(source)[0] == tool:
                     found[source].append(run)
@@ -146,11 +164,13 @@ class ProductionTraces:
             for index in range(middle, high):
                 at = between[index]
                 run = self._read(at).get(source) if tool in self._tools_in(at) else None
-                if run and (verdict := shows(run)) is not None:
+                if not (run and good.started < run.stamp.started < bad.started):
+                    continue
+                if (verdict := shows(run)) is not None:
                     if verdict:
-                        bad, high = min(bad, run.stamp, key=_start), middle
+                        bad, high = run.stamp, middle
                     else:
-                        good, low = max(good, run.stamp, key=_start), index + 1
+                        good, low = run.stamp, index + 1
                     break
             else:
                 high = middle
@@ -160,10 +180,6 @@ class ProductionTraces:
 def runs_needed(tool: str, watched: Collection[str]) -> int:
     """How many of a tool's newest runs are read."""
     return JUDGED if tool in watched else _LEARNED_FROM
-
-
-def _start(stamp: RunStamp) -> datetime:
-    return stamp.started
 
 
 def _end_of(stamp: RunStamp) -> datetime:
