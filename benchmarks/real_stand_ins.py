@@ -3,8 +3,7 @@
     python -m benchmarks.real_stand_ins SERVE [PORT]
 
 SERVE takes SIZE QUANTISATION PORT, and serves SmolLM2 on loopback under the name "support".
-Each question is asked with a customer of the public runs, as recorded and as redacted. As a
-control, it is also asked with the next customer, which shows how much any other name changes.
+Each question is asked with a customer of the public runs, as recorded and as redacted.
 """
 
 import json
@@ -18,7 +17,7 @@ from dejarun.redaction.redactor import Redactor
 from tests.evals.local_model import free_port, local_model
 from tests.support import tau
 
-CUSTOMERS = 16
+CUSTOMERS = 10
 TOOLS = {
     "find_bookings": ["first_name", "last_name"],
     "send_voucher": ["street", "zip"],
@@ -29,6 +28,21 @@ QUESTIONS = [
 ]
 
 
+EXAMPLE = {"first_name": "Ann", "last_name": "Ray", "street": "5 Oak Street", "zip": "10001"}
+
+
+def examples():
+    """A very small model calls tools only once it has been shown how."""
+    yield {"role": "system", "content": "You are a support agent. Use the tools to help."}
+    for question, (name, fields) in zip(QUESTIONS, TOOLS.items(), strict=True):
+        function = {"name": name, "arguments": json.dumps({f: EXAMPLE[f] for f in fields})}
+        call = {"id": name, "type": "function", "function": function}
+        yield {"role": "user", "content": question.format(**EXAMPLE)}
+        yield {"role": "assistant", "content": None, "tool_calls": [call]}
+        yield {"role": "tool", "tool_call_id": name, "content": "ok"}
+        yield {"role": "assistant", "content": "Done."}
+
+
 def customers():
     results = (m["content"] for run in tau.runs() for m in run["messages"] if m["role"] == "tool")
     users = (json.loads(each) for each in results if each.startswith('{"name": {'))
@@ -36,7 +50,7 @@ def customers():
     return [
         user["name"] | {"street": street, "zip": user["address"]["zip"]}
         for street, user in by_street.items()
-    ][: CUSTOMERS + 2]
+    ][:CUSTOMERS]
 
 
 def first_action(url, question, customer):
@@ -52,7 +66,7 @@ def first_action(url, question, customer):
         "model": "support",
         "temperature": 0,
         "max_tokens": 60,
-        "messages": [{"role": "user", "content": question.format(**customer)}],
+        "messages": [*examples(), {"role": "user", "content": question.format(**customer)}],
         "tools": [{"type": "function", "function": tool} for tool in tools],
     }
     reply = httpx.post(f"{url}/chat/completions", json=body, timeout=600, trust_env=False).json()
@@ -66,20 +80,16 @@ def first_action(url, question, customer):
 
 
 def main(url):
-    people, redactor = customers(), Redactor()
-    real = [first_action(url, QUESTIONS[n % 2], each) for n, each in enumerate(people)]
-    hidden = []
-    for n, customer in enumerate(people[:CUSTOMERS]):
-        customer = redactor.value(customer)
-        assert all(map(stand_ins.IN_TEXT.fullmatch, customer.values()))
-        hidden.append(first_action(url, QUESTIONS[n % 2], customer))
-        print(real[n], hidden[n], flush=True)
-    for label, others in (("stand-ins", hidden), ("another real customer", real[2:])):
-        pairs = list(zip(real, others, strict=False))
-        tool, whole = sum(a[0] == b[0] for a, b in pairs), sum(a == b for a, b in pairs)
-        print(
-            f"With {label}: the same tool in {tool} of {len(pairs)}, and arguments too in {whole}"
+    redactor, pairs = Redactor(), []
+    for number, customer in enumerate(customers()):
+        hidden = redactor.value(customer)
+        assert all(map(stand_ins.IN_TEXT.fullmatch, hidden.values()))
+        pairs.append(
+            [first_action(url, QUESTIONS[number % 2], each) for each in (customer, hidden)]
         )
+        print(*pairs[-1], flush=True)
+    tool, whole = sum(a[0] == b[0] for a, b in pairs), sum(a == b for a, b in pairs)
+    print(f"The same tool in {tool} of {len(pairs)} pairs, and the same arguments too in {whole}")
 
 
 if __name__ == "__main__":
