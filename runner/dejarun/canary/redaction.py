@@ -18,8 +18,9 @@ from dejarun.config import Deployment
 from dejarun.config.secrets import DeploymentRedactor
 from dejarun.net.client import basic_credentials
 from dejarun.paths import JsonPath, select
+from dejarun.redaction.names import is_credential_name
 from dejarun.redaction.redactor import Redactor
-from dejarun.redaction.rules import Rules, is_credential_name
+from dejarun.redaction.rules import Rules
 from dejarun.results import Finding
 from dejarun.text import map_strings, printable, shorten
 

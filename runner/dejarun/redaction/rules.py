@@ -10,7 +10,6 @@ import re2
 from dejarun.errors import ConfigError
 from dejarun.redaction import names, personal
 from dejarun.redaction.names import Secrecy
-from dejarun.redaction.names import is_credential_name as is_credential_name
 from dejarun.redaction.patterns import compiled, which_match
 from dejarun.redaction.personal import Field
 

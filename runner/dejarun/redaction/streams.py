@@ -9,7 +9,7 @@ from copy import deepcopy
 from typing import Any
 
 from dejarun.net import sse
-from dejarun.net.sse import is_stream as is_stream
+from dejarun.net.sse import is_stream
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 

@@ -26,7 +26,7 @@ from dejarun.config.yaml.binding import bind
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.config.yaml.edit import append_case, with_case
 from dejarun.errors import ConfigError
-from dejarun.redaction.rules import is_credential_name
+from dejarun.redaction.names import is_credential_name
 
 _NEW_JOB = b"schedule: every 15m\ncases:\n"
 _VARIABLE = re.compile(r"\$\{[^}]*\}|\{\{[^}]*\}\}")

@@ -23,8 +23,8 @@ from dejarun.config.secrets import DeploymentRedactor
 from dejarun.config.specs.canary import SAFE_METHODS
 from dejarun.errors import TraceError
 from dejarun.net.mcp_address import whereabouts
+from dejarun.redaction.names import is_credential_name
 from dejarun.redaction.redactor import Redactor, holds_stand_in
-from dejarun.redaction.rules import is_credential_name
 from dejarun.redaction.stand_ins import IN_TEXT
 from dejarun.trace import storage
 from dejarun.trace.events import Call, Trace

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Union
 from pydantic import Field
 
 from dejarun.receivers.base import BaseReceiver
-from dejarun.spec import HttpUrl as HttpUrl
 
 RECEIVERS = (
     "dejarun.receivers.webhook:WebhookSpec",

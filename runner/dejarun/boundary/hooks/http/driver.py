@@ -25,6 +25,7 @@ from dejarun.boundary.tape.http import origin_of
 from dejarun.diff import brief
 from dejarun.errors import DejarunError
 from dejarun.net.compression import decompress
+from dejarun.net.left_out import Reason
 from dejarun.providers.wire import obj, parse
 
 
@@ -117,7 +118,7 @@ class Client:
             report_misfit(Scope(scope.run), self.LIBRARY, error)
             raise
 
-    async def _leave_out(self, scope: Scope, asked: Asked, reason: unrecorded.Reason) -> Any:
+    async def _leave_out(self, scope: Scope, asked: Asked, reason: Reason) -> Any:
         unrecorded.excuse(scope.run, asked)
         if not unrecorded.is_sent(scope, reason):
             head, body = unrecorded.made_up_answer(asked, reason, await _result(self.body(2**16)))

@@ -10,7 +10,7 @@ from dejarun.boundary.core.run import Run
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.hooks.http.exchange import Asked, Head, by_name
 from dejarun.net import left_out
-from dejarun.net.left_out import Reason as Reason
+from dejarun.net.left_out import Reason
 
 _TOKEN = "made-up-for-a-replay"
 _LIFE = 20  # seconds: within every SDK's margin, so none keeps the token for a live call
