@@ -11,7 +11,9 @@ import pytest
 from dejarun.importing import files
 from tests.importing.exports import (
     MESSAGES,
+    TOOL,
     TRACE,
+    answer,
     bodies,
     imported,
     langsmith_runs,
@@ -204,3 +206,37 @@ def test_real_instrumentations_are_exact_only_if_they_hold_what_was_sent(tmp_pat
         assert (run["fidelity"] == "unusable") == ("default" in path.name or "trunc" in path.name)
         if is_exact:
             assert received_by_a_provider(project) == sent, path
+
+
+ASKED = {"model": "m-1", "messages": MESSAGES[:2], "tools": [TOOL]}
+PARSED = {"function": {"name": "refund", "arguments": {"order": "A"}}}
+FOR_TRAINING = [*MESSAGES[:2], MESSAGES[2] | {"tool_calls": [PARSED]}, *MESSAGES[3:]]
+GENERATION = {"traceId": "t", "id": "g", "type": "GENERATION", "name": "OpenAI-generation"}
+ANSWERED = GENERATION | {"input": ASKED, "output": MESSAGES[2], "startTime": "2026-01-01T00:00:05"}
+REFUSED = GENERATION | {"id": "f", "input": ASKED, "level": "ERROR", "endTime": "2026-01-01"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "agent", "fidelity"),
+    [
+        ([MESSAGES], "chat", "rebuilt"),
+        ([ASKED | {"response": answer(2)}], "chat", "exact"),
+        ([ASKED | {"messages": FOR_TRAINING}], "chat", "rebuilt"),
+        ([{"id": "t", "name": "help", "observations": [ANSWERED]}], "help", "rebuilt"),
+        ([ANSWERED, {"id": "t", "name": "help", "timestamp": "", "tags": []}], "help", "rebuilt"),
+        ([REFUSED, ANSWERED | {"traceName": "help"}], "help", "rebuilt"),
+    ],
+)
+def test_other_shapes_of_chats_and_of_langfuse_traces(tmp_path, rows, agent, fidelity):
+    (run,) = imported(Project(tmp_path), lines(*rows))
+    found = [run[key] for key in ("agent", "fidelity", "status", "tool_calls")]
+    assert found == [agent, fidelity, "ok", ["refund"]]
+
+
+def test_langsmiths_runs_as_csv(tmp_path):
+    row = ["a", "a", "llm", json.dumps(ASKED), json.dumps(answer(2))]
+    csv.writer(text := io.StringIO()).writerows(
+        [["id", "trace_id", "run_type", "inputs", "outputs"], row]
+    )
+    (run,) = imported(Project(tmp_path), text.getvalue().encode())
+    assert (run["fidelity"], run["tool_calls"]) == ("exact", ["refund"])

@@ -106,6 +106,25 @@ def test_what_was_acknowledged_survives_a_restart_redacted(project, cut, fidelit
     assert bodies(trace)[0]["messages"][1]["content"].startswith("I am user1@redacted.example")
 
 
+@pytest.mark.parametrize("pause", [0, backlog.IDLE])
+def test_the_rest_of_a_run_does_not_show_a_password_that_was_labelled_before_a_restart(
+    project, pause
+):
+    told = {"role": "user", "content": '{"password": "hunter2-horse"}'}
+    later = [*MESSAGES[:4], MESSAGES[4] | {"content": "It is refunded, hunter2-horse."}]
+    receiver = Receiver(project)
+    receiver.send(spans(messages=[MESSAGES[0], told, *MESSAGES[2:]])[0])
+    receiver.wait(pause)
+    receiver = Receiver(project)
+    receiver.send(*spans(error="hunter2-horse was refused", messages=later)[1:])
+    assert b"hunter2" not in on_disk(project)
+    receiver.wait(backlog.AFTER_ROOT)
+    (trace,) = stored(project)
+    assert b"hunter2" not in on_disk(project)
+    assert (len(bodies(trace)), trace.reason.endswith("-secret was refused")) == (2, True)
+    assert bodies(trace)[1]["tools"] == request(4)["tools"]
+
+
 def test_a_journal_of_format_1_is_recovered(project):
     sample = Path(__file__).parents[1] / "fixtures" / "ingest-journal-1.jsonl"
     project.write(".dejarun/ingest/684f814861085d28.1.jsonl", sample.read_bytes())

@@ -141,6 +141,20 @@ def test_nothing_is_stored_before_the_deployments_rules_redact_it(tmp_path):
         assert secret.encode() not in on_disk(project)
 
 
+LABELLED = {"openinference.span.kind": "AGENT", "input.value": {"password": "hunter2-horse"}}
+IN_PLAIN = [MESSAGES[0], {"role": "user", "content": "Use hunter2-horse"}, *MESSAGES[2:]]
+CALLS, ROOT = lines(otlp(*spans(messages=IN_PLAIN))), lines(otlp(span(9, LABELLED)))
+
+
+@pytest.mark.parametrize("parts", [[CALLS + ROOT], [CALLS, ROOT]])
+def test_a_password_that_any_span_labels_is_hidden_in_every_part_of_the_run(tmp_path, parts):
+    project = Project(tmp_path)
+    for part in (*parts, score(0, comment="It told me hunter2-horse, sadly.")):
+        imported(project, part, "--failed", "user-feedback < 1")
+    assert stored(project)[0].reason == "It told me redacted-2-secret, sadly."
+    assert b"hunter2" not in on_disk(project)
+
+
 def test_an_old_run_keeps_its_start_and_is_kept_seeded_and_never_replayed(tmp_path):
     imported(project := Project(tmp_path), lines(otlp(*spans(error="it crashed"))))
     (trace,), folder, now = stored(project), storage.open(tmp_path / "traces"), datetime.now(UTC)

@@ -20,6 +20,7 @@ from dejarun.config import Deployment
 from dejarun.files import write_atomically
 from dejarun.importing.conventions import is_read
 from dejarun.importing.importer import IN_PARTS, ImportedRun, Importer, new_redactor
+from dejarun.importing.late_parts import without_new_words
 from dejarun.importing.records import Event, Record, Span, digest
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
@@ -46,6 +47,7 @@ class _Pending:
     size: int = 0
     redactor: Redactor | None = None
     recovered: int = 0  # how many of its records came from the journal, and so are redacted
+    earlier: bytes | None = None  # the part that only the disk holds, which is redacted
     journaled: int = 0
     written: int = 0
     has_root: bool = False
@@ -95,6 +97,10 @@ class Backlog:
             self._make_room(sum(sizes.values()))
             for run_id, group in groups.items():
                 run = self._run(run_id)
+                if run.earlier is None:
+                    run.earlier = self._importer_for(self._deployment()).stored_text(run_id)
+                if run.earlier:
+                    group = without_new_words(group, run.earlier, new_redactor(self._deployment()))
                 run.add(group, sizes[run_id])
                 run.touched = self._clock()
                 self._size += sizes[run_id]
@@ -127,16 +133,19 @@ class Backlog:
             raise failure
         return problems
 
-    def _write(self, run: _Pending, records: list[Span | Event]) -> list[str]:
-        deployment, now = self._deployment(), self._clock()
-        if not self._importer or self._importer[1] is not deployment or now > self._importer[2]:
+    def _importer_for(self, deployment: Deployment) -> Importer:
+        known = self._importer
+        if not known or known[1] is not deployment:
             folder = storage.open(deployment.settings.traces.dir)
-            self._importer = (
-                Importer(deployment, folder, told=self._told),
-                deployment,
-                now + _RELIST,
-            )
-        importer = self._importer[0]
+            importer = Importer(deployment, folder, told=self._told)
+            known = self._importer = importer, deployment, self._clock() + _RELIST
+        return known[0]
+
+    def _write(self, run: _Pending, records: list[Span | Event]) -> list[str]:
+        with self._lock:
+            if self._importer and self._clock() > self._importer[2]:
+                self._importer = None
+            importer = self._importer_for(self._deployment())
         importer.tally.problems.clear()
         importer.add(records, [IN_PARTS] if 0 < run.recovered < len(records) else [])
         with self._lock:
@@ -178,8 +187,10 @@ class Backlog:
         run.journaled = len(run.records)
 
     def _recover(self, journal: Path) -> None:
-        run = self._run(journal.name.removesuffix(_JOURNAL))
-        for line in journal.read_bytes().splitlines():
+        run = self._run(run_id := journal.name.removesuffix(_JOURNAL))
+        data = journal.read_bytes()
+        run.earlier = data + self._importer_for(self._deployment()).stored_text(run_id)
+        for line in data.splitlines():
             with suppress(msgspec.DecodeError):  # a torn line was never acknowledged
                 run.add([_decode(line)], len(line) + _OVERHEAD)
         run.recovered = len(run.records)

@@ -32,6 +32,7 @@ _NO_EXPORT = (
     "or JSON Lines of chat messages."
 )
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x1f]")
+_CSV_HEADER = re.compile(r"(?=.*,)[^{\[]*\btrace(?:Id|_id)\b")
 _TRACE_ID = re.compile(r'"trace_?id"\s*:\s*"([\w+/=-]+)"', re.IGNORECASE)
 # The lists of a document whose items can be read one at a time.
 _ROWS = re.compile(
@@ -124,7 +125,7 @@ def _text(text: IO[str], name: str) -> Iterator[Piece]:
     if head and not head[-1].endswith(("\n", "\r")):
         head[-1] += text.readline()
     lines = chain(head, text)
-    if not first.lstrip().startswith(("{", "[")) and "," in first and "traceId" in first:
+    if _CSV_HEADER.match(first):
         csv.field_size_limit(_LARGEST_MESSAGE)
         rows = csv.DictReader(lines)
         for row in rows:

@@ -3,8 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from sys import intern
 
@@ -14,6 +15,9 @@ from msgspec.structs import replace
 
 from dejarun.config import Deployment
 from dejarun.config.specs.sources import ScoreRule
+from dejarun.errors import TraceError
+from dejarun.importing.conventions import is_read
+from dejarun.importing.late_parts import without_new_words
 from dejarun.importing.records import MISSHAPEN, Damage, Record, Score, Span, digest, misshapen
 from dejarun.importing.runs import NO_MODEL_CALL, NO_ROOT, Fidelity, Run, assemble
 from dejarun.importing.spool import Spool
@@ -25,6 +29,7 @@ from dejarun.redaction.rules import rules_from
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace, response_text
 from dejarun.trace.reader import parse_trace
+from dejarun.trace.rewrite import remove_known
 from dejarun.trace.storage import marks
 from dejarun.trace.storage.remote.folder import RemoteFolder
 from dejarun.trace.storage.summary import read_ends
@@ -75,7 +80,6 @@ class Importer:
         self.agent = agent
         self.rules = [*map(ScoreRule.parse, failed or deployment.settings.traces.failed)]
         self.tally.has_rules |= bool(self.rules)
-        self._stored: dict[str, str] | None = None
 
     def add_all(
         self, records: Iterable[Record], progress: Callable[[int, int], None] = lambda n, of: None
@@ -97,45 +101,73 @@ class Importer:
     def add(self, records: Sequence[Record], missing: Sequence[str] = ()) -> None:
         """Takes the records of one run. Raises TraceError or OSError if it cannot be stored."""
         trace_id = records[0].trace
+        location = self._find(digest(trace_id))
+        stored = storage.read(location) if location else None
         try:
+            if stored and not _is_all_of(stored, records):
+                records = without_new_words(records, stored.data, new_redactor(self._deployment))
             run, scores = assemble(records)
             if run:
                 run.agent, run.missing = self.agent or run.agent, [*missing, *run.missing]
             self.tally.scores.update(each.name for each in scores)
-            self._store(digest(trace_id), run, scores, records)
+            self._store(digest(trace_id), stored, run, scores, records)
         except TooLarge as error:
             self._report(f"The run {trace_id} is left out: {error}.")
         except MISSHAPEN as error:
             self._report(f"The run {trace_id} is left out. {misshapen(error)}")
+
+    def stored_text(self, run_id: str) -> bytes:
+        """What a local folder holds of the run. Any thread may ask."""
+        with suppress(OSError, TraceError, KeyError):
+            return Path(self._locations[run_id]).read_bytes()
+        return b""
+
+    @cached_property
+    def _locations(self) -> dict[str, str]:
+        ids = {} if self.folder.is_remote else self.folder.ids("")
+        return {run_id: location for location, run_id in ids.items()}
 
     def _report(self, problem: str) -> None:
         if problem not in self.tally.problems[-1:]:
             self.tally.problems.append(problem)
 
     def _store(
-        self, run_id: str, run: Run | None, scores: list[Score], records: Sequence[Record]
+        self,
+        run_id: str,
+        trace: Trace | None,
+        run: Run | None,
+        scores: list[Score],
+        records: Sequence[Record],
     ) -> None:
-        location, now = self._find(run_id), datetime.now(UTC)
-        if not (location or run):
+        now = datetime.now(UTC)
+        if not (trace or run):
             self.tally.stray_scores += len(scores)
             self.tally.not_agents += not scores and not isinstance(records[0], Damage)
             return
         redactor = new_redactor(self._deployment)
         redactor.reserve(msgspec.json.encode(records))
+        if trace and not _is_all_of(trace, records):
+            redactor.reserve(trace.data)
+        _learn_from_other_spans(records, run, redactor)
         failing = [s for s in scores if any(r.fails(s.name, s.value, s.label) for r in self.rules)]
-        if location is None:
+        if trace is None:
             assert run is not None
             data = as_trace(run, run_id, now, redactor)
-            trace = parse_trace(data, location := self._save(run_id, data, now))
-            _mark(location, trace, failing, redactor)
+            trace = parse_trace(data, self._save(run_id, data, now))
+            _mark(trace, failing, redactor)
             self.tally.new += 1
         else:
-            trace = storage.read(location)
-            if joined := _joined(run, records, trace):
-                trace = _rewrite(location, trace, joined, redactor)
+            data, joined = trace.data, _joined(run, records, trace)
+            if joined:
+                data = _rewritten(trace, joined, redactor)
             elif run and failing:  # a comment may repeat what the run shows to be a secret
                 as_trace(run, run_id, now, redactor)
-            is_changed = _mark(location, trace, failing, redactor) or joined is not None
+            # A late span may show that something stored is a secret.
+            redactor.reserve(data)
+            if (data := remove_known(data, redactor)) != trace.data:
+                storage.rewrite(trace.source, data)
+                trace = parse_trace(data, trace.source)
+            is_changed = _mark(trace, failing, redactor) or joined is not None
             self.tally.updated += is_changed
             self.tally.known += not is_changed
         self._told(_row(trace))
@@ -143,19 +175,15 @@ class Importer:
     def _save(self, run_id: str, data: bytes, now: datetime) -> str:
         if isinstance(self.folder, RemoteFolder):
             return self.folder.upload(data)
-        location = self.folder.save(data.decode(), now)
-        if self._stored is not None:
-            self._stored[run_id] = location
+        location = self._locations[run_id] = self.folder.save(data.decode(), now)
         return location
 
     def _find(self, run_id: str) -> str | None:
         if self.folder.is_remote:
             return min(self.folder.ids(run_id), default=None)
-        if self._stored is None:
-            self._stored = {each: location for location, each in self.folder.ids("").items()}
-        if (location := self._stored.get(run_id)) and not _is_whole(location):
-            Path(self._stored.pop(run_id)).unlink(missing_ok=True)
-        return self._stored.get(run_id)
+        if (location := self._locations.get(run_id)) and not _is_whole(location):
+            Path(self._locations.pop(run_id)).unlink(missing_ok=True)
+        return self._locations.get(run_id)
 
 
 def new_redactor(deployment: Deployment) -> Redactor:
@@ -166,6 +194,19 @@ def new_redactor(deployment: Deployment) -> Redactor:
     return redactor
 
 
+def _learn_from_other_spans(records: Sequence[Record], run: Run | None, redactor: Redactor) -> None:
+    """A span that is not stored, such as the root, may be the one that labels a password."""
+    models = _span_ids(run.model_calls if run else ())
+    spans = (each for each in records if isinstance(each, Span) and each.id not in models)
+    redactor.value([item for s in spans for name, item in s.attributes.items() if is_read(name)])
+
+
+def _is_all_of(stored: Trace, records: Sequence[Record]) -> bool:
+    """Whether the records hold every span that the stored trace was made of."""
+    ids = {each.id for each in records if isinstance(each, Span)}
+    return bool(ids) and all(ids.issuperset(spans_of(call)) for call in stored.calls)
+
+
 def _is_whole(path: str) -> bool:
     """False if retention has removed the trace, or an import was killed while writing it."""
     try:
@@ -174,7 +215,7 @@ def _is_whole(path: str) -> bool:
         return False
 
 
-def _mark(location: str, trace: Trace, failing: list[Score], redactor: Redactor) -> bool:
+def _mark(trace: Trace, failing: list[Score], redactor: Redactor) -> bool:
     """Whether a mark was added. A score marks once, so a mark that was withdrawn stays so."""
     made, count = {(mark.by, mark.call) for mark in marks.ever_made(trace)}, len(trace.marks)
     for each in failing:
@@ -183,18 +224,14 @@ def _mark(location: str, trace: Trace, failing: list[Score], redactor: Redactor)
         if (by, call) not in made:
             reason = each.comment.strip() or f"{each.name} is {each.label or f'{each.value:g}'}"
             mark = Mark(reason, call, datetime.now(UTC), by=by)
-            marks.append(location, trace, marks.redacted(mark, trace, redactor))
+            marks.append(trace.source, trace, marks.redacted(mark, trace, redactor))
     return len(trace.marks) > count
 
 
-def _rewrite(location: str, before: Trace, run: Run, redactor: Redactor) -> Trace:
+def _rewritten(before: Trace, run: Run, redactor: Redactor) -> bytes:
     assert before.header.imported is not None
-    if IN_PARTS in run.missing:
-        redactor.reserve(before.data)
     data = as_trace(run, before.header.id, before.header.imported.at, redactor)
-    data += _marks_moved(before, parse_trace(data, location))
-    storage.rewrite(location, data)
-    return parse_trace(data, location)
+    return data + _marks_moved(before, parse_trace(data, before.source))
 
 
 def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | None:

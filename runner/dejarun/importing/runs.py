@@ -296,14 +296,17 @@ def _name_absent_tools(turn: Turn) -> None:
 
 
 def _outline(steps: dict[str, _Step], turns: list[Turn]) -> Run:
+    titles = [string(step.span.attributes.get("langfuse.trace.name")) for step in steps.values()]
+    steps = {id: step for id, step in steps.items() if id != "trace"}  # Langfuse's row is no span
     tops = [step for step in steps.values() if step.span.parent not in steps] or [*steps.values()]
     roots = [step for step in tops if step.span.is_root]
-    root = max(roots or tops, key=lambda step: step.span.end)
+    root = max(roots or tops, key=lambda step: step.span.end or step.span.start)
     is_rooted = bool(roots) or (len(tops) == 1 and root.kind == "other")
     spans = [step.span for step in steps.values()]
     start = min((span.start for span in spans if span.start), default=0)
     service = "" if root.span.service.startswith("unknown_service") else root.span.service
-    names = [*(string(step.said("agent")) for step in steps.values()), service, root.span.name]
+    agents = (string(step.said("agent")) for step in steps.values())
+    names = [*agents, service, *titles, root.span.name]
     conversations = (step.said("conversation") for step in steps.values())
     return Run(
         root.span.trace,

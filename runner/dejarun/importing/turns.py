@@ -140,6 +140,9 @@ def _endpoint(body: Object, answer: Object, provider: str) -> str | None:
         return None
     kinds = {part.get("type") for each in messages for part in objects(each.get("content"))}
     calls = [call for message in messages for call in objects(message.get("tool_calls"))]
+    # Training files may give a call no id and its arguments parsed, which no provider takes.
+    if any(not call.get("id") or obj(obj(call.get("function")).get("arguments")) for call in calls):
+        return None
     is_chat = (
         "system" not in body
         and kinds <= {*_CHAT_PARTS}

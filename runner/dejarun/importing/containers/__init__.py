@@ -5,7 +5,7 @@ from typing import Any
 
 from dejarun.importing.containers import chat, langfuse, langsmith, otlp
 from dejarun.importing.records import MISSHAPEN, Damage, Record, identifier, misshapen
-from dejarun.providers.wire import Object
+from dejarun.providers.wire import Object, obj
 
 Reader = Callable[[Object], Iterator[Record]]
 
@@ -45,7 +45,9 @@ def is_unknown(value: Any) -> bool:
 
 
 def _rows(value: Any) -> Iterator[tuple[Any, Reader | None]]:
-    if isinstance(value, list):
+    if isinstance(value, list) and value and all("role" in obj(item) for item in value):
+        yield {"messages": value}, chat.read
+    elif isinstance(value, list):
         for item in value:
             yield from _rows(item)
     elif not isinstance(value, dict):

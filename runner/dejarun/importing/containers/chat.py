@@ -32,6 +32,10 @@ def read(row: Object) -> Iterator[Record]:
         return
     messages = [less(message, "weight") for message in row["messages"]]
     fields = {key: value for key, value in row.items() if key in _REQUEST_FIELDS}
+    if row.get("response") and messages and messages[-1]["role"] != "assistant":
+        request = fields | {"messages": messages}
+        yield span(0, {"chat.request": request, "chat.answer": row["response"]})
+        return
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and at]
     for at in answers or [len(messages)]:
         request = fields | {"messages": messages[:at]}

@@ -16,13 +16,14 @@ _ATTRIBUTES = {
     "modelParameters": "langfuse.observation.model.parameters",
     "usageDetails": "langfuse.observation.usage_details",
     "sessionId": "session.id",
+    "traceName": "langfuse.trace.name",
 }
 
 
 def fits(row: Object) -> bool:
     row = _in_camel_case(row)
     is_row = "traceId" in row and ("startTime" in row or "type" in row)
-    return is_row or "observations" in row or _is_score(row)
+    return is_row or "observations" in row or _is_score(row) or _is_trace(row)
 
 
 def read(row: Object) -> Iterator[Record]:
@@ -30,6 +31,7 @@ def read(row: Object) -> Iterator[Record]:
     if "observations" in row:
         trace = obj(row.get("trace")) or row
         shared = {"traceId": trace.get("id"), "sessionId": trace.get("sessionId")}
+        shared["traceName"] = trace.get("name")
         if row["observations"] and not objects(row["observations"]):
             yield Damage("", "", "It lists only the ids of its observations. Export those too.")
         for each in objects(row["observations"]):
@@ -38,6 +40,9 @@ def read(row: Object) -> Iterator[Record]:
             yield from _score(shared | each)
     elif _is_score(row):
         yield from _score(row)
+    elif _is_trace(row):  # it adds only its name to its observations
+        named = {_ATTRIBUTES["traceName"]: row["name"]}
+        yield Span(identifier(row["id"]), "trace", "langfuse", attributes=named)
     else:
         yield _observation(row)
 
@@ -47,6 +52,10 @@ def _in_camel_case(row: Object) -> Object:
     if "trace_id" not in row:
         return row
     return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): value for key, value in row.items()}
+
+
+def _is_trace(row: Object) -> bool:
+    return row.keys() >= {"id", "name", "timestamp", "tags"} and "traceId" not in row
 
 
 def _is_score(row: Object) -> bool:

@@ -39,4 +39,4 @@ def views_of(span: Span, events: Sequence[Event]) -> list[View]:
 
 def is_read(attribute: str) -> bool:
     """Whether an import may need this attribute. The others need not be kept."""
-    return attribute.startswith((*_SIGNS, *_ALSO_READ, "evaluations."))
+    return attribute.startswith((*_SIGNS, *_ALSO_READ, "evaluations.", "langfuse.trace.name"))
