@@ -14,9 +14,9 @@ from dejarun.context import JobContext
 from dejarun.evals import task
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.direct.requests import first_request
-from dejarun.evals.direct.trial import DirectTrial
+from dejarun.evals.direct.trial import DirectTrial, repeats_failure
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.protocol import SentTrial, SuiteCode, TrialReport, TrialTask
+from dejarun.evals.protocol import Controls, SentTrial, SuiteCode, TrialReport, TrialTask
 from dejarun.expect.judge import SuiteJudge
 from dejarun.lending import Lender
 from dejarun.providers.client import ModelClient
@@ -63,7 +63,7 @@ class TrialRunner:
         began, timeout = time.monotonic(), self.job.spec.timeout.total_seconds()
         assert case.trace is not None
         asked = self._task(case, number)
-        asked.sent = self.provider and self._send(asked, case.trace, self.provider)
+        asked.sent = self._send(asked, case.trace, self.provider) if self.provider else None
         report: TrialReport | WorkerFailure
         if asked.sent and not case.checks:
             report = task.conclude_direct(asked, case.trace)
@@ -81,6 +81,8 @@ class TrialRunner:
         if case.unjudged and not case.reference and report.status == "pass":
             report.status, report.findings = "inconclusive", [case.unjudged]
         case.controls = report.controls or case.controls
+        if asked.sent and report.status == "pass" and repeats_failure(asked, case.trace, report):
+            case.controls = Controls("pass", case.controls.doing_nothing)
         self.lender.pin(case.trace, report.trace)
         self._hide_secrets(report)
         result = TrialResult(

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from dejarun.importing.records import Damage, Event, Record, Score, Span, as_text, nested
+from dejarun.importing.records import Record, as_text, nested
 from dejarun.redaction import looks, stand_ins
 from dejarun.redaction.redactor import Redactor
 
@@ -20,7 +20,7 @@ _STRUCTURE = re.compile(
     r"(?:^|[._])(?:role|type|kind|name|model|id|object|status|provider|lc|(?:finish|stop)_reasons?)$"
     r"|[a-z](?:Id|Name|Reason)$|^(?:gen_ai|llm)\.system$|tool_?[cC]hoice$"
 )
-_TEXTS = {Span: ("error", "attributes"), Event: ("body", "attributes"), Score: ("comment",)}
+_TEXTS = ("error", "attributes", "body", "comment")  # the fields of all kinds of record
 
 
 R = TypeVar("R", bound=Record)
@@ -57,8 +57,7 @@ def without_new_words(records: Sequence[R], earlier: bytes, redactor: Redactor) 
         return value if (inside := hidden(parsed)) == parsed else as_text(inside)
 
     def each(record: R) -> R:
-        if isinstance(record, Damage):
-            return record
-        return replace(record, **{k: hidden(getattr(record, k)) for k in _TEXTS[type(record)]})
+        texts = {name: getattr(record, name) for name in _TEXTS if hasattr(record, name)}
+        return replace(record, **hidden(texts))
 
     return [*map(each, records)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.cases import seeding
 from dejarun.evals.cases.prepare import listed_cases
-from dejarun.evals.direct.requests import deciding_turn, recorded_requests
+from dejarun.evals.direct.requests import can_send, deciding_turn, recorded_requests
 from dejarun.evals.trials import open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.providers import split_request
@@ -40,6 +41,8 @@ _VENDORS = {
     "api.openai.com": ("openai", "OPENAI_API_KEY"),
     "api.anthropic.com": ("anthropic", "ANTHROPIC_API_KEY"),
 }
+# The names of each one's models. A rebuilt run's format does not show whose model it asked.
+_OWN_MODELS = {"openai": r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)", "anthropic": "claude-"}
 _OTHER_KEY = "PROVIDER_API_KEY"
 
 
@@ -76,13 +79,15 @@ def starter_jobs(deployment: Deployment, provider: str | None, now: datetime) ->
     watched = {agent for job in evals for agent in _evaluated_by(deployment, job) or runs}
     cases = (case for job in deployment.canary_jobs for case in job.spec.cases)
     observed = {case.observe.agent for case in cases if case.observe}
+    vendor = _VENDORS.get(urlsplit(provider or "").hostname or "")
     for agent in sorted(runs):
         if agent not in watched:
-            if use := _model_use(runs[agent]):
+            if use := _model_use(runs[agent], vendor and vendor[0]):
                 file = _new_file(settings.suites, agent, "model", taken)
                 starter.files[file] = _eval(starter, folder, agent, use, provider, now)
             else:
-                starter.notes.append(f'"{agent}" has no eval: its traces hold no model request.')
+                why = "its traces hold no model request that can be sent again"
+                starter.notes.append(f'"{agent}" has no eval: {why}.')
         if agent not in observed:
             starter.files[_new_file(settings.canaries, agent, "tools", taken)] = _canary(agent)
     starter.notes = list(dict.fromkeys(starter.notes))
@@ -119,19 +124,23 @@ def _evaluated_by(deployment: Deployment, job: Job[EvalSuite]) -> set[str | None
     return {name if isinstance(name, str) else (suite.agent or "").rpartition(":")[2]}
 
 
-def _model_use(runs: list[Summary]) -> _ModelUse | None:
+def _model_use(runs: list[Summary], api: str | None) -> _ModelUse | None:
     apis, models, tokens = Counter[str](), Counter[str](), list[float]()
-    for summary in runs[:: max(1, len(runs) // _SAMPLE)]:
+    # The newest too, as content capture may just have been turned on.
+    for summary in runs[:_SAMPLE] + runs[_SAMPLE :: max(1, len(runs) // _SAMPLE)]:
         with suppress(TraceError, KeyError):
             trace = storage.read(summary.location)
-            if seeding.is_unusable(trace):
-                continue
             call = recorded_requests(trace)[deciding_turn(trace)]
             path, body, usage = call.args["url"], call.args["body"], call.usage
-            apis["anthropic" if format_at(path) is anthropic.FORMAT else "openai"] += 1
-            models.update(
-                filter(None, [split_request(path, body).model or (usage and usage.model)])
-            )
+            spoken = api or ("anthropic" if format_at(path) is anthropic.FORMAT else "openai")
+            provider = {"url": "https://provider.example", "api": spoken, "model": "any"}
+            if not can_send(
+                trace, EvalSuite.model_validate({"kind": "eval", "provider": provider})
+            ):
+                continue
+            apis[spoken] += 1
+            if model := split_request(path, body).model or (usage.model if usage else None):
+                models[model] += 1
             counted = (
                 usage and usage.input_tokens and usage.input_tokens + (usage.output_tokens or 0)
             )
@@ -157,13 +166,14 @@ def _eval(
     cases = max(1, min(seed.max_cases, failures + min(seed.reference, len(found.others))))
     night = _rounded(_REPEAT * (cases * use.tokens + failures * _JUDGE_TOKENS))
     # New failures become cases too.
-    budget = _rounded(_BUDGET_NIGHTS * night * max(cases, seed.reference) / cases)
+    fullest = _REPEAT * seed.max_cases * (use.tokens + _JUDGE_TOKENS)
+    budget = _rounded(max(_BUDGET_NIGHTS * night, fullest))
     host = urlsplit(provider or "").hostname or ""
     api, key = _VENDORS.get(host, (use.api, _OTHER_KEY))
     url = _quoted(provider) if provider else f'"${{{URL_VARIABLE}}}"'
     address = f'url: {url}\n  api: {api}\n  api_key: "${{{key}{"" if host in _VENDORS else ":-"}}}"'
     # A model that the provider cannot have is not asked for: the eval waits for a name.
-    is_served = use.model is not None and api == use.api
+    is_served = use.model and (host not in _VENDORS or re.match(_OWN_MODELS[api], use.model))
     model = _quoted(use.model or "") if is_served else '"${PROVIDER_MODEL}"'
     chosen = "" if is_served else f"\n  model: {model}"
 

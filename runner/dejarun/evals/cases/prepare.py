@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from dejarun.boundary.core.signature import digest
@@ -28,6 +29,8 @@ from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.upgrade import with_model_calls
+
+_OF_THE_CONVERSATION = ("content", "messages", "media")  # how an import names such a loss
 
 
 @dataclass
@@ -97,9 +100,16 @@ def seeded_cases(
         folder, agent, since=since, limit=seed.max_cases, pinned=pinned, covered=covered
     )
     wanted = [PreparedCase(f.name, f.location, f.trace, copies=f.copies) for f in found.chosen]
-    if room := min(seed.reference, seed.max_cases - len(wanted)):
+
+    def fits(trace: Trace) -> bool:
+        return not job.spec.provider or requests.can_send(trace, job.spec)
+
+    if room := min(seed.reference, seed.max_cases - sum(fits(f.trace) for f in found.chosen)):
         passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
-        runs = references.choose(folder, agent, found.others, room, notes.references, passed_over)
+        choose = partial(references.choose, folder, agent, found.others, room, notes.references)
+        runs = choose(passed_over, fits)
+        if not runs and job.spec.provider:  # as cases, they say why they cannot be sent
+            runs = choose(passed_over, lambda trace: True)
         wanted += [PreparedCase(r.name, r.location, r.trace, reference=True) for r in runs]
     cases, notes.seeds, notes.references = [], [], []
     for case in wanted:
@@ -234,7 +244,15 @@ def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None
         message = f"the export lacks the schema of {', '.join(lost)}, so the model cannot call it"
         remedy = "Export with an instrumentation that records tool definitions."
         return Finding("trace_incomplete", "notice", message, remedy=remedy)
-    if plan.expect or (known and known is not OWN_FAILURE):
+    cut = [what for what in requests.lacks(trace) if what.startswith(_OF_THE_CONVERSATION)]
+    if plan.implied and cut:
+        message = f"the export lacks {cut[0]}, so the model is not asked what it was then"
+        return Finding("trace_incomplete", "notice", message)
+    # A reason cannot be about an answer that never came.
+    is_moot = requests.was_refused(trace, plan.from_turn) and all(
+        "never_fails_as" in each for each in plan.expect
+    )
+    if not is_moot and (plan.expect or (known and known is not OWN_FAILURE)):
         return known
     message = "nothing says what the model should have done"
     message += f', only that the run failed: "{trace.reason}"' if trace.reason else ""

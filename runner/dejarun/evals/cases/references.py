@@ -1,7 +1,7 @@
 """Choose the runs that did not fail, and whose first action a suite watches."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -32,14 +32,20 @@ def choose(
     limit: int,
     pinned: Sequence[str],
     passed_over: Collection[str],
+    fits: Callable[[Trace], bool],
 ) -> list[ReferenceRun]:
     """Those of last time while they last, then one for each main tool before a second for any."""
     listed = {each.id: each.location for each in candidates}
-    earlier = _read(_pinned(folder, pinned, listed, passed_over))
+    earlier = _read(_pinned(folder, pinned, listed, passed_over), fits)
     kept = list(islice((r for r in earlier if agent in (None, r.trace.header.agent)), limit))
     if len(kept) < limit:
         fresh = (at for id, at in listed.items() if id not in pinned and id not in passed_over)
-        kept += _varied(list(_read(_spread(list(fresh), 10 * limit))), kept, limit - len(kept))
+        locations = list(fresh)
+        found = list(_read(_spread(locations, 10 * limit), fits))
+        # Only the newest may be of use, as when content capture has just been turned on.
+        if len(found) < limit and len(locations) >= 20 * limit:
+            found = list(_read(locations[: 10 * limit], fits)) + found
+        kept += _varied(found, kept, limit - len(kept))
     return sorted(kept, key=lambda each: each.name)
 
 
@@ -63,12 +69,12 @@ def _spread(newest_first: list[str], most: int) -> list[str]:
     return newest_first[:: max(1, len(newest_first) // most)]
 
 
-def _read(locations: Iterable[str]) -> Iterator[ReferenceRun]:
+def _read(locations: Iterable[str], fits: Callable[[Trace], bool]) -> Iterator[ReferenceRun]:
     for location in locations:
         with suppress(TraceError):  # there are others
             trace = storage.read(location)
             has_model = any(call.effect == "model" for call in trace.calls)
-            if trace.status == "ok" and can_run(trace) and has_model:
+            if trace.status == "ok" and can_run(trace) and has_model and fits(trace):
                 turn, tool = main_call(trace)
                 name = f"reference/{slug(tool or 'answer')}-{trace.header.id[-8:]}"
                 yield ReferenceRun(name, trace, location, turn, tool)

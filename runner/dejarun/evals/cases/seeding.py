@@ -68,9 +68,9 @@ def seed(
     seeding = Seeding(
         [], 0, list(folder.unreadable), [each for each in usable if each.status == "ok"]
     )
-    failures: dict[str, list[SeededFailure]] = {}
+    failures, taken = dict[str, list[SeededFailure]](), 0
     for kind in sorted(by_kind, key=lambda kind: (kind not in held, -len(by_kind[kind]), kind)):
-        if len(failures) >= limit:  # each kind read so far gets a case, so no room is left
+        if taken >= limit:  # each kind read so far gets a case, so no room is left
             seeding.left_out += len(by_kind[kind])
             continue
         copies = by_kind[kind]
@@ -81,7 +81,8 @@ def seed(
         found = _distinct(kind, copies, pinned, seeding.unreadable)
         if fresh := [failure for failure in found if failure.name not in covered_names]:
             failures[kind] = fresh
-    ranked = _by_variety(failures)
+            taken += not all(is_unusable(failure.trace) for failure in fresh)
+    ranked = sorted(_by_variety(failures), key=lambda failure: is_unusable(failure.trace))
     seeding.chosen = sorted(ranked[:limit], key=lambda failure: failure.name)
     seeding.left_out += sum(failure.copies for failure in ranked[limit:])
     return seeding

@@ -15,6 +15,7 @@ from dejarun.providers.wire import Object, events, first_choice, less, obj, obje
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.turns import reply_to
+from dejarun.trace.upgrade import with_model_calls
 from dejarun.trace.view.plain import plain
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -93,21 +94,33 @@ def deciding_turn(trace: Trace) -> int:
 
 
 def tools_without_schema(trace: Trace, turn: int) -> list[str]:
-    """The tools that the model called in this turn, and that an export lost from the request."""
-    imported, call = trace.header.imported, recorded_requests(trace)[turn]
-    if imported is None or imported.fidelity == "exact":
-        return []
-    offered = repr(split_request(call.args["url"], call.args["body"]).tools)
-    asked = (each.name for each in reply_to(call, trace).tool_calls if not each.hosted)
-    return sorted({name for name in asked if repr(name) not in offered})
+    """The tools that the model called from this turn on, and that an export lost."""
+    lost = set[str]()
+    for call in recorded_requests(trace).values() if lacks(trace) else ():
+        tools = split_request(call.args["url"], call.args["body"]).tools
+        offered = {(obj(tool.get("function")) or tool).get("name") for tool in tools}
+        asked = reply_to(call, trace).tool_calls if call.turn >= turn else ()
+        lost.update(each.name for each in asked if not (each.hosted or each.name in offered))
+    return sorted(lost)
+
+
+def lacks(trace: Trace) -> list[str]:
+    """What the export left out of an imported run."""
+    return trace.header.imported.missing if trace.header.imported else []
+
+
+def was_refused(trace: Trace, turn: int) -> bool:
+    """Whether the recorded run got no answer to this turn's request."""
+    call = recorded_requests(trace)[turn]
+    return bool(call.error) or obj(call.result).get("status", 200) >= 400
 
 
 def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
     """The turn's request, made harmless and fit for the suite's provider. Raises Refusal."""
     assert suite.provider is not None
     recorded, api, model = recorded_requests(trace), suite.provider.api, suite.provider.model
-    if trace.header.imported and is_unusable(trace):
-        why = f"the export lacks {'; '.join(trace.header.imported.missing)}"
+    if is_unusable(trace):
+        why = f"the export lacks {'; '.join(lacks(trace))}"
         raise Refusal("trace_incomplete", why, "Export runs with their content.")
     if turn not in recorded:
         why = f"the trace holds no HTTP request to a model in turn {turn}"
@@ -122,8 +135,8 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
     # Nobody would fetch the answer to a background request.
     body = isolation.isolated(path, less(plain(recorded[turn].args["body"]), "background"))
     body = without_signed_thinking(body, lambda *signed: holds_stand_in(signed))
-    served = recorded[turn].usage
-    model = model or string(body.get("model")) or model_in_path(path) or (served and served.model)
+    served = usage.model if (usage := recorded[turn].usage) else None
+    model = model or string(body.get("model")) or model_in_path(path) or served
     if not (model or "prompt" in body):
         why = "the trace does not name the model that was asked"
         raise Refusal("request_not_rewritable", why, 'Give "model" under "provider".')
@@ -145,3 +158,12 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
         why = f'it cannot be rebuilt for the API "{api}", as it holds {error}'
         remedy = "Use the provider that the run used, or an eval that names its agent."
         raise Refusal("request_not_rewritable", why, remedy) from None
+
+
+def can_send(trace: Trace, suite: EvalSuite) -> bool:
+    """Whether the suite's provider can be sent the request of the deciding turn."""
+    try:
+        first_request(trace := with_model_calls(trace), deciding_turn(trace), suite)
+    except Refusal:
+        return False
+    return trace.problem is None

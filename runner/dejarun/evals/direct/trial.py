@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from dejarun.boundary.modes.trial import EarlyEnd, Why
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.codes import Code
-from dejarun.evals.direct.requests import ModelRequest, recorded_requests
-from dejarun.evals.protocol import SentTrial, TrialTask
+from dejarun.evals.direct.requests import ModelRequest, recorded_requests, was_refused
+from dejarun.evals.protocol import SentTrial, TrialReport, TrialTask
 from dejarun.expect import ObservedCall, observe
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.providers import ToolCall, problem_in, read_reply, rebuild
@@ -30,6 +30,7 @@ from dejarun.trace.view.plain import plain
 from dejarun.trace.writer import TraceWriter
 
 _NO_SUCH_ENDPOINT = (404, 405, 501)
+_BAD_REQUEST = (400, 413, 422)
 _FATAL: dict[str, tuple[Code, str]] = {
     "bad_key": ("bad_key", 'Check "api_key" under "provider".'),
     "quota": ("quota_spent", "Check the account's billing and limits."),
@@ -83,6 +84,9 @@ class DirectTrial:
                 if problem.kind in _FATAL:
                     code, remedy = _FATAL[problem.kind]
                     return self._halt("fatal", code, problem.describe(), remedy)
+                if status in _BAD_REQUEST and problem.kind == "request" and self._is_known_bad():
+                    message = f"as in the recorded run, {problem.describe()}"
+                    return self._halt("unfit", "provider_error", message)
                 return None  # the verdict reads it from the trace
             reply = read_reply(response)
             asked = [call for call in reply.tool_calls if not call.hosted]
@@ -96,6 +100,10 @@ class DirectTrial:
                     return self._unanswered(call)
                 results.append(result)
             request, self._turn = request.followed_by(response, reply, results), self._turn + 1
+
+    def _is_known_bad(self) -> bool:
+        """A run that failed by its request, as by one too long, says nothing of an outage."""
+        return self._plan.watch_only and was_refused(self._origin, self._turn)
 
     def _ask(self, request: ModelRequest) -> tuple[ModelRequest, int, str]:
         began = time.monotonic()
@@ -189,6 +197,16 @@ class DirectTrial:
         else:
             call.result = writer.tree(result)
         writer.write(call)
+
+
+def repeats_failure(task: TrialTask, origin: Trace, report: TrialReport) -> bool:
+    """Whether the judge was shown the very calls that the failed run made in these turns."""
+    if origin.status != "failed" or not report.transcript:
+        return False
+    first, steps = task.plan.from_turn, report.transcript["steps"]
+    calls = (c for c in observe(origin, first).calls if c.turn < first + (task.plan.turns or 1))
+    then = [(call.shown_as or call.tool, call.asked) for call in calls if call.asked is not None]
+    return bool(then) and then == [(s["agent_called"], s["args"]) for s in steps if "args" in s]
 
 
 def _recorded_answers(trace: Trace) -> list[_RecordedAnswer]:
