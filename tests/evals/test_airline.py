@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.evals.cases.draft import draft_case
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.folder import TraceFolder
@@ -72,7 +73,7 @@ def test_each_fails_on_the_recorded_answer_and_passes_on_the_expected_action(tmp
             path, turn = record_and_mark(run, place, folder, model)
             recorded[so_far(run["messages"][:place])] = run["messages"][place]
             expected[so_far(run["messages"][:place])] = calls((name, arguments))
-            case, _ = draft_case(read_trace(path))
+            case, _ = draft_case(read_trace(path), EvalSuite(kind="eval", agent="a:b"))
             assert case["from_turn"] == turn > 1
             case["expect"].append({"calls": {"tool": name, "args": {"arguments": arguments}}})
             cases.append(case | {"trace": str(path), "turns": 1})

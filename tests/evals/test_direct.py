@@ -223,3 +223,12 @@ def test_a_suite_has_an_agent_or_a_provider(shop, keys, said):
     shop.write("suites/live.yaml", {"kind": "eval", "seed": {}} | keys)
     ran = shop.run("check")
     assert (ran.status, "suites/live.yaml:" in ran.err, said in ran.err) == (2, True, True)
+
+
+def test_a_run_that_is_promoted_to_it_passes_while_the_model_does_the_same(shop, direct):
+    location = shop.record(SEARCH, REFUND)
+    direct()
+    promoted = shop.run("promote", location, "--suite", "live")
+    assert (promoted.status, "warning" in promoted.text) == (0, False)
+    (case,) = shop.evaluate().cases
+    assert (case.status, case.reference) == ("pass", False)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from dejarun.config.specs.evals import EvalSuite
 from dejarun.evals.cases.draft import draft_case
 from dejarun.trace.reader import read_trace
 from tests.support.model import calls, chat_model, says
@@ -96,17 +97,22 @@ def test_a_promoted_failure_is_not_also_seeded(shop):
 def test_a_draft_forbids_the_marked_call_from_its_turn(shop):
     location = shop.record(SEARCH, REFUND)
     shop.mark(location, call=4)
-    case, warnings = draft_case(read_trace(location))
+    case, warnings = draft_case(read_trace(location), EvalSuite(kind="eval", agent="a:b"))
     forbidden = {"never_calls": {"tool": "refund", "args": {"order_id": "A-1"}}}
     assert case == {"from_turn": 2, "expect": [forbidden]}
     assert not any("would satisfy" in warning for warning in warnings)
 
 
 def test_a_draft_warns_only_when_the_original_failure_would_pass_it(shop):
-    assert draft_case(read_trace(shop.record(says("RAISE x")))) == ({}, [])
+    assert draft_case(
+        read_trace(shop.record(says("RAISE x"))), EvalSuite(kind="eval", agent="a:b")
+    ) == ({}, [])
     location = shop.record()
     shop.mark(location, "was rude")
-    assert "would satisfy" in draft_case(read_trace(location))[1][0]
+    assert (
+        "would satisfy"
+        in draft_case(read_trace(location), EvalSuite(kind="eval", agent="a:b"))[1][0]
+    )
 
 
 def test_a_reference_run_outlasts_retention_and_max_disk_while_it_is_watched(shop):

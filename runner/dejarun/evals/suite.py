@@ -97,7 +97,9 @@ def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> 
     broken = statuses.count("error") * 2 > len(statuses)
     stale = sum(case.status in ("stale", "error") for case in results) * 2 > len(results)
     unwatched = [case for case in results if _cannot_be_judged(case, done)]
-    if not results or (judged and not (fatal or broken or stale or unwatched)):
+    # A direct eval only watches the failures that it cannot judge, and owes no verdict on them.
+    is_owed = done.stopped or not all(case.reference and case.failed_at for case in results)
+    if not results or ((judged or not is_owed) and not (fatal or broken or stale or unwatched)):
         return []
     reasons = [*filter(None, [done.stopped])] + [
         replace(finding, message=f"{case.name}: {finding.message}") if unwatched else finding

@@ -143,14 +143,14 @@ def _traces_of(job: Job[Any]) -> dict[Path, Trace]:
 def _draft(
     job: Job[Any], trace: Trace, others: dict[Path, Trace]
 ) -> tuple[dict[str, Any], list[str]]:
-    entry, warnings = draft_case(trace) if job.has_trials else ({}, [])
+    entry, warnings = draft_case(trace, job.spec) if job.has_trials else ({}, [])
     if not job.has_trials and trace.status == "failed":
         warnings.append(
             "This run failed, and a replay passes as long as it fails in the same way. "
             'Give the case "expect", or, if the model was at fault, promote it to an eval.'
         )
     warnings += filter(None, [unrecorded_warning(trace)])
-    if not job.spec.dry_run and any(call.effect == "write" for call in trace.calls):
+    if job.spec.agent and not job.spec.dry_run and trace.writes():
         warnings.append(f'The run made a write, so {job.name} needs "dry_run: true" to answer it.')
     if (
         agents := {each.header.agent for each in others.values()}
