@@ -56,6 +56,12 @@ def runs(watch):
             "field_removed",
             "$[*].text.eta",
         ),
+        (
+            str([ORDER | {"gift": None}]),
+            str([NO_ETA | {"gift": None}]),
+            "field_removed",
+            "$[*].eta",
+        ),
         ({"a": 1}, {}, "field_removed", "$.a"),
         (ORDER, "Down for the night", "type_changed", "$"),
         (ORDER, DOWN, "tool_raised", None),
@@ -339,14 +345,29 @@ def test_a_write_is_watched_and_what_it_returns_reaches_the_model(watch, monkeyp
     assert (case["status"], case["impact"]) == ("fail", "changes")
 
 
+def test_a_result_that_could_not_be_recorded_is_no_null(watch):
+    watch.define({"observe": {"agent": "answer"}})
+    agent = (
+        "import dejarun\n"
+        "@dejarun.tool(effect='read')\ndef order(): return {'id': %s}\n"
+        "@dejarun.agent\ndef answer(): order()\n"
+        "for _ in range(20): answer()"
+    )
+    python(agent % "1", cwd=watch.root)
+    watch.record()
+    python(agent % "object()", cwd=watch.root)
+    assert "order" in json.loads(watch.baseline.read_text())["tools"]
+    assert watch.verdict() == ("inconclusive", ["nothing_observed"])
+
+
 def test_imported_runs_count(watch):
-    def load(name, n, result):
+    def load(name, n, result, cut=None):
         def run(number):
             call = {"id": "c", "type": "function", "function": {"name": "order", "arguments": "{}"}}
             messages = [
                 {"role": "user", "content": f"{name} {number}"},
                 {"role": "assistant", "content": None, "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": "c", "content": json.dumps(result)},
+                {"role": "tool", "tool_call_id": "c", "content": json.dumps(result)[:cut]},
                 {"role": "assistant", "content": "Done"},
             ]
             return json.dumps({"model": "m", "messages": messages})
@@ -357,5 +378,7 @@ def test_imported_runs_count(watch):
     watch.define({"observe": {"agent": "answer"}})
     load("a.jsonl", 20, ORDER)
     watch.record()
+    load("cut.jsonl", 5, ORDER, cut=30)
+    assert watch.verdict() == ("inconclusive", ["nothing_observed"])
     load("b.jsonl", 5, NO_ETA)
     assert watch.verdict() == ("fail", ["field_removed"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from ast import literal_eval
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -53,14 +54,29 @@ def sources_in(trace: Trace) -> dict[str, SourceRun]:
         if (tool := call if is_tool else tools.get(call.parent)) is None:
             continue
         tools[call.n], endpoint = tool, recorded_endpoint(call)
-        is_unknown = header.imported and call.result is None and not (call.error or call.failure)
-        if call.source != "live" or is_unknown or not (is_tool or endpoint):
+        if call.source != "live" or not (is_tool or endpoint) or _is_partly_kept(call, trace):
             continue
         if result := _result_of(call):
             source = f"{tool.name}: {endpoint.method} {endpoint.path}" if endpoint else tool.name
             stamp = RunStamp(header.id, header.started, header.release, trace.schema_of(tool))
             found.setdefault(source, SourceRun(stamp, [])).results.append(result)
     return found
+
+
+def _is_partly_kept(call: Call, trace: Trace) -> bool:
+    """Whether the trace lacks some of the result, which says nothing about the world."""
+    if call.error or call.failure:
+        return False
+    if call.result is None:
+        return bool(trace.header.imported or trace.problem)
+    if call.kind == "http":
+        text, may_be_cut = response_text(call), call.stream == "closed"
+    else:  # exporters limit the length of a value
+        text, may_be_cut = call.result, bool(trace.header.imported)
+    if not (may_be_cut and isinstance(text, str)):
+        return False
+    is_unread = not text and call.kind == "http" and call.result.get("status", 0) < 400
+    return is_unread or (text.startswith(("{", "[{")) and isinstance(_as_json(text), str))
 
 
 def _result_of(call: Call) -> _Result | None:
@@ -84,10 +100,11 @@ def _result_of(call: Call) -> _Result | None:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """JSON inside text counts as JSON."""
+    """JSON inside text counts as JSON, and so does the `str()` of a Python dict or list."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            is_python = value.startswith(("{'", "[{'"))
+            value = json.loads(json.dumps(literal_eval(value)) if is_python else value)
     if isinstance(value, dict | list) and depth == MAX_DEPTH:
         return "…"
     if isinstance(value, dict):
