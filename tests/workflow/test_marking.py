@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dejarun.evals.cases.marks import blame
 from dejarun.jobs import open_history
 from dejarun.trace import storage
-from tests.report.browsing import client_of
+from tests.report.browsing import client_of, token_of
 from tests.report.history import conversation
 from tests.support.cli import Project
 from tests.workflow.desk import PLEASE_REFUND, days_ago
@@ -164,3 +164,12 @@ def test_a_page_imports_no_agent_and_goes_by_the_last_run(desk):
     desk.write("front.py", "raise ImportError")
     assert re.search(r"live checks it .*, as the case seed/[\w-]+\.", page(refund))
     assert "other failures fill seed.max_cases (1)" in page(search)
+
+
+def test_the_daemons_own_token_is_kept_out_of_a_reason(desk):
+    run_id = desk.in_production()
+    desk.write("config.yaml", {"web": {"admin_token": "a-changing-token"}})
+    with open_history(deployment := desk.load()) as store:
+        reason = {"reason": f"see {token_of(deployment)}"}
+        client_of(deployment, store).post(f"/traces/{run_id}/marks", data=reason)
+    assert marks_of(desk, run_id)[0]["reason"] == "see (the token)"

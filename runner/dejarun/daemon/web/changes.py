@@ -91,7 +91,11 @@ async def read_change(request: Request, kind: type[C]) -> C:
     except (ValueError, RecursionError) as error:
         keys = ", ".join(kind.__struct_encode_fields__)
         raise HTTPException(400, f"The body cannot be used: {error}. It takes {keys}.") from None
-    name = request.app.state.tokens.harmless(change.by) or request.state.visitor.name
+    tokens = request.app.state.tokens
+    # Redaction knows the configuration's tokens, but not the one that the daemon made.
+    if isinstance(change, SilenceChange | MarkChange) and change.reason and tokens.linked:
+        change.reason = change.reason.replace(tokens.linked, "(the token)")
+    name = tokens.harmless(change.by) or request.state.visitor.name
     change.by = one_line(name, 100) or "admin"
     return change
 
