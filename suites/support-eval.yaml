@@ -4,7 +4,6 @@ agent: dejarun.demo.agent:answer
 schedule: "0 3 * * *"
 repeat: 5
 dry_run: true
-sandbox: true
 # Failed production runs become cases by themselves.
 seed: {failed_within: 30d, max_cases: 20}
 cases:

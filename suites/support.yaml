@@ -3,6 +3,5 @@ kind: replay
 agent: dejarun.demo.agent:answer
 schedule: "0 2 * * *"
 dry_run: true
-sandbox: true
 cases:
   - trace: support/*.jsonl
