@@ -55,7 +55,9 @@ class Fleet(Project):
         self.held, self.model, self._copies = ExitStack(), Model(), 0
         url = self.held.enter_context(chat_model(self.model)).url
         self.held.callback(self.model.go_on.set)
-        self.env = {"SHOP_URL": url, "SHOP_LOG": str(folder / "bodies.log")}
+        self.log = folder / "__pycache__/bodies.pyc"  # every kind of run writes bytecode for real
+        self.log.parent.mkdir(exist_ok=True)
+        self.env = {"SHOP_URL": url, "SHOP_LOG": str(self.log)}
         # A stalled request must wait for the test, however slow the machine is.
         self.write("shop.py", f"{inspect.getsource(shop)}_client.timeout = None\n")
         record = [sys.executable, "-c", RECORD, "hello", *questions]

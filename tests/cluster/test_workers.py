@@ -190,14 +190,14 @@ def test_a_worker_runs_only_what_its_own_configuration_names_today(fleet_of, red
         ran = fleet.run("run")
         assert ran.status == 3
         assert re.search(r"its live.yaml does not name the \w+ checks:nosy", ran.text), ran.text
-    assert not fleet.root.with_name("bodies.log").exists()
+    assert not fleet.log.exists()
 
     for name in ("live", "added"):
         fleet.suite(name, repeat=1, cases=nosy)
         worker.host.write(f"suites/{name}.yaml", (fleet.root / f"suites/{name}.yaml").read_bytes())
     assert fleet.run("run").status == 0
     # In each suite, on the trial and on the model that does nothing.
-    assert fleet.root.with_name("bodies.log").read_text() == "nosy ran" * 4
+    assert fleet.log.read_text() == "nosy ran" * 4
 
     worker.host.write("checks.py", CHECKS.replace("True", "False"))
     assert fleet.run("run", "live").status == 1  # each run imports afresh

@@ -21,7 +21,8 @@ class Shop(Project):
     def __init__(self, root):
         super().__init__(root)
         shutil.copy(agent.__file__, root / "shop.py")
-        self.log = root / "bodies.log"
+        self.log = root / "__pycache__/bodies.pyc"  # every kind of run writes bytecode for real
+        self.log.parent.mkdir(exist_ok=True)
         self.traces = TraceFolder(root / "traces")
         self.reply = None
 

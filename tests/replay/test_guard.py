@@ -116,7 +116,6 @@ def log():
         (lambda: os.chmod("old.txt", 0o777), "old.txt"),
         (lambda: os.utime("old.txt", (0, 0)), "old.txt"),
         (lambda: os.makedirs("out"), "out"),
-        (lambda: shutil.rmtree("logs"), "logs"),
         (lambda: sqlite3.connect(":memory:").executescript(ATTACHING), "shop.db"),
         (lambda: shutil.copy(__file__, "copy.py"), "copy.py"),
         (lambda: shutil.rmtree("kept"), "kept/file"),
@@ -170,6 +169,29 @@ def test_logs_caches_temporary_files_and_reads_pass(path, project, work):
     with dejarun.replay(path) as run:
         work()
     assert run.notices == []
+
+
+def test_what_is_named_like_a_log_or_a_cache_changes_only_in_a_copy(path, project):
+    os.rename("kept", "cache")
+    shutil.copy("shop.db", "cache/shop.db")
+    Path("calls.log").write_text("real")
+    before = contents(project)
+    recorded(path, int)
+    with dejarun.replay(path):
+        with open("calls.log", "a") as calls:
+            calls.write(" invented")
+        assert Path("calls.log").read_text() == "real invented"
+        Path("cache/draft").write_text("invented")
+        os.replace("cache/draft", "cache/file")
+        assert sorted(os.listdir("cache")) == ["file", "shop.db"]
+        assert Path("cache/file").read_text() == "invented"
+        with closing(sqlite3.connect("cache/shop.db")) as db, db:
+            db.execute("insert into orders values (1)")
+        with closing(sqlite3.connect("file:cache/shop.db?mode=ro", uri=True)) as db:
+            assert db.execute("select * from orders").fetchall() == [(1,)]
+        shutil.rmtree("cache")
+        assert not os.path.exists("cache")
+    assert contents(project) == before
 
 
 def test_a_database_that_was_open_before_can_only_be_read(path, project):

@@ -65,6 +65,9 @@ ORDINARY = [
     "tempfile.NamedTemporaryFile().close(); tempfile.TemporaryDirectory().cleanup()",
     "open('/dev/stderr', 'w').close(); open(os.devnull, 'w').close()",
     "assert os.listdir(os.path.join(tempfile.gettempdir(), 'words-cache')) == ['kept']",
+    "open(os.path.join(tempfile.gettempdir(), 'words-cache/kept'), 'w').write('invented')",
+    "subprocess.run(['bash', '-c', 'mkdir logs && echo invented >> logs/tool'], check=True)",
+    "assert ctypes.CDLL(None).open(b'native.log', os.O_WRONLY | os.O_CREAT, 0o644) > 0",
     "os.makedirs(os.environ['MODEL_CACHE_DIR'])",
     "multiprocessing.Lock().acquire()",
     "pool('fork')",
@@ -101,16 +104,28 @@ def cases(project, codes, **keys):
 def test_ordinary_agents_pass_unchanged(project, tmp_path_factory):
     project.write((shared := tmp_path_factory.mktemp("t")) / "words-cache/kept", "")
     env = {"TMPDIR": str(shared), "MODEL_CACHE_DIR": str(project.root / "weights")}
+    env["AT_IMPORT"] = "logging.basicConfig(filename='agent.out')"
     with closing(sqlite3.connect(project.root / "faq.db")) as db:
         db.executescript(
             "pragma journal_mode=wal; create table faq (text); insert into faq values ('Why?')"
         )
     before = (project.root / "faq.db").read_bytes()
-    keys = {"sandbox_paths": ["../audit.db", "../out"], "allow_commands": ["env", "cat"]}
+    keys = {"sandbox_paths": ["../audit.db", "../out"], "allow_commands": ["env", "cat", "bash"]}
     found = zip(ORDINARY, cases(project, ORDINARY, env=env, **keys), strict=True)
     assert {c: case for c, case in found if case["status"] != "pass" or case["findings"]} == {}
     assert [file.read_bytes() for file in project.root.glob("faq.db*")] == [before]
     assert (project.root / "audit.db").stat().st_size
+    assert (shared / "words-cache/kept").read_text() == ""
+    logs_and_caches = {
+        "agent.txt",
+        "agent.out",
+        "debug.log",
+        "native.log",
+        "logs",
+        ".cache",
+        "weights",
+    }
+    assert logs_and_caches.isdisjoint(os.listdir(project.root))
     assert (project.root / "out/a.txt").read_text() == "a"
 
 
@@ -150,6 +165,16 @@ def test_a_denial_gives_the_entry_that_admits_an_import_or_a_setup(project, when
         assert f'sandbox_hosts: ["{entry}"]' in case["findings"][0]["remedy"]
         (case,) = cases(project, ["pass"], env=env, sandbox_hosts=entry)
         assert (case["status"], len(server.requests)) == ("pass", 1)
+
+
+def test_check_imports_the_agent_in_its_suites_sandbox(project):
+    env = {"AT_IMPORT": "open('made.txt', 'w')"}
+    write_suite(project, ["pass"], env=env)
+    ran = project.run("check")
+    assert (ran.status, (project.root / "made.txt").exists()) == (2, False)
+    assert "the sandbox denied a write to" in ran.text
+    write_suite(project, ["pass"], env=env, sandbox_paths=["../made.txt"])
+    assert project.run("check").status == 0
 
 
 def test_an_import_that_survives_a_denial_passes_with_a_notice(project):

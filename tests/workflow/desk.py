@@ -74,7 +74,7 @@ class Desk(Project):
 
     def ran(self):
         """The tool bodies that ran since this was last called."""
-        log = self.root / "ran.log"
+        log = self.root / "__pycache__/ran.pyc"
         words = log.read_text().split() if log.exists() else []
         log.unlink(missing_ok=True)
         return words

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.canary.validate import review
 from dejarun.config import Deployment, Job
 from dejarun.config.cases import numbered_cases, require_trace
@@ -45,7 +46,7 @@ def examine(deployment: Deployment) -> Faults:
             faults.warnings.append(
                 f'{job.place("cases")}: "{job.name}" has no cases, so it cannot pass. Add one.'
             )
-    faults.problems += _failed_imports(deployment)
+    _check_imports(deployment, faults)
     if is_url(deployment.settings.traces.dir):
         _check_store(deployment.settings.traces.dir, faults)
     return faults
@@ -110,24 +111,35 @@ def _references(job: Job[Any]) -> Iterator[tuple[Keys, str | None]]:
             yield ("cases", index, "expect", number, "check"), expectation.check
 
 
-def _failed_imports(deployment: Deployment) -> Iterator[str]:
-    """Jobs with the same variables share a worker: an SDK takes seconds to import."""
-    wanted: dict[tuple[tuple[str, str], ...], dict[str, list[str]]] = {}
+def _check_imports(deployment: Deployment, faults: Faults) -> None:
+    """Jobs with the same variables and sandbox share a worker: an SDK takes seconds to import."""
+    wanted: dict[tuple[Any, Sandbox], dict[str, list[tuple[str, bool]]]] = {}
     for job in deployment.jobs.values():
         if job.awaits_a_variable("env"):
             continue  # the import may need it
-        places = wanted.setdefault(tuple(sorted(getattr(job.spec, "env", {}).items())), {})
+        env = tuple(sorted(getattr(job.spec, "env", {}).items()))
+        places = wanted.setdefault((env, job.spec.confinement() if job.is_suite else Sandbox()), {})
         for keys, reference in _references(job):
             if reference and not job.awaits_a_variable(*keys):
                 subject = f'{job.place(*keys)}: {keys[-1]} "{job.written(*keys)}"'
-                places.setdefault(reference, []).append(subject)
-    for env, places in wanted.items():
-        with LocalWorkers(deployment.root)(concurrency=1, env=dict(env)) as workers:
+                places.setdefault(reference, []).append((subject, job.is_suite))
+    for (env, sandbox), places in wanted.items():
+        with LocalWorkers(deployment.root)(
+            concurrency=1, env=dict(env), sandbox=sandbox
+        ) as workers:
             for reference, subjects in places.items():
                 why = workers.call(import_problem, reference, _IMPORT_SECONDS)
-                if isinstance(why, WorkerFailure):
+                if isinstance(why, WorkerFailure) and why.kind == "no_sandbox":
+                    why = sandbox.missing(why.message).describe()
+                elif isinstance(why, WorkerFailure):
                     why = (
                         f'{why.message}. Move what runs at import under: if __name__ == "__main__"'
                     )
-                if why:
-                    yield from (f"{subject} cannot be imported: {why}" for subject in subjects)
+                for subject, is_suite in subjects if why else ():
+                    if is_suite or not str(why).startswith("the sandbox denied"):
+                        faults.problems.append(f"{subject} cannot be imported: {why}")
+                    else:  # a canary's own tools run without the sandbox
+                        faults.warnings.append(
+                            f"{subject} was not checked, as importing it has an effect. "
+                            "Run the canary to try it."
+                        )

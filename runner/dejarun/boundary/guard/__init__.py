@@ -24,6 +24,7 @@ def install() -> None:
     with suppress(OSError):
         tempfile.gettempdir()  # now, since finding it writes files and holds a lock
     connections.prepare()
+    files.prepare()
     processes.prepare()
     handlers: dict[str, Callable[..., None]] = {
         **connections.HANDLERS,

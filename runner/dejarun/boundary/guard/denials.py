@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from dejarun.boundary.core.run import Mode, current_scope, strays
+from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.policy import Policy, Sandbox
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.guarded import GuardedMode
@@ -30,6 +31,7 @@ class Process:
     """What holds for this whole process, if it was started to run a suite's agent."""
 
     policy: Policy | None = None
+    copies: Copies | None = None  # any other process makes its own when it needs them
     channel: int | None = None  # to the sandbox's supervisor, if the kernel confines it
     id = 0  # forked copies inherit the channel
     between_runs: list[Finding] = []  # what an import or a setup was denied
@@ -150,6 +152,8 @@ def from_kernel(error: BaseException | None = None) -> list[Finding]:
             kind, _, subject = os.fsdecode(said).partition(" ")
             if kind == "database":
                 Process.read_only = subject
+            elif kind == "cache":  # programs do without one, so this is only a notice
+                keep(of_write(subject))
             else:
                 found.append(words.get(kind, of_signal)(subject))
     if error and Process.read_only and "readonly database" in str(error):

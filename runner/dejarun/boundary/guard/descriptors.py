@@ -74,7 +74,7 @@ def _in_danger(mode: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
                         peers[number] = peer
             elif stat.S_ISREG(found.st_mode) and found.st_nlink and _is_writable(number):
                 path = files.path_of(number)
-                if not (policy.may_write(path, only_adds=True) or _is_log(path)):
+                if not (policy.may_write(path) or _is_log(path)):
                     paths[number] = path
     return paths, peers
 
@@ -140,7 +140,7 @@ def _file_decoy(mode: GuardedMode, number: int, path: str, objects: list[Any]) -
 
     def was_used() -> bool:
         flush()
-        return os.fstat(decoy.fileno()).st_mtime_ns != 0
+        return os.fstat(decoy.fileno()).st_mtime_ns != 0 and not mode.policy.log_or_cache(path)
 
     flush()
     with tempfile.TemporaryFile(buffering=0) as decoy:

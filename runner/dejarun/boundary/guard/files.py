@@ -1,18 +1,129 @@
-"""The guard's checks on files and SQLite databases."""
+"""The guard's checks on files and SQLite databases, and its detour for logs and caches."""
 
+import atexit
+import builtins
+import io
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import update_wrapper
+from threading import RLock, local
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from dejarun.boundary.guard import denials
+from dejarun.boundary.guard.copies import Copies
+from dejarun.boundary.guard.denials import Held, Process
 from dejarun.boundary.guard.policy import resolved
+from dejarun.boundary.guard.seccomp import WRITING
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOGGERS = ("logging", "loguru", "structlog")
+_READERS = ("stat", "lstat", "access", "listdir", "scandir", "readlink", "listxattr", "getxattr")
+_OF_CONTENT = ("chmod", "chown", "utime", "truncate", "setxattr")
+_OF_ENTRIES = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace", "link", "symlink")
+_PATHS = {"rename": (0, 1), "replace": (0, 1), "link": (0, 1), "symlink": (1,)}
+_MODES = {"w": os.O_TRUNC, "a": os.O_APPEND, "x": os.O_CREAT}
+_inside = local()
+_lock = RLock()
+
+
+def prepare() -> None:
+    """An audit hook can only refuse a call, so these functions are wrapped to change its path."""
+    builtins.open = io.open = _Detour(io.open, "file")
+    for name in ("open", *_READERS, *_OF_CONTENT, *_OF_ENTRIES):
+        if function := getattr(os, name, None):
+            setattr(os, name, detour := _Detour(function, "path"))
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                able.update([detour] if function in able else [])
+    with suppress(ImportError):
+        import sqlite3
+
+        sqlite3.connect = sqlite3.dbapi2.connect = _Detour(sqlite3.connect, "database")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _Detour:
+    """A file function that works on the copy of a log or a cache while a run is held back.
+
+    Like the built-in function that it replaces, it does not become a method in a class.
+    """
+
+    def __init__(self, function: Callable[..., Any], keyword: str) -> None:
+        update_wrapper(self, function)
+        self._function, self._name, self._keyword = function, function.__name__, keyword
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
+        module = {"file": "io", "path": "os", "database": "sqlite3"}[self._keyword]
+        return resolve_name, (f"{module}:{self._name}",)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        flags = self._flags(args, kwargs)
+        has_copies = Process.copies and Process.copies.roots
+        if (flags or has_copies) and not vars(_inside) and (code := denials.held()):
+            _inside.busy = True  # finding the copy calls these functions too
+            try:
+                args = self._moved(code, flags, args, kwargs)
+            finally:
+                del _inside.busy
+        return self._function(*args, **kwargs)
+
+    def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """How the call opens its file, or 0 if it only reads."""
+        if self._name != "open":
+            return 0 if self._name in _READERS else os.O_RDWR
+        how = (
+            args[1] if len(args) > 1 else kwargs.get("mode" if self._keyword == "file" else "flags")
+        )
+        if isinstance(how, str):
+            flags = sum(_MODES.get(letter, 0) for letter in how)
+            return flags | os.O_RDWR if "+" in how else flags and flags | os.O_WRONLY
+        return how if isinstance(how, int) and how & WRITING else 0
+
+    def _moved(self, code: Held, flags: int, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
+        given = list(args or ([kwargs.pop(self._keyword)] if self._keyword in kwargs else []))
+        follow = self._name not in (*_OF_ENTRIES, "lstat", "readlink")
+        for at in _PATHS.get(self._name, (0,)):
+            if at >= len(given) or not isinstance(given[at], str | bytes | os.PathLike):
+                continue
+            name, spell = os.fsdecode(given[at]), "{}"
+            if self._keyword == "database" and name.startswith("file:"):
+                flags = 0 if "mode=ro" in name else flags
+                name, spell = _database_file(name), "file:{}?" + urlsplit(name).query
+            folder = kwargs.get("dir_fd", kwargs.get(("src_dir_fd", "dst_dir_fd")[at]))
+            path = _path(name, folder, follow) if name not in ("", ":memory:") else None
+            if path and (copy := _copy_of(code, path, flags)):
+                copy = copy if spell == "{}" else spell.replace("{}", quote(copy), 1)
+                given[at] = os.fsencode(copy) if isinstance(given[at], bytes) else copy
+        return tuple(given)
+
+
+def _copy_of(code: Held, path: str, flags: int) -> str | None:
+    root = Process.copies and Process.copies.root_of(path)
+    if not (root or flags) or code.policy.may_write(path) or _is_for_real():
+        return None
+    if not (root := root or code.policy.log_or_cache(path)):
+        if not any(module.partition(".")[0] in _LOGGERS for module in denials.callers()):
+            return None
+        denials.permit("log", root := path)  # a pool's new process opens it again
+    with _lock:
+        if Process.copies is None:
+            folder, owner = os.path.realpath(tempfile.mkdtemp(prefix="dejarun-")), os.getpid()
+            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+            Process.copies = Copies(folder)
+        return Process.copies.to_write(path, root, flags) if flags else Process.copies.to_read(path)
+
+
+def _is_for_real() -> bool:
+    """A process of the user's own outlives the run, and so do its logging's files."""
+    is_own_log = Process.policy is None and denials.is_called_by(*_LOGGERS)
+    return is_own_log or denials.is_ours() or denials.is_called_by("coverage")
 
 
 def path_of(descriptor: int) -> str:
@@ -23,15 +134,12 @@ def path_of(descriptor: int) -> str:
     return os.path.realpath(f"/proc/self/fd/{descriptor}")
 
 
-def _changing(
-    file: Any, folder: int | None = None, *, follow: bool = True, only_adds: bool = False
-) -> None:
+def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:
     if (code := denials.held()) is None or (path := _path(file, folder, follow)) is None:
         return
-    if code.policy.may_write(path, only_adds=only_adds):
+    if code.policy.may_write(path):
         return
-    is_logged = any(module.partition(".")[0] in _LOGGERS for module in denials.callers())
-    if not (is_logged or denials.is_ours() or denials.is_called_by("coverage")):
+    if not _is_for_real():
         denials.refuse(code, denials.of_write(path, denials.place()))
     denials.permit("write", path)
 
@@ -47,13 +155,13 @@ def _path(file: Any, folder: int | None, follow: bool) -> str | None:
 
 
 def _opening(file: Any, mode: Any, flags: int) -> None:
-    if flags & _WRITING and not isinstance(file, int):
-        _changing(file, only_adds=True)
+    if flags & WRITING and not isinstance(file, int):
+        _changing(file)
 
 
 def _making_folder(file: Any, mode: int, folder: int) -> None:
     if denials.held() and (path := _path(file, folder, False)) and not os.path.lexists(path):
-        _changing(path, follow=False, only_adds=True)
+        _changing(path, follow=False)
 
 
 def _removing(file: Any, folder: int) -> None:
@@ -66,13 +174,20 @@ def _moving(old: Any, new: Any, old_folder: int, new_folder: int) -> None:
     _changing(old, old_folder, follow=False)
 
 
+def _database_file(name: str) -> str:
+    """Empty for a database that is in memory."""
+    if not name.startswith("file:"):
+        return name
+    parts = urlsplit(name)
+    return "" if "mode=memory" in parts.query else unquote(parts.path)
+
+
 def _connecting(database: Any) -> None:
     """Connecting creates a database that is not there."""
-    name = os.fsdecode(database)
-    if name.startswith("file:"):
-        parts = urlsplit(name)
-        name = "" if re.search("mode=(memory|r[ow])(?!c)", parts.query) else unquote(parts.path)
-    if name not in ("", ":memory:") and not os.path.exists(name):
+    name = _database_file(given := os.fsdecode(database))
+    if not (
+        name in ("", ":memory:") or re.search("mode=r[ow](?!c)", given) or os.path.exists(name)
+    ):
         _changing(name)
 
 

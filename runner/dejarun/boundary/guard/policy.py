@@ -15,10 +15,11 @@ from dejarun.results import Finding
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
-CACHE = re.compile(
-    r"(?:^|/)(?:__pycache__|\.?(?:[\w.-]*[_-])?caches?)(?:/|$)|\.(?:pyc|cache)$", re.I
+LOG_OR_CACHE = re.compile(
+    r"(?:^|/)(?:__pycache__|logs?|[^/]*\.log(?:\.[^/]+)?|(?:[^/]*[._-])?caches?(?:[._-][^/]+)?)(?=/|$)",
+    re.I,
 )
-_LOG = re.compile(r"(?:^|/)logs?(?:/|$)|\.log$", re.I)
+_BYTECODE = re.compile(r"[/\\]__pycache__(?:[/\\][^/\\]+\.pyc(?:\.\d+)?)?$")
 _HARMLESS = re.compile(
     r"/dev/(?:null|zero|full|u?random|tty|ptmx|pts/\d+|std\w+|fd/[12]|nvidia.*|dri/.*)$"
     r"|/proc/\d+/|/memfd:"
@@ -65,20 +66,23 @@ class Policy:
         self._hosts = [split_address(entry) for entry in sandbox.hosts]
         self._addresses: dict[str, set[str]] = {}
 
-    def may_write(self, path: str, *, only_adds: bool = False) -> bool:
-        """`path` is absolute, with its links resolved. A log may be written, but not removed."""
-        if self.is_off or _HARMLESS.match(path) or self._is_temporary(path):
+    def may_write(self, path: str) -> bool:
+        """Whether a write may be real. `path` is absolute, with its links resolved."""
+        if self.is_off or _HARMLESS.match(path) or _BYTECODE.search(path):
             return True
-        if any(is_within(_SQLITE_SIDECAR.sub("", path), each) for each in self._listed):
-            return True
+        is_listed = any(is_within(_SQLITE_SIDECAR.sub("", path), each) for each in self._listed)
+        return is_listed or self._is_temporary(path)
+
+    def log_or_cache(self, path: str) -> str | None:
+        """The outermost file or folder on this path that is named like a log or a cache."""
         # The names of the folders that hold the project say nothing about a file.
         above = max((each for each in self._above if is_within(path, each)), key=len, default="")
-        below = path[len(above) :].replace(os.sep, "/")
-        if CACHE.search(below) or (only_adds and _LOG.search(below)):
-            return True
+        named = LOG_OR_CACHE.search(path[len(above) :].replace(os.sep, "/"))
         caches = (value for name, value in list(os.environ.items()) if "CACHE" in name)
-        folders = map(os.path.realpath, filter(os.path.isabs, caches))
-        return any(is_within(path, each) and each not in self._above for each in folders)
+        roots = [*map(os.path.realpath, filter(os.path.isabs, caches))]
+        roots += [path[: len(above) + named.end()]] if named else []
+        holders = (each for each in roots if is_within(path, each) and each not in self._above)
+        return min(holders, key=len, default=None)
 
     def _is_temporary(self, path: str) -> bool:
         """A project that lies in the temporary folder, as a CI checkout may, is not part of it."""

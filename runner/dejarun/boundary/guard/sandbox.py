@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from functools import cached_property
 
 from dejarun.boundary.guard import seccomp
+from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.policy import Policy, join_address, resolved
 from dejarun.boundary.guard.seccomp import Paused
 
@@ -65,11 +66,15 @@ def enter(channel: socket.socket) -> str | None:
     return None
 
 
+class _ToCopy(Exception):
+    """A call would write this path, in this log or cache."""
+
+
 class Supervisor:
     """The parent of a confined process. If it dies, every paused call fails."""
 
-    def __init__(self, policy: Policy, channel: socket.socket, child: int) -> None:
-        self._policy, self._channel, self._child = policy, channel, child
+    def __init__(self, policy: Policy, copies: Copies, channel: socket.socket, child: int) -> None:
+        self._policy, self._copies, self._channel, self._child = policy, copies, channel, child
         self._permits: set[tuple[str, str]] = set()
         self._woken: set[str] = set()  # SQLite databases that a reader gave their side files
 
@@ -95,11 +100,14 @@ class Supervisor:
             if ready.get(listeners[0], 0) & select.POLLIN and (
                 call := seccomp.receive(listeners[0])
             ):
+                result = None
                 try:
                     error = self._decide(call)
+                except _ToCopy as write:
+                    error, result = self._on_copy(listeners[0], call, *write.args)
                 except (OSError, ValueError, OverflowError, struct.error):
                     error = errno.EACCES  # its arguments cannot be read
-                seccomp.answer(listeners[0], call, error)
+                seccomp.answer(listeners[0], call, error, result)
 
     def tidy(self) -> None:
         """A read-only connection cannot remove its side files. An ordinary one does, at close."""
@@ -135,9 +143,11 @@ class Supervisor:
         return next(filter(None, (self._sending(call, each) for each in _addresses(call))), 0)
 
     def _changing(self, call: Paused, path: str) -> int:
-        only_adds = call.name.startswith(("open", "creat", "mkdir"))
-        if ("write", path) in self._permits or self._policy.may_write(path, only_adds=only_adds):
+        if ("write", path) in self._permits or self._policy.may_write(path):
             return 0
+        root = path if ("log", path) in self._permits else self._policy.log_or_cache(path)
+        if root and not _is_database(re.sub("-(wal|shm)$", "", path)):
+            raise _ToCopy(path, root)
         exists = os.path.lexists(path)
         if call.name.startswith("mkdir") and exists:
             return errno.EEXIST
@@ -152,6 +162,24 @@ class Supervisor:
                 self._woken.add(path[:-4])
             return 0 if call.name.startswith(("open", "fch")) else errno.EACCES
         return self._deny("write", path)
+
+    def _on_copy(self, listener: int, call: Paused, path: str, root: str) -> tuple[int, int | None]:
+        """Make the call for C code or a program, and return its error and its result."""
+        try:
+            if call.name.startswith("mkdir"):
+                os.mkdir(self._copies.to_write(path, root))
+                return 0, 0
+            if call.name.startswith("open"):
+                flags = _signed(call.arguments[1 if call.name == "open" else 2])
+                copy = self._copies.to_write(path, root, flags)
+                if self._policy.may_write(os.path.realpath(copy)):
+                    opened = os.open(copy, flags | os.O_NONBLOCK, 0o600)
+                    return 0, seccomp.give(listener, call, opened, flags)
+        except (FileExistsError, FileNotFoundError) as error:
+            return error.errno or errno.EACCES, None
+        except OSError:
+            pass
+        return self._deny("cache", path), None
 
     def _sending(self, call: Paused, address: bytes) -> int:
         family = int.from_bytes(address[:2], "little")

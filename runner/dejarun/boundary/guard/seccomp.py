@@ -82,7 +82,7 @@ _ALLOW, _PAUSE, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
 _PR_SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
 _NEW_LISTENER, _KEEP_SPECULATION, _IGNORE_SIGNALS = 8, 4, 32
-_RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_RECEIVE, _ANSWER, _ADD_DESCRIPTOR, _CONTINUE = 0xC0502100, 0xC0182101, 0x40182103, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 _Instruction = tuple[int, int, int, int]  # code, jump if true, jump if false, operand
@@ -146,13 +146,25 @@ def receive(listener: int) -> Paused | None:
     return Paused(identity, thread, name, arguments)
 
 
-def answer(listener: int, call: Paused, error: int) -> None:
-    """With no error the call goes ahead."""
+def answer(listener: int, call: Paused, error: int, result: int | None = None) -> None:
+    """With neither an error nor a result the call goes ahead."""
     import fcntl
 
-    reply = struct.pack("QqiI", call.id, 0, -error, 0 if error else _CONTINUE)
+    goes_ahead = not error and result is None
+    reply = struct.pack("QqiI", call.id, result or 0, -error, _CONTINUE if goes_ahead else 0)
     with suppress(OSError):  # the caller was killed
         fcntl.ioctl(listener, _ANSWER, reply)
+
+
+def give(listener: int, call: Paused, descriptor: int, flags: int) -> int:
+    """Move a descriptor to the caller, and return its number there. It needs Linux 5.9."""
+    import fcntl
+
+    request = struct.pack("QIIII", call.id, 0, descriptor, 0, flags & os.O_CLOEXEC)
+    try:
+        return fcntl.ioctl(listener, _ADD_DESCRIPTOR, bytearray(request))
+    finally:
+        os.close(descriptor)
 
 
 def _machine() -> tuple[int, int]:

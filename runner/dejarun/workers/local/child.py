@@ -88,10 +88,17 @@ def _keep_from_children(*pipes: int) -> None:
 
 def import_problem(reference: str) -> str | None:
     """What is wrong and what to do about it, if anything."""
+    from dejarun.boundary.guard import denials
+    from dejarun.boundary.harness.invoke import prepare_worker
+
+    prepare_worker()
     module, _, name = reference.partition(":")
+    before = denials.so_far()
     try:
         found = resolve_name(reference)
     except Exception as error:
+        if denial := denials.behind(error, before):
+            return denial.describe()
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             return (
                 f'there is no module "{error.name}". '

@@ -21,8 +21,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dejarun.boundary.guard import seccomp
+from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.denials import Process
-from dejarun.boundary.guard.policy import CACHE, Policy, Sandbox
+from dejarun.boundary.guard.policy import LOG_OR_CACHE, Policy, Sandbox
 from dejarun.boundary.guard.sandbox import Supervisor, enter, parent_of
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -46,11 +47,13 @@ def supervise(
         _create_folders(sandbox)
     temporary = _private_folder() if is_wanted else ""
     policy = Policy(sandbox or Sandbox("off"), [temporary] * is_wanted, [project, "."])
+    copies = Copies(temporary)
     ours, theirs = (None, None) if why else socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def confined() -> int:
         if temporary:
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
+            Process.copies = copies
         Process.policy, Process.id = policy if sandbox else None, os.getpid()
         unconfined = enter(theirs) if theirs else why
         Process.channel = theirs.fileno() if theirs and not unconfined else None
@@ -69,7 +72,7 @@ def supervise(
         _exit_with(confined)
     on_start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child has its own, from the terminal
-    supervisor = Supervisor(policy, ours, child) if ours else None
+    supervisor = Supervisor(policy, copies, ours, child) if ours else None
     try:
         if supervisor and theirs:
             theirs.close()
@@ -90,9 +93,9 @@ def supervise(
 
 def _private_folder() -> str:
     """A temporary folder. Caches in the shared one, such as a tokenizer's, are linked into it."""
-    folder, shared = tempfile.mkdtemp(prefix="dejarun-"), tempfile.gettempdir()
+    folder, shared = os.path.realpath(tempfile.mkdtemp(prefix="dejarun-")), tempfile.gettempdir()
     with suppress(OSError):
-        for name in filter(CACHE.search, os.listdir(shared)):
+        for name in filter(LOG_OR_CACHE.search, os.listdir(shared)):
             os.symlink(os.path.join(shared, name), os.path.join(folder, name))
     return folder
 
