@@ -74,9 +74,9 @@ class Desk(Project):
 
     def ran(self):
         """The tool bodies that ran since this was last called."""
-        log = self.root / "__pycache__/ran.pyc"
+        log = self.root / "__pycache__"
         words = log.read_text().split() if log.exists() else []
-        log.unlink(missing_ok=True)
+        log.write_text("")
         return words
 
     def statuses(self, job="support"):

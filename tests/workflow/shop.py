@@ -15,9 +15,8 @@ CLIENT = httpx.Client(verify=False)
 
 
 def ran(what):
-    """Bytecode is all that every kind of run may write for real, so the note poses as that."""
-    (folder := Path(__file__).with_name("__pycache__")).mkdir(exist_ok=True)
-    with (folder / "ran.pyc").open("a") as log:
+    """Every kind of run may write this name for real. The desk has made it a file."""
+    with Path(__file__).with_name("__pycache__").open("a") as log:
         print(what, file=log)
 
 

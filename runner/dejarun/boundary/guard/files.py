@@ -115,7 +115,7 @@ def _copy_of(code: Held, path: str, flags: int) -> str | None:
     with _lock:
         if Process.copies is None:
             folder, owner = os.path.realpath(tempfile.mkdtemp(prefix="dejarun-")), os.getpid()
-            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+            atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
             Process.copies = Copies(folder)
         return Process.copies.to_write(path, root, flags) if flags else Process.copies.to_read(path)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
@@ -59,7 +60,8 @@ class Policy:
     def __init__(self, sandbox: Sandbox, temporary: list[str], projects: list[str]) -> None:
         self.is_off = sandbox.mode == "off"
         self.commands = sandbox.commands
-        self._listed = [os.path.realpath(path) for path in sandbox.paths]
+        bytecode = [sys.pycache_prefix] if sys.pycache_prefix else []
+        self._listed = [os.path.realpath(path) for path in (*sandbox.paths, *bytecode)]
         self._temporary = [os.path.realpath(path) for path in (*temporary, _SHARED_MEMORY)]
         self._projects = [os.path.realpath(path) for path in projects]
         self._above = {str(up) for each in self._projects for up in PurePath(each, "_").parents}

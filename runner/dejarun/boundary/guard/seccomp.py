@@ -162,7 +162,7 @@ def give(listener: int, call: Paused, descriptor: int, flags: int) -> int:
 
     request = struct.pack("QIIII", call.id, 0, descriptor, 0, flags & os.O_CLOEXEC)
     try:
-        return fcntl.ioctl(listener, _ADD_DESCRIPTOR, bytearray(request))
+        return int(fcntl.ioctl(listener, _ADD_DESCRIPTOR, bytearray(request)))
     finally:
         os.close(descriptor)
 
