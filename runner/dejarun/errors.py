@@ -52,3 +52,20 @@ class RecordedError(DejarunError):
     def __init__(self, message: str, type_name: str = "Exception") -> None:
         super().__init__(message)
         self.type_name = type_name
+
+
+def raise_if_interrupted(error: BaseException) -> None:
+    """Let through what is meant for the agent, and only landed in our code.
+
+    A signal's handler may raise anything, as a time limit's does. It is told from other functions
+    by its argument, which is the frame that it interrupted.
+    """
+    if not isinstance(error, Exception):
+        raise error
+    trace = error.__traceback__
+    while trace and (inner := trace.tb_next):
+        code = inner.tb_frame.f_code
+        for value in map(inner.tb_frame.f_locals.get, code.co_varnames[: code.co_argcount + 1]):
+            if any(each is trace.tb_frame for each in (value if type(value) is tuple else [value])):
+                raise error
+        trace = inner

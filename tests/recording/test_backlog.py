@@ -8,7 +8,7 @@ import pytest
 
 import dejarun
 from dejarun.redaction.redactor import Redactor
-from dejarun.trace import backlog
+from dejarun.trace import backlog, writer
 from dejarun.trace.reader import parse_trace, read_trace
 from tests.support.runs import only_trace, python
 
@@ -39,10 +39,8 @@ def scanning(monkeypatch):
     backlog.settle()
 
 
-@pytest.mark.parametrize(("given", "shown"), [(SECRET, None), ("A-1", {"order": "A-1"})])
-def test_a_write_that_overtakes_a_scan_is_on_disk_without_what_may_be_secret(
-    traces, scanning, given, shown
-):
+@pytest.mark.parametrize("given", [SECRET, "737"])
+def test_a_write_that_overtakes_a_scan_is_on_disk_without_its_arguments(traces, scanning, given):
     refund = dejarun.tool(effect="write", name="refund")(lambda order: seen.append(on_disk(traces)))
 
     @dejarun.agent
@@ -52,7 +50,7 @@ def test_a_write_that_overtakes_a_scan_is_on_disk_without_what_may_be_secret(
 
     seen = []
     asyncio.run(answer())
-    assert [(each.name, each.args) for each in seen[0].unfinished] == [("refund", shown)]
+    assert [(each.name, each.args) for each in seen[0].unfinished] == [("refund", None)]
     scanning.set()
     trace = read_trace(only_trace(traces))
     assert (trace.status, len(trace.calls), SECRET.encode() in trace.data) == ("ok", 2, False)
@@ -173,3 +171,27 @@ def test_a_child_that_is_forked_during_a_scan_records_its_own_runs(traces):
     assert sorted((len(each.calls), each.status) for each in found) == [(1, "ok")] * 10 + [
         (10, "ok")
     ]
+
+
+def test_a_long_trace_is_not_searched_again_on_the_event_loop(traces, monkeypatch):
+    threads, remove_known = [], writer.remove_known
+
+    def noted(*args):
+        threads.append(threading.current_thread().name)
+        return remove_known(*args)
+
+    monkeypatch.setattr(writer, "remove_known", noted)
+    page = dejarun.tool(effect="read", name="page")(lambda: f"Use {SECRET}. " + "word " * 3000)
+
+    @dejarun.agent
+    async def answer():
+        for _ in range(20):
+            page()
+        return {"password": SECRET}
+
+    asyncio.run(answer())
+    for thread in threading.enumerate():
+        if thread.name == "dejarun-recorder":
+            thread.join()
+    assert threads == ["dejarun-recorder"]
+    assert SECRET not in only_trace(traces).read_text()

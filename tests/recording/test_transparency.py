@@ -1,17 +1,22 @@
 """Generated agents give their caller the same, whether they are recorded or not."""
 
 import asyncio
+import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dejarun
+from dejarun.redaction.redactor import Redactor
 from dejarun.trace import backlog
+from dejarun.trace.codec import values
 from dejarun.trace.reader import read_trace
+from tests.support.runs import only_trace
 
 VALUES = {
     "small": {"id": 7, "tags": ("a", "b")},
@@ -183,3 +188,57 @@ def test_the_caller_sees_no_difference(steps, shape, sample):
                 assert read_trace(path).end
             backlog.settle()
             assert not (path.exists() and "hunter2" in path.read_text())
+
+
+class TimeLimit(Exception):
+    """What a task queue's signal handler raises."""
+
+
+@pytest.mark.parametrize("sample", [1, 0])
+@pytest.mark.parametrize("limit", [TimeLimit, TimeoutError, KeyboardInterrupt])
+@pytest.mark.parametrize(("owner", "step"), [(Redactor, "json"), (values, "dump")])
+def test_a_time_limit_that_falls_while_recording_reaches_the_agent(
+    traces, monkeypatch, owner, step, limit, sample
+):
+    def expire(*given):
+        raise limit
+
+    def slow(*args):
+        if "rows" in repr(args) and not fired:
+            fired.append(True)
+            signal.raise_signal(signal.SIGUSR1)
+        return original(*args)
+
+    @dejarun.agent
+    def answer():
+        dejarun.tool(effect="read", name="export")(lambda: {"rows": 1})()
+        dejarun.tool(effect="write", name="refund")(lambda: refunds.append(1))()
+
+    original, fired, refunds = getattr(owner, step), [], []
+    monkeypatch.setattr(owner, step, slow)
+    monkeypatch.setenv("DEJARUN_SAMPLE", str(sample))
+    before = signal.signal(signal.SIGUSR1, expire)
+    try:
+        with pytest.raises(limit):
+            answer()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not refunds
+    assert all(read_trace(path).status != "ok" for path in traces.glob("*.jsonl"))
+
+
+def test_a_lazy_attribute_of_a_tools_object_is_not_loaded(traces):
+    class Lazy:
+        __class__ = property(lambda self: loaded.append(self) or str)
+
+    class Table:
+        def __init__(self):
+            self.user = Lazy()
+
+        @dejarun.tool(effect="read")
+        def get(self):
+            return 1
+
+    loaded = []
+    dejarun.agent(lambda: Table().get())()
+    assert (loaded, read_trace(only_trace(traces)).status) == ([], "ok")

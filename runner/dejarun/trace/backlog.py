@@ -5,8 +5,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context
+
+from dejarun.errors import raise_if_interrupted
 
 MOST_BYTES = 128 * 2**20  # in all the queues of the process
 _AROUND = 1000  # bytes, for the objects around a step's data
@@ -66,8 +67,9 @@ class Queue:
                 step, size = self.steps[0]
                 self._is_busy = True
                 try:
-                    with suppress(Exception):  # or every later trace would stay unwritten
-                        step()
+                    step()
+                except Exception as error:  # or every later trace would stay unwritten
+                    raise_if_interrupted(error)
                 finally:
                     self._is_busy = False
                     self.steps.popleft()

@@ -16,7 +16,7 @@ from dejarun.trace.rewrite import remove_known
 from dejarun.trace.sinks import FileSink, Sink
 
 DEFAULT_MAX_BYTES = 128 * 2**20
-_LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
+LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
 _SHARED_TEXT = 256
 _LONG_INPUT, _MOST_LONG_INPUTS = 2048, 32
 
@@ -36,7 +36,7 @@ class TraceWriter:
 
     def __init__(self, sink: Sink, redactor: Redactor, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
-        self._size, self._requests, self._lock = 0, sizes.Requests(), RLock()
+        self.size, self._requests, self._lock = 0, sizes.Requests(), RLock()
         self._messages: dict[bytes, int] = {}
         self._lists: dict[
             str, tuple[bytes, list[int]]
@@ -47,7 +47,7 @@ class TraceWriter:
 
     def payload(self, data: bytes) -> Raw:
         """Encoded JSON, made fit for an event."""
-        if self._size + len(data) > self.max_bytes:
+        if self.size + len(data) > self.max_bytes:
             self._refuse()
         return Raw(self.redactor.json(data))
 
@@ -69,7 +69,7 @@ class TraceWriter:
     def response(self, status: int, headers: list[tuple[str, str]], body: Any) -> Raw:
         shown = self.redactor.headers(headers)
         if isinstance(body, str):
-            if self._size + len(body) > self.max_bytes:
+            if self.size + len(body) > self.max_bytes:
                 self._refuse()
             body = streams.redact_body(body, self.redactor)
         return Raw(_to_json({"status": status, "headers": shown, "body": self.tree(body)}))
@@ -145,9 +145,9 @@ class TraceWriter:
     def write(self, event: Event | Raw, *, last: bool = False) -> None:
         line = _to_json(event) + b"\n"
         with self._lock:
-            if (size := self._size + len(line)) > self.max_bytes and not last:
+            if (size := self.size + len(line)) > self.max_bytes and not last:
                 self._refuse()
-            self._size = size
+            self.size = size
             self.sink.append(line)
         if self.redactor.learned != self._looked_back:
             self.look_back(last=last)
@@ -155,8 +155,8 @@ class TraceWriter:
     def write_ahead(self, begin: Begin) -> None:
         line = _to_json(begin) + b"\n"
         with self._lock:
-            if self._size + len(line) <= self.max_bytes:
-                self._size += len(line)
+            if self.size + len(line) <= self.max_bytes:
+                self.size += len(line)
                 self.sink.append(line)
 
     def was_marked(self) -> bool:
@@ -171,7 +171,7 @@ class TraceWriter:
     def check_items(self, end: End) -> None:
         """A trace that the reader would refuse must not pass for whole."""
         last, most = _to_json(end), sizes.MAX_TRACE_ITEMS
-        if self._size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
+        if self.size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
             raise sizes.OverLimit(f"the trace holds over {most:,} items")
 
     def _refuse(self) -> NoReturn:
@@ -179,7 +179,7 @@ class TraceWriter:
 
     def look_back(self, *, last: bool = False) -> None:
         """A value can be seen as plain text before it is seen as a password."""
-        is_due = last or self._size < _LOOK_BACK_AT_ONCE
+        is_due = last or self.size < LOOK_BACK_AT_ONCE
         if self.redactor.learned == self._looked_back or not is_due:
             return
         since, self._looked_back = self._looked_back, self.redactor.learned

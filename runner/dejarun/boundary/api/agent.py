@@ -19,7 +19,7 @@ from dejarun.boundary.hooks.frameworks import openai_agents
 from dejarun.boundary.hooks.frameworks.tools import adopt_tools
 from dejarun.boundary.modes.production import ProductionMode
 from dejarun.boundary.tape.wrapping import wrap
-from dejarun.errors import ConfigError
+from dejarun.errors import ConfigError, raise_if_interrupted
 from dejarun.redaction import streams
 from dejarun.trace.codec import values
 from dejarun.trace.events import Input
@@ -134,6 +134,7 @@ def _input(
     try:
         given.arguments = values.encode(kept, given.classes, signature.inner_ignore)
     except Exception as error:  # recording never breaks the agent
+        raise_if_interrupted(error)
         return given, why_not_encoded(error)
     return given, None
 

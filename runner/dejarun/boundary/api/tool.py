@@ -12,7 +12,7 @@ from dejarun.boundary.core.instances import instance_of
 from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.core.settings import as_tuple
 from dejarun.boundary.tape.wrapping import wrap
-from dejarun.errors import ConfigError
+from dejarun.errors import ConfigError, raise_if_interrupted
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
@@ -77,6 +77,7 @@ def _begin(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
         kept = tape.arguments_of(declared.name) if (tape := scope.run.tape) else _NONE
         call.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
     except Exception as error:  # recording never breaks the agent
+        raise_if_interrupted(error)
         call.problem = why_not_encoded(error)
     if declared.is_method:
         call.instance = instance_of(declared, bound, scope.run.agent)

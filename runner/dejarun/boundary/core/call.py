@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.core.instances import Instance
+from dejarun.errors import raise_if_interrupted
 from dejarun.net.compression import NotDecompressed
 from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
@@ -183,6 +184,8 @@ class OpenCall(Struct, eq=False):
         except Exception as error:  # recording never breaks the agent
             if self.effect != "local":  # whose result is only for people to read
                 self.result_problem = why_not_encoded(error)
+            if self.kind != "agent" or self.pieces is not None:  # else it has ended in time
+                raise_if_interrupted(error)
             return b"null"
         self.size += len(data)
         return data

@@ -22,6 +22,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules, rules_from
 
 _MOST_TRAITS, _LONGEST = 16, 200
+_PLAIN = (str, int, Enum, PurePath)
 _GENERATED = re.compile(r"(?i)(?=[a-f]*\d)[\da-f]{8}")  # an id or a time, new in each run
 
 Traits = tuple[tuple[str, str], ...]
@@ -34,7 +35,7 @@ class Instance:
 
     def __init__(self, target: object, tool: Tool, agent: Agent | None) -> None:
         self._tool, self._agent = tool, agent
-        self._kind = target if isinstance(target, type) else type(target)
+        self._kind = target if issubclass(type(target), type) else type(target)
         self._is_class = target is self._kind
         self._traits = _traits_of(target, tool, agent)
         self._hashes, self.code = _hashed(self._traits, rules_from(settings.redact))
@@ -84,7 +85,7 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
     """They are read once, as later calls may change them and a replay would not."""
     if known := _known.get(key := id(target)):
         return known[0]
-    kind = target if isinstance(target, type) else type(target)
+    kind = target if issubclass(type(target), type) else type(target)
     modules = [tool.signature.namespace, agent.signature.namespace if agent else {}]
     names = [name for each in modules for name, it in list(each.items()) if it is target]
     variable = [("(variable)", min(names))] if names else []
@@ -100,7 +101,7 @@ def _attributes(target: object) -> Iterator[tuple[str, str]]:
     own = _state(target)
     held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
     for name, value in (*own.items(), *held):
-        if isinstance(value, str | int | Enum | PurePath):
+        if issubclass(type(value), _PLAIN):  # isinstance would make a lazy proxy load its object
             text = str(value)
             if len(text) <= _LONGEST and not _GENERATED.search(text):
                 yield name, text

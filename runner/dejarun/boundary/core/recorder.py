@@ -16,12 +16,13 @@ from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.core.header import make_header
 from dejarun.boundary.core.lanes import running_asyncio
+from dejarun.errors import raise_if_interrupted
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import backlog, sizes
 from dejarun.trace.events import Begin, Call, End, Header, Input, Tags
 from dejarun.trace.reader import MAX_FILE_BYTES
 from dejarun.trace.sinks import FileSink, MemorySink, NullSink, Sink
-from dejarun.trace.writer import TooLarge, TraceWriter
+from dejarun.trace.writer import LOOK_BACK_AT_ONCE, TooLarge, TraceWriter
 
 Step = Callable[..., None]  # takes the writer, and then its own arguments
 
@@ -30,7 +31,6 @@ _logged: set[str] = set()
 _MOST_HELD = 4 * 2**20  # bytes of one run that sampling did not choose
 _LONG = 16 * 2**10  # bytes; more is not redacted on an event loop
 _LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
-_NO_SECRET = 3  # characters; redaction never learns so short a value
 _TOO_FAST = "the process made results faster than they could be redacted"
 _UNSEEN = (
     "it holds no model call, and its run reached {} through a client that dejarun does not see; "
@@ -71,7 +71,7 @@ class Recorder:
         self._began_on_loop = bool(spares_loop and running_asyncio())
         self._writer: TraceWriter | None = None
         self._is_stopped = self._has_dropped = self._withholds_calls = False
-        self._has_written = self.asked_model = False
+        self._has_written = self.asked_model = self._is_closed = False
         self._is_wanted = True  # false once its file is only to be removed
         self._unbegun: OpenCall | None = None
         self._calls = 0
@@ -151,6 +151,7 @@ class Recorder:
 
     def close(self, outcome: OpenCall, failure: str | None) -> None:
         """It does not wait for queued steps. `drain` does."""
+        self._is_closed = True
         failed = failure is not None or (outcome.error is not None and not outcome.cancelled)
         end = End("failed" if failed else "cancelled" if outcome.cancelled else "ok", 0)
         end.stream, end.ms = outcome.stream, round((perf_counter() - self._began) * 1000, 1)
@@ -165,7 +166,9 @@ class Recorder:
             self.abandon()
         elif self.is_kept or (self._writer and self._writer.was_marked()):
             self.is_kept = True
-            self._put(outcome.size, self._fill_end, end, outcome, failure)
+            # Its last step may go through the whole file again.
+            is_long = self._writer is not None and self._writer.size > LOOK_BACK_AT_ONCE
+            self._put(outcome.size + is_long * (_LONG + 1), self._fill_end, end, outcome, failure)
             self.then(partial(self._finish, end))
         else:
             self._is_wanted = False
@@ -235,15 +238,18 @@ class Recorder:
             try:
                 step(writer, *args)
                 return
-            except Exception as error:
+            except BaseException as error:
                 self._stop(error)
+                # Once the agent has ended, it has met its caller's deadline.
+                if not (self._is_closed and isinstance(error, Exception)):
+                    raise_if_interrupted(error)
         # What is no longer written may still show that something written is a password.
         with suppress(Exception):
             step(TraceWriter(NullSink(), self.redactor, _LARGEST), *args)
         with suppress(Exception):
             writer.look_back()
 
-    def _stop(self, error: Exception) -> None:
+    def _stop(self, error: BaseException) -> None:
         self._is_stopped = True
         is_limit = isinstance(error, TooLarge | sizes.OverLimit)
         reason = error if is_limit else getattr(error, "strerror", None)
@@ -254,12 +260,10 @@ class Recorder:
         if self._writer is None:
             return
         with suppress(Exception):  # the step that it overtakes will report it
-            redactor, name, args = Redactor(self.redactor.rules), call.name, None
+            name = call.name
             if call.kind == "http":
-                name = redactor.text(name.partition("/")[0])
-            elif len(call.args) < 200 and _is_short(call.tree()):
-                args = Raw(redactor.json(call.args))
-            self._writer.write_ahead(Begin(call.n, call.kind, name, call.effect, args))
+                name = Redactor(self.redactor.rules).text(name.partition("/")[0])
+            self._writer.write_ahead(Begin(call.n, call.kind, name, call.effect, None))
 
     # The steps.
 
@@ -385,12 +389,6 @@ def warn_once(about: str, message: str, *args: object) -> None:
     if about not in _logged and len(_logged) < 1000:
         _logged.add(about)
         logger.warning(message, *args)
-
-
-def _is_short(tree: Any) -> bool:
-    if isinstance(tree, dict | list):
-        return all(map(_is_short, tree.values() if isinstance(tree, dict) else tree))
-    return tree is None or isinstance(tree, bool) or len(str(tree)) <= _NO_SECRET
 
 
 def _size_of(tree: Any) -> int:

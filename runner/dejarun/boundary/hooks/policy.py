@@ -18,7 +18,7 @@ from weakref import WeakSet
 from dejarun.boundary.core.call import OpenCall, Scope, StopRun
 from dejarun.boundary.core.run import Run, current_scope, unhooked
 from dejarun.boundary.hooks import versions
-from dejarun.errors import DejarunError
+from dejarun.errors import DejarunError, raise_if_interrupted
 
 Patch = Callable[[Any], None]
 Method = Callable[..., Any]
@@ -91,6 +91,7 @@ def contained(scope: Scope | None, module: str) -> Iterator[None]:
     except DejarunError:
         raise
     except Exception as error:
+        raise_if_interrupted(error)
         report_misfit(scope, module, error)
 
 

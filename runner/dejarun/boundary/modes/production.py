@@ -45,6 +45,7 @@ _UNHOOKED_CLIENTS = (
 log = logging.getLogger("dejarun")
 _chance = SystemRandom().random  # the agent may have seeded the global one
 _next_prune: dict[tuple[str, int | None], float] = {}
+_making_room: dict[str, threading.Thread] = {}  # by folder
 _warned_of_client = False
 
 
@@ -223,7 +224,11 @@ def _tidy(folder: TraceFolder, added: int) -> None:
         _next_prune[folder.location, limit] = time.monotonic() + _PRUNE_EVERY
         _aside(partial(_prune, folder, limit, by_age=True), _WAIT, finish=bool(limit))
     elif limit and total > usage.HIGH * limit:
-        _aside(partial(_prune, folder, limit), _WAIT_IF_OVER if total > limit else _WAIT)
+        wait, thread = _WAIT_IF_OVER if total > limit else _WAIT, _making_room.get(folder.location)
+        if thread and thread.is_alive():  # it goes on until there is room
+            thread.join(0 if running_asyncio() else wait)
+        else:
+            _making_room[folder.location] = _aside(partial(_prune, folder, limit), wait)
 
 
 def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> None:
@@ -237,12 +242,13 @@ def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> N
             log.warning("old traces were not removed: %s", error)
 
 
-def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> None:
+def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> threading.Thread:
     """A small folder is done at once; a large one must not hold up the agent's caller."""
     thread = threading.Thread(target=work, name="dejarun-retention", daemon=not finish)
     with suppress(RuntimeError):  # no new threads while the interpreter shuts down
         Context().run(thread.start)
         thread.join(0 if running_asyncio() else wait)
+    return thread
 
 
 def _after_fork() -> None:

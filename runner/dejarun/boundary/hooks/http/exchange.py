@@ -12,6 +12,7 @@ from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.run import Run
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.hooks.frameworks.tools import check_offered
+from dejarun.errors import raise_if_interrupted
 from dejarun.net.compression import decompress
 from dejarun.trace import sizes
 from dejarun.trace.codec import values
@@ -75,6 +76,7 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
     try:
         content = _request_body(body, by_name(headers), scope.run.max_bytes)
     except Exception as error:
+        raise_if_interrupted(error)
         problem = why_not_encoded(error)
     host, named = parts.hostname or "", settings.model_endpoints
     known = providers.endpoint_effect(method, parts.path, content, host, named)
@@ -89,6 +91,7 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
         dump = values.dump if isinstance(content, bytes) else values.dump_parsed
         args = dump({"method": method, "url": address, "body": content})
     except Exception as error:
+        raise_if_interrupted(error)
         args, problem = values.dump({"method": method, "url": address}), why_not_encoded(error)
     call = OpenCall("http", name, effect, args, url=url, headers=headers, problem=problem)
     if effect == "model" and isinstance(content, dict):
