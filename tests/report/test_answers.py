@@ -3,7 +3,7 @@ import pytest
 import dejarun
 from dejarun.alerts.incidents import IncidentTracker
 from dejarun.jobs import Runner
-from dejarun.results import JobResult, TrialCounts, TrialResult
+from dejarun.results import EvalSummary, JobResult, TrialCounts, TrialResult
 from dejarun.store import Acceptance
 from dejarun.store import history as stored
 from tests.report.history import DAY, HOUR, MORNING, History, breaking, case, notice
@@ -378,8 +378,21 @@ def test_one_notice_for_several_cases_keeps_each_command(world):
 def test_green_replays_say_when_they_rest_on_old_evidence(tmp_path):
     history = History(tmp_path, support="replay", api="canary")
     history.run("support", NIGHT, case())
-    history.run("api", NIGHT, case("eta", "fail", old_evidence=["support/a"]))
+    shown = [breaking()]
+    run = history.run("api", NIGHT, case("eta", "fail", *shown, old_evidence=["support/a"]))
     assert answer(history.report(), "code")["evidence"].endswith("1 case rests on old evidence.")
+    made = Acceptance("a1", "api", "canary", "eta", NIGHT + HOUR, "noor", run, ["1"], shown)
+    IncidentTracker(history.deployment).accept(history.store, made)
+    assert answer(history.report(), "code")["evidence"].endswith("1 case rests on old evidence.")
+
+
+def test_an_eval_that_only_watches_has_no_pass_rate_and_no_missing_verdict(evals):
+    summary = EvalSummary(TrialCounts(), None, None, [], 0, 0, None, None, {}, 0.5, watched=1)
+    evals.run("nightly", NIGHT, case("a", reference=True), summary=summary)
+    written = evals.write()
+    for text in (written.html.read_text(), written.markdown.read_text()):
+        assert "no pass rate, as it only watches" in text
+        assert "no verdict in" not in text and "A case passes" not in text and "0 pass" not in text
 
 
 def test_tokens_include_runs_by_hand_and_killed_runs(evals):

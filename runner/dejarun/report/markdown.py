@@ -129,13 +129,13 @@ def _old_evidence(parts: Sections) -> Iterator[str]:
 
 def _pass_rate(job: JobView, parts: Sections) -> Iterator[str]:
     last = job.points[-1]
-    rate = "no verdict"
+    rate = wording.only_watching(last.watched) if job.only_watches else "no verdict"
     if last.rate is not None and last.interval:
         rate = "{:.0%} (95% interval {:.0%} to {:.0%})".format(last.rate, *last.interval)
     yield f"- {code(job.name)}: {rate} in the run of {wording.moment(last.at, parts.zone)}"
     if last.direct:
         yield f"  - {NO_AGENT}"
-    if last.pass_threshold:
+    if last.pass_threshold and not job.only_watches:
         yield f"  - A case passes if {last.pass_threshold:.0%} of its trials do."
     if job.failing:
         yield f"  - Failing: {wording.some([code(case) for case in job.failing], _MOST_ROWS)}"

@@ -150,6 +150,12 @@ class JobView(Struct):
     spend_in_all: Spend | None = None  # over all the nights
     night_runs: list[int | None] = []
 
+    @property
+    def only_watches(self) -> bool:
+        """Whether it is an eval of reference runs alone, which have no pass rate."""
+        is_judged = any(point.trials != TrialCounts() for point in self.points)
+        return not is_judged and any(point.watched for point in self.points)
+
 
 class DriftReport(Struct):
     """One period's report."""

@@ -121,3 +121,7 @@ def _acknowledged(by: str | None) -> str:
 def with_commands(text: str) -> list[tuple[str, bool]]:
     """The text in pieces, and whether each is a command."""
     return [(piece, bool(index % 2)) for index, piece in enumerate(_COMMAND.split(text))]
+
+
+def only_watching(cases: int) -> str:
+    return f"no pass rate, as it only watches the model's first action, in {plural(cases, 'case')}"
