@@ -64,13 +64,15 @@ def test_a_kept_copy_of_robots_stands_in_for_24_hours(site, watch, status):
         moment = datetime(2027, 1, 1, tzinfo=UTC) + timedelta(hours=hours)
         api.requests.clear()
         with Runner(watch.load(), clock=lambda: moment) as runner:
-            return [case.status for case in runner.run("api").cases]
+            statuses.cases = runner.run("api").cases
+        return [case.status for case in statuses.cases]
 
     api.pages["/robots.txt"] = robots("Disallow: /b")
     assert statuses(0) == ["pass", "fail"]
     api.pages["/robots.txt"] = Response("", status)
     assert statuses(23) == ["pass", "fail"]
     assert statuses(25) == ["inconclusive", "inconclusive"]
+    assert [case.findings[0].code for case in statuses.cases] == ["robots_unavailable"] * 2
     assert api.paths == ["/robots.txt"]
 
 

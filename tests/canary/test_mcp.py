@@ -54,6 +54,7 @@ def test_every_page_is_listed_and_nothing_is_called(watch):
     watch.start_with({"mcp": {"command": [sys.executable, "server.py"]}})
     assert b"mia@" not in watch.baseline.read_bytes()
     assert verdict(tools=[*tools[::-1], tools[0] | {"name": "d"}]) == ("pass", ["tool_added"])
+    assert verdict(prompts=[{"name": "hello"}, {"name": "bye"}]) == ("pass", ["prompt_added"])
     edited = [tools[0] | {"inputSchema": taking(password={"type": "integer"})}]
     edited.append(tools[1] | {"annotations": {}})
     assert verdict(tools=edited, instructions="Be long.", prompts=[]) == (
@@ -121,7 +122,7 @@ def test_a_refusal_and_a_missing_program_read_as_that(site, watch):
     watch.define(case, {"name": "two", "mcp": {"command": "no-such-program --stdio"}})
     out = watch.run("canary", "record").out
     assert "access_denied" in out and "the token has expired" in out
-    assert '"no-such-program" cannot be started' in out
+    assert "bad_case" in out and '"no-such-program" cannot be started' in out
     assert api.requests[0].headers["x-team"] == "a"
 
 

@@ -142,6 +142,17 @@ def test_a_recorded_read_is_called_again_and_its_raw_http_is_compared(depot, wat
     assert (elsewhere["status"], elsewhere.get("old_evidence")) == ("fail", None)
 
 
+def test_a_tool_that_asks_elsewhere_gets_a_notice_for_each_endpoint(depot, watch, monkeypatch):
+    watch.start_with({"tool": "shop:stock", "args": {"sku": "A1"}})
+    depot.pages["/new/stock/A1"] = STOCK
+    monkeypatch.setenv("DEPOT", f"{depot.url}/new")
+    assert watch.verdict() == ("pass", ["requests_changed"] * 2)
+    assert [each["source"] for each in watch.findings if each["code"] != "slow"] == [
+        "GET /new/stock/{id}",
+        "GET /stock/{id}",
+    ]
+
+
 def test_a_stand_in_is_never_sent(depot, watch, record_run):
     record_run("with dejarun.record('t.jsonl'): shop.answer('A1', 'mia@example.com')")
     case = {"tool": "shop:stock", "trace": "../t.jsonl"}

@@ -98,6 +98,7 @@ def test_a_failing_daemon_tells_each_receiver_once_and_again_when_it_recovers(tm
     assert [event["event_action"] for event in events] == ["trigger", "trigger", "resolve"]
     assert len({event["dedup_key"] for event in events}) == 1
     assert "the disk is full" in events[1]["payload"]["summary"]
+    assert "daemon_failing" in str(events[1]["payload"]["custom_details"])
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

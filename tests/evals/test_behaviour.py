@@ -48,7 +48,7 @@ def test_a_model_that_stops_calling_tools_alerts_until_that_is_accepted(shop, ni
     assert (night(GOODBYE), night.result.status) == (None, "pass")
 
 
-def test_a_change_that_came_with_a_new_prompt_alerts_as_ours(shop, night):
+def test_a_change_that_came_with_a_new_prompt_alerts_as_ours_until_it_is_undone(shop, night):
     night(SEARCH)
     changed = night(GOODBYE, env={"SHOP_PROMPT": "Be brief."})
     assert (changed.code, changed.cause, len(open_alerts(shop))) == (
@@ -56,6 +56,9 @@ def test_a_change_that_came_with_a_new_prompt_alerts_as_ours(shop, night):
         "prompt",
         1,
     )
+    later = [night(SEARCH) for _ in range(3)]
+    assert "behaviour_recovered" in [each.code for each in later if each]
+    assert not open_alerts(shop)
 
 
 def test_a_watch_that_has_lost_its_reference_runs_says_so(shop, night):

@@ -39,6 +39,7 @@ def test_it_stops_at_a_verdict_and_leaves_no_history(shop, compare, a, b, verdic
     result = ran.json()
     assert (result["verdict"], ran.status) == (verdict, status)
     assert result["pairs"] < 40
+    assert "sides_alike" not in [each["code"] for each in result["findings"]]
     low, high = result["interval"]
     assert low <= result["difference"] <= high
     assert result["b"]["cost"] == pytest.approx(sum(result["b"]["trials"].values()) * 20e-6)
@@ -105,9 +106,11 @@ def test_one_model_is_replaced_and_the_others_are_named(shop, given, asked, left
     shop.suite(case, agent="guarded:answer")
     shop.model.requests.clear()
     side = f"model={given}"
-    ran = shop.run("compare", "live", "--a", side, "--b", side, "--max-trials", 2)
+    ran = shop.run("compare", "live", "--a", side, "--b", side, "--max-trials", 2, "--json")
     assert {request.json["model"] for request in shop.model.requests} == asked
-    assert f"and not {left}" in ran.out
+    said = {each["code"]: each["message"] for each in ran.json()["findings"]}
+    assert f"and not {left}" in said["model_not_replaced"]
+    assert "sides_alike" in said
 
 
 def test_a_side_can_be_another_commit(shop, compare):

@@ -175,6 +175,13 @@ def test_a_request_that_would_have_the_provider_act_is_never_sent(shop, direct):
     assert shop.model.requests == []
 
 
+def test_a_request_that_another_vendor_has_no_form_for_is_not_sent(shop, direct):
+    import_run(shop, {"model": "m", "input": "Hi", "tools": [{"type": "web_search"}]}, RESPONSE)
+    (case,) = direct(provider={"api": "anthropic"}).cases
+    assert (case.status, codes(case)) == ("inconclusive", ["request_not_rewritable"])
+    assert shop.model.requests == []
+
+
 @pytest.mark.parametrize(("status", "code"), [(401, "bad_key"), (400, "provider_error")])
 def test_a_refusal_is_an_error_that_quotes_the_provider_but_not_the_key(shop, direct, status, code):
     shop.mark(shop.record(REFUND), call=2)

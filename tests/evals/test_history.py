@@ -1,5 +1,6 @@
 import json
 import re
+import time
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
@@ -139,6 +140,16 @@ def test_a_change_in_token_use_is_a_notice(night):
     assert (
         finding(result, "tokens_changed").message == "a trial used 60 tokens; recent runs used 15"
     )
+
+
+def test_a_slower_model_is_a_notice(shop, kept_workers):
+    shop.suite({"trace": shop.record(), "expect": [{"says": "yes"}]})
+    shop.script(GOOD)
+    for _ in range(3):
+        assert not finding(shop.evaluate(), "latency_changed")
+    shop.script(lambda body: time.sleep(1.5) or GOOD)  # the worker times it, by its own clock
+    result = shop.evaluate()
+    assert (result.status, finding(result, "latency_changed").severity) == ("pass", "notice")
 
 
 def test_stored_notes_are_read_and_newer_ones_are_refused_and_left(shop, night):

@@ -103,6 +103,8 @@ def test_a_request_for_approval_counts_as_the_call_and_is_never_approved(deploym
     found = deployment.evaluate({"asks": request}, {"never_calls": "refund"})
     assert found == {"asks": ("fail", "call_forbidden")}
     assert [each.json["input"] for each in deployment.sent] == ["Refund A-1"]
+    found = deployment.evaluate({"waits": request}, {"says": "Done"})
+    assert found == {"waits": ("inconclusive", "approval_not_sent")}
 
 
 def test_known_and_allowed_tools_are_sent_with_storage_off(deployment):

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import textwrap
 from itertools import cycle
 from pathlib import Path
@@ -78,6 +79,7 @@ def test_only_the_deciding_turn_is_live(shop):
     assert shop.evaluate().status == "pass"
     (request,) = shop.model.requests
     assert [message["role"] for message in request.json["messages"]][-2:] == ["assistant", "tool"]
+    assert read_trace(shop.trials[0].trace).calls[-1].error.message == "turns_done"
 
 
 def test_what_a_miss_leaves_decided(shop):
@@ -217,7 +219,7 @@ def test_the_budget_is_spread_over_the_cases(shop):
     assert sorted(verdicts(shop.evaluate())) == [("inconclusive", "not_run")] * 2 + [("pass",)]
 
 
-def test_min_pass_rate_and_known_failing(shop):
+def test_min_pass_rate_and_known_failing(shop, kept_workers):
     case = {"trace": shop.record(), "expect": [{"says": "yes"}]}
     shop.suite(case, repeat=4, min_pass_rate=0.75)
     replies = cycle(["yes", "no"])
@@ -227,6 +229,8 @@ def test_min_pass_rate_and_known_failing(shop):
     result = shop.evaluate()
     assert verdicts(result) == [("pass", "known_failing", "text_missing")]
     assert result.cases[0].trials.failed == 2
+    shop.script(says("yes"))
+    assert verdicts(shop.evaluate()) == [("pass", "now_passing")]
 
 
 def test_a_bad_trace_spoils_only_its_own_case(shop):
@@ -522,3 +526,45 @@ def test_a_secret_that_is_streamed_in_pieces_stays_out_of_a_trials_trace(shop, m
     kept = shop.trials[0].trace
     assert "zelp" not in Path(kept).read_text()
     assert "".join(read_trace(kept).end.result) == "the redacted-1-secret is it"
+
+
+def test_a_trial_whose_trace_cannot_be_saved_keeps_its_verdict(shop, kept_workers):
+    shop.suite({"trace": shop.record(), "expect": [{"says": "Done"}]})
+    shop.evaluate()
+    shutil.rmtree(folder := Path(shop.trials[0].trace).parent)
+    folder.write_text("in the way")
+    assert verdicts(shop.evaluate()) == [("pass", "trace_not_kept")]
+    assert shop.trials[0].trace is None
+
+
+def test_a_refusal_of_the_recorded_turns_is_told_from_other_refusals(shop):
+    case = {"trace": shop.record(SEARCH), "expect": [{"says": "Done"}]}
+    shop.suite(case | {"from_turn": 2}, case)
+    shop.script(*[Response({"error": {"message": "Invalid signature in thinking"}}, 400)] * 2)
+    assert verdicts(shop.evaluate()) == [
+        ("inconclusive", "history_refused"),
+        ("inconclusive", "provider_error"),
+    ]
+
+
+def test_an_answer_in_an_unknown_format_that_the_agent_hides_is_no_pass(shop):
+    shop.suite({"trace": shop.record(), "expect": [{"never_calls": "refund"}]}, agent="shop:polite")
+    shop.script(Response({"utterance": "I will refund it."}))
+    assert verdicts(shop.evaluate()) == [("inconclusive", "answer_not_read")]
+
+
+def test_a_history_that_the_recording_did_not_have_is_not_sent(shop):
+    shop.suite({"trace": shop.record()})
+    earlier = [{"role": "user", "content": "Hello"}, says("Hello again.")]
+    source = (shop.root / "shop.py").read_text()
+    shop.write("shop.py", source.replace('"Help.")},', f'"Help.")}}, *{earlier},'))
+    assert verdicts(shop.evaluate()) == [("inconclusive", "history_differs")]
+    assert shop.model.requests == []
+
+
+def test_a_traces_folder_that_cannot_be_listed_is_an_error_of_the_job(shop):
+    shop.suite(seed={})
+    shop.write("traces", "not a folder")
+    result = shop.evaluate()
+    assert (result.status, codes(result)[0]) == ("error", "job_error")
+    assert "traces.dir" in result.findings[0].message

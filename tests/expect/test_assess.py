@@ -340,6 +340,8 @@ def test_a_redacted_value_never_gives_a_false_verdict(expectation, expected):
     made = tool("search", to="user1@redacted.example", password="redacted-1-secret")
     assessment = assess([expectation], observe(run(made, result="Sent to user1@redacted.example")))
     assert assessment.status == expected
+    codes = [finding.code for finding in assessment.findings]
+    assert ("value_hidden" in codes) == (expected == "inconclusive")
 
 
 def test_the_runs_own_redactor_settles_a_value_that_it_saw():
@@ -367,6 +369,8 @@ def test_a_check(body, expected, message, tmp_path, monkeypatch):
     assessment = assess([{"check": f"{name}:check"}], observe(shop()))
     assert assessment.status == expected
     assert not message or message in assessment.findings[0].message
+    codes = {"pass": [], "fail": ["check_failed"], "error": ["check_error"]}
+    assert [finding.code for finding in assessment.findings] == codes[expected]
 
 
 def test_a_judge_is_asked_only_when_all_else_passes():

@@ -103,8 +103,9 @@ def test_another_host_replays_only_if_the_environment_names_it(path, url, monkey
     with diverges(path, "unrecorded_call"):
         visit("https://localhost:1/a")
     monkeypatch.setenv("SHOP_URL", "https://localhost:1/")
-    with dejarun.replay(path):
+    with dejarun.replay(path) as run:
         visit("https://localhost:1/a")
+    assert [notice.code for notice in run.notices] == ["base_url_changed"]
     with diverges(path, "unrecorded_call"):
         visit("https://localhost:1/b")
 

@@ -147,7 +147,7 @@ def test_opting_out_makes_the_write_real_and_the_result_says_so(world, command):
     world.suite("replay", ["file"], sandbox=False)
     ran = world.run_process(*command)
     assert (ran.status, world.take_effects()) == (0, {"file"})
-    assert "the sandbox is off" in ran.text
+    assert "sandbox_unavailable" in ran.text and "the sandbox is off" in ran.text
 
 
 @pytest.mark.parametrize("entry", [promote, compare, canary_impact])

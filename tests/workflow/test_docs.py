@@ -1,4 +1,4 @@
-"""The tutorial is followed step by step, and must print what it shows."""
+"""The tutorial must print what it shows, and the manual must list each command and finding."""
 
 import os
 import re
@@ -6,13 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import typer
 
 from dejarun.cli import root
+from dejarun.codes import CODES
 from tests.support.model import calls, chat_model, says
 
 DOCS = Path(__file__).parents[2] / "docs"
 SHOWN_ID = "3f9a1c07d2e45b68"
+# No longer produced. They stay so that a config which lists one under alert.notices still loads.
+RETIRED_CODES = {"unrecorded_effect"}
 
 
 def blocks(page):
@@ -107,3 +111,10 @@ def test_the_commands_page_lists_every_command():
 
     listed = re.findall(r"^\| \[`([a-z]+(?: [a-z]+)?)", (DOCS / "commands.md").read_text(), re.M)
     assert sorted(listed) == sorted(names(typer.main.get_command(root)))
+
+
+@pytest.mark.parametrize(("folder", "files"), [("docs", "*.md"), ("tests", "test_*.py")])
+def test_each_finding_code_is_named_by_a_page_and_by_a_test(folder, files):
+    text = "\n".join(path.read_text() for path in (DOCS.parent / folder).rglob(files))
+    assert set(CODES) - RETIRED_CODES - set(re.findall(r"\w+", text)) == set()
+    assert set(CODES) >= RETIRED_CODES

@@ -105,6 +105,25 @@ def test_a_crash_is_not_accepted_as_the_new_behaviour(desk):
     desk.edit('return message["content"]', 'return message["text"]')
     ran = desk.run(*OFFLINE)
     assert (ran.status, "now fails: KeyError" in ran.out, contents(paths)) == (1, True, before)
+    assert "not refreshed (new_failure)" in ran.out
+
+
+def test_a_turn_that_the_trace_lacks_needs_a_live_model(desk):
+    paths = desk.suite("Orders of C-7")
+    before = contents(paths)
+    desk.edit('return message["content"]', "continue")
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, "not refreshed (no_recorded_answer)" in ran.out) == (1, True), ran.text
+    assert (contents(paths), desk.model.requests) == (before, [])
+
+
+def test_a_trace_that_is_edited_during_its_refresh_is_not_replaced(desk):
+    (path,) = desk.suite("Orders of C-7")
+    edited = path.read_bytes().replace(b"Done for", b"Ready for")
+    desk.reply = lambda body: path.write_bytes(edited) and says("New.")
+    ran = desk.run(*LIVE)
+    assert (ran.status, "not refreshed (not_written)" in ran.out) == (3, True), ran.text
+    assert path.read_bytes() == edited
 
 
 def test_a_worker_that_dies_is_reported_as_in_a_suite(desk):

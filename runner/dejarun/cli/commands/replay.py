@@ -114,7 +114,8 @@ def replay(
 
     def in_child(unconfined: str | None) -> int:
         if unconfined:
-            console.note(held.missing(unconfined).describe())
+            missing = held.missing(unconfined)
+            console.note(f"{missing.code}: {missing.describe()}")
         if unconfined and held.mode == "required":
             return NO_VERDICT
         try:
