@@ -63,6 +63,7 @@ def test_max_cases_favours_variety(shop):
     result = shop.evaluate()
     assert [name.split("-")[0] for name in names(result)] == ["seed/common", "seed/rare"]
     assert result.findings[-1].message == "max_cases left out 2 failed traces"
+    assert result.findings[-1].code == "seeds_left_out"
 
 
 def test_a_trace_marked_at_a_call_starts_there_and_must_not_repeat_it(shop):
