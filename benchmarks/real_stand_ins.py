@@ -17,7 +17,7 @@ from dejarun.redaction.redactor import Redactor
 from tests.evals.local_model import free_port, local_model
 from tests.support import tau
 
-CUSTOMERS = 10
+CUSTOMERS = 5
 TOOLS = {
     "find_bookings": ["first_name", "last_name"],
     "send_voucher": ["street", "zip"],
