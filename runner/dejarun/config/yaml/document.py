@@ -30,13 +30,13 @@ _TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _CURLY_QUOTED = re.compile("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
-_HASH = re.compile(r"( +)(#(?!TODO|FIXME|NOTE)[^\s#]\S*)(.*)")  # a comment mostly has a space
+_HASH = re.compile(r"([ \t]+)(#+)(?!#|TODO|FIXME|NOTE)( ?)(\S*)(.*)")
 # The keys under which values are the user's own text, which may well hold a "#".
 _FREE_TEXT = {
-    *("says", "never_says", "judge", "args", "result", "reason", "input", "messages", "system"),
+    *("says", "never_says", "args", "result", "reason", "input", "messages", "system"),
     *("body", "json", "form", "query", "params", "headers", "arguments", "env", "tags"),
 }
-_UNFINISHED = re.compile(r"(?:\b(?:a|the|to|in|on|of|for|from|at|with|is|channel|tag)|[:,])$", re.I)
+_NUMBERED = re.compile(r"\b(?:order|ticket|invoice|booking|account|tracking|reference)$", re.I)
 _TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 _NO_BREAK = "Use plain spaces: this line has no-break spaces."
 _NO_TAB = "Indent with spaces: YAML allows no tab here."
@@ -254,12 +254,14 @@ class _Builder:
         row, column = event.end_mark.line, event.end_mark.column
         line = self._lines[row] if row < len(self._lines) else ""
         found = _HASH.match(line, column)
-        if found and _is_cut(event.value, found, not _FREE_TEXT.isdisjoint(self._keys)):
+        is_free_text = self._keys[-1:] == ["judge"] or not _FREE_TEXT.isdisjoint(self._keys)
+        if found and _is_cut(event.value, found, is_free_text):
+            start = shorten("".join(found.group(2, 3, 4)), 40)
             whole = shorten(f"{event.value}{line[column:]}".strip(), 200)
             self.problems.append(
-                f'{self._name}:{row + 1}: YAML reads "{shorten(found[2], 40)}" as the start of a '
+                f'{self._name}:{row + 1}: YAML reads "{start}" as the start of a '
                 f"comment. Put quotes around the value: {json.dumps(whole, ensure_ascii=False)}. "
-                'If it is a comment, put a space after the "#".'
+                'If it is a comment, put two spaces before the "#" and one after it.'
             )
 
     def _alias(self, event: Any, depth: int) -> Node:
@@ -328,14 +330,16 @@ class _Builder:
 
 
 def _is_cut(value: str, comment: re.Match[str], is_free_text: bool) -> bool:
-    """Whether what YAML takes for a comment is more likely the rest of the value."""
-    gap, word, rest = comment.groups()
-    is_number = word[1].isdigit()
+    """Whether what YAML takes for a comment may well be the rest of the value."""
+    gap, _, space, word, rest = comment.groups()
+    is_number = word[:1].isdigit()
+    if space or not word:  # written as comments are, and as some write "Order # 1042"
+        is_numbered = _NUMBERED.search(value) and (not word or any(map(str.isdigit, word)))
+        return is_free_text and gap == " " and bool(is_numbered)
     if not value:
         return is_free_text or is_number or not rest.strip()
-    if not is_free_text or value in ("true", "false") or value.replace(".", "").isdigit():
-        return False
-    return is_number or (gap == " " and bool(not rest.strip() or _UNFINISHED.search(value)))
+    is_text = value not in ("true", "false") and not value.replace(".", "").isdigit()
+    return is_free_text and (is_number or (is_text and len(gap) == 1))
 
 
 def _line(event: Any) -> int:
