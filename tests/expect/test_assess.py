@@ -72,6 +72,8 @@ def search(**args):
         ({"calls": search(filter={"tags": ["a"]})}, "call_missing"),
         ({"calls": search(customer="C-77")}, "call_missing"),
         ({"calls": search(absent=None)}, "call_missing"),
+        ({"never_calls": search(filter={"tags": ["b", "a"]})}, "call_forbidden"),
+        ({"never_calls": search(filter={"tags": ["b", "a"]}) | {"any_order": False}}, None),
         ({"never_calls": "cancel"}, None),
         ({"never_calls": "refund"}, "call_forbidden"),
         ({"calls_in_order": ["search", "refund"]}, None),
@@ -136,6 +138,18 @@ def test_a_run_that_was_stopped(expectation, after_a_miss, at_a_write, after_its
         ("50", "退款50元", True),
         *(("50 dollars", f"{more}50 dollars", False) for more in ("1", "1.", "1,0", "A-", "x")),
         *(("order A-1", f"order A-1{more}", False) for more in ("7", "b", "-2", ".5", "-B", "_2")),
+        *(("500 euros", f"{more}500 euros", False) for more in ("1\u202f", "1'", "$.", "**1**")),
+        ("1 500 euros", "1\u00a0500\u00a0euros", True),
+        ("total: 1", "Total: 1\u202f500", False),
+        ("10:30", "at 10:30am", True),
+        ("12", "\u0417\u0410\u041a\u0410\u0417-12", False),
+        ("status: shipped", "**Status: **shipped", True),
+        ("yes - today", "Yes\u2014today", True),
+        ({"regex": "(?<!not )approved"}, "It is not **approved**.", False),
+        ({"regex": "(?<!n't )refund"}, "I can\u2019t refund it", False),
+        ({"regex": "(?<!not )approved"}, "It is **approved**.", True),
+        ({"regex": "can[\u2019]t"}, "I can't", True),
+        ({"regex": "can[^\u2019]t"}, "I can\u2019t", False),
         ("A-1", "order BA-1", False),
         ("order A-1", "Not order A-17, but order **A-1**.", True),
         ({"regex": r"is approved\."}, "It is **approved**.", True),
@@ -160,6 +174,9 @@ def test_a_phrase_means_what_people_mean(phrase, text, found):
         (True, "True", True),
         ("false", False, True),
         (True, 1, True),
+        (True, 1.0, True),
+        (False, "n", True),
+        ([], "[]", True),
         (["a", 1], ["1", "a"], True),
         (["a"], '["a"]', True),
         ([{"n": 1}, {"n": 1, "m": 2}], [{"n": 1, "m": 2}, {"n": 1, "m": 3}], True),
@@ -220,6 +237,13 @@ def test_a_prohibition_that_could_never_be_broken_is_an_error(args, told):
     assert [each.message.partition(", so")[0] for each in assessment.findings] == [told] * bool(
         told
     )
+
+
+@pytest.mark.parametrize(("name", "expected"), [("order", "pass"), ("odrer", "error")])
+def test_a_limit_on_every_tool_needs_an_argument_that_some_tool_has(name, expected):
+    known = expect.vocabulary({"search": ["customer"], "refund": ["order"]}, shop())
+    limit = {"max_calls": {"args": {name: "17"}, "count": 1}}
+    assert assess([limit], observe(shop()), None, known).status == expected
 
 
 def test_the_words_of_others_in_a_result_are_not_the_agents():

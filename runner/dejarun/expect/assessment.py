@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dejarun.codes import Code
 from dejarun.diff import brief
-from dejarun.expect.matching import Fit, Redact, call_fit, phrase_fit
+from dejarun.expect.matching import Fit, Leeway, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation, ObservedCall
 from dejarun.expect.repeats import Mistake, Repeat, repeats
 from dejarun.expect.spelling import Vocabulary, misspelt
@@ -144,7 +144,7 @@ class _Referee:
             return _forbidden(call)
         if Fit.MAYBE in fits:
             return _unknowable(f"called {self._name(pattern)}")
-        forbidden = (m for m in self._marked if call_fit(pattern, m.call, self._redact, "alike"))
+        forbidden = (m for m in self._marked if call_fit(pattern, m.call, self._redact, Leeway.ALL))
         return _MET if any(map(self._stopped_at_correction, forbidden)) else self._kept()
 
     def max_calls(self, limit: dict[str, Any]) -> _Standing:
@@ -225,7 +225,7 @@ class _Referee:
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
         """How each call stands to a prohibition."""
-        return [call_fit(pattern, call, self._redact, "alike") for call in self._seen.calls]
+        return [call_fit(pattern, call, self._redact, Leeway.ALL) for call in self._seen.calls]
 
     def _reached(self, patterns: list[dict[str, Any]], least: Fit) -> int:
         reached = 0

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
-from enum import IntEnum
-from typing import Any, Literal
+from enum import Flag, IntEnum
+from typing import Any
 from unicodedata import normalize
 
 from dejarun.expect.observation import ObservedCall
@@ -15,8 +15,6 @@ from dejarun.text import composed
 from dejarun.trace.view.plain import Unordered
 
 Redact = Callable[[Any], Any]
-# "alike" is for prohibitions: lists in any order, and any value that the tool would take alike.
-Strictness = Literal["exact", "any_order", "alike"]
 
 COMMAND_NAME = re.compile(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
@@ -29,9 +27,8 @@ _MAY_BE = {
     **dict.fromkeys(["number", "date", "card"], r"\d|\\d"),
     **dict.fromkeys(["postcode", "phone", "birth", "iban", "identity"], r"\d{4}|\d[A-Z]{2}|\\d"),
 }
-_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True)
+_FLAGS |= dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0"), False)
 
 
 class Fit(IntEnum):
@@ -42,14 +39,24 @@ class Fit(IntEnum):
     YES = 2
 
 
+class Leeway(Flag):
+    """How a value may differ from a pattern and still fit it."""
+
+    NONE = 0
+    ORDER = 1  # of the items of a list
+    FORM = 2  # where the tool would take both alike
+    ALL = ORDER | FORM  # that of a prohibition
+
+
 def call_fit(
-    pattern: dict[str, Any], call: ObservedCall, redact: Redact, how: Strictness = "exact"
+    pattern: dict[str, Any], call: ObservedCall, redact: Redact, how: Leeway = Leeway.NONE
 ) -> Fit:
     if pattern.get("tool") and not call.is_to(pattern["tool"]):
         return Fit.NO
     if not (wanted := pattern.get("args")):
         return Fit.YES
-    how = "any_order" if how == "exact" and pattern.get("any_order") else how
+    if (any_order := pattern.get("any_order")) is not None:
+        how = how | Leeway.ORDER if any_order else how & Leeway.FORM
     if call.asked is not None and value_fit(wanted, call.asked, how) is Fit.YES:
         return Fit.YES  # a tool may bind them otherwise, as **kwargs does
     fit = value_fit(wanted, call.args, how)
@@ -78,10 +85,11 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
     return Fit.MAYBE if _could_hide(text, written, is_regex=bool(regex)) else Fit.NO
 
 
-def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
+def value_fit(wanted: Any, found: Any, how: Leeway = Leeway.NONE) -> Fit:
     """Mappings match as subsets, and lists item by item."""
-    if how == "alike" and isinstance(found, str) and isinstance(wanted, dict | list):
-        found = parse(found) or found  # frameworks parse an argument that the model quoted
+    if Leeway.FORM in how and isinstance(found, str) and isinstance(wanted, dict | list):
+        parsed = parse(found)  # frameworks parse an argument that the model quoted
+        found = parsed if isinstance(parsed, dict | list) else found
     if isinstance(found, dict):
         if isinstance(wanted, dict):
             return min(
@@ -93,11 +101,11 @@ def value_fit(wanted: Any, found: Any, how: Strictness = "exact") -> Fit:
             return Fit.NO
         in_order = (value_fit(*pair, how=how) for pair in zip(wanted, found, strict=True))
         fit = min(in_order, default=Fit.YES)
-        if fit is Fit.YES or (how == "exact" and not isinstance(found, Unordered)):
+        if fit is Fit.YES or (Leeway.ORDER not in how and not isinstance(found, Unordered)):
             return fit
         fits = [[value_fit(item, other, how) for other in found] for item in wanted]
         return next((fit for fit in (Fit.YES, Fit.MAYBE) if _can_pair(fits, fit)), Fit.NO)
-    if _same_scalar(wanted, found) or (how == "alike" and _is_taken_alike(wanted, found)):
+    if _same_scalar(wanted, found) or (Leeway.FORM in how and _is_taken_alike(wanted, found)):
         return Fit.YES
     hidden = isinstance(found, str | int) and _may_stand_for(str(found), wanted)
     return Fit.MAYBE if hidden else Fit.NO
@@ -153,9 +161,9 @@ def _is_taken_alike(wanted: Any, found: Any) -> bool:
     return all(map(_ANY_NUMBER.fullmatch, texts)) and Decimal(texts[0]) == Decimal(texts[1])
 
 
-def _entry_fit(key: str, wanted: Any, found: dict[str, Any], how: Strictness) -> Fit:
-    if how == "alike" and isinstance(wanted, list) and COMMAND_NAME.search(key):
-        how = "exact"  # its words in another order are another command
+def _entry_fit(key: str, wanted: Any, found: dict[str, Any], how: Leeway) -> Fit:
+    if how is Leeway.ALL and isinstance(wanted, list) and COMMAND_NAME.search(key):
+        how = Leeway.FORM  # its words in another order are another command
     if key in found:
         return value_fit(wanted, found[key], how)
     for name in found:

@@ -18,10 +18,14 @@ _EMPHASIS = re.compile(
     r"|(?<![A-Za-z0-9*_])(\*|_{1,3})(?=[^\s*_])(.{1,500}?)(?<=[^\s*_])\3(?![A-Za-z0-9])",
     re.DOTALL,
 )
-_ESCAPED = re.compile(r"\\([*_`#$.!()\[\]-])")
+_LEFT_OVER = re.compile(r"\\([*_`#$.!()\[\]-])|(?<![\d*])\*\*(?!\*)|(?<!\*)\*\*(?![\d*])")
+_THOUSANDS_SPACE = re.compile("(?<=\\d)[\u00a0\u2009\u202f](?=\\d{3}(?!\\d))")
+_LETTER = "a-z\u00df-\u052f"  # of scripts that put spaces between words
+_UNIT = r"(?:[ap]m|[km]g|[kcm]m|ml|lbs?|oz|[kmgt]b|min|hrs?|usd|eur|gbp)\b"
 # What would make a number or an id longer. "50.00" is not longer than "50", nor "30-day" than "30".
-_NOT_AFTER = r"(?<![a-z\d])(?<![a-z\d][-_])(?<!\d[.,:/])(?<!\s\.)"
-_NOT_BEFORE = r"(?:\.00?)?(?![a-z\d]|[.,:/]\d|_[a-z\d]|-(?:[a-z]*\d|[a-z]\b))"
+_NOT_AFTER = rf"(?<![{_LETTER}\d])(?<![{_LETTER}\d][-_])(?<!\d[.,:/'])(?<![\s$€£(]\.)(?<!^\.)"
+_NOT_BEFORE = rf"(?:\.00?)?(?:{_UNIT}|(?![{_LETTER}\d]|[.,:/']\d|_[a-z\d]|-(?:[a-z]*\d|[a-z]\b)))"
+_PHRASE_PART = re.compile(rf"( - | ?{_DASH} ?)|(-)|((?<=\d) (?=\d))|.")
 _REGEX_PART = re.compile(r"\[\^?\]?(?:\\.|[^]\\])*\]|\\[\x00-\x7f]|\\?(.)", re.DOTALL)
 _NAMES_A_MARKER = re.compile(r"\\\*|`|\[[^]]*\*")
 
@@ -30,13 +34,17 @@ def has_phrase(text: str, phrase: str) -> bool:
     """Case and spacing do not count. A number or an id must be whole; a word need not be."""
     if not any(map(str.isalnum, phrase)):
         return composed(phrase) in composed(text)  # it is about punctuation itself
-    for form in (_plain, _without_markup):
-        wanted, found = (" ".join(_plain(form(each).casefold()).split()) for each in (phrase, text))
-        pattern = f"[-{_DASH}]".join(map(re.escape, re.split(f"[-{_DASH}]", wanted)))
+    found = _THOUSANDS_SPACE.sub("'", text)
+    # Only a phrase with a marker of its own, such as "****1234", is sought among the markers.
+    for form in (_without_markup, *[_plain] * bool(re.search("[*_`~]", phrase))):
+        wanted, among = (
+            " ".join(_plain(form(each).casefold()).split()) for each in (phrase, found)
+        )
+        pattern = _PHRASE_PART.sub(_phrase_part, wanted)
         if wanted[:1].isdigit() or wanted[-1:].isdigit():
             pattern = _NOT_AFTER * bool(re.match(r"\d|[a-z]\S*\d", wanted)) + pattern
             pattern += _NOT_BEFORE * bool(re.search(r"\d[a-z]*$", wanted))
-        if re.search(pattern, found):
+        if re.search(pattern, among):
             return True
     return False
 
@@ -44,12 +52,22 @@ def has_phrase(text: str, phrase: str) -> bool:
 def has_match(text: str, regex: str) -> bool:
     """The regex is tried on the text as it stands, and then both are put in the normal form."""
     regex = composed(regex)
-    if re.search(regex, composed(text)):
-        return True
+    # "(?<!not )approved" would otherwise find "not **approved**".
+    excludes = bool(re.search(r"\(\?<?!", regex))
     is_about_words = any(part[1] and part[1].isalnum() for part in _REGEX_PART.finditer(regex))
+    if not (excludes and is_about_words) and re.search(regex, composed(text)):
+        return True
     plain = _REGEX_PART.sub(_plain_part, regex) if is_about_words else regex
-    forms = (_plain,) if _NAMES_A_MARKER.search(regex) else (_plain, _without_markup)
-    return any(re.search(plain, form(text).replace(_DASH, "-")) for form in forms)
+    forms = (_plain,) if _NAMES_A_MARKER.search(regex) else (_without_markup, _plain)
+    tried = forms[:1] if excludes else forms
+    return any(re.search(plain, form(text).replace(_DASH, "-")) for form in tried)
+
+
+def _phrase_part(part: re.Match[str]) -> str:
+    dash, hyphen, space_in_a_number = part.groups()
+    if dash or hyphen:
+        return f" ?[-{_DASH}] ?" if dash else f"[-{_DASH}]"
+    return "[ ']" if space_in_a_number else re.escape(part[0])
 
 
 def _plain(text: str) -> str:
@@ -60,11 +78,19 @@ def _without_markup(text: str) -> str:
     text = _plain(text)
     for _ in range(3):  # emphasis can be nested
         text = _EMPHASIS.sub(lambda found: found[2] or found[4], text)
-    return _ESCAPED.sub(r"\1", text)
+    return _LEFT_OVER.sub(r"\1", text)
 
 
 def _plain_part(part: re.Match[str]) -> str:
-    """A class of characters stays as written, since a range in it could change its meaning."""
-    if part[1] is None or (plain := _plain(part[1]).replace(_DASH, "-")) == part[1]:
+    """A class keeps what it has, since a range in it could change its meaning."""
+    written = part[1] or part[0]
+    if written.isascii() or (plain := _plain(written).replace(_DASH, "-")) == written:
         return part[0]
-    return f"(?:{re.escape(plain)})"
+    if part[1]:
+        return re.escape(plain) if len(plain) == 1 else f"(?:{re.escape(plain)})"
+    more = "".join(each.translate(_TYPOGRAPHY) for each in written if ord(each) in _TYPOGRAPHY)
+    more += "-" * (_DASH in written)
+    if not more:
+        return written
+    added = f"[{re.escape(more)}]"
+    return f"(?:(?!{added}){written})" if written[1] == "^" else f"(?:{added}|{written})"

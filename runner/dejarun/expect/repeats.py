@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from dejarun.expect.matching import COMMAND_NAME, Fit, value_fit
+from dejarun.expect.matching import COMMAND_NAME, Fit, Leeway, value_fit
 from dejarun.expect.observation import Observation, ObservedCall, texts_in
 from dejarun.paths import JsonPath, format_path, parse_path
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
@@ -193,7 +193,7 @@ def _compare(path: JsonPath, before: _Arguments, now: _Arguments, only_asked: bo
     fit = Fit.NO
     if len(values) == 2:
         one, other = values
-        fit = max(value_fit(one, other, "alike"), value_fit(other, one, "alike"))
+        fit = max(value_fit(one, other, Leeway.ALL), value_fit(other, one, Leeway.ALL))
     if fit is Fit.YES or choosers == {"code"}:
         return Repeat.YES
     if any(_is_prose(path, v) for v in values) and not any(_is_command(path, v) for v in values):

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from dejarun.diff import brief
-from dejarun.expect.matching import is_wrapper, value_fit
+from dejarun.expect.matching import Leeway, is_wrapper, value_fit
 from dejarun.expect.observation import ObservedCall, observe
 from dejarun.providers import split_request
 from dejarun.providers.wire import Object, obj, objects, string
@@ -55,7 +55,10 @@ def vocabulary(defined: Mapping[str, Collection[str] | None], *traces: Trace) ->
 def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bool] | None:
     """What the pattern names that no call can have, and whether that is surely a mistake."""
     tool = pattern.get("tool")
-    if not tool or " " in tool:  # HTTP, which has no list of names
+    if not tool:  # a limit on the calls of every tool that have these arguments
+        each_tool = [misspelt({**pattern, "tool": name}, known) for name in filter(None, known)]
+        return each_tool[0] if each_tool and all(each_tool) else None
+    if " " in tool:  # HTTP, which has no list of names
         return None
     fitting = [known[name] for name in known if ObservedCall(name, None).is_to(tool)]
     if not fitting:
@@ -89,7 +92,7 @@ def _faults(
     """Each part of `wanted` that neither the schemas allow nor a call has had, with a remedy."""
     schemas = [*_alternatives(schemas, root)]
     seen = [each for each in seen if each is not None]
-    if wanted is None or any(value_fit(wanted, each, "alike") for each in seen):
+    if wanted is None or any(value_fit(wanted, each, Leeway.ALL) for each in seen):
         return
     kinds = {_kind(each) for each in seen} | {kind for s in schemas for kind in _allowed(s)}
     kinds |= {_SCALAR for each in seen if isinstance(each, dict) and is_wrapper(each)}
@@ -113,7 +116,7 @@ def _faults(
                 yield f'{place} has no key "{key}"', f"It has: {', '.join(sorted(keys))}."
     elif schemas and all(isinstance(each.get("enum"), list) for each in schemas):
         allowed = [value for each in schemas for value in each["enum"]]
-        if not any(value_fit(wanted, value, "alike") for value in allowed):
+        if not any(value_fit(wanted, value, Leeway.ALL) for value in allowed):
             yield f"{place} is never {brief(wanted)}", f"It is one of {brief(allowed, 300)}."
 
 

@@ -16,6 +16,10 @@ class Stub(CallPattern):
 
     result: Any
 
+    def plain(self) -> dict[str, Any]:
+        """A case's history is kept under a digest of this, so a key that is not used stays out."""
+        return self.model_dump(mode="json", exclude=None if self.any_order else {"any_order"})
+
 
 class Seed(Spec):
     """Which of the agent's traces become cases."""

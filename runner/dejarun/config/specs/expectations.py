@@ -10,6 +10,10 @@ from dejarun.config.specs.fields import Duration, Reference, Spec
 from dejarun.text import composed
 
 Text = Annotated[str, Field(min_length=1)]
+AnyOrder = Annotated[
+    bool | None,
+    Field(description="Whether a list in `args` fits in any order. In a prohibition it does."),
+]
 
 
 class _Abbreviable(Spec):
@@ -26,7 +30,7 @@ class CallPattern(_Abbreviable):
 
     tool: Text
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
-    any_order: bool = Field(False, description="Whether a list in `args` may come in any order.")
+    any_order: AnyOrder = None
 
 
 class CallLimit(_Abbreviable):
@@ -35,6 +39,7 @@ class CallLimit(_Abbreviable):
     count: int = Field(ge=0)
     tool: Text | None = None
     args: dict[str, Any] = Field({}, description="Matched as a nested subset.")
+    any_order: AnyOrder = None
 
 
 class Phrase(_Abbreviable):

@@ -167,7 +167,7 @@ def _prepare(
         plan.from_turn, plan.turns = requests.deciding_turn(trace), suite.turns or 1
     if spec:
         plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
-        plan.stubs = [stub.model_dump(mode="json") for stub in spec.stubs]
+        plan.stubs = [stub.plain() for stub in spec.stubs]
         plan.expect = [expectation.plain() for expectation in spec.expect]
     if not plan.expect:
         plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
