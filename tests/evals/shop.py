@@ -53,11 +53,15 @@ def _use(call):
 
 @dejarun.agent(name="support")
 def answer(question: str) -> str:
+    prompt = os.environ.get("SHOP_PROMPT", "Help.")
+    prompt = prompt.replace("{random}", " ".join(map(str, os.urandom(4))))
     messages = [
-        {"role": "system", "content": os.environ.get("SHOP_PROMPT", "Help.")},
+        {"role": "system", "content": prompt},
         {"role": "user", "content": question[: int(os.environ.get("SHOP_CUT", 999))]},
     ]
     while True:
+        if os.environ.get("SHOP_BREAK_AT") == str(len(messages)):
+            raise LookupError("our own fault")
         request = {"model": os.environ.get("SHOP_MODEL", "m"), "messages": messages}
         response = _client.post(f"{os.environ['SHOP_URL']}/v1/chat/completions", json=request)
         message = response.raise_for_status().json()["choices"][0]["message"]

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from dejarun.boundary.core.signature import digest
+from dejarun.providers.volatile import without_ids
+from dejarun.trace import storage
 from tests.support.http import Response
 from tests.support.model import calls, completion, says
 
@@ -96,6 +99,45 @@ def test_ids_and_times_in_a_request_are_no_change_of_ours(night):
 
     night(GOOD, env=prompt())
     assert finding(night(BAD, env=prompt()), "drift_confirmed").cause is None
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "cause"),
+    [
+        ("Thursday, December 31, 2026, 11:59 PM", "Friday, January 1, 2027, 3:00 AM", None),
+        ("Thu Dec 31 23:59:01 UTC 2026", "Fri Jan  1 03:00:02 UTC 2026", None),
+        ("Sat, 30 Jan 2027 or 30/01/2027", "Mon, 1 Feb 2027 or 01/02/2027", None),
+        ("session 3fa2c19b", "session 90817263", None),
+        ("01ARZ3NDEKTSV4RRFFQ69G5FAV", "01BX5ZZKBKACTAV9WEVGEMMVRZ", None),
+        ("On 1 May, refund 100", "On 2 May, refund 200", "prompt"),
+    ],
+)
+def test_dates_and_ids_in_other_forms_hide_no_edit_and_are_none(was, now, cause):
+    assert (without_ids(was) == without_ids(now)) == (cause is None)
+
+
+def test_a_prompt_that_differs_in_every_trial_does_not_blame_the_model(night):
+    night(GOOD, env={"SHOP_PROMPT": "Help {random}."})
+    drop = finding(night(BAD, env={"SHOP_PROMPT": "Say no {random}."}), "drift_confirmed")
+    assert (drop.cause, "moved behind" in drop.detail) == ("unknown", False)
+
+
+@pytest.mark.parametrize("messages", ["2", "4"])
+def test_code_that_breaks_before_a_request_is_our_change(shop, kept_workers, messages):
+    search = calls(("search_orders", {"customer_id": "C-7"}))
+    case = {"trace": shop.record(search), "expect": [{"says": "yes"}]}
+    shop.script(search, GOOD)
+    for env in ({}, {"SHOP_BREAK_AT": messages}):
+        shop.suite(case, repeat=8, env=env)
+        drop = finding(shop.evaluate(), "drift_confirmed")
+    assert drop.cause == "code"
+
+
+def test_a_case_with_stubs_keeps_the_history_that_an_earlier_release_stored(shop):
+    trace = shop.record()
+    shop.suite({"trace": trace, "stubs": [{"tool": "refund", "result": None}]})
+    stored = [storage.read(trace).header.id, 1, [{"tool": "refund", "args": {}, "result": None}]]
+    assert shop.evaluate().cases[0].opening == digest(stored)
 
 
 def test_an_edit_before_the_last_good_night_is_not_the_cause(night):

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dejarun.providers import split_request
+from dejarun.providers import problem_in, split_request
 from dejarun.providers.volatile import without_ids
-from dejarun.trace.events import Call, Trace
+from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.turns import reply_to
 
 PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the rest
@@ -32,16 +32,20 @@ def trial_digests(trace: Trace, status: str) -> dict[str, str]:
     """For each key a digest of each of `PARTS`, and the status that all the answers led to."""
     answered = _answered(trace)
     digests = {key: _request_digest(requests) for key, requests in _by_key(answered).items()}
-    if digests and status != "error":
-        digests[_OUTCOME + _digest(sorted(answer for _, answer in answered))] = status
+    if status != "error":
+        digests[_OUTCOME + _key(answer for _, answer in answered)] = status
     return digests
+
+
+def _key(answers: Iterable[str]) -> str:
+    ordered = sorted(answers)
+    return _digest(ordered) if ordered else FIRST
 
 
 def _by_key(answered: list[tuple[Call, str]]) -> dict[str, list[dict[str, Any]]]:
     found = defaultdict[str, list[dict[str, Any]]](list)
     for call, _ in answered:
-        earlier = sorted(answer for each, answer in answered if max(each.n, each.until) < call.n)
-        key = _digest(earlier) if earlier else FIRST
+        key = _key(answer for each, answer in answered if max(each.n, each.until) < call.n)
         if key not in found and len(found) == _MOST_KEYS - 1:
             break
         args = call.args if call.kind == "http" else {"body": call.args}
@@ -69,9 +73,12 @@ def without_statuses(digests: Digests) -> Digests:
 def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
     """The parts that changed, and those that differ from trial to trial and so show nothing.
 
-    "code" has changed if the same requests and answers led to another status.
+    "code" has changed if the same answers led to another status, or ended a trial that went on.
     """
     changed, unsteady = set[str](), set[str]()
+    for one, other in ((before, now), (now, before)):
+        went_on = (key for key in one if key not in other and _OUTCOME + key not in one)
+        changed |= {"code" for key in went_on if _OUTCOME + key in other}
     for key in before.keys() & now.keys():
         names = ("code",) if key.startswith(_OUTCOME) else PARTS
         for index, name in enumerate(names):
@@ -86,12 +93,15 @@ def _answered(trace: Trace) -> list[tuple[Call, str]]:
     """Each live request with a digest of its answer. A model tool's own requests stand for it."""
     live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
     outer = {call.parent for call in live}
-    return [
-        (call, _answer(call, trace))
-        for call in live
-        if call.n not in outer
-        and (call.kind != "http" or (call.result and call.result["status"] < 300))
-    ]
+    return [(c, _answer(c, trace)) for c in live if c.n not in outer and _reached_the_model(c)]
+
+
+def _reached_the_model(call: Call) -> bool:
+    if call.kind != "http" or not call.result:
+        return call.kind != "http"
+    status = call.result["status"]
+    problem = problem_in(status, response_text(call)) if status >= 300 else None
+    return not problem or problem.kind == "output"
 
 
 def _answer(call: Call, trace: Trace) -> str:

@@ -107,7 +107,7 @@ def summary(
         input_tokens=asked,
         output_tokens=received,
         cost=prices.cost(asked + fakes_sent, received + fakes_received, cached) if prices else None,
-        seconds_per_trial=fmean(trial.result.seconds for trial in trials) if trials else None,
+        seconds_per_trial=fmean(trial.result.seconds for trial in usual) if usual else None,
         versions=versions,
         pass_threshold=suite.min_pass_rate,
         watched=sum(any(trial.report.action for trial in each) for each in by_case.values()),

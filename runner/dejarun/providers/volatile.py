@@ -16,12 +16,24 @@ _LABELS = (
 _DECLARED = ("tools", "functions", "toolConfig", "prompt")
 _ID_FIELD = re.compile(r"(?:^|_)id$|[a-z]Id$|[sS]ignature$|^encrypted_")
 _PAYLOADS = ("response", "json", "args", "arguments", "input")  # a tool's own data
-_PASSING = re.compile(
-    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![^\W_])[0-9a-f]{16,64}(?![^\W_])"
-    r"|\b(?:call|toolu|tooluse|msg|resp|req|run)_(?=\w*\d)\w{8,}|\b1\d{9}(?:\d{3}|\.\d+)?\b"
-    r"|\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?|\b\d\d?:\d\d:\d\d(?:\.\d+)?",
-    re.IGNORECASE,
+_MONTH = (
+    r"(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
+    r"(?:r?uary?|ch|il|ust|t?ember|ober|[eiytz.])?"
 )
+_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
+_IDS = (
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![^\W_])(?=[a-f]*\d)[0-9a-f]{8,64}(?![^\W_])",
+    r"\b(?:call|toolu|tooluse|msg|resp|req|run)_(?=\w*\d)\w{8,}|\b1\d{9}\.\d+",
+    r"\b(?=(?:[a-z_]*\d+[a-z]){2})[a-z\d_]{8,64}\b",  # letters and digits, well mixed
+)
+_TIMES = (
+    r"\d{4}-\d\d-\d\dT|\d{4}[-/年]\d\d?[-/月]\d\d?|\b\d\d?[-./]\d\d?[-./](?:20)?\d\d\b",
+    r"(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m\b)?",
+    rf"\b(?:{_MONTH} +{_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?(?!\w)",
+    r"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b",
+    r"\b(?:mon|tue|wed|thu|fri|sat|sun)(?=,? (?:\d|\w{3} +\d))",
+)
+_PASSING = re.compile("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
 
 
 def without_ids(body: Any) -> Any:

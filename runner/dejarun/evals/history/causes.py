@@ -46,7 +46,7 @@ def explain(
     compared = {
         name: sent.compare(baseline.requests, now[name].requests)
         for name, baseline in baselines.items()
-        if sent.FIRST in baseline.requests and sent.FIRST in now[name].requests
+        if sent.FIRST in baseline.requests and now[name].requests
     }
     if not compared:
         unknown = "The requests from before the change were not kept, so its cause is not known."
@@ -59,7 +59,7 @@ def explain(
         share = f" in {len(edited)} of {plural(len(compared), 'case')}" * (len(compared) > 1)
         lines = [f"Our {what} changed{share}."]
         if "code" in parts:
-            lines.append("The same requests got the same answers, and led to another verdict.")
+            lines.append("The same requests got the same answers, and the trials ended otherwise.")
         lines += _difference(edited, baselines, runs[-1].id, trials_of)
     if 2 * len(edited) >= len(compared):
         return parts.most_common(1)[0][0], "\n".join([*lines, *labels.values()])
@@ -67,8 +67,11 @@ def explain(
     same = "The other requests are" if edited else "The requests are"
     same += " the same as before"
     if unsteady := sorted({OUR_CAUSES[part] for _, parts in compared.values() for part in parts}):
-        same += f", apart from what differs in every trial anyway ({', '.join(unsteady)})"
-    same += "." if cause else ", and so is the served model: the model moved behind its name."
+        same += f", apart from what differs in every trial anyway ({', '.join(unsteady)})."
+        same += " An edit of ours there would not show." * (not cause)
+        cause = cause or "unknown"
+    else:
+        same += "." if cause else ", and so is the served model: the model moved behind its name."
     return cause, "\n".join([*lines, same, *labels.values()])
 
 
