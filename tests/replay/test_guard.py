@@ -2,6 +2,7 @@ import asyncio
 import logging
 import os
 import py_compile
+import shelve
 import shutil
 import socket
 import sqlite3
@@ -175,6 +176,8 @@ def test_what_is_named_like_a_log_or_a_cache_changes_only_in_a_copy(path, projec
     os.rename("kept", "cache")
     shutil.copy("shop.db", "cache/shop.db")
     Path("calls.log").write_text("real")
+    with shelve.open("shelf_cache") as shelf:
+        shelf["real"] = 1
     before = contents(project)
     recorded(path, int)
     with dejarun.replay(path):
@@ -189,6 +192,8 @@ def test_what_is_named_like_a_log_or_a_cache_changes_only_in_a_copy(path, projec
             db.execute("insert into orders values (1)")
         with closing(sqlite3.connect("file:cache/shop.db?mode=ro", uri=True)) as db:
             assert db.execute("select * from orders").fetchall() == [(1,)]
+        with shelve.open("shelf_cache") as shelf:
+            shelf["invented"] = shelf["real"]
         shutil.rmtree("cache")
         assert not os.path.exists("cache")
     assert contents(project) == before

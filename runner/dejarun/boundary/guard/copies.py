@@ -49,6 +49,15 @@ class Copies:
         return copy
 
 
+def copy_beside(real: str, copy: str, endings: tuple[str, ...]) -> None:
+    """Bring along the other files of a database, which its C library opens by itself."""
+    for source, target in ((real + ending, copy + ending) for ending in endings):
+        if os.path.islink(target):
+            os.unlink(target)
+        if os.path.exists(source) and not os.path.exists(target):
+            shutil.copy2(source, target)
+
+
 def _detach(real: str, copy: str, flags: int) -> None:
     """Replace a link to the real thing by a copy of it."""
     if not (os.path.islink(copy) and os.readlink(copy) == real):
@@ -66,8 +75,4 @@ def _detach(real: str, copy: str, flags: int) -> None:
             open(copy, "xb").close()
             return
         shutil.copy2(real, copy)
-        for ending in ("-wal", "-shm", "-journal"):  # the rest of a SQLite database
-            if os.path.exists(real + ending):
-                with suppress(FileNotFoundError):
-                    os.unlink(copy + ending)
-                shutil.copy2(real + ending, copy + ending)
+        copy_beside(real, copy, ("-wal", "-shm", "-journal"))

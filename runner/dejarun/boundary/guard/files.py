@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import dbm
 import io
 import os
 import re
@@ -16,7 +17,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from dejarun.boundary.guard import denials
-from dejarun.boundary.guard.copies import Copies
+from dejarun.boundary.guard.copies import Copies, copy_beside
 from dejarun.boundary.guard.denials import Held, Process
 from dejarun.boundary.guard.policy import resolved
 from dejarun.boundary.guard.seccomp import WRITING
@@ -33,16 +34,17 @@ _lock = RLock()
 
 def prepare() -> None:
     """An audit hook can only refuse a call, so these functions are wrapped to change its path."""
-    builtins.open = io.open = _Detour(io.open, "file")
+    builtins.open = io.open = _Detour(io, "open", "file")
+    dbm.open = _Detour(dbm, "open", "file")
     for name in ("open", *_READERS, *_OF_CONTENT, *_OF_ENTRIES):
         if function := getattr(os, name, None):
-            setattr(os, name, detour := _Detour(function, "path"))
+            setattr(os, name, detour := _Detour(os, name, "path"))
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 able.update([detour] if function in able else [])
     with suppress(ImportError):
         import sqlite3
 
-        sqlite3.connect = sqlite3.dbapi2.connect = _Detour(sqlite3.connect, "database")
+        sqlite3.connect = sqlite3.dbapi2.connect = _Detour(sqlite3, "connect", "database")
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -53,15 +55,15 @@ class _Detour:
     Like the built-in function that it replaces, it does not become a method in a class.
     """
 
-    def __init__(self, function: Callable[..., Any], keyword: str) -> None:
-        update_wrapper(self, function)
-        self._function, self._name, self._keyword = function, function.__name__, keyword
+    def __init__(self, module: Any, name: str, keyword: str) -> None:
+        self._function: Callable[..., Any] = getattr(module, name)
+        self._module, self._name, self._keyword = module.__name__, name, keyword
+        update_wrapper(self, self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from pkgutil import resolve_name
 
-        module = {"file": "io", "path": "os", "database": "sqlite3"}[self._keyword]
-        return resolve_name, (f"{module}:{self._name}",)
+        return resolve_name, (f"{self._module}:{self._name}",)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         flags = self._flags(args, kwargs)
@@ -76,11 +78,9 @@ class _Detour:
 
     def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """How the call opens its file, or 0 if it only reads."""
-        if self._name != "open":
+        if self._name != "open" or self._module == "dbm":
             return 0 if self._name in _READERS else os.O_RDWR
-        how = (
-            args[1] if len(args) > 1 else kwargs.get("mode" if self._keyword == "file" else "flags")
-        )
+        how = args[1] if len(args) > 1 else kwargs.get("mode" if self._module == "io" else "flags")
         if isinstance(how, str):
             flags = sum(_MODES.get(letter, 0) for letter in how)
             return flags | os.O_RDWR if "+" in how else flags and flags | os.O_WRONLY
@@ -93,12 +93,14 @@ class _Detour:
             if at >= len(given) or not isinstance(given[at], str | bytes | os.PathLike):
                 continue
             name, spell = os.fsdecode(given[at]), "{}"
-            if self._keyword == "database" and name.startswith("file:"):
+            if self._module == "sqlite3" and name.startswith("file:"):
                 flags = 0 if "mode=ro" in name else flags
                 name, spell = _database_file(name), "file:{}?" + urlsplit(name).query
             folder = kwargs.get("dir_fd", kwargs.get(("src_dir_fd", "dst_dir_fd")[at]))
             path = _path(name, folder, follow) if name not in ("", ":memory:") else None
             if path and (copy := _copy_of(code, path, flags)):
+                if self._module == "dbm":
+                    copy_beside(path, copy, (".db", ".dir", ".pag", ".dat"))
                 copy = copy if spell == "{}" else spell.replace("{}", quote(copy), 1)
                 given[at] = os.fsencode(copy) if isinstance(given[at], bytes) else copy
         return tuple(given)
