@@ -137,3 +137,13 @@ def test_run_with_no_store_keeps_nothing_and_alerts_nobody(desk):
         assert (set(desk.root.rglob("*")), hook.requests) == (before, [])
         assert desk.run("run").status == 1
         assert len(hook.requests) == 1
+
+
+def test_a_commit_reads_local_data_that_git_does_not_hold_and_cannot_change_it(desk, commit):
+    desk.write("data/faq.txt", b"kept")
+    good = commit("import os", "import os\nassert open('data/faq.txt').read() == 'kept'")
+    desk.edit("    system = ", "    open('data/faq.txt', 'w')\n    system = ")
+    culprit = commit()
+    ran = desk.run("bisect", "support", "--good", good)
+    assert culprit in ran.out and "the sandbox denied a write" in ran.out, ran.text
+    assert (desk.root / "data/faq.txt").read_text() == "kept"

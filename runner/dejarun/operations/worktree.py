@@ -7,7 +7,9 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -24,6 +26,7 @@ from dejarun.workers.local.imports import VARIABLE, Copy, not_the_commits
 from dejarun.workers.local.pool import LocalWorkers
 
 _IMPORT_SECONDS = 120
+_CODE = (".py", ".pyc", ".so", "__pycache__")
 _MANIFEST = ".git/dejarun.json"
 # Set inside a git hook. They would point the copy's commands at the user's checkout.
 _OF_ANOTHER_CHECKOUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -128,6 +131,11 @@ def _check_out(source: Path, copy: Path, commit: str) -> None:
             shutil.rmtree(copy / path, ignore_errors=True)
 
 
+def _holds_code(path: Path) -> bool:
+    inside = (name for _, _, names in os.walk(path) for name in names)
+    return any(name.endswith(_CODE) for name in chain([path.name], inside))
+
+
 def _holds(repository: Path, commit: str) -> bool:
     with suppress(ConfigError):
         return git(repository, "cat-file", "-t", commit) == "commit"
@@ -141,7 +149,18 @@ class Worktree:
         self.repository, self.top = repository, top
 
     def check_out(self, commit: str) -> None:
+        git(self.top, "clean", "-xdffq")  # first, so that nothing is written through a link
         _check_out(self.repository.top, self.top, commit)
+        for name in self._local_data:
+            with suppress(FileExistsError, FileNotFoundError, NotADirectoryError):
+                (self.top / name).symlink_to(self.repository.top / name)
+
+    @cached_property
+    def _local_data(self) -> list[str]:
+        """What no commit holds and is not code, such as `.env` or a database that is only read."""
+        top = self.repository.top
+        names = git(top, "ls-files", "--others", "--directory", "-z").split("\0")
+        return [name for name in names if name and not _holds_code(top / name)]
 
     def __call__(
         self,
