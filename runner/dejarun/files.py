@@ -1,4 +1,4 @@
-"""Replacing a file in one step."""
+"""Replacing a file in one step, and locking one."""
 
 import os
 import stat
@@ -21,3 +21,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o60
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Lock an open file until it is closed, or return False at once if the lock is taken."""
+    import fcntl  # Windows lacks it, and must still be able to import this module
+
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -3,7 +3,6 @@
 Neither way needs the database, which may be what has failed.
 """
 
-import fcntl
 import logging
 import re
 from collections import deque
@@ -21,6 +20,7 @@ from dejarun.config.specs.fields import AlertPolicy
 from dejarun.context import Clock
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
+from dejarun.files import try_lock
 from dejarun.jobs import Runner
 from dejarun.net.client import HttpClient
 from dejarun.results import Finding
@@ -120,10 +120,10 @@ class Distress:
 
     def _hold(self, marker: Path) -> bool:
         with suppress(OSError), ExitStack() as held:
-            fcntl.flock(held.enter_context(marker.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held.callback(marker.unlink)
-            self._markers.push(held.pop_all())
-            return True
+            if try_lock(held.enter_context(marker.open("ab")).fileno()):
+                held.callback(marker.unlink)
+                self._markers.push(held.pop_all())
+                return True
         return False
 
     def _queue(self, incident: Incident, reason: Reason, now: datetime) -> None:

@@ -1,6 +1,5 @@
 """Named locks across threads and processes, which end when their holder dies."""
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from pathlib import Path
 
 from sqlalchemy import BigInteger, Engine, func, literal, select, text
 from sqlalchemy.exc import SQLAlchemyError
+
+from dejarun.files import try_lock
 
 _HAS_A_LOCK = text(
     "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
@@ -43,7 +44,7 @@ class FileLocks:
             with ExitStack() as held:
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
                 held.callback(os.close, descriptor)
-                if not _flock(descriptor, fcntl.LOCK_EX):
+                if not try_lock(descriptor):
                     return None
                 # The last holder may have unlinked this file after it was opened here.
                 if os.fstat(descriptor).st_nlink:
@@ -53,20 +54,12 @@ class FileLocks:
     def is_held(self, name: str) -> bool:
         try:
             with self._path(name).open("rb") as file:
-                return not _flock(file.fileno(), fcntl.LOCK_SH)
+                return not try_lock(file.fileno(), shared=True)
         except FileNotFoundError:
             return False
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{lock_number(name):016x}"
-
-
-def _flock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class AdvisoryLocks:

@@ -5,7 +5,6 @@ interpreter, be seen by the hooks and the guard, break at a fork, and be unable 
 """
 
 import atexit
-import fcntl
 import logging
 import math
 import os
@@ -17,6 +16,7 @@ from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
 
+from dejarun.files import try_lock
 from dejarun.text import plural
 from dejarun.trace.storage.remote.spool import Spool
 
@@ -108,11 +108,9 @@ class Shipper:
                 return False
             lock = os.open(self.spool.folder / "uploader.lock", os.O_RDWR | os.O_CREAT, 0o600)
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self.spool.report(None)
-                self._uploader = self._spawn(lock)
-            except BlockingIOError:
-                pass  # another process's uploader serves this spool
+                if try_lock(lock):  # otherwise another process's uploader serves this spool
+                    self.spool.report(None)
+                    self._uploader = self._spawn(lock)
             except OSError as error:
                 self._failed(f"The uploader cannot be started ({error}).")
             finally:

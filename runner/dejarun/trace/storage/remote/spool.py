@@ -14,7 +14,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from dejarun.files import write_atomically
+from dejarun.files import try_lock, write_atomically
 from dejarun.trace.events import FORMAT
 from dejarun.trace.sinks import FileSink
 
@@ -198,10 +198,9 @@ def _is_abandoned(path: Path) -> bool:
     try:
         if path.suffix == ".open":
             with path.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        else:
-            _lock_byte(path, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            _unlock(path)
+                return try_lock(file.fileno(), shared=True)
+        _lock_byte(path, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _unlock(path)
     except (BlockingIOError, PermissionError):
         return False
     return True
