@@ -22,7 +22,10 @@ _LONGEST = 100 * _UNITS["y"]
 
 
 def parse_duration(value: object) -> timedelta:
-    """Raises ValueError. A bare number is refused: 30 could be seconds or days."""
+    """Parse a duration such as "30s", or raise ValueError.
+
+    A bare number is refused: 30 could be seconds or days.
+    """
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif months := _MONTHS.search(str(value)):

@@ -45,7 +45,10 @@ class StoreError(DejarunError):
 
 
 class BucketError(DejarunError):
-    """Not a TraceError: callers pass over one bad trace, and must not pass over an outage."""
+    """An object store could not be used.
+
+    It is not a TraceError, since callers pass over one bad trace and must not pass over an outage.
+    """
 
 
 class RecordedError(DejarunError):

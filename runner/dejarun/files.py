@@ -6,7 +6,10 @@ from contextlib import suppress
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
-    """No reader or crash meets half of the file. One that exists keeps its mode and its links."""
+    """Write a file so that no reader or crash finds half of it.
+
+    A file that exists keeps its mode, and a symbolic link to it stays a link.
+    """
     target = os.path.realpath(path)
     draft = f"{target}.{os.urandom(4).hex()}.tmp"
     try:

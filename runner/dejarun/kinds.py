@@ -10,7 +10,7 @@ Question = Literal["code", "model", "world"]
 
 @dataclass(frozen=True)
 class JobKind:
-    """All that the rest of dejarun needs to know of one kind of job."""
+    """What the rest of dejarun needs to know about one kind of job."""
 
     noun: str
     question: Question  # a failure says that this has changed

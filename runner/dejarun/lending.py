@@ -28,7 +28,10 @@ _MOST_BYTES = 8 * 2**20
 
 
 class Lender:
-    """For one run of a suite. With a store, what a case has borrowed stays its answer."""
+    """The source of borrowed answers for one run of a suite.
+
+    With a store, what a case has borrowed stays its answer.
+    """
 
     def __init__(
         self, deployment: Deployment, job: Job[Any], now: datetime, store: Store | None = None
@@ -75,7 +78,7 @@ class Lender:
         return _pins_in(note, self._job.name) if note and note["tag"] == self._borrow.tag else {}
 
     def _offer(self, case: Trace) -> Iterator[Call]:
-        """For each call, its pinned answer or else the newest."""
+        """Yield an answer for each call that the case may borrow: the pinned one, or the newest."""
         pinned = self._pins.get(case.header.id, [])
         seen, size = set(), 0
         for call in [*pinned, *(c for each in self._sources(case) for c in self._reads_in(each))]:

@@ -30,5 +30,5 @@ def block(text: str, language: str = "") -> list[str]:
 
 
 def _inert(text: str, ampersand: str) -> str:
-    """No tag survives, even for a renderer that reads spans and fences in its own way."""
+    """Make text harmless, so that no tag survives however a renderer reads spans and fences."""
     return re.sub(r"<(?=[A-Za-z/!?])", "\u2039", printable(text).replace("&", ampersand))

@@ -18,7 +18,7 @@ _STEP = re.compile(
 
 
 def parse_path(text: str) -> JsonPath:
-    """Raises ValueError. The leading `$.` is optional."""
+    """Parse a JSON path, whose leading `$.` is optional. Raises ValueError."""
     if text == "$" or text.startswith(("$.", "$[")):
         rest = text[1:]
     else:

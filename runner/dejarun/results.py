@@ -36,12 +36,12 @@ NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty a
 
 
 def worst(statuses: Iterable[Status]) -> Status:
-    """Nothing checked is no verdict, never a pass."""
+    """The worst of the statuses. With none it is "inconclusive", never a pass."""
     return min(statuses, key=WORST_FIRST.index, default="inconclusive")
 
 
 def describe_impact(impact: Impact | None, detail: str | None) -> str:
-    """Empty if there was nothing to try, as after a timeout."""
+    """Describe an impact in one line, which is empty if nothing was tried, as after a timeout."""
     return f"{IMPACTS[impact]}: {detail}" if impact and detail else ""
 
 

@@ -80,7 +80,10 @@ def silence(
 
 
 def fits_no_case(store: Store, silence: Silence) -> bool:
-    """No error, since a case may be silenced before its first run."""
+    """Whether a silence names a case that none of its jobs has run.
+
+    That is not an error, since a case may be silenced before its first run.
+    """
     if silence.case is None or silence.incident:
         return False
     runs = [

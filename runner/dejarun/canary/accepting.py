@@ -323,7 +323,10 @@ def _baseline(case: ProbeCase, deployment: Deployment) -> Baseline | ObservedBas
 
 
 def _patched(content: Any, patch: _Patch) -> bool:
-    """False if the place holds neither what the run found there, nor the new value."""
+    """Apply a patch in place, and return whether it fitted.
+
+    It fits if its place holds either what the run found there or the new value.
+    """
     *parents, key = patch.keys
     for step in parents:
         if not isinstance(content := content.get(step), dict):
@@ -341,7 +344,10 @@ def _patched(content: Any, patch: _Patch) -> bool:
 
 
 def apply(deployment: Deployment, acceptance: Acceptance) -> bool:
-    """False if the file already has it. Raises ConfigError if it has changed in another way."""
+    """Write an accepted change to its file, or return False if the file already has it.
+
+    Raises ConfigError if the file has changed in another way.
+    """
     return _swap(deployment, acceptance, acceptance.before, acceptance.after)
 
 

@@ -109,7 +109,7 @@ class ProbeCase:
 
     @cached_property
     def url(self) -> httpx.URL:
-        """Raises CaseAborted."""
+        """The URL that the case requests. Raises CaseAborted if it is not an HTTP URL."""
         text = self.address or ""
         if "@" in text:
             keys = ("mcp", "url") if self.spec.mcp else ("url",)
@@ -178,7 +178,7 @@ class ProbeCase:
 
 
 def http_url(text: str, place: str) -> httpx.URL:
-    """Raises CaseAborted."""
+    """Parse an HTTP URL, or raise CaseAborted with the reason that it is not one."""
     if url := parse_url(text):
         return url
     message = f"{place}: this is not an HTTP URL"
@@ -186,7 +186,10 @@ def http_url(text: str, place: str) -> httpx.URL:
 
 
 def refuse_cut_password(job: Job[CanaryJob], *keys: str | int) -> None:
-    """In https://user:12/34@host/ the password reads as a port and a path. Raises CaseAborted."""
+    """Raise CaseAborted if an unescaped character in a password would split the URL.
+
+    In https://user:12/34@host/ the password reads as a port and a path.
+    """
     userinfo = re.match(r"[^/]*//([^/?#]*)@", str(job.written(*keys)))
     names = re.findall(r"\$\{(\w+)", userinfo[1]) if userinfo else []
     if any(re.search("[/?#]", os.environ.get(name, "")) for name in names):
@@ -224,7 +227,7 @@ def build_request(
 
 
 def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase]:
-    """All of the job's cases, or those named."""
+    """The job's cases, or only the named ones if names are given."""
     folder = _kept_in(job.file.parent / "baselines", job.name)
     cases: dict[str, ProbeCase] = {}
     names = tuple(map(composed, names))

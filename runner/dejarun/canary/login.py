@@ -40,7 +40,10 @@ class Login:
         self.sent: list[Sent] = []
 
     def run(self) -> None:
-        """Raises CaseAborted, with a finding that is not yet redacted."""
+        """Send each step of the job's login.
+
+        Raises CaseAborted, with a finding that is not yet redacted.
+        """
         for index, step in enumerate(self._job.spec.login):
             place = self._job.place("login", index)
             try:

@@ -50,7 +50,7 @@ def ask_server(
 
 
 class ListingTask(msgspec.Struct):
-    """All that a worker needs to list one server."""
+    """The task that has a worker list one MCP server."""
 
     timeout: float
     place: str
@@ -179,7 +179,7 @@ def _tool(tool: Any) -> dict[str, Any]:
 
 
 def _prompt(prompt: Any) -> dict[str, Any]:
-    """Its arguments as a schema, so that they are compared like a tool's."""
+    """Describe a prompt's arguments as a schema, so that they are compared like a tool's."""
     arguments = prompt.arguments or []
     schema = {
         "properties": {each.name: {"description": each.description or ""} for each in arguments},

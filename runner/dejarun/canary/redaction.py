@@ -33,7 +33,7 @@ class CaseRedactor:
     """Redacts what one case stores and shows, knowing the credentials that it sent."""
 
     def __init__(self, case: ProbeCase | None, deployment: Deployment) -> None:
-        """Without a case, it is for a job's login."""
+        """Set up the redaction for one case, or for the job's login if no case is given."""
         self._case = case
         self._deployment = deployment
         self._sent: list[Sent] = []

@@ -49,7 +49,7 @@ def ask_worker(
     now: float,
     captured: Captured,
 ) -> Sample:
-    """Raises CaseAborted."""
+    """Have a worker call the case's tool, and return its sample. Raises CaseAborted."""
     spec, job, call = case.spec, case.job, recorded_call(case)
     task = ToolTask(
         job=job.name,
@@ -81,7 +81,7 @@ def ask_worker(
 
 
 def recorded_call(case: ProbeCase) -> Call | None:
-    """Raises CaseAborted."""
+    """The tool's call in the case's trace, or None if it names no trace. Raises CaseAborted."""
     spec = case.spec
     if spec.trace is None:
         return None
@@ -229,7 +229,7 @@ def redacted_argument(what: str) -> CaseAborted:
 
 
 class ToolTask(msgspec.Struct):
-    """All that a worker needs to try a tool case."""
+    """The task that has a worker try a tool case."""
 
     job: str
     place: str
@@ -334,7 +334,10 @@ class ToolCaller:
 
 
 def _within_deadline(task: ToolTask, mode: CanaryMode, visit: Visit) -> float:
-    """On a thread that can be left behind, so that what was seen so far is still reported."""
+    """Call the tool under its deadline.
+
+    It runs on a thread that can be left behind, so that what was seen so far is still reported.
+    """
     imported, done = Event(), Future[float]()
 
     def work() -> None:

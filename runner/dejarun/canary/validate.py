@@ -151,7 +151,7 @@ def _always_has_a_value(case: ProbeCase, expected: Expected, path: JsonPath) -> 
 
 
 def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
-    """Raises CaseAborted."""
+    """Read a case's baseline. Raises CaseAborted if it is missing or no longer fits the case."""
     baseline = read_baseline(case)
     if baseline is None:
         raise _no_baseline(case)

@@ -29,7 +29,7 @@ from dejarun.cli.commands import (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Always ends by raising SystemExit."""
+    """Run the command line. It always ends by raising SystemExit."""
     if arguments is None:  # the process is ours
         atexit.register(gc.freeze)  # collecting the libraries' objects at exit takes 0.2 s or more
     root(arguments, prog_name="dejarun")

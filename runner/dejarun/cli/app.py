@@ -83,7 +83,7 @@ def _global_options(
 
 
 def config_path(ctx: typer.Context) -> Path | None:
-    """As given with --config."""
+    """The path that was given with --config, if any."""
     return ctx.ensure_object(_Session).config
 
 
@@ -100,7 +100,7 @@ def one_format(as_json: bool, markdown: bool) -> None:
 
 
 def command(ctx: typer.Context, *words: str) -> str:
-    """One to suggest, which reads the same configuration as this one."""
+    """Spell out a command to suggest, which reads the same configuration as this one."""
     path = config_path(ctx)
     return shlex.join(["dejarun", *(["--config", str(path)] if path else []), *words])
 

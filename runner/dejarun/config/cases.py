@@ -22,7 +22,7 @@ def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:
 
 
 def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
-    """As trace_cases, with the position of each case's entry in the file."""
+    """The cases that `trace_cases` returns, each with the position of its entry in the file."""
     found = [
         (index, *match)
         for index, case in enumerate(job.spec.cases)
@@ -45,7 +45,7 @@ def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
 
 
 def require_trace(job: Job[Any], case: Any, path: Path) -> None:
-    """Raises TraceError, at the case's line, if its pattern found no file."""
+    """Raise TraceError, naming the case's line, if its pattern found no file."""
     if os.path.isfile(path):
         return
     index = next(at for at, each in enumerate(job.spec.cases) if each is case)

@@ -24,7 +24,7 @@ def on_disk(folder: Path, written: str) -> Path:
 
 
 class ByName(dict[str, T]):
-    """Its keys are composed, and are found in either form."""
+    """A mapping that finds a name whether its accents are composed or decomposed."""
 
     def __missing__(self, name: str) -> T:
         if composed(name) == name:

@@ -24,7 +24,7 @@ _YEAR = timedelta(days=365)
 
 
 def validate_schedule(schedule: str) -> str:
-    """Raises ValueError."""
+    """Return a schedule with its spacing tidied, or raise ValueError if it is not valid."""
     next_run(schedule, _EPOCH, UTC)
     return " ".join(schedule.split())
 

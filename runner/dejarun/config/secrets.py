@@ -23,7 +23,10 @@ class DeploymentRedactor(Redactor):
     def __init__(
         self, deployment: Deployment, also: Iterable[str] = (), *, personal: bool = True
     ) -> None:
-        """Without `personal`, it hides no name, and other personal data only if told to."""
+        """Build a redactor that knows the deployment's secrets.
+
+        Without `personal`, it hides no person's name, and other personal data only if told to.
+        """
         own = deployment.settings.redact.model_dump()
         super().__init__(
             rules_from(own, None if personal else {"personal": False, "people": False})
@@ -41,7 +44,7 @@ class DeploymentRedactor(Redactor):
         return "…".join([*map(self._less_half_a_secret, cut), last])
 
     def trace(self, text: str) -> str:
-        """One that a worker wrote, knowing the rules but not the secrets."""
+        """Remove the known secrets from a trace whose worker knew the rules but not the secrets."""
         self.reserve(data := text.encode())
         return remove_known(data, self).decode() if self._secrets else text
 

@@ -34,7 +34,10 @@ class Expansion:
 
 
 def expand(written: str, environment: Mapping[str, str]) -> Expansion:
-    """Raises ValueError. An unset variable stays in the text as it was written."""
+    """Substitute environment variables in a text.
+
+    An unset variable stays in the text as it was written. Raises ValueError.
+    """
     expansion = Expansion(written)
 
     def substitute(found: re.Match[str]) -> str:

@@ -34,7 +34,10 @@ class Configuration:
         return self._seen == before != self._loaded
 
     def read(self) -> Deployment:
-        """Raises ConfigError."""
+        """Load the configuration again.
+
+        Raises ConfigError if it is faulty, or changes a setting that is fixed at the start.
+        """
         self._loaded = self._stamps()
         deployment = config.load(self.current.file)
         for key in _FIXED_AT_START:
@@ -74,7 +77,7 @@ class SignalRequests:
             self.stops += 1
 
     def wait_while(self, busy: Callable[[], object], seconds: float) -> None:
-        """One stage of a drain, which a further signal ends."""
+        """Wait until the work is done, the time is up or another stop signal arrives."""
         deadline, stops = time.monotonic() + seconds, self.stops
         while busy() and time.monotonic() < deadline and self.stops == stops:
             time.sleep(0.02)

@@ -94,7 +94,7 @@ def _about(subject: str) -> dict[str, Any]:
 
 
 def keep_doing(action: Callable[[], None], seconds: float, until: Event) -> None:
-    """On a thread of its own, so that one slow duty holds up no other."""
+    """Repeat an action on a thread of its own, so that one slow duty holds up no other."""
 
     def loop() -> None:
         while not until.is_set():

@@ -58,7 +58,10 @@ class Ingest:
         self._retry = 0.0
 
     def routes(self) -> list[Route]:
-        """They check `web.ingest_token` themselves, so that it opens nothing else."""
+        """The OTLP routes.
+
+        They check `web.ingest_token` themselves, so that the token opens no other route.
+        """
         return [Route(f"/v1/{each}", self._export, methods=["POST"]) for each in ("traces", "logs")]
 
     def write_due(self) -> None:

@@ -61,7 +61,10 @@ class Leadership:
 
 @contextmanager
 def lead(deployment: Deployment, store: Store) -> Iterator[Leadership]:
-    """On PostgreSQL a second daemon stands by. On SQLite it is a mistake."""
+    """Try to become the leader.
+
+    A second daemon stands by on PostgreSQL, and is refused on SQLite.
+    """
     with closing(Leadership(store)) as leadership:
         if not (leadership.is_ours() or store.shared):
             shared = "this database" if deployment.settings.database else deployment.settings.state

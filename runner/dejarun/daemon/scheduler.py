@@ -247,7 +247,10 @@ class ClockWatch:
         return moved if abs(moved) > _NOISE else 0.0
 
     def is_trusted(self) -> bool:
-        """False for an hour after a leap ahead, when everything may look old enough to delete."""
+        """Whether the clock can be trusted for deleting old data.
+
+        It cannot for an hour after a leap ahead, when everything may look old enough to delete.
+        """
         return self._steady() >= self._doubted_until and self._read() - self._offset <= _LEAP
 
     def _read(self) -> float:

@@ -73,7 +73,7 @@ class Tasks:
         return most.model_dump() | {"canary": most.canary or (16 if self._store.shared else 64)}
 
     def runs(self) -> dict[tuple[str, Status], int]:
-        """Since the daemon started, by job and status."""
+        """The number of runs since the daemon started, by job and status."""
         with self._lock:
             return dict(self._runs)
 
@@ -105,7 +105,7 @@ class Tasks:
     def run(
         self, name: str, stopping: Event, started: Callable[[int], object] | None = None
     ) -> JobResult | None:
-        """Logged and counted. None if the job is running already."""
+        """Run a job, and log and count its result. Returns None if it is running already."""
         began = time.monotonic()
         log("run_started", f"{name} started.", job=name)
         result = self._runner.run(name, stopping=stopping, started=started)
@@ -118,7 +118,10 @@ class Tasks:
         return result
 
     def _stands_in(self, run_id: int) -> bool:
-        """On a shared database it may be the last leader's, and about to be interrupted."""
+        """Whether a run that is already under way can take the place of the one that is due.
+
+        On a shared database it may be the last leader's, and about to be interrupted.
+        """
         if not self._store.shared:
             return True
         while (run := self._store.run(run_id)) and run.state == "running":
@@ -239,7 +242,7 @@ class DeliveryThreads:
                     self._health.clear(problem.code, problem.subject)
 
     def finish(self) -> None:
-        """One last round, for what the last runs queued."""
+        """Deliver what the last runs queued, and wait for the deliveries to end."""
         self.dispatch()
         for thread in list(self._threads.values()):
             thread.join()

@@ -28,7 +28,7 @@ _TO_FINISH, _TO_ABANDON = 60, 10
 
 
 def run(config_path: Path | None, slots: int) -> None:
-    """Until SIGTERM or SIGINT. Raises ConfigError if it cannot start."""
+    """Run a cluster worker until SIGTERM or SIGINT. Raises ConfigError if it cannot start."""
     with ExitStack() as held:
         requests = held.enter_context(requests_by_signal())
         configuration = Configuration(config_path)

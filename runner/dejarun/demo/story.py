@@ -96,7 +96,7 @@ class Story:
             return self._report(runner, NIGHTS)
 
     def _run(self, runner: Runner, job: str, night: int) -> JobResult:
-        """At the time that the job's schedule gives."""
+        """Run a job at the time that its schedule gives for that night."""
         schedule = runner.deployment.job(job).spec.schedule
         self._set_clock(next_run(schedule, self._morning_after(night - 1), UTC))
         return runner.run(job)

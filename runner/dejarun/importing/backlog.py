@@ -85,7 +85,10 @@ class Backlog:
             self._recover(journal)
 
     def add(self, records: Iterable[Record]) -> None:
-        """Once this returns, the records survive a restart. Raises Full or OSError."""
+        """Add records to their runs.
+
+        Once this returns, the records survive a restart. Raises Full or OSError.
+        """
         groups: dict[str, list[Span | Event]] = defaultdict(list)
         for record in records:
             if isinstance(record, Span):

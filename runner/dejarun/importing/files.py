@@ -53,7 +53,10 @@ class Piece(NamedTuple):
 
 
 def read(file: "io.BufferedReader[Any]", name: str) -> Iterator[Record]:
-    """Raises NoExport if not one record is known. `name` is for messages."""
+    """Yield the records of an export, or raise NoExport if it has none of a known kind.
+
+    `name` is the file's name in messages.
+    """
     held: list[Record] = []  # the damage that comes before anything known
     is_export, has_content = False, False
     for place, value in _pieces(file, name):

@@ -208,7 +208,10 @@ def _is_all_of(stored: Trace, records: Sequence[Record]) -> bool:
 
 
 def _is_whole(path: str) -> bool:
-    """False if retention has removed the trace, or an import was killed while writing it."""
+    """Whether a trace exists and has its end.
+
+    Retention may have removed it, or an import may have been killed while writing it.
+    """
     try:
         return os.path.getsize(path) > 0 and read_ends(path, with_input=False).end is not None
     except FileNotFoundError:

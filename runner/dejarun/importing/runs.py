@@ -95,7 +95,7 @@ def assemble(records: Sequence[Record]) -> tuple[Run | None, list[Score]]:
 
 
 def _distinct(events: Iterable[Event]) -> list[Event]:
-    """In order of time. An exporter that tries again may send a record twice."""
+    """Sort events by time and drop repeats, which an exporter sends when it tries again."""
     unique = {as_text(structs.astuple(e)) if e.at else id(e): e for e in events}
     return sorted(unique.values(), key=lambda event: event.at)
 
@@ -107,7 +107,10 @@ def _evaluation(event: Event) -> Score:
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:
-    """In order of start. LangSmith sends a span's start and its end apart."""
+    """Join the parts of each span, and sort the spans by their start.
+
+    LangSmith sends a span's start and its end separately.
+    """
     by_id: dict[str, Span] = {}
     for span in spans:
         if known := by_id.get(span.id):

@@ -204,7 +204,10 @@ def _chat_of(view: View) -> Chat:
 
 
 def _ends_at_a_limit(text: str) -> bool:
-    """Nothing marks plain text that was cut, but limits are round numbers."""
+    """Whether a text seems to have been cut at a length limit.
+
+    Nothing marks plain text that was cut, but limits are round numbers.
+    """
     size = len(text)
     is_round = size % 100 == 0 or size.bit_count() == 1 or size == 4095
     return size >= 100 and is_round and not re.search(r"[.!?}\]\n]$", text)

@@ -45,7 +45,7 @@ def unset_for_worker(job: Job[Any]) -> list[str]:
 
 
 def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
-    """Raises ConfigError."""
+    """Check a ticket against this worker's own configuration. Raises ConfigError to refuse it."""
     task = ticket.task
     name = task.payload.get("job")
     if not isinstance(name, str) or not (job := suites_of(deployment).get(name)):

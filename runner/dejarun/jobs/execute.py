@@ -36,7 +36,10 @@ def check_selection(job: Job[Any], selection: Selection) -> None:
 
 
 def result_of(job: Job[Any], context: JobContext) -> JobResult:
-    """Raises ConfigError only for a selection, where someone is there to correct it."""
+    """Run a job and return its result, even if the job is faulty.
+
+    It raises ConfigError only when cases were selected, since someone is then there to correct it.
+    """
     if job.unset:
         return not_run(job, "variable_unset", *job.unset)
     try:

@@ -79,7 +79,10 @@ def _watched(deployment: Deployment, store: Store) -> list[str]:
 
 
 def _declare_to_store(settings: Settings, watched: tuple[str, ...]) -> None:
-    """Not for every job: a store that is down must not hold up each canary."""
+    """Declare the retention and the watched traces to the object store, now and then.
+
+    It is not done for every job, since a store that is down must not hold up each canary.
+    """
     url, retention = settings.traces.dir, settings.traces.retention
     wanted = retention, settings.history.trials, watched
     declared, due = _last_declared.get(url, (None, 0.0))

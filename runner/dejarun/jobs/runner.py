@@ -105,7 +105,7 @@ class Runner:
         self.deployment = deployment
 
     def check(self, name: str, selection: Selection | None = None) -> None:
-        """Raises ConfigError for a job or a case that does not exist."""
+        """Raise ConfigError if the job or a selected case does not exist."""
         job = self.deployment.job(name)
         if selection:
             execute.check_selection(job, selection)
@@ -118,7 +118,9 @@ class Runner:
         stopping: Event | None = None,
         started: Callable[[int], object] | None = None,
     ) -> JobResult:
-        """While the job is running anywhere, a second caller gets an error that is not stored.
+        """Run a job and store its result.
+
+        While the job is running anywhere, a second caller gets an error that is not stored.
 
         `started` is given the run's id.
         """

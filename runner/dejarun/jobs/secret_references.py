@@ -45,7 +45,10 @@ class SecretReferences:
         return each_text(value, lambda text: self._secret.sub(lambda m: self._labels[m[0]], text))
 
     def restore(self, value: Any) -> Any:
-        """In a worker, raises ConfigError for a variable that it lacks."""
+        """Put the secrets back in place of their references.
+
+        In a worker, it raises ConfigError for a variable that the worker lacks.
+        """
         return each_text(value, lambda text: _LABEL.sub(self._value, text))
 
     def _value(self, label: re.Match[str]) -> str:
@@ -55,7 +58,7 @@ class SecretReferences:
 
 
 def env_digest(job: Job[Any]) -> str:
-    """Of "env" as it is written, so it tells nothing of a variable's value."""
+    """A hash of the job's "env" as it is written, which reveals no variable's value."""
     written = json.dumps(job.written("env") or {}, sort_keys=True, default=str)
     return sha256(written.encode()).hexdigest()
 

@@ -31,7 +31,7 @@ class TlsFiles(NamedTuple):
     key: str | None = None  # by default it is in `cert`
 
     def context(self) -> ssl.SSLContext:
-        """Raises ValueError, which names the file at fault."""
+        """Build the TLS context. Raises ValueError, which names the file at fault."""
         step = "SSL_CERT_FILE or SSL_CERT_DIR"
         try:
             if not any(self):
@@ -55,7 +55,7 @@ def _usual_context(*environment: str | None) -> ssl.SSLContext:
 
 
 def _no_passphrase() -> str:
-    """Without this, OpenSSL would ask at the terminal."""
+    """Refuse a key that needs a passphrase, for which OpenSSL would ask at the terminal."""
     raise ValueError("the key has a passphrase. Remove it with: openssl pkey -in FILE")
 
 
@@ -97,7 +97,7 @@ class Deadline:
         return self._end - time.monotonic()
 
     def left(self) -> float:
-        """Raises TimeoutError once there is none."""
+        """The seconds that are left. Raises TimeoutError once there are none."""
         if (left := self.remaining) <= 0:
             raise TimeoutError
         return left

@@ -47,7 +47,7 @@ def listed(patterns: Sequence[str]) -> list[str]:
 
 
 def check_pattern(pattern: str) -> None:
-    """Raises ValueError."""
+    """Raise ValueError unless the pattern is valid."""
     _compiled(pattern)
 
 

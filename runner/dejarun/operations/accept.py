@@ -277,7 +277,7 @@ def _last_act(one: Acceptance) -> tuple[bool, datetime]:
 
 
 def _bare(findings: list[Finding]) -> list[Finding]:
-    """Without the advice to accept them."""
+    """Copy findings without the advice to accept them."""
     return [replace(each, remedy=None, accept=None) for each in findings]
 
 

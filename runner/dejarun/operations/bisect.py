@@ -46,7 +46,10 @@ def bisect(
     only: tuple[str, ...],
     tell: Callable[[Tried], None],
 ) -> Bisection:
-    """It follows the cases that pass at `good` and fail at `bad`. Raises ConfigError."""
+    """Find the commit that broke the cases that pass at `good` and fail at `bad`.
+
+    Raises ConfigError.
+    """
     job, repository = _replay_suite(deployment, name), Repository(deployment.root)
     first, last = repository.commit(good), repository.commit(bad)
     if first == last or git(repository.top, "rev-list", "--count", f"{last}..{first}") != "0":

@@ -72,7 +72,7 @@ def mark(
 
 
 def mark_from(traces: TraceLookup, file: Path, by: str | None = None) -> list[Marking]:
-    """All the labels in a CSV or JSON Lines file, or none if any has a problem."""
+    """Apply all the labels in a CSV or JSON Lines file, or none if any has a problem."""
     markings: list[Marking] = []
     problems: list[str] = []
     for number, row in _rows(file):

@@ -66,7 +66,7 @@ def promote(
 
 
 def replay_warnings(deployment: Deployment, done: Sequence[Promotion]) -> Iterator[str]:
-    """One for each of a suite's new cases that today's code does not replay, as a dry run."""
+    """Replay a suite's new cases as a dry run, and yield a warning for each that does not pass."""
     job = deployment.job(done[0].job.name)
     if job.spec.agent is None:  # a direct eval runs no code
         return

@@ -95,7 +95,7 @@ def starter_jobs(deployment: Deployment, provider: str | None, now: datetime) ->
 
 
 def check_provider(deployment: Deployment, url: str) -> None:
-    """Raises ConfigError. The address goes into a file that is meant to be committed."""
+    """Raise ConfigError unless a provider's URL is fit for a file that will be committed."""
     try:
         parts = urlsplit(url)
         is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

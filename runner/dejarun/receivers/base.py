@@ -79,7 +79,7 @@ class BaseReceiver(Spec):
     activity: bool = Field(False, description="Also tell of acknowledgements and silences.")
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
-        """One attempt. Only a receiver that `forgets` is given several at once."""
+        """Try once to deliver. Only a receiver that `forgets` is given several at once."""
         raise NotImplementedError
 
 

@@ -41,7 +41,10 @@ def write_report(
     label: str | None = None,
     troubles: Sequence[str] = (),
 ) -> WrittenReport:
-    """Raises OSError if it cannot be written. The next report then covers this period too."""
+    """Write the report for the period since the last one.
+
+    Raises OSError if it cannot be written. The next report then covers this period too.
+    """
     period = next_period(store, now)
     builder = ReportBuilder(deployment, store, now, period, troubles=troubles)
     report = builder.report

@@ -215,7 +215,7 @@ def deadlines(evidence: Evidence, now: datetime) -> list[str]:
 
 
 def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tuple[str, bool]:
-    """One line, and whether the night was quiet."""
+    """The report's one-line headline, and whether the night was quiet."""
 
     def subjects(changed: str, *verdicts: str) -> list[str]:
         return [

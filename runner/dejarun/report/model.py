@@ -129,7 +129,7 @@ class Spend(Struct):
 
 
 class JobView(Struct):
-    """All that a report shows of one job."""
+    """Everything that a report shows about one job."""
 
     name: str
     kind: Kind

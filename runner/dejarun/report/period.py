@@ -129,7 +129,7 @@ def runs_of(job: str, kind: Kind, window: Window) -> Iterator[StoredRun]:
 
 
 def _with_results(runs: list[StoredRun], store: Store) -> dict[int, StoredRun]:
-    """One query for many runs of a night, and a query each for a few."""
+    """Load the finished runs with their results, in one query if there are many of them."""
     if len(runs) > 4:
         before = runs[-1].started + _INSTANT
         found = store.history(runs[0].job, since=runs[0].started, before=before)

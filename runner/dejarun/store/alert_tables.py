@@ -87,7 +87,7 @@ class AlertTables:
         self._connection.execute(silences.insert(), _row(silence, "id", "until"))
 
     def end_silence(self, silence: Silence) -> None:
-        """It is kept, dated to the far past, so that ending it again is no error."""
+        """End a silence by dating it to the far past, so that ending it again is not an error."""
         ended = _row(replace(silence, until=_LONG_AGO), "until")
         self._connection.execute(silences.update().where(silences.c.id == silence.id), ended)
 

@@ -114,11 +114,17 @@ class Store:
         self.abandon_run(run_id)
 
     def run_lasts(self, run_id: int) -> bool:
-        """False once its connection has been lost: others then take the run for dead."""
+        """Whether the run still holds its lock.
+
+        Once its connection is lost, other processes take the run for dead.
+        """
         return (held := self._running.get(run_id)) is None or held.lasts()
 
     def abandon_run(self, run_id: int) -> None:
-        """From now on it shows as interrupted, unless it was finished."""
+        """Release a run's lock.
+
+        Unless the run has finished, it shows as interrupted from now on.
+        """
         self._scrubs.pop(run_id, None)
         if held := self._running.pop(run_id, None):
             held.release()
@@ -139,7 +145,7 @@ class Store:
             connection.execute(self._add_trial, rows)
 
     def trials(self, run_id: int) -> list[TrialResult]:
-        """By case, then number."""
+        """The trials of a run, sorted by case and then by number."""
         query = sa.select(trials.c.body).where(trials.c.run_id == run_id)
         with self._database.read() as connection:
             found = [from_json(body, TrialResult) for body in connection.scalars(query).all()]
@@ -235,7 +241,7 @@ class Store:
             return tables.messages("waiting", receiver=receiver)
 
     def undeliverable_messages(self) -> list[Message]:
-        """Those that a receiver rejected, or whose receiver has left the configuration."""
+        """The messages that a receiver rejected, or whose receiver is no longer configured."""
         with self.alert_tables() as tables:
             return tables.messages("rejected", "orphaned")
 
@@ -248,7 +254,10 @@ class Store:
             return tables.acceptances(job)
 
     def rewind(self, now: datetime) -> None:
-        """After the clock was set back: what is dated ahead would stay the latest, or wait."""
+        """Move future dates back to now, after the clock was set back.
+
+        Otherwise a run dated ahead would stay the latest, and a message would have to wait.
+        """
         with self._database.write() as connection:
             for column in (runs.c.started, runs.c.finished):
                 connection.execute(runs.update().where(column > now), {column.name: now})

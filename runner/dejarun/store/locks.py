@@ -37,7 +37,7 @@ class FileLocks:
         self._folder = folder
 
     def acquire(self, name: str) -> Held | None:
-        """None when it is taken."""
+        """Take the named lock, or return None if it is held already."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._path(name)
         while True:

@@ -123,7 +123,7 @@ def _with_failures(
 
 
 def present_at(value: Any, path: JsonPath) -> bool:
-    """Null, and an empty list or object, count as absent."""
+    """Whether a path leads to anything other than null, an empty list or an empty object."""
     return any(found not in (None, [], {}) for _, found in select(value, path))
 
 
@@ -253,7 +253,7 @@ def _text(
 
 
 def redacted_lines(lines: list[str], redactor: CaseRedactor) -> list[str]:
-    """Redacted as one text, since a private key runs over many lines."""
+    """Redact the lines as one text, since a private key runs over many lines."""
     return str(redactor.value("\n".join(lines))).split("\n") if lines else []
 
 
@@ -286,7 +286,7 @@ def _pinned(case: ProbeCase, baseline: Baseline, raw: Any, redactor: CaseRedacto
 
 
 def _without_people(change: Change, anonymous: Any) -> Change:
-    """Its path is cut short where a key is itself personal."""
+    """Take the personal data out of a change, cutting its path short at a personal key."""
     path = change.path
     if change.after is ABSENT:
         return change

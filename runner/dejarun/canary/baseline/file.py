@@ -94,7 +94,7 @@ class NewerFormat(CaseAborted):
 
 
 def read_baseline(case: ProbeCase) -> Baseline | None:
-    """Raises CaseAborted."""
+    """Read a case's baseline, or return None if it has none. Raises CaseAborted."""
     baseline = _read(case, Baseline)
     if baseline and case.holds_no_sample and baseline.answer.sample is not None:
         # It is of format 1, or was recorded for `exact`.
@@ -107,7 +107,10 @@ def read_baseline(case: ProbeCase) -> Baseline | None:
 
 
 def read_observed(case: ProbeCase) -> ObservedBaseline:
-    """Without a file, it watches nothing. Raises CaseAborted."""
+    """Read an observed case's baseline, which watches nothing if there is no file.
+
+    Raises CaseAborted.
+    """
     assert case.spec.observe
     agent = case.spec.observe.agent
     baseline = _read(case, ObservedBaseline) or ObservedBaseline(agent=agent, tools={})

@@ -39,7 +39,7 @@ _CURRENCY = re.compile(
 
 
 def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
-    """Those of the keys that name an entry of a map, in objects found at one path."""
+    """The keys that name entries of a map and not fields, in the objects found at one path."""
     keys = set(keys)
     certain = set(filter(is_id, keys))
     rest = keys - certain
@@ -70,7 +70,7 @@ def _may_be_id(key: str) -> bool:
 
 
 def _are_currencies(keys: set[str]) -> bool:
-    """Such codes are ids, though they look like a record's names, such as QTY, SUM and VAT."""
+    """Whether the keys are currency codes, which are ids though they look like QTY or VAT."""
     known = sum(bool(_CURRENCY.fullmatch(key)) for key in keys)
     is_table = len(keys) >= 3 and all(len(key) <= 4 and key.isupper() for key in keys)
     return is_table and 2 * known > min(len(keys), 20)

@@ -38,7 +38,7 @@ def is_openapi(answer: LiveResponse) -> bool:
 
 
 def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
-    """Raises CaseAborted for an error page, which as a baseline would pass for ever."""
+    """Raise CaseAborted for an error page, which as a baseline would pass for ever."""
     if sample.aborted:
         raise CaseAborted(*sample.aborted)
     assert sample.answer

@@ -67,7 +67,7 @@ class Shape:
         return any(shape.reaches(path[1:]) for shape in below)
 
     def written(self, path: JsonPath = ()) -> dict[str, str]:
-        """One line for each path, which reads well in a review."""
+        """The shape as it is stored, with one line for each path so that it is easy to review."""
         lines = {format_path(path): " | ".join(sorted(self.types) + [_ABSENT] * self.optional)}
         for name in sorted(self.fields):
             lines |= self.fields[name].written((*path, name))
@@ -79,7 +79,7 @@ def type_of(value: Any) -> str:
 
 
 def read_shape(lines: dict[str, str]) -> Shape:
-    """Raises ValueError."""
+    """Build a shape from its stored lines. Raises ValueError."""
     root = Shape()
     for text, types in lines.items():
         shape = root
@@ -217,7 +217,10 @@ def _items(values: list[Any]) -> list[Any]:
 
 
 def learn_xml(values: list[Any]) -> Shape:
-    """One element and a run of them are the same thing, so no list is ever retyped."""
+    """Learn the shape of XML values.
+
+    One element and a run of them count as the same thing, so a list never changes its type.
+    """
     elements = _elements(values)
     shape = Shape({"array" if any(type(value) is list for value in values) else "object"})
     for name, column in columns_of(elements).items():

@@ -126,7 +126,7 @@ def _whole(value: Any) -> Any:
 
 
 def blanked(value: Any, paths: list[JsonPath]) -> Any:
-    """Ignored values give way to a word, so that they are neither stored nor cause churn."""
+    """Replace ignored values with a placeholder, so that they are not stored or compared."""
     for path in paths:
         value = _blank(value, path)
     return value

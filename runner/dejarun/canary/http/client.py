@@ -89,7 +89,10 @@ class Session(HttpClient):
     def ask(
         self, request: HttpRequest, deadline: Deadline, limit: int, retry: bool = True
     ) -> LiveResponse:
-        """Raises CaseAborted."""
+        """Send one request with the session's cookies, and return its response.
+
+        Raises CaseAborted.
+        """
         method, url, _, body = request
         headers, host = self.cookies.added_to(request), host_of(url)
         try:

@@ -65,7 +65,7 @@ class Fetcher:
         self._client.close()
 
     def fetch(self, request: HttpRequest, visit: Visit) -> LiveResponse:
-        """Raises CaseAborted."""
+        """Fetch a request and follow its redirects, checking each one first. Raises CaseAborted."""
 
         def send(request: HttpRequest) -> LiveResponse:
             self.admit(request.url, visit, request.headers.get("host"))
@@ -145,7 +145,7 @@ def follow(request: HttpRequest, status: int, location: str, resolve: Resolve) -
 
 
 def refuse_private(source: httpx.URL, target: httpx.URL, resolve: Resolve) -> None:
-    """Raises CaseAborted if a public host points at a private one."""
+    """Raise CaseAborted if a public host redirects to a private one."""
     if source.host == target.host:
         return
     known = resolve(source.raw_host.decode())

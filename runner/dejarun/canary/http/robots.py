@@ -153,7 +153,10 @@ def _rule(line: Line) -> Rule:
 
 
 def _normal(text: str) -> str:
-    """One spelling for each URL. A literal `*` or `$` is escaped, as a rule must write it."""
+    """Give a URL its one canonical spelling.
+
+    A literal `*` or `$` is escaped, as a rule must write it.
+    """
     quoted = quote(text, safe="%/?:@!&'()+,;=[]", errors="replace")
     return _ESCAPE.sub(_unescape, quoted)
 

@@ -154,7 +154,7 @@ class _Replays:
         self._pools: dict[tuple[str, int], Workers] = {}
 
     def effect(self, resting: RestingCase, tools: list[Call], results: dict[int, object]) -> Effect:
-        """Raises TimeoutError."""
+        """What the changed tool results do to the replay of one case. Raises TimeoutError."""
         job = resting.job
         if other := next((c for c in tools if (c.kind, c.effect) != ("tool", "read")), None):
             return Effect("unknown", f"it is read inside {other.name}, whose body must not run")
@@ -180,7 +180,7 @@ class _Replays:
         return Effect("unknown", after.message) if isinstance(after, WorkerFailure) else after
 
     def notices(self) -> set[str]:
-        """That the replays ran without the sandbox, if they did."""
+        """The workers' notices, such as that the replays ran without the sandbox."""
         return {notice.message for pool in self._pools.values() for notice in pool.notices}
 
     def _workers(self, resting: RestingCase, side: int) -> Workers:

@@ -49,7 +49,7 @@ class Effect(Struct):
 
 
 class _EditedMode(ReplayMode):
-    """It goes on past a tool's changed result, to see what the agent makes of that."""
+    """A replay that goes on past a tool's changed result, to see what the agent does with it."""
 
     def __init__(self, trace: Trace, task: ImpactTask) -> None:
         super().__init__(trace, dry_run=True, any_prompt=True, redact=task.replay.redact)

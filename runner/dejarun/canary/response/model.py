@@ -78,7 +78,7 @@ class Sent(Struct):
 
 
 class Sample(Struct):
-    """All that one try of a case met, kept even if it was aborted."""
+    """Everything that one try of a case received, which is kept even if the try was aborted."""
 
     answer: LiveResponse | None = None
     aborted: Verdict | None = None  # in place of the answer

@@ -56,7 +56,10 @@ def _check_depth(html: str) -> None:
 
 
 def visible_lines(page: LexborHTMLParser, selector: str | None = None) -> list[str] | None:
-    """One line for each block, or for each attribute. None if the selector matches nothing."""
+    """The text that a selector picks from a page, with one line for each block or attribute.
+
+    Returns None if the selector matches nothing.
+    """
     css, attribute = split_selector(selector or "html")
     roots = page.css(css)
     if attribute:
@@ -126,7 +129,7 @@ def compile_pattern(pattern: str) -> Any:
 
 
 def check_selector(selector: str) -> None:
-    """Raises ValueError."""
+    """Raise ValueError unless the text is a CSS selector."""
     try:
         LexborHTMLParser("").css(split_selector(selector)[0])
     except SelectolaxError:

@@ -106,7 +106,7 @@ def _not_xml(error: ValueError) -> Finding:
 
 
 def _parse_json(response: LiveResponse) -> Any:
-    """Raises ValueError."""
+    """Parse a response's body as JSON. Raises ValueError."""
     try:
         try:
             value = msgspec.json.decode(response.body)
@@ -126,7 +126,10 @@ def _finite(text: str) -> float | str:
 
 
 def _parse_xml(response: LiveResponse) -> Element:
-    """No entity is expanded or fetched. Raises ValueError, or CaseAborted."""
+    """Parse a response's body as XML, without expanding or fetching any entity.
+
+    Raises ValueError or CaseAborted.
+    """
     label = _DECLARED.match(response.body)
     declared = label and webencodings.lookup(label[1].decode())
     text, _ = webencodings.decode(response.body, response.charset or declared or webencodings.UTF8)

@@ -89,7 +89,7 @@ def _create(file: Path, text: str) -> None:
 
 
 def _record_example(root: Path) -> None:
-    """Recorded and not copied, so that the trace is in this version's format."""
+    """Record the example's trace. A copy would not be in this version's format."""
     import subprocess
 
     subprocess.run([sys.executable, "-P", root / _AGENT], check=True, stdout=subprocess.DEVNULL)

@@ -70,7 +70,10 @@ def mark(
 
 
 def _show_uptake(traces: "TraceLookup", locations: dict[str, str]) -> None:
-    """Of many traces, those that an eval checks are only counted."""
+    """Say which evals take up the marked traces.
+
+    For several traces it prints counts, not a line for each.
+    """
     from dejarun.jobs import open_history
     from dejarun.operations.uptake import NO_EVAL, Evals
 

@@ -1,4 +1,4 @@
-"""All that the commands print. Text is never markup, and control characters are escaped."""
+"""The output of every command. Text is never read as markup, and control characters are escaped."""
 
 import json
 import os
@@ -26,12 +26,12 @@ _STATUS_STYLES = {"pass": "green", "fail": "red", "stale": "red", "error": "mage
 
 
 def say(*parts: Part) -> None:
-    """To standard output. The parts are joined with nothing between them."""
+    """Print a line to standard output. The parts are joined with nothing between them."""
     _write(sys.stdout, parts)
 
 
 def note(*parts: Part) -> None:
-    """To standard error, which leaves standard output fit for a pipe."""
+    """Print a line to standard error, which leaves standard output fit for a pipe."""
     _write(sys.stderr, parts)
 
 
@@ -48,7 +48,10 @@ def print_json(value: object) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
-    """Aligned columns, one line a row, never cut short: ids can be copied and grepped."""
+    """Print aligned columns.
+
+    A row is one line and is never cut short, so that ids can be copied and grepped.
+    """
     lines = [[(heading, "bold") for heading in headings]]
     for row in rows:
         lines.append([(_one_line(text), style) for text, style in map(_styled, row)])

@@ -108,7 +108,7 @@ def show_lines(difference: Difference, margin: str, *, full: bool) -> None:
 
 
 def one_line(text: str) -> str:
-    """Or a trace could draw steps of its own."""
+    """Escape line breaks, so that a trace's text cannot pass for further steps."""
     return text.replace("\n", "\\n")
 
 

@@ -98,7 +98,10 @@ def _show_summary(summary: EvalSummary) -> None:
 
 
 def _show_notable(cases: Sequence[CaseResult]) -> None:
-    """One change often breaks hundreds of cases alike, and is worth reading once."""
+    """Print the cases that need attention, grouping those that ended alike.
+
+    One change often breaks hundreds of cases in the same way, and is worth reading once.
+    """
     alike: dict[object, list[CaseResult]] = {}
     for case in sorted(cases, key=lambda case: WORST_FIRST.index(case.status)):
         if case.status != "pass" or case.findings or _had_bad_trials(case):

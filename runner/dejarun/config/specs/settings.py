@@ -70,7 +70,7 @@ def _url_of(*schemes: str) -> AfterValidator:
 
 
 def _beside_the_file(default: object) -> Any:
-    """Validated like a value in the file, so that its paths start from the file's folder."""
+    """A default path that starts from the file's folder, as a path written in the file does."""
     return Field(default=default, validate_default=True)
 
 

@@ -32,7 +32,7 @@ class ScoreRule(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "ScoreRule":
-        """Raises ValueError."""
+        """Parse a rule that compares a score with a value. Raises ValueError."""
         if not (found := _RULE.fullmatch(text)) or re.search("[<>=]", found[1]):
             raise ValueError(
                 f'"{text}" is not a rule. Give a score\'s name, a comparison and a value, '

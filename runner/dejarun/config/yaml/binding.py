@@ -128,7 +128,10 @@ class _Binder(Generic[M]):
         return [keys + entry for entry in conflict.entries] if conflict else [keys]
 
     def _is_written_conflict(self, error: ErrorDetails) -> bool:
-        """Not if the other key is there, faulty or misspelt, and was dropped by a salvage."""
+        """Whether an error is a conflict between keys that the file really has.
+
+        It is not if the other key is there, faulty or misspelt, and was dropped by a salvage.
+        """
         if not (conflict := _conflict(error)):
             return False
         node = self._document.root
@@ -229,7 +232,10 @@ class _Binder(Generic[M]):
 
 
 def _json_value(text: str) -> Any:
-    """Only JSON's own spellings are typed, so `no`, `007`, `1:30` and dates stay text."""
+    """Give an unquoted value its type.
+
+    Only JSON's own spellings are typed, so `no`, `007`, `1:30` and dates stay text.
+    """
     if text in _CONSTANTS:
         return _CONSTANTS[text]
     if number := _NUMBER.fullmatch(text):

@@ -14,7 +14,7 @@ from dejarun.files import write_atomically
 
 
 class UnsafeLayout(ConfigError):
-    """Its message holds the entry, for a person to add."""
+    """A file's layout cannot be edited safely. The message holds the entry for a person to add."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -31,7 +31,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
-    """Raises ConfigError, and then leaves the file as it was."""
+    """Add a case to a job's file. On a ConfigError the file is left as it was."""
     replace_file(file, with_case(read_bytes(file), file, mapping))
 
 

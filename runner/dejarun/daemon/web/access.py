@@ -61,7 +61,7 @@ class Tokens:
 
     @property
     def admin(self) -> str:
-        """Empty while changes are off."""
+        """The token that allows changes, which is empty while changes are off."""
         return (self.web.admin_token or "").strip() or self._own_admin
 
     @property

@@ -97,7 +97,7 @@ class Reads:
         return views(alerts, store.silences(self.clock()), self.deployment(), accepted)[0]
 
     def uptake(self, trace: Trace, *, rehearse: bool = False) -> list[Uptake]:
-        """Empty unless it is a production run that failed."""
+        """What each eval makes of a failed production run. Any other trace gets an empty list."""
         if trace.status != "failed" or trace.header.origin:
             return []
         return Evals(self.deployment(), self.store, self.clock(), rehearse=rehearse).uptake(trace)

@@ -111,7 +111,7 @@ def totals(
 
 
 def changed_cases(pairs: Iterable[TrialPair]) -> tuple[list[ChangedCase], list[ChangedCase]]:
-    """Those that B fixed and those that it broke, the largest change first."""
+    """The cases that B fixed and the cases that it broke, each with the largest change first."""
     by_case: dict[str, list[TrialPair]] = {}
     for pair in pairs:
         by_case.setdefault(pair.a.result.case, []).append(pair)

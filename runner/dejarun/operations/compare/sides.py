@@ -21,7 +21,10 @@ _FORMS = "model=NAME, prompt=FILE, env.KEY=VALUE, git=REF or prices=INPUT/OUTPUT
 
 @dataclass
 class Side:
-    """With nothing set, the suite as it stands."""
+    """What one side of a comparison changes in the suite.
+
+    With nothing set, it is the suite as it stands.
+    """
 
     model: str | None = None
     git: str | None = None

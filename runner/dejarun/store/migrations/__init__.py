@@ -18,7 +18,7 @@ def _config() -> Config:
 
 
 def known_versions() -> list[str]:
-    """Newest first."""
+    """The schema versions that this release knows, newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 

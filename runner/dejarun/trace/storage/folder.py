@@ -124,7 +124,7 @@ class TraceFolder:
         return sink.path
 
     def check(self) -> None:
-        """Raises unless the traces can be listed."""
+        """Raise an error unless the traces can be listed."""
         next(self._entries(), None)
 
     def list(
@@ -135,7 +135,7 @@ class TraceFolder:
         limit: int | None = None,
         **filters: Any,
     ) -> builtins.list[Summary]:
-        """Newest first. `filters` are the other fields of a `Query`."""
+        """List the traces that match, newest first. `filters` are the other fields of a `Query`."""
         return self._select(Query(agent, status, since, **filters), None, limit, paged=False).traces
 
     def page(
@@ -196,7 +196,7 @@ class TraceFolder:
         return sorted({row.agent for row in rows if row and row.agent})
 
     def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
-        """By when each trace arrived, and its location, newest first. It opens no file.
+        """The arrival time and location of each trace, newest first, found without opening a file.
 
         So it may also list another agent's, where the name of the file does not tell.
         """
@@ -216,7 +216,7 @@ class TraceFolder:
         """Prepare for searches. A folder needs nothing."""
 
     def ids(self, prefix: str) -> dict[str, str]:
-        """Those that start with the prefix, by the location of their trace."""
+        """The run ids that start with the prefix, keyed by the location of their trace."""
         found = {}
         for entry in self._entries():
             named = _NAME.fullmatch(entry.name)
@@ -359,7 +359,7 @@ def copies(
 
 
 def mark_incomplete(path: str, why: str) -> None:
-    """For what is learned only after the run has ended."""
+    """Mark a finished trace as incomplete, for a reason that came up after its run ended."""
     head, start, rest = Path(path).read_bytes().rpartition(b'\n{"type":"end"')
     if start:
         line, _, marks = rest.partition(b"\n")

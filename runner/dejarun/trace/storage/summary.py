@@ -153,7 +153,7 @@ def summarise(path: str) -> Summary:
 
 
 def read_ends(path: str, *, with_input: bool = True) -> Ends:
-    """Raises TraceError, or OSError if the file is gone."""
+    """Read the start and the end of a trace. Raises TraceError, or OSError if it is gone."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         head = tail = os.read(descriptor, _BLOCK)

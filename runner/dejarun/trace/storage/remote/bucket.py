@@ -46,7 +46,7 @@ class Bucket:
         return None
 
     def names(self, folder: str, prefix: str) -> list[str]:
-        """Of the objects in a folder that start with the prefix, from all pages."""
+        """The names of all the objects in a folder that start with the prefix."""
         path = self._path(folder)
         with self._errors():
             if self._filters_by_prefix:

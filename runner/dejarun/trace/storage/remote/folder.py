@@ -76,11 +76,11 @@ class RemoteFolder(TraceFolder):
         return f"{self.location}/{trace_key(run_id)}"
 
     def check(self) -> None:
-        """Raises BucketError unless the store can be listed."""
+        """Raise BucketError unless the store can be listed."""
         self._bucket.folders(layout.RUNS)
 
     def text_of(self, run_id: str) -> str:
-        """With its marks, as a local trace has them."""
+        """The text of a trace, with its marks appended as they are in a local trace."""
         source, index = self._location_of(run_id), Index(self._bucket)
         data = self._spool.read(run_id) or self._bucket.get(trace_key(run_id))
         if not data:
@@ -114,7 +114,7 @@ class RemoteFolder(TraceFolder):
         return sorted({row.agent for row in self.list(limit=200) if row.agent})
 
     def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
-        """Only the newest, since each costs a request to read."""
+        """The arrival time and location of the newest traces only, since each costs a request."""
         rows = self.list(agent, since=since, limit=_MOST_ARRIVALS)
         return sorted(((row.arrived, row.location) for row in rows), reverse=True)
 
@@ -188,7 +188,10 @@ class RemoteFolder(TraceFolder):
         self._bucket.put(name, data)
 
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
-        """Only whole days, a day late: where a daemon prunes, a fleet finds nothing to list."""
+        """Remove old traces in whole days, and a day late.
+
+        Where a daemon prunes as well, the recorders then find nothing left to list.
+        """
         cutoff = (now - (retention or self.declared()[0])).astimezone(UTC)
         midnight = cutoff.replace(hour=0, minute=0, second=0, microsecond=0)
         self.prune(timedelta(days=1), midnight)

@@ -41,7 +41,10 @@ class Index:
         self.unreadable: list[str] = []
 
     def runs(self, query: Query) -> Iterator[Entry]:
-        """Those of its status and time, newest first. A marked run's latest mark stands for it."""
+        """Yield the runs that fit the query's status and time, newest first.
+
+        A marked run is represented by its latest mark.
+        """
         earliest = stamp_of(query.since) if query.since else ""
         latest = stamp_of(query.until) if query.until else "~"
         hours = self._hours([FAILED] if query.status == "failed" else [RUNS, FAILED])
@@ -136,7 +139,7 @@ class Index:
         return [entry for entry in map(Entry.parse, names) if entry and not entry.is_mark]
 
     def marks(self, run_id: str, started: datetime) -> list[Entry]:
-        """Oldest first."""
+        """The entries of a run's marks, oldest first."""
         stamp = stamp_of(started)
         names = self._bucket.names(f"{FAILED}/{hour_of(stamp)}", f"{stamp}.{run_id}.mark-")
         return sorted(filter(None, map(Entry.parse, names)))

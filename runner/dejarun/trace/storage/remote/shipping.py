@@ -100,7 +100,7 @@ class Shipper:
         return is_due
 
     def _keep_uploading(self) -> bool:
-        """False if no uploader can run."""
+        """Start an uploader if none serves the spool. Returns False if none can run."""
         with _lock:
             if self._stopped or self._uploader_runs():
                 return not self._stopped
@@ -182,7 +182,7 @@ class Shipper:
 
 
 def ship(url: str, spool: Spool, retention: timedelta | None, max_disk: int | None) -> None:
-    """There is a new trace in the spool."""
+    """Have a new trace in the spool uploaded."""
     key = url, str(spool.folder)
     if (shipper := _shippers.get(key)) is None:
         fresh = Shipper(url, spool)

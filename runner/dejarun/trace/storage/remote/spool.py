@@ -89,7 +89,7 @@ class Spool:
         )
 
     def names(self) -> list[str]:
-        """Oldest first."""
+        """The names of the files in the spool, oldest first."""
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             if self._is_ours():
                 return sorted(filter(_NAME.fullmatch, os.listdir(self.folder)))
@@ -152,7 +152,7 @@ class Spool:
         return dropped
 
     def report(self, problem: str | None) -> None:
-        """From the uploader, to the recorders, which have the logs."""
+        """Pass the uploader's problem to the recorders, which can log it. None clears it."""
         with suppress(OSError):
             if problem is None:
                 (self.folder / "problem").unlink()
