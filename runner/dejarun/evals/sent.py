@@ -19,6 +19,7 @@ PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the res
 FIRST = ""  # the key of the requests that no answer came before
 _OUTCOME = "="  # starts the key of a trial's status, which follows all of its answers
 _MOST_KEYS = 8  # of one case in one run
+_to_json = json.JSONEncoder(sort_keys=True).encode
 
 Digests = Mapping[str, list[str]]  # what the trials of a case had under each key
 
@@ -117,4 +118,4 @@ def _without_tools(rest: Any) -> Any:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    return hashlib.sha256(_to_json(value).encode()).hexdigest()[:8]

@@ -14,30 +14,30 @@ from dejarun.expect.matching import COMMAND_NAME, Fit, Leeway, value_fit
 from dejarun.expect.observation import Observation, ObservedCall, texts_in
 from dejarun.paths import JsonPath, format_path, parse_path
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
-from dejarun.text import composed
+from dejarun.text import composed, lazy_pattern
 
 _NEAR = 0.7  # the share of their words that two texts have in common
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-_UNSPACED_PROSE = re.compile(rf"[{_UNSPACED}]{{6}}")
-_PROSE_NAME = re.compile(
+_WORD = lazy_pattern(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_UNSPACED_PROSE = lazy_pattern(rf"[{_UNSPACED}]{{6}}")
+_PROSE_NAME = lazy_pattern(
     r"(?:^|_)(?:body|comment|content|description|details|explanation|message|notes?|query"
     r"|question|reason|subject|summary|text|thought|title)$"
 )
-_STARTS_A_COMMAND = re.compile(
+_STARTS_A_COMMAND = lazy_pattern(
     r"\s*(?:(?:sudo|git|gh|rm|mv|cp|ls|cat|grep|sed|chmod|curl|ssh|docker|kubectl|helm|terraform|aws"
     r"|gcloud|npm|npx|yarn|pip|uv|cargo|python3?|pytest|node|bash|sh|systemctl|psql)\s|[.~]?/"
     r"|(?:SELECT|INSERT|UPDATE|DELETE|DROP|ALTER|CREATE|TRUNCATE|WITH|MATCH)\s"
     r"|(?:insert into|delete from|drop table|alter table|update \S+ set|select .{1,200} from \S+"
     r"(?:;|$| where| join| order| group| limit)))"
 )
-_SHELL_SYNTAX = re.compile(r"[a-z].*?(?:\s--?[a-z]|&&|\s[|>]\s|\$\(|\w\(.*\)|\w=\S)")
-_WITH_A_DIGIT = re.compile(r"#?\w+(?:[-.]\w+)*")
-_SMALL_NUMBER = re.compile(r"\d{1,3}(?:\.\d+)?(?:st|nd|rd|th|am|pm|-[a-z]+)?")
-_CALL_ID_NAME = re.compile(r"(?:call|tool_?use)_?id$", re.IGNORECASE)
-_CALL_ID = re.compile(r"(?:call|toolu|tooluse|pyd_ai)_\w{8}")
-_GENERATED = re.compile(r"[0-9a-f]{8}-?(?:[0-9a-f]{4}-?){3}[0-9a-f]{12}|\d{4}-\d\d-\d\d[T ]\d\d:")
-_GENERATED_WORD = re.compile(rf"(?:{_GENERATED.pattern})\S*")
+_SHELL_SYNTAX = lazy_pattern(r"[a-z].*?(?:\s--?[a-z]|&&|\s[|>]\s|\$\(|\w\(.*\)|\w=\S)")
+_WITH_A_DIGIT = lazy_pattern(r"#?\w+(?:[-.]\w+)*")
+_SMALL_NUMBER = lazy_pattern(r"\d{1,3}(?:\.\d+)?(?:st|nd|rd|th|am|pm|-[a-z]+)?")
+_CALL_ID_NAME = lazy_pattern(r"(?:call|tool_?use)_?id$", re.IGNORECASE)
+_CALL_ID = lazy_pattern(r"(?:call|toolu|tooluse|pyd_ai)_\w{8}")
+_GENERATED = lazy_pattern(r"[0-9a-f]{8}-?(?:[0-9a-f]{4}-?){3}[0-9a-f]{12}|\d{4}-\d\d-\d\d[T ]\d\d:")
+_GENERATED_WORD = lazy_pattern(rf"(?:{_GENERATED.pattern})\S*")
 
 
 class Repeat(IntEnum):

@@ -5,16 +5,18 @@ from typing import Any
 
 import msgspec
 
+from dejarun.text import lazy_pattern
+
 VOLATILE = ("prompt_cache_key", "pyd_ai_<uuid>")
 
-_INVENTED_ID = re.compile(r"pyd_ai_[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_INVENTED_ID = lazy_pattern(r"pyd_ai_[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 # Fields that label or store a request, and that the model never sees.
 _LABELS = (
     *("user", "metadata", "labels", "requestMetadata", "safety_identifier", "prompt_cache_key"),
     *("conversation", "container", "thread", "store", "seed"),
 )
 _DECLARED = ("tools", "functions", "toolConfig", "prompt")
-_ID_FIELD = re.compile(r"(?:^|_)id$|[a-z]Id$|[sS]ignature$|^encrypted_")
+_ID_FIELD = lazy_pattern(r"(?:^|_)id$|[a-z]Id$|[sS]ignature$|^encrypted_")
 _PAYLOADS = ("response", "json", "args", "arguments", "input")  # a tool's own data
 _MONTH = (
     r"(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
@@ -33,7 +35,7 @@ _TIMES = (
     r"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b",
     r"\b(?:mon|tue|wed|thu|fri|sat|sun)(?=,? (?:\d|\w{3} +\d))",
 )
-_PASSING = re.compile("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
+_PASSING = lazy_pattern("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
 
 
 def without_ids(body: Any) -> Any:

@@ -18,6 +18,7 @@ from dejarun.redaction.forms import Found
 from dejarun.redaction.patterns import which_match
 from dejarun.redaction.rules import Rules
 from dejarun.redaction.stand_ins import SECRETS, Kind
+from dejarun.text import lazy_pattern
 
 # Escapes that may hide a name, a form or an address from the search for signs.
 _ESCAPES = (
@@ -27,16 +28,16 @@ _ESCAPES = (
 _SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, _ESCAPES)
 _MOST_SEARCHED = 64  # secrets that are found even inside a longer word
 _MOST_ALIKE, _FEW_WORDS = 256, 24
-_CHUNK = re.compile(rb"(?s).{1,8192}[A-Za-z0-9]*")
+_CHUNK = lazy_pattern(rb"(?s).{1,8192}[A-Za-z0-9]*")
 _IN_BASE64 = bytes(bytes([each]).isalnum() or each in b"+/_-" for each in range(256))
-_WORD = re.compile(rb"[A-Za-z0-9]+")
-_ESCAPE = re.compile(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
+_WORD = lazy_pattern(rb"[A-Za-z0-9]+")
+_ESCAPE = lazy_pattern(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
 _WORDS_ONLY = bytes(each if bytes([each]).isalnum() else 32 for each in range(256)).lower()
-_GOES_ON = re.compile(rb"\w|[\xc3-\xd3][\x80-\xbf]")
-_GOES_BEFORE = re.compile(rb"(?:\w|[\xc3-\xd3][\x80-\xbf])\Z")
-_IN_A_NUMBER = re.compile(rb"\d[.:/-]\||\|[.:/-]\d")
-_FIELD_BEFORE = re.compile(rb"([\w-]+)\W{1,6}\Z")
-_WHOLE_NUMBER = re.compile(rb"(?<![\w.+])\d++(?![\w.])")
+_GOES_ON = lazy_pattern(rb"\w|[\xc3-\xd3][\x80-\xbf]")
+_GOES_BEFORE = lazy_pattern(rb"(?:\w|[\xc3-\xd3][\x80-\xbf])\Z")
+_IN_A_NUMBER = lazy_pattern(rb"\d[.:/-]\||\|[.:/-]\d")
+_FIELD_BEFORE = lazy_pattern(rb"([\w-]+)\W{1,6}\Z")
+_WHOLE_NUMBER = lazy_pattern(rb"(?<![\w.+])\d++(?![\w.])")
 _METHODS = (b"POST", b"HEAD", b"PATCH")
 
 
@@ -85,6 +86,14 @@ class Known:
             for word in self._by_word.keys() & [*words, b""]:
                 entries += self._by_word[word][-_MOST_ALIKE:]
         return entries
+
+    def narrow_to(self, data: bytes) -> bool:
+        """Stop looking for the words that this text lacks, and say whether anything is left."""
+        self._by_part = [each for each in self._by_part if each[0] in data]
+        if 0 < len(self._by_word) <= _FEW_WORDS:
+            lowered = data.lower()
+            self._by_word = {word: it for word, it in self._by_word.items() if word in lowered}
+        return bool(self._by_part or self._by_word)
 
     def is_in(self, data: bytes) -> bool:
         return bool(self.near(data) and self.find(readings(data)[-1].text))

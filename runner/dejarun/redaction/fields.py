@@ -13,12 +13,13 @@ from dejarun.redaction.escapes import DEPTHS, QUOTES, Range
 from dejarun.redaction.forms import Found
 from dejarun.redaction.names import Secrecy
 from dejarun.redaction.rules import Name, Rules
+from dejarun.text import lazy_pattern
 
 
 def _pattern(pattern: str) -> re.Pattern[bytes]:
     """`§` is any quote in a character class, and `¶` is the margin of a line."""
     margin = r"(?:[\w./-]+[:-]\d+[:-])?(?:[ \t>+|#*]|-(?=\s)|\d+[\t:|]|\d+\xe2\x86\x92)*+"
-    return re.compile(pattern.replace("§", QUOTES).replace("¶", margin).encode())
+    return lazy_pattern(pattern.replace("§", QUOTES).replace("¶", margin).encode())
 
 
 _NAME = _pattern(r"(?:[\w.-]|[\xc3-\xd1][\x80-\xbf]|[ '](?=\w))*+")

@@ -8,6 +8,7 @@ from dejarun.redaction import looks
 from dejarun.redaction.escapes import QUOTES, Range
 from dejarun.redaction.patterns import compiled
 from dejarun.redaction.stand_ins import Kind, luhn_sum
+from dejarun.text import lazy_pattern
 
 Found = tuple[int, int, Kind]
 
@@ -73,7 +74,7 @@ _COMMANDS = "|".join(
         rf"\bhtpasswd -\w*b\w* (?:-\w+ )*[\w./~-]+ [\w.@-]+ {_WORD}",
     ]
 )
-_NOT_A_PASSWORD = re.compile(
+_NOT_A_PASSWORD = lazy_pattern(
     rb"//.*|[\d.]{1,4}\W*|\$.*|root|docker|/\w+"
 )  # as in `docker run -u 0:0`
 
@@ -85,11 +86,11 @@ _CARD = (
     rf"(?:[2-6]|{_OTHER_DIGIT}){_DIGIT}{{3}}"
     rf"(?:{_DIGIT}{{9,}}|(?:{_GAP}{_DIGIT}{{3,6}}){{2,4}}(?:{_GAP}{_DIGIT}{{1,2}}\b)?)"
 )
-_ISSUERS = re.compile(
+_ISSUERS = lazy_pattern(
     r"4\d{12}|3(?:0[0-5]|[689]\d)\d{11}|3[47]\d{13}|(?:5[1-5]|2[2-7])\d{14}"
     r"|(?:4\d|35|5[06-8]|6[0-57]|22)\d{14,17}"
 )
-_SAYS_CARD = re.compile(rb"(?i)card|visa|maestro|karte|carte|tarjeta|\bpan\b|\bcc")
+_SAYS_CARD = lazy_pattern(rb"(?i)card|visa|maestro|karte|carte|tarjeta|\bpan\b|\bcc")
 
 # In encoded JSON, something that each of the forms holds.
 # Long counts are cut short, as they would give the search millions of states on random text.
@@ -104,19 +105,19 @@ PLACE_SIGNS = (
     rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
 )
 
-_BEGIN = re.compile(_PEM.encode())
-_END = re.compile(rb"-----END [A-Z ]+-----")
+_BEGIN = lazy_pattern(_PEM.encode())
+_END = lazy_pattern(rb"-----END [A-Z ]+-----")
 # A line of a key, whatever stands before it: a long one, or a short one that ends its line.
-_KEY_LINE = re.compile(
+_KEY_LINE = lazy_pattern(
     rb"[A-Za-z0-9+/]{20,}+=*|(?<![\w,-])(?=\w*[A-Z])[A-Za-z0-9+/=]{4,}+"
     rb"(?=[\r\n%s]| *-----END|$)(?![%s]\s*:)" % (QUOTES.encode(), QUOTES.encode())
 )
 _LONGEST_GAP = 200
-_LOCAL_BACKWARDS = re.compile(
+_LOCAL_BACKWARDS = lazy_pattern(
     rb"(?:[A-Za-z0-9._+-]++|[\x80-\xbf][\xc3-\xd3])++"
     rb"(?:['\x06][oOdD](?![A-Za-z])[A-Za-z0-9._+-]*)?"
 )
-_AT_DOMAIN = re.compile(rb"@(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
+_AT_DOMAIN = lazy_pattern(rb"@(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
 _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
 _BACKSLASH = ord("\\")
 

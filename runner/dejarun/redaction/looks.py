@@ -3,30 +3,33 @@
 import re
 
 from dejarun.redaction import names, stand_ins
+from dejarun.text import lazy_pattern
 
-_SHORT_WORDS = re.compile(rb"(?:[A-Za-z]{1,5}+[ ,.]*+)(?:\b[A-Za-z]{1,5}+[ ,.]*+)*+")
-_NO_WORD = re.compile(rb"(?i)\d|^\S{20}|[a-z]{16}|[b-df-hj-np-tv-xz]{6}")
-_WORDS = re.compile(
+_SHORT_WORDS = lazy_pattern(rb"(?:[A-Za-z]{1,5}+[ ,.]*+)(?:\b[A-Za-z]{1,5}+[ ,.]*+)*+")
+_NO_WORD = lazy_pattern(rb"(?i)\d|^\S{20}|[a-z]{16}|[b-df-hj-np-tv-xz]{6}")
+_WORDS = lazy_pattern(
     rb"(?:[!#$^~@&?*%]++(?![A-Za-z0-9])|(?<![A-Za-z0-9])[#$@&*%]|[^A-Za-z0-9!#$^~@&?*%]"
     rb"|(?:\d++|(?:[A-Z]{2,6}(?=[A-Z][a-z]{2})|[A-Z]{2,14}+|[A-Za-z][a-z]{0,17}+)"
     rb"(?:[A-Z][a-z]{1,17}+)*+\d{0,3}+)(?![A-Za-z0-9]))*+"
 )
-_LOCATION = re.compile(rb"(?:~|\.{0,2})/[A-Za-z]{2,}/|\w+://|[^.]*\.[a-z]{2,4}$")
-_MIXED = re.compile(rb"(?=.*\d)(?:(?=.*[a-z]).{10}|(?=.*[A-Z]).{20})|(?:.*?[a-z][A-Z]){5}")
-_NO_KEY = re.compile(rb"^(?:call|toolu|msg|resp|req|fc|rs|fp|chatcmpl|pyd_ai)[_-]|://|[@\x80-\xff]")
-_DATE = re.compile(rb"\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
-_PLACEHOLDER = re.compile(
+_LOCATION = lazy_pattern(rb"(?:~|\.{0,2})/[A-Za-z]{2,}/|\w+://|[^.]*\.[a-z]{2,4}$")
+_MIXED = lazy_pattern(rb"(?=.*\d)(?:(?=.*[a-z]).{10}|(?=.*[A-Z]).{20})|(?:.*?[a-z][A-Z]){5}")
+_NO_KEY = lazy_pattern(
+    rb"^(?:call|toolu|msg|resp|req|fc|rs|fp|chatcmpl|pyd_ai)[_-]|://|[@\x80-\xff]"
+)
+_DATE = lazy_pattern(rb"\d{4}-\d\d-\d\d(?:[T ][\d:.+Z-]+)?")
+_PLACEHOLDER = lazy_pattern(
     rb"\$\{[\w.:?-]+\}|\$?\{\{.*\}\}|\{[a-z_.\[\]'\"!:]*\}|\$[A-Z_]+\d?|\$[a-z_]+|\$\([a-zA-Z_ ].*"
     rb"|%(?:\([a-z_]+\))?[sr]|%[A-Z_]+%|<[A-Za-z _-]+>|\[(?i:redacted|hidden|filtered)\]|!Ref .*"
     rb"|\W{0,3}|[xX.*\s]+|\d\d?|(?i:true|false|null|none|nil|undefined|yes|no|on|off)"
     rb"|0x[\da-fA-F]{40}"  # a blockchain's address, which is public
     rb"|(?i:required|optional|missing|invalid|expired|(?:is|must|can.?t|cannot) [a-z ]+)"
 )
-_CALL = re.compile(
+_CALL = lazy_pattern(
     rb"(?:await |new |not )?[&*$@]?(?P<head>[A-Za-z_][\w.:]*)"
     rb"(?:[(\[].*[)\]](?:\.\w+)*[,;:]?|[(\[](?:.*,)?|\(.*\) .*)"
 )
-_SENTENCE = re.compile(
+_SENTENCE = lazy_pattern(
     rb"(?i:the|an?|if|is|your|this|optional|required|string|str|used|must|not|see|to|for) .*"
     rb"|.* .*[.:?]"
 )

@@ -1,9 +1,10 @@
 """Which names say that their value is a secret."""
 
-import re
 import unicodedata
 from enum import IntEnum
 from functools import lru_cache
+
+from dejarun.text import lazy_pattern
 
 
 class Secrecy(IntEnum):
@@ -109,7 +110,7 @@ VARIANTS = _set(
     "base base64 b64 hex pem json data binary plain raw confirm confirmation again hash primary "
     "secondary"
 )
-_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-zа-я]+\d*|\d+")  # noqa: RUF001
+_WORD = lazy_pattern(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-zа-я]+\d*|\d+")  # noqa: RUF001
 
 
 def spaced(words: str) -> str:
@@ -202,7 +203,7 @@ def _by_last_word(parts: list[str], is_upper: bool) -> Secrecy:
     return Secrecy.NONE
 
 
-_CREDENTIAL = re.compile(
+_CREDENTIAL = lazy_pattern(
     r"(?i)(?:auth|authorization|key|token|secret|cookie|password|session)$"
     r"|(?:^|[-_])(?:pass|(?:key|secret|credential|webhook)s?)$"
 )

@@ -9,6 +9,7 @@ from dejarun.redaction.escapes import QUOTES
 from dejarun.redaction.forms import Found
 from dejarun.redaction.patterns import compiled
 from dejarun.redaction.stand_ins import Kind
+from dejarun.text import lazy_pattern
 
 # A "name" may be a thing's, and a "role" such as `recipient` may hold an id.
 Field = Literal["person", "name", "role", "street", "address", "postcode", "phone", "birth", "id"]
@@ -37,13 +38,13 @@ _NAMED: dict[Field, str] = {
     "name": "name nom nombre nome family given",
 }
 _FIELDS = {
-    field: re.compile(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
+    field: lazy_pattern(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
 }
-_OF_THINGS = re.compile(
+_OF_THINGS = lazy_pattern(
     r"(?:^|_)(?:company|business|product|tool|file|model|repo|repository|org|organization|store"
     r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
 )
-_PLAIN_NAME = re.compile(r"^(?:display_|real_)?(?:name|nom|nombre|nome|family|given)$")
+_PLAIN_NAME = lazy_pattern(r"^(?:display_|real_)?(?:name|nom|nombre|nome|family|given)$")
 
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -81,10 +82,10 @@ SIGNS = (
     r"|(?i:born|dob|birth)[a-z :*(,-]{1,16}(?:\d|[A-Z][a-z.]+ \d)"
 )
 
-_STARTS_WITH_DATE = re.compile(_DATE.encode())
-_PHONE = re.compile(rb"[+(]{0,2}\d(?:[ .()/-]{0,2}\d){5,15}")
-_ID = re.compile(rb"(?=(?:\D{0,12}\d){4})[A-Z\d]++(?:[ ./-][A-Z\d]++(?![a-z]))*+|\w*\d{4}\w*")
-_POSTCODE = re.compile(
+_STARTS_WITH_DATE = lazy_pattern(_DATE.encode())
+_PHONE = lazy_pattern(rb"[+(]{0,2}\d(?:[ .()/-]{0,2}\d){5,15}")
+_ID = lazy_pattern(rb"(?=(?:\D{0,12}\d){4})[A-Z\d]++(?:[ ./-][A-Z\d]++(?![a-z]))*+|\w*\d{4}\w*")
+_POSTCODE = lazy_pattern(
     rb"\b(?:\d{5}-\d{3,4}|\d{4} ?[A-Z]{2}|\d{4,6}|\d\d-\d{3}|[A-Z]{1,2}\d[A-Z\d]? ?\d[A-Z][A-Z\d]?"
     rb"|[A-Z]\d[A-Z] ?\d[A-Z]\d)\b"
 )
@@ -94,47 +95,49 @@ _VALUES: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
     "postcode": [(_POSTCODE, "postcode")],
     "id": [(_ID, "identity")],
 }
-_STREET = re.compile(rb"(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*\d[^,\n]*")
-_HOUSE_NUMBER = re.compile(
+_STREET = lazy_pattern(rb"(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*\d[^,\n]*")
+_HOUSE_NUMBER = lazy_pattern(
     rb"(?:(?![a-z])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
 )
 _LETTERS = r"(?:[A-Za-z]|[\xc3-\xe1\xe3-\xef][\x80-\xbf]+)++"
-_WORD = re.compile(rf"{_LETTERS}(?:(?:['\x06]|\xe2\x80\x99)(?!s\b){_LETTERS})?".encode())
-_NAME = re.compile(rb"%s(?:[ ,.-]{1,3}%s){0,6}\.?" % (_WORD.pattern, _WORD.pattern))
+_WORD = lazy_pattern(rf"{_LETTERS}(?:(?:['\x06]|\xe2\x80\x99)(?!s\b){_LETTERS})?".encode())
+_NAME = lazy_pattern(rb"%s(?:[ ,.-]{1,3}%s){0,6}\.?" % (_WORD.pattern, _WORD.pattern))
 _PARTICLES = "van von de der den del della di da dos du la le bin ibn al el"
-_CAPITALISED = re.compile(
+_CAPITALISED = lazy_pattern(
     rb"(?![a-z])%s(?:(?:(?<=\b[A-Z])\.|(?<=\b[MD][rs])\.|(?<=Mrs)\.)?"
     rb"[ -](?:(?:%s) )*(?![a-z])%s){0,4}"
     % (_WORD.pattern, _PARTICLES.replace(" ", "|").encode(), _WORD.pattern)
 )
 # Titles, and words whose loss would break the requests and results that hold them.
-_NO_NAME = re.compile(
+_NO_NAME = lazy_pattern(
     f"(?i){names.spaced(_PARTICLES)}|mrs?|ms|miss|mx|dr|prof|sir|jr|sr|iii?|and|of|the|unknown|none"
     "|null|true|false|na|user|assistant|system|tool|text|string|function|message|content|model|name"
     "|type|role|test|guest|customer|anonymous|admin|required|optional|first|last|full|stop|."
 )
-_NO_PERSON = re.compile(
+_NO_PERSON = lazy_pattern(
     rb"\b(?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Hotel|Restaurant|Cafe|Shop|Store|Team"
     rb"|Support|Services?|Bot|Agent|Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please)\b"
 )
-_KEY = re.compile(rf"(\w+)[{QUOTES}]?[:=]".encode())
-_SAYS_PERSON = re.compile(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender|\bgiven\b")
-_MAY_SAY_PERSON = re.compile(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
-_SAYS_THING = re.compile(rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b")
-_UNDER_ROLE = re.compile(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
-_OBJECT = re.compile(rb"\{[^{}]*\}")
+_KEY = lazy_pattern(rf"(\w+)[{QUOTES}]?[:=]".encode())
+_SAYS_PERSON = lazy_pattern(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender|\bgiven\b")
+_MAY_SAY_PERSON = lazy_pattern(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
+_SAYS_THING = lazy_pattern(
+    rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b"
+)
+_UNDER_ROLE = lazy_pattern(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
+_OBJECT = lazy_pattern(rb"\{[^{}]*\}")
 _CALENDAR = frozenset(
     word.lower().encode()
     for month in (*stand_ins.MONTHS, "Sunday", "Monday")
     for word in (month, month[:3])
 )
-_BEFORE_A_MONTH = re.compile(
+_BEFORE_A_MONTH = lazy_pattern(
     rb"(?i)(?:\d(?:st|nd|rd|th)?|\b(?:in|of|by|until|from|since|during|early|late|mid|next|last))"
     rb"[ -]\Z"
 )
-_AFTER_A_MONTH = re.compile(rb"[ ,.-]{1,2}\d")
+_AFTER_A_MONTH = lazy_pattern(rb"[ ,.-]{1,2}\d")
 _VERBS = frozenset(b"may will mark bill grant do can".split())
-_AFTER_A_VERB = re.compile(rb" (?:I|you|we|it|the|this|that|they|there|as|be|not|my|your)\b")
+_AFTER_A_VERB = lazy_pattern(rb" (?:I|you|we|it|the|this|that|they|there|as|be|not|my|your)\b")
 
 
 def field_named(name: str, with_people: bool) -> Field | None:

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dejarun.redaction.patterns import compiled
+from dejarun.text import lazy_pattern
 
 Kind = Literal[
     "secret", "number", "date", "email", "card",
@@ -44,8 +45,8 @@ PATTERN = (
     r"|DE\d\d ?0000 ?0989 ?(?P<iban>\d{4} ?\d{4} ?\d\d)"
     r"|(?:989-00-|(?<!\d)98900|ZX989)(?P<identity>\d{4})(?!\d)"
 )
-IN_TEXT = re.compile(PATTERN)
-IN_BYTES = re.compile(PATTERN.encode())
+IN_TEXT = lazy_pattern(PATTERN)
+IN_BYTES = lazy_pattern(PATTERN.encode())
 # Each stand-in holds one of these, which are many times faster to search for.
 _SIGNS = (
     rf"(?i:redacted|wexmarrow|{'|'.join(_ENDS)})|0098|989\)?[ .-]?(?:555|00)|0989|ZX989|9ZZ|1911"
@@ -61,10 +62,10 @@ MOST: dict[Kind, int] = {
     "identity": 9999,
 }
 _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")  # with its own digits summed
-_HIDDEN = re.compile(
+_HIDDEN = lazy_pattern(
     rb"(?:[\w.-]+=)?(?:%s)(?:; ?[\w.-]+(?:=[^;]*)?)*" % PATTERN.encode(), re.DOTALL
 )
-_AT_SIGN = re.compile(r"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
+_AT_SIGN = lazy_pattern(r"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
 
 
 class StandIn(Struct, frozen=True, gc=False):

@@ -74,12 +74,13 @@ def redact_again(trace: bytes, redactor: Redactor) -> bytes:
 
 def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
     """The trace without the values that the redactor has come to know since `learned` was this."""
-    new = redactor.learned_since(since)
-    if not (streams.may_hold_stream(trace) or new.near(trace)):
+    new, has_stream = redactor.learned_since(since), streams.may_hold_stream(trace)
+    if not (new.narrow_to(trace) or has_stream):
         return trace
     return b"\n".join(
         redact_line(line, redactor)
-        if line.endswith(b"}") and (streams.may_hold_stream(line) or new.is_in(line))
+        if line.endswith(b"}")
+        and ((has_stream and streams.may_hold_stream(line)) or new.is_in(line))
         else line
         for line in trace.split(b"\n")
     )
