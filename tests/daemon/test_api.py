@@ -190,9 +190,7 @@ def test_the_days_work_is_done_in_a_browser_on_a_phone(site):
         press("button", "Silence")
         assert "Acknowledged by noor, silenced by noor" in page.inner_text("main")
         press("button", "Accept")
-        assert (
-            "$.eta" in page.inner_text("main") and site.get("/api/alerts").json()["alerts"]
-        )
+        assert "$.eta" in page.inner_text("main") and site.get("/api/alerts").json()["alerts"]
         press("button", "Accept")
         assert "No alert is open." in page.inner_text("main")
         assert re.search(

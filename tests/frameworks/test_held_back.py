@@ -141,7 +141,8 @@ def test_a_live_read_only_closes_its_own_session(path, posted, method, target, s
 def test_a_replay_gives_unset_keys_a_placeholder_until_it_ends(path, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", {"ANTHROPIC_API_KEY": "own", "GEMINI_API_KEY": "own"})
-    (tmp_path / ".env").write_text("export GROQ_API_KEY = own\n")
+    unset = "# OPENAI_API_KEY=old\nOPENAI_API_KEY=''\nAZURE_OPENAI_API_KEY=own\n"
+    (tmp_path / ".env").write_text(f"export GROQ_API_KEY = own\n{unset}", "utf-8-sig")
     recorded(path, int)
     before = dict(os.environ)
     with dejarun.replay(path):

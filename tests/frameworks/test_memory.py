@@ -1,7 +1,9 @@
 """dejarun.memory, on stores that know nothing of dejarun."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
+from functools import cache, partialmethod, wraps
+from operator import setitem
 
 import httpx
 import pydantic
@@ -165,3 +167,124 @@ def test_a_history_that_has_moved_on_points_to_the_declaration(path):
     with diverges(path, "unrecorded_call") as caught:
         agent()
     assert "dejarun.memory" in caught.value.findings[0].remedy
+
+
+def run_now(method):
+    return wraps(method)(lambda *args: asyncio.run(method(*args)))
+
+
+def odd_store(rows):
+    class Store:
+        name = property(lambda self: "chats")
+
+        @property
+        def messages(self):
+            return list(rows)
+
+        @messages.setter
+        def messages(self, new):
+            rows[:] = new
+
+        @classmethod
+        def connect(cls):
+            rows.append("connected")
+            return cls()
+
+        @staticmethod
+        def log(row):
+            rows.append(row)
+
+        def __getitem__(self, at):
+            return rows[at]
+
+        def __setitem__(self, at, row):
+            rows[at] = row
+
+        def __iter__(self):
+            return iter(rows)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *ending):
+            rows.append("flushed")
+
+        @cache  # noqa: B019
+        def get_size(self):
+            return len(rows)
+
+        def get_newest(self):
+            return reversed(rows)
+
+        @run_now
+        async def get_first(self):
+            return rows[0]
+
+        async def get_each(self):
+            for row in rows:
+                yield row
+
+        def add(self, row):
+            self.get_size.cache_clear()
+            rows.append(row)
+            return self.get_size()
+
+        greet = partialmethod(lambda self, row: rows.append(row), "hello")
+
+        @asynccontextmanager
+        async def transaction(self):
+            yield self
+            rows.append("committed")
+
+        def scoped(self):
+            return Store()
+
+    return Store
+
+
+def in_a_block(store):
+    with store as entered:
+        return entered.add("b")
+
+
+async def in_a_transaction(store):
+    async with store.transaction() as entered:
+        return entered.add("b"), [row async for row in entered.get_each()]
+
+
+USES = {
+    "property": lambda it: (it.name, it.messages, setattr(it, "messages", ["b"]), it.messages),
+    "operators": lambda it: (it[0], setitem(it, 0, "b"), list(it)),
+    "static": lambda it: it.log("b"),
+    "partial": lambda it: it.greet(),
+    "cached": lambda it: (it.get_size(), it.add("b"), it.get_size()),
+    "iterator": lambda it: next(it.get_newest()),
+    "sync over async": lambda it: it.get_first(),
+    "view": lambda it: it.scoped().get_first(),
+    "constructor": lambda it: it.connect().get_first(),
+    "with": in_a_block,
+    "async with": lambda it: asyncio.run(in_a_transaction(it)),
+}
+
+
+@pytest.mark.parametrize("whole_class", [True, False])
+@pytest.mark.parametrize("use", USES)
+def test_every_way_to_use_a_store_is_held_back(path, use, whole_class):
+    rows, work = ["a"], USES[use]
+    expected = work(odd_store(unrecorded := ["a"])())
+    store = odd_store(rows)()
+    dejarun.memory(type(store) if whole_class else store, read=["get_*", "messages"])
+    assert (recorded(path, work, store), rows) == (expected, unrecorded)
+    rows[:] = ["moved on"]
+    with dejarun.replay(path):
+        assert work(store) == expected
+    assert rows == ["moved on"]
+
+
+def test_a_class_method_that_connects_gives_a_store(path):
+    rows = ["a"]
+    kind = dejarun.memory(odd_store(rows), read="get_*")
+    recorded(path, lambda: kind.connect().get_first())
+    with dejarun.replay(path):
+        assert kind.connect().get_first() == "a"
+    assert rows == ["a", "connected"]

@@ -269,6 +269,33 @@ def test_langchain_records_a_tool_that_works_in_invoke(script, path):
     replays_without_bodies(path, answer, "Help", tools=["refund"])
 
 
+def test_langchain_records_the_coroutine_of_a_subclass(script, path):
+    class Audited(StructuredTool):
+        def _run(self, **arguments):
+            return self.func(**arguments)
+
+    async def later(order_id: str):
+        return refund(order_id)
+
+    tool = Audited.from_function(refund, coroutine=later)
+    answer = dejarun.agent(tools=EFFECTS)(lambda it: asyncio.run(tool.ainvoke({"order_id": it})))
+    replays_without_bodies(path, answer, "A-1", tools=["refund"])
+
+
+def test_adk_records_a_tool_that_a_local_one_calls(script, path):
+    async def ask_clerk(tool_context: ToolContext):
+        return await FunctionTool(refund).run_async(args=REFUND[1], tool_context=tool_context)
+
+    script["Help"] = [("ask_clerk", {})]
+    desk = adk.Agent(name="desk", model="gemini-m", tools=[ask_clerk])
+
+    @dejarun.agent(tools=EFFECTS)
+    def answer(text):
+        return adk_chat(desk)({"text": text})[-1].content.parts[0].text
+
+    replays_without_bodies(path, answer, "Help", tools=["refund"])
+
+
 def test_langchain_tools_in_the_agents_own_loop_are_held(script, path, caplog):
     script["Help"], tool = [ORDERS], StructuredTool.from_function(get_orders)
     model = ChatOpenAI(model="m").bind_tools([tool])

@@ -276,3 +276,16 @@ def test_lines_that_did_not_change_stay_byte_for_byte(desk):
     assert len(tools) == 3  # the write has a line for its start, too
     assert set(tools) < set(path.read_bytes().splitlines())
     assert desk.statuses() == ["pass"]
+
+
+@pytest.mark.parametrize(("command", "key"), [(OFFLINE, True), ((*LIVE, "--failing"), False)])
+def test_only_an_offline_refresh_gets_placeholder_keys(desk, monkeypatch, command, key):
+    monkeypatch.delenv("XAI_API_KEY", raising=False)
+    desk.suite(PLEASE_REFUND)
+    desk.edit(*NEW_PROMPT)
+    desk.edit(
+        "import dejarun", f"import dejarun, os; assert ('XAI_API_KEY' in os.environ) is {key}"
+    )
+    assert desk.run(*command).status == 0
+    desk.edit("assert ('XAI_API_KEY'", "('XAI_API_KEY'")
+    assert desk.statuses() == ["pass"]

@@ -44,14 +44,18 @@ class ReplayTask(Struct, omit_defaults=True):
 
 
 def replay_case(task: ReplayTask) -> Assessment:
+    with placeholder_keys(strict=task.max_misses is None):
+        return replay_with_own_keys(task)
+
+
+def replay_with_own_keys(task: ReplayTask) -> Assessment:
     invoke.prepare_worker()
     try:
         trace = parse_trace(task.trace, task.source)
     except TraceError as error:
         return _no_verdict("error", "trace_unreadable", error)
     try:
-        with placeholder_keys(strict=task.max_misses is None):
-            return _replay(task, trace)
+        return _replay(task, trace)
     except TraceError as error:
         return _no_verdict("inconclusive", "trace_incomplete", error)
     except StaleTrace as error:

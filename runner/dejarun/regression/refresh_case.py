@@ -11,10 +11,11 @@ from dejarun.boundary.activate import activate
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.harness import invoke
 from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.refresh import RefreshMode
 from dejarun.errors import ConfigError, TraceError
-from dejarun.regression.case import ReplayTask, load_code, replay_case
+from dejarun.regression.case import ReplayTask, load_code, replay_with_own_keys
 from dejarun.regression.differences import Difference, differences
 from dejarun.regression.unchanged_lines import keep_unchanged_lines
 from dejarun.results import Finding
@@ -64,7 +65,9 @@ class Refreshed(Struct):
 def refresh_case(task: RefreshTask) -> Refreshed:
     invoke.prepare_worker()
     try:
-        return _refresh(task)
+        # A client keeps a placeholder, so none is set where the model will be asked.
+        with placeholder_keys(strict=not task.live_reads) if task.keep_answers else nullcontext():
+            return _refresh(task)
     except TraceError as error:
         return Refreshed("error", Finding("trace_unreadable", "breaking", str(error)))
     except ConfigError as error:
@@ -75,7 +78,7 @@ def _refresh(task: RefreshTask) -> Refreshed:
     replay = task.replay
     stored = parse_trace(replay.trace, replay.source)
     if task.only:
-        status = replay_case(replay).status
+        status = replay_with_own_keys(replay).status
         if status == "pass" or (task.only == "stale" and status == "fail"):
             return Refreshed("unchanged")
     load_code(replay)  # which may configure more rules
@@ -141,7 +144,7 @@ def _record(task: RefreshTask, old: Trace) -> tuple[RefreshMode, str]:
 
 
 def _why_not_replayed(replay: ReplayTask, text: str) -> Finding | None:
-    verdict = replay_case(replace(replay, trace=text, max_misses=None, any_prompt=False))
+    verdict = replay_with_own_keys(replace(replay, trace=text, max_misses=None, any_prompt=False))
     # A rubric is left to the suite's judge, at its next run.
     if verdict.status == "pass" or (verdict.rubrics and not verdict.findings):
         return None

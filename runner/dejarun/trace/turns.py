@@ -1,7 +1,5 @@
 """A trace's model turns: what the model answered in each."""
 
-
-
 from dejarun.providers import Reply, ToolCall, read_reply
 from dejarun.providers.wire import obj
 from dejarun.trace.events import Call, Trace, response_text

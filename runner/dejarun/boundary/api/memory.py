@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import cached_property, partial, wraps
+from types import MethodType
 from typing import Any, TypeVar
 from weakref import finalize
 
@@ -18,28 +19,33 @@ Store = TypeVar("Store")
 
 _LARGEST_RECEIPT = 1024  # bytes; a save that gives back more is giving back what it stored
 _ITSELF = "(the store)"  # the result of a method that gives the store, or a view of it
+_OPERATOR_LOADS = ("__getitem__", "__contains__", "__iter__", "__len__")
+_ENTERING = ("__enter__", "__aenter__")
+_BLOCKS = (*_ENTERING, "__exit__", "__aexit__")  # a replay skips them, and a canary may run them
+_OPERATORS = (*_OPERATOR_LOADS, *_BLOCKS, "__setitem__", "__delitem__")
 _declared: dict[int, type[Shadow]] = {}  # by the id of a class or an object
 _kept: list[object] = []  # objects that take no weak reference, so that their ids stay theirs
-_hooked: set[type] = set()
+_hooked: set[tuple[Any, ...]] = set()  # each class, with the names that were wrapped
 
 
 def memory(store: Store, *, read: str | Iterable[str]) -> Store:
     """Declare a class, or one object, as the agent's memory. Returns it.
 
-    The methods that `read` names, as in ["get_*", "list_*"], are loads, and are recorded. Its other
-    public methods are saves. A replay or trial runs neither.
+    The methods and properties that `read` names, as in ["get_*", "list_*"], are loads, and are
+    recorded. Its other public methods are saves. A replay or trial runs neither.
     """
     kind: type = store if isinstance(store, type) else type(store)
-    names, patterns = _public_methods(kind), as_tuple(read)
-    loads = {name for name in names if any(fnmatchcase(name, str(each)) for each in patterns)}
+    members, patterns = _members(kind), as_tuple(read)
+    loads = {name for name in members if any(fnmatchcase(name, str(each)) for each in patterns)}
+    names = [name for name, it in members.items() if name in loads or not isinstance(it, property)]
     # A pattern may fit nothing, as in a recipe for several stores. A whole name is then a slip.
     unknown = [each for each in patterns if each not in names and "*" not in str(each)]
     if unknown or (patterns and not loads):
         raise ConfigError(
             f"dejarun.memory: read={(unknown or patterns)[0]!r} names no public method of "
-            f"{kind.__name__}. It has: {', '.join(names) or 'none'}."
+            f"{kind.__name__}. It has: {', '.join(n for n in members if n[0] != '_') or 'none'}."
         )
-    if kind not in _hooked:
+    if (kind, *names) not in _hooked:
         try:
             for_each_subclass(kind, partial(_hook, names))
         except TypeError:
@@ -47,25 +53,33 @@ def memory(store: Store, *, read: str | Iterable[str]) -> Store:
                 f"dejarun.memory: the methods of {kind.__name__} cannot be replaced. "
                 "Declare a small class of your own that calls it."
             ) from None
-        _hooked.add(kind)
-    try:
-        finalize(store, _declared.pop, id(store), None)
-    except TypeError:
-        _kept.append(store)
-    _declared[id(store)] = _shadow_for(kind, names, loads)
+        _hooked.add((kind, *names))
+    setters = [f"{name}=" for name in names if isinstance(members[name], property)]
+    _declare(store, _shadow_for(kind, names + setters, loads.union(_OPERATOR_LOADS)))
     return store
 
 
-def _public_methods(kind: type) -> list[str]:
-    """Leaves out a pydantic model's own methods, and constructors such as `from_url`."""
+def _declare(store: Any, shadow: type[Shadow]) -> None:
+    if id(store) not in _declared:
+        try:
+            finalize(store, _declared.pop, id(store), None)
+        except TypeError:
+            _kept.append(store)
+    _declared[id(store)] = shadow
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """The public methods, operators and properties, without pydantic's own and constructors."""
     found = {name: it for base in reversed(kind.__mro__) for name, it in vars(base).items()}
-    return sorted(
-        name
-        for name, it in found.items()
-        if inspect.isroutine(it) and not (name[0] == "_" or isinstance(it, cached_property))
+    return {
+        name: it
+        for name, it in sorted(found.items())
+        if name[0] != "_" or name in _OPERATORS
+        if (inspect.isroutine(it) or isinstance(it, property))
         if not str(getattr(it, "__module__", "")).startswith("pydantic.")
-        if name != "model_post_init" and not _is_constructor(name, it)
-    )
+        if not (name == "model_post_init" or _is_constructor(name, it))
+        if not isinstance(it, cached_property)
+    }
 
 
 def _is_constructor(name: str, method: Any) -> bool:
@@ -74,22 +88,44 @@ def _is_constructor(name: str, method: Any) -> bool:
 
 def _hook(names: list[str], kind: type) -> None:
     for name in names:
-        method = inspect.getattr_static(kind, name, None)
-        if isinstance(method, classmethod | staticmethod) and not hasattr(method, "is_hooked"):
-            setattr(kind, name, _static(kind, name, method))
-    wrap_methods(kind, names, lambda name, method: shadowed(partial(_find, name), name, method))
+        member = inspect.getattr_static(kind, name, None)
+        if isinstance(member, _Binding | _Property):
+            continue
+        if isinstance(member, property):
+            setter = member.fset and _held(f"{name}=", member.fset)
+            setattr(kind, name, _Property(_held(name, member.fget), setter, member.fdel))
+        elif callable(member) and not isinstance(member, staticmethod):
+            wrap_methods(kind, [name], _held)
+        elif inspect.isroutine(member):
+            setattr(kind, name, _Binding(name, member))
 
 
-def _static(kind: type, name: str, method: Any) -> Any:
-    """Wraps a class method or a static one, for which the class is the store."""
-
-    @wraps(method.__func__)
-    def call(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        return method.__get__(None, kind)(*args, **kwargs)
-
-    wrapper: Any = classmethod(shadowed(partial(_find, name), name, call))
-    wrapper.is_hooked = True
+def _held(name: str, method: Any, shape: Any = None) -> Method:
+    wrapper = shadowed(partial(_find, name), name, method, shape or method)
+    # The store may use what a decorator gave its method, such as `cache_clear`.
+    vars(wrapper).update({each: getattr(method, each) for each in dir(method) if each[0] != "_"})
     return wrapper
+
+
+class _Property(property):
+    """A property that is a load. Setting it is a save."""
+
+
+class _Binding:
+    """Stands for a method that binds in its own way, such as a class method or a static one."""
+
+    def __init__(self, name: str, member: Any) -> None:
+        function = getattr(member, "__func__", None) or getattr(member, "func", member)
+
+        @wraps(function)
+        def call(store: Any, /, *args: Any, **kwargs: Any) -> Any:
+            holders = (None, store) if isinstance(store, type) else (store, type(store))
+            return member.__get__(*holders)(*args, **kwargs)
+
+        self._call = _held(name, call, function)
+
+    def __get__(self, store: Any, kind: type | None = None) -> Method:
+        return MethodType(self._call, kind if store is None else store)
 
 
 def _find(name: str, store: Any) -> type[Shadow] | None:
@@ -114,7 +150,7 @@ def _shadow_for(kind: type, names: list[str], loads: set[str]) -> type[Shadow]:
         f"on_{name}": _operation(_load if name in loads else _save, name) for name in names
     }
     members["METHODS"] = {name: f"on_{name}" for name in names}
-    members["SAVES"] = tuple(f"on_{name}" for name in names if name not in loads)
+    members["SAVES"] = tuple(f"on_{name}" for name in names if name not in loads.union(_BLOCKS))
     return type(
         "Declared", (_Declared,), members | {"NAME": kind.__name__, "LIBRARY": kind.__module__}
     )
@@ -140,20 +176,27 @@ def _load(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
 
 def _save(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any:
     """The trace keeps only a small result, such as a new id, and nothing of what was saved."""
-    kind = type(shadow.store)
+    store = shadow.store
+    kind = store if isinstance(store, type) else type(store)
     if isinstance(use.real, kind):
+        _declare(use.real, type(shadow))
         use.real = _ITSELF
     elif use.real is not UNKNOWN and not 0 < len(_encoded(use.real)) <= _LARGEST_RECEIPT:
         use.real = None
     found = use.load(name, {}, None, same=lambda _, real: real is None and not use.returns)
-    method = inspect.unwrap(getattr(shadow.store, name))
+    if not use.answers:
+        return None
+    method = inspect.unwrap(getattr(kind, name, _save))
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
-        return _Nothing()
-    gives = getattr(method, "__annotations__", {}).get("return")
-    return shadow.store if found == _ITSELF or gives in (kind.__name__, "Self") else found
+        return _Nothing(store)
+    gives = str(getattr(method, "__annotations__", {}).get("return")).strip("'").split(".")[-1]
+    if found != _ITSELF and gives not in (kind.__name__, "Self") and name not in _ENTERING:
+        return found
+    # A class method such as `connect` did not run, so its store is one that was never set up.
+    return object.__new__(kind) if store is kind else store
 
 
-class _Nothing(nullcontext[None]):
+class _Nothing(nullcontext[Any]):
     """The result of a skipped save that is a generator or a context manager."""
 
     def __iter__(self) -> Any:

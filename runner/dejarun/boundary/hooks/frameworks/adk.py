@@ -81,14 +81,15 @@ def _recorded(
     scope: Scope, run_async: Method, tool: Any, /, *, args: Any, tool_context: Any
 ) -> Any:
     async def body(tool: Any = tool) -> Any:
-        token = _running.set(tool_context)
+        token = _running.set((id(tool), id(tool_context)))
         try:
             return await run_async(tool, args=args, tool_context=tool_context)
         finally:
             _running.reset(token)
 
     # The MCP hook records an MCP tool. A call through super() has been recorded.
-    if not adopts(scope) or _running.get() is tool_context or _is(tool, "McpTool"):
+    is_running = _running.get() == (id(tool), id(tool_context))
+    if not adopts(scope) or is_running or _is(tool, "McpTool"):
         return None
     described, changes = describe(tool), _Actions(tool_context)
     answer = tool_context.tool_confirmation

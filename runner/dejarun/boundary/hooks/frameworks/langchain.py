@@ -75,8 +75,10 @@ def _override_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kw
 
 def bodies(tool: Any) -> dict[str, FrameworkTool]:
     """The user's code in a tool, by the attribute that holds it."""
-    own = [name for name in ("_run", "_arun") if not _is_langchains(getattr(type(tool), name))]
-    names = own if "_run" in own else ["func", *(own or ["coroutine"])]
+    names = [
+        held if _is_langchains(getattr(type(tool), method)) else method
+        for method, held in (("_run", "func"), ("_arun", "coroutine"))
+    ]
     found = {name: getattr(tool, name, None) for name in names}
     return {name: _describe(tool, function) for name, function in found.items() if function}
 

@@ -74,7 +74,12 @@ class Shadow:
 
     @classmethod
     def hook_class(cls, kind: type) -> None:
-        policy.wrap_methods(kind, cls.METHODS, partial(shadowed, lambda store: cls))
+        def wrap(name: str, method: Method) -> Method:
+            inner = inspect.unwrap(method)  # a decorator may hide that the method is async
+            shape = inner if inspect.iscoroutinefunction(inner) else method
+            return shadowed(lambda store: cls, name, method, shape)
+
+        policy.wrap_methods(kind, cls.METHODS, wrap)
 
 
 class _RunMemory:
@@ -284,8 +289,10 @@ def _begin(
     return use
 
 
-def shadowed(find: Callable[[Any], type[Shadow] | None], name: str, method: Method) -> Method:
-    """Wraps a store's method, and keeps it sync or async. `find` gives a store's kind of shadow."""
+def shadowed(
+    find: Callable[[Any], type[Shadow] | None], name: str, method: Method, shape: Method
+) -> Method:
+    """Wraps a store's method, sync or async as `shape` is. `find` gives the store's shadow."""
 
     def begin(store: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Use | None, Any]:
         scope = current_scope()
@@ -296,7 +303,8 @@ def shadowed(find: Callable[[Any], type[Shadow] | None], name: str, method: Meth
         return _begin(scope, kind, kind.METHODS[name], store, args, kwargs), args
 
     def is_listing(result: Any) -> bool:
-        return isinstance(result, Iterator) if name == "list" else inspect.isgenerator(result)
+        is_plain = name in ("list", "__iter__") or type(result).__module__ == "builtins"
+        return is_plain and isinstance(result, Iterator)  # a cursor has other methods too
 
     def call(store: Any, /, *args: Any, **kwargs: Any) -> Any:
         use, args = begin(store, args, kwargs)
@@ -333,8 +341,8 @@ def shadowed(find: Callable[[Any], type[Shadow] | None], name: str, method: Meth
         for item in use.result:
             yield item
 
-    is_async = any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method))))
-    if inspect.isasyncgenfunction(method) or (name == "alist" and not is_async):
+    is_async = inspect.iscoroutinefunction(shape)
+    if inspect.isasyncgenfunction(shape) or (name == "alist" and not is_async):
         return wraps(method)(list_async)
     return wraps(method)(call_async if is_async else call)
 

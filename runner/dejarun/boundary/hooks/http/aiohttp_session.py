@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from copy import copy
 from functools import cache, partial
 from http.client import responses
+from importlib import import_module
 from inspect import signature
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,10 +23,12 @@ from dejarun.boundary.hooks.policy import Method, intercept, needs
     "ClientSession._request",
     "ClientMiddlewareType",
     "ClientRequest.update_body",
+    "ClientRequest._body",
     "ClientResponse.start",
     used_through=("aiohttp.client:ClientSession._request",),
 )
 def patch(module: Any) -> None:
+    attrgetter("StreamReader._wait")(import_module("aiohttp.streams"))
     intercept(module.ClientSession, "_request", _with_middleware)
 
 
@@ -161,6 +165,7 @@ class _Connection:
 
     async def read(self) -> tuple[Any, Any]:
         content = _replaying_kind()(self, 2**30)
+        content.connection = self
         if not self._left:
             content.feed_eof()
         return self._message, content
@@ -184,7 +189,7 @@ def _replaying_kind() -> Any:
     import aiohttp
 
     async def wait(content: Any, reader: str) -> None:
-        content._protocol.feed(content)
+        content.connection.feed(content)
 
     return type("StreamReader", (aiohttp.StreamReader,), {"_wait": wait})
 

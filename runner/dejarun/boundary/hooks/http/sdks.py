@@ -1,6 +1,7 @@
 """What providers' SDKs need in a replay or trial: a key, the real time, and no back-off."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -38,10 +39,11 @@ def placeholder_keys(*, strict: bool) -> Iterator[None]:
     dotenv = ""
     for folder in (Path.cwd(), *Path.cwd().parents):
         with suppress(OSError):
-            dotenv += (folder / ".env").read_text(errors="replace").replace(" ", "")
+            dotenv += (folder / ".env").read_text("utf-8-sig", "replace") + "\n"
+    in_dotenv = re.findall(r"""(?m)^\s*(?:export +)?(\w+) *= *["']?[^\s"'#]""", dotenv)
 
     def is_given(name: str) -> bool:
-        return os.environ.get(name, "") not in ("", _PLACEHOLDER) or f"{name}=" in dotenv
+        return os.environ.get(name, "") not in ("", _PLACEHOLDER) or name in in_dotenv
 
     with _lock:
         keys = _KEYS | (_AWS_KEYS if strict else {})
