@@ -58,7 +58,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """Those of a JSON value, in order, less its keys."""
+    """Yield the strings in a JSON value, in order and without its keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

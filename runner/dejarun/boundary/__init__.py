@@ -1,1 +1,1 @@
-"""All that runs in the agent's process."""
+"""The code that runs in the agent's process."""

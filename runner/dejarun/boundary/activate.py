@@ -116,7 +116,7 @@ def _guarded() -> list[GuardedMode]:
 
 
 def seal_process(why: str, *, writes_only: bool = False, notes: str | None = None) -> None:
-    """From now on, a call outside any run is blocked, here and in the processes started here."""
+    """Block every later call outside a run, in this process and in those that it starts."""
     global _lasting
     if notes is None:  # a worker, which is about to import the user's code
         notes = children.own_notes()

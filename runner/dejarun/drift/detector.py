@@ -197,7 +197,10 @@ class Detector:
         state.drops += suspects.values()
 
     def verdicts(self) -> list[DriftVerdict]:
-        """Nothing while the rate is steady. Drops that were confirmed apart come oldest first."""
+        """The present drift verdicts, of which there are none while the rate is steady.
+
+        Drops that were confirmed separately come oldest first.
+        """
         drops = self.state.drops
         if confirmed := [drop for drop in drops if drop.confirmed_in is not None]:
             return [self._described("confirmed", group) for group in _apart(confirmed)]

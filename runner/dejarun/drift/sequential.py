@@ -108,7 +108,10 @@ class SequentialTest:
 
     @property
     def is_settled(self) -> bool:
-        """It goes on while a loss may yet prove within the margin, or a gain seems beyond it."""
+        """Whether the comparison can stop.
+
+        It goes on while a loss may yet prove within the margin, or a gain seems beyond it.
+        """
         match self.verdict:
             case "worse":
                 return not self._seems_within_margin

@@ -1,4 +1,4 @@
-"""All of an eval's drift tests together: on its verdicts, and on the model's first actions.
+"""An eval's drift tests, on its verdicts and on the model's first actions.
 
 Each action of each case is a rate of its own. An action can only rise where another falls, so a
 test for falls finds any change. Tools and text are tested apart, since a move between them would

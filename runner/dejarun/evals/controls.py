@@ -28,7 +28,10 @@ OWN_FAILURE = Finding(
 
 
 def try_controls(plan: CasePlan, trace: Trace) -> Controls:
-    """This runs the case's checks, so only a worker may call it for a case that has one."""
+    """Judge the case's control runs.
+
+    This runs the case's checks, so only a worker may call it for a case that has one.
+    """
     seen = observe(trace, plan.from_turn)
     again = _status(plan, _repeated(seen, plan)) if trace.status == "failed" else None
     return Controls(again, _status(plan, _doing_nothing(seen, plan)))

@@ -30,7 +30,10 @@ def requests_in(trace: Trace) -> dict[str, list[dict[str, Any]]]:
 
 
 def trial_digests(trace: Trace, status: str) -> dict[str, str]:
-    """For each key a digest of each of `PARTS`, and the status that all the answers led to."""
+    """The digests of a trial's requests, and the status that its answers led to.
+
+    Each key has a digest for each of `PARTS`.
+    """
     answered = _answered(trace)
     digests = {key: _request_digest(requests) for key, requests in _by_key(answered).items()}
     if status != "error":

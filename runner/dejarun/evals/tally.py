@@ -1,4 +1,4 @@
-"""From trials to the results of cases and the summary of a run."""
+"""Adding trials up into the results of cases and the summary of a run."""
 
 import shlex
 from collections import Counter

@@ -72,7 +72,7 @@ class Observation(Struct, frozen=True):
     ending: HowEnded
 
     def transcript(self) -> dict[str, Any]:
-        """For a judge to read."""
+        """The run as a transcript for a judge to read."""
         steps: list[tuple[int, dict[str, Any]]] = []
         heard = ""
         for turn in self.turns:

@@ -76,7 +76,7 @@ def mistake_of(call: ObservedCall, seen: Observation, match: list[str]) -> Mista
 
 
 def repeats(mistake: Mistake, call: ObservedCall, seen: Observation) -> tuple[Repeat, list[str]]:
-    """With the names of the arguments that leave it unsure."""
+    """Whether a call repeats a mistake, and the names of the arguments that leave it unsure."""
     if not call.is_to(mistake.tool) and not (
         call.source == "asked" and ObservedCall(mistake.tool, None).is_to(call.tool)
     ):
@@ -148,7 +148,10 @@ def _arguments(args: Any, asked: Any, output: str) -> _Arguments:
 
 
 def _traced(path: JsonPath, value: Any, output: str) -> _Argument:
-    """For a call that the model did not ask for by name, its words must show what it chose."""
+    """Decide whether the model or the code chose an argument.
+
+    For a call that the model did not ask for by name, its words must show what it chose.
+    """
     text = str(value)
     if _CALL_ID.match(text) or (path and _CALL_ID_NAME.search(str(path[-1]))):
         return _Argument(value, "code")

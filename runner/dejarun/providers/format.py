@@ -65,7 +65,10 @@ class Format(Struct, frozen=True):
 
 
 def typed_tools(tools: object, harmless: tuple[str, ...] = ()) -> Iterator[HostedTool]:
-    """Of tools that have a `type`. A date after it, as in web_search_20250305, does not count."""
+    """Yield the hosted tools among those that have a `type`.
+
+    A date after the type, as in web_search_20250305, is ignored.
+    """
     for tool in objects(tools):
         kind = string(tool.get("type")) or "function"
         yield from typed_tools(tool.get("tools"), harmless)
@@ -81,7 +84,10 @@ def undated(kind: str) -> str:
 
 
 def store_off(body: Object) -> Object:
-    """For APIs that store by default. A background request is only answered from storage."""
+    """Turn off storage in a request to an API that stores by default.
+
+    A background request is left alone, since it is only answered from storage.
+    """
     return body if body.get("background") else body | {"store": False}
 
 

@@ -122,7 +122,7 @@ class Conversation(Struct):
 
 
 def conversation_in(path: str, body: Object) -> Conversation:
-    """Raises Untranslatable."""
+    """Read the conversation in a request's body. Raises Untranslatable."""
     found = format_at(path)
     read = next((reader for format, reader in _READERS if format is found), None)
     if found is None or read is None:

@@ -68,7 +68,10 @@ def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
 
 
 def normalise_request(body: Any) -> Any:
-    """Invented ids are numbered, not dropped: which result answers which call still counts."""
+    """Remove from a request what varies between runs.
+
+    Invented ids are numbered, not dropped: which result answers which call still counts.
+    """
     if not isinstance(body, dict):
         return body
     if "prompt_cache_key" in body:

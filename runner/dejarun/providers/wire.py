@@ -51,7 +51,7 @@ def text_of(content: object, separator: str = "") -> str:
 
 
 def parse(text: str | bytes) -> Any:
-    """None if it is not JSON."""
+    """Parse JSON, or return None if the text is not JSON."""
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError):

@@ -255,7 +255,10 @@ class _Finder:
         return was_hidden
 
     def _beside(self, name: Name, start: int, at: int, kind: str) -> bool:
-        """After a comma, a space or a bar, the next word may as well be anything else."""
+        """Hide the value that stands beside a secret's name, if it looks like a secret.
+
+        After a comma, a space or a bar, the next word may well be something else.
+        """
         text = self._text
         string = _STRING.match(text, at)
         if string and (text[string.start(1)] or kind == "pair"):
@@ -430,7 +433,10 @@ class _Finder:
         return None
 
     def _kubernetes_secret(self, start: int, end: int) -> None:
-        """Its data may stand before or after its kind, but not beyond another object's kind."""
+        """Hide the data of a Kubernetes Secret.
+
+        The data may stand before or after its `kind`, but not beyond another object's.
+        """
         text, name = self._text, Name("data", Secrecy.ALWAYS)
         following = _KIND.search(text, end)
         first = max(text.rfind(b"apiVersion", 0, start), text.rfind(b"kind", 0, start - 9), 0)
@@ -514,7 +520,10 @@ class _Finder:
                 yield cells
 
     def _in_brackets(self, start: int, end: int) -> "_Table":
-        """As in `INSERT INTO t (a, b) VALUES (1, 2)`, or a list of columns before its rows."""
+        """Read a table whose column names stand in brackets before its rows.
+
+        An example is `INSERT INTO t (a, b) VALUES (1, 2)`.
+        """
         text, floor = self._text, max(0, start - 1000)
         opening = max(text.rfind(b"(", floor, start), text.rfind(b"[", floor, start))
         group = _GROUP.match(text, opening, end + 1000) if opening >= 0 else None

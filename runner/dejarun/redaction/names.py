@@ -148,7 +148,10 @@ def words(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def secrecy(name: str) -> Secrecy:
-    """Of the default rules. `token.type` is about a secret, and `token.prod` is one."""
+    """How surely a name holds a secret, under the default rules.
+
+    `token.type` is about a secret, and `token.prod` is one.
+    """
     if name.count("{") > name.count("}"):  # a piece of code, which only ends in a name
         return Secrecy.NONE
     outer, _, own = name.rpartition(".")
@@ -210,7 +213,7 @@ _CREDENTIAL = lazy_pattern(
 
 
 def is_credential_name(name: str) -> bool:
-    """For a header, a URL's parameter or a variable: a secret's name, or a vaguer one like "key".
+    """Whether a header, URL parameter or variable has a secret's name, or one like "key".
 
     These are where credentials are put. In other data, see `Rules.is_secret_name`.
     """

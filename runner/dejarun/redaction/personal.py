@@ -226,7 +226,7 @@ def says_person(fields: bytes, is_under_role: bool = False) -> bool:
 
 
 def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
-    """Its street and its postcode. The town between them stays."""
+    """Find the street and the postcode of an address. The town between them is not hidden."""
     before = text[max(0, start - 200) : start].lower()
     if re.search(rb"\bline\d\W*\Z", before) and not re.search(rb"addr|ship|bill|city", before):
         return []

@@ -55,7 +55,7 @@ class Redactor:
             self._remember(_as_known(secret), look_back=False)
 
     def json(self, data: bytes) -> bytes:
-        """Encoded JSON in, encoded JSON out."""
+        """Redact encoded JSON, and return it encoded."""
         if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
         signs = self._signs_in(data if len(data) < 2**15 else without_blobs(data))
@@ -94,7 +94,7 @@ class Redactor:
         return self.pieces([text])[0]
 
     def address(self, text: str) -> str:
-        """As `text`, for a URL or the like, of which a run repeats a few."""
+        """Redact a URL or the like as `text` does, with a cache, since a run repeats a few."""
         if self._last_addresses.get(text, (-1, ""))[0] != len(self._known.values):
             if len(self._last_addresses) > 64:
                 self._last_addresses.clear()

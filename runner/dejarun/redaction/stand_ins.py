@@ -78,7 +78,7 @@ class StandIn(Struct, frozen=True, gc=False):
         return self.spelled_as("")
 
     def spelled_as(self, like: str) -> str:
-        """With the case, gaps and escapes of `like`, a value or stand-in of the same kind."""
+        """Spell this stand-in with the case, gaps and escapes of `like`, a value of its kind."""
         number = self.number
         match self.kind:
             case "email":
@@ -149,7 +149,7 @@ def _phone(number: int, like: str) -> str:
 
 
 def _birth(number: int, like: str) -> str:
-    """Its day and month are both at most 12, so it is a date in either order."""
+    """A stand-in date of birth. Its day and month are at most 12, so it fits either order."""
     day, month = (part + 1 for part in divmod(number - 1, 12))
     if re.search("[A-Za-z]", like):
         name = MONTHS[month - 1]

@@ -85,7 +85,7 @@ def joined(chunks: list[Any]) -> list[Any]:
 
 
 def as_far_as(whole: list[Any], start: list[Any]) -> list[Any]:
-    """Of two joined streams, the first, cut off where the second ends."""
+    """Cut the joined stream `whole` off where the joined stream `start` ends."""
     if whole and start and _is_framing(whole[-1]) and _is_framing(start[-1]):
         frames = whole[-1]["event"]["framing"][: len(start[-1]["event"]["framing"])]
         return [*as_far_as(whole[:-1], start[:-1]), {"event": {"framing": frames}, "text": []}]
@@ -113,7 +113,7 @@ def _text_as_far_as(whole: str, start: str) -> str:
 
 
 def may_hold_stream(trace_text: bytes) -> bool:
-    """For lines of a trace, where a search finds no secret that deltas have split."""
+    """Whether a trace's text may hold a stream, whose deltas can hide a secret from a search."""
     return any(sign in trace_text for sign in _SIGNS_IN_A_TRACE)
 
 

@@ -77,7 +77,7 @@ class Refresher:
         self._fatal: Refreshed | None = None
 
     def run(self, cases: list[SuiteCase]) -> Iterator[tuple[SuiteCase, Refreshed]]:
-        """In order, each one stored as it comes, so that an interruption loses no answer."""
+        """Refresh the cases in order, storing each at once so that an interruption loses no answer."""
         drafts(self._deployment)
         spec = self._job.spec
         open_workers, timeout = LocalWorkers(self._deployment.root), spec.timeout.total_seconds()

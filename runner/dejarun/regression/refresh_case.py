@@ -168,7 +168,10 @@ def _new_failure(old: Trace, new: Trace) -> Finding | None:
 
 
 def _marks(old: Trace, new: Trace) -> str:
-    """With the same answers it is the same failure, though its call may have another number."""
+    """The old trace's marks, as lines for the new one.
+
+    With the same answers it is the same failure, though its call may have another number.
+    """
     if not old.marks:
         return ""
     pairs = align(old, new)

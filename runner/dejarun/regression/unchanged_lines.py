@@ -54,7 +54,10 @@ def _begins_to_keep(before: list[Line], kept: set[int]) -> dict[int | None, list
 
 
 def _reuse_message_ids(before: list[Line], after: list[Line]) -> None:
-    """In place. Else one new message would change the id of each that follows it."""
+    """Give unchanged messages their old ids, in place.
+
+    Otherwise one new message would change the id of each that follows it.
+    """
     old, new = ([line for line in each if line["type"] == "message"] for each in (before, after))
     was, now = ([_key(message | {"id": 0}) for message in each] for each in (old, new))
     matcher = SequenceMatcher(None, was, now, autojunk=False)

@@ -9,7 +9,7 @@ _MOST_RESERVED, _RESERVED_FILES = 256 * 2**20, 100
 
 
 def parse_size(value: object) -> int:
-    """In bytes. Raises ValueError. A GB is 10**9 bytes, and a GiB 2**30."""
+    """Parse a size into bytes, or raise ValueError. A GB is 10**9 bytes, and a GiB 2**30."""
     found = _SIZE.fullmatch(str(value).lower())
     if not found:
         raise ValueError(f'"{value}" is not a size. Give a number of bytes, or as in 500MB or 2GB.')

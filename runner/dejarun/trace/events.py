@@ -57,7 +57,10 @@ class Raised(Struct, omit_defaults=True):
 
     @property
     def summary(self) -> str:
-        """For a group, what it holds: its own message only counts them."""
+        """The exception's type and message.
+
+        For a group it gives the members' messages, since the group's own only counts them.
+        """
         members = "; ".join(sorted(f"{each.type}: {each.message}" for each in self._members()))
         return f"{self.type}: {members or self.message}"
 
@@ -81,7 +84,7 @@ class Input(Struct, tag="input", omit_defaults=True):
     classes: dict[str, str] = {}  # the module of each class named in the values
 
     def as_passed(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """These arguments, decoded, split into those given by position and by name."""
+        """Split decoded arguments into those passed by position and those passed by name."""
         kwargs = dict(arguments)
         args: list[Any] = []
         for name in self.positional:
@@ -175,7 +178,7 @@ class Message(Struct, tag="message", omit_defaults=True):
 
 
 def placeholder(number: int) -> str:
-    """For the input's text with this number, counted from 0 in the order that they stand."""
+    """The placeholder for one of the input's texts, which are numbered in order from 0."""
     return f"\u27eainput text {number}\u27eb"
 
 
@@ -258,7 +261,7 @@ class Trace(Struct):
 
 
 def standing(marks: Iterable[Mark]) -> list[Mark]:
-    """Those that were not withdrawn."""
+    """The marks that were not withdrawn."""
     kept: list[Mark] = []
     for mark in marks:
         if mark.of:

@@ -13,7 +13,7 @@ def new_id(*, sampled: bool = True) -> str:
 
 
 def why_missing(run_id: str) -> str | None:
-    """For an id that no trace has."""
+    """Explain that sampling left a run without a trace, or return None if it did not."""
     if len(run_id) != 16 or not run_id.endswith(_UNSAMPLED):
         return None
     return (

@@ -102,7 +102,7 @@ def _check_utf8(line: bytes, place: str) -> None:
 
 
 def header_in(start: str | bytes, source: str) -> Header:
-    """On the first line that is not blank, whatever the line ends. Raises TraceError."""
+    """Parse the header on the first line that is not blank. Raises TraceError."""
     if isinstance(start, bytes):
         start = start.decode(json.detect_encoding(start), "replace")
     line = re.search(r"\S[^\r\n]*", start)

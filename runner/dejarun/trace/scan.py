@@ -66,7 +66,7 @@ class Flag(Struct):
 
 
 def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> list[Flag]:
-    """One flag for each value, at its first line. The text need not be a whole trace."""
+    """Flag each suspect value once, at its first line. The text need not be a whole trace."""
     events = [_event(line) for line in re.split(r"\r\n?|\n", text)]
     recorded = next((e.get("redaction") for e in events if e.get("type") == "header"), None)
     personal = {"personal": True, "people": redact.get("personal") is not False}

@@ -113,7 +113,10 @@ class FileSink:
             return file.read(os.fstat(file.fileno()).st_size)
 
     def replace(self, data: bytes) -> None:
-        """Never refused for room: it takes a secret off the disk."""
+        """Replace the file's contents.
+
+        It is never refused for lack of room, since it takes a secret off the disk.
+        """
         with self._opened() as file:
             file.truncate(0)
         self.size, self._allowance = 0, max(self._allowance, len(data))

@@ -46,7 +46,7 @@ class TraceWriter:
         self._put_back = 0
 
     def payload(self, data: bytes) -> Raw:
-        """Encoded JSON, made fit for an event."""
+        """Redact encoded JSON for an event, and refuse it if the trace would grow too large."""
         if self.size + len(data) > self.max_bytes:
             self._refuse()
         return Raw(self.redactor.json(data))

@@ -88,7 +88,7 @@ class Workers:
         return self._threads.submit(self.call, function, argument, timeout)
 
     def run(self, task: Task) -> Outcome:
-        """Never raises."""
+        """Run a task and return its outcome. It never raises."""
         raise NotImplementedError
 
     def submit(self, task: Task) -> Future[Outcome]:

@@ -34,7 +34,7 @@ class Replay(CurrentRun):
 
     @property
     def misses(self) -> int:
-        """Of a loose replay, so far."""
+        """The number of calls so far that a loose replay found no recording for."""
         return self._mode.misses
 
     @property

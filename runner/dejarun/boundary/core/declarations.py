@@ -90,7 +90,7 @@ class Tool:
         return name == own_name and (module == own or "__main__" in (module, own))
 
     def argument_names(self) -> set[str]:
-        """Those that a recorded call can hold."""
+        """The names of the arguments that a recorded call of this tool can hold."""
         return self.signature.parameters.keys() - self.signature.left_out | self._context.keys()
 
     def key(self, bound: dict[str, Any], kept: Set[str] = frozenset()) -> dict[str, Any]:
@@ -231,7 +231,10 @@ class ToolEffects:
 
 
 def assign(holder: Any, key: Any, value: Any) -> None:
-    """In place where possible: the tool may have changed a list that others hold too."""
+    """Set an item or an attribute, changing its present value in place where possible.
+
+    The tool may have changed a list that others hold too.
+    """
     if _is_keyed(holder):
         current = holder.get(key)
     else:
@@ -355,7 +358,11 @@ def add_tool(tool: Tool) -> None:
 
 
 def add_adopted(tool: AdoptedTool) -> None:
-    """Not among `tools`: its effect, and so its hash, is its agent's and not the process's."""
+    """Note the argument names of a framework's tool.
+
+    It is kept out of `tools`, since its effect, and so its hash, belongs to its agent and not to
+    the process.
+    """
     _adopted[tool.name] = _adopted.get(tool.name, set()) | tool.argument_names()
 
 
@@ -364,7 +371,7 @@ def latest_tools() -> list[Tool]:
 
 
 def argument_names() -> dict[str, set[str] | None]:
-    """By tool, the names that its recorded arguments can have."""
+    """The names that each tool's recorded arguments can have."""
     names = {name: set(arguments) for name, arguments in list(_adopted.items())}
     for name, namesakes in list(tools.items()):
         for tool in namesakes.values():

@@ -102,7 +102,7 @@ class Recorder:
             self._queue.drain()
 
     def then(self, action: Callable[[], None]) -> None:
-        """Once the run is closed: do this when its trace is whole. It must not raise."""
+        """Have an action run once the closed run's trace is whole. The action must not raise."""
         if self._queue.steps:
             self._queue.add(action, 0)
             self._queue.drain_aside()
@@ -110,7 +110,7 @@ class Recorder:
             action()
 
     def abandon(self) -> None:
-        """For a forked child, whose parent has the file."""
+        """Stop recording in a forked child, since the file belongs to its parent."""
         self._is_stopped, self._is_held, self._writer = True, False, None
         self._queue = backlog.Queue(self._id)
 
@@ -150,7 +150,7 @@ class Recorder:
         self._put(0, self._write_replayed, call, recorded, inside, until)
 
     def close(self, outcome: OpenCall, failure: str | None) -> None:
-        """It does not wait for queued steps. `drain` does."""
+        """End the trace without waiting for the queued steps, which `drain` waits for."""
         self._is_closed = True
         failed = failure is not None or (outcome.error is not None and not outcome.cancelled)
         end = End("failed" if failed else "cancelled" if outcome.cancelled else "ok", 0)
@@ -365,7 +365,10 @@ class Recorder:
         writer.check_items(end)
 
     def _finish(self, end: End) -> None:
-        """Even after a failure: the end line is small, and says why the trace stops short."""
+        """Write the end line and close the file.
+
+        It is tried even after a failure, as the line is small and says why the trace stops short.
+        """
         if writer := self._writer:
             try:
                 if self._withholds_calls:

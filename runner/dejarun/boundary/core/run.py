@@ -262,7 +262,10 @@ class Run:
                 self.recorder.tags(labels)
 
     def abandon(self) -> None:
-        """For a forked child: its parent has the file, and a thread there may have had the lock."""
+        """Let go of the run in a forked child.
+
+        The file belongs to the parent, where another thread may have held the lock.
+        """
         self.lock = RLock()
         if self.recorder:
             self.recorder.abandon()

@@ -94,7 +94,7 @@ class Signature:
         return dict(zip(names, args, strict=False)) | rest | kwargs
 
     def resolve(self, annotation: Any, *, extras: bool = False) -> Any:
-        """With `from __future__ import annotations`, the source's own text needs evaluating."""
+        """Evaluate an annotation, which `from __future__ import annotations` leaves as text."""
         holder = types.SimpleNamespace(__annotations__={"it": annotation})
         try:
             return typing.get_type_hints(holder, self.namespace, include_extras=extras)["it"]
@@ -139,7 +139,7 @@ class Signature:
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """By parameter, the names of the classes that `Annotated` adds to its type."""
+        """The names of the classes that `Annotated` adds to each parameter's type."""
         found = {}
         for name, parameter in self.parameters.items():
             hint = self.resolve(parameter.annotation, extras=True)
@@ -168,7 +168,7 @@ class Signature:
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
-        """Less any that cannot be recorded, such as a sentinel."""
+        """The parameters' defaults, except any that cannot be recorded, such as a sentinel."""
         found = {}
         for name, parameter in self.parameters.items():
             if parameter.default is not Parameter.empty and name not in self.left_out:

@@ -106,7 +106,10 @@ def _looking_up(host: Any, port: Any = None, *rest: Any) -> None:
 
 
 def patch_libraries(*event: object) -> None:
-    """Called again at each look-up and each start of a loop, as they may be imported later."""
+    """Patch ssl and uvloop if they have been imported.
+
+    It is called again at each look-up and each start of a loop, as they may be imported later.
+    """
     if kind := getattr(sys.modules.get("ssl"), "SSLSocket", None):
         _patch_tls(kind)
     if kind := getattr(sys.modules.get("uvloop"), "Loop", None):

@@ -177,7 +177,7 @@ def _moving(old: Any, new: Any, old_folder: int, new_folder: int) -> None:
 
 
 def _database_file(name: str) -> str:
-    """Empty for a database that is in memory."""
+    """The file that an SQLite name refers to, which is empty for a database in memory."""
     if not name.startswith("file:"):
         return name
     parts = urlsplit(name)

@@ -79,7 +79,7 @@ class Supervisor:
         self._woken: set[str] = set()  # SQLite databases that a reader gave their side files
 
     def serve(self, stop: int | None) -> None:
-        """Until the child ends, or `stop` can be read."""
+        """Answer the child's paused system calls until it ends or `stop` can be read."""
         poller, ends = select.poll(), [] if stop is None else [stop]
         try:
             ends.append(os.pidfd_open(self._child))
@@ -268,7 +268,7 @@ def _seen_from(call: Paused, path: bytes, folder: int = _CURRENT_FOLDER) -> str:
 
 
 def _socket_file(call: Paused, address: bytes) -> str:
-    """Empty for a Unix socket that has no file."""
+    """The path in a Unix socket's address, which is empty if the socket has no file."""
     path = address[2:].partition(b"\0")[0]
     return os.path.realpath(_seen_from(call, path)) if path else ""
 

@@ -133,7 +133,7 @@ def libc(function: str, *arguments: int | bytes) -> int:
 
 
 def receive(listener: int) -> Paused | None:
-    """None if the caller has gone meanwhile."""
+    """Take the next paused system call, or return None if its caller has gone meanwhile."""
     import fcntl
 
     try:
@@ -147,7 +147,7 @@ def receive(listener: int) -> Paused | None:
 
 
 def answer(listener: int, call: Paused, error: int, result: int | None = None) -> None:
-    """With neither an error nor a result the call goes ahead."""
+    """Answer a paused system call. With neither an error nor a result, the call goes ahead."""
     import fcntl
 
     goes_ahead = not error and result is None

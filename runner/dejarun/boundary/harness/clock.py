@@ -28,7 +28,7 @@ def clock_at(header: Header) -> Iterator[None]:
 
 @cache
 def _time_machine() -> Any:
-    """It would import pytest, where that is installed, and so double a worker's start."""
+    """Import time_machine without letting it import pytest, which doubles a worker's start."""
     hidden = "pytest" not in sys.modules
     if hidden:
         sys.modules["pytest"] = None  # type: ignore[assignment]

@@ -97,7 +97,11 @@ def load(reference: str, place: str | None = None) -> Any:
 
 @cache
 def prepare_worker() -> None:
-    """Before the user's code is imported: importing it, or its setup, must not write either."""
+    """Install the hooks and block writes outside a run.
+
+    This comes before the user's code is imported, since its imports and setup must not write
+    either.
+    """
     hooks.install()
     seal_process("it is a write outside any run, in a replay or eval worker", writes_only=True)
 

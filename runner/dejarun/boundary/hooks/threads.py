@@ -136,7 +136,10 @@ def patch_gevent_pool(module: Any) -> None:
 
 
 def _carry_run(greenlet: Any, function: Any = None) -> None:
-    """Only dejarun's own variables: the rest of its context stays as gevent leaves it."""
+    """Carry the current run into a greenlet.
+
+    Only dejarun's own variables are set, and the rest of its context stays as gevent leaves it.
+    """
     scope, route = SCOPE.get(), ROUTE.get()
     given = greenlet.gr_context
     if not (scope or route) or (given is not None and SCOPE in given):

@@ -21,7 +21,7 @@ class Seal(NamedTuple):
 
 
 def pass_on(seal: Seal | None) -> None:
-    """To the processes that this one starts from now on."""
+    """Pass a seal on to the processes that this one starts from now on."""
     if seal is None:
         os.environ.pop(_VARIABLE, None)
     else:

@@ -84,7 +84,7 @@ class Fakes:
         self._calls: set[int] = set()
 
     def note_served(self, request: OpenCall, recorded: Call) -> None:
-        """It is shown just before the next call that a fake answers."""
+        """Note a call that the trace answered, to show it to the fakes before their next call."""
         if request.kind in ("tool", "mcp") and request.effect != "model":
             self._unshown.append((request, recorded))
 
@@ -98,7 +98,7 @@ class Fakes:
         return Decision("stub", stub=partial(self._run, call, method))
 
     def _method(self, request: OpenCall) -> Callable[[], Any] | None:
-        """With those of the call's arguments that it takes."""
+        """The fake's method for a call, bound to the arguments that it takes, or None."""
         name = _name(request)
         is_tool = request.kind in ("tool", "mcp") and not name.startswith(("_", "("))
         method = getattr(self._target, name.replace("-", "_"), None) if is_tool else None
@@ -127,7 +127,10 @@ class Fakes:
             return await value if inspect.isawaitable(value) else value
 
     def _show(self) -> Iterator[Any]:
-        """Through a `served` method if there is one, else by making each call again."""
+        """Show the fakes the calls that the trace has answered.
+
+        It uses their `served` method if there is one, and otherwise makes each call again.
+        """
         served, self._unshown = self._unshown, []
         for request, recorded in served:
             if hasattr(type(self._target), "served"):

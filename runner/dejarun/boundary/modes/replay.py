@@ -93,7 +93,7 @@ class ReplayMode(SealedMode):
         return bool(call.tool and call.tool.replay_at_http)
 
     def _load(self, call: OpenCall) -> Decision:
-        """Not even a loose replay reads the real store."""
+        """Answer a memory load from the trace. Not even a loose replay reads the real store."""
         equal = self.tape.equal_calls(call)
         if not equal:
             remedy = (
@@ -211,7 +211,7 @@ class ReplayMode(SealedMode):
             self._diverge(self._explain.finding("result_changed", where, what, differences))
 
     def verdict(self) -> DejarunError | None:
-        """Once the run has closed: why it is not a faithful replay, if it is not."""
+        """The error that says why a closed run was not a faithful replay, or None if it was."""
         self.find_stale(final=True)
         if self.stale:
             return self.stale_error()
@@ -331,7 +331,7 @@ class ReplayMode(SealedMode):
 
 
 def _comparable(agent: Agent, end: End, outcome: OpenCall) -> tuple[End, OpenCall]:
-    """Both less the agent's `ignore_result`."""
+    """The recorded end and the new outcome, both without the agent's `ignore_result` paths."""
     recorded = agent.comparable(end.result, is_stream=end.stream is not None)
     outcome = copy(outcome)
     if outcome.result is not None:

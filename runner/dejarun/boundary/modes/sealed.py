@@ -197,7 +197,7 @@ class SealedMode(GuardedMode):
 
 
 def status_of(findings: Sequence[Finding]) -> Status:
-    """Of a replay that did not pass."""
+    """The status of a replay that did not pass."""
     return "inconclusive" if findings[0].code in _NO_VERDICT else "fail"
 
 

@@ -165,7 +165,10 @@ class TrialMode(SealedMode):
         return LIVE
 
     def _fake(self, call: OpenCall, *, is_recorded: bool) -> Decision | None:
-        """From the first live turn on, a fake answers all its calls, so that its state holds."""
+        """A fake's answer to a call, or None.
+
+        From the first live turn on, a fake answers all its calls, so that its state holds.
+        """
         if self._fakes is None or (is_recorded and self._prefers_recording(call)):
             return None
         return self._fakes.answer(call)
@@ -405,7 +408,10 @@ class TrialMode(SealedMode):
             self._unanswered.pop(call.turn, None)
 
     def _code_for(self, problem: providers.Problem, call: OpenCall) -> Code | None:
-        """None where the agent may go on. The verdict then reads the problem from the trace."""
+        """The finding code for a provider's problem, or None if the agent may go on.
+
+        In that case the verdict reads the problem from the trace.
+        """
         is_ours = self.first_live_turn > 1 or (call.answer and call.answer.body)
         if problem.status in (400, 422) and problem.kind == "request":
             return "history_refused" if is_ours and _ABOUT_HISTORY.search(problem.said) else None
@@ -429,7 +435,7 @@ class TrialMode(SealedMode):
         super().on_close()
 
     def _overrule(self, why: Why, finding: Finding) -> None:
-        """In place of an end at which the trial could still pass."""
+        """End the trial for this reason, replacing an early end at which it could still pass."""
         self._note(why, finding.code, finding.message, finding.remedy)
         if self.halt and self.halt.why in ("turns", "miss", "write"):
             self.halt.why, self.halt.finding = why, finding
@@ -480,7 +486,10 @@ class TrialMode(SealedMode):
         raise StopRun(code)
 
     def _describe(self, request: OpenCall) -> str:
-        """Redacted before it is shortened, or half a secret would get past the rules."""
+        """Describe a request in a short line.
+
+        It is redacted before it is shortened, or half a secret would get past the rules.
+        """
         redactor = self.bindings.redactor
         return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"
 

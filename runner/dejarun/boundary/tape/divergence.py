@@ -207,7 +207,7 @@ def outcome_hint(differences: list[Change]) -> str | None:
 
 
 def _as_written(path: JsonPath) -> str:
-    """Within the result, without the steps that only its encoding has."""
+    """A path within the result as a user writes it, without the steps that encoding adds."""
     steps = [step for step in path[1:] if not (isinstance(step, str) and step.startswith("$"))]
     # An object's "fields" cannot be told from a key of that name, and works spelled out too.
     wild = tuple(... if isinstance(step, int) and len(steps) > 1 else step for step in steps)

@@ -95,7 +95,7 @@ class Alike:
         self._nearest: dict[tuple[tuple[str, str], ...], list[Call]] = {(): calls}
 
     def nearest(self, headers: dict[str, Any]) -> list[Call]:
-        """Those that share the most with these redacted headers."""
+        """The calls whose headers have the most in common with these redacted headers."""
         given = ((name, str(headers.get(name))) for name in self._values)
         known = tuple((name, value) for name, value in given if value in self._values[name])
         if known not in self._nearest:

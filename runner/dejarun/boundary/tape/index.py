@@ -172,7 +172,10 @@ class Tape:
         return index
 
     def first_unused(self, calls: list[Call]) -> Call | None:
-        """For the lists that this tape holds: it remembers how far each is used."""
+        """The first unused call in a list.
+
+        The list must be one that this tape holds, since the tape remembers how far each is used.
+        """
         if calls and calls[0].n not in self.used:
             return calls[0]
         at = self._skip_used(calls)
@@ -192,7 +195,7 @@ class Tape:
             self.used.update(call.n for call in self.inside(recorded))
 
     def excuse(self, name: str) -> None:
-        """Recorded HTTP calls of this name need not be made."""
+        """Count the recorded HTTP calls of this name as used, so that they need not be made."""
         for (_, kind, _), calls in self._groups.items():
             if kind == "http":
                 self.used.update(call.n for call in calls if call.name == name)

@@ -76,7 +76,7 @@ class Pacer:
 
 
 def pacer_for(trace: Trace) -> Pacer | None:
-    """None where no calls overlapped."""
+    """A pacer for the trace, or None if none of its calls overlapped."""
     if not any(call.until for call in trace.calls):
         return None
     ended = {n: place for place, n in enumerate(trace.end_order)}

@@ -175,12 +175,12 @@ def wait_as_recorded(call: OpenCall) -> None:
 
 
 def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
-    """For a call that was cancelled by something that is itself replayed."""
+    """Register how to cancel a call, where what cancelled it is itself being replayed."""
     _cancellers.setdefault(run, {})[recorded.n] = cancel
 
 
 async def let_tasks_run() -> None:
-    """As real I/O would, so that a task that was just created gets to start."""
+    """Yield to the event loop as real I/O would, so that a new task gets to start."""
     if asyncio := running_asyncio():
         await asyncio.sleep(0)
 

@@ -28,7 +28,7 @@ class Blame(Struct):
     problem: str | None = None  # why a mark cannot be used
 
     def expectations(self, *, judged: bool) -> list[dict[str, Any]]:
-        """For a case that states none of its own."""
+        """The expectations that the marks give to a case that states none of its own."""
         mistakes = (each if judged else replace(each, rubric=None) for each in self.mistakes)
         return [
             *self.expect,
@@ -62,7 +62,10 @@ def _rubric(reason: str) -> str:
 
 
 def _expectations(mark: Mark, trace: Trace) -> list[dict[str, Any]]:
-    """Raises ValueError. A trace is data, and anyone may have edited it."""
+    """The checked expectations of a mark.
+
+    Raises ValueError, since a trace is data and anyone may have edited it.
+    """
     for path in mark.match:
         parse_path(path)
     if any("check" in each for each in mark.expect):

@@ -72,7 +72,10 @@ class PreparedCase:
 def listed_cases(
     job: Job[EvalSuite], wanted: Callable[[Trace], bool] = lambda trace: True
 ) -> list[PreparedCase]:
-    """Only the cases whose trace is `wanted` get a plan, which takes time."""
+    """The cases that the job lists.
+
+    Only those whose trace is `wanted` get a plan, which takes time.
+    """
     return [_listed(job, *entry, wanted) for entry in trace_cases(job)]
 
 
@@ -261,7 +264,7 @@ def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None
 
 
 def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
-    """Of all that decides a trial's verdict, other than the agent and its model."""
+    """A hash of everything that decides a trial's verdict, except the agent and its model."""
     kinds = {kind for each in plan.expect for kind in each}
     may_ask = not kinds.isdisjoint({"judge", "never_repeats", "never_fails_as"})
     judged = suite.judge and may_ask and suite.judge.model

@@ -34,7 +34,11 @@ def choose(
     passed_over: Collection[str],
     fits: Callable[[Trace], bool],
 ) -> list[ReferenceRun]:
-    """Those of last time while they last, then one for each main tool before a second for any."""
+    """Choose the reference runs.
+
+    Earlier choices stay while their traces last. Then each main tool gets one run before any gets a
+    second.
+    """
     listed = {each.id: each.location for each in candidates}
     earlier = _read(_pinned(folder, pinned, listed, passed_over), fits)
     kept = list(islice((r for r in earlier if agent in (None, r.trace.header.agent)), limit))

@@ -172,7 +172,7 @@ def outdated(trace: Trace, newer: Trace) -> bool:
 
 
 def _by_variety(failures: dict[str, list[SeededFailure]]) -> list[SeededFailure]:
-    """Those that are cases already, then one of each kind before a second of any."""
+    """Order failures with the present cases first, then one of each kind before any second."""
     kept = [failure for group in failures.values() for failure in group if failure.pinned]
     places: list[tuple[int, int, SeededFailure]] = []
     taken = Counter(failure.kind for failure in kept)

@@ -29,7 +29,7 @@ class ModelRequest(Struct, frozen=True):
     headers: dict[str, str] = {}
 
     def rebuilt_as_chat(self) -> "ModelRequest":
-        """Raises Untranslatable."""
+        """This request in OpenAI's chat format. Raises Untranslatable."""
         conversation = rebuild.conversation_in(self.endpoint, self.body)
         return ModelRequest(CHAT, rebuild.as_openai_chat(conversation))
 

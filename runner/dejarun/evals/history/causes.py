@@ -1,4 +1,4 @@
-"""Whose doing a drop is, decided from what the model was sent."""
+"""The cause of a drop, decided from what the model was sent."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

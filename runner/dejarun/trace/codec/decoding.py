@@ -1,4 +1,4 @@
-"""Tagged JSON back to Python values. It imports nothing that a trace names."""
+"""Decoding tagged JSON into Python values, without importing anything that a trace names."""
 
 import base64
 import json
@@ -35,7 +35,7 @@ def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any 
 
 
 def check(tree: Any) -> None:
-    """Raises ValueError where `decode` would fail on a damaged tag. Builds no object."""
+    """Raise ValueError if `decode` would fail on a damaged tag. No object is built."""
 
     def placeholder(name: str, parts: objects.Parts) -> object:
         if not (name.isprintable() and isinstance(parts.fields, dict)):

@@ -22,7 +22,10 @@ _ITEM = values.MAX_CHARACTERS // values.MAX_ITEMS  # what an item counts as, in 
 
 
 def describe(error: BaseException, classes: dict[str, str], depth: int = 0) -> Raised:
-    """Raises OverLimit, since even the text of one that holds too much may never be done."""
+    """Describe an exception for the trace.
+
+    It raises OverLimit for one that holds too much, since even building its text might never end.
+    """
     if not depth:
         _size(error, {}, 3 * values.MAX_DEPTH)
     attributes = {}
@@ -115,7 +118,7 @@ def _find_class(raised: Raised, near: Mapping[str, Any]) -> type[BaseException] 
 
 
 def _subclass_named(base: type, raised: Raised) -> type | None:
-    """For a class defined in a function; the newest wins."""
+    """Find the newest subclass with the recorded name, as for a class defined in a function."""
     subclasses: list[type] = base.__subclasses__()
     for kind in reversed(subclasses):
         if class_name(kind) == raised.type and raised.module in (kind.__module__, "__main__"):

@@ -37,7 +37,10 @@ class RecordedObject(SimpleNamespace):
 
 
 def class_name(kind: type) -> str:
-    """Without its module, so that recording as `__main__` or moving a class changes no key."""
+    """A class's name without its module.
+
+    Recording as `__main__`, or moving the class, then changes no key.
+    """
     return kind.__qualname__.rpartition("<locals>.")[2]
 
 
@@ -179,7 +182,7 @@ def _put_together(kind: Any, parts: Parts) -> Any:
 
 
 def _defaults(kind: Any, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """For fields that were added after the recording, or ignored in it."""
+    """The defaults of the fields that were added after the recording, or ignored in it."""
     defaults = {}
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         if field.name in recorded:

@@ -194,7 +194,7 @@ class _Encoder:
         return self._compound(value, ignore, depth)
 
     def _once(self, value: Any, depth: int) -> Any:
-        """In a large value, a part that is repeated is counted again and not encoded again."""
+        """Encode a part of a large value only once. A repeat still counts towards the limits."""
         if known := self._parts.get((id(value), depth)):
             _, tree, items, characters = known
             self._count(items)

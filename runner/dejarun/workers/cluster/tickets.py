@@ -110,7 +110,7 @@ class Tickets:
         return body
 
     def finish(self, ticket: str, outcome: bytes) -> None:
-        """Only the first outcome is kept."""
+        """Store a ticket's outcome, unless it already has one."""
         self._redis.eval(_FINISH, 3, *_keys(ticket), outcome, _OUTCOME_SECONDS)
 
 

@@ -44,7 +44,7 @@ def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -
 
 
 def _answer(function: str, payload: Any, unconfined: str) -> bytes:
-    """With no payload the function is only imported."""
+    """Call a function and encode its outcome. With no payload, the function is only imported."""
     try:
         target = _resolve(function)
         if payload is None:

@@ -70,7 +70,10 @@ def describe(tool: Any) -> FrameworkTool:
 
 
 def _holds_function(tool: Any) -> bool:
-    """False where a subclass does more around the function, such as fetching a credential."""
+    """Whether a tool can be recorded by wrapping its function.
+
+    It cannot where a subclass does more around the function, such as fetching a credential.
+    """
     owner = next(each for each in type(tool).__mro__ if "run_async" in vars(each))
     return _is(tool, "FunctionTool") and (
         owner.__name__ == "FunctionTool" or is_decorated(tool.func)
@@ -176,7 +179,7 @@ class _Sessions(Shadow):
     def create_session(
         self, use: Use, *, app_name: str, user_id: str, state: Any = None, **options: Any
     ) -> Any:
-        """Only what the service added is recorded: the id, and the state that sessions share."""
+        """Create a session, recording only what the service added: the id and the shared state."""
         wanted = options.get("session_id")
         if use.real is not UNKNOWN:
             shared = {k: v for k, v in use.real.state.items() if k.startswith(("app:", "user:"))}

@@ -119,7 +119,7 @@ class _Checkpoints(Shadow):
     def list(
         self, use: Use, config: Any, *, filter: Any = None, before: Any = None, limit: Any = None
     ) -> Any:
-        """This run's checkpoints come from the shadow, and the earlier ones from the trace."""
+        """List checkpoints, taking this run's from the shadow and earlier ones from the trace."""
         given = dict(config["configurable"]) if config else {}
         conversation, namespace = given.get("thread_id"), given.get("checkpoint_ns")
         wanted, last = _id(config), _id(before)
@@ -228,7 +228,10 @@ class _Items(Shadow):
         offset: int = 0,
         **_: Any,
     ) -> Any:
-        """Nothing here can rank by meaning, so an item that this run put comes last."""
+        """Search the recorded items and those that this run put.
+
+        Nothing here can rank by meaning, so an item that this run put comes last.
+        """
 
         def with_puts(found: list[Any], since: int) -> list[Any]:
             own = self._twin.search(tuple(namespace_prefix), filter=filter, limit=len(self._puts))

@@ -261,7 +261,7 @@ def _enclosing_tool(call: OpenCall | None) -> str | None:
 def _begin(
     scope: Scope, kind: type[Shadow], operation: str, store: Any, args: Any, kwargs: Any
 ) -> Use | None:
-    """None if the store's method is to be called as it is."""
+    """Begin a use of a store, or return None if its method is to be called as it is."""
     run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(operation, args)
     if not (run.tape or run.may.use_stores) and _is_in_process(store):
         return None  # a module or a setup may fill one

@@ -34,7 +34,10 @@ _unwatched: set[tuple[type, Any]] = set()  # so that a large field is not encode
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
-    """From now on this run records its frameworks' tools. A later agent's names come first."""
+    """Have this run record its frameworks' tools from now on.
+
+    The effects that a later agent names take precedence.
+    """
     with run.lock:
         _effects[run] = [effects, *(each for each in _effects.get(run, ()) if each is not effects)]
 
@@ -106,7 +109,10 @@ class Changes(Protocol):
     """What a tool does to its framework's context, which a replay must do in its place."""
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        """Called before the body. What it returns is called after it, and gives the changes."""
+        """Start watching for changes before the tool's body runs.
+
+        The function that it returns is called after the body, and gives the changes.
+        """
 
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None: ...
 

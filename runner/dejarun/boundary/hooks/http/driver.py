@@ -132,7 +132,10 @@ class Client:
             SCOPE.reset(scope_token)
 
     async def _send_live(self, call: OpenCall) -> Any:
-        """In a sealed run it is the run, and not the SDK, that retries a failed model request."""
+        """Send the request for real.
+
+        In a sealed run it is the run, and not the SDK, that retries a failed model request.
+        """
         run = call.run
         while True:
             response = await _result(self.send())

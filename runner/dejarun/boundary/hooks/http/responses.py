@@ -90,7 +90,10 @@ class Capture:
             call.end()
 
     def _parse(self, *, is_cut: bool) -> None:
-        """This is a step of the recorder's, so a long body is parsed off the event loop."""
+        """Parse the captured response.
+
+        It runs as a step of the recorder, so a long body is parsed off the event loop.
+        """
         call, call.response = self._call, None
         try:
             if self._too_large:
@@ -194,7 +197,10 @@ class Replayed:
 
 
 def _unexpired(cookie: str, sent: float) -> str:
-    """Without a date that has passed since. One that had passed then deletes the cookie."""
+    """Remove a cookie's expiry date if it has passed since the recording.
+
+    A date that had already passed then is kept, as it deletes the cookie.
+    """
     found = _EXPIRES.search(cookie)
     ends = found and _timestamp(found[1])
     return _EXPIRES.sub("", cookie) if ends and sent < ends < time.time() + 3600 else cookie
@@ -253,7 +259,10 @@ def _wide_charset(data: bytes, content_type: str) -> str | None:
 
 
 def _packed(notes: dict[str, Any], limit: int) -> bytes | None:
-    """None if the trace lacks them, or if redaction has mistaken a part of them for a secret."""
+    """The compressed bytes of a recorded response.
+
+    Returns None if the trace lacks them, or if redaction has mistaken a part of them for a secret.
+    """
     with suppress(KeyError, ValueError):
         packed = bytes.fromhex(notes[PACKED])
         decompress(packed, notes.get("content-encoding", "gzip"), limit)

@@ -70,7 +70,10 @@ class Tee:
 
     @classmethod
     def attach(cls, response: Any, capture: Capture) -> None:
-        """As its class, since methods set on it would keep it from closing when dropped."""
+        """Capture a response's body by changing its class.
+
+        Methods set on the response itself would keep it from closing when it is dropped.
+        """
         bases: Any = cls, type(response)
         response.__class__, response._dejarun_capture = _mixed(*bases), capture
 

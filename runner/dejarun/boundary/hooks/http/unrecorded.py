@@ -50,7 +50,7 @@ def made_up_answer(asked: Asked, reason: Reason, sent: bytes | None) -> tuple[He
 
 
 def _token(url: str, sent: bytes) -> tuple[str, str]:
-    """One answer with the fields that each of the SDKs reads."""
+    """A stand-in token response, with the fields that each of the SDKs reads."""
     ends = datetime.now(UTC) + timedelta(seconds=_LIFE)
     date, timestamp = f"{ends:%Y-%m-%dT%H:%M:%SZ}", int(ends.timestamp())
     aws = dict.fromkeys(("AccessKeyId", "SecretAccessKey", "SessionToken", "Token"), _TOKEN)

@@ -18,7 +18,7 @@ class Upload:
         self._rest: Any = None
 
     def read_ahead(self, limit: int) -> bytes | None:
-        """None if it is over the limit."""
+        """Read the whole body before it is sent, or return None if it is over the limit."""
         for piece in (rest := iter(self._source)):
             if not self._keep(piece, rest, limit):
                 return None
@@ -58,7 +58,9 @@ class Upload:
 
 
 def body_of(given: Any, limit: int, text_encoding: str) -> tuple[bytes | None, Any]:
-    """For http.client: the body unless it is over the limit, and what to send in its place.
+    """Read an http.client body, and return its bytes and what to send in its place.
+
+    The bytes are None if the body is over the limit.
 
     A reader is read once, to its end, since it may count or hash what it gives.
     """

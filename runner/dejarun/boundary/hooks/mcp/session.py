@@ -206,7 +206,10 @@ class _Link:
         return is_new
 
     async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:
-        """Both kinds of handshake make one call, since a client tries one and then the other."""
+        """Record or replay a client's handshake.
+
+        Both kinds of handshake make one call, since a client tries one and then the other.
+        """
         if self._is_new_to(scope):
             self._recorded = {}  # if the call is refused, a second try is not sent either
             call = self._connecting = self._begin_connect(scope)
