@@ -152,10 +152,11 @@ def held(name):
         lambda: (Table("orders"), Table("invoices")),
         lambda: (Table(1), Table(2)),
         lambda: (held("orders"), held("invoices")),
+        lambda: (Table("t", config={"name": "orders"}), Table("t", config={"name": "invoices"})),
         lambda: (Table("orders"), Archive("orders")),
         lambda: (MAIN, REPLICA),
     ],
-    ids=["name", "number", "settings", "subclass", "variable"],
+    ids=["name", "number", "settings", "dict", "subclass", "variable"],
 )
 def test_one_instance_does_not_pass_for_another(path, make):
     def ask(which):
@@ -188,6 +189,7 @@ def test_an_instance_that_is_made_afresh_replays_whatever_its_settings(path):
 def test_an_instances_secrets_leave_no_hash(path):
     codes = set()
     for password in ("first-word", "other-word"):
-        recorded(path, Table("orders", password=password).row, 7)
+        sent = {"Authorization": password, "api_key": password}
+        recorded(path, Table("orders", password=password, headers=sent).row, 7)
         codes.add(read_trace(path).calls[0].instance)
     assert len(codes) == 1

@@ -147,6 +147,8 @@ def rules_from(*sources: Settings) -> Rules:
     Personal data is hidden if any source says so, or none speaks of it. A trace's header always
     speaks of it, and so keeps what was in force when the trace was recorded.
     """
+    if not any(sources):  # as for most runs, and each call of a method
+        return _cached_rules((), (), (), True, True)
     merged: dict[str, dict[str, None]] = {"fields": {}, "patterns": {}, "allow": {}}
     said: dict[str, list[bool]] = {"personal": [], "people": []}
     for source in filter(None, sources):

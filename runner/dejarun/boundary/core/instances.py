@@ -97,7 +97,7 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
 
 
 def _attributes(target: object) -> Iterator[tuple[str, str]]:
-    """Its plain values, and then those of the objects that it holds."""
+    """Its plain values, and then those of the objects and dicts that it holds."""
     own = _state(target)
     held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
     for name, value in (*own.items(), *held):
@@ -109,6 +109,8 @@ def _attributes(target: object) -> Iterator[tuple[str, str]]:
 
 def _state(value: object) -> dict[str, Any]:
     """None of the object's own code is run."""
+    if type(value) is dict:
+        return {key: it for key, it in islice(value.items(), _MOST_TRAITS) if type(key) is str}
     if issubclass(type(value), (type, Enum, PurePath, type(gc))):
         return {}
     with suppress(TypeError):
