@@ -1,5 +1,6 @@
-"""The tutorial must print what it shows, and the manual must list each command and finding."""
+"""The tutorial must print what it shows, and the manual must be complete and well linked."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,8 @@ from dejarun.codes import CODES
 from tests.support.model import calls, chat_model, says
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [*DOCS.rglob("*.md"), DOCS.parent / "README.md"]
+FENCED = re.compile(r"^```.*?^```", re.M | re.S)
 SHOWN_ID = "3f9a1c07d2e45b68"
 # No longer produced. They stay so that a config which lists one under alert.notices still loads.
 RETIRED_CODES = {"unrecorded_effect"}
@@ -109,7 +112,8 @@ def test_the_commands_page_lists_every_command():
             below = names(command) if hasattr(command, "commands") else [""]
             yield from (f"{name} {each}".strip() for each in below)
 
-    listed = re.findall(r"^\| \[`([a-z]+(?: [a-z]+)?)", (DOCS / "commands.md").read_text(), re.M)
+    cells = re.findall(r"^\| (\[`[^|]*)", (DOCS / "commands.md").read_text(), re.M)
+    listed = re.findall(r"\[`([a-z]+(?: [a-z]+)?)", " ".join(cells))
     assert sorted(listed) == sorted(names(typer.main.get_command(root)))
 
 
@@ -118,3 +122,39 @@ def test_each_finding_code_is_named_by_a_page_and_by_a_test(folder, files):
     text = "\n".join(path.read_text() for path in (DOCS.parent / folder).rglob(files))
     assert set(CODES) - RETIRED_CODES - set(re.findall(r"\w+", text)) == set()
     assert set(CODES) >= RETIRED_CODES
+
+
+def test_each_key_of_the_schemas_is_named_as_code_by_a_page():
+    keys, named = set(), set()
+
+    def collect(node):
+        keys.update(node.get("properties", ()))
+        return node
+
+    for schema in DOCS.parent.glob("schema/*.json"):
+        json.loads(schema.read_text(), object_hook=collect)
+    for text in map(Path.read_text, PAGES):
+        named.update(re.findall(r"(\w+):", " ".join(FENCED.findall(text))))
+        named.update(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", FENCED.sub("", text)))))
+    assert (len(keys) > 100, keys - named) == (True, set())
+
+
+def test_each_relative_link_leads_to_a_file_and_a_heading():
+    def prose(page):
+        return FENCED.sub("", page.read_text())
+
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = [
+        (page, page.parent / (path or page.name), anchor)
+        for page in [*PAGES, DOCS.parent / "CHANGELOG.md"]
+        for path, anchor in re.findall(r'(?:\]\(|src=")(?!\w+:)([^#)"]*)#?([^)"]*)', prose(page))
+    ]
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert (len(links) > 100, broken) == (True, [])
