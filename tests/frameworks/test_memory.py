@@ -1,6 +1,7 @@
 """dejarun.memory, on stores that know nothing of dejarun."""
 
 import asyncio
+import threading
 from contextlib import asynccontextmanager, contextmanager
 from functools import cache, partialmethod, wraps
 from operator import setitem
@@ -173,6 +174,10 @@ def run_now(method):
     return wraps(method)(lambda *args: asyncio.run(method(*args)))
 
 
+def passing_on(method):
+    return wraps(method)(lambda *args: method(*args))
+
+
 def odd_store(rows):
     class Store:
         name = property(lambda self: "chats")
@@ -236,6 +241,19 @@ def odd_store(rows):
             yield self
             rows.append("committed")
 
+        def get_keys(self):
+            return dict.fromkeys(rows).keys()
+
+        def lock(self):
+            return threading.Lock()
+
+        def add_soon(self, row):
+            return asyncio.get_running_loop().run_in_executor(None, rows.append, row)
+
+        @passing_on
+        async def add_later(self, row):
+            rows.append(row)
+
         def scoped(self):
             return Store()
 
@@ -243,12 +261,13 @@ def odd_store(rows):
 
 
 def in_a_block(store):
-    with store as entered:
+    with store as entered, store.lock():
         return entered.add("b")
 
 
 async def in_a_transaction(store):
     async with store.transaction() as entered:
+        await entered.add_soon("c")
         return entered.add("b"), [row async for row in entered.get_each()]
 
 
@@ -258,7 +277,7 @@ USES = {
     "static": lambda it: it.log("b"),
     "partial": lambda it: it.greet(),
     "cached": lambda it: (it.get_size(), it.add("b"), it.get_size()),
-    "iterator": lambda it: next(it.get_newest()),
+    "iterator": lambda it: (next(it.get_newest()), list(it.get_keys())),
     "sync over async": lambda it: it.get_first(),
     "view": lambda it: it.scoped().get_first(),
     "constructor": lambda it: it.connect().get_first(),
@@ -279,6 +298,17 @@ def test_every_way_to_use_a_store_is_held_back(path, use, whole_class):
     with dejarun.replay(path):
         assert work(store) == expected
     assert rows == ["moved on"]
+
+
+def test_a_new_save_behind_a_decorator_can_be_awaited(path):
+    async def save():
+        return await store.add_later("b")
+
+    store = dejarun.memory(odd_store(rows := ["a"])(), read="get_*")
+    recorded(path, store.get_first)
+    with dejarun.replay(path):
+        assert (store.get_first(), asyncio.run(save())) == ("a", None)
+    assert rows == ["a"]
 
 
 def test_a_class_method_that_connects_gives_a_store(path):

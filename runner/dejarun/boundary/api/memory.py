@@ -1,7 +1,7 @@
 """memory(): a store of any library, whose loads are recorded and whose saves a replay skips."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, MappingView
 from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import cached_property, partial, wraps
@@ -19,6 +19,7 @@ Store = TypeVar("Store")
 
 _LARGEST_RECEIPT = 1024  # bytes; a save that gives back more is giving back what it stored
 _ITSELF = "(the store)"  # the result of a method that gives the store, or a view of it
+_UNFINISHED = "(to be awaited or entered)"  # a result such as a future or a lock
 _OPERATOR_LOADS = ("__getitem__", "__contains__", "__iter__", "__len__")
 _ENTERING = ("__enter__", "__aenter__")
 _BLOCKS = (*_ENTERING, "__exit__", "__aexit__")  # a replay skips them, and a canary may run them
@@ -166,6 +167,8 @@ def _load(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
         method = inspect.unwrap(getattr(type(shadow.store), name))
         _, *named = inspect.signature(method).bind(None, *args, **kwargs).arguments.items()
         given = dict(named)
+    if isinstance(use.real, MappingView):
+        use.real = [*use.real]  # type: ignore[misc]
     key = {field: it if _encoded(it) else type(it).__name__ for field, it in given.items()}
     place = values.dump([name, key])
     found = shadow.latest[place] = use.load(
@@ -181,13 +184,17 @@ def _save(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
     if isinstance(use.real, kind):
         _declare(use.real, type(shadow))
         use.real = _ITSELF
+    elif any(hasattr(type(use.real), each) for each in ("__await__", *_ENTERING)):
+        use.real = _UNFINISHED
     elif use.real is not UNKNOWN and not 0 < len(_encoded(use.real)) <= _LARGEST_RECEIPT:
         use.real = None
     found = use.load(name, {}, None, same=lambda _, real: real is None and not use.returns)
     if not use.answers:
         return None
-    method = inspect.unwrap(getattr(kind, name, _save))
-    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+    method = inspect.unwrap(outer := getattr(kind, name, _save))
+    is_lazy = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+    may_be_awaited = inspect.iscoroutinefunction(method) and not inspect.iscoroutinefunction(outer)
+    if is_lazy or found == _UNFINISHED or (may_be_awaited and found is None and not use.returns):
         return _Nothing(store)
     gives = str(getattr(method, "__annotations__", {}).get("return")).strip("'").split(".")[-1]
     if found != _ITSELF and gives not in (kind.__name__, "Self") and name not in _ENTERING:
@@ -197,10 +204,12 @@ def _save(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
 
 
 class _Nothing(nullcontext[Any]):
-    """The result of a skipped save that is a generator or a context manager."""
+    """The result of a skipped save that the agent iterates, enters or awaits."""
 
     def __iter__(self) -> Any:
         return iter(())
+
+    __await__ = __iter__
 
 
 def _encoded(value: Any) -> bytes:
