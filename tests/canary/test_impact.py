@@ -7,6 +7,7 @@ from tests.support.http import Response, serve
 from tests.support.runs import python
 
 PARCEL = {"status": "late", "eta": "Friday", "price": 12, "depot": {"id": 7}, "note": "x"}
+LOG = "__pycache__/bodies.pyc"  # every kind of run writes bytecode for real
 AGENT = """
 import os, time, dejarun, httpx
 
@@ -44,7 +45,8 @@ def by_write(parcel):
 def carrier(site, watch, monkeypatch):
     api = site({"/parcels/1": PARCEL, "/parcels/2": PARCEL})
     monkeypatch.setenv("CARRIER", api.url)
-    monkeypatch.setenv("LOG", str(watch.root / "log"))
+    monkeypatch.setenv("LOG", str(watch.root / LOG))
+    watch.write(LOG, b"")
     watch.write("shop.py", AGENT)
 
     def rest_on(agent, case=None):
@@ -53,7 +55,7 @@ def carrier(site, watch, monkeypatch):
         suite = {"kind": "replay", "agent": f"shop:{agent}", "dry_run": True}
         watch.write("suites/s.yaml", suite | {"cases": [{"name": "t", "trace": "t.jsonl"}]})
         watch.start_with(case or {"url": f"{api.url}/parcels/1"})
-        (watch.root / "log").write_text("")
+        (watch.root / LOG).write_text("")
 
     def change(*gone, **fields):
         api.pages["/parcels/1"] = {k: v for k, v in (PARCEL | fields).items() if k not in gone}
@@ -107,7 +109,7 @@ def test_without_evidence_it_is_unknown(carrier, watch):
 def test_the_body_of_a_write_never_runs(carrier, watch):
     carrier.rest_on("by_write")
     assert carrier.change("eta")[0] == "unknown"
-    assert (watch.root / "log").read_text() == ""
+    assert (watch.root / LOG).read_text() == ""
 
 
 def test_a_change_is_tried_once_and_routed_by_its_impact(carrier, watch):
@@ -119,7 +121,7 @@ def test_a_change_is_tried_once_and_routed_by_its_impact(carrier, watch):
         ]
         watch.write("config.yaml", {"alerts": alerts})
         assert carrier.change("note") == carrier.change("note")
-        assert (watch.root / "log").read_text() == "track track "  # the control, and the edit
+        assert (watch.root / LOG).read_text() == "track track "  # the control, and the edit
         carrier.change("note", "eta")
     chat, pager = inbox.requests
     assert chat.json["text"].startswith("No effect on the recorded cases: api/one is failing")

@@ -11,6 +11,7 @@ from typing import Any
 from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.guard import denials, processes
 from dejarun.boundary.guard.denials import Held
+from dejarun.boundary.guard.descriptors import peer_of
 from dejarun.boundary.guard.policy import is_address, join_address
 
 _DEBUGGERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "execnet")
@@ -33,21 +34,6 @@ def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
         return send(sock, *args, **kwargs)
 
     return checked
-
-
-def peer_of(sock: Any) -> str | None:
-    """The server that a socket is connected to. A pair has none, nor has a server's own end."""
-    try:
-        peer, own = sock.getpeername(), sock.getsockname()
-    except OSError:
-        return None
-    if not isinstance(peer, tuple):
-        return os.fsdecode(peer) or None
-    from dejarun.boundary.guard.descriptors import listening_ports
-
-    # Where pairs are made of TCP sockets, as on Windows, asyncio wakes its loop through one.
-    is_pair = sys.platform == "win32" and denials.is_called_by("asyncio.proactor_events")
-    return None if is_pair or own[1] in listening_ports() else join_address(*peer[:2])
 
 
 def _offline() -> Held | None:

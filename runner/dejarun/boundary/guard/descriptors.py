@@ -17,12 +17,25 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from dejarun.boundary.guard import denials, files
-from dejarun.boundary.guard.connections import peer_of
+from dejarun.boundary.guard.policy import join_address
 from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.results import Finding
 
 
-def listening_ports() -> list[int]:
+def peer_of(sock: Any) -> str | None:
+    """The server that a socket is connected to. A pair has none, nor has a server's own end."""
+    try:
+        peer, own = sock.getpeername(), sock.getsockname()
+    except OSError:
+        return None
+    if not isinstance(peer, tuple):
+        return os.fsdecode(peer) or None
+    # Where pairs are made of TCP sockets, as on Windows, asyncio wakes its loop through one.
+    is_pair = sys.platform == "win32" and denials.is_called_by("asyncio.proactor_events")
+    return None if is_pair or own[1] in _listening_ports() else join_address(*peer[:2])
+
+
+def _listening_ports() -> list[int]:
     ports = []
     for number, found in _open_descriptors():
         if stat.S_ISSOCK(found.st_mode):
