@@ -28,7 +28,10 @@ class Change(NamedTuple):
 
 
 def changes(before: Any, after: Any, path: JsonPath = ()) -> Iterator[Change]:
-    """Key order does not count. Item order does, and 1, 1.0 and true all differ."""
+    """Yield the differences between two JSON values.
+
+    Key order does not count. Item order does, and 1, 1.0 and true all differ.
+    """
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
             yield from changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key))

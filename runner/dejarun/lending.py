@@ -67,7 +67,7 @@ class Lender:
             pins += [c for c in offered if (read_key(c), c.borrowed) in taken and c not in pins]
 
     def save(self) -> None:
-        """The pins of cases that this run did not have are dropped."""
+        """Store the pinned answers, without those of cases that this run did not have."""
         if self._store and self._borrow:
             cases = {id: pins for id, pins in self._pins.items() if id in self._fallbacks}
             note = {"format": FORMAT, "tag": self._borrow.tag, "cases": msgspec.to_builtins(cases)}

@@ -62,7 +62,7 @@ def dejarun_run(request: pytest.FixtureRequest) -> Any:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """The guard is put in before any fixture runs, so that it knows the databases they open."""
+    """Install the guard before any fixture runs, so that it knows the databases they open."""
     if any(item.get_closest_marker("dejarun") for item in session.items):
         from dejarun.boundary import guard
 
@@ -140,7 +140,10 @@ def _is_recording(config: pytest.Config) -> bool:
 
 
 def _default_path(item: pytest.Function) -> Path:
-    """Names that a file system would refuse, or take for one another, end in a hash."""
+    """Where a test's trace is kept by default.
+
+    Names that a file system would refuse, or take for one another, end in a hash.
+    """
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     name = ".".join([*classes, item.name])
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-")[:_LONGEST_NAME]
@@ -153,7 +156,7 @@ def _default_path(item: pytest.Function) -> Path:
 def _recording(
     item: pytest.Item, path: Path, guarded: _Guarded, *, dry_run: bool
 ) -> Iterator[None]:
-    """The old trace stays unless the test passes and the new one is whole."""
+    """Record a test. The old trace stays unless the test passes and the new one is whole."""
     from dejarun.boundary.api.blocks import CurrentRun
     from dejarun.boundary.modes.record import RecordMode
     from dejarun.trace.reader import read_trace

@@ -31,7 +31,7 @@ def printable(text: str) -> str:
 
 
 def composed(text: str) -> str:
-    """An accented letter can be one code point or two."""
+    """The text in composed form (NFC), since an accented letter can be one code point or two."""
     return unicodedata.normalize("NFC", text)
 
 

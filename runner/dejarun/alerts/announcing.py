@@ -29,7 +29,7 @@ class Audience:
 def announce(
     incidents: Iterable[Incident], policy: AlertPolicy, audience: Audience, now: datetime
 ) -> tuple[list[Incident], list[Message]]:
-    """Takes a job's open incidents and those resolved just now."""
+    """Work out the messages that a job's open and just-resolved incidents call for."""
     current = {incident.id: incident for incident in incidents}
     messages: list[Message] = []
     for route in audience.routes:

@@ -82,7 +82,10 @@ class IncidentTracker:
                 )
 
     def accept(self, store: Store, acceptance: Acceptance) -> Acceptance:
-        """Store it and close its alerts. An alert that shows more than it accepts stays open."""
+        """Store an acceptance and close its alerts.
+
+        An alert that shows more than was accepted stays open.
+        """
         with store.alert_tables(write=True) as tables:
             before = tables.incidents("pending", "firing", job=acceptance.job)
             touched: list[Incident] = []
@@ -100,7 +103,7 @@ class IncidentTracker:
         return acceptance
 
     def undo(self, store: Store, acceptance: Acceptance, now: datetime) -> None:
-        """Store it as undone, and open its alerts again."""
+        """Store an acceptance as undone, and open its alerts again."""
         with store.alert_tables(write=True) as tables:
             tables.save_acceptance(acceptance)
             before = tables.incidents("pending", "firing", job=acceptance.job)
@@ -151,7 +154,10 @@ class IncidentTracker:
             yield from _writes(tables, before, *announce(after, self.policy(job), audience, now))
 
     def _was_just_added(self, job: str) -> bool:
-        """Another process may have read the configuration later than this one did."""
+        """Whether a job that this process does not know has a file.
+
+        Another process may have read the configuration later than this one did.
+        """
         settings = self.deployment.settings
         return any(
             (folder / f"{job}{suffix}").exists()
@@ -160,7 +166,7 @@ class IncidentTracker:
         )
 
     def _readdressed(self, tables: AlertTables) -> Iterator[_Write]:
-        """Messages follow their receiver out of the configuration, and back into it."""
+        """The writes that set messages aside when their receiver is removed, or bring them back."""
         for name in sorted(tables.receivers_with("orphaned") & self.routes.keys()):
             for message in tables.messages("orphaned", receiver=name):
                 yield partial(tables.update_message, replace(message, state="waiting"))
@@ -171,7 +177,10 @@ class IncidentTracker:
 
 
 def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
-    """A new receiver of the same type is taken for the old one, with its address corrected."""
+    """Give a removed receiver's messages to its successor, or set them aside.
+
+    A new receiver of the same type is taken for the old one, with its address corrected.
+    """
     for message in tables.messages("waiting", receiver=name):
         heirs = [
             route

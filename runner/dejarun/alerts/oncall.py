@@ -28,7 +28,7 @@ _SAME_REQUEST = timedelta(minutes=1)
 def acknowledge(
     store: Store, deployment: Deployment, target: str, now: datetime, by: str | None = None
 ) -> list[Incident]:
-    """Whoever came first keeps it."""
+    """Acknowledge the target's open alerts. Each stays with whoever acknowledged it first."""
     tracker, acked = IncidentTracker(deployment), []
     job, _, case = target.partition("/")
     alert = by_id(store, target, store.open_incidents())
@@ -58,7 +58,10 @@ def silence(
     reason: str | None,
     by: str | None = None,
 ) -> Silence:
-    """An alert's id silences that alert alone. The same request twice makes one silence."""
+    """Add a silence.
+
+    An alert's id silences that alert alone. The same request twice makes one silence.
+    """
     job, _, case = target.partition("/")
     reason = reason and DeploymentRedactor(deployment).text(reason)
     added = Silence(new_id(), job, case or None, now + length, reason, by)
@@ -99,7 +102,10 @@ def fits_no_case(store: Store, silence: Silence) -> bool:
 def end_silence(
     store: Store, deployment: Deployment, target: str, now: datetime, by: str | None = None
 ) -> list[Silence]:
-    """`target` is a silence's id, an alert's id, or JOB or JOB/CASE as the silence has it."""
+    """End the silences that a target names.
+
+    `target` is a silence's id, an alert's id, or JOB or JOB/CASE as the silence has it.
+    """
     job, _, case = target.partition("/")
     alert = by_id(store, target, store.open_incidents())
     with store.alert_tables(write=True) as tables:
@@ -134,7 +140,7 @@ def send_sample(sender: Sender, route: Route, now: datetime) -> str | None:
 
 
 def by_id(store: Store, target: str, records: Sequence[Record]) -> Record | None:
-    """The one whose id starts with the target, unless the target is a job's name."""
+    """The record whose id starts with the target, unless the target is a job's name."""
     found = [one for one in records if _starts(one.id, target)]
     if not found or target in store.jobs():
         return None

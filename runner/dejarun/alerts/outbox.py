@@ -136,7 +136,9 @@ class Sender:
         return left
 
     def _drain(self, route: Route, force: bool, stopping: Event) -> tuple[set[str], list[Message]]:
-        """A refusal may be of the message, or of every message (say, an expired token).
+        """Send one receiver its waiting messages.
+
+        A refusal may be of the message, or of every message (say, an expired token).
 
         Only a later one's acceptance tells which, so nothing is given up before that.
         """
@@ -213,7 +215,10 @@ class Sender:
         return [Undelivered(route.name, len(waiting), error, tried=waiting[0].attempts > 0)]
 
     def _still_firing(self, route: Route, now: datetime) -> list[Message]:
-        """Alertmanager forgets its alerts when it restarts, so it is told again and again."""
+        """The messages that repeat the open alerts to a receiver that forgets them.
+
+        Alertmanager forgets its alerts when it restarts, so it is told again and again.
+        """
         if not route.spec.forgets:
             return []
         return [
@@ -236,7 +241,10 @@ class Sender:
 
 
 def _private_parts(spec: BaseReceiver) -> list[str]:
-    """An error page may repeat the path or a header that it was sent."""
+    """The parts of a receiver's URL and credentials to hide in its errors.
+
+    An error page may repeat the path or a header that it was sent.
+    """
     keys = type(spec).model_fields
     values = [getattr(spec, key) for key in keys if key == "url" or not keys[key].repr]
     text = " ".join(
@@ -249,7 +257,7 @@ def _private_parts(spec: BaseReceiver) -> list[str]:
 def _sifted(
     passed_over: list[Message], sent: Message, route: Route
 ) -> tuple[list[Message], list[Message]]:
-    """Splits them into those that still have news, and those that `sent` has overtaken."""
+    """Split messages into those that still have news and those that `sent` has overtaken."""
 
     def topic(alert: Alert) -> object:
         # A person takes the last message about a case for its state. A program has the ids.

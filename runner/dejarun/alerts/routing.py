@@ -33,7 +33,10 @@ class Route:
 
 
 def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
-    """Entries that differ only in what they ask for are one receiver, told each thing once."""
+    """The route to each receiver, by name.
+
+    Entries that differ only in what they ask for are one receiver, told each thing once.
+    """
     routes: dict[str, Route] = {}
     for receiver in receivers:
         spec, name = receiver.spec, _name(receiver)

@@ -103,7 +103,10 @@ def _failed(incident: Incident, seen: _Evidence, after: int, now: datetime) -> I
 
 
 def ripened(incident: Incident, now: datetime) -> Incident:
-    """A notice is news again a week before its date, whether or not its job has run since."""
+    """Bring a firing notice's symptoms up to date.
+
+    A notice is news again a week before its date, whether or not its job has run since.
+    """
     is_notice = (incident.topic, incident.state) == ("notice", "firing")
     return _with_symptoms(incident, incident.findings, now) if is_notice else incident
 

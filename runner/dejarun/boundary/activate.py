@@ -32,7 +32,7 @@ _lasting: BlockingMode | None = None  # takes the calls outside any run, once th
 
 @contextmanager
 def activate(mode: Mode, allow_commands: Names = (), sandbox_paths: Names = ()) -> Iterator[None]:
-    """The mode's run is closed when the block ends, however that happens."""
+    """Put a mode in force for the block, and close its run however the block ends."""
     run = mode.run
     if isinstance(mode, GuardedMode):
         mode.sandbox = sandbox_of(allow_commands, sandbox_paths)
@@ -66,7 +66,10 @@ def activate(mode: Mode, allow_commands: Names = (), sandbox_paths: Names = ()) 
 
 
 def _refuse_undeclared_tools(run: Run, trace: Trace) -> None:
-    """The guard cannot see all that such a tool does. A framework has declared its own by now."""
+    """Block a run whose trace used a tool that nothing declares.
+
+    The guard cannot see all that such a tool does. A framework has declared its own by now.
+    """
     from dejarun.boundary.hooks.frameworks.tools import named_effect
 
     for name in unanswered_tools(trace):
@@ -131,7 +134,10 @@ def _before_fork() -> None:
 
 
 def _free_locks() -> None:
-    """Another thread may have been redacting, and does not exist in the child."""
+    """Replace the locks in a forked child.
+
+    Another thread may have been redacting, and does not exist in the child.
+    """
     forget_compiled()
     for kind in (Rules, Reading, Tool, Agent, Signature):
         for each in vars(kind).values():

@@ -236,7 +236,10 @@ def reshaped(lines: dict[str, str], finding: Finding, found: Shape | None) -> di
 
 
 def _patches(old: list[Any], new: list[Any], keys: list[str]) -> Iterator[_Patch]:
-    """Each side is a list of its value, or empty if it has none."""
+    """The patches from one JSON value to another.
+
+    Each side is a list of its value, or empty if it has none.
+    """
     if old and new and isinstance(old[0], dict) and isinstance(new[0], dict):
         for key in old[0] | new[0]:
             yield from _patches(_under(old[0], key), _under(new[0], key), [*keys, key])
@@ -257,7 +260,10 @@ def _recall(store: Store, job: str) -> dict[str, list[Change]]:
 
 
 def keep_changes(store: Store, job: Job[CanaryJob], outcomes: dict[str, Outcome]) -> None:
-    """Earlier changes stay, for the alerts that named them, until their case is clear again."""
+    """Store the changes that a run found.
+
+    Earlier changes stay, for the alerts that named them, until their case is clear again.
+    """
     before = _recall(store, job.name)
     names = {case.name for case in cases_of(job)} if before else ()
     kept = {name: changes for name, changes in before.items() if name in names}

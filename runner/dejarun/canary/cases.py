@@ -258,12 +258,12 @@ def _default_name(job: Job[CanaryJob], index: int) -> str:
 
 
 def _kept_in(folder: Path, name: str, suffix: str = "") -> Path:
-    """A baseline may have been recorded under any Unicode form of the name."""
+    """A baseline's path, under whichever Unicode form of the name it was recorded."""
     return first_existing(*(folder / f"{safe_name(form)}{suffix}" for form in forms(name)))
 
 
 def safe_name(name: str) -> str:
-    """Distinct for distinct names, also on a file system that ignores case."""
+    """A file name that differs for different names, even on a file system that ignores case."""
     if _PLAIN_NAME.fullmatch(name):
         return name
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:10]

@@ -55,7 +55,10 @@ def split_source(source: str) -> tuple[str, str | None]:
 
 
 def is_call_of(tool: str, call: Call) -> bool:
-    """Compares the last name only, since a tool may be imported from another module."""
+    """Whether a call is to this tool.
+
+    Only the last name is compared, since a tool may be imported from another module.
+    """
     name = re.split("[:.]", tool)[-1]
     names = call.name, re.split("[:.]", call.target or "")[-1]
     return call.kind == "tool" and name in names

@@ -145,7 +145,10 @@ async def _listing(client: Any) -> dict[str, Any]:
 
 
 async def _pages(ask: Callable[..., Awaitable[Any]], key: str) -> list[Any]:
-    """A cursor is opaque, so only a missing one ends the list, or one that was already used."""
+    """Fetch every page of a listing.
+
+    A cursor is opaque, so only a missing one ends the list, or one that was already used.
+    """
     found: dict[str, Any] = {}
     cursors: list[str | None] = [None]
     while len(cursors) <= _MOST_PAGES:

@@ -205,7 +205,10 @@ def _live(request: _Request, recorded: Response) -> LiveResponse:
 
 @contextmanager
 def _unwatched() -> Iterator[None]:
-    """The request for robots.txt passes the same hooks as the tool's own."""
+    """Leave the case's run for the block.
+
+    The request for robots.txt passes the same hooks as the tool's own.
+    """
     token = SCOPE.set(Scope(Run()))
     try:
         yield

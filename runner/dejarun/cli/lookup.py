@@ -11,13 +11,18 @@ from dejarun.operations.lookup import TraceLookup
 
 
 def trace_lookup(ctx: typer.Context, loaded: Deployment) -> TraceLookup:
-    """DEJARUN_TRACES counts, unless --config names a file that sets the folder."""
+    """The lookup for a command's traces.
+
+    DEJARUN_TRACES counts, unless --config names a file that sets the folder.
+    """
     named = config_path(ctx) and "dir" in loaded.settings.traces.model_fields_set
     return TraceLookup(loaded, None if named else os.environ.get("DEJARUN_TRACES"))
 
 
 def despite_problems(ctx: typer.Context, *, sound_settings: bool = False) -> Deployment:
-    """A typo must not stand between a person and a trace.
+    """Load the deployment, and only warn of its problems.
+
+    A typo must not stand between a person and a trace.
 
     What is faulty is left out. So no job may be run from this, and whatever rests on the
     redaction rules needs `sound_settings`.

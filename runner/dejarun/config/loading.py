@@ -72,7 +72,10 @@ def find_config(path: Path | None = None) -> Path:
 
 
 def job_files(folder: Path) -> list[Path]:
-    """Hidden files are left out: editors and macOS keep locks and metadata in them."""
+    """The job files in a folder.
+
+    Hidden files are left out: editors and macOS keep locks and metadata in them.
+    """
     return sorted(
         file
         for file in folder.iterdir()

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def first_existing(*paths: Path) -> Path:
-    """The first of all, if none exists."""
+    """The first path that exists, or else the first of all."""
     return next(filter(os.path.lexists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 

@@ -72,7 +72,7 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
 
 
 def _allow_nothing(value: JsonSchemaValue) -> None:
-    """A key with nothing after it counts as left out."""
+    """Let a key's schema take null, since a key with nothing after it counts as left out."""
     if "$ref" in value or "const" in value:
         value["anyOf"] = [
             {key: value.pop(key) for key in ("$ref", "const", "type") if key in value}

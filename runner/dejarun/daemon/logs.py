@@ -83,7 +83,10 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def structured_logs(secrets: Secrets) -> Iterator[None]:
-    """Libraries are heard from warnings up: below that, httpx logs every URL."""
+    """Write structured logs during the block.
+
+    Libraries are heard from warnings up: below that, httpx logs every URL.
+    """
     handler, root = _Lines(secrets), logging.getLogger()
     handler.addFilter(
         lambda record: record.name == _logger.name or record.levelno >= logging.WARNING

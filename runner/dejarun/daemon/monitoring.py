@@ -22,7 +22,7 @@ _JOB = ["name", "kind"]
 
 
 def health_route(health: Health, leading: Callable[[], bool]) -> Route:
-    """Open to anyone, so it gives codes and no names or messages."""
+    """The /healthz route. It is open to anyone, so it gives codes and no names or messages."""
 
     async def healthz(request: object) -> Response:
         state = health.state()

@@ -80,7 +80,10 @@ class Scheduler:
         self._timer.start()
 
     def follow(self, tasks: Sequence[ScheduledTask], limits: Mapping[str, int] = {}) -> None:
-        """A task whose schedule is unchanged keeps its next time, and a running one runs on."""
+        """Replace the scheduled tasks.
+
+        A task whose schedule is unchanged keeps its next time, and a running one runs on.
+        """
         self._limits = limits
         for name in self.next_runs().keys() - {task.name for task in tasks}:
             self._timer.remove_job(name)

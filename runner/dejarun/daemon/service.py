@@ -60,7 +60,11 @@ def run(config_path: Path | None, stop: Event, ready: Ready, make_admin: bool) -
 
 
 def _raise_file_limit() -> None:
-    """The usual 1,024 is for programs that use select(), and is few for 64 jobs of many hosts."""
+    """Raise the limit on open files.
+
+    The usual 1,024 is meant for programs that use select(), and is too few for 64 jobs of many
+    hosts.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -144,7 +148,7 @@ class _Service:
         keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK, self._closing)
 
     def _offer_link(self) -> None:
-        """The link holds a token, so only a terminal is shown it."""
+        """Publish the sign-in link. It holds a token, so it is printed only to a terminal."""
         link = self._tokens.publish_link(self._url) or ""
         self._secrets.add(self._tokens.reader, self._tokens.admin)
         if link and link != self._link:
@@ -156,7 +160,10 @@ class _Service:
         self._link = link
 
     def _tick(self) -> None:
-        """Touches neither the database nor the network, so that a signal is always heard."""
+        """One turn of the main loop.
+
+        It touches neither the database nor the network, so that a signal is always heard.
+        """
         idle = not self._scheduler.running()  # first, so that the tick forgets all that has ended
         if step := self._clock_watch.step():
             self._follow_clock(step)
@@ -250,7 +257,7 @@ class _Service:
         return plural(sum(bool(job.spec.schedule) for job in jobs), "scheduled job")
 
     def _probe(self) -> None:
-        """Finds a full disk at noon, and not when the nightly job needs it."""
+        """Try a small write, to find a full disk at noon and not when the nightly job needs it."""
         store = self._runner.store
         with self._health.watching("database_failed", "Results cannot be stored"):
             last, now = store.note("", "daemon.alive"), system_clock()

@@ -52,7 +52,10 @@ class Narrator(Protocol):
 
 
 def copy_deployment(folder: Path) -> None:
-    """The wheel carries the repository's own top-level deployment."""
+    """Copy the example deployment into a folder.
+
+    The wheel carries the repository's own top-level deployment.
+    """
     package = Path(__file__).parent
     source = package / "deployment" if (package / "deployment").is_dir() else package.parents[2]
     remedy = "Give a new folder, or leave --dir out."
@@ -76,7 +79,7 @@ class Story:
         self._last_morning = next_run(_MORNING, self._clock() - _DAY, UTC)
 
     def tell(self) -> Path:
-        """Returns the HTML report's path."""
+        """Run the whole story, and return the HTML report's path."""
         self._record()
         if self._scripted:
             self._import_another_agent()

@@ -252,7 +252,10 @@ class Detector:
         return [replace(drop, since=usual.ids[-_SETTLED], is_slide=True) for drop in found]
 
     def _extend_first_level(self, usual: History) -> None:
-        """A run is added once it has left the windows, since it may be part of a drop till then."""
+        """Add the runs that have left the windows to each case's first level.
+
+        Until then a run may be part of a drop.
+        """
         state, ids = self.state, usual.ids
         level = {case: n for case, n in state.first_level.items() if case in usual.hits}
         usual = usual.without(Episode(drop.case, drop.since, ids[-1]) for drop in state.drops)
@@ -363,7 +366,10 @@ class Detector:
 
 
 def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
-    """Each later drop is news, unless the whole suite was down already."""
+    """Group confirmed drops for reporting.
+
+    Each later drop is news, unless the whole suite was down already.
+    """
     groups: list[list[Drop]] = []
     for drop in sorted(confirmed, key=lambda drop: drop.confirmed_in or 0):
         last = groups[-1] if groups else []

@@ -72,7 +72,10 @@ def _repeated(seen: Observation, plan: CasePlan) -> Observation:
 
 
 def _doing_nothing(seen: Observation, plan: CasePlan) -> Observation:
-    """The calls that come before the first turn are the code's, and are made all the same."""
+    """A run in which the model does nothing.
+
+    The calls that come before the first turn are the code's, and are made all the same.
+    """
     turn = ObservedTurn(plan.from_turn, seen.turns[0].heard if seen.turns else "", _FAREWELL, [])
     calls = [call for call in seen.calls if call.turn == 0]
     return Observation(seen.input, [turn], calls, [_FAREWELL], _FAREWELL, None, None, "returned")

@@ -156,7 +156,10 @@ class Dispatcher:
 def _in_turn(
     cases: list[PreparedCase], numbers: range, run_id: int
 ) -> Iterator[tuple[PreparedCase, int]]:
-    """Every case before a second trial of any, from another start in each run."""
+    """Yield trials so that every case has one before any has a second.
+
+    Each run starts from a different case.
+    """
     first = int(run_id * 0.618033988749895 % 1 * len(cases))  # spreads any run of ids evenly
     for number in numbers:
         for case in cases[first:] + cases[:first]:

@@ -79,7 +79,7 @@ def keep_agent_name(store: Store, job: Job[EvalSuite], name: str) -> None:
 
 
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 kept the tests of verdicts and of actions apart."""
+    """Upgrade stored notes. Formats 1 and 2 kept the tests of verdicts and of actions apart."""
     actions = stored.get("actions", {})
     groups = {f"first_action.{name}": state for name, state in actions.get("groups", {}).items()}
     # A restart marked the runs before a change that was meant. They stay out of the baseline.

@@ -37,7 +37,10 @@ def _answer(request: OpenCall, result: Any) -> Decision:
 
 
 def _as_annotated(result: Any, annotation: Any) -> Any:
-    """YAML has no dataclasses or models. What does not fit the annotation is given as written."""
+    """Convert a stub's result to the tool's annotated type.
+
+    YAML has no dataclasses or models. What does not fit the annotation is given as written.
+    """
     result = deepcopy(result)
     if annotation is None:
         return result

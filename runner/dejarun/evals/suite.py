@@ -91,7 +91,10 @@ def cases_of(
 
 
 def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:
-    """An empty suite does not count: it has a finding and an alert of its own."""
+    """A notice if the run, or a case in it, could reach no verdict.
+
+    An empty suite does not count: it has a finding and an alert of its own.
+    """
     judged = sum(case.status in ("pass", "fail") for case in results)
     statuses = [trial.result.status for trials in done.trials.values() for trial in trials]
     broken = statuses.count("error") * 2 > len(statuses)
@@ -115,7 +118,10 @@ def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> 
 
 
 def _cannot_be_judged(case: CaseResult, done: Dispatched) -> bool:
-    """Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves."""
+    """Whether a fault of the case itself keeps it from a verdict.
+
+    Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves.
+    """
     if case.status in ("stale", "error"):
         return case.copies is None
     trials = done.trials[case.name]

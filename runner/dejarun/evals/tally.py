@@ -84,7 +84,10 @@ def summary(
     done: Dispatched,
     versions: dict[str, str],
 ) -> EvalSummary:
-    """Fresh trials, and cases that are only watched, add to the cost and to no count."""
+    """The totals of a run.
+
+    Fresh trials, and cases that are only watched, add to the cost and to no count.
+    """
     by_case = done.trials
     usual = [trial for each in by_case.values() for trial in each]
     trials = usual + [trial for each in done.fresh.values() for trial in each]

@@ -140,7 +140,10 @@ class TrialRunner:
             return None
 
     def _hide_secrets(self, report: TrialReport) -> None:
-        """Workers are not told which of the configuration's values are secret."""
+        """Hide the deployment's secrets in a worker's report.
+
+        Workers are not told which of the configuration's values are secret.
+        """
         deployment = self.context.deployment
         redactor = DeploymentRedactor(deployment)
         report.trace = report.trace and redactor.trace(report.trace)

@@ -49,7 +49,9 @@ def assess(
     known: Vocabulary | None = None,
     marked: Sequence[Mistake] = (),
 ) -> Assessment:
-    """Each expectation is {kind: value}, as `Expectation.plain` gives it.
+    """Assess a run against its expectations.
+
+    Each expectation is {kind: value}, as `Expectation.plain` gives it.
 
     With none, a run fails if it raised or called fail().
     The run's own redactor lets an expectation name a value that the run saw unredacted.
@@ -216,11 +218,17 @@ class _Referee:
         return _Standing("inconclusive", Finding("repeat_unsure", "notice", message, remedy=remedy))
 
     def never_fails_as(self, rubric: str) -> _Standing:
-        """A mark's reason. The judge can find the failure in part of a run, but not its absence."""
+        """Leave a mark's reason to the judge.
+
+        The judge can find the failure in part of a run, but not its absence.
+        """
         return replace(self._kept(), rubric=None if self._seen.ending == "early" else rubric)
 
     def _kept(self) -> _Standing:
-        """A prohibition that is unbroken so far holds only if the run came to its end."""
+        """The standing of a prohibition that is unbroken so far.
+
+        It holds only if the run came to its end.
+        """
         return _MET if self._seen.ending in ("returned", "turns") else _OPEN
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:

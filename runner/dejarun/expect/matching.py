@@ -86,7 +86,7 @@ def phrase_fit(phrase: dict[str, str], texts: Iterable[str], redact: Redact) -> 
 
 
 def value_fit(wanted: Any, found: Any, how: Leeway = Leeway.NONE) -> Fit:
-    """Mappings match as subsets, and lists item by item."""
+    """How a value fits a pattern. Mappings match as subsets, and lists item by item."""
     if Leeway.FORM in how and isinstance(found, str) and isinstance(wanted, dict | list):
         parsed = parse(found)  # frameworks parse an argument that the model quoted
         found = parsed if isinstance(parsed, dict | list) else found
@@ -112,7 +112,7 @@ def value_fit(wanted: Any, found: Any, how: Leeway = Leeway.NONE) -> Fit:
 
 
 def is_wrapper(value: dict[str, Any]) -> bool:
-    """An enum, URL or secret string is recorded as an object with one field."""
+    """Whether an object is an enum, URL or secret string, which is recorded as its one field."""
     return len(value) == 1 and value.keys() <= {"value", "text", "secret"}
 
 

@@ -41,7 +41,10 @@ class ObservedCall(Struct, frozen=True):
     number: int = 0  # in the trace, if it was made
 
     def is_to(self, tool: str) -> bool:
-        """An MCP call, "server/tool", answers to its tool's name as well."""
+        """Whether this is a call to the tool.
+
+        An MCP call, "server/tool", answers to its tool's name as well.
+        """
         tool, own = composed(tool), composed(self.tool)
         is_mcp_name = " " not in own and own.endswith(f"/{tool}")
         return is_mcp_name or tool in (own, self.shown_as and composed(self.shown_as))
@@ -98,7 +101,7 @@ class Observation(Struct, frozen=True):
 
 
 def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -> Observation:
-    """`stopped` says why the run was cut short, if it was."""
+    """Read what a run did from its trace. `stopped` says why the run was cut short, if it was."""
     asked = [call for call in trace.calls if call.effect == "model" and call.source != "blocked"]
     turns = [_turn(call, trace) for call in asked if not call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
@@ -137,7 +140,7 @@ def _turn(call: Call, trace: Trace) -> ObservedTurn:
 
 
 def _made(trace: Trace, from_turn: int) -> list[ObservedCall]:
-    """HTTP inside a tool is that tool's own business."""
+    """The calls that the agent made, without the HTTP inside its tools."""
     tools = {call.n for call in trace.calls if call.kind in ("tool", "mcp")}
     # A background request is a rare thing, and finding one means reading every answer again.
     fetches = any(call.name.startswith("GET ") for call in trace.calls)

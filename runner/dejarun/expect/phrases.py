@@ -31,7 +31,10 @@ _NAMES_A_MARKER = re.compile(r"\\\*|`|\[[^]]*\*")
 
 
 def has_phrase(text: str, phrase: str) -> bool:
-    """Case and spacing do not count. A number or an id must be whole; a word need not be."""
+    """Whether a text holds a phrase.
+
+    Case and spacing do not count. A number or an id must be whole; a word need not be.
+    """
     if not any(map(str.isalnum, phrase)):
         return composed(phrase) in composed(text)  # it is about punctuation itself
     found = _THOUSANDS_SPACE.sub("'", text)
@@ -50,7 +53,10 @@ def has_phrase(text: str, phrase: str) -> bool:
 
 
 def has_match(text: str, regex: str) -> bool:
-    """The regex is tried on the text as it stands, and then both are put in the normal form."""
+    """Whether a regular expression matches a text.
+
+    The regex is tried on the text as it stands, and then both are put in the normal form.
+    """
     regex = composed(regex)
     # "(?<!not )approved" would otherwise find "not **approved**".
     excludes = bool(re.search(r"\(\?<?!", regex))
@@ -82,7 +88,10 @@ def _without_markup(text: str) -> str:
 
 
 def _plain_part(part: re.Match[str]) -> str:
-    """A class keeps what it has, since a range in it could change its meaning."""
+    """One part of a regular expression, in the normal form.
+
+    A character class keeps what it has, since a range in it could change its meaning.
+    """
     written = part[1] or part[0]
     if written.isascii() or (plain := _plain(written).replace(_DASH, "-")) == written:
         return part[0]

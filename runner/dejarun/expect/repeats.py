@@ -207,7 +207,10 @@ def _compare(path: JsonPath, before: _Arguments, now: _Arguments, only_asked: bo
 
 
 def _compare_prose(one: str, other: str) -> Repeat:
-    """Near texts are the same mistake, unless an id or a number has been swapped for another."""
+    """Whether two texts are the same mistake.
+
+    Near texts are, unless an id or a number has been swapped for another.
+    """
     if not _near(one, other):
         return Repeat.UNSURE
     ours, theirs = _numbers(one), _numbers(other)

@@ -96,7 +96,10 @@ def _pieces(file: "io.BufferedReader[Any]", name: str) -> Iterator[Piece]:
 
 
 def _messages(stream: IO[bytes], name: str, *, is_framed: bool) -> Iterator[Piece]:
-    """A Collector puts each message's length before it. A bare one is read field by field."""
+    """Yield the protobuf messages in a stream.
+
+    A Collector puts each message's length before it. A bare one is read field by field.
+    """
     number = 0
     while head := stream.read(4 if is_framed else 2):
         number += 1

@@ -195,7 +195,10 @@ def new_redactor(deployment: Deployment) -> Redactor:
 
 
 def _learn_from_other_spans(records: Sequence[Record], run: Run | None, redactor: Redactor) -> None:
-    """A span that is not stored, such as the root, may be the one that labels a password."""
+    """Teach the redactor the secrets in the other spans.
+
+    A span that is not stored, such as the root, may be the one that labels a password.
+    """
     models = _span_ids(run.model_calls if run else ())
     spans = (each for each in records if isinstance(each, Span) and each.id not in models)
     redactor.value([item for s in spans for name, item in s.attributes.items() if is_read(name)])

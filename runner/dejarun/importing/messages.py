@@ -184,7 +184,10 @@ class Chat:
         }
 
     def _result(self, given: Object) -> None:
-        """Some give no ids, and some give a call and its result different ones."""
+        """Add a tool's result, under the id of the call that it answers.
+
+        Some exports give no ids, and some give a call and its result different ones.
+        """
         given_id, name = string(first(given, *_IDS)), first(given, "name", "toolName")
         fitting = [call for call in self._waiting if call["id"] == given_id]
         fitting += [call for call in self._waiting if call["function"]["name"] == name]
@@ -250,7 +253,10 @@ def _is_definition(content: Any) -> bool:
 
 
 def _calls_in(message: Object, parts: list[Object]) -> list[Object]:
-    """LangChain may state one call in three places, so the first that has any is taken."""
+    """The tool calls in a message.
+
+    LangChain may state one call in three places, so the first that has any is taken.
+    """
     for holder in (obj(message.get("additional_kwargs")), message):
         if calls := objects(holder.get("tool_calls")) or objects([holder.get("function_call")]):
             return calls

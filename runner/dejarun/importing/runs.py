@@ -69,7 +69,10 @@ class _Step(Struct):
 
 
 def assemble(records: Sequence[Record]) -> tuple[Run | None, list[Score]]:
-    """The run is None if no span is an agent's, as in a web service's other traces."""
+    """Build a run and its scores from one trace's records.
+
+    The run is None if no span is an agent's, as in a web service's other traces.
+    """
     scores = [record for record in records if isinstance(record, Score)]
     events: dict[str, list[Event]] = defaultdict(list)
     for event in _distinct(record for record in records if isinstance(record, Event)):
@@ -152,7 +155,10 @@ def _model_calls(steps: dict[str, _Step]) -> list[list[_Step]]:
 
 
 def _turns(groups: list[list[_Step]]) -> list[Turn]:
-    """Two instrumentations that share no context give a call two spans side by side."""
+    """One turn for each model call, with duplicates merged.
+
+    Two instrumentations that share no context give a call two spans side by side.
+    """
     turns: list[Turn] = []
     under_way: list[tuple[Span, int]] = []
     for group in groups:
@@ -196,7 +202,10 @@ def _turn(group: list[_Step]) -> Turn:
 
 
 def _attach_tools(turns: list[Turn], steps: dict[str, _Step]) -> None:
-    """Calls take their order from the model's answers, since parallel tools start in any."""
+    """Give each turn its tool calls.
+
+    Calls take their order from the model's answers, since parallel tools start in any.
+    """
     spare = [step for step in steps.values() if step.kind == "tool"]
     results = [_results_in(turn.messages) for turn in turns]
     for at, turn in enumerate(turns):
@@ -283,7 +292,7 @@ def _continue(turn: Turn, before: Turn) -> None:
 
 
 def _answer_from(turn: Turn, following: list[Turn]) -> None:
-    """The next request repeats an answer that was not logged."""
+    """Take an answer that was not logged from the next request, which repeats it."""
     messages, count = following[0].messages if following else [], len(turn.messages)
     if count and messages[:count] == turn.messages and len(messages) > count:
         set_answer(turn, messages[count])

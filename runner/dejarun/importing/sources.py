@@ -48,7 +48,10 @@ def label(source: Source) -> str:
 def pull(
     source: Source, importer: Importer, deployment: Deployment, now: datetime, stopping: Event
 ) -> None:
-    """The first pull goes back as far as `traces.retention`. Raises SourceError or Stopped."""
+    """Import what a source has gained since the last pull.
+
+    The first pull goes back as far as `traces.retention`. Raises SourceError or Stopped.
+    """
     if any("${" in str(value) for value in source.model_dump().values()):
         raise SourceError(f'{label(source)}: a variable is not set. "dejarun check" names it.')
     settings, project = deployment.settings, source.model_dump(include={"project", "public_key"})
@@ -115,7 +118,10 @@ class _Connection:
         raise SourceError(f"{self.name}: {problem}")
 
     def pages(self, fetch: Callable[[Any], tuple[Any, Any]]) -> Iterator[Object]:
-        """`fetch` takes a cursor, and gives its rows and the next cursor. A page may be empty."""
+        """Yield the rows of every page.
+
+        `fetch` takes a cursor, and gives its rows and the next cursor. A page may be empty.
+        """
         cursor, seen = None, set()
         while True:
             rows, cursor = fetch(cursor)

@@ -63,7 +63,7 @@ def not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
 
 
 def as_interrupted(result: JobResult) -> JobResult:
-    """What it did check may have passed, but the job has not."""
+    """Mark a result as interrupted. What the run did check may have passed, but the job has not."""
     findings = result.findings
     if not any(finding.code == "interrupted" for finding in findings):
         message = "the run was told to stop, and may have left cases unchecked"

@@ -98,7 +98,10 @@ class Runner:
         self._held.close()
 
     def reconfigure(self, deployment: Deployment) -> None:
-        """The database stays as it was opened, and a run in progress keeps its own job."""
+        """Switch to a new configuration.
+
+        The database stays as it was opened, and a run in progress keeps its own job.
+        """
         deployment = self._in_use(deployment)
         self._tracker = IncidentTracker(deployment)
         self.sender = Sender(self.store, self._tracker, self._clock)

@@ -72,7 +72,10 @@ def each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _labelled(name: str, secrets: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """A URL may hold several secrets, and a trace may hold each in several spellings."""
+    """Yield a reference for each spelling of each secret in a variable.
+
+    A URL may hold several secrets, and a trace may hold each in several spellings.
+    """
     value = os.environ.get(name, "")
     both = f"{value}\n{unquote(value)}"
     parts = sorted((secret for secret in secrets if secret in both), key=both.index)

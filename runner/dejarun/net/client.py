@@ -114,7 +114,9 @@ class HttpClient:
         timeout: float | Deadline,
         limit: int = MAX_BYTES,
     ) -> HttpResponse:
-        """`timeout` covers it all, from the name look-up to the last byte. Raises HttpError.
+        """Send one request, or raise HttpError.
+
+        `timeout` covers everything from the name look-up to the last byte.
 
         A Host header also names the TLS server.
         """

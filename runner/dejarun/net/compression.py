@@ -50,7 +50,7 @@ def compress(data: bytes, codings: str) -> bytes:
 
 
 def _library(coding: str) -> Any:
-    """Whichever the agent's HTTP client brought."""
+    """The decompression library for a coding, whichever the agent's HTTP client brought."""
     for name in _LIBRARIES[coding]:
         with suppress(ImportError):
             return import_module(name)

@@ -50,7 +50,7 @@ class TlsFiles(NamedTuple):
 
 @cache
 def _usual_context(*environment: str | None) -> ssl.SSLContext:
-    """Loading the authorities costs as much as a hundred requests."""
+    """The default TLS context, cached, as loading it costs as much as a hundred requests."""
     return httpx.create_ssl_context()
 
 
@@ -71,7 +71,10 @@ def proxy_for(url: httpx.URL) -> str | None:
 
 
 def _exempts(entry: str, url: httpx.URL) -> bool:
-    """An entry of NO_PROXY is `*`, a domain, an address or a range, and may have a port."""
+    """Whether an entry of NO_PROXY covers a URL.
+
+    An entry is `*`, a domain, an address or a range, and may have a port.
+    """
     entry = entry.rpartition("://")[2]
     if found := _WITH_PORT.fullmatch(entry):
         entry = found[1]
@@ -103,7 +106,7 @@ class Deadline:
         return left
 
     def extend(self, seconds: float) -> None:
-        """Time spent waiting our turn is not the third party's slowness."""
+        """Add time, since waiting our turn must not count as the third party's slowness."""
         self._end += seconds
 
 

@@ -86,7 +86,10 @@ def _provides_credentials(module: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """A host covers all its ports and paths, and a path those below it."""
+    """Compile a pattern for URLs.
+
+    A host covers all its ports and paths, and a path those below it.
+    """
     address = re.sub(r"(?i)^https?://", "", pattern.strip())
     host, slash, path = address.partition("/")
     if "@" in host:

@@ -16,7 +16,10 @@ _jitter = random.SystemRandom()  # the global generator is the agent's, and may 
 def pause_before_retry(
     attempt: int, headers: Mapping[str, str], in_body: float | None = None
 ) -> float | None:
-    """Seconds, or None to give up: it is never asked sooner than the provider allows."""
+    """The seconds to wait before a retry, or None to give up.
+
+    The provider is never asked sooner than it allows.
+    """
     if attempt >= ATTEMPTS:
         return None
     asked = max((n for n in (retry_after(headers), in_body) if n is not None), default=None)

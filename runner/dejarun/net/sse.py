@@ -26,7 +26,7 @@ def is_stream(text: str) -> bool:
 
 
 def events(body: str) -> list[Event]:
-    """The last one counts even if the body was cut before its end."""
+    """The events in a body. The last one counts even if the body was cut before its end."""
     found: list[Event] = []
     name = ""
     spans: list[tuple[int, int]] = []

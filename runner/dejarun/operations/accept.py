@@ -47,7 +47,10 @@ class Acceptor:
     by: str | None = None
 
     def propose(self, target: str, changes: Sequence[str] = ()) -> list[Proposal]:
-        """`target` is an alert's id, JOB or JOB/CASE. Without `changes`, the latest are taken."""
+        """Work out what accepting a target would do.
+
+        `target` is an alert's id, JOB or JOB/CASE. Without `changes`, the latest are taken.
+        """
         store, (pattern, _, case) = self.store, target.partition("/")
         if alert := by_id(store, target, store.open_incidents() + store.resolved_incidents()):
             job = _acceptable([self.deployment.job(alert.job)], alert.case)[0]
@@ -103,7 +106,10 @@ class Acceptor:
         return proposal._replace(acceptance=acceptance)
 
     def undo(self, target: str) -> Acceptance:
-        """`target` is an acceptance's id, or JOB or JOB/CASE for the last one made there."""
+        """Take back an acceptance.
+
+        `target` is an acceptance's id, or JOB or JOB/CASE for the last one made there.
+        """
         store, (job, _, case) = self.store, target.partition("/")
         known = store.acceptances()
         named = [one for one in known if one.job == job and case in ("", one.case)]
@@ -188,7 +194,10 @@ class Acceptor:
         return self._for_eval(new, runs) if case is None else self._for_canary(new, case, runs)
 
     def _for_eval(self, new: Acceptance, runs: list[StoredRun]) -> Proposal:
-        """An eval's change is named by the number of the run that showed it."""
+        """The proposal to accept an eval's drift.
+
+        An eval's change is named by the number of the run that showed it.
+        """
         wanted = new.changes or [str(runs[0].id)]
         if not (shown := next((run for run in runs if [str(run.id)] == wanted), None)):
             raise ConfigError(f'"{wanted[0]}" is no recent run of {new.job}. Leave out --change.')

@@ -93,7 +93,7 @@ class _Search:
         self._tried: dict[str, Tried] = {}
 
     def choose_cases(self, good: tuple[str, str], bad: tuple[str, str]) -> None:
-        """Each end is what was typed, and its commit."""
+        """Choose the cases to follow. `good` and `bad` each hold what was typed, and its commit."""
         self._cases = _names(now := self._replay(bad[1]), _FAILING)
         if not self._cases:
             remedy = _why(now) or "If one fails in your checkout, the cause is not committed yet."

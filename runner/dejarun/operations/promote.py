@@ -44,7 +44,10 @@ class Promotion:
 def promote(
     traces: TraceLookup, trace: Trace, suite: str, name: str | None, agent: str | None
 ) -> Promotion:
-    """Whole or not at all. With `agent`, a suite that does not exist is started."""
+    """Copy a trace into a suite, whole or not at all.
+
+    With `agent`, a suite that does not exist is created.
+    """
     loaded, suite, name = traces.deployment, composed(suite), name and composed(name)
     with ExitStack() as undo:
         if agent and suite not in loaded.jobs:
@@ -206,5 +209,5 @@ def _list(
 
 
 def _literal(value: Any) -> Any:
-    """Text from a trace must not be read as a variable, which could name a secret."""
+    """Escape `${`. Text from a trace must not be read as a variable, which could name a secret."""
     return map_strings(value, lambda text: text.replace("${", "$${"))

@@ -216,7 +216,7 @@ cases:
 
 
 def _new_file(folder: Path, agent: str, ending: str, taken: set[str]) -> Path:
-    """A job is named after its file, and no two may share a name."""
+    """A path for a new job's file. A job is named after its file, and no two may share a name."""
     stem = name = f"{seeding.slug(agent).lower() or 'agent'}-{ending}"
     number = 1
     while name.casefold() in taken or os.path.lexists(folder / f"{name}.yaml"):
@@ -226,7 +226,7 @@ def _new_file(folder: Path, agent: str, ending: str, taken: set[str]) -> Path:
 
 
 def _quoted(text: str) -> str:
-    """Text from a trace stays text: it is neither YAML nor a variable."""
+    """Quote text from a trace, so that it is read as neither YAML nor a variable."""
     dumped = yaml.safe_dump(
         text.replace("${", "$${"), default_style='"', allow_unicode=True, width=2**30
     )

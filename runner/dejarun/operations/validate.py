@@ -112,7 +112,10 @@ def _references(job: Job[Any]) -> Iterator[tuple[Keys, str | None]]:
 
 
 def _check_imports(deployment: Deployment, faults: Faults) -> None:
-    """Jobs with the same variables and sandbox share a worker: an SDK takes seconds to import."""
+    """Check that each job's code can be imported.
+
+    Jobs with the same variables and sandbox share a worker: an SDK takes seconds to import.
+    """
     wanted: dict[tuple[Any, Sandbox], dict[str, list[tuple[str, bool]]]] = {}
     for job in deployment.jobs.values():
         if job.awaits_a_variable("env"):

@@ -72,7 +72,10 @@ class Repository:
 
     @contextmanager
     def worktree(self, commit: str) -> Iterator["Worktree"]:
-        """A clone that shares the objects, so even a killed run leaves nothing in `.git`."""
+        """Check a commit out into a temporary clone.
+
+        The clone shares the repository's objects, and even a killed run leaves nothing in `.git`.
+        """
         with TemporaryDirectory(prefix="dejarun-worktree-", ignore_cleanup_errors=True) as folder:
             tree = Worktree(self, Path(folder).resolve())
             _clone(self.top, tree.top)
@@ -110,7 +113,10 @@ def _submodules(repository: Path, commit: str) -> dict[str, str]:
 
 
 def _check_out(source: Path, copy: Path, commit: str) -> None:
-    """Submodules come from the user's own clones of them, so nothing is fetched."""
+    """Check out a commit and its submodules.
+
+    Submodules come from the user's own clones of them, so nothing is fetched.
+    """
     git(copy, "checkout", "--quiet", "--force", "--detach", commit)
     git(copy, "clean", "-xdffq")  # bytecode and submodules of the commit before
     for path, pinned in _submodules(copy, commit).items():

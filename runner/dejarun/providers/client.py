@@ -49,7 +49,10 @@ class ModelClient:
         self._http.close()
 
     def path_of(self, endpoint: str) -> str:
-        """The setting may be a base URL, as the provider's SDK takes it, or a whole one."""
+        """The path of an endpoint at this provider.
+
+        The setting may be a base URL, as the provider's SDK takes it, or a whole one.
+        """
         base = self._url.path.rstrip("/")
         if endpoint == MESSAGES:
             return base.removesuffix("/messages").removesuffix("/v1") + endpoint

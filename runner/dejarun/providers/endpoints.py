@@ -45,7 +45,10 @@ def endpoint_effect(
 
 
 def _is_embedding(path: str, body: Object) -> bool:
-    """Bedrock and Vertex AI have one path for every kind of model, so there the name decides."""
+    """Whether a request asks for embeddings.
+
+    Bedrock and Vertex AI have one path for every kind of model, so there the name decides.
+    """
     if path.endswith(("/v1/embed", "/v2/embed")):
         return any(field in body for field in ("texts", "images", "inputs")) and (
             "model" in body or "input_type" in body
@@ -88,7 +91,10 @@ def format_at(path: str) -> Format | None:
 
 
 def _is_named(pattern: str, host: str, path: str) -> bool:
-    """A pattern is the end of a path, or a URL with or without its scheme. It may hold `*`."""
+    """Whether a user's pattern names this endpoint.
+
+    A pattern is the end of a path, or a URL with or without its scheme. It may hold `*`.
+    """
     wanted = _bare(re.sub(r"^(?i:POST +)?(?:\w+://)?", "", pattern.strip()))
     if wanted.startswith("/"):
         return fnmatchcase(path, f"*{wanted}")

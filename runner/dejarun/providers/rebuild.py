@@ -277,13 +277,13 @@ def _gemini_part(part: Object, chat: Conversation) -> Part:
 
 
 def _camel(value: object) -> Object:
-    """Gemini takes its keys in camel case and in snake case."""
+    """Put an object's keys in camel case, since Gemini takes snake case as well."""
     given = ((key, item) for key, item in obj(value).items() if item is not None)
     return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): item for key, item in given}
 
 
 def json_schema(schema: Any) -> Any:
-    """Gemini's own kind of schema names its types in capitals."""
+    """Convert Gemini's own kind of schema, which names its types in capitals, to JSON Schema."""
     if isinstance(schema, list):
         return [json_schema(each) for each in schema]
     if not isinstance(schema, dict):

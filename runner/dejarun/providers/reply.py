@@ -83,7 +83,7 @@ class Draft:
     def used(
         self, input_tokens: int | None, output_tokens: int | None, cached: int | None = None
     ) -> None:
-        """Streams report running totals, so the last one stands."""
+        """Note the tokens used. Streams report running totals, so the last one stands."""
         if input_tokens or self.reply.input_tokens is None:
             self.reply.input_tokens = input_tokens
         if output_tokens or self.reply.output_tokens is None:

@@ -50,7 +50,10 @@ def without_prompt(body: Any) -> Any:
 
 
 def last_user_text(body: object) -> str:
-    """Tool results, which some formats send in the user's role, do not count."""
+    """The text of the user's last turn.
+
+    Tool results, which some formats send in the user's role, do not count.
+    """
     request = obj(body)
     for field in _TURN_FIELDS:
         for turn in reversed(objects(request.get(field))):
@@ -126,7 +129,10 @@ def _take_prompt(body: Object, system: list[str], descriptions: dict[str, str]) 
 
 
 def _is_system(turn: object) -> bool:
-    """A system turn that declares tools is more than text, and stays."""
+    """Whether a turn is only system text.
+
+    A system turn that declares tools is more than text, and stays.
+    """
     return obj(turn).get("role") in _SYSTEM_ROLES and "tools" not in obj(turn)
 
 

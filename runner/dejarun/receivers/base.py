@@ -101,7 +101,7 @@ Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 
 
 def inert(text: str) -> str:
-    """A zero-width space keeps chat services from reading a mention, a link or a tag."""
+    """Break up markup with zero-width spaces, so that no chat service reads a mention or link."""
     return _MARKUP.sub("\\g<0>\u200b", text)
 
 

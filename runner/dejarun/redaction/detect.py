@@ -112,7 +112,10 @@ class Known:
         ]
 
     def _places(self, text: bytes) -> Iterator[tuple[Found, bool]]:
-        """Chunk by chunk, so that the time is linear however many values there are."""
+        """Yield the places of known values in a text.
+
+        It goes chunk by chunk, so that the time is linear however many values there are.
+        """
         for chunk in _CHUNK.finditer(text):
             for kind, spellings, alone in self.near(chunk[0]):
                 for number, value in enumerate(spellings):
@@ -140,7 +143,10 @@ def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
 
 
 def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
-    """A short value inside a longer word or number is a coincidence."""
+    """Whether a match stands by itself.
+
+    A short value inside a longer word or number is a coincidence.
+    """
     is_number = text[start:end].isdigit()
     if kind in SECRETS:
         is_joined = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
@@ -211,7 +217,10 @@ def find_secrets(
 
 
 def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:
-    """Whatever was found, the JSON stays valid: a span is inside a string, or is a whole number."""
+    """Turn what was found into spans that keep the JSON valid.
+
+    Each span is inside a string, or is a whole number.
+    """
     spans, text, quotes, counted = [], reading.text, 0, 0
     for start, end, kind in sorted(found):
         quotes, counted = quotes + text.count(0, counted, start), start
@@ -232,7 +241,10 @@ def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:
 
 
 def _is_allowed(text: bytes, start: int, kind: Kind, value: bytes, rules: Rules) -> bool:
-    """Personal data stays under an allowed field, also where its form would give it away."""
+    """Whether the allow-list covers a value.
+
+    Personal data stays under an allowed field, also where its form would give it away.
+    """
     field = _FIELD_BEFORE.search(text, max(0, start - 60), start)
     is_personal = kind not in (*SECRETS, "email", "card")
     return rules.allows(value) or bool(is_personal and field and rules.allows(field[1]))

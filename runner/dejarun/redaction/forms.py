@@ -152,7 +152,10 @@ def cards(text: bytes) -> Iterator[Found]:
 
 
 def _cards(text: bytes, start: int, end: int) -> Iterator[Found]:
-    """A number may go on with the card's expiry date or code, so its first groups count too."""
+    """Find a card number in a run of digits.
+
+    A number may go on with the card's expiry date or code, so its first groups count too.
+    """
     if end - start > 100 or re.search(rb"(?:[A-Za-z\d]|\d[.-])\Z", text[max(0, start - 2) : start]):
         return
     written = text[start:end].decode(errors="replace")
@@ -193,7 +196,10 @@ def addresses(text: bytes) -> Iterator[Range]:
 
 
 def custom(text: bytes, patterns: list[Any]) -> Iterator[Found]:
-    """String by string, so that a greedy pattern cannot swallow the JSON around its match."""
+    """Find the matches of the user's patterns.
+
+    It goes string by string, so that a greedy pattern cannot swallow the JSON around its match.
+    """
     for piece in re.finditer(rb'[^\x00-\x05"]{2,}', text) if patterns else ():
         for pattern in patterns:
             for match in pattern.finditer(piece[0]):

@@ -140,7 +140,7 @@ STEMS = "(?i:{})|{}".format(
 
 
 def words(name: str) -> list[str]:
-    """The same for snake, kebab and camel case, and with or without accents."""
+    """The words of a name, alike for snake, kebab and camel case, and with or without accents."""
     letters = unicodedata.normalize("NFKD", name.replace("ł", "l").replace("П", "п"))
     bare = "".join(each for each in letters if not unicodedata.combining(each))
     return [word.lower() for word in _WORD.findall(bare.replace("ß", "ss"))]

@@ -160,7 +160,7 @@ def by_form(text: bytes) -> Iterator[Found]:
 
 
 def _iban_length(value: bytes) -> int:
-    """A word in capitals may follow it."""
+    """The length of the valid IBAN that starts a value, or 0. A word in capitals may follow it."""
     for candidate in (value, value.rpartition(b" ")[0]):
         text = candidate.decode().replace(" ", "")
         if len(text) >= 15 and text.isalnum():

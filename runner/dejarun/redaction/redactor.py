@@ -141,7 +141,7 @@ class Redactor:
         return bool(find_secrets(b'"%b"' % _quoted(text), self.rules))
 
     def headers(self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> dict[str, Any]:
-        """Names in lower case. A repeated header becomes a list."""
+        """Redact headers, and put their names in lower case. A repeated header becomes a list."""
         headers: dict[str, Any] = {}
         for name, value in self._hide_credentials(pairs):
             if name in headers:
@@ -211,7 +211,10 @@ class Redactor:
         return new
 
     def _text_in_base64(self, tagged: re.Match[bytes]) -> bytes:
-        """Bytes that are no UTF-8 may still be text, such as a file in an older encoding."""
+        """Redact the text inside base64.
+
+        Bytes that are no UTF-8 may still be text, such as a file in an older encoding.
+        """
         try:
             sample = base64.b64decode(tagged[1][:4096])
             if len(sample.translate(None, _PRINTABLE)) * 5 > len(sample) + 10:

@@ -44,7 +44,7 @@ class Rules:
         personal: bool = True,
         people: bool = True,
     ) -> None:
-        """Without `people`, personal data does not include names and addresses."""
+        """Compile the rules. Without `people`, names and addresses are not personal data."""
         self.fields, self.patterns, self.allow = fields, patterns, allow
         self.personal, self.people = personal, personal and people
         self.custom = [_compile_custom(pattern) for pattern in patterns]
@@ -108,7 +108,10 @@ class Rules:
         return self.allows(name.encode(errors="replace"))
 
     def allows(self, value: bytes) -> bool:
-        """An entry is a value, a field's name, or `@domain` for all of its addresses."""
+        """Whether the allow-list covers a value.
+
+        An entry is a value, a field's name, or `@domain` for all of its addresses.
+        """
         if not self._allowed:
             return False
         value = value.lower()
@@ -164,7 +167,10 @@ def rules_from(*sources: Settings) -> Rules:
 
 
 def forget_compiled() -> None:
-    """For a forked child: a thread of its parent's may have held a pattern's lock in RE2."""
+    """Drop the compiled patterns in a forked child.
+
+    A thread of its parent may have held a pattern's lock in RE2.
+    """
     for cache in (_cached_rules, compiled, which_match):
         cache.cache_clear()
     re2.purge()

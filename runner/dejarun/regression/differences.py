@@ -79,7 +79,9 @@ def beside_the_steps(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Diff
 
 
 def _in_conversation(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Difference]:
-    """A step shows only the user's last message, not what the agent made of a tool's result.
+    """Yield the differences in what the model was sent.
+
+    A step shows only the user's last message, not what the agent made of a tool's result.
 
     This stops at the first changed input, answer or result, which every later request repeats.
     """
@@ -140,7 +142,10 @@ def _lines(change: Change, skip: int = 1) -> list[str]:
 
 
 def _text_lines(before: str, after: str) -> list[str]:
-    """A long paragraph is compared by sentence, so that the edit in it can be seen."""
+    """The lines that differ between two texts.
+
+    A long paragraph is compared by sentence, so that the edit in it can be seen.
+    """
 
     def pieces(text: str) -> list[str]:
         return [

@@ -42,7 +42,10 @@ class RefreshOptions:
 
 
 def choose(job: Job[Any], patterns: Sequence[str]) -> list[SuiteCase]:
-    """A pattern is a case's name, a glob of names, or the path or stem of its trace."""
+    """The cases that the patterns select.
+
+    A pattern is a case's name, a glob of names, or the path or stem of its trace.
+    """
     cases = [SuiteCase(*each) for each in trace_cases(job)]
     chosen: set[str] = set()
     for pattern in map(composed, patterns):
@@ -77,7 +80,7 @@ class Refresher:
         self._fatal: Refreshed | None = None
 
     def run(self, cases: list[SuiteCase]) -> Iterator[tuple[SuiteCase, Refreshed]]:
-        """Refresh the cases in order, storing each at once so that an interruption loses no answer."""
+        """Refresh the cases in order, storing each at once so that an interruption loses none."""
         drafts(self._deployment)
         spec = self._job.spec
         open_workers, timeout = LocalWorkers(self._deployment.root), spec.timeout.total_seconds()

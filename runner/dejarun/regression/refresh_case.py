@@ -153,7 +153,10 @@ def _why_not_replayed(replay: ReplayTask, text: str) -> Finding | None:
 
 
 def _new_failure(old: Trace, new: Trace) -> Finding | None:
-    """A crash replays as faithfully as a success, so accepting one would make it pass."""
+    """A finding if the new run fails in a new way.
+
+    A crash replays as faithfully as a success, so accepting one would make it pass.
+    """
 
     def failure(trace: Trace) -> str | None:
         end = trace.end

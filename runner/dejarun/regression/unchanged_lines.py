@@ -41,7 +41,10 @@ def _key(line: Line) -> bytes:
 
 
 def _begins_to_keep(before: list[Line], kept: set[int]) -> dict[int | None, list[int]]:
-    """A call that is answered from a trace has no `begin`. By the kept line that follows each."""
+    """The `begin` lines to keep, by the kept line that follows each.
+
+    A call that is answered from a trace writes no `begin` of its own.
+    """
     calls = {before[at]["n"] for at in kept if before[at]["type"] == "call"}
     found: dict[int | None, list[int]] = {}
     waiting: list[int] = []

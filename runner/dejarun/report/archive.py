@@ -49,7 +49,7 @@ class Archive:
         return next(name for name in names if not (self.folder / f"{name}.json").exists())
 
     def save(self, name: str, suffix: str, text: str) -> Path:
-        """Whole or not at all, and for the owner's eyes only."""
+        """Write one of a report's files, in one step and readable only by its owner."""
         private_folder(self._state)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         path = self.folder / f"{name}.{suffix}"
@@ -63,12 +63,15 @@ class Archive:
         return [name["id"] for name in whole]
 
     def file(self, name: str, suffix: str) -> Path | None:
-        """Chosen from the listing, so that no caller's text becomes part of a path."""
+        """A report's file, or None.
+
+        It is chosen from the listing, so that no caller's text becomes part of a path.
+        """
         wanted = f"{name}.{suffix}"
         return next((self.folder / f[0] for f in self._files() if f[0] == wanted), None)
 
     def prune(self, before: datetime) -> int:
-        """The newest report stays, however old."""
+        """Remove old reports, except the newest, and return how many went."""
         cutoff, kept = f"{before.astimezone(UTC):{_STAMP}}", self.ids()[:1]
         removed = set()
         for name in self._files():

@@ -102,7 +102,7 @@ class ReportBuilder:
         found.jobs.append(view)
 
     def _read_removed(self, name: str) -> None:
-        """Deleting a job does not unsay what it found."""
+        """Read the runs of a job that has been deleted, since what it found still counts."""
         window = self._window
         problems = ProblemLog(self._acceptances[name], window.period.since)
         kinds: list[Kind] = [run.kind for run in window.store.history(name, limit=1, light=True)]
@@ -178,7 +178,10 @@ def _view(
 
 
 def _has_judged(result: JobResult) -> bool:
-    """A run that could try nothing does not unsay the failures that the one before it found."""
+    """Whether a run reached a verdict, or was idle.
+
+    A run that could try nothing does not cancel the failures that the one before it found.
+    """
     return result.is_idle or any(case.status in ("pass", "fail") for case in result.cases)
 
 

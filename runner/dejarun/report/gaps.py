@@ -26,7 +26,10 @@ def gaps_of(
     window: Window,
     schedules: ScheduleHistory,
 ) -> list[Gap]:
-    """`runs` ended in the period, oldest first, and `before` is the one ahead of them."""
+    """The stretches for which a job has no verdict.
+
+    `runs` ended in the period, oldest first, and `before` is the one ahead of them.
+    """
 
     def gap(reason: GapReason, message: str, findings: list[Finding] | None = None) -> Gap:
         return Gap(job.name, job.kind, reason, message, findings or [])
@@ -107,7 +110,10 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
 
 
 def has_verdict(case: CaseResult, result: JobResult) -> bool:
-    """A stale trace shows that our code changed, and shows nothing about the model."""
+    """Whether a case's status answers its job's question.
+
+    A stale trace shows that our code changed, and shows nothing about the model.
+    """
     stale = case.status == "stale" and KINDS[result.kind].question == "code"
     return stale or case.status in ("pass", "fail")
 

@@ -30,12 +30,18 @@ _MOST_DATES = 5
 
 
 def case_id(name: str) -> str:
-    """A case is often named by its trace's path, which has no place in a URL."""
+    """A case's id in URLs.
+
+    A case is often named by its trace's path, which has no place in a URL.
+    """
     return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def render_report(report: DriftReport, site: str | None) -> str:
-    """`site` is where the live pages are, if the page should link to them."""
+    """Render a report as HTML.
+
+    `site` is where the live pages are, if the page should link to them.
+    """
     return environment().get_template("report.html").render(report_context(report), site=site)
 
 

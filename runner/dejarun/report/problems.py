@@ -74,13 +74,16 @@ class ProblemLog:
                 self._close(name, run.started, covered, "removed")
 
     def abandon(self, at: datetime) -> None:
-        """The job has left the configuration."""
+        """Close the open problems of a job that has left the configuration."""
         self._act_before(math.inf)
         for name, problem in list(self._open.items()):
             self._close(name, at, problem.failures > 0, "removed")
 
     def problems(self, incidents: list[Incident]) -> list[Problem]:
-        """A problem's alert, if it has one, says since when, who has it, and if it is over."""
+        """The job's problems.
+
+        A problem's alert, if it has one, says since when, who has it, and if it is over.
+        """
         self._act_before(math.inf)
         for one in incidents:
             if one.status not in BROKEN or one.state != "firing":

@@ -106,7 +106,7 @@ def standing(alert: AlertView, zone: tzinfo) -> str:
 
 
 def why_as_a_whole(result: JobResult | None) -> str:
-    """A job can fail though each of its cases passes."""
+    """Why a job failed as a whole, as it can even though each of its cases passes."""
     own = [each for each in result.findings if each.severity == "breaking"] if result else []
     if result and any(each.is_drift for each in own):
         unjudged = [each.message for each in result.findings if each.code == "no_verdict"]

@@ -68,7 +68,7 @@ class AlertTables:
         return self._connection.scalar(query) is not None
 
     def queue(self, message: Message) -> None:
-        """A receiver is given each id once."""
+        """Queue a message, unless its receiver already has one with that id."""
         row = _row(message, "receiver", "id", "state", "created")
         self._connection.execute(self._database.insert(messages).on_conflict_do_nothing(), row)
 

@@ -46,7 +46,7 @@ class Moment(TypeDecorator[datetime]):
 
 
 def to_json(value: Any) -> str:
-    """ASCII only, so that a plain text column holds any string."""
+    """Encode a value as ASCII-only JSON, so that a plain text column holds any string."""
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 

@@ -15,7 +15,7 @@ _TIMEOUT = 30
 
 
 def copy_history(file: Path, url: str) -> dict[str, int]:
-    """How many rows each table had. Raises ConfigError or StoreError."""
+    """Copy a history, and return how many rows each table had. Raises ConfigError or StoreError."""
     _require_history(file)
     with ExitStack() as held:
         source = Database(file, _TIMEOUT)
@@ -46,7 +46,10 @@ def copy_history(file: Path, url: str) -> dict[str, int]:
 
 
 def _require_history(file: Path) -> None:
-    """Opening it as a store would make a missing file, or add tables to another program's."""
+    """Raise ConfigError unless the file is a history.
+
+    Opening it as a store would make a missing file, or add tables to another program's.
+    """
     remedy = "Name the dejarun.db of the old state folder."
     if not file.is_file():
         raise ConfigError(f"There is no history at {file}. {remedy}")

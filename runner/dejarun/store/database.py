@@ -91,7 +91,10 @@ class Database:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """SQLite's own waiting is by sleeping, which starves some of many threads."""
+        """Wait for this thread's turn to write.
+
+        SQLite's own waiting is by sleeping, which starves some of many threads.
+        """
         with ExitStack() as held:
             if self._sqlite:
                 if not self._writing.acquire(timeout=self._timeout):

@@ -76,7 +76,10 @@ class Store:
         ad_hoc: bool = False,
         scrub: Scrub | None = None,
     ) -> int:
-        """Each of the run's trials passes through `scrub` before it is stored."""
+        """Store the start of a run, and return its id.
+
+        Each of the run's trials passes through `scrub` before it is stored.
+        """
         row = {"job": job, "kind": kind, "started": started, "state": "running", "ad_hoc": ad_hoc}
         run_id = 0
         try:
@@ -103,7 +106,7 @@ class Store:
         interrupted: bool = False,
         alerts: Callable[[AlertTables], None] | None = None,
     ) -> None:
-        """The result and whatever `alerts` writes are stored together or not at all."""
+        """Store a run's result and whatever `alerts` writes, in one transaction."""
         state = "interrupted" if interrupted else "finished"
         row = {"finished": finished, "state": state, "status": result.status}
         with self._database.write() as connection:
@@ -135,7 +138,7 @@ class Store:
         self.abandon_run(run_id)
 
     def add_trials(self, run_id: int, *results: TrialResult) -> None:
-        """The first result for a case and number counts, and a repeat is ignored."""
+        """Store trials. The first result for a case and number counts, and a repeat is ignored."""
         scrub = self._scrubs.get(run_id)
         rows = [
             {"run_id": run_id, "case_name": each.case, "number": each.number, "body": to_json(each)}

@@ -85,7 +85,10 @@ def as_text(data: bytes, source: str) -> str:
 
 
 def _as_utf8(data: str | bytes) -> bytes:
-    """Bytes that are not valid stay as they are, for the parser to find."""
+    """Convert a trace's text to UTF-8.
+
+    Bytes that are not valid stay as they are, for the parser to find.
+    """
     if isinstance(data, str):
         return data.encode(errors="replace")
     if (encoding := json.detect_encoding(data)) == "utf-8":
@@ -136,7 +139,10 @@ def parse_header(line: bytes, place: str) -> Header:
 
 
 def parse_trace(data: str | bytes, source: str) -> Trace:
-    """A torn or unfinished trace is returned with its `problem`; a corrupt one raises."""
+    """Parse a trace.
+
+    A torn or unfinished trace is returned with its `problem`; a corrupt one raises.
+    """
     try:
         if len(data := _as_utf8(data)) > _MAX_LINES:
             _check_size(data, source)
@@ -186,7 +192,10 @@ def _parse(data: bytes, source: str) -> Trace:
 
 
 def _check_values(event: Event) -> None:
-    """Found only in replay, the damage would be blamed on the agent's code."""
+    """Check an event's tagged values.
+
+    Damage that was found only in a replay would be blamed on the agent's code.
+    """
     if isinstance(event, Input):
         decoding.check(event.arguments)
     elif isinstance(event, Call):

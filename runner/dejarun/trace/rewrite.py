@@ -29,7 +29,10 @@ def user_data(event: dict[str, Any]) -> dict[str, Any]:
 
 
 def redact_line(line: bytes, redactor: Redactor) -> bytes:
-    """A line with nothing more to hide stays as it is, byte for byte."""
+    """Redact one line of a trace.
+
+    A line with nothing more to hide stays as it is, byte for byte.
+    """
     event = msgspec.json.decode(line)
     fields = user_data(event)
     if streams.may_hold_stream(line):
@@ -55,7 +58,10 @@ def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ())
 
 
 def redact_again(trace: bytes, redactor: Redactor) -> bytes:
-    """The same bytes if there is nothing more to hide. Otherwise the header gives the new rules."""
+    """Redact a trace again, and return the same bytes if there is nothing more to hide.
+
+    Otherwise the header gives the new rules.
+    """
 
     def redacted(line: bytes) -> bytes:
         try:

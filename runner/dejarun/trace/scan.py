@@ -88,7 +88,7 @@ def scan(text: str, redact: Mapping[str, Any], secrets: Iterable[str] = ()) -> l
 
 
 def _is_hidden(value: bytes) -> bool:
-    """A value that holds a stand-in is not, if something random stands beside that."""
+    """Whether a value holds a stand-in, with nothing random beside it."""
     rest = stand_ins.IN_BYTES.sub(b" ", value)
     return rest != value and not any(map(looks.is_key, re.findall(rb"[A-Za-z0-9]{10,}", rest)))
 
@@ -158,5 +158,5 @@ def _decoded(data: bytes) -> Iterator[str]:
 
 
 def _hint(value: str) -> str:
-    """The output may end in a CI log."""
+    """A value's first characters and its length, and no more, as the output may end in a CI log."""
     return f"{value[: min(4, len(value) // 4)]}… ({len(value)} characters)"

@@ -38,7 +38,10 @@ def _openings(data: bytes) -> int:
 
 
 def check_stream(data: bytes, line_end: bytes = b"\n") -> None:
-    """Each event is parsed to be redacted, which costs far more than its bytes."""
+    """Raise OverLimit for a stream that is too long.
+
+    Each event is parsed to be redacted, which costs far more than its bytes.
+    """
     events = data.count(line_end + b"data:") + data.count(line_end + b"{")
     if events > MAX_EVENTS:
         raise OverLimit(f"a stream holds over {MAX_EVENTS:,} events")

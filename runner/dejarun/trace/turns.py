@@ -74,6 +74,9 @@ def _is_output(ask: ToolCall, turn: Call, turns: list[Call], trace: Trace) -> bo
 
 
 def _answers(call: Call, ask: ToolCall, turn: Call) -> bool:
-    """A framework may show the model another name for the tool, such as one with a prefix."""
+    """Whether a recorded call answers the one that the model asked for.
+
+    A framework may show the model another name for the tool, such as one with a prefix.
+    """
     same_args = call.turn == turn.turn and bool(ask.arguments) and ask.arguments == call.args
     return same_args or ask.name.endswith(call.name.rpartition("/")[2])

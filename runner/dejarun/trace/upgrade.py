@@ -73,7 +73,10 @@ def is_left_out(call: Call, ignore_http: tuple[str, ...]) -> bool:
 
 
 def with_packed_bytes(trace: Trace) -> Trace:
-    """Format 2 kept compressed bytes under ":wire", encrypted with the stored body as the key."""
+    """Decrypt the compressed bytes in an old trace.
+
+    Format 2 kept compressed bytes under ":wire", encrypted with the stored body as the key.
+    """
 
     def unlocked(line: bytes) -> bytes:
         try:

@@ -55,7 +55,10 @@ class TraceWriter:
         return self.payload(_to_json(tree))
 
     def input(self, arguments: Any) -> Raw:
-        """A long text in them is not stored again in the requests that hold it."""
+        """Write the agent's arguments.
+
+        A long text in them is not stored again in the requests that hold it.
+        """
         redacted = self.tree(arguments)
         if len(redacted) > _LONG_INPUT:
             texts = enumerate(strings_in(msgspec.json.decode(redacted)))
@@ -169,7 +172,9 @@ class TraceWriter:
         self.sink.replace(b"".join(lines[:1] + inputs))
 
     def check_items(self, end: End) -> None:
-        """A trace that the reader would refuse must not pass for whole."""
+        """Check the limit on items, since a trace that the reader would refuse must not pass for
+        whole.
+        """
         last, most = _to_json(end), sizes.MAX_TRACE_ITEMS
         if self.size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):
             raise sizes.OverLimit(f"the trace holds over {most:,} items")
@@ -178,7 +183,10 @@ class TraceWriter:
         raise TooLarge(f"the trace would pass max_bytes ({self.max_bytes:,})")
 
     def look_back(self, *, last: bool = False) -> None:
-        """A value can be seen as plain text before it is seen as a password."""
+        """Hide newly learned secrets in what is already written.
+
+        A value can be seen as plain text before it is seen as a password.
+        """
         is_due = last or self.size < LOOK_BACK_AT_ONCE
         if self.redactor.learned == self._looked_back or not is_due:
             return

@@ -162,7 +162,7 @@ class _AgentCall(Outcome, kw_only=True):
                 self.run.close(wait=not self.is_awaited)
 
     def _report_as_call(self) -> None:
-        """A block's later agent calls are calls, so that a replay checks their outcomes too."""
+        """Record a block's later agent call as a call, so that a replay checks its outcome too."""
         comparable, result = self.declared.comparable, None
         if self.result:
             result = comparable(msgspec.json.decode(self.result))

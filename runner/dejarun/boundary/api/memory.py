@@ -178,7 +178,10 @@ def _load(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
 
 
 def _save(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any:
-    """The trace keeps only a small result, such as a new id, and nothing of what was saved."""
+    """Record or skip a save.
+
+    The trace keeps only a small result, such as a new id, and nothing of what was saved.
+    """
     store = shadow.store
     kind = store if isinstance(store, type) else type(store)
     if isinstance(use.real, kind):

@@ -94,7 +94,10 @@ class Tool:
         return self.signature.parameters.keys() - self.signature.left_out | self._context.keys()
 
     def key(self, bound: dict[str, Any], kept: Set[str] = frozenset()) -> dict[str, Any]:
-        """`kept` are injected arguments that an older trace holds, and so needs for a match."""
+        """The arguments that identify a call.
+
+        `kept` are injected arguments that an older trace holds, and so needs for a match.
+        """
         signature = self.signature
         key = signature.defaults | bound if signature.defaults else bound
         left_out = signature.left_out
@@ -118,7 +121,10 @@ class Tool:
                 assign(holder, path[-1], recorded[text])
 
     def _root(self, path: JsonPath, bound: dict[str, Any]) -> Any:
-        """A path starts at a parameter, unless only the framework's context has the rest of it."""
+        """The object at which a path starts.
+
+        A path starts at a parameter, unless only the framework's context has the rest of it.
+        """
         context = self.signature.context_in(bound)
         if path[0] not in bound:
             return context
@@ -182,14 +188,17 @@ class AdoptedTool(Tool):
         return super().argument_names() if self._arguments is None else self._arguments
 
     def key(self, bound: dict[str, Any], kept: Set[str] = frozenset()) -> dict[str, Any]:
-        """The model names each argument, whether or not the function does."""
+        """The arguments that identify a call, with `**kwargs` spread out.
+
+        The model names each argument, whether or not the function does.
+        """
         key = dict(super().key(bound))
         more: dict[str, Any] = key.pop(self.signature.double_star or "", {})
         return key | more
 
 
 def _without_prose(schema: Any) -> Any:
-    """Descriptions are part of the prompt."""
+    """A schema without its descriptions and titles, which are part of the prompt."""
     if isinstance(schema, list):
         return [_without_prose(item) for item in schema]
     if not isinstance(schema, dict):
@@ -318,7 +327,7 @@ class Agent:
         return None if self._prompt is None else digest(self._prompt)
 
     def comparable(self, result: Any, *, is_stream: bool = False) -> Any:
-        """An encoded result, less `ignore_result`. A path may be copied from a replay's diff."""
+        """An encoded result without its `ignore_result` paths, which may be copied from a diff."""
         for path in self.ignore_result:
             result = _without({"result": result}, path).get("result")
             result = _without(result, path)
@@ -328,7 +337,10 @@ class Agent:
 
 
 def _without(tree: Any, path: JsonPath) -> Any:
-    """A path passes through the tags of objects and tuples, and may also spell them out."""
+    """A tree without what a path reaches.
+
+    A path passes through the tags of objects and tuples, and may also spell them out.
+    """
     if isinstance(tree, dict) and (tag := _tag_of(tree)) and path[0] != tag:
         inside = tree | {tag: _without(tree[tag], path)}
         if len(path) == 1 and "unset" in tree:  # of a pydantic model

@@ -82,7 +82,10 @@ def instance_of(tool: Tool, bound: dict[str, Any], agent: Agent | None) -> Insta
 
 
 def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
-    """They are read once, as later calls may change them and a replay would not."""
+    """The traits that tell this object from others of its class.
+
+    They are read once, as later calls may change them and a replay would not.
+    """
     if known := _known.get(key := id(target)):
         return known[0]
     kind = target if issubclass(type(target), type) else type(target)
@@ -108,7 +111,7 @@ def _attributes(target: object) -> Iterator[tuple[str, str]]:
 
 
 def _state(value: object) -> dict[str, Any]:
-    """None of the object's own code is run."""
+    """An object's attributes, read without running any of its own code."""
     if type(value) is dict:
         return {key: it for key, it in islice(value.items(), _MOST_TRAITS) if type(key) is str}
     if issubclass(type(value), (type, Enum, PurePath, type(gc))):
@@ -121,7 +124,10 @@ def _state(value: object) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _hashed(traits: Traits, rules: Rules) -> tuple[dict[str, str], str]:
-    """What redaction would hide is left out, since a hash of it could be guessed at."""
+    """Hash an object's traits.
+
+    What redaction would hide is left out, since a hash of it could be guessed at.
+    """
     shown = Redactor(rules).value(dict(traits))
     hashes = {_hash(name): _hash(value) for name, value in traits if shown.get(name) == value}
     return hashes, " ".join(name + value for name, value in hashes.items())

@@ -42,7 +42,7 @@ def current_worker() -> Any:
 
 
 def current_lane() -> int:
-    """The same for calls made one after another, by one thread or task, on one piece of work."""
+    """A number that calls share if one thread or task makes them in turn for one piece of work."""
     task = asyncio.current_task() if (asyncio := running_asyncio()) else None
     owner, lane = (get_ident(), id(task)), LANE.get()
     if lane is None or lane[0] != owner:

@@ -87,7 +87,7 @@ class Recorder:
         warn_once(problem, "trace %s is incomplete and will not replay: %s", self._id, problem)
 
     def withhold_calls(self, why: str) -> None:
-        """Some may be another run's, so at the end all of them are taken out."""
+        """Have all calls taken out of the trace at its end, since some may be another run's."""
         self.incomplete(why)
         self._withholds_calls = True
 
@@ -123,7 +123,7 @@ class Recorder:
         self._put(0, self._write_tags, labels)
 
     def call_began(self, call: OpenCall) -> None:
-        """A write's line is on disk when this returns."""
+        """Note that a call has begun. A write's line is on disk when this returns."""
         if call.kind == "tool" and call.effect == "read" and self._unbegun is None:
             self._unbegun = call  # it needs no line yet, so its step waits for the next event
             return
@@ -146,7 +146,10 @@ class Recorder:
     def call_replayed(
         self, call: OpenCall, recorded: Call, inside: Sequence[Call], until: int
     ) -> None:
-        """`inside` are its recorded descendants, numbered to follow it."""
+        """Write a call that a trace answered.
+
+        `inside` are its recorded descendants, numbered to follow it.
+        """
         self._put(0, self._write_replayed, call, recorded, inside, until)
 
     def close(self, outcome: OpenCall, failure: str | None) -> None:
@@ -198,7 +201,10 @@ class Recorder:
         queue.drain_aside()
 
     def _stop_writing(self) -> None:
-        """What follows may hold a secret that only the dropped step would have shown."""
+        """Stop writing once a step has been dropped.
+
+        What follows may hold a secret that only the dropped step would have shown.
+        """
         self._is_stopped = True
         self.incomplete(_TOO_FAST)
 
@@ -256,7 +262,10 @@ class Recorder:
         self.incomplete(f"it could not be written ({reason or type(error).__name__})")
 
     def _overtake(self, call: OpenCall) -> None:
-        """What is not yet scanned may show that an argument is a secret, so it is left out."""
+        """Write a call's `begin` line ahead of the queue, without its arguments.
+
+        What is not yet scanned may show that an argument is a secret.
+        """
         if self._writer is None:
             return
         with suppress(Exception):  # the step that it overtakes will report it

@@ -75,7 +75,9 @@ ANYTHING = Permits()
 
 
 class Mode:
-    """Decides on a run's calls. This one lets all go live, but for the writes of a dry run.
+    """The policy that decides on a run's calls.
+
+    The base mode lets every call go live, except the writes of a dry run.
 
     Its `on_` methods are called with the run's lock held, unless they say otherwise.
     """
@@ -211,7 +213,7 @@ class Run:
             self.mode.on_call_end(call)
 
     def note_failed(self, call: OpenCall) -> None:
-        """The same request, if it comes again, is another attempt."""
+        """Note a failed request, so that a repeat of it counts as another attempt."""
         self._attempts[call.name, call.args] = call.attempt
 
     def begin_agent(self, agent: Agent, given: Input, problem: str | None) -> bool:
@@ -271,7 +273,9 @@ class Run:
             self.recorder.abandon()
 
     def close(self, block: OpenCall | None = None, *, wait: bool = True) -> None:
-        """`block` is how the enclosing block ended: the outcome, if no agent gave one.
+        """End the run and its trace.
+
+        `block` is how the enclosing block ended, which is the outcome if no agent gave one.
 
         With `wait`, the trace is whole on return.
         """

@@ -37,7 +37,7 @@ class Settings:
     _fixed: tuple[str, str] | None = None  # a folder as it was given, and where that was
 
     def traces_location(self) -> str:
-        """A relative folder stays where it was at its first use."""
+        """The folder or URL for traces. A relative folder stays where it was at its first use."""
         given = self.traces or os.environ.get("DEJARUN_TRACES") or "traces"
         if not (self._fixed and self._fixed[0] == given):
             try:

@@ -217,7 +217,7 @@ def _is_adk_context(hint: Any) -> bool:
 
 
 def _type_text(hint: Any) -> str:
-    """The same on every Python version, and wherever a class is defined."""
+    """A type's name, which is the same on every Python version and wherever it is defined."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if hint is Parameter.empty:
         return ""

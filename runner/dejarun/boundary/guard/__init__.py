@@ -16,7 +16,10 @@ from dejarun.boundary.modes.guarded import GuardedMode
 
 @cache
 def install() -> None:
-    """An audit hook slows the process and cannot be removed, so it waits until it is needed."""
+    """Install the guard's audit hook and patches.
+
+    An audit hook slows the process and cannot be removed, so it waits until it is needed.
+    """
     import tempfile
 
     from dejarun.boundary.guard import connections, files, processes

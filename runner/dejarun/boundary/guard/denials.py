@@ -135,7 +135,10 @@ def refuse(code: Held, finding: Finding) -> NoReturn:
 
 
 def add(run: GuardedMode, findings: Sequence[Finding]) -> None:
-    """Denials come first, since what else went wrong is likely to follow from them."""
+    """Add denials to a run's findings.
+
+    They come first, since what else went wrong is likely to follow from them.
+    """
     new = [each for each in map(run.redacted, findings) if each not in run.findings]
     run.findings[:0] = new[: max(1, _MOST_FINDINGS - len(run.findings))]
 

@@ -33,7 +33,10 @@ _lock = RLock()
 
 
 def prepare() -> None:
-    """An audit hook can only refuse a call, so these functions are wrapped to change its path."""
+    """Wrap the file functions, so that their paths can be changed.
+
+    An audit hook can only refuse a call.
+    """
     builtins.open = io.open = _Detour(io, "open", "file")
     dbm.open = _Detour(dbm, "open", "file")
     for name in ("open", *_READERS, *_OF_CONTENT, *_OF_ENTRIES):
@@ -123,7 +126,10 @@ def _copy_of(code: Held, path: str, flags: int) -> str | None:
 
 
 def _is_for_real() -> bool:
-    """A process of the user's own outlives the run, and so do its logging's files."""
+    """Whether the running code is logging, coverage or dejarun itself, and may write real files.
+
+    A process of the user's own outlives the run, and so do its logging's files.
+    """
     is_own_log = Process.policy is None and denials.is_called_by(*_LOGGERS)
     return is_own_log or denials.is_ours() or denials.is_called_by("coverage")
 
@@ -185,7 +191,7 @@ def _database_file(name: str) -> str:
 
 
 def _connecting(database: Any) -> None:
-    """Connecting creates a database that is not there."""
+    """Check a connection to a database that is not there, since connecting would create it."""
     name = _database_file(given := os.fsdecode(database))
     if not (
         name in ("", ":memory:") or re.search("mode=r[ow](?!c)", given) or os.path.exists(name)
@@ -194,7 +200,10 @@ def _connecting(database: Any) -> None:
 
 
 def _connected(connection: Any) -> None:
-    """The event comes before the connection can be used, so a profiler waits one step for it."""
+    """Guard a new SQLite connection.
+
+    The event comes before the connection can be used, so a profiler waits one step for it.
+    """
     profiler: Any = sys.getprofile()
 
     def once(*event: object) -> None:
@@ -207,7 +216,7 @@ def _connected(connection: Any) -> None:
 
 
 def guard_database(connection: Any) -> None:
-    """SQLite writes from C, so each statement is checked as it is compiled."""
+    """Check each statement of a connection as it is compiled, since SQLite writes from C."""
     import sqlite3
 
     with suppress(sqlite3.Error):  # closed, or bound to another thread

@@ -87,7 +87,10 @@ class Policy:
         return min(holders, key=len, default=None)
 
     def _is_temporary(self, path: str) -> bool:
-        """A project that lies in the temporary folder, as a CI checkout may, is not part of it."""
+        """Whether a path is in a temporary folder.
+
+        A project that lies in the temporary folder, as a CI checkout may, is not part of it.
+        """
         holders = [each for each in self._projects if is_within(path, each)]
         return any(
             is_within(path, folder) and all(is_within(folder, project) for project in holders)
@@ -95,7 +98,10 @@ class Policy:
         )
 
     def may_reach(self, host: str, port: int | None) -> bool:
-        """`host` is a name or an address. A look-up may have no port."""
+        """Whether the policy allows this server.
+
+        `host` is a name or an address. A look-up may have no port.
+        """
         names = [name for name, at in self._hosts if port is None or at in ("*", str(port))]
         host = host.lower().removeprefix("::ffff:")
         return self.is_off or host in names or any(self._is_at(name, host) for name in names)

@@ -21,7 +21,7 @@ _HARMLESS_REDIRECT = re.compile(r"\s\d?>(?:&\d|\s*/dev/null)(?=\s|$)")
 
 
 def prepare() -> None:
-    """multiprocessing spawns a process with no audit event."""
+    """Guard the processes that multiprocessing spawns, which raise no audit event."""
     if module := sys.modules.get("_posixsubprocess"):
         fork_exec = module.fork_exec
 
@@ -68,7 +68,11 @@ def _fork() -> None:
 
 
 def _is_harmless(code: Held) -> bool:
-    """The standard library's own probes are. So is a pool's process, if the kernel confines it."""
+    """Whether the process being started can do no harm.
+
+    The standard library's own probes are harmless. So is a pool's process, if the kernel confines
+    it.
+    """
     caller = next((name for name in denials.callers() if name not in _STARTERS), "")
     is_pool = caller.startswith("multiprocessing.")
     if code.policy.is_off and (is_pool or code.is_live or not code.runs):

@@ -110,7 +110,10 @@ class Supervisor:
                 seccomp.answer(listeners[0], call, error, result)
 
     def tidy(self) -> None:
-        """A read-only connection cannot remove its side files. An ordinary one does, at close."""
+        """Remove the side files of the databases that were read.
+
+        A read-only connection cannot remove them, but an ordinary one does when it closes.
+        """
         for database in self._woken:
             import sqlite3
 

@@ -184,7 +184,10 @@ def _program() -> Iterator[_Instruction]:
 
 
 def _steps(name: str) -> list[_Instruction]:
-    """Opening a file to read it, and sending on a connected socket, are never paused."""
+    """The filter's instructions for one system call.
+
+    Opening a file to read it, and sending on a connected socket, are never paused.
+    """
     pause, allow = (_RETURN, 0, 0, _PAUSE), (_RETURN, 0, 0, _ALLOW)
     if name in ("open", "openat"):
         flags = _ARGUMENTS + 8 * (1 if name == "open" else 2)

@@ -47,7 +47,7 @@ class _Method(partial[Any]):
         self.owner = owner
 
     def instance(self) -> Any:
-        """A new one for each case, so that none sees what another left in it."""
+        """Make a new instance for each case, so that none sees what another left in it."""
         try:
             return self.owner()
         except Exception as error:
@@ -203,7 +203,9 @@ def open_setup(
 def call_with_input(
     function: Callable[..., Any], arguments: dict[str, Any], given: Input | None = None
 ) -> Any:
-    """Parameters named after arguments get those, and a lone other one gets them all.
+    """Call a function with the recorded input.
+
+    Parameters named after arguments get those, and a lone other one gets them all.
 
     `*args` gets them as the agent did, if `given` says how that was.
     """

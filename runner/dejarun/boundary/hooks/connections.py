@@ -65,7 +65,10 @@ def _connecting(sock: Any, address: Any) -> None:
 
 @cache
 def _watch_sends(kind: Any) -> None:
-    """A client keeps its connection, so later runs use it without opening one."""
+    """Watch what sockets send.
+
+    A client keeps its connection, so later runs use it without opening one.
+    """
     for name in ("send", "sendall"):
         _before(kind, name, _sending)
 

@@ -55,7 +55,7 @@ def leave_note(notes: str, message: str) -> None:
 
 
 def take_note() -> str | None:
-    """The first since the last was taken."""
+    """Take the note of the first call that a child process has blocked since the last look."""
     if not os.access(own_notes(), os.F_OK):
         return None
     try:

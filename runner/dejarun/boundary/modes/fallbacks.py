@@ -32,13 +32,19 @@ class Fallbacks(Struct, omit_defaults=True):
 
 
 def names_tool(patterns: Iterable[str], tool: str) -> bool:
-    """An MCP call, "server/tool", answers to its tool's name as well."""
+    """Whether a pattern fits a tool's name.
+
+    An MCP call, "server/tool", answers to its tool's name as well.
+    """
     names = [tool] if " " in tool else [tool, tool.rpartition("/")[2]]
     return any(fnmatchcase(composed(name), composed(each)) for name in names for each in patterns)
 
 
 def policy_for(on_miss: OnMiss, tool: str | None) -> MissPolicy:
-    """A tool's own name counts first, and then the first glob that fits."""
+    """The policy for a missed call.
+
+    A tool's own name counts first, and then the first glob that fits.
+    """
     if isinstance(on_miss, str):
         return on_miss
     fitting = (policy for pattern, policy in on_miss.items() if names_tool([pattern], tool or ""))
@@ -142,7 +148,10 @@ class Fakes:
 
     @contextmanager
     def _inside(self, call: OpenCall) -> Iterator[None]:
-        """What a fake calls is then the child of the call that it answers, and no turn."""
+        """Run a fake in the scope of the call that it answers.
+
+        What the fake calls is then a child of that call, and not a turn.
+        """
         token = SCOPE.set(call.scope)
         try:
             yield
@@ -154,7 +163,7 @@ class Fakes:
 
 @contextmanager
 def _as_recorded() -> Iterator[None]:
-    """The agent has had the recorded answer, so a fake's refusal changes nothing."""
+    """Ignore a fake's refusal of a call whose recorded answer the agent has already had."""
     try:
         yield
     except _BUGS:

@@ -243,7 +243,10 @@ def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> N
 
 
 def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> threading.Thread:
-    """A small folder is done at once; a large one must not hold up the agent's caller."""
+    """Run the tidying on a thread, and wait briefly for it.
+
+    A small folder is done at once; a large one must not hold up the agent's caller.
+    """
     thread = threading.Thread(target=work, name="dejarun-retention", daemon=not finish)
     with suppress(RuntimeError):  # no new threads while the interpreter shuts down
         Context().run(thread.start)

@@ -21,7 +21,10 @@ _CONTEXT = 8  # words on each side of a stand-in
 
 
 class RefreshMode(TrialMode):
-    """Unlike a trial it takes a stale trace, and can keep the model's recorded answers."""
+    """The mode of a refresh.
+
+    Unlike a trial it takes a stale trace, and can keep the model's recorded answers.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class RefreshMode(TrialMode):
         return False
 
     def _check_history(self, request: OpenCall) -> None:
-        """An edited example is a change to review, like any other."""
+        """Accept any history, since an edited example is a change to review like any other."""
 
     def _prefers_recording(self, call: OpenCall) -> bool:
         return True
@@ -83,7 +86,9 @@ class RefreshMode(TrialMode):
         return Decision("recorded", recorded)
 
     def _keep_stand_ins(self, recorded: Call, call: OpenCall) -> None:
-        """An address in an edited prompt keeps its stand-in, which later calls and answers hold.
+        """Pair the stand-ins of an edited request with the recorded ones.
+
+        An address in an edited prompt keeps its stand-in, which later calls and answers hold.
 
         The old value is not known, so each is paired with the new one that has the most similar
         words around it. `unify` allows only what a replay would.

@@ -239,7 +239,10 @@ class ReplayMode(SealedMode):
         return None
 
     def _unseen_change(self) -> Finding | None:
-        """A model tool may take its prompt and model from elsewhere than its arguments."""
+        """A finding for a changed prompt or model that no call has shown.
+
+        A model tool may take its prompt and model from elsewhere than its arguments.
+        """
         asked = (c for c in self.tape.children[0] if c.effect == "model" and c.kind == "tool")
         if not self._explain.declares_another() or (first := next(asked, None)) is None:
             return None
@@ -293,7 +296,10 @@ class ReplayMode(SealedMode):
         return finding
 
     def _differences_until_cancelled(self, end: End, outcome: OpenCall) -> list[Change]:
-        """Where it stopped was chance, but what it had streamed by then was not."""
+        """Compare a cancelled run's stream as far as it got.
+
+        Where it stopped was chance, but what it had streamed by then was not.
+        """
         if not (end.stream and isinstance(end.result, list)) or outcome.result_problem:
             return []
         before = streams.joined(end.result)

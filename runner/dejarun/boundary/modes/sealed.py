@@ -98,7 +98,10 @@ class SealedMode(GuardedMode):
                 self.on_answered(call)
 
     def on_answered(self, call: OpenCall) -> None:
-        """A call that waits for others is logged only now, so that a new trace overlaps too."""
+        """Log a call whose answer was held back.
+
+        A call that waits for others is logged only now, so that a new trace overlaps too.
+        """
         with self.run.lock:
             if self.run.recorder and (replayed := self._unlogged.pop(call.n, None)):
                 self.run.recorder.call_replayed(*replayed, self.run.count)
@@ -108,7 +111,7 @@ class SealedMode(GuardedMode):
             self.on_answered(call)
 
     def on_offer(self, tool: Tool) -> None:
-        """A trace that the tool makes stale is found before the model is told of it."""
+        """Raise if the offered tool makes the trace stale, before the model is told of it."""
         called = (each for each in self.trace.calls if each.name == tool.name)
         if any(tool.stands_at(each.target or "") for each in called) and self.is_stale(tool):
             raise self.stale_error()
@@ -124,14 +127,20 @@ class SealedMode(GuardedMode):
         return self.bindings.redactor.findings([finding])[0]
 
     def keep_own_trace(self) -> Recorder:
-        """Call before the run starts; `log.text()` has the trace once it has closed."""
+        """Have the run write a trace of its own.
+
+        Call before the run starts; `log.text()` has the trace once it has closed.
+        """
         run, sink, origin = self.run, MemorySink(), self.trace.header.id
         redactor = self.bindings.redactor
         run.recorder = Recorder(lambda _: sink, redactor, run.id, run.max_bytes, origin=origin)
         return run.recorder
 
     def wait_for_threads(self) -> None:
-        """Work that the agent left to a thread had more time to start while recording."""
+        """Wait briefly for the calls that the agent's threads have yet to make.
+
+        Work that the agent left to a thread had more time to start while recording.
+        """
         if not self.run.has_threads:
             return
         deadline = time.monotonic() + PATIENCE
@@ -151,7 +160,10 @@ class SealedMode(GuardedMode):
         return arguments
 
     def find_stale(self, *, final: bool = False) -> None:
-        """A tool defined in a function may yet be defined anew, so it waits for the end."""
+        """Find the tools whose schema has changed since the recording.
+
+        A tool defined in a function may yet be defined again, so its check waits for the end.
+        """
         for name, _, recorded in self._hashes:
             tools = list(declarations.tools.get(name, {}).values())
             if not tools or name in self._checked:

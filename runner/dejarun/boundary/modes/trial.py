@@ -59,7 +59,11 @@ class EarlyEnd(Struct):
 
 
 class TrialMode(SealedMode):
-    """Put it in force with `activate`, then read `halt`: None if the agent came to its own end."""
+    """The mode of an eval's trial.
+
+    Put it in force with `activate`, then read `halt`, which is None if the agent came to its own
+    end.
+    """
 
     def __init__(
         self,
@@ -106,7 +110,7 @@ class TrialMode(SealedMode):
             raise self.stale_error()
 
     def tolerates(self, tool: Tool) -> bool:
-        """A tool that has only gained optional parameters answers its old calls as before."""
+        """Whether a tool has only gained optional parameters, and so answers old calls as before."""
         if tool not in self._grown:
             hashes = {schema for name, _, schema in self._hashes if name == tool.name}
             recorded = self.tape.arguments_of(tool.name)
@@ -114,7 +118,7 @@ class TrialMode(SealedMode):
         return self._grown[tool]
 
     def on_input(self, agent: Agent, given: Input) -> None:
-        """The fakes are made here, so that their factory is under the guard too."""
+        """Make the fakes. It is done here so that their factory is under the guard too."""
         if self._make_fakes:
             try:
                 made = self._make_fakes(self.recorded_arguments(), self.trace.input)
@@ -206,7 +210,10 @@ class TrialMode(SealedMode):
             self._stop(why, refusal.code, str(refusal), refusal.remedy)
 
     def _check_history(self, request: OpenCall) -> None:
-        """Memory that is not recorded has moved on since, or is empty in a worker."""
+        """Check that a request brings the recorded history.
+
+        Memory that is not recorded has moved on since, or is empty in a worker.
+        """
         if request.problem or (first := self._nearest_turn(request)) is None:
             return
         before, now = (

@@ -68,7 +68,7 @@ class Bindings:
         return bool(held and held & {*self._recorded, *self.redactor.adopted.values()})
 
     def saw(self, data: bytes) -> None:
-        """The agent has these stand-ins as they are, so no raw value may claim them."""
+        """Note stand-ins that the agent holds as they are, so that no raw value may claim them."""
         self._given.append(data)
 
     def advice(self, answered: Iterable[Call]) -> str | None:

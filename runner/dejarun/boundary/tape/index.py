@@ -107,7 +107,10 @@ class Tape:
         return own
 
     def next_if_identical(self, request: OpenCall, parent: int) -> Call | None:
-        """A faithful replay asks for the next namesake byte for byte, and so needs no index."""
+        """The next recorded call of this name, if the request is the same byte for byte.
+
+        A faithful replay always asks for that one, and so needs no index.
+        """
         group = self._group_of(request, parent)
         if request.problem or group in self._departed or _is_plain_http(request):
             return None

@@ -110,7 +110,10 @@ def _overlapping(trace: Trace) -> Iterator[list[Call]]:
 
 
 def _ends_at_once(call: Call) -> bool:
-    """A stream ends when its reader is done, and a call that was given up on never does."""
+    """Whether a call ends as soon as it is answered.
+
+    A stream ends when its reader is done, and a call that was given up on never does.
+    """
     if call.stream or call.error == UNFINISHED:
         return False
     if call.error and call.error.type == "CancelledError":
@@ -120,7 +123,10 @@ def _ends_at_once(call: Call) -> bool:
 
 
 def skip_sleeps(run: Run) -> None:
-    """The run has diverged. An agent that retries would wait out its back-off, and time out."""
+    """Shorten sleeps once a run has diverged.
+
+    An agent that retries would otherwise wait out its back-off, and time out.
+    """
     if run in _diverged:
         return
     _diverged.add(run)

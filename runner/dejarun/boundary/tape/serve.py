@@ -114,7 +114,10 @@ def _restore_sets(call: OpenCall, recorded: Call) -> None:
 
 
 def _is_newest(run: Run, recorded: Call, holder: object, key: object) -> bool:
-    """Parallel calls replay in any order, and the one that ended last saw the others' changes."""
+    """Whether this call's change to a field is the one to keep.
+
+    Parallel calls replay in any order, and the one that ended last saw the others' changes.
+    """
     setters = _setters.setdefault(run, {})
     _, other = setters.get((id(holder), key), (None, recorded))
     pair = sorted((other, recorded), key=lambda call: call.n)
@@ -150,7 +153,10 @@ async def _stubbed_async(call: OpenCall) -> Any:
 
 
 def _seconds_until_cut_short(call: OpenCall) -> float:
-    """A call that its caller gave up on must be as slow again, or the timeout would not fire."""
+    """How long to delay a recorded call.
+
+    A call that its caller gave up on must be as slow again, or the timeout would not fire.
+    """
     recorded = call.answer.recorded if call.answer else None
     error = recorded.error if recorded else None
     if recorded and error and (error == UNFINISHED or error.type == "CancelledError"):

@@ -30,7 +30,9 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
 
 
 def _bound_when_made(body: Any, begin: Begin) -> Callable[..., Any]:
-    """A coroutine or generator belongs to the replay that made it, whenever it starts.
+    """Wrap a coroutine or generator function.
+
+    What it returns belongs to the replay that made it, whenever it starts.
 
     Only a plain function runs at the call. It is given the flags of `body`'s kind, by which
     `inspect`, and so every framework, tells the kinds apart.
@@ -118,7 +120,10 @@ async def _await_in_scope(call: OpenCall | None, start: Callable[[], Awaitable[A
 
 
 def _returned(call: OpenCall, value: Any) -> Any:
-    """What is returned may only start the work: the call then lasts until that is done."""
+    """Record what a call returned.
+
+    If that only starts the work, as a coroutine does, the call lasts until the work is done.
+    """
     if isinstance(value, _DEFERRED):
         if isinstance(value, CoroutineType):
             call.returns = "coroutine"
@@ -154,7 +159,10 @@ def _generator(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _pass_through(call: OpenCall, start: Callable[[], Any]) -> Generator[Any, Any, Any]:
-    """The scope is in force only while the generator runs, not while its consumer does."""
+    """Record a generator as it is read.
+
+    The scope is in force only while the generator runs, not while its consumer does.
+    """
 
     def step(method: Callable[..., Any], *args: Any) -> Any:
         token = SCOPE.set(call.scope)

@@ -36,7 +36,10 @@ _LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a vari
 def add_url(
     deployment: Deployment, entry: dict[str, Any], job_name: str | None, options: RecordOptions
 ) -> tuple[Path, RecordedBaseline]:
-    """The job's file changes only if the baseline was recorded."""
+    """Add a case for a URL, and record its baseline.
+
+    The job's file changes only if the baseline was recorded.
+    """
     _refuse_credentials(deployment, entry)
     host, path = _split(entry["url"])
     file = job_file(deployment, job_name or slug(host))

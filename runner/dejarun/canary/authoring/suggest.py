@@ -175,7 +175,7 @@ def _mcp_entry(call: Call, address: str) -> dict[str, Any] | None:
 
 
 def _literal(text: str) -> str:
-    """A trace must never choose which variables are sent."""
+    """Escape `${`, since a trace must never choose which variables are sent."""
     return text.replace("${", "$%7B")
 
 

@@ -181,7 +181,10 @@ def _values(
 
 
 def _error_in_disguise(expected: Expected, answer: LiveResponse) -> Iterator[Finding]:
-    """A page or a map has no field whose loss would give an error away."""
+    """Report an answer that looks like an error page.
+
+    A page or a map has no field whose loss would give an error away.
+    """
     if (answer.kind in DATA and has_fields(expected.shape)) or expected.looks_like_error:
         return
     if looks_like_error(answer):

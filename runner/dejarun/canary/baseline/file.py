@@ -122,7 +122,10 @@ def read_observed(case: ProbeCase) -> ObservedBaseline:
 
 
 def shape_of(case: ProbeCase, expected: Expected | Watched) -> Shape:
-    """Cases share the result, so it must not be changed. Raises CaseAborted."""
+    """The shape that is expected.
+
+    Cases share the result, so it must not be changed. Raises CaseAborted.
+    """
     try:
         return _shared_shape(tuple(expected.shape.items()))
     except ValueError as error:

@@ -77,7 +77,7 @@ def _are_currencies(keys: set[str]) -> bool:
 
 
 def _is_scattered(objects: list[dict[str, Any]], keys: set[str]) -> bool:
-    """Each object has its own few keys, as a package's dependencies do."""
+    """Whether each object has its own few keys, as a package's dependencies do."""
     filled = [item for item in objects if item]
     if len(filled) < 3 or keys.intersection(*filled):
         return False

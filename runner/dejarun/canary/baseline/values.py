@@ -111,13 +111,13 @@ def _is_emptied(value: Any, path: JsonPath) -> bool:
 
 
 def _distinct(values: list[Any]) -> list[Any]:
-    """Neither the order nor the number of items counts."""
+    """The distinct values, sorted, so that neither the order nor the number of items counts."""
     texts = {json.dumps(_whole(value), sort_keys=True) for value in values}
     return [json.loads(text) for text in sorted(texts)]
 
 
 def _whole(value: Any) -> Any:
-    """1.0 as 1, since JSON has one kind of number."""
+    """Turn 1.0 into 1 throughout a value, since JSON has one kind of number."""
     if isinstance(value, dict):
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):

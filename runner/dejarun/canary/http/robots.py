@@ -44,7 +44,10 @@ class Rule(NamedTuple):
         return self.line.key == "allow"
 
     def matches(self, target: str) -> bool:
-        """Each piece is taken at its first place, so there is nothing to backtrack over."""
+        """Whether the rule fits a path.
+
+        Each piece is taken at its first place, so there is nothing to backtrack over.
+        """
         first, *rest = self.pieces
         if not target.startswith(first):
             return False

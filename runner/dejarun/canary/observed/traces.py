@@ -91,7 +91,7 @@ class ProductionTraces:
         note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
 
     def _tools_in(self, location: str) -> set[str]:
-        """Found without parsing the trace, which would cost twenty times as much."""
+        """The tools that a trace calls. Parsing it for them would cost twenty times as much."""
         try:
             if self._folder.is_remote:
                 data = storage.text(location).encode()
@@ -183,5 +183,5 @@ def runs_needed(tool: str, watched: Collection[str]) -> int:
 
 
 def _end_of(stamp: RunStamp) -> datetime:
-    """A file's name gives its time to the second, rounded up."""
+    """The end of the second in which a run started, as file names give times to the second."""
     return stamp.started + timedelta(seconds=1)

@@ -64,7 +64,7 @@ class LiveResponse(Struct):
         return webencodings.decode(self.body, self.charset or webencodings.UTF8)[0]
 
     def page(self) -> LexborHTMLParser:
-        """The header's charset outranks a meta tag."""
+        """The body parsed as HTML. The header's charset outranks a meta tag."""
         return parse_html(self.text().encode() if self.charset else self.body, not self.charset)
 
 

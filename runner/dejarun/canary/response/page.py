@@ -34,7 +34,7 @@ _WIDTH = 240
 
 
 def parse_html(html: bytes, declared_inside: bool = False) -> LexborHTMLParser:
-    """UTF-8, unless a byte-order mark or meta tag is to name the encoding."""
+    """Parse HTML as UTF-8, or with `declared_inside` as its byte-order mark or meta tag says."""
     # Parsing takes time by the square of the depth, so depth is judged first.
     if html.count(b"<") > MAX_HTML_DEPTH:
         _check_depth(html.replace(b"\0", b"").decode("latin-1"))
@@ -118,7 +118,7 @@ def less_patterns(lines: list[str], patterns: Iterable[str]) -> list[str]:
 
 
 def compile_pattern(pattern: str) -> Any:
-    """RE2, so that no page can make a pattern slow. Raises ValueError."""
+    """Compile a pattern with RE2, so that no page can make it slow. Raises ValueError."""
     options = re2.Options()
     options.log_errors = False
     try:
@@ -138,7 +138,7 @@ def check_selector(selector: str) -> None:
 
 
 def same_words(before: list[str], after: list[str]) -> bool:
-    """Where the lines break does not count."""
+    """Whether two texts are the same, wherever their lines break."""
     return before == after or " ".join(before) == " ".join(after)
 
 

@@ -197,7 +197,10 @@ def usage_signals(response: LiveResponse) -> Iterator[str]:
 
 
 def _date(when: str) -> datetime | None:
-    """RFC 9745 has @seconds, RFC 8594 an HTTP date, and many services ISO 8601."""
+    """Parse a header's date.
+
+    RFC 9745 has @seconds, RFC 8594 an HTTP date, and many services ISO 8601.
+    """
     for parse in (
         lambda text: datetime.fromtimestamp(int(text.removeprefix("@")), UTC),
         parsedate_to_datetime,

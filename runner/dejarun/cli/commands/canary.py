@@ -23,7 +23,10 @@ _Force = Annotated[bool, typer.Option("--force", help="Record an answer that loo
 
 
 def _option(metavar: str, help: str, *names: str) -> Any:
-    """Give `names` where the metavar is the option's own name: some typers would spell it --JOB."""
+    """Declare an option.
+
+    Give `names` where the metavar is the option's own name: some typers would spell it --JOB.
+    """
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 

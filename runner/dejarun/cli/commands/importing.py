@@ -127,7 +127,7 @@ def _files(paths: list[Path], traces: str) -> dict[Path, bool]:
 def _records(
     files: dict[Path, bool], problems: list[str], progress: Callable[[int, int], None]
 ) -> Iterator["Record"]:
-    """Reading is the first half of the progress bar."""
+    """Yield the records of the files, which fills the first half of the progress bar."""
     from dejarun.importing.files import NoExport, read
 
     sizes = {path: path.stat().st_size if path.is_file() else 0 for path in files}

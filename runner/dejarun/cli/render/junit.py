@@ -12,7 +12,10 @@ _ELEMENTS = {"fail": "failure", "stale": "failure", "error": "error", "inconclus
 
 
 def write(file: Path, timed: Sequence[tuple[JobResult, float]], troubles: Sequence[str]) -> None:
-    """`troubles` are errors of the command itself, such as an alert that was not delivered."""
+    """Write the results as a JUnit file.
+
+    `troubles` are errors of the command itself, such as an alert that was not delivered.
+    """
     root = Element("testsuites", name="dejarun")
     for result, seconds in timed:
         suite = _suite(root, result.job, [*result.cases, *_job_as_case(result)])
@@ -32,7 +35,10 @@ def write(file: Path, timed: Sequence[tuple[JobResult, float]], troubles: Sequen
 
 
 def _job_as_case(result: JobResult) -> list[CaseResult]:
-    """JUnit has no verdict for a suite, so what a job says beyond its cases needs a case."""
+    """A case that stands for the job itself, if one is needed.
+
+    JUnit has no verdict for a suite, so what a job says beyond its cases needs a case.
+    """
     follows_cases = result.status == worst(case.status for case in result.cases)
     if result.cases and follows_cases and not result.findings:
         return []

@@ -17,7 +17,10 @@ class Stub(CallPattern):
     result: Any
 
     def plain(self) -> dict[str, Any]:
-        """A case's history is kept under a digest of this, so a key that is not used stays out."""
+        """The stub as plain data.
+
+        A case's history is kept under a digest of this, so a key that is not used stays out.
+        """
         return self.model_dump(mode="json", exclude=None if self.any_order else {"any_order"})
 
 
@@ -47,7 +50,7 @@ class Prices(Spec):
     )
 
     def cost(self, sent: int, received: int, cached: int) -> float:
-        """`sent` includes `cached`."""
+        """The price of these tokens. `sent` includes `cached`."""
         cached_price = self.input if self.cached_input is None else self.cached_input
         return ((sent - cached) * self.input + cached * cached_price + received * self.output) / 1e6
 

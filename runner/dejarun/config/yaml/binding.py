@@ -211,7 +211,10 @@ class _Binder(Generic[M]):
             yield from (at for at in self._guessed if at[:-1] == keys)
 
     def _locate(self, error: ErrorDetails) -> Keys:
-        """An error's location also names union members, which the file does not hold."""
+        """The keys in the file that lead to an error.
+
+        An error's location also names union members, which the file does not hold.
+        """
         node, keys = self._document.root, list[str | int]()
         for step in error["loc"][: -1 if error["type"] == "missing" else None]:
             if (child := node.child(step)) is not None:

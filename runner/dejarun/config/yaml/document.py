@@ -250,7 +250,10 @@ class _Builder:
         return node
 
     def _check_for_hash(self, event: Any) -> None:
-        """YAML takes " #1042" for a comment, and so cuts a value short without a word."""
+        """Catch a value that a `#` cuts short.
+
+        YAML takes " #1042" for a comment, and so cuts a value short without a word.
+        """
         row, column = event.end_mark.line, event.end_mark.column
         line = self._lines[row] if row < len(self._lines) else ""
         found = _HASH.match(line, column)

@@ -38,7 +38,9 @@ def create_app(
     routes: Sequence[Route] = (),
     public: Sequence[Route] = (),
 ) -> Starlette:
-    """`deployment` is asked at each request, so that a reload applies at once.
+    """Build the web application.
+
+    `deployment` is asked at each request, so that a reload applies at once.
 
     `problems` are the daemon's own, for the status page. `routes` are guarded like the pages;
     `public` ones answer anybody who can connect.

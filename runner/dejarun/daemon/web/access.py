@@ -207,7 +207,7 @@ def _signed_in(request: Request, token: str, web: WebSettings) -> Response:
 
 
 def _cookie_name(request: Request) -> str:
-    """Daemons on one host share its cookies, whatever their ports."""
+    """The cookie's name, which holds the port, since daemons on one host share its cookies."""
     return f"dejarun-{(request.scope.get('server') or ('', 0))[1]}"
 
 
@@ -220,7 +220,10 @@ def _fits(offered: bytes, token: str) -> bool:
 
 
 def _is_from_another_site(headers: Headers, web: WebSettings) -> bool:
-    """A browser sends its saved password with any site's form, but says whose form it was."""
+    """Whether another site's page sent the request.
+
+    A browser sends its saved password with any site's form, but says whose form it was.
+    """
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     if (origin := headers.get("origin")) is None:
@@ -230,7 +233,10 @@ def _is_from_another_site(headers: Headers, web: WebSettings) -> bool:
 
 
 def _is_ours(header: str, web: WebSettings) -> bool:
-    """Any other name could be a site that has pointed itself at this machine."""
+    """Whether a Host header is loopback or the host of `web.url`.
+
+    Any other name could be a site that has pointed itself at this machine.
+    """
     if not (found := _HOST.fullmatch(header.lower())):
         return False
     host = found[1] or found[2].removesuffix(".")

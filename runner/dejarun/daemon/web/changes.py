@@ -102,7 +102,9 @@ async def read_change(request: Request, kind: type[C]) -> C:
 
 @dataclass(frozen=True)
 class Changes:
-    """Each raises HTTPException, or ConfigError for what the command of its name would refuse.
+    """The changes that the pages and the API can make.
+
+    Each raises HTTPException, or ConfigError for what the command of its name would refuse.
 
     They are made one at a time, so the second of a double click finds the first one done.
     """

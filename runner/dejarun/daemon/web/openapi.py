@@ -37,7 +37,10 @@ class Described(NamedTuple):
 
 
 def document(operations: list[Described], root: str) -> dict[str, Any]:
-    """`root` is relative to the document, since a proxy may serve it under a path of its own."""
+    """Build the OpenAPI document.
+
+    `root` is relative to the document, since a proxy may serve it under a path of its own.
+    """
     types = list({kind: None for each in operations for kind in (each.body, each.answer) if kind})
     references, components = msgspec.json.schema_components(
         [*types, ApiError], ref_template="#/components/schemas/{name}"
@@ -83,7 +86,10 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
 
 
 def _drop_boolean_items(schema: Any) -> None:
-    """A tuple has "items": false, which client generators refuse. Its maxItems says the same."""
+    """Remove "items": false from tuples, as client generators refuse it.
+
+    A tuple's maxItems says the same.
+    """
     if isinstance(schema, dict) and schema.get("items") is False:
         del schema["items"]
     if isinstance(schema, dict | list):

@@ -331,7 +331,7 @@ def _form(
 
 
 def _root(request: Request) -> str:
-    """Links are relative, since a proxy may serve the pages under a path of its own."""
+    """The relative path to the site's root, since a proxy may serve it under a path of its own."""
     depth: int = request.scope["path"].count("/")
     return "." + "/.." * (depth - 1)
 

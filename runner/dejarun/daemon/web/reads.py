@@ -67,7 +67,10 @@ class RunTraces(TraceLookup):
 
 @dataclass(frozen=True)
 class Reads:
-    """`deployment` is asked at each request, so that a reload applies at once."""
+    """What the pages and the API read.
+
+    `deployment` is asked at each request, so that a reload applies at once.
+    """
 
     deployment: Callable[[], Deployment]
     store: Store

@@ -78,7 +78,10 @@ def _expectations(mark: Mark, trace: Trace) -> list[dict[str, Any]]:
 
 
 def _less_unknown_stand_ins(value: Any, trace: Trace) -> Any:
-    """Marking gives a secret a new stand-in, which no trial can hold. It must count as hidden."""
+    """Treat the stand-ins that the trace lacks as hidden values.
+
+    Marking gives a secret a new stand-in, which no trial can hold.
+    """
     if not stand_ins.IN_TEXT.search(repr(value)):
         return value
     known = set(stand_ins.stand_ins_in(repr([trace.input, trace.calls, trace.end]).encode()))
@@ -102,7 +105,10 @@ def _turns_wanted(trace: Trace, expect: list[dict[str, Any]]) -> list[int]:
 
 
 def _owner(call: Call, by_number: dict[int, Call]) -> Call:
-    """A trial answers a tool from the recording, so what it did inside is never seen again."""
+    """The outermost call around this one, short of an agent.
+
+    A trial answers a tool from the recording, so what it did inside is never seen again.
+    """
     parent = by_number.get(call.parent)
     if parent and parent.n < call.n and parent.kind != "agent":
         return _owner(parent, by_number)
@@ -110,7 +116,10 @@ def _owner(call: Call, by_number: dict[int, Call]) -> Call:
 
 
 def _mistakes(trace: Trace, call: Call, mark: Mark) -> list[Mistake]:
-    """A mark on a model's turn is on each call that the turn asked for."""
+    """The mistakes that a mark points at.
+
+    A mark on a model's turn is on each call that the turn asked for.
+    """
     seen, is_turn = observe(trace, max(call.turn, 1)), call.effect == "model"
     marked = [c for c in seen.calls if (c.turn == call.turn if is_turn else c.number == call.n)]
     return [

@@ -57,7 +57,11 @@ class PreparedCase:
 
     @property
     def would_fail_a_dead_model(self) -> bool:
-        """A rubric that someone wrote is taken to. One made of a mark only forbids."""
+        """Whether the case would fail a model that does nothing.
+
+        A rubric that someone wrote is assumed to. One made from a mark only forbids, so it would
+        not.
+        """
         if self.controls.doing_nothing is None:
             return self.plan is not None and any("judge" in each for each in self.plan.expect)
         return self.controls.doing_nothing == "fail"
@@ -242,7 +246,10 @@ def _why_unjudged(trace: Trace, blamed: Blame, plan: CasePlan, suite: EvalSuite)
 
 
 def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None) -> Finding | None:
-    """A direct trial shows only the model's act, so a failure of the code cannot come again."""
+    """Why a direct eval cannot judge a case, if it cannot.
+
+    A direct trial shows only the model's act, so a failure of the code cannot come again.
+    """
     if lost := requests.tools_without_schema(trace, plan.from_turn):
         message = f"the export lacks the schema of {', '.join(lost)}, so the model cannot call it"
         remedy = "Export with an instrumentation that records tool definitions."
@@ -276,7 +283,10 @@ def _definition(trace: Trace, plan: CasePlan, suite: EvalSuite) -> str:
 
 
 def _why_empty(found: seeding.Seeding, folder: TraceFolder, agent: str | None) -> Finding:
-    """An agent that runs and does not fail is healthy. One with no trace may be misnamed."""
+    """The notice for a suite with no cases.
+
+    An agent that runs and does not fail is healthy. One with no trace may be misnamed.
+    """
     held = f"the suite has no cases: {folder.location} holds no recent"
     whose = f' of the agent "{agent}"' if agent else ""
     if found.others:

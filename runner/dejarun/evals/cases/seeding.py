@@ -52,7 +52,10 @@ def seed(
     pinned: Collection[str],
     covered: Collection[Trace],
 ) -> Seeding:
-    """`pinned` traces were cases last time and stay; `covered` ones are in the suite's file."""
+    """Choose the failures that become cases.
+
+    `pinned` traces were cases last time and stay; `covered` ones are in the suite's file.
+    """
     covered_ids = {trace.header.id for trace in covered}
     covered_names = {failure_name(trace) for trace in covered if trace.status == "failed"}
     by_kind: dict[str, list[Summary]] = defaultdict(list)
@@ -89,14 +92,17 @@ def seed(
 
 
 def _listing(folder: TraceFolder, agent: str | None, since: datetime) -> list[Summary]:
-    """A bucket's index finds the failures among millions. A folder is read whole, so once."""
+    """List the traces to seed from.
+
+    A bucket's index finds the failures among millions. A folder is read whole, so once.
+    """
     if folder.is_remote:
         return folder.list(agent, "ok", since, _MOST_DOWNLOADS) + folder.list(agent, "failed")
     return folder.list(agent)
 
 
 def failure_name(trace: Trace) -> str:
-    """The same for every copy of a failure, so that a case keeps its name."""
+    """A name that is the same for every copy of a failure, so that a case keeps its name."""
     reason = general(trace.reason or "")
     arguments = json.dumps(
         trace.input and trace.input.arguments, sort_keys=True, ensure_ascii=False

@@ -102,7 +102,10 @@ class DirectTrial:
             request, self._turn = request.followed_by(response, reply, results), self._turn + 1
 
     def _is_known_bad(self) -> bool:
-        """A run that failed by its request, as by one too long, says nothing of an outage."""
+        """Whether the recorded request was itself refused.
+
+        A run that failed by its request, as by one too long, says nothing of an outage.
+        """
         return self._plan.watch_only and was_refused(self._origin, self._turn)
 
     def _ask(self, request: ModelRequest) -> tuple[ModelRequest, int, str]:
@@ -210,7 +213,10 @@ def repeats_failure(task: TrialTask, origin: Trace, report: TrialReport) -> bool
 
 
 def _recorded_answers(trace: Trace) -> list[_RecordedAnswer]:
-    """An export does not say which tools write, so its answers are only given in order."""
+    """The tool results that the recorded model was given.
+
+    An export does not say which tools write, so its answers are only given in order.
+    """
     requests, answers = recorded_requests(trace), []
     writes = set() if trace.header.imported else trace.writes()
     asked = [call for call in observe(trace).calls if call.asked is not None]

@@ -31,7 +31,10 @@ def remember(before: SuiteProfile, by_key: dict[str, list[FinishedTrial]]) -> Su
 
 
 def notices(before: SuiteProfile, now: SuiteProfile, ran: set[str]) -> list[Finding]:
-    """`ran` holds the keys of the cases that reached a verdict in this run."""
+    """The notices of what changed between two profiles.
+
+    `ran` holds the keys of the cases that reached a verdict in this run.
+    """
     found = []
     was, served = before.versions.get("served_model"), now.versions.get("served_model")
     if was and served != was:
@@ -75,7 +78,10 @@ def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
 
 
 def _moved(name: str, before: SuiteProfile, cases: dict[str, CaseProfile]) -> bool:
-    """A case whose own trials disagree, as with a random id in its prompt, shows nothing."""
+    """Whether a version has changed between two profiles.
+
+    A case whose own trials disagree, as with a random id in its prompt, shows nothing.
+    """
     pairs = [
         (usual.versions[name], cases[key].versions[name])
         for key, usual in before.cases.items()

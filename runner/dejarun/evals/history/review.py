@@ -195,7 +195,10 @@ class EvalHistory:
         return Baseline({})
 
     def _lost_history(self, runs: list[PastRun]) -> list[Finding]:
-        """New reference runs cannot show a change that came before them."""
+        """A notice that reference runs were replaced.
+
+        New reference runs cannot show a change that came before them.
+        """
         seed = self._job.spec.seed
         if len(runs) < 2 or not (seed and seed.reference):
             return []
@@ -212,7 +215,10 @@ class EvalHistory:
         return [(run.date, run.cases[name]) for run in self._past if name in run.cases]
 
     def _recurrence(self, case: CaseResult, began_failed: bool) -> list[Finding]:
-        """A case counts as fixed by a run in which none of its trials failed."""
+        """A notice that a fixed case fails again.
+
+        A case counts as fixed by a run in which none of its trials failed.
+        """
         broken, fixed = began_failed, None
         for day, earlier in self._results(case.name) if case.status == "fail" else ():
             if earlier.definition == case.definition:

@@ -12,7 +12,10 @@ from dejarun.text import plural
 
 
 def case_name(key: str) -> str:
-    """A case's history is kept under "name#digest", and that of an action under a longer key."""
+    """The case's name in a history key.
+
+    A case's history is kept under "name#digest", and that of an action under a longer key.
+    """
     return (split_key(key)[0] if "\n" in key else key).rpartition("#")[0]
 
 

@@ -48,7 +48,10 @@ def read(row: Object) -> Iterator[Record]:
 
 
 def _in_camel_case(row: Object) -> Object:
-    """Exports to blob storage spell their fields with underscores."""
+    """Put a row's field names in camel case.
+
+    Exports to blob storage spell their fields with underscores.
+    """
     if "trace_id" not in row:
         return row
     return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): value for key, value in row.items()}
@@ -102,6 +105,9 @@ def _observation(row: Object) -> Span:
 
 
 def _group(metadata: Object, name: str) -> Object:
-    """What came over OTLP is kept in the metadata, nested or under dotted names."""
+    """One group of a row's metadata.
+
+    What came over OTLP is kept in the metadata, nested or under dotted names.
+    """
     dotted = {k.partition(".")[2]: v for k, v in metadata.items() if k.startswith(f"{name}.")}
     return obj(nested(metadata.get(name))) | dotted

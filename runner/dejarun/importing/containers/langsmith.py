@@ -44,7 +44,7 @@ def read(row: Object) -> Iterator[Record]:
 
 
 def _attributes(row: Object) -> Object:
-    """Each field becomes the attribute that LangSmith's SDKs send over OTLP."""
+    """A run's fields as the attributes that LangSmith's SDKs send over OTLP."""
     extra = obj(nested(row.get("extra")))
     metadata = obj(extra.get("metadata")) | obj(row.get("metadata"))
     found = {

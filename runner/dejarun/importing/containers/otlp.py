@@ -69,7 +69,7 @@ def from_protobuf(data: bytes, signal: str | None = None) -> Object:
 
 
 def hex_id(given: object) -> str:
-    """The specification asks for hex, and protobuf's own JSON writes base64."""
+    """An id in hex. The specification asks for hex, and protobuf's own JSON writes base64."""
     if _BASE64_ID.fullmatch(text := string(given)):
         text = base64.urlsafe_b64decode(text).hex()
     return identifier(text) if text.strip("0") else ""
@@ -142,7 +142,7 @@ def _value(typed: Object | None) -> Any:
 
 
 def _in_camel_case(value: Any) -> Any:
-    """Protobuf's JSON may keep the field names of the schema."""
+    """Put every key in camel case. Protobuf's JSON may keep the field names of the schema."""
     if isinstance(value, list):
         return [_in_camel_case(item) for item in value]
     if not isinstance(value, dict):

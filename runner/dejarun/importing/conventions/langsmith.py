@@ -39,5 +39,5 @@ def read(span: Span, events: Sequence[Event]) -> list[View]:
 
 
 def _with_content(message: Any) -> Any:
-    """LangSmith drops the null content of a message that only calls tools."""
+    """Restore the null content that LangSmith drops from a message that only calls tools."""
     return {"content": None} | message if obj(message).get("tool_calls") else message

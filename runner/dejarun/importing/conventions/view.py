@@ -49,7 +49,10 @@ def indexed(attributes: Object, prefix: str) -> dict[int, Object]:
 
 
 def gaps(messages: dict[int, Object]) -> list[str]:
-    """Exporters keep 128 attributes of a span, and Python's drops the oldest."""
+    """Report the messages that the exporter dropped.
+
+    Exporters keep 128 attributes of a span, and Python's drops the oldest.
+    """
     lost = max(messages, default=-1) + 1 - sum(bool(m.get("role")) for m in messages.values())
     if not lost:
         return []

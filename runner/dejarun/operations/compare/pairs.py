@@ -42,7 +42,10 @@ def run_pairs(
     dice: random.Random,
     progress: Progress,
 ) -> PairedRun:
-    """Pairs are read in the order of their start: those that end first are no fair sample."""
+    """Run pairs of trials until the test is settled or a limit is reached.
+
+    Pairs are read in the order of their start: those that end first are no fair sample.
+    """
     run, began = PairedRun(SequentialTest(margin)), time.monotonic()
     waiting = islice(_shuffled_rounds(cases, dice), most_pairs)
     running = deque[dict[int, Future[FinishedTrial]]]()

@@ -131,7 +131,10 @@ def _swap(side: Side, suite: EvalSuite, cases: list[PreparedCase]) -> ModelSwap 
 
 
 def _asks(case: PreparedCase, swap: ModelSwap) -> bool:
-    """A case that asks only other models would be the same on both sides."""
+    """Whether a case asks the model that is swapped.
+
+    A case that asks only other models would be the same on both sides.
+    """
     fits = [swap.applies_to(c.args["url"], c.args.get("body")) for c in live_requests(case)]
     return any(fits) or not fits
 
@@ -183,7 +186,10 @@ def _doubts(
 
 
 def _sent_alike(a: TrialReport, b: TrialReport) -> bool:
-    """A second model is asked later, so the requests after equal answers count too."""
+    """Whether two trials sent the same requests.
+
+    A second model is asked later, so the requests after equal answers count too.
+    """
     changed, _ = sent.compare(*(sent.case_digests([each.requests]) for each in (a, b)))
     return a.versions == b.versions and "model" not in changed
 

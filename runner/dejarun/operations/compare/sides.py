@@ -71,7 +71,10 @@ def live_requests(case: PreparedCase) -> Iterator[Call]:
 
 
 def parse_side(option: str, given: Sequence[str]) -> Side:
-    """Parts come in options of their own, or in one, after a comma or a space."""
+    """Parse the options for one side.
+
+    Parts come in options of their own, or in one, after a comma or a space.
+    """
     found: dict[str, str] = {}
     for part in (part for text in given for part in re.split(rf"[,\s]+(?={_KEY})", text.strip())):
         key, _, value = (each.strip() for each in part.partition("="))

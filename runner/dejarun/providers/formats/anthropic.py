@@ -40,7 +40,10 @@ def _read(event: Object, draft: Draft) -> None:
 
 
 def _tokens(usage: Object) -> list[int | None]:
-    """The totals leave out steps such as a compaction or an advisor, which are billed as well."""
+    """The token counts in a response's usage.
+
+    The totals leave out steps such as a compaction or an advisor, which are billed as well.
+    """
     steps, counts = objects(usage.get("iterations")), []
     apart = [step for step in steps if step.get("type") not in ("message", "fallback_message")]
     own = [step for step in steps if step not in apart]

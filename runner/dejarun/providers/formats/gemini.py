@@ -46,7 +46,10 @@ def _read(event: Object, draft: Draft) -> None:
 
 
 def _hosted(body: Object) -> Iterator[HostedTool]:
-    """The API takes its keys in camel case and in snake case, and a lone tool without a list."""
+    """Yield the hosted tools in a request.
+
+    The API takes its keys in camel case and in snake case, and a lone tool without a list.
+    """
     for tool in objects(body.get("tools")) or [obj(body.get("tools"))]:
         for key, value in tool.items():
             kind = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", key)

@@ -48,7 +48,10 @@ def _read(event: Object, draft: Draft) -> None:
 
 
 def _steps(interaction: Object) -> list[Object]:
-    """The model's own: a stored interaction lists its input first. They were once `outputs`."""
+    """The model's own steps, without the input that a stored interaction lists first.
+
+    Older responses call them `outputs`.
+    """
     steps = objects(interaction.get("steps") or interaction.get("outputs"))
     inputs = [at for at, step in enumerate(steps, 1) if step.get("type") in _INPUTS]
     return steps[max(inputs, default=0) :]

@@ -89,7 +89,7 @@ def _hosted(body: Object) -> Iterator[HostedTool]:
 
 
 def _unstored(body: Object) -> Object:
-    """OpenAI refuses `metadata` on a completion that is not stored."""
+    """Turn off storage, and drop `metadata`, which OpenAI refuses on an unstored completion."""
     return store_off(less(body, "metadata")) if body.get("store") else body
 
 

@@ -50,7 +50,10 @@ def _state(error: BaseException) -> dict[str, Any]:
 
 
 def _size(value: Any, known: dict[int, tuple[Any, int]], levels: int) -> int:
-    """Unlike encoding, it goes on past a cycle or an unknown class, as str() does."""
+    """Measure a value against the limits.
+
+    Unlike encoding, it goes on past a cycle or an unknown class, as str() does.
+    """
     if isinstance(value, str | bytes | bytearray):
         return len(value)
     if value is None or isinstance(value, int | float) or not levels:
@@ -95,7 +98,10 @@ def message_of(error: BaseException) -> str:
 def rebuild(
     raised: Raised, classes: Mapping[str, str] | None = None, near: Mapping[str, Any] | None = None
 ) -> BaseException:
-    """`near` is the tool's own namespace, for a class that was recorded in `__main__`."""
+    """Rebuild a recorded exception.
+
+    `near` is the tool's own namespace, for a class that was recorded in `__main__`.
+    """
     kind = _find_class(raised, near or {})
     if kind is not None:
         with suppress(Exception):
@@ -158,7 +164,10 @@ def _slots_of(kind: type) -> list[str]:
 
 
 def _encode(value: Any, classes: dict[str, str], depth: int) -> Any:
-    """An exception may hold another, as URLError holds its `reason`."""
+    """Encode an exception's attribute.
+
+    An exception may hold another, as URLError holds its `reason`.
+    """
     if not isinstance(value, BaseException) or depth >= _MOST_NESTED:
         return values.encode(value, classes)
     return {"$object": _HELD, "fields": _as_dict(describe(value, classes, depth + 1))}

@@ -44,7 +44,10 @@ def put_together(kind: Any, fields: dict[str, Any]) -> Any:
 
 
 def give_a_body(error: BaseException) -> None:
-    """urllib's HTTPError is a file too. With none behind it, a missing attribute is a KeyError."""
+    """Give urllib's HTTPError an empty body.
+
+    It is a file too, and with no file behind it a missing attribute raises KeyError.
+    """
     responses = sys.modules.get("urllib.response")
     if responses and isinstance(error, responses.addbase):
         responses.addbase.__init__(error, BytesIO())

@@ -101,7 +101,10 @@ def _pydantic_parts(model: Any) -> Parts:
 
 
 def loaded_class(module: str, name: str) -> type | None:
-    """Looks in namespaces only: `getattr` on a module can import."""
+    """A class that is already loaded, or None.
+
+    It looks in namespaces only, since `getattr` on a module can import.
+    """
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

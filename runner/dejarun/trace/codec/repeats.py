@@ -14,7 +14,10 @@ _SMALLEST = 200  # bytes
 
 
 def fold(tree: Any) -> Any:
-    """The first of several gets a number, since redaction may take out others before it."""
+    """Store each repeated part of a tree once.
+
+    The first of several gets a number, since redaction may take out others before it.
+    """
     firsts: dict[bytes, tuple[int, dict[str, Any]]] = {}
 
     def visit(node: Any) -> Any:

@@ -82,7 +82,7 @@ def is_shallow(tree: Any) -> bool:
 
 
 def canonical(tree: Any) -> bytes:
-    """Equal for trees that differ only in the order of their dicts and sets."""
+    """Encode a tree so that the order of its dicts and sets makes no difference."""
     data = _to_sorted_json(tree)
     has_spellings = _DOLLAR in data and (b'set":' in data or b'"$latin1":' in data)
     return _to_sorted_json(_normalised(tree)) if has_spellings else data

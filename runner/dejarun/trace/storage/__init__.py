@@ -25,7 +25,10 @@ def open(location: str | os.PathLike[str]) -> TraceFolder:
 
 
 def open_trials(traces: str, state: Path) -> TraceFolder:
-    """Where production traces outlive their host, so do those of trials."""
+    """Open the folder of trials' traces.
+
+    Where production traces outlive their host, so do those of trials.
+    """
     return open(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
 
 
@@ -43,7 +46,7 @@ def read(location: str) -> Trace:
 
 
 def append_mark(location: str, line: bytes) -> None:
-    """`line` is an encoded and redacted `Mark`, with its line end."""
+    """Append a mark to a trace. `line` is an encoded and redacted `Mark`, with its line end."""
     if not is_url(location):
         append_line(location, line)
         return

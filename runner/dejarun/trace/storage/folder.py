@@ -35,7 +35,7 @@ _OWN_FILES = _POLICY, TOTAL, ".gitignore"
 
 
 def file_name(header: Header, at: datetime | None = None) -> str:
-    """Safe whatever the agent is called."""
+    """The name of a trace's file, which is safe whatever the agent is called."""
     agent, run_id = _safe(header.agent or ""), _safe(header.id)
     return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
 
@@ -92,7 +92,10 @@ class TraceFolder:
         retention: timedelta | None = None,
         max_disk: int | None = None,
     ) -> FileSink:
-        """The limits are for the uploader, which prunes a bucket in the recorder's place."""
+        """Create a trace's file.
+
+        The limits are for the uploader, which prunes a bucket in the recorder's place.
+        """
         path = os.path.join(self.location, file_name(header, at))
         if not os.path.exists(os.path.join(self.location, ".gitignore")):
             self._prepare()
@@ -110,7 +113,10 @@ class TraceFolder:
         self._put(".gitignore", ignored.encode())
 
     def save(self, text: str, at: datetime | None = None) -> str:
-        """Retention counts from `at`: a trial's own clock was set back to its original's."""
+        """Store a whole trace, and return its location.
+
+        Retention counts from `at`: a trial's own clock was set back to its original's.
+        """
         data = text.encode()
         header = parse_header(data.partition(b"\n")[0], "a new trace")
         sink = self.create(header, at)
@@ -369,7 +375,7 @@ def mark_incomplete(path: str, why: str) -> None:
 
 
 def append_line(path: str, line: bytes) -> None:
-    """A file that was saved as UTF-16 becomes UTF-8."""
+    """Append a line to a trace's file. A file that was saved as UTF-16 becomes UTF-8."""
     text = read_text(path)
     line = line if text.endswith("\n") else b"\n" + line
     try:

@@ -18,7 +18,10 @@ def as_path(location: str | os.PathLike[str]) -> str:
 
 
 def checked_url(url: str) -> str:
-    """A trace's URL is logged and stored, so it may hold no secret. Nor is a bad one quoted."""
+    """Check a URL for traces.
+
+    It is logged and stored, so it may hold no secret, and the error never quotes it.
+    """
     if not _URL.fullmatch(url.rstrip("/")) or url.startswith(("http://", "https://")):
         raise ConfigError(
             "A URL for traces looks like s3://bucket/prefix, with no password, query or wildcard. "

@@ -80,14 +80,17 @@ def redacted(mark: Mark, trace: Trace, *first: Redactor) -> Mark:
 
 
 def append(location: str, trace: Trace, mark: Mark) -> None:
-    """A mark that the trace has already is not repeated, so labels can be loaded again."""
+    """Append a mark, unless the trace already has it, so that labels can be loaded again."""
     if not any(says_the_same(each, mark) for each in trace.marks):
         storage.append_mark(location, msgspec.json.encode(mark) + b"\n")
         trace.marks = standing([*trace.marks, mark])
 
 
 def says_the_same(one: Mark, other: Mark) -> bool:
-    """Whoever made them, and when. Redaction numbers a hidden value anew for each mark."""
+    """Whether two marks say the same, whoever made them and when.
+
+    Redaction numbers a hidden value anew for each mark.
+    """
     first, second = (
         replace(each, reason=stand_ins.IN_TEXT.sub("", each.reason), at=None, by=None)
         for each in (one, other)

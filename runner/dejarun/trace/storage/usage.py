@@ -44,7 +44,10 @@ def _change_total(folder: TraceFolder, size: float, *, start: bool = False) -> f
 
 
 def make_room(folder: TraceFolder, limit: int, keep: Collection[str]) -> list[str]:
-    """The traces removed. Does nothing while another process is at it."""
+    """Remove traces until the folder fits its limit, and return them.
+
+    It does nothing while another process is doing so.
+    """
     removed: list[str] = []
     with (
         suppress(FileNotFoundError, BlockingIOError),

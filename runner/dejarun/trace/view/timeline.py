@@ -242,7 +242,7 @@ def _read_exchange(step: Step) -> None:
 
 
 def _parsed(body: Any) -> Any:
-    """JSON that is past the limits of a value stays text."""
+    """Parse a text as JSON, unless it is past the limits of a value."""
     if not isinstance(body, str) or holds_over(body.encode(), MAX_ITEMS):
         return body
     return body if (tree := parse(body)) is None or not is_shallow(tree) else tree

@@ -49,12 +49,18 @@ class RemoteWorkers:
         env: Mapping[str, str] | None = None,
         sandbox: Sandbox | None = None,
     ) -> Workers:
-        """`env` is not sent: each worker takes it from its own copy of the suite."""
+        """Open the workers.
+
+        `env` is not sent: each worker takes it from its own copy of the suite.
+        """
         return _Pool(self, concurrency, sandbox)
 
 
 class _Pool(Workers):
-    """Each thread sees one task through, so `concurrency` holds however many workers there are."""
+    """The workers of one job on a broker.
+
+    Each thread sees one task through, so `concurrency` holds however many workers there are.
+    """
 
     def __init__(self, remote: RemoteWorkers, concurrency: int, sandbox: Sandbox | None) -> None:
         super().__init__(concurrency, sandbox)
@@ -132,7 +138,10 @@ class _Pool(Workers):
         return self._why_over
 
     def _patience(self, timeout: float) -> float:
-        """Longer once the run is under way, to sit out a restart."""
+        """How long to wait for the cluster.
+
+        It is longer once the run is under way, to sit out a restart.
+        """
         longer = min(timeout, _MOST_PATIENCE) if self._ever_served else 0
         return max(longer, _LEAST_PATIENCE)
 

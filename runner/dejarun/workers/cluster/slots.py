@@ -58,7 +58,10 @@ class Slots:
         self.abandoning = Event()
 
     def take(self, ticket: str) -> None:
-        """Whatever goes wrong here, the hold lapses and the job sends the ticket again."""
+        """Run one ticket.
+
+        Whatever goes wrong here, the hold lapses and the job sends the ticket again.
+        """
         hold = _Hold(self._tickets, ticket)
         with suppress(RedisError):
             if not hold.take() or (body := self._tickets.read(ticket)) is None:
@@ -127,7 +130,10 @@ class _Hold:
         return held
 
     def renew(self, seconds_left: float) -> bool:
-        """Out of Redis's reach, the task goes on only until another worker could be given it."""
+        """Renew the hold on a ticket.
+
+        Out of Redis's reach, the task goes on only until another worker could be given it.
+        """
         try:
             return self.take(min(max(seconds_left, _SHORTEST_HOLD), _LONGEST_HOLD))
         except RedisError:

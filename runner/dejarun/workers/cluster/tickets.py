@@ -102,7 +102,10 @@ class Tickets:
         steps.execute()
 
     def hold(self, ticket: str, holder: str, seconds: float) -> bool:
-        """Take or renew it. False once it is finished, withdrawn or another's."""
+        """Take or renew the hold on a ticket.
+
+        Returns False once the ticket is finished, withdrawn or held by another worker.
+        """
         return bool(self._redis.eval(_HOLD, 3, *_keys(ticket), holder, max(int(seconds * 1000), 1)))
 
     def read(self, ticket: str) -> bytes | None:

@@ -73,7 +73,10 @@ def describe(error: BaseException) -> str:
 
 
 def _keep_from_children(*pipes: int) -> None:
-    """A child that held a pipe open would make the worker's crash look like a hang."""
+    """Keep the pipes from child processes.
+
+    A child that held a pipe open would make the worker's crash look like a hang.
+    """
 
     def disconnect() -> None:
         nowhere = os.open(os.devnull, os.O_RDWR)

@@ -41,7 +41,7 @@ class LocalWorkers:
 
 
 class _Pool(Workers):
-    """A process is started when a task finds none idle."""
+    """A pool of worker processes, which starts one when a task finds none idle."""
 
     def __init__(
         self,
@@ -139,7 +139,10 @@ class WorkerProcess:
         self.unconfined = ""  # why it has no sandbox, if it was given one
 
     def is_ready(self) -> bool:
-        """An idle worker has nothing to say, so anything to read means that it has died."""
+        """Whether the worker is still alive.
+
+        An idle worker has nothing to say, so anything to read means that it has died.
+        """
         return self._supervisor.returncode is None and not self._readable.poll(0)
 
     def run(self, task: Task) -> Outcome:

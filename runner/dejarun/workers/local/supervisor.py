@@ -108,7 +108,7 @@ def _create_folders(sandbox: Sandbox) -> None:
 
 
 def _exit_with(work: Callable[[], int]) -> None:
-    """The child never returns to the code that forked it."""
+    """End the child process with the work's status, never returning to the code that forked it."""
     status = 1
     try:
         status = work()

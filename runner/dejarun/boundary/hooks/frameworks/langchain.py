@@ -50,7 +50,7 @@ def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs:
 
 
 def _patch_overrides(kind: type) -> None:
-    """A subclass may do its work in `invoke` or `run`, and never reach the base class."""
+    """Wrap a tool class's own `invoke` and `run`, which may never reach the base class."""
     own = [
         name
         for name in ("invoke", "ainvoke", "run", "arun")
@@ -235,7 +235,10 @@ def _announce(
 
 
 def _note_resume(scope: Scope, answer: Any) -> None:
-    """A tool gets this from `interrupt()`, not as an argument, so a replay compares it here."""
+    """Record the answer that resumes a graph.
+
+    A tool gets this from `interrupt()`, not as an argument, so a replay compares it here.
+    """
     by_id = isinstance(answer, Mapping) and all(len(str(key)) == 32 for key in answer)
     with suppress(values.Unencodable):
         given = {"input": {"resume": list(answer.values()) if by_id else answer}}

@@ -69,7 +69,7 @@ def _by_name(described: FrameworkTool, call: Callable[[dict[str, Any]], Any]) ->
 
 
 def _validating(function: Callable[..., Any], hints: dict[str, Any]) -> Callable[..., Any]:
-    """The framework would have turned JSON into the annotated types."""
+    """Wrap a function to turn JSON arguments into their annotated types, as its framework would."""
     import pydantic
 
     @wraps(function)

@@ -206,13 +206,19 @@ class Use:
         return self._answer(self._other_new_conversation(requests[-1]) or requests[-1])
 
     def _usual_return(self, name: str) -> str | None:
-        """A call that the trace lacks is awaited if all those of its method, or store, were."""
+        """How a call that the trace lacks returns.
+
+        It is awaited if all the recorded calls of its method, or else of its store, were.
+        """
         store = [c for c in self._memory.recorded if c.name.startswith(f"{self._shadow.NAME}.")]
         kinds = {call.returns for call in [c for c in store if c.name == name] or store}
         return "coroutine" if kinds == {"coroutine"} else None
 
     def _other_new_conversation(self, request: OpenCall) -> OpenCall | None:
-        """The id of a conversation that the run itself began may be random."""
+        """The same load for another new conversation in the trace, if there is one.
+
+        The id of a conversation that the run itself began may be random.
+        """
 
         def rest(key: dict[str, Any]) -> dict[str, Any]:
             return {field: value for field, value in key.items() if field != "conversation"}
@@ -226,7 +232,7 @@ class Use:
         return None
 
     def _answer(self, request: OpenCall) -> Any:
-        """The mode raises if the trace does not hold the load."""
+        """Answer a load from the trace. The mode raises if the trace does not hold the load."""
         call = self.run.begin_call(request, Scope(self.run))
         recorded = call.answer and call.answer.recorded
         assert recorded, "no mode lets a load go live"

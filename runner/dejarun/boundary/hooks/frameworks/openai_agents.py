@@ -198,7 +198,10 @@ def _acting(action: str, act: Method) -> Method:
 
 @needs("Session", "SessionABC")
 def patch_sessions(module: Any) -> None:
-    """A session only has to fit a protocol, so a class is known by its methods."""
+    """Hook the session classes.
+
+    A session only has to fit a protocol, so a class is known by its methods.
+    """
     for base in (module.Session, module.SessionABC):
         for_each_subclass(base, _hook)
 
@@ -229,7 +232,7 @@ def patch_runner(module: Any) -> None:
 
 @needs("SQLiteSession")
 def patch_sqlite(module: Any) -> None:
-    """Merely making one writes to its file."""
+    """Keep a replay's SQLiteSession in memory, since merely making one writes to its file."""
 
     def in_memory(scope: Scope, init: Method, session: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_replaying(scope):

@@ -65,7 +65,7 @@ def _function_recorded(name: str, scope: Scope, call: Any, arguments: Any, ctx: 
 
 
 def _name_asked(ctx: Any, name: str) -> str:
-    """A toolset around this one may have renamed the tool."""
+    """The name by which the model called the tool, which an outer toolset may have changed."""
     for message in reversed(ctx.messages):
         for part in message.parts:
             if part.part_kind == "tool-call" and part.tool_call_id == ctx.tool_call_id:
@@ -74,7 +74,10 @@ def _name_asked(ctx: Any, name: str) -> str:
 
 
 def _patch_toolset(kind: Any) -> None:
-    """The framework's own toolsets only pass a call on, to a function or to an MCP server."""
+    """Hook a toolset class.
+
+    The framework's own toolsets only pass a call on, to a function or to an MCP server.
+    """
     wrap_methods(kind, ["get_tools"], lambda _, get: intercepted(get, _calling(_noted)))
     if not kind.call_tool.__module__.startswith("pydantic_ai."):
         wrap_methods(kind, ["call_tool"], lambda _, call: intercepted(call, _recorded, _LIBRARY))

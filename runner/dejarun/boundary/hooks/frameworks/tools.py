@@ -87,7 +87,10 @@ def _is_recorded(run: Run, name: str) -> bool:
 
 
 def _is_langchains(name: str) -> bool:
-    """An agent's own loop shows its LangChain tools to no hook before it calls one."""
+    """Whether a LangChain tool has this name.
+
+    An agent's own loop shows its LangChain tools to no hook before it calls one.
+    """
     if name not in _langchain_tools and (module := sys.modules.get("langchain_core.tools.base")):
         tools = (each for each in gc.get_objects() if module.BaseTool in type(each).__mro__)
         _langchain_tools[name] = any(vars(tool).get("name") == name for tool in tools)
@@ -152,7 +155,10 @@ class FrameworkTool:
         return self.declared(named_effect(run, self.name) or self.default)
 
     def offer(self, scope: Scope) -> None:
-        """The model is about to be told of it, so a trace that it makes stale is found now."""
+        """Tell the run that the model is about to be offered this tool.
+
+        A trace that the tool makes stale is then found at once.
+        """
         run = scope.run
         if run.tape and not is_decorated(self.function):
             with run.lock:
@@ -180,7 +186,7 @@ class FrameworkTool:
         changes: Changes | None = None,
         converter: AsText | None = None,
     ) -> Function:
-        """The function, for one call. Given a `body`, that runs in its place.
+        """The function, wrapped to record one call. If `body` is given, it runs in its place.
 
         The call is identified by `arguments`, and by what the function itself is passed.
         """

@@ -134,7 +134,10 @@ class _Aiohttp(Client):
 
 
 async def _pieces(payload: Any) -> AsyncIterator[bytes]:
-    """A payload can only write itself, so a task has it write to a queue."""
+    """Yield a payload's bytes.
+
+    A payload can only write itself, so a task has it write to a queue.
+    """
     queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(1)
 
     async def write() -> None:
@@ -185,7 +188,7 @@ class _Connection:
 
 @cache
 def _replaying_kind() -> Any:
-    """A stream that takes a chunk only when it is needed, since one too many is a divergence."""
+    """A stream class that takes a chunk only when needed, since one too many is a divergence."""
     import aiohttp
 
     async def wait(content: Any, reader: str) -> None:
@@ -196,7 +199,7 @@ def _replaying_kind() -> Any:
 
 @cache
 def _teed_kind() -> Any:
-    """aiohttp's own iterators, which then read through the methods below."""
+    """A stream class with aiohttp's own iterators, which read through the methods of `_Teed`."""
     import aiohttp
 
     names = "__aiter__", "iter_chunked", "iter_any", "iter_chunks"
@@ -211,7 +214,7 @@ class _Teed:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """aiohttp checks it, when one response is sent on as another request's body."""
+        """The real stream's class, which aiohttp checks when a response is sent on as a body."""
         return type(self._content)
 
     def __getattr__(self, name: str) -> Any:

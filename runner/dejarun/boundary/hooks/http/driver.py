@@ -206,7 +206,7 @@ def _sleep_async(seconds: float) -> Any:
 
 
 def _final(headers: Headers, body: bytes) -> Headers:
-    """The run has done the retrying, so the SDK is told not to."""
+    """The headers of a last answer, which tell the SDK not to retry, as the run has done so."""
     kept = without(headers, "content-length", "transfer-encoding", "x-should-retry")
     added = [("content-length", str(len(body))), ("x-should-retry", "false")]
     return [(name.lower(), value) for name, value in kept] + added

@@ -101,7 +101,10 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
 
 
 def _effect(scope: Scope, asked: Asked) -> Effect:
-    """A request has its tool's effect, but a sealed run trusts no tool with a changing method."""
+    """Whether a request reads or writes.
+
+    A request has its tool's effect, but a sealed run trusts no tool with a changing method.
+    """
     run, tool, method = scope.run, scope.parent, asked.method
     if tool is None:
         return "read" if method in ("GET", "HEAD") else "write"

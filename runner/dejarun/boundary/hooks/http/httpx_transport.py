@@ -93,7 +93,7 @@ def _raw(headers: Headers) -> list[tuple[str, bytes]]:
 
 @cache
 def _stream(httpx: Any, kind: type) -> type:
-    """httpx checks a stream's class."""
+    """A subclass of httpx's stream types, since httpx checks a stream's class."""
     return type(kind.__name__, (kind, httpx.SyncByteStream, httpx.AsyncByteStream), {})
 
 

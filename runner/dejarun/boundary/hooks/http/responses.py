@@ -181,7 +181,10 @@ class Replayed:
         self.head = Head(result["status"], headers, named.get(REASON))
 
     def _length(self, recorded: str) -> int:
-        """Decompression and redaction change it. A cut body has to promise more than it holds."""
+        """The Content-Length to replay.
+
+        Decompression and redaction change it. A cut body has to promise more than it holds.
+        """
         before, size = int(recorded) if recorded.isdecimal() else 0, sum(map(len, self._chunks))
         if self._recorded.stream or self._recorded.error:
             return max(before, size + 1)
@@ -249,7 +252,10 @@ def restore(body: Any, notes: dict[str, Any]) -> list[bytes]:
 
 
 def _wide_charset(data: bytes, content_type: str) -> str | None:
-    """Redaction reads UTF-8, and what is compatible with ASCII."""
+    """The name of a UTF-16 or UTF-32 body's charset, or None.
+
+    Redaction can read only UTF-8 and what is compatible with ASCII.
+    """
     for charset in _MARKED:
         if data.startswith("\ufeff".encode(charset)):
             return charset

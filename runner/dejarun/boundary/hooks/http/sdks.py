@@ -72,7 +72,10 @@ def patch_retries(module: Any) -> None:
 
 
 def patch_botocore(module: Any) -> None:
-    """AWS refuses a signature that is minutes old, and a trial's clock is at its trace's time."""
+    """Have botocore sign with the real time.
+
+    AWS refuses a signature that is minutes old, and a trial's clock is at its trace's time.
+    """
 
     def in_real_time(scope: Scope, _: Method, /, *args: Any, **kwargs: Any) -> None:
         if now := _real_time():

@@ -44,7 +44,10 @@ def _chunked(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class _Socket(io.RawIOBase):
-    """Takes a chunk only when it is needed, since asking for one too many is a divergence."""
+    """A socket that serves a recorded response.
+
+    It takes a chunk only when that is needed, since asking for one too many is a divergence.
+    """
 
     def __init__(self, head: bytes, chunks: Iterator[bytes]) -> None:
         self._waiting, self._chunks = memoryview(head), chunks

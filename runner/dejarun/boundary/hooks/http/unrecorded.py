@@ -33,7 +33,10 @@ def is_sent(scope: Scope, reason: Reason) -> bool:
 
 
 def excuse(run: Run, asked: Asked) -> None:
-    """A trace from before such requests were left out may hold this one."""
+    """Excuse the replay from making this request.
+
+    A trace from before such requests were left out may hold this one.
+    """
     if run.tape:
         with run.lock:
             run.tape.excuse(asked.name)

@@ -38,7 +38,10 @@ class Upload:
         return True
 
     def _take(self) -> tuple[Iterator[bytes], Any]:
-        """Sent again, as after a redirect, the body is whatever its source gives a second time."""
+        """What was read ahead, and the rest of the body.
+
+        Sent again, as after a redirect, the body is whatever its source gives a second time.
+        """
         start, last, rest = self._start, self._last, self._rest
         if rest is None:
             return iter(()), self._source

@@ -121,7 +121,10 @@ class _Urllib3Tee(Tee):
 
     @property
     def read1(self) -> Callable[..., bytes]:
-        """A property, since urllib3 1.x has no such method and io's wrappers look for it."""
+        """The response's `read1`.
+
+        It is a property, since urllib3 1.x has no such method and io's wrappers look for it.
+        """
         return partial(self._read, self._inner.read1)
 
     def drain_conn(self) -> None:
@@ -151,7 +154,10 @@ class _Urllib3Tee(Tee):
 
 
 def _is_drained(raw: Any) -> bool:
-    """The socket may be done with while the decompressor still holds data."""
+    """Whether the whole body has been read.
+
+    The socket may be done with while the decompressor still holds data.
+    """
     held, decoder = len(getattr(raw, "_decoded_buffer", ())), getattr(raw, "_decoder", None)
     return raw.isclosed() and not held and not getattr(decoder, "has_unconsumed_tail", False)
 

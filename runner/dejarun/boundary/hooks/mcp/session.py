@@ -64,7 +64,10 @@ def _linking(link: type["_Link"], name: str, method: Method) -> Method:
 def _validate_unrecorded(
     scope: Scope, validate: Method, session: Any, name: str, result: Any
 ) -> Any:
-    """The client lists the tools if no earlier run has, and a trace must not depend on that."""
+    """Validate a tool's result without recording a listing.
+
+    The client lists the tools if no earlier run has, and a trace must not depend on that.
+    """
     source, is_listed = _SOURCE.get(), name in session._tool_output_schemas
 
     async def validate_if_possible() -> None:
@@ -182,7 +185,7 @@ class _Link:
             return await send()
 
     async def _greet(self) -> None:
-        """A call is about to go live on a session whose handshake was not."""
+        """Make the real handshake, before a call goes live on a session that has not had one."""
         async with self._greeting:
             if self.is_greeted:
                 return
@@ -307,7 +310,10 @@ def _dumped(message: Any) -> Any:
 
 
 async def _listen(call: OpenCall, route: Any, params: Params) -> None:
-    """Events are not recorded, so only a subscription that stayed silent can be replayed."""
+    """Record or replay a subscription.
+
+    Events are not recorded, so only a subscription that stayed silent can be replayed.
+    """
     if route is None:
         return
     if call.is_live:
@@ -378,5 +384,8 @@ class _EmptyInEachRun:
 
 
 def _place(holder: Any, scope: Scope) -> tuple[int, int]:
-    """What a tool fetched is not there in a replay, where its body does not run."""
+    """The key under which a value is kept for the running call.
+
+    What a tool fetched is not there in a replay, where its body does not run.
+    """
     return id(holder), scope.parent.n if scope.parent else 0

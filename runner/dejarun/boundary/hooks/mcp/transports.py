@@ -237,7 +237,7 @@ class OnDemand:
         raise DejarunError(f"a message to {target} cannot be replayed, so it was not sent")
 
     async def aclose(self) -> None:
-        """The transport closes its own streams."""
+        """Do nothing, since the transport closes its own streams."""
 
     async def __aenter__(self) -> "OnDemand":
         return self

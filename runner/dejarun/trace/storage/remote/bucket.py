@@ -75,7 +75,7 @@ class Bucket:
             raise BucketError(f"{self.url}: {keys[0]} was not removed. Allow deleting objects.")
 
     def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Several requests at a time, where the driver can take that."""
+        """Apply `work` to each item, several at a time where the driver can take that."""
         if len(items) < 2 or not self._fs.async_impl:
             return [work(item) for item in items]
         with ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -106,7 +106,10 @@ class Bucket:
 
 @lru_cache(maxsize=16)
 def _connect(url: str, pid: int) -> tuple[Any, str]:
-    """A connection does not survive a fork, hence `pid`."""
+    """Connect to a URL's store.
+
+    `pid` is part of the cache's key, since a connection does not survive a fork.
+    """
     scheme = url.partition("://")[0]
     is_s3 = scheme in ("s3", "s3a")
     try:

@@ -131,7 +131,10 @@ class RemoteFolder(TraceFolder):
         return {self._location_of(each): each for each in ids}
 
     def find_to_mark(self, prefix: str) -> str:
-        """Feedback can reach one host before the trace has left another."""
+        """Find the trace to mark, waiting briefly for its upload.
+
+        Feedback can reach one host before the trace has left another.
+        """
         if why_missing(prefix):  # most likely it never will, so it is not waited for
             return self.find(prefix)
         for seconds in (0, *_UPLOAD_WAITS) if _WHOLE_ID.fullmatch(prefix) else (0,):
@@ -146,7 +149,7 @@ class RemoteFolder(TraceFolder):
         )
 
     def append_mark(self, run_id: str, line: bytes) -> None:
-        """Each mark is an object of its own, so none can overwrite another."""
+        """Store a mark as an object of its own, so that none can overwrite another."""
         mark = msgspec.json.decode(line, type=Mark)
         text = _with_line(self.text_of(run_id), line.decode())
         ends = Ends.of(parse_trace(text, self._location_of(run_id)))
@@ -157,7 +160,10 @@ class RemoteFolder(TraceFolder):
         self._bucket.put(entry.key, msgspec.json.encode(details))
 
     def rewrite(self, run_id: str, data: bytes) -> None:
-        """The index holds some of a run's words too, so its entries are made again."""
+        """Replace a trace with a more redacted one.
+
+        The index holds some of a run's words too, so its entries are made again.
+        """
         bucket, location = self._bucket, self._location_of(run_id)
         if self._spool.read(run_id):
             raise TraceError(f"{location}: it is still being uploaded. Redact it in a moment.")

@@ -56,7 +56,7 @@ class Index:
                     yield entry
 
     def summaries(self, runs: Iterator[Entry], query: Query, limit: int | None) -> list[Summary]:
-        """Up to `limit`; a search may give more."""
+        """The rows of the runs that fit a query, up to `limit`. A search may give more."""
         found: list[Summary] = []
         packs: dict[str, dict[str, Details]] = {}
         size = limit or _BATCH
@@ -106,7 +106,10 @@ class Index:
         return {}
 
     def pack(self, now: datetime) -> None:
-        """The newest hours that are over and have no pack. An entry that comes later stays out."""
+        """Pack the index entries of the newest hours that are over and have no pack.
+
+        An entry that comes later stays out.
+        """
 
         def body(entry: Entry) -> Details | None:
             with suppress(msgspec.MsgspecError):  # a listing names it
@@ -129,7 +132,7 @@ class Index:
         return None if data is None else msgspec.json.decode(data, type=Details)
 
     def entries(self, run_id: str, started: datetime) -> list[Entry]:
-        """A run's own, less its marks."""
+        """A run's own entries, without those of its marks."""
         stamp = stamp_of(started)
         names = (
             name
@@ -145,7 +148,10 @@ class Index:
         return sorted(filter(None, map(Entry.parse, names)))
 
     def prune(self, cutoff: datetime, keep: Collection[str], *, dry_run: bool) -> list[str]:
-        """The ids removed. A trace goes before its entries, by which a later prune finds it."""
+        """Remove old runs, and return their ids.
+
+        The ids removed. A trace goes before its entries, by which a later prune finds it.
+        """
         stamp, hours, removed = stamp_of(cutoff), self._hours([RUNS, FAILED]), []
         wanted = sorted(hour for hour in hours if stamp > f"{hour}0000000Z")
         packs = [name for name in self._bucket.names(PACKS, "2") if name[:11] <= hour_of(stamp)]

@@ -98,7 +98,11 @@ class Entry(NamedTuple):
 
     @property
     def status(self) -> RunStatus:
-        """A mark that does not leave the run failed ends in the status that it does leave."""
+        """The run's status.
+
+        A mark that does not leave the run failed has the status that it does leave at the end of
+        its name.
+        """
         return cast(RunStatus, [*self.kind.split("-"), "failed"][3] if self.is_mark else self.kind)
 
     @property
@@ -117,7 +121,10 @@ def stamp_of(moment: datetime) -> str:
 
 
 def hour_of(stamp: str) -> str:
-    """The index has a folder for each, as a listing cannot start at the newest name."""
+    """The hour of a time stamp.
+
+    The index has a folder for each hour, as a listing cannot start at the newest name.
+    """
     return stamp[:11]
 
 

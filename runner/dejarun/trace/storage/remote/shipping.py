@@ -118,7 +118,10 @@ class Shipper:
             return True
 
     def _spawn(self, lock: int) -> int:
-        """The lock is its standard input, and so is held for just as long as it lives."""
+        """Start the uploader, and return its process id.
+
+        The lock is its standard input, and so is held for just as long as it lives.
+        """
         python = sys.executable
         if not os.path.basename(python or "").startswith(("python", "pypy")):  # as under uWSGI
             python = os.path.join(sys.exec_prefix, "bin", "python3")

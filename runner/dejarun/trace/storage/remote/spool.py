@@ -66,7 +66,7 @@ class Spool:
 
     @classmethod
     def of(cls, url: str) -> "Spool":
-        """Creates nothing."""
+        """The spool for a URL. Its folder is not created."""
         name = f"{FORMAT}-{hashlib.sha256(os.fsencode(url)).hexdigest()[:16]}"
         return cls(_home() / name)
 
@@ -110,7 +110,10 @@ class Spool:
         return ready
 
     def _take_older(self) -> None:
-        """Each trace format has a spool of its own, as an older uploader cannot read a newer."""
+        """Move in the traces that wait in older spools.
+
+        Each trace format has a spool of its own, as an older uploader cannot read a newer.
+        """
         number, _, name = self.folder.name.partition("-")
         for each in range(1, int(number)):
             older = Spool(self.folder.with_name(f"{each}-{name}"))

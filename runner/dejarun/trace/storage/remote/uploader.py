@@ -30,7 +30,7 @@ _PRUNE_EVERY = 3600.0
 
 
 def upload(bucket: Bucket, path: Path) -> BucketError | None:
-    """The trace, then the entry that lists it, and only then is the file removed."""
+    """Upload a trace and then the entry that lists it, and only then remove the file."""
     try:
         ends = _ends(path)
         entry = Entry.of(ends.summary, ends.summary.status, path.name.partition(".")[0])
@@ -81,7 +81,10 @@ def _prune_if_due(url: str, spool: Spool, retention: timedelta | None) -> None:
 
 
 def _outlive(parent: int, orphaned: threading.Event) -> None:
-    """A killed recorder flushes nothing, so its uploader goes on for a moment."""
+    """Exit shortly after the recorder has died.
+
+    A killed recorder flushes nothing, so its uploader goes on for a moment.
+    """
     while os.getppid() == parent:
         time.sleep(_POLL)
     orphaned.set()
