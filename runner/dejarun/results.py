@@ -11,7 +11,7 @@ from dejarun.codes import Code
 Kind = Literal["replay", "eval", "canary"]
 Status = Literal["fail", "stale", "error", "inconclusive", "pass"]
 Severity = Literal["breaking", "notice"]
-Impact = Literal["breaks", "changes", "none", "unknown"]  # of a changed answer on the agent
+Impact = Literal["breaks", "changes", "none", "unknown"]  # what a changed answer does to the agent
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "stale", "error", "inconclusive", "pass")
 
@@ -66,10 +66,10 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
     change: str | None = None  # the id by which `accept` names what this run saw
     call: int | None = None  # the number of the trial's call that it is about
-    source: str | None = None  # of a canary: the tool, or the endpoint in it, that answered
+    source: str | None = None  # in a canary, the tool that answered, or the endpoint in it
     traces: tuple[str, ...] = ()  # the ids of a production run before the change, and one after
     date: datetime | None = None  # when what it warns of falls due, such as a sunset
-    rates: tuple[CaseRate, ...] = ()  # of a drop's cases, the largest fall first
+    rates: tuple[CaseRate, ...] = ()  # the rates of a drop's cases, the largest fall first
 
     @property
     def is_drift(self) -> bool:
@@ -143,7 +143,7 @@ class EvalSummary(Struct):
     """The totals of one run of an eval."""
 
     trials: TrialCounts
-    pass_rate: float | None  # of the trials that reached a verdict
+    pass_rate: float | None  # counts only the trials that reached a verdict
     interval: tuple[float, float] | None  # Wilson, 95%
     pass_k: list[float]  # pass^1, pass^2, ...
     input_tokens: int
@@ -155,7 +155,7 @@ class EvalSummary(Struct):
     pass_threshold: float | None = None  # the share of its trials that a case must pass
     watched: int = 0  # cases whose first action was read
     idle_passes: int = 0  # cases that a model which does nothing would pass
-    cached_tokens: int = 0  # of the input tokens
+    cached_tokens: int = 0  # how many of the input tokens were cached
     fake_tokens: int = 0  # used by fakes, apart from the above; the cost includes them
     dead_ends: list[DeadEnd] = []  # the most frequent first
     fresh_trials: int = 0  # run to settle a doubt; only the tokens and the cost include them

@@ -15,7 +15,7 @@ from dejarun.store import Alert, Message
 from dejarun.text import plural, printable, shorten
 
 SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
-NO_AGENT = "No agent ran, so this tests the model and not your code."  # of a direct eval
+NO_AGENT = "No agent ran, so this tests the model and not your code."  # the note on a direct eval
 
 _TROUBLES = {
     "fail": "failing",

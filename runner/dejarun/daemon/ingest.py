@@ -29,7 +29,7 @@ from dejarun.net.compression import decompress_up_to
 from dejarun.text import plural
 from dejarun.trace import storage
 
-MOST_BYTES = 20 * 2**20  # of a request, once decompressed
+MOST_BYTES = 20 * 2**20  # the largest request, once decompressed
 _AT_ONCE = 4
 _TO_SEND = 30  # seconds
 _RETRY = 5  # seconds

@@ -10,7 +10,7 @@ from dejarun.errors import ConfigError
 from dejarun.store import Store, StoreError
 
 _NAME = "daemon"
-# Less than PostgreSQL waits before it frees the lock of a silent host.
+# This is shorter than PostgreSQL waits before it frees the lock of a silent host.
 _TRUSTED_SECONDS = 10
 
 

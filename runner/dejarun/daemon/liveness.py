@@ -28,7 +28,7 @@ from dejarun.store import Alert, Incident
 from dejarun.store.records import Reason
 
 _INTERVAL = timedelta(minutes=1)
-_CALM = timedelta(seconds=5)  # of good health, before a recovery is told
+_CALM = timedelta(seconds=5)  # how long health must stay good before a recovery is announced
 _RETRY = timedelta(seconds=10)
 _MOST_PROBLEMS = 5
 _MOST_WAITING = 10

@@ -105,7 +105,7 @@ class _Suite:
         self._by_definition: dict[str, list[CaseTrials]] = {}
         self._by_opening: dict[str, list[Mapping[str, int]]] = {}
         self._actions: dict[str, set[str]] = {}  # by opening
-        self.names: dict[str, str] = {}  # of the case that each rate's key belongs to
+        self.names: dict[str, str] = {}  # the name of the case that each rate's key belongs to
         for name, now in self._cases.items():
             column = [run.cases.get(name, _NO_TRIALS) for run in runs]
             self._by_definition[now.definition] = [
@@ -164,7 +164,8 @@ class _Suite:
             # newest runs. The test is conditional on those totals, so it stays exact; the
             # commonest action of the baseline alone would tend to fall by chance.
             pooled |= {f"{opening}\n{TEXT}", max(calls)[2] if calls else ""}
-        # Else the action that stood in for a while would be seen to fall once the usual is back.
+        # Without this, an action that stood in for a while would seem to fall once the usual one is
+        # back.
         odd = [
             Episode(key, each.first, each.last)
             for each in self._disturbances()

@@ -18,7 +18,7 @@ from dejarun.trace.turns import reply_to
 PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the rest
 FIRST = ""  # the key of the requests that no answer came before
 _OUTCOME = "="  # starts the key of a trial's status, which follows all of its answers
-_MOST_KEYS = 8  # of one case in one run
+_MOST_KEYS = 8  # the most keys kept for one case in one run
 _to_json = json.JSONEncoder(sort_keys=True).encode
 
 Digests = Mapping[str, list[str]]  # what the trials of a case had under each key

@@ -18,7 +18,7 @@ _FUNCTIONS = {
     "replay": ("dejarun.regression.case:replay_case",),
     "eval": ("dejarun.evals.task:agent_name", "dejarun.evals.task:run_trial"),
 }
-# Not "judge": that is asked by the job.
+# "judge" is left out, since the job asks the judge and the worker does not.
 _KEYS_USED = (
     "agent",
     "setup",
@@ -54,7 +54,7 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
         raise ConfigError(" ".join(unset))
     if task.function not in _FUNCTIONS[job.kind]:
         raise ConfigError(f"{task.function} is no part of a {job.kind} job. {_REMEDY}")
-    # Else a new model or prompt named there would pass on the strength of the old one.
+    # Without this check, a new model or prompt named in "env" would pass on the old one's results.
     if ticket.env != env_digest(job):
         raise ConfigError(f'its {job.file.name} has another "env". {_REMEDY}')
     sandbox = job.spec.confinement()

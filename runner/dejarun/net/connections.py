@@ -167,7 +167,7 @@ def _look_up(host: str, lookup: Future[list[str]]) -> None:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError):
         found = []
-    except OSError as error:  # of this machine, such as a lack of file descriptors
+    except OSError as error:  # a fault of this machine, such as a lack of file descriptors
         lookup.set_exception(error)
         return
     lookup.set_result(list(dict.fromkeys(str(entry[4][0]) for entry in found)))

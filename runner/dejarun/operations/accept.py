@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
 
     acceptance: Acceptance
     effect: str  # one sentence
-    diff: str = ""  # of the baseline's file
+    diff: str = ""  # the change to the baseline's file
     is_done: bool = False  # it has been accepted already, as by a double click
 
 

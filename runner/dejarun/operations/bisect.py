@@ -32,7 +32,7 @@ class Bisection(Struct):
     job: str
     commit: str | None  # None if skipped commits leave several
     candidates: list[str]  # the earliest known to fail, then the skipped ones before it
-    description: str  # of the first candidate: its author, date and subject
+    description: str  # the first candidate's author, date and subject
     cases: list[CaseResult]  # that fail there
     tried: list[Tried]
     findings: list[Finding] = []  # about the search itself, such as a missing sandbox

@@ -25,7 +25,7 @@ class FailureGroup(Struct):
     agent: str | None
     reason: str  # the example's
     error: str | None  # the type of the exception
-    tool: str | None  # of the marked call
+    tool: str | None  # the tool of the marked call
     count: int
     first_seen: datetime
     last_seen: datetime

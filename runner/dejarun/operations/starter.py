@@ -61,7 +61,7 @@ class _ModelUse:
 
     api: str
     model: str | None
-    tokens: float  # of one deciding turn
+    tokens: float  # the tokens that one deciding turn uses
 
 
 def starter_jobs(deployment: Deployment, provider: str | None, now: datetime) -> Starter:

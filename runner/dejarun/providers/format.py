@@ -34,13 +34,13 @@ class HostedTool(Struct, frozen=True):
     # "mcp" calls a server, "approval" lets such a call go ahead, "container" works in a
     # container that exists, "prompt" is a stored prompt, and "unknown" could do anything.
     risk: Literal["mcp", "approval", "container", "prompt", "unknown"] = "unknown"
-    name: str = ""  # of the server, container or prompt
+    name: str = ""  # the name of the server, container or prompt
 
 
 class Threads(Struct, frozen=True):
     """How a provider keeps a conversation, so that a request need only send what is new."""
 
-    field: str  # of the request, for its turns
+    field: str  # the field of a request that holds its turns
     previous: Callable[[Object], str]  # the id of what a request goes on from, if anything
     forks: Callable[[Object], bool]  # whether going on from it leaves it as it was
     links: tuple[str, ...]  # the fields that name it

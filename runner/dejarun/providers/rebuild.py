@@ -79,7 +79,7 @@ class Conversation(Struct):
     tools: list[Object] = []  # each with "name", "parameters" and perhaps "description"
     choice: str | Object | None = None  # "auto", "none", "required", or {"name": ...}
     parallel: bool | None = None
-    schema: Object | None = None  # of the answer
+    schema: Object | None = None  # the schema that the answer must fit
     settings: Object = {}
     calls: list[tuple[str, ToolUse]] = []  # each with the id that the request gave it
     answered: set[str] = set()

@@ -61,7 +61,7 @@ class Known:
 
     def __init__(self) -> None:
         self.values: dict[bytes, Kind] = {}
-        # Both are by a part of the value that no escape alters.
+        # Both are keyed by a part of the value that no escape alters.
         self._by_part: list[tuple[bytes, _Entry]] = []
         self._by_word: dict[bytes, list[_Entry]] = {}
 

@@ -115,7 +115,7 @@ class _Finder:
         self._found: list[Found] = []
         self._done = 0  # the end of the last value, in which a name is none
         self._brackets_read = self._no_head = 0
-        self._rows: Range = 0, 0  # of the last table
+        self._rows: Range = 0, 0  # where the rows of the last table are
 
     def find(self) -> list[Found]:
         text, named = self._text, self._rules.name
@@ -232,7 +232,7 @@ class _Finder:
             least = Secrecy.IF_ODD
         if string := _STRING.match(text, at):
             first = string.start(1) + 1
-            # Else the quote closes the string that holds the name, as in input("Password: ").
+            # The quote may instead close the string that holds the name, as in input("Password: ").
             is_opening = text[first - 1] and text[first] not in _AFTER_A_STRING
             if is_key or (is_opening and not (below and kind == "colon" and b" " in string[1])):
                 return self._strings(name, string, least)

@@ -52,7 +52,7 @@ _SIGNS = (
     rf"(?i:redacted|wexmarrow|{'|'.join(_ENDS)})|0098|989\)?[ .-]?(?:555|00)|0989|ZX989|9ZZ|1911"
     r"|10[1-9]\d-[01]\d-|004\d\d"
 )
-_REACH = 48  # of a stand-in, on either side of its sign
+_REACH = 48  # how far a stand-in reaches on either side of its sign
 # How many of each kind there are. Further values get a plain secret's stand-in.
 MOST: dict[Kind, int] = {
     "date": 32871,

@@ -45,7 +45,7 @@ class ProblemLog:
         self._closed: dict[str | None, Problem] = {}
         self._past: dict[str | None, Problem] = {}  # closed, in the period or before
         self._symptoms: dict[str | None, set[tuple[str, str | None]]] = {}
-        self._accepted: list[Problem] = []  # of cases that have failed again since
+        self._accepted: list[Problem] = []  # accepted problems whose cases have failed again since
         self._since = since
         # Each accept and undo, with the run that it followed.
         acts = [_Act(one.run, one.at, False, one) for one in acceptances]

@@ -227,7 +227,7 @@ class _Builder:
         self._messages: dict[int, Any] = {}
         self._inputs: list[str] | None = None
         self._inputs_put_back = 0
-        self._sizes: dict[int, int] = {}  # of the messages
+        self._sizes: dict[int, int] = {}  # the size of each message
         self._requests = sizes.Requests(slack=2)  # redaction may have made them longer
 
     def add(self, event: Event, size: int) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 MAX_TRACE_ITEMS = 10_000_000
-MAX_EVENTS = 1_000_000  # of one stream
+MAX_EVENTS = 1_000_000  # the most events in one stream
 MAX_PUT_BACK = 256 * 2**20  # characters of the input, in all the messages that hold them
 _MAX_MESSAGES = 20_000_000
 _MAX_REQUEST_BYTES = 128 * 2**20

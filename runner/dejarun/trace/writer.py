@@ -172,8 +172,9 @@ class TraceWriter:
         self.sink.replace(b"".join(lines[:1] + inputs))
 
     def check_items(self, end: End) -> None:
-        """Check the limit on items, since a trace that the reader would refuse must not pass for
-        whole.
+        """Check the limit on items.
+
+        A trace that the reader would refuse must not pass for whole.
         """
         last, most = _to_json(end), sizes.MAX_TRACE_ITEMS
         if self.size + len(last) > most and sizes.holds_over(self.sink.read() + last, most):

@@ -100,7 +100,7 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
 
 
 def _attributes(target: object) -> Iterator[tuple[str, str]]:
-    """Its plain values, and then those of the objects and dicts that it holds."""
+    """Yield an object's plain attributes, then those of the objects and dicts that it holds."""
     own = _state(target)
     held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
     for name, value in (*own.items(), *held):

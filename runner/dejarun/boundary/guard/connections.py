@@ -21,7 +21,10 @@ _hooked: set[int] = set()
 
 
 def prepare() -> None:
-    """Sending on a connection that is open already raises no audit event."""
+    """Wrap the methods by which sockets send.
+
+    Sending on a connection that is open already raises no audit event.
+    """
     for name in ("send", "sendall", "sendfile"):
         setattr(socket.socket, name, _checked(getattr(socket.socket, name)))
     patch_libraries()
@@ -66,7 +69,10 @@ def _sending(sock: Any, address: Any) -> None:
 
 
 def _check(code: Held, address: Any) -> None:
-    """What a suite lists is for an import or a setup. In a run, Python code needs a tool."""
+    """Refuse a connection that the running code may not make.
+
+    What a suite lists is allowed for an import or a setup. In a run, Python code needs a tool.
+    """
     if isinstance(address, tuple):
         host, port = str(address[0]), address[1] or None
         target = join_address(host, port or "*")
@@ -82,7 +88,10 @@ def _check(code: Held, address: Any) -> None:
 
 
 def _looking_up(host: Any, port: Any = None, *rest: Any) -> None:
-    """A client is stopped here, where its server still has a name. Servers look up their own."""
+    """Check the look-up of a host's name.
+
+    A client is stopped here, where its server still has a name. Servers look up their own.
+    """
     patch_libraries()
     name = host.decode() if isinstance(host, bytes) else host
     if not name or name == "localhost" or is_address(name):
@@ -109,7 +118,7 @@ def _patch_tls(kind: Any) -> None:
 
 @cache
 def _patch_uvloop(kind: Any) -> None:
-    """uvloop connects and starts processes from C, with no audit event."""
+    """Guard uvloop, which connects and starts processes from C with no audit event."""
     run, run_shell = kind.subprocess_exec, kind.subprocess_shell
     connect, connect_unix = kind.create_connection, kind.create_unix_connection
 

@@ -62,8 +62,9 @@ class Held(NamedTuple):
 
 
 def held() -> Held | None:
-    """The restrictions on the current code, or None for real work such as a recording or a dry
-    run's read.
+    """The restrictions on the running code, or None if there are none.
+
+    Real work has none, such as a recording or a dry run's read.
     """
     scope = current_scope()
     if scope is None or scope.run.may.write:

@@ -117,12 +117,15 @@ def _is_log(path: str) -> bool:
 
 
 def _is_a_sink(file: Any) -> bool:
-    """Another thread may be recording, and its trace is written through a bare descriptor."""
+    """Whether a file may be a trace.
+
+    Another thread may be recording, and its trace is written through a bare descriptor.
+    """
     return isinstance(file, io.FileIO) and isinstance(file.name, int)
 
 
 def _objects() -> list[Any]:
-    """Python keeps no list of its open files, sockets and databases."""
+    """Find the open files, sockets and databases, of which Python keeps no list."""
     kinds: tuple[type, ...] = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
     kinds += (socket.socket,)
     if sqlite := sys.modules.get("_sqlite3"):

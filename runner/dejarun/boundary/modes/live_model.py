@@ -86,9 +86,7 @@ class LiveModel:
             self._isolation.saw_other(method, _path(call), _body(call), response)
 
     def _is_spoiled(self, thinking: str, signature: str) -> bool:
-        """Whether redaction changed a recorded thinking block, so that it no longer fits its
-        signature.
-        """
+        """Whether redaction changed a thinking block, which then no longer fits its signature."""
         if self._redactor is None or self._isolation.has_made(signature):
             return False
         return holds_stand_in(self._redactor.text(f"{thinking} {signature}"))

@@ -110,7 +110,7 @@ class TrialMode(SealedMode):
             raise self.stale_error()
 
     def tolerates(self, tool: Tool) -> bool:
-        """Whether a tool has only gained optional parameters, and so answers old calls as before."""
+        """Whether a tool has only gained optional parameters, so that old calls still fit."""
         if tool not in self._grown:
             hashes = {schema for name, _, schema in self._hashes if name == tool.name}
             recorded = self.tape.arguments_of(tool.name)

@@ -21,7 +21,8 @@ from dejarun.text import plural, shorten
 T = TypeVar("T")
 
 _EXAMPLES = 3
-_MOST_LINES, _WIDTH = 40, 400  # of a difference in Markdown; a job's summary may be 1 MB
+# The limits on a difference in Markdown, since a job's summary may be only 1 MB.
+_MOST_LINES, _WIDTH = 40, 400
 _WORDS: dict[State, str] = {
     "changed": "changed",
     "unchanged": "unchanged",

@@ -68,7 +68,7 @@ class JobEntry(Struct):
     kind: Kind
     schedule: str | None
     next_run: datetime | None
-    status: Status | None  # of its last finished run
+    status: Status | None  # the status of its last finished run
     last_run: RunView | None
 
 

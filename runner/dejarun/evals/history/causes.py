@@ -17,7 +17,7 @@ from dejarun.text import plural
 from dejarun.trace import storage
 
 _LABELS = {"served_model": "served model", "fingerprint": "fingerprint", "release": "release"}
-_TRACES_READ = 3  # of each run, to show a difference
+_TRACES_READ = 3  # traces read from each run, to show a difference
 
 
 class PastRun(Struct):

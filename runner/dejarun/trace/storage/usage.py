@@ -14,8 +14,8 @@ from dejarun.errors import TraceError
 from dejarun.trace.storage.folder import TOTAL, TraceFolder, id_in_name
 from dejarun.trace.storage.summary import read_ends
 
-HIGH, LOW = 0.9, 0.8  # of the limit
-_LEAST_GROWTH = 0.05  # of the limit, between two measurements
+HIGH, LOW = 0.9, 0.8  # shares of the limit
+_LEAST_GROWTH = 0.05  # the least growth between two measurements, as a share of the limit
 _STILL_OPEN = 3600.0  # seconds after its last line that a run with no end may yet go on
 
 

@@ -104,8 +104,10 @@ def align(left: Trace, right: Trace) -> list[Pair]:
 
 
 def _as_told(pairs: Iterator[Pair]) -> Iterator[Pair]:
-    """A model step holds only what is new, and one run may have said in an earlier turn what the
-    other says in this one. So a pair is compared on what each model had been told by then.
+    """Compare a pair of model steps on what each model had been told by then.
+
+    A step holds only what is new, and one run may have said in an earlier turn what the other says
+    in this one.
     """
     told: tuple[dict[str, Any], dict[str, Any]] = {}, {}
     for pair in pairs:

@@ -22,7 +22,7 @@ _LOOK = 0.25
 _REMIND = 30
 _LEAST_PATIENCE, _MOST_PATIENCE = 10, 120
 
-_MOST_LOSSES = 3  # of one task: it may be what kills its workers
+_MOST_LOSSES = 3  # how often one task may be lost, since it may be what kills its workers
 
 
 class Concealment(Protocol):

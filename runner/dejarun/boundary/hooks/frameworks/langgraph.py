@@ -76,7 +76,8 @@ class _Checkpoints(Shadow):
         super().__init__(store, answers=answers)
         self._twin = import_module("langgraph.checkpoint.memory").InMemorySaver()
         self._twin.serde = store.serde if answers else _AS_IT_IS
-        self._parents: dict[str | None, str | None] = {}  # of the checkpoints that this run put
+        # The parent of each checkpoint that this run put.
+        self._parents: dict[str | None, str | None] = {}
         self._latest: dict[Thread, str | None] = {}
         self._histories: dict[tuple[str | None, str], Any] = {}  # by checkpoint and channel
         self._deleted: set[str] = set()
@@ -278,7 +279,7 @@ class _Cache(Shadow):
     LIBRARY, NAME = "langgraph", "cache"
     SAVES = ("set", "clear")
     METHODS = _sync_and_async(("get", *SAVES))
-    LEARNS_FROM_SAVES = False  # of what is cached for another input
+    LEARNS_FROM_SAVES = False  # a save says nothing of what is cached for another input
 
     def __init__(self, store: Any, *, answers: bool) -> None:
         super().__init__(store, answers=answers)

@@ -66,7 +66,7 @@ class Entry(NamedTuple):
     id: str
     kind: str
     calls: int
-    tenths: int  # of a millisecond
+    tenths: int  # the run's duration, in tenths of a millisecond
     labels: str  # agent and tags; empty if they are too long for a name
 
     @classmethod
