@@ -19,7 +19,7 @@ from benchmarks.measure import (
     serve_until_input_ends,
     server_process,
 )
-from dejarun.trace.storage.summary import summarise
+from dejarun.trace.storage.summary import read_ends
 from tests.support.model import chat_model, says
 
 MEGABYTE = 10**6
@@ -104,7 +104,7 @@ def cost_and_growth(path, make, size):
     def recorded(which):
         with dejarun.record(path):
             give(which)
-        assert summarise(str(path)).status == "ok"
+        assert read_ends(str(path), with_input=False).summary.status == "ok"
 
     one, two = interleaved([partial(recorded, 0), partial(recorded, 1)], 5)
     return one, two / one

@@ -148,10 +148,6 @@ class Ends(msgspec.Struct, gc=False):
         return msgspec.structs.replace(self.summary, input=_preview(self.arguments))
 
 
-def summarise(path: str) -> Summary:
-    return read_ends(path, with_input=False).summary
-
-
 def read_ends(path: str, *, with_input: bool = True) -> Ends:
     """Read the start and the end of a trace. Raises TraceError, or OSError if it is gone."""
     descriptor = os.open(path, os.O_RDONLY)
