@@ -109,6 +109,15 @@ def refusals():
     yield "cohere", whole({"message": SAID}, 498)
     yield "cohere stream", stream({"type": "message-end", "delta": {"finish_reason": "ERROR"}})
     yield "ollama", whole({"error": SAID}, 400)
+    yield "gateway", whole({"code": 500, "msg": SAID})
+    yield "gateway text", whole(SAID)
+    yield "mistral", whole({"object": "error", "message": {"detail": SAID}, "type": "bad"}, 422)
+    yield "vllm abort", stopped("abort")
+    yield "groq stream", stream(*chunks, {"x_groq": {"error": SAID}}, "data: [DONE]\n\n")
+    begun = {"candidates": [{"content": {"parts": [{"text": "yes"}]}}]}
+    yield "gemini stream cut", stream(begun)
+    yield "gemini stream error", stream(begun, json.dumps({"error": {"message": SAID}}, indent=2))
+    yield "ollama stream cut", whole('{"message":{"content":"yes"},"done":false}\n')
     yield "proxy", whole(f"<h1>{SAID}</h1>", 407)
 
 

@@ -548,8 +548,8 @@ def test_a_refusal_of_the_recorded_turns_is_told_from_other_refusals(shop):
 
 
 def test_an_answer_in_an_unknown_format_that_the_agent_hides_is_no_pass(shop):
-    shop.suite({"trace": shop.record(), "expect": [{"never_calls": "refund"}]}, agent="shop:polite")
-    shop.script(Response({"utterance": "I will refund it."}))
+    trace = shop.record(Response({"utterance": "I will refund it."}))
+    shop.suite({"trace": trace, "expect": [{"never_calls": "refund"}]}, agent="shop:polite")
     assert verdicts(shop.evaluate()) == [("inconclusive", "answer_not_read")]
 
 
@@ -557,7 +557,7 @@ def test_a_history_that_the_recording_did_not_have_is_not_sent(shop):
     shop.suite({"trace": shop.record()})
     earlier = [{"role": "user", "content": "Hello"}, says("Hello again.")]
     source = (shop.root / "shop.py").read_text()
-    shop.write("shop.py", source.replace('"Help.")},', f'"Help.")}}, *{earlier},'))
+    shop.write("shop.py", source.replace("prompt},", f"prompt}}, *{earlier},"))
     assert verdicts(shop.evaluate()) == [("inconclusive", "history_differs")]
     assert shop.model.requests == []
 

@@ -48,18 +48,30 @@ def answers_in(trace: Trace, seen: Observation) -> list[ModelAnswer]:
     return [_answer(call, trace, seen) for call in calls]
 
 
-def refusals_in(trace: Trace) -> list[Problem]:
+def refusals_in(trace: Trace, recorded: Trace) -> list[Problem]:
     """What the provider refused or failed at, and no retry of the same request made good."""
     asked = [
         c for c in trace.calls if c.effect == "model" and c.kind == "http" and c.source == "live"
     ]
-    found = ((call, _problem(call, trace)) for call in asked)
+    found = ((c, _problem(c, trace) or _in_place_of_answer(c, trace, recorded)) for c in asked)
     return [
         problem
         for call, problem in found
         if problem and problem.kind != "output"
         if not any(later.n > call.n and later.args == call.args for later in asked)
     ]
+
+
+def _in_place_of_answer(call: Call, trace: Trace, recorded: Trace) -> Problem | None:
+    """A gateway's own error, under HTTP 200, from an endpoint that gave the recording an answer."""
+    if not isinstance(call.result, dict) or call.error or call.stream == "closed":
+        return None
+    if reply_to(call, trace).known:
+        return None
+    before = (c for c in recorded.calls if c.kind == "http" and c.name == call.name)
+    if not any(reply_to(each, recorded).known for each in before):
+        return None
+    return Problem("retry", call.result["status"], " ".join(response_text(call).split()))
 
 
 def _problem(call: Call, trace: Trace) -> Problem | None:

@@ -97,7 +97,7 @@ def conclude(task: TrialTask, trial: EndedTrial) -> TrialReport:
     trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
     report = verdict(task, trial, trace)
     fakes = replace(whole, calls=[call for call in whole.calls if call.n in faked])
-    if report.status not in ("error", "stale") and (refused := refusals_in(fakes)):
+    if report.status not in ("error", "stale") and (refused := refusals_in(fakes, fakes)):
         message = f"a fake asked a model, and {refused[0].describe()}"
         report = TrialReport("error", [Finding("provider_error", "notice", message)])
     usages = [call.usage for call in fakes.calls if call.usage]

@@ -86,12 +86,12 @@ def _refusal(
     The exception is a request that the recorded run was refused too. Coping with that is the
     agent's job, and is the fix where the recorded run failed by it.
     """
-    known = [each for each in refusals_in(recorded) if each.kind == "request"]
+    known = [each for each in refusals_in(recorded, recorded) if each.kind == "request"]
     if answers and answers[-1].state == "refused":
         has_coped = recorded.status == "failed" and status == "pass"
         if not (has_coped and answers[-1].problem in known):
             return answers[-1].problem
-    return next((each for each in refusals_in(trace) if each not in known), None)
+    return next((each for each in refusals_in(trace, recorded) if each not in known), None)
 
 
 def _judged(

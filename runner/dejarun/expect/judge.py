@@ -68,7 +68,7 @@ class SuiteJudge:
 
     def __init__(self, settings: JudgeSettings | None, wait: Callable[[float], object]) -> None:
         self.refusal: str | None = None  # why it is no use asking, such as a bad key
-        self._client = settings and ModelClient(settings, wait)
+        self._client = ModelClient(settings, wait) if settings else None
         if settings is None:
             self.refusal = "is not set, and a case expects `judge:`"
         else:

@@ -1,5 +1,6 @@
 """Reading a provider's response, whole or streamed: the model's answer, or why there is none."""
 
+import json
 import re
 from typing import Literal
 
@@ -7,7 +8,17 @@ from msgspec import Struct
 
 from dejarun.providers.formats import FORMATS
 from dejarun.providers.reply import Draft, Reply
-from dejarun.providers.wire import Object, events, first_choice, less, obj, objects, string, total
+from dejarun.providers.wire import (
+    Object,
+    events,
+    first_choice,
+    less,
+    obj,
+    objects,
+    parse,
+    string,
+    total,
+)
 from dejarun.text import shorten
 
 Failure = Literal["retry", "bad_key", "quota"]
@@ -32,9 +43,11 @@ _ABOUT_THE_OUTPUT = re.compile(
 )
 # Reasons to stop that are no answer, by whose doing they are.
 _STOPS: dict[str, Kind] = {
-    **dict.fromkeys(("error", "timeout", "failed", "server_timeout"), "retry"),
+    **dict.fromkeys(("error", "timeout", "failed", "server_timeout", "abort"), "retry"),
+    "network_error": "retry",
     **dict.fromkeys(("insufficient_system_resource", "reasoning_deadline_exceeded"), "retry"),
     **dict.fromkeys(("cancelled", "content_filter", "content_filtered", "refusal"), "request"),
+    **dict.fromkeys(("sensitive", "error_toxic", "error_limit"), "request"),
     **dict.fromkeys(("malformed_model_output", "malformed_tool_use"), "output"),
     **dict.fromkeys(("malformed_function_call", "malformed_response"), "output"),
     **dict.fromkeys(("unexpected_tool_call", "too_many_tool_calls"), "output"),
@@ -48,6 +61,8 @@ _STREAMS = (
     ("event: messageStart", r"event: messageStop"),
     ('"chat.completion.chunk"', r'\[DONE\]|"finish_reason":\s*"'),
     ('"message-start"', r'"message-end"'),
+    ('data: {"candidates"', r'"finishReason"'),
+    ('"done":false', r'"done":\s*true'),
 )
 
 
@@ -95,6 +110,8 @@ def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False)
     """
     body = body_text or ""
     found = events(body)
+    if body.startswith("data:"):  # Gemini ends a broken stream with a bare JSON error
+        found += objects([parse(body.replace("\r", "").rstrip().rpartition("\n\n")[2])])
     error = next(filter(None, map(_error_in, found)), None)
     if error or status >= 300:
         said = _message(error or next(iter(found), {})) or " ".join(body.split())[:300]
@@ -183,7 +200,8 @@ def delay_in_body(body_text: str) -> float | None:
 
 
 def _error_in(event: Object) -> Object | None:
-    holders = [event, obj(event.get("response")), *objects(event.get("choices"))]
+    holders = [event, obj(event.get("response")), obj(event.get("x_groq"))]
+    holders += objects(event.get("choices"))
     for holder in holders:
         if error := holder.get("error"):
             return obj(error) or {"message": str(error)}
@@ -194,4 +212,5 @@ def _error_in(event: Object) -> Object | None:
 
 def _message(error: Object) -> str:
     fields = ("message", "Message", "detail", "code", "type", "status")
-    return next(filter(None, (string(error.get(field)) for field in fields)), "")
+    said = next(filter(None, map(error.get, fields)), "")
+    return said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
