@@ -27,7 +27,7 @@ log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's
 
 _LONGEST_BACKOFF = 300
 _LONGEST_WAIT = timedelta(hours=1)
-_REFUSALS = 3  # of one message, before those behind it are tried
+_REFUSALS = 3  # times one message is refused before those behind it are tried
 _OUTAGE = timedelta(days=1)  # after this, a refusal that may be an outage counts as a refusal
 _RESEND = timedelta(minutes=1)
 _SHORT_WAIT = 5  # seconds of Retry-After that a command sits out

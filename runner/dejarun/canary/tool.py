@@ -111,7 +111,7 @@ def read_sample(case: ProbeCase, sample: Sample, as_xml: bool) -> None:
 class _Request(NamedTuple):
     """A tool's HTTP request."""
 
-    key: bytes  # of the first request, if this one follows a redirect
+    key: bytes  # identifies the request, or the first one if this follows a redirect
     endpoint: str
     asked: httpx.URL  # before any redirects
     url: httpx.URL

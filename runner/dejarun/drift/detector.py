@@ -20,7 +20,8 @@ _CASE_DOUBT_P = 0.01
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
 _SLIDE_CAUTION = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
-_LEAST_CLEAR = 0.10  # of a slide, or of a fall that fresh trials alone make a suspect
+# The smallest size of a slide, or of a fall that fresh trials alone make a suspect.
+_LEAST_CLEAR = 0.10
 _LEAST_AT_ONCE = 0.13  # fresh trials share the night's noise, so a smaller fall must last
 _UNSEEN = 2.5  # a fall shows once its square, times its trials, has reached this
 
@@ -101,7 +102,7 @@ class DriftVerdict(Struct, frozen=True):
 
     status: DriftStatus  # "recovered" is given once, on the run that ends the last confirmed drop
     cases: tuple[str, ...]  # the largest fall first
-    rates: dict[str, tuple[float, float]]  # of `cases`, before and after
+    rates: dict[str, tuple[float, float]]  # the rate of each of `cases`, before and after
     whole_suite: bool  # if not, the figures are those of `cases` alone
     overall: tuple[float, float] | None  # before, and over the last `runs`
     runs: int

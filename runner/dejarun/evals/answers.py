@@ -36,7 +36,7 @@ class ModelAnswer(Struct):
 
 
 def answers_in(trace: Trace, seen: Observation) -> list[ModelAnswer]:
-    """One for each turn that `seen` covers, from its last attempt."""
+    """The model's answer in each turn that `seen` covers, taken from the turn's last attempt."""
     numbers = {turn.number for turn in seen.turns}
     # A model tool's own requests come after it, and say more than its result does.
     last = {

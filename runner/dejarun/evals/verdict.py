@@ -51,7 +51,7 @@ class EndedTrial:
 
 
 def verdict(task: TrialTask, trial: EndedTrial, trace: Trace) -> TrialReport:
-    """Its findings are not yet redacted."""
+    """Judge a finished trial. The report's findings are not yet redacted."""
     halt, raised = trial.halt, trial.raised
     if halt and halt.why in ("stale", "provider", "fatal"):
         status: Status = "stale" if halt.why == "stale" else "error"
@@ -146,7 +146,10 @@ def _is_new(trace: Trace, recorded: Trace) -> bool:
 def _lacking_evidence(
     recorded: Trace, seen: Observation, answers: list[ModelAnswer]
 ) -> TrialReport | None:
-    """An agent that falls back on an apology keeps every prohibition, with no model tested."""
+    """An inconclusive report if the model gave no answer to judge.
+
+    An agent that falls back on an apology keeps every prohibition, with no model tested.
+    """
     if not answers:
         return TrialReport("inconclusive", [_not_asked(recorded, seen)])
     last = next((each for each in answers if each.state == "pending"), answers[-1])

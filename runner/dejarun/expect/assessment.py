@@ -17,7 +17,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.results import Finding, Severity, Status, worst
 from dejarun.text import plural, shorten
 
-PROHIBITIONS = ("never_calls", "max_calls")  # of calls
+PROHIBITIONS = ("never_calls", "max_calls")  # the expectations that forbid calls
 
 Expectations = Sequence[Mapping[str, Any]]
 
@@ -60,7 +60,7 @@ def assess(
     if not expectations:
         return _by_outcome(seen)
     if redactor is None:
-        # Or an address in an expectation would take the stand-in of one in the trace.
+        # Reserve the trace's stand-ins, or an address in an expectation could take one of them.
         redactor = Redactor()
         redactor.reserve(repr(seen).encode())  # a repr holds no lone surrogate
     seen = replace(seen, said=[*map(redactor.as_recorded, seen.said)])

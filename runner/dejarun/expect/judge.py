@@ -125,7 +125,10 @@ class SuiteJudge:
         raise _Unanswered(f"gave no readable verdict in {_READINGS} replies")
 
     def _request(self, rubric: str, transcript: dict[str, Any]) -> dict[str, Any]:
-        """With no temperature and no forced tool, which reasoning models refuse."""
+        """Build the judge's request.
+
+        It sets no temperature and forces no tool, since reasoning models refuse both.
+        """
         system = _INSTRUCTIONS.format(rubric=rubric)
         record = {"role": "user", "content": json.dumps(transcript, ensure_ascii=False)}
         if self._api == "anthropic":
@@ -164,5 +167,8 @@ class SuiteJudge:
 
 
 def _drop_schema(request: dict[str, Any]) -> bool:
-    """Not every model or compatible server takes one. False if it is gone already."""
+    """Remove a request's output schema, and return whether it had one.
+
+    Not every model or compatible server takes a schema.
+    """
     return bool(request.pop("response_format", None) or request.pop("output_config", None))

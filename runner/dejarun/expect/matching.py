@@ -43,7 +43,7 @@ class Leeway(Flag):
     """How a value may differ from a pattern and still fit it."""
 
     NONE = 0
-    ORDER = 1  # of the items of a list
+    ORDER = 1  # a list's items may be in any order
     FORM = 2  # where the tool would take both alike
     ALL = ORDER | FORM  # that of a prohibition
 

@@ -20,7 +20,7 @@ _EMPHASIS = re.compile(
 )
 _LEFT_OVER = re.compile(r"\\([*_`#$.!()\[\]-])|(?<![\d*])\*\*(?!\*)|(?<!\*)\*\*(?![\d*])")
 _THOUSANDS_SPACE = re.compile("(?<=\\d)[\u00a0\u2009\u202f](?=\\d{3}(?!\\d))")
-_LETTER = "a-z\u00df-\u052f"  # of scripts that put spaces between words
+_LETTER = "a-z\u00df-\u052f"  # the letters of scripts that put spaces between words
 _UNIT = r"(?:[ap]m|[km]g|[kcm]m|ml|lbs?|oz|[kmgt]b|min|hrs?|usd|eur|gbp)\b"
 # What would make a number or an id longer. "50.00" is not longer than "50", nor "30-day" than "30".
 _NOT_AFTER = rf"(?<![{_LETTER}\d])(?<![{_LETTER}\d][-_])(?<!\d[.,:/'])(?<![\s$€£(]\.)(?<!^\.)"

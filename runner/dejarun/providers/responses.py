@@ -97,7 +97,7 @@ def read_reply(body_text: str | None) -> Reply:
 
 
 def _unknown(event: Object, draft: Draft) -> None:
-    """Embeddings and the like still name a model and count tokens."""
+    """Read the model and the token counts from a response of no known format, as for embeddings."""
     draft.served(event.get("model"))
     usage = obj(event.get("usage"))
     draft.used(total(usage, "prompt_tokens"), total(usage, "completion_tokens"))
@@ -125,7 +125,7 @@ def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False)
 
 
 def classify_failure(status: int, body_text: str | None) -> Failure | None:
-    """None for a success, and for an error that only this request would get."""
+    """The kind of a provider's failure, or None for a success or an error in this request alone."""
     problem = problem_in(status, body_text)
     return (
         None

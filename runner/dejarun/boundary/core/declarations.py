@@ -213,7 +213,8 @@ def _without_prose(schema: Any) -> Any:
 class ToolEffects:
     """An agent's `tools=`: the effects of the tools that its framework runs."""
 
-    _KINDS: tuple[Effect, ...] = ("write", "read", "local")  # of two patterns, the safer wins
+    # Where two patterns fit, the safer effect wins.
+    _KINDS: tuple[Effect, ...] = ("write", "read", "local")
 
     def __init__(self, given: object, where: str) -> None:
         example = 'Write it as tools={"read": ["get_*"], "local": ["think"]}.'
@@ -343,7 +344,7 @@ def _without(tree: Any, path: JsonPath) -> Any:
     """
     if isinstance(tree, dict) and (tag := _tag_of(tree)) and path[0] != tag:
         inside = tree | {tag: _without(tree[tag], path)}
-        if len(path) == 1 and "unset" in tree:  # of a pydantic model
+        if len(path) == 1 and "unset" in tree:  # a pydantic model also lists its unset fields
             inside["unset"] = [name for name in tree["unset"] if name in inside[tag]]
         return inside
     if len(path) == 1:

@@ -100,7 +100,8 @@ class TrialMode(SealedMode):
         self._writes: list[Call] = []  # the recorded ones that have been answered
         self._wrote_otherwise = False
         self._served: set[int] = set()
-        self._own_turns: dict[bytes, int] = {}  # of live requests that came ahead of recorded ones
+        # The turns of live requests that came ahead of recorded ones.
+        self._own_turns: dict[bytes, int] = {}
         self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
         self._grown: dict[Tool, bool] = {}
         self._sendings: dict[int, int] = {}

@@ -162,7 +162,7 @@ class Bindings:
             self._taken.update(stand_ins_in(self._given.pop()))
         if nested not in self._sent_first:
             first = _sent_first(self.trace, nested)
-            # Of a secret that earlier rules hid in part, today's hide that part's stand-in too.
+            # Where earlier rules hid part of a secret, today's rules hide that part's stand-in too.
             inside = " ".join(self.redactor.upgraded.get(each, "") for each in first)
             self._sent_first[nested] = first.union(stand_ins_in(inside.encode()))
         return self._sent_first[nested] - self._taken

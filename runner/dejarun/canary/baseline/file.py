@@ -77,7 +77,7 @@ class Watched(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_f
     shape: dict[str, str]  # only the paths that every result had
     may_be_empty: bool = False  # some results were {}
     calls: int
-    failed: int  # of those calls
+    failed: int  # how many of those calls failed
     last_run: RunStamp  # the newest that it was learned from
 
 

@@ -70,7 +70,7 @@ class Robots:
     rules: list[Rule] = field(default_factory=list)  # in order of precedence
     crawl_delay: float = 0.0
     signals: list[str] = field(default_factory=list)
-    digest: str = ""  # of every agent's directives; comments and layout do not count
+    digest: str = ""  # a hash of every agent's directives, without comments and layout
     directives: str = ""  # the file less all else, each directive still on its line
 
     def refusal(self, target: str) -> Line | None:

@@ -28,7 +28,7 @@ from dejarun.trace import storage
 from dejarun.trace.reader import parse_header
 
 _LEARNED_FROM = 200  # a tool's newest runs
-_SAMPLED = 500  # of the new traces
+_SAMPLED = 500  # how many of the new traces are sampled
 _LEAST_READ = 1000  # new traces, in which to meet a tool that is not known yet
 _MOST_READ = 250_000
 _LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began

@@ -24,7 +24,7 @@ class Blame(Struct):
     from_turn: int = 1
     mistakes: list[Mistake] = []  # the calls that must not be repeated
     expect: list[dict[str, Any]] = []  # what the marks say is right
-    reasons: list[str] = []  # of the marks that say nothing more
+    reasons: list[str] = []  # the reasons of the marks that say nothing more
     problem: str | None = None  # why a mark cannot be used
 
     def expectations(self, *, judged: bool) -> list[dict[str, Any]]:
