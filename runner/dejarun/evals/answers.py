@@ -25,7 +25,7 @@ class ModelAnswer(Struct):
     # "foreign": it is in a format that nothing here reads, and the agent showed none of it.
     state: Literal["read", "empty", "pending", "foreign", "refused", "malformed"]
     tools: list[str] = []
-    problem: Problem | None = None  # of the last two
+    problem: Problem | None = None  # set when the state is "refused" or "malformed"
 
     @property
     def action(self) -> str | None:
