@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import os
 import py_compile
@@ -275,3 +276,20 @@ def test_a_trace_with_an_undeclared_tool_is_refused_before_it_runs(
         assert (ran, f'"{name}"' in str(caught.value)) == ([], True)
     else:
         replayed(path, answer)
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_a_connection_may_close_while_a_replay_starts(path, listener, monkeypatch, is_reused):
+    def as_another_thread_closes_it():
+        number = client.detach()
+        os.dup2(write, number) if is_reused else os.close(number)
+        return []
+
+    recorded(path, int)
+    client, (read, write) = socket.create_connection(listener.getsockname()), os.pipe()
+    number = client.fileno()
+    monkeypatch.setattr(gc, "get_objects", as_another_thread_closes_it)
+    with dejarun.replay(path):
+        assert not is_reused or os.path.sameopenfile(number, write)
+    for each in (read, write, number)[: 2 + is_reused]:
+        os.close(each)

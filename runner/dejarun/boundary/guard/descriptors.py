@@ -49,7 +49,8 @@ def _listening_ports() -> list[int]:
 
 @contextmanager
 def held_back(mode: GuardedMode) -> Iterator[None]:
-    paths, peers = _in_danger(mode)
+    descriptors = dict(_open_descriptors())
+    paths, peers = _in_danger(mode, descriptors)
     if not (paths or peers):
         yield
         return
@@ -68,14 +69,17 @@ def held_back(mode: GuardedMode) -> Iterator[None]:
                 stack.enter_context(_file_decoy(mode, number, paths[number], objects))
         if not mode.has_live_calls:  # else a live call may need them
             for number, peer in peers.items():
-                stack.enter_context(_socket_decoy(mode, number, peer))
+                with suppress(OSError):  # another thread may have closed it during the search
+                    if os.path.samestat(os.fstat(number), descriptors[number]):
+                        stack.enter_context(_socket_decoy(mode, number, peer))
         yield
 
 
-def _in_danger(mode: GuardedMode) -> tuple[dict[int, str], dict[int, str]]:
+def _in_danger(
+    mode: GuardedMode, descriptors: dict[int, os.stat_result]
+) -> tuple[dict[int, str], dict[int, str]]:
     """The paths of open files that the run may not write, and the servers of connections."""
     paths, peers, policy = {}, {}, mode.policy
-    descriptors = dict(_open_descriptors())
     outputs = {descriptors[number].st_ino for number in (1, 2) if number in descriptors}
     for number, found in descriptors.items():
         with suppress(OSError):
