@@ -6,6 +6,7 @@ import pytest
 
 import dejarun
 from dejarun.trace.reader import read_trace
+from tests.redaction.test_personal import greet
 from tests.support import REPO, everyday_agent, sample_agent, tables_agent, wider_agent
 from tests.support.cli import Project
 from tests.support.http import serve
@@ -174,7 +175,8 @@ STORED = sorted((REPO / "tests/fixtures").glob("trace-*.jsonl"))
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.stem)
 def test_every_stored_sample_replays(stored):
-    assert replayed(stored, AGENTS[read_trace(stored).header.agent], dry_run=True)
+    agent = greet if stored.stem == "trace-3-personal" else AGENTS[read_trace(stored).header.agent]
+    assert replayed(stored, agent, dry_run=True)
 
 
 def test_format_3_tells_instances_apart_and_lists_unseen_connections(monkeypatch):

@@ -1,7 +1,7 @@
 """The one record of a call: what it asks, what its mode decided, and how it ended."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -14,13 +14,11 @@ from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
 from dejarun.trace.events import Call, CallKind, Effect, Raised, Usage
 
-if TYPE_CHECKING:
-    from dejarun.boundary.core.run import Run
+Run = Any  # the class in `run.py`, which imports this module
 
 # The error of a call that was still under way when its run ended.
 UNFINISHED = Raised("Unfinished", "dejarun", "the call had not returned when the run ended")
 _CANCELLATIONS = ("CancelledError", "Cancelled", "KeyboardInterrupt")
-_NOT_YET: Any = None
 
 
 class StopRun(BaseException):
@@ -30,7 +28,7 @@ class StopRun(BaseException):
 class Scope(Struct, frozen=True):
     """The run, and the call in it, that the running code belongs to."""
 
-    run: "Run"
+    run: Run
     parent: "OpenCall | None" = None
     in_agent: bool = False
 
@@ -80,7 +78,7 @@ class OpenCall(Struct, eq=False):
     write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
     abandon: Callable[[], None] | None = None  # ends a stream that was left open
 
-    run: "Run" = _NOT_YET
+    run: Run = None
     parent: "OpenCall | None" = None
     n: int = 0
     turn: int = 0

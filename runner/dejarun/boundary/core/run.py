@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from threading import RLock
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
@@ -28,8 +28,7 @@ from dejarun.trace.codec import values
 from dejarun.trace.events import Input
 from dejarun.trace.ids import new_id
 
-if TYPE_CHECKING:
-    from dejarun.boundary.tape.index import Tape
+Tape = Any  # the class in `tape/index.py`, which is a floor above
 
 SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
 # Set for code that takes from a queue: gives the scope for its calls, from the one it inherited.
@@ -82,7 +81,7 @@ class Mode:
     Its `on_` methods are called with the run's lock held, unless they say otherwise.
     """
 
-    def __init__(self, may: Permits = ANYTHING, tape: "Tape | None" = None) -> None:
+    def __init__(self, may: Permits = ANYTHING, tape: Tape | None = None) -> None:
         self.run = Run(self, may, tape)
 
     def decide(self, call: OpenCall) -> Decision:
@@ -143,7 +142,7 @@ class Run:
     """One run: it numbers calls, asks its mode about each, and gives them to its recorder."""
 
     def __init__(
-        self, mode: Mode | None = None, may: Permits = ANYTHING, tape: "Tape | None" = None
+        self, mode: Mode | None = None, may: Permits = ANYTHING, tape: Tape | None = None
     ) -> None:
         self.mode: Mode = mode or _PLAIN
         self.may, self.tape = may, tape
