@@ -35,7 +35,7 @@ class Instance:
 
     def __init__(self, target: object, tool: Tool, agent: Agent | None) -> None:
         self._tool, self._agent = tool, agent
-        self._kind = target if issubclass(type(target), type) else type(target)
+        self._kind = _class_of(target)
         self._is_class = target is self._kind
         self._traits = _traits_of(target, tool, agent)
         self._hashes, self.code = _hashed(self._traits, rules_from(settings.redact))
@@ -81,6 +81,11 @@ def instance_of(tool: Tool, bound: dict[str, Any], agent: Agent | None) -> Insta
     return None
 
 
+def _class_of(target: Any) -> type[Any]:
+    kind: type[Any] = target if issubclass(type(target), type) else type(target)
+    return kind
+
+
 def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
     """The traits that tell this object from others of its class.
 
@@ -88,12 +93,11 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
     """
     if known := _known.get(key := id(target)):
         return known[0]
-    kind = target if issubclass(type(target), type) else type(target)
     modules = [tool.signature.namespace, agent.signature.namespace if agent else {}]
     names = [name for each in modules for name, it in list(each.items()) if it is target]
     variable = [("(variable)", min(names))] if names else []
     found = islice(_attributes(target), _MOST_TRAITS)
-    traits = (("(class)", kind.__qualname__), *variable, *found)
+    traits = (("(class)", _class_of(target).__qualname__), *variable, *found)
     with suppress(TypeError):  # it takes no weak reference
         _known[key] = traits, weakref.ref(target, lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
     return traits

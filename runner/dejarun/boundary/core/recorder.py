@@ -246,9 +246,6 @@ class Recorder:
                 return
             except BaseException as error:
                 self._stop(error)
-                # Once the agent has ended, it has met its caller's deadline.
-                if not (self._is_closed and isinstance(error, Exception)):
-                    raise_if_interrupted(error)
         # What is no longer written may still show that something written is a password.
         with suppress(Exception):
             step(TraceWriter(NullSink(), self.redactor, _LARGEST), *args)
@@ -260,6 +257,9 @@ class Recorder:
         is_limit = isinstance(error, TooLarge | sizes.OverLimit)
         reason = error if is_limit else getattr(error, "strerror", None)
         self.incomplete(f"it could not be written ({reason or type(error).__name__})")
+        # Once the agent has ended, it has met its caller's deadline.
+        if not (self._is_closed and isinstance(error, Exception)):
+            raise_if_interrupted(error)
 
     def _overtake(self, call: OpenCall) -> None:
         """Write a call's `begin` line ahead of the queue, without its arguments.

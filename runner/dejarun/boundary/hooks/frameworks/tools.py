@@ -16,7 +16,7 @@ from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects, assign
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.tape.wrapping import wrap
-from dejarun.errors import DejarunError
+from dejarun.errors import DejarunError, raise_if_interrupted
 from dejarun.providers.endpoints import function_names
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
@@ -247,8 +247,9 @@ def _begin(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -
     try:
         request.args = values.dump(key)
     except Exception as error:  # recording never breaks the agent
+        raise_if_interrupted(error)
         request.problem = None if tool.effect == "local" else why_not_encoded(error)
-    call = scope.run.begin_call(request, scope)
+    call: OpenCall = scope.run.begin_call(request, scope)
     if changes and tool.effect != "local":
         call.read_sets = changes.watch() if call.is_live else None
         call.write_sets = changes.restore

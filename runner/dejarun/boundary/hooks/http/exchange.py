@@ -97,7 +97,8 @@ def begin_exchange(scope: Scope, asked: Asked, body: bytes | None) -> OpenCall:
     if effect == "model" and isinstance(content, dict):
         call.body_keys = tuple(content)
         check_offered(scope, content)
-    return scope.run.begin_call(call, scope)
+    scope.run.begin_call(call, scope)
+    return call
 
 
 def _effect(scope: Scope, asked: Asked) -> Effect:

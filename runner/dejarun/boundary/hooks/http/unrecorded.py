@@ -25,7 +25,7 @@ def reason_for(asked: Asked) -> Reason | None:
 
 
 def is_sent(scope: Scope, reason: Reason) -> bool:
-    run = scope.run
+    run: Run = scope.run
     if reason == "token":
         return run.may.ask_model or bool(scope.parent and scope.parent.is_live)
     # A dry run is a real run that holds back writes, and a user's pattern may name one.

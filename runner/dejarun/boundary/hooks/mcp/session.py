@@ -198,7 +198,9 @@ class _Link:
             self.is_greeted = True
 
     def _begin_connect(self, scope: Scope) -> OpenCall:
-        return scope.run.begin_call(calls.connecting(server_of(self._stream)), scope)
+        call = calls.connecting(server_of(self._stream))
+        scope.run.begin_call(call, scope)
+        return call
 
     def _is_new_to(self, scope: Scope) -> bool:
         """Whether the run, or the enclosing tool, uses the session for the first time."""
