@@ -1,6 +1,8 @@
 import json
 from random import Random
 
+import pytest
+
 from dejarun.redaction.redactor import Redactor
 
 NAMES = "password token cookies first_name name address zip phone dob kind data sensitive".split()  # noqa: SIM905
@@ -27,3 +29,21 @@ def test_any_value_comes_out_as_valid_json_of_its_type():
     for _ in range(2000):
         value = generated(random)
         assert type(json.loads(Redactor().json(json.dumps(value).encode()))) is type(value)
+
+
+@pytest.mark.parametrize("piece", ["password:[", "first_name|"])
+def test_a_long_word_full_of_names_is_hidden_whole_and_not_read_once_for_each(piece):
+    assert len(Redactor().text(piece * 3000)) < 500
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "login ok user=ada session=Hn5w8Tq2Lz7Rb4",
+        {"field": "password", "from": "Hn5w8", "to": "Hn5w9"},
+        "machine api.shop.test login bob password Hn5w8",
+        {"security_answer": "Hn5w8"},
+    ],
+)
+def test_secrets_in_logs_and_records(value):
+    assert "Hn5w" not in json.dumps(Redactor().value(value))

@@ -193,7 +193,7 @@ def find_secrets(
         found = set(fields.find(text, rules) if has_name else ())
         found.update(forms.by_place(text) if has_place else ())
         if has_personal and rules.personal and is_last:
-            found.update(personal.by_form(text))
+            found.update(personal.by_form(text, rules.people))
         for span in (new := _spans(reading, found, rules)):
             if span.value not in known.values and _is_worth_knowing(span):
                 known.add(span.value, span.kind)

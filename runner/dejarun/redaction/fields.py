@@ -56,7 +56,9 @@ _END_OF_PHRASE = _pattern(
 )
 _GOES_ON_BELOW = _pattern(r"(?:\\|\()?[ \t]*\r?\n(?:¶(?:```\w*)?\r?\n){0,3}¶")
 _BLOCK = _pattern(r"(?:!!?\w+ +)?[|>][+\d-]{0,2}[ \t]*(?=\r?\n)")
-_HERE_DOCUMENT = _pattern(r"<<[<~-]?[§]?([A-Z]{2,20})[§]?\r?\n[ \t]*([^\x00]{0,9999}?)\r?\n¶\1\b")
+_HERE_DOCUMENT = _pattern(
+    r"<<[<~-]?[§]?([A-Z]{2,20})[§]?\r?\n[ \t]*((?:(?!<<\1)[^\x00]){0,9999}?)\r?\n¶\1\b"
+)
 _ENTRY = _pattern(r"(?:[\w.-]+:(?: +|$))?[§]?([^§]*)")
 _SCHEME = _pattern(r"(?i:bearer|basic|token|bot|apikey|digest) +(?=\S)")
 _COOKIE = _pattern(r"[§]?(?:; ?)?([\w.-]+)=(?!\x00)[§]?([^\s;§]*)")
@@ -68,13 +70,14 @@ _CODE = _pattern(
 _IN_BRACKETS = _pattern(rf"({_STRINGS})(\s*:)?|[\[\]{{}}§]")
 # Keys whose values describe a secret (in a JSON Schema or a value's tag) and do not hold one.
 _DESCRIBING = _pattern(r"type|title|description|format|pattern|\$(?:ref|object|enum)|unset")
+_HOLDS_A_NUMBER = _pattern(r"(?i)|\$\w+|\w*number|data|value|e164|home|work|cell")
 _UUID = _pattern(r"(?i)[\da-f]{8}-?[\da-f]{4}-?[1-7][\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
 _NAMES_A_RECORD = _pattern(
-    r"(?i)(?:name|key|id|type|kind|path|field|label|variable)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
+    r"(?i)(?:name|key|id|type|kind|path|field|label|variable|system)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
 )
 _IN_RECORD = _pattern(
-    r"[{}]|/>|\n[ +\d\t>]*- |(?<![\w-])(?P<sure>\w*[vV]alue|VALUE|old|new|before|after)\b"
+    r"[{}]|/>|\n[ +\d\t>]*- |(?<![\w-])(?P<sure>\w*[vV]alue|VALUE|old|new|before|after|from|to)\b"
     r"|(?<![\w-])(?P<vague>default|result|data)\b"
 )
 _KIND = _pattern(r"\bkind[§]?: ?[§]?[A-Z]")
@@ -116,6 +119,8 @@ class _Finder:
         self._done = 0  # the end of the last value, in which a name is none
         self._brackets_read = self._no_head = 0
         self._rows: Range = 0, 0  # where the rows of the last table are
+        self._near_read = 0
+        self._may_read = 8 * len(text) + 2**16  # of long words, each of which may hold many names
 
     def find(self) -> list[Found]:
         text, named = self._text, self._rules.name
@@ -168,7 +173,7 @@ class _Finder:
         value = text[start:end]
         if level == Secrecy.IF_RANDOM:
             # A conversation's id is no login's.
-            is_id = name.text in ("session_id", "sessionId") and _UUID.fullmatch(value)
+            is_id = name.text in ("session", "session_id", "sessionId") and _UUID.fullmatch(value)
             fits = looks.is_generated(value) and not is_id
         else:
             fits = level > Secrecy.IF_ODD or looks.is_odd(value)
@@ -299,6 +304,10 @@ class _Finder:
         scheme = _SCHEME.match(text, at)
         word = _WORD.match(text, scheme.end() if scheme else at)
         assert word
+        self._may_read -= len(word[0])
+        if self._may_read < 0 and len(word[0]) > 256:  # hiding it whole keeps the time linear
+            self._found.append((at, word.end(), "secret"))
+            self._done = max(self._done, word.end())
         bare = word[0].rstrip(b".,;:*`")
         for opener, closer in (b"()", b"[]", b"{}") if not bare[-1:].isalnum() else ():
             if bare and bare[-1] == closer and opener not in bare:
@@ -358,7 +367,7 @@ class _Finder:
         """The strings of the list or object that starts here."""
         text, depth, key, was_hidden = self._text, 0, b"", False
         is_wrapper = text[at + 2 : at + 3] == b"$"
-        if name.personal and text[at] == ord("{") and not is_wrapper:
+        if name.personal not in (None, "phone") and text[at] == ord("{") and not is_wrapper:
             return False
         if at < self._brackets_read or (name.secrecy == Secrecy.IF_RANDOM and not is_wrapper):
             return False
@@ -369,13 +378,14 @@ class _Finder:
             self._brackets_read = token.end()
             if token[2]:
                 key = token[1][1:-1]
-                if name.personal and not key.startswith(b"$"):
+                if name.personal not in (None, "phone") and not key.startswith(b"$"):
                     self._brackets_read = at
                     break
             elif token[1]:
                 is_jar = name.text.lower() == "cookies"
                 is_setting = is_jar and looks.is_setting(key.decode("latin-1"), token[1][1:-1])
-                if not (is_setting or _DESCRIBING.fullmatch(key)):
+                is_other = name.personal and not _HOLDS_A_NUMBER.fullmatch(key)
+                if not (is_setting or is_other or _DESCRIBING.fullmatch(key)):
                     name = name._replace(secrecy=Secrecy.ALWAYS) if is_jar else name
                     was_hidden |= self._hide(name, token.start() + 1, token.end() - 1)
             elif (depth := depth + (1 if token[0] in b"{[" else -1)) <= 0 or not token[0][0]:
@@ -451,7 +461,7 @@ class _Finder:
 
     def _near(self, name: Name, at: int) -> None:
         """Each generated word on this line and the next, up to the next field's name."""
-        if not name.secrecy:
+        if not name.secrecy or name.text.lower() == "session":  # a word of everyday prose
             return
         text, limit = self._text, at + 300
         end = _NEAR.match(text, at, limit).end()  # type: ignore[union-attr]
@@ -460,12 +470,15 @@ class _Finder:
             end = _NEAR.match(text, below.end(), limit).end()  # type: ignore[union-attr]
             if is_last_word and self._word(below.end())[1] == end and b"(" not in text[at:end]:
                 self._hide(name, below.end(), end, Secrecy.IF_ODD)
-        for word in _NEAR_WORD.finditer(text, at, end):
+        first = self._near_read if at < self._near_read <= end else at
+        for word in _NEAR_WORD.finditer(text, first, end):
             if word["key"]:
                 return
             start, stop = self._word(word.start())
+            self._near_read = word.end()
             if start >= self._done and text[start] != ord("%") and looks.is_key(text[start:stop]):
                 self._hide(name, start, stop, Secrecy.IF_RANDOM)
+        self._near_read = max(self._near_read, text.rfind(b",", first, end))
 
     def _column(self, name: Name, start: int, end: int) -> bool:
         """The values under the name, if it stands in the head of a table."""

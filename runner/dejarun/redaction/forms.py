@@ -54,6 +54,7 @@ _PLACES = "|".join(
         rf"[?&]code=({_IN_CODE}{{20,}})",  # OAuth's; a shorter one is a product's or a country's
         r"(?i:identified (?:with \w+ )?by) ['\x06]((?:[^'\x06\n\x00]|'')+)['\x06]",
         rf"(?:auth ?= ?|(?:Basic|Digest)Auth|\.login)\([^()\n\x00,=]*, ?{_STRING}",
+        rf"\bmachine \S+\s+login \S+\s+password {_WORD}",  # a .netrc
         rf"ConvertTo-SecureString (?:-String )?{_STRING}",
         rf"[\s\x00][\w.*-]+{_PG_PORT}[\w*-]+:[\w*.@-]+:([^\s{_DOUBLE}]+)",  # a line of .pgpass
         rf"\t(?:TRUE|FALSE)\t\d+\t\S+\t([^\s{QUOTES}]{{12,}})",  # and one of a cookie jar
@@ -101,7 +102,7 @@ PLACE_SIGNS = (
     rf'|[?&;]{_IN_QUERY}=|:\\*/\\*/[^\s"/]*(?::[^\d\s"][^\s"]*)?@|@(?:tcp|unix)\(|jdbc:oracle'
     rf"""|{_USER}\\*["']?[\w.@-]*:|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -| -b """
     rf"|(?i:identified (?:with|by) )|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|htpasswd -"
-    r"|(?:ldap\w+|sqlcmd|snmp-server|net user|smbclient) "
+    r"|(?:ldap\w+|sqlcmd|snmp-server|net user|smbclient) |machine [\w-]+\."
     rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
 )
 

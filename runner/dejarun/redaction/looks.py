@@ -23,7 +23,8 @@ _PLACEHOLDER = lazy_pattern(
     rb"|%(?:\([a-z_]+\))?[sr]|%[A-Z_]+%|<[A-Za-z _-]+>|\[(?i:redacted|hidden|filtered)\]|!Ref .*"
     rb"|\W{0,3}|[xX.*\s]+|\d\d?|(?i:true|false|null|none|nil|undefined|yes|no|on|off)"
     rb"|0x[\da-fA-F]{40}"  # a blockchain's address, which is public
-    rb"|(?i:required|optional|missing|invalid|expired|(?:is|must|can.?t|cannot) [a-z ]+)"
+    rb"|(?i:required|optional|enabled|disabled|missing|invalid|expired"
+    rb"|(?:this field |password )?(?:is|must|may not|can.?t|cannot) [a-z ]+\.?)"
 )
 _CALL = lazy_pattern(
     rb"(?:await |new |not )?[&*$@]?(?P<head>[A-Za-z_][\w.:]*)"

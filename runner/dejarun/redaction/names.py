@@ -29,6 +29,7 @@ _WHOLE = dict.fromkeys(
     _set("token authorization cookie cookies credentials bearer pin pincode pinnumber"),
     Secrecy.IF_ODD,
 )
+_WHOLE["session"] = Secrecy.IF_RANDOM
 _FOREIGN = _set(
     "passwort kennwort zugangscode geheimzahl motdepasse clesecrete cleapi contrasena clavesecreta "
     "claveapi clavedeacceso chavesecreta palavrapasse senha paroladordine chiavesegreta wachtwoord "
@@ -38,7 +39,7 @@ _SURE = (
     "password", "passwd", "passphrase", "passcode", "secret", "apikey", "accesskey", "secretkey",
     "privatekey", "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
     "apitokens", "accesstokens", "recoverycodes", "backupcodes", "seedphrase", "recoveryphrase",
-    *_FOREIGN,
+    "securityanswer", "securitycode", *_FOREIGN,
 )  # fmt: skip
 _LAST = (
     dict.fromkeys(_set("pwd psk jwt cvv cvc"), Secrecy.ALWAYS)
@@ -127,7 +128,7 @@ STEMS = "(?i:{})|{}".format(
         "(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app)_key "
         "(?:api|access|auth|refresh|session|bot)_token "
         r"(?:api|access)_tokens (?:recovery|backup)_codes \bt?otp \bpw mnemonic "
-        "(?:seed|recovery)_phrase "
+        r"(?:seed|recovery)_phrase security_(?:answer|code) \bsession "
         "passwort kennwort zugangscode geheim(?:zahl|nis) schl~ssel mot_de_passe cl~_secr~te "
         r"cl~_api \bcl(?:e|\xc3\xa9) jeton contrase~a c[lh]ave(?:_secreta|_api|_de_acceso)? "
         "se[cg]re[td]o palavra_passe senha parola_d.?ordine chiave(?:_segreta)? "

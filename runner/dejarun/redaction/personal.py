@@ -17,25 +17,28 @@ Field = Literal["person", "name", "role", "street", "address", "postcode", "phon
 _ROLES = (
     "customer client user passenger travell?er patient guest recipient sender contact employee "
     "applicant candidate buyer payer payee holder owner assignee student "
-    "person beneficiary caller attendee reviewer ship_to bill_to"
+    "person beneficiary caller attendee reviewer ship_to bill_to cardholder policyholder insured "
+    "requester spouse guardian next_of_kin creditor debtor"
 )
+# Things have these names too, so only two capitalised words count.
+_MAYBE_ROLES = "user client member subscriber driver tenant billing shipping"
 _NAMED: dict[Field, str] = {
     "birth": "dob date_of_birth birth_da(?:te|y) geburtsdatum date_de_naissance",
-    "phone": "(?:tele|cell|mobile)?phones?(?:_numbers?|_no)? mobile(?:_number|_no)? msisdn "
-    "fax(?:_number)? telefon(?:o|nummer)?",
+    "phone": r"(?:tele|cell|mobile)?phones?(?:_numbers?|_no|_home|_work)?(?:_\d)? \btel msisdn "
+    "(?:mobile|fax|whatsapp)(?:_number|_no)? contact_(?:number|no) telefon(?:o|nummer)?",
     "id": "(?:ssn|social_security|iban|passport|(?:national|tax|taxpayer|personal|government)_id"
     "|id_card|driv(?:er.?s?|ing)_licen[sc]e|national_insurance|nino|bank_account|cpf|dni|bsn|pesel"
-    "|aadhaar|personnummer|codice_fiscale|steuer_id)(?:_number|_no)? "
-    "(?:id|identity|nhs|tax|account)_number",
+    "|aadhaar|personnummer|codice_fiscale|steuer_id|mrn)(?:_number|_no)? "
+    "(?:id|identity|nhs|tax|account|medical_record|insurance|medicare)_number",
     "person": "(?:first|last|given|family|middle|maiden|full|legal|nick|sur|fore)_names? "
     f"(?:{'|'.join(_ROLES.replace('client user ', '').split())})_names? name_on_card lname "
     "vorname nachname pr~nom nom_de_famille apellidos? cognome sobrenome voornaam achternaam",
     "street": r"street(?:_name|_address|_line)?(?:_\d)? addr(?:ess)?(?:_line)?_\d address_lines? "
     "stra(?:ss|~)e calle straat",
-    "address": r"address(?:es)? adresse anschrift direcci~n indirizzo endere~o line\d",
+    "address": r"address(?:es)? adresse anschrift direcci~n indirizzo endere~o line\d \bline",
     "postcode": "zip(?:_code)? post(?:al)?_code plz code_postal",
-    "role": f"(?:{'|'.join(_ROLES.split())}|cardholder)s? (?:user|client)_name",
-    "name": "name nom nombre nome family given",
+    "role": f"(?:{'|'.join(_ROLES.split())})s? (?:{'|'.join(_MAYBE_ROLES.split())})_name",
+    "name": "f?names? nom nombre nome family given first middle last",
 }
 _FIELDS = {
     field: lazy_pattern(rf"(?:^|_)(?:{names.spaced(each)})$") for field, each in _NAMED.items()
@@ -44,14 +47,13 @@ _OF_THINGS = lazy_pattern(
     r"(?:^|_)(?:company|business|product|tool|file|model|repo|repository|org|organization|store"
     r"|table|class|function|city|country|plan|device)_(?:full_|legal_|nick_?)?names?$"
 )
-_PLAIN_NAME = lazy_pattern(r"^(?:display_|real_)?(?:name|nom|nombre|nome|family|given)$")
-
+_PLAIN_NAME = lazy_pattern(rf"^(?:display_|real_)?(?:{names.spaced(_NAMED['name'])})$")
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _DATE = (
     rf"\d{{4}}[/-]\d\d[/-]\d\d|\d\d?[/.-]\d\d?[/.-]\d{{2,4}}"
-    rf"|{_MONTH} {_DAY},? \d{{4}}|{_DAY} (?:of )?{_MONTH},? \d{{4}}"
+    rf"|{_MONTH} {_DAY},? \d{{4}}|{_DAY}[ -](?:of )?{_MONTH},?[ -]\d{{4}}"
 )
 _FORMS = (
     r"(?P<phone>\+[1-9](?:[ .()-]{0,2}\d){9,14}|(?:\b1-)?(?:\(\d{3}\) ?|\b[2-9]\d\d-)\d{3}-\d{4})"
@@ -59,27 +61,30 @@ _FORMS = (
     r"|\b(?P<iban>[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)"
     r"|\b(?i:dob|date of birth|birth ?da(?:te|y)|born)\b(?: is| on| as| to|[ :*(,-])*"
     rf"(?P<birth>{_DATE})"
+    rf"|\b(?i:from|to|cc|author)[{QUOTES}]?: *[{QUOTES}]*(?P<name>[^<>:@\n{QUOTES}]+)[{QUOTES}]? <"
 )
 _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
-_ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|user_?name|client_?name|people|shipping|billing_details)s?"
+_OTHER_ROLES = f"(?:{names.spaced(_MAYBE_ROLES)})_?name|member|people|billing_?[dD]etails"
+_ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|{_OTHER_ROLES})s?"
 # In a reading, each field's name with the sign after it, which sets it apart from prose.
 NAMES = (
     rf"(?i:{names.spaced(_SURE)}|{names.spaced(_NAMED['name'])})"
-    rf"(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?|  | [:=|\xe2])"
+    rf"(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?| [ :=|\r\n\xe2])"
     rf"|(?i:{names.spaced(_NAMED['role'])})[{QUOTES}]?: ?\[?[{QUOTES}]?[A-Z\xc3-\xef]"
+    rf"|(?i:{names.spaced(_ROLES)})(?:[,\t\r\n]| ?\|)"
 )
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
-    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\xe2])"""
-    r"""|given\\*["']: ?\["""
+    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\\\xe2])"""
+    rf"""|given{_KEY_END}\[|name{_KEY_END}\{{|(?i:{names.spaced(_ROLES)})(?: ?\||,\w|\\+t)"""
     rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)"
     rf"""|{_ANY_ROLE}{_KEY_END}"""
     r"""(?:\[?\{|\[?\\+n|\[?\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
 )
 SIGNS = (
     r"\+[1-9][\d .()-]{9}|\d{3}[)-] ?\d{2,3}-\d{4}|[A-Z]{2}\d\d ?[A-Z0-9]{4} ?[A-Z0-9]{4} ?\w{3}"
-    r"|(?i:born|dob|birth)[a-z :*(,-]{1,16}(?:\d|[A-Z][a-z.]+ \d)"
+    r"|(?i:born|dob|birth)[a-z :*(,-]{1,16}(?:\d|[A-Z][a-z.]+ \d)| <[\w.+-]+@"
 )
 
 _STARTS_WITH_DATE = lazy_pattern(_DATE.encode())
@@ -95,13 +100,19 @@ _VALUES: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
     "postcode": [(_POSTCODE, "postcode")],
     "id": [(_ID, "identity")],
 }
-_STREET = lazy_pattern(rb"(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*\d[^,\n]*")
+_FLAT = rb"(?i:(?:flat|apt|apartment|unit|suite|floor)\.? #?\w{1,5}[,\n] ?)"
+_ROAD = rb" (?:Street|St|Road|Rd|Lane|Avenue|Ave|Drive|Close|Way)\b"
+_STREET = lazy_pattern(
+    rb"%s?(?:[^,\n\d]*+[,\n] ?){0,2}?(?:\d+, )?[^,\n]*(?:\d|%s)[^,\n]*" % (_FLAT, _ROAD)
+)
 _HOUSE_NUMBER = lazy_pattern(
-    rb"(?:(?![a-z])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
+    rb"(?:(?![a-z]++[^.])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
+    rb"|(?:[A-Z]\S*\s){0,5}[A-Z]\S*%s|[\xe3-\xed].*\d.*" % _ROAD
 )
 _LETTERS = r"(?:[A-Za-z]|[\xc3-\xe1\xe3-\xef][\x80-\xbf]+)++"
 _WORD = lazy_pattern(rf"{_LETTERS}(?:(?:['\x06]|\xe2\x80\x99)(?!s\b){_LETTERS})?".encode())
-_NAME = lazy_pattern(rb"%s(?:[ ,.-]{1,3}%s){0,6}\.?" % (_WORD.pattern, _WORD.pattern))
+# A name as people type it, with a nickname or a note, but no path, address or id.
+_NAME = lazy_pattern(rb"[^/@_=:{<$\d]{1,100}(?: #?\d\w{0,8}\)?)?|[A-Z -]+/[A-Z -]+")
 _PARTICLES = "van von de der den del della di da dos du la le bin ibn al el"
 _CAPITALISED = lazy_pattern(
     rb"(?![a-z])%s(?:(?:(?<=\b[A-Z])\.|(?<=\b[MD][rs])\.|(?<=Mrs)\.)?"
@@ -113,18 +124,35 @@ _NO_NAME = lazy_pattern(
     f"(?i){names.spaced(_PARTICLES)}|mrs?|ms|miss|mx|dr|prof|sir|jr|sr|iii?|and|of|the|unknown|none"
     "|null|true|false|na|user|assistant|system|tool|text|string|function|message|content|model|name"
     "|type|role|test|guest|customer|anonymous|admin|required|optional|first|last|full|stop|."
+    "|not|provided|available|redacted|rd|th|nd"
 )
-_NO_PERSON = lazy_pattern(
-    rb"\b(?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Hotel|Restaurant|Cafe|Shop|Store|Team"
-    rb"|Support|Services?|Bot|Agent|Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please)\b"
+_BUSINESS = lazy_pattern(
+    rb"\b(?:Hotel|Restaurant|Cafe)\b| (?:Inc|Ltd|LLC|GmbH|AG|Corp|Co|Company|Group|Bank|Shop|Store"
+    rb"|Team|Support|Services?|Bot|Agent|Coffee|Clinic|Hospital|Pharmacy|Engineering|Systems)\b"
 )
-_KEY = lazy_pattern(rf"(\w+)[{QUOTES}]?[:=]".encode())
-_SAYS_PERSON = lazy_pattern(rb"(?i)\be?_?mail|\bdob|birth|\bssn|passport|gender|\bgiven\b")
+_GREETING = lazy_pattern(rb"(?:Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please|Where|What|How)\b")
+# What a form says of a field, such as "This field is required."
+_MESSAGE = lazy_pattern(
+    rb" (?:is|be|must|should|cannot|your|name|required|blank)\b|^(?i:invalid|missing)|(?: \S+){12}"
+)
+# A switch, or the address of a machine or wallet, says nothing of a person.
+_KEY = lazy_pattern(
+    rf"\b(\w++)[{QUOTES}]?[:=](?! ?(?i:true|false)| ?[{QUOTES}]?(?:0x|\d+\.\d+\.\d+\.))".encode()
+)
+_SAYS_PERSON = lazy_pattern(rb"(?i)\bdob|birth|\bssn|passport|\b(?:given|lname)\b")
+_HAS_MAIL = lazy_pattern(
+    rb"(?i)\b(?:work|home|primary|personal)?_?e?_?mail(?:s|_?addr\w*)?\b|gender"
+)
 _MAY_SAY_PERSON = lazy_pattern(rb"(?i)phone|mobile|street|(?<!ip_)(?<!mac_)address|\bage\b")
-_SAYS_THING = lazy_pattern(
-    rb"(?i)\b(?:sku|price|rating|cuisine|website|opening_?hours|parameters)\b"
+_SAYS_THING = lazy_pattern(rb"(?i)\b(?:sku|cuisine|opening_?hours|parameters|stars)\b")
+_MAY_SAY_THING = lazy_pattern(rb"(?i)\b(?:price|rating|website|industry)\b")
+_THINGS = (
+    "company companies business(?:es)? organi[sz]ation org vendor supplier merchant store shop "
+    "hotel restaurant branch(?:es)? clinic hospital pharmacy warehouse carrier product"
 )
-_UNDER_ROLE = lazy_pattern(rf"{_ANY_ROLE}[{QUOTES}]?:[\s\[,-]*$".encode())
+_ABOVE = lazy_pattern(
+    rf"(?:(?P<role>{_ANY_ROLE}|\bname)|\b(?i:{names.spaced(_THINGS)})s?)[{QUOTES}]?:[\s\[,-]*$".encode()
+)
 _OBJECT = lazy_pattern(rb"\{[^{}]*\}")
 _CALENDAR = frozenset(
     word.lower().encode()
@@ -149,9 +177,12 @@ def field_named(name: str, with_people: bool) -> Field | None:
     return field if with_people and not is_other else None
 
 
-def by_form(text: bytes) -> Iterator[Found]:
+def by_form(text: bytes, with_people: bool) -> Iterator[Found]:
     for match in compiled(_FORMS).finditer(text):
         kind, (start, end) = match.lastgroup.decode(), match.span(match.lastindex)
+        if kind == "name":  # as in a mail's header
+            yield from _person("role", text, start, end, True) if with_people else ()
+            continue
         if kind == "iban":
             end = start + _iban_length(text[start:end])
         is_joined = re.match(rb"[\w.+/-]", text[start - 1 : start]) and kind != "birth"
@@ -187,13 +218,16 @@ def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
 def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
     is_sure = is_whole and field == "person"
     name = _NAME.fullmatch(text, start, end) if is_whole else _CAPITALISED.match(text, start, end)
-    if not name or not (is_sure or _CAPITALISED.fullmatch(name[0].replace(b",", b""))):
+    plain = re.sub(rb",| ?\(.*", b"", name[0]).strip(b" .") if name else b""
+    if not name or _BUSINESS.search(plain) or _MESSAGE.search(plain):
         return []
-    if _NO_PERSON.search(name[0]):
+    if field == "name" and is_whole and plain.count(b" ") == 1:
+        plain = plain.title() if plain.isascii() else plain  # typed in lower case
+    if not is_sure and (_GREETING.match(plain) or not _CAPITALISED.fullmatch(plain)):
         return []
     # In a transcript, "Customer:" leads a sentence.
     is_said = not is_whole and re.match(rb" ?[A-Za-z?]", text[name.end() : name.end() + 2])
-    if (field == "role" and (is_said or b" " not in name[0])) or (
+    if (field == "role" and (is_said or b" " not in plain)) or (
         field == "name" and not _is_a_persons(text, start, name.end())
     ):
         return []
@@ -216,28 +250,32 @@ def _is_a_persons(text: bytes, start: int, end: int) -> bool:
     if not brace or own.endswith(b" "):  # a text, not an object
         above = own[: own.rstrip().rfind(b"\n") + 1]
     fields = b" ".join(_KEY.findall(own[-300:] + b" " + after.partition(b"}")[0]))
-    return says_person(fields, bool(_UNDER_ROLE.search(above.rstrip(b", ")[-40:])))
+    if (key := _ABOVE.search(above.rstrip(b", ")[-40:])) and not key["role"]:
+        return bool(_SAYS_PERSON.search(fields))
+    return says_person(fields, bool(key))
 
 
 def says_person(fields: bytes, is_under_role: bool = False) -> bool:
     """Whether these are a person's fields. A shop has a phone number too."""
-    may_be = is_under_role or _MAY_SAY_PERSON.search(fields)
-    return bool(_SAYS_PERSON.search(fields) or (may_be and not _SAYS_THING.search(fields)))
+    may_be = (is_under_role or _MAY_SAY_PERSON.search(fields)) and not _MAY_SAY_THING.search(fields)
+    is_likely = (may_be or _HAS_MAIL.search(fields)) and not _SAYS_THING.search(fields)
+    return bool(is_likely or _SAYS_PERSON.search(fields))
 
 
 def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
     """Find the street and the postcode of an address. The town between them is not hidden."""
     before = text[max(0, start - 200) : start].lower()
-    if re.search(rb"\bline\d\W*\Z", before) and not re.search(rb"addr|ship|bill|city", before):
+    line = re.search(rb"\bline(\d?)\W*\Z", before)
+    if line and not re.search(rb"addr|ship|bill|city" if line[1] else rb"address\W+\{", before):
         return []
-    street = _STREET.match(text, start, end)
+    street = _STREET.match(text, start, min(end, start + 200))
     is_street_only = field == "street" and is_whole
     stop = street.end() if street else end if is_street_only else start
     value = text[start:stop].rstrip(b" .")
     has_words = re.search(rb"[A-Za-z\xc3-\xef][a-zA-Z\x80-\xbf]", value)
     if not has_words or len(value) > 90 or re.search(rb"://|@|[=(){}]|0x|\d[.:]\d", value):
         return []
-    if not is_street_only and not _HOUSE_NUMBER.fullmatch(value):
+    if _MESSAGE.search(value) or not (is_street_only or _HOUSE_NUMBER.fullmatch(value)):
         return []
     postcode = _POSTCODE.search(text, stop, min(end, stop + 80))
     found: list[Found] = [(start, start + len(value), "street")]

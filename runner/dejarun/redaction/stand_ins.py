@@ -38,7 +38,7 @@ PATTERN = (
     r"|(?<![\d-])(?P<date>10[1-9]\d-[01]\d-[0-3]\d)(?![\d-])"
     rf"|(?i:(?P<name>(?:{'|'.join(_STARTS)})(?:{'|'.join(_MIDDLES)}){{0,8}}(?:{'|'.join(_ENDS)})))"
     rf"|(?i:(?P<street>[1-9]\d{{0,8}}){_SPACE}wexmarrow{_SPACE}lane)"
-    r"|(?P<postcode>(?:(?<![\w./-])|(?<=\\n))004(?!00)\d\d(?![\w/]|[.-]\d)|ZZ\d\d ?9ZZ)"
+    r"|(?P<postcode>(?:(?<![\w./-])|(?<=\\n))099(?!00)\d\d(?![\w/]|[.-]\d)|ZZ\d\d ?9ZZ)"
     r"|(?:(?:\+|%2B)?1[ .-]?)?(?:\(989\) ?|989[ .-]?)555[ .-]?(?P<phone>\d{4})"
     r"|(?P<birth>1911-[01]\d-[01]\d|[01]\d[/.-][01]\d[/.-]1911"
     rf"|1?\d {_MONTH} 1911|{_MONTH} 1?\d, 1911)"
@@ -50,7 +50,7 @@ IN_BYTES = lazy_pattern(PATTERN.encode())
 # Each stand-in holds one of these, which are many times faster to search for.
 _SIGNS = (
     rf"(?i:redacted|wexmarrow|{'|'.join(_ENDS)})|0098|989\)?[ .-]?(?:555|00)|0989|ZX989|9ZZ|1911"
-    r"|10[1-9]\d-[01]\d-|004\d\d"
+    r"|10[1-9]\d-[01]\d-|099\d\d"
 )
 _REACH = 48  # how far a stand-in reaches on either side of its sign
 # How many of each kind there are. Further values get a plain secret's stand-in.
@@ -99,9 +99,9 @@ class StandIn(Struct, frozen=True, gc=False):
                 space = re.search(_SPACE, like)
                 street = _in_case(f"{number} Wexmarrow Lane", like)
                 return street.replace(" ", space[0]) if space and " " not in like else street
-            case "postcode":
+            case "postcode":  # a lower range would hold more zero-padded ids
                 has_letters = re.search("[A-Za-z]", like)
-                return f"ZZ{number:02}{_gap(like)}9ZZ" if has_letters else f"004{number:02}"
+                return f"ZZ{number:02}{_gap(like)}9ZZ" if has_letters else f"099{number:02}"
             case "phone":
                 return _phone(number, like)
             case "birth":
