@@ -76,6 +76,7 @@ def left(text):
         {"address": [{"line": ["14 Alder Row"], "postalCode": "28271"}]},
         {"address": "Flat 2, 14 Alder Row, Leeds"},
         {"address": "Rose Cottage, Alder Lane, Leeds"},
+        "   id first_name last_name\n0   1        Zoë  de Varga\n1   2       Ilse      Berg",
         "From: Ilse Varga <i@shop.test>",
         "| Customer | Total |\n| --- | --- |\n| Ilse Varga | 3 |\n",
         " id | last_name \n----+-----------\n  1 | Varga\n(1 row)",
@@ -235,6 +236,14 @@ def test_a_divergence_that_a_stand_in_causes_names_the_allow_entry(path):
     dejarun.configure(redact={"allow": ["phone", CUSTOMER["phone"]]})
     recorded(path, work)
     assert replayed(path, work) == "noted: local"
+
+
+def test_a_blocked_write_is_not_blamed_on_redaction(path):
+    send = dejarun.tool(effect="write")(lambda name: None)
+    recorded(path, lambda: send(customer()["first_name"]))
+    with diverges(path, "write_blocked") as caught:
+        send(customer()["first_name"])
+    assert "redaction" not in str(caught.value)
 
 
 def test_it_can_be_turned_off_and_a_replay_then_keeps_it_off(path):

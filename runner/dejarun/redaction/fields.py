@@ -7,6 +7,7 @@ generated. Where its end is in doubt the longer reading wins: half a secret is w
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from dejarun.redaction import looks, personal
 from dejarun.redaction.escapes import DEPTHS, QUOTES, Range
@@ -100,6 +101,7 @@ _SEPARATORS = [
 ]
 _A_SEPARATOR = _pattern(r"[|\t\xe2]|[,;](?! )|  ")
 _HEAD_START = _pattern(r"(?s).*(?:\n|\x00|(?:[§]: ?|[\[(])[§])")
+_INDENTED_HEAD = _pattern(r"[\n§](  [\w ]*+)\Z")
 _HEADING = _pattern(r"[\w .#/:\x80-\xff-]{0,80}")
 _RULE = _pattern(r"[\s\d:+|,]*(?:--|==|\xe2[\x94\x95][^\x82])(?:[\s:+|=,-]|\xe2[\x94\x95].)*+")
 _LONGEST_LINE = 4096
@@ -148,7 +150,7 @@ class _Finder:
             elif not self._value(name, start, joint) and not joint["close"]:
                 self._near(name, joint.end())
             return
-        is_whole = _END_OF_CELL.match(text, end) and not name.is_flag
+        is_whole = name.personal or (_END_OF_CELL.match(text, end) and not name.is_flag)
         if is_whole and self._column(name, start, end):
             return
         if name.personal not in ("name", "role") and _NAMES_A_RECORD.search(
@@ -485,7 +487,8 @@ class _Finder:
         if self._rows[0] < start < self._rows[1] or start < self._no_head:
             return False
         text, was_found = self._text, False
-        for head, rows, least in (self._in_lines(start, end), self._in_brackets(start, end)):
+        for read in (self._in_lines, self._in_brackets, self._right_aligned):
+            head, rows, least = read(start, end)
             # A row may start with its number, so columns are counted from the right.
             if (start, end) in head and all(_HEADING.fullmatch(text, *cell) for cell in head):
                 column, done = head.index((start, end)) - len(head), self._done
@@ -495,6 +498,8 @@ class _Finder:
                     if name.personal or b" " not in value or not looks.is_words(value):
                         self._hide_cell(name, cells[column], least, head)
                 self._done = done
+            if was_found:
+                break
         return was_found
 
     def _hide_cell(self, name: Name, cell: Range, least: Secrecy, head: list[Range]) -> None:
@@ -531,6 +536,25 @@ class _Finder:
                 if len(cells := self._cells(line.start(1), at, separator)) < width:
                     return
                 yield cells
+
+    def _right_aligned(self, start: int, end: int) -> "_Table":
+        """Read a table as pandas prints it, where one space may be all that parts two columns."""
+        text, stop = self._text, self._line(end)
+        indent = _INDENTED_HEAD.search(text, max(0, start - 300), start)
+        first = indent.start(1) if indent and stop - end < 1000 else stop
+        head = [word.span() for word in re.compile(rb"\S+").finditer(text, first, stop)]
+        edges = [first, *(end for _, end in head)]
+
+        def rows(at: int) -> Iterator[list[Range]]:
+            while line := _NEXT_LINE.match(text, at):
+                at, row = line.end(), text[line.start(1) : line.end()].decode(errors="ignore")
+                if len(row) != stop - first or any(row[n - first] != " " for n in edges[1:-1]):
+                    return
+                cuts = [line.start(1) + len(row[: n - first].encode()) for n in edges]
+                cuts[0] += len(row.partition(" ")[0].encode())  # the row's own label
+                yield [_trimmed(text, *cell, _FRAME) for cell in pairwise(cuts)]
+
+        return head if len(head) > 1 else [], rows(stop), Secrecy.IF_ODD
 
     def _in_brackets(self, start: int, end: int) -> "_Table":
         """Read a table whose column names stand in brackets before its rows.

@@ -71,14 +71,14 @@ NAMES = (
     rf"(?i:{names.spaced(_SURE)}|{names.spaced(_NAMED['name'])})"
     rf"(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?| [ :=|\r\n\xe2])"
     rf"|(?i:{names.spaced(_NAMED['role'])})[{QUOTES}]?: ?\[?[{QUOTES}]?[A-Z\xc3-\xef]"
-    rf"|(?i:{names.spaced(_ROLES)})(?:[,\t\r\n]| ?\|)"
+    rf"|(?i:{names.spaced(_ROLES)})(?:[,\t\r\n]| ?\|)|[a-z]_(?:name|number) "
 )
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
     rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\\\xe2])"""
     rf"""|given{_KEY_END}\[|name{_KEY_END}\{{|(?i:{names.spaced(_ROLES)})(?: ?\||,\w|\\+t)"""
-    rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)"
+    rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)|  (?:\w+ )*\w+_(?:name|number) "
     rf"""|{_ANY_ROLE}{_KEY_END}"""
     r"""(?:\[?\{|\[?\\+n|\[?\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
 )

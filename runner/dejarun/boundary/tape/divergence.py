@@ -60,7 +60,8 @@ class Explainer:
         lines += [f"  {line}" for line in describe_changes(differences or []).splitlines()]
         bindings, used = self._tape.bindings, self._tape.used
         answered = (call for call in bindings.trace.calls if call.n in used)
-        advice = bindings.advice(answered) if cause == "code" else None
+        may_be_redaction = cause == "code" and code != "write_blocked"
+        advice = bindings.advice(answered) if may_be_redaction else None
         return Finding(
             code,
             "breaking",
