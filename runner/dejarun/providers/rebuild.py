@@ -388,7 +388,7 @@ def as_anthropic_messages(chat: Conversation) -> Object:
     settings, choice = chat.settings, chat.choice
     temperature, stop = settings.get("temperature"), settings.get("stop")
     mode = {"required": "any", "none": "none"}.get(string(choice), "auto")
-    chosen = {"type": "tool", **obj(choice)} if obj(choice) else {"type": mode}
+    chosen: Object = {"type": "tool", **obj(choice)} if obj(choice) else {"type": mode}
     if chat.parallel is False and mode != "none":
         chosen["disable_parallel_tool_use"] = True
     return _given(

@@ -27,7 +27,7 @@ def init(
 ) -> None:
     """Write jobs for the agents in your traces, or else a small example. Overwrites nothing."""
     from dejarun.config import loading
-    from dejarun.config.yaml.document import shown
+    from dejarun.config.yaml.document import shown, shown_location
     from dejarun.operations.starter import check_provider, starter_jobs
 
     config = folder / (config_path(ctx) or "config.yaml")
@@ -38,7 +38,7 @@ def init(
     starter = starter_jobs(loaded, provider, datetime.now(UTC))
     if not starter.agents and provider:
         raise ConfigError(
-            f"{shown(loaded.settings.traces.dir)} holds no trace to make an eval of, so nothing "
+            f"{shown_location(loaded.settings.traces.dir)} holds no trace to make an eval of, so nothing "
             "was changed. First record a run, or: dejarun import EXPORT"
         )
     if not starter.agents and taken:
