@@ -78,8 +78,8 @@ _NAMES_A_RECORD = _pattern(
     r"(?i)(?:name|key|id|type|kind|path|field|label|variable|system)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
 )
 _IN_RECORD = _pattern(
-    r"[{}]|/>|\n[ +\d\t>]*- |(?<![\w-])(?P<sure>\w*[vV]alue|VALUE|old|new|before|after|from|to)\b"
-    r"|(?<![\w-])(?P<vague>default|result|data)\b"
+    r"[{}]|/>|\n[ +\d\t>]*- |(?<![\w-])(?=\w)"
+    r"(?:(?P<sure>\w*[vV]alue|VALUE|old|new|before|after|from|to)|(?P<vague>default|result|data))\b"
 )
 _KIND = _pattern(r"\bkind[§]?: ?[§]?[A-Z]")
 _DATA = _pattern(r"\b(?:stringD|d)ata\b")
@@ -539,6 +539,8 @@ class _Finder:
 
     def _right_aligned(self, start: int, end: int) -> "_Table":
         """Read a table as pandas prints it, where one space may be all that parts two columns."""
+        if self._text[start - 1] != ord(" "):
+            return [], iter(()), Secrecy.NONE
         text, stop = self._text, self._line(end)
         indent = _INDENTED_HEAD.search(text, max(0, start - 300), start)
         first = indent.start(1) if indent and stop - end < 1000 else stop
