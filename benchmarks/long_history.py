@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from dejarun import config
+from dejarun.common.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from dejarun.jobs import open_history
-from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
-from dejarun.store.columns import to_json
+from dejarun.store.tables import to_json
 
 NOW = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
 # kind, jobs, minutes between runs, cases

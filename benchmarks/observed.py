@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from benchmarks.measure import cpu_seconds, row
 from dejarun.canary.observed.judging import SourceJudge, learned_from, sources_in
+from dejarun.common.paths import parse_path, without
 from dejarun.jobs import Runner
-from dejarun.paths import parse_path, without
 from dejarun.trace.events import Call, End, Header
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.storage.folder import file_name

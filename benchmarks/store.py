@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from dejarun.results import CaseResult, JobResult, TrialResult
+from dejarun.common.results import CaseResult, JobResult, TrialResult
 from dejarun.store import open_store
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

@@ -1,10 +1,18 @@
 """Record agent runs at the tool boundary, and make them happen again."""
 
-from dejarun.boundary.api.agent import agent
-from dejarun.boundary.api.blocks import current_run, fail, mark, now, record, rng, tag, uuid4
+from dejarun.boundary.api.blocks import (
+    current_run,
+    fail,
+    mark,
+    now,
+    record,
+    replay,
+    rng,
+    tag,
+    uuid4,
+)
+from dejarun.boundary.api.decorators import agent, tool
 from dejarun.boundary.api.memory import memory
-from dejarun.boundary.api.replay import replay
-from dejarun.boundary.api.tool import tool
 from dejarun.boundary.core.settings import configure
 from dejarun.errors import (
     ConfigError,

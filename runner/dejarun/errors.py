@@ -12,7 +12,7 @@ DejarunError
 
 from collections.abc import Sequence
 
-from dejarun.results import Finding
+from dejarun.common.results import Finding
 
 
 class DejarunError(Exception):

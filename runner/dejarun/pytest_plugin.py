@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import pytest
 
 import dejarun
-from dejarun.text import plural, printable
+from dejarun.common.text import plural, printable
 
 _RECORD = "--dejarun-record"
 _LONGEST_NAME = 80
@@ -193,7 +193,7 @@ def _replaying(
     guarded: _Guarded,
     again: str,
 ) -> Iterator[None]:
-    from dejarun.boundary.api.replay import Replay
+    from dejarun.boundary.api.blocks import Replay
     from dejarun.boundary.hooks.http.sdks import placeholder_keys
     from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.trace.reader import read_trace

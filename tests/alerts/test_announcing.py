@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from dejarun.alerts.oncall import acknowledge, silence
-from dejarun.results import CaseResult, Finding
+from dejarun.common.results import CaseResult, Finding
 from tests.support.oncall import broken, passing
 
 

@@ -13,8 +13,7 @@ import httpx
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from dejarun.config.specs.receivers import RECEIVERS
-from dejarun.config.specs.settings import Settings
+from dejarun.config.specs.settings import RECEIVERS, Settings
 from dejarun.errors import ConfigError
 from dejarun.receivers.base import BaseReceiver
 from tests.support.http import Response

@@ -3,9 +3,9 @@ from itertools import count
 
 import pytest
 
-from dejarun.alerts.transitions import advance
+from dejarun.alerts.incidents import advance
+from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config.specs.fields import AlertPolicy
-from dejarun.results import CaseResult, Finding, JobResult
 from tests.support.oncall import START, broken, passing
 
 

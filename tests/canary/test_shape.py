@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dejarun.canary.baseline.shape import compare_shape, learn, read_shape
-from dejarun.paths import parse_path
+from dejarun.common.paths import parse_path
 
 
 def differences(samples, now, ignore=()):

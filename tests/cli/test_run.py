@@ -11,7 +11,7 @@ import pytest
 
 from dejarun.canary.cases import safe_name
 from dejarun.cli.render.summary import show_job
-from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
+from dejarun.common.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 

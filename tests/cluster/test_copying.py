@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from dejarun.results import JobResult, TrialResult
+from dejarun.common.results import JobResult, TrialResult
 from dejarun.store import Message, open_store
 from dejarun.store.database import Database
 from dejarun.store.tables import metadata

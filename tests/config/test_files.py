@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from dejarun import config
-from dejarun.config.cases import trace_cases
+from dejarun.config.deployment import trace_cases
 from dejarun.errors import ConfigError
 from tests.support.cli import Project
 from tests.support.runs import CAPPED, python

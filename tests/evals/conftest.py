@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from dejarun import config
-from dejarun.context import Selection
 from dejarun.jobs import Runner
+from dejarun.runtime.context import Selection
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.marks import mark_file
 from dejarun.workers.local.pool import LocalWorkers

@@ -9,7 +9,7 @@ from anthropic.types.shared import ErrorType
 from openai.types.responses import ResponseError
 
 from dejarun import providers
-from dejarun.net import aws_eventstream
+from dejarun.net import event_streams
 from tests.support.http import Response
 from tests.support.model import completion, events, says
 
@@ -49,8 +49,8 @@ def stream(*values):
 
 
 def frames(*text):
-    body = b"".join(aws_eventstream.to_frames("".join(text)))
-    return Response(body, headers={"content-type": aws_eventstream.MEDIA_TYPE})
+    body = b"".join(event_streams.to_frames("".join(text)))
+    return Response(body, headers={"content-type": event_streams.MEDIA_TYPE})
 
 
 def stopped(reason):

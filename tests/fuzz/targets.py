@@ -7,12 +7,12 @@ from pathlib import Path
 from dejarun import DejarunError, TraceError, providers
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.canary.http.robots import parse_robots
-from dejarun.paths import format_path, parse_path, select, without
+from dejarun.common.paths import format_path, parse_path, select, without
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.codec import decoding
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.view.timeline import timeline
+from dejarun.trace.timeline import timeline
 
 SAMPLE = (Path(__file__).parents[1] / "fixtures/trace-1.jsonl").read_bytes()
 HEADER, *LINES = SAMPLE.splitlines(keepends=True)

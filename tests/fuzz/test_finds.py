@@ -3,7 +3,7 @@
 import pytest
 
 import dejarun
-from dejarun.paths import parse_path
+from dejarun.common.paths import parse_path
 from tests.fuzz.targets import SEEDS
 from tests.support.runs import recorded
 

@@ -11,7 +11,7 @@ import pytest
 from mcp.client.streamable_http import streamable_http_client
 
 import dejarun
-from dejarun.boundary.hooks.versions import SUPPORTED
+from dejarun.boundary.hooks.policy import SUPPORTED
 from dejarun.trace.reader import read_trace
 from tests.support.asgi import serve_app
 from tests.support.runs import diverges, recorded

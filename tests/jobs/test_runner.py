@@ -4,10 +4,10 @@ from threading import Event
 
 import pytest
 
-from dejarun.context import Selection
+from dejarun.common.results import CaseResult, Finding, JobResult, TrialResult
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
-from dejarun.results import CaseResult, Finding, JobResult, TrialResult
+from dejarun.runtime.context import Selection
 from tests.support.http import Response
 
 

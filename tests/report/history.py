@@ -6,10 +6,17 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from dejarun.common.results import (
+    CaseResult,
+    EvalSummary,
+    Finding,
+    JobResult,
+    TrialCounts,
+    TrialResult,
+)
 from dejarun.drift import wilson
 from dejarun.jobs import open_history
 from dejarun.report import write_report
-from dejarun.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts, TrialResult
 from dejarun.trace import storage
 from dejarun.trace.events import Call, End, Header, Input, Mark, Usage
 from tests.support import model

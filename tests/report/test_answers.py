@@ -2,8 +2,8 @@ import pytest
 
 import dejarun
 from dejarun.alerts.incidents import IncidentTracker
+from dejarun.common.results import EvalSummary, JobResult, TrialCounts, TrialResult
 from dejarun.jobs import Runner
-from dejarun.results import EvalSummary, JobResult, TrialCounts, TrialResult
 from dejarun.store import Acceptance
 from dejarun.store import history as stored
 from tests.report.history import DAY, HOUR, MORNING, History, breaking, case, notice

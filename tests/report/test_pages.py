@@ -8,11 +8,11 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from dejarun.alerts.transitions import advance
+from dejarun.alerts.incidents import advance
+from dejarun.common.results import TrialResult
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.daemon.web import create_app
 from dejarun.report.html import case_id
-from dejarun.results import TrialResult
 from tests.report.browsing import client_of, serving, token_of
 from tests.report.history import (
     HOSTILE,

@@ -4,7 +4,7 @@ import pytest
 
 from dejarun.trace.events import Begin, Call, Mark, Raised
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.view.timeline import align, timeline
+from dejarun.trace.timeline import align, timeline
 from tests.report.history import conversation, trace_text, turn
 from tests.support import model
 

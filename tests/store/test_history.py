@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from dejarun.results import CaseResult, Finding, JobResult, TrialResult
+from dejarun.common.results import CaseResult, Finding, JobResult, TrialResult
 from dejarun.store import Incident, Message, open_store
 
 START = datetime(2026, 1, 5, 9, 30, tzinfo=UTC)
@@ -119,7 +119,7 @@ def test_writers_that_read_first_lose_no_update(store, database):
 
 KILLED = """
 import datetime, sys
-from dejarun.results import TrialResult
+from dejarun.common.results import TrialResult
 from dejarun.store import open_store
 store = open_store(sys.argv[1])
 with store.lock("job nightly"):

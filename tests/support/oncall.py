@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta
 
 from dejarun.alerts.incidents import IncidentTracker
+from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.jobs import Runner
-from dejarun.results import CaseResult, Finding, JobResult
 from tests.support.cli import Project
 
 START = datetime(2026, 1, 5, 9, 30, tzinfo=UTC)

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from dejarun.cli import root
-from dejarun.codes import CODES
+from dejarun.common.codes import CODES
 from tests.support.model import calls, chat_model, says
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -11,11 +11,11 @@ from dejarun.alerts.incidents import IncidentTracker, new_id
 from dejarun.alerts.outbox import Sender
 from dejarun.alerts.routing import Route, covers, fits, holds_back
 from dejarun.alerts.wording import SAMPLE, subject
+from dejarun.common.results import Finding
 from dejarun.config import Deployment
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.errors import ConfigError
-from dejarun.results import Finding
 from dejarun.store import Acceptance, Incident, Silence, Store
 from dejarun.store.records import Activity
 

@@ -17,11 +17,11 @@ from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import IncidentTracker
 from dejarun.alerts.routing import Route
 from dejarun.alerts.wording import notification
-from dejarun.config.secrets import DeploymentRedactor
-from dejarun.context import Clock
+from dejarun.common.text import plural
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.receivers.base import BaseReceiver, Failure, one_line
+from dejarun.runtime.context import Clock
 from dejarun.store import Alert, Message, Store, StoreError
-from dejarun.text import plural
 
 log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's logs
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from dejarun.alerts.routing import silence_on
 from dejarun.alerts.wording import subject, title
+from dejarun.common.results import Finding, Impact, Status
 from dejarun.config import Deployment
-from dejarun.results import Finding, Impact, Status
 from dejarun.store import Acceptance, Incident, Silence, Store
 from dejarun.store.records import IncidentState, MessageState, Reason, Source, Topic
 

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import msgspec
 
-from dejarun.codes import Code
-from dejarun.durations import format_duration
+from dejarun.common.codes import Code
+from dejarun.common.durations import format_duration
+from dejarun.common.results import IMPACTS, Finding, describe_impact
+from dejarun.common.text import plural, printable, shorten
 from dejarun.receivers.base import Notification, one_line, timestamp
-from dejarun.results import IMPACTS, Finding, describe_impact
 from dejarun.store import Alert, Message
-from dejarun.text import plural, printable, shorten
 
 SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
 NO_AGENT = "No agent ran, so this tests the model and not your code."  # the note on a direct eval

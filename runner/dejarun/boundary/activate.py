@@ -16,11 +16,11 @@ from dejarun.boundary.guard.policy import Names, sandbox_of
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
-from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.record import BlockingMode
+from dejarun.boundary.modes.sealed import GuardedMode
+from dejarun.common.results import Finding
 from dejarun.redaction.escapes import Reading
 from dejarun.redaction.rules import Rules, forget_compiled
-from dejarun.results import Finding
 from dejarun.trace.events import Trace
 from dejarun.trace.turns import unanswered_tools
 

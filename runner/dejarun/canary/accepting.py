@@ -31,16 +31,16 @@ from dejarun.canary.baseline.shape import SHAPE_CODES, Shape, learn, learn_xml, 
 from dejarun.canary.baseline.values import digest
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.impact.edits import Edit
+from dejarun.canary.impact.worker import Edit
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import Sample
+from dejarun.canary.response.reading import Sample
 from dejarun.canary.validate import path_problems, sound_baseline
+from dejarun.common.paths import parse_path, select
+from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
-from dejarun.paths import parse_path, select
-from dejarun.results import Finding, Status
 from dejarun.store import Store
 
 _NOTE = "changes.1"  # the number is the note's format

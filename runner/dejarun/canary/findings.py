@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from dejarun.codes import Code
-from dejarun.results import Finding, Status
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding, Status
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_DEPTH = 100

@@ -15,17 +15,17 @@ from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
 from dejarun.canary.http.robots_policy import recall
 from dejarun.canary.impact.assess import BreakingChange, assess_impact
-from dejarun.canary.impact.edits import edit_for, old_evidence
+from dejarun.canary.impact.worker import edit_for, old_evidence
 from dejarun.canary.observed.case import check_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import Sample
+from dejarun.canary.response.reading import Sample
 from dejarun.canary.validate import path_problems, spec_problems, usable_baseline
+from dejarun.common.durations import format_duration
+from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Job
 from dejarun.config.specs.canary import CanaryJob
-from dejarun.context import JobContext
-from dejarun.durations import format_duration
-from dejarun.results import CaseResult, Finding, JobResult
+from dejarun.runtime.context import JobContext
 
 MOST_FINDINGS = 50
 _LARGE = 50_000  # bytes

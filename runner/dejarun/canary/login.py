@@ -18,15 +18,14 @@ from dejarun.canary.cases import (
 )
 from dejarun.canary.findings import CaseAborted, breaking, failure
 from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.response.model import LiveResponse, Sent
 from dejarun.canary.response.page import check_selector, visible_lines
-from dejarun.canary.response.reading import read_data
+from dejarun.canary.response.reading import LiveResponse, Sent, read_data
 from dejarun.canary.response.signals import failures_in, refusal, sign_in_page
+from dejarun.common.paths import parse_path, select
 from dejarun.config import Job
 from dejarun.config.specs.canary import CanaryJob, LoginRequest
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.net.connections import Deadline
-from dejarun.paths import parse_path, select
 
 _FORM = {"content-type": "application/x-www-form-urlencoded"}
 

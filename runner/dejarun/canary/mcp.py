@@ -14,8 +14,7 @@ from dejarun.canary.cases import Captured, ProbeCase, tls_files
 from dejarun.canary.findings import CaseAborted, check_depth, failure, no_verdict
 from dejarun.canary.http.client import as_finding, own_trouble, proxy_refusal, timed_out
 from dejarun.canary.http.fetch import Fetcher
-from dejarun.canary.response.model import LiveResponse, Sample
-from dejarun.canary.response.reading import read_data
+from dejarun.canary.response.reading import LiveResponse, Sample, read_data
 from dejarun.canary.response.signals import status_finding
 from dejarun.net.client import HttpError, explain, host_of, site_of
 from dejarun.net.connections import TlsFiles, proxy_for

@@ -16,8 +16,7 @@ from dejarun.canary.http.robots_policy import RobotsCache, interrupted
 from dejarun.canary.login import Login
 from dejarun.canary.mcp import ask_server
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import Sample, Sent
-from dejarun.canary.response.reading import read_data, read_text
+from dejarun.canary.response.reading import Sample, Sent, read_data, read_text
 from dejarun.canary.response.signals import usage_signals, warnings
 from dejarun.canary.tool import ask_worker, read_sample
 from dejarun.config import Deployment, Job

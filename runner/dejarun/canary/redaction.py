@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.response.model import Sample, Sent
+from dejarun.canary.response.reading import Sample, Sent
+from dejarun.common.paths import JsonPath, select
+from dejarun.common.results import Finding
+from dejarun.common.text import map_strings, printable, shorten
 from dejarun.config import Deployment
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.net.client import basic_credentials
-from dejarun.paths import JsonPath, select
 from dejarun.redaction.names import is_credential_name
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules
-from dejarun.results import Finding
-from dejarun.text import map_strings, printable, shorten
 
 _LONG_COOKIE = re.compile(r"=([^;]{12,})")  # short ones are settings, such as a locale
 _SHORTEST_CREDENTIAL = 6

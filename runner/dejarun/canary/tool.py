@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import httpx
 import msgspec
 
+from dejarun.boundary import harness
 from dejarun.boundary.activate import activate, seal_process
 from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Response, Scope, StopRun
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.core.run import SCOPE, Mode, Permits, Run
-from dejarun.boundary.harness import invoke
 from dejarun.boundary.hooks.frameworks.lookup import find_tool
 from dejarun.canary.cases import Captured, ProbeCase, as_json, tls_files
 from dejarun.canary.endpoints import endpoint_of, is_call_of
@@ -23,9 +23,8 @@ from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict,
 from dejarun.canary.http.client import own_trouble, proxy_refusal, timed_out
 from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
 from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy
-from dejarun.canary.response.model import LiveResponse, Sample, Sent
-from dejarun.canary.response.reading import read_data, read_result
-from dejarun.codes import Code
+from dejarun.canary.response.reading import LiveResponse, Sample, Sent, read_data, read_result
+from dejarun.common.codes import Code
 from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError, TraceError
 from dejarun.net.client import host_of
@@ -33,8 +32,8 @@ from dejarun.net.connections import Deadline, TlsFiles
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Raised
+from dejarun.trace.plain import plain
 from dejarun.trace.reader import read_trace
-from dejarun.trace.view.plain import plain
 from dejarun.workers.interface import OpenWorkers, WorkerFailure
 
 # The worker keeps the case's deadline itself. This allows for imports and Crawl-delay.
@@ -282,7 +281,7 @@ class ToolCaller:
 
     def __init__(self, task: ToolTask, run: CanaryMode) -> None:
         self._task, self._run = task, run
-        function = find_tool(invoke.load(task.tool), "read" if task.is_read else None)
+        function = find_tool(harness.load(task.tool), "read" if task.is_read else None)
         if function is None:
             raise ConfigError(
                 f'{task.tool} is not marked with @dejarun.tool(effect="read"). '
@@ -292,7 +291,7 @@ class ToolCaller:
         self._tool: Tool = function.__dejarun_tool__  # type: ignore[attr-defined]
         if self._tool.effect != "read":
             raise write_refused(self._tool.name, self._tool.effect)
-        self._setup = invoke.load(task.setup) if task.setup else None
+        self._setup = harness.load(task.setup) if task.setup else None
 
     def __call__(self) -> None:
         task, hints = self._task, self._tool.signature.annotations
@@ -300,8 +299,8 @@ class ToolCaller:
             name: decoding.decode(tree, task.classes, hints.get(name))
             for name, tree in task.recorded.items()
         } | task.overrides
-        run, setup = self._run, invoke.open_setup(self._setup, arguments)
-        error = invoke.call(self._function, partial(self._bind, arguments), setup, self._watched())
+        run, setup = self._run, harness.open_setup(self._setup, arguments)
+        error = harness.call(self._function, partial(self._bind, arguments), setup, self._watched())
         if error and run.ending is None and run.stop is None:  # a wrapper around the tool raised
             raise ConfigError(f"{task.tool} did not run: {error!r}")
 
@@ -313,7 +312,7 @@ class ToolCaller:
         finally:
             self._run.watching = False
 
-    def _bind(self, arguments: dict[str, Any], supplied: Any) -> invoke.Passed:
+    def _bind(self, arguments: dict[str, Any], supplied: Any) -> harness.Passed:
         task, known = self._task, self._tool.signature
         if supplied is not None and not isinstance(supplied, Mapping):
             if len(known.left_out) != 1:

@@ -20,15 +20,15 @@ from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict
 from dejarun.canary.login import login_problems
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import DATA
 from dejarun.canary.response.page import check_selector, compile_pattern
+from dejarun.canary.response.reading import DATA
 from dejarun.canary.response.signals import FAILURE_KEYS
 from dejarun.canary.tool import recorded_call
+from dejarun.common.diff import changes, describe_changes
+from dejarun.common.paths import JsonPath, format_path, select
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.yaml.document import shown
-from dejarun.diff import changes, describe_changes
-from dejarun.paths import JsonPath, format_path, select
 from dejarun.redaction.redactor import holds_stand_in
 
 

@@ -7,24 +7,15 @@ from collections.abc import Sequence
 from dejarun.cli.app import app as root
 from dejarun.cli.commands import (
     alerts,
-    bisect,
     canary,
-    check,
-    compare,
-    database,
-    demo,
+    changes,
+    daemon,
     importing,
-    init,
-    marks,
-    promote,
-    refresh,
+    jobs,
     replay,
-    report,
-    run,
-    scan,
-    serve,
+    start,
+    suites,
     traces,
-    worker,
 )
 
 
@@ -37,25 +28,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 # One line for each command, in the order of --help:
 # root.command()(module.function), or root.add_typer(module.app, name="noun").
-root.command()(demo.demo)
+root.command()(start.demo)
 root.command("import")(importing.import_)
-root.command()(init.init)
-root.command()(check.check)
-root.command()(run.run)
-root.command()(compare.compare)
-root.command()(bisect.bisect)
-root.command()(report.report)
-root.command()(serve.serve)
-root.command()(worker.worker)
+root.command()(start.init)
+root.command()(jobs.check)
+root.command()(jobs.run)
+root.command()(changes.compare)
+root.command()(changes.bisect)
+root.command()(jobs.report)
+root.command()(daemon.serve)
+root.command()(daemon.worker)
 root.command()(replay.replay)
-traces.app.command()(marks.mark)
-traces.app.command()(marks.unmark)
-traces.app.command()(marks.failures)
-traces.app.command()(scan.scan)
-traces.app.command()(scan.redact)
+traces.app.command()(traces.mark)
+traces.app.command()(traces.unmark)
+traces.app.command()(traces.failures)
+traces.app.command()(traces.scan)
+traces.app.command()(traces.redact)
 root.add_typer(traces.app, name="traces")
-root.command()(promote.promote)
-root.command()(refresh.refresh)
+root.command()(suites.promote)
+root.command()(suites.refresh)
 root.add_typer(canary.app, name="canary")
 root.add_typer(alerts.app, name="alerts")
-root.add_typer(database.app, name="database")
+root.add_typer(daemon.app, name="database")

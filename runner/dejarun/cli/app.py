@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from dejarun.cli.render import console
-from dejarun.durations import parse_duration
+from dejarun.common.durations import parse_duration
 from dejarun.errors import ConfigError, DejarunError, Divergence, StaleTrace, TraceError
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def deployment(ctx: typer.Context, *, required: bool = True) -> "Deployment":
 
 
 def without_secrets(ctx: typer.Context, text: str) -> str:
-    from dejarun.config.secrets import DeploymentRedactor
+    from dejarun.config.deployment import DeploymentRedactor
 
     loaded = ctx.ensure_object(_Session).loaded
     return DeploymentRedactor(loaded).text(text) if loaded else text

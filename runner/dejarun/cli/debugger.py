@@ -12,7 +12,7 @@ from types import FrameType
 from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.cli.render import console
-from dejarun.codes import Code
+from dejarun.common.codes import Code
 from dejarun.errors import Divergence
 
 _OURS = str(Path(__file__).parents[1] / "_")[:-1]

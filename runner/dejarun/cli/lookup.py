@@ -7,7 +7,7 @@ import typer
 from dejarun.cli.app import config_path, deployment
 from dejarun.cli.render import console
 from dejarun.config import Deployment, loading
-from dejarun.operations.lookup import TraceLookup
+from dejarun.operations.traces import TraceLookup
 
 
 def trace_lookup(ctx: typer.Context, loaded: Deployment) -> TraceLookup:

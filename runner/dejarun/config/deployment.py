@@ -1,19 +1,28 @@
-"""A configuration, loaded."""
+"""A loaded configuration: its jobs, the trace files that they name, and its redactor."""
 
+import glob
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from pathlib import Path
+from pathlib import Path, PurePath
+from threading import Lock
 from typing import Any, Generic, TypeVar
 
+from msgspec.structs import replace
+
+from dejarun.common.results import KINDS, JobResult, Kind, TrialResult
+from dejarun.common.text import composed, forms
+from dejarun.config.names import on_disk
 from dejarun.config.specs.fields import JobSpec
-from dejarun.config.specs.receivers import ReceiverSpec
-from dejarun.config.specs.settings import Settings, time_zone
+from dejarun.config.specs.settings import ReceiverSpec, Settings, time_zone
 from dejarun.config.variables import unset_in
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import Document, shown
-from dejarun.errors import ConfigError
-from dejarun.kinds import KINDS
-from dejarun.results import Kind
+from dejarun.errors import ConfigError, TraceError
+from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.rules import rules_from
+from dejarun.trace.rewrite import remove_known
 
 S = TypeVar("S", bound=JobSpec, covariant=True)
 
@@ -105,3 +114,133 @@ class Deployment:
     def how_to_add_a_job(self) -> str:
         suites, canaries = shown(self.settings.suites), shown(self.settings.canaries)
         return f"Add a YAML file to {suites}/ or {canaries}/."
+
+
+_TELLING = 4  # characters of a secret
+
+
+class DeploymentRedactor(Redactor):
+    """Knows a deployment's rules and secrets, and `also` these values. Threads may share `text`.
+
+    Make one for each run or message: stand-ins are numbered as they appear.
+    """
+
+    def __init__(
+        self, deployment: Deployment, also: Iterable[str] = (), *, personal: bool = True
+    ) -> None:
+        """Build a redactor that knows the deployment's secrets.
+
+        Without `personal`, it hides no person's name, and other personal data only if told to.
+        """
+        own = deployment.settings.redact.model_dump()
+        super().__init__(
+            rules_from(own, None if personal else {"personal": False, "people": False})
+        )
+        self._lock = Lock()
+        self._secrets = (*deployment.secrets, *also)
+        for secret in self._secrets:
+            self.learn(secret)
+
+    def text(self, text: str) -> str:
+        with self._lock:
+            self.reserve(text.encode(errors="replace"))
+            # A task shortens what it quotes, and is not told which values are secret.
+            *cut, last = super().text(text).split("…")
+        return "…".join([*map(self._less_half_a_secret, cut), last])
+
+    def trace(self, text: str) -> str:
+        """Remove the known secrets from a trace whose worker knew the rules but not the secrets."""
+        self.reserve(data := text.encode())
+        return remove_known(data, self).decode() if self._secrets else text
+
+    def trial(self, trial: TrialResult) -> TrialResult:
+        return replace(trial, findings=self.findings(trial.findings))
+
+    def result(self, result: JobResult) -> JobResult:
+        cases = [
+            replace(
+                case,
+                findings=self.findings(case.findings),
+                failure=case.failure and self.text(case.failure),
+            )
+            for case in result.cases
+        ]
+        summary = result.summary
+        if summary:
+            versions = {key: self.text(value) for key, value in summary.versions.items()}
+            summary = replace(summary, versions=versions)
+        findings = self.findings(result.findings)
+        return replace(result, findings=findings, cases=cases, summary=summary)
+
+    def _less_half_a_secret(self, text: str) -> str:
+        starts = (secret[:n] for secret in self._secrets for n in range(_TELLING, len(secret)))
+        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+
+
+def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:
+    """Each case's name, file and spec. Names are unique.
+
+    A pattern that matches nothing stays, as a case whose file cannot be read, so that a suite
+    never turns green by losing its traces.
+    """
+    return [(name, path, job.spec.cases[index]) for index, name, path in numbered_cases(job)]
+
+
+def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
+    """The cases that `trace_cases` returns, each with the position of its entry in the file."""
+    found = [
+        (index, *match)
+        for index, case in enumerate(job.spec.cases)
+        for match in _expand(case.name, case.trace, job.file.parent)
+    ]
+    # A file that has an entry of its own is not taken a second time by a glob.
+    listed = {path for _, _, path, by_glob in found if not by_glob}
+    names: set[str] = set()
+    cases = []
+    for index, name, path, by_glob in found:
+        if by_glob and path in listed and not _says_more(job.spec.cases[index]):
+            continue
+        unique, copy = name, 1
+        while unique in names:
+            copy += 1
+            unique = f"{name} ({copy})"
+        names.add(unique)
+        cases.append((index, unique, path))
+    return cases
+
+
+def require_trace(job: Job[Any], case: Any, path: Path) -> None:
+    """Raise TraceError, naming the case's line, if its pattern found no file."""
+    if os.path.isfile(path):
+        return
+    index = next(at for at, each in enumerate(job.spec.cases) if each is case)
+    keys = ("cases", index, "trace")
+    pattern = str(job.written(*keys))
+    problem = f'no trace matches "{pattern}". Check the path, which starts from this file.'
+    if os.path.isdir(path):
+        problem = f'"{pattern}" is a folder. For its traces write "{pattern.rstrip("/")}/*.jsonl".'
+    raise TraceError(f"{job.place(*keys)}: {problem}")
+
+
+def _says_more(case: Any) -> bool:
+    return bool(case.model_fields_set - {"trace"})
+
+
+def _expand(name: str | None, pattern: str, folder: Path) -> Iterator[tuple[str, Path, bool]]:
+    plain = os.path.expanduser(pattern.replace("\\", "/"))
+    for spelling in (pattern, plain):
+        if os.path.isfile(path := on_disk(folder, spelling)):
+            yield name or composed(pattern), _absolute(path), False
+            return
+    for spelling in dict.fromkeys([pattern, plain, *forms(plain)]):
+        matches = glob.glob(spelling, root_dir=folder, recursive=True)
+        if files := sorted(match for match in matches if not os.path.isdir(folder / match)):
+            for file in files:
+                label = composed(PurePath(file).as_posix())
+                yield f"{name}/{label}" if name else label, _absolute(folder / file), True
+            return
+    yield name or composed(pattern), _absolute(folder / plain), False
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))

@@ -8,19 +8,19 @@ from pathlib import Path
 from secrets import token_urlsafe
 from typing import Any
 
+from dejarun.common.results import Kind
+from dejarun.common.text import composed
 from dejarun.config.deployment import Deployment, Job, Receiver
 from dejarun.config.names import ByName
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.config.specs.fields import JobSpec
-from dejarun.config.specs.replay import ReplaySuite
 from dejarun.config.specs.settings import Settings
+from dejarun.config.specs.suite import ReplaySuite
 from dejarun.config.yaml.binding import Bound, bind, salvage
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import Document, Node, read_document, shown
 from dejarun.errors import ConfigError
-from dejarun.results import Kind
-from dejarun.text import composed
 
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from dejarun.text import composed, forms
+from dejarun.common.text import composed, forms
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from cronsim import CronSim, CronSimError
 
-from dejarun.durations import parse_duration
+from dejarun.common.durations import parse_duration
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",

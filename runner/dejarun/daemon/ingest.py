@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from dejarun.common.text import plural
 from dejarun.config import Deployment
-from dejarun.config.specs.sources import Source
-from dejarun.context import system_clock
+from dejarun.config.specs.settings import Source
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
 from dejarun.daemon.scheduler import ScheduledTask
@@ -26,7 +26,7 @@ from dejarun.importing.containers import otlp
 from dejarun.importing.importer import ImportedRun, Importer
 from dejarun.importing.records import MISSHAPEN, Damage, loads
 from dejarun.net.compression import decompress_up_to
-from dejarun.text import plural
+from dejarun.runtime.context import system_clock
 from dejarun.trace import storage
 
 MOST_BYTES = 20 * 2**20  # the largest request, once decompressed

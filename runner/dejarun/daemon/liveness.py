@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import new_id
 from dejarun.alerts.routing import routes_to
+from dejarun.common.files import try_lock
+from dejarun.common.results import Finding
 from dejarun.config.specs.fields import AlertPolicy
-from dejarun.context import Clock
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
-from dejarun.files import try_lock
 from dejarun.jobs import Runner
 from dejarun.net.client import HttpClient
-from dejarun.results import Finding
+from dejarun.runtime.context import Clock
 from dejarun.store import Alert, Incident
 from dejarun.store.records import Reason
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+from dejarun.common.text import printable, shorten
 from dejarun.config import Deployment
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.receivers.base import timestamp
-from dejarun.text import printable, shorten
 
 _logger = logging.getLogger("dejarun.daemon")
 

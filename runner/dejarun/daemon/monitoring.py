@@ -9,11 +9,11 @@ from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from dejarun.common.results import WORST_FIRST
 from dejarun.config import Deployment
 from dejarun.daemon.health import Health
 from dejarun.daemon.scheduler import Scheduler
 from dejarun.daemon.tasks import Tasks
-from dejarun.results import WORST_FIRST
 from dejarun.store import Store, StoreError
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

@@ -14,9 +14,9 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from dejarun.config.schedules import next_run
-from dejarun.context import Clock
 from dejarun.daemon.health import Health, HealthCode
 from dejarun.daemon.logs import log
+from dejarun.runtime.context import Clock
 
 _GRACE = timedelta(minutes=5)
 _RETRIES = tuple(timedelta(seconds=seconds) for seconds in (10, 60, 600, 3600))

@@ -15,22 +15,27 @@ from threading import Event, Thread
 
 from starlette.types import ASGIApp
 
+from dejarun.common.durations import format_duration
+from dejarun.common.text import plural
 from dejarun.config import Deployment
-from dejarun.context import system_clock
 from dejarun.daemon import web
-from dejarun.daemon.control import Configuration, SignalRequests, requests_by_signal
+from dejarun.daemon.control import (
+    Configuration,
+    Leadership,
+    SignalRequests,
+    lead,
+    requests_by_signal,
+)
 from dejarun.daemon.health import Health, keep_doing
 from dejarun.daemon.ingest import Ingest, source_tasks
-from dejarun.daemon.leadership import Leadership, lead
 from dejarun.daemon.liveness import Distress, Heartbeat
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.daemon.monitoring import Metrics, health_route
 from dejarun.daemon.scheduler import ClockWatch, Scheduler
 from dejarun.daemon.tasks import DeliveryThreads, RequestedRuns, Tasks
-from dejarun.durations import format_duration
 from dejarun.errors import StoreError
 from dejarun.jobs import Runner
-from dejarun.text import plural
+from dejarun.runtime.context import system_clock
 
 # In seconds. The three stages of a drain fit in the 90 that systemd allows by default.
 _TICK = 0.5

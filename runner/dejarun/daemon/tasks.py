@@ -10,15 +10,15 @@ from functools import partial
 from threading import Event, Lock, Thread
 from typing import NamedTuple
 
+from dejarun.common.results import JobResult, Status
 from dejarun.config import Deployment
 from dejarun.config.schedules import next_run
-from dejarun.context import Clock
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
 from dejarun.daemon.scheduler import ScheduledTask
 from dejarun.errors import DejarunError
 from dejarun.jobs import ALREADY_RUNNING, Runner
-from dejarun.results import JobResult, Status
+from dejarun.runtime.context import Clock
 
 # No job can have these names, as no file can.
 REPORT, RETENTION = "dejarun/report", "dejarun/retention"

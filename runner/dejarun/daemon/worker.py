@@ -11,14 +11,14 @@ from threading import Lock
 
 from redis import RedisError
 
+from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.daemon.control import Configuration, SignalRequests, requests_by_signal
 from dejarun.daemon.health import Health
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
-from dejarun.text import plural
-from dejarun.workers.cluster.consumer import Consumer
+from dejarun.workers.cluster.broker import Consumer
 from dejarun.workers.cluster.slots import Admitted, Slots
 from dejarun.workers.cluster.tickets import Ticket, Tickets
 

@@ -13,6 +13,8 @@ import httpx
 from dejarun import config
 from dejarun.canary.authoring.record import RecordOptions, record_cases
 from dejarun.canary.cases import cases_of
+from dejarun.common.results import JobResult
+from dejarun.common.text import shorten
 from dejarun.config.schedules import next_run
 from dejarun.demo.world import World
 from dejarun.errors import ConfigError
@@ -20,8 +22,6 @@ from dejarun.importing import files
 from dejarun.importing.importer import Importer
 from dejarun.jobs import Runner
 from dejarun.operations.starter import starter_jobs
-from dejarun.results import JobResult
-from dejarun.text import shorten
 from dejarun.trace import storage
 from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local.pool import LocalWorkers

@@ -7,14 +7,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
+from dejarun.common.durations import format_duration
+from dejarun.common.results import Finding, TrialResult
+from dejarun.common.text import plural
 from dejarun.config.specs.evals import EvalSuite
-from dejarun.context import JobContext
 from dejarun.drift.watch import FRESH_ROUNDS
-from dejarun.durations import format_duration
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.protocol import TrialReport
-from dejarun.results import Finding, TrialResult
-from dejarun.text import plural
+from dejarun.runtime.context import JobContext
 
 _GATHER_SECONDS = 0.1
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dejarun.providers import problem_in, split_request
-from dejarun.providers.volatile import without_ids
+from dejarun.providers.requests import without_ids
 from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.turns import reply_to
 

@@ -4,16 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
+from dejarun.common.results import CaseResult, Finding, JobResult, worst
+from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.specs.evals import EvalSuite
-from dejarun.context import JobContext
 from dejarun.evals import notes, tally
 from dejarun.evals.cases.prepare import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.dispatch import Dispatched, Dispatcher, FinishedTrial
 from dejarun.evals.history.review import EvalHistory
 from dejarun.evals.trials import open_trial_runner
-from dejarun.results import CaseResult, Finding, JobResult, worst
-from dejarun.text import plural
+from dejarun.runtime.context import JobContext
 
 _MOST_UNFIT = 500
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")

@@ -7,12 +7,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from dejarun.config.specs.evals import EvalSuite
-from dejarun.drift import pass_k, wilson
-from dejarun.evals import controls, sent
-from dejarun.evals.cases.prepare import PreparedCase
-from dejarun.evals.dispatch import Dispatched, FinishedTrial
-from dejarun.results import (
+from dejarun.common.results import (
     WORST_FIRST,
     CaseResult,
     DeadEnd,
@@ -21,6 +16,11 @@ from dejarun.results import (
     Status,
     TrialCounts,
 )
+from dejarun.config.specs.evals import EvalSuite
+from dejarun.drift import pass_k, wilson
+from dejarun.evals import protocol, sent
+from dejarun.evals.cases.prepare import PreparedCase
+from dejarun.evals.dispatch import Dispatched, FinishedTrial
 from dejarun.trace.storage.folder import id_in_name
 
 _MOST_FINDINGS = 5
@@ -62,7 +62,7 @@ def case_result(
     return CaseResult(
         case.name,
         status,
-        findings + ([] if case.obstacle else controls.notices(case.controls)),
+        findings + ([] if case.obstacle else protocol.notices(case.controls)),
         trace=case.location,
         trials=None if case.reference else _count(judged),
         strayed=sum(trial.erred_with(_STRAYED) for trial in judged),

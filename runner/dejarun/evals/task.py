@@ -1,42 +1,93 @@
 """What a worker does for an eval."""
 
-from contextlib import nullcontext
+import json
+from contextlib import nullcontext, suppress
+from copy import deepcopy
 from functools import lru_cache, partial
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
+from dejarun.boundary import harness
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.core.signature import digest
-from dejarun.boundary.harness import invoke
-from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.harness import clock_at
 from dejarun.boundary.modes.trial import TrialMode
 from dejarun.boundary.tape.bindings import Bindings
+from dejarun.common.results import Finding
 from dejarun.errors import ConfigError, StaleTrace
-from dejarun.evals.answers import refusals_in
-from dejarun.evals.controls import models_part, try_controls
-from dejarun.evals.protocol import LoadedAgent, SuiteCode, TrialReport, TrialTask
-from dejarun.evals.stubs import stubbed
-from dejarun.evals.verdict import EndedTrial, verdict
+from dejarun.evals.protocol import (
+    LoadedAgent,
+    SuiteCode,
+    TrialReport,
+    TrialTask,
+    models_part,
+    try_controls,
+)
+from dejarun.evals.verdict import EndedTrial, refusals_in, verdict
+from dejarun.expect import ObservedCall
+from dejarun.expect.matching import Fit, call_fit
 from dejarun.providers import split_request
-from dejarun.results import Finding
 from dejarun.trace.events import Call, Header, Trace
+from dejarun.trace.plain import plain
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.turns import by_fakes, reply_to
+
+
+def stubbed(stubs: list[dict[str, Any]], request: OpenCall) -> Decision | None:
+    for stub in stubs:
+        call = ObservedCall(request.name, plain(request.tree()), source="stub")
+        if call_fit(stub, call, lambda value: value) is Fit.YES:
+            return _answer(request, stub["result"])
+    return None
+
+
+def _answer(request: OpenCall, result: Any) -> Decision:
+    if request.kind != "http":
+        returns = request.tool.signature.returns if request.tool else None
+        return Decision("stub", stub=partial(_as_annotated, result, returns))
+    is_text = isinstance(result, str)
+    response = {
+        "status": 200,
+        "headers": {"content-type": "text/plain" if is_text else "application/json"},
+        "body": result if is_text else json.dumps(result),
+    }
+    return Decision("stub", Call(-1, "http", request.name, request.effect, None, response))
+
+
+def _as_annotated(result: Any, annotation: Any) -> Any:
+    """Convert a stub's result to the tool's annotated type.
+
+    YAML has no dataclasses or models. What does not fit the annotation is given as written.
+    """
+    result = deepcopy(result)
+    if annotation is None:
+        return result
+    import pydantic
+
+    with suppress(Exception):
+        return pydantic.TypeAdapter(annotation).validate_python(result)
+    with suppress(Exception):
+        return msgspec.convert(result, annotation)
+    return result
+
 
 _origin = lru_cache(maxsize=64)(parse_trace)
 
 
 def agent_name(code: SuiteCode) -> LoadedAgent:
-    invoke.prepare_worker()
+    harness.prepare_worker()
     for reference in filter(None, [code.agent, code.setup, code.fakes, *code.checks]):
         try:
-            invoke.load(reference)
+            harness.load(reference)
         except ConfigError as error:
             return LoadedAgent(reference=reference, problem=str(error))
     if code.agent is None:
         return LoadedAgent()
-    if defined := getattr(invoke.load(code.agent), "__dejarun_agent__", None):
+    if defined := getattr(harness.load(code.agent), "__dejarun_agent__", None):
         return LoadedAgent(defined.name)
     # A plain function may stand in front of the agent, as a web handler does.
     if len(declarations.agents) == 1:
@@ -45,7 +96,7 @@ def agent_name(code: SuiteCode) -> LoadedAgent:
 
 
 def run_trial(task: TrialTask) -> TrialReport:
-    invoke.prepare_worker()
+    harness.prepare_worker()
     try:
         return _run(task)
     except StaleTrace as error:
@@ -57,7 +108,7 @@ def run_trial(task: TrialTask) -> TrialReport:
 def _run(task: TrialTask) -> TrialReport:
     if task.agent is None:
         return conclude_direct(task, _origin(task.plan.trace, task.plan.source))
-    agent, setup = invoke.load(task.agent), invoke.load(task.setup) if task.setup else None
+    agent, setup = harness.load(task.agent), harness.load(task.setup) if task.setup else None
     plan = task.plan
     trial = TrialMode(
         _origin(plan.trace, plan.source),
@@ -71,11 +122,11 @@ def _run(task: TrialTask) -> TrialReport:
         allow_hosted_tools=task.allow_hosted_tools,
         model=task.model,
         fallbacks=task.fallbacks,
-        fakes=invoke.fakes_factory(task.fallbacks),
+        fakes=harness.fakes_factory(task.fallbacks),
     )
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
-        raised = invoke.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
+        raised = harness.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
     ended = EndedTrial(trial.trace, log.text(), trial.halt, trial.bindings.redactor, raised)
     report = conclude(task, ended)
     report.findings += trial.notices

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.modes.live_model import ModelSwap
+from dejarun.common.results import Finding, TrialResult
 from dejarun.config import Job
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite
-from dejarun.context import JobContext
 from dejarun.evals import task
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.direct.requests import first_request
@@ -18,9 +18,9 @@ from dejarun.evals.direct.trial import DirectTrial, repeats_failure
 from dejarun.evals.dispatch import FinishedTrial
 from dejarun.evals.protocol import Controls, SentTrial, SuiteCode, TrialReport, TrialTask
 from dejarun.expect.judge import SuiteJudge
-from dejarun.lending import Lender
 from dejarun.providers.client import ModelClient
-from dejarun.results import Finding, TrialResult
+from dejarun.runtime.context import JobContext
+from dejarun.runtime.lending import Lender
 from dejarun.trace.events import Trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers

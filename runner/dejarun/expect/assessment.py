@@ -7,15 +7,15 @@ from typing import Any
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from dejarun.codes import Code
-from dejarun.diff import brief
+from dejarun.common.codes import Code
+from dejarun.common.diff import brief
+from dejarun.common.results import Finding, Severity, Status, worst
+from dejarun.common.text import plural, shorten
 from dejarun.expect.matching import Fit, Leeway, Redact, call_fit, phrase_fit
 from dejarun.expect.observation import Observation, ObservedCall
 from dejarun.expect.repeats import Mistake, Repeat, repeats
 from dejarun.expect.spelling import Vocabulary, misspelt
 from dejarun.redaction.redactor import Redactor
-from dejarun.results import Finding, Severity, Status, worst
-from dejarun.text import plural, shorten
 
 PROHIBITIONS = ("never_calls", "max_calls")  # the expectations that forbid calls
 

@@ -7,12 +7,12 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
+from dejarun.common.results import Finding
+from dejarun.common.text import shorten
 from dejarun.expect.assessment import Assessment
 from dejarun.providers import classify_failure, read_reply
 from dejarun.providers.client import CHAT, MESSAGES, ModelClient, ModelSettings, NoAnswer
 from dejarun.providers.wire import obj, parse, string
-from dejarun.results import Finding
-from dejarun.text import shorten
 
 _READINGS = 3  # replies asked for before giving up on a readable one
 _MOST_TOKENS = 8192  # thinking counts against it

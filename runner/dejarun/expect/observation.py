@@ -7,13 +7,13 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.diff import brief
+from dejarun.common.diff import brief
+from dejarun.common.text import composed
 from dejarun.providers import ToolCall, last_user_text, without_thinking
 from dejarun.providers.requests import earlier_turns
-from dejarun.text import composed
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+from dejarun.trace.plain import plain
 from dejarun.trace.turns import polls_of, reply_to
-from dejarun.trace.view.plain import plain
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.

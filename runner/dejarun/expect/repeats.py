@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from dejarun.common.paths import JsonPath, format_path, parse_path
+from dejarun.common.text import composed, lazy_pattern
 from dejarun.expect.matching import COMMAND_NAME, Fit, Leeway, value_fit
 from dejarun.expect.observation import Observation, ObservedCall, texts_in
-from dejarun.paths import JsonPath, format_path, parse_path
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
-from dejarun.text import composed, lazy_pattern
 
 _NEAR = 0.7  # the share of their words that two texts have in common
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words

@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from dejarun.diff import brief
+from dejarun.common.diff import brief
+from dejarun.common.results import Finding
+from dejarun.common.text import composed
 from dejarun.expect.matching import Leeway, is_wrapper, value_fit
 from dejarun.expect.observation import ObservedCall, observe
 from dejarun.providers import split_request
 from dejarun.providers.wire import Object, obj, objects, string
-from dejarun.results import Finding
-from dejarun.text import composed
 from dejarun.trace.events import Trace
 
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")

@@ -16,8 +16,8 @@ from threading import Lock
 import msgspec
 from msgspec.structs import replace
 
+from dejarun.common.files import write_atomically
 from dejarun.config import Deployment
-from dejarun.files import write_atomically
 from dejarun.importing.conventions import is_read
 from dejarun.importing.importer import IN_PARTS, ImportedRun, Importer, new_redactor
 from dejarun.importing.late_parts import without_new_words

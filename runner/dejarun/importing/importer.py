@@ -1,11 +1,15 @@
 """Stores the runs that records describe. What is there already only gains what it lacked."""
 
+import hashlib
 import os
+import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from sys import intern
 
@@ -14,13 +18,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.config import Deployment
-from dejarun.config.specs.sources import ScoreRule
+from dejarun.config.specs.settings import ScoreRule
 from dejarun.errors import TraceError
 from dejarun.importing.conventions import is_read
 from dejarun.importing.late_parts import without_new_words
 from dejarun.importing.records import MISSHAPEN, Damage, Record, Score, Span, digest, misshapen
 from dejarun.importing.runs import NO_MODEL_CALL, NO_ROOT, Fidelity, Run, assemble
-from dejarun.importing.spool import Spool
 from dejarun.importing.turns import Turn
 from dejarun.importing.writing import as_trace, spans_of, turns_in
 from dejarun.providers import read_reply
@@ -34,6 +37,60 @@ from dejarun.trace.storage import marks
 from dejarun.trace.storage.remote.folder import RemoteFolder
 from dejarun.trace.storage.summary import read_ends
 from dejarun.trace.writer import TooLarge
+
+_decode = msgspec.json.Decoder(Record).decode
+_CACHE_KIB = 32 * 1024
+
+
+class Spool:
+    """A temporary SQLite database, which moves to a nameless file once it outgrows its cache.
+
+    The records are not redacted yet, so they are encrypted, with a key that only memory holds.
+    """
+
+    def __init__(self) -> None:
+        self._key, self._count = os.urandom(32), 0
+        self._database = sqlite3.connect("")
+        self._database.executescript(
+            f"""PRAGMA cache_size = -{_CACHE_KIB}; PRAGMA journal_mode = OFF;
+            CREATE TABLE records (n INTEGER PRIMARY KEY, trace TEXT, data BLOB);
+            CREATE INDEX by_trace ON records (trace);"""
+        )
+
+    def add(self, record: Record) -> None:
+        self._count += 1
+        data = self._cipher(self._count, msgspec.json.encode(record))
+        try:
+            row = self._count, digest(record.trace), data
+            self._database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
+        except sqlite3.Error as error:
+            raise TraceError(
+                f"The records cannot be sorted ({error}). Point TMPDIR at a disk with more room."
+            ) from None
+
+    def traces(self) -> int:
+        return int(
+            self._database.execute("SELECT count(DISTINCT trace) FROM records").fetchone()[0]
+        )
+
+    def groups(self) -> Iterator[list[Record]]:
+        """Each trace's records, in the order that the traces first appeared."""
+        rows = self._database.execute(
+            """SELECT trace, n, data
+            FROM (SELECT trace, min(n) AS first FROM records GROUP BY trace ORDER BY first LIMIT -1)
+            CROSS JOIN records INDEXED BY by_trace USING (trace)"""
+        )
+        for _, group in groupby(rows, itemgetter(0)):
+            yield [_decode(self._cipher(n, data)) for _, n, data in group]
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _cipher(self, n: int, data: bytes) -> bytes:
+        """Encrypts or decrypts, with SHAKE-128 of the key and the row's number as the keystream."""
+        stream = hashlib.shake_128(self._key + n.to_bytes(8)).digest(len(data))
+        return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
+
 
 IN_PARTS = "links between its parts, which were redacted apart"
 

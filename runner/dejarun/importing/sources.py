@@ -12,10 +12,10 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
+from dejarun.common.files import write_atomically
 from dejarun.config import Deployment
-from dejarun.config.specs.sources import LangfuseSource, LangSmithSource, Source
+from dejarun.config.specs.settings import LangfuseSource, LangSmithSource, Source
 from dejarun.errors import DejarunError
-from dejarun.files import write_atomically
 from dejarun.importing import containers
 from dejarun.importing.importer import Importer
 from dejarun.importing.records import digest, loads

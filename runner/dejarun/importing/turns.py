@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from dejarun.common.text import strings_in
 from dejarun.importing.conventions.view import View, parsed_object
 from dejarun.importing.messages import CUT, Chat, first, no_definition
 from dejarun.importing.records import as_text, nested
 from dejarun.providers import read_reply
 from dejarun.providers.format import has_messages
 from dejarun.providers.wire import Object, less, obj, objects, string, text_of
-from dejarun.text import strings_in
 from dejarun.trace.events import Usage
 
 CHAT = "/v1/chat/completions"

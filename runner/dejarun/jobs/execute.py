@@ -8,15 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.alerts.routing import fits
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.results import KINDS, Finding, JobResult, worst
 from dejarun.config import Job
-from dejarun.config.cases import trace_cases
+from dejarun.config.deployment import trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import shown
-from dejarun.context import JobContext, Selection
 from dejarun.errors import ConfigError, DejarunError
-from dejarun.kinds import KINDS
-from dejarun.results import Finding, JobResult, worst
+from dejarun.runtime.context import JobContext, Selection
 
 
 def check_selection(job: Job[Any], selection: Selection) -> None:

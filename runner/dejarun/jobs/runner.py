@@ -1,7 +1,7 @@
 """Running a job: its lock, its stored result and its alerts."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -9,24 +9,50 @@ from tempfile import TemporaryDirectory
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from dejarun.alerts.incidents import IncidentTracker
 from dejarun.alerts.outbox import Sender, Undelivered
 from dejarun.alerts.schedules import ScheduleHistory
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.results import JobResult
 from dejarun.config import Deployment, Job
-from dejarun.config.secrets import DeploymentRedactor
-from dejarun.context import Clock, JobContext, Progress, Selection, system_clock
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.errors import ConfigError
-from dejarun.jobs import baselines, execute, retention
-from dejarun.results import JobResult
+from dejarun.jobs import execute, retention
+from dejarun.runtime.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.store import Store, StoreError, open_store, private_folder
 from dejarun.store.alert_tables import AlertTables
-from dejarun.workers.cluster.extra import require_cluster
+from dejarun.workers.cluster import require_cluster
 from dejarun.workers.interface import OpenWorkers
 from dejarun.workers.local.pool import LocalWorkers
 
 if TYPE_CHECKING:
     from dejarun.report import WrittenReport
+
+
+def catch_up(deployment: Deployment, store: Store, job: str) -> None:
+    """Make the edits to a job's baselines that this host has not made yet.
+
+    Each is noted in the state folder, so a baseline that is later reverted in git stays reverted.
+    """
+    folder = deployment.settings.state / "accepted"
+    edits = sorted(
+        (one.undone or one.at, one.id + "-undone" * bool(one.undone), one.edit)
+        for one in store.acceptances(job)
+        if one.kind == "canary"
+    )
+    for _, name, edit in edits:
+        if not (folder / name).exists():
+            from dejarun.canary import accepting
+
+            make = accepting.undo if name.endswith("-undone") else accepting.apply
+            with suppress(OSError):  # the run then fails on the old baseline, which is safe
+                with suppress(ConfigError):  # the file has been edited in another way
+                    make(deployment, msgspec.convert(edit, accepting.Acceptance))
+                folder.mkdir(mode=0o700, exist_ok=True)
+                (folder / name).touch()
+
 
 ALREADY_RUNNING: Code = "already_running"
 
@@ -47,7 +73,7 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
     if not (url := deployment.settings.broker) or not job.is_suite:
         return LocalWorkers(deployment.root)
-    from dejarun.jobs.secret_references import SecretReferences, env_digest
+    from dejarun.jobs.admission import SecretReferences, env_digest
     from dejarun.workers.cluster.remote import RemoteWorkers
 
     return RemoteWorkers(
@@ -139,7 +165,7 @@ class Runner:
                 self._declared = deployment
                 retention.declare(deployment, self.store)
             self.note_schedules()
-            baselines.catch_up(deployment, self.store, name)
+            catch_up(deployment, self.store, name)
             redactor = DeploymentRedactor(deployment)
             run_id = self.store.start_run(
                 name, job.kind, self._clock(), ad_hoc=bool(selection), scrub=redactor.trial

@@ -17,11 +17,11 @@ from dejarun.alerts.overview import changes_in
 from dejarun.alerts.routing import fits
 from dejarun.alerts.wording import subject
 from dejarun.canary import accepting
+from dejarun.common.results import CaseResult, Finding
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
 from dejarun.evals.history import review
-from dejarun.jobs.baselines import catch_up
-from dejarun.results import CaseResult, Finding
+from dejarun.jobs.runner import catch_up
 from dejarun.store import Acceptance, Store, StoredRun
 
 _EVAL_NOTE = "eval"

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Deployment, Job
-from dejarun.context import Selection
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.operations.worktree import Repository, Worktree, git
-from dejarun.results import CaseResult, Finding, JobResult
+from dejarun.runtime.context import Selection
 
 Standing = Literal["good", "bad", "skipped"]
 

@@ -10,18 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dejarun.common.text import composed, map_strings
 from dejarun.config import Deployment, Job, loading
-from dejarun.config.cases import trace_cases
+from dejarun.config.deployment import trace_cases
 from dejarun.config.names import on_disk
 from dejarun.config.yaml.document import shown
 from dejarun.config.yaml.edit import UnsafeLayout, append_case, replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.cases.draft import draft_case
-from dejarun.operations.lookup import TraceLookup
-from dejarun.operations.traces import unrecorded_warning
+from dejarun.operations.traces import TraceLookup, unrecorded_warning
 from dejarun.regression.case import replay_case
 from dejarun.regression.suite import SuiteCase, task_for
-from dejarun.text import composed, map_strings
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import read_trace
 from dejarun.workers.interface import WorkerFailure

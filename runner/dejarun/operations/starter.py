@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite, Seed
-from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.cases import seeding
 from dejarun.evals.cases.prepare import listed_cases
@@ -26,7 +26,7 @@ from dejarun.jobs.runner import open_history
 from dejarun.providers import split_request
 from dejarun.providers.endpoints import format_at
 from dejarun.providers.formats import anthropic
-from dejarun.text import plural
+from dejarun.runtime.context import JobContext
 from dejarun.trace import storage
 from dejarun.trace.storage.summary import Summary
 from dejarun.workers.local.pool import LocalWorkers

@@ -1,20 +1,62 @@
-"""Traces as the commands and the API show them, and their redaction."""
+"""Finds traces, and gives them as the commands and the API show them."""
 
 import os
 import time
+from collections import defaultdict
 from datetime import datetime
+from hashlib import sha256
+from pathlib import Path
 
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
 from dejarun.config import Deployment
+from dejarun.config.deployment import trace_cases
+from dejarun.config.yaml.document import shown_location
 from dejarun.errors import TraceError
+from dejarun.evals.cases.marks import blame
+from dejarun.evals.cases.prepare import covering_cases
+from dejarun.evals.cases.seeding import failure_name, general
+from dejarun.store import Store
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_trace
+from dejarun.trace.storage.summary import Summary
+from dejarun.trace.timeline import Step, timeline
 from dejarun.trace.turns import unanswered_tools
-from dejarun.trace.view.timeline import Step, timeline
+
+
+class TraceLookup:
+    """Finds a deployment's traces: production's, and after them those of trials and suites."""
+
+    def __init__(self, deployment: Deployment, location: str | None = None) -> None:
+        self.deployment = deployment
+        self.folder = storage.open(location or deployment.settings.traces.dir)
+        self.trials = storage.open_trials(self.folder.location, deployment.settings.state)
+
+    def read(self, given: str) -> Trace:
+        trace = storage.read(location := self.locate(given))
+        trace.source = shown_location(location)
+        return trace
+
+    def locate(self, given: str) -> str:
+        return self.copies(given)[0]
+
+    def copies(self, given: str) -> list[str]:
+        """Each place that holds the trace. Raises TraceError where there is none."""
+        if os.path.isfile(given) or "/" in given or os.sep in given or given.endswith(".jsonl"):
+            return [given]
+        return self.with_id(given)
+
+    def with_id(self, given: str) -> list[str]:
+        """The copies of the trace with this id. Any text is safe, as none is taken for a path."""
+        return storage.copies(given, [self.folder, self.trials], self.suite_files())
+
+    def suite_files(self) -> list[Path]:
+        suites = self.deployment.suite_jobs
+        return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))
+
 
 _QUIET_SECONDS = 3600
 
@@ -88,3 +130,75 @@ def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = Fals
     parse_trace(data, f"{location}, once redacted")
     storage.rewrite(location, data)
     return True
+
+
+_MOST_READ = 200  # traces with one reason; older ones count with the commonest group among those
+
+
+class FailureGroup(Struct):
+    """Runs of one agent that failed in the same way, but for ids, amounts and dates."""
+
+    id: str  # stays the same as runs come and go
+    agent: str | None
+    reason: str  # the example's
+    error: str | None  # the type of the exception
+    tool: str | None  # the tool of the marked call
+    count: int
+    first_seen: datetime
+    last_seen: datetime
+    example: str  # the id of the newest
+    covered_by: list[str]  # "job/case"
+
+
+Grouped = list[tuple[FailureGroup, list[Summary]]]  # with each group's runs, newest first
+
+
+def failures(
+    traces: TraceLookup,
+    store: Store | None,
+    agent: str | None = None,
+    since: datetime | None = None,
+    *,
+    inputs: bool = False,
+) -> Grouped:
+    """The largest group first. What cannot be read is added to `traces.folder.unreadable`."""
+    by_reason: dict[tuple[str | None, str], list[Summary]] = defaultdict(list)
+    for summary in traces.folder.list(agent, "failed", since, inputs=inputs):
+        by_reason[summary.agent, general(summary.reason or "")].append(summary)
+    last = {name: run.result for name, run in store.latest(finished=True).items()} if store else {}
+    evals = [job for job in traces.deployment.suite_jobs if job.has_trials and by_reason]
+    cases = {job.name: covering_cases(job, last.get(job.name)) for job in evals}
+    groups = [group for alike in by_reason.values() for group in _groups(traces, alike, cases)]
+    return sorted(groups, key=lambda pair: (-pair[0].count, -pair[0].last_seen.timestamp()))
+
+
+def _groups(traces: TraceLookup, alike: list[Summary], cases: dict[str, dict[str, str]]) -> Grouped:
+    members: dict[tuple[str | None, str | None], list[Summary]] = defaultdict(list)
+    covered: dict[str, list[str]] = defaultdict(list)
+    for summary in alike[:_MOST_READ]:
+        try:
+            trace = storage.read(summary.location)
+        except TraceError as problem:
+            traces.folder.unreadable.append(str(problem))
+            continue
+        raised = trace.end.error.type if trace.end and trace.end.error else None
+        tools = ", ".join(dict.fromkeys(each.tool for each in blame(trace).mistakes))
+        members[raised, tools or None].append(summary)
+        name = failure_name(trace)
+        for job, named in cases.items():
+            if case := named.get(summary.id) or named.get(name):
+                covered[summary.id].append(f"{job}/{case}")
+    max(members.values(), key=len, default=[]).extend(alike[_MOST_READ:])
+    groups: Grouped = []
+    for (error, tool), found in members.items():
+        agent, reason, newest = found[0].agent, found[0].reason or "", found[0]
+        key = sha256(repr([agent, general(reason), error, tool]).encode()).hexdigest()[:12]
+        covering = {case for summary in found for case in covered.get(summary.id, ())}
+        seen = len(found), found[-1].started, newest.started
+        groups.append(
+            (
+                FailureGroup(key, agent, reason, error, tool, *seen, newest.id, sorted(covering)),
+                found,
+            )
+        )
+    return groups

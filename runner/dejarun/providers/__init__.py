@@ -4,8 +4,15 @@ Everything here is pure, leaves its arguments unchanged, and accepts any JSON wi
 """
 
 from dejarun.providers.endpoints import endpoint_effect
-from dejarun.providers.reply import Reply, ToolCall, without_thinking
-from dejarun.providers.requests import RequestParts, last_user_text, split_request, without_prompt
+from dejarun.providers.format import Reply, ToolCall, without_thinking
+from dejarun.providers.requests import (
+    VOLATILE,
+    RequestParts,
+    last_user_text,
+    normalise_request,
+    split_request,
+    without_prompt,
+)
 from dejarun.providers.responses import (
     Problem,
     classify_failure,
@@ -13,7 +20,6 @@ from dejarun.providers.responses import (
     problem_in,
     read_reply,
 )
-from dejarun.providers.volatile import VOLATILE, normalise_request
 
 __all__ = [
     "VOLATILE",

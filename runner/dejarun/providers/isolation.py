@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dejarun.codes import Code
+from dejarun.common.codes import Code
 from dejarun.providers.endpoints import format_at
 from dejarun.providers.format import HostedTool, Threads, typed_tools, undated
 from dejarun.providers.formats import FORMATS

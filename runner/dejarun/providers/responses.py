@@ -6,8 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dejarun.common.text import shorten
+from dejarun.providers.format import Draft, Reply
 from dejarun.providers.formats import FORMATS
-from dejarun.providers.reply import Draft, Reply
 from dejarun.providers.wire import (
     Object,
     events,
@@ -19,7 +20,6 @@ from dejarun.providers.wire import (
     string,
     total,
 )
-from dejarun.text import shorten
 
 Failure = Literal["retry", "bad_key", "quota"]
 # "request": the provider refuses this one request. "output": it rejects what the model wrote.

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dejarun.net import sse
+from dejarun.net import event_streams
 
 Object = dict[str, Any]
 
@@ -67,10 +67,10 @@ def events(body: str) -> list[Object]:
     body = body.removeprefix("\ufeff")
     if (whole := parse(body)) is not None:
         return objects(whole if isinstance(whole, list) else [whole])
-    return objects([*map(_value, sse.events(body))]) or objects(_bedrock_chunks(body))
+    return objects([*map(_value, event_streams.events(body))]) or objects(_bedrock_chunks(body))
 
 
-def _value(event: sse.Event) -> Any:
+def _value(event: event_streams.Event) -> Any:
     value = parse(event.data)
     if event.name == "error" and not obj(value).get("error"):
         return {"error": obj(value) or event.data.strip() or event.name}

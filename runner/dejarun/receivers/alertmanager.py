@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from dejarun.common.spec import HttpUrl
+from dejarun.common.text import printable
 from dejarun.receivers.base import (
     Failure,
     Headers,
@@ -18,8 +20,6 @@ from dejarun.receivers.base import (
     one_line,
     timestamp,
 )
-from dejarun.spec import HttpUrl
-from dejarun.text import printable
 
 _PATH = "/api/v2/alerts"
 # It takes an alert that expires for one that recovered. This outlasts a weekly cron.

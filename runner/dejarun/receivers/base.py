@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
+from dejarun.common.results import Impact, Kind
+from dejarun.common.spec import Duration, Label, OneOrMore, Spec
+from dejarun.common.text import printable, shorten
 from dejarun.net.retry_after import retry_after
-from dejarun.results import Impact, Kind
-from dejarun.spec import Duration, Label, OneOrMore, Spec
-from dejarun.text import printable, shorten
 
 _LONGEST_DETAILS = 20_000
 _MARKUP = re.compile(r"<(?=[^\s=])|(?<![\w.+-])@(?=\w)|@(?=everyone|here|channel)|\](?=\()")

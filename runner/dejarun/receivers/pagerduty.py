@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from dejarun.common.spec import HttpUrl
 from dejarun.receivers.base import (
     Failure,
     HttpReceiver,
@@ -15,7 +16,6 @@ from dejarun.receivers.base import (
     inert,
     one_line,
 )
-from dejarun.spec import HttpUrl
 
 _SUMMARY_BYTES = 1024
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from dejarun.common.spec import HttpUrl
+from dejarun.common.text import shorten
 from dejarun.receivers.base import Failure, HttpReceiver, Notification, fitted, inert
-from dejarun.spec import HttpUrl
-from dejarun.text import shorten
 
 _SECTION = 3000
 _ALL_SECTIONS = 9000  # Slack refuses a message at about 13,000 characters

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from dejarun.common.spec import HttpUrl
 from dejarun.receivers.base import (
     Failure,
     Headers,
@@ -18,7 +19,6 @@ from dejarun.receivers.base import (
     encoded,
     fitted,
 )
-from dejarun.spec import HttpUrl
 
 _USUAL, _SMALL = 64_000, 2000  # bytes. Express, for one, takes 100 kB by default.
 _MAY_BE_LONG = ("findings", "old_evidence", "impact_detail", "summary")

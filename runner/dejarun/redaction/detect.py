@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction import fields, forms, looks, personal, stand_ins
 from dejarun.redaction.escapes import AS_WRITTEN, Reading, plainest, readings
 from dejarun.redaction.forms import Found
 from dejarun.redaction.patterns import which_match
 from dejarun.redaction.rules import Rules
 from dejarun.redaction.stand_ins import SECRETS, Kind
-from dejarun.text import lazy_pattern
 
 # Escapes that may hide a name, a form or an address from the search for signs.
 _ESCAPES = (

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction import looks, personal
 from dejarun.redaction.escapes import DEPTHS, QUOTES, Range
 from dejarun.redaction.forms import Found
 from dejarun.redaction.names import Secrecy
 from dejarun.redaction.rules import Name, Rules
-from dejarun.text import lazy_pattern
 
 
 def _pattern(pattern: str) -> re.Pattern[bytes]:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction import looks
 from dejarun.redaction.escapes import QUOTES, Range
 from dejarun.redaction.patterns import compiled
 from dejarun.redaction.stand_ins import Kind, luhn_sum
-from dejarun.text import lazy_pattern
 
 Found = tuple[int, int, Kind]
 

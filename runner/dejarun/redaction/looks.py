@@ -2,8 +2,8 @@
 
 import re
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction import names, stand_ins
-from dejarun.text import lazy_pattern
 
 _SHORT_WORDS = lazy_pattern(rb"(?:[A-Za-z]{1,5}+[ ,.]*+)(?:\b[A-Za-z]{1,5}+[ ,.]*+)*+")
 _NO_WORD = lazy_pattern(rb"(?i)\d|^\S{20}|[a-z]{16}|[b-df-hj-np-tv-xz]{6}")

@@ -4,7 +4,7 @@ import unicodedata
 from enum import IntEnum
 from functools import lru_cache
 
-from dejarun.text import lazy_pattern
+from dejarun.common.text import lazy_pattern
 
 
 class Secrecy(IntEnum):

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction import names, stand_ins
 from dejarun.redaction.escapes import QUOTES
 from dejarun.redaction.forms import Found
 from dejarun.redaction.patterns import compiled
 from dejarun.redaction.stand_ins import Kind
-from dejarun.text import lazy_pattern
 
 # A "name" may be a thing's, and a "role" such as `recipient` may hold an id.
 Field = Literal["person", "name", "role", "street", "address", "postcode", "phone", "birth", "id"]

@@ -12,13 +12,13 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import replace
 
+from dejarun.common.results import Finding
 from dejarun.redaction import forms, looks, stand_ins
 from dejarun.redaction.detect import Known, Span, find_secrets, sign_finder, without_blobs
 from dejarun.redaction.environment import environment_secrets
 from dejarun.redaction.escapes import plainest
 from dejarun.redaction.rules import Rules, rules_from
 from dejarun.redaction.stand_ins import SECRETS, Kind, StandIn
-from dejarun.results import Finding
 
 Edit = tuple[int, int, bytes]
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dejarun.common.text import lazy_pattern
 from dejarun.redaction.patterns import compiled
-from dejarun.text import lazy_pattern
 
 Kind = Literal[
     "secret", "number", "date", "email", "card",

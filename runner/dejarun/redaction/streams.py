@@ -8,8 +8,8 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from dejarun.net import sse
-from dejarun.net.sse import is_stream
+from dejarun.net import event_streams
+from dejarun.net.event_streams import is_stream
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 
@@ -28,10 +28,12 @@ def redact_body(body: str, redactor: Redactor) -> str:
     """Server-sent events or JSON lines, with their deltas redacted as joined texts."""
     if not is_stream(body):
         return body
-    events = sse.events(body)
+    events = event_streams.events(body)
     values = [_parse(event.data) for event in events]
     changed = sorted(_redact_events(values, redactor))
-    return sse.with_data(body, ((events[n], _unparse(values[n], events[n])) for n in changed))
+    return event_streams.with_data(
+        body, ((events[n], _unparse(values[n], events[n])) for n in changed)
+    )
 
 
 def redact_chunks(chunks: list[Any], redactor: Redactor) -> list[Any]:
@@ -63,9 +65,9 @@ def joined(chunks: list[Any]) -> list[Any]:
         whole = "".join(map(str, texts))
         if not is_stream(whole):
             return [whole]
-        events = sse.events(whole)
+        events = event_streams.events(whole)
         chunks = [_parse(event.data) for event in events]
-        emptied = sse.with_data(whole, ((event, "") for event in events)).splitlines()
+        emptied = event_streams.with_data(whole, ((event, "") for event in events)).splitlines()
         frames = dict.fromkeys(line for line in emptied if line.rstrip() not in ("", "data:"))
         chunks.append({"framing": list(frames)})
     merged: list[Any] = []
@@ -124,7 +126,7 @@ def _parse(data: str) -> Any:
     return data
 
 
-def _unparse(value: Any, event: sse.Event) -> str:
+def _unparse(value: Any, event: event_streams.Event) -> str:
     return str(value) if _parse(event.data) is event.data else json.dumps(value)
 
 

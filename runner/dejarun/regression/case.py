@@ -5,18 +5,18 @@ from typing import Any
 
 from msgspec import Struct
 
+from dejarun.boundary import harness
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
-from dejarun.boundary.harness import invoke
-from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.harness import clock_at
 from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.boundary.modes.sealed import status_of
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding, Status
 from dejarun.errors import ConfigError, StaleTrace, TraceError
 from dejarun.expect import Assessment, assess, observe, vocabulary
 from dejarun.redaction.redactor import Redactor
-from dejarun.results import Finding, Status
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
 
@@ -49,7 +49,7 @@ def replay_case(task: ReplayTask) -> Assessment:
 
 
 def replay_with_own_keys(task: ReplayTask) -> Assessment:
-    invoke.prepare_worker()
+    harness.prepare_worker()
     try:
         trace = parse_trace(task.trace, task.source)
     except TraceError as error:
@@ -61,13 +61,13 @@ def replay_with_own_keys(task: ReplayTask) -> Assessment:
     except StaleTrace as error:
         return _no_verdict("stale", "stale_trace", error)
     except ConfigError as error:
-        return Assessment("error", Redactor(task.redact).findings([invoke.why_not_run(error)]))
+        return Assessment("error", Redactor(task.redact).findings([harness.why_not_run(error)]))
 
 
 def load_code(task: ReplayTask) -> tuple[Any, Any]:
     """The agent and its setup. Raises ConfigError."""
-    agent = invoke.load(task.agent, task.places.get("agent"))
-    return agent, invoke.load(task.setup, task.places.get("setup")) if task.setup else None
+    agent = harness.load(task.agent, task.places.get("agent"))
+    return agent, harness.load(task.setup, task.places.get("setup")) if task.setup else None
 
 
 def _replay(task: ReplayTask, trace: Trace) -> Assessment:
@@ -84,7 +84,7 @@ def _replay(task: ReplayTask, trace: Trace) -> Assessment:
     )
     with nullcontext() if task.real_clock else clock_at(trace.header):
         log = run.keep_own_trace() if task.expect else None
-        invoke.call_agent(run, agent, setup, activate(run, task.allow_commands))
+        harness.call_agent(run, agent, setup, activate(run, task.allow_commands))
     problem = run.verdict()
     if isinstance(problem, StaleTrace):
         raise problem

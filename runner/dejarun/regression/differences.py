@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from dejarun.diff import Change, brief, changes
-from dejarun.paths import format_path
+from dejarun.common.diff import Change, brief, changes
+from dejarun.common.paths import format_path
+from dejarun.common.text import shorten
 from dejarun.providers import without_prompt
 from dejarun.providers.wire import obj
-from dejarun.text import shorten
 from dejarun.trace.events import Call, Trace
-from dejarun.trace.view.timeline import CONVERSATION, Pair, Step, align
+from dejarun.trace.timeline import CONVERSATION, Pair, Step, align
 
 _WIDTH = 200
 # A provider makes these up anew for every answer.

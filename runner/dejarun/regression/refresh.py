@@ -13,18 +13,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.boundary.modes.fallbacks import Fallbacks
+from dejarun.common.results import Finding
+from dejarun.common.text import composed
 from dejarun.config import Deployment, Job
-from dejarun.config.cases import trace_cases
+from dejarun.config.deployment import trace_cases
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import shown
 from dejarun.config.yaml.edit import replace_file
 from dejarun.errors import ConfigError, TraceError
-from dejarun.lending import Lender
 from dejarun.regression.refresh_case import Refreshed, RefreshTask, refresh_case
 from dejarun.regression.suite import SuiteCase, in_order, task_for
-from dejarun.results import Finding
+from dejarun.runtime.lending import Lender
 from dejarun.store import private_folder
-from dejarun.text import composed
 from dejarun.trace.reader import parse_trace, read_text
 from dejarun.workers.local.pool import LocalWorkers
 

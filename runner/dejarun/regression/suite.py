@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Deployment, Job
-from dejarun.config.cases import require_trace, trace_cases
-from dejarun.config.specs.replay import ReplaySuite
-from dejarun.context import JobContext
+from dejarun.config.deployment import require_trace, trace_cases
+from dejarun.config.specs.suite import ReplaySuite
 from dejarun.errors import TraceError
 from dejarun.expect import Assessment
 from dejarun.expect.judge import SuiteJudge
 from dejarun.regression.case import ReplayTask, replay_case
-from dejarun.results import CaseResult, Finding, JobResult
+from dejarun.runtime.context import JobContext
 from dejarun.trace.reader import read_text
 from dejarun.workers.interface import WorkerFailure
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from dejarun.common.text import plural, printable, shorten
 from dejarun.config import Deployment
 from dejarun.config.specs.settings import time_zone
 from dejarun.report import html, markdown
@@ -14,8 +15,7 @@ from dejarun.report.model import DriftReport
 from dejarun.report.period import next_period, remember
 from dejarun.report.wording import SUBJECTS, extent
 from dejarun.store import Store
-from dejarun.store.columns import to_json
-from dejarun.text import plural, printable, shorten
+from dejarun.store.tables import to_json
 
 __all__ = ["WrittenReport", "prune_reports", "write_report"]
 

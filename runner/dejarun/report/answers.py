@@ -5,12 +5,11 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from dejarun.alerts.overview import AlertView
-from dejarun.codes import Code
-from dejarun.kinds import KINDS
+from dejarun.common.codes import Code
+from dejarun.common.results import IMPACTS, KINDS, OUR_CAUSES, SUSPECTED, Kind
+from dejarun.common.text import plural, shorten
 from dejarun.report.model import Answer, Gap, JobView, KnownFailure, Notice, Problem
 from dejarun.report.wording import SUBJECTS, listed, place, sentence, some
-from dejarun.results import IMPACTS, OUR_CAUSES, SUSPECTED, Kind
-from dejarun.text import plural, shorten
 
 _LEAD_WIDTH = 240
 _NEAR = timedelta(days=30)

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import msgspec
 
+from dejarun.common.files import write_atomically
 from dejarun.config import Deployment
 from dejarun.errors import ConfigError
-from dejarun.files import write_atomically
 from dejarun.report.model import FORMAT
 from dejarun.store import private_folder
-from dejarun.store.columns import from_json
+from dejarun.store.tables import from_json
 
 T = TypeVar("T")
 

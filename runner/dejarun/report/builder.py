@@ -7,18 +7,16 @@ from typing import Any, Literal, get_args
 
 from dejarun.alerts.overview import views
 from dejarun.alerts.schedules import ScheduleHistory
+from dejarun.common.results import KINDS, Impact, JobResult, Kind, Status
+from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.schedules import next_run
-from dejarun.kinds import KINDS
 from dejarun.report.answers import Evidence, answer, deadlines, headline
 from dejarun.report.gaps import codes, gaps_of, has_verdict
 from dejarun.report.model import FORMAT, DriftReport, JobView, ProblemState
-from dejarun.report.period import Period, Window, runs_of
+from dejarun.report.period import Grid, PassRates, Period, Window, runs_of, spent
 from dejarun.report.problems import NoticeLog, ProblemLog, known_failures
-from dejarun.report.trends import Grid, PassRates, spent
-from dejarun.results import Impact, JobResult, Kind, Status
 from dejarun.store import Acceptance, Incident, Store, StoredRun
-from dejarun.text import plural
 
 NIGHTS = 30
 _TIME_TO_SEND = timedelta(minutes=10)

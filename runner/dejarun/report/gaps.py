@@ -5,14 +5,13 @@ from itertools import pairwise
 from typing import Any
 
 from dejarun.alerts.schedules import ScheduleHistory
+from dejarun.common.results import KINDS, CaseResult, Finding, JobResult
+from dejarun.common.text import plural
 from dejarun.config import Job
-from dejarun.kinds import KINDS
 from dejarun.report.model import Gap, GapReason
 from dejarun.report.period import Window
 from dejarun.report.wording import moment
-from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.store import StoredRun
-from dejarun.text import plural
 
 _GRACE = timedelta(minutes=10)
 _MOST_FINDINGS = 3

@@ -17,12 +17,11 @@ from jinja2.runtime import Context
 from markupsafe import Markup
 
 from dejarun.alerts.wording import NO_AGENT
+from dejarun.common.results import IMPACTS
+from dejarun.common.text import plural, printable, shorten
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, Point
-from dejarun.report.sections import Sections, is_steady
-from dejarun.report.wording import VERSIONS
-from dejarun.results import IMPACTS
-from dejarun.text import plural, printable, shorten
+from dejarun.report.wording import VERSIONS, Sections, is_steady
 
 _SIGNS = {"pass": "", "fail": "\u00d7", "stale": "s", "error": "!", "inconclusive": "?"}
 _LETTERS = {"prompt": "P", "tool_schema": "T", "model": "M", "served_model": "M"}

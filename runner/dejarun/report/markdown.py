@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dejarun.alerts.wording import NO_AGENT
-from dejarun.markdown import block, code, table, words
+from dejarun.common.results import IMPACTS, Finding
+from dejarun.common.text import block, code, plural, shorten, table, words
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, JobView, Spend
-from dejarun.report.sections import NoticeGroup, Sections, is_steady
-from dejarun.results import IMPACTS, Finding
-from dejarun.text import plural, shorten
+from dejarun.report.wording import NoticeGroup, Sections, is_steady
 
 _MOST_ROWS = 25
 _SIGNS = {"pass": ".", "fail": "x", "stale": "s", "error": "!", "inconclusive": "?", None: " "}

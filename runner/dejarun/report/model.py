@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dejarun.alerts.overview import AcceptanceView, AlertView
-from dejarun.kinds import Question
-from dejarun.results import Finding, Impact, Kind, Status, TrialCounts
+from dejarun.common.results import Finding, Impact, Kind, Question, Status, TrialCounts
 
 FORMAT = 2  # 1 had no "accepted" state
 

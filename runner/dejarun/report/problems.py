@@ -8,9 +8,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from dejarun.alerts.overview import AcceptanceView
-from dejarun.kinds import KINDS
+from dejarun.common.results import KINDS, CaseResult, Finding, JobResult
 from dejarun.report.model import KnownFailure, Notice, Problem, ProblemState
-from dejarun.results import CaseResult, Finding, JobResult
 from dejarun.store import Acceptance, Incident, StoredRun
 
 BROKEN = ("fail", "stale")

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
 from dejarun.store.records import (
     Acceptance,
@@ -16,7 +15,7 @@ from dejarun.store.records import (
     MessageState,
     Silence,
 )
-from dejarun.store.tables import acceptances, incidents, messages, silences
+from dejarun.store.tables import acceptances, from_json, incidents, messages, silences, to_json
 
 T = TypeVar("T")
 

@@ -9,13 +9,12 @@ from typing import Any, Self
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from dejarun.results import JobResult, Kind, TrialResult
+from dejarun.common.results import JobResult, Kind, TrialResult
 from dejarun.store.alert_tables import AlertTables
-from dejarun.store.columns import from_json, to_json
 from dejarun.store.database import Database
 from dejarun.store.locks import Held
 from dejarun.store.records import Acceptance, Incident, Message, Silence, StoredRun
-from dejarun.store.tables import notes, results, runs, trials
+from dejarun.store.tables import from_json, notes, results, runs, to_json, trials
 
 Scrub = Callable[[TrialResult], TrialResult]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlalchemy import BigInteger, Engine, func, literal, select, text
 from sqlalchemy.exc import SQLAlchemyError
 
-from dejarun.files import try_lock
+from dejarun.common.files import try_lock
 
 _HAS_A_LOCK = text(
     "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from dejarun.results import Finding, Impact, JobResult, Kind, Status
+from dejarun.common.results import Finding, Impact, JobResult, Kind, Status
 
 RunState = Literal["running", "finished", "interrupted"]
 Topic = Literal["case", "job", "drift", "verdict", "notice"]

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from dejarun.common.text import map_strings, plural, strings_in
 from dejarun.errors import TraceError
-from dejarun.text import map_strings, plural, strings_in
 from dejarun.trace import backlog, sizes
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import (

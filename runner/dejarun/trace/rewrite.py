@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from dejarun.common.text import map_strings
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Settings, rules_from
-from dejarun.text import map_strings
 from dejarun.trace.codec.http_objects import PACKED
 from dejarun.trace.events import Trace
 

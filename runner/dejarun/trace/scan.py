@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dejarun.net import sse
+from dejarun.net import event_streams
 from dejarun.redaction import looks, stand_ins, streams
 from dejarun.redaction.detect import Known, find_secrets
 from dejarun.redaction.escapes import plainest
@@ -115,7 +115,7 @@ def _joined_streams(event: dict[str, Any]) -> Iterator[Any]:
     result = event.get("result")
     if event.get("stream") and isinstance(result, list):
         yield streams.joined(result)
-    elif isinstance(result, dict) and sse.is_stream(body := str(result.get("body"))):
+    elif isinstance(result, dict) and event_streams.is_stream(body := str(result.get("body"))):
         yield streams.joined([body])
 
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Raw
 
+from dejarun.common.text import map_strings, strings_in
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor
-from dejarun.text import map_strings, strings_in
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, End, Event, Message, Raised, placeholder
 from dejarun.trace.rewrite import remove_known

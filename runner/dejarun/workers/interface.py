@@ -6,6 +6,7 @@ cluster worker to check, its `job` names the job that asks, and its `agent`, `se
 name all the user's code that will be imported.
 """
 
+import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
@@ -16,8 +17,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.boundary.guard.policy import Sandbox
-from dejarun.codes import Code
-from dejarun.results import Finding, Severity
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding, Severity
+
+
+def encode(message: object) -> bytes:
+    try:
+        return msgspec.json.encode(message) + b"\n"
+    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will write
+        return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def decode(line: bytes | bytearray) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:
+        return json.loads(line)
+
 
 A = TypeVar("A")
 R = TypeVar("R")

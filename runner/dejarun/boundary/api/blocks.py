@@ -1,4 +1,4 @@
-"""record(), and what code inside a run can ask of it: its id, tags, the time and chance."""
+"""The blocks record() and replay(), and what code inside a run can ask of it."""
 
 import os
 import uuid
@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
 from dejarun.boundary.activate import activate
-from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.call import OpenCall, Scope, StopRun
 from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.guard.policy import Names
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.record import RecordMode
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.boundary.tape import serve
-from dejarun.errors import BucketError, TraceError
+from dejarun.common.results import Finding
+from dejarun.errors import BucketError, ConfigError, TraceError
 from dejarun.trace import backlog, storage
+from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.marks import Expect, mark_file
 
 
@@ -131,3 +135,67 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
     value = make()
     call.returned(value)
     return value
+
+
+class Replay(CurrentRun):
+    """What `replay()` gives its block."""
+
+    def __init__(self, mode: ReplayMode) -> None:
+        super().__init__(mode.run)
+        self._mode = mode
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The agent's recorded positional arguments."""
+        return self._input()[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._input()[1]
+
+    @property
+    def misses(self) -> int:
+        """The number of calls so far that a loose replay found no recording for."""
+        return self._mode.misses
+
+    @property
+    def notices(self) -> list[Finding]:
+        """What did not fail the replay, such as a counted miss. The list is whole once it ends."""
+        return list(self._mode.notices)
+
+    def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = self._mode.trace.input
+        return given.as_passed(self._mode.recorded_arguments()) if given else ((), {})
+
+
+@contextmanager
+def replay(
+    path: str | os.PathLike[str],
+    mode: Literal["strict", "loose"] = "strict",
+    max_misses: int | None = None,
+    dry_run: bool = False,
+    allow_commands: Names = (),
+    sandbox_paths: Names = (),
+) -> Iterator[Replay]:
+    """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
+    if mode not in ("strict", "loose"):
+        raise ConfigError(f'replay: mode is "{mode}". Give "strict" or "loose".')
+    if (mode == "loose") != (max_misses is not None) or (max_misses or 0) < 0:
+        raise ConfigError(
+            'replay: mode="loose" and max_misses go together. '
+            "Give the number of calls that may miss the trace, or neither."
+        )
+    replayed = ReplayMode(read_trace(path), max_misses=max_misses, dry_run=dry_run)
+    try:
+        with (
+            placeholder_keys(strict=mode == "strict"),
+            activate(replayed, allow_commands, sandbox_paths),
+        ):
+            yield Replay(replayed)
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception | StopRun) and not replayed.findings
+        if not interrupted and (verdict := replayed.verdict()):
+            raise verdict from error
+        raise
+    if verdict := replayed.verdict():
+        raise verdict

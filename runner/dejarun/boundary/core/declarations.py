@@ -8,8 +8,8 @@ from itertools import chain, combinations
 from typing import Any
 
 from dejarun.boundary.core.signature import Signature, digest, parse_paths
+from dejarun.common.paths import JsonPath, select, without
 from dejarun.errors import ConfigError
-from dejarun.paths import JsonPath, select, without
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 

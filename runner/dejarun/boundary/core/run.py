@@ -21,12 +21,11 @@ from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.core.lanes import current_lane, current_worker
 from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.settings import settings
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.paths import JsonPath
 from dejarun.errors import DejarunError
-from dejarun.paths import JsonPath
 from dejarun.trace.codec import values
-from dejarun.trace.events import Input
-from dejarun.trace.ids import new_id
+from dejarun.trace.events import Input, new_id
 
 Tape = Any  # the class in `tape/index.py`, which is a floor above
 

@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from dejarun.durations import parse_duration
+from dejarun.common.durations import parse_duration
 from dejarun.errors import ConfigError
 from dejarun.net.left_out import check_pattern
 from dejarun.redaction.rules import rules_from
-from dejarun.trace.disk import parse_size
+from dejarun.trace.sinks import parse_size
 from dejarun.trace.storage.location import as_path, checked_url, is_url
 from dejarun.trace.writer import DEFAULT_MAX_BYTES
 

@@ -10,8 +10,8 @@ from inspect import Parameter
 from typing import Any
 
 from dejarun.boundary.core.settings import as_tuple, settings
+from dejarun.common.paths import JsonPath, parse_path
 from dejarun.errors import ConfigError
-from dejarun.paths import JsonPath, parse_path
 from dejarun.redaction.rules import rules_from
 from dejarun.trace import upgrade
 from dejarun.trace.codec import values

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from dejarun.boundary.core.run import Mode
-from dejarun.boundary.modes.guarded import GuardedMode
+from dejarun.boundary.modes.sealed import GuardedMode
 
 
 @cache

@@ -14,9 +14,9 @@ from dejarun.boundary.core.run import Mode, current_scope, strays
 from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.policy import Policy, Sandbox
 from dejarun.boundary.modes import children
-from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.record import BlockingMode
-from dejarun.results import Finding
+from dejarun.boundary.modes.sealed import GuardedMode
+from dejarun.common.results import Finding
 
 DIRECT_EVALS = (
     "An agent that lives in a child process cannot be replayed. "
@@ -203,7 +203,7 @@ def is_called_by(*packages: str) -> bool:
 
 def is_ours() -> bool:
     """Whether it is dejarun that has the effect, as when it writes a trace."""
-    return is_called_by("dejarun.trace", "dejarun.files", "dejarun.boundary.modes")
+    return is_called_by("dejarun.trace", "dejarun.common.files", "dejarun.boundary.modes")
 
 
 def place() -> str:

@@ -18,8 +18,8 @@ from typing import Any
 
 from dejarun.boundary.guard import denials, files
 from dejarun.boundary.guard.policy import join_address
-from dejarun.boundary.modes.guarded import GuardedMode
-from dejarun.results import Finding
+from dejarun.boundary.modes.sealed import GuardedMode
+from dejarun.common.results import Finding
 
 
 def peer_of(sock: Any) -> str | None:

@@ -10,8 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dejarun.common.results import Finding
 from dejarun.errors import ConfigError
-from dejarun.results import Finding
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]

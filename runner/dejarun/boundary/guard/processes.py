@@ -10,7 +10,7 @@ from typing import Any
 
 from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.denials import Held
-from dejarun.results import Finding
+from dejarun.common.results import Finding
 from dejarun.trace.events import Trace
 
 _PROBES = ("platform", "ctypes.util", "uuid", "_osx_support", "_aix_support")

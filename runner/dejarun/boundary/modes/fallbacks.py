@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.core.run import SCOPE
+from dejarun.common.text import composed
 from dejarun.redaction.redactor import Redactor
-from dejarun.text import composed
 from dejarun.trace.codec import decoding
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call

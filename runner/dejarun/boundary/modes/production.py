@@ -26,8 +26,7 @@ from dejarun.boundary.modes import shared
 from dejarun.errors import ConfigError, TraceError
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
-from dejarun.trace.events import Header
-from dejarun.trace.ids import new_id
+from dejarun.trace.events import Header, new_id
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage import usage
 from dejarun.trace.storage.folder import TraceFolder, mark_incomplete

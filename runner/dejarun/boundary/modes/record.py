@@ -9,13 +9,13 @@ from dejarun.boundary.core.recorder import Recorder
 from dejarun.boundary.core.run import Mode, Permits, Run
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.modes import children
-from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.modes.live_model import LiveModel
-from dejarun.codes import Code
+from dejarun.boundary.modes.sealed import GuardedMode
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding
 from dejarun.errors import DejarunError, Divergence
 from dejarun.providers.isolation import Refusal
 from dejarun.redaction.redactor import Redactor
-from dejarun.results import Finding
 from dejarun.trace.events import Header
 from dejarun.trace.sinks import FileSink
 

@@ -12,12 +12,12 @@ from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
 from dejarun.boundary.tape.pacing import pacer_for, skip_sleeps
-from dejarun.codes import Code
-from dejarun.diff import Change, changes
+from dejarun.common.codes import Code
+from dejarun.common.diff import Change, changes
+from dejarun.common.results import Finding
+from dejarun.common.text import plural
 from dejarun.errors import DejarunError, Divergence
 from dejarun.redaction import streams
-from dejarun.results import Finding
-from dejarun.text import plural
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, End, Input, Raised, Trace
 

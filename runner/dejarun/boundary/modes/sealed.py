@@ -2,26 +2,43 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.core.recorder import Recorder
-from dejarun.boundary.core.run import Permits
+from dejarun.boundary.core.run import Mode, Permits
 from dejarun.boundary.core.settings import settings
-from dejarun.boundary.modes.guarded import GuardedMode
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.http import same_host
 from dejarun.boundary.tape.index import Tape
 from dejarun.boundary.tape.pacing import PATIENCE
+from dejarun.common.results import Finding, Status
 from dejarun.errors import StaleTrace, TraceError
-from dejarun.results import Finding, Status
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.sinks import MemorySink
 from dejarun.trace.upgrade import is_same_hash, with_model_calls
+
+
+class GuardedMode(Mode):
+    """A mode whose run has its effects outside tools stopped, if it holds writes."""
+
+    def __init__(self, may: Permits, tape: Tape | None = None) -> None:
+        super().__init__(may, tape)
+        self.findings: list[Finding] = []
+        self.notices: list[Finding] = []
+        self.has_live_calls = may.ask_model
+        # The guard, which is a layer above, sets these.
+        self.sandbox: Any = None
+        self.policy: Any = None
+        self.before_model: Callable[[], None] | None = None
+
+    def redacted(self, finding: Finding) -> Finding:
+        return finding
+
 
 _NO_VERDICT = ("stand_in_not_sent", "nothing_replayed")
 

@@ -15,15 +15,15 @@ from dejarun.boundary.modes.fallbacks import Fakes, Fallbacks, OnMiss, borrowed_
 from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
 from dejarun.boundary.modes.sealed import SealedMode, label_of
 from dejarun.boundary.tape.divergence import DECLARE_MEMORY, Explainer
-from dejarun.codes import Code
-from dejarun.diff import brief
+from dejarun.common.codes import Code
+from dejarun.common.diff import brief
+from dejarun.common.results import Finding
+from dejarun.common.text import plural, strings_in
 from dejarun.net.retry_after import pause_before_retry
 from dejarun.providers.isolation import Refusal
 from dejarun.providers.requests import count_turns, earlier_turns
 from dejarun.redaction import stand_ins
 from dejarun.redaction.stand_ins import stand_ins_in
-from dejarun.results import Finding
-from dejarun.text import plural, strings_in
 from dejarun.trace.codec import values
 from dejarun.trace.events import Call, Input, Trace, is_mcp_upkeep, response_text
 

@@ -10,12 +10,12 @@ from dejarun import providers
 from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.tape.index import Tape
-from dejarun.codes import Code
-from dejarun.diff import Change, brief, changes, describe_changes
-from dejarun.paths import JsonPath, format_path
+from dejarun.common.codes import Code
+from dejarun.common.diff import Change, brief, changes, describe_changes
+from dejarun.common.paths import JsonPath, format_path
+from dejarun.common.results import Finding
 from dejarun.providers.requests import earlier_turns
 from dejarun.redaction import stand_ins
-from dejarun.results import Finding
 from dejarun.trace.events import Call, Header
 from dejarun.trace.upgrade import is_same_hash
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote_plus, urlsplit
 
 from dejarun.boundary.core.call import OpenCall
-from dejarun.paths import JsonPath
+from dejarun.common.paths import JsonPath
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import Call
 

@@ -13,7 +13,7 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.pacing import Pacer
-from dejarun.paths import JsonPath, without
+from dejarun.common.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, Trace, is_incidental
 from dejarun.trace.upgrade import is_left_out

@@ -18,7 +18,7 @@ from weakref import WeakSet
 from dejarun.boundary.core.call import UNFINISHED
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.run import Run, current_scope
-from dejarun.net.sse import is_stream
+from dejarun.net.event_streams import is_stream
 from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 
 # Seconds without progress after which today's code is taken not to overlap as the recorded did.

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dejarun.canary.authoring.add import case_names, job_file, unused, write_case
+from dejarun.canary.authoring.record import case_names, job_file, unused, write_case
 from dejarun.canary.cases import ProbeCase, cases_of, slug
 from dejarun.canary.endpoints import (
     Endpoint,
@@ -19,7 +19,7 @@ from dejarun.canary.endpoints import (
     watches_server,
 )
 from dejarun.config import Deployment
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.canary import SAFE_METHODS
 from dejarun.errors import TraceError
 from dejarun.net.mcp_address import whereabouts

@@ -23,8 +23,8 @@ from dejarun.canary.baseline.values import (
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import DATA, LiveResponse, Sample
 from dejarun.canary.response.page import describe_edit, less_patterns, same_words
+from dejarun.canary.response.reading import DATA, LiveResponse, Sample
 from dejarun.canary.response.signals import (
     SIGN_IN_PATH,
     challenge,
@@ -34,9 +34,9 @@ from dejarun.canary.response.signals import (
     sign_in_page,
     status_finding,
 )
-from dejarun.diff import ABSENT, Change, brief
-from dejarun.paths import JsonPath, format_path, parse_path, select, without
-from dejarun.results import Finding
+from dejarun.common.diff import ABSENT, Change, brief
+from dejarun.common.paths import JsonPath, format_path, parse_path, select, without
+from dejarun.common.results import Finding
 
 SLOWER_BY = 5
 SLOW_FROM_MS = 1000

@@ -14,12 +14,12 @@ from dejarun.canary.baseline.shape import Shape, read_shape
 from dejarun.canary.baseline.values import pins
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
-from dejarun.canary.response.model import DATA, BodyKind
+from dejarun.canary.response.reading import DATA, BodyKind
 from dejarun.canary.response.signals import failures_in
+from dejarun.common.files import write_atomically
+from dejarun.common.text import shorten
 from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
-from dejarun.files import write_atomically
-from dejarun.text import shorten
 from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 
 T = TypeVar("T")

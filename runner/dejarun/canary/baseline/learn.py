@@ -18,10 +18,10 @@ from dejarun.canary.baseline.values import blanked, fixed_values, hashes_of, pin
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted, failure, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.model import DATA, LiveResponse, Sample
+from dejarun.canary.response.reading import DATA, LiveResponse, Sample
 from dejarun.canary.response.signals import failures_in, looks_like_error, refusal, sign_in_page
-from dejarun.paths import format_path
-from dejarun.results import Finding
+from dejarun.common.paths import format_path
+from dejarun.common.results import Finding
 
 OPENAPI_BLINDNESS = (
     "in an OpenAPI document, shape misses most breaking changes, such as a newly required "

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.response.page import describe_edit, plain_lines, same_words
-from dejarun.paths import format_path
-from dejarun.results import Finding
+from dejarun.common.paths import format_path
+from dejarun.common.results import Finding
 
 Entry = dict[str, Any]
 _ANY = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])

@@ -10,8 +10,8 @@ from typing import Any
 from dejarun.canary.baseline.shape import covers
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.response.page import compile_pattern
-from dejarun.diff import ABSENT, Change, changes
-from dejarun.paths import JsonPath, format_path, parse_path, select, without
+from dejarun.common.diff import ABSENT, Change, changes
+from dejarun.common.paths import JsonPath, format_path, parse_path, select, without
 from dejarun.redaction.stand_ins import IN_TEXT
 
 _WORD = r"""[^\s"',;&<>]+"""

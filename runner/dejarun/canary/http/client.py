@@ -11,9 +11,8 @@ from typing import NamedTuple
 import httpx
 
 from dejarun.canary.findings import CaseAborted, failure, no_verdict
-from dejarun.canary.response.model import LiveResponse
-from dejarun.canary.response.reading import unparseable
-from dejarun.durations import format_duration
+from dejarun.canary.response.reading import LiveResponse, unparseable
+from dejarun.common.durations import format_duration
 from dejarun.net.client import HOST_IS_DOWN, HttpClient, HttpError, causes, host_of, site_of
 from dejarun.net.connections import Deadline, TlsFiles
 

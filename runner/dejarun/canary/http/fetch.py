@@ -14,7 +14,7 @@ from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, too_large
 from dejarun.canary.http import robots
 from dejarun.canary.http.client import HttpRequest, Session, as_finding
 from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy, Wait
-from dejarun.canary.response.model import LiveResponse, Sample
+from dejarun.canary.response.reading import LiveResponse, Sample
 from dejarun.net.client import explain, host_of, origin_of, parse_url
 from dejarun.net.connections import Deadline, TlsFiles
 

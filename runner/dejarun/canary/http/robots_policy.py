@@ -13,7 +13,7 @@ import msgspec
 from dejarun.canary.findings import CaseAborted, Verdict, breaking, no_verdict
 from dejarun.canary.http.client import HttpRequest
 from dejarun.canary.http.robots import Robots, parse_robots
-from dejarun.canary.response.model import LiveResponse
+from dejarun.canary.response.reading import LiveResponse
 from dejarun.net.client import host_of, origin_of
 from dejarun.net.connections import Deadline
 

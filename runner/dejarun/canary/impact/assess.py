@@ -12,14 +12,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dejarun.canary.cases import ProbeCase
-from dejarun.canary.impact.edits import Edit, RestingCase, edited_results
-from dejarun.canary.impact.worker import Effect, ImpactTask, try_edit
+from dejarun.canary.impact.worker import (
+    Edit,
+    Effect,
+    ImpactTask,
+    RestingCase,
+    edited_results,
+    try_edit,
+)
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.context import JobContext
+from dejarun.common.results import CaseResult, Impact
+from dejarun.common.text import plural, printable, shorten
 from dejarun.errors import TraceError
 from dejarun.regression.suite import task_for
-from dejarun.results import CaseResult, Impact
-from dejarun.text import plural, printable, shorten
+from dejarun.runtime.context import JobContext
 from dejarun.trace.events import Call
 from dejarun.workers.interface import WorkerFailure, Workers
 

@@ -1,30 +1,188 @@
 """Replay one trace, edited or not, with the bodies of some read tools run. This is in a worker."""
 
+import json
 import os
 import sys
 import sysconfig
 import traceback
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from copy import copy
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from dejarun.boundary import harness
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core.call import OpenCall
-from dejarun.boundary.harness import invoke
-from dejarun.boundary.harness.clock import clock_at
+from dejarun.boundary.harness import clock_at
 from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
-from dejarun.diff import describe_changes
-from dejarun.errors import DejarunError
+from dejarun.canary.cases import ProbeCase
+from dejarun.canary.endpoints import (
+    is_call_of,
+    recorded_endpoint,
+    split_source,
+    watches,
+    watches_server,
+)
+from dejarun.canary.redaction import CaseRedactor
+from dejarun.common.diff import describe_changes
+from dejarun.common.paths import JsonPath, parse_path, select, without
+from dejarun.common.results import Finding, Impact
+from dejarun.config import Deployment, Job
+from dejarun.config.deployment import trace_cases
+from dejarun.errors import DejarunError, TraceError
 from dejarun.regression.case import ReplayTask, load_code
-from dejarun.results import Impact
-from dejarun.trace.events import Call, Trace
-from dejarun.trace.reader import parse_trace
+from dejarun.regression.suite import SuiteCase
+from dejarun.trace.events import Call, Trace, response_text
+from dejarun.trace.reader import parse_trace, read_trace
+
+_APPLICABLE = ("field_removed", "now_null", "type_changed")
+_NO_VALUE: Any = object()
+
+
+class RestingCase(NamedTuple):
+    """A replay case whose trace holds what a canary watches."""
+
+    job: Job[Any]
+    case: SuiteCase
+    watched: list[Call]
+    calls: list[Call]
+
+    @property
+    def name(self) -> str:
+        return f"{self.job.name}/{self.case.name}"
+
+
+def old_evidence(
+    deployment: Deployment, failing: list[tuple[ProbeCase, list[Finding]]]
+) -> dict[str, list[RestingCase]]:
+    """Finds the replay cases that rest on what changed, for each failing case."""
+    found: dict[str, list[RestingCase]] = {case.name: [] for case, _ in failing}
+    for job, replayed, calls in _replay_cases(deployment) if failing else ():
+        for case, findings in failing:
+            if watched := [call for call in calls if _is_watched(call, case, findings)]:
+                found[case.name].append(RestingCase(job, replayed, watched, calls))
+    return found
+
+
+def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
+    if case.spec.observe:
+        changed = (x.source or "" for x in findings if x.severity == "breaking")
+        return any(call.name == split_source(source)[0] for source in changed)
+    if case.spec.tool:
+        return is_call_of(case.spec.tool, call)
+    if case.spec.mcp:
+        return watches_server(case, call)
+    return bool((endpoint := recorded_endpoint(call)) and watches(case, endpoint))
+
+
+def _replay_cases(deployment: Deployment) -> Iterator[tuple[Job[Any], SuiteCase, list[Call]]]:
+    for job in deployment.suite_jobs:
+        for each in trace_cases(job) if not job.has_trials else ():
+            with suppress(TraceError):  # its own suite reports it
+                yield job, SuiteCase(*each), read_trace(each[1]).calls
+
+
+class Edit(Struct):
+    """One field removed, nulled or retyped."""
+
+    code: str
+    path: str
+    endpoint: str | None  # for a tool case: the request in it, if not its result
+    examples: list[Any]  # a live value of each type that is there now, redacted
+    tool: str | None = None  # for an observed case: the tool whose results changed
+
+    @property
+    def key(self) -> str:
+        kinds = sorted(f"{_kind(each)} {_kind(_parsed(each))}" for each in self.examples)
+        return f"{self.code} {self.tool or ''}{self.endpoint} {self.path} {kinds}"
+
+    def applied(self, value: Any, path: JsonPath | None = None) -> Any:
+        """A changed copy. JSON inside text is changed as JSON, and stays text."""
+        path = parse_path(self.path) if path is None else path
+        if isinstance(value, str) and isinstance(inner := _parsed(value), dict | list):
+            new = json.dumps(self.applied(inner, path), ensure_ascii=False)
+            return value if new == json.dumps(inner, ensure_ascii=False) else new
+        if not path:
+            return None if self.code == "now_null" else self._retyped(value)
+        if len(path) == 1 and self.code == "field_removed":
+            return without(value, path)
+        value = copy(value)
+        for (key,), item in list(select(value, path[:1])):
+            value[key] = self.applied(item, path[1:])
+        return value
+
+    def _retyped(self, old: Any) -> Any:
+        """The recorded value in the new form, if only the form changed. Else the live one."""
+        live = next((each for each in self.examples if _kind(each) is not _kind(old)), _NO_VALUE)
+        if live is _NO_VALUE or old is None:
+            return old
+        if isinstance(live, list) and live and _kind(live[0]) is _kind(old):
+            return [old]
+        if isinstance(live, str) and _kind(_parsed(live)) is _kind(old):
+            return json.dumps(old)
+        return _parsed(old) if _kind(_parsed(old)) is _kind(live) else live
+
+
+def edit_for(
+    finding: Finding,
+    values: list[Any],
+    redactor: CaseRedactor,
+    endpoint: str | None,
+    tool: str | None = None,
+) -> Edit | None:
+    """`values` are the answers that show the change. None if it is no change of a field."""
+    if finding.code not in _APPLICABLE or not (values and finding.path):
+        return None
+    is_retyped = finding.code == "type_changed"
+    there = redactor.anonymous_at(values, parse_path(finding.path)) if is_retyped else []
+    examples = {_kind(value): value for value in there}
+    return Edit(finding.code, finding.path, endpoint, [*examples.values()], tool)
+
+
+def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
+    """The new results of the calls that the edits change, by call number."""
+    results: dict[int, Any] = {}
+    for edit in edits:
+        watched = [call for call in resting.watched if edit.tool in (None, call.name)]
+        for call in _inside(resting, watched, edit.endpoint) if edit.endpoint else watched:
+            old = results.get(call.n, call.result)
+            if call.kind != "http":
+                new = edit.applied(old)
+            elif old and old["status"] < 300 and response_text(call).lstrip()[:1] in ("{", "["):
+                new = old | {"body": edit.applied(old["body"])}
+            else:
+                continue
+            if json.dumps(new) != json.dumps(old):
+                results[call.n] = new
+    return results
+
+
+def _inside(resting: RestingCase, watched: list[Call], endpoint: str) -> list[Call]:
+    family, found = {call.n for call in watched}, []
+    for call in resting.calls:
+        if call.parent in family:
+            family.add(call.n)
+            asked = recorded_endpoint(call)
+            found += [call] if asked and f"{asked.method} {asked.path}" == endpoint else []
+    return found
+
+
+def _parsed(text: Any) -> Any:
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(text)
+    return _NO_VALUE
+
+
+def _kind(value: Any) -> type:
+    return float if type(value) is int else type(value)
+
 
 _NOT_THE_AGENT = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(invoke.__file__)),
+    os.path.dirname(harness.__file__),
     os.path.dirname(__file__),
     "<",
 )
@@ -74,7 +232,7 @@ class _EditedMode(ReplayMode):
 
 @placeholder_keys(strict=True)
 def try_edit(task: ImpactTask) -> Effect:
-    invoke.prepare_worker()
+    harness.prepare_worker()
     replay = task.replay
     try:
         trace = parse_trace(replay.trace, replay.source)
@@ -83,7 +241,7 @@ def try_edit(task: ImpactTask) -> Effect:
         for call in run.trace.calls:  # the run's own, which it may have upgraded
             call.result = task.results.get(str(call.n), call.result)
         with nullcontext() if replay.real_clock else clock_at(trace.header):
-            error = invoke.call_agent(run, agent, setup, activate(run, replay.allow_commands))
+            error = harness.call_agent(run, agent, setup, activate(run, replay.allow_commands))
     except DejarunError as problem:
         return Effect("unknown", str(problem))
     if denied := [each for each in run.findings if each.code in _DENIALS]:

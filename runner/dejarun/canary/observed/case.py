@@ -22,7 +22,7 @@ from dejarun.canary.baseline.file import (
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.endpoints import split_source
 from dejarun.canary.findings import CaseAborted, notice
-from dejarun.canary.impact.edits import edit_for
+from dejarun.canary.impact.worker import edit_for
 from dejarun.canary.observed.judging import (
     ENOUGH,
     JUDGED,
@@ -34,11 +34,11 @@ from dejarun.canary.observed.judging import (
 )
 from dejarun.canary.observed.traces import Note, ProductionTraces, runs_needed
 from dejarun.canary.redaction import CaseRedactor
+from dejarun.common.paths import parse_path, select
+from dejarun.common.results import Finding
+from dejarun.common.text import plural
 from dejarun.config import Deployment
-from dejarun.context import JobContext, system_clock
-from dejarun.paths import parse_path, select
-from dejarun.results import Finding
-from dejarun.text import plural
+from dejarun.runtime.context import JobContext, system_clock
 
 _NOTE = "observed.1 "  # with the case's name; the number is the note's format
 

@@ -16,14 +16,14 @@ from dejarun.canary.baseline.shape import Shape, compare_shape, learn, read_shap
 from dejarun.canary.endpoints import recorded_endpoint, split_source
 from dejarun.canary.findings import MAX_DEPTH, breaking, notice
 from dejarun.canary.response.signals import failures_in
-from dejarun.codes import Code
-from dejarun.context import system_clock
-from dejarun.paths import JsonPath, parse_path, select
+from dejarun.common.codes import Code
+from dejarun.common.paths import JsonPath, parse_path, select
+from dejarun.common.results import Finding
+from dejarun.common.text import shorten
 from dejarun.redaction.redactor import holds_stand_in
-from dejarun.results import Finding
-from dejarun.text import shorten
+from dejarun.runtime.context import system_clock
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep, response_text
-from dejarun.trace.view.plain import plain
+from dejarun.trace.plain import plain
 
 ENOUGH = 20  # results, to learn a shape from
 STREAK = 5  # runs in a row that must show a change

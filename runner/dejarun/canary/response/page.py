@@ -9,7 +9,7 @@ import re2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from dejarun.canary.findings import too_deep
-from dejarun.text import composed, shorten
+from dejarun.common.text import composed, shorten
 
 MAX_HTML_DEPTH = 2000
 

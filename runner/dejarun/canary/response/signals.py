@@ -11,11 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.response.model import LiveResponse
 from dejarun.canary.response.page import visible_lines
-from dejarun.codes import Code
-from dejarun.diff import brief
-from dejarun.results import Finding
+from dejarun.canary.response.reading import LiveResponse
+from dejarun.common.codes import Code
+from dejarun.common.diff import brief
+from dejarun.common.results import Finding
 
 CERTIFICATE_WARNING = 14 * 86400
 

@@ -8,9 +8,9 @@ import typer
 
 from dejarun.cli.app import FAILED, NO_VERDICT, deployment, duration_option
 from dejarun.cli.render import console
+from dejarun.common.results import IMPACTS, describe_impact
+from dejarun.common.text import composed, plural, shorten
 from dejarun.errors import ConfigError
-from dejarun.results import IMPACTS, describe_impact
-from dejarun.text import composed, plural, shorten
 
 if TYPE_CHECKING:
     from dejarun.alerts.overview import AcceptanceView, AlertView, SilenceView, UndeliveredView

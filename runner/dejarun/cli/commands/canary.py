@@ -8,8 +8,8 @@ import typer
 
 from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment
 from dejarun.cli.render import console
+from dejarun.common.text import plural
 from dejarun.errors import ConfigError
-from dejarun.text import plural
 
 if TYPE_CHECKING:
     from dejarun.canary.authoring.record import RecordedBaseline
@@ -52,8 +52,7 @@ def add(
     force: _Force = False,
 ) -> None:
     """Watch a URL: write its case and record its baseline."""
-    from dejarun.canary.authoring.add import add_url
-    from dejarun.canary.authoring.record import RecordOptions
+    from dejarun.canary.authoring.record import RecordOptions, add_url
     from dejarun.config.yaml.document import shown
 
     given: dict[str, Any] = {"name": name, "headers": _headers(header or []), "compare": compare}
@@ -114,8 +113,8 @@ def suggest(
 ) -> None:
     """List the third-party reads in recent traces, and which of them no canary watches."""
     from dejarun.canary.authoring.suggest import survey
-    from dejarun.context import system_clock
-    from dejarun.durations import parse_duration
+    from dejarun.common.durations import parse_duration
+    from dejarun.runtime.context import system_clock
 
     try:
         start = system_clock() - parse_duration(since)

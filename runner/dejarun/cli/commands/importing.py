@@ -16,12 +16,12 @@ from msgspec.structs import asdict
 
 from dejarun.cli.app import BAD_USAGE, FAILED, command, deployment, without_secrets
 from dejarun.cli.render import console
+from dejarun.common.text import plural
 from dejarun.errors import ConfigError, TraceError
-from dejarun.text import plural
 
 if TYPE_CHECKING:
     from dejarun.config import Deployment
-    from dejarun.config.specs.sources import Source
+    from dejarun.config.specs.settings import Source
     from dejarun.importing.importer import ImportedRun, Importer, Tally
     from dejarun.importing.records import Record
 
@@ -48,7 +48,7 @@ def import_(
 ) -> None:
     """Make traces of the runs that OpenTelemetry, Langfuse or LangSmith exported."""
     from dejarun.cli.lookup import trace_lookup
-    from dejarun.config.specs.sources import ScoreRule
+    from dejarun.config.specs.settings import ScoreRule
     from dejarun.importing.importer import Importer, Tally
 
     try:

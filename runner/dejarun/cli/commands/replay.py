@@ -12,8 +12,8 @@ import typer
 from dejarun.cli.app import FAILED, NO_VERDICT, deployment, explain
 from dejarun.cli.commands.traces import TraceArgument, option
 from dejarun.cli.render import console
+from dejarun.common.text import plural
 from dejarun.errors import ConfigError, Divergence
-from dejarun.text import plural
 
 if TYPE_CHECKING:
     from dejarun.boundary.modes.replay import ReplayMode
@@ -55,10 +55,10 @@ def replay(
     """Replay one trace here, where a debugger can follow it."""
     from msgspec.structs import replace
 
+    from dejarun.boundary import harness
     from dejarun.boundary.activate import activate
     from dejarun.boundary.guard.policy import Sandbox
-    from dejarun.boundary.harness import invoke
-    from dejarun.boundary.harness.clock import clock_at
+    from dejarun.boundary.harness import clock_at
     from dejarun.boundary.hooks.http.sdks import placeholder_keys
     from dejarun.boundary.modes.replay import ReplayMode
     from dejarun.boundary.modes.sealed import refuse_imported
@@ -91,8 +91,8 @@ def replay(
 
     @placeholder_keys(strict=mode != "loose")
     def replay_here() -> int:
-        invoke.prepare_worker()
-        function, manager = invoke.load(agent), invoke.load(setup) if setup else None
+        harness.prepare_worker()
+        function, manager = harness.load(agent), harness.load(setup) if setup else None
         run = (debugger.Debugged if pdb else ReplayMode)(
             read,
             max_misses=max_misses,
@@ -103,7 +103,7 @@ def replay(
             to_dry_run="add --dry-run",
         )
         with nullcontext() if real_clock else clock_at(read.header):
-            raised = invoke.call_agent(run, function, manager, activate(run, held.commands))
+            raised = harness.call_agent(run, function, manager, activate(run, held.commands))
         diverged_at_a_call = bool(run.findings)
         if raised and not diverged_at_a_call:
             debugger.show_traceback(raised)
@@ -127,7 +127,7 @@ def replay(
 
 
 def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
-    from dejarun.config.cases import trace_cases
+    from dejarun.config.deployment import trace_cases
 
     file = Path(os.path.abspath(source))
     holders = (
@@ -146,7 +146,7 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
 def _report(run: "ReplayMode") -> int:
     from dejarun.boundary.modes.sealed import status_of
     from dejarun.cli.render.steps import show_step
-    from dejarun.trace.view.timeline import timeline
+    from dejarun.trace.timeline import timeline
 
     problem = run.verdict()
     for notice in run.notices:

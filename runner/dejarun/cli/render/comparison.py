@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from dejarun import markdown
 from dejarun.cli.render import console
-from dejarun.results import Finding
-from dejarun.text import plural
+from dejarun.common import text
+from dejarun.common.results import Finding
+from dejarun.common.text import plural
 
 if TYPE_CHECKING:
     from dejarun.operations.compare.result import ChangedCase, Comparison, SideTotals
@@ -32,18 +32,18 @@ def show(result: "Comparison") -> None:
 
 
 def as_markdown(result: "Comparison") -> str:
-    lines = [f"## {markdown.words(result.job)}: {markdown.code(result.verdict)}", ""]
+    lines = [f"## {text.words(result.job)}: {text.code(result.verdict)}", ""]
     lines += [" ".join(_sentences(result)), ""]
-    lines += markdown.table(["", "A", "B"], _rows(result, markdown.code))
+    lines += text.table(["", "A", "B"], _rows(result, text.code))
     for title, cases in _changes(result):
         lines += ["", f"### {title}", ""]
         lines += [
-            f"- {markdown.code(case.case)}, {_passes(case)} {markdown.code(case.command or '')}"
+            f"- {text.code(case.case)}, {_passes(case)} {text.code(case.command or '')}"
             for case in cases[:_MOST_CASES]
         ]
     for lead, finding in _findings(result):
-        lines += ["", f"> {lead}{markdown.code(finding.message)}"]
-        lines += [f"> {markdown.words(finding.remedy)}"] if finding.remedy else []
+        lines += ["", f"> {lead}{text.code(finding.message)}"]
+        lines += [f"> {text.words(finding.remedy)}"] if finding.remedy else []
     return "\n".join(lines)
 
 

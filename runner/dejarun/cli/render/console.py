@@ -9,7 +9,7 @@ from typing import TextIO
 
 import msgspec
 
-from dejarun.text import printable
+from dejarun.common.text import printable
 
 Part = str | tuple[str, str]  # text, or text and a style
 

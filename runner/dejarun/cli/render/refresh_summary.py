@@ -6,17 +6,17 @@ from typing import NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 
-from dejarun import markdown
 from dejarun.cli.render import console
 from dejarun.cli.render.steps import one_line, show_lines
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.common import text
+from dejarun.common.results import Finding
+from dejarun.common.text import plural, shorten
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.yaml.document import shown
 from dejarun.regression.differences import Difference
 from dejarun.regression.refresh import Refresher
 from dejarun.regression.refresh_case import Refreshed, State
 from dejarun.regression.suite import SuiteCase
-from dejarun.results import Finding
-from dejarun.text import plural, shorten
 
 T = TypeVar("T")
 
@@ -106,18 +106,18 @@ def show_suite(suite: SuiteReview, *, full: bool) -> None:
 
 
 def as_markdown(suite: SuiteReview, *, full: bool) -> str:
-    lines = [f"## {markdown.words(suite.name)}: {_tally(suite)} ({_how(suite)})"]
+    lines = [f"## {text.words(suite.name)}: {_tally(suite)} ({_how(suite)})"]
     for group in _groups(suite):
-        lines += ["", f"### {markdown.words(group.title)}{group.extent}"]
+        lines += ["", f"### {text.words(group.title)}{group.extent}"]
         for variant, cases in group.variants[: None if full else _EXAMPLES]:
             said = variant.lines if isinstance(variant, Difference) else [variant.describe()]
             cut = said if full else [shorten(line, _WIDTH) for line in said[:_MOST_LINES]]
             rest = [f"and {plural(len(said) - len(cut), 'more line')}"] * (len(cut) < len(said))
-            lines += ["", markdown.code(_names(cases, full))]
-            lines += ["", *markdown.block("\n".join([*cut, *rest]), "diff")] if said else []
+            lines += ["", text.code(_names(cases, full))]
+            lines += ["", *text.block("\n".join([*cut, *rest]), "diff")] if said else []
         if not full and (more := len(group.variants) - _EXAMPLES) > 0:
             lines += ["", f"And {more:,} more."]
-    return "\n".join([*lines, *(f"\n{markdown.words(remark)}" for remark in _remarks(suite)), ""])
+    return "\n".join([*lines, *(f"\n{text.words(remark)}" for remark in _remarks(suite)), ""])
 
 
 def _tally(suite: SuiteReview) -> str:

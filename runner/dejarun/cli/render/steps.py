@@ -1,19 +1,26 @@
-"""Timelines and their differences, for a terminal."""
+"""Traces for a terminal: their timelines, their differences, and the hits of a scan."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from dejarun.cli.render import console
-from dejarun.durations import format_duration
+from dejarun.common.durations import format_duration
+from dejarun.common.text import plural, shorten
+from dejarun.config import Deployment
+from dejarun.errors import TraceError
+from dejarun.operations.traces import TraceLookup
+from dejarun.redaction.environment import environment_secrets
 from dejarun.regression.differences import Difference, beside_the_steps, of_pair
-from dejarun.text import plural, shorten
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import out_of_memory
+from dejarun.trace.scan import Flag, scan
 from dejarun.trace.storage.marks import describe
-from dejarun.trace.view.timeline import Step, align, timeline
+from dejarun.trace.timeline import Step, align, timeline
 
 STATUS_STYLES = {"ok": "green", "failed": "red", "cancelled": "dim", "incomplete": "yellow"}
 _SIGNS = {"same": (" ", "dim"), "changed": ("~", "yellow"), "removed": ("-", "red")}
@@ -123,3 +130,43 @@ def _in_full(value: Any, margin: str) -> str:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
     return text.replace("\n", f"\n{margin}")
+
+
+LIMIT = "A name or address that stands under no field is not looked for."
+REMEDY = (
+    "To hide such a value, give its field or pattern to redact in config.yaml and in "
+    "dejarun.configure(), and run: dejarun traces redact TRACE. That alone hides personal data. "
+    "If it is harmless, add it or its field to redact.allow."
+)
+
+
+def in_text(text: str, deployment: Deployment) -> list[Flag]:
+    secrets = [*deployment.secrets, *environment_secrets()]
+    return scan(text, deployment.settings.redact.model_dump(), secrets)
+
+
+def show(place: str, flags: list[Flag]) -> None:
+    for flag in flags:
+        again = f", and on {plural(flag.count - 1, 'more line')}" if flag.count > 1 else ""
+        console.say(f"{place}:{flag.line}: ", (flag.kind, "red"), f": {flag.hint}{again}")
+
+
+def to_scan(
+    traces: TraceLookup, given: list[str], *, every_copy: bool = False
+) -> tuple[list[str], list[str]]:
+    """The locations, and why others cannot be read."""
+    if not given:
+        listed = [summary.location for summary in traces.folder.list()]
+        listed += map(str, traces.suite_files())
+        return list(dict.fromkeys(listed)), list(traces.folder.unreadable)
+    locations: list[str] = []
+    problems: list[str] = []
+    for each in given:
+        if os.path.isdir(each):
+            locations += sorted(str(path) for path in Path(each).rglob("*.jsonl") if path.is_file())
+            continue
+        try:
+            locations += traces.copies(each)[: None if every_copy else 1]
+        except TraceError as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(locations)), problems

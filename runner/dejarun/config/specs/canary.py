@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dejarun.common.paths import parse_path
 from dejarun.config.specs.fields import (
     Conflict,
     Duration,
@@ -19,7 +20,6 @@ from dejarun.config.specs.fields import (
     RelativePath,
     Spec,
 )
-from dejarun.paths import parse_path
 
 Compare = Literal["shape", "exact", "text"]
 

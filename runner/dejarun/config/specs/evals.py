@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dejarun.boundary.modes.fallbacks import MissPolicy
+from dejarun.common.durations import parse_duration
 from dejarun.config.specs.expectations import CallPattern, Expectation, JudgeSpec, ProviderSpec
 from dejarun.config.specs.fields import Conflict, Duration, Name, Reference, Spec
 from dejarun.config.specs.suite import SuiteSpec, TraceCase
-from dejarun.durations import parse_duration
 
 
 class Stub(CallPattern):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from dejarun.common.text import composed
 from dejarun.config.specs.fields import Duration, Reference, Spec
-from dejarun.text import composed
 
 Text = Annotated[str, Field(min_length=1)]
 AnyOrder = Annotated[

@@ -11,12 +11,12 @@ from pydantic import (
     ValidationInfo,
 )
 
-from dejarun.codes import CODES
+from dejarun.common.codes import CODES
+from dejarun.common.spec import Duration, Label, OneOrMore, Spec
 from dejarun.config.names import on_disk
 from dejarun.config.schedules import validate_schedule
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
-from dejarun.spec import Duration, Label, OneOrMore, Spec
 from dejarun.trace.storage.location import as_path, checked_url, is_url
 
 __all__ = ["Duration", "Label", "OneOrMore", "Spec"]  # with all that is defined here

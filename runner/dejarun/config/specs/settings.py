@@ -1,21 +1,234 @@
 """The keys of config.yaml."""
 
+import ipaddress
+import operator
 import re
+from collections.abc import Callable
 from datetime import UTC, timedelta, tzinfo
 from difflib import get_close_matches
-from typing import Annotated, Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, Union
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
 import re2
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from dejarun.config.specs.fields import Duration, Location, Name, OneOrMore, RelativePath, Spec
-from dejarun.config.specs.receivers import ReceiverSpec
-from dejarun.config.specs.service import HistorySettings, JobLimits, ReportSettings, WebSettings
-from dejarun.config.specs.sources import ScoreRules, Source
-from dejarun.spec import HttpUrl
-from dejarun.trace.disk import parse_size
+from dejarun.common.spec import HttpUrl, Label
+from dejarun.config.specs.fields import (
+    Duration,
+    Location,
+    Name,
+    OneOrMore,
+    RelativePath,
+    Schedule,
+    Spec,
+)
+from dejarun.receivers.base import BaseReceiver
+from dejarun.trace.sinks import parse_size
 from dejarun.trace.storage.location import is_url
+
+RECEIVERS = (
+    "dejarun.receivers.webhook:WebhookSpec",
+    "dejarun.receivers.slack:SlackSpec",
+    "dejarun.receivers.pagerduty:PagerDutySpec",
+    "dejarun.receivers.alertmanager:AlertmanagerSpec",
+    "dejarun.receivers.apprise:AppriseSpec",
+)
+
+if TYPE_CHECKING:
+    ReceiverSpec = BaseReceiver
+else:
+    ReceiverSpec = Annotated[Union[*map(resolve_name, RECEIVERS)], Field(discriminator="type")]
+
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})")
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address)
+    if not found or int(found[3]) > 65535:
+        raise ValueError(
+            f'"{address}" is not an address. Give a host and a port: 127.0.0.1:8470 or [::1]:8470.'
+        )
+    return found[1] or found[2], int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class ReportSettings(Spec):
+    """When the drift report is written, and how long it is kept."""
+
+    schedule: Schedule | None = "0 6 * * *"
+    retention: Duration = timedelta(days=90)
+
+
+class HistorySettings(Spec):
+    """How long results are kept."""
+
+    results: Duration = timedelta(days=90)
+    trials: Duration = timedelta(days=14)  # the trials' own traces
+
+
+class JobLimits(Spec):
+    """How many jobs of each kind the daemon runs at once."""
+
+    canary: int | None = Field(None, ge=1, description="64, or 16 on PostgreSQL.")
+    replay: int = Field(2, ge=1)
+    eval: int = Field(4, ge=1)
+
+
+class WebSettings(Spec):
+    """Where the pages are served, and to whom."""
+
+    listen: str = "127.0.0.1:8470"
+    token: str | None = Field(None, repr=False)
+    admin_token: str | None = Field(None, repr=False)  # for changes, which are off without it
+    ingest_token: str | None = Field(None, repr=False)  # for OTLP, which is off without it
+    url: str | None = None  # where people reach the pages, for links and the Host check
+
+    @property
+    def host(self) -> str:
+        return _host_and_port(self.listen)[0]
+
+    @property
+    def port(self) -> int:
+        return _host_and_port(self.listen)[1]
+
+    @property
+    def site(self) -> str | None:
+        """Where the live pages are, less any password in the address."""
+        scheme, _, rest = (self.url or "").partition("://")
+        return f"{scheme}://{rest.rpartition('@')[2]}" if rest and "${" not in rest else None
+
+    @field_validator("listen", mode="before")
+    @classmethod
+    def _an_address(cls, listen: object) -> object:
+        _host_and_port(str(listen))
+        return listen
+
+    @field_validator("url")
+    @classmethod
+    def _a_web_address(cls, url: str | None) -> str | None:
+        if url is None or "${" in url:
+            return url
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("this is not a web address. Start it with http:// or https://.")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _guarded(self) -> Self:
+        token, admin_token = (self.token or "").strip(), (self.admin_token or "").strip()
+        if token and token == admin_token:
+            raise ValueError("admin_token is the same as token, which only reads. Give another.")
+        if (ingest_token := (self.ingest_token or "").strip()) and ingest_token in (
+            token,
+            admin_token,
+        ):
+            raise ValueError("ingest_token is given to every exporter, so it must be its own.")
+        if not is_loopback(self.host) and not (token or admin_token):
+            raise ValueError(
+                f"{self.listen} can be reached from other machines, and the pages show traces. "
+                'Add token: "${DEJARUN_WEB_TOKEN}", or listen on 127.0.0.1.'
+            )
+        return self
+
+
+_RULE = re.compile(r"\s*(.+?)\s*(<=|>=|!=|==|=|<|>)\s*([^<>=!]+?)\s*")
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+class ScoreRule(NamedTuple):
+    """A score's name, a comparison and a value."""
+
+    name: str
+    comparison: str
+    value: float | str
+
+    @classmethod
+    def parse(cls, text: str) -> "ScoreRule":
+        """Parse a rule that compares a score with a value. Raises ValueError."""
+        if not (found := _RULE.fullmatch(text)) or re.search("[<>=]", found[1]):
+            raise ValueError(
+                f'"{text}" is not a rule. Give a score\'s name, a comparison and a value, '
+                "as in 'user-feedback < 1' or 'verdict = wrong'."
+            )
+        rule = cls(found[1].strip("\"'"), found[2], _comparable(found[3].strip("\"'")))
+        if isinstance(rule.value, str) and rule.comparison[0] in "<>":
+            raise ValueError(f'"{found[3]}" is not a number such as 0.5. For a label, use = or !=.')
+        return rule
+
+    def fails(self, name: str, value: float | None, label: str) -> bool:
+        given = [
+            each for each in (value, _comparable(label) if label else None) if each is not None
+        ]
+        alike = (each for each in given if isinstance(each, str) == isinstance(self.value, str))
+        compare = _COMPARISONS[self.comparison]
+        return name == self.name and any(compare(each, self.value) for each in alike)
+
+
+def _comparable(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return _TRUTHS.get(text.casefold(), text.casefold())
+
+
+def _checked(rule: str) -> str:
+    ScoreRule.parse(rule)
+    return rule
+
+
+ScoreRules = OneOrMore[Annotated[str, AfterValidator(_checked)]]
+
+
+class _Source(Spec):
+    url: HttpUrl
+    failed: ScoreRules = Field(default=[], description="Such as: user-feedback < 1")
+    agent: Label | None = Field(default=None, description="File every run under this agent.")
+    schedule: Schedule = "every 1h"
+
+
+class LangfuseSource(_Source):
+    """A Langfuse project, which its keys name."""
+
+    type: Literal["langfuse"]
+    public_key: str = Field(repr=False)
+    secret_key: str = Field(repr=False)
+
+
+class LangSmithSource(_Source):
+    """A LangSmith tracing project."""
+
+    type: Literal["langsmith"]
+    project: str
+    api_key: str = Field(repr=False)
+    workspace: str | None = Field(default=None, description="Its id, if the key has several.")
+
+
+Source = LangfuseSource | LangSmithSource
 
 
 def time_zone(name: str) -> tzinfo:

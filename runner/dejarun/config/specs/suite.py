@@ -1,14 +1,17 @@
-"""What replay suites and live evals have in common."""
+"""The keys that all suites share, and a replay suite's file."""
 
 import re
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from dejarun.boundary.guard.policy import Sandbox
-from dejarun.config.specs.borrow import Borrow
+from dejarun.common.durations import parse_duration
+from dejarun.common.text import composed
+from dejarun.config.specs.expectations import Expectation, JudgeSpec
 from dejarun.config.specs.fields import (
+    Conflict,
     Duration,
     Environment,
     JobSpec,
@@ -19,7 +22,14 @@ from dejarun.config.specs.fields import (
     Spec,
     TracePattern,
 )
-from dejarun.text import composed
+
+
+class Borrow(Spec):
+    """Which missed reads are answered from the agent's other traces."""
+
+    tools: OneOrMore[str] = Field(min_length=1, description="Names or globs of read tools.")
+    within: Duration = Field(parse_duration("7d"), description="The age of the oldest trace.")
+    tag: str | None = Field(None, description="Only traces with the case's value of this tag.")
 
 
 def _program(name: str) -> str:
@@ -88,3 +98,36 @@ class SuiteSpec(JobSpec):
             tuple(self.sandbox_hosts),
             tuple(self.allow_commands),
         )
+
+
+class ReplayCase(TraceCase):
+    """A case of a replay suite."""
+
+    mode: Literal["strict", "loose"] = "strict"
+    max_misses: int | None = Field(
+        default=None, ge=0, description="Calls that a loose replay may miss."
+    )
+    expect: list[Expectation] = Field(
+        default=[], description="Judges the case in place of the recorded outcome."
+    )
+
+    @model_validator(mode="after")
+    def _misses_are_bounded(self) -> Self:
+        if self.mode == "loose" and self.max_misses is None:
+            message = '"mode: loose" needs "max_misses": how many calls may miss the trace.'
+            raise Conflict(message, ("mode",), other="max_misses")
+        if self.mode == "strict" and self.max_misses is not None:
+            message = '"max_misses" applies only with "mode: loose". Set that, or drop it.'
+            raise Conflict(message, ("max_misses",), other="mode")
+        return self
+
+
+class ReplaySuite(SuiteSpec):
+    """A suite that replays traces against today's code."""
+
+    kind: Literal["replay"]
+    prompt_change: Literal["fail", "notice"] = Field(
+        default="fail", description="What a change to system text or tool descriptions does."
+    )
+    judge: JudgeSpec | None = None
+    cases: list[ReplayCase] = Field(default=[])

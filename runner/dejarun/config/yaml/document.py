@@ -14,8 +14,8 @@ from typing import Any
 
 import yaml
 
+from dejarun.common.text import shorten
 from dejarun.errors import ConfigError
-from dejarun.text import shorten
 from dejarun.trace.storage.location import is_url
 
 MAX_BYTES = 8 * 2**20

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from dejarun.common.files import write_atomically
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.errors import ConfigError
-from dejarun.files import write_atomically
 
 
 class UnsafeLayout(ConfigError):

@@ -14,7 +14,6 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from dejarun.config import Deployment
-from dejarun.context import Clock, system_clock
 from dejarun.daemon.tasks import RequestedRuns
 from dejarun.daemon.web.access import AccessControl, Tokens
 from dejarun.daemon.web.api import Api
@@ -22,6 +21,7 @@ from dejarun.daemon.web.changes import Changes
 from dejarun.daemon.web.pages import Pages
 from dejarun.daemon.web.reads import Reads
 from dejarun.errors import ConfigError, DejarunError
+from dejarun.runtime.context import Clock, system_clock
 from dejarun.store import Store
 
 __all__ = ["Tokens", "address", "bind", "create_app", "serving"]

@@ -16,9 +16,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dejarun.common.files import write_atomically
 from dejarun.config import Deployment
-from dejarun.config.specs.service import WebSettings, is_loopback
-from dejarun.files import write_atomically
+from dejarun.config.specs.settings import WebSettings, is_loopback
 
 TOKEN_FILE, LINK_FILE = "web-token", "web-link"  # in the state folder
 

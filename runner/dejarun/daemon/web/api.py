@@ -17,6 +17,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from dejarun.alerts.overview import AcceptanceView, AlertView, Overview, overview
+from dejarun.common.results import (
+    CaseResult,
+    EvalSummary,
+    Finding,
+    Impact,
+    Kind,
+    Status,
+    TrialResult,
+)
 from dejarun.config.schedules import next_run
 from dejarun.daemon.web import openapi
 from dejarun.daemon.web.changes import (
@@ -30,11 +39,10 @@ from dejarun.daemon.web.changes import (
 )
 from dejarun.daemon.web.reads import Reads, found, paged
 from dejarun.operations.accept import outcome
+from dejarun.operations.mark import Uptake
 from dejarun.operations.traces import TraceDetail, trace_json
-from dejarun.operations.uptake import Uptake
 from dejarun.report.archive import Archive, read_report
 from dejarun.report.model import DriftReport
-from dejarun.results import CaseResult, EvalSummary, Finding, Impact, Kind, Status, TrialResult
 from dejarun.store import StoredRun
 from dejarun.store.records import RunState
 from dejarun.trace.storage.summary import Summary

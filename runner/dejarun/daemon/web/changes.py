@@ -17,10 +17,10 @@ from starlette.requests import Request
 from dejarun.alerts import oncall
 from dejarun.alerts.overview import AlertView
 from dejarun.alerts.wording import subject
+from dejarun.common.durations import parse_duration
 from dejarun.daemon.logs import log
 from dejarun.daemon.tasks import Busy, RequestedRuns, StartedRun
 from dejarun.daemon.web.reads import Reads
-from dejarun.durations import parse_duration
 from dejarun.errors import ConfigError, TraceError
 from dejarun.operations import mark
 from dejarun.operations.accept import Acceptor, Proposal

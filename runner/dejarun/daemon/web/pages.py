@@ -17,7 +17,11 @@ from starlette.routing import Route
 from dejarun.alerts.overview import AlertView, by_cause, overview, views
 from dejarun.canary.cases import cases_of
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.config.secrets import DeploymentRedactor
+from dejarun.common.diff import describe_changes
+from dejarun.common.durations import format_duration
+from dejarun.common.results import WORST_FIRST, TrialResult
+from dejarun.common.text import shorten
+from dejarun.config.deployment import DeploymentRedactor
 from dejarun.daemon.web.access import Tokens, is_api_path
 from dejarun.daemon.web.api import as_json
 from dejarun.daemon.web.changes import (
@@ -31,23 +35,19 @@ from dejarun.daemon.web.changes import (
     read_change,
 )
 from dejarun.daemon.web.reads import STATUSES, found, paged
-from dejarun.diff import describe_changes
-from dejarun.durations import format_duration
 from dejarun.errors import BucketError, ConfigError
-from dejarun.operations.failures import failures
+from dejarun.operations.traces import failures
 from dejarun.report.archive import Archive, read_report
 from dejarun.report.builder import ReportBuilder, outcome
 from dejarun.report.html import case_id, environment, report_context
 from dejarun.report.model import DriftReport
 from dejarun.report.period import Period
-from dejarun.results import WORST_FIRST, TrialResult
 from dejarun.store import Acceptance, StoreError
-from dejarun.text import shorten
 from dejarun.trace.events import Trace
 from dejarun.trace.storage import marks
 from dejarun.trace.storage.location import is_url
 from dejarun.trace.storage.summary import Summary
-from dejarun.trace.view.timeline import align, timeline
+from dejarun.trace.timeline import align, timeline
 
 _PER_PAGE = 50
 _STATUS_NIGHTS = 7

@@ -10,18 +10,18 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
 from dejarun.alerts.overview import AlertView, views
+from dejarun.common.durations import parse_duration
+from dejarun.common.results import TrialResult
+from dejarun.common.text import composed
 from dejarun.config import Deployment
-from dejarun.config.cases import trace_cases
-from dejarun.context import Clock
-from dejarun.durations import parse_duration
+from dejarun.config.deployment import trace_cases
 from dejarun.errors import ConfigError, TraceError
-from dejarun.operations.lookup import TraceLookup
-from dejarun.operations.uptake import Evals, Uptake
+from dejarun.operations.mark import Evals, Uptake
+from dejarun.operations.traces import TraceLookup
 from dejarun.report.archive import Archive, Heading, read_report
 from dejarun.report.html import case_id
-from dejarun.results import TrialResult
+from dejarun.runtime.context import Clock
 from dejarun.store import Incident, Store, StoredRun
-from dejarun.text import composed
 from dejarun.trace import storage
 from dejarun.trace.events import RunStatus, Trace
 from dejarun.trace.storage.folder import Page

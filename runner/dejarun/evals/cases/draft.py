@@ -5,9 +5,8 @@ from typing import Any
 from dejarun.config.specs.evals import EvalSuite
 from dejarun.config.specs.expectations import Expectation
 from dejarun.evals.cases.marks import blame
-from dejarun.evals.controls import try_controls
 from dejarun.evals.direct.requests import deciding_turn
-from dejarun.evals.protocol import CasePlan
+from dejarun.evals.protocol import CasePlan, try_controls
 from dejarun.expect import observe
 from dejarun.expect.repeats import as_pattern
 from dejarun.trace.events import Trace

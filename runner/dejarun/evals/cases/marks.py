@@ -7,14 +7,14 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from dejarun.common.diff import brief
+from dejarun.common.paths import parse_path
+from dejarun.common.text import map_strings
 from dejarun.config.specs.expectations import Expectation
-from dejarun.diff import brief
 from dejarun.expect import observe
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.expect.repeats import Mistake, mistake_of
-from dejarun.paths import parse_path
 from dejarun.redaction import stand_ins
-from dejarun.text import map_strings
 from dejarun.trace.events import Call, Mark, Trace
 
 

@@ -7,23 +7,24 @@ from functools import partial
 from pathlib import Path
 
 from dejarun.boundary.core.signature import digest
+from dejarun.common.results import NOTHING_TO_SEED, Finding, JobResult, Status
+from dejarun.common.text import plural
 from dejarun.config import Job
-from dejarun.config.cases import require_trace, trace_cases
+from dejarun.config.deployment import numbered_cases, require_trace, trace_cases
 from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
 from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.context import JobContext
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals.answers import answers_in
-from dejarun.evals.cases import references, seeding
+from dejarun.evals import protocol
+from dejarun.evals.cases import seeding
 from dejarun.evals.cases.marks import Blame, blame
-from dejarun.evals.controls import OWN_FAILURE, models_part, try_controls
+from dejarun.evals.cases.seeding import failure_name
 from dejarun.evals.direct import requests
 from dejarun.evals.notes import EvalNotes
-from dejarun.evals.protocol import CasePlan, Controls
+from dejarun.evals.protocol import OWN_FAILURE, CasePlan, Controls, models_part, try_controls
+from dejarun.evals.verdict import answers_in
 from dejarun.expect import observe
 from dejarun.providers.isolation import Refusal
-from dejarun.results import NOTHING_TO_SEED, Finding, Status
-from dejarun.text import plural
+from dejarun.runtime.context import JobContext
 from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text
@@ -113,7 +114,7 @@ def seeded_cases(
 
     if room := min(seed.reference, seed.max_cases - sum(fits(f.trace) for f in found.chosen)):
         passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
-        choose = partial(references.choose, folder, agent, found.others, room, notes.references)
+        choose = partial(seeding.choose, folder, agent, found.others, room, notes.references)
         runs = choose(passed_over, fits)
         if not runs and job.spec.provider:  # as cases, they say why they cannot be sent
             runs = choose(passed_over, lambda trace: True)
@@ -194,7 +195,7 @@ def _prepare(
         case.reference = case.unjudged is not None
     if case.watch_only:
         placed = suite.provider or (spec and spec.from_turn) or any(m.call for m in trace.marks)
-        turn = plan.from_turn if placed else references.main_call(trace)[0]
+        turn = plan.from_turn if placed else seeding.main_call(trace)[0]
         case.plan = plan = CasePlan(text, case.location, turn, 1, plan.stubs, watch_only=True)
         case.controls = Controls()
     case.opening = digest([trace.header.id, plan.from_turn, plan.stubs])
@@ -307,3 +308,30 @@ def _seeding_notices(found: seeding.Seeding) -> list[Finding]:
         detail = "\n".join(found.unreadable[:5])
         notices.append(Finding("trace_unreadable", "notice", message, detail=detail))
     return notices
+
+
+def covering_cases(job: Job[EvalSuite], last: JobResult | None) -> dict[str, str]:
+    """The case that would notice each failure again, by its trace's id and its `failure_name`.
+
+    `last` names the seeded cases.
+    """
+    names = {}
+    if last and job.spec.seed:
+        blind = {"needs_expectation", "own_failure_passes", "stale_trace", "trace_incomplete"}
+        for result in last.cases:
+            if result.copies and blind.isdisjoint(finding.code for finding in result.findings):
+                names[result.name] = result.name
+    for case in listed_cases(job):
+        if case.trace and case.plan and not case.unjudged and case.controls.own_failure != "pass":
+            names[case.trace.header.id] = names[failure_name(case.trace)] = case.name
+    return names
+
+
+def control_notices(job: Job[EvalSuite]) -> list[str]:
+    """A line for each entry in the file that fails a control. One with a `check` is not tried."""
+    lines = (
+        f"{job.place('cases', index)}: {notice.message}. {notice.remedy}"
+        for (index, *_), case in zip(numbered_cases(job), listed_cases(job), strict=True)
+        for notice in protocol.notices(case.controls)
+    )
+    return list(dict.fromkeys(lines))

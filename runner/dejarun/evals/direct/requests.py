@@ -14,9 +14,9 @@ from dejarun.providers.requests import without_signed_thinking
 from dejarun.providers.wire import Object, events, first_choice, less, obj, objects, string
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.events import Call, Trace, response_text
+from dejarun.trace.plain import plain
 from dejarun.trace.turns import reply_to
 from dejarun.trace.upgrade import with_model_calls
-from dejarun.trace.view.plain import plain
 
 _SYSTEM_ROLES = ("system", "developer")
 

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from dejarun.boundary.modes.trial import EarlyEnd, Why
 from dejarun.boundary.tape.bindings import Bindings
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding
 from dejarun.evals.direct.requests import ModelRequest, recorded_requests, was_refused
 from dejarun.evals.protocol import SentTrial, TrialReport, TrialTask
 from dejarun.expect import ObservedCall, observe
@@ -21,12 +22,10 @@ from dejarun.expect.matching import Fit, call_fit
 from dejarun.providers import ToolCall, problem_in, read_reply, rebuild
 from dejarun.providers.client import RESPONSES, ModelClient, NoAnswer
 from dejarun.providers.wire import less, obj
-from dejarun.results import Finding
 from dejarun.trace.codec import values
-from dejarun.trace.events import FORMAT, Call, End, Trace, Usage
-from dejarun.trace.ids import new_id
+from dejarun.trace.events import FORMAT, Call, End, Trace, Usage, new_id
+from dejarun.trace.plain import plain
 from dejarun.trace.sinks import MemorySink
-from dejarun.trace.view.plain import plain
 from dejarun.trace.writer import TraceWriter
 
 _NO_SUCH_ENDPOINT = (404, 405, 501)

@@ -1,26 +1,132 @@
 """Set a run beside the job's earlier ones: drift, changed behaviour, recurrences and notices."""
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import date, datetime
+from statistics import fmean
 
 from dejarun import drift
-from dejarun.codes import Code
+from dejarun.common.codes import Code
+from dejarun.common.results import CaseRate, CaseResult, Finding, TrialCounts
+from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.schedules import runs_per_year
 from dejarun.config.specs.evals import EvalSuite
-from dejarun.context import JobContext
 from dejarun.drift.detector import Detector, DriftVerdict
-from dejarun.drift.watch import ACTIONS, CALL, CaseTrials, Run, Signal, WatchState, watch
+from dejarun.drift.watch import (
+    ACTIONS,
+    CALL,
+    TEXT,
+    CaseTrials,
+    Run,
+    Signal,
+    WatchState,
+    split_key,
+    watch,
+)
 from dejarun.evals import notes, sent
 from dejarun.evals.cases.prepare import PreparedCase
 from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.history import causes, profile, wording
+from dejarun.evals.history import causes
 from dejarun.evals.history.causes import Baseline, PastRun
 from dejarun.evals.notes import Origin
-from dejarun.results import CaseRate, CaseResult, Finding, TrialCounts
+from dejarun.runtime.context import JobContext
 from dejarun.store import Store
-from dejarun.text import plural
+
+
+def case_name(key: str) -> str:
+    """The case's name in a history key.
+
+    A case's history is kept under "name#digest", and that of an action under a longer key.
+    """
+    return (split_key(key)[0] if "\n" in key else key).rpartition("#")[0]
+
+
+def recovery(signal: Signal, verdict: DriftVerdict) -> str:
+    if verdict.overall is None:
+        return "the cases that had changed have left the suite, so it is not known if they are back"
+    if signal == "pass_rate":
+        return "the drop in the pass rate has ended"
+    if signal == "left_recording":
+        return "the rise in trials with no verdict has ended"
+    return "the model's first action is as it was before"
+
+
+def verdict_drop(
+    signal: Signal, verdict: DriftVerdict, origin: Origin
+) -> tuple[str, list[str], tuple[CaseRate, ...]]:
+    """The headline, a line for each case, and the cases' rates."""
+
+    def shown(rate: float) -> float:
+        return rate if signal == "pass_rate" else 1 - rate
+
+    fell = "slid" if verdict.is_slide else "fell"
+    is_rate = signal == "pass_rate"
+    message = f"the pass rate {fell}" if is_rate else "the share of trials with no verdict rose"
+    if verdict.overall:
+        message += " from {:.0%} to {:.0%}".format(*map(shown, verdict.overall))
+    names = [*map(case_name, verdict.cases)]
+    listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+    message += " across the suite" if verdict.whole_suite else f" in {listed}"
+    latest = None if verdict.latest is None else shown(verdict.latest)
+    rates = tuple(CaseRate(case_name(key), *map(shown, two)) for key, two in verdict.rates.items())
+    lines = _first([f"{each.case}: from {each.before:.0%} to {each.after:.0%}" for each in rates])
+    if verdict.fresh[1]:
+        rate = shown(verdict.fresh[0] / verdict.fresh[1])
+        lines.insert(0, f"{plural(verdict.fresh[1], 'fresh trial')} confirmed it, at {rate:.0%}.")
+    return f"{message},{_span(verdict, origin, latest)}", lines, rates
+
+
+def action_drop(verdict: DriftVerdict, origin: Origin, newest: PastRun) -> tuple[str, list[str]]:
+    """A headline on the action that lost the most, and a line for each case."""
+    by_action, lines = defaultdict[str, dict[str, tuple[float, float]]](dict), []
+    now = {name: Counter(case.actions) for name, case in newest.cases.items()}
+    for key, rates in verdict.rates.items():
+        name, action = case_name(key), split_key(key)[1]
+        by_action[action][name] = rates
+        others = (each for each, _ in now.get(name, Counter()).most_common() if each != action)
+        instead = f"; it {_deed(other)} instead" if (other := next(others, None)) else ""
+        lines.append(f"{name}: {_move(action, [rates])}{instead}")
+    if not by_action:
+        return f"the model's first action changed,{_span(verdict, origin, None)}", []
+    action = max(by_action, key=lambda a: sum(was - now for was, now in by_action[a].values()))
+    names, moved = {name for cases in by_action.values() for name in cases}, by_action[action]
+    where = plural(len(names), "case") if len(names) > 1 else min(names)
+    share = f"in {len(moved)} of them " * (len(moved) < len(names))
+    shares = [now[name][action] / now[name].total() for name in moved if now.get(name)]
+    span = _span(verdict, origin, fmean(shares) if shares else None)
+    move = _move(action, [*moved.values()])
+    return f"the model's first action changed in {where}: {share}it {move}{span}", _first(lines)
+
+
+def _span(verdict: DriftVerdict, origin: Origin, latest: float | None) -> str:
+    if verdict.runs == 1:
+        span = f" in the run of {origin.since}"
+    elif verdict.is_whole:
+        span = f" over the {verdict.runs} runs since {origin.since}"
+    else:
+        span = f" over the last {verdict.runs} runs (it began about {origin.since})"
+    if verdict.runs > 1 and latest is not None:
+        span += f", {latest:.0%} in the last run"
+    span += f"; confirmed {origin.confirmed}" if origin.confirmed else ""
+    return span + (" (p < 1e-12)" if verdict.p < 1e-12 else f" (p = {verdict.p:.1g})")
+
+
+def _move(action: str, rates: list[tuple[float, float]]) -> str:
+    before, after = map(fmean, zip(*rates, strict=True))
+    return f"{_deed(action)} in {before:.0%} of trials, then in {after:.0%}"
+
+
+def _deed(action: str) -> str:
+    if action.startswith(CALL):
+        return f"asked for {action.removeprefix(CALL)}"
+    return "answered in text" if action == TEXT else "gave an empty answer"
+
+
+def _first(lines: list[str]) -> list[str]:
+    return lines[:10] + [f"and {len(lines) - 10} more"] * (len(lines) > 10)
+
 
 _LATELY = 4  # runs
 
@@ -78,7 +184,7 @@ class EvalHistory:
             case.findings[:0] = self._recurrence(case, began_failed)
             recorded[_counted(case).opening] = plan.recorded_action or ""
         before = self._notes.memory
-        now = profile.remember(before, {_key(case): trials[case.name] for case in cases})
+        now = causes.remember(before, {_key(case): trials[case.name] for case in cases})
         if context.selection is not None:
             return [], now.versions
         if context.stopping.is_set():
@@ -99,7 +205,7 @@ class EvalHistory:
         if cases and not findings:
             findings += _blindness(prepared, runs, detectors)
         judged = {name for name, ran in trials.items() if any(each.is_judged for each in ran)}
-        findings += profile.notices(before, now, {_key(c) for c in cases if c.name in judged})
+        findings += causes.notices(before, now, {_key(c) for c in cases if c.name in judged})
         self._notes.memory = now
         return findings, now.versions
 
@@ -109,9 +215,7 @@ class EvalHistory:
             for index, verdict in enumerate(detector.verdicts()):
                 if verdict.status == "recovered":
                     code: Code = "behaviour_recovered" if signal in ACTIONS else "drift_recovered"
-                    findings.append(
-                        Finding(code, "notice", wording.recovery(signal, verdict), signal)
-                    )
+                    findings.append(Finding(code, "notice", recovery(signal, verdict), signal))
                     continue
                 # A confirmed drop keeps its cause, since its runs will leave the history.
                 key = f"{signal} {verdict.confirmed_in}"
@@ -126,9 +230,9 @@ class EvalHistory:
     ) -> Finding:
         rates: tuple[CaseRate, ...] = ()
         if is_action := signal in ACTIONS:
-            message, lines = wording.action_drop(verdict, origin, newest)
+            message, lines = action_drop(verdict, origin, newest)
         else:
-            message, lines, rates = wording.verdict_drop(signal, verdict, origin)
+            message, lines, rates = verdict_drop(signal, verdict, origin)
         cause, detail = origin.cause, "\n".join([origin.account, *lines])
         if verdict.status == "suspect":
             code: Code = "behaviour_suspect" if is_action else "drift_suspect"
@@ -142,7 +246,7 @@ class EvalHistory:
             trial = shlex.join(["dejarun", "run", self._job.name, *worst, "--repeat", "10"])
             remedy = f"To try a fix: {trial}\n{remedy}"
         # An open alert is sent again only for a finding with another path.
-        names = map(wording.case_name, verdict.cases)
+        names = map(case_name, verdict.cases)
         scope = "the suite" if verdict.whole_suite else min(names, default="")
         path = f"{signal} of {scope}" if is_later else signal
         code = "behaviour_changed" if is_action else "drift_confirmed"
@@ -170,7 +274,7 @@ class EvalHistory:
         if known:
             return Origin(known.cause, known.account, *dates)
         earlier = runs[: max(onset - verdict.margin, 1)]
-        names = [name for name in map(wording.case_name, verdict.cases) if name in runs[-1].cases]
+        names = [name for name in map(case_name, verdict.cases) if name in runs[-1].cases]
         baselines = {
             name: self._baseline(runs[-1].cases[name], earlier, runs[:onset], verdict.is_slide)
             for name in names

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dejarun.providers.format import (
+    Draft,
     Endpoint,
     Format,
     HostedTool,
@@ -11,7 +12,6 @@ from dejarun.providers.format import (
     has_messages,
     typed_tools,
 )
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, less, obj, objects, string, total
 
 _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dejarun.providers.format import (
+    Draft,
     Endpoint,
     Format,
     HostedTool,
@@ -10,7 +11,6 @@ from dejarun.providers.format import (
     has_messages,
 )
 from dejarun.providers.formats import anthropic
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, obj, objects, string, text_of, total
 
 

@@ -1,12 +1,12 @@
 """Cohere's chat, version 2."""
 
 from dejarun.providers.format import (
+    Draft,
     Endpoint,
     Format,
     has_messages,
 )
 from dejarun.providers.formats.openai_chat import read_message
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, obj, string, total
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from dejarun.providers.format import (
+    Draft,
     Endpoint,
     Format,
     HostedTool,
     has,
 )
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import (
     Object,
     first_choice,

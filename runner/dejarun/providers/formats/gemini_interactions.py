@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dejarun.providers.format import (
+    Draft,
     Endpoint,
     Format,
     HostedTool,
@@ -13,7 +14,6 @@ from dejarun.providers.format import (
     typed_tools,
 )
 from dejarun.providers.formats.gemini import HARMLESS
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, obj, objects, string, text_of, total
 
 _INPUTS = ("user_input", "function_result")

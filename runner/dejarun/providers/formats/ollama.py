@@ -1,8 +1,7 @@
 """Ollama's own API."""
 
-from dejarun.providers.format import Endpoint, Format, has, has_messages
+from dejarun.providers.format import Draft, Endpoint, Format, has, has_messages
 from dejarun.providers.formats.openai_chat import read_message
-from dejarun.providers.reply import Draft
 from dejarun.providers.wire import Object, obj, string, total
 
 

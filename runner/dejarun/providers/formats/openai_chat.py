@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from dejarun.providers.format import (
+    Draft,
+    DraftCall,
     Endpoint,
     Format,
     HostedTool,
@@ -11,7 +13,6 @@ from dejarun.providers.format import (
     store_off,
     typed_tools,
 )
-from dejarun.providers.reply import Draft, DraftCall
 from dejarun.providers.wire import (
     Object,
     first_choice,

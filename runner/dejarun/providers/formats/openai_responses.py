@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dejarun.providers.format import (
+    UNDER_WAY,
+    Draft,
     Endpoint,
     Format,
     HostedTool,
@@ -12,7 +14,6 @@ from dejarun.providers.format import (
     store_off,
     typed_tools,
 )
-from dejarun.providers.reply import UNDER_WAY, Draft
 from dejarun.providers.wire import Object, less, obj, objects, string, total
 
 _HARMLESS = (

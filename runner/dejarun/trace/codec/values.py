@@ -12,8 +12,8 @@ from uuid import UUID
 
 import msgspec
 
+from dejarun.common.paths import JsonPath
 from dejarun.net.compression import NotDecompressed, decompress
-from dejarun.paths import JsonPath
 from dejarun.redaction.patterns import compiled
 from dejarun.trace.codec import objects
 from dejarun.trace.codec.decoding import MAPPINGS, SEQUENCES, TAGS, has_tags

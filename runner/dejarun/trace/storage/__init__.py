@@ -6,8 +6,8 @@ A location is a path or a URL, of a folder or of one trace.
 import os
 from pathlib import Path
 
+from dejarun.common.files import write_atomically
 from dejarun.errors import TraceError
-from dejarun.files import write_atomically
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text, read_trace
 from dejarun.trace.storage.folder import TraceFolder, append_line, copies

@@ -14,11 +14,10 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from dejarun.common.files import write_atomically
+from dejarun.common.text import shorten
 from dejarun.errors import TraceError
-from dejarun.files import write_atomically
-from dejarun.text import shorten
-from dejarun.trace.events import End, Header, RunStatus
-from dejarun.trace.ids import why_missing
+from dejarun.trace.events import End, Header, RunStatus, why_missing
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.location import as_path

@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dejarun.diff import brief
+from dejarun.common.diff import brief
+from dejarun.common.paths import parse_path, select
 from dejarun.errors import ConfigError, TraceError
-from dejarun.paths import parse_path, select
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
 from dejarun.trace import storage
 from dejarun.trace.events import Call, Mark, Trace, standing
+from dejarun.trace.plain import plain
 from dejarun.trace.turns import reply_to
-from dejarun.trace.view.plain import plain
 
 # All of a case's expectations but `check`, which names code to import.
 EXPECTATIONS = (

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from dejarun.common.text import composed, shorten
 from dejarun.redaction import streams
-from dejarun.text import composed, shorten
 from dejarun.trace.events import (
     Call,
     End,

@@ -12,7 +12,7 @@ from kombu.exceptions import KombuError
 from redis import RedisError
 
 from dejarun.boundary.guard.policy import Sandbox
-from dejarun.workers import encoding
+from dejarun.workers import interface
 from dejarun.workers.cluster.broker import TASK, Broker
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets, queue_of
 from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
@@ -85,7 +85,7 @@ class _Pool(Workers):
         ticket = token_hex(16)
         try:
             hidden = Task(task.function, self._secrets.hide(task.payload), task.timeout)
-            body = encoding.encode(
+            body = interface.encode(
                 Ticket(FORMAT, self._run_id, self._env_digest, hidden, self._mode)
             )
             return self._see_through(ticket, body, task.timeout)
@@ -169,7 +169,7 @@ class _Pool(Workers):
 
     def _read(self, answer: bytes) -> Outcome:
         try:
-            return Outcome(**self._secrets.restore(encoding.decode(answer)))
+            return Outcome(**self._secrets.restore(interface.decode(answer)))
         except (ValueError, TypeError):
             message = "the worker sent a result that cannot be read"
             return Outcome(failure="crashed", message=message)

@@ -14,7 +14,7 @@ from redis import RedisError
 
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
-from dejarun.workers import encoding
+from dejarun.workers import interface
 from dejarun.workers.cluster.tickets import FORMAT, Ticket, Tickets
 from dejarun.workers.interface import Outcome, Task, Workers
 from dejarun.workers.local.pool import LocalWorkers
@@ -143,7 +143,7 @@ class _Hold:
         self.take(0)
 
     def finish(self, outcome: Outcome) -> None:
-        body = encoding.encode(outcome)
+        body = interface.encode(outcome)
         while True:
             try:
                 return self._tickets.finish(self._ticket, body)
@@ -155,6 +155,6 @@ class _Hold:
 
 def _ticket(body: bytes) -> Ticket:
     with suppress(ValueError, TypeError, KeyError, msgspec.ValidationError):
-        if (plain := encoding.decode(body))["format"] == FORMAT:
+        if (plain := interface.decode(body))["format"] == FORMAT:
             return msgspec.convert(plain, Ticket)
     raise ConfigError(f"it is not in format {FORMAT}. Run one version of dejarun everywhere")

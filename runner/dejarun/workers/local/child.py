@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from dejarun.workers import encoding
+from dejarun.workers import interface
 from dejarun.workers.interface import types_of
 from dejarun.workers.local import imports
 
@@ -31,10 +31,10 @@ def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -
         sys.meta_path.insert(0, finder := imports.CommitFinder(manifest))
     with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
         for count, line in enumerate(incoming):
-            function, payload = encoding.decode(line)
+            function, payload = interface.decode(line)
             reply = _answer(function, payload, unconfined or "")
             if finder and (problem := finder.foreign_code()):
-                reply = encoding.encode({"failure": "unavailable", "message": problem})
+                reply = interface.encode({"failure": "unavailable", "message": problem})
             if os.getpid() != worker:  # the task forked, and this is the copy
                 os._exit(0)
             outgoing.write(reply)
@@ -48,13 +48,13 @@ def _answer(function: str, payload: Any, unconfined: str) -> bytes:
     try:
         target = _resolve(function)
         if payload is None:
-            return encoding.encode({"unconfined": unconfined})
-        return encoding.encode({"value": target(msgspec.convert(payload, types_of(target)[0]))})
+            return interface.encode({"unconfined": unconfined})
+        return interface.encode({"value": target(msgspec.convert(payload, types_of(target)[0]))})
     except SystemExit as error:
         message = f"the code called sys.exit({error.code!r})"
-        return encoding.encode({"failure": "crashed", "message": message})
+        return interface.encode({"failure": "crashed", "message": message})
     except BaseException as error:
-        return encoding.encode({"failure": "raised", "message": describe(error)})
+        return interface.encode({"failure": "raised", "message": describe(error)})
 
 
 def describe(error: BaseException) -> str:
@@ -92,7 +92,7 @@ def _keep_from_children(*pipes: int) -> None:
 def import_problem(reference: str) -> str | None:
     """What is wrong and what to do about it, if anything."""
     from dejarun.boundary.guard import denials
-    from dejarun.boundary.harness.invoke import prepare_worker
+    from dejarun.boundary.harness import prepare_worker
 
     prepare_worker()
     module, _, name = reference.partition(":")
@@ -117,7 +117,7 @@ def import_problem(reference: str) -> str | None:
 
 def file_of(reference: str) -> str:
     """The file of this name's module, or "" if it cannot be imported."""
-    from dejarun.boundary.harness.invoke import prepare_worker
+    from dejarun.boundary.harness import prepare_worker
 
     prepare_worker()
     with suppress(Exception):  # whoever calls it reports that

@@ -18,8 +18,8 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.boundary.guard.policy import Sandbox
-from dejarun.durations import format_duration
-from dejarun.workers import encoding
+from dejarun.common.durations import format_duration
+from dejarun.workers import interface
 from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
 
 
@@ -170,11 +170,11 @@ class WorkerProcess:
         return status
 
     def _ask(self, function: str, payload: Any, seconds: float) -> Outcome:
-        request = encoding.encode((function, payload))
+        request = interface.encode((function, payload))
         deadline = time.monotonic() + seconds
         try:
             self._send(request, deadline)
-            outcome = Outcome(**encoding.decode(self._receive(deadline)))
+            outcome = Outcome(**interface.decode(self._receive(deadline)))
         except TimeoutError:
             limit = format_duration(timedelta(seconds=seconds))
             raise _Lost(Outcome(failure="timeout", message=f"no result within {limit}")) from None

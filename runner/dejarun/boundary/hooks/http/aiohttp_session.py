@@ -13,9 +13,8 @@ from typing import Any
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.http.driver import Client, exchange_scope
-from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, without
+from dejarun.boundary.hooks.http.exchange import Asked, Head, Upload, as_text, without
 from dejarun.boundary.hooks.http.responses import Capture
-from dejarun.boundary.hooks.http.uploads import Upload
 from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 

@@ -1,14 +1,19 @@
 """The one driver that sends a request live or answers it from the trace, for every HTTP client."""
 
+import json
+import re
 import time
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 from inspect import isawaitable
 from typing import Any
+from urllib.parse import urljoin
 
 from dejarun.boundary.core.call import OpenCall, Scope
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.run import SCOPE, Run, current_scope
-from dejarun.boundary.hooks.http import IS_CARRIER, unrecorded
+from dejarun.boundary.core.settings import settings
+from dejarun.boundary.hooks.http import IS_CARRIER
 from dejarun.boundary.hooks.http.exchange import (
     Asked,
     Head,
@@ -22,11 +27,71 @@ from dejarun.boundary.hooks.http.responses import Capture, Replayed
 from dejarun.boundary.hooks.policy import MISFITS, contained, report_misfit
 from dejarun.boundary.tape import serve
 from dejarun.boundary.tape.http import origin_of
-from dejarun.diff import brief
+from dejarun.common.diff import brief
 from dejarun.errors import DejarunError
+from dejarun.net import left_out
 from dejarun.net.compression import decompress
 from dejarun.net.left_out import Reason
 from dejarun.providers.wire import obj, parse
+
+_TOKEN = "made-up-for-a-replay"
+_LIFE = 20  # seconds: within every SDK's margin, so none keeps the token for a live call
+_STS_ACTION = re.compile(rb"\bAction=(\w+)")
+
+
+def reason_for(asked: Asked) -> Reason | None:
+    if left_out.is_fetching_credentials():
+        return "token"
+    headers = by_name(asked.headers)
+    return left_out.why_left_out(asked.method, asked.url, headers, settings.ignore_http)
+
+
+def is_sent(scope: Scope, reason: Reason) -> bool:
+    run: Run = scope.run
+    if reason == "token":
+        return run.may.ask_model or bool(scope.parent and scope.parent.is_live)
+    # A dry run is a real run that holds back writes, and a user's pattern may name one.
+    return run.may.go_live if reason == "telemetry" else run.may.write
+
+
+def excuse(run: Run, asked: Asked) -> None:
+    """Excuse the replay from making this request.
+
+    A trace from before such requests were left out may hold this one.
+    """
+    if run.tape:
+        with run.lock:
+            run.tape.excuse(asked.name)
+
+
+def made_up_answer(asked: Asked, reason: Reason, sent: bytes | None) -> tuple[Head, bytes]:
+    kind, body = "application/json", "{}"
+    if reason == "token":
+        kind, body = _token(asked.url, sent or b"")
+    elif by_name(asked.headers).get("content-type") == "application/x-protobuf":
+        kind, body = "application/x-protobuf", ""
+    headers = [("content-type", kind), ("content-length", str(len(body)))]
+    return Head(200, headers, None), body.encode()
+
+
+def _token(url: str, sent: bytes) -> tuple[str, str]:
+    """A stand-in token response, with the fields that each of the SDKs reads."""
+    ends = datetime.now(UTC) + timedelta(seconds=_LIFE)
+    date, timestamp = f"{ends:%Y-%m-%dT%H:%M:%SZ}", int(ends.timestamp())
+    aws = dict.fromkeys(("AccessKeyId", "SecretAccessKey", "SessionToken", "Token"), _TOKEN)
+    aws["Expiration"] = date
+    if found := _STS_ACTION.search(sent):
+        action, fields = found[1].decode(), "".join(f"<{k}>{v}</{k}>" for k, v in aws.items())
+        result = f"<{action}Result><Credentials>{fields}</Credentials></{action}Result>"
+        return "text/xml", f"<{action}Response>{result}</{action}Response>"
+    if url.endswith("/openid-configuration"):
+        names = {"token_endpoint": "token", "authorization_endpoint": "authorize", "issuer": ""}
+        return "application/json", json.dumps(
+            {k: urljoin(url, f"../{v}") for k, v in names.items()}
+        )
+    oauth = {"access_token": _TOKEN, "token_type": "Bearer", "expires_in": _LIFE}
+    others = {"expires_on": timestamp, "accessToken": _TOKEN, "expireTime": date}
+    return "application/json", json.dumps(oauth | others | aws)
 
 
 class Client:
@@ -84,7 +149,7 @@ class Client:
             asked = self.asked()
         if asked is None:
             return await _result(self.send())
-        if reason := unrecorded.reason_for(asked):
+        if reason := reason_for(asked):
             return await self._leave_out(scope, asked, reason)
         body = await _result(self.body(scope.run.max_bytes))
         call = begin_exchange(scope, asked, body)
@@ -119,9 +184,9 @@ class Client:
             raise
 
     async def _leave_out(self, scope: Scope, asked: Asked, reason: Reason) -> Any:
-        unrecorded.excuse(scope.run, asked)
-        if not unrecorded.is_sent(scope, reason):
-            head, body = unrecorded.made_up_answer(asked, reason, await _result(self.body(2**16)))
+        excuse(scope.run, asked)
+        if not is_sent(scope, reason):
+            head, body = made_up_answer(asked, reason, await _result(self.body(2**16)))
             return await self._built(scope, head, [body])
         # In a run of its own, since a call with no run is taken in by any replay that is open.
         scope_token, carrier_token = SCOPE.set(Scope(Run())), IS_CARRIER.set(True)

@@ -8,9 +8,8 @@ from weakref import ref
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.http.driver import Client
-from dejarun.boundary.hooks.http.exchange import Asked, Head, Headers, as_text
+from dejarun.boundary.hooks.http.exchange import Asked, Head, Headers, Upload, as_text
 from dejarun.boundary.hooks.http.responses import Capture
-from dejarun.boundary.hooks.http.uploads import Upload
 from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 

@@ -17,12 +17,12 @@ from dejarun import providers
 from dejarun.boundary.core.call import OpenCall, Response, why_not_encoded
 from dejarun.boundary.hooks.http.exchange import Head, Headers, by_name, without
 from dejarun.boundary.tape.serve import recorded_error
+from dejarun.common.text import printable
 from dejarun.errors import DejarunError
-from dejarun.net import aws_eventstream, sse
+from dejarun.net import event_streams
 from dejarun.net.compression import compress, decompress
 from dejarun.net.retry_after import LONGEST_PAUSE, retry_after
 from dejarun.redaction import stand_ins, streams
-from dejarun.text import printable
 from dejarun.trace import sizes
 from dejarun.trace.codec import decoding, exceptions, values
 from dejarun.trace.codec.http_objects import PACKED, WIRE_HEADERS
@@ -110,7 +110,7 @@ class Capture:
         data = decompress(wire, coding, call.run.max_bytes)
         body, notes = store(data, named.get("content-type", ""), is_cut=is_cut)
         is_text = isinstance(body, str)
-        if is_text and len(body) > sizes.MAX_EVENTS and (is_model or sse.is_stream(body)):
+        if is_text and len(body) > sizes.MAX_EVENTS and (is_model or event_streams.is_stream(body)):
             sizes.check_stream(body.encode() if notes else data)
         if self.reader_decompresses and coding:
             notes["content-encoding"] = coding
@@ -226,9 +226,9 @@ def _without_waiting(headers: Headers) -> Headers:
 
 def store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[str, str]]:
     """Text or tagged bytes, and the notes that `restore` needs."""
-    if content_type.lower().startswith(aws_eventstream.MEDIA_TYPE):
+    if content_type.lower().startswith(event_streams.MEDIA_TYPE):
         try:
-            return aws_eventstream.to_text(data), {_STORED_AS: _FRAMES}
+            return event_streams.to_text(data), {_STORED_AS: _FRAMES}
         except ValueError as error:
             raise values.Unencodable(f"an event stream cannot be read: {error}") from None
     wide = _wide_charset(data, content_type)
@@ -246,9 +246,9 @@ def restore(body: Any, notes: dict[str, Any]) -> list[bytes]:
     if not isinstance(body, str):
         return [decoding.decode(body)]
     if notes.get(_STORED_AS) == _FRAMES:
-        return aws_eventstream.to_frames(body)
+        return event_streams.to_frames(body)
     charset = notes[_STORED_AS] if notes.get(_STORED_AS) in _MARKED else "utf-8"
-    return sse.chunks(body.encode(charset) + bytes.fromhex(notes.get(_TAIL, "")))
+    return event_streams.chunks(body.encode(charset) + bytes.fromhex(notes.get(_TAIL, "")))
 
 
 def _wide_charset(data: bytes, content_type: str) -> str | None:

@@ -14,9 +14,8 @@ from urllib.parse import urlsplit
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.http.driver import Client
-from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text
+from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, body_of
 from dejarun.boundary.hooks.http.responses import Capture
-from dejarun.boundary.hooks.http.uploads import body_of
 from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 _LINE_BREAKS = re.compile(r"[\r\n]+")

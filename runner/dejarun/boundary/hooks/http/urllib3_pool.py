@@ -12,10 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dejarun.boundary.hooks.http.driver import Client
-from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, without
+from dejarun.boundary.hooks.http.exchange import Asked, Head, as_text, body_of, without
 from dejarun.boundary.hooks.http.responses import Capture
 from dejarun.boundary.hooks.http.stdlib import Tee, rebuilt
-from dejarun.boundary.hooks.http.uploads import body_of
 from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from dejarun.common.text import shorten
 from dejarun.errors import BucketError
 from dejarun.redaction.redactor import Redactor
-from dejarun.text import shorten
 from dejarun.trace.reader import MAX_FILE_BYTES
 
 T = TypeVar("T")

@@ -11,8 +11,7 @@ from itertools import dropwhile, islice
 import msgspec
 
 from dejarun.errors import TraceError
-from dejarun.trace.events import Header, Mark
-from dejarun.trace.ids import why_missing
+from dejarun.trace.events import Header, Mark, why_missing
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.folder import Page, TraceFolder

@@ -16,8 +16,8 @@ from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
 
-from dejarun.files import try_lock
-from dejarun.text import plural
+from dejarun.common.files import try_lock
+from dejarun.common.text import plural
 from dejarun.trace.storage.remote.spool import Spool
 
 FLUSH_SECONDS = 10

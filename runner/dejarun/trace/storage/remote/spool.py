@@ -14,7 +14,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from dejarun.files import try_lock, write_atomically
+from dejarun.common.files import try_lock, write_atomically
 from dejarun.trace.events import FORMAT
 from dejarun.trace.sinks import FileSink
 

@@ -1,1 +1,0 @@
-"""Importing and calling the user's code for a job or a command."""

@@ -1,0 +1,75 @@
+"""The base of every part of a configuration, and the field types that receivers use too."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    WithJsonSchema,
+    model_validator,
+)
+
+from dejarun.common.durations import parse_duration
+from dejarun.common.text import composed
+
+T = TypeVar("T")
+
+ESCAPE_THE_PASSWORD = (
+    "Its user name or password needs percent-encoding: "
+    "write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D."
+)
+_NUMBERS = (int, float, int | None, float | None)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def why_not_a_url(text: str) -> str:
+    """The remedy for a URL that does not parse. It never repeats the URL, which may be secret."""
+    if re.match(r"(?is)\s*https?://[^/?#]*:.*@", text):
+        return ESCAPE_THE_PASSWORD
+    return "Give one that starts with https:// or http://."
+
+
+def _http_url(url: str) -> str:
+    url = url.strip()  # a variable read from a file often ends in a newline
+    if "${" in url:  # an unset variable: the receiver is kept, and its messages wait
+        return url
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ValueError(f"This is not an HTTP URL. {why_not_a_url(url)}")
+
+
+Duration = Annotated[
+    timedelta,
+    BeforeValidator(parse_duration),
+    WithJsonSchema({"type": "string", "examples": ["90s", "1h30m", "7 days"]}),
+]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+# A name that is compared with those of files, or typed on a command line.
+Label = Annotated[str, AfterValidator(composed)]
+OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
+
+
+class Spec(BaseModel):
+    """Keys of a YAML file, checked and frozen."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _true_is_not_one(cls, data: object) -> object:
+        if not isinstance(data, dict) or bool not in map(type, data.values()):
+            return data
+        numbers = [key for key, field in cls.model_fields.items() if field.annotation in _NUMBERS]
+        return data | {key: str(data[key]) for key in numbers if type(data.get(key)) is bool}

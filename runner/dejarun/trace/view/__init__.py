@@ -1,1 +1,0 @@
-"""A trace arranged for a person to read."""
