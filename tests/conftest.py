@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 
@@ -39,3 +40,18 @@ def default_settings():
 def path(tmp_path):
     """For one trace."""
     return tmp_path / "run.jsonl"
+
+
+@pytest.fixture(scope="session")
+def _parent_of_workers():
+    from tests.support.forked import Parent
+
+    with closing(Parent("httpx", "httpcore", "anyio")) as parent:
+        yield parent
+
+
+@pytest.fixture
+def forked_workers(_parent_of_workers):
+    """Workers start from a process that has done their common imports."""
+    with _parent_of_workers.in_use():
+        yield

@@ -96,3 +96,8 @@ def site():
 @pytest.fixture
 def watch(tmp_path):
     return Watch(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_workers(forked_workers):
+    """No test here is about how a worker starts."""

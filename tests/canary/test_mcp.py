@@ -2,12 +2,14 @@
 
 import json
 import sys
+from contextlib import closing
 
 import pytest
 
 from dejarun.canary.baseline.listing import compare_listings
 from tests.frameworks import crm_server
 from tests.support.asgi import serve_app
+from tests.support.forked import Parent
 from tests.support.http import Response
 from tests.support.runs import python
 
@@ -34,6 +36,12 @@ for message in map(json.loads, sys.stdin):
         print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **answer}), flush=True)
 """
 TEXT, NULL = {"type": "string"}, {"type": "null"}
+
+
+@pytest.fixture(scope="module")
+def _parent_of_workers():
+    with closing(Parent("httpx", "mcp", "mcp.client.sse", "mcp.client.streamable_http")) as parent:
+        yield parent
 
 
 def taking(required=(), **properties):

@@ -35,10 +35,17 @@ import httpx
 def answer(question):
     body = {"model": "m", "messages": [{"role": "user", "content": question}]}
     url, headers = os.environ["MODEL_URL"] + "/v1/chat/completions", {"x-pid": str(os.getpid())}
-    reply = httpx.post(url, json=body, headers=headers, timeout=120)
+    reply = httpx.post(url, json=body, headers=headers, timeout=120, verify=False)
     return reply.json()["choices"][0]["message"]["content"]
 """
 RECORD = "import dejarun, shop\nwith dejarun.record('suites/hello.jsonl'): shop.answer('Hello')"
+IMPATIENT = """
+from dejarun.cli import main
+from dejarun.store import open_store
+
+open_store.__kwdefaults__["timeout"] = 1
+main()
+"""
 REPLAY = {"kind": "replay", "agent": "shop:answer", "cases": [{"trace": "hello.jsonl"}]}
 EVAL = {
     **REPLAY,
@@ -236,7 +243,8 @@ def test_a_disk_that_takes_no_more(tmp_path, carrier):
         says_so_and_recovers(daemon, "disk is full", lambda: resource.prlimit(pid, size, usual))
 
 
-def test_a_locked_database(tmp_path, carrier):
+def test_a_locked_database(tmp_path, carrier, monkeypatch):
+    monkeypatch.setattr("tests.support.cli.COMMAND", [sys.executable, "-P", "-c", IMPATIENT])
     with Daemon(watching(tmp_path, carrier.url, ["carrier"])) as daemon:
         daemon.sees("run_finished")
         with closing(sqlite3.connect(tmp_path / ".dejarun/dejarun.db", timeout=60)) as other:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from textwrap import dedent
 from unittest.mock import patch
@@ -14,6 +15,14 @@ from unittest.mock import patch
 import yaml
 
 COMMAND = [sys.executable, "-P", "-m", "dejarun"]
+
+
+@cache
+def _built_once():
+    """Typer builds every command anew at each call, which takes longer than running most."""
+    from typer.main import get_command
+
+    return cache(get_command)
 
 
 @dataclass
@@ -64,7 +73,8 @@ class Project:
 
         out, err = io.StringIO(), io.StringIO()
         variables = patch.dict(os.environ, env or {})
-        with chdir(self.root), variables, redirect_stdout(out), redirect_stderr(err):
+        commands = patch("typer.main.get_command", _built_once())
+        with chdir(self.root), variables, commands, redirect_stdout(out), redirect_stderr(err):
             try:
                 main([str(argument) for argument in arguments])
             except SystemExit as stop:

@@ -68,7 +68,8 @@ class Daemon:
         url = self.sees("started")["url"] + path
         if (file := self.project.root / ".dejarun/web-token").exists():
             options.setdefault("auth", ("", file.read_text().strip()))
-        return httpx.get(url, timeout=60, trust_env=False, **options)
+        # The address is plain HTTP, and loading certificates is slow.
+        return httpx.get(url, timeout=60, trust_env=False, verify=False, **options)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
