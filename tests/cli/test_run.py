@@ -131,6 +131,7 @@ def test_an_undelivered_alert_is_not_a_pass(project):
 def test_ctrl_c_stops_at_once_and_leaves_no_green_junit(project):
     project.write("junit.xml", '<testsuites tests="2" failures="0" errors="0"/>')
     started = project.root / "started"
+    project.write("suites/support.yaml", f"{SUITE}sandbox_paths: [../started]\n")
     with project.start(
         *("run", "--junit", "junit.xml"),
         env={"HANG": str(started)},

@@ -90,7 +90,7 @@ def test_the_sample_of_the_second_schema_is_read(tmp_path):
         (accepted,) = store.acceptances("carrier")
         assert (accepted.by, accepted.findings[0].path) == ("noor", "$.eta")
         assert store.resolved_incidents()[0].id == accepted.incidents[0].id
-        assert store.silences(NOW)[0].topic == "case"
+        assert store.silences(NOW)[0].incident == "f47d4b2dafc78b01"
 
 
 def test_the_state_folder_is_private_and_ignored_by_git(tmp_path):

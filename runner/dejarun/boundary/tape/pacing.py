@@ -25,6 +25,7 @@ from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 PATIENCE = 0.5
 _HEAD_START = 0.002  # for the thread before, to hand on its result
 _MOMENT = 0.001  # not zero, or a loop that polls would spin
+_real_sleep = time.sleep  # which a test or `skip_sleeps` may replace
 _diverged: WeakSet[Run] = WeakSet()
 
 Step = tuple[str, int]  # "asked" or "answered", and the call's number
@@ -58,7 +59,7 @@ class Pacer:
         if n in self._needs and not running_asyncio():
             for step in self._missing(n):
                 wait([step], PATIENCE)
-            time.sleep(_HEAD_START)
+            _real_sleep(_HEAD_START)
 
     async def hold_async(self, n: int) -> None:
         if n in self._needs and (asyncio := running_asyncio()):
