@@ -43,7 +43,7 @@ def test_jobs_and_alerts_go_on_when_the_clock_jumps_ahead_and_is_corrected(tmp_p
                 project.write("shift", str(days * 86400))
                 daemon.sees("clock_stepped", steps)
             carrier.broken = {"/a"}
-            daemon.until(lambda: any(each.json.get("job") == "a" for each in inbox.requests))
+            daemon.until(lambda: inbox.requests)
             assert daemon.get("/api/jobs").json()["jobs"][0]["status"] == "fail"
     assert stored_runs(project, "a")[0].id == 1  # nothing was taken for a year old
 

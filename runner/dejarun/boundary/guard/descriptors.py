@@ -14,7 +14,6 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import compress
 from typing import Any
 
 from dejarun.boundary.guard import denials, files
@@ -131,15 +130,11 @@ def _is_a_sink(file: Any) -> bool:
 
 def _objects() -> list[Any]:
     """Find the open files, sockets and databases, of which Python keeps no list."""
-    kinds: list[type] = [io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO]
-    kinds.append(socket.socket)
+    kinds: tuple[type, ...] = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+    kinds += (socket.socket,)
     if sqlite := sys.modules.get("_sqlite3"):
-        kinds.append(sqlite.Connection)
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    # A test process holds millions of objects, so the loop stays in C. Not every class hashes.
-    objects, wanted = gc.get_objects(), set(map(id, kinds))
-    return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
+        kinds += (sqlite.Connection,)
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
 @contextmanager
