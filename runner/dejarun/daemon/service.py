@@ -93,7 +93,7 @@ class _Service:
         self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
         self._clock_watch = watch = ClockWatch(system_clock)
-        self._was_set_back = Event()
+        self._set_back_to: datetime | None = None  # until the store has been rewound
         self._tasks = Tasks(
             runner, self._health, system_clock, leadership.confirm, watch.is_trusted
         )
@@ -187,16 +187,17 @@ class _Service:
         log(
             "clock_stepped", f"The clock went {length} {way}.", logging.WARNING, seconds=round(step)
         )
-        self._scheduler.follow_clock(went_back=step < 0)
         if step < 0:
             self._runner.reconfigure(self._deployment())  # its sender keeps times, too
-            self._was_set_back.set()
+            self._set_back_to = system_clock()
+        self._scheduler.follow_clock(went_back=step < 0)
 
     def _rewind_store(self) -> None:
-        if self._was_set_back.is_set():
+        # Not to the present: the runs dated ahead would then pass for newer than those since.
+        if moment := self._set_back_to:
             with suppress(StoreError):  # the probe reports that, and this is tried again
-                self._runner.store.rewind(system_clock())
-                self._was_set_back.clear()
+                self._runner.store.rewind(moment)
+                self._set_back_to = None if self._set_back_to is moment else self._set_back_to
 
     def _contend(self) -> None:
         # Not while the runs of a lost lead wind down: the other daemon is free to work.
@@ -267,7 +268,7 @@ class _Service:
         with self._health.watching("database_failed", "Results cannot be stored"):
             last, now = store.note("", "daemon.alive"), system_clock()
             if last and datetime.fromisoformat(last) > now + _SKEW:  # set back while none was up
-                self._was_set_back.set()
+                self._set_back_to = system_clock()
             store.set_note("", "daemon.alive", now.isoformat())
             if self._leading:
                 self._runner.note_schedules()
