@@ -63,6 +63,12 @@ def record_and_mark(run, place, folder, model):
     return path, turn
 
 
+def answer_in(path, turn):
+    """With the trace's stand-ins, since a live model is shown no customer's real name."""
+    (asked,) = (c for c in read_trace(path).calls if c.turn == turn and c.effect == "model")
+    return json.loads(asked.result["body"])["choices"][0]["message"]
+
+
 def test_each_fails_on_the_recorded_answer_and_passes_on_the_expected_action(tmp_path, failures):
     from tests.support import tau
 
@@ -71,7 +77,7 @@ def test_each_fails_on_the_recorded_answer_and_passes_on_the_expected_action(tmp
     with chat_model(tau.next_answer) as model:
         for run, place, (name, arguments) in failures:
             path, turn = record_and_mark(run, place, folder, model)
-            recorded[so_far(run["messages"][:place])] = run["messages"][place]
+            recorded[so_far(run["messages"][:place])] = answer_in(path, turn)
             expected[so_far(run["messages"][:place])] = calls((name, arguments))
             case, _ = draft_case(read_trace(path), EvalSuite(kind="eval", agent="a:b"))
             assert case["from_turn"] == turn > 1
