@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from tests.support.cli import Project
 from tests.support.model import calls, chat_model
@@ -80,6 +81,20 @@ def test_each_agent_in_the_traces_gets_an_eval_and_a_canary_that_run(tmp_path):
     assert [request.headers.get("authorization") for request in model.requests] == [None] * 3
     assert len(project.load().canary_jobs) == 2
     assert not (tmp_path / "example_agent.py").exists()
+
+
+def test_init_asks_for_a_receiver_and_those_that_it_suggests_hear_of_every_job(tmp_path):
+    project = with_export(tmp_path, "support")
+    assert "Nobody is alerted" in project.run("init").out
+
+    settings, _, examples = project.config.read_text().partition("# alerts:")
+    project.write("config.yaml", settings + "alerts:" + examples.replace("\n# ", "\n"))
+    receivers = yaml.safe_load(project.config.read_text())["alerts"]
+    assert [("match" in each, each["report"]) for each in receivers] == [(False, True)] * 2
+
+    (tmp_path / "suites/support-model.yaml").unlink()
+    again = project.run("init")
+    assert ("created" in again.out, "Nobody is alerted" in again.out) == (True, False)
 
 
 def test_without_a_provider_the_eval_sends_nothing_and_check_says_so(tmp_path):

@@ -58,6 +58,10 @@ def init(
         console.say("Each agent in the traces has its jobs, so nothing was changed.")
     if starter.notes:
         console.say("\n" + "\n".join(starter.notes))
+    if starter.files and not loaded.settings.alerts:
+        console.say(
+            f'Nobody is alerted until you name a receiver under "alerts" in {taken or config}.'
+        )
     command = shlex.join(
         ["dejarun", *(["--config", str(config)] * (config != Path("config.yaml")))]
     )

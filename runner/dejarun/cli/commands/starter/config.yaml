@@ -5,5 +5,5 @@ report: {schedule: "0 6 * * *"}
 
 # alerts:
 #   - {type: slack, url: "${SLACK_URL}", report: true}
-#   - {type: webhook, url: "${ALERT_URL}", match: {kind: canary}}
+#   - {type: webhook, url: "${ALERT_URL}", report: true}
 # heartbeat: "${HEARTBEAT_URL}"
