@@ -24,11 +24,33 @@ def generated(random, depth=0):
     return random.choice([inner, record, record, json.dumps(record), repr(record)])
 
 
-def test_any_value_comes_out_as_valid_json_of_its_type():
+def test_any_value_comes_out_as_json_of_its_type_that_a_second_redaction_keeps():
     random = Random(1)
     for _ in range(2000):
         value = generated(random)
-        assert type(json.loads(Redactor().json(json.dumps(value).encode()))) is type(value)
+        hidden = Redactor().json(json.dumps(value).encode())
+        assert type(json.loads(hidden)) is type(value)
+        assert Redactor().json(hidden) == hidden
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "KEY:8d]+442079 7946",
+        "a@b.co_@b.co",
+        "Secret=\n1-3-t",
+        "cookie=946 11-13-19pa",
+        "phone:" + "42" * 14,
+        "dob:42424242424242419",
+        "-----BEGIN PRIVATE KEY-----n5w8Tq2Lz7Rb4Secreta@b.co",
+        {"cookies": "firstname:'ob'"},
+        {"token": "-----BEGIN PRIVATE KEY-----}", "name": "424242424242424cret+"},
+    ],
+)
+def test_a_stand_in_that_touches_other_text_is_not_hidden_again(value):
+    hidden = Redactor().value(value)
+    assert hidden != value
+    assert Redactor().value(hidden) == hidden
 
 
 @pytest.mark.parametrize("piece", ["password:[", "first_name|"])

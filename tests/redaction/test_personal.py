@@ -80,6 +80,11 @@ def left(text):
         "From: Ilse Varga <i@shop.test>",
         "| Customer | Total |\n| --- | --- |\n| Ilse Varga | 3 |\n",
         " id | last_name \n----+-----------\n  1 | Varga\n(1 row)",
+        "BEGIN:VCARD\r\nN:Varga;Bo;;;\r\nFN:Ilse Berg\r\nBDAY:19840309\r\nEND:VCARD",
+        "BEGIN:VCARD\nFN;CHARSET=UTF-8:ilse\nADR;TYPE=home:;;14 Alder Row;Leeds;;28271\nEND:VCARD",
+        {"street": "alder way 9"},
+        {"address": "alder way 9, Leeds"},
+        "street: alder hof 9\ncity: leeds",
     ],
     ids=lambda value: ascii(value)[:32],
 )
@@ -114,6 +119,9 @@ def test_personal_data_is_hidden_under_a_field_that_says_so(value):
         {"first_name": ["This field is required."], "street": "can't be blank"},
         {"phone": {"id": 1234567, "type": "cell"}, "contact": "Not Provided"},
         "Customer: Can I return it?\nUser: Hello Bob",
+        {"dob": {"day": {"type": "integer", "minimum": 1}}, "year": 2020},
+        {"dob": "", "year": 2020, "expiry": {"month": 3, "year": 2030}},
+        "TP:4\nFN:12\nN: Sample Size\naddress: see page 9\nbirthday: 3 gifts",
         {"required": ["first_name", "last_name"], "last_name": "unknown"},
     ],
     ids=lambda value: ascii(value)[:32],
@@ -140,6 +148,38 @@ def test_a_name_is_then_hidden_wherever_it_stands_as_a_word(name, text, shown):
     redactor = Redactor()
     redactor.value({"full_name": name})
     assert stand_ins.IN_TEXT.sub("@", redactor.text(text)) == shown
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"dob": {"day": 7, "month": 5, "year": 1976}},
+        {"birthDate": {"exact": True, "year": "1976", "month": "May", "day": "07"}},
+        {"birth_day": 7, "birth_month": 5, "birth_year": 1976},
+        {"dobDay": "7", "dobMonth": "05", "year_of_birth": 1976},
+        {"date_of_birth": [1976, 5, 7]},
+        "dob:\n  day: 7\n  month: 5\n  year: 1976\n",
+        "<dob><day>7</day><month>5</month><year>1976</year></dob>",
+        "dob[day]=7&dob[month]=5&dob[year]=1976",
+        "Person(dob=datetime.date(1976, 5, 7))",
+    ],
+    ids=lambda value: ascii(value)[:32],
+)
+def test_a_date_of_birth_is_hidden_part_by_part(value):
+    for carried in (value, json.dumps([value])):
+        hidden = Redactor().value(carried)
+        assert not re.search("[57]|May", json.dumps(hidden)), hidden
+        assert Redactor().value(hidden) == hidden
+        assert Redactor({"personal": False}).value(carried) == carried
+
+
+def test_the_parts_of_a_date_of_birth_can_be_allowed():
+    value = {"dob": {"day": 7, "year": 1976}}
+    assert Redactor({"allow": ["dob"]}).value(value) == value
+    assert Redactor({"allow": ["year"]}).value(value)["dob"] == {
+        "day": 98900989000001,
+        "year": 1976,
+    }
 
 
 def test_stand_ins_keep_their_form():
@@ -193,6 +233,14 @@ def test_a_run_holds_no_customer_and_its_code_replays(path):
     assert "Ilse VARGA" in recorded(path, agent, "I am Ilse.")
     assert left(path.read_text()) == []
     assert replayed(path, agent) == lines(path, "end")[0]["result"]
+
+
+def test_a_split_date_of_birth_replays_and_mixed_up_parts_diverge(path):
+    born = dejarun.tool(effect="read")(lambda: {"dob": {"day": 7, "month": 5}})
+    recorded(path, lambda: note({"birth_day": born()["dob"]["day"]}))
+    assert replayed(path, lambda: note({"birth_day": born()["dob"]["day"]}))
+    with diverges(path, "unrecorded_call"):
+        note({"birth_day": born()["dob"]["month"]})
 
 
 def greet():

@@ -246,7 +246,8 @@ def _is_allowed(text: bytes, start: int, kind: Kind, value: bytes, rules: Rules)
     Personal data stays under an allowed field, also where its form would give it away.
     """
     field = _FIELD_BEFORE.search(text, max(0, start - 60), start)
-    is_personal = kind not in (*SECRETS, "email", "card")
+    is_part = field and field[1].lower() in (b"day", b"month", b"year")
+    is_personal = is_part or kind not in (*SECRETS, "email", "card")
     return rules.allows(value) or bool(is_personal and field and rules.allows(field[1]))
 
 

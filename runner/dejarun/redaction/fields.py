@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from dejarun.common.text import lazy_pattern
-from dejarun.redaction import looks, personal
+from dejarun.redaction import looks, personal, stand_ins
 from dejarun.redaction.escapes import DEPTHS, QUOTES, Range
 from dejarun.redaction.forms import Found
 from dejarun.redaction.names import Secrecy
@@ -19,7 +19,8 @@ from dejarun.redaction.rules import Name, Rules
 
 def _pattern(pattern: str) -> re.Pattern[bytes]:
     """`§` is any quote in a character class, and `¶` is the margin of a line."""
-    margin = r"(?:[\w./-]+[:-]\d+[:-])?(?:[ \t>+|#*]|-(?=\s)|\d+[\t:|]|\d+\xe2\x86\x92)*+"
+    margin = r"(?:[\w./-]+(?<!redacted)[:-]\d+[:-])?"  # as grep prints it
+    margin += r"(?:[ \t>+|#*]|-(?=\s)|\d+[\t:|]|\d+\xe2\x86\x92)*+"
     return lazy_pattern(pattern.replace("§", QUOTES).replace("¶", margin).encode())
 
 
@@ -141,6 +142,8 @@ class _Finder:
 
     def _look_around(self, name: Name, start: int, end: int) -> None:
         text = self._text
+        if name.personal == "birth":
+            self._found += personal.split_date(text, end)
         joint = _JOINT.match(text, end)
         kind = joint.lastgroup if joint else None
         if joint and kind in ("colon", "tight", "spaced"):
@@ -173,6 +176,8 @@ class _Finder:
             start, level = scheme.end(), max(level, name.secrecy)
             level = Secrecy.ALWAYS if name.text.lower().endswith("authorization") else level
         value = text[start:end]
+        if level == Secrecy.IF_ODD:  # a stand-in does not make the words around it odd
+            value = stand_ins.IN_BYTES.sub(b"x", value)
         if level == Secrecy.IF_RANDOM:
             # A conversation's id is no login's.
             is_id = name.text in ("session", "session_id", "sessionId") and _UUID.fullmatch(value)
@@ -244,7 +249,7 @@ class _Finder:
             if is_key or (is_opening and not (below and kind == "colon" and b" " in string[1])):
                 return self._strings(name, string, least)
         if is_key and kind == "colon":
-            number = re.compile(rb"\d{3,}(?![\w.])").match(text, at)
+            number = re.compile(rb"\d+(?![\w.])").match(text, at)
             return bool(number and self._hide(name, *number.span()))
         return self._bare(name, start, at, kind or "", least, is_below=bool(below))
 

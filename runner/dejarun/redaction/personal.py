@@ -23,7 +23,8 @@ _ROLES = (
 # Things have these names too, so only two capitalised words count.
 _MAYBE_ROLES = "user client member subscriber driver tenant billing shipping"
 _NAMED: dict[Field, str] = {
-    "birth": "dob date_of_birth birth_da(?:te|y) geburtsdatum date_de_naissance",
+    "birth": "(?:dob|date_of_birth|birth_da(?:te|y))(?:_day|_month|_year)? birth_(?:month|year) "
+    r"(?:day|month|year)_of_birth \bbday geburtsdatum date_de_naissance",
     "phone": r"(?:tele|cell|mobile)?phones?(?:_numbers?|_no|_home|_work)?(?:_\d)? \btel msisdn "
     "(?:mobile|fax|whatsapp)(?:_number|_no)? contact_(?:number|no) telefon(?:o|nummer)?",
     "id": "(?:ssn|social_security|iban|passport|(?:national|tax|taxpayer|personal|government)_id"
@@ -62,6 +63,9 @@ _FORMS = (
     r"|\b(?i:dob|date of birth|birth ?da(?:te|y)|born)\b(?: is| on| as| to|[ :*(,-])*"
     rf"(?P<birth>{_DATE})"
     rf"|\b(?i:from|to|cc|author)[{QUOTES}]?: *[{QUOTES}]*(?P<name>[^<>:@\n{QUOTES}]+)[{QUOTES}]? <"
+    # The lines of a vCard.
+    r"|[\n\x00-\x05](?:FN|N)(?:;[\w=;-]+)?:(?P<person>[^\s\x00-\x05][^\r\n\x00-\x05]+)"
+    r"|\bADR(?:;[\w=;,-]+)?:[^;\n\x00]*;[^;\n\x00]*;(?P<street>[^\r\n\x00-\x05]+)"
 )
 _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
 _OTHER_ROLES = f"(?:{names.spaced(_MAYBE_ROLES)})_?name|member|people|billing_?[dD]etails"
@@ -69,14 +73,14 @@ _ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|{_OTHER_ROLES})s?"
 # In a reading, each field's name with the sign after it, which sets it apart from prose.
 NAMES = (
     rf"(?i:{names.spaced(_SURE)}|{names.spaced(_NAMED['name'])})"
-    rf"(?:[{QUOTES}:=;|>*)\]\t\r\n]|, ?| [ :=|\r\n\xe2])"
+    rf"(?:[{QUOTES}:=;|>*)\[\]\t\r\n]|, ?| [ :=|\r\n\xe2])"
     rf"|(?i:{names.spaced(_NAMED['role'])})[{QUOTES}]?: ?\[?[{QUOTES}]?[A-Z\xc3-\xef]"
     rf"|(?i:{names.spaced(_ROLES)})(?:[,\t\r\n]| ?\|)|[a-z]_(?:name|number) "
 )
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
-    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\]]|,\S|\\+[nrt]| [ :=|\\\xe2])"""
+    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\[\]]|,\S|\\+[nrt]| [ :=|\\\xe2])"""
     rf"""|given{_KEY_END}\[|name{_KEY_END}\{{|(?i:{names.spaced(_ROLES)})(?: ?\||,\w|\\+t)"""
     rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)|  (?:\w+ )*\w+_(?:name|number) "
     rf"""|{_ANY_ROLE}{_KEY_END}"""
@@ -85,9 +89,17 @@ FIELD_SIGNS = (
 SIGNS = (
     r"\+[1-9][\d .()-]{9}|\d{3}[)-] ?\d{2,3}-\d{4}|[A-Z]{2}\d\d ?[A-Z0-9]{4} ?[A-Z0-9]{4} ?\w{3}"
     r"|(?i:born|dob|birth)[a-z :*(,-]{1,16}(?:\d|[A-Z][a-z.]+ \d)| <[\w.+-]+@"
+    r'|(?:\\n|")F?N[:;]\S|ADR[:;]'
 )
 
 _STARTS_WITH_DATE = lazy_pattern(_DATE.encode())
+_PART = rf"(?:0?[1-9]\d{{0,3}}|{_MONTH})(?![\w/:-]|\.\d| \w)"  # a day, a month or a year
+# After the name of a date of birth: its parts in brackets, or nested as in YAML, XML or a form.
+_SPLIT_DATE = lazy_pattern(
+    rf"[{QUOTES}]?(?: ?[:=] ?[\w.]*(?:[\[(](?P<list>[\d\s,]{{8,99}})[\])]|[{{(][^{{}}()]{{0,300}})"
+    r"|(?::(?=\r?\n)|>|(?=\[))(?:\W{1,40}(?i:day|month|year)\W{1,8}\w+(?:</\w+)?){1,3})".encode()
+)
+_NAMED_PART = lazy_pattern(rf"\b(?i:day|month|year)\W{{1,8}}({_PART})".encode())
 _PHONE = lazy_pattern(rb"[+(]{0,2}\d(?:[ .()/-]{0,2}\d){5,15}")
 _ID = lazy_pattern(rb"(?=(?:\D{0,12}\d){4})[A-Z\d]++(?:[ ./-][A-Z\d]++(?![a-z]))*+|\w*\d{4}\w*")
 _POSTCODE = lazy_pattern(
@@ -95,7 +107,11 @@ _POSTCODE = lazy_pattern(
     rb"|[A-Z]\d[A-Z] ?\d[A-Z]\d)\b"
 )
 _VALUES: dict[Field, list[tuple[re.Pattern[bytes], Kind]]] = {
-    "birth": [(_STARTS_WITH_DATE, "birth"), (_PHONE, "secret")],
+    "birth": [
+        (_STARTS_WITH_DATE, "birth"),
+        (_PHONE, "secret"),
+        (lazy_pattern(_PART.encode()), "secret"),
+    ],
     "phone": [(_PHONE, "phone")],
     "postcode": [(_POSTCODE, "postcode")],
     "id": [(_ID, "identity")],
@@ -109,6 +125,8 @@ _HOUSE_NUMBER = lazy_pattern(
     rb"(?:(?![a-z]++[^.])(?:\S+\s){1,6})?#?\d+[A-Za-z]?(?:[/-]\d+)?,?(?:\s\S+){0,8}"
     rb"|(?:[A-Z]\S*\s){0,5}[A-Z]\S*%s|[\xe3-\xed].*\d.*" % _ROAD
 )
+_NUMBER_LAST = lazy_pattern(rb"(?:[^\s\d]+ ){1,4}\d+[a-z]?")
+_SAYS_ROAD = lazy_pattern(rb"(?i)(?:%s|stra(?:ss|..)e|str\.|weg|straat|laan) \d" % _ROAD)
 _LETTERS = r"(?:[A-Za-z]|[\xc3-\xe1\xe3-\xef][\x80-\xbf]+)++"
 _WORD = lazy_pattern(rf"{_LETTERS}(?:(?:['\x06]|\xe2\x80\x99)(?!s\b){_LETTERS})?".encode())
 # A name as people type it, with a nickname or a note, but no path, address or id.
@@ -180,8 +198,9 @@ def field_named(name: str, with_people: bool) -> Field | None:
 def by_form(text: bytes, with_people: bool) -> Iterator[Found]:
     for match in compiled(_FORMS).finditer(text):
         kind, (start, end) = match.lastgroup.decode(), match.span(match.lastindex)
-        if kind == "name":  # as in a mail's header
-            yield from _person("role", text, start, end, True) if with_people else ()
+        if kind in ("name", "person", "street"):  # a mail's header may name a thing
+            field: Field = "role" if kind == "name" else kind
+            yield from in_field(field, text, start, end, True) if with_people else ()
             continue
         if kind == "iban":
             end = start + _iban_length(text[start:end])
@@ -213,6 +232,14 @@ def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
                 (start, found.end(), "iban" if field == "id" and _iban_length(found[0]) else kind)
             ]
     return []
+
+
+def split_date(text: bytes, at: int) -> list[Found]:
+    """Find the day, month and year of the date of birth whose name ends here."""
+    if not (date := _SPLIT_DATE.match(text, at)):
+        return []
+    part = re.compile(rb"(\d+)") if date["list"] else _NAMED_PART
+    return [(*each.span(1), "secret") for each in part.finditer(text, *date.span())]
 
 
 def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
@@ -268,14 +295,17 @@ def _address(field: Field, text: bytes, start: int, end: int, is_whole: bool) ->
     line = re.search(rb"\bline(\d?)\W*\Z", before)
     if line and not re.search(rb"addr|ship|bill|city" if line[1] else rb"address\W+\{", before):
         return []
-    street = _STREET.match(text, start, min(end, start + 200))
     is_street_only = field == "street" and is_whole
-    stop = street.end() if street else end if is_street_only else start
+    is_card = is_street_only and text[start - 1] == ord(";")  # a vCard's parts end at semicolons
+    last = start + len(text[start:end].partition(b";")[0]) if is_card else end
+    street = _STREET.match(text, start, min(last, start + 200))
+    stop = street.end() if street else last if is_street_only else start
     value = text[start:stop].rstrip(b" .")
     has_words = re.search(rb"[A-Za-z\xc3-\xef][a-zA-Z\x80-\xbf]", value)
     if not has_words or len(value) > 90 or re.search(rb"://|@|[=(){}]|0x|\d[.:]\d", value):
         return []
-    if _MESSAGE.search(value) or not (is_street_only or _HOUSE_NUMBER.fullmatch(value)):
+    is_road = _NUMBER_LAST.fullmatch(value) and (field == "street" or _SAYS_ROAD.search(value))
+    if _MESSAGE.search(value) or not (is_street_only or is_road or _HOUSE_NUMBER.fullmatch(value)):
         return []
     postcode = _POSTCODE.search(text, stop, min(end, stop + 80))
     found: list[Found] = [(start, start + len(value), "street")]

@@ -4,6 +4,7 @@ import base64
 import binascii
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, islice
@@ -27,6 +28,10 @@ _OUR_DOMAIN = b"@redacted.example"
 _COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
 _BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
 _PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
+# What stands before and after a value that is set apart from the text around it.
+_BEFORE = re.compile(rb'(?<=[ ,])|(?<=")(?<![^ :,\[]\\")|(?<=\w=|":|\\n)')
+_AFTER = re.compile(rb'[.!?]?(?:[ ",]|\\["n]|&\w+=)|(?<=\d)[}\]]')
+_MOST_PASSES = 4
 _SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
 
 
@@ -71,13 +76,7 @@ class Redactor:
         edits = self._edits(data, signs)
         if not edits:
             return data
-        parts: list[bytes] = []
-        position = 0
-        for start, end, replacement in edits:
-            parts += (data[position:start], replacement)
-            position = end
-        parts.append(data[position:])
-        redacted = b"".join(parts)
+        redacted = _edited(data, edits)
         if data.startswith(b'"{'):
             self._last_text = len(self._known.values), data, redacted
         return redacted
@@ -239,7 +238,41 @@ class Redactor:
             original = data[span.start : span.end]
             if (replacement := self._replacement(span, original)) != original:
                 edits.append((span.start, span.end, replacement))
+        # A stand-in can change how the text reads that it touches, or a key or cookie around it.
+        is_apart = all(_stands_apart(data, start, end) for start, end, _ in edits)
+        if not edits or (is_apart and b"PRIVATE KEY" not in data and b"ookie" not in data):
+            return edits
+        for _ in range(_MOST_PASSES):
+            if (wider := self._widened(data, edits)) == edits:
+                break
+            edits = wider
         return edits
+
+    def _widened(self, data: bytes, edits: list[Edit]) -> list[Edit]:
+        """The edits, grown to cover all that a second redaction would change."""
+        redacted = _edited(data, edits)
+        shifts = [0, *accumulate(len(new) - (end - start) for start, end, new in edits)]
+        starts = [edit[0] + shift for edit, shift in zip(edits, shifts, strict=False)]
+        ends = [edit[1] + shift for edit, shift in zip(edits, shifts[1:], strict=True)]
+        ranges: list[Edit] = []
+        for span in find_secrets(redacted, self.rules):
+            if not stand_ins.is_hidden(span.value):
+                first, last = bisect_right(ends, span.start), bisect_left(starts, span.end)
+                start, end = span.start - shifts[first], span.end - shifts[last]
+                if first < last:
+                    start, end = min(start, edits[first][0]), max(end, edits[last - 1][1])
+                while data[end - 1 : end + 1].isdigit():  # or each pass would take a few more
+                    end += 1
+                ranges.append((start, end, b""))
+        merged: list[Edit] = []
+        for start, end, new in sorted(edits + ranges):
+            if merged and start < merged[-1][1]:
+                start, end, new = merged[-1][0], max(end, merged.pop()[1]), b""
+            merged.append((start, end, new))
+        return [(a, b, new or self._secret(plainest(data[a:b])).encode()) for a, b, new in merged]
+
+    def _secret(self, value: bytes) -> str:
+        return str(self._stand_in("number" if value.isdigit() else "secret", value))
 
     def _replacement(self, span: Span, original: bytes) -> bytes:
         kind, value = span.kind, span.value
@@ -306,7 +339,22 @@ class Redactor:
         # Short cookies are settings, such as a locale, that also appear as ordinary text.
         if looks.is_distinctive(value) and not (cookie and len(value) < 12):
             self._remember(value, look_back=not cookie)
-        return str(self._stand_in("number" if value.isdigit() else "secret", value))
+        return self._secret(value)
+
+
+def _stands_apart(data: bytes, start: int, end: int) -> bool:
+    if data.startswith(b'\\"', end) and data[start - 1] != ord('"'):
+        return False
+    return bool(_BEFORE.match(data, start) and _AFTER.match(data, end))
+
+
+def _edited(data: bytes, edits: list[Edit]) -> bytes:
+    parts: list[bytes] = []
+    position = 0
+    for start, end, replacement in edits:
+        parts += (data[position:start], replacement)
+        position = end
+    return b"".join([*parts, data[position:]])
 
 
 def _quoted(text: str) -> bytes:

@@ -66,8 +66,8 @@ class Rules:
         odd = r"""[^A-Za-z ,.:;?"-]|[a-z][A-Z]|[A-Z]{2}|[A-Za-z]{20}"""
         follows = rf"""[^a-z :.,]|: ?[a-zA-Z.]*(?:"|$)|[ :.,][A-Za-z ,.:;?-]*(?:{odd})"""
         signs = rf"""{leads}{stems}(?:[^a-z]|$)|{stems}(?:{follows})|\bpass\\*["']?[:=]"""
-        signs = signs.replace(r"\b", r"(?:\b|\\[nrt])")  # a word may follow an escape
-        return f"{signs}|{personal.FIELD_SIGNS}" if self.personal else signs
+        signs = f"{signs}|{personal.FIELD_SIGNS}" if self.personal else signs
+        return signs.replace(r"\b", r"(?:\b|\\[nrt])")  # a word may follow an escape
 
     @cached_property
     def names(self) -> Any:
