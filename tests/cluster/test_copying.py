@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from dejarun.common.results import JobResult, TrialResult
-from dejarun.store import Message, open_store
+from dejarun.store import Acceptance, Message, open_store
 from dejarun.store.database import Database
 from dejarun.store.tables import metadata
 from tests.support.daemon import SETTINGS, Carrier, watching
@@ -44,6 +44,8 @@ def moving(tmp_path, database):
                 store.add_trials(run_id, TrialResult(ODD, number, "pass", []))
             store.finish_run(run_id, JobResult.of(ODD, "eval", []), NOW)
             store.set_note(ODD, ODD, [ODD])
+            with store.alert_tables(write=True) as tables:
+                tables.save_acceptance(Acceptance("a", ODD, "eval", None, NOW, ODD, run_id, [], []))
             store.discard_run(store.start_run("pruned", "eval", NOW))
         project.write("canaries/other.yaml", {"cases": []})
         assert project.run("alerts", "silence", "other", "--for", "1h").status == 0
@@ -90,7 +92,7 @@ def test_a_copy_that_cannot_be_whole_copies_nothing(moving, database, tmp_path):
     assert "cannot be read as a history" in refused("config.yaml")
 
     with sa.create_engine(database, poolclass=sa.NullPool).begin() as connection:
-        connection.exec_driver_sql("ALTER TABLE silences ADD CHECK (false)")  # the last table
+        connection.exec_driver_sql("ALTER TABLE acceptances ADD CHECK (false)")  # the last table
     assert moving.run("database", "copy").status == 3
     assert not any(rows(database).values())
 
