@@ -1,6 +1,7 @@
 """2,000 direct trials, 50 at a time, against a model that takes 200 ms. The time is wall time."""
 
 import asyncio
+import itertools
 import json
 import sys
 import tempfile
@@ -17,8 +18,7 @@ ANSWER = calls(("track", {"parcel": "P-1"}))
 
 async def serve():
     """On one thread, so that the model takes little of the machine."""
-    body = json.dumps(completion(ANSWER)).encode()
-    response = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+    numbers = itertools.count()
 
     async def answer(reader, writer):
         while line := await reader.readline():
@@ -27,7 +27,8 @@ async def serve():
             elif line == b"\r\n":
                 await reader.readexactly(length)
                 await asyncio.sleep(SECONDS)
-                writer.write(response)
+                body = json.dumps(completion(ANSWER) | {"id": f"r{next(numbers)}"}).encode()
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
         print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)

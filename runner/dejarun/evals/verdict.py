@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -28,6 +28,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.turns import polls_of, reply_to
 
+_problem_in = lru_cache(maxsize=32)(problem_in)  # a verdict asks several times about each answer
 _NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
 _TELLING = 12  # characters; a shorter text is found inside another by chance
 
@@ -92,7 +93,7 @@ def _problem(call: Call, trace: Trace) -> Problem | None:
     if not isinstance(last.result, dict):
         return None
     status, body = last.result["status"], response_text(last)
-    problem = problem_in(status, body, read_to_end=last.stream != "closed" and not last.error)
+    problem = _problem_in(status, body, read_to_end=last.stream != "closed" and not last.error)
     is_text = isinstance(last.result.get("body"), str | None) and not last.error
     if not problem and is_text and _NOT_AN_ANSWER.match(body):
         return Problem("retry", status, "it held no answer")

@@ -220,13 +220,13 @@ def _read_turn(step: Step, reply: Reply, told: dict[str, Any]) -> None:
         step.result = {"status": response.get("status"), "error": reply.error}
         step.got = _line(f"HTTP {response.get('status')} {reply.error or ''}")
         return
-    reply.tool_calls = [
+    calls = [
         ask if is_shallow(ask.arguments) else replace(ask, arguments=json.dumps(ask.arguments))
         for ask in reply.tool_calls
     ]
-    asked = [{"tool": ask.name, "args": ask.arguments} for ask in reply.tool_calls]
+    asked = [{"tool": ask.name, "args": ask.arguments} for ask in calls]
     step.result = {"text": reply.text, "calls": asked}
-    asks = [f"asks for {ask.name}({_arguments(ask.arguments)})" for ask in reply.tool_calls]
+    asks = [f"asks for {ask.name}({_arguments(ask.arguments)})" for ask in calls]
     step.got = _line("; ".join(filter(None, [shorten(reply.text, _WIDTH), *asks])), 2 * _WIDTH)
 
 

@@ -1,11 +1,14 @@
 """A trace's model turns: what the model answered in each."""
 
+from functools import lru_cache
+
 from dejarun.providers import Reply, ToolCall, read_reply
 from dejarun.providers.wire import obj
 from dejarun.trace.events import Call, Trace, response_text
 
 # Hand-offs and structured answers, which frameworks present to the model as tools.
 _RUN_NO_TOOL = ("transfer_to_", "final_result", "set_model_response")
+_read = lru_cache(maxsize=32)(read_reply)  # one verdict asks for an answer a dozen times
 
 
 def is_poll(call: Call, response_id: str) -> bool:
@@ -16,16 +19,19 @@ def is_poll(call: Call, response_id: str) -> bool:
 
 def polls_of(call: Call, trace: Trace) -> list[Call]:
     """The later calls that fetched the answer to this one, if it was a background request."""
-    pending = read_reply(response_text(call)).pending
+    pending = _read(response_text(call)).pending
     return [each for each in trace.calls if pending and each.n > call.n and is_poll(each, pending)]
 
 
 def reply_to(call: Call, trace: Trace) -> Reply:
-    """The answer to an HTTP model call. It is still `pending` if the agent never fetched it."""
-    reply = read_reply(response_text(call))
+    """The answer to an HTTP model call. It is shared, so callers leave it unchanged.
+
+    It is still `pending` if the agent never fetched it.
+    """
+    reply = _read(response_text(call))
     for poll in polls_of(call, trace) if reply.pending else ():
         if poll.result and poll.result["status"] < 300:
-            reply = read_reply(response_text(poll))
+            reply = _read(response_text(poll))
     return reply
 
 

@@ -15,11 +15,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from dejarun.boundary.guard import denials, files
 from dejarun.boundary.guard.policy import join_address
 from dejarun.boundary.modes.sealed import GuardedMode
 from dejarun.common.results import Finding
+
+# Remembered, since finding one means going through every object of the process.
+_python_sockets: WeakSet[socket.socket] = WeakSet()
 
 
 def peer_of(sock: Any) -> str | None:
@@ -51,6 +55,8 @@ def _listening_ports() -> list[int]:
 def held_back(mode: GuardedMode) -> Iterator[None]:
     descriptors = dict(_open_descriptors())
     paths, peers = _in_danger(mode, descriptors)
+    for known in list(_python_sockets):
+        peers.pop(known.fileno(), None)
     if not (paths or peers):
         yield
         return
@@ -60,6 +66,7 @@ def held_back(mode: GuardedMode) -> Iterator[None]:
             with suppress(OSError, ValueError, AttributeError):
                 if isinstance(each, socket.socket):  # its sends are checked one by one
                     peers.pop(each.fileno(), None)
+                    _python_sockets.add(each)
                 elif not isinstance(each, io.IOBase):
                     files.guard_database(each)
                 elif each.fileno() in paths and each.writable() and not _is_a_sink(each):
