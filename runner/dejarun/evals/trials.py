@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from threading import Lock
 
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.modes.live_model import ModelSwap
@@ -26,6 +27,8 @@ from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers
 
 _CHECKERS = 2  # a direct eval's workers only run its checks
+# Trials take turns at work that waits for nobody. Side by side they only fight for the interpreter.
+_working = Lock()
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class TrialRunner:
         asked.sent = self._send(asked, case.trace, self.provider) if self.provider else None
         report: TrialReport | WorkerFailure
         if asked.sent and not case.checks:
-            report = task.conclude_direct(asked, case.trace)
+            with _working:
+                report = task.conclude_direct(asked, case.trace)
         else:
             report = self.workers.call(task.run_trial, asked, timeout)
         if isinstance(report, WorkerFailure):
@@ -84,13 +88,15 @@ class TrialRunner:
         if asked.sent and report.status == "pass" and repeats_failure(asked, case.trace, report):
             case.controls = Controls("pass", case.controls.doing_nothing)
         self.lender.pin(case.trace, report.trace)
-        self._hide_secrets(report)
+        with _working:
+            self._hide_secrets(report)
+            kept = self._keep(report)
         result = TrialResult(
             case.name,
             number,
             report.status,
             report.findings,
-            self._keep(report),
+            kept,
             report.input_tokens,
             report.output_tokens,
             round(report.seconds, 4),
@@ -104,7 +110,9 @@ class TrialRunner:
         if self.model:  # a comparison leaves out the cases that ask another one
             request.body["model"] = self.model.new
         request = request.with_prompt(self.prompt) if self.prompt else request
-        return DirectTrial(asked, origin, provider, self.context.clock).send(request)
+        with _working:
+            trial = DirectTrial(asked, origin, provider, self.context.clock)
+        return trial.send(request)
 
     def _task(self, case: PreparedCase, number: int) -> TrialTask:
         suite = self.job.spec

@@ -1,8 +1,10 @@
 """The client for requests that dejarun itself sends to a model: a judge's, or a direct trial's."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from threading import get_ident
 from typing import Literal, Protocol
 from urllib.parse import urlsplit
 
@@ -35,7 +37,9 @@ class ModelClient:
     def __init__(self, settings: ModelSettings, wait: Callable[[float], object]) -> None:
         from dejarun.net.client import HttpClient  # slow to import, and most suites need none
 
-        self._settings, self._wait, self._http = settings, wait, HttpClient()
+        self._settings, self._wait = settings, wait
+        # One for each thread: a shared pool checks all its connections at every request.
+        self._clients = defaultdict[int, HttpClient](HttpClient)
         self._url, key = urlsplit(settings.url), settings.api_key
         self._headers = {"content-type": "application/json"}
         if settings.api == "anthropic":
@@ -46,7 +50,8 @@ class ModelClient:
                 self._headers["api-key"] = key
 
     def close(self) -> None:
-        self._http.close()
+        for client in list(self._clients.values()):
+            client.close()
 
     def path_of(self, endpoint: str) -> str:
         """The path of an endpoint at this provider.
@@ -69,7 +74,7 @@ class ModelClient:
         timeout = self._settings.timeout.total_seconds()
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                response = self._http.send("POST", url, sent, body, timeout=timeout)
+                response = self._clients[get_ident()].send("POST", url, sent, body, timeout=timeout)
             except HttpError as error:
                 may_pass = error.kind in ("timeout", "unreachable")
                 if not (may_pass and self._pause(pause_before_retry(attempt, {}))):
