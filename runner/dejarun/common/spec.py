@@ -37,16 +37,20 @@ def why_not_a_url(text: str) -> str:
     return "Give one that starts with https:// or http://."
 
 
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
 def _http_url(url: str) -> str:
     url = url.strip()  # a variable read from a file often ends in a newline
     if "${" in url:  # an unset variable: the receiver is kept, and its messages wait
         return url
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url
-    except ValueError:
-        pass
+    if is_http_url(url):
+        return url
     raise ValueError(f"This is not an HTTP URL. {why_not_a_url(url)}")
 
 

@@ -29,7 +29,7 @@ from dejarun.evals.protocol import (
 )
 from dejarun.evals.verdict import EndedTrial, refusals_in, verdict
 from dejarun.expect import ObservedCall
-from dejarun.expect.matching import Fit, call_fit
+from dejarun.expect.matching import stub_for
 from dejarun.providers import split_request
 from dejarun.trace.events import Call, Header, Trace
 from dejarun.trace.plain import plain
@@ -38,11 +38,10 @@ from dejarun.trace.turns import by_fakes, reply_to
 
 
 def stubbed(stubs: list[dict[str, Any]], request: OpenCall) -> Decision | None:
-    for stub in stubs:
-        call = ObservedCall(request.name, plain(request.tree()), source="stub")
-        if call_fit(stub, call, lambda value: value) is Fit.YES:
-            return _answer(request, stub["result"])
-    return None
+    if not stubs:
+        return None
+    stub = stub_for(stubs, ObservedCall(request.name, plain(request.tree()), source="stub"))
+    return _answer(request, stub["result"]) if stub else None
 
 
 def _answer(request: OpenCall, result: Any) -> Decision:

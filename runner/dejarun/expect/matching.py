@@ -147,6 +147,11 @@ class Leeway(Flag):
     ALL = ORDER | FORM  # that of a prohibition
 
 
+def stub_for(stubs: list[dict[str, Any]], call: ObservedCall) -> dict[str, Any] | None:
+    """The first of a case's stubs that surely fits the call."""
+    return next((s for s in stubs if call_fit(s, call, lambda value: value) is Fit.YES), None)
+
+
 def call_fit(
     pattern: dict[str, Any], call: ObservedCall, redact: Redact, how: Leeway = Leeway.NONE
 ) -> Fit:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from dejarun.common.spec import is_http_url
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
@@ -96,14 +97,9 @@ def starter_jobs(deployment: Deployment, provider: str | None, now: datetime) ->
 
 def check_provider(deployment: Deployment, url: str) -> None:
     """Raise ConfigError unless a provider's URL is fit for a file that will be committed."""
-    try:
-        parts = urlsplit(url)
-        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_http = False
-    if not is_http or len(url.split()) > 1:
+    if not is_http_url(url) or len(url.split()) > 1:
         raise ConfigError("--provider is the API's base URL, such as https://api.openai.com/v1.")
-    if "@" in parts.netloc or DeploymentRedactor(deployment).text(url) != url:
+    if "@" in urlsplit(url).netloc or DeploymentRedactor(deployment).text(url) != url:
         raise ConfigError(
             "--provider holds a credential, which would be written to a file. "
             f"Leave the option out, and set {URL_VARIABLE} to that URL."

@@ -85,8 +85,9 @@ class ModelClient:
                 pause_before_retry(attempt, response.headers, delay_in_body(text))
             ):
                 break
-        key = self._settings.api_key
-        return status, text.replace(key, "…") if key and problem_in(status, text) else text
+        key = self._settings.api_key or ""
+        is_quoted = key and key in text
+        return status, text.replace(key, "…") if is_quoted and problem_in(status, text) else text
 
     def _pause(self, seconds: float | None) -> bool:
         """Whether to try again."""

@@ -23,6 +23,7 @@ from dejarun.providers.formats import (
     openai_chat,
     openai_responses,
 )
+from dejarun.providers.requests import SYSTEM_ROLES
 from dejarun.providers.wire import Object, less, obj, objects, parse, string, text_of
 
 _DEFAULT_MAX_TOKENS = 4096  # Anthropic requires a limit
@@ -85,7 +86,7 @@ class Conversation(Struct):
     answered: set[str] = set()
 
     def add(self, role: str, parts: list[Part]) -> None:
-        if role in ("system", "developer"):
+        if role in SYSTEM_ROLES:
             self.system += [part for part in parts if isinstance(part, str) and part]
             return
         role = "assistant" if role in ("assistant", "model") else "user"

@@ -12,7 +12,7 @@ from dejarun.providers.endpoints import model_in_path
 from dejarun.providers.wire import Object, obj, objects, string, text_of
 
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _TURN_FIELDS = ("messages", "input", "contents")
 _BLOCK_FIELDS = ("content", "thinking_blocks", "reasoning_details")
 _TOOL_FIELDS = ("tools", "functions", "toolConfig")
@@ -136,7 +136,7 @@ def _is_system(turn: object) -> bool:
 
     A system turn that declares tools is more than text, and stays.
     """
-    return obj(turn).get("role") in _SYSTEM_ROLES and "tools" not in obj(turn)
+    return obj(turn).get("role") in SYSTEM_ROLES and "tools" not in obj(turn)
 
 
 def _undescribed(node: Any, place: tuple[str, ...], found: dict[str, str], depth: int) -> Any:

@@ -10,15 +10,13 @@ from dejarun.providers.client import CHAT, MESSAGES, RESPONSES
 from dejarun.providers.endpoints import format_at, model_in_path
 from dejarun.providers.formats import anthropic, openai_chat, openai_responses
 from dejarun.providers.isolation import Isolation, Refusal
-from dejarun.providers.requests import without_signed_thinking
+from dejarun.providers.requests import SYSTEM_ROLES, without_signed_thinking
 from dejarun.providers.wire import Object, events, first_choice, less, obj, objects, string
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.plain import plain
 from dejarun.trace.turns import reply_to
 from dejarun.trace.upgrade import with_model_calls
-
-_SYSTEM_ROLES = ("system", "developer")
 
 
 class ModelRequest(Struct, frozen=True):
@@ -38,9 +36,9 @@ class ModelRequest(Struct, frozen=True):
         body, field = self.body, "input" if self.endpoint == RESPONSES else "messages"
         roles = [obj(turn).get("role") for turn in objects(body.get(field))]
         if roles:
-            body = body | {field: [t for t in body[field] if t.get("role") not in _SYSTEM_ROLES]}
+            body = body | {field: [t for t in body[field] if t.get("role") not in SYSTEM_ROLES]}
         if self.endpoint == CHAT:
-            role = next((role for role in roles if role in _SYSTEM_ROLES), "system")
+            role = next((role for role in roles if role in SYSTEM_ROLES), "system")
             body = body | {field: [{"role": role, "content": text}, *body[field]]}
         else:
             body = body | {"instructions" if self.endpoint == RESPONSES else "system": text}

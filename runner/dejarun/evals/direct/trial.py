@@ -18,7 +18,7 @@ from dejarun.common.results import Finding
 from dejarun.evals.direct.requests import ModelRequest, recorded_requests, was_refused
 from dejarun.evals.protocol import SentTrial, TrialReport, TrialTask
 from dejarun.expect import ObservedCall, observe
-from dejarun.expect.matching import Fit, call_fit
+from dejarun.expect.matching import stub_for
 from dejarun.providers import ToolCall, problem_in, read_reply, rebuild
 from dejarun.providers.client import RESPONSES, ModelClient, NoAnswer
 from dejarun.providers.wire import less, obj
@@ -125,8 +125,7 @@ class DirectTrial:
     def _answer(self, ask: ToolCall) -> str | None:
         """A stub's result, else the one that was recorded after the same writes."""
         seen = ObservedCall(ask.name, self._redactor.value(ask.arguments), source="stub")
-        stubs = (s for s in self._plan.stubs if call_fit(s, seen, lambda value: value) is Fit.YES)
-        stub, recorded = next(stubs, None), self._recorded(seen)
+        stub, recorded = stub_for(self._plan.stubs, seen), self._recorded(seen)
         if stub is None and recorded is None:
             return None
         if recorded:
