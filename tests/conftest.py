@@ -18,6 +18,11 @@ for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEJARUN_RECORD"):
     os.environ.pop(name, None)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes are not named by their content: gzip's hold the time, so workers would disagree."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("public_data") and not (SHARED / "data").is_dir():
         pytest.skip("the public test data is not beside the checkout")
