@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from dejarun.workers.interface import Task
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 TASKS = 2000
 ROUNDS = 5

@@ -9,7 +9,7 @@ from dejarun.jobs import Runner
 from dejarun.runtime.context import Selection
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.storage.marks import mark_file
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 from tests.evals import shop as agent
 from tests.support.cli import Project
 from tests.support.model import chat_model, says

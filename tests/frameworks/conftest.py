@@ -8,7 +8,7 @@ import pytest
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.settings import settings
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 from tests.frameworks.examples import Examples, files
 
 

@@ -205,8 +205,8 @@ def test_an_entry_that_is_no_host_and_port_is_refused(project, entry):
 
 
 WITHOUT_SECCOMP = """
-    from dejarun.boundary.guard import seccomp
-    seccomp.why_unavailable = lambda: "it needs Linux"
+    from dejarun.boundary.guard import sandbox
+    sandbox.why_unavailable = lambda: "it needs Linux"
 """
 
 

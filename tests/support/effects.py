@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.boundary.guard import seccomp
+from dejarun.boundary.guard import sandbox
 from tests.support.cli import Project
 from tests.support.model import chat_model, says
 from tests.support.runs import python
 
 needs_sandbox = pytest.mark.skipif(
-    bool(seccomp.why_unavailable()), reason=f"no sandbox: {seccomp.why_unavailable()}"
+    bool(sandbox.why_unavailable()), reason=f"no sandbox: {sandbox.why_unavailable()}"
 )
 
 # Each effect's row in the table of docs/replay.md, and what its denial names.

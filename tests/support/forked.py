@@ -17,7 +17,7 @@ import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
-from dejarun.workers.local import pool, supervisor
+from dejarun.workers import local, supervisor
 
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "DEJARUN_SEALED")
 
@@ -35,12 +35,12 @@ class Parent:
 
     @contextmanager
     def in_use(self):
-        before = pool.subprocess
-        pool.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": self._start})
+        before = local.subprocess
+        local.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": self._start})
         try:
             yield
         finally:
-            pool.subprocess = before
+            local.subprocess = before
 
     def close(self):
         if self._process:
@@ -87,7 +87,7 @@ class _Forked:
 def _serve(libraries):
     from dejarun.evals.task import run_trial  # noqa: F401
     from dejarun.regression.case import replay_case  # noqa: F401
-    from dejarun.workers.local.child import serve  # noqa: F401
+    from dejarun.workers.child import serve  # noqa: F401
 
     for name in libraries:
         importlib.import_module(name)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dejarun.workers.interface import Outcome, Task
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 TASKS = """
 import ctypes, os, re, signal, subprocess, sys, threading, time
@@ -59,7 +59,7 @@ PARENT = """
 import sys
 from pathlib import Path
 from dejarun.workers.interface import Task
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 with LocalWorkers(Path(sys.argv[1]))(concurrency=1) as workers:
     workers.submit(Task("tasks:stuck", {"file": sys.argv[2]}, 600)).result()

@@ -18,9 +18,7 @@ from dejarun.daemon.health import Health
 from dejarun.daemon.logs import Secrets, log, structured_logs
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
-from dejarun.workers.cluster.broker import Consumer
-from dejarun.workers.cluster.slots import Admitted, Slots
-from dejarun.workers.cluster.tickets import Ticket, Tickets
+from dejarun.workers.cluster import Admitted, Consumer, Slots, Ticket, Tickets
 
 # In seconds.
 _TICK = 0.5

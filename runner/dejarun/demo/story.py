@@ -24,7 +24,7 @@ from dejarun.jobs import Runner
 from dejarun.operations.starter import starter_jobs
 from dejarun.trace import storage
 from dejarun.workers.interface import OpenWorkers
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 QUESTIONS = {
     "orders": "I am customer C-9. What have I ordered?",

@@ -19,8 +19,7 @@ from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.variables import references
 from dejarun.errors import ConfigError
 from dejarun.workers import interface
-from dejarun.workers.cluster.slots import Admitted
-from dejarun.workers.cluster.tickets import Ticket
+from dejarun.workers.cluster import Admitted, Ticket
 from dejarun.workers.interface import Outcome, Task
 
 _LABEL = re.compile(r"\0secret (\w+) \d+ \d\0")

@@ -23,9 +23,8 @@ from dejarun.jobs import execute, retention
 from dejarun.runtime.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.store import Store, StoreError, open_store, private_folder
 from dejarun.store.alert_tables import AlertTables
-from dejarun.workers.cluster import require_cluster
-from dejarun.workers.interface import OpenWorkers
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.interface import OpenWorkers, require_cluster
+from dejarun.workers.local import LocalWorkers
 
 if TYPE_CHECKING:
     from dejarun.report import WrittenReport
@@ -74,7 +73,7 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     if not (url := deployment.settings.broker) or not job.is_suite:
         return LocalWorkers(deployment.root)
     from dejarun.jobs.admission import SecretReferences, env_digest
-    from dejarun.workers.cluster.remote import RemoteWorkers
+    from dejarun.workers.cluster import RemoteWorkers
 
     return RemoteWorkers(
         url, job.name, env_digest(job), SecretReferences(deployment, job, in_worker=False)

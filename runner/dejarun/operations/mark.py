@@ -36,7 +36,7 @@ from dejarun.store import Store
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, Trace
 from dejarun.trace.storage import marks
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 # An eval's agent, if it is known, and its cases; or why it cannot run.
 _Choice = tuple[str | None, list[PreparedCase]] | str

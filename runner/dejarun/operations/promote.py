@@ -24,7 +24,7 @@ from dejarun.regression.suite import SuiteCase, task_for
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import read_trace
 from dejarun.workers.interface import WorkerFailure
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 

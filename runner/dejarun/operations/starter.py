@@ -30,7 +30,7 @@ from dejarun.providers.formats import anthropic
 from dejarun.runtime.context import JobContext
 from dejarun.trace import storage
 from dejarun.trace.storage.summary import Summary
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 URL_VARIABLE = "PROVIDER_URL"
 _SAMPLE = 20  # traces of each agent that are read

@@ -16,9 +16,9 @@ from dejarun.evals.cases.prepare import control_notices
 from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.location import is_url
+from dejarun.workers.child import import_problem
 from dejarun.workers.interface import WorkerFailure
-from dejarun.workers.local.child import import_problem
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 _IMPORT_SECONDS = 120
 

@@ -20,10 +20,9 @@ from msgspec.structs import replace
 
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
+from dejarun.workers.child import VARIABLE, Copy, file_of, not_the_commits
 from dejarun.workers.interface import WorkerFailure, Workers
-from dejarun.workers.local.child import file_of
-from dejarun.workers.local.imports import VARIABLE, Copy, not_the_commits
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 _IMPORT_SECONDS = 120
 _CODE = (".py", ".pyc", ".so", "__pycache__")

@@ -26,7 +26,7 @@ from dejarun.regression.suite import SuiteCase, in_order, task_for
 from dejarun.runtime.lending import Lender
 from dejarun.store import private_folder
 from dejarun.trace.reader import parse_trace, read_text
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 _DRAFT_SECONDS = 24 * 3600
 

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, Literal, Protocol, Self, TypeVar, get_type_hints
 
 import msgspec
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.common.codes import Code
 from dejarun.common.results import Finding, Severity
+from dejarun.errors import ConfigError
 
 
 def encode(message: object) -> bytes:
@@ -148,3 +150,11 @@ def types_of(function: Callable[..., Any]) -> tuple[Any, Any]:
     hints = get_type_hints(function)
     gives = hints.pop("return", Any)
     return next(iter(hints.values()), Any), gives
+
+
+def require_cluster() -> None:
+    if not all(map(find_spec, ("celery", "redis"))):
+        raise ConfigError(
+            'Workers on a "broker" need Celery and its Redis client. Install dejarun with its '
+            'cluster extra. In its checkout: pip install ".[cluster]"'
+        )

@@ -19,8 +19,7 @@ from urllib.parse import quote, unquote, urlsplit
 from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.copies import Copies, copy_beside
 from dejarun.boundary.guard.denials import Held, Process
-from dejarun.boundary.guard.policy import resolved
-from dejarun.boundary.guard.seccomp import WRITING
+from dejarun.boundary.guard.policy import WRITING, resolved
 
 _LOGGERS = ("logging", "loguru", "structlog")
 _READERS = ("stat", "lstat", "access", "listdir", "scandir", "readlink", "listxattr", "getxattr")

@@ -16,6 +16,7 @@ from dejarun.errors import ConfigError
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 LOG_OR_CACHE = re.compile(
     r"(?:^|/)(?:__pycache__|logs?|[^/]*\.log(?:\.[^/]+)?|(?:[^/]*[._-])?caches?(?:[._-][^/]+)?)(?=/|$)",
     re.I,

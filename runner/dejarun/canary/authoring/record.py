@@ -41,7 +41,7 @@ from dejarun.config.yaml.edit import append_case, with_case
 from dejarun.errors import ConfigError
 from dejarun.redaction.names import is_credential_name
 from dejarun.runtime.context import system_clock
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 SAMPLES = 3
 

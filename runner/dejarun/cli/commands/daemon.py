@@ -57,7 +57,7 @@ def worker(
 
     It takes them from the configured broker, and only for the suites in its own configuration.
     """
-    from dejarun.workers.cluster import require_cluster
+    from dejarun.workers.interface import require_cluster
 
     require_cluster()
     from dejarun.daemon.worker import run

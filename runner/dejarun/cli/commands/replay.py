@@ -64,7 +64,7 @@ def replay(
     from dejarun.boundary.modes.sealed import refuse_imported
     from dejarun.cli import debugger
     from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.workers.local.supervisor import supervise
+    from dejarun.workers.supervisor import supervise
 
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")

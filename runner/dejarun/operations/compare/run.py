@@ -29,7 +29,7 @@ from dejarun.operations.compare.sides import Side, live_requests, model_swap
 from dejarun.operations.worktree import Repository
 from dejarun.runtime.context import JobContext, Progress, Selection
 from dejarun.store import Store
-from dejarun.workers.local.pool import LocalWorkers
+from dejarun.workers.local import LocalWorkers
 
 Attempt = Callable[[PreparedCase, int], FinishedTrial]
 

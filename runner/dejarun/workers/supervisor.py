@@ -20,11 +20,10 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
-from dejarun.boundary.guard import seccomp
 from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.denials import Process
 from dejarun.boundary.guard.policy import LOG_OR_CACHE, Policy, Sandbox
-from dejarun.boundary.guard.sandbox import Supervisor, enter, parent_of
+from dejarun.boundary.guard.sandbox import Supervisor, enter, libc, parent_of, why_unavailable
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -42,7 +41,7 @@ def supervise(
     a canary's own tools, nothing is held back.
     """
     is_wanted = sandbox is not None and sandbox.mode != "off"
-    why = seccomp.why_unavailable() if is_wanted else "it is off"
+    why = why_unavailable() if is_wanted else "it is off"
     if sandbox and is_wanted:
         _create_folders(sandbox)
     temporary = _private_folder() if is_wanted else ""
@@ -124,7 +123,7 @@ def _exit_with(work: Callable[[], int]) -> None:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         with suppress(ImportError, OSError):
-            seccomp.libc("prctl", option, value, 0, 0, 0)
+            libc("prctl", option, value, 0, 0, 0)
 
 
 def _end_orphans() -> None:
@@ -141,7 +140,7 @@ def _end_orphans() -> None:
 def _worker(tasks: int, outcomes: int, import_path: str, settings: str) -> None:
     import msgspec
 
-    from dejarun.workers.local.child import serve
+    from dejarun.workers.child import serve
 
     sandbox = msgspec.json.decode(settings, type=Sandbox | None)
 
