@@ -10,7 +10,7 @@ import dejarun
 from benchmarks import long_history
 from benchmarks.measure import cpu_seconds, row
 from dejarun import config
-from dejarun.evals.cases.seeding import seed
+from dejarun.evals.seeding import seed
 from dejarun.jobs import open_history
 from dejarun.report import write_report
 from dejarun.trace import storage

@@ -10,7 +10,7 @@ import pytest
 import time_machine
 
 import dejarun
-from dejarun.evals.cases.seeding import seed
+from dejarun.evals.seeding import seed
 from dejarun.jobs import Runner
 from dejarun.report.html import case_id
 from dejarun.trace import storage

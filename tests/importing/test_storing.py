@@ -6,7 +6,7 @@ import pytest
 
 import dejarun
 from dejarun.errors import TraceError
-from dejarun.evals.cases.seeding import seed
+from dejarun.evals.seeding import seed
 from dejarun.trace import storage
 from tests.importing.exports import (
     MESSAGES,

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dejarun.evals.cases.marks import blame
+from dejarun.evals.marks import blame
 from dejarun.jobs import open_history
 from dejarun.trace import storage
 from tests.report.browsing import client_of, token_of

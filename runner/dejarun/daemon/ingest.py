@@ -20,9 +20,8 @@ from dejarun.daemon.health import Health
 from dejarun.daemon.logs import log
 from dejarun.daemon.scheduler import ScheduledTask
 from dejarun.daemon.web.access import credentials
-from dejarun.importing import sources
+from dejarun.importing import otlp, sources
 from dejarun.importing.backlog import Backlog, Full
-from dejarun.importing.containers import otlp
 from dejarun.importing.importer import ImportedRun, Importer
 from dejarun.importing.records import MISSHAPEN, Damage, loads
 from dejarun.net.compression import decompress_up_to

@@ -12,8 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import ijson
 
-from dejarun.importing import containers
-from dejarun.importing.containers import otlp
+from dejarun.importing import containers, otlp
 from dejarun.importing.records import Damage, Record, identifier, loads
 from dejarun.net.compression import decompress
 

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from dejarun.importing.conventions import views_of
-from dejarun.importing.conventions.view import Kind, View, under
+from dejarun.importing.conventions import Kind, View, under, views_of
 from dejarun.importing.messages import CUT, no_definition
 from dejarun.importing.records import Damage, Event, Record, Score, Span, as_text, nested, score
 from dejarun.importing.turns import CHAT, ToolUse, Turn, fill, set_answer

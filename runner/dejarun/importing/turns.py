@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from dejarun.common.text import strings_in
-from dejarun.importing.conventions.view import View, parsed_object
+from dejarun.importing.conventions import View, parsed_object
 from dejarun.importing.messages import CUT, Chat, first, no_definition
 from dejarun.importing.records import as_text, nested
 from dejarun.providers import read_reply

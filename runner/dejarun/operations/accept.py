@@ -20,7 +20,7 @@ from dejarun.canary import accepting
 from dejarun.common.results import CaseResult, Finding
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
-from dejarun.evals.history import review
+from dejarun.evals import history
 from dejarun.jobs.runner import catch_up
 from dejarun.store import Acceptance, Store, StoredRun
 
@@ -94,7 +94,7 @@ class Acceptor:
             acceptance = proposal.acceptance
             if acceptance.kind == "eval":
                 acceptance = replace(acceptance, edit=store.note(shown.job, _EVAL_NOTE))
-                review.accept(shown.job, store, through=int(acceptance.changes[0]))
+                history.accept(shown.job, store, through=int(acceptance.changes[0]))
             else:
                 accepting.apply(deployment, _baseline_edit(acceptance))
             try:

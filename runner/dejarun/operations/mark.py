@@ -25,8 +25,8 @@ from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
 from dejarun.errors import ConfigError, DejarunError, TraceError
 from dejarun.evals import notes
-from dejarun.evals.cases.prepare import PreparedCase, listed_cases, seeded_case
-from dejarun.evals.cases.seeding import failure_name
+from dejarun.evals.cases import PreparedCase, listed_cases, seeded_case
+from dejarun.evals.seeding import failure_name
 from dejarun.evals.suite import cases_of
 from dejarun.evals.trials import open_trial_runner
 from dejarun.expect import vocabulary

@@ -17,7 +17,7 @@ from dejarun.config.names import on_disk
 from dejarun.config.yaml.document import shown
 from dejarun.config.yaml.edit import UnsafeLayout, append_case, replace_file
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals.cases.draft import draft_case
+from dejarun.evals.cases import draft_case
 from dejarun.operations.traces import TraceLookup, unrecorded_warning
 from dejarun.regression.case import replay_case
 from dejarun.regression.suite import SuiteCase, task_for

@@ -19,9 +19,9 @@ from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.evals import EvalSuite, Seed
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals.cases import seeding
-from dejarun.evals.cases.prepare import listed_cases
-from dejarun.evals.direct.requests import can_send, deciding_turn, recorded_requests
+from dejarun.evals import seeding
+from dejarun.evals.cases import listed_cases
+from dejarun.evals.direct import can_send, deciding_turn, recorded_requests
 from dejarun.evals.trials import open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.providers import split_request

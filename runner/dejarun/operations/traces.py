@@ -14,9 +14,9 @@ from dejarun.config import Deployment
 from dejarun.config.deployment import trace_cases
 from dejarun.config.yaml.document import shown_location
 from dejarun.errors import TraceError
-from dejarun.evals.cases.marks import blame
-from dejarun.evals.cases.prepare import covering_cases
-from dejarun.evals.cases.seeding import failure_name, general
+from dejarun.evals.cases import covering_cases
+from dejarun.evals.marks import blame
+from dejarun.evals.seeding import failure_name, general
 from dejarun.store import Store
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace

@@ -12,7 +12,7 @@ from dejarun.config import Deployment, Job
 from dejarun.config.deployment import numbered_cases, require_trace
 from dejarun.config.yaml.document import Keys, shown
 from dejarun.errors import BucketError, TraceError
-from dejarun.evals.cases.prepare import control_notices
+from dejarun.evals.cases import control_notices
 from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
 from dejarun.trace.storage.location import is_url

@@ -11,7 +11,7 @@ from dejarun.common.results import Finding, TrialCounts
 from dejarun.config.specs.evals import Prices
 from dejarun.config.yaml.document import shown_location
 from dejarun.drift.sequential import Verdict
-from dejarun.evals.dispatch import FinishedTrial
+from dejarun.evals.trials import FinishedTrial
 
 _MOST_REASONS = 3
 

@@ -18,11 +18,10 @@ from dejarun.config.specs.evals import EvalSuite
 from dejarun.drift.sequential import SequentialTest
 from dejarun.errors import ConfigError
 from dejarun.evals import notes, sent
-from dejarun.evals.cases.prepare import PreparedCase
-from dejarun.evals.dispatch import FinishedTrial, budget_spent
+from dejarun.evals.cases import PreparedCase
 from dejarun.evals.protocol import TrialReport
 from dejarun.evals.suite import cases_of
-from dejarun.evals.trials import TrialRunner, open_trial_runner
+from dejarun.evals.trials import FinishedTrial, TrialRunner, budget_spent, open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.operations.compare.result import Comparison, TrialPair, changed_cases, passed, totals
 from dejarun.operations.compare.sides import Side, live_requests, model_swap

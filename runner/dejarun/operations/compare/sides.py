@@ -10,7 +10,7 @@ from dejarun.boundary.modes.live_model import ModelSwap
 from dejarun.config.specs.evals import Prices
 from dejarun.config.yaml.document import decode, read_bytes
 from dejarun.errors import ConfigError
-from dejarun.evals.cases.prepare import PreparedCase
+from dejarun.evals.cases import PreparedCase
 from dejarun.providers import split_request
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Call

@@ -25,12 +25,11 @@ from dejarun.drift.watch import (
     split_key,
     watch,
 )
-from dejarun.evals import notes, sent
-from dejarun.evals.cases.prepare import PreparedCase
-from dejarun.evals.dispatch import FinishedTrial
-from dejarun.evals.history import causes
-from dejarun.evals.history.causes import Baseline, PastRun
+from dejarun.evals import causes, notes, sent
+from dejarun.evals.cases import PreparedCase
+from dejarun.evals.causes import Baseline, PastRun
 from dejarun.evals.notes import Origin
+from dejarun.evals.trials import FinishedTrial
 from dejarun.runtime.context import JobContext
 from dejarun.store import Store
 

@@ -12,7 +12,7 @@ from itertools import islice
 from msgspec import Struct
 
 from dejarun.errors import TraceError
-from dejarun.evals.cases.marks import blame
+from dejarun.evals.marks import blame
 from dejarun.expect import observe
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.trace import storage

@@ -1,10 +1,11 @@
-"""The cases of one run: those in the file, and those seeded from the agent's traces."""
+"""The cases of an eval: those in its file, and those seeded from the agent's traces."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dejarun.boundary.core.signature import digest
 from dejarun.common.results import NOTHING_TO_SEED, Finding, JobResult, Status
@@ -12,17 +13,17 @@ from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.deployment import numbered_cases, require_trace, trace_cases
 from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
+from dejarun.config.specs.expectations import Expectation
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError, TraceError
-from dejarun.evals import protocol
-from dejarun.evals.cases import seeding
-from dejarun.evals.cases.marks import Blame, blame
-from dejarun.evals.cases.seeding import failure_name
-from dejarun.evals.direct import requests
+from dejarun.evals import direct, protocol, seeding
+from dejarun.evals.marks import Blame, blame
 from dejarun.evals.notes import EvalNotes
 from dejarun.evals.protocol import OWN_FAILURE, CasePlan, Controls, models_part, try_controls
+from dejarun.evals.seeding import failure_name
 from dejarun.evals.verdict import answers_in
 from dejarun.expect import observe
+from dejarun.expect.repeats import as_pattern
 from dejarun.providers.isolation import Refusal
 from dejarun.runtime.context import JobContext
 from dejarun.trace import storage
@@ -110,7 +111,7 @@ def seeded_cases(
     wanted = [PreparedCase(f.name, f.location, f.trace, copies=f.copies) for f in found.chosen]
 
     def fits(trace: Trace) -> bool:
-        return not job.spec.provider or requests.can_send(trace, job.spec)
+        return not job.spec.provider or direct.can_send(trace, job.spec)
 
     if room := min(seed.reference, seed.max_cases - sum(fits(f.trace) for f in found.chosen)):
         passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
@@ -172,7 +173,7 @@ def _prepare(
     blamed = blame(trace)
     plan = CasePlan(text, case.location, blamed.from_turn, suite.turns, marked=blamed.mistakes)
     if suite.provider:
-        plan.from_turn, plan.turns = requests.deciding_turn(trace), suite.turns or 1
+        plan.from_turn, plan.turns = direct.deciding_turn(trace), suite.turns or 1
     if spec:
         plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
         plan.stubs = [stub.plain() for stub in spec.stubs]
@@ -210,7 +211,7 @@ def _obstacle(trace: Trace, plan: CasePlan, suite: EvalSuite) -> tuple[Status, F
         return "inconclusive", Finding("trace_incomplete", "notice", message, remedy=remedy)
     if suite.provider:
         try:
-            requests.first_request(trace, plan.from_turn, suite)
+            direct.first_request(trace, plan.from_turn, suite)
         except Refusal as refusal:
             return "inconclusive", Finding(
                 refusal.code, "notice", str(refusal), remedy=refusal.remedy
@@ -251,16 +252,16 @@ def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None
 
     A direct trial shows only the model's act, so a failure of the code cannot come again.
     """
-    if lost := requests.tools_without_schema(trace, plan.from_turn):
+    if lost := direct.tools_without_schema(trace, plan.from_turn):
         message = f"the export lacks the schema of {', '.join(lost)}, so the model cannot call it"
         remedy = "Export with an instrumentation that records tool definitions."
         return Finding("trace_incomplete", "notice", message, remedy=remedy)
-    cut = [what for what in requests.lacks(trace) if what.startswith(_OF_THE_CONVERSATION)]
+    cut = [what for what in direct.lacks(trace) if what.startswith(_OF_THE_CONVERSATION)]
     if plan.implied and cut:
         message = f"the export lacks {cut[0]}, so the model is not asked what it was then"
         return Finding("trace_incomplete", "notice", message)
     # A reason cannot be about an answer that never came.
-    is_moot = requests.was_refused(trace, plan.from_turn) and all(
+    is_moot = direct.was_refused(trace, plan.from_turn) and all(
         "never_fails_as" in each for each in plan.expect
     )
     if not is_moot and (plan.expect or (known and known is not OWN_FAILURE)):
@@ -335,3 +336,38 @@ def control_notices(job: Job[EvalSuite]) -> list[str]:
         for notice in protocol.notices(case.controls)
     )
     return list(dict.fromkeys(lines))
+
+
+def draft_case(trace: Trace, suite: EvalSuite) -> tuple[dict[str, Any], list[str]]:
+    """The case's keys other than `name` and `trace`, and warnings for whoever reviews it."""
+    blamed, warnings = blame(trace), []
+    case: dict[str, Any] = {"from_turn": blamed.from_turn} if blamed.from_turn > 1 else {}
+    first, turns, calls = blamed.from_turn, None, observe(trace).calls
+    if suite.provider:  # a direct trial shows only what the model asks for in its turns
+        first, turns = direct.deciding_turn(trace), suite.turns or 1
+        calls = [c for c in calls if c.asked is not None and first <= c.turn < first + turns]
+    patterns = [as_pattern(mistake) for mistake in blamed.mistakes]
+    expect = blamed.expect + [{"never_calls": pattern} for pattern in patterns]
+    if None in patterns:
+        expect = []
+        warnings.append(
+            'The marked call holds free text, which "never_calls" would match only word for word. '
+            'So the draft has no "expect", and the marks in its trace judge it.'
+        )
+    elif trace.status != "failed" and (tools := [call.tool for call in calls]):
+        expect = [{"calls_in_order": tools}]
+    stated = [Expectation.model_validate(each).plain() for each in expect]
+    implied = blamed.expectations(judged=suite.judge is not None)
+    plan = CasePlan("", "", first, turns, expect=stated or implied, implied=not stated)
+    controls = try_controls(plan, trace)
+    if controls.own_failure == "pass":
+        warnings.append(
+            "The original failure would satisfy this case, so it cannot show a recurrence. "
+            "Add an expectation that it breaks, or a judge to read the mark's reason."
+        )
+    elif controls.doing_nothing == "pass" and plan.expect:
+        warnings.append(
+            "The draft says only what the agent must not do, and an agent that does nothing "
+            'meets that. Add "calls" or "says" for what it should do.'
+        )
+    return case | ({"expect": expect} if expect else {}), warnings

@@ -16,8 +16,8 @@ from dejarun.common.results import OUR_CAUSES, CaseResult, Finding, TrialResult
 from dejarun.common.text import plural
 from dejarun.errors import TraceError
 from dejarun.evals import sent
-from dejarun.evals.dispatch import FinishedTrial
 from dejarun.evals.notes import CaseProfile, SuiteProfile
+from dejarun.evals.trials import FinishedTrial
 from dejarun.trace import storage
 
 # Each case may have its own, so these are compared case by case: a new case is not a change.

@@ -1,1 +1,0 @@
-"""Which cases an eval has: listed, seeded from failures, and reference runs."""

@@ -1,1 +1,0 @@
-"""Comparing a run of an eval with its earlier ones."""
