@@ -30,7 +30,7 @@ SLOW_TRIALS, QUICK_TRIALS, TRACES = 400, 1000, 1000
 
 RECORD = """
 import json, resource, time
-from dejarun.trace.storage.remote.shipping import finish
+from dejarun.trace.storage.spool import finish
 
 @dejarun.tool(effect="read")
 def fetch(page: int) -> str:

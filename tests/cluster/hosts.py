@@ -60,7 +60,7 @@ def run_host(script, **env):
 
 def flush():
     """What a recorder does at exit."""
-    from dejarun.trace.storage.remote.shipping import finish
+    from dejarun.trace.storage.spool import finish
 
     finish()
 

@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 
 from dejarun.jobs import Runner
-from dejarun.store.locks import lock_number
+from dejarun.store.database import lock_number
 from tests.support.daemon import Carrier, Daemon, stored_runs, until, watching
 from tests.support.database import new_database
 from tests.support.http import Response, serve

@@ -4,7 +4,7 @@ import pytest
 
 import dejarun
 from dejarun.trace import storage
-from dejarun.trace.storage.remote.spool import Spool
+from dejarun.trace.storage.spool import Spool
 from tests.cluster.hosts import answer, run_host, spooled
 from tests.support.cli import Project
 from tests.support.s3 import environment

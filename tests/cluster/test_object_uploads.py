@@ -187,7 +187,7 @@ def test_a_mark_made_inside_a_run_leaves_no_call_in_it(s3):
 
 def test_the_uploader_ends_with_its_recorder(s3):
     script = """
-        from dejarun.trace.storage.remote.shipping import finish
+        from dejarun.trace.storage.spool import finish
         answer("hi")
         finish()
         try:

@@ -18,7 +18,7 @@ from dejarun.common.results import DRIFT, KINDS, CaseResult, Finding, Impact, Jo
 from dejarun.config import Deployment
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.store import Acceptance, Message, Store
-from dejarun.store.alert_tables import AlertTables
+from dejarun.store.history import AlertTables
 from dejarun.store.records import Activity, Incident, Reason, Topic
 
 _NO_VERDICT = "no_verdict"

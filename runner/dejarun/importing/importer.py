@@ -34,7 +34,7 @@ from dejarun.trace.events import Mark, RunStatus, Trace, response_text
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import remove_known
 from dejarun.trace.storage import marks
-from dejarun.trace.storage.remote.folder import RemoteFolder
+from dejarun.trace.storage.remote import RemoteFolder
 from dejarun.trace.storage.summary import read_ends
 from dejarun.trace.writer import TooLarge
 

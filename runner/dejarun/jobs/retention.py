@@ -27,8 +27,7 @@ from dejarun.trace import storage
 from dejarun.trace.events import Header
 from dejarun.trace.reader import header_in
 from dejarun.trace.storage import usage
-from dejarun.trace.storage.folder import id_in_name
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import id_in_name, is_url
 
 _BORROWED = re.compile(r',"borrowed":"([\w-]+)"(?=(?:,"\w+":"\w*")*\}$)', re.MULTILINE)
 

@@ -22,7 +22,7 @@ from dejarun.errors import ConfigError
 from dejarun.jobs import execute, retention
 from dejarun.runtime.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.store import Store, StoreError, open_store, private_folder
-from dejarun.store.alert_tables import AlertTables
+from dejarun.store.history import AlertTables
 from dejarun.workers.interface import OpenWorkers, require_cluster
 from dejarun.workers.local import LocalWorkers
 

@@ -15,7 +15,7 @@ from dejarun.errors import BucketError, TraceError
 from dejarun.evals.cases import control_notices
 from dejarun.trace import storage
 from dejarun.trace.reader import read_trace
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import is_url
 from dejarun.workers.child import import_problem
 from dejarun.workers.interface import WorkerFailure
 from dejarun.workers.local import LocalWorkers
@@ -53,7 +53,7 @@ def examine(deployment: Deployment) -> Faults:
 
 
 def _check_store(url: str, faults: Faults) -> None:
-    from dejarun.trace.storage.remote.bucket import NoDriver
+    from dejarun.trace.storage.bucket import NoDriver
 
     try:
         storage.open(url).check()

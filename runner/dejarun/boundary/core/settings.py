@@ -14,7 +14,7 @@ from dejarun.errors import ConfigError
 from dejarun.net.left_out import check_pattern
 from dejarun.redaction.rules import rules_from
 from dejarun.trace.sinks import parse_size
-from dejarun.trace.storage.location import as_path, checked_url, is_url
+from dejarun.trace.storage.folder import as_path, checked_url, is_url
 from dejarun.trace.writer import DEFAULT_MAX_BYTES
 
 Redaction = Mapping[str, Any]

@@ -29,8 +29,7 @@ from dejarun.trace import storage
 from dejarun.trace.events import Header, new_id
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage import usage
-from dejarun.trace.storage.folder import TraceFolder, mark_incomplete
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import TraceFolder, is_url, mark_incomplete
 
 _PRUNE_EVERY = 3600.0
 _WAIT, _WAIT_IF_OVER = 0.05, 0.25  # seconds that a run's caller waits for removals

@@ -17,7 +17,7 @@ from dejarun.config.names import on_disk
 from dejarun.config.schedules import validate_schedule
 from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
-from dejarun.trace.storage.location import as_path, checked_url, is_url
+from dejarun.trace.storage.folder import as_path, checked_url, is_url
 
 __all__ = ["Duration", "Label", "OneOrMore", "Spec"]  # with all that is defined here
 

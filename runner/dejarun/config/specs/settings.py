@@ -33,7 +33,7 @@ from dejarun.config.specs.fields import (
 )
 from dejarun.receivers.base import BaseReceiver
 from dejarun.trace.sinks import parse_size
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import is_url
 
 RECEIVERS = (
     "dejarun.receivers.webhook:WebhookSpec",

@@ -16,7 +16,7 @@ import yaml
 
 from dejarun.common.text import shorten
 from dejarun.errors import ConfigError
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import is_url
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64

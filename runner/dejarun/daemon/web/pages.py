@@ -45,7 +45,7 @@ from dejarun.report.period import Period
 from dejarun.store import Acceptance, StoreError
 from dejarun.trace.events import Trace
 from dejarun.trace.storage import marks
-from dejarun.trace.storage.location import is_url
+from dejarun.trace.storage.folder import is_url
 from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import align, timeline
 

@@ -10,8 +10,7 @@ from dejarun.common.files import write_atomically
 from dejarun.errors import TraceError
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text, read_trace
-from dejarun.trace.storage.folder import TraceFolder, append_line, copies
-from dejarun.trace.storage.location import checked_url, is_url
+from dejarun.trace.storage.folder import TraceFolder, append_line, checked_url, copies, is_url
 
 __all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read", "rewrite", "text"]
 
@@ -19,7 +18,7 @@ __all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read"
 def open(location: str | os.PathLike[str]) -> TraceFolder:
     if not is_url(location):
         return TraceFolder(location)
-    from dejarun.trace.storage.remote.folder import RemoteFolder
+    from dejarun.trace.storage.remote import RemoteFolder
 
     return RemoteFolder(location)
 
@@ -35,7 +34,7 @@ def open_trials(traces: str, state: Path) -> TraceFolder:
 def text(location: str) -> str:
     if not is_url(location):
         return read_text(location)
-    from dejarun.trace.storage.remote.folder import holder
+    from dejarun.trace.storage.remote import holder
 
     folder, run_id = holder(location)
     return folder.text_of(run_id)
@@ -50,7 +49,7 @@ def append_mark(location: str, line: bytes) -> None:
     if not is_url(location):
         append_line(location, line)
         return
-    from dejarun.trace.storage.remote.folder import holder
+    from dejarun.trace.storage.remote import holder
 
     folder, run_id = holder(location)
     folder.append_mark(run_id, line)
@@ -59,7 +58,7 @@ def append_mark(location: str, line: bytes) -> None:
 def rewrite(location: str, data: bytes) -> None:
     """Put the same run and its marks, redacted further, in the trace's place."""
     if is_url(location):
-        from dejarun.trace.storage.remote.folder import holder
+        from dejarun.trace.storage.remote import holder
 
         folder, run_id = holder(location)
         folder.rewrite(run_id, data)

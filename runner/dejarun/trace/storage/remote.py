@@ -14,14 +14,11 @@ from dejarun.errors import TraceError
 from dejarun.trace.events import Header, Mark, why_missing
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.folder import Page, TraceFolder
-from dejarun.trace.storage.location import checked_url
-from dejarun.trace.storage.remote import layout
-from dejarun.trace.storage.remote.bucket import Bucket
-from dejarun.trace.storage.remote.index import Index
-from dejarun.trace.storage.remote.layout import Details, Entry, safe_id, stamp_of, trace_key
-from dejarun.trace.storage.remote.shipping import ship
-from dejarun.trace.storage.remote.spool import Spool
+from dejarun.trace.storage import index as layout
+from dejarun.trace.storage.bucket import Bucket
+from dejarun.trace.storage.folder import Page, TraceFolder, checked_url
+from dejarun.trace.storage.index import Details, Entry, Index, safe_id, stamp_of, trace_key
+from dejarun.trace.storage.spool import Spool, ship
 from dejarun.trace.storage.summary import Ends, Query
 
 _LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")

@@ -15,11 +15,10 @@ import msgspec
 
 from dejarun.errors import BucketError, DejarunError, TraceError
 from dejarun.trace.reader import parse_header
-from dejarun.trace.storage.remote.bucket import Bucket, NoDriver
-from dejarun.trace.storage.remote.folder import RemoteFolder
-from dejarun.trace.storage.remote.layout import Details, Entry, trace_key
-from dejarun.trace.storage.remote.shipping import FLUSH_SECONDS, NO_DRIVER
-from dejarun.trace.storage.remote.spool import Spool
+from dejarun.trace.storage.bucket import Bucket, NoDriver
+from dejarun.trace.storage.index import Details, Entry, trace_key
+from dejarun.trace.storage.remote import RemoteFolder
+from dejarun.trace.storage.spool import FLUSH_SECONDS, NO_DRIVER, Spool
 from dejarun.trace.storage.summary import Ends, Summary, read_ends
 
 _POLL = 0.1

@@ -1,1 +1,0 @@
-"""Traces in object storage. Nothing here is imported unless traces are kept at a URL."""
