@@ -1,25 +1,31 @@
 """Running a job: its lock, its stored result and its alerts."""
 
+import dataclasses
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from datetime import datetime
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from dejarun.alerts.incidents import IncidentTracker
 from dejarun.alerts.outbox import Sender, Undelivered
+from dejarun.alerts.routing import fits
 from dejarun.alerts.schedules import ScheduleHistory
 from dejarun.common.codes import Code
-from dejarun.common.results import JobResult
+from dejarun.common.results import KINDS, Finding, JobResult, worst
 from dejarun.config import Deployment, Job
-from dejarun.config.deployment import DeploymentRedactor
-from dejarun.errors import ConfigError
-from dejarun.jobs import execute, retention
+from dejarun.config.deployment import DeploymentRedactor, trace_cases
+from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.yaml.document import shown
+from dejarun.errors import ConfigError, DejarunError
+from dejarun.jobs import retention
 from dejarun.runtime.context import Clock, JobContext, Progress, Selection, system_clock
 from dejarun.store import Store, StoreError, open_store, private_folder
 from dejarun.store.history import AlertTables
@@ -83,7 +89,7 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
 def _detached(deployment: Deployment, state: Path) -> Deployment:
     """The same jobs, with an empty history in `state` and nobody to tell."""
     settings = deployment.settings.model_copy(update={"state": state, "database": None})
-    return replace(deployment, settings=settings, receivers=[])
+    return dataclasses.replace(deployment, settings=settings, receivers=[])
 
 
 class Runner:
@@ -136,7 +142,7 @@ class Runner:
         """Raise ConfigError if the job or a selected case does not exist."""
         job = self.deployment.job(name)
         if selection:
-            execute.check_selection(job, selection)
+            check_selection(job, selection)
 
     def run(
         self,
@@ -158,7 +164,7 @@ class Runner:
         with self.store.lock(f"job {name}") as mine:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
-                return execute.not_run(job, ALREADY_RUNNING, message)
+                return not_run(job, ALREADY_RUNNING, message)
             # A suite's globs may have gained a file. A thousand canaries have nothing to add.
             if not self._scratch and (job.is_suite or self._declared is not deployment):
                 self._declared = deployment
@@ -227,10 +233,10 @@ class Runner:
         return _detached(deployment, self._scratch) if self._scratch else deployment
 
     def _run(self, job: Job[Any], context: JobContext, redactor: DeploymentRedactor) -> JobResult:
-        result = redactor.result(execute.result_of(job, context))
+        result = redactor.result(result_of(job, context))
         # A run that has lost its locks is being made up for, and must not count as well.
         if cut_short := context.stopping.is_set() or not self.store.run_lasts(context.run_id):
-            result = execute.as_interrupted(result)
+            result = as_interrupted(result)
         now = self._clock()
 
         def alerts(tables: AlertTables) -> None:
@@ -241,3 +247,72 @@ class Runner:
         if job.has_trials and not self._scratch:  # it may have chosen other reference runs
             retention.declare(context.deployment, self.store)
         return result
+
+
+def check_selection(job: Job[Any], selection: Selection) -> None:
+    if selection.repeat is not None and not job.has_trials:
+        raise ConfigError(f'--repeat is for evals, and "{job.name}" is a {job.kind} job.')
+    if not job.is_suite:
+        from dejarun.canary.cases import cases_of
+
+        cases_of(job, selection.cases)
+    elif not (job.has_trials and job.spec.seed):  # seeded cases are known only once it runs
+        names = [name for name, _, _ in trace_cases(job)]
+        for wanted in selection.cases:
+            by_glob = job.has_trials and any(fits(name, wanted) for name in names)
+            if wanted not in names and not by_glob:
+                remedy = did_you_mean(wanted, names) if names else "It has none."
+                raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
+
+
+def result_of(job: Job[Any], context: JobContext) -> JobResult:
+    """Run a job and return its result, even if the job is faulty.
+
+    It raises ConfigError only when cases were selected, since someone is then there to correct it.
+    """
+    if job.unset:
+        return not_run(job, "variable_unset", *job.unset)
+    try:
+        result: JobResult = import_module(KINDS[job.kind].module).run(job, context)
+    except DejarunError as error:
+        if isinstance(error, ConfigError) and context.selection:
+            raise
+        code: Code = "job_misconfigured" if isinstance(error, ConfigError) else "job_error"
+        first, _, rest = str(error).partition("\n")
+        return JobResult.not_run(
+            job.name, job.kind, Finding(code, "notice", first, detail=rest or None)
+        )
+    except Exception as error:
+        return JobResult.not_run(job.name, job.kind, _crash(error))
+    return result if result.cases or context.stopping.is_set() else _without_cases(job, result)
+
+
+def not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
+    findings = (Finding(code, "notice", message) for message in messages)
+    return JobResult.not_run(job.name, job.kind, *findings)
+
+
+def as_interrupted(result: JobResult) -> JobResult:
+    """Mark a result as interrupted. What the run did check may have passed, but the job has not."""
+    findings = result.findings
+    if not any(finding.code == "interrupted" for finding in findings):
+        message = "the run was told to stop, and may have left cases unchecked"
+        findings = [*findings, Finding("interrupted", "notice", message)]
+    return replace(result, status=worst([result.status, "inconclusive"]), findings=findings)
+
+
+def _without_cases(job: Job[Any], result: JobResult) -> JobResult:
+    if result.findings or result.status == "error":
+        return result
+    remedy = f"Add a case to {shown(job.file)}, or delete that file."
+    empty = Finding(
+        "empty_job", "notice", "the job has no case, so it checks nothing", remedy=remedy
+    )
+    return replace(result, status="inconclusive", findings=[empty])
+
+
+def _crash(error: Exception) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)[-8:]
+    places = (f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}" for frame in frames)
+    said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+    return Finding("job_crashed", "notice", f"the job raised {said}", detail="\n".join(places))

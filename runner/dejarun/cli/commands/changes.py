@@ -42,13 +42,15 @@ def compare(
     ] = False,
 ) -> None:
     """Say whether another model, setting or commit does as well on an eval's cases."""
-    from dejarun.operations.compare import run
-    from dejarun.operations.compare.sides import parse_side
+    from dejarun.operations import compare as comparing
 
     one_format(as_json, markdown)
-    sides, share = (parse_side("--a", a or ()), parse_side("--b", b)), _share(margin)
+    sides, share = (
+        (comparing.parse_side("--a", a or ()), comparing.parse_side("--b", b)),
+        _share(margin),
+    )
     with console.progress(job) as progress:
-        result = run.compare(
+        result = comparing.compare(
             deployment(ctx),
             composed(job),
             sides,

@@ -9,7 +9,7 @@ from dejarun.common.results import Finding
 from dejarun.common.text import plural
 
 if TYPE_CHECKING:
-    from dejarun.operations.compare.result import ChangedCase, Comparison, SideTotals
+    from dejarun.operations.compare import ChangedCase, Comparison, SideTotals
 
 _MOST_CASES = 10
 _STYLES = {"better": "green", "no_worse": "green", "worse": "red", "undecided": "yellow"}

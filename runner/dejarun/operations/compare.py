@@ -1,21 +1,31 @@
-"""One comparison, from its sides to its result. It alerts nobody, and enters no history."""
+"""Compare two models, settings or commits on the cases of one eval.
+
+A comparison alerts nobody, and enters no history.
+"""
 
 import random
+import re
+import shlex
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+
+from msgspec import Struct
 
 from dejarun.boundary.modes.live_model import ModelSwap
-from dejarun.common.results import Finding
+from dejarun.common.results import Finding, TrialCounts
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.specs.evals import EvalSuite
-from dejarun.drift.sequential import SequentialTest
+from dejarun.config.specs.evals import EvalSuite, Prices
+from dejarun.config.yaml.document import decode, read_bytes, shown_location
+from dejarun.drift.sequential import SequentialTest, Verdict
 from dejarun.errors import ConfigError
 from dejarun.evals import notes, sent
 from dejarun.evals.cases import PreparedCase
@@ -23,12 +33,232 @@ from dejarun.evals.protocol import TrialReport
 from dejarun.evals.suite import cases_of
 from dejarun.evals.trials import FinishedTrial, TrialRunner, budget_spent, open_trial_runner
 from dejarun.jobs.runner import open_history
-from dejarun.operations.compare.result import Comparison, TrialPair, changed_cases, passed, totals
-from dejarun.operations.compare.sides import Side, live_requests, model_swap
 from dejarun.operations.worktree import Repository
+from dejarun.providers import split_request
+from dejarun.redaction.redactor import Redactor
 from dejarun.runtime.context import JobContext, Progress, Selection
 from dejarun.store import Store
+from dejarun.trace.events import Call
 from dejarun.workers.local import LocalWorkers
+
+_KEY = r"(?:model|prompt|git|prices|env\.[^\s=,]*)\s*="
+_FORMS = "model=NAME, prompt=FILE, env.KEY=VALUE, git=REF or prices=INPUT/OUTPUT"
+
+
+@dataclass
+class Side:
+    """What one side of a comparison changes in the suite.
+
+    With nothing set, it is the suite as it stands.
+    """
+
+    model: str | None = None
+    git: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    prices: Prices | None = None
+    prompt_file: str | None = None
+    prompt: str | None = None  # that file's text, which a direct eval sends as all system text
+
+    def label(self, redactor: Redactor) -> str:
+        parts = [f"model={self.model}"] * bool(self.model) + [f"git={self.git}"] * bool(self.git)
+        parts += [f"prompt={self.prompt_file}"] * bool(self.prompt_file)
+        parts += [f"env.{key}={value}" for key, value in redactor.value(self.env).items()]
+        return redactor.text(" ".join(parts)) or "the suite as it stands"
+
+
+def model_swap(given: str, cases: Iterable[PreparedCase]) -> ModelSwap:
+    """What `model=NEW` or `model=OLD:NEW` replaces. A model's own name may hold a colon."""
+    declared, with_tools, size = Counter[str](), Counter[str](), Counter[str]()
+    for case in cases:
+        for call in live_requests(case):
+            parts = split_request(call.args["url"], call.args.get("body"))
+            if name := parts.model:
+                declared[name] += bool(case.trace and case.trace.header.model == name)
+                with_tools[name] += bool(parts.tools)
+                size[name] += len(repr(call.args))
+    named = [old for old in size if given.startswith(f"{old}:") and given not in size]
+    if old := max(named, key=len, default=None):
+        if not (new := given.removeprefix(f"{old}:").strip()):
+            raise ConfigError(f'"model={given}" names no new model. Write model={old}:NEW.')
+        return ModelSwap(new, old, tuple(sorted(size.keys() - {old})))
+    # The main model is the one that the agent declares, else the one that chooses its tools.
+    ranked = sorted(size, key=lambda name: (declared[name], with_tools[name], size[name]))
+    return ModelSwap(given, kept=tuple(sorted(ranked[:-1])))
+
+
+def live_requests(case: PreparedCase) -> Iterator[Call]:
+    """The recorded model requests of the turns that are live in a trial."""
+    assert case.trace is not None and case.plan is not None
+    first, turns = case.plan.from_turn, case.plan.turns
+    for call in case.trace.calls:
+        is_live = call.turn >= first and (turns is None or call.turn < first + turns)
+        if is_live and call.effect == "model" and call.kind == "http":
+            yield call
+
+
+def parse_side(option: str, given: Sequence[str]) -> Side:
+    """Parse the options for one side.
+
+    Parts come in options of their own, or in one, after a comma or a space.
+    """
+    found: dict[str, str] = {}
+    for part in (part for text in given for part in re.split(rf"[,\s]+(?={_KEY})", text.strip())):
+        key, _, value = (each.strip() for each in part.partition("="))
+        if not re.match(_KEY, part):
+            # The value is left out, as it may be a key.
+            raise ConfigError(f'{option}: "{key}" is no part of a side. Write {_FORMS}.')
+        if key in found:
+            raise ConfigError(f'{option}: "{key}" is given twice. Give each side one.')
+        if key == "env." or not (value or key.startswith("env.")):
+            raise ConfigError(f'{option}: "{key}=" is not complete. Write {_FORMS}.')
+        if not key.startswith("env.") and (stray := re.search(r"[,\s]+([\w.]+)=", value)):
+            raise ConfigError(f'{option}: "{stray[1]}" is no part of a side. Write {_FORMS}.')
+        found[key] = value
+    model, git, prices, file = (found.pop(k, None) for k in ("model", "git", "prices", "prompt"))
+    env = {key.removeprefix("env."): value for key, value in found.items()}
+    prompt = _prompt(option, file) if file else None
+    return Side(model, git, env, _prices(option, prices) if prices else None, file, prompt)
+
+
+def _prompt(option: str, file: str) -> str:
+    path = Path(file).expanduser()
+    text = decode(read_bytes(path), path).strip()
+    if not text:
+        raise ConfigError(f"{option}: {file} is empty. Write the system text in it.")
+    return text
+
+
+def _prices(option: str, text: str) -> Prices:
+    try:
+        sent, received = map(float, text.split("/"))
+        return Prices(input=sent, output=received, cached_input=None)
+    except ValueError:
+        raise ConfigError(
+            f"{option}: write what a million tokens cost, in and out, as in prices=2.5/10."
+        ) from None
+
+
+_MOST_REASONS = 3
+
+
+class SideTotals(Struct):
+    """One side's trials. The pass rate is of the pairs with a verdict on both sides."""
+
+    side: str
+    commit: str | None
+    pass_rate: float | None
+    trials: TrialCounts
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    seconds_per_trial: float | None
+    model_seconds_per_trial: float | None
+    without_verdict: list[Finding]  # the commonest reasons
+
+
+class ChangedCase(Struct):
+    """A case that one side passed more often, in its pairs with two verdicts."""
+
+    case: str
+    pairs: int
+    a_passed: int
+    b_passed: int
+    command: str | None  # shows a pair that differed
+
+
+class Comparison(Struct):
+    """The answer to whether B can replace A, on these cases."""
+
+    job: str
+    verdict: Verdict
+    difference: float | None  # B's pass rate less A's
+    interval: tuple[float, float]  # 95%, however early it stopped
+    margin: float
+    pairs: int  # with a verdict on both sides
+    one_sided: int  # with a verdict on one
+    no_verdict: int
+    trials: int
+    more_trials: int | None  # that a verdict would take, if undecided
+    cases: int
+    cases_tried: int
+    seed: int
+    a: SideTotals
+    b: SideTotals
+    fixed: list[ChangedCase]
+    broke: list[ChangedCase]
+    findings: list[Finding]
+
+
+class TrialPair(Struct):
+    """A trial of one case on each side."""
+
+    a: FinishedTrial
+    b: FinishedTrial
+
+    @property
+    def is_complete(self) -> bool:
+        return self.a.is_judged and self.b.is_judged
+
+
+def passed(trial: FinishedTrial) -> bool | None:
+    return trial.result.status == "pass" if trial.is_judged else None
+
+
+def totals(
+    side: str,
+    commit: str | None,
+    trials: list[FinishedTrial],
+    paired: list[FinishedTrial],
+    prices: Prices | None,
+) -> SideTotals:
+    seen = Counter(trial.result.status for trial in trials)
+    reports = [trial.report for trial in trials]
+    sent = sum(report.input_tokens for report in reports)
+    received = sum(report.output_tokens for report in reports)
+    cached = sum(report.cached_tokens for report in reports)
+    reasons = [f for trial in trials if not trial.is_judged for f in trial.result.findings[:1]]
+    example = {finding.code: finding for finding in reversed(reasons)}
+    commonest = Counter(finding.code for finding in reasons).most_common(_MOST_REASONS)
+    return SideTotals(
+        side,
+        commit,
+        fmean(bool(passed(trial)) for trial in paired) if paired else None,
+        TrialCounts(
+            seen["pass"], seen["fail"], seen["inconclusive"] + seen["stale"], seen["error"]
+        ),
+        sent,
+        received,
+        prices.cost(sent, received, cached) if prices else None,
+        fmean(report.seconds for report in reports) if reports else None,
+        fmean(report.model_seconds for report in reports) if reports else None,
+        [example[code] for code, _ in commonest],
+    )
+
+
+def changed_cases(pairs: Iterable[TrialPair]) -> tuple[list[ChangedCase], list[ChangedCase]]:
+    """The cases that B fixed and the cases that it broke, each with the largest change first."""
+    by_case: dict[str, list[TrialPair]] = {}
+    for pair in pairs:
+        by_case.setdefault(pair.a.result.case, []).append(pair)
+    cases = [_changed(name, each) for name, each in by_case.items()]
+    cases.sort(key=lambda case: (-abs(case.b_passed - case.a_passed), case.case))
+    return (
+        [case for case in cases if case.b_passed > case.a_passed],
+        [case for case in cases if case.b_passed < case.a_passed],
+    )
+
+
+def _changed(name: str, pairs: list[TrialPair]) -> ChangedCase:
+    a, b = sum(bool(passed(p.a)) for p in pairs), sum(bool(passed(p.b)) for p in pairs)
+    commands = (
+        shlex.join(["dejarun", "traces", "diff", shown_location(one), shown_location(other)])
+        for pair in pairs
+        if (passed(pair.a), passed(pair.b)) == (a > b, b > a)
+        and (one := pair.a.result.trace)
+        and (other := pair.b.result.trace)
+    )
+    return ChangedCase(name, len(pairs), a, b, next(commands, None))
+
 
 Attempt = Callable[[PreparedCase, int], FinishedTrial]
 

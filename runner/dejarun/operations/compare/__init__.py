@@ -1,1 +1,0 @@
-"""Comparing two models, settings or commits on the cases of one eval."""
