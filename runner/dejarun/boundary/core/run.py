@@ -1,6 +1,6 @@
 """A run, the mode that decides on its calls, and the scope that ties running code to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from threading import RLock
 from time import perf_counter
@@ -79,6 +79,10 @@ class Mode:
 
     Its `on_` methods are called with the run's lock held, unless they say otherwise.
     """
+
+    # The guard reads these two, in a run that holds writes.
+    answers_to: Sequence[Any] = ()  # the modes of the replays and dry runs that a denial fails
+    is_carrier = False  # whether it only carries a connection, for the open run's live calls
 
     def __init__(self, may: Permits = ANYTHING, tape: Tape | None = None) -> None:
         self.run = Run(self, may, tape)

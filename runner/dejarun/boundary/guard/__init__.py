@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any
 
 from dejarun.boundary.core.run import Mode
-from dejarun.boundary.modes.sealed import GuardedMode
 
 
 @cache
@@ -52,18 +51,19 @@ def is_alone() -> bool:
 @contextmanager
 def watching(mode: Mode) -> Iterator[None]:
     """Around a run's block: gives the run the denials that no audit event announces."""
-    if not (isinstance(mode, GuardedMode) and not mode.run.may.write):
+    if mode not in mode.answers_to:
         yield
         return
     from dejarun.boundary.guard import denials
 
+    (guarded,) = mode.answers_to
     held: Any = nullcontext()
     if denials.Process.policy is None:
         from dejarun.boundary.guard import connections, descriptors
 
         connections.patch_libraries()
-        mode.policy = denials.local_policy(mode.sandbox)
-        held = descriptors.held_back(mode)
+        guarded.policy = denials.local_policy(guarded.sandbox)
+        held = descriptors.held_back(guarded)
     denials.keep(*denials.from_kernel())
     raised = None
     try:
@@ -74,5 +74,5 @@ def watching(mode: Mode) -> Iterator[None]:
         raise
     finally:
         if denied := denials.from_kernel(raised):
-            denials.add(mode, denied)
-        mode.notices += map(mode.redacted, denials.as_notices())
+            denials.add(guarded, denied)
+        guarded.notices += map(guarded.redacted, denials.as_notices())

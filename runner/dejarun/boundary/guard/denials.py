@@ -13,8 +13,6 @@ from msgspec.structs import replace
 from dejarun.boundary.core.run import Mode, current_scope, strays
 from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.policy import Policy, Sandbox
-from dejarun.boundary.modes import children
-from dejarun.boundary.modes.record import BlockingMode
 from dejarun.boundary.modes.sealed import GuardedMode
 from dejarun.common.results import Finding
 
@@ -49,15 +47,19 @@ def local_policy(sandbox: Sandbox) -> Policy:
 
 
 class Held(NamedTuple):
-    """Code that may not change the world, and what it answers to."""
+    """Code that may not change the world."""
 
     mode: Mode
-    runs: Sequence[GuardedMode]  # that a denial fails; none during an import or a setup
     is_live: bool  # it is part of a call that goes out for real, and so may use the network
 
     @property
+    def runs(self) -> Sequence[GuardedMode]:
+        """The runs that a denial fails. There are none during an import or a setup."""
+        return self.mode.answers_to
+
+    @property
     def policy(self) -> Policy:
-        own = self.mode.policy if isinstance(self.mode, GuardedMode) else None
+        own = self.runs[0].policy if self.mode in self.runs else None
         return Process.policy or own or local_policy(Sandbox())
 
 
@@ -71,14 +73,12 @@ def held() -> Held | None:
         return None
     mode, call = scope.run.mode, scope.parent
     is_live, is_read = bool(call and call.is_live), bool(call and call.effect != "model")
-    if isinstance(mode, BlockingMode) and mode.is_carrier:
+    if mode.is_carrier:
         mode, is_live, is_read = strays[-1].run.mode if strays else mode, True, True
     if is_live and is_read and mode.run.may.go_live:
         return None
-    if isinstance(mode, BlockingMode):
-        # A setup's reads are live too, but in a worker their hosts have to be listed.
-        return Held(mode, mode.notify, is_live and bool(mode.notify or not Process.policy))
-    return Held(mode, [mode] if isinstance(mode, GuardedMode) else [], is_live)
+    # A setup's reads are live too, but in a worker their hosts have to be listed.
+    return Held(mode, is_live and bool(mode.answers_to or not Process.policy))
 
 
 def permit(kind: str, subject: object) -> None:
@@ -125,13 +125,10 @@ def of_signal(process: str, where: str = "") -> Finding:
 
 def refuse(code: Held, finding: Finding) -> NoReturn:
     """Stop the running code. The finding is kept too, since the agent may swallow the error."""
-    if code.runs:
-        with code.mode.run.lock:
-            code.mode.on_blocked(finding.code, finding.message, finding.remedy or "")
-    elif Process.policy:
+    with code.mode.run.lock:
+        code.mode.on_blocked(finding.code, finding.message, finding.remedy or "")
+    if Process.policy and not code.runs:
         keep(finding)
-    if isinstance(code.mode, BlockingMode):
-        children.leave_note(code.mode.seal.notes, finding.message)
     raise PermissionError(errno.EACCES, finding.describe())
 
 

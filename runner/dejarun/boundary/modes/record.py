@@ -68,17 +68,16 @@ class BlockingMode(Mode):
     def __init__(
         self,
         why: str,
-        notify: Sequence[GuardedMode] = (),
+        answers_to: Sequence[GuardedMode] = (),
         *,
         writes_only: bool = False,  # a setup may read, and get a token
         notes: str = "",  # for a replay in another process
     ) -> None:
         may = Permits(write=False, go_live=False, ask_model=writes_only, use_stores=False)
         super().__init__(may)
-        self._why, self.notify = why, notify
+        self._why, self.answers_to = why, answers_to
         self.seal = children.Seal(notes, writes_only)
-        # It only carries an MCP connection, for the live calls of the run that is open.
-        self.is_carrier = writes_only and not (notify or notes)
+        self.is_carrier = writes_only and not (answers_to or notes)
 
     def decide(self, call: OpenCall) -> Decision:
         if self.seal.writes_only and call.effect != "write":
@@ -86,14 +85,13 @@ class BlockingMode(Mode):
         raise self._blocked(call.name if call.kind != "http" else "an HTTP request")
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        for mode in self.notify:
-            mode.findings.append(Finding(code, "breaking", what, remedy=remedy))
+        for mode in self.answers_to:
+            mode.findings.append(Finding(code, "breaking", what, remedy=remedy or None))
+        children.leave_note(self.seal.notes, what)
 
     def _blocked(self, what: str) -> Exception:
         finding = Finding("call_blocked", "breaking", f"{what} was blocked: {self._why}")
-        for mode in self.notify:
-            mode.findings.append(finding)
-        children.leave_note(self.seal.notes, finding.message)
+        self.on_blocked(finding.code, finding.message, "")
         return Divergence([finding])
 
 

@@ -28,6 +28,7 @@ class GuardedMode(Mode):
 
     def __init__(self, may: Permits, tape: Tape | None = None) -> None:
         super().__init__(may, tape)
+        self.answers_to = [] if may.write else [self]
         self.findings: list[Finding] = []
         self.notices: list[Finding] = []
         self.has_live_calls = may.ask_model
