@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.config.yaml.document import parse_document
+from dejarun.config.document import parse_document
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from dejarun.config.yaml.edit import append_case
+from dejarun.config.document import append_case
 from dejarun.errors import ConfigError
 
 NEW = {"trace": "b"}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.evals.cases import draft_case
 from dejarun.trace.reader import read_trace
 from tests.support.model import calls, chat_model, says

@@ -8,7 +8,7 @@ import pytest
 from msgspec import to_builtins
 
 from dejarun import expect
-from dejarun.config.specs.expectations import Expectation
+from dejarun.config.specs.suites import Expectation
 from dejarun.expect import observe
 from dejarun.expect.repeats import as_pattern, mistake_of
 from dejarun.redaction.redactor import Redactor

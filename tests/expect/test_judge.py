@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dejarun.config.specs.expectations import JudgeSpec
+from dejarun.config.specs.suites import JudgeSpec
 from dejarun.expect import Assessment
 from dejarun.expect.judge import SuiteJudge
 from dejarun.net.retry_after import pause_before_retry

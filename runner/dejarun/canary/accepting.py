@@ -38,8 +38,8 @@ from dejarun.canary.validate import path_problems, sound_baseline
 from dejarun.common.paths import parse_path, select
 from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job
+from dejarun.config.document import shown
 from dejarun.config.specs.canary import CanaryJob
-from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
 from dejarun.store import Store
 

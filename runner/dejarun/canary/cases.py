@@ -20,9 +20,8 @@ from dejarun.common.paths import JsonPath, parse_path
 from dejarun.common.spec import ESCAPE_THE_PASSWORD, why_not_a_url
 from dejarun.common.text import composed, forms, map_strings, strings_in
 from dejarun.config import Job
-from dejarun.config.names import first_existing
+from dejarun.config.names import did_you_mean, first_existing
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
-from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
 from dejarun.net.client import basic_credentials, origin_of, parse_url
 from dejarun.net.connections import TlsFiles

@@ -23,8 +23,8 @@ from dejarun.canary.response.reading import LiveResponse, Sent, read_data
 from dejarun.canary.response.signals import failures_in, refusal, sign_in_page
 from dejarun.common.paths import parse_path, select
 from dejarun.config import Job
+from dejarun.config.names import did_you_mean
 from dejarun.config.specs.canary import CanaryJob, LoginRequest
-from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.net.connections import Deadline
 
 _FORM = {"content-type": "application/x-www-form-urlencoded"}

@@ -25,7 +25,7 @@ from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
 from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy
 from dejarun.canary.response.reading import LiveResponse, Sample, Sent, read_data, read_result
 from dejarun.common.codes import Code
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
 from dejarun.errors import ConfigError, TraceError
 from dejarun.net.client import host_of
 from dejarun.net.connections import Deadline, TlsFiles

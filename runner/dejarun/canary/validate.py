@@ -27,8 +27,8 @@ from dejarun.canary.tool import recorded_call
 from dejarun.common.diff import changes, describe_changes
 from dejarun.common.paths import JsonPath, format_path, select
 from dejarun.config import Deployment, Job
+from dejarun.config.document import shown
 from dejarun.config.specs.canary import CanaryJob
-from dejarun.config.yaml.document import shown
 from dejarun.redaction.redactor import holds_stand_in
 
 

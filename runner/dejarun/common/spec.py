@@ -1,33 +1,27 @@
 """The base of every part of a configuration, and the field types that receivers use too."""
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
 from dejarun.common.durations import parse_duration
 from dejarun.common.text import composed
 
 T = TypeVar("T")
+Keys = tuple[str | int, ...]  # the way to a value in a file
 
 ESCAPE_THE_PASSWORD = (
     "Its user name or password needs percent-encoding: "
     "write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D."
 )
-_NUMBERS = (int, float, int | None, float | None)
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | BaseModel) else value
 
 
 def why_not_a_url(text: str) -> str:
@@ -65,15 +59,19 @@ Label = Annotated[str, AfterValidator(composed)]
 OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
 
 
+class Conflict(NamedTuple):
+    """A value that is sound alone, but at odds with the key `other` or with its absence."""
+
+    message: str
+    keys: Keys
+    other: str
+
+
 class Spec(BaseModel):
     """Keys of a YAML file, checked and frozen."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _true_is_not_one(cls, data: object) -> object:
-        if not isinstance(data, dict) or bool not in map(type, data.values()):
-            return data
-        numbers = [key for key, field in cls.model_fields.items() if field.annotation in _NUMBERS]
-        return data | {key: str(data[key]) for key in numbers if type(data.get(key)) is bool}
+    def conflicts(self) -> Iterable[Conflict]:
+        """The keys that do not go together. Each is a problem of the file that is loaded."""
+        return ()

@@ -13,12 +13,11 @@ from msgspec.structs import replace
 
 from dejarun.common.results import KINDS, JobResult, Kind, TrialResult
 from dejarun.common.text import composed, forms
-from dejarun.config.names import on_disk
+from dejarun.config.document import Document, shown
+from dejarun.config.names import did_you_mean, on_disk
 from dejarun.config.specs.fields import JobSpec
 from dejarun.config.specs.settings import ReceiverSpec, Settings, time_zone
-from dejarun.config.variables import unset_in
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import Document, shown
+from dejarun.config.variables import uses_unset
 from dejarun.errors import ConfigError, TraceError
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
@@ -35,7 +34,7 @@ class Job(Generic[S]):
     kind: Kind
     spec: S = field(repr=False)
     document: Document = field(repr=False, compare=False)
-    unset: tuple[str, ...] = ()  # with any, the spec holds stand-ins and must not run
+    unset: tuple[str, ...] = ()  # messages about unset variables; with any, it must not run
 
     @property
     def file(self) -> Path:
@@ -55,16 +54,11 @@ class Job(Generic[S]):
 
     def written(self, *keys: str | int) -> Any:
         """What the file holds there, with no variable expanded; None if it holds nothing."""
-        node = self.document.root
-        for key in keys:
-            if (child := node.child(key)) is None:
-                return None
-            node = child
-        return node.written()
+        return self.document.written(*keys)
 
     def awaits_a_variable(self, *keys: str | int) -> bool:
         """Whether what the file holds there uses one that is unset."""
-        return bool(self.unset and unset_in(self.written(*keys)))
+        return bool(self.unset and uses_unset(self.written(*keys)))
 
 
 @dataclass(frozen=True)
@@ -120,18 +114,16 @@ _TELLING = 4  # characters of a secret
 
 
 class DeploymentRedactor(Redactor):
-    """Knows a deployment's rules and secrets, and `also` these values. Threads may share `text`.
+    """A redactor that knows a deployment's rules and secrets, and `also` these values.
 
-    Make one for each run or message: stand-ins are numbered as they appear.
+    Make one for each run or message: stand-ins are numbered as they appear. Threads may share
+    `text`. Without `personal`, it hides no person's name, and other personal data only if the
+    rules ask for that.
     """
 
     def __init__(
         self, deployment: Deployment, also: Iterable[str] = (), *, personal: bool = True
     ) -> None:
-        """Build a redactor that knows the deployment's secrets.
-
-        Without `personal`, it hides no person's name, and other personal data only if told to.
-        """
         own = deployment.settings.redact.model_dump()
         super().__init__(
             rules_from(own, None if personal else {"personal": False, "people": False})
@@ -146,7 +138,7 @@ class DeploymentRedactor(Redactor):
             self.reserve(text.encode(errors="replace"))
             # A task shortens what it quotes, and is not told which values are secret.
             *cut, last = super().text(text).split("…")
-        return "…".join([*map(self._less_half_a_secret, cut), last])
+        return "…".join([*map(self._without_half_a_secret, cut), last])
 
     def trace(self, text: str) -> str:
         """Remove the known secrets from a trace whose worker knew the rules but not the secrets."""
@@ -172,7 +164,7 @@ class DeploymentRedactor(Redactor):
         findings = self.findings(result.findings)
         return replace(result, findings=findings, cases=cases, summary=summary)
 
-    def _less_half_a_secret(self, text: str) -> str:
+    def _without_half_a_secret(self, text: str) -> str:
         starts = (secret[:n] for secret in self._secrets for n in range(_TELLING, len(secret)))
         return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 

@@ -1,7 +1,7 @@
 """Find config.yaml and its job files, and gather every problem in them."""
 
 import os
-from dataclasses import replace
+from copy import deepcopy
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,16 +10,14 @@ from typing import Any
 
 from dejarun.common.results import Kind
 from dejarun.common.text import composed
+from dejarun.config.binding import Bound, bind
 from dejarun.config.deployment import Deployment, Job, Receiver
-from dejarun.config.names import ByName
+from dejarun.config.document import Document, Node, read_document, shown
+from dejarun.config.names import ByName, did_you_mean
 from dejarun.config.specs.canary import CanaryJob
-from dejarun.config.specs.evals import EvalSuite
 from dejarun.config.specs.fields import JobSpec
 from dejarun.config.specs.settings import Settings
-from dejarun.config.specs.suite import ReplaySuite
-from dejarun.config.yaml.binding import Bound, bind, salvage
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import Document, Node, read_document, shown
+from dejarun.config.specs.suites import EvalSuite, ReplaySuite
 from dejarun.errors import ConfigError
 
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
@@ -27,11 +25,13 @@ SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "c
 _SUFFIXES = (".yaml", ".yml")
 # An unset variable under any other key is an error: no default could stand in for it safely.
 _WITHOUT_ITS_VARIABLE = {
-    "alerts": "Until then this receiver is sent nothing.",
-    "heartbeat": "Until then no heartbeat is sent.",
-    "web": "Until then the web pages are locked.",
+    ("alerts",): "this receiver is sent nothing",
+    ("heartbeat",): "no heartbeat is sent",
+    ("web",): "the web pages are locked",
+    ("traces", "sources"): "this source is not pulled",
 }
-_UNKNOWABLE = token_urlsafe(32)  # one for the process, or every reload would look like an edit
+# One token for the process, or every reload would look like an edit.
+_LOCKED = {"token": token_urlsafe(32), "admin_token": None, "ingest_token": None, "url": None}
 
 
 def load(path: Path | None = None) -> Deployment:
@@ -48,11 +48,11 @@ def survey(
 
     With `sound_settings`, a problem in config.yaml itself raises ConfigError.
     """
-    return _Survey(find_config(path)).take(sound_settings)
+    return _Survey().take(find_config(path), sound_settings)
 
 
 def defaults(file: Path = Path("config.yaml")) -> Deployment:
-    """What an empty file there would give, less its jobs."""
+    """The deployment that an empty file there would give, without its jobs."""
     settings = Settings.model_validate({}, context={"folder": file.absolute().parent})
     return Deployment(file.absolute(), settings, {}, [], [], ())
 
@@ -84,44 +84,30 @@ def job_files(folder: Path) -> list[Path]:
 
 
 class _Survey:
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self) -> None:
         self._problems: list[str] = []
         self._warnings: list[str] = []
         self._secrets: set[str] = set()
         self._files: dict[str, Path] = {}
         self._jobs: dict[str, Job[Any]] = ByName()
 
-    def take(self, sound_settings: bool) -> tuple[Deployment, list[str]]:
-        document = self._read(self._file) or Document(self._file, Node(1, {}))
+    def take(self, file: Path, sound_settings: bool) -> tuple[Deployment, list[str]]:
+        document = self._read(file) or Document(file, Node(1, {}))
         bound = self._bind(document, Settings)
-        if bound.spec is None:
-            document, bound = salvage(document, Settings)
-        if bound.spec is None:
-            bound = bind(Document(self._file, Node(1, {})), Settings)
-        settings = self._without_unset(bound)
-        receivers = self._receivers(document, settings, bound)
+        settings, receivers = self._settings(bound), self._receivers(document, bound)
         if sound_settings and self._problems:
             raise ConfigError("\n".join(self._problems))
         if settings.suites == settings.canaries:
-            self._problems.append(
-                f"{document.place('canaries')}: suites and canaries share a folder. "
-                "Give each its own."
-            )
+            problem = "suites and canaries share a folder. Give each its own."
+            self._problems.append(f"{document.place('canaries')}: {problem}")
         else:
             self._folder(settings.suites, document.place("suites"), ("replay", "eval"))
             self._folder(settings.canaries, document.place("canaries"), ("canary",))
         self._warn_of_idle_matches(document, receivers)
-        web = settings.web
-        self._secrets.update(filter(None, [web.token, web.admin_token, web.ingest_token]))
-        for source in settings.traces.sources:
-            self._secrets.add(source.secret_key if source.type == "langfuse" else source.api_key)
         secrets = tuple(sorted(self._secrets, key=lambda secret: (-len(secret), secret)))
         written = document.root.written()
-        deployment = Deployment(
-            self._file, settings, self._jobs, receivers, self._warnings, secrets, written
-        )
-        return deployment, self._problems
+        loaded = Deployment(file, settings, self._jobs, receivers, self._warnings, secrets, written)
+        return loaded, self._problems
 
     def _read(self, file: Path) -> Document | None:
         try:
@@ -138,48 +124,36 @@ class _Survey:
         bound = bind(document, model)
         self._problems += bound.problems
         self._secrets |= bound.secrets
-        for keys, message in bound.unset:
-            if model is not Settings:
-                self._warnings.append(f'{message} Until then "{document.file.stem}" will not run.')
-            elif consequence := _WITHOUT_ITS_VARIABLE.get(str(keys[0])):
-                self._warnings.append(f"{message} {consequence}")
-            elif keys[:2] == ("traces", "sources"):
-                self._warnings.append(f"{message} Until then this source is not pulled.")
-            else:
-                self._problems.append(message)
         return bound
 
-    def _without_unset(self, bound: Bound[Any]) -> Settings:
+    def _settings(self, bound: Bound[Settings]) -> Settings:
+        """The settings, with each part that lacks a variable turned off."""
         settings = bound.spec
-        assert isinstance(settings, Settings)
-        unset = {keys[0] for keys, _ in bound.unset}
-        if "heartbeat" in unset:
-            settings = settings.model_copy(update={"heartbeat": None})
-        if "web" in unset:
-            # The text "${NAME}" must never become the password.
-            web = settings.web.model_copy(
-                update={
-                    "token": _UNKNOWABLE,
-                    "admin_token": None,
-                    "ingest_token": None,
-                    "url": None,
-                }
-            )
-            settings = settings.model_copy(update={"web": web})
+        assert settings  # each of its keys has a default
+        for keys, message in bound.unset:
+            if effect := _WITHOUT_ITS_VARIABLE.get(keys[:1]) or _WITHOUT_ITS_VARIABLE.get(keys[:2]):
+                self._warnings.append(f"{message} Until then {effect}.")
+            else:
+                self._problems.append(message)
+            if keys[0] == "heartbeat":
+                settings = settings.model_copy(update={"heartbeat": None})
+            elif keys[0] == "web":  # the text "${NAME}" must never become the password
+                web = settings.web.model_copy(update=_LOCKED)
+                settings = settings.model_copy(update={"web": web})
+        web = settings.web
+        self._secrets.update(filter(None, [web.token, web.admin_token, web.ingest_token]))
+        for source in settings.traces.sources:
+            self._secrets.add(source.secret_key if source.type == "langfuse" else source.api_key)
         return settings
 
-    def _receivers(
-        self, document: Document, settings: Settings, bound: Bound[Any]
-    ) -> list[Receiver]:
+    def _receivers(self, document: Document, bound: Bound[Any]) -> list[Receiver]:
         receivers: list[Receiver] = []
-        for index, spec in enumerate(settings.alerts):
+        for index, spec in enumerate(bound.spec.alerts if bound.spec else ()):
             if spec.name and any(other.spec.name == spec.name for other in receivers):
-                self._problems.append(
-                    f"{document.place('alerts', index, 'name')}: another receiver has this name. "
-                    "Rename one."
-                )
+                problem = "another receiver has this name. Rename one."
+                self._problems.append(f"{document.place('alerts', index, 'name')}: {problem}")
             unset = tuple(text for keys, text in bound.unset if keys[:2] == ("alerts", index))
-            receivers.append(Receiver(spec, unset, document.root.written()["alerts"][index]))
+            receivers.append(Receiver(spec, unset, document.written("alerts", index)))
         return receivers
 
     def _warn_of_idle_matches(self, document: Document, receivers: list[Receiver]) -> None:
@@ -193,73 +167,56 @@ class _Survey:
                     )
 
     def _folder(self, folder: Path, place: str, kinds: tuple[Kind, ...]) -> None:
+        files = []
         try:
             files = job_files(folder)
         except FileNotFoundError:
-            self._warnings.append(
-                f"{place}: there is no folder {shown(folder)}/, so it has no jobs."
-            )
-            return
+            warning = f"there is no folder {shown(folder)}/, so it has no jobs."
+            self._warnings.append(f"{place}: {warning}")
         except OSError as error:
-            self._problems.append(
-                f"{place}: {shown(folder)} cannot be listed ({error.strerror}). "
-                "Name a folder that can be read."
-            )
-            return
+            problem = f"{shown(folder)} cannot be listed ({error.strerror})."
+            self._problems.append(f"{place}: {problem} Name a folder that can be read.")
         for file in files:
             if (other := self._files.setdefault(composed(file.stem), file)) != file:
-                self._problems.append(
-                    f'{shown(file)}:1: {shown(other)} is also named "{file.stem}". Rename one.'
-                )
-            if document := self._read(file):
-                self._any_job(document, kinds)
-
-    def _any_job(self, document: Document, kinds: tuple[Kind, ...]) -> None:
-        entries = document.root.value
-        assert isinstance(entries, dict)
-        node = entries.get("kind")
-        written = (node and node.value) or ("canary" if "canary" in kinds else None)
-        for kind in kinds:
-            if written == kind:
+                problem = f'{shown(other)} is also named "{file.stem}". Rename one.'
+                self._problems.append(f"{shown(file)}:1: {problem}")
+            if (document := self._read(file)) and (kind := self._kind_of(document, kinds)):
                 self._job(document, kind)
-                return
-        misplaced = written in tuple(SPECS)
+
+    def _kind_of(self, document: Document, kinds: tuple[Kind, ...]) -> Kind | None:
+        """A job's kind. If the file names none that is known, it is given the one that it fits."""
+        written = document.written("kind") or ("canary" if "canary" in kinds else None)
+        if written in kinds:
+            return kinds[kinds.index(written)]
+        entries, is_misplaced = document.root.value, written in tuple(SPECS)
+        assert isinstance(entries, dict)
         if written is None:
             problem = 'a suite needs its kind. Add "kind: replay" or "kind: eval".'
-        elif misplaced:
+        elif is_misplaced:
             folder = "canaries" if written == "canary" else "suites"
             problem = f'"kind: {written}" belongs in the {folder} folder. Move the file there.'
         else:
             problem = f'"kind" is not one that is known. {did_you_mean(str(written), kinds)}'
         self._problems.append(f"{document.place('kind')}: {problem}")
-        if misplaced or entries.keys() <= {"kind"}:
+        if is_misplaced or entries.keys() <= {"kind"}:
             self._problems += document.problems
-            return
-
-        def read_as(kind: Kind) -> Document:
-            root = replace(document.root, value=entries | {"kind": Node(1, kind)})
-            return replace(document, root=root)
-
-        # The rest is checked as the kind that it fits best.
-        likely = get_close_matches(str(written).lower(), kinds, n=1) or kinds
-        guesses = (kind for kind in kinds if kind in likely)
-        guess = min(guesses, key=lambda kind: len(bind(read_as(kind), SPECS[kind]).problems))
-        self._job(read_as(guess), guess)
+            return None
+        alike = get_close_matches(str(written).lower(), kinds, n=1) or kinds
+        likely = (kind for kind in kinds if kind in alike)
+        guess = min(likely, key=lambda kind: len(bind(deepcopy(document), SPECS[kind]).problems))
+        entries["kind"] = Node(1, guess)
+        return guess
 
     def _job(self, document: Document, kind: Kind) -> None:
-        bound = self._bind(document, SPECS[kind])
-        if bound.spec is None:
-            document, bound = salvage(document, SPECS[kind])
-            self._problems += [each for each in bound.conflicts if each not in self._problems]
-        if bound.spec is None:
-            return
+        bound, name = self._bind(document, SPECS[kind]), composed(document.file.stem)
         unset = tuple(message for _, message in bound.unset)
-        job = Job(composed(document.file.stem), kind, bound.spec, document, unset)
-        self._jobs.setdefault(job.name, job)
+        self._warnings += (f'{message} Until then "{name}" will not run.' for message in unset)
+        assert bound.spec  # no job's spec refuses a file as a whole
+        self._jobs.setdefault(name, Job(name, kind, bound.spec, document, unset))
         first: dict[str, int] = {}
         for index, case in enumerate(bound.spec.cases):
             if case.name and first.setdefault(case.name, index) != index:
                 self._problems.append(
-                    f"{job.place('cases', index, 'name')}: the case on line "
+                    f"{document.place('cases', index, 'name')}: the case on line "
                     f"{document.line(('cases', first[case.name]))} has this name too. Rename one."
                 )

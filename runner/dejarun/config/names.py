@@ -1,12 +1,26 @@
-"""Names and paths that look alike: macOS may store "é" as two code points."""
+"""Names and paths that look alike: misspelt ones, and "é" as one code point or two."""
 
 import os
+from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
 from dejarun.common.text import composed, forms
 
 T = TypeVar("T")
+
+_MOST_CHOICES = 25
+
+
+def did_you_mean(word: str, words: Iterable[str]) -> str:
+    """A remedy that names the nearest of the words, or else lists them."""
+    known = sorted(set(words))
+    if close := get_close_matches(word.lower().replace("-", "_"), known, n=1):
+        return f'Did you mean "{close[0]}"?'
+    rest = len(known) - _MOST_CHOICES
+    listed = ", ".join(known[:_MOST_CHOICES]) + (f" or {rest:,} more" if rest > 0 else "")
+    return f"Use one of: {listed}."
 
 
 def first_existing(*paths: Path) -> Path:

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from dejarun.config.loading import SPECS
-from dejarun.config.specs.expectations import CallLimit, CallPattern, Phrase
 from dejarun.config.specs.settings import Settings
+from dejarun.config.specs.suites import CallLimit, CallPattern, Phrase
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _NOTHING = {"type": "null"}

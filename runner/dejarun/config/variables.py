@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from dejarun.config.yaml.document import Keys
+from dejarun.common.spec import Keys
 from dejarun.redaction.names import is_credential_name
 
 _REFERENCE = re.compile(
@@ -33,7 +33,7 @@ class Expansion:
     unset: list[str] = field(default_factory=list)
 
 
-def expand(written: str, environment: Mapping[str, str]) -> Expansion:
+def expand(written: str) -> Expansion:
     """Substitute environment variables in a text.
 
     An unset variable stays in the text as it was written. Raises ValueError.
@@ -48,7 +48,7 @@ def expand(written: str, environment: Mapping[str, str]) -> Expansion:
                 '"${" starts a variable. Write ${NAME} or ${NAME:-default}, or $${ for the text.'
             )
         # Empty counts as unset: that is how CI systems pass a secret that they lack.
-        if value := environment.get(name, "").rstrip("\r\n"):
+        if value := os.environ.get(name, "").rstrip("\r\n"):
             expansion.used[name] = value
             return value
         if found["default"] is not None:
@@ -69,14 +69,17 @@ def references(written: Any) -> dict[str, bool]:
     return found
 
 
-def unset_in(written: Any) -> list[str]:
-    """The variables that it needs and this process lacks."""
+def uses_unset(written: Any) -> bool:
+    """Whether what a file holds needs a variable that this process lacks."""
     needed = (name for name, is_needed in references(written).items() if is_needed)
-    return [name for name in needed if expand(f"${{{name}}}", os.environ).unset]
+    return any(expand(f"${{{name}}}").unset for name in needed)
 
 
 def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
-    """What must never be stored. Redacting a host or a model's name would blind the reports."""
+    """The parts of a variable's value that must never be stored.
+
+    A host or a model's name is none, since redacting it would blind the reports.
+    """
     value = value.strip()
     key = next((key for key in reversed(keys) if isinstance(key, str)), "")
     words = [re.split(r"[_-]", text.lower())[-1] for text in (name, key)]

@@ -8,21 +8,20 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
-from pydantic import BeforeValidator
 
 from dejarun.common.durations import format_duration
 from dejarun.common.results import Finding, JobResult
 from dejarun.common.spec import OneOrMore, Spec
 from dejarun.config import Deployment, Job
+from dejarun.config.binding import bind
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.specs.expectations import Expectation
-from dejarun.config.yaml.binding import bind
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
+from dejarun.config.document import decode, parse_document, read_bytes, shown
+from dejarun.config.names import did_you_mean
+from dejarun.config.specs.suites import Expectation
 from dejarun.errors import ConfigError, DejarunError, TraceError
 from dejarun.evals import notes
 from dejarun.evals.cases import PreparedCase, listed_cases, seeded_case
@@ -171,9 +170,6 @@ _MOST_PROBLEMS = 20
 _TOOL_NAME = re.compile(r"[\w-]+(?:[./][\w-]+)*")
 _FIRST_KEY = re.compile(r"([\w -]+):")
 _AS_A_NUMBER = re.compile(r"\d[.,]?\d*E[+-]\d+")
-_Expect = Annotated[
-    list[Expectation], BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
-]
 
 
 class Label(Spec):
@@ -183,12 +179,12 @@ class Label(Spec):
     reason: str = ""
     call: int | None = None
     match: OneOrMore[str] = []
-    expect: _Expect = []
+    expect: OneOrMore[Expectation] = []
     by: str | None = None
 
 
 class _Expectations(Spec):
-    expect: _Expect
+    expect: OneOrMore[Expectation]
 
 
 class Marking(NamedTuple):

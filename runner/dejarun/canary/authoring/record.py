@@ -33,11 +33,17 @@ from dejarun.canary.response.reading import Sample
 from dejarun.canary.validate import path_problems, sound_baseline, spec_problems
 from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job
+from dejarun.config.binding import bind
 from dejarun.config.deployment import DeploymentRedactor
+from dejarun.config.document import (
+    append_case,
+    decode,
+    parse_document,
+    read_bytes,
+    shown,
+    with_case,
+)
 from dejarun.config.specs.canary import CanaryJob
-from dejarun.config.yaml.binding import bind
-from dejarun.config.yaml.document import decode, parse_document, read_bytes, shown
-from dejarun.config.yaml.edit import append_case, with_case
 from dejarun.errors import ConfigError
 from dejarun.redaction.names import is_credential_name
 from dejarun.runtime.context import system_clock

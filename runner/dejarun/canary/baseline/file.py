@@ -18,7 +18,7 @@ from dejarun.canary.response.reading import DATA, BodyKind
 from dejarun.canary.response.signals import failures_in
 from dejarun.common.files import write_atomically
 from dejarun.common.text import shorten
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
 from dejarun.errors import ConfigError
 from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 

@@ -2,26 +2,23 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dejarun.common.paths import parse_path
+from dejarun.common.spec import Conflict, Duration, Label, OneOrMore, Spec
 from dejarun.config.specs.fields import (
-    Conflict,
-    Duration,
     Environment,
     JobSpec,
-    Label,
     Name,
-    OneOrMore,
     Reference,
     RelativePath,
-    Spec,
+    checked_by,
+    compile_pattern,
 )
-
-Compare = Literal["shape", "exact", "text"]
 
 SAFE_METHODS = ("GET", "HEAD")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -33,32 +30,21 @@ _KINDS_OF_KEY = {
     "headers": ("url", "mcp"),
     "tools": ("observe",),
 }
-_TEXT_KEYS = ("selector", "ignore_text")
 
 
-def _path(text: str) -> str:
-    parse_path(text)
-    return text
-
-
-def _token(text: str) -> str:
+def _check_token(text: str) -> None:
     if not _TOKEN.fullmatch(text):
         raise ValueError(f'"{text}" holds a character that HTTP does not allow in a name.')
-    return text
 
 
-def _capture(name: str) -> str:
+def _check_capture(name: str) -> None:
     if not re.fullmatch(r"[\w-]+", name):
         raise ValueError(f'"{name}" cannot stand in {{{{…}}}}. Use letters, digits, - and _.')
-    return name
 
 
-_Path = Annotated[str, AfterValidator(_path)]
-_Paths = OneOrMore[_Path]
-_Capture = Annotated[str, AfterValidator(_capture)]
-_Token = Annotated[str, AfterValidator(_token)]
-
-
+_Paths = OneOrMore[Annotated[str, checked_by(parse_path)]]
+_Capture = Annotated[str, checked_by(_check_capture)]
+_Token = Annotated[str, checked_by(_check_token)]
 _Method = Annotated[_Token, AfterValidator(str.upper)]
 
 
@@ -70,9 +56,9 @@ class McpServer(Spec):
     """A case's `mcp`: where the server is."""
 
     url: str | None = None
-    headers: dict[_Token, str] = Field(default_factory=dict)
-    command: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
-    env: Environment = Field(default_factory=dict, description="Variables for the command.")
+    headers: dict[_Token, str] = Field({})
+    command: Annotated[list[str], BeforeValidator(_words)] = Field([])
+    env: Environment = Field({}, description="Variables for the command.")
 
     @model_validator(mode="after")
     def _is_in_one_place(self) -> Self:
@@ -87,7 +73,7 @@ class Observe(Spec):
     """A case's `observe`: whose results in production's traces it watches."""
 
     agent: Name = Field(description="The agent's name, as `dejarun traces list` shows it.")
-    tools: OneOrMore[Name] = Field(default_factory=list, description="Globs. By default, all.")
+    tools: OneOrMore[Name] = Field([], description="Globs. By default, all.")
 
 
 class LoginRequest(Spec):
@@ -95,21 +81,19 @@ class LoginRequest(Spec):
 
     url: str
     method: _Method | None = Field(None, description="POST with a form or a body, else GET.")
-    headers: dict[_Token, str] = Field(default_factory=dict)
+    headers: dict[_Token, str] = Field({})
     form: dict[str, str] | None = None
     body: Any = None
     capture: dict[_Capture, str] = Field(
-        default_factory=dict,
+        {},
         description="Names for {{name}}, each with a JSON path, a form field's name or a selector.",
     )
     timeout: Duration = timedelta(seconds=30)
     robots: bool | None = Field(None, description="By default, true if it is for any case.")
 
-    @model_validator(mode="after")
-    def _has_one_body(self) -> Self:
+    def conflicts(self) -> Iterator[Conflict]:
         if self.form is not None and self.body is not None:
-            raise Conflict('Give "form" or "body", and not both.', ("form",), other="body")
-        return self
+            yield Conflict('Give "form" or "body", and not both.', ("form",), "body")
 
 
 class CanaryCase(Spec):
@@ -119,73 +103,63 @@ class CanaryCase(Spec):
 
     url: str | None = None
     method: _Method = "GET"
-    headers: dict[_Token, str] = Field(default_factory=dict)
+    headers: dict[_Token, str] = Field({})
     body: Any = None  # text is sent as it is, anything else as JSON
     effect: Literal["read", "write"] | None = None
 
     tool: Reference | None = None
     trace: RelativePath | None = None
     call: int | None = Field(None, ge=1)  # its number in the trace; by default the tool's first
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: dict[str, Any] = Field({})
     setup: Reference | None = None
     allow_methods: OneOrMore[_Method] = Field(
-        default_factory=list, description="Those of PUT, PATCH and DELETE that the tool may send."
+        [], description="Those of PUT, PATCH and DELETE that the tool may send."
     )
 
     mcp: McpServer | None = None
 
     observe: Observe | None = None
-    tools: OneOrMore[Name] = Field(default_factory=list, description="As `observe.tools`.")
+    tools: OneOrMore[Name] = Field([], description="As `observe.tools`.")
 
-    compare: Compare = "shape"
-    same: _Paths = Field(default_factory=list)
-    absent: _Paths = Field(default_factory=list)
-    ignore: _Paths = Field(default_factory=list)
+    compare: Literal["shape", "exact", "text"] = "shape"
+    same: _Paths = Field([])
+    absent: _Paths = Field([])
+    ignore: _Paths = Field([])
     selector: str | None = None
-    ignore_text: OneOrMore[str] = Field(default_factory=list)
+    ignore_text: OneOrMore[Annotated[str, checked_by(compile_pattern)]] = Field(
+        default_factory=list
+    )
     timeout: Duration = timedelta(seconds=30)
     robots: bool = True
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        kinds = [
-            kind for kind in ("url", "tool", "mcp", "observe") if getattr(self, kind) is not None
-        ]
-        if len(kinds) != 1:
+        if sum(kind is not None for kind in (self.url, self.tool, self.mcp, self.observe)) != 1:
             raise ValueError(
                 'A canary case needs either "url" or "tool" or "mcp" or "observe", and only one.'
             )
-        for key, owners in _KINDS_OF_KEY.items():
-            if kinds[0] not in owners:
-                self._refuse((key,), 'a "{}" case'.format('" or "'.join(owners)), owners[0])
+        return self
+
+    def conflicts(self) -> Iterator[Conflict]:
+        for key in sorted(key for key in self.model_fields_set if getattr(self, key)):
+            kinds, owner = _KINDS_OF_KEY.get(key, ()), None
+            if kinds and all(getattr(self, kind) is None for kind in kinds):
+                owner = 'a "{}" case'.format('" or "'.join(kinds)), kinds[0]
+            elif key in ("same", "absent", "ignore") and self.compare == "text":
+                owner = '"compare: shape" or "exact" (use "ignore_text")', "compare"
+            elif key in ("selector", "ignore_text") and self.compare != "text":
+                owner = '"compare: text"', "compare"
+            if owner:
+                yield Conflict(f'"{key}" belongs only to {owner[0]}.', (key,), owner[1])
         if self.call is not None and self.trace is None:
             message = '"call" counts the calls of a trace. Give "trace" too.'
-            raise Conflict(message, ("call",), other="trace")
-        if self.compare == "text":
-            owner = '"compare: shape" or "exact" (use "ignore_text")'
-            self._refuse(("same", "absent", "ignore"), owner, "compare")
-        else:
-            self._refuse(_TEXT_KEYS, '"compare: text"', "compare")
-        return self
-
-    @model_validator(mode="after")
-    def _is_a_read(self) -> Self:
+            yield Conflict(message, ("call",), "trace")
         if self.effect == "write":
             message = "A canary runs again and again, so it never writes. Watch a read."
-            raise Conflict(message, ("effect",), other="effect")
+            yield Conflict(message, ("effect",), "effect")
         if self.method not in SAFE_METHODS and self.effect is None:
-            raise Conflict(
-                f"{self.method} may change something. "
-                'If this request only reads, say so with "effect: read".',
-                ("method",),
-                other="effect",
-            )
-        return self
-
-    def _refuse(self, keys: tuple[str, ...], owner: str, other: str) -> None:
-        for key in keys:
-            if key in self.model_fields_set and getattr(self, key):
-                raise Conflict(f'"{key}" belongs only to {owner}.', (key,), other=other)
+            remedy = 'If this request only reads, say so with "effect: read".'
+            yield Conflict(f"{self.method} may change something. {remedy}", ("method",), "effect")
 
 
 class CanaryJob(JobSpec):
@@ -198,14 +172,10 @@ class CanaryJob(JobSpec):
     ca_file: RelativePath | None = None  # trusted as well as the usual authorities
     cert_file: RelativePath | None = Field(None, description="A client certificate, as PEM.")
     key_file: RelativePath | None = Field(None, description="Its key, if not in cert_file.")
-    login: Annotated[
-        list[LoginRequest], BeforeValidator(lambda one: [one] if isinstance(one, dict) else one)
-    ] = Field(default_factory=list, description="Requests that run once, before the cases.")
-    cases: list[CanaryCase] = Field(default_factory=list)
+    login: OneOrMore[LoginRequest] = Field([], description="Requests to send before the cases.")
+    cases: list[CanaryCase] = Field([])
 
-    @model_validator(mode="after")
-    def _key_has_a_certificate(self) -> Self:
+    def conflicts(self) -> Iterator[Conflict]:
         if self.key_file and not self.cert_file:
             message = '"key_file" is the key of a client certificate. Give "cert_file" too.'
-            raise Conflict(message, ("key_file",), other="cert_file")
-        return self
+            yield Conflict(message, ("key_file",), "cert_file")

@@ -1,34 +1,56 @@
 """Field types that the specs share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-)
+import re2
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from dejarun.common.codes import CODES
-from dejarun.common.spec import Duration, Label, OneOrMore, Spec
-from dejarun.config.names import on_disk
+from dejarun.common.spec import Duration, OneOrMore, Spec
+from dejarun.config.names import did_you_mean, on_disk
 from dejarun.config.schedules import validate_schedule
-from dejarun.config.yaml.complaints import did_you_mean
 from dejarun.errors import ConfigError
 from dejarun.trace.storage.folder import as_path, checked_url, is_url
 
-__all__ = ["Duration", "Label", "OneOrMore", "Spec"]  # with all that is defined here
+
+def checked_by(check: Callable[[str], object]) -> AfterValidator:
+    """A validator that keeps text as it is, unless the check raises ValueError."""
+
+    def validate(text: str) -> str:
+        check(text)
+        return text
+
+    return AfterValidator(validate)
 
 
-def _reference(text: str) -> str:
+def compile_pattern(pattern: str) -> Any:
+    """Compile a pattern with RE2, so that no text can make it slow. Raises ValueError."""
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise ValueError(
+            f'"{pattern}" is not an RE2 pattern: {error.args[0].decode(errors="replace")}. '
+            "RE2 has no look-around or back-references."
+        ) from None
+
+
+def _schedule(text: str) -> str:
+    # A job with an unset variable is still scheduled, so that its error is reported.
+    return "every 1h" if "${" in text else validate_schedule(text)
+
+
+def _check_reference(text: str) -> None:
     module, _, name = text.partition(":")
-    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{name}".split("."))):
+    is_name = all(map(str.isidentifier, f"{module}.{name}".split(".")))
+    if "${" not in text and (module.endswith(".py") or not is_name):
         raise ValueError(
             f'"{text}" does not name Python code. Write module:name, as in shop.agent:answer.'
         )
-    return text
 
 
 def _path_text(text: str) -> str:
@@ -62,29 +84,20 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-Schedule = Annotated[str, AfterValidator(validate_schedule)]
-Reference = Annotated[str, AfterValidator(_reference)]
+Schedule = Annotated[str, AfterValidator(_schedule)]
+Reference = Annotated[str, checked_by(_check_reference)]
 Name = Annotated[str, Field(min_length=1)]
 Environment = Annotated[dict[str, str], AfterValidator(_environment)]
-# Kept as written, since it names its cases. config.cases expands it.
+# Kept as written, since it names its cases. `trace_cases` expands it.
 TracePattern = Annotated[str, AfterValidator(_path_text)]
 # These two are absolute once loaded. A location may also be an fsspec URL.
 RelativePath = Annotated[Path, BeforeValidator(_path), AfterValidator(_absolute)]
 Location = Annotated[str, AfterValidator(_location)]
 
 
-class Conflict(ValueError):
-    """Entries of a spec that are sound alone, and at odds with its key `other` or its absence."""
-
-    def __init__(self, message: str, *entries: tuple[str | int, ...], other: str) -> None:
-        super().__init__(message)
-        self.entries, self.other = entries, other
-
-
-def _code(code: str) -> str:
+def _check_code(code: str) -> None:
     if code not in CODES:
         raise ValueError(f'"{code}" is not the code of a finding. {did_you_mean(code, CODES)}')
-    return code
 
 
 class AlertPolicy(Spec):
@@ -94,7 +107,7 @@ class AlertPolicy(Spec):
     resolve_after: int = Field(default=1, ge=1, description="Passes in a row that resolve it.")
     remind: Duration | None = None
     runbook: str | None = None
-    notices: OneOrMore[Annotated[str, AfterValidator(_code)]] = Field(
+    notices: OneOrMore[Annotated[str, checked_by(_check_code)]] = Field(
         default=["sunset", "deprecated", "certificate_expiring"],
         description="The codes of the notices that are sent as alerts.",
     )

@@ -8,10 +8,8 @@ from datetime import UTC, timedelta, tzinfo
 from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, Union
-from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
-import re2
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -21,15 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from dejarun.common.spec import HttpUrl, Label
+from dejarun.common.spec import Duration, HttpUrl, Label, OneOrMore, Spec, is_http_url
 from dejarun.config.specs.fields import (
-    Duration,
     Location,
     Name,
-    OneOrMore,
     RelativePath,
     Schedule,
-    Spec,
+    checked_by,
+    compile_pattern,
 )
 from dejarun.receivers.base import BaseReceiver
 from dejarun.trace.sinks import parse_size
@@ -90,14 +87,20 @@ class JobLimits(Spec):
     eval: int = Field(4, ge=1)
 
 
+def _web_address(url: str) -> str:
+    if "${" not in url and not is_http_url(url):
+        raise ValueError("this is not a web address. Start it with http:// or https://.")
+    return url.rstrip("/")
+
+
 class WebSettings(Spec):
     """Where the pages are served, and to whom."""
 
-    listen: str = "127.0.0.1:8470"
+    listen: Annotated[str, checked_by(_host_and_port)] = "127.0.0.1:8470"
     token: str | None = Field(None, repr=False)
     admin_token: str | None = Field(None, repr=False)  # for changes, which are off without it
     ingest_token: str | None = Field(None, repr=False)  # for OTLP, which is off without it
-    url: str | None = None  # where people reach the pages, for links and the Host check
+    url: Annotated[str, AfterValidator(_web_address)] | None = None  # for links and the Host check
 
     @property
     def host(self) -> str:
@@ -109,35 +112,17 @@ class WebSettings(Spec):
 
     @property
     def site(self) -> str | None:
-        """Where the live pages are, less any password in the address."""
+        """Where the live pages are, without any password in the address."""
         scheme, _, rest = (self.url or "").partition("://")
         return f"{scheme}://{rest.rpartition('@')[2]}" if rest and "${" not in rest else None
 
-    @field_validator("listen", mode="before")
-    @classmethod
-    def _an_address(cls, listen: object) -> object:
-        _host_and_port(str(listen))
-        return listen
-
-    @field_validator("url")
-    @classmethod
-    def _a_web_address(cls, url: str | None) -> str | None:
-        if url is None or "${" in url:
-            return url
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("this is not a web address. Start it with http:// or https://.")
-        return url.rstrip("/")
-
     @model_validator(mode="after")
     def _guarded(self) -> Self:
-        token, admin_token = (self.token or "").strip(), (self.admin_token or "").strip()
+        tokens = self.token, self.admin_token, self.ingest_token
+        token, admin_token, ingest_token = ((each or "").strip() for each in tokens)
         if token and token == admin_token:
             raise ValueError("admin_token is the same as token, which only reads. Give another.")
-        if (ingest_token := (self.ingest_token or "").strip()) and ingest_token in (
-            token,
-            admin_token,
-        ):
+        if ingest_token and ingest_token in (token, admin_token):
             raise ValueError("ingest_token is given to every exporter, so it must be its own.")
         if not is_loopback(self.host) and not (token or admin_token):
             raise ValueError(
@@ -196,12 +181,7 @@ def _comparable(text: str) -> float | str:
         return _TRUTHS.get(text.casefold(), text.casefold())
 
 
-def _checked(rule: str) -> str:
-    ScoreRule.parse(rule)
-    return rule
-
-
-ScoreRules = OneOrMore[Annotated[str, AfterValidator(_checked)]]
+ScoreRules = OneOrMore[Annotated[str, checked_by(ScoreRule.parse)]]
 
 
 class _Source(Spec):
@@ -248,38 +228,23 @@ def _zone_name(name: str) -> str:
     return name
 
 
-def _pattern(pattern: str) -> str:
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        compiled = re2.compile(pattern, options)
-    except re2.error:
-        raise ValueError(
-            f'"{pattern}" is not an RE2 pattern. Check its brackets; '
-            "RE2 has no look-around or back-references."
-        ) from None
-    if compiled.fullmatch(""):
+def _check_pattern(pattern: str) -> None:
+    if compile_pattern(pattern).fullmatch(""):
         raise ValueError(f'"{pattern}" matches empty text. Use + in place of *.')
-    return pattern
 
 
-def _redis(url: str) -> str:
+def _check_broker(url: str) -> None:
     place = r"(?:[^/?#]*@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
     if not re.fullmatch(rf"rediss?://{place}(?:/\d*)?(?:\?.*)?", url):
         raise ValueError(
             "this is not the URL of a Redis database. Write it like redis://host:6379/0, "
             "with any password percent-encoded."
         )
-    return url
 
 
-def _url_of(*schemes: str) -> AfterValidator:
-    def validate(url: str) -> str:
-        if not re.match(rf"({'|'.join(schemes)})(\+\w+)?://", url):
-            raise ValueError(f"This URL must start with {schemes[0]}://.")
-        return url
-
-    return AfterValidator(validate)
+def _check_database(url: str) -> None:
+    if not re.match(r"(postgresql|postgres|sqlite)(\+\w+)?://", url):
+        raise ValueError("This URL must start with postgresql://.")
 
 
 def _beside_the_file(default: object) -> Any:
@@ -315,7 +280,7 @@ class RedactSettings(Spec):
     """`redact`: additions to the default redaction rules."""
 
     fields: OneOrMore[Name] = Field(default=[])
-    patterns: OneOrMore[Annotated[str, AfterValidator(_pattern)]] = Field(default=[])
+    patterns: OneOrMore[Annotated[str, checked_by(_check_pattern)]] = Field(default=[])
     allow: OneOrMore[Name] = Field(default=[])
     personal: bool | None = Field(
         default=None,
@@ -338,9 +303,5 @@ class Settings(Spec):
     max_jobs: JobLimits = Field(default_factory=JobLimits.model_construct)
     heartbeat: HttpUrl | None = Field(default=None, repr=False)
     alerts: list[ReceiverSpec] = Field(default=[])
-    database: Annotated[str, _url_of("postgresql", "postgres", "sqlite")] | None = Field(
-        default=None, repr=False
-    )
-    broker: Annotated[str, _url_of("redis", "rediss"), AfterValidator(_redis)] | None = Field(
-        default=None, repr=False
-    )
+    database: Annotated[str, checked_by(_check_database)] | None = Field(default=None, repr=False)
+    broker: Annotated[str, checked_by(_check_broker)] | None = Field(default=None, repr=False)

@@ -1,12 +1,13 @@
-"""One YAML file as a tree that remembers its lines and how each scalar was written.
+"""One YAML file: read as a tree that remembers its lines, and edited so that its layout stays.
 
-Built from the parser's events, so that limits hold before anything is expanded.
+The tree is built from the parser's events, so that limits hold before anything is expanded.
 """
 
+import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 
 import yaml
 
+from dejarun.common.files import write_atomically
+from dejarun.common.spec import Keys
 from dejarun.common.text import shorten
 from dejarun.errors import ConfigError
 from dejarun.trace.storage.folder import is_url
@@ -22,8 +25,6 @@ MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000  # this and the next count each use of an alias
 MAX_CHARACTERS = 32 * 2**20
-
-Keys = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -62,6 +63,7 @@ class Node:
     value: "str | list[Node] | dict[str, Node]"
     plain: bool = False  # a scalar without quotes, whose type is open
     key_lines: dict[str, int] = field(default_factory=dict)
+    # Its size, which counts again for each alias of it.
     values: int = 1
     characters: int = 0
     depth: int = 0
@@ -101,6 +103,13 @@ class Document:
 
     def place(self, *keys: str | int) -> str:
         return f"{shown(self.file)}:{self.line(keys)}"
+
+    def written(self, *keys: str | int) -> Any:
+        """What the file holds there, with no variable expanded; None if it holds nothing."""
+        node: Node | None = self.root
+        for key in keys:
+            node = node and node.child(key)
+        return node and node.written()
 
 
 def shown(file: Path) -> str:
@@ -250,10 +259,7 @@ class _Builder:
         return node
 
     def _check_for_hash(self, event: Any) -> None:
-        """Catch a value that a `#` cuts short.
-
-        YAML takes " #1042" for a comment, and so cuts a value short without a word.
-        """
+        """Catch a value that is cut short, since YAML takes " #1042" for a comment."""
         row, column = event.end_mark.line, event.end_mark.column
         line = self._lines[row] if row < len(self._lines) else ""
         found = _HASH.match(line, column)
@@ -347,3 +353,111 @@ def _is_cut(value: str, comment: re.Match[str], is_free_text: bool) -> bool:
 
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
+
+
+class UnsafeLayout(ConfigError):
+    """A file's layout cannot be edited safely. The message holds the entry for a person to add."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # PyYAML leaves 1e3 bare, which would be read back as a number.
+        numeric = data.lstrip("-")[:1].isdigit() and "e" in data.lower()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if numeric else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def append_case(file: Path, mapping: Mapping[str, Any]) -> None:
+    """Add a case to a job's file, and keep its comments, layout and encoding.
+
+    On a ConfigError the file is left as it was.
+    """
+    replace_file(file, with_case(read_bytes(file), file, mapping))
+
+
+def with_case(data: bytes, file: Path, mapping: Mapping[str, Any]) -> bytes:
+    text = decode(data, file)
+    expected = parse_document(text, file).written()
+    entry = _dump(mapping, flow=False)
+    if isinstance(expected, dict) and expected.get("cases", "") in ("", "~", "null"):
+        expected["cases"] = []
+    try:
+        expected["cases"].append(parse_document(entry, file).written(0))
+        edited = _insert(text if text.endswith("\n") or not text else text + "\n", mapping)
+        faithful = parse_document(edited, file).written() == expected
+    except (ConfigError, yaml.YAMLError, AttributeError, TypeError):
+        faithful = False
+    if not faithful:
+        raise UnsafeLayout(
+            f'{shown(file)}: "cases" is laid out in a way that cannot be added to safely. '
+            f"Add this to it yourself:\n{entry}"
+        )
+    return _encode_like(data, edited)
+
+
+def _dump(mapping: Mapping[str, Any], *, flow: bool) -> str:
+    return yaml.dump(
+        dict(mapping) if flow else [dict(mapping)],
+        Dumper=_Dumper,
+        default_flow_style=flow,
+        sort_keys=False,
+        allow_unicode=True,
+        width=2**30,
+    )
+
+
+def _insert(text: str, mapping: Mapping[str, Any]) -> str:
+    root = next(filter(lambda node: node.value, yaml.compose_all(text, yaml.SafeLoader)), None)
+    entries = root.value if root else []
+    key, cases = next(((k, v) for k, v in entries if k.value == "cases"), (None, None))
+    if key is None or cases is None:
+        margin = " " * (entries[0][0].start_mark.column if entries else 0)
+        return f"{text}{margin}cases:\n{_block(mapping, len(margin) + 2)}"
+    if not isinstance(cases, yaml.SequenceNode) or not cases.value:
+        start, end = cases.start_mark.index, cases.end_mark.index
+        below = text.index("\n", end) + 1
+        block = _block(mapping, key.start_mark.column + 2)
+        return text[:start].rstrip(" ") + text[end:below] + block + text[below:]
+    if cases.flow_style:
+        end = cases.value[-1].end_mark.index
+        return f"{text[:end]}, {_dump(mapping, flow=True).strip()}{text[end:]}"
+    return _after_last_item(text, cases, mapping)
+
+
+def _after_last_item(text: str, cases: yaml.SequenceNode, mapping: Mapping[str, Any]) -> str:
+    lines = text.split("\n")[:-1]
+    first = next(line for line in lines[cases.start_mark.line :] if line.lstrip().startswith("-"))
+    margin = len(first) - len(first.lstrip())
+    # The list's end mark is the next key, so step back over what introduces that key.
+    end = min(cases.end_mark.line, len(lines))
+    while not lines[end - 1].strip() or lines[end - 1].startswith("#"):
+        end -= 1
+    return "\n".join([*lines[:end], _block(mapping, margin).rstrip("\n"), *lines[end:], ""])
+
+
+def _block(mapping: Mapping[str, Any], margin: int) -> str:
+    lines = _dump(mapping, flow=False).split("\n")[:-1]
+    return "".join(f"{' ' * margin}{line}\n" for line in lines)
+
+
+def _encode_like(original: bytes, text: str) -> bytes:
+    encoding = json.detect_encoding(original)
+    if "\r\n" in original.decode(encoding):
+        text = text.replace("\n", "\r\n")
+    if original.startswith(codecs.BOM_UTF16_BE):
+        return codecs.BOM_UTF16_BE + text.encode("utf-16-be")
+    return text.encode(encoding)
+
+
+def replace_file(file: Path, data: bytes) -> None:
+    try:
+        write_atomically(file, data)
+    except OSError as error:
+        raise ConfigError(
+            f"{shown(file)}: cannot be written ({error.strerror}). Check its folder's permissions."
+        ) from None

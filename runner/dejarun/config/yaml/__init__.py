@@ -1,1 +1,0 @@
-"""Reading and editing YAML, with the line of every problem."""
