@@ -134,6 +134,8 @@ def test_imports_get_the_suites_variables_and_do_not_show_them(tmp_path):
         ("kind: eval\nagent: shop:answer\non_miss: live\nmax_miss: 1", [4, 6]),
         ("kind: eval\nagent: shop:anwser\non_miss: live|  expect:\n  - judge: kind", [2, 3, 5, 7]),
         ("kind: replay\nagent: shop:answer|  mode: loose", [4, 5]),
+        ("kind: replay\nagent: shop:answer|- oops\n- name: a\n- trace: gone/too", [4, 5, 6, 7]),
+        ("kind: eval\nagent: shop.py|  expect:\n  - calls: {args: {}}", [2, 4, 6]),
     ],
 )
 def test_no_problem_hides_another_or_makes_one_up(tmp_path, head, lines):

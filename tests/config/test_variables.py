@@ -54,6 +54,25 @@ def test_an_unset_variable_stops_only_its_job(load, key):
     assert f'{reason} Until then "blocked" will not run.' in deployment.warnings
 
 
+def test_a_job_with_an_unset_variable_keeps_its_schedule_and_its_other_keys(load):
+    stuck = "agent: ${GONE}\nalert: {after: 2, remind: '${GONE}'}\nrepeat: ${GONE}"
+    files = {
+        "suites/a.yaml": f"kind: eval\nschedule: every 5m\n{stuck}\n",
+        "suites/b.yaml": f"{REPLAY}schedule: ${{GONE}}",
+    }
+    a, b = (job.spec for job in load(files).jobs.values())
+    assert (a.schedule, a.alert.after, a.agent) == ("every 5m", 2, "${GONE}")
+    assert b.schedule == "every 1h"
+
+
+def test_a_receiver_is_never_dropped_for_an_unset_variable(load):
+    entry = {"type": "pagerduty", "routing_key": "k", "severity": "${GONE}", "report": "${GONE}"}
+    (receiver,) = load({"config.yaml": {"alerts": [entry]}}).receivers
+    assert len(receiver.unset) == 2
+    with pytest.raises(ConfigError, match='"type" cannot be'):
+        load({"config.yaml": {"alerts": [entry | {"type": "${GONE}"}]}})
+
+
 def test_an_unset_variable_neither_makes_nor_hides_another_problem(load):
     loose = f"{REPLAY}cases: [{{trace: t, mode: '${{GONE}}', max_misses: '${{GONE}}'}}]"
     assert load({"suites/s.yaml": loose}).jobs["s"].unset

@@ -9,6 +9,7 @@ from secrets import token_urlsafe
 from typing import Any
 
 from dejarun.common.results import Kind
+from dejarun.common.spec import Keys
 from dejarun.common.text import composed
 from dejarun.config.binding import Bound, bind
 from dejarun.config.deployment import Deployment, Job, Receiver
@@ -24,7 +25,7 @@ SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "c
 
 _SUFFIXES = (".yaml", ".yml")
 # An unset variable under any other key is an error: no default could stand in for it safely.
-_WITHOUT_ITS_VARIABLE = {
+_WITHOUT_ITS_VARIABLE: dict[Keys, str] = {
     ("alerts",): "this receiver is sent nothing",
     ("heartbeat",): "no heartbeat is sent",
     ("web",): "the web pages are locked",

@@ -12,9 +12,8 @@ from dejarun.common.results import NOTHING_TO_SEED, Finding, JobResult, Status
 from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.deployment import numbered_cases, require_trace, trace_cases
-from dejarun.config.specs.evals import EvalCase, EvalSuite, Seed
-from dejarun.config.specs.expectations import Expectation
-from dejarun.config.yaml.complaints import did_you_mean
+from dejarun.config.names import did_you_mean
+from dejarun.config.specs.suites import EvalCase, EvalSuite, Expectation, Seed
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import direct, protocol, seeding
 from dejarun.evals.marks import Blame, blame

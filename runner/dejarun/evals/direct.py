@@ -15,7 +15,7 @@ from dejarun.boundary.modes.trial import EarlyEnd, Why
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.common.codes import Code
 from dejarun.common.results import Finding
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.evals.protocol import SentTrial, TrialReport, TrialTask
 from dejarun.evals.seeding import is_unusable
 from dejarun.expect import ObservedCall, observe

@@ -12,7 +12,7 @@ from dejarun.common.results import CaseRate, CaseResult, Finding, TrialCounts
 from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.schedules import runs_per_year
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift.detector import Detector, DriftVerdict
 from dejarun.drift.watch import (
     ACTIONS,

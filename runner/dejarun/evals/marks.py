@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from dejarun.common.diff import brief
 from dejarun.common.paths import parse_path
 from dejarun.common.text import map_strings
-from dejarun.config.specs.expectations import Expectation
+from dejarun.config.specs.suites import Expectation
 from dejarun.expect import observe
 from dejarun.expect.matching import Fit, call_fit
 from dejarun.expect.repeats import Mistake, mistake_of

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from dejarun.config import Job
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift.watch import WatchState
 from dejarun.errors import ConfigError
 from dejarun.store import Store

@@ -21,7 +21,7 @@ from dejarun.common.results import (
 )
 from dejarun.common.text import plural
 from dejarun.config import Job
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift import pass_k, wilson
 from dejarun.evals import notes, protocol, sent
 from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select

@@ -15,7 +15,7 @@ from dejarun.common.results import Finding, TrialResult
 from dejarun.common.text import plural
 from dejarun.config import Job
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.specs.evals import EvalSuite
+from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift.watch import FRESH_ROUNDS
 from dejarun.evals import task
 from dejarun.evals.cases import PreparedCase

@@ -22,8 +22,8 @@ from dejarun.common.codes import Code
 from dejarun.common.results import KINDS, Finding, JobResult, worst
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor, trace_cases
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
+from dejarun.config.names import did_you_mean
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import retention
 from dejarun.runtime.context import Clock, JobContext, Progress, Selection, system_clock

@@ -23,8 +23,8 @@ from dejarun.common.results import Finding, TrialCounts
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.specs.evals import EvalSuite, Prices
-from dejarun.config.yaml.document import decode, read_bytes, shown_location
+from dejarun.config.document import decode, read_bytes, shown_location
+from dejarun.config.specs.suites import EvalSuite, Prices
 from dejarun.drift.sequential import SequentialTest, Verdict
 from dejarun.errors import ConfigError
 from dejarun.evals import notes, sent

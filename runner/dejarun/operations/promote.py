@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from dejarun.common.text import composed, map_strings
 from dejarun.config import Deployment, Job, loading
 from dejarun.config.deployment import trace_cases
+from dejarun.config.document import UnsafeLayout, append_case, replace_file, shown
 from dejarun.config.names import on_disk
-from dejarun.config.yaml.document import shown
-from dejarun.config.yaml.edit import UnsafeLayout, append_case, replace_file
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals.cases import draft_case
 from dejarun.operations.traces import TraceLookup, unrecorded_warning

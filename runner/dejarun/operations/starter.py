@@ -17,7 +17,7 @@ from dejarun.common.spec import is_http_url
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.specs.evals import EvalSuite, Seed
+from dejarun.config.specs.suites import EvalSuite, Seed
 from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import seeding
 from dejarun.evals.cases import listed_cases

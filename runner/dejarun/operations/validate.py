@@ -8,9 +8,10 @@ from typing import Any
 
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.canary.validate import review
+from dejarun.common.spec import Keys
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import numbered_cases, require_trace
-from dejarun.config.yaml.document import Keys, shown
+from dejarun.config.document import shown
 from dejarun.errors import BucketError, TraceError
 from dejarun.evals.cases import control_notices
 from dejarun.trace import storage

@@ -17,9 +17,8 @@ from dejarun.common.results import Finding
 from dejarun.common.text import composed
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import trace_cases
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import shown
-from dejarun.config.yaml.edit import replace_file
+from dejarun.config.document import replace_file, shown
+from dejarun.config.names import did_you_mean
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.refresh_case import Refreshed, RefreshTask, refresh_case
 from dejarun.regression.suite import SuiteCase, in_order, task_for

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import require_trace, trace_cases
-from dejarun.config.specs.suite import ReplaySuite
+from dejarun.config.specs.suites import ReplaySuite
 from dejarun.errors import TraceError
 from dejarun.expect import Assessment
 from dejarun.expect.judge import SuiteJudge

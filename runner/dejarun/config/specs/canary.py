@@ -43,6 +43,7 @@ def _check_capture(name: str) -> None:
 
 
 _Paths = OneOrMore[Annotated[str, checked_by(parse_path)]]
+_Patterns = OneOrMore[Annotated[str, checked_by(compile_pattern)]]
 _Capture = Annotated[str, checked_by(_check_capture)]
 _Token = Annotated[str, checked_by(_check_token)]
 _Method = Annotated[_Token, AfterValidator(str.upper)]
@@ -56,8 +57,8 @@ class McpServer(Spec):
     """A case's `mcp`: where the server is."""
 
     url: str | None = None
-    headers: dict[_Token, str] = Field({})
-    command: Annotated[list[str], BeforeValidator(_words)] = Field([])
+    headers: dict[_Token, str] = Field(default_factory=dict)
+    command: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
     env: Environment = Field({}, description="Variables for the command.")
 
     @model_validator(mode="after")
@@ -81,7 +82,7 @@ class LoginRequest(Spec):
 
     url: str
     method: _Method | None = Field(None, description="POST with a form or a body, else GET.")
-    headers: dict[_Token, str] = Field({})
+    headers: dict[_Token, str] = Field(default_factory=dict)
     form: dict[str, str] | None = None
     body: Any = None
     capture: dict[_Capture, str] = Field(
@@ -103,14 +104,14 @@ class CanaryCase(Spec):
 
     url: str | None = None
     method: _Method = "GET"
-    headers: dict[_Token, str] = Field({})
+    headers: dict[_Token, str] = Field(default_factory=dict)
     body: Any = None  # text is sent as it is, anything else as JSON
     effect: Literal["read", "write"] | None = None
 
     tool: Reference | None = None
     trace: RelativePath | None = None
     call: int | None = Field(None, ge=1)  # its number in the trace; by default the tool's first
-    args: dict[str, Any] = Field({})
+    args: dict[str, Any] = Field(default_factory=dict)
     setup: Reference | None = None
     allow_methods: OneOrMore[_Method] = Field(
         [], description="Those of PUT, PATCH and DELETE that the tool may send."
@@ -122,13 +123,11 @@ class CanaryCase(Spec):
     tools: OneOrMore[Name] = Field([], description="As `observe.tools`.")
 
     compare: Literal["shape", "exact", "text"] = "shape"
-    same: _Paths = Field([])
-    absent: _Paths = Field([])
-    ignore: _Paths = Field([])
+    same: _Paths = Field(default_factory=list)
+    absent: _Paths = Field(default_factory=list)
+    ignore: _Paths = Field(default_factory=list)
     selector: str | None = None
-    ignore_text: OneOrMore[Annotated[str, checked_by(compile_pattern)]] = Field(
-        default_factory=list
-    )
+    ignore_text: _Patterns = Field(default_factory=list)
     timeout: Duration = timedelta(seconds=30)
     robots: bool = True
 
@@ -173,7 +172,7 @@ class CanaryJob(JobSpec):
     cert_file: RelativePath | None = Field(None, description="A client certificate, as PEM.")
     key_file: RelativePath | None = Field(None, description="Its key, if not in cert_file.")
     login: OneOrMore[LoginRequest] = Field([], description="Requests to send before the cases.")
-    cases: list[CanaryCase] = Field([])
+    cases: list[CanaryCase] = Field(default_factory=list)
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.key_file and not self.cert_file:

@@ -1,0 +1,1 @@
+"""Former paths of `config.document` and `config.names`."""
