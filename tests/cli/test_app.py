@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import typer
 
-from dejarun.cli import root
+from dejarun.cli import COMMANDS, load, root
 from tests.support import REPO
 from tests.support.cli import Project
 
@@ -19,7 +19,8 @@ def flags_by_command(group=None, name=""):
     group = group or typer.main.get_command(root)
     spellings = (flag for each in group.params for flag in [*each.opts, *each.secondary_opts])
     found = {name: {flag for flag in spellings if flag.startswith("--")}}
-    for word, command in getattr(group, "commands", {}).items():
+    below = getattr(group, "commands", {}) if name else {word: load(word) for word in COMMANDS}
+    for word, command in below.items():
         found |= flags_by_command(command, f"{name} {word}".strip())
     return found
 

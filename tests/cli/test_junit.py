@@ -2,14 +2,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dejarun.cli.render import summary
+from dejarun.cli.junit import write_junit
 from dejarun.common.results import CaseResult, Finding, JobResult
 
 PASSED = CaseResult("fine", "pass", [])
 
 
 def written(tmp_path, result):
-    summary.write_junit(tmp_path / "out.xml", [(result, 1.0)], [])
+    write_junit(tmp_path / "out.xml", [(result, 1.0)], [])
     return ElementTree.parse(tmp_path / "out.xml").getroot()
 
 

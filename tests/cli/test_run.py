@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dejarun.canary.cases import safe_name
-from dejarun.cli.render.summary import show_job
+from dejarun.cli.run import show_job
 from dejarun.common.results import CaseResult, EvalSummary, Finding, JobResult, TrialCounts
 from tests.support.cli import Project
 from tests.support.http import Response, serve

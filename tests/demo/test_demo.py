@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dejarun.demo.story import copy_deployment
+from dejarun.cli.demo import copy_deployment
 from tests.support.cli import Project
 from tests.support.http import serve
 from tests.support.model import calls, chat_model, says

@@ -8,9 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
-from dejarun.cli import root
+from dejarun.cli import COMMANDS, load
 from dejarun.common.codes import CODES
 from tests.support.model import calls, chat_model, says
 
@@ -107,14 +106,14 @@ def test_the_tutorial_and_then_the_pytest_page_do_what_they_show(tmp_path):
 
 
 def test_the_commands_page_lists_every_command():
-    def names(group):
-        for name, command in group.commands.items():
-            below = names(command) if hasattr(command, "commands") else [""]
+    def names(commands):
+        for name, command in commands.items():
+            below = names(command.commands) if hasattr(command, "commands") else [""]
             yield from (f"{name} {each}".strip() for each in below)
 
     cells = re.findall(r"^\| (\[`[^|]*)", (DOCS / "commands.md").read_text(), re.M)
     listed = re.findall(r"\[`([a-z]+(?: [a-z]+)?)", " ".join(cells))
-    assert sorted(listed) == sorted(names(typer.main.get_command(root)))
+    assert sorted(listed) == sorted(names({name: load(name) for name in COMMANDS}))
 
 
 @pytest.mark.parametrize(("folder", "files"), [("docs", "*.md"), ("tests", "test_*.py")])

@@ -1,102 +1,63 @@
-"""The root command: global options, the configuration, and how a failure becomes an exit status."""
+"""The options that commands share, and the deployment that a command works on."""
 
 import os
 import shlex
-from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
-from dejarun.cli.render import console
+from dejarun.cli import console
 from dejarun.common.durations import parse_duration
-from dejarun.errors import ConfigError, DejarunError, Divergence, StaleTrace, TraceError
-
-if TYPE_CHECKING:
-    from dejarun.config import Deployment
-
-FAILED, BAD_USAGE, NO_VERDICT, INTERRUPTED = 1, 2, 3, 130
+from dejarun.config import Deployment, loading
+from dejarun.config.deployment import DeploymentRedactor
+from dejarun.errors import ConfigError
 
 
-@dataclass
-class _Session:
-    config: Path | None = None
-    loaded: "Deployment | None" = None
+def argument(metavar: str, help: str | None = None, **more: Any) -> Any:
+    return typer.Argument(metavar=metavar, help=help, **more)
 
 
-class _Root(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (typer.Exit, typer.Abort, typer.TyperException):
-            raise
-        except (KeyboardInterrupt, Exception) as error:
-            raise typer.Exit(explain(ctx, error)) from None
+def option(metavar: str, help: str, *names: str, **more: Any) -> Any:
+    """Declare an option that takes a value.
+
+    Give `names` where the metavar is the option's own name: some typers would spell it --JOB.
+    """
+    return typer.Option(*names, metavar=metavar, help=help, **more)
 
 
-def explain(ctx: typer.Context, error: KeyboardInterrupt | Exception) -> int:
-    """Say why a command stopped, and return its exit status."""
-    if isinstance(error, KeyboardInterrupt):
-        console.note("Interrupted.")
-        return INTERRUPTED
-    if isinstance(error, DejarunError):
-        console.note(without_secrets(ctx, str(error)))
-        return _status_of(error)
-    console.note(without_secrets(ctx, _crash_report(error)))
-    return NO_VERDICT
+def flag(names: str, help: str) -> Any:
+    return typer.Option(*names.split(), help=help)
 
 
-app = typer.Typer(
-    name="dejarun",
-    cls=_Root,
-    help="Record agent runs, replay them, and learn when the model or a third party drifts.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+Json = Annotated[bool, flag("--json", "Print JSON.")]
+Markdown = Annotated[bool, flag("--markdown", "Print Markdown, for a pull request.")]
+Verbose = Annotated[bool, flag("--verbose -v", "Show every case, and cut nothing short.")]
+By = Annotated[str | None, option("NAME", "Who is doing this.", envvar=["USER", "USERNAME"])]
+TraceId = Annotated[str, argument("TRACE", "A path, or an id's start.")]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        console.say(f"dejarun {version('dejarun')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _global_options(
-    ctx: typer.Context,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Read this file in place of ./config.yaml.")
-    ] = None,
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    ctx.ensure_object(_Session).config = config
-
-
-def config_path(ctx: typer.Context) -> Path | None:
-    """The path that was given with --config, if any."""
-    return ctx.ensure_object(_Session).config
-
-
-def duration_option(name: str, given: str | None) -> timedelta:
+def duration(name: str, given: str | None) -> timedelta:
     try:
         return parse_duration(given)
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
 
 
+def ago(name: str, given: str | None) -> datetime | None:
+    """The moment that lies an option's duration back, if the option was given."""
+    return datetime.now(UTC) - duration(name, given) if given else None
+
+
 def one_format(as_json: bool, markdown: bool) -> None:
     if as_json and markdown:
         raise ConfigError("Give --json or --markdown, not both.")
+
+
+def config_path(ctx: typer.Context) -> Path | None:
+    """The path that was given with --config, if any."""
+    return ctx.meta.get("config")
 
 
 def command(ctx: typer.Context, *words: str) -> str:
@@ -105,34 +66,35 @@ def command(ctx: typer.Context, *words: str) -> str:
     return shlex.join(["dejarun", *(["--config", str(path)] if path else []), *words])
 
 
-def deployment(ctx: typer.Context, *, required: bool = True) -> "Deployment":
-    """When not required, a folder with no config.yaml gives the default settings and no jobs."""
-    from dejarun.config import loading
+def deployment(ctx: typer.Context, *, required: bool = True) -> Deployment:
+    """Load the deployment. Unless it is required, no config.yaml means the defaults and no jobs."""
+    found = required or _has_config(ctx)
+    return _in_use(ctx, loading.load(config_path(ctx)) if found else loading.defaults())
 
-    path = config_path(ctx)
-    if not (required or path or os.path.lexists("config.yaml") or os.path.lexists("config.yml")):
+
+def despite_problems(ctx: typer.Context, *, sound_settings: bool = False) -> Deployment:
+    """Load the deployment, and only warn of its problems, so that a typo hides no trace.
+
+    What is faulty is left out. So no job may be run from this, and whatever rests on the
+    redaction rules needs `sound_settings`.
+    """
+    if not _has_config(ctx):
         return loading.defaults()
-    loaded = ctx.ensure_object(_Session).loaded = loading.load(path)
+    loaded, problems = loading.survey(config_path(ctx), sound_settings=sound_settings)
+    console.warn(*problems)
+    return _in_use(ctx, loaded)
+
+
+def traces_location(ctx: typer.Context, loaded: Deployment) -> str:
+    """Where the traces are. DEJARUN_TRACES counts, unless --config names a file that says."""
+    named = config_path(ctx) and "dir" in loaded.settings.traces.model_fields_set
+    return (None if named else os.environ.get("DEJARUN_TRACES")) or str(loaded.settings.traces.dir)
+
+
+def _has_config(ctx: typer.Context) -> bool:
+    return bool(config_path(ctx)) or any(map(os.path.lexists, ("config.yaml", "config.yml")))
+
+
+def _in_use(ctx: typer.Context, loaded: Deployment) -> Deployment:
+    ctx.meta["hide"] = lambda text: DeploymentRedactor(loaded).text(text)
     return loaded
-
-
-def without_secrets(ctx: typer.Context, text: str) -> str:
-    from dejarun.config.deployment import DeploymentRedactor
-
-    loaded = ctx.ensure_object(_Session).loaded
-    return DeploymentRedactor(loaded).text(text) if loaded else text
-
-
-def _status_of(error: DejarunError) -> int:
-    if isinstance(error, Divergence | StaleTrace):
-        return FAILED
-    return BAD_USAGE if isinstance(error, ConfigError | TraceError) else NO_VERDICT
-
-
-def _crash_report(error: Exception) -> str:
-    import traceback
-
-    if os.environ.get("DEJARUN_DEBUG"):
-        return "".join(traceback.format_exception(error)).rstrip()
-    what = "".join(traceback.format_exception_only(error)).strip()
-    return f"dejarun could not finish: {what}\nSet DEJARUN_DEBUG=1 to see the traceback."

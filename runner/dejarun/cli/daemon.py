@@ -6,8 +6,15 @@ from typing import Annotated
 
 import typer
 
-from dejarun.cli.app import config_path, deployment
-from dejarun.cli.render import console
+from dejarun import daemon
+from dejarun.cli import console
+from dejarun.cli.app import (
+    argument,
+    config_path,
+    deployment,
+    flag,
+    option,
+)
 from dejarun.common.text import plural
 from dejarun.errors import ConfigError
 
@@ -15,15 +22,13 @@ from dejarun.errors import ConfigError
 def serve(
     ctx: typer.Context,
     link: Annotated[
-        bool, typer.Option("--link", help="Only print the link that signs in to the pages.")
+        bool, flag("--link", "Only print the link that signs in to the pages.")
     ] = False,
 ) -> None:
     """Run jobs on their schedules, deliver alerts, and serve the status pages.
 
     SIGHUP or an edited file reloads the configuration. SIGTERM or Ctrl-C lets running jobs end.
     """
-    from dejarun import daemon
-
     if link:
         console.say(_sign_in_link(ctx))
     elif not daemon.serve(config_path(ctx)):
@@ -49,9 +54,7 @@ def _sign_in_link(ctx: typer.Context) -> str:
 
 def worker(
     ctx: typer.Context,
-    slots: Annotated[
-        int, typer.Option(metavar="N", min=1, max=256, help="How many tasks to run at a time.")
-    ] = 4,
+    slots: Annotated[int, option("N", "How many tasks to run at a time.", min=1, max=256)] = 4,
 ) -> None:
     """Run replay cases and eval trials for a cluster.
 
@@ -65,15 +68,13 @@ def worker(
     run(config_path(ctx), slots)
 
 
-app = typer.Typer(help="Work with the history's database.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command()
 def copy(
     ctx: typer.Context,
-    file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="By default, the state folder's.")
-    ] = None,
+    file: Annotated[Path | None, argument("FILE", "By default, the state folder's.")] = None,
 ) -> None:
     """Copy a SQLite history into the configured PostgreSQL database, which must be empty."""
     from dejarun.store.copying import copy_history

@@ -2,50 +2,78 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from datetime import UTC, datetime
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
-from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, command, deployment, duration_option
-from dejarun.cli.commands.alerts import By
-from dejarun.cli.render import console
+from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console, steps
+from dejarun.cli.app import (
+    By,
+    Json,
+    TraceId,
+    ago,
+    argument,
+    command,
+    deployment,
+    despite_problems,
+    duration,
+    flag,
+    option,
+    traces_location,
+)
+from dejarun.common.document import (
+    Line,
+    Table,
+)
 from dejarun.common.durations import format_duration
 from dejarun.common.text import plural, shorten
+from dejarun.config import Deployment
+from dejarun.config.yaml.document import shown_location
 from dejarun.errors import ConfigError, TraceError
+from dejarun.jobs import open_history, retention
+from dejarun.operations import mark as marking
+from dejarun.operations.mark import NO_EVAL, Evals
+from dejarun.operations.traces import TraceLookup, redact_stored, trace_json, unrecorded_warning
+from dejarun.operations.traces import failures as grouped
+from dejarun.redaction.environment import environment_secrets
+from dejarun.runtime import lending
+from dejarun.trace import storage
+from dejarun.trace.events import RunStatus
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.scan import Flag
+from dejarun.trace.scan import scan as scan_text
+from dejarun.trace.timeline import timeline
 
-if TYPE_CHECKING:
-    from dejarun.operations.traces import TraceLookup
+app = typer.Typer()
+
+TO_HIDE = (
+    "To hide such a value, give its field or pattern to redact in config.yaml and in "
+    "dejarun.configure(), and run: dejarun traces redact TRACE. That alone hides personal data. "
+    "If it is harmless, add it or its field to redact.allow."
+)
+
+_Full = Annotated[bool, flag("--full", "Shorten no value.")]
+_Agent = Annotated[str | None, option("NAME", "Only this agent's.")]
+_Since = Annotated[str | None, option("DURATION", "Only younger than this, as in 2h.")]
+_DryRun = Annotated[bool, flag("--dry-run", "List them, and change nothing.")]
 
 
-app = typer.Typer(help="Find, read, compare and mark recorded runs.", no_args_is_help=True)
-
-TraceArgument = Annotated[str, typer.Argument(metavar="TRACE", help="A path, or an id's start.")]
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_Full = Annotated[bool, typer.Option("--full", help="Shorten no value.")]
-
-
-class _Status(StrEnum):
-    ok = "ok"
-    failed = "failed"
-    cancelled = "cancelled"
-    incomplete = "incomplete"
-
-
-def option(metavar: str, help: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+def lookup(ctx: typer.Context, loaded: Deployment) -> TraceLookup:
+    return TraceLookup(loaded, traces_location(ctx, loaded))
 
 
 @app.command("list")
 def list_(
     ctx: typer.Context,
-    status: Annotated[_Status | None, typer.Option(help="Only runs that ended so.")] = None,
-    agent: Annotated[str | None, option("NAME", "Only this agent's.")] = None,
+    status: Annotated[RunStatus | None, typer.Option(help="Only runs that ended so.")] = None,
+    agent: _Agent = None,
     tag: Annotated[list[str] | None, option("KEY[=VALUE]", "Only with this tag.")] = None,
-    since: Annotated[str | None, option("DURATION", "Only younger than this, as in 2h.")] = None,
+    since: _Since = None,
     older_than: Annotated[str | None, option("DURATION", "Only older than this.")] = None,
     search: Annotated[
         str | None, option("WORDS", "Only with these in the id, tags, input, calls or outcome.")
@@ -53,20 +81,15 @@ def list_(
     limit: Annotated[
         int | None, option("N", "The newest N, 0 for all; a table has 50.", min=0)
     ] = None,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """List production traces, newest first."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.cli.render.steps import STATUS_STYLES, took
-    from dejarun.config.yaml.document import shown_location
 
-    now = datetime.now(UTC)
-    earliest = now - duration_option("--since", since) if since else None
-    latest = now - duration_option("--older-than", older_than) if older_than else None
-    traces = trace_lookup(ctx, despite_problems(ctx))
+    earliest, latest = ago("--since", since), ago("--older-than", older_than)
+    traces = lookup(ctx, despite_problems(ctx))
     most = (50 if limit is None and not as_json else limit) or None
     listed, more, total = traces.folder.page(
-        status.value if status else None,
+        status,
         None,
         most,
         agent=agent,
@@ -76,8 +99,7 @@ def list_(
         search=search,
         inputs=True,
     )
-    for problem in traces.folder.unreadable:
-        console.warn(problem)
+    console.warn(*traces.folder.unreadable)
     if as_json:
         console.print_json({"traces": listed})
         return
@@ -89,14 +111,14 @@ def list_(
         place = shown_location(traces.folder.location)
         console.note(f"No trace{' fits' if filtered else ''} in {place}.{remedy}")
         return
-    rows: list[list[console.Part]] = [
+    rows: list[list[Line]] = [
         [
             each.id,
             f"{each.started.astimezone(traces.deployment.zone):%Y-%m-%d %H:%M:%S}",
             each.agent or "",
-            (each.status, STATUS_STYLES[each.status]),
+            console.status(each.status),
             str(each.calls),
-            took(each.ms),
+            steps.took(each.ms),
             shorten(" ".join(f"{name}={value}" for name, value in each.tags.items()), 60),
             shorten(each.reason or "", 80),
             shorten(each.input or "", 80),
@@ -104,9 +126,8 @@ def list_(
         for each in listed
     ]
     started = f"STARTED ({traces.deployment.settings.timezone})"
-    console.table(
-        ("ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON", "INPUT"), rows
-    )
+    headings = "ID", started, "AGENT", "STATUS", "CALLS", "TOOK", "TAGS", "REASON", "INPUT"
+    console.show(Table(headings, rows))
     if more:
         rest = f" of {total:,}" if total else "; there are more"
         console.note(f"The newest {len(listed):,}{rest}. --limit 0 shows them all.")
@@ -115,18 +136,14 @@ def list_(
 @app.command()
 def show(
     ctx: typer.Context,
-    trace: TraceArgument,
+    trace: TraceId,
     call: Annotated[int | None, option("N", "Only this call, in full.")] = None,
     full: _Full = False,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Show a run as a timeline of numbered turns and calls."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.cli.render import steps
-    from dejarun.operations.traces import trace_json, unrecorded_warning
-    from dejarun.trace.timeline import timeline
 
-    read = trace_lookup(ctx, despite_problems(ctx)).read(trace)
+    read = lookup(ctx, despite_problems(ctx)).read(trace)
     if call is not None:
         step = next((step for step in timeline(read) if step.n == call), None)
         if step is None:
@@ -145,21 +162,14 @@ def show(
 @app.command()
 def diff(
     ctx: typer.Context,
-    trace: TraceArgument,
-    other: Annotated[
-        str | None,
-        typer.Argument(metavar="[OTHER]", help="Without it, a trial is shown beside its original."),
-    ] = None,
+    trace: TraceId,
+    other: Annotated[str | None, argument("[OTHER]", "By default, a trial's original.")] = None,
     full: _Full = False,
-    exit_code: Annotated[
-        bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")
-    ] = False,
+    exit_code: Annotated[bool, flag("--exit-code", "Exit with 1 if they differ.")] = False,
 ) -> None:
     """Compare two runs, step by step."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.cli.render.steps import show_diff
 
-    traces = trace_lookup(ctx, despite_problems(ctx))
+    traces = lookup(ctx, despite_problems(ctx))
     left = traces.read(trace)
     if other is not None:
         right = traces.read(other)
@@ -167,7 +177,7 @@ def diff(
         left, right = traces.read(left.header.origin), left
     else:
         raise ConfigError(f"{left.source} is not a trial of another trace. Name a second trace.")
-    if show_diff(left, right, full=full) and exit_code:
+    if steps.show_diff(left, right, full=full) and exit_code:
         raise typer.Exit(FAILED)
 
 
@@ -175,16 +185,13 @@ def diff(
 def prune(
     ctx: typer.Context,
     older_than: Annotated[str | None, option("DURATION", "In place of the retention.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; remove nothing.")] = False,
+    dry_run: _DryRun = False,
 ) -> None:
     """Remove production traces that are past retention. One that a job names stays."""
-    from dejarun.cli.lookup import trace_lookup
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.jobs import retention
 
     loaded = deployment(ctx, required=False)
-    folder = trace_lookup(ctx, loaded).folder
-    given = None if older_than is None else duration_option("--older-than", older_than)
+    folder = lookup(ctx, loaded).folder
+    given = None if older_than is None else duration("--older-than", older_than)
     age, removed = retention.prune_traces(loaded, folder, given, datetime.now(UTC), dry_run=dry_run)
     if not dry_run:
         with retention.existing_store(loaded) as store:
@@ -199,11 +206,10 @@ def prune(
     )
 
 
+@app.command()
 def mark(
     ctx: typer.Context,
-    trace: Annotated[
-        str | None, typer.Argument(metavar="[TRACE]", help="A path, or an id's start.")
-    ] = None,
+    trace: Annotated[str | None, argument("[TRACE]", "A path, or an id's start.")] = None,
     call: Annotated[int | None, option("N", "The wrong call, as `show` numbers it.")] = None,
     reason: Annotated[str, option("TEXT", "What went wrong.")] = "",
     match: Annotated[list[str] | None, option("PATH", "An argument that made it wrong.")] = None,
@@ -211,14 +217,11 @@ def mark(
         list[str] | None, option("YAML", "What is right: a tool, words, or 'calls: refund'.")
     ] = None,
     labels: Annotated[
-        Path | None,
-        typer.Option("--from", metavar="FILE", help="Many marks, as CSV or JSON Lines."),
+        Path | None, option("FILE", "Many marks, as CSV or JSON Lines.", "--from")
     ] = None,
     by: By = None,
 ) -> None:
     """Mark a finished run as failed, so that evals take it up."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.operations import mark as marking
 
     if labels and (trace or call is not None or reason or match or expect):
         raise ConfigError("With --from, each row says it all. Leave out TRACE and other options.")
@@ -230,7 +233,7 @@ def mark(
         expected = [item for text in expect or () for item in marking.expectations_in(text)]
     except ConfigError as error:
         raise ConfigError(f"--expect: {error}") from None
-    traces = trace_lookup(ctx, despite_problems(ctx, sound_settings=True))
+    traces = lookup(ctx, despite_problems(ctx, sound_settings=True))
     if labels:
         done = marking.mark_from(traces, labels, by)
         count = len({each.trace.header.id for each in done})
@@ -244,18 +247,12 @@ def mark(
             console.say(
                 f"Marked {each.trace.source} as failed{f' at call {call}' if call else ''}."
             )
-    for warning in dict.fromkeys(text for each in done for text in each.warnings):
-        console.warn(warning)
+    console.warn(*dict.fromkeys(text for each in done for text in each.warnings))
     _show_uptake(traces, {each.trace.header.id: each.location for each in reversed(done)})
 
 
 def _show_uptake(traces: "TraceLookup", locations: dict[str, str]) -> None:
-    """Say which evals take up the marked traces.
-
-    For several traces it prints counts, not a line for each.
-    """
-    from dejarun.jobs import open_history
-    from dejarun.operations.mark import NO_EVAL, Evals
+    """Say which evals take up the marked traces. For several traces it prints counts."""
 
     if not any(job.has_trials for job in traces.deployment.jobs.values()):
         console.say(NO_EVAL.message)
@@ -272,49 +269,43 @@ def _show_uptake(traces: "TraceLookup", locations: dict[str, str]) -> None:
         console.say(line if is_one else f"{plural(count, 'trace')}: {line}")
 
 
+@app.command()
 def unmark(
     ctx: typer.Context,
-    trace: TraceArgument,
+    trace: TraceId,
     call: Annotated[int | None, option("N", "Only the marks at this call.")] = None,
     by: By = None,
 ) -> None:
     """Take back a run's marks."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.operations import mark as marking
 
-    for now in marking.unmark(trace_lookup(ctx, despite_problems(ctx)).copies(trace), call, by):
+    for now in marking.unmark(lookup(ctx, despite_problems(ctx)).copies(trace), call, by):
         still = f" It still counts as failed: {now.reason}" if now.status == "failed" else ""
         console.say(f"Unmarked {shown_location(now.source)}.{still}")
 
 
+@app.command()
 def failures(
     ctx: typer.Context,
-    agent: Annotated[str | None, option("NAME", "Only this agent's.")] = None,
-    since: Annotated[str | None, option("DURATION", "Only younger than this, as in 7d.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    agent: _Agent = None,
+    since: _Since = None,
+    as_json: Json = False,
 ) -> None:
     """Group failed runs by what went wrong, and say which groups a case covers."""
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.jobs import open_history
-    from dejarun.operations.traces import failures as grouped
 
-    earliest = datetime.now(UTC) - duration_option("--since", since) if since else None
-    traces = trace_lookup(ctx, loaded := despite_problems(ctx))
+    earliest = ago("--since", since)
+    traces = lookup(ctx, loaded := despite_problems(ctx))
     # Seeded cases are known from their suite's last run.
     seeded = any(getattr(job.spec, "seed", None) for job in loaded.suite_jobs)
     with open_history(loaded) if seeded else nullcontext() as store:
         groups = [group for group, _ in grouped(traces, store, agent, earliest)]
-    for problem in traces.folder.unreadable:
-        console.warn(problem)
+    console.warn(*traces.folder.unreadable)
     if as_json:
         console.print_json({"failures": groups})
         return
     if not groups:
         console.note(f"No failed run in {shown_location(traces.folder.location)}.")
         return
-    rows: list[list[console.Part]] = [
+    rows: list[list[Line]] = [
         [
             f"{group.count:,}",
             *(
@@ -329,39 +320,30 @@ def failures(
         ]
         for group in groups
     ]
-    console.table(("RUNS", "FIRST", "LAST", "EXAMPLE", "AGENT", "TOOL", "COVERED", "REASON"), rows)
+    headings = "RUNS", "FIRST", "LAST", "EXAMPLE", "AGENT", "TOOL", "COVERED", "REASON"
+    console.show(Table(headings, rows))
     if bare := next((group for group in groups if not group.covered_by), None):
         console.note(f"To cover one: {command(ctx, 'promote', bare.example, '--suite', 'NAME')}")
 
 
+@app.command()
 def scan(
     ctx: typer.Context,
     given: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[TRACE]...",
-            help="Traces or folders. By default, production's and the suites'.",
-        ),
+        list[str] | None, argument("[TRACE]...", "Traces or folders. By default, all of them.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Look for secrets and personal data that redaction left. Exits with 1 if it finds any."""
-    import msgspec
 
-    from dejarun.cli.lookup import trace_lookup
-    from dejarun.cli.render import steps
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.trace import storage
-    from dejarun.trace.reader import parse_trace
-
-    traces = trace_lookup(ctx, deployment(ctx, required=False))
-    locations, problems = steps.to_scan(traces, given or [])
+    traces = lookup(ctx, deployment(ctx, required=False))
+    locations, problems = _to_scan(traces, given or [])
     flagged, scanned = {}, 0
     for location in locations:
         place, found = shown_location(location), []
         try:
             text = storage.text(location)
-            found = steps.in_text(text, traces.deployment)
+            found = flags_in(text, traces.deployment)
             # A damaged or newer file may hold a value in a form that no rule sees.
             parse_trace(text, place)
         except TraceError as error:
@@ -372,58 +354,48 @@ def scan(
         if found:
             flagged[place] = found
             if not as_json:
-                steps.show(place, found)
+                show_flags(place, found)
     for problem in problems:
         console.note(problem)
     if as_json:
-        rows = [
-            {"trace": place, **msgspec.structs.asdict(flag)}
-            for place, found in flagged.items()
-            for flag in found
-        ]
+        rows = [{"trace": place, **asdict(x)} for place, found in flagged.items() for x in found]
         console.print_json({"scanned": scanned, "flags": rows})
     elif flagged:
-        console.say(f"\nFlagged {len(flagged):,} of {plural(scanned, 'trace')}. {steps.REMEDY}")
+        console.say(f"\nFlagged {len(flagged):,} of {plural(scanned, 'trace')}. {TO_HIDE}")
     elif scanned:
-        console.say(f"Nothing flagged in {plural(scanned, 'trace')}. {steps.LIMIT}")
+        limit = "A name or address that stands under no field is not looked for."
+        console.say(f"Nothing flagged in {plural(scanned, 'trace')}. {limit}")
     if not scanned and not problems:
         console.note("There is no trace to scan.")
     raise typer.Exit(BAD_USAGE if problems else FAILED if flagged else 0 if scanned else NO_VERDICT)
 
 
+@app.command()
 def redact(
     ctx: typer.Context,
-    given: Annotated[list[str], typer.Argument(metavar="TRACE...", help="Traces or folders.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them; change nothing.")] = False,
+    given: Annotated[list[str], argument("TRACE...", "Traces or folders.")],
+    dry_run: _DryRun = False,
 ) -> None:
     """Apply today's redaction rules to stored traces, in place. They still replay.
 
     Trials, drafts and borrowed answers are redacted too.
     """
-    from dejarun.cli.lookup import trace_lookup
-    from dejarun.cli.render import steps
-    from dejarun.config.yaml.document import shown_location
-    from dejarun.jobs import retention
-    from dejarun.operations.traces import redact_stored
-    from dejarun.runtime import lending
 
-    traces = trace_lookup(ctx, deployment(ctx, required=False))
-    locations, problems = steps.to_scan(traces, given, every_copy=True)
-    changed = read = 0
-    for location in locations:
-        try:
-            if redact_stored(location, traces.deployment, dry_run=dry_run):
-                console.say(shown_location(location))
-                changed += 1
-            read += 1
-        except TraceError as error:
-            problems.append(str(error))
-    kept = 0
-    for location in set(retention.files(traces.deployment)) - set(map(os.path.abspath, locations)):
-        try:
-            kept += redact_stored(location, traces.deployment, dry_run=dry_run)
-        except TraceError as error:
-            problems.append(str(error))
+    traces = lookup(ctx, deployment(ctx, required=False))
+    locations, problems = _to_scan(traces, given, every_copy=True)
+
+    def redacted(locations: Iterable[str]) -> Iterator[tuple[str, bool]]:
+        for location in locations:
+            try:
+                yield location, redact_stored(location, traces.deployment, dry_run=dry_run)
+            except TraceError as error:
+                problems.append(str(error))
+
+    read = dict(redacted(locations))
+    for location in filter(read.get, read):
+        console.say(shown_location(location))
+    others = set(retention.files(traces.deployment)) - set(map(os.path.abspath, locations))
+    kept = sum(changed for _, changed in redacted(others))
     with retention.existing_store(traces.deployment) as store:
         kept += lending.redact(traces.deployment, store, dry_run=dry_run) if store else 0
     for problem in problems:
@@ -432,7 +404,39 @@ def redact(
     if kept:
         console.say(f"{did} {kept:,} of the trials, drafts and borrowed answers.")
     if read:
-        console.say(f"{did} {changed:,} of {plural(read, 'trace')}.")
+        console.say(f"{did} {sum(read.values()):,} of {plural(len(read), 'trace')}.")
     elif not problems:
         console.note("There is no trace to redact.")
     raise typer.Exit(BAD_USAGE if problems else 0 if read else NO_VERDICT)
+
+
+def flags_in(text: str, loaded: Deployment) -> list[Flag]:
+    secrets = [*loaded.secrets, *environment_secrets()]
+    return scan_text(text, loaded.settings.redact.model_dump(), secrets)
+
+
+def show_flags(place: str, flags: list[Flag]) -> None:
+    for each in flags:
+        again = f", and on {plural(each.count - 1, 'more line')}" if each.count > 1 else ""
+        console.say(f"{place}:{each.line}: ", (each.kind, "red"), f": {each.hint}{again}")
+
+
+def _to_scan(
+    traces: TraceLookup, given: list[str], *, every_copy: bool = False
+) -> tuple[list[str], list[str]]:
+    """Find the traces to scan. Returns their locations, and why others cannot be read."""
+    if not given:
+        listed = [summary.location for summary in traces.folder.list()]
+        listed += map(str, traces.suite_files())
+        return list(dict.fromkeys(listed)), list(traces.folder.unreadable)
+    locations: list[str] = []
+    problems: list[str] = []
+    for each in given:
+        if os.path.isdir(each):
+            locations += sorted(str(path) for path in Path(each).rglob("*.jsonl") if path.is_file())
+            continue
+        try:
+            locations += traces.copies(each)[: None if every_copy else 1]
+        except TraceError as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(locations)), problems

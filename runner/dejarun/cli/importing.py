@@ -9,21 +9,32 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from msgspec.structs import asdict
 
-from dejarun.cli.app import BAD_USAGE, FAILED, command, deployment, without_secrets
-from dejarun.cli.render import console
+from dejarun.cli import BAD_USAGE, FAILED, console, without_secrets
+from dejarun.cli.app import (
+    Json,
+    argument,
+    command,
+    deployment,
+    option,
+    traces_location,
+)
+from dejarun.common.document import (
+    Table,
+)
 from dejarun.common.text import plural
+from dejarun.config import Deployment
+from dejarun.config.specs.settings import ScoreRule, Source
 from dejarun.errors import ConfigError, TraceError
-
-if TYPE_CHECKING:
-    from dejarun.config import Deployment
-    from dejarun.config.specs.settings import Source
-    from dejarun.importing.importer import ImportedRun, Importer, Tally
-    from dejarun.importing.records import Record
+from dejarun.importing import sources
+from dejarun.importing.files import NoExport, read
+from dejarun.importing.importer import ImportedRun, Importer, Tally
+from dejarun.importing.records import Record
+from dejarun.trace import storage
 
 _MOST_LINES = 20
 
@@ -32,31 +43,22 @@ def import_(
     ctx: typer.Context,
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="[PATH]...",
-            help="Exports, folders of them, or - for standard input. By default, traces.sources.",
-        ),
+        argument("[PATH]...", "Exports, folders, or - for stdin. By default, traces.sources."),
     ] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="File every run under this agent.")
-    ] = None,
+    agent: Annotated[str | None, option("NAME", "File every run under this agent.")] = None,
     failed: Annotated[
-        list[str] | None,
-        typer.Option(metavar="RULE", help="Scores that mean failure, as in 'user-feedback < 1'."),
+        list[str] | None, option("RULE", "Scores that mean failure, as in 'user-feedback < 1'.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Make traces of the runs that OpenTelemetry, Langfuse or LangSmith exported."""
-    from dejarun.cli.lookup import trace_lookup
-    from dejarun.config.specs.settings import ScoreRule
-    from dejarun.importing.importer import Importer, Tally
 
     try:
         rules = [ScoreRule.parse(rule) for rule in failed or ()]
     except ValueError as error:
         raise ConfigError(f"--failed: {error}") from None
     loaded = deployment(ctx, required=False)
-    folder, tally = trace_lookup(ctx, loaded).folder, Tally()
+    folder, tally = storage.open(traces_location(ctx, loaded)), Tally()
     runs: dict[str, ImportedRun] = {}
 
     def importer(source: "Source | None" = None) -> Importer:
@@ -90,7 +92,6 @@ def import_(
 
 
 def _pull_sources(loaded: "Deployment", importer: Callable[["Source"], "Importer"]) -> None:
-    from dejarun.importing import sources
 
     if not loaded.settings.traces.sources:
         raise ConfigError("Give the path of an export, or list a project under traces.sources.")
@@ -110,7 +111,7 @@ def _import_files(files: dict[Path, bool], importer: "Importer") -> None:
 
 
 def _files(paths: list[Path], traces: str) -> dict[Path, bool]:
-    """Each file, and whether it was named. A folder may hold other things than exports."""
+    """Find the files, and whether each was named, since a folder may hold more than exports."""
     found: dict[Path, bool] = {}
     for path in paths:
         if not (str(path) == "-" or path.exists()):
@@ -128,7 +129,6 @@ def _records(
     files: dict[Path, bool], problems: list[str], progress: Callable[[int, int], None]
 ) -> Iterator["Record"]:
     """Yield the records of the files, which fills the first half of the progress bar."""
-    from dejarun.importing.files import NoExport, read
 
     sizes = {path: path.stat().st_size if path.is_file() else 0 for path in files}
     total, done = sum(sizes.values()), 0
@@ -152,7 +152,7 @@ def _records(
 
 
 def _print_json(runs: list["ImportedRun"]) -> None:
-    """Prints a run to a line, since there may be more than fit in memory as one text."""
+    """Print a run to a line, since there may be more than fit in memory as one text."""
     console.say('{"runs": [')
     for number, run in enumerate(runs, 1):
         console.say(f"  {json.dumps(asdict(run))}{',' if number < len(runs) else ''}")
@@ -169,8 +169,8 @@ def _summarise(ctx: typer.Context, tally: "Tally", runs: list["ImportedRun"]) ->
     for run in runs:
         counts.setdefault(run.agent or "", Counter()).update(("runs", run.status, run.fidelity))
     columns = ("runs", "failed", "exact", "rebuilt", "unusable")
-    rows = ([agent, *(f"{each[name]:,}" for name in columns)] for agent, each in counts.items())
-    console.table(["AGENT", *map(str.upper, columns)], rows)
+    rows = [[agent, *(f"{each[name]:,}" for name in columns)] for agent, each in counts.items()]
+    console.show(Table(["AGENT", *map(str.upper, columns)], rows))
     lacks = Counter((run.fidelity, what) for run in runs for what in run.missing)
     for (fidelity, what), count in lacks.most_common(_MOST_LINES):
         console.say(f"Missing from {plural(count, f'{fidelity} run')}: {what}.")

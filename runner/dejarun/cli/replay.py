@@ -1,70 +1,82 @@
-"""dejarun replay."""
+"""`dejarun replay`, and its debugger."""
 
 import os
+import pdb
 import sys
-from contextlib import nullcontext
-from enum import StrEnum
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from types import FrameType
+from typing import Annotated, Any, Literal
 
 import typer
+from msgspec.structs import replace
 
-from dejarun.cli.app import FAILED, NO_VERDICT, deployment, explain
-from dejarun.cli.commands.traces import TraceArgument, option
-from dejarun.cli.render import console
+from dejarun.boundary import harness
+from dejarun.boundary.activate import activate
+from dejarun.boundary.core.call import Decision, OpenCall
+from dejarun.boundary.guard.policy import Sandbox
+from dejarun.boundary.harness import clock_at
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
+from dejarun.boundary.modes.replay import ReplayMode
+from dejarun.boundary.modes.sealed import refuse_imported, status_of
+from dejarun.cli import FAILED, NO_VERDICT, console, explain
+from dejarun.cli.app import (
+    TraceId,
+    deployment,
+    despite_problems,
+    flag,
+    option,
+    traces_location,
+)
+from dejarun.cli.steps import show_step
+from dejarun.common.codes import Code
+from dejarun.common.document import (
+    findings,
+)
 from dejarun.common.text import plural
+from dejarun.config import Deployment, Job
+from dejarun.config.deployment import trace_cases
 from dejarun.errors import ConfigError, Divergence
+from dejarun.operations.traces import TraceLookup
+from dejarun.trace.timeline import timeline
+from dejarun.workers.supervisor import supervise
 
-if TYPE_CHECKING:
-    from dejarun.boundary.modes.replay import ReplayMode
-    from dejarun.config import Deployment, Job
-
-
-class _Mode(StrEnum):
-    strict = "strict"
-    loose = "loose"
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_LIBRARIES = ("<", _OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
 
 
 def replay(
     ctx: typer.Context,
-    trace: TraceArgument,
+    trace: TraceId,
     agent: Annotated[str | None, option("MODULE:NAME", "The entry point.")] = None,
     setup: Annotated[str | None, option("MODULE:NAME", "Yields the ignored arguments.")] = None,
     suite: Annotated[
         str | None, option("NAME", "Take the agent and its settings from this suite.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Answer writes from the trace. None ever runs.")
+        bool, flag("--dry-run", "Answer writes from the trace. None ever runs.")
     ] = False,
-    mode: Annotated[_Mode, typer.Option(help="Loose lets some reads go live.")] = _Mode.strict,
+    mode: Annotated[
+        Literal["strict", "loose"], typer.Option(help="Loose lets reads go live.")
+    ] = "strict",
     max_misses: Annotated[int | None, option("N", "Calls that may miss, if loose.", min=0)] = None,
     real_clock: Annotated[
-        bool, typer.Option("--real-clock", help="Do not start the clock at the trace's start.")
+        bool, flag("--real-clock", "Do not start the clock at the trace's start.")
     ] = False,
     allow_command: Annotated[
         list[str] | None, option("NAME", "A program that the agent may start outside any tool.")
     ] = None,
     sandbox: Annotated[
-        bool | None,
-        typer.Option("--sandbox/--no-sandbox", help="Stop effects outside tools. On by default."),
+        bool | None, flag("--sandbox/--no-sandbox", "Stop effects outside tools, as by default.")
     ] = None,
-    pdb: Annotated[
-        bool, typer.Option("--pdb", help="Debug at the first divergence, or where it raises.")
+    debug: Annotated[
+        bool, flag("--pdb", "Debug at the first divergence, or where it raises.")
     ] = False,
 ) -> None:
     """Replay one trace here, where a debugger can follow it."""
-    from msgspec.structs import replace
-
-    from dejarun.boundary import harness
-    from dejarun.boundary.activate import activate
-    from dejarun.boundary.guard.policy import Sandbox
-    from dejarun.boundary.harness import clock_at
-    from dejarun.boundary.hooks.http.sdks import placeholder_keys
-    from dejarun.boundary.modes.replay import ReplayMode
-    from dejarun.boundary.modes.sealed import refuse_imported
-    from dejarun.cli import debugger
-    from dejarun.cli.lookup import despite_problems, trace_lookup
-    from dejarun.workers.supervisor import supervise
 
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
@@ -72,7 +84,7 @@ def replay(
         loaded = deployment(ctx, required=False)
     else:
         loaded = despite_problems(ctx, sound_settings=True)
-    traces = trace_lookup(ctx, loaded)
+    traces = TraceLookup(loaded, traces_location(ctx, loaded))
     read = traces.read(trace)
     refuse_imported(read)
     any_prompt, held = False, Sandbox()
@@ -93,7 +105,7 @@ def replay(
     def replay_here() -> int:
         harness.prepare_worker()
         function, manager = harness.load(agent), harness.load(setup) if setup else None
-        run = (debugger.Debugged if pdb else ReplayMode)(
+        run = (_Debugged if debug else ReplayMode)(
             read,
             max_misses=max_misses,
             dry_run=dry_run,
@@ -106,10 +118,12 @@ def replay(
             raised = harness.call_agent(run, function, manager, activate(run, held.commands))
         diverged_at_a_call = bool(run.findings)
         if raised and not diverged_at_a_call:
-            debugger.show_traceback(raised)
+            _show_traceback(raised)
         status = _report(run)
-        if pdb and not diverged_at_a_call:
-            debugger.after(raised)
+        if debug and raised and not diverged_at_a_call:
+            pdb.post_mortem(raised.__traceback__)
+        elif debug and not diverged_at_a_call:
+            console.note("No call diverged and nothing was raised. To stop, use breakpoint().")
         return status
 
     def in_child(unconfined: str | None) -> int:
@@ -127,7 +141,6 @@ def replay(
 
 
 def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
-    from dejarun.config.deployment import trace_cases
 
     file = Path(os.path.abspath(source))
     holders = (
@@ -144,13 +157,9 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
 
 
 def _report(run: "ReplayMode") -> int:
-    from dejarun.boundary.modes.sealed import status_of
-    from dejarun.cli.render.steps import show_step
-    from dejarun.trace.timeline import timeline
 
     problem = run.verdict()
-    for notice in run.notices:
-        console.say((notice.code, "dim"), f": {notice.describe()}")
+    console.show(findings(run.notices), full=True)
     if isinstance(problem, Divergence):
         status = status_of(problem.findings)
         console.say(console.status(status), f"  {problem}")
@@ -164,3 +173,44 @@ def _report(run: "ReplayMode") -> int:
     if not run.misses:
         show_step(timeline(run.trace)[-1], full=False)
     return 0
+
+
+class _Debugged(ReplayMode):
+    """A replay that opens the debugger at the diverging call, which an agent may swallow."""
+
+    _stopped = False
+
+    def decide(self, call: OpenCall) -> Decision:
+        with self._stopping():
+            return super().decide(call)
+
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        with self._stopping():
+            super().on_blocked(code, what, remedy)
+
+    @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        try:
+            yield
+        except Divergence as divergence:
+            if not self._stopped:
+                self._stopped = True
+                console.note(str(divergence))
+                debugger = pdb.Pdb(nosigint=True)
+                debugger.reset()
+                debugger.interaction(_users_frame(), None)
+            raise
+
+
+def _users_frame() -> FrameType:
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    own = (frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES))
+    return next(own, frames[0])
+
+
+def _show_traceback(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in shown.stack if not frame.filename.startswith(_OURS)]
+    shown.stack = traceback.StackSummary.from_list(frames or shown.stack)
+    # Indented, or the text of a recorded exception could pass for a verdict.
+    console.note("".join(shown.format()).rstrip().replace("\n", "\n  "))

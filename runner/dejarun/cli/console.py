@@ -3,26 +3,28 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 import msgspec
 
+from dejarun.common.document import ALL, Block, Part, as_text, spans
 from dejarun.common.text import printable
 
-Part = str | tuple[str, str]  # text, or text and a style
-
 _STYLES = {
-    "bold": "1",
-    "dim": "2",
-    "red": "31",
-    "green": "32",
-    "yellow": "33",
-    "magenta": "35",
-    "cyan": "36",
+    word: code
+    for code, words in {
+        "1": "bold",
+        "2": "dim cancelled",
+        "31": "red fail failed stale firing worse bad",
+        "32": "green pass ok resolved better no_worse good",
+        "33": "yellow inconclusive incomplete acked notice undecided skipped",
+        "35": "error",
+        "36": "cyan",
+    }.items()
+    for word in words.split()
 }
-_STATUS_STYLES = {"pass": "green", "fail": "red", "stale": "red", "error": "magenta"}
 
 
 def say(*parts: Part) -> None:
@@ -35,32 +37,24 @@ def note(*parts: Part) -> None:
     _write(sys.stderr, parts)
 
 
-def warn(message: str) -> None:
-    note(("warning: ", "yellow"), message)
+def warn(*messages: object) -> None:
+    for message in messages:
+        note(("warning: ", "yellow"), str(message))
 
 
 def status(word: str, width: int = 0) -> Part:
-    return word.ljust(width), _STATUS_STYLES.get(word, "yellow")
+    """A status, in its colour."""
+    return word.ljust(width), word
 
 
 def print_json(value: object) -> None:
     say(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
-    """Print aligned columns.
-
-    A row is one line and is never cut short, so that ids can be copied and grepped.
-    """
-    lines = [[(heading, "bold") for heading in headings]]
-    for row in rows:
-        lines.append([(_one_line(text), style) for text, style in map(_styled, row)])
-    widths = [max(len(text) for text, _ in column) for column in zip(*lines, strict=True)]
-    for line in lines:
-        while line and not line[-1][0]:
-            line.pop()
-        padded = [(text.ljust(widths[n] + 2), style) for n, (text, style) in enumerate(line[:-1])]
-        say(*padded, *line[-1:])
+def show(*blocks: Block, full: bool = False, hint: str = "", margin: str = "") -> None:
+    """Print blocks. Unless `full`, long lists are cut short, and `hint` says how to see them."""
+    for line in as_text(blocks, ALL if full else 0, hint and f" {hint} shows them all.", margin):
+        say(*line)
 
 
 @contextmanager
@@ -84,14 +78,6 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: display.update(task, completed=done, total=total)
 
 
-def _styled(part: Part) -> tuple[str, str]:
-    return (part, "") if isinstance(part, str) else part
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
-
-
 def _is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
@@ -99,7 +85,7 @@ def _is_terminal(stream: TextIO) -> bool:
 def _write(stream: TextIO, parts: Iterable[Part]) -> None:
     coloured = _is_terminal(stream) and not os.environ.get("NO_COLOR")
     line = ""
-    for text, style in map(_styled, parts):
+    for text, style, _ in spans([*parts]):
         codes = ";".join(_STYLES[word] for word in style.split() if word in _STYLES)
         line += f"\x1b[{codes}m{printable(text)}\x1b[0m" if coloured and codes else printable(text)
     encoding = stream.encoding or "utf-8"

@@ -1,19 +1,35 @@
-"""The commands to start with: init and demo."""
+"""The commands that set up a deployment and check it."""
 
 import os
+import re
 import shlex
+import subprocess
 import sys
-import tempfile
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dejarun.cli.app import config_path
-from dejarun.cli.render import console, summary
-from dejarun.common.results import JobResult
+from dejarun.cli import BAD_USAGE, console
+from dejarun.cli.app import (
+    argument,
+    config_path,
+    option,
+)
+from dejarun.common.document import (
+    Line,
+    Table,
+)
+from dejarun.common.text import plural
+from dejarun.config import Deployment, loading
+from dejarun.config.deployment import DeploymentRedactor, trace_cases
+from dejarun.config.schedules import next_run
+from dejarun.config.yaml.document import shown, shown_location
 from dejarun.errors import ConfigError
+from dejarun.operations.starter import check_provider, starter_jobs
+from dejarun.operations.validate import examine
 
 _STARTER = Path(__file__).with_name("starter")
 _AGENT, _SUITE, _TRACE = "example_agent.py", "suites/example.yaml", "suites/example/order.jsonl"
@@ -22,15 +38,10 @@ _TEMPLATES = ("suites/nightly.yaml.example", "canaries/api.yaml.example")
 
 def init(
     ctx: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to put it.")] = Path(),
-    provider: Annotated[
-        str | None, typer.Option(metavar="URL", help="The model API that evals may send to.")
-    ] = None,
+    folder: Annotated[Path, argument("FOLDER", "Where to put it.")] = Path(),
+    provider: Annotated[str | None, option("URL", "The model API that evals may send to.")] = None,
 ) -> None:
     """Write jobs for the agents in your traces, or else a small example. Overwrites nothing."""
-    from dejarun.config import loading
-    from dejarun.config.yaml.document import shown, shown_location
-    from dejarun.operations.starter import check_provider, starter_jobs
 
     config = folder / (config_path(ctx) or "config.yaml")
     taken = next(filter(os.path.lexists, (config, config.with_suffix(".yml"))), None)
@@ -96,71 +107,54 @@ def _create(file: Path, text: str) -> None:
 
 def _record_example(root: Path) -> None:
     """Record the example's trace. A copy would not be in this version's format."""
-    import subprocess
 
     subprocess.run([sys.executable, "-P", root / _AGENT], check=True, stdout=subprocess.DEVNULL)
     console.say(f"created  {root / _TRACE}")
 
 
-def demo(
-    model_url: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="An OpenAI-compatible server. Key: EXAMPLE_MODEL_KEY."),
-    ] = None,
-    model: Annotated[str, typer.Option(metavar="NAME", help="Its model's name.")] = "support",
-    folder: Annotated[
-        Path | None,
-        typer.Option("--dir", metavar="DIR", help="Where to work. By default, a temporary folder."),
-    ] = None,
-    serve: Annotated[bool, typer.Option("--serve", help="Leave the daemon running.")] = False,
-) -> None:
-    """See the whole story on loopback, with no key and no network."""
-    from dejarun import daemon
-    from dejarun.demo.story import Story, copy_deployment
-    from dejarun.demo.world import open_world
+def check(ctx: typer.Context) -> None:
+    """List every problem in the deployment, and when each job runs next."""
 
-    folder = (folder or Path(tempfile.mkdtemp(prefix="dejarun-demo-"))).absolute()
-    copy_deployment(folder)
-    if model_url:
-        console.say(f'The model is "{model}" at the server that you named.')
-    else:
-        console.say("The model is a scripted stand-in. For a real one, give --model-url.")
-    with open_world() as world:
-        os.environ.update(_environment(folder, world.url, model_url, model))
-        report = Story(folder, world, _Narrator(), scripted=not model_url).tell()
-        console.say(("\nReport: ", "bold"), str(report))
-        if serve:
-            daemon.serve(folder / "config.yaml", ready=_announce, make_admin=True)
+    loaded, problems = loading.survey(config_path(ctx))
+    faults = examine(loaded)
+    redactor = DeploymentRedactor(loaded)
+    # A failed import's message is the user's own, and can quote anything.
+    problems = _by_place([*problems, *map(redactor.text, faults.problems)])
+    warnings = _by_place([*loaded.warnings, *map(redactor.text, faults.warnings)])
+
+    if not problems:
+        console.show(Table(("Job", "Kind", "Cases", "Schedule", "Next run"), [*_timetable(loaded)]))
+    console.warn(*warnings)
+    for problem in problems:
+        console.note(problem)
+    found = plural(len(problems), "problem") if problems else "No problems"
+    console.say(f"\n{found}, {plural(len(warnings), 'warning')}." if warnings else f"\n{found}.")
+    raise typer.Exit(BAD_USAGE if problems else 0)
 
 
-def _announce(url: str) -> None:
-    console.say(f"The daemon is at {url}. Ctrl-C stops it.")
+def _by_place(messages: Iterable[str]) -> list[str]:
+    def place(message: str) -> tuple[str, int]:
+        found = re.match(r"(.*?):(?:(\d+):)? ", message)
+        return (found[1], int(found[2] or 0)) if found else (message, 0)
+
+    return sorted(dict.fromkeys(messages), key=place)
 
 
-def _environment(folder: Path, world: str, model_url: str | None, model: str) -> dict[str, str]:
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    server = (model_url or world).rstrip("/")
-    return {
-        "EXAMPLE_URL": world,
-        "EXAMPLE_ALERT_URL": f"{world}/alerts",
-        "EXAMPLE_MODEL": model,
-        "EXAMPLE_MODEL_URL": server if server.count("/") > 2 else f"{server}/v1",
-        "DEJARUN_TRACES": str(folder / "traces"),
-        "DEJARUN_RECORD": "1",
-        "no_proxy": ",".join(filter(None, ["127.0.0.1", direct])),
-    }
+def _timetable(loaded: "Deployment") -> Iterator[list[Line]]:
 
+    def when(schedule: str | None) -> str:
+        if schedule is None:
+            return "on request"
+        moment = next_run(schedule, datetime.now(UTC), loaded.zone).astimezone(loaded.zone)
+        return moment.strftime("%a %Y-%m-%d %H:%M:%S %Z")
 
-class _Narrator:
-    def __init__(self) -> None:
-        self._steps = 0
-
-    def step(self, title: str) -> None:
-        self._steps += 1
-        console.say((f"\n{self._steps}. {title}", "bold cyan"))
-
-    def line(self, text: str) -> None:
-        console.say(text)
-
-    def result(self, result: JobResult) -> None:
-        summary.show_job(result, None, everything=False)
+    for job in loaded.jobs.values():
+        count = len(trace_cases(job) if job.is_suite else job.spec.cases)
+        cases = f"{count:,}" + (" + seeded" if getattr(job.spec, "seed", None) else "")
+        if job.unset:
+            blocked = ("not until its variables are set", "yellow")
+            yield [job.name, job.kind, cases, job.written("schedule") or "", blocked]
+        else:
+            yield [job.name, job.kind, cases, job.spec.schedule or "", when(job.spec.schedule)]
+    schedule = loaded.settings.report.schedule
+    yield ["(report)", "", "", schedule or "", when(schedule)]

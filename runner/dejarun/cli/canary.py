@@ -2,58 +2,65 @@
 
 import re
 import shlex
-from typing import TYPE_CHECKING, Annotated, Any
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
 import typer
 
-from dejarun.cli.app import BAD_USAGE, FAILED, NO_VERDICT, deployment
-from dejarun.cli.render import console
+from dejarun.canary.authoring.record import (
+    RecordedBaseline,
+    RecordOptions,
+    add_url,
+    record_cases,
+    refuse_faulty,
+)
+from dejarun.canary.authoring.suggest import ObservedRead, survey, write_suggestions
+from dejarun.canary.cases import cases_of
+from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console
+from dejarun.cli.app import (
+    argument,
+    command,
+    deployment,
+    duration,
+    flag,
+    option,
+)
+from dejarun.common.document import (
+    Item,
+    Line,
+    Table,
+    Verbatim,
+    findings,
+)
 from dejarun.common.text import plural
+from dejarun.config import Deployment, Job
+from dejarun.config.yaml.document import shown
 from dejarun.errors import ConfigError
 
-if TYPE_CHECKING:
-    from dejarun.canary.authoring.record import RecordedBaseline
-    from dejarun.canary.authoring.suggest import ObservedRead
-    from dejarun.config import Deployment, Job
-
-app = typer.Typer(help="Make canaries, and record or accept their baselines.", no_args_is_help=True)
+app = typer.Typer()
 
 _Samples = Annotated[int, typer.Option(min=1, max=100, help="Answers to learn from.")]
-_Force = Annotated[bool, typer.Option("--force", help="Record an answer that looks like an error.")]
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    """Declare an option.
-
-    Give `names` where the metavar is the option's own name: some typers would spell it --JOB.
-    """
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+_Force = Annotated[bool, flag("--force", "Record an answer that looks like an error.")]
 
 
 @app.command()
 def add(
     ctx: typer.Context,
-    url: Annotated[str, typer.Argument(metavar="URL")],
-    job: Annotated[str | None, _option("JOB", "By default, named for the host.", "--job")] = None,
-    name: Annotated[
-        str | None, _option("CASE", "The case; by default, named for the path.")
-    ] = None,
+    url: Annotated[str, argument("URL")],
+    job: Annotated[str | None, option("JOB", "By default, named for the host.", "--job")] = None,
+    name: Annotated[str | None, option("CASE", "By default, named for the path.")] = None,
     header: Annotated[
-        list[str] | None, _option("'NAME: VALUE'", "Write a secret as ${VAR}.", "--header", "-H")
+        list[str] | None, option("'NAME: VALUE'", "Write a secret as ${VAR}.", "--header", "-H")
     ] = None,
-    compare: Annotated[str | None, _option("HOW", "shape, exact, or text (for pages).")] = None,
-    same: Annotated[list[str] | None, _option("PATH", "A value that must not change.")] = None,
-    ignore: Annotated[list[str] | None, _option("PATH", "A path to leave out.")] = None,
-    selector: Annotated[str | None, _option("CSS", "The part of a page to watch.")] = None,
-    no_robots: Annotated[
-        bool, typer.Option("--no-robots", help="Skip robots.txt, for an API used under contract.")
-    ] = False,
+    compare: Annotated[str | None, option("HOW", "shape, exact, or text (for pages).")] = None,
+    same: Annotated[list[str] | None, option("PATH", "A value that must not change.")] = None,
+    ignore: Annotated[list[str] | None, option("PATH", "A path to leave out.")] = None,
+    selector: Annotated[str | None, option("CSS", "The part of a page to watch.")] = None,
+    no_robots: Annotated[bool, flag("--no-robots", "Skip robots.txt, as by contract.")] = False,
     samples: _Samples = 3,
     force: _Force = False,
 ) -> None:
     """Watch a URL: write its case and record its baseline."""
-    from dejarun.canary.authoring.record import RecordOptions, add_url
-    from dejarun.config.yaml.document import shown
 
     given: dict[str, Any] = {"name": name, "headers": _headers(header or []), "compare": compare}
     given |= {"same": same, "ignore": ignore, "selector": selector}
@@ -64,26 +71,22 @@ def add(
     if recorded.action == "refused":
         console.note("Nothing was added.")
     else:
-        console.say(f"Added to {shown(file)}. Try it: dejarun run {shlex.quote(file.stem)}")
+        console.say(f"Added to {shown(file)}. Try it: {command(ctx, 'run', file.stem)}")
     _exit([recorded])
 
 
 @app.command()
 def record(
     ctx: typer.Context,
-    jobs: Annotated[
-        list[str] | None, typer.Argument(metavar="[JOB]...", help="By default, every canary.")
-    ] = None,
-    case: Annotated[list[str] | None, _option("NAME", "Only this case.")] = None,
+    jobs: Annotated[list[str] | None, argument("[JOB]...", "By default, every canary.")] = None,
+    case: Annotated[list[str] | None, option("NAME", "Only this case.")] = None,
     add: Annotated[
-        bool, typer.Option("--add", help="Widen the baseline's shape instead of replacing it.")
+        bool, flag("--add", "Widen the baseline's shape instead of replacing it.")
     ] = False,
     samples: _Samples = 3,
     force: _Force = False,
 ) -> None:
     """Record baselines, or accept a change by recording them again."""
-    from dejarun.canary.authoring.record import RecordOptions, record_cases, refuse_faulty
-    from dejarun.canary.cases import cases_of
 
     loaded = deployment(ctx)
     chosen = _canaries(loaded, jobs or [])
@@ -106,30 +109,26 @@ def record(
 @app.command()
 def suggest(
     ctx: typer.Context,
-    since: Annotated[str, typer.Option(metavar="DURATION", help="How far back to read.")] = "7d",
-    write: Annotated[bool, typer.Option("--write", help="Write cases for the unwatched.")] = False,
+    since: Annotated[str, option("DURATION", "How far back to read.")] = "7d",
+    write: Annotated[bool, flag("--write", "Write cases for the unwatched.")] = False,
     limit: Annotated[int, typer.Option(min=1, help="The most cases to write.")] = 10,
-    job: Annotated[str | None, _option("JOB", "By default, one for each host.", "--job")] = None,
+    job: Annotated[str | None, option("JOB", "By default, one for each host.", "--job")] = None,
 ) -> None:
     """List the third-party reads in recent traces, and which of them no canary watches."""
-    from dejarun.canary.authoring.suggest import survey
-    from dejarun.common.durations import parse_duration
-    from dejarun.runtime.context import system_clock
 
-    try:
-        start = system_clock() - parse_duration(since)
-    except ValueError as error:
-        raise ConfigError(f"--since: {error}") from None
+    start = datetime.now(UTC) - duration("--since", since)
     loaded = deployment(ctx)
     found = survey(loaded, start)
-    for problem in found.unreadable:
-        console.warn(problem)
+    console.warn(*found.unreadable)
     traces = f"{plural(found.traces, 'trace')} from the last {since}"
     if not found.reads:
         console.say(f"No third-party reads in {traces}. Try a longer --since.")
         return
-    rows = [(read.what, f"{read.calls:,}", _coverage(read)) for read in found.reads]
-    console.table(("READ", "CALLS", "CANARY"), rows)
+    rows: list[list[Line]] = []
+    for read in found.reads:
+        missing = "none" if read.entry else "none (write this one by hand)"
+        rows.append([read.what, f"{read.calls:,}", read.watched_by or (missing, "yellow")])
+    console.show(Table(("READ", "CALLS", "CANARY"), rows))
     unwatched = [read for read in found.reads if not read.watched_by]
     console.say(f"\n{len(unwatched)} of {plural(len(rows), 'read')} in {traces} not covered.")
     if write:
@@ -138,15 +137,9 @@ def suggest(
         console.say("To write cases for them: dejarun canary suggest --write")
 
 
-def _coverage(read: "ObservedRead") -> console.Part:
-    return read.watched_by or ("none" if read.entry else "none (write this one by hand)", "yellow")
-
-
 def _write_suggestions(
     loaded: "Deployment", reads: "list[ObservedRead]", job: str | None, limit: int
 ) -> None:
-    from dejarun.canary.authoring.suggest import write_suggestions
-    from dejarun.config.yaml.document import shown
 
     written = write_suggestions(loaded, reads, job, limit)
     for file, entry in written:
@@ -175,18 +168,15 @@ def _canaries(loaded: "Deployment", names: list[str]) -> "list[Job[Any]]":
 
 
 def _show(job: str, recorded: "RecordedBaseline") -> None:
-    from dejarun.config.yaml.document import shown
 
     refused = recorded.action == "refused"
     where = "" if refused else f"  {shown(recorded.file)}"
     action = recorded.action.ljust(10), "red" if refused else "green"
     console.say(action, f"{job}/{recorded.case}", (where, "dim"))
-    for finding in recorded.accepted:
-        console.say(f"  accepted: {finding.message}")
-        for line in (finding.detail or "").splitlines():
-            console.say(f"    {line}")
-    for finding in recorded.findings:
-        console.say(f"  {finding.code}: ", finding.describe().replace("\n", "\n  "))
+    accepted = [
+        Item(f"accepted: {x.message}", [Verbatim(x.detail or "")]) for x in recorded.accepted
+    ]
+    console.show(*accepted, findings(recorded.findings), full=True, margin="  ")
     for problem in recorded.problems:
         console.note(problem)
 
