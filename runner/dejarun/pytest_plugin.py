@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import os
 import re
+import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
@@ -16,12 +17,23 @@ from typing import Any, NoReturn
 import pytest
 
 import dejarun
+from dejarun.boundary import guard
+from dejarun.boundary.activate import activate
+from dejarun.boundary.api.blocks import CurrentRun, Replay
+from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Scope
+from dejarun.boundary.core.run import Mode, strays
+from dejarun.boundary.guard.policy import sandbox_of
+from dejarun.boundary.hooks.http.sdks import placeholder_keys
+from dejarun.boundary.modes.record import RecordMode
+from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.common.text import plural, printable
+from dejarun.trace.reader import read_trace
 
-_RECORD = "--dejarun-record"
+_RECORD, _LIVE_WRITES = "--dejarun-record", "--dejarun-live-writes"
 _LONGEST_NAME = 80
 _Guarded = Callable[[Any], AbstractContextManager[None]]
 _RUN = pytest.StashKey[Any]()
+_HOLDS_WRITES = pytest.StashKey[bool]()  # whether the fixtures of the test under way do
 _NOT_A_CHANGE = ("write_blocked", "process_blocked", "sandbox_denied", "nothing_replayed")
 _USAGE = (
     'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False, allow_commands=(), '
@@ -34,7 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, meaning in {
         _RECORD: "record the marked tests with a live model and live reads",
         f"{_RECORD}-missing": "record only those that have no trace",
-        "--dejarun-live-writes": "while recording, run writes for real in place of their stubs",
+        _LIVE_WRITES: "while recording, run writes for real in place of their stubs",
     }.items():
         group.addoption(flag, action="store_true", help=meaning)
 
@@ -44,7 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _RunOfTest:
-    """Fixtures are made before the run begins, so this looks it up when it is used."""
+    """A marked test's run. It is looked up when it is used, as fixtures are made before it."""
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
@@ -64,9 +76,58 @@ def dejarun_run(request: pytest.FixtureRequest) -> Any:
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Install the guard before any fixture runs, so that it knows the databases they open."""
     if any(item.get_closest_marker("dejarun") for item in session.items):
-        from dejarun.boundary import guard
-
         guard.install()
+
+
+class _FixtureMode(Mode):
+    """The mode of a marked test's fixtures, where a write gets its stub as in a dry run.
+
+    All else is live, so that a fixture can still set up its own files and servers.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scope = Scope(self.run)
+
+    def decide(self, call: OpenCall) -> Decision:
+        is_own_request = call.kind == "http" and not (call.parent or self.run.agent)
+        if call.effect != "write" or is_own_request:
+            return LIVE
+        if call.stub is None:
+            raise dejarun.DejarunError(
+                f"{call.name} is a write, so a fixture of a test marked dejarun cannot run it. "
+                "Give it stub=, or set the data up without the tool."
+            )
+        return Decision("stub", stub=call.stub)
+
+    def hold(self) -> None:
+        """Take the calls that belong to no run, on any thread or task."""
+        if self._scope not in strays:
+            strays.insert(0, self._scope)
+
+    def release(self) -> None:
+        strays[:] = [each for each in strays if each is not self._scope]
+        self.run.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    is_live = _is_recording(item.config) and item.config.getoption(_LIVE_WRITES)
+    item.config.stash[_HOLDS_WRITES] = bool(item.get_closest_marker("dejarun")) and not is_live
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+    if not request.config.stash.get(_HOLDS_WRITES, False):
+        return (yield)
+    setup, teardown = _FixtureMode(), _FixtureMode()
+    request.addfinalizer(teardown.release)  # finalizers run last to first
+    setup.hold()
+    try:
+        return (yield)
+    finally:
+        setup.release()
+        request.addfinalizer(teardown.hold)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,12 +141,26 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         _fail(f"@pytest.mark.dejarun: {error}. It takes: {_USAGE}")
     # The function itself is wrapped: an async test runs in a task that may be older than this.
     test = item.obj
-    item.obj = _inside(lambda: _run_of(item, *marker.args, **marker.kwargs), test)
+    around = _FixtureMode()  # for unittest's setUp and tearDown
+    hold = around.hold if item.config.stash[_HOLDS_WRITES] else lambda: None
+
+    @contextmanager
+    def run() -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            with _run_of(item, *marker.args, **marker.kwargs):
+                yield
+        finally:
+            hold()
+
+    item.obj = _inside(run, test)
     if hasattr(item.instance, "_testMethodName"):  # unittest looks an async test up by its name
         setattr(item.instance, item.name, item.obj)
+    hold()
     try:
         return (yield)
     finally:
+        around.release()
         item.obj = test
 
 
@@ -113,9 +188,6 @@ def _run_of(
     allow_commands: Iterable[str] = (),
     sandbox_paths: Iterable[str | os.PathLike[str]] = (),
 ) -> AbstractContextManager[None]:
-    from dejarun.boundary.activate import activate
-    from dejarun.boundary.guard.policy import sandbox_of
-
     def guarded(run: Any) -> AbstractContextManager[None]:
         temporary = item.config.getoption("basetemp", None)
         listed = sandbox_of(allow_commands, sandbox_paths, item.path.parent)
@@ -128,7 +200,7 @@ def _run_of(
     option, exists = item.config.getoption, path.exists()
     # A trace that a test names may be from production, and could not be made again.
     if option(_RECORD) if exists and not trace else not exists and _is_recording(item.config):
-        return _recording(item, path, guarded, dry_run=not option("--dejarun-live-writes"))
+        return _recording(item, path, guarded, dry_run=not option(_LIVE_WRITES))
     if not exists:
         _fail(f"{_shown(path)} does not exist. To record it: {_command(item)}")
     again = "" if trace else f"\nIf this is the change you meant: {_command(item)}"
@@ -157,10 +229,6 @@ def _recording(
     item: pytest.Item, path: Path, guarded: _Guarded, *, dry_run: bool
 ) -> Iterator[None]:
     """Record a test. The old trace stays unless the test passes and the new one is whole."""
-    from dejarun.boundary.api.blocks import CurrentRun
-    from dejarun.boundary.modes.record import RecordMode
-    from dejarun.trace.reader import read_trace
-
     __tracebackhide__ = True
     draft = path.with_name(f".{os.urandom(8).hex()}.recording")
     run = RecordMode(draft, dry_run=dry_run)
@@ -193,11 +261,6 @@ def _replaying(
     guarded: _Guarded,
     again: str,
 ) -> Iterator[None]:
-    from dejarun.boundary.api.blocks import Replay
-    from dejarun.boundary.hooks.http.sdks import placeholder_keys
-    from dejarun.boundary.modes.replay import ReplayMode
-    from dejarun.trace.reader import read_trace
-
     __tracebackhide__ = True
     try:
         run = ReplayMode(
@@ -243,8 +306,6 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 
 def _command(item: pytest.Item) -> str:
-    import shlex
-
     test = f"{_shown(item.path)}::{item.nodeid.partition('::')[2]}"
     return shlex.join(["pytest", test, _RECORD])
 

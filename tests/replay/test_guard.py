@@ -17,6 +17,7 @@ import httpx
 import pytest
 
 import dejarun
+from dejarun.boundary.guard import descriptors
 from tests.support.model import calls, chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
@@ -234,6 +235,33 @@ def test_a_pooled_connection_sends_nothing_and_works_again_afterwards(path, list
     assert f"127.0.0.1:{listener.getsockname()[1]}" in message
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")
+def test_later_replays_hold_what_is_open_without_a_search(path, project, listener, monkeypatch):
+    connect = partial(socket.create_connection, listener.getsockname())
+    native, bare = connect().detach(), os.open("old.txt", os.O_WRONLY)
+    insert, searches, search = "insert into orders values (1)", [], gc.get_objects
+    with closing(sqlite3.connect("shop.db", isolation_level=None)) as db:
+        db.execute(insert)
+        assert "shop.db" in denied(path, lambda: db.execute(insert))
+        monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
+        with connect() as pooled:
+            denied(path, lambda: pooled.sendall(b"x"), "network_blocked")
+        denied(path, lambda: os.write(native, b"x"), "network_blocked")
+        denied(path, lambda: db.execute(insert))
+        assert searches == []
+
+        db.execute(insert)  # SQLite keeps the statement, which was allowed here
+        denied(path, lambda: db.execute(insert))
+        replayed(path, int)
+        db.set_authorizer(None)
+        denied(path, lambda: db.execute(insert))
+        replayed(path, int)
+        with open(bare, "w") as file:
+            assert "old.txt" in denied(path, lambda: file.write("x"))
+    os.close(native)
+    assert (query("select count(*) from orders"), Path("old.txt").read_text()) == ([(2,)], "")
+
+
 def desk(model, ran, tools=None, **request):
     """A hand-written tool loop, whose tool is not declared."""
 
@@ -280,15 +308,16 @@ def test_a_trace_with_an_undeclared_tool_is_refused_before_it_runs(
 
 @pytest.mark.parametrize("is_reused", [False, True])
 def test_a_connection_may_close_while_a_replay_starts(path, listener, monkeypatch, is_reused):
-    def as_another_thread_closes_it():
-        number = client.detach()
+    def as_another_thread_closes_it(*arguments):
+        found = in_danger(*arguments)
+        assert number in found[1]
         os.dup2(write, number) if is_reused else os.close(number)
-        return []
+        return found
 
     recorded(path, int)
-    client, (read, write) = socket.create_connection(listener.getsockname()), os.pipe()
-    number = client.fileno()
-    monkeypatch.setattr(gc, "get_objects", as_another_thread_closes_it)
+    number, (read, write) = socket.create_connection(listener.getsockname()).detach(), os.pipe()
+    in_danger = descriptors._in_danger
+    monkeypatch.setattr(descriptors, "_in_danger", as_another_thread_closes_it)
     with dejarun.replay(path):
         assert not is_reused or os.path.sameopenfile(number, write)
     for each in (read, write, number)[: 2 + is_reused]:

@@ -110,17 +110,17 @@ def _serve(libraries):
             os.close(pipe)
 
 
-def _watch(request, stdin, status, tasks, outcomes):
+def _watch(request, stdin, status, job):
     """Fork a worker, and write its exit status when it ends."""
     if (child := os.fork()) == 0:
         os.close(status)
-        _become_worker(request, stdin, tasks, outcomes)
-    for pipe in (stdin, tasks, outcomes):
+        _become_worker(request, stdin, job)
+    for pipe in (stdin, job):
         os.close(pipe)
     os.write(status, b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _become_worker(request, stdin, tasks, outcomes):
+def _become_worker(request, stdin, job):
     os.setsid()
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for number, source in enumerate((stdin, nowhere, nowhere)):
@@ -132,7 +132,7 @@ def _become_worker(request, stdin, tasks, outcomes):
     os.environ.update(request["env"])
     time.tzset()
     tempfile.tempdir = None
-    supervisor._worker(tasks, outcomes, *request["arguments"])
+    supervisor._worker(job, *request["arguments"])
 
 
 if __name__ == "__main__":

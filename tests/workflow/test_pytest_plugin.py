@@ -196,3 +196,46 @@ def test_a_marked_test_writes_only_what_it_lists(desk, run_pytest):
     assert "FAILED test_shop.py::test_writes[other]" in ran.out
     assert "the sandbox denied a write to other" in ran.out
     assert [(desk.root / name).exists() for name in ("listed", "other")] == [True, False]
+
+
+FIXTURES = """
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+
+@pytest.fixture
+def refunded():
+    open("made", "w").close()
+    shop.search_orders("C-7")
+    yield ThreadPoolExecutor().submit(shop.refund, "A-1").result()
+    shop.answer("Refund C-7")
+
+@pytest.mark.dejarun
+def test_marked(refunded):
+    print("got", refunded)
+
+@pytest.mark.dejarun
+class TestUnit(unittest.TestCase):
+    def setUp(self):
+        shop.refund("A-1")
+
+    tearDown = setUp
+
+    def test_it(self):
+        pass
+
+def test_unmarked(refunded):
+    assert refunded == "refunded"
+"""
+
+
+def test_a_marked_tests_fixtures_run_no_write(desk, run_pytest):
+    for options in ([RECORD], []):
+        ran = run_pytest(FIXTURES, "-k", "not unmarked", *options)
+        assert (ran.status, "got stubbed" in ran.out, set(desk.ran())) == (0, True, {"read"})
+    assert (desk.root / "made").exists()
+    assert run_pytest(FIXTURES).status == 0
+    assert desk.ran().count("write") == 2
+    desk.edit(', stub="stubbed"', "")
+    ran = run_pytest(FIXTURES, "-k", "not unmarked")
+    assert "refund is a write, so a fixture" in ran.out
+    assert "write" not in desk.ran()

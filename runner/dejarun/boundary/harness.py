@@ -1,6 +1,7 @@
 """Loads the user's agent and calls it on a trace's input, with the clock set to the trace's."""
 
 import atexit
+import gc
 import inspect
 import os
 import sys
@@ -9,9 +10,9 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
-    ExitStack,
     contextmanager,
     nullcontext,
+    suppress,
 )
 from contextvars import copy_context
 from functools import cache, lru_cache, partial, reduce, update_wrapper
@@ -32,10 +33,18 @@ from dejarun.common.results import Finding
 from dejarun.errors import ConfigError
 from dejarun.trace.events import Header, Input
 
+Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
+
+T = TypeVar("T")
+
+_OBJECTS_OF_AN_IMPORT = 1_000_000
+_kept = local()  # each thread's event loop
+_signature_of = lru_cache(maxsize=16)(inspect.signature)
+
 
 @contextmanager
 def clock_at(header: Header) -> Iterator[None]:
-    """Start this process's clock at the trace's start, in its zone. Only for a worker."""
+    """Start this process's clock at the trace's start, in its zone. Use it only in a worker."""
     zone = os.environ.get("TZ")
     if header.zone != local_zone():
         _set_zone(header.zone if ZONE.fullmatch(header.zone) else "UTC")
@@ -70,14 +79,6 @@ def _set_zone(zone: str | None) -> None:
         time.tzset()
 
 
-Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
-
-T = TypeVar("T")
-
-_kept = local()
-_signature_of = lru_cache(maxsize=16)(inspect.signature)
-
-
 class _Method(partial[Any]):
     """A method that was named through its class, and so has no instance yet."""
 
@@ -101,18 +102,43 @@ class _Method(partial[Any]):
             ) from None
 
 
-class _Denied(ConfigError):
+class Denied(ConfigError):
     """An import or a setup that failed on what the sandbox denied."""
 
     def __init__(self, who: str, denial: Finding) -> None:
+        self.denial = denial
         self.finding = replace(denial, message=f"{who} could not finish: {denial.message}")
         super().__init__(self.finding.describe())
 
 
 def why_not_run(error: ConfigError) -> Finding:
-    if isinstance(error, _Denied):
+    if isinstance(error, Denied):
         return error.finding
     return Finding("agent_not_run", "breaking", str(error))
+
+
+@contextmanager
+def _blaming(who: str, explain: Callable[[str], str]) -> Iterator[None]:
+    """Raise ConfigError if an import or a setup fails, and name the denial that made it fail."""
+    denied = denials.Process.between_runs
+    before = denied[-1] if denied else None
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        denials.keep(*denials.from_kernel(error))
+        # These are faults in the code, even after a denial that was caught.
+        is_own = isinstance(error, ModuleNotFoundError | SyntaxError | NameError | AttributeError)
+        if denied and denied[-1] is not before and not is_own:
+            raise Denied(who, denied[-1]) from error
+        raise ConfigError(explain(f"{type(error).__name__}: {error}")) from error
+
+
+_blaming_setup = partial(
+    _blaming,
+    "setup",
+    "setup raised {}. It must be a context manager that takes the recorded input and yields the "
+    "ignored arguments.".format,
+)
 
 
 def load(reference: str, place: str | None = None) -> Any:
@@ -120,21 +146,27 @@ def load(reference: str, place: str | None = None) -> Any:
     module, _, name = reference.partition(":")
     if not (module and name):
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
-    before = denials.so_far()
-    try:
+    subject = f"{place}: {reference}" if place else reference
+    remedy = "Write it as module:name, with the module beside config.yaml or installed."
+    with _blaming(
+        f"{subject}: its import", lambda why: f"{subject} cannot be imported ({why}). {remedy}"
+    ):
         *outer, last = name.split(".")
-        owner: Any = reduce(getattr, outer, import_module(module))
+        owner: Any = reduce(getattr, outer, _import(module))
         found = getattr(owner, last)
         is_method = isinstance(owner, type) and inspect.getattr_static(owner, last, None) is found
         return _Method(found, owner) if is_method and inspect.isfunction(found) else found
-    except (Exception, SystemExit) as error:
-        subject = f"{place}: {reference}" if place else reference
-        if denial := denials.behind(error, before):
-            raise _Denied(f"{subject}: its import", denial) from error
-        raise ConfigError(
-            f"{subject} cannot be imported ({type(error).__name__}: {error}). "
-            "Write it as module:name, with the module beside config.yaml or installed."
-        ) from error
+
+
+def _import(module: str) -> Any:
+    """Import a module with few collections, as it makes many objects and almost no garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_OF_AN_IMPORT)
+    try:
+        return import_module(module)
+    finally:
+        if gc.get_threshold()[0] == _OBJECTS_OF_AN_IMPORT:  # else the module has set its own
+            gc.set_threshold(usual[0])
 
 
 @cache
@@ -174,10 +206,13 @@ def call(
     and `bind` makes the arguments from what it yields. If it fails, ConfigError is raised.
     A stream is closed after `chunks` of it, if that is given.
     """
-    # Inside a loop, an agent could not call `asyncio.run`.
-    caught, is_async = _Caught(), hasattr(setup, "__aenter__") and type(setup) is not nullcontext
+    is_async = hasattr(setup, "__aenter__") and type(setup) is not nullcontext
+    # Inside a loop, a plain agent could not call `asyncio.run`.
+    on_loop = is_async or inspect.iscoroutinefunction(function)
+    raised = None
 
-    async def call_async() -> None:
+    async def steps() -> None:
+        nonlocal raised
         async with AsyncExitStack() as stack:
             with _blaming_setup():
                 if is_async:
@@ -185,48 +220,26 @@ def call(
                 else:
                     supplied = stack.enter_context(setup)
             args, kwargs = bind(supplied)
-            with caught, around:
-                await _drain_async(function(*args, **kwargs), chunks)
+            try:
+                with around:
+                    answer = function(*args, **kwargs)
+                    if on_loop:
+                        await _drain_async(answer, chunks)
+                    else:
+                        _drain(answer, chunks)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                raised = error
             with _blaming_setup():
                 await stack.aclose()
 
-    if is_async or inspect.iscoroutinefunction(function):
-        run_async(call_async())
-        return caught.error
-    with ExitStack() as stack:
-        with _blaming_setup():
-            supplied = stack.enter_context(setup)
-        args, kwargs = bind(supplied)
-        with caught, around:
-            _drain(function(*args, **kwargs), chunks)
-        with _blaming_setup():
-            stack.close()
-    return caught.error
-
-
-class _Caught:
-    error: BaseException | None = None
-
-    def __enter__(self) -> "_Caught":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.error = error
-        return not isinstance(error, KeyboardInterrupt)
-
-
-@contextmanager
-def _blaming_setup() -> Iterator[None]:
-    before = denials.so_far()
-    try:
-        yield
-    except Exception as error:
-        if denial := denials.behind(error, before):
-            raise _Denied("setup", denial) from error
-        raise ConfigError(
-            f"setup raised {type(error).__name__}: {error}. It must be a context manager that "
-            "takes the recorded input and yields the ignored arguments."
-        ) from error
+    if on_loop:
+        run_async(steps())
+    else:
+        with suppress(StopIteration):  # it awaits nothing that suspends it
+            steps().send(None)
+    return raised
 
 
 def open_setup(
@@ -247,9 +260,8 @@ def call_with_input(
 ) -> Any:
     """Call a function with the recorded input.
 
-    Parameters named after arguments get those, and a lone other one gets them all.
-
-    `*args` gets them as the agent did, if `given` says how that was.
+    Parameters named after arguments get those, and a lone other one gets them all. `*args` gets
+    them as the agent did, if `given` says how that was.
     """
     parameters = inspect.signature(function).parameters
     kinds = {parameter.kind for parameter in parameters.values()}
@@ -266,6 +278,7 @@ def call_with_input(
 def _as_passed(
     agent: Callable[..., Any], arguments: dict[str, Any], given: Input | None, supplied: Any
 ) -> Passed:
+    """The agent's arguments: the recorded ones, and what its setup has supplied."""
     defined = getattr(agent, "__dejarun_agent__", None)
     ignored: tuple[JsonPath, ...] = defined.signature.ignore if defined else ()
     if supplied is not None and not isinstance(supplied, Mapping):
@@ -278,10 +291,7 @@ def _as_passed(
         for key, value in supplied.items():
             _put(arguments, by_last_step.get(key) or parse_path(key), value)
     args, kwargs = given.as_passed(arguments) if given else ((), arguments)
-    if (
-        isinstance(agent, _Method)
-        and next(iter(_signature_of(agent.func).parameters), "") == "self"
-    ):
+    if isinstance(agent, _Method) and [*_signature_of(agent.func).parameters][:1] == ["self"]:
         args = (kwargs.pop("self") if "self" in kwargs else agent.instance(), *args)
     signature = defined and defined.signature
     if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
@@ -360,8 +370,5 @@ async def _end_the_rest() -> None:
 
 
 def fakes_factory(fallbacks: Fallbacks) -> Callable[[dict[str, Any], Input | None], Any] | None:
-    """Makes the fakes from the recorded input, as a `setup` is called. Raises ConfigError."""
-    if fallbacks.fakes is None:
-        return None
-    factory = load(fallbacks.fakes)
-    return lambda arguments, given: call_with_input(factory, arguments, given)
+    """A function that makes the suite's fakes from the recorded input. Raises ConfigError."""
+    return partial(call_with_input, load(fallbacks.fakes)) if fallbacks.fakes else None

@@ -1,5 +1,6 @@
 """Record one case again, and prove that the new trace replays. This runs in a worker."""
 
+import sys
 from contextlib import nullcontext
 from difflib import SequenceMatcher
 from itertools import count
@@ -15,7 +16,7 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.harness import clock_at
 from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.fallbacks import Fallbacks
-from dejarun.boundary.modes.refresh import RefreshMode
+from dejarun.boundary.modes.trial import TrialMode
 from dejarun.common.results import Finding
 from dejarun.errors import ConfigError, TraceError
 from dejarun.regression.case import ReplayTask, load_code, replay_with_own_keys
@@ -179,7 +180,7 @@ def _refresh(task: RefreshTask) -> Refreshed:
     return refreshed
 
 
-def _judged(task: RefreshTask, run: RefreshMode, old: Trace, text: str) -> Refreshed:
+def _judged(task: RefreshTask, run: TrialMode, old: Trace, text: str) -> Refreshed:
     replay = task.replay
     if run.halt:
         finding = run.halt.finding
@@ -204,13 +205,15 @@ def _judged(task: RefreshTask, run: RefreshMode, old: Trace, text: str) -> Refre
     return Refreshed("changed", None, text, found, sorted(run.outdated))
 
 
-def _record(task: RefreshTask, old: Trace) -> tuple[RefreshMode, str]:
+def _record(task: RefreshTask, old: Trace) -> tuple[TrialMode, str]:
     replay = task.replay
     agent, setup = load_code(replay)
-    run = RefreshMode(
+    run = TrialMode(
         old,
-        keep_answers=task.keep_answers,
-        live_reads=task.live_reads,
+        refresh=True,
+        dry_run=True,
+        asks_model=not task.keep_answers,
+        max_misses=sys.maxsize if task.live_reads else 0,
         redact=replay.redact,
         allow_hosted_tools=task.allow_hosted_tools,
         fallbacks=task.fallbacks,

@@ -1,39 +1,42 @@
-"""A worker's side of the pipes, and how it imports the user's code."""
+"""A worker's side of its socket, and how it imports the user's code."""
 
 import gc
 import importlib
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
-from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
 from importlib import machinery
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
-from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from dejarun.boundary import harness
+from dejarun.errors import ConfigError
 from dejarun.workers import interface
 from dejarun.workers.interface import types_of
 
+_SETTLED_SECONDS = 2
+VARIABLE = "DEJARUN_COMMIT"  # names a file that holds a `Copy`
 _resolve = cache(pkgutil.resolve_name)
 
 
-def serve(tasks: int, outcomes: int, import_path: str, unconfined: str | None) -> None:
-    """Answer tasks until their pipe closes. `unconfined` says why there is no sandbox."""
-    _keep_from_children(tasks, outcomes)
-    distrust_fresh_caches()
+def serve(job: int, import_path: str, unconfined: str | None) -> None:
+    """Answer tasks until the job's socket closes. `unconfined` says why there is no sandbox."""
+    _keep_from_children(job)
+    _distrust_fresh_caches()
     sys.path.insert(0, import_path)
     del sys.argv[1:]
     worker, finder = os.getpid(), None
     if manifest := os.environ.pop(VARIABLE, None):
-        sys.meta_path.insert(0, finder := CommitFinder(manifest))
-    with open(tasks, "rb") as incoming, open(outcomes, "wb") as outgoing:
+        sys.meta_path.insert(0, finder := _CommitFinder(manifest))
+    with open(job, "rb") as incoming, open(job, "wb", closefd=False) as outgoing:
         for count, line in enumerate(incoming):
             function, payload = interface.decode(line)
             reply = _answer(function, payload, unconfined or "")
@@ -62,74 +65,53 @@ def _answer(function: str, payload: Any, unconfined: str) -> bytes:
 
 
 def describe(error: BaseException) -> str:
-    import traceback
-
+    """An error's text, with the innermost place that is not the machinery of an import."""
     what = "".join(traceback.format_exception_only(error)).strip()
+    ours = (__file__, harness.__file__, importlib.__file__, pkgutil.__file__, "<")
     frames = traceback.extract_tb(error.__traceback__)
-    importing = (
-        os.path.dirname(__file__),
-        os.path.dirname(importlib.__file__),
-        pkgutil.__file__,
-        "<",
-    )
-    inner = [frame for frame in frames if not frame.filename.startswith(importing)]
+    inner = [frame for frame in frames if not frame.filename.startswith(ours)]
     return f"{what} (at {inner[-1].filename}:{inner[-1].lineno})" if inner else what
 
 
-def _keep_from_children(*pipes: int) -> None:
-    """Keep the pipes from child processes.
-
-    A child that held a pipe open would make the worker's crash look like a hang.
-    """
+def _keep_from_children(job: int) -> None:
+    """Keep the socket from child processes, which would make a crash look like a hang."""
 
     def disconnect() -> None:
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for pipe in pipes:
-            os.dup2(nowhere, pipe, inheritable=False)
-        os.close(nowhere)
+        with open(os.devnull, "rb") as nowhere:
+            os.dup2(nowhere.fileno(), job, inheritable=False)
 
-    for pipe in pipes:
-        os.set_inheritable(pipe, False)
+    os.set_inheritable(job, False)
     os.register_at_fork(after_in_child=disconnect)
 
 
 def import_problem(reference: str) -> str | None:
-    """What is wrong and what to do about it, if anything."""
-    from dejarun.boundary.guard import denials
-    from dejarun.boundary.harness import prepare_worker
-
-    prepare_worker()
+    """What keeps this function from being imported and what to do about it, if anything."""
+    harness.prepare_worker()
     module, _, name = reference.partition(":")
-    before = denials.so_far()
     try:
-        found = resolve_name(reference)
-    except Exception as error:
-        if denial := denials.behind(error, before):
-            return denial.describe()
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            return (
-                f'there is no module "{error.name}". '
-                "Put it beside config.yaml, or install it in dejarun's environment."
-            )
-        if isinstance(error, AttributeError) and module in sys.modules:
-            close = get_close_matches(name, dir(sys.modules[module]), n=1)
-            remedy = f'Did you mean "{close[0]}"?' if close else "Check the name."
-            return f'{module} has no "{name}". {remedy}'
-        return f"{describe(error)}. Fix that, or set the variables that the import needs."
-    return None if callable(found) else "it is not a function. Name one."
+        return None if callable(harness.load(reference)) else "it is not a function. Name one."
+    except harness.Denied as denied:
+        return denied.denial.describe()
+    except ConfigError as failure:
+        error = failure.__cause__ or failure
+    if isinstance(error, SystemExit):
+        raise error
+    if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+        return (
+            f'there is no module "{error.name}". '
+            "Put it beside config.yaml, or install it in dejarun's environment."
+        )
+    if isinstance(error, AttributeError) and module in sys.modules:
+        close = get_close_matches(name, dir(sys.modules[module]), n=1)
+        remedy = f'Did you mean "{close[0]}"?' if close else "Check the name."
+        return f'{module} has no "{name}". {remedy}'
+    return f"{describe(error)}. Fix that, or set the variables that the import needs."
 
 
 def file_of(reference: str) -> str:
     """The file of this name's module, or "" if it cannot be imported."""
-    from dejarun.boundary.harness import prepare_worker
-
-    prepare_worker()
-    with suppress(Exception):  # whoever calls it reports that
-        resolve_name(reference)
+    import_problem(reference)  # whoever calls the function reports that
     return getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None) or ""
-
-
-_SETTLED_SECONDS = 2
 
 
 class _Loader(machinery.SourceFileLoader):
@@ -153,7 +135,7 @@ _find_in = machinery.FileFinder.path_hook(
 )
 
 
-def distrust_fresh_caches() -> None:
+def _distrust_fresh_caches() -> None:
     standard_library = os.path.dirname(os.__file__)
 
     def hook(folder: str) -> machinery.FileFinder:
@@ -166,9 +148,6 @@ def distrust_fresh_caches() -> None:
     sys.path_importer_cache.clear()
 
 
-VARIABLE = "DEJARUN_COMMIT"  # names a file that holds a `Copy`
-
-
 class Copy(Struct):
     """A commit's files, and the places where today's version of them can be found."""
 
@@ -177,7 +156,7 @@ class Copy(Struct):
     todays: set[str]  # the checkout's tracked modules, and those installed from it
 
 
-class CommitFinder:
+class _CommitFinder:
     """Sends an import that leads into the checkout, as an editable install's does, to the copy."""
 
     def __init__(self, manifest: str) -> None:
@@ -201,7 +180,7 @@ class CommitFinder:
         return spec
 
     def foreign_code(self) -> str | None:
-        """What is wrong, once a module has been imported that is today's all the same."""
+        """A message, once any module has come from today's code in place of the commit's."""
         for name in sys.modules.keys() - self._checked:
             self._checked.add(name)
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")

@@ -36,11 +36,17 @@ from dejarun.workers.interface import STOPPED, Outcome, Task, Workers
 from dejarun.workers.local import LocalWorkers
 
 FORMAT = 3
-SOCKET_SECONDS = 5
+_TASK = "dejarun.take"
+_MOST_LOSSES = 3  # how often one task may be lost, since it may be what kills its workers
+_SPARE_PROCESSES = 2  # so that jobs which take turns in a slot are not imported for each task
 
-_WANTED_SECONDS = 15
-_SERVED_SECONDS = 5
-_OUTCOME_SECONDS = 60
+# All of these are in seconds.
+_SOCKET_SECONDS = 5
+_WANTED_SECONDS, _SERVED_SECONDS, _OUTCOME_SECONDS = 15, 5, 60  # until each kind of key expires
+_LOOK, _REMIND = 0.25, 30  # between a job's looks at a ticket, and before it queues that again
+_LEAST_PATIENCE, _MOST_PATIENCE = 10, 120  # of a job that no worker serves
+_RENEW, _SHORTEST_HOLD, _LONGEST_HOLD = 0.5, 3, 10  # of a worker's hold on a ticket
+_IDLE = 30  # until a worker's unused process is ended
 
 _HOLD = """
 if redis.call('exists', KEYS[1]) == 0 then return 0 end
@@ -82,8 +88,8 @@ class Tickets:
         try:
             self._redis: Any = Redis.from_url(
                 url,
-                socket_timeout=SOCKET_SECONDS,
-                socket_connect_timeout=SOCKET_SECONDS,
+                socket_timeout=_SOCKET_SECONDS,
+                socket_connect_timeout=_SOCKET_SECONDS,
                 retry=Retry(NoBackoff(), 1),
                 max_connections=1024,
             )
@@ -140,15 +146,12 @@ def _keys(ticket: str) -> list[str]:
     return [f"dejarun:{part}:{ticket}" for part in ("task", "holder", "outcome")]
 
 
-def queue_of(job: str) -> str:
+def _queue_of(job: str) -> str:
     return f"dejarun:queue:{quote(job, errors='surrogatepass')}"
 
 
 def _served(job: str) -> str:
-    return f"{queue_of(job)}:served"
-
-
-TASK = "dejarun.take"
+    return f"{_queue_of(job)}:served"
 
 
 class _NoConfigModule(BaseLoader):  # type: ignore[misc]
@@ -156,8 +159,11 @@ class _NoConfigModule(BaseLoader):  # type: ignore[misc]
         return None
 
 
-class Broker(Celery):  # type: ignore[misc]
-    """The Celery app that queues tickets' ids."""
+class _Broker(Celery):  # type: ignore[misc]
+    """The Celery app that queues tickets' ids.
+
+    The agent may have a Celery of its own, whose CELERY_* variables must not redirect this one.
+    """
 
     def __init__(self, url: str) -> None:
         super().__init__(
@@ -178,8 +184,8 @@ class Broker(Celery):  # type: ignore[misc]
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
             broker_transport_options={
-                "socket_timeout": SOCKET_SECONDS,
-                "socket_connect_timeout": SOCKET_SECONDS,
+                "socket_timeout": _SOCKET_SECONDS,
+                "socket_connect_timeout": _SOCKET_SECONDS,
                 # The agent's own Celery may use the same Redis.
                 "unacked_key": "dejarun:unacked",
                 "unacked_index_key": "dejarun:unacked_index",
@@ -219,22 +225,22 @@ class _Threads(TaskPool):  # type: ignore[misc]
 
 
 class Consumer:
-    """The Celery worker. One to a process, as Celery's state is global."""
+    """The Celery worker, on a thread. A process has only one, as Celery's state is global."""
 
     def __init__(self, url: str, slots: int, jobs: Set[str], take: Callable[[str], None]) -> None:
-        broker = Broker(url)
+        broker = _Broker(url)
         broker.set_default()
 
         def task(ticket: str) -> None:  # Celery would bind a method to its own object
             take(ticket)
 
-        broker.task(task, name=TASK, shared=False)
+        broker.task(task, name=_TASK, shared=False)
         self.ready = Event()
         self._jobs = jobs
         self._worker = broker.WorkController(
             pool_cls=_Threads,
             concurrency=slots,
-            queues=[queue_of(job) for job in jobs],
+            queues=[_queue_of(job) for job in jobs],
             ready_callback=lambda consumer: self.ready.set(),
             without_gossip=True,
             without_mingle=True,
@@ -253,26 +259,18 @@ class Consumer:
             return
         for job in jobs - self._jobs:
             # Also for the next connection, in case there is none now.
-            queues.select_add(queues[queue_of(job)])
-            consumer.call_soon(consumer.add_task_queue, queue_of(job))
+            queues.select_add(queues[_queue_of(job)])
+            consumer.call_soon(consumer.add_task_queue, _queue_of(job))
         for job in self._jobs - jobs:
-            queues.deselect([queue_of(job)])
-            consumer.call_soon(consumer.cancel_task_queue, queue_of(job))
+            queues.deselect([_queue_of(job)])
+            consumer.call_soon(consumer.cancel_task_queue, _queue_of(job))
         self._jobs = jobs
         self._worker.pool.wake()
 
     def stop(self) -> None:
-        """Take no more. The thread ends once those that were taken have."""
+        """Take no more tickets. The thread ends once those in hand are done."""
         state.should_stop = 0  # an exit status
         self._worker.pool.wake()
-
-
-# In seconds.
-_LOOK = 0.25
-_REMIND = 30
-_LEAST_PATIENCE, _MOST_PATIENCE = 10, 120
-
-_MOST_LOSSES = 3  # how often one task may be lost, since it may be what kills its workers
 
 
 class Concealment(Protocol):
@@ -316,7 +314,7 @@ class _Pool(Workers):
         super().__init__(concurrency, sandbox)
         self._env_digest, self._mode = remote.env_digest, sandbox.mode if sandbox else "off"
         self._job, self._secrets, self._run_id = remote.job, remote.secrets, token_hex(16)
-        self._tickets, self._broker = Tickets(remote.url), Broker(remote.url)
+        self._tickets, self._broker = Tickets(remote.url), _Broker(remote.url)
         self._connection: Any = None
         self._sending = Lock()
         self._over = Event()
@@ -401,9 +399,9 @@ class _Pool(Workers):
                 self._connection = self._connection or self._broker.connection_for_write()
                 self._connection.ensure_connection(max_retries=0)
                 self._broker.send_task(
-                    TASK,
+                    _TASK,
                     [ticket],
-                    queue=queue_of(self._job),
+                    queue=_queue_of(self._job),
                     connection=self._connection,
                     ignore_result=True,
                 )
@@ -423,14 +421,6 @@ class _Pool(Workers):
         except (ValueError, TypeError):
             message = "the worker sent a result that cannot be read"
             return Outcome(failure="crashed", message=message)
-
-
-# In seconds.
-_RENEW = 0.5
-_SHORTEST_HOLD, _LONGEST_HOLD = 3, 10
-_IDLE = 30
-
-_SPARE_PROCESSES = 2  # so that jobs which take turns in a slot are not imported for each task
 
 
 @dataclass(frozen=True)
@@ -516,15 +506,13 @@ class Slots:
                 if process.run == run:
                     self._idle.remove(process)
                     return process
-        return _Process(
-            run,
-            LocalWorkers(admitted.import_path)(
-                concurrency=1, env=admitted.env, sandbox=admitted.sandbox
-            ),
-        )
+        local = LocalWorkers(admitted.import_path)
+        return _Process(run, local(concurrency=1, env=admitted.env, sandbox=admitted.sandbox))
 
 
 class _Hold:
+    """One worker's hold on a ticket, which lapses unless it is renewed."""
+
     def __init__(self, tickets: Tickets, ticket: str) -> None:
         self._tickets, self._ticket, self._holder = tickets, ticket, token_hex(8)
         self._until = 0.0

@@ -1,7 +1,7 @@
 """How a job calls a function in a worker, wherever that runs.
 
-A worker's function is a module-level function of one argument. Its annotations say what crosses
-the pipe, as JSON. The argument is whole, since a worker may share no disk with the job. For a
+A worker's function is a module-level function of one argument. Its annotations say what travels
+to it, as JSON. The argument is whole, since a worker may share no disk with the job. For a
 cluster worker to check, its `job` names the job that asks, and its `agent`, `setup` and `checks`
 name all the user's code that will be imported.
 """
@@ -22,6 +22,17 @@ from dejarun.common.codes import Code
 from dejarun.common.results import Finding, Severity
 from dejarun.errors import ConfigError
 
+A = TypeVar("A")
+R = TypeVar("R")
+FailureKind = Literal["raised", "timeout", "crashed", "unavailable", "no_sandbox"]
+
+_FAILURES: dict[FailureKind, tuple[Code, str | None]] = {
+    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
+    "crashed": ("worker_crashed", None),
+    "raised": ("agent_not_run", None),
+    "unavailable": ("worker_unavailable", None),
+}
+
 
 def encode(message: object) -> bytes:
     try:
@@ -35,18 +46,6 @@ def decode(line: bytes | bytearray) -> Any:
         return msgspec.json.decode(line)
     except msgspec.DecodeError:
         return json.loads(line)
-
-
-A = TypeVar("A")
-R = TypeVar("R")
-FailureKind = Literal["raised", "timeout", "crashed", "unavailable", "no_sandbox"]
-
-_FAILURES: dict[FailureKind, tuple[Code, str | None]] = {
-    "timeout": ("timeout", "If the agent needs longer, raise the suite's timeout."),
-    "crashed": ("worker_crashed", None),
-    "raised": ("agent_not_run", None),
-    "unavailable": ("worker_unavailable", None),
-}
 
 
 class Task(Struct):
@@ -102,7 +101,7 @@ class Workers:
     def start(
         self, function: Callable[[A], R], argument: A, timeout: float
     ) -> Future[R | WorkerFailure]:
-        """`call` without the wait. It can be cancelled until a worker takes it."""
+        """Begin a call without waiting for it. It can be cancelled until a worker takes it."""
         return self._threads.submit(self.call, function, argument, timeout)
 
     def run(self, task: Task) -> Outcome:

@@ -20,10 +20,13 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
-from dejarun.boundary.guard.copies import Copies
+import msgspec
+
 from dejarun.boundary.guard.denials import Process
+from dejarun.boundary.guard.files import Copies
 from dejarun.boundary.guard.policy import LOG_OR_CACHE, Policy, Sandbox
 from dejarun.boundary.guard.sandbox import Supervisor, enter, libc, parent_of, why_unavailable
+from dejarun.workers.child import serve
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -52,7 +55,7 @@ def supervise(
     def confined() -> int:
         if temporary:
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
-            Process.copies = copies
+            Copies.current = copies
         Process.policy, Process.id = policy if sandbox else None, os.getpid()
         unconfined = enter(theirs) if theirs else why
         Process.channel = theirs.fileno() if theirs and not unconfined else None
@@ -137,22 +140,17 @@ def _end_orphans() -> None:
                         os.waitpid(process, 0)
 
 
-def _worker(tasks: int, outcomes: int, import_path: str, settings: str) -> None:
-    import msgspec
-
-    from dejarun.workers.child import serve
-
+def _worker(job: int, import_path: str, settings: str) -> None:
     sandbox = msgspec.json.decode(settings, type=Sandbox | None)
 
     def work(unconfined: str | None) -> int:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        serve(tasks, outcomes, import_path, unconfined if sandbox else None)
+        serve(job, import_path, unconfined if sandbox else None)
         return 0
 
     def on_start() -> None:
-        os.close(tasks)
-        os.close(outcomes)
+        os.close(job)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
 
@@ -162,4 +160,4 @@ def _worker(tasks: int, outcomes: int, import_path: str, settings: str) -> None:
 
 
 if __name__ == "__main__":
-    _worker(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
+    _worker(int(sys.argv[1]), *sys.argv[2:])

@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from dejarun.boundary.core.run import Mode
 
 
@@ -21,7 +23,7 @@ def install() -> None:
     """
     import tempfile
 
-    from dejarun.boundary.guard import connections, files, processes
+    from dejarun.boundary.guard import connections, descriptors, files, processes
 
     with suppress(OSError):
         tempfile.gettempdir()  # now, since finding it writes files and holds a lock
@@ -31,6 +33,7 @@ def install() -> None:
     handlers: dict[str, Callable[..., None]] = {
         **connections.HANDLERS,
         **files.HANDLERS,
+        "socket.__new__": descriptors.note_socket,
         **processes.HANDLERS,
     }
 
@@ -50,17 +53,15 @@ def is_alone() -> bool:
 
 @contextmanager
 def watching(mode: Mode) -> Iterator[None]:
-    """Around a run's block: gives the run the denials that no audit event announces."""
+    """Give a run the denials in its block that no audit event announces."""
     if mode not in mode.answers_to:
         yield
         return
-    from dejarun.boundary.guard import denials
+    from dejarun.boundary.guard import connections, denials, descriptors
 
     (guarded,) = mode.answers_to
     held: Any = nullcontext()
     if denials.Process.policy is None:
-        from dejarun.boundary.guard import connections, descriptors
-
         connections.patch_libraries()
         guarded.policy = denials.local_policy(guarded.sandbox)
         held = descriptors.held_back(guarded)
@@ -75,4 +76,5 @@ def watching(mode: Mode) -> Iterator[None]:
     finally:
         if denied := denials.from_kernel(raised):
             denials.add(guarded, denied)
-        guarded.notices += map(guarded.redacted, denials.as_notices())
+        survived = denials.Process.between_runs
+        guarded.notices += [guarded.redacted(replace(each, severity="notice")) for each in survived]

@@ -40,11 +40,13 @@ def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _offline() -> Held | None:
+    """The restrictions on the running code, if they keep it from the network."""
     code = denials.held()
     return code if code and not code.is_live else None
 
 
 def _using(sock: Any) -> None:
+    """Check a send on a connection that is open already."""
     code = _offline()
     if code is None or code.policy.is_off or sock.fileno() in _hooked:
         return
@@ -83,8 +85,8 @@ def _check(code: Held, address: Any) -> None:
             not code.runs and code.policy.may_write(os.path.realpath(target))
         )
     if not is_allowed:
-        describe = denials.of_python_socket if code.runs else denials.of_connection
-        denials.refuse(code, describe(target, denials.place()))
+        kind = "python_socket" if code.runs else "connection"
+        denials.refuse(code, denials.denial(kind, target, denials.place()))
 
 
 def _looking_up(host: Any, port: Any = None, *rest: Any) -> None:

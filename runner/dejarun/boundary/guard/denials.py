@@ -8,12 +8,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
-from msgspec.structs import replace
-
 from dejarun.boundary.core.run import Mode, current_scope, strays
-from dejarun.boundary.guard.copies import Copies
 from dejarun.boundary.guard.policy import Policy, Sandbox
 from dejarun.boundary.modes.sealed import GuardedMode
+from dejarun.common.codes import Code
 from dejarun.common.results import Finding
 
 DIRECT_EVALS = (
@@ -21,6 +19,24 @@ DIRECT_EVALS = (
     'Test its model with an eval that has no "agent": see docs/direct-evals.md.'
 )
 _DECLARE = "Declare the code that does it as a @dejarun.tool, or its store with dejarun.memory."
+_ADMIT = _DECLARE + ' If a setup, an import or a native client needs it, {key}: ["{subject}"] '
+# Each kind of denial: its code, what was denied, and the remedy.
+_KINDS: dict[str, tuple[Code, str, str]] = {
+    "write": (
+        "sandbox_denied",
+        "a write to {}",
+        _DECLARE + " Listing it under sandbox_paths lets every replay write it for real.",
+    ),
+    "connection": ("sandbox_denied", "a connection to {}", _ADMIT + "lets them reach it for real."),
+    "python_socket": ("network_blocked", "a connection to {} outside any tool", _DECLARE),
+    "process": (
+        "process_blocked",
+        'the start of "{}"',
+        "Declare the function that starts it as a @dejarun.tool. If it has to run, and changes "
+        'nothing, list "{subject}" under allow_commands. ' + DIRECT_EVALS,
+    ),
+    "signal": ("sandbox_denied", "a signal to process {}", _DECLARE),
+}
 _MOST_FINDINGS = 10
 _LONGEST_MESSAGE = 8192
 
@@ -29,9 +45,8 @@ class Process:
     """What holds for this whole process, if it was started to run a suite's agent."""
 
     policy: Policy | None = None
-    copies: Copies | None = None  # any other process makes its own when it needs them
     channel: int | None = None  # to the sandbox's supervisor, if the kernel confines it
-    id = 0  # forked copies inherit the channel
+    id = 0  # to tell it from its forked copies, which inherit the channel
     between_runs: list[Finding] = []  # what an import or a setup was denied
     read_only: str | None = None  # the last SQLite database that could be opened only to read
 
@@ -88,39 +103,12 @@ def permit(kind: str, subject: object) -> None:
             os.write(Process.channel, os.fsencode(f"{kind} {subject}"))
 
 
-def of_write(path: str, where: str = "") -> Finding:
-    remedy = f"{_DECLARE} Listing it under sandbox_paths lets every replay write it for real."
-    message = f"the sandbox denied a write to {_shown(path)}{where}"
-    return Finding("sandbox_denied", "breaking", message, remedy=remedy)
-
-
-def of_connection(target: str, where: str = "") -> Finding:
-    key = "sandbox_paths" if target.startswith("/") else "sandbox_hosts"
-    remedy = (
-        f"{_DECLARE} If a setup, an import or a native client needs it, "
-        f'{key}: ["{target}"] lets them reach it for real.'
-    )
-    message = f"the sandbox denied a connection to {target}{where}"
-    return Finding("sandbox_denied", "breaking", message, remedy=remedy)
-
-
-def of_python_socket(target: str, where: str = "") -> Finding:
-    message = f"the sandbox denied a connection to {target} outside any tool{where}"
-    return Finding("network_blocked", "breaking", message, remedy=_DECLARE)
-
-
-def of_process(name: str, where: str = "") -> Finding:
-    remedy = (
-        "Declare the function that starts it as a @dejarun.tool. If it has to run, and changes "
-        f'nothing, list "{name}" under allow_commands. {DIRECT_EVALS}'
-    )
-    message = f'the sandbox denied the start of "{name}"{where}'
-    return Finding("process_blocked", "breaking", message, remedy=remedy)
-
-
-def of_signal(process: str, where: str = "") -> Finding:
-    message = f"the sandbox denied a signal to process {process}{where}"
-    return Finding("sandbox_denied", "breaking", message, remedy=_DECLARE)
+def denial(kind: str, subject: str, where: str = "") -> Finding:
+    code, what, remedy = _KINDS[kind]
+    what = what.format(_shown(subject) if kind == "write" else subject)
+    key = "sandbox_paths" if subject.startswith("/") else "sandbox_hosts"
+    remedy = remedy.format(key=key, subject=subject)
+    return Finding(code, "breaking", f"the sandbox denied {what}{where}", remedy=remedy)
 
 
 def refuse(code: Held, finding: Finding) -> NoReturn:
@@ -142,13 +130,13 @@ def add(run: GuardedMode, findings: Sequence[Finding]) -> None:
 
 
 def keep(*findings: Finding) -> None:
+    """Keep what an import or a setup was denied, with the newest last."""
     kept = Process.between_runs
     kept[:] = [*(each for each in kept if each not in findings), *findings][-_MOST_FINDINGS:]
 
 
 def from_kernel(error: BaseException | None = None) -> list[Finding]:
-    """What the supervisor has denied since the last look. `error` is what came of it."""
-    words = {"write": of_write, "connection": of_connection, "process": of_process}
+    """What the supervisor has denied since the last look. `error` is what the code raised."""
     found = []
     with suppress(OSError):
         while Process.channel is not None and (said := os.read(Process.channel, _LONGEST_MESSAGE)):
@@ -156,31 +144,12 @@ def from_kernel(error: BaseException | None = None) -> list[Finding]:
             if kind == "database":
                 Process.read_only = subject
             elif kind == "cache":  # programs do without one, so this is only a notice
-                keep(of_write(subject))
+                keep(denial("write", subject))
             else:
-                found.append(words.get(kind, of_signal)(subject))
+                found.append(denial(kind, subject))
     if error and Process.read_only and "readonly database" in str(error):
-        found.append(of_write(Process.read_only))
+        found.append(denial("write", Process.read_only))
     return list(dict.fromkeys(found))
-
-
-def so_far() -> list[Finding]:
-    return Process.between_runs[:]
-
-
-def behind(error: BaseException, before: Sequence[Finding]) -> Finding | None:
-    """The denial that an import or a setup failed on. `before` is `so_far()` from its start."""
-    keep(*from_kernel(error))
-    last = Process.between_runs[-1:]
-    is_new = last and not any(each is last[0] for each in before)
-    # These are faults in the code, even after a denial that was caught.
-    is_own = isinstance(error, ModuleNotFoundError | SyntaxError | NameError | AttributeError)
-    return last[0] if is_new and not is_own else None
-
-
-def as_notices() -> list[Finding]:
-    """The denials that an import or a setup has survived."""
-    return [replace(each, severity="notice") for each in Process.between_runs]
 
 
 def callers() -> Iterator[str]:
@@ -189,9 +158,9 @@ def callers() -> Iterator[str]:
 
 
 def is_called_by(*packages: str) -> bool:
-    """Whether the code that has the effect is theirs, or the standard library's on their behalf."""
+    """Whether the effect comes from one of these packages, or the standard library for them."""
     for module in callers():
-        if module.startswith(packages) and any(f"{module}.".startswith(f"{p}.") for p in packages):
+        if any(f"{module}.".startswith(f"{package}.") for package in packages):
             return True
         if not _is_standard(module):
             return False

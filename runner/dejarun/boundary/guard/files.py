@@ -1,8 +1,9 @@
-"""The guard's checks on files and SQLite databases, and its detour for logs and caches."""
+"""The guard's checks on files and SQLite databases, and the copies of logs and caches."""
 
 import atexit
 import builtins
 import dbm
+import hashlib
 import io
 import os
 import re
@@ -13,13 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import update_wrapper
 from threading import RLock, local
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote, unquote, urlsplit
 
 from dejarun.boundary.guard import denials
-from dejarun.boundary.guard.copies import Copies, copy_beside
 from dejarun.boundary.guard.denials import Held, Process
-from dejarun.boundary.guard.policy import WRITING, resolved
+from dejarun.boundary.guard.policy import WRITING, is_within, resolved
 
 _LOGGERS = ("logging", "loguru", "structlog")
 _READERS = ("stat", "lstat", "access", "listdir", "scandir", "readlink", "listxattr", "getxattr")
@@ -27,8 +27,82 @@ _OF_CONTENT = ("chmod", "chown", "utime", "truncate", "setxattr")
 _OF_ENTRIES = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace", "link", "symlink")
 _PATHS = {"rename": (0, 1), "replace": (0, 1), "link": (0, 1), "symlink": (1,)}
 _MODES = {"w": os.O_TRUNC, "a": os.O_APPEND, "x": os.O_CREAT}
+_LARGEST_APPENDED = 2**24  # the copy of a longer file that is only added to begins empty
 _inside = local()
 _lock = RLock()
+# The open files that `descriptors.py` need not search for again, by path. A path is dropped when
+# Python opens it to write, or compiles a statement that writes it.
+searched: dict[str, object] = {}
+
+
+class Copies:
+    """Throw-away copies of logs and caches, which take the writes that a run makes to them.
+
+    A copy begins as a link to the real file or folder. A write replaces the links on its path: a
+    folder by a folder of links, and the file by its content. A large cache is never copied whole.
+    """
+
+    current: ClassVar["Copies | None"] = None  # a worker shares its folder with its supervisor
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.roots: dict[str, str] = {}  # the copy of each log or cache that has been written
+
+    def root_of(self, path: str) -> str | None:
+        return next((root for root in list(self.roots) if is_within(path, root)), None)
+
+    def to_read(self, path: str) -> str | None:
+        """The copy of `path`, if it has been changed."""
+        if (root := self.root_of(path)) is None:
+            return None
+        copy = self.roots[root] + path[len(root) :]
+        return None if os.path.realpath(copy) == path else copy
+
+    def to_write(self, path: str, root: str, flags: int = os.O_RDWR) -> str:
+        """The copy of `path`, which lies in the log or cache `root` and is opened with `flags`."""
+        if root not in self.roots:
+            holder = os.path.join(self._folder, hashlib.sha256(os.fsencode(root)).hexdigest()[:16])
+            copy = os.path.join(holder, os.path.basename(root))
+            with suppress(FileExistsError):
+                os.mkdir(holder)
+                if os.path.exists(root):
+                    os.symlink(root, copy)
+            self.roots[root] = copy
+        real, copy = root, self.roots[root]
+        for name in path[len(root) :].split(os.sep)[1:]:
+            _detach(real, copy, flags)
+            real, copy = os.path.join(real, name), os.path.join(copy, name)
+        _detach(real, copy, flags)
+        return copy
+
+
+def _copy_beside(real: str, copy: str, endings: tuple[str, ...]) -> None:
+    """Bring along the other files of a database, which its C library opens by itself."""
+    for source, target in ((real + ending, copy + ending) for ending in endings):
+        if os.path.islink(target):
+            os.unlink(target)
+        if os.path.exists(source) and not os.path.exists(target):
+            shutil.copy2(source, target)
+
+
+def _detach(real: str, copy: str, flags: int) -> None:
+    """Replace a link to the real thing by a copy of it."""
+    if not (os.path.islink(copy) and os.readlink(copy) == real):
+        return
+    with suppress(FileNotFoundError, FileExistsError):  # another process is doing the same
+        os.unlink(copy)
+        if os.path.isdir(real):
+            os.mkdir(copy)
+            for name in os.listdir(real):
+                os.symlink(os.path.join(real, name), os.path.join(copy, name))
+            return
+        is_appended = flags & os.O_APPEND and flags & os.O_WRONLY
+        is_long = is_appended and os.path.getsize(real) > _LARGEST_APPENDED
+        if flags & os.O_TRUNC or is_long or not os.path.isfile(real):
+            open(copy, "xb").close()
+            return
+        shutil.copy2(real, copy)
+        _copy_beside(real, copy, ("-wal", "-shm", "-journal"))
 
 
 def prepare() -> None:
@@ -69,7 +143,7 @@ class _Detour:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         flags = self._flags(args, kwargs)
-        has_copies = Process.copies and Process.copies.roots
+        has_copies = Copies.current and Copies.current.roots
         if (flags or has_copies) and not vars(_inside) and (code := denials.held()):
             _inside.busy = True  # finding the copy calls these functions too
             try:
@@ -102,14 +176,15 @@ class _Detour:
             path = _path(name, folder, follow) if name not in ("", ":memory:") else None
             if path and (copy := _copy_of(code, path, flags)):
                 if self._module == "dbm":
-                    copy_beside(path, copy, (".db", ".dir", ".pag", ".dat"))
+                    _copy_beside(path, copy, (".db", ".dir", ".pag", ".dat"))
                 copy = copy if spell == "{}" else spell.replace("{}", quote(copy), 1)
                 given[at] = os.fsencode(copy) if isinstance(given[at], bytes) else copy
         return tuple(given)
 
 
 def _copy_of(code: Held, path: str, flags: int) -> str | None:
-    root = Process.copies and Process.copies.root_of(path)
+    """The copy that takes the place of a file, if that is a log or a cache."""
+    root = Copies.current and Copies.current.root_of(path)
     if not (root or flags) or code.policy.may_write(path) or _is_for_real():
         return None
     if not (root := root or code.policy.log_or_cache(path)):
@@ -117,11 +192,11 @@ def _copy_of(code: Held, path: str, flags: int) -> str | None:
             return None
         denials.permit("log", root := path)  # a pool's new process opens it again
     with _lock:
-        if Process.copies is None:
+        if Copies.current is None:
             folder, owner = os.path.realpath(tempfile.mkdtemp(prefix="dejarun-")), os.getpid()
             atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
-            Process.copies = Copies(folder)
-        return Process.copies.to_write(path, root, flags) if flags else Process.copies.to_read(path)
+            Copies.current = Copies(folder)
+        return Copies.current.to_write(path, root, flags) if flags else Copies.current.to_read(path)
 
 
 def _is_for_real() -> bool:
@@ -142,13 +217,15 @@ def path_of(descriptor: int) -> str:
 
 
 def _changing(file: Any, folder: int | None = None, *, follow: bool = True) -> None:
-    if (code := denials.held()) is None or (path := _path(file, folder, follow)) is None:
+    """Refuse a change to a file, unless the running code may make it."""
+    code = denials.held()
+    if not (code or searched) or (path := _path(file, folder, follow)) is None:
         return
-    if code.policy.may_write(path):
-        return
-    if not _is_for_real():
-        denials.refuse(code, denials.of_write(path, denials.place()))
-    denials.permit("write", path)
+    if code and not code.policy.may_write(path):
+        if not _is_for_real():
+            denials.refuse(code, denials.denial("write", path, denials.place()))
+        denials.permit("write", path)
+    searched.pop(path, None)
 
 
 def _path(file: Any, folder: int | None, follow: bool) -> str | None:
@@ -164,6 +241,8 @@ def _path(file: Any, folder: int | None, follow: bool) -> str | None:
 def _opening(file: Any, mode: Any, flags: int) -> None:
     if flags & WRITING and not isinstance(file, int):
         _changing(file)
+    elif flags & WRITING and searched:
+        searched.pop(_path(file, None, True) or "", None)
 
 
 def _making_folder(file: Any, mode: int, folder: int) -> None:
@@ -215,7 +294,10 @@ def _connected(connection: Any) -> None:
 
 
 def guard_database(connection: Any) -> None:
-    """Check each statement of a connection as it is compiled, since SQLite writes from C."""
+    """Check each statement of a connection as it is compiled, since SQLite writes from C.
+
+    This also makes the connection compile again the statements that it has kept.
+    """
     import sqlite3
 
     with suppress(sqlite3.Error):  # closed, or bound to another thread
@@ -230,6 +312,9 @@ class _Authorizer:
     def __init__(self, path: str) -> None:
         self._main = self._attached = path  # empty for one in memory
         self._is_creating = False
+
+    def __del__(self, searched: dict[str, object] = searched) -> None:
+        searched.pop(self._main, None)  # the connection's owner may have set an authorizer
 
     def __call__(self, action: int, first: Any, second: Any, database: Any, trigger: Any) -> int:
         import sqlite3

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dejarun.common.results import Finding
+from dejarun.common.results import Finding, Severity
 from dejarun.errors import ConfigError
 
 Name = str | os.PathLike[str]
@@ -49,9 +49,7 @@ class Sandbox(Struct, frozen=True):
         else:
             message = f"there is no sandbox: {why}"
             remedy = 'The guard does not see what C code does. "sandbox: required" refuses to run.'
-        severity: Literal["breaking", "notice"] = (
-            "breaking" if self.mode == "required" else "notice"
-        )
+        severity: Severity = "breaking" if self.mode == "required" else "notice"
         return Finding("sandbox_unavailable", severity, message, remedy=remedy)
 
 

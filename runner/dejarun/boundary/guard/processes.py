@@ -11,7 +11,6 @@ from typing import Any
 from dejarun.boundary.guard import denials
 from dejarun.boundary.guard.denials import Held
 from dejarun.common.results import Finding
-from dejarun.trace.events import Trace
 
 _PROBES = ("platform", "ctypes.util", "uuid", "_osx_support", "_aix_support")
 _STARTERS = ("subprocess", "os")
@@ -45,26 +44,19 @@ def starting(executable: Any, arguments: Any, *rest: Any) -> None:
 
 
 def _check(code: Held, program: str, command: Sequence[str]) -> None:
-    if (tape := code.mode.run.tape) and not _holds_a_call(tape.trace):
+    tape = code.mode.run.tape
+    if tape and all(call.kind in ("value", "agent") for call in tape.trace.calls):
         name = _refused(program, command, ())
         message = f'the trace holds no call, so "{name}" would do the work again, for real'
         remedy = denials.DIRECT_EVALS
         denials.refuse(code, Finding("nothing_replayed", "breaking", message, remedy=remedy))
     for allowed in [run.sandbox.commands for run in code.runs] or [code.policy.commands]:
         if name := _refused(program, command, allowed):
-            denials.refuse(code, denials.of_process(name, denials.place()))
-
-
-def _holds_a_call(trace: Trace) -> bool:
-    return any(call.kind not in ("value", "agent") for call in trace.calls)
+            denials.refuse(code, denials.denial("process", name, denials.place()))
 
 
 def shell(line: Any) -> None:
     starting("/bin/sh", ["/bin/sh", "-c", line])
-
-
-def _fork() -> None:
-    starting(sys.executable, [])
 
 
 def _is_harmless(code: Held) -> bool:
@@ -81,7 +73,7 @@ def _is_harmless(code: Held) -> bool:
 
 
 def _refused(program: str, command: Sequence[str], allowed: Sequence[str]) -> str:
-    """The name of the first program that it would run and that is not allowed, if any."""
+    """The name of the first program in a command that is not allowed, or "" if all are."""
 
     def name_of(path: str) -> str:
         return "python" if path == sys.executable else os.path.basename(path)
@@ -123,6 +115,6 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.spawn": lambda mode, path, arguments, env: starting(path, arguments),
     "os.startfile": lambda path, operation: starting(path, []),
     "os.system": shell,
-    "os.fork": _fork,
-    "os.forkpty": _fork,
+    "os.fork": lambda: starting(sys.executable, []),
+    "os.forkpty": lambda: starting(sys.executable, []),
 }

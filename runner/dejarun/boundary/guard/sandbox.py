@@ -18,60 +18,72 @@ from contextlib import closing, suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from dejarun.boundary.guard.copies import Copies
+from dejarun.boundary.guard.files import Copies
 from dejarun.boundary.guard.policy import WRITING, Policy, join_address, resolved
 
 # A sendmsg with just these flags passes, so that the filter's own descriptor can be handed over.
-HANDOVER_FLAGS = 0x4084
+_HANDOVER_FLAGS = 0x4084
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column, and AUDIT_ARCH
 _SECCOMP = (317, 277)
-_PAUSED = {
-    "open": (2, None),
-    "openat": (257, 56),
-    "creat": (85, None),
-    "truncate": (76, 45),
-    "mkdir": (83, None),
-    "mkdirat": (258, 34),
-    "mknod": (133, None),
-    "mknodat": (259, 33),
-    "unlink": (87, None),
-    "unlinkat": (263, 35),
-    "rmdir": (84, None),
-    "rename": (82, None),
-    "renameat": (264, 38),
-    "renameat2": (316, 276),
-    "link": (86, None),
-    "linkat": (265, 37),
-    "symlink": (88, None),
-    "symlinkat": (266, 36),
-    "chmod": (90, None),
-    "fchmod": (91, 52),
-    "fchmodat": (268, 53),
-    "fchmodat2": (452, 452),
-    "chown": (92, None),
-    "fchown": (93, 55),
-    "lchown": (94, None),
-    "fchownat": (260, 54),
-    "utime": (132, None),
-    "utimes": (235, None),
-    "futimesat": (261, None),
-    "utimensat": (280, 88),
-    "setxattr": (188, 5),
-    "lsetxattr": (189, 6),
-    "fsetxattr": (190, 7),
-    "removexattr": (197, 14),
-    "lremovexattr": (198, 15),
-    "fremovexattr": (199, 16),
-    "connect": (42, 203),
-    "bind": (49, 200),
-    "sendto": (44, 206),
-    "sendmsg": (46, 211),
-    "sendmmsg": (307, 269),
-    "execve": (59, 221),
-    "execveat": (322, 281),
-    "kill": (62, 129),
+
+# A file is named by two arguments: the descriptor of its folder, and its path.
+_Place = tuple[int | None, int | None]
+_PATH: list[_Place] = [(None, 0)]
+_AT: list[_Place] = [(0, 1)]
+_DESCRIPTOR: list[_Place] = [(0, None)]
+# The calls that are paused: their numbers on x86-64 and on Arm64, and the files that they name.
+_Calls = dict[str, tuple[int, int | None, list[_Place]]]
+_FOLLOWING_LINKS: _Calls = {
+    "open": (2, None, _PATH),
+    "openat": (257, 56, _AT),
+    "creat": (85, None, _PATH),
+    "truncate": (76, 45, _PATH),
+    "chmod": (90, None, _PATH),
+    "fchmod": (91, 52, _DESCRIPTOR),
+    "fchmodat": (268, 53, _AT),
+    "fchmodat2": (452, 452, _AT),
+    "chown": (92, None, _PATH),
+    "fchown": (93, 55, _DESCRIPTOR),
+    "fchownat": (260, 54, _AT),
+    "utime": (132, None, _PATH),
+    "utimes": (235, None, _PATH),
+    "futimesat": (261, None, _AT),
+    "utimensat": (280, 88, _AT),
+    "setxattr": (188, 5, _PATH),
+    "fsetxattr": (190, 7, _DESCRIPTOR),
+    "removexattr": (197, 14, _PATH),
+    "fremovexattr": (199, 16, _DESCRIPTOR),
 }
+_PAUSED: _Calls = {
+    **_FOLLOWING_LINKS,
+    "mkdir": (83, None, _PATH),
+    "mkdirat": (258, 34, _AT),
+    "mknod": (133, None, _PATH),
+    "mknodat": (259, 33, _AT),
+    "unlink": (87, None, _PATH),
+    "unlinkat": (263, 35, _AT),
+    "rmdir": (84, None, _PATH),
+    "rename": (82, None, [(None, 1), (None, 0)]),
+    "renameat": (264, 38, [(2, 3), (0, 1)]),
+    "renameat2": (316, 276, [(2, 3), (0, 1)]),
+    "link": (86, None, [(None, 1), (None, 0)]),
+    "linkat": (265, 37, [(2, 3), (0, 1)]),
+    "symlink": (88, None, [(None, 1)]),
+    "symlinkat": (266, 36, [(1, 2)]),
+    "lchown": (94, None, _PATH),
+    "lsetxattr": (189, 6, _PATH),
+    "lremovexattr": (198, 15, _PATH),
+    "connect": (42, 203, []),
+    "bind": (49, 200, []),
+    "sendto": (44, 206, []),
+    "sendmsg": (46, 211, []),
+    "sendmmsg": (307, 269, []),
+    "execve": (59, 221, _PATH),
+    "execveat": (322, 281, _AT),
+    "kill": (62, 129, []),
+}
+_LINK_FLAGS = {"utimensat": 3, "fchmodat2": 3, "fchownat": 4}  # the argument with _NO_FOLLOW
 # Ways round the calls above. They answer as an old kernel would, and libraries then fall back.
 _ABSENT = {
     "openat2": (437, 437),
@@ -93,6 +105,13 @@ _PR_SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
 _NEW_LISTENER, _KEEP_SPECULATION, _IGNORE_SIGNALS = 8, 4, 32
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR, _CONTINUE = 0xC0502100, 0xC0182101, 0x40182103, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_CURRENT_FOLDER = -100
+_NO_FOLLOW = 0x100
+_LONGEST_PATH = 4096
+_DNS = 53
+_SYSTEM_SOCKETS = re.compile(  # for looking up names and users, and for logging
+    r"/dev/log$|/run/(?:nscd|systemd/(?:resolve|userdb|journal))/|/var/lib/sss/pipes/nss"
+)
 
 _Instruction = tuple[int, int, int, int]  # code, jump if true, jump if false, operand
 
@@ -116,7 +135,7 @@ def why_unavailable() -> str | None:
     return None if (int(major), int(minor)) >= (5, 5) else "it needs Linux 5.5 or later"
 
 
-def install() -> int:
+def _install() -> int:
     """Filter this thread. Returns the descriptor on which its calls arrive. Raises OSError."""
     import ctypes
 
@@ -141,39 +160,10 @@ def libc(function: str, *arguments: int | bytes) -> int:
     return result
 
 
-def receive(listener: int) -> Paused | None:
-    """Take the next paused system call, or return None if its caller has gone meanwhile."""
-    import fcntl
+def _ioctl(listener: int, request: int, data: bytearray) -> int:
+    import fcntl  # which Windows lacks
 
-    try:
-        fcntl.ioctl(listener, _RECEIVE, data := bytearray(_NOTIFICATION.size))
-    except OSError:
-        return None
-    identity, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(data)
-    column = _machine()[0]
-    name = next(name for name, numbers in _PAUSED.items() if numbers[column] == number)
-    return Paused(identity, thread, name, arguments)
-
-
-def answer(listener: int, call: Paused, error: int, result: int | None = None) -> None:
-    """Answer a paused system call. With neither an error nor a result, the call goes ahead."""
-    import fcntl
-
-    goes_ahead = not error and result is None
-    reply = struct.pack("QqiI", call.id, result or 0, -error, _CONTINUE if goes_ahead else 0)
-    with suppress(OSError):  # the caller was killed
-        fcntl.ioctl(listener, _ANSWER, reply)
-
-
-def give(listener: int, call: Paused, descriptor: int, flags: int) -> int:
-    """Move a descriptor to the caller, and return its number there. It needs Linux 5.9."""
-    import fcntl
-
-    request = struct.pack("QIIII", call.id, 0, descriptor, 0, flags & os.O_CLOEXEC)
-    try:
-        return int(fcntl.ioctl(listener, _ADD_DESCRIPTOR, bytearray(request)))
-    finally:
-        os.close(descriptor)
+    return int(fcntl.ioctl(listener, request, data))
 
 
 def _machine() -> tuple[int, int]:
@@ -186,7 +176,7 @@ def _program() -> Iterator[_Instruction]:
     yield from [(_LOAD, 0, 0, _ARCHITECTURE), (_EQUALS, 1, 0, architecture), absent]
     yield from [(_LOAD, 0, 0, _NUMBER), (_ABOVE, 0, 1, _NEWEST_KNOWN), absent]
     for name, numbers in {**_PAUSED, **_ABSENT}.items():
-        if (number := numbers[column]) is not None:
+        if isinstance(number := numbers[column], int):
             steps = [absent] if name in _ABSENT else _steps(name)
             yield from [(_EQUALS, 0, len(steps), number), *steps]
     yield (_RETURN, 0, 0, _ALLOW)
@@ -202,67 +192,37 @@ def _steps(name: str) -> list[_Instruction]:
         flags = _ARGUMENTS + 8 * (1 if name == "open" else 2)
         return [(_LOAD, 0, 0, flags), (_HAS_BITS, 0, 1, WRITING), pause, allow]
     if name in ("sendto", "sendmsg"):
-        argument, passing = (5, 0) if name == "sendto" else (2, HANDOVER_FLAGS)
+        argument, passing = (5, 0) if name == "sendto" else (2, _HANDOVER_FLAGS)
         return [(_LOAD, 0, 0, _ARGUMENTS + 8 * argument), (_EQUALS, 1, 0, passing), pause, allow]
     return [pause]
 
 
-_CURRENT_FOLDER = -100
-_NO_FOLLOW = 0x100
-_LONGEST_PATH = 4096
-_DNS = 53
-_SYSTEM_SOCKETS = re.compile(  # for looking up names and users, and for logging
-    r"/dev/log$|/run/(?:nscd|systemd/(?:resolve|userdb|journal))/|/var/lib/sss/pipes/nss"
-)
-
-# Which arguments name a file: that of its folder's descriptor, and that of its path.
-_Place = tuple[int | None, int | None]
-_FIRST: list[_Place] = [(None, 0)]
-_FIRST_AT: list[_Place] = [(0, 1)]
-_CONTENT: dict[str, list[_Place]] = {  # these follow a link
-    **dict.fromkeys(["open", "creat", "truncate", "chmod", "chown", "utime", "utimes"], _FIRST),
-    **dict.fromkeys(["setxattr", "removexattr"], _FIRST),
-    **dict.fromkeys(["openat", "fchmodat", "fchmodat2", "fchownat"], _FIRST_AT),
-    **dict.fromkeys(["futimesat", "utimensat"], _FIRST_AT),
-    **{name: [(0, None)] for name in ("fchmod", "fchown", "fsetxattr", "fremovexattr")},
-}
-_ENTRY: dict[str, list[_Place]] = {
-    **dict.fromkeys(["mkdir", "mknod", "unlink", "rmdir"], _FIRST),
-    **dict.fromkeys(["lchown", "lsetxattr", "lremovexattr"], _FIRST),
-    **dict.fromkeys(["mkdirat", "mknodat", "unlinkat"], _FIRST_AT),
-    **{name: [(None, 1), (None, 0)] for name in ("rename", "link")},
-    **{name: [(2, 3), (0, 1)] for name in ("renameat", "renameat2", "linkat")},
-    "symlink": [(None, 1)],
-    "symlinkat": [(1, 2)],
-}
-_LINK_FLAGS = {"utimensat": 3, "fchmodat2": 3, "fchownat": 4}
-
-
 def enter(channel: socket.socket) -> str | None:
-    """Confine this process for good, once its supervisor is ready. Returns why not, if not."""
+    """Confine this process for good, once its supervisor is ready. If it cannot be, returns why."""
     if why := channel.recv(1024)[1:].decode():
         return why
     try:
-        listener = install()
+        listener = _install()
     except OSError as error:
         channel.send(b".")
         return f"this kernel or container does not offer seccomp's listener ({error.strerror})"
     handover = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener)
-    channel.sendmsg([b"."], [handover], HANDOVER_FLAGS)
+    channel.sendmsg([b"."], [handover], _HANDOVER_FLAGS)
     os.close(listener)
     channel.setblocking(False)
     return None
 
 
-class _ToCopy(Exception):
-    """A call would write this path, in this log or cache."""
-
-
 class Supervisor:
-    """The parent of a confined process. If it dies, every paused call fails."""
+    """The parent of a confined process. If it dies, every paused call fails.
+
+    A decision is None if the call may go ahead. Otherwise it is what the call returns without
+    being made, which for an error is the negative of its number.
+    """
 
     def __init__(self, policy: Policy, copies: Copies, channel: socket.socket, child: int) -> None:
         self._policy, self._copies, self._channel, self._child = policy, copies, channel, child
+        self._listener = -1  # the descriptor on which paused calls arrive
         self._permits: set[tuple[str, str]] = set()
         self._woken: set[str] = set()  # SQLite databases that a reader gave their side files
 
@@ -278,6 +238,7 @@ class Supervisor:
         self._channel.send(b".")
         if not (listeners := socket.recv_fds(self._channel, 1, 1)[1]):
             return
+        (self._listener,) = listeners
         self._channel.setblocking(False)
         for each in (*ends, *listeners, self._channel.fileno()):
             poller.register(each, select.POLLIN)
@@ -285,15 +246,21 @@ class Supervisor:
             self._take_permits()
             if ready.get(self._channel.fileno(), 0) & select.POLLHUP:
                 poller.unregister(self._channel)
-            if ready.get(listeners[0], 0) & select.POLLIN and (call := receive(listeners[0])):
-                result = None
-                try:
-                    error = self._decide(call)
-                except _ToCopy as write:
-                    error, result = self._on_copy(listeners[0], call, *write.args)
-                except (OSError, ValueError, OverflowError, struct.error):
-                    error = errno.EACCES  # its arguments cannot be read
-                answer(listeners[0], call, error, result)
+            if ready.get(self._listener, 0) & select.POLLIN:
+                with suppress(OSError):  # its caller has gone meanwhile
+                    self._answer_next()
+
+    def _answer_next(self) -> None:
+        _ioctl(self._listener, _RECEIVE, data := bytearray(_NOTIFICATION.size))
+        identity, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(data)
+        column = _machine()[0]
+        name = next(name for name, numbers in _PAUSED.items() if numbers[column] == number)
+        try:
+            decision = self._decide(Paused(identity, thread, name, arguments))
+        except (OSError, ValueError, OverflowError, struct.error):
+            decision = -errno.EACCES  # its arguments cannot be read
+        reply = (0, 0, _CONTINUE) if decision is None else (max(decision, 0), min(decision, 0), 0)
+        _ioctl(self._listener, _ANSWER, bytearray(struct.pack("QqiI", identity, *reply)))
 
     def tidy(self) -> None:
         """Remove the side files of the databases that were read.
@@ -315,33 +282,34 @@ class Supervisor:
     def _deny(self, kind: str, subject: str) -> int:
         with suppress(OSError):  # the channel is full of earlier denials
             self._channel.send(os.fsencode(f"{kind} {subject}"))
-        return errno.EACCES
+        return -errno.EACCES
 
-    def _decide(self, call: Paused) -> int:
-        """The error that the call fails with, or 0."""
+    def _decide(self, call: Paused) -> int | None:
+        places = _PAUSED[call.name][2]
         if call.name.startswith("exec"):
-            return self._starting(call)
+            return self._starting(call, _path(call, *places[0]))
         if call.name == "kill":
             return self._signalling(_signed(call.arguments[0]), call.arguments[1])
-        if call.name in _CONTENT or call.name in _ENTRY:
+        if places:
             flags = call.arguments[_LINK_FLAGS[call.name]] if call.name in _LINK_FLAGS else 0
-            follow = call.name in _CONTENT and not flags & _NO_FOLLOW
-            places = _CONTENT.get(call.name) or _ENTRY[call.name]
+            follow = call.name in _FOLLOWING_LINKS and not flags & _NO_FOLLOW
             paths = (resolved(_path(call, *place), follow=follow) for place in places)
-            return next(filter(None, (self._changing(call, path) for path in paths)), 0)
-        return next(filter(None, (self._sending(call, each) for each in _addresses(call))), 0)
+            decisions = (self._changing(call, path) for path in paths)
+        else:
+            decisions = (self._sending(call, address) for address in _addresses(call))
+        return next((each for each in decisions if each is not None), None)
 
-    def _changing(self, call: Paused, path: str) -> int:
+    def _changing(self, call: Paused, path: str) -> int | None:
         if ("write", path) in self._permits or self._policy.may_write(path):
-            return 0
+            return None
         root = path if ("log", path) in self._permits else self._policy.log_or_cache(path)
         if root and not _is_database(re.sub("-(wal|shm)$", "", path)):
-            raise _ToCopy(path, root)
+            return self._on_copy(call, path, root)
         exists = os.path.lexists(path)
         if call.name.startswith("mkdir") and exists:
-            return errno.EEXIST
+            return -errno.EEXIST
         if call.name.startswith(("unlink", "rmdir")) and not exists:
-            return errno.ENOENT
+            return -errno.ENOENT
         # SQLite asks to write even when it only reads, and is content with less. But to read in
         # WAL mode it needs two side files, which a read-only connection adds no data to.
         if call.name.startswith("open") and _is_database(path):
@@ -349,51 +317,58 @@ class Supervisor:
         if path.endswith(("-wal", "-shm")) and _is_database(path[:-4]):
             if call.name.startswith("open") and not exists:
                 self._woken.add(path[:-4])
-            return 0 if call.name.startswith(("open", "fch")) else errno.EACCES
+            return None if call.name.startswith(("open", "fch")) else -errno.EACCES
         return self._deny("write", path)
 
-    def _on_copy(self, listener: int, call: Paused, path: str, root: str) -> tuple[int, int | None]:
-        """Make the call for C code or a program, and return its error and its result."""
+    def _on_copy(self, call: Paused, path: str, root: str) -> int:
+        """Make a call on the copy of a log or cache, for C code or a program."""
         try:
             if call.name.startswith("mkdir"):
                 os.mkdir(self._copies.to_write(path, root))
-                return 0, 0
+                return 0
             if call.name.startswith("open"):
                 flags = _signed(call.arguments[1 if call.name == "open" else 2])
                 copy = self._copies.to_write(path, root, flags)
                 if self._policy.may_write(os.path.realpath(copy)):
-                    opened = os.open(copy, flags | os.O_NONBLOCK, 0o600)
-                    return 0, give(listener, call, opened, flags)
+                    return self._give(call, os.open(copy, flags | os.O_NONBLOCK, 0o600), flags)
         except (FileExistsError, FileNotFoundError) as error:
-            return error.errno or errno.EACCES, None
+            return -(error.errno or errno.EACCES)
         except OSError:
             pass
-        return self._deny("cache", path), None
+        return self._deny("cache", path)
 
-    def _sending(self, call: Paused, address: bytes) -> int:
+    def _give(self, call: Paused, descriptor: int, flags: int) -> int:
+        """Move a descriptor to the caller, and return its number there. It needs Linux 5.9."""
+        request = struct.pack("QIIII", call.id, 0, descriptor, 0, flags & os.O_CLOEXEC)
+        try:
+            return _ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
+        finally:
+            os.close(descriptor)
+
+    def _sending(self, call: Paused, address: bytes) -> int | None:
         family = int.from_bytes(address[:2], "little")
         if family in (socket.AF_UNSPEC, socket.AF_NETLINK):
-            return 0
+            return None
         if call.name == "bind":
             path = _socket_file(call, address) if family == socket.AF_UNIX else ""
-            return self._changing(call, path) if path else 0
+            return self._changing(call, path) if path else None
         if (permit := ("connection", str(call.thread))) in self._permits:
             self._permits.remove(permit)
-            return 0
+            return None
         if family == socket.AF_UNIX and (path := _socket_file(call, address)):
             if not os.path.exists(path):
-                return errno.ENOENT
+                return -errno.ENOENT
             is_open = _SYSTEM_SOCKETS.match(path) or self._policy.may_write(path)
-            return 0 if is_open else self._deny("connection", path)
+            return None if is_open else self._deny("connection", path)
         if family not in (socket.AF_INET, socket.AF_INET6):
             return self._deny("connection", "a local service")
         host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
         port = int.from_bytes(address[2:4], "big")
         if (port == _DNS and host in self._name_servers) or self._policy.may_reach(host, port):
-            return 0
+            return None
         link = f"/proc/{call.thread}/fd/{call.arguments[0]}"
         if call.name == "connect" and os.getxattr(link, "system.sockprotoname").startswith(b"UDP"):
-            return errno.EACCES  # no news: the C library tries this to sort a name's addresses
+            return -errno.EACCES  # no news: the C library tries this to sort a name's addresses
         return self._deny("connection", join_address(host, port))
 
     @cached_property
@@ -402,24 +377,23 @@ class Supervisor:
             return re.findall(r"^nameserver\s+([^\s%]+)", file.read(), re.M)
         return []
 
-    def _starting(self, call: Paused) -> int:
-        path = _path(call, *(_FIRST if call.name == "execve" else _FIRST_AT)[0])
+    def _starting(self, call: Paused, path: str) -> int | None:
         if not os.path.exists(path):  # one try of a search along PATH
-            return errno.ENOENT
+            return -errno.ENOENT
         name = os.path.basename(path)
         if ("process", name) in self._permits or name in self._policy.commands:
-            return 0
+            return None
         # An allowed program may start others. A fork has our auxiliary vector, a program its own.
         with open(f"/proc/{call.thread}/auxv", "rb") as its, open("/proc/self/auxv", "rb") as ours:
-            return 0 if its.read() != ours.read() else self._deny("process", name)
+            return None if its.read() != ours.read() else self._deny("process", name)
 
-    def _signalling(self, target: int, signal: int) -> int:
+    def _signalling(self, target: int, signal: int) -> int | None:
         process = abs(target)
         if signal == 0 or (process and not os.path.exists(f"/proc/{process}")):
-            return 0
+            return None
         while process > 1:
             if (process := parent_of(process)) == os.getpid():
-                return 0
+                return None
         return self._deny("signal", str(target))
 
 

@@ -82,7 +82,7 @@ _BUGS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
 
 
 class Fakes:
-    """One trial's fakes. `broken` ends the trial, given what went wrong in them."""
+    """One trial's fakes. If they have a bug, `broken` is told of it and ends the trial."""
 
     def __init__(self, target: object, broken: Callable[[str], NoReturn]) -> None:
         self._target, self._broken = target, broken

@@ -16,7 +16,7 @@ from dejarun.trace.events import Call, response_text
 
 
 class ModelSwap(msgspec.Struct, frozen=True):
-    """Which model a comparison asks in place of which: of `old` alone, or of all but `kept`."""
+    """The model that a comparison asks in place of `old`, or else of all models but `kept`."""
 
     new: str
     old: str | None = None
@@ -42,7 +42,7 @@ class LiveModel:
         self._isolation = Isolation(allow_hosted_tools, exchanges)
         self._redactor, self._model = redactor, model
         self._was_asked = self._was_swapped = False  # by the agent
-        self._sent: dict[int, Object] = {}
+        self._sent: dict[int, Object] = {}  # the bodies as they went out, by call
         self._pending: dict[str, OpenCall] = {}  # background requests, by their response's id
 
     @property

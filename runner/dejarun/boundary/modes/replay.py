@@ -1,4 +1,4 @@
-"""The replay modes: every call is answered from the trace, and all of the trace is used."""
+"""The replay mode: every call is answered from the trace, and all of the trace is used."""
 
 import re
 import time
@@ -6,12 +6,13 @@ from copy import copy
 from typing import Any, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, StopRun
 from dejarun.boundary.core.declarations import Agent
-from dejarun.boundary.modes.sealed import SealedMode, label_of
+from dejarun.boundary.modes.sealed import SealedMode
 from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
-from dejarun.boundary.tape.pacing import pacer_for, skip_sleeps
+from dejarun.boundary.tape.serve import pacer_for, skip_sleeps
 from dejarun.common.codes import Code
 from dejarun.common.diff import Change, changes
 from dejarun.common.results import Finding
@@ -28,7 +29,10 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class ReplayMode(SealedMode):
-    """A strict or loose replay. The `to_` remedies are in the words of whatever starts it."""
+    """The mode of a strict or loose replay.
+
+    `to_dry_run` and `to_renew` are remedies, in the words of the command or mark that starts it.
+    """
 
     def __init__(
         self,
@@ -48,8 +52,7 @@ class ReplayMode(SealedMode):
         self.to_dry_run, self.to_renew = to_dry_run, to_renew
         self.misses, self.has_live_calls = 0, max_misses is not None
         self._max_misses, self._judge_outcome = max_misses, judge_outcome
-        self._explain = Explainer(label or label_of(trace), trace.header, self.tape)
-        self._explain.any_prompt = any_prompt
+        self._explain = Explainer(self.tape, label, any_prompt)
         self._refusals = 0
         self._refused_at: dict[Code, float] = {}
         self.tape.pacer = pacer_for(self.trace)
@@ -90,6 +93,7 @@ class ReplayMode(SealedMode):
         return Decision("recorded", recorded, None, rerun)
 
     def _reruns(self, call: OpenCall, recorded: Call) -> bool:
+        """Whether a tool's body runs again, against its recorded HTTP."""
         return bool(call.tool and call.tool.replay_at_http)
 
     def _load(self, call: OpenCall) -> Decision:
@@ -100,7 +104,7 @@ class ReplayMode(SealedMode):
                 "A replay never reads the real store. If the id of the conversation is not the "
                 "same in every process, pass it to the agent as an argument."
             )
-            self._diverge(msgspec.structs.replace(self._explain.miss(call, 0), remedy=remedy))
+            self._diverge(replace(self._explain.miss(call, 0), remedy=remedy))
         return Decision("recorded", equal[0])
 
     def _despite_prompt(self, call: OpenCall, within: int) -> Call | None:
@@ -108,9 +112,12 @@ class ReplayMode(SealedMode):
             return None
         equal = self.tape.equal_calls(call, within, any_prompt=True)
         recorded = self.tape.first_unused(equal)
-        if recorded and not any(notice.code == "prompt_changed" for notice in self.notices):
+        if recorded and not self._has_prompt_notice():
             self.notices.append(self._explain.prompt_notice(call, recorded))
         return recorded
+
+    def _has_prompt_notice(self) -> bool:
+        return any(notice.code == "prompt_changed" for notice in self.notices)
 
     def _check_order(self, call: OpenCall, recorded: Call) -> None:
         for earlier in self.tape.overtaken(recorded):
@@ -153,8 +160,8 @@ class ReplayMode(SealedMode):
             message = (
                 f"{finding.message}; that is miss {self.misses}, of {self._max_misses} allowed"
             )
-            self._diverge(msgspec.structs.replace(finding, code="too_many_misses", message=message))
-        self.notices.append(msgspec.structs.replace(finding, code="miss", severity="notice"))
+            self._diverge(replace(finding, code="too_many_misses", message=message))
+        self.notices.append(replace(finding, code="miss", severity="notice"))
 
     def _block_write(self, call: OpenCall, why: str) -> NoReturn:
         remedy = f"It did not run. To answer writes with their recorded results, {self.to_dry_run}."
@@ -233,9 +240,7 @@ class ReplayMode(SealedMode):
             return self._never_made(unmade)
         if len(unmade) > self.misses:
             self.misses = len(unmade)
-            self.notices.append(
-                msgspec.structs.replace(self._never_made(unmade), severity="notice")
-            )
+            self.notices.append(replace(self._never_made(unmade), severity="notice"))
         return None
 
     def _unseen_change(self) -> Finding | None:
@@ -244,12 +249,12 @@ class ReplayMode(SealedMode):
         A model tool may take its prompt and model from elsewhere than its arguments.
         """
         asked = (c for c in self.tape.children[0] if c.effect == "model" and c.kind == "tool")
-        if not self._explain.declares_another() or (first := next(asked, None)) is None:
+        if not self._explain.declared_changes() or (first := next(asked, None)) is None:
             return None
         what = f"the agent declares another prompt or model than {first.name} was recorded with"
         finding = self._explain.finding("declaration_changed", f"at call {first.n}", what)
         if self._explain.declared_cause() == "code":  # `prompt_change: notice` excuses it
-            if not any(notice.code == "prompt_changed" for notice in self.notices):
+            if not self._has_prompt_notice():
                 self.notices.append(prompt_notice())
             return None
         if not self._max_misses:
@@ -286,12 +291,10 @@ class ReplayMode(SealedMode):
         finding = self._explain.finding(
             "outcome_changed", "at its end", what, differences, remedy=hint
         )
-        as_before = (end.error is None, end.failure is None) == (
-            outcome.error is None,
-            self.run.failure is None,
-        )
-        if self.misses and as_before:  # a live read may well give another answer
-            self.notices.append(msgspec.structs.replace(finding, severity="notice"))
+        raised_alike = (end.error is None) == (outcome.error is None)
+        failed_alike = (end.failure is None) == (self.run.failure is None)
+        if self.misses and raised_alike and failed_alike:  # a live read may well change it
+            self.notices.append(replace(finding, severity="notice"))
             return None
         return finding
 
@@ -344,7 +347,7 @@ def _comparable(agent: Agent, end: End, outcome: OpenCall) -> tuple[End, OpenCal
         outcome.result = msgspec.json.encode(agent.comparable(msgspec.json.decode(outcome.result)))
     elif outcome.chunks is not None:
         outcome.chunks = agent.comparable(outcome.chunks, is_stream=True)
-    return msgspec.structs.replace(end, result=recorded), outcome
+    return replace(end, result=recorded), outcome
 
 
 def _raised(error: Raised | None) -> Any:

@@ -1,6 +1,5 @@
 """What replays and live evals share: a tape to answer from, and no way out to the world."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.http import same_host
 from dejarun.boundary.tape.index import Tape
-from dejarun.boundary.tape.pacing import PATIENCE
+from dejarun.boundary.tape.serve import PATIENCE
 from dejarun.common.results import Finding, Status
 from dejarun.errors import StaleTrace, TraceError
 from dejarun.trace.codec import decoding, values
@@ -24,7 +23,7 @@ from dejarun.trace.upgrade import is_same_hash, with_model_calls
 
 
 class GuardedMode(Mode):
-    """A mode whose run has its effects outside tools stopped, if it holds writes."""
+    """A mode that collects the guard's findings, if its run holds writes."""
 
     def __init__(self, may: Permits, tape: Tape | None = None) -> None:
         super().__init__(may, tape)
@@ -32,7 +31,7 @@ class GuardedMode(Mode):
         self.findings: list[Finding] = []
         self.notices: list[Finding] = []
         self.has_live_calls = may.ask_model
-        # The guard, which is a layer above, sets these.
+        # These belong to the guard, which is a layer above.
         self.sandbox: Any = None
         self.policy: Any = None
         self.before_model: Callable[[], None] | None = None
@@ -78,9 +77,8 @@ class SealedMode(GuardedMode):
         super().__init__(may, self.tape)
         self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
         self.stale: set[str] = set()
-        self._checked: set[str] = set()
         self._changed: dict[Tool, bool] = {}
-        self._hashes = {
+        self._hashes = {  # of the schemas that the trace's tools had
             (call.name, call.target, trace.schema_of(call))
             for call in trace.calls
             if call.kind == "tool"
@@ -92,7 +90,6 @@ class SealedMode(GuardedMode):
             self.before_model = None
         if (recorded := answer.recorded) is None:
             return
-        inside = self.tape.inside(recorded)
         if self.tape.origins.moved:
             self._note_other_hosts()
         if pacer := self.tape.pacer:
@@ -100,9 +97,10 @@ class SealedMode(GuardedMode):
             if answer.rerun:
                 pacer.reached(("answered", recorded.n))
         if not answer.rerun:
-            self._replayed(call, recorded, inside)
+            self._replayed(call, recorded)
 
-    def _replayed(self, call: OpenCall, recorded: Call, inside: list[Call]) -> None:
+    def _replayed(self, call: OpenCall, recorded: Call) -> None:
+        """End a call that the trace has answered, as the recorded one ended."""
         run, call.ended = self.run, True
         if recorded.failure is not None:
             run.fail(run.restore(recorded.failure), call)
@@ -110,6 +108,7 @@ class SealedMode(GuardedMode):
         if recorded.error or status >= 400:
             run.note_failed(call)
         if run.recorder:
+            inside = self.tape.inside(recorded)
             run.count += len(inside)
             self._unlogged[call.n] = call, recorded, inside
             if not (self.tape.pacer and self.tape.pacer.holds(recorded.n)):
@@ -147,7 +146,7 @@ class SealedMode(GuardedMode):
     def keep_own_trace(self) -> Recorder:
         """Have the run write a trace of its own.
 
-        Call before the run starts; `log.text()` has the trace once it has closed.
+        Call this before the run starts. The recorder's `text()` is the trace once it has closed.
         """
         run, sink, origin = self.run, MemorySink(), self.trace.header.id
         redactor = self.bindings.redactor
@@ -182,9 +181,10 @@ class SealedMode(GuardedMode):
 
         A tool defined in a function may yet be defined again, so its check waits for the end.
         """
+        checked = {tool.name for tool in list(self._changed)}
         for name, _, recorded in self._hashes:
             tools = list(declarations.tools.get(name, {}).values())
-            if not tools or name in self._checked:
+            if not tools or name in checked:
                 continue
             # A framework's own tool may share its name with a declared helper that it calls.
             declared = self.trace.header.tools.get(name) == recorded
@@ -208,7 +208,6 @@ class SealedMode(GuardedMode):
         """Whether the trace called this tool, and under another schema."""
         changed = self._changed.get(tool)
         if changed is None:
-            self._checked.add(tool.name)
             recorded = {
                 schema
                 for name, target, schema in self._hashes
@@ -229,7 +228,3 @@ class SealedMode(GuardedMode):
 def status_of(findings: Sequence[Finding]) -> Status:
     """The status of a replay that did not pass."""
     return "inconclusive" if findings[0].code in _NO_VERDICT else "fail"
-
-
-def label_of(trace: Trace) -> str:
-    return os.path.basename(trace.source).removesuffix(".jsonl")

@@ -1,10 +1,12 @@
-"""The live-eval mode: the model is live, and everything else is answered from the trace."""
+"""The mode of a trial or a refresh: the model is live, and the trace answers everything else."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn
+from urllib.parse import urlsplit
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,8 +15,9 @@ from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, Out
 from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.modes.fallbacks import Fakes, Fallbacks, OnMiss, borrowed_read, policy_for
 from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
-from dejarun.boundary.modes.sealed import SealedMode, label_of
+from dejarun.boundary.modes.sealed import SealedMode
 from dejarun.boundary.tape.divergence import DECLARE_MEMORY, Explainer
+from dejarun.boundary.tape.serve import pacer_for
 from dejarun.common.codes import Code
 from dejarun.common.diff import brief
 from dejarun.common.results import Finding
@@ -59,10 +62,10 @@ class EarlyEnd(Struct):
 
 
 class TrialMode(SealedMode):
-    """The mode of an eval's trial.
+    """The mode of an eval's trial. Its `halt` stays None if the agent comes to its own end.
 
-    Put it in force with `activate`, then read `halt`, which is None if the agent came to its own
-    end.
+    With `refresh` the run is to replace its trace, so it follows that as closely as a replay
+    would, and takes it even if it is stale.
     """
 
     def __init__(
@@ -79,19 +82,21 @@ class TrialMode(SealedMode):
         allow_hosted_tools: Iterable[str] = (),
         model: ModelSwap | None = None,  # asked in place of the one that the agent names
         asks_model: bool = True,
+        refresh: bool = False,
         fallbacks: Fallbacks | None = None,
         fakes: Callable[[dict[str, Any], Input | None], Any] | None = None,
     ) -> None:
         super().__init__(trace, dry_run=dry_run, asks_model=asks_model, redact=redact)
         self.halt: EarlyEnd | None = None
         self.misses = 0
+        self.outdated: set[str] = set()  # tools that a refresh answered from an older schema
         self.last_turn = None if turns is None else from_turn + turns - 1
         self.first_live_turn = from_turn
-        self._max_misses, self._stubs = max_misses, stubs
+        self._max_misses, self._on_miss, self._stubs = max_misses, on_miss, stubs
         self._live_model = LiveModel(
             allow_hosted_tools, self.trace.calls, self.bindings.redactor, model
         )
-        self._on_miss = on_miss
+        self._is_refresh, self.tape.pacer = refresh, pacer_for(self.trace) if refresh else None
         self._fallbacks, self._make_fakes = fallbacks or Fallbacks(), fakes
         self._fakes: Fakes | None = None
         self._asking: OpenCall | None = None
@@ -102,7 +107,6 @@ class TrialMode(SealedMode):
         self._served: set[int] = set()
         # The turns of live requests that came ahead of recorded ones.
         self._own_turns: dict[bytes, int] = {}
-        self._older_calls: dict[tuple[str, bytes], list[Call]] = {}
         self._grown: dict[Tool, bool] = {}
         self._sendings: dict[int, int] = {}
         self._unanswered: dict[int, str] = {}  # by turn, until a retry succeeds
@@ -112,6 +116,8 @@ class TrialMode(SealedMode):
 
     def tolerates(self, tool: Tool) -> bool:
         """Whether a tool has only gained optional parameters, so that old calls still fit."""
+        if self._is_refresh:
+            return True
         if tool not in self._grown:
             hashes = {schema for name, _, schema in self._hashes if name == tool.name}
             recorded = self.tape.arguments_of(tool.name)
@@ -146,9 +152,7 @@ class TrialMode(SealedMode):
             raise StopRun("the trial has ended")
         if self.is_stale(call.tool):
             self._stop("stale", "stale_trace", str(self.stale_error()))
-        if call.kind == "agent" or call.effect == "local":
-            return LIVE
-        if self._live_model.polled_for(call):
+        if call.kind == "agent" or call.effect == "local" or self._live_model.polled_for(call):
             return LIVE
         if self._fakes and self._fakes.has_made(call):
             return self._for_a_fake(call)
@@ -160,9 +164,15 @@ class TrialMode(SealedMode):
             return self._value(call)
         if call.effect == "model":
             return self._model(call)
-        return self._write(call) if call.effect == "write" else self._read(call)
+        if call.effect == "write":
+            return self._write(call)
+        decision = self._read(call)
+        if self._is_refresh and decision.recorded and call.tool and call.tool.replay_at_http:
+            return replace(decision, rerun=decision.recorded.error != UNFINISHED)
+        return decision
 
     def _for_a_fake(self, call: OpenCall) -> Decision:
+        """Decide on a call that a fake has made."""
         if call.effect == "model":
             return self._live(call, is_agents=False)
         if call.kind != "value":
@@ -174,12 +184,8 @@ class TrialMode(SealedMode):
 
         From the first live turn on, a fake answers all its calls, so that its state holds.
         """
-        if self._fakes is None or (is_recorded and self._prefers_recording(call)):
-            return None
-        return self._fakes.answer(call)
-
-    def _prefers_recording(self, call: OpenCall) -> bool:
-        return call.turn < self.first_live_turn
+        is_early = self._is_refresh or call.turn < self.first_live_turn
+        return self._fakes.answer(call) if self._fakes and not (is_recorded and is_early) else None
 
     def _value(self, call: OpenCall) -> Decision:
         recorded = self.tape.first_unused(self.tape.namesakes(call))
@@ -195,13 +201,36 @@ class TrialMode(SealedMode):
         return Decision("recorded", loads[0])
 
     def _model(self, call: OpenCall) -> Decision:
-        if call.turn == 1 and not call.parent:
-            self._check_history(call)
-        if not call.parent and (recorded := self._recorded_turn(call)):
+        if self._is_refresh and not (call.parent and call.parent.is_live):
+            recorded = self._use_counterpart(call)
+            if self.run.may.ask_model:
+                return self._live(call)
+            if recorded is None:
+                message = f"the trace holds no answer for turn {call.turn}"
+                self._stop("miss", "no_recorded_answer", message)
             return Decision("recorded", recorded)
-        if not call.parent and self.last_turn is not None and call.turn > self.last_turn:
-            self._stop("turns", "turns_done", "the case's live turns are done")
+        if not call.parent:
+            if call.turn == 1:
+                self._check_history(call)
+            if recorded := self._recorded_turn(call):
+                return Decision("recorded", recorded)
+            if self.last_turn is not None and call.turn > self.last_turn:
+                self._stop("turns", "turns_done", "the case's live turns are done")
         return self._live(call)
+
+    def _use_counterpart(self, call: OpenCall) -> Call | None:
+        """Use the recorded request that one of a refresh takes the place of, edited or not."""
+        tape, within = self.tape, _within(call)
+        recorded = tape.first_unused(tape.equal_calls(call, within))
+        if recorded is None:
+            alike = tape.equal_calls(call, within, any_prompt=True)
+            recorded = tape.first_unused(alike) or tape.first_unused(tape.namesakes(call, within))
+            if recorded and stand_ins.may_hold(before := values.canonical(recorded.args)):
+                now = msgspec.json.decode(self.bindings.redactor.json(call.args))
+                self.bindings.pair_by_context(before, values.canonical(now))
+        if recorded:
+            tape.use(recorded, with_inside=False)
+        return recorded
 
     def _live(self, call: OpenCall, *, is_agents: bool = True) -> Decision:
         try:
@@ -247,9 +276,8 @@ class TrialMode(SealedMode):
         if call.turn >= first_live and not (self._own_turns and is_owed):
             return None
         recorded = self._nearest_turn(call) if call.attempt == 1 else None
-        if (
-            recorded := recorded or self._turns.get(call.turn)
-        ) is None or recorded.kind != call.kind:
+        recorded = recorded or self._turns.get(call.turn)
+        if recorded is None or recorded.kind != call.kind:
             message = f"the trace holds no answer for turn {call.turn}"
             self._stop("miss", "left_recording", message, "Lower from_turn.")
         self._served.add(recorded.n)
@@ -261,8 +289,8 @@ class TrialMode(SealedMode):
 
     def _nearest_turn(self, call: OpenCall) -> Call | None:
         """The next recorded turn, or one beside it whose request is more like this one."""
-        waiting = [each for each in self._turns.values() if each.n not in self._served]
-        if not (waiting := [each for each in waiting if each.kind == call.kind]):
+        unserved = (each for each in self._turns.values() if each.n not in self._served)
+        if not (waiting := [each for each in unserved if each.kind == call.kind]):
             return None
         first = waiting[0]
         # A later turn of a lane follows from its earlier one, unless the two overlapped.
@@ -282,8 +310,15 @@ class TrialMode(SealedMode):
         return min(beside, key=distance)
 
     def _read(self, call: OpenCall) -> Decision:
-        parent = call.parent
-        if parent and parent.effect == "read":
+        if _within(call):
+            if recorded := self.tape.first_unused(self._equal_calls(call)):
+                self.tape.use(recorded)
+                return Decision("recorded", recorded)
+            if not self._max_misses:
+                self._left_recording(call, recorded_elsewhere=False)
+        if call.parent and call.parent.effect == "read":
+            if _is_post(call):
+                self._check_post(call, call.parent)
             return self._live_read(call)  # part of a miss that was counted
         equal = self._equal_calls(call)
         if any(map(self.tape.is_write, equal)):
@@ -303,24 +338,45 @@ class TrialMode(SealedMode):
             borrowed = borrowed_read(self._fallbacks, call, self.bindings.redactor)
             if borrowed:
                 return Decision("recorded", borrowed)
-        if policy_for(self._on_miss, call.name) != "live":
-            self._left_recording(call, recorded_elsewhere=bool(equal))
-        self.misses += 1
-        if self.misses > self._max_misses:
+        may_go_live = policy_for(self._on_miss, call.name) == "live"
+        self.misses += may_go_live
+        if not may_go_live or self.misses > self._max_misses:
             self._left_recording(call, recorded_elsewhere=bool(equal))
         return self._live_read(call)
 
+    def _check_post(self, call: OpenCall, tool: OpenCall) -> None:
+        """Stop a POST inside a live read, unless something shows that it only reads.
+
+        That is a recorded read with the same path, a provider's format, or an `on_miss` that names
+        its tools. A refresh is asked to make reads that the trace lacks.
+        """
+        if self._is_refresh or not isinstance(self._on_miss, str):
+            return
+        url = urlsplit(call.url or "")
+        reads = (each for each in self.trace.calls if _is_post(each) and each.effect == "read")
+        is_recorded = any(urlsplit(each.args["url"]).path == url.path for each in reads)
+        known = providers.endpoint_effect("POST", url.path, call.tree().get("body"))
+        if not (is_recorded or known == "read"):
+            message = f"{self._describe(call)} was not sent, as the trace holds no such read"
+            remedy = f'If it changes nothing, name its tool: "on_miss: {{{tool.name}: live}}".'
+            self._stop("miss", "left_recording", message, remedy)
+
     def _equal_calls(self, call: OpenCall) -> list[Call]:
-        if call.parent is None:
-            equal = self.tape.equal_calls(call)
-            if equal or call.tool is None or not self.has_changed(call.tool):
-                return equal
-            # Kept, since the tape knows a list by its identity.
-            older = self._under_older_schema(call, call.tool.defaults)
-            return self._older_calls.setdefault((call.name, call.args), older)
-        # A model tool's body may run the tool loop itself.
-        turn = self._turns.get(call.turn) if call.parent.effect == "model" else None
-        return self.tape.equal_calls(call, turn.n) if turn else []
+        if within := _within(call):
+            return self.tape.equal_calls(call, within)
+        if call.parent:  # a model tool's body may run the tool loop itself
+            turn = self._turns.get(call.turn) if call.parent.effect == "model" else None
+            return self.tape.equal_calls(call, turn.n) if turn else []
+        equal = self.tape.equal_calls(call)
+        if call.tool is None or not self.has_changed(call.tool):
+            return equal
+        equal = equal or self._under_older_schema(call, call.tool.defaults)
+        if self._is_refresh and equal:
+            writes = call.effect == "write" or any(map(self.tape.is_write, equal))
+            if self._max_misses and not writes:
+                return []  # it may be read again, under today's schema
+            self.outdated.add(call.name)
+        return equal
 
     def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
         """Calls that differ only in a parameter that was dropped, or added and left alone."""
@@ -342,7 +398,8 @@ class TrialMode(SealedMode):
         return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
 
     def _after_the_same_writes(self, read: Call) -> bool:
-        if self._wrote_otherwise or any(True for _ in self.tape.overtaken(read)):
+        """Whether the trial has made just the writes that came before a recorded read."""
+        if self._wrote_otherwise or next(self.tape.overtaken(read), None):
             return False
         later = (write for write in self._writes if write.n > read.n)
         return not any(c is read for write in later for c in self.tape.overtaken(write))
@@ -358,9 +415,7 @@ class TrialMode(SealedMode):
         if recorded_elsewhere:
             message += " after the same writes"
         elif self.tape.namesakes(call):
-            detail = (
-                Explainer(label_of(self.trace), self.trace.header, self.tape).miss(call, 0).detail
-            )
+            detail = Explainer(self.tape).miss(call, 0).detail
         if self.misses > self._max_misses > 0:
             message += f"; that is miss {self.misses}, of {self._max_misses} allowed"
         self._stop("miss", "left_recording", message, _ADD_A_STUB, detail)
@@ -370,7 +425,7 @@ class TrialMode(SealedMode):
             message = f"{self._describe(call)} is a write, and this eval is not a dry run"
             remedy = 'It did not run. To answer writes from the trace, set "dry_run: true".'
             self._stop("blocked", "write_blocked", message, remedy)
-        recorded = self.tape.first_unused(self._equal_calls(call))
+        recorded = next((c for c in self._equal_calls(call) if c.n not in self.tape.used), None)
         stubbed = self._stubs(call) or self._fake(call, is_recorded=bool(recorded))
         if recorded:
             self.tape.use(recorded)
@@ -409,7 +464,7 @@ class TrialMode(SealedMode):
         if problem and (code := self._code_for(problem, call)):
             # Whatever the agent would make of it, such as a fallback, is not the model under test.
             why: Why = "fatal" if problem.kind in ("bad_key", "quota") else "provider"
-            self._note(why, code, problem.describe(), _REMEDIES.get(code))
+            self._note(why, Finding(code, "notice", problem.describe(), remedy=_REMEDIES.get(code)))
         elif call.error:
             self._unanswered[call.turn] = f"{call.error.type}: {call.error.message}"
         else:
@@ -425,11 +480,15 @@ class TrialMode(SealedMode):
             return "history_refused" if is_ours and _ABOUT_HISTORY.search(problem.said) else None
         return "provider_error" if problem.status == 404 else _CODES.get(problem.kind)
 
+    def on_block_end(self) -> None:
+        if self._is_refresh:
+            self.wait_for_threads()
+
     def on_close(self) -> None:
         self.find_stale(final=True)
         if self.stale:
             self.halt = None
-            self._note("stale", "stale_trace", str(self.stale_error()))
+            self._note("stale", Finding("stale_trace", "notice", str(self.stale_error())))
         elif self.findings:
             # No expectation saw this call, so a trial that was ended early cannot pass either.
             self._overrule("blocked", replace(self.findings[0], severity="notice"))
@@ -444,53 +503,32 @@ class TrialMode(SealedMode):
 
     def _overrule(self, why: Why, finding: Finding) -> None:
         """End the trial for this reason, replacing an early end at which it could still pass."""
-        self._note(why, finding.code, finding.message, finding.remedy)
+        self._note(why, finding)
         if self.halt and self.halt.why in ("turns", "miss", "write"):
             self.halt.why, self.halt.finding = why, finding
 
     def _note_outage(self) -> None:
-        if self._unanswered and not self.halt:
-            message = f"the model gave no answer ({next(iter(self._unanswered.values()))})"
-            self.halt = EarlyEnd(
-                "provider",
-                Finding("provider_error", "notice", message),
-                self.run.count,
-                self.run.turn,
-            )
+        for error in self._unanswered.values():
+            message = f"the model gave no answer ({error})"
+            self._note("provider", Finding("provider_error", "notice", message))
 
     def counts_failures(self) -> bool:
         return not self.halt  # after it, the agent is only reacting to being stopped
 
-    def _note(
-        self,
-        why: Why,
-        code: Code,
-        message: str,
-        remedy: str | None = None,
-        detail: str | None = None,
-    ) -> None:
+    def _note(self, why: Why, finding: Finding) -> None:
+        """Note why the trial ends. Only the first reason counts."""
         if why in ("turns", "miss", "write", "unfit"):
             self._note_outage()
         if self.halt is None:
-            finding = Finding(code, "notice", message, detail=detail, remedy=remedy)
-            asking = self._asking if why in ("miss", "write") else None
-            tool = (
-                self.bindings.redactor.text(asking.name)
-                if asking and asking.effect != "model"
-                else None
-            )
-            self.halt = EarlyEnd(why, finding, self.run.count, self.run.turn, tool)
+            self.halt = EarlyEnd(why, finding, self.run.count, self.run.turn)
+            if why in ("miss", "write") and self._asking and self._asking.effect != "model":
+                self.halt.tool = self.bindings.redactor.text(self._asking.name)
 
     def _stop(
-        self,
-        why: Why,
-        code: Code,
-        message: str,
-        remedy: str | None = None,
-        detail: str | None = None,
+        self, why: Why, code: Code, what: str, remedy: str | None = None, detail: str | None = None
     ) -> NoReturn:
         # Noted as well as raised: every later call stops too, whatever the agent catches.
-        self._note(why, code, message, remedy, detail)
+        self._note(why, Finding(code, "notice", what, detail=detail, remedy=remedy))
         raise StopRun(code)
 
     def _describe(self, request: OpenCall) -> str:
@@ -500,6 +538,16 @@ class TrialMode(SealedMode):
         """
         redactor = self.bindings.redactor
         return f"{redactor.text(request.name)} {brief(redactor.value(request.tree()), 200)}"
+
+
+def _is_post(call: Call | OpenCall) -> bool:
+    return call.kind == "http" and call.name.startswith("POST ")
+
+
+def _within(call: OpenCall) -> int:
+    """The number of the recorded call whose body a refresh runs again around this one, or 0."""
+    answer = call.parent.answer if call.parent else None
+    return answer.recorded.n if answer and answer.recorded and answer.rerun else 0
 
 
 def _words(request: Any) -> Counter[str]:

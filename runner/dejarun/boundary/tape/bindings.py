@@ -29,6 +29,7 @@ _UNMARKED = dict.fromkeys(SECRETS, r'[^\s"\\]{4,}') | {
     "identity": r"[\w-]{4,30}",
 }
 _UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])\Z""")  # where earlier rules hid any value
+_CONTEXT = 8  # words on each side of a stand-in
 _ANY_VALUE = r'(?:[^"\\]|\\[^"n])+'
 _FIELD = re.compile(r"""\b(?!n[A-Z])([A-Za-z][\w-]*)\\*["']?[:=] ?\[?\\*["']?\Z""")
 
@@ -54,7 +55,7 @@ class Bindings:
 
     @cached_property
     def redactor(self) -> Redactor:
-        """Numbers new secrets after the trace's own, and gives bound ones their stand-in."""
+        """A redactor that gives bound values their stand-ins, and numbers new ones after them."""
         redactor = Redactor(self._rules)
         redactor.reserve(self._stored)
         return redactor
@@ -108,6 +109,26 @@ class Bindings:
                 self.redactor.assign(raw, stand_in)
         return True
 
+    def pair_by_context(self, recorded: bytes, redacted: bytes) -> None:
+        """Bind the raw values of an edited request, so that each keeps its recorded stand-in.
+
+        The old values are not known, so each stand-in goes to the new value that has the most
+        similar words around it. `unify` allows only what a replay would.
+        """
+        from difflib import SequenceMatcher
+
+        old, new = _surroundings(recorded), _surroundings(redacted)
+        candidates = [
+            (SequenceMatcher(None, old[was], new[now], autojunk=False).ratio(), was, now)
+            for was in old.keys() - new.keys()
+            for now in new.keys() - old.keys()
+            if was.kind == now.kind
+        ]
+        paired: set[StandIn] = set()
+        for _, was, now in sorted(candidates, reverse=True):
+            if paired.isdisjoint((was, now)) and self.unify(str(was).encode(), str(now).encode()):
+                paired |= {was, now}
+
     def _as_it_was(self, match: re.Match[str]) -> str:
         stand_in = stand_ins.from_match(match)
         raw = self.redactor.raws.get(stand_in)
@@ -158,6 +179,7 @@ class Bindings:
         return None, at
 
     def _free(self, nested: bool) -> set[StandIn]:
+        """The stand-ins that a raw value may still claim."""
         while self._given:
             self._taken.update(stand_ins_in(self._given.pop()))
         if nested not in self._sent_first:
@@ -189,6 +211,17 @@ class Bindings:
             return match[0]
         raw = self._restore(raw) if "redacted-" in raw else raw
         return stand_ins.restored(match, _escaped(raw) if in_json else raw)
+
+
+def _surroundings(data: bytes) -> dict[StandIn, list[str]]:
+    words = list(re.finditer(rf"{stand_ins.PATTERN}|\w+", data.decode()))
+    masked = ["" if word.lastgroup else word[0] for word in words]
+    found: dict[StandIn, list[str]] = {}
+    for at, word in enumerate(words):
+        if word.lastgroup:
+            around = masked[max(0, at - _CONTEXT) : at + _CONTEXT + 1]
+            found.setdefault(stand_ins.from_match(word), around)
+    return found
 
 
 def _escaped(text: str) -> str:

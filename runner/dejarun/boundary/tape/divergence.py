@@ -1,6 +1,7 @@
 """Say how a replay left its trace: the cause, the nearest recorded call, and what differs."""
 
 import json
+import os
 import re
 from typing import Any
 
@@ -16,7 +17,7 @@ from dejarun.common.paths import JsonPath, format_path
 from dejarun.common.results import Finding
 from dejarun.providers.requests import earlier_turns
 from dejarun.redaction import stand_ins
-from dejarun.trace.events import Call, Header
+from dejarun.trace.events import Call
 from dejarun.trace.upgrade import is_same_hash
 
 DECLARE_MEMORY = (
@@ -27,22 +28,16 @@ _VOLATILE = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\b\d\d:\d\d:\d\d[\d.]*|\b1\d{9}(?:\d{3}|\.\d+)?\b"
     r"|(?i:[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"
 )
-_CAUSES = {
-    "code": "code; prompt, model and tool schemas are unchanged",
-    "prompt": "prompt",
-    "model": "model",
-    "tool_schema": "tool_schema",
-}
 _CANDIDATES = 200
 
 
 class Explainer:
     """Writes the findings of one replay."""
 
-    def __init__(self, label: str, header: Header, tape: Tape) -> None:
-        self._label, self._header, self._tape = label, header, tape
+    def __init__(self, tape: Tape, label: str | None = None, any_prompt: bool = False) -> None:
+        self._label = label or os.path.basename(tape.trace.source).removesuffix(".jsonl")
+        self._tape, self.any_prompt = tape, any_prompt
         self.agent: Agent | None = None
-        self.any_prompt = False
 
     def finding(
         self,
@@ -56,6 +51,7 @@ class Explainer:
         remedy: str | None = None,
     ) -> Finding:
         cause = cause or self.declared_cause()
+        shown = "code; prompt, model and tool schemas are unchanged" if cause == "code" else cause
         lines = [nearest] if nearest else []
         lines += [f"  {line}" for line in describe_changes(differences or []).splitlines()]
         bindings, used = self._tape.bindings, self._tape.used
@@ -65,28 +61,27 @@ class Explainer:
         return Finding(
             code,
             "breaking",
-            f"{self._label} diverged {where} (cause: {_CAUSES[cause]}): {what}",
+            f"{self._label} diverged {where} (cause: {shown}): {what}",
             path=format_path(differences[0].path) if differences else None,
             cause=cause,
             detail="\n".join(lines) or None,
             remedy=" ".join(filter(None, [remedy or _hint(differences or []), advice])) or None,
         )
 
-    def declares_another(self) -> bool:
-        agent, header = self.agent, self._header
+    def declared_changes(self) -> list[str]:
+        """Which of its prompt and its model the agent declares otherwise than was recorded."""
+        agent, header = self.agent, self._tape.trace.header
         if agent is None or agent.name != header.agent:
-            return False
-        is_same = is_same_hash(header.prompt_hash, agent.prompt_hash)
-        return not is_same or self.declared_cause() != "code"
+            return []
+        same = {
+            "prompt": is_same_hash(header.prompt_hash, agent.prompt_hash),
+            "model": (agent.model, agent.model_version) == (header.model, header.model_version),
+        }
+        return [cause for cause in same if not same[cause]]
 
     def declared_cause(self) -> str:
-        agent, header = self.agent, self._header
-        if agent is None or agent.name != header.agent:
-            return "code"
-        if not is_same_hash(header.prompt_hash, agent.prompt_hash) and not self.any_prompt:
-            return "prompt"
-        same_model = (agent.model, agent.model_version) == (header.model, header.model_version)
-        return "code" if same_model else "model"
+        causes = self.declared_changes()
+        return next((each for each in causes if each != "prompt" or not self.any_prompt), "code")
 
     def name(self, request: OpenCall) -> str:
         return self._tape.bindings.redactor.text(request.name)
@@ -95,7 +90,8 @@ class Explainer:
         return msgspec.json.decode(self._tape.bindings.redactor.json(request.args))
 
     def miss(self, call: OpenCall, parent: int) -> Finding:
-        tape = self._tape
+        """The finding for a call that the trace does not hold."""
+        tape, loose = self._tape, self.any_prompt
         name, where = self.name(call), f"at call {call.n}"
         if call.problem:
             what = f"the arguments of {name} cannot be recorded: {call.problem}"
@@ -116,14 +112,12 @@ class Explainer:
         unused = [recorded for recorded in namesakes if recorded.n not in tape.used]
         # A model request is one of a chain, so the next in it is the one to compare with.
         candidates = unused[:1] if call.effect == "model" else unused[:_CANDIDATES]
-        live = tape.comparable(call, args, any_prompt=self.any_prompt)
-        recorded, differences = min(
-            (
-                (known, list(changes(self._comparable(known), live)))
-                for known in candidates or namesakes[-1:]
-            ),
-            key=lambda pair: len(pair[1]),
+        live = tape.comparable(call, args, any_prompt=loose)
+        compared = (
+            (known, [*changes(tape.comparable(known, known.args, any_prompt=loose), live)])
+            for known in candidates or namesakes[-1:]
         )
+        recorded, differences = min(compared, key=lambda pair: len(pair[1]))
         return self.finding(
             "unrecorded_call",
             where,
@@ -133,9 +127,6 @@ class Explainer:
             nearest=f"nearest recorded: call {recorded.n}, {recorded.name}",
             remedy=DECLARE_MEMORY if _has_other_history(recorded, args) else None,
         )
-
-    def _comparable(self, recorded: Call) -> Any:
-        return self._tape.comparable(recorded, recorded.args, any_prompt=self.any_prompt)
 
     def _request_cause(self, recorded: Call, args: Any) -> str | None:
         if recorded.effect != "model":
@@ -195,7 +186,7 @@ def _only(pattern: re.Pattern[str], differences: list[Change]) -> bool:
 
 
 def outcome_hint(differences: list[Change]) -> str | None:
-    """Names the `ignore_result` that would help, where one would."""
+    """A remedy that names the `ignore_result` which would help, if one would."""
     paths = dict.fromkeys(filter(None, (_as_written(change.path) for change in differences)))
     in_parts = all(c.path[0] == "result" and _as_written(c.path) for c in differences)
     option = f"@dejarun.agent(ignore_result={json.dumps(list(paths)[:8])})"

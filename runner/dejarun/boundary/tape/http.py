@@ -11,11 +11,11 @@ from dejarun.common.paths import JsonPath
 from dejarun.trace.codec import decoding
 from dejarun.trace.events import Call
 
-# They say what is asked for as much as the URL does.
+# These headers say what is asked for as much as the URL does.
 _MATCHED_HEADERS = (
     "range", "soapaction", "x-amz-copy-source", "x-amz-target", "x-http-method-override",
 )  # fmt: skip
-# One that happens to be equal says nothing of which call is meant.
+# These headers change with each request, so an equal one says nothing of which call is meant.
 _PASSING_HEADER = re.compile(
     r"(?:^|-)(?:date|time(?:stamp|out)?|nonce|retry|attempt|signature|length)(?:-|$)"
     r"|request-?id|trace|baggage|^amz-sdk-|^host$"
@@ -30,7 +30,7 @@ _LOOPBACK = re.compile(r"localhost|127(?:\.\d+){3}|::1|0\.0\.0\.0")
 
 
 def headers_of(call: Call | OpenCall) -> dict[str, Any]:
-    """Names in lower case, and a repeated header as a list, as a trace has them."""
+    """A request's headers as a trace has them: in lower case, and a repeated one as a list."""
     if isinstance(call, Call):
         return dict((call.request or {}).get("headers") or {})
     found: dict[str, list[str]] = {}
@@ -119,7 +119,7 @@ class Origins:
     def __init__(self, calls: Sequence[Call]) -> None:
         asked = (call for call in calls if call.kind == "http" and call.effect != "model")
         self._recorded = dict.fromkeys(origin_of(call.args["url"]) for call in asked)
-        self.moved: dict[str, str] = {}  # to the recorded one
+        self.moved: dict[str, str] = {}  # each origin of this run, and the recorded one
 
     def as_recorded(self, url: str) -> str:
         recorded = self.moved.get(origin_of(url)) if self.moved else None

@@ -12,7 +12,7 @@ from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
-from dejarun.boundary.tape.pacing import Pacer
+from dejarun.boundary.tape.serve import Pacer, ran_in_parallel
 from dejarun.common.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, Trace, is_incidental
@@ -71,15 +71,14 @@ class Tape:
         return recorded.n in self._writes
 
     def inside(self, recorded: Call) -> list[Call]:
-        if recorded.n not in self.children:
-            return []
+        """The calls that were made in a call's body, at any depth."""
         found = [recorded]
         for call in found:
             found += self.children.get(call.n, ())
         return sorted(found[1:], key=lambda call: call.n)
 
     def comparable(self, call: Call | OpenCall, args: Any, *, any_prompt: bool = False) -> Any:
-        """The part of the arguments that has to be equal."""
+        """The part of a call's arguments that has to be equal."""
         if _is_plain_http(call):
             args = args | {"url": self.origins.as_recorded(args["url"])}
             return http.comparable(args, http.headers_of(call), self._ignore_request())
@@ -148,15 +147,12 @@ class Tape:
         index = self._index(request, parent, any_prompt)
         if not index or request.problem:
             return []
-        key = canonical(self.comparable(request, request.tree(), any_prompt=any_prompt))
-        if found := index.get(key):
-            self.bindings.saw(key)
-            return found
-        redacted = msgspec.json.decode(self.bindings.redactor.json(request.args))
-        key = canonical(self.comparable(request, redacted, any_prompt=any_prompt))
-        if found := index.get(key):
-            self.bindings.saw(key)
-            return found
+        for spell in (bytes, self.bindings.redactor.json):  # as it is, and then redacted
+            args = msgspec.json.decode(spell(request.args))
+            key = canonical(self.comparable(request, args, any_prompt=any_prompt))
+            if found := index.get(key):
+                self.bindings.saw(key)
+                return found
         for recorded, calls in index.items():
             if self.first_unused(calls) and self.bindings.unify(recorded, key, nested=parent > 0):
                 return calls
@@ -225,14 +221,7 @@ class Tape:
 
 
 def _in_order_sent(recorded: Call, request: OpenCall) -> Any:
-    """The arguments. The reader puts a model request's messages back as its last keys."""
+    """A call's arguments in the request's order, as the reader puts its messages back last."""
     if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
         return recorded.args
     return recorded.args | {"body": {k: body[k] for k in request.body_keys if k in body} | body}
-
-
-def ran_in_parallel(first: Call, second: Call) -> bool:
-    if first.until >= second.n:
-        return True
-    asked_together = first.turn == second.turn > 0 and "model" not in (first.effect, second.effect)
-    return asked_together and first.lane != second.lane

@@ -1,33 +1,46 @@
-"""Give a tool's caller its recorded answer or its stub, in the form that the tool would."""
+"""Give a caller its recorded answer or its stub, in the tool's form and at the recorded pace."""
 
 import inspect
+import sys
 import time
-from collections.abc import AsyncIterator, Callable, Generator
-from functools import partial
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 
 from dejarun.boundary.core.call import UNFINISHED, OpenCall
 from dejarun.boundary.core.lanes import running_asyncio
-from dejarun.boundary.core.run import Run
-from dejarun.boundary.tape.index import ran_in_parallel
+from dejarun.boundary.core.run import Run, current_scope
 from dejarun.errors import DejarunError
+from dejarun.net.event_streams import is_stream
 from dejarun.trace.codec import decoding, exceptions
-from dejarun.trace.events import Call
+from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 
-_GRACE = 2.0
-_setters: WeakKeyDictionary[Run, dict[tuple[int, object], tuple[object, Call]]] = (
-    WeakKeyDictionary()
-)
+# Seconds without progress after which today's code is taken not to overlap as the recorded did.
+PATIENCE = 0.5
+_HEAD_START = 0.002  # for the thread before, to hand on its result
+_MOMENT = 0.001  # not zero, or a loop that polls would spin
+_real_sleep = time.sleep  # which a test or `skip_sleeps` may replace
+_diverged: WeakSet[Run] = WeakSet()
+Step = tuple[str, int]  # "asked" or "answered", and the call's number
+_GRACE = 2.0  # seconds that a call which was given up on is held beyond its recorded time
+_setters: WeakKeyDictionary[Run, dict[object, tuple[object, Call]]] = WeakKeyDictionary()
 _cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], object]]] = WeakKeyDictionary()
 
 
 def result(call: OpenCall) -> Any:
-    recorded = call.answer.recorded if call.answer else None
+    recorded = _recorded(call)
     if recorded is None:
-        return _stubbed(call)
+        with _reporting(call):
+            value = _call_stub(call)
+        call.returned(value)
+        return value
     if recorded.returns == "coroutine":
         return result_async(call)
     if recorded.returns:
@@ -38,9 +51,13 @@ def result(call: OpenCall) -> Any:
 
 
 async def result_async(call: OpenCall) -> Any:
-    recorded = call.answer.recorded if call.answer else None
+    recorded = _recorded(call)
     if recorded is None:
-        return await _stubbed_async(call)
+        with _reporting(call):
+            value = _call_stub(call)
+            value = await value if inspect.isawaitable(value) else value
+        call.returned(value)
+        return value
     if recorded.stream:
         return chunks(call) if recorded.returns == "generator" else chunks_async(call)
     await wait_as_recorded_async(call)
@@ -48,7 +65,7 @@ async def result_async(call: OpenCall) -> Any:
 
 
 def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
-    recorded = call.answer.recorded if call.answer else None
+    recorded = _recorded(call)
     if recorded is None:
         return (yield from _stubbed_chunks(call))
     _restore_sets(call, recorded)
@@ -63,7 +80,7 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
 
 
 def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
-    source, stubbed = iter(_stub_of(call)() or ()), []
+    source, stubbed = iter(_call_stub(call) or ()), []
     call.pieces = []
     try:
         while True:
@@ -78,7 +95,7 @@ def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
 
 
 async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
-    if call.answer and call.answer.recorded and call.answer.recorded.until:
+    if (recorded := _recorded(call)) and recorded.until:
         await let_tasks_run()
     for chunk in chunks(call):
         yield chunk
@@ -127,57 +144,71 @@ def _is_newest(run: Run, recorded: Call, holder: object, key: object) -> bool:
     return True
 
 
-def _stub_of(call: OpenCall) -> Any:
-    return call.answer.stub if call.answer else None
+def ran_in_parallel(first: Call, second: Call) -> bool:
+    if first.until >= second.n:
+        return True
+    asked_together = first.turn == second.turn > 0 and "model" not in (first.effect, second.effect)
+    return asked_together and first.lane != second.lane
 
 
-def _stubbed(call: OpenCall) -> Any:
+def _recorded(call: OpenCall) -> Call | None:
+    return call.answer.recorded if call.answer else None
+
+
+def _call_stub(call: OpenCall) -> Any:
+    assert call.answer and call.answer.stub
+    return call.answer.stub()
+
+
+@contextmanager
+def _reporting(call: OpenCall) -> Iterator[None]:
     try:
-        value = _stub_of(call)()
+        yield
     except BaseException as error:
         call.raised(error)
         raise
-    call.returned(value)
-    return value
-
-
-async def _stubbed_async(call: OpenCall) -> Any:
-    try:
-        value = _stub_of(call)()
-        value = await value if inspect.isawaitable(value) else value
-    except BaseException as error:
-        call.raised(error)
-        raise
-    call.returned(value)
-    return value
-
-
-def _seconds_until_cut_short(call: OpenCall) -> float:
-    """How long to delay a recorded call.
-
-    A call that its caller gave up on must be as slow again, or the timeout would not fire.
-    """
-    recorded = call.answer.recorded if call.answer else None
-    error = recorded.error if recorded else None
-    if recorded and error and (error == UNFINISHED or error.type == "CancelledError"):
-        return recorded.ms / 1000 + _GRACE
-    return 0.0
 
 
 def was_cut_short(call: OpenCall) -> bool:
-    return _seconds_until_cut_short(call) > 0
+    """Whether the recorded call was given up on.
+
+    Such a call must be as slow again, or its caller's timeout would not fire.
+    """
+    return _was_given_up(recorded) if (recorded := _recorded(call)) else False
+
+
+def _was_given_up(call: Call) -> bool:
+    return call.error is not None and (
+        call.error == UNFINISHED or call.error.type == "CancelledError"
+    )
 
 
 def wait_as_recorded(call: OpenCall) -> None:
-    run, recorded = call.run, call.answer and call.answer.recorded
+    run, recorded = call.run, _recorded(call)
     if recorded and run.tape and (pacer := run.tape.pacer):
         pacer.hold(recorded.n)
         run.mode.on_answered(call)
         pacer.reached(("answered", recorded.n))
-    if seconds := _seconds_until_cut_short(call):
-        deadline = time.monotonic() + seconds
-        while not call.run.closed and time.monotonic() < deadline:
+    if recorded and _was_given_up(recorded):
+        deadline = time.monotonic() + recorded.ms / 1000 + _GRACE
+        while not run.closed and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+async def wait_as_recorded_async(call: OpenCall) -> None:
+    run, recorded = call.run, _recorded(call)
+    if recorded and run.tape and (pacer := run.tape.pacer):
+        try:
+            await pacer.hold_async(recorded.n)
+        finally:
+            run.mode.on_answered(call)
+            pacer.reached(("answered", recorded.n))
+    if recorded and _was_given_up(recorded):
+        import asyncio
+
+        if cancel := _cancellers.get(run, {}).pop(recorded.n, None):
+            cancel()
+        await asyncio.sleep(recorded.ms / 1000 + _GRACE)
 
 
 def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
@@ -191,17 +222,127 @@ async def let_tasks_run() -> None:
         await asyncio.sleep(0)
 
 
-async def wait_as_recorded_async(call: OpenCall) -> None:
-    run, recorded = call.run, call.answer and call.answer.recorded
-    if recorded and run.tape and (pacer := run.tape.pacer):
-        try:
-            await pacer.hold_async(recorded.n)
-        finally:
-            run.mode.on_answered(call)
-            pacer.reached(("answered", recorded.n))
-    if seconds := _seconds_until_cut_short(call):
-        import asyncio
+class Pacer:
+    """Holds back each answer until the steps that came before it in the recording are reached.
 
-        if recorded and (cancel := _cancellers.get(call.run, {}).pop(recorded.n, None)):
-            cancel()
-        await asyncio.sleep(seconds)
+    Answered at once, calls would end in the order that they began. Code that takes results as they
+    come, or leaves work to a background task, would then not do what it did while recording.
+    """
+
+    def __init__(self, needs: dict[int, list[Step]]) -> None:
+        self._needs = needs
+        self._steps: dict[Step, Future[None]] = {
+            step: Future() for steps in needs.values() for step in steps
+        }
+        self._progress = 0
+
+    def reached(self, step: Step) -> None:
+        self._progress += 1
+        if step in self._steps:
+            with suppress(InvalidStateError):
+                self._steps[step].set_result(None)
+
+    def give_up(self) -> None:
+        for step in self._steps:
+            self.reached(step)
+
+    def holds(self, n: int) -> bool:
+        return n in self._needs
+
+    def hold(self, n: int) -> None:
+        # On a loop's thread, waiting would stop the very tasks that are waited for.
+        if n in self._needs and not running_asyncio():
+            for step in self._missing(n):
+                wait([step], PATIENCE)
+            _real_sleep(_HEAD_START)
+
+    async def hold_async(self, n: int) -> None:
+        if n in self._needs and (asyncio := running_asyncio()):
+            for step in self._missing(n):
+                await asyncio.wait([asyncio.wrap_future(step)], timeout=PATIENCE)
+            await asyncio.sleep(0)
+
+    def _missing(self, n: int) -> Iterator[Future[None]]:
+        for step in map(self._steps.__getitem__, self._needs[n]):
+            while not step.done():
+                before = self._progress
+                yield step
+                if self._progress == before:
+                    self.give_up()
+
+
+def pacer_for(trace: Trace) -> Pacer | None:
+    """A pacer for the trace, or None if none of its calls overlapped."""
+    if not any(call.until for call in trace.calls):
+        return None
+    ended = {n: place for place, n in enumerate(trace.end_order)}
+    needs: dict[int, list[Step]] = {}
+    for group in _overlapping(trace):
+        numbers, before = [call.n for call in group], None
+        for call in sorted(filter(_ends_at_once, group), key=lambda call: ended[call.n]):
+            needs[call.n] = [("answered", before.n)] if before else []
+            if (last := numbers[bisect_right(numbers, max(call.n, call.until)) - 1]) != call.n:
+                needs[call.n].append(("asked", last))
+            before = call
+    return Pacer(needs) if needs else None
+
+
+def _overlapping(trace: Trace) -> list[list[Call]]:
+    """The groups of outermost calls in which each began before an earlier one had ended."""
+    groups: list[list[Call]] = []
+    reach = 0
+    for call in trace.calls:
+        is_upkeep = is_mcp_upkeep(call.kind, call.name) or is_incidental(call)
+        if not (call.parent or call.kind in ("value", "agent") or is_upkeep):
+            if call.n > reach or not groups:
+                groups.append([])
+            groups[-1].append(call)
+            reach = max(reach, call.until)
+    return [group for group in groups if len(group) > 1]
+
+
+def _ends_at_once(call: Call) -> bool:
+    """Whether a call ends as soon as it is answered.
+
+    A stream ends when its reader is done, and a call that was given up on never does.
+    """
+    if call.stream or _was_given_up(call):
+        return False
+    body = call.result.get("body") if call.kind == "http" and call.result else None
+    return not (isinstance(body, str) and is_stream(body))
+
+
+def skip_sleeps(run: Run) -> None:
+    """Shorten sleeps once a run has diverged.
+
+    An agent that retries would otherwise wait out its back-off, and time out.
+    """
+    if run in _diverged:
+        return
+    _diverged.add(run)
+    sleeps = [time.sleep, getattr(sys.modules.get("asyncio"), "sleep", None)]
+    long = (each for each in sleeps if each and not hasattr(each, "__dejarun_short__"))
+    short = {id(each): _shortened(each) for each in long}
+    for module in list(sys.modules.values()) if short else ():
+        if issubclass(type(module), ModuleType):  # which may have imported it by name
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            if id(names.get("sleep")) in short:
+                names["sleep"] = short[id(names["sleep"])]
+
+
+def _seconds(wanted: float) -> float:
+    scope = current_scope()
+    is_pointless = scope and scope.run in _diverged and not scope.run.closed
+    return min(wanted, _MOMENT) if is_pointless else wanted
+
+
+def _shortened(sleep: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(seconds: float = 0, *args: Any, **kwargs: Any) -> Any:  # as gevent's takes them
+        return sleep(_seconds(seconds), *args, **kwargs)
+
+    async def wait_async(delay: float, *args: Any, **kwargs: Any) -> Any:
+        return await sleep(_seconds(delay), *args, **kwargs)
+
+    short: Any = wraps(sleep)(wait if sleep is time.sleep else wait_async)
+    short.__dejarun_short__ = True
+    return short  # type: ignore[no-any-return]
