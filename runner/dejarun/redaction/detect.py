@@ -28,11 +28,13 @@ _ESCAPES = (
 _SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, _ESCAPES)
 _MOST_SEARCHED = 64  # secrets that are found even inside a longer word
 _MOST_ALIKE, _FEW_WORDS = 256, 24
+_MOST_SPLIT = 2**18  # bytes; a text's words take ten times its room
 _CHUNK = lazy_pattern(rb"(?s).{1,8192}[A-Za-z0-9]*")
 _IN_BASE64 = bytes(bytes([each]).isalnum() or each in b"+/_-" for each in range(256))
 _WORD = lazy_pattern(rb"[A-Za-z0-9]+")
 _ESCAPE = lazy_pattern(rb"\\(?:u001b\[[\d;]*m|u[0-9a-fA-F]{4}|[nrt])|%(?:25)*[0-9A-F]{2}")
 _WORDS_ONLY = bytes(each if bytes([each]).isalnum() else 32 for each in range(256)).lower()
+_WORDS_AND_IDS = _WORDS_ONLY[: ord("_")] + b"_" + _WORDS_ONLY[ord("_") + 1 :]
 _GOES_ON = lazy_pattern(rb"\w|[\xc3-\xd3][\x80-\xbf]")
 _GOES_BEFORE = lazy_pattern(rb"(?:\w|[\xc3-\xd3][\x80-\xbf])\Z")
 _IN_A_NUMBER = lazy_pattern(rb"\d[.:/-]\||\|[.:/-]\d")
@@ -64,6 +66,7 @@ class Known:
         # Both are keyed by a part of the value that no escape alters.
         self._by_part: list[tuple[bytes, _Entry]] = []
         self._by_word: dict[bytes, list[_Entry]] = {}
+        self._words_in = _WORDS_AND_IDS  # a name does not count inside an id such as mia_li_3668
 
     def add(self, value: bytes, kind: Kind = "secret") -> None:
         self.values[value] = kind
@@ -75,24 +78,29 @@ class Known:
                 self._by_part.append((part, entry))
             else:
                 self._by_word.setdefault(part.lower(), []).append(entry)
+                if kind in SECRETS or b"_" in value:
+                    self._words_in = _WORDS_ONLY
 
     def near(self, data: bytes) -> list[_Entry]:
         """The values that the text may hold."""
-        entries = [entry for part, entry in self._by_part if part in data]
-        # A search for each of a few words costs less than splitting the text into all of its own.
-        is_many = len(self._by_word) > _FEW_WORDS
-        if self._by_word and (is_many or any(map(data.lower().__contains__, self._by_word))):
-            words = _ESCAPE.sub(b" ", data).translate(_WORDS_ONLY).split()
-            for word in self._by_word.keys() & [*words, b""]:
-                entries += self._by_word[word][-_MOST_ALIKE:]
+        # `in` is several times slower than `find` on short bytes.
+        entries = [entry for part, entry in self._by_part if data.find(part) >= 0]
+        for word in self._words_of(data) if self._by_word else ():
+            entries += self._by_word[word][-_MOST_ALIKE:]
         return entries
 
+    def _words_of(self, data: bytes) -> Collection[bytes]:
+        # A search for each of a few words costs less than splitting the text into all of its own.
+        if len(self._by_word) <= _FEW_WORDS and max(map(data.lower().find, self._by_word)) < 0:
+            return ()
+        words = _ESCAPE.sub(b" ", data).translate(self._words_in).split()
+        return self._by_word.keys() & [*words, b""]
+
     def narrow_to(self, data: bytes) -> bool:
-        """Stop looking for the words that this text lacks, and say whether anything is left."""
+        """Stop looking for the values that this text lacks, and say whether any is left."""
         self._by_part = [each for each in self._by_part if each[0] in data]
-        if 0 < len(self._by_word) <= _FEW_WORDS:
-            lowered = data.lower()
-            self._by_word = {word: it for word, it in self._by_word.items() if word in lowered}
+        if self._by_word and len(data) < _MOST_SPLIT:
+            self._by_word = {word: self._by_word[word] for word in self._words_of(data)}
         return bool(self._by_part or self._by_word)
 
     def is_in(self, data: bytes) -> bool:

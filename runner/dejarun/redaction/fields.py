@@ -14,6 +14,7 @@ from dejarun.redaction import looks, personal, stand_ins
 from dejarun.redaction.escapes import DEPTHS, QUOTES, Range
 from dejarun.redaction.forms import Found
 from dejarun.redaction.names import Secrecy
+from dejarun.redaction.patterns import compiled
 from dejarun.redaction.rules import Name, Rules
 
 
@@ -78,9 +79,10 @@ _UUID = _pattern(r"(?i)[\da-f]{8}-?[\da-f]{4}-?[1-7][\da-f]{3}-?[89ab][\da-f]{3}
 _NAMES_A_RECORD = _pattern(
     r"(?i)(?:name|key|id|type|kind|path|field|label|variable|system)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
 )
-_IN_RECORD = _pattern(
-    r"[{}]|/>|\n[ +\d\t>]*- |(?<![\w-])(?=\w)"
-    r"(?:(?P<sure>\w*[vV]alue|VALUE|old|new|before|after|from|to)|(?P<vague>default|result|data))\b"
+# Where a record ends, and the fields that may hold its value. A word after a dash is none.
+_IN_RECORD = (
+    r"[{}]|/>|\n[ +\d\t>]*- |-?\b(?:\w*[vV]alue|VALUE|old|new|before|after|from|to"
+    r"|default|result|data)\b"
 )
 _KIND = _pattern(r"\bkind[§]?: ?[§]?[A-Z]")
 _DATA = _pattern(r"\b(?:stringD|d)ata\b")
@@ -430,19 +432,20 @@ class _Finder:
         text, depth = self._text, 0
         if text.endswith(b"Secret", 0, end) and _KIND.search(text, start - 9, start + 1):
             return self._kubernetes_secret(start, end)
-        before = list(_IN_RECORD.finditer(text, max(0, start - 200), start))
         fields = []
-        while before and before[-1].lastgroup:
-            fields.append((before.pop(), 0))
-        for token in _IN_RECORD.finditer(text, end, end + 800):
-            if token.lastgroup:
+        for token in reversed([*compiled(_IN_RECORD).finditer(text, max(0, start - 200), start)]):
+            if not token[0][-1:].isalpha():
+                break
+            fields.append((token, 0))
+        for token in compiled(_IN_RECORD).finditer(text, end, end + 800):
+            if token[0][-1:].isalpha():
                 fields.append((token, depth))
             elif (depth := depth + (1 if token[0] == b"{" else -1)) < 0 or len(token[0]) > 1:
                 break
         for field, depth in fields:
-            joint = _JOINT.match(text, field.end())
+            joint = None if field[0].startswith(b"-") else _JOINT.match(text, field.end())
             if joint and joint.lastgroup in ("colon", "tight", "spaced", "element"):
-                if field.lastgroup == "sure" and not depth:
+                if field[0] not in (b"default", b"result", b"data") and not depth:
                     sure = Secrecy.ALWAYS if name.secrecy == Secrecy.IF_SETTING else name.secrecy
                     self._value(name._replace(secrecy=sure), field.start(), joint)
                 elif name.secrecy:

@@ -29,9 +29,10 @@ _COOKIE = re.compile(r"([^=;\s]*)=([^;]+)")
 _BASE64 = re.compile(rb'\{"\$base64":"([A-Za-z0-9+/=]+)"\}')
 _PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
 # What stands before and after a value that is set apart from the text around it.
-_BEFORE = re.compile(rb'(?<=[ ,])|(?<=")(?<![^ :,\[]\\")|(?<=\w=|":|\\n)')
-_AFTER = re.compile(rb'[.!?]?(?:[ ",]|\\["n]|&\w+=)|(?<=\d)[}\]]')
+_BEFORE = re.compile(rb'(?<=[ ,>])|(?<=")(?<![^ :,\[]\\")|(?<=\w=|":|\\n)')
+_AFTER = re.compile(rb'[.!?]?(?:[ ",]|\\["n]|&\w+=|</)|(?<=\d)[}\]]')
 _MOST_PASSES = 4
+_SHORT, _MOST_SHORT_TEXTS = 256, 64
 _SCHEME = re.compile(r"[A-Za-z][\w-]{0,20} +(?=\S)")
 
 
@@ -46,39 +47,48 @@ class Redactor:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
         self.learned = 0  # rises when text that was redacted earlier needs another look
         self.raws: dict[StandIn, str] = {}  # the value that each stand-in replaced
-        self.upgraded: dict[
-            StandIn, str
-        ] = {}  # those of them that an older trace holds as they are
+        self.upgraded: dict[StandIn, str] = {}  # the values that an older trace holds in the clear
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
         self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._known, self._signs_in = Known(), sign_finder(self.rules)
-        self._last_text = 0, b"", b""  # how many were known then, the JSON text, and it redacted
-        self._last_addresses: dict[str, tuple[int, str]] = {}  # with how many were known then
+        # Both hold a text with its redacted form, and are emptied when a value becomes known.
+        self._short_texts: dict[bytes, bytes] = {}
+        self._last_result = b"", b""
         self._learned_headers: set[tuple[str, str]] = set()
         for secret in environment_secrets():
             self._remember(_as_known(secret), look_back=False)
 
     def json(self, data: bytes) -> bytes:
         """Redact encoded JSON, and return it encoded."""
+        if len(data) > _SHORT:
+            return self._redacted(data)
+        # A run repeats its URLs, its model's settings and the like.
+        if (redacted := self._short_texts.get(data)) is None:
+            if len(self._short_texts) >= _MOST_SHORT_TEXTS:
+                self._short_texts.clear()
+            redacted = self._short_texts[data] = self._redacted(data)
+        return redacted
+
+    def _redacted(self, data: bytes) -> bytes:
         if _DOLLAR in data and b'"$base64"' in data:
             data = _BASE64.sub(self._text_in_base64, data)
         signs = self._signs_in(data if len(data) < 2**15 else without_blobs(data))
-        values = self._known.values
-        if not (signs or _AT in data or self.rules.custom or (values and self._known.near(data))):
+        known = self._known
+        if not (signs or _AT in data or self.rules.custom or (known.values and known.near(data))):
             return data
         # A tool's result comes again in the next message, where only what is around it is new.
-        known, result, hidden = self._last_text
-        if result and known == len(values) and result in data:
+        result, hidden = self._last_result
+        if result and result in data:
             around = data.replace(result, b'"Zq81LmN0pQrS"')  # which any secret's name would hide
-            if not find_secrets(around, self.rules) and not self._known.near(around):
+            if not find_secrets(around, self.rules) and not known.near(around):
                 return data.replace(result, hidden)
         edits = self._edits(data, signs)
         if not edits:
             return data
         redacted = _edited(data, edits)
         if data.startswith(b'"{'):
-            self._last_text = len(self._known.values), data, redacted
+            self._last_result = data, redacted
         return redacted
 
     def value(self, value: Any) -> Any:
@@ -87,19 +97,10 @@ class Redactor:
         except UnicodeEncodeError:
             data = json.dumps(value).encode().replace(b"\\ud", b"\\\\ud")
         redacted = self.json(data)
-        return value if redacted is data else msgspec.json.decode(redacted)
+        return value if redacted == data else msgspec.json.decode(redacted)
 
     def text(self, text: str) -> str:
         return self.pieces([text])[0]
-
-    def address(self, text: str) -> str:
-        """Redact a URL or the like as `text` does, with a cache, since a run repeats a few."""
-        if self._last_addresses.get(text, (-1, ""))[0] != len(self._known.values):
-            if len(self._last_addresses) > 64:
-                self._last_addresses.clear()
-            redacted = self.text(text)
-            self._last_addresses[text] = len(self._known.values), redacted
-        return self._last_addresses[text][1]
 
     def pieces(self, pieces: Sequence[str]) -> list[str]:
         """Redact the pieces as one text. A stand-in goes whole where its secret began."""
@@ -189,7 +190,8 @@ class Redactor:
         """Give this value that stand-in, wherever it appears from now on."""
         value = raw.encode(errors="replace")
         self._stand_ins[_identity(stand_in.kind, value)] = stand_in
-        self.raws[stand_in], self._last_text = raw, (0, b"", b"")
+        self.raws[stand_in] = raw
+        self._forget_texts()
         if stand_in.kind not in SECRETS or looks.is_distinctive(value):
             self._remember(value, stand_in.kind)
 
@@ -231,6 +233,7 @@ class Redactor:
             return []
         if len(self._known.values) > before:
             self.learned = len(self._known.values)
+            self._forget_texts()
         if any(span.kind != "email" or _is_ours(span.value) for span in spans):
             self.reserve(data)
         edits = []
@@ -301,6 +304,11 @@ class Redactor:
         if value not in self._known.values and not self.rules.allows(value):
             self._known.add(value, kind)
             self.learned = len(self._known.values) if look_back else self.learned
+            self._forget_texts()
+
+    def _forget_texts(self) -> None:
+        self._short_texts.clear()
+        self._last_result = b"", b""
 
     def _hide_credentials(
         self, pairs: Iterable[tuple[str, str]] | Mapping[str, str]

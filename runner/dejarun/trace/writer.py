@@ -38,9 +38,7 @@ class TraceWriter:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
         self.size, self._requests, self._lock = 0, sizes.Requests(), RLock()
         self._messages: dict[bytes, int] = {}
-        self._lists: dict[
-            str, tuple[bytes, list[int]]
-        ] = {}  # the last under each key, with its ids
+        self._lists: dict[str, tuple[bytes, list[int]]] = {}  # each key's last list, and its ids
         self._looked_back = redactor.learned
         self._long_inputs: dict[int, str] = {}  # by their number
         self._put_back = 0
@@ -84,26 +82,28 @@ class TraceWriter:
         """A model call's arguments. The request is all of them, or what is under `key`."""
         self._requests.add({}, len(args))
         outer = _fields_of(args) if key else {}
-        request = outer.get(key, b"") if key else args
-        if not (shared := self._shared(request)):
+        request = _fields_of(outer.get(key, b"") if key else args)
+        if not (shared := self._take_shared(request)):
             return self.payload(args)
-        self._requests.add(shared["$shared"], 0)
-        return self.tree(outer | {key: shared} if key else shared)
+        self._requests.add(shared, 0)
+        # Without the pointers it is the same in each request, and so is redacted only once.
+        rest = request | {"$shared": None}
+        redacted = bytes(self.tree(outer | {key: rest} if key else rest))
+        before, _, after = redacted.rpartition(b'"$shared":null')
+        return Raw(b'%b"$shared":%b%b' % (before, _to_json(shared), after))
 
-    def _shared(self, request: bytes | Raw) -> dict[str, Any] | None:
-        """The request with its lists and long texts as pointers to message lines."""
-        rest, shared = _fields_of(request), {}
-        for key, value in list(rest.items()):
+    def _take_shared(self, request: dict[str, Raw]) -> dict[str, Any]:
+        """Move the request's lists and long texts to message lines, and give pointers to them."""
+        shared = {}
+        for key, value in list(request.items()):
             data = bytes(value)
-            is_list, is_text = (
-                data.startswith(b"[{"),
-                data[0] == _QUOTE and len(data) > _SHARED_TEXT,
-            )
+            is_list = data.startswith(b"[{")
+            is_text = data[0] == _QUOTE and len(data) > _SHARED_TEXT
             # Apart from its name, a secret would no longer be known as one.
             if (is_list or is_text) and not self.redactor.rules.is_secret_name(key):
                 shared[key] = self._ranges(key, data) if is_list else self._message(data)
-                del rest[key]
-        return rest | {"$shared": shared} if shared else None
+                del request[key]
+        return shared
 
     def _ranges(self, key: str, data: bytes) -> list[list[int]]:
         """A list mostly repeats the last request's and adds to it, so only the rest is parsed."""

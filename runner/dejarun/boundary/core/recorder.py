@@ -289,10 +289,10 @@ class Recorder:
         redactor, is_http = self.redactor, call.kind == "http"
         if is_http and call.effect == "model":
             redactor.learn_headers(call.headers or ())
-            call.logged_request = {"url": redactor.address(call.url or "")}
+            call.logged_request = {"url": redactor.value(call.url or "")}
         elif is_http:
             headers = redactor.headers(call.headers or ())
-            call.logged_request = {"url": redactor.address(call.url or ""), "headers": headers}
+            call.logged_request = {"url": redactor.value(call.url or ""), "headers": headers}
         elif call.whereabouts:
             call.logged_request = redactor.value(call.whereabouts)
         if call.problem:
@@ -339,7 +339,8 @@ class Recorder:
         self._calls += (1 + len(inside)) * (writer is self._writer)
 
     def _name(self, call: OpenCall) -> str:
-        return self.redactor.address(call.name) if call.kind == "http" else call.name
+        name: str = self.redactor.value(call.name) if call.kind == "http" else call.name
+        return name
 
     def _line(self, writer: TraceWriter, call: OpenCall, until: int) -> Call:
         args, request = call.logged_args, call.logged_request
