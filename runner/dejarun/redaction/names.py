@@ -116,7 +116,8 @@ _WORD = lazy_pattern(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-zа-я]+\d*|\d+")  # noqa: RU
 
 def spaced(words: str) -> str:
     """A pattern for any of these, in which `_` is any gap or none, and `~` a letter's accent."""
-    return "|".join(words.split()).replace("_", "[ _-]?").replace("~", r"(?:[a-z]|[\xc3-\xc5].)")
+    choices = "|".join(sorted(words.split()))  # RE2 merges the common starts of neighbours
+    return choices.replace("_", "[ _-]?").replace("~", r"(?:[a-z]|[\xc3-\xc5].)")
 
 
 # A secret's name holds one of these where a word ends.

@@ -80,9 +80,10 @@ NAMES = (
 _KEY_END = r"""\\*["']?: ?"""
 # In encoded JSON, something that each of the fields holds, and each of the forms.
 FIELD_SIGNS = (
-    rf"""(?i:{names.spaced(_SURE)}|mail)(?:\\*["']|[:=;|>*\[\]]|,\S|\\+[nrt]| [ :=|\\\xe2])"""
+    rf"(?i:{names.spaced(_SURE + ' mail')})"
+    r"""(?:\\*["']|[:=;|>*\[\]]|,\S|\\+[nrt]| [ :=|\\\xe2]|[\w, ]*\) (?i:values))"""
     rf"""|given{_KEY_END}\[|name{_KEY_END}\{{|(?i:{names.spaced(_ROLES)})(?: ?\||,\w|\\+t)"""
-    rf"|(?i:{names.spaced(_SURE)})[\w, ]*\) (?i:values)|  (?:\w+ )*\w+_(?:name|number) "
+    r"|  (?:\w+ )*\w+_(?:name|number) "
     rf"""|{_ANY_ROLE}{_KEY_END}"""
     r"""(?:\[?\{|\[?\\+n|\[?\\*["']?[A-Z\xc3][^\s"]* [A-Z\xc3])"""
 )
