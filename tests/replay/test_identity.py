@@ -1,5 +1,7 @@
 """Which tool a call is to, and what it was given."""
 
+import runpy
+from contextlib import nullcontext
 from functools import wraps
 from types import SimpleNamespace
 from uuid import uuid4
@@ -184,6 +186,36 @@ def test_an_instance_that_is_made_afresh_replays_whatever_its_settings(path):
 
     answer = recorded(path, ask, "db.prod")
     assert replayed(path, lambda: ask("localhost")) == answer
+
+
+@pytest.mark.parametrize(
+    ("made", "is_another"),
+    [
+        ('Table("invoices")', True),
+        ('Table(name="invoices")', True),
+        ('Table("orders")', False),
+        ('Table(os.environ.get("NO_SUCH_TABLE", "orders_test"))', False),
+        ('Table("orders") if os.environ.get("NO_SUCH_HOST") else Table("orders_test")', False),
+    ],
+)
+@pytest.mark.parametrize("place", ["table = {}\ndef get(): return table", "def get(): return {}"])
+def test_an_edit_to_the_only_instance_diverges(tmp_path, path, place, made, is_another):
+    def run(block, made):
+        (tmp_path / "agent.py").write_text(
+            "import os, dejarun\n"
+            "class Table:\n"
+            "    def __init__(self, name): self.name = name\n"
+            "    @dejarun.tool(effect='read')\n"
+            "    def row(self, id): return self.name\n"
+            f"{place.format(made)}\n"
+            f"with dejarun.{block}({str(path)!r}): get().row(7)\n"
+        )
+        runpy.run_path(str(tmp_path / "agent.py"))
+
+    run("record", 'Table("orders")')
+    diverges = pytest.raises(dejarun.Divergence, match=r"another instance \(name: not invoices\)")
+    with diverges if is_another else nullcontext():
+        run("replay", made)
 
 
 def test_an_instances_secrets_leave_no_hash(path):

@@ -1,10 +1,13 @@
 """Tells apart the objects whose methods are tools, such as one table for each name.
 
 An object's settings may differ between processes, or in each run. So a difference from the
-recording counts only if another object of its class, alive now, fits the recording better.
+recording counts only if another object of its class, alive now, fits the recording better, or if
+the code itself spells out the new value, as in `Table("invoices")`.
 """
 
+import ast
 import gc
+import linecache
 import re
 import weakref
 from collections.abc import Iterator
@@ -23,6 +26,7 @@ from dejarun.redaction.rules import Rules, rules_from
 
 _MOST_TRAITS, _LONGEST = 16, 200
 _PLAIN = (str, int, Enum, PurePath)
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match, ast.ExceptHandler)
 _GENERATED = re.compile(r"(?i)(?=[a-f]*\d)[\da-f]{8}")  # an id or a time, new in each run
 
 Traits = tuple[tuple[str, str], ...]
@@ -57,10 +61,14 @@ class Instance:
                     return ", ".join(f"{name.strip('()')}: {value}" for name, value in told)
             return None
 
-        if search() is None:
-            return None
-        gc.collect()  # it may be one that an earlier run made and dropped
-        return search()
+        if search():
+            gc.collect()  # it may be one that an earlier run made and dropped
+            if found := search():
+                return found
+        files = (str(each.get("__file__")) for each in _namespaces(self._tool, self._agent))
+        written = {text for file in files for text in _literals(file, self._kind.__name__)}
+        edited = (it for it in self._traits if _hash(it[0]) in wrong and it[1] in written)
+        return ", ".join(f"{name}: not {value}" for name, value in edited) or None
 
     def _relatives(self) -> list[Any]:
         method = self._tool.target.rpartition(".")[2]
@@ -81,6 +89,26 @@ def instance_of(tool: Tool, bound: dict[str, Any], agent: Agent | None) -> Insta
     return None
 
 
+def _namespaces(tool: Tool, agent: Agent | None) -> list[dict[str, Any]]:
+    return [each.signature.namespace for each in (tool, agent) if each]
+
+
+@lru_cache(maxsize=64)
+def _literals(file: str, kind: str) -> set[str]:
+    """The texts that a module passes to this class, but not in a branch, which may vary by host."""
+    found: set[str] = set()
+    with suppress(SyntaxError):  # the file has changed since it was imported
+        nodes: list[ast.AST] = [ast.parse("".join(linecache.getlines(file)))]
+        for node in nodes:
+            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == kind:
+                given = [*node.args, *(keyword.value for keyword in node.keywords)]
+                values = (each.value for each in given if isinstance(each, ast.Constant))
+                found.update(value for value in values if isinstance(value, str))
+            if not isinstance(node, _BRANCHES):
+                nodes += ast.iter_child_nodes(node)
+    return found
+
+
 def _class_of(target: Any) -> type[Any]:
     kind: type[Any] = target if issubclass(type(target), type) else type(target)
     return kind
@@ -93,7 +121,7 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
     """
     if known := _known.get(key := id(target)):
         return known[0]
-    modules = [tool.signature.namespace, agent.signature.namespace if agent else {}]
+    modules = _namespaces(tool, agent)
     names = [name for each in modules for name, it in list(each.items()) if it is target]
     variable = [("(variable)", min(names))] if names else []
     found = islice(_attributes(target), _MOST_TRAITS)
