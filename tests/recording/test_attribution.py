@@ -91,6 +91,29 @@ def test_a_task_that_the_first_run_started_serves_the_others(traces):
     assert_no_mix_up(traces, 3)
 
 
+@pytest.mark.parametrize(("hands_over", "status"), [(True, "incomplete"), (False, "ok")])
+def test_a_worker_from_before_the_run_spoils_only_the_trace_that_it_serves(
+    traces, hands_over, status
+):
+    work, began, done = queue.Queue(), threading.Event(), threading.Event()
+
+    def serve():
+        began.wait()
+        look_up(work.get() if hands_over else "a request that is no agent's")
+        done.set()
+
+    @dejarun.agent
+    def answer(customer):
+        work.put(customer)
+        began.set()
+        done.wait()
+
+    threading.Thread(target=serve).start()
+    answer("ann")
+    [trace] = map(read_trace, traces.glob("*.jsonl"))
+    assert (trace.calls, trace.status) == ([], status)
+
+
 def test_an_unhooked_model_client_is_warned_of_once():
     ran = python("""
         import sys, types, dejarun

@@ -148,6 +148,9 @@ def test_a_long_text_is_redacted_off_the_event_loop_and_stored_once(traces, monk
         patch.setattr(Redactor, "json", watched)
         with suppress(KeyError):
             asyncio.run(summarise(DOCUMENT))
+        for thread in threading.enumerate():
+            if thread.name == "dejarun-recorder":
+                thread.join()
     assert threads and threading.main_thread() not in threads
     path = only_trace(traces)
     assert (path.read_text().count("Line 1999 is"), "@shop" in path.read_text()) == (1, False)

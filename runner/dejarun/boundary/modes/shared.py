@@ -2,6 +2,10 @@
 
 A thread or task inherits the run that happened to start it, and a call of its own does not say
 whom it is for. So a shared worker's calls go into no trace, and any that may lack one is marked.
+
+Queues show whom a worker serves, even one that was started at import. Without them, each call
+outside a run would have to spoil every open trace. Work that is handed over in any other way is
+told by `production.py`, from a helper that outlives its run.
 """
 
 from collections.abc import Collection
