@@ -58,10 +58,10 @@ class RecordedError(DejarunError):
 
 
 def raise_if_interrupted(error: BaseException) -> None:
-    """Let through what is meant for the agent, and only landed in our code.
+    """Raise an error again if it interrupted our code and is meant for the agent.
 
-    A signal's handler may raise anything, as a time limit's does. It is told from other functions
-    by its argument, which is the frame that it interrupted.
+    A signal's handler may raise anything, as a time limit's does. A handler is recognised by its
+    argument, which is the frame that it interrupted.
     """
     if not isinstance(error, Exception):
         raise error

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dejarun.common.results import JobResult, TrialResult
 from dejarun.store import Acceptance, Message, open_store
-from dejarun.store.database import Database
+from dejarun.store.database import connect
 from dejarun.store.tables import metadata
 from tests.support.daemon import SETTINGS, Carrier, watching
 from tests.support.http import Response, serve
@@ -19,7 +19,7 @@ ODD = "nul \0 surrogate \udc80 é"
 
 
 def rows(location):
-    database = Database(location, 30)
+    database = connect(location)
     with database.read() as connection:
         found = {
             name: sorted(map(tuple, connection.execute(table.select())), key=repr)

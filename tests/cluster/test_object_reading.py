@@ -265,6 +265,37 @@ def test_the_traces_commands_work_on_a_bucket(s3, project):
     assert "Removed 2 traces" in traces("prune", "--older-than", "1ms")
 
 
+def test_a_search_reads_one_pack_for_an_hour_that_is_over(s3):
+    with time_machine.travel((now() - DAY).replace(minute=0).timestamp()):
+        ids = [answer(f"about parcel-{n}") for n in range(5)]
+    flush()
+    folder = storage.open(s3.url)
+    assert [each.id for each in folder.list(search="PARCEL-3")] == ids[3:4]
+    folder.pack(now())
+    s3.requests.clear()
+    assert [each.id for each in folder.list(search="PARCEL-3")] == ids[3:4]
+    assert [key.split("/")[-2] for key in s3.downloads()] == ["packs"]
+
+
+def test_redacting_hides_a_value_in_every_object_and_keeps_the_marks(s3, project):
+    with time_machine.travel((now() - DAY).timestamp()):
+        run_id = answer("about parcel-77")
+    flush()
+    dejarun.mark(run_id, "lost parcel-77")
+    folder = storage.open(s3.url)
+    folder.pack(now())
+    unmarked = storage.text(location := folder.find(run_id)).rpartition('{"type":"mark"')[0]
+    with pytest.raises(dejarun.TraceError, match="marked meanwhile"):
+        storage.rewrite(location, unmarked.encode())
+
+    project.write("config.yaml", {"traces": {"dir": s3.url}, "redact": {"patterns": ["parcel-77"]}})
+    ran = project.run("traces", "redact", run_id)
+    assert (ran.status, "Changed 1 of 1 trace" in ran.out) == (0, True), ran.text
+    assert [key for key in s3.objects() if b"parcel-77" in s3.get(key)] == []
+    (summary,), trace = folder.list(), storage.read(location)
+    assert (summary.status, trace.problem, len(trace.marks)) == ("failed", None, 1)
+
+
 def test_a_store_that_fails_midway_does_not_shrink_an_eval(s3, project):
     run_host("answer('fail here'), answer('fail there')")
     s3.intercept = lambda request: refusal() if request.path.endswith(".jsonl") else None

@@ -1,5 +1,7 @@
 """What holds of a URL for traces with no server at all."""
 
+import re
+
 import pytest
 
 import dejarun
@@ -40,7 +42,8 @@ def test_such_a_url_in_the_environment_is_logged_and_the_agent_runs(monkeypatch,
 
 
 def test_a_folder_loads_nothing_of_object_storage(traces):
-    script = "answer('hi'); print(*(m for m in sys.modules if 'fsspec' in m or '.remote' in m))"
+    parts = "fsspec", ".remote", "storage.bucket", "storage.index", "storage.spool"
+    script = f"answer('hi'); print(*(m for m in sys.modules for part in {parts} if part in m))"
     assert run_host(script, DEJARUN_TRACES=f"file://{traces}") == ([], "")
     assert len(storage.open(traces).list()) == 1
 
@@ -59,6 +62,28 @@ def test_without_the_extra_the_agent_runs_and_a_full_spool_keeps_failures(tmp_pa
     assert "Install dejarun's cluster extra" in log and "is full, and lost" in log
 
 
+def test_a_full_spool_drops_passing_runs_first_however_they_were_written():
+    spool = Spool.of("s3://bucket/traces")
+    for second, status in enumerate(["failed", "ok", "cancelled", "ok"]):
+        sink = spool.create(f"20260105T10000{second}000Z", status)
+        sink.append(b'{"type":"header"}\n{"type":"end","status":"%b"}\n' % status.encode())
+        sink.close()
+    assert len(spool.trim(2 * 4096)) == 2
+    assert spool.ids() == {"failed", "cancelled"}
+
+
+def test_a_full_spool_says_how_many_failures_it_lost(tmp_path):
+    (tmp_path / "fsspec.py").write_text("raise ModuleNotFoundError(name='fsspec')")
+    _, log = run_host(
+        "print(*map(answer, ['fail', 'a', 'fail', 'b', 'fail']))",
+        DEJARUN_TRACES="s3://bucket/fleet",
+        DEJARUN_SPOOL_MB=4096 / 2**20,
+        PYTHONPATH=tmp_path,
+    )
+    counts = re.findall(r"lost (\d) traces?, of which (\d) did not end well", log)
+    assert [sum(map(int, each)) for each in zip(*counts, strict=True)] == [4, 2]
+
+
 def test_a_spool_that_cannot_be_made_does_not_break_the_agent(tmp_path, monkeypatch, caplog):
     (tmp_path / "spool").write_text("a file")
     monkeypatch.setenv("DEJARUN_TRACES", "s3://bucket/fleet")
@@ -71,7 +96,7 @@ def test_a_declared_retention_that_cannot_be_read_is_not_guessed(traces, policy)
     traces.mkdir()
     (traces / ".retention").write_text(policy)
     with pytest.raises(dejarun.TraceError, match="retention cannot be read, so no trace"):
-        storage.open(traces).declared()
+        storage.open(traces).policy()
 
 
 def test_check_names_an_unknown_scheme(tmp_path):

@@ -144,6 +144,14 @@ def test_a_mark_says_which_eval_takes_it_up_or_why_none_does(desk):
     assert "cannot run here" in mark(*again, seed={}, agent="gone:answer")
 
 
+def test_a_mark_imports_an_agent_only_in_the_sandbox(desk):
+    run_id, touched = desk.in_production(), desk.root / "orders.txt"
+    desk.write("front.py", f"open({str(touched)!r}, 'w').close()\nfrom shop import answer")
+    desk.write("suites/live.yaml", {"kind": "eval", "agent": "front:answer", "seed": {}})
+    ran = desk.run("traces", "mark", run_id, "--call", 2)
+    assert ("sandbox" in ran.out, touched.exists()) == (True, False), ran.text
+
+
 def test_a_page_imports_no_agent_and_goes_by_the_last_run(desk):
     def page(run_id):
         with open_history(deployment := desk.load()) as store:

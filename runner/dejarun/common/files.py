@@ -2,7 +2,8 @@
 
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
@@ -26,12 +27,34 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o60
         raise
 
 
-def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-    """Lock an open file until it is closed, or return False at once if the lock is taken."""
+def try_lock(descriptor: int, *, shared: bool = False, wait: bool = False) -> bool:
+    """Lock an open file until it is closed. Without `wait`, return False if the lock is taken."""
     import fcntl  # Windows lacks it, and must still be able to import this module
 
+    how = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, how if wait else how | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+@contextmanager
+def locked(
+    path: str | os.PathLike[str], flags: int = os.O_RDONLY, *, wait: bool = False
+) -> Iterator[int | None]:
+    """Open and lock a file for a block. It yields the descriptor, or None if the lock is taken."""
+    import fcntl
+
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor if try_lock(descriptor, wait=wait) else None
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+        os.close(descriptor)
+
+
+def is_locked(path: str | os.PathLike[str]) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return not try_lock(file.fileno(), shared=True)
+    return False

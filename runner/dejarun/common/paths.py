@@ -64,7 +64,7 @@ def select(value: Any, path: JsonPath, at: JsonPath = ()) -> Iterator[tuple[Json
 
 
 def without(value: Any, path: JsonPath) -> Any:
-    """The value less whatever the path reaches. The original is left as it is."""
+    """A copy of the value without whatever the path reaches."""
     keys = _keys(value, path[0]) if path else []
     if not keys:
         return value

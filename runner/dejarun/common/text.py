@@ -74,12 +74,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def words(text: str) -> str:
-    """Prose that holds the user's own names."""
+    """Escape prose for Markdown, since it may hold the user's own names."""
     return re.sub(r"[\\`*_\[\]~#@$!]", r"\\\g<0>", _inert(" ".join(text.split()), "&amp;"))
 
 
 def code(text: str) -> str:
-    """Others' words. In a code span they cannot become a link, an image or a mention."""
+    """Put untrusted text in a code span, where it cannot become a link, image or mention."""
     line = _inert(" ".join(text.split()), "&").replace("`", "'")
     return line and f"`{line}`"
 

@@ -48,14 +48,14 @@ class SecretReferences:
     def hide(self, value: Any) -> Any:
         if not self._labels:
             return value
-        return each_text(value, lambda text: self._secret.sub(lambda m: self._labels[m[0]], text))
+        return _each_text(value, lambda text: self._secret.sub(lambda m: self._labels[m[0]], text))
 
     def restore(self, value: Any) -> Any:
         """Put the secrets back in place of their references.
 
         In a worker, it raises ConfigError for a variable that the worker lacks.
         """
-        return each_text(value, lambda text: _LABEL.sub(self._value, text))
+        return _each_text(value, lambda text: _LABEL.sub(self._value, text))
 
     def _value(self, label: re.Match[str]) -> str:
         if self._in_worker and label[0] not in self._values:
@@ -69,11 +69,11 @@ def env_digest(job: Job[Any]) -> str:
     return sha256(written.encode()).hexdigest()
 
 
-def each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {each_text(key, change): each_text(item, change) for key, item in value.items()}
+        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [each_text(item, change) for item in value]
+        return [_each_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -152,7 +152,7 @@ def admit(deployment: Deployment, ticket: Ticket) -> Admitted:
         result = outcome.value if isinstance(outcome.value, dict) else {}
         quoting = {key: result[key] for key in _QUOTING_CODE if key in result}
         redactor.reserve(interface.encode([quoting, result.get("trace")]))
-        cleaned = each_text(quoting, redactor.text)
+        cleaned = _each_text(quoting, redactor.text)
         if trace := result.get("trace"):
             cleaned["trace"] = redactor.trace(trace)
         value = result | cleaned if result else outcome.value

@@ -1,14 +1,15 @@
 """What a deployment keeps, and for how long.
 
-Each follows the traces that it was made from. It is redacted with them, and goes when they do.
+Trials, drafts and borrowed answers follow the traces that they were made from: they are redacted
+with them, and go when they do.
 """
 
 import logging
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -27,82 +28,9 @@ from dejarun.trace import storage
 from dejarun.trace.events import Header
 from dejarun.trace.reader import header_in
 from dejarun.trace.storage import usage
-from dejarun.trace.storage.folder import id_in_name, is_url
+from dejarun.trace.storage.folder import id_in_name
 
 _BORROWED = re.compile(r',"borrowed":"([\w-]+)"(?=(?:,"\w+":"\w*")*\}$)', re.MULTILINE)
-
-
-@contextmanager
-def existing_store(deployment: Deployment) -> Iterator[Store | None]:
-    """The deployment's history, unless there is none yet."""
-    location = deployment.settings.database or deployment.settings.state / "dejarun.db"
-    if isinstance(location, Path) and not location.exists():
-        yield None
-    else:
-        with closing(open_store(location)) as store:
-            yield store
-
-
-def files(deployment: Deployment) -> list[str]:
-    """The locations of all trials and drafts."""
-    trials = [location for folder in _trial_folders(deployment) for location in folder.ids("")]
-    return [*trials, *map(str, drafts(deployment))]
-
-
-def expire(
-    deployment: Deployment,
-    store: Store | None,
-    removed: Collection[str],
-    in_suites: Collection[Path],
-    now: datetime,
-) -> int:
-    """Remove what was made from traces that are gone, and count the trials among that.
-
-    `removed` are the locations that were just pruned. Recorders prune too, and tell nobody.
-    """
-    settings = deployment.settings.traces
-    kept = set(storage.open(settings.dir).ids("").values())
-    for path in in_suites:
-        with suppress(TraceError):
-            kept.add(header_in(storage.text(str(path)), str(path)).id)
-    pruned = {id_in_name(each) or Path(each).stem for each in removed}
-
-    def has_expired(location: str, written: float = 0) -> bool:
-        try:
-            header, lenders = _sources(location, written)
-        except TraceError:
-            return False
-        # A trial's clock is its original's. A younger original has only left its suite.
-        is_old = header.origin in pruned or header.started < now - settings.retention
-        return bool(header.origin and header.origin not in kept and is_old) or not lenders <= kept
-
-    count = 0
-    for folder in _trial_folders(deployment):
-        trials = folder.ids("")
-        if len(staying := [each for each in trials if not has_expired(each)]) < len(trials):
-            count += len(folder.prune(timedelta(0), now, staying))
-    for draft in map(str, drafts(deployment)):
-        if has_expired(draft, os.path.getmtime(draft)):
-            os.remove(draft)
-    if store:
-        lending.keep_only(store, kept)
-    return count
-
-
-@lru_cache(maxsize=2**16)
-def _sources(location: str, written: float) -> tuple[Header, frozenset[str]]:
-    """A trial's header, and the traces that it borrowed from. Each file is read once."""
-    text = storage.text(location)
-    return header_in(text, location), frozenset(_BORROWED.findall(text))
-
-
-def _trial_folders(deployment: Deployment) -> list[storage.TraceFolder]:
-    settings = deployment.settings
-    local = storage.open(settings.state / "trials")
-    shared = storage.open_trials(settings.traces.dir, settings.state)
-    return [local, shared] if shared.is_remote else [local]
-
-
 log = logging.getLogger(__name__)
 _DECLARE_EVERY = 3600.0
 _last_declared: dict[str, tuple[object, float]] = {}  # by URL: what, and when to say it again
@@ -124,6 +52,13 @@ class Pruned:
             f"{plural(self.reports, 'report')} and {plural(self.results, 'result')}."
         )
         return "\n".join([removed, *self.problems])
+
+
+def existing_store(deployment: Deployment) -> AbstractContextManager[Store | None]:
+    """The deployment's history, unless there is none yet."""
+    location = deployment.settings.database or deployment.settings.state / "dejarun.db"
+    is_missing = isinstance(location, Path) and not location.exists()
+    return nullcontext() if is_missing else open_store(location)
 
 
 def suite_traces(deployment: Deployment) -> list[Path]:
@@ -184,7 +119,7 @@ def prune_traces(
     *,
     dry_run: bool = False,
 ) -> tuple[timedelta, list[str]]:
-    """The age that applied, and the traces removed. One that a job names stays.
+    """Remove old traces but those that a job names, and return the age limit and what went.
 
     Without `age`, config.yaml decides, and else whichever deployment last declared to the folder.
     """
@@ -192,12 +127,12 @@ def prune_traces(
         raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
     if not dry_run and deployment.settings.traces.max_disk:
         declare(deployment)
-    settings, (declared, keep) = deployment.settings.traces, folder.declared()
+    settings, policy, keep = deployment.settings.traces, folder.policy(), suite_traces(deployment)
     if age is None:
-        age = settings.retention if "retention" in settings.model_fields_set else declared
-    keep += map(str, suite_traces(deployment))
+        age = settings.retention if "retention" in settings.model_fields_set else policy.retention
     removed = folder.prune(age, now, keep, dry_run=dry_run)
-    if not (limit := max_disk(deployment, folder)):
+    is_of_trials = Path(folder.location) == deployment.settings.state / "trials"
+    if folder.is_remote or is_of_trials or not (limit := settings.max_disk or policy.max_disk):
         return age, removed
     if not dry_run:
         return age, removed + usage.make_room(folder, limit, keep)
@@ -206,15 +141,11 @@ def prune_traces(
     return age, removed + usage.surplus(folder, left, limit, keep)
 
 
-def max_disk(deployment: Deployment, folder: storage.TraceFolder) -> int | None:
-    """What config.yaml allows the production folder, and else what was declared to a folder."""
-    if folder.is_remote or Path(folder.location) == deployment.settings.state / "trials":
-        return None
-    return deployment.settings.traces.max_disk or folder.policy().max_disk
-
-
 def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
-    """Each step runs though another fails: on a full disk, any one may free the space."""
+    """Remove all that is past its retention.
+
+    Each step runs even if another fails, since on a full disk any one may free the space.
+    """
     from dejarun.report import prune_reports
 
     settings, pruned = deployment.settings, Pruned()
@@ -232,14 +163,10 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
         attempt(lambda: removed.extend(prune_traces(deployment, folder, age, now)[1]))
         return len(removed) - before
 
-    declare(
-        deployment, store
-    )  # first, so that the folder no longer keeps what the jobs have let go
+    declare(deployment, store)  # first, so that the folder keeps only what jobs still name
     pruned.traces = traces(storage.open(settings.traces.dir), settings.traces.retention)
-    pruned.trial_traces = traces(storage.open(settings.state / "trials"), settings.history.trials)
-    if is_url(settings.traces.dir):
-        trials = storage.open_trials(settings.traces.dir, settings.state)
-        pruned.trial_traces += traces(trials, settings.history.trials)
+    for folder in _trial_folders(deployment):
+        pruned.trial_traces += traces(folder, settings.history.trials)
     if not pruned.problems:  # or a trace that is only out of reach would count as gone
         in_suites = suite_traces(deployment)
         pruned.trial_traces += attempt(lambda: expire(deployment, store, removed, in_suites, now))
@@ -261,3 +188,63 @@ def hidden_by_variables(deployment: Deployment) -> list[str]:
             for case in job.written("cases") or ()
         )
     ]
+
+
+def files(deployment: Deployment) -> list[str]:
+    """The locations of all trials and drafts."""
+    trials = [location for folder in _trial_folders(deployment) for location in folder.ids("")]
+    return [*trials, *map(str, drafts(deployment))]
+
+
+def expire(
+    deployment: Deployment,
+    store: Store | None,
+    removed: Collection[str],
+    in_suites: Collection[Path],
+    now: datetime,
+) -> int:
+    """Remove what was made from traces that are gone, and count the trials among that.
+
+    `removed` are the locations that were just pruned. Recorders prune too, and tell nobody.
+    """
+    settings = deployment.settings.traces
+    kept = set(storage.open(settings.dir).ids("").values())
+    for path in in_suites:
+        with suppress(TraceError):
+            kept.add(header_in(storage.text(str(path)), str(path)).id)
+    pruned = {id_in_name(each) or Path(each).stem for each in removed}
+
+    def has_expired(location: str, written: float = 0) -> bool:
+        try:
+            header, lenders = _sources(location, written)
+        except TraceError:
+            return False
+        # A trial's clock is its original's. A younger original has only left its suite.
+        is_old = header.origin in pruned or header.started < now - settings.retention
+        return bool(header.origin and header.origin not in kept and is_old) or not lenders <= kept
+
+    count = 0
+    for folder in _trial_folders(deployment):
+        trials = folder.ids("")
+        if len(staying := [each for each in trials if not has_expired(each)]) < len(trials):
+            count += len(folder.prune(timedelta(0), now, staying))
+    for draft in map(str, drafts(deployment)):
+        if has_expired(draft, os.path.getmtime(draft)):
+            os.remove(draft)
+    if store:
+        lending.keep_only(store, kept)
+    return count
+
+
+@lru_cache(maxsize=2**16)
+def _sources(location: str, written: float) -> tuple[Header, frozenset[str]]:
+    """A trial's header, and the traces that it borrowed from. Each file is read once."""
+    text = storage.text(location)
+    return header_in(text, location), frozenset(_BORROWED.findall(text))
+
+
+def _trial_folders(deployment: Deployment) -> list[storage.TraceFolder]:
+    settings = deployment.settings
+    local = storage.open(settings.state / "trials")
+    shared = storage.open_trials(settings.traces.dir, settings.state)
+    return [local, shared] if shared.is_remote else [local]

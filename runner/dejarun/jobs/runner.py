@@ -35,6 +35,20 @@ from dejarun.workers.local import LocalWorkers
 if TYPE_CHECKING:
     from dejarun.report import WrittenReport
 
+ALREADY_RUNNING: Code = "already_running"
+
+
+def open_history(deployment: Deployment) -> Store:
+    settings = deployment.settings
+    try:
+        private_folder(settings.state)
+    except OSError as error:
+        raise StoreError(
+            f"The state folder {settings.state} cannot be made: {error.strerror}. "
+            'Set "state" to a folder that can be written.'
+        ) from None
+    return open_store(settings.database or settings.state / "dejarun.db")
+
 
 def catch_up(deployment: Deployment, store: Store, job: str) -> None:
     """Make the edits to a job's baselines that this host has not made yet.
@@ -59,21 +73,6 @@ def catch_up(deployment: Deployment, store: Store, job: str) -> None:
                 (folder / name).touch()
 
 
-ALREADY_RUNNING: Code = "already_running"
-
-
-def open_history(deployment: Deployment) -> Store:
-    settings = deployment.settings
-    try:
-        private_folder(settings.state)
-    except OSError as error:
-        raise StoreError(
-            f"The state folder {settings.state} cannot be made: {error.strerror}. "
-            'Set "state" to a folder that can be written.'
-        ) from None
-    return open_store(settings.database or settings.state / "dejarun.db")
-
-
 def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     # A canary's tool returns what a third party said, unredacted. That stays out of the broker.
     if not (url := deployment.settings.broker) or not job.is_suite:
@@ -84,12 +83,6 @@ def _workers_for(deployment: Deployment, job: Job[Any]) -> OpenWorkers:
     return RemoteWorkers(
         url, job.name, env_digest(job), SecretReferences(deployment, job, in_worker=False)
     )
-
-
-def _detached(deployment: Deployment, state: Path) -> Deployment:
-    """The same jobs, with an empty history in `state` and nobody to tell."""
-    settings = deployment.settings.model_copy(update={"state": state, "database": None})
-    return dataclasses.replace(deployment, settings=settings, receivers=[])
 
 
 class Runner:
@@ -141,8 +134,21 @@ class Runner:
     def check(self, name: str, selection: Selection | None = None) -> None:
         """Raise ConfigError if the job or a selected case does not exist."""
         job = self.deployment.job(name)
-        if selection:
-            check_selection(job, selection)
+        if not selection:
+            return
+        if selection.repeat is not None and not job.has_trials:
+            raise ConfigError(f'--repeat is for evals, and "{job.name}" is a {job.kind} job.')
+        if not job.is_suite:
+            from dejarun.canary.cases import cases_of
+
+            cases_of(job, selection.cases)
+        elif not (job.has_trials and job.spec.seed):  # seeded cases are known only once it runs
+            names = [name for name, _, _ in trace_cases(job)]
+            for wanted in selection.cases:
+                by_glob = job.has_trials and any(fits(name, wanted) for name in names)
+                if wanted not in names and not by_glob:
+                    remedy = did_you_mean(wanted, names) if names else "It has none."
+                    raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
 
     def run(
         self,
@@ -155,7 +161,6 @@ class Runner:
         """Run a job and store its result.
 
         While the job is running anywhere, a second caller gets an error that is not stored.
-
         `started` is given the run's id.
         """
         deployment = self.deployment
@@ -164,8 +169,8 @@ class Runner:
         with self.store.lock(f"job {name}") as mine:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
-                return not_run(job, ALREADY_RUNNING, message)
-            # A suite's globs may have gained a file. A thousand canaries have nothing to add.
+                return _not_run(job, ALREADY_RUNNING, message)
+            # A suite's globs may have gained a file, so it declares each time. Canaries need not.
             if not self._scratch and (job.is_suite or self._declared is not deployment):
                 self._declared = deployment
                 retention.declare(deployment, self.store)
@@ -203,7 +208,7 @@ class Runner:
             self._scheduled = deployment
 
     def due(self) -> dict[str, datetime]:
-        """Queue what has become due, and say when to try each receiver that has mail."""
+        """Queue what has become due, and say when to try each receiver with waiting messages."""
         self._tracker.review(self.store, self._clock())
         return self.sender.due()
 
@@ -230,13 +235,17 @@ class Runner:
         return retention.prune(self.deployment, self.store, self._clock())
 
     def _in_use(self, deployment: Deployment) -> Deployment:
-        return _detached(deployment, self._scratch) if self._scratch else deployment
+        """The deployment, with an empty history and no receivers if nothing is to be kept."""
+        if not self._scratch:
+            return deployment
+        settings = deployment.settings.model_copy(update={"state": self._scratch, "database": None})
+        return dataclasses.replace(deployment, settings=settings, receivers=[])
 
     def _run(self, job: Job[Any], context: JobContext, redactor: DeploymentRedactor) -> JobResult:
-        result = redactor.result(result_of(job, context))
-        # A run that has lost its locks is being made up for, and must not count as well.
+        result = redactor.result(_result_of(job, context))
+        # A run that has lost its locks will be run again, and must not count twice.
         if cut_short := context.stopping.is_set() or not self.store.run_lasts(context.run_id):
-            result = as_interrupted(result)
+            result = _as_interrupted(result)
         now = self._clock()
 
         def alerts(tables: AlertTables) -> None:
@@ -249,29 +258,13 @@ class Runner:
         return result
 
 
-def check_selection(job: Job[Any], selection: Selection) -> None:
-    if selection.repeat is not None and not job.has_trials:
-        raise ConfigError(f'--repeat is for evals, and "{job.name}" is a {job.kind} job.')
-    if not job.is_suite:
-        from dejarun.canary.cases import cases_of
-
-        cases_of(job, selection.cases)
-    elif not (job.has_trials and job.spec.seed):  # seeded cases are known only once it runs
-        names = [name for name, _, _ in trace_cases(job)]
-        for wanted in selection.cases:
-            by_glob = job.has_trials and any(fits(name, wanted) for name in names)
-            if wanted not in names and not by_glob:
-                remedy = did_you_mean(wanted, names) if names else "It has none."
-                raise ConfigError(f'"{job.name}" has no case "{wanted}". {remedy}')
-
-
-def result_of(job: Job[Any], context: JobContext) -> JobResult:
+def _result_of(job: Job[Any], context: JobContext) -> JobResult:
     """Run a job and return its result, even if the job is faulty.
 
     It raises ConfigError only when cases were selected, since someone is then there to correct it.
     """
     if job.unset:
-        return not_run(job, "variable_unset", *job.unset)
+        return _not_run(job, "variable_unset", *job.unset)
     try:
         result: JobResult = import_module(KINDS[job.kind].module).run(job, context)
     except DejarunError as error:
@@ -287,12 +280,12 @@ def result_of(job: Job[Any], context: JobContext) -> JobResult:
     return result if result.cases or context.stopping.is_set() else _without_cases(job, result)
 
 
-def not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
+def _not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
     findings = (Finding(code, "notice", message) for message in messages)
     return JobResult.not_run(job.name, job.kind, *findings)
 
 
-def as_interrupted(result: JobResult) -> JobResult:
+def _as_interrupted(result: JobResult) -> JobResult:
     """Mark a result as interrupted. What the run did check may have passed, but the job has not."""
     findings = result.findings
     if not any(finding.code == "interrupted" for finding in findings):

@@ -250,7 +250,7 @@ class Acceptor:
 
 
 def outcome(one: Acceptance) -> str:
-    """What was done, and what is left for the person to do."""
+    """A message that says what was done, and what is left for the person to do."""
     commit = f" Commit {one.file}." if one.file else ""
     if one.undone:
         again = f" If you committed {one.file}, commit it again." if one.file else ""

@@ -8,13 +8,14 @@ import re
 import shlex
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -43,6 +44,8 @@ from dejarun.workers.local import LocalWorkers
 
 _KEY = r"(?:model|prompt|git|prices|env\.[^\s=,]*)\s*="
 _FORMS = "model=NAME, prompt=FILE, env.KEY=VALUE, git=REF or prices=INPUT/OUTPUT"
+_MOST_REASONS = 3
+_PATIENCE = 20  # pairs in a row without two verdicts
 
 
 @dataclass
@@ -64,36 +67,6 @@ class Side:
         parts += [f"prompt={self.prompt_file}"] * bool(self.prompt_file)
         parts += [f"env.{key}={value}" for key, value in redactor.value(self.env).items()]
         return redactor.text(" ".join(parts)) or "the suite as it stands"
-
-
-def model_swap(given: str, cases: Iterable[PreparedCase]) -> ModelSwap:
-    """What `model=NEW` or `model=OLD:NEW` replaces. A model's own name may hold a colon."""
-    declared, with_tools, size = Counter[str](), Counter[str](), Counter[str]()
-    for case in cases:
-        for call in live_requests(case):
-            parts = split_request(call.args["url"], call.args.get("body"))
-            if name := parts.model:
-                declared[name] += bool(case.trace and case.trace.header.model == name)
-                with_tools[name] += bool(parts.tools)
-                size[name] += len(repr(call.args))
-    named = [old for old in size if given.startswith(f"{old}:") and given not in size]
-    if old := max(named, key=len, default=None):
-        if not (new := given.removeprefix(f"{old}:").strip()):
-            raise ConfigError(f'"model={given}" names no new model. Write model={old}:NEW.')
-        return ModelSwap(new, old, tuple(sorted(size.keys() - {old})))
-    # The main model is the one that the agent declares, else the one that chooses its tools.
-    ranked = sorted(size, key=lambda name: (declared[name], with_tools[name], size[name]))
-    return ModelSwap(given, kept=tuple(sorted(ranked[:-1])))
-
-
-def live_requests(case: PreparedCase) -> Iterator[Call]:
-    """The recorded model requests of the turns that are live in a trial."""
-    assert case.trace is not None and case.plan is not None
-    first, turns = case.plan.from_turn, case.plan.turns
-    for call in case.trace.calls:
-        is_live = call.turn >= first and (turns is None or call.turn < first + turns)
-        if is_live and call.effect == "model" and call.kind == "http":
-            yield call
 
 
 def parse_side(option: str, given: Sequence[str]) -> Side:
@@ -138,11 +111,8 @@ def _prices(option: str, text: str) -> Prices:
         ) from None
 
 
-_MOST_REASONS = 3
-
-
 class SideTotals(Struct):
-    """One side's trials. The pass rate is of the pairs with a verdict on both sides."""
+    """The totals of one side. Its pass rate counts only pairs with a verdict on both sides."""
 
     side: str
     commit: str | None
@@ -171,14 +141,14 @@ class Comparison(Struct):
 
     job: str
     verdict: Verdict
-    difference: float | None  # B's pass rate less A's
+    difference: float | None  # B's pass rate minus A's
     interval: tuple[float, float]  # 95%, however early it stopped
     margin: float
     pairs: int  # with a verdict on both sides
     one_sided: int  # with a verdict on one
     no_verdict: int
     trials: int
-    more_trials: int | None  # that a verdict would take, if undecided
+    more_trials: int | None  # how many more a verdict would take, if undecided
     cases: int
     cases_tried: int
     seed: int
@@ -189,7 +159,7 @@ class Comparison(Struct):
     findings: list[Finding]
 
 
-class TrialPair(Struct):
+class _Pair(NamedTuple):
     """A trial of one case on each side."""
 
     a: FinishedTrial
@@ -200,17 +170,25 @@ class TrialPair(Struct):
         return self.a.is_judged and self.b.is_judged
 
 
-def passed(trial: FinishedTrial) -> bool | None:
+@dataclass
+class _OpenSide:
+    """A side whose workers are open, and every trial that it has paid for."""
+
+    side: Side
+    runner: TrialRunner
+    agent: str
+    commit: str | None
+    trials: list[FinishedTrial] = field(default_factory=list)
+
+
+def _passed(trial: FinishedTrial) -> bool | None:
     return trial.result.status == "pass" if trial.is_judged else None
 
 
-def totals(
-    side: str,
-    commit: str | None,
-    trials: list[FinishedTrial],
-    paired: list[FinishedTrial],
-    prices: Prices | None,
+def _totals(
+    one: _OpenSide, paired: list[FinishedTrial], redactor: DeploymentRedactor
 ) -> SideTotals:
+    trials, prices = one.trials, one.side.prices or one.runner.job.spec.prices
     seen = Counter(trial.result.status for trial in trials)
     reports = [trial.report for trial in trials]
     sent = sum(report.input_tokens for report in reports)
@@ -220,9 +198,9 @@ def totals(
     example = {finding.code: finding for finding in reversed(reasons)}
     commonest = Counter(finding.code for finding in reasons).most_common(_MOST_REASONS)
     return SideTotals(
-        side,
-        commit,
-        fmean(bool(passed(trial)) for trial in paired) if paired else None,
+        one.side.label(redactor),
+        one.commit,
+        fmean(bool(_passed(trial)) for trial in paired) if paired else None,
         TrialCounts(
             seen["pass"], seen["fail"], seen["inconclusive"] + seen["stale"], seen["error"]
         ),
@@ -231,13 +209,13 @@ def totals(
         prices.cost(sent, received, cached) if prices else None,
         fmean(report.seconds for report in reports) if reports else None,
         fmean(report.model_seconds for report in reports) if reports else None,
-        [example[code] for code, _ in commonest],
+        redactor.findings([example[code] for code, _ in commonest]),
     )
 
 
-def changed_cases(pairs: Iterable[TrialPair]) -> tuple[list[ChangedCase], list[ChangedCase]]:
+def _changed_cases(pairs: Iterable[_Pair]) -> tuple[list[ChangedCase], list[ChangedCase]]:
     """The cases that B fixed and the cases that it broke, each with the largest change first."""
-    by_case: dict[str, list[TrialPair]] = {}
+    by_case: dict[str, list[_Pair]] = {}
     for pair in pairs:
         by_case.setdefault(pair.a.result.case, []).append(pair)
     cases = [_changed(name, each) for name, each in by_case.items()]
@@ -248,36 +226,30 @@ def changed_cases(pairs: Iterable[TrialPair]) -> tuple[list[ChangedCase], list[C
     )
 
 
-def _changed(name: str, pairs: list[TrialPair]) -> ChangedCase:
-    a, b = sum(bool(passed(p.a)) for p in pairs), sum(bool(passed(p.b)) for p in pairs)
+def _changed(name: str, pairs: list[_Pair]) -> ChangedCase:
+    a, b = sum(bool(_passed(p.a)) for p in pairs), sum(bool(_passed(p.b)) for p in pairs)
     commands = (
         shlex.join(["dejarun", "traces", "diff", shown_location(one), shown_location(other)])
         for pair in pairs
-        if (passed(pair.a), passed(pair.b)) == (a > b, b > a)
+        if (_passed(pair.a), _passed(pair.b)) == (a > b, b > a)
         and (one := pair.a.result.trace)
         and (other := pair.b.result.trace)
     )
     return ChangedCase(name, len(pairs), a, b, next(commands, None))
 
 
-Attempt = Callable[[PreparedCase, int], FinishedTrial]
-
-_PATIENCE = 20  # pairs in a row without two verdicts
-
-
 @dataclass
-class PairedRun:
-    """The pairs that the test has read, and every trial that was paid for."""
+class _PairedRun:
+    """The pairs that the test has read, and why no more were run."""
 
     test: SequentialTest
-    pairs: list[TrialPair] = field(default_factory=list)
-    trials: tuple[list[FinishedTrial], ...] = field(default_factory=lambda: ([], []))
+    pairs: list[_Pair] = field(default_factory=list)
     stopped: Finding | None = None
 
 
-def run_pairs(
+def _run_pairs(
     cases: list[PreparedCase],
-    sides: tuple[Attempt, Attempt],
+    sides: tuple[_OpenSide, _OpenSide],
     suite: EvalSuite,
     threads: Executor,
     *,
@@ -285,31 +257,33 @@ def run_pairs(
     most_pairs: int,
     dice: random.Random,
     progress: Progress,
-) -> PairedRun:
+) -> _PairedRun:
     """Run pairs of trials until the test is settled or a limit is reached.
 
     Pairs are read in the order of their start: those that end first are no fair sample.
     """
-    run, began = PairedRun(SequentialTest(margin)), time.monotonic()
-    waiting = islice(_shuffled_rounds(cases, dice), most_pairs)
+    run, began = _PairedRun(SequentialTest(margin)), time.monotonic()
+    rounds = ((case, number) for number in count(1) for case in dice.sample(cases, len(cases)))
+    waiting = islice(rounds, most_pairs)
     running = deque[dict[int, Future[FinishedTrial]]]()
     tokens = unjudged = 0
     while True:
         is_open = not (run.stopped or run.test.is_settled)
         while is_open and len(running) * 2 <= suite.concurrency and (turn := next(waiting, None)):
-            running.append({n: threads.submit(sides[n], *turn) for n in dice.sample((0, 1), 2)})
+            order = dice.sample((0, 1), 2)
+            running.append({n: threads.submit(sides[n].runner, *turn) for n in order})
         if not running:
             return run
         started = running.popleft()
         ended = {n: each.result() for n, each in started.items() if is_open or not each.cancel()}
         for n, trial in ended.items():
-            run.trials[n].append(trial)
+            sides[n].trials.append(trial)
             tokens += trial.result.input_tokens + trial.result.output_tokens
             tokens += sum(trial.report.fake_tokens)
         if not is_open:
             continue
-        run.pairs.append(pair := TrialPair(ended[0], ended[1]))
-        run.test.add(passed(pair.a), passed(pair.b))
+        run.pairs.append(pair := _Pair(ended[0], ended[1]))
+        run.test.add(_passed(pair.a), _passed(pair.b))
         progress(len(run.pairs), most_pairs)
         unjudged = 0 if pair.is_complete else unjudged + 1
         if fatal := [trial for trial in ended.values() if trial.report.fatal]:
@@ -320,21 +294,6 @@ def run_pairs(
         elif spent := budget_spent(suite, tokens, time.monotonic() - began):
             message = f"the suite's budget of {spent} ran out"
             run.stopped = Finding("budget_spent", "notice", message, remedy="Raise the budget.")
-
-
-def _shuffled_rounds(
-    cases: list[PreparedCase], dice: random.Random
-) -> Iterator[tuple[PreparedCase, int]]:
-    for number in count(1):
-        yield from ((case, number) for case in dice.sample(cases, len(cases)))
-
-
-@dataclass(frozen=True)
-class _OpenSide:
-    side: Side
-    runner: TrialRunner
-    agent: str
-    commit: str | None
 
 
 def compare(
@@ -348,10 +307,14 @@ def compare(
     only: tuple[str, ...] = (),
     progress: Progress = lambda done, total: None,
 ) -> Comparison:
-    job = _eval_named(deployment, name)
+    """Run an eval's cases on two sides until the verdict is known. Raises ConfigError."""
+    if not (job := deployment.job(name)).has_trials:
+        raise ConfigError(f'"{name}" is a {job.kind} job, which asks no model. Name an eval.')
+    if job.unset:
+        raise ConfigError("\n".join(job.unset))
     # The workers stop first, which frees the threads that wait for them.
     with ThreadPoolExecutor(job.spec.concurrency) as threads, ExitStack() as stack:
-        store = stack.enter_context(closing(open_history(deployment)))
+        store = stack.enter_context(open_history(deployment))
         a, b = (
             _open(stack, deployment, job, store, Selection(only), side, option)
             for side, option in zip(sides, ("--a", "--b"), strict=True)
@@ -359,18 +322,17 @@ def compare(
         offered, findings = cases_of(job, a.runner.context, a.agent, notes.load(store, job.name))
         cases = [case for case in offered if case.plan and not case.watch_only]
         findings += _left_out(job, offered, cases)
-        swaps = [_swap(side, job.spec, cases) for side in sides]
-        for swap in filter(None, swaps):
-            cases = [case for case in cases if _asks(case, swap)]
-            findings += _other_models(swap)
+        swaps = [_swap(side.model, job.spec, cases) if side.model else None for side in sides]
+        for one, swap in zip((a, b), swaps, strict=True):
+            one.runner = replace(one.runner, model=swap, prompt=one.side.prompt)
+            if swap:
+                cases = [case for case in cases if _asks(case, swap)]
+                findings += _other_models(swap)
         if not cases:
             raise ConfigError("No case asks both of the models to replace. Give one model=OLD:NEW.")
-        run = run_pairs(
+        run = _run_pairs(
             cases,
-            (
-                replace(a.runner, model=swaps[0], prompt=a.side.prompt),
-                replace(b.runner, model=swaps[1], prompt=b.side.prompt),
-            ),
+            (a, b),
             job.spec,
             threads,
             margin=margin,
@@ -378,19 +340,10 @@ def compare(
             dice=random.Random(seed),
             progress=progress,
         )
-    findings += [*_doubts(run, cases, sides, job.spec), *b.runner.workers.notices]
+    findings += [*_doubts(run, cases, (a, b), job.spec), *b.runner.workers.notices]
     if run.stopped and not run.test.is_settled:
         findings.insert(0, run.stopped)
     return _result(DeploymentRedactor(deployment), job, (a, b), run, len(cases), seed, findings)
-
-
-def _eval_named(deployment: Deployment, name: str) -> Job[EvalSuite]:
-    job = deployment.job(name)
-    if not job.has_trials:
-        raise ConfigError(f'"{name}" is a {job.kind} job, which asks no model. Name an eval.')
-    if job.unset:
-        raise ConfigError("\n".join(job.unset))
-    return job
 
 
 def _open(
@@ -425,10 +378,36 @@ def _open(
     return _OpenSide(side, runner, agent, commit)
 
 
-def _swap(side: Side, suite: EvalSuite, cases: list[PreparedCase]) -> ModelSwap | None:
-    if side.model and suite.provider and (only := suite.provider.model):
-        return ModelSwap(side.model.removeprefix(f"{only}:"))
-    return model_swap(side.model, cases) if side.model else None
+def _swap(given: str, suite: EvalSuite, cases: Iterable[PreparedCase]) -> ModelSwap:
+    """What `model=NEW` or `model=OLD:NEW` replaces. A model's own name may hold a colon."""
+    if suite.provider and (only := suite.provider.model):
+        return ModelSwap(given.removeprefix(f"{only}:"))
+    declared, with_tools, size = Counter[str](), Counter[str](), Counter[str]()
+    for case in cases:
+        for call in _live_requests(case):
+            parts = split_request(call.args["url"], call.args.get("body"))
+            if name := parts.model:
+                declared[name] += bool(case.trace and case.trace.header.model == name)
+                with_tools[name] += bool(parts.tools)
+                size[name] += len(repr(call.args))
+    named = [old for old in size if given.startswith(f"{old}:") and given not in size]
+    if old := max(named, key=len, default=None):
+        if not (new := given.removeprefix(f"{old}:").strip()):
+            raise ConfigError(f'"model={given}" names no new model. Write model={old}:NEW.')
+        return ModelSwap(new, old, tuple(sorted(size.keys() - {old})))
+    # The main model is the one that the agent declares, else the one that chooses its tools.
+    ranked = sorted(size, key=lambda name: (declared[name], with_tools[name], size[name]))
+    return ModelSwap(given, kept=tuple(sorted(ranked[:-1])))
+
+
+def _live_requests(case: PreparedCase) -> Iterator[Call]:
+    """The recorded model requests of the turns that are live in a trial."""
+    assert case.trace is not None and case.plan is not None
+    first, turns = case.plan.from_turn, case.plan.turns
+    for call in case.trace.calls:
+        is_live = call.turn >= first and (turns is None or call.turn < first + turns)
+        if is_live and call.effect == "model" and call.kind == "http":
+            yield call
 
 
 def _asks(case: PreparedCase, swap: ModelSwap) -> bool:
@@ -436,7 +415,7 @@ def _asks(case: PreparedCase, swap: ModelSwap) -> bool:
 
     A case that asks only other models would be the same on both sides.
     """
-    fits = [swap.applies_to(c.args["url"], c.args.get("body")) for c in live_requests(case)]
+    fits = [swap.applies_to(c.args["url"], c.args.get("body")) for c in _live_requests(case)]
     return any(fits) or not fits
 
 
@@ -459,15 +438,15 @@ def _left_out(
 
 
 def _doubts(
-    run: PairedRun, cases: list[PreparedCase], sides: tuple[Side, Side], suite: EvalSuite
+    run: _PairedRun, cases: list[PreparedCase], sides: tuple[_OpenSide, _OpenSide], suite: EvalSuite
 ) -> Iterator[Finding]:
-    """What a reader must know before acting on the verdict."""
+    """Yield what a reader must know before acting on the verdict."""
     if idle := sum(case.controls.doing_nothing == "pass" for case in cases):
         message = f"{idle} of {plural(len(cases), 'case')} would pass a model that does nothing, "
         message += "so a side that does less can look better"
         remedy = "Say what is right, as in: dejarun traces mark ID --expect 'calls: TOOL'"
         yield Finding("passes_by_doing_nothing", "notice", message, remedy=remedy)
-    a, b = sides
+    a, b = (each.side for each in sides)
     complete = [pair for pair in run.pairs if pair.is_complete]
     if complete and run.test.pairs.none_passed:
         message = "both sides failed every trial, so neither is shown to work"
@@ -481,7 +460,7 @@ def _doubts(
         yield Finding(
             "usage_unknown", "notice", message, remedy="Add prices=INPUT/OUTPUT to a side."
         )
-    if uncounted := sum(trial.report.uncounted for side in run.trials for trial in side):
+    if uncounted := sum(trial.report.uncounted for side in sides for trial in side.trials):
         message = f"tokens and cost leave out {plural(uncounted, 'model call')} with no count"
         yield Finding("usage_unknown", "notice", message)
 
@@ -499,21 +478,14 @@ def _result(
     redactor: DeploymentRedactor,
     job: Job[EvalSuite],
     sides: tuple[_OpenSide, _OpenSide],
-    run: PairedRun,
+    run: _PairedRun,
     cases: int,
     seed: int,
     findings: list[Finding],
 ) -> Comparison:
     test, complete = run.test, [pair for pair in run.pairs if pair.is_complete]
-    paired = [pair.a for pair in complete], [pair.b for pair in complete]
-    a, b = (
-        totals(s.side.label(redactor), s.commit, ran, own, s.side.prices or job.spec.prices)
-        for s, ran, own in zip(sides, run.trials, paired, strict=True)
-    )
-    for side in (a, b):
-        side.without_verdict = redactor.findings(side.without_verdict)
     needed = test.pairs_needed() if test.verdict == "undecided" else None
-    fixed, broke = changed_cases(complete)
+    fixed, broke = _changed_cases(complete)
     return Comparison(
         job=job.name,
         verdict=test.verdict,
@@ -523,13 +495,13 @@ def _result(
         pairs=test.pairs.complete,
         one_sided=test.pairs.one_sided,
         no_verdict=test.pairs.no_verdict,
-        trials=sum(map(len, run.trials)),
+        trials=sum(len(side.trials) for side in sides),
         more_trials=needed and 2 * needed,
         cases=cases,
         cases_tried=len({pair.a.result.case for pair in complete}),
         seed=seed,
-        a=a,
-        b=b,
+        a=_totals(sides[0], [pair.a for pair in complete], redactor),
+        b=_totals(sides[1], [pair.b for pair in complete], redactor),
         fixed=fixed,
         broke=broke,
         findings=redactor.findings(findings),

@@ -39,6 +39,12 @@ from dejarun.workers.local import LocalWorkers
 
 # An eval's agent, if it is known, and its cases; or why it cannot run.
 _Choice = tuple[str | None, list[PreparedCase]] | str
+S = TypeVar("S", bound=Spec)
+
+_MOST_PROBLEMS = 20
+_TOOL_NAME = re.compile(r"[\w-]+(?:[./][\w-]+)*")
+_FIRST_KEY = re.compile(r"([\w -]+):")
+_AS_A_NUMBER = re.compile(r"\d[.,]?\d*E[+-]\d+")
 
 
 class Uptake(Struct):
@@ -55,8 +61,9 @@ NO_EVAL = Uptake(None, False, 'No eval takes it up. Add "seed: {}" to an eval of
 class Evals:
     """Says what a deployment's evals will do with failed runs.
 
-    With `rehearse` it chooses their cases as a run would, which imports each agent and reads every
-    trace. Without it, as on a page, it goes by their last runs and says what it cannot know.
+    With `rehearse` it chooses their cases as a run would, which reads every trace and imports each
+    agent in its suite's sandbox. Without it, as on a page, it goes by their last runs and says what
+    it cannot know.
     """
 
     def __init__(
@@ -68,7 +75,7 @@ class Evals:
         self._rehearsed: dict[str, _Choice] | None = {} if rehearse else None
 
     def uptake(self, trace: Trace) -> list[Uptake]:
-        """The evals that will check the run. If none will, each reason why not."""
+        """The evals that will check the run, or if none will, the reasons why not."""
         found = [each for job in self._jobs if (each := self._by(job, trace))]
         return [each for each in found if each.checks] or found or [NO_EVAL]
 
@@ -164,14 +171,6 @@ def _as_case(job: Job[Any], case: PreparedCase, condition: str = "") -> Uptake:
     return Uptake(job.name, True, f"{job.name} checks it {when}, {how}.")
 
 
-S = TypeVar("S", bound=Spec)
-
-_MOST_PROBLEMS = 20
-_TOOL_NAME = re.compile(r"[\w-]+(?:[./][\w-]+)*")
-_FIRST_KEY = re.compile(r"([\w -]+):")
-_AS_A_NUMBER = re.compile(r"\d[.,]?\d*E[+-]\d+")
-
-
 class Label(Spec):
     """What a person says of one run."""
 
@@ -227,13 +226,11 @@ def mark_from(traces: TraceLookup, file: Path, by: str | None = None) -> list[Ma
 
 
 def unmark(locations: Sequence[str], call: int | None, by: str | None) -> list[Trace]:
-    """Take back a trace's marks, or those at one call. Gives the copies that had any, as now."""
+    """Take back a trace's marks, or those at one call. It returns the changed copies."""
     read = {location: storage.read(location) for location in locations}
     marked = [at for at in read if any(call in (None, each.call) for each in read[at].marks)]
     for location in marked or locations:
-        marks.append(
-            location, read[location], replace(marks.withdrawal(read[location], call), by=by)
-        )
+        marks.append(location, read[location], marks.withdrawal(read[location], call, by))
     return [storage.read(location) for location in marked]
 
 
@@ -248,7 +245,7 @@ def undo(locations: Sequence[str], mark_id: str, by: str | None) -> None:
     for location, trace in read.items():
         for each in trace.marks:
             if each == chosen or (chosen not in trace.marks and marks.says_the_same(each, chosen)):
-                line = replace(marks.withdrawal(trace, each.call), of=each.id, by=by)
+                line = replace(marks.withdrawal(trace, each.call, by), of=each.id)
                 marks.append(location, trace, line)
 
 
@@ -269,7 +266,7 @@ def expectations_in(text: str) -> list[Expectation]:
 
 
 def label_of(row: dict[str, Any], by: str | None = None) -> Label:
-    """An empty value counts as left out."""
+    """Validate a row as a label. An empty value counts as left out."""
     given = {key: value for key, value in row.items() if value not in (None, "")}
     if isinstance(expect := given.pop("expect", None), str):
         expect = [each.plain() for each in expectations_in(expect)] if expect.strip() else None

@@ -153,9 +153,7 @@ def _draft(
     warnings += filter(None, [unrecorded_warning(trace)])
     if job.spec.agent and not job.spec.dry_run and trace.writes():
         warnings.append(f'The run made a write, so {job.name} needs "dry_run: true" to answer it.')
-    if (
-        agents := {each.header.agent for each in others.values()}
-    ) and trace.header.agent not in agents:
+    if others and all(each.header.agent != trace.header.agent for each in others.values()):
         warnings.append(f'No other case of {job.name} is of the agent "{trace.header.agent}".')
     for path, other in others.items():
         if other.header.id == trace.header.id:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -42,7 +42,7 @@ _VENDORS = {
     "api.openai.com": ("openai", "OPENAI_API_KEY"),
     "api.anthropic.com": ("anthropic", "ANTHROPIC_API_KEY"),
 }
-# The names of each one's models. A rebuilt run's format does not show whose model it asked.
+# The names of each vendor's models. A rebuilt run's format does not show whose model it asked.
 _OWN_MODELS = {"openai": r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)", "anthropic": "claude-"}
 _OTHER_KEY = "PROVIDER_API_KEY"
 
@@ -66,11 +66,9 @@ class _ModelUse:
 
 
 def starter_jobs(deployment: Deployment, provider: str | None, now: datetime) -> Starter:
-    """An eval and an observed canary for each agent in the traces that has none yet."""
-    folder, runs = (
-        storage.open(deployment.settings.traces.dir),
-        defaultdict[str, list[Summary]](list),
-    )
+    """Draft an eval and an observed canary for each agent in the traces that has none yet."""
+    folder = storage.open(deployment.settings.traces.dir)
+    runs: dict[str, list[Summary]] = defaultdict(list)
     for summary in folder.list(limit=10_000 if folder.is_remote else None):
         if summary.agent:
             runs[summary.agent].append(summary)
@@ -113,7 +111,7 @@ def _evaluated_by(deployment: Deployment, job: Job[EvalSuite]) -> set[str | None
         return {suite.seed.agent} - {None}
     if listed := {case.trace.header.agent for case in listed_cases(job) if case.trace}:
         return listed
-    with closing(open_history(deployment)) as store:
+    with open_history(deployment) as store:
         context = JobContext(deployment, store, LocalWorkers(deployment.root), run_id=0)
         with open_trial_runner(job, context) as runner:
             name = runner.agent_name()

@@ -1,4 +1,4 @@
-"""Finds traces, and gives them as the commands and the API show them."""
+"""Find, describe, redact and group traces, for the commands and the API alike."""
 
 import os
 import time
@@ -22,9 +22,13 @@ from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_trace
+from dejarun.trace.storage.folder import copies
 from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import Step, timeline
 from dejarun.trace.turns import unanswered_tools
+
+_QUIET_SECONDS = 3600  # after its last line, a run with no end may still be going on
+_MOST_READ = 200  # traces with one reason; older ones count with the commonest group among those
 
 
 class TraceLookup:
@@ -36,29 +40,23 @@ class TraceLookup:
         self.trials = storage.open_trials(self.folder.location, deployment.settings.state)
 
     def read(self, given: str) -> Trace:
-        trace = storage.read(location := self.locate(given))
+        trace = storage.read(location := self.copies(given)[0])
         trace.source = shown_location(location)
         return trace
 
-    def locate(self, given: str) -> str:
-        return self.copies(given)[0]
-
     def copies(self, given: str) -> list[str]:
-        """Each place that holds the trace. Raises TraceError where there is none."""
+        """The locations of the trace with this path or id. Raises TraceError if there is none."""
         if os.path.isfile(given) or "/" in given or os.sep in given or given.endswith(".jsonl"):
             return [given]
         return self.with_id(given)
 
     def with_id(self, given: str) -> list[str]:
         """The copies of the trace with this id. Any text is safe, as none is taken for a path."""
-        return storage.copies(given, [self.folder, self.trials], self.suite_files())
+        return copies(given, [self.folder, self.trials], self.suite_files())
 
     def suite_files(self) -> list[Path]:
         suites = self.deployment.suite_jobs
         return list(dict.fromkeys(path for job in suites for _, path, _ in trace_cases(job)))
-
-
-_QUIET_SECONDS = 3600
 
 
 class MarkView(Mark, tag="mark"):
@@ -114,7 +112,7 @@ def unrecorded_warning(trace: Trace) -> str | None:
 
 
 def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = False) -> bool:
-    """Whether today's rules hide more of the trace. Raises TraceError."""
+    """Redact a trace in place under today's rules, and return whether they hide more of it."""
     trace = storage.read(location)
     own = deployment.settings.redact
     personal = dict.fromkeys(("personal", "people"), own.personal is not False)
@@ -130,9 +128,6 @@ def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = Fals
     parse_trace(data, f"{location}, once redacted")
     storage.rewrite(location, data)
     return True
-
-
-_MOST_READ = 200  # traces with one reason; older ones count with the commonest group among those
 
 
 class FailureGroup(Struct):
@@ -161,7 +156,10 @@ def failures(
     *,
     inputs: bool = False,
 ) -> Grouped:
-    """The largest group first. What cannot be read is added to `traces.folder.unreadable`."""
+    """Group the failed runs, largest group first.
+
+    What cannot be read is added to `traces.folder.unreadable`.
+    """
     by_reason: dict[tuple[str | None, str], list[Summary]] = defaultdict(list)
     for summary in traces.folder.list(agent, "failed", since, inputs=inputs):
         by_reason[summary.agent, general(summary.reason or "")].append(summary)
@@ -193,12 +191,8 @@ def _groups(traces: TraceLookup, alike: list[Summary], cases: dict[str, dict[str
     for (error, tool), found in members.items():
         agent, reason, newest = found[0].agent, found[0].reason or "", found[0]
         key = sha256(repr([agent, general(reason), error, tool]).encode()).hexdigest()[:12]
-        covering = {case for summary in found for case in covered.get(summary.id, ())}
+        covering = sorted({case for summary in found for case in covered.get(summary.id, ())})
         seen = len(found), found[-1].started, newest.started
-        groups.append(
-            (
-                FailureGroup(key, agent, reason, error, tool, *seen, newest.id, sorted(covering)),
-                found,
-            )
-        )
+        group = FailureGroup(key, agent, reason, error, tool, *seen, newest.id, covering)
+        groups.append((group, found))
     return groups

@@ -32,7 +32,7 @@ _OF_ANOTHER_CHECKOUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMO
 
 
 def git(folder: Path, *arguments: str) -> str:
-    """What the command printed. Raises ConfigError with git's own words."""
+    """Run git and return what it printed. Raises ConfigError with git's own words."""
     env = {key: value for key, value in os.environ.items() if key not in _OF_ANOTHER_CHECKOUT}
     try:
         done = subprocess.run(
@@ -162,7 +162,7 @@ class Worktree:
 
     @cached_property
     def _local_data(self) -> list[str]:
-        """What no commit holds and is not code, such as `.env` or a database that is only read."""
+        """The untracked files that are not code, such as `.env` or a database that is only read."""
         top = self.repository.top
         names = git(top, "ls-files", "--others", "--directory", "-z").split("\0")
         return [name for name in names if name and not _holds_code(top / name)]

@@ -7,20 +7,19 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from dejarun.errors import ConfigError
-from dejarun.store.database import Database
+from dejarun.store.database import connect
 from dejarun.store.tables import VERSION_TABLE, messages, metadata, runs
 
 _BATCH = 1000
-_TIMEOUT = 30
 
 
 def copy_history(file: Path, url: str) -> dict[str, int]:
     """Copy a history, and return how many rows each table had. Raises ConfigError or StoreError."""
     _require_history(file)
     with ExitStack() as held:
-        source = Database(file, _TIMEOUT)
+        source = connect(file)
         held.callback(source.engine.dispose)
-        target = Database(url, _TIMEOUT)
+        target = connect(url)
         held.callback(target.engine.dispose)
         for database in (source, target):
             if not (daemon := database.acquire("daemon")):
@@ -54,7 +53,7 @@ def _require_history(file: Path) -> None:
     if not file.is_file():
         raise ConfigError(f"There is no history at {file}. {remedy}")
     try:
-        with closing(sqlite3.connect(file, timeout=_TIMEOUT)) as connection:
+        with closing(sqlite3.connect(file, timeout=30)) as connection:
             connection.execute(f"SELECT 1 FROM {VERSION_TABLE}")
     except sqlite3.Error as error:
         raise ConfigError(f"{file} cannot be read as a history ({error}). {remedy}") from None

@@ -1,4 +1,7 @@
-"""The store. One may be shared between threads, and any number opened on one database."""
+"""The store of runs, trials, notes and alerts.
+
+Threads may share one, and any number may be open on one database.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +13,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from dejarun.common.results import JobResult, Kind, TrialResult
-from dejarun.store.database import Database, Held
+from dejarun.store.database import Database, Held, connect
 from dejarun.store.records import (
     Acceptance,
     Incident,
@@ -34,8 +37,12 @@ from dejarun.store.tables import (
 )
 
 T = TypeVar("T")
+Scrub = Callable[[TrialResult], TrialResult]
 
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+_PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
+_WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
+_WITHOUT_RESULTS = sa.select(runs, sa.null())
 
 
 class AlertTables:
@@ -58,9 +65,7 @@ class AlertTables:
         return sorted(found, key=lambda one: (one.since, one.job, one.case or "", one.id))
 
     def save_incident(self, incident: Incident) -> None:
-        row = _row(incident, "job", "state", "since", "resolved")
-        insert = self._database.insert(incidents).values(id=incident.id, **row)
-        self._connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
+        self._save(incidents, _row(incident, "id", "job", "state", "since", "resolved"))
 
     def forget_incident(self, incident: Incident) -> None:
         self._connection.execute(incidents.delete().where(incidents.c.id == incident.id))
@@ -113,9 +118,7 @@ class AlertTables:
         return sorted(found, key=lambda one: (one.run, one.at))
 
     def save_acceptance(self, acceptance: Acceptance) -> None:
-        row = _row(acceptance, "job", "at")
-        insert = self._database.insert(acceptances).values(id=acceptance.id, **row)
-        self._connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
+        self._save(acceptances, _row(acceptance, "id", "job", "at"))
 
     def rewind(self, now: datetime) -> None:
         for message in self.messages("waiting"):
@@ -135,6 +138,10 @@ class AlertTables:
         ):
             self._connection.execute(delete)
 
+    def _save(self, table: sa.Table, row: dict[str, Any]) -> None:
+        insert = self._database.insert(table).values(row)
+        self._connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
+
     def _load(self, query: sa.Select[Any], shape: type[T]) -> list[T]:
         return [from_json(body, shape) for body in self._connection.scalars(query).all()]
 
@@ -147,19 +154,12 @@ def _is(message: Message) -> sa.ColumnElement[bool]:
     return sa.and_(messages.c.receiver == message.receiver, messages.c.id == message.id)
 
 
-Scrub = Callable[[TrialResult], TrialResult]
-
-_PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
-_WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
-_WITHOUT_RESULTS = sa.select(runs, sa.null())
-
-
 def open_store(location: str | Path, *, timeout: float = 30) -> "Store":
     """Open a SQLite file or a database URL, creating or migrating it. Raises StoreError.
 
     `timeout` is how many seconds a write waits for another program's.
     """
-    return Store(Database(location, timeout))
+    return Store(connect(location, timeout))
 
 
 class Store:
@@ -185,7 +185,7 @@ class Store:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[bool]:
-        """Whether the lock was free. It is held until the block or the process ends."""
+        """Hold a named lock for a block, and yield whether it was free."""
         held = self.hold(name)
         try:
             yield held is not None
@@ -194,7 +194,7 @@ class Store:
                 held.release()
 
     def hold(self, name: str) -> Held | None:
-        """A lock for the caller to release. None when it is taken."""
+        """Take a named lock for the caller to release, or return None if it is held already."""
         return self._database.acquire(name)
 
     def start_run(
@@ -254,10 +254,7 @@ class Store:
         return (held := self._running.get(run_id)) is None or held.lasts()
 
     def abandon_run(self, run_id: int) -> None:
-        """Release a run's lock.
-
-        Unless the run has finished, it shows as interrupted from now on.
-        """
+        """Release a run's lock. Unless it has finished, it shows as interrupted from now on."""
         self._scrubs.pop(run_id, None)
         if held := self._running.pop(run_id, None):
             held.release()
@@ -300,7 +297,7 @@ class Store:
         finished: bool = False,
         light: bool = False,
     ) -> list[StoredRun]:
-        """Runs that started in [since, before), newest first.
+        """The runs that started in [since, before), newest first.
 
         `ad_hoc` takes in runs of part of the job, `finished` leaves out running and interrupted
         ones, and `light` gives each one's status without reading its result.
@@ -343,7 +340,7 @@ class Store:
             return default if body is None else from_json(body, object)
 
     def notes(self, key: str) -> dict[str, Any]:
-        """The note of this name, by each job that has one."""
+        """Each job's note of this name, by job."""
         query = sa.select(notes.c.job, notes.c.body).where(notes.c.name == key)
         with self._database.read() as connection:
             return {job: from_json(body, object) for job, body in connection.execute(query)}
@@ -397,7 +394,7 @@ class Store:
             AlertTables(self._database, connection).rewind(now)
 
     def prune(self, before: datetime, *, keep: Mapping[str, int] | None = None) -> int:
-        """Delete old runs, resolved incidents and delivered messages; say how many runs.
+        """Delete old runs, resolved incidents and delivered messages, and count the runs.
 
         Each job's last finished run stays however old it is, or as many as `keep` gives it.
         """
@@ -443,9 +440,8 @@ class Store:
         for run_id in running:
             if run_id not in self._running and (held := self.hold(f"run {run_id}")):
                 held.release()
-                connection.execute(
-                    runs.update().where(runs.c.id == run_id), {"state": "interrupted"}
-                )
+                update = runs.update().where(runs.c.id == run_id)
+                connection.execute(update, {"state": "interrupted"})
 
 
 def _stored_run(*row: Any) -> StoredRun:

@@ -30,7 +30,7 @@ class StoredRun(Struct, frozen=True):
 
 
 class LastSent(Struct, frozen=True):
-    """The last that one receiver was sent about an incident."""
+    """The last message that one receiver was sent about an incident."""
 
     revision: int
     thread: str
@@ -63,7 +63,7 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     acked_by: str | None = None
     impact: Impact | None = None
     impact_detail: str | None = None
-    run: int | None = None  # the last that moved it
+    run: int | None = None  # the last run that changed it
 
 
 class Alert(Struct, frozen=True):
@@ -131,7 +131,7 @@ class Silence(Struct, frozen=True):
 
 
 class Acceptance(Struct, frozen=True, omit_defaults=True):
-    """A person's word that a change is the new normal, with all that an undo needs."""
+    """The record that a person accepted a change, with all that an undo needs."""
 
     id: str
     job: str

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-_LISTS = ("$tuple", "$deque")
 _SETS = ("$set", "$frozenset")
 _UNWRAPPED = (
     *("$ordered", "$counter", "$date", "$time", "$decimal", "$uuid", "$complex", "$float"),
-    *("$bytes", "$latin1", "$bytearray", "$surrogates", *_LISTS),
+    *("$bytes", "$latin1", "$bytearray", "$surrogates", "$tuple", "$deque"),
 )
 
 
@@ -15,6 +14,7 @@ class Unordered(list[Any]):
 
 
 def plain(tree: Any) -> Any:
+    """Strip the tags from a value, so that a tuple is a list and an object is its fields."""
     if isinstance(tree, list):
         return [plain(item) for item in tree]
     if not isinstance(tree, dict):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from itertools import chain, starmap
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -114,28 +114,37 @@ def header_in(start: str | bytes, source: str) -> Header:
 
 def parse_header(line: bytes, place: str) -> Header:
     try:
-        version = msgspec.json.decode(line, type=_Version)
-    except UNREADABLE:
-        version = _Version()
-    if version.type != "header" or version.format < 1:
-        if line.startswith(b"version https://git-lfs"):
-            raise TraceError(f"{place}: this is a Git LFS pointer. Run: git lfs pull")
-        raise TraceError(f"{place}: this is not a trace: it has no header. {_REMEDY}")
-    if version.format > FORMAT:
-        raise TraceError(
-            f"{place}: the trace has format {version.format}, and this dejarun reads up to "
-            f"format {FORMAT}. Upgrade dejarun; the file was left as it is."
-        )
-    try:
-        header = msgspec.json.decode(line, type=Header)
+        header = _decode_event(line)
     except UNREADABLE as error:
-        _check_utf8(line, place)
-        raise TraceError(f"{place}: the header cannot be read ({error}). {_REMEDY}") from None
+        _refuse_header(line, place, error)
+    if not (isinstance(header, Header) and 1 <= header.format <= FORMAT):
+        _refuse_header(line, place, None)
     if header.started.tzinfo is None or not 1970 <= header.started.year < 9000:
         raise TraceError(f'{place}: "started" must be a time with its UTC offset. {_REMEDY}')
     if not header.id.isprintable():
         raise TraceError(f'{place}: "id" holds a control character. {_REMEDY}')
     return header
+
+
+def _refuse_header(line: bytes, place: str, error: Exception | None) -> NoReturn:
+    """Raise the TraceError that says why a line is no header that this release can read."""
+    try:
+        version = msgspec.json.decode(line, type=_Version)
+    except UNREADABLE:
+        version = _Version()
+    if line.startswith(b"version https://git-lfs"):
+        problem = "this is a Git LFS pointer. Run: git lfs pull"
+    elif version.type != "header" or version.format < 1:
+        problem = f"this is not a trace: it has no header. {_REMEDY}"
+    elif version.format > FORMAT:
+        problem = (
+            f"the trace has format {version.format}, and this dejarun reads up to "
+            f"format {FORMAT}. Upgrade dejarun; the file was left as it is."
+        )
+    else:
+        _check_utf8(line, place)
+        problem = f"the header cannot be read ({error}). {_REMEDY}"
+    raise TraceError(f"{place}: {problem}") from None
 
 
 def parse_trace(data: str | bytes, source: str) -> Trace:
@@ -165,7 +174,9 @@ def _check_size(data: bytes, source: str) -> None:
 
 
 def _parse(data: bytes, source: str) -> Trace:
-    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    # `split` is several times as fast as `splitlines`, which only carriage returns need.
+    every = data.splitlines() if b"\r" in data else data.split(b"\n")
+    lines = [(number, line) for number, line in enumerate(every, 1) if line.strip()]
     if not lines:
         raise TraceError(f"{source}:1: the trace is empty. {_REMEDY}")
     builder = _Builder(source, parse_header(lines[0][1], f"{source}:{lines[0][0]}"))

@@ -18,8 +18,7 @@ _OWN_FIELDS = frozenset({
     "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
     "target", "n", "kind", "effect", "ms", "until", "turn", "lane", "parent", "attempt", "source",
     "stream", "returns", "sets_order", "call", "calls", "status", "inputs", "borrowed", "withdraws",
-    "instance", "imported",
-    "of", "by",
+    "instance", "imported", "of", "by",
 })  # fmt: skip
 
 
@@ -49,7 +48,7 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
 
 
 def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> bytes:
-    """The file under today's rules, with these additions to its own."""
+    """Redact a trace's file under today's rules, with these settings added to its own."""
     redactor = Redactor(rules_from(trace.header.redaction, *settings))
     redactor.reserve(trace.data)
     for secret in secrets:
@@ -79,7 +78,7 @@ def redact_again(trace: bytes, redactor: Redactor) -> bytes:
 
 
 def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
-    """The trace without the values that the redactor has come to know since `learned` was this."""
+    """Hide the values that the redactor has learned since its `learned` count was `since`."""
     new, has_stream = redactor.learned_since(since), streams.may_hold_stream(trace)
     if not (new.narrow_to(trace) or has_stream):
         return trace

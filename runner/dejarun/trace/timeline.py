@@ -28,7 +28,7 @@ StepKind = Literal["input", "model", "tool", "http", "mcp", "value", "agent", "m
 
 _WIDTH = 400
 CONVERSATION = ("messages", "input", "contents", "prompt")
-# The conversation and the tools, and what only ties one request to the last.
+# The fields of a request that are not settings: its conversation, its tools and its links.
 _NOT_SETTINGS = (
     *CONVERSATION,
     "tools",
@@ -89,12 +89,12 @@ def timeline(trace: Trace, like: Trace | None = None) -> list[Step]:
         steps.append(step)
     by_number = {step.n: step for step in steps}
     # The input and the unfinished calls keep their places.
-    ordered = (by_number[n] for n in reading_order(trace, like))
+    ordered = (by_number[n] for n in _reading_order(trace, like))
     return [*(next(ordered) if step.n in depths else step for step in steps), _outcome(trace)]
 
 
 def align(left: Trace, right: Trace) -> list[Pair]:
-    """Every step of both, in order.
+    """Pair the steps of two traces, in order.
 
     Equal steps pair first, then those of one name in the same turn, then those of one name.
     """
@@ -189,7 +189,7 @@ def _call(call: Call, trace: Trace, told: dict[str, Any], messages: dict[int, An
 
 
 def _plain_request(tree: Any, messages: dict[int, Any], levels: int = 3) -> Any:
-    """Requests share their messages, so each is copied only once."""
+    """A model request as plain JSON. Requests share messages, so each is converted only once."""
     if levels and isinstance(tree, list):
         return [_plain_request(item, messages, 0) for item in tree]
     if levels and isinstance(tree, dict) and not any(key.startswith("$") for key in tree):
@@ -200,7 +200,7 @@ def _plain_request(tree: Any, messages: dict[int, Any], levels: int = 3) -> Any:
 
 
 def _read_turn(step: Step, reply: Reply, told: dict[str, Any]) -> None:
-    """A request repeats the conversation, so only what is new since the last one is kept."""
+    """Fill in a model's step, with only what is new since the last request."""
     request, response = obj(step.args), obj(step.result)
     parts = split_request(string(request.get("url")), request.get("body"))
     now = {
@@ -231,7 +231,7 @@ def _read_turn(step: Step, reply: Reply, told: dict[str, Any]) -> None:
 
 
 def _read_exchange(step: Step) -> None:
-    """Headers are left out: their dates and request ids differ in every run."""
+    """Fill in an HTTP call's step, without headers: their dates and ids differ in every run."""
     request, response = obj(step.args), obj(step.result)
     query = string(request.get("url")).partition("?")[2]
     sent = "" if request.get("body") in (None, "") else brief(request["body"], _WIDTH)
@@ -319,37 +319,38 @@ def _line(text: str, limit: int = _WIDTH) -> str:
     return shorten(" ".join(text[: 20 * limit].split()), limit)
 
 
-class _Tree:
-    def __init__(self, trace: Trace) -> None:
-        self.children: dict[int, list[Call]] = defaultdict(list)
-        numbers = {call.n for call in trace.calls}
-        for call in trace.calls:
-            self.children[call.parent if call.parent in numbers else 0].append(call)
-        self.writes = trace.writes()
+def _children(trace: Trace) -> dict[int, list[Call]]:
+    """The calls that are directly inside each call, by its number. The run itself is 0."""
+    children, numbers = defaultdict(list), {call.n for call in trace.calls}
+    for call in trace.calls:
+        children[call.parent if call.parent in numbers else 0].append(call)
+    return children
 
 
-def reading_order(trace: Trace, like: Trace | None = None) -> list[int]:
+def _reading_order(trace: Trace, like: Trace | None) -> list[int]:
     """Each call's number, followed by those of the calls inside it.
 
-    Calls whose order is chance take the one that they have in `like`, so that it is no difference.
+    Calls whose order is left to chance take their order in `like`, so that it makes no difference.
     """
-    tree, model = _Tree(trace), _Tree(like) if like else None
+    tree, model, writes = _children(trace), _children(like) if like else {}, trace.writes()
     order: list[int] = []
     twins = {0: 0}
     waiting = [0]
     while waiting:
         order.append(n := waiting.pop())
-        children = tree.children[n]
-        if model and n in twins:
-            found = _twins(children, model.children[twins[n]])
+        children = tree[n]
+        if like and n in twins:
+            found = _twins(children, model[twins[n]])
             twins |= {mine: twin.n for mine, twin in found.items()}
             turns = (list(calls) for _, calls in groupby(children, lambda call: call.turn))
-            children = [call for turn in turns for call in _rearranged(turn, found, tree.writes)]
+            children = [call for turn in turns for call in _rearranged(turn, found, writes)]
         waiting += [call.n for call in reversed(children)]
     return order[1:]
 
 
 def _twins(mine: list[Call], theirs: list[Call]) -> dict[int, Call]:
+    """The equal call among `theirs` for each of `mine` that has one, by number."""
+
     def key(call: Call) -> tuple[int, str, bytes]:
         return call.turn, call.name, canonical(call.args)
 
@@ -362,6 +363,7 @@ def _twins(mine: list[Call], theirs: list[Call]) -> dict[int, Call]:
 
 
 def _rearranged(calls: list[Call], twins: dict[int, Call], writes: set[int]) -> list[Call]:
+    """One turn's calls in their twins' order, unless that would move a write past a call."""
     paired = [call for call in calls if call.n in twins]
     wanted = sorted(paired, key=lambda call: twins[call.n].n)
     if wanted == paired:

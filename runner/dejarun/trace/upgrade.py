@@ -1,4 +1,4 @@
-"""What earlier releases stored, as this one would have stored it.
+"""Upgrade what earlier releases stored to what this one would have stored.
 
 A run upgrades its trace once, as it reads it, and from then on knows only today's rules.
 """
@@ -34,7 +34,7 @@ _in_doubt: dict[str | None, tuple[bytes, list[Span]]] = {}  # texts with such va
 
 
 def under_todays_rules(trace: Trace, redactor: Redactor) -> Trace:
-    """The trace, redacted again. The redactor keeps what that takes out of it."""
+    """The trace, redacted again. The redactor remembers the values that this hides."""
     data = redact_again(trace.data, redactor)
     redactor.upgraded = dict(redactor.raws)
     return trace if data == trace.data else parse_trace(data, trace.source)
@@ -65,7 +65,7 @@ def _is_model_call(call: Call, endpoints: tuple[str, ...]) -> bool:
 
 
 def is_left_out(call: Call, ignore_http: tuple[str, ...]) -> bool:
-    """Whether it was recorded before such requests were left out, so no replay asks for it."""
+    """Whether a call is an HTTP request of a kind that is no longer recorded or replayed."""
     if call.kind != "http" or call.effect == "model":
         return False
     headers = (call.request or {}).get("headers") or {}
@@ -113,7 +113,7 @@ def hash_of(data: bytes, rules: Rules) -> str:
 
 
 def is_same_hash(recorded: str | None, today: str | None) -> bool:
-    """Whether they are of one text, though an earlier release hid fewer or more of its values."""
+    """Whether two hashes are of one text, even if an earlier release hid other values in it."""
     if recorded == today or today not in _in_doubt:
         return recorded == today
     data, spans = _in_doubt[today]

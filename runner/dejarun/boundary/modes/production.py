@@ -234,7 +234,7 @@ def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> N
         if by_age:
             folder.prune_as_declared(settings.retention, datetime.now(UTC))
         if limit:
-            usage.make_room(folder, limit, folder.declared()[1])
+            usage.make_room(folder, limit)
     except Exception as error:
         if by_age:
             log.warning("old traces were not removed: %s", error)

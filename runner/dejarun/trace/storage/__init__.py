@@ -5,39 +5,29 @@ A location is a path or a URL, of a folder or of one trace.
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from dejarun.common.files import write_atomically
-from dejarun.errors import TraceError
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace, read_text, read_trace
-from dejarun.trace.storage.folder import TraceFolder, append_line, checked_url, copies, is_url
+from dejarun.trace.storage.folder import TraceFolder, append_line, checked_url, is_url, replace_file
 
-__all__ = ["TraceFolder", "append_mark", "copies", "open", "open_trials", "read", "rewrite", "text"]
+if TYPE_CHECKING:
+    from dejarun.trace.storage.remote import RemoteFolder
+
+__all__ = ["TraceFolder", "append_mark", "open", "open_trials", "read", "rewrite", "text"]
 
 
 def open(location: str | os.PathLike[str]) -> TraceFolder:
-    if not is_url(location):
-        return TraceFolder(location)
-    from dejarun.trace.storage.remote import RemoteFolder
-
-    return RemoteFolder(location)
+    return _remote()(location) if is_url(location) else TraceFolder(location)
 
 
 def open_trials(traces: str, state: Path) -> TraceFolder:
-    """Open the folder of trials' traces.
-
-    Where production traces outlive their host, so do those of trials.
-    """
+    """Open the folder of trials' traces. It is in the object store if production's traces are."""
     return open(f"{checked_url(traces)}/trials" if is_url(traces) else state / "trials")
 
 
 def text(location: str) -> str:
-    if not is_url(location):
-        return read_text(location)
-    from dejarun.trace.storage.remote import holder
-
-    folder, run_id = holder(location)
-    return folder.text_of(run_id)
+    return _remote().holding(location).text(location) if is_url(location) else read_text(location)
 
 
 def read(location: str) -> Trace:
@@ -46,26 +36,17 @@ def read(location: str) -> Trace:
 
 def append_mark(location: str, line: bytes) -> None:
     """Append a mark to a trace. `line` is an encoded and redacted `Mark`, with its line end."""
-    if not is_url(location):
-        append_line(location, line)
-        return
-    from dejarun.trace.storage.remote import holder
-
-    folder, run_id = holder(location)
-    folder.append_mark(run_id, line)
+    append = _remote().holding(location).append_mark if is_url(location) else append_line
+    append(location, line)
 
 
 def rewrite(location: str, data: bytes) -> None:
-    """Put the same run and its marks, redacted further, in the trace's place."""
-    if is_url(location):
-        from dejarun.trace.storage.remote import holder
+    """Replace a trace with the same run and marks, redacted further."""
+    replace = _remote().holding(location).rewrite if is_url(location) else replace_file
+    replace(location, data)
 
-        folder, run_id = holder(location)
-        folder.rewrite(run_id, data)
-        return
-    try:
-        times = os.stat(location)
-        write_atomically(location, data)
-        os.utime(location, ns=(times.st_atime_ns, times.st_mtime_ns))  # retention counts from it
-    except OSError as error:
-        raise TraceError(f"{location}: {error.strerror}. Redacting needs write access.") from None
+
+def _remote() -> "type[RemoteFolder]":
+    from dejarun.trace.storage.remote import RemoteFolder  # a folder on disk needs none of it
+
+    return RemoteFolder

@@ -15,6 +15,7 @@ from dejarun.trace.reader import MAX_FILE_BYTES
 
 T = TypeVar("T")
 R = TypeVar("R")
+PAGE = 1000  # the most objects that S3 lists or deletes at once
 _AT_ONCE = 8
 
 
@@ -64,15 +65,16 @@ class Bucket:
         return [each.rstrip("/").rpartition("/")[2] for each in found]
 
     def remove(self, keys: Sequence[str]) -> None:
-        paths = [self._path(key) for key in keys]
-        with self._errors():
-            for batch in [paths] if self._fs.async_impl else [[path] for path in paths]:
-                with suppress(FileNotFoundError):
-                    self._fs.rm(batch)
-        # S3 answers a bulk delete with success even where it refuses every key.
-        folder, _, name = keys[0].rpartition("/")
-        if name in self.names(folder, name):
-            raise BucketError(f"{self.url}: {keys[0]} was not removed. Allow deleting objects.")
+        for start in range(0, len(keys), PAGE):
+            paths = [self._path(key) for key in keys[start : start + PAGE]]
+            with self._errors():
+                for batch in [paths] if self._fs.async_impl else [[path] for path in paths]:
+                    with suppress(FileNotFoundError):
+                        self._fs.rm(batch)
+            # S3 answers a bulk delete with success even where it refuses every key.
+            folder, _, name = (key := keys[start]).rpartition("/")
+            if name in self.names(folder, name):
+                raise BucketError(f"{self.url}: {key} was not removed. Allow deleting objects.")
 
     def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply `work` to each item, several at a time where the driver can take that."""
@@ -117,7 +119,7 @@ def _connect(url: str, pid: int) -> tuple[Any, str]:
 
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        remedy = "Install dejarun's cluster extra."
+        remedy = "Install dejarun's cluster extra, or dejarun-recorder's s3 extra."
         if not is_s3 and error.name != "fsspec":
             remedy = f"{str(error).rstrip('.')}."
         raise NoDriver(f"{url}: the driver for {scheme}:// is missing. {remedy}") from None

@@ -1,14 +1,15 @@
-"""The folder where production runs are recorded: one file a run, named by time, agent and id."""
+"""A folder of traces, with one file for each run, named by its time, agent and id."""
 
 import builtins
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from heapq import heappush, heappushpop
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -20,10 +21,22 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.trace.events import End, Header, RunStatus, why_missing
 from dejarun.trace.reader import header_in, parse_header, read_text
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage.summary import Query, Summary, read_ends
+from dejarun.trace.storage.summary import Query, Summary, summarise
 
+DEFAULT_RETENTION = timedelta(days=30)
+_NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
 # Azure names a container as container@account.
 _URL = re.compile(r"(abfss?://[\w-]+@|[a-z][a-z0-9+]*://)[^@?#*\[\]\x00-\x1f]+")
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+_STAMP = "%Y%m%dT%H%M%S"
+_SECOND = timedelta(seconds=1)
+_ALL = Query()
+_order = attrgetter("started", "id")
+_MOST_AGENTS = 100
+_POLICY, TOTAL = ".retention", ".usage"
+_OWN_FILES = _POLICY, TOTAL, ".gitignore"
+
+Paths = Iterable[str | os.PathLike[str]]
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
@@ -48,32 +61,18 @@ def checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-DEFAULT_RETENTION = timedelta(days=30)
-_NAME = re.compile(r"(?P<started>\d{8}T\d{6})Z-[\w-]*\.(?P<id>[\w-]+)\.jsonl")
-_STAMP = "%Y%m%dT%H%M%S"
-_SECOND = timedelta(seconds=1)
-_ALL = Query()
-_MOST_AGENTS = 100
-_POLICY, TOTAL = ".retention", ".usage"
-_OWN_FILES = _POLICY, TOTAL, ".gitignore"
-
-
 def file_name(header: Header, at: datetime | None = None) -> str:
     """The name of a trace's file, which is safe whatever the agent is called."""
-    agent, run_id = _safe(header.agent or ""), _safe(header.id)
-    return f"{(at or header.started).astimezone(UTC):{_STAMP}}Z-{agent}.{run_id}.jsonl"
+    agent, run_id = safe_name(header.agent or ""), safe_name(header.id)
+    return f"{_stamp(at or header.started)}Z-{agent}.{run_id}.jsonl"
 
 
-def _safe(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:48]
+def safe_name(text: str) -> str:
+    return _UNSAFE.sub("_", text)[:48]
 
 
 def _stamp(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):{_STAMP}}"
-
-
-def _order(summary: Summary) -> tuple[datetime, str]:
-    return summary.started, summary.id
 
 
 def id_in_name(location: str) -> str | None:
@@ -97,6 +96,10 @@ class Policy(msgspec.Struct):
     max_disk: int | None = None
     format: int = 2
     watched: list[str] = []  # ids of the reference runs that evals watch
+
+    @property
+    def retention(self) -> timedelta:
+        return timedelta(seconds=self.seconds)
 
 
 class TraceFolder:
@@ -139,15 +142,12 @@ class TraceFolder:
     def save(self, text: str, at: datetime | None = None) -> str:
         """Store a whole trace, and return its location.
 
-        Retention counts from `at`: a trial's own clock was set back to its original's.
+        Retention counts from `at`, since a trial's own clock is set back to its original's.
         """
         data = text.encode()
         header = parse_header(data.partition(b"\n")[0], "a new trace")
-        sink = self.create(header, at)
-        try:
+        with closing(self.create(header, at)) as sink:
             sink.append(data)
-        finally:
-            sink.close()
         return self._saved_at(sink, header)
 
     def _saved_at(self, sink: FileSink, header: Header) -> str:
@@ -171,48 +171,40 @@ class TraceFolder:
     def page(
         self, status: RunStatus | None, before: str | None, size: int | None, **filters: Any
     ) -> Page:
-        """The traces that follow the one whose id is `before`."""
+        """List a page of traces, starting after the one whose id is `before`."""
         return self._select(Query(status=status, **filters), before, size, paged=True)
 
     def _select(self, query: Query, before: str | None, size: int | None, *, paged: bool) -> Page:
-        """Reads from the newest file back, and no further than `size` traces need."""
-        earliest = _stamp(query.since) if query.since else ""
+        """Read from the newest file back, and no further than `size` traces need."""
+        self.unreadable = []
+        if size is None and not (before or query.since):
+            rows = filter(None, (self._summarise(entry.path, query) for entry in self._entries()))
+            return Page(found := sorted(rows, key=_order, reverse=True), False, len(found))
         # A run began no later than its file's name says. A file named otherwise may be of any time.
         files = [(e.name[:15] if _NAME.fullmatch(e.name) else "~", e.path) for e in self._entries()]
-        files.sort(reverse=True)
-        self.unreadable = []
+        earliest = _stamp(query.since) if query.since else ""
         last = next(filter(None, map(self._summarise, self.ids(before) if before else ())), None)
-        found: builtins.list[Summary] = []
+        found, count = [], 0
         newest: builtins.list[str] = []  # a heap of the latest starts so far, one over `size`
-        total = None
-        for stamp, path in files:
-            if size is not None and len(newest) > size and stamp < newest[0]:
+        for stamp, path in sorted(files, reverse=True):
+            if size and len(newest) > size and stamp < newest[0]:
                 total = len(files) - len(self.unreadable) if query == Query(inputs=True) else None
                 break
             if stamp >= earliest and (summary := self._summarise(path, query)):
-                total = (total or 0) + 1
+                count += 1
                 if last is None or _order(summary) < _order(last):
                     found.append(summary)
-                    if size is not None:
+                    if size:
                         keep = heappushpop if len(newest) > size else heappush
                         keep(newest, _stamp(summary.started))
         else:
-            total = total or 0
+            total = count
         found.sort(key=_order, reverse=True)
         return Page(found[:size], size is not None and len(found) > size, total)
 
     def _summarise(self, path: str, query: Query = _ALL) -> Summary | None:
-        """The trace's row, if it fits the query."""
         try:
-            ends = read_ends(path, with_input=query.inputs or bool(query.search))
-            summary = ends.summary
-            if (
-                query.status in (None, summary.status)
-                and query.fits_time(summary.started)
-                and query.fits_labels(summary.agent, summary.tags)
-                and (not query.search or ends.fits_search(query))
-            ):
-                return ends.with_input() if query.inputs else summary
+            return summarise(path, query)
         except FileNotFoundError:
             pass  # pruned meanwhile
         except (TraceError, OSError) as error:
@@ -226,11 +218,11 @@ class TraceFolder:
         return sorted({row.agent for row in rows if row and row.agent})
 
     def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
-        """The arrival time and location of each trace, newest first, found without opening a file.
+        """List the arrival time and location of an agent's traces, newest first.
 
-        So it may also list another agent's, where the name of the file does not tell.
+        No file is opened, so one whose name does not give the agent is listed too.
         """
-        own, earliest = f"Z-{_safe(agent)}.", _stamp(since) if since else ""
+        own, earliest = f"Z-{safe_name(agent)}.", _stamp(since) if since else ""
         found = []
         for entry in self._entries():
             name = entry.name
@@ -265,19 +257,15 @@ class TraceFolder:
     def declare(
         self,
         retention: timedelta,
-        keep: Iterable[str | os.PathLike[str]] = (),
+        keep: Paths = (),
         max_disk: int | None = None,
         watched: Iterable[str] = (),
     ) -> None:
+        """Store the policy that recorders prune by."""
         names = self._names(keep)
         policy = Policy(retention.total_seconds(), names, max_disk, watched=sorted(watched))
         if self._get(self._policy) != (data := msgspec.json.encode(policy)):
             self._put(self._policy, data)
-
-    def declared(self) -> tuple[timedelta, builtins.list[str]]:
-        """The retention, and the traces to keep past it."""
-        policy = self.policy()
-        return timedelta(seconds=policy.seconds), [f"{self.location}/{n}" for n in policy.keep]
 
     def policy(self) -> Policy:
         try:
@@ -302,24 +290,25 @@ class TraceFolder:
             write_atomically(Path(self.location, name), data, 0o666)
 
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
-        declared, keep = self.declared()
-        self.prune(retention or declared, now, keep)
+        self.prune(retention or self.policy().retention, now)
+
+    def removable(self, keep: Paths) -> Callable[[str], bool]:
+        """A test of whether a file, given by its name, may be removed.
+
+        It may if the recorder named it, and neither `keep` nor the folder's policy holds it.
+        """
+        policy = self.policy()
+        kept, spared = {*policy.keep, *self._names(keep)}, {None, *policy.watched}
+        return lambda name: name not in kept and id_in_name(name) not in spared
 
     def prune(
-        self,
-        retention: timedelta,
-        now: datetime,
-        keep: Iterable[str | os.PathLike[str]] = (),
-        *,
-        dry_run: bool = False,
+        self, retention: timedelta, now: datetime, keep: Paths = (), *, dry_run: bool = False
     ) -> builtins.list[str]:
-        """Remove old traces. Only a file that the recorder named, with a header, is one."""
-        cutoff, kept, removed = now - retention, set(self._names(keep)), []
+        """Remove old traces, and return their locations. A file with no header is left alone."""
+        cutoff, may_remove, removed = now - retention, self.removable(keep), []
         stamp = _stamp(cutoff)
-        watched = set(self.policy().watched)
         for entry in self._entries():
-            named = _NAME.fullmatch(entry.name)
-            if not named or named["id"] in watched or entry.name in kept or entry.is_symlink():
+            if not may_remove(entry.name) or entry.is_symlink():
                 continue
             with suppress(FileNotFoundError, TraceError):
                 if entry.name < stamp or entry.stat().st_mtime < cutoff.timestamp():
@@ -342,7 +331,7 @@ class TraceFolder:
                     sizes[entry.path] = max(stat.st_size, getattr(stat, "st_blocks", 0) * 512)
         return sizes
 
-    def _names(self, paths: Iterable[str | os.PathLike[str]]) -> builtins.list[str]:
+    def _names(self, paths: Paths) -> builtins.list[str]:
         here = Path(self.location).resolve()
         resolved = (Path(path).resolve() for path in paths)
         return sorted(path.name for path in resolved if path.parent == here)
@@ -359,10 +348,8 @@ class TraceFolder:
             ) from None
 
 
-def copies(
-    prefix: str, folders: Sequence[TraceFolder], files: Iterable[str | os.PathLike[str]] = ()
-) -> list[str]:
-    """Each place that holds the one trace whose id starts with the prefix. Raises TraceError."""
+def copies(prefix: str, folders: Sequence[TraceFolder], files: Paths = ()) -> list[str]:
+    """Find each copy of the one trace whose id starts with the prefix. Raises TraceError."""
     found: dict[str, str] = {}
     problems = []
     for folder in folders if prefix else ():
@@ -405,9 +392,18 @@ def append_line(path: str, line: bytes) -> None:
     try:
         with open(path, "a+b", buffering=0) as file:
             file.seek(0)
-            if not json.detect_encoding(file.read(4)).startswith("utf-8"):
-                file.truncate(0)
-                line = text.encode() + line
-            file.write(line)
+            if json.detect_encoding(file.read(4)).startswith("utf-8"):
+                file.write(line)
+            else:
+                write_atomically(path, text.encode() + line)
     except OSError as error:
         raise TraceError(f"{path}: {error.strerror}. Marking needs write access.") from None
+
+
+def replace_file(path: str, data: bytes) -> None:
+    try:
+        times = os.stat(path)
+        write_atomically(path, data)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # retention counts from it
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}. Redacting needs write access.") from None

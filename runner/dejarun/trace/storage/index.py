@@ -1,7 +1,8 @@
-"""The names of the objects. They are stored data: see docs/object-storage.md.
+"""The index of a bucket: one entry for each run and mark, from whose name a listing is made.
 
-Only `traces redact` changes an object, and a name follows from its trace alone. So an upload that
-is repeated counts once, and writers need no lock.
+The names are stored data: see docs/object-storage.md. A name follows from its trace alone, so an
+upload that is repeated counts once, and writers need no lock. A search needs the body of every
+entry, so those of each past hour are also packed in one object.
 """
 
 import os
@@ -19,15 +20,15 @@ import msgspec
 from dejarun.errors import TraceError
 from dejarun.trace.events import Mark, RunStatus
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.storage.bucket import Bucket
+from dejarun.trace.storage.bucket import PAGE, Bucket
+from dejarun.trace.storage.folder import safe_name
 from dejarun.trace.storage.summary import Ends, Query, Summary
 
 ROOT = "dejarun-1"
 TRACES, RUNS, FAILED = (f"{ROOT}/{folder}" for folder in ("traces", "runs", "failed"))
 PACKS = f"{ROOT}/packs"
 POLICY = f"{ROOT}/retention.json"
-HOUR = re.compile(r"\d{8}T\d\d")
-TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
+_HOUR = re.compile(r"\d{8}T\d\d")
 
 _ENTRY = re.compile(
     r"(?P<stamp>\d{8}T\d{9}Z)\.(?P<id>[\w-]+)"
@@ -37,6 +38,8 @@ _ENTRY = re.compile(
 )
 _MOST_WORDS = 32_768  # characters
 _LONGEST_NAME = 255  # stores that keep objects as files allow no more
+_MOST_HOURS_AT_ONCE = 16
+_MOST_PACKED = 20_000  # entries in one pass, and so in one pack
 
 
 class Details(msgspec.Struct):
@@ -53,13 +56,6 @@ class Details(msgspec.Struct):
     words: str | None = None
     format: int = 1
 
-    @classmethod
-    def of(cls, ends: Ends) -> "Details":
-        run = ends.with_input()
-        words = " ".join(dict.fromkeys(f"{ends.words()} {ends.call_words()}".split()))
-        kept = words if len(words) <= _MOST_WORDS else None
-        return cls(run.agent, run.tags, run.reason, input=run.input, words=kept, format=2)
-
     @property
     def mark_line(self) -> str:
         mark = Mark(self.reason or "", self.call, self.at)
@@ -75,13 +71,6 @@ class Entry(NamedTuple):
     calls: int
     tenths: int  # the run's duration, in tenths of a millisecond
     labels: str  # agent and tags; empty if they are too long for a name
-
-    @classmethod
-    def of(cls, summary: Summary, kind: str, stamp: str) -> "Entry":
-        labels = urlsafe_b64encode(msgspec.json.encode([summary.agent, summary.tags]))
-        numbers = max(0, summary.calls), max(0, round(summary.ms * 10))
-        entry = cls(stamp, safe_id(summary.id), kind, *numbers, labels.decode().rstrip("="))
-        return entry if len(entry.name) <= _LONGEST_NAME else entry._replace(labels="")
 
     @classmethod
     def parse(cls, name: str) -> "Entry | None":
@@ -128,23 +117,15 @@ def stamp_of(moment: datetime) -> str:
 
 
 def hour_of(stamp: str) -> str:
-    """The hour of a time stamp.
-
-    The index has a folder for each hour, as a listing cannot start at the newest name.
-    """
+    """The hour of a stamp. Each has a folder, as a listing cannot start at the newest name."""
     return stamp[:11]
 
 
-def mark_kind(at: datetime, status: RunStatus) -> str:
-    kind = f"mark-{at.astimezone(UTC):%Y%m%dT%H%M%S%f}Z-{os.urandom(4).hex()}"
-    return kind if status == "failed" else f"{kind}-{status}"
-
-
 def safe_id(run_id: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:48] or "_"
+    return safe_name(run_id) or "_"
 
 
-def pack_key(hour: str) -> str:
+def _pack_key(hour: str) -> str:
     return f"{PACKS}/{hour}.json"
 
 
@@ -152,17 +133,41 @@ def trace_key(run_id: str) -> str:
     return f"{TRACES}/{safe_id(run_id)}.jsonl"
 
 
-_BATCH = 1000  # the most that S3 deletes at once, or lists
-_MOST_HOURS_AT_ONCE = 16
-_MOST_PACKED = 20_000  # entries in one pass, and so in one pack
-
-
 class Index:
     """The entries that list a bucket's runs and marks."""
 
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def __init__(self, url: str) -> None:
+        self.bucket = Bucket(url)
         self.unreadable: list[str] = []
+
+    def upload(self, data: bytes, ends: Ends, stamp: str) -> None:
+        """Store a trace, and then the entry that lists it."""
+        self.bucket.put(trace_key(ends.summary.id), data)
+        self.put(ends, stamp, ends.summary.status)
+
+    def add_mark(self, ends: Ends, line: bytes) -> None:
+        """Store a mark as an entry of its own, so that none can overwrite another."""
+        at, status = msgspec.json.decode(line, type=Mark).at, ends.summary.status
+        kind = f"mark-{(at or datetime.now(UTC)).astimezone(UTC):%Y%m%dT%H%M%S%f}Z"
+        kind += f"-{os.urandom(4).hex()}" + ("" if status == "failed" else f"-{status}")
+        self.put(ends, stamp_of(ends.summary.arrived), kind, line)
+
+    def put(self, ends: Ends, stamp: str, kind: str, mark_line: bytes = b"") -> Entry:
+        """Store the entry of a run, or of a mark on it."""
+        run = ends.with_input()
+        labels = urlsafe_b64encode(msgspec.json.encode([run.agent, run.tags]))
+        numbers = max(0, run.calls), max(0, round(run.ms * 10))
+        entry = Entry(stamp, safe_id(run.id), kind, *numbers, labels.decode().rstrip("="))
+        if len(entry.name) > _LONGEST_NAME:
+            entry = entry._replace(labels="")
+        details = Details(run.agent, run.tags, run.reason, input=run.input, format=2)
+        words = " ".join(dict.fromkeys(f"{ends.words()} {ends.call_words()}".split()))
+        details.words = words if len(words) <= _MOST_WORDS else None
+        if mark_line:
+            mark = msgspec.json.decode(mark_line, type=Mark)
+            details.call, details.at, details.mark = mark.call, mark.at, mark_line.decode()
+        self.bucket.put(entry.key, msgspec.json.encode(details))
+        return entry
 
     def runs(self, query: Query) -> Iterator[Entry]:
         """Yield the runs that fit the query's status and time, newest first.
@@ -183,19 +188,19 @@ class Index:
         """The rows of the runs that fit a query, up to `limit`. A search may give more."""
         found: list[Summary] = []
         packs: dict[str, dict[str, Details]] = {}
-        size = limit or _BATCH
+        size = limit or PAGE
         while (limit is None or len(found) < limit) and (batch := list(islice(runs, size))):
             if query.search or (query.inputs and limit is None):
                 hours = sorted({hour_of(entry.stamp) for entry in batch} - packs.keys())
                 packs = dict(sorted(packs.items())[:1])  # the hour that this batch goes on with
-                packs |= zip(hours, self._bucket.each(self._packed, hours), strict=True)
+                packs |= zip(hours, self.bucket.each(self._packed, hours), strict=True)
             known = [(e, packs.get(hour_of(e.stamp), {}).get(e.name)) for e in batch]
-            found += filter(None, self._bucket.each(lambda e: self._summary(*e, query), known))
-            size = min(4 * size, _BATCH) if query.search or not limit else limit - len(found)
+            found += filter(None, self.bucket.each(lambda e: self._summary(*e, query), known))
+            size = min(4 * size, PAGE) if query.search or not limit else limit - len(found)
         return found
 
     def _summary(self, entry: Entry, packed: Details | None, query: Query) -> Summary | None:
-        location = f"{self._bucket.url}/{trace_key(entry.id)}"
+        location = f"{self.bucket.url}/{trace_key(entry.id)}"
         try:
             details, started = entry.named_details(), entry.started
             if details and not query.fits_labels(details.agent, details.tags):
@@ -206,13 +211,13 @@ class Index:
                 return None
             words, shown = details.words, details.input
             if (query.search and words is None) or (query.inputs and shown is None):
-                if not (data := self._bucket.get(trace_key(entry.id))):
+                if not (data := self.bucket.get(trace_key(entry.id))):
                     return None  # pruned meanwhile
                 ends = Ends.of(parse_trace(data, location))
                 ends.summary.reason = details.reason
                 words, shown = f"{ends.words()} {ends.call_words()}", ends.with_input().input
         except (ValueError, msgspec.MsgspecError) as error:
-            self.unreadable.append(f"{self._bucket.url}/{entry.key}: {error}. Remove this object.")
+            self.unreadable.append(f"{self.bucket.url}/{entry.key}: {error}. Remove this object.")
             return None
         except TraceError as error:
             self.unreadable.append(str(error))
@@ -225,7 +230,7 @@ class Index:
 
     def _packed(self, hour: str) -> dict[str, Details]:
         with suppress(msgspec.MsgspecError):  # the entries themselves are still there
-            data = self._bucket.get(pack_key(hour)) or b"{}"
+            data = self.bucket.get(_pack_key(hour)) or b"{}"
             return msgspec.json.decode(data, type=dict[str, Details])
         return {}
 
@@ -240,61 +245,56 @@ class Index:
                 return self.details(entry)
             return None
 
-        hours, done = self._hours([RUNS, FAILED]), set(self._bucket.names(PACKS, "2"))
+        hours, done = self._hours([RUNS, FAILED]), set(self.bucket.names(PACKS, "2"))
         over = (h for h in hours if h < hour_of(stamp_of(now)) and f"{h}.json" not in done)
         count = 0
         for hour in sorted(over, reverse=True):
             entries = next(self._listings([hour], hours))[:_MOST_PACKED]
-            bodies = zip(entries, self._bucket.each(body, entries), strict=True)
+            bodies = zip(entries, self.bucket.each(body, entries), strict=True)
             pack = {entry.name: details for entry, details in bodies if details}
-            self._bucket.put(pack_key(hour), msgspec.json.encode(pack))
+            self.bucket.put(_pack_key(hour), msgspec.json.encode(pack))
             if (count := count + len(entries)) >= _MOST_PACKED:
                 return
 
     def details(self, entry: Entry) -> Details | None:
-        data = self._bucket.get(entry.key)
+        data = self.bucket.get(entry.key)
         return None if data is None else msgspec.json.decode(data, type=Details)
 
-    def entries(self, run_id: str, started: datetime) -> list[Entry]:
-        """A run's own entries, without those of its marks."""
-        stamp = stamp_of(started)
-        names = (
-            name
-            for folder in (RUNS, FAILED)
-            for name in self._bucket.names(f"{folder}/{hour_of(stamp)}", f"{stamp}.{run_id}.")
-        )
-        return [entry for entry in map(Entry.parse, names) if entry and not entry.is_mark]
+    def entries(self, run_id: str, arrived: datetime, *, marks: bool) -> list[Entry]:
+        """A run's own entries, or those of its marks, oldest first."""
+        stamp = stamp_of(arrived)
+        folders = (f"{each}/{hour_of(stamp)}" for each in ([FAILED] if marks else [RUNS, FAILED]))
+        names = (name for each in folders for name in self.bucket.names(each, f"{stamp}.{run_id}."))
+        return sorted(e for e in map(Entry.parse, names) if e and e.is_mark == marks)
 
-    def marks(self, run_id: str, started: datetime) -> list[Entry]:
-        """The entries of a run's marks, oldest first."""
-        stamp = stamp_of(started)
-        names = self._bucket.names(f"{FAILED}/{hour_of(stamp)}", f"{stamp}.{run_id}.mark-")
-        return sorted(filter(None, map(Entry.parse, names)))
+    def unpack(self, arrived: datetime) -> None:
+        """Remove the pack of an hour in which an entry has changed."""
+        self.bucket.remove([_pack_key(hour_of(stamp_of(arrived)))])
 
     def prune(self, cutoff: datetime, keep: Collection[str], *, dry_run: bool) -> list[str]:
         """Remove old runs, and return their ids.
 
-        The ids removed. A trace goes before its entries, by which a later prune finds it.
+        A trace goes before its entries, by which a later prune finds it.
         """
         stamp, hours, removed = stamp_of(cutoff), self._hours([RUNS, FAILED]), []
         wanted = sorted(hour for hour in hours if stamp > f"{hour}0000000Z")
-        packs = [name for name in self._bucket.names(PACKS, "2") if name[:11] <= hour_of(stamp)]
-        if packs and not dry_run:
-            self._bucket.remove([f"{PACKS}/{name}" for name in packs])
+        packs = [name for name in self.bucket.names(PACKS, "2") if name[:11] <= hour_of(stamp)]
+        if not dry_run:
+            self.bucket.remove([f"{PACKS}/{name}" for name in packs])
         for entries in self._listings(wanted, hours):
             old = [entry for entry in entries if entry.stamp < stamp and entry.id not in keep]
             # A trial is filed under the time it ran, and a mark on it under its original's.
             ids = sorted({entry.id for entry in old if not entry.is_mark})
             removed += ids
-            for keys in () if dry_run else (list(map(trace_key, ids)), [e.key for e in old]):
-                for start in range(0, len(keys), _BATCH):
-                    self._bucket.remove(keys[start : start + _BATCH])
+            if not dry_run:
+                self.bucket.remove([trace_key(each) for each in ids])
+                self.bucket.remove([entry.key for entry in old])
         return removed
 
     def _hours(self, folders: list[str]) -> dict[str, list[str]]:
         hours = defaultdict(list)
         for folder in folders:
-            for hour in filter(HOUR.fullmatch, self._bucket.folders(folder)):
+            for hour in filter(_HOUR.fullmatch, self.bucket.folders(folder)):
                 hours[hour].append(folder)
         return hours
 
@@ -302,11 +302,11 @@ class Index:
         """The entries of one hour at a time, or of several while the hours are quiet."""
 
         def names(hour: str) -> list[str]:
-            listings = (self._bucket.names(f"{folder}/{hour}", hour) for folder in folders[hour])
+            listings = (self.bucket.names(f"{folder}/{hour}", hour) for folder in folders[hour])
             return list(chain.from_iterable(listings))
 
         hours, count = iter(wanted), 1
         while batch := list(islice(hours, count)):
-            found = list(chain.from_iterable(self._bucket.each(names, batch)))
+            found = list(chain.from_iterable(self.bucket.each(names, batch)))
             yield list(filter(None, map(Entry.parse, found)))
-            count = min(2 * count, _MOST_HOURS_AT_ONCE) if len(found) < _BATCH else 1
+            count = min(2 * count, _MOST_HOURS_AT_ONCE) if len(found) < PAGE else 1

@@ -19,7 +19,7 @@ from dejarun.trace.events import Call, Mark, Trace, standing
 from dejarun.trace.plain import plain
 from dejarun.trace.turns import reply_to
 
-# All of a case's expectations but `check`, which names code to import.
+# A mark may state any of a case's expectations but `check`, which names code to import.
 EXPECTATIONS = (
     "calls",
     "never_calls",
@@ -49,7 +49,7 @@ def mark_file(
 def checked(
     trace: Trace, reason: str, call: int | None, match: str | Iterable[str], expect: Expect
 ) -> Mark:
-    """A mark that fits the trace. Raises TraceError or ConfigError."""
+    """Make a mark, checking that it fits the trace. Raises TraceError or ConfigError."""
     paths = [match] if isinstance(match, str) else list(match)
     marked = _call(trace, call)
     if paths and marked is None:
@@ -60,14 +60,14 @@ def checked(
     return Mark(reason, call, datetime.now(UTC), paths, [*map(_expectation, items)])
 
 
-def withdrawal(trace: Trace, call: int | None) -> Mark:
+def withdrawal(trace: Trace, call: int | None, by: str | None) -> Mark:
     """The line that takes back the marks at a call, or all of them."""
     if not any(call in (None, mark.call) for mark in trace.marks):
         raise TraceError(
             f"{trace.source}: the trace has no mark{f' at call {call}' if call else ''}. "
             f"To see its marks, run: dejarun traces show {trace.header.id}"
         )
-    return Mark("", call, datetime.now(UTC), withdraws=True)
+    return Mark("", call, datetime.now(UTC), withdraws=True, by=by)
 
 
 def redacted(mark: Mark, trace: Trace, *first: Redactor) -> Mark:
@@ -109,7 +109,7 @@ def ever_made(trace: Trace) -> list[Mark]:
 
 
 def describe(mark: Mark) -> str:
-    """Who made it and when, and what it asks of a trial, in one line."""
+    """One line on who made a mark and when, and what it asks of a trial."""
     when = f" on {mark.at.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if mark.at else ""
     return f"by {mark.by or 'someone'}{when}; expects {wanted(mark)}"
 
@@ -137,7 +137,7 @@ def _call(trace: Trace, n: int | None) -> Call | None:
 
 
 def _arguments(trace: Trace, call: Call | None) -> Iterator[Any]:
-    """The call's own, those of the tool around it, and those that the model gave in its turn."""
+    """Yield the arguments of a call, of the tools around it, and of the model in its turn."""
     if call is None:
         return
     if call.effect != "model":

@@ -4,24 +4,24 @@ import builtins
 import os
 import re
 import time
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from itertools import dropwhile, islice
+from typing import Self
 
 import msgspec
 
 from dejarun.errors import TraceError
-from dejarun.trace.events import Header, Mark, why_missing
+from dejarun.trace.events import Header, why_missing
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
-from dejarun.trace.storage import index as layout
 from dejarun.trace.storage.bucket import Bucket
-from dejarun.trace.storage.folder import Page, TraceFolder, checked_url
-from dejarun.trace.storage.index import Details, Entry, Index, safe_id, stamp_of, trace_key
+from dejarun.trace.storage.folder import Page, Paths, TraceFolder, checked_url
+from dejarun.trace.storage.index import POLICY, RUNS, TRACES, Index, safe_id, stamp_of, trace_key
 from dejarun.trace.storage.spool import Spool, ship
 from dejarun.trace.storage.summary import Ends, Query
 
-_LOCATION = re.compile(rf"(?P<url>.+)/{layout.TRACES}/{layout.TRACE.pattern}")
+_TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
+_LOCATION = re.compile(rf"(?P<url>.+)/{TRACES}/{_TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
 _MOST_ARRIVALS = 5000
 _UPLOAD_WAITS = (0.5, 1.0, 1.5)
@@ -34,12 +34,17 @@ class RemoteFolder(TraceFolder):
     """
 
     is_remote = True
-    _policy = layout.POLICY
+    _policy = POLICY
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = checked_url(os.fspath(location))
         self.unreadable = []
         self._spool = Spool.of(self.location)
+
+    @classmethod
+    def holding(cls, location: str) -> Self:
+        """The folder that holds the trace at a URL."""
+        return cls(_parts(location)["url"])
 
     @property
     def _bucket(self) -> Bucket:
@@ -57,12 +62,10 @@ class RemoteFolder(TraceFolder):
         return sink
 
     def upload(self, data: bytes) -> str:
-        """Stores a whole trace at once, for a caller that can wait: a full spool drops traces."""
-        header = header_in(data, "a new trace")
-        ends = Ends.of(parse_trace(data, location := self._location_of(header.id)))
-        entry = Entry.of(ends.summary, ends.summary.status, stamp_of(_arrived(header)))
-        self._bucket.put(trace_key(entry.id), data)
-        self._bucket.put(entry.key, msgspec.json.encode(Details.of(ends)))
+        """Store a whole trace at once, for a caller that can wait: a full spool drops traces."""
+        location = self._location_of(header_in(data, "a new trace").id)
+        ends = Ends.of(parse_trace(data, location))
+        Index(self.location).upload(data, ends, stamp_of(ends.summary.arrived))
         return location
 
     def _saved_at(self, sink: FileSink, header: Header) -> str:
@@ -73,26 +76,27 @@ class RemoteFolder(TraceFolder):
 
     def check(self) -> None:
         """Raise BucketError unless the store can be listed."""
-        self._bucket.folders(layout.RUNS)
+        self._bucket.folders(RUNS)
 
-    def text_of(self, run_id: str) -> str:
+    def text(self, location: str) -> str:
         """The text of a trace, with its marks appended as they are in a local trace."""
-        source, index = self._location_of(run_id), Index(self._bucket)
-        data = self._spool.read(run_id) or self._bucket.get(trace_key(run_id))
+        run_id, index = _parts(location)["id"], Index(self.location)
+        data = self._spool.read(run_id) or index.bucket.get(trace_key(run_id))
         if not data:
-            raise TraceError(f"{source}: there is no such trace. Retention may have removed it.")
-        text = as_text(data, source)
-        started = _arrived(header_in(text, source))
+            raise TraceError(f"{location}: there is no such trace. Retention may have removed it.")
+        text = as_text(data, location)
+        header = header_in(text, location)
+        arrived = header.imported.at if header.imported else header.started
         try:
-            marks = self._bucket.each(index.details, index.marks(run_id, started))
+            marks = index.bucket.each(index.details, index.entries(run_id, arrived, marks=True))
         except msgspec.MsgspecError as error:
-            raise TraceError(f"{source}: a mark cannot be read ({error}). Remove it.") from None
+            raise TraceError(f"{location}: a mark cannot be read ({error}). Remove it.") from None
         for mark in filter(None, marks):
             text = _with_line(text, mark.mark_line)
         return text
 
     def _select(self, query: Query, before: str | None, size: int | None, *, paged: bool) -> Page:
-        index = Index(self._bucket)
+        index = Index(self.location)
         self.unreadable = index.unreadable
         runs = index.runs(query)
         if before:
@@ -115,14 +119,14 @@ class RemoteFolder(TraceFolder):
         return sorted(((row.arrived, row.location) for row in rows), reverse=True)
 
     def pack(self, now: datetime) -> None:
-        Index(self._bucket).pack(now)
+        Index(self.location).pack(now)
 
     def ids(self, prefix: str) -> dict[str, str]:
         if prefix != safe_id(prefix):
             return {}
         # The spool first: a trace leaves it only once it is in the store.
         ids = {each for each in self._spool.ids() if each.startswith(prefix)}
-        names = map(layout.TRACE.fullmatch, self._bucket.names(layout.TRACES, prefix))
+        names = map(_TRACE.fullmatch, self._bucket.names(TRACES, prefix))
         ids |= {name["id"] for name in names if name}
         return {self._location_of(each): each for each in ids}
 
@@ -144,44 +148,33 @@ class RemoteFolder(TraceFolder):
             "has yet to upload it, mark it again later. See: dejarun traces list"
         )
 
-    def append_mark(self, run_id: str, line: bytes) -> None:
-        """Store a mark as an object of its own, so that none can overwrite another."""
-        mark = msgspec.json.decode(line, type=Mark)
-        text = _with_line(self.text_of(run_id), line.decode())
-        ends = Ends.of(parse_trace(text, self._location_of(run_id)))
-        run, at = ends.summary, mark.at or datetime.now(UTC)
-        entry = Entry.of(run, layout.mark_kind(at, run.status), stamp_of(run.arrived))
-        details = Details.of(ends)
-        details.call, details.at, details.mark = mark.call, at, line.decode()
-        self._bucket.put(entry.key, msgspec.json.encode(details))
+    def append_mark(self, location: str, line: bytes) -> None:
+        marked = parse_trace(_with_line(self.text(location), line.decode()), location)
+        Index(self.location).add_mark(Ends.of(marked), line)
 
-    def rewrite(self, run_id: str, data: bytes) -> None:
-        """Replace a trace with a more redacted one.
+    def rewrite(self, location: str, data: bytes) -> None:
+        """Replace a trace, and its entries too, since they hold some of its words."""
 
-        The index holds some of a run's words too, so its entries are made again.
-        """
-        bucket, location = self._bucket, self._location_of(run_id)
+        def ends(count: int) -> Ends:
+            return Ends.of(parse_trace(b"".join(lines[:count]), location))
+
+        run_id, index = _parts(location)["id"], Index(self.location)
         if self._spool.read(run_id):
             raise TraceError(f"{location}: it is still being uploaded. Redact it in a moment.")
-        index, started = Index(bucket), _arrived(parse_trace(data, location).header)
-        marks, lines = index.marks(run_id, started), data.splitlines(keepends=True)
+        lines = data.splitlines(keepends=True)
+        arrived = ends(len(lines)).summary.arrived
+        marks = index.entries(run_id, arrived, marks=True)
         own = len(lines) - len(marks)
-        bucket.put(trace_key(run_id), b"".join(lines[:own]))
-        entries = [(entry, own) for entry in index.entries(run_id, started)]
-        for old, count in [*entries, *((mark, own + at) for at, mark in enumerate(marks, 1))]:
-            ends = Ends.of(parse_trace(b"".join(lines[:count]), location))
-            kind = old.kind if old.is_mark else ends.summary.status
-            details, entry = Details.of(ends), Entry.of(ends.summary, kind, old.stamp)
-            if old.is_mark:
-                mark = msgspec.json.decode(lines[count - 1], type=Mark)
-                details.call, details.at = mark.call, mark.at
-                details.mark = lines[count - 1].decode()
-            bucket.put(entry.key, msgspec.json.encode(details))
-            bucket.remove([old.key] if old.key != entry.key else [])
-        bucket.remove([layout.pack_key(layout.hour_of(stamp_of(started)))])
-
-    def sizes(self) -> dict[str, int]:
-        return {}  # a bucket has no max_disk
+        if not all(line.startswith(b'{"type":"mark"') for line in lines[own:]):
+            raise TraceError(f"{location}: it was marked meanwhile. Try again.")
+        run = ends(own)
+        index.bucket.put(trace_key(run_id), b"".join(lines[:own]))
+        runs = index.entries(run_id, arrived, marks=False)
+        new = [index.put(run, old.stamp, run.summary.status) for old in runs]
+        for count, old in enumerate(marks, own + 1):
+            new.append(index.put(ends(count), old.stamp, old.kind, lines[count - 1]))
+        index.bucket.remove([old.key for old in runs + marks if old not in new])
+        index.unpack(arrived)
 
     def _get(self, name: str) -> bytes | None:
         return self._bucket.get(name) or None
@@ -192,38 +185,29 @@ class RemoteFolder(TraceFolder):
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
         """Remove old traces in whole days, and a day late.
 
-        Where a daemon prunes as well, the recorders then find nothing left to list.
+        That way, recorders find nothing left to list where a daemon prunes as well.
         """
-        cutoff = (now - (retention or self.declared()[0])).astimezone(UTC)
+        cutoff = (now - (retention or self.policy().retention)).astimezone(UTC)
         midnight = cutoff.replace(hour=0, minute=0, second=0, microsecond=0)
         self.prune(timedelta(days=1), midnight)
 
     def prune(
-        self,
-        retention: timedelta,
-        now: datetime,
-        keep: Iterable[str | os.PathLike[str]] = (),
-        *,
-        dry_run: bool = False,
+        self, retention: timedelta, now: datetime, keep: Paths = (), *, dry_run: bool = False
     ) -> builtins.list[str]:
         kept = {found["id"] for each in keep if (found := _LOCATION.fullmatch(os.fspath(each)))}
         kept.update(self.policy().watched)
-        removed = Index(self._bucket).prune(now - retention, kept, dry_run=dry_run)
+        removed = Index(self.location).prune(now - retention, kept, dry_run=dry_run)
         return [self._location_of(run_id) for run_id in removed]
-
-
-def _arrived(header: Header) -> datetime:
-    return header.imported.at if header.imported else header.started
 
 
 def _with_line(text: str, line: str) -> str:
     return text + line if text.endswith("\n") else f"{text}\n{line}"
 
 
-def holder(location: str) -> tuple[RemoteFolder, str]:
-    """The folder that a trace's URL lies in, and the trace's id."""
+def _parts(location: str) -> re.Match[str]:
+    """Split a trace's URL into that of its folder and its id."""
     if not (found := _LOCATION.fullmatch(checked_url(location))):
         raise TraceError(
             f"{location}: this is not the URL of a trace. Give an id from: dejarun traces list"
         )
-    return RemoteFolder(found["url"]), found["id"]
+    return found

@@ -3,6 +3,9 @@
 A file is named STAMP.ID.STATE. While the state is `live`, its recorder locks one byte of the file
 `live.lock` for it, so one descriptor serves all runs. A `live` file with no lock is a killed run's.
 Earlier releases named the state `open`, and locked the file itself.
+
+The uploader is a process of its own. In the agent's, the store's client would compete for the
+interpreter, be seen by the hooks and the guard, break at a fork, and be unable to connect at exit.
 """
 
 import atexit
@@ -17,25 +20,35 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
 from pathlib import Path
 
-from dejarun.common.files import try_lock, write_atomically
+from dejarun.common.files import is_locked, try_lock, write_atomically
 from dejarun.common.text import plural
 from dejarun.trace.events import FORMAT
 from dejarun.trace.sinks import FileSink
 
 _NAME = re.compile(r"\d{8}T\d{9}Z\.[\w-]+\.(live|open|ok|other|unreadable)")
-_DROP_ORDER = {".unreadable": 0, ".ok": 1, ".other": 2}
+_DROP_ORDER = ("unreadable", "ok", "other")
 _BLOCK = 4096
 _UNFINISHED = (".live", ".open")
+FLUSH_SECONDS = 10
+MAX_MEGABYTES = 1024
+NO_DRIVER = 3  # the uploader's exit status
+_TICK = 0.25
+_PAUSE_AFTER_CRASH = 30.0
+_WARN_EVERY = 60.0
 
+log = logging.getLogger("dejarun")
 _lock = threading.RLock()
 # Never closed: closing any descriptor of a file gives up all of a process's locks on it.
 _lock_files: dict[tuple[Path, int], int] = {}
 _own: set[str] = set()  # the live files of this process, whose locks do not bar it
+_shippers: dict[tuple[str, str], "Shipper"] = {}
+_starting = threading.RLock()  # held while an uploader is started or stopped
 
 
 class SpoolSink(FileSink):
@@ -49,11 +62,11 @@ class SpoolSink(FileSink):
         except OSError:
             _unlock(path)
             raise
-        self._ended_well = False
+        self._last = b""
 
     def append(self, data: bytes) -> None:
         super().append(data)
-        self._ended_well = data.startswith(b'{"type":"end","status":"ok"')
+        self._last = data
 
     def close(self) -> None:
         path = Path(self.path)
@@ -61,7 +74,9 @@ class SpoolSink(FileSink):
             return
         try:
             if self.size:
-                path.rename(path.with_suffix(".ok" if self._ended_well else ".other"))
+                line = self._last[self._last.rfind(b"\n", 0, -1) + 1 :]
+                ended_well = line.startswith(b'{"type":"end","status":"ok"')
+                path.rename(path.with_suffix(".ok" if ended_well else ".other"))
         finally:
             super().close()
             _unlock(path)
@@ -144,23 +159,21 @@ class Spool:
                         return (self.folder / name).read_bytes()
         return None
 
-    def trim(self, max_bytes: int) -> int:
-        """Drop traces until the rest fit, old successes first. Returns how many."""
+    def trim(self, max_bytes: float) -> list[str]:
+        """Drop traces until the rest fit, old successes first, and return their files' names."""
         sizes = {}
         for name in self.names():
             with suppress(FileNotFoundError):
                 sizes[name] = max(_BLOCK, os.stat(f"{self.folder}/{name}").st_size)
-        excess, dropped = sum(sizes.values()) - max_bytes, 0
-        if excess <= 0:
-            return 0
-        closed = (self.folder / name for name in sizes if not name.endswith(_UNFINISHED))
-        for path in sorted(closed, key=lambda path: _DROP_ORDER[path.suffix]):
+        excess, dropped = sum(sizes.values()) - max_bytes, []
+        closed = (name for name in sizes if excess > 0 and not name.endswith(_UNFINISHED))
+        for name in sorted(closed, key=lambda name: _DROP_ORDER.index(name.split(".")[2])):
             if excess <= 0:
                 break
-            excess -= sizes[path.name]
+            excess -= sizes[name]
             with suppress(FileNotFoundError):
-                path.unlink()
-                dropped += 1
+                (self.folder / name).unlink()
+                dropped.append(name)
         return dropped
 
     def report(self, problem: str | None) -> None:
@@ -209,8 +222,7 @@ def _is_abandoned(path: Path) -> bool:
         return False
     try:
         if path.suffix == ".open":
-            with path.open("rb") as file:
-                return try_lock(file.fileno(), shared=True)
+            return not is_locked(path)
         _lock_byte(path, fcntl.LOCK_SH | fcntl.LOCK_NB)
         _unlock(path)
     except (BlockingIOError, PermissionError):
@@ -218,29 +230,8 @@ def _is_abandoned(path: Path) -> bool:
     return True
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _own.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-FLUSH_SECONDS = 10
-MAX_MEGABYTES = 1024
-NO_DRIVER = 3  # the uploader's exit status
-_TICK = 0.25
-_PAUSE_AFTER_CRASH = 30.0
-_WARN_EVERY = 60.0
-
-log = logging.getLogger("dejarun")
-_shippers: dict[tuple[str, str], "Shipper"] = {}
-_starting = threading.RLock()
-
-
 class Shipper:
-    """Watches one spool from inside the recording process."""
+    """The recorder's watch over one spool, which keeps it bounded and its uploader running."""
 
     def __init__(self, url: str, spool: Spool) -> None:
         self.url, self.spool = url, spool
@@ -251,7 +242,7 @@ class Shipper:
         self._uploader: int | None = None
         self._next_start = 0.0
         self._stopped = False
-        self._dropped = 0
+        self._dropped = Counter[str]()  # by the state of the file, since the last warning
         self._set_aside: set[str] = set()
         self._warned: dict[str, float] = {}
 
@@ -268,8 +259,7 @@ class Shipper:
             self._recorded.clear()
             began = time.monotonic()
             try:
-                self._trim()
-                self._warn_of_unreadable()
+                self._tidy()
                 if not self.spool.is_empty():
                     self._recorded.set()
                     self._keep_uploading()
@@ -280,16 +270,17 @@ class Shipper:
             # A long backlog is looked at less often, to leave the interpreter to the agent.
             time.sleep(min(10, max(_TICK, 50 * (time.monotonic() - began))))
 
-    def _trim(self) -> None:
-        self._dropped += self.spool.trim(int(min(self._max_bytes, self.max_disk or math.inf)))
+    def _tidy(self) -> None:
+        """Keep the spool within its limit, and warn of each trace that will never be uploaded."""
+        limit = min(self._max_bytes, self.max_disk or math.inf)
+        self._dropped.update(name.split(".")[2] for name in self.spool.trim(limit))
         if self._dropped and self._warn(
             "dropped",
-            f"{self.spool.folder} is full, and lost {plural(self._dropped, 'trace')}. "
-            f"Bring {self.url} back, or raise DEJARUN_SPOOL_MB.",
+            f"{self.spool.folder} is full, and lost {plural(self._dropped.total(), 'trace')}, of "
+            f"which {self._dropped['other']:,} did not end well. Bring {self.url} back, or raise "
+            f"{'DEJARUN_SPOOL_MB' if limit == self._max_bytes else 'max_disk'}.",
         ):
-            self._dropped = 0
-
-    def _warn_of_unreadable(self) -> None:
+            self._dropped.clear()
         names = {name for name in self.spool.names() if name.endswith(".unreadable")}
         if names - self._set_aside:
             log.warning(
@@ -371,8 +362,7 @@ class Shipper:
             time.sleep(0.05)
             left &= set(self.spool.names())
         self._warned.clear()
-        self._trim()
-        self._warn_of_unreadable()
+        self._tidy()
         if left := left & set(self.spool.names()):
             log.warning(
                 "%s not uploaded, and will go from %s with the next recording. %s",
@@ -429,9 +419,10 @@ def _setting(name: str, default: float) -> float:
     return default
 
 
-def _forget_shippers() -> None:
-    global _starting
-    _starting = threading.RLock()
+def _after_fork() -> None:
+    global _lock, _starting
+    _lock, _starting = threading.RLock(), threading.RLock()
+    _own.clear()
     _shippers.clear()
 
 
@@ -440,5 +431,5 @@ atexit.register(finish)
 os.register_at_fork(
     before=lambda: _starting.acquire(),
     after_in_parent=lambda: _starting.release(),
-    after_in_child=_forget_shippers,
+    after_in_child=_after_fork,
 )

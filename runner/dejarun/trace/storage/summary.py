@@ -29,10 +29,11 @@ from dejarun.trace.reader import UNREADABLE, parse_header, parse_trace, read_tra
 _BLOCK = 16 * 2**10
 _PREVIEW = 160
 _AS_IN_JSON = re.compile(r"[\w@.#-]+", re.ASCII)  # a word that JSON writes with no escape
-_INPUT = b'{"type":"input"'
+_INPUT, _END, _MARK = b'{"type":"input"', b'\n{"type":"end"', b'\n{"type":"mark"'
 _decode_input = msgspec.json.Decoder(Input).decode
 _decode_call = msgspec.json.Decoder(Call).decode
-_decode_closing = msgspec.json.Decoder(End | Mark).decode
+_decode_end = msgspec.json.Decoder(End).decode
+_decode_mark = msgspec.json.Decoder(Mark).decode
 
 
 class Summary(msgspec.Struct, gc=False):
@@ -67,11 +68,6 @@ class Query(msgspec.Struct, frozen=True):
     search: str | None = None
     inputs: bool = False  # whether rows show the input, which costs a bucket a request for each
 
-    def fits_time(self, started: datetime) -> bool:
-        return (not self.since or started >= self.since) and (
-            not self.until or started < self.until
-        )
-
     def fits_labels(self, agent: str | None, tags: dict[str, str]) -> bool:
         for wanted in self.tags:
             name, equals, value = wanted.partition("=")
@@ -80,7 +76,7 @@ class Query(msgspec.Struct, frozen=True):
         return self.agent in (None, agent)
 
     def missing(self, run_id: str, tags: dict[str, str], words: str) -> list[str]:
-        """The words of the search that neither start the id nor are part of a tag or of `words`."""
+        """The words of the search that are not in the id's start, the tags or `words`."""
         known = f"{words} {_folded(' '.join(map('='.join, tags.items())))}"
         return [
             word
@@ -125,18 +121,10 @@ class Ends(msgspec.Struct, gc=False):
         return _folded(" ".join(_texts(values)))
 
     def fits_search(self, query: Query) -> bool:
-        # Most files are ruled out by their bytes, which costs far less than parsing them.
-        if self.data and not (self.end and self.end.stream) and self._lacks(_words(query.search)):
-            return False
         if not (missing := query.missing(self.summary.id, self.summary.tags, self.words())):
             return True
-        called = "" if self._lacks(missing) else self.call_words()
+        called = "" if _lacks(self._whole(), missing) else self.call_words()
         return all(word in called for word in missing)
-
-    def _lacks(self, words: Sequence[str]) -> bool:
-        """Whether one of the words is surely nowhere in the file."""
-        text = self._whole().decode(errors="replace").casefold()
-        return any(word not in text and _AS_IN_JSON.fullmatch(word) for word in words)
 
     def _whole(self) -> bytes:
         if not self.data:
@@ -145,26 +133,67 @@ class Ends(msgspec.Struct, gc=False):
         return self.data
 
     def with_input(self) -> Summary:
-        return msgspec.structs.replace(self.summary, input=_preview(self.arguments))
+        self.summary.input = _preview(self.arguments)
+        return self.summary
+
+
+def summarise(path: str, query: Query) -> Summary | None:
+    """A trace's row, if it fits the query. Raises TraceError, or OSError if the file is gone."""
+    head, tail = _blocks(path)
+    # A search rules out most files by their bytes, which costs far less than parsing them.
+    # A stream's chunks may split a word, so that needs a whole run which is no stream.
+    is_plain = query.search and head is tail and _END in head and b'"stream":"' not in head
+    if is_plain and _lacks(head, _words(query.search)):
+        return None
+    ends = _ends(path, head, tail, with_input=query.inputs or bool(query.search))
+    row = ends.summary
+    if (
+        query.status in (None, row.status)
+        and (not query.since or row.started >= query.since)
+        and (not query.until or row.started < query.until)
+        and query.fits_labels(row.agent, row.tags)
+        and (not query.search or ends.fits_search(query))
+    ):
+        return ends.with_input() if query.inputs else row
+    return None
 
 
 def read_ends(path: str, *, with_input: bool = True) -> Ends:
     """Read the start and the end of a trace. Raises TraceError, or OSError if it is gone."""
+    return _ends(path, *_blocks(path), with_input=with_input)
+
+
+def _blocks(path: str) -> tuple[bytes, bytes]:
+    """The first and the last block of a file. For a small file they are the same object."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        head = tail = os.read(descriptor, _BLOCK)
-        if len(head) == _BLOCK:
-            os.lseek(descriptor, -_BLOCK, os.SEEK_END)
-            tail = os.read(descriptor, _BLOCK)
+        if len(head := os.read(descriptor, _BLOCK)) < _BLOCK:
+            return head, head
+        os.lseek(descriptor, -_BLOCK, os.SEEK_END)
+        return head, os.read(descriptor, _BLOCK)
     finally:
         os.close(descriptor)
+
+
+def _ends(path: str, head: bytes, tail: bytes, *, with_input: bool) -> Ends:
     first, newline, rest = head.partition(b"\n")
-    end, marks = _closing_lines(tail)
-    if not (end and newline and first.startswith(b"{")):
-        return Ends.of(read_trace(path))
-    summary = _summary(parse_header(first, f"{path}:1"), end, marks, end.tags, path, end.calls)
-    arguments = _arguments(path, rest.partition(b"\n")[0]) if with_input else {}
-    return Ends(summary, arguments, end, head if len(head) < _BLOCK else b"")
+    start = tail.rfind(_END)
+    if start > 0 and newline and first.startswith(b"{") and tail.find(_MARK, 0, start) < 0:
+        line, *later = tail[start + 1 :].splitlines()
+        try:
+            end, marks = _decode_end(line), [*map(_decode_mark, later)]
+        except UNREADABLE:
+            return Ends.of(read_trace(path))
+        summary = _summary(parse_header(first, f"{path}:1"), end, marks, end.tags, path, end.calls)
+        arguments = _arguments(path, rest.partition(b"\n")[0]) if with_input else {}
+        return Ends(summary, arguments, end, head if head is tail else b"")
+    return Ends.of(read_trace(path))  # the run has not ended, or its file was edited
+
+
+def _lacks(data: bytes, words: Sequence[str]) -> bool:
+    """Whether one of the words is surely nowhere in a file."""
+    text = data.decode(errors="replace").casefold()
+    return any(word not in text and _AS_IN_JSON.fullmatch(word) for word in words)
 
 
 def _arguments(path: str, second_line: bytes) -> dict[str, Any]:
@@ -181,32 +210,24 @@ def _arguments(path: str, second_line: bytes) -> dict[str, Any]:
     return given.arguments if given else {}
 
 
-def _closing_lines(tail: bytes) -> tuple[End | None, list[Mark]]:
-    start = tail.rfind(b'\n{"type":"end"')
-    try:
-        end, *marks = map(_decode_closing, filter(None, tail[start:].splitlines()))
-    except (*UNREADABLE, ValueError):
-        return None, []
-    if not isinstance(end, End) or b'\n{"type":"mark"' in tail[:start]:
-        return None, []
-    return end, [mark for mark in marks if isinstance(mark, Mark)]
-
-
 def _summary(
     header: Header, end: End | None, marks: list[Mark], tags: dict[str, str], path: str, calls: int
 ) -> Summary:
-    status, reason = run_status(end, marks), failure_reason(end, marks)
-    ms = end.ms if end else 0.0
-    facts = header.id, header.agent, header.started, status, reason, tags, path, calls, ms
-    return Summary(*facts, imported=header.imported.at if header.imported else None)
+    status = run_status(end, marks)
+    reason = failure_reason(end, marks) if status == "failed" else None
+    ms, imported = end.ms if end else 0.0, header.imported.at if header.imported else None
+    return Summary(
+        header.id, header.agent, header.started, status, reason, tags, path, calls, ms, "", imported
+    )
 
 
 def _preview(arguments: dict[str, Any]) -> str:
     """The input on one short line, with a share of it for each argument."""
+    if len(arguments) == 1:
+        return _gist(next(iter(arguments.values())), _PREVIEW)
     room = max(24, _PREVIEW // (len(arguments) or 1))
-    shown = {name: text for name, value in arguments.items() if (text := _gist(value, room))}
-    parts = shown.values() if len(arguments) == 1 else map("=".join, shown.items())
-    return shorten(" ".join(parts), _PREVIEW)
+    gists = ((name, _gist(value, room)) for name, value in arguments.items())
+    return shorten(" ".join(f"{name}={gist}" for name, gist in gists if gist), _PREVIEW)
 
 
 def _gist(value: Any, room: int) -> str:

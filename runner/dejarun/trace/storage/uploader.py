@@ -1,4 +1,4 @@
-"""The process that empties a spool into the store. There is one to a spool: see `shipping`."""
+"""The process that empties a spool into the store. Each spool has one at most."""
 
 import os
 import random
@@ -11,12 +11,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from dejarun.errors import BucketError, DejarunError, TraceError
 from dejarun.trace.reader import parse_header
-from dejarun.trace.storage.bucket import Bucket, NoDriver
-from dejarun.trace.storage.index import Details, Entry, trace_key
+from dejarun.trace.storage.bucket import NoDriver
+from dejarun.trace.storage.index import Index
 from dejarun.trace.storage.remote import RemoteFolder
 from dejarun.trace.storage.spool import FLUSH_SECONDS, NO_DRIVER, Spool
 from dejarun.trace.storage.summary import Ends, Summary, read_ends
@@ -28,13 +26,10 @@ _IDLE_SECONDS = 300.0  # without an upload; the next uploader has the agent's cu
 _PRUNE_EVERY = 3600.0
 
 
-def upload(bucket: Bucket, path: Path) -> BucketError | None:
-    """Upload a trace and then the entry that lists it, and only then remove the file."""
+def upload(index: Index, path: Path) -> BucketError | None:
+    """Upload a trace, and only then remove its file."""
     try:
-        ends = _ends(path)
-        entry = Entry.of(ends.summary, ends.summary.status, path.name.partition(".")[0])
-        bucket.put(trace_key(entry.id), path.read_bytes())
-        bucket.put(entry.key, msgspec.json.encode(Details.of(ends)))
+        index.upload(path.read_bytes(), _ends(path), stamp=path.name.partition(".")[0])
         path.unlink()
     except FileNotFoundError:
         pass  # dropped from a full spool
@@ -55,12 +50,12 @@ def _ends(path: Path) -> Ends:
         return Ends(run, {}, None)
 
 
-def _send(bucket: Bucket, spool: Spool, names: list[str]) -> tuple[int, BucketError | None]:
-    """How many went, and an error if any did not."""
+def _send(index: Index, spool: Spool, names: list[str]) -> tuple[int, BucketError | None]:
+    """Upload these files. It returns how many went, and an error if any did not."""
     sent, error = 0, None
     for start in range(0, len(names), _BATCH):
         paths = [spool.folder / name for name in names[start : start + _BATCH]]
-        errors = [each for each in bucket.each(partial(upload, bucket), paths) if each]
+        errors = [each for each in index.bucket.each(partial(upload, index), paths) if each]
         sent, error = sent + len(paths) - len(errors), errors[0] if errors else error
         if len(errors) == len(paths):
             break
@@ -94,14 +89,14 @@ def _outlive(parent: int, orphaned: threading.Event) -> None:
 def serve(url: str, spool: Spool, parent: int, retention: timedelta | None) -> None:
     orphaned = threading.Event()
     threading.Thread(target=_outlive, args=(parent, orphaned), daemon=True).start()
-    bucket, pause, last_upload = Bucket(url), _POLL, time.monotonic()
+    index, pause, last_upload = Index(url), _POLL, time.monotonic()
     while time.monotonic() < last_upload + _IDLE_SECONDS or not spool.problem():
         is_last, names = orphaned.is_set(), spool.waiting()
         if is_last and not names:
             return
         if pause > _POLL:
             random.shuffle(names)  # traces that are always refused must not hold up the rest
-        sent, error = _send(bucket, spool, names)
+        sent, error = _send(index, spool, names)
         if names or pause > _POLL:
             spool.report(str(error) if error else None)
         if sent:

@@ -1,4 +1,4 @@
-"""Keeps a folder of traces within `max_disk`, however many processes record to it.
+"""Keep a folder of traces within `max_disk`, however many processes record to it.
 
 Each finished run adds its size to a total in the folder. Past the high mark, one process measures
 the folder and removes traces down to the low mark, so that this is seldom needed.
@@ -7,11 +7,11 @@ the folder and removes traces down to the low mark, so that this is seldom neede
 import math
 import os
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
+from dejarun.common.files import locked
 from dejarun.errors import TraceError
-from dejarun.trace.storage.folder import TOTAL, TraceFolder, id_in_name
+from dejarun.trace.storage.folder import TOTAL, Paths, TraceFolder
 from dejarun.trace.storage.summary import read_ends
 
 HIGH, LOW = 0.9, 0.8  # shares of the limit
@@ -22,18 +22,16 @@ _STILL_OPEN = 3600.0  # seconds after its last line that a run with no end may y
 def add(folder: TraceFolder, size: int) -> float:
     """Count a finished trace in whole blocks. The total is infinite until it has been measured."""
     block = os.statvfs(folder.location).f_frsize if hasattr(os, "statvfs") else 1
-    return _change_total(folder, size + -size % (block or 1))
+    with suppress(FileNotFoundError):
+        return _change_total(folder, size + -size % (block or 1))
+    return math.inf
 
 
 def _change_total(folder: TraceFolder, size: float, *, start: bool = False) -> float:
-    path = os.path.join(folder.location, TOTAL)
-    try:
-        descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if start else 0), 0o600)
-    except FileNotFoundError:
-        return math.inf
-    with _locked(descriptor, wait=True):
-        text = os.read(descriptor, 20).strip()
-        if not (start or text.isdigit()):
+    path, flags = os.path.join(folder.location, TOTAL), os.O_RDWR | (os.O_CREAT if start else 0)
+    with locked(path, flags, wait=True) as descriptor:
+        assert descriptor is not None
+        if not ((text := os.read(descriptor, 20).strip()).isdigit() or start):
             return math.inf
         total = max(0, int(text if text.isdigit() else 0) + int(size))
         try:
@@ -43,17 +41,14 @@ def _change_total(folder: TraceFolder, size: float, *, start: bool = False) -> f
     return total
 
 
-def make_room(folder: TraceFolder, limit: int, keep: Collection[str]) -> list[str]:
+def make_room(folder: TraceFolder, limit: int, keep: Paths = ()) -> list[str]:
     """Remove traces until the folder fits its limit, and return them.
 
     It does nothing while another process is doing so.
     """
     removed: list[str] = []
-    with (
-        suppress(FileNotFoundError, BlockingIOError),
-        _locked(os.open(folder.location, os.O_RDONLY), wait=False),
-    ):
-        while True:
+    with suppress(FileNotFoundError), locked(folder.location) as turn:
+        while turn is not None:
             before, sizes = _change_total(folder, 0, start=True), folder.sizes()
             for path in surplus(folder, sizes, limit, keep):
                 with suppress(FileNotFoundError):
@@ -67,20 +62,17 @@ def make_room(folder: TraceFolder, limit: int, keep: Collection[str]) -> list[st
     return removed
 
 
-def surplus(
-    folder: TraceFolder, sizes: dict[str, int], limit: int, keep: Collection[str]
-) -> list[str]:
-    """The oldest runs that did not fail, then the oldest that did. Open and kept ones stay."""
+def surplus(folder: TraceFolder, sizes: dict[str, int], limit: int, keep: Paths) -> list[str]:
+    """Choose what to remove: the oldest runs that did not fail, then the oldest that did."""
     total = sum(sizes.values())
     if total <= HIGH * limit:
         return []
-    kept, failed, chosen = set(map(os.path.realpath, keep)), [], []
-    watched, still_open = set(folder.policy().watched), 0
+    may_remove, failed, chosen, still_open = folder.removable(keep), [], [], 0
     # A name gives the start only to the second.
     for path in sorted(sizes, key=lambda path: (os.path.basename(path)[:15], _changed(path))):
         if total <= LOW * limit:
             break
-        if id_in_name(path) in watched or (kept and os.path.realpath(path) in kept):
+        if not may_remove(os.path.basename(path)):
             continue
         with suppress(OSError, TraceError):
             ends = read_ends(path, with_input=False)
@@ -104,15 +96,3 @@ def _changed(path: str) -> float:
     with suppress(OSError):
         return os.stat(path).st_mtime
     return 0.0
-
-
-@contextmanager
-def _locked(descriptor: int, *, wait: bool) -> Iterator[None]:
-    import fcntl  # not on Windows, where all else here can still be imported
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough, if it was forked
-        os.close(descriptor)
