@@ -27,6 +27,8 @@ def lazy_pattern(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
 
 def printable(text: str) -> str:
     """Escape whatever could steer a terminal or break XML. Newlines and tabs stay."""
+    if text.isprintable():  # far faster than the pattern, and most text is
+        return text
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
