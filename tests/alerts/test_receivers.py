@@ -91,7 +91,7 @@ def test_slack_says_what_since_when_what_rests_on_it_and_what_to_do(oncall, inbo
     short_id = oncall.store.open_incidents()[0].id[:8]
     assert body["text"] == "carrier/tracking is failing: $.eta is gone"
     assert body["blocks"][1]["text"]["text"].splitlines() == [
-        "- $.eta is gone [field_removed]",
+        "field_removed: $.eta is gone",
         "",
         "Since: 2026-01-05 09:30 UTC",
         "Replay cases that rest on it: support/where-is-it",

@@ -12,7 +12,7 @@ import time_machine
 import dejarun
 from dejarun.evals.seeding import seed
 from dejarun.jobs import Runner
-from dejarun.report.html import case_id
+from dejarun.report.wording import case_id
 from dejarun.trace import storage
 from tests.cluster.hosts import AGENT, answer, flush, run_host, spooled, start_host
 from tests.report.browsing import client_of

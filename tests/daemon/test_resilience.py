@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from dejarun.daemon.health import Health
-from dejarun.daemon.liveness import Distress
+from dejarun.daemon.monitoring import Distress
 from dejarun.daemon.scheduler import ClockWatch, ScheduledTask, Scheduler
 from dejarun.jobs import Runner
 from tests.daemon.test_scheduler import Clock

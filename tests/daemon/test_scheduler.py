@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from dejarun.daemon.health import Health
-from dejarun.daemon.liveness import Heartbeat
+from dejarun.daemon.monitoring import Heartbeat
 from dejarun.daemon.scheduler import ScheduledTask, Scheduler, ScheduleTrigger
 from tests.support.daemon import until
 from tests.support.http import Response, serve

@@ -1,6 +1,6 @@
 import pytest
 
-from dejarun.report.html import case_id
+from dejarun.report.wording import case_id
 from tests.report.browsing import chromium, serving, token_of
 from tests.report.history import HOSTILE, HOUR, MORNING, History, add_trial, month
 

@@ -7,8 +7,7 @@ import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 from dejarun.errors import ConfigError
-from dejarun.report import prune_reports
-from dejarun.report.archive import read_report
+from dejarun.report import prune_reports, read_report
 from dejarun.report.html import render_report
 from dejarun.report.model import DriftReport
 from tests.report.history import DAY, HOSTILE, HOUR, MORNING, History, breaking, case, notice

@@ -12,7 +12,7 @@ from dejarun.alerts.incidents import advance
 from dejarun.common.results import TrialResult
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.daemon.web import create_app
-from dejarun.report.html import case_id
+from dejarun.report.wording import case_id
 from tests.report.browsing import client_of, serving, token_of
 from tests.report.history import (
     HOSTILE,

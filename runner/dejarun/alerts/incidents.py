@@ -11,8 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dejarun.alerts.announcing import Audience, announce
-from dejarun.alerts.routing import Route, routes_to
+from dejarun.alerts.routing import Audience, Route, announce, routes_to
 from dejarun.alerts.wording import NO_AGENT
 from dejarun.common.results import DRIFT, KINDS, CaseResult, Finding, Impact, JobResult, Status
 from dejarun.config import Deployment

@@ -1,28 +1,216 @@
-"""What a person on call can do: acknowledge an alert, silence it, or test a receiver."""
+"""Alerts as a person on call sees them, and acknowledges, silences or tests them.
 
+The commands, the API, the pages and the report all show the same views.
+"""
+
+import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import TypeVar
+from typing import Literal, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import IncidentTracker, new_id
 from dejarun.alerts.outbox import Sender
-from dejarun.alerts.routing import Route, covers, fits, holds_back
-from dejarun.alerts.wording import SAMPLE, subject
-from dejarun.common.results import Finding
+from dejarun.alerts.routing import (
+    Route,
+    alert_about,
+    covers,
+    fits,
+    holds_back,
+    message_to,
+    silence_on,
+)
+from dejarun.alerts.wording import SAMPLE, subject, title
+from dejarun.common.results import Finding, Impact, Status
 from dejarun.config import Deployment
 from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.fields import AlertPolicy
 from dejarun.errors import ConfigError
 from dejarun.store import Acceptance, Incident, Silence, Store
-from dejarun.store.records import Activity
+from dejarun.store.records import Activity, IncidentState, MessageState, Reason, Source, Topic
 
 Record = TypeVar("Record", Incident, Acceptance)
 
 _SHORTEST_ID = 4
 _SAME_REQUEST = timedelta(minutes=1)
+_RECENT = timedelta(days=7)
+
+Standing = Literal["firing", "acked", "silenced", "notice", "resolved", "removed", "accepted"]
+
+
+class AcceptanceView(Struct):
+    """A change that someone accepted."""
+
+    id: str
+    job: str
+    case: str | None
+    at: datetime
+    by: str | None
+    findings: list[Finding]
+    impact: Impact | None  # as the last run before it found
+    impact_detail: str | None
+    file: str | None  # the baseline to commit
+    undone: datetime | None
+    undone_by: str | None
+
+    @classmethod
+    def of(cls, one: Acceptance) -> "AcceptanceView":
+        return cls(*(getattr(one, name) for name in cls.__struct_fields__))
+
+
+class AlertView(Struct):
+    """One alert."""
+
+    id: str
+    state: IncidentState
+    job: str
+    case: str | None
+    kind: Source
+    status: Status
+    since: datetime
+    resolved: datetime | None
+    acked: datetime | None
+    findings: list[Finding]
+    silenced_until: datetime | None
+    topic: Topic
+    acked_by: str | None
+    silenced_by: str | None
+    silence_reason: str | None
+    resolution: Reason | None
+    passes: int  # in a row since it last failed; `resolve_after` of them resolve it
+    impact: Impact | None
+    impact_detail: str | None
+    run: int | None
+    runbook: str | None
+    accept: str | None  # the command that makes this the new normal
+    accepted: AcceptanceView | None = None  # what closed it, if its resolution is "accepted"
+    silence: str | None = None  # the id of the silence that holds it back
+    old_evidence: list[str] = []
+
+    @property
+    def standing(self) -> Standing:
+        if self.state == "resolved":
+            return self.resolution if self.resolution in ("removed", "accepted") else "resolved"
+        if self.silenced_until:
+            return "silenced"
+        return "acked" if self.acked else "notice" if self.topic == "notice" else "firing"
+
+    @property
+    def why(self) -> str:
+        return self.findings[0].message if self.findings else self.status
+
+    @property
+    def changes(self) -> list[str]:
+        """The ids of the changes that it shows and that can be accepted."""
+        return changes_in(self.findings)
+
+
+class SilenceView(Struct):
+    """A silence that has not ended."""
+
+    job: str
+    case: str | None
+    until: datetime
+    reason: str | None
+    by: str | None
+    id: str
+    alert: str | None  # the id of the only alert that it covers
+
+
+class UndeliveredView(Struct):
+    """A message that its receiver has not taken."""
+
+    id: str
+    receiver: str
+    state: MessageState
+    created: datetime
+    attempts: int
+    error: str | None
+    title: str
+
+
+class Overview(Struct, omit_defaults=True):
+    """Alerts, silences, undelivered messages and accepted changes."""
+
+    alerts: list[AlertView]
+    silences: list[SilenceView]
+    undelivered: list[UndeliveredView]
+    accepted: list[AcceptanceView]  # newest first
+    next: str | None = None  # in the API: the `before` of the next page
+
+
+def overview(
+    store: Store, deployment: Deployment, now: datetime, *, everything: bool = False
+) -> Overview:
+    """How alerts stand now. `everything` adds resolved ones, and records over a week old."""
+    incidents = store.open_incidents() + (store.resolved_incidents() if everything else [])
+    silences = store.silences(now)
+    lost = (x for x in store.undeliverable_messages() if everything or now - x.created < _RECENT)
+    accepted = sorted(store.acceptances(), key=lambda one: one.at, reverse=True)
+    return Overview(
+        views(incidents, silences, deployment, accepted),
+        [SilenceView(x.job, x.case, x.until, x.reason, x.by, x.id, x.incident) for x in silences],
+        [
+            UndeliveredView(x.id, x.receiver, x.state, x.created, x.attempts, x.error, title(x))
+            for x in (*store.waiting_messages(), *lost)
+        ],
+        [AcceptanceView.of(x) for x in accepted if everything or now - x.at < _RECENT],
+    )
+
+
+def views(
+    incidents: Sequence[Incident],
+    silences: Sequence[Silence],
+    deployment: Deployment,
+    acceptances: Sequence[Acceptance] = (),
+) -> list[AlertView]:
+    by_time = sorted(acceptances, key=lambda each: each.at)
+    closed_by = {one.id: AcceptanceView.of(each) for each in by_time for one in each.incidents}
+
+    def view(one: Incident) -> AlertView:
+        is_open, job = one.state == "firing", deployment.jobs.get(one.job)
+        silence = silence_on(one, silences) if is_open else None
+        changes = changes_in(one.findings) if is_open else []
+        pinned = [word for change in changes for word in ("--change", change)]
+        shared = set(AlertView.__struct_fields__) & set(Incident.__struct_fields__)
+        return AlertView(
+            **{name: getattr(one, name) for name in shared},
+            silenced_until=silence.until if silence else None,
+            silenced_by=silence.by if silence else None,
+            silence_reason=silence.reason if silence else None,
+            runbook=job.spec.alert.runbook if job else None,
+            accept=shlex.join(["dejarun", "alerts", "accept", subject(one), *pinned])
+            if pinned
+            else None,
+            accepted=closed_by.get(one.id) if one.resolution == "accepted" else None,
+            silence=silence.id if silence else None,
+        )
+
+    return [view(one) for one in incidents]
+
+
+def changes_in(findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(one.change for one in findings if one.change))
+
+
+def by_cause(alerts: Sequence[AlertView]) -> list[list[AlertView]]:
+    """Alerts of one job that have one cause and are in the same hands, to be worked together."""
+    groups: dict[object, list[AlertView]] = defaultdict(list)
+    for one in alerts:
+        handling = one.standing, one.acked_by, one.silenced_by, one.silence_reason, one.passes
+        cause = cause_of(one.kind, one.findings)
+        groups[one.job, one.topic, one.status, one.impact, cause, *handling].append(one)
+    return list(groups.values())
+
+
+def cause_of(kind: Source, findings: Sequence[Finding]) -> tuple[object, ...]:
+    """What is equal for the cases of a job that broke in the same way."""
+    if kind == "canary":  # its cases are different endpoints, so only the same words are alike
+        return tuple((one.code, one.message) for one in findings)
+    return tuple((one.code, one.cause) for one in findings[:1])
 
 
 def acknowledge(
@@ -113,7 +301,9 @@ def end_silence(
         chosen = (
             [one for one in lasting if (one.job, one.case) == (job, case or None)]
             or [one for one in lasting if alert and holds_back(one, alert)]
-            or [one for one in known if _starts(one.id, target) or _starts(one.incident, target)]
+            or [
+                one for one in known if id_starts(one.id, target) or id_starts(one.incident, target)
+            ]
         )
         if not chosen:
             raise ConfigError(f'There is no silence on "{target}". See: dejarun alerts list')
@@ -141,7 +331,7 @@ def send_sample(sender: Sender, route: Route, now: datetime) -> str | None:
 
 def by_id(store: Store, target: str, records: Sequence[Record]) -> Record | None:
     """The record whose id starts with the target, unless the target is a job's name."""
-    found = [one for one in records if _starts(one.id, target)]
+    found = [one for one in records if id_starts(one.id, target)]
     if not found or target in store.jobs():
         return None
     if len(found) > 1:
@@ -150,5 +340,5 @@ def by_id(store: Store, target: str, records: Sequence[Record]) -> Record | None
     return found[0]
 
 
-def _starts(whole: str | None, prefix: str) -> bool:
+def id_starts(whole: str | None, prefix: str) -> bool:
     return len(prefix) >= _SHORTEST_ID and (whole or "").startswith(prefix)

@@ -13,13 +13,12 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from dejarun.alerts.announcing import alert_about, message_to
 from dejarun.alerts.incidents import IncidentTracker
-from dejarun.alerts.routing import Route
+from dejarun.alerts.routing import Route, alert_about, message_to
 from dejarun.alerts.wording import notification
-from dejarun.common.text import plural
+from dejarun.common.text import one_line, plural
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.receivers.base import BaseReceiver, Failure, one_line
+from dejarun.receivers.base import BaseReceiver, Failure
 from dejarun.runtime.context import Clock
 from dejarun.store import Alert, Message, Store, StoreError
 

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import msgspec
 
 from dejarun.common.codes import Code
+from dejarun.common.document import Block, Effect, as_text, findings, some, with_remedy
 from dejarun.common.durations import format_duration
-from dejarun.common.results import IMPACTS, Finding, describe_impact
-from dejarun.common.text import plural, printable, shorten
-from dejarun.receivers.base import Notification, one_line, timestamp
+from dejarun.common.results import IMPACTS
+from dejarun.common.text import one_line, plural, printable, shorten
+from dejarun.receivers.base import Notification, timestamp
 from dejarun.store import Alert, Message
 
 SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
@@ -26,9 +27,8 @@ _TROUBLES = {
 }
 _ONLY_IF_KNOWN = ("impact", "impact_detail", "run", "link")
 _MOST_CASES = 10
-_MOST_FINDINGS = 5
 _MOST_REMEDIES = 3
-_MOST_DETAIL_LINES = 12
+_WIDTH = 1400  # enough for ten names and a message
 
 
 def moment(time: datetime, zone: tzinfo) -> str:
@@ -47,7 +47,7 @@ def subject(about: _Subject) -> str:
 
 
 def notification(message: Message, zone: tzinfo, site: str | None = None) -> Notification:
-    """`site` is where the pages are."""
+    """Put a message into words. `site` is where the pages are."""
     link = None
     data: dict[str, Any] = {"id": message.id, "state": "report", "at": timestamp(message.created)}
     if message.alerts:
@@ -126,13 +126,11 @@ def _resolved(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
 
 def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
     first = alerts[0]
-    impacts = dict.fromkeys(describe_impact(one.impact, one.impact_detail) for one in alerts)
-    for impact in list(filter(None, impacts))[:_MOST_REMEDIES]:
-        yield from (shorten(text, 500) for text in impact.splitlines()[:_MOST_DETAIL_LINES])
-    if len(alerts) == 1:
-        yield from _findings(first.findings)
-    else:
-        yield from _cases(alerts)
+    impacts = dict.fromkeys((one.impact, one.impact_detail) for one in alerts if one.impact_detail)
+    blocks: list[Block] = [Effect(*each) for each in [*impacts][:_MOST_REMEDIES]]
+    blocks += _cases(alerts) if alerts[1:] else [findings(first.findings, remedy=False)]
+    for line in as_text(blocks):
+        yield shorten(printable("".join(each.text for each in line)), _WIDTH)
     yield ""
     yield f"Since: {moment(min(alert.since for alert in alerts), zone)}"
     if resting := sorted({name for alert in alerts for name in alert.old_evidence}):
@@ -146,7 +144,7 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:
-    """Cases that say the same thing share a line."""
+    """A line for each thing that the cases say, with the cases that say it."""
     names: dict[str, list[str]] = {}
     for alert in alerts:
         said = alert.findings[0].message if alert.findings else alert.status
@@ -154,29 +152,17 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
         names.setdefault(one_line(said) + more, []).append(alert.case or alert.job)
     groups = list(names.items())
     for said, cases in groups[:_MOST_CASES]:
-        yield f"- {_some(cases)}: {said}"
+        yield f"{_some(cases)}: {said}"
     if rest := [case for _, cases in groups[_MOST_CASES:] for case in cases]:
-        yield f"- also {_some(rest)}"
-
-
-def _findings(findings: list[Finding]) -> Iterator[str]:
-    for finding in findings[:_MOST_FINDINGS]:
-        yield f"- {one_line(finding.message, 500)} [{one_line(finding.code)}]"
-        detail = (finding.detail or "").splitlines()
-        for text in detail[:_MOST_DETAIL_LINES]:
-            yield f"    {shorten(printable(text), 200)}"
-        if len(detail) > _MOST_DETAIL_LINES:
-            yield "    …"
-    if len(findings) > _MOST_FINDINGS:
-        yield f"- and {plural(len(findings) - _MOST_FINDINGS, 'more finding')}"
+        yield f"also {_some(rest)}"
 
 
 def _remedies(alerts: list[Alert]) -> list[str]:
     """A few pieces of advice, then a few of the lines that give an accepting command."""
-    findings = [finding for alert in alerts for finding in alert.findings]
+    found = [with_remedy(finding) for alert in alerts for finding in alert.findings]
     lines = {
         one_line(text, 1000): bool(finding.accept and finding.accept in text)
-        for finding in findings
+        for finding in found
         for text in (finding.remedy or "").splitlines()
     }
     commands = [text for text, accepts in lines.items() if accepts]
@@ -186,6 +172,4 @@ def _remedies(alerts: list[Alert]) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    listed = ", ".join(one_line(name, 100) for name in names[:_MOST_CASES])
-    rest = len(names) - _MOST_CASES
-    return f"{listed} and {rest:,} more" if rest > 0 else listed
+    return some([one_line(name, 100) for name in names], _MOST_CASES)

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from dejarun.alerts import oncall
-from dejarun.alerts.oncall import send_sample
-from dejarun.alerts.overview import (
+from dejarun.alerts.oncall import (
     overview,
+    send_sample,
 )
 from dejarun.alerts.routing import routes_to
 from dejarun.alerts.wording import moment, subject
@@ -36,13 +36,12 @@ from dejarun.common.results import (
     IMPACTS,
     Impact,
 )
-from dejarun.common.text import composed, plural
-from dejarun.config.yaml.complaints import did_you_mean
-from dejarun.config.yaml.document import shown
+from dejarun.common.text import composed, one_line, plural
+from dejarun.config.document import shown
+from dejarun.config.names import did_you_mean
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner, open_history
 from dejarun.operations.accept import Acceptor, outcome
-from dejarun.receivers.base import one_line
 
 app = typer.Typer()
 

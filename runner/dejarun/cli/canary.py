@@ -34,7 +34,7 @@ from dejarun.common.document import (
 )
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
 from dejarun.errors import ConfigError
 
 app = typer.Typer()

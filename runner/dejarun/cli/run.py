@@ -37,7 +37,7 @@ from dejarun.common.results import (
     exit_status,
 )
 from dejarun.common.text import composed, plural
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
 from dejarun.errors import ConfigError
 from dejarun.jobs import Runner
 from dejarun.runtime.context import Selection

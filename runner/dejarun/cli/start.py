@@ -25,8 +25,8 @@ from dejarun.common.document import (
 from dejarun.common.text import plural
 from dejarun.config import Deployment, loading
 from dejarun.config.deployment import DeploymentRedactor, trace_cases
+from dejarun.config.document import shown, shown_location
 from dejarun.config.schedules import next_run
-from dejarun.config.yaml.document import shown, shown_location
 from dejarun.errors import ConfigError
 from dejarun.operations.starter import check_provider, starter_jobs
 from dejarun.operations.validate import examine

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 from dejarun.cli import console
@@ -11,7 +10,7 @@ from dejarun.common.document import (
     Verbatim,
     flat,
 )
-from dejarun.common.durations import format_duration
+from dejarun.common.durations import format_ms
 from dejarun.common.text import plural
 from dejarun.regression.differences import Difference, beside_the_steps, of_pair
 from dejarun.trace.events import Trace
@@ -20,10 +19,6 @@ from dejarun.trace.storage.marks import describe
 from dejarun.trace.timeline import Step, align, timeline
 
 _SIGNS = {"same": (" ", "dim"), "changed": ("~", "yellow"), "removed": ("-", "red")}
-
-
-def took(ms: float) -> str:
-    return format_duration(timedelta(milliseconds=min(max(ms, 0), 1e12)))
 
 
 @contextmanager
@@ -63,7 +58,7 @@ def show_timeline(trace: Trace, *, full: bool) -> None:
 
 def show_step(step: Step, *, full: bool) -> None:
     margin = "  " * (step.depth + 1) if step.n else ""
-    asides = [*([] if step.ms is None else [took(step.ms)]), *step.notes]
+    asides = [*([] if step.ms is None else [format_ms(step.ms)]), *step.notes]
     aside = flat(f"  ({'; '.join(asides)})") if asides else ""
     console.say(margin, (_heading(step), "red" if step.failed else "cyan"), (aside, "dim"))
     sent, got = step.sent, step.got

@@ -37,7 +37,7 @@ from dejarun.common.results import Finding
 from dejarun.common.text import composed, plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import DeploymentRedactor
-from dejarun.config.yaml.document import shown
+from dejarun.config.document import shown
 from dejarun.errors import ConfigError
 from dejarun.operations import promote as promoting
 from dejarun.operations.promote import Promotion

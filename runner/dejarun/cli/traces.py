@@ -30,10 +30,10 @@ from dejarun.common.document import (
     Line,
     Table,
 )
-from dejarun.common.durations import format_duration
+from dejarun.common.durations import format_duration, format_ms
 from dejarun.common.text import plural, shorten
 from dejarun.config import Deployment
-from dejarun.config.yaml.document import shown_location
+from dejarun.config.document import shown_location
 from dejarun.errors import ConfigError, TraceError
 from dejarun.jobs import open_history, retention
 from dejarun.operations import mark as marking
@@ -118,7 +118,7 @@ def list_(
             each.agent or "",
             console.status(each.status),
             str(each.calls),
-            steps.took(each.ms),
+            format_ms(each.ms),
             shorten(" ".join(f"{name}={value}" for name, value in each.tags.items()), 60),
             shorten(each.reason or "", 80),
             shorten(each.input or "", 80),

@@ -56,7 +56,6 @@ class Item:
     below: Sequence["Block"] = ()
     tag: Part = ""  # its state, which comes first
     aside: str = ""
-    link: str = ""
 
 
 @dataclass

@@ -56,3 +56,8 @@ def format_duration(duration: timedelta) -> str:
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
     return "".join(parts[:2])
+
+
+def format_ms(ms: float) -> str:
+    """A length of time from a trace, which may hold any number."""
+    return format_duration(timedelta(milliseconds=min(max(0, ms), 1e12)))

@@ -1,8 +1,8 @@
-"""Text from files and third parties, made fit to read and to show, in Markdown too."""
+"""Text from files and third parties, made fit to read and to show."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, AnyStr, cast
 
 # Controls, bidirectional overrides, and code points that XML or UTF-8 cannot hold.
@@ -46,6 +46,10 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def one_line(text: str, limit: int = 300) -> str:
+    return shorten(printable(" ".join(text.split())), limit)
+
+
 def plural(count: int, noun: str, many: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
 
@@ -66,31 +70,3 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from strings_in(item)
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    return [
-        "| " + " | ".join(cell.strip().replace("|", "¦") for cell in cells) + " |"
-        for cells in [headings, ["---"] * len(headings), *rows]
-    ]
-
-
-def words(text: str) -> str:
-    """Escape prose for Markdown, since it may hold the user's own names."""
-    return re.sub(r"[\\`*_\[\]~#@$!]", r"\\\g<0>", _inert(" ".join(text.split()), "&amp;"))
-
-
-def code(text: str) -> str:
-    """Put untrusted text in a code span, where it cannot become a link, image or mention."""
-    line = _inert(" ".join(text.split()), "&").replace("`", "'")
-    return line and f"`{line}`"
-
-
-def block(text: str, language: str = "") -> list[str]:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return [fence + language, *_inert(text, "&").split("\n"), fence]
-
-
-def _inert(text: str, ampersand: str) -> str:
-    """Make text harmless, so that no tag survives however a renderer reads spans and fences."""
-    return re.sub(r"<(?=[A-Za-z/!?])", "\u2039", printable(text).replace("&", ampersand))

@@ -1,11 +1,10 @@
-"""Whether a daemon may schedule, and how it is told to reload or to stop."""
+"""How a long-running process follows its configuration and signals, and whether it leads."""
 
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from operator import attrgetter
 from pathlib import Path
 from threading import Lock
@@ -13,70 +12,60 @@ from threading import Lock
 from dejarun import config
 from dejarun.config import Deployment
 from dejarun.config.loading import job_files
+from dejarun.daemon.health import Health
+from dejarun.daemon.logs import Secrets, structured_logs
 from dejarun.errors import ConfigError
 from dejarun.store import Store, StoreError
 
 _FIXED_AT_START = ("state", "database", "broker", "web.listen")
 
+_NAME = "daemon"
+# This is shorter than PostgreSQL waits before it frees the lock of a silent host.
+_TRUSTED_SECONDS = 10
+
 _Stamps = dict[Path, tuple[int, int, int]]
 
 
-class Configuration:
-    """The deployment in use, and whether its files have been edited."""
+class Process:
+    """What a daemon and a cluster worker share: the configuration, signals, health and logs."""
 
     def __init__(self, path: Path | None) -> None:
-        self.current = config.load(path)
-        # Nothing counts as seen yet, so an edit made during the first load is not missed.
+        # Plain attributes: a signal's handler that took a lock could deadlock with this thread.
+        self.stops, self._reload_asked = 0, False
+        with ExitStack() as held:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
+                    held.callback(signal.signal, number, signal.signal(number, self._take_signal))
+            self.deployment = config.load(path)
+            self.secrets = Secrets(self.deployment)
+            self.health = Health(self.secrets.hide)
+            held.enter_context(structured_logs(self.secrets))
+            self.close = held.pop_all().close
+        # Nothing counts as loaded yet, so an edit made during the first load is not missed.
         self._loaded: _Stamps = {}
         self._seen = self._stamps()
 
-    def edited(self) -> bool:
-        """Whether the files have changed and then held still. An editor may be halfway through."""
+    def must_reload(self) -> bool:
+        """Whether SIGHUP came, or the files changed and then held still, as after an editor."""
         before, self._seen = self._seen, self._stamps()
-        return self._seen == before != self._loaded
+        return self._reload_asked or self._seen == before != self._loaded
 
-    def read(self) -> Deployment:
-        """Load the configuration again.
+    def reload(self, adopt: Callable[[Deployment, bool], None]) -> None:
+        """Load the configuration again. A faulty one leaves the old in use, and is a problem.
 
-        Raises ConfigError if it is faulty, or changes a setting that is fixed at the start.
+        `adopt` is given the new deployment, and whether it differs or was asked for.
         """
-        self._loaded = self._stamps()
-        deployment = config.load(self.current.file)
-        for key in _FIXED_AT_START:
-            if attrgetter(key)(deployment.settings) != attrgetter(key)(self.current.settings):
-                raise ConfigError(
-                    f'{deployment.file.name}: "{key}" cannot change while the daemon runs. '
-                    "Restart it, or put the old value back."
-                )
-        return deployment
-
-    def _stamps(self) -> _Stamps:
-        files, stamps = [self.current.file], {}
-        for folder in (self.current.settings.suites, self.current.settings.canaries):
-            with suppress(OSError):
-                files += job_files(folder)
-        for file in files:
-            with suppress(OSError):
-                stat = file.stat()
-                stamps[file] = stat.st_ino, stat.st_ctime_ns, stat.st_size
-        return stamps
-
-
-@dataclass
-class SignalRequests:
-    """What signals have asked for.
-
-    Plain attributes: a handler that took a lock could deadlock with the code it interrupts.
-    """
-
-    reload: bool = False
-    stops: int = 0
-
-    def take(self, number: int, frame: object) -> None:
-        if number == signal.SIGHUP:
-            self.reload = True
-        else:
-            self.stops += 1
+        asked, self._reload_asked, self._loaded = self._reload_asked, False, self._stamps()
+        with self.health.watching("config_refused", "The old configuration stays in use"):
+            old, new = self.deployment, config.load(self.deployment.file)
+            for key in _FIXED_AT_START:
+                if attrgetter(key)(new.settings) != attrgetter(key)(old.settings):
+                    raise ConfigError(
+                        f'{new.file.name}: "{key}" cannot change while the daemon runs. '
+                        "Restart it, or put the old value back."
+                    )
+            self.secrets.learn(new)
+            adopt(new, asked or new != old)
 
     def wait_while(self, busy: Callable[[], object], seconds: float) -> None:
         """Wait until the work is done, the time is up or another stop signal arrives."""
@@ -84,20 +73,22 @@ class SignalRequests:
         while busy() and time.monotonic() < deadline and self.stops == stops:
             time.sleep(0.02)
 
+    def _take_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            self._reload_asked = True
+        else:
+            self.stops += 1
 
-@contextmanager
-def requests_by_signal() -> Iterator[SignalRequests]:
-    requests = SignalRequests()
-    with ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-                restore.callback(signal.signal, number, signal.signal(number, requests.take))
-        yield requests
-
-
-_NAME = "daemon"
-# This is shorter than PostgreSQL waits before it frees the lock of a silent host.
-_TRUSTED_SECONDS = 10
+    def _stamps(self) -> _Stamps:
+        files, stamps = [self.deployment.file], {}
+        for folder in (self.deployment.settings.suites, self.deployment.settings.canaries):
+            with suppress(OSError):
+                files += job_files(folder)
+        for file in files:
+            with suppress(OSError):
+                stat = file.stat()
+                stamps[file] = stat.st_ino, stat.st_ctime_ns, stat.st_size
+        return stamps
 
 
 class Leadership:
@@ -143,18 +134,3 @@ class Leadership:
         held, self._held = self._held, None
         if held:
             held.release()
-
-
-@contextmanager
-def lead(deployment: Deployment, store: Store) -> Iterator[Leadership]:
-    """Try to become the leader.
-
-    A second daemon stands by on PostgreSQL, and is refused on SQLite.
-    """
-    with closing(Leadership(store)) as leadership:
-        if not (leadership.is_ours() or store.shared):
-            shared = "this database" if deployment.settings.database else deployment.settings.state
-            raise ConfigError(
-                f"Another dejarun daemon is already running on {shared}. Stop it first."
-            )
-        yield leadership

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from threading import Event, Lock, Thread
+from threading import Lock
 from typing import Any, Literal
 
 from dejarun.daemon.logs import log
@@ -37,6 +37,10 @@ class HealthProblem:
     code: HealthCode
     subject: str  # the job or receiver, where there is one
     message: str
+
+
+def _about(subject: str) -> dict[str, Any]:
+    return {"subject": subject} if subject else {}
 
 
 class Health:
@@ -80,25 +84,10 @@ class Health:
 
     @contextmanager
     def watching(self, code: HealthCode, what: str) -> Iterator[None]:
-        """An error in the block becomes a problem, which lasts until the block next succeeds."""
+        """Turn an error in the block into a problem, which lasts until the block next succeeds."""
         try:
             yield
         except Exception as error:
             self.blame(code, "", what, error)
         else:
             self.clear(code)
-
-
-def _about(subject: str) -> dict[str, Any]:
-    return {"subject": subject} if subject else {}
-
-
-def keep_doing(action: Callable[[], None], seconds: float, until: Event) -> None:
-    """Repeat an action on a thread of its own, so that one slow duty holds up no other."""
-
-    def loop() -> None:
-        while not until.is_set():
-            action()
-            until.wait(seconds)
-
-    Thread(target=loop, name=f"dejarun {action.__qualname__}", daemon=True).start()

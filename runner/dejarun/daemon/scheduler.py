@@ -150,7 +150,7 @@ class Scheduler:
             self._health.clear(entry.task.failure, name)
 
     def _update(self, task: ScheduledTask) -> bool:
-        """Whether its times have changed."""
+        """Add or replace a task, and return whether its times have changed."""
         due = next_run(task.schedule, self._clock(), task.zone)
         with self._lock:
             entry = self._entries.setdefault(task.name, _Entry(task, due, scheduled=False))
@@ -234,7 +234,7 @@ class Scheduler:
 
 
 class ClockWatch:
-    """The steps of the wall clock."""
+    """Notices when the wall clock is set."""
 
     def __init__(self, clock: Clock, steady: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._steady = clock, steady

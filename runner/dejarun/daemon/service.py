@@ -6,7 +6,7 @@ import resource
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from datetime import datetime, timedelta
 from functools import wraps
 from pathlib import Path
@@ -19,21 +19,13 @@ from dejarun.common.durations import format_duration
 from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.daemon import web
-from dejarun.daemon.control import (
-    Configuration,
-    Leadership,
-    SignalRequests,
-    lead,
-    requests_by_signal,
-)
-from dejarun.daemon.health import Health, keep_doing
+from dejarun.daemon.control import Leadership, Process
 from dejarun.daemon.ingest import Ingest, source_tasks
-from dejarun.daemon.liveness import Distress, Heartbeat
-from dejarun.daemon.logs import Secrets, log, structured_logs
-from dejarun.daemon.monitoring import Metrics, health_route
+from dejarun.daemon.logs import log
+from dejarun.daemon.monitoring import Distress, Heartbeat, Metrics, health_route
 from dejarun.daemon.scheduler import ClockWatch, Scheduler
 from dejarun.daemon.tasks import DeliveryThreads, RequestedRuns, Tasks
-from dejarun.errors import StoreError
+from dejarun.errors import ConfigError, StoreError
 from dejarun.jobs import Runner
 from dejarun.runtime.context import system_clock
 
@@ -51,25 +43,22 @@ Ready = Callable[[str], object] | None
 
 def run(config_path: Path | None, stop: Event, ready: Ready, make_admin: bool) -> bool:
     _raise_file_limit()
-    with ExitStack() as held:
-        requests = held.enter_context(requests_by_signal())
-        configuration = Configuration(config_path)
-        secrets = Secrets(configuration.current)
-        held.enter_context(structured_logs(secrets))
-        runner = held.enter_context(Runner(configuration.current))
-        leadership = held.enter_context(lead(configuration.current, runner.store))
-        bound = held.enter_context(web.bind(configuration.current))
-        tokens = web.Tokens(lambda: configuration.current, make_admin=make_admin)
-        service = _Service(configuration, runner, secrets, tokens, requests, leadership)
-        return service.run(bound, stop, ready)
+    with (
+        closing(Process(config_path)) as process,
+        Runner(deployment := process.deployment) as runner,
+        closing(Leadership(runner.store)) as leadership,
+    ):
+        if not (leadership.is_ours() or runner.store.shared):  # on PostgreSQL it stands by
+            held = "this database" if deployment.settings.database else deployment.settings.state
+            raise ConfigError(
+                f"Another dejarun daemon is already running on {held}. Stop it first."
+            )
+        with web.bind(deployment) as bound:
+            return _Service(process, runner, leadership, make_admin).run(bound, stop, ready)
 
 
 def _raise_file_limit() -> None:
-    """Raise the limit on open files.
-
-    The usual 1,024 is meant for programs that use select(), and is too few for 64 jobs of many
-    hosts.
-    """
+    """Raise the limit on open files. The usual 1,024 is too few for 64 jobs of many hosts."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -79,18 +68,11 @@ def _raise_file_limit() -> None:
 
 class _Service:
     def __init__(
-        self,
-        configuration: Configuration,
-        runner: Runner,
-        secrets: Secrets,
-        tokens: web.Tokens,
-        requests: SignalRequests,
-        leadership: Leadership,
+        self, process: Process, runner: Runner, leadership: Leadership, make_admin: bool
     ) -> None:
-        self._configuration, self._runner = configuration, runner
-        self._secrets, self._tokens, self._requests = secrets, tokens, requests
+        self._process, self._runner, self._health = process, runner, process.health
+        self._tokens = web.Tokens(self._deployment, make_admin=make_admin)
         self._url, self._link = "", ""
-        self._health = Health(secrets.hide)
         self._leadership, self._leading = leadership, leadership.is_ours()
         self._clock_watch = watch = ClockWatch(system_clock)
         self._set_back_to: datetime | None = None  # until the store has been rewound
@@ -111,7 +93,7 @@ class _Service:
                 self._start(url)
                 if ready:
                     ready(url)
-                while not (self._requests.stops or stop.wait(_TICK)):
+                while not (self._process.stops or stop.wait(_TICK)):
                     self._tick()
             finally:
                 drained = self._drain()
@@ -119,7 +101,7 @@ class _Service:
         return drained
 
     def _deployment(self) -> Deployment:
-        return self._configuration.current
+        return self._process.deployment
 
     def _app(self) -> ASGIApp:
         store, health = self._runner.store, self._health
@@ -137,7 +119,7 @@ class _Service:
         log("started", f"Serving {url} with {self._scheduled()}.", url=url, pid=os.getpid())
         if self._runner.store.shared:
             self._log_role()
-            keep_doing(self._contend, _CONTEND, self._closing)
+            self._keep_doing(self._contend, _CONTEND)
         self._follow()
         heartbeat = Heartbeat(
             lambda: self._deployment().settings.heartbeat,
@@ -145,17 +127,27 @@ class _Service:
             self._health,
             system_clock,
         )
-        keep_doing(self._as_leader(self._delivery.dispatch), _TICK, self._closing)
-        keep_doing(self._as_leader(heartbeat.beat), _TICK, self._closing)
-        keep_doing(self._ingest.write_due, _TICK, self._closing)
-        keep_doing(self._probe, _PROBE, self._closing)
-        keep_doing(self._rewind_store, _TICK, self._closing)
-        keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK, self._closing)
+        self._keep_doing(self._as_leader(self._delivery.dispatch), _TICK)
+        self._keep_doing(self._as_leader(heartbeat.beat), _TICK)
+        self._keep_doing(self._ingest.write_due, _TICK)
+        self._keep_doing(self._probe, _PROBE)
+        self._keep_doing(self._rewind_store, _TICK)
+        self._keep_doing(Distress(self._runner, self._health, system_clock).watch, _TICK)
+
+    def _keep_doing(self, duty: Callable[[], None], seconds: float) -> None:
+        """Repeat a duty on a thread of its own, so that a slow one holds up no other."""
+
+        def loop() -> None:
+            while not self._closing.is_set():
+                duty()
+                self._closing.wait(seconds)
+
+        Thread(target=loop, name=f"dejarun {duty.__qualname__}", daemon=True).start()
 
     def _offer_link(self) -> None:
         """Publish the sign-in link. It holds a token, so it is printed only to a terminal."""
         link = self._tokens.publish_link(self._url) or ""
-        self._secrets.add(self._tokens.reader, self._tokens.admin)
+        self._process.secrets.add(self._tokens.reader, self._tokens.admin)
         if link and link != self._link:
             if terminal := next((out for out in (sys.stdout, sys.stderr) if out.isatty()), None):
                 print(f"To sign in, open {link}", file=terminal, flush=True)
@@ -175,18 +167,13 @@ class _Service:
         self._scheduler.tick()
         if (ours := self._leadership.is_ours()) != self._leading and (idle or not ours):
             self._change_role(ours)
-        if self._configuration.edited() or self._requests.reload:
-            asked, self._requests.reload = self._requests.reload, False
-            with self._health.watching("config_refused", "The old configuration stays in use"):
-                deployment = self._configuration.read()
-                if asked or deployment != self._deployment():
-                    self._adopt(deployment)
+        if self._process.must_reload():
+            self._process.reload(self._adopt)
 
     def _follow_clock(self, step: float) -> None:
         way, length = "ahead" if step > 0 else "back", format_duration(timedelta(seconds=abs(step)))
-        log(
-            "clock_stepped", f"The clock went {length} {way}.", logging.WARNING, seconds=round(step)
-        )
+        message = f"The clock went {length} {way}."
+        log("clock_stepped", message, logging.WARNING, seconds=round(step))
         if step < 0:
             self._runner.reconfigure(self._deployment())  # its sender keeps times, too
             self._set_back_to = system_clock()
@@ -225,10 +212,11 @@ class _Service:
     def _as_leader(self, duty: Callable[[], None]) -> Callable[[], None]:
         return wraps(duty)(lambda: duty() if self._leading else None)
 
-    def _adopt(self, deployment: Deployment) -> None:
-        self._secrets.learn(deployment)
+    def _adopt(self, deployment: Deployment, is_news: bool) -> None:
+        if not is_news:
+            return
         self._runner.reconfigure(deployment)
-        self._configuration.current = deployment
+        self._process.deployment = deployment
         self._offer_link()
         self._follow()
         log("reloaded", f"Reloaded the configuration: {self._scheduled()}.")
@@ -238,10 +226,8 @@ class _Service:
         for warning in deployment.warnings:
             log("config_warning", warning, logging.WARNING)
         if not deployment.receivers:
-            message = (
-                f'Nobody is sent alerts. Add a receiver under "alerts" in {deployment.file.name}.'
-            )
-            log("config_warning", message, logging.WARNING)
+            remedy = f'Add a receiver under "alerts" in {deployment.file.name}.'
+            log("config_warning", f"Nobody is sent alerts. {remedy}", logging.WARNING)
         if any(job.spec.schedule for job in deployment.jobs.values()):
             self._health.clear("nothing_scheduled")
         else:
@@ -282,14 +268,14 @@ class _Service:
 
         if names := ", ".join(running()):
             log("draining", f"Waiting for {names} to end. Signal again to hurry.")
-        self._requests.wait_while(running, _TO_FINISH)
+        self._process.wait_while(running, _TO_FINISH)
         self._tasks.stopping.set()
         self._requested.stopping.set()
-        self._requests.wait_while(running, _TO_WIND_DOWN)
+        self._process.wait_while(running, _TO_WIND_DOWN)
         self._closing.set()
         last_round = Thread(target=self._as_leader(self._delivery.finish), daemon=True)
         last_round.start()
-        self._requests.wait_while(last_round.is_alive, _TO_DELIVER)
+        self._process.wait_while(last_round.is_alive, _TO_DELIVER)
         self._delivery.stopping.set()
         for name in (left := running()):
             log("run_interrupted", f"{name} did not end in time.", logging.WARNING, job=name)

@@ -150,13 +150,9 @@ class Tasks:
 
 
 def _log_result(result: JobResult, seconds: float) -> None:
-    findings = [
-        finding for case in result.cases if case.status != "pass" for finding in case.findings
-    ]
-    findings = sorted(
-        result.findings + findings,
-        key=lambda each: (each.code != "no_verdict", each.severity != "breaking"),
-    )
+    failed = (case for case in result.cases if case.status != "pass")
+    findings = [*result.findings, *(each for case in failed for each in case.findings)]
+    findings.sort(key=lambda each: (each.code != "no_verdict", each.severity != "breaking"))
     why = f" {findings[0].message}" if findings and result.status != "pass" else ""
     log(
         "run_finished",
@@ -182,7 +178,7 @@ class StartedRun(NamedTuple):
 
 
 class RequestedRuns:
-    """Starts each on a thread of its own, on a standby too, as `dejarun run` there would."""
+    """The runs that people ask for. Each has its own thread, and a standby takes them too."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._lock = run, Lock()
@@ -193,14 +189,12 @@ class RequestedRuns:
         return list(self._running)
 
     def start(self, name: str) -> StartedRun:
-        """Returns once the run has an id. Raises Busy, or what kept it from starting."""
+        """Start a run, and return once it has an id. Raises Busy, or what kept it back."""
         started, ended = Future[int](), Future[None]()
         ended.set_running_or_notify_cancel()  # a caller that stops waiting cancels nothing
 
         def work() -> None:
-            problem: BaseException = Busy(
-                f"{name} is already running. Ask again once it has ended."
-            )
+            problem: BaseException = Busy(f"{name} is already running. Ask once it has ended.")
             try:
                 self._run(name, self.stopping, started.set_result)
             except BaseException as error:

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from threading import Lock
 
@@ -13,9 +13,8 @@ from redis import RedisError
 
 from dejarun.common.text import plural
 from dejarun.config import Deployment
-from dejarun.daemon.control import Configuration, SignalRequests, requests_by_signal
-from dejarun.daemon.health import Health
-from dejarun.daemon.logs import Secrets, log, structured_logs
+from dejarun.daemon.control import Process
+from dejarun.daemon.logs import log
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
 from dejarun.workers.cluster import Admitted, Consumer, Slots, Ticket, Tickets
@@ -27,14 +26,10 @@ _TO_FINISH, _TO_ABANDON = 60, 10
 
 def run(config_path: Path | None, slots: int) -> None:
     """Run a cluster worker until SIGTERM or SIGINT. Raises ConfigError if it cannot start."""
-    with ExitStack() as held:
-        requests = held.enter_context(requests_by_signal())
-        configuration = Configuration(config_path)
-        url = _broker_of(configuration.current)
-        secrets = Secrets(configuration.current)
-        held.enter_context(structured_logs(secrets))
-        tickets = held.enter_context(closing(Tickets(url)))
-        _Worker(configuration, secrets, requests, tickets, slots).run(url)
+    with closing(Process(config_path)) as process:
+        url = _broker_of(process.deployment)
+        with closing(Tickets(url)) as tickets:
+            _Worker(process, tickets, slots).run(url)
 
 
 def _broker_of(deployment: Deployment) -> str:
@@ -57,28 +52,20 @@ def _served(deployment: Deployment) -> set[str]:
 
 
 class _Worker:
-    def __init__(
-        self,
-        configuration: Configuration,
-        secrets: Secrets,
-        requests: SignalRequests,
-        tickets: Tickets,
-        slots: int,
-    ) -> None:
-        self._configuration, self._secrets, self._requests = configuration, secrets, requests
+    def __init__(self, process: Process, tickets: Tickets, slots: int) -> None:
+        self._process, self._health = process, process.health
         self._tickets, self._count = tickets, slots
-        self._health = Health(secrets.hide)
         self._slots = Slots(tickets, self._admit, slots, socket.gethostname())
         self._reading = Lock()
         self._runs = deque[str](maxlen=256)
-        self._jobs = _served(configuration.current)
+        self._jobs = _served(process.deployment)
         self._announced = False
 
     def run(self, url: str) -> None:
         self._warn()
         consumer = Consumer(url, self._count, self._jobs, self._slots.take)
         try:
-            while not self._requests.stops:
+            while not self._process.stops:
                 if not consumer.is_alive():
                     raise DejarunError("Celery has stopped. The log above says why.")
                 self._tick(consumer)
@@ -89,9 +76,8 @@ class _Worker:
 
     def _tick(self, consumer: Consumer) -> None:
         with self._reading:
-            if self._configuration.edited() or self._requests.reload:
-                self._requests.reload = False
-                self._reload()
+            if self._process.must_reload():
+                self._process.reload(self._adopt)
         jobs = self._jobs
         consumer.follow(jobs)
         self._slots.tidy()
@@ -111,28 +97,24 @@ class _Worker:
         with self._reading:
             if ticket.run not in self._runs:  # the suite may have been edited a moment ago
                 self._runs.append(ticket.run)
-                self._reload()
+                self._process.reload(self._adopt)
                 job = str(ticket.task.payload.get("job"))
                 log("run_joined", f"Working on a run of {job}.", job=job)
         try:
-            return admission.admit(self._configuration.current, ticket)
+            return admission.admit(self._process.deployment, ticket)
         except ConfigError as error:
             log("task_refused", f"A task was refused: {error}.", logging.WARNING)
             raise
 
-    def _reload(self) -> None:
-        with self._health.watching("config_refused", "The old configuration stays in use"):
-            before, deployment = self._configuration.current, self._configuration.read()
-            # Also when the two are equal: they may be written differently, and tasks must match.
-            self._secrets.learn(deployment)
-            self._configuration.current, self._jobs = deployment, _served(deployment)
-            if deployment != before:
-                suites = plural(len(self._jobs), "suite")
-                log("reloaded", f"Reloaded the configuration: {suites}.")
-                self._warn()
+    def _adopt(self, deployment: Deployment, is_news: bool) -> None:
+        # Also when it is no news: the two may be written differently, and tasks must match.
+        self._process.deployment, self._jobs = deployment, _served(deployment)
+        if is_news:
+            log("reloaded", f"Reloaded the configuration: {plural(len(self._jobs), 'suite')}.")
+            self._warn()
 
     def _warn(self) -> None:
-        for name, job in admission.suites_of(self._configuration.current).items():
+        for name, job in admission.suites_of(self._process.deployment).items():
             for unset in admission.unset_for_worker(job):
                 message = f'{unset} Until then this worker takes no part in "{name}".'
                 log("config_warning", message, logging.WARNING)
@@ -141,6 +123,6 @@ class _Worker:
         log("draining", "Finishing the tasks in hand. Signal again to leave them to others.")
         consumer.stop()
         for seconds in (_TO_FINISH, _TO_ABANDON):
-            self._requests.wait_while(consumer.is_alive, seconds)
+            self._process.wait_while(consumer.is_alive, seconds)
             self._slots.abandoning.set()
         self._slots.tidy(everything=True)

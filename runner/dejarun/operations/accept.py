@@ -12,8 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.alerts.incidents import IncidentTracker, new_id
-from dejarun.alerts.oncall import by_id
-from dejarun.alerts.overview import changes_in
+from dejarun.alerts.oncall import by_id, changes_in
 from dejarun.alerts.routing import fits
 from dejarun.alerts.wording import subject
 from dejarun.canary import accepting

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from dejarun.config import Deployment
 from dejarun.config.deployment import trace_cases
-from dejarun.config.yaml.document import shown_location
+from dejarun.config.document import shown_location
 from dejarun.errors import TraceError
 from dejarun.evals.cases import covering_cases
 from dejarun.evals.marks import blame

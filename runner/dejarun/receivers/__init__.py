@@ -1,1 +1,1 @@
-"""The services that alerts are sent to, one file each. config/specs/receivers.py lists them."""
+"""The services that alerts are sent to, one file each. config/specs/settings.py lists them."""

@@ -8,18 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from dejarun.common.spec import HttpUrl
-from dejarun.common.text import printable
-from dejarun.receivers.base import (
-    Failure,
-    Headers,
-    HttpReceiver,
-    NoActivity,
-    NoReport,
-    Notification,
-    inert,
-    one_line,
-    timestamp,
-)
+from dejarun.common.text import one_line, printable
+from dejarun.receivers.base import Failure, Headers, HttpReceiver, Notification, inert, timestamp
 
 _PATH = "/api/v2/alerts"
 # It takes an alert that expires for one that recovered. This outlasts a weekly cron.
@@ -43,8 +33,6 @@ class AlertmanagerSpec(HttpReceiver):
     url: HttpUrl = Field(repr=False)
     headers: Headers = Field({}, repr=False)
     labels: Annotated[dict[str, str], AfterValidator(_labels)] = Field(default_factory=dict)
-    report: NoReport = False
-    activity: NoActivity = False
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         address, mark, query = self.url.partition("?")

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_validator
 
 from dejarun.common.results import Impact, Kind
 from dejarun.common.spec import Duration, Label, OneOrMore, Spec
-from dejarun.common.text import printable, shorten
 from dejarun.net.retry_after import retry_after
 
 _LONGEST_DETAILS = 20_000
@@ -29,7 +28,7 @@ class Notification:
     title: str
     headline: str  # the title and the first finding, for a lock screen
     body: str
-    data: dict[str, Any]  # what a webhook is sent; of the first alert, if there are several
+    data: dict[str, Any]  # what a webhook is sent, which is the first alert if there are several
 
     @property
     def details(self) -> str:
@@ -55,7 +54,7 @@ class Failure:
 
 
 class Match(Spec):
-    """Every key that is given must fit, by any one of its values."""
+    """The alerts that a receiver wants. Each key that is given must fit, by one of its values."""
 
     kind: OneOrMore[Kind] = Field(default_factory=list)
     job: OneOrMore[Label] = Field(default_factory=list)
@@ -78,25 +77,18 @@ class BaseReceiver(Spec):
     report: bool = False
     activity: bool = Field(False, description="Also tell of acknowledgements and silences.")
 
+    @field_validator("report", "activity")
+    @classmethod
+    def _not_to_a_pager(cls, wanted: bool) -> bool:
+        if wanted and cls.keeps_state:
+            raise ValueError("That would page someone. Send it to slack, webhook or apprise.")
+        return wanted
+
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         """Try once to deliver. Only a receiver that `forgets` is given several at once."""
         raise NotImplementedError
 
 
-def _no_report(report: bool) -> bool:
-    if report:
-        raise ValueError("A report would page someone. Send it to slack, webhook or apprise.")
-    return report
-
-
-def _no_activity(activity: bool) -> bool:
-    if activity:
-        raise ValueError("That would page someone. Send it to slack, webhook or apprise.")
-    return activity
-
-
-NoActivity = Annotated[bool, AfterValidator(_no_activity)]
-NoReport = Annotated[bool, AfterValidator(_no_report)]
 Secret = Annotated[str, AfterValidator(str.strip), Field(min_length=1)]
 
 
@@ -106,15 +98,11 @@ def inert(text: str) -> str:
 
 
 def fitted(text: str, limit: int) -> str:
-    """Cuts the middle out, since a message ends with what to do about it."""
+    """Cut the middle out, since a message ends with what to do about it."""
     if len(text) <= limit:
         return text
     tail = limit // 3
     return f"{text[: max(0, limit - tail - 3)]}…\n…{text[len(text) - tail :]}"
-
-
-def one_line(text: str, limit: int = 300) -> str:
-    return shorten(printable(" ".join(text.split())), limit)
 
 
 def timestamp(time: datetime) -> str:

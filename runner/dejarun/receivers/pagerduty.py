@@ -6,16 +6,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from dejarun.common.spec import HttpUrl
-from dejarun.receivers.base import (
-    Failure,
-    HttpReceiver,
-    NoActivity,
-    NoReport,
-    Notification,
-    Secret,
-    inert,
-    one_line,
-)
+from dejarun.common.text import one_line
+from dejarun.receivers.base import Failure, HttpReceiver, Notification, Secret, inert
 
 _SUMMARY_BYTES = 1024
 
@@ -29,8 +21,6 @@ class PagerDutySpec(HttpReceiver):
     routing_key: Secret = Field(repr=False)
     url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
     severity: Literal["critical", "error", "warning", "info"] = "error"
-    report: NoReport = False
-    activity: NoActivity = False
 
     def send(self, notifications: Sequence[Notification]) -> Failure | None:
         (news,), alert = notifications, notifications[0].data

@@ -25,7 +25,7 @@ _MAY_BE_LONG = ("findings", "old_evidence", "impact_detail", "summary")
 
 
 def _signing_key(secret: str) -> bytes:
-    """Base64 after an optional whsec_, as Standard Webhooks has it; else the text itself."""
+    """A secret's key: the base64 after an optional whsec_, or else the text itself."""
     encoded = secret.removeprefix("whsec_").rstrip("=")
     if re.fullmatch(r"[A-Za-z0-9+/]+", encoded) and len(encoded) % 4 != 1:
         return base64.b64decode(f"{encoded}==")

@@ -1,15 +1,17 @@
 """Did our code, the model or the world change? "No" needs evidence from every job that was due."""
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from collections.abc import Collection, Iterable
+from datetime import timedelta
 from typing import Literal
 
-from dejarun.alerts.overview import AlertView
+from msgspec.structs import replace
+
 from dejarun.common.codes import Code
+from dejarun.common.document import some
 from dejarun.common.results import IMPACTS, KINDS, OUR_CAUSES, SUSPECTED, Kind
-from dejarun.common.text import plural, shorten
-from dejarun.report.model import Answer, Gap, JobView, KnownFailure, Notice, Problem
-from dejarun.report.wording import SUBJECTS, listed, place, sentence, some
+from dejarun.common.text import one_line, plural, shorten
+from dejarun.report.model import Answer, DriftReport, Notice, Problem
+from dejarun.report.wording import SUBJECTS, place, sentence
 
 _LEAD_WIDTH = 240
 _NEAR = timedelta(days=30)
@@ -22,55 +24,40 @@ _DEADLINES = {
 _Verdict = tuple[Literal["yes", "no", "unknown"], str, str, str | None]
 
 
-@dataclass
-class Evidence:
-    """What the jobs of one kind, or of every kind, found in the period."""
-
-    jobs: list[JobView]
-    problems: list[Problem]
-    gaps: list[Gap]
-    notices: list[Notice]
-    too_young: list[str]  # evals whose history is too short to show drift
-    alerts: list[AlertView] = field(default_factory=list)  # those that are open
-    known: list[KnownFailure] = field(default_factory=list)
-
-    def of(self, kind: Kind) -> "Evidence":
-        jobs = [job for job in self.jobs if job.kind == kind]
-        return Evidence(
-            jobs,
-            [problem for problem in self.problems if problem.kind == kind],
-            [gap for gap in self.gaps if gap.kind == kind],
-            [notice for notice in self.notices if notice.kind == kind],
-            [job.name for job in jobs if job.name in self.too_young],
-        )
-
-    def noticed(self, *codes: Code) -> list[Notice]:
-        return [notice for notice in self.notices if notice.finding.code in codes]
+def _noticed(found: DriftReport, *codes: Code) -> list[Notice]:
+    return [notice for notice in found.notices if notice.finding.code in codes]
 
 
-def answer(kind: Kind, evidence: Evidence) -> Answer:
-    found = evidence.of(kind)
-    verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found) or _steady(kind, found)
-    given = Answer(KINDS[kind].question, *verdict)
+def answer(kind: Kind, report: DriftReport, too_young: Collection[str]) -> Answer:
+    """Answer one kind's question. `too_young` are the evals whose history cannot show drift yet."""
+    found = replace(
+        report,
+        jobs=[job for job in report.jobs if job.kind == kind],
+        problems=[problem for problem in report.problems if problem.kind == kind],
+        gaps=[gap for gap in report.gaps if gap.kind == kind],
+        notices=[notice for notice in report.notices if notice.kind == kind],
+    )
+    young = [job.name for job in found.jobs if job.name in too_young]
+    verdict = _broken(kind, found) or _moved(found) or _unknown(kind, found, young)
+    given = Answer(KINDS[kind].question, *(verdict or _steady(kind, found)))
     given.job, given.run = _source(given, found)
-    lasting = [problem for problem in evidence.problems if problem.is_open or problem.accepted]
-    resting = {case for problem in lasting for case in problem.old_evidence}
+    resting = {case for problem in report.resting for case in problem.old_evidence}
     if given.question == "code" and resting:
         given.evidence += f" {plural(len(resting), 'case rests', 'cases rest')} on old evidence."
-    if direct := [job.name for job in found.jobs if job.points and job.points[-1].direct]:
-        given.evidence += (
-            f" No agent ran in {some(direct)}, so that tests the model and not your code."
-        )
+    if direct := _some(job.name for job in found.jobs if job.points and job.points[-1].direct):
+        given.evidence += f" No agent ran in {direct}, so that tests the model and not your code."
     return given
 
 
-def _source(given: Answer, found: Evidence) -> tuple[str | None, int | None]:
+def _source(given: Answer, found: DriftReport) -> tuple[str | None, int | None]:
     """The job, and the run if there is one, that the answer rests on most."""
     sources: list[tuple[str, int | None]] = []
     if given.changed == "yes":
         sources += [(one.job, one.run) for one in found.problems if _is_news(one)]
     if given.changed != "no":
-        sources += [(one.job, one.run) for one in found.noticed("served_model_changed", *SUSPECTED)]
+        sources += [
+            (one.job, one.run) for one in _noticed(found, "served_model_changed", *SUSPECTED)
+        ]
         sources += [(gap.job, None) for gap in found.gaps]
     sources += [
         (job.name, job.last_run) for job in sorted(found.jobs, key=lambda job: not job.runs)
@@ -82,7 +69,7 @@ def _is_news(problem: Problem) -> bool:
     return problem.is_open or problem.failures > 0 or problem.state == "accepted"
 
 
-def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
+def _broken(kind: Kind, found: DriftReport) -> _Verdict | None:
     problems = [problem for problem in found.problems if _is_news(problem)]
     if not problems:
         return None
@@ -92,12 +79,12 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
     first = (still or accepted or removed or problems)[0]
     verdicts = {"new": "Changed", "ongoing": "Still changed", "removed": "Changed"}
     verdict = (verdicts | {"accepted": "Accepted"}).get(first.state, "Changed, then recovered")
-    jobs = some(list(dict.fromkeys(problem.job for problem in still or problems)))
+    jobs = _some(problem.job for problem in still or problems)
     finding = next(iter(first.findings), None)
     if first.accepted:
         made = [problem.accepted for problem in accepted if problem.accepted]
-        where = some([place(one.job, one.case) for one in made])
-        who = some(list(dict.fromkeys(one.by or "someone" for one in made)))
+        where = _some([place(one.job, one.case) for one in made])
+        who = _some(one.by or "someone" for one in made)
         text = f"The change in {where} was accepted by {who}."
         text += " It still breaks the agent." * any(one.impact == "breaks" for one in made)
         if others := len(problems) - len(accepted):
@@ -126,21 +113,21 @@ def _broken(kind: Kind, found: Evidence) -> _Verdict | None:
     return "yes", verdict, text + _caveat(found), lead
 
 
-def _moved(found: Evidence) -> _Verdict | None:
-    if served := found.noticed("served_model_changed"):
-        suspect = any(notice.current for notice in found.noticed(*SUSPECTED))
+def _moved(found: DriftReport) -> _Verdict | None:
+    if served := _noticed(found, "served_model_changed"):
+        suspect = any(notice.current for notice in _noticed(found, *SUSPECTED))
         drop = "A drop is suspected." if suspect else "No drop in the pass rate is confirmed."
-        text = f"Another model answers {some([notice.job for notice in served])}. {drop}"
+        text = f"Another model answers {_some([notice.job for notice in served])}. {drop}"
         return "yes", "Changed", text + _caveat(found), _lead(None, served[0].finding.message)
-    if suspect_now := [notice for notice in found.noticed(*SUSPECTED) if notice.current]:
-        jobs = some(list(dict.fromkeys(notice.job for notice in suspect_now)))
+    if suspect_now := [notice for notice in _noticed(found, *SUSPECTED) if notice.current]:
+        jobs = _some(notice.job for notice in suspect_now)
         what = "drop" if suspect_now[0].finding.code == "drift_suspect" else "change"
         text = f"A {what} in {jobs} awaits the next run to confirm it."
         return "unknown", "Suspected", text, _lead(None, suspect_now[0].finding.message)
     return None
 
 
-def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
+def _unknown(kind: Kind, found: DriftReport, too_young: list[str]) -> _Verdict | None:
     blind = [gap for gap in found.gaps if gap.blinds]
     if not found.jobs:
         text = f"No {KINDS[kind].noun} is set up."
@@ -151,31 +138,31 @@ def _unknown(kind: Kind, found: Evidence) -> _Verdict | None:
             text += f" {plural(others, 'other job has', 'other jobs have')} no verdict either."
         if passed := sum(job.checked - len(job.failing) for job in found.jobs):
             text += f" {plural(passed, 'case')} did pass."
-    elif unfit := [one.job for one in found.noticed("cannot_notice_dead_model") if one.current]:
-        text = f"{some(unfit)} could not notice a model that does nothing. {_trials(found)}"
-    elif found.too_young:
-        text = f"The history of {some(found.too_young)} is too short to judge. {_trials(found)}"
+    elif unfit := [one.job for one in _noticed(found, "cannot_notice_dead_model") if one.current]:
+        text = f"{_some(unfit)} could not notice a model that does nothing. {_trials(found)}"
+    elif too_young:
+        text = f"The history of {_some(too_young)} is too short to judge. {_trials(found)}"
     else:
         return None
     reason = next((finding for gap in blind[:1] for finding in gap.findings), None)
     return "unknown", "Unknown", text, _lead(None, reason.message) if reason else None
 
 
-def _steady(kind: Kind, found: Evidence) -> _Verdict:
+def _steady(kind: Kind, found: DriftReport) -> _Verdict:
     cases = plural(sum(job.checked for job in found.jobs), "case")
     runs = plural(sum(job.runs for job in found.jobs), "run")
     text = _trials(found) if KINDS[kind].has_trials else f"{cases} passed in {runs}."
     if fixed := sum(problem.state == "resolved" for problem in found.problems):
         text += f" {plural(fixed, 'earlier problem is', 'earlier problems are')} resolved."
     if idle := [gap.job for gap in found.gaps if gap.reason == "idle"]:
-        text += f" Not run: {some(idle)}."
+        text += f" Not run: {_some(idle)}."
     news = [n for n in found.notices if n.new and n.finding.code not in SUSPECTED]
     lead = _lead(news[0].case, news[0].finding.message) if news else None
     verdict = "No drift" if KINDS[kind].has_trials else "Nothing broke" if news else "No change"
     return "no", verdict, text, lead
 
 
-def _trials(found: Evidence) -> str:
+def _trials(found: DriftReport) -> str:
     points = [job.points[-1] for job in found.jobs if job.checked and job.points]
     counts = [point.trials for point in points]
     passed, failed = sum(c.passed for c in counts), sum(c.failed for c in counts)
@@ -191,35 +178,35 @@ def _trials(found: Evidence) -> str:
     return f"{text}. {plural(failing, 'case fails', 'cases fail')}." if failing else f"{text}."
 
 
-def _caveat(found: Evidence) -> str:
-    blind = list(dict.fromkeys(gap.job for gap in found.gaps if gap.blinds))
-    return f" No full verdict from {some(blind)}." if blind else ""
+def _caveat(found: DriftReport) -> str:
+    blind = [gap.job for gap in found.gaps if gap.blinds]
+    return f" No full verdict from {_some(blind)}." if blind else ""
 
 
 def _lead(case: str | None, message: str) -> str:
     return shorten(f"{shorten(case, 60)}: {message}" if case else message, _LEAD_WIDTH)
 
 
-def deadlines(evidence: Evidence, now: datetime) -> list[str]:
+def deadlines(report: DriftReport) -> list[str]:
     """What falls due within 30 days. A deprecation that has come is news only once."""
-    seen = [(one.job, one.case, one.finding, one.new) for one in evidence.notices if one.current]
-    seen += [(one.job, one.case, each, False) for one in evidence.alerts for each in one.findings]
+    seen = [(one.job, one.case, one.finding, one.new) for one in report.notices if one.current]
+    seen += [(one.job, one.case, each, False) for one in report.alerts for each in one.findings]
     due: dict[str, dict[str, None]] = {}
     for job, case, finding, is_new in seen:
-        left = finding.date - now if finding.date else None
+        left = finding.date - report.written if finding.date else None
         has_come = left is None or (finding.code == "deprecated" and left < timedelta())
         if finding.code in _DEADLINES and (is_new if left is None or has_come else left < _NEAR):
             due.setdefault(_DEADLINES[finding.code], {})[place(job, case)] = None
     return [f"a {what} is near for {plural(len(places), 'case')}" for what, places in due.items()]
 
 
-def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tuple[str, bool]:
+def headline(report: DriftReport, alarms: list[str]) -> tuple[str, bool]:
     """The report's one-line headline, and whether the night was quiet."""
 
     def subjects(changed: str, *verdicts: str) -> list[str]:
         return [
             SUBJECTS[each.question]
-            for each in answers
+            for each in report.answers
             if each.changed == changed and (not verdicts or each.verdict in verdicts)
         ]
 
@@ -230,70 +217,68 @@ def headline(answers: list[Answer], evidence: Evidence, alarms: list[str]) -> tu
         "a change in {} is still open": subjects("yes", "Still changed"),
         "{} may have changed": subjects("unknown", "Suspected"),
     }
-    news = [phrase.format(listed(names)) for phrase, names in phrases.items() if names]
-    news += _hidden_gaps(answers, evidence) + _other_news(evidence) + alarms
+    news = [phrase.format(_listed(names)) for phrase, names in phrases.items() if names]
+    news += _hidden_gaps(report) + _other_news(report) + alarms
     steady, unknown = subjects("no"), subjects("unknown", "Unknown")
-    quiet = bool(steady) and not news and not any(gap.blinds for gap in evidence.gaps)
+    quiet = bool(steady) and not news and not any(gap.blinds for gap in report.gaps)
     if steady and not subjects("yes"):
-        noticed = any(each.verdict == "Nothing broke" for each in answers)
-        calm = f"{'nothing broke' if noticed else 'no change'} in {listed(steady, 'or')}"
+        noticed = any(each.verdict == "Nothing broke" for each in report.answers)
+        calm = f"{'nothing broke' if noticed else 'no change'} in {_listed(steady, 'or')}"
         news.append(f"a quiet night: {calm}" if quiet else calm)
     if unknown:
-        news.append(f"no verdict on {listed(unknown, 'or')}")
-    known = {(one.job, one.case) for one in evidence.known}
-    evals = [job for job in evidence.jobs if KINDS[job.kind].has_trials]
+        news.append(f"no verdict on {_listed(unknown, 'or')}")
+    known = {(one.job, one.case) for one in report.known_failures}
+    evals = [job for job in report.jobs if KINDS[job.kind].has_trials]
     failing = sum((job.name, case) not in known for job in evals for case in job.failing)
     if failing and SUBJECTS["model"] not in subjects("yes"):
-        news.append(
-            plural(
-                failing,
-                f"{'other ' * bool(known)}eval case fails",
-                f"{'other ' * bool(known)}eval cases fail",
-            )
-        )
+        case = "other eval case" if known else "eval case"
+        news.append(plural(failing, f"{case} fails", f"{case}s fail"))
     return " ".join(map(sentence, news)), quiet
 
 
-def _hidden_gaps(answers: list[Answer], evidence: Evidence) -> list[str]:
+def _hidden_gaps(report: DriftReport) -> list[str]:
     """Why a job has no verdict now, where an open problem takes up its question's answer."""
-    taken = {each.question for each in answers if each.verdict != "Unknown"}
-    gaps = [gap for gap in evidence.gaps if gap.blinds and KINDS[gap.kind].question in taken]
+    taken = {each.question for each in report.answers if each.verdict != "Unknown"}
+    gaps = [gap for gap in report.gaps if gap.blinds and KINDS[gap.kind].question in taken]
     if not gaps:
         return []
-    jobs = some(list(dict.fromkeys(gap.job for gap in gaps)))
+    jobs = _some(gap.job for gap in gaps)
     why = f"{gaps[0].job} {gaps[0].message}"
     why = next((finding.message for gap in gaps for finding in gap.findings), why)
-    return [f"no full verdict from {jobs}: {shorten(' '.join(why.split()), 160).rstrip('.')}"]
+    return [f"no full verdict from {jobs}: {one_line(why, 160).rstrip('.')}"]
 
 
-def _other_news(evidence: Evidence) -> list[str]:
-    back = [place(n.job, n.case) for n in evidence.noticed("recurrence") if n.new]
-    ended = sum(problem.state == "resolved" for problem in evidence.problems)
-    removed = sum(problem.state == "removed" for problem in evidence.problems)
-    late = len({gap.job for gap in evidence.gaps if gap.reason in ("overdue", "missed")})
-    lapsed = sum(gap.reason == "recovered" for gap in evidence.gaps)
+def _other_news(report: DriftReport) -> list[str]:
+    back = [place(n.job, n.case) for n in _noticed(report, "recurrence") if n.new]
+    ended = sum(problem.state == "resolved" for problem in report.problems)
+    removed = sum(problem.state == "removed" for problem in report.problems)
+    late = len({gap.job for gap in report.gaps if gap.reason in ("overdue", "missed")})
+    lapsed = sum(gap.reason == "recovered" for gap in report.gaps)
     # A trial leaves its recording by chance, but these cases stay out until someone fixes them.
-    unusable = sum(len(job.unusable) for job in evidence.jobs if KINDS[job.kind].has_trials)
-    shown = {(problem.job, problem.case) for problem in evidence.problems if problem.is_open}
-    others = [x for x in evidence.alerts if x.topic != "notice" and (x.job, x.case) not in shown]
-    harmful = sum(bool(p.accepted and p.accepted.impact == "breaks") for p in evidence.problems)
+    unusable = sum(len(job.unusable) for job in report.jobs if KINDS[job.kind].has_trials)
+    shown = {(problem.job, problem.case) for problem in report.problems if problem.is_open}
+    others = [x for x in report.alerts if x.topic != "notice" and (x.job, x.case) not in shown]
+    harmful = sum(bool(p.accepted and p.accepted.impact == "breaks") for p in report.problems)
+    change, alert = "accepted change", "other alert" if shown else "alert"
     counts = [
-        (
-            harmful,
-            "accepted change still breaks the agent",
-            "accepted changes still break the agent",
-        ),
-        (len(evidence.known), "known failure still happens", "known failures still happen"),
+        (harmful, f"{change} still breaks the agent", f"{change}s still break the agent"),
+        (len(report.known_failures), "known failure still happens", "known failures still happen"),
         (len(back), "fixed failure is back", "fixed failures are back"),
         (ended, "problem was resolved", "problems were resolved"),
         (removed, "failing case was removed", "failing cases were removed"),
         (late, "job missed its schedule", "jobs missed their schedules"),
         (lapsed, "job had no verdict for a time", "jobs had no verdict for a time"),
-        (
-            len(others),
-            f"{'other ' * bool(shown)}alert is open",
-            f"{'other ' * bool(shown)}alerts are open",
-        ),
+        (len(others), f"{alert} is open", f"{alert}s are open"),
         (unusable, "eval case cannot run", "eval cases cannot run"),
     ]
     return [plural(*count) for count in counts if count[0]]
+
+
+def _listed(words: list[str], conjunction: str = "and") -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _some(names: Iterable[str]) -> str:
+    """Up to three of the names, each once, as part of a sentence."""
+    unique = list(dict.fromkeys(names))
+    return some(unique) if unique[3:] else _listed(unique)

@@ -2,38 +2,29 @@
 
 import base64
 import hashlib
+import math
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
-from urllib.parse import quote
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, pass_context
-from jinja2.runtime import Context
 from markupsafe import Markup
 
 from dejarun.alerts.wording import NO_AGENT
+from dejarun.common import document
 from dejarun.common.results import IMPACTS
 from dejarun.common.text import plural, printable, shorten
 from dejarun.report import wording
 from dejarun.report.model import DriftReport, Point
-from dejarun.report.wording import VERSIONS, Sections, is_steady
+from dejarun.report.sections import Sections, replay_cases
+from dejarun.report.wording import VERSIONS, case_id, is_steady
 
 _SIGNS = {"pass": "", "fail": "\u00d7", "stale": "s", "error": "!", "inconclusive": "?"}
 _LETTERS = {"prompt": "P", "tool_schema": "T", "model": "M", "served_model": "M"}
 _MOST_DATES = 5
-
-
-def case_id(name: str) -> str:
-    """A case's id in URLs.
-
-    A case is often named by its trace's path, which has no place in a URL.
-    """
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def render_report(report: DriftReport, site: str | None) -> str:
@@ -44,8 +35,8 @@ def render_report(report: DriftReport, site: str | None) -> str:
     return environment().get_template("report.html").render(report_context(report), site=site)
 
 
-def report_context(report: DriftReport) -> dict[str, Any]:
-    parts = Sections(report)
+def report_context(report: DriftReport, *, live: bool = False) -> dict[str, Any]:
+    parts = Sections(report, live=live)
     return {"report": report, "parts": parts, "zone": parts.zone}
 
 
@@ -58,7 +49,7 @@ def environment(*packages: str) -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=_fit_to_show,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         auto_reload=False,
     )
     style = (files("dejarun.report") / "templates" / "style.css").read_text(encoding="utf-8")
@@ -73,86 +64,48 @@ def environment(*packages: str) -> Environment:
         no_agent=NO_AGENT,
         case_id=case_id,
         Chart=Chart,
+        zip=zip,
+        document=document,
+        linked_cases=replay_cases,
         live=False,
     )
     filters: dict[str, Callable[..., str]] = {
-        "moment": _moment,
-        "day": _day,
+        "moment": pass_context(lambda page, at: wording.moment(at, page["zone"])),
+        "day": pass_context(lambda page, at: wording.day(at.astimezone(page["zone"]))),
         "percent": "{:.0%}".format,
         "number": "{:,}".format,
         "shorten": shorten,
         "quoted": shlex.quote,
-        "segment": lambda text: quote(text, safe="", errors="replace"),
+        "segment": wording.segment,
     }
     templates.filters.update(filters)
     templates.tests["steady"] = is_steady
     return templates
 
 
-def _fit_to_show(value: object) -> object:
-    return printable(value) if type(value) is str else value
-
-
-@pass_context
-def _moment(context: Context, at: datetime) -> str:
-    return wording.moment(at, context["zone"])
-
-
-@pass_context
-def _day(context: Context, at: datetime) -> str:
-    return wording.day(at.astimezone(context["zone"]))
-
-
-@dataclass(frozen=True)
 class Dot:
-    """A point's place on the chart."""
+    """A point's place on the chart, in percent from the left and from the top."""
 
-    point: Point
-    x: float
-    y: float | None  # None for a run without a verdict
-    top: float
-    bottom: float
-
-    @property
-    def marks(self) -> dict[str, tuple[str, str]]:
-        return {name: pair for name, pair in self.point.changes.items() if name in VERSIONS}
-
-    @property
-    def letters(self) -> str:
-        return "".join(dict.fromkeys(_LETTERS[name] for name in self.marks))
+    def __init__(self, point: Point, x: float) -> None:
+        self.point, self.x = point, round(x, 2)
+        self.y = None if point.rate is None else round(100 * (1 - point.rate), 2)
+        self.bottom, self.top = (round(100 * (1 - rate), 2) for rate in point.interval or (0, 0))
+        self.marks = {name: pair for name, pair in point.changes.items() if name in VERSIONS}
+        self.letters = "".join(dict.fromkeys(_LETTERS[name] for name in self.marks))
 
 
 class Chart:
-    """The shapes of one eval's pass rate."""
+    """The shapes of one eval's pass rate. A run without a verdict breaks the line and the band."""
 
     def __init__(self, points: list[Point]) -> None:
         step = 100 / len(points)
         self.step = round(step, 2)
-        self.dots = [_dot(point, step * (index + 0.5)) for index, point in enumerate(points)]
-        stretches = groupby(self.dots, lambda dot: dot.y is not None)
-        self._stretches = [list(dots) for judged, dots in stretches if judged]
-        every = -(-len(points) // _MOST_DATES)
-        self.dated = self.dots[::-every][::-1]
-
-    @property
-    def lines(self) -> list[str]:
-        return [" ".join(f"{dot.x},{dot.y}" for dot in dots) for dots in self._stretches]
-
-    @property
-    def bands(self) -> list[str]:
-        return [
-            " ".join(
-                [*(f"{d.x},{d.top}" for d in dots), *(f"{d.x},{d.bottom}" for d in dots[::-1])]
-            )
-            for dots in self._stretches
-        ]
-
-
-def _dot(point: Point, x: float) -> Dot:
-    low, high = point.interval or (0, 0)
-    y = None if point.rate is None else _height(point.rate)
-    return Dot(point, round(x, 2), y, _height(high), _height(low))
-
-
-def _height(rate: float) -> float:
-    return round(100 * (1 - rate), 2)
+        self.dots = [Dot(point, step * (index + 0.5)) for index, point in enumerate(points)]
+        self.dated = self.dots[:: -math.ceil(len(points) / _MOST_DATES)][::-1]
+        self.lines, self.bands = list[str](), list[str]()
+        for is_judged, stretch in groupby(self.dots, lambda dot: dot.y is not None):
+            if is_judged:
+                dots = list(stretch)
+                edge = [(d.x, d.top) for d in dots] + [(d.x, d.bottom) for d in reversed(dots)]
+                self.lines.append(" ".join(f"{dot.x},{dot.y}" for dot in dots))
+                self.bands.append(" ".join(f"{x},{y}" for x, y in edge))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dejarun.alerts.overview import AcceptanceView, AlertView
+from dejarun.alerts.oncall import AcceptanceView, AlertView
 from dejarun.common.results import Finding, Impact, Kind, Question, Status, TrialCounts
 
 FORMAT = 2  # 1 had no "accepted" state
@@ -126,6 +126,15 @@ class Spend(Struct):
     output_tokens: int = 0
     cost: float | None = None
 
+    def __add__(self, other: "Spend") -> "Spend":
+        costs = [each.cost for each in (self, other) if each.cost is not None]
+        return Spend(
+            self.trials + other.trials,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            sum(costs) if costs else None,
+        )
+
 
 class JobView(Struct):
     """Everything that a report shows about one job."""
@@ -176,3 +185,8 @@ class DriftReport(Struct):
     jobs: list[JobView]
     alerts: list[AlertView] = []  # those that are open
     known_failures: list[KnownFailure] = []  # oldest first
+
+    @property
+    def resting(self) -> list[Problem]:
+        """The lasting problems that replay cases rest on."""
+        return [one for one in self.problems if one.old_evidence and (one.is_open or one.accepted)]

@@ -7,7 +7,7 @@ from copy import copy
 from datetime import datetime
 from typing import NamedTuple
 
-from dejarun.alerts.overview import AcceptanceView
+from dejarun.alerts.oncall import AcceptanceView
 from dejarun.common.results import KINDS, CaseResult, Finding, JobResult
 from dejarun.report.model import KnownFailure, Notice, Problem, ProblemState
 from dejarun.store import Acceptance, Incident, StoredRun

@@ -17,7 +17,6 @@ from dejarun.config import Deployment
 from dejarun.daemon.tasks import RequestedRuns
 from dejarun.daemon.web.access import AccessControl, Tokens
 from dejarun.daemon.web.api import Api
-from dejarun.daemon.web.changes import Changes
 from dejarun.daemon.web.pages import Pages
 from dejarun.daemon.web.reads import Reads
 from dejarun.errors import ConfigError, DejarunError
@@ -40,28 +39,16 @@ def create_app(
 ) -> Starlette:
     """Build the web application.
 
-    `deployment` is asked at each request, so that a reload applies at once.
-
     `problems` are the daemon's own, for the status page. `routes` are guarded like the pages;
     `public` ones answer anybody who can connect.
     """
     reads = Reads(deployment, store, clock)
     tokens = tokens or Tokens(deployment)
-    changes = Changes(reads, runs)
-    pages = Pages(changes, tokens, problems)
-    guard = Middleware(
-        AccessControl,
-        tokens=tokens,
-        public={route.path for route in public},
-    )
+    api = Api(reads, runs)
+    pages = Pages(reads, api, problems)
     app = Starlette(
-        routes=[
-            *public,
-            *routes,
-            *Api(reads, changes).routes(),
-            *pages.routes(),
-        ],
-        middleware=[guard],
+        routes=[*public, *routes, *api.routes(), *pages.routes()],
+        middleware=[Middleware(AccessControl, tokens, {route.path for route in public})],
         exception_handlers=dict.fromkeys((HTTPException, DejarunError, OSError), pages.failure),
     )
     app.state.tokens = tokens

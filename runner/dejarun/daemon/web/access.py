@@ -90,7 +90,7 @@ class Tokens:
 
 
 def _kept_token(file: Path) -> str:
-    """The file's token. One that others could have read is replaced."""
+    """Read the file's token, or make a new one if others could have read it."""
     with suppress(OSError, ValueError):
         if not file.stat().st_mode & 0o077 and (token := file.read_text().strip()):
             return token
@@ -196,7 +196,7 @@ def is_api_path(path: str) -> bool:
 
 
 def _signed_in(request: Request, token: str, web: WebSettings) -> Response:
-    """Moves the token from the address bar into a cookie."""
+    """Move the token from the address bar into a cookie."""
     rest = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
     page = quote(request.scope["path"].rpartition("/")[2], errors="replace")
     response = RedirectResponse(f"./{page}?{rest}".removesuffix("?"), 303)

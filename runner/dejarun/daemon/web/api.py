@@ -1,22 +1,27 @@
-"""The JSON API under /api. One table gives both its routes and its OpenAPI document."""
+"""The JSON API under /api. The pages' forms make their changes through it too."""
 
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from datetime import datetime
-from inspect import getdoc
-from typing import Any, NamedTuple, get_type_hints
-from urllib.parse import urlencode
+from contextlib import suppress
+from datetime import datetime, timedelta
+from threading import Lock
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import asdict
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from dejarun.alerts.overview import AcceptanceView, AlertView, Overview, overview
+from dejarun.alerts import oncall
+from dejarun.alerts.oncall import AcceptanceView, AlertView, Overview, overview
+from dejarun.alerts.wording import subject
+from dejarun.common.durations import parse_duration
 from dejarun.common.results import (
     CaseResult,
     EvalSummary,
@@ -26,22 +31,19 @@ from dejarun.common.results import (
     Status,
     TrialResult,
 )
+from dejarun.common.text import one_line
 from dejarun.config.schedules import next_run
+from dejarun.daemon.logs import log
+from dejarun.daemon.tasks import Busy, RequestedRuns, StartedRun
 from dejarun.daemon.web import openapi
-from dejarun.daemon.web.changes import (
-    AcceptChange,
-    AlertChange,
-    Change,
-    Changes,
-    MarkChange,
-    SilenceChange,
-    read_change,
-)
+from dejarun.daemon.web.openapi import Operation
 from dejarun.daemon.web.reads import Reads, found, paged
-from dejarun.operations.accept import outcome
+from dejarun.errors import ConfigError, TraceError
+from dejarun.operations import mark
+from dejarun.operations.accept import Acceptor, Proposal, outcome
 from dejarun.operations.mark import Uptake
 from dejarun.operations.traces import TraceDetail, trace_json
-from dejarun.report.archive import Archive, read_report
+from dejarun.report import ReportEntry, read_report
 from dejarun.report.model import DriftReport
 from dejarun.store import StoredRun
 from dejarun.store.records import RunState
@@ -50,6 +52,49 @@ from dejarun.trace.storage.summary import Summary
 _PAGE, _LARGEST_PAGE = 50, 1000
 _LONGEST_WAIT = 3600
 _PAGING = ("limit", "before")
+_MOST_BYTES = 64 * 1024
+_DOUBLE_CLICK = timedelta(seconds=10)
+
+
+class Change(Struct, forbid_unknown_fields=True):
+    """The body of any change."""
+
+    by: str = ""  # by default, the user name that came with the token
+
+
+class RunChange(Change):
+    """A run, asked for on a page whose newest run was `after`."""
+
+    after: int | None = None
+
+
+class AlertChange(Change):
+    """A change to an alert, and to those whose ids are in `also`, with spaces between them."""
+
+    also: str = ""
+
+
+class SilenceChange(AlertChange):
+    """A silence of the given length, or with `end`, its end."""
+
+    length: str = field(default="", name="for")
+    reason: str | None = None
+    end: bool = False
+
+
+class AcceptChange(AlertChange):
+    """An accept of the preview's `change`. An id in `also` may be followed by ":" and its own."""
+
+    change: str = ""
+
+
+class MarkChange(Change):
+    """A mark, with the keys of a row of `traces mark --from`."""
+
+    reason: str = ""
+    call: int | None = None
+    match: str | list[str] | None = None
+    expect: str | dict[str, Any] | list[dict[str, Any]] | None = None
 
 
 class RunView(Struct, omit_defaults=True):
@@ -78,15 +123,6 @@ class JobEntry(Struct):
     next_run: datetime | None
     status: Status | None  # the status of its last finished run
     last_run: RunView | None
-
-
-class ReportEntry(Struct):
-    """A past report."""
-
-    id: str
-    headline: str  # or why it cannot be read
-    written: datetime | None = None
-    quiet: bool = False
 
 
 class Jobs(Struct, omit_defaults=True):
@@ -136,67 +172,53 @@ class Marked(TraceDetail):
     evals: list[Uptake] = []
 
 
-class _Operation(NamedTuple):
-    path: str
-    handler: Callable[..., Any]
-    query: tuple[str, ...] = ()
-    body: type[Change] | None = None  # with one, it is a POST
-
-
 class Api:
-    """One method for each operation. Its docstring and its return type go into the document."""
+    """One method for each operation. A change raises ConfigError where its command would refuse.
 
-    def __init__(self, reads: Reads, changes: Changes) -> None:
-        self._reads, self._changes = reads, changes
-        filters = ("q", "agent", "status", "tag", "since", "until")
-        self._operations = [
-            _Operation("/api/jobs", self.jobs, _PAGING),
-            _Operation("/api/jobs/{name}/runs", self.start_run, ("wait",), Change),
-            _Operation("/api/runs/{id}", self.run),
-            _Operation("/api/alerts", self.alerts, ("all", *_PAGING)),
-            _Operation("/api/alerts/{id}/ack", self.ack, (), AlertChange),
-            _Operation("/api/alerts/{id}/silence", self.silence, (), SilenceChange),
-            _Operation("/api/alerts/{id}/accept", self.preview),
-            _Operation("/api/alerts/{id}/accept", self.accept, (), AcceptChange),
-            _Operation("/api/accepted/{id}/undo", self.undo, (), Change),
-            _Operation("/api/silences/{id}/end", self.end_silence, (), Change),
-            _Operation("/api/traces", self.traces, (*filters, *_PAGING)),
-            _Operation("/api/traces/{id}", self.trace),
-            _Operation("/api/traces/{id}/marks", self.mark, (), MarkChange),
-            _Operation("/api/traces/{id}/marks/{mark}/undo", self.unmark, (), Change),
-            _Operation("/api/reports", self.reports, _PAGING),
-            _Operation("/api/reports/{id}", self.report),
-        ]
+    Changes that are not safe to repeat take turns, so a double click finds the first one done.
+    """
+
+    def __init__(self, reads: Reads, runs: RequestedRuns | None) -> None:
+        self._reads, self._runs, self._turn = reads, runs, Lock()
+        self._deployment, self._store, self._clock = reads.deployment, reads.store, reads.clock
 
     def routes(self) -> list[Route]:
+        filters = ("q", "agent", "status", "tag", "since", "until")
+        operations = [
+            Operation("/api/jobs", self.jobs, _PAGING),
+            Operation("/api/jobs/{name}/runs", self.start_run, ("wait",), Change),
+            Operation("/api/runs/{id}", self.run),
+            Operation("/api/alerts", self.alerts, ("all", *_PAGING)),
+            Operation("/api/alerts/{id}/ack", self.ack, (), AlertChange),
+            Operation("/api/alerts/{id}/silence", self.silence, (), SilenceChange),
+            Operation("/api/alerts/{id}/accept", self.preview),
+            Operation("/api/alerts/{id}/accept", self.accept, (), AcceptChange),
+            Operation("/api/accepted/{id}/undo", self.undo, (), Change),
+            Operation("/api/silences/{id}/end", self.end_silence, (), Change),
+            Operation("/api/traces", self.traces, (*filters, *_PAGING)),
+            Operation("/api/traces/{id}", self.trace),
+            Operation("/api/traces/{id}/marks", self.mark, (), MarkChange),
+            Operation("/api/traces/{id}/marks/{mark}/undo", self.unmark, (), Change),
+            Operation("/api/reports", self.reports, _PAGING),
+            Operation("/api/reports/{id}", self.report),
+        ]
+
+        def document(request: Request) -> Response:
+            return as_json(openapi.document(operations, site_root(request)))
+
         routes = [
             Route(each.path, _endpoint(each), methods=["POST" if each.body else "GET"])
-            for each in self._operations
+            for each in operations
         ]
-        return [*routes, Route("/api/openapi.json", self._document), Route("/api", self._document)]
-
-    def _document(self, request: Request) -> Response:
-        described = [
-            openapi.Described(
-                each.path,
-                each.handler.__name__,
-                getdoc(each.handler) or "",
-                each.query,
-                each.body,
-                get_type_hints(each.handler)["return"],
-            )
-            for each in self._operations
-        ]
-        root = "." + "/.." * (request.scope["path"].count("/") - 1)
-        return as_json(openapi.document(described, root))
+        return [*routes, Route("/api/openapi.json", document), Route("/api", document)]
 
     def jobs(self, request: Request) -> Jobs:
         """The jobs, by name, each with its last finished run."""
-        deployment, now = self._reads.deployment(), self._reads.clock()
+        deployment, now = self._deployment(), self._clock()
         names, following = paged(sorted(deployment.jobs), str, *_paging(request))
         entries = []
         for job in map(deployment.job, names):
-            runs = self._reads.store.history(job.name, limit=1, finished=True, light=True)
+            runs = self._store.history(job.name, limit=1, finished=True, light=True)
             schedule, last = job.spec.schedule, _run_view(runs[0]) if runs else None
             due = next_run(schedule, now, deployment.zone) if schedule else None
             entries.append(
@@ -211,50 +233,96 @@ class Api:
     async def start_run(self, request: Request, change: Change) -> RunView:
         """Run a job now. The status is 200 if it ended within `wait` seconds, and 202 if not."""
         wait = _number(request, "wait", 0, 0, _LONGEST_WAIT)
-        started = await run_in_threadpool(self._changes.run, request.path_params["name"], change)
+        started = await run_in_threadpool(self._start, request.path_params["name"], change)
         if wait:
             await asyncio.wait([asyncio.wrap_future(started.ended)], timeout=wait)
         run = await run_in_threadpool(self._run, str(started.id))
         request.state.status = 200 if wait and run.state != "running" else 202
         return run
 
+    def run_once(self, request: Request, change: RunChange) -> int:
+        """The id of the job's run that is under way or was just asked for, or else of a new one."""
+        with self._turn:
+            for run in self._store.history(request.path_params["name"], limit=1, light=True):
+                is_unseen = change.after is not None and run.id > change.after
+                is_fresh = self._clock() - run.started < _DOUBLE_CLICK
+                if run.state == "running" or (is_unseen and is_fresh):
+                    return run.id
+            return self._start(request.path_params["name"], change).id
+
     def alerts(self, request: Request) -> Overview:
         """Alerts, silences, messages and accepted changes, as `dejarun alerts list --json`."""
-        reads = self._reads
         everything = request.query_params.get("all", "0").lower() not in ("0", "false")
-        shown = overview(reads.store, reads.deployment(), reads.clock(), everything=everything)
+        shown = overview(self._store, self._deployment(), self._clock(), everything=everything)
         paging = _paging(request, _LARGEST_PAGE)
         shown.alerts, shown.next = paged(shown.alerts, lambda alert: alert.id, *paging)
         return shown
 
     def ack(self, request: Request, change: AlertChange) -> AlertView:
         """Acknowledge an alert."""
-        return self._changes.ack(request.path_params["id"], change)
+        for alert in self._open_alerts(request, change):
+            oncall.acknowledge(self._store, self._deployment(), alert.id, self._clock(), change.by)
+            _log("ack", subject(alert), change, alert=alert.id)
+        return self._reads.alert(request.path_params["id"], resolved=True)
 
     def silence(self, request: Request, change: SilenceChange) -> AlertView:
         """Silence an alert, or end the silences that hold it back."""
-        return self._changes.silence(request.path_params["id"], change)
+        if change.end == bool(change.length):
+            raise ConfigError('Say how long, as in {"for": "2h"}, or end it with {"end": true}.')
+        if change.end:
+            for each in (request.path_params["id"], *change.also.split()):
+                self._end_silence(self._reads.alert(each, resolved=True).id, change)
+        else:
+            try:
+                length = parse_duration(change.length)
+            except ValueError as error:
+                raise ConfigError(f"for: {error}") from None
+            reason = change.reason and one_line(change.reason, 500)
+            store, deployment, now = self._store, self._deployment(), self._clock()
+            for alert in self._open_alerts(request, change):
+                oncall.silence(store, deployment, alert.id, now, length, reason, change.by)
+                _log("silence", subject(alert), change, alert=alert.id)
+        return self._reads.alert(request.path_params["id"], resolved=True)
 
     def end_silence(self, request: Request, change: Change) -> Overview:
         """End a silence."""
-        self._changes.end_silence(request.path_params["id"], change)
+        self._end_silence(request.path_params["id"], change)
         return self.alerts(request)
+
+    def proposals(self, request: Request, change: AcceptChange) -> list[tuple[str, Proposal]]:
+        """Each named alert's id, and what accepting it would do."""
+        named = [f"{request.path_params['id']}:{change.change}", *change.also.split()]
+        found = []
+        for prefix, _, changes in (each.partition(":") for each in named):
+            alert, ids = self._reads.alert(prefix, resolved=True), changes.replace(",", " ").split()
+            found += [(alert.id, each) for each in self._acceptor(change).propose(alert.id, ids)]
+        return found
 
     def preview(self, request: Request) -> Preview:
         """What accepting an alert would change."""
-        ((_, proposal),) = self._changes.proposals(request.path_params["id"], AcceptChange())
+        ((_, proposal),) = self.proposals(request, AcceptChange())
         one = proposal.acceptance
         shown = one.findings, one.impact, one.impact_detail
         return Preview(",".join(one.changes), *shown, proposal.effect, one.file, proposal.diff)
 
     def accept(self, request: Request, change: AcceptChange) -> Accepted:
         """Make the change that an alert shows the new normal."""
-        made = self._changes.accept(request.path_params["id"], change)
-        return Accepted([*map(outcome, made)], [*map(AcceptanceView.of, made)])
+        done = []
+        with self._turn:
+            for alert_id, proposal in self.proposals(request, change):
+                made = self._acceptor(change).accept(proposal)
+                done.append(made.acceptance)
+                if not made.is_done:
+                    _log("accept", subject(made.acceptance), change, alert=alert_id)
+        return Accepted([*map(outcome, done)], [*map(AcceptanceView.of, done)])
 
     def undo(self, request: Request, change: Change) -> AcceptanceView:
         """Take back an accept. Its alert opens again."""
-        return AcceptanceView.of(self._changes.undo(request.path_params["id"], change))
+        known = oncall.by_id(self._store, request.path_params["id"], self._store.acceptances())
+        with self._turn:
+            undone = self._acceptor(change).undo(found(known, "No accepted change has that id.").id)
+        _log("undo", subject(undone), change, acceptance=undone.id)
+        return AcceptanceView.of(undone)
 
     def traces(self, request: Request) -> Traces:
         """Production traces, newest first, as `dejarun traces list --json`."""
@@ -263,46 +331,118 @@ class Api:
 
     def trace(self, request: Request) -> TraceDetail:
         """One trace, as `dejarun traces show --json`."""
-        return trace_json(self._reads.lookup().by_id(request.path_params["id"]))
+        return trace_json(self._reads.trace(request.path_params["id"]))
 
     def mark(self, request: Request, change: MarkChange) -> Marked:
         """Mark a run as failed, and learn which evals take it up."""
-        trace = self._changes.mark(request.path_params["id"], change)
-        evals = self._reads.uptake(trace, rehearse=True)
-        return Marked(**msgspec.structs.asdict(trace_json(trace)), evals=evals)
+        trace = self._reads.trace(self.add_mark(request, change))
+        return Marked(**asdict(trace_json(trace)), evals=self._reads.uptake(trace, rehearse=True))
+
+    def add_mark(self, request: Request, change: MarkChange) -> str:
+        """Mark a run, and return its whole id."""
+        traces, whole_id = (
+            self._reads.lookup(),
+            self._reads.trace(request.path_params["id"]).header.id,
+        )
+        try:
+            label = mark.label_of(asdict(change) | {"id": whole_id})
+            with self._turn:
+                mark.mark(traces, traces.with_id(whole_id), label, known_tools=True)
+        except TraceError as error:
+            raise ConfigError(str(error)) from None
+        _log("mark", whole_id, change, call=change.call)
+        return whole_id
 
     def unmark(self, request: Request, change: Change) -> TraceDetail:
         """Take back one mark."""
         ids = request.path_params
-        return trace_json(self._changes.unmark(ids["id"], ids["mark"], change))
+        whole_id = self._reads.trace(ids["id"]).header.id
+        with self._turn:
+            mark.undo(self._reads.lookup().with_id(whole_id), ids["mark"], change.by)
+        _log("unmark", whole_id, change, mark=ids["mark"])
+        return self.trace(request)
 
     def reports(self, request: Request) -> Reports:
         """Past reports, newest first."""
-        covers, more = self._reads.reports(*_paging(request))
-        entries = [
-            ReportEntry(name, each)
-            if isinstance(each, str)
-            else ReportEntry(name, each.headline, each.written, each.quiet)
-            for name, each in covers.items()
-        ]
-        return Reports(entries, entries[-1].id if more else None)
+        return Reports(*self._reads.reports(*_paging(request)))
 
     def report(self, request: Request) -> DriftReport:
         """One report, as `dejarun report --json`."""
-        file = Archive(self._reads.deployment()).file(request.path_params["id"], "json")
-        return read_report(found(file, "There is no such report."), DriftReport)
+        return read_report(self._reads.report(request.path_params["id"]), DriftReport)
 
     def _run(self, run_id: str) -> RunView:
         view = _run_view(self._reads.run(run_id))
-        view.trials = self._reads.store.trials(view.id)
+        view.trials = self._store.trials(view.id)
         return view
+
+    def _start(self, name: str, change: Change) -> StartedRun:
+        try:
+            self._deployment().job(name)
+            if self._runs is None:
+                raise Busy("No daemon runs behind these pages.")
+            started = self._runs.start(name)
+        except (ConfigError, Busy) as error:
+            raise HTTPException(409 if isinstance(error, Busy) else 404, str(error)) from None
+        _log("run", name, change, run=started.id)
+        return started
+
+    def _end_silence(self, target: str, change: Change) -> None:
+        deployment, now = self._deployment(), self._clock()
+        for one in oncall.end_silence(self._store, deployment, target, now, change.by):
+            _log("unsilence", subject(one), change, alert=one.incident)
+
+    def _acceptor(self, change: Change) -> Acceptor:
+        return Acceptor(self._store, self._deployment(), self._clock(), change.by)
+
+    def _open_alerts(self, request: Request, change: AlertChange) -> list[AlertView]:
+        """The named alerts that are still open. One of a group may have been resolved meanwhile."""
+        alerts = []
+        for each in (request.path_params["id"], *change.also.split()):
+            with suppress(HTTPException):
+                alerts.append(self._reads.alert(each))
+        return alerts or [self._reads.alert(request.path_params["id"])]  # which says why not
+
+
+async def read_change(request: Request, kind: type[Change]) -> Change:
+    """Read the body as JSON or as a form. A form's empty fields count as left out."""
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MOST_BYTES:
+            raise HTTPException(413, f"A body may hold {_MOST_BYTES // 1024} KiB at most.")
+    try:
+        # curl -d calls JSON a form.
+        is_json = "json" in request.headers.get("content-type", "")
+        is_json |= body.lstrip().startswith((b"{", b"["))
+        given = json.loads(body) if is_json and body.strip() else dict(parse_qsl(body.decode()))
+        change = msgspec.convert(given, kind, strict=False)
+    except (ValueError, RecursionError) as error:
+        keys = ", ".join(kind.__struct_encode_fields__)
+        raise HTTPException(400, f"The body cannot be used: {error}. It takes {keys}.") from None
+    tokens = request.app.state.tokens
+    # Redaction knows the configuration's tokens, but not the one that the daemon made.
+    if isinstance(change, SilenceChange | MarkChange) and change.reason and tokens.linked:
+        change.reason = change.reason.replace(tokens.linked, "(the token)")
+    name = tokens.harmless(change.by) or request.state.visitor.name
+    change.by = one_line(name, 100) or "admin"
+    return change
+
+
+def site_root(request: Request) -> str:
+    """The relative path to the site's root, since a proxy may serve it under a path of its own."""
+    depth: int = request.scope["path"].count("/")
+    return "." + "/.." * (depth - 1)
+
+
+def _log(action: str, target: str, change: Change, **fields: Any) -> None:
+    by = change.by
+    log("changed", f"{by}: {action} {target}.", action=action, target=target, by=by, **fields)
 
 
 def as_json(value: object, status: int = 200) -> Response:
     return Response(json.dumps(msgspec.to_builtins(value)), status, media_type="application/json")
 
 
-def _endpoint(operation: _Operation) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(operation: Operation) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         if unknown := sorted(request.query_params.keys() - set(operation.query)):
             takes = ", ".join(operation.query) or "none"
@@ -331,15 +471,12 @@ def _run_view(run: StoredRun) -> RunView:
 
 
 def _paging(request: Request, size: int = _PAGE) -> tuple[str | None, int]:
-    return request.query_params.get("before"), int(
-        _number(request, "limit", size, 1, _LARGEST_PAGE)
-    )
+    limit = _number(request, "limit", size, 1, _LARGEST_PAGE)
+    return request.query_params.get("before"), int(limit)
 
 
 def _number(request: Request, key: str, default: float, least: float, most: float) -> float:
-    try:
+    with suppress(ValueError):
         if least <= (number := float(request.query_params.get(key) or default)) <= most:
             return number
-    except ValueError:
-        pass
     raise HTTPException(400, f"{key}: give a number from {least} to {most}.")

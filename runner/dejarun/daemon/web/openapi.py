@@ -1,7 +1,9 @@
 """The OpenAPI document, made from the types that the API takes and gives."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from inspect import getdoc
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
@@ -25,18 +27,20 @@ class ApiError(msgspec.Struct):
     error: str
 
 
-class Described(NamedTuple):
-    """One operation."""
+class Operation(NamedTuple):
+    """One route of the API. Its handler's docstring and return type go into the document."""
 
     path: str
-    name: str
-    summary: str
-    query: tuple[str, ...]
-    body: Any
-    answer: Any
+    handler: Callable[..., Any]
+    query: tuple[str, ...] = ()
+    body: Any = None  # with one, it is a POST
+
+    @property
+    def answer(self) -> Any:
+        return get_type_hints(self.handler)["return"]
 
 
-def document(operations: list[Described], root: str) -> dict[str, Any]:
+def document(operations: list[Operation], root: str) -> dict[str, Any]:
     """Build the OpenAPI document.
 
     `root` is relative to the document, since a proxy may serve it under a path of its own.
@@ -51,7 +55,7 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
         for kind, reference in zip([*types, ApiError], references, strict=True)
     }
 
-    def operation(each: Described) -> dict[str, Any]:
+    def operation(each: Operation) -> dict[str, Any]:
         parameters = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", each.path)
@@ -65,9 +69,10 @@ def document(operations: list[Described], root: str) -> dict[str, Any]:
             status: {"description": text, "content": content[each.answer]}
             for status, text in answers.items()
         } | {"default": {"description": "Refused.", "content": content[ApiError]}}
-        described = {"operationId": each.name, "summary": each.summary, "parameters": parameters}
+        described = {"operationId": each.handler.__name__, "summary": getdoc(each.handler)}
         body = {"requestBody": {"content": content[each.body]}} if each.body else {}
-        return {"post" if each.body else "get": described | body | {"responses": responses}}
+        rest = {"parameters": parameters, "responses": responses}
+        return {"post" if each.body else "get": described | body | rest}
 
     paths: dict[str, dict[str, Any]] = {}
     for each in operations:

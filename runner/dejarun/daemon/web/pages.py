@@ -3,10 +3,11 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -14,35 +15,38 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from dejarun.alerts.overview import AlertView, by_cause, overview, views
+from dejarun.alerts.oncall import by_cause, overview, views
 from dejarun.canary.cases import cases_of
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.common.diff import describe_changes
-from dejarun.common.durations import format_duration
+from dejarun.common.durations import format_duration, format_ms
 from dejarun.common.results import WORST_FIRST, TrialResult
 from dejarun.common.text import shorten
-from dejarun.config.deployment import DeploymentRedactor
-from dejarun.daemon.web.access import Tokens, is_api_path
-from dejarun.daemon.web.api import as_json
-from dejarun.daemon.web.changes import (
+from dejarun.config.deployment import DeploymentRedactor, trace_cases
+from dejarun.daemon.web.access import is_api_path
+from dejarun.daemon.web.api import (
     AcceptChange,
+    Accepted,
     AlertChange,
+    Api,
     Change,
-    Changes,
     MarkChange,
     RunChange,
     SilenceChange,
+    as_json,
     read_change,
+    site_root,
 )
-from dejarun.daemon.web.reads import STATUSES, found, paged
-from dejarun.errors import BucketError, ConfigError
+from dejarun.daemon.web.reads import STATUSES, Reads, found, paged
+from dejarun.errors import BucketError, ConfigError, TraceError
 from dejarun.operations.traces import failures
-from dejarun.report.archive import Archive, read_report
-from dejarun.report.builder import ReportBuilder, outcome
-from dejarun.report.html import case_id, environment, report_context
+from dejarun.report import read_report
+from dejarun.report.builder import Period, build, outcome
+from dejarun.report.html import environment, report_context
 from dejarun.report.model import DriftReport
-from dejarun.report.period import Period
-from dejarun.store import Acceptance, StoreError
+from dejarun.report.wording import case_id, segment
+from dejarun.store import StoredRun, StoreError
+from dejarun.trace import storage
 from dejarun.trace.events import Trace
 from dejarun.trace.storage import marks
 from dejarun.trace.storage.folder import is_url
@@ -50,7 +54,6 @@ from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import align, timeline
 
 _PER_PAGE = 50
-_STATUS_NIGHTS = 7
 _RECENT = timedelta(days=7)
 _LONGEST_VALUE = 20_000
 _MEDIA_TYPES = {"html": "text/html", "md": "text/plain", "json": "application/json"}
@@ -61,7 +64,7 @@ _HELPERS = {
     "outcome": outcome,
     "describe_changes": describe_changes,
     "duration": format_duration,
-    "took": lambda ms: format_duration(timedelta(milliseconds=ms)),
+    "took": format_ms,
     "in_full": lambda value: shorten(
         json.dumps(value, indent=2, ensure_ascii=False), _LONGEST_VALUE
     ),
@@ -71,22 +74,21 @@ _HELPERS = {
 class Pages:
     """The HTML pages."""
 
-    def __init__(self, changes: Changes, tokens: Tokens, problems: Callable[[], list[str]]) -> None:
-        self._changes, reads = changes, changes.reads
-        self._reads, self._tokens, self._problems = reads, tokens, problems
+    def __init__(self, reads: Reads, api: Api, problems: Callable[[], list[str]]) -> None:
+        self._reads, self._api, self._problems = reads, api, problems
         self._deployment, self._store, self._clock = reads.deployment, reads.store, reads.clock
 
     def routes(self) -> list[Route]:
-        changes = self._changes
+        api = self._api
         return [
-            _form("/alerts/{id}/ack", AlertChange, changes.ack, _to_alert),
-            _form("/alerts/{id}/silence", SilenceChange, changes.silence, _to_alert),
-            _form("/silences/{id}/end", Change, changes.end_silence, lambda ended: "alerts"),
-            _form("/alerts/{id}/accept", AcceptChange, changes.accept, _to_accepted),
-            _form("/accepted/{id}/undo", Change, changes.undo, lambda undone: "alerts"),
-            _form("/jobs/{id}/runs", RunChange, changes.run_once, "runs/{}".format),
-            _form("/traces/{id}/marks", MarkChange, changes.mark, _to_marks, self._mark_again),
-            _form("/traces/{id}/marks/{mark}/undo", Change, changes.unmark, _to_marks),
+            _form("/alerts/{id}/ack", AlertChange, api.ack, "alerts#alert-{0.id}".format),
+            _form("/alerts/{id}/silence", SilenceChange, api.silence, "alerts#alert-{0.id}".format),
+            _form("/silences/{id}/end", Change, api.end_silence, lambda ended: "alerts"),
+            _form("/alerts/{id}/accept", AcceptChange, api.accept, _to_accepted),
+            _form("/accepted/{id}/undo", Change, api.undo, lambda undone: "alerts"),
+            _form("/jobs/{name}/runs", RunChange, api.run_once, "runs/{}".format),
+            _form("/traces/{id}/marks", MarkChange, api.add_mark, _to_marks, self._mark_again),
+            _form("/traces/{id}/marks/{mark}/undo", Change, api.unmark, lambda x: _to_marks(x.id)),
             Route("/", self.status),
             Route("/sign-in", lambda request: RedirectResponse("./", 303)),
             Route("/jobs/{name}", self.job),
@@ -108,10 +110,8 @@ class Pages:
         deployment, now = self._deployment(), self._clock()
         troubles = [self._without_secrets(problem) for problem in self._problems()]
         period = Period.last_day(now)
-        builder = ReportBuilder(
-            deployment, self._store, now, period, nights=_STATUS_NIGHTS, troubles=troubles
-        )
-        return self._page(request, "status", **report_context(builder.report))
+        report, _ = build(deployment, self._store, now, period, nights=7, troubles=troubles)
+        return self._page(request, "status", **report_context(report, live=True))
 
     def job(self, request: Request) -> Response:
         deployment, now, name = self._deployment(), self._clock(), request.path_params["name"]
@@ -120,11 +120,11 @@ class Pages:
         before = request.query_params.get("before")
         older = self._reads.run(before).started if before else None
         runs = self._store.history(name, limit=_PER_PAGE + 1, before=older, ad_hoc=True)
-        builder = ReportBuilder(deployment, self._store, now, Period.last_day(now), only=name)
+        report, _ = build(deployment, self._store, now, Period.last_day(now), only=name)
         return self._page(
             request,
             "job",
-            **report_context(builder.report),
+            **report_context(report, live=True),
             name=name,
             requests=self._requests(name),
             runs=runs[:_PER_PAGE],
@@ -145,7 +145,7 @@ class Pages:
         """A case's trace, as one run had it or as its job has it now."""
         ids = request.path_params
         run = self._reads.run(ids["run"]) if "run" in ids else None
-        trace = self._reads.lookup().of_case(run.job if run else ids["name"], run, ids["case"])
+        trace = self._case_trace(run.job if run else ids["name"], run, ids["case"])
         trace = found(trace, "This case's trace is no longer there, or cannot be read.")
         return self._trace_page(request, trace)
 
@@ -156,9 +156,11 @@ class Pages:
             t for t in self._store.trials(run.id) if (case_id(t.case), str(t.number)) == wanted
         )
         trial = found(next(trials, None), "This run has no such trial.")
-        traces = self._reads.lookup()
-        trace = traces.of_trial(trial)
-        original = trace and traces.original(run, wanted[0], trace)
+        trace = _first_readable([trial.trace])
+        original = trace and self._case_trace(run.job, run, wanted[0])
+        if trace and trace.header.origin and not original:
+            with suppress(TraceError):
+                original = storage.read(self._reads.lookup().folder.find(trace.header.origin))
         shown: dict[str, object] = {"wrong": {f.call: f.message for f in trial.findings if f.call}}
         if trace:
             shown |= {"pairs": align(original, trace)} if original else {"steps": timeline(trace)}
@@ -180,11 +182,11 @@ class Pages:
         )
 
     def accept(self, request: Request) -> Response:
-        """Shows what accepting would change, and asks."""
+        """Show what accepting would change, and ask."""
         query = request.query_params
         asked = AcceptChange(also=query.get("also", ""), change=query.get("change", ""))
         try:
-            proposals = self._changes.proposals(request.path_params["id"], asked)
+            proposals = self._api.proposals(request, asked)
         except ConfigError as error:
             raise HTTPException(409, str(error)) from None
         return self._page(request, "accept", proposals=proposals)
@@ -204,7 +206,7 @@ class Pages:
         )
 
     def trace(self, request: Request) -> Response:
-        return self._trace_page(request, self._reads.lookup().by_id(request.path_params["id"]))
+        return self._trace_page(request, self._reads.trace(request.path_params["id"]))
 
     def _trace_page(
         self, request: Request, trace: Trace, typed: MarkChange | None = None, error: str = ""
@@ -220,13 +222,21 @@ class Pages:
         )
 
     def _mark_again(self, request: Request, typed: MarkChange, error: str) -> Response:
-        trace = self._reads.lookup().by_id(request.path_params["id"])
-        page = self._trace_page(request, trace, typed, error)
+        page = self._trace_page(request, self._reads.trace(request.path_params["id"]), typed, error)
         page.status_code = 400
         return page
 
+    def _case_trace(self, name: str, run: StoredRun | None, wanted: str) -> Trace | None:
+        named = [
+            (case.name, case.trace) for case in (run.result.cases if run and run.result else ())
+        ]
+        # A run that was killed has trials and no cases.
+        if (job := self._deployment().jobs.get(name)) and job.is_suite:
+            named += [(case, str(path)) for case, path, _ in trace_cases(job)]
+        return _first_readable(location for case, location in named if case_id(case) == wanted)
+
     def failures(self, request: Request) -> Response:
-        """Every group, or with `group` that one and its runs."""
+        """Show every group of failed runs, or with `group` that one and its runs."""
         traces, query = self._reads.lookup(), request.query_params
         filters = {key: query[key] for key in ("since", "agent") if query.get(key)}
         since = filters.get("since", "")
@@ -253,22 +263,19 @@ class Pages:
         )
 
     def reports(self, request: Request) -> Response:
-        covers, more = self._reads.reports(request.query_params.get("before"), _PER_PAGE)
-        return self._page(request, "reports", covers=covers, more=more)
+        entries, older = self._reads.reports(request.query_params.get("before"), _PER_PAGE)
+        return self._page(request, "reports", entries=entries, older=older)
 
     def report(self, request: Request) -> Response:
-        name = request.path_params["id"]
-        file = found(Archive(self._deployment()).file(name, "json"), "There is no such report.")
-        return self._page(
-            request, "past", **report_context(read_report(file, DriftReport)), name=name
-        )
+        report = read_report(self._reads.report(name := request.path_params["id"]), DriftReport)
+        return self._page(request, "past", **report_context(report, live=True), name=name)
 
     def report_file(self, request: Request) -> Response:
         name, suffix = request.path_params["id"], request.path_params["suffix"]
-        file = Archive(self._deployment()).file(name, suffix) if suffix in _MEDIA_TYPES else None
-        data = found(file, "There is no such report.").read_bytes()
+        media_type = found(_MEDIA_TYPES.get(suffix), "There is no such report.")
+        data = self._reads.report(name, suffix).read_bytes()
         saving = {"Content-Disposition": f'attachment; filename="dejarun-{name}.{suffix}"'}
-        return Response(data, headers=saving, media_type=_MEDIA_TYPES[suffix])
+        return Response(data, headers=saving, media_type=media_type)
 
     def failure(self, request: Request, error: Exception) -> Response:
         code, text = 503 if isinstance(error, StoreError | BucketError) else 500, str(error)
@@ -298,10 +305,10 @@ class Pages:
 
     def _page(self, request: Request, template: str, /, **context: Any) -> Response:
         deployment = self._deployment()
-        shared = {"zone": deployment.zone, "site": _root(request), "live": True}
+        shared = {"zone": deployment.zone, "site": site_root(request), "live": True}
         visitor = request.state.visitor
         shared |= {"visitor": visitor, "can_change": visitor.can_change}
-        shared["changes_are_on"] = bool(self._tokens.admin)
+        shared["changes_are_on"] = bool(request.app.state.tokens.admin)
         page = environment(__package__).get_template(f"{template}.html")
         return HTMLResponse(page.render(_HELPERS | shared | context).encode(errors="replace"))
 
@@ -317,12 +324,12 @@ def _form(
 
     def respond(request: Request, change: Change) -> Response:
         try:
-            result = act(*request.path_params.values(), change)
+            result = act(request, change)
         except ConfigError as error:
             if refused is None:
                 raise
             return refused(request, change, str(error))
-        return RedirectResponse(f"{_root(request)}/{then(result)}", 303)
+        return RedirectResponse(f"{site_root(request)}/{then(result)}", 303)
 
     async def endpoint(request: Request) -> Response:
         return await run_in_threadpool(respond, request, await read_change(request, kind))
@@ -330,19 +337,16 @@ def _form(
     return Route(path, endpoint, methods=["POST"])
 
 
-def _root(request: Request) -> str:
-    """The relative path to the site's root, since a proxy may serve it under a path of its own."""
-    depth: int = request.scope["path"].count("/")
-    return "." + "/.." * (depth - 1)
+def _first_readable(locations: Iterable[str | None]) -> Trace | None:
+    for location in filter(None, locations):
+        with suppress(TraceError):
+            return storage.read(location)
+    return None
 
 
-def _to_alert(alert: AlertView) -> str:
-    return f"alerts#alert-{alert.id}"
+def _to_accepted(made: Accepted) -> str:
+    return f"alerts#accepted-{made.accepted[-1].id}"
 
 
-def _to_accepted(made: list[Acceptance]) -> str:
-    return f"alerts#accepted-{made[-1].id}"
-
-
-def _to_marks(trace: Trace) -> str:
-    return f"traces/{quote(trace.header.id, safe='')}#marks"
+def _to_marks(trace_id: str) -> str:
+    return f"traces/{segment(trace_id)}#marks"

@@ -4,65 +4,28 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
 from typing import TypeVar, get_args
 
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
-from dejarun.alerts.overview import AlertView, views
+from dejarun.alerts.oncall import AlertView, id_starts, views
 from dejarun.common.durations import parse_duration
-from dejarun.common.results import TrialResult
 from dejarun.common.text import composed
 from dejarun.config import Deployment
-from dejarun.config.deployment import trace_cases
-from dejarun.errors import ConfigError, TraceError
+from dejarun.errors import TraceError
 from dejarun.operations.mark import Evals, Uptake
 from dejarun.operations.traces import TraceLookup
-from dejarun.report.archive import Archive, Heading, read_report
-from dejarun.report.html import case_id
+from dejarun.report import Archive, ReportEntry
 from dejarun.runtime.context import Clock
-from dejarun.store import Incident, Store, StoredRun
-from dejarun.trace import storage
+from dejarun.store import Store, StoredRun
 from dejarun.trace.events import RunStatus, Trace
 from dejarun.trace.storage.folder import Page
 
 T = TypeVar("T")
 
 STATUSES: dict[str, RunStatus] = {status: status for status in get_args(RunStatus)}
-_SHORTEST_ID = 4
-
-
-class RunTraces(TraceLookup):
-    """Finds traces by the ids in a URL. No part of a request ever becomes part of a path."""
-
-    def by_id(self, trace_id: str) -> Trace:
-        with suppress(TraceError):
-            return self.read(self.with_id(trace_id)[0])
-        raise HTTPException(404, "No single trace has that id. Retention may have removed it.")
-
-    def of_trial(self, trial: TrialResult) -> Trace | None:
-        if trial.trace:
-            with suppress(TraceError):
-                return storage.read(trial.trace)
-        return None
-
-    def of_case(self, name: str, run: StoredRun | None, wanted: str) -> Trace | None:
-        cases = run.result.cases if run and run.result else []
-        named = [(case.name, case.trace) for case in cases]
-        # A run that was killed has trials and no cases.
-        if (job := self.deployment.jobs.get(name)) and job.is_suite:
-            named += [(case, str(path)) for case, path, _ in trace_cases(job)]
-        for case, location in named:
-            if location and case_id(case) == wanted:
-                with suppress(TraceError):
-                    return storage.read(location)
-        return None
-
-    def original(self, run: StoredRun, wanted: str, trial: Trace) -> Trace | None:
-        if (found := self.of_case(run.job, run, wanted)) is None and trial.header.origin:
-            with suppress(TraceError):
-                return storage.read(self.folder.find(trial.header.origin))
-        return found
 
 
 @dataclass(frozen=True)
@@ -81,19 +44,30 @@ class Reads:
         run = self.store.run(int(text)) if is_id else None
         return found(run, "There is no such run. Retention may have removed it.")
 
-    def lookup(self) -> RunTraces:
-        return RunTraces(self.deployment())
+    def lookup(self) -> TraceLookup:
+        return TraceLookup(self.deployment())
+
+    def trace(self, trace_id: str) -> Trace:
+        """The trace with an id. No part of a request ever becomes part of a path."""
+        traces = self.lookup()
+        with suppress(TraceError):
+            return traces.read(traces.with_id(trace_id)[0])
+        raise HTTPException(404, "No single trace has that id. Retention may have removed it.")
+
+    def report(self, name: str, suffix: str = "json") -> Path:
+        return found(Archive(self.deployment()).file(name, suffix), "There is no such report.")
+
+    def reports(self, before: str | None, size: int) -> tuple[list[ReportEntry], str | None]:
+        archive = Archive(self.deployment())
+        names, following = paged(archive.ids(), str, before, size)
+        return [*map(archive.entry, names)], following
 
     def alert(self, prefix: str, *, resolved: bool = False) -> AlertView:
         """An open alert, or with `resolved` also one that is over."""
         store = self.store
-
-        def fitting(incidents: list[Incident]) -> list[Incident]:
-            return [x for x in incidents if len(prefix) >= _SHORTEST_ID and x.id.startswith(prefix)]
-
-        alerts = fitting(store.open_incidents())
+        alerts = [one for one in store.open_incidents() if id_starts(one.id, prefix)]
         if is_over := resolved and not alerts:
-            alerts = fitting(store.resolved_incidents())
+            alerts = [one for one in store.resolved_incidents() if id_starts(one.id, prefix)]
         if len(alerts) != 1:
             raise HTTPException(404, "No single open alert has that id. It may be resolved.")
         accepted = store.acceptances(alerts[0].job) if is_over else []
@@ -106,7 +80,7 @@ class Reads:
         return Evals(self.deployment(), self.store, self.clock(), rehearse=rehearse).uptake(trace)
 
     def traces(self, query: QueryParams, size: int) -> tuple[Page, list[str]]:
-        """A page of them, and what could not be read."""
+        """A page of production traces, and what could not be read."""
         given = {key: value.strip() for key, value in query.items() if value.strip()}
         if "status" in given and given["status"] not in STATUSES:
             raise HTTPException(400, f"status: use one of {', '.join(STATUSES)}.")
@@ -125,7 +99,7 @@ class Reads:
         return page, folder.unreadable
 
     def moment(self, query: Mapping[str, str], key: str) -> datetime | None:
-        """A day, a time or an age. `until` takes in the whole of its day."""
+        """Read a parameter as a day, a time or an age. `until` takes in its whole day."""
         if not (text := query.get(key, "").strip()):
             return None
         zone = self.deployment().zone
@@ -140,18 +114,6 @@ class Reads:
         raise HTTPException(
             400, f"{key}: write a day as 2027-01-31, a time in ISO 8601, or an age as 2h."
         )
-
-    def reports(self, before: str | None, size: int) -> tuple[dict[str, Heading | str], bool]:
-        """Each one's heading, or why it cannot be read; and whether there are older ones."""
-        archive = Archive(self.deployment())
-        ids, following = paged(archive.ids(), str, before, size)
-        covers: dict[str, Heading | str] = {}
-        for name in ids:
-            try:
-                covers[name] = read_report(archive.folder / f"{name}.json", Heading)
-            except ConfigError as error:
-                covers[name] = str(error)
-        return covers, following is not None
 
 
 def paged(
