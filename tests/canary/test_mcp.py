@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from dejarun.canary.baseline.listing import compare_listings
+from dejarun.canary.mcp import compare_listings
 from tests.frameworks import crm_server
 from tests.support.asgi import serve_app
 from tests.support.forked import Parent

@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.http.client import HttpRequest
-from dejarun.canary.http.fetch import follow
+from dejarun.canary.fetch import HttpRequest
+from dejarun.canary.fetch import follow
 
 NAMES = {
     "api.example": ["93.184.216.34"],

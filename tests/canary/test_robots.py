@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dejarun.canary.http.robots import MAX_BYTES, parse_robots
+from dejarun.canary.robots import MAX_BYTES, parse_robots
 from tests.support import SHARED, needs_shared
 
 

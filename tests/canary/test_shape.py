@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dejarun.canary.baseline.shape import compare_shape, learn, read_shape
+from dejarun.canary.shape import compare_shape, learn, read_shape
 from dejarun.common.paths import parse_path
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dejarun import DejarunError, TraceError, providers
 from dejarun.boundary.modes.replay import ReplayMode
-from dejarun.canary.http.robots import parse_robots
+from dejarun.canary.robots import parse_robots
 from dejarun.common.paths import format_path, parse_path, select, without
 from dejarun.redaction import streams
 from dejarun.redaction.redactor import Redactor

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.file import (
+from dejarun.canary.baseline import (
     FORMAT,
     Baseline,
     Expected,
@@ -26,14 +26,14 @@ from dejarun.canary.baseline.file import (
     read_observed,
     write_baseline,
 )
-from dejarun.canary.baseline.learn import learn_baseline, refuse_errors
-from dejarun.canary.baseline.shape import SHAPE_CODES, Shape, learn, learn_xml, read_shape
-from dejarun.canary.baseline.values import digest
+from dejarun.canary.baseline import learn_baseline, refuse_errors
+from dejarun.canary.shape import SHAPE_CODES, Shape, learn, learn_xml, read_shape
+from dejarun.canary.baseline import digest
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.impact.worker import Edit
+from dejarun.canary.impact import Edit
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.reading import Sample
+from dejarun.canary.response import Sample
 from dejarun.canary.validate import path_problems, sound_baseline
 from dejarun.common.paths import parse_path, select
 from dejarun.common.results import Finding, Status

@@ -15,7 +15,7 @@ from urllib.parse import quote, quote_plus
 import httpx
 
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.client import HttpRequest
+from dejarun.canary.fetch import HttpRequest
 from dejarun.common.paths import JsonPath, parse_path
 from dejarun.common.spec import ESCAPE_THE_PASSWORD, why_not_a_url
 from dejarun.common.text import composed, forms, map_strings, strings_in

@@ -9,17 +9,17 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.canary.accepting import Outcome, changes_in, keep_changes
-from dejarun.canary.baseline.compare import compare, without_echoes
-from dejarun.canary.baseline.file import Baseline
+from dejarun.canary.compare import compare, without_echoes
+from dejarun.canary.baseline import Baseline
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
-from dejarun.canary.http.robots_policy import recall
-from dejarun.canary.impact.assess import BreakingChange, assess_impact
-from dejarun.canary.impact.worker import edit_for, old_evidence
+from dejarun.canary.robots import recall
+from dejarun.canary.impact import BreakingChange, assess_impact
+from dejarun.canary.impact import edit_for, old_evidence
 from dejarun.canary.observed.case import check_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.reading import Sample
+from dejarun.canary.response import Sample
 from dejarun.canary.validate import path_problems, spec_problems, usable_baseline
 from dejarun.common.durations import format_duration
 from dejarun.common.results import CaseResult, Finding, JobResult

@@ -17,10 +17,10 @@ from dejarun.canary.cases import (
     with_some_origin,
 )
 from dejarun.canary.findings import CaseAborted, breaking, failure
-from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.response.page import check_selector, visible_lines
-from dejarun.canary.response.reading import LiveResponse, Sent, read_data
-from dejarun.canary.response.signals import failures_in, refusal, sign_in_page
+from dejarun.canary.fetch import Fetcher, Visit
+from dejarun.canary.page import check_selector, visible_lines
+from dejarun.canary.response import LiveResponse, Sent, read_data
+from dejarun.canary.signals import failures_in, refusal, sign_in_page
 from dejarun.common.paths import parse_path, select
 from dejarun.config import Job
 from dejarun.config.names import did_you_mean

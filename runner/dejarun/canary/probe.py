@@ -10,14 +10,14 @@ from typing import Self, TypeVar
 
 from dejarun.canary.cases import ProbeCase, tls_files
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.http.fetch import Fetcher, Visit
-from dejarun.canary.http.robots import parse_robots
-from dejarun.canary.http.robots_policy import RobotsCache, interrupted
+from dejarun.canary.fetch import Fetcher, Visit
+from dejarun.canary.robots import parse_robots
+from dejarun.canary.robots import RobotsCache, interrupted
 from dejarun.canary.login import Login
 from dejarun.canary.mcp import ask_server
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.reading import Sample, Sent, read_data, read_text
-from dejarun.canary.response.signals import usage_signals, warnings
+from dejarun.canary.response import Sample, Sent, read_data, read_text
+from dejarun.canary.signals import usage_signals, warnings
 from dejarun.canary.tool import ask_worker, read_sample
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.response.reading import Sample, Sent
+from dejarun.canary.response import Sample, Sent
 from dejarun.common.paths import JsonPath, select
 from dejarun.common.results import Finding
 from dejarun.common.text import map_strings, printable, shorten

@@ -20,10 +20,10 @@ from dejarun.boundary.hooks.frameworks.lookup import find_tool
 from dejarun.canary.cases import Captured, ProbeCase, as_json, tls_files
 from dejarun.canary.endpoints import endpoint_of, is_call_of
 from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict, too_large
-from dejarun.canary.http.client import own_trouble, proxy_refusal, timed_out
-from dejarun.canary.http.fetch import STATUSES, Fetcher, Visit, refuse_private
-from dejarun.canary.http.robots_policy import RobotsCache, RobotsPolicy
-from dejarun.canary.response.reading import LiveResponse, Sample, Sent, read_data, read_result
+from dejarun.canary.fetch import own_trouble, proxy_refusal, timed_out
+from dejarun.canary.fetch import STATUSES, Fetcher, Visit, refuse_private
+from dejarun.canary.robots import RobotsCache, RobotsPolicy
+from dejarun.canary.response import LiveResponse, Sample, Sent, read_data, read_result
 from dejarun.common.codes import Code
 from dejarun.config.document import shown
 from dejarun.errors import ConfigError, TraceError

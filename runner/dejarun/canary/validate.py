@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from dejarun.canary.baseline.compare import present_at
-from dejarun.canary.baseline.file import (
+from dejarun.canary.compare import present_at
+from dejarun.canary.baseline import (
     Baseline,
     Expected,
     outdated,
@@ -14,15 +14,15 @@ from dejarun.canary.baseline.file import (
     read_observed,
     shape_of,
 )
-from dejarun.canary.baseline.shape import covers
-from dejarun.canary.baseline.values import as_once_redacted, pins
+from dejarun.canary.shape import covers
+from dejarun.canary.baseline import as_once_redacted, pins
 from dejarun.canary.cases import ProbeCase, cases_of
 from dejarun.canary.findings import CaseAborted, no_verdict
 from dejarun.canary.login import login_problems
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.page import check_selector, compile_pattern
-from dejarun.canary.response.reading import DATA
-from dejarun.canary.response.signals import FAILURE_KEYS
+from dejarun.canary.page import check_selector, compile_pattern
+from dejarun.canary.response import DATA
+from dejarun.canary.signals import FAILURE_KEYS
 from dejarun.canary.tool import recorded_call
 from dejarun.common.diff import changes, describe_changes
 from dejarun.common.paths import JsonPath, format_path, select

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from dejarun.canary.authoring.record import (
+from dejarun.canary.record import (
     RecordedBaseline,
     RecordOptions,
     add_url,
     record_cases,
     refuse_faulty,
 )
-from dejarun.canary.authoring.suggest import ObservedRead, survey, write_suggestions
+from dejarun.canary.suggest import ObservedRead, survey, write_suggestions
 from dejarun.canary.cases import cases_of
 from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console
 from dejarun.cli.app import (

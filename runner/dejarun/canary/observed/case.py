@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.canary.accepting import Change, Outcome, reshaped, shape_at
-from dejarun.canary.baseline.compare import at_source, without_echoes
-from dejarun.canary.baseline.file import (
+from dejarun.canary.compare import at_source, without_echoes
+from dejarun.canary.baseline import (
     NewerFormat,
     ObservedBaseline,
     RunStamp,
@@ -22,7 +22,7 @@ from dejarun.canary.baseline.file import (
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.endpoints import split_source
 from dejarun.canary.findings import CaseAborted, notice
-from dejarun.canary.impact.worker import edit_for
+from dejarun.canary.impact import edit_for
 from dejarun.canary.observed.judging import (
     ENOUGH,
     JUDGED,

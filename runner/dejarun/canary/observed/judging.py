@@ -11,11 +11,11 @@ from itertools import accumulate, groupby, pairwise
 from math import comb
 from typing import Any, NamedTuple
 
-from dejarun.canary.baseline.file import RunStamp, Watched
-from dejarun.canary.baseline.shape import Shape, compare_shape, learn, read_shape, type_of
+from dejarun.canary.baseline import RunStamp, Watched
+from dejarun.canary.shape import Shape, compare_shape, learn, read_shape, type_of
 from dejarun.canary.endpoints import recorded_endpoint, split_source
 from dejarun.canary.findings import MAX_DEPTH, breaking, notice
-from dejarun.canary.response.signals import failures_in
+from dejarun.canary.signals import failures_in
 from dejarun.common.codes import Code
 from dejarun.common.paths import JsonPath, parse_path, select
 from dejarun.common.results import Finding

@@ -17,10 +17,10 @@ from heapq import heappush, heappushpop
 
 import msgspec
 
-from dejarun.canary.baseline.file import RunStamp, Watched
+from dejarun.canary.baseline import RunStamp, Watched
 from dejarun.canary.endpoints import split_source
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.http.robots_policy import interrupted
+from dejarun.canary.robots import interrupted
 from dejarun.canary.observed.judging import JUDGED, SourceRun, sources_in
 from dejarun.config import Deployment
 from dejarun.errors import TraceError

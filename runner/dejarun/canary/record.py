@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.compare import compare, without_echoes
-from dejarun.canary.baseline.file import Baseline, NewerFormat, as_text, write_baseline
-from dejarun.canary.baseline.learn import (
+from dejarun.canary.compare import compare, without_echoes
+from dejarun.canary.baseline import Baseline, NewerFormat, as_text, write_baseline
+from dejarun.canary.baseline import (
     OPENAPI_BLINDNESS,
     blind_spots,
     is_openapi,
@@ -24,12 +24,12 @@ from dejarun.canary.baseline.learn import (
 )
 from dejarun.canary.cases import ProbeCase, cases_of, slug
 from dejarun.canary.findings import CaseAborted, notice
-from dejarun.canary.http.robots_policy import RobotsCache
+from dejarun.canary.robots import RobotsCache
 from dejarun.canary.login import login_problems
 from dejarun.canary.observed.case import record_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.reading import Sample
+from dejarun.canary.response import Sample
 from dejarun.canary.validate import path_problems, sound_baseline, spec_problems
 from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job

@@ -5,15 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dejarun.canary.baseline.file import Baseline, Expected, outdated, shape_of, unreadable
-from dejarun.canary.baseline.listing import compare_listings, is_listing
-from dejarun.canary.baseline.shape import (
+from dejarun.canary.baseline import Baseline, Expected, outdated, shape_of, unreadable
+from dejarun.canary.mcp import compare_listings, is_listing
+from dejarun.canary.shape import (
     compare_shape,
     compare_xml,
     has_fields,
     type_of,
 )
-from dejarun.canary.baseline.values import (
+from dejarun.canary.baseline import (
     as_once_redacted,
     blanked,
     digest,
@@ -23,9 +23,9 @@ from dejarun.canary.baseline.values import (
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response.page import describe_edit, less_patterns, same_words
-from dejarun.canary.response.reading import DATA, LiveResponse, Sample
-from dejarun.canary.response.signals import (
+from dejarun.canary.page import describe_edit, less_patterns, same_words
+from dejarun.canary.response import DATA, LiveResponse, Sample
+from dejarun.canary.signals import (
     SIGN_IN_PATH,
     challenge,
     failures_in,

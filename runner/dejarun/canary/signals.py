@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from dejarun.canary.findings import breaking, notice
-from dejarun.canary.response.page import visible_lines
-from dejarun.canary.response.reading import LiveResponse
+from dejarun.canary.page import visible_lines
+from dejarun.canary.response import LiveResponse
 from dejarun.common.codes import Code
 from dejarun.common.diff import brief
 from dejarun.common.results import Finding

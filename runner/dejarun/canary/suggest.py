@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dejarun.canary.authoring.record import case_names, job_file, unused, write_case
+from dejarun.canary.record import case_names, job_file, unused, write_case
 from dejarun.canary.cases import ProbeCase, cases_of, slug
 from dejarun.canary.endpoints import (
     Endpoint,

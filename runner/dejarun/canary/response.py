@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from dejarun.canary.findings import MAX_DEPTH, Verdict, breaking, check_depth, too_deep
-from dejarun.canary.response.page import (
+from dejarun.canary.page import (
     attribute_lines,
     less_patterns,
     parse_html,

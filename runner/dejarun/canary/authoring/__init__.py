@@ -1,1 +1,0 @@
-"""Adding cases and recording their baselines."""

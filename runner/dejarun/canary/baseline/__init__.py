@@ -1,1 +1,0 @@
-"""Baselines: their file, how they are learned, and the comparison with them."""

@@ -1,1 +1,0 @@
-"""Fetching a URL politely, within a deadline."""
