@@ -3,7 +3,6 @@ from contextlib import ExitStack
 import pytest
 
 from dejarun.canary import accepting
-from dejarun.canary.impact import assess
 from dejarun.jobs.runner import open_history
 from tests.support.cli import Project
 from tests.support.http import Response, serve
@@ -84,7 +83,7 @@ def no_proxies(monkeypatch):
 @pytest.fixture(autouse=True)
 def patient_impact(monkeypatch):
     """A loaded machine can take long to start a worker."""
-    monkeypatch.setattr(assess, "SECONDS", 120)
+    monkeypatch.setattr("dejarun.canary.impact.SECONDS", 120)
 
 
 @pytest.fixture

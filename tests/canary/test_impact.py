@@ -2,7 +2,6 @@
 
 import pytest
 
-from dejarun.canary.impact import assess
 from tests.support.http import Response, serve
 from tests.support.runs import python
 
@@ -137,7 +136,7 @@ def report_of(watch):
 
 def test_a_slow_agent_holds_no_alert_back_and_is_tried_again(carrier, monkeypatch):
     carrier.rest_on("by_tool")
-    monkeypatch.setattr(assess, "SECONDS", 0.5)
+    monkeypatch.setattr("dejarun.canary.impact.SECONDS", 0.5)
     monkeypatch.setenv("SLOW", "3600")
     impact, detail = carrier.change("eta")
     assert impact == "unknown" and "the next run gives it longer" in detail

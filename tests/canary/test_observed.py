@@ -144,6 +144,33 @@ def test_an_empty_or_failed_result_leaves_the_fields_of_the_others_watched(runs,
     assert watch.findings[0]["path"] == "$.found[*].eta"
 
 
+@pytest.mark.parametrize(
+    ("usual", "odd", "later", "path"),
+    [
+        (ORDER, {"message": "No such order"}, NO_ETA, "$.eta"),
+        (ORDER, {"id": 7, "state": "archived"}, NO_ETA, "$.eta"),
+        (ORDER, ["No such order"], NO_ETA, "$.eta"),
+        ({"eta": "Friday"}, {"message": "No such order"}, {"day": "Friday"}, "$.eta"),
+        ([ORDER], {"message": "No orders"}, [NO_ETA], "$[*].eta"),
+        ([ORDER], [ORDER, {"more": True}], [NO_ETA], "$[*].eta"),
+        ({"found": [ORDER]}, {"found": []}, {"found": [NO_ETA]}, "$.found[*].eta"),
+        ({"order": ORDER}, {"order": {"why": "gone"}}, {"order": NO_ETA}, "$.order.eta"),
+    ],
+)
+def test_one_odd_result_while_learning_leaves_the_fields_watched(
+    runs, watch, usual, odd, later, path
+):
+    runs(19, order=usual)
+    runs(1, order=odd)
+    watch.record()
+    for result in (usual, odd, usual):
+        runs(1, order=result)
+    assert watch.verdict() == ("pass", [])
+    runs(5, order=later)
+    assert watch.verdict() == ("fail", ["field_removed"])
+    assert watch.findings[0]["path"] == path
+
+
 def test_a_run_from_a_clock_that_is_ahead_does_not_blind_it(runs, watch, monkeypatch):
     runs(20, order=ORDER)
     with monkeypatch.context() as patch:

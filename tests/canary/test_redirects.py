@@ -5,9 +5,8 @@ from ipaddress import ip_address
 import httpx
 import pytest
 
+from dejarun.canary.fetch import HttpRequest, follow
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.fetch import HttpRequest
-from dejarun.canary.fetch import follow
 
 NAMES = {
     "api.example": ["93.184.216.34"],

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dejarun.canary.robots import MAX_BYTES, parse_robots
+from dejarun.canary.robots import MAX_ROBOTS_BYTES, parse_robots
 from tests.support import SHARED, needs_shared
 
 
@@ -54,7 +54,7 @@ def test_the_deciding_line(text, target, line):
 
 def test_a_rule_past_500_kib_counts_and_one_cut_in_half_does_not():
     head = "User-agent: *\n" + "#" * 600_000 + "\nDisallow: /\n"
-    text = head + "#" * (MAX_BYTES - len(head) - 9) + "\nAllow: /public"
+    text = head + "#" * (MAX_ROBOTS_BYTES - len(head) - 9) + "\nAllow: /public"
     assert refusal(text, "/private").number == 3
 
 

@@ -141,6 +141,13 @@ def test_a_baseline_from_before_xml_was_parsed_still_passes_and_says_so(api, wat
     assert watch.verdict() == ("pass", [])
 
 
+def test_a_new_baseline_is_never_said_to_be_from_before_xml_was_parsed(api, watch):
+    api.start(Response(b"", headers=feed().headers))
+    assert watch.verdict() == ("pass", [])
+    api.start({"id": 1})
+    assert api.then(Response("<Error/>", 503, feed().headers)) == ("fail", ["status_changed"])
+
+
 def test_add_watches_an_openapi_document_exactly(api, watch):
     def document(required):
         parameters = [{"name": "id", "required": required}]

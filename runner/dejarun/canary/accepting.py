@@ -20,21 +20,21 @@ from dejarun.canary.baseline import (
     FORMAT,
     Baseline,
     Expected,
-    ObservedBaseline,
-    Watched,
     as_text,
+    digest,
+    learn_baseline,
     read_observed,
+    refuse_errors,
+    usable_baseline,
     write_baseline,
 )
-from dejarun.canary.baseline import learn_baseline, refuse_errors
-from dejarun.canary.shape import SHAPE_CODES, Shape, learn, learn_xml, read_shape
-from dejarun.canary.baseline import digest
 from dejarun.canary.cases import ProbeCase, cases_of
-from dejarun.canary.findings import CaseAborted
+from dejarun.canary.findings import CaseAborted, path_of
 from dejarun.canary.impact import Edit
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response import Sample
-from dejarun.canary.validate import path_problems, sound_baseline
+from dejarun.canary.shape import SHAPE_CODES, Shape, learn, learn_xml, read_shape
+from dejarun.canary.validate import path_problems
 from dejarun.common.paths import parse_path, select
 from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job
@@ -162,7 +162,7 @@ def _entry(finding: Finding) -> tuple[Any, ...]:
 def _take(
     finding: Finding, baseline: Baseline, seen: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> None:
-    """Changes the baseline so that it expects what the finding reports."""
+    """Change the baseline so that it expects what the finding reports."""
     code, source = finding.code, finding.source
     if code in _FIELDS_OF:
         for name in _FIELDS_OF[code]:
@@ -185,7 +185,7 @@ def _take(
         if code in SHAPE_CODES:
             values = sample.values_from(source, old.body)
             if old.body == "xml":
-                found = learn_xml(values).at(parse_path(finding.path or "$"))
+                found = learn_xml(values).at(path_of(finding))
             else:
                 found = shape_at(finding, values, redactor)
             old.shape = reshaped(old.shape, finding, found)
@@ -212,13 +212,14 @@ def _take_answer(finding: Finding, old: Expected, now: Expected) -> None:
 
 
 def shape_at(finding: Finding, values: list[Any], redactor: CaseRedactor) -> Shape:
-    there = select(values, (..., *parse_path(finding.path or "$")))
+    """The shape that these answers have at a finding's path."""
+    there = select(values, (..., *path_of(finding)))
     return learn([value for _, value in there], redactor.private_keys(values))
 
 
 def reshaped(lines: dict[str, str], finding: Finding, found: Shape | None) -> dict[str, str]:
     """A written shape with one finding made normal. `found` is what is now at its path."""
-    root, path = read_shape(lines), parse_path(finding.path or "$")
+    root, path = read_shape(lines), path_of(finding)
     known, parent = root.at(path), root.at(path[:-1])
     if finding.code == "field_removed" and parent:
         parent.fields.pop(str(path[-1]), None)
@@ -288,8 +289,9 @@ def plan(
         raise ConfigError(f"{who} showed no change that can be accepted. An error is never one.")
     if missing := [each for each in changes if each not in known]:
         raise ConfigError(f'{who} has no change "{missing[0]}". It may have passed since. {again}')
+    redactor = CaseRedactor(probed, deployment)
     try:
-        old = _baseline(probed, deployment)
+        old = read_observed(probed) if probed.spec.observe else usable_baseline(probed, redactor)
     except CaseAborted as stop:
         raise ConfigError(stop.finding.describe()) from None
     content = json.loads(as_text(old))
@@ -298,7 +300,7 @@ def plan(
         if not _patched(content, patch):
             raise ConfigError(f"{shown(probed.file)} has changed since that run. {again}")
     new = msgspec.convert(content, type(old))
-    for each in _shaped(new):  # a new line goes to its place
+    for each in new.parts():  # a new line goes to its place
         each.shape = read_shape(each.shape).written() if each.shape else {}
     if new == old:
         raise ConfigError(f"That change of {who} is already accepted.")
@@ -308,24 +310,11 @@ def plan(
             raise ConfigError("\n".join([lead, *problems]))
         assert isinstance(old, Baseline)
         # A listing is patched entry by entry, so the rest of it stays under its own format.
-        if probed.holds_no_sample or (
-            new.answer.sample != old.answer.sample and not probed.spec.mcp
-        ):
-            new.format, new.request = FORMAT, CaseRedactor(probed, deployment).request()
+        is_new_sample = new.answer.sample != old.answer.sample and not probed.spec.mcp
+        if probed.holds_no_sample or is_new_sample:
+            new.format, new.request = FORMAT, redactor.request()
     findings = [finding for change in chosen for finding in change.findings]
     return Acceptance(job, case, shown(probed.file), findings, _text_of(probed), as_text(new))
-
-
-def _shaped(baseline: Baseline | ObservedBaseline) -> Sequence[Expected | Watched]:
-    if isinstance(baseline, Baseline):
-        return [baseline.answer, *baseline.http.values()]
-    return list(baseline.tools.values())
-
-
-def _baseline(case: ProbeCase, deployment: Deployment) -> Baseline | ObservedBaseline:
-    if case.spec.observe:
-        return read_observed(case)
-    return sound_baseline(case, CaseRedactor(case, deployment))
 
 
 def _patched(content: Any, patch: _Patch) -> bool:

@@ -1,64 +1,42 @@
 """A baseline: what a case's answer is expected to be like, its file, and how it is learned."""
 
+import hashlib
 import json
+import math
 import os
 import re
+from collections.abc import Iterator
+from copy import deepcopy
 from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-
-from dejarun.canary.shape import Shape, read_shape
-from dejarun.canary.cases import ProbeCase
-from dejarun.canary.findings import CaseAborted, no_verdict, notice
-from dejarun.canary.response import DATA, BodyKind
-from dejarun.canary.signals import failures_in
-from dejarun.common.files import write_atomically
-from dejarun.common.text import shorten
-from dejarun.config.document import shown
-from dejarun.errors import ConfigError
-from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
-import hashlib
-import json
-import re
-from collections.abc import Iterator
-from copy import deepcopy
-from typing import Any
-
-from dejarun.canary.shape import covers
-from dejarun.canary.cases import ProbeCase
-from dejarun.canary.page import compile_pattern
-from dejarun.common.diff import ABSENT, Change, changes
-from dejarun.common.paths import JsonPath, format_path, parse_path, select, without
-from dejarun.redaction.stand_ins import IN_TEXT
-import math
-import re
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
-from dejarun.canary.compare import (
-    anonymous_lines,
-    redacted_lines,
-    robots_lines,
-    text_digest,
-)
-from dejarun.canary.shape import learn, learn_xml
 from dejarun.canary.cases import ProbeCase
-from dejarun.canary.findings import CaseAborted, failure, notice
+from dejarun.canary.findings import CaseAborted, failure, no_verdict, notice
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response import DATA, LiveResponse, Sample
+from dejarun.canary.response import DATA, BodyKind, LiveResponse, Sample
+from dejarun.canary.shape import Shape, covers, learn, learn_xml, shared_shape
 from dejarun.canary.signals import failures_in, looks_like_error, refusal, sign_in_page
-from dejarun.common.paths import format_path
-from dejarun.common.results import Finding
+from dejarun.common.diff import ABSENT, Change, changes, describe_changes
+from dejarun.common.files import write_atomically
+from dejarun.common.paths import JsonPath, format_path, parse_path, select, without
+from dejarun.common.text import shorten
+from dejarun.config.document import shown
+from dejarun.config.specs.fields import compile_pattern
+from dejarun.errors import ConfigError
+from dejarun.redaction.stand_ins import IN_TEXT
+from dejarun.trace.sizes import MAX_TRACE_ITEMS, holds_over
 
-T = TypeVar("T")
+T = TypeVar("T", "Baseline", "ObservedBaseline")
 
 FORMAT = 2
+IGNORED = "(ignored)"
 _MAX_BYTES = 64 * 2**20
 _TOO_LARGE = f"it is over the limit of {_MAX_BYTES // 2**20} MiB or {MAX_TRACE_ITEMS:,} items"
+_WORD = r"""[^\s"',;&<>]+"""
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
 
 
@@ -77,6 +55,10 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     sample: Any = None
     hashes: dict[str, str] = {}  # by path: of the personal data that the sample hides
 
+    @property
+    def tree(self) -> Shape:
+        return shared_shape(tuple(self.shape.items()))
+
 
 class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
     """The contents of a baseline file."""
@@ -92,6 +74,9 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     ignored_text: list[str] = []  # patterns that the sample has already lost
     answer: Expected
     http: dict[str, Expected] = {}  # what a tool asked for on the way, by endpoint
+
+    def parts(self) -> list[Expected]:
+        return [self.answer, *self.http.values()]
 
 
 class RunStamp(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -120,21 +105,44 @@ class ObservedBaseline(msgspec.Struct, kw_only=True, forbid_unknown_fields=True)
     agent: str
     tools: dict[str, Watched]
 
+    def parts(self) -> list[Watched]:
+        return list(self.tools.values())
+
 
 class NewerFormat(CaseAborted):
     """A baseline that a later release wrote. It is never overwritten."""
 
 
-def read_baseline(case: ProbeCase) -> Baseline | None:
-    """Read a case's baseline, or return None if it has none. Raises CaseAborted."""
-    baseline = _read(case, Baseline)
-    if baseline and case.holds_no_sample and baseline.answer.sample is not None:
-        # It is of format 1, or was recorded for `exact`.
-        answer, sample = baseline.answer, baseline.answer.sample
+def read_baseline(case: ProbeCase) -> Baseline:
+    """Read a case's baseline. Raises CaseAborted if it is missing or damaged."""
+    if (baseline := _read(case, Baseline)) is None:
+        message = f'"{case.name}" has no baseline; record one with: {case.command}'
+        raise no_verdict("error", "no_baseline", message, "Then review it and commit it.")
+    answer, sample = baseline.answer, baseline.answer.sample
+    if case.holds_no_sample and sample is not None:  # it is of format 1, or was made for `exact`
         answer.failures = sorted({*answer.failures, *failures_in(sample)})
-        answer.pinned, answer.sample = pins(case, sample) if answer.body in DATA else {}, None
-        answer.pinned = {} if answer.hashes else answer.pinned  # they may be stand-ins
-        answer.hashes, baseline.format = {}, 1  # so that recording writes it again
+        # With hashes, the sample's values may be stand-ins.
+        answer.pinned = pins(case, sample) if answer.body in DATA and not answer.hashes else {}
+        answer.sample, answer.hashes = None, {}
+        baseline.format = 1  # so that recording writes it again
+    return baseline
+
+
+def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
+    """Read a case's baseline. Raises CaseAborted if it is missing or no longer fits the case."""
+    baseline = read_baseline(case)
+    request = baseline.request if case.request == baseline.request else redactor.request()
+    if baseline.format == 1:
+        request = as_once_redacted(baseline.request, case.request, request)
+    if request != baseline.request:
+        edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
+        raise outdated(case, f"the baseline is of another request ({edits})")
+    answer = baseline.answer
+    has_no_value = answer.body == "empty" or "null" in answer.shape.get("$", "")
+    if case.spec.compare == "exact" and answer.sample is None and not has_no_value:
+        raise outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
+    if set(baseline.ignored_text) - set(case.spec.ignore_text):
+        raise outdated(case, "the baseline lacks text that the case no longer ignores")
     return baseline
 
 
@@ -148,25 +156,7 @@ def read_observed(case: ProbeCase) -> ObservedBaseline:
     baseline = _read(case, ObservedBaseline) or ObservedBaseline(agent=agent, tools={})
     if baseline.agent != agent:
         raise outdated(case, f'the baseline is of another agent, "{baseline.agent}"')
-    for watched in baseline.tools.values():
-        shape_of(case, watched)
     return baseline
-
-
-def shape_of(case: ProbeCase, expected: Expected | Watched) -> Shape:
-    """The shape that is expected.
-
-    Cases share the result, so it must not be changed. Raises CaseAborted.
-    """
-    try:
-        return _shared_shape(tuple(expected.shape.items()))
-    except ValueError as error:
-        raise unreadable(case, str(error)) from None
-
-
-@lru_cache(maxsize=64)
-def _shared_shape(lines: tuple[tuple[str, str], ...]) -> Shape:
-    return read_shape(dict(lines))
 
 
 def _read(case: ProbeCase, kind: type[T]) -> T | None:
@@ -175,7 +165,10 @@ def _read(case: ProbeCase, kind: type[T]) -> T | None:
             data = file.read() if os.fstat(file.fileno()).st_size <= _MAX_BYTES else None
         if data is None or _is_too_large(data):
             raise ValueError(_TOO_LARGE)
-        return msgspec.convert(_parse(data.decode(json.detect_encoding(data)), case), kind)
+        baseline = msgspec.convert(_parse(data.decode(json.detect_encoding(data)), case), kind)
+        for part in baseline.parts():
+            shared_shape(tuple(part.shape.items()))  # raises ValueError if a line is damaged
+        return baseline
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -250,9 +243,6 @@ def write_baseline(file: Path, text: str) -> None:
         ) from None
 
 
-_WORD = r"""[^\s"',;&<>]+"""
-
-
 def pins(case: ProbeCase, value: Any) -> dict[str, list[Any]]:
     """The distinct values at each path of `same`."""
     value = blanked(value, case.ignore)
@@ -260,12 +250,8 @@ def pins(case: ProbeCase, value: Any) -> dict[str, list[Any]]:
     return {path: _distinct(values) for path, values in found.items() if values}
 
 
-def fixed_values(case: ProbeCase, value: Any) -> Any:
-    """What `value_changes` compares a later answer with."""
-    return value if case.spec.compare == "exact" else pins(case, value)
-
-
 def value_changes(case: ProbeCase, fixed: Any, value: Any) -> list[Change]:
+    """How an answer differs from what is `fixed`: its sample under `exact`, or else its pins."""
     if case.spec.compare == "exact":
         for path in case.ignore:
             fixed, value = without(fixed, path), without(value, path)
@@ -286,6 +272,10 @@ def value_changes(case: ProbeCase, fixed: Any, value: Any) -> list[Change]:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(_whole(value), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def text_digest(case: ProbeCase, lines: list[str]) -> str:
+    return digest(lines if case.spec.compare == "exact" else " ".join(lines))
 
 
 def hashes_of(value: Any, anonymous: Any, path: JsonPath = ()) -> Iterator[tuple[str, str]]:
@@ -312,7 +302,7 @@ def with_stand_ins(value: Any, sample: Any, hashes: dict[str, str]) -> Any:
 
 
 def as_once_redacted(stored: Any, raw: Any, redacted: Any) -> Any:
-    """`redacted`, but as a baseline of format 1 has it wherever only their redaction differs.
+    """A copy of `redacted` that has a format 1 baseline's values wherever only redaction differs.
 
     Earlier rules hid some values that today's leave, and left some that today's hide.
     """
@@ -370,26 +360,12 @@ def blanked(value: Any, paths: list[JsonPath]) -> Any:
 
 def _blank(value: Any, path: JsonPath) -> Any:
     if not path:
-        return "(ignored)"
+        return IGNORED
     places = list(select(value, path[:1]))
     copy = value.copy() if places else value
     for (key,), item in places:
         copy[key] = _blank(item, path[1:])
     return copy
-
-
-OPENAPI_BLINDNESS = (
-    "in an OpenAPI document, shape misses most breaking changes, such as a newly required "
-    "parameter or a narrowed enum"
-)
-
-
-def is_openapi(answer: LiveResponse) -> bool:
-    if answer.kind == "json":
-        keys = answer.value.keys() if isinstance(answer.value, dict) else set()
-    else:  # YAML
-        keys = set(re.findall(r"""^["']?(\w+)["']?:""", answer.text(), re.MULTILINE))
-    return bool(keys & {"openapi", "swagger"} and keys & {"paths", "webhooks", "components"})
 
 
 def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
@@ -439,7 +415,7 @@ def learn_baseline(case: ProbeCase, samples: list[Sample], redactor: CaseRedacto
         robots=last.robots_digests,
         signals=sorted({redactor.value(signal) for sample in samples for signal in sample.signals}),
         ignored_text=case.spec.ignore_text,
-        robots_lines=robots_lines(last, redactor),
+        robots_lines=redactor.lines(last.robots_lines()),
         reads_xml=any(each.was_parsed_as_xml for each in (*answers, *last.responses)),
         answer=answer,
         http={name: _expected(exchanges[name], redactor) for name in sorted(exchanges)},
@@ -480,65 +456,7 @@ def _with_values(
         return expected
     if answer.kind != "text":
         return replace(expected, sample=answer.value)
-    lines = redacted_lines(answer.value, redactor)
-    sample = anonymous_lines(lines, redactor)
+    lines = redactor.lines(answer.value)
+    sample = redactor.lines(lines, anonymous=True)
     hashes = {"$": text_digest(case, lines)} if sample != lines else {}
     return replace(expected, sample=sample, hashes=hashes)
-
-
-def widened(case: ProbeCase, old: Baseline, new: Baseline) -> Baseline:
-    """Allows whatever either allows. Pinned values are the new one's."""
-
-    def both(before: Expected | None, after: Expected) -> Expected:
-        if before is None or before.body != after.body:
-            return after
-        shape = shape_of(case, before).merged(shape_of(case, after))
-        return replace(
-            after,
-            looks_like_error=before.looks_like_error or after.looks_like_error,
-            failures=sorted({*before.failures, *after.failures}),
-            media_types=sorted({*before.media_types, *after.media_types}),
-            redirects_to=sorted({*before.redirects_to, *after.redirects_to}),
-            shape=shape.written() if after.body in DATA else {},
-        )
-
-    http = old.http | {name: both(old.http.get(name), item) for name, item in new.http.items()}
-    return replace(
-        new,
-        latency_ms=max(old.latency_ms, new.latency_ms),
-        answer=both(old.answer, new.answer),
-        http=dict(sorted(http.items())),
-    )
-
-
-def blind_spots(case: ProbeCase, baseline: Baseline, samples: list[Sample]) -> Iterator[Finding]:
-    """Where this baseline will miss a change, or raise a false alarm."""
-    first, last = samples[0].answer, samples[-1].answer
-    assert first and last
-    if case.spec.mcp:
-        return
-    if case.spec.compare == "shape" and is_openapi(last):
-        yield notice("little_to_compare", OPENAPI_BLINDNESS, 'To see them: "compare: exact"')
-        return
-    if case.spec.compare == "shape" and last.kind not in DATA and case.spec.method != "HEAD":
-        better = "text" if last.is_html else "exact"
-        message = "the body is not JSON or XML, so only its status and media type are watched"
-        yield notice("little_to_compare", message, f'To watch its content: "compare: {better}"')
-    shape = baseline.answer.shape
-    if case.spec.compare == "shape" and shape.get("$") in ("string", "null"):
-        what = "nothing" if shape["$"] == "null" else "plain text"
-        message = f"the answer is {what}, so an error message in its place would pass"
-        yield notice("little_to_compare", message, 'To watch its content: "compare: text"')
-    for path, types in shape.items():
-        if "array" in types and last.kind == "json" and f"{path}[*]" not in shape:
-            message = f"{path} was empty, so nothing is known of its items"
-            remedy = f"When it has some: {case.command} --add"
-            yield notice("little_to_compare", message, remedy, path=path)
-    if last.kind in DATA:
-        for change in value_changes(case, fixed_values(case, first.value), last.value)[:5]:
-            place = format_path(change.path)
-            remedy = 'This case will keep failing until you unpin it or list it under "ignore".'
-            yield notice("unsteady", f"{place} differs between samples", remedy, path=place)
-    elif case.spec.compare != "shape" and first.value != last.value:
-        remedy = 'This case will keep failing. Narrow it with "selector" or "ignore_text".'
-        yield notice("unsteady", "the body differs between samples", remedy)

@@ -14,8 +14,8 @@ from urllib.parse import quote, quote_plus
 
 import httpx
 
+from dejarun.canary.fetch import HttpRequest, usual_headers
 from dejarun.canary.findings import no_verdict
-from dejarun.canary.fetch import HttpRequest
 from dejarun.common.paths import JsonPath, parse_path
 from dejarun.common.spec import ESCAPE_THE_PASSWORD, why_not_a_url
 from dejarun.common.text import composed, forms, map_strings, strings_in
@@ -23,8 +23,7 @@ from dejarun.config import Job
 from dejarun.config.names import did_you_mean, first_existing
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
 from dejarun.errors import ConfigError
-from dejarun.net.client import basic_credentials, origin_of, parse_url
-from dejarun.net.connections import TlsFiles
+from dejarun.net.client import TlsFiles, basic_credentials, origin_of, parse_url
 
 CAPTURED_HOST = "captured.invalid"
 _PLACEHOLDER = re.compile(r"\{\{\s*([\w-]+)\s*\}\}")
@@ -34,13 +33,8 @@ _LITERAL_ORIGIN = re.compile(r"https?://[^/?#${]+(?:[/?#]|$)", re.IGNORECASE)
 
 
 def names_in(value: Any) -> list[str]:
+    """The names in each `{{name}}` that a value holds."""
     return [name for text in strings_in(value) for name in _PLACEHOLDER.findall(text)]
-
-
-def with_some_origin(url: str) -> str:
-    """A URL that parses, though its origin is still to be captured."""
-    origin = _origin(url)
-    return f"https://{CAPTURED_HOST}{url[len(origin) :]}" if names_in(origin) else url
 
 
 def _origin(url: str) -> str:
@@ -49,7 +43,7 @@ def _origin(url: str) -> str:
 
 
 class Captured(dict[str, str]):
-    """Values by name. Any other `{{…}}` stays as it is, as all do in a job without a login."""
+    """The values that a login captured, by name. Any other `{{…}}` stays as it is."""
 
     def in_text(self, text: str, escape: Callable[[str], str] = str) -> str:
         return _PLACEHOLDER.sub(lambda m: escape(self[m[1]]) if m[1] in self else m[0], text)
@@ -109,12 +103,8 @@ class ProbeCase:
     @cached_property
     def url(self) -> httpx.URL:
         """The URL that the case requests. Raises CaseAborted if it is not an HTTP URL."""
-        text = self.address or ""
-        if "@" in text:
-            keys = ("mcp", "url") if self.spec.mcp else ("url",)
-            refuse_cut_password(self.job, "cases", self.index, *keys)
-        text = with_some_origin(text) if self.job.spec.login else text
-        return parse_url(text) or http_url(text, self.place("url"))  # the place is slow to find
+        keys = ("mcp", "url") if self.spec.mcp else ("url",)
+        return url_at(self.job, self.address or "", "cases", self.index, *keys)
 
     @property
     def address(self) -> str | None:
@@ -124,7 +114,7 @@ class ProbeCase:
 
     @property
     def described(self) -> str:
-        """What it asks for, on one line. Not redacted."""
+        """What the case asks for, on one line that is not redacted."""
         spec, address = self.spec, re.sub("//[^/?#]*@", "//", self.address or "")
         if spec.observe:
             return f"the results of the tools of {spec.observe.agent}, in production"
@@ -149,17 +139,11 @@ class ProbeCase:
         found: dict[str, Any]
         if spec.tool:
             trace = self.job.written("cases", self.index, "trace")
-            found = {
-                "tool": spec.tool,
-                "trace": trace,
-                "call": spec.call,
-                "args": as_json(spec.args),
-            }
+            found = {"tool": spec.tool, "trace": trace, "call": spec.call, "args": spec.args}
         elif spec.mcp:  # which command or address serves it may differ between machines
             found = {"mcp": "tools, prompts and instructions"}
         else:
-            found = {"target": f"{spec.method} {self.url.raw_path.decode()}"}
-            found["body"] = None if spec.body is None else as_json(spec.body)
+            found = {"target": f"{spec.method} {self.url.raw_path.decode()}", "body": spec.body}
         if spec.compare == "text":
             found["text_of"] = spec.selector or "the page"
         return {key: value for key, value in found.items() if value}
@@ -167,33 +151,32 @@ class ProbeCase:
     def place(self, *keys: str | int) -> str:
         return self.job.place("cases", self.index, *keys)
 
-    def http_request(self, defaults: dict[str, str], captured: Captured) -> HttpRequest:
-        url = self.url
+    def http_request(self, captured: Captured) -> HttpRequest:
+        job, spec, url = self.job, self.spec, self.url
         if "{{" in (address := self.address or ""):
-            url = http_url(captured.in_url(address), self.place("url"))
-        return build_request(
-            self.spec.method, url, defaults, self.headers, self.spec.body, captured
-        )
+            url = url_at(job, captured.in_url(address), "cases", self.index, "url")
+        return build_request(job, spec.method, url, self.headers, spec.body, captured)
 
 
-def http_url(text: str, place: str) -> httpx.URL:
-    """Parse an HTTP URL, or raise CaseAborted with the reason that it is not one."""
-    if url := parse_url(text):
-        return url
-    message = f"{place}: this is not an HTTP URL"
-    raise no_verdict("error", "bad_request", message, why_not_a_url(text))
+def url_at(job: Job[CanaryJob], text: str, *keys: str | int) -> httpx.URL:
+    """Parse the URL that a job has at these keys, or raise CaseAborted with the reason.
 
-
-def refuse_cut_password(job: Job[CanaryJob], *keys: str | int) -> None:
-    """Raise CaseAborted if an unescaped character in a password would split the URL.
-
-    In https://user:12/34@host/ the password reads as a port and a path.
+    An origin that a login is still to capture reads as CAPTURED_HOST.
     """
-    userinfo = re.match(r"[^/]*//([^/?#]*)@", str(job.written(*keys)))
+    is_cut = "@" in text and _has_cut_password(str(job.written(*keys)))
+    if job.spec.login and names_in(origin := _origin(text)):
+        text = f"https://{CAPTURED_HOST}{text[len(origin) :]}"
+    if not is_cut and (url := parse_url(text)):
+        return url
+    remedy = ESCAPE_THE_PASSWORD if is_cut else why_not_a_url(text)
+    raise no_verdict("error", "bad_request", f"{job.place(*keys)}: this is not an HTTP URL", remedy)
+
+
+def _has_cut_password(written: str) -> bool:
+    """Whether a variable splits the URL, as the password does in https://user:12/34@host/."""
+    userinfo = re.match(r"[^/]*//([^/?#]*)@", written)
     names = re.findall(r"\$\{(\w+)", userinfo[1]) if userinfo else []
-    if any(re.search("[/?#]", os.environ.get(name, "")) for name in names):
-        message = f"{job.place(*keys)}: this is not an HTTP URL"
-        raise no_verdict("error", "bad_request", message, ESCAPE_THE_PASSWORD)
+    return any(re.search("[/?#]", os.environ.get(name, "")) for name in names)
 
 
 def tls_files(job: CanaryJob) -> TlsFiles:
@@ -202,26 +185,23 @@ def tls_files(job: CanaryJob) -> TlsFiles:
 
 
 def build_request(
+    job: Job[CanaryJob],
     method: str,
     url: httpx.URL,
-    defaults: dict[str, str],
     given: dict[str, str],
     body: Any,
     captured: Captured,
 ) -> HttpRequest:
-    headers, data = dict(defaults), ""
+    headers, data = usual_headers(job.spec.user_agent), ""
     if url.userinfo:
         headers["authorization"] = f"Basic {basic_credentials(url)}"
         url = url.copy_with(userinfo=b"")
     if body is not None and not isinstance(body, str):
-        data, headers["content-type"] = (
-            json.dumps(captured.in_value(as_json(body))),
-            "application/json",
-        )
+        data, headers["content-type"] = json.dumps(captured.in_value(body)), "application/json"
     headers |= {name.lower(): captured.in_text(value).strip() for name, value in given.items()}
     if isinstance(body, str):
         data = captured.in_body(body, headers.get("content-type", ""))
-    headers["accept-encoding"] = defaults["accept-encoding"]
+    headers.pop("accept-encoding", None)  # the client asks for the codings that it can read
     return HttpRequest(method, url, headers, data.encode())
 
 
@@ -271,8 +251,3 @@ def safe_name(name: str) -> str:
 
 def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:60].strip("-") or "case"
-
-
-def as_json(value: Any) -> Any:
-    """YAML's dates and number keys, as JSON has them."""
-    return json.loads(json.dumps(value, default=str))

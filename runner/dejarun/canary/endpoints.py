@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from dejarun.canary.shape import is_id
 from dejarun.canary.cases import CAPTURED_HOST, ProbeCase
 from dejarun.canary.findings import CaseAborted
+from dejarun.canary.shape import is_id
 from dejarun.net.mcp_address import address_of
 from dejarun.trace.events import Call
 

@@ -4,33 +4,49 @@ import errno
 import re
 import socket
 import threading
-from datetime import timedelta
-from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import NamedTuple
-
-import httpx
-
-from dejarun.canary.findings import CaseAborted, failure, no_verdict
-from dejarun.canary.response import LiveResponse, unparseable
-from dejarun.common.durations import format_duration
-from dejarun.net.client import HOST_IS_DOWN, HttpClient, HttpError, causes, host_of, site_of
-from dejarun.net.connections import Deadline, TlsFiles
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import NamedTuple
 
 import httpx
 
-from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, too_large
-from dejarun.canary.robots import RobotsCache, RobotsPolicy, Wait
-from dejarun.canary.response import LiveResponse, Sample
-from dejarun.net.client import explain, host_of, origin_of, parse_url
-from dejarun.net.connections import Deadline, TlsFiles
+from dejarun.canary.findings import (
+    MAX_BYTES,
+    CaseAborted,
+    failure,
+    no_verdict,
+    timed_out,
+    too_large,
+)
+from dejarun.canary.response import LiveResponse, Sample, unparseable
+from dejarun.canary.robots import MAX_ROBOTS_BYTES, RobotsPolicy, RobotsState, Wait
+from dejarun.net.client import (
+    HOST_IS_DOWN,
+    Deadline,
+    HttpClient,
+    HttpError,
+    TlsFiles,
+    causes,
+    explain,
+    host_of,
+    origin_of,
+    parse_url,
+    site_of,
+)
 
+MAX_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
+
+Resolve = Callable[[str], Sequence[str]]  # a host's addresses; none if it is unknown here
+
+# Any other header may be a credential, whatever it is called.
+_HARMLESS = ("accept", "accept-language", "user-agent")
+_NAT64 = ip_network("64:ff9b::/96")
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC)
 _EXHAUSTED_TEXT = re.compile(rf"\[Errno ({'|'.join(map(str, _EXHAUSTED))})\]")
 _DENIED = re.compile("denied|prohibited", re.IGNORECASE)  # in Squid's header, and RFC 9209's
@@ -93,27 +109,81 @@ class Cookies:
             self.seen += (each.partition(";")[0] for each in given)
 
 
-class Session(HttpClient):
-    """The connections and cookies of one run of a job."""
+@dataclass(slots=True)
+class Visit:
+    """One try of a case: its deadline, and the sample that its requests add to."""
 
-    def __init__(self, tls: TlsFiles | None) -> None:
+    deadline: Deadline
+    obeys_robots: bool
+    sample: Sample = field(default_factory=Sample)
+
+
+class Fetcher(HttpClient):
+    """The connections, cookies and robots.txt files of one run of a job.
+
+    Its methods raise CaseAborted where a request fails.
+    """
+
+    def __init__(self, robots: RobotsState, tls: TlsFiles, wait: Wait, per_host: int = 1) -> None:
         super().__init__(tls)
+        self.robots = RobotsPolicy(robots, self._download_robots, wait)
         self.cookies = Cookies()
+        self._per_host = per_host
+        self._slots: dict[str, threading.Semaphore] = {}
 
-    def ask(
+    def fetch(self, request: HttpRequest, visit: Visit) -> LiveResponse:
+        """Fetch a request and follow its redirects, checking each one first."""
+        response = self._follow(request, visit, MAX_BYTES)
+        if len(response.body) > MAX_BYTES:
+            raise too_large()
+        if response.host != host_of(request.url):
+            response.redirected_to = response.host
+        return response
+
+    def admit(self, url: httpx.URL, visit: Visit, site: str | None = None) -> None:
+        if visit.obeys_robots:
+            rules = self.robots.admit(url, visit.deadline, site)
+            visit.sample.robots[origin_of(url)] = rules.directives
+
+    def resolve(self, deadline: Deadline, host: str) -> list[str]:
+        try:
+            return self.network.resolve(host, deadline)
+        except OSError as error:
+            why = explain(error, host, False, TlsFiles())
+            raise as_finding(why, host, deadline.seconds) from None
+
+    def _download_robots(self, url: httpx.URL, site: str | None, by: Deadline) -> LiveResponse:
+        headers = usual_headers(self.robots.state.user_agent) | ({"host": site} if site else {})
+        return self._follow(HttpRequest("GET", url, headers), Visit(by, False), MAX_ROBOTS_BYTES)
+
+    def _follow(self, request: HttpRequest, visit: Visit, limit: int) -> LiveResponse:
+        for hops in range(MAX_REDIRECTS + 1):
+            self.admit(request.url, visit, request.headers.get("host"))
+            host, started = request.url.host, time.monotonic()
+            if host not in self._slots:
+                self._slots.setdefault(host, threading.Semaphore(self._per_host))
+            with self._slots[host]:
+                visit.deadline.extend(time.monotonic() - started)
+                response = self._ask(request, visit.deadline, limit)
+            visit.sample.responses.append(response)
+            response.redirected_path = request.url.path if hops else None
+            if response.status not in REDIRECTS or "location" not in response.headers:
+                return response
+            resolve = partial(self.resolve, visit.deadline)
+            request = follow(request, response.status or 0, response.headers["location"], resolve)
+        message = f"{response.host} redirected more than {MAX_REDIRECTS} times"
+        raise failure("too_many_redirects", message, "Give the final address as the url.")
+
+    def _ask(
         self, request: HttpRequest, deadline: Deadline, limit: int, retry: bool = True
     ) -> LiveResponse:
-        """Send one request with the session's cookies, and return its response.
-
-        Raises CaseAborted.
-        """
         method, url, _, body = request
         headers, host = self.cookies.added_to(request), host_of(url)
         try:
             got = self.send(method, url, headers, body, timeout=deadline, limit=limit)
         except HttpError as error:
             if retry and error.kind != "timeout":
-                return self.ask(request, deadline, limit, retry=False)
+                return self._ask(request, deadline, limit, retry=False)
             raise as_finding(error, host, deadline.seconds) from None
         response = LiveResponse(
             host, got.status, dict(got.headers.items()), got.body, got.seconds, got.certificate_ends
@@ -126,155 +196,8 @@ class Session(HttpClient):
         return response
 
 
-def timed_out(who: str, seconds: float) -> CaseAborted:
-    message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
-    return failure("timeout", message, "If it is only slow, raise the case's timeout.")
-
-
-def as_finding(error: HttpError, host: str, seconds: float) -> CaseAborted:
-    """The third party's failure fails the case. Our own leaves it without a verdict."""
-    if error.kind == "timeout":
-        return timed_out(host, seconds)
-    # A failed name look-up does not say that it lacked a file descriptor.
-    if ours := own_trouble("", " ".join([*map(str, causes(error)), _why_no_socket()]), host):
-        return ours
-    message, remedy = str(error), _REMEDIES[error.kind]
-    if error.kind in ("proxy", "tls_files", "bad_request"):
-        return no_verdict("error", "bad_request", message, remedy)
-    return failure("unreachable" if error.kind == "unreachable" else "tls_failure", message, remedy)
-
-
-def own_trouble(kind: str, text: str, host: str) -> CaseAborted | None:
-    """Judges by an exception's class and words, which is all that is known of one in a worker."""
-    if found := _EXHAUSTED_TEXT.search(text):
-        message = f"this machine could not ask {host}: {errno.errorcode[int(found[1])]}"
-        remedy = "It ran out of open files, memory or disk. Raise its limits, as with ulimit -n."
-        return no_verdict("error", "local_trouble", message, remedy)
-    if "Proxy" in kind and not HOST_IS_DOWN.search(text):
-        return _proxy_problem("refused the connection", host)
-    return None
-
-
-def proxy_refusal(response: LiveResponse, is_proxied: bool) -> CaseAborted | None:
-    said = (response.headers.get(name, "") for name in ("x-squid-error", "proxy-status"))
-    if response.status == 407 or (is_proxied and any(map(_DENIED.search, said))):
-        return _proxy_problem(f"answered {response.status}", response.host)
-    return None
-
-
-def _proxy_problem(what: str, host: str) -> CaseAborted:
-    message = f"the proxy {what}, so {host} was not asked"
-    return no_verdict("error", "bad_request", message, _REMEDIES["proxy"])
-
-
-def _why_no_socket() -> str:
-    try:
-        socket.socket().close()
-    except OSError as error:
-        return str(error)
-    return ""
-
-
-MAX_REDIRECTS = 5
-STATUSES = (301, 302, 303, 307, 308)
-
-Resolve = Callable[[str], Sequence[str]]  # a host's addresses; none if it is unknown here
-
-# Any other header may be a credential, whatever it is called.
-_HARMLESS = ("accept", "accept-encoding", "accept-language", "user-agent")
-_NAT64 = ip_network("64:ff9b::/96")
-
-
-@dataclass(slots=True)
-class Visit:
-    """One try of a case: its deadline, and the sample that its requests add to."""
-
-    deadline: Deadline
-    obeys_robots: bool
-    sample: Sample = field(default_factory=Sample)
-
-
-class Fetcher:
-    """Fetches URLs for one run of a job."""
-
-    def __init__(
-        self,
-        user_agent: str,
-        cache: RobotsCache,
-        now: float,
-        wait: Wait,
-        *,
-        per_host: int = 1,
-        tls: TlsFiles | None = None,
-    ) -> None:
-        self.robots_policy = RobotsPolicy(user_agent, self._download_robots, cache, now, wait)
-        self.headers = {
-            "user-agent": user_agent,
-            "accept": "*/*",
-            "accept-encoding": "gzip, deflate",
-        }
-        self._client = Session(tls)
-        self.cookies = self._client.cookies
-        self._per_host = per_host
-        self._slots: dict[str, threading.Semaphore] = {}
-
-    def close(self) -> None:
-        self._client.close()
-
-    def fetch(self, request: HttpRequest, visit: Visit) -> LiveResponse:
-        """Fetch a request and follow its redirects, checking each one first. Raises CaseAborted."""
-
-        def send(request: HttpRequest) -> LiveResponse:
-            self.admit(request.url, visit, request.headers.get("host"))
-            visit.sample.responses.append(self._send(request, visit.deadline, MAX_BYTES))
-            return visit.sample.responses[-1]
-
-        response = self._follow(request, visit.deadline, send)
-        if len(response.body) > MAX_BYTES:
-            raise too_large()
-        if response.host != host_of(request.url):
-            response.redirected_to = response.host
-        return response
-
-    def admit(self, url: httpx.URL, visit: Visit, site: str | None = None) -> None:
-        if visit.obeys_robots:
-            rules = self.robots_policy.admit(url, visit.deadline, site)
-            visit.sample.robots[origin_of(url)] = rules.directives
-
-    def resolve(self, host: str, deadline: Deadline) -> list[str]:
-        try:
-            return self._client.network.resolve(host, deadline)
-        except OSError as error:
-            raise as_finding(
-                explain(error, host, False, TlsFiles()), host, deadline.seconds
-            ) from None
-
-    def _download_robots(self, request: HttpRequest, deadline: Deadline) -> LiveResponse:
-        send = partial(self._send, deadline=deadline, limit=robots.MAX_BYTES)
-        return self._follow(
-            request._replace(headers=self.headers | request.headers), deadline, send
-        )
-
-    def _follow(
-        self, request: HttpRequest, deadline: Deadline, send: Callable[[HttpRequest], LiveResponse]
-    ) -> LiveResponse:
-        for hops in range(MAX_REDIRECTS + 1):
-            response = send(request)
-            response.redirected_path = request.url.path if hops else None
-            if response.status not in STATUSES or "location" not in response.headers:
-                return response
-            resolve = partial(self.resolve, deadline=deadline)
-            request = follow(request, response.status or 0, response.headers["location"], resolve)
-        message = f"{response.host} redirected more than {MAX_REDIRECTS} times"
-        raise failure("too_many_redirects", message, "Give the final address as the url.")
-
-    def _send(self, request: HttpRequest, deadline: Deadline, limit: int) -> LiveResponse:
-        host, started = request.url.host, time.monotonic()
-        if host not in self._slots:
-            self._slots.setdefault(host, threading.Semaphore(self._per_host))
-        with self._slots[host]:
-            deadline.extend(time.monotonic() - started)
-            return self._client.ask(request, deadline, limit)
+def usual_headers(user_agent: str) -> dict[str, str]:
+    return {"user-agent": user_agent, "accept": "*/*"}
 
 
 def follow(request: HttpRequest, status: int, location: str, resolve: Resolve) -> HttpRequest:
@@ -290,10 +213,8 @@ def follow(request: HttpRequest, status: int, location: str, resolve: Resolve) -
     if method != "HEAD" and (status == 303 or (status < 303 and method == "POST")):
         method, body = "GET", b""
         headers = {name: value for name, value in headers.items() if name != "content-type"}
-    if host_of(url) != host_of(request.url) or (request.url.scheme, url.scheme) == (
-        "https",
-        "http",
-    ):
+    is_downgrade = (request.url.scheme, url.scheme) == ("https", "http")
+    if is_downgrade or host_of(url) != host_of(request.url):
         if body:
             raise _refused(f"the request's body would be sent on to {origin_of(url)}")
         kept = (*_HARMLESS, "host") if url.host == request.url.host else _HARMLESS
@@ -332,3 +253,50 @@ def _is_private(text: str) -> bool:
 def _refused(reason: str) -> CaseAborted:
     remedy = "If you trust the new address, give it as the case's url."
     return failure("redirect_refused", f"a redirect was not followed: {reason}", remedy)
+
+
+def as_finding(error: HttpError, host: str, seconds: float) -> CaseAborted:
+    """The end of a case whose request got no answer. It fails only if the fault is theirs."""
+    if error.kind == "timeout":
+        return timed_out(host, seconds)
+    # A failed name look-up does not say that it lacked a file descriptor.
+    if ours := own_trouble("", " ".join([*map(str, causes(error)), _why_no_socket()]), host):
+        return ours
+    message, remedy = str(error), _REMEDIES[error.kind]
+    if error.kind in ("proxy", "tls_files", "bad_request"):
+        return no_verdict("error", "bad_request", message, remedy)
+    return failure("unreachable" if error.kind == "unreachable" else "tls_failure", message, remedy)
+
+
+def own_trouble(kind: str, text: str, host: str) -> CaseAborted | None:
+    """The fault of this machine or its proxy that an exception shows, if it shows one.
+
+    It goes by the class's name and the words, which are all that a worker hands back.
+    """
+    if found := _EXHAUSTED_TEXT.search(text):
+        message = f"this machine could not ask {host}: {errno.errorcode[int(found[1])]}"
+        remedy = "It ran out of open files, memory or disk. Raise its limits, as with ulimit -n."
+        return no_verdict("error", "local_trouble", message, remedy)
+    if "Proxy" in kind and not HOST_IS_DOWN.search(text):
+        return _proxy_problem("refused the connection", host)
+    return None
+
+
+def proxy_refusal(response: LiveResponse, is_proxied: bool = False) -> CaseAborted | None:
+    said = (response.headers.get(name, "") for name in ("x-squid-error", "proxy-status"))
+    if response.status == 407 or (is_proxied and any(map(_DENIED.search, said))):
+        return _proxy_problem(f"answered {response.status}", response.host)
+    return None
+
+
+def _proxy_problem(what: str, host: str) -> CaseAborted:
+    message = f"the proxy {what}, so {host} was not asked"
+    return no_verdict("error", "bad_request", message, _REMEDIES["proxy"])
+
+
+def _why_no_socket() -> str:
+    try:
+        socket.socket().close()
+    except OSError as error:
+        return str(error)
+    return ""

@@ -1,8 +1,11 @@
 """Findings as the canary's parts raise and return them, and the limits on a response."""
 
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from dejarun.common.codes import Code
+from dejarun.common.durations import format_duration
+from dejarun.common.paths import JsonPath, parse_path
 from dejarun.common.results import Finding, Status
 
 MAX_BYTES = 10 * 1024 * 1024
@@ -26,31 +29,35 @@ class CaseAborted(Exception):
         self.verdict = Verdict(finding, status)
 
 
-def breaking(
-    code: Code,
-    message: str,
-    remedy: str | None = None,
-    *,
-    path: str | None = None,
-    detail: str | None = None,
-) -> Finding:
-    return Finding(code, "breaking", message, path=path, detail=detail, remedy=remedy)
+def breaking(code: Code, message: str, remedy: str | None = None, **more: Any) -> Finding:
+    return Finding(code, "breaking", message, remedy=remedy, **more)
 
 
-def notice(
-    code: Code, message: str, remedy: str | None = None, *, path: str | None = None
-) -> Finding:
-    return Finding(code, "notice", message, path=path, remedy=remedy)
+def notice(code: Code, message: str, remedy: str | None = None, **more: Any) -> Finding:
+    return Finding(code, "notice", message, remedy=remedy, **more)
+
+
+def path_of(finding: Finding) -> JsonPath:
+    return parse_path(finding.path or "$")
 
 
 def failure(code: Code, message: str, remedy: str | None = None) -> CaseAborted:
-    """The third party failed so that there is nothing to compare."""
+    """The end of a case whose third party failed, so that there is nothing to compare."""
     return CaseAborted(breaking(code, message, remedy))
 
 
 def no_verdict(status: Status, code: Code, message: str, remedy: str | None = None) -> CaseAborted:
-    """The check could not be made, which says nothing about the third party."""
+    """The end of a case that could not be checked, which says nothing about the third party."""
     return CaseAborted(notice(code, message, remedy), status)
+
+
+def interrupted() -> CaseAborted:
+    return no_verdict("inconclusive", "interrupted", "the job was stopped before this case ran")
+
+
+def timed_out(who: str, seconds: float) -> CaseAborted:
+    message = f"{who} did not finish within {format_duration(timedelta(seconds=seconds))}"
+    return failure("timeout", message, "If it is only slow, raise the case's timeout.")
 
 
 def too_large() -> CaseAborted:

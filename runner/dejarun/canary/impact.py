@@ -1,16 +1,22 @@
 """Whether a change breaks the agent: the same change is made to its recordings, and replayed."""
 
+import hashlib
 import json
 import os
 import sys
 import sysconfig
+import time
 import traceback
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections import Counter
+from contextlib import ExitStack, nullcontext, suppress
 from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun.boundary import harness
 from dejarun.boundary.activate import activate
@@ -29,35 +35,30 @@ from dejarun.canary.endpoints import (
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.common.diff import describe_changes
 from dejarun.common.paths import JsonPath, parse_path, select, without
-from dejarun.common.results import Finding, Impact
+from dejarun.common.results import CaseResult, Finding, Impact
+from dejarun.common.text import plural, printable, shorten
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import trace_cases
 from dejarun.errors import DejarunError, TraceError
 from dejarun.regression.case import ReplayTask, load_code
-from dejarun.regression.suite import SuiteCase
+from dejarun.regression.suite import SuiteCase, task_for
+from dejarun.runtime.context import JobContext
 from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.reader import parse_trace, read_trace
-import hashlib
-import time
-from collections import Counter
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property
-
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
-
-from dejarun.canary.cases import ProbeCase
-from dejarun.canary.redaction import CaseRedactor
-from dejarun.common.results import CaseResult, Impact
-from dejarun.common.text import plural, printable, shorten
-from dejarun.errors import TraceError
-from dejarun.regression.suite import task_for
-from dejarun.runtime.context import JobContext
-from dejarun.trace.events import Call
 from dejarun.workers.interface import WorkerFailure, Workers
 
+SECONDS = 6.0  # for all of a job's cases, while an alert waits
+_SECONDS_IF_TOLD = 120.0
+_MOST_CASES = 10
+_NOTE = "impact.1"  # the number is the note's format
+_WORST_FIRST = ("breaks", "changes", "unknown", "none")
+_DENIALS = ("sandbox_denied", "process_blocked", "network_blocked")
+_NOT_THE_AGENT = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(harness.__file__),
+    os.path.dirname(__file__),
+    "<",
+)
 _APPLICABLE = ("field_removed", "now_null", "type_changed")
 _NO_VALUE: Any = object()
 
@@ -75,18 +76,6 @@ class RestingCase(NamedTuple):
         return f"{self.job.name}/{self.case.name}"
 
 
-def old_evidence(
-    deployment: Deployment, failing: list[tuple[ProbeCase, list[Finding]]]
-) -> dict[str, list[RestingCase]]:
-    """Finds the replay cases that rest on what changed, for each failing case."""
-    found: dict[str, list[RestingCase]] = {case.name: [] for case, _ in failing}
-    for job, replayed, calls in _replay_cases(deployment) if failing else ():
-        for case, findings in failing:
-            if watched := [call for call in calls if _is_watched(call, case, findings)]:
-                found[case.name].append(RestingCase(job, replayed, watched, calls))
-    return found
-
-
 def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
     if case.spec.observe:
         changed = (x.source or "" for x in findings if x.severity == "breaking")
@@ -96,13 +85,6 @@ def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
     if case.spec.mcp:
         return watches_server(case, call)
     return bool((endpoint := recorded_endpoint(call)) and watches(case, endpoint))
-
-
-def _replay_cases(deployment: Deployment) -> Iterator[tuple[Job[Any], SuiteCase, list[Call]]]:
-    for job in deployment.suite_jobs:
-        for each in trace_cases(job) if not job.has_trials else ():
-            with suppress(TraceError):  # its own suite reports it
-                yield job, SuiteCase(*each), read_trace(each[1]).calls
 
 
 class Edit(Struct):
@@ -153,7 +135,7 @@ def edit_for(
     endpoint: str | None,
     tool: str | None = None,
 ) -> Edit | None:
-    """`values` are the answers that show the change. None if it is no change of a field."""
+    """The edit that makes the change which `values` show, or None unless a field changed."""
     if finding.code not in _APPLICABLE or not (values and finding.path):
         return None
     is_retyped = finding.code == "type_changed"
@@ -200,17 +182,6 @@ def _kind(value: Any) -> type:
     return float if type(value) is int else type(value)
 
 
-_NOT_THE_AGENT = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(harness.__file__),
-    os.path.dirname(__file__),
-    "<",
-)
-
-
-_DENIALS = ("sandbox_denied", "process_blocked", "network_blocked")
-
-
 class ImpactTask(Struct):
     """A replay case, and what is different this time."""
 
@@ -220,7 +191,7 @@ class ImpactTask(Struct):
 
 
 class Effect(Struct):
-    """What was different about one replay. Not yet redacted."""
+    """What was different about one replay. It is not redacted yet."""
 
     impact: Impact
     detail: str = ""
@@ -252,6 +223,7 @@ class _EditedMode(ReplayMode):
 
 @placeholder_keys(strict=True)
 def try_edit(task: ImpactTask) -> Effect:
+    """Replay one trace, edited or not, in a worker."""
     harness.prepare_worker()
     replay = task.replay
     try:
@@ -277,10 +249,8 @@ def try_edit(task: ImpactTask) -> Effect:
     if not run.findings:
         return Effect("unknown", str(verdict))
     first = run.findings[0]
-    return Effect(
-        "changes",
-        f"{first.message.partition('): ')[2] or first.message}\n{first.detail or ''}".strip(),
-    )
+    what = first.message.partition("): ")[2] or first.message
+    return Effect("changes", f"{what}\n{first.detail or ''}".strip())
 
 
 def _raised(who: str, error: BaseException) -> Effect:
@@ -288,21 +258,9 @@ def _raised(who: str, error: BaseException) -> Effect:
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AGENT)]
     # An agent that is installed lies among the libraries.
     last = (own or frames)[-1]
-    file = next(
-        (
-            os.path.relpath(last.filename, root)
-            for root in sys.path
-            if root and last.filename.startswith(root + os.sep)
-        ),
-        last.filename,
-    )
+    root = next((x + os.sep for x in sys.path if x and last.filename.startswith(x + os.sep)), "")
+    file = last.filename.removeprefix(root)
     return Effect("breaks", f"{who} raises {type(error).__name__}: {error} ({file}:{last.lineno})")
-
-
-SECONDS = 6.0  # for all of a job's cases, while an alert waits
-_SECONDS_IF_TOLD = 120.0
-_MOST_CASES = 10
-_NOTE = "impact.1"  # the number is the note's format
 
 
 class _Known(Struct):
@@ -315,14 +273,15 @@ class _Known(Struct):
 
 
 @dataclass
-class BreakingChange:
-    """A failing case, its edits, and the replay cases to try them on."""
+class FailingCase:
+    """A case that failed, its edits, and the replay cases to try them on."""
 
     case: ProbeCase
     result: CaseResult
+    findings: list[Finding]  # not redacted
     edits: list[Edit | None]
-    resting: list[RestingCase]
     redactor: CaseRedactor
+    resting: list[RestingCase] = field(default_factory=list)
 
     @cached_property
     def key(self) -> str:
@@ -331,36 +290,47 @@ class BreakingChange:
 
 
 def assess_impact(
-    job: str, changes: list[BreakingChange], results: list[CaseResult], context: JobContext
+    job: str, failing: list[FailingCase], results: list[CaseResult], context: JobContext
 ) -> None:
-    """Sets `impact` on the results of the changes. A run by hand tries them afresh."""
+    """Give each failing case's result its old evidence and its impact.
+
+    A change is tried once and within a bounded time, but a run by hand tries it afresh.
+    """
+    _find_resting(context.deployment, failing)
     store, before = context.store, {}
     if context.selection is None:
         with suppress(msgspec.ValidationError):
             before = msgspec.convert(store.note(job, _NOTE, {}), dict[str, _Known])
-    same = {
-        change.case.name: before[change.case.name]
-        for change in changes
-        if change.case.name in before and before[change.case.name].change == change.key
-    }
+    keys = {each.case.name: each.key for each in failing}
+    same = {name: known for name, known in before.items() if known.change == keys.get(name)}
     unwell = {each.name for each in results if each.status != "pass"}
     told = {each.case for each in store.open_incidents(job) if each.topic == "case"} if same else ()
     no_alert_waits = bool(context.selection) or unwell == told == same.keys()
-    deadline = time.monotonic() + (_SECONDS_IF_TOLD if no_alert_waits else SECONDS)
     now: dict[str, _Known] = {}
-    with ExitStack() as stack:
-        replays = _Replays(context, stack, deadline)
-        for change in changes:
-            known = same.get(change.case.name)
+    with _Replays(context, _SECONDS_IF_TOLD if no_alert_waits else SECONDS) as replays:
+        for each in failing:
+            known = same.get(each.case.name)
             if known is None or not known.is_final:
-                known = _assess(change, replays, may_wait=no_alert_waits)
-            now[change.case.name] = known
-            change.result.impact, change.result.impact_detail = known.impact, known.detail
+                known = _assess(each, replays, may_wait=no_alert_waits)
+            now[each.case.name] = known
+            each.result.impact, each.result.impact_detail = known.impact, known.detail
     if context.selection is None and now != before:
         store.set_note(job, _NOTE, msgspec.to_builtins(now) or None)
 
 
-def _assess(change: BreakingChange, replays: "_Replays", *, may_wait: bool) -> _Known:
+def _find_resting(deployment: Deployment, failing: list[FailingCase]) -> None:
+    suites = (job for job in deployment.suite_jobs if failing and not job.has_trials)
+    for job, case in ((job, SuiteCase(*each)) for job in suites for each in trace_cases(job)):
+        with suppress(TraceError):  # its own suite reports it
+            calls = read_trace(case.path).calls
+            for each in failing:
+                if watched := [x for x in calls if _is_watched(x, each.case, each.findings)]:
+                    each.resting.append(RestingCase(job, case, watched, calls))
+    for each in failing:
+        each.result.old_evidence = [resting.name for resting in each.resting]
+
+
+def _assess(change: FailingCase, replays: "_Replays", *, may_wait: bool) -> _Known:
     edits, is_final = [edit for edit in change.edits if edit], True
     if not edits:
         return _Known(change.key, "unknown", None, True)
@@ -389,9 +359,7 @@ def _assess(change: BreakingChange, replays: "_Replays", *, may_wait: bool) -> _
     elif None in change.edits:
         effects.append(Effect("unknown", "part of the change cannot be made to a recording"))
     # "none" needs every case that was tried to say so.
-    worst = min(
-        effects, key=lambda each: ("breaks", "changes", "unknown", "none").index(each.impact)
-    )
+    worst = min(effects, key=lambda each: _WORST_FIRST.index(each.impact))
     if worst.impact == "none":
         worst.detail = f"nothing differs in {plural(len(effects), 'replay case')}"
     worst.detail += "".join(f"\n{message}" for message in replays.notices())
@@ -413,6 +381,7 @@ def _tasks(
 
 
 def _enclosing(calls: list[Call], edited: set[int]) -> list[Call]:
+    """The calls inside which the edited ones were made."""
     found, parents = [], set()
     for call in reversed(calls):
         if call.n in parents:
@@ -422,11 +391,12 @@ def _enclosing(calls: list[Call], edited: set[int]) -> list[Call]:
     return found
 
 
-class _Replays:
+class _Replays(ExitStack):
     """Runs a control and its edited twin side by side, in processes that share no cache."""
 
-    def __init__(self, context: JobContext, stack: ExitStack, deadline: float) -> None:
-        self._context, self._stack, self._deadline = context, stack, deadline
+    def __init__(self, context: JobContext, seconds: float) -> None:
+        super().__init__()
+        self._context, self._deadline = context, time.monotonic() + seconds
         self._pools: dict[tuple[str, int], Workers] = {}
 
     def effect(self, resting: RestingCase, tools: list[Call], results: dict[int, object]) -> Effect:
@@ -462,8 +432,6 @@ class _Replays:
     def _workers(self, resting: RestingCase, side: int) -> Workers:
         key, suite = (resting.job.name, side), resting.job.spec
         if key not in self._pools:
-            opened = self._context.workers(
-                concurrency=1, env=suite.env, sandbox=suite.confinement()
-            )
-            self._pools[key] = self._stack.enter_context(opened)
+            pool = self._context.workers(concurrency=1, env=suite.env, sandbox=suite.confinement())
+            self._pools[key] = self.enter_context(pool)
         return self._pools[key]

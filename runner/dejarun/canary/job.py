@@ -2,6 +2,7 @@
 
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from copy import copy
 from itertools import count
 
@@ -9,18 +10,17 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.canary.accepting import Outcome, changes_in, keep_changes
-from dejarun.canary.compare import compare, without_echoes
-from dejarun.canary.baseline import Baseline
+from dejarun.canary.baseline import Baseline, usable_baseline
 from dejarun.canary.cases import ProbeCase, cases_of
+from dejarun.canary.compare import compare, without_echoes
 from dejarun.canary.findings import CaseAborted, no_verdict, notice
-from dejarun.canary.robots import recall
-from dejarun.canary.impact import BreakingChange, assess_impact
-from dejarun.canary.impact import edit_for, old_evidence
+from dejarun.canary.impact import FailingCase, assess_impact, edit_for
 from dejarun.canary.observed.case import check_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response import Sample
-from dejarun.canary.validate import path_problems, spec_problems, usable_baseline
+from dejarun.canary.robots import RobotsState
+from dejarun.canary.validate import path_problems, spec_problems
 from dejarun.common.durations import format_duration
 from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Job
@@ -33,44 +33,36 @@ _ROBOTS_NOTE = "robots.1"  # the number is the note's format
 
 
 def run(job: Job[CanaryJob], context: JobContext) -> JobResult:
-    deployment, now = context.deployment, context.clock()
+    deployment, store = context.deployment, context.store
     cases = cases_of(job, context.selection.cases if context.selection else ())
-    cache = recall(context.store.note(job.name, _ROBOTS_NOTE, {}), now.timestamp())
+    robots = RobotsState(job.spec.user_agent, context.clock().timestamp())
+    robots.recall(store.note(job.name, _ROBOTS_NOTE, {}))
     done = count(1)
     outcomes: dict[str, Outcome] = {}
-    redactors = {case.name: CaseRedactor(case, deployment) for case in cases}
+    failing: list[FailingCase] = []
 
     def check(case: ProbeCase) -> CaseResult:
-        redactor = redactors[case.name]
+        redactor = CaseRedactor(case, deployment)
         outcome = outcomes[case.name] = _check(case, context, prober, redactor)
         context.progress(next(done), len(cases))
         if not context.keep:  # nothing would be there to accept from
             outcome.changes = []
-        return CaseResult(case.name, outcome.status, _presented(case, outcome, redactor))
+        result = CaseResult(case.name, outcome.status, _presented(case, outcome, redactor))
+        if outcome.status == "fail":
+            failing.append(FailingCase(case, result, outcome.findings, outcome.edits, redactor))
+        return result
 
-    with Prober(deployment, job, context.workers, cache, now, context.stopping) as prober:
-        try:
-            prober.log_in()
-        except CaseAborted as stop:
-            return JobResult(job.name, "canary", stop.status, [stop.finding], [])
+    with closing(Prober(deployment, job, context.workers, robots, context.stopping)) as prober:
+        if refused := prober.log_in():
+            return JobResult(job.name, "canary", refused.status, [refused.finding], [])
         results = prober.each(cases, check)
-        requests = prober.redactor().anonymous([case.described for case in cases])
+    requests = prober.redactor().anonymous([case.described for case in cases])
     for result, request in zip(results, requests, strict=True):
         result.request = request
-    if copies := prober.fetcher.robots_policy.cache().copies:
-        context.store.set_note(job.name, _ROBOTS_NOTE, msgspec.to_builtins(copies))
-    keep_changes(context.store, job, outcomes)
-    failed = [pair for pair in zip(cases, results, strict=True) if pair[1].status == "fail"]
-    resting = old_evidence(deployment, [(case, outcomes[case.name].findings) for case, _ in failed])
-    changes = [
-        BreakingChange(
-            case, result, outcomes[case.name].edits, resting[case.name], redactors[case.name]
-        )
-        for case, result in failed
-    ]
-    for change in changes:
-        change.result.old_evidence = [each.name for each in change.resting]
-    assess_impact(job.name, changes, results, context)
+    if copies := prober.fetcher.robots.state.copies:
+        store.set_note(job.name, _ROBOTS_NOTE, msgspec.to_builtins(copies))
+    keep_changes(store, job, outcomes)
+    assess_impact(job.name, sorted(failing, key=lambda each: each.case.index), results, context)
     return JobResult.of(job.name, "canary", results)
 
 
@@ -91,8 +83,7 @@ def _probe(case: ProbeCase, prober: Prober, redactor: CaseRedactor) -> Outcome:
     if problems := [*spec_problems(case), *path_problems(case, baseline)]:
         return Outcome("error", [notice("bad_case", problem) for problem in problems])
     is_json = baseline.answer.body == "json" and not baseline.http
-    sample = prober.sample(case, baseline.reads_xml or is_json)
-    redactor.learn_sent(sample)
+    sample = prober.sample(case, redactor, baseline.reads_xml or is_json)
     findings = _compared_in_time(case, baseline, sample, redactor)
     if not (findings or sample.aborted):
         return Outcome("pass", [])
@@ -110,7 +101,7 @@ def _probe(case: ProbeCase, prober: Prober, redactor: CaseRedactor) -> Outcome:
 def _compared_in_time(
     case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> list[Finding]:
-    """A large answer is compared on a thread that can be left behind. Raises CaseAborted."""
+    """Compare, for a large answer on a thread that can be left behind. Raises CaseAborted."""
     if sum(len(each.body) for each in (*sample.responses, sample.answer) if each) < _LARGE:
         return compare(case, baseline, sample, redactor)
     pool = ThreadPoolExecutor(1, "dejarun-compare")
@@ -119,14 +110,14 @@ def _compared_in_time(
     try:
         return work.result(max(0, case.spec.timeout.total_seconds() - sample.seconds))
     except TimeoutError:
-        message = (
-            f"the answer was not redacted and compared within {format_duration(case.spec.timeout)}"
-        )
+        limit = format_duration(case.spec.timeout)
+        message = f"the answer was not redacted and compared within {limit}"
         remedy = "Raise the case's timeout, or watch a smaller answer."
         raise no_verdict("error", "timeout", message, remedy) from None
 
 
 def _presented(case: ProbeCase, outcome: Outcome, redactor: CaseRedactor) -> list[Finding]:
+    """The findings as they are stored: redacted, the breaking ones first, each with a command."""
     ordered = sorted(dict.fromkeys(outcome.findings), key=lambda x: x.severity != "breaking")
     ids = {finding: change.id for change in outcome.changes for finding in change.findings}
     shown = [
@@ -147,9 +138,8 @@ def _with_command(case: ProbeCase, finding: Finding, change: str | None) -> Find
             return finding
         remedy = f"If you change the case or expect this answer, record it: {case.command}"
         return replace(finding, remedy=f"{finding.remedy or ''}\n{remedy}".lstrip())
-    command = (
-        f"dejarun alerts accept {shlex.quote(f'{case.job.name}/{case.name}')} --change {change}"
-    )
+    target = shlex.quote(f"{case.job.name}/{case.name}")
+    command = f"dejarun alerts accept {target} --change {change}"
     lead = "Once your agent copes with this, accept it" if is_breaking else "To accept it"
     remedy = f"{finding.remedy or ''}\n{lead}: {command}".lstrip()
     return replace(finding, remedy=remedy, accept=command, change=change)

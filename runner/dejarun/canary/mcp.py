@@ -4,52 +4,67 @@ The JSON schemas in two listings are compared by what they allow.
 """
 
 import asyncio
+import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import httpx
 import msgspec
 
 from dejarun.canary.cases import Captured, ProbeCase, tls_files
-from dejarun.canary.findings import CaseAborted, check_depth, failure, no_verdict
-from dejarun.canary.fetch import as_finding, own_trouble, proxy_refusal, timed_out
-from dejarun.canary.fetch import Fetcher
+from dejarun.canary.fetch import Cookies, as_finding, own_trouble, proxy_refusal
+from dejarun.canary.findings import (
+    CaseAborted,
+    breaking,
+    check_depth,
+    failure,
+    no_verdict,
+    notice,
+    timed_out,
+)
+from dejarun.canary.page import describe_edit, plain_lines, same_words
 from dejarun.canary.response import LiveResponse, Sample, read_data
 from dejarun.canary.signals import status_finding
-from dejarun.net.client import HttpError, explain, host_of, site_of
-from dejarun.net.connections import TlsFiles, proxy_for
-from dejarun.workers.interface import OpenWorkers, WorkerFailure
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any
-from urllib.parse import unquote
-
-from dejarun.canary.findings import breaking, notice
-from dejarun.canary.page import describe_edit, plain_lines, same_words
+from dejarun.common.codes import Code
 from dejarun.common.paths import format_path
 from dejarun.common.results import Finding
+from dejarun.net.client import HttpError, TlsFiles, explain, host_of, proxy_for, site_of
+from dejarun.workers.interface import OpenWorkers, WorkerFailure
 
+Entry = dict[str, Any]
+
+_ANY = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
+_TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
+_FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
+_CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
+_EXACT = ("pattern", "format", "multipleOf")
+_DEEPEST = 12
+_GROUPS: dict[str, tuple[Code, Code]] = {
+    "tool": ("tool_removed", "tool_added"),
+    "prompt": ("prompt_removed", "prompt_added"),
+}
 _GRACE = 60  # for imports: the worker keeps the case's deadline itself
 _MOST_PAGES = 1000
 _NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
 
 
 def ask_server(
-    case: ProbeCase, workers: OpenWorkers, fetcher: Fetcher, captured: Captured, folder: Path
+    case: ProbeCase, workers: OpenWorkers, cookies: Cookies, captured: Captured, folder: Path
 ) -> Sample:
-    """Lists it in a worker, so that any process it starts ends too. Raises CaseAborted."""
+    """Have a worker list the server, so that any process it starts ends. Raises CaseAborted."""
     server, job = case.spec.mcp, case.job
     assert server
     task = ListingTask(case.spec.timeout.total_seconds(), case.place("mcp"))
     if server.url:
-        request = case.http_request(fetcher.headers, captured)
+        request = case.http_request(captured)
         task.url, task.tls = str(request.url), tls_files(job.spec)
-        task.headers = fetcher.cookies.added_to(request)
+        task.headers = cookies.added_to(request)
         del task.headers["accept"]
     else:
         task.command, task.env = captured.in_value(server.command), captured.in_value(server.env)
@@ -76,7 +91,7 @@ class ListingTask(msgspec.Struct):
 
 
 def list_server(task: ListingTask) -> Sample:
-    """Runs in the worker. Nothing that it returns is redacted yet."""
+    """List a server, in the worker. The sample is not redacted yet."""
     sample = Sample()
     try:
         from mcp import Client
@@ -213,8 +228,8 @@ def _failure(task: ListingTask, error: BaseException, seen: list[LiveResponse]) 
         return timed_out("the MCP server", task.timeout)
     if seen and (seen[-1].status or 0) >= 300:
         with suppress(CaseAborted):
-            seen[-1] = read_data(seen[-1], as_xml=True)
-        return proxy_refusal(seen[-1], False) or CaseAborted(status_finding(seen[-1]))
+            seen[-1] = read_data(seen[-1])
+        return proxy_refusal(seen[-1]) or CaseAborted(status_finding(seen[-1]))
     if task.url and not seen:
         url = httpx.URL(task.url)
         why = explain(error, host_of(url), bool(proxy_for(url)), task.tls)
@@ -228,15 +243,6 @@ def _failure(task: ListingTask, error: BaseException, seen: list[LiveResponse]) 
     return failure("mcp_failed", message, "Connect to it by hand to see why.")
 
 
-Entry = dict[str, Any]
-_ANY = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
-_TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
-_FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
-_CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
-_EXACT = ("pattern", "format", "multipleOf")
-_DEEPEST = 12
-
-
 def is_listing(value: Any) -> bool:
     groups = [value.get(key) for key in ("tools", "prompts")] if isinstance(value, dict) else [None]
     return all(type(g) is dict and all(type(x) is dict for x in g.values()) for g in groups)
@@ -245,17 +251,14 @@ def is_listing(value: Any) -> bool:
 def compare_listings(old: Entry, new: Entry) -> Iterator[Finding]:
     texts = old.get("instructions"), new.get("instructions")
     yield from changed_text("the text of the server's instructions", "$.instructions", *texts)
-    for kind in ("tool", "prompt"):
+    for kind, (removed, added) in _GROUPS.items():
         before, after = old.get(f"{kind}s", {}), new.get(f"{kind}s", {})
         for name in before | after:
             who, path = f'the {kind} "{name}"', format_path((f"{kind}s", name))
             if name not in after:
-                gone = "tool_removed" if kind == "tool" else "prompt_removed"
-                yield breaking(gone, f"{who} was removed", path=path)  # type: ignore[arg-type]
+                yield breaking(removed, f"{who} was removed", path=path)
             elif name not in before:
-                yield notice(
-                    "tool_added" if kind == "tool" else "prompt_added", f"{who} is new", path=path
-                )
+                yield notice(added, f"{who} is new", path=path)
             else:
                 yield from _entries(who, path, before[name], after[name])
 
@@ -265,13 +268,13 @@ def _entries(who: str, path: str, old: Entry, new: Entry) -> Iterator[Finding]:
     yield from changed_text(f"the description of {who}", f"{path}.description", *texts)
     if old.get("read_only") and not new.get("read_only"):
         remedy = "If dejarun.configure lists it as a read, check that it still is one."
-        yield breaking(
-            "read_only_withdrawn", f"{who} no longer says that it only reads", remedy, path=path
-        )
-    yield from SchemaComparison(who, f"{path}.input", old.get("input"), new.get("input")).findings()
+        message = f"{who} no longer says that it only reads"
+        yield breaking("read_only_withdrawn", message, remedy, path=path)
+    inputs = old.get("input"), new.get("input")
+    yield from _SchemaComparison(who, f"{path}.input", inputs).compare(*inputs)
     if old.get("output"):
         outputs = old["output"], new.get("output")
-        yield from SchemaComparison(who, f"{path}.output", *outputs, is_output=True).findings()
+        yield from _SchemaComparison(who, f"{path}.output", outputs, True).compare(*outputs)
 
 
 @dataclass
@@ -279,7 +282,7 @@ class Meaning:
     """What one schema allows. Those of its properties and items are read only when compared."""
 
     types: frozenset[str] = _ANY
-    values: frozenset[str] | None = None  # as JSON, less null; None for any
+    values: frozenset[str] | None = None  # as JSON, without null; None for any
     limits: dict[str, Any] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
     parts: dict[str, Any] = field(default_factory=dict)  # by ".name", "[*]" or ".*"
@@ -363,9 +366,8 @@ def _resolved(reference: str, root: Any) -> Any:
     for step in unquote(reference).split("/")[1:] if reference.startswith("#") else [""]:
         if isinstance(root, list):
             root = {str(index): item for index, item in enumerate(root)}
-        root = (
-            root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else {}
-        )
+        key = step.replace("~1", "/").replace("~0", "~")
+        root = root.get(key) if isinstance(root, dict) else {}
     return root
 
 
@@ -377,70 +379,64 @@ def changed_text(what: str, path: str, before: Any, after: Any) -> Iterator[Find
         yield breaking("description_changed", f"{what} changed", remedy, path=path, detail=detail)
 
 
-class SchemaComparison:
-    """Two schemas of what a tool takes, or with `is_output`, of what it gives."""
+@dataclass
+class _SchemaComparison:
+    """The old and new schemas of what a tool takes, or with `is_output`, of what it gives."""
 
-    def __init__(self, owner: str, path: str, old: Any, new: Any, *, is_output: bool = False):
-        self._owner, self._path, self._is_output = owner, path, is_output
-        self._roots = old, new
+    owner: str
+    path: str
+    roots: tuple[Any, Any]
+    is_output: bool = False
 
-    def findings(self) -> Iterator[Finding]:
-        return self._compare(*self._roots, "", ())
-
-    def _compare(self, old: Any, new: Any, at: str, above: tuple[Any, ...]) -> Iterator[Finding]:
+    def compare(self, old: Any, new: Any, at: str = "", above: Any = ()) -> Iterator[Finding]:
         if (old, new) in above or len(above) > _DEEPEST:  # a schema may hold itself
             return
-        was, now = meaning(old, self._roots[0]), meaning(new, self._roots[1])
+        was, now = meaning(old, self.roots[0]), meaning(new, self.roots[1])
         if at:
             yield from (found := list(self._types(was, now, at)))
             if any(finding.severity == "breaking" for finding in found):
                 return
-        if at and not self._is_output:
+        if at and not self.is_output:
             yield from self._bounds(was, now, at)
             what = f"the description of {self._name(at)}"
-            yield from changed_text(what, self._path + at, was.description, now.description)
+            yield from changed_text(what, self.path + at, was.description, now.description)
         for step in was.parts | now.parts:
             is_named = step not in ("[*]", ".*")
             if is_named:
                 yield from self._presence(was, now, step, at + step)
             if not is_named or (step in was.parts and step in now.parts):
                 below = was.parts.get(step), now.parts.get(step)
-                yield from self._compare(*below, at + step, (*above, (old, new)))
+                yield from self.compare(*below, at + step, (*above, (old, new)))
 
     def _name(self, at: str) -> str:
-        part = "result field" if self._is_output else "parameter"
-        return f'the {part} "{at[1:]}" of {self._owner}'
+        part = "result field" if self.is_output else "parameter"
+        return f'the {part} "{at[1:]}" of {self.owner}'
 
     def _presence(self, was: Meaning, now: Meaning, step: str, at: str) -> Iterator[Finding]:
-        name, path = self._name(at), self._path + at
+        name, path = self._name(at), self.path + at
         if step not in now.parts:
-            code = "field_removed" if self._is_output else "parameter_removed"
-            yield breaking(code, f"{name} was removed", path=path)  # type: ignore[arg-type]
-        elif step in now.required - was.required and not self._is_output:
+            code: Code = "field_removed" if self.is_output else "parameter_removed"
+            yield breaking(code, f"{name} was removed", path=path)
+        elif step in now.required - was.required and not self.is_output:
             yield breaking("parameter_required", f"{name} is now required", path=path)
         elif step not in was.parts:
-            code = "field_added" if self._is_output else "parameter_added"
-            yield notice(code, f"{name} is new", path=path)  # type: ignore[arg-type]
+            code = "field_added" if self.is_output else "parameter_added"
+            yield notice(code, f"{name} is new", path=path)
 
     def _types(self, was: Meaning, now: Meaning, at: str) -> Iterator[Finding]:
         if was.types == now.types:
             return
-        old, new = (
-            "any"
-            if each == _ANY
-            else " or ".join(sorted(each - {"integer"} if "number" in each else each))
-            for each in (was.types, now.types)
-        )
-        message, path = f"{self._name(at)} changed from {old} to {new}", self._path + at
-        if self._is_output and not now.types <= was.types:
+        old, new = _type_names(was.types), _type_names(now.types)
+        message, path = f"{self._name(at)} changed from {old} to {new}", self.path + at
+        if self.is_output and not now.types <= was.types:
             yield breaking("type_changed", message, path=path)
-        elif not self._is_output and not was.types <= now.types:
+        elif not self.is_output and not was.types <= now.types:
             yield breaking("parameter_retyped", message, path=path)
         else:
             yield notice("schema_changed", message, path=path)
 
     def _bounds(self, was: Meaning, now: Meaning, at: str) -> Iterator[Finding]:
-        name, path = self._name(at), self._path + at
+        name, path = self._name(at), self.path + at
         if now.values is not None and (was.values is None or was.values - now.values):
             lost = was.values and f"no longer takes {', '.join(sorted(was.values - now.values))}"
             what = lost or f"now takes only {', '.join(sorted(now.values))}"
@@ -453,6 +449,11 @@ class SchemaComparison:
         if was.default != now.default and None not in (was.default, now.default):
             message = f"the default of {name} changed from {was.default!r} to {now.default!r}"
             yield notice("schema_changed", message, path=path)
+
+
+def _type_names(types: frozenset[str]) -> str:
+    names = types - {"integer"} if "number" in types else types
+    return "any" if types == _ANY else " or ".join(sorted(names))
 
 
 def _is_tighter(key: str, was: Any, now: Any) -> bool:

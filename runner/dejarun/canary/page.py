@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any
 
-import re2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from dejarun.canary.findings import too_deep
 from dejarun.common.text import composed, shorten
+from dejarun.config.specs.fields import compile_pattern
 
 MAX_HTML_DEPTH = 2000
 
@@ -110,22 +109,11 @@ def plain_lines(text: str) -> list[str]:
     return [line for raw in text.splitlines() if (line := " ".join(raw.split()))]
 
 
-def less_patterns(lines: list[str], patterns: Iterable[str]) -> list[str]:
+def without_patterns(lines: list[str], patterns: Iterable[str]) -> list[str]:
     for pattern in map(compile_pattern, patterns):
         lines = [pattern.sub("", line.encode(errors="replace").decode()) for line in lines]
         lines = plain_lines("\n".join(lines))
     return lines
-
-
-def compile_pattern(pattern: str) -> Any:
-    """Compile a pattern with RE2, so that no page can make it slow. Raises ValueError."""
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        reason = error.args[0].decode(errors="replace")
-        raise ValueError(f'"{pattern}" is not an RE2 pattern: {reason}.') from None
 
 
 def check_selector(selector: str) -> None:

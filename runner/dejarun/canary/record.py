@@ -1,9 +1,9 @@
-"""Records a canary's baselines, and writes a new case for a URL."""
+"""Record a canary's baselines, and write a new case for a URL."""
 
 import dataclasses
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -12,25 +12,28 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from dejarun.canary.compare import compare, without_echoes
-from dejarun.canary.baseline import Baseline, NewerFormat, as_text, write_baseline
 from dejarun.canary.baseline import (
-    OPENAPI_BLINDNESS,
-    blind_spots,
-    is_openapi,
+    Baseline,
+    Expected,
+    NewerFormat,
+    as_text,
     learn_baseline,
+    pins,
     refuse_errors,
-    widened,
+    usable_baseline,
+    value_changes,
+    write_baseline,
 )
 from dejarun.canary.cases import ProbeCase, cases_of, slug
+from dejarun.canary.compare import compare, without_echoes
 from dejarun.canary.findings import CaseAborted, notice
-from dejarun.canary.robots import RobotsCache
-from dejarun.canary.login import login_problems
 from dejarun.canary.observed.case import record_observed
 from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.response import Sample
-from dejarun.canary.validate import path_problems, sound_baseline, spec_problems
+from dejarun.canary.response import DATA, LiveResponse, Sample
+from dejarun.canary.robots import RobotsState
+from dejarun.canary.validate import login_problems, path_problems, spec_problems
+from dejarun.common.paths import format_path
 from dejarun.common.results import Finding, Status
 from dejarun.config import Deployment, Job
 from dejarun.config.binding import bind
@@ -49,14 +52,20 @@ from dejarun.redaction.names import is_credential_name
 from dejarun.runtime.context import system_clock
 from dejarun.workers.local import LocalWorkers
 
-SAMPLES = 3
+_NEW_JOB = b"schedule: every 15m\ncases:\n"
+_VARIABLE = re.compile(r"\$\{[^}]*\}|\{\{[^}]*\}\}")
+_LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a variable, as in a cookie
+_OPENAPI_BLINDNESS = (
+    "in an OpenAPI document, shape misses most breaking changes, such as a newly required "
+    "parameter or a narrowed enum"
+)
 
 
 @dataclass(frozen=True)
 class RecordOptions:
     """The flags of `canary record`."""
 
-    samples: int = SAMPLES
+    samples: int = 3
     add: bool = False
     force: bool = False
 
@@ -75,40 +84,26 @@ class RecordedBaseline:
 
 
 def record_cases(
-    deployment: Deployment,
-    job: Job[CanaryJob],
-    cases: list[ProbeCase],
-    options: RecordOptions,
-    cache: RobotsCache | None = None,
+    deployment: Deployment, job: Job[CanaryJob], cases: list[ProbeCase], options: RecordOptions
 ) -> list[RecordedBaseline]:
     if job.unset:
         raise ConfigError("\n".join(job.unset))
     refuse_faulty(cases)
-
-    def record_one(case: ProbeCase) -> RecordedBaseline:
-        redactor = CaseRedactor(case, deployment)
-        try:
-            if case.spec.observe:
-                action, accepted, remarks = record_observed(case, deployment)
-                status: Status = "inconclusive" if action == "refused" else "pass"
-                return RecordedBaseline(case.name, case.file, action, remarks, accepted, [], status)
-            return _record(case, prober, redactor, options)
-        except CaseAborted as stop:
-            findings = [redactor.finding(stop.finding)]
-            return RecordedBaseline(case.name, case.file, "refused", findings, status=stop.status)
-
-    with open_prober(deployment, job, cache or RobotsCache()) as prober:
-        try:
-            prober.log_in()
-        except CaseAborted as stop:
-            return [
-                RecordedBaseline("login", job.file, "refused", [stop.finding], status=stop.status)
-            ]
-        return prober.each(cases, record_one)
+    with closing(_prober(deployment, job)) as prober:
+        if refused := _log_in(prober, job):
+            return [refused]
+        return prober.each(cases, lambda case: _record(case, prober, options))
 
 
-def open_prober(deployment: Deployment, job: Job[CanaryJob], cache: RobotsCache) -> Prober:
-    return Prober(deployment, job, LocalWorkers(deployment.root), cache, system_clock(), Event())
+def _prober(deployment: Deployment, job: Job[CanaryJob]) -> Prober:
+    robots = RobotsState(job.spec.user_agent, system_clock().timestamp())
+    return Prober(deployment, job, LocalWorkers(deployment.root), robots, Event())
+
+
+def _log_in(prober: Prober, job: Job[CanaryJob]) -> RecordedBaseline | None:
+    if (refused := prober.log_in()) is None:
+        return None
+    return RecordedBaseline("login", job.file, "refused", [refused.finding], status=refused.status)
 
 
 def refuse_faulty(cases: list[ProbeCase]) -> None:
@@ -119,50 +114,112 @@ def refuse_faulty(cases: list[ProbeCase]) -> None:
         raise ConfigError("\n".join(problems))
 
 
-def _record(
+def _record(case: ProbeCase, prober: Prober, options: RecordOptions) -> RecordedBaseline:
+    redactor = CaseRedactor(case, prober.deployment)
+    try:
+        if case.spec.observe:
+            action, accepted, remarks = record_observed(case, prober.deployment)
+            return RecordedBaseline(case.name, case.file, action, remarks, accepted)
+        return _record_probed(case, prober, redactor, options)
+    except CaseAborted as stop:
+        findings = [redactor.finding(stop.finding)]
+        return RecordedBaseline(case.name, case.file, "refused", findings, status=stop.status)
+
+
+def _record_probed(
     case: ProbeCase, prober: Prober, redactor: CaseRedactor, options: RecordOptions
 ) -> RecordedBaseline:
-    old = _former(case, redactor)
+    try:
+        old = usable_baseline(case, redactor)
+    except NewerFormat:
+        raise
+    except CaseAborted:
+        old = None
     samples: list[Sample] = []
     for _ in range(options.samples):
-        sample = prober.sample(case)
-        redactor.learn_sent(sample)
+        sample = prober.sample(case, redactor)
         if samples and sample.aborted and sample.aborted.finding.code == "crawl_delay":
             break
         refuse_errors(case, sample, force=options.force)
         samples.append(sample)
-    new = learn_baseline(case, samples, redactor)
+    new, last = learn_baseline(case, samples, redactor), samples[-1]
     outcome = RecordedBaseline(case.name, case.file, "recorded", [])
     if old:
-        last = samples[-1]
         changes = [item for item in compare(case, old, last, redactor) if item not in last.warnings]
         changes = changes if old.reads_xml or not new.reads_xml else []  # only the reading is new
-        new = widened(case, old, new) if options.add else new
+        new = _widened(old, new) if options.add else new
         outcome.accepted = [redactor.finding(finding) for finding in without_echoes(changes)]
         is_new = changes or replace(new, latency_ms=old.latency_ms) != old
         outcome.action = "changed" if is_new else "unchanged"
     if outcome.action != "unchanged":
         write_baseline(case.file, as_text(new))
-    remarks = dict.fromkeys([*blind_spots(case, new, samples), *samples[-1].warnings])
-    outcome.findings = [redactor.finding(finding) for finding in remarks]
-    outcome.problems = list(
-        path_problems(case, new, samples[-1].answer and samples[-1].answer.value)
-    )
+    assert samples[0].answer and last.answer
+    remarks = [*_blind_spots(case, new, samples[0].answer, last.answer), *last.warnings]
+    outcome.findings = [redactor.finding(finding) for finding in dict.fromkeys(remarks)]
+    outcome.problems = list(path_problems(case, new, last.answer.value))
     return outcome
 
 
-def _former(case: ProbeCase, redactor: CaseRedactor) -> Baseline | None:
-    try:
-        return sound_baseline(case, redactor)
-    except NewerFormat:
-        raise
-    except CaseAborted:
-        return None
+def _widened(old: Baseline, new: Baseline) -> Baseline:
+    """A baseline that allows whatever either allows. Pinned values are the new one's."""
+
+    def both(before: Expected | None, after: Expected) -> Expected:
+        if before is None or before.body != after.body:
+            return after
+        return replace(
+            after,
+            looks_like_error=before.looks_like_error or after.looks_like_error,
+            failures=sorted({*before.failures, *after.failures}),
+            media_types=sorted({*before.media_types, *after.media_types}),
+            redirects_to=sorted({*before.redirects_to, *after.redirects_to}),
+            shape=before.tree.merged(after.tree).written() if after.body in DATA else {},
+        )
+
+    http = old.http | {name: both(old.http.get(name), item) for name, item in new.http.items()}
+    answer, latency_ms = both(old.answer, new.answer), max(old.latency_ms, new.latency_ms)
+    return replace(new, latency_ms=latency_ms, answer=answer, http=dict(sorted(http.items())))
 
 
-_NEW_JOB = b"schedule: every 15m\ncases:\n"
-_VARIABLE = re.compile(r"\$\{[^}]*\}|\{\{[^}]*\}\}")
-_LONG_VALUE = re.compile(r"(?<![^ =])[^ =;,]{12,}=*(?:[;,]|$)")  # beside a variable, as in a cookie
+def _blind_spots(
+    case: ProbeCase, baseline: Baseline, first: LiveResponse, last: LiveResponse
+) -> Iterator[Finding]:
+    """Notices of where this baseline will miss a change, or raise a false alarm."""
+    by_shape, shape = case.holds_no_sample, baseline.answer.shape
+    if case.spec.mcp:
+        return
+    if by_shape and _is_openapi(last):
+        yield notice("little_to_compare", _OPENAPI_BLINDNESS, 'To see them: "compare: exact"')
+        return
+    if by_shape and last.kind not in DATA and case.spec.method != "HEAD":
+        better = "text" if last.is_html else "exact"
+        message = "the body is not JSON or XML, so only its status and media type are watched"
+        yield notice("little_to_compare", message, f'To watch its content: "compare: {better}"')
+    if by_shape and shape.get("$") in ("string", "null"):
+        what = "nothing" if shape["$"] == "null" else "plain text"
+        message = f"the answer is {what}, so an error message in its place would pass"
+        yield notice("little_to_compare", message, 'To watch its content: "compare: text"')
+    for path, types in shape.items():
+        if "array" in types and last.kind == "json" and f"{path}[*]" not in shape:
+            message = f"{path} was empty, so nothing is known of its items"
+            remedy = f"When it has some: {case.command} --add"
+            yield notice("little_to_compare", message, remedy, path=path)
+    if last.kind in DATA:
+        fixed = pins(case, first.value) if by_shape else first.value
+        for change in value_changes(case, fixed, last.value)[:5]:
+            place = format_path(change.path)
+            remedy = 'This case will keep failing until you unpin it or list it under "ignore".'
+            yield notice("unsteady", f"{place} differs between samples", remedy, path=place)
+    elif not by_shape and first.value != last.value:
+        remedy = 'This case will keep failing. Narrow it with "selector" or "ignore_text".'
+        yield notice("unsteady", "the body differs between samples", remedy)
+
+
+def _is_openapi(answer: LiveResponse) -> bool:
+    if answer.kind == "json":
+        keys = answer.value.keys() if isinstance(answer.value, dict) else set()
+    else:  # YAML
+        keys = set(re.findall(r"""^["']?(\w+)["']?:""", answer.text(), re.MULTILINE))
+    return bool(keys & {"openapi", "swagger"} and keys & {"paths", "webhooks", "components"})
 
 
 def add_url(
@@ -177,34 +234,25 @@ def add_url(
     file = job_file(deployment, job_name or slug(host))
     taken = case_names(deployment, file)
     if entry.get("name") in taken:
-        raise ConfigError(
-            f'{shown(file)} already has a case "{entry["name"]}". Give another --name.'
-        )
+        name = entry["name"]
+        raise ConfigError(f'{shown(file)} already has a case "{name}". Give another --name.')
     entry = {"name": unused(slug(path) if path.strip("/") else "home", taken), **entry}
-    if "selector" in entry or "ignore_text" in entry:
+    if "selector" in entry:
         entry.setdefault("compare", "text")
     deployment, case = _draft(deployment, file, entry)
-    remarks = []
-    with open_prober(deployment, case.job, RobotsCache()) as prober:
-        answer = None
+    remarks, existed = [], case.file.exists()
+    with closing(_prober(deployment, case.job)) as prober:
+        if refused := _log_in(prober, case.job):
+            return file, refused
         if not {"compare", "same", "ignore"} & entry.keys():
-            with suppress(CaseAborted):  # recording reports it
-                prober.log_in()
-                answer = prober.sample(case).answer
-        if answer and answer.kind == "text" and answer.is_html:
-            entry["compare"] = "text"
-        elif answer and is_openapi(answer):
-            entry["compare"] = "exact"
-            remarks = [
-                notice(
-                    "little_to_compare", f'{OPENAPI_BLINDNESS}, so the case has "compare: exact"'
-                )
-            ]
-        deployment, case = _draft(deployment, file, entry)
-    existed = case.file.exists()
-    [recorded] = record_cases(
-        deployment, case.job, [case], options, prober.fetcher.robots_policy.cache()
-    )
+            answer = prober.sample(case, CaseRedactor(case, deployment)).answer
+            if answer and answer.kind == "text" and answer.is_html:
+                entry["compare"] = "text"
+            elif answer and _is_openapi(answer):
+                entry["compare"] = "exact"
+                message = f'{_OPENAPI_BLINDNESS}, so the case has "compare: exact"'
+                remarks = [notice("little_to_compare", message)]
+        recorded = _record(_draft(deployment, file, entry)[1], prober, options)
     if recorded.problems:
         if not existed:
             case.file.unlink()
@@ -260,10 +308,9 @@ def _refuse_credentials(deployment: Deployment, entry: dict[str, Any]) -> None:
     url = _written_out(entry["url"])
     places = ["the URL"] if redactor.text(url) != url else []
     for name, value in entry.get("headers", {}).items():
-        is_secret = (
-            is_credential_name(name) or redactor.headers({name: value})[name.lower()] != value
-        )
-        if is_secret and (not _VARIABLE.search(value) or _LONG_VALUE.search(_written_out(value))):
+        is_hidden = redactor.headers({name: value})[name.lower()] != value
+        is_spelt_out = not _VARIABLE.search(value) or _LONG_VALUE.search(_written_out(value))
+        if is_spelt_out and (is_hidden or is_credential_name(name)):
             places.append(f"the {name} header")
     if places:
         raise ConfigError(
@@ -280,7 +327,7 @@ def _written_out(text: str) -> str:
 def _draft(
     deployment: Deployment, file: Path, entry: dict[str, Any]
 ) -> tuple[Deployment, ProbeCase]:
-    """The case as it would load, had it been added."""
+    """The case as it would load had it been added, and a deployment that knows its secrets."""
     edited = with_case(read_bytes(file) if file.exists() else _NEW_JOB, file, entry)
     document = parse_document(decode(edited, file), file)
     bound = bind(document, CanaryJob)
@@ -288,7 +335,7 @@ def _draft(
         problems = bound.problems + [message for _, message in bound.unset]
     else:
         case = cases_of(Job(file.stem, "canary", bound.spec, document))[-1]
-        if not (problems := list(spec_problems(case))):
+        if not (problems := [*login_problems(case.job), *spec_problems(case)]):
             secrets = (*deployment.secrets, *bound.secrets)
             return dataclasses.replace(deployment, secrets=secrets), case
     raise ConfigError("\n".join([*problems, "Nothing was added."]))

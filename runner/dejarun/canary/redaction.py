@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import CaseAborted
-from dejarun.canary.response import Sample, Sent
+from dejarun.canary.response import Sent
 from dejarun.common.paths import JsonPath, select
 from dejarun.common.results import Finding
 from dejarun.common.text import map_strings, printable, shorten
@@ -30,18 +30,20 @@ _WORD = re.compile(r"\w{2,}")
 
 
 class CaseRedactor:
-    """Redacts what one case stores and shows, knowing the credentials that it sent."""
+    """Redacts what one case, or else a job's login, stores and shows.
+
+    It knows the credentials that were sent, which a server may echo under any name.
+    """
 
     def __init__(self, case: ProbeCase | None, deployment: Deployment) -> None:
-        """Set up the redaction for one case, or for the job's login if no case is given."""
         self._case = case
         self._deployment = deployment
         self._sent: list[Sent] = []
         self._last: tuple[list[Any], list[Any]] = [], []  # some answers, and their anonymous copy
 
-    def learn_sent(self, sample: Sample) -> None:
-        if sample.sent:
-            self._sent += sample.sent
+    def learn_sent(self, sent: list[Sent]) -> None:
+        if sent:
+            self._sent += sent
             vars(self).pop("_shared", None)
 
     def request(self) -> Any:
@@ -49,15 +51,20 @@ class CaseRedactor:
         return self._fresh([], personal=False).value(_sorted(self._case and self._case.request))
 
     def value(self, value: Any) -> Any:
-        """Hides secrets. Equal values come out equal, whatever their key order.
+        """Hide secrets. Equal values come out equal, whatever their key order.
 
         Personal data stays, since all names have the same stand-in and would compare equal.
         """
         return self._fresh(self._sent, personal=False).value(_sorted(value))
 
     def anonymous(self, value: Any) -> Any:
-        """Hides secrets and personal data."""
+        """Hide secrets and personal data."""
         return self._fresh(self._sent).value(_sorted(value))
+
+    def lines(self, lines: list[str], *, anonymous: bool = False) -> list[str]:
+        """Redact lines as one text, since a private key runs over many of them."""
+        hide = self.anonymous if anonymous else self.value
+        return str(hide("\n".join(lines))).split("\n") if lines else []
 
     def anonymous_at(self, answers: list[Any], path: JsonPath) -> list[Any]:
         """The values at a path, redacted in their answers, which tell whose they are."""
@@ -81,7 +88,7 @@ class CaseRedactor:
         return is_private
 
     def strings(self, value: Any) -> Any:
-        """Redacts each string alone, since in a schema a key like "password" names no secret."""
+        """Redact each string alone, since in a schema a key like "password" names no secret."""
         return map_strings(value, lambda text: self.value(text) if self.is_private(text) else text)
 
     def text(self, text: str) -> str:
@@ -109,12 +116,11 @@ class CaseRedactor:
     def _fresh(self, sent: list[Sent], personal: bool = True) -> Redactor:
         captured = [secret for request in sent for secret in request.secrets]
         redactor = DeploymentRedactor(self._deployment, captured, personal=personal)
-        own = Sent("", [], None)
+        own = Sent()
         if case := self._case:
             spec = case.spec
-            own = Sent(
-                "", list(case.headers.items()), [spec.args, spec.body, spec.mcp and spec.mcp.env]
-            )
+            own.headers = list(case.headers.items())
+            own.body = [spec.args, spec.body, spec.mcp and spec.mcp.env]
             with suppress(CaseAborted):
                 own.url = str(case.url) if case.address else ""
         for request in (own, *sent):
@@ -125,7 +131,6 @@ class CaseRedactor:
 
 
 def _credentials(sent: Sent, rules: Rules) -> Iterator[str]:
-    """The credentials in a request, which a server may echo under any name."""
     url = httpx.URL(sent.url)
     for name, value in (*sent.headers, *url.params.multi_items()):
         if is_credential_name(name):

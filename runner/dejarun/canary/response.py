@@ -1,4 +1,4 @@
-"""Read a response's body into the kind and value that are compared."""
+"""What a third party answered, and reading its body into the kind and value that are compared."""
 
 import hashlib
 import json
@@ -19,11 +19,11 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 from dejarun.canary.findings import MAX_DEPTH, Verdict, breaking, check_depth, too_deep
 from dejarun.canary.page import (
     attribute_lines,
-    less_patterns,
     parse_html,
     plain_lines,
     split_selector,
     visible_lines,
+    without_patterns,
 )
 from dejarun.common.results import Finding
 from dejarun.config.specs.canary import CanaryCase
@@ -32,11 +32,14 @@ BodyKind = Literal["json", "xml", "text", "bytes", "empty"]
 
 DATA = ("json", "xml")  # the kinds that have a shape
 
+_TEXTUAL = ("xml", "javascript", "yaml", "ndjson", "csv")
+_ALWAYS_A_LIST = ("item", "entry", "sitemap")  # a feed may have one today and ten tomorrow
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w.:-]+)""")
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 
 
 class LiveResponse(Struct):
-    """An HTTP response, or a tool's result, which has no status. Not redacted."""
+    """An HTTP response, or a tool's result, which has no status. It is not redacted."""
 
     host: str = ""
     status: int | None = None
@@ -48,7 +51,7 @@ class LiveResponse(Struct):
     redirected_path: str | None = None  # where redirects ended, if there were any
     endpoint: str | None = None  # what a tool asked for, before any redirects
     flaw: Finding | None = None  # why the body is not what it claims to be
-    # What is compared, once `reading` has read the body.
+    # What is compared, once the body has been read.
     kind: BodyKind = "bytes"
     value: Any = None
     was_parsed_as_xml: bool = False
@@ -88,9 +91,9 @@ class LiveResponse(Struct):
 class Sent(Struct):
     """A request that went out, for the credentials in it."""
 
-    url: str
-    headers: list[tuple[str, str]]
-    body: Any
+    url: str = ""
+    headers: list[tuple[str, str]] = []
+    body: Any = None
     secrets: list[str] = []  # whatever they are called, such as those that a login captured
 
 
@@ -112,6 +115,9 @@ class Sample(Struct):
         answers = self.by_endpoint().get(endpoint, []) if endpoint else [self.answer]
         return [answer.value for answer in answers if answer and answer.kind == kind]
 
+    def robots_lines(self) -> list[str]:
+        return [line for text in self.robots.values() for line in text.split("\n") if line]
+
     def by_endpoint(self) -> dict[str, list[LiveResponse]]:
         found: dict[str, list[LiveResponse]] = {}
         for response in self.responses:
@@ -120,13 +126,11 @@ class Sample(Struct):
         return found
 
 
-_TEXTUAL = ("xml", "javascript", "yaml", "ndjson", "csv")
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w.:-]+)""")
-_ALWAYS_A_LIST = ("item", "entry", "sitemap")  # a feed may have one today and ten tomorrow
+def read_data(response: LiveResponse, as_xml: bool = True) -> LiveResponse:
+    """Read a body for `shape` and `exact`, as JSON, XML, lines of text or a hash.
 
-
-def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
-    """Reads a body for `shape` and `exact`, as JSON, XML, lines of text or a hash."""
+    Without `as_xml`, XML is read as it was for baselines from before it was parsed.
+    """
     body, media = response.body, response.media_type
     if response.flaw:
         return response
@@ -141,9 +145,10 @@ def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
                 return replace(response, flaw=unparseable(f"it is not JSON ({error})"))
     if as_xml and response.is_xml:
         try:
-            value = _xml_value(_parse_xml(response))
+            root = _parse_xml(response)
         except ValueError as error:
             return replace(response, flaw=_not_xml(error))
+        value = {_name(root.tag): _xml_value(root)}
         return replace(response, kind="xml", value=value, was_parsed_as_xml=True)
     if media.startswith("text/") or media.endswith(_TEXTUAL) or response.is_html:
         return replace(response, kind="text", value=response.text().split("\n"))
@@ -151,7 +156,7 @@ def read_data(response: LiveResponse, as_xml: bool) -> LiveResponse:
 
 
 def read_text(response: LiveResponse, spec: CanaryCase, as_xml: bool = False) -> LiveResponse:
-    """Reads a body for `text`, as the lines that a reader sees."""
+    """Read a body for `text`, as the lines that a reader sees."""
     if response.flaw:
         return response
     text = response.text()
@@ -173,7 +178,7 @@ def read_text(response: LiveResponse, spec: CanaryCase, as_xml: bool = False) ->
         message = f'the selector "{spec.selector}" matches nothing'
         flaw = breaking("selector_missing", message, "Look at the page, and correct the selector.")
         return replace(response, kind="text", value=[], flaw=flaw)
-    return replace(response, kind="text", value=less_patterns(lines, spec.ignore_text))
+    return replace(response, kind="text", value=without_patterns(lines, spec.ignore_text))
 
 
 def read_result(result: Any, spec: CanaryCase) -> LiveResponse:
@@ -239,16 +244,12 @@ def _parse_xml(response: LiveResponse) -> Element:
     raise too_deep()
 
 
-def _xml_value(root: Element) -> dict[str, Any]:
-    """Attributes are "@name", text beside them is "#text", and repeated elements are a list."""
-    return {_name(root.tag): _value(root)}
-
-
-def _value(element: Element) -> Any:
+def _xml_value(element: Element) -> Any:
+    """An element as JSON: attributes are "@name", text is "#text", and repeats are a list."""
     text = " ".join("".join([element.text or "", *(child.tail or "" for child in element)]).split())
     children: dict[str, list[Any]] = {}
     for child in element:
-        children.setdefault(_name(child.tag), []).append(_value(child))
+        children.setdefault(_name(child.tag), []).append(_xml_value(child))
     fields: dict[str, Any] = {f"@{_name(name)}": value for name, value in element.attrib.items()}
     for name, items in children.items():
         fields[name] = items if len(items) > 1 or name in _ALWAYS_A_LIST else items[0]
@@ -262,9 +263,8 @@ def _xml_lines(root: Element, selector: str | None) -> list[str] | None:
     if attribute:
         named = ({_name(key): value for key, value in each.attrib.items()} for each in chosen)
         return attribute_lines(named, attribute.rpartition(":")[2])
-    return (
-        plain_lines("\n".join(line for each in chosen for line in _lines(each))) if chosen else None
-    )
+    text = "\n".join(line for each in chosen for line in _lines(each))
+    return plain_lines(text) if chosen else None
 
 
 def _lines(element: Element) -> Iterator[str]:
@@ -276,7 +276,10 @@ def _lines(element: Element) -> Iterator[str]:
 
 
 def _selected(root: Element, selector: str) -> list[Element]:
-    """The tree is built node by node, so that none of HTML's parsing rules applies."""
+    """The elements that a CSS selector picks.
+
+    The page to search is built node by node, so that none of HTML's parsing rules applies.
+    """
     page, elements = LexborHTMLParser(""), list[Element]()
 
     def add(element: Element, parent: LexborNode) -> None:

@@ -7,27 +7,26 @@ import codecs
 import hashlib
 import math
 import re
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
-from urllib.parse import quote
-import hashlib
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import httpx
 import msgspec
 
-from dejarun.canary.findings import CaseAborted, Verdict, breaking, no_verdict
-from dejarun.canary.fetch import HttpRequest
+from dejarun.canary.findings import CaseAborted, Verdict, breaking, interrupted, no_verdict
 from dejarun.canary.response import LiveResponse
-from dejarun.net.client import host_of, origin_of
-from dejarun.net.connections import Deadline
+from dejarun.net.client import Deadline, host_of, origin_of
 
-MAX_BYTES = 1024 * 1024
+MAX_ROBOTS_BYTES = 1024 * 1024
+KEPT_FOR = 24 * 3600
+LONGEST_DELAY = 120
 
 _RULES = ("allow", "disallow")
 _SIGNALS = ("content-signal", "content-usage")
@@ -86,7 +85,7 @@ class Robots:
     crawl_delay: float = 0.0
     signals: list[str] = field(default_factory=list)
     digest: str = ""  # a hash of every agent's directives, without comments and layout
-    directives: str = ""  # the file less all else, each directive still on its line
+    directives: str = ""  # the file without anything else, each directive still on its line
 
     def refusal(self, target: str) -> Line | None:
         """The line that disallows a path and query, if one does."""
@@ -115,8 +114,8 @@ def parse_robots(data: bytes, user_agent: str) -> Robots:
 
 
 def _lines(data: bytes) -> list[Line]:
-    raw = data[:MAX_BYTES].removeprefix(codecs.BOM_UTF8).splitlines()
-    if len(data) > MAX_BYTES:
+    raw = data[:MAX_ROBOTS_BYTES].removeprefix(codecs.BOM_UTF8).splitlines()
+    if len(data) > MAX_ROBOTS_BYTES:
         raw.pop()  # half a rule could allow more than the whole one
     lines = []
     for number, content in enumerate(raw, 1):
@@ -192,10 +191,7 @@ def _seconds(text: str) -> float:
     return seconds if math.isfinite(seconds) and seconds > 0 else 0.0
 
 
-KEPT_FOR = 24 * 3600
-LONGEST_DELAY = 120
-
-Download = Callable[[HttpRequest, Deadline], LiveResponse]
+Download = Callable[[httpx.URL, str | None, Deadline], LiveResponse]  # with any Host header
 Wait = Callable[[float], bool]  # true if the job is stopping
 
 
@@ -213,54 +209,42 @@ class RobotsFailure(msgspec.Struct):
     patience: float  # how long robots.txt was given
 
 
-class RobotsCache(msgspec.Struct):
-    """What is known of each origin's robots.txt, by a hash of the origin, for a worker too."""
+class RobotsState(msgspec.Struct):
+    """What one run of a job knows of each robots.txt, by a hash of the origin.
 
+    A tool's worker is sent it, and hands it back.
+    """
+
+    user_agent: str
+    now: float
     copies: dict[str, RobotsCopy] = {}
     asked: dict[str, RobotsFailure | None] = {}  # in this run; None if its copy stands
-    turns: dict[str, float] = {}  # seconds until Crawl-delay allows another request
+    turns: dict[str, float] = {}  # when Crawl-delay allows another request, by the monotonic clock
 
-
-def recall(note: Any, now: float) -> RobotsCache:
-    """Reads the store's note. A copy that is too old, or not understood, is fetched again."""
-    try:
-        copies = msgspec.convert(note, dict[str, RobotsCopy])
-    except msgspec.ValidationError:
-        return RobotsCache()
-    return RobotsCache({key: copy for key, copy in copies.items() if now - copy.fetched < KEPT_FOR})
+    def recall(self, note: Any) -> None:
+        """Take an earlier run's copies, but for those that are too old or not understood."""
+        with suppress(msgspec.ValidationError):
+            copies = msgspec.convert(note, dict[str, RobotsCopy]).items()
+            self.copies = {key: copy for key, copy in copies if self.now - copy.fetched < KEPT_FOR}
 
 
 class RobotsPolicy:
     """Fetches each robots.txt once, and holds requests to its rules and its Crawl-delay."""
 
-    def __init__(
-        self, user_agent: str, download: Download, cache: RobotsCache, now: float, wait: Wait
-    ) -> None:
-        self._user_agent = user_agent
-        self._download = download
-        self._now = now
-        self._wait = wait
+    def __init__(self, state: RobotsState, download: Download, wait: Wait) -> None:
+        self.state, self._download, self._wait = state, download, wait
         self._parsed: dict[tuple[str, str | None], Robots] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._turns_lock = threading.Lock()
-        self.resume(cache)
-
-    def resume(self, cache: RobotsCache) -> None:
-        self._copies, self._asked = cache.copies, cache.asked
-        self._turns = {key: time.monotonic() + left for key, left in cache.turns.items()}
-
-    def cache(self) -> RobotsCache:
-        turns = {key: at - time.monotonic() for key, at in self._turns.items()}
-        return RobotsCache(self._copies, self._asked, turns)
 
     def admit(self, url: httpx.URL, deadline: Deadline, site: str | None = None) -> Robots:
-        """Returns when the URL may be fetched, or raises CaseAborted. `site` is a Host header."""
+        """Wait until the URL may be fetched, or raise CaseAborted. `site` is a Host header."""
         origin = origin_of(url)
         robots = self._parsed.get((origin, site)) or self._robots(url, deadline, site)
         if line := robots.refusal(url.raw_path.decode()):
             message = (
                 f"{origin}/robots.txt line {line.number} "
-                f'("{line.written}") disallows {url.path} for {self._user_agent}'
+                f'("{line.written}") disallows {url.path} for {self.state.user_agent}'
             )
             remedy = (
                 "It was not fetched, and your agent should stop too. "
@@ -273,31 +257,24 @@ class RobotsPolicy:
         return robots
 
     def _robots(self, url: httpx.URL, deadline: Deadline, site: str | None) -> Robots:
-        key, started = _key(url, site), time.monotonic()
+        state, key, started = self.state, _key(url, site), time.monotonic()
         with self._locks[key]:
             deadline.extend(time.monotonic() - started)
-            refusal = self._asked.get(key)
-            if key not in self._asked or (refusal and _deserves_longer(refusal, deadline)):
-                refusal = self._asked[key] = self._ask(url, key, deadline, site)
-            if refusal:
-                raise CaseAborted(*refusal.verdict)
-            robots = parse_robots(self._copies[key].directives.encode(), self._user_agent)
+            failed = state.asked.get(key)
+            if key not in state.asked or (failed and _deserves_longer(failed, deadline)):
+                try:
+                    state.copies[key] = RobotsCopy(state.now, self._fetch(url, deadline, site))
+                except CaseAborted as stop:
+                    failed = RobotsFailure(stop.verdict, deadline.seconds)
+                failed = state.asked[key] = None if key in state.copies else failed
+            if failed:
+                raise CaseAborted(*failed.verdict)
+            robots = parse_robots(state.copies[key].directives.encode(), state.user_agent)
             return self._parsed.setdefault((origin_of(url), site), robots)
 
-    def _ask(
-        self, url: httpx.URL, key: str, deadline: Deadline, site: str | None
-    ) -> RobotsFailure | None:
-        try:
-            self._copies[key] = RobotsCopy(self._now, self._fetch(url, deadline, site))
-        except CaseAborted as stop:
-            if key not in self._copies:
-                return RobotsFailure(stop.verdict, deadline.seconds)
-        return None
-
     def _fetch(self, url: httpx.URL, deadline: Deadline, site: str | None) -> str:
-        file, headers = httpx.URL(f"{origin_of(url)}/robots.txt"), {"host": site} if site else {}
         try:
-            response = self._download(HttpRequest("GET", file, headers), deadline)
+            response = self._download(httpx.URL(f"{origin_of(url)}/robots.txt"), site, deadline)
         except CaseAborted as stop:
             if stop.finding.code == "too_many_redirects":
                 return ""  # the RFC lets this count as no file at all
@@ -309,25 +286,21 @@ class RobotsPolicy:
             return ""
         if response.flaw:
             raise _unavailable(url, f"cannot be read ({response.flaw.message})")
-        return parse_robots(response.body, self._user_agent).directives
+        return parse_robots(response.body, self.state.user_agent).directives
 
     def _take_turn(self, url: httpx.URL, delay: float, deadline: Deadline) -> None:
         key = _key(url)
         with self._turns_lock:
             now = time.monotonic()
-            turn = max(now, self._turns.get(key, now))
+            turn = max(now, self.state.turns.get(key, now))
             if turn > now and delay > LONGEST_DELAY:
                 message = f"{host_of(url)} asks for {delay:g} seconds between requests"
                 remedy = "Give this host one case in each job, and space the jobs' schedules."
                 raise no_verdict("inconclusive", "crawl_delay", message, remedy)
-            self._turns[key] = turn + delay
+            self.state.turns[key] = turn + delay
         deadline.extend(turn - now)
         if turn > now and self._wait(turn - now):
             raise interrupted()
-
-
-def interrupted() -> CaseAborted:
-    return no_verdict("inconclusive", "interrupted", "the job was stopped before this case ran")
 
 
 def _deserves_longer(refusal: RobotsFailure, deadline: Deadline) -> bool:

@@ -1,6 +1,7 @@
 """The shape of JSON and XML values: learned from samples, written down, and compared."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -45,7 +46,7 @@ _CURRENCY = re.compile(
 )
 
 
-def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
+def _data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
     """The keys that name entries of a map and not fields, in the objects found at one path."""
     keys = set(keys)
     certain = set(filter(is_id, keys))
@@ -53,7 +54,7 @@ def data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
     if not rest:
         return certain
     values = [value for item in objects for key, value in item.items() if key in keys]
-    if len({_kind(value) for value in values if value is not None}) > 1:
+    if len({type_of(value) for value in values if value is not None}) > 1:
         return certain
     if all(map(_may_be_id, rest)) or _are_currencies(keys) or _is_scattered(objects, keys):
         return keys
@@ -86,13 +87,15 @@ def _are_currencies(keys: set[str]) -> bool:
 def _is_scattered(objects: list[dict[str, Any]], keys: set[str]) -> bool:
     """Whether each object has its own few keys, as a package's dependencies do."""
     filled = [item for item in objects if item]
-    if len(filled) < 3 or keys.intersection(*filled):
+    counts = Counter(key for item in filled for key in item if key in keys)
+    if len(filled) < 3 or is_nearly_all(max(counts.values()), len(filled)):
         return False
     return len(keys) >= 2 * sum(map(len, filled)) / len(filled)
 
 
-def _kind(value: Any) -> type:
-    return float if type(value) is int else type(value)
+def is_nearly_all(count: int, total: int) -> bool:
+    """Whether the rest, at most one in ten, are few enough to be oddities."""
+    return 10 * count >= 9 * total
 
 
 SHAPE_CODES = ("field_removed", "type_changed", "now_null", "field_added", "field_sometimes_absent")
@@ -176,9 +179,10 @@ def read_shape(lines: dict[str, str]) -> Shape:
     return root
 
 
-def has_fields(lines: dict[str, str]) -> bool:
-    """Whether a written shape is that of a record."""
-    return any(steps and isinstance(steps[0], str) for steps in map(_steps, lines))
+@lru_cache(maxsize=64)
+def shared_shape(lines: tuple[tuple[str, str], ...]) -> Shape:
+    """The shape of these stored lines, which cases share and so must not change."""
+    return read_shape(dict(lines))
 
 
 _steps = lru_cache(maxsize=4096)(parse_path)
@@ -196,8 +200,8 @@ def learn(values: list[Any], is_private: Callable[[str], bool] = lambda key: Fal
     """The shape that all the values have. A private key is never named."""
     shape = Shape({_TYPES[type(value)] for value in values})
     objects = [value for value in values if type(value) is dict]
-    columns = columns_of(objects)
-    entries = data_keys(objects, columns)
+    columns = _columns_of(objects)
+    entries = _data_keys(objects, columns)
     members = _items(values)
     for key, column in columns.items():
         if key in entries or is_private(key):
@@ -230,28 +234,26 @@ def _compare(
     members = _items(values) if "array" in types and "array" in shape.types else []
     if "object" in types and "object" in shape.types:
         objects = [value for value in values if type(value) is dict]
-        columns = columns_of(objects)
+        columns = _columns_of(objects)
         for name, known in shape.fields.items():
             column = columns.pop(name, None)
             if not known.optional and len(column or ()) < len(objects):
-                yield from missing((*path, name), len(column or ()), len(objects), ignore)
+                yield from _missing((*path, name), len(column or ()), len(objects), ignore)
             if column:
                 yield from _compare(known, column, (*path, name), ignore)
-        entries = _entries(shape, objects, columns) if columns else set()
+        entries = _data_keys(objects, columns) if columns else set()
+        is_map = shape.each and not (shape.fields or entries)
         for key, column in columns.items():
-            if key in entries:
+            if is_map or key in entries:
                 members += column
             else:
-                place = format_path((*path, key))
-                yield notice("field_added", f"{place} is new", path=place)
+                yield _added((*path, key))
     if members and shape.each:
         yield from _compare(shape.each, members, (*path, ...), ignore)
 
 
-def _entries(shape: Shape, objects: list[dict[str, Any]], unknown: dict[str, Any]) -> set[str]:
-    entries = data_keys(objects, unknown)
-    is_map = shape.each is not None and not shape.fields
-    return set(unknown) if is_map and not entries else entries
+def _added(path: JsonPath) -> Finding:
+    return notice("field_added", f"{format_path(path)} is new", path=format_path(path))
 
 
 def _new_types(known: set[str], new: set[str], place: str) -> Iterator[Finding]:
@@ -262,7 +264,7 @@ def _new_types(known: set[str], new: set[str], place: str) -> Iterator[Finding]:
         yield breaking("type_changed", f"{place} changed from {was} to {now}", path=place)
 
 
-def missing(
+def _missing(
     path: JsonPath, present: int, total: int, ignore: Sequence[JsonPath]
 ) -> Iterator[Finding]:
     if any(covers(ignored, path) for ignored in ignore):
@@ -276,22 +278,21 @@ def missing(
 
 
 def covers(ignored: JsonPath, path: JsonPath) -> bool:
+    """Whether two paths can lead to the same place."""
     return len(ignored) == len(path) and all(
         a is ... or b is ... or a == b for a, b in zip(ignored, path, strict=True)
     )
 
 
-def columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    columns: dict[str, list[Any]] = {}
+def _columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """The values that the objects have under each key."""
     if objects and all(map(eq, map(list, objects), repeat(list(objects[0])))):  # as is usual
         rows = map(dict.values, objects)
         return dict(zip(objects[0], map(list, zip(*rows, strict=True)), strict=True))
+    columns: dict[str, list[Any]] = defaultdict(list)
     for item in objects:
         for key, value in item.items():
-            if key in columns:
-                columns[key].append(value)
-            else:
-                columns[key] = [value]
+            columns[key].append(value)
     return columns
 
 
@@ -306,7 +307,7 @@ def learn_xml(values: list[Any]) -> Shape:
     """
     elements = _elements(values)
     shape = Shape({"array" if any(type(value) is list for value in values) else "object"})
-    for name, column in columns_of(elements).items():
+    for name, column in _columns_of(elements).items():
         shape.fields[name] = Shape({"string"}) if name[0] in "@#" else learn_xml(column)
         shape.fields[name].optional = len(column) < len(elements)
     return shape
@@ -323,18 +324,16 @@ def _compare_elements(
     shape: Shape, values: list[Any], path: JsonPath, ignore: Sequence[JsonPath]
 ) -> Iterator[Finding]:
     elements = _elements(values)
-    columns = columns_of(elements)
+    columns = _columns_of(elements)
     added = [name for name in columns if name not in shape.fields]
     for name, known in shape.fields.items():
         column = columns.get(name, [])
         may_be_empty = "array" in known.types and not added  # else it was renamed
         if len(column) < len(elements) and not (known.optional or may_be_empty):
-            yield from missing((*path, name), len(column), len(elements), ignore)
+            yield from _missing((*path, name), len(column), len(elements), ignore)
         if column and name[0] not in "@#":
             yield from _compare_elements(known, column, (*path, name), ignore)
-    for name in added:
-        place = format_path((*path, name))
-        yield notice("field_added", f"{place} is new", path=place)
+    yield from (_added((*path, name)) for name in added)
 
 
 def _elements(values: list[Any]) -> list[dict[str, Any]]:

@@ -8,8 +8,6 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from msgspec.structs import replace
-
 from dejarun.canary.findings import breaking, notice
 from dejarun.canary.page import visible_lines
 from dejarun.canary.response import LiveResponse
@@ -19,20 +17,14 @@ from dejarun.common.results import Finding
 
 CERTIFICATE_WARNING = 14 * 86400
 
-_DENIED: tuple[Code, str] = (
-    "access_denied",
-    "Check that the credentials are current and still allowed this.",
-)
-_GONE: tuple[Code, str] = (
-    "not_found",
-    "The endpoint moved, or the record that the case asks for is gone.",
-)
+_CREDENTIALS = "Check that the credentials are current and still allowed this."
+_GONE = "The endpoint moved, or the record that the case asks for is gone."
 _STATUSES: dict[int, tuple[Code, str | None]] = {
-    401: _DENIED,
+    401: ("access_denied", _CREDENTIALS),
     402: ("payment_required", "The service now wants payment. Check your plan and its terms."),
-    403: _DENIED,
-    404: _GONE,
-    410: _GONE,
+    403: ("access_denied", _CREDENTIALS),
+    404: ("not_found", _GONE),
+    410: ("not_found", _GONE),
     429: ("rate_limited", "Run this job less often, or ask for a higher quota."),
 }
 _TITLE = re.compile(rb"<title[^<>]{0,200}>([^<]{0,300})", re.IGNORECASE)
@@ -87,9 +79,10 @@ def status_finding(response: LiveResponse, expected: int | None = None) -> Findi
         message += f" (Retry-After: {retry})"
     if (response.status or 0) >= 500:
         remedy = "The service is failing. Check its status page."
-    if re.search(r"(?i)(client|ssl) certificate", said := own_message(response)):
+    if re.search(r"(?i)(client|ssl) certificate", said := _own_message(response)):
         remedy = "Give a client certificate that it trusts, as the job's cert_file and key_file."
-    if is_retired_model(response):
+    texts = said, response.body[:_LONGEST].decode(errors="replace")
+    if response.status in (400, 404, 410) and any(map(_RETIRED.search, texts)):
         message = f"the model is retired or unknown: {message}"
         remedy = "Move to another. To try one first: dejarun compare EVAL --b model=NAME"
     if said:
@@ -126,7 +119,7 @@ def _is_challenge_page(response: LiveResponse) -> bool:
 
 
 def sign_in_page(response: LiveResponse) -> Finding | None:
-    """A page that asks who we are. An article with a sign-in box in its corner is not one."""
+    """The finding for a sign-in page. An article with a sign-in box in its corner is not one."""
     if not (response.status and response.is_html):
         return None
     path = response.redirected_path
@@ -151,11 +144,10 @@ def _is_sign_in_form(response: LiveResponse) -> bool:
 
 
 def looks_like_error(response: LiveResponse) -> bool:
-    """An error page served with a success status."""
+    """Whether the body reads like an error, whatever the status says."""
     if not isinstance(value := response.value, dict):
-        return bool(
-            response.status and response.is_html and _ERROR_TITLE.fullmatch(_title(response))
-        )
+        is_page = response.status and response.is_html
+        return bool(is_page and _ERROR_TITLE.fullmatch(_title(response)))
     complains = any(value[key] for key in value if key.lower() in _ERROR_KEYS)
     return (complains and not value.get("data") and len(value) <= 6) or (
         value.get("ok") is False or value.get("success") is False or value.get("status") == "error"
@@ -167,16 +159,16 @@ def warnings(response: LiveResponse, now: float) -> Iterator[Finding]:
         ends = datetime.fromtimestamp(response.certificate_ends, UTC)
         message = f"the certificate of {response.host} expires on {ends.date()}"
         remedy = "Tell the host's owner before then."
-        yield replace(notice("certificate_expiring", message, remedy), date=ends)
+        yield notice("certificate_expiring", message, remedy, date=ends)
     remedy = "Plan the move to its successor."
     if (when := response.headers.get("deprecation")) and when.lower() != "false":
         date = _date(when)
         day = date.date() if date and when.startswith("@") else when
         message = f"{response.host} marks this endpoint deprecated (Deprecation: {day})"
-        yield replace(notice("deprecated", message, remedy), date=date)
+        yield notice("deprecated", message, remedy, date=date)
     if when := response.headers.get("sunset"):
         message = f"{response.host} will withdraw this endpoint (Sunset: {when})"
-        yield replace(notice("sunset", message, remedy), date=_date(when))
+        yield notice("sunset", message, remedy, date=_date(when))
 
 
 def usage_signals(response: LiveResponse) -> Iterator[str]:
@@ -225,24 +217,18 @@ def failures_in(value: Any) -> dict[str, str]:
         kinds = {"error": (str, dict, list, bool, int), "errors": (str, dict, list)}.get(key, ())
         if (item and type(item) in kinds) or (key in ("ok", "success") and item is False):
             said = _words(item) or _words(value)
-            found[key] = (
-                f'$.{key} reports a failure: "{said}"' if said else f"$.{key} is {brief(item)}"
-            )
+            what = f'reports a failure: "{said}"' if said else f"is {brief(item)}"
+            found[key] = f"$.{key} {what}"
     return found
 
 
-def own_message(response: LiveResponse) -> str:
+def _own_message(response: LiveResponse) -> str:
     """The service's own words for an error. They are not yet redacted."""
     if response.kind in ("json", "xml"):
         return _words(response.value)
     if response.is_html:
         return " ".join((visible_lines(response.page(), "title, h1") or [])[:1])[:_LONGEST]
     return " ".join(" ".join(response.value)[:_LONGEST].split()) if response.kind == "text" else ""
-
-
-def is_retired_model(response: LiveResponse) -> bool:
-    said = own_message(response), response.body[:_LONGEST].decode(errors="replace")
-    return response.status in (400, 404, 410) and any(map(_RETIRED.search, said))
 
 
 def _words(value: Any) -> str:

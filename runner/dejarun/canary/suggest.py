@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dejarun.canary.record import case_names, job_file, unused, write_case
 from dejarun.canary.cases import ProbeCase, cases_of, slug
 from dejarun.canary.endpoints import (
     Endpoint,
@@ -18,6 +17,7 @@ from dejarun.canary.endpoints import (
     watches,
     watches_server,
 )
+from dejarun.canary.record import case_names, job_file, unused, write_case
 from dejarun.config import Deployment
 from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.specs.canary import SAFE_METHODS
@@ -186,7 +186,10 @@ def _variable(text: str) -> str:
 def write_suggestions(
     deployment: Deployment, reads: list[ObservedRead], job_name: str | None, limit: int
 ) -> list[tuple[Path, dict[str, Any]]]:
-    """Writes them to new jobs by default, since an unset variable stops its whole job."""
+    """Write cases for the unwatched reads.
+
+    They go to new jobs by default, since an unset variable stops its whole job.
+    """
     chosen = [read for read in reads if not read.watched_by and read.entry][:limit]
     written: list[tuple[Path, dict[str, Any]]] = []
     for read in chosen:

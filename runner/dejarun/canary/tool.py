@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Event, Thread
 from typing import Any, NamedTuple
@@ -17,18 +17,23 @@ from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Response, Scope
 from dejarun.boundary.core.declarations import Tool
 from dejarun.boundary.core.run import SCOPE, Mode, Permits, Run
 from dejarun.boundary.hooks.frameworks.lookup import find_tool
-from dejarun.canary.cases import Captured, ProbeCase, as_json, tls_files
+from dejarun.canary.cases import Captured, ProbeCase, tls_files
 from dejarun.canary.endpoints import endpoint_of, is_call_of
-from dejarun.canary.findings import MAX_BYTES, CaseAborted, failure, no_verdict, too_large
-from dejarun.canary.fetch import own_trouble, proxy_refusal, timed_out
-from dejarun.canary.fetch import STATUSES, Fetcher, Visit, refuse_private
-from dejarun.canary.robots import RobotsCache, RobotsPolicy
-from dejarun.canary.response import LiveResponse, Sample, Sent, read_data, read_result
+from dejarun.canary.fetch import REDIRECTS, Fetcher, Visit, own_trouble, refuse_private
+from dejarun.canary.findings import (
+    MAX_BYTES,
+    CaseAborted,
+    failure,
+    no_verdict,
+    timed_out,
+    too_large,
+)
+from dejarun.canary.response import LiveResponse, Sample, Sent
+from dejarun.canary.robots import RobotsPolicy, RobotsState
 from dejarun.common.codes import Code
 from dejarun.config.document import shown
 from dejarun.errors import ConfigError, TraceError
-from dejarun.net.client import host_of
-from dejarun.net.connections import Deadline, TlsFiles
+from dejarun.net.client import Deadline, TlsFiles, host_of
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Raised
@@ -42,30 +47,23 @@ _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError", "ConnectionError")
 
 
 def ask_worker(
-    case: ProbeCase,
-    workers: OpenWorkers,
-    robots_policy: RobotsPolicy,
-    now: float,
-    captured: Captured,
+    case: ProbeCase, workers: OpenWorkers, robots: RobotsPolicy, captured: Captured
 ) -> Sample:
     """Have a worker call the case's tool, and return its sample. Raises CaseAborted."""
-    spec, job, call = case.spec, case.job, recorded_call(case)
+    spec, call = case.spec, recorded_call(case)
     task = ToolTask(
-        job=job.name,
         place=case.place("tool"),
         tool=spec.tool or "",
         setup=spec.setup,
         recorded=call.args if call else {},
         classes=(call and call.classes) or {},
-        overrides=captured.in_value(as_json(spec.args)),
+        overrides=captured.in_value(spec.args),
         is_read=spec.effect == "read",
         allow_methods=tuple(spec.allow_methods),
         timeout=spec.timeout.total_seconds(),
         obeys_robots=spec.robots,
-        user_agent=job.spec.user_agent,
-        tls=tls_files(job.spec),
-        cache=robots_policy.cache(),
-        now=now,
+        tls=tls_files(case.job.spec),
+        robots=robots.state,
     )
     # A new worker each time: a cache in the tool's module must not answer for the third party.
     with workers(concurrency=1) as pool:
@@ -75,7 +73,7 @@ def ask_worker(
             raise timed_out(task.tool, task.timeout)
         message = f"the worker for {spec.tool} gave no answer: {output.message}"
         raise no_verdict("error", "crashed", message, "Call the tool by hand to see why.")
-    robots_policy.resume(output.cache)
+    robots.state = output.robots
     return output.sample
 
 
@@ -95,16 +93,6 @@ def recorded_call(case: ProbeCase) -> Call | None:
     message = f"{case.place('trace')}: in {shown(spec.trace)}, {which} of {spec.tool}."
     remedy = f"For its calls, run: dejarun traces show {shown(spec.trace)}"
     raise no_verdict("error", "bad_case", message, remedy)
-
-
-def read_sample(case: ProbeCase, sample: Sample, as_xml: bool) -> None:
-    """Read the bodies and the result that a worker handed back. Raises CaseAborted."""
-    for refusal in filter(None, (proxy_refusal(each, False) for each in sample.responses)):
-        sample.responses = []
-        raise refusal
-    sample.responses = [read_data(response, as_xml) for response in sample.responses]
-    if sample.answer:
-        sample.answer = read_result(sample.answer.value, case.spec)
 
 
 class _Request(NamedTuple):
@@ -163,13 +151,11 @@ class CanaryMode(Mode):
         request = _Request(call.args, f"{method} {path}", url, url)
         with _unwatched():
             if former := self._redirects.pop(url, None):
-                refuse_private(former.url, url, self._resolve)
+                resolve = partial(self._fetcher.resolve, self._visit.deadline)
+                refuse_private(former.url, url, resolve)
                 request = former._replace(url=url)
             self._fetcher.admit(url, self._visit)
         return request
-
-    def _resolve(self, host: str) -> list[str]:
-        return self._fetcher.resolve(host, self._visit.deadline)
 
     def on_call_end(self, call: OpenCall) -> None:
         if call.n not in self._watched:
@@ -182,7 +168,7 @@ class CanaryMode(Mode):
             self.outcomes[request.key] = host_of(request.url), call.error
         elif call.response:
             response = self.outcomes[request.key] = _live(request, call.response)
-            if response.status in STATUSES and (location := response.headers.get("location")):
+            if response.status in REDIRECTS and (location := response.headers.get("location")):
                 with suppress(httpx.InvalidURL, ValueError):
                     self._redirects[request.url.join(location)] = request
 
@@ -233,7 +219,6 @@ def redacted_argument(what: str) -> CaseAborted:
 class ToolTask(msgspec.Struct):
     """The task that has a worker try a tool case."""
 
-    job: str
     place: str
     tool: str
     setup: str | None
@@ -242,28 +227,26 @@ class ToolTask(msgspec.Struct):
     overrides: dict[str, Any]
     timeout: float
     obeys_robots: bool
-    user_agent: str
+    is_read: bool  # said by the case, for a tool without a decorator
+    allow_methods: tuple[str, ...]
     tls: TlsFiles
-    cache: RobotsCache
-    now: float
-    is_read: bool = False  # said by the case, for a tool without a decorator
-    allow_methods: tuple[str, ...] = ()
+    robots: RobotsState
 
 
 class ToolOutput(msgspec.Struct):
     """What a worker hands back. The answer's value is the tool's result, not yet read."""
 
     sample: Sample
-    cache: RobotsCache
+    robots: RobotsState
 
 
 def try_tool(task: ToolTask) -> ToolOutput:
-    """Runs in the worker. Nothing that it returns is redacted yet."""
+    """Call a case's tool, in the worker. The sample is not redacted yet."""
     seal_process("it outlived a canary's call")
     visit = Visit(Deadline(task.timeout), task.obeys_robots)
-    fetcher = Fetcher(task.user_agent, task.cache, task.now, Event().wait, tls=task.tls)
+    fetcher = Fetcher(task.robots, task.tls, Event().wait)
     mode, sample = CanaryMode(fetcher, visit, task.allow_methods), visit.sample
-    with closing(fetcher):
+    with fetcher:
         try:
             sample.seconds = _within_deadline(task, mode, visit)
             sample.answer = LiveResponse(value=_result(task, mode))
@@ -273,7 +256,7 @@ def try_tool(task: ToolTask) -> ToolOutput:
             mode.stop = mode.stop or stop
     sample.aborted = mode.stop.verdict if mode.stop else None
     sample.responses = [x for x in list(mode.outcomes.values()) if isinstance(x, LiveResponse)]
-    return ToolOutput(sample, fetcher.robots_policy.cache())
+    return ToolOutput(sample, task.robots)
 
 
 class ToolCaller:
@@ -368,6 +351,7 @@ def _within_deadline(task: ToolTask, mode: CanaryMode, visit: Visit) -> float:
 
 
 def _call(call: ToolCaller, mode: CanaryMode, deadline: Deadline) -> float:
+    """Call the tool, once more if a connection was dropped, and return the seconds it took."""
     before = deadline.remaining
     call()
     if mode.stop is None and any(error.type in _DROPPED for _, error in _errors(mode)):

@@ -1,184 +1,177 @@
 """What is wrong with a canary job, found without asking any third party."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from dejarun.canary.compare import present_at
 from dejarun.canary.baseline import (
+    IGNORED,
     Baseline,
     Expected,
-    outdated,
+    pins,
     read_baseline,
     read_observed,
-    shape_of,
+    usable_baseline,
 )
-from dejarun.canary.shape import covers
-from dejarun.canary.baseline import as_once_redacted, pins
-from dejarun.canary.cases import ProbeCase, cases_of
-from dejarun.canary.findings import CaseAborted, no_verdict
-from dejarun.canary.login import login_problems
+from dejarun.canary.cases import ProbeCase, cases_of, names_in, url_at
+from dejarun.canary.compare import present_at
+from dejarun.canary.findings import CaseAborted
+from dejarun.canary.page import check_selector
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.canary.page import check_selector, compile_pattern
 from dejarun.canary.response import DATA
+from dejarun.canary.shape import covers
 from dejarun.canary.signals import FAILURE_KEYS
 from dejarun.canary.tool import recorded_call
-from dejarun.common.diff import changes, describe_changes
-from dejarun.common.paths import JsonPath, format_path, select
+from dejarun.common.paths import JsonPath, format_path, parse_path, select
 from dejarun.config import Deployment, Job
 from dejarun.config.document import shown
+from dejarun.config.names import did_you_mean
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.redaction.redactor import holds_stand_in
 
 
-@dataclass
-class JobReview:
+class JobReview(NamedTuple):
     """What `dejarun check` has to say about a canary job."""
 
-    problems: list[str] = field(default_factory=list)  # configuration errors: run nothing
-    warnings: list[str] = field(default_factory=list)
+    problems: list[str]
+    warnings: list[str]
 
 
 def review(deployment: Deployment, job: Job[CanaryJob]) -> JobReview:
-    found = JobReview(problems(job))
+    found = JobReview(problems(job), [])
     for case in cases_of(job):
         try:
             if case.spec.observe:
                 read_observed(case)
-            elif not job.awaits_a_variable("cases", case.index):
+            elif job.awaits_a_variable("cases", case.index):
+                read_baseline(case)
+            else:
                 recorded_call(case)
-                sound_baseline(case, CaseRedactor(case, deployment))
-            elif read_baseline(case) is None:
-                raise _no_baseline(case)
+                usable_baseline(case, CaseRedactor(case, deployment))
         except CaseAborted as stop:
-            if stop.finding.code == "bad_case":
-                found.problems.append(f"{stop.finding.message} {stop.finding.remedy or ''}".strip())
-            elif stop.finding.code != "bad_request":  # among the problems already
-                damaged = stop.finding.code == "baseline_unreadable"
-                (found.problems if damaged else found.warnings).append(
-                    f"{case.place()}: {stop.finding.message}. {stop.finding.remedy}"
-                )
+            code, message, remedy = stop.finding.code, stop.finding.message, stop.finding.remedy
+            if code == "bad_case":
+                found.problems.append(f"{message} {remedy or ''}".strip())
+            elif code != "bad_request":  # it is among the problems already
+                kept = found.problems if code == "baseline_unreadable" else found.warnings
+                kept.append(f"{case.place()}: {message}. {remedy}")
     return found
 
 
 def problems(job: Job[CanaryJob]) -> list[str]:
+    """The configuration errors in a job, with which none of it should run."""
     found = list(login_problems(job))
     for case in cases_of(job):
         if job.awaits_a_variable("cases", case.index):
             continue
         found += spec_problems(case)
         if (case.spec.same or case.spec.ignore or case.spec.absent) and not case.spec.observe:
-            with suppress(CaseAborted):  # that spoils only its own case
-                if baseline := read_baseline(case):
-                    found += path_problems(case, baseline)
+            with suppress(CaseAborted):  # a missing or damaged baseline spoils only its own case
+                found += path_problems(case, read_baseline(case))
     return found
 
 
+def login_problems(job: Job[CanaryJob]) -> Iterator[str]:
+    """Each URL or capture that cannot be used, and each `{{name}}` that nothing captures."""
+
+    def unknown(value: object, *keys: str | int) -> Iterator[str]:
+        for name in dict.fromkeys(names_in(value)):
+            if name not in known:
+                remedy = did_you_mean(name, known) if known else 'Add it under "capture".'
+                yield f"{job.place(*keys)}: no login before this captures {{{{{name}}}}}. {remedy}"
+
+    known: list[str] = []
+    for index, step in enumerate(job.spec.login):
+        yield from unknown([step.url, step.headers, step.form, step.body], "login", index)
+        known += step.capture
+        for name, place in step.capture.items():
+            if problem := _capture_problem(place):
+                yield f"{job.place('login', index, 'capture', name)}: {problem}"
+        try:
+            if not job.awaits_a_variable("login", index):
+                url_at(job, step.url.strip(), "login", index, "url")
+        except CaseAborted as stop:
+            yield f"{stop.finding.message}. {stop.finding.remedy}"
+    for index, case in enumerate(job.spec.cases if job.spec.login else ()):
+        sent = case.model_dump(include={"url", "headers", "body", "args", "mcp"})
+        yield from unknown(sent, "cases", index)
+
+
+def _capture_problem(place: str) -> str | None:
+    try:
+        parse_path(place)
+    except ValueError as error:
+        with suppress(ValueError):
+            check_selector(place)
+            return None
+        if place.startswith("$") or not re.fullmatch(r"[\w$:\[\]-]+", place):
+            return f"{error} For a page, give a form field's name or a CSS selector."
+    return None
+
+
 def spec_problems(case: ProbeCase) -> Iterator[str]:
-    spec = case.spec
+    """A URL or a selector that cannot be used."""
     try:
         if case.address is not None:
             _ = case.url
     except CaseAborted as stop:
         yield f"{stop.finding.message}. {stop.finding.remedy}"
     try:
-        if spec.selector:
-            check_selector(spec.selector)
+        if case.spec.selector:
+            check_selector(case.spec.selector)
     except ValueError as error:
         yield f"{case.place('selector')}: {error}"
-    for index, pattern in enumerate(spec.ignore_text):
-        try:
-            compile_pattern(pattern)
-        except ValueError as error:
-            yield f"{case.place('ignore_text', index)}: {error}"
 
 
 def path_problems(case: ProbeCase, baseline: Baseline, value: Any = None) -> Iterator[str]:
-    """`value` is the answer that the baseline was just learned from, if it was."""
+    """The case's paths that do not fit its baseline.
 
-    def problem(key: str, index: int, what: str) -> str:
-        return f'{case.place(key, index)}: "{getattr(case.spec, key)[index]}" {what}'
+    `value` is the answer that the baseline was just learned from, if it was.
+    """
 
-    def nothing() -> str:
-        return (
-            f"matches nothing in {shown(case.file)}. "
-            f"Correct the path, or if the field is new, run: {case.command}"
-        )
+    def problem(key: str, index: int, what: str, remedy: str) -> str:
+        what, remedy = what.format(shown(case.file)), remedy.format(case.command)
+        return f'{case.place(key, index)}: "{getattr(case.spec, key)[index]}" {what}. {remedy}'
 
+    nothing = "matches nothing in {}", "Correct the path, or if the field is new, run: {}"
     answer = baseline.answer
     pinned = answer.pinned if case.holds_no_sample else pins(case, answer.sample)
     for index, path in enumerate(case.same):
         values = pinned.get(format_path(path))
-        if not values and case.holds_no_sample and _reaches(case, answer, path):
-            remedy = f"To record its value, run: {case.command}"
-            yield problem("same", index, f"has no value in {shown(case.file)}. {remedy}")
+        if not values and case.holds_no_sample and _reaches(answer, path):
+            yield problem("same", index, "has no value in {}", "To record its value, run: {}")
         elif not values or answer.body not in DATA:
-            yield problem("same", index, nothing())
-        elif "(ignored)" in values or any(covers(x, path[: len(x)]) for x in case.ignore if x):
-            remedy = f'Take it out of "ignore", then run: {case.command}'
-            yield problem("same", index, f"pins an ignored value. {remedy}")
+            yield problem("same", index, *nothing)
+        elif IGNORED in values or any(covers(x, path[: len(x)]) for x in case.ignore if x):
+            remedy = 'Take it out of "ignore", then run: {}'
+            yield problem("same", index, "pins an ignored value", remedy)
         elif holds_stand_in([values]) and not answer.hashes:
             remedy = "Pin something else, or list the value under redact.allow and record again."
-            yield problem("same", index, f"pins a redacted value, so it cannot be held. {remedy}")
+            yield problem("same", index, "pins a redacted value, so it cannot be held", remedy)
     for index, path in enumerate(case.absent):
         if answer.body not in DATA:
-            yield problem("absent", index, "needs an answer that is JSON or XML. Take it out.")
-        elif present_at(value or answer.sample, path) or _always_has_a_value(case, answer, path):
-            remedy = f"Take it out, or once the field is gone, run: {case.command}"
-            yield problem("absent", index, f"is there in {shown(case.file)}. {remedy}")
+            yield problem("absent", index, "needs an answer that is JSON or XML", "Take it out.")
+        elif present_at(value or answer.sample, path) or _always_has_a_value(answer, path):
+            remedy = "Take it out, or once the field is gone, run: {}"
+            yield problem("absent", index, "is there in {}", remedy)
     for index, path in enumerate(case.ignore):
-        bodies = [item for item in (answer, *baseline.http.values()) if item.body in DATA]
+        allows_a_failure = len(path) == 1 and path[0] in FAILURE_KEYS  # which is yet to come
+        bodies = (part for part in baseline.parts() if part.body in DATA)
         if not path:
-            yield problem("ignore", index, "leaves nothing to compare. Name the fields to ignore.")
-        elif len(path) == 1 and path[0] in FAILURE_KEYS:
-            continue  # it allows a failure that may come
-        elif not any(_reaches(case, item, path) for item in bodies):
-            yield problem("ignore", index, nothing())
+            remedy = "Name the fields to ignore."
+            yield problem("ignore", index, "leaves nothing to compare", remedy)
+        elif not (allows_a_failure or any(_reaches(part, path) for part in bodies)):
+            yield problem("ignore", index, *nothing)
 
 
-def _reaches(case: ProbeCase, expected: Expected, path: JsonPath) -> bool:
-    return any(select(expected.sample, path)) or shape_of(case, expected).reaches(path)
+def _reaches(expected: Expected, path: JsonPath) -> bool:
+    return any(select(expected.sample, path)) or expected.tree.reaches(path)
 
 
-def _always_has_a_value(case: ProbeCase, expected: Expected, path: JsonPath) -> bool:
-    shape = shape_of(case, expected).at(path)
+def _always_has_a_value(expected: Expected, path: JsonPath) -> bool:
+    shape = expected.tree.at(path)
     if shape is None or shape.optional or "null" in shape.types:
         return False
-    return bool(
-        expected.body == "xml" or shape.fields or shape.each or shape.types - {"array", "object"}
-    )
-
-
-def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
-    """Read a case's baseline. Raises CaseAborted if it is missing or no longer fits the case."""
-    baseline = read_baseline(case)
-    if baseline is None:
-        raise _no_baseline(case)
-    request = baseline.request if case.request == baseline.request else redactor.request()
-    if baseline.format == 1:
-        request = as_once_redacted(baseline.request, case.request, request)
-    if request != baseline.request:
-        edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
-        message = f"the baseline is of another request ({edits})"
-        raise outdated(case, message)
-    answer = baseline.answer
-    has_no_value = answer.body == "empty" or "null" in answer.shape.get("$", "")
-    if case.spec.compare == "exact" and answer.sample is None and not has_no_value:
-        raise outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
-    if set(baseline.ignored_text) - set(case.spec.ignore_text):
-        raise outdated(case, "the baseline lacks text that the case no longer ignores")
-    return baseline
-
-
-def sound_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
-    """A usable baseline whose shapes all parse. Raises CaseAborted."""
-    baseline = usable_baseline(case, redactor)
-    for expected in (baseline.answer, *baseline.http.values()):
-        shape_of(case, expected)
-    return baseline
-
-
-def _no_baseline(case: ProbeCase) -> CaseAborted:
-    message = f'"{case.name}" has no baseline; record one with: {case.command}'
-    return no_verdict("error", "no_baseline", message, "Then review it and commit it.")
+    is_scalar = shape.types - {"array", "object"}
+    return bool(expected.body == "xml" or shape.fields or shape.each or is_scalar)

@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from dejarun.canary.accepting import Change, Outcome, reshaped, shape_at
-from dejarun.canary.compare import at_source, without_echoes
 from dejarun.canary.baseline import (
     NewerFormat,
     ObservedBaseline,
@@ -20,8 +19,9 @@ from dejarun.canary.baseline import (
     write_baseline,
 )
 from dejarun.canary.cases import ProbeCase
+from dejarun.canary.compare import at_source, without_echoes
 from dejarun.canary.endpoints import split_source
-from dejarun.canary.findings import CaseAborted, notice
+from dejarun.canary.findings import CaseAborted, notice, path_of
 from dejarun.canary.impact import edit_for
 from dejarun.canary.observed.judging import (
     ENOUGH,
@@ -34,7 +34,7 @@ from dejarun.canary.observed.judging import (
 )
 from dejarun.canary.observed.traces import Note, ProductionTraces, runs_needed
 from dejarun.canary.redaction import CaseRedactor
-from dejarun.common.paths import parse_path, select
+from dejarun.common.paths import select
 from dejarun.common.results import Finding
 from dejarun.common.text import plural
 from dejarun.config import Deployment
@@ -170,7 +170,7 @@ class _Check:
             outcome.edits.append(edit_for(finding, found[finding], self._redactor, endpoint, tool))
 
     def _take(self, source: str, finding: Finding, values: list[Any], before: RunStamp) -> None:
-        path = parse_path(finding.path or "$")
+        path = path_of(finding)
         there = [found for value in values if (found := [x for _, x in select(value, path)])]
         now = always_there(shape_at(finding, values, self._redactor), there)
         old = self._accepted.get(source, self._watched[source])
@@ -199,9 +199,8 @@ def check_observed(case: ProbeCase, context: JobContext, redactor: CaseRedactor)
 def _nothing_new(note: Note, watched: dict[str, Watched], learned: dict[str, Watched]) -> Finding:
     if learned and not watched:
         tools = plural(len({split_source(source)[0] for source in learned}), "tool")
-        return notice(
-            "nothing_observed", f"it learned {tools}, and will compare their next results"
-        )
+        message = f"it learned {tools}, and will compare their next results"
+        return notice("nothing_observed", message)
     if note.newest:
         return notice("nothing_observed", f"no new run of {note.agent} called a watched tool")
     chosen = f" that fits {', '.join(note.globs)}" if note.globs else ""
@@ -211,10 +210,10 @@ def _nothing_new(note: Note, watched: dict[str, Watched], learned: dict[str, Wat
 
 def record_observed(
     case: ProbeCase, deployment: Deployment
-) -> tuple[Literal["recorded", "changed", "unchanged", "refused"], list[Finding], list[Finding]]:
-    """Learns from the traces so far. Gives what it did, the changes that it took in, and remarks.
+) -> tuple[Literal["recorded", "changed", "unchanged"], list[Finding], list[Finding]]:
+    """Learn from the traces so far.
 
-    Raises CaseAborted.
+    Returns what was done, the changes that it took in, and remarks. Raises CaseAborted.
     """
     traces = ProductionTraces(deployment, _new_note(case))
     try:

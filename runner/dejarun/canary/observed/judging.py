@@ -12,12 +12,12 @@ from math import comb
 from typing import Any, NamedTuple
 
 from dejarun.canary.baseline import RunStamp, Watched
-from dejarun.canary.shape import Shape, compare_shape, learn, read_shape, type_of
 from dejarun.canary.endpoints import recorded_endpoint, split_source
 from dejarun.canary.findings import MAX_DEPTH, breaking, notice
+from dejarun.canary.shape import Shape, compare_shape, is_nearly_all, learn, read_shape, type_of
 from dejarun.canary.signals import failures_in
 from dejarun.common.codes import Code
-from dejarun.common.paths import JsonPath, parse_path, select
+from dejarun.common.paths import JsonPath, Step, parse_path, select
 from dejarun.common.results import Finding
 from dejarun.common.text import shorten
 from dejarun.redaction.redactor import holds_stand_in
@@ -135,23 +135,36 @@ def learned_from(runs: list[SourceRun]) -> Watched | None:
 
 
 def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
-    """Keeps the paths that every result has, but for those below a null or an empty list.
+    """The part of a shape that every result has, but for what is below a null or an empty list.
 
     `results` holds each one's values at this path.
     """
 
-    def kept(part: Shape | None, step: JsonPath) -> Shape | None:
-        below = [[value for _, value in select(each, (..., *step))] for each in results]
-        filled = [values for values in below if values]
-        is_known = len(filled) >= min(ENOUGH, len(results))
-        return always_there(part, filled) if part and not part.optional and is_known else None
+    def kept(part: Shape | None, holders: tuple[type, ...], step: Step) -> Shape | None:
+        holding = ([value for value in each if type(value) in holders] for each in results)
+        below = [found for each in holding if (found := [x for _, x in select(each, (..., step))])]
+        is_known = is_nearly_all(len(below), min(ENOUGH, len(results)))
+        return always_there(part, below) if part and is_known else None
 
-    fields = {name: kept(part, (name,)) for name, part in shape.fields.items()}
-    return Shape(
-        shape.types,
-        fields={name: part for name, part in fields.items() if part},
-        each=None if shape.fields and "object" in shape.types else kept(shape.each, (...,)),
-    )
+    names = _common_fields(results)
+    fields = {name: kept(shape.fields.get(name), (dict,), name) for name in names}
+    found = {name: part for name, part in fields.items() if part}
+    # Beside fields, the entries of a map could not be told from fields that come and go.
+    each = None if found else kept(shape.each, (list,) if shape.fields else (list, dict), ...)
+    return Shape(shape.types, fields=found, each=each)
+
+
+def _common_fields(results: list[list[Any]]) -> set[str]:
+    """The fields that every result has in some object.
+
+    A few odd results that lack most of the usual fields, such as a "not found", do not count.
+    """
+    objects = ([value for value in each if type(value) is dict] for each in results)
+    names = [set[str]().union(*each) for each in objects if each]
+    counts = Counter(name for each in names for name in each)
+    usual = {name for name, count in counts.items() if 2 * count > len(names)}
+    typical = [each for each in names if 2 * len(each & usual) >= len(usual)]
+    return usual.intersection(*(typical if is_nearly_all(len(typical), len(names)) else names))
 
 
 class SourceJudge:
@@ -228,7 +241,7 @@ class SourceJudge:
                 yield finding, streak, end
 
     def lapses(self, told: list[Finding]) -> Iterator[Finding]:
-        """Notices of what many of the newest runs showed, but for the paths that are told of."""
+        """Notices of what many of the newest runs showed, unless its path is in `told`."""
         runs, paths = self.runs[:JUDGED], {finding.path for finding in told}
         breaks = [each for run in runs for each in self._breaks(run).values()]
         for finding, count in Counter(breaks).items():

@@ -19,8 +19,7 @@ import msgspec
 
 from dejarun.canary.baseline import RunStamp, Watched
 from dejarun.canary.endpoints import split_source
-from dejarun.canary.findings import no_verdict
-from dejarun.canary.robots import interrupted
+from dejarun.canary.findings import interrupted, no_verdict
 from dejarun.canary.observed.judging import JUDGED, SourceRun, sources_in
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
@@ -60,7 +59,7 @@ class ProductionTraces:
         self._known = {location for runs in note.newest.values() for _, location in runs}
 
     def catch_up(self, now: datetime, watched: Collection[str], stop: Callable[[], bool]) -> None:
-        """Adds the traces that came since to the note, newest first. Raises CaseAborted."""
+        """Add the traces that came since to the note, newest first. Raises CaseAborted."""
         note = self.note
         heaps = {tool: sorted(runs) for tool, runs in note.newest.items()}
         heaps |= {tool: [] for tool in watched if tool not in heaps}
