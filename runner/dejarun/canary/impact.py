@@ -12,6 +12,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -319,13 +320,13 @@ def assess_impact(
 
 
 def _find_resting(deployment: Deployment, failing: list[FailingCase]) -> None:
-    suites = (job for job in deployment.suite_jobs if failing and not job.has_trials)
-    for job, case in ((job, SuiteCase(*each)) for job in suites for each in trace_cases(job)):
-        with suppress(TraceError):  # its own suite reports it
-            calls = read_trace(case.path).calls
-            for each in failing:
-                if watched := [x for x in calls if _is_watched(x, each.case, each.findings)]:
-                    each.resting.append(RestingCase(job, case, watched, calls))
+    for job in deployment.suite_jobs if failing else ():
+        for case in starmap(SuiteCase, () if job.has_trials else trace_cases(job)):
+            with suppress(TraceError):  # its own suite reports it
+                calls = read_trace(case.path).calls
+                for each in failing:
+                    if watched := [x for x in calls if _is_watched(x, each.case, each.findings)]:
+                        each.resting.append(RestingCase(job, case, watched, calls))
     for each in failing:
         each.result.old_evidence = [resting.name for resting in each.resting]
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from dejarun.canary.cases import cases_of
 from dejarun.canary.record import (
     RecordedBaseline,
     RecordOptions,
@@ -15,7 +16,6 @@ from dejarun.canary.record import (
     refuse_faulty,
 )
 from dejarun.canary.suggest import ObservedRead, survey, write_suggestions
-from dejarun.canary.cases import cases_of
 from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console
 from dejarun.cli.app import (
     argument,

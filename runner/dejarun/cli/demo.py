@@ -13,8 +13,8 @@ from typing import Annotated, cast
 import httpx
 
 from dejarun import config, daemon
-from dejarun.canary.record import RecordOptions, record_cases
 from dejarun.canary.cases import cases_of
+from dejarun.canary.record import RecordOptions, record_cases
 from dejarun.cli.app import (
     flag,
     option,
