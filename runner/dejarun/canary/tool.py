@@ -261,7 +261,10 @@ def try_tool(task: ToolTask) -> ToolOutput:
 
 
 class ToolCaller:
-    """Calls a tool. Raises ConfigError or CaseAborted; what the tool raises is left on the run."""
+    """A case's tool and setup, imported and ready to call.
+
+    It raises ConfigError or CaseAborted. What the tool itself raises is left on the run.
+    """
 
     def __init__(self, task: ToolTask, run: CanaryMode) -> None:
         self._task, self._run = task, run

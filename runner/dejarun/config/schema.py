@@ -23,7 +23,7 @@ _SHORT_FORMS: dict[type, JsonSchemaValue] = {
 
 
 class _AsPeopleWriteIt(GenerateJsonSchema):
-    """Takes what the loader takes, so that an editor never marks a good file."""
+    """A schema that allows all that the loader does, so that an editor never marks a good file."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

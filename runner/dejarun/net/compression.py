@@ -18,7 +18,7 @@ class NotDecompressed(ValueError):
 
 
 def decompress(data: bytes, codings: str, limit: int) -> bytes:
-    """Data that was cut short gives what it holds so far."""
+    """Decompress a body, or as much as there is of one that was cut short."""
     plain = decompress_up_to(data, codings, limit, whole=False)
     if len(plain) > limit:
         raise NotDecompressed(f"a body passed max_bytes ({limit:,}) once decompressed")
@@ -26,7 +26,7 @@ def decompress(data: bytes, codings: str, limit: int) -> bytes:
 
 
 def decompress_up_to(data: bytes, codings: str, limit: int, *, whole: bool = True) -> bytes:
-    """Stops just past the limit. With `whole`, data that was cut short is an error."""
+    """Decompress until just past the limit. With `whole`, data that was cut short is an error."""
     for coding in reversed(codings.lower().replace(",", " ").split()):
         if not data or len(data) > limit:
             break

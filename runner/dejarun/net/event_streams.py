@@ -1,7 +1,7 @@
 """Parsers of event streams: server-sent events, JSON lines, and AWS's binary framing.
 
-As text it can be redacted and read like any other stream. A frame becomes one event, and comment
-lines hold what else is needed to make the frame again.
+AWS's frames are kept as text, to be redacted and read like any other stream. A frame becomes one
+event, and comment lines hold what else is needed to make the frame again.
 """
 
 import base64
@@ -91,7 +91,7 @@ _ONE_LINE_OBJECT = re.compile(r"\{[^\r\n]*")
 
 
 def to_text(data: bytes) -> str:
-    """A last frame that was cut is dropped. Raises ValueError if one is damaged."""
+    """Turn AWS's frames into events, but for a last one that was cut. Raises ValueError."""
     try:
         return "".join(_event(headers, payload) for headers, payload in _frames(data))
     except (IndexError, struct.error):

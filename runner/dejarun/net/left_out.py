@@ -54,7 +54,7 @@ def check_pattern(pattern: str) -> None:
 def why_left_out(
     method: str, url: str, headers: Mapping[str, str], patterns: Sequence[str]
 ) -> Reason | None:
-    """Judges by the request alone, live or recorded. Header names are in lower case."""
+    """Why a live or recorded request is left out, if it is. Header names are in lower case."""
     parts = urlsplit(url)
     path = parts.path.rstrip("/")
     for ending, header, start in _EXPORTERS:

@@ -155,12 +155,12 @@ def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
 
 
 def _common_fields(results: list[list[Any]]) -> set[str]:
-    """The fields that every result has in some object.
+    """The fields that every result has in all its objects.
 
     A few odd results that lack most of the usual fields, such as a "not found", do not count.
     """
     objects = ([value for value in each if type(value) is dict] for each in results)
-    names = [set[str]().union(*each) for each in objects if each]
+    names = [set(each[0]).intersection(*each) for each in objects if each]
     counts = Counter(name for each in names for name in each)
     usual = {name for name, count in counts.items() if 2 * count > len(names)}
     typical = [each for each in names if 2 * len(each & usual) >= len(usual)]

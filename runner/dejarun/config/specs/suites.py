@@ -142,7 +142,7 @@ def host_and_port(entry: str) -> str:
 
 
 class TraceCase(Spec):
-    """A case that rests on a trace."""
+    """The keys of any case that is made from a trace."""
 
     name: Annotated[Name, AfterValidator(composed)] | None = None
     trace: TracePattern = Field(description="A trace file or a glob, relative to this file.")
