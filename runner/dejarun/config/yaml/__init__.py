@@ -1,1 +1,0 @@
-"""Former paths of `config.document` and `config.names`."""
