@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dejarun.boundary.core.signature import digest
-from dejarun.providers.requests import without_ids
+from dejarun.evals.sent import without_ids
 from dejarun.trace import storage
 from tests.support.http import Response
 from tests.support.model import calls, completion, says

@@ -173,19 +173,20 @@ def error(**fields):
         (402, "", "quota"),
         (401, "", "bad_key"),
         (403, error(type="permission_error"), "bad_key"),
-        (403, error(message="Your input was flagged by moderation"), None),
+        (403, error(message="Your input was flagged by moderation"), "request"),
         (400, error(message="API key not valid."), "bad_key"),
-        (400, error(code="context_length_exceeded"), None),
+        (400, error(code="context_length_exceeded"), "request"),
         (502, "<html>", "retry"),
         (529, error(type="overloaded_error"), "retry"),
         (200, sse({"type": "error", "error": {"type": "overloaded_error"}}), "retry"),
         (200, sse({"error": {"code": 402}}), "quota"),
-        (200, sse({"error": {"type": "invalid_request_error"}}), None),
+        (200, sse({"error": {"type": "invalid_request_error"}}), "request"),
         (200, sse(delta(content="insufficient_quota")), None),
     ],
 )
 def test_failures(status, body, kind):
-    assert providers.classify_failure(status, body) == kind
+    problem = providers.problem_in(status, body)
+    assert (problem and problem.kind) == kind
 
 
 def schema(about):
@@ -268,7 +269,7 @@ def test_any_json_is_accepted_and_left_unchanged(value):
     text = json.dumps(value)
     assert isinstance(providers.read_reply(text).text, str)
     assert isinstance(providers.read_reply(sse(value, value)).text, str)
-    assert providers.classify_failure(401, text) in ("bad_key", "quota")
+    assert providers.problem_in(401, text).kind in ("bad_key", "quota")
     assert providers.endpoint_effect("POST", "/v1/messages", value) is None
     assert isinstance(providers.split_request("/", value).system, str)
     assert isinstance(providers.last_user_text(value), str)

@@ -67,7 +67,7 @@ def sdk(client_class, exchange):
 def read(exchange):
     reply = providers.read_reply(exchange.body)
     assert reply.error is None
-    assert providers.classify_failure(200, exchange.body) is None
+    assert providers.problem_in(200, exchange.body) is None
     calls = [(call.id, call.name, call.arguments) for call in reply.tool_calls]
     return reply.model, reply.input_tokens, reply.output_tokens, reply.text, calls
 
@@ -155,8 +155,8 @@ def test_gemini_is_read(exchange):
 def test_errors_are_read_and_only_the_rate_limit_is_retried(exchange):
     message = json.loads(exchange.body)["error"]["message"]
     assert providers.read_reply(exchange.body) == providers.Reply(error=message)
-    expected = "retry" if "openrouter" in exchange.cassette else None
-    assert providers.classify_failure(exchange.status, exchange.body) == expected
+    expected = "retry" if "openrouter" in exchange.cassette else "request"
+    assert providers.problem_in(exchange.status, exchange.body).kind == expected
 
 
 @each_of(MODEL_CALLS)

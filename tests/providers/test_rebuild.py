@@ -4,12 +4,7 @@ import json
 
 import pytest
 
-from dejarun.providers.rebuild import (
-    Untranslatable,
-    as_anthropic_messages,
-    as_openai_chat,
-    conversation_in,
-)
+from dejarun.providers.rebuild import Untranslatable, as_anthropic_messages, as_openai_chat
 
 SCHEMA = {"type": "object", "properties": {"id": {"type": "string"}}}
 TOOL = {"name": "find", "description": "Finds."}
@@ -94,6 +89,18 @@ BEDROCK = {
         "toolChoice": {"any": {}},
     },
 }
+INTERACTION = {
+    "model": "m",
+    "system_instruction": "Help.",
+    "generation_config": {"max_output_tokens": 50, "tool_choice": "any"},
+    "input": [
+        {"type": "user_input", "content": [{"type": "text", "text": "Where?"}]},
+        {"type": "thought", "signature": "x"},
+        {"type": "function_call", "id": "c", "name": "find", "arguments": ARGS},
+        {"type": "function_result", "call_id": "c", "name": "find", "result": RESULT},
+    ],
+    "tools": RESPONSES["tools"],
+}
 
 
 @pytest.mark.parametrize(
@@ -105,17 +112,18 @@ BEDROCK = {
         ("/v1/responses", RESPONSES),
         ("/v1beta/models/m:generateContent", GEMINI),
         ("/model/m/converse", BEDROCK),
+        ("/v1beta/interactions", INTERACTION),
     ],
 )
 def test_one_conversation_is_the_same_from_every_format(path, body):
-    conversation = conversation_in(path, body)
-    assert as_openai_chat(conversation) == CHAT
+    conversation = as_openai_chat(path, body)
+    assert conversation == CHAT
     assert as_anthropic_messages(conversation) == MESSAGES
 
 
 def test_a_call_id_that_comes_twice_becomes_two():
     twice = CHAT | {"messages": CHAT["messages"] + CHAT["messages"][2:]}
-    turns = as_anthropic_messages(conversation_in("/chat/completions", twice))["messages"][1:]
+    turns = as_anthropic_messages(as_openai_chat("/chat/completions", twice))["messages"][1:]
     ids = [block.get("id") or block["tool_use_id"] for turn in turns for block in turn["content"]]
     assert ids == ["call00001", "call00001", "call00002", "call00002"]
 
@@ -123,13 +131,39 @@ def test_a_call_id_that_comes_twice_becomes_two():
 def test_a_picture_goes_both_ways():
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     chat = {"model": "m", "messages": [{"role": "user", "content": [picture]}]}
-    there = as_anthropic_messages(conversation_in("/chat/completions", chat))
-    assert as_openai_chat(conversation_in("/v1/messages", there))["messages"] == chat["messages"]
+    there = as_anthropic_messages(as_openai_chat("/chat/completions", chat))
+    assert as_openai_chat("/v1/messages", there)["messages"] == chat["messages"]
+
+
+def test_settings_and_the_answers_schema_go_to_both_vendors():
+    config = {"topP": 0.5, "stopSequences": ["END"], "responseSchema": CAPITALS, "seed": 1}
+    body = {"contents": GEMINI["contents"][:1], "generationConfig": config}
+    chat = as_openai_chat("/models/m:generateContent", body)
+    assert (chat["top_p"], chat["stop"], "seed" in chat) == (0.5, ["END"], False)
+    messages = as_anthropic_messages(chat)
+    assert (messages["top_p"], messages["stop_sequences"]) == (0.5, ["END"])
+    assert messages["output_config"]["format"]["schema"] == SCHEMA
+
+
+def test_a_text_that_looks_like_parts_and_a_tool_without_parameters_stay():
+    said = [{"role": "user", "content": json.dumps([USE])}]
+    chat = as_openai_chat("/api/chat", {"messages": said, "tools": [{"function": TOOL}]})
+    assert chat["messages"] == said
+    assert chat["tools"][0]["function"]["parameters"] == {"type": "object", "properties": {}}
+
+
+PICTURED = {"role": "user", "content": [ANSWER | {"content": [{"type": "image"}]}]}
+TWO_KINDS = [GEMINI["tools"][0] | {"googleSearch": {}}]
 
 
 @pytest.mark.parametrize(
     ("path", "body", "named"),
     [
+        ("/v1/messages", {"messages": [*MESSAGES["messages"][:2], PICTURED]}, "picture"),
+        ("/v1/messages", {"messages": MESSAGES["messages"][2:]}, "does not hold"),
+        ("/api/chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "pictures"),
+        ("/v1/completions", {"prompt": "Once upon"}, "text to complete"),
+        ("/models/m:generateContent", GEMINI | {"tools": TWO_KINDS}, "googleSearch"),
         ("/v1/messages", MESSAGES | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash"),
         ("/v1/responses", RESPONSES | {"tools": [{"type": "web_search"}]}, "web_search"),
         ("/v1/responses", RESPONSES | {"previous_response_id": "resp_1"}, "earlier turns"),
@@ -144,4 +178,4 @@ def test_a_picture_goes_both_ways():
 )
 def test_what_has_no_place_is_named_and_never_dropped_or_guessed(path, body, named):
     with pytest.raises(Untranslatable, match=named):
-        conversation_in(path, body)
+        as_openai_chat(path, body)

@@ -23,8 +23,9 @@ from dejarun.daemon.web.access import credentials
 from dejarun.importing import otlp, sources
 from dejarun.importing.backlog import Backlog, Full
 from dejarun.importing.importer import ImportedRun, Importer
-from dejarun.importing.records import MISSHAPEN, Damage, loads
+from dejarun.importing.records import MISSHAPEN, Damage
 from dejarun.net.compression import decompress_up_to
+from dejarun.providers.wire import loads
 from dejarun.runtime.context import system_clock
 from dejarun.trace import storage
 

@@ -22,11 +22,15 @@ from dejarun.expect import ObservedCall, observe
 from dejarun.expect.matching import stub_for
 from dejarun.providers import Reply, ToolCall, problem_in, read_reply, rebuild, split_request
 from dejarun.providers.client import CHAT, MESSAGES, RESPONSES, ModelClient, NoAnswer
-from dejarun.providers.endpoints import format_at, model_in_path
 from dejarun.providers.formats import anthropic, openai_chat, openai_responses
 from dejarun.providers.isolation import Isolation, Refusal
-from dejarun.providers.requests import SYSTEM_ROLES, without_signed_thinking
-from dejarun.providers.wire import Object, events, first_choice, less, obj, objects, string
+from dejarun.providers.requests import (
+    SYSTEM_ROLES,
+    format_at,
+    model_in_path,
+    without_signed_thinking,
+)
+from dejarun.providers.wire import Object, events, first_choice, less, nested, obj, objects, string
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import values
 from dejarun.trace.events import FORMAT, Call, End, Trace, Usage, new_id, response_text
@@ -46,8 +50,7 @@ class ModelRequest(Struct, frozen=True):
 
     def rebuilt_as_chat(self) -> "ModelRequest":
         """This request in OpenAI's chat format. Raises Untranslatable."""
-        conversation = rebuild.conversation_in(self.endpoint, self.body)
-        return ModelRequest(CHAT, rebuild.as_openai_chat(conversation))
+        return ModelRequest(CHAT, rebuild.as_openai_chat(self.endpoint, self.body))
 
     def with_prompt(self, text: str) -> "ModelRequest":
         """The same request with this as all of its system text."""
@@ -166,12 +169,12 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
     if api == "openai" and found is openai_responses.FORMAT:
         return ModelRequest(RESPONSES, body)
     try:
-        conversation = rebuild.conversation_in(path, body)
+        chat = rebuild.as_openai_chat(path, body)
         if api == "anthropic":
-            return ModelRequest(MESSAGES, rebuild.as_anthropic_messages(conversation))
-        return ModelRequest(CHAT, rebuild.as_openai_chat(conversation))
+            return ModelRequest(MESSAGES, rebuild.as_anthropic_messages(chat))
+        return ModelRequest(CHAT, chat)
     except rebuild.Untranslatable as error:
-        why = f'it cannot be rebuilt for the API "{api}", as it holds {error}'
+        why = f'it cannot be rebuilt for the API "{api}", which has no place for {error}'
         remedy = "Use the provider that the run used, or an eval that names its agent."
         raise Refusal("request_not_rewritable", why, remedy) from None
 
@@ -395,11 +398,14 @@ def _results_in(request: Call | None) -> list[tuple[str, Any, str]]:
     """Each call's name, arguments and result, as this request told them to the model."""
     if request is None:
         return []
-    try:
-        body = less(obj(plain(request.args["body"])), "tools")
-        chat = rebuild.conversation_in(request.args["url"], body)
-    except rebuild.Untranslatable:
-        return []
-    parts = (part for _, parts in chat.turns for part in parts)
-    texts = {part.id: part.text for part in parts if isinstance(part, rebuild.ToolResult)}
-    return [(use.name, use.arguments, texts[use.id]) for _, use in chat.calls if use.id in texts]
+    chat = rebuild.Chat(is_request=True)
+    chat.add_request(plain(request.args["body"]))
+    texts = {
+        each["tool_call_id"]: each["content"] for each in chat.messages if "tool_call_id" in each
+    }
+    return [
+        (call["function"]["name"], nested(call["function"]["arguments"]), texts[call["id"]])
+        for message in chat.messages
+        for call in message.get("tool_calls", ())
+        if call["id"] in texts
+    ]

@@ -10,7 +10,7 @@ from msgspec import Struct
 from dejarun.common.results import Finding
 from dejarun.common.text import shorten
 from dejarun.expect.assessment import Assessment
-from dejarun.providers import classify_failure, read_reply
+from dejarun.providers import problem_in, read_reply
 from dejarun.providers.client import CHAT, MESSAGES, ModelClient, ModelSettings, NoAnswer
 from dejarun.providers.wire import obj, parse, string
 
@@ -154,16 +154,16 @@ class SuiteJudge:
             )
         except NoAnswer as error:
             raise _Unanswered(f"could not be reached ({error})") from None
-        failure = classify_failure(status, text)
-        if status < 300 and not failure:
+        problem = problem_in(status, text)
+        is_about_request = not problem or problem.kind in ("request", "output")
+        if not problem or (status < 300 and is_about_request):
             return text
-        if status in (400, 422) and not failure and _drop_schema(request):
+        if status in (400, 422) and is_about_request and _drop_schema(request):
             return self._send(request)
-        said = shorten(read_reply(text).error or "no reason given", 2000)
-        problem = f"answered HTTP {status}: {said}"
-        if failure in ("bad_key", "quota"):
-            self.refusal = problem
-        raise _Unanswered(problem)
+        why = f"answered HTTP {status}: {shorten(problem.said or 'no reason given', 2000)}"
+        if problem.is_fatal:
+            self.refusal = why
+        raise _Unanswered(why)
 
 
 def _drop_schema(request: dict[str, Any]) -> bool:

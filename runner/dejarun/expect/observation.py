@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from dejarun.common.diff import brief
 from dejarun.common.text import composed
-from dejarun.providers import ToolCall, last_user_text, without_thinking
+from dejarun.providers import ToolCall, last_user_text
+from dejarun.providers.format import THINKING, without_thinking
 from dejarun.providers.requests import earlier_turns
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep
 from dejarun.trace.plain import plain
@@ -19,7 +20,6 @@ from dejarun.trace.turns import polls_of, reply_to
 # that had no answer, or "early" for any other reason, such as a miss.
 HowEnded = Literal["returned", "raised", "turns", "write", "early"]
 
-_THINKING_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")
 _THINKING_FIELDS = ("reasoning_content", "reasoning_details", "reasoningContent", "thinking_blocks")
 _THINKING_IN_A_MESSAGE = ("reasoning", "thinking")  # elsewhere they may be part of the answer
 _OTHER_SPEAKERS = (
@@ -220,7 +220,7 @@ def _without_thoughts(value: Any, *, is_message: bool = False, inline: bool = Tr
     if not isinstance(value, dict):
         return without_thinking(value) if inline and isinstance(value, str) else value
     kind = value.get("type") or value.get("part_kind")
-    if kind in _THINKING_BLOCKS or value.get("thought") is True:
+    if kind in THINKING or value.get("thought") is True:
         return None
     fields = _THINKING_FIELDS + _THINKING_IN_A_MESSAGE * (is_message or "role" in value)
     return {

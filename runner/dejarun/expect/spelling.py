@@ -13,11 +13,10 @@ from dejarun.common.results import Finding
 from dejarun.common.text import composed
 from dejarun.expect.matching import Leeway, is_wrapper, value_fit
 from dejarun.expect.observation import ObservedCall, observe
-from dejarun.providers import split_request
+from dejarun.providers.requests import offered_tools
 from dejarun.providers.wire import Object, obj, objects, string
 from dejarun.trace.events import Trace
 
-_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
 _OPEN_FIELDS = ("additionalProperties", "patternProperties")
 _KINDS = {"object": "a mapping", "array": "a list"}
 _SCALAR = "a single value"
@@ -44,11 +43,9 @@ def vocabulary(defined: Mapping[str, Collection[str] | None], *traces: Trace) ->
         for call in observe(trace).calls:
             for name in filter(None, [call.tool, call.shown_as]):
                 found[name].seen += [call.args, call.asked]
-        asked = (
-            c.args.get("body") for c in trace.calls if c.kind == "http" and c.effect == "model"
-        )
-        for name, schema in _declared([split_request("", body).tools for body in asked]):
-            found[name].schema = schema
+        for request in (c for c in trace.calls if c.kind == "http" and c.effect == "model"):
+            for name, schema, _ in offered_tools(request.args.get("body")):
+                found[name].schema = schema
     return dict(found)
 
 
@@ -158,13 +155,3 @@ def _bare(key: str) -> str:
 def _unknown(what: str, remedy: str) -> Finding:
     message = f"{what}, so an expectation can never be broken"
     return Finding("unknown_name", "notice", message, remedy=remedy)
-
-
-def _declared(tools: Any) -> Iterator[tuple[str, Object]]:
-    """Each tool's name and schema. Every provider wraps a declaration in its own way."""
-    if isinstance(tools, dict) and isinstance(tools.get("name"), str):
-        schema = obj(next(filter(None, map(tools.get, _SCHEMA_FIELDS)), None))
-        yield tools["name"], obj(schema.get("json")) or schema
-    elif isinstance(tools, dict | list):
-        for inner in tools.values() if isinstance(tools, dict) else tools:
-            yield from _declared(inner)

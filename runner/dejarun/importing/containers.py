@@ -15,10 +15,9 @@ from dejarun.importing.records import (
     identifier,
     misshapen,
     nanoseconds,
-    nested,
     score,
 )
-from dejarun.providers.wire import Object, less, obj, objects, string
+from dejarun.providers.wire import Object, less, nested, obj, objects, string
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

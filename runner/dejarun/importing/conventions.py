@@ -6,8 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.importing.records import Event, Score, Span, nested, score
-from dejarun.providers.wire import Object, obj, string
+from dejarun.importing.records import Event, Score, Span, score
+from dejarun.providers.wire import Object, nested, obj, string
 
 Kind = Literal["tool", "embedding", "model", "other"]
 

@@ -13,8 +13,9 @@ from typing import IO, Any, NamedTuple
 import ijson
 
 from dejarun.importing import containers, otlp
-from dejarun.importing.records import Damage, Record, identifier, loads
+from dejarun.importing.records import Damage, Record, identifier
 from dejarun.net.compression import decompress
+from dejarun.providers.wire import loads
 
 _LONG_LINE = 4 * 2**20  # a longer first line is parsed as a stream
 _SHORT_DOCUMENT = 8 * 2**20

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from dejarun.importing.records import Record, as_text, nested
+from dejarun.importing.records import Record
+from dejarun.providers.wire import as_text, nested
 from dejarun.redaction import looks, stand_ins
 from dejarun.redaction.redactor import Redactor
 

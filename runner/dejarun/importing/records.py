@@ -1,14 +1,12 @@
 """What an export holds, whichever tool wrote it, and the readers of its plain values."""
 
 import hashlib
-import json
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from dejarun.providers.wire import Object
+from dejarun.providers.wire import Object, nested
 
 # What reading a record raises if a field is absent or of the wrong type.
 MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -93,27 +91,6 @@ def identifier(given: object) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def loads(text: str | bytes) -> Any:
-    """JSON as Python and JavaScript write it, with NaN and halves of emoji. Raises ValueError."""
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        value = json.loads(text, parse_constant=lambda _: None)
-        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-
-
-def nested(value: Any) -> Any:
-    """The value that a text holds as JSON, or else the value itself."""
-    try:
-        return loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def nanoseconds(given: Any) -> int:

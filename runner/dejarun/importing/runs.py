@@ -8,11 +8,11 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from dejarun.importing.conventions import Kind, View, under, views_of
-from dejarun.importing.messages import CUT, no_definition
-from dejarun.importing.records import Damage, Event, Record, Score, Span, as_text, nested, score
+from dejarun.importing.records import Damage, Event, Record, Score, Span, score
 from dejarun.importing.turns import CHAT, ToolUse, Turn, fill, set_answer
 from dejarun.providers import read_reply
-from dejarun.providers.wire import Object, obj, string
+from dejarun.providers.rebuild import CUT, no_definition
+from dejarun.providers.wire import Object, as_text, nested, obj, string
 
 NO_ROOT = "the root span, and so the run's outcome"
 NO_CONTENT = (

@@ -18,10 +18,10 @@ from dejarun.config.specs.settings import LangfuseSource, LangSmithSource, Sourc
 from dejarun.errors import DejarunError
 from dejarun.importing import containers
 from dejarun.importing.importer import Importer
-from dejarun.importing.records import digest, loads
+from dejarun.importing.records import digest
 from dejarun.net.client import HttpClient, HttpError
 from dejarun.net.retry_after import pause_before_retry
-from dejarun.providers.wire import Object, obj, objects
+from dejarun.providers.wire import Object, loads, obj, objects
 
 # Each pull reads this much again, for runs that were under way and spans that came late.
 _OVERLAP = timedelta(hours=1)

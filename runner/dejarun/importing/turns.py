@@ -8,11 +8,20 @@ from msgspec import Struct
 
 from dejarun.common.text import strings_in
 from dejarun.importing.conventions import View, parsed_object
-from dejarun.importing.messages import CUT, Chat, first, no_definition
-from dejarun.importing.records import as_text, nested
 from dejarun.providers import read_reply
 from dejarun.providers.format import has_messages
-from dejarun.providers.wire import Object, less, obj, objects, string, text_of
+from dejarun.providers.rebuild import CUT, Chat, chat_settings, flattened, no_definition
+from dejarun.providers.wire import (
+    Object,
+    as_text,
+    first,
+    less,
+    nested,
+    obj,
+    objects,
+    string,
+    text_of,
+)
 from dejarun.trace.events import Usage
 
 CHAT = "/v1/chat/completions"
@@ -26,22 +35,6 @@ _CLIENT_OPTIONS = ("extra_headers", "extra_query", "extra_body", "timeout", "lan
 # Arguments that a client library turns into something else before it sends the request.
 _NOT_SENT = {"text_format", "betas", "api_key", "api_base", "base_url", "args", "kwargs"}
 _CHAT_PARTS = ("text", "image_url", "input_audio", "file", "refusal")
-_NUMBER = (int, float)
-# The settings of a chat request, each with its type and its names in other formats.
-_SETTINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "temperature": (_NUMBER, ()),
-    "top_p": (_NUMBER, ("topP",)),
-    "frequency_penalty": (_NUMBER, ("frequencyPenalty",)),
-    "presence_penalty": (_NUMBER, ("presencePenalty",)),
-    "seed": (int, ()),
-    "stop": (list, ("stop_sequences", "stopSequences")),
-    "max_completion_tokens": (int, ()),
-    "max_tokens": (int, ("max_output_tokens", "maxOutputTokens", "maxTokens")),
-    "reasoning_effort": (str, ()),
-    "response_format": (dict, ()),
-    "tool_choice": ((str, dict), ()),
-    "parallel_tool_calls": (bool, ()),
-}
 
 
 class ToolUse(Struct):
@@ -173,8 +166,8 @@ def _rebuild(turn: Turn, views: Sequence[View]) -> None:
         if echo.get("object") == "response" and chat.messages:
             definitions.add_tools(echo.get("tools"))
             chat.add_system(echo.get("instructions"))
-    given = _given_settings(views)
-    model = _any(view.model for view in views) or first(given, "model", "model_name", "modelId")
+    given = flattened(*(each for v in reversed(views) for each in (v.settings, obj(v.input))))
+    model = _any(view.model for view in views) or first(given, "model", "model_name", "model_id")
     defined = {*map(no_definition, definitions.tools)}  # by another view
     turn.missing = [what for what in chat.missing + definitions.missing if what not in defined]
     if not (model := string(model)):
@@ -186,7 +179,7 @@ def _rebuild(turn: Turn, views: Sequence[View]) -> None:
     turn.request["messages"] = chat.messages
     if definitions.tools:
         turn.request["tools"] = [*definitions.tools.values()]
-    turn.request |= _settings(given, is_openai=is_openai, has_tools=bool(definitions.tools))
+    turn.request |= chat_settings(given, is_openai=is_openai, has_tools=bool(definitions.tools))
     turn.missing += _hidden_in(turn.request)
     if any(_ends_at_a_limit(text) for text in strings_in(chat.messages)):
         turn.missing.append(f"perhaps {CUT}")
@@ -211,35 +204,6 @@ def _ends_at_a_limit(text: str) -> bool:
     size = len(text)
     is_round = size % 100 == 0 or size.bit_count() == 1 or size == 4095
     return size >= 100 and is_round and not re.search(r"[.!?}\]\n]$", text)
-
-
-def _given_settings(views: Sequence[View]) -> Object:
-    given: Object = {}
-    for view in reversed(views):
-        body = obj(view.input)
-        configs = (obj(body.get(key)) for key in ("config", "generationConfig", "inferenceConfig"))
-        for holder in (view.settings, *configs, body):
-            given |= {key: value for key, value in holder.items() if value is not None}
-    return {"reasoning_effort": parsed_object(given.get("reasoning")).get("effort")} | given
-
-
-def _settings(given: Object, *, is_openai: bool, has_tools: bool) -> Object:
-    found = {
-        name: value
-        for name, (kind, others) in _SETTINGS.items()
-        if isinstance(value := nested(first(given, name, *others)), kind) and value != []
-    }
-    # OpenAI's reasoning models refuse the older name.
-    if "max_tokens" in found and (is_openai or "max_completion_tokens" in found):
-        found.setdefault("max_completion_tokens", found.pop("max_tokens"))
-    if "type" not in found.get("response_format", ()):
-        found.pop("response_format", None)
-    choice = found.pop("tool_choice", None)
-    name = first(obj(obj(choice).get("function")) or obj(choice), "name", "toolName")
-    mode = string(obj(choice).get("type", choice)).replace("any", "required")
-    if name or mode in ("auto", "none", "required"):
-        found["tool_choice"] = {"type": "function", "function": {"name": name}} if name else mode
-    return found if has_tools else less(found, "tool_choice", "parallel_tool_calls")
 
 
 def _find_answer(turn: Turn, views: Sequence[View]) -> None:

@@ -78,19 +78,21 @@ class _Route(NamedTuple):
     proxy: str | None
     is_secure: bool
     names: tuple[str, str] | None  # a host, and the name that a Host header gives it
+    thread: int | None
 
 
 class HttpClient:
     """Connections for one piece of work, which threads may share.
 
-    It follows no redirect, keeps no cookie and retries nothing.
+    It follows no redirect, keeps no cookie and retries nothing. `per_thread` is for many threads
+    that ask one host, since a shared pool checks all its connections at every request.
     """
 
-    def __init__(self, tls: TlsFiles | None = None) -> None:
-        self.network = Network()
+    def __init__(self, tls: TlsFiles | None = None, *, per_thread: bool = False) -> None:
+        self.network, self._per_thread = Network(), per_thread
         self._files = tls or TlsFiles()
         self._context: ssl.SSLContext | None = None
-        self._routes: dict[tuple[str, bytes, str | None], _Route] = {}
+        self._routes: dict[tuple[object, ...], _Route] = {}
         self._pools: dict[_Route, httpcore.ConnectionPool] = {}
         self._lock = threading.Lock()
 
@@ -101,7 +103,7 @@ class HttpClient:
         self.close()
 
     def close(self) -> None:
-        for pool in self._pools.values():
+        for pool in list(self._pools.values()):
             pool.close()
 
     def send(
@@ -148,10 +150,11 @@ class HttpClient:
         return response
 
     def _route(self, url: httpx.URL, site: str | None) -> _Route:
-        key = url.scheme, url.netloc, site
+        thread = threading.get_ident() if self._per_thread else None
+        key = url.scheme, url.netloc, site, thread
         if key not in self._routes:
             names = (url.raw_host.decode(), site_of(url, site).raw_host.decode()) if site else None
-            route = _Route(proxy_for(url), url.scheme == "https", names)
+            route = _Route(proxy_for(url), url.scheme == "https", names, thread)
             with self._lock:
                 if route not in self._pools:
                     self._pools[route] = self._open(route)

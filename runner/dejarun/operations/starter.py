@@ -25,8 +25,8 @@ from dejarun.evals.direct import can_send, deciding_turn, recorded_requests
 from dejarun.evals.trials import open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.providers import split_request
-from dejarun.providers.endpoints import format_at
 from dejarun.providers.formats import anthropic
+from dejarun.providers.requests import format_at
 from dejarun.runtime.context import JobContext
 from dejarun.trace import storage
 from dejarun.trace.storage.summary import Summary

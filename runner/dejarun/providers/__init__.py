@@ -3,23 +3,17 @@
 Everything here is pure, leaves its arguments unchanged, and accepts any JSON without raising.
 """
 
-from dejarun.providers.endpoints import endpoint_effect
-from dejarun.providers.format import Reply, ToolCall, without_thinking
+from dejarun.providers.format import Reply, ToolCall
 from dejarun.providers.requests import (
     VOLATILE,
     RequestParts,
+    endpoint_effect,
     last_user_text,
     normalise_request,
     split_request,
     without_prompt,
 )
-from dejarun.providers.responses import (
-    Problem,
-    classify_failure,
-    delay_in_body,
-    problem_in,
-    read_reply,
-)
+from dejarun.providers.responses import Problem, problem_in, read_reply
 
 __all__ = [
     "VOLATILE",
@@ -27,8 +21,6 @@ __all__ = [
     "Reply",
     "RequestParts",
     "ToolCall",
-    "classify_failure",
-    "delay_in_body",
     "endpoint_effect",
     "last_user_text",
     "normalise_request",
@@ -36,5 +28,4 @@ __all__ = [
     "read_reply",
     "split_request",
     "without_prompt",
-    "without_thinking",
 ]

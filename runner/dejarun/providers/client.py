@@ -1,15 +1,13 @@
 """The client for requests that dejarun itself sends to a model: a judge's, or a direct trial's."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from threading import get_ident
 from typing import Literal, Protocol
 from urllib.parse import urlsplit
 
 from dejarun.net.retry_after import ATTEMPTS, pause_before_retry
-from dejarun.providers.responses import classify_failure, delay_in_body, problem_in
+from dejarun.providers.responses import problem_in
 from dejarun.providers.wire import Object
 
 CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"
@@ -37,9 +35,7 @@ class ModelClient:
     def __init__(self, settings: ModelSettings, wait: Callable[[float], object]) -> None:
         from dejarun.net.client import HttpClient  # slow to import, and most suites need none
 
-        self._settings, self._wait = settings, wait
-        # One for each thread: a shared pool checks all its connections at every request.
-        self._clients = defaultdict[int, HttpClient](HttpClient)
+        self._settings, self._wait, self._client = settings, wait, HttpClient(per_thread=True)
         self._url, key = urlsplit(settings.url), settings.api_key
         self._headers = {"content-type": "application/json"}
         if settings.api == "anthropic":
@@ -50,8 +46,7 @@ class ModelClient:
                 self._headers["api-key"] = key
 
     def close(self) -> None:
-        for client in list(self._clients.values()):
-            client.close()
+        self._client.close()
 
     def path_of(self, endpoint: str) -> str:
         """The path of an endpoint at this provider.
@@ -74,20 +69,19 @@ class ModelClient:
         timeout = self._settings.timeout.total_seconds()
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                response = self._clients[get_ident()].send("POST", url, sent, body, timeout=timeout)
+                response = self._client.send("POST", url, sent, body, timeout=timeout)
             except HttpError as error:
                 may_pass = error.kind in ("timeout", "unreachable")
                 if not (may_pass and self._pause(pause_before_retry(attempt, {}))):
                     raise NoAnswer(str(error)) from None
                 continue
-            status, text = response.status, response.text
-            if classify_failure(status, text) != "retry" or not self._pause(
-                pause_before_retry(attempt, response.headers, delay_in_body(text))
-            ):
+            problem = problem_in(response.status, response.text)
+            if not (problem and problem.kind == "retry"):
                 break
-        key = self._settings.api_key or ""
-        is_quoted = key and key in text
-        return status, text.replace(key, "…") if is_quoted and problem_in(status, text) else text
+            if not self._pause(pause_before_retry(attempt, response.headers, problem.delay)):
+                break
+        key = problem and self._settings.api_key  # an error may quote it
+        return response.status, response.text.replace(key, "…") if key else response.text
 
     def _pause(self, seconds: float | None) -> bool:
         """Whether to try again."""

@@ -6,12 +6,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dejarun.common.text import lazy_pattern
 from dejarun.providers.wire import Object, obj, objects, parse, string
 
 UNDER_WAY = ("queued", "in_progress")
+# The types of the blocks in which a model thinks, in every format.
+THINKING = ("thinking", "redacted_thinking", "reasoning", "reasoning.text", "thought")
 _TAGS = "think|thinking|thought|reasoning|seed:think"
-_OPENS = re.compile(rf"<(?:{_TAGS})>|\[THINK\]|<\|channel\|>analysis", re.IGNORECASE)
-_CLOSES = re.compile(
+_OPENS = lazy_pattern(rf"<(?:{_TAGS})>|\[THINK\]|<\|channel\|>analysis", re.IGNORECASE)
+_CLOSES = lazy_pattern(
     rf"</(?:{_TAGS})>\s*|\[/THINK\]\s*|<\|channel\|>final<\|message\|>", re.IGNORECASE
 )
 
@@ -163,10 +166,7 @@ class Format(Struct, frozen=True):
 
 
 def typed_tools(tools: object, harmless: tuple[str, ...] = ()) -> Iterator[HostedTool]:
-    """Yield the hosted tools among those that have a `type`.
-
-    A date after the type, as in web_search_20250305, is ignored.
-    """
+    """Yield the hosted tools among those that have a `type`."""
     for tool in objects(tools):
         kind = string(tool.get("type")) or "function"
         yield from typed_tools(tool.get("tools"), harmless)
@@ -178,6 +178,7 @@ def typed_tools(tools: object, harmless: tuple[str, ...] = ()) -> Iterator[Hoste
 
 
 def undated(kind: str) -> str:
+    """A tool's type without its date, as in web_search_20250305."""
     return re.sub(r"(?:_\d+)+$", "", kind)
 
 

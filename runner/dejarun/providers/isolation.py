@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from dejarun.common.codes import Code
-from dejarun.providers.endpoints import format_at
 from dejarun.providers.format import HostedTool, Threads, typed_tools, undated
 from dejarun.providers.formats import FORMATS
+from dejarun.providers.requests import format_at
 from dejarun.providers.wire import Object, events, less, obj, objects, string
 
 

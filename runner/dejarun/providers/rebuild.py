@@ -1,429 +1,480 @@
-"""A model request in one provider's format, rebuilt as OpenAI chat or Anthropic messages.
+"""Messages, tools and settings in any shape, rebuilt as OpenAI chat and then for Anthropic.
 
-Each format is read into a `Conversation`, from which either can be written. Thinking is left
-out, as only its own provider takes it back. Whatever else has no place raises `Untranslatable`:
-a model that was asked something else would be judged for nothing.
+The shapes are those of providers and of frameworks. They are told apart by their keys, as an
+export seldom says which one it holds. What has no place in a chat request is named in `missing`.
 """
 
-import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
-from msgspec import Struct
-
-from dejarun.providers.endpoints import format_at, model_in_path
-from dejarun.providers.formats import (
-    anthropic,
-    bedrock,
-    cohere,
-    gemini,
-    gemini_interactions,
-    ollama,
-    openai_chat,
-    openai_responses,
+from dejarun.providers.format import THINKING
+from dejarun.providers.requests import SCHEMA_FIELDS, SYSTEM_ROLES, format_at, model_in_path
+from dejarun.providers.wire import (
+    Object,
+    as_text,
+    first,
+    in_snake_case,
+    less,
+    nested,
+    obj,
+    objects,
+    string,
+    text_of,
 )
-from dejarun.providers.requests import SYSTEM_ROLES
-from dejarun.providers.wire import Object, less, obj, objects, parse, string, text_of
 
-_DEFAULT_MAX_TOKENS = 4096  # Anthropic requires a limit
-_THINKING = ("thinking", "redacted_thinking", "reasoning", "thought")
-_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
-# Each setting's names, in all the formats.
-_SETTINGS = {
-    "temperature": ("temperature",),
-    "top_p": ("top_p", "topP"),
-    "stop": ("stop", "stop_sequences", "stopSequences"),
-    "max_tokens": (
-        *("max_completion_tokens", "max_tokens", "max_output_tokens"),
-        *("maxOutputTokens", "maxTokens", "num_predict"),
-    ),
+CUT = "content that a length limit cut (raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT)"
+_REASONING = "the model's earlier reasoning"
+_OPENS_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"')
+_ROLES = {
+    **dict.fromkeys(("assistant", "ai", "model", "chatbot", "model_output"), "assistant"),
+    **dict.fromkeys(("user", "human", "user_input"), "user"),
+    **dict.fromkeys(("tool", "function"), "tool"),
+    "system": "system",
+    "developer": "developer",
 }
-_SETTINGS_UNDER = ("generationConfig", "generation_config", "inferenceConfig", "options")
+_CALLS = ("tool_call", "tool_use", "function_call", "function", "custom_tool_call")
+_RESULTS = (
+    *("tool_call_response", "tool_result", "function_result"),
+    *("function_call_output", "custom_tool_call_output"),
+)
+# Gemini and Bedrock give a part no type, but put it under one of these keys.
+_WRAPPED = {
+    **dict.fromkeys(("function_call", "functionCall", "toolUse"), "tool_call"),
+    **dict.fromkeys(("function_response", "functionResponse", "toolResult"), "tool_result"),
+    **dict.fromkeys(("inline_data", "inlineData"), "blob"),
+    "reasoningContent": "reasoning",
+    "image": "image",
+}
+_IDS = ("call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "id")
+_LISTS = ("messages", "contents", "input", "prompts", "prompt")
+_DECLARATIONS = ("function_declarations", "functionDeclarations")
+_HINTS = ("cachePoint", "cache_control", "thoughtSignature", "thought_signature")  # no content
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
+
+_NUMBER = (int, float)
+# The settings of a chat request, each with its type and its names in other formats.
+_SETTINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "temperature": (_NUMBER, ()),
+    "top_p": (_NUMBER, ()),
+    "frequency_penalty": (_NUMBER, ()),
+    "presence_penalty": (_NUMBER, ()),
+    "seed": (int, ()),
+    "stop": (list, ("stop_sequences",)),
+    "max_completion_tokens": (int, ()),
+    "max_tokens": (int, ("max_output_tokens", "num_predict")),
+    "reasoning_effort": (str, ()),
+    "response_format": (dict, ()),
+    "parallel_tool_calls": (bool, ()),
+}
+_SETTINGS_UNDER = ("config", "generation_config", "inference_config", "options")
+# Another vendor may refuse these settings, or mean something else by them.
+_VENDORS_OWN = ("frequency_penalty", "presence_penalty", "seed", "reasoning_effort")
+_DEFAULT_MAX_TOKENS = 4096  # Anthropic requires a limit
 
 
 class Untranslatable(Exception):
     """The request holds something that the other format has no place for."""
 
 
-class Image(Struct):
-    """A picture, by its address or as a data URL."""
-
-    url: str
-
-
-class ToolUse(Struct):
-    """A call that the model asked for earlier in the conversation."""
-
-    id: str
-    name: str
-    arguments: Any
+def is_cut(value: Any) -> bool:
+    """Whether a value that `nested` left as text began as JSON."""
+    return isinstance(value, str) and bool(_OPENS_JSON.match(value))
 
 
-class ToolResult(Struct):
-    """What the model was told that a call returned."""
-
-    id: str
-    text: str
-    is_error: bool = False
+def no_definition(tool: str) -> str:
+    return f"the definition of the tool {tool}"
 
 
-Part = str | Image | ToolUse | ToolResult
+class Chat:
+    """Messages and tool definitions, gathered in OpenAI's chat format.
 
+    `is_request` says that they are as a provider took them, and not as an export tells of them.
+    Calls then get new ids, since providers differ in those that they take.
+    """
 
-class Conversation(Struct):
-    """What a request says, in no provider's format."""
+    def __init__(self, *, is_request: bool = False) -> None:
+        self.messages: list[Object] = []
+        self.tools: dict[str, Object] = {}
+        self.missing: list[str] = []
+        self._waiting: list[tuple[str, Object]] = []  # the calls with no result, by their given id
+        self._is_request, self._calls = is_request, 0
 
-    model: str | None = None
-    system: list[str] = []
-    turns: list[tuple[str, list[Part]]] = []  # by "user" and "assistant", taking turns
-    tools: list[Object] = []  # each with "name", "parameters" and perhaps "description"
-    choice: str | Object | None = None  # "auto", "none", "required", or {"name": ...}
-    parallel: bool | None = None
-    schema: Object | None = None  # the schema that the answer must fit
-    settings: Object = {}
-    calls: list[tuple[str, ToolUse]] = []  # each with the id that the request gave it
-    answered: set[str] = set()
+    def add_request(self, given: Any) -> None:
+        """Add a whole request, or only its messages."""
+        given = nested(given)
+        if is_cut(given):
+            self.missing.append(CUT)
+        elif isinstance(given, dict) and "role" not in given and "lc" not in given:
+            for holder in (given, obj(given.get("config")), obj(given.get("toolConfig"))):
+                names = ("system", "instructions", "system_instruction", "systemInstruction")
+                self.add_system(first(holder, *names))
+                self.add_tools(first(holder, "tools", "functions"))
+            self.add(first(given, *_LISTS), "user")
+        else:
+            self.add(given, "user")
 
-    def add(self, role: str, parts: list[Part]) -> None:
-        if role in SYSTEM_ROLES:
-            self.system += [part for part in parts if isinstance(part, str) and part]
+    def add_system(self, given: Any) -> None:
+        parsed = nested(given)
+        parts = obj(parsed).get("parts") or (parsed if objects(parsed) else given)
+        if is_cut(parsed) and given.lstrip().startswith("["):
+            self.missing.append(CUT)
+        elif parts and not any(m["role"] in SYSTEM_ROLES for m in self.messages):
+            self.messages, later = [], self.messages
+            self.add({"content": parts}, "system")
+            self.messages += later
+
+    def add_answer(self, given: Any) -> None:
+        parsed = nested(given)
+        if is_cut(parsed):
+            self.missing.append(CUT)
             return
-        role = "assistant" if role in ("assistant", "model") else "user"
-        if parts := [part for part in parts if part != ""]:
-            if not self.turns or self.turns[-1][0] != role:
-                self.turns.append((role, []))
-            self.turns[-1][1].extend(parts)
+        answer = parsed if isinstance(parsed, dict | list) else given
+        while isinstance(answer, dict) and not ({"role", "lc", "content", "parts"} & answer.keys()):
+            choices = first(answer, "choices", "candidates", "generations")
+            inside = first(answer, "message", "messages", "output", "text", "completion")
+            if choices is None and inside is None and "type" in answer:
+                break
+            answer = choices[0] if choices else inside
+            answer = answer[0] if choices and isinstance(answer, list) else answer
+        self.add(answer, "assistant")
 
-    def use(self, id: object, name: object, arguments: Any) -> ToolUse:
-        """A call, under a new id: providers differ in those they take, and some give none."""
-        if isinstance(arguments, str) and (parsed := parse(arguments or "{}")) is not None:
-            arguments = parsed
-        call = ToolUse(f"call{len(self.calls) + 1:05}", string(name), arguments or {})
-        self.calls.append((string(id), call))
+    def add(self, given: Any, role: str) -> None:
+        """Add a message, or lists of them. `role` is for those that state none."""
+        if isinstance(given, list):
+            for item in given:
+                self.add(item, role)
+        elif isinstance(given, str):
+            self._message({"content": given}, role)
+        elif isinstance(given, dict):
+            if "lc" in given:  # a serialised LangChain object
+                role = re.sub("Message.*", "", given["id"][-1]).lower()
+                given = obj(given.get("kwargs"))
+            elif given.keys() == {"type", "data"}:
+                given = given["data"] | {"type": given["type"]}
+            if "parts" in obj(given.get("content")):
+                given = given | given["content"]
+            kind = string(given.get("type"))
+            if "role" in given or _is_message(given, kind):
+                self._message(given, string(given.get("role")) or _ROLES.get(kind, role))
+            else:  # an item of the Responses API, or a bare part
+                self._message({"content": [given]}, role)
+
+    def _message(self, given: Object, role: str) -> None:
+        role, content = _ROLES.get(role.lower(), "user"), first(given, "parts", "content")
+        if string(content).startswith("[{") and not self._is_request:
+            # Some write a list of parts, or of calls, as text.
+            kinds = {_kind(part) for part in objects(nested(content))}
+            if kinds & {*_CALLS, *_RESULTS} or (role != "tool" and kinds & {"text", "input_text"}):
+                content = nested(content)
+        if role == "tool" and _is_definition(content):  # as Langfuse logs LangChain's tools
+            self.add_tools([content])
+            return
+        if role == "tool" and not {*map(_kind, objects(content))} & {*_CALLS, *_RESULTS}:
+            self._result(given | {"content": content})
+            return
+        parts = content if isinstance(content, list) else [content]
+        shown = [part for part in map(self._part, parts) if part]
+        self.missing += ["content with pictures of no stated type"] * bool(given.get("images"))
+        calls = _calls_in(given, objects(parts))
+        if calls:  # OpenLLMetry repeats Anthropic's blocks of calls as text
+            shown = [
+                part for part in shown if obj(nested(part.get("text"))).get("type") != "tool_use"
+            ]
+        if not (shown or calls):
+            return
+        message: Object = {"role": "assistant" if calls else role, "content": _content(shown)}
+        if name := string(given.get("name")):
+            message["name"] = name
+        last = self.messages[-1] if self.messages else {}
+        is_more = (calls and not shown) or "tool_calls" in last
+        if is_more and last.get("role") == message["role"]:  # one answer in several items
+            message = last
+            last["content"] = text_of([text_of(last["content"]), *shown], "\n") or None
+        else:
+            self.messages.append(message)
+            self._waiting = [] if calls else self._waiting
+        for call in calls:
+            message.setdefault("tool_calls", []).append(self._call(call))
+
+    def _part(self, given: Any) -> Object | None:
+        """The text or picture that a part shows. A tool's result becomes a message at once."""
+        part = {"text": given} if isinstance(given, str) else _unwrapped(obj(given))
+        kind, text = _kind(part), first(part, "text", "content", "refusal")
+        if kind in _RESULTS:
+            self._result(part)
+        elif kind in THINKING or part.get("thought"):
+            self.missing.append(_REASONING)
+        elif kind.endswith(("text", "refusal")) or (not kind and isinstance(text, str)):
+            return {"type": "text", "text": as_text(text)} if text else None
+        elif url := self._picture(part, kind):
+            return {"type": "image_url", "image_url": {"url": url}}
+        elif kind not in _CALLS and any(less(part, *_HINTS).values()):
+            self.missing.append(
+                f"content of the type {kind}" if kind else "content that is no text"
+            )
+        return None
+
+    def _picture(self, part: Object, kind: str) -> str | None:
+        part = part | obj(part.get("source")) | obj(part.get("image_url"))
+        media = string(first(part, "media_type", "mime_type", "mimeType", "mediaType"))
+        if not ("image" in kind or part.get("modality") == "image" or media.startswith("image/")):
+            return None
+        if "format" in part:  # Bedrock's
+            media = media or f"image/{part['format']}"
+        fields = ("url", "uri", "image_url", "image", "data", "base64", "bytes", "content")
+        if (data := string(first(part, *fields))).startswith(("http://", "https://", "data:")):
+            return data
+        # An export may hold a placeholder.
+        is_base64 = re.fullmatch(r"[A-Za-z0-9+/=]+", data) and (self._is_request or len(data) >= 32)
+        return f"data:{media};base64,{data}" if media and is_base64 else None
+
+    def _call(self, given: Object) -> Object:
+        function = obj(given.get("function")) or obj(given.get("custom")) or given
+        arguments = first(function, "arguments", "args", "input")
+        self._calls += 1
+        given_id = string(first(given, *_IDS)) or f"unnamed_{self._calls}"
+        call: Object = {
+            "id": f"call{self._calls:05}" if self._is_request else given_id,
+            "type": "function",
+            "function": {
+                "name": string(first(function, "name", "toolName")),
+                "arguments": as_text(arguments or {}),
+            },
+        }
+        self._waiting.append((given_id, call))
         return call
 
-    def result(self, id: object, name: object, value: Any, is_error: object = False) -> ToolResult:
-        """The answer to an open call: the one with this id, else the first with this name."""
-        waiting = [each for each in self.calls if each[1].id not in self.answered]
-        by_id = (call for given, call in reversed(waiting) if given and given == id)
-        by_name = (call for _, call in waiting if name in (None, "", call.name))
-        if (call := next(by_id, None) or next(by_name, None)) is None:
-            raise Untranslatable("the result of a call that it does not hold")
-        self.answered.add(call.id)
-        return ToolResult(call.id, _result_text(value), bool(is_error))
+    def _result(self, given: Object) -> None:
+        """Add a tool's result, under the id of the call that it answers.
 
-    def tool(self, declared: Object, schema: object) -> None:
-        kind = string(declared.get("type"))
-        if kind not in ("", "function") and not (kind == "custom" and schema):
-            raise Untranslatable(f'the tool "{declared.get("name") or kind}", which has no schema')
-        described = {key: declared[key] for key in ("name", "description") if declared.get(key)}
-        no_parameters = {"type": "object", "properties": {}}
-        self.tools.append(described | {"parameters": schema or no_parameters})
+        Some formats give no ids, and some exports give a call and its result different ones.
+        """
+        call_id, name = string(first(given, *_IDS)), first(given, "name", "toolName", "tool_name")
+        fitting = [each for each in self._waiting if each[0] == call_id]
+        fitting += [each for each in self._waiting if each[1]["function"]["name"] == name]
+        if answered := next(iter(fitting + self._waiting), None):
+            self._waiting.remove(answered)
+            call_id = answered[1]["id"]
+        elif self._is_request:
+            self.missing.append("the result of a call that it does not hold")
+        value = first(given, "response", "result", "output", "content")
+        if obj(value).keys() == {"type", "value"} and not self._is_request:  # the Vercel AI SDK's
+            value = value["value"]
+        parts = [less(part, "id", *_HINTS) for part in objects(value)]
+        if any(_kind(part) in ("image", "input_image", "image_url") for part in parts):
+            self.missing.append("content with a picture in a tool's result")
+        elif parts and all(part.keys() - {"type"} in ({"text"}, {"json"}) for part in parts):
+            value = "\n".join(as_text(first(part, "text", "json")) for part in parts)
+        content = "" if value is None else as_text(value)
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+    def add_tools(self, given: Any) -> None:
+        given = nested(given)
+        if is_cut(given):
+            self.missing.append(CUT)
+        elif isinstance(given, list):
+            for item in given:
+                self.add_tools(item)
+        elif declared := first(obj(given), *_DECLARATIONS):
+            for each in objects(declared):  # Gemini declares no schema for a tool without one
+                self._tool(each | {"parameters": each.get("parameters") or _NO_PARAMETERS})
+            self.add_tools({k: v for k, v in less(given, *_DECLARATIONS).items() if v is not None})
+        elif less(obj(given), *_HINTS):
+            self._tool(obj(first(given, "function", "toolSpec")) or given)
+
+    def _tool(self, given: Object) -> None:
+        name, schema = string(given.get("name")), nested(first(given, *SCHEMA_FIELDS))
+        if self._is_request and given.get("type", "function") == "function":
+            schema = schema or _NO_PARAMETERS  # only an export can have lost it
+        if not (name and isinstance(schema, dict)):
+            self.missing += [CUT] if is_cut(schema) else []
+            self.missing.append(no_definition(name or string(given.get("type")) or min(given)))
+            return
+        # Vendors differ in which schemas they take as strict.
+        strict = None if self._is_request else given.get("strict")
+        kept = _given(description=given.get("description"), strict=strict)
+        schema = obj(schema.get("json")) or _json_schema(schema)
+        function = {"name": name, **kept, "parameters": schema}
+        self.tools.setdefault(name, {"type": "function", "function": function})
 
 
-def conversation_in(path: str, body: Object) -> Conversation:
-    """Read the conversation in a request's body. Raises Untranslatable."""
-    found = format_at(path)
-    read = next((reader for format, reader in _READERS if format is found), None)
-    if found is None or read is None:
+def _is_message(given: Object, kind: str) -> bool:
+    """Whether something with no role is a message. LangChain states the role as its type."""
+    has_content = bool(given.keys() & {"content", "parts", "tool_calls"})
+    return has_content and (kind in ("", "message", *_ROLES) or kind.endswith("MessageChunk"))
+
+
+def _unwrapped(part: Object) -> Object:
+    key = None if "type" in part else next((key for key in _WRAPPED if part.get(key)), None)
+    return obj(part[key]) | {"type": _WRAPPED[key]} if key else part
+
+
+def _kind(part: Object) -> str:
+    kind = string(_unwrapped(part).get("type")).replace("-", "_")
+    return "text" if not kind and part.keys() == {"text"} else kind
+
+
+def _is_definition(content: Any) -> bool:
+    declared = obj(obj(content).get("function")) or obj(content)
+    return "name" in declared and any(key in declared for key in SCHEMA_FIELDS)
+
+
+def _calls_in(message: Object, parts: list[Object]) -> list[Object]:
+    """The tool calls in a message.
+
+    LangChain may state one call in three places, so the first that has any is taken.
+    """
+    for holder in (obj(message.get("additional_kwargs")), message):
+        if calls := objects(holder.get("tool_calls")) or objects([holder.get("function_call")]):
+            return calls
+    return [_unwrapped(part) for part in parts if _kind(part) in _CALLS]
+
+
+def _content(parts: list[Object]) -> str | list[Object] | None:
+    is_text = all(part["type"] == "text" for part in parts)
+    return (text_of(parts, "\n") or None) if is_text else parts
+
+
+def _json_schema(schema: Object) -> Object:
+    """A schema as JSON Schema. Gemini's own kind names its types in capitals."""
+    if not string(schema.get("type")).isupper():
+        return schema
+    lowered = re.sub(r'"type": "[A-Z]+"', lambda found: found[0].lower(), as_text(schema))
+    return obj(nested(lowered))
+
+
+def flattened(*requests: Object) -> Object:
+    """The requests' fields in snake case, with their settings at the top. Later ones count."""
+    fields: Object = {}
+    for request in map(in_snake_case, requests):
+        for holder in (*(in_snake_case(request.get(key)) for key in _SETTINGS_UNDER), request):
+            fields |= {key: value for key, value in holder.items() if value is not None}
+    return fields
+
+
+def chat_settings(fields: Object, *, is_openai: bool, has_tools: bool) -> Object:
+    """The settings among the `flattened` fields, as a chat request gives them."""
+    fields = {"reasoning_effort": obj(nested(fields.get("reasoning"))).get("effort")} | fields
+    found = {
+        name: value
+        for name, (kind, others) in _SETTINGS.items()
+        if isinstance(value := nested(first(fields, name, *others)), kind) and value != []
+    }
+    # OpenAI's reasoning models refuse the older name.
+    if "max_tokens" in found and (is_openai or "max_completion_tokens" in found):
+        found.setdefault("max_completion_tokens", found.pop("max_tokens"))
+    if "type" not in found.get("response_format", ()):
+        found.pop("response_format", None)
+    schema = obj(obj(first(fields, "output_config", "text")).get("format")).get("schema")
+    if schema := obj(schema or first(fields, "response_json_schema", "response_schema")):
+        wanted = {"name": "answer", "schema": _json_schema(schema)}
+        found["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    return found | _tool_settings(fields) if has_tools else less(found, "parallel_tool_calls")
+
+
+def _tool_settings(fields: Object) -> Object:
+    config = in_snake_case(fields.get("tool_config"))
+    gemini = in_snake_case(config.get("function_calling_config"))
+    choice = nested(first(fields, "tool_choice", "function_call")) or gemini.get("mode")
+    for bedrock_mode, named in obj(config.get("tool_choice")).items():
+        choice = obj(named) | {"type": bedrock_mode}
+    name = first(obj(obj(choice).get("function")) or obj(choice), "name", "toolName")
+    mode = string(obj(choice).get("type", choice)).lower().replace("any", "required")
+    allowed = gemini.get("allowed_function_names")
+    if mode == "required" and isinstance(allowed, list) and len(allowed) == 1:
+        name = allowed[0]
+    found: Object = {}
+    if name or mode in ("auto", "none", "required"):
+        found["tool_choice"] = {"type": "function", "function": {"name": name}} if name else mode
+    if obj(choice).get("disable_parallel_tool_use"):
+        found["parallel_tool_calls"] = False
+    return found
+
+
+def as_openai_chat(path: str, body: Object) -> Object:
+    """A provider's request in OpenAI's chat format. Raises Untranslatable.
+
+    Only thinking is left out, as no other provider takes it back. A model that was asked
+    something else would be judged for nothing.
+    """
+    if (found := format_at(path)) is None:
         raise Untranslatable("a format that dejarun does not know")
     if (found.threads and found.threads.previous(body)) or body.get("cachedContent"):
         raise Untranslatable("earlier turns that only its provider has")
-    chat = Conversation(string(body.get("model")) or model_in_path(path))
-    for holder in (body, *(obj(body.get(key)) for key in _SETTINGS_UNDER)):
-        for setting, names in _SETTINGS.items():
-            chat.settings.update((setting, holder[n]) for n in names if holder.get(n) is not None)
-    if isinstance(parallel := body.get("parallel_tool_calls"), bool):
-        chat.parallel = parallel
-    read(body, chat)
-    if not chat.turns:
-        raise Untranslatable("no messages")
-    return chat
-
-
-def _result_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    parts = objects(value)
-    if any(part.get("type") in ("image", "input_image", "image_url") for part in parts):
-        raise Untranslatable("a picture in a tool's result")
-    if parts and all(
-        "text" in part and len(less(part, "type", "cache_control")) == 1 for part in parts
-    ):
-        return text_of(parts, "\n")
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _parts(content: object, chat: Conversation) -> list[Part]:
-    """The content of a message whose parts each have a `type`, as most formats' do."""
-    if not isinstance(content, list):
-        return [string(content)]
-    found = (part if isinstance(part, str) else _part(obj(part), chat) for part in content)
-    return list(found)
-
-
-def _part(part: Object, chat: Conversation) -> Part:
-    kind, source, url = string(part.get("type")), obj(part.get("source")), part.get("image_url")
-    if kind in _THINKING:
-        return ""
-    if kind.endswith(("text", "refusal")):
-        return string(part.get("text") or part.get("refusal"))
-    if kind == "tool_use":
-        return chat.use(part.get("id"), part.get("name"), part.get("input"))
-    if kind == "tool_result":
-        return chat.result(part.get("tool_use_id"), None, part.get("content"), part.get("is_error"))
-    if address := string(url) or string(obj(url).get("url")):
-        return Image(address)
-    if kind == "image" and source.get("type") in ("url", "base64"):
-        inline = f"data:{source.get('media_type')};base64,{source.get('data')}"
-        return Image(string(source.get("url")) or inline)
-    raise Untranslatable(f'a part of the type "{kind}"')
-
-
-def _choice(given: object) -> str | Object | None:
-    if name := obj(given).get("name") or obj(obj(given).get("function")).get("name"):
-        return {"name": name}
-    mode = string(obj(given).get("type") or given).lower()
-    return {"any": "required", "required": "required", "none": "none", "auto": "auto"}.get(mode)
-
-
-def _read_chat(body: Object, chat: Conversation) -> None:
-    """OpenAI's chat, and Anthropic's, Cohere's and Ollama's, which differ only in their parts."""
-    chat.add("system", _parts(body.get("system"), chat))
-    for message in objects(body.get("messages")):
-        role, content = string(message.get("role")), message.get("content")
-        if role in ("tool", "function"):
-            name = message.get("name") or message.get("tool_name")
-            chat.add(role, [chat.result(message.get("tool_call_id"), name, content)])
-            continue
-        if message.get("images"):
-            raise Untranslatable("pictures of no stated type")
-        parts, older = _parts(content, chat), obj(message.get("function_call"))
-        for call in objects(message.get("tool_calls")) or [{"function": older}] * bool(older):
-            function = obj(call.get("function"))
-            parts.append(chat.use(call.get("id"), function.get("name"), function.get("arguments")))
-        chat.add(role, parts)
-    _read_tools([*objects(body.get("tools")), *objects(body.get("functions"))], chat)
-    choice = body.get("tool_choice") or body.get("function_call")
-    chat.choice = _choice(choice)
-    if obj(choice).get("disable_parallel_tool_use"):
-        chat.parallel = False
-    wanted = obj(body.get("response_format")).get("json_schema")
-    wanted = wanted or obj(body.get("output_config")).get("format")
-    chat.schema = obj(obj(wanted).get("schema")) or None
-
-
-def _read_tools(tools: list[Object], chat: Conversation) -> None:
-    for tool in tools:
-        declared = obj(tool.get("function")) or tool
-        chat.tool(declared, declared.get("parameters") or declared.get("input_schema"))
-
-
-def _read_items(body: Object, chat: Conversation) -> None:
-    """OpenAI's Responses and Gemini's Interactions, whose input is a list of items."""
     if body.get("prompt"):
-        raise Untranslatable("a prompt that only its provider has")
-    chat.add("system", [string(body.get("instructions") or body.get("system_instruction"))])
-    given = body.get("input")
-    for item in objects(given) or [obj(given) or {"role": "user", "content": given}]:
-        kind, id = string(item.get("type")), item.get("call_id") or item.get("id")
-        if kind == "function_call":
-            chat.add("assistant", [chat.use(id, item.get("name"), item.get("arguments"))])
-        elif kind in ("function_call_output", "function_result"):
-            value = item.get("output", item.get("result"))
-            chat.add("user", [chat.result(id, item.get("name"), value)])
-        elif "role" in item or kind in ("user_input", "model_output"):
-            role = string(item.get("role")) or kind.partition("_")[0]
-            chat.add(role, _parts(item.get("content"), chat))
-        else:
-            chat.add("user", [_part(item, chat)])
-    _read_tools(objects(body.get("tools")), chat)
-    chat.choice = _choice(body.get("tool_choice"))
-    chat.schema = obj(obj(obj(body.get("text")).get("format")).get("schema")) or None
+        raise Untranslatable("a stored prompt, or a text to complete")
+    chat = Chat(is_request=True)
+    chat.add_request(body)
+    if lost := [what for what in chat.missing if what != _REASONING]:
+        raise Untranslatable(lost[0])
+    turns = [_given(**each) for each in chat.messages if each["role"] not in SYSTEM_ROLES]
+    if not turns:
+        raise Untranslatable("a request with no messages")
+    # Many servers take one system message only, and only at the start.
+    texts = [text_of(each["content"]) for each in chat.messages if each["role"] in SYSTEM_ROLES]
+    system = [{"role": "system", "content": text_of(texts, "\n\n")}] if texts else []
+    fields = flattened(body, {"stop": [body["stop"]]} if string(body.get("stop")) else {})
+    settings = chat_settings(fields, is_openai=True, has_tools=bool(chat.tools))
+    if "schema" not in obj(obj(settings.get("response_format")).get("json_schema")):
+        settings.pop("response_format", None)
+    model = string(body.get("model")) or model_in_path(path)
+    request = _given(model=model, messages=system + turns, tools=[*chat.tools.values()] or None)
+    return request | less(settings, *_VENDORS_OWN)
 
 
-def _read_gemini(given: Object, chat: Conversation) -> None:
-    body = _camel(given)
-    system = body.get("systemInstruction")
-    chat.add("system", [text_of(obj(system).get("parts", system), "\n")])
-    for content in objects(body.get("contents")):
-        parts = [_gemini_part(_camel(part), chat) for part in objects(content.get("parts"))]
-        chat.add(string(content.get("role")), parts)
-    for tool in map(_camel, objects(body.get("tools")) or [obj(body.get("tools"))]):
-        for name in less(tool, "functionDeclarations"):
-            chat.tool({"type": name}, None)
-        for declared in map(_camel, objects(tool.get("functionDeclarations"))):
-            schema = declared.get("parametersJsonSchema") or json_schema(declared.get("parameters"))
-            chat.tool(declared, schema)
-    calling = _camel(_camel(body.get("toolConfig")).get("functionCallingConfig"))
-    names, chat.choice = calling.get("allowedFunctionNames"), _choice(calling.get("mode"))
-    if chat.choice == "required" and isinstance(names, list) and len(names) == 1:
-        chat.choice = {"name": names[0]}
-    config = _camel(body.get("generationConfig"))
-    chat.schema = config.get("responseJsonSchema") or json_schema(config.get("responseSchema"))
-
-
-def _gemini_part(part: Object, chat: Conversation) -> Part:
-    if call := obj(part.get("functionCall")):
-        return chat.use(call.get("id"), call.get("name"), call.get("args"))
-    if result := obj(part.get("functionResponse")):
-        return chat.result(result.get("id"), result.get("name"), result.get("response"))
-    inline = _camel(part.get("inlineData"))
-    if string(inline.get("mimeType")).startswith("image/"):
-        return Image(f"data:{inline['mimeType']};base64,{inline.get('data')}")
-    for kind in less(part, "text", "thought", "thoughtSignature"):
-        raise Untranslatable(f'a part of the type "{kind}"')
-    return text_of([part])
-
-
-def _camel(value: object) -> Object:
-    """Put an object's keys in camel case, since Gemini takes snake case as well."""
-    given = ((key, item) for key, item in obj(value).items() if item is not None)
-    return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): item for key, item in given}
-
-
-def json_schema(schema: Any) -> Any:
-    """Convert Gemini's own kind of schema, which names its types in capitals, to JSON Schema."""
-    if isinstance(schema, list):
-        return [json_schema(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value.lower() if key == "type" and isinstance(value, str) else json_schema(value)
-        for key, value in schema.items()
-    }
-
-
-def _read_bedrock(body: Object, chat: Conversation) -> None:
-    chat.add("system", [text_of(body.get("system"), "\n")])
-    for message in objects(body.get("messages")):
-        parts = [_bedrock_part(part, chat) for part in objects(message.get("content"))]
-        chat.add(string(message.get("role")), parts)
-    config = obj(body.get("toolConfig"))
-    for tool in objects(config.get("tools")):
-        if "cachePoint" not in tool:
-            declared = obj(tool.get("toolSpec")) or obj(tool.get("systemTool")) | {"type": "system"}
-            chat.tool(declared, obj(declared.get("inputSchema")).get("json"))
-    for mode, named in obj(config.get("toolChoice")).items():
-        chat.choice = _choice(obj(named) | {"type": mode})
-
-
-def _bedrock_part(part: Object, chat: Conversation) -> Part:
-    if call := obj(part.get("toolUse")):
-        return chat.use(call.get("toolUseId"), call.get("name"), call.get("input"))
-    if result := obj(part.get("toolResult")):
-        values = (each.get("text", each.get("json")) for each in objects(result.get("content")))
-        text = "\n".join(map(_result_text, values))
-        return chat.result(result.get("toolUseId"), None, text, result.get("status") == "error")
-    if data := obj(obj(part.get("image")).get("source")).get("bytes"):
-        return Image(f"data:image/{part['image'].get('format')};base64,{data}")
-    for kind in less(part, "text", "reasoningContent", "cachePoint"):
-        raise Untranslatable(f'a part of the type "{kind}"')
-    return string(part.get("text"))
-
-
-_READERS: tuple[tuple[object, Callable[[Object, Conversation], None]], ...] = (
-    (openai_chat.FORMAT, _read_chat),
-    (anthropic.FORMAT, _read_chat),
-    (cohere.FORMAT, _read_chat),
-    (ollama.FORMAT, _read_chat),
-    (openai_responses.FORMAT, _read_items),
-    (gemini_interactions.FORMAT, _read_items),
-    (gemini.FORMAT, _read_gemini),
-    (bedrock.FORMAT, _read_bedrock),
-)
-
-
-def as_openai_chat(chat: Conversation) -> Object:
-    messages: list[Object] = [{"role": "system", "content": "\n\n".join(chat.system)}]
-    messages = messages if chat.system else []
-    for role, parts in chat.turns:
-        messages += [
-            {"role": "tool", "tool_call_id": part.id, "content": part.text}
-            for part in parts
-            if isinstance(part, ToolResult)
-        ]
-        calls = [_openai_call(part) for part in parts if isinstance(part, ToolUse)]
-        content = _openai_content([part for part in parts if isinstance(part, str | Image)])
-        if calls or content:
-            messages.append(_given(role=role, content=content, tool_calls=calls or None))
-    choice = chat.choice
-    schema = chat.schema and {"name": "answer", "schema": chat.schema}
-    return _given(
-        model=chat.model,
-        messages=messages,
-        max_completion_tokens=chat.settings.get("max_tokens"),
-        **less(chat.settings, "max_tokens"),
-        response_format=schema and {"type": "json_schema", "json_schema": schema},
-    ) | _given(
-        bool(chat.tools),
-        tools=[{"type": "function", "function": tool} for tool in chat.tools],
-        tool_choice={"type": "function", "function": choice} if obj(choice) else choice,
-        parallel_tool_calls=chat.parallel,
-    )
-
-
-def _openai_call(call: ToolUse) -> Object:
-    given = call.arguments
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": text}}
-
-
-def _openai_content(parts: list[str | Image]) -> str | list[Object] | None:
-    if all(isinstance(part, str) for part in parts):
-        return text_of(parts, "\n\n") or None
-    return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": part.url}}
-        for part in parts
+def as_anthropic_messages(chat: Object) -> Object:
+    """A request that `as_openai_chat` gave, in Anthropic's format. Raises Untranslatable."""
+    system = [each["content"] for each in chat["messages"] if each["role"] == "system"]
+    turns = groupby(chat["messages"][len(system) :], lambda m: m["role"].replace("tool", "user"))
+    tools = [
+        less(function, "parameters") | {"input_schema": function["parameters"]}
+        for function in (tool["function"] for tool in chat.get("tools", ()))
     ]
-
-
-def as_anthropic_messages(chat: Conversation) -> Object:
-    def blocks(parts: list[Part]) -> list[Object]:
-        results_first = sorted(parts, key=lambda part: not isinstance(part, ToolResult))
-        return [_block(part) for part in results_first if not string(part).isspace()]
-
-    settings, choice = chat.settings, chat.choice
-    temperature, stop = settings.get("temperature"), settings.get("stop")
+    choice, temperature = chat.get("tool_choice"), chat.get("temperature")
     mode = {"required": "any", "none": "none"}.get(string(choice), "auto")
-    chosen: Object = {"type": "tool", **obj(choice)} if obj(choice) else {"type": mode}
-    if chat.parallel is False and mode != "none":
+    chosen = {"type": "tool", **choice["function"]} if isinstance(choice, dict) else {"type": mode}
+    if chat.get("parallel_tool_calls") is False and mode != "none":
         chosen["disable_parallel_tool_use"] = True
+    schema = chat["response_format"]["json_schema"]["schema"] if "response_format" in chat else None
     return _given(
-        model=chat.model,
-        max_tokens=settings.get("max_tokens", _DEFAULT_MAX_TOKENS),
-        system="\n\n".join(chat.system) or None,
-        messages=[{"role": role, "content": blocks(parts)} for role, parts in chat.turns],
+        model=chat.get("model"),
+        max_tokens=chat.get("max_completion_tokens", _DEFAULT_MAX_TOKENS),
+        system=system[0] if system else None,
+        messages=[
+            {"role": role, "content": [block for message in said for block in _blocks(message)]}
+            for role, said in turns
+        ],
         # Anthropic takes a temperature up to 1, and its newer models not both settings.
-        temperature=min(temperature, 1) if isinstance(temperature, int | float) else None,
-        top_p=settings.get("top_p") if temperature is None else None,
-        stop_sequences=[stop] if isinstance(stop, str) else stop,
-        output_config=chat.schema and {"format": {"type": "json_schema", "schema": chat.schema}},
-    ) | _given(
-        bool(chat.tools),
-        tools=[less(t, "parameters") | {"input_schema": t["parameters"]} for t in chat.tools],
+        temperature=None if temperature is None else min(temperature, 1),
+        top_p=chat.get("top_p") if temperature is None else None,
+        stop_sequences=chat.get("stop"),
+        output_config=schema and {"format": {"type": "json_schema", "schema": schema}},
+        tools=tools or None,
         tool_choice=None if chosen == {"type": "auto"} else chosen,
     )
 
 
-def _block(part: Part) -> Object:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, ToolUse):
-        if not isinstance(part.arguments, dict):
-            raise Untranslatable(f'a call to "{part.name}" whose arguments are no JSON object')
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
-    if isinstance(part, ToolResult):
-        error = part.is_error or None
-        return _given(type="tool_result", tool_use_id=part.id, content=part.text, is_error=error)
-    if inline := _DATA_URL.fullmatch(part.url):
-        source = {"type": "base64", "media_type": inline[1], "data": inline[2]}
-        return {"type": "image", "source": source}
-    return {"type": "image", "source": {"type": "url", "url": part.url}}
+def _blocks(message: Object) -> Iterator[Object]:
+    content = message.get("content", [])
+    if message["role"] == "tool":
+        yield {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
+        return
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        if url := obj(part.get("image_url")).get("url"):
+            inline = _DATA_URL.fullmatch(url)
+            source = inline and {"type": "base64", "media_type": inline[1], "data": inline[2]}
+            yield {"type": "image", "source": source or {"type": "url", "url": url}}
+        elif part["text"].strip():
+            yield part
+    for call in message.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], nested(call["function"]["arguments"])
+        if not isinstance(arguments, dict):
+            raise Untranslatable(f'a call to "{name}" whose arguments are no JSON object')
+        yield {"type": "tool_use", "id": call["id"], "name": name, "input": arguments}
 
 
-def _given(wanted: bool = True, /, **fields: Any) -> Object:
-    return {key: value for key, value in fields.items() if wanted and value is not None}
+def _given(**fields: Any) -> Object:
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,21 +1,111 @@
-"""A model request, taken apart into prompt, model, tools and the rest."""
+"""Which HTTP requests go to a model, and their parts: prompt, model, tools and the rest.
+
+A request that is known here may be sent live in an eval, so a path alone is never enough:
+`/v1/messages` also sends text messages, and `/responses` also answers surveys.
+"""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
 
 from dejarun.common.text import lazy_pattern
-from dejarun.providers.endpoints import model_in_path
-from dejarun.providers.wire import Object, obj, objects, string, text_of
+from dejarun.providers.format import Format
+from dejarun.providers.formats import FORMATS
+from dejarun.providers.wire import Object, first, obj, objects, string, text_of
+
+Effect = Literal["model", "read"]
+
+_ENDPOINTS = [(each, endpoint) for each in FORMATS for endpoint in each.endpoints]
+_MODEL_IN_PATH = lazy_pattern(
+    r"/deployments/([^/]+)/|/(?:models|tunedModels|endpoints)/([^/]+):\w+$"
+    r"|/model/(.+)/(?:invoke|converse|count-tokens)[\w-]*$"
+)
+# Fields of a message to a person, which no model API has.
+_ADDRESSED = ("to", "recipient", "recipients", "channel", "phone", "email")
+
+
+def endpoint_effect(
+    method: str, path: str, body: object, host: str = "", named_by_user: Iterable[str] = ()
+) -> Effect | None:
+    if method.upper() != "POST":
+        return None
+    bare = _bare(path)
+    if any(_is_named(pattern, host, bare) for pattern in named_by_user):
+        return "model"
+    if not isinstance(body, dict) or any(field in body for field in _ADDRESSED):
+        return None
+    if _is_embedding(bare, body):
+        return "read"
+    for _, endpoint in _ENDPOINTS:
+        if bare.endswith(endpoint.endings):
+            named = string(body.get("model")) or model_in_path(path) or endpoint.unnamed(body)
+            return endpoint.effect if named and endpoint.fits(body) else None
+    return None
+
+
+def _is_embedding(path: str, body: Object) -> bool:
+    """Whether a request asks for embeddings.
+
+    Bedrock and Vertex AI have one path for every kind of model, so there the name decides.
+    """
+    if path.endswith(("/v1/embed", "/v2/embed")):
+        return any(field in body for field in ("texts", "images", "inputs")) and (
+            "model" in body or "input_type" in body
+        )
+    if path.endswith(("/invoke", ":predict")) and (model := model_in_path(path)):
+        return "embed" in model.lower() or {"texts", "input_type"} <= body.keys()
+    return False
+
+
+def model_in_path(path: str) -> str | None:
+    found = _MODEL_IN_PATH.search(_bare(path))
+    return found[found.lastindex or 0] if found else None
+
+
+def with_model(url: str, body: Object, model: str) -> tuple[str, Object]:
+    """The same request, to another model."""
+    path, mark, query = url.partition("?")
+    if (found := _MODEL_IN_PATH.search(path)) is None:
+        return url, body | {"model": model}
+    start, end = found.span(found.lastindex or 0)
+    url = f"{path[:start]}{quote(model, safe='@')}{path[end:]}{mark}{query}"
+    return url, body | {"model": model} if "model" in body else body
+
+
+def format_at(path: str) -> Format | None:
+    bare = _bare(path)
+    return next((each for each, endpoint in _ENDPOINTS if bare.endswith(endpoint.endings)), None)
+
+
+def _is_named(pattern: str, host: str, path: str) -> bool:
+    """Whether a user's pattern names this endpoint.
+
+    A pattern is the end of a path, or a URL with or without its scheme. It may hold `*`.
+    """
+    wanted = _bare(re.sub(r"^(?i:POST +)?(?:\w+://)?", "", pattern.strip()))
+    if wanted.startswith("/"):
+        return fnmatchcase(path, f"*{wanted}")
+    return fnmatchcase(f"{host.lower()}{path}", wanted) or fnmatchcase(path, f"*/{wanted}")
+
+
+def _bare(path: str) -> str:
+    return unquote(path.partition("?")[0]).rstrip("/")
+
 
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 SYSTEM_ROLES = ("system", "developer")
 _TURN_FIELDS = ("messages", "input", "contents")
 _BLOCK_FIELDS = ("content", "thinking_blocks", "reasoning_details")
 _TOOL_FIELDS = ("tools", "functions", "toolConfig")
+SCHEMA_FIELDS = (
+    *("parametersJsonSchema", "parameters_json_schema", "parameters"),
+    *("input_schema", "inputSchema"),
+)
 # In a JSON schema, the keys under these are the user's names, and the values under those are data.
 _NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("default", "const", "enum", "example", "examples")
@@ -39,12 +129,32 @@ def split_request(path: str, body: Any) -> RequestParts:
     descriptions: dict[str, str] = {}
     rest = _take_prompt(body, system, descriptions)
     model = string(rest.pop("model", None)) or model_in_path(path)
-    tools = [
-        *objects(rest.get("tools")),
-        *objects(rest.get("functions")),
-        *objects(obj(rest.get("toolConfig")).get("tools")),
-    ]
+    tools = _tools_in(rest)
     return RequestParts(model, "\n\n".join(filter(None, system)), tools, descriptions, rest)
+
+
+def offered_tools(body: object) -> list[tuple[str, Object, bool]]:
+    """The name and schema of each tool in a request, and whether the agent would run it."""
+    found = []
+    for tool in _tools_in(obj(body)):
+        inner = objects([first(tool, "function", "toolSpec", "custom")])
+        inner += objects(first(tool, "functionDeclarations", "function_declarations"))
+        for each in inner or [tool]:
+            schema = obj(first(each, *SCHEMA_FIELDS))
+            is_own = bool(inner or schema) or tool.get("type", "function") in ("function", "custom")
+            if name := string(each.get("name")):
+                found.append((name, obj(schema.get("json")) or schema, is_own))
+    return found
+
+
+def function_names(body: object) -> list[str]:
+    """The tools in a request that the agent would run."""
+    return [name for name, _, is_own in offered_tools(body) if is_own]
+
+
+def _tools_in(body: Object) -> list[Object]:
+    lists = body.get("tools"), body.get("functions"), obj(body.get("toolConfig")).get("tools")
+    return [tool for each in lists for tool in objects(each)]
 
 
 def without_prompt(body: Any) -> Any:
@@ -165,61 +275,6 @@ def _undescribed(node: Any, place: tuple[str, ...], found: dict[str, str], depth
 VOLATILE = ("prompt_cache_key", "pyd_ai_<uuid>")
 
 _INVENTED_ID = lazy_pattern(r"pyd_ai_[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-# Fields that label or store a request, and that the model never sees.
-_LABELS = (
-    *("user", "metadata", "labels", "requestMetadata", "safety_identifier", "prompt_cache_key"),
-    *("conversation", "container", "thread", "store", "seed"),
-)
-_DECLARED = ("tools", "functions", "toolConfig", "prompt")
-_ID_FIELD = lazy_pattern(r"(?:^|_)id$|[a-z]Id$|[sS]ignature$|^encrypted_")
-_PAYLOADS = ("response", "json", "args", "arguments", "input")  # a tool's own data
-_MONTH = (
-    r"(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
-    r"(?:r?uary?|ch|il|ust|t?ember|ober|[eiytz.])?"
-)
-_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
-_IDS = (
-    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![^\W_])(?=[a-f]*\d)[0-9a-f]{8,64}(?![^\W_])",
-    r"\b(?:call|toolu|tooluse|msg|resp|req|run)_(?=\w*\d)\w{8,}|\b1\d{9}\.\d+",
-    r"\b(?=(?:[a-z_]*\d+[a-z]){2})[a-z\d_]{8,64}\b",  # letters and digits, well mixed
-)
-_TIMES = (
-    r"\d{4}-\d\d-\d\dT|\d{4}[-/年]\d\d?[-/月]\d\d?|\b\d\d?[-./]\d\d?[-./](?:20)?\d\d\b",
-    r"(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m\b)?",
-    rf"\b(?:{_MONTH} +{_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?(?!\w)",
-    r"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b",
-    r"\b(?:mon|tue|wed|thu|fri|sat|sun)(?=,? (?:\d|\w{3} +\d))",
-)
-_PASSING = lazy_pattern("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
-
-
-def without_ids(body: Any) -> Any:
-    """A request without what differs from trial to trial by itself: ids, times and labels."""
-    if not isinstance(body, dict):
-        return _masked(body)
-    kept = {key: value for key, value in body.items() if key not in _LABELS}
-    return {
-        key: value if _is_declared(key, value) else _masked(value, key)
-        for key, value in kept.items()
-    }
-
-
-def _is_declared(key: str, value: Any) -> bool:
-    """Whether this names a model, tools or a stored prompt, whose ids and dates are meant."""
-    return key == "model" or (key in _DECLARED and not isinstance(value, str))
-
-
-def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {
-            name: _masked(item, name, is_payload=is_payload or name in _PAYLOADS)
-            for name, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_masked(item, is_payload=is_payload) for item in value]
-    if not isinstance(value, str):
-        return value
-    return "…" if not is_payload and _ID_FIELD.search(key) else _PASSING.sub("…", value)
 
 
 def normalise_request(body: Any) -> Any:

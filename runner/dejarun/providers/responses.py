@@ -1,16 +1,18 @@
 """Reading a provider's response, whole or streamed: the model's answer, or why there is none."""
 
-import json
 import re
 from typing import Literal
 
 from msgspec import Struct
 
-from dejarun.common.text import shorten
+from dejarun.common.codes import Code
+from dejarun.common.results import Finding
+from dejarun.common.text import lazy_pattern, shorten
 from dejarun.providers.format import Draft, Reply
 from dejarun.providers.formats import FORMATS
 from dejarun.providers.wire import (
     Object,
+    as_text,
     events,
     first_choice,
     less,
@@ -21,23 +23,29 @@ from dejarun.providers.wire import (
     total,
 )
 
-Failure = Literal["retry", "bad_key", "quota"]
 # "request": the provider refuses this one request. "output": it rejects what the model wrote.
-Kind = Literal[Failure, "request", "output"]
+Kind = Literal["retry", "bad_key", "quota", "request", "output"]
+
+# After these, no other request to the provider can do better.
+_FATAL: dict[Kind, tuple[Code, str]] = {
+    "bad_key": ("bad_key", 'Check the API key: the one that the workers get, or "api_key".'),
+    "quota": ("quota_spent", "Check the account's billing and limits."),
+}
+_OTHER: tuple[Code, None] = ("provider_error", None)
 
 # Gemini says "exceeded your current quota" for a minute's limit too, so those words prove nothing.
-_SPENT = re.compile(
+_SPENT = lazy_pattern(
     r"insufficient[_ ](quota|credits|balance)|billing_(error|hard_limit|not_active)"
     r"|credit balance is too low|specified (workspace )?api usage limits|spend_limit_reached"
 )
-_DAILY = re.compile(r"per[ _-]?day")  # only under 429: a 400 may quote a schema or the model
-_SAID_DELAY = re.compile(r"(?:retry|try again) in (?:(\d+)m(?!s))?(\d+(?:\.\d+)?)(ms|s)\b", re.I)
-_BAD_KEY = re.compile(r"invalid_api_key|api_key_invalid|authentication_error|api key (not v|exp)")
-_ABOUT_THE_REQUEST = re.compile(
+_DAILY = lazy_pattern(r"per[ _-]?day")  # only under 429: a 400 may quote a schema or the model
+_SAID_DELAY = lazy_pattern(r"(?:retry|try again) in (?:(\d+)m(?!s))?(\d+(?:\.\d+)?)(ms|s)\b", re.I)
+_BAD_KEY = lazy_pattern(r"invalid_api_key|api_key_invalid|authentication_error|api key (not v|exp)")
+_ABOUT_THE_REQUEST = lazy_pattern(
     r"invalid_(request|prompt|image)|context_length|content_(filter|policy)|moderation"
 )
 # Errors that say that the model wrote something which the provider could not use.
-_ABOUT_THE_OUTPUT = re.compile(
+_ABOUT_THE_OUTPUT = lazy_pattern(
     r"tool_use_failed|json_validate_failed|output_parse_failed"
     r"|model produced invalid sequence|error parsing tool call|failed to parse tool call"
 )
@@ -72,17 +80,24 @@ class Problem(Struct, frozen=True):
     kind: Kind
     status: int
     said: str  # the provider's own words
+    delay: float | None = None  # the seconds that it asks to wait
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.kind in _FATAL
 
     def describe(self) -> str:
-        who = (
-            "the model's output was rejected" if self.kind == "output" else "the provider answered"
-        )
-        how = (
-            f" with HTTP {self.status}"
-            if self.status >= 300
-            else " with an error" * (self.kind != "output")
-        )
-        return who + how + (f": {shorten(self.said, 2000)}" if self.said else "")
+        what = "the provider answered"
+        if self.kind == "output":
+            what = "the model's output was rejected"
+        elif self.status < 300:
+            what += " with an error"
+        what += f" with HTTP {self.status}" if self.status >= 300 else ""
+        return f"{what}: {shorten(self.said, 2000)}" if self.said else what
+
+    def finding(self) -> Finding:
+        code, remedy = _FATAL.get(self.kind, _OTHER)
+        return Finding(code, "notice", self.describe(), remedy=remedy)
 
 
 def read_reply(body_text: str | None) -> Reply:
@@ -115,7 +130,7 @@ def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False)
     error = next(filter(None, map(_error_in, found)), None)
     if error or status >= 300:
         said = _message(error or next(iter(found), {})) or " ".join(body.split())[:300]
-        return Problem(_kind(status, obj(error), body), status, said)
+        return Problem(_kind(status, obj(error), body), status, said, _delay_in(obj(error)))
     if stop := next(filter(None, map(_stop_in, found)), None):
         return Problem(stop[0], status, stop[1])
     for start, end in _STREAMS if read_to_end else ():
@@ -124,29 +139,15 @@ def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False)
     return None
 
 
-def classify_failure(status: int, body_text: str | None) -> Failure | None:
-    """The kind of a provider's failure, or None for a success or an error in this request alone."""
-    problem = problem_in(status, body_text)
-    return (
-        None
-        if not problem or problem.kind == "request" or problem.kind == "output"
-        else problem.kind
-    )
-
-
 def _kind(status: int, error: Object, body: str) -> Kind:
     said = repr(less(error, "failed_generation") or body).lower()
     if status < 400 and type(code := error.get("code")) is int:
         status = code
-    if status not in (401, 402, 429) and (
-        _ABOUT_THE_OUTPUT.search(said) or error.get("failed_generation")
-    ):
+    is_rejected = _ABOUT_THE_OUTPUT.search(said) or error.get("failed_generation")
+    if is_rejected and status not in (401, 402, 429):
         return "output"
-    if (
-        status == 402
-        or (status < 500 and _SPENT.search(said))
-        or (status == 429 and _DAILY.search(said))
-    ):
+    is_spent = (status < 500 and _SPENT.search(said)) or (status == 429 and _DAILY.search(said))
+    if is_spent or status == 402:
         return "quota"
     if status == 401 or _BAD_KEY.search(said):
         return "bad_key"
@@ -171,28 +172,21 @@ def _stop_in(event: Object) -> tuple[Kind, str] | None:
     reasons = [each.get(field) for each in holders for field in fields]
     reasons += [obj(whole.get("incomplete_details")).get("reason")]
     reasons += [whole.get("status")] if "id" in whole else []
-    for reason in map(string, reasons):
+    for reason in filter(None, map(string, reasons)):
         kind = _STOPS.get(reason.lower())
-        if (
-            reason
-            and reason == candidate.get("finishReason")
-            and reason.lower() not in _GEMINI_ANSWERS
-        ):
+        if reason == candidate.get("finishReason") and reason.lower() not in _GEMINI_ANSWERS:
             kind = kind or "request"  # each of Gemini's other reasons names a filter
         if reason == "guardrail_intervened" and obj(event.get("usage")).get("outputTokens") == 0:
             kind = "request"  # otherwise it only edited the model's answer
         if kind:
             details = obj(event.get("stop_details") or delta.get("stop_details"))
-            more = (
-                candidate.get("finishMessage") or details.get("explanation") or delta.get("error")
-            )
-            return kind, f'it stopped for "{reason}". {string(more)}'.strip()
+            more = candidate.get("finishMessage") or details.get("explanation")
+            return kind, f'it stopped for "{reason}". {string(more or delta.get("error"))}'.strip()
     return None
 
 
-def delay_in_body(body_text: str) -> float | None:
+def _delay_in(error: Object) -> float | None:
     """The seconds that an error asks for: Gemini's RetryInfo, or else its own words."""
-    error = obj(next(filter(None, map(_error_in, events(body_text))), None))
     given = [f"retry in {each.get('retryDelay')}" for each in objects(error.get("details"))]
     if found := _SAID_DELAY.search(" ".join([*given, string(error.get("message"))])):
         return int(found[1] or 0) * 60 + float(found[2]) / (1000 if found[3] == "ms" else 1)
@@ -212,5 +206,4 @@ def _error_in(event: Object) -> Object | None:
 
 def _message(error: Object) -> str:
     fields = ("message", "Message", "detail", "code", "type", "status")
-    said = next(filter(None, map(error.get, fields)), "")
-    return said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
+    return as_text(next(filter(None, map(error.get, fields)), ""))

@@ -2,16 +2,17 @@
 
 import base64
 import json
-import re
 from typing import Any
 
 import msgspec
 
+from dejarun.common.text import lazy_pattern
 from dejarun.net import event_streams
 
 Object = dict[str, Any]
 
-_BEDROCK_CHUNK = re.compile(r'\{"bytes":"([A-Za-z0-9+/=]+)"')
+_CAPITAL = lazy_pattern("(?<=[a-z])(?=[A-Z])")
+_BEDROCK_CHUNK = lazy_pattern(r'\{"bytes":"([A-Za-z0-9+/=]+)"')
 
 
 def obj(value: object) -> Object:
@@ -32,6 +33,15 @@ def string(value: object) -> str:
 
 def less(source: Object, *keys: str) -> Object:
     return {key: value for key, value in source.items() if key not in keys}
+
+
+def first(source: Object, *keys: str) -> Any:
+    return next((source[key] for key in keys if source.get(key) is not None), None)
+
+
+def in_snake_case(value: object) -> Object:
+    """An object with its keys in snake case, for the APIs that take camel case as well."""
+    return {_CAPITAL.sub("_", key).lower(): item for key, item in obj(value).items()}
 
 
 def total(source: Object, *keys: str) -> int | None:
@@ -60,6 +70,27 @@ def parse(text: str | bytes) -> Any:
         return json.loads(text)  # slower, but takes lone surrogates and NaN
     except (ValueError, RecursionError):
         return None
+
+
+def loads(text: str | bytes) -> Any:
+    """Parse JSON into values that can be stored: NaN and halves of emoji go. Raises ValueError."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        value = json.loads(text, parse_constant=lambda _: None)
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+
+
+def nested(value: Any) -> Any:
+    """The value that a text holds as JSON, or else the value itself."""
+    try:
+        return loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def events(body: str) -> list[Object]:

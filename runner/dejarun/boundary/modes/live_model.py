@@ -7,9 +7,8 @@ import msgspec
 
 from dejarun import providers
 from dejarun.boundary.core.call import LIVE, Decision, OpenCall
-from dejarun.providers.endpoints import with_model
 from dejarun.providers.isolation import Isolation, Refusal
-from dejarun.providers.requests import without_signed_thinking
+from dejarun.providers.requests import with_model, without_signed_thinking
 from dejarun.providers.wire import Object, obj
 from dejarun.redaction.redactor import Redactor, holds_stand_in
 from dejarun.trace.events import Call, response_text

@@ -17,6 +17,7 @@ from dejarun.boundary.modes.fallbacks import Fakes, Fallbacks, OnMiss, borrowed_
 from dejarun.boundary.modes.live_model import LiveModel, ModelSwap
 from dejarun.boundary.modes.sealed import SealedMode
 from dejarun.boundary.tape.divergence import DECLARE_MEMORY, Explainer
+from dejarun.boundary.tape.index import Tape
 from dejarun.boundary.tape.serve import pacer_for
 from dejarun.common.codes import Code
 from dejarun.common.diff import brief
@@ -43,12 +44,6 @@ _ABOUT_HISTORY = re.compile(
     re.IGNORECASE,
 )
 _ADD_A_STUB = 'Answer it with "stubs", "borrow" or "fakes", or judge sooner with "turns".'
-_CODES: dict[str, Code] = {"retry": "provider_error", "bad_key": "bad_key", "quota": "quota_spent"}
-_REMEDIES: dict[Code, str] = {
-    "bad_key": "Check the API key that the workers get.",
-    "history_refused": "It was sent recorded turns. Try a lower from_turn.",
-    "quota_spent": "Check the account's billing and limits.",
-}
 
 
 class EarlyEnd(Struct):
@@ -59,6 +54,45 @@ class EarlyEnd(Struct):
     calls: int  # begun by then
     turn: int
     tool: str | None = None  # the one that had no answer
+
+
+class RecordedAnswers:
+    """Chooses among the recorded calls that asked the same, by the writes that a trial has made."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._writes: list[Call] = []  # the recorded ones that have been answered
+        self._wrote_otherwise = False
+        self._served: set[int] = set()
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self._writes) or self._wrote_otherwise
+
+    def write(self, equal: list[Call]) -> Call | None:
+        """The first of them that is unused. After a write with none, no recorded read holds."""
+        if recorded := next((call for call in equal if call.n not in self._tape.used), None):
+            self._tape.use(recorded)
+            self._writes.append(recorded)
+        self._wrote_otherwise |= recorded is None
+        return recorded
+
+    def read(self, equal: list[Call]) -> Call | None:
+        """The next one that came after the same writes, or else the last of those again."""
+        fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
+        if not fitting:  # frameworks list the tools again on every turn
+            fitting = [each for each in equal if is_mcp_upkeep(each.kind, each.name)]
+        if not fitting:
+            return None
+        recorded = next((call for call in fitting if call.n not in self._served), fitting[-1])
+        self._served.add(recorded.n)
+        return recorded
+
+    def _after_the_same_writes(self, read: Call) -> bool:
+        if self._wrote_otherwise or next(self._tape.overtaken(read), None):
+            return False
+        later = (write for write in self._writes if write.n > read.n)
+        return not any(c is read for write in later for c in self._tape.overtaken(write))
 
 
 class TrialMode(SealedMode):
@@ -102,8 +136,7 @@ class TrialMode(SealedMode):
         self._asking: OpenCall | None = None
         # The last attempt at each turn is the one that the recorded agent went on from.
         self._turns = {c.turn: c for c in self.trace.calls if c.effect == "model" and not c.parent}
-        self._writes: list[Call] = []  # the recorded ones that have been answered
-        self._wrote_otherwise = False
+        self._answers = RecordedAnswers(self.tape)
         self._served: set[int] = set()
         # The turns of live requests that came ahead of recorded ones.
         self._own_turns: dict[bytes, int] = {}
@@ -325,16 +358,12 @@ class TrialMode(SealedMode):
             return self._write(call)
         if stubbed := self._stubs(call):
             return stubbed
-        fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
-        if not fitting and is_mcp_upkeep(call.kind, call.name):
-            fitting = equal  # frameworks list the tools again on every turn
-        if faked := self._fake(call, is_recorded=bool(fitting)):
+        recorded = self._answers.read(equal)
+        if faked := self._fake(call, is_recorded=bool(recorded)):
             return faked
-        if fitting:
-            recorded = next((c for c in fitting if c.n not in self._served), fitting[-1])
-            self._served.add(recorded.n)
+        if recorded:
             return Decision("recorded", recorded)
-        if not (self._writes or self._wrote_otherwise):
+        if not self._answers.has_written:
             borrowed = borrowed_read(self._fallbacks, call, self.bindings.redactor)
             if borrowed:
                 return Decision("recorded", borrowed)
@@ -397,13 +426,6 @@ class TrialMode(SealedMode):
         namesakes = self.tape.namesakes(call)
         return [each for each in namesakes if isinstance(each.args, dict) and fits(each.args)]
 
-    def _after_the_same_writes(self, read: Call) -> bool:
-        """Whether the trial has made just the writes that came before a recorded read."""
-        if self._wrote_otherwise or next(self.tape.overtaken(read), None):
-            return False
-        later = (write for write in self._writes if write.n > read.n)
-        return not any(c is read for write in later for c in self.tape.overtaken(write))
-
     def _live_read(self, call: OpenCall) -> Decision:
         if stand_ins_in(call.args + repr(call.headers).encode()):
             message = f"{self._describe(call)} holds a redacted value, so it was not sent"
@@ -425,16 +447,13 @@ class TrialMode(SealedMode):
             message = f"{self._describe(call)} is a write, and this eval is not a dry run"
             remedy = 'It did not run. To answer writes from the trace, set "dry_run: true".'
             self._stop("blocked", "write_blocked", message, remedy)
-        recorded = next((c for c in self._equal_calls(call) if c.n not in self.tape.used), None)
+        recorded = self._answers.write(self._equal_calls(call))
         stubbed = self._stubs(call) or self._fake(call, is_recorded=bool(recorded))
         if recorded:
-            self.tape.use(recorded)
-            self._writes.append(recorded)
             return stubbed or Decision("recorded", recorded)
         if not (stubbed or call.stub):
             message = f"the trial ended at {self._describe(call)}, a write with no recorded result"
             self._stop("write", "write_unanswered", message, _ADD_A_STUB)
-        self._wrote_otherwise = True
         return stubbed or Decision("stub", stub=call.stub)
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
@@ -447,10 +466,11 @@ class TrialMode(SealedMode):
     def retry_delay(
         self, call: OpenCall, status: int, headers: dict[str, str], body: str
     ) -> float | None:
-        if self.halt or providers.classify_failure(status, body) != "retry":
+        problem = None if self.halt else providers.problem_in(status, body)
+        if problem is None or problem.kind != "retry":
             return None
         self._sendings[call.n] = self._sendings.get(call.n, 0) + 1
-        return pause_before_retry(self._sendings[call.n], headers, providers.delay_in_body(body))
+        return pause_before_retry(self._sendings[call.n], headers, problem.delay)
 
     def on_call_end(self, call: OpenCall) -> None:
         response = call.response
@@ -461,24 +481,28 @@ class TrialMode(SealedMode):
         if not (is_model and call.is_live) or call.error == UNFINISHED:
             return
         problem = providers.problem_in(response.status, body) if response else None
-        if problem and (code := self._code_for(problem, call)):
+        if problem and (found := self._finding_for(problem, call)):
             # Whatever the agent would make of it, such as a fallback, is not the model under test.
-            why: Why = "fatal" if problem.kind in ("bad_key", "quota") else "provider"
-            self._note(why, Finding(code, "notice", problem.describe(), remedy=_REMEDIES.get(code)))
+            why: Why = "fatal" if problem.is_fatal else "provider"
+            self._note(why, found)
         elif call.error:
             self._unanswered[call.turn] = f"{call.error.type}: {call.error.message}"
         else:
             self._unanswered.pop(call.turn, None)
 
-    def _code_for(self, problem: providers.Problem, call: OpenCall) -> Code | None:
-        """The finding code for a provider's problem, or None if the agent may go on.
+    def _finding_for(self, problem: providers.Problem, call: OpenCall) -> Finding | None:
+        """The finding for a provider's problem, or None if the agent may go on.
 
         In that case the verdict reads the problem from the trace.
         """
+        if problem.kind not in ("request", "output") or problem.status == 404:
+            return problem.finding()
         is_ours = self.first_live_turn > 1 or (call.answer and call.answer.body)
-        if problem.status in (400, 422) and problem.kind == "request":
-            return "history_refused" if is_ours and _ABOUT_HISTORY.search(problem.said) else None
-        return "provider_error" if problem.status == 404 else _CODES.get(problem.kind)
+        is_refused = problem.kind == "request" and problem.status in (400, 422)
+        if is_refused and is_ours and _ABOUT_HISTORY.search(problem.said):
+            remedy = "It was sent recorded turns. Try a lower from_turn."
+            return replace(problem.finding(), code="history_refused", remedy=remedy)
+        return None
 
     def on_block_end(self) -> None:
         if self._is_refresh:

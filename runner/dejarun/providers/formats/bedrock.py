@@ -2,14 +2,7 @@
 
 from collections.abc import Iterator
 
-from dejarun.providers.format import (
-    Draft,
-    Endpoint,
-    Format,
-    HostedTool,
-    has,
-    has_messages,
-)
+from dejarun.providers.format import Draft, Endpoint, Format, HostedTool, has, has_messages
 from dejarun.providers.formats import anthropic
 from dejarun.providers.wire import Object, obj, objects, string, text_of, total
 

@@ -1,11 +1,6 @@
 """Cohere's chat, version 2."""
 
-from dejarun.providers.format import (
-    Draft,
-    Endpoint,
-    Format,
-    has_messages,
-)
+from dejarun.providers.format import Draft, Endpoint, Format, has_messages
 from dejarun.providers.formats.openai_chat import read_message
 from dejarun.providers.wire import Object, obj, string, total
 
@@ -35,8 +30,4 @@ def _owns(event: Object) -> bool:
     return streamed or ("finish_reason" in event and "message" in event)
 
 
-FORMAT = Format(
-    (Endpoint(("/v2/chat",), has_messages),),
-    _owns,
-    _read,
-)
+FORMAT = Format((Endpoint(("/v2/chat",), has_messages),), _owns, _read)

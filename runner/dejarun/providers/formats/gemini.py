@@ -3,22 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from dejarun.providers.format import (
-    Draft,
-    Endpoint,
-    Format,
-    HostedTool,
-    has,
-)
-from dejarun.providers.wire import (
-    Object,
-    first_choice,
-    obj,
-    objects,
-    string,
-    text_of,
-    total,
-)
+from dejarun.providers.format import Draft, Endpoint, Format, HostedTool, has
+from dejarun.providers.wire import Object, first_choice, obj, objects, string, text_of, total
 
 HARMLESS = (
     *("function_declarations", "computer_use"),  # the agent runs these

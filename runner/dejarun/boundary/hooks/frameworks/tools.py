@@ -17,7 +17,7 @@ from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects, assign
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import DejarunError, raise_if_interrupted
-from dejarun.providers.endpoints import function_names
+from dejarun.providers.requests import function_names
 from dejarun.trace.codec import values
 from dejarun.trace.events import Effect
 
