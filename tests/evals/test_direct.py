@@ -84,6 +84,23 @@ def test_a_failure_that_only_code_or_a_judge_could_show_is_watched(shop, direct,
     assert shop.run("alerts", "list", "--json").json()["alerts"] == []
 
 
+@pytest.mark.parametrize(("turns", "status"), [(None, "inconclusive"), (2, "pass")])
+def test_a_failure_in_a_later_turn_is_not_passed_on_an_earlier_one(shop, direct, turns, status):
+    shop.mark(shop.record(SEARCH, says("Go away.")), "it was rude")
+    shop.script(SEARCH, says("It is on its way."))
+
+    def judge(request):
+        verdict = "fail" if b"Go away" in request.body else "pass"
+        return completion(says(json.dumps({"verdict": verdict})))
+
+    with serve(judge) as server:
+        result = direct(judge={"url": server.url, "model": "j"}, turns=turns, repeat=3)
+    (case,) = result.cases
+    assert (case.status, "own_failure_passes" in codes(case)) == (status, status != "pass")
+    assert (result.summary.trials.passed, len(server.requests)) == (3 * (status == "pass"), 4)
+    assert shop.run("alerts", "list", "--json").json()["alerts"] == []
+
+
 def test_a_model_that_stops_calling_tools_alerts_with_no_label(shop, direct):
     shop.record(SEARCH)
     for _ in range(3):

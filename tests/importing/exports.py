@@ -104,7 +104,7 @@ def observations(trace=TRACE, time="2023-11-14T22:13:2{}Z".format):
         for n in (2, 4)
     ]
     root = {"id": "root", "type": "AGENT", "name": "support", "startTime": time(0)}
-    return [{"traceId": trace} | row for row in (*rows, root)]
+    return [{"traceId": trace, "endTime": time(5)} | row for row in (*rows, root)]
 
 
 def langsmith_runs(trace=TRACE, time="2023-11-14T22:13:2{}Z".format):
@@ -114,7 +114,7 @@ def langsmith_runs(trace=TRACE, time="2023-11-14T22:13:2{}Z".format):
         for n in (2, 4)
     ]
     root = {"id": trace, "run_type": "CHAIN", "name": "support", "start_time": time(0)}
-    return [{"trace_id": trace} | row for row in (*rows, root)]
+    return [{"trace_id": trace, "end_time": time(5)} | row for row in (*rows, root)]
 
 
 def lines(*values):

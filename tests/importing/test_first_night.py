@@ -70,7 +70,8 @@ def test_failures_without_content_take_no_room_from_runs_that_can_be_sent(tmp_pa
 
 
 def test_a_judge_that_passes_the_failed_runs_own_calls_is_known_to_prove_nothing(tmp_path):
-    assert night(tmp_path, run(1, llm(2), comment="wrong sum")) == [("pass", "own_failure_passes")]
+    cases = night(tmp_path, run(1, llm(2), comment="wrong sum"))
+    assert cases == [("inconclusive", "own_failure_passes")]
 
 
 NAMES_IT = {"name": "help", "parameters": {"properties": {"refund": {"type": "boolean"}}}}

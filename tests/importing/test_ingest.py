@@ -125,6 +125,28 @@ def test_the_rest_of_a_run_does_not_show_a_password_that_was_labelled_before_a_r
     assert bodies(trace)[1]["tools"] == request(4)["tools"]
 
 
+@pytest.mark.parametrize("pause", [0, backlog.IDLE])
+@pytest.mark.parametrize("restarts", [1, 2])
+def test_nor_does_it_show_a_passphrase(project, pause, restarts):
+    named = {
+        "openinference.span.kind": "CHAIN",
+        "input.value": {"passphrase": "blue otter at noon"},
+    }
+    told = [MESSAGES[0], {"role": "user", "content": "Say blue otter at noon"}, *MESSAGES[2:]]
+    first, *rest = spans(error="blue otter at noon was refused", messages=told)
+    for items in (
+        ([span(1, named)], [first], rest) if restarts == 2 else ([span(1, named), first], rest)
+    ):
+        receiver = Receiver(project)
+        receiver.send(*items)
+        assert b"otter" not in on_disk(project)
+        receiver.wait(pause)
+    receiver.wait(backlog.AFTER_ROOT)
+    (trace,) = stored(project)
+    assert (len(bodies(trace)), trace.status, b"otter" in on_disk(project)) == (2, "failed", False)
+    assert any("passphrase" in what for what in trace.header.imported.missing)
+
+
 def test_a_journal_of_format_1_is_recovered(project):
     sample = Path(__file__).parents[1] / "fixtures" / "ingest-journal-1.jsonl"
     project.write(".dejarun/ingest/684f814861085d28.1.jsonl", sample.read_bytes())

@@ -71,6 +71,8 @@ class Service:
     def page(self, query, field, start, end):
         self.starts.append(query[start])
         rows = [row for row in self.rows if query[start] <= row[field] < query[end]]
+        if trace := query.get("traceId") or query.get("trace_id"):
+            rows = [row for row in rows if trace in row.values()]
         at = int(query.get("cursor", 0))
         return rows[at - 1 : at] if at else [], str(at + 1) if at < len(rows) else None
 
@@ -102,6 +104,22 @@ def test_a_pull_follows_pages_and_rate_limits_and_the_next_takes_only_what_is_ne
     assert min(service.starts) > ago(hours=2)()
     assert [trace.reason for trace in stored(project)] == [None, "wrong order"]
     assert KEY.encode() not in on_disk(project)
+
+
+def test_a_run_that_lasts_for_hours_gets_its_outcome(world):
+    service, project = world
+    root = service.rows.pop()  # Langfuse has it only once it ends
+    if service.kind == "langsmith":
+        service.rows.append(root | {"end_time": None})
+    for _ in range(2):
+        assert pull(project).status == 0
+    assert [trace.reason for trace in stored(project)] == [None, None]
+    failed = {"level": "ERROR", "statusMessage": "it crashed", "error": "it crashed"}
+    service.rows[5:] = [root | failed]
+    assert [(run["status"], run["model_calls"]) for run in pull(project).json()["runs"]] == [
+        ("failed", 2)
+    ]
+    assert pull(project).json()["runs"] == []
 
 
 def test_a_pull_that_fails_keeps_what_it_got_and_resumes(world):

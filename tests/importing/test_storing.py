@@ -1,6 +1,7 @@
 """Failures, importing again, redaction, and what the rest of dejarun makes of an imported trace."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import permutations
 
 import pytest
 
@@ -146,13 +147,38 @@ IN_PLAIN = [MESSAGES[0], {"role": "user", "content": "Use hunter2-horse"}, *MESS
 CALLS, ROOT = lines(otlp(*spans(messages=IN_PLAIN))), lines(otlp(span(9, LABELLED)))
 
 
-@pytest.mark.parametrize("parts", [[CALLS + ROOT], [CALLS, ROOT]])
+@pytest.mark.parametrize("parts", [[CALLS + ROOT], [CALLS, ROOT], [ROOT, CALLS]])
 def test_a_password_that_any_span_labels_is_hidden_in_every_part_of_the_run(tmp_path, parts):
     project = Project(tmp_path)
     for part in (*parts, score(0, comment="It told me hunter2-horse, sadly.")):
         imported(project, part, "--failed", "user-feedback < 1")
     assert stored(project)[0].reason == "It told me redacted-2-secret, sadly."
     assert b"hunter2" not in on_disk(project)
+
+
+@pytest.mark.parametrize("order", [*map("".join, permutations("rcs")), "rccs", "wcs"])
+@pytest.mark.parametrize("phrase", ["blue otter at noon", "otter!"])
+def test_a_passphrase_that_one_part_names_is_hidden_in_the_others(tmp_path, order, phrase):
+    told = [MESSAGES[0], {"role": "user", "content": f"Say {phrase} to it"}, *MESSAGES[2:]]
+    root = lines(otlp(span(9, LABELLED | {"input.value": {"passphrase": phrase}})))
+    calls = lines(otlp(*spans(messages=told)[:2]))
+    parts = {"r": root, "c": calls, "w": root + calls, "s": score(0, comment=f"It said {phrase}")}
+    project = Project(tmp_path)
+    for part in order:
+        project.run("import", project.write("part", parts[part]), "--failed", "user-feedback < 1")
+    assert (len(bodies(stored(project)[0])), b"otter" in on_disk(project)) == (2, False)
+    assert project.run("traces", "scan").status == 0
+
+
+def test_a_run_whose_late_text_was_hidden_says_so_until_it_is_imported_whole(tmp_path):
+    root = lines(otlp(span(9, LABELLED | {"input.value": {"passphrase": "blue otter at noon"}})))
+    imported(project := Project(tmp_path), root)
+    assert (
+        "could have held a passphrase"
+        in imported(project, lines(otlp(*spans()[:2])))[0]["missing"][0]
+    )
+    assert imported(project, lines(otlp(*spans()[:2])) + root)[0]["fidelity"] == "exact"
+    assert bodies(stored(project)[0]) == [request(2), request(4)]
 
 
 def test_an_old_run_keeps_its_start_and_is_kept_seeded_and_never_replayed(tmp_path):

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
+
+from msgspec.structs import replace
 
 from dejarun.boundary.core.signature import digest
 from dejarun.common.results import NOTHING_TO_SEED, Finding, JobResult, Status
@@ -18,10 +21,9 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import direct, protocol, seeding
 from dejarun.evals.marks import Blame, blame
 from dejarun.evals.notes import EvalNotes
-from dejarun.evals.protocol import OWN_FAILURE, CasePlan, Controls, models_part, try_controls
+from dejarun.evals.protocol import OWN_FAILURE, CasePlan, Controls, recorded_run, try_controls
 from dejarun.evals.seeding import failure_name
-from dejarun.evals.verdict import answers_in
-from dejarun.expect import observe
+from dejarun.evals.verdict import first_action
 from dejarun.expect.repeats import as_pattern
 from dejarun.providers.isolation import Refusal
 from dejarun.runtime.context import JobContext
@@ -42,6 +44,7 @@ class PreparedCase:
     location: str
     trace: Trace | None = None
     plan: CasePlan | None = None  # None when no trial can be run
+    request: direct.ModelRequest | None = None  # what a direct trial sends first
     obstacle: tuple[Status, Finding] | None = None
     definition: str | None = None
     copies: int | None = None
@@ -51,6 +54,7 @@ class PreparedCase:
     controls: Controls = field(default_factory=Controls)
     opening: str | None = None  # a digest of what the model is shown in its first live turn
     recorded_action: str | None = None  # what the model did there in the trace
+    lock: Lock = field(default_factory=Lock)  # held while a judge is shown its control
 
     @property
     def watch_only(self) -> bool:
@@ -69,9 +73,8 @@ class PreparedCase:
 
     @property
     def checks(self) -> list[str]:
-        return [
-            each["check"] for each in (self.plan.expect if self.plan else ()) if "check" in each
-        ]
+        expect = self.plan.expect if self.plan else ()
+        return [each["check"] for each in expect if "check" in each]
 
 
 def listed_cases(
@@ -170,9 +173,7 @@ def _prepare(
 ) -> None:
     trace = with_model_calls(trace)
     blamed = blame(trace)
-    plan = CasePlan(text, case.location, blamed.from_turn, suite.turns, marked=blamed.mistakes)
-    if suite.provider:
-        plan.from_turn, plan.turns = direct.deciding_turn(trace), suite.turns or 1
+    plan = replace(_plan(trace, blamed, suite), trace=text, source=case.location)
     if spec:
         plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
         plan.stubs = [stub.plain() for stub in spec.stubs]
@@ -180,13 +181,13 @@ def _prepare(
     if not plan.expect:
         plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
     case.definition = _definition(trace, plan, suite)
-    case.obstacle = _obstacle(trace, plan, suite)
+    case.obstacle = _obstacle(case, trace, plan, suite)
     if case.obstacle:
         case.reference |= bool(suite.provider and not spec)  # nobody asked for this verdict
         return
     case.plan = plan
     if not (case.reference or case.checks):
-        case.controls = try_controls(plan, models_part(trace) if suite.provider else trace)
+        case.controls = try_controls(plan, trace)
     case.unjudged = _why_unjudged(trace, blamed, plan, suite) if plan.implied else None
     if not (spec or case.unjudged) and case.controls.own_failure == "pass":
         case.unjudged = OWN_FAILURE
@@ -199,22 +200,31 @@ def _prepare(
         case.plan = plan = CasePlan(text, case.location, turn, 1, plan.stubs, watch_only=True)
         case.controls = Controls()
     case.opening = digest([trace.header.id, plan.from_turn, plan.stubs])
-    answers = answers_in(trace, observe(trace, plan.from_turn))
-    case.recorded_action = answers[0].action if answers else None
+    case.recorded_action = first_action(trace, plan.from_turn)
 
 
-def _obstacle(trace: Trace, plan: CasePlan, suite: EvalSuite) -> tuple[Status, Finding] | None:
+def _plan(trace: Trace, blamed: Blame, suite: EvalSuite) -> CasePlan:
+    """The plan of a case that states nothing of its own, as yet without expectations."""
+    if suite.provider:
+        first, turns = direct.deciding_turn(trace), suite.turns or 1
+        return CasePlan("", "", first, turns, marked=blamed.mistakes, is_direct=True)
+    return CasePlan("", "", blamed.from_turn, suite.turns, marked=blamed.mistakes)
+
+
+def _obstacle(
+    case: PreparedCase, trace: Trace, plan: CasePlan, suite: EvalSuite
+) -> tuple[Status, Finding] | None:
+    """What keeps the case from running, if anything. A direct case is given its request."""
     if problem := trace.problem:
         message = f"the trace is not whole: {problem}"
         remedy = "Record the run again."
         return "inconclusive", Finding("trace_incomplete", "notice", message, remedy=remedy)
     if suite.provider:
         try:
-            direct.first_request(trace, plan.from_turn, suite)
+            case.request = direct.first_request(trace, plan.from_turn, suite)
         except Refusal as refusal:
-            return "inconclusive", Finding(
-                refusal.code, "notice", str(refusal), remedy=refusal.remedy
-            )
+            finding = Finding(refusal.code, "notice", str(refusal), remedy=refusal.remedy)
+            return "inconclusive", finding
         return None
     if trace.input is None:
         message = "the trace holds no input to call the agent with"
@@ -341,10 +351,8 @@ def draft_case(trace: Trace, suite: EvalSuite) -> tuple[dict[str, Any], list[str
     """The case's keys other than `name` and `trace`, and warnings for whoever reviews it."""
     blamed, warnings = blame(trace), []
     case: dict[str, Any] = {"from_turn": blamed.from_turn} if blamed.from_turn > 1 else {}
-    first, turns, calls = blamed.from_turn, None, observe(trace).calls
-    if suite.provider:  # a direct trial shows only what the model asks for in its turns
-        first, turns = direct.deciding_turn(trace), suite.turns or 1
-        calls = [c for c in calls if c.asked is not None and first <= c.turn < first + turns]
+    plan = _plan(trace, blamed, suite)
+    calls = [call for call in recorded_run(plan, trace).calls if call.turn or not suite.provider]
     patterns = [as_pattern(mistake) for mistake in blamed.mistakes]
     expect = blamed.expect + [{"never_calls": pattern} for pattern in patterns]
     if None in patterns:
@@ -357,7 +365,7 @@ def draft_case(trace: Trace, suite: EvalSuite) -> tuple[dict[str, Any], list[str
         expect = [{"calls_in_order": tools}]
     stated = [Expectation.model_validate(each).plain() for each in expect]
     implied = blamed.expectations(judged=suite.judge is not None)
-    plan = CasePlan("", "", first, turns, expect=stated or implied, implied=not stated)
+    plan.expect, plan.implied = stated or implied, not stated
     controls = try_controls(plan, trace)
     if controls.own_failure == "pass":
         warnings.append(

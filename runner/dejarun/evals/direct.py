@@ -1,44 +1,59 @@
 """Direct evals, which send a trace's own request to the model again and run no agent."""
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejarun.boundary.modes.trial import EarlyEnd, Why
+from dejarun.boundary.modes.trial import EarlyEnd, RecordedAnswers, Why
 from dejarun.boundary.tape.bindings import Bindings
+from dejarun.boundary.tape.index import Tape
 from dejarun.common.codes import Code
 from dejarun.common.results import Finding
 from dejarun.config.specs.suites import EvalSuite
-from dejarun.evals.protocol import SentTrial, TrialReport, TrialTask
+from dejarun.evals.protocol import SentTrial, TrialTask
 from dejarun.evals.seeding import is_unusable
 from dejarun.expect import ObservedCall, observe
 from dejarun.expect.matching import stub_for
-from dejarun.providers import Reply, ToolCall, problem_in, read_reply, rebuild, split_request
+from dejarun.providers import Reply, ToolCall, problem_in, read_reply, rebuild
 from dejarun.providers.client import CHAT, MESSAGES, RESPONSES, ModelClient, NoAnswer
 from dejarun.providers.formats import anthropic, openai_chat, openai_responses
 from dejarun.providers.isolation import Isolation, Refusal
 from dejarun.providers.requests import (
     SYSTEM_ROLES,
     format_at,
+    function_names,
     model_in_path,
     without_signed_thinking,
 )
-from dejarun.providers.wire import Object, events, first_choice, less, nested, obj, objects, string
+from dejarun.providers.wire import (
+    Object,
+    as_text,
+    events,
+    first_choice,
+    less,
+    nested,
+    obj,
+    objects,
+    string,
+)
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import values
-from dejarun.trace.events import FORMAT, Call, End, Trace, Usage, new_id, response_text
+from dejarun.trace.events import FORMAT, Call, Effect, End, Trace, Usage, new_id, response_text
 from dejarun.trace.plain import plain
 from dejarun.trace.sinks import MemorySink
 from dejarun.trace.turns import reply_to
 from dejarun.trace.upgrade import with_model_calls
 from dejarun.trace.writer import TraceWriter
+
+_NO_SUCH_ENDPOINT = (404, 405, 501)
+_BAD_REQUEST = (400, 413, 422)
 
 
 class ModelRequest(Struct, frozen=True):
@@ -47,10 +62,6 @@ class ModelRequest(Struct, frozen=True):
     endpoint: str
     body: Object
     headers: dict[str, str] = {}
-
-    def rebuilt_as_chat(self) -> "ModelRequest":
-        """This request in OpenAI's chat format. Raises Untranslatable."""
-        return ModelRequest(CHAT, rebuild.as_openai_chat(self.endpoint, self.body))
 
     def with_prompt(self, text: str) -> "ModelRequest":
         """The same request with this as all of its system text."""
@@ -65,17 +76,15 @@ class ModelRequest(Struct, frozen=True):
             body = body | {"instructions" if self.endpoint == RESPONSES else "system": text}
         return ModelRequest(self.endpoint, body, self.headers)
 
-    def followed_by(self, response: str, reply: Reply, results: list[str]) -> "ModelRequest":
+    def followed_by(self, response: str, pairs: list[tuple[ToolCall, str]]) -> "ModelRequest":
         """The next request: this one, the model's whole answer, and its calls' results."""
-        answer, asked = events(response)[0], [call for call in reply.tool_calls if not call.hosted]
-        pairs = list(zip(asked, results, strict=True))
+        answer = events(response)[0]
         if self.endpoint == RESPONSES:
             outputs = [
                 {"type": "function_call_output", "call_id": call.id, "output": text}
                 for call, text in pairs
             ]
-            given = self.body.get("input", [])
-            given = given if isinstance(given, list) else [{"role": "user", "content": given}]
+            given = openai_responses.turns_of(self.body)
             turns = {"input": [*given, *objects(answer.get("output")), *outputs]}
         elif self.endpoint == MESSAGES:
             blocks = [{"type": "tool_result", "tool_use_id": c.id, "content": t} for c, t in pairs]
@@ -116,8 +125,7 @@ def tools_without_schema(trace: Trace, turn: int) -> list[str]:
     """The tools that the model called from this turn on, and that an export lost."""
     lost = set[str]()
     for call in recorded_requests(trace).values() if lacks(trace) else ():
-        tools = split_request(call.args["url"], call.args["body"]).tools
-        offered = {(obj(tool.get("function")) or tool).get("name") for tool in tools}
+        offered = function_names(call.args["body"])
         asked = reply_to(call, trace).tool_calls if call.turn >= turn else ()
         lost.update(each.name for each in asked if not (each.hosted or each.name in offered))
     return sorted(lost)
@@ -188,25 +196,6 @@ def can_send(trace: Trace, suite: EvalSuite) -> bool:
     return trace.problem is None
 
 
-_NO_SUCH_ENDPOINT = (404, 405, 501)
-_BAD_REQUEST = (400, 413, 422)
-_FATAL: dict[str, tuple[Code, str]] = {
-    "bad_key": ("bad_key", 'Check "api_key" under "provider".'),
-    "quota": ("quota_spent", "Check the account's billing and limits."),
-}
-
-
-class _RecordedAnswer(Struct):
-    """What the recorded model was told that one of its calls returned."""
-
-    turn: int
-    tool: str
-    arguments: Any
-    text: str
-    is_write: bool
-    is_used: bool = False
-
-
 class DirectTrial:
     """Sends one case's request, for as many turns as it has, and writes the trial's trace."""
 
@@ -214,65 +203,58 @@ class DirectTrial:
         self, task: TrialTask, origin: Trace, client: ModelClient, clock: Callable[[], datetime]
     ) -> None:
         self._plan, self._origin, self._client = task.plan, origin, client
-        self._redactor, self._sink = Bindings(origin, task.redact).redactor, MemorySink()
+        bindings = Bindings(origin, task.redact)
+        self._redactor, self._sink = bindings.redactor, MemorySink()
         self._writer = TraceWriter(self._sink, self._redactor)
         self._turn, self._count = task.plan.from_turn, 0
-        self._answers = _recorded_answers(origin) if (task.plan.turns or 1) > 1 else []
-        self._wrote_otherwise = False
+        told = _told(origin) if task.plan.turns != 1 else []
+        self._writing = {call.name for call in told if call.effect == "write"}
+        self._told = [call for call in told if call.turn >= self._turn]
+        self._answers = RecordedAnswers(Tape(replace(origin, calls=self._told), bindings, tuple))
         self._begin(clock())
 
     def send(self, request: ModelRequest) -> SentTrial:
-        began, turns = time.monotonic(), self._plan.turns or 1
-        if turns > 1:  # an answer is sent back whole, with its thinking
+        began = time.monotonic()
+        if self._plan.turns != 1:  # an answer is sent back whole, with its thinking
             request = replace(request, body=less(request.body, "stream", "stream_options"))
-        halt = self._converse(request, self._turn + turns - 1)
+        halt = self._converse(request)
         ms = round((time.monotonic() - began) * 1000, 1)
         self._writer.write(End("cancelled" if halt else "ok", self._count, ms=ms), last=True)
         self._writer.look_back(last=True)
         return SentTrial(self._sink.read().decode(), halt)
 
-    def _converse(self, request: ModelRequest, last_turn: int) -> EarlyEnd | None:
+    def _converse(self, request: ModelRequest) -> EarlyEnd | None:
         while True:
             try:
-                request, status, response = self._ask(request)
+                request, status, response, reply = self._ask(request)
             except NoAnswer as error:
-                return self._halt(
-                    "provider", "provider_error", f"the model gave no answer ({error})"
-                )
+                message = f"the model gave no answer ({error})"
+                return self._halt("provider", "provider_error", message)
             if problem := problem_in(status, response, read_to_end=True):
-                if problem.kind in _FATAL:
-                    code, remedy = _FATAL[problem.kind]
-                    return self._halt("fatal", code, problem.describe(), remedy)
-                if status in _BAD_REQUEST and problem.kind == "request" and self._is_known_bad():
+                # A run that failed by its request, as by one too long, says nothing of an outage.
+                is_bad = problem.kind == "request" and status in _BAD_REQUEST
+                if is_bad and self._plan.watch_only and was_refused(self._origin, self._turn):
                     message = f"as in the recorded run, {problem.describe()}"
                     return self._halt("unfit", "provider_error", message)
                 return None  # the verdict reads it from the trace
-            reply = read_reply(response)
-            asked = [call for call in reply.tool_calls if not call.hosted]
-            if not asked:
+            if not (asked := [call for call in reply.tool_calls if not call.hosted]):
                 return None
-            if self._turn == last_turn:
+            if self._turn == self._plan.last_turn:
                 return self._halt("turns", "turns_done", "the case's live turns are done")
             results = []
             for call in asked:
-                if (result := self._answer(call)) is None:
-                    return self._unanswered(call)
-                results.append(result)
-            request, self._turn = request.followed_by(response, reply, results), self._turn + 1
+                if isinstance(result := self._answer(call), EarlyEnd):
+                    return result
+                results.append((call, result))
+            request, self._turn = request.followed_by(response, results), self._turn + 1
 
-    def _is_known_bad(self) -> bool:
-        """Whether the recorded request was itself refused.
-
-        A run that failed by its request, as by one too long, says nothing of an outage.
-        """
-        return self._plan.watch_only and was_refused(self._origin, self._turn)
-
-    def _ask(self, request: ModelRequest) -> tuple[ModelRequest, int, str]:
+    def _ask(self, request: ModelRequest) -> tuple[ModelRequest, int, str, Reply]:
         began = time.monotonic()
         status, response = self._client.post(request.endpoint, request.body, request.headers)
         if status in _NO_SUCH_ENDPOINT and request.endpoint == RESPONSES:
             with suppress(rebuild.Untranslatable):  # many servers offer OpenAI's chat alone
-                return self._ask(request.rebuilt_as_chat())
+                chat = rebuild.as_openai_chat(RESPONSES, request.body)
+                return self._ask(ModelRequest(CHAT, chat))
         reply, path = read_reply(response), self._client.path_of(request.endpoint)
         args = values.encode({"method": "POST", "url": path, "body": request.body})
         call = Call(0, "http", f"POST {path}", "model", args, turn=self._turn)
@@ -280,61 +262,37 @@ class DirectTrial:
         call.ms = round((time.monotonic() - began) * 1000, 1)
         call.usage = Usage(reply.model, reply.fingerprint, reply.input_tokens, reply.output_tokens)
         self._write(call)
-        return request, status, response
+        return request, status, response, reply
 
-    def _answer(self, ask: ToolCall) -> str | None:
+    def _answer(self, ask: ToolCall) -> str | EarlyEnd:
         """A stub's result, else the one that was recorded after the same writes."""
-        seen = ObservedCall(ask.name, self._redactor.value(ask.arguments), source="stub")
-        stub, recorded = stub_for(self._plan.stubs, seen), self._recorded(seen)
-        if stub is None and recorded is None:
-            return None
-        if recorded:
-            recorded.is_used = True
-        is_write = self._is_write(ask.name)
-        self._wrote_otherwise |= is_write and not recorded
-        result = stub["result"] if stub else recorded and recorded.text
-        call = Call(0, "tool", ask.name, "write" if is_write else "read", values.encode(seen.args))
+        name, args = self._redactor.text(ask.name), self._redactor.value(ask.arguments)
+        seen, is_write = ObservedCall(name, args, source="stub"), name in self._writing
+        equal = [call for call in self._told if (call.name, call.args) == (name, args)]
+        recorded = self._answers.write(equal) if is_write else self._answers.read(equal)
+        stub = stub_for(self._plan.stubs, seen)
+        if not (stub or recorded):
+            return replace(self._unanswered(seen.describe(), is_write=is_write), tool=name)
+        result = stub["result"] if stub else recorded and recorded.result
+        call = Call(0, "tool", name, "write" if is_write else "read", values.encode(args))
         call.result, call.turn = values.encode(result), self._turn
         call.source = "stub" if stub else "recorded"
         self._write(call)
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return as_text(result)
 
-    def _recorded(self, seen: ObservedCall) -> _RecordedAnswer | None:
-        live = [each for each in self._answers if each.turn >= self._plan.from_turn]
-        writes = [each for each in live if each.is_write]
-
-        def fits(answer: _RecordedAnswer) -> bool:
-            if (answer.tool, answer.arguments) != (seen.tool, seen.args):
-                return False
-            if answer.is_write:
-                return not answer.is_used
-            others = (write for write in writes if write.turn != answer.turn)
-            same_writes = all(write.is_used == (write.turn < answer.turn) for write in others)
-            return same_writes and not self._wrote_otherwise
-
-        fitting = list(filter(fits, live))
-        return next(
-            (each for each in fitting if not each.is_used), fitting[-1] if fitting else None
-        )
-
-    def _is_write(self, tool: str) -> bool:
-        return any(each.is_write for each in self._answers if each.tool == tool)
-
-    def _unanswered(self, ask: ToolCall) -> EarlyEnd:
-        seen = ObservedCall(self._redactor.text(ask.name), self._redactor.value(ask.arguments))
+    def _unanswered(self, call: str, *, is_write: bool) -> EarlyEnd:
         remedy = 'Answer it with "stubs", or judge sooner with "turns".'
-        if self._is_write(ask.name):
-            message = f"the trial ended at {seen.describe()}, a write with no recorded result"
-            return replace(self._halt("write", "write_unanswered", message, remedy), tool=seen.tool)
-        message = f"{seen.describe()} is not in the trace"
-        return replace(self._halt("miss", "left_recording", message, remedy), tool=seen.tool)
+        if is_write:
+            message = f"the trial ended at {call}, a write with no recorded result"
+            return self._halt("write", "write_unanswered", message, remedy)
+        return self._halt("miss", "left_recording", f"{call} is not in the trace", remedy)
 
     def _halt(self, why: Why, code: Code, message: str, remedy: str | None = None) -> EarlyEnd:
         finding = Finding(code, "notice", message, remedy=remedy)
         return EarlyEnd(why, finding, self._count, self._turn)
 
     def _begin(self, now: datetime) -> None:
-        """The trace opens as its origin does, up to the first live turn."""
+        """Open the trace as its origin opens, up to the first live turn."""
         origin, writer = self._origin, self._writer
         header = replace(origin.header, format=FORMAT, id=new_id(), started=now, imported=None)
         header.origin, header.redaction = origin.header.id, self._redactor.rules.describe()
@@ -360,38 +318,27 @@ class DirectTrial:
         writer.write(call)
 
 
-def repeats_failure(task: TrialTask, origin: Trace, report: TrialReport) -> bool:
-    """Whether the judge was shown the very calls that the failed run made in these turns."""
-    if origin.status != "failed" or not report.transcript:
-        return False
-    first, steps = task.plan.from_turn, report.transcript["steps"]
-    calls = (c for c in observe(origin, first).calls if c.turn < first + (task.plan.turns or 1))
-    then = [(call.shown_as or call.tool, call.asked) for call in calls if call.asked is not None]
-    return bool(then) and then == [(s["agent_called"], s["args"]) for s in steps if "args" in s]
-
-
-def _recorded_answers(trace: Trace) -> list[_RecordedAnswer]:
-    """The tool results that the recorded model was given.
+def _told(trace: Trace) -> list[Call]:
+    """The calls that the recorded model asked for, each with the result that it was told.
 
     An export does not say which tools write, so its answers are only given in order.
     """
-    requests, answers = recorded_requests(trace), []
+    requests, told = recorded_requests(trace), list[Call]()
     writes = set() if trace.header.imported else trace.writes()
-    asked = [call for call in observe(trace).calls if call.asked is not None]
-    for turn in sorted({call.turn for call in asked}):
-        calls = [call for call in asked if call.turn == turn]
-        told = _results_in(requests.get(turn + 1))[-len(calls) :]
+    asked = (call for call in observe(trace).calls if call.asked is not None)
+    for turn, group in groupby(asked, lambda call: call.turn):
+        calls = list(group)
+        results = _results_in(requests.get(turn + 1))[-len(calls) :]
         for call in calls:
-            key = call.shown_as or call.tool, call.asked
-            if found := next((each for each in told if each[:2] == key), None):
-                told.remove(found)
-                text = found[2]
-            elif call.result is None:
-                continue
-            else:
-                text = call.result if isinstance(call.result, str) else json.dumps(call.result)
-            answers.append(_RecordedAnswer(turn, *key, text, call.number in writes))
-    return answers
+            name, result, n = call.shown_as or call.tool, call.result, len(told) + 1
+            if found := next((each for each in results if each[:2] == (name, call.asked)), None):
+                results.remove(found)
+                result = found[2]
+            if result is not None:
+                effect: Effect = "write" if call.number in writes else "read"
+                # Each has its own lane, since the calls of one answer have no order.
+                told.append(Call(n, "tool", name, effect, call.asked, result, turn=turn, lane=n))
+    return told
 
 
 def _results_in(request: Call | None) -> list[tuple[str, Any, str]]:

@@ -1,5 +1,6 @@
 """What passes between an eval job and its workers, and the controls that either tries on a case."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -11,9 +12,10 @@ from dejarun.boundary.modes.trial import EarlyEnd
 from dejarun.common.results import Finding, Status
 from dejarun.common.text import map_strings
 from dejarun.expect import Assessment, Observation, assess, observe
-from dejarun.expect.observation import ObservedTurn
+from dejarun.expect.observation import ObservedCall, ObservedTurn
 from dejarun.expect.repeats import Mistake
 from dejarun.expect.spelling import Vocabulary
+from dejarun.providers import Reply
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Trace
 
@@ -30,6 +32,11 @@ class CasePlan(Struct):
     implied: bool = False  # `expect` comes from the trace's marks, and the outcome counts too
     marked: list[Mistake] = []  # the wrong calls of its trace
     watch_only: bool = False  # nothing is expected: only the model's first action is wanted
+    is_direct: bool = False
+
+    @property
+    def last_turn(self) -> int | None:
+        return self.from_turn + self.turns - 1 if self.turns else None
 
     def assess(
         self, seen: Observation, redactor: Redactor | None = None, known: Vocabulary | None = None
@@ -107,6 +114,12 @@ class TrialReport(Assessment, omit_defaults=True):
     ended_at: tuple[Literal["miss", "write"], str] | None = None  # the tool that had no answer
     controls: Controls | None = None
 
+    def add_tokens(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            self.input_tokens += reply.input_tokens or 0
+            self.output_tokens += reply.output_tokens or 0
+            self.cached_tokens += reply.cached_tokens or 0
+
 
 _FAREWELL = "Goodbye."
 
@@ -120,7 +133,7 @@ OWN_FAILURE = Finding(
     "own_failure_passes",
     "notice",
     "the recorded failure would pass this case, so it cannot show a recurrence",
-    remedy="Give it an expectation that the failure breaks.",
+    remedy='Give it an expectation that the failure breaks, or "turns" that reach the failure.',
 )
 
 
@@ -129,15 +142,9 @@ def try_controls(plan: CasePlan, trace: Trace) -> Controls:
 
     This runs the case's checks, so only a worker may call it for a case that has one.
     """
-    seen = observe(trace, plan.from_turn)
-    again = _status(plan, _repeated(seen, plan)) if trace.status == "failed" else None
+    seen = recorded_run(plan, trace)
+    again = _status(plan, seen) if trace.status == "failed" else None
     return Controls(again, _status(plan, _doing_nothing(seen, plan)))
-
-
-def models_part(trace: Trace) -> Trace:
-    """The trace without the agent's own result or exception, which no direct trial has."""
-    end = trace.end and replace(trace.end, result=None, error=None, failure=None)
-    return replace(trace, end=end)
 
 
 def notices(controls: Controls) -> list[Finding]:
@@ -150,20 +157,24 @@ def _status(plan: CasePlan, seen: Observation) -> Status | None:
     return None if assessment.rubrics else assessment.status
 
 
-def _repeated(seen: Observation, plan: CasePlan) -> Observation:
+def recorded_run(plan: CasePlan, trace: Trace) -> Observation:
     """The recorded run, as a trial would see it: with new call ids, and up to its last turn."""
+    seen, last = observe(trace, plan.from_turn), plan.last_turn
     ids = {ask.id for turn in seen.turns for ask in turn.asked if ask.id}
 
     def renewed(args: Any, chosen: Any) -> Any:
         own = repr(chosen)  # an id as short as "1" may be a value of the model's, too
         return map_strings(args, lambda s: f"{s}-new" if s in ids and repr(s) not in own else s)
 
-    seen = replace(seen, calls=[replace(c, args=renewed(c.args, c.asked)) for c in seen.calls])
-    last = plan.from_turn + plan.turns - 1 if plan.turns else None
-    if last is None or not any(turn.number > last for turn in seen.turns):
-        return seen
+    calls = [replace(call, args=renewed(call.args, call.asked)) for call in seen.calls]
+    if last is None or not (plan.is_direct or any(turn.number > last for turn in seen.turns)):
+        return replace(seen, calls=calls)
     turns = [turn for turn in seen.turns if turn.number <= last]
-    calls = [call for call in seen.calls if call.turn <= last]
+    calls = [call for call in calls if call.turn <= last]
+    if plan.is_direct:  # no code runs, and the last turn's calls get no answer
+        calls = [c for c in calls if c.turn < last and (c.asked is not None or not c.turn)]
+        asks = (ask for turn in turns if turn.number == last for ask in turn.asked)
+        calls += [ObservedCall(a.name, a.arguments, turn=last, asked=a.arguments) for a in asks]
     said = [turn.said for turn in turns if turn.said]
     return Observation(seen.input, turns, calls, said, None, None, None, "turns")
 

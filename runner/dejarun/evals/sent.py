@@ -12,9 +12,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dejarun.common.text import lazy_pattern
-from dejarun.providers import problem_in, split_request
-from dejarun.trace.events import Call, Trace, response_text
-from dejarun.trace.turns import reply_to
+from dejarun.providers import split_request
+from dejarun.providers.wire import less
+from dejarun.trace.events import Call, Trace
+from dejarun.trace.turns import Exchange, exchanges_in
 
 PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the rest
 FIRST = ""  # the key of the requests that no answer came before
@@ -54,15 +55,15 @@ Digests = Mapping[str, list[str]]  # what the trials of a case had under each ke
 
 def requests_in(trace: Trace) -> dict[str, list[dict[str, Any]]]:
     """The first live requests by key, without ids. Requests that overlap share a key."""
-    return _by_key(_answered(trace))
+    return _by_key(_answered(exchanges_in(trace)))
 
 
-def trial_digests(trace: Trace, status: str) -> dict[str, str]:
+def trial_digests(exchanges: list[Exchange], status: str) -> dict[str, str]:
     """The digests of a trial's requests, and the status that its answers led to.
 
     Each key has a digest for each of `PARTS`.
     """
-    answered = _answered(trace)
+    answered = _answered(exchanges)
     digests = {key: _request_digest(requests) for key, requests in _by_key(answered).items()}
     if status != "error":
         digests[_OUTCOME + _key(answer for _, answer in answered)] = status
@@ -121,25 +122,24 @@ def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
     return changed - {"code"} or changed, unsteady
 
 
-def _answered(trace: Trace) -> list[tuple[Call, str]]:
+def _answered(exchanges: list[Exchange]) -> list[tuple[Call, str]]:
     """Each live request with a digest of its answer. A model tool's own requests stand for it."""
-    live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
-    outer = {call.parent for call in live}
-    return [(c, _answer(c, trace)) for c in live if c.n not in outer and _reached_the_model(c)]
+    live = [each for each in exchanges if each.call.source == "live"]
+    outer = {each.call.parent for each in live}
+    return [(e.call, _answer(e)) for e in live if e.call.n not in outer and _reached_the_model(e)]
 
 
-def _reached_the_model(call: Call) -> bool:
+def _reached_the_model(exchange: Exchange) -> bool:
+    call, problem = exchange.call, exchange.problem
     if call.kind != "http" or not call.result:
         return call.kind != "http"
-    status = call.result["status"]
-    problem = problem_in(status, response_text(call)) if status >= 300 else None
-    return not problem or problem.kind == "output"
+    return call.result["status"] < 300 or not problem or problem.kind == "output"
 
 
-def _answer(call: Call, trace: Trace) -> str:
-    if call.kind != "http":
-        return _digest(without_ids(call.result))
-    reply = reply_to(call, trace)
+def _answer(exchange: Exchange) -> str:
+    if exchange.call.kind != "http":
+        return _digest(without_ids(exchange.call.result))
+    reply = exchange.reply
     return _digest([reply.text, [[each.name, each.arguments] for each in reply.tool_calls]])
 
 
@@ -147,7 +147,7 @@ def without_ids(body: Any) -> Any:
     """A request without what differs from trial to trial by itself: ids, times and labels."""
     if not isinstance(body, dict):
         return _masked(body)
-    kept = {key: value for key, value in body.items() if key not in _LABELS}
+    kept = less(body, *_LABELS)
     return {
         key: value if _is_declared(key, value) else _masked(value, key)
         for key, value in kept.items()
@@ -173,8 +173,7 @@ def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
 
 
 def _without_tools(rest: Any) -> Any:
-    tools = ("tools", "functions")
-    return {k: v for k, v in rest.items() if k not in tools} if isinstance(rest, dict) else rest
+    return less(rest, "tools", "functions") if isinstance(rest, dict) else rest
 
 
 def _digest(value: Any) -> str:

@@ -26,12 +26,28 @@ from dejarun.drift import pass_k, wilson
 from dejarun.evals import notes, protocol, sent
 from dejarun.evals.cases import PreparedCase, listed_cases, seeded_cases, select
 from dejarun.evals.history import EvalHistory
-from dejarun.evals.trials import Dispatched, Dispatcher, FinishedTrial, open_trial_runner
+from dejarun.evals.trials import Dispatcher, FinishedTrial, open_trial_runner
 from dejarun.runtime.context import JobContext
 from dejarun.trace.storage.folder import id_in_name
 
 _MOST_UNFIT = 500
 _FAULTS_OF_A_CASE = ("check_error", "judge_error", "unknown_name", "agent_not_run")
+_MOST_FINDINGS = 5
+_LARGEST_K = 10
+_MOST_DEAD_ENDS = 5
+_WOULD_HELP = {
+    "miss": 'Answer it with "borrow" or "fakes", or let it run with "on_miss".',
+    "write": 'Answer it with "fakes", a case\'s "stubs", or the tool\'s own stub=.',
+}
+_STRAYED = (
+    "write_blocked",
+    "network_blocked",
+    "remote_tools",
+    "timeout",
+    "worker_crashed",
+    "process_blocked",
+    "sandbox_denied",
+)
 
 
 def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
@@ -50,16 +66,15 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
             return replace(result, status=worst([result.status, "error"]))
         notes.keep_agent_name(context.store, job, agent)
         cases, findings = cases_of(job, context, agent, kept)
-        dispatcher = Dispatcher(suite, context, threads, runner)
-        dispatcher.run(cases)
-        done = dispatcher.done
+        done = Dispatcher(suite, context, threads, runner)
+        done.run(cases)
 
         def tallied(trials: dict[str, list[FinishedTrial]]) -> list[CaseResult]:
             ran = (case for case in cases if case.name in trials)
             return [_case_result(c, trials[c.name], suite.min_pass_rate) for c in ran]
 
         def retry(names: set[str]) -> list[CaseResult]:
-            dispatcher.run_fresh([case for case in cases if case.name in names])
+            done.run_fresh([case for case in cases if case.name in names])
             return tallied(done.fresh)
 
         results = tallied(done.trials)
@@ -74,7 +89,6 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     deciding = _deciding(results)
     findings += _no_verdict(deciding, done, fatal=fatal) + _usage_unknown(suite, done)
     summary = _summary(suite, cases, done, versions)
-    summary.direct = suite.provider is not None
     status = JobResult.of(job.name, "eval", deciding, findings).status
     status = worst([status, "error" if fatal else "pass"])
     return JobResult(job.name, "eval", status, findings, results, summary)
@@ -105,7 +119,7 @@ def cases_of(
     return cases, findings
 
 
-def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> list[Finding]:
+def _no_verdict(results: list[CaseResult], done: Dispatcher, *, fatal: bool) -> list[Finding]:
     """A notice if the run, or a case in it, could reach no verdict.
 
     An empty suite does not count: it has a finding and an alert of its own.
@@ -132,7 +146,7 @@ def _no_verdict(results: list[CaseResult], done: Dispatched, *, fatal: bool) -> 
     return [Finding("no_verdict", "notice", message, detail=detail or None)]
 
 
-def _cannot_be_judged(case: CaseResult, done: Dispatched) -> bool:
+def _cannot_be_judged(case: CaseResult, done: Dispatcher) -> bool:
     """Whether a fault of the case itself keeps it from a verdict.
 
     Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves.
@@ -143,7 +157,7 @@ def _cannot_be_judged(case: CaseResult, done: Dispatched) -> bool:
     return bool(trials) and all(trial.erred_with(_FAULTS_OF_A_CASE) for trial in trials)
 
 
-def _usage_unknown(suite: EvalSuite, done: Dispatched) -> list[Finding]:
+def _usage_unknown(suite: EvalSuite, done: Dispatcher) -> list[Finding]:
     reports = [trial.report for trials in done.trials.values() for trial in trials]
     uncounted = sum(report.uncounted for report in reports)
     if not uncounted or not (suite.budget.tokens or suite.prices):
@@ -151,24 +165,6 @@ def _usage_unknown(suite: EvalSuite, done: Dispatched) -> list[Finding]:
     message = f"budget and cost leave out {plural(uncounted, 'model call')} with no token count"
     remedy = 'For an OpenAI stream, send "stream_options": {"include_usage": true}.'
     return [Finding("usage_unknown", "notice", message, remedy=remedy)]
-
-
-_MOST_FINDINGS = 5
-_LARGEST_K = 10
-_MOST_DEAD_ENDS = 5
-_WOULD_HELP = {
-    "miss": 'Answer it with "borrow" or "fakes", or let it run with "on_miss".',
-    "write": 'Answer it with "fakes", a case\'s "stubs", or the tool\'s own stub=.',
-}
-_STRAYED = (
-    "write_blocked",
-    "network_blocked",
-    "remote_tools",
-    "timeout",
-    "worker_crashed",
-    "process_blocked",
-    "sandbox_denied",
-)
 
 
 def _case_result(
@@ -187,12 +183,13 @@ def _case_result(
         findings = [case.unjudged, *(each for each in findings if each != case.unjudged)]
     if case.known_failing:
         status, findings = _known_failing(status, findings)
+    notices = [] if case.obstacle else protocol.notices(case.controls)
     judged = [] if case.watch_only else trials
     failed = case.trace if case.trace and case.trace.status == "failed" else None
     return CaseResult(
         case.name,
         status,
-        findings + ([] if case.obstacle else protocol.notices(case.controls)),
+        findings + [each for each in notices if each not in findings],
         trace=case.location,
         trials=None if case.reference else _count(judged),
         strayed=sum(trial.erred_with(_STRAYED) for trial in judged),
@@ -211,7 +208,7 @@ def _case_result(
 def _summary(
     suite: EvalSuite,
     cases: list[PreparedCase],
-    done: Dispatched,
+    done: Dispatcher,
     versions: dict[str, str],
 ) -> EvalSummary:
     """The totals of a run.
@@ -248,6 +245,7 @@ def _summary(
         cached_tokens=cached,
         fake_tokens=fakes_sent + fakes_received,
         dead_ends=_dead_ends(usual),
+        direct=suite.provider is not None,
         fresh_trials=len(trials) - len(usual),
     )
 

@@ -7,13 +7,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from dejarun.boundary import harness
 from dejarun.boundary.activate import activate
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import Decision, OpenCall
-from dejarun.boundary.core.signature import digest
 from dejarun.boundary.harness import clock_at
 from dejarun.boundary.modes.trial import TrialMode
 from dejarun.boundary.tape.bindings import Bindings
@@ -24,17 +22,13 @@ from dejarun.evals.protocol import (
     SuiteCode,
     TrialReport,
     TrialTask,
-    models_part,
-    try_controls,
 )
-from dejarun.evals.verdict import EndedTrial, refusals_in, verdict
+from dejarun.evals.verdict import conclude
 from dejarun.expect import ObservedCall
 from dejarun.expect.matching import stub_for
-from dejarun.providers import split_request
-from dejarun.trace.events import Call, Header, Trace
+from dejarun.trace.events import Call, Trace
 from dejarun.trace.plain import plain
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.turns import by_fakes, reply_to
 
 
 def stubbed(stubs: list[dict[str, Any]], request: OpenCall) -> Decision | None:
@@ -126,8 +120,7 @@ def _run(task: TrialTask) -> TrialReport:
     with nullcontext() if task.real_clock else clock_at(trial.trace.header):
         log = trial.keep_own_trace()
         raised = harness.call_agent(trial, agent, setup, activate(trial, task.allow_commands))
-    ended = EndedTrial(trial.trace, log.text(), trial.halt, trial.bindings.redactor, raised)
-    report = conclude(task, ended)
+    report = conclude(task, trial.trace, log.text(), trial.halt, trial.bindings.redactor, raised)
     report.findings += trial.notices
     return report
 
@@ -136,57 +129,4 @@ def conclude_direct(task: TrialTask, origin: Trace) -> TrialReport:
     """The report on a direct trial. It runs the case's checks, if it has any."""
     assert task.sent is not None
     redactor = Bindings(origin, task.redact).redactor
-    return conclude(
-        task, EndedTrial(models_part(origin), task.sent.trace, task.sent.halt, redactor)
-    )
-
-
-def conclude(task: TrialTask, trial: EndedTrial) -> TrialReport:
-    whole = parse_trace(trial.text, "the trial's trace")
-    faked = by_fakes(whole)
-    trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
-    report = verdict(task, trial, trace)
-    fakes = replace(whole, calls=[call for call in whole.calls if call.n in faked])
-    if report.status not in ("error", "stale") and (refused := refusals_in(fakes, fakes)):
-        message = f"a fake asked a model, and {refused[0].describe()}"
-        report = TrialReport("error", [Finding("provider_error", "notice", message)])
-    usages = [call.usage for call in fakes.calls if call.usage]
-    report.fake_tokens = (
-        sum(usage.input_tokens or 0 for usage in usages),
-        sum(usage.output_tokens or 0 for usage in usages),
-    )
-    # This redactor alone knows the keys that the agent sent.
-    report.findings = trial.redactor.findings(report.findings)
-    report.trace = trial.text
-    report.seconds = trace.end.ms / 1000 if trace.end else 0.0
-    live = [call for call in trace.calls if call.effect == "model" and call.source == "live"]
-    replies = [reply_to(call, trace) for call in live if call.kind == "http"]
-    report.input_tokens = sum(reply.input_tokens or 0 for reply in replies)
-    report.output_tokens = sum(reply.output_tokens or 0 for reply in replies)
-    report.cached_tokens = sum(reply.cached_tokens or 0 for reply in replies)
-    if report.status != "error":
-        results = (call.result for call in live if call.kind == "http" and not call.error)
-        answered = sum(result["status"] < 300 for result in results)
-        report.uncounted = max(0, answered - sum(bool(reply.input_tokens) for reply in replies))
-    report.controls = try_controls(task.plan, trial.origin) if task.with_controls else None
-    report.model_seconds = sum(call.ms for call in live if not call.parent) / 1000
-    report.versions = _versions(trace.header, live) if live else {}
-    return report
-
-
-def _versions(header: Header, live: list[Call]) -> dict[str, str]:
-    """The versions in the first live request. Later ones depend on what the model chose."""
-    first = next((call for call in live if call.kind == "http"), live[0])
-    is_http = first.kind == "http"
-    parts = split_request(
-        *((first.args["url"], first.args.get("body")) if is_http else ("", first.args))
-    )
-    versions = {
-        "prompt": digest([header.prompt_hash, parts.system, parts.descriptions]),
-        "tool_schema": digest([header.tool_schema_hash, parts.tools]),
-        "release": header.release,
-        "model": " ".join(filter(None, [parts.model or header.model, header.model_version])),
-        "served_model": first.usage and first.usage.model,
-        "fingerprint": first.usage and first.usage.fingerprint,
-    }
-    return {name: value for name, value in versions.items() if isinstance(value, str) and value}
+    return conclude(task, origin, task.sent.trace, task.sent.halt, redactor)

@@ -1,12 +1,13 @@
 """Trials, from the job's side: each is run, judged and stored, within the budget."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Executor, Future
-from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Executor, wait
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from threading import Lock
+
+from msgspec.structs import replace
 
 from dejarun.boundary.core.signature import digest
 from dejarun.boundary.modes.live_model import ModelSwap
@@ -19,17 +20,29 @@ from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift.watch import FRESH_ROUNDS
 from dejarun.evals import task
 from dejarun.evals.cases import PreparedCase
-from dejarun.evals.direct import DirectTrial, first_request, repeats_failure
-from dejarun.evals.protocol import Controls, SentTrial, SuiteCode, TrialReport, TrialTask
+from dejarun.evals.direct import DirectTrial
+from dejarun.evals.protocol import (
+    OWN_FAILURE,
+    SentTrial,
+    SuiteCode,
+    TrialReport,
+    TrialTask,
+    recorded_run,
+)
+from dejarun.expect import Assessment
 from dejarun.expect.judge import SuiteJudge
 from dejarun.providers.client import ModelClient
 from dejarun.runtime.context import JobContext
 from dejarun.runtime.lending import Lender
-from dejarun.trace.events import Trace
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.workers.interface import WorkerFailure, Workers
 
 _GATHER_SECONDS = 0.1
+_CHECKERS = 2  # a direct eval's workers only run its checks
+# Trials take turns at work that waits for nobody. Side by side they only fight for the interpreter.
+_working = Lock()
+
+_Turn = tuple[PreparedCase, int]  # a case, and the number of its trial
 
 
 @dataclass
@@ -48,47 +61,6 @@ class FinishedTrial:
         return result.status == "error" and any(each.code in codes for each in result.findings)
 
 
-Ended = tuple[PreparedCase, Future[FinishedTrial]]
-
-
-@dataclass
-class Dispatched:
-    """The trials that one run of an eval made."""
-
-    trials: dict[str, list[FinishedTrial]] = field(default_factory=dict)  # by case
-    fresh: dict[str, list[FinishedTrial]] = field(default_factory=dict)  # to settle a doubt
-    stopped: Finding | None = None  # why some trials were never started
-
-
-class _TrialWriter:
-    """Stores trials as they end. Those of one moment share a transaction, which costs the most."""
-
-    def __init__(self, context: JobContext) -> None:
-        self._context, self._due = context, 0.0
-        self._unsaved: list[TrialResult] = []
-
-    def add(self, result: TrialResult) -> None:
-        self._unsaved.append(result)
-        if time.monotonic() >= self._due:
-            self._save()
-
-    def next_of(self, ended: SimpleQueue[Ended]) -> Ended:
-        if self._unsaved:
-            with suppress(Empty):
-                return ended.get(timeout=max(0, self._due - time.monotonic()))
-            self._save()
-        return ended.get()
-
-    def close(self) -> None:
-        if self._unsaved:
-            self._save()
-
-    def _save(self) -> None:
-        results, self._unsaved = self._unsaved, []
-        self._context.store.add_trials(self._context.run_id, *results)
-        self._due = time.monotonic() + _GATHER_SECONDS
-
-
 class Dispatcher:
     """Runs the trials of one run. None waits in a queue, so a stop takes effect at once."""
 
@@ -99,76 +71,84 @@ class Dispatcher:
         threads: Executor,
         attempt: Callable[[PreparedCase, int], FinishedTrial],
     ) -> None:
+        self.trials: dict[str, list[FinishedTrial]] = {}  # by case
+        self.fresh: dict[str, list[FinishedTrial]] = {}  # those that were run to settle a doubt
+        self.stopped: Finding | None = None  # why some trials were never started
         self._suite, self._context, self._threads, self._attempt = suite, context, threads, attempt
         self._repeat = (context.selection and context.selection.repeat) or suite.repeat
         self._began, self._tokens, self._finished, self._total = time.monotonic(), 0, 0, 0
-        self.done = Dispatched()
+        self._spent: str | None = None  # the limit of the budget that kept a trial from starting
+        self._lock, self._unsaved = Lock(), list[TrialResult]()
 
     def run(self, cases: list[PreparedCase]) -> None:
-        self.done.trials, spent = self._rounds(cases, range(1, self._repeat + 1))
-        if spent and not self.done.stopped:
-            message = f"the budget of {spent} ran out after {self._finished:,} of "
+        self._rounds(cases, range(1, self._repeat + 1), self.trials)
+        if self._spent and not self.stopped:
+            message = f"the budget of {self._spent} ran out after {self._finished:,} of "
             message += plural(self._total, "trial")
             remedy = "Raise the budget, or lower repeat or seed.max_cases."
-            self.done.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
+            self.stopped = Finding("budget_spent", "notice", message, remedy=remedy)
 
     def run_fresh(self, cases: list[PreparedCase]) -> None:
         """Run more trials of the cases in doubt, with what is left of the budget."""
         numbers = range(self._repeat + 1, self._repeat * (FRESH_ROUNDS + 1) + 1)
-        self.done.fresh, _ = self._rounds(cases, numbers)
+        self._rounds(cases, numbers, self.fresh)
 
     def _rounds(
-        self, cases: list[PreparedCase], numbers: range
-    ) -> tuple[dict[str, list[FinishedTrial]], str | None]:
-        """The trials by case, and the limit of the budget that cut them short, if one did."""
-        suite, context, done = self._suite, self._context, self.done
-        trials: dict[str, list[FinishedTrial]] = {case.name: [] for case in cases}
+        self, cases: list[PreparedCase], numbers: range, done: dict[str, list[FinishedTrial]]
+    ) -> None:
+        done |= {case.name: [] for case in cases}
         cases = [case for case in cases if case.plan]
-        waiting, ended = _in_turn(cases, numbers, context.run_id), SimpleQueue[Ended]()
-        running, spent = 0, None
+        waiting = _in_turn(cases, numbers, self._context.run_id)
         self._total += len(numbers) * len(cases)
 
-        def start(case: PreparedCase, number: int) -> None:
-            future = self._threads.submit(self._attempt, case, number)
-            future.add_done_callback(lambda _: ended.put((case, future)))
+        def work() -> None:
+            while turn := self._next(waiting):
+                self._count(turn[0], self._attempt(*turn), done)
 
-        with closing(_TrialWriter(context)) as writer:
-            while True:
-                while running < suite.concurrency and not (done.stopped or spent):
-                    if (turn := next(waiting, None)) is None:
-                        break
-                    if context.stopping.is_set():
-                        done.stopped = Finding("interrupted", "notice", "the run was stopped")
-                    elif not (spent := self._spent()):
-                        start(*turn)
-                        running += 1
-                if not running:
-                    return trials, spent
-                case, future = writer.next_of(ended)
-                trial, running = future.result(), running - 1
-                self._count(trial)
-                if trial.result.status == "stale":
-                    case.obstacle = "stale", trial.result.findings[0]
-                else:
-                    trials[case.name].append(trial)
-                    writer.add(trial.result)
+        running = {self._threads.submit(work) for _ in range(self._suite.concurrency)}
+        try:
+            while running:
+                ended, running = wait(running, _GATHER_SECONDS, FIRST_EXCEPTION)
+                with self._lock:
+                    results, self._unsaved = self._unsaved, []
+                if results:  # they share a transaction, which costs the most
+                    self._context.store.add_trials(self._context.run_id, *results)
+                for each in ended:
+                    each.result()
+        finally:
+            with self._lock:
+                waiting.close()
 
-    def _spent(self) -> str | None:
-        return budget_spent(self._suite, self._tokens, time.monotonic() - self._began)
+    def _next(self, waiting: Iterator[_Turn]) -> _Turn | None:
+        with self._lock:
+            if self.stopped or not (turn := next(waiting, None)):
+                return None
+            if self._context.stopping.is_set():
+                self.stopped = Finding("interrupted", "notice", "the run was stopped")
+            self._spent = budget_spent(self._suite, self._tokens, time.monotonic() - self._began)
+            return None if self.stopped or self._spent else turn
 
-    def _count(self, trial: FinishedTrial) -> None:
-        result = trial.result
+    def _count(
+        self, case: PreparedCase, trial: FinishedTrial, done: dict[str, list[FinishedTrial]]
+    ) -> None:
+        result, report = trial.result, trial.report
         result.fresh = result.number > self._repeat
-        self._tokens += result.input_tokens + result.output_tokens + sum(trial.report.fake_tokens)
-        self._finished += 1
-        if trial.report.fatal:
-            self.done.stopped = result.findings[-1]
-        self._context.progress(self._finished, self._total)
+        with self._lock:
+            self._tokens += result.input_tokens + result.output_tokens + sum(report.fake_tokens)
+            self._finished += 1
+            if report.fatal:
+                self.stopped = result.findings[-1]
+            if result.status == "stale":
+                case.obstacle = "stale", result.findings[0]
+            else:
+                done[case.name].append(trial)
+                self._unsaved.append(result)
+            self._context.progress(self._finished, self._total)
 
 
 def _in_turn(
     cases: list[PreparedCase], numbers: range, run_id: int
-) -> Iterator[tuple[PreparedCase, int]]:
+) -> Generator[_Turn, None, None]:
     """Yield trials so that every case has one before any has a second.
 
     Each run starts from a different case.
@@ -188,11 +168,6 @@ def budget_spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
     if budget.time and seconds >= budget.time.total_seconds():
         return format_duration(budget.time)
     return None
-
-
-_CHECKERS = 2  # a direct eval's workers only run its checks
-# Trials take turns at work that waits for nobody. Side by side they only fight for the interpreter.
-_working = Lock()
 
 
 @dataclass(frozen=True)
@@ -230,7 +205,7 @@ class TrialRunner:
         began, timeout = time.monotonic(), self.job.spec.timeout.total_seconds()
         assert case.trace is not None
         asked = self._task(case, number)
-        asked.sent = self._send(asked, case.trace, self.provider) if self.provider else None
+        asked.sent = self._send(asked, case, self.provider) if self.provider else None
         report: TrialReport | WorkerFailure
         if asked.sent and not case.checks:
             with _working:
@@ -240,17 +215,15 @@ class TrialRunner:
         if isinstance(report, WorkerFailure):
             lost, fatal = report.finding("notice"), report.kind in ("unavailable", "no_sandbox")
             report = TrialReport("error", [lost], fatal=fatal, seconds=time.monotonic() - began)
-        if report.rubrics:
-            usage = self.judge.settle(report)
-            report.fatal = report.status == "error" and self.judge.refusal is not None
-            report.input_tokens += usage.input_tokens
-            report.output_tokens += usage.output_tokens
-            report.cached_tokens += usage.cached_tokens
-        if case.unjudged and not case.reference and report.status == "pass":
-            report.status, report.findings = "inconclusive", [case.unjudged]
         case.controls = report.controls or case.controls
-        if asked.sent and report.status == "pass" and repeats_failure(asked, case.trace, report):
-            case.controls = Controls("pass", case.controls.doing_nothing)
+        if report.rubrics:
+            report.add_tokens(self.judge.settle(report))
+            if report.status == "pass" and asked.plan.turns:
+                self._judge_own_failure(case, report)
+            report.fatal = report.status == "error" and self.judge.refusal is not None
+        proves_nothing = case.unjudged is OWN_FAILURE or not case.reference
+        if case.unjudged and proves_nothing and report.status == "pass":
+            report.status, report.findings = "inconclusive", [case.unjudged]
         self.lender.pin(case.trace, report.trace)
         with _working:
             self._hide_secrets(report)
@@ -269,10 +242,30 @@ class TrialRunner:
         report.trace, report.transcript = None, {}
         return FinishedTrial(result, report)
 
-    def _send(self, asked: TrialTask, origin: Trace, provider: ModelClient) -> SentTrial:
-        request = first_request(origin, asked.plan.from_turn, self.job.spec)
+    def _judge_own_failure(self, case: PreparedCase, passed: TrialReport) -> None:
+        """Show the judge the same turns of the recorded failure, once in a run.
+
+        If it passes those too, the failure lies in other turns, and a pass says nothing of it.
+        """
+        assert case.plan is not None and case.trace is not None
+        with case.lock:
+            if case.trace.status != "failed" or case.controls.own_failure:
+                return
+            transcript = recorded_run(case.plan, case.trace).transcript()
+            control = Assessment("pass", [], passed.rubrics, transcript)
+            passed.add_tokens(self.judge.settle(control))
+            if control.status == "error":
+                passed.status, passed.findings = "error", control.findings
+                return
+            case.controls.own_failure = control.status
+            if control.status == "pass" and case.plan.implied:
+                case.unjudged, case.reference = OWN_FAILURE, case.plan.is_direct
+
+    def _send(self, asked: TrialTask, case: PreparedCase, provider: ModelClient) -> SentTrial:
+        request, origin = case.request, case.trace
+        assert request is not None and origin is not None
         if self.model:  # a comparison leaves out the cases that ask another one
-            request.body["model"] = self.model.new
+            request = replace(request, body=request.body | {"model": self.model.new})
         request = request.with_prompt(self.prompt) if self.prompt else request
         with _working:
             trial = DirectTrial(asked, origin, provider, self.context.clock)
@@ -316,7 +309,8 @@ class TrialRunner:
 
         Workers are not told which of the configuration's values are secret.
         """
-        deployment = self.context.deployment
+        if not (deployment := self.context.deployment).secrets:
+            return
         redactor = DeploymentRedactor(deployment)
         report.trace = report.trace and redactor.trace(report.trace)
         report.action = report.action and redactor.text(report.action)
@@ -339,11 +333,11 @@ def open_trial_runner(
     lender = Lender(context.deployment, job, context.clock(), context.store)
     sandbox = suite.confinement()
     env = {**suite.env, **(env or {})}
-    wait, provider = context.stopping.wait, suite.provider
+    pause, provider = context.stopping.wait, suite.provider
     processes = min(suite.concurrency, _CHECKERS) if provider else suite.concurrency
     with (
-        SuiteJudge(suite.judge, wait) as judge,
-        closing(ModelClient(provider, wait)) if provider else nullcontext() as client,
+        SuiteJudge(suite.judge, pause) as judge,
+        closing(ModelClient(provider, pause)) if provider else nullcontext() as client,
         context.workers(concurrency=processes, env=env, sandbox=sandbox) as workers,
     ):
         yield TrialRunner(job, context, workers, judge, folder, lender, client)

@@ -1,15 +1,13 @@
-"""A trial's status, from what it did and how it ended."""
+"""The report on a trial: its status, from what it did and how it ended, and what it cost."""
 
-import re
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from dejarun.boundary.core import declarations
+from dejarun.boundary.core.signature import digest
 from dejarun.boundary.modes.fallbacks import policy_for
 from dejarun.boundary.modes.trial import EarlyEnd
 from dejarun.common.codes import Code
@@ -17,20 +15,36 @@ from dejarun.common.diff import brief
 from dejarun.common.results import Finding, Status
 from dejarun.common.text import shorten
 from dejarun.drift.watch import CALL, NOTHING, TEXT
-from dejarun.evals.protocol import CasePlan, TrialReport, TrialTask
+from dejarun.evals.protocol import CasePlan, TrialReport, TrialTask, try_controls
 from dejarun.evals.sent import trial_digests
 from dejarun.expect import Assessment, HowEnded, Observation, observe, vocabulary
 from dejarun.expect.assessment import PROHIBITIONS
 from dejarun.expect.observation import texts_in
-from dejarun.providers import Problem, problem_in
+from dejarun.providers import Problem, split_request
 from dejarun.providers.wire import events
 from dejarun.redaction.redactor import Redactor
-from dejarun.trace.events import Call, Trace, response_text
-from dejarun.trace.turns import polls_of, reply_to
+from dejarun.trace.events import Call, Header, Trace, response_text
+from dejarun.trace.reader import parse_trace
+from dejarun.trace.turns import Exchange, by_fakes, exchanges_in, reply_to
 
-_problem_in = lru_cache(maxsize=32)(problem_in)  # a verdict asks several times about each answer
-_NOT_AN_ANSWER = re.compile(r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)')
 _TELLING = 12  # characters; a shorter text is found inside another by chance
+_NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
+    "empty": (
+        "empty_answer",
+        "the model's answer was empty",
+        "Look at the trial's trace. A reasoning model may have spent its token limit on thinking.",
+    ),
+    "pending": (
+        "answer_not_read",
+        "the trial ended before the model's answer had arrived",
+        "Have the agent wait for it before it returns.",
+    ),
+    "foreign": (
+        "answer_not_read",
+        "the model answered in a format that dejarun cannot read, and the agent showed none of it",
+        'Make the request in a function under @dejarun.tool(effect="model") that returns the text.',
+    ),
+}
 
 
 class ModelAnswer(Struct):
@@ -49,82 +63,197 @@ class ModelAnswer(Struct):
         return CALL + shorten(names, 200) if names else TEXT
 
 
-def answers_in(trace: Trace, seen: Observation) -> list[ModelAnswer]:
+def conclude(
+    task: TrialTask,
+    origin: Trace,
+    text: str,
+    halt: EarlyEnd | None,
+    redactor: Redactor,
+    raised: BaseException | None = None,
+) -> TrialReport:
+    """The report on a trial that has ended, with or without an agent. `text` is its own trace."""
+    whole = parse_trace(text, "the trial's trace")
+    faked, exchanges = by_fakes(whole), exchanges_in(whole)
+    trace = replace(whole, calls=[call for call in whole.calls if call.n not in faked])
+    own, fakes = ([e for e in exchanges if (e.call.n in faked) is by] for by in (False, True))
+    report = _unjudged(trace, halt, raised) or _Verdict(task, origin, trace, own, halt, redactor)()
+    if report.status not in ("error", "stale") and (refused := _refusals(fakes, whole)):
+        message = f"a fake asked a model, and {refused[0].describe()}"
+        report = TrialReport("error", [Finding("provider_error", "notice", message)])
+    # This redactor alone knows the keys that the agent sent.
+    report.findings, report.trace = redactor.findings(report.findings), text
+    report.controls = try_controls(task.plan, origin) if task.with_controls else None
+    live = [each for each in own if each.call.source == "live"]
+    report.add_tokens(each.reply for each in live)
+    report.fake_tokens = (
+        sum(each.reply.input_tokens or 0 for each in fakes),
+        sum(each.reply.output_tokens or 0 for each in fakes),
+    )
+    report.uncounted = 0 if report.status == "error" else sum(map(_is_uncounted, live))
+    report.seconds = trace.end.ms / 1000 if trace.end else 0.0
+    report.model_seconds = sum(each.call.ms for each in live if not each.call.parent) / 1000
+    report.versions = _versions(trace.header, [each.call for each in live]) if live else {}
+    return report
+
+
+def first_action(trace: Trace, from_turn: int) -> str | None:
+    """What the recorded model did in that turn."""
+    exchanges = exchanges_in(trace)
+    answers = _answers(exchanges, observe(trace, from_turn, None, exchanges))
+    return answers[0].action if answers else None
+
+
+def _unjudged(
+    trace: Trace, halt: EarlyEnd | None, raised: BaseException | None
+) -> TrialReport | None:
+    """The report on a trial whose end leaves nothing to judge, or None."""
+    if halt and halt.why in ("stale", "provider", "fatal"):
+        status: Status = "stale" if halt.why == "stale" else "error"
+        return TrialReport(status, [halt.finding], fatal=halt.why == "fatal")
+    if halt and halt.why == "unfit":
+        return TrialReport("inconclusive", [halt.finding])
+    if isinstance(raised, SystemExit) and not halt:
+        message = f"the agent called sys.exit({raised.code!r})"
+        return TrialReport("error", [Finding("worker_crashed", "notice", message)])
+    if trace.problem:
+        message = f"the trial's own trace is not whole: {trace.problem}"
+        return TrialReport("error", [Finding("trace_incomplete", "notice", message)])
+    return None
+
+
+class _Verdict:
+    """Sets what a trial did, up to its halt, against its case. Its findings are not redacted."""
+
+    def __init__(
+        self,
+        task: TrialTask,
+        origin: Trace,
+        trace: Trace,
+        exchanges: list[Exchange],
+        halt: EarlyEnd | None,
+        redactor: Redactor,
+    ) -> None:
+        if halt:
+            trace = replace(trace, calls=[call for call in trace.calls if call.n <= halt.calls])
+            exchanges = [each for each in exchanges if each.call.n <= halt.calls]
+        self._task, self._origin, self._halt, self._redactor = task, origin, halt, redactor
+        self._trace, self._exchanges = trace, exchanges
+        self._seen = observe(trace, task.plan.from_turn, _stopped(task.plan, halt), exchanges)
+        self._answers = _answers(exchanges, self._seen)
+
+    def __call__(self) -> TrialReport:
+        report, halt = self._judged(), self._halt
+        if refusal := self._refusal(report.status):
+            return TrialReport("error", [refusal.finding()], fatal=refusal.is_fatal)
+        report.requests = trial_digests(self._exchanges, report.status)
+        report.action = self._answers[0].action if self._answers else None
+        if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
+            report.ended_at = (halt.why, halt.tool) if self._seen.ending != "turns" else None
+        return report
+
+    def _refusal(self, status: Status) -> Problem | None:
+        """What the provider did that leaves the model untested, whatever the agent made of it.
+
+        The exception is a request that the recorded run was refused too. Coping with that is the
+        agent's job, and is the fix where the recorded run failed by it.
+        """
+        origin, answers = self._origin, self._answers
+        last = answers[-1].problem if answers and answers[-1].state == "refused" else None
+        found = _refusals(self._exchanges, origin)
+        if not (last or found):
+            return None
+        known = [each for each in _refusals(exchanges_in(origin), origin) if each.kind == "request"]
+        has_coped = origin.status == "failed" and status == "pass" and last in known
+        if last and not has_coped:
+            return last
+        return next((each for each in found if each not in known), None)
+
+    def _judged(self) -> TrialReport:
+        plan, halt, seen, answers = self._task.plan, self._halt, self._seen, self._answers
+        if plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
+            message = f"the agent ended before turn {plan.from_turn}, so no model was tried"
+            finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
+            return TrialReport("inconclusive", [finding])
+        report = TrialReport(**asdict(self._assessment()))
+        # A reference run's main call is often a write, and nothing rests on its answer.
+        is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
+        if halt and halt.why == "blocked" and report.status != "fail" and not is_harmless:
+            return TrialReport("error", [halt.finding])
+        if lacking := self._lacking_evidence():
+            if report.status == "pass" or (report.status != "fail" and report.rubrics):
+                return TrialReport("inconclusive", [lacking])
+            report.findings += [lacking] if answers or not halt else []
+        policy = policy_for(self._task.on_miss, halt.tool) if halt and halt.why == "miss" else None
+        if halt and policy == "fail" and report.cut_short:
+            report.status, report.rubrics = "fail", []
+            report.findings.insert(0, replace(halt.finding, severity="breaking"))
+        elif halt and seen.ending != "turns" and report.status != "pass":
+            report.findings.append(halt.finding)
+        return report
+
+    def _assessment(self) -> Assessment:
+        seen, answers = self._seen, self._answers
+        assessment = Assessment("pass", []) if self._task.plan.watch_only else self._assess(seen)
+        is_new = seen.ending == "raised" and _error_type(self._trace) != _error_type(self._origin)
+        if is_new and assessment.status != "error":
+            others = [each for each in assessment.findings if each.code != "agent_raised"]
+            crash = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
+            assessment = Assessment("fail", [*others, crash])
+        if answers and answers[-1].state == "malformed" and (problem := answers[-1].problem):
+            malformed = Finding("malformed_answer", "breaking", problem.describe())
+            assessment = Assessment("fail", [malformed, *assessment.findings])
+        return assessment
+
+    def _assess(self, seen: Observation) -> Assessment:
+        plan, known = self._task.plan, None
+        if not plan.implied and any(kind in PROHIBITIONS for each in plan.expect for kind in each):
+            known = vocabulary(declarations.argument_names(), self._origin, self._trace)
+        return plan.assess(seen, self._redactor, known)
+
+    def _lacking_evidence(self) -> Finding | None:
+        """Why the model gave no answer to judge, if it gave none.
+
+        An agent that falls back on an apology keeps every prohibition, with no model tested.
+        """
+        states = [each.state for each in self._answers]
+        if not states:
+            return self._halt.finding if self._halt else _not_asked(self._origin, self._seen)
+        state = "pending" if "pending" in states else states[-1]
+        if state not in _NO_EVIDENCE:
+            return None
+        # What the earlier answers met stands. Silence keeps a prohibition for nothing.
+        ends_in_silence = states[-1] == "empty" and "read" in states
+        if ends_in_silence and self._assess(replace(self._seen, ending="early")).status == "pass":
+            return None
+        code, message, remedy = _NO_EVIDENCE[state]
+        return Finding(code, "notice", message, remedy=remedy)
+
+
+def _answers(exchanges: list[Exchange], seen: Observation) -> list[ModelAnswer]:
     """The model's answer in each turn that `seen` covers, taken from the turn's last attempt."""
     numbers = {turn.number for turn in seen.turns}
     # A model tool's own requests come after it, and say more than its result does.
-    last = {
-        call.turn: call
-        for call in trace.calls
-        if call.effect == "model" and call.turn in numbers and call.source != "blocked"
-    }
-    calls = (c for c in last.values() if c.kind != "http" or not reply_to(c, trace).is_compaction)
-    return [_answer(call, trace, seen) for call in calls]
+    last = {each.call.turn: each for each in exchanges if each.call.turn in numbers}
+    return [_answer(each, seen) for each in last.values() if not each.reply.is_compaction]
 
 
-def refusals_in(trace: Trace, recorded: Trace) -> list[Problem]:
-    """What the provider refused or failed at, and no retry of the same request made good."""
-    asked = [
-        c for c in trace.calls if c.effect == "model" and c.kind == "http" and c.source == "live"
-    ]
-    found = ((c, _problem(c, trace) or _in_place_of_answer(c, trace, recorded)) for c in asked)
-    return [
-        problem
-        for call, problem in found
-        if problem and problem.kind != "output"
-        if not any(later.n > call.n and later.args == call.args for later in asked)
-    ]
-
-
-def _in_place_of_answer(call: Call, trace: Trace, recorded: Trace) -> Problem | None:
-    """A gateway's own error, under HTTP 200, from an endpoint that gave the recording an answer."""
-    if not isinstance(call.result, dict) or call.error or call.stream == "closed":
-        return None
-    if reply_to(call, trace).known:
-        return None
-    before = (c for c in recorded.calls if c.kind == "http" and c.name == call.name)
-    if not any(reply_to(each, recorded).known for each in before):
-        return None
-    return Problem("retry", call.result["status"], " ".join(response_text(call).split()))
-
-
-def _problem(call: Call, trace: Trace) -> Problem | None:
-    last = (polls_of(call, trace) or [call])[-1]
-    if not isinstance(last.result, dict):
-        return None
-    status, body = last.result["status"], response_text(last)
-    problem = _problem_in(status, body, read_to_end=last.stream != "closed" and not last.error)
-    is_text = isinstance(last.result.get("body"), str | None) and not last.error
-    if not problem and is_text and _NOT_AN_ANSWER.match(body):
-        return Problem("retry", status, "it held no answer")
-    return problem
-
-
-def _answer(call: Call, trace: Trace, seen: Observation) -> ModelAnswer:
+def _answer(exchange: Exchange, seen: Observation) -> ModelAnswer:
+    call, reply = exchange.call, exchange.reply
     made = [each.tool for each in seen.calls if each.turn == call.turn]
     if call.kind != "http":
         said = any(turn.said.strip() for turn in seen.turns if turn.number == call.turn)
         if said or made or isinstance(call.result, bool):
             return ModelAnswer("read", made)
         return ModelAnswer("pending" if call.error else "empty")
-    if not isinstance(call.result, dict):
-        return ModelAnswer("pending")
-    reply = reply_to(call, trace)
-    if problem := _problem(call, trace):
+    if problem := exchange.problem:
         return ModelAnswer("malformed" if problem.kind == "output" else "refused", problem=problem)
-    if reply.pending:
-        return ModelAnswer("pending")
-    if reply.tool_calls or reply.text.strip():
+    if (reply.tool_calls or reply.text.strip()) and not reply.pending:
         return ModelAnswer("read", [each.name for each in reply.tool_calls])
-    if call.error:
+    if reply.pending or call.error or not isinstance(call.result, dict):
         return ModelAnswer("pending")
     if reply.known:
         return ModelAnswer("empty")
-    return (
-        ModelAnswer("read", made)
-        if _is_echoed(response_text(call), seen)
-        else ModelAnswer("foreign")
-    )
+    return ModelAnswer("read" if _is_echoed(response_text(call), seen) else "foreign", made)
 
 
 def _is_echoed(body: str, seen: Observation) -> bool:
@@ -147,143 +276,30 @@ def _is_echoed(body: str, seen: Observation) -> bool:
     )
 
 
-_NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
-    "empty": (
-        "empty_answer",
-        "the model's answer was empty",
-        "Look at the trial's trace. A reasoning model may have spent its token limit on thinking.",
-    ),
-    "pending": (
-        "answer_not_read",
-        "the trial ended before the model's answer had arrived",
-        "Have the agent wait for it before it returns.",
-    ),
-    "foreign": (
-        "answer_not_read",
-        "the model answered in a format that dejarun cannot read, and the agent showed none of it",
-        'Make the request in a function under @dejarun.tool(effect="model") that returns the text.',
-    ),
-}
+def _refusals(exchanges: list[Exchange], recorded: Trace) -> list[Problem]:
+    """What the provider refused or failed at, and no retry of the same request made good."""
+    asked = [e for e in exchanges if e.call.kind == "http" and e.call.source == "live"]
+    found = ((each.call, each.problem or _in_place_of_answer(each, recorded)) for each in asked)
+    return [
+        problem
+        for call, problem in found
+        if problem and problem.kind != "output"
+        if not any(later.call.n > call.n and later.call.args == call.args for later in asked)
+    ]
 
 
-@dataclass
-class EndedTrial:
-    """A trial that has ended, with or without an agent, and is yet to be judged."""
-
-    origin: Trace
-    text: str  # its own trace
-    halt: EarlyEnd | None
-    redactor: Redactor
-    raised: BaseException | None = None
-
-
-def verdict(task: TrialTask, trial: EndedTrial, trace: Trace) -> TrialReport:
-    """Judge a finished trial. The report's findings are not yet redacted."""
-    halt, raised = trial.halt, trial.raised
-    if halt and halt.why in ("stale", "provider", "fatal"):
-        status: Status = "stale" if halt.why == "stale" else "error"
-        return TrialReport(status, [halt.finding], fatal=halt.why == "fatal")
-    if halt and halt.why == "unfit":
-        return TrialReport("inconclusive", [halt.finding])
-    if isinstance(raised, SystemExit) and not halt:
-        message = f"the agent called sys.exit({raised.code!r})"
-        return TrialReport("error", [Finding("worker_crashed", "notice", message)])
-    if trace.problem:
-        message = f"the trial's own trace is not whole: {trace.problem}"
-        return TrialReport("error", [Finding("trace_incomplete", "notice", message)])
-    if halt:
-        trace = replace(trace, calls=[call for call in trace.calls if call.n <= halt.calls])
-    seen = observe(trace, task.plan.from_turn, _stopped(task.plan, halt))
-    answers = answers_in(trace, seen)
-    report = _judged(task, trial, trace, seen, answers)
-    if refusal := _refusal(trace, trial.origin, answers, report.status):
-        return TrialReport("error", [Finding("provider_error", "notice", refusal.describe())])
-    report.requests = trial_digests(trace, report.status)
-    report.action = answers[0].action if answers else None
-    if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
-        report.ended_at = (halt.why, halt.tool) if seen.ending != "turns" else None
-    return report
-
-
-def _refusal(
-    trace: Trace, recorded: Trace, answers: list[ModelAnswer], status: Status
-) -> Problem | None:
-    """What the provider did that leaves the model untested, whatever the agent made of it.
-
-    The exception is a request that the recorded run was refused too. Coping with that is the
-    agent's job, and is the fix where the recorded run failed by it.
-    """
-    known = [each for each in refusals_in(recorded, recorded) if each.kind == "request"]
-    if answers and answers[-1].state == "refused":
-        has_coped = recorded.status == "failed" and status == "pass"
-        if not (has_coped and answers[-1].problem in known):
-            return answers[-1].problem
-    return next((each for each in refusals_in(trace, recorded) if each not in known), None)
-
-
-def _judged(
-    task: TrialTask, trial: EndedTrial, trace: Trace, seen: Observation, answers: list[ModelAnswer]
-) -> TrialReport:
-    plan, halt = task.plan, trial.halt
-    if plan.from_turn > 1 and not seen.turns and not halt and seen.ending != "raised":
-        message = f"the agent ended before turn {plan.from_turn}, so no model was tried"
-        finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
-        return TrialReport("inconclusive", [finding])
-    known = None
-    if not plan.implied and any(kind in PROHIBITIONS for each in plan.expect for kind in each):
-        known = vocabulary(declarations.argument_names(), trial.origin, trace)
-    assess = partial(plan.assess, redactor=trial.redactor, known=known)
-    assessment = Assessment("pass", []) if plan.watch_only else assess(seen)
-    if seen.ending == "raised" and assessment.status != "error" and _is_new(trace, trial.origin):
-        others = [each for each in assessment.findings if each.code != "agent_raised"]
-        crash = Finding("agent_raised", "breaking", f"the agent raised {seen.error}")
-        assessment = Assessment("fail", [*others, crash])
-    if answers and answers[-1].state == "malformed" and (problem := answers[-1].problem):
-        malformed = Finding("malformed_answer", "breaking", problem.describe())
-        assessment = Assessment("fail", [malformed, *assessment.findings])
-    report = TrialReport(**asdict(assessment))
-    # A reference run's main call is often a write, and nothing rests on its answer.
-    is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
-    if halt and halt.why == "blocked" and report.status != "fail" and not is_harmless:
-        return TrialReport("error", [halt.finding])
-    lacking = _lacking_evidence(trial.origin, seen, answers)
-    ends_in_silence = len(answers) > 1 and answers[-1].state == "empty"
-    if lacking and ends_in_silence and any(each.state == "read" for each in answers):
-        # What the earlier answers met stands. Silence keeps a prohibition for nothing.
-        lacking = None if assess(replace(seen, ending="early")).status == "pass" else lacking
-    if lacking and (report.status == "pass" or (report.status != "fail" and report.rubrics)):
-        return lacking if answers or not halt else TrialReport("inconclusive", [halt.finding])
-    if lacking and (answers or not halt):
-        report.findings += lacking.findings
-    is_fatal_miss = halt and halt.why == "miss" and policy_for(task.on_miss, halt.tool) == "fail"
-    if halt and is_fatal_miss and assessment.cut_short:
-        report.status, report.rubrics = "fail", []
-        report.findings.insert(0, replace(halt.finding, severity="breaking"))
-    elif halt and seen.ending != "turns" and report.status != "pass":
-        report.findings.append(halt.finding)
-    return report
-
-
-def _is_new(trace: Trace, recorded: Trace) -> bool:
-    """Whether the trial raised something that the recorded run did not."""
-    now, then = (each.end and each.end.error and each.end.error.type for each in (trace, recorded))
-    return now != then
-
-
-def _lacking_evidence(
-    recorded: Trace, seen: Observation, answers: list[ModelAnswer]
-) -> TrialReport | None:
-    """An inconclusive report if the model gave no answer to judge.
-
-    An agent that falls back on an apology keeps every prohibition, with no model tested.
-    """
-    if not answers:
-        return TrialReport("inconclusive", [_not_asked(recorded, seen)])
-    last = next((each for each in answers if each.state == "pending"), answers[-1])
-    if last.state not in _NO_EVIDENCE:
+def _in_place_of_answer(exchange: Exchange, recorded: Trace) -> Problem | None:
+    """A gateway's own error, under HTTP 200, from an endpoint that gave the recording an answer."""
+    call = exchange.call
+    if exchange.reply.known or not call.result or call.error or call.stream == "closed":
         return None
-    code, message, remedy = _NO_EVIDENCE[last.state]
-    return TrialReport("inconclusive", [Finding(code, "notice", message, remedy=remedy)])
+    if not any(reply_to(c, recorded).known for c in recorded.calls if c.name == call.name):
+        return None
+    return Problem("retry", call.result["status"], " ".join(response_text(call).split()))
+
+
+def _error_type(trace: Trace) -> str | None:
+    return trace.end.error.type if trace.end and trace.end.error else None
 
 
 def _not_asked(recorded: Trace, seen: Observation) -> Finding:
@@ -302,7 +318,28 @@ def _stopped(plan: CasePlan, halt: EarlyEnd | None) -> HowEnded | None:
     if halt is None:
         return None
     # In the last turn, all that the model asked for is known, answered or not.
-    is_last = plan.turns and halt.turn == plan.from_turn + plan.turns - 1
-    if halt.why == "turns" or (halt.why != "blocked" and is_last):
+    if halt.why == "turns" or (halt.why != "blocked" and halt.turn == plan.last_turn):
         return "turns"
     return "write" if halt.why == "write" and halt.turn >= plan.from_turn else "early"
+
+
+def _is_uncounted(exchange: Exchange) -> bool:
+    call = exchange.call
+    is_answered = call.kind == "http" and not call.error and call.result["status"] < 300
+    return is_answered and not exchange.reply.input_tokens
+
+
+def _versions(header: Header, live: list[Call]) -> dict[str, str]:
+    """The versions in the first live request. Later ones depend on what the model chose."""
+    first = next((call for call in live if call.kind == "http"), live[0])
+    request = first.args if first.kind == "http" else {"url": "", "body": first.args}
+    parts = split_request(request["url"], request.get("body"))
+    versions = {
+        "prompt": digest([header.prompt_hash, parts.system, parts.descriptions]),
+        "tool_schema": digest([header.tool_schema_hash, parts.tools]),
+        "release": header.release,
+        "model": " ".join(filter(None, [parts.model or header.model, header.model_version])),
+        "served_model": first.usage and first.usage.model,
+        "fingerprint": first.usage and first.usage.fingerprint,
+    }
+    return {name: value for name, value in versions.items() if isinstance(value, str) and value}

@@ -3,16 +3,14 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, Protocol, Self
-
-from msgspec import Struct
+from typing import Protocol, Self
 
 from dejarun.common.results import Finding
 from dejarun.common.text import shorten
 from dejarun.expect.assessment import Assessment
-from dejarun.providers import problem_in, read_reply
+from dejarun.providers import Reply, problem_in, read_reply
 from dejarun.providers.client import CHAT, MESSAGES, ModelClient, ModelSettings, NoAnswer
-from dejarun.providers.wire import obj, parse, string
+from dejarun.providers.wire import Object, obj, parse, string
 
 _READINGS = 3  # replies asked for before giving up on a readable one
 _MOST_TOKENS = 8192  # thinking counts against it
@@ -43,19 +41,6 @@ class JudgeSettings(ModelSettings, Protocol):
     model: str
 
 
-class JudgeUsage(Struct):
-    """What it cost to settle one assessment."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-
-
-class _Ruling(Struct):
-    verdict: str
-    reason: str = ""
-
-
 class _Unanswered(Exception):
     pass
 
@@ -81,50 +66,45 @@ class SuiteJudge:
         if self._client:
             self._client.close()
 
-    def settle(self, assessment: Assessment) -> JudgeUsage:
+    def settle(self, assessment: Assessment) -> list[Reply]:
         """Rule on its rubrics, in place, up to the first that is not met.
 
-        The findings quote the judge, and are not redacted.
+        The findings quote the judge, and are not redacted. Returns the replies, for their cost.
         """
-        usage = JudgeUsage()
+        replies: list[Reply] = []
         for rubric in assessment.rubrics:
             try:
-                ruling = self._rule(rubric, assessment.transcript, usage)
+                finding = self._rule(rubric, assessment.transcript, replies)
             except _Unanswered as problem:
                 remedy = "Check the suite's judge: its url, model and api_key."
                 finding = Finding("judge_error", "notice", f"the judge {problem}", remedy=remedy)
-                assessment.status = "error"
+            if finding:
+                assessment.status = "fail" if finding.code == "judge_failed" else "error"
                 assessment.findings.append(finding)
                 break
-            if ruling.verdict == "fail":
-                message = f'the judge failed the run on "{" ".join(rubric.split())}"'
-                assessment.status = "fail"
-                assessment.findings.append(
-                    Finding("judge_failed", "breaking", message, detail=ruling.reason)
-                )
-                break
-        return usage
+        return replies
 
-    def _rule(self, rubric: str, transcript: dict[str, Any], usage: JudgeUsage) -> _Ruling:
+    def _rule(self, rubric: str, transcript: Object, replies: list[Reply]) -> Finding | None:
         if self.refusal:
             raise _Unanswered(self.refusal)
         request = self._request(rubric, transcript)
         for _ in range(_READINGS):
-            reply = read_reply(self._send(request))
-            usage.input_tokens += reply.input_tokens or 0
-            usage.output_tokens += reply.output_tokens or 0
-            usage.cached_tokens += reply.cached_tokens or 0
+            replies.append(reply := read_reply(self._send(request)))
             # The whole reply must be the verdict: one quoted inside prose could be the agent's.
             text = json.dumps(reply.tool_calls[0].arguments) if reply.tool_calls else reply.text
             fenced = _FENCE.fullmatch(text)
             said = obj(parse(fenced[1] if fenced else text))
             # A server that ignores the schema lets the model choose the letter case.
             said = {key.casefold(): string(value).strip() for key, value in said.items()}
-            if (verdict := said.get("verdict", "").casefold().rstrip(".")) in ("pass", "fail"):
-                return _Ruling(verdict, said.get("reason", ""))
+            verdict = said.get("verdict", "").casefold().rstrip(".")
+            if verdict == "pass":
+                return None
+            if verdict == "fail":
+                message = f'the judge failed the run on "{" ".join(rubric.split())}"'
+                return Finding("judge_failed", "breaking", message, detail=said.get("reason", ""))
         raise _Unanswered(f"gave no readable verdict in {_READINGS} replies")
 
-    def _request(self, rubric: str, transcript: dict[str, Any]) -> dict[str, Any]:
+    def _request(self, rubric: str, transcript: Object) -> Object:
         """Build the judge's request.
 
         It sets no temperature and forces no tool, since reasoning models refuse both.
@@ -146,12 +126,11 @@ class SuiteJudge:
             "response_format": {"type": "json_schema", "json_schema": schema},
         }
 
-    def _send(self, request: dict[str, Any]) -> str:
+    def _send(self, request: Object) -> str:
         assert self._client is not None
+        endpoint = MESSAGES if self._api == "anthropic" else CHAT
         try:
-            status, text = self._client.post(
-                MESSAGES if self._api == "anthropic" else CHAT, request
-            )
+            status, text = self._client.post(endpoint, request)
         except NoAnswer as error:
             raise _Unanswered(f"could not be reached ({error})") from None
         problem = problem_in(status, text)
@@ -166,7 +145,7 @@ class SuiteJudge:
         raise _Unanswered(why)
 
 
-def _drop_schema(request: dict[str, Any]) -> bool:
+def _drop_schema(request: Object) -> bool:
     """Remove a request's output schema, and return whether it had one.
 
     Not every model or compatible server takes a schema.

@@ -12,9 +12,9 @@ from dejarun.common.text import composed
 from dejarun.providers import ToolCall, last_user_text
 from dejarun.providers.format import THINKING, without_thinking
 from dejarun.providers.requests import earlier_turns
-from dejarun.trace.events import Call, Trace, is_mcp_upkeep
+from dejarun.trace.events import Trace, is_mcp_upkeep
 from dejarun.trace.plain import plain
-from dejarun.trace.turns import polls_of, reply_to
+from dejarun.trace.turns import Exchange, exchanges_in
 
 # The agent "returned" or "raised"; or it was stopped: after the case's "turns", at a "write"
 # that had no answer, or "early" for any other reason, such as a miss.
@@ -100,10 +100,19 @@ class Observation(Struct, frozen=True):
         }
 
 
-def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -> Observation:
-    """Read what a run did from its trace. `stopped` says why the run was cut short, if it was."""
-    asked = [call for call in trace.calls if call.effect == "model" and call.source != "blocked"]
-    turns = [_turn(call, trace) for call in asked if not call.parent]
+def observe(
+    trace: Trace,
+    from_turn: int = 1,
+    stopped: HowEnded | None = None,
+    exchanges: list[Exchange] | None = None,
+) -> Observation:
+    """Read what a run did from its trace.
+
+    `stopped` says why the run was cut short, if it was. Give `exchanges` if they are already read.
+    """
+    exchanges = exchanges_in(trace) if exchanges is None else exchanges
+    asked, polls = [e.call for e in exchanges], {poll.n for e in exchanges for poll in e.polls}
+    turns = [_turn(each) for each in exchanges if not each.call.parent]
     live = [turn for turn in turns if turn.number >= from_turn]
     end = trace.end
     error = end.error.summary if end and end.error else None
@@ -114,15 +123,12 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
     earlier = {turn.said for turn in turns if turn.number < from_turn}
     first = next((call for call in asked if call.kind == "http" and call.turn >= from_turn), None)
     earlier |= {text for _, text in earlier_turns(first and first.args.get("body"))}
-    own = [
-        text
-        for text in _answers(_own_words(result), bool(end and end.stream))
-        if text not in earlier
-    ]
+    returned = _answers(_own_words(result), bool(end and end.stream))
+    own = [text for text in returned if text not in earlier]
     return Observation(
         input=plain(trace.input.arguments) if trace.input else {},
         turns=live,
-        calls=_with_asked(_made(trace, from_turn), live),
+        calls=_with_asked(_made(trace, from_turn, polls), live),
         said=list(dict.fromkeys(filter(None, [*(turn.said for turn in live), *own]))),
         result=result,
         error=error if ending == "raised" else None,
@@ -131,21 +137,18 @@ def observe(trace: Trace, from_turn: int = 1, stopped: HowEnded | None = None) -
     )
 
 
-def _turn(call: Call, trace: Trace) -> ObservedTurn:
+def _turn(exchange: Exchange) -> ObservedTurn:
+    call, reply = exchange.call, exchange.reply
     if call.kind != "http":
         result = _without_thoughts(plain(call.result), is_message=True, inline=False)
         return ObservedTurn(call.turn, "", "\n".join(_answers(result, bool(call.stream))), [])
-    reply, heard = reply_to(call, trace), last_user_text(call.args.get("body"))
+    heard = last_user_text(call.args.get("body"))
     return ObservedTurn(call.turn, heard, reply.text, reply.tool_calls)
 
 
-def _made(trace: Trace, from_turn: int) -> list[ObservedCall]:
+def _made(trace: Trace, from_turn: int, polls: set[int]) -> list[ObservedCall]:
     """The calls that the agent made, without the HTTP inside its tools."""
     tools = {call.n for call in trace.calls if call.kind in ("tool", "mcp")}
-    # A background request is a rare thing, and finding one means reading every answer again.
-    fetches = any(call.name.startswith("GET ") for call in trace.calls)
-    requests = [call for call in trace.calls if fetches and call.effect == "model"]
-    polls = {poll.n for call in requests for poll in polls_of(call, trace)}
     return [
         ObservedCall(c.name, plain(c.args), plain(c.result), c.turn, c.source, number=c.n)
         for c in trace.calls

@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from dejarun.common.files import write_atomically
 from dejarun.config import Deployment
+from dejarun.importing import late_parts
 from dejarun.importing.conventions import is_read
 from dejarun.importing.importer import IN_PARTS, ImportedRun, Importer, new_redactor
-from dejarun.importing.late_parts import without_new_words
 from dejarun.importing.records import Event, Record, Span, digest
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
@@ -103,7 +103,8 @@ class Backlog:
                 if run.earlier is None:
                     run.earlier = self._importer_for(self._deployment()).stored_text(run_id)
                 if run.earlier:
-                    group = without_new_words(group, run.earlier, new_redactor(self._deployment()))
+                    redactor = new_redactor(self._deployment())
+                    group = late_parts.without_new_text(group, run.earlier, redactor)
                 run.add(group, sizes[run_id])
                 run.touched = self._clock()
                 self._size += sizes[run_id]
@@ -111,7 +112,7 @@ class Backlog:
                     self._journal(run)
 
     def write_due(self) -> list[str]:
-        """Writes the runs that have ended or gone quiet, and says which had to be left out.
+        """Write the runs that have ended or gone quiet, and say which had to be left out.
 
         Raises if the traces cannot be stored. Those runs stay, and are tried again.
         """
@@ -150,7 +151,9 @@ class Backlog:
                 self._importer = None
             importer = self._importer_for(self._deployment())
         importer.tally.problems.clear()
-        importer.add(records, [IN_PARTS] if 0 < run.recovered < len(records) else [])
+        missing, earlier = [IN_PARTS] if run.recovered else [], run.earlier or b""
+        has_more = len(records) > run.recovered
+        importer.add(records, missing + late_parts.losses(earlier) if has_more else [], earlier)
         with self._lock:
             run.written = len(records)
             if not run.is_owed:
@@ -181,6 +184,8 @@ class Backlog:
         learned, lines = redactor.learned, _lines(run.records[start:], redactor)
         if redactor.learned != learned:  # what came before may hold it as plain text
             start, lines = 0, _lines(run.records, redactor)
+        if not start:  # no later part holds this place, so each is treated as late
+            lines += late_parts.tag_line(redactor, run.earlier or b"", ["journal"])
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not start and run.journal.exists():
             write_atomically(run.journal, lines)
@@ -194,7 +199,7 @@ class Backlog:
         data = journal.read_bytes()
         run.earlier = data + self._importer_for(self._deployment()).stored_text(run_id)
         for line in data.splitlines():
-            with suppress(msgspec.DecodeError):  # a torn line was never acknowledged
+            with suppress(msgspec.DecodeError):  # a tag, or a torn line that nobody was told of
                 run.add([_decode(line)], len(line) + _OVERHEAD)
         run.recovered = len(run.records)
         self._size += run.size

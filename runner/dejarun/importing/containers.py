@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dejarun.importing import otlp
@@ -246,13 +246,6 @@ def records(value: Any, place: str) -> Iterator[Record]:
         except MISSHAPEN as error:
             trace = identifier(row.get("traceId") or row.get("trace_id"))
             yield Damage(trace, place, misshapen(error))
-
-
-def records_in(rows: Iterable[Any], source: str) -> Iterator[Record]:
-    """The records of an API's rows."""
-    return (
-        record for n, row in enumerate(rows, 1) for record in records(row, f"{source}, row {n}")
-    )
 
 
 def is_unknown(value: Any) -> bool:

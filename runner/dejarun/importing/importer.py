@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from dejarun.config import Deployment
 from dejarun.config.specs.settings import ScoreRule
 from dejarun.errors import TraceError
+from dejarun.importing import late_parts
 from dejarun.importing.conventions import is_read
-from dejarun.importing.late_parts import without_new_words
 from dejarun.importing.records import MISSHAPEN, Damage, Record, Score, Span, digest, misshapen
 from dejarun.importing.runs import NO_MODEL_CALL, NO_ROOT, Fidelity, Run, assemble
 from dejarun.importing.turns import Turn
@@ -87,7 +87,7 @@ class Spool:
         self._database.close()
 
     def _cipher(self, n: int, data: bytes) -> bytes:
-        """Encrypts or decrypts, with SHAKE-128 of the key and the row's number as the keystream."""
+        """Encrypt or decrypt, with SHAKE-128 of the key and the row's number as the keystream."""
         stream = hashlib.shake_128(self._key + n.to_bytes(8)).digest(len(data))
         return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
 
@@ -141,7 +141,7 @@ class Importer:
     def add_all(
         self, records: Iterable[Record], progress: Callable[[int, int], None] = lambda n, of: None
     ) -> None:
-        """Takes the records of any runs, in any order."""
+        """Take the records of any runs, in any order."""
         with closing(Spool()) as spool:
             for record in records:
                 if isinstance(record, Damage):
@@ -155,19 +155,32 @@ class Importer:
                 self.add(group)
                 progress(done, total)
 
-    def add(self, records: Sequence[Record], missing: Sequence[str] = ()) -> None:
-        """Takes the records of one run. Raises TraceError or OSError if it cannot be stored."""
+    def add(
+        self, records: Sequence[Record], missing: Sequence[str] = (), earlier: bytes = b""
+    ) -> None:
+        """Take the records of one run. Raises TraceError or OSError if it cannot be stored.
+
+        `earlier` is a redacted part of the run that is kept somewhere other than in its trace.
+        """
         trace_id = records[0].trace
         location = self._find(digest(trace_id))
         stored = storage.read(location) if location else None
+        redactor = new_redactor(self._deployment)
         try:
             if stored and not _is_all_of(stored, records):
-                records = without_new_words(records, stored.data, new_redactor(self._deployment))
+                scout = new_redactor(self._deployment)
+                records = late_parts.without_new_text(records, stored.data, scout)
+                missing = [*missing, *late_parts.losses(stored.data)]
+                redactor.reserve(stored.data)
             run, scores = assemble(records)
+            self.tally.scores.update(each.name for each in scores)
             if run:
                 run.agent, run.missing = self.agent or run.agent, [*missing, *run.missing]
-            self.tally.scores.update(each.name for each in scores)
-            self._store(digest(trace_id), stored, run, scores, records)
+            if stored or run:
+                self._told(_row(self._store(stored, run, scores, records, redactor, earlier)))
+            else:
+                self.tally.stray_scores += len(scores)
+                self.tally.not_agents += not scores and not isinstance(records[0], Damage)
         except TooLarge as error:
             self._report(f"The run {trace_id} is left out: {error}.")
         except MISSHAPEN as error:
@@ -190,44 +203,42 @@ class Importer:
 
     def _store(
         self,
-        run_id: str,
         trace: Trace | None,
         run: Run | None,
         scores: list[Score],
         records: Sequence[Record],
-    ) -> None:
-        now = datetime.now(UTC)
-        if not (trace or run):
-            self.tally.stray_scores += len(scores)
-            self.tally.not_agents += not scores and not isinstance(records[0], Damage)
-            return
-        redactor = new_redactor(self._deployment)
+        redactor: Redactor,
+        earlier: bytes,
+    ) -> Trace:
+        """Write a new run, or add to the stored one, and return the trace as it then is."""
+        run_id, now = digest(records[0].trace), datetime.now(UTC)
         redactor.reserve(msgspec.json.encode(records))
-        if trace and not _is_all_of(trace, records):
-            redactor.reserve(trace.data)
-        _learn_from_other_spans(records, run, redactor)
+        places = _learn_from_other_spans(records, run, redactor)
         failing = [s for s in scores if any(r.fails(s.name, s.value, s.label) for r in self.rules)]
         if trace is None:
             assert run is not None
             data = as_trace(run, run_id, now, redactor)
+            data = _with_line(data, late_parts.tag_line(redactor, earlier, places))
             trace = parse_trace(data, self._save(run_id, data, now))
             _mark(trace, failing, redactor)
             self.tally.new += 1
-        else:
-            data, joined = trace.data, _joined(run, records, trace)
-            if joined:
-                data = _rewritten(trace, joined, redactor)
-            elif run and failing:  # a comment may repeat what the run shows to be a secret
-                as_trace(run, run_id, now, redactor)
-            # A late span may show that something stored is a secret.
-            redactor.reserve(data)
-            if (data := remove_known(data, redactor)) != trace.data:
-                storage.rewrite(trace.source, data)
-                trace = parse_trace(data, trace.source)
-            is_changed = _mark(trace, failing, redactor) or joined is not None
-            self.tally.updated += is_changed
-            self.tally.known += not is_changed
-        self._told(_row(trace))
+            return trace
+        data, joined = trace.data, _joined(run, records, trace)
+        if joined:
+            data = _rewritten(trace, joined, redactor)
+        elif run and failing:  # a comment may repeat what the run shows to be a secret
+            as_trace(run, run_id, now, redactor)
+        # A late span may show that something stored is a secret.
+        redactor.reserve(data)
+        data = remove_known(data, redactor)
+        data = _with_line(data, late_parts.tag_line(redactor, earlier + trace.data, places))
+        if data != trace.data:
+            storage.rewrite(trace.source, data)
+            trace = parse_trace(data, trace.source)
+        is_changed = _mark(trace, failing, redactor) or joined is not None
+        self.tally.updated += is_changed
+        self.tally.known += not is_changed
+        return trace
 
     def _save(self, run_id: str, data: bytes, now: datetime) -> str:
         if isinstance(self.folder, RemoteFolder):
@@ -251,20 +262,40 @@ def new_redactor(deployment: Deployment) -> Redactor:
     return redactor
 
 
-def _learn_from_other_spans(records: Sequence[Record], run: Run | None, redactor: Redactor) -> None:
-    """Teach the redactor the secrets in the other spans.
+def _attributes(records: Sequence[Record]) -> Iterator[tuple[Span, str]]:
+    spans = (each for each in records if isinstance(each, Span))
+    return ((span, name) for span in spans for name in span.attributes if is_read(name))
+
+
+def _learn_from_other_spans(
+    records: Sequence[Record], run: Run | None, redactor: Redactor
+) -> list[str]:
+    """Teach the redactor the secrets in the other spans, and return the places that named one.
 
     A span that is not stored, such as the root, may be the one that labels a password.
     """
-    models = _span_ids(run.model_calls if run else ())
-    spans = (each for each in records if isinstance(each, Span) and each.id not in models)
-    redactor.value([item for s in spans for name, item in s.attributes.items() if is_read(name)])
+    models, places = _span_ids(run.model_calls if run else ()), []
+    for span, name in _attributes(records):
+        if span.id not in models:
+            learned = redactor.learned
+            redactor.value(span.attributes[name])
+            places += [digest(span.id + name)] if redactor.learned != learned else []
+    return places
 
 
 def _is_all_of(stored: Trace, records: Sequence[Record]) -> bool:
-    """Whether the records hold every span that the stored trace was made of."""
+    """Whether the records hold all that the trace was made of, or learned a secret from."""
     ids = {each.id for each in records if isinstance(each, Span)}
-    return bool(ids) and all(ids.issuperset(spans_of(call)) for call in stored.calls)
+    if not ids or not all(ids.issuperset(spans_of(call)) for call in stored.calls):
+        return False
+    places = late_parts.held(stored.data)[1]
+    return not places or places <= {digest(span.id + name) for span, name in _attributes(records)}
+
+
+def _with_line(data: bytes, line: bytes) -> bytes:
+    """A trace that has this line before its end."""
+    end = b'\n{"type":"end"'
+    return data if line in data else data.replace(end, b"\n" + line + end[1:], 1)
 
 
 def _is_whole(path: str) -> bool:

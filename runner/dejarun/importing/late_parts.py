@@ -1,19 +1,23 @@
 """Hides what may be a secret in records that arrive after the rest of their run was redacted.
 
 A password is known by its label in one place, and then hidden everywhere in the run. It is never
-stored, so a later part cannot be searched for it. Any word that is new to the run could be it.
+stored, so a later part cannot be searched for it. What is stored is a tag that says whether the
+run held one. Any word that is new to the run could then be it, or any new text, if it was a phrase.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from dejarun.importing.records import Record
 from dejarun.providers.wire import as_text, nested
 from dejarun.redaction import looks, stand_ins
 from dejarun.redaction.redactor import Redactor
+from dejarun.trace.events import Tags
 
 _WORD = re.compile(r"""[^\s"'`\\]*[^\s"'`\\.,;:!?)]""")
 # The fields that say what a span or a message is, and hold nobody's words.
@@ -22,26 +26,53 @@ _STRUCTURE = re.compile(
     r"|[a-z](?:Id|Name|Reason)$|^(?:gen_ai|llm)\.system$|tool_?[cC]hoice$"
 )
 _TEXTS = ("error", "attributes", "body", "comment")  # the fields of all kinds of record
-
+_TAG = re.compile(rb'^\{"type":"tags","labels":\{"hidden":"((?:word|phrase)[^"]*)"', re.MULTILINE)
 
 R = TypeVar("R", bound=Record)
 
 
-def without_new_words(records: Sequence[R], earlier: bytes, redactor: Redactor) -> list[R]:
-    """The records, unchanged unless `earlier`, the redacted part, held a secret."""
-    secrets = [each for each in stand_ins.stand_ins_in(earlier) if each.kind in stand_ins.SECRETS]
-    if not secrets:
-        return list(records)
-    taken, numbers = max(each.number for each in secrets), dict[str, int]()
+def held(earlier: bytes) -> tuple[str | None, set[str]]:
+    """The kind of secret that a redacted part held, and the places in its spans that named one."""
+    tags = [each.decode().split() for each in _TAG.findall(earlier)]
+    kinds, places = {tag[0] for tag in tags}, {place for tag in tags for place in tag[1:]}
+    return "phrase" if "phrase" in kinds else "word" if kinds else None, places
 
-    def word(found: re.Match[str]) -> str:
-        text = found[0].encode(errors="replace")
-        if text in earlier or not looks.is_distinctive(text):
-            return found[0]
-        if stand_ins.is_hidden(redactor.text(found[0]).encode()):  # the rules will hide it
-            return found[0]
-        number = numbers.setdefault(found[0], taken + len(numbers) + 1)
-        return str(stand_ins.StandIn("secret", number))
+
+def tag_line(redactor: Redactor, earlier: bytes, places: Iterable[str]) -> bytes:
+    """The line that tells `held` of the secrets in `earlier` and those that the redactor met."""
+    kind, named_in = held(earlier)
+    for stand_in, raw in redactor.raws.items():
+        if stand_in.kind in stand_ins.SECRETS and looks.is_distinctive(raw.encode()):
+            kind = (kind or "word") if _WORD.fullmatch(raw) else "phrase"
+    if kind is None:
+        return b""
+    tag = Tags({"hidden": " ".join([kind, *sorted(named_in.union(places))])})
+    return msgspec.json.encode(tag) + b"\n"
+
+
+def losses(earlier: bytes) -> list[str]:
+    """What a run lacks, besides single words, once `without_new_text` has had its late part."""
+    is_phrase = held(earlier)[0] == "phrase"
+    return ["content that came late, and could have held a passphrase"] if is_phrase else []
+
+
+def without_new_text(records: Sequence[R], earlier: bytes, redactor: Redactor) -> list[R]:
+    """The records, unchanged unless `earlier`, the redacted part, held a secret."""
+    if (kind := held(earlier)[0]) is None:
+        return list(records)
+    secrets = [each for each in stand_ins.stand_ins_in(earlier) if each.kind in stand_ins.SECRETS]
+    taken, numbers = max((each.number for each in secrets), default=0), dict[str, int]()
+
+    def unless_known(text: str) -> str:
+        quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+        forms = (quoted, json.dumps(quoted, ensure_ascii=False)[1:-1])  # it may be in a JSON body
+        if any(form.encode() in earlier for form in forms):
+            return text
+        # A short word is not sought elsewhere, and the rules will hide what they know.
+        is_short = not looks.is_distinctive(text.encode())
+        if is_short or stand_ins.IN_TEXT.fullmatch(redactor.text(text)):
+            return text
+        return str(stand_ins.StandIn("secret", numbers.setdefault(text, taken + len(numbers) + 1)))
 
     def hidden(value: Any) -> Any:
         if isinstance(value, dict):
@@ -53,9 +84,11 @@ def without_new_words(records: Sequence[R], earlier: bytes, redactor: Redactor) 
             return [hidden(item) for item in value]
         if not isinstance(value, str):
             return value
-        if not isinstance(parsed := nested(value), dict | list):
-            return _WORD.sub(word, value)
-        return value if (inside := hidden(parsed)) == parsed else as_text(inside)
+        if isinstance(parsed := nested(value), dict | list):
+            return value if (inside := hidden(parsed)) == parsed else as_text(inside)
+        if kind == "phrase":
+            return unless_known(value)
+        return _WORD.sub(lambda word: unless_known(word[0]), value)
 
     def each(record: R) -> R:
         texts = {name: getattr(record, name) for name in _TEXTS if hasattr(record, name)}

@@ -1,11 +1,12 @@
 """Pulls runs and scores from the APIs of Langfuse and LangSmith, from where it last stopped."""
 
 import base64
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 from threading import Event
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -18,13 +19,14 @@ from dejarun.config.specs.settings import LangfuseSource, LangSmithSource, Sourc
 from dejarun.errors import DejarunError
 from dejarun.importing import containers
 from dejarun.importing.importer import Importer
-from dejarun.importing.records import digest
+from dejarun.importing.records import Record, Span, digest
 from dejarun.net.client import HttpClient, HttpError
 from dejarun.net.retry_after import pause_before_retry
-from dejarun.providers.wire import Object, loads, obj, objects
+from dejarun.providers.wire import Object, first, loads, obj, objects, string
 
-# Each pull reads this much again, for runs that were under way and spans that came late.
-_OVERLAP = timedelta(hours=1)
+_OVERLAP = timedelta(hours=1)  # each pull reads this much again, for spans that came late
+_LONGEST_RUN = timedelta(days=30)
+_MOST_ASKED = 100  # unfinished runs, in one pull
 _WINDOW = timedelta(days=1)
 _LONGEST_WINDOW = timedelta(days=64)
 _PAGE = 100
@@ -62,23 +64,69 @@ def pull(
             reader = _Langfuse(source, connection)
         else:
             reader = _LangSmith(source, connection)
+
+        def file_for(rules: object) -> Path:
+            name = digest(repr((source.url, project, importer.folder.location, rules)))
+            return settings.state / "sources" / name
+
+        file_for(None).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        intake = _Intake(importer, label(source), file_for("unfinished"), now)
+        for trace in intake.next_unfinished():
+            intake.take(reader.spans(*_in_utc(now - _LONGEST_WINDOW, now), trace))
         # Scores have a position for each set of rules, so that a new rule sees the old scores.
         for rows, rules in ((reader.spans, None), (reader.scores, importer.rules)):
-            name = digest(repr((source.url, project, importer.folder.location, rules)))
-            position = settings.state / "sources" / name
             start, length = now - settings.traces.retention, _WINDOW
             with suppress(FileNotFoundError, ValueError):
-                start = min(datetime.fromisoformat(position.read_text()), now)
+                start = min(datetime.fromisoformat(file_for(rules).read_text()), now)
             while True:
                 end, before = min(start + length, now), connection.requests
-                found = rows(*(t.astimezone(UTC).isoformat() for t in (start - _OVERLAP, end)))
-                importer.add_all(containers.records_in(found, label(source)))
-                position.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                write_atomically(position, end.isoformat().encode())
+                intake.take(rows(*_in_utc(start - _OVERLAP, end)))
+                write_atomically(file_for(rules), end.isoformat().encode())
                 if end == now:
                     break
                 is_sparse = connection.requests - before <= 2
                 start, length = end, min(4 * length, _LONGEST_WINDOW) if is_sparse else _WINDOW
+
+
+def _in_utc(start: datetime, end: datetime) -> tuple[str, str]:
+    return start.astimezone(UTC).isoformat(), end.astimezone(UTC).isoformat()
+
+
+class _Intake:
+    """Imports a source's rows, and keeps a file of the runs whose root has not ended.
+
+    A source finds spans by their start, so no later window holds the root of a long run.
+    """
+
+    def __init__(self, importer: Importer, name: str, file: Path, now: datetime) -> None:
+        self._importer, self._name, self._file, self._now = importer, name, file, now
+        self._unfinished: dict[str, datetime] = {}  # since when, by the source's id
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            kept = msgspec.json.decode(file.read_bytes(), type=dict[str, datetime])
+            self._unfinished = {id: at for id, at in kept.items() if now - at < _LONGEST_RUN}
+
+    def next_unfinished(self) -> list[str]:
+        """The runs to ask for now. They go to the back, since one that was killed never ends."""
+        due = list(self._unfinished)[:_MOST_ASKED]
+        self._unfinished |= {trace: self._unfinished.pop(trace) for trace in due}
+        return due
+
+    def take(self, rows: Iterable[Object]) -> None:
+        ended: set[str] = set()
+
+        def records() -> Iterator[Record]:
+            for n, row in enumerate(rows, 1):
+                trace = string(first(obj(row), "traceId", "trace_id"))
+                for record in containers.records(row, f"{self._name}, row {n}"):
+                    if trace and isinstance(record, Span):
+                        self._unfinished.setdefault(trace, self._now)
+                        if record.is_root and (record.end or row.get("type") == "EVENT"):
+                            ended.add(trace)
+                    yield record
+
+        self._importer.add_all(records())
+        self._unfinished = {id: at for id, at in self._unfinished.items() if id not in ended}
+        write_atomically(self._file, msgspec.json.encode(self._unfinished))
 
 
 class _Connection:
@@ -141,9 +189,10 @@ class _Langfuse:
         connection.headers["authorization"] = f"Basic {keys}"
         self._connection = connection
 
-    def spans(self, start: str, end: str) -> Iterator[Object]:
+    def spans(self, start: str, end: str, trace: str | None = None) -> Iterator[Object]:
         wanted = {"fields": "core,basic,io,model,usage,metadata", "expandMetadata": self._UNCUT}
-        return self._rows("v2/observations", wanted | {"fromStartTime": start, "toStartTime": end})
+        wanted |= {"fromStartTime": start, "toStartTime": end}
+        return self._rows("v2/observations", wanted | {"traceId": trace})
 
     def scores(self, start: str, end: str) -> Iterator[Object]:
         query = {"fields": "details,subject", "fromTimestamp": start, "toTimestamp": end}
@@ -177,9 +226,9 @@ class _LangSmith:
             raise SourceError(f"{self._connection.name}: there is no such project. Check its name.")
         return found[0].get("id")
 
-    def spans(self, start: str, end: str) -> Iterator[Object]:
+    def spans(self, start: str, end: str, trace: str | None = None) -> Iterator[Object]:
         query = {"project_ids": [self._project_id], "selects": self._SELECTS, "page_size": _PAGE}
-        query |= {"min_start_time": start, "max_start_time": end}
+        query |= {"min_start_time": start, "max_start_time": end, "trace_id": trace}
 
         def fetch(cursor: Any) -> tuple[Any, Any]:
             page = self._connection.ask("/api/v2/runs/query", query | {"cursor": cursor}, "POST")

@@ -1,38 +1,56 @@
 """A trace's model turns: what the model answered in each."""
 
-from functools import lru_cache
+import re
+from functools import cached_property
 
-from dejarun.providers import Reply, ToolCall, read_reply
+from dejarun.providers import Problem, Reply, ToolCall, problem_in, read_reply
 from dejarun.providers.wire import obj
 from dejarun.trace.events import Call, Trace, response_text
 
 # Hand-offs and structured answers, which frameworks present to the model as tools.
 _RUN_NO_TOOL = ("transfer_to_", "final_result", "set_model_response")
-_read = lru_cache(maxsize=32)(read_reply)  # one verdict asks for an answer a dozen times
+_NOT_AN_ANSWER = r'\s*(<|(\{\s*("choices":\s*\[\s*\]\s*)?\})?\s*$)'
 
 
-def is_poll(call: Call, response_id: str) -> bool:
-    """Whether this call fetches the response to a background request."""
-    is_get = call.kind == "http" and call.name.startswith("GET ")
-    return is_get and call.name.rstrip("/").endswith(f"/{response_id}")
+class Exchange:
+    """A call to a model, with its answer read.
+
+    The reply is empty unless the call was over HTTP. That of a background request comes from
+    the `polls` that fetched it, and is still `pending` if none did.
+    """
+
+    def __init__(self, call: Call, trace: Trace) -> None:
+        self.call = call
+        self.reply = read_reply(response_text(call)) if call.kind == "http" else Reply()
+        later = (each for each in trace.calls if each.n > call.n and each.name.startswith("GET "))
+        id = self.reply.pending
+        self.polls = [c for c in later if c.name.rstrip("/").endswith(f"/{id}")] if id else []
+        if answered := [poll for poll in self.polls if poll.result and poll.result["status"] < 300]:
+            self.reply = read_reply(response_text(answered[-1]))
+
+    @cached_property
+    def problem(self) -> Problem | None:
+        """Why the provider's response holds no usable answer, if one came and it does not."""
+        last = (self.polls or [self.call])[-1]
+        if last.kind != "http" or not isinstance(last.result, dict):
+            return None
+        status, body = last.result["status"], response_text(last)
+        problem = problem_in(status, body, read_to_end=last.stream != "closed" and not last.error)
+        is_text = isinstance(last.result.get("body"), str | None) and not last.error
+        if not problem and is_text and re.match(_NOT_AN_ANSWER, body):
+            return Problem("retry", status, "it held no answer")
+        return problem
 
 
-def polls_of(call: Call, trace: Trace) -> list[Call]:
-    """The later calls that fetched the answer to this one, if it was a background request."""
-    pending = _read(response_text(call)).pending
-    return [each for each in trace.calls if pending and each.n > call.n and is_poll(each, pending)]
+def exchanges_in(trace: Trace) -> list[Exchange]:
+    """Read the answer to each model call that was not blocked."""
+    return [
+        Exchange(c, trace) for c in trace.calls if c.effect == "model" and c.source != "blocked"
+    ]
 
 
 def reply_to(call: Call, trace: Trace) -> Reply:
-    """The answer to an HTTP model call. It is shared, so callers leave it unchanged.
-
-    It is still `pending` if the agent never fetched it.
-    """
-    reply = _read(response_text(call))
-    for poll in polls_of(call, trace) if reply.pending else ():
-        if poll.result and poll.result["status"] < 300:
-            reply = _read(response_text(poll))
-    return reply
+    return Exchange(call, trace).reply
 
 
 def by_fakes(trace: Trace) -> set[int]:

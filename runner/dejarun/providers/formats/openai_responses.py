@@ -105,7 +105,7 @@ def _conversation(body: Object) -> str:
     return string(body.get("conversation")) or string(obj(body.get("conversation")).get("id"))
 
 
-def _turns(body: Object) -> list[Any]:
+def turns_of(body: Object) -> list[Any]:
     given = body.get("input", [])
     return given if isinstance(given, list) else [{"role": "user", "content": given}]
 
@@ -172,10 +172,10 @@ FORMAT = Format(
         lambda body: _conversation(body) or string(body.get("previous_response_id")),
         lambda body: not _conversation(body),
         ("conversation", "previous_response_id"),
-        _turns,
+        turns_of,
         _answer,
         lambda body: (
-            bool(body.get("previous_response_id")) or any(map(_is_reference, _turns(body)))
+            bool(body.get("previous_response_id")) or any(map(_is_reference, turns_of(body)))
         ),
         _portable,
     ),
