@@ -86,8 +86,8 @@ def _write(stream: TextIO, parts: Iterable[Part]) -> None:
     coloured = _is_terminal(stream) and not os.environ.get("NO_COLOR")
     line = ""
     for text, style, _ in spans([*parts]):
-        codes = ";".join(_STYLES[word] for word in style.split() if word in _STYLES)
-        line += f"\x1b[{codes}m{printable(text)}\x1b[0m" if coloured and codes else printable(text)
+        codes = coloured and ";".join(_STYLES[word] for word in style.split() if word in _STYLES)
+        line += f"\x1b[{codes}m{printable(text)}\x1b[0m" if codes else printable(text)
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")

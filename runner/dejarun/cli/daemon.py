@@ -77,7 +77,7 @@ def copy(
     file: Annotated[Path | None, argument("FILE", "By default, the state folder's.")] = None,
 ) -> None:
     """Copy a SQLite history into the configured PostgreSQL database, which must be empty."""
-    from dejarun.store.copying import copy_history
+    from dejarun.store.database import copy_history
 
     loaded = deployment(ctx)
     if not (url := loaded.settings.database) or url.startswith("sqlite"):

@@ -129,7 +129,11 @@ def some(names: Sequence[str], limit: int = 3, more: str = "more") -> str:
 
 def spans(line: Line) -> list[Span]:
     parts = line if isinstance(line, list) else [line]
-    return [Span(part) if isinstance(part, str) else Span(*part) for part in parts]
+    return [part if isinstance(part, Span) else _span(part) for part in parts]
+
+
+def _span(part: Part) -> Span:
+    return Span(part) if isinstance(part, str) else Span(*part)
 
 
 def flat(text: str) -> str:
@@ -204,16 +208,21 @@ def as_text(
 
 def _aligned(table: Table) -> Iterator[list[Span]]:
     """A row is one line and is never cut short, so that ids can be copied and grepped."""
-    rows = [[Span(heading, "bold") for heading in table.headings]]
-    for row in table.rows:
-        cells = map(spans, row)
-        rows.append([Span(flat("".join(x.text for x in cell)), cell[0].style) for cell in cells])
-    widths = [max(len(cell.text) for cell in column) for column in zip(*rows, strict=True)]
-    for line in rows:
-        while line and not line[-1].text:
-            line.pop()
-        padded = (Span(x.text.ljust(widths[n] + 2), x.style) for n, x in enumerate(line[:-1]))
-        yield [*padded, *line[-1:]]
+
+    def cell(line: Line) -> tuple[str, str]:
+        if isinstance(line, str):  # as most are, and a table may have a million
+            return flat(line), ""
+        parts = spans(line)
+        return flat("".join(part.text for part in parts)), parts[0].style
+
+    rows = [[(heading, "bold") for heading in table.headings]]
+    rows += ([*map(cell, row)] for row in table.rows)
+    widths = [max(len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
+    for row in rows:
+        while row and not row[-1][0]:
+            row.pop()
+        padded = [Span(text.ljust(widths[n]), style) for n, (text, style) in enumerate(row[:-1])]
+        yield padded + spans([*row[-1:]])
 
 
 def as_markdown(blocks: Iterable[Block], at_least: int = 0, level: int = 2) -> str:
