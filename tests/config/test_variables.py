@@ -111,6 +111,7 @@ def test_an_unset_variable_that_every_job_rests_on_is_an_error(load, key):
         "cases: [{url: x, method: '${V}'}]",
         "cases: [{url: x, same: ['$.a ${V}']}]",
         "cases: [{tool: 'a ${V}'}]",
+        "cases: [{url: x, compare: text, ignore_text: '(a${V}b'}]",
         "schedule: ${V}",
         "concurrency: ${V}",
     ],

@@ -78,6 +78,7 @@ class RestingCase(NamedTuple):
 
 
 def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
+    """Whether a recorded call is to what a failing case watches."""
     if case.spec.observe:
         changed = (x.source or "" for x in findings if x.severity == "breaking")
         return any(call.name == split_source(source)[0] for source in changed)
@@ -118,7 +119,7 @@ class Edit(Struct):
         return value
 
     def _retyped(self, old: Any) -> Any:
-        """The recorded value in the new form, if only the form changed. Else the live one."""
+        """The recorded value in the new form if only the form changed, or else the live one."""
         live = next((each for each in self.examples if _kind(each) is not _kind(old)), _NO_VALUE)
         if live is _NO_VALUE or old is None:
             return old
@@ -164,6 +165,7 @@ def edited_results(resting: RestingCase, edits: list[Edit]) -> dict[int, Any]:
 
 
 def _inside(resting: RestingCase, watched: list[Call], endpoint: str) -> list[Call]:
+    """The requests to an endpoint that the watched calls made, at any depth."""
     family, found = {call.n for call in watched}, []
     for call in resting.calls:
         if call.parent in family:

@@ -33,8 +33,10 @@ def compile_pattern(pattern: str) -> Any:
     try:
         return re2.compile(pattern, options)
     except re2.error as error:
+        # The rest of RE2's message quotes the pattern, which may come from a variable.
+        reason = error.args[0].decode(errors="replace").partition(": ")[0]
         raise ValueError(
-            f'"{pattern}" is not an RE2 pattern: {error.args[0].decode(errors="replace")}. '
+            f'"{pattern}" is not an RE2 pattern: {reason}. '
             "RE2 has no look-around or back-references."
         ) from None
 
