@@ -15,7 +15,7 @@ import trustme
 
 from dejarun.canary.findings import MAX_BYTES
 from dejarun.jobs import Runner
-from dejarun.net.connections import proxy_for
+from dejarun.net.client import proxy_for
 from tests.support.http import Response, serve
 
 OK = {"id": 1}

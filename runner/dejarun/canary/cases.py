@@ -23,8 +23,7 @@ from dejarun.config import Job
 from dejarun.config.names import did_you_mean, first_existing
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
 from dejarun.errors import ConfigError
-from dejarun.net.client import basic_credentials, origin_of, parse_url
-from dejarun.net.connections import TlsFiles
+from dejarun.net.client import TlsFiles, basic_credentials, origin_of, parse_url
 
 CAPTURED_HOST = "captured.invalid"
 _PLACEHOLDER = re.compile(r"\{\{\s*([\w-]+)\s*\}\}")

@@ -27,8 +27,10 @@ from dejarun.canary.response import LiveResponse, Sample, unparseable
 from dejarun.canary.robots import MAX_ROBOTS_BYTES, RobotsPolicy, RobotsState, Wait
 from dejarun.net.client import (
     HOST_IS_DOWN,
+    Deadline,
     HttpClient,
     HttpError,
+    TlsFiles,
     causes,
     explain,
     host_of,
@@ -36,7 +38,6 @@ from dejarun.net.client import (
     parse_url,
     site_of,
 )
-from dejarun.net.connections import Deadline, TlsFiles
 
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)

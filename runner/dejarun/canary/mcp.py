@@ -34,8 +34,7 @@ from dejarun.canary.signals import status_finding
 from dejarun.common.codes import Code
 from dejarun.common.paths import format_path
 from dejarun.common.results import Finding
-from dejarun.net.client import HttpError, explain, host_of, site_of
-from dejarun.net.connections import TlsFiles, proxy_for
+from dejarun.net.client import HttpError, TlsFiles, explain, host_of, proxy_for, site_of
 from dejarun.workers.interface import OpenWorkers, WorkerFailure
 
 Entry = dict[str, Any]

@@ -23,7 +23,7 @@ from dejarun.canary.tool import ask_worker
 from dejarun.common.paths import parse_path, select
 from dejarun.config import Deployment, Job
 from dejarun.config.specs.canary import CanaryJob, LoginRequest
-from dejarun.net.connections import Deadline
+from dejarun.net.client import Deadline
 from dejarun.workers.interface import OpenWorkers
 
 T = TypeVar("T")

@@ -22,8 +22,7 @@ import msgspec
 
 from dejarun.canary.findings import CaseAborted, Verdict, breaking, interrupted, no_verdict
 from dejarun.canary.response import LiveResponse
-from dejarun.net.client import host_of, origin_of
-from dejarun.net.connections import Deadline
+from dejarun.net.client import Deadline, host_of, origin_of
 
 MAX_ROBOTS_BYTES = 1024 * 1024
 KEPT_FOR = 24 * 3600

@@ -33,8 +33,7 @@ from dejarun.canary.robots import RobotsPolicy, RobotsState
 from dejarun.common.codes import Code
 from dejarun.config.document import shown
 from dejarun.errors import ConfigError, TraceError
-from dejarun.net.client import host_of
-from dejarun.net.connections import Deadline, TlsFiles
+from dejarun.net.client import Deadline, TlsFiles, host_of
 from dejarun.redaction.redactor import holds_stand_in
 from dejarun.trace.codec import decoding, values
 from dejarun.trace.events import Call, Raised

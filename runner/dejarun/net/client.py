@@ -4,22 +4,29 @@ It is built on httpcore, since httpx's client logs each URL, secrets and all, ha
 deadline or size limit, and fails on common NO_PROXY entries.
 """
 
+import os
 import re
+import socket
 import ssl
 import threading
 import time
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import closing, suppress
+from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Literal, NamedTuple, Self
+from functools import cache, lru_cache
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+from urllib.request import getproxies
 
 import httpcore
 import httpx
 
 from dejarun.net.compression import NotDecompressed, decompress_up_to
-from dejarun.net.connections import DEADLINE, Deadline, Network, TlsFiles, proxy_for
 
 MAX_BYTES = 64 * 2**20
 
@@ -40,6 +47,184 @@ _FAILURES = (
     *(httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError),
     *(httpcore.ProxyError, OSError),
 )
+_WITH_PORT = re.compile(r"(\[.*\](?:/\d+)?|[^:]*):(\d+)")
+
+
+class TlsFiles(NamedTuple):
+    """The paths of PEM files: authorities to trust as well, and a client certificate."""
+
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None  # by default it is in `cert`
+
+    def context(self) -> ssl.SSLContext:
+        """Build the TLS context. Raises ValueError, which names the file at fault."""
+        step = "SSL_CERT_FILE or SSL_CERT_DIR"
+        try:
+            if not any(self):
+                return _usual_context(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
+            context = httpx.create_ssl_context()
+            if self.ca:
+                step = f"ca_file {self.ca}"
+                context.load_verify_locations(cadata=Path(self.ca).read_text("ascii", "ignore"))
+            if self.cert:
+                step = f"cert_file {self.cert} with " + (self.key or "the key in it")
+                context.load_cert_chain(self.cert, self.key, _no_passphrase)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{step} cannot be loaded: {error}") from None
+        return context
+
+
+@cache
+def _usual_context(*environment: str | None) -> ssl.SSLContext:
+    """The default TLS context, cached, as loading it costs as much as a hundred requests."""
+    return httpx.create_ssl_context()
+
+
+def _no_passphrase() -> str:
+    """Refuse a key that needs a passphrase, for which OpenSSL would ask at the terminal."""
+    raise ValueError("the key has a passphrase. Remove it with: openssl pkey -in FILE")
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """The URL of the proxy that the environment names for this request, if any."""
+    proxies = getproxies()
+    proxy = (proxies.get(url.scheme) or proxies.get("all") or "").strip()
+    # An empty no_proxy does not hide NO_PROXY from curl or requests.
+    exempt = (proxies.get("no") or os.environ.get("NO_PROXY", "")).lower().replace(",", " ").split()
+    if not proxy or any(_exempts(entry, url) for entry in exempt):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _exempts(entry: str, url: httpx.URL) -> bool:
+    """Whether an entry of NO_PROXY covers a URL.
+
+    An entry is `*`, a domain, an address or a range, and may have a port.
+    """
+    entry = entry.rpartition("://")[2]
+    if found := _WITH_PORT.fullmatch(entry):
+        entry = found[1]
+        if int(found[2]) != (url.port or (443 if url.scheme == "https" else 80)):
+            return False
+    with suppress(ValueError):
+        network = ip_network(re.sub(r"[\[\]]", "", entry), strict=False)
+        return ip_address(url.host) in network
+    domain = entry.lstrip("*").strip(".")
+    names = url.host, url.raw_host.decode()
+    return entry == "*" or any(f".{name}".rstrip(".").endswith(f".{domain}") for name in names)
+
+
+class Deadline:
+    """The time left for a whole request. A socket's own timeout bounds only each read."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    @property
+    def remaining(self) -> float:
+        return self._end - time.monotonic()
+
+    def left(self) -> float:
+        """The seconds that are left. Raises TimeoutError once there are none."""
+        if (left := self.remaining) <= 0:
+            raise TimeoutError
+        return left
+
+    def extend(self, seconds: float) -> None:
+        """Add time, since waiting our turn must not count as the third party's slowness."""
+        self._end += seconds
+
+
+_DEADLINE: ContextVar[Deadline] = ContextVar("deadline")
+
+
+class Network(httpcore.NetworkBackend):
+    """Opens connections. A host is looked up once, so the address judged is the one used."""
+
+    def __init__(self) -> None:
+        self._sockets = httpcore.SyncBackend()
+        self._lookups: dict[str, Future[list[str]]] = {}
+        self._tls_names: dict[str | None, str] = {}
+
+    def naming(self, host: str, name: str) -> "Network":
+        """The same network, where the host must prove that it is `name`.
+
+        httpcore has an extension for this, but disregards it behind a proxy.
+        """
+        other = copy(self)
+        other._tls_names = {host: name}
+        return other
+
+    def resolve(self, host: str, deadline: Deadline) -> list[str]:
+        with suppress(ValueError):
+            return [str(ip_address(host))]
+        fresh: Future[list[str]] = Future()
+        lookup = self._lookups.setdefault(host, fresh)
+        if lookup is fresh:
+            # The system's resolver takes no timeout.
+            threading.Thread(target=_look_up, args=(host, fresh), daemon=True).start()
+        return lookup.result(deadline.left())
+
+    def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.NetworkStream:
+        deadline = _DEADLINE.get()
+        addresses = self.resolve(host, deadline)
+        if not addresses:
+            self._lookups.pop(host, None)
+            raise httpcore.ConnectError(f"the name {host} does not resolve")
+        for address in addresses[:-1]:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return self._connect(address, port, deadline.left() / 3)
+        return self._connect(addresses[-1], port, deadline.left())
+
+    def _connect(self, address: str, port: int, timeout: float) -> "_Stream":
+        return _Stream(self._sockets.connect_tcp(address, port, timeout), self._tls_names)
+
+
+def _look_up(host: str, lookup: Future[list[str]]) -> None:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        found = []
+    except OSError as error:  # a fault of this machine, such as a lack of file descriptors
+        lookup.set_exception(error)
+        return
+    lookup.set_result(list(dict.fromkeys(str(entry[4][0]) for entry in found)))
+
+
+class _Stream(httpcore.NetworkStream):
+    def __init__(self, stream: httpcore.NetworkStream, tls_names: dict[str | None, str]) -> None:
+        self._stream, self._tls_names = stream, tls_names
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        return self._stream.read(max_bytes, _DEADLINE.get().left())
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._stream.write(buffer, _DEADLINE.get().left())
+
+    def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> httpcore.NetworkStream:
+        name = self._tls_names.get(server_hostname, server_hostname)
+        secure = self._stream.start_tls(ssl_context, name, _DEADLINE.get().left())
+        return _Stream(secure, self._tls_names)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
 
 
 class HttpError(Exception):
@@ -59,9 +244,8 @@ class HttpResponse:
     body: bytes  # decompressed, and cut just past the limit
     seconds: float
     is_proxied: bool
-    is_cut: bool = False  # it was longer than the limit
-    damage: str | None = None  # why it could not be decompressed; the body is then empty
-    certificate_ends: float | None = None
+    certificate_ends: float | None
+    damage: str | None  # why it could not be decompressed; the body is then empty
 
     @property
     def ok(self) -> bool:
@@ -118,16 +302,15 @@ class HttpClient:
     ) -> HttpResponse:
         """Send one request, or raise HttpError.
 
-        `timeout` covers everything from the name look-up to the last byte.
-
-        A Host header also names the TLS server.
+        `timeout` covers everything from the name look-up to the last byte. A Host header also
+        names the TLS server.
         """
         if (target := parse_url(url) if isinstance(url, str) else url) is None:
             raise HttpError("bad_request", "the address is not an HTTP URL")
         given = {name.lower(): value for name, value in headers.items()}
         route = self._route(target, given.get("host"))
         pool, is_proxied = self._pools[route], bool(route.proxy)
-        token = DEADLINE.set(timeout if isinstance(timeout, Deadline) else Deadline(timeout))
+        token = _DEADLINE.set(timeout if isinstance(timeout, Deadline) else Deadline(timeout))
         started = time.monotonic()
         try:
             with closing(pool.handle_request(_request(method, target, given, body))) as stream:
@@ -136,18 +319,13 @@ class HttpClient:
         except _FAILURES as error:
             raise explain(error, host_of(target), is_proxied, self._files) from error
         finally:
-            DEADLINE.reset(token)
-        seconds = time.monotonic() - started
-        response = HttpResponse(
-            stream.status, httpx.Headers(stream.headers), b"", seconds, is_proxied
-        )
+            _DEADLINE.reset(token)
+        seconds, received = time.monotonic() - started, httpx.Headers(stream.headers)
         try:
-            codings = response.headers.get("content-encoding", "")
-            response.body = decompress_up_to(raw, codings, limit)
+            plain, damage = decompress_up_to(raw, received.get("content-encoding", ""), limit), None
         except NotDecompressed as error:
-            response.damage = str(error)
-        response.is_cut, response.certificate_ends = len(response.body) > limit, ends
-        return response
+            plain, damage = b"", str(error)
+        return HttpResponse(stream.status, received, plain, seconds, is_proxied, ends, damage)
 
     def _route(self, url: httpx.URL, site: str | None) -> _Route:
         thread = threading.get_ident() if self._per_thread else None
