@@ -7,8 +7,7 @@ import httpx
 import pytest
 
 import dejarun
-from dejarun.boundary.core import declarations
-from dejarun.boundary.hooks.frameworks import tools
+from dejarun.boundary.core import declarations, recorder
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 from tests.support.model import calls, chat_model, says
@@ -52,7 +51,7 @@ def test_a_listed_tool_that_no_hook_holds_warns_and_is_refused(offer, path, capl
         ran.append("repay")
 
     monkeypatch.setattr(declarations, "tools", {})
-    tools._warn_once.cache_clear()
+    monkeypatch.setattr(recorder, "_logged", set())
     ran, agent = [], dejarun.agent(tools={"write": "rep*", "read": "web_search"})(loop)
     with chat_model(lambda body: says("Done.")) as model:
         for _ in range(2):

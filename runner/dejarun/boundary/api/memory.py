@@ -1,12 +1,13 @@
 """memory(): a store of any library, whose loads are recorded and whose saves a replay skips."""
 
+import copy
 import inspect
 from collections.abc import Iterable, MappingView
 from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
-from functools import cached_property, partial, wraps
-from types import MethodType
-from typing import Any, TypeVar
+from functools import cache, cached_property, partial, partialmethod, wraps
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, ClassVar, TypeVar
 from weakref import finalize
 
 from dejarun.boundary.core.settings import as_tuple
@@ -24,9 +25,9 @@ _OPERATOR_LOADS = ("__getitem__", "__contains__", "__iter__", "__len__")
 _ENTERING = ("__enter__", "__aenter__")
 _BLOCKS = (*_ENTERING, "__exit__", "__aexit__")  # a replay skips them, and a canary may run them
 _OPERATORS = (*_OPERATOR_LOADS, *_BLOCKS, "__setitem__", "__delitem__")
-_declared: dict[int, type[Shadow]] = {}  # by the id of a class or an object
+_FUNCTIONS = (FunctionType, MethodType, BuiltinFunctionType, partial)
+_declared: dict[int, type["_Declared"]] = {}  # by the id of a class or an object
 _kept: list[object] = []  # objects that take no weak reference, so that their ids stay theirs
-_hooked: set[tuple[Any, ...]] = set()  # each class, with the names that were wrapped
 
 
 def memory(store: Store, *, read: str | Iterable[str]) -> Store:
@@ -36,31 +37,31 @@ def memory(store: Store, *, read: str | Iterable[str]) -> Store:
     recorded. Its other public methods are saves. A replay or trial runs neither.
     """
     kind: type = store if isinstance(store, type) else type(store)
-    members, patterns = _members(kind), as_tuple(read)
-    loads = {name for name in members if any(fnmatchcase(name, str(each)) for each in patterns)}
-    names = [name for name, it in members.items() if name in loads or not isinstance(it, property)]
+    patterns = tuple(map(str, as_tuple(read)))
+    try:
+        shadow = _hook(kind, patterns)
+    except TypeError:
+        raise ConfigError(
+            f"dejarun.memory: the methods of {kind.__name__} cannot be replaced. "
+            "Declare a small class of your own that calls it."
+        ) from None
+    own = {} if store is kind else getattr(store, "__dict__", {})
+    names = [*shadow.METHODS, *(name for name, it in own.items() if type(it) in _FUNCTIONS)]
     # A pattern may fit nothing, as in a recipe for several stores. A whole name is then a slip.
-    unknown = [each for each in patterns if each not in names and "*" not in str(each)]
-    if unknown or (patterns and not loads):
+    unknown = [each for each in patterns if each not in names and "*" not in each]
+    if unknown or (patterns and not any(fnmatchcase(n, each) for n in names for each in patterns)):
+        public = ", ".join(name for name in _members(kind, kind) if name[0] != "_")
         raise ConfigError(
             f"dejarun.memory: read={(unknown or patterns)[0]!r} names no public method of "
-            f"{kind.__name__}. It has: {', '.join(n for n in members if n[0] != '_') or 'none'}."
+            f"{kind.__name__}. It has: {public or 'none'}."
         )
-    if (kind, *names) not in _hooked:
-        try:
-            for_each_subclass(kind, partial(_hook, names))
-        except TypeError:
-            raise ConfigError(
-                f"dejarun.memory: the methods of {kind.__name__} cannot be replaced. "
-                "Declare a small class of your own that calls it."
-            ) from None
-        _hooked.add((kind, *names))
-    setters = [f"{name}=" for name in names if isinstance(members[name], property)]
-    _declare(store, _shadow_for(kind, names + setters, loads.union(_OPERATOR_LOADS)))
+    if store is not kind:
+        _follow_copies(kind)
+    _declare(store, shadow)
     return store
 
 
-def _declare(store: Any, shadow: type[Shadow]) -> None:
+def _declare(store: Any, shadow: type["_Declared"]) -> None:
     if id(store) not in _declared:
         try:
             finalize(store, _declared.pop, id(store), None)
@@ -69,13 +70,35 @@ def _declare(store: Any, shadow: type[Shadow]) -> None:
     _declared[id(store)] = shadow
 
 
-def _members(kind: type) -> dict[str, Any]:
-    """The public methods, operators and properties, without pydantic's own and constructors."""
+@cache
+def _follow_copies(kind: type) -> None:
+    """Declare each copy of a declared object too, since frameworks copy what they are given."""
+
+    def plain_copy(store: Any, memo: Any = None) -> Any:
+        return copy._reconstruct(store, memo, *store.__reduce_ex__(4))  # type: ignore[attr-defined]
+
+    def copied(store: Any, make: Method, *memo: Any) -> Any:
+        twin = make(store, *memo)
+        if id(store) in _declared:
+            _declare(twin, _declared[id(store)])
+        return twin
+
+    for name in ("__copy__", "__deepcopy__"):
+        setattr(kind, name, partialmethod(copied, getattr(kind, name, plain_copy)))
+
+
+def _members(kind: type, declared: type) -> dict[str, Any]:
+    """The public methods, operators and properties, without pydantic's own and constructors.
+
+    What a subclass has from an unrelated base, such as a session manager's, is not the store's.
+    """
     found = {name: it for base in reversed(kind.__mro__) for name, it in vars(base).items()}
+    others = [base for base in kind.__mro__ if declared not in base.__mro__]
+    unrelated = {name for base in others for name in vars(base)}.difference(dir(declared))
     return {
         name: it
         for name, it in sorted(found.items())
-        if name[0] != "_" or name in _OPERATORS
+        if (name[0] != "_" or name in _OPERATORS) and name not in unrelated
         if (inspect.isroutine(it) or isinstance(it, property))
         if not str(getattr(it, "__module__", "")).startswith("pydantic.")
         if not (name == "model_post_init" or _is_constructor(name, it))
@@ -87,25 +110,53 @@ def _is_constructor(name: str, method: Any) -> bool:
     return isinstance(method, classmethod | staticmethod) and name.startswith("from_")
 
 
-def _hook(names: list[str], kind: type) -> None:
-    for name in names:
-        member = inspect.getattr_static(kind, name, None)
-        if isinstance(member, _Binding | _Property):
-            continue
-        if isinstance(member, property):
-            setter = member.fset and _held(f"{name}=", member.fset)
-            setattr(kind, name, _Property(_held(name, member.fget), setter, member.fdel))
-        elif callable(member) and not isinstance(member, staticmethod):
-            wrap_methods(kind, [name], _held)
-        elif inspect.isroutine(member):
-            setattr(kind, name, _Binding(name, member))
+@cache
+def _hook(declared: type, patterns: tuple[str, ...]) -> type["_Declared"]:
+    """Wrap the members of a class and of its subclasses, and return the shadow for them."""
+
+    class Declared(_Declared):
+        LIBRARY, NAME, READ, METHODS = declared.__module__, declared.__name__, patterns, {}
+
+    def hook(kind: type) -> None:
+        for name, member in _members(kind, declared).items():
+            if isinstance(member, property) and not Declared.is_load(name):
+                continue
+            Declared.METHODS[name] = name
+            if isinstance(member, _Binding | _Property):
+                continue
+            if isinstance(member, property):
+                setter = member.fset and _held(f"{name}=", member.fset)
+                setattr(kind, name, _Property(_held(name, member.fget), setter, member.fdel))
+            elif callable(member) and not isinstance(member, staticmethod):
+                wrap_methods(kind, [name], _held)
+            else:
+                setattr(kind, name, _Binding(name, member))
+        wrap_methods(kind, ("__getattribute__", "__getattr__"), _holding_own)
+
+    for_each_subclass(declared, hook)
+    return Declared
 
 
 def _held(name: str, method: Any, shape: Any = None) -> Method:
-    wrapper = shadowed(partial(_find, name), name, method, shape or method)
+    wrapper = shadowed(partial(_find, name=name), name, method, shape or method)
     # The store may use what a decorator gave its method, such as `cache_clear`.
     vars(wrapper).update({each: getattr(method, each) for each in dir(method) if each[0] != "_"})
     return wrapper
+
+
+def _holding_own(_: str, get: Method) -> Method:
+    """Wrap the look-up of attributes, for the methods that an object has and its class has not."""
+
+    def get_held(store: Any, name: str) -> Any:
+        found = get(store, name)
+        if type(found) not in _FUNCTIONS or name[0] == "_" or not _find(store):
+            return found
+        if hasattr(type(store), name) and name not in getattr(store, "__dict__", ()):
+            return found
+        held = shadowed(_find, name, lambda _, /, *args, **kwargs: found(*args, **kwargs), found)
+        return wraps(found)(partial(held, store))
+
+    return get_held
 
 
 class _Property(property):
@@ -113,7 +164,7 @@ class _Property(property):
 
 
 class _Binding:
-    """Stands for a method that binds in its own way, such as a class method or a static one."""
+    """A held method that binds in its own way, such as a class method or a static one."""
 
     def __init__(self, name: str, member: Any) -> None:
         function = getattr(member, "__func__", None) or getattr(member, "func", member)
@@ -129,36 +180,35 @@ class _Binding:
         return MethodType(self._call, kind if store is None else store)
 
 
-def _find(name: str, store: Any) -> type[Shadow] | None:
-    """The declaration of the object, or else of the nearest of its classes."""
+def _find(store: Any, name: str = "") -> type[Shadow] | None:
+    """The declaration of the object, or else of the nearest of its classes that covers `name`."""
     holders = store.__mro__ if isinstance(store, type) else (store, *type(store).__mro__)
-    shadows = (_declared.get(id(each)) for each in holders)
-    return next((each for each in shadows if each and name in each.METHODS), None)
+    shadows = filter(None, (_declared.get(id(each)) for each in holders))
+    return next((each for each in shadows if not name or name.rstrip("=") in each.METHODS), None)
 
 
 class _Declared(Shadow):
     """A declared store. Nothing is known of how it works, so only the trace can answer a load."""
 
     IN_TOOLS, LEARNS_FROM_SAVES = True, False
+    READ: ClassVar[tuple[str, ...]]
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self.latest: dict[bytes, Any] = {}  # for a load that is made more often than recorded
 
+    @classmethod
+    def is_load(cls, name: str) -> bool:
+        is_named = any(fnmatchcase(name, each) for each in cls.READ) and name[-1] != "="
+        return is_named or name in _OPERATOR_LOADS
 
-def _shadow_for(kind: type, names: list[str], loads: set[str]) -> type[Shadow]:
-    members: dict[str, Any] = {
-        f"on_{name}": _operation(_load if name in loads else _save, name) for name in names
-    }
-    members["METHODS"] = {name: f"on_{name}" for name in names}
-    members["SAVES"] = tuple(f"on_{name}" for name in names if name not in loads.union(_BLOCKS))
-    return type(
-        "Declared", (_Declared,), members | {"NAME": kind.__name__, "LIBRARY": kind.__module__}
-    )
+    @classmethod
+    def is_save(cls, name: str, args: tuple[Any, ...]) -> bool:
+        return not (cls.is_load(name) or name in _BLOCKS)
 
-
-def _operation(step: Method, name: str) -> Method:
-    return lambda shadow, use, /, *args, **kwargs: step(shadow, use, name, args, kwargs)
+    def act(self, use: Use, name: str, args: Any, kwargs: Any) -> Any:
+        if self.is_load(name):
+            return _load(self, use, name, args, kwargs)
+        return _save(self, use, name)
 
 
 def _load(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any:
@@ -177,7 +227,7 @@ def _load(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any
     return shadow.copy(found)
 
 
-def _save(shadow: _Declared, use: Use, name: str, args: Any, kwargs: Any) -> Any:
+def _save(shadow: _Declared, use: Use, name: str) -> Any:
     """Record or skip a save.
 
     The trace keeps only a small result, such as a new id, and nothing of what was saved.

@@ -9,16 +9,17 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, wraps
 from operator import attrgetter
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
-from dejarun.boundary.core.call import OpenCall, Scope, StopRun
+from dejarun.boundary.core.call import Scope, StopRun
 from dejarun.boundary.core.run import Run, current_scope, unhooked, untested
+from dejarun.common.codes import Code
 from dejarun.errors import DejarunError, raise_if_interrupted
 
 # By package: its distribution, and the oldest and newest release that the tests run on.
@@ -36,24 +37,24 @@ SUPPORTED = {
 }
 
 
-def check(module: str) -> None:
-    """Warns once if the module's library is outside the table. Traces are then tagged with it."""
+def _check_version(module: str) -> None:
+    """Warn once if the module's library is outside the table. Traces are then tagged with it."""
     package = _package(module)
     if package not in SUPPORTED or package in untested:
         return
-    _, oldest, newest = SUPPORTED[package]
-    found, last = _numbers(release(module).split()[-1]), _numbers(newest)
+    (_, oldest, newest), named = SUPPORTED[package], _release(module)
+    found, last = _numbers(named.split()[-1]), _numbers(newest)
     # A later release keeps the interface until its major number changes, or its minor one in 0.x.
     is_newer = found[:1] > last[:1] if last[0] else found > last
     if found and (found < _numbers(oldest) or is_newer):
-        untested[package] = release(module)
+        untested[package] = named
         logging.getLogger("dejarun").warning(
-            f"{release(module)} is outside the versions that dejarun supports ({oldest} to "
-            f"{newest}). If a trace does not fit what the agent did, install one of those."
+            f"{named} is outside the versions that dejarun supports ({oldest} to {newest}). "
+            "If a trace does not fit what the agent did, install one of those."
         )
 
 
-def release(module: str) -> str:
+def _release(module: str) -> str:
     """The name and version of the library that holds a module."""
     package = _package(module)
     if package in sys.stdlib_module_names:
@@ -82,7 +83,7 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 Patch = Callable[[Any], None]
 Method = Callable[..., Any]
-# Takes the scope, the original and its arguments. Gives what to call in its place, or None.
+# It takes the scope, the original and its arguments, and gives what to call instead, or None.
 Prepare = Callable[..., Callable[[], Any] | None]
 # What using a name or a signature raises once a library has changed it.
 MISFITS = (AttributeError, TypeError, ImportError)
@@ -90,12 +91,11 @@ MISFITS = (AttributeError, TypeError, ImportError)
 _wrappers: WeakSet[Method] = WeakSet()
 
 
-def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], Patch]:
-    """Makes a hook of a function that patches a module. `names` are its dotted attributes.
+def needs(*names: str, used_through: str = "") -> Callable[[Patch], Patch]:
+    """Make a hook of a function that patches a module. `names` are the attributes it relies on.
 
-    `used_through` names public methods, as "module:Class.method", that every use of the library
-    passes. With them, a hook that does not fit affects only the runs that call one outside
-    a tool.
+    `used_through` names a method, as "module:Class.method", that every use of the library passes.
+    With it, a hook that does not fit affects only the runs that call that method outside a tool.
     """
 
     def decorate(patch: Patch) -> Patch:
@@ -106,14 +106,17 @@ def needs(*names: str, used_through: tuple[str, ...] = ()) -> Callable[[Patch], 
                 for name in names:
                     attrgetter(name)(module)
                 patch(module)
-                check(module.__name__)
+                _check_version(module.__name__)
             except Exception as error:
                 why = _why(module.__name__, error)
-                if not (used_through and all(_watch(method, why) for method in used_through)):
+                owner, _, method = used_through.rpartition(".")
+                try:
+                    intercept(resolve_name(owner), method, lambda it, *_, **__: _report(it, why))
+                except (ImportError, AttributeError, ValueError):  # there is no method to watch
                     unhooked[module.__name__] = why
                     if scope := current_scope():
                         with suppress(DejarunError, StopRun):  # the run keeps the finding
-                            _report(scope.run, why)
+                            _report(Scope(scope.run), why)
 
         return hook
 
@@ -129,8 +132,10 @@ def intercepted(original: Method, prepare: Prepare, module: str = "") -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
         instead = None
         if scope := current_scope():
-            with contained(scope, module or original.__module__):
+            try:
                 instead = prepare(scope, original, *args, **kwargs)
+            except Exception as error:
+                report_misfit(scope, module or original.__module__, error)
         return instead() if instead else original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -143,70 +148,50 @@ def intercept(owner: Any, name: str, prepare: Prepare) -> None:
     setattr(owner, name, intercepted(getattr(owner, name), prepare))
 
 
-@contextmanager
-def contained(scope: Scope | None, module: str) -> Iterator[None]:
-    """Surrounds a hook's own steps, whose faults must not reach the agent as theirs."""
-    try:
-        yield
-    except DejarunError:
-        raise
-    except Exception as error:
-        raise_if_interrupted(error)
-        report_misfit(scope, module, error)
-
-
 def report_misfit(scope: Scope | None, module: str, error: Exception) -> None:
-    if scope and not _is_inside_a_tool(scope.parent):
-        _report(scope.run, _why(module, error))
+    """Deal with an error in a hook's own steps, which must not reach the agent as its own."""
+    if isinstance(error, DejarunError):
+        raise error
+    raise_if_interrupted(error)
+    if scope:
+        _report(scope, _why(module, error))
+
+
+def refuse(run: Run, code: Code, what: str, remedy: str) -> NoReturn:
+    """Stop what a replay, eval or dry run cannot hold back, and leave it a finding."""
+    with run.lock:
+        run.mode.on_blocked(code, what, remedy)
+    raise DejarunError(f"{what}. {remedy}")
 
 
 def refuse_if_unhooked(run: Run) -> None:
     if not run.may.write:
         for why in list(unhooked.values()):
-            _report(run, why)
+            _report(Scope(run), why)
 
 
 def _why(module: str, error: Exception) -> str:
     # The message of another error may hold the agent's data.
     cause = error if isinstance(error, MISFITS) else type(error).__name__
-    return f"dejarun's hook does not fit {release(module)} ({cause})"
+    return f"dejarun's hook does not fit {_release(module)} ({cause})"
 
 
-def _report(run: Run, why: str) -> None:
-    remedy = "Upgrade dejarun, or install a version of that library that it fits."
+def _report(scope: Scope, why: str) -> None:
+    run, call = scope.run, scope.parent
+    while call:
+        if call.tool and not call.tool.replay_at_http:
+            return  # a replay does not run this tool's body
+        call = call.parent
     with run.lock:
         if run.recorder:
             run.recorder.incomplete(why)
-        if not run.may.write:
-            run.mode.on_blocked("library_unsupported", why, remedy)
-            raise DejarunError(f"{why}, so its calls cannot be held back. {remedy}")
-
-
-def _watch(method: str, why: str) -> bool:
-    owner, _, name = method.rpartition(".")
-    try:
-        call = getattr(kind := resolve_name(owner), name)
-    except (ImportError, AttributeError):
-        return False
-
-    @wraps(call)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if (scope := current_scope()) and not _is_inside_a_tool(scope.parent):
-            _report(scope.run, why)
-        return call(*args, **kwargs)
-
-    setattr(kind, name, watched)
-    return True
-
-
-def _is_inside_a_tool(call: OpenCall | None) -> bool:
-    """Whether the code runs in a tool whose body a replay does not run."""
-    tool = call and call.tool
-    return bool(call and ((tool and not tool.replay_at_http) or _is_inside_a_tool(call.parent)))
+    if not run.may.write:
+        remedy = "Upgrade dejarun, or install a version of that library that it fits."
+        refuse(run, "library_unsupported", why, remedy)
 
 
 def replace_everywhere(original: object, replacement: object) -> None:
-    """Replaces a function that other modules may have imported by name already."""
+    """Replace a function that other modules may have imported by name already."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
@@ -224,7 +209,7 @@ def descendants(base: type) -> Iterator[type]:
 
 
 def for_each_subclass(base: Any, patch: Callable[[Any], None]) -> None:
-    """Patches the base, the subclasses that it has, and those that are defined later."""
+    """Patch the base, the subclasses that it has, and those that are defined later."""
     own = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: type, /, **options: Any) -> None:
@@ -237,7 +222,7 @@ def for_each_subclass(base: Any, patch: Callable[[Any], None]) -> None:
 
 
 def wrap_methods(kind: type, names: Iterable[str], wrap: Callable[[str, Method], Method]) -> None:
-    """Wraps the methods that the class has or inherits, unless they are wrapped already."""
+    """Wrap the methods that the class has or inherits, unless they are wrapped already."""
     for name in names:
         method = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
         if not callable(method) or isinstance(method, staticmethod) or method in _wrappers:
@@ -248,3 +233,25 @@ def wrap_methods(kind: type, names: Iterable[str], wrap: Callable[[str, Method],
         aliases = [alias for alias, value in vars(kind).items() if value is method]
         for alias in {name, *(alias for alias in aliases if alias.startswith("_"))}:
             setattr(kind, alias, wrapper)
+
+
+def intercept_methods(kind: type, names: Iterable[str], prepare: Prepare, module: str = "") -> None:
+    wrap_methods(kind, names, lambda _, method: intercepted(method, prepare, module))
+
+
+def watch_result(kind: type, name: str, see: Method, module: str) -> None:
+    """Call `see` with the scope, an async method's result and its arguments, in a run or not."""
+
+    def wrap(_: str, method: Method) -> Method:
+        @wraps(method)
+        async def watched(*args: Any, **kwargs: Any) -> Any:
+            result, scope = await method(*args, **kwargs), current_scope()
+            try:
+                see(scope, result, *args, **kwargs)
+            except Exception as error:
+                report_misfit(scope, module, error)
+            return result
+
+        return watched
+
+    wrap_methods(kind, [name], wrap)

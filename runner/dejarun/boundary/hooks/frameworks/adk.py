@@ -1,4 +1,4 @@
-"""Google ADK's tools, its session services and its memory services."""
+"""Google ADK's tools, and its session, memory and artifact services."""
 
 import inspect
 from collections.abc import Callable, Coroutine
@@ -11,13 +11,7 @@ from typing import Any
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.frameworks.memory import UNKNOWN, Shadow, Use, tag_conversation
 from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, adopts, is_decorated, note_held
-from dejarun.boundary.hooks.policy import (
-    Method,
-    for_each_subclass,
-    intercepted,
-    needs,
-    wrap_methods,
-)
+from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
 from dejarun.trace.events import Effect
 
 # ADK's own tools that only steer the run. A sub-agent's tools and model calls are recorded.
@@ -36,13 +30,13 @@ def patch(module: Any) -> None:
 
 
 def _patch_tool(kind: type) -> None:
-    hooks: dict[str, Method] = {"run_async": _recorded, "process_llm_request": _offer}
-    wrap_methods(kind, hooks, lambda name, method: intercepted(method, hooks[name], "google.adk"))
+    intercept_methods(kind, ["run_async"], _recorded, "google.adk")
+    intercept_methods(kind, ["process_llm_request"], _offer, "google.adk")
 
 
 def _offer(scope: Scope, _: Method, tool: Any, /, *args: Any, **kwargs: Any) -> None:
     note_held(scope.run, [tool.name])
-    if adopts(scope) and scope.run.tape and not _is(tool, "McpTool"):
+    if adopts(scope) and scope.run.tape and "McpTool" not in _names(tool):
         describe(tool).offer(scope)
 
 
@@ -51,10 +45,6 @@ def _names(tool: Any) -> set[str]:
     parts = (*type(tool).__mro__, getattr(tool, "func", None))
     own = (each for each in parts if str(getattr(each, "__module__", "")).startswith("google.adk."))
     return {getattr(each, "__name__", "") for each in own}
-
-
-def _is(tool: Any, name: str) -> bool:
-    return name in _names(tool)
 
 
 def describe(tool: Any) -> FrameworkTool:
@@ -75,7 +65,7 @@ def _holds_function(tool: Any) -> bool:
     It cannot where a subclass does more around the function, such as fetching a credential.
     """
     owner = next(each for each in type(tool).__mro__ if "run_async" in vars(each))
-    return _is(tool, "FunctionTool") and (
+    return "FunctionTool" in _names(tool) and (
         owner.__name__ == "FunctionTool" or is_decorated(tool.func)
     )
 
@@ -92,7 +82,7 @@ def _recorded(
 
     # The MCP hook records an MCP tool. A call through super() has been recorded.
     is_running = _running.get() == (id(tool), id(tool_context))
-    if not adopts(scope) or is_running or _is(tool, "McpTool"):
+    if not adopts(scope) or is_running or "McpTool" in _names(tool):
         return None
     described, changes = describe(tool), _Actions(tool_context)
     answer = tool_context.tool_confirmation
@@ -130,16 +120,6 @@ class _Actions:
                 setattr(context.actions, name, value)
 
 
-@needs("BaseSessionService.get_session", "BaseSessionService.append_event", "Session")
-def patch_sessions(module: Any) -> None:
-    _Sessions.hook(module.BaseSessionService)
-
-
-@needs("BaseMemoryService.search_memory", "SearchMemoryResponse")
-def patch_memories(module: Any) -> None:
-    _Memories.hook(module.BaseMemoryService)
-
-
 def _is_same(one: Any, other: Any) -> bool:
     def contents(session: Any) -> Any:
         return session and (session.state, [event.id for event in session.events])
@@ -166,8 +146,7 @@ class _Sessions(Shadow):
         **dict.fromkeys(("flush", "flush_session", "prepare_tables"), "skip"),
     }
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self._library = import_module("google.adk.sessions.base_session_service")
         self._twin = import_module("google.adk.sessions").InMemorySessionService()
         self._known: set[tuple[str, str, str]] = set()
@@ -246,8 +225,7 @@ class _Memories(Shadow):
     METHODS = {"search_memory": "search_memory", **dict.fromkeys(SAVES, "skip")}
     IN_TOOLS = True
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self._found: dict[tuple[str, str, str], Any] = {}
 
     def search_memory(self, use: Use, *, app_name: str, user_id: str, query: str) -> Any:
@@ -258,3 +236,63 @@ class _Memories(Shadow):
             "search", key, expected, empty=empty
         )
         return self.copy(found)
+
+
+class _Artifacts(Shadow):
+    """An artifact service. It gives back what the run has saved, and the trace has the rest."""
+
+    LIBRARY, NAME = "google.adk", "artifacts"
+    SAVES = ("save_artifact", "delete_artifact")
+    _FACTS = ("list_versions", "list_artifact_versions", "get_artifact_version")
+    METHODS = {name: name for name in ("load_artifact", "list_artifact_keys", *SAVES, *_FACTS)}
+    IN_TOOLS, SHOWN_BY = True, "artifacts."
+    FRONTS = ("ForwardingArtifactService",)
+
+    def set_up(self) -> None:
+        self._saved: dict[tuple[Any, ...], dict[int, Any]] = {}  # by place, and then by version
+
+    def save_artifact(self, use: Use, artifact: Any, **given: Any) -> Any:
+        versions = self._saved.setdefault(_place(**given), {})
+        given.pop("custom_metadata", None)
+        version = use.load("save", _artifact_key(**given), max(versions, default=-1) + 1)
+        part = import_module("google.genai.types").Part.model_validate(artifact)
+        versions[version] = self.copy(part)
+        return version
+
+    def delete_artifact(self, use: Use, **given: Any) -> None:
+        self._saved[_place(**given)] = {}
+
+    def load_artifact(self, use: Use, version: int | None = None, **given: Any) -> Any:
+        saved = self._saved.get(_place(**given), {-1: UNKNOWN})  # it is empty once deleted
+        wanted = max(saved, default=0) if version is None else version
+        expected = saved.get(wanted, UNKNOWN) if saved else None
+        return self.copy(use.load("load", _artifact_key(**given, version=version), expected))
+
+    def list_artifact_keys(self, use: Use, **given: Any) -> Any:
+        own = {it[-1]: held for it, held in self._saved.items() if it == _place(it[-1], **given)}
+        if use.real and use.real is not UNKNOWN:
+            use.real = [name for name in use.real if name not in own]
+        earlier = use.load("list", _artifact_key(**given), empty=[])
+        return sorted(name for name in {*earlier, *own} if own.get(name, True))
+
+    def list_versions(self, use: Use, **given: Any) -> Any:
+        return use.load("list_versions", _artifact_key(**given), empty=[])
+
+    def list_artifact_versions(self, use: Use, **given: Any) -> Any:
+        return use.load("describe_versions", _artifact_key(**given), empty=[])
+
+    def get_artifact_version(self, use: Use, **given: Any) -> Any:
+        return use.load("describe_version", _artifact_key(**given))
+
+
+def _artifact_key(app_name: str, user_id: str, session_id: Any = None, **more: Any) -> Any:
+    return {"conversation": session_id, "app": app_name, "user": user_id, **more}
+
+
+def _place(filename: str, *, app_name: str, user_id: str, session_id: Any = None, **_: Any) -> Any:
+    return app_name, user_id, None if filename.startswith("user:") else session_id, filename
+
+
+patch_sessions = _Sessions.hook("BaseSessionService", "get_session", "append_event")
+patch_memories = _Memories.hook("BaseMemoryService", "search_memory")
+patch_artifacts = _Artifacts.hook("BaseArtifactService", *_Artifacts.METHODS)

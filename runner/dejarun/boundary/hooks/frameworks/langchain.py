@@ -17,14 +17,7 @@ from dejarun.boundary.hooks.frameworks.tools import (
     adopts,
     note_held,
 )
-from dejarun.boundary.hooks.policy import (
-    Method,
-    for_each_subclass,
-    intercept,
-    intercepted,
-    needs,
-    wrap_methods,
-)
+from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
 from dejarun.trace.codec import values
 
 _FILLED = frozenset({"callbacks", "run_manager"})
@@ -34,13 +27,12 @@ _SEND = "__pregel_send"
 
 @needs("BaseTool.run", "BaseTool.arun", "BaseTool._run", "BaseTool._arun")
 def patch(module: Any) -> None:
-    for name in ("run", "arun"):
-        intercept(module.BaseTool, name, _run_recorded)
+    intercept_methods(module.BaseTool, ("run", "arun"), _run_recorded)
     for_each_subclass(module.BaseTool, _patch_overrides)
 
 
 def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs a copy of the tool. Its body is still bound to the tool, and changes that one."""
+    """Run a copy of the tool. Its body is still bound to the tool, and changes that one."""
     if not adopts(scope):
         return None
     twin, converter = copy(tool), _Commands(kwargs.get("tool_call_id"))
@@ -57,7 +49,7 @@ def _patch_overrides(kind: type) -> None:
         if inspect.isfunction(method := getattr(kind, name)) and not _is_langchains(method)
         if "super" not in inspect.unwrap(method).__code__.co_names
     ]
-    wrap_methods(kind, own, lambda _, method: intercepted(method, _override_recorded))
+    intercept_methods(kind, own, _override_recorded, "langchain_core")
 
 
 def _override_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -214,10 +206,9 @@ def _history(bound: dict[str, Any]) -> list[Any]:
     return []
 
 
-@needs("Pregel.stream", "Pregel.astream", used_through=("langgraph.pregel:Pregel.invoke",))
+@needs("Pregel.stream", "Pregel.astream", used_through="langgraph.pregel:Pregel.invoke")
 def patch_graph(module: Any) -> None:
-    for name in ("stream", "astream"):
-        intercept(module.Pregel, name, _announce)
+    intercept_methods(module.Pregel, ("stream", "astream"), _announce)
 
 
 def _announce(

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from dejarun.boundary.hooks.frameworks.memory import UNKNOWN, Shadow, Use, tag_conversation
-from dejarun.boundary.hooks.policy import needs
 from dejarun.redaction import stand_ins
 from dejarun.trace.codec import values
 
@@ -16,21 +15,6 @@ Namespace = tuple[str, ...]
 
 # A recording only compares what it loads with the shadow's, so that one need not serialise.
 _AS_IT_IS = SimpleNamespace(dumps_typed=lambda it: ("as is", it), loads_typed=lambda it: it[1])
-
-
-@needs("BaseCheckpointSaver.get_tuple", "BaseCheckpointSaver.put")
-def patch_checkpointers(module: Any) -> None:
-    _Checkpoints.hook(module.BaseCheckpointSaver)
-
-
-@needs("BaseStore.batch", "BaseStore.abatch")
-def patch_stores(module: Any) -> None:
-    _Items.hook(module.BaseStore)
-
-
-@needs("BaseCache.get", "BaseCache.set")
-def patch_caches(module: Any) -> None:
-    _Cache.hook(module.BaseCache)
 
 
 def _sync_and_async(names: tuple[str, ...], skipped: tuple[str, ...] = ()) -> dict[str, str]:
@@ -72,10 +56,9 @@ class _Checkpoints(Shadow):
 
     tidy = Shadow.skip  # a load that it changed is recorded
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self._twin = import_module("langgraph.checkpoint.memory").InMemorySaver()
-        self._twin.serde = store.serde if answers else _AS_IT_IS
+        self._twin.serde = self.store.serde if self.answers else _AS_IT_IS
         # The parent of each checkpoint that this run put.
         self._parents: dict[str | None, str | None] = {}
         self._latest: dict[Thread, str | None] = {}
@@ -136,7 +119,7 @@ class _Checkpoints(Shadow):
         return iter(own[:limit])
 
     def get_delta_channel_history(self, use: Use, *, config: Any, channels: Any) -> Any:
-        """Gives the last whole value of channels that are stored as changes, and those since."""
+        """The last whole value of channels that are stored as changes, and those since."""
         thread = _thread(config)
         at = start = _id(config) or self._latest.get(thread)
         if at not in self._parents:
@@ -200,17 +183,16 @@ class _Items(Shadow):
     METHODS = _sync_and_async(("get", "search", "list_namespaces", "batch", *SAVES), ("setup",))
     IN_TOOLS = True  # for a read that goes live
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self._twin = import_module("langgraph.store.memory").InMemoryStore()
         self._items: dict[tuple[Namespace, str], Any] = {}
         self._puts: list[tuple[Namespace, str]] = []
         self._searches: dict[bytes, tuple[list[Any], int]] = {}  # each result, and the puts by then
 
     @classmethod
-    def is_save(cls, operation: str, args: tuple[Any, ...]) -> bool:
-        batch = args[0] if operation == "batch" and args else ()
-        return operation in cls.SAVES or any(hasattr(each, "value") for each in batch)
+    def is_save(cls, name: str, args: tuple[Any, ...]) -> bool:
+        batch = args[0] if name.endswith("batch") and args else ()
+        return super().is_save(name, args) or any(hasattr(each, "value") for each in batch)
 
     def get(self, use: Use, namespace: Namespace, key: str, **_: Any) -> Any:
         place = tuple(namespace), str(key)
@@ -281,10 +263,9 @@ class _Cache(Shadow):
     METHODS = _sync_and_async(("get", *SAVES))
     LEARNS_FROM_SAVES = False  # a save says nothing of what is cached for another input
 
-    def __init__(self, store: Any, *, answers: bool) -> None:
-        super().__init__(store, answers=answers)
+    def set_up(self) -> None:
         self._twin = import_module("langgraph.cache.memory").InMemoryCache()
-        self._twin.serde = store.serde if answers else _AS_IT_IS
+        self._twin.serde = self.store.serde if self.answers else _AS_IT_IS
 
     def get(self, use: Use, keys: Any) -> Any:
         real, found = use.real, self._twin.get(keys)
@@ -308,3 +289,8 @@ class _Cache(Shadow):
 def _replays_stand_ins(use: Use) -> bool:
     tape = use.run.tape
     return bool(tape and not use.run.may.ask_model and stand_ins.may_hold(tape.trace.data))
+
+
+patch_checkpointers = _Checkpoints.hook("BaseCheckpointSaver", "get_tuple", "put")
+patch_stores = _Items.hook("BaseStore", "batch", "abatch")
+patch_caches = _Cache.hook("BaseCache", "get", "set")

@@ -4,27 +4,35 @@ import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import wraps
 from typing import Any
 
+from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.hooks.frameworks import adk, langchain, openai_agents, pydantic_ai
-from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, is_decorated
+from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, begin_tool, is_decorated
+from dejarun.boundary.tape.wrapping import wrap
 from dejarun.trace.events import Effect
 
 
 def find_tool(found: Any, effect: Effect | None) -> Callable[..., Any] | None:
-    """`found` is a tool, a class of one that needs no arguments, or a function.
+    """The function in a tool, in a class of one that needs no arguments, or a function itself.
 
-    A decorated one keeps its own effect. None if there is no tool, or nothing gives its effect.
+    A decorated one keeps its own effect. The result is None without a tool or an effect.
     """
     described = _describe(found)
     if described and is_decorated(described.function):
         return described.function
     if described is None or effect is None:
         return None
-    hints = described.declared(effect).signature.annotations
-    return replace(described, function=_validating(described.function, hints)).marked(effect)
+    tool = described.declared(effect)
+
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope, bound = current_scope(), tool.signature.bind(args, kwargs)
+        return None if bound is None else scope and begin_tool(scope, tool, tool.key(bound), None)
+
+    wrapper = wrap(_validating(described.function, tool.signature.annotations), begin)
+    wrapper.__dejarun_tool__ = tool
+    return wrapper  # type: ignore[no-any-return]
 
 
 def _describe(found: Any) -> FrameworkTool | None:

@@ -28,6 +28,7 @@ from dejarun.trace.codec import decoding, repeats, values
 from dejarun.trace.events import Call
 
 UNKNOWN: Any = object()
+_OVER_HTTP = ("OpenAIConversations", "VertexAi", "GcsArtifact")  # how such stores' names start
 
 # Set while a shadow works, since the framework's in-memory store is hooked like any other.
 _IN_SHADOW: ContextVar[bool] = ContextVar("dejarun_in_shadow", default=False)
@@ -38,13 +39,8 @@ def tag_conversation(run: Run, conversation: object) -> None:
         run.tag({"conversation": str(conversation)}, replace=False)
 
 
-def is_replaying(scope: Scope | None) -> bool:
-    """Whether the code runs in a replay or trial, or in the worker of one."""
-    return scope is not None and not scope.run.may.use_stores
-
-
 class Shadow:
-    """Stands in for one store in one run. It has a method for each of the store's.
+    """The stand-in for one store in one run. It has a method for each of the store's.
 
     Each takes a `Use` and then the store's own arguments. While recording it is called after the
     store's, and what it returns is dropped.
@@ -54,23 +50,35 @@ class Shadow:
     NAME: ClassVar[str]  # leads the names of its calls
     METHODS: ClassVar[dict[str, str]]  # the store's, and the one here for each
     SAVES: ClassVar[tuple[str, ...]]
+    FRONTS: ClassVar[tuple[str, ...]] = ()  # classes that only pass their calls on to another store
     IN_TOOLS: ClassVar[bool] = False  # whether loads are recorded in a tool that will not run again
     LEARNS_FROM_SAVES: ClassVar[bool] = True  # whether it can tell what a load gives after one
+    SHOWN_BY: ClassVar[str] = ""  # a trace with no load whose name starts so may be older than it
 
     def __init__(self, store: Any, *, answers: bool) -> None:
-        self.store, self.has_saved = store, False
+        self.store, self.answers, self.has_saved = store, answers, False
         self.copy: Callable[[Any], Any] = deepcopy if answers else lambda value: value
+        self.set_up()
+
+    def set_up(self) -> None:
+        pass
+
+    def act(self, use: "Use", name: str, args: Any, kwargs: Any) -> Any:
+        return getattr(self, self.METHODS[name])(use, *args, **kwargs)
 
     @classmethod
-    def is_save(cls, operation: str, args: tuple[Any, ...]) -> bool:
-        return operation in cls.SAVES
+    def is_save(cls, name: str, args: tuple[Any, ...]) -> bool:
+        return cls.METHODS[name] in cls.SAVES
 
     def skip(self, use: "Use", /, *args: Any, **kwargs: Any) -> None:
-        """Stands for a method that only the real store needs, such as one that creates tables."""
+        """Do nothing, for a method that only the real store needs, such as one that adds tables."""
 
     @classmethod
-    def hook(cls, base: type) -> None:
-        policy.for_each_subclass(base, cls.hook_class)
+    def hook(cls, base: str, *needed: str) -> policy.Patch:
+        """A hook for the module that holds the base class of these stores."""
+        return policy.needs(*(f"{base}.{name}" for name in needed))(
+            lambda module: policy.for_each_subclass(getattr(module, base), cls.hook_class)
+        )
 
     @classmethod
     def hook_class(cls, kind: type) -> None:
@@ -79,7 +87,9 @@ class Shadow:
             shape = inner if inspect.iscoroutinefunction(inner) else method
             return shadowed(lambda store: cls, name, method, shape)
 
-        policy.wrap_methods(kind, cls.METHODS, wrap)
+        # A protocol is only a description of a store.
+        if not (kind is cls or kind.__name__ in cls.FRONTS or vars(kind).get("_is_protocol")):
+            policy.wrap_methods(kind, cls.METHODS, wrap)
 
 
 class _RunMemory:
@@ -88,6 +98,11 @@ class _RunMemory:
         self.counts: Counter[bytes] = Counter()
         calls = run.tape.trace.calls if run.tape else ()
         self.recorded = [call for call in calls if call.kind == "memory"]
+
+    def predates(self, kind: type[Shadow]) -> bool:
+        """Whether the trace may be from before such stores were recorded."""
+        is_shown = any(call.name.startswith(kind.SHOWN_BY) for call in self.recorded)
+        return kind.LEARNS_FROM_SAVES and not is_shown
 
 
 _memories: WeakKeyDictionary[Run, _RunMemory] = WeakKeyDictionary()
@@ -100,23 +115,21 @@ class _ReadThrough(Exception):
 class Use:
     """One call of a store's method. Its caller does the waiting, sync or async."""
 
-    def __init__(self, scope: Scope, shadow: Shadow, tool: str | None, act: Method) -> None:
-        self.run, self._shadow, self._tool = scope.run, shadow, tool
-        self._memory, self._act = _memories[scope.run], partial(act, self)
-        self.answers = is_replaying(scope)
+    def __init__(self, run: Run, shadow: Shadow, tool: str | None, asked: Any, saves: bool) -> None:
+        self.run, self._shadow, self._tool, self._asked = run, shadow, tool, asked
+        self._memory, self.answers, self.saves = _memories[run], shadow.answers, saves
         self.real: Any = UNKNOWN  # what the real store gave
         self.result: Any = UNKNOWN  # what the caller gets
         self.error: BaseException | None = None
         self.may_read = _is_in_process(shadow.store)
         self.recorded_key: dict[str, Any] = {}
-        self.saves = False
         self.returns: Any = None  # set if a plain function gives a coroutine or a generator
 
     def ask_shadow(self) -> None:
         token = _IN_SHADOW.set(True)
         try:
             with self.run.lock, suppress(_ReadThrough):
-                answer = self._act()
+                answer = self._shadow.act(self, *self._asked)
                 self.result = answer if self.answers else self.result
         except Exception as error:
             is_ours = isinstance(error, policy.MISFITS) or not self.answers
@@ -129,7 +142,7 @@ class Use:
 
     @contextmanager
     def asking_store(self) -> Iterator[None]:
-        """Surrounds the store's method, whose requests and inner stores are no part of the run."""
+        """Surround the store's method, whose requests and inner stores are no part of the run."""
         token = SCOPE.set(Scope(Run(may=Permits(write=self.run.may.write)), in_agent=True))
         try:
             yield
@@ -189,8 +202,7 @@ class Use:
 
     def _recall(self, requests: list[OpenCall], expected: Any, empty: Any, new: bool) -> Any:
         run, is_known = self.run, expected is not UNKNOWN
-        is_older = not self._memory.recorded and self._shadow.LEARNS_FROM_SAVES
-        if is_older or not run.tape:
+        if not run.tape or self._memory.predates(type(self._shadow)):
             if not is_known and self.may_read:
                 raise _ReadThrough
             return expected if is_known else empty
@@ -249,10 +261,6 @@ def _is_in_process(store: Any) -> bool:
     return own and kind.__name__.startswith("InMemory")
 
 
-def _is_over_http(store: Any) -> bool:
-    return type(store).__name__.startswith(("OpenAIConversations", "VertexAi"))
-
-
 def _enclosing_tool(call: OpenCall | None) -> str | None:
     """The outermost call around this code whose body a replay or trial does not run."""
     name = None
@@ -265,31 +273,30 @@ def _enclosing_tool(call: OpenCall | None) -> str | None:
 
 
 def _begin(
-    scope: Scope, kind: type[Shadow], operation: str, store: Any, args: Any, kwargs: Any
+    scope: Scope, kind: type[Shadow], name: str, store: Any, args: Any, kwargs: Any
 ) -> Use | None:
     """Begin a use of a store, or return None if its method is to be called as it is."""
-    run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(operation, args)
+    run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(name, args)
     if not (run.tape or run.may.use_stores) and _is_in_process(store):
         return None  # a module or a setup may fill one
-    if not is_replaying(scope):
+    if run.may.use_stores:
         if saves and not (run.may.go_live or _is_in_process(store)):  # a canary refuses it
-            run.begin_call(OpenCall("memory", f"{kind.NAME}.{operation}", "write", b"{}"), scope)
+            run.begin_call(OpenCall("memory", f"{kind.NAME}.{name}", "write", b"{}"), scope)
         if run.recorder is None or (tool and not kind.IN_TOOLS):
             return None
     with run.lock:
         memory = _memories.get(run) or _memories.setdefault(run, _RunMemory(run))
-        if run.tape and not memory.recorded and _is_over_http(store):
-            return None  # an older trace holds its requests
+        if run.tape and type(store).__name__.startswith(_OVER_HTTP) and memory.predates(kind):
+            return None  # the trace holds its requests
         if (id(store), tool) not in memory.shadows:
             try:
-                memory.shadows[id(store), tool] = kind(store, answers=is_replaying(scope))
+                memory.shadows[id(store), tool] = kind(store, answers=not run.may.use_stores)
             except Exception as error:
                 policy.report_misfit(Scope(run), kind.LIBRARY, error)
                 return None
         shadow = memory.shadows[id(store), tool]
         shadow.has_saved |= saves and kind.LEARNS_FROM_SAVES
-    use = Use(scope, shadow, tool, lambda use: getattr(shadow, operation)(use, *args, **kwargs))
-    use.saves = saves
+    use = Use(run, shadow, tool, (name, args, kwargs), saves)
     if use.answers:
         use.ask_shadow()
     return use
@@ -298,7 +305,7 @@ def _begin(
 def shadowed(
     find: Callable[[Any], type[Shadow] | None], name: str, method: Method, shape: Method
 ) -> Method:
-    """Wraps a store's method, sync or async as `shape` is. `find` gives the store's shadow."""
+    """Wrap a store's method, sync or async as `shape` is. `find` gives the store's shadow."""
 
     def begin(store: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Use | None, Any]:
         scope = current_scope()
@@ -306,7 +313,7 @@ def shadowed(
             return None, args
         if name.endswith("batch"):
             args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
-        return _begin(scope, kind, kind.METHODS[name], store, args, kwargs), args
+        return _begin(scope, kind, name, store, args, kwargs), args
 
     def is_listing(result: Any) -> bool:
         is_plain = name in ("list", "__iter__") or type(result).__module__ == "builtins"

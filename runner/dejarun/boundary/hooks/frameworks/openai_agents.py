@@ -6,19 +6,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
-from functools import partial, wraps
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import current_scope
-from dejarun.boundary.hooks.frameworks.memory import (
-    UNKNOWN,
-    Shadow,
-    Use,
-    is_replaying,
-    tag_conversation,
-)
+from dejarun.boundary.hooks.frameworks.memory import UNKNOWN, Shadow, Use, tag_conversation
 from dejarun.boundary.hooks.frameworks.tools import (
     AsText,
     ChangedFields,
@@ -29,13 +23,13 @@ from dejarun.boundary.hooks.frameworks.tools import (
 from dejarun.boundary.hooks.policy import (
     Method,
     Prepare,
-    contained,
     descendants,
     for_each_subclass,
     intercept,
+    intercept_methods,
     intercepted,
     needs,
-    wrap_methods,
+    watch_result,
 )
 
 _LIBRARY = "agents"
@@ -48,26 +42,18 @@ _ACTIONS = (
 
 @needs("AgentBase.get_all_tools")
 def patch(module: Any) -> None:
-    for_each_subclass(
-        module.AgentBase, lambda kind: wrap_methods(kind, ["get_all_tools"], _listing)
-    )
+    watch = partial(watch_result, name="get_all_tools", see=_adopt, module=_LIBRARY)
+    for_each_subclass(module.AgentBase, watch)
 
 
-def _listing(_: str, get_all_tools: Method) -> Method:
-    @wraps(get_all_tools)
-    async def get_recorded_tools(*args: Any, **kwargs: Any) -> Any:
-        tools, scope = await get_all_tools(*args, **kwargs), current_scope()
-        adopting = scope if scope and adopts(scope) else None
-        # Outside a run too: a paused run's state may be read, with its tools, before one starts.
-        if adopting or any(each.tool_effects for each in list(declarations.agents.values())):
-            with contained(adopting, _LIBRARY):
-                for tool in tools:
-                    _prepare(tool, adopting)
-                if adopting:
-                    note_held(adopting.run, [*(tool.name for tool in tools), *_hand_offs(args[0])])
-        return tools
-
-    return get_recorded_tools
+def _adopt(scope: Scope | None, tools: list[Any], agent: Any, *args: Any, **kwargs: Any) -> None:
+    scope = scope if scope and adopts(scope) else None
+    # Outside a run too: a paused run's state may be read, with its tools, before one starts.
+    if scope or any(each.tool_effects for each in list(declarations.agents.values())):
+        for tool in tools:
+            _prepare(tool, scope)
+    if scope:
+        note_held(scope.run, [*(tool.name for tool in tools), *_hand_offs(agent)])
 
 
 def _hand_offs(agent: Any) -> list[str]:
@@ -76,7 +62,7 @@ def _hand_offs(agent: Any) -> list[str]:
 
 
 def _prepare(tool: Any, scope: Scope | None) -> None:
-    """Wraps the tool in place, since the SDK knows a tool by its identity."""
+    """Wrap the tool in place, since the SDK knows a tool by its identity."""
     if hasattr(tool, "params_json_schema"):
         if _origin(tool) == "mcp":  # the MCP hook records it
             return
@@ -94,8 +80,7 @@ def _prepare(tool: Any, scope: Scope | None) -> None:
     elif getattr(tool, "executor", None):
         _wrap(tool, "executor", partial(_executed, tool.name))
     elif hasattr(tool, "editor"):
-        edited = partial(_edited, tool.name)
-        wrap_methods(type(tool.editor), _EDITS, lambda _, it: intercepted(it, edited, _LIBRARY))
+        intercept_methods(type(tool.editor), _EDITS, partial(_edited, tool.name), _LIBRARY)
 
 
 def _origin(tool: Any) -> str | None:
@@ -120,7 +105,7 @@ def _enclosed_function(tool: Any) -> Any:
 
 
 def _sub_agent(**arguments: Any) -> None:
-    """Stands for `Agent.as_tool`, whose own function would tie the hash to the SDK's version."""
+    """A stand-in for `Agent.as_tool`'s function, which would tie the hash to the SDK's version."""
 
 
 def _takes(*names: str) -> dict[str, Any]:
@@ -185,49 +170,38 @@ async def _resolved(function: Method, *args: Any) -> Any:
 
 @needs("Computer", "AsyncComputer")
 def patch_computer(module: Any) -> None:
+    def hook(kind: type) -> None:
+        for action in _ACTIONS:
+            intercept_methods(kind, [action], partial(_acted, action), _LIBRARY)
+
     for base in (module.Computer, module.AsyncComputer):
-        for_each_subclass(base, lambda kind: wrap_methods(kind, _ACTIONS, _acting))
+        for_each_subclass(base, hook)
 
 
-def _acting(action: str, act: Method) -> Method:
-    def prepare(scope: Scope, act: Method, /, *args: Any, **kwargs: Any) -> Any:
-        return partial(FrameworkTool(f"computer.{action}", act).recorded(), *args, **kwargs)
-
-    return intercepted(act, prepare, _LIBRARY)
+def _acted(action: str, scope: Scope, act: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return partial(FrameworkTool(f"computer.{action}", act).recorded(), *args, **kwargs)
 
 
 @needs("Session", "SessionABC")
 def patch_sessions(module: Any) -> None:
-    """Hook the session classes.
-
-    A session only has to fit a protocol, so a class is known by its methods.
-    """
     for base in (module.Session, module.SessionABC):
-        for_each_subclass(base, _hook)
+        for_each_subclass(base, _Items.hook_class)
 
 
 def hook_lookalikes() -> None:
-    """Runs before an agent's first call, which may use a session before the SDK has seen it."""
+    """Hook each class with a session's methods, which an agent may use before the SDK sees it."""
     for kind in descendants(object) if "agents.memory.session" in sys.modules else ():
         if "get_items" in vars(kind) and all(hasattr(kind, name) for name in _OPERATIONS):
-            _hook(kind)
-
-
-def _hook(kind: type) -> None:
-    # A protocol is only a description, and a compacting session keeps its items in another one.
-    is_no_store = kind is _Items or kind.__name__ == "OpenAIResponsesCompactionSession"
-    if not (vars(kind).get("_is_protocol") or is_no_store):
-        _Items.hook_class(kind)
+            _Items.hook_class(kind)
 
 
 @needs("AgentRunner.run", "AgentRunner.run_streamed")
 def patch_runner(module: Any) -> None:
     def hook_session(*args: Any, session: Any = None, **kwargs: Any) -> None:
         if session is not None:
-            _hook(type(session))
+            _Items.hook_class(type(session))
 
-    for name in ("run", "run_streamed"):
-        intercept(module.AgentRunner, name, hook_session)
+    intercept_methods(module.AgentRunner, ("run", "run_streamed"), hook_session)
 
 
 @needs("SQLiteSession")
@@ -235,13 +209,16 @@ def patch_sqlite(module: Any) -> None:
     """Keep a replay's SQLiteSession in memory, since merely making one writes to its file."""
 
     def in_memory(scope: Scope, init: Method, session: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_replaying(scope):
+        if scope.run.may.use_stores:
             return None
         bound = inspect.signature(init).bind(session, *args, **kwargs)
         bound.arguments["db_path"] = ":memory:"
         return partial(init, *bound.args, **bound.kwargs)
 
     intercept(module.SQLiteSession, "__init__", in_memory)
+    # Under another name, the SDK's compaction would reach the real store in a replay.
+    if any("snapshot" in name.lower() for name in (*vars(module), *vars(module.SQLiteSession))):
+        attrgetter("_CompactionSnapshot", "SQLiteSession._get_compaction_snapshot")(module)
 
 
 class _Items(Shadow):
@@ -253,6 +230,7 @@ class _Items(Shadow):
         "_get_compaction_snapshot": "snapshot",
         "_atomic_replace_items": "replace_items",
     }
+    FRONTS = ("OpenAIResponsesCompactionSession",)
 
     _items: list[Any] | None = None  # the last of them, if a limit was given
 
@@ -298,8 +276,8 @@ class _Items(Shadow):
         if use.real and use.real is not UNKNOWN:
             use.real = {"items": use.real.items, "complete": use.real.complete}
         known = self._items
-        expected = known and {"items": known[-limit:], "complete": len(known) <= limit}
-        found = use.load("snapshot", self._key(use), expected or UNKNOWN)
+        expected = {"items": known[-limit:], "complete": len(known) <= limit} if known else UNKNOWN
+        found = use.load("snapshot", self._key(use), expected)
 
         async def replace_suffix(start: int, items: list[Any]) -> bool:
             replaced = len(found["items"]) - start

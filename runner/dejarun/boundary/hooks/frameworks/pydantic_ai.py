@@ -10,44 +10,39 @@ from dejarun.boundary.hooks.frameworks.memory import tag_conversation
 from dejarun.boundary.hooks.frameworks.tools import ChangedFields, FrameworkTool, adopts, note_held
 from dejarun.boundary.hooks.policy import (
     Method,
-    contained,
     for_each_subclass,
-    intercept,
+    intercept_methods,
     intercepted,
     needs,
-    wrap_methods,
+    watch_result,
 )
-
-_LIBRARY = "pydantic_ai"
 
 
 @needs("FunctionToolset.get_tools", "AbstractToolset.call_tool")
 def patch(module: Any) -> None:
-    intercept(module.FunctionToolset, "get_tools", _calling(_tools))
-    for_each_subclass(module.AbstractToolset, _patch_toolset)
+    def patch_toolset(kind: Any) -> None:
+        see = _adopt if kind is module.FunctionToolset else _note
+        watch_result(kind, "get_tools", see, "pydantic_ai")
+        # The framework's own toolsets only pass a call on, to a function or to an MCP server.
+        if not kind.call_tool.__module__.startswith("pydantic_ai."):
+            intercept_methods(kind, ["call_tool"], _recorded, "pydantic_ai")
+
+    for_each_subclass(module.AbstractToolset, patch_toolset)
 
 
-def _calling(hook: Method) -> Method:
-    return lambda *args, **kwargs: partial(hook, *args, **kwargs)
-
-
-async def _noted(scope: Scope, get_tools: Method, /, *args: Any, **kwargs: Any) -> Any:
-    tools = await get_tools(*args, **kwargs)
-    with contained(scope, _LIBRARY):
+def _note(scope: Scope | None, tools: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    if scope:
         note_held(scope.run, tools)
-    return tools
 
 
-async def _tools(scope: Scope, get_tools: Method, /, *args: Any, **kwargs: Any) -> Any:
-    tools = await get_tools(*args, **kwargs)
-    with contained(scope, _LIBRARY):
-        ctx = kwargs.get("ctx") or args[1]
+def _adopt(scope: Scope | None, tools: dict[str, Any], toolset: Any, ctx: Any) -> None:
+    if scope:
+        note_held(scope.run, tools)
         tag_conversation(scope.run, getattr(ctx, "conversation_id", None))
         for name, tool in tools.items() if adopts(scope) else ():
             describe(name, tool.call_func.__self__).offer(scope)
             call = intercepted(tool.call_func, partial(_function_recorded, name))
             tools[name] = replace(tool, call_func=call)
-    return tools
 
 
 def describe(name: str, schema: Any) -> FrameworkTool:
@@ -73,28 +68,16 @@ def _name_asked(ctx: Any, name: str) -> str:
     return name
 
 
-def _patch_toolset(kind: Any) -> None:
-    """Hook a toolset class.
-
-    The framework's own toolsets only pass a call on, to a function or to an MCP server.
-    """
-    wrap_methods(kind, ["get_tools"], lambda _, get: intercepted(get, _calling(_noted)))
-    if not kind.call_tool.__module__.startswith("pydantic_ai."):
-        wrap_methods(kind, ["call_tool"], lambda _, call: intercepted(call, _recorded, _LIBRARY))
-
-
 def _recorded(
     scope: Scope, call_tool: Method, toolset: Any, /, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
-    async def body() -> Any:
-        return await call_tool(toolset, name, tool_args, ctx, tool)
-
     # A subclass that calls this through super() has been recorded.
     is_outermost = getattr(type(toolset).call_tool, "__wrapped__", None) is call_tool
     if not (adopts(scope) and is_outermost) or _is_passed_on(toolset, tool):
         return None
     schema = tool.tool_def.parameters_json_schema
     described = FrameworkTool(_name_asked(ctx, name), call_tool, schema=schema)
+    body = partial(call_tool, toolset, name, tool_args, ctx, tool)
     return described.recorded(body, arguments=tool_args, changes=ChangedFields("deps", ctx.deps))
 
 

@@ -2,26 +2,25 @@
 
 import gc
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects, assign
+from dejarun.boundary.core.recorder import warn_once
 from dejarun.boundary.core.run import Run, current_scope
+from dejarun.boundary.hooks.policy import Method, refuse
 from dejarun.boundary.tape.wrapping import wrap
-from dejarun.errors import DejarunError, raise_if_interrupted
+from dejarun.errors import raise_if_interrupted
 from dejarun.providers.requests import function_names
 from dejarun.trace.codec import values
-from dejarun.trace.events import Effect
-
-Function = Callable[..., Any]
+from dejarun.trace.events import CallKind, Effect
 
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
 _LARGEST_FIELD = 2**18  # bytes
@@ -52,12 +51,12 @@ def adopts(scope: Scope) -> bool:
 
 
 def note_held(run: Run, names: Iterable[str]) -> None:
-    """A hook will see every call of these tools."""
+    """Note that a hook will see every call of these tools."""
     _held.setdefault(run, set()).update(names)
 
 
 def check_offered(scope: Scope, body: Any) -> None:
-    """Warns of a read or write in a model request that no hook can hold back, or refuses it."""
+    """Warn of a read or write in a model request that no hook can hold back, or refuse it."""
     run = scope.run
     if not adopts(scope) or (scope.parent and scope.parent.effect != "model"):
         return
@@ -68,10 +67,8 @@ def check_offered(scope: Scope, body: Any) -> None:
         what = f'no hook can hold back the tool "{name}", so tools= does not cover it'
         remedy = 'Put @dejarun.tool on its function. If it only computes, list it under "local".'
         if not run.may.write:
-            with run.lock:
-                run.mode.on_blocked("tool_not_held", what, remedy)
-            raise DejarunError(f"{what}. {remedy}")
-        _warn_once(f"{what}: it is not recorded, and a replay will refuse. {remedy}")
+            refuse(run, "tool_not_held", what, remedy)
+        warn_once(what, "%s: it is not recorded, and a replay will refuse. %s", what, remedy)
 
 
 def _is_recorded(run: Run, name: str) -> bool:
@@ -97,11 +94,6 @@ def _is_langchains(name: str) -> bool:
     return _langchain_tools.get(name, False)
 
 
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("dejarun").warning(message)
-
-
 def is_decorated(function: Any) -> bool:
     while isinstance(function, partial):
         function = function.func
@@ -112,10 +104,7 @@ class Changes(Protocol):
     """What a tool does to its framework's context, which a replay must do in its place."""
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        """Start watching for changes before the tool's body runs.
-
-        The function that it returns is called after the body, and gives the changes.
-        """
+        """Start watching before the tool's body runs. The result gives the changes afterwards."""
 
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None: ...
 
@@ -141,51 +130,32 @@ class FrameworkTool:
     """A tool as its framework has it."""
 
     name: str  # as the model knows it
-    function: Function  # gives the hash, the target and the type of the result
+    function: Method  # gives the hash, the target and the type of the result
     hidden: frozenset[str] = frozenset()  # parameters that the framework fills
     schema: Mapping[str, Any] | None = None  # where the function does not show the arguments
     default: Effect = "write"
 
-    def declared(self, effect: Effect) -> AdoptedTool:
+    def declared(self, effect: Effect | None) -> AdoptedTool:
+        effect = effect or self.default
         tool = AdoptedTool(self.function, effect, self.name, self.hidden, self.schema)
         declarations.add_adopted(tool)
         return tool
 
-    def _in(self, run: Run) -> AdoptedTool:
-        return self.declared(named_effect(run, self.name) or self.default)
-
     def offer(self, scope: Scope) -> None:
-        """Tell the run that the model is about to be offered this tool.
-
-        A trace that the tool makes stale is then found at once.
-        """
+        """Show the run a tool that the model will be offered, so a stale trace is found at once."""
         run = scope.run
         if run.tape and not is_decorated(self.function):
             with run.lock:
-                run.mode.on_offer(self._in(run))
-
-    def marked(self, effect: Effect) -> Function:
-        """The function, as `@dejarun.tool` would give it."""
-        tool = self.declared(effect)
-
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
-            scope, bound = current_scope(), tool.signature.bind(args, kwargs)
-            return (
-                None if not scope or bound is None else _begin(scope, tool, tool.key(bound), None)
-            )
-
-        wrapper = wrap(self.function, begin)
-        wrapper.__dejarun_tool__ = tool
-        return wrapper  # type: ignore[no-any-return]
+                run.mode.on_offer(self.declared(named_effect(run, self.name)))
 
     def recorded(
         self,
-        body: Function | None = None,
+        body: Method | None = None,
         *,
         arguments: Mapping[str, Any] | None = None,
         changes: Changes | None = None,
         converter: AsText | None = None,
-    ) -> Function:
+    ) -> Method:
         """The function, wrapped to record one call. If `body` is given, it runs in its place.
 
         The call is identified by `arguments`, and by what the function itself is passed.
@@ -199,15 +169,14 @@ class FrameworkTool:
             inner = replace(self, function=function.func, hidden=hidden)
             recorded = inner.recorded(arguments=arguments, changes=changes, converter=converter)
             return partial(recorded, *function.args, **function.keywords)
-        tool, bound = self._in(scope.run), {}
+        tool, bound = self.declared(named_effect(scope.run, self.name)), {}
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall | None:
-            if body is None:
-                if (passed := tool.signature.bind(args, kwargs)) is None:
-                    return None
-                bound.update(passed)
-            key = tool.key(bound) if body is None else {}
-            return _begin(scope, tool, key | dict(arguments or {}), changes)
+            if (passed := {} if body else tool.signature.bind(args, kwargs)) is None:
+                return None
+            bound.update(passed)
+            key = {} if body else tool.key(bound)
+            return begin_tool(scope, tool, key | dict(arguments or {}), changes)
 
         if converter is None:
             wrapped: Callable[..., Any] = wrap(body or function, begin)
@@ -222,7 +191,7 @@ class FrameworkTool:
         return _then(inner_call, lambda it: live.pop() if live else converter.from_trace(it, bound))
 
 
-def _then(function: Function, convert: Callable[[Any], Any]) -> Function:
+def _then(function: Method, convert: Callable[[Any], Any]) -> Method:
     """The function, with its result converted. A stream passes as it is."""
 
     async def awaited(answer: Any) -> Any:
@@ -242,14 +211,19 @@ def _then(function: Function, convert: Callable[[Any], Any]) -> Function:
     return call_async if inspect.iscoroutinefunction(function) else call
 
 
-def _begin(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -> OpenCall:
-    request = OpenCall("tool", tool.name, tool.effect, b"{}", tool)
+def encoded_call(kind: CallKind, name: str, effect: Effect, arguments: Any) -> OpenCall:
     try:
-        request.args = values.dump(key)
+        return OpenCall(kind, name, effect, values.dump(arguments))
     except Exception as error:  # recording never breaks the agent
         raise_if_interrupted(error)
-        request.problem = None if tool.effect == "local" else why_not_encoded(error)
-    call: OpenCall = scope.run.begin_call(request, scope)
+        problem = None if effect == "local" else why_not_encoded(error)
+        return OpenCall(kind, name, effect, b"{}", problem=problem)
+
+
+def begin_tool(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -> OpenCall:
+    call = encoded_call("tool", tool.name, tool.effect, key)
+    call.tool = tool
+    scope.run.begin_call(call, scope)
     if changes and tool.effect != "local":
         call.read_sets = changes.watch() if call.is_live else None
         call.write_sets = changes.restore

@@ -12,10 +12,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from dejarun.boundary.core.call import Scope
-from dejarun.boundary.hooks.http.driver import Client, exchange_scope
-from dejarun.boundary.hooks.http.exchange import Asked, Head, Upload, as_text, without
-from dejarun.boundary.hooks.http.responses import Capture
-from dejarun.boundary.hooks.policy import Method, intercept, needs
+from dejarun.boundary.hooks.http.exchange import Asked, Client, Upload, as_text
+from dejarun.boundary.hooks.http.responses import Capture, Head, without
+from dejarun.boundary.hooks.policy import Method, intercept, intercepted, needs
 
 
 @needs(
@@ -24,7 +23,7 @@ from dejarun.boundary.hooks.policy import Method, intercept, needs
     "ClientRequest.update_body",
     "ClientRequest._body",
     "ClientResponse.start",
-    used_through=("aiohttp.client:ClientSession._request",),
+    used_through="aiohttp.client:ClientSession._request",
 )
 def patch(module: Any) -> None:
     attrgetter("StreamReader._wait")(import_module("aiohttp.streams"))
@@ -32,32 +31,27 @@ def patch(module: Any) -> None:
 
 
 def _with_middleware(_: Scope, request: Method, session: Any, /, *args: Any, **options: Any) -> Any:
-    if not exchange_scope():
-        return None
     own, decodes = options.get("middlewares"), options.get("auto_decompress")
     last = partial(_middleware, session.auto_decompress if decodes is None else decodes)
     options["middlewares"] = (*((session._middlewares if own is None else own) or ()), last)
     return partial(request, session, *args, **options)
 
 
-async def _middleware(decodes: bool, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-    if "upgrade" in request.headers:  # a WebSocket is not one exchange, and is left to the guard
-        return await send(request)
-    return await _Aiohttp(request, send, decodes).answer()
+async def _middleware(decodes: bool, request: Any, send: Method) -> Any:
+    if "upgrade" not in request.headers:  # a WebSocket is left to the guard
+        send = intercepted(send, partial(_Aiohttp.prepare, decodes=decodes), "aiohttp")
+    return await send(request)
 
 
 class _Aiohttp(Client):
     LIBRARY, IS_ASYNC = "aiohttp", True
 
-    def __init__(self, request: Any, send: Callable[[Any], Awaitable[Any]], decodes: bool) -> None:
+    def __init__(self, send: Method, request: Any, decodes: bool) -> None:
         self._request, self._send, self._decodes = request, send, decodes
-
-    def asked(self) -> Asked:
-        request = self._request
         headers = as_text(request.headers.items())
         if request.compress:  # which is done as it is sent
             headers = without(headers, "content-encoding")
-        return Asked(request.method, str(request.url), headers)
+        self.asked = Asked(request.method, str(request.url), headers)
 
     async def body(self, limit: int) -> bytes | None:
         import aiohttp
@@ -84,17 +78,11 @@ class _Aiohttp(Client):
         request.compress = request.chunked = None
         await request.update_body(body)
 
-    def send(self) -> Any:
-        return self._send(self._request)
-
     def head(self, response: Any) -> Head:
         headers = as_text(response.raw_headers)
         if self._decodes:
             headers = without(headers, "content-encoding")
         return Head(response.status, headers, response.reason)
-
-    def read(self, response: Any) -> Any:
-        return response.read()
 
     def tee(self, response: Any, capture: Capture) -> None:
         capture.reader_decompresses = True
@@ -133,10 +121,7 @@ class _Aiohttp(Client):
 
 
 async def _pieces(payload: Any) -> AsyncIterator[bytes]:
-    """Yield a payload's bytes.
-
-    A payload can only write itself, so a task has it write to a queue.
-    """
+    """Yield a payload's bytes. It can only write itself, so a task has it write to a queue."""
     queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(1)
 
     async def write() -> None:
@@ -158,7 +143,7 @@ async def _pieces(payload: Any) -> AsyncIterator[bytes]:
 
 
 class _Connection:
-    """Stands for a connection, and for its protocol, under a response that is built."""
+    """A stand-in for the connection and the protocol under a replayed response."""
 
     upgraded = _reading_paused = False
 
@@ -221,15 +206,13 @@ class _Teed:
         return partial(self._read, found) if name.startswith("read") else found
 
     async def _read(self, read: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
-        with self._capture.reading():
+        with self._capture:
             try:
                 result = await read(*args, **kwargs)
             except asyncio.IncompleteReadError as error:
                 self._took(error.partial)
                 raise
-        self._capture.add(result[0] if isinstance(result, tuple) else result)
-        if self._content.at_eof():
-            self._capture.whole()
+        self._took(result[0] if isinstance(result, tuple) else result)
         return result
 
     def read_nowait(self, n: int = -1) -> bytes:
@@ -242,7 +225,7 @@ class _Teed:
         return data
 
     def set_exception(self, *args: Any) -> None:
-        """How a response that is released or closed tells its stream."""
+        """End the capture, since aiohttp calls this when a response is released or closed."""
         self._took(b"")
         self._capture.closed()
         self._content.set_exception(*args)

@@ -1,36 +1,28 @@
 """The hook into httpx and httpx2, at the transport: below retries, redirects, auth and parsing."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 from weakref import ref
 
-from dejarun.boundary.core.call import Scope
-from dejarun.boundary.hooks.http.driver import Client
-from dejarun.boundary.hooks.http.exchange import Asked, Head, Headers, Upload, as_text
-from dejarun.boundary.hooks.http.responses import Capture
+from dejarun.boundary.hooks.http.exchange import Asked, Client, Upload
+from dejarun.boundary.hooks.http.responses import Capture, Head, Headers
 from dejarun.boundary.hooks.policy import Method, intercept, needs
 
 
 @needs("HTTPTransport.handle_request", "AsyncHTTPTransport.handle_async_request", "ByteStream")
 def patch(httpx: Any) -> None:
-    def hook(client: type[_Httpx], scope: Scope, send: Method, transport: Any, request: Any) -> Any:
-        return client(httpx, request, partial(send, transport)).answer
-
-    intercept(httpx.HTTPTransport, "handle_request", partial(hook, _Httpx))
-    intercept(httpx.AsyncHTTPTransport, "handle_async_request", partial(hook, _AsyncHttpx))
+    intercept(httpx.HTTPTransport, "handle_request", partial(_Httpx.prepare, httpx=httpx))
+    prepare = partial(_AsyncHttpx.prepare, httpx=httpx)
+    intercept(httpx.AsyncHTTPTransport, "handle_async_request", prepare)
 
 
 class _Httpx(Client):
     LIBRARY = "httpx"
 
-    def __init__(self, httpx: Any, request: Any, send: Callable[[Any], Any]) -> None:
-        self._httpx, self._request, self._send = httpx, request, send
-
-    def asked(self) -> Asked:
-        request = self._request
-        return Asked(request.method, str(request.url), as_text(request.headers.raw))
+    def __init__(self, send: Method, transport: Any, request: Any, httpx: Any) -> None:
+        self._httpx, self._request, self._send = httpx, request, partial(send, transport)
+        self.asked = Asked(request.method, str(request.url), _text(request.headers.raw))
 
     def body(self, limit: int) -> Any:
         if isinstance(self._request.stream, self._httpx.ByteStream):
@@ -47,19 +39,11 @@ class _Httpx(Client):
         return body
 
     def rewrite(self, asked: Asked, body: bytes) -> None:
-        self._request = self._httpx.Request(
-            asked.method,
-            asked.url,
-            headers=_raw(asked.headers),
-            content=body,
-            extensions=self._request.extensions,
-        )
-
-    def send(self) -> Any:
-        return self._send(self._request)
+        given = {"headers": _raw(asked.headers), "extensions": self._request.extensions}
+        self._request = self._httpx.Request(asked.method, asked.url, content=body, **given)
 
     def head(self, response: Any) -> Head:
-        return Head(response.status_code, as_text(response.headers.raw), response.reason_phrase)
+        return Head(response.status_code, _text(response.headers.raw), response.reason_phrase)
 
     def read(self, response: Any) -> Any:
         return b"".join(response.iter_raw())
@@ -86,6 +70,10 @@ class _AsyncHttpx(_Httpx):
         return b"".join([chunk async for chunk in response.aiter_raw()])
 
 
+def _text(headers: list[tuple[bytes, bytes]]) -> Headers:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
 def _raw(headers: Headers) -> list[tuple[str, bytes]]:
     return [(name, value.encode("latin-1", "replace")) for name, value in headers]
 
@@ -100,10 +88,10 @@ class _Recording:
     def __init__(self, response: Any, capture: Capture) -> None:
         self._stream, self._response, self._capture = response.stream, ref(response), capture
 
-    def _reading(self) -> AbstractContextManager[None]:
+    def _reading(self) -> Capture:
         # Were this attribute renamed, every reader would pass for raw, which is only slower.
         self._capture.reader_decompresses = not hasattr(self._response(), "_decoder")
-        return self._capture.reading()
+        return self._capture
 
     def __iter__(self) -> Iterator[bytes]:
         with self._reading():

@@ -8,14 +8,13 @@ import codecs
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from dejarun import providers
 from dejarun.boundary.core.call import OpenCall, Response, why_not_encoded
-from dejarun.boundary.hooks.http.exchange import Head, Headers, by_name, without
 from dejarun.boundary.tape.serve import recorded_error
 from dejarun.common.text import printable
 from dejarun.errors import DejarunError
@@ -30,17 +29,36 @@ from dejarun.trace.events import Usage
 
 _CHECKSUM = re.compile(r"x-amz-(?:crc32|checksum-.*)|x-goog-hash|content-md5|(?:\w+-)?digest")
 _EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
-REASON = ":reason"
+_REASON = ":reason"
 _STORED_AS = ":stored-as"  # a charset other than UTF-8, or a framing
 _TAIL = ":tail"  # the start of the character that the body was cut in
 
 _FRAMES = "aws-eventstream"
-_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the longer marks first
+# The byte order mark of each wide charset, the longer ones first.
+_MARKS = {it: "\ufeff".encode(it) for it in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
 _WIDE_CHARSET = re.compile(r'charset="?utf-?(16|32)-?([lb]e)?', re.IGNORECASE)
+
+Headers = list[tuple[str, str]]
+
+
+class Head(NamedTuple):
+    """A response's status line and headers."""
+
+    status: int
+    headers: Headers
+    reason: str | None
+
+
+def by_name(headers: Headers) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers}
+
+
+def without(headers: Headers, *names: str) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
 
 
 class Capture:
-    """What the agent has read of one live response."""
+    """What the agent has read of one live response. Each read is made in a `with` block of it."""
 
     def __init__(self, call: OpenCall, head: Head) -> None:
         self._call, self.head = call, head
@@ -58,21 +76,18 @@ class Capture:
             self._too_large = True
             self.body.clear()
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except GeneratorExit:
-            raise
-        except BaseException as error:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and kind is not GeneratorExit:
             self._end(None, error)
-            raise
 
     def whole(self) -> None:
         self._end(None)
 
     def closed(self) -> None:
-        """The reader stopped early. Does nothing once the call has ended."""
+        """End the call as one whose reader stopped early, unless it has ended already."""
         self._end("closed")
 
     def _end(self, stream: Literal["closed"] | None, error: BaseException | None = None) -> None:
@@ -90,10 +105,7 @@ class Capture:
             call.end()
 
     def _parse(self, *, is_cut: bool) -> None:
-        """Parse the captured response.
-
-        It runs as a step of the recorder, so a long body is parsed off the event loop.
-        """
+        """Parse the response. The recorder calls this, off the event loop if the body is long."""
         call, call.response = self._call, None
         try:
             if self._too_large:
@@ -107,8 +119,8 @@ class Capture:
         (status, given, reason), call, wire = self.head, self._call, bytes(self.body)
         named, is_model = by_name(given), call.effect == "model"
         coding = "" if self.arrives_decompressed else named.get("content-encoding", "").lower()
-        data = decompress(wire, coding, call.run.max_bytes)
-        body, notes = store(data, named.get("content-type", ""), is_cut=is_cut)
+        data = decompress(wire, coding, call.run.max_bytes) if coding else wire
+        body, notes = _store(data, named.get("content-type", ""), is_cut=is_cut)
         is_text = isinstance(body, str)
         if is_text and len(body) > sizes.MAX_EVENTS and (is_model or event_streams.is_stream(body)):
             sizes.check_stream(body.encode() if notes else data)
@@ -122,7 +134,7 @@ class Capture:
         if "content-length" in named:
             notes["content-length"] = named["content-length"]
         if status >= 400:  # clients put it in their exceptions' messages
-            notes[REASON] = reason or ""
+            notes[_REASON] = reason or ""
         return Response(status, [*without(given, *WIRE_HEADERS), *notes.items()], body)
 
     def _has_no_secret(self, body: Any) -> bool:
@@ -154,7 +166,7 @@ class Replayed:
         self._call, self._recorded = call, recorded
         result = run.restore(recorded.result)
         named, body = dict(result["headers"]), result.get("body") or ""
-        self._chunks = restore(body, named)
+        self._chunks = _restore(body, named)
         self._is_done = b"".join(self._chunks[-1:]).rstrip().endswith(b"[DONE]")
         coding = named.get("content-encoding")
         if wire := _packed(named, run.max_bytes):
@@ -178,7 +190,7 @@ class Replayed:
             headers = [(n, _unexpired(v, sent) if n == "set-cookie" else v) for n, v in headers]
         if recorded.effect == "model" and result["status"] >= 400:
             headers = _without_waiting(headers)
-        self.head = Head(result["status"], headers, named.get(REASON))
+        self.head = Head(result["status"], headers, named.get(_REASON))
 
     def _length(self, recorded: str) -> int:
         """The Content-Length to replay.
@@ -218,14 +230,14 @@ def _timestamp(date: str) -> float | None:
 
 
 def _without_waiting(headers: Headers) -> Headers:
-    """Shortens the wait of SDKs that read this header. A long one also tells them to give up."""
+    """Shorten the wait of SDKs that read this header. A long one also tells them to give up."""
     if (retry_after(dict(headers)) or 0) > LONGEST_PAUSE:
         return headers
     return [*without(headers, "retry-after-ms"), ("retry-after-ms", "1")]
 
 
-def store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[str, str]]:
-    """Text or tagged bytes, and the notes that `restore` needs."""
+def _store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[str, str]]:
+    """A body as text or tagged bytes, and the notes that `_restore` needs."""
     if content_type.lower().startswith(event_streams.MEDIA_TYPE):
         try:
             return event_streams.to_text(data), {_STORED_AS: _FRAMES}
@@ -241,13 +253,13 @@ def store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[st
     return text, {name: note for name, note in notes.items() if note}
 
 
-def restore(body: Any, notes: dict[str, Any]) -> list[bytes]:
+def _restore(body: Any, notes: dict[str, Any]) -> list[bytes]:
     """The body in the chunks that a server would send."""
     if not isinstance(body, str):
         return [decoding.decode(body)]
     if notes.get(_STORED_AS) == _FRAMES:
         return event_streams.to_frames(body)
-    charset = notes[_STORED_AS] if notes.get(_STORED_AS) in _MARKED else "utf-8"
+    charset = notes[_STORED_AS] if notes.get(_STORED_AS) in _MARKS else "utf-8"
     return event_streams.chunks(body.encode(charset) + bytes.fromhex(notes.get(_TAIL, "")))
 
 
@@ -256,8 +268,8 @@ def _wide_charset(data: bytes, content_type: str) -> str | None:
 
     Redaction can read only UTF-8 and what is compatible with ASCII.
     """
-    for charset in _MARKED:
-        if data.startswith("\ufeff".encode(charset)):
+    for charset, mark in _MARKS.items():
+        if data.startswith(mark):
             return charset
     if named := _WIDE_CHARSET.search(content_type):
         return f"utf-{named[1]}-{(named[2] or ('be' if data[:1] == bytes(1) else 'le')).lower()}"
@@ -265,10 +277,7 @@ def _wide_charset(data: bytes, content_type: str) -> str | None:
 
 
 def _packed(notes: dict[str, Any], limit: int) -> bytes | None:
-    """The compressed bytes of a recorded response.
-
-    Returns None if the trace lacks them, or if redaction has mistaken a part of them for a secret.
-    """
+    """A response's compressed bytes, if the trace has them and redaction left them intact."""
     with suppress(KeyError, ValueError):
         packed = bytes.fromhex(notes[PACKED])
         decompress(packed, notes.get("content-encoding", "gzip"), limit)

@@ -1,18 +1,19 @@
-"""What providers' SDKs need in a replay or trial: a key, the real time, and no back-off."""
+"""What providers' SDKs need in a replay or trial: a key, a token, the time, and no back-off."""
 
+import json
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from threading import Lock
 from typing import Any
+from urllib.parse import urljoin
 
 from dejarun.boundary.core.call import Scope
-from dejarun.boundary.core.run import current_scope
 from dejarun.boundary.hooks.policy import Method, intercept
 
 _PLACEHOLDER = "unused-in-a-replay"
@@ -26,13 +27,16 @@ _KEYS = {
     **dict.fromkeys(("MISTRAL_API_KEY", "OPENROUTER_API_KEY", "XAI_API_KEY"), ()),
 }
 _AWS_KEYS = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), ("AWS_PROFILE",))
+_TOKEN = "made-up-for-a-replay"
+_LIFE = 20  # seconds: within every SDK's margin, so none keeps the token for a live call
+_STS_ACTION = re.compile(rb"\bAction=(\w+)")
 _lock = Lock()
 _placed: Counter[str] = Counter()  # how many open replays use each placeholder
 
 
 @contextmanager
 def placeholder_keys(*, strict: bool) -> Iterator[None]:
-    """Sets the keys that SDKs insist on, where neither the environment nor `.env` has them.
+    """Set the keys that SDKs insist on, where neither the environment nor `.env` has them.
 
     A loose replay's live read may sign in to AWS with a role, which a placeholder would hide.
     """
@@ -60,8 +64,28 @@ def placeholder_keys(*, strict: bool) -> Iterator[None]:
                     del os.environ[name]
 
 
+def made_up_token(url: str, sent: bytes) -> tuple[str, str]:
+    """The content type and body of a token response, with the fields that each SDK reads."""
+    ends = datetime.now(UTC) + timedelta(seconds=_LIFE)
+    date, timestamp = f"{ends:%Y-%m-%dT%H:%M:%SZ}", int(ends.timestamp())
+    aws = dict.fromkeys(("AccessKeyId", "SecretAccessKey", "SessionToken", "Token"), _TOKEN)
+    aws["Expiration"] = date
+    if found := _STS_ACTION.search(sent):
+        action, fields = found[1].decode(), "".join(f"<{k}>{v}</{k}>" for k, v in aws.items())
+        result = f"<{action}Result><Credentials>{fields}</Credentials></{action}Result>"
+        return "text/xml", f"<{action}Response>{result}</{action}Response>"
+    if url.endswith("/openid-configuration"):
+        names = {"token_endpoint": "token", "authorization_endpoint": "authorize", "issuer": ""}
+        return "application/json", json.dumps(
+            {k: urljoin(url, f"../{v}") for k, v in names.items()}
+        )
+    oauth = {"access_token": _TOKEN, "token_type": "Bearer", "expires_in": _LIFE}
+    others = {"expires_on": timestamp, "accessToken": _TOKEN, "expireTime": date}
+    return "application/json", json.dumps(oauth | others | aws)
+
+
 def patch_retries(module: Any) -> None:
-    """Skips the sleep before a replayed retry. Without this hook a replay is only slower."""
+    """Skip the sleep before a replayed retry. Without this hook a replay is only slower."""
 
     def no_wait(scope: Scope, calculate: Method, /, *args: Any, **kwargs: Any) -> Any:
         # It is still called, since it draws from the global `random`.
@@ -77,28 +101,25 @@ def patch_botocore(module: Any) -> None:
     AWS refuses a signature that is minutes old, and a trial's clock is at its trace's time.
     """
 
-    def in_real_time(scope: Scope, _: Method, /, *args: Any, **kwargs: Any) -> None:
-        if now := _real_time():
-            args[1].context["timestamp"] = now.strftime(module.SIGV4_TIMESTAMP)
+    def in_real_time(scope: Scope, _: Method, signer: Any, request: Any) -> None:
+        if now := _real_time(scope):
+            request.context["timestamp"] = now.strftime(module.SIGV4_TIMESTAMP)
 
     with suppress(AttributeError):  # without it, only a live request is refused
         intercept(module.SigV4Auth, "_modify_request_before_signing", in_real_time)
 
 
 def patch_google(module: Any) -> None:
+    def in_real_time(scope: Scope, _: Method) -> Any:
+        return (now := _real_time(scope)) and (lambda: now)
+
     with suppress(AttributeError):
-        intercept(module, "utcnow", lambda *_: _real_time if _real_time() else None)
+        intercept(module, "utcnow", in_real_time)
 
 
-def _real_time() -> datetime | None:
-    """The time in UTC, with no zone. None unless a sealed run has set the clock."""
-    scope, time_machine = current_scope(), sys.modules.get("time_machine")
-    if (
-        scope
-        and not scope.run.may.go_live
-        and time_machine
-        and time_machine.escape_hatch.is_travelling()
-    ):
-        now = datetime.fromtimestamp(time_machine.escape_hatch.time.time(), UTC)
-        return now.replace(tzinfo=None)
-    return None
+def _real_time(scope: Scope) -> datetime | None:
+    """The time in UTC, with no zone. It is None unless a sealed run has set the clock."""
+    clock = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
+    if scope.run.may.go_live or not (clock and clock.is_travelling()):
+        return None
+    return datetime.fromtimestamp(clock.time.time(), UTC).replace(tzinfo=None)

@@ -1,0 +1,633 @@
+"""The hooks into the MCP client: its session, its transports and its caches.
+
+The session's hook is below its middleware. A handshake is one call, `mcp/(connect)`, which a
+session that is older than the run makes at its first use. So a trace does not depend on when the
+session was opened. A replay opens no transport until a call is allowed to go live.
+"""
+
+import json
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial, wraps
+from importlib import import_module
+from itertools import product
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.run import SCOPE, Run, current_scope
+from dejarun.boundary.core.settings import settings
+from dejarun.boundary.hooks.frameworks.tools import encoded_call, mcp_tools
+from dejarun.boundary.hooks.http import IS_CARRIER
+from dejarun.boundary.hooks.policy import (
+    Method,
+    intercept,
+    needs,
+    replace_everywhere,
+    report_misfit,
+)
+from dejarun.boundary.modes.record import BlockingMode
+from dejarun.boundary.tape import serve
+from dejarun.errors import DejarunError
+from dejarun.net.mcp_address import address_of, whereabouts
+from dejarun.providers.wire import obj, objects, string
+from dejarun.trace.events import Call, Effect
+
+Params = Mapping[str, Any] | None
+Send = Callable[[], Awaitable[Any]]
+Server = str | list[str]  # a URL or a command
+
+_REQUESTS = "mcp.client.session:ClientSession.send_request"  # which every version sends through
+_HANDSHAKES = ("initialize", "server/discover")
+_INITIALIZED = "notifications/initialized"
+_METHOD_NOT_FOUND = -32601
+_PROTOCOL = (
+    "tools/list", "prompts/list", "resources/list", "resources/templates/list",
+    "resources/subscribe", "resources/unsubscribe", "subscriptions/listen", "logging/setLevel",
+)  # fmt: skip
+_READS = ("resources/read", "prompts/get", "completion/complete")
+
+# Where the answer to this task's latest request came from.
+_SOURCE: ContextVar[str] = ContextVar("dejarun_mcp_source", default="live")
+_servers: dict[int, Server] = {}  # by the id of an open transport's write stream
+_counts: WeakKeyDictionary[Run, Counter[tuple[int, object]]] = WeakKeyDictionary()
+
+
+def _count(scope: Scope, what: object, more: int = 1) -> int:
+    """Count an event of the run, and return how often it has happened.
+
+    Each tool call has its own count, since a replay does not run its body.
+    """
+    with scope.run.lock:
+        counts = _counts.setdefault(scope.run, Counter())
+        key = scope.parent.n if scope.parent else 0, what
+        counts[key] += more
+        return counts[key]
+
+
+# Requests as calls.
+
+
+def _asking(server: str, method: str, params: Mapping[str, Any] | None) -> OpenCall:
+    given = {key: value for key, value in (params or {}).items() if key != "_meta"}
+    if method == "tools/call":
+        tool, arguments = given.pop("name"), given.pop("arguments", None) or {}
+        effect: Effect = "read" if settings.is_mcp_read(server, tool) else "write"
+        extras = {f"({key})": value for key, value in given.items()}
+        return encoded_call("mcp", f"{server}/{tool}", effect, {**arguments, **extras})
+    if method in _PROTOCOL:
+        return encoded_call("mcp", f"{server}/({method})", "read", given)
+    is_read = method in _READS or settings.is_mcp_read(server, method)
+    return encoded_call("mcp", f"{server}/{method}", "read" if is_read else "write", given)
+
+
+async def _stubbed(method: str, make_stub: Callable[[], Any]) -> Any:
+    """A stub as a result. A tool's is the value that it would return, or a whole MCP result."""
+    stub = make_stub()
+    content = obj(stub).get("content")
+    is_whole = isinstance(content, list) and all("type" in obj(block) for block in content)
+    if method == "tools/call" and not is_whole:
+        text = stub if isinstance(stub, str) else json.dumps(stub, default=str)
+        structured = stub if isinstance(stub, dict) else {"result": stub}
+        stub = {"content": [{"type": "text", "text": text}], "structuredContent": structured}
+    return {"resultType": "complete", **stub} if isinstance(stub, dict) else stub
+
+
+async def _reported(call: OpenCall, answer: Send) -> Any:
+    try:
+        result = await answer()
+    except BaseException as error:
+        call.raised(error)
+        raise
+    call.returned(result)
+    return result
+
+
+# The session.
+
+
+@needs("ClientSession.send_request", used_through=_REQUESTS)
+def patch_session(module: Any) -> None:
+    kind = module.ClientSession
+    link = _Link if hasattr(kind, "adopt") else _FirstVersionLink
+    intercept(kind, link.VALIDATE, _validate_unrecorded)
+    for name in ("__aenter__", "send_request", "send_notification", "request"):
+        if hasattr(kind, name):
+            setattr(kind, name, _linking(link, name, getattr(kind, name)))
+
+
+def _linking(link: type["_Link"], name: str, method: Method) -> Method:
+    """Link a session at its first use, also outside a run, since a run needs its handshake."""
+
+    @wraps(method)
+    async def linked(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "_dejarun_link" not in vars(session):
+            try:
+                session._dejarun_link = link(session)
+            except Exception as error:
+                report_misfit(current_scope(), "mcp", error)
+        found = vars(session).get("_dejarun_link")
+        if isinstance(found, _FirstVersionLink) and name.startswith("send_"):
+            return await getattr(found, name)(partial(method, session), *args, **kwargs)
+        return await method(session, *args, **kwargs)
+
+    return linked
+
+
+def _validate_unrecorded(
+    scope: Scope, validate: Method, session: Any, name: str, result: Any
+) -> Any:
+    """Validate a tool's result without recording a listing.
+
+    The client lists the tools if no earlier run has, and a trace must not depend on that.
+    """
+    source, is_listed = _SOURCE.get(), name in session._tool_output_schemas
+
+    async def validate_if_possible() -> None:
+        if source == "live" and not is_listed:
+            with _carrying():
+                await validate(session, name, result)
+        elif is_listed and source != "stub":
+            await validate(session, name, result)
+
+    return validate_if_possible
+
+
+class _Link:
+    """What is known of one session's server. Making one reads every name that it will use."""
+
+    VALIDATE = "validate_tool_result"
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self.is_greeted = True  # false while the server has not had the session's handshake
+        self._is_made_up = False
+        self._handshake_held: dict[str, Any] = {}
+        self._initialize: Send | None = None
+        self._connecting: OpenCall | None = None
+        self._recorded: dict[str, Any] | Exception | None = None
+        self._greeting = anyio.Lock()
+        self._key = object()  # for `_count`, whose keys must not keep a run alive
+        self._attach(session)
+
+    def _attach(self, session: Any) -> None:
+        dispatcher, self._routes = session._dispatcher, session._listen_routes
+        self._stream = getattr(dispatcher, "_write_stream", None)
+        self._refusal = import_module("mcp.shared.exceptions").MCPError
+        write, self._notify, adopt = dispatcher.send_raw_request, dispatcher.notify, session.adopt
+
+        async def request(method: str, params: Params = None, *args: Any, **kwargs: Any) -> Any:
+            options = args[0] if args else kwargs.get("opts")
+            send = partial(write, method, params, *args, **kwargs)
+            return await self.ask(method, params, send, (options or {}).get("request_id"))
+
+        async def notify(method: str, *args: Any, **kwargs: Any) -> None:
+            await self.tell(method, partial(self._notify, method, *args, **kwargs))
+
+        def adopt_and_note(result: Any) -> None:
+            adopt(result)
+            self._read_handshake()
+
+        self._read_handshake()
+        dispatcher.send_raw_request, dispatcher.notify = request, notify
+        session.adopt = adopt_and_note
+
+    def _read_handshake(self) -> None:
+        results = self._session.initialize_result, self._session.discover_result
+        held = zip(_HANDSHAKES, results, strict=True)
+        info = self._session.server_info
+        self._shook_hands({method: _dumped(it) for method, it in held if it}, info and info.name)
+
+    def _shook_hands(self, handshake: dict[str, Any], name: str | None) -> None:
+        self._handshake_held, self._name = handshake, name
+        if self._connecting:
+            self._connecting.returned(handshake)
+            self._connecting = None
+
+    def _adopt(self, handshake: dict[str, Any]) -> None:
+        types = import_module("mcp.types")
+        for method, answer in handshake.items():
+            kind = types.InitializeResult if method == "initialize" else types.DiscoverResult
+            self._session.adopt(kind.model_validate(answer))
+
+    async def _say_initialized(self, version: str) -> None:
+        options = {"headers": {"mcp-protocol-version": version}}
+        await self._notify(_INITIALIZED, None, options)
+
+    async def tell(self, method: str, send: Send) -> None:
+        scope = current_scope()
+        if self.is_greeted and not (scope and not scope.run.may.go_live and method != _INITIALIZED):
+            with _carrying():
+                await send()
+
+    async def ask(self, method: str, params: Params, send: Send, id: Any = None) -> Any:
+        answer = await self._answer(method, params, send, id)
+        if method == "tools/list":
+            mcp_tools.update(
+                string(tool.get("name")) or "?" for tool in objects(obj(answer).get("tools"))
+            )
+        return answer
+
+    async def _answer(self, method: str, params: Params, send: Send, id: Any) -> Any:
+        scope = current_scope()
+        if scope and method in _HANDSHAKES:
+            is_unopened = isinstance(self._stream, _OnDemand) and not self._stream.needed.is_set()
+            if is_unopened and not (scope.run.tape or scope.run.may.use_stores):
+                return self._made_up_handshake(method, params, send)
+            return await self._handshake(scope, method, send)
+        if scope and method == "ping" and not scope.run.may.go_live:
+            return {"resultType": "complete"}
+        if scope is None or method == "ping":
+            _SOURCE.set("live")
+            return await self._send(None, send)
+        if _count(scope, self._key) == 1:
+            await self._introduce(scope)
+        call = scope.run.begin_call(_asking(self._name or "mcp", method, params), scope)
+        _SOURCE.set(call.answer.source if call.answer else "live")
+        if method == "subscriptions/listen":
+            await _listen(call, self._routes.get(id), params)
+        if call.is_live:
+            return await _reported(call, partial(self._send, call.scope, send))
+        if call.answer and (stub := call.answer.stub):
+            return await _reported(call, partial(_stubbed, method, stub))
+        return await serve.result_async(call)
+
+    async def _send(self, inside: Scope | None, send: Send) -> Any:
+        with _carrying(inside):
+            if not self.is_greeted:
+                await self._greet()
+            return await send()
+
+    async def _greet(self) -> None:
+        """Make the real handshake, before a call goes live on a session that has not had one."""
+        async with self._greeting:
+            if self.is_greeted:
+                return
+            if self._initialize:
+                answer = await self._initialize()
+                if self._is_made_up:
+                    self._is_made_up = False
+                    self._adopt({"initialize": answer})
+                await self._say_initialized(answer["protocolVersion"])
+            self.is_greeted = True
+
+    def _begin_connect(self, scope: Scope) -> OpenCall:
+        server = _servers.get(id(self._stream))  # None if its transport is not hooked
+        address = address_of(server) if server else ""
+        call = encoded_call("mcp", "mcp/(connect)", "read", {"server": address})
+        call.whereabouts = whereabouts(server) if server else None
+        scope.run.begin_call(call, scope)
+        return call
+
+    async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:
+        """Record or replay a client's handshake.
+
+        Both kinds of handshake make one call, since a client tries one and then the other.
+        """
+        if _count(scope, self._key) == 1:
+            self._recorded = {}  # if the call is refused, a second try is not sent either
+            call = self._connecting = self._begin_connect(scope)
+            try:
+                self._recorded = None if call.is_live else await serve.result_async(call)
+            except Exception as error:
+                self._recorded = error
+        if isinstance(self._recorded, Exception):
+            raise self._recorded
+        if self._recorded is not None:
+            return self._served(method, send, self._recorded)
+        try:
+            with _carrying(self._connecting.scope if self._connecting else None):
+                return await send()
+        except BaseException as error:
+            # One with a cause is a network error, after which the client gives up.
+            is_refusal = isinstance(error, self._refusal) and not error.__cause__
+            will_try_again = method == "server/discover" and is_refusal
+            if self._connecting and not will_try_again:
+                self._connecting.raised(error)
+            raise
+
+    def _served(self, method: str, send: Send, handshake: dict[str, Any]) -> Any:
+        if method not in handshake:
+            raise self._refusal(_METHOD_NOT_FOUND, f"the trace holds no answer to {method}")
+        self.is_greeted, self._initialize = False, send if method == "initialize" else None
+        return handshake[method]
+
+    def _made_up_handshake(self, method: str, params: Params, send: Send) -> Any:
+        """Answer a session that a setup opens. The trace will say what its server is."""
+        self._is_made_up = True
+        answer: dict[str, Any] = {
+            "protocolVersion": (params or {}).get("protocolVersion"),
+            "capabilities": {"tools": {}, "resources": {}, "prompts": {}},
+            "serverInfo": {"name": "mcp", "version": ""},
+        }
+        return self._served(method, send, {"initialize": answer})
+
+    async def _introduce(self, scope: Scope) -> None:
+        """Make the `mcp/(connect)` call of a session that is older than the run."""
+        call = self._begin_connect(scope)
+        if call.is_live:
+            await _reported(call, partial(self._send, call.scope, self._described))
+            return
+        recorded = await serve.result_async(call)
+        if self._is_made_up:
+            self._is_made_up = False
+            self._adopt(recorded)
+            self._initialize = self._initialize if "initialize" in recorded else None
+
+    async def _described(self) -> dict[str, Any]:
+        return self._handshake_held
+
+
+class _FirstVersionLink(_Link):
+    """A session of mcp 1.x, which has no dispatcher and does not keep its handshake."""
+
+    VALIDATE = "_validate_tool_result"
+
+    def _attach(self, session: Any) -> None:
+        self._stream, self._routes, self._name = session._write_stream, {}, None
+        types, self._refusal = import_module("mcp.types"), DejarunError
+        self._initialized = types.ClientNotification(types.InitializedNotification())
+
+    async def send_request(
+        self, send: Method, request: Any, result_type: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        data, as_it_is = _dumped(request), SimpleNamespace(model_validate=lambda raw: raw)
+        live = partial(send, request, as_it_is, *args, **kwargs)
+        answer = await self.ask(data["method"], data.get("params"), live)
+        if data["method"] == "initialize":
+            self._adopt({"initialize": answer})
+        return result_type.model_validate(answer)
+
+    async def send_notification(
+        self, send: Method, notification: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._notify = send
+        await self.tell(
+            _dumped(notification)["method"], partial(send, notification, *args, **kwargs)
+        )
+
+    def _adopt(self, handshake: dict[str, Any]) -> None:
+        self._shook_hands(
+            handshake, handshake.get("initialize", {}).get("serverInfo", {}).get("name")
+        )
+
+    async def _say_initialized(self, version: str) -> None:
+        await self._notify(self._initialized)
+
+
+def _dumped(message: Any) -> Any:
+    return message.model_dump(by_alias=True, mode="json", exclude_none=True)
+
+
+async def _listen(call: OpenCall, route: Any, params: Params) -> None:
+    """Record or replay a subscription.
+
+    Events are not recorded, so only a subscription that stayed silent can be replayed.
+    """
+    if route is None:
+        return
+    if call.is_live:
+        deliver = route.deliver
+
+        def deliver_and_note(event: Any) -> None:
+            call.result_problem = "an MCP subscription delivered an event, which cannot be recorded"
+            deliver(event)
+
+        route.deliver = deliver_and_note
+    elif serve.was_cut_short(call):
+        wanted = import_module("mcp.types").SubscriptionFilter
+        route.set_acked(wanted.model_validate((params or {})["notifications"]))
+        await anyio.sleep_forever()
+
+
+# The transports.
+
+
+@needs(used_through=_REQUESTS)
+def patch_transport(module: Any) -> None:
+    transport = getattr(module, f"{module.__name__.rpartition('.')[2]}_client")
+    # Over HTTP, mcp 1.x also yields a function that gives the session's id.
+    more = (lambda: None,) if hasattr(module, "GetSessionIdCallback") else ()
+
+    @wraps(transport)
+    def connect(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = args[0] if args else kwargs.get("server") or kwargs["url"]
+            server = [given.command, *given.args] if "stdio" in module.__name__ else str(given)
+        except Exception as error:
+            report_misfit(current_scope(), "mcp", error)
+            return transport(*args, **kwargs)
+        return _streams(partial(transport, *args, **kwargs), server, more)
+
+    replace_everywhere(transport, connect)
+
+
+@asynccontextmanager
+async def _streams(connect: Callable[[], Any], server: Server, more: Any) -> AsyncIterator[Any]:
+    scope = current_scope()
+    outages = _Outages(scope, address_of(server)) if scope else None
+    if scope and outages and not scope.run.may.go_live:
+        opened: Any = _OnDemand(address_of(server)).streams(connect, outages, more)
+    else:
+        opened = _Carried(connect(), outages)
+    async with opened as streams:
+        _servers[id(streams[1])] = server
+        try:
+            yield streams
+        finally:
+            del _servers[id(streams[1])]
+
+
+@contextmanager
+def _carrying(inside: Scope | None = None) -> Iterator[None]:
+    """Let the block and the tasks that it starts reach a server, with their HTTP unrecorded."""
+    scope = current_scope()
+    if inside is None and scope and not scope.run.may.write:
+        why = "an MCP connection made it, in a replay or dry run"
+        inside = Scope(BlockingMode(why, writes_only=True).run, in_agent=True)
+    scope_token, carrier_token = SCOPE.set(inside), IS_CARRIER.set(True)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the garbage collector is closing it, from another context
+            IS_CARRIER.reset(carrier_token)
+            SCOPE.reset(scope_token)
+
+
+class _Carried:
+    """A real transport, whose HTTP is not recorded and whose failures are."""
+
+    def __init__(self, transport: Any, outages: "_Outages | None" = None) -> None:
+        self._transport, self._outages = transport, outages
+
+    async def __aenter__(self) -> Any:
+        return await self._step(self._transport.__aenter__)
+
+    async def __aexit__(self, *ending: Any) -> Any:
+        return await self._step(self._transport.__aexit__, *ending)
+
+    async def _step(self, step: Method, *ending: Any) -> Any:
+        try:
+            with _carrying():
+                return await step(*ending)
+        except BaseException as error:
+            if self._outages:
+                self._outages.record(error, ending[1] if ending else None, was_open=bool(ending))
+            raise
+
+
+class _Outages:
+    """The connection failures of one transport.
+
+    They are raised by the client's `async with`, not by a request, so each is a call of its own.
+    It is made only when it happens, so a replay has to look for it.
+    """
+
+    def __init__(self, scope: Scope, address: str) -> None:
+        self._scope, self._args = scope, {"server": address, "session": _count(scope, address)}
+        self._due: OpenCall | None = None
+
+    def record(self, error: BaseException, given: BaseException | None, *, was_open: bool) -> None:
+        """Record a failure, but not `given`, which only passed through from the agent's block."""
+        passing = _leaves(given) if given else []
+        own = [e for e in _leaves(error) if isinstance(e, Exception) and e not in passing]
+        run = self._scope.run
+        if own and run.may.go_live and not run.closed:
+            call = run.begin_call(self._request(was_open), self._scope)
+            call.raised(own[0] if len(own) == 1 else ExceptionGroup("the transport failed", own))
+
+    def replay_failure_to_open(self) -> None:
+        if self._recorded(request := self._request(was_open=False)):
+            serve.result(self._scope.run.begin_call(request, self._scope))
+
+    def when_lost(self, wake: Callable[[], object]) -> None:
+        """Call `wake` once the agent is waiting in the call that the failure cancelled."""
+        run, request = self._scope.run, self._request(was_open=True)
+        if run.tape and (failure := self._recorded(request)):
+            self._due = request
+            before = [c for c in run.tape.children[failure.parent] if c.n < failure.n]
+            if cancelled := [c for c in before if c.error and c.error.type == "CancelledError"]:
+                serve.on_waiting(run, cancelled[-1], wake)
+
+    async def replay_loss(self) -> None:
+        request, self._due = self._due, None
+        if request:
+            serve.result(self._scope.run.begin_call(request, self._scope))
+
+    def _request(self, was_open: bool) -> OpenCall:
+        name = "mcp/(connection lost)" if was_open else "mcp/(start)"
+        return encoded_call("mcp", name, "read", self._args)
+
+    def _recorded(self, request: OpenCall) -> Call | None:
+        run, parent = self._scope.run, self._scope.parent
+        enclosing = parent.answer.recorded if parent and parent.answer else None
+        if not run.tape or (parent and not enclosing):
+            return None
+        with run.lock:
+            return next(iter(run.tape.equal_calls(request, enclosing.n if enclosing else 0)), None)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in _leaves(member)]
+    return [error]
+
+
+class _OnDemand:
+    """A write stream whose transport is opened by the first message that may go out."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self.needed, self._opened = anyio.Event(), anyio.Event()
+        self._stream: Any = None
+
+    @asynccontextmanager
+    async def streams(self, connect: Method, outages: _Outages, more: Any) -> AsyncIterator[Any]:
+        outages.replay_failure_to_open()
+        incoming, read_stream = anyio.create_memory_object_stream[Any]()
+        with incoming, read_stream:
+            async with anyio.create_task_group() as tasks:
+                # A task of its own, since anyio wants a transport left by the task that entered it.
+                tasks.start_soon(self._connect_when_needed, connect, incoming)
+                outages.when_lost(partial(tasks.start_soon, outages.replay_loss))
+                yield read_stream, self, *more
+                await outages.replay_loss()
+                tasks.cancel_scope.cancel()  # as an exception does
+
+    async def _connect_when_needed(self, connect: Callable[[], Any], incoming: Any) -> None:
+        await self.needed.wait()
+        async with _Carried(connect()) as streams, incoming:
+            self._stream = streams[1]
+            self._opened.set()
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in streams[0]:
+                    await incoming.send(message)
+
+    async def send(self, message: Any) -> None:
+        sent = getattr(message.message, "root", message.message)
+        is_request = hasattr(sent, "id") and hasattr(sent, "method")
+        if not IS_CARRIER.get() and (is_request or not self.needed.is_set()):
+            self._refuse()
+        self.needed.set()
+        await self._opened.wait()
+        with _carrying(current_scope() if IS_CARRIER.get() else None):
+            await self._stream.send(message)
+
+    def _refuse(self) -> None:
+        target = f"the MCP server {self._address}"
+        if scope := current_scope():
+            with scope.run.lock:
+                scope.run.on_socket(target)
+        raise DejarunError(f"a message to {target} cannot be replayed, so it was not sent")
+
+    async def aclose(self) -> None:
+        """Do nothing, since the transport closes its own streams."""
+
+    async def __aenter__(self) -> "_OnDemand":
+        return self
+
+    async def __aexit__(self, *ending: object) -> None:
+        pass
+
+
+# The caches. An answer that another run left in one would be missing from a trace.
+
+
+@needs("Client._cached_fetch", used_through=_REQUESTS)
+def patch_client(module: Any) -> None:
+    def afresh(scope: Scope, fetch: Method, /, *args: Any, **options: Any) -> Any:
+        is_cached = options.get("cache_mode") == "use"
+        return partial(fetch, *args, **options | {"cache_mode": "refresh"}) if is_cached else None
+
+    intercept(module.Client, "_cached_fetch", afresh)
+
+
+@needs(used_through=_REQUESTS)
+def patch_pydantic_ai(module: Any) -> None:
+    kinds = [kind for name in ("MCPToolset", "MCPServer") if (kind := vars(module).get(name))]
+    for kind, name in product(kinds, ("_cached_tools", "_cached_resources", "_cached_prompts")):
+        setattr(kind, name, _EmptyInEachRun(name))
+
+
+class _EmptyInEachRun:
+    """An attribute that a run reads as None until it has set it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: Any, kind: type | None = None) -> Any:
+        if holder is None:
+            return self
+        scope = current_scope()
+        is_unset = scope and not _count(scope, (id(holder), self._name), 0)
+        return None if is_unset else vars(holder).get(self._name)
+
+    def __set__(self, holder: Any, value: Any) -> None:
+        vars(holder)[self._name] = value
+        if value is not None and (scope := current_scope()):
+            _count(scope, (id(holder), self._name))
