@@ -1,6 +1,8 @@
 """dejarun.memory, on stores that know nothing of dejarun."""
 
 import asyncio
+import copy
+import pickle
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from functools import cache, partialmethod, wraps
@@ -318,3 +320,72 @@ def test_a_class_method_that_connects_gives_a_store(path):
     with dejarun.replay(path):
         assert kind.connect().get_first() == "a"
     assert rows == ["a", "connected"]
+
+
+@pytest.mark.parametrize("added_by", ["subclass", "object", "proxy"])
+def test_methods_that_the_declared_class_lacks_are_held_back(kind, path, added_by):
+    rows = ["a"]
+    added = {"get_rows": lambda: list(rows), "append": rows.append}
+    dejarun.memory(kind, read="get_*")
+    members = {
+        "subclass": {name: staticmethod(it) for name, it in added.items()},
+        "object": {"__init__": lambda self: vars(self).update(added)},
+        "proxy": {"__getattr__": lambda self, name: added.get(name) or getattr(rows, name)},
+    }
+    store = type("Child", (kind,), members[added_by])()
+
+    def agent():
+        store.append("b")
+        return store.get_rows()
+
+    assert recorded(path, agent) == ["a", "b"]
+    rows[:] = ["moved on"]
+    with dejarun.replay(path):
+        assert agent() == ["a", "b"]
+    assert rows == ["moved on"]
+
+
+def test_what_a_subclass_has_from_another_base_is_not_memory(kind, path):
+    class Manager:
+        def restore(self, into):
+            into.append(self.get_note("a"))
+
+    dejarun.memory(kind, read="get_*")
+    store = type("Both", (Manager, kind), {})(a="1")
+    recorded(path, store.restore, [])
+    with dejarun.replay(path):
+        store.restore(restored := [])
+    assert (restored, store.used) == (["1"], ["get_note"])
+
+
+class Chats(pydantic.BaseModel):
+    rows: list[str] = []
+
+    def get_rows(self):
+        return list(self.rows)
+
+    def add(self, row):
+        self.rows.append(row)
+
+
+class PlainChats:
+    get_rows, add = Chats.get_rows, Chats.add
+
+    def __init__(self, rows):
+        self.rows = rows
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("made", [Chats, PlainChats])
+def test_a_copy_of_a_declared_object_is_memory(path, made, copied):
+    store = dejarun.memory(made(rows=["a"]), read="get_*")
+    assert vars(pickle.loads(pickle.dumps(store))) == {"rows": ["a"]}
+
+    def agent():
+        (twin := copied(store)).add("b")
+        return twin.get_rows(), twin.rows
+
+    assert recorded(path, agent) == (["a", "b"], ["a", "b"])
+    store.rows = []
+    with dejarun.replay(path):
+        assert agent() == (["a", "b"], [])

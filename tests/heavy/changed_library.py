@@ -10,8 +10,9 @@ import os
 import re
 import sys
 import traceback
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.machinery import SourceFileLoader
+from typing import Annotated, TypedDict
 
 import dejarun
 from dejarun.trace.reader import read_trace
@@ -28,12 +29,35 @@ def refund(order_id: str) -> str:
 
 
 async def mcp():
-    from mcp import Client
-    from mcp.server.mcpserver import MCPServer
+    if metadata.version("mcp") < "2":
+        from mcp.server.fastmcp import FastMCP as MCPServer
+        from mcp.shared.memory import create_connected_server_and_client_session as connect
+    else:
+        from mcp import Client as connect
+        from mcp.server.mcpserver import MCPServer
 
     (server := MCPServer("till", log_level="CRITICAL")).tool()(refund)
-    async with Client(server) as client:
+    async with connect(server) as client:
         return (await client.call_tool("refund", {"order_id": "A"})).content[0].text
+
+
+async def pydantic_ai_mcp():
+    from mcp.server.mcpserver import MCPServer
+    from pydantic_ai.mcp import MCPToolset
+
+    (server := MCPServer("till", log_level="CRITICAL")).tool()(refund)
+    async with MCPToolset(server) as toolset:
+        listed = [toolset.list_tools(), toolset.list_resources(), toolset.list_prompts()]
+        sizes = [len(await each) for each in listed]
+        return sizes, await toolset.direct_call_tool("refund", {"order_id": "A"})
+
+
+async def botocore():
+    from botocore import auth, awsrequest, credentials
+
+    request = awsrequest.AWSRequest("POST", kept["site"])
+    auth.SigV4Auth(credentials.Credentials("dummy", "dummy"), "s3", "eu-west-1").add_auth(request)
+    return import_module("httpx").post(request.url, headers=dict(request.headers)).text
 
 
 async def pydantic_ai():
@@ -60,15 +84,20 @@ async def urllib3():
 
 async def langgraph():
     from langchain_core.tools import tool
+    from langgraph.channels.transcript import TranscriptChannel
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.graph import START, StateGraph
 
-    def node(state):
-        return {"said": tool(refund).invoke({"order_id": "A"})}
+    class State(TypedDict):
+        said: Annotated[list, TranscriptChannel]
 
-    graph = StateGraph(dict).add_node(node).add_edge(START, "node")
+    def node(state):
+        return {"said": [tool(refund).invoke({"order_id": "A"})]}
+
+    graph = StateGraph(State).add_node(node).add_edge(START, "node")
     graph = graph.compile(kept.setdefault("saver", InMemorySaver()))
-    return graph.invoke({}, {"configurable": {"thread_id": "c"}})["said"]
+    graph.invoke({"said": ["Go"]}, thread := {"configurable": {"thread_id": "c"}})
+    return graph.get_state(thread).values["said"][-1].content
 
 
 langchain_core = langgraph
@@ -159,8 +188,8 @@ def outcome(package, path):
 
 if __name__ == "__main__":
     package, path, *names = sys.argv[1:]
-    for slow in {"agents": ["openai"], "google.adk": ["google.genai"]}.get(package, ()):
-        import_module(slow)
+    slow = {"agents": "openai", "google.adk": "google.genai", "pydantic_ai.mcp": "pydantic_ai.mcp"}
+    import_module(slow.get(package, "os"))  # once, for all the names
     for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{package}.")]:
         del sys.modules[loaded]
     for name in names:

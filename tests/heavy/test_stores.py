@@ -10,8 +10,10 @@ from typing import Annotated, TypedDict
 import agents
 import openai
 import pytest
+from google.adk.artifacts import FileArtifactService, InMemoryArtifactService
 from google.adk.events import Event, EventActions
 from google.adk.sessions import InMemorySessionService
+from google.genai.types import Part
 from langchain.agents import AgentState, create_agent
 from langchain.tools import ToolRuntime
 from langgraph import channels
@@ -201,3 +203,48 @@ def test_adk_shares_a_users_state_between_sessions(path):
     with dejarun.replay(path):
         assert asyncio.run(agent("iron")) == ({"user:tier": "tin"}, {"user:tier": "iron"})
     assert asyncio.run(service.get_session(**user, session_id="old")).state == {"user:tier": "gold"}
+
+
+@pytest.mark.parametrize("kept_in", ["memory", "files"])
+def test_adk_artifacts_replay_and_the_service_stays_as_it_is(path, tmp_path, kept_in):
+    service = FileArtifactService(tmp_path) if kept_in == "files" else InMemoryArtifactService()
+    chat = {"app_name": "shop", "user_id": "u", "session_id": "c"}
+
+    async def save(name, text):
+        return await service.save_artifact(**chat, filename=name, artifact=Part(text=text))
+
+    async def load(name, **more):
+        return (part := await service.load_artifact(**chat, filename=name, **more)) and part.text
+
+    async def agent(text):
+        old, versions = await load("note"), [await save("note", text), await save("new", text)]
+        await service.delete_artifact(**chat, filename="draft")
+        texts = [await load("note"), await load("note", version=0), await load("draft")]
+        return old, versions, texts, await service.list_artifact_keys(**chat)
+
+    for name in ("note", "draft", "kept"):
+        asyncio.run(save(name, "old"))
+    live = recorded(path, asyncio.run, agent("one"))
+    assert live == ("old", [1, 0], ["one", "old", None], ["kept", "new", "note"])
+    asyncio.run(save("draft", "again"))
+    with dejarun.replay(path):
+        assert asyncio.run(agent("two")) == (*live[:2], ["two", "old", None], live[3])
+    with diverges(path, "unrecorded_call"):
+        asyncio.run(load("kept"))
+    assert [asyncio.run(load(name)) for name in ("note", "new", "draft")] == ["one", "one", "again"]
+
+
+def test_a_trace_that_holds_no_artifact_replays_and_saves_none(path):
+    service, chat = InMemoryArtifactService(), {"app_name": "shop", "user_id": "u"}
+    sessions = InMemorySessionService()
+
+    async def agent(saves):
+        await sessions.list_sessions(**chat)
+        for name in saves:
+            await service.save_artifact(**chat, filename=name, artifact=Part(text="Tea."))
+        return saves and await service.list_artifact_keys(**chat)
+
+    recorded(path, asyncio.run, agent([]))
+    with dejarun.replay(path):
+        assert asyncio.run(agent(["user:note"])) == ["user:note"]
+    assert service.artifacts == {}

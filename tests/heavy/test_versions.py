@@ -13,6 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 import dejarun
 from dejarun.boundary.hooks.policy import SUPPORTED
 from dejarun.trace.reader import read_trace
+from tests.heavy.test_changed_libraries import FIRST_MCP, check_renaming
 from tests.support.asgi import serve_app
 from tests.support.runs import diverges, recorded
 
@@ -112,3 +113,8 @@ def test_an_mcp_session_may_be_older_than_its_run(till, path):
     asyncio.run(application())
     assert [call.name for call in read_trace(path).calls] == ["mcp/(connect)", "till/refund"]
     assert ledger() == ["refunded A-1"]
+
+
+@pytest.mark.skipif(metadata.version("mcp") >= "2", reason="only mcp 1.x has these names")
+def test_a_private_name_that_mcp_1_renames_breaks_no_agent(path):
+    check_renaming("mcp", FIRST_MCP, path)

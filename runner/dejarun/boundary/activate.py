@@ -14,6 +14,7 @@ from dejarun.boundary.core.run import SCOPE, Mode, Run, strays
 from dejarun.boundary.core.signature import Signature
 from dejarun.boundary.guard.policy import Names, sandbox_of
 from dejarun.boundary.hooks import policy
+from dejarun.boundary.hooks.frameworks.tools import named_effect
 from dejarun.boundary.modes import children
 from dejarun.boundary.modes.children import Seal
 from dejarun.boundary.modes.record import BlockingMode
@@ -70,8 +71,6 @@ def _refuse_undeclared_tools(run: Run, trace: Trace) -> None:
 
     The guard cannot see all that such a tool does. A framework has declared its own by now.
     """
-    from dejarun.boundary.hooks.frameworks.tools import named_effect
-
     for name in unanswered_tools(trace):
         if not (declarations.tools.get(name) or named_effect(run, name)):
             message = f'the model asked for "{name}", which is not declared and would run for real'

@@ -227,7 +227,7 @@ def wrap_methods(kind: type, names: Iterable[str], wrap: Callable[[str, Method],
         method = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
         if not callable(method) or isinstance(method, staticmethod) or method in _wrappers:
             continue
-        wrapper = wrap(name, method)
+        wrapper = wrap(name, getattr(kind, name))  # which binds a wrapper of wrapt to the class
         _wrappers.add(wrapper)
         # A class may keep a second name for a method, to tell whether it has been overridden.
         aliases = [alias for alias, value in vars(kind).items() if value is method]
