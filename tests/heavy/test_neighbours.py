@@ -69,3 +69,22 @@ def test_each_run_has_its_own_calls_and_replays(name, first, tmp_path, traces):
     for trace in map(read_trace, traces.glob("*.jsonl")):
         own = trace.input.arguments["name"]
         assert [own in str(call.args) for call in trace.calls] == [True] * 4
+
+
+def test_a_method_that_wrapt_has_wrapped_still_gives_it_the_instance(path):
+    source = """
+        import sys, dejarun, wrapt
+        from langchain_core.tools import BaseTool, Tool
+
+        def trace(run, tool, args, kwargs):
+            print(tool.name)
+            return run(*args, **kwargs)
+
+        wrapt.wrap_function_wrapper(BaseTool, "run", trace)
+        agent = dejarun.agent(tools={})(lambda: Tool("shout", lambda it: it.upper(), "").run("a"))
+        with dejarun.record(sys.argv[1]):
+            print(agent())
+    """
+    ran = python(source, path)
+    assert ran.stdout.split() == ["shout", "A"], ran.stderr
+    assert [call.name for call in read_trace(path).calls] == ["shout"]
