@@ -14,10 +14,11 @@ from tests.support.model import calls, chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
 SCHEMA = {"type": "object"}
+HOSTED = {"type": "web_search_20250305", "name": "web_search"}
 OFFERS = {
     "chat": {"tools": [{"type": "function", "function": {"name": "repay"}}]},
     "responses": {"tools": [{"type": "function", "name": "repay"}, {"type": "web_search"}]},
-    "anthropic": {"tools": [{"name": "repay", "input_schema": SCHEMA}, {"name": "web_search"}]},
+    "anthropic": {"tools": [{"name": "repay", "input_schema": SCHEMA}, HOSTED]},
     "gemini": {"tools": [{"functionDeclarations": [{"name": "repay"}]}, {"googleSearch": {}}]},
     "bedrock": {"toolConfig": {"tools": [{"toolSpec": {"name": "repay"}}]}},
 }
