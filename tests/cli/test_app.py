@@ -57,6 +57,14 @@ def test_help_imports_nothing_slow():
     assert slow.isdisjoint(done.stdout.splitlines()[-1].split())
 
 
+def test_a_command_imports_no_other_command(tmp_path):
+    script = "import sys, dejarun.cli\ntry: dejarun.cli.main(['run'])\nfinally: print(*sys.modules)"
+    where = Project(tmp_path).root
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=where)
+    ours = {name for name in done.stdout.split() if name.startswith("dejarun.cli.")}
+    assert ours == {"dejarun.cli.app", "dejarun.cli.console", "dejarun.cli.run"}
+
+
 def test_bad_usage_exits_with_2(tmp_path):
     project = Project(tmp_path)
     for arguments in (["rum"], ["run", "--jsno"], ["run", "--repeat", "0"]):

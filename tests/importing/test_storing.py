@@ -1,5 +1,6 @@
 """Failures, importing again, redaction, and what the rest of dejarun makes of an imported trace."""
 
+import shlex
 from datetime import UTC, datetime, timedelta
 from itertools import permutations
 
@@ -85,6 +86,12 @@ def test_scores_that_no_rule_names_are_listed_and_a_bad_rule_is_refused(tmp_path
     for rule in ("user-feedback", "user-feedback < 0,5", "a < 1 or b < 1", "a => 1"):
         ran = project.run("import", "a", "--failed", rule)
         assert (ran.status, ran.err[:9]) == (2, "--failed:")
+
+
+def test_a_scores_name_is_quoted_in_the_suggested_rule(tmp_path):
+    project = Project(tmp_path, {"a": RUN + score(0, name="user's vote")})
+    suggested = project.run("import", "a").out.rpartition("such as: ")[2]
+    assert shlex.split(suggested) == ["--failed", "user's vote < 1"]
 
 
 def test_importing_again_adds_only_late_scores_and_respects_a_withdrawal(tmp_path):

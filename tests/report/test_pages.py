@@ -192,6 +192,11 @@ def test_a_killed_run_shows_its_finished_trials(history, site):
     assert "interrupted" in page and "lost-parcel Trials 1 pass" in page
 
 
+def test_a_call_of_any_length_is_shown(history, site):
+    history.record(conversation("aa11").replace('"ms":61.0', '"ms":1e300'))
+    assert "11574d" in text(site.get("/traces/aa11"))
+
+
 def test_only_ids_reach_files(history, site):
     run = add_trial(history, "nightly", MORNING - HOUR)
     history.write()

@@ -159,10 +159,11 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
 
 def _remedies(alerts: list[Alert]) -> list[str]:
     """A few pieces of advice, then a few of the lines that give an accepting command."""
-    found = [with_remedy(finding) for alert in alerts for finding in alert.findings]
+    found = [finding for alert in alerts for finding in alert.findings]
+    found.sort(key=lambda finding: not finding.remedy)  # the usual remedies say the least
     lines = {
         one_line(text, 1000): bool(finding.accept and finding.accept in text)
-        for finding in found
+        for finding in map(with_remedy, found)
         for text in (finding.remedy or "").splitlines()
     }
     commands = [text for text, accepts in lines.items() if accepts]

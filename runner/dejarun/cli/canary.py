@@ -1,8 +1,8 @@
 """`dejarun canary`: make canaries, and record or accept their baselines."""
 
 import re
-import shlex
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +15,7 @@ from dejarun.canary.record import (
     record_cases,
     refuse_faulty,
 )
-from dejarun.canary.suggest import ObservedRead, survey, write_suggestions
+from dejarun.canary.suggest import survey, write_suggestions
 from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console
 from dejarun.cli.app import (
     argument,
@@ -132,22 +132,18 @@ def suggest(
     unwatched = [read for read in found.reads if not read.watched_by]
     console.say(f"\n{len(unwatched)} of {plural(len(rows), 'read')} in {traces} not covered.")
     if write:
-        _write_suggestions(loaded, unwatched, job, limit)
+        _show_written(ctx, write_suggestions(loaded, unwatched, job, limit))
     elif any(read.entry for read in unwatched):
-        console.say("To write cases for them: dejarun canary suggest --write")
+        console.say(f"To write cases for them: {command(ctx, 'canary', 'suggest', '--write')}")
 
 
-def _write_suggestions(
-    loaded: "Deployment", reads: "list[ObservedRead]", job: str | None, limit: int
-) -> None:
-
-    written = write_suggestions(loaded, reads, job, limit)
+def _show_written(ctx: typer.Context, written: list[tuple[Path, dict[str, Any]]]) -> None:
     for file, entry in written:
         console.say(f'Added "{entry["name"]}" to {shown(file)}')
     if variables := sorted(set(re.findall(r"\$\{(\w+)\}", str(written)))):
         console.say(f"Set {', '.join(variables)}: secrets are never taken from a trace.")
     if names := dict.fromkeys(file.stem for file, _ in written):
-        console.say(f"Review the cases, then run: dejarun canary record {shlex.join(names)}")
+        console.say(f"Review the cases, then run: {command(ctx, 'canary', 'record', *names)}")
 
 
 def _headers(lines: list[str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -187,10 +188,8 @@ def _advice(tally: "Tally", ruled: list[str]) -> Iterator[str]:
     if tally.stray_scores:
         yield f"Passed over {plural(tally.stray_scores, 'score')} of no run that is here."
     if names and not tally.has_rules:
-        yield (
-            f"Scores found: {names}. To say which are failures, import again with a rule such as: "
-            f"--failed '{tally.scores.most_common(1)[0][0]} < 1'"
-        )
+        rule = f"--failed {shlex.quote(f'{tally.scores.most_common(1)[0][0]} < 1')}"
+        yield f"Scores found: {names}. To say which fail, import again with a rule such as: {rule}"
     for name in ruled:
         if name not in tally.scores:
             there = f"Scores found: {names}." if names else "Scores are often exported apart."

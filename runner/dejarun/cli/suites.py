@@ -1,5 +1,6 @@
 """The commands that keep a suite's traces: promote and refresh."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -184,7 +185,8 @@ def _suites(loaded: "Deployment", name: str | None) -> "list[Job[Any]]":
         return [job for job in loaded.jobs.values() if job.is_suite and job.spec.agent]
     job = loaded.job(name)
     if not job.is_suite:
-        raise ConfigError(f'"{name}" is a canary. To record it again: dejarun canary record {name}')
+        again = f"dejarun canary record {shlex.quote(name)}"
+        raise ConfigError(f'"{name}" is a canary. To record it again: {again}')
     if job.spec.agent is None:
         raise ConfigError(f'"{name}" is a direct eval, so it has no agent to record again.')
     return [job]

@@ -10,7 +10,7 @@ _BY_CODES = {
     ),
     "job_crashed crashed": "If your own code is not the cause, please report this as a bug.",
     "already_running interrupted stopped not_run": "Run the job again, and let it finish.",
-    "timeout slow": "If it needs longer, raise its timeout.",
+    "timeout": "If it needs longer, raise its timeout.",
     "worker_crashed": "To see what the code prints as it dies: dejarun replay TRACE",
     "worker_unavailable": "Check the broker, and that a worker for this suite is running.",
     "test turns_done drift_recovered behaviour_recovered nothing_to_seed": "Nothing needs doing.",
@@ -77,7 +77,7 @@ _BY_CODES = {
     "unreachable tls_failure robots_unavailable too_many_redirects redirect_refused": (
         "Try the request by hand, and tell its owner if it fails there too."
     ),
-    "certificate_expiring": "Tell the host's owner.",
+    "certificate_expiring slow": "Tell the host's owner.",
     "deprecated sunset": "Move to its successor before that date.",
 }
 

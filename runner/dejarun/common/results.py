@@ -41,11 +41,6 @@ def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=WORST_FIRST.index, default="inconclusive")
 
 
-def describe_impact(impact: Impact | None, detail: str | None) -> str:
-    """Describe an impact in one line, which is empty if nothing was tried, as after a timeout."""
-    return f"{IMPACTS[impact]}: {detail}" if impact and detail else ""
-
-
 class CaseRate(Struct, frozen=True):
     """A case's rate before a drop, and since."""
 

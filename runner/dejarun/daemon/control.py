@@ -12,8 +12,7 @@ from threading import Lock
 from dejarun import config
 from dejarun.config import Deployment
 from dejarun.config.loading import job_files
-from dejarun.daemon.health import Health
-from dejarun.daemon.logs import Secrets, structured_logs
+from dejarun.daemon.health import Health, Secrets, structured_logs
 from dejarun.errors import ConfigError
 from dejarun.store import Store, StoreError
 

@@ -16,8 +16,7 @@ from starlette.routing import Route
 from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.config.specs.settings import Source
-from dejarun.daemon.health import Health
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import Health, log
 from dejarun.daemon.scheduler import ScheduledTask
 from dejarun.daemon.web.access import credentials
 from dejarun.importing import otlp, sources

@@ -25,8 +25,7 @@ from dejarun.common.files import try_lock
 from dejarun.common.results import WORST_FIRST, Finding
 from dejarun.config import Deployment
 from dejarun.config.specs.fields import AlertPolicy
-from dejarun.daemon.health import Health
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import Health, log
 from dejarun.daemon.scheduler import Scheduler
 from dejarun.daemon.tasks import Tasks
 from dejarun.jobs import Runner

@@ -14,8 +14,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from dejarun.config.schedules import next_run
-from dejarun.daemon.health import Health, HealthCode
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import Health, HealthCode, log
 from dejarun.runtime.context import Clock
 
 _GRACE = timedelta(minutes=5)

@@ -20,8 +20,8 @@ from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.daemon import web
 from dejarun.daemon.control import Leadership, Process
+from dejarun.daemon.health import log
 from dejarun.daemon.ingest import Ingest, source_tasks
-from dejarun.daemon.logs import log
 from dejarun.daemon.monitoring import Distress, Heartbeat, Metrics, health_route
 from dejarun.daemon.scheduler import ClockWatch, Scheduler
 from dejarun.daemon.tasks import DeliveryThreads, RequestedRuns, Tasks

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from dejarun.common.results import JobResult, Status
 from dejarun.config import Deployment
 from dejarun.config.schedules import next_run
-from dejarun.daemon.health import Health
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import Health, log
 from dejarun.daemon.scheduler import ScheduledTask
 from dejarun.errors import DejarunError
 from dejarun.jobs import ALREADY_RUNNING, Runner

@@ -14,7 +14,7 @@ from redis import RedisError
 from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.daemon.control import Process
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import log
 from dejarun.errors import ConfigError, DejarunError
 from dejarun.jobs import admission
 from dejarun.workers.cluster import Admitted, Consumer, Slots, Ticket, Tickets

@@ -33,7 +33,7 @@ from dejarun.common.results import (
 )
 from dejarun.common.text import one_line
 from dejarun.config.schedules import next_run
-from dejarun.daemon.logs import log
+from dejarun.daemon.health import log
 from dejarun.daemon.tasks import Busy, RequestedRuns, StartedRun
 from dejarun.daemon.web import openapi
 from dejarun.daemon.web.openapi import Operation
