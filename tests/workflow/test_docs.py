@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from dejarun.cli import COMMANDS, load
 from dejarun.common.codes import CODES
 from tests.support.model import calls, chat_model, says
@@ -116,11 +114,15 @@ def test_the_commands_page_lists_every_command():
     assert sorted(listed) == sorted(names({name: load(name) for name in COMMANDS}))
 
 
-@pytest.mark.parametrize(("folder", "files"), [("docs", "*.md"), ("tests", "test_*.py")])
-def test_each_finding_code_is_named_by_a_page_and_by_a_test(folder, files):
-    text = "\n".join(path.read_text() for path in (DOCS.parent / folder).rglob(files))
+def test_each_finding_code_is_named_by_a_test():
+    text = "\n".join(path.read_text() for path in (DOCS.parent / "tests").rglob("test_*.py"))
     assert set(CODES) - RETIRED_CODES - set(re.findall(r"\w+", text)) == set()
     assert set(CODES) >= RETIRED_CODES
+
+
+def test_the_findings_page_explains_each_code_once():
+    named = re.findall(r"`(\w+)`", (DOCS / "findings.md").read_text())
+    assert sorted(filter(CODES.__contains__, named)) == sorted(set(CODES) - RETIRED_CODES)
 
 
 def test_each_key_of_the_schemas_is_named_as_code_by_a_page():
