@@ -10,10 +10,14 @@ from typing import Annotated, TypedDict
 import agents
 import openai
 import pytest
+from google.adk.agents import LlmAgent
 from google.adk.artifacts import FileArtifactService, InMemoryArtifactService
 from google.adk.events import Event, EventActions
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.runners import InMemoryRunner
 from google.adk.sessions import InMemorySessionService
-from google.genai.types import Part
+from google.adk.tools.agent_tool import AgentTool
+from google.genai.types import ModelContent, Part
 from langchain.agents import AgentState, create_agent
 from langchain.tools import ToolRuntime
 from langgraph import channels
@@ -248,3 +252,25 @@ def test_a_trace_that_holds_no_artifact_replays_and_saves_none(path):
     with dejarun.replay(path):
         assert asyncio.run(agent(["user:note"])) == ["user:note"]
     assert service.artifacts == {}
+
+
+def test_a_sub_agents_artifact_reaches_the_callers_events_in_a_replay_too(path):
+    class Model(BaseLlm):
+        async def generate_content_async(self, request, stream=False):
+            is_done = not request.tools_dict or request.contents[-1].parts[-1].function_response
+            asks = Part.from_function_call(name="clerk", args={"request": "Go"})
+            yield LlmResponse(content=ModelContent(Part(text="done") if is_done else asks))
+
+    async def file_it(callback_context):
+        await callback_context.save_artifact("note", Part(text="Tea."))
+
+    async def agent():
+        events = await runner.run_debug("Go", quiet=True)
+        return [each.actions.artifact_delta for each in events if each.actions.artifact_delta]
+
+    clerk = LlmAgent(name="clerk", model=Model(model="m"), before_agent_callback=file_it)
+    runner = InMemoryRunner(LlmAgent(name="desk", model=Model(model="m"), tools=[AgentTool(clerk)]))
+    assert recorded(path, asyncio.run, agent()) == [{"note": 0}]
+    with dejarun.replay(path):
+        assert asyncio.run(agent()) == [{"note": 0}]
+    assert [len(versions) for versions in runner.artifact_service.artifacts.values()] == [1]
