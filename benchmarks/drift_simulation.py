@@ -14,7 +14,6 @@ from functools import partial
 
 from dejarun.drift import HISTORY
 from dejarun.drift.watch import CALL, FRESH_ROUNDS, TEXT, CaseTrials, Run, WatchState, watch
-from tests.support import tau
 
 TRIALS = 3
 REFERENCES = 10
@@ -38,6 +37,8 @@ TARGETS = {
 
 def action_mixes():
     """What a task's four trials did in the same one of their turns."""
+    from tests.support import tau  # which needs the public data
+
     mixes = defaultdict(list)
     for run in (run for run in tau.runs() if run["suite"] == "tau-airline"):
         for turn, message in enumerate(m for m in run["messages"] if m["role"] == "assistant"):

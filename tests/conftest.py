@@ -1,10 +1,14 @@
+import gc
 import os
-from contextlib import closing
+import re
+from contextlib import closing, nullcontext
 
+import certifi
 import pytest
 
 from dejarun.boundary.core.settings import settings
 from tests.support import SHARED
+from tests.support.forked import Parent
 
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(
@@ -18,6 +22,17 @@ for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEJARUN_RECORD"):
     os.environ.pop(name, None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from looking through the imported libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_make_parametrize_id(val, argname):
     """Bytes are not named by their content: gzip's hold the time, so workers would disagree."""
     return argname if isinstance(val, bytes) else None
@@ -26,6 +41,14 @@ def pytest_make_parametrize_id(val, argname):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("public_data") and not (SHARED / "data").is_dir():
         pytest.skip("the public test data is not beside the checkout")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_certificate(tmp_path_factory):
+    """Each new HTTP client loads every trusted certificate, and no test needs any of them."""
+    first = re.search(r"(?s)-----BEGIN.*?END CERTIFICATE-----\n", certifi.contents())[0]
+    (file := tmp_path_factory.mktemp("trusted") / "one.pem").write_text(first)
+    os.environ["SSL_CERT_FILE"] = str(file)
 
 
 @pytest.fixture(autouse=True)
@@ -49,14 +72,17 @@ def path(tmp_path):
 
 @pytest.fixture(scope="session")
 def _parent_of_workers():
-    from tests.support.forked import Parent
-
-    with closing(Parent("httpx", "httpcore", "anyio")) as parent:
+    with closing(Parent()) as parent:
         yield parent
 
 
 @pytest.fixture
-def forked_workers(_parent_of_workers):
-    """Workers start from a process that has done their common imports."""
-    with _parent_of_workers.in_use():
+def new_interpreters():
+    """The test's workers and commands start as they do for a user, and are not forked."""
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(request, _parent_of_workers):
+    is_wanted = "new_interpreters" not in request.fixturenames
+    with _parent_of_workers.in_use() if is_wanted else nullcontext():
         yield

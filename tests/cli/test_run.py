@@ -56,7 +56,7 @@ def junit_counts(file):
     return tuple(int(root.get(count)) for count in ("tests", "failures", "errors"))
 
 
-def test_a_pass_is_one_plain_line_in_a_pipe(project):
+def test_a_pass_is_one_plain_line_in_a_pipe(project, new_interpreters):
     ran = project.run_process("run")
     assert (ran.status, ran.err) == (0, "")
     [line] = ran.out.splitlines()

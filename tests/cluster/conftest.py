@@ -51,3 +51,8 @@ def s3(moto, traces, tmp_path, monkeypatch):
     monkeypatch.setenv("DEJARUN_FLUSH_SECONDS", "0")
     flush()
     store.stop()
+
+
+@pytest.fixture(autouse=True)
+def _real_processes(new_interpreters):
+    """Each process here stands for a machine."""

@@ -300,7 +300,7 @@ def test_a_few_kills_lose_nothing(tmp_path):
 
 
 @linux_only
-def test_a_short_soak_leaks_no_thread_or_file(tmp_path):
+def test_a_short_soak_leaks_no_thread_or_file(tmp_path, new_interpreters):
     parts, errors = daemon_soak.run(tmp_path, runs=100, jobs=8)
     assert errors == []
     (memory, threads, files), last = parts[1], parts[-1]

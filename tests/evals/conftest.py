@@ -92,8 +92,3 @@ def kept_workers(monkeypatch):
     with ExitStack() as stack:
         monkeypatch.setattr(LocalWorkers, "__call__", reuse)
         yield
-
-
-@pytest.fixture(autouse=True)
-def _quick_workers(forked_workers):
-    """No test here is about how a worker starts."""

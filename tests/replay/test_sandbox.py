@@ -16,7 +16,7 @@ from tests.support.http import Response, serve
 from tests.support.model import completion, says
 from tests.support.runs import python
 
-pytestmark = needs_sandbox
+pytestmark = [needs_sandbox, pytest.mark.usefixtures("new_interpreters")]
 
 AGENT = """
     import asyncio, concurrent.futures, contextlib, ctypes, logging.handlers, multiprocessing

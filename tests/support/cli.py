@@ -14,6 +14,8 @@ from unittest.mock import patch
 
 import yaml
 
+from tests.support import forked
+
 COMMAND = [sys.executable, "-P", "-m", "dejarun"]
 
 
@@ -83,17 +85,31 @@ class Project:
 
     def start(self, *arguments, env=None, **options):
         """As a process, which the caller waits for or ends."""
-        return subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
+        return self._start([*COMMAND, *arguments], env, **options)
+
+    def run_process(self, *arguments, env=None, timeout=120):
+        return _finished(self.start(*arguments, env=env), timeout)
+
+    def python(self, source, *arguments, env=None):
+        """Run the user's own program, which must succeed, and return what it prints."""
+        command = [sys.executable, "-c", dedent(source), *arguments]
+        ran = _finished(self._start(command, env), 120)
+        assert ran.status == 0, ran.text
+        return ran.out
+
+    def _start(self, command, env, **options):
+        return forked.start(
+            list(map(str, command)),
             cwd=self.root,
             env={**os.environ, **(env or {})},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         )
 
-    def run_process(self, *arguments, env=None, timeout=120):
-        with self.start(*arguments, env=env) as process:
-            try:
-                out, err = process.communicate(timeout=timeout)
-            finally:
-                process.kill()
-        return Ran(process.returncode, out, err)
+
+def _finished(process, timeout):
+    with process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    return Ran(process.returncode, out, err)

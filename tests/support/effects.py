@@ -1,6 +1,5 @@
 """An agent that has each kind of effect outside any tool, and the world that it has them on."""
 
-import os
 import socketserver
 import sqlite3
 import threading
@@ -12,7 +11,6 @@ import pytest
 from dejarun.boundary.guard import sandbox
 from tests.support.cli import Project
 from tests.support.model import chat_model, says
-from tests.support.runs import python
 
 needs_sandbox = pytest.mark.skipif(
     bool(sandbox.why_unavailable()), reason=f"no sandbox: {sandbox.why_unavailable()}"
@@ -148,9 +146,7 @@ class World(Project):
             db.execute("create table orders (id)")
 
     def python(self, code, *arguments):
-        done = python(code, *arguments, cwd=self.root, env=os.environ | self.env)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return super().python(code, *arguments, env=self.env)
 
     def suite(self, kind, names, **keys):
         """Writes the suite "s", with a case for each trace."""

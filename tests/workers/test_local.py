@@ -12,6 +12,8 @@ import pytest
 from dejarun.workers.interface import Outcome, Task
 from dejarun.workers.local import LocalWorkers
 
+pytestmark = pytest.mark.usefixtures("new_interpreters")
+
 TASKS = """
 import ctypes, os, re, signal, subprocess, sys, threading, time
 from pathlib import Path

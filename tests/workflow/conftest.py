@@ -17,8 +17,3 @@ def desk(tmp_path, monkeypatch):
         yield made
     if module := sys.modules.pop("shop", None):
         module.CLIENT.close()
-
-
-@pytest.fixture(autouse=True)
-def _quick_workers(forked_workers):
-    """No test here is about how a worker starts."""
