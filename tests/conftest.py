@@ -8,7 +8,10 @@ import pytest
 
 from dejarun.boundary.core.settings import settings
 from tests.support import SHARED
+from tests.support.database import quick_migrations
 from tests.support.forked import Parent
+
+__all__ = ["quick_migrations"]
 
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(

@@ -1,7 +1,4 @@
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -110,15 +107,7 @@ def depot(site, watch, monkeypatch):
 
 @pytest.fixture
 def record_run(watch):
-    def record(code, **env):
-        subprocess.run(
-            [sys.executable, "-c", f"import dejarun, shop\n{code}"],
-            cwd=watch.root,
-            env={**os.environ, **env},
-            check=True,
-        )
-
-    return record
+    return lambda code, **env: watch.python(f"import dejarun, shop\n{code}", env=env)
 
 
 def test_a_recorded_read_is_called_again_and_its_raw_http_is_compared(depot, watch, record_run):

@@ -1,7 +1,6 @@
 """`dejarun serve` as a real process."""
 
 import json
-import os
 import resource
 import shutil
 import signal
@@ -71,9 +70,7 @@ def hook():
 def add_agent(project, model):
     env = {"MODEL_URL": model.url}
     project.write("shop.py", AGENT)
-    subprocess.run(
-        [sys.executable, "-c", RECORD], cwd=project.root, env=os.environ | env, check=True
-    )
+    project.python(RECORD, env=env)
     return env
 
 

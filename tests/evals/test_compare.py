@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 
 import pytest
 
@@ -101,7 +100,7 @@ GUARDED = """
 def test_one_model_is_replaced_and_the_others_are_named(shop, given, asked, left):
     shop.write("guarded.py", GUARDED)
     shop.script(YES)
-    subprocess.run([sys.executable, "-c", "import guarded as g; g.answer('hi')"], cwd=shop.root)
+    shop.python("import guarded as g; g.answer('hi')")
     case = {"trace": shop.traces.list()[0].location, "expect": [{"says": "yes"}]}
     shop.suite(case, agent="guarded:answer")
     shop.model.requests.clear()

@@ -7,7 +7,6 @@ import pytest
 import dejarun
 from dejarun.trace.reader import read_trace
 from tests.support.model import calls, says
-from tests.support.runs import python
 
 pytestmark = pytest.mark.usefixtures("kept_workers")
 
@@ -52,7 +51,7 @@ def test_match_names_the_arguments_that_made_a_call_wrong(shop):
         .replace("def refund(order_id: str", "def refund(order_id: str, amount: int"),
     )
     shop.script(calls(("refund", {"order_id": "A-1", "amount": 50})))
-    assert python("import shop; shop.answer('Refund it')", cwd=shop.root).returncode == 0
+    shop.python("import shop; shop.answer('Refund it')")
     (trace,) = shop.traces.list()
     shop.script(calls(("refund", {"order_id": "A-1", "amount": 60})))
     shop.suite(seed={})

@@ -14,7 +14,6 @@ from dejarun.trace.reader import read_trace
 from tests.support.daemon import until
 from tests.support.http import Response
 from tests.support.model import calls, chat_model, completion, says
-from tests.support.runs import python
 
 SEARCH = calls(("search_orders", {"customer_id": "C-7"}))
 OTHER_SEARCH = calls(("search_orders", {"customer_id": "C-8"}))
@@ -427,10 +426,7 @@ GUARDED = """
 def test_requests_made_side_by_side_get_their_own_answers_after_a_prompt_edit(shop):
     shop.write("guarded.py", textwrap.dedent(GUARDED))
     shop.reply = lambda body: says("old " + body["messages"][0]["content"])
-    assert (
-        python("import asyncio, guarded; asyncio.run(guarded.answer())", cwd=shop.root).returncode
-        == 0
-    )
+    shop.python("import asyncio, guarded; asyncio.run(guarded.answer())")
     (trace,) = shop.traces.list()
     shop.reply = lambda body: says("new " + body["messages"][0]["content"])
     wanted = {2: "old main then new guard", 3: "old main then old guard"}
