@@ -1,12 +1,10 @@
 """A live model request changes nothing that lasts at the provider."""
 
-import os
 
 import pytest
 
 from tests.support.cli import Project
 from tests.support.http import serve
-from tests.support.runs import python
 
 AGENT = """
     import os, httpx, dejarun
@@ -64,8 +62,7 @@ class Deployment(Project):
                     with dejarun.record(f"suites/{{name}}.jsonl", dry_run={dry_run}):
                         agent.answer(*request)
         """
-        done = python(code, cwd=self.root, env=os.environ | self.env)
-        assert done.returncode == 0, done.stderr
+        self.python(code, env=self.env)
 
     def evaluate(self, requests, expect, **keys):
         self.record(requests)

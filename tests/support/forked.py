@@ -73,7 +73,8 @@ class Parent:
         """Whether a new interpreter with this environment would have started as this one did."""
         names = {name for name in (*env, *self._env) if name.startswith(_READ_AT_START)}
         differing = {name for name in names if env.get(name) != self._env.get(name)}
-        return sys.platform == "linux" and differing <= {"PYTHONPATH"}
+        is_customized = any(os.path.exists(f"{each}/sitecustomize.py") for each in _path(env))
+        return sys.platform == "linux" and differing <= {"PYTHONPATH"} and not is_customized
 
     def connect(self):
         with self._lock:
@@ -140,6 +141,10 @@ class _Forked(subprocess.Popen):
         return self.returncode
 
 
+def _path(env):
+    return filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+
+
 def _import_everything(libraries):
     import dejarun
 
@@ -202,7 +207,7 @@ def _take_over(request, files):
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
-    sys.path[:0] = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+    sys.path[:0] = map(os.path.abspath, _path(os.environ))
     time.tzset()
     tempfile.tempdir = None
 
