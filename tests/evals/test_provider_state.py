@@ -1,6 +1,5 @@
 """A live model request changes nothing that lasts at the provider."""
 
-
 import pytest
 
 from tests.support.cli import Project

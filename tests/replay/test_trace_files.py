@@ -183,6 +183,7 @@ def test_format_3_tells_instances_apart_and_lists_unseen_connections(monkeypatch
     stored = REPO / "tests/fixtures/trace-3.jsonl"
     trace = read_trace(stored)
     assert (trace.unfinished, trace.end.unseen[0][:10]) == ([], "localhost:")
+    replayed(stored, AGENTS["tables"], dry_run=True)  # an instance is known from its first call
     monkeypatch.setattr(tables_agent, "orders", tables_agent.Table("users"))
     with pytest.raises(dejarun.Divergence, match="on another instance"):
         replayed(stored, AGENTS["tables"], dry_run=True)
