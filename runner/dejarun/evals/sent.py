@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from dejarun.common.text import lazy_pattern
@@ -169,7 +170,12 @@ def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
         return [_masked(item, is_payload=is_payload) for item in value]
     if not isinstance(value, str):
         return value
-    return "…" if not is_payload and _ID_FIELD.search(key) else _PASSING.sub("…", value)
+    return "…" if not is_payload and _ID_FIELD.search(key) else _masked_text(value)
+
+
+@lru_cache(maxsize=256)  # each request repeats the prompt and the turns before it
+def _masked_text(text: str) -> str:
+    return _PASSING.sub("…", text)
 
 
 def _without_tools(rest: Any) -> Any:

@@ -7,7 +7,7 @@ from enum import Flag, IntEnum
 from typing import Any
 from unicodedata import normalize
 
-from dejarun.common.text import composed
+from dejarun.common.text import composed, lazy_pattern
 from dejarun.expect.observation import ObservedCall
 from dejarun.providers.wire import parse
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
@@ -21,21 +21,22 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
     | {"\u2015": _DASH}
 )
-_EMPHASIS = re.compile(
+_MARKER = lazy_pattern(r"[*_`~\\]")
+_EMPHASIS = lazy_pattern(
     r"(\*{2,3}|~~|`{1,2})(?=[^\s*])(.{1,500}?)(?<=[^\s*])\1"
     r"|(?<![A-Za-z0-9*_])(\*|_{1,3})(?=[^\s*_])(.{1,500}?)(?<=[^\s*_])\3(?![A-Za-z0-9])",
     re.DOTALL,
 )
-_LEFT_OVER = re.compile(r"\\([*_`#$.!()\[\]-])|(?<![\d*])\*\*(?!\*)|(?<!\*)\*\*(?![\d*])")
-_THOUSANDS_SPACE = re.compile("(?<=\\d)[\u00a0\u2009\u202f](?=\\d{3}(?!\\d))")
+_LEFT_OVER = lazy_pattern(r"\\([*_`#$.!()\[\]-])|(?<![\d*])\*\*(?!\*)|(?<!\*)\*\*(?![\d*])")
+_THOUSANDS_SPACE = lazy_pattern("(?<=\\d)[\u00a0\u2009\u202f](?=\\d{3}(?!\\d))")
 _LETTER = "a-z\u00df-\u052f"  # the letters of scripts that put spaces between words
 _UNIT = r"(?:[ap]m|[km]g|[kcm]m|ml|lbs?|oz|[kmgt]b|min|hrs?|usd|eur|gbp)\b"
 # What would make a number or an id longer. "50.00" is not longer than "50", nor "30-day" than "30".
 _NOT_AFTER = rf"(?<![{_LETTER}\d])(?<![{_LETTER}\d][-_])(?<!\d[.,:/'])(?<![\s$€£(]\.)(?<!^\.)"
 _NOT_BEFORE = rf"(?:\.00?)?(?:{_UNIT}|(?![{_LETTER}\d]|[.,:/']\d|_[a-z\d]|-(?:[a-z]*\d|[a-z]\b)))"
-_PHRASE_PART = re.compile(rf"( - | ?{_DASH} ?)|(-)|((?<=\d) (?=\d))|.")
-_REGEX_PART = re.compile(r"\[\^?\]?(?:\\.|[^]\\])*\]|\\[\x00-\x7f]|\\?(.)", re.DOTALL)
-_NAMES_A_MARKER = re.compile(r"\\\*|`|\[[^]]*\*")
+_PHRASE_PART = lazy_pattern(rf"( - | ?{_DASH} ?)|(-)|((?<=\d) (?=\d))|.")
+_REGEX_PART = lazy_pattern(r"\[\^?\]?(?:\\.|[^]\\])*\]|\\[\x00-\x7f]|\\?(.)", re.DOTALL)
+_NAMES_A_MARKER = lazy_pattern(r"\\\*|`|\[[^]]*\*")
 
 
 def has_phrase(text: str, phrase: str) -> bool:
@@ -85,11 +86,14 @@ def _phrase_part(part: re.Match[str]) -> str:
 
 
 def _plain(text: str) -> str:
+    if text.isascii():
+        return text
     return normalize("NFKC", text.translate(_TYPOGRAPHY)).translate(_TYPOGRAPHY)
 
 
 def _without_markup(text: str) -> str:
-    text = _plain(text)
+    if not _MARKER.search(text := _plain(text)):
+        return text
     for _ in range(3):  # emphasis can be nested
         text = _EMPHASIS.sub(lambda found: found[2] or found[4], text)
     return _LEFT_OVER.sub(r"\1", text)
@@ -115,9 +119,9 @@ def _plain_part(part: re.Match[str]) -> str:
 
 Redact = Callable[[Any], Any]
 
-COMMAND_NAME = re.compile(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_ANY_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*")
+COMMAND_NAME = lazy_pattern(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
+_NUMBER = lazy_pattern(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_ANY_NUMBER = lazy_pattern(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*")
 # What a phrase has to hold if it is, or is part of, a hidden value of each kind.
 _MAY_BE = {
     "email": r"@|\w\\?\.[A-Za-z]{2}",
