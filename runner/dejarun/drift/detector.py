@@ -244,7 +244,7 @@ class Detector:
         }
 
     def _slides(self, usual: History) -> list[Drop]:
-        """Falls from the first level, which were too slow for the rolling baseline to show."""
+        """Find the falls from the first level that were too slow for the rolling baseline."""
         if len(usual.ids) < _FIRST_LEVEL + _SETTLED:
             return []
         level = {case: (hits, n) for case, (hits, n, _) in self.state.first_level.items()}
@@ -382,7 +382,7 @@ def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
 
 
 def _onset(history: History, baseline: Counts) -> int:
-    """The start that leaves the recent runs most standard errors below the baseline."""
+    """The likeliest first run of a fall: from it on, the rate is most clearly low."""
 
     def clarity(size: int) -> float:
         tables = _against(history.pooled(-size), baseline)

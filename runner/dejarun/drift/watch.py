@@ -112,10 +112,8 @@ class _Suite:
                 each if each.definition == now.definition else _NO_TRIALS for each in column
             ]
             actions = [each.actions if each.opening == now.opening else {} for each in column]
-            self._by_opening[now.opening], self._actions[now.opening] = (
-                actions,
-                {*()}.union(*actions),
-            )
+            self._by_opening[now.opening] = actions
+            self._actions[now.opening] = {action for counts in actions for action in counts}
             self.names[now.definition] = name
         # An action that fell stays watched, however long ago it was last seen.
         for kept in map(state.of, ACTIONS):
@@ -203,11 +201,13 @@ class _Suite:
 
     def _disturbances(self) -> list[Episode]:
         """The runs in which a case did not behave as usual, by its opening."""
+        if not self._ids:
+            return []
         found = []
-        for state in map(self._state.of, ACTIONS) if self._ids else ():
+        for state in map(self._state.of, ACTIONS):
             found += state.episodes
             found += [Episode(drop.case, drop.since, self._ids[-1]) for drop in state.drops]
-        return [*self._state.blips, *map(_by_opening, found)] if self._ids else []
+        return [*self._state.blips, *map(_by_opening, found)]
 
 
 def _signal_of(action: str) -> Signal:

@@ -102,7 +102,7 @@ def seeded_cases(
     listed: list[PreparedCase],
     notes: EvalNotes,
 ) -> tuple[list[PreparedCase], list[Finding]]:
-    """Failures first, and reference runs in the room that is left. Pins both in `notes`."""
+    """Seed failures, and then reference runs in the room that is left. Pin both in `notes`."""
     folder = storage.open(context.deployment.settings.traces.dir)
     agent = seed.agent or agent or None
     covered = [case.trace for case in listed if case.trace]

@@ -1,4 +1,4 @@
-"""What differs from earlier runs, and so whose doing a drop is."""
+"""What differs from an eval's earlier runs, and so what caused a drop."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -74,10 +74,10 @@ def _expectations(mark: Mark, trace: Trace) -> list[dict[str, Any]]:
         expect = [Expectation.model_validate(each).plain() for each in mark.expect]
     except ValidationError:
         raise ValueError(f"{brief(mark.expect)} is not a list of expectations") from None
-    return [{kind: _less_unknown_stand_ins(v, trace) for kind, v in e.items()} for e in expect]
+    return [{kind: _hide_unknown(v, trace) for kind, v in e.items()} for e in expect]
 
 
-def _less_unknown_stand_ins(value: Any, trace: Trace) -> Any:
+def _hide_unknown(value: Any, trace: Trace) -> Any:
     """Treat the stand-ins that the trace lacks as hidden values.
 
     Marking gives a secret a new stand-in, which no trial can hold.
@@ -94,7 +94,7 @@ def _less_unknown_stand_ins(value: Any, trace: Trace) -> Any:
 
 
 def _turns_wanted(trace: Trace, expect: list[dict[str, Any]]) -> list[int]:
-    """Where the run made an expected call. Only a trial that starts there can make it again."""
+    """The turns of the expected calls that the run made. A trial must not start after those."""
     wanted = [each["calls"] for each in expect if "calls" in each]
     wanted += [pattern for each in expect for pattern in each.get("calls_in_order", ())]
     return [

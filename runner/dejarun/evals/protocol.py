@@ -1,4 +1,4 @@
-"""What passes between an eval job and its workers, and the controls that either tries on a case."""
+"""What passes between an eval job and its workers, and the control runs of a case."""
 
 from collections.abc import Iterable
 from typing import Any, Literal

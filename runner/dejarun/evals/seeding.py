@@ -30,7 +30,7 @@ class SeededFailure(Struct):
     """One way of failing on one input, however often it happened."""
 
     name: str
-    kind: str  # the reason, less its particulars
+    kind: str  # the reason, without its ids and numbers
     trace: Trace
     location: str
     copies: int = 1
@@ -220,9 +220,9 @@ def choose(
     earlier = _read(_pinned(folder, pinned, listed, passed_over), fits)
     kept = list(islice((r for r in earlier if agent in (None, r.trace.header.agent)), limit))
     if len(kept) < limit:
-        fresh = (at for id, at in listed.items() if id not in pinned and id not in passed_over)
-        locations = list(fresh)
-        found = list(_read(_spread(locations, 10 * limit), fits))
+        locations = [at for id, at in listed.items() if id not in pinned and id not in passed_over]
+        spread = locations[:: max(1, len(locations) // (10 * limit))]
+        found = list(_read(spread, fits))
         # Only the newest may be of use, as when content capture has just been turned on.
         if len(found) < limit and len(locations) >= 20 * limit:
             found = list(_read(locations[: 10 * limit], fits)) + found
@@ -244,10 +244,6 @@ def _pinned(
         if id not in gone:
             with suppress(TraceError):  # retention has removed it
                 yield listed.get(id) or folder.find(id)
-
-
-def _spread(newest_first: list[str], most: int) -> list[str]:
-    return newest_first[:: max(1, len(newest_first) // most)]
 
 
 def _read(locations: Iterable[str], fits: Callable[[Trace], bool]) -> Iterator[ReferenceRun]:

@@ -62,7 +62,7 @@ class FinishedTrial:
 
 
 class Dispatcher:
-    """Runs the trials of one run. None waits in a queue, so a stop takes effect at once."""
+    """The trials of one run. None waits in a queue, so a stop takes effect at once."""
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ def budget_spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """Runs the trials of one run of an eval."""
+    """What makes one trial of a case: it has the trial run and judged, and keeps its trace."""
 
     job: Job[EvalSuite]
     context: JobContext

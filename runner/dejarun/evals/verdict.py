@@ -122,7 +122,7 @@ def _unjudged(
 
 
 class _Verdict:
-    """Sets what a trial did, up to its halt, against its case. Its findings are not redacted."""
+    """What a trial did up to its halt, set against its case. Call it for the unredacted report."""
 
     def __init__(
         self,

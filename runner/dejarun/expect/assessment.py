@@ -107,7 +107,7 @@ def _wanted_calls(stated: list[tuple[str, Any]]) -> list[dict[str, Any]]:
 
 
 class _Referee:
-    """One method for each field of `Expectation`, under the same name, and two for marks."""
+    """The tests of a run: a method for each field of `Expectation`, and two for marks."""
 
     def __init__(
         self,

@@ -188,7 +188,7 @@ def _same_name(ask: ToolCall, call: ObservedCall) -> bool:
 
 
 def _prefixed_name(ask: ToolCall, call: ObservedCall) -> bool:
-    """A prefix for the server or toolset, as in crm_get_user for crm/get_user."""
+    """Whether the model's name for the tool has a prefix, as crm_get_user for crm/get_user."""
     return bool(ask.arguments) and ask.name.endswith(call.tool.rpartition("/")[2])
 
 

@@ -13,8 +13,8 @@ from dejarun.common.results import Finding
 from dejarun.common.text import composed
 from dejarun.expect.matching import Leeway, is_wrapper, value_fit
 from dejarun.expect.observation import ObservedCall, observe
-from dejarun.providers.requests import offered_tools
-from dejarun.providers.wire import Object, obj, objects, string
+from dejarun.providers.requests import SCHEMA_FIELDS, offered_tools
+from dejarun.providers.wire import Object, first, obj, objects, string
 from dejarun.trace.events import Trace
 
 _OPEN_FIELDS = ("additionalProperties", "patternProperties")
@@ -44,8 +44,10 @@ def vocabulary(defined: Mapping[str, Collection[str] | None], *traces: Trace) ->
             for name in filter(None, [call.tool, call.shown_as]):
                 found[name].seen += [call.args, call.asked]
         for request in (c for c in trace.calls if c.kind == "http" and c.effect == "model"):
-            for name, schema, _ in offered_tools(request.args.get("body")):
-                found[name].schema = schema
+            for tool, _ in offered_tools(request.args.get("body")):
+                if name := string(tool.get("name")):
+                    schema = obj(first(tool, *SCHEMA_FIELDS))
+                    found[name].schema = obj(schema.get("json")) or schema
     return dict(found)
 
 
@@ -64,9 +66,8 @@ def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bo
         remedy = f'Did you mean "{near[0]}"?' if near else "Check its spelling."
         return _unknown(f'the agent has no tool "{tool}"', remedy), bool(near)
     faults = [_fault(tool, pattern.get("args") or {}, each) for each in fitting]
-    informed = [
-        f for f, k in zip(faults, fitting, strict=True) if k.names or k.schema or k.seen or f
-    ]
+    pairs = zip(faults, fitting, strict=True)
+    informed = [fault for fault, each in pairs if fault or each.names or each.schema or each.seen]
     return (_unknown(*informed[0]), True) if informed and informed[0] and all(informed) else None
 
 
@@ -137,9 +138,9 @@ def _allowed(schema: Object) -> set[str]:
 
 
 def _kind(value: Any) -> str:
-    return _KINDS.get(
-        "object" if isinstance(value, dict) else "array" * isinstance(value, list), _SCALAR
-    )
+    if isinstance(value, dict | list):
+        return _KINDS["object" if isinstance(value, dict) else "array"]
+    return _SCALAR
 
 
 def _near(key: str, keys: Collection[str]) -> str | None:

@@ -68,7 +68,7 @@ class _Pending:
 
 
 class Backlog:
-    """Takes spans from any thread. One thread calls `write_due`."""
+    """The runs that are not yet written. Any thread may add spans, and one calls `write_due`."""
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from dejarun.importing.records import (
     Damage,
     Record,
     Span,
+    camel_case,
     digest,
     identifier,
     misshapen,
@@ -27,6 +28,7 @@ def _is_langsmith(row: Object) -> bool:
 
 
 def _langsmith(row: Object) -> Iterator[Record]:
+    """LangSmith's runs and feedback, from its API, its exports or its clients' uploads."""
     if "run_id" in row and "key" in row:
         trace, values = row.get("trace_id") or row["run_id"], (row.get("score"), row.get("value"))
         yield score(trace, row["run_id"], row["key"], *values, comment=row.get("comment"))
@@ -96,6 +98,7 @@ def _is_langfuse(row: Object) -> bool:
 
 
 def _langfuse(row: Object) -> Iterator[Record]:
+    """Langfuse's observations, traces and scores, from its API or its exports."""
     row = _in_camel_case(row)
     if "observations" in row:
         trace = obj(row.get("trace")) or row
@@ -117,13 +120,8 @@ def _langfuse(row: Object) -> Iterator[Record]:
 
 
 def _in_camel_case(row: Object) -> Object:
-    """Put a row's field names in camel case.
-
-    Exports to blob storage spell their fields with underscores.
-    """
-    if "trace_id" not in row:
-        return row
-    return {re.sub(r"_(\w)", lambda m: m[1].upper(), key): value for key, value in row.items()}
+    """A row with its fields in camel case. Exports to blob storage spell them with underscores."""
+    return {camel_case(key): value for key, value in row.items()} if "trace_id" in row else row
 
 
 def _is_trace(row: Object) -> bool:
@@ -197,6 +195,7 @@ def _is_chat(row: Object) -> bool:
 
 
 def _chat(row: Object) -> Iterator[Record]:
+    """A chat, as fine-tuning files and request logs hold it. Each answer is a model call."""
     trace = digest(json.dumps(row, sort_keys=True))
 
     def span(number: int, attributes: Object) -> Span:

@@ -137,11 +137,10 @@ def _langsmith(span: Span, events: Sequence[Event]) -> list[View]:
         result = obj(view.output).get("output", view.output)
         view.output = result.get("content") if "tool_call_id" in obj(result) else result
     elif view.kind == "model":
-        usage = parsed_object(metadata.get("usage_metadata")) or obj(view.output).get(
-            "usage_metadata"
-        )
-        view.input_tokens = obj(usage).get("input_tokens")
-        view.output_tokens = obj(usage).get("output_tokens")
+        given = metadata.get("usage_metadata") or obj(view.output).get("usage_metadata")
+        usage = parsed_object(given)
+        view.input_tokens = usage.get("input_tokens")
+        view.output_tokens = usage.get("output_tokens")
         view.provider, view.model = metadata.get("ls_provider"), metadata.get("ls_model_name")
         view.settings = under(metadata, "ls_") | parsed_object(metadata.get("ls_invocation_params"))
         view.settings |= parsed_object(found.get("langsmith.invocation_params"))

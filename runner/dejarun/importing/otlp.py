@@ -11,6 +11,7 @@ from dejarun.importing.records import (
     Event,
     Record,
     Span,
+    camel_case,
     identifier,
     misshapen,
     nanoseconds,
@@ -147,6 +148,4 @@ def _in_camel_case(value: Any) -> Any:
         return [_in_camel_case(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {
-        re.sub(r"_(\w)", lambda m: m[1].upper(), k): _in_camel_case(v) for k, v in value.items()
-    }
+    return {camel_case(key): _in_camel_case(item) for key, item in value.items()}

@@ -1,6 +1,7 @@
 """What an export holds, whichever tool wrote it, and the readers of its plain values."""
 
 import hashlib
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -69,7 +70,7 @@ Record = Span | Event | Score | Damage
 
 
 def misshapen(error: Exception) -> str:
-    """Says what is wrong without quoting a value, which may be a secret."""
+    """Say what is wrong without quoting a value, which may be a secret."""
     if isinstance(error, KeyError):
         return f"A record has no {error}. Export it again, with that field."
     return "A record has a field of the wrong type, or a time that is not ISO 8601."
@@ -82,6 +83,10 @@ def score(trace: Any, span: Any, name: Any, *values: Any, comment: Any = "") -> 
     labels = (value for value in parsed if isinstance(value, str) and value)
     facts = next(numbers, None), next(labels, ""), str(comment or "")
     return Score(identifier(trace), identifier(span), str(name), *facts)
+
+
+def camel_case(key: str) -> str:
+    return re.sub(r"_(\w)", lambda found: found[1].upper(), key)
 
 
 def identifier(given: object) -> str:

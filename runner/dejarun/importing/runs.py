@@ -269,7 +269,7 @@ def _take_outcome(use: ToolUse, step: _Step) -> None:
 
 
 def _continue(turn: Turn, before: Turn) -> None:
-    """Completes a request that was logged without its history, from the turn before it."""
+    """Complete a request that was logged without its history, from the turn before it."""
     if not turn.missing or turn.path != CHAT:
         return
     own, asked = turn.messages, {use.id for use in before.tools}

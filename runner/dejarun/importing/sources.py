@@ -93,7 +93,7 @@ def _in_utc(start: datetime, end: datetime) -> tuple[str, str]:
 
 
 class _Intake:
-    """Imports a source's rows, and keeps a file of the runs whose root has not ended.
+    """The import of a source's rows, with a file of the runs whose root has not ended.
 
     A source finds spans by their start, so no later window holds the root of a long run.
     """

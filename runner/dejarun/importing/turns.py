@@ -67,7 +67,7 @@ class Turn(Struct):
 
 
 def fill(turn: Turn, views: Sequence[View]) -> None:
-    """Gives the turn the fullest request and answer that the views hold."""
+    """Give the turn the fullest request and answer that the views hold."""
     for view in views:
         view.input = parsed if isinstance(parsed := nested(view.input), dict | list) else view.input
     served = string(_any(view.served for view in views))
@@ -80,7 +80,7 @@ def fill(turn: Turn, views: Sequence[View]) -> None:
 
 
 def set_answer(turn: Turn, message: Object) -> None:
-    """Writes the message as a chat completion."""
+    """Make this message the turn's answer, as a chat completion."""
     usage = turn.usage or Usage()
     reason = "tool_calls" if message.get("tool_calls") else "stop"
     counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.output_tokens}

@@ -50,9 +50,9 @@ class Isolation:
                     self._check(tool)
         for tool in () if found else typed_tools(body.get("tools")):
             self._check(tool)
-        if found is None or (self._needs_storage(found.threads)):
+        if found is None or self._needs_storage(found.threads) or path.endswith("/compact"):
             return body
-        return body if path.endswith("/compact") else found.unstored(body)
+        return found.unstored(body)
 
     def saw(self, path: str, body: Object, response: str, *, sent: Object | None) -> None:
         """Note a model's response. `sent` is the request as it went out, if it did."""
@@ -136,13 +136,12 @@ class Isolation:
         )
 
     def _tools_of(self, prompt: str) -> list[Any] | None:
-        """A response lists the tools that its stored prompt brought."""
+        """The tools of a stored prompt, if a recorded response lists them."""
         for body, response in self._recorded:
             if obj(body.get("prompt")).get("id") == prompt:
                 for event in events(response):
-                    if isinstance(
-                        tools := (obj(event.get("response")) or event).get("tools"), list
-                    ):
+                    tools = (obj(event.get("response")) or event).get("tools")
+                    if isinstance(tools, list):
                         return tools
         return None
 

@@ -5,7 +5,7 @@ A request that is known here may be sent live in an eval, so a path alone is nev
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -16,7 +16,7 @@ from msgspec import Struct
 from dejarun.common.text import lazy_pattern
 from dejarun.providers.format import Format
 from dejarun.providers.formats import FORMATS
-from dejarun.providers.wire import Object, first, obj, objects, string, text_of
+from dejarun.providers.wire import Object, obj, objects, string, text_of
 
 Effect = Literal["model", "read"]
 
@@ -133,23 +133,20 @@ def split_request(path: str, body: Any) -> RequestParts:
     return RequestParts(model, "\n\n".join(filter(None, system)), tools, descriptions, rest)
 
 
-def offered_tools(body: object) -> list[tuple[str, Object, bool]]:
-    """The name and schema of each tool in a request, and whether the agent would run it."""
-    found = []
+def offered_tools(body: object) -> Iterator[tuple[Object, bool]]:
+    """Yield the declaration of each tool in a request, and whether the agent would run it."""
     for tool in _tools_in(obj(body)):
-        inner = objects([first(tool, "function", "toolSpec", "custom")])
-        inner += objects(first(tool, "functionDeclarations", "function_declarations"))
-        for each in inner or [tool]:
-            schema = obj(first(each, *SCHEMA_FIELDS))
-            is_own = bool(inner or schema) or tool.get("type", "function") in ("function", "custom")
-            if name := string(each.get("name")):
-                found.append((name, obj(schema.get("json")) or schema, is_own))
-    return found
+        if inner := tool.get("function") or tool.get("toolSpec") or tool.get("custom"):
+            yield obj(inner) or tool, True
+        elif several := tool.get("functionDeclarations") or tool.get("function_declarations"):
+            yield from ((each, True) for each in objects(several))
+        else:
+            yield tool, "input_schema" in tool or tool.get("type") in (None, "function", "custom")
 
 
 def function_names(body: object) -> list[str]:
     """The tools in a request that the agent would run."""
-    return [name for name, _, is_own in offered_tools(body) if is_own]
+    return [name for tool, own in offered_tools(body) if own and (name := string(tool.get("name")))]
 
 
 def _tools_in(body: Object) -> list[Object]:

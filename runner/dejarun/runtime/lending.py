@@ -113,7 +113,7 @@ class Lender:
         return self._reads[source.id]
 
     def _lendable(self, trace: Trace) -> list[Call]:
-        """Real answers, which had all come before the run's first write began."""
+        """The trace's live reads that had their answers before its first write began."""
         first_write = min(
             [*(trace.writes() - {0}), *(each.n for each in trace.unfinished)], default=2**62
         )
