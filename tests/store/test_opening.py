@@ -17,12 +17,26 @@ NOW = datetime(2026, 1, 5, tzinfo=UTC)
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "store-0001.sql"
 
 
-def test_the_migrations_build_the_schema_that_the_code_uses(store, database):
+def differences_from_the_code(database):
     with sa.create_engine(database, poolclass=sa.NullPool).connect() as connection:
         context = MigrationContext.configure(
             connection, opts={"version_table": tables.VERSION_TABLE}
         )
-        assert compare_metadata(context, tables.metadata) == []
+        assert context.get_current_revision() == tables.VERSION
+        return compare_metadata(context, tables.metadata)
+
+
+def test_a_new_database_has_the_schema_that_the_code_uses(store, database):
+    assert differences_from_the_code(database) == []
+
+
+def test_the_migrations_build_the_schema_that_the_code_uses(store, database, tmp_path):
+    with sa.create_engine(database, poolclass=sa.NullPool).begin() as connection:
+        connection.exec_driver_sql("DROP TABLE acceptances")
+        connection.exec_driver_sql("UPDATE dejarun_version SET version_num = '0001'")
+    for older in (database, f"sqlite:///{from_sample(tmp_path / 'a.db')}"):
+        open_store(older).close()
+        assert differences_from_the_code(older) == []
     assert migrations.known_versions()[0] == tables.VERSION
 
 

@@ -21,7 +21,6 @@ from dejarun.config import Deployment
 from dejarun.config.deployment import trace_cases
 from dejarun.config.specs.settings import Settings
 from dejarun.errors import ConfigError, DejarunError, TraceError
-from dejarun.regression.refresh import drafts
 from dejarun.runtime import lending
 from dejarun.store import Store, open_store
 from dejarun.trace import storage
@@ -193,7 +192,7 @@ def hidden_by_variables(deployment: Deployment) -> list[str]:
 def files(deployment: Deployment) -> list[str]:
     """The locations of all trials and drafts."""
     trials = [location for folder in _trial_folders(deployment) for location in folder.ids("")]
-    return [*trials, *map(str, drafts(deployment))]
+    return [*trials, *_drafts(deployment)]
 
 
 def expire(
@@ -228,7 +227,7 @@ def expire(
         trials = folder.ids("")
         if len(staying := [each for each in trials if not has_expired(each)]) < len(trials):
             count += len(folder.prune(timedelta(0), now, staying))
-    for draft in map(str, drafts(deployment)):
+    for draft in _drafts(deployment):
         if has_expired(draft, os.path.getmtime(draft)):
             os.remove(draft)
     if store:
@@ -241,6 +240,12 @@ def _sources(location: str, written: float) -> tuple[Header, frozenset[str]]:
     """A trial's header, and the traces that it borrowed from. Each file is read once."""
     text = storage.text(location)
     return header_in(text, location), frozenset(_BORROWED.findall(text))
+
+
+def _drafts(deployment: Deployment) -> list[str]:
+    from dejarun.regression.refresh import drafts  # slow to import, and a run needs none of it
+
+    return [*map(str, drafts(deployment))]
 
 
 def _trial_folders(deployment: Deployment) -> list[storage.TraceFolder]:

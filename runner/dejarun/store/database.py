@@ -22,7 +22,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from dejarun.common.files import is_locked, locked
 from dejarun.errors import ConfigError, StoreError
-from dejarun.store.tables import VERSION, VERSION_TABLE, messages, metadata, runs
+from dejarun.store.tables import VERSION, VERSION_TABLE, messages, metadata, runs, versions
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql
@@ -101,15 +101,17 @@ class Database(ABC):
     def is_held(self, name: str) -> bool: ...
 
     def migrate(self) -> None:
-        version = None
+        """Make the tables of a new database, or bring an older one up to this release's."""
         with self.read() as connection:
-            if sa.inspect(connection).has_table(VERSION_TABLE):
-                version = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+            version = _version(connection)
+        if version is None:
+            with self.write() as connection:  # another process may have made them meanwhile
+                version = _version(connection) or _create_tables(connection)
         if version == VERSION:
             return
         from dejarun.store import migrations  # Alembic is slow to import
 
-        if version is not None and version not in migrations.known_versions():
+        if version not in migrations.known_versions():
             raise StoreError(
                 f'The database {self.name} has schema version "{version}", from a newer dejarun; '
                 f'this one knows up to "{VERSION}". It was left untouched. Upgrade dejarun.'
@@ -274,6 +276,18 @@ class _PostgreSQL(Database):
     def is_held(self, name: str) -> bool:
         with self._explained(), self.engine.begin() as connection:
             return not _call(connection, "pg_try_advisory_xact_lock_shared", name)
+
+
+def _version(connection: sa.Connection) -> str | None:
+    exists = sa.inspect(connection).has_table(VERSION_TABLE)
+    return connection.scalar(sa.select(versions.c.version_num)) if exists else None
+
+
+def _create_tables(connection: sa.Connection) -> str:
+    metadata.create_all(connection, checkfirst=False)
+    versions.create(connection)
+    connection.execute(versions.insert(), {"version_num": VERSION})
+    return VERSION
 
 
 def lock_number(name: str) -> int:

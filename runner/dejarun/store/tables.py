@@ -16,6 +16,7 @@ from sqlalchemy import (
     Index,
     Integer,
     MetaData,
+    String,
     Table,
     Text,
     TypeDecorator,
@@ -73,6 +74,9 @@ def from_json(text: str, shape: type[T]) -> T:
 
 VERSION = "0002"
 VERSION_TABLE = "dejarun_version"
+
+# Alembic's own table, which is no part of a history.
+versions = Table(VERSION_TABLE, MetaData(), Column("version_num", String(32), primary_key=True))
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
