@@ -1,7 +1,6 @@
 """Loads the user's agent and calls it on a trace's input, with the clock set to the trace's."""
 
 import atexit
-import gc
 import inspect
 import os
 import sys
@@ -37,7 +36,6 @@ Passed = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 
 T = TypeVar("T")
 
-_OBJECTS_OF_AN_IMPORT = 1_000_000
 _kept = local()  # each thread's event loop
 _signature_of = lru_cache(maxsize=16)(inspect.signature)
 
@@ -152,21 +150,10 @@ def load(reference: str, place: str | None = None) -> Any:
         f"{subject}: its import", lambda why: f"{subject} cannot be imported ({why}). {remedy}"
     ):
         *outer, last = name.split(".")
-        owner: Any = reduce(getattr, outer, _import(module))
+        owner: Any = reduce(getattr, outer, import_module(module))
         found = getattr(owner, last)
         is_method = isinstance(owner, type) and inspect.getattr_static(owner, last, None) is found
         return _Method(found, owner) if is_method and inspect.isfunction(found) else found
-
-
-def _import(module: str) -> Any:
-    """Import a module with few collections, as it makes many objects and almost no garbage."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_OF_AN_IMPORT)
-    try:
-        return import_module(module)
-    finally:
-        if gc.get_threshold()[0] == _OBJECTS_OF_AN_IMPORT:  # else the module has set its own
-            gc.set_threshold(usual[0])
 
 
 @cache

@@ -44,6 +44,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. It always ends by raising SystemExit."""
     if arguments is None:  # the process is ours
+        gc.set_threshold(20_000)  # most of a command's objects are its libraries', and stay
         atexit.register(gc.freeze)  # collecting the libraries' objects at exit takes 0.2 s or more
     root(arguments, prog_name="dejarun")
 

@@ -23,6 +23,7 @@ from dejarun.workers import interface
 from dejarun.workers.interface import types_of
 
 _SETTLED_SECONDS = 2
+_OBJECTS_OF_AN_IMPORT = 1_000_000
 VARIABLE = "DEJARUN_COMMIT"  # names a file that holds a `Copy`
 _resolve = cache(pkgutil.resolve_name)
 
@@ -36,6 +37,8 @@ def serve(job: int, import_path: str, unconfined: str | None) -> None:
     worker, finder = os.getpid(), None
     if manifest := os.environ.pop(VARIABLE, None):
         sys.meta_path.insert(0, finder := _CommitFinder(manifest))
+    usual, *_ = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_OF_AN_IMPORT)  # importing makes many objects, and little garbage
     with open(job, "rb") as incoming, open(job, "wb", closefd=False) as outgoing:
         for count, line in enumerate(incoming):
             function, payload = interface.decode(line)
@@ -48,6 +51,7 @@ def serve(job: int, import_path: str, unconfined: str | None) -> None:
             outgoing.flush()
             if count == 1:  # the first task has imported the agent, which stays for good
                 gc.freeze()
+                gc.set_threshold(usual)
 
 
 def _answer(function: str, payload: Any, unconfined: str) -> bytes:

@@ -343,8 +343,8 @@ class TrialMode(SealedMode):
         return min(beside, key=distance)
 
     def _read(self, call: OpenCall) -> Decision:
-        if _within(call):
-            if recorded := self.tape.first_unused(self._equal_calls(call)):
+        if within := _within(call):
+            if recorded := self.tape.first_unused(self.tape.equal_calls(call, within)):
                 self.tape.use(recorded)
                 return Decision("recorded", recorded)
             if not self._max_misses:

@@ -78,35 +78,18 @@ def _form(body: Any, content_type: str) -> list[tuple[str, str]]:
     return []
 
 
-class Alike:
-    """Recorded calls that differ at most in their headers."""
-
-    def __init__(self, calls: list[Call]) -> None:
-        self._calls, self._headers = calls, [headers_of(call) for call in calls]
-        # A client that is kept from run to run starts with the state that the last one left.
-        overlap = any(call.until for call in calls)
-        self._values = {
-            name: values
-            for name in {name for headers in self._headers for name in headers}
-            if not _PASSING_HEADER.search(name)
-            and (overlap or not name.startswith(("cookie", "if-")))
-            and len(values := {str(headers.get(name)) for headers in self._headers}) > 1
-        }
-        self._nearest: dict[tuple[tuple[str, str], ...], list[Call]] = {(): calls}
-
-    def nearest(self, headers: dict[str, Any]) -> list[Call]:
-        """The calls whose headers have the most in common with these redacted headers."""
-        given = ((name, str(headers.get(name))) for name in self._values)
-        known = tuple((name, value) for name, value in given if value in self._values[name])
-        if known not in self._nearest:
-            shared = [
-                sum(str(h.get(name)) == value for name, value in known) for h in self._headers
-            ]
-            most = max(shared)
-            self._nearest[known] = [
-                c for c, n in zip(self._calls, shared, strict=True) if n == most
-            ]
-        return self._nearest[known]
+def telling_values(calls: Sequence[Call]) -> dict[str, set[str]]:
+    """The headers that tell otherwise equal calls apart, with the values that they had."""
+    each_calls = [headers_of(call) for call in calls]
+    # A client that is kept from run to run starts with the state that the last one left.
+    overlap = any(call.until for call in calls)
+    return {
+        name: values
+        for name in {name for headers in each_calls for name in headers}
+        if not _PASSING_HEADER.search(name)
+        and (overlap or not name.startswith(("cookie", "if-")))
+        and len(values := {str(headers.get(name)) for headers in each_calls}) > 1
+    }
 
 
 class Origins:

@@ -33,6 +33,26 @@ def _is_plain_http(call: Call | OpenCall) -> bool:
     return call.kind == "http" and call.effect != "model"
 
 
+class Calls(list[Call]):
+    """Recorded calls, in their order."""
+
+    skipped = 0  # so many at its start are known to be used
+    _telling: dict[str, set[str]] | None = None
+
+    def nearest(self, headers: dict[str, Any]) -> "Calls":
+        """Those of these equal requests whose headers are most like the given, redacted ones."""
+        if self._telling is None:
+            self._telling, self._nearest = http.telling_values(self), {frozenset[Any](): self}
+        given = ((name, str(headers.get(name))) for name in self._telling)
+        known = frozenset((name, value) for name, value in given if value in self._telling[name])
+        if known not in self._nearest:
+            sent = map(http.headers_of, self)
+            shared = [sum(str(each.get(name)) == value for name, value in known) for each in sent]
+            most = max(shared)
+            self._nearest[known] = Calls(c for c, n in zip(self, shared, strict=True) if n == most)
+        return self._nearest[known]
+
+
 class Tape:
     """A trace's calls, and which of them a run has used."""
 
@@ -43,16 +63,14 @@ class Tape:
         self.pacer: Pacer | None = None  # set where calls must end in their recorded order
         self._arguments: dict[str, frozenset[str]] = {}
         self.used: set[int] = set()
-        self.children: dict[int, list[Call]] = defaultdict(list)
-        self._groups: dict[Group, list[Call]] = defaultdict(list)
-        self._indexes: dict[tuple[Any, ...], dict[bytes, list[Call]]] = {}
+        self.children: dict[int, Calls] = defaultdict(Calls)
+        self._groups: dict[Group, Calls] = defaultdict(Calls)
+        self._indexes: dict[tuple[Any, ...], dict[bytes, Calls]] = {}
         self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
-        self._cursors: dict[Any, int] = {}
-        self._alike: dict[int, http.Alike] = {}
         calls = [call for call in trace.calls if not is_left_out(call, settings.ignore_http)]
         self.origins = http.Origins(calls)
         self._writes = msgspec.structs.replace(trace, calls=calls).writes()
-        self._writes_in: dict[int, list[Call]] = defaultdict(list)
+        self._writes_in: dict[int, Calls] = defaultdict(Calls)
         for call in calls:
             if not is_incidental(call):
                 self.children[call.parent].append(call)
@@ -90,8 +108,8 @@ class Tape:
         body = providers.without_prompt(body) if any_prompt else body
         return args | {"body": body} if call.kind == "http" else body
 
-    def namesakes(self, request: OpenCall, parent: int = 0) -> list[Call]:
-        return self._groups.get(self._group_of(request, parent), [])
+    def namesakes(self, request: OpenCall, parent: int = 0) -> Calls:
+        return self._groups[self._group_of(request, parent)]
 
     def _group_of(self, request: OpenCall, parent: int) -> Group:
         group, tool, instance = _group(parent, request), request.tool, request.instance
@@ -102,7 +120,7 @@ class Tape:
             named = [c for c in self._groups.get(group, ()) if not tool.is_namesake(c.target)]
             codes = {call.instance for call in named}
             others = {code for code in codes if instance and instance.rival_for(code)}
-            self._groups[own] = [call for call in named if call.instance not in others]
+            self._groups[own] = Calls(call for call in named if call.instance not in others)
         return own
 
     def next_if_identical(self, request: OpenCall, parent: int) -> Call | None:
@@ -113,16 +131,14 @@ class Tape:
         group = self._group_of(request, parent)
         if request.problem or group in self._departed or _is_plain_http(request):
             return None
-        recorded = self.first_unused(self._groups.get(group, []))
+        recorded = self.first_unused(self._groups[group])
         if recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
             self.bindings.saw(request.args)
             return recorded
         self._departed.add(group)
         return None
 
-    def equal_calls(
-        self, request: OpenCall, parent: int = 0, *, any_prompt: bool = False
-    ) -> list[Call]:
+    def equal_calls(self, request: OpenCall, parent: int = 0, *, any_prompt: bool = False) -> Calls:
         """All the recorded calls that asked the same, used or not, in recorded order."""
         found = self._equal_calls(request, parent, any_prompt)
         if not _is_plain_http(request):
@@ -130,23 +146,21 @@ class Tape:
         found = found or self._at_another_origin(request, parent)
         if len(found) < 2:
             return found
-        if id(found) not in self._alike:
-            self._alike[id(found)] = http.Alike(found)
-        return self._alike[id(found)].nearest(self.bindings.redactor.headers(request.headers or ()))
+        return found.nearest(self.bindings.redactor.headers(request.headers or ()))
 
-    def _at_another_origin(self, request: OpenCall, parent: int) -> list[Call]:
+    def _at_another_origin(self, request: OpenCall, parent: int) -> Calls:
         origin = http.origin_of(request.url or "")
         for recorded in self.origins.candidates(origin):
             self.origins.moved[origin] = recorded
             if found := self._equal_calls(request, parent, False):
                 return found
             del self.origins.moved[origin]
-        return []
+        return Calls()
 
-    def _equal_calls(self, request: OpenCall, parent: int, any_prompt: bool) -> list[Call]:
+    def _equal_calls(self, request: OpenCall, parent: int, any_prompt: bool) -> Calls:
         index = self._index(request, parent, any_prompt)
         if not index or request.problem:
-            return []
+            return Calls()
         for spell in (bytes, self.bindings.redactor.json):  # as it is, and then redacted
             args = msgspec.json.decode(spell(request.args))
             key = canonical(self.comparable(request, args, any_prompt=any_prompt))
@@ -156,9 +170,9 @@ class Tape:
         for recorded, calls in index.items():
             if self.first_unused(calls) and self.bindings.unify(recorded, key, nested=parent > 0):
                 return calls
-        return []
+        return Calls()
 
-    def _index(self, request: OpenCall, parent: int, any_prompt: bool) -> dict[bytes, list[Call]]:
+    def _index(self, request: OpenCall, parent: int, any_prompt: bool) -> dict[bytes, Calls]:
         group = self._group_of(request, parent)
         is_request = request.effect == "model" or request.kind == "http"
         name = (group, any_prompt, self._ignore_request()) if is_request else group
@@ -167,26 +181,15 @@ class Tape:
             index = self._indexes[name] = {}
             for call in self._groups.get(group, ()):
                 key = canonical(self.comparable(call, call.args, any_prompt=any_prompt))
-                index.setdefault(key, []).append(call)
+                index.setdefault(key, Calls()).append(call)
         return index
 
-    def first_unused(self, calls: list[Call]) -> Call | None:
-        """The first unused call in a list.
-
-        The list must be one that this tape holds, since the tape remembers how far each is used.
-        """
-        if calls and calls[0].n not in self.used:
-            return calls[0]
-        at = self._skip_used(calls)
-        return calls[at] if at < len(calls) else None
-
-    def _skip_used(self, calls: list[Call]) -> int:
-        at, used, size = self._cursors.get(id(calls), 0), self.used, len(calls)
-        while at < size and calls[at].n in used:
-            at += 1
-        if at:
-            self._cursors[id(calls)] = at
-        return at
+    def first_unused(self, calls: Calls) -> Call | None:
+        while calls.skipped < len(calls):
+            if calls[calls.skipped].n not in self.used:
+                return calls[calls.skipped]
+            calls.skipped += 1
+        return None
 
     def use(self, recorded: Call, *, with_inside: bool = True) -> None:
         self.used.add(recorded.n)
@@ -207,8 +210,9 @@ class Tape:
         if not self._writes or recorded.kind == "value":
             return
         earlier = self.children if recorded.n in self._writes else self._writes_in
-        calls = earlier.get(recorded.parent, [])
-        for at in range(self._skip_used(calls), len(calls)):
+        calls = earlier.get(recorded.parent, Calls())
+        self.first_unused(calls)
+        for at in range(calls.skipped, len(calls)):
             call = calls[at]
             if call.n >= recorded.n:
                 return
