@@ -2,11 +2,16 @@
 
 import asyncio
 import copy
+import copyreg
 import pickle
+import socket
+import sqlite3
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import cache, partialmethod, wraps
 from operator import setitem
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pydantic
@@ -14,6 +19,7 @@ import pytest
 
 import dejarun
 from dejarun.trace.reader import read_trace
+from tests.support.http import serve
 from tests.support.model import chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
@@ -389,3 +395,80 @@ def test_a_copy_of_a_declared_object_is_memory(path, made, copied):
     store.rows = []
     with dejarun.replay(path):
         assert agent() == (["a", "b"], [])
+
+
+def test_a_declared_object_is_copied_by_its_own_rules():
+    class Shared(PlainChats):
+        def __reduce__(self):
+            return "SHARED"
+
+    class Registered(PlainChats):
+        pass
+
+    copyreg.pickle(Registered, lambda it: (Registered, (["fresh"],)))
+    kinds = (Shared, Registered, Chats)
+    shared, registered, model = (dejarun.memory(it(rows=["a"]), read="get_*") for it in kinds)
+    assert copy.copy(shared) is copy.deepcopy(shared) is shared
+    assert copy.deepcopy(registered).rows == ["fresh"]
+    assert model.__deepcopy__(memo={}).rows == ["a"]
+
+
+def test_a_function_that_a_store_holds_still_compares_and_pickles():
+    store = dejarun.memory(PlainChats([]), read="get_*")
+    store.order = sorted
+    assert store.order in {sorted}
+    assert store.order == store.order != max
+    assert pickle.loads(pickle.dumps(store.order))("ba") == ["a", "b"]
+
+
+@pytest.fixture
+def outside(tmp_path, monkeypatch):
+    """A store that loads from a server and saves to a file of the project."""
+
+    class Remote:
+        def get_socket(self):
+            socket.create_connection(("127.0.0.1", urlsplit(server.url).port)).close()
+            return "up"
+
+        def get_posted(self):
+            return httpx.post(server.url, json={"key": "a"}).json()
+
+        def post(self):
+            httpx.post(server.url)
+
+        def write(self):
+            with closing(sqlite3.connect("chats.db")) as db:
+                db.execute("create table chats (said)")
+
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    Path("chats.db").touch()
+    with serve(lambda request: {"rows": 1}) as server:
+        yield dejarun.memory(Remote(), read="get_*"), server
+
+
+def test_a_dry_run_loads_for_real(path, outside):
+    store, server = outside
+    with dejarun.record(path, dry_run=True):
+        assert (store.get_socket(), store.get_posted()) == ("up", {"rows": 1})
+    with dejarun.replay(path):
+        assert (store.get_socket(), store.get_posted()) == ("up", {"rows": 1})
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("save", ["post", "write"])
+def test_a_dry_run_stops_a_save_that_would_last_and_says_why(path, outside, save):
+    store, server = outside
+    remedy = "a store that lives in memory"
+    with pytest.raises(Exception, match=remedy), dejarun.record(path, dry_run=True):
+        getattr(store, save)()
+    with dejarun.record(path, dry_run=True), suppress(Exception):
+        getattr(store, save)()
+    assert remedy in read_trace(path).problem
+    assert (server.requests, Path("chats.db").read_bytes()) == ([], b"")
+
+
+def test_a_dry_run_saves_to_what_sandbox_paths_lists(path, outside):
+    with dejarun.record(path, dry_run=True, sandbox_paths="chats.db"):
+        outside[0].write()
+    assert b"said" in Path("chats.db").read_bytes()

@@ -3,6 +3,7 @@
 import asyncio
 import operator
 import sqlite3
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, TypedDict
@@ -32,6 +33,7 @@ from langgraph.types import CachePolicy
 import dejarun
 from dejarun.boundary.activate import activate
 from dejarun.boundary.modes.trial import TrialMode
+from dejarun.trace.events import FORMAT
 from dejarun.trace.reader import read_trace
 from tests.frameworks.models import conversation
 from tests.support.http import serve
@@ -238,7 +240,11 @@ def test_adk_artifacts_replay_and_the_service_stays_as_it_is(path, tmp_path, kep
     assert [asyncio.run(load(name)) for name in ("note", "new", "draft")] == ["one", "one", "again"]
 
 
-def test_a_trace_that_holds_no_artifact_replays_and_saves_none(path):
+def as_format_2(path):
+    path.write_text(path.read_text().replace(f'"format":{FORMAT}', '"format":2', 1))
+
+
+def test_only_an_older_trace_may_lack_the_artifacts_that_are_loaded(path):
     service, chat = InMemoryArtifactService(), {"app_name": "shop", "user_id": "u"}
     sessions = InMemorySessionService()
 
@@ -249,9 +255,26 @@ def test_a_trace_that_holds_no_artifact_replays_and_saves_none(path):
         return saves and await service.list_artifact_keys(**chat)
 
     recorded(path, asyncio.run, agent([]))
+    with diverges(path, "unrecorded_call"):
+        asyncio.run(agent(["user:note"]))
+    as_format_2(path)
     with dejarun.replay(path):
         assert asyncio.run(agent(["user:note"])) == ["user:note"]
     assert service.artifacts == {}
+
+
+def test_a_first_load_diverges_unless_the_trace_is_older_or_made_from_an_older_one(path):
+    load = partial(InMemoryStore().get, ("notes",), "a")
+    recorded(path, int)
+    with diverges(path, "unrecorded_call"):
+        load()
+    as_format_2(path)
+    refresh = TrialMode(read_trace(path), dry_run=True, refresh=True)
+    new = refresh.keep_own_trace()
+    with activate(refresh):
+        load()
+    path.write_text(new.text())
+    assert (read_trace(path).header.format, replayed(path, load)) == (FORMAT, None)
 
 
 def test_a_sub_agents_artifact_reaches_the_callers_events_in_a_replay_too(path):

@@ -1,6 +1,7 @@
 """memory(): a store of any library, whose loads are recorded and whose saves a replay skips."""
 
 import copy
+import copyreg
 import inspect
 from collections.abc import Iterable, MappingView
 from contextlib import nullcontext, suppress
@@ -75,10 +76,12 @@ def _follow_copies(kind: type) -> None:
     """Declare each copy of a declared object too, since frameworks copy what they are given."""
 
     def plain_copy(store: Any, memo: Any = None) -> Any:
-        return copy._reconstruct(store, memo, *store.__reduce_ex__(4))  # type: ignore[attr-defined]
+        reduce = copyreg.dispatch_table.get(type(store))
+        parts = reduce(store) if reduce else store.__reduce_ex__(4)
+        return store if isinstance(parts, str) else copy._reconstruct(store, memo, *parts)  # type: ignore[attr-defined]
 
-    def copied(store: Any, make: Method, *memo: Any) -> Any:
-        twin = make(store, *memo)
+    def copied(store: Any, make: Method, /, *args: Any, **kwargs: Any) -> Any:
+        twin = make(store, *args, **kwargs)
         if id(store) in _declared:
             _declare(twin, _declared[id(store)])
         return twin
@@ -154,9 +157,24 @@ def _holding_own(_: str, get: Method) -> Method:
         if hasattr(type(store), name) and name not in getattr(store, "__dict__", ()):
             return found
         held = shadowed(_find, name, lambda _, /, *args, **kwargs: found(*args, **kwargs), found)
-        return wraps(found)(partial(held, store))
+        return wraps(found)(_OwnFunction(held, store))
 
     return get_held
+
+
+class _OwnFunction(partial[Any]):
+    """A held function of one object. It compares and pickles as the function itself does."""
+
+    __wrapped__: Method
+
+    def __eq__(self, other: object) -> bool:
+        return other == self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.__wrapped__,)
 
 
 class _Property(property):

@@ -72,6 +72,10 @@ def watching(mode: Mode) -> Iterator[None]:
             yield
     except BaseException as error:
         raised = error
+        # A replay ends with a verdict. A dry run has only this error, which SQLite words itself.
+        for finding in [] if mode.run.tape else guarded.findings[:1]:
+            if finding.message not in str(error):
+                error.add_note(finding.describe())
         raise
     finally:
         if denied := denials.from_kernel(raised):

@@ -74,7 +74,7 @@ class Held(NamedTuple):
 
     @property
     def policy(self) -> Policy:
-        own = self.runs[0].policy if self.mode in self.runs else None
+        own = self.runs[0].policy if len(self.runs) == 1 else None
         return Process.policy or own or local_policy(Sandbox())
 
 

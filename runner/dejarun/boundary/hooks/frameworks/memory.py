@@ -18,17 +18,24 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
-from dejarun.boundary.core.run import SCOPE, Permits, Run, current_scope
+from dejarun.boundary.core.call import Decision, OpenCall, Scope, why_not_encoded
+from dejarun.boundary.core.run import SCOPE, Mode, Permits, Run, current_scope
 from dejarun.boundary.hooks import policy
 from dejarun.boundary.hooks.policy import Method
 from dejarun.boundary.tape import serve
+from dejarun.common.codes import Code
 from dejarun.errors import DejarunError
 from dejarun.trace.codec import decoding, repeats, values
 from dejarun.trace.events import Call
 
 UNKNOWN: Any = object()
 _OVER_HTTP = ("OpenAIConversations", "VertexAi", "GcsArtifact")  # how such stores' names start
+_FIRST_WHOLE_FORMAT = 3  # traces of earlier formats lack the loads of some stores
+_LACKS_LOADS = "unrecorded_memory"  # the tag of a trace that was made from such a one
+_SAVE_IN_A_DRY_RUN = (
+    "Record with a store that lives in memory. To let it save for real, list its file under "
+    "sandbox_paths, or record without a dry run (in pytest, with --dejarun-live-writes)."
+)
 
 # Set while a shadow works, since the framework's in-memory store is hooked like any other.
 _IN_SHADOW: ContextVar[bool] = ContextVar("dejarun_in_shadow", default=False)
@@ -53,7 +60,7 @@ class Shadow:
     FRONTS: ClassVar[tuple[str, ...]] = ()  # classes that only pass their calls on to another store
     IN_TOOLS: ClassVar[bool] = False  # whether loads are recorded in a tool that will not run again
     LEARNS_FROM_SAVES: ClassVar[bool] = True  # whether it can tell what a load gives after one
-    SHOWN_BY: ClassVar[str] = ""  # a trace with no load whose name starts so may be older than it
+    SHOWN_BY: ClassVar[str] = ""  # how the loads start that show an old trace to have recorded it
 
     def __init__(self, store: Any, *, answers: bool) -> None:
         self.store, self.answers, self.has_saved = store, answers, False
@@ -96,13 +103,23 @@ class _RunMemory:
     def __init__(self, run: Run) -> None:
         self.shadows: dict[tuple[int, str | None], Shadow] = {}
         self.counts: Counter[bytes] = Counter()
-        calls = run.tape.trace.calls if run.tape else ()
-        self.recorded = [call for call in calls if call.kind == "memory"]
+        trace = run.tape and run.tape.trace
+        self.recorded = [call for call in trace.calls if call.kind == "memory"] if trace else []
+        self._is_old = trace and (
+            trace.header.format < _FIRST_WHOLE_FORMAT or _LACKS_LOADS in trace.tags
+        )
 
-    def predates(self, kind: type[Shadow]) -> bool:
-        """Whether the trace may be from before such stores were recorded."""
-        is_shown = any(call.name.startswith(kind.SHOWN_BY) for call in self.recorded)
-        return kind.LEARNS_FROM_SAVES and not is_shown
+    def predates(self, run: Run, kind: type[Shadow]) -> bool:
+        """Whether the trace may be from before such stores were recorded.
+
+        If so, the run's own trace will lack their loads too, and is tagged to say that.
+        """
+        if not (self._is_old and kind.LEARNS_FROM_SAVES):
+            return False
+        if any(call.name.startswith(kind.SHOWN_BY) for call in self.recorded):
+            return False
+        run.tag({_LACKS_LOADS: "true"}, replace=False)
+        return True
 
 
 _memories: WeakKeyDictionary[Run, _RunMemory] = WeakKeyDictionary()
@@ -110,6 +127,32 @@ _memories: WeakKeyDictionary[Run, _RunMemory] = WeakKeyDictionary()
 
 class _ReadThrough(Exception):
     """The trace is older than recorded memory, and the store lives in this process."""
+
+
+class _InStore(Mode):
+    """The mode of a real store's method, whose requests and inner stores are no part of the run.
+
+    In a dry run a load is live, as a read tool is, and a save that would last is stopped.
+    """
+
+    def __init__(self, outer: Run) -> None:
+        super().__init__(Permits(write=outer.may.write))
+        self._outer, self.answers_to = outer, outer.mode.answers_to
+
+    def scope(self, *, saves: bool) -> Scope:
+        scope = Scope(self.run, in_agent=True)
+        if saves or self.run.may.write:
+            return scope
+        return self.run.begin_call(OpenCall("memory", "load", "read", b"{}"), scope).scope
+
+    def decide(self, call: OpenCall) -> Decision:
+        if call.effect == "write" and not (self.run.may.write or call.stub):
+            self.on_blocked("write_blocked", f"{call.name} is a store's write", "")
+        return super().decide(call)
+
+    def on_blocked(self, code: Code, what: str, remedy: str) -> None:
+        if not self.run.may.write:
+            policy.refuse(self._outer, code, what, _SAVE_IN_A_DRY_RUN)
 
 
 class Use:
@@ -142,8 +185,8 @@ class Use:
 
     @contextmanager
     def asking_store(self) -> Iterator[None]:
-        """Surround the store's method, whose requests and inner stores are no part of the run."""
-        token = SCOPE.set(Scope(Run(may=Permits(write=self.run.may.write)), in_agent=True))
+        """Surround the real store's method, and then show the shadow what came of it."""
+        token = SCOPE.set(_InStore(self.run).scope(saves=self.saves))
         try:
             yield
         except Exception as error:
@@ -202,7 +245,7 @@ class Use:
 
     def _recall(self, requests: list[OpenCall], expected: Any, empty: Any, new: bool) -> Any:
         run, is_known = self.run, expected is not UNKNOWN
-        if not run.tape or self._memory.predates(type(self._shadow)):
+        if not run.tape or self._memory.predates(run, type(self._shadow)):
             if not is_known and self.may_read:
                 raise _ReadThrough
             return expected if is_known else empty
@@ -286,7 +329,7 @@ def _begin(
             return None
     with run.lock:
         memory = _memories.get(run) or _memories.setdefault(run, _RunMemory(run))
-        if run.tape and type(store).__name__.startswith(_OVER_HTTP) and memory.predates(kind):
+        if type(store).__name__.startswith(_OVER_HTTP) and memory.predates(run, kind):
             return None  # the trace holds its requests
         if (id(store), tool) not in memory.shadows:
             try:
