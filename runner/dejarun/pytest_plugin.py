@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,10 +18,10 @@ import pytest
 
 import dejarun
 from dejarun.boundary import guard
-from dejarun.boundary.activate import activate
+from dejarun.boundary.activate import activate, stand_by, stand_down
 from dejarun.boundary.api.blocks import CurrentRun, Replay
 from dejarun.boundary.core.call import LIVE, Decision, OpenCall, Scope
-from dejarun.boundary.core.run import Mode, strays
+from dejarun.boundary.core.run import Mode
 from dejarun.boundary.guard.policy import sandbox_of
 from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.record import RecordMode
@@ -101,12 +101,10 @@ class _FixtureMode(Mode):
         return Decision("stub", stub=call.stub)
 
     def hold(self) -> None:
-        """Take the calls that belong to no run, on any thread or task."""
-        if self._scope not in strays:
-            strays.insert(0, self._scope)
+        stand_by(self._scope)
 
     def release(self) -> None:
-        strays[:] = [each for each in strays if each is not self._scope]
+        stand_down(self._scope)
         self.run.close()
 
 
@@ -142,21 +140,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # The function itself is wrapped: an async test runs in a task that may be older than this.
     test = item.obj
     around = _FixtureMode()  # for unittest's setUp and tearDown
-    hold = around.hold if item.config.stash[_HOLDS_WRITES] else lambda: None
-
-    @contextmanager
-    def run() -> Iterator[None]:
-        __tracebackhide__ = True
-        try:
-            with _run_of(item, *marker.args, **marker.kwargs):
-                yield
-        finally:
-            hold()
-
-    item.obj = _inside(run, test)
+    item.obj = _inside(partial(_run_of, item, *marker.args, **marker.kwargs), test)
     if hasattr(item.instance, "_testMethodName"):  # unittest looks an async test up by its name
         setattr(item.instance, item.name, item.obj)
-    hold()
+    if item.config.stash[_HOLDS_WRITES]:
+        around.hold()
     try:
         return (yield)
     finally:

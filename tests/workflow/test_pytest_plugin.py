@@ -206,6 +206,10 @@ from concurrent.futures import ThreadPoolExecutor
 def refunded():
     open("made", "w").close()
     shop.search_orders("C-7")
+    with dejarun.record("own.jsonl"):
+        shop.refund("A-1")
+    with dejarun.replay("own.jsonl", dry_run=True):
+        shop.refund("A-1")
     yield ThreadPoolExecutor().submit(shop.refund, "A-1").result()
     shop.answer("Refund C-7")
 
@@ -234,7 +238,7 @@ def test_a_marked_tests_fixtures_run_no_write(desk, run_pytest):
         assert (ran.status, "got stubbed" in ran.out, set(desk.ran())) == (0, True, {"read"})
     assert (desk.root / "made").exists()
     assert run_pytest(FIXTURES).status == 0
-    assert desk.ran().count("write") == 2
+    assert desk.ran().count("write") == 3
     desk.edit(', stub="stubbed"', "")
     ran = run_pytest(FIXTURES, "-k", "not unmarked")
     assert "refund is a write, so a fixture" in ran.out

@@ -29,6 +29,7 @@ _lock = Lock()
 _has_threads = False  # at the last fork
 _open: list[Run] = []
 _lasting: BlockingMode | None = None  # takes the calls outside any run, once the process is sealed
+standing_by: list[Scope] = []  # for the calls outside any run, during a marked test's fixtures
 
 
 @contextmanager
@@ -108,9 +109,22 @@ def _route_strays() -> None:
     elif _open:
         strays[:] = [Scope(_open[0])]
     else:
-        strays[:] = [Scope(_lasting.run, in_agent=True)] if _lasting else []
+        strays[:] = [Scope(_lasting.run, in_agent=True)] if _lasting else standing_by
     lasting = _lasting.seal if _lasting else None
     children.pass_on(Seal(children.own_notes(), only_dry_runs) if _open else lasting)
+
+
+def stand_by(scope: Scope) -> None:
+    """Give this scope the calls that belong to no run, on any thread, while no replay is open."""
+    with _lock:
+        standing_by.append(scope)
+        _route_strays()
+
+
+def stand_down(scope: Scope) -> None:
+    with _lock:
+        standing_by[:] = [each for each in standing_by if each is not scope]
+        _route_strays()
 
 
 def _guarded() -> list[GuardedMode]:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from random import Random
 from typing import Any, Literal
 
-from dejarun.boundary.activate import activate
+from dejarun.boundary.activate import activate, standing_by
 from dejarun.boundary.core.call import OpenCall, Scope, StopRun
 from dejarun.boundary.core.run import SCOPE, Run, current_scope, enclosing_scope
 from dejarun.boundary.core.settings import settings
@@ -52,7 +52,8 @@ def record(
         # Code that records itself must not go live by being replayed.
         yield CurrentRun(scope.run)
         return
-    mode = RecordMode(path, dry_run=dry_run or bool(scope and not scope.run.may.write))
+    writes_are_held = bool(standing_by or (scope and not scope.run.may.write))
+    mode = RecordMode(path, dry_run=dry_run or writes_are_held)
     with activate(mode, allow_commands, sandbox_paths):
         yield CurrentRun(mode.run)
 
