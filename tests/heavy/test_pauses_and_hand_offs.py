@@ -1,6 +1,7 @@
 """Undecorated tools across hand-offs, sub-agents and pauses for approval."""
 
 import asyncio
+import gc
 import json
 
 import agents
@@ -304,6 +305,15 @@ def test_langchain_tools_in_the_agents_own_loop_are_held(script, path, caplog):
     )
     replays_without_bodies(path, answer, "Help", tools=["get_orders"])
     assert "no hook" not in caplog.text
+
+
+def test_a_langchain_tool_is_found_where_the_collector_is_frozen_as_in_a_worker(script, path):
+    script["Help"], tool = [], StructuredTool.from_function(get_orders, name="frozen")
+    model = ChatOpenAI(model="m").bind_tools([tool])
+    recorded(path, lambda: model.invoke("Help").content)
+    gc.freeze()
+    with dejarun.replay(path):
+        dejarun.agent(tools={"read": "frozen"})(lambda: model.invoke("Help").content)()
 
 
 def test_openai_agents_keep_a_declared_effect_and_a_subclasss_tools(script, path):

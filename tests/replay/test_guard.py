@@ -19,7 +19,7 @@ import pytest
 import dejarun
 from dejarun.boundary.guard import descriptors
 from tests.support.model import calls, chat_model, says
-from tests.support.runs import diverges, recorded, replayed
+from tests.support.runs import diverges, python, recorded, replayed
 
 
 @pytest.fixture
@@ -219,6 +219,24 @@ def test_a_file_that_was_open_before_keeps_only_what_was_written_outside(path, p
         replayed(path, int)
         ledger.write("after")
     assert Path("ledger.txt").read_text() == "before after"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")
+def test_what_was_open_before_the_collector_was_frozen_is_held_too(path, project):
+    recorded(path, int)
+    ran = python(
+        """
+        import contextlib, gc, sqlite3, sys, dejarun
+        ledger, db = open("old.txt", "w"), sqlite3.connect("shop.db", isolation_level=None)
+        gc.freeze()
+        with dejarun.replay(sys.argv[1]), contextlib.suppress(Exception):
+            ledger.write("x")
+            db.execute("insert into orders values (1)")
+        """,
+        path,
+    )
+    assert "denied a write to old.txt" in ran.stderr
+    assert (Path("old.txt").read_text(), query("select * from orders")) == ("", [])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")

@@ -45,6 +45,15 @@ AGENT = """
             return f"{datetime.now():%Y-%m-%d %H}"
         return sell("a") if task == "sell" else str(stock("a")) + os.environ.get("CHANGED", "")
 """
+TUNED = """
+import gc, dejarun
+
+gc.set_threshold(wanted := gc.get_threshold()[0] * 3)
+
+@dejarun.agent(name="tuned")
+def answer():
+    return [gc.isenabled(), gc.get_threshold()[0] == wanted < 10**5]
+"""
 
 
 class Shop(Project):
@@ -93,6 +102,14 @@ def test_each_bad_case_spoils_only_itself(shop):
     )
     assert "dejarun refresh shop other.jsonl" in shop.findings["other.jsonl"][0]["remedy"]
     assert (shop.root / "ledger").read_text() == "a"
+
+
+def test_every_case_runs_with_the_collector_as_its_module_tuned_it(shop):
+    shop.write("tuned.py", TUNED.encode())
+    for name in ("first", "second"):
+        with dejarun.record(shop.root / f"suites/{name}.jsonl"):
+            dejarun.agent(name="tuned")(lambda: [True, True])()
+    assert shop.replay(agent="tuned:answer") == (0, {"first": ("pass",), "second": ("pass",)})
 
 
 def test_a_hang_is_an_error_at_the_timeout(shop):

@@ -1,6 +1,7 @@
 """Loads the user's agent and calls it on a trace's input, with the clock set to the trace's."""
 
 import atexit
+import gc
 import inspect
 import os
 import sys
@@ -150,10 +151,26 @@ def load(reference: str, place: str | None = None) -> Any:
         f"{subject}: its import", lambda why: f"{subject} cannot be imported ({why}). {remedy}"
     ):
         *outer, last = name.split(".")
-        owner: Any = reduce(getattr, outer, import_module(module))
+        owner: Any = reduce(getattr, outer, _import(module))
         found = getattr(owner, last)
         is_method = isinstance(owner, type) and inspect.getattr_static(owner, last, None) is found
         return _Method(found, owner) if is_method and inspect.isfunction(found) else found
+
+
+def _import(module: str) -> Any:
+    """Import a module with the garbage collector paused, and exempt its objects from collection.
+
+    An import makes many objects that stay for good, and little garbage.
+    """
+    if module in sys.modules or not gc.isenabled():
+        return import_module(module)
+    gc.disable()
+    try:
+        imported = import_module(module)
+        gc.freeze()
+        return imported
+    finally:
+        gc.enable()
 
 
 @cache

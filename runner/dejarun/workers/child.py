@@ -1,6 +1,5 @@
 """A worker's side of its socket, and how it imports the user's code."""
 
-import gc
 import importlib
 import os
 import pkgutil
@@ -23,7 +22,6 @@ from dejarun.workers import interface
 from dejarun.workers.interface import types_of
 
 _SETTLED_SECONDS = 2
-_OBJECTS_OF_AN_IMPORT = 1_000_000
 VARIABLE = "DEJARUN_COMMIT"  # names a file that holds a `Copy`
 _resolve = cache(pkgutil.resolve_name)
 
@@ -37,10 +35,8 @@ def serve(job: int, import_path: str, unconfined: str | None) -> None:
     worker, finder = os.getpid(), None
     if manifest := os.environ.pop(VARIABLE, None):
         sys.meta_path.insert(0, finder := _CommitFinder(manifest))
-    usual, *_ = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_OF_AN_IMPORT)  # importing makes many objects, and little garbage
     with open(job, "rb") as incoming, open(job, "wb", closefd=False) as outgoing:
-        for count, line in enumerate(incoming):
+        for line in incoming:
             function, payload = interface.decode(line)
             reply = _answer(function, payload, unconfined or "")
             if finder and (problem := finder.foreign_code()):
@@ -49,9 +45,6 @@ def serve(job: int, import_path: str, unconfined: str | None) -> None:
                 os._exit(0)
             outgoing.write(reply)
             outgoing.flush()
-            if count == 1:  # the first task has imported the agent, which stays for good
-                gc.freeze()
-                gc.set_threshold(usual)
 
 
 def _answer(function: str, payload: Any, unconfined: str) -> bytes:

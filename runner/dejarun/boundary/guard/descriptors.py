@@ -116,6 +116,7 @@ def _search() -> dict[int, list[Any]]:
     kinds += (socket.socket,)
     if sqlite := sys.modules.get("_sqlite3"):
         kinds += (sqlite.Connection,)
+    gc.unfreeze()  # or the objects that the program has frozen are not listed
     for each in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
         with suppress(OSError, ValueError, AttributeError):
             if isinstance(each, socket.socket):

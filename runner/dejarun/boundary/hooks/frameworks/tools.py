@@ -80,15 +80,17 @@ def _is_recorded(run: Run, name: str) -> bool:
         return True
     calls = run.tape.trace.calls if run.tape else ()
     known = (*mcp_tools, *(c.name.rpartition("/")[2] for c in calls if c.kind == "mcp"))
-    return name.endswith(known) or _is_langchains(name)
+    return name.endswith(known) or _is_langchains(run, name)
 
 
-def _is_langchains(name: str) -> bool:
+def _is_langchains(run: Run, name: str) -> bool:
     """Whether a LangChain tool has this name.
 
     An agent's own loop shows its LangChain tools to no hook before it calls one.
     """
     if name not in _langchain_tools and (module := sys.modules.get("langchain_core.tools.base")):
+        if not run.may.write:  # a worker has frozen the objects of its imports, which hides them
+            gc.unfreeze()
         tools = (each for each in gc.get_objects() if module.BaseTool in type(each).__mro__)
         _langchain_tools[name] = any(vars(tool).get("name") == name for tool in tools)
     return _langchain_tools.get(name, False)
