@@ -396,7 +396,7 @@ class TrialMode(SealedMode):
         if call.parent:  # a model tool's body may run the tool loop itself
             turn = self._turns.get(call.turn) if call.parent.effect == "model" else None
             return self.tape.equal_calls(call, turn.n) if turn else []
-        equal = self.tape.equal_calls(call)
+        equal: list[Call] = self.tape.equal_calls(call)
         if call.tool is None or not self.has_changed(call.tool):
             return equal
         equal = equal or self._under_older_schema(call, call.tool.defaults)
