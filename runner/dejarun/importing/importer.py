@@ -331,10 +331,10 @@ def _rewritten(before: Trace, run: Run, redactor: Redactor) -> bytes:
 def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | None:
     """The run to store in place of the stored one, or None if the records add nothing to it."""
     imported, turns = stored.header.imported, turns_in(stored)
+    root = next((r for r in records if isinstance(r, Span) and r.is_root), None)
     if imported is None or stored.end is None:
         return None
     if run is None:
-        root = next((r for r in records if isinstance(r, Span) and r.is_root), None)
         if root is None:
             return None
         run = Run(root.trace, imported.source, "", root.start, 0.0, root.error, [])
@@ -347,14 +347,16 @@ def _joined(run: Run | None, records: Sequence[Record], stored: Trace) -> Run | 
     if new <= old and not (gains_root or gains_error or is_fuller or is_usable_now):
         return None
     run.agent = stored.header.agent or run.agent
+    if NO_ROOT not in imported.missing:
+        run.missing = [what for what in run.missing if what != NO_ROOT]
     if kept:
         solved = (NO_MODEL_CALL, NO_ROOT if gains_root else "")
         lacks = [what for what in imported.missing if what not in solved]
-        own = [what for what in run.missing if what != NO_ROOT]
-        run.missing = [IN_PARTS, *lacks, *own]
+        run.missing = [IN_PARTS, *lacks, *run.missing]
         taken = _span_ids(kept)
         fresh = (turn for turn in run.turns if taken.isdisjoint(turn.spans))
         run.turns = sorted([*kept, *fresh], key=lambda turn: turn.start)
+    if kept or root is None:  # the outcome may be in the stored part alone
         started = int(stored.header.started.timestamp() * 1e9)
         run.start, run.ms = min(run.start or started, started), max(run.ms, stored.end.ms)
         run.error = run.error or stored.end.failure
