@@ -122,6 +122,16 @@ def test_a_run_that_lasts_for_hours_gets_its_outcome(world):
     assert pull(project).json()["runs"] == []
 
 
+def test_an_unfinished_run_that_cannot_be_fetched_holds_up_no_new_one(world):
+    service, project = world
+    service.rows.pop()
+    assert pull(project).status == 0
+    rows = observations if service.kind == "langfuse" else langsmith_runs
+    service.rows += rows("c" * 32, ago(minutes=5))
+    service.trouble = lambda query: Response(status=400) if NEW in query.values() else None
+    assert (pull(project).status, len(stored(project))) == (1, 3)
+
+
 def test_a_pull_that_fails_keeps_what_it_got_and_resumes(world):
     service, project = world
     down = Response(status=503, headers={"retry-after": "0"})

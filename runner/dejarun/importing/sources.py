@@ -71,8 +71,6 @@ def pull(
 
         file_for(None).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         intake = _Intake(importer, label(source), file_for("unfinished"), now)
-        for trace in intake.next_unfinished():
-            intake.take(reader.spans(*_in_utc(now - _LONGEST_WINDOW, now), trace))
         # Scores have a position for each set of rules, so that a new rule sees the old scores.
         for rows, rules in ((reader.spans, None), (reader.scores, importer.rules)):
             start, length = now - settings.traces.retention, _WINDOW
@@ -86,6 +84,9 @@ def pull(
                     break
                 is_sparse = connection.requests - before <= 2
                 start, length = end, min(4 * length, _LONGEST_WINDOW) if is_sparse else _WINDOW
+        # These come last, so that a run which the source cannot give holds up no new one.
+        for trace in intake.next_unfinished():
+            intake.take(reader.spans(*_in_utc(now - _LONGEST_WINDOW, now), trace))
 
 
 def _in_utc(start: datetime, end: datetime) -> tuple[str, str]:
@@ -105,11 +106,14 @@ class _Intake:
             kept = msgspec.json.decode(file.read_bytes(), type=dict[str, datetime])
             self._unfinished = {id: at for id, at in kept.items() if now - at < _LONGEST_RUN}
 
-    def next_unfinished(self) -> list[str]:
-        """The runs to ask for now. They go to the back, since one that was killed never ends."""
-        due = list(self._unfinished)[:_MOST_ASKED]
-        self._unfinished |= {trace: self._unfinished.pop(trace) for trace in due}
-        return due
+    def next_unfinished(self) -> Iterator[str]:
+        """Yield the runs that an earlier pull left unfinished, and whose turn it is.
+
+        Each goes to the back of the queue, since a run that was killed never ends.
+        """
+        for trace in [id for id, at in self._unfinished.items() if at < self._now][:_MOST_ASKED]:
+            self._unfinished[trace] = self._unfinished.pop(trace, self._now)
+            yield trace
 
     def take(self, rows: Iterable[Object]) -> None:
         ended: set[str] = set()
@@ -124,9 +128,11 @@ class _Intake:
                             ended.add(trace)
                     yield record
 
-        self._importer.add_all(records())
-        self._unfinished = {id: at for id, at in self._unfinished.items() if id not in ended}
-        write_atomically(self._file, msgspec.json.encode(self._unfinished))
+        try:
+            self._importer.add_all(records())
+            self._unfinished = {id: at for id, at in self._unfinished.items() if id not in ended}
+        finally:
+            write_atomically(self._file, msgspec.json.encode(self._unfinished))
 
 
 class _Connection:
