@@ -149,7 +149,7 @@ def test_another_vendor_gets_the_request_in_its_own_format(shop, direct):
     assert sent.json["messages"][-1]["content"][0]["type"] == "tool_result"
 
 
-def import_run(shop, body, answer):
+def import_run(shop, body, answer, **fields):
     """One call, as OpenInference exports it."""
     given = {"input.value": body, "output.value": answer}
     attributes = {key: json.dumps(value) for key, value in given.items()}
@@ -161,6 +161,7 @@ def import_run(shop, body, answer):
         "startTimeUnixNano": "1760000000000000000",
         "endTimeUnixNano": "1760000001000000000",
         "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in attributes.items()],
+        **fields,
     }
     shop.write("export.json", json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}))
     assert shop.run("import", "export.json").status == 0
@@ -182,6 +183,34 @@ def test_a_server_without_the_responses_api_is_asked_in_chat(shop, direct):
         {"model": "m", "input": "Hello", "store": False},
         {"model": "m", "messages": [{"role": "user", "content": "Hello"}]},
     ]
+
+
+SHOP = {"type": "namespace", "name": "shop", "tools": [{"type": "function", "name": "bash"}]}
+BASH = {"type": "bash_20250124", "name": "bash"}
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "answer"),
+    [
+        (
+            "openai",
+            {"input": "Hi", "tools": [SHOP]},
+            RESPONSE | {"output": [{"type": "function_call", "call_id": "c", "name": "bash"}]},
+        ),
+        (
+            "anthropic",
+            {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}], "tools": [BASH]},
+            {"type": "message", "content": [{"type": "tool_use", "id": "c", "name": "bash"}]},
+        ),
+    ],
+)
+def test_a_tool_that_the_request_declares_is_not_taken_for_lost(shop, direct, api, body, answer):
+    import_run(shop, body | {"model": "m"}, answer, parentSpanId="ef" * 8)  # it lacks its root
+    (trace,) = (shop.root / "traces").rglob("*.jsonl")
+    with serve(lambda request: answer) as server:
+        case = {"trace": str(trace), "expect": [{"never_calls": "bash"}]}
+        result = direct(case, provider={"url": server.url, "api": api})
+    assert (result.status, codes(result.cases[0])[0]) == ("fail", "call_forbidden")
 
 
 def test_a_request_that_would_have_the_provider_act_is_never_sent(shop, direct):

@@ -240,6 +240,28 @@ def test_every_shape_is_rebuilt_as_the_same_chat(tmp_path, name):
     assert trace.end.result == FINAL
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": 7, "text": "Call back"}, {"id": 8, "text": "Refund"}],
+        [{"type": "text", "text": "Call back", "from": "Ann"}],
+        [{"type": "note", "text": "Call back"}],
+        [{"name": "kettle", "image": "kettle.png"}],
+        [{"text": "Call back"}, 5],
+    ],
+)
+def test_a_tools_own_rows_are_not_taken_for_parts_of_a_message(tmp_path, rows):
+    told = {"role": "tool", "parts": [PARTS[2]["parts"][0] | {"response": rows}]}
+    run, trace = one(tmp_path, span(1, NEW | {"gen_ai.input.messages": [*PARTS[:2], told]}))
+    assert json.loads(bodies(trace)[0]["messages"][-1]["content"]) == rows
+    assert not [what for what in run["missing"] if what.startswith("content")]
+
+
+def test_an_answer_is_read_past_its_redacted_thinking(tmp_path):
+    blocks = [{"type": "redacted_thinking", "data": "abc"}, {"type": "text", "text": FINAL}]
+    assert one(tmp_path, span(1, langfuse(MESSAGES[:4], blocks)))[1].end.result == FINAL
+
+
 def test_a_request_in_another_providers_format_stays_as_it_was(tmp_path):
     body = ANTHROPIC | {"model": "m-1", "max_tokens": 9}
     given = body | {"extra_headers": {"x-team": "a"}}

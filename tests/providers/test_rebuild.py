@@ -116,14 +116,13 @@ INTERACTION = {
     ],
 )
 def test_one_conversation_is_the_same_from_every_format(path, body):
-    conversation = as_openai_chat(path, body)
-    assert conversation == CHAT
-    assert as_anthropic_messages(conversation) == MESSAGES
+    assert as_openai_chat(path, body) == CHAT
+    assert as_anthropic_messages(path, body) == MESSAGES
 
 
 def test_a_call_id_that_comes_twice_becomes_two():
     twice = CHAT | {"messages": CHAT["messages"] + CHAT["messages"][2:]}
-    turns = as_anthropic_messages(as_openai_chat("/chat/completions", twice))["messages"][1:]
+    turns = as_anthropic_messages("/chat/completions", twice)["messages"][1:]
     ids = [block.get("id") or block["tool_use_id"] for turn in turns for block in turn["content"]]
     assert ids == ["call00001", "call00001", "call00002", "call00002"]
 
@@ -131,7 +130,7 @@ def test_a_call_id_that_comes_twice_becomes_two():
 def test_a_picture_goes_both_ways():
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     chat = {"model": "m", "messages": [{"role": "user", "content": [picture]}]}
-    there = as_anthropic_messages(as_openai_chat("/chat/completions", chat))
+    there = as_anthropic_messages("/chat/completions", chat)
     assert as_openai_chat("/v1/messages", there)["messages"] == chat["messages"]
 
 
@@ -140,9 +139,55 @@ def test_settings_and_the_answers_schema_go_to_both_vendors():
     body = {"contents": GEMINI["contents"][:1], "generationConfig": config}
     chat = as_openai_chat("/models/m:generateContent", body)
     assert (chat["top_p"], chat["stop"], "seed" in chat) == (0.5, ["END"], False)
-    messages = as_anthropic_messages(chat)
+    messages = as_anthropic_messages("/models/m:generateContent", body)
     assert (messages["top_p"], messages["stop_sequences"]) == (0.5, ["END"])
     assert messages["output_config"]["format"]["schema"] == SCHEMA
+
+
+IN_BEDROCK = {"type": "json_schema", "structure": {"jsonSchema": {"schema": json.dumps(SCHEMA)}}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/api/chat", {"format": SCHEMA}),
+        ("/v2/chat", {"response_format": {"type": "json_object", "json_schema": SCHEMA}}),
+        ("/v1/messages", {"output_format": {"type": "json_schema", "schema": SCHEMA}}),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}),
+        ("/model/m/converse", {"outputConfig": {"textFormat": IN_BEDROCK}}),
+        ("/v1beta/interactions", {"response_format": {"type": "text", "schema": SCHEMA}}),
+    ],
+)
+def test_the_answers_schema_is_found_in_every_format(path, fields):
+    chat = as_openai_chat(path, {"messages": CHAT["messages"][1:2]} | fields)
+    wanted = {"name": "answer", "schema": SCHEMA}
+    assert chat["response_format"] == {"type": "json_schema", "json_schema": wanted}
+
+
+def test_a_result_that_is_an_error_stays_one_for_anthropic():
+    failed = {"toolUseId": "t", "content": [{"json": RESULT}], "status": "error"}
+    turns = [*BEDROCK["messages"][:2], {"role": "user", "content": [{"toolResult": failed}]}]
+    body = BEDROCK | {"messages": turns}
+    last = as_anthropic_messages("/model/m/converse", body)["messages"][-1]
+    assert last["content"] == [ANSWER | {"is_error": True}]
+    assert as_openai_chat("/model/m/converse", body) == CHAT
+
+
+def test_nothing_is_sent_that_the_other_vendor_would_refuse():
+    *asked, result = RESPONSES["input"]
+    aside, blank = {"role": "user", "content": "Hurry."}, {"role": "assistant", "content": "\n"}
+    body = RESPONSES | {"input": [*asked, aside, result, blank], "max_output_tokens": -1}
+    chat = as_openai_chat("/v1/responses", body)
+    assert chat["messages"] == [*CHAT["messages"], aside, blank]
+    assert "max_completion_tokens" not in chat
+    last = as_anthropic_messages("/v1/responses", body)["messages"][-1]
+    assert last["content"] == [ANSWER, {"type": "text", "text": "Hurry."}]
+
+
+@pytest.mark.parametrize("text", ['[{"text": "Help.", "rank": 1}]', '[{"a": 1}] are the rules.'])
+def test_a_system_text_that_looks_like_parts_stays(text):
+    chat = as_openai_chat("/v1/messages", MESSAGES | {"system": text})
+    assert chat["messages"][0] == {"role": "system", "content": text}
 
 
 def test_a_text_that_looks_like_parts_and_a_tool_without_parameters_stay():
@@ -162,6 +207,7 @@ TWO_KINDS = [GEMINI["tools"][0] | {"googleSearch": {}}]
         ("/v1/messages", {"messages": [*MESSAGES["messages"][:2], PICTURED]}, "picture"),
         ("/v1/messages", {"messages": MESSAGES["messages"][2:]}, "does not hold"),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "pictures"),
+        ("/v2/chat", CHAT | {"documents": ["Orders ship in a day."]}, "documents"),
         ("/v1/completions", {"prompt": "Once upon"}, "text to complete"),
         ("/models/m:generateContent", GEMINI | {"tools": TWO_KINDS}, "googleSearch"),
         ("/v1/messages", MESSAGES | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash"),

@@ -28,8 +28,8 @@ from dejarun.providers.isolation import Isolation, Refusal
 from dejarun.providers.requests import (
     SYSTEM_ROLES,
     format_at,
-    function_names,
     model_in_path,
+    offered_tools,
     without_signed_thinking,
 )
 from dejarun.providers.wire import (
@@ -125,7 +125,7 @@ def tools_without_schema(trace: Trace, turn: int) -> list[str]:
     """The tools that the model called from this turn on, and that an export lost."""
     lost = set[str]()
     for call in recorded_requests(trace).values() if lacks(trace) else ():
-        offered = function_names(call.args["body"])
+        offered = [tool.get("name") for tool, _ in offered_tools(call.args["body"])]
         asked = reply_to(call, trace).tool_calls if call.turn >= turn else ()
         lost.update(each.name for each in asked if not (each.hosted or each.name in offered))
     return sorted(lost)
@@ -177,10 +177,9 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
     if api == "openai" and found is openai_responses.FORMAT:
         return ModelRequest(RESPONSES, body)
     try:
-        chat = rebuild.as_openai_chat(path, body)
         if api == "anthropic":
-            return ModelRequest(MESSAGES, rebuild.as_anthropic_messages(chat))
-        return ModelRequest(CHAT, chat)
+            return ModelRequest(MESSAGES, rebuild.as_anthropic_messages(path, body))
+        return ModelRequest(CHAT, rebuild.as_openai_chat(path, body))
     except rebuild.Untranslatable as error:
         why = f'it cannot be rebuilt for the API "{api}", which has no place for {error}'
         remedy = "Use the provider that the run used, or an eval that names its agent."

@@ -52,6 +52,7 @@ _LISTS = ("messages", "contents", "input", "prompts", "prompt")
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
 _HINTS = ("cachePoint", "cache_control", "thoughtSignature", "thought_signature")  # no content
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_GEMINI_TYPE = re.compile(r'"type": "(?:OBJECT|ARRAY|STRING|NUMBER|INTEGER|BOOLEAN|NULL)"')
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 _NUMBER = (int, float)
@@ -70,6 +71,13 @@ _SETTINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "parallel_tool_calls": (bool, ()),
 }
 _SETTINGS_UNDER = ("config", "generation_config", "inference_config", "options")
+# Each format keeps the answer's schema under one of these fields, and then under some of those.
+_OUTPUT_FIELDS = (
+    *("response_format", "response_json_schema", "response_schema"),
+    *("output_config", "output_format", "text", "format"),
+)
+_AROUND_A_SCHEMA = ("format", "textFormat", "structure", "jsonSchema", "json_schema", "schema")
+_IN_A_SCHEMA = {"properties", "additionalProperties", "items", "anyOf", "oneOf", "$ref", "enum"}
 # Another vendor may refuse these settings, or mean something else by them.
 _VENDORS_OWN = ("frequency_penalty", "presence_penalty", "seed", "reasoning_effort")
 _DEFAULT_MAX_TOKENS = 4096  # Anthropic requires a limit
@@ -91,14 +99,15 @@ def no_definition(tool: str) -> str:
 class Chat:
     """Messages and tool definitions, gathered in OpenAI's chat format.
 
-    `is_request` says that they are as a provider took them, and not as an export tells of them.
-    Calls then get new ids, since providers differ in those that they take.
+    Set `is_request` for a request that a provider really took, as opposed to an export's account
+    of one. Its texts are then never parsed, and its calls get new ids, which any provider takes.
     """
 
     def __init__(self, *, is_request: bool = False) -> None:
         self.messages: list[Object] = []
         self.tools: dict[str, Object] = {}
         self.missing: list[str] = []
+        self.failed: set[str] = set()  # the ids of the calls whose result is marked as an error
         self._waiting: list[tuple[str, Object]] = []  # the calls with no result, by their given id
         self._is_request, self._calls = is_request, 0
 
@@ -117,9 +126,9 @@ class Chat:
             self.add(given, "user")
 
     def add_system(self, given: Any) -> None:
-        parsed = nested(given)
+        parsed = given if self._is_request else nested(given)
         parts = obj(parsed).get("parts") or (parsed if objects(parsed) else given)
-        if is_cut(parsed) and given.lstrip().startswith("["):
+        if not self._is_request and is_cut(parsed) and given.lstrip().startswith("["):
             self.missing.append(CUT)
         elif parts and not any(m["role"] in SYSTEM_ROLES for m in self.messages):
             self.messages, later = [], self.messages
@@ -152,7 +161,7 @@ class Chat:
             if "lc" in given:  # a serialised LangChain object
                 role = re.sub("Message.*", "", given["id"][-1]).lower()
                 given = obj(given.get("kwargs"))
-            elif given.keys() == {"type", "data"}:
+            elif given.keys() == {"type", "data"} and obj(given["data"]):
                 given = given["data"] | {"type": given["type"]}
             if "parts" in obj(given.get("content")):
                 given = given | given["content"]
@@ -179,7 +188,9 @@ class Chat:
         shown = [part for part in map(self._part, parts) if part]
         self.missing += ["content with pictures of no stated type"] * bool(given.get("images"))
         calls = _calls_in(given, objects(parts))
-        if calls:  # OpenLLMetry repeats Anthropic's blocks of calls as text
+        if (
+            calls and not self._is_request
+        ):  # OpenLLMetry repeats Anthropic's blocks of calls as text
             shown = [
                 part for part in shown if obj(nested(part.get("text"))).get("type") != "tool_use"
             ]
@@ -260,16 +271,25 @@ class Chat:
             call_id = answered[1]["id"]
         elif self._is_request:
             self.missing.append("the result of a call that it does not hold")
-        value = first(given, "response", "result", "output", "content")
+        if given.get("is_error") or given.get("status") == "error":
+            self.failed.add(call_id)
+        message = {"role": "tool", "tool_call_id": call_id, "content": self._result_text(given)}
+        # Chat takes nothing between a call and its result, though other formats do.
+        at = len(self.messages)
+        while answered and self.messages[at - 1]["role"] in ("user", *SYSTEM_ROLES):
+            at -= 1
+        self.messages.insert(at, message)
+
+    def _result_text(self, result: Object) -> str:
+        value = first(result, "response", "result", "output", "content")
         if obj(value).keys() == {"type", "value"} and not self._is_request:  # the Vercel AI SDK's
             value = value["value"]
-        parts = [less(part, "id", *_HINTS) for part in objects(value)]
-        if any(_kind(part) in ("image", "input_image", "image_url") for part in parts):
+        kinds = {*map(_block_kind, value)} if isinstance(value, list) else set()
+        if kinds & {"image", "input_image", "image_url"}:
             self.missing.append("content with a picture in a tool's result")
-        elif parts and all(part.keys() - {"type"} in ({"text"}, {"json"}) for part in parts):
-            value = "\n".join(as_text(first(part, "text", "json")) for part in parts)
-        content = "" if value is None else as_text(value)
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        elif kinds and kinds <= {"text", "input_text", "output_text", "json"}:
+            return "\n".join(as_text(first(block, "text", "json", "content")) for block in value)
+        return "" if value is None else as_text(value)
 
     def add_tools(self, given: Any) -> None:
         given = nested(given)
@@ -317,6 +337,20 @@ def _kind(part: Object) -> str:
     return "text" if not kind and part.keys() == {"text"} else kind
 
 
+def _block_kind(item: Any) -> str:
+    """The type of an item in a tool's result, where a list may be the tool's own data.
+
+    A block of text holds nothing else, so a row such as {"id", "text"} has no type. Bedrock's
+    blocks name their type by their one key.
+    """
+    kind = string(obj(item).get("type"))
+    own = less(obj(item), "type", "id", *_HINTS) if kind else obj(item)
+    keys = [key for key, value in own.items() if value not in (None, [])]
+    if "image" in kind or keys in (["text"], ["content"]):
+        return kind or keys[0]
+    return keys[0] if len(keys) == 1 and not kind else ""
+
+
 def _is_definition(content: Any) -> bool:
     declared = obj(obj(content).get("function")) or obj(content)
     return "name" in declared and any(key in declared for key in SCHEMA_FIELDS)
@@ -340,10 +374,17 @@ def _content(parts: list[Object]) -> str | list[Object] | None:
 
 def _json_schema(schema: Object) -> Object:
     """A schema as JSON Schema. Gemini's own kind names its types in capitals."""
-    if not string(schema.get("type")).isupper():
+    if string(schema.get("type")).islower():
         return schema
-    lowered = re.sub(r'"type": "[A-Z]+"', lambda found: found[0].lower(), as_text(schema))
-    return obj(nested(lowered))
+    return obj(nested(_GEMINI_TYPE.sub(lambda found: found[0].lower(), as_text(schema))))
+
+
+def _schema_in(given: Object) -> Object:
+    """The schema in one of a request's `_OUTPUT_FIELDS`, if it holds one."""
+    if given.keys() & _IN_A_SCHEMA:
+        return _json_schema(given)
+    inner = obj(nested(first(given, *_AROUND_A_SCHEMA)))
+    return inner and _schema_in(inner)
 
 
 def flattened(*requests: Object) -> Object:
@@ -363,16 +404,23 @@ def chat_settings(fields: Object, *, is_openai: bool, has_tools: bool) -> Object
         for name, (kind, others) in _SETTINGS.items()
         if isinstance(value := nested(first(fields, name, *others)), kind) and value != []
     }
+    if found.get("max_tokens", 1) < 1:  # Ollama's way to say that there is no limit
+        del found["max_tokens"]
     # OpenAI's reasoning models refuse the older name.
     if "max_tokens" in found and (is_openai or "max_completion_tokens" in found):
         found.setdefault("max_completion_tokens", found.pop("max_tokens"))
-    if "type" not in found.get("response_format", ()):
-        found.pop("response_format", None)
-    schema = obj(obj(first(fields, "output_config", "text")).get("format")).get("schema")
-    if schema := obj(schema or first(fields, "response_json_schema", "response_schema")):
-        wanted = {"name": "answer", "schema": _json_schema(schema)}
+    output = found.get("response_format", {})
+    schemas = (_schema_in(obj((fields | found).get(name))) for name in _OUTPUT_FIELDS)
+    if not _has_schema(output) and (schema := next(filter(None, schemas), None)):
+        wanted = {"name": "answer", "schema": schema}
         found["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    elif "type" not in output:
+        found.pop("response_format", None)
     return found | _tool_settings(fields) if has_tools else less(found, "parallel_tool_calls")
+
+
+def _has_schema(response_format: object) -> bool:
+    return "schema" in obj(obj(response_format).get("json_schema"))
 
 
 def _tool_settings(fields: Object) -> Object:
@@ -395,10 +443,15 @@ def _tool_settings(fields: Object) -> Object:
 
 
 def as_openai_chat(path: str, body: Object) -> Object:
-    """A provider's request in OpenAI's chat format. Raises Untranslatable.
+    """A provider's request in OpenAI's chat format. Raises Untranslatable."""
+    return _rebuilt(path, body, Chat(is_request=True))
 
-    Only thinking is left out, as no other provider takes it back. A model that was asked
-    something else would be judged for nothing.
+
+def _rebuilt(path: str, body: Object, chat: Chat) -> Object:
+    """Read a request into `chat`, and give it in OpenAI's chat format.
+
+    Only thinking may be left out, as no other provider takes it back. Any other loss raises
+    Untranslatable, since the model would be judged on another question.
     """
     if (found := format_at(path)) is None:
         raise Untranslatable("a format that dejarun does not know")
@@ -406,7 +459,8 @@ def as_openai_chat(path: str, body: Object) -> Object:
         raise Untranslatable("earlier turns that only its provider has")
     if body.get("prompt"):
         raise Untranslatable("a stored prompt, or a text to complete")
-    chat = Chat(is_request=True)
+    if body.get("documents"):
+        raise Untranslatable("documents beside the messages")
     chat.add_request(body)
     if lost := [what for what in chat.missing if what != _REASONING]:
         raise Untranslatable(lost[0])
@@ -418,17 +472,22 @@ def as_openai_chat(path: str, body: Object) -> Object:
     system = [{"role": "system", "content": text_of(texts, "\n\n")}] if texts else []
     fields = flattened(body, {"stop": [body["stop"]]} if string(body.get("stop")) else {})
     settings = chat_settings(fields, is_openai=True, has_tools=bool(chat.tools))
-    if "schema" not in obj(obj(settings.get("response_format")).get("json_schema")):
+    if not _has_schema(settings.get("response_format")):
         settings.pop("response_format", None)
     model = string(body.get("model")) or model_in_path(path)
     request = _given(model=model, messages=system + turns, tools=[*chat.tools.values()] or None)
     return request | less(settings, *_VENDORS_OWN)
 
 
-def as_anthropic_messages(chat: Object) -> Object:
-    """A request that `as_openai_chat` gave, in Anthropic's format. Raises Untranslatable."""
+def as_anthropic_messages(path: str, body: Object) -> Object:
+    """A provider's request in Anthropic's format. Raises Untranslatable."""
+    chat = _rebuilt(path, body, read := Chat(is_request=True))
     system = [each["content"] for each in chat["messages"] if each["role"] == "system"]
-    turns = groupby(chat["messages"][len(system) :], lambda m: m["role"].replace("tool", "user"))
+    blocks = [
+        (message["role"].replace("tool", "user"), block)
+        for message in chat["messages"][len(system) :]
+        for block in _blocks(message, read.failed)
+    ]
     tools = [
         less(function, "parameters") | {"input_schema": function["parameters"]}
         for function in (tool["function"] for tool in chat.get("tools", ()))
@@ -444,8 +503,8 @@ def as_anthropic_messages(chat: Object) -> Object:
         max_tokens=chat.get("max_completion_tokens", _DEFAULT_MAX_TOKENS),
         system=system[0] if system else None,
         messages=[
-            {"role": role, "content": [block for message in said for block in _blocks(message)]}
-            for role, said in turns
+            {"role": role, "content": [block for _, block in turn]}
+            for role, turn in groupby(blocks, lambda each: each[0])
         ],
         # Anthropic takes a temperature up to 1, and its newer models not both settings.
         temperature=None if temperature is None else min(temperature, 1),
@@ -457,10 +516,12 @@ def as_anthropic_messages(chat: Object) -> Object:
     )
 
 
-def _blocks(message: Object) -> Iterator[Object]:
+def _blocks(message: Object, failed: set[str]) -> Iterator[Object]:
     content = message.get("content", [])
     if message["role"] == "tool":
-        yield {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
+        call_id = message["tool_call_id"]
+        is_error = call_id in failed or None
+        yield _given(type="tool_result", tool_use_id=call_id, content=content, is_error=is_error)
         return
     for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
         if url := obj(part.get("image_url")).get("url"):

@@ -138,6 +138,8 @@ def offered_tools(body: object) -> Iterator[tuple[Object, bool]]:
     for tool in _tools_in(obj(body)):
         if inner := tool.get("function") or tool.get("toolSpec") or tool.get("custom"):
             yield obj(inner) or tool, True
+        elif tool.get("type") == "namespace":
+            yield from offered_tools(tool)
         elif several := tool.get("functionDeclarations") or tool.get("function_declarations"):
             yield from ((each, True) for each in objects(several))
         else:
