@@ -218,7 +218,8 @@ def test_a_trace_that_a_killed_import_left_is_written_again(tmp_path, kept):
 def test_calls_that_come_after_their_root_leave_its_outcome_as_it_is(tmp_path, first):
     root = span(9, {"openinference.span.kind": "AGENT"}, error="it crashed")
     imported(project := Project(tmp_path), lines(otlp(root, *(spans()[n] for n in first))))
-    (run,) = imported(project, lines(otlp(*spans()[:2])))
+    named = {"id": TRACE, "name": "support", "timestamp": "", "tags": []}  # Langfuse's, no root
+    (run,) = imported(project, lines(otlp(*spans()[:2]), named))
     (trace,) = stored(project)
     assert (run["status"], run["fidelity"], trace.reason) == ("failed", "exact", "it crashed")
     assert (trace.header.started.timestamp(), bodies(trace)) == (START, [request(2), request(4)])

@@ -7,24 +7,8 @@ from typing import Annotated
 import typer
 
 from dejarun.cli import FAILED, NO_VERDICT, console
-from dejarun.cli.app import (
-    Json,
-    Markdown,
-    argument,
-    deployment,
-    one_format,
-    option,
-)
-from dejarun.common.document import (
-    Block,
-    Folded,
-    Item,
-    Line,
-    Section,
-    Table,
-    as_markdown,
-    findings,
-)
+from dejarun.cli.app import Json, Markdown, argument, deployment, one_format, option
+from dejarun.common.document import Block, Folded, Item, Line, Section, Table, as_markdown, findings
 from dejarun.common.text import composed, plural
 from dejarun.errors import ConfigError
 from dejarun.operations import compare as comparing
@@ -48,12 +32,9 @@ def compare(
     markdown: Markdown = False,
 ) -> None:
     """Say whether another model, setting or commit does as well on an eval's cases."""
-
     one_format(as_json, markdown)
-    sides, share = (
-        (comparing.parse_side("--a", a or ()), comparing.parse_side("--b", b)),
-        _share(margin),
-    )
+    sides = comparing.parse_side("--a", a or ()), comparing.parse_side("--b", b)
+    share = _share(margin)
     with console.progress(job) as progress:
         result = comparing.compare(
             deployment(ctx),
@@ -112,7 +93,7 @@ def _laid_out(result: Comparison) -> Section:
     return Section([console.status(result.verdict), "  ", (result.job, "bold")], blocks)
 
 
-def _sentences(result: "Comparison") -> Iterator[str]:
+def _sentences(result: Comparison) -> Iterator[str]:
     margin = f"{result.margin * 100:g} points"
     yield {
         "better": "B passes more often than A.",
@@ -142,11 +123,11 @@ def _sentences(result: "Comparison") -> Iterator[str]:
     )
 
 
-def _rows(result: "Comparison") -> list[list[Line]]:
+def _rows(result: Comparison) -> list[list[Line]]:
     def seconds(value: float | None) -> str:
         return "" if value is None else f"{value:.2f} s"
 
-    def column(side: "SideTotals") -> dict[str, Line]:
+    def column(side: SideTotals) -> dict[str, Line]:
         trials = side.trials
         return {
             "Side": (side.side, "code"),
@@ -173,20 +154,19 @@ def bisect(
     as_json: Json = False,
 ) -> None:
     """Find the first commit at which a replay case fails. Your checkout is left alone."""
-
     only = tuple(map(composed, case or ()))
     found = search(deployment(ctx), composed(suite), good, bad, only, _tell)
     console.print_json(found) if as_json else _show(found)
     raise typer.Exit(0 if found.commit else NO_VERDICT)
 
 
-def _tell(tried: "Tried") -> None:
+def _tell(tried: Tried) -> None:
     reason = f"\n{'':9}{tried.reason}" if tried.reason else ""
     standing = console.status(tried.standing, 9)
     console.note(standing, f"{tried.commit[:12]}  {tried.subject}", (reason, "dim"))
 
 
-def _show(found: "Bisection") -> None:
+def _show(found: Bisection) -> None:
     first, *skipped = found.candidates
     lead = "It fails by" if skipped else "The first failing commit is"
     console.say(f"\n{lead} ", (first, "bold"), f"\n  {found.description}")

@@ -16,17 +16,8 @@ import typer
 from msgspec.structs import asdict
 
 from dejarun.cli import BAD_USAGE, FAILED, console, without_secrets
-from dejarun.cli.app import (
-    Json,
-    argument,
-    command,
-    deployment,
-    option,
-    traces_location,
-)
-from dejarun.common.document import (
-    Table,
-)
+from dejarun.cli.app import Json, argument, command, deployment, option, traces_location
+from dejarun.common.document import Table
 from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.config.specs.settings import ScoreRule, Source
@@ -53,7 +44,6 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make traces of the runs that OpenTelemetry, Langfuse or LangSmith exported."""
-
     try:
         rules = [ScoreRule.parse(rule) for rule in failed or ()]
     except ValueError as error:
@@ -62,11 +52,11 @@ def import_(
     folder, tally = storage.open(traces_location(ctx, loaded)), Tally()
     runs: dict[str, ImportedRun] = {}
 
-    def importer(source: "Source | None" = None) -> Importer:
+    def importer(source: Source | None = None) -> Importer:
         own_agent, own_rules = (source.agent, source.failed) if source else (None, [])
         return Importer(loaded, folder, agent or own_agent, failed or own_rules, tell, tally)
 
-    def tell(run: "ImportedRun") -> None:
+    def tell(run: ImportedRun) -> None:
         runs[run.id] = run
 
     try:
@@ -92,8 +82,7 @@ def import_(
         raise typer.Exit(FAILED if runs else BAD_USAGE)
 
 
-def _pull_sources(loaded: "Deployment", importer: Callable[["Source"], "Importer"]) -> None:
-
+def _pull_sources(loaded: Deployment, importer: Callable[[Source], Importer]) -> None:
     if not loaded.settings.traces.sources:
         raise ConfigError("Give the path of an export, or list a project under traces.sources.")
     for source in loaded.settings.traces.sources:
@@ -105,7 +94,7 @@ def _pull_sources(loaded: "Deployment", importer: Callable[["Source"], "Importer
             made.tally.problems.append(str(error))
 
 
-def _import_files(files: dict[Path, bool], importer: "Importer") -> None:
+def _import_files(files: dict[Path, bool], importer: Importer) -> None:
     with console.progress("Importing") as progress:
         records = _records(files, importer.tally.problems, progress)
         importer.add_all(records, lambda done, total: progress(50 + 50 * done // total, 100))
@@ -128,9 +117,8 @@ def _files(paths: list[Path], traces: str) -> dict[Path, bool]:
 
 def _records(
     files: dict[Path, bool], problems: list[str], progress: Callable[[int, int], None]
-) -> Iterator["Record"]:
+) -> Iterator[Record]:
     """Yield the records of the files, which fills the first half of the progress bar."""
-
     sizes = {path: path.stat().st_size if path.is_file() else 0 for path in files}
     total, done = sum(sizes.values()), 0
     for path, is_named in files.items():
@@ -152,7 +140,7 @@ def _records(
         done += sizes[path]
 
 
-def _print_json(runs: list["ImportedRun"]) -> None:
+def _print_json(runs: list[ImportedRun]) -> None:
     """Print a run to a line, since there may be more than fit in memory as one text."""
     console.say('{"runs": [')
     for number, run in enumerate(runs, 1):
@@ -160,7 +148,7 @@ def _print_json(runs: list["ImportedRun"]) -> None:
     console.say("]}")
 
 
-def _summarise(ctx: typer.Context, tally: "Tally", runs: list["ImportedRun"]) -> None:
+def _summarise(ctx: typer.Context, tally: Tally, runs: list[ImportedRun]) -> None:
     others = {"updated": tally.updated, "already here": tally.known}
     also = "".join(f", {count:,} {what}" for what, count in others.items() if count)
     console.say(f"Imported {plural(tally.new, 'run')}{also}.")
@@ -179,7 +167,7 @@ def _summarise(ctx: typer.Context, tally: "Tally", runs: list["ImportedRun"]) ->
         console.say(f"To watch the model with them, run: {command(ctx, 'init')} --provider URL")
 
 
-def _advice(tally: "Tally", ruled: list[str]) -> Iterator[str]:
+def _advice(tally: Tally, ruled: list[str]) -> Iterator[str]:
     names = ", ".join(
         f"{name} ({count:,})" for name, count in tally.scores.most_common(_MOST_LINES)
     )

@@ -320,7 +320,8 @@ class DirectTrial:
 def _told(trace: Trace) -> list[Call]:
     """The calls that the recorded model asked for, each with the result that it was told.
 
-    An export does not say which tools write, so its answers are only given in order.
+    An export does not say which tools write. Its calls all count as reads here, so equal calls
+    get their results in the recorded order.
     """
     requests, told = recorded_requests(trace), list[Call]()
     writes = set() if trace.header.imported else trace.writes()

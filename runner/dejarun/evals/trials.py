@@ -39,7 +39,7 @@ from dejarun.workers.interface import WorkerFailure, Workers
 
 _GATHER_SECONDS = 0.1
 _CHECKERS = 2  # a direct eval's workers only run its checks
-# Trials take turns at work that waits for nobody. Side by side they only fight for the interpreter.
+# Held for work that only computes, which threads would slow down by competing for the GIL.
 _working = Lock()
 
 _Turn = tuple[PreparedCase, int]  # a case, and the number of its trial
@@ -172,7 +172,7 @@ def budget_spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """What makes one trial of a case: it has the trial run and judged, and keeps its trace."""
+    """A callable that runs one trial of a case, has it judged, and keeps its trace."""
 
     job: Job[EvalSuite]
     context: JobContext

@@ -122,7 +122,7 @@ def _unjudged(
 
 
 class _Verdict:
-    """What a trial did up to its halt, set against its case. Call it for the unredacted report."""
+    """The judgement of one trial, up to its halt. Calling it gives the report, not yet redacted."""
 
     def __init__(
         self,

@@ -112,9 +112,9 @@ def _langfuse(row: Object) -> Iterator[Record]:
             yield from _score(shared | each)
     elif _is_score(row):
         yield from _score(row)
-    elif _is_trace(row):  # it adds only its name to its observations
+    elif _is_trace(row):  # it adds only a name, and has a parent so that it is no root
         named = {_ATTRIBUTES["traceName"]: row["name"]}
-        yield Span(identifier(row["id"]), "trace", "langfuse", attributes=named)
+        yield Span(identifier(row["id"]), "trace", "langfuse", "trace", attributes=named)
     else:
         yield _observation(row)
 

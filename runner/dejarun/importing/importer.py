@@ -284,7 +284,7 @@ def _learn_from_other_spans(
 
 
 def _is_all_of(stored: Trace, records: Sequence[Record]) -> bool:
-    """Whether the records hold all that the trace was made of, or learned a secret from."""
+    """Whether the records hold every span of the stored trace, and each that named a secret."""
     ids = {each.id for each in records if isinstance(each, Span)}
     if not ids or not all(ids.issuperset(spans_of(call)) for call in stored.calls):
         return False
@@ -310,7 +310,10 @@ def _is_whole(path: str) -> bool:
 
 
 def _mark(trace: Trace, failing: list[Score], redactor: Redactor) -> bool:
-    """Whether a mark was added. A score marks once, so a mark that was withdrawn stays so."""
+    """Mark the trace for its failing scores, and return whether a mark was added.
+
+    A score marks only once, so a mark that was withdrawn stays withdrawn.
+    """
     made, count = {(mark.by, mark.call) for mark in marks.ever_made(trace)}, len(trace.marks)
     for each in failing:
         call = next((call.n for call in trace.calls if each.span in spans_of(call)), None)
@@ -393,9 +396,6 @@ def _row(trace: Trace) -> ImportedRun:
     imported = header.imported
     fidelity, missing = (imported.fidelity, imported.missing) if imported else ("exact", [])
     # An import holds a row for each run, and most of them repeat the same few texts.
-    agent, missing, asked = (
-        header.agent and intern(header.agent),
-        [*map(intern, missing)],
-        [*map(intern, asked)],
-    )
+    agent = header.agent and intern(header.agent)
+    missing, asked = [*map(intern, missing)], [*map(intern, asked)]
     return ImportedRun(header.id, agent, trace.status, fidelity, missing, len(calls), asked)

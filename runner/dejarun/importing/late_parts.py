@@ -39,7 +39,7 @@ def held(earlier: bytes) -> tuple[str | None, set[str]]:
 
 
 def tag_line(redactor: Redactor, earlier: bytes, places: Iterable[str]) -> bytes:
-    """The line that tells `held` of the secrets in `earlier` and those that the redactor met."""
+    """The tag that `held` reads. It covers the secrets in `earlier` and in the redactor."""
     kind, named_in = held(earlier)
     for stand_in, raw in redactor.raws.items():
         if stand_in.kind in stand_ins.SECRETS and looks.is_distinctive(raw.encode()):
@@ -51,13 +51,13 @@ def tag_line(redactor: Redactor, earlier: bytes, places: Iterable[str]) -> bytes
 
 
 def losses(earlier: bytes) -> list[str]:
-    """What a run lacks, besides single words, once `without_new_text` has had its late part."""
+    """What a run is missing because all the new text in its late part was hidden."""
     is_phrase = held(earlier)[0] == "phrase"
     return ["content that came late, and could have held a passphrase"] if is_phrase else []
 
 
 def without_new_text(records: Sequence[R], earlier: bytes, redactor: Redactor) -> list[R]:
-    """The records, unchanged unless `earlier`, the redacted part, held a secret."""
+    """Hide the records' new text, if `earlier`, the redacted part of their run, held a secret."""
     if (kind := held(earlier)[0]) is None:
         return list(records)
     secrets = [each for each in stand_ins.stand_ins_in(earlier) if each.kind in stand_ins.SECRETS]
