@@ -301,3 +301,14 @@ def test_the_daemons_troubles_hold_no_secret(history, site, troubles, monkeypatc
     troubles.append(f"cannot use {TOKEN}")
     shown = site.get("/", auth=("", TOKEN)).text
     assert "cannot use " in shown and TOKEN not in shown
+
+
+def test_a_jobs_silence_is_ended_from_a_group_of_its_alerts_also_twice(oncall_desk):
+    desk = oncall_desk
+    desk.record(broken("a"), broken("b"))
+    assert desk.project.run("alerts", "silence", "carrier", "--for", "100y").status == 0
+    site = client_of(desk.runner.deployment, desk.store, clock=lambda: desk.now)
+    first, second = (one["id"] for one in site.get("/api/alerts").json()["alerts"])
+    for _ in range(2):
+        ended = site.post(f"/alerts/{first}/silence", data={"end": "true", "also": second})
+        assert (ended.status_code, site.get("/api/alerts").json()["silences"]) == (200, [])

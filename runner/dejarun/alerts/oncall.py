@@ -292,15 +292,16 @@ def end_silence(
 ) -> list[Silence]:
     """End the silences that a target names.
 
-    `target` is a silence's id, an alert's id, or JOB or JOB/CASE as the silence has it.
+    `target` is a silence's id, an alert's id, or JOB or JOB/CASE as the silence has it. By an id,
+    one that has ended already counts too: several alerts may share it, and a click may come twice.
     """
     job, _, case = target.partition("/")
-    alert = by_id(store, target, store.open_incidents())
+    alert = by_id(store, target, store.open_incidents() + store.resolved_incidents())
     with store.alert_tables(write=True) as tables:
         lasting, known = tables.silences(now), tables.silences(None)
         chosen = (
             [one for one in lasting if (one.job, one.case) == (job, case or None)]
-            or [one for one in lasting if alert and holds_back(one, alert)]
+            or [one for one in known if alert and holds_back(one, alert)]
             or [
                 one for one in known if id_starts(one.id, target) or id_starts(one.incident, target)
             ]

@@ -7,35 +7,13 @@ from typing import Annotated
 import typer
 
 from dejarun.alerts import oncall
-from dejarun.alerts.oncall import (
-    overview,
-    send_sample,
-)
+from dejarun.alerts.oncall import overview, send_sample
 from dejarun.alerts.routing import routes_to
 from dejarun.alerts.wording import moment, subject
 from dejarun.cli import FAILED, NO_VERDICT, console
-from dejarun.cli.app import (
-    By,
-    Json,
-    argument,
-    deployment,
-    duration,
-    flag,
-    option,
-)
-from dejarun.common.document import (
-    Block,
-    Effect,
-    Item,
-    Line,
-    Table,
-    Verbatim,
-    findings,
-)
-from dejarun.common.results import (
-    IMPACTS,
-    Impact,
-)
+from dejarun.cli.app import By, Json, argument, deployment, duration, flag, option
+from dejarun.common.document import Block, Effect, Item, Line, Table, Verbatim, findings
+from dejarun.common.results import IMPACTS, Impact
 from dejarun.common.text import composed, one_line, plural
 from dejarun.config.document import shown
 from dejarun.config.names import did_you_mean
@@ -180,7 +158,7 @@ def silence(
     with open_history(loaded) as store:
         if end:
             ended = oncall.end_silence(store, loaded, target, now, by)
-            console.say(f"Ended the silence on {subject(ended[0])}.")
+            console.say(f"Ended the silence on {subject(ended[-1])}.")
             return
         lasting = duration("--for", length)
         added = oncall.silence(store, loaded, target, now, lasting, reason, by)
