@@ -19,8 +19,12 @@ def test_drift_hides_no_refused_key_and_is_accepted_and_undone(shop, kept_worker
 
     trace = shop.record(SEARCH)
     shop.suite({"trace": trace, "turns": 1, "expect": [{"calls": "search_orders"}]}, repeat=10)
-    for answer in [SEARCH] * 2 + [says("Goodbye.")] * 2:
+    for answer in [SEARCH] * 2:
         night(answer)
+    assert "found no change" in shop.run("alerts", "accept", "*").err
+    for answer in [says("Goodbye.")] * 2:
+        night(answer)
+    assert "found no change" in shop.run("alerts", "accept", "*/parcel").err
     accept = shlex.split(alerts()["drift"]["accept"])[1:]
 
     night(Response({"error": {"message": "Incorrect API key provided"}}, 401))
@@ -46,3 +50,4 @@ def test_drift_hides_no_refused_key_and_is_accepted_and_undone(shop, kept_worker
         night(answer)
     assert "has ended since" in shop.run(*accept).err
     assert set(alerts()) == {"drift"}
+    assert (shop.run("alerts", "accept", "*").status, alerts()) == (0, {})

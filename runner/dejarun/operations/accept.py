@@ -67,6 +67,8 @@ class Acceptor:
         jobs = [job for name, job in self.deployment.jobs.items() if fits(name, pattern)]
         found = []
         for job in _acceptable(jobs or [self.deployment.job(pattern)], case):
+            if job.has_trials and job.name != pattern and (case or not self._drifts(job, changes)):
+                continue  # a glob must not restart the baseline of an eval that shows no change
             if job.has_trials and case:
                 raise ConfigError(f'An eval is accepted whole. Name "{job.name}" alone.')
             if job.has_trials:
@@ -150,6 +152,11 @@ class Acceptor:
             self.store.set_note(acceptance.job, _EVAL_NOTE, before)
         else:
             accepting.undo(self.deployment, _baseline_edit(acceptance))
+
+    def _drifts(self, job: Job[Any], changes: Sequence[str]) -> bool:
+        """Whether an eval has an open alert about drift, which shows these changes if any."""
+        alerts = (one for one in self.store.open_incidents(job.name) if one.topic == "drift")
+        return any(set(changes) <= set(changes_in(one.findings)) for one in alerts)
 
     def _standing(self, job: str, case: str | None) -> list[Acceptance]:
         return [one for one in self.store.acceptances(job) if one.case == case and not one.undone]
