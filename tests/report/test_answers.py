@@ -444,3 +444,26 @@ def test_messages_that_nobody_has_tried_to_send_are_not_getting_through(tmp_path
     report = history.report()
     assert report["headline"].startswith("Alerts are not getting through.")
     assert not report["quiet"]
+
+
+IDLE = case("a", "inconclusive", notice("nothing_observed", "no new run"))
+
+
+def test_an_agent_that_is_idle_at_night_was_still_watched(world):
+    for start in (NIGHT - 3 * DAY, NIGHT):
+        for hours, seen in enumerate([IDLE, case(), IDLE]):
+            world.run("api", start + hours * HOUR, seen)
+    report = world.report()
+    assert (answers(report)["world"], report["quiet"], report["gaps"]) == ("no", True, [])
+    (job,) = report["jobs"]
+    assert job["nights"][-4:] == job["cases"][0]["nights"][-4:] == ["pass", None, None, "pass"]
+
+
+@pytest.mark.parametrize("before", [[], [case(), case("a", "error", notice("bad_case"))]])
+def test_an_idle_agent_alone_is_no_evidence(world, before):
+    world.run("api", NIGHT - 2 * DAY, case())
+    for hours, seen in enumerate([*before, IDLE]):
+        world.run("api", NIGHT + hours * HOUR, seen)
+    report = world.report()
+    assert (answers(report)["world"], report["quiet"]) == ("unknown", False)
+    assert report["jobs"][0]["nights"][-1] == ("error" if before else "inconclusive")

@@ -173,7 +173,7 @@ def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
 def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
     if cut_short and case.status in ("error", "inconclusive"):  # stopping may be the cause
         return _UNKNOWN
-    if any(one.code == "nothing_observed" for one in case.findings):
+    if case.saw_nothing:
         return _UNKNOWN  # a quiet agent is no failure, and no recovery
     if case.status == "pass":
         return _PASSED

@@ -126,6 +126,11 @@ class CaseResult(Struct, omit_defaults=True):
     opening: str | None = None  # the history of `actions` restarts when this changes
     requests: dict[str, list[str]] = {}  # digests of what its trials sent, by the answers before
 
+    @property
+    def saw_nothing(self) -> bool:
+        """Whether it watches production, and the agent had no new run to compare."""
+        return any(finding.code == "nothing_observed" for finding in self.findings)
+
 
 class DeadEnd(Struct):
     """A tool at which trials ended without a verdict."""

@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 from typing import Any, Literal, Self, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejarun.alerts.oncall import views
 from dejarun.alerts.schedules import ScheduleHistory
@@ -94,23 +95,34 @@ class Window:
 
 
 class _Grid:
-    """The worst status on each night, for a whole job and for each of its cases."""
+    """The worst status on each night, for a whole job and for each of its cases.
+
+    A run that saw nothing, since the agent was idle, shows only on a night with no other.
+    """
 
     def __init__(self, window: Window) -> None:
         self._window, self._cases = window, dict[str, Row]()
         self._columns = {night: index for index, night in enumerate(window.nights)}
+        self._ranks: dict[tuple[str, int], int] = {}  # of what each cell shows
         self.overall = self._row("")
 
     def add(self, run: StoredRun) -> None:
         if (column := self._columns.get(self._window.night_of(run))) is None:
             return
-        statuses: list[tuple[Row, Status]] = [(self.overall, run.status or "inconclusive")]
-        for case in run.result.cases if run.result else ():
+        cases = run.result.cases if run.result else []
+        unsettled = [case.saw_nothing for case in cases if case.status != "pass"]
+        is_idle = run.state == "finished" and bool(unsettled) and all(unsettled)
+        statuses: list[tuple[Row, Status, bool]] = [
+            (self.overall, run.status or "inconclusive", is_idle and run.status == "inconclusive")
+        ]
+        for case in cases:
             if case.name not in self._cases:
                 self._cases[case.name] = self._row(case.name)
-            statuses.append((self._cases[case.name], case.status))
-        for row, status in statuses:
-            if _RANK[status] <= _RANK[row.nights[column] or "pass"]:
+            statuses.append((self._cases[case.name], case.status, case.saw_nothing))
+        for row, status, saw_nothing in statuses:
+            rank = len(_RANK) if saw_nothing else _RANK[status]
+            if rank <= self._ranks.get((row.case, column), rank):
+                self._ranks[row.case, column] = rank
                 row.nights[column], row.runs[column] = status, run.id
 
     def rows(self) -> list[Row]:
@@ -213,7 +225,7 @@ def _add_job(
     window: Window,
 ) -> None:
     """Add a job's view, its gaps and its known failures to the report."""
-    covered = [run for run in ended if window.period.covers(run)]
+    covered = _across_idle_hours([run for run in ended if window.period.covers(run)])
     before = next((run for run in reversed(ended) if not window.period.covers(run)), None)
     report.gaps += _gaps(job, before, covered, running, window)
     last, schedule = covered[-1] if covered else before, job.spec.schedule
@@ -243,6 +255,22 @@ def _add_job(
         view.spend, view.spend_in_all = _spent(job.name, window)
         for run in [run for run in ended if run.result and _has_judged(run.result)][-1:]:
             report.known_failures += known_failures(run)
+
+
+def _across_idle_hours(runs: list[StoredRun]) -> list[StoredRun]:
+    """The runs, in which a case that saw nothing has its newest verdict among them instead.
+
+    An agent that nobody uses at night has still been watched all day.
+    """
+    results = [run.result for run in runs if run.result]
+    newest = {one.name: one for each in results for one in each.cases if not one.saw_nothing}
+    verdicts = {name: case for name, case in newest.items() if case.status in ("pass", "fail")}
+
+    def filled(result: JobResult) -> JobResult:
+        cases = [verdicts.get(one.name, one) if one.saw_nothing else one for one in result.cases]
+        return replace(result, cases=cases)
+
+    return [replace(run, result=run.result and filled(run.result)) for run in runs]
 
 
 def _has_judged(result: JobResult) -> bool:
@@ -289,11 +317,12 @@ def _runs_of(job: str, kind: Kind | None, window: Window) -> Iterator[StoredRun]
     last_old = old[-1] if old else None
     for _, of_night in groupby(runs, window.night_of):
         night = list(of_night)
+        last_pass = next((run for run in reversed(night) if run.status == "pass"), None)
         wanted = [
             run
             for run in night
             if run.status != "pass"
-            or run is night[-1]
+            or run is last_pass
             or run is last_old
             or window.period.covers(run)
         ]
