@@ -40,3 +40,8 @@ def test_no_part_of_a_finding_becomes_markdown(text):
     written = as_markdown([Section(text, [Item(text, [found], text, text)])])
     html = markdown_it.MarkdownIt().render(written)
     assert [html.count(tag) for tag in ("<h", "<a ", "<img", "<li>")] == [1, 0, 0, 2]
+
+
+def test_no_word_of_a_plain_line_becomes_a_link_a_mention_or_a_quotation():
+    line = [("> see https://a.test, www.a.test or #12", "bold"), " @ops", ("*b*", "quote")]
+    assert as_markdown([line]) == r"**\> see `https://a.test,` `www.a.test` or `#12`** `@ops` `*b*`"

@@ -20,6 +20,8 @@ ALL = sys.maxsize  # a limit that cuts nothing
 
 _WIDTH = 400
 _DIFF_STYLES = {"+": "green", "-": "red"}
+# A word that GitHub turns into a link or a mention, escaped or not.
+_LINKED = re.compile(r"@|://|www\.|#\d", re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -262,11 +264,22 @@ def _inline(line: Line) -> str:
     for text, style, _ in spans(line):
         text, styles = _inert(re.sub(r"\s+", " ", text)), style.split()
         if text.strip() and ("code" in styles or "quote" in styles):
-            written += "`" + text.strip().replace("`", "'") + "`"
+            piece = _code(text)
         else:
-            text = re.sub(r"[\\`*_\[\]~#@$!]", r"\\\g<0>", text.replace("&", "&amp;"))
-            written += f"**{text.strip()}**" if text.strip() and "bold" in styles else text
+            words = text.split(" ")
+            piece = " ".join(_code(x) if _LINKED.search(x) else _escaped(x) for x in words)
+            piece = f"**{piece.strip()}**" if piece.strip() and "bold" in styles else piece
+        # Two code spans that touch would not be read as code.
+        written += f" {piece}" if written.endswith("`") and piece.startswith("`") else piece
     return written.strip()
+
+
+def _code(text: str) -> str:
+    return "`" + text.strip().replace("`", "'") + "`"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]~#$!>]", r"\\\g<0>", text.replace("&", "&amp;"))
 
 
 def _inert(text: str) -> str:
