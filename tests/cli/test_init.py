@@ -83,6 +83,16 @@ def test_each_agent_in_the_traces_gets_an_eval_and_a_canary_that_run(tmp_path):
     assert not (tmp_path / "example_agent.py").exists()
 
 
+@pytest.mark.parametrize("place", ["kept/runs", "../else: where"])
+def test_a_new_deployment_reads_the_traces_where_import_put_them(tmp_path, monkeypatch, place):
+    monkeypatch.setenv("DEJARUN_TRACES", str(tmp_path / "shop" / place))
+    project = with_export(tmp_path / "shop", "support")
+    assert project.run("init", "--provider", "http://127.0.0.1:9/v1").status == 0
+    monkeypatch.delenv("DEJARUN_TRACES")
+    assert len(project.run("traces", "list", "--json").json()["traces"]) == 1
+    assert set(project.load().jobs) == {"support-model", "support-tools"}
+
+
 def test_init_asks_for_a_receiver_and_those_that_it_suggests_hear_of_every_job(tmp_path):
     project = with_export(tmp_path, "support")
     assert "Nobody is alerted" in project.run("init").out

@@ -1,11 +1,13 @@
 """The commands that set up a deployment and check it."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -13,15 +15,8 @@ from typing import Annotated
 import typer
 
 from dejarun.cli import BAD_USAGE, console
-from dejarun.cli.app import (
-    argument,
-    config_path,
-    option,
-)
-from dejarun.common.document import (
-    Line,
-    Table,
-)
+from dejarun.cli.app import argument, config_path, option
+from dejarun.common.document import Line, Table
 from dejarun.common.text import plural
 from dejarun.config import Deployment, loading
 from dejarun.config.deployment import DeploymentRedactor, trace_cases
@@ -30,6 +25,7 @@ from dejarun.config.schedules import next_run
 from dejarun.errors import ConfigError
 from dejarun.operations.starter import check_provider, starter_jobs
 from dejarun.operations.validate import examine
+from dejarun.trace.storage.folder import is_url
 
 _STARTER = Path(__file__).with_name("starter")
 _AGENT, _SUITE, _TRACE = "example_agent.py", "suites/example.yaml", "suites/example/order.jsonl"
@@ -45,7 +41,7 @@ def init(
 
     config = folder / (config_path(ctx) or "config.yaml")
     taken = next(filter(os.path.lexists, (config, config.with_suffix(".yml"))), None)
-    loaded = loading.load(taken) if taken else loading.defaults(config)
+    loaded = loading.load(taken) if taken else _new_deployment(config)
     if provider is not None:
         check_provider(loaded, provider := provider.strip())
     starter = starter_jobs(loaded, provider, datetime.now(UTC))
@@ -62,7 +58,7 @@ def init(
     if not starter.agents:
         _create_example(config.parent)
     if not taken:
-        _create(config, (_STARTER / "config.yaml").read_text())
+        _create(config, _first_config(loaded))
     for file, text in starter.files.items():
         _create(Path(shown(file)), text)
     if starter.agents and not (starter.files or starter.notes):
@@ -77,6 +73,22 @@ def init(
         ["dejarun", *(["--config", str(config)] * (config != Path("config.yaml")))]
     )
     console.say(f"\nNext:\n  {command} check\n  {command} {'serve' if starter.agents else 'run'}")
+
+
+def _new_deployment(config: Path) -> Deployment:
+    """The defaults, with the traces where DEJARUN_TRACES has recorders and `import` put them."""
+    loaded = loading.defaults(config)
+    if not (place := os.environ.get("DEJARUN_TRACES")):
+        return loaded
+    place = place if is_url(place) else os.path.abspath(place)
+    traces = loaded.settings.traces.model_copy(update={"dir": place})
+    return replace(loaded, settings=loaded.settings.model_copy(update={"traces": traces}))
+
+
+def _first_config(loaded: Deployment) -> str:
+    place = str(loaded.settings.traces.dir).removeprefix(f"{loaded.root}{os.sep}")
+    written = place if place.isalpha() else json.dumps(place.replace("${", "$${"))
+    return (_STARTER / "config.yaml").read_text().replace("dir: traces", f"dir: {written}")
 
 
 def _create_example(root: Path) -> None:
@@ -140,7 +152,7 @@ def _by_place(messages: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(messages), key=place)
 
 
-def _timetable(loaded: "Deployment") -> Iterator[list[Line]]:
+def _timetable(loaded: Deployment) -> Iterator[list[Line]]:
 
     def when(schedule: str | None) -> str:
         if schedule is None:
