@@ -45,7 +45,7 @@ jobs:
         env:
           DEJARUN_SOURCE: ${{ vars.DEJARUN_SOURCE }}
       # The state holds open incidents and waiting alerts; without it each night alerts afresh.
-      # Pull requests can read this cache, so keep it to private repositories.
+      # Any pull request can read the cache, so a public repository keeps none.
       - uses: actions/cache/restore@v5
         with:
           path: .dejarun
@@ -55,7 +55,7 @@ jobs:
         env:
           ALERT_URL: ${{ secrets.ALERT_URL }}
       - uses: actions/cache/save@v5
-        if: always()
+        if: always() && github.event.repository.private
         with:
           path: .dejarun
           key: dejarun-${{ github.run_id }}-${{ github.run_attempt }}
