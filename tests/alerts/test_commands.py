@@ -85,6 +85,7 @@ def test_a_match_that_fits_no_job_is_warned_of(oncall, inbox, job, warned):
 def test_the_test_fires_resolves_and_stores_nothing(oncall, alerts, inbox):
     assert alerts("test").out == "hook: delivered\n"
     assert [body["state"] for body in inbox.bodies()] == ["firing", "resolved"]
+    assert [finding["code"] for finding in inbox.bodies()[0]["findings"]] == ["test"]
     inbox.handler = lambda request: Response("no_service", 404)
     failed = alerts("test", "webhook")
     assert (failed.status, failed.out) == (3, "hook: not delivered: HTTP 404 no_service\n")

@@ -98,6 +98,7 @@ def test_crawl_delay_is_waited_out_and_is_no_part_of_the_timeout(site, watch):
         api.pages["/robots.txt"] = robots("Crawl-delay: 86400")
         cases = runner.run("api", stopping=Patient()).cases
     assert [case.status for case in cases] == ["pass", "inconclusive", "inconclusive"]
+    assert [finding.code for finding in cases[1].findings] == ["crawl_delay"]
 
 
 def test_a_stopped_job_is_never_a_pass(site, watch):

@@ -117,6 +117,7 @@ def test_no_jobs_is_not_a_pass(tmp_path):
     ran = Project(tmp_path).run("run", "--json", "--junit", "junit.xml")
     assert (ran.status, ran.json(), "no job" in ran.err) == (3, {"jobs": []}, True)
     assert junit_counts(tmp_path / "junit.xml") == (1, 0, 1)
+    assert ">run: There is no job" in (tmp_path / "junit.xml").read_text()
 
 
 def test_an_undelivered_alert_is_not_a_pass(project):

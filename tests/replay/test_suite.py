@@ -1,10 +1,12 @@
 import json
 import os
 import runpy
+import threading
 
 import pytest
 
 import dejarun
+from dejarun.jobs import Runner
 from tests.support.cli import Project
 from tests.support.runs import lines
 
@@ -170,3 +172,12 @@ def test_a_write_at_import_is_not_run(shop):
     shop.write("eager.py", "from shop import answer, sell\nsell('at import')\n")
     assert shop.replay(agent="eager:answer") == (3, {"stock": ("error", "agent_not_run")})
     assert not (shop.root / "ledger").exists()
+
+
+def test_a_case_that_a_stopped_job_did_not_reach_is_no_pass(shop):
+    shop.record("count")
+    assert shop.replay()[0] == 0
+    (stopping := threading.Event()).set()
+    with Runner(shop.load()) as runner:
+        (case,) = runner.run("shop", stopping=stopping).cases
+    assert (case.status, [each.code for each in case.findings]) == ("inconclusive", ["stopped"])
