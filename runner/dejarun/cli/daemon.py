@@ -8,13 +8,7 @@ import typer
 
 from dejarun import daemon
 from dejarun.cli import console
-from dejarun.cli.app import (
-    argument,
-    config_path,
-    deployment,
-    flag,
-    option,
-)
+from dejarun.cli.app import argument, config_path, deployment, flag, option
 from dejarun.common.text import plural
 from dejarun.errors import ConfigError
 

@@ -23,19 +23,10 @@ from dejarun.boundary.hooks.http.sdks import placeholder_keys
 from dejarun.boundary.modes.replay import ReplayMode
 from dejarun.boundary.modes.sealed import refuse_imported, status_of
 from dejarun.cli import FAILED, NO_VERDICT, console, explain
-from dejarun.cli.app import (
-    TraceId,
-    deployment,
-    despite_problems,
-    flag,
-    option,
-    traces_location,
-)
+from dejarun.cli.app import TraceId, deployment, despite_problems, flag, option, traces_location
 from dejarun.cli.steps import show_step
 from dejarun.common.codes import Code
-from dejarun.common.document import (
-    findings,
-)
+from dejarun.common.document import findings
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.deployment import trace_cases
@@ -140,7 +131,7 @@ def replay(
     raise typer.Exit(supervise(held, str(traces.deployment.root), in_child))
 
 
-def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
+def _suite(loaded: Deployment, name: str | None, source: str) -> Job[Any]:
 
     file = Path(os.path.abspath(source))
     holders = (
@@ -156,7 +147,7 @@ def _suite(loaded: "Deployment", name: str | None, source: str) -> "Job[Any]":
     return job
 
 
-def _report(run: "ReplayMode") -> int:
+def _report(run: ReplayMode) -> int:
 
     problem = run.verdict()
     console.show(findings(run.notices), full=True)

@@ -10,23 +10,8 @@ from typing import Annotated
 import typer
 
 from dejarun.cli import NO_VERDICT, console
-from dejarun.cli.app import (
-    Json,
-    Verbose,
-    argument,
-    deployment,
-    flag,
-    option,
-)
-from dejarun.common.document import (
-    ALL,
-    Block,
-    Effect,
-    Item,
-    Line,
-    findings,
-    some,
-)
+from dejarun.cli.app import Json, Verbose, argument, deployment, flag, option
+from dejarun.common.document import ALL, Block, Effect, Item, Line, findings, some
 from dejarun.common.durations import format_duration
 from dejarun.common.results import (
     WORST_FIRST,

@@ -6,10 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dejarun.cli import console
-from dejarun.common.document import (
-    Verbatim,
-    flat,
-)
+from dejarun.common.document import Verbatim, flat
 from dejarun.common.durations import format_ms
 from dejarun.common.text import plural
 from dejarun.regression.differences import Difference, beside_the_steps, of_pair

@@ -86,7 +86,7 @@ def promote(
         console.say(f"Try it: {command(ctx, 'run', added[0].job.name, *cases)}")
 
 
-def _show(done: "Promotion") -> None:
+def _show(done: Promotion) -> None:
 
     if done.case is None:
         console.say(f"{done.job.name} already holds this trace, as {shown(done.file)}.")
@@ -180,7 +180,7 @@ def refresh(
     )
 
 
-def _suites(loaded: "Deployment", name: str | None) -> "list[Job[Any]]":
+def _suites(loaded: Deployment, name: str | None) -> list[Job[Any]]:
     if name is None:
         return [job for job in loaded.jobs.values() if job.is_suite and job.spec.agent]
     job = loaded.job(name)

@@ -26,10 +26,7 @@ from dejarun.cli.app import (
     option,
     traces_location,
 )
-from dejarun.common.document import (
-    Line,
-    Table,
-)
+from dejarun.common.document import Line, Table
 from dejarun.common.durations import format_duration, format_ms
 from dejarun.common.text import plural, shorten
 from dejarun.config import Deployment
@@ -251,7 +248,7 @@ def mark(
     _show_uptake(traces, {each.trace.header.id: each.location for each in reversed(done)})
 
 
-def _show_uptake(traces: "TraceLookup", locations: dict[str, str]) -> None:
+def _show_uptake(traces: TraceLookup, locations: dict[str, str]) -> None:
     """Say which evals take up the marked traces. For several traces it prints counts."""
 
     if not any(job.has_trials for job in traces.deployment.jobs.values()):
