@@ -467,3 +467,9 @@ def test_an_idle_agent_alone_is_no_evidence(world, before):
     report = world.report()
     assert (answers(report)["world"], report["quiet"]) == ("unknown", False)
     assert report["jobs"][0]["nights"][-1] == ("error" if before else "inconclusive")
+
+
+def test_the_tokens_of_an_eval_that_only_watches_are_shown(evals):
+    summary = EvalSummary(TrialCounts(), None, None, [], 8000, 900, None, 1.0, {}, watched=1)
+    evals.run("nightly", NIGHT, case(reference=True, actions={"text": 3}), summary=summary)
+    assert "| nightly | 3 | 8,000 | 900 | 8,900 |" in evals.write().markdown.read_text()

@@ -379,6 +379,8 @@ def _spent_by(run: StoredRun, window: Window) -> Spend:
     if run.result and (summary := run.result.summary):
         counts = summary.trials
         trials = counts.passed + counts.failed + counts.inconclusive + counts.error
+        # The trials of a reference run have no verdict, so the summary does not count them.
+        trials += sum(sum(case.actions.values()) for case in run.result.cases if case.reference)
         return Spend(trials, summary.input_tokens, summary.output_tokens, summary.cost)
     finished = window.store.trials(run.id)
     return sum((Spend(1, each.input_tokens, each.output_tokens) for each in finished), Spend())
