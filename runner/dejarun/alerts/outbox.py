@@ -1,4 +1,4 @@
-"""Emptying the outbox: in order, one receiver at a time, with backoff."""
+"""The sender of queued messages. Each receiver gets its own in order, with backoff."""
 
 import logging
 import re

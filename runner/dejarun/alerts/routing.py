@@ -35,7 +35,7 @@ class Route(Struct, frozen=True):
         return any(_fits(match, subject) for match in self.matches)
 
     def follows(self, job: str) -> bool:
-        """Whether it could hear of that job, which may be a glob."""
+        """Whether this receiver could hear of a job. The job's name may be a glob."""
         patterns = [pattern for match in self.matches for pattern in match.job or ["*"]]
         return any(fits(job, pattern) or fits(pattern, job) for pattern in patterns)
 
@@ -93,7 +93,7 @@ def _fits(match: Match, subject: Incident | Alert) -> bool:
 
 
 def covers(job: str, case: str | None, incident: Incident) -> bool:
-    """Whether a job's glob and, if given, a case's take in this incident."""
+    """Whether an incident fits the glob of a job and, if one is given, the glob of a case."""
     if not fits(incident.job, job):
         return False
     return case is None or (incident.case is not None and fits(incident.case, case))

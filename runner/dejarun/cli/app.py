@@ -22,7 +22,8 @@ def argument(metavar: str, help: str | None = None, **more: Any) -> Any:
 def option(metavar: str, help: str, *names: str, **more: Any) -> Any:
     """Declare an option that takes a value.
 
-    Give `names` where the metavar is the option's own name: some typers would spell it --JOB.
+    Give `names` if the metavar is the option's own name. Some versions of typer would otherwise
+    spell the option in capitals, as --JOB.
     """
     return typer.Option(*names, metavar=metavar, help=help, **more)
 

@@ -23,7 +23,8 @@ from dejarun.runtime.context import Clock
 REPORT, RETENTION = "dejarun/report", "dejarun/retention"
 
 _COVERED = "daemon.covered"  # a note: the time up to which no run is owed
-# A report finds undelivered messages and late jobs itself, and ends a failure to write one.
+# These problems are not passed to a report. It finds undelivered messages and late jobs itself,
+# and once it is written, an earlier failure to write one is over.
 _NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
 _MOST = 16
 

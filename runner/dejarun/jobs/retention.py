@@ -177,7 +177,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
 
 
 def hidden_by_variables(deployment: Deployment) -> list[str]:
-    """The complaints of jobs that may name a trace through an unset variable."""
+    """The messages about unset variables, for jobs whose traces may be named by one."""
     return [
         job.unset[0]
         for job in deployment.jobs.values()
@@ -218,7 +218,8 @@ def expire(
             header, lenders = _sources(location, written)
         except TraceError:
             return False
-        # A trial's clock is its original's. A younger original has only left its suite.
+        # A trial starts at its original's time. If that is within retention and the original
+        # is missing, it was taken out of a suite and has not expired, so the trial stays.
         is_old = header.origin in pruned or header.started < now - settings.retention
         return bool(header.origin and header.origin not in kept and is_old) or not lenders <= kept
 

@@ -37,7 +37,7 @@ from dejarun.trace.events import Mark, Trace
 from dejarun.trace.storage import marks
 from dejarun.workers.local import LocalWorkers
 
-# An eval's agent, if it is known, and its cases; or why it cannot run.
+# What an eval would run: its agent, if that is known, and its cases. A string says why it cannot.
 _Choice = tuple[str | None, list[PreparedCase]] | str
 S = TypeVar("S", bound=Spec)
 

@@ -188,7 +188,7 @@ def _lead(case: str | None, message: str) -> str:
 
 
 def deadlines(report: DriftReport) -> list[str]:
-    """What falls due within 30 days. A deprecation that has come is news only once."""
+    """The deadlines within 30 days. A deprecation whose date has passed is named only once."""
     seen = [(one.job, one.case, one.finding, one.new) for one in report.notices if one.current]
     seen += [(one.job, one.case, each, False) for one in report.alerts for each in one.findings]
     due: dict[str, dict[str, None]] = {}
@@ -237,7 +237,7 @@ def headline(report: DriftReport, alarms: list[str]) -> tuple[str, bool]:
 
 
 def _hidden_gaps(report: DriftReport) -> list[str]:
-    """Why a job has no verdict now, where an open problem takes up its question's answer."""
+    """The headline's words for jobs with no verdict, which an open problem would hide."""
     taken = {each.question for each in report.answers if each.verdict != "Unknown"}
     gaps = [gap for gap in report.gaps if gap.blinds and KINDS[gap.kind].question in taken]
     if not gaps:

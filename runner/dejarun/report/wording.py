@@ -78,7 +78,7 @@ def action(name: str) -> str:
 
 
 def standing(alert: AlertView, zone: tzinfo) -> str:
-    """Who has it, and what holds it back or open."""
+    """Say who acknowledged, accepted or silenced an alert, and whether it passes again."""
     parts = [_acknowledged(alert.acked_by)] if alert.acked else []
     parts += [acceptance(alert.accepted, zone)] if alert.accepted else []
     if alert.silenced_until:

@@ -63,7 +63,7 @@ class Change(Struct, forbid_unknown_fields=True):
 
 
 class RunChange(Change):
-    """A run, asked for on a page whose newest run was `after`."""
+    """A request to run a job. `after` is the newest run that its page showed."""
 
     after: int | None = None
 
@@ -83,7 +83,7 @@ class SilenceChange(AlertChange):
 
 
 class AcceptChange(AlertChange):
-    """An accept of the preview's `change`. An id in `also` may be followed by ":" and its own."""
+    """A request to accept the `change` that the preview gave. `also` takes ID or ID:CHANGE."""
 
     change: str = ""
 
@@ -241,7 +241,7 @@ class Api:
         return run
 
     def run_once(self, request: Request, change: RunChange) -> int:
-        """The id of the job's run that is under way or was just asked for, or else of a new one."""
+        """Start a run and return its id. A double click gets the id of the first click's run."""
         with self._turn:
             for run in self._store.history(request.path_params["name"], limit=1, light=True):
                 is_unseen = change.after is not None and run.id > change.after
