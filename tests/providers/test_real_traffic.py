@@ -156,6 +156,7 @@ def test_errors_are_read_and_only_the_rate_limit_is_retried(exchange):
     message = json.loads(exchange.body)["error"]["message"]
     assert providers.read_reply(exchange.body) == providers.Reply(error=message)
     expected = "retry" if "openrouter" in exchange.cassette else "request"
+    expected = "output" if "tool_use_failed" in exchange.cassette else expected
     assert providers.problem_in(exchange.status, exchange.body).kind == expected
 
 
