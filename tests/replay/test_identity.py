@@ -200,22 +200,48 @@ def test_an_instance_that_is_made_afresh_replays_whatever_its_settings(path):
 )
 @pytest.mark.parametrize("place", ["table = {}\ndef get(): return table", "def get(): return {}"])
 def test_an_edit_to_the_only_instance_diverges(tmp_path, path, place, made, is_another):
-    def run(block, made):
-        (tmp_path / "agent.py").write_text(
-            "import os, dejarun\n"
-            "class Table:\n"
-            "    def __init__(self, name): self.name = name\n"
-            "    @dejarun.tool(effect='read')\n"
-            "    def row(self, id): return self.name\n"
-            f"{place.format(made)}\n"
-            f"with dejarun.{block}({str(path)!r}): get().row(7)\n"
-        )
-        runpy.run_path(str(tmp_path / "agent.py"))
-
-    run("record", 'Table("orders")')
+    run_module(tmp_path, path, "record", place.format('Table("orders")'))
     diverges = pytest.raises(dejarun.Divergence, match=r"another instance \(name: not invoices\)")
     with diverges if is_another else nullcontext():
-        run("replay", made)
+        run_module(tmp_path, path, "replay", place.format(made))
+
+
+def test_an_edit_diverges_though_the_old_text_is_still_used_elsewhere(tmp_path, path):
+    code = 'def get(): return Table("{}")\ndef other(): return Table("orders")'
+    run_module(tmp_path, path, "record", code.format("orders"))
+    with pytest.raises(dejarun.Divergence, match="name: not invoices"):
+        run_module(tmp_path, path, "replay", code.format("invoices"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'def get():\n if LIVE: return Table("live")\n return Table("test")',
+        'def get():\n if LIVE: return Table(LIVE)\n return Table("test")',
+        'def get(): return {"": lambda: Table("test")}.get(LIVE, lambda: Table("live"))()',
+        'table = Table("test")\ntable.name = LIVE or table.name\ndef get(): return table',
+        'def get(): return Table(LIVE or "test")\ndef other(): return Table("test")',
+    ],
+)
+def test_unchanged_code_may_choose_its_instance_by_host(tmp_path, path, monkeypatch, code):
+    code = f"LIVE = os.environ['LIVE']\n{code}"
+    monkeypatch.setenv("LIVE", "live")
+    run_module(tmp_path, path, "record", code)
+    monkeypatch.setenv("LIVE", "")
+    assert run_module(tmp_path, path, "replay", code) == "live"
+
+
+def run_module(folder, path, block, code):
+    (folder / "agent.py").write_text(
+        "import os, dejarun\n"
+        "class Table:\n"
+        "    def __init__(self, name): self.name = name\n"
+        "    @dejarun.tool(effect='read')\n"
+        "    def row(self, id): return self.name\n"
+        f"{code}\n"
+        f"with dejarun.{block}({str(path)!r}): row = get().row(7)\n"
+    )
+    return runpy.run_path(str(folder / "agent.py"))["row"]
 
 
 def test_an_instances_secrets_leave_no_hash(path):

@@ -2,20 +2,19 @@
 
 An object's settings may differ between processes, or in each run. So a difference from the
 recording counts only if another object of its class, alive now, fits the recording better, or if
-the code itself spells out the new value, as in `Table("invoices")`.
+the code was edited, as from `Table("orders")` to `Table("invoices")`.
 """
 
-import ast
 import gc
-import linecache
 import re
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 from zlib import crc32
 
@@ -26,10 +25,11 @@ from dejarun.redaction.rules import Rules, rules_from
 
 _MOST_TRAITS, _LONGEST = 16, 200
 _PLAIN = (str, int, Enum, PurePath)
-_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match, ast.ExceptHandler)
+_LITERAL = r"""[,=]\s*(["'])([^"'\n]*)\1(?=\s*[,#])"""  # a text that is a whole argument
 _GENERATED = re.compile(r"(?i)(?=[a-f]*\d)[\da-f]{8}")  # an id or a time, new in each run
 
-Traits = tuple[tuple[str, str], ...]
+# Each trait is a name, its value, and how often the code passes that value to the class.
+Traits = tuple[tuple[str, str, int], ...]
 
 _known: dict[int, tuple[Traits, object]] = {}  # by id; the second is a weak reference
 
@@ -46,7 +46,8 @@ class Instance:
 
     def rival_for(self, code: str | None) -> str | None:
         """How another object differs from this one, if the recorded call was made on that."""
-        recorded = {each[:4]: each[4:] for each in (code or "").split()}
+        entries = (code or "").split()
+        recorded = {each[:4]: each[4:8] for each in entries}
         wrong = {key for key in recorded if self._hashes.get(key, recorded[key]) != recorded[key]}
         if not wrong:
             return None
@@ -58,17 +59,18 @@ class Instance:
                 fits = {key for key in recorded if rival._hashes.get(key) == recorded[key]}
                 if fits >= right and fits & wrong:
                     told = (each for each in rival._traits if _hash(each[0]) in fits & wrong)
-                    return ", ".join(f"{name.strip('()')}: {value}" for name, value in told)
+                    return ", ".join(f"{name.strip('()')}: {value}" for name, value, _ in told)
             return None
 
         if search():
             gc.collect()  # it may be one that an earlier run made and dropped
             if found := search():
                 return found
-        files = (str(each.get("__file__")) for each in _namespaces(self._tool, self._agent))
-        written = {text for file in files for text in _literals(file, self._kind.__name__)}
-        edited = (it for it in self._traits if _hash(it[0]) in wrong and it[1] in written)
-        return ", ".join(f"{name}: not {value}" for name, value in edited) or None
+        # Unchanged code may choose another of its texts, but it still holds the recorded one.
+        now = _literals(self._kind, self._tool, self._agent)
+        gone = {it[:4] for it in entries if it[8:].isdecimal() and now[it[4:8]] < int(it[8:])}
+        edited = (it for it in self._traits if it[2] and _hash(it[0]) in wrong & gone)
+        return ", ".join(f"{name}: not {value}" for name, value, _ in edited) or None
 
     def _relatives(self) -> list[Any]:
         method = self._tool.target.rpartition(".")[2]
@@ -93,20 +95,21 @@ def _namespaces(tool: Tool, agent: Agent | None) -> list[dict[str, Any]]:
     return [each.signature.namespace for each in (tool, agent) if each]
 
 
+def _literals(kind: type, tool: Tool, agent: Agent | None) -> Counter[str]:
+    """Count, by their hashes, the texts that the tool's and the agent's modules pass to a class."""
+    return _literals_in(kind, *{each.get("__file__") or "" for each in _namespaces(tool, agent)})
+
+
 @lru_cache(maxsize=64)
-def _literals(file: str, kind: str) -> set[str]:
-    """The texts that a module passes to this class, but not in a branch, which may vary by host."""
-    found: set[str] = set()
-    with suppress(SyntaxError):  # the file has changed since it was imported
-        nodes: list[ast.AST] = [ast.parse("".join(linecache.getlines(file)))]
-        for node in nodes:
-            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == kind:
-                given = [*node.args, *(keyword.value for keyword in node.keywords)]
-                values = (each.value for each in given if isinstance(each, ast.Constant))
-                found.update(value for value in values if isinstance(value, str))
-            if not isinstance(node, _BRANCHES):
-                nodes += ast.iter_child_nodes(node)
-    return found
+def _literals_in(kind: type, *files: str) -> Counter[str]:
+    """Search the files with patterns, since parsing them would hold up the agent's first call."""
+    name, calls = re.escape(kind.__name__), []
+    for file in files:
+        with suppress(OSError):
+            source = Path(file).read_text("utf-8", "replace")
+            calls += re.findall(rf"{name}(?<!\w{name})\(((?:[^()]++|\([^()]*\))*+)\)", source)
+    arguments = re.sub(r"\([^()]*\)", "_", ",".join(calls))  # less those of the calls inside
+    return Counter(_hash(text) for _, text in re.findall(_LITERAL, f",{arguments},"))
 
 
 def _class_of(target: Any) -> type[Any]:
@@ -123,9 +126,13 @@ def _traits_of(target: object, tool: Tool, agent: Agent | None) -> Traits:
         return known[0]
     modules = _namespaces(tool, agent)
     names = [name for each in modules for name, it in list(each.items()) if it is target]
-    variable = [("(variable)", min(names))] if names else []
-    found = islice(_attributes(target), _MOST_TRAITS)
-    traits = (("(class)", _class_of(target).__qualname__), *variable, *found)
+    variable = [("(variable)", min(names), 0)] if names else []
+    written = _literals(kind := _class_of(target), tool, agent)
+    found = (
+        (name, value, written[_hash(value)] if written else 0)
+        for name, value in islice(_attributes(target), _MOST_TRAITS)
+    )
+    traits = (("(class)", kind.__qualname__, 0), *variable, *found)
     with suppress(TypeError):  # it takes no weak reference
         _known[key] = traits, weakref.ref(target, lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
     return traits
@@ -160,9 +167,10 @@ def _hashed(traits: Traits, rules: Rules) -> tuple[dict[str, str], str]:
 
     What redaction would hide is left out, since a hash of it could be guessed at.
     """
-    shown = Redactor(rules).value(dict(traits))
-    hashes = {_hash(name): _hash(value) for name, value in traits if shown.get(name) == value}
-    return hashes, " ".join(name + value for name, value in hashes.items())
+    shown = Redactor(rules).value({name: value for name, value, _ in traits})
+    kept = [(_hash(name), _hash(text), n) for name, text, n in traits if shown.get(name) == text]
+    code = " ".join(f"{name}{value}{count or ''}" for name, value, count in kept)
+    return {name: value for name, value, _ in kept}, code
 
 
 def _hash(text: str) -> str:
