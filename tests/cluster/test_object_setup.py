@@ -72,6 +72,19 @@ def test_a_full_spool_drops_passing_runs_first_however_they_were_written():
     assert spool.ids() == {"failed", "cancelled"}
 
 
+def test_a_full_spool_drops_no_failure_for_an_open_run():
+    spool = Spool.of("s3://bucket/traces")
+    for second, status in enumerate(["failed", "ok"]):
+        sink = spool.create(f"20260105T10000{second}000Z", status)
+        sink.append(b'{"type":"end","status":"%b"}\n' % status.encode())
+        sink.close()
+    still_open = spool.create("20260105T100002000Z", "open")
+    still_open.append(b" " * 3 * 4096)
+    spool.trim(2 * 4096)
+    assert spool.ids() == {"failed", "open"}
+    still_open.close()
+
+
 def test_a_full_spool_says_how_many_failures_it_lost(tmp_path):
     (tmp_path / "fsspec.py").write_text("raise ModuleNotFoundError(name='fsspec')")
     _, log = run_host(

@@ -160,15 +160,19 @@ class Spool:
         return None
 
     def trim(self, max_bytes: float) -> list[str]:
-        """Drop traces until the rest fit, old successes first, and return their files' names."""
+        """Drop traces until the rest fit, old successes first, and return their files' names.
+
+        No failure is dropped to make room for an open run, which may yet end well and go itself.
+        """
         sizes = {}
         for name in self.names():
             with suppress(FileNotFoundError):
                 sizes[name] = max(_BLOCK, os.stat(f"{self.folder}/{name}").st_size)
         excess, dropped = sum(sizes.values()) - max_bytes, []
+        still_open = sum(size for name, size in sizes.items() if name.endswith(_UNFINISHED))
         closed = (name for name in sizes if excess > 0 and not name.endswith(_UNFINISHED))
         for name in sorted(closed, key=lambda name: _DROP_ORDER.index(name.split(".")[2])):
-            if excess <= 0:
+            if excess <= (still_open if name.endswith(".other") else 0):
                 break
             excess -= sizes[name]
             with suppress(FileNotFoundError):
