@@ -187,6 +187,74 @@ def test_a_password_is_removed_from_text_before_and_after_it_is_known_as_one(pat
     assert replayed(path, work) == "redacted-1-secret is wrong"
 
 
+@dejarun.tool(effect="read")
+def same(value):
+    return value
+
+
+@dejarun.tool(effect="model")
+def summarise(passengers=(), people=()):
+    return "Done."
+
+
+def post(url, **options):
+    return httpx.post(url, verify=False, **options).status_code
+
+
+NAMED = {"password": PASSWORD, "last_name": "Okonkwo"}
+BOTH = f"{PASSWORD}/Okonkwo"
+CHAT = {"model": "m", "messages": [{"role": "user", "content": json.dumps(NAMED)}]}
+LEARNED_LATE = {
+    "a repeated text": lambda url: (same(BOTH), same(NAMED), same(BOTH)),
+    "a tag": lambda url: (dejarun.tag(who=BOTH), same(NAMED)),
+    "a reason": lambda url: dejarun.fail(BOTH) or NAMED,
+    "a URL": lambda url: post(f"{url}/{BOTH}", json=NAMED),
+    "a model's URL": lambda url: post(f"{url}/v1/chat/completions?who={BOTH}", json=CHAT),
+    "a header": lambda url: post(f"{url}?api_key={PASSWORD}", headers={"x-who": PASSWORD}),
+    "a cookie": lambda url: post(url, headers={"cookie": f"app={same(PASSWORD + 'z')}"}),
+    "a new cookie": lambda url: post(f"{url}/log-in/{same(PASSWORD + 'z')}"),
+}
+
+
+@pytest.mark.parametrize("work", LEARNED_LATE.values(), ids=LEARNED_LATE)
+def test_a_value_that_is_learned_late_is_removed_from_every_line(path, work):
+    def reply(request):
+        headers = {"set-cookie": f"app={PASSWORD}z"} if "log-in" in request.path else {}
+        return Response("ok", headers=headers)
+
+    with serve(reply) as server:
+        agent = dejarun.agent(name="agent")(lambda: work(server.url))
+        recorded(path, agent)
+    assert not re.search(f"{PASSWORD}|Okonkwo|incomplete", path.read_text())
+    replayed(path, agent, dry_run=True)
+
+
+def test_a_value_that_is_learned_late_is_removed_from_text_in_an_older_encoding(path):
+    read = dejarun.tool(effect="read")(lambda: f"Zoë wrote {BOTH}".encode("latin-1"))
+    look_up = dejarun.tool(effect="read", name="look_up")(lambda: NAMED)
+    recorded(path, lambda: (read(), look_up()))
+    text, _ = replayed(path, lambda: (read(), look_up()))
+    assert text == b"Zo\xeb wrote redacted-1-secret/Belavrin"
+
+
+@pytest.mark.parametrize("field", ["passengers", "people"])
+def test_a_list_in_a_model_request_is_redacted_with_its_name(path, field):
+    recorded(path, summarise, **{field: [{"name": "Ada Okonkwo"}]})
+    assert "Okonkwo" not in path.read_text()
+
+
+def test_a_pattern_leaves_the_tags_of_a_trace_alone(path):
+    dejarun.configure(redact={"patterns": [r"\$\w+"]})
+    with serve(lambda request: "ok") as server:
+
+        def work():
+            return same((1, "$cash")), post(f"{server.url}/v1/chat/completions", json=CHAT)
+
+        recorded(path, work)
+    assert lines(path, "call")[0]["result"] == {"$tuple": [1, "redacted-1-secret"]}
+    assert replayed(path, work) == ((1, "$cash"), 200)
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 @pytest.mark.parametrize("frame", ["{}", "data: {}"])
 def test_a_password_that_is_learned_late_is_removed_from_an_earlier_stream(path, frame, end):

@@ -8,9 +8,10 @@ One fast pass looks for signs. Only a text that shows one is read closely.
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from dejarun.common.text import lazy_pattern
 from dejarun.redaction import fields, forms, looks, personal, stand_ins
@@ -168,6 +169,12 @@ def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
 
 def sign_finder(rules: Rules) -> Callable[[bytes], Collection[int]]:
     return which_match(rules.signs, *_SIGNS)
+
+
+@lru_cache(maxsize=512)
+def is_telling(name: str, rules: Rules) -> bool:
+    """Whether a field's name may be what shows that something under it has to be hidden."""
+    return bool(sign_finder(rules)(b"{%b:[{" % json.encode(name)))
 
 
 def without_blobs(data: bytes) -> bytes:

@@ -78,11 +78,12 @@ _UUID = _pattern(r"(?i)[\da-f]{8}-?[\da-f]{4}-?[1-7][\da-f]{3}-?[89ab][\da-f]{3}
 
 _NAMES_A_RECORD = _pattern(
     r"(?i)(?:name|key|id|type|kind|path|field|label|variable|system)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
+    r"|(?P<control>selector|locator|element)[§]?[:=] ?[§][^\x00\n,]*\Z"
 )
 # Where a record ends, and the fields that may hold its value. A word after a dash is none.
 _IN_RECORD = (
     r"[{}]|/>|\n[ +\d\t>]*- |-?\b(?:\w*[vV]alue|VALUE|old|new|before|after|from|to"
-    r"|default|result|data)\b"
+    r"|default|result|data|text)\b"
 )
 _KIND = _pattern(r"\bkind[§]?: ?[§]?[A-Z]")
 _DATA = _pattern(r"\b(?:stringD|d)ata\b")
@@ -158,10 +159,10 @@ class _Finder:
         is_whole = name.personal or (_END_OF_CELL.match(text, end) and not name.is_flag)
         if is_whole and self._column(name, start, end):
             return
-        if name.personal not in ("name", "role") and _NAMES_A_RECORD.search(
-            text, max(0, start - 80), start
+        if name.personal not in ("name", "role") and (
+            record := _NAMES_A_RECORD.search(text, max(0, start - 80), start)
         ):
-            self._record(name, start, end)
+            self._record(name, start, end, is_control=bool(record["control"]))
         if not name.is_flag and not (joint and self._value(name, start, joint)):
             self._near(name, end)
             led = _LEADS.search(text, max(0, start - 100), start) if text[start - 1] == 32 else None
@@ -427,8 +428,11 @@ class _Finder:
         self._done, self._brackets_read = done, lines[-1][1]
         return True
 
-    def _record(self, name: Name, start: int, end: int) -> None:
-        """The name or flag is one field of a record, and the secret is in another."""
+    def _record(self, name: Name, start: int, end: int, *, is_control: bool = False) -> None:
+        """Hide the value of a record that has the name or flag in another of its fields.
+
+        If the name is that of a form's control, the `text` that is typed there is its value.
+        """
         text, depth = self._text, 0
         if text.endswith(b"Secret", 0, end) and _KIND.search(text, start - 9, start + 1):
             return self._kubernetes_secret(start, end)
@@ -443,7 +447,8 @@ class _Finder:
             elif (depth := depth + (1 if token[0] == b"{" else -1)) < 0 or len(token[0]) > 1:
                 break
         for field, depth in fields:
-            joint = None if field[0].startswith(b"-") else _JOINT.match(text, field.end())
+            is_other = field[0].startswith(b"-") or (field[0] == b"text" and not is_control)
+            joint = None if is_other else _JOINT.match(text, field.end())
             if joint and joint.lastgroup in ("colon", "tight", "spaced", "element"):
                 if field[0] not in (b"default", b"result", b"data") and not depth:
                     sure = Secrecy.ALWAYS if name.secrecy == Secrecy.IF_SETTING else name.secrecy
@@ -483,6 +488,8 @@ class _Finder:
         first = self._near_read if at < self._near_read <= end else at
         for word in _NEAR_WORD.finditer(text, first, end):
             if word["key"]:
+                if word.start() == at + 1 and re.fullmatch(rb"[a-z]+ed:\s", word[0]):
+                    continue  # as in "API key provided:"
                 return
             start, stop = self._word(word.start())
             self._near_read = word.end()

@@ -37,7 +37,10 @@ _DOUBLE = r'\x00-\x05"'
 _STRING = rf"""(?:['\x06]([^'\x06\n\x00]+)['\x06]|[\x01-\x05"]([^{_DOUBLE}\n]+)[\x01-\x05"])"""
 _WORD = rf"(?:{_STRING}|([^\s{QUOTES}-][^\s{QUOTES}]*))"
 _PG_PORT = r":(?:[56]43\d|\*):"
-_IN_CODE = r"[\w.~%/+=-]"
+_CODE, _IN_CODE = r"[?&](?:code|appid)=", r"[\w.~%/+=-]"
+_SET_TO = r"(?i:(?:set|change|update)d? (?:\w+ )?password|password [a-z ]*(?:set|changed)) to "
+_SEED = r"(?i:mnemonic|seed)\W{1,9}"  # before a wallet's twelve or more plain words
+_CRYPT = r"\$(?:[156y]|2[aby]|apr1|argon2i?d?)\$"  # the start of a password's hash
 _UP_TO = r"\b[^\n\x00|]*?"
 _TAKE_P = r"sshpass|(?:docker|podman|az|oc|helm registry) login|mongo(?:sh|dump|restore)?"
 _USER = r"(?:-[a-zA-Z]{0,3}u|-U|--(?:proxy-)?user|--auth)[ =]?"
@@ -51,7 +54,10 @@ _PLACES = "|".join(
         rf"://[^\s{_DOUBLE}/:@\[]*:({_URL_PASSWORD})@",
         rf"\b[\w.-]+:([^\s{_DOUBLE}]+)@(?:tcp|unix)\(|jdbc:oracle:\w+:\w+/([^\s{_DOUBLE}]+)@",
         rf"(?:[?&]|&amp;){_IN_QUERY}=([^\s{QUOTES}&<>#\\()\[\]{{}},]+)|\bSignature=(\w{{32,}})",
-        rf"[?&]code=({_IN_CODE}{{20,}})",  # OAuth's; a shorter one is a product's or a country's
+        rf"{_CODE}({_IN_CODE}{{20,}})",  # a shorter one is a product's or a country's
+        rf"{_SET_TO}[{QUOTES}]?(?P<new>[^\s{QUOTES}]*[^\s{QUOTES}.,])",
+        rf"{_SEED}((?:[a-z]{{3,8}} ){{11,23}}[a-z]+)",
+        rf"({_CRYPT}[\w./$=,+]{{20,}})",
         r"(?i:identified (?:with \w+ )?by) ['\x06]((?:[^'\x06\n\x00]|'')+)['\x06]",
         rf"(?:auth ?= ?|(?:Basic|Digest)Auth|\.login)\([^()\n\x00,=]*, ?{_STRING}",
         rf"\bmachine \S+\s+login \S+\s+password {_WORD}",  # a .netrc
@@ -103,7 +109,8 @@ PLACE_SIGNS = (
     rf"""|{_USER}\\*["']?[\w.@-]*:|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -| -b """
     rf"|(?i:identified (?:with|by) )|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|htpasswd -"
     r"|(?:ldap\w+|sqlcmd|snmp-server|net user|smbclient) |machine [\w-]+\."
-    rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|[?&]code={_IN_CODE}{{20}}"
+    rf"|{_CRYPT}|{_SET_TO}|{_SEED}"
+    rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|{_CODE}{_IN_CODE}{{20}}"
 )
 
 _BEGIN = lazy_pattern(_PEM.encode())
@@ -120,6 +127,7 @@ _LOCAL_BACKWARDS = lazy_pattern(
 )
 _AT_DOMAIN = lazy_pattern(rb"@(?:(?:[A-Za-z0-9-]++|[\xc3-\xd3][\x80-\xbf])++\.){1,8}[A-Za-z]{2,24}")
 _FILE_TYPES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
+_TAG_OR_STRING = lazy_pattern(rb'(?P<tag>\x00\$[a-z\d]+\x00:)|[^\x00-\x05"]{2,}')
 _BACKSLASH = ord("\\")
 
 
@@ -200,9 +208,10 @@ def custom(text: bytes, patterns: list[Any]) -> Iterator[Found]:
     """Find the matches of the user's patterns.
 
     It goes string by string, so that a greedy pattern cannot swallow the JSON around its match.
+    A trace's own tags, such as `$tuple`, are passed over.
     """
-    for piece in re.finditer(rb'[^\x00-\x05"]{2,}', text) if patterns else ():
-        for pattern in patterns:
+    for piece in _TAG_OR_STRING.finditer(text) if patterns else ():
+        for pattern in () if piece["tag"] else patterns:
             for match in pattern.finditer(piece[0]):
                 yield piece.start() + match.start(), piece.start() + match.end(), "secret"
 

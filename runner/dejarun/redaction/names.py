@@ -39,7 +39,7 @@ _SURE = (
     "password", "passwd", "passphrase", "passcode", "secret", "apikey", "accesskey", "secretkey",
     "privatekey", "accesstoken", "authtoken", "apitoken", "cardnumber", "accesssignature",
     "apitokens", "accesstokens", "recoverycodes", "backupcodes", "seedphrase", "recoveryphrase",
-    "securityanswer", "securitycode", *_FOREIGN,
+    "securityanswer", "securitycode", "verificationcode", *_FOREIGN,
 )  # fmt: skip
 _LAST = (
     dict.fromkeys(_set("pwd psk jwt cvv cvc"), Secrecy.ALWAYS)
@@ -124,12 +124,12 @@ def spaced(words: str) -> str:
 STEMS = "(?i:{})|{}".format(
     spaced(
         "passwords? passwd pass_phrase passcode secrets? secret_key token credentials? auth "
-        "authorization cookies? bearer pwd jwt cv[vc] psk salt requirepass card_number signature "
+        "authorization cookies? bearer pwd jwt cv[vc] psk salt card_number signature "
         r"[.\x5f-](?:key|pass|pin|pw) \bpin pin_(?:code|number) \bsid sess(?:ion)?_id api_keys "
         "(?:api|access|private|signing|subscription|encryption|master|account|licen[sc]e|app)_key "
-        "(?:api|access|auth|refresh|session|bot)_token "
+        "(?:api|access|auth|refresh|session|bot)_token (?:require|store|key)pass "
         r"(?:api|access)_tokens (?:recovery|backup)_codes \bt?otp \bpw mnemonic "
-        r"(?:seed|recovery)_phrase security_(?:answer|code) \bsession "
+        r"(?:seed|recovery)_phrase security_answer (?:security|verification)_code \bsession "
         "passwort kennwort zugangscode geheim(?:zahl|nis) schl~ssel mot_de_passe cl~_secr~te "
         r"cl~_api \bcl(?:e|\xc3\xa9) jeton contrase~a c[lh]ave(?:_secreta|_api|_de_acceso)? "
         "se[cg]re[td]o palavra_passe senha parola_d.?ordine chiave(?:_segreta)? "

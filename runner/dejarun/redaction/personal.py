@@ -24,7 +24,7 @@ _ROLES = (
 _MAYBE_ROLES = "user client member subscriber driver tenant billing shipping"
 _NAMED: dict[Field, str] = {
     "birth": "(?:dob|date_of_birth|birth_da(?:te|y))(?:_day|_month|_year)? birth_(?:month|year) "
-    r"(?:day|month|year)_of_birth \bbday geburtsdatum date_de_naissance",
+    r"(?:day|month|year)_of_birth \bbday \bborn geburtsdatum date_de_naissance",
     "phone": r"(?:tele|cell|mobile)?phones?(?:_numbers?|_no|_home|_work)?(?:_\d)? \btel msisdn "
     "(?:mobile|fax|whatsapp)(?:_number|_no)? contact_(?:number|no) telefon(?:o|nummer)?",
     "id": "(?:ssn|social_security|iban|passport|(?:national|tax|taxpayer|personal|government)_id"

@@ -6,6 +6,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any, get_args
@@ -40,12 +41,25 @@ def holds_stand_in(value: Any) -> bool:
     return bool(stand_ins.stand_ins_in(json.dumps(value, default=str).encode()))
 
 
+def holds_text_in_base64(data: bytes) -> bool:
+    return b'"$base64"' in data and any(map(_decoded, _BASE64.finditer(data)))
+
+
+def _decoded(tagged: re.Match[bytes]) -> str:
+    """The text in tagged bytes that are no UTF-8, such as a file in an older encoding, or ""."""
+    with suppress(binascii.Error):
+        sample = base64.b64decode(tagged[1][:4096])
+        if len(sample.translate(None, _PRINTABLE)) * 5 <= len(sample) + 10:
+            return base64.b64decode(tagged[1]).decode("latin-1")
+    return ""
+
+
 class Redactor:
     """Replaces secrets and personal data with stand-ins. Each trace has its own, to number them."""
 
     def __init__(self, rules: Rules | Mapping[str, Any] | None = None) -> None:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
-        self.learned = 0  # rises when text that was redacted earlier needs another look
+        self.learned = 0  # how many values are known; when it rises, earlier text may hold one
         self.raws: dict[StandIn, str] = {}  # the value that each stand-in replaced
         self.upgraded: dict[StandIn, str] = {}  # the values that an older trace holds in the clear
         self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
@@ -57,7 +71,7 @@ class Redactor:
         self._last_result = b"", b""
         self._learned_headers: set[tuple[str, str]] = set()
         for secret in environment_secrets():
-            self._remember(_as_known(secret), look_back=False)
+            self._remember(_as_known(secret))
 
     def json(self, data: bytes) -> bytes:
         """Redact encoded JSON, and return it encoded."""
@@ -72,7 +86,7 @@ class Redactor:
 
     def _redacted(self, data: bytes) -> bytes:
         if _DOLLAR in data and b'"$base64"' in data:
-            data = _BASE64.sub(self._text_in_base64, data)
+            data = _BASE64.sub(self._redact_base64, data)
         signs = self._signs_in(data if len(data) < 2**15 else without_blobs(data))
         known = self._known
         if not (signs or _AT in data or self.rules.custom or (known.values and known.near(data))):
@@ -136,6 +150,10 @@ class Redactor:
             )
             for finding in findings
         ]
+
+    def holds_known(self, data: bytes) -> bool:
+        """Whether encoded JSON holds a value that was hidden elsewhere."""
+        return bool(self.learned) and self._known.is_in(data)
 
     def holds_secret(self, text: str) -> bool:
         return bool(find_secrets(b'"%b"' % _quoted(text), self.rules))
@@ -211,28 +229,16 @@ class Redactor:
             new.add(value, kind)
         return new
 
-    def _text_in_base64(self, tagged: re.Match[bytes]) -> bytes:
-        """Redact the text inside base64.
-
-        Bytes that are no UTF-8 may still be text, such as a file in an older encoding.
-        """
-        try:
-            sample = base64.b64decode(tagged[1][:4096])
-            if len(sample.translate(None, _PRINTABLE)) * 5 > len(sample) + 10:
-                return tagged[0]
-            text = base64.b64decode(tagged[1]).decode("latin-1")
-        except binascii.Error:
-            return tagged[0]
-        redacted = Redactor.text(self, text)
+    def _redact_base64(self, tagged: re.Match[bytes]) -> bytes:
+        text = _decoded(tagged)
+        redacted = text and Redactor.text(self, text)
         return tagged[0] if redacted == text else msgspec.json.encode({"$latin1": redacted})
 
     def _edits(self, data: bytes, signs: Collection[int] | None = None) -> list[Edit]:
-        before = len(self._known.values)
         spans = find_secrets(data, self.rules, self._known, signs)
         if not spans:
             return []
-        if len(self._known.values) > before:
-            self.learned = len(self._known.values)
+        if len(self._known.values) > self.learned:
             self._forget_texts()
         if any(span.kind != "email" or _is_ours(span.value) for span in spans):
             self.reserve(data)
@@ -300,13 +306,13 @@ class Redactor:
         self._counts[kind] += 1
         return StandIn(kind, self._counts[kind])
 
-    def _remember(self, value: bytes, kind: Kind = "secret", *, look_back: bool = True) -> None:
+    def _remember(self, value: bytes, kind: Kind = "secret") -> None:
         if value not in self._known.values and not self.rules.allows(value):
             self._known.add(value, kind)
-            self.learned = len(self._known.values) if look_back else self.learned
             self._forget_texts()
 
     def _forget_texts(self) -> None:
+        self.learned = len(self._known.values)
         self._short_texts.clear()
         self._last_result = b"", b""
 
@@ -346,7 +352,7 @@ class Redactor:
             return secret
         # Short cookies are settings, such as a locale, that also appear as ordinary text.
         if looks.is_distinctive(value) and not (cookie and len(value) < 12):
-            self._remember(value, look_back=not cookie)
+            self._remember(value)
         return self._secret(value)
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from dejarun.common.text import map_strings
 from dejarun.redaction import streams
-from dejarun.redaction.redactor import Redactor
+from dejarun.redaction.redactor import Redactor, holds_text_in_base64
 from dejarun.redaction.rules import Settings, rules_from
 from dejarun.trace.codec.http_objects import PACKED
 from dejarun.trace.events import Trace
@@ -79,13 +79,17 @@ def redact_again(trace: bytes, redactor: Redactor) -> bytes:
 
 def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
     """Hide the values that the redactor has learned since its `learned` count was `since`."""
-    new, has_stream = redactor.learned_since(since), streams.may_hold_stream(trace)
-    if not (new.narrow_to(trace) or has_stream):
+    new, is_opaque = redactor.learned_since(since), _defeats_search(trace)
+    if not (new.narrow_to(trace) or is_opaque):
         return trace
     return b"\n".join(
         redact_line(line, redactor)
-        if line.endswith(b"}")
-        and ((has_stream and streams.may_hold_stream(line)) or new.is_in(line))
+        if line.endswith(b"}") and ((is_opaque and _defeats_search(line)) or new.is_in(line))
         else line
         for line in trace.split(b"\n")
     )
+
+
+def _defeats_search(data: bytes) -> bool:
+    """Whether a value may stand in it unseen: split over a stream's deltas, or in base64."""
+    return streams.may_hold_stream(data) or holds_text_in_base64(data)

@@ -9,10 +9,11 @@ from msgspec import Raw
 
 from dejarun.common.text import map_strings, strings_in
 from dejarun.redaction import streams
+from dejarun.redaction.detect import is_telling
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace import sizes
 from dejarun.trace.events import Begin, End, Event, Message, Raised, placeholder
-from dejarun.trace.rewrite import remove_known
+from dejarun.trace.rewrite import redact_line, remove_known
 from dejarun.trace.sinks import FileSink, Sink
 
 DEFAULT_MAX_BYTES = 128 * 2**20
@@ -67,8 +68,12 @@ class TraceWriter:
     def chunks(self, chunks: list[Any]) -> Raw:
         return self.tree(streams.redact_chunks(chunks, self.redactor))
 
-    def response(self, status: int, headers: list[tuple[str, str]], body: Any) -> Raw:
-        shown = self.redactor.headers(headers)
+    def response(
+        self, status: int, headers: list[tuple[str, str]], body: Any, *, of_model: bool = False
+    ) -> Raw:
+        learned, shown = self.redactor.learned, self.redactor.headers(headers)
+        if of_model and learned == self._looked_back:  # a provider's cookies are new to the run
+            self._looked_back = self.redactor.learned
         if isinstance(body, str):
             if self.size + len(body) > self.max_bytes:
                 self._refuse()
@@ -94,13 +99,13 @@ class TraceWriter:
 
     def _take_shared(self, request: dict[str, Raw]) -> dict[str, Any]:
         """Move the request's lists and long texts to message lines, and give pointers to them."""
-        shared = {}
+        shared, rules = {}, self.redactor.rules
         for key, value in list(request.items()):
             data = bytes(value)
             is_list = data.startswith(b"[{")
             is_text = data[0] == _QUOTE and len(data) > _SHARED_TEXT
-            # Apart from its name, a secret would no longer be known as one.
-            if (is_list or is_text) and not self.redactor.rules.is_secret_name(key):
+            # Apart from its field's name or its tag, a secret would no longer be known as one.
+            if (is_list or is_text) and not (key[:1] == "$" or is_telling(key, rules)):
                 shared[key] = self._ranges(key, data) if is_list else self._message(data)
                 del request[key]
         return shared
@@ -147,6 +152,9 @@ class TraceWriter:
 
     def write(self, event: Event | Raw, *, last: bool = False) -> None:
         line = _to_json(event) + b"\n"
+        # Its tags and reasons may hold a value that was learned after they were redacted.
+        if last and isinstance(event, End) and self.redactor.holds_known(line):
+            line = redact_line(line[:-1], self.redactor) + b"\n"
         with self._lock:
             if (size := self.size + len(line)) > self.max_bytes and not last:
                 self._refuse()

@@ -287,6 +287,7 @@ class Recorder:
 
     def _write_begin(self, writer: TraceWriter, call: OpenCall) -> None:
         redactor, is_http = self.redactor, call.kind == "http"
+        learned = redactor.learned
         if is_http and call.effect == "model":
             redactor.learn_headers(call.headers or ())
             call.logged_request = {"url": redactor.value(call.url or "")}
@@ -303,6 +304,8 @@ class Recorder:
         else:
             call.logged_args = writer.payload(call.args)
         call.learned = redactor.learned
+        if call.learned != learned and call.logged_request:  # as by a name in the body
+            call.logged_request = redactor.value(call.logged_request)
         if call.effect in ("write", "model") and call.is_live:
             shown = call.logged_args if call.effect == "write" else None
             writer.write(Begin(call.n, call.kind, self._name(call), call.effect, shown))
@@ -416,5 +419,6 @@ def _result(writer: TraceWriter, call: OpenCall) -> Raw | None:
         return writer.payload(call.result)
     call.complete()
     if response := call.response:
-        return writer.response(response.status, response.headers, response.body)
+        of_model = call.effect == "model"
+        return writer.response(response.status, response.headers, response.body, of_model=of_model)
     return None if call.chunks is None else writer.chunks(call.chunks)
