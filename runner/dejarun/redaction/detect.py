@@ -190,7 +190,7 @@ def without_blobs(data: bytes) -> bytes:
 def find_secrets(
     data: bytes, rules: Rules, known: Known | None = None, signs: Collection[int] | None = None
 ) -> list[Span]:
-    """The spans in order, none overlapping. Values that are worth it are added to `known`."""
+    """Find what to hide, in order and with no overlaps. Distinctive values go into `known`."""
     signs = sign_finder(rules)(data) if signs is None else signs
     holds_known = bool(known and known.values and known.near(data))
     if not (signs or holds_known or rules.custom):

@@ -262,7 +262,7 @@ class _Finder:
         return is_set or name.text in ("requirepass", "masterauth")
 
     def _strings(self, name: Name, string: re.Match[bytes], least: Secrecy) -> bool:
-        """A quoted value, and the one that it is changed to."""
+        """Hide a quoted value, and the one that it is changed to."""
         was_hidden = self._hide(name, string.start(1) + 1, string.end() - 1, least)
         arrow = _CHANGED_TO.match(self._text, string.end())
         if arrow and (new := _STRING.match(self._text, arrow.end())):
@@ -309,7 +309,7 @@ class _Finder:
         return _LINE.match(self._text, at, at + _LONGEST_LINE).end()  # type: ignore[union-attr]
 
     def _word(self, at: int) -> Range:
-        """Up to white space, less a comma or a bracket that belongs to the text around it."""
+        """The word that starts here, less a comma or bracket that belongs to the text around it."""
         text = self._text
         scheme = _SCHEME.match(text, at)
         word = _WORD.match(text, scheme.end() if scheme else at)
@@ -327,7 +327,7 @@ class _Finder:
     def _bare(
         self, name: Name, start: int, at: int, kind: str, least: Secrecy, *, is_below: bool
     ) -> bool:
-        """A value with no quotes: one odd word, or else the plain words that fill its line."""
+        """Hide a value with no quotes: one odd word, or else the plain words that fill its line."""
         text = self._text
         at += text[at : at + 1] in b"\x01\x02\"'" and text[at + 1 : at + 2].isalnum()  # cut off
         if name.personal:
@@ -374,7 +374,7 @@ class _Finder:
         return True
 
     def _inside(self, name: Name, at: int) -> bool:
-        """The strings of the list or object that starts here."""
+        """Hide the strings of the list or object that starts here."""
         text, depth, key, was_hidden = self._text, 0, b"", False
         is_wrapper = text[at + 2 : at + 3] == b"$"
         if name.personal not in (None, "phone") and text[at] == ord("{") and not is_wrapper:
@@ -416,7 +416,7 @@ class _Finder:
                 yield line.span(2)
 
     def _nested(self, name: Name, start: int, at: int, least: Secrecy = Secrecy.IF_RANDOM) -> bool:
-        """The values that YAML nests under the name."""
+        """Hide the values that YAML nests under the name."""
         done, text = self._done, self._text
         lines = [] if name.personal or at < self._brackets_read else list(self._below(start, at))
         if not lines or not re.match(rb"[\w.-]+:(?: |$)", text[slice(*lines[0])]):
@@ -475,7 +475,7 @@ class _Finder:
                     self._nested(name, data.start(), joint.end(), Secrecy.ALWAYS)
 
     def _near(self, name: Name, at: int) -> None:
-        """Each generated word on this line and the next, up to the next field's name."""
+        """Hide each generated word on this line and the next, up to the next field's name."""
         if not name.secrecy or name.text.lower() == "session":  # a word of everyday prose
             return
         text, limit = self._text, at + 300
@@ -498,7 +498,7 @@ class _Finder:
         self._near_read = max(self._near_read, text.rfind(b",", first, end))
 
     def _column(self, name: Name, start: int, end: int) -> bool:
-        """The values under the name, if it stands in the head of a table."""
+        """Hide the values under the name, if it stands in the head of a table."""
         if self._rows[0] < start < self._rows[1] or start < self._no_head:
             return False
         text, was_found = self._text, False

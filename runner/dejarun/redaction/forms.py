@@ -39,7 +39,7 @@ _WORD = rf"(?:{_STRING}|([^\s{QUOTES}-][^\s{QUOTES}]*))"
 _PG_PORT = r":(?:[56]43\d|\*):"
 _CODE, _IN_CODE = r"[?&](?:code|appid)=", r"[\w.~%/+=-]"
 _SET_TO = r"(?i:(?:set|change|update)d? (?:\w+ )?password|password [a-z ]*(?:set|changed)) to "
-_SEED = r"(?i:mnemonic|seed)\W{1,9}"  # before a wallet's twelve or more plain words
+_SEED = r"(?i:mnemonic|seed)\W{0,4}[:=]\W{0,5}"  # before a wallet's twelve or more plain words
 _CRYPT = r"\$(?:[156y]|2[aby]|apr1|argon2i?d?)\$"  # the start of a password's hash
 _UP_TO = r"\b[^\n\x00|]*?"
 _TAKE_P = r"sshpass|(?:docker|podman|az|oc|helm registry) login|mongo(?:sh|dump|restore)?"
@@ -109,7 +109,7 @@ PLACE_SIGNS = (
     rf"""|{_USER}\\*["']?[\w.@-]*:|(?:mysql\w*|mariadb|sshpass|login|mongo\w*|redis-cli) -| -b """
     rf"|(?i:identified (?:with|by) )|[aA]uth ?=? ?\(|\.login\(|-SecureString|sudo -S|htpasswd -"
     r"|(?:ldap\w+|sqlcmd|snmp-server|net user|smbclient) |machine [\w-]+\."
-    rf"|{_CRYPT}|{_SET_TO}|{_SEED}"
+    rf"|{_CRYPT}|{_SET_TO}|{_SEED}[a-z]+ "
     rf"|password-stdin|chpasswd|vault login|kty\W|Signature=|{_PG_PORT}|{_CODE}{_IN_CODE}{{20}}"
 )
 

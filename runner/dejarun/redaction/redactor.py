@@ -312,6 +312,7 @@ class Redactor:
             self._forget_texts()
 
     def _forget_texts(self) -> None:
+        """Bring `learned` up to date, and drop the texts that were redacted before."""
         self.learned = len(self._known.values)
         self._short_texts.clear()
         self._last_result = b"", b""

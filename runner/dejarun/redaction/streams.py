@@ -25,7 +25,7 @@ _SIGNS_IN_A_TRACE = (b'"stream":"', b"data:", b"}\\n{", b"}\\r\\n{")
 
 
 def redact_body(body: str, redactor: Redactor) -> str:
-    """Server-sent events or JSON lines, with their deltas redacted as joined texts."""
+    """Redact server-sent events or JSON lines, reading their deltas as joined texts."""
     if not is_stream(body):
         return body
     events = event_streams.events(body)
@@ -37,7 +37,7 @@ def redact_body(body: str, redactor: Redactor) -> str:
 
 
 def redact_chunks(chunks: list[Any], redactor: Redactor) -> list[Any]:
-    """A generator's chunks: text, events, or text that frames events."""
+    """Redact a generator's chunks, which are text, events, or text that frames events."""
     texts = [_text_of(chunk) for chunk in chunks]
     if all(text is not None for text in texts) and is_stream(whole := "".join(map(str, texts))):
         # Redaction keeps every line end, so each chunk keeps its own number of lines.
@@ -136,7 +136,7 @@ def _text_of(chunk: Any) -> str | None:
 
 
 def _redact_events(events: list[Any], redactor: Redactor) -> set[int]:
-    """Changes the events in place, and says which."""
+    """Redact the events in place, and return the numbers of those that changed."""
     channels: dict[tuple[Any, ...], list[tuple[int, Slot]]] = defaultdict(list)
     for index, event in enumerate(events):
         if event != "[DONE]":
@@ -145,7 +145,7 @@ def _redact_events(events: list[Any], redactor: Redactor) -> set[int]:
     changed = set()
     for slots in channels.values():
         texts = [container[key] for _, (container, key) in slots]
-        # Each whole in itself, they are a list's items: joined, two addresses would run together.
+        # If each holds a whole secret, they are items: joined, two addresses would run together.
         are_items = len(texts) > 1 and all(map(redactor.holds_secret, texts))
         pieces = list(map(redactor.text, texts)) if are_items else redactor.pieces(texts)
         for piece, (index, (container, key)) in zip(pieces, slots, strict=True):
