@@ -73,6 +73,34 @@ def test_a_receiver_is_never_dropped_for_an_unset_variable(load):
         load({"config.yaml": {"alerts": [entry | {"type": "${GONE}"}]}})
 
 
+SOURCE = {"type": "langsmith", "url": "http://127.0.0.1:9", "project": "p", "api_key": "k"}
+
+
+def test_a_variable_may_name_the_type_of_a_receiver_or_a_source(load):
+    alerts = [{"type": "${TO}", "url": "http://127.0.0.1:9"}]
+    sources = [SOURCE | {"type": "${GONE:-langsmith}"}]
+    files = {"config.yaml": {"alerts": alerts, "traces": {"sources": sources}}}
+    settings = load(files, TO="slack").settings
+    assert (settings.alerts[0].type, settings.traces.sources[0].type) == ("slack", "langsmith")
+    with pytest.raises(ConfigError, match=r'^config.yaml:\d+: "type" cannot be "\$\{TO\}"'):
+        load(files, TO="hunter2")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"alerts": "${GONE}"},
+        {"alerts": ["${GONE}", {"type": "slack", "url": "http://127.0.0.1:9"}]},
+        {"traces": {"sources": "${GONE}"}},
+        {"traces": {"sources": ["${GONE}"]}},
+        {"traces": {"sources": [SOURCE | {"failed": ["${GONE}"]}]}},
+    ],
+)
+def test_an_unset_variable_never_drops_a_receiver_a_source_or_its_rules(load, settings):
+    with pytest.raises(ConfigError, match=r"^config.yaml:\d+: [^\n]*$"):
+        load({"config.yaml": settings})
+
+
 def test_an_unset_variable_neither_makes_nor_hides_another_problem(load):
     loose = f"{REPLAY}cases: [{{trace: t, mode: '${{GONE}}', max_misses: '${{GONE}}'}}]"
     assert load({"suites/s.yaml": loose}).jobs["s"].unset

@@ -87,13 +87,12 @@ class _Reader:
 
     def spec(self, node: Node, models: list[type[Spec]], keys: Keys) -> Any:
         """The spec that a node holds, or _LEFT_OUT."""
-        model = models[0]
-        if not isinstance(node.value, dict):
-            data = self._value(node, (), keys)  # some specs take a bare value
-        elif chosen := self._chosen(node, models, keys):
-            model, data = chosen, self._fields(node.value, chosen, keys)
-        else:
+        if (model := self._chosen(node, models, keys)) is None:
             return _LEFT_OUT
+        if isinstance(node.value, dict):
+            data = self._fields(node.value, model, keys)
+        else:
+            data = self._value(node, (), keys)  # some specs take a bare value
         try:
             spec = model.model_validate(data, context=self._context)
         except ValidationError as error:
@@ -104,13 +103,18 @@ class _Reader:
         return spec
 
     def _chosen(self, node: Node, models: list[type[Spec]], keys: Keys) -> type[Spec] | None:
-        """The only model, or the one that the mapping's `type` names."""
+        """The only model, or the one that the mapping's `type` names.
+
+        An unset variable is a problem here, since without a type no other key can be read.
+        """
         if len(models) == 1:
             return models[0]
         named = {get_args(each.model_fields["type"].annotation)[0]: each for each in models}
-        given = str((node.child("type") or Node(0, "")).written())
+        given = written = str((node.child("type") or Node(0, "")).written())
+        with suppress(ValueError):
+            given = expand(written).text
         if given not in named:
-            problem = f'"type" cannot be "{given}".' if given else 'the key "type" is missing.'
+            problem = f'"type" cannot be "{written}".' if given else 'the key "type" is missing.'
             self._report((*keys, "type"), f"{problem} {did_you_mean(given, named)}")
         return named.get(given)
 
@@ -250,7 +254,7 @@ def _message(keys: Keys, error: ErrorDetails) -> str:
         choices = re.findall(r"'([^']*)'", context["expected"])
         if isinstance(given := error["input"], str):
             return f'{subject} cannot be "{given}". {did_you_mean(given, choices)}'
-        return f"{subject} must be {' or '.join(choices)}."
+        return f"{subject} must be one of: {', '.join(choices)}."
     if kind in _BOUNDS:
         return f"{subject} must be {_BOUNDS[kind].format(**context)}."
     if kind in ("too_short", "string_too_short") and context["min_length"] == 1:

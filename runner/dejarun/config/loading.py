@@ -24,7 +24,8 @@ from dejarun.errors import ConfigError
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
 
 _SUFFIXES = (".yaml", ".yml")
-# An unset variable under any other key is an error: no default could stand in for it safely.
+# What an unset variable turns off. Under any other key it is an error, as no default could stand
+# in for it safely. So it is in place of a whole list, and in a source's `failed`.
 _WITHOUT_ITS_VARIABLE: dict[Keys, str] = {
     ("alerts",): "this receiver is sent nothing",
     ("heartbeat",): "no heartbeat is sent",
@@ -132,7 +133,8 @@ class _Survey:
         settings = bound.spec
         assert settings  # each of its keys has a default
         for keys, message in bound.unset:
-            if effect := _WITHOUT_ITS_VARIABLE.get(keys[:1]) or _WITHOUT_ITS_VARIABLE.get(keys[:2]):
+            effect = _WITHOUT_ITS_VARIABLE.get(keys[:1]) or _WITHOUT_ITS_VARIABLE.get(keys[:2])
+            if effect and keys[-1] not in ("alerts", "sources") and "failed" not in keys:
                 self._warnings.append(f"{message} Until then {effect}.")
             else:
                 self._problems.append(message)
