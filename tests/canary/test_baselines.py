@@ -105,6 +105,35 @@ def test_a_damaged_baseline_spoils_only_its_case_and_can_be_recorded_again(case,
     assert watch.verdict() == ("pass", [])
 
 
+def test_a_damaged_sample_can_be_recorded_again(case, watch):
+    watch.start_with(case | {"compare": "text"})
+    damaged = json.loads(watch.baseline.read_text())
+    damaged["answer"]["sample"] = [7]
+    watch.baseline.write_text(json.dumps(damaged))
+    assert watch.verdict() == ("error", ["baseline_unreadable"])
+    watch.record()
+    assert watch.verdict() == ("pass", [])
+
+
+def test_text_with_personal_data_can_be_recorded_again_with_a_new_pattern(api, case, watch):
+    api.pages["/parcels/1"] = "Call +44 20 7946 0958\nBuild 12"
+    watch.start_with(case | {"compare": "text"})
+    watch.define(case | {"compare": "text", "ignore_text": [r"Build \d+"]})
+    assert watch.verdict() == ("error", ["baseline_outdated"])
+    assert "Record it again" in watch.run("check").text
+    watch.record()
+    api.pages["/parcels/1"] = "Call +44 20 7946 0958\nBuild 13"
+    assert watch.verdict() == ("pass", [])
+
+
+def test_a_shape_names_no_key_that_holds_a_persons_name(api, case, watch):
+    person = {"first_name": "Ilse", "last_name": "Price"}
+    api.pages["/parcels/1"] = person | {"Unit Price": 1, "by": {"Dr Ilse K. Price": 2}}
+    watch.start_with(case)
+    text = watch.baseline.read_text()
+    assert "Ilse" not in text and "Unit Price" in text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_repeated_key_is_refused_with_its_name_and_line(case, watch, encoding):
     watch.start_with(case)

@@ -5,6 +5,7 @@ from urllib.parse import parse_qs
 
 import pytest
 
+from dejarun.jobs import Runner
 from tests.support.http import Response
 
 PASSWORD = {"PASSWORD": "correct horse&1"}
@@ -73,6 +74,15 @@ def test_a_name_that_nothing_captures_is_an_error_only_with_a_login(api, watch):
     for command in (["check"], ["run"], ["canary", "record"]):
         ran = watch.run(*command, env=PASSWORD)
         assert ran.status == 2 and 'captures {{tokn}}. Did you mean "token"?' in ran.text
+
+
+def test_a_scheduled_run_sends_nothing_while_a_name_is_not_captured(api, watch):
+    login = {"url": f"{api.url}/token", "capture": {"home": "home"}}
+    watch.define({"url": "{{hom}}/me"}, login=login)
+    with Runner(watch.load()) as runner:
+        result = runner.run("api")
+    assert (result.status, api.requests) == ("error", [])
+    assert 'Did you mean "home"?' in result.findings[0].message
 
 
 def test_cookies_last_one_run_and_stay_with_their_site(site, watch):

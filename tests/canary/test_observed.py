@@ -171,6 +171,27 @@ def test_one_odd_result_while_learning_leaves_the_fields_watched(
     assert watch.findings[0]["path"] == path
 
 
+@pytest.mark.parametrize("messages", [12, 25])
+def test_a_tool_that_gives_a_list_or_a_message_has_its_items_watched(runs, watch, messages):
+    runs(25, find=[ORDER])
+    runs(messages, find={"message": "No orders"})
+    watch.record()
+    runs(5, find={"message": "No orders"})
+    assert watch.verdict() == ("pass", [])
+    runs(5, find=[NO_ETA])
+    assert watch.verdict() == ("fail", ["field_removed"])
+    assert watch.findings[0]["path"] == "$[*].eta"
+
+
+def test_recording_again_takes_in_a_new_form_that_few_runs_have_yet(runs, watch):
+    runs(60, order=ORDER)
+    watch.record()
+    runs(5, order={"data": ORDER})
+    assert "accepted: order: $.eta was removed" in watch.record().out
+    runs(5, order={"data": ORDER})
+    assert watch.verdict() == ("pass", [])
+
+
 def test_a_run_from_a_clock_that_is_ahead_does_not_blind_it(runs, watch, monkeypatch):
     runs(20, order=ORDER)
     with monkeypatch.context() as patch:

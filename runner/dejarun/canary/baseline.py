@@ -22,7 +22,7 @@ from dejarun.canary.shape import Shape, covers, learn, learn_xml, shared_shape
 from dejarun.canary.signals import failures_in, looks_like_error, refusal, sign_in_page
 from dejarun.common.diff import ABSENT, Change, changes, describe_changes
 from dejarun.common.files import write_atomically
-from dejarun.common.paths import JsonPath, format_path, parse_path, select, without
+from dejarun.common.paths import JsonPath, format_path, parse_path, select
 from dejarun.common.text import shorten
 from dejarun.config.document import shown
 from dejarun.config.specs.fields import compile_pattern
@@ -60,6 +60,13 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
         return shared_shape(tuple(self.shape.items()))
 
 
+class _Listing(msgspec.Struct):
+    """The sample of an MCP server."""
+
+    tools: dict[str, dict[str, Any]]
+    prompts: dict[str, dict[str, Any]]
+
+
 class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
     """The contents of a baseline file."""
 
@@ -91,7 +98,7 @@ class RunStamp(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 class Watched(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
     """What the results of one tool, or of one endpoint inside it, were like in production."""
 
-    shape: dict[str, str]  # only the paths that every result had
+    shape: dict[str, str]  # the paths that nearly every result had
     may_be_empty: bool = False  # some results were {}
     calls: int
     failed: int  # how many of those calls failed
@@ -129,20 +136,33 @@ def read_baseline(case: ProbeCase) -> Baseline:
 
 
 def usable_baseline(case: ProbeCase, redactor: CaseRedactor) -> Baseline:
-    """Read a case's baseline. Raises CaseAborted if it is missing or no longer fits the case."""
+    """Read a baseline that a sample can be compared with.
+
+    Raises CaseAborted if it is missing, is damaged or no longer fits the case.
+    """
     baseline = read_baseline(case)
     request = baseline.request if case.request == baseline.request else redactor.request()
     if baseline.format == 1:
         request = as_once_redacted(baseline.request, case.request, request)
     if request != baseline.request:
         edits = describe_changes(list(changes(baseline.request, request))).replace("\n", "; ")
-        raise outdated(case, f"the baseline is of another request ({edits})")
+        raise _outdated(case, f"the baseline is of another request ({edits})")
     answer = baseline.answer
     has_no_value = answer.body == "empty" or "null" in answer.shape.get("$", "")
     if case.spec.compare == "exact" and answer.sample is None and not has_no_value:
-        raise outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
+        raise _outdated(case, 'the baseline was recorded for "compare: shape", and holds no body')
     if set(baseline.ignored_text) - set(case.spec.ignore_text):
-        raise outdated(case, "the baseline lacks text that the case no longer ignores")
+        raise _outdated(case, "the baseline lacks text that the case no longer ignores")
+    if set(case.spec.ignore_text) - set(baseline.ignored_text) and answer.hashes:
+        message = "the baseline hides personal data in text that the case may now ignore"
+        raise _outdated(case, message)
+    is_lines = answer.body == "text" and not case.holds_no_sample
+    try:
+        msgspec.convert(
+            answer.sample, _Listing if case.spec.mcp else list[str] if is_lines else Any
+        )
+    except msgspec.ValidationError as error:
+        raise _unreadable(case, f'its "sample" is damaged ({error})') from None
     return baseline
 
 
@@ -155,7 +175,7 @@ def read_observed(case: ProbeCase) -> ObservedBaseline:
     agent = case.spec.observe.agent
     baseline = _read(case, ObservedBaseline) or ObservedBaseline(agent=agent, tools={})
     if baseline.agent != agent:
-        raise outdated(case, f'the baseline is of another agent, "{baseline.agent}"')
+        raise _outdated(case, f'the baseline is of another agent, "{baseline.agent}"')
     return baseline
 
 
@@ -172,11 +192,11 @@ def _read(case: ProbeCase, kind: type[T]) -> T | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise unreadable(case, error.strerror) from None
+        raise _unreadable(case, error.strerror) from None
     except UnicodeError:
-        raise unreadable(case, "it is not saved as UTF-8 or UTF-16") from None
+        raise _unreadable(case, "it is not saved as UTF-8 or UTF-16") from None
     except (ValueError, RecursionError) as error:
-        raise unreadable(case, str(error)) from None
+        raise _unreadable(case, str(error)) from None
 
 
 def _is_too_large(data: bytes) -> bool:
@@ -214,13 +234,13 @@ def _refuse_repeated_keys(text: str) -> None:
                 raise ValueError(f"the key {key} is repeated on line {now} (first on line {was})")
 
 
-def unreadable(case: ProbeCase, reason: str | None) -> CaseAborted:
+def _unreadable(case: ProbeCase, reason: str | None) -> CaseAborted:
     message = f"{shown(case.file)} is not a baseline: {reason}"
     remedy = f"Restore it, or record it again: {case.command}"
     return no_verdict("error", "baseline_unreadable", message, remedy)
 
 
-def outdated(case: ProbeCase, message: str) -> CaseAborted:
+def _outdated(case: ProbeCase, message: str) -> CaseAborted:
     return no_verdict("error", "baseline_outdated", message, f"Record it again: {case.command}")
 
 
@@ -253,9 +273,7 @@ def pins(case: ProbeCase, value: Any) -> dict[str, list[Any]]:
 def value_changes(case: ProbeCase, fixed: Any, value: Any) -> list[Change]:
     """How an answer differs from what is `fixed`: its sample under `exact`, or else its pins."""
     if case.spec.compare == "exact":
-        for path in case.ignore:
-            fixed, value = without(fixed, path), without(value, path)
-        return list(changes(_whole(fixed), _whole(value)))
+        return list(changes(_whole(case.unignored(fixed)), _whole(case.unignored(value))))
     found: list[Change] = []
     now = pins(case, value)
     for path in case.same:

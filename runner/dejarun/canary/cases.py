@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -16,11 +16,11 @@ import httpx
 
 from dejarun.canary.fetch import HttpRequest, usual_headers
 from dejarun.canary.findings import no_verdict
-from dejarun.common.paths import JsonPath, parse_path
+from dejarun.common.paths import JsonPath, parse_path, without
 from dejarun.common.spec import ESCAPE_THE_PASSWORD, why_not_a_url
 from dejarun.common.text import composed, forms, map_strings, strings_in
 from dejarun.config import Job
-from dejarun.config.names import did_you_mean, first_existing
+from dejarun.config.names import did_you_mean, first_existing, unused
 from dejarun.config.specs.canary import CanaryCase, CanaryJob
 from dejarun.errors import ConfigError
 from dejarun.net.client import TlsFiles, basic_credentials, origin_of, parse_url
@@ -99,6 +99,10 @@ class ProbeCase:
     @property
     def ignore(self) -> list[JsonPath]:
         return [parse_path(path) for path in self.spec.ignore]
+
+    def unignored(self, value: Any) -> Any:
+        """A copy of a value without the paths of `ignore`."""
+        return reduce(without, self.ignore, value)
 
     @cached_property
     def url(self) -> httpx.URL:
@@ -211,12 +215,8 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase
     cases: dict[str, ProbeCase] = {}
     names = tuple(map(composed, names))
     for index, spec in enumerate(job.spec.cases):
-        name = unique = spec.name or composed(_default_name(job, index))
-        copy = 1
-        while unique in cases:
-            copy += 1
-            unique = f"{name} ({copy})"
-        cases[unique] = ProbeCase(job, index, spec, unique, folder)
+        name = unused(spec.name or composed(_default_name(job, index)), cases)
+        cases[name] = ProbeCase(job, index, spec, name, folder)
     for name in names:
         if name not in cases:
             raise ConfigError(f'"{job.name}" has no case "{name}". {did_you_mean(name, cases)}')

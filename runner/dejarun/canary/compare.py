@@ -11,15 +11,13 @@ from dejarun.canary.baseline import (
     Expected,
     as_once_redacted,
     blanked,
-    outdated,
     text_digest,
-    unreadable,
     value_changes,
     with_stand_ins,
 )
 from dejarun.canary.cases import ProbeCase
 from dejarun.canary.findings import breaking, notice, path_of
-from dejarun.canary.mcp import compare_listings, is_listing
+from dejarun.canary.mcp import compare_listings
 from dejarun.canary.page import describe_edit, same_words, without_patterns
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response import DATA, LiveResponse, Sample
@@ -34,7 +32,7 @@ from dejarun.canary.signals import (
     status_finding,
 )
 from dejarun.common.diff import ABSENT, Change, brief
-from dejarun.common.paths import JsonPath, format_path, select, without
+from dejarun.common.paths import JsonPath, format_path, select
 from dejarun.common.results import Finding
 
 SLOWER_BY = 5
@@ -46,7 +44,7 @@ _BODIES = {"json": "JSON", "xml": "XML", "bytes": "neither JSON nor text"}
 def compare(
     case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> list[Finding]:
-    """How a sample differs from its baseline. Raises CaseAborted if the baseline cannot say."""
+    """How a sample differs from a baseline that `usable_baseline` gave."""
     return list(_Comparison(case, baseline, redactor).findings(sample))
 
 
@@ -78,13 +76,9 @@ class _Comparison:
         yield from sample.warnings
 
     def _listing(self, raw: Any) -> Iterator[Finding]:
-        if not is_listing(known := self.baseline.answer.sample):
-            raise unreadable(self.case, '"sample" should hold "tools" and "prompts"')
-        live = self.redactor.strings(raw)
+        known, live = self.baseline.answer.sample, self.redactor.strings(raw)
         live = as_once_redacted(known, raw, live) if self.baseline.format == 1 else live
-        for path in self.case.ignore:
-            known, live = without(known, path), without(live, path)
-        return compare_listings(known, live)
+        return compare_listings(self.case.unignored(known), self.case.unignored(live))
 
     def _answer(self, answer: LiveResponse) -> list[Finding]:
         case, expected, by_shape = self.case, self.baseline.answer, self.case.holds_no_sample
@@ -152,14 +146,9 @@ class _Comparison:
         return f"- {place}: {was}\n+ {place}: {brief(now)}"
 
     def _text(self, lines: list[str]) -> Iterator[Finding]:
-        case, baseline, known = self.case, self.baseline, self.baseline.answer.sample
-        if not isinstance(known, list) or not all(isinstance(line, str) for line in known):
-            raise unreadable(case, '"sample" should be a list of lines')
+        case, baseline = self.case, self.baseline
         added = [item for item in case.spec.ignore_text if item not in baseline.ignored_text]
-        if added and baseline.answer.hashes:
-            message = "the baseline hides personal data in text that the case may now ignore"
-            raise outdated(case, message)
-        known = without_patterns(known, added)
+        known = without_patterns(baseline.answer.sample, added)
         alike = list.__eq__ if case.spec.compare == "exact" else same_words
         if alike(known, lines):
             return
@@ -191,9 +180,7 @@ class _Comparison:
         else:
             now = with_stand_ins(value, fixed, expected.hashes)
         found = value_changes(case, fixed, now)
-        anonymous = self.redactor.anonymous(value) if found else None
-        for path in case.ignore:
-            anonymous = without(anonymous, path)
+        anonymous = case.unignored(self.redactor.anonymous(value)) if found else None
         return [_changed(_without_people(change, anonymous)) for change in found]
 
     def _exchanges(self, sample: Sample) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from dejarun.canary.probe import Prober
 from dejarun.canary.redaction import CaseRedactor
 from dejarun.canary.response import Sample
 from dejarun.canary.robots import RobotsState
-from dejarun.canary.validate import path_problems, spec_problems
+from dejarun.canary.validate import login_problems, path_problems, spec_problems
 from dejarun.common.durations import format_duration
 from dejarun.common.results import CaseResult, Finding, JobResult
 from dejarun.config import Job
@@ -33,6 +33,8 @@ _ROBOTS_NOTE = "robots.1"  # the number is the note's format
 
 
 def run(job: Job[CanaryJob], context: JobContext) -> JobResult:
+    if problems := [notice("bad_case", problem) for problem in login_problems(job)]:
+        return JobResult(job.name, "canary", "error", problems, [])
     deployment, store = context.deployment, context.store
     cases = cases_of(job, context.selection.cases if context.selection else ())
     robots = RobotsState(job.spec.user_agent, context.clock().timestamp())

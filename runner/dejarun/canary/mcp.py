@@ -243,11 +243,6 @@ def _failure(task: ListingTask, error: BaseException, seen: list[LiveResponse]) 
     return failure("mcp_failed", message, "Connect to it by hand to see why.")
 
 
-def is_listing(value: Any) -> bool:
-    groups = [value.get(key) for key in ("tools", "prompts")] if isinstance(value, dict) else [None]
-    return all(type(g) is dict and all(type(x) is dict for x in g.values()) for g in groups)
-
-
 def compare_listings(old: Entry, new: Entry) -> Iterator[Finding]:
     texts = old.get("instructions"), new.get("instructions")
     yield from changed_text("the text of the server's instructions", "$.instructions", *texts)

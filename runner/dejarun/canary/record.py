@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +46,7 @@ from dejarun.config.document import (
     shown,
     with_case,
 )
+from dejarun.config.names import unused
 from dejarun.config.specs.canary import CanaryJob
 from dejarun.errors import ConfigError
 from dejarun.redaction.names import is_credential_name
@@ -86,9 +87,7 @@ class RecordedBaseline:
 def record_cases(
     deployment: Deployment, job: Job[CanaryJob], cases: list[ProbeCase], options: RecordOptions
 ) -> list[RecordedBaseline]:
-    if job.unset:
-        raise ConfigError("\n".join(job.unset))
-    refuse_faulty(cases)
+    """Record these cases of a job that has no unset variable and that `refuse_faulty` lets by."""
     with closing(_prober(deployment, job)) as prober:
         if refused := _log_in(prober, job):
             return [refused]
@@ -107,6 +106,7 @@ def _log_in(prober: Prober, job: Job[CanaryJob]) -> RecordedBaseline | None:
 
 
 def refuse_faulty(cases: list[ProbeCase]) -> None:
+    """Raise ConfigError if one of the cases, or its job's login, cannot be sent."""
     jobs = {case.job.name: case.job for case in cases if not case.job.unset}
     problems = [text for job in jobs.values() for text in login_problems(job)]
     problems += [text for case in cases if not case.job.unset for text in spec_problems(case)]
@@ -236,7 +236,7 @@ def add_url(
     if entry.get("name") in taken:
         name = entry["name"]
         raise ConfigError(f'{shown(file)} already has a case "{name}". Give another --name.')
-    entry = {"name": unused(slug(path) if path.strip("/") else "home", taken), **entry}
+    entry = {"name": unused(slug(path) if path.strip("/") else "home", taken, "{}-{}"), **entry}
     if "selector" in entry:
         entry.setdefault("compare", "text")
     deployment, case = _draft(deployment, file, entry)
@@ -286,11 +286,6 @@ def write_case(file: Path, entry: dict[str, Any]) -> None:
     except OSError as error:
         raise ConfigError(f"{shown(file)} cannot be written ({error.strerror}).") from None
     append_case(file, entry)
-
-
-def unused(name: str, taken: Collection[str]) -> str:
-    candidates = (f"{name}-{n}" if n > 1 else name for n in range(1, len(taken) + 2))
-    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _split(url: str) -> tuple[str, str]:

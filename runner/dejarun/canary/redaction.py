@@ -73,7 +73,7 @@ class CaseRedactor:
         return [value for _, value in select(self._last[1], (..., *path)) if value is not None]
 
     def private_keys(self, answers: list[Any]) -> Callable[[str], bool]:
-        """A test for the keys that are private, or the full name of a person in these answers."""
+        """A test for the keys that are private, or hold the name of a person in these answers."""
 
         @cache
         def hidden() -> set[str]:
@@ -83,7 +83,7 @@ class CaseRedactor:
         def is_private(key: str) -> bool:
             # One word is not enough: a customer called Price must not hide the field.
             words = set(_WORD.findall(key.casefold())) if " " in key else set()
-            return self.is_private(key) or (len(words) > 1 and words <= hidden())
+            return self.is_private(key) or (len(words) > 1 and len(words & hidden()) > 1)
 
         return is_private
 

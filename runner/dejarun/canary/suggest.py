@@ -17,9 +17,10 @@ from dejarun.canary.endpoints import (
     watches,
     watches_server,
 )
-from dejarun.canary.record import case_names, job_file, unused, write_case
+from dejarun.canary.record import case_names, job_file, write_case
 from dejarun.config import Deployment
 from dejarun.config.deployment import DeploymentRedactor
+from dejarun.config.names import unused
 from dejarun.config.specs.canary import SAFE_METHODS
 from dejarun.errors import TraceError
 from dejarun.net.mcp_address import whereabouts
@@ -197,7 +198,7 @@ def write_suggestions(
         file = job_file(deployment, job_name or f"suggested-{read.group}")
         taken = case_names(deployment, file)
         taken += [entry["name"] for other, entry in written if other == file]
-        entry = read.entry | {"name": unused(read.entry["name"], taken)}
+        entry = read.entry | {"name": unused(read.entry["name"], taken, "{}-{}")}
         write_case(file, entry)
         written.append((file, entry))
     return written

@@ -17,21 +17,8 @@ from dejarun.canary.record import (
 )
 from dejarun.canary.suggest import survey, write_suggestions
 from dejarun.cli import BAD_USAGE, FAILED, NO_VERDICT, console
-from dejarun.cli.app import (
-    argument,
-    command,
-    deployment,
-    duration,
-    flag,
-    option,
-)
-from dejarun.common.document import (
-    Item,
-    Line,
-    Table,
-    Verbatim,
-    findings,
-)
+from dejarun.cli.app import argument, command, deployment, duration, flag, option
+from dejarun.common.document import Item, Line, Table, Verbatim, findings
 from dejarun.common.text import plural
 from dejarun.config import Deployment, Job
 from dejarun.config.document import shown
@@ -153,7 +140,7 @@ def _headers(lines: list[str]) -> dict[str, str]:
     return {name.strip(): value.strip() for name, value in pairs}
 
 
-def _canaries(loaded: "Deployment", names: list[str]) -> "list[Job[Any]]":
+def _canaries(loaded: Deployment, names: list[str]) -> list[Job[Any]]:
     jobs = [loaded.job(name) for name in dict.fromkeys(names)]
     for job in jobs:
         if job.is_suite:
@@ -163,8 +150,7 @@ def _canaries(loaded: "Deployment", names: list[str]) -> "list[Job[Any]]":
     raise ConfigError("There are no canaries. Make one with: dejarun canary add URL")
 
 
-def _show(job: str, recorded: "RecordedBaseline") -> None:
-
+def _show(job: str, recorded: RecordedBaseline) -> None:
     refused = recorded.action == "refused"
     where = "" if refused else f"  {shown(recorded.file)}"
     action = recorded.action.ljust(10), "red" if refused else "green"
@@ -177,7 +163,7 @@ def _show(job: str, recorded: "RecordedBaseline") -> None:
         console.note(problem)
 
 
-def _exit(outcomes: "list[RecordedBaseline]", *, skipped: bool = False) -> None:
+def _exit(outcomes: list[RecordedBaseline], *, skipped: bool = False) -> None:
     if any(recorded.problems for recorded in outcomes):
         raise typer.Exit(BAD_USAGE)
     if any(recorded.status == "fail" for recorded in outcomes):

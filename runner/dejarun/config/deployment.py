@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dejarun.common.results import KINDS, JobResult, Kind, TrialResult
 from dejarun.common.text import composed, forms
 from dejarun.config.document import Document, shown
-from dejarun.config.names import did_you_mean, on_disk
+from dejarun.config.names import did_you_mean, on_disk, unused
 from dejarun.config.specs.fields import JobSpec
 from dejarun.config.specs.settings import ReceiverSpec, Settings, time_zone
 from dejarun.config.variables import uses_unset
@@ -187,18 +187,11 @@ def numbered_cases(job: Job[Any]) -> list[tuple[int, str, Path]]:
     ]
     # A file that has an entry of its own is not taken a second time by a glob.
     listed = {path for _, _, path, by_glob in found if not by_glob}
-    names: set[str] = set()
-    cases = []
+    cases: dict[str, tuple[int, Path]] = {}
     for index, name, path, by_glob in found:
-        if by_glob and path in listed and not _says_more(job.spec.cases[index]):
-            continue
-        unique, copy = name, 1
-        while unique in names:
-            copy += 1
-            unique = f"{name} ({copy})"
-        names.add(unique)
-        cases.append((index, unique, path))
-    return cases
+        if not (by_glob and path in listed) or _says_more(job.spec.cases[index]):
+            cases[unused(name, cases)] = index, path
+    return [(index, name, path) for name, (index, path) in cases.items()]
 
 
 def require_trace(job: Job[Any], case: Any, path: Path) -> None:

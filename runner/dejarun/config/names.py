@@ -1,8 +1,9 @@
 """Names and paths that look alike: misspelt ones, and "é" as one code point or two."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from difflib import get_close_matches
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,12 @@ def did_you_mean(word: str, words: Iterable[str]) -> str:
     rest = len(known) - _MOST_CHOICES
     listed = ", ".join(known[:_MOST_CHOICES]) + (f" or {rest:,} more" if rest > 0 else "")
     return f"Use one of: {listed}."
+
+
+def unused(name: str, taken: Container[str], form: str = "{} ({})") -> str:
+    """The name, or if it is taken, the name with the first free number from 2 on."""
+    candidates = (form.format(name, number) if number > 1 else name for number in count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def first_existing(*paths: Path) -> Path:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, compress, groupby, pairwise
 from math import comb
 from typing import Any, NamedTuple
 
@@ -137,7 +137,7 @@ def learned_from(runs: list[SourceRun]) -> Watched | None:
 def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
     """The part of a shape that every result has, but for what is below a null or an empty list.
 
-    `results` holds each one's values at this path.
+    `results` holds each one's values at this path, newest first.
     """
 
     def kept(part: Shape | None, holders: tuple[type, ...], step: Step) -> Shape | None:
@@ -150,21 +150,25 @@ def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
     fields = {name: kept(shape.fields.get(name), (dict,), name) for name in names}
     found = {name: part for name, part in fields.items() if part}
     # Beside fields, the entries of a map could not be told from fields that come and go.
-    each = None if found else kept(shape.each, (list,) if shape.fields else (list, dict), ...)
+    each = kept(shape.each, (list,) if shape.fields else (list, dict), ...)
+    if each and not found:  # with no field, an object among the lists would be read as a map
+        found = {name: Shape(part.types, optional=True) for name, part in shape.fields.items()}
     return Shape(shape.types, fields=found, each=each)
 
 
 def _common_fields(results: list[list[Any]]) -> set[str]:
     """The fields that every result has in all its objects.
 
-    A few odd results that lack most of the usual fields, such as a "not found", do not count.
+    A few odd results that lack most of the usual fields, such as a "not found", do not count,
+    unless all the newest are like that.
     """
     objects = ([value for value in each if type(value) is dict] for each in results)
     names = [set(each[0]).intersection(*each) for each in objects if each]
     counts = Counter(name for each in names for name in each)
     usual = {name for name, count in counts.items() if 2 * count > len(names)}
-    typical = [each for each in names if 2 * len(each & usual) >= len(usual)]
-    return usual.intersection(*(typical if is_nearly_all(len(typical), len(names)) else names))
+    typical = [2 * len(each & usual) >= len(usual) for each in names]
+    rest_are_odd = any(typical[:STREAK]) and is_nearly_all(sum(typical), len(names))
+    return usual.intersection(*(compress(names, typical) if rest_are_odd else names))
 
 
 class SourceJudge:
