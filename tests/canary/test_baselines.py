@@ -126,6 +126,17 @@ def test_text_with_personal_data_can_be_recorded_again_with_a_new_pattern(api, c
     assert watch.verdict() == ("pass", [])
 
 
+@pytest.mark.parametrize(("field", "word"), [("first_name", "Ilse"), ("password", "tr0ub4dor-xq7")])
+def test_what_is_ignored_stays_hidden_where_else_it_stands(api, case, watch, field, word):
+    api.pages["/parcels/1"] = {"user": {field: word}, "note": f"Sent {word} a letter"}
+    watch.start_with(case | {"compare": "exact", "ignore": [f"user.{field}"]})
+    assert json.loads(watch.baseline.read_text())["answer"]["sample"]["user"][field] == "(ignored)"
+    assert watch.verdict() == ("pass", [])
+    api.pages["/parcels/1"] = {"user": {field: word}, "note": f"Sent {word} a parcel"}
+    assert watch.verdict() == ("fail", ["value_changed"])
+    assert word.encode() not in watch.everything_written()
+
+
 def test_a_shape_names_no_key_that_holds_a_persons_name(api, case, watch):
     person = {"first_name": "Ilse", "last_name": "Price"}
     api.pages["/parcels/1"] = person | {"Unit Price": 1, "by": {"Dr Ilse K. Price": 2}}

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from datetime import datetime
 from pathlib import Path
@@ -376,6 +376,17 @@ def blanked(value: Any, paths: list[JsonPath]) -> Any:
     return value
 
 
+def kept_of(case: ProbeCase, raw: Any, *steps: Callable[[Any], Any]) -> Any:
+    """An answer with its ignored values blanked, and the rest redacted by each step in turn.
+
+    A step also sees the whole answer, so that an ignored name or secret is hidden elsewhere too.
+    """
+    value = blanked(raw, case.ignore)
+    for hide in steps:
+        value = blanked(hide([value, raw])[0], case.ignore) if case.ignore else hide(value)
+    return value
+
+
 def _blank(value: Any, path: JsonPath) -> Any:
     if not path:
         return IGNORED
@@ -465,10 +476,10 @@ def _with_values(
     case: ProbeCase, expected: Expected, answer: LiveResponse, redactor: CaseRedactor
 ) -> Expected:
     if answer.kind in DATA and (case.spec.same or not case.holds_no_sample):
-        value = redactor.value(blanked(answer.value, case.ignore))
+        value = kept_of(case, answer.value, redactor.value)
         if case.holds_no_sample:
             return replace(expected, pinned=pins(case, value))
-        sample = redactor.anonymous(value)
+        sample = kept_of(case, answer.value, redactor.value, redactor.anonymous)
         return replace(expected, sample=sample, hashes=dict(hashes_of(value, sample)))
     if case.holds_no_sample:
         return expected

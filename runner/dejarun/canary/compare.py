@@ -11,6 +11,7 @@ from dejarun.canary.baseline import (
     Expected,
     as_once_redacted,
     blanked,
+    kept_of,
     text_digest,
     value_changes,
     with_stand_ins,
@@ -167,20 +168,21 @@ class _Comparison:
 
     def _values(self, raw: Any) -> list[Finding]:
         """The changes of what `same` or `exact` holds fixed."""
-        case, expected = self.case, self.baseline.answer
+        case, expected, redactor = self.case, self.baseline.answer, self.redactor
         fixed = expected.pinned if case.holds_no_sample else expected.sample
         # A difference may be only the baseline's redaction, and is never shown without it.
         if not value_changes(case, fixed, raw):
             return []
-        value = self.redactor.value(raw := blanked(raw, case.ignore))
+        value = kept_of(case, raw, redactor.value)
         if case.holds_no_sample:
             return [_changed(change) for change in value_changes(case, fixed, value)]
         if self.baseline.format == 1:
-            now = as_once_redacted(fixed, raw, value)
+            now = as_once_redacted(fixed, blanked(raw, case.ignore), value)
         else:
             now = with_stand_ins(value, fixed, expected.hashes)
-        found = value_changes(case, fixed, now)
-        anonymous = case.unignored(self.redactor.anonymous(value)) if found else None
+        if not (found := value_changes(case, fixed, now)):
+            return []
+        anonymous = case.unignored(kept_of(case, raw, redactor.value, redactor.anonymous))
         return [_changed(_without_people(change, anonymous)) for change in found]
 
     def _exchanges(self, sample: Sample) -> Iterator[Finding]:
