@@ -64,7 +64,7 @@ class _Patch(msgspec.Struct, array_like=True):
     keys: list[str]
     before: str  # a digest
     after: list[Any]  # the value, or nothing to delete it
-    adds: list[str] = []  # for a line of a shape that only gains types, which two changes may do
+    adds: list[str] = []  # the types that a shape's line gains, so that two changes can add to it
 
 
 class Change(msgspec.Struct):

@@ -87,7 +87,7 @@ class RecordedBaseline:
 def record_cases(
     deployment: Deployment, job: Job[CanaryJob], cases: list[ProbeCase], options: RecordOptions
 ) -> list[RecordedBaseline]:
-    """Record these cases of a job that has no unset variable and that `refuse_faulty` lets by."""
+    """Record the cases' baselines. The caller has checked them with `refuse_faulty`."""
     with closing(_prober(deployment, job)) as prober:
         if refused := _log_in(prober, job):
             return [refused]

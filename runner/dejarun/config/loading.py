@@ -24,8 +24,7 @@ from dejarun.errors import ConfigError
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
 
 _SUFFIXES = (".yaml", ".yml")
-# What an unset variable turns off. Under any other key it is an error, as no default could stand
-# in for it safely. So it is in place of a whole list, and in a source's `failed`.
+# An unset variable under any other key is an error: no default could stand in for it safely.
 _WITHOUT_ITS_VARIABLE: dict[Keys, str] = {
     ("alerts",): "this receiver is sent nothing",
     ("heartbeat",): "no heartbeat is sent",
@@ -134,7 +133,9 @@ class _Survey:
         assert settings  # each of its keys has a default
         for keys, message in bound.unset:
             effect = _WITHOUT_ITS_VARIABLE.get(keys[:1]) or _WITHOUT_ITS_VARIABLE.get(keys[:2])
-            if effect and keys[-1] not in ("alerts", "sources") and "failed" not in keys:
+            # Leaving out a whole list, or a source's rules, would silently lose alerts or marks.
+            is_needed = keys[-1] in ("alerts", "sources") or "failed" in keys
+            if effect and not is_needed:
                 self._warnings.append(f"{message} Until then {effect}.")
             else:
                 self._problems.append(message)

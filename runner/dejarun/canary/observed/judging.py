@@ -245,7 +245,7 @@ class SourceJudge:
                 yield finding, streak, end
 
     def lapses(self, told: list[Finding]) -> Iterator[Finding]:
-        """Notices of what many of the newest runs showed, unless its path is in `told`."""
+        """A notice of each break that recurs in the newest runs, unless `told` has its path."""
         runs, paths = self.runs[:JUDGED], {finding.path for finding in told}
         breaks = [each for run in runs for each in self._breaks(run).values()]
         for finding, count in Counter(breaks).items():
