@@ -8,10 +8,7 @@ import pytest
 
 from dejarun.boundary.core.settings import settings
 from tests.support import SHARED
-from tests.support.database import quick_migrations
 from tests.support.forked import Parent
-
-__all__ = ["quick_migrations"]
 
 # No test reaches past loopback: exporters are off, and SDK defaults lead to a closed port.
 os.environ.update(
@@ -34,6 +31,19 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_again():
+    """A replay that looks for a tool's other instances unfreezes all objects."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a daemon or a timeout, which leaves their core free."""
+    return (os.cpu_count() or 1) + 1
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 import pytest
 import sqlalchemy as sa
 
-from dejarun.store import migrations, open_store
-
-_statements = []
+from dejarun.store import open_store
 
 
 @pytest.fixture
@@ -37,22 +35,3 @@ def new_database(server):
 def store(database):
     with open_store(database) as opened:
         yield opened
-
-
-@pytest.fixture(autouse=True)
-def quick_migrations(monkeypatch):
-    """Alembic builds the first new SQLite database, and later ones get the same statements."""
-    upgrade = migrations.upgrade
-
-    def quickly(connection):
-        driver = connection.connection.driver_connection
-        if connection.dialect.name != "sqlite" or sa.inspect(connection).get_table_names():
-            upgrade(connection)
-        elif _statements:
-            for statement in _statements:
-                driver.execute(statement)
-        else:
-            upgrade(connection)
-            _statements[:] = list(driver.iterdump())[1:-1]  # without BEGIN and COMMIT
-
-    monkeypatch.setattr(migrations, "upgrade", quickly)
