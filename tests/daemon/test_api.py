@@ -244,3 +244,8 @@ def test_a_terminal_is_shown_a_link_and_the_demos_allows_changes(tmp_path):
     finally:
         daemon.kill()
         daemon.wait()
+
+
+def test_a_reason_that_ends_in_half_an_emoji_is_taken(site):
+    marked = site.post("/api/traces/aa11/marks", content=rb'{"reason": "rude \ud83d"}')
+    assert [mark["reason"] for mark in marked.json()["marks"]] == ["rude ?"]

@@ -342,6 +342,7 @@ def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
 
 def _bound(text: str, model: type[S]) -> S:
     """Validate text as a configuration file is, with no variables and no place in the messages."""
+    text = text.encode(errors="replace").decode()  # a client may have cut an emoji in two
     try:
         bound = bind(parse_document(text.replace("${", "$${"), Path("-")), model)
     except ConfigError as error:
