@@ -95,12 +95,28 @@ def contents(folder):
     }
 
 
-ATTACHING = "attach 'shop.db' as shop; insert into shop.orders values (1)"
+ATTACHING = (
+    "attach 'shop.db' as shop; attach ':memory:' as other; insert into shop.orders values (1)"
+)
 
 
 def query(sql):
     with closing(sqlite3.connect("shop.db")) as db, db:
         return db.execute(sql).fetchall()
+
+
+def create_through_a_folder(name="kept"):
+    folder = os.open(name, os.O_RDONLY)
+    try:
+        os.close(os.open("new", os.O_CREAT | os.O_WRONLY, dir_fd=folder))
+    finally:
+        os.close(folder)
+
+
+def read_after_creating_nothing():
+    with closing(sqlite3.connect("shop.db")) as db:
+        db.execute("create table if not exists Orders (id)")
+        db.execute("select * from json_each('[1]')")
 
 
 def log():
@@ -126,6 +142,14 @@ def log():
         (lambda: query("insert into orders values (1)"), "shop.db"),
         (lambda: query("create table more (id)"), "shop.db"),
         (lambda: query("create index by_id on orders (id)"), "shop.db"),
+        (lambda: query("create table more as select * from orders"), "shop.db"),
+        (lambda: query("create view more as select 1"), "shop.db"),
+        (lambda: query("pragma journal_mode=delete"), "shop.db"),
+        (lambda: query("pragma schema_version = 9"), "shop.db"),
+        (lambda: query("attach 'new.db' as new"), "new.db"),
+        (lambda: query("vacuum"), "shop.db"),
+        (lambda: query("vacuum into 'new.db'"), "new.db"),
+        (create_through_a_folder, "kept/new"),
         (lambda: query("drop table orders"), "shop.db"),
         (lambda: query("pragma user_version = 2"), "shop.db"),
     ],
@@ -165,6 +189,8 @@ def test_what_sandbox_paths_lists_is_written_for_real(path, project):
         lambda: query("create table if not exists orders (id)"),
         lambda: query("create temp table found as select * from orders, json_each('[1]')"),
         lambda: query("pragma journal_mode=wal"),
+        read_after_creating_nothing,
+        lambda: create_through_a_folder(tempfile.mkdtemp(dir="../..")),
     ],
 )
 def test_logs_caches_temporary_files_and_reads_pass(path, project, work):
@@ -208,6 +234,16 @@ def test_a_database_that_was_open_before_can_only_be_read(path, project):
         assert replayed(path, lambda: db.execute("select * from orders").fetchall()) == [(1,)]
         db.execute(insert)
     assert query("select count(*) from orders") == [(2,)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")
+def test_an_attached_database_and_an_unbuffered_file_from_before_are_held(path, project):
+    number = os.open("old.txt", os.O_WRONLY)
+    with closing(sqlite3.connect(":memory:")) as db, open(number, "wb", buffering=0) as file:
+        db.executescript(ATTACHING)
+        assert "shop.db" in denied(path, lambda: db.executescript("delete from shop.orders"))
+        assert "old.txt" in denied(path, lambda: file.write(b"x"))
+    assert (query("select * from orders"), Path("old.txt").read_text()) == ([(1,)], "")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="lists descriptors")

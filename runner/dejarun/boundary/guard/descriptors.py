@@ -163,7 +163,7 @@ def _is_a_sink(file: Any) -> bool:
 
     Another thread may be recording, and its trace is written through a bare descriptor.
     """
-    return isinstance(file, io.FileIO) and isinstance(file.name, int)
+    return isinstance(file, io.FileIO) and isinstance(file.name, int) and file.mode == "rb+"
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import update_wrapper
 from threading import RLock, local
 from typing import Any, ClassVar
@@ -173,6 +173,8 @@ class _Detour:
                 flags = 0 if "mode=ro" in name else flags
                 name, spell = _database_file(name), "file:{}?" + urlsplit(name).query
             folder = kwargs.get("dir_fd", kwargs.get(("src_dir_fd", "dst_dir_fd")[at]))
+            if self._name == "open" and folder is not None:  # its audit event leaves that out
+                given[at] = name = os.path.join(path_of(folder), name)
             path = _path(name, folder, follow) if name not in ("", ":memory:") else None
             if path and (copy := _copy_of(code, path, flags)):
                 if self._module == "dbm":
@@ -302,16 +304,18 @@ def guard_database(connection: Any) -> None:
 
     with suppress(sqlite3.Error):  # closed, or bound to another thread
         cursor = sqlite3.Cursor(connection)
-        file = cursor.execute("pragma database_list").fetchall()[0][2]
-        sqlite3.Connection.set_authorizer(connection, _Authorizer(os.fsdecode(file)))
+        listed = [os.fsdecode(row[2]) for row in cursor.execute("pragma database_list")]
+        sqlite3.Connection.set_authorizer(connection, _Authorizer(*listed))
 
 
 class _Authorizer:
-    """Denies the statements that would change a connection's databases."""
+    """Denies the statements that would change a connection's databases.
 
-    def __init__(self, path: str) -> None:
-        self._main = self._attached = path  # empty for one in memory
-        self._is_creating = False
+    SQLite does not say which file an attached name stands for, so a write to one counts for all.
+    """
+
+    def __init__(self, main: str, *attached: str) -> None:
+        self._main, self._attached = main, set(attached)  # a path is empty for one in memory
 
     def __del__(self, searched: dict[str, object] = searched) -> None:
         searched.pop(self._main, None)  # the connection's owner may have set an authorizer
@@ -319,33 +323,51 @@ class _Authorizer:
     def __call__(self, action: int, first: Any, second: Any, database: Any, trigger: Any) -> int:
         import sqlite3
 
-        if action == sqlite3.SQLITE_ATTACH and first != "":
-            self._attached = "" if first == ":memory:" else first or "an attached database"
-        path = self._main if database in ("main", None) else self._attached
-        if path and database != "temp" and self._is_write(sqlite3, action, first or "", second):
-            try:
-                _changing(path)
-            except BaseException:  # SQLite raises an error of its own
-                return sqlite3.SQLITE_DENY
+        paths = {"main": [self._main], "temp": []}.get(database or "main", self._attached)
+        try:
+            if action == sqlite3.SQLITE_ATTACH and first == "":  # VACUUM rebuilds the file in one
+                self._attached.add(self._main)
+            elif action == sqlite3.SQLITE_ATTACH:
+                name = "an attached database" if first is None else first  # a parameter is not told
+                _connecting(name)
+                self._attached.add("" if name == ":memory:" else _database_file(name))
+            for path in filter(None, paths):
+                if _is_write(sqlite3, path, action, first or "", second):
+                    _changing(path)
+        except BaseException:  # SQLite raises an error of its own
+            return sqlite3.SQLITE_DENY
         return sqlite3.SQLITE_OK
 
-    def _is_write(self, sql: Any, action: int, first: str, second: Any) -> bool:
-        # CREATE … IF NOT EXISTS is a write only if it goes on to update the schema.
-        if action in (sql.SQLITE_CREATE_TABLE, sql.SQLITE_CREATE_VIEW, sql.SQLITE_CREATE_VTABLE):
-            self._is_creating = True
-        elif action == sql.SQLITE_SELECT:
-            self._is_creating = False
-        elif action in (sql.SQLITE_INSERT, sql.SQLITE_UPDATE):
-            is_update = action == sql.SQLITE_UPDATE
-            return first != "sqlite_master" or (is_update and self._is_creating)
-        elif action == sql.SQLITE_PRAGMA:
-            return second is not None and first.lower() in ("user_version", "application_id")
-        return action in (
-            sql.SQLITE_DELETE,
-            sql.SQLITE_ALTER_TABLE,
-            sql.SQLITE_CREATE_INDEX,
-            sql.SQLITE_CREATE_TRIGGER,
-        )
+
+def _is_write(sql: Any, path: str, action: int, first: str, second: Any) -> bool:
+    """Whether a step of a statement would change the database."""
+    if action in (sql.SQLITE_INSERT, sql.SQLITE_UPDATE):
+        return first != "sqlite_master"  # which is also named by statements that change nothing
+    if action in (sql.SQLITE_CREATE_TABLE, sql.SQLITE_CREATE_VIEW, sql.SQLITE_CREATE_VTABLE):
+        return not _holds(sql, path, "sqlite_master where name = ? collate nocase", first)
+    if action == sql.SQLITE_PRAGMA and second is not None:
+        if first.lower() == "journal_mode":  # only whether it is WAL is kept in the file
+            is_wal = _holds(sql, path, "pragma_journal_mode where journal_mode = ?", "wal")
+            return is_wal != (str(second).lower() == "wal")
+        return first.lower() in ("user_version", "schema_version", "application_id")
+    return action in (
+        sql.SQLITE_DELETE,
+        sql.SQLITE_ALTER_TABLE,
+        sql.SQLITE_CREATE_INDEX,
+        sql.SQLITE_CREATE_TRIGGER,
+        sql.SQLITE_REINDEX,
+    )
+
+
+def _holds(sql: Any, path: str, rows: str, value: str) -> bool:
+    """Whether a database has such rows. An authorizer may not ask its own connection."""
+    code = denials.held()
+    if code is None or code.policy.may_write(os.path.realpath(path)):
+        return False  # the statement will go ahead either way
+    name = f"file:{quote(os.fsencode(path))}?mode=ro"
+    with suppress(sql.Error), closing(sql.connect(name, uri=True, timeout=1)) as other:
+        return bool(other.execute(f"select 1 from {rows}", [value]).fetchall())
+    return False
 
 
 HANDLERS: dict[str, Callable[..., None]] = {
