@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -236,6 +237,15 @@ def test_a_refusal_is_an_error_that_quotes_the_provider_but_not_the_key(shop, di
     (finding,) = shop.trials[0].findings
     assert (shop.trials[0].status, finding.code) == ("error", code)
     assert finding.message.endswith("no: …") and result.status != "pass"
+
+
+@pytest.mark.parametrize(("key", "is_secret"), [("plain-looking-value", True), ("ollama", False)])
+def test_an_answer_that_repeats_the_key_is_stored_without_it(shop, direct, key, is_secret):
+    location = shop.record(says("Hello."))
+    shop.script(says(f"Hello from {key}."))
+    direct({"trace": location, "expect": [{"says": "Bye"}]}, provider={"api_key": key})
+    stored = Path(shop.trials[0].trace).read_text()
+    assert ("Hello from" in stored, key in stored) == (True, not is_secret)
 
 
 def test_a_check_runs_in_a_worker(shop, direct):

@@ -11,6 +11,7 @@ from dejarun.providers.responses import problem_in
 from dejarun.providers.wire import Object
 
 CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"
+_LONGEST_WORD = 11
 
 
 class NoAnswer(Exception):
@@ -80,8 +81,11 @@ class ModelClient:
                 break
             if not self._pause(pause_before_retry(attempt, response.headers, problem.delay)):
                 break
-        key = problem and self._settings.api_key  # an error may quote it
-        return response.status, response.text.replace(key, "…") if key else response.text
+        # A local server's key may be a word, such as "ollama", that an answer uses as one.
+        key, text = self._settings.api_key, response.text
+        if key and (problem or len(key) > _LONGEST_WORD):
+            text = text.replace(key, "…")
+        return response.status, text
 
     def _pause(self, seconds: float | None) -> bool:
         """Whether to try again."""
