@@ -125,6 +125,22 @@ def test_a_change_that_came_and_went_between_runs_fails_once(
     assert watch.verdict() == ("pass", [])
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [('"format":2', '"format":99'), ('{"type":"call"', "{{"), ("{", "\0")]
+)
+def test_new_traces_that_cannot_be_read_are_an_error_and_no_quiet_hour(runs, watch, old, new):
+    runs(20, order=ORDER)
+    watch.record()
+    runs(1, order=ORDER)
+    assert watch.verdict() == ("pass", [])
+    for id in runs(3, order=NO_ETA):
+        file = Path(storage.open(watch.root / "traces").find(id))
+        file.write_text(file.read_text().replace(old, new))
+    assert watch.verdict() == watch.verdict() == ("error", ["trace_unreadable"])
+    runs(1, order=ORDER)
+    assert watch.verdict() == ("pass", [])
+
+
 def test_a_past_streak_that_chance_explains_is_no_change(runs, watch):
     runs(20, order=ORDER)
     watch.record()

@@ -123,6 +123,8 @@ class _Check:
         sample = self._traces.sample(min(learned_at)) if tools else {}
         for tool in tools:
             self._judge(tool, sample.get(tool, []))
+        if outcome.status == "inconclusive":
+            self._traces.check_readable()
         if fields := [x for x in outcome.findings if x in self._acceptable]:
             accepted = replace(self._baseline, tools=self._accepted)
             outcome.changes = [Change.of(fields, self._baseline, accepted)]

@@ -30,6 +30,7 @@ _LEARNED_FROM = 200  # a tool's newest runs
 _SAMPLED = 500  # how many of the new traces are sampled
 _LEAST_READ = 1000  # new traces, in which to meet a tool that is not known yet
 _MOST_READ = 250_000
+_TRIED = 20  # new traces, before none counts as readable
 _LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began
 _TOOL_NAME = re.compile(rb'"kind": ?"(?:tool|mcp)", ?"name": ?("[^"\\]*(?:\\.[^"\\]*)*")')
 
@@ -118,6 +119,18 @@ class ProductionTraces:
                 self._parsed[location] = sources_in(trace := storage.read(location))
                 self.fresh |= set() if location in self._known else {trace.header.id}
         return self._parsed[location]
+
+    def check_readable(self) -> None:
+        """Raise CaseAborted if there are new traces, and none of them can be read."""
+        errors = []
+        for _, location in self._arrived[:_TRIED]:
+            try:
+                storage.read(location)
+                return
+            except TraceError as error:
+                errors.append(error)
+        if errors:
+            raise no_verdict("error", "trace_unreadable", f"no new trace can be read: {errors[0]}")
 
     def sample(self, since: datetime) -> dict[str, list[tuple[datetime, str]]]:
         """Runs spread evenly over those that are new and came after `since`, by tool."""
