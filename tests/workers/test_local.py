@@ -1,21 +1,26 @@
 import os
 import py_compile
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from dejarun.boundary.guard.policy import Sandbox
 from dejarun.workers.interface import Outcome, Task
 from dejarun.workers.local import LocalWorkers
+from tests.support.effects import needs_sandbox
 
 pytestmark = pytest.mark.usefixtures("new_interpreters")
 
 TASKS = """
-import ctypes, os, re, signal, subprocess, sys, threading, time
+import ctypes, os, re, signal, sqlite3, subprocess, sys, threading, time
 from pathlib import Path
 
 def echo(payload): return payload
@@ -28,6 +33,10 @@ def killed(payload): os.kill(os.getpid(), signal.SIGKILL)
 def throw(payload): raise KeyError("lost")
 def interrupt(payload): raise KeyboardInterrupt
 def opaque(payload): return object()
+
+def read(payload, kept=[]):
+    kept.append(sqlite3.connect(payload["file"]))
+    return kept[-1].execute("select * from faq").fetchall()
 
 def chatter(payload):
     print("chatter " * 100_000, flush=True)
@@ -238,3 +247,13 @@ def test_nothing_outlives_the_parent(opened, tmp_path, number):
         finally:
             parent.kill()
     assert until(lambda: not any(map(alive, pids)))
+
+
+@needs_sandbox
+def test_the_last_worker_to_read_a_database_removes_its_side_files(opened, tmp_path):
+    with closing(sqlite3.connect(file := tmp_path / "faq.db")) as db:
+        db.executescript("pragma journal_mode=wal; create table faq (text)")
+    before, confined = file.read_bytes(), partial(opened, concurrency=1, sandbox=Sandbox())
+    with confined() as last, confined() as first:
+        assert [call(each, "read", file=str(file)).value for each in (first, last)] == [[], []]
+    assert [each.read_bytes() for each in tmp_path.glob("faq.db*")] == [before]

@@ -224,7 +224,7 @@ class Supervisor:
         self._policy, self._copies, self._channel, self._child = policy, copies, channel, child
         self._listener = -1  # the descriptor on which paused calls arrive
         self._permits: set[tuple[str, str]] = set()
-        self._woken: set[str] = set()  # SQLite databases that a reader gave their side files
+        self._woken: set[str] = set()  # SQLite databases whose side files only readers needed
 
     def serve(self, stop: int | None) -> None:
         """Answer the child's paused system calls until it ends or `stop` can be read."""
@@ -315,7 +315,8 @@ class Supervisor:
         if call.name.startswith("open") and _is_database(path):
             return self._deny("database", path)
         if path.endswith(("-wal", "-shm")) and _is_database(path[:-4]):
-            if call.name.startswith("open") and not exists:
+            # An empty log may be another worker's, which cannot remove it while this one reads.
+            if path.endswith("-wal") and not (exists and os.path.getsize(path)):
                 self._woken.add(path[:-4])
             return None if call.name.startswith(("open", "fch")) else -errno.EACCES
         return self._deny("write", path)
