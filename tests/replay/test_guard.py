@@ -113,6 +113,11 @@ def create_through_a_folder(name="kept"):
         os.close(folder)
 
 
+def listen_on_a_file():
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("agent.sock")
+
+
 def read_after_creating_nothing():
     with closing(sqlite3.connect("shop.db")) as db:
         db.execute("create table if not exists Orders (id)")
@@ -150,6 +155,7 @@ def log():
         (lambda: query("vacuum"), "shop.db"),
         (lambda: query("vacuum into 'new.db'"), "new.db"),
         (create_through_a_folder, "kept/new"),
+        (listen_on_a_file, "agent.sock"),
         (lambda: query("drop table orders"), "shop.db"),
         (lambda: query("pragma user_version = 2"), "shop.db"),
     ],

@@ -262,6 +262,12 @@ def _moving(old: Any, new: Any, old_folder: int, new_folder: int) -> None:
     _changing(old, old_folder, follow=False)
 
 
+def _binding(sock: Any, address: Any) -> None:
+    """Check the file that a Unix socket makes. A name that starts with a zero byte makes none."""
+    if isinstance(address, str | bytes) and address[:1] not in ("", b"", "\0", b"\0"):
+        _changing(address, follow=False)
+
+
 def _database_file(name: str) -> str:
     """The file that an SQLite name refers to, which is empty for a database in memory."""
     if not name.startswith("file:"):
@@ -385,6 +391,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.chflags": lambda file, flags: _changing(file),
     "os.setxattr": lambda file, *rest: _changing(file),
     "os.removexattr": lambda file, *rest: _changing(file),
+    "socket.bind": _binding,
     "sqlite3.connect": _connecting,
     "sqlite3.connect/handle": _connected,
 }
