@@ -81,6 +81,13 @@ def test_bad_usage_is_explained(desk, options, complaint):
     assert (ran.status, complaint in ran.err) == (2, True), ran.text
 
 
+def test_a_script_that_calls_its_agent_at_import_is_told_where_the_call_belongs(desk):
+    run_id = desk.in_production()
+    (desk.root / "script.py").write_text(f"from shop import answer\nanswer({PLEASE_REFUND!r})\n")
+    ran = desk.run_process("replay", run_id, "--agent", "script:answer")
+    assert ran.status != 0 and 'if __name__ == "__main__"' in ran.text, ran.text
+
+
 def test_setup_supplies_an_ignored_argument(desk):
     desk.edit('model="m-1")\ndef answer(question: str)', 'ignore="pool")\ndef ask(question, pool)')
     desk.edit(

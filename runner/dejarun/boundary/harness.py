@@ -18,12 +18,14 @@ from contextvars import copy_context
 from functools import cache, lru_cache, partial, reduce, update_wrapper
 from importlib import import_module
 from threading import local
+from traceback import walk_tb
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
 from dejarun.boundary import hooks
 from dejarun.boundary.activate import seal_process
+from dejarun.boundary.core import declarations
 from dejarun.boundary.core.header import ZONE, local_zone
 from dejarun.boundary.guard import denials
 from dejarun.boundary.modes.fallbacks import Fallbacks
@@ -125,6 +127,10 @@ def _blaming(who: str, explain: Callable[[str], str]) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         denials.keep(*denials.from_kernel(error))
+        running = {frame.f_code for frame, _ in walk_tb(error.__traceback__)}
+        if any(agent.code in running for agent in declarations.agents.values()):
+            remedy = 'In a script, put that call under: if __name__ == "__main__"'
+            raise ConfigError(f"{who} calls the agent, outside any replay. {remedy}") from error
         # These are faults in the code, even after a denial that was caught.
         is_own = isinstance(error, ModuleNotFoundError | SyntaxError | NameError | AttributeError)
         if denied and denied[-1] is not before and not is_own:

@@ -306,6 +306,7 @@ class Agent:
         tools: object,
     ) -> None:
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self.code = getattr(inspect.unwrap(function), "__code__", None)
         self.model = None if model is None else str(model)
         self.model_version = None if model_version is None else str(model_version)
         where = f"@dejarun.agent on {self.name}"
