@@ -7,6 +7,7 @@ from threading import Event
 
 import pytest
 
+from dejarun.common.results import Finding, JobResult
 from dejarun.daemon.health import Health
 from dejarun.daemon.tasks import DeliveryThreads
 from dejarun.jobs import Runner
@@ -79,9 +80,7 @@ def test_a_dripping_answer_does_not_outlast_the_timeout(oncall, inbox):
 def test_a_rejected_message_is_set_aside_openly_and_blocks_no_other(oncall, inbox):
     inbox.handler = lambda request: Response("too big", 413 if request.json["case"] == "a" else 200)
     oncall.start(inbox.entry(name="hook"))
-    oncall.run(broken("a"), broken("b"))
-    oncall.runner.deliver()
-    (left,) = oncall.runner.deliver()
+    (left,) = oncall.run(broken("a"), broken("b"))
     assert str(left) == "hook rejected 1 message: HTTP 413 too big. See: dejarun alerts list"
     assert [case for case, _ in inbox.news()] == ["a", "a", "a", "b", "a"]
     assert oncall.runner.deliver() == []
@@ -125,6 +124,82 @@ def test_a_person_never_reads_resolved_last_while_the_case_fails(oncall, inbox):
     for case in (broken(), passing(), broken()):
         oncall.run(case)
     assert inbox.bodies()[-1]["text"] == "carrier/tracking is failing: $.eta is gone"
+
+
+def open_pages(events):
+    pages = {}
+    for event in events:
+        if event["event_action"] == "trigger":
+            pages[event["dedup_key"]] = event["payload"]["summary"]
+        else:
+            pages.pop(event["dedup_key"], None)
+    return list(pages.values())
+
+
+@pytest.mark.parametrize(
+    ("heard", "queued", "expected"),
+    [
+        # The new page is refused, and the old one is closed.
+        (
+            [broken()],
+            [[broken(code="type_changed", message="$.eta is a number")]],
+            ["carrier/tracking is failing in a new way: $.eta is a number"],
+        ),
+        # A page for two cases is refused, and closed by the second to recover.
+        (
+            [passing()],
+            [[broken("a"), broken("b")], [passing("a"), broken("b")], [passing("b")]],
+            [],
+        ),
+    ],
+)
+def test_a_pager_that_refused_for_a_moment_ends_with_the_right_pages(
+    oncall, inbox, heard, queued, expected
+):
+    oncall.start(inbox.entry("pagerduty", routing_key="k"))
+    oncall.run(*heard)
+    before = len(inbox.requests)
+    inbox.handler = lambda request: Response("", 500 if len(inbox.requests) <= before + 3 else 200)
+    for cases in queued:
+        oncall.record(*cases)
+    for _ in range(3):
+        oncall.runner.deliver()
+    events = inbox.bodies()
+    assert open_pages(events[:before] + events[before + 3 :]) == expected
+
+
+def test_correcting_a_pager_s_url_opens_each_page_once_and_closes_it(oncall, inbox):
+    oncall.start(inbox.entry("pagerduty", "/typo", routing_key="k"))
+    oncall.record(broken("a"))
+    oncall.record(broken("a"), broken("b"))
+    oncall.start(inbox.entry("pagerduty", "/right", routing_key="k"))
+    oncall.runner.deliver()
+    assert open_pages(inbox.bodies()) == [f"carrier/{x} is failing: $.eta is gone" for x in "ab"]
+    oncall.run(passing("a"), passing("b"))
+    assert open_pages(inbox.bodies()) == []
+
+
+def test_the_end_of_a_job_s_error_is_not_told_as_its_recovery(oncall, inbox, monkeypatch):
+    monkeypatch.setattr("dejarun.receivers.slack.SlackSpec.pace", 0)
+    oncall.start(inbox.entry("slack"))
+    oncall.run(broken("a"), broken("b"))
+    oncall.record_result(JobResult.not_run("carrier", "canary", Finding("job_error", "notice", "")))
+    oncall.run(passing("a"), broken("b"))
+    assert [body["text"] for body in inbox.bodies()[2:]] == [
+        "Resolved: carrier is no longer unable to run",
+        "Resolved: carrier/a recovered",
+    ]
+
+
+def test_a_failing_case_s_notice_does_not_say_that_it_passes(oncall, inbox):
+    oncall.start(inbox.entry("pagerduty", routing_key="k"))
+    case = broken()
+    case.findings.append(Finding("sunset", "notice", "it ends in May"))
+    oncall.run(case)
+    assert open_pages(inbox.bodies()) == [
+        "carrier/tracking is failing: $.eta is gone",
+        "carrier/tracking has a notice: it ends in May",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["apprise", "webhook"])
@@ -222,6 +297,17 @@ def test_messages_are_kept_for_a_receiver_that_leaves_and_returns(oncall, inbox,
     oncall.start(inbox.entry())
     oncall.runner.deliver()
     assert inbox.news() == [("tracking", "opened")]
+
+
+def test_a_returning_pager_is_not_left_with_the_pages_of_what_ended_meanwhile(oncall, inbox):
+    pager = inbox.entry("pagerduty", routing_key="k")
+    oncall.start(pager)
+    oncall.record(broken("a"), broken("b"), broken("c", "type_changed"))
+    oncall.start()
+    oncall.run(passing("a"), broken("b"), passing("c"))
+    oncall.start(pager)
+    oncall.runner.deliver()
+    assert open_pages(inbox.bodies()) == ["2 cases of carrier are failing: $.eta is gone"]
 
 
 def test_no_receiver_secret_is_stored_printed_or_logged(oncall, inbox, caplog):

@@ -43,11 +43,11 @@ class OnCall:
         self.now += timedelta(**length)
 
     def record(self, *cases, job="carrier"):
-        result, tracker = (
-            JobResult.of(job, "canary", cases),
-            IncidentTracker(self.runner.deployment),
-        )
-        run_id = self.store.start_run(job, "canary", self.now)
+        self.record_result(JobResult.of(job, "canary", cases))
+
+    def record_result(self, result):
+        tracker = IncidentTracker(self.runner.deployment)
+        run_id = self.store.start_run(result.job, result.kind, self.now)
         self.store.finish_run(
             run_id, result, self.now, alerts=lambda tables: tracker.record(tables, result, self.now)
         )

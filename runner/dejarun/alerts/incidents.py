@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dejarun.alerts.routing import Audience, Route, announce, routes_to
+from dejarun.alerts.routing import Audience, Route, announce, resolutions, routes_to
 from dejarun.alerts.wording import NO_AGENT
 from dejarun.common.results import DRIFT, KINDS, CaseResult, Finding, Impact, JobResult, Status
 from dejarun.config import Deployment
@@ -356,12 +356,25 @@ class IncidentTracker:
     def _readdressed(self, tables: AlertTables) -> Iterator[_Write]:
         """The writes that set messages aside when their receiver is removed, or bring them back."""
         for name in sorted(tables.receivers_with("orphaned") & self.routes.keys()):
-            for message in tables.messages("orphaned", receiver=name):
-                yield partial(tables.update_message, replace(message, state="waiting"))
+            yield partial(self._bring_back, tables, self.routes[name])
         if gone := sorted(tables.receivers_with("waiting") - self.routes.keys()):
             unused = [one for one in self.routes.values() if not tables.has_messages(one.name)]
             for name in gone:
                 yield partial(_hand_over, tables, name, unused)
+
+    def _bring_back(self, tables: AlertTables, route: Route) -> None:
+        """Queue a returning receiver's messages again, then the resolutions that it missed."""
+        kept = tables.messages("orphaned", receiver=route.name)
+        for message in kept:
+            tables.update_message(replace(message, state="waiting"))
+        told = {(one.incident, one.reason) for message in kept for one in message.alerts}
+        firing = tables.incidents("firing")
+        for one in tables.incidents("resolved", resolved_since=kept[0].created):
+            if one.resolved and (one.id, one.resolution) not in told:
+                for message in resolutions(
+                    route, [one], firing, self.policy(one.job), one.resolved
+                ):
+                    tables.queue(message)
 
 
 def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
@@ -369,6 +382,7 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
 
     A new receiver of the same type is taken for the old one, with its address corrected.
     """
+    inherited: dict[str, set[str]] = defaultdict(set)  # the heirs, by thread
     for message in tables.messages("waiting", receiver=name):
         heirs = [
             route
@@ -382,12 +396,17 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
         ]
         for heir in heirs:
             tables.queue(replace(message, receiver=heir.name, attempts=0, refusals=0, due=None))
+            inherited[message.thread].add(heir.name)
         if heirs:
             tables.forget_message(message)
         else:
             error = "its receiver is no longer in the configuration"
             tables.update_message(replace(message, state="orphaned", error=error))
             log.warning("Message %s to %s is set aside: %s.", message.id, name, error)
+    for one in tables.incidents("firing"):  # or an heir would be told of these a second time
+        if sent := one.last_sent.get(name):
+            told = one.last_sent | dict.fromkeys(inherited[sent.thread], sent)
+            tables.save_incident(replace(one, last_sent=told))
 
 
 def _asks_for(message: Message, route: Route) -> bool:

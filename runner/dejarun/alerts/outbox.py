@@ -20,7 +20,7 @@ from dejarun.common.text import one_line, plural
 from dejarun.config.deployment import DeploymentRedactor
 from dejarun.receivers.base import BaseReceiver, Failure
 from dejarun.runtime.context import Clock
-from dejarun.store import Alert, Message, Store, StoreError
+from dejarun.store import Message, Store, StoreError
 
 log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's logs
 
@@ -135,11 +135,10 @@ class Sender:
         return left
 
     def _drain(self, route: Route, force: bool, stopping: Event) -> tuple[set[str], list[Message]]:
-        """Send one receiver its waiting messages.
+        """Send one receiver its waiting messages. Return the ids sent, and the messages given up.
 
-        A refusal may be of the message, or of every message (say, an expired token).
-
-        Only a later one's acceptance tells which, so nothing is given up before that.
+        A receiver may refuse one message, or all of them, as when its token has expired. So no
+        message is given up until a later one has been taken.
         """
         queue: deque[Message] = deque()
         sent: set[str] = set()
@@ -171,6 +170,8 @@ class Sender:
                 rejected.append(failed)
             elif failure.refused and (refused or failed.refusals >= _REFUSALS):
                 refused.append(failed)
+            elif failure.refused and force and queue:
+                queue.appendleft(failed)  # a command's next try may be a day away
             else:
                 break
         return sent, rejected
@@ -258,18 +259,23 @@ def _sifted(
 ) -> tuple[list[Message], list[Message]]:
     """Split messages into those that still have news and those that `sent` has overtaken."""
 
-    def topic(alert: Alert) -> object:
-        # A person takes the last message about a case for its state. A program has the ids.
-        return (
-            (alert.job, alert.case, alert.status == "pass")  # a notice is a topic of its own
-            if route.spec.groups and not route.spec.keeps_state
-            else alert.incident
-        )
+    def topics(message: Message) -> list[object]:
+        if route.spec.keeps_state:  # a page is overtaken only by its own resolution
+            return [message.thread for _ in message.alerts]
+        if not route.spec.groups:  # a program has the ids
+            return [one.incident for one in message.alerts]
+        # A person takes the last message about a case for its state. A notice is a topic of its
+        # own, and so is each kind of trouble that a whole job can have.
+        return [
+            (one.job, one.case, one.status if one.case is None else one.status == "pass")
+            for one in message.alerts
+        ]
 
-    overtaken = set(map(topic, sent.alerts))
+    overtaken = set(topics(sent))
     current, outdated = [], []
     for message in passed_over:
-        alerts = [alert for alert in message.alerts if topic(alert) not in overtaken]
+        pairs = zip(message.alerts, topics(message), strict=True)
+        alerts = [alert for alert, topic in pairs if topic not in overtaken]
         if message.alerts and not alerts:
             outdated.append(message)
         else:

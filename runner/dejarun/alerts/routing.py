@@ -135,7 +135,7 @@ def announce(
             messages.append(message)
             for one in message.alerts:
                 current[one.incident] = _after_sending(current[one.incident], message, one.reason)
-        messages += _resolutions(route, before, list(current.values()), policy, now)
+        messages += resolutions(route, before, list(current.values()), policy, now)
     return list(current.values()), messages
 
 
@@ -215,12 +215,12 @@ def _messages(route: Route, alerts: Iterable[Alert], now: datetime) -> list[Mess
 
 def _cause(alert: Alert) -> Hashable:
     if alert.state == "resolved":
-        return alert.status == "pass"
+        return alert.id if alert.case is None else alert.status == "pass"
     causes = frozenset(finding.cause or finding.code for finding in alert.findings)
     return alert.case is None, causes, alert.impact
 
 
-def _resolutions(
+def resolutions(
     route: Route, before: list[Incident], after: list[Incident], policy: AlertPolicy, now: datetime
 ) -> list[Message]:
     """The messages that close incidents. Whoever heard of one gets them, even in a silence."""

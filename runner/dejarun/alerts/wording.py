@@ -18,13 +18,7 @@ from dejarun.store import Alert, Message
 SAMPLE: Code = "test"  # the code of an alert that has no incident behind it
 NO_AGENT = "No agent ran, so this tests the model and not your code."  # the note on a direct eval
 
-_TROUBLES = {
-    "fail": "failing",
-    "pass": "passing with a notice",
-    "stale": "stale",
-    "error": "unable to run",
-    "inconclusive": "reaching no verdict",
-}
+_TROUBLES = {"stale": "stale", "error": "unable to run", "inconclusive": "reaching no verdict"}
 _ONLY_IF_KNOWN = ("impact", "impact_detail", "run", "link")
 _MOST_CASES = 10
 _MOST_REMEDIES = 3
@@ -76,8 +70,8 @@ def title(message: Message) -> str:
     first, count = message.alerts[0], len(message.alerts)
     who = subject(first) if count == 1 else f"{plural(count, 'case')} of {first.job}"
     be = "is" if count == 1 else "are"
-    statuses = {alert.status for alert in message.alerts}
-    trouble = _TROUBLES[first.status if len(statuses) == 1 else "fail"]
+    are_alike = all(alert.status == first.status for alert in message.alerts)
+    trouble = _TROUBLES.get(first.status, "failing") if are_alike else "failing"
     news = {
         "opened": f"{who} {be} {trouble}",
         "changed": f"{who} {be} {trouble} in a new way",
@@ -87,8 +81,11 @@ def title(message: Message) -> str:
         "accepted": f"Resolved: the change in {who} was accepted",
         "replaced": f"Replaced by a newer alert: {who}",
     }
-    if first.status == "pass":  # a notice
+    if first.case is None and first.status in _TROUBLES:  # its cases or its drift may still fail
+        news["recovered"] = f"Resolved: {who} is no longer {trouble}"
+    if first.status == "pass":  # a notice, which a failing case can have too
         have = "has" if count == 1 else "have"
+        news["opened"] = f"{who} {have} a notice"
         news["changed"] = f"{who} {have} a notice that is new, or a week from its date"
         news["recovered"] = f"Resolved: {who} no longer {have} a notice"
     has_impact = first.state == "firing" and first.impact not in (None, "unknown")
