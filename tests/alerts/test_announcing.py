@@ -126,3 +126,10 @@ def test_a_job_newer_than_this_process_is_not_taken_for_removed(oncall, inbox):
     oncall.add_job("newer")
     oncall.run(broken(), job="newer")
     assert inbox.news() == [("tracking", "opened")]
+
+
+def test_the_report_says_once_that_an_alert_is_silenced(oncall):
+    oncall.start()
+    oncall.run(broken())
+    hush(oncall, "carrier", hours=2)
+    assert "| silenced until 5 Jan 11:30 |" in oncall.runner.report().markdown.read_text()

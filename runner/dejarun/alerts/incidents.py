@@ -327,6 +327,7 @@ class IncidentTracker:
         return Audience(self.routes.values(), tables.silences(now), behind)
 
     def _overdue(self, tables: AlertTables, now: datetime, remind: bool = True) -> Iterator[_Write]:
+        """The writes that time or an edit has made due. Make each before asking for the next."""
         yield from self._readdressed(tables)
         by_job: dict[str, list[Incident]] = defaultdict(list)
         for incident in tables.incidents("pending", "firing"):

@@ -1,4 +1,4 @@
-"""The sender of queued messages. Each receiver gets its own in order, with backoff."""
+"""The sender of queued messages. Each receiver gets its messages in order, with backoff."""
 
 import logging
 import re

@@ -178,7 +178,7 @@ class StartedRun(NamedTuple):
 
 
 class RequestedRuns:
-    """The runs that people ask for. Each has its own thread, and a standby takes them too."""
+    """The runs that people ask for. Each has its own thread, and a standby daemon runs them too."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._lock = run, Lock()

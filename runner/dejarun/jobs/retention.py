@@ -177,7 +177,7 @@ def prune(deployment: Deployment, store: Store, now: datetime) -> Pruned:
 
 
 def hidden_by_variables(deployment: Deployment) -> list[str]:
-    """The messages about unset variables, for jobs whose traces may be named by one."""
+    """A message for each job whose traces are unknown, because a path uses an unset variable."""
     return [
         job.unset[0]
         for job in deployment.jobs.values()

@@ -136,7 +136,10 @@ class Sections:
                 (one.id[:8], "code"),
                 Span(place(one.job, one.case), "quote", f"/alerts#alert-{one.id}"),
                 moment(one.since, self.zone),
-                [(one.standing, f"tag {one.standing}"), f" {wording.standing(one, self.zone)}"],
+                [
+                    (one.standing, f"tag {one.standing}"),
+                    f" {wording.standing(one, self.zone)}".removeprefix(f" {one.standing}"),
+                ],
                 [(shorten(one.why, 120), "dim quote"), " ", _command(one.accept, self._live)],
             ]
             for one in self._report.alerts

@@ -86,7 +86,7 @@ class Database(ABC):
     def write(self, *, minor: bool = False) -> AbstractContextManager[sa.Connection]:
         """A transaction that runs alone, so it may read and then write on what it read.
 
-        A minor one is a single statement. It outlives a killed process, but maybe not a power cut.
+        A `minor` write is one statement that survives a killed process, but maybe not a power cut.
         """
 
     @abstractmethod
