@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.evals.test_off_recording import BORROW, EXPECT, search, verdict
+from tests.support.model import says
 
 
 @pytest.fixture
@@ -33,6 +34,23 @@ def test_they_are_redacted_again(shop, lender):
     assert "Would change 3 of the trials" in shop.run("traces", "redact", lender, "--dry-run").out
     assert "Changed 3 of the trials" in shop.run("traces", "redact", lender).out
     assert verdict(shop, search("C-8")) == "pass"
+    assert holders(shop) == []
+
+
+def test_a_value_that_leaves_the_traces_leaves_the_results_and_alerts_that_quote_it(shop):
+    case = shop.record(says("Order A-4711 is on its way."))
+    listed = {"trace": case, "expect": [{"never_says": {"regex": "Order .* is"}}]}
+    shop.suite(listed)
+    shop.write("suites/strict.yaml", {"kind": "replay", "agent": "shop:answer", "cases": [listed]})
+    shop.script(says("Order A-4711 is late."))
+    for job in ("live", "strict"):
+        assert shop.run("run", job).status == 1
+    with open(shop.root / "config.yaml", "a") as config:
+        config.write("\nredact: {patterns: ['A-47\\d+']}\n")
+    assert "of the stored results" in shop.run("traces", "redact", case, "--dry-run").out
+    assert "A-4711" in shop.run("alerts", "list", "--json").out
+    shop.run("traces", "redact", case)
+    assert "Order [redacted] is" in shop.run("alerts", "list", "--json").out
     assert holders(shop) == []
 
 

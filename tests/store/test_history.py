@@ -191,3 +191,18 @@ def test_pruning_spares_what_is_recent_open_undelivered_or_a_baseline(store):
     with store.alert_tables() as tables:
         kept = tables.messages("waiting", "delivered", "rejected", "orphaned")
     assert [message.id for message in kept] == ["waiting", "rejected", "orphaned"]
+
+
+def test_only_the_texts_that_may_quote_a_trace_are_revised(store):
+    def failed(said):
+        return [Finding("field_removed", "breaking", f'it said "{said}"\n\ud83d', path="Mia")]
+
+    add_run(store, START)
+    run_id = store.start_run("Mia", "eval", START)
+    store.add_trials(run_id, TrialResult("Mia", 1, "fail", failed("Mia")))
+    cases = [CaseResult("Mia", "fail", failed("Mia"))]
+    store.finish_run(run_id, JobResult.of("Mia", "eval", cases), START)
+    for dry_run in (True, False):
+        assert store.revise_quotes(lambda text: text.replace("Mia", "x"), dry_run=dry_run) == 2
+    assert store.trials(run_id) == [TrialResult("Mia", 1, "fail", failed("x"))]
+    assert store.run(run_id).result.cases == [CaseResult("Mia", "fail", failed("x"))]

@@ -35,8 +35,15 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.jobs import open_history, retention
 from dejarun.operations import mark as marking
 from dejarun.operations.mark import NO_EVAL, Evals
-from dejarun.operations.traces import TraceLookup, redact_stored, trace_json, unrecorded_warning
+from dejarun.operations.traces import (
+    TraceLookup,
+    redact_history,
+    redact_stored,
+    trace_json,
+    unrecorded_warning,
+)
 from dejarun.operations.traces import failures as grouped
+from dejarun.redaction.detect import Known
 from dejarun.redaction.environment import environment_secrets
 from dejarun.runtime import lending
 from dejarun.trace import storage
@@ -375,16 +382,17 @@ def redact(
 ) -> None:
     """Apply today's redaction rules to stored traces, in place. They still replay.
 
-    Trials, drafts and borrowed answers are redacted too.
+    Trials, drafts, borrowed answers and the results that quote them are redacted too.
     """
 
     traces = lookup(ctx, deployment(ctx, required=False))
     locations, problems = _to_scan(traces, given, every_copy=True)
+    removed = Known()
 
     def redacted(locations: Iterable[str]) -> Iterator[tuple[str, bool]]:
         for location in locations:
             try:
-                yield location, redact_stored(location, traces.deployment, dry_run=dry_run)
+                yield location, redact_stored(location, traces.deployment, removed, dry_run=dry_run)
             except TraceError as error:
                 problems.append(str(error))
 
@@ -395,11 +403,14 @@ def redact(
     kept = sum(changed for _, changed in redacted(others))
     with retention.existing_store(traces.deployment) as store:
         kept += lending.redact(traces.deployment, store, dry_run=dry_run) if store else 0
+        quoting = redact_history(store, removed, dry_run=dry_run) if store else 0
     for problem in problems:
         console.note(problem)
     did = "Would change" if dry_run else "Changed"
     if kept:
         console.say(f"{did} {kept:,} of the trials, drafts and borrowed answers.")
+    if quoting:
+        console.say(f"{did} {quoting:,} of the stored results and alerts.")
     if read:
         console.say(f"{did} {sum(read.values()):,} of {plural(len(read), 'trace')}.")
     elif not problems:

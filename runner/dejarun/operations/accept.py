@@ -79,7 +79,8 @@ class Acceptor:
         if not found:
             raise ConfigError(
                 f'The last run found no change in "{target}" that can be accepted. '
-                "To record a baseline afresh: dejarun canary record"
+                "If that run is old, run the job again. To record a baseline afresh: "
+                "dejarun canary record"
             )
         return found
 

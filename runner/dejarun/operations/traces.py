@@ -17,11 +17,12 @@ from dejarun.errors import TraceError
 from dejarun.evals.cases import covering_cases
 from dejarun.evals.marks import blame
 from dejarun.evals.seeding import failure_name, general
+from dejarun.redaction.detect import Known
 from dejarun.store import Store
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.rewrite import redact_trace
+from dejarun.trace.rewrite import redact_again, redactor_for
 from dejarun.trace.storage.folder import copies
 from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import Step, timeline
@@ -111,12 +112,22 @@ def unrecorded_warning(trace: Trace) -> str | None:
     )
 
 
-def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = False) -> bool:
-    """Redact a trace in place under today's rules, and return whether they hide more of it."""
+def redact_stored(
+    location: str, deployment: Deployment, removed: Known, *, dry_run: bool = False
+) -> bool:
+    """Redact a trace in place under today's rules, and return whether they hide more of it.
+
+    The values that they hide are added to `removed`.
+    """
     trace = storage.read(location)
     own = deployment.settings.redact
     personal = dict.fromkeys(("personal", "people"), own.personal is not False)
-    data = redact_trace(trace, own.model_dump(), personal, secrets=deployment.secrets)
+    redactor = redactor_for(trace, own.model_dump(), personal, secrets=deployment.secrets)
+    data = redact_again(trace.data, redactor)
+    for stand_in, raw in redactor.raws.items():
+        # A value as short as the day of a birth is any figure elsewhere.
+        if (len(raw) > 3 or stand_in.kind == "name") and raw.encode() not in removed.values:
+            removed.add(raw.encode(), stand_in.kind)
     if data == trace.data or dry_run:
         return data != trace.data
     # Its recorder would go on writing to the file that was replaced.
@@ -128,6 +139,19 @@ def redact_stored(location: str, deployment: Deployment, *, dry_run: bool = Fals
     parse_trace(data, f"{location}, once redacted")
     storage.rewrite(location, data)
     return True
+
+
+def redact_history(store: Store, removed: Known, *, dry_run: bool = False) -> int:
+    """Take these values out of the stored results and alerts, and count those that quoted one."""
+
+    def without_them(text: str) -> str:
+        data, parts, done = text.encode(errors="surrogatepass"), [], 0
+        for start, end, _ in sorted(removed.find(data)):
+            parts += [data[done:start], b"[redacted]"] if start >= done else []
+            done = max(done, end)
+        return b"".join([*parts, data[done:]]).decode(errors="surrogatepass")
+
+    return store.revise_quotes(without_them, dry_run=dry_run) if removed.values else 0
 
 
 class FailureGroup(Struct):

@@ -24,7 +24,7 @@ from dejarun.regression.differences import Difference, differences
 from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
-from dejarun.trace.rewrite import redact_trace
+from dejarun.trace.rewrite import redact_again, redactor_for
 from dejarun.trace.timeline import align
 from dejarun.trace.writer import as_ranges
 
@@ -164,7 +164,8 @@ def _refresh(task: RefreshTask) -> Refreshed:
         if status == "pass" or (task.only == "stale" and status == "fail"):
             return Refreshed("unchanged")
     load_code(replay)  # which may configure more rules
-    hidden = redact_trace(stored, settings.redact, replay.redact, secrets=task.secrets)
+    redactor = redactor_for(stored, settings.redact, replay.redact, secrets=task.secrets)
+    hidden = redact_again(stored.data, redactor)
     old = parse_trace(hidden, replay.source)
     redacted = [_REDACTED] * (hidden != stored.data)
     if task.draft and _why_not_replayed(replay, task.draft) is None:

@@ -3,6 +3,8 @@
 Threads may share one, and any number may be open on one database.
 """
 
+import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -41,6 +43,9 @@ Scrub = Callable[[TrialResult], TrialResult]
 
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 _PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
+_QUOTING = re.compile(
+    r'("(?:message|detail|remedy|failure|impact_detail|summary)":)("(?:[^"\\]++|\\.)*+")'
+)
 _WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
 _WITHOUT_RESULTS = sa.select(runs, sa.null())
 
@@ -418,6 +423,26 @@ class Store:
                     count = connection.execute(delete).rowcount
                 deleted += count
         return deleted
+
+    def revise_quotes(self, revised: Callable[[str], str], *, dry_run: bool = False) -> int:
+        """Change each stored text that may quote a trace, and count the rows that change."""
+
+        def field(found: re.Match[str]) -> str:
+            return found[1] + to_json(revised(json.loads(found[2])))
+
+        updates = []
+        for table in (results, trials, incidents, messages, acceptances):
+            with self._database.read() as connection:
+                bodies = sa.select(table.c.body).execution_options(yield_per=_PRUNE_BATCH)
+                for row in connection.execute(bodies.add_columns(*table.primary_key)):
+                    if (new := _QUOTING.sub(field, row.body)) != row.body:
+                        same = (table.c[name] == value for name, value in row._asdict().items())
+                        updates.append(table.update().where(*same).values(body=new))
+        if not dry_run:
+            with self._database.write() as connection:
+                for update in updates:
+                    connection.execute(update)
+        return len(updates)
 
     def _runs(self, query: sa.Select[Any]) -> list[StoredRun]:
         with self._database.read() as connection:

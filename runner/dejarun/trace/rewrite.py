@@ -47,13 +47,13 @@ def redact_line(line: bytes, redactor: Redactor) -> bytes:
     return msgspec.json.encode(redacted)
 
 
-def redact_trace(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> bytes:
-    """Redact a trace's file under today's rules, with these settings added to its own."""
+def redactor_for(trace: Trace, *settings: Settings, secrets: Iterable[str] = ()) -> Redactor:
+    """A redactor for a stored trace: today's rules, with these settings added to its own."""
     redactor = Redactor(rules_from(trace.header.redaction, *settings))
     redactor.reserve(trace.data)
     for secret in secrets:
         redactor.learn(secret)
-    return redact_again(trace.data, redactor)
+    return redactor
 
 
 def redact_again(trace: bytes, redactor: Redactor) -> bytes:
