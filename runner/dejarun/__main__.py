@@ -1,4 +1,4 @@
-"""`python -m dejarun`."""
+"""The entry point of `python -m dejarun`."""
 
 try:
     from dejarun.cli import main

@@ -58,7 +58,7 @@ class RecordedError(DejarunError):
 
 
 def raise_if_interrupted(error: BaseException) -> None:
-    """Raise an error again if it interrupted our code and is meant for the agent.
+    """Raise an error again if it is an interrupt meant for the agent, and not a fault of ours.
 
     A signal's handler may raise anything, as a time limit's does. A handler is recognised by its
     argument, which is the frame that it interrupted.

@@ -33,7 +33,7 @@ _RECORD, _LIVE_WRITES = "--dejarun-record", "--dejarun-live-writes"
 _LONGEST_NAME = 80
 _Guarded = Callable[[Any], AbstractContextManager[None]]
 _RUN = pytest.StashKey[Any]()
-_HOLDS_WRITES = pytest.StashKey[bool]()  # whether the fixtures of the test under way do
+_HOLDS_WRITES = pytest.StashKey[bool]()  # whether the current test's fixtures get stubs for writes
 _NOT_A_CHANGE = ("write_blocked", "process_blocked", "sandbox_denied", "nothing_replayed")
 _USAGE = (
     'dejarun(trace=None, mode="strict", max_misses=None, dry_run=False, allow_commands=(), '
@@ -56,7 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _RunOfTest:
-    """A marked test's run. It is looked up when it is used, as fixtures are made before it."""
+    """A proxy for a marked test's run, which does not exist yet when fixtures are made."""
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
@@ -266,7 +266,7 @@ def _replaying(
         with placeholder_keys(strict=max_misses is None), guarded(run):
             yield
     except BaseException as error:
-        # A test that fails by itself stops early, and the calls that it never made are no news.
+        # A test that fails by itself stops early, so do not report the calls that it never made.
         by_itself = not (run.findings or run.stale)
         debugged = isinstance(error, Exception) and item.config.getoption("usepdb", False)
         if by_itself or debugged or isinstance(error, KeyboardInterrupt):

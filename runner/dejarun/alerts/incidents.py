@@ -51,7 +51,7 @@ def advance(
     cut_short: bool = False,
     run: int | None = None,
 ) -> list[Incident]:
-    """The job's pending and firing incidents, after this result.
+    """Return the job's pending and firing incidents as this result leaves them.
 
     One that ends comes back resolved, or is left out if it never fired.
     """
@@ -66,7 +66,7 @@ def advance(
             incident = incident or Incident(
                 new_id(), result.job, result.kind, topic, case, "pending", "fail", now, []
             )
-            # One run without a verdict may be chance, but under open drift it would go unseen.
+            # A run with no verdict may be chance, so wait for another, unless drift is open.
             waits = topic == "verdict" and not any(each.is_drift for each in result.findings)
             after = max(policy.after, 2) if waits else policy.after
             after = 1 if topic == "notice" else after
@@ -110,10 +110,7 @@ def _failed(incident: Incident, seen: _Evidence, after: int, now: datetime) -> I
 
 
 def ripened(incident: Incident, now: datetime) -> Incident:
-    """Bring a firing notice's symptoms up to date.
-
-    A notice is news again a week before its date, whether or not its job has run since.
-    """
+    """Update a firing notice, so that it is sent again a week before its deadline."""
     is_notice = (incident.topic, incident.state) == ("notice", "firing")
     return _with_symptoms(incident, incident.findings, now) if is_notice else incident
 
@@ -138,7 +135,7 @@ def _with_symptoms(incident: Incident, findings: list[Finding], now: datetime) -
 
 
 def _symptom(finding: Finding) -> str:
-    """What makes a fault the same fault. Its message and its place in a list may vary."""
+    """Identify a fault across runs, in which its message and its list index may vary."""
     path = re.sub(r"\[\d+\]", "[*]", finding.path or "")
     return f"{finding.code} {finding.cause or ''} {finding.source or ''}{path}"
 
@@ -154,7 +151,7 @@ def _job_faults(result: JobResult) -> list[Finding]:
 def _lists_every_case(result: JobResult) -> bool:
     if result.cases:
         return not _job_faults(result)
-    return result.status == "inconclusive"  # it ran, and found itself empty
+    return result.status == "inconclusive"  # it ran, but had nothing to check
 
 
 def _evidence(result: JobResult, cut_short: bool) -> dict[_Subject, _Evidence]:
@@ -181,7 +178,7 @@ def _of_case(case: CaseResult, cut_short: bool) -> _Evidence:
 
 
 def _notices(result: JobResult, codes: list[str]) -> dict[_Subject, _Evidence]:
-    """The evidence on notices. Only a pass shows that one has gone, as a failure may hide it."""
+    """Collect the evidence on notices. Only a pass clears one, as a failure may hide it."""
 
     def of(status: Status, findings: list[Finding]) -> _Evidence:
         if found := [one for one in findings if one.severity == "notice" and one.code in codes]:
@@ -207,7 +204,7 @@ def _of_eval(result: JobResult) -> dict[_Subject, _Evidence]:
     }
 
 
-log = logging.getLogger("dejarun.alerts.desk")  # an `event` in the daemon's logs
+log = logging.getLogger("dejarun.alerts.desk")  # the daemon logs this name as `event`
 
 _Write = Callable[[], None]
 
@@ -232,7 +229,7 @@ class IncidentTracker:
         cut_short: bool = False,
         run: int | None = None,
     ) -> None:
-        """Move a job's incidents by its result, within the transaction that stores that result."""
+        """Update a job's incidents, in the transaction that stores its result."""
         # First, so that a receiver whose entry was edited hears of a recovery in this result.
         for write in self._overdue(tables, now, remind=False):
             write()
@@ -242,7 +239,7 @@ class IncidentTracker:
         self._move(tables, result.job, before, after, now)
 
     def review(self, store: Store, now: datetime) -> None:
-        """Queue what time or an edit has made due. With nothing due it only reads."""
+        """Queue the messages that time or a config edit has made due. If none is, only read."""
         with store.alert_tables() as tables:
             if not any(self._overdue(tables, now)):
                 return
@@ -327,7 +324,7 @@ class IncidentTracker:
         return Audience(self.routes.values(), tables.silences(now), behind)
 
     def _overdue(self, tables: AlertTables, now: datetime, remind: bool = True) -> Iterator[_Write]:
-        """The writes that time or an edit has made due. Make each before asking for the next."""
+        """Yield the writes that time or an edit has made due. Run each before taking the next."""
         yield from self._readdressed(tables)
         by_job: dict[str, list[Incident]] = defaultdict(list)
         for incident in tables.incidents("pending", "firing"):
@@ -355,7 +352,7 @@ class IncidentTracker:
         )
 
     def _readdressed(self, tables: AlertTables) -> Iterator[_Write]:
-        """The writes that set messages aside when their receiver is removed, or bring them back."""
+        """Yield the writes that set aside a removed receiver's messages, or bring them back."""
         for name in sorted(tables.receivers_with("orphaned") & self.routes.keys()):
             yield partial(self._bring_back, tables, self.routes[name])
         if gone := sorted(tables.receivers_with("waiting") - self.routes.keys()):
@@ -383,7 +380,7 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
 
     A new receiver of the same type is taken for the old one, with its address corrected.
     """
-    inherited: dict[str, set[str]] = defaultdict(set)  # the heirs, by thread
+    inherited: dict[str, set[str]] = defaultdict(set)  # the successors, by thread
     for message in tables.messages("waiting", receiver=name):
         heirs = [
             route
@@ -404,7 +401,7 @@ def _hand_over(tables: AlertTables, name: str, unused: list[Route]) -> None:
             error = "its receiver is no longer in the configuration"
             tables.update_message(replace(message, state="orphaned", error=error))
             log.warning("Message %s to %s is set aside: %s.", message.id, name, error)
-    for one in tables.incidents("firing"):  # or an heir would be told of these a second time
+    for one in tables.incidents("firing"):  # or a successor would get these twice
         if sent := one.last_sent.get(name):
             told = one.last_sent | dict.fromkeys(inherited[sent.thread], sent)
             tables.save_incident(replace(one, last_sent=told))

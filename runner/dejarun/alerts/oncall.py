@@ -1,4 +1,4 @@
-"""Alerts as a person on call sees them, and acknowledges, silences or tests them.
+"""The views of alerts for a person on call, and ways to acknowledge, silence and test them.
 
 The commands, the API, the pages and the report all show the same views.
 """
@@ -50,7 +50,7 @@ class AcceptanceView(Struct):
     at: datetime
     by: str | None
     findings: list[Finding]
-    impact: Impact | None  # as the last run before it found
+    impact: Impact | None  # as found by the last run before it
     impact_detail: str | None
     file: str | None  # the baseline to commit
     undone: datetime | None
@@ -80,12 +80,12 @@ class AlertView(Struct):
     silenced_by: str | None
     silence_reason: str | None
     resolution: Reason | None
-    passes: int  # in a row since it last failed; `resolve_after` of them resolve it
+    passes: int  # passes in a row since it last failed; `resolve_after` of them resolve it
     impact: Impact | None
     impact_detail: str | None
     run: int | None
     runbook: str | None
-    accept: str | None  # the command that makes this the new normal
+    accept: str | None  # the command that accepts the change
     accepted: AcceptanceView | None = None  # what closed it, if its resolution is "accepted"
     silence: str | None = None  # the id of the silence that holds it back
     old_evidence: list[str] = []
@@ -104,7 +104,7 @@ class AlertView(Struct):
 
     @property
     def changes(self) -> list[str]:
-        """The ids of the changes that it shows and that can be accepted."""
+        """The ids of the acceptable changes in this alert."""
         return changes_in(self.findings)
 
 
@@ -121,7 +121,7 @@ class SilenceView(Struct):
 
 
 class UndeliveredView(Struct):
-    """A message that its receiver has not taken."""
+    """A message that has not reached its receiver."""
 
     id: str
     receiver: str
@@ -145,7 +145,7 @@ class Overview(Struct, omit_defaults=True):
 def overview(
     store: Store, deployment: Deployment, now: datetime, *, everything: bool = False
 ) -> Overview:
-    """How alerts stand now. `everything` adds resolved ones, and records over a week old."""
+    """List the open alerts. `everything` adds resolved ones, and records over a week old."""
     incidents = store.open_incidents() + (store.resolved_incidents() if everything else [])
     silences = store.silences(now)
     lost = (x for x in store.undeliverable_messages() if everything or now - x.created < _RECENT)
@@ -197,7 +197,7 @@ def changes_in(findings: Sequence[Finding]) -> list[str]:
 
 
 def by_cause(alerts: Sequence[AlertView]) -> list[list[AlertView]]:
-    """Alerts of one job that have one cause and are in the same hands, to be worked together."""
+    """Group a job's alerts that have the same cause, acknowledgement and silence."""
     groups: dict[object, list[AlertView]] = defaultdict(list)
     for one in alerts:
         handling = one.standing, one.acked_by, one.silenced_by, one.silence_reason, one.passes
@@ -207,8 +207,8 @@ def by_cause(alerts: Sequence[AlertView]) -> list[list[AlertView]]:
 
 
 def cause_of(kind: Source, findings: Sequence[Finding]) -> tuple[object, ...]:
-    """What is equal for the cases of a job that broke in the same way."""
-    if kind == "canary":  # its cases are different endpoints, so only the same words are alike
+    """Return a key that is equal for the cases of a job that broke in the same way."""
+    if kind == "canary":  # its cases are different endpoints, so the messages must match too
         return tuple((one.code, one.message) for one in findings)
     return tuple((one.code, one.cause) for one in findings[:1])
 
@@ -316,7 +316,7 @@ def end_silence(
 
 
 def send_sample(sender: Sender, route: Route, now: datetime) -> str | None:
-    """Fire and resolve a made-up alert, past the outbox. Gives the error if either is not taken."""
+    """Send a test alert and its resolution without the outbox. Return the error, if any."""
     finding = Finding(
         SAMPLE, "notice", 'This is a test, from "dejarun alerts test". Nothing is wrong.'
     )

@@ -22,26 +22,26 @@ from dejarun.receivers.base import BaseReceiver, Failure
 from dejarun.runtime.context import Clock
 from dejarun.store import Message, Store, StoreError
 
-log = logging.getLogger("dejarun.alerts.delivery")  # an `event` in the daemon's logs
+log = logging.getLogger("dejarun.alerts.delivery")  # the daemon logs this name as `event`
 
 _LONGEST_BACKOFF = 300
 _LONGEST_WAIT = timedelta(hours=1)
-_REFUSALS = 3  # times one message is refused before those behind it are tried
+_REFUSALS = 3  # refusals of one message before the later ones are tried
 _OUTAGE = timedelta(days=1)  # after this, a refusal that may be an outage counts as a refusal
 _RESEND = timedelta(minutes=1)
-_SHORT_WAIT = 5  # seconds of Retry-After that a command sits out
+_SHORT_WAIT = 5  # the longest Retry-After, in seconds, that a command waits for
 _WAIT_FOR_TURN = 15
 
 
 @dataclass(frozen=True)
 class Undelivered:
-    """Messages that one receiver has not taken, and why."""
+    """The messages that have not reached one receiver, and the reason."""
 
     receiver: str
     count: int
     error: str
     given_up: bool = False
-    tried: bool = True  # if not, the receiver may be in good health
+    tried: bool = True  # if False, nothing is known to be wrong with the receiver
 
     def __str__(self) -> str:
         messages, error = plural(self.count, "message"), self.error.rstrip(".")
@@ -61,7 +61,7 @@ class Sender:
         self._last_sent: dict[str, float] = {}
 
     def due(self) -> dict[str, datetime]:
-        """When to try each receiver that has something to be sent."""
+        """Return the time of the next attempt for each receiver that has waiting messages."""
         now = self._clock()
         return {
             name: when
@@ -126,7 +126,7 @@ class Sender:
         try:
             sent, rejected = self._drain(route, force, stopping)
         except StoreError:
-            # What was sent cannot be marked so, and would be sent again at every tick.
+            # Pause, since a message that cannot be marked as sent would go out at every tick.
             self._paused_until[route.name] = now + timedelta(seconds=_LONGEST_BACKOFF / 10)
             raise
         left = self._backlog(route) or self._resend(route, sent)
@@ -156,7 +156,7 @@ class Sender:
                 stopping.wait(failure.retry_after)
                 failure = self.attempt(route, message)
             if failure is None:
-                # The receiver may have recovered just now. Only outdated news is not tried again.
+                # The receiver may have just recovered, so retry all but the outdated messages.
                 current, outdated = _sifted(refused, message, route)
                 self._settle([message], outdated, current)
                 sent.add(message.id)
@@ -203,7 +203,7 @@ class Sender:
         )
         with self._store.alert_tables(write=True) as tables:
             tables.update_message(failed)
-            if first and first.due and first.due < due:  # the first one's time stands for all
+            if first and first.due and first.due < due:  # the first message's time applies to all
                 tables.update_message(replace(first, due=due))
         return failed
 
@@ -257,15 +257,15 @@ def _private_parts(spec: BaseReceiver) -> list[str]:
 def _sifted(
     passed_over: list[Message], sent: Message, route: Route
 ) -> tuple[list[Message], list[Message]]:
-    """Split messages into those that still have news and those that `sent` has overtaken."""
+    """Split messages into those that are still current and those that `sent` makes outdated."""
 
     def topics(message: Message) -> list[object]:
-        if route.spec.keeps_state:  # a page is overtaken only by its own resolution
+        if route.spec.keeps_state:  # only its own resolution makes a page outdated
             return [message.thread for _ in message.alerts]
-        if not route.spec.groups:  # a program has the ids
+        if not route.spec.groups:  # the reader is a program, which goes by incident ids
             return [one.incident for one in message.alerts]
-        # A person takes the last message about a case for its state. A notice is a topic of its
-        # own, and so is each kind of trouble that a whole job can have.
+        # A person reads the last message about a case as its current state. A notice is a separate
+        # topic, and so is each kind of failure of a whole job.
         return [
             (one.job, one.case, one.status if one.case is None else one.status == "pass")
             for one in message.alerts

@@ -22,7 +22,7 @@ from dejarun.store.records import Alert, Incident, LastSent, Message, Reason, Si
 
 
 class Route(Struct, frozen=True):
-    """One receiver, and all that its entries ask for."""
+    """One receiver, with the merged `match` rules of all its entries in the config."""
 
     name: str
     spec: BaseReceiver
@@ -41,7 +41,7 @@ class Route(Struct, frozen=True):
 
 
 def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
-    """The route to each receiver, by name.
+    """Build the route to each receiver, by name.
 
     Entries that differ only in what they ask for are one receiver, told each thing once.
     """
@@ -59,7 +59,7 @@ def routes_to(receivers: Iterable[Receiver]) -> dict[str, Route]:
 
 
 def _name(receiver: Receiver) -> str:
-    """A receiver's name. It rests on the entry as written, so a variable's value cannot move it."""
+    """Name a receiver by its entry as written, so that no variable's value changes the name."""
     spec = receiver.spec
     if spec.name:
         return spec.name
@@ -68,7 +68,7 @@ def _name(receiver: Receiver) -> str:
         key: written[key]
         for key in written.keys() - {"match", "report", "activity", "secret", "timeout"}
     }
-    # A password is short enough to be guessed from its hash.
+    # Leave out the password, which could be guessed from the hash.
     text = re.sub(r'(://[^/:@"]*):[^/"]*@', r"\1@", json.dumps(target, sort_keys=True, default=str))
     return f"{spec.type}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
@@ -86,7 +86,7 @@ def _fits(match: Match, subject: Incident | Alert) -> bool:
         and allows(match.job, subject.job)
         # A job that cannot run is not checking any case, so it concerns whoever follows one.
         and (subject.case is None or allows(match.case, subject.case))
-        # A canary that could not be tried has no impact, and must not fall between the routes.
+        # A canary that could not be tried has no impact, so it is routed as "unknown".
         and allows(match.impact, subject.impact or ("unknown" if subject.kind == "canary" else ""))
         and allows(match.code, *(finding.code for finding in subject.findings))
     )
@@ -111,11 +111,11 @@ def silence_on(incident: Incident, silences: Iterable[Silence]) -> Silence | Non
 
 
 class Audience(Struct, frozen=True):
-    """Who may be told, and what holds messages back."""
+    """The receivers that may be notified, and what holds their messages back."""
 
     routes: Collection[Route]
     silences: Sequence[Silence] = ()
-    behind: Collection[str] = ()  # receivers with a backlog, to which a reminder would only add
+    behind: Collection[str] = ()  # receivers with a backlog, which get no reminders
 
 
 def announce(
@@ -193,7 +193,7 @@ def _news(
         return "opened"
     if sent.revision < incident.revision:
         return "changed"
-    if incident.topic == "notice":  # it comes again near its date
+    if incident.topic == "notice":  # it is sent again near its deadline
         return None
     if incident.acked or route.spec.keeps_state or route.name in audience.behind:
         return None
@@ -223,7 +223,7 @@ def _cause(alert: Alert) -> Hashable:
 def resolutions(
     route: Route, before: list[Incident], after: list[Incident], policy: AlertPolicy, now: datetime
 ) -> list[Message]:
-    """The messages that close incidents. Whoever heard of one gets them, even in a silence."""
+    """Build the messages that close incidents, for all who were notified, even if silenced."""
     heard = [
         (incident, sent) for incident in before if (sent := incident.last_sent.get(route.name))
     ]

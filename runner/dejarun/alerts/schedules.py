@@ -1,4 +1,4 @@
-"""The schedules that each job has had, so that an edit makes no earlier run late."""
+"""The history of each job's schedule, kept so that an edit does not make past runs look late."""
 
 from datetime import datetime, timedelta
 
@@ -15,7 +15,7 @@ _INSTANT = timedelta(seconds=1)
 
 
 class _Entry(msgspec.Struct, array_like=True):
-    seen: datetime  # when a dejarun first ran with it; the edit may have been earlier
+    seen: datetime  # when dejarun first ran with this schedule; the edit may have been earlier
     schedule: str | None
     zone: str
 
@@ -44,7 +44,7 @@ class ScheduleHistory:
         return self._stored[job][0].seen if job in self._stored else None
 
     def due(self, job: str, after: datetime, until: datetime) -> datetime | None:
-        """When the job's next run was due, by the schedules that it had between the two times."""
+        """Return when the next run after `after` was due, given the edits made until `until`."""
         first, *edits = self._entries[job]
         due = first.due_after(after)
         for edit in edits:

@@ -41,7 +41,7 @@ def subject(about: _Subject) -> str:
 
 
 def notification(message: Message, zone: tzinfo, site: str | None = None) -> Notification:
-    """Put a message into words. `site` is where the pages are."""
+    """Render a message for its receiver. `site` is the base URL of the web pages."""
     link = None
     data: dict[str, Any] = {"id": message.id, "state": "report", "at": timestamp(message.created)}
     if message.alerts:
@@ -141,7 +141,7 @@ def _firing(alerts: list[Alert], zone: tzinfo) -> Iterator[str]:
 
 
 def _cases(alerts: list[Alert]) -> Iterator[str]:
-    """A line for each thing that the cases say, with the cases that say it."""
+    """Yield one line for each distinct message, naming the cases that have it."""
     names: dict[str, list[str]] = {}
     for alert in alerts:
         said = alert.findings[0].message if alert.findings else alert.status
@@ -155,9 +155,9 @@ def _cases(alerts: list[Alert]) -> Iterator[str]:
 
 
 def _remedies(alerts: list[Alert]) -> list[str]:
-    """A few pieces of advice, then a few of the lines that give an accepting command."""
+    """Pick a few remedies, followed by a few commands that accept a change."""
     found = [finding for alert in alerts for finding in alert.findings]
-    found.sort(key=lambda finding: not finding.remedy)  # the usual remedies say the least
+    found.sort(key=lambda finding: not finding.remedy)  # specific remedies before generic ones
     lines = {
         one_line(text, 1000): bool(finding.accept and finding.accept in text)
         for finding in map(with_remedy, found)

@@ -1,4 +1,4 @@
-"""Put a run in force: its scope, the hooks, and the guard if it holds writes."""
+"""Activates a run: sets its scope, and installs the hooks and, if it may not write, the guard."""
 
 import os
 from collections.abc import Iterator
@@ -26,15 +26,15 @@ from dejarun.trace.events import Trace
 from dejarun.trace.turns import unanswered_tools
 
 _lock = Lock()
-_has_threads = False  # at the last fork
+_has_threads = False  # whether the process had threads at the last fork
 _open: list[Run] = []
-_lasting: BlockingMode | None = None  # takes the calls outside any run, once the process is sealed
+_lasting: BlockingMode | None = None  # takes the calls outside any run in a sealed process
 standing_by: list[Scope] = []  # for the calls outside any run, during a marked test's fixtures
 
 
 @contextmanager
 def activate(mode: Mode, allow_commands: Names = (), sandbox_paths: Names = ()) -> Iterator[None]:
-    """Put a mode in force for the block, and close its run however the block ends."""
+    """Activate a mode for the block, and close its run however the block ends."""
     run = mode.run
     if isinstance(mode, GuardedMode):
         mode.sandbox = sandbox_of(allow_commands, sandbox_paths)
@@ -63,7 +63,7 @@ def activate(mode: Mode, allow_commands: Names = (), sandbox_paths: Names = ()) 
                 _route_strays()
         try:
             SCOPE.reset(token)
-        except ValueError:  # left in another context than it was entered in
+        except ValueError:  # the block was entered in another context
             SCOPE.set(None)
 
 
@@ -100,7 +100,7 @@ def _opened(run: Run) -> None:
 
 
 def _route_strays() -> None:
-    """Say where a call goes that has lost its run, here and in the processes started here."""
+    """Decide where calls that have lost their run go, in this process and its children."""
     only_dry_runs = all(run.may.go_live for run in _open)
     if len(_open) > 1:
         several = "dry runs" if only_dry_runs else "replays"

@@ -81,7 +81,7 @@ def _set_zone(zone: str | None) -> None:
 
 
 class _Method(partial[Any]):
-    """A method that was named through its class, and so has no instance yet."""
+    """A method that was named through its class, so an instance has yet to be made."""
 
     def __new__(cls, function: Callable[..., Any], owner: type) -> Self:
         return super().__new__(cls, function)
@@ -104,7 +104,7 @@ class _Method(partial[Any]):
 
 
 class Denied(ConfigError):
-    """An import or a setup that failed on what the sandbox denied."""
+    """The error of an import or a setup that failed because the sandbox denied something."""
 
     def __init__(self, who: str, denial: Finding) -> None:
         self.denial = denial
@@ -147,7 +147,7 @@ _blaming_setup = partial(
 
 
 def load(reference: str, place: str | None = None) -> Any:
-    """Import "module:name", which is written at `place`. Raises ConfigError."""
+    """Import "module:name", or raise ConfigError. `place` is where the config names it."""
     module, _, name = reference.partition(":")
     if not (module and name):
         raise ConfigError(f'"{reference}" names no function. Write it as module:name.')
@@ -193,7 +193,7 @@ def prepare_worker() -> None:
 def call_agent(
     run: SealedMode, agent: Callable[..., Any], setup: Callable[..., Any] | None, around: Any
 ) -> BaseException | None:
-    """Call an agent with its trace's input. A replay hangs up where the recorded client did."""
+    """Call an agent with its trace's input. A replay closes a stream where the recording did."""
     if not callable(agent):
         raise ConfigError(f"the agent is a {type(agent).__name__}. Name a function.")
     arguments, given, end = run.recorded_arguments(), run.trace.input, run.trace.end
@@ -255,7 +255,7 @@ def call(
 def open_setup(
     setup: Callable[..., Any] | None, arguments: dict[str, Any], given: Input | None = None
 ) -> Any:
-    """The context manager that a `setup` makes, not yet entered."""
+    """Call a `setup`, and return its context manager without entering it."""
     if setup is None:
         return nullcontext()
     if not callable(setup):
@@ -305,7 +305,7 @@ def _as_passed(
         args = (kwargs.pop("self") if "self" in kwargs else agent.instance(), *args)
     signature = defined and defined.signature
     if signature and not signature.is_exact and arguments.keys() - signature.parameters.keys():
-        return args, kwargs  # the rest are its decorator's
+        return args, kwargs  # its decorator supplies the rest
     signature_of = _signature_of if inspect.isfunction(agent) else inspect.signature
     try:
         signature_of(agent).bind(*args, **kwargs)

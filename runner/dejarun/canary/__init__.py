@@ -1,1 +1,1 @@
-"""Canaries: ask a third party for real, and compare the answer with its baseline."""
+"""Canaries send real requests to a third party, and compare each answer with its baseline."""

@@ -1,4 +1,4 @@
-"""Accepting a change that a run showed, and no other.
+"""Accepts exactly the change that a canary's run showed.
 
 A run keeps each change that it saw as edits to the baseline, under an id. Accepting applies those
 edits, and asks no third party again.
@@ -44,7 +44,7 @@ from dejarun.errors import ConfigError
 from dejarun.store import Store
 
 _NOTE = "changes.1"  # the number is the note's format
-_KEPT = 12  # changes of one case
+_KEPT = 12  # the most changes that are kept for one case
 _FIELDS_OF = {
     "robots_changed": ("robots", "robots_lines"),
     "usage_signal": ("signals",),
@@ -62,9 +62,9 @@ class _Patch(msgspec.Struct, array_like=True):
     """A new value for one place in a baseline's JSON."""
 
     keys: list[str]
-    before: str  # a digest
-    after: list[Any]  # the value, or nothing to delete it
-    adds: list[str] = []  # the types that a shape's line gains, so that two changes can add to it
+    before: str  # a digest of the old value
+    after: list[Any]  # [the new value], or [] to delete it
+    adds: list[str] = []  # types to add to a shape's line, so that two changes can both add
 
 
 class Change(msgspec.Struct):
@@ -91,11 +91,11 @@ class Outcome:
 
 
 class Acceptance(msgspec.Struct):
-    """What accepting does to one baseline file."""
+    """The edit that accepting makes to one baseline file."""
 
     job: str
     case: str
-    file: str  # as it is shown
+    file: str  # the path as shown to the user
     shown: list[Finding]
     before: str  # empty if there was no file
     after: str
@@ -110,7 +110,7 @@ class Acceptance(msgspec.Struct):
 def changes_in(
     case: ProbeCase, old: Baseline, sample: Sample, findings: list[Finding], redactor: CaseRedactor
 ) -> list[Change]:
-    """The changes among a run's findings that can be accepted. An error is never one."""
+    """Group a run's findings into changes that can be accepted. An error cannot be."""
     groups: dict[str, list[Finding]] = {}
     for finding in findings:
         if _can_be_accepted(case, finding):
@@ -154,7 +154,7 @@ def _is_an_error(case: ProbeCase, old: Baseline, sample: Sample, findings: list[
 
 
 def _entry(finding: Finding) -> tuple[Any, ...]:
-    """The instructions, the tool or the prompt that a finding about an MCP server names."""
+    """Return the path of the instructions, tool or prompt that an MCP finding is about."""
     found = _LISTED.match(finding.path or "")
     return parse_path(found[0]) if found else ()
 
@@ -206,7 +206,7 @@ def _take_answer(finding: Finding, old: Expected, now: Expected) -> None:
         for name in kept.__struct_fields__:
             setattr(old, name, getattr(kept, name))
     else:
-        # A list that is empty for now says nothing of the values in it.
+        # An empty list gives no evidence about its values, so keep their pins.
         kept_pins = {path: values for path, values in old.pinned.items() if "[*]" in path}
         old.pinned = kept_pins | now.pinned
 
@@ -218,7 +218,7 @@ def shape_at(finding: Finding, values: list[Any], redactor: CaseRedactor) -> Sha
 
 
 def reshaped(lines: dict[str, str], finding: Finding, found: Shape | None) -> dict[str, str]:
-    """A written shape with one finding made normal. `found` is what is now at its path."""
+    """Update a stored shape to allow one finding. `found` is the shape now at its path."""
     root, path = read_shape(lines), path_of(finding)
     known, parent = root.at(path), root.at(path[:-1])
     if finding.code == "field_removed" and parent:
@@ -281,7 +281,7 @@ def keep_changes(store: Store, job: Job[CanaryJob], outcomes: dict[str, Outcome]
 def plan(
     deployment: Deployment, store: Store, job: str, case: str, changes: Sequence[str]
 ) -> Acceptance:
-    """What accepting these changes would do. Raises ConfigError."""
+    """Work out the edit that accepting these changes would make. Raises ConfigError."""
     probed, who = _case(deployment, job, case), f"{job}/{case}"
     again = f"Run it again, and accept what it shows then: dejarun run {job}"
     known = {change.id: change for change in _recall(store, job).get(case, [])}
@@ -300,7 +300,7 @@ def plan(
         if not _patched(content, patch):
             raise ConfigError(f"{shown(probed.file)} has changed since that run. {again}")
     new = msgspec.convert(content, type(old))
-    for each in new.parts():  # a new line goes to its place
+    for each in new.parts():  # put any new line in its sorted place
         each.shape = read_shape(each.shape).written() if each.shape else {}
     if new == old:
         raise ConfigError(f"That change of {who} is already accepted.")
@@ -347,7 +347,7 @@ def apply(deployment: Deployment, acceptance: Acceptance) -> bool:
 
 
 def undo(deployment: Deployment, acceptance: Acceptance) -> bool:
-    """The reverse of `apply`."""
+    """Revert what `apply` wrote, or return False if the file is already reverted."""
     return _swap(deployment, acceptance, acceptance.after, acceptance.before)
 
 

@@ -1,4 +1,4 @@
-"""A baseline: what a case's answer is expected to be like, its file, and how it is learned."""
+"""Baselines say what a case's answer should be like. This module reads, writes and learns them."""
 
 import hashlib
 import json
@@ -48,12 +48,12 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
     redirects_to: list[str] = []
     body: BodyKind
     looks_like_error: bool = False  # recorded with --force
-    failures: list[str] = []  # keys, such as "errors", that reported one when it was recorded
+    failures: list[str] = []  # keys, such as "errors", that showed a failure when it was recorded
     shape: dict[str, str] = {}
     pinned: dict[str, list[Any]] = {}  # under `shape`: the values at each path of `same`
     # Under `exact` and `text`: a JSON value, lines of text, or the SHA-256 of other bytes.
     sample: Any = None
-    hashes: dict[str, str] = {}  # by path: of the personal data that the sample hides
+    hashes: dict[str, str] = {}  # hashes of the personal data hidden in the sample, by path
 
     @property
     def tree(self) -> Shape:
@@ -61,7 +61,7 @@ class Expected(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
 
 
 class _Listing(msgspec.Struct):
-    """The sample of an MCP server."""
+    """The form of the sample in an MCP server's baseline."""
 
     tools: dict[str, dict[str, Any]]
     prompts: dict[str, dict[str, Any]]
@@ -72,15 +72,15 @@ class Baseline(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_
 
     format: int
     request: dict[str, Any]
-    origin: str | None = None  # only if the case spells it out
+    origin: str | None = None  # set only if the case's URL gives it without a variable
     latency_ms: int = 0
     robots: list[str] | None = None  # digests; None if robots.txt was not consulted
     robots_lines: list[str] = []  # its directives, for a diff
-    reads_xml: bool = False  # if not, XML was read as text or HTML, and still is
+    reads_xml: bool = False  # false in older baselines, which read XML as text or HTML
     signals: list[str] = []
-    ignored_text: list[str] = []  # patterns that the sample has already lost
+    ignored_text: list[str] = []  # patterns already removed from the sample
     answer: Expected
-    http: dict[str, Expected] = {}  # what a tool asked for on the way, by endpoint
+    http: dict[str, Expected] = {}  # the HTTP answers inside a tool, by endpoint
 
     def parts(self) -> list[Expected]:
         return [self.answer, *self.http.values()]
@@ -96,13 +96,13 @@ class RunStamp(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Watched(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
-    """What the results of one tool, or of one endpoint inside it, were like in production."""
+    """The learned results of one tool in production, or of one endpoint that it calls."""
 
     shape: dict[str, str]  # the paths that nearly every result had
     may_be_empty: bool = False  # some results were {}
     calls: int
     failed: int  # how many of those calls failed
-    last_run: RunStamp  # the newest that it was learned from
+    last_run: RunStamp  # the newest run that it was learned from
 
 
 class ObservedBaseline(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -117,7 +117,7 @@ class ObservedBaseline(msgspec.Struct, kw_only=True, forbid_unknown_fields=True)
 
 
 class NewerFormat(CaseAborted):
-    """A baseline that a later release wrote. It is never overwritten."""
+    """Raised for a baseline that a later release wrote, which is never overwritten."""
 
 
 def read_baseline(case: ProbeCase) -> Baseline:
@@ -246,7 +246,7 @@ def _outdated(case: ProbeCase, message: str) -> CaseAborted:
 
 def as_text(baseline: Baseline | ObservedBaseline) -> str:
     text = json.dumps(msgspec.to_builtins(baseline), indent=2, ensure_ascii=False) + "\n"
-    # A lone surrogate comes out as the escape that JSON has for it.
+    # A lone surrogate is written as its JSON escape.
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -271,7 +271,7 @@ def pins(case: ProbeCase, value: Any) -> dict[str, list[Any]]:
 
 
 def value_changes(case: ProbeCase, fixed: Any, value: Any) -> list[Change]:
-    """How an answer differs from what is `fixed`: its sample under `exact`, or else its pins."""
+    """Compare an answer with `fixed`, which is the sample under `exact`, or else the pins."""
     if case.spec.compare == "exact":
         return list(changes(_whole(case.unignored(fixed)), _whole(case.unignored(value))))
     found: list[Change] = []
@@ -297,7 +297,7 @@ def text_digest(case: ProbeCase, lines: list[str]) -> str:
 
 
 def hashes_of(value: Any, anonymous: Any, path: JsonPath = ()) -> Iterator[tuple[str, str]]:
-    """The path and digest of each part of a value that its anonymous copy hides."""
+    """Yield the path and digest of each part of a value that is hidden in its anonymous copy."""
     if type(value) is type(anonymous) is dict and value.keys() == anonymous.keys():
         for key in value:
             yield from hashes_of(value[key], anonymous[key], (*path, key))
@@ -309,7 +309,7 @@ def hashes_of(value: Any, anonymous: Any, path: JsonPath = ()) -> Iterator[tuple
 
 
 def with_stand_ins(value: Any, sample: Any, hashes: dict[str, str]) -> Any:
-    """A copy that has the sample's stand-ins wherever the hash shows that nothing changed."""
+    """Copy a value, putting in the sample's stand-in wherever the hash shows no change."""
     holder = [deepcopy(value) if hashes else value]
     for text, known in hashes.items():
         path = (0, *parse_path(text))
@@ -398,7 +398,7 @@ def _blank(value: Any, path: JsonPath) -> Any:
 
 
 def refuse_errors(case: ProbeCase, sample: Sample, *, force: bool) -> None:
-    """Raise CaseAborted for an error page, which as a baseline would pass for ever."""
+    """Raise CaseAborted for an error page, which as a baseline would always pass."""
     if sample.aborted:
         raise CaseAborted(*sample.aborted)
     assert sample.answer

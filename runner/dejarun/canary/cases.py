@@ -43,7 +43,7 @@ def _origin(url: str) -> str:
 
 
 class Captured(dict[str, str]):
-    """The values that a login captured, by name. Any other `{{…}}` stays as it is."""
+    """The values that a login captured, by name. They fill in `{{name}}` placeholders."""
 
     def in_text(self, text: str, escape: Callable[[str], str] = str) -> str:
         return _PLACEHOLDER.sub(lambda m: escape(self[m[1]]) if m[1] in self else m[0], text)
@@ -118,7 +118,7 @@ class ProbeCase:
 
     @property
     def described(self) -> str:
-        """What the case asks for, on one line that is not redacted."""
+        """A one-line description of what the case requests. It is not redacted."""
         spec, address = self.spec, re.sub("//[^/?#]*@", "//", self.address or "")
         if spec.observe:
             return f"the results of the tools of {spec.observe.agent}, in production"
@@ -138,7 +138,7 @@ class ProbeCase:
 
     @cached_property
     def request(self) -> dict[str, Any]:
-        """What a baseline is a baseline of. The origin and the credentials are no part of it."""
+        """The request as its baseline stores it, without the origin or any credentials."""
         spec = self.spec
         found: dict[str, Any]
         if spec.tool:
@@ -163,7 +163,7 @@ class ProbeCase:
 
 
 def url_at(job: Job[CanaryJob], text: str, *keys: str | int) -> httpx.URL:
-    """Parse the URL that a job has at these keys, or raise CaseAborted with the reason.
+    """Parse the URL at these keys of a job's file, or raise CaseAborted with the reason.
 
     An origin that a login is still to capture reads as CAPTURED_HOST.
     """
@@ -177,7 +177,7 @@ def url_at(job: Job[CanaryJob], text: str, *keys: str | int) -> httpx.URL:
 
 
 def _has_cut_password(written: str) -> bool:
-    """Whether a variable splits the URL, as the password does in https://user:12/34@host/."""
+    """Whether a variable puts a `/`, `?` or `#` in the password: https://user:12/34@host/."""
     userinfo = re.match(r"[^/]*//([^/?#]*)@", written)
     names = re.findall(r"\$\{(\w+)", userinfo[1]) if userinfo else []
     return any(re.search("[/?#]", os.environ.get(name, "")) for name in names)
@@ -224,7 +224,7 @@ def cases_of(job: Job[CanaryJob], names: tuple[str, ...] = ()) -> list[ProbeCase
 
 
 def _default_name(job: Job[CanaryJob], index: int) -> str:
-    # As written, so that no variable's value, password or query ends up in a name.
+    # Use the case as written, so that no variable's value, password or query is in its name.
     written = job.written("cases", index)
     if observed := job.spec.cases[index].observe:
         return observed.agent

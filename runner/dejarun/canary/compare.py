@@ -45,7 +45,7 @@ _BODIES = {"json": "JSON", "xml": "XML", "bytes": "neither JSON nor text"}
 def compare(
     case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> list[Finding]:
-    """How a sample differs from a baseline that `usable_baseline` gave."""
+    """List how a sample differs from a baseline, which must come from `usable_baseline`."""
     return list(_Comparison(case, baseline, redactor).findings(sample))
 
 
@@ -95,7 +95,7 @@ class _Comparison:
             found += self._text(answer.value)
         elif answer.value != expected.sample and not by_shape:
             found.append(breaking("value_changed", "the body's bytes changed"))
-        # A page or a map has no field whose loss would give an error away.
+        # In a page or a map, no missing field would reveal that the answer is an error.
         may_hide_error = by_shape and not (expected.tree.fields or expected.looks_like_error)
         is_broken = any(each.severity == "breaking" for each in found)
         if may_hide_error and not is_broken and looks_like_error(answer):
@@ -106,7 +106,7 @@ class _Comparison:
     def _with_failures(
         self, expected: Expected, answers: list[LiveResponse], found: list[Finding]
     ) -> list[Finding]:
-        """Add what reports a failure under a good status, and what the case pins as absent."""
+        """Add findings for an error reported under a good status, and for `absent` paths."""
         known = {*expected.failures, *failures_in(expected.sample)}
         new: dict[str, Finding] = {}
         for answer in answers:
@@ -131,12 +131,12 @@ class _Comparison:
         for finding in found:
             if finding.severity == "breaking" and (breaks := breaks + 1) <= _MOST_ILLUSTRATED:
                 finding = replace(finding, detail=self._illustration(finding, expected, values))
-            # A baseline never names a private key, so such a key would be new for ever.
+            # A baseline never stores a private key's name, so it would always look new.
             if finding.code != "field_added" or not is_private(str(path_of(finding)[-1])):
                 yield finding
 
     def _illustration(self, finding: Finding, expected: Expected, values: list[Any]) -> str:
-        """The type that a field had, and the value that it has."""
+        """Show a field's old type and its current value, as lines of a diff."""
         place = finding.path or "$"
         was, now = expected.shape.get(place, "…"), None
         if finding.code == "field_removed":
@@ -167,10 +167,10 @@ class _Comparison:
             yield breaking("text_changed", "the text changed", detail=describe_edit(known, shown))
 
     def _values(self, raw: Any) -> list[Finding]:
-        """The changes of what `same` or `exact` holds fixed."""
+        """Report changes to the values that `same` or `exact` fixes."""
         case, expected, redactor = self.case, self.baseline.answer, self.redactor
         fixed = expected.pinned if case.holds_no_sample else expected.sample
-        # A difference may be only the baseline's redaction, and is never shown without it.
+        # Compare again after redacting, since the baseline is redacted and findings must be too.
         if not value_changes(case, fixed, raw):
             return []
         value = kept_of(case, raw, redactor.value)
@@ -186,7 +186,7 @@ class _Comparison:
         return [_changed(_without_people(change, anonymous)) for change in found]
 
     def _exchanges(self, sample: Sample) -> Iterator[Finding]:
-        """The changes in the HTTP requests that a tool made on the way."""
+        """Report changes in the HTTP requests that a tool made."""
         known, asked = self.baseline.http, set()
         for endpoint, answers in sample.by_endpoint().items():
             endpoint = endpoint if endpoint in known else self.redactor.value(endpoint)
@@ -224,7 +224,7 @@ class _Comparison:
 def _responses(
     expected: Expected, answers: list[LiveResponse], *, may_gain_body: bool
 ) -> Iterator[Finding]:
-    """The first fault of each answer, since an error page's body says nothing more."""
+    """Report each answer's first fault only, since an error page's body adds nothing."""
     for answer in answers:
         if answer.redirected_to and answer.redirected_to not in expected.redirects_to:
             yield breaking("redirected", f"it now redirects to {answer.redirected_to}")

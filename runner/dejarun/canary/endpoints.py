@@ -1,4 +1,4 @@
-"""URLs that differ only in their ids are one endpoint."""
+"""Groups URLs that differ only in their ids into one endpoint."""
 
 import re
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def recorded_endpoint(call: Call) -> Endpoint | None:
 
 
 def split_source(source: str) -> tuple[str, str | None]:
-    """The tool and any endpoint in it, from "track" or "track: GET /parcels/{id}"."""
+    """Split a source such as "track: GET /parcels/{id}" into its tool and endpoint, if any."""
     found = re.fullmatch(r"(.+?): ([A-Z]+ /.*)", source, re.DOTALL)
     return (found[1], found[2]) if found else (source, None)
 
@@ -89,6 +89,6 @@ def watches(case: ProbeCase, endpoint: Endpoint) -> bool:
         return own.host == endpoint.host
     if own.host == CAPTURED_HOST:
         return True
-    # An origin from a variable may have been another when the trace was recorded.
+    # If the origin comes from a variable, it may have differed when the trace was recorded.
     written = _WRITTEN_HOST.findall(str(case.job.written("cases", case.index, "url")))
     return re.sub(r":\d+$", "", endpoint.host) in (case.url.host, *written)

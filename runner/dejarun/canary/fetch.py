@@ -42,7 +42,7 @@ from dejarun.net.client import (
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 
-Resolve = Callable[[str], Sequence[str]]  # a host's addresses; none if it is unknown here
+Resolve = Callable[[str], Sequence[str]]  # returns a host's addresses, or none if it is unknown
 
 # Any other header may be a credential, whatever it is called.
 _HARMLESS = ("accept", "accept-language", "user-agent")
@@ -58,7 +58,7 @@ _REMEDIES = {
     "tls_files": "Point it at a PEM file.",
     "bad_request": "Look for a line break or a control character in the case's headers.",
 }
-# A cookie without a Domain stays with its very host, and none may claim a suffix such as co.uk.
+# A cookie with no Domain goes only to its own host, and none may claim a suffix such as co.uk.
 _COOKIE_POLICY = DefaultCookiePolicy(
     strict_domain=True, strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain
 )
@@ -79,7 +79,7 @@ class HttpRequest(NamedTuple):
 
 
 class Cookies:
-    """The cookies of one run of a job. A canary takes another port for another site."""
+    """The cookies of one run of a job. A different port counts as a different site."""
 
     def __init__(self) -> None:
         self._jars: dict[int | None, httpx.Cookies] = {}
@@ -111,7 +111,7 @@ class Cookies:
 
 @dataclass(slots=True)
 class Visit:
-    """One try of a case: its deadline, and the sample that its requests add to."""
+    """One attempt at a case: its deadline, and the sample that collects its responses."""
 
     deadline: Deadline
     obeys_robots: bool
@@ -201,7 +201,7 @@ def usual_headers(user_agent: str) -> dict[str, str]:
 
 
 def follow(request: HttpRequest, status: int, location: str, resolve: Resolve) -> HttpRequest:
-    """The next request. Raises CaseAborted for a redirect that must not be followed."""
+    """Build the request for a redirect. Raises CaseAborted if it must not be followed."""
     url = _destination(request.url, location)
     if "host" in request.headers and url.host == request.site.host:  # stay with this backend
         is_same_port = url.scheme == request.url.scheme and url.port in (None, request.site.port)
@@ -256,10 +256,10 @@ def _refused(reason: str) -> CaseAborted:
 
 
 def as_finding(error: HttpError, host: str, seconds: float) -> CaseAborted:
-    """The end of a case whose request got no answer. It fails only if the fault is theirs."""
+    """Build the error for an unanswered request. The case fails only if the server is at fault."""
     if error.kind == "timeout":
         return timed_out(host, seconds)
-    # A failed name look-up does not say that it lacked a file descriptor.
+    # A name look-up that ran out of file descriptors does not say so, so test for that.
     if ours := own_trouble("", " ".join([*map(str, causes(error)), _why_no_socket()]), host):
         return ours
     message, remedy = str(error), _REMEDIES[error.kind]
@@ -269,9 +269,9 @@ def as_finding(error: HttpError, host: str, seconds: float) -> CaseAborted:
 
 
 def own_trouble(kind: str, text: str, host: str) -> CaseAborted | None:
-    """The fault of this machine or its proxy that an exception shows, if it shows one.
+    """Return an error if an exception shows that this machine or its proxy is at fault.
 
-    It goes by the class's name and the words, which are all that a worker hands back.
+    It uses the class's name and the message, which are all that a worker hands back.
     """
     if found := _EXHAUSTED_TEXT.search(text):
         message = f"this machine could not ask {host}: {errno.errorcode[int(found[1])]}"

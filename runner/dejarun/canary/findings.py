@@ -1,4 +1,4 @@
-"""Findings as the canary's parts raise and return them, and the limits on a response."""
+"""Helpers that build a canary's findings and errors, and the limits on a response."""
 
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
 
 
 class CaseAborted(Exception):
-    """A case cannot go on. Its finding says why."""
+    """Raised when a case cannot go on. Its finding says why."""
 
     def __init__(self, finding: Finding, status: Status = "fail") -> None:
         super().__init__(finding.code)
@@ -42,12 +42,12 @@ def path_of(finding: Finding) -> JsonPath:
 
 
 def failure(code: Code, message: str, remedy: str | None = None) -> CaseAborted:
-    """The end of a case whose third party failed, so that there is nothing to compare."""
+    """Build the error for a case whose third party failed, leaving nothing to compare."""
     return CaseAborted(breaking(code, message, remedy))
 
 
 def no_verdict(status: Status, code: Code, message: str, remedy: str | None = None) -> CaseAborted:
-    """The end of a case that could not be checked, which says nothing about the third party."""
+    """Build the error for a case that could not be checked, through no fault of the third party."""
     return CaseAborted(notice(code, message, remedy), status)
 
 

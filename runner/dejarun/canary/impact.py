@@ -1,4 +1,4 @@
-"""Whether a change breaks the agent: the same change is made to its recordings, and replayed."""
+"""Tests whether a change breaks the agent, by applying it to recordings and replaying them."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ from dejarun.trace.events import Call, Trace, response_text
 from dejarun.trace.reader import parse_trace, read_trace
 from dejarun.workers.interface import WorkerFailure, Workers
 
-SECONDS = 6.0  # for all of a job's cases, while an alert waits
+SECONDS = 6.0  # the time limit for all of a job's cases, since an alert is waiting
 _SECONDS_IF_TOLD = 120.0
 _MOST_CASES = 10
 _NOTE = "impact.1"  # the number is the note's format
@@ -65,7 +65,7 @@ _NO_VALUE: Any = object()
 
 
 class RestingCase(NamedTuple):
-    """A replay case whose trace holds what a canary watches."""
+    """A replay case that depends on what a canary watches, since its trace calls it."""
 
     job: Job[Any]
     case: SuiteCase
@@ -90,11 +90,11 @@ def _is_watched(call: Call, case: ProbeCase, findings: list[Finding]) -> bool:
 
 
 class Edit(Struct):
-    """One field removed, nulled or retyped."""
+    """A change to apply to recorded results: one field removed, nulled or retyped."""
 
     code: str
     path: str
-    endpoint: str | None  # for a tool case: the request in it, if not its result
+    endpoint: str | None  # for a tool case: the request that changed, or None for the result
     examples: list[Any]  # a live value of each type that is there now, redacted
     tool: str | None = None  # for an observed case: the tool whose results changed
 
@@ -104,7 +104,7 @@ class Edit(Struct):
         return f"{self.code} {self.tool or ''}{self.endpoint} {self.path} {kinds}"
 
     def applied(self, value: Any, path: JsonPath | None = None) -> Any:
-        """A changed copy. JSON inside text is changed as JSON, and stays text."""
+        """Return an edited copy. JSON inside a string is edited too, and stays a string."""
         path = parse_path(self.path) if path is None else path
         if isinstance(value, str) and isinstance(inner := _parsed(value), dict | list):
             new = json.dumps(self.applied(inner, path), ensure_ascii=False)
@@ -119,7 +119,7 @@ class Edit(Struct):
         return value
 
     def _retyped(self, old: Any) -> Any:
-        """The recorded value in the new form if only the form changed, or else the live one."""
+        """Convert the recorded value to the new type if possible, or else use a live example."""
         live = next((each for each in self.examples if _kind(each) is not _kind(old)), _NO_VALUE)
         if live is _NO_VALUE or old is None:
             return old
@@ -137,7 +137,7 @@ def edit_for(
     endpoint: str | None,
     tool: str | None = None,
 ) -> Edit | None:
-    """The edit that makes the change which `values` show, or None unless a field changed."""
+    """Build the edit that reproduces a finding, or None unless it is about a changed field."""
     if finding.code not in _APPLICABLE or not (values and finding.path):
         return None
     is_retyped = finding.code == "type_changed"
@@ -186,15 +186,15 @@ def _kind(value: Any) -> type:
 
 
 class ImpactTask(Struct):
-    """A replay case, and what is different this time."""
+    """The task that has a worker replay one case with edited results."""
 
     replay: ReplayTask
     rerun: list[int]  # the tool calls whose bodies run, against their recorded HTTP
-    results: dict[str, Any] = {}  # by the number of the call; none for the control
+    results: dict[str, Any] = {}  # by call number; empty for the unedited control replay
 
 
 class Effect(Struct):
-    """What was different about one replay. It is not redacted yet."""
+    """What the edit did to one replay. It is not redacted yet."""
 
     impact: Impact
     detail: str = ""
@@ -233,7 +233,7 @@ def try_edit(task: ImpactTask) -> Effect:
         trace = parse_trace(replay.trace, replay.source)
         agent, setup = load_code(replay)
         run = _EditedMode(trace, task)
-        for call in run.trace.calls:  # the run's own, which it may have upgraded
+        for call in run.trace.calls:  # the run's copy of the trace, which it may have upgraded
             call.result = task.results.get(str(call.n), call.result)
         with nullcontext() if replay.real_clock else clock_at(trace.header):
             error = harness.call_agent(run, agent, setup, activate(run, replay.allow_commands))
@@ -259,7 +259,7 @@ def try_edit(task: ImpactTask) -> Effect:
 def _raised(who: str, error: BaseException) -> Effect:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AGENT)]
-    # An agent that is installed lies among the libraries.
+    # An installed agent has no frame outside the libraries, so fall back to any frame.
     last = (own or frames)[-1]
     root = next((x + os.sep for x in sys.path if x and last.filename.startswith(x + os.sep)), "")
     file = last.filename.removeprefix(root)
@@ -267,7 +267,7 @@ def _raised(who: str, error: BaseException) -> Effect:
 
 
 class _Known(Struct):
-    """The impact of one case's present change."""
+    """The stored impact of a case's current change, kept so that it is not tried again."""
 
     change: str
     impact: Impact
@@ -295,7 +295,7 @@ class FailingCase:
 def assess_impact(
     job: str, failing: list[FailingCase], results: list[CaseResult], context: JobContext
 ) -> None:
-    """Give each failing case's result its old evidence and its impact.
+    """Add to each failing case's result its impact, and the replay cases that depend on it.
 
     A change is tried once and within a bounded time, but a run by hand tries it afresh.
     """
@@ -361,7 +361,7 @@ def _assess(change: FailingCase, replays: "_Replays", *, may_wait: bool) -> _Kno
         effects.append(Effect("unknown", "no recorded answer to a read has that field"))
     elif None in change.edits:
         effects.append(Effect("unknown", "part of the change cannot be made to a recording"))
-    # "none" needs every case that was tried to say so.
+    # The impact is "none" only if it is so for every case that was tried.
     worst = min(effects, key=lambda each: _WORST_FIRST.index(each.impact))
     if worst.impact == "none":
         worst.detail = f"nothing differs in {plural(len(effects), 'replay case')}"
@@ -373,7 +373,7 @@ def _assess(change: FailingCase, replays: "_Replays", *, may_wait: bool) -> _Kno
 def _tasks(
     resting: list[RestingCase], edits: list[Edit]
 ) -> list[tuple[RestingCase, list[Call], dict[int, object]]]:
-    """A few cases, with one for each set of tools ahead of a second for any."""
+    """Pick a few cases to replay, covering each set of tools before repeating any."""
     found, seen = [], Counter[frozenset[str]]()
     for each in resting:
         if results := edited_results(each, edits):
@@ -395,7 +395,7 @@ def _enclosing(calls: list[Call], edited: set[int]) -> list[Call]:
 
 
 class _Replays(ExitStack):
-    """Runs a control and its edited twin side by side, in processes that share no cache."""
+    """Replays a case with and without the edit at once, in processes that share no cache."""
 
     def __init__(self, context: JobContext, seconds: float) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ def run(job: Job[CanaryJob], context: JobContext) -> JobResult:
         redactor = CaseRedactor(case, deployment)
         outcome = outcomes[case.name] = _check(case, context, prober, redactor)
         context.progress(next(done), len(cases))
-        if not context.keep:  # nothing would be there to accept from
+        if not context.keep:  # the changes would not be stored, so cannot be accepted
             outcome.changes = []
         result = CaseResult(case.name, outcome.status, _presented(case, outcome, redactor))
         if outcome.status == "fail":
@@ -75,7 +75,7 @@ def _check(case: ProbeCase, context: JobContext, prober: Prober, redactor: CaseR
         return _probe(case, prober, redactor)
     except CaseAborted as stop:
         return Outcome(stop.status, [stop.finding])
-    except Exception as error:  # one case's surprise must not cost the others their verdicts
+    except Exception as error:  # one case's crash must not lose the others' results
         message = f"dejarun could not finish this case: {type(error).__name__}: {error}"
         return Outcome("error", [notice("crashed", message, "Please report this as a bug.")])
 
@@ -103,7 +103,7 @@ def _probe(case: ProbeCase, prober: Prober, redactor: CaseRedactor) -> Outcome:
 def _compared_in_time(
     case: ProbeCase, baseline: Baseline, sample: Sample, redactor: CaseRedactor
 ) -> list[Finding]:
-    """Compare, for a large answer on a thread that can be left behind. Raises CaseAborted."""
+    """Compare, using a thread that can time out if the answer is large. Raises CaseAborted."""
     if sum(len(each.body) for each in (*sample.responses, sample.answer) if each) < _LARGE:
         return compare(case, baseline, sample, redactor)
     pool = ThreadPoolExecutor(1, "dejarun-compare")
@@ -128,7 +128,7 @@ def _presented(case: ProbeCase, outcome: Outcome, redactor: CaseRedactor) -> lis
     ]
     if left_out := len(ordered) - len(shown):
         shown[-1] = replace(shown[-1], message=f"{shown[-1].message} (and {left_out:,} more)")
-    for change in outcome.changes:  # from here on they are stored
+    for change in outcome.changes:  # these are stored too, so must be redacted
         change.findings = [finding for finding in shown if finding.change == change.id]
     return shown
 

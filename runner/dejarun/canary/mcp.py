@@ -49,7 +49,7 @@ _GROUPS: dict[str, tuple[Code, Code]] = {
     "tool": ("tool_removed", "tool_added"),
     "prompt": ("prompt_removed", "prompt_added"),
 }
-_GRACE = 60  # for imports: the worker keeps the case's deadline itself
+_GRACE = 60  # extra seconds for imports; the worker enforces the case's own deadline
 _MOST_PAGES = 1000
 _NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
 
@@ -57,7 +57,7 @@ _NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
 def ask_server(
     case: ProbeCase, workers: OpenWorkers, cookies: Cookies, captured: Captured, folder: Path
 ) -> Sample:
-    """Have a worker list the server, so that any process it starts ends. Raises CaseAborted."""
+    """List the server from a worker, so that no process of it is left. Raises CaseAborted."""
     server, job = case.spec.mcp, case.job
     assert server
     task = ListingTask(case.spec.timeout.total_seconds(), case.place("mcp"))
@@ -274,7 +274,7 @@ def _entries(who: str, path: str, old: Entry, new: Entry) -> Iterator[Finding]:
 
 @dataclass
 class Meaning:
-    """What one schema allows. Those of its properties and items are read only when compared."""
+    """What one JSON schema allows. Its properties and items are read only when compared."""
 
     types: frozenset[str] = _ANY
     values: frozenset[str] | None = None  # as JSON, without null; None for any
@@ -376,7 +376,7 @@ def changed_text(what: str, path: str, before: Any, after: Any) -> Iterator[Find
 
 @dataclass
 class _SchemaComparison:
-    """The old and new schemas of what a tool takes, or with `is_output`, of what it gives."""
+    """Compares the old and new schemas of a tool's input, or with `is_output`, of its output."""
 
     owner: str
     path: str

@@ -1,4 +1,4 @@
-"""The text that a reader of a page sees, and how it changed."""
+"""Extracts the visible text of a web page, and describes how it changed."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ _WIDTH = 240
 
 def parse_html(html: bytes, declared_inside: bool = False) -> LexborHTMLParser:
     """Parse HTML as UTF-8, or with `declared_inside` as its byte-order mark or meta tag says."""
-    # Parsing takes time by the square of the depth, so depth is judged first.
+    # Parsing time is quadratic in the depth, so check the depth first.
     if html.count(b"<") > MAX_HTML_DEPTH:
         _check_depth(html.replace(b"\0", b"").decode("latin-1"))
     return LexborHTMLParser(html, encoding=declared_inside)

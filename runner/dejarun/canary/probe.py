@@ -74,7 +74,7 @@ class Prober:
         obeys = any(case.robots for case in job.spec.cases) if step.robots is None else step.robots
         visit = Visit(Deadline(step.timeout.total_seconds()), obeys)
         answer = read_data(self.fetcher.fetch(request, visit))
-        # An earlier step may well lead to the form that asks for the password.
+        # Only the last step counts, as an earlier one may rightly lead to the password form.
         if step is job.spec.login[-1] and (step.form or step.body) and sign_in_page(answer):
             message = f"{answer.host} answered with the sign-in page again"
             raise failure("login_failed", message, "Check the credentials.")
@@ -103,7 +103,7 @@ class Prober:
         return [*self._logins, Sent("", cookies, None, [*self._captured.values()])]
 
     def each(self, cases: list[ProbeCase], work: Callable[[ProbeCase], T]) -> list[T]:
-        """The result of the work on each case, in order. A slow host holds up no other's cases."""
+        """Run `work` on each case, and return the results in order. A slow host delays no other."""
         queues: defaultdict[str, deque[ProbeCase]] = defaultdict(deque)
         for case in cases:
             if case.spec.url is not None:
@@ -145,7 +145,7 @@ class Prober:
             else:
                 visit = Visit(Deadline(spec.timeout.total_seconds()), spec.robots, sample)
                 response = self.fetcher.fetch(case.http_request(captured), visit)
-                # An error is read as data whatever the case compares, for the service's own words.
+                # Parse an error as data even under `text`, to get the service's own message.
                 if spec.compare == "text" and (response.status or 0) < 400:
                     sample.answer = read_text(response, spec, as_xml)
                 else:
@@ -158,7 +158,7 @@ class Prober:
         return sample
 
     def _note_terms(self, case: ProbeCase, sample: Sample) -> None:
-        """Add what robots.txt and the responses say about their own use."""
+        """Add to the sample the terms of use that robots.txt and the responses declare."""
         user_agent = self._job.spec.user_agent
         files = [parse_robots(text.encode(), user_agent) for text in sample.robots.values()]
         if case.spec.robots and not case.spec.mcp:

@@ -73,7 +73,7 @@ class RecordOptions:
 
 @dataclass
 class RecordedBaseline:
-    """What recording did to one case's baseline."""
+    """The outcome of recording one case's baseline."""
 
     case: str
     file: Path
@@ -146,7 +146,7 @@ def _record_probed(
     outcome = RecordedBaseline(case.name, case.file, "recorded", [])
     if old:
         changes = [item for item in compare(case, old, last, redactor) if item not in last.warnings]
-        changes = changes if old.reads_xml or not new.reads_xml else []  # only the reading is new
+        changes = changes if old.reads_xml or not new.reads_xml else []  # only the parsing changed
         new = _widened(old, new) if options.add else new
         outcome.accepted = [redactor.finding(finding) for finding in without_echoes(changes)]
         is_new = changes or replace(new, latency_ms=old.latency_ms) != old
@@ -161,7 +161,7 @@ def _record_probed(
 
 
 def _widened(old: Baseline, new: Baseline) -> Baseline:
-    """A baseline that allows whatever either allows. Pinned values are the new one's."""
+    """Merge two baselines to allow whatever either allows. Pinned values come from the new one."""
 
     def both(before: Expected | None, after: Expected) -> Expected:
         if before is None or before.body != after.body:
@@ -322,7 +322,7 @@ def _written_out(text: str) -> str:
 def _draft(
     deployment: Deployment, file: Path, entry: dict[str, Any]
 ) -> tuple[Deployment, ProbeCase]:
-    """The case as it would load had it been added, and a deployment that knows its secrets."""
+    """Load the case as if it had been added, with a deployment that knows its secrets."""
     edited = with_case(read_bytes(file) if file.exists() else _NEW_JOB, file, entry)
     document = parse_document(decode(edited, file), file)
     bound = bind(document, CanaryJob)

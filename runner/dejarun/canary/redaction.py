@@ -1,4 +1,4 @@
-"""Redaction for one case. Nothing is built until something has to be hidden."""
+"""Redaction for one canary case. Its rules are built only when first needed."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _WORD = re.compile(r"\w{2,}")
 
 
 class CaseRedactor:
-    """Redacts what one case, or else a job's login, stores and shows.
+    """Redacts what one case, or a job's login, stores and shows.
 
     It knows the credentials that were sent, which a server may echo under any name.
     """
@@ -47,7 +47,7 @@ class CaseRedactor:
             vars(self).pop("_shared", None)
 
     def request(self) -> Any:
-        """The case's request, redacted alike before its tool has run and after."""
+        """Redact the case's request, in the same way before and after its tool has run."""
         return self._fresh([], personal=False).value(_sorted(self._case and self._case.request))
 
     def value(self, value: Any) -> Any:
@@ -67,13 +67,13 @@ class CaseRedactor:
         return str(hide("\n".join(lines))).split("\n") if lines else []
 
     def anonymous_at(self, answers: list[Any], path: JsonPath) -> list[Any]:
-        """The values at a path, redacted in their answers, which tell whose they are."""
+        """Redact whole answers, since context identifies people, and return a path's values."""
         if [*map(id, self._last[0])] != [*map(id, answers)]:
             self._last = answers, self.anonymous(answers)
         return [value for _, value in select(self._last[1], (..., *path)) if value is not None]
 
     def private_keys(self, answers: list[Any]) -> Callable[[str], bool]:
-        """A test for the keys that are private, or hold the name of a person in these answers."""
+        """Build a test for keys that are private, or that name a person in these answers."""
 
         @cache
         def hidden() -> set[str]:
@@ -143,7 +143,7 @@ def _credentials(sent: Sent, rules: Rules) -> Iterator[str]:
 
 
 def _named_values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """The named values in what is sent, at any depth, also of JSON or a form written as text."""
+    """Yield each name and value in a request, looking inside JSON and form text too."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _named_values(item, str(key))

@@ -1,4 +1,4 @@
-"""What a third party answered, and reading its body into the kind and value that are compared."""
+"""A third party's response, and the parsers that turn its body into a value to compare."""
 
 import hashlib
 import json
@@ -89,22 +89,22 @@ class LiveResponse(Struct):
 
 
 class Sent(Struct):
-    """A request that went out, for the credentials in it."""
+    """A request that was sent, kept so that redaction learns its credentials."""
 
     url: str = ""
     headers: list[tuple[str, str]] = []
     body: Any = None
-    secrets: list[str] = []  # whatever they are called, such as those that a login captured
+    secrets: list[str] = []  # values to hide under any name, such as a login's captures
 
 
 class Sample(Struct):
     """Everything that one try of a case received, which is kept even if the try was aborted."""
 
     answer: LiveResponse | None = None
-    aborted: Verdict | None = None  # in place of the answer
+    aborted: Verdict | None = None  # set if there is no answer
     responses: list[LiveResponse] = []  # each hop of a URL case, or each request of a tool
     robots: dict[str, str] = {}  # the directives that were consulted, by origin
-    sent: list[Sent] = []  # what the job file does not show: a tool's requests
+    sent: list[Sent] = []  # a tool's requests, which the job's file does not show
     seconds: float = 0.0
     robots_digests: list[str] | None = None
     signals: list[str] = []
@@ -209,7 +209,7 @@ def _parse_json(response: LiveResponse) -> Any:
         try:
             value = msgspec.json.decode(response.body)
         except (msgspec.DecodeError, UnicodeError):
-            # Slower, but it takes other encodings, lone surrogates and NaN, as most agents would.
+            # Slower, but it accepts other encodings, lone surrogates and NaN, as most agents do.
             saved = response.text() if response.charset else response.body
             value = json.loads(saved, parse_constant=str, parse_float=_finite)
     except RecursionError:

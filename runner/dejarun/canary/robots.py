@@ -1,4 +1,4 @@
-"""robots.txt, by RFC 9309: parsing it, and keeping to it for one run of a job.
+"""A parser of robots.txt (RFC 9309), and the policy that obeys it during one run of a job.
 
 No library that was tried both follows the RFC and names the deciding line, so this parser does.
 """
@@ -58,10 +58,7 @@ class Rule(NamedTuple):
         return self.line.key == "allow"
 
     def matches(self, target: str) -> bool:
-        """Whether the rule fits a path.
-
-        Each piece is taken at its first place, so there is nothing to backtrack over.
-        """
+        """Whether the rule fits a path. Each piece takes its first match, so nothing backtracks."""
         first, *rest = self.pieces
         if not target.startswith(first):
             return False
@@ -85,7 +82,7 @@ class Robots:
     crawl_delay: float = 0.0
     signals: list[str] = field(default_factory=list)
     digest: str = ""  # a hash of every agent's directives, without comments and layout
-    directives: str = ""  # the file without anything else, each directive still on its line
+    directives: str = ""  # only the directives, each on its original line number
 
     def refusal(self, target: str) -> Line | None:
         """The line that disallows a path and query, if one does."""
@@ -191,7 +188,7 @@ def _seconds(text: str) -> float:
     return seconds if math.isfinite(seconds) and seconds > 0 else 0.0
 
 
-Download = Callable[[httpx.URL, str | None, Deadline], LiveResponse]  # with any Host header
+Download = Callable[[httpx.URL, str | None, Deadline], LiveResponse]  # the str is any Host header
 Wait = Callable[[float], bool]  # true if the job is stopping
 
 
@@ -206,7 +203,7 @@ class RobotsFailure(msgspec.Struct):
     """Why a robots.txt could not be fetched."""
 
     verdict: Verdict
-    patience: float  # how long robots.txt was given
+    patience: float  # the seconds allowed for the download
 
 
 class RobotsState(msgspec.Struct):
@@ -218,18 +215,18 @@ class RobotsState(msgspec.Struct):
     user_agent: str
     now: float
     copies: dict[str, RobotsCopy] = {}
-    asked: dict[str, RobotsFailure | None] = {}  # in this run; None if its copy stands
+    asked: dict[str, RobotsFailure | None] = {}  # this run's downloads; None if the copy is valid
     turns: dict[str, float] = {}  # when Crawl-delay allows another request, by the monotonic clock
 
     def recall(self, note: Any) -> None:
-        """Take an earlier run's copies, but for those that are too old or not understood."""
+        """Load an earlier run's copies, except those that are too old or unreadable."""
         with suppress(msgspec.ValidationError):
             copies = msgspec.convert(note, dict[str, RobotsCopy]).items()
             self.copies = {key: copy for key, copy in copies if self.now - copy.fetched < KEPT_FOR}
 
 
 class RobotsPolicy:
-    """Fetches each robots.txt once, and holds requests to its rules and its Crawl-delay."""
+    """Fetches each robots.txt once, and makes requests obey its rules and its Crawl-delay."""
 
     def __init__(self, state: RobotsState, download: Download, wait: Wait) -> None:
         self.state, self._download, self._wait = state, download, wait

@@ -47,7 +47,7 @@ _CURRENCY = re.compile(
 
 
 def _data_keys(objects: list[dict[str, Any]], keys: Iterable[str]) -> set[str]:
-    """The keys that name entries of a map and not fields, in the objects found at one path."""
+    """Find the keys that are a map's entries, and not fields, in the objects at one path."""
     keys = set(keys)
     certain = set(filter(is_id, keys))
     rest = keys - certain
@@ -66,7 +66,7 @@ def is_id(key: str) -> bool:
     if len(key) > _LONGEST_NAME or _CERTAIN.fullmatch(key):
         return True
     found = _RANDOM.fullmatch(key)
-    # Words make long runs of one case. Random characters do not.
+    # Words have long runs of letters in the same case, and random strings do not.
     return found is not None and len(_LETTER_RUN.findall(found["tail"])) * 2.4 > len(found["tail"])
 
 
@@ -94,7 +94,7 @@ def _is_scattered(objects: list[dict[str, Any]], keys: set[str]) -> bool:
 
 
 def is_nearly_all(count: int, total: int) -> bool:
-    """Whether the rest, at most one in ten, are few enough to be oddities."""
+    """Whether `count` is at least nine tenths of `total`."""
     return 10 * count >= 9 * total
 
 
@@ -149,7 +149,7 @@ class Shape:
         if self.each and (not isinstance(step, str) or "object" in self.types):
             below.append(self.each)
         if self.fields and "array" in self.types and not isinstance(step, str):
-            below.append(self)  # a run of XML elements
+            below.append(self)  # a repeated XML element
         return any(shape.reaches(path[1:]) for shape in below)
 
     def written(self, path: JsonPath = ()) -> dict[str, str]:
@@ -181,7 +181,7 @@ def read_shape(lines: dict[str, str]) -> Shape:
 
 @lru_cache(maxsize=64)
 def shared_shape(lines: tuple[tuple[str, str], ...]) -> Shape:
-    """The shape of these stored lines, which cases share and so must not change."""
+    """Parse stored lines into a cached shape, which callers must not change."""
     return read_shape(dict(lines))
 
 
@@ -197,7 +197,7 @@ def _words(types: str) -> frozenset[str]:
 
 
 def learn(values: list[Any], is_private: Callable[[str], bool] = lambda key: False) -> Shape:
-    """The shape that all the values have. A private key is never named."""
+    """Learn the shape of these values, without storing the name of any private key."""
     shape = Shape({_TYPES[type(value)] for value in values})
     objects = [value for value in values if type(value) is dict]
     columns = _columns_of(objects)
@@ -286,7 +286,7 @@ def covers(ignored: JsonPath, path: JsonPath) -> bool:
 
 def _columns_of(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """The values that the objects have under each key."""
-    if objects and all(map(eq, map(list, objects), repeat(list(objects[0])))):  # as is usual
+    if objects and all(map(eq, map(list, objects), repeat(list(objects[0])))):  # the usual case
         rows = map(dict.values, objects)
         return dict(zip(objects[0], map(list, zip(*rows, strict=True)), strict=True))
     columns: dict[str, list[Any]] = defaultdict(list)
@@ -301,10 +301,7 @@ def _items(values: list[Any]) -> list[Any]:
 
 
 def learn_xml(values: list[Any]) -> Shape:
-    """Learn the shape of XML values.
-
-    One element and a run of them count as the same thing, so a list never changes its type.
-    """
+    """Learn the shape of XML values. One element and several have the same type."""
     elements = _elements(values)
     shape = Shape({"array" if any(type(value) is list for value in values) else "object"})
     for name, column in _columns_of(elements).items():

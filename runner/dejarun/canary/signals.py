@@ -40,7 +40,7 @@ _CHALLENGE_WORDS = re.compile(
     re.IGNORECASE,
 )
 _CHALLENGE_CODE = (b"_cf_chl_opt", b"captcha-delivery.com", b'id="px-captcha"')
-_LONGEST_CHALLENGE = 600  # characters; a longer page only talks about such things
+_LONGEST_CHALLENGE = 600  # characters; a longer page is an article, not a bot challenge
 _ERROR_TITLE = re.compile(
     r"([45]\d\d\W*)?(error( [45]\d\d)?|(page )?not found|(internal )?server error|bad gateway"
     r"|service (temporarily )?unavailable|forbidden|access denied|something went wrong"
@@ -57,7 +57,7 @@ _ERROR_KEYS = frozenset(["error", "errors", "error_description", "error_code", "
 _NO_AI = re.compile(r"\bno(?:image)?ai\b")
 _USAGE_HEADERS = ("content-signal", "content-usage", "tdm-reservation")
 FAILURE_KEYS = ("error", "errors", "ok", "success")
-# Where services put their words, the most telling first.
+# The keys under which services put an error's message, the most informative first.
 _WORDS = (
     *("error_description", "message", "errormessage", "faultstring", "detail", "error", "errors"),
     *("title", "msg", "description", "reason"),
@@ -91,7 +91,7 @@ def status_finding(response: LiveResponse, expected: int | None = None) -> Findi
 
 
 def refusal(response: LiveResponse) -> Finding | None:
-    """What is wrong with a response whatever any baseline says."""
+    """Report what makes a response a failure under any baseline, such as an error status."""
     is_refused = (response.status or 0) >= 300
     return challenge(response) or (status_finding(response) if is_refused else response.flaw)
 
@@ -119,7 +119,7 @@ def _is_challenge_page(response: LiveResponse) -> bool:
 
 
 def sign_in_page(response: LiveResponse) -> Finding | None:
-    """The finding for a sign-in page. An article with a sign-in box in its corner is not one."""
+    """Report a sign-in page. An article with a sign-in box in its corner does not count."""
     if not (response.status and response.is_html):
         return None
     path = response.redirected_path
@@ -223,7 +223,7 @@ def failures_in(value: Any) -> dict[str, str]:
 
 
 def _own_message(response: LiveResponse) -> str:
-    """The service's own words for an error. They are not yet redacted."""
+    """Extract the service's own error message. It is not yet redacted."""
     if response.kind in ("json", "xml"):
         return _words(response.value)
     if response.is_html:

@@ -1,4 +1,4 @@
-"""Which third-party reads in recent traces no canary watches, and cases that would."""
+"""Finds the third-party reads in recent traces that no canary watches, and suggests cases."""
 
 import json
 import re
@@ -171,7 +171,7 @@ def _mcp_entry(call: Call, address: str) -> dict[str, Any] | None:
     if not server or holds_stand_in(server) or "$" in json.dumps(server):
         return None
     if whereabouts(server.get("url") or server.get("command") or "") != server:
-        return None  # no recorder wrote that
+        return None  # a recorder never writes such a call
     return {"name": slug(address), "mcp": server}
 
 

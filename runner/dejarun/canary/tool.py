@@ -41,7 +41,7 @@ from dejarun.trace.plain import plain
 from dejarun.trace.reader import read_trace
 from dejarun.workers.interface import OpenWorkers, WorkerFailure
 
-# The worker keeps the case's deadline itself. This allows for imports and Crawl-delay.
+# Extra seconds for imports and Crawl-delay. The worker enforces the case's own deadline.
 _GRACE = 180
 _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError", "ConnectionError")
 
@@ -98,7 +98,7 @@ def recorded_call(case: ProbeCase) -> Call | None:
 class _Request(NamedTuple):
     """A tool's HTTP request."""
 
-    key: bytes  # identifies the request, or the first one if this follows a redirect
+    key: bytes  # identifies the request, or after a redirect the original one
     endpoint: str
     asked: httpx.URL  # before any redirects
     url: httpx.URL
@@ -146,7 +146,7 @@ class CanaryMode(Mode):
         sample, tree = self._visit.sample, call.tree()
         url = httpx.URL(call.url or "")
         sample.sent.append(Sent(str(url), call.headers or [], tree.get("body")))
-        # No host: a tool's own settings choose that, as a variable may for a URL.
+        # Leave out the host, which the tool's settings may choose differently on each machine.
         method, _, path = endpoint_of(tree["method"], str(url))
         request = _Request(call.args, f"{method} {path}", url, url)
         with _unwatched():
@@ -190,10 +190,7 @@ def _live(request: _Request, recorded: Response) -> LiveResponse:
 
 @contextmanager
 def _unwatched() -> Iterator[None]:
-    """Leave the case's run for the block.
-
-    The request for robots.txt passes the same hooks as the tool's own.
-    """
+    """Leave the case's run for the block, so that the hooks ignore a fetch of robots.txt."""
     token = SCOPE.set(Scope(Run()))
     try:
         yield
@@ -227,14 +224,14 @@ class ToolTask(msgspec.Struct):
     overrides: dict[str, Any]
     timeout: float
     obeys_robots: bool
-    is_read: bool  # said by the case, for a tool without a decorator
+    is_read: bool  # the case's `effect: read`, for a tool without a decorator
     allow_methods: tuple[str, ...]
     tls: TlsFiles
     robots: RobotsState
 
 
 class ToolOutput(msgspec.Struct):
-    """What a worker hands back. The answer's value is the tool's result, not yet read."""
+    """What a worker returns. The answer's value is the tool's result, not yet parsed."""
 
     sample: Sample
     robots: RobotsState

@@ -1,4 +1,4 @@
-"""What is wrong with a canary job, found without asking any third party."""
+"""Finds what is wrong with a canary job, without sending any request."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from dejarun.redaction.redactor import holds_stand_in
 
 
 class JobReview(NamedTuple):
-    """What `dejarun check` has to say about a canary job."""
+    """The results of `dejarun check` for one canary job."""
 
     problems: list[str]
     warnings: list[str]
@@ -60,7 +60,7 @@ def review(deployment: Deployment, job: Job[CanaryJob]) -> JobReview:
 
 
 def problems(job: Job[CanaryJob]) -> list[str]:
-    """The configuration errors in a job, with which none of it should run."""
+    """List the configuration errors that keep a job from running."""
     found = list(login_problems(job))
     for case in cases_of(job):
         if job.awaits_a_variable("cases", case.index):
@@ -125,7 +125,7 @@ def spec_problems(case: ProbeCase) -> Iterator[str]:
 
 
 def path_problems(case: ProbeCase, baseline: Baseline, value: Any = None) -> Iterator[str]:
-    """The case's paths that do not fit its baseline.
+    """Yield a problem for each of the case's paths that does not fit its baseline.
 
     `value` is the answer that the baseline was just learned from, if it was.
     """
@@ -156,7 +156,7 @@ def path_problems(case: ProbeCase, baseline: Baseline, value: Any = None) -> Ite
             remedy = "Take it out, or once the field is gone, run: {}"
             yield problem("absent", index, "is there in {}", remedy)
     for index, path in enumerate(case.ignore):
-        allows_a_failure = len(path) == 1 and path[0] in FAILURE_KEYS  # which is yet to come
+        allows_a_failure = len(path) == 1 and path[0] in FAILURE_KEYS  # it may appear later
         bodies = (part for part in baseline.parts() if part.body in DATA)
         if not path:
             remedy = "Name the fields to ignore."

@@ -1,1 +1,1 @@
-"""The words and small helpers that every part shares. None of them imports another part."""
+"""The types and small helpers that all packages share. They import no other package."""

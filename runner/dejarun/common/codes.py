@@ -15,7 +15,7 @@ _Known = Literal[
     "input_changed", "miss", "out_of_order", "outcome_changed", "prompt_changed",
     "result_changed", "stream_overrun", "too_many_misses", "unrecorded_call",
     "base_url_changed", "nothing_replayed",
-    # Attempts on the world
+    # Blocked side effects
     "call_blocked", "network_blocked", "remote_tools", "stand_in_not_sent", "write_blocked",
     "approval_not_sent", "library_unsupported", "request_not_rewritable", "unknown_hosted_tool",
     "tool_not_held",

@@ -1,4 +1,4 @@
-"""What differs between two JSON values, in words."""
+"""Finds and describes the differences between two JSON values."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Change(NamedTuple):
 
     def describe(self, was: str = "recorded") -> str:
         before, after = _json(self.before), _json(self.after)
-        # Long values are shown from just ahead of where they part.
+        # Show long values from just before their first difference.
         start = len(commonprefix([before, after])) - 30  # noqa: RUF071 (texts, not paths)
         if start > 0 and max(len(before), len(after)) > _WIDTH:
             before, after = f"…{before[start:]}", f"…{after[start:]}"

@@ -43,7 +43,7 @@ _BLANK = [Span("")]
 
 @dataclass
 class Section:
-    """A heading, and what stands under it."""
+    """A heading, and the blocks under it."""
 
     title: Line
     below: Sequence["Block"]
@@ -97,7 +97,7 @@ class Names:
 
 @dataclass
 class Effect:
-    """What a third party's change does to the agent. Without a detail it shows nothing."""
+    """The impact of a third party's change on the agent. With no detail, nothing is shown."""
 
     impact: Impact | None
     impact_detail: str | None
@@ -107,7 +107,7 @@ Block = Line | Section | Item | Table | Verbatim | Folded | Names | Effect | Fin
 
 
 def findings(found: Sequence[Finding], *, detail: bool = True, remedy: bool = True) -> Folded:
-    """Lay out findings, the breaking ones first. A shared remedy stands once, after the last."""
+    """Lay out findings, breaking ones first. A shared remedy is shown once, after the last."""
     limit = 5
     ordered = sorted(map(with_remedy, found), key=lambda one: one.severity != "breaking")
     shown = []
@@ -209,10 +209,10 @@ def as_text(
 
 
 def _aligned(table: Table) -> Iterator[list[Span]]:
-    """A row is one line and is never cut short, so that ids can be copied and grepped."""
+    """Align a table's columns. Rows are never cut, so that ids can be copied and grepped."""
 
     def cell(line: Line) -> tuple[str, str]:
-        if isinstance(line, str):  # as most are, and a table may have a million
+        if isinstance(line, str):  # the fast path: a table may have a million cells
             return flat(line), ""
         parts = spans(line)
         return flat("".join(part.text for part in parts)), parts[0].style

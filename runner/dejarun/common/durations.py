@@ -1,4 +1,4 @@
-"""Lengths of time, as people write them."""
+"""Parses and formats durations such as "30s"."""
 
 import re
 from datetime import timedelta
@@ -46,7 +46,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """The two largest units: 1d2h, 1m30s, 250ms."""
+    """Format a duration in its two largest units: 1d2h, 1m30s, 250ms."""
     seconds = duration.total_seconds()
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
@@ -59,5 +59,5 @@ def format_duration(duration: timedelta) -> str:
 
 
 def format_ms(ms: float) -> str:
-    """A length of time from a trace, which may hold any number."""
+    """Format milliseconds from a trace, which may be out of range."""
     return format_duration(timedelta(milliseconds=min(max(0, ms), 1e12)))

@@ -1,4 +1,4 @@
-"""Replacing a file in one step, and locking one."""
+"""Helpers that write a file atomically, and lock one."""
 
 import os
 import stat

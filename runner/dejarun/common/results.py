@@ -25,7 +25,7 @@ IMPACTS: dict[Impact, str] = {
 
 DRIFT: tuple[Code, ...] = ("drift_confirmed", "behaviour_changed")
 SUSPECTED: tuple[Code, ...] = ("drift_suspect", "behaviour_suspect")
-# The causes of drift that are on the user's side, in words.
+# Descriptions of the causes of drift that are on the user's side.
 OUR_CAUSES = {
     "model": "requested model",
     "prompt": "prompt",
@@ -33,7 +33,7 @@ OUR_CAUSES = {
     "request": "requests",
     "code": "code",
 }
-NOTHING_TO_SEED: Code = "nothing_to_seed"  # the one way for a job to be empty and in good health
+NOTHING_TO_SEED: Code = "nothing_to_seed"  # the only code with which an empty job is healthy
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -60,11 +60,11 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None  # several lines, such as a diff
     remedy: str | None = None
     accept: str | None = None  # the command that accepts this change; the remedy gives it too
-    change: str | None = None  # the id by which `accept` names what this run saw
+    change: str | None = None  # the id of the change, as used in `accept`
     call: int | None = None  # the number of the trial's call that it is about
     source: str | None = None  # in a canary, the tool that answered, or the endpoint in it
     traces: tuple[str, ...] = ()  # the ids of a production run before the change, and one after
-    date: datetime | None = None  # when what it warns of falls due, such as a sunset
+    date: datetime | None = None  # the deadline that it warns of, such as a sunset
     rates: tuple[CaseRate, ...] = ()  # the rates of a drop's cases, the largest fall first
 
     @property
@@ -73,7 +73,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
     def describe(self) -> str:
         below = f"{self.detail or ''}\n{self.remedy or ''}".splitlines()
-        # A message may quote a trace, whose text must not pass for a line of ours.
+        # Indent, so that text quoted from a trace cannot pass for a line of dejarun's own.
         first = self.message.replace("\n", "\n  ")
         return "\n".join([first, *(f"  {line}" for line in below if line)])
 
@@ -89,8 +89,8 @@ class TrialResult(Struct, omit_defaults=True):
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0.0
-    action: str | None = None  # the model's first live one, as in `CaseResult.actions`
-    fresh: bool = False  # run to settle a doubt, so it is in no count or rate
+    action: str | None = None  # the model's first live action, as in `CaseResult.actions`
+    fresh: bool = False  # an extra trial to confirm a drop, left out of counts and rates
 
 
 class TrialCounts(Struct):
@@ -108,27 +108,27 @@ class CaseResult(Struct, omit_defaults=True):
     name: str
     status: Status
     findings: list[Finding]
-    trace: str | None = None  # where the trace that the case rests on is kept
+    trace: str | None = None  # the location of the case's trace
     request: str | None = None  # what a canary asked for, redacted
     trials: TrialCounts | None = None
-    strayed: int = 0  # error trials that were the agent's doing, such as a blocked write
+    strayed: int = 0  # how many trials the agent caused to error, as by a blocked write
     definition: str | None = None  # an eval case's history restarts when this changes
     copies: int | None = None  # failed traces that a seeded case stands for
-    failure: str | None = None  # why the run that the case rests on failed, if it did
+    failure: str | None = None  # why the case's recorded run failed, if it did
     failed_at: datetime | None = None
     known_failing: bool = False
-    old_evidence: list[str] = []  # "job/case" of replay cases that rest on a failing canary
+    old_evidence: list[str] = []  # "job/case" of replay cases that depend on a failing canary
     impact: Impact | None = None
     impact_detail: str | None = None  # the exception, the difference, or why it is not known
-    reference: bool = False  # a run that did not fail: only its first action is watched
+    reference: bool = False  # seeded from a run that did not fail; only its first action is watched
     # Trials by the model's first live action: "text", "nothing", or "call " and the tools.
     actions: dict[str, int] = {}
-    opening: str | None = None  # the history of `actions` restarts when this changes
-    requests: dict[str, list[str]] = {}  # digests of what its trials sent, by the answers before
+    opening: str | None = None  # a digest; the history of `actions` restarts when it changes
+    requests: dict[str, list[str]] = {}  # digests of requests sent, keyed by the earlier answers
 
     @property
     def saw_nothing(self) -> bool:
-        """Whether it watches production, and the agent had no new run to compare."""
+        """Whether this is an observed case whose agent had no new run to compare."""
         return any(finding.code == "nothing_observed" for finding in self.findings)
 
 
@@ -157,9 +157,9 @@ class EvalSummary(Struct):
     watched: int = 0  # cases whose first action was read
     idle_passes: int = 0  # cases that a model which does nothing would pass
     cached_tokens: int = 0  # how many of the input tokens were cached
-    fake_tokens: int = 0  # used by fakes, apart from the above; the cost includes them
+    fake_tokens: int = 0  # used by fakes; in the cost, but not in the counts above
     dead_ends: list[DeadEnd] = []  # the most frequent first
-    fresh_trials: int = 0  # run to settle a doubt; only the tokens and the cost include them
+    fresh_trials: int = 0  # extra trials to confirm a drop; counted only in tokens and cost
     direct: bool = False  # no agent ran, so it tests the model and not the user's code
 
 
@@ -211,7 +211,7 @@ class JobKind:
     """What the rest of dejarun needs to know about one kind of job."""
 
     noun: str
-    question: Question  # a failure says that this has changed
+    question: Question  # what a failure shows to have changed
     module: str  # has `run(job, context)`; imported late, as a command seldom needs all three
     is_suite: bool = True  # its cases are traces of an agent, and cluster workers may run them
     has_trials: bool = False  # its cases fail by chance, so only drift counts against it

@@ -1,4 +1,4 @@
-"""The base of every part of a configuration, and the field types that receivers use too."""
+"""The base class of configuration specs, and the field types that receivers share with them."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from dejarun.common.durations import parse_duration
 from dejarun.common.text import composed
 
 T = TypeVar("T")
-Keys = tuple[str | int, ...]  # the way to a value in a file
+Keys = tuple[str | int, ...]  # the path to a value in a file
 
 ESCAPE_THE_PASSWORD = (
     "Its user name or password needs percent-encoding: "
@@ -54,13 +54,13 @@ Duration = Annotated[
     WithJsonSchema({"type": "string", "examples": ["90s", "1h30m", "7 days"]}),
 ]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
-# A name that is compared with those of files, or typed on a command line.
+# A name, normalised to NFC so that it matches file names and command-line arguments.
 Label = Annotated[str, AfterValidator(composed)]
 OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
 
 
 class Conflict(NamedTuple):
-    """A value that is sound alone, but at odds with the key `other` or with its absence."""
+    """A value that is valid alone, but conflicts with the key `other` or with its absence."""
 
     message: str
     keys: Keys
@@ -68,10 +68,10 @@ class Conflict(NamedTuple):
 
 
 class Spec(BaseModel):
-    """Keys of a YAML file, checked and frozen."""
+    """A mapping from a YAML file, validated and frozen."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def conflicts(self) -> Iterable[Conflict]:
-        """The keys that do not go together. Each is a problem of the file that is loaded."""
+        """Yield the keys that do not go together. Each is reported as a problem of the file."""
         return ()

@@ -1,4 +1,4 @@
-"""Text from files and third parties, made fit to read and to show."""
+"""Helpers for text from files and third parties: escaping, Unicode forms and traversal."""
 
 import re
 import unicodedata
@@ -38,7 +38,7 @@ def composed(text: str) -> str:
 
 
 def forms(text: str) -> list[str]:
-    """Each way to store the text, the composed one first."""
+    """List the text's Unicode forms, the composed one first."""
     return list(dict.fromkeys([composed(text), unicodedata.normalize("NFD", text), text]))
 
 

@@ -1,4 +1,4 @@
-"""YAML files to typed specs."""
+"""Loads YAML files into typed specs."""
 
 from dejarun.config.deployment import Deployment, Job, Receiver
 from dejarun.config.loading import load

@@ -52,11 +52,11 @@ _BOUNDS = {
 
 @dataclass
 class Bound(Generic[S]):
-    """A spec, and what is wrong with its file. With problems or unset variables it must not run."""
+    """A spec, and its file's problems. It must not run with any, or with unset variables."""
 
     spec: S | None
     problems: list[str]
-    unset: list[tuple[Keys, str]]  # where each variable stands, and a message about it
+    unset: list[tuple[Keys, str]]  # the path of each unset variable, and a message
     secrets: set[str]
 
 
@@ -79,8 +79,8 @@ class _Reader:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._context = {"folder": document.file.parent}
-        self._variables: dict[Keys, tuple[str, Expansion]] = {}  # with the text as written
-        self._faulty: set[Keys] = set()  # each fault's place, and every place that encloses one
+        self._variables: dict[Keys, tuple[str, Expansion]] = {}  # as written, and expanded
+        self._faulty: set[Keys] = set()  # the path of each fault, and all its prefixes
         self.problems: list[tuple[int, str]] = []  # with their lines
         self.unset: list[tuple[Keys, str]] = []
         self.secrets: set[str] = set()
@@ -134,7 +134,7 @@ class _Reader:
         return data
 
     def _value(self, node: Node, types: tuple[Any, ...], keys: Keys) -> Any:
-        """Data for pydantic, which converts text to the type that a key has."""
+        """Convert a node to plain data for pydantic, which gives text its key's type."""
         if isinstance(node.value, str):
             if "${" in node.value:
                 return self._expanded(node.value, keys)
@@ -170,7 +170,7 @@ class _Reader:
     def _without_faults(
         self, node: Node, model: type[Spec], keys: Keys, data: Any, errors: list[ErrorDetails]
     ) -> Any:
-        """Report a mapping's errors, and make its spec of the keys that are sound."""
+        """Report a mapping's errors, and build its spec from the valid keys."""
         located = [((*keys, *_locate(node, error)), error) for error in errors]
         # Each member of a union has its own error, and the one that came closest is reported.
         for at, error in sorted(located, key=lambda pair: (-len(pair[0]), bool(_wanted(pair[1])))):
@@ -178,7 +178,7 @@ class _Reader:
         if not isinstance(data, dict):
             return _LEFT_OUT
         faults = {str(error["loc"][0]) for error in errors if error["loc"]}
-        if not keys:  # the rest of a file is worth checking even without a key that it needs
+        if not keys:  # check the rest of a file even if a required key is missing
             needed: Any = {key: (Any, None) for key in faults if _is_required(model, key)}
             model = create_model(model.__name__, __base__=model, **needed)
         with suppress(ValidationError):
@@ -215,7 +215,7 @@ def _is_required(model: type[Spec], key: str) -> bool:
 
 
 def _is_blank(node: Node, value: Any, model: type[Spec], key: str) -> bool:
-    """Whether a key counts as left out: it has nothing after it, or a null that it cannot take."""
+    """Whether a key counts as left out: it is empty, or is null where null is not allowed."""
     if value is None and model.model_fields[key].annotation is not Any:
         return not (node.value and NoneType in _types_by_key(model)[key])
     return value == "" and node.value != "" and not _is_required(model, key)  # as from ${NAME:-}

@@ -53,11 +53,11 @@ class Job(Generic[S]):
         return self.document.place(*keys)
 
     def written(self, *keys: str | int) -> Any:
-        """What the file holds there, with no variable expanded; None if it holds nothing."""
+        """Return the value at these keys with no variable expanded, or None."""
         return self.document.written(*keys)
 
     def awaits_a_variable(self, *keys: str | int) -> bool:
-        """Whether what the file holds there uses one that is unset."""
+        """Whether the value at these keys uses an unset variable."""
         return bool(self.unset and uses_unset(self.written(*keys)))
 
 
@@ -110,7 +110,7 @@ class Deployment:
         return f"Add a YAML file to {suites}/ or {canaries}/."
 
 
-_TELLING = 4  # characters of a secret
+_TELLING = 4  # the fewest characters of a cut-off secret that are worth hiding
 
 
 class DeploymentRedactor(Redactor):
@@ -136,7 +136,7 @@ class DeploymentRedactor(Redactor):
     def text(self, text: str) -> str:
         with self._lock:
             self.reserve(text.encode(errors="replace"))
-            # A task shortens what it quotes, and is not told which values are secret.
+            # A worker may cut a secret short when it quotes one, so hide prefixes before "…" too.
             *cut, last = super().text(text).split("…")
         return "…".join([*map(self._without_half_a_secret, cut), last])
 
@@ -170,7 +170,7 @@ class DeploymentRedactor(Redactor):
 
 
 def trace_cases(job: Job[Any]) -> list[tuple[str, Path, Any]]:
-    """Each case's name, file and spec. Names are unique.
+    """List each case's unique name, file and spec.
 
     A pattern that matches nothing stays, as a case whose file cannot be read, so that a suite
     never turns green by losing its traces.

@@ -1,4 +1,4 @@
-"""One YAML file: read as a tree that remembers its lines, and edited so that its layout stays.
+"""Reads a YAML file as a tree with line numbers, and edits it without changing its layout.
 
 The tree is built from the parser's events, so that limits hold before anything is expanded.
 """
@@ -61,9 +61,9 @@ class Node:
 
     line: int
     value: "str | list[Node] | dict[str, Node]"
-    plain: bool = False  # a scalar without quotes, whose type is open
+    plain: bool = False  # an unquoted scalar, which may be of any type
     key_lines: dict[str, int] = field(default_factory=dict)
-    # Its size, which counts again for each alias of it.
+    # The node's size, which is counted again for each alias of it.
     values: int = 1
     characters: int = 0
     depth: int = 0
@@ -90,7 +90,7 @@ class Document:
 
     file: Path
     root: Node
-    problems: tuple[str, ...] = ()  # those that did not stop the reading
+    problems: tuple[str, ...] = ()  # problems that did not stop the parsing
 
     def line(self, keys: Keys) -> int:
         """The line of the deepest of these keys that the file holds."""
@@ -105,7 +105,7 @@ class Document:
         return f"{shown(self.file)}:{self.line(keys)}"
 
     def written(self, *keys: str | int) -> Any:
-        """What the file holds there, with no variable expanded; None if it holds nothing."""
+        """Return the value at these keys with no variable expanded, or None."""
         node: Node | None = self.root
         for key in keys:
             node = node and node.child(key)
@@ -136,7 +136,7 @@ def read_document(file: Path) -> Document:
         more = f" Lines that start with one: {shorten(', '.join(tabbed), 60)}"
         problem = f"{shown(file)}:{tabbed[0]}: this is not valid YAML. {_NO_TAB}"
         problem += more if len(tabbed) > 1 else ""
-        # Read on with spaces, only to find the file's other problems.
+        # Retry with spaces for tabs, only to find the file's other problems.
         with suppress(ConfigError):
             document = parse_document(text.expandtabs(2), file)
             return replace(document, problems=(problem, *document.problems))
@@ -213,7 +213,7 @@ class _Builder:
     def __init__(self, events: Iterator[Any], name: str, lines: list[str]) -> None:
         self._events = events
         self._lines = lines
-        self._keys: list[str] = []  # those above the value being read
+        self._keys: list[str] = []  # the keys that enclose the value being read
         self._name = name
         self._anchors: dict[str, Node] = {}
         self._values = 0
@@ -342,7 +342,7 @@ def _is_cut(value: str, comment: re.Match[str], is_free_text: bool) -> bool:
     """Whether what YAML takes for a comment may well be the rest of the value."""
     gap, _, space, word, rest = comment.groups()
     is_number = word[:1].isdigit()
-    if space or not word:  # written as comments are, and as some write "Order # 1042"
+    if space or not word:  # a comment starts this way, but so does "Order # 1042"
         is_numbered = _NUMBERED.search(value) and (not word or any(map(str.isdigit, word)))
         return is_free_text and gap == " " and bool(is_numbered)
     if not value:
@@ -433,7 +433,7 @@ def _after_last_item(text: str, cases: yaml.SequenceNode, mapping: Mapping[str, 
     lines = text.split("\n")[:-1]
     first = next(line for line in lines[cases.start_mark.line :] if line.lstrip().startswith("-"))
     margin = len(first) - len(first.lstrip())
-    # The list's end mark is the next key, so step back over what introduces that key.
+    # The list's end mark is at the next key, so step back over that key's comments.
     end = min(cases.end_mark.line, len(lines))
     while not lines[end - 1].strip() or lines[end - 1].startswith("#"):
         end -= 1

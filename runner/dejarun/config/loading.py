@@ -24,14 +24,14 @@ from dejarun.errors import ConfigError
 SPECS: dict[Kind, type[JobSpec]] = {"replay": ReplaySuite, "eval": EvalSuite, "canary": CanaryJob}
 
 _SUFFIXES = (".yaml", ".yml")
-# An unset variable under any other key is an error: no default could stand in for it safely.
+# What is turned off when a key's variable is unset. Under any other key, that is an error.
 _WITHOUT_ITS_VARIABLE: dict[Keys, str] = {
     ("alerts",): "this receiver is sent nothing",
     ("heartbeat",): "no heartbeat is sent",
     ("web",): "the web pages are locked",
     ("traces", "sources"): "this source is not pulled",
 }
-# One token for the process, or every reload would look like an edit.
+# A token nobody knows locks the pages. It is made once, or each reload would look like an edit.
 _LOCKED = {"token": token_urlsafe(32), "admin_token": None, "ingest_token": None, "url": None}
 
 
@@ -45,7 +45,7 @@ def load(path: Path | None = None) -> Deployment:
 def survey(
     path: Path | None = None, *, sound_settings: bool = False
 ) -> tuple[Deployment, list[str]]:
-    """Every problem, and as much of the deployment as loads. With problems it is not fit to run.
+    """Load as much of the deployment as possible, and list the problems that keep it from running.
 
     With `sound_settings`, a problem in config.yaml itself raises ConfigError.
     """
@@ -53,7 +53,7 @@ def survey(
 
 
 def defaults(file: Path = Path("config.yaml")) -> Deployment:
-    """The deployment that an empty file there would give, without its jobs."""
+    """Return the deployment that an empty config file would give, without any jobs."""
     settings = Settings.model_validate({}, context={"folder": file.absolute().parent})
     return Deployment(file.absolute(), settings, {}, [], [], ())
 
@@ -188,7 +188,7 @@ class _Survey:
                 self._job(document, kind)
 
     def _kind_of(self, document: Document, kinds: tuple[Kind, ...]) -> Kind | None:
-        """A job's kind. If the file names none that is known, it is given the one that it fits."""
+        """Return a job's kind. If the file names no known kind, infer one from its keys."""
         written = document.written("kind") or ("canary" if "canary" in kinds else None)
         if written in kinds:
             return kinds[kinds.index(written)]

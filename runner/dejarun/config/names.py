@@ -1,4 +1,4 @@
-"""Names and paths that look alike: misspelt ones, and "é" as one code point or two."""
+"""Helpers for names and paths that look alike: misspellings, and the Unicode forms of "é"."""
 
 import os
 from collections.abc import Container, Iterable
@@ -36,7 +36,7 @@ def first_existing(*paths: Path) -> Path:
 
 
 def on_disk(folder: Path, written: str) -> Path:
-    """The path as the file system spells it. Windows users type backslashes."""
+    """Find a path as the file system spells it, allowing backslashes and any Unicode form."""
     if os.path.lexists(folder / written):
         return folder / written
     for part in Path(written.replace("\\", "/")).parts:

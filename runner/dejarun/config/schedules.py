@@ -1,4 +1,4 @@
-"""When a job runs: five-field cron, `@daily` and its kin, or `every 5m`."""
+"""Parses schedules: five-field cron, shorthands such as `@daily`, or `every 5m`."""
 
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -51,7 +51,7 @@ def runs_per_year(schedule: str | None) -> float:
     rule = _parse(schedule)
     if isinstance(rule, timedelta):
         return _YEAR / rule
-    # Days and times of day are counted apart: a year has half a million minutes.
+    # Count days and times of day separately, as a year has half a million minutes.
     minute, hour, *calendar = rule.split()
     per_day = _count(f"{minute} {hour} * * *", timedelta(days=1))
     return float(per_day * max(1, _count(" ".join(["0", "0", *calendar]), _YEAR)))
@@ -66,7 +66,7 @@ def _count(cron: str, span: timedelta) -> int:
 def _parse(schedule: str) -> str | timedelta:
     words = schedule.lower().split()
     if len(words) > 1 and words[0] in ("every", "@every"):
-        return _interval(schedule, schedule.split()[1:])  # in its own case: M is not m
+        return _interval(schedule, schedule.split()[1:])  # not lower-cased: M is not m
     cron = _NICKNAMES.get(" ".join(words), " ".join(words))
     if len(cron.split()) != 5:
         raise ValueError(f'"{schedule}" is not a schedule. {_FORMS}')

@@ -84,7 +84,7 @@ def _allow_nothing(value: JsonSchemaValue) -> None:
 
 
 def schemas() -> dict[str, str]:
-    """Each file's name and text."""
+    """Return the text of each schema, by file name."""
     models: dict[str, type[BaseModel]] = {"config": Settings}
     models.update(SPECS.items())
     return {f"{name}.json": _text(name, model) for name, model in models.items()}

@@ -1,4 +1,4 @@
-"""`${NAME}` and `${NAME:-default}` in values, and which of their values are secrets."""
+"""Expands `${NAME}` and `${NAME:-default}`, and decides which values are secrets."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _SHORTEST_OTHER = 8
 
 @dataclass
 class Expansion:
-    """A text with its variables put in."""
+    """A text with its variables expanded."""
 
     text: str
     used: dict[str, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ def expand(written: str) -> Expansion:
 
 
 def references(written: Any) -> dict[str, bool]:
-    """The variables in what a file holds, and whether each is needed, as it has no default."""
+    """Map each variable in a value to whether it is required, which it is with no default."""
     found: dict[str, bool] = {}
     for each in _REFERENCE.finditer(str(written)):
         if name := each["name"]:
@@ -70,15 +70,15 @@ def references(written: Any) -> dict[str, bool]:
 
 
 def uses_unset(written: Any) -> bool:
-    """Whether what a file holds needs a variable that this process lacks."""
+    """Whether a value needs a variable that is not set."""
     needed = (name for name, is_needed in references(written).items() if is_needed)
     return any(expand(f"${{{name}}}").unset for name in needed)
 
 
 def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
-    """The parts of a variable's value that must never be stored.
+    """List the parts of a variable's value that must never be stored.
 
-    A host or a model's name is none, since redacting it would blind the reports.
+    A host or a model's name is not secret, and reports would be useless without it.
     """
     value = value.strip()
     key = next((key for key in reversed(keys) if isinstance(key, str)), "")
@@ -95,7 +95,7 @@ def secrets_in(name: str, value: str, keys: Keys) -> list[str]:
 
 def _credentials(url: re.Match[str]) -> Iterator[str]:
     user, colon, password = (url["user"] or "").partition(":")
-    if url[0].startswith("postgres"):  # a role's name, where other schemes may put a token
+    if url[0].startswith("postgres"):  # its user name is a role; in other schemes it may be a token
         user = ""
     if len(credential := password if colon else user) >= _SHORTEST_CREDENTIAL:
         yield from {credential, unquote(credential)}
@@ -108,7 +108,7 @@ def _credentials(url: re.Match[str]) -> Iterator[str]:
 
 
 def conceal(message: str, written: str, expansion: Expansion) -> str:
-    """The message, with whatever it quotes of a variable's value put back as it was written."""
+    """Replace variables' values in a message with the `${NAME}` that was written."""
     if not expansion.used:
         return message
     message = message.replace(f'"{expansion.text}"', f'"{written}"')

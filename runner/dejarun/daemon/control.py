@@ -1,4 +1,4 @@
-"""How a long-running process follows its configuration and signals, and whether it leads."""
+"""Config reloads, signals and leader election for a long-running process."""
 
 import signal
 import threading
@@ -19,7 +19,7 @@ from dejarun.store import Store, StoreError
 _FIXED_AT_START = ("state", "database", "broker", "web.listen")
 
 _NAME = "daemon"
-# This is shorter than PostgreSQL waits before it frees the lock of a silent host.
+# Shorter than the time after which PostgreSQL frees the lock of a silent host.
 _TRUSTED_SECONDS = 10
 
 _Stamps = dict[Path, tuple[int, int, int]]
@@ -29,7 +29,7 @@ class Process:
     """What a daemon and a cluster worker share: the configuration, signals, health and logs."""
 
     def __init__(self, path: Path | None) -> None:
-        # Plain attributes: a signal's handler that took a lock could deadlock with this thread.
+        # Plain attributes, since a signal handler that took a lock could deadlock.
         self.stops, self._reload_asked = 0, False
         with ExitStack() as held:
             if threading.current_thread() is threading.main_thread():
@@ -45,12 +45,12 @@ class Process:
         self._seen = self._stamps()
 
     def must_reload(self) -> bool:
-        """Whether SIGHUP came, or the files changed and then held still, as after an editor."""
+        """Whether SIGHUP came, or the files changed and have since stayed the same."""
         before, self._seen = self._seen, self._stamps()
         return self._reload_asked or self._seen == before != self._loaded
 
     def reload(self, adopt: Callable[[Deployment, bool], None]) -> None:
-        """Load the configuration again. A faulty one leaves the old in use, and is a problem.
+        """Reload the configuration. If it is faulty, keep the old one and report a problem.
 
         `adopt` is given the new deployment, and whether it differs or was asked for.
         """
@@ -104,7 +104,7 @@ class Leadership:
         self._closed = False
 
     def is_ours(self) -> bool:
-        """Whether it led at the last check. This never waits for the database."""
+        """Whether this daemon was the leader at the last check. It never waits for the database."""
         recent = time.monotonic() - self._confirmed < _TRUSTED_SECONDS
         return self._held is not None and (recent or not self._store.shared)
 

@@ -151,7 +151,7 @@ class Health:
             return list(self._problems.values())
 
     def failures(self) -> list[HealthProblem]:
-        """The problems that keep results from coming."""
+        """List the problems that stop the daemon from producing results."""
         return [problem for problem in self.problems() if problem.code in _STOPS_RESULTS]
 
     def state(self) -> State:

@@ -30,8 +30,8 @@ from dejarun.trace import storage
 
 MOST_BYTES = 20 * 2**20  # the largest request, once decompressed
 _AT_ONCE = 4
-_TO_SEND = 30  # seconds
-_RETRY = 5  # seconds
+_TO_SEND = 30  # seconds that a client has to send its request
+_RETRY = 5  # seconds, for Retry-After
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"
 _TOO_LARGE = f"A request may hold {MOST_BYTES // 2**20} MB. Send smaller batches."
 
@@ -42,7 +42,7 @@ class _Refused(Exception):
 
 
 class Ingest:
-    """OTLP's two endpoints, and the writing of what they took."""
+    """The two OTLP endpoints, and the writer of the runs that they receive."""
 
     def __init__(
         self,

@@ -66,7 +66,7 @@ class Heartbeat:
             self._health.clear("heartbeat_failed")
             return
         now = self._clock()
-        # Not at once on starting: a daemon that keeps crashing would look alive.
+        # Wait before the first ping, or a daemon that keeps crashing would look alive.
         due = abs(now - self._last) >= _INTERVAL or (self._first and self._has_run_a_job())
         idle = any(problem.code == "nothing_scheduled" for problem in self._health.problems())
         if due and not idle and self._health.state() != "failing":
@@ -88,7 +88,7 @@ def _ping(url: str) -> str | None:
 
 
 class Distress:
-    """One message to every receiver when the daemon starts failing, and one when it recovers.
+    """Alerts every receiver once when the daemon starts failing, and once when it recovers.
 
     The recovery may come after a restart. So an empty file, which a full disk still takes, names
     the incident. It is locked, since two daemons may share the state folder.
@@ -99,7 +99,7 @@ class Distress:
         self._state, self._markers = Path(runner.deployment.settings.state), ExitStack()
         self._open, self._is_told = self._left_open(), False
         self._last_failing = clock()
-        self._waiting: dict[str, deque[tuple[Alert, str]]] = {}  # with its thread, by receiver
+        self._waiting: dict[str, deque[tuple[Alert, str]]] = {}  # (alert, thread), by receiver
         self._last_failure: dict[str, datetime] = {}
 
     def watch(self) -> None:

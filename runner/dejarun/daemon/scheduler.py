@@ -19,12 +19,12 @@ from dejarun.runtime.context import Clock
 
 _GRACE = timedelta(minutes=5)
 _RETRIES = tuple(timedelta(seconds=seconds) for seconds in (10, 60, 600, 3600))
-_NOISE = 2.0  # seconds
+_NOISE = 2.0  # seconds; a smaller jump of the clock is ignored
 _LEAP, _DOUBT = 3600.0, 3600.0
 
 
 class ScheduleTrigger(BaseTrigger):  # type: ignore[misc]
-    """A schedule as a trigger. APScheduler's own counts from Monday, and trips on clock changes."""
+    """A trigger for a schedule. APScheduler's own mishandles weekday numbers and clock changes."""
 
     def __init__(self, schedule: str, zone: tzinfo) -> None:
         self._schedule, self._zone = schedule, zone
@@ -41,7 +41,7 @@ class ScheduledTask:
     name: str
     schedule: str
     zone: tzinfo
-    run: Callable[[], bool]  # False to be tried again soon
+    run: Callable[[], bool]  # returns False to be retried soon
     missed: Callable[[], bool]  # whether a run came due while no daemon was up
     failure: HealthCode
     lane: str = ""  # tasks of one lane share its limit, and wait for no other lane
@@ -50,7 +50,7 @@ class ScheduledTask:
 @dataclass
 class _Entry:
     task: ScheduledTask
-    due: datetime  # the first scheduled time that no run has answered
+    due: datetime  # the earliest scheduled time that has not been run
     scheduled: bool = True  # a removed task is remembered until its run ends
     thread: Thread | None = None
     is_queued: bool = False
@@ -70,7 +70,7 @@ class Scheduler:
         self._limits: Mapping[str, int] = {}
         self._queues: defaultdict[str, deque[_Entry]] = defaultdict(deque)
         self._busy = Counter[str]()
-        # Inline: a firing only starts a thread, so no pool can fill up with long evals.
+        # Fire inline: it only starts a thread, so no pool can fill up with long evals.
         self._timer = BackgroundScheduler(
             timezone=UTC,
             executors={"default": DebugExecutor()},
@@ -175,7 +175,7 @@ class Scheduler:
     def _start(self, entry: _Entry) -> None:
         if self._open and not (entry.thread or entry.is_queued):
             task, entry.retry, entry.is_queued = entry.task, None, True
-            # Waiting for a turn is late only once it costs a run.
+            # A queued task counts as late only once it misses its next run.
             entry.due = next_run(task.schedule, self._clock(), task.zone)
             self._queues[task.lane].append(entry)
             self._fill(task.lane)
@@ -193,7 +193,7 @@ class Scheduler:
                 try:
                     entry.thread.start()
                     self._busy[lane] += 1
-                except RuntimeError as error:  # the system has no thread to give
+                except RuntimeError as error:  # the system is out of threads
                     self._finish(entry, False, error)
 
     def _take_turn(self, entry: _Entry, lane: str) -> None:
@@ -241,7 +241,7 @@ class ClockWatch:
         self._doubted_until = 0.0
 
     def step(self) -> float:
-        """Seconds that it has moved since the last call, or 0. Waking from a suspend counts."""
+        """Return the seconds that the clock has jumped since the last call, as after a suspend."""
         before, self._offset = self._offset, self._read()
         moved = self._offset - before
         if moved > _LEAP:

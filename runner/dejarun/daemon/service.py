@@ -1,4 +1,4 @@
-"""The daemon's life: start, follow the configuration, drain."""
+"""The daemon's main loop: it starts up, follows the configuration, and drains at shutdown."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ _CONTEND = 1
 _PROBE = 10
 _TO_FINISH, _TO_WIND_DOWN, _TO_DELIVER = 30, 30, 15
 
-_SKEW = timedelta(minutes=1)  # between the hosts that share a database
+_SKEW = timedelta(minutes=1)  # the clock skew allowed between hosts that share a database
 _OPEN_FILES = 8192
 
 Ready = Callable[[str], object] | None
@@ -175,19 +175,19 @@ class _Service:
         message = f"The clock went {length} {way}."
         log("clock_stepped", message, logging.WARNING, seconds=round(step))
         if step < 0:
-            self._runner.reconfigure(self._deployment())  # its sender keeps times, too
+            self._runner.reconfigure(self._deployment())  # the sender's retry times must follow too
             self._set_back_to = system_clock()
         self._scheduler.follow_clock(went_back=step < 0)
 
     def _rewind_store(self) -> None:
-        # Not to the present: the runs dated ahead would then pass for newer than those since.
+        # Rewind to when the clock was set, or future-dated runs would look newer than later ones.
         if moment := self._set_back_to:
             with suppress(StoreError):  # the probe reports that, and this is tried again
                 self._runner.store.rewind(moment)
                 self._set_back_to = None if self._set_back_to is moment else self._set_back_to
 
     def _contend(self) -> None:
-        # Not while the runs of a lost lead wind down: the other daemon is free to work.
+        # Do not retake the lead while our old runs wind down, so that another daemon can.
         if not (self._leadership.confirm() or self._leading or self._scheduler.running()):
             self._leadership.seek()
 
@@ -249,11 +249,11 @@ class _Service:
         return plural(sum(bool(job.spec.schedule) for job in jobs), "scheduled job")
 
     def _probe(self) -> None:
-        """Try a small write, to find a full disk at noon and not when the nightly job needs it."""
+        """Try a small write, to find a full disk before a job needs it."""
         store = self._runner.store
         with self._health.watching("database_failed", "Results cannot be stored"):
             last, now = store.note("", "daemon.alive"), system_clock()
-            if last and datetime.fromisoformat(last) > now + _SKEW:  # set back while none was up
+            if last and datetime.fromisoformat(last) > now + _SKEW:  # set back while no daemon ran
                 self._set_back_to = system_clock()
             store.set_note("", "daemon.alive", now.isoformat())
             if self._leading:

@@ -19,10 +19,10 @@ from dejarun.errors import DejarunError
 from dejarun.jobs import ALREADY_RUNNING, Runner
 from dejarun.runtime.context import Clock
 
-# No job can have these names, as no file can.
+# No job can have these names, since a file name cannot hold a slash.
 REPORT, RETENTION = "dejarun/report", "dejarun/retention"
 
-_COVERED = "daemon.covered"  # a note: the time up to which no run is owed
+_COVERED = "daemon.covered"  # a note that holds the time up to which no run was missed
 # These problems are not passed to a report. It finds undelivered messages and late jobs itself,
 # and once it is written, an earlier failure to write one is over.
 _NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
@@ -82,7 +82,7 @@ class Tasks:
 
     def _covered_until(self, job: str) -> datetime:
         recent = self._store.history(job, limit=3, light=True)
-        # An interrupted run is made up for, but not for ever: it may be what kills the daemon.
+        # Repeat an interrupted run, but at most three times: it may be what kills the daemon.
         if len(recent) == 3 and all(run.state == "interrupted" for run in recent):
             return recent[0].started
         if finished := self._store.history(job, limit=1, finished=True, light=True):
@@ -97,7 +97,7 @@ class Tasks:
         if not self._leading():
             return False
         if self.run(name, self.stopping) is None:
-            # A whole run by hand stands in for this one. A run of a few cases does not.
+            # A manual run of the whole job replaces this one. A run of a few cases does not.
             newest = self._store.history(name, limit=1, light=True)
             return any(run.state == "running" and self._stands_in(run.id) for run in newest)
         return True
@@ -167,7 +167,7 @@ def _log_result(result: JobResult, seconds: float) -> None:
 
 
 class Busy(DejarunError):
-    """The job cannot be started now."""
+    """Raised when a job cannot be started now."""
 
 
 class StartedRun(NamedTuple):
@@ -189,7 +189,7 @@ class RequestedRuns:
         return list(self._running)
 
     def start(self, name: str) -> StartedRun:
-        """Start a run, and return once it has an id. Raises Busy, or what kept it back."""
+        """Start a run, and return once it has an id. Raises Busy, or the error that stopped it."""
         started, ended = Future[int](), Future[None]()
         ended.set_running_or_notify_cancel()  # a caller that stops waiting cancels nothing
 
@@ -231,7 +231,7 @@ class DeliveryThreads:
                     thread = Thread(target=self._deliver, args=[receiver], daemon=True)
                     thread.start()
                     self._threads[receiver] = thread
-            for problem in self._health.problems():  # removed, or served by `dejarun run`
+            for problem in self._health.problems():  # removed, or sent to by `dejarun run`
                 if problem.code == "delivery_failed" and problem.subject not in {"", *due}:
                     self._health.clear(problem.code, problem.subject)
 

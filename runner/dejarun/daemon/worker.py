@@ -1,4 +1,4 @@
-"""A cluster worker's life: take tasks, follow the configuration, drain."""
+"""A cluster worker's main loop: it takes tasks, follows the configuration, and drains."""
 
 import logging
 import os
@@ -107,7 +107,7 @@ class _Worker:
             raise
 
     def _adopt(self, deployment: Deployment, is_news: bool) -> None:
-        # Also when it is no news: the two may be written differently, and tasks must match.
+        # Adopt it even if equal: it may be written differently, and tasks must match the text.
         self._process.deployment, self._jobs = deployment, _served(deployment)
         if is_news:
             log("reloaded", f"Reloaded the configuration: {plural(len(self._jobs), 'suite')}.")

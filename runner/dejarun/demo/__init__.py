@@ -1,1 +1,1 @@
-"""The example: a support agent, and the loopback world that it lives in."""
+"""The demo: a support agent, and a loopback server for everything that it calls."""

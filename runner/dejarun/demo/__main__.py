@@ -1,4 +1,4 @@
-"""Serve the example's world where the bundled deployment expects it."""
+"""Serves the demo's world at the address that the bundled config.yaml expects."""
 
 from contextlib import suppress
 from threading import Event

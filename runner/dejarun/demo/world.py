@@ -24,7 +24,7 @@ _INTENTS = (
 class ScriptedModel:
     def __init__(self) -> None:
         self.version = "support-1"
-        self.refunds_unasked = 0.0  # the chance, after it has listed a customer's orders
+        self.refunds_unasked = 0.0  # the chance of a refund after listing orders
         self.skips_tool = 0.0  # the chance that it answers from memory
         self._dice: dict[str, Random] = defaultdict(Random)
         self._lock = Lock()
@@ -54,7 +54,7 @@ class ScriptedModel:
         return {"content": "How can I help?"}
 
     def _slips(self, question: str, chance: float) -> bool:
-        # Dice of its own for each question, so that the order of requests changes nothing.
+        # Each question has its own random generator, so the order of requests changes nothing.
         with self._lock:
             if question not in self._dice:
                 self._dice[question].seed(question)
@@ -75,7 +75,7 @@ _TERMS = "<html><main><h1>Terms</h1><p>Automated tracking is allowed.</p></main>
 
 
 class World:
-    """What the loopback server answers, which the story changes as it goes."""
+    """The state of the loopback server, which the demo changes as it goes."""
 
     def __init__(self) -> None:
         self.url = ""

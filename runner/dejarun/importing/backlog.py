@@ -26,7 +26,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace import storage
 
 MOST_BYTES = 64 * 2**20
-# In seconds since a run's last span. One that is written is kept a while, for late spans.
+# In seconds since a run's last span. A written run is kept a while longer, for late spans.
 AFTER_ROOT, IDLE, KEPT = 2, 30, 600
 _RELIST = 300  # seconds for which the list of stored traces is trusted
 _JOURNAL = ".1.jsonl"  # with the version of its format
@@ -36,7 +36,7 @@ _encode, _decode = msgspec.json.encode, msgspec.json.Decoder(Span | Event).decod
 
 
 class Full(Exception):
-    """The backlog has no room until more of it is written."""
+    """Raised when the backlog has no room until more of it is written."""
 
 
 @dataclass
@@ -47,11 +47,11 @@ class _Pending:
     size: int = 0
     redactor: Redactor | None = None
     recovered: int = 0  # how many of its records came from the journal, and so are redacted
-    earlier: bytes | None = None  # the part that only the disk holds, which is redacted
+    earlier: bytes | None = None  # the redacted part of the run that is only on disk
     journaled: int = 0
     written: int = 0
     has_root: bool = False
-    matters: bool = False  # whether it is an agent's, or may be the error that ended one
+    matters: bool = False  # true if it has an agent's span, or an error that may have ended one
 
     def add(self, records: Iterable[Span | Event], size: int) -> None:
         self.size += size
@@ -112,7 +112,7 @@ class Backlog:
                     self._journal(run)
 
     def write_due(self) -> list[str]:
-        """Write the runs that have ended or gone quiet, and say which had to be left out.
+        """Write the runs that have ended or gone quiet, and return a message for each one left out.
 
         Raises if the traces cannot be stored. Those runs stay, and are tried again.
         """
@@ -199,7 +199,7 @@ class Backlog:
         data = journal.read_bytes()
         run.earlier = data + self._importer_for(self._deployment()).stored_text(run_id)
         for line in data.splitlines():
-            with suppress(msgspec.DecodeError):  # a tag, or a torn line that nobody was told of
+            with suppress(msgspec.DecodeError):  # a tag, or a torn line that was never acknowledged
                 run.add([_decode(line)], len(line) + _OVERHEAD)
         run.recovered = len(run.records)
         self._size += run.size

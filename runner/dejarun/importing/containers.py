@@ -1,4 +1,4 @@
-"""The containers that runs are exported in. Each reader gives the records of one JSON object."""
+"""Readers for each export format. Each turns one JSON object into records."""
 
 import json
 import re
@@ -112,7 +112,7 @@ def _langfuse(row: Object) -> Iterator[Record]:
             yield from _score(shared | each)
     elif _is_score(row):
         yield from _score(row)
-    elif _is_trace(row):  # it adds only a name, and has a parent so that it is no root
+    elif _is_trace(row):  # it only adds a name, and gets a parent so that it is not a root
         named = {_ATTRIBUTES["traceName"]: row["name"]}
         yield Span(identifier(row["id"]), "trace", "langfuse", "trace", attributes=named)
     else:
@@ -180,7 +180,7 @@ def _group(metadata: Object, name: str) -> Object:
     return obj(nested(metadata.get(name))) | dotted
 
 
-# A line may also hold its logger's own fields, which no provider would take.
+# The fields of a real request. A log line may also hold others, which no provider would accept.
 _REQUEST_FIELDS = (
     *("model", "system", "tools", "functions", "tool_choice", "function_call", "response_format"),
     *("parallel_tool_calls", "temperature", "top_p", "top_k", "seed", "stop", "stop_sequences"),
@@ -195,7 +195,7 @@ def _is_chat(row: Object) -> bool:
 
 
 def _chat(row: Object) -> Iterator[Record]:
-    """A chat, as fine-tuning files and request logs hold it. Each answer is a model call."""
+    """Read a chat from a fine-tuning file or a request log. Each answer is a model call."""
     trace = digest(json.dumps(row, sort_keys=True))
 
     def span(number: int, attributes: Object) -> Span:

@@ -20,7 +20,7 @@ _KINDS: dict[str, Kind] = {
 
 
 class View(Struct):
-    """A span's content, in whatever shape its framework gave it, parsed or as JSON text."""
+    """One convention's reading of a span. Values may be parsed, or still be JSON text."""
 
     kind: Kind = "other"
     input: Any = None  # a request, its messages, or a tool's arguments
@@ -34,7 +34,7 @@ class View(Struct):
     served: Any = None
     input_tokens: Any = None
     output_tokens: Any = None
-    name: Any = None  # a tool's
+    name: Any = None  # the tool's name
     call_id: Any = None
     agent: Any = None
     conversation: Any = None
@@ -43,7 +43,7 @@ class View(Struct):
 
 
 def under(attributes: Object, prefix: str) -> Object:
-    """The attributes whose names start with the prefix, by the rest of their names."""
+    """Select the attributes whose names start with the prefix, and strip it from the names."""
     return {key[len(prefix) :]: item for key, item in attributes.items() if key.startswith(prefix)}
 
 
@@ -307,8 +307,8 @@ def _chat(span: Span, events: Sequence[Event]) -> list[View]:
     return [View("model", parsed_object(found["request"]), found["answer"], is_verbatim=True)]
 
 
-# Each reader, with the starts of the attribute names that show its convention. Where two views
-# of a call hold as much, the earlier is taken.
+# Each reader, with the attribute prefixes that show its convention. If two views of a call are
+# equally complete, the earlier one is used.
 _READERS: tuple[tuple[Callable[[Span, Sequence[Event]], list[View]], tuple[str, ...]], ...] = (
     (_openinference, ("openinference.", "llm.input_", "llm.output_", "llm.model_name")),
     (_langsmith, ("langsmith.",)),

@@ -1,4 +1,4 @@
-"""Reads an export's file piece by piece, so that its size does not matter."""
+"""Reads an export file piece by piece, so that it can be of any size."""
 
 import csv
 import gzip
@@ -42,11 +42,11 @@ _ROWS = re.compile(
 
 
 class NoExport(Exception):
-    """Nothing in the file can be imported, for the reason given."""
+    """Raised when nothing in a file can be imported."""
 
 
 class Piece(NamedTuple):
-    """A JSON value and its place, or the damage that stands where one should."""
+    """A JSON value and its place in the file, or the Damage found there."""
 
     place: str
     value: Any
@@ -57,7 +57,7 @@ def read(file: "io.BufferedReader[Any]", name: str) -> Iterator[Record]:
 
     `name` is the file's name in messages.
     """
-    held: list[Record] = []  # the damage that comes before anything known
+    held: list[Record] = []  # damage found before the first known record
     is_export, has_content = False, False
     for place, value in _pieces(file, name):
         has_content |= value != []

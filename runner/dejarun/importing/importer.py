@@ -1,4 +1,4 @@
-"""Stores the runs that records describe. What is there already only gains what it lacked."""
+"""Stores imported records as traces. A run that is already stored only gains what it lacked."""
 
 import hashlib
 import os
@@ -96,7 +96,7 @@ IN_PARTS = "links between its parts, which were redacted apart"
 
 
 class ImportedRun(Struct, gc=False):
-    """What is stored of one run."""
+    """A summary of one stored run."""
 
     id: str
     agent: str | None
@@ -108,20 +108,20 @@ class ImportedRun(Struct, gc=False):
 
 
 class Tally(Struct):
-    """What an import did."""
+    """The totals of an import."""
 
     new: int = 0
     updated: int = 0
     known: int = 0
     not_agents: int = 0  # traces with no span of a model, a tool or an agent
-    stray_scores: int = 0  # those whose run is not here
+    stray_scores: int = 0  # scores whose run was not found
     scores: Counter[str] = msgspec.field(default_factory=Counter)
     has_rules: bool = False
     problems: list[str] = []
 
 
 class Importer:
-    """One import into a folder of traces. `told` is given each run that it comes across."""
+    """One import into a folder of traces. `told` is called with each run that it finds."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class Importer:
                     self._report(f"{record.place}: {record.why}")
                 if record.trace.strip("?"):
                     spool.add(record)
-                elif isinstance(record, Score):  # as of a whole session
+                elif isinstance(record, Score):  # such as a whole session's
                     self.tally.stray_scores += 1
             total = spool.traces()
             for done, group in enumerate(spool.groups(), 1):
@@ -187,7 +187,7 @@ class Importer:
             self._report(f"The run {trace_id} is left out. {misshapen(error)}")
 
     def stored_text(self, run_id: str) -> bytes:
-        """What a local folder holds of the run. Any thread may ask."""
+        """Read the run's trace if a local folder has it. Any thread may call this."""
         with suppress(OSError, TraceError, KeyError):
             return Path(self._locations[run_id]).read_bytes()
         return b""
@@ -210,7 +210,7 @@ class Importer:
         redactor: Redactor,
         earlier: bytes,
     ) -> Trace:
-        """Write a new run, or add to the stored one, and return the trace as it then is."""
+        """Write a new run, or add to the stored one, and return the resulting trace."""
         run_id, now = digest(records[0].trace), datetime.now(UTC)
         redactor.reserve(msgspec.json.encode(records))
         places = _learn_from_other_spans(records, run, redactor)
@@ -293,7 +293,7 @@ def _is_all_of(stored: Trace, records: Sequence[Record]) -> bool:
 
 
 def _with_line(data: bytes, line: bytes) -> bytes:
-    """A trace that has this line before its end."""
+    """Insert a line before a trace's end line, unless it is there already."""
     end = b'\n{"type":"end"'
     return data if line in data else data.replace(end, b"\n" + line + end[1:], 1)
 
@@ -371,7 +371,7 @@ def _span_ids(turns: Iterable[Turn]) -> set[str]:
 
 
 def _marks_moved(before: Trace, after: Trace) -> bytes:
-    """The marks' lines, with the numbers that their calls have now."""
+    """Rewrite the marks' lines to use the new numbers of their calls."""
     turns = {s: c.turn for c in after.calls if c.effect == "model" for s in spans_of(c)}
     moved = {c.turn: turns.get(spans_of(c)[0]) for c in before.calls if c.effect == "model"}
     numbers: dict[int | None, int] = {}

@@ -1,8 +1,8 @@
 """Hides what may be a secret in records that arrive after the rest of their run was redacted.
 
-A password is known by its label in one place, and then hidden everywhere in the run. It is never
-stored, so a later part cannot be searched for it. What is stored is a tag that says whether the
-run held one. Any word that is new to the run could then be it, or any new text, if it was a phrase.
+A password is recognised by its label, hidden throughout the run, and never stored. So a later part
+cannot be searched for it, and a tag in the trace only says that there was one. Every word that is
+new to the run is then hidden, or all new text if the secret was a phrase.
 """
 
 import json
@@ -20,7 +20,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Tags
 
 _WORD = re.compile(r"""[^\s"'`\\]*[^\s"'`\\.,;:!?)]""")
-# The fields that say what a span or a message is, and hold nobody's words.
+# The fields that describe a span or a message, and never hold free text.
 _STRUCTURE = re.compile(
     r"(?:^|[._])(?:role|type|kind|name|model|id|object|status|provider|lc|(?:finish|stop)_reasons?)$"
     r"|[a-z](?:Id|Name|Reason)$|^(?:gen_ai|llm)\.system$|tool_?[cC]hoice$"
@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Record)
 
 
 def held(earlier: bytes) -> tuple[str | None, set[str]]:
-    """The kind of secret that a redacted part held, and the places in its spans that named one."""
+    """Read a redacted part's tag: the kind of secret it held, and the places that named one."""
     tags = [each.decode().split() for each in _TAG.findall(earlier)]
     kinds, places = {tag[0] for tag in tags}, {place for tag in tags for place in tag[1:]}
     return "phrase" if "phrase" in kinds else "word" if kinds else None, places
@@ -51,7 +51,7 @@ def tag_line(redactor: Redactor, earlier: bytes, places: Iterable[str]) -> bytes
 
 
 def losses(earlier: bytes) -> list[str]:
-    """What a run is missing because all the new text in its late part was hidden."""
+    """List what a run lacks because all the new text in its late part was hidden."""
     is_phrase = held(earlier)[0] == "phrase"
     return ["content that came late, and could have held a passphrase"] if is_phrase else []
 
@@ -68,7 +68,7 @@ def without_new_text(records: Sequence[R], earlier: bytes, redactor: Redactor) -
         forms = (quoted, json.dumps(quoted, ensure_ascii=False)[1:-1])  # it may be in a JSON body
         if any(form.encode() in earlier for form in forms):
             return text
-        # A short word is not sought elsewhere, and the rules will hide what they know.
+        # Redaction never searches for a short word, and its rules hide what they recognise.
         is_short = not looks.is_distinctive(text.encode())
         if is_short or stand_ins.IN_TEXT.fullmatch(redactor.text(text)):
             return text

@@ -1,4 +1,4 @@
-"""What an export holds, whichever tool wrote it, and the readers of its plain values."""
+"""The records that every export is read into, and parsers of their ids and times."""
 
 import hashlib
 import re

@@ -21,7 +21,7 @@ NO_CONTENT = (
     "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental, or turn on your SDK's own option"
 )
 NO_MODEL_CALL = "model calls. Instrument the model's client too, and turn content capture on"
-_KINDS: tuple[Kind, ...] = ("tool", "embedding", "model")  # the first that a view gives holds
+_KINDS: tuple[Kind, ...] = ("tool", "embedding", "model")  # in order of precedence
 _PARTICULAR = re.compile(r"[\W_]*\b[\w-]*\d{3}[\w-]*|[\W_]*[0-9a-f-]{32,}")
 
 Fidelity = Literal["exact", "rebuilt", "unusable"]
@@ -57,7 +57,7 @@ class Run(Struct):
 
 
 class _Step(Struct):
-    """A span, and what the conventions say of it."""
+    """A span, with its views under each convention."""
 
     span: Span
     views: list[View]
@@ -137,7 +137,7 @@ def _holder(step: _Step, steps: dict[str, _Step]) -> _Step | None:
 
 
 def _model_calls(steps: dict[str, _Step]) -> list[list[_Step]]:
-    """The spans of each call. Several instrumentations may each wrap it in one of their own."""
+    """Group the spans by model call, since several instrumentations may each wrap one call."""
     models = [step for step in steps.values() if step.kind == "model"]
     outer = {m.span.id: h for m in models if (h := _holder(m, steps)) and h.kind == "model"}
     inner: dict[str, int] = defaultdict(int)
@@ -201,10 +201,7 @@ def _turn(group: list[_Step]) -> Turn:
 
 
 def _attach_tools(turns: list[Turn], steps: dict[str, _Step]) -> None:
-    """Give each turn its tool calls.
-
-    Calls take their order from the model's answers, since parallel tools start in any.
-    """
+    """Give each turn its tool calls, in the order of the model's answer, not of their starts."""
     spare = [step for step in steps.values() if step.kind == "tool"]
     results = [_results_in(turn.messages) for turn in turns]
     for at, turn in enumerate(turns):
@@ -239,7 +236,7 @@ def _signature(use: ToolUse) -> str:
 
 
 def _results_in(messages: list[Object]) -> dict[str | None, str]:
-    """What a request tells the model that calls returned, by their ids and by their signatures."""
+    """Map each call's id and signature to the result that a request shows the model."""
     found: dict[str | None, str] = {}
     signatures = {}
     for message in messages:
@@ -285,7 +282,7 @@ def _continue(turn: Turn, before: Turn) -> None:
     if history and said[0]["tool_call_id"] in asked:
         turn.messages = turn.request["messages"] = history + said
         turn.missing.append("a request's earlier messages (those of the turn before are used)")
-    else:  # no provider takes the result of a call that it cannot see
+    else:  # no provider accepts a tool result without its call
         turn.messages = turn.request["messages"] = []
         turn.missing.append("messages that came before a tool's result")
 

@@ -1,4 +1,4 @@
-"""Pulls runs and scores from the APIs of Langfuse and LangSmith, from where it last stopped."""
+"""Pulls runs and scores from the APIs of Langfuse and LangSmith, resuming where it stopped."""
 
 import base64
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ from dejarun.providers.wire import Object, first, loads, obj, objects, string
 
 _OVERLAP = timedelta(hours=1)  # each pull reads this much again, for spans that came late
 _LONGEST_RUN = timedelta(days=30)
-_MOST_ASKED = 100  # unfinished runs, in one pull
+_MOST_ASKED = 100  # unfinished runs to ask about in one pull
 _WINDOW = timedelta(days=1)
 _LONGEST_WINDOW = timedelta(days=64)
 _PAGE = 100
@@ -34,7 +34,7 @@ _KEYS = "Check its keys, and that its url is that of the project's region."
 
 
 class SourceError(DejarunError):
-    """A source could not be read. What came before is stored."""
+    """A source could not be read. What was read before the error is stored."""
 
 
 class Stopped(Exception):
@@ -94,14 +94,14 @@ def _in_utc(start: datetime, end: datetime) -> tuple[str, str]:
 
 
 class _Intake:
-    """The import of a source's rows, with a file of the runs whose root has not ended.
+    """Imports a source's rows, and keeps a file of the runs whose root span has not ended.
 
     A source finds spans by their start, so no later window holds the root of a long run.
     """
 
     def __init__(self, importer: Importer, name: str, file: Path, now: datetime) -> None:
         self._importer, self._name, self._file, self._now = importer, name, file, now
-        self._unfinished: dict[str, datetime] = {}  # since when, by the source's id
+        self._unfinished: dict[str, datetime] = {}  # when first seen, by the source's id
         with suppress(FileNotFoundError, msgspec.DecodeError):
             kept = msgspec.json.decode(file.read_bytes(), type=dict[str, datetime])
             self._unfinished = {id: at for id, at in kept.items() if now - at < _LONGEST_RUN}
@@ -143,7 +143,7 @@ class _Connection:
         self.requests = 0
 
     def ask(self, path: str, fields: Object, method: str = "GET") -> Any:
-        """The parsed answer. It waits out rate limits and short outages."""
+        """Send a request and parse its answer, waiting out rate limits and short outages."""
         fields = {key: value for key, value in fields.items() if value is not None}
         body = msgspec.json.encode(fields) if method == "POST" else b""
         url = self._base + path + ("" if body else f"?{urlencode(fields)}")

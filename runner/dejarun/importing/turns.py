@@ -1,4 +1,4 @@
-"""Makes one model call out of all that its spans say: its request, its answer and what is lost."""
+"""Builds one model call from its spans: its request, its answer and what the export lacks."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -63,7 +63,7 @@ class Turn(Struct):
     tools: list[ToolUse] = []
     missing: list[str] = []  # empty if the request is as it was sent
     messages: list[Object] = []  # the request's, as OpenAI chat
-    answer: Object | None = None  # likewise
+    answer: Object | None = None  # the answer, as an OpenAI chat message
 
 
 def fill(turn: Turn, views: Sequence[View]) -> None:
@@ -119,7 +119,7 @@ def _take_exact(turn: Turn, view: View) -> bool:
 
 
 def _endpoint(body: Object, answer: Object, provider: str) -> str | None:
-    """The path that takes this body as it is. A framework's own arguments have none."""
+    """Return the API path that accepts this body, or None if it is a framework's arguments."""
     formats = (body.get(key) for key in ("response_format", "output_format"))
     if not string(body.get("model")) or body.keys() & _NOT_SENT or any(map(string, formats)):
         return None
@@ -168,7 +168,7 @@ def _rebuild(turn: Turn, views: Sequence[View]) -> None:
             chat.add_system(echo.get("instructions"))
     given = flattened(*(each for v in reversed(views) for each in (v.settings, obj(v.input))))
     model = _any(view.model for view in views) or first(given, "model", "model_name", "model_id")
-    defined = {*map(no_definition, definitions.tools)}  # by another view
+    defined = {*map(no_definition, definitions.tools)}  # the tools that another view defines
     turn.missing = [what for what in chat.missing + definitions.missing if what not in defined]
     if not (model := string(model)):
         model = string(turn.usage and turn.usage.model)

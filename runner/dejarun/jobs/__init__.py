@@ -1,4 +1,4 @@
-"""Run one job, store it and raise its alerts: the one path for the command line and the daemon."""
+"""Runs a job, stores its result and raises its alerts, for the command line and the daemon."""
 
 from dejarun.jobs.runner import ALREADY_RUNNING, Runner, open_history
 

@@ -38,7 +38,7 @@ class SecretReferences:
         for name in [*sorted(of_job), *sorted(of_settings - of_job)]:
             for label, secret in _labelled(name, deployment.secrets):
                 self._values[label] = secret
-                # A task is made of the job's file, the redaction rules and a stored trace. The
+                # A task holds only the job's file, the redaction rules and a stored trace. So the
                 # worker need not have any other variable, such as the database's.
                 if in_worker or name in of_job or secret in in_rules:
                     self._labels.setdefault(secret, label)
@@ -112,7 +112,7 @@ _KEYS_USED = (
     "sandbox_paths",
     "sandbox_hosts",
 )
-_QUOTING_CODE = ("problem", "findings")  # in a result; the rest comes from a redacted trace
+_QUOTING_CODE = ("problem", "findings")  # the fields of a result that are not redacted yet
 _REMEDY = "Give the worker the same suite"
 
 

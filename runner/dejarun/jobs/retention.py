@@ -1,7 +1,7 @@
-"""What a deployment keeps, and for how long.
+"""Removes what a deployment no longer needs to keep.
 
 Trials, drafts and borrowed answers follow the traces that they were made from: they are redacted
-with them, and go when they do.
+with them, and removed with them.
 """
 
 import logging
@@ -32,7 +32,7 @@ from dejarun.trace.storage.folder import id_in_name
 _BORROWED = re.compile(r',"borrowed":"([\w-]+)"(?=(?:,"\w+":"\w*")*\}$)', re.MULTILINE)
 log = logging.getLogger(__name__)
 _DECLARE_EVERY = 3600.0
-_last_declared: dict[str, tuple[object, float]] = {}  # by URL: what, and when to say it again
+_last_declared: dict[str, tuple[object, float]] = {}  # by URL: the policy, and when to repeat it
 
 
 @dataclass
@@ -87,7 +87,7 @@ def declare(deployment: Deployment, store: Store | None = None) -> None:
 
 
 def _watched(deployment: Deployment, store: Store) -> list[str]:
-    """The ids of the reference runs. An eval that lost them would lose its history too."""
+    """List the reference runs' ids, which are kept since an eval's history depends on them."""
     evals = [name for name, job in deployment.jobs.items() if job.has_trials]
     if not evals:
         return []
@@ -118,9 +118,9 @@ def prune_traces(
     *,
     dry_run: bool = False,
 ) -> tuple[timedelta, list[str]]:
-    """Remove old traces but those that a job names, and return the age limit and what went.
+    """Remove old traces that no job names. Return the age limit and the removed locations.
 
-    Without `age`, config.yaml decides, and else whichever deployment last declared to the folder.
+    Without `age`, config.yaml decides, or else the deployment that last declared to the folder.
     """
     if hidden := hidden_by_variables(deployment):
         raise ConfigError(f"No trace was removed, as a job's own are not known. {hidden[0]}")
@@ -202,7 +202,7 @@ def expire(
     in_suites: Collection[Path],
     now: datetime,
 ) -> int:
-    """Remove what was made from traces that are gone, and count the trials among that.
+    """Remove what was made from traces that are gone, and return the number of trials removed.
 
     `removed` are the locations that were just pruned. Recorders prune too, and tell nobody.
     """

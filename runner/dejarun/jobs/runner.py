@@ -51,7 +51,7 @@ def open_history(deployment: Deployment) -> Store:
 
 
 def catch_up(deployment: Deployment, store: Store, job: str) -> None:
-    """Make the edits to a job's baselines that this host has not made yet.
+    """Apply to this host's baseline files the accepted changes that it does not have yet.
 
     Each is noted in the state folder, so a baseline that is later reverted in git stays reverted.
     """
@@ -170,7 +170,7 @@ class Runner:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
                 return _not_run(job, ALREADY_RUNNING, message)
-            # A suite's globs may have gained a file, so it declares each time. Canaries need not.
+            # Declare retention at each run of a suite, whose globs may match new files.
             if not self._scratch and (job.is_suite or self._declared is not deployment):
                 self._declared = deployment
                 retention.declare(deployment, self.store)
@@ -202,7 +202,7 @@ class Runner:
                 self.store.abandon_run(run_id)
 
     def note_schedules(self) -> None:
-        """Record that the configuration's schedules are in force, for the report to judge by."""
+        """Store the current schedules, by which the report judges whether a run was late."""
         if self._scheduled is not (deployment := self.deployment):
             ScheduleHistory(self.store, deployment, self._clock()).save()
             self._scheduled = deployment
@@ -235,7 +235,7 @@ class Runner:
         return retention.prune(self.deployment, self.store, self._clock())
 
     def _in_use(self, deployment: Deployment) -> Deployment:
-        """The deployment, with an empty history and no receivers if nothing is to be kept."""
+        """Return the deployment, or with `keep=False` a copy with no history and no receivers."""
         if not self._scratch:
             return deployment
         settings = deployment.settings.model_copy(update={"state": self._scratch, "database": None})
@@ -286,7 +286,7 @@ def _not_run(job: Job[Any], code: Code, *messages: str) -> JobResult:
 
 
 def _as_interrupted(result: JobResult) -> JobResult:
-    """Mark a result as interrupted. What the run did check may have passed, but the job has not."""
+    """Mark a result as interrupted, so that the job does not pass even if its cases did."""
     findings = result.findings
     if not any(finding.code == "interrupted" for finding in findings):
         message = "the run was told to stop, and may have left cases unchecked"

@@ -55,7 +55,7 @@ class TlsFiles(NamedTuple):
 
     ca: str | None = None
     cert: str | None = None
-    key: str | None = None  # by default it is in `cert`
+    key: str | None = None  # by default, the key is in `cert`
 
     def context(self) -> ssl.SSLContext:
         """Build the TLS context. Raises ValueError, which names the file at fault."""
@@ -133,7 +133,7 @@ class Deadline:
         return left
 
     def extend(self, seconds: float) -> None:
-        """Add time, since waiting our turn must not count as the third party's slowness."""
+        """Add time, so that waiting in our own queue does not count against the server."""
         self._end += seconds
 
 
@@ -141,7 +141,7 @@ _DEADLINE: ContextVar[Deadline] = ContextVar("deadline")
 
 
 class Network(httpcore.NetworkBackend):
-    """Opens connections. A host is looked up once, so the address judged is the one used."""
+    """Opens connections. A host is looked up once, so the address checked is the one used."""
 
     def __init__(self) -> None:
         self._sockets = httpcore.SyncBackend()
@@ -149,7 +149,7 @@ class Network(httpcore.NetworkBackend):
         self._tls_names: dict[str | None, str] = {}
 
     def naming(self, host: str, name: str) -> "Network":
-        """The same network, where the host must prove that it is `name`.
+        """Return a copy in which the host's TLS certificate is checked against `name`.
 
         httpcore has an extension for this, but disregards it behind a proxy.
         """
@@ -257,7 +257,7 @@ class HttpResponse:
 
 
 class _Route(NamedTuple):
-    """What requests must have in common to share a pool of connections."""
+    """The key of a connection pool: requests with an equal route share connections."""
 
     proxy: str | None
     is_secure: bool
@@ -377,7 +377,7 @@ def origin_of(url: httpx.URL) -> str:
 
 
 def site_of(url: httpx.URL, host_header: str | None) -> httpx.URL:
-    """The URL as the server reads it."""
+    """Return the URL with the Host header's name in place of its own host."""
     named = host_header and parse_url(f"{url.scheme}://{host_header}")
     return url.copy_with(netloc=named.netloc) if named else url
 
@@ -433,7 +433,7 @@ def _certificate_ends(response: httpcore.Response) -> float | None:
 
 
 def explain(error: BaseException, host: str, is_proxied: bool, files: TlsFiles) -> HttpError:
-    """Why a request failed. It goes by class names, which httpcore, httpx and httpx2 share."""
+    """Explain why a request failed, by the class names that httpcore, httpx and httpx2 share."""
     name, reason = type(error).__name__, str(error) or type(error).__name__
     if "Timeout" in name:
         return HttpError("timeout", f"{host} did not answer in time")
@@ -455,14 +455,14 @@ def _tls_error(error: ssl.SSLError, host: str, *, has_certificate: bool) -> Http
     if _CERTIFICATE_ALERT.search(why):
         what = "refused the client certificate" if has_certificate else "wants a client certificate"
         return HttpError("client_certificate", f"{host} {what} ({why})")
-    if "ALERT_HANDSHAKE_FAILURE" in why and not has_certificate:  # all that TLS 1.2 says
+    if "ALERT_HANDSHAKE_FAILURE" in why and not has_certificate:  # TLS 1.2 gives no more detail
         message = f"{host} ended the TLS handshake, as one that wants a client certificate does"
         return HttpError("client_certificate", f"{message} ({why})")
     return HttpError("tls", f"TLS with {host} failed: {why}")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and each that led to it. httpcore keeps the first among its arguments."""
+    """Yield an error and its causes, including one that httpcore passes as an argument."""
     while error is not None:
         yield error
         wrapped = error.args[0] if error.args else None

@@ -1,4 +1,4 @@
-"""HTTP content codings: undone within a limit, and applied again."""
+"""Decompresses HTTP bodies up to a size limit, and compresses them again."""
 
 import zlib
 from contextlib import suppress

@@ -39,7 +39,7 @@ def events(body: str) -> list[Event]:
     found: list[Event] = []
     name = ""
     spans: list[tuple[int, int]] = []
-    for line in _LINE.finditer(body):  # which ends with an empty one
+    for line in _LINE.finditer(body):  # the last match is always an empty line
         field = line[1]
         if field == "data:":
             spans.append(line.span(2))
@@ -65,7 +65,7 @@ def _events_in(body: str, name: str, spans: list[tuple[int, int]]) -> list[Event
 
 
 def with_data(body: str, changes: Iterable[tuple[Event, str]]) -> str:
-    """The body with new data in these events, given in order. It keeps every line end."""
+    """Replace the data of these events, which must be in order, keeping every line end."""
     parts, position = [], 0
     for event, data in changes:
         lines = data.split("\n") + [""] * len(event.spans)
@@ -76,14 +76,14 @@ def with_data(body: str, changes: Iterable[tuple[Event, str]]) -> str:
 
 
 def chunks(body: bytes) -> list[bytes]:
-    """The body as a server sends it: server-sent events one by one, and anything else whole."""
+    """Split a body as a server sends it: one chunk for each event, or else one in all."""
     pieces = _EVENT_END.split(body) if body.startswith((b"data:", b"event:")) else [body]
     return [piece for piece in pieces if piece]
 
 
 MEDIA_TYPE = "application/vnd.amazon.eventstream"
 
-FrameHeaders = dict[str, Any]  # text, or [type, hex] for the other types
+FrameHeaders = dict[str, Any]  # each value is text, or [type, hex] for other types
 
 _STRING = 7
 _SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # the other types state their size
@@ -91,7 +91,7 @@ _ONE_LINE_OBJECT = re.compile(r"\{[^\r\n]*")
 
 
 def to_text(data: bytes) -> str:
-    """Turn AWS's frames into events, but for a last one that was cut. Raises ValueError."""
+    """Turn AWS's frames into events, dropping a last frame that was cut. Raises ValueError."""
     try:
         return "".join(_event(headers, payload) for headers, payload in _frames(data))
     except (IndexError, struct.error):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 Reason = Literal["telemetry", "token", "ignored"]
 
-# A path and a header's start. A path alone could be a write of the agent's own.
+# Exporters are known by a path and a header's prefix. A path alone could be the agent's own write.
 _EXPORTERS = (
     (r"/v1/(?:traces|metrics|logs)", "content-type", "application/x-protobuf"),
     (r"", "user-agent", "otel-otlp-exporter"),
@@ -25,8 +25,8 @@ _EXPORTERS = (
     (r"/traces/ingest", "authorization", "bearer "),
     (r"", "openai-beta", "traces="),
 )
-# A token request has no form of its own, and the agent's may ask for more than a token. So an
-# SDK's is known by the module that makes it.
+# An SDK's token request is known by the module that makes it. It has no fixed form, and a similar
+# request from the agent may do more than get a token.
 _CREDENTIAL_MODULES = re.compile(
     r"anthropic\.lib\.credentials\._(?:providers|workload)|openai\.auth|msal|azure\.identity"
     r"|(?:aio)?botocore\.(?:credentials|tokens)"
@@ -37,7 +37,7 @@ _TOKEN_PATH = re.compile(r"token[^/]*$", re.IGNORECASE)
 
 
 def listed(patterns: Sequence[str]) -> list[str]:
-    """What HTTP calls are not matched on, for a trace's header."""
+    """Describe what HTTP matching ignores, for a trace's header."""
     return [
         "http: order of query and form parameters, signatures in them, multipart boundaries",
         "http: telemetry exporters (OTLP, Sentry, Langfuse, LangSmith, Logfire, Agents SDK)",
@@ -86,10 +86,7 @@ def _provides_credentials(module: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern for URLs.
-
-    A host covers all its ports and paths, and a path those below it.
-    """
+    """Compile a URL pattern. A host covers all its ports and paths, and a path those below it."""
     address = re.sub(r"(?i)^https?://", "", pattern.strip())
     host, slash, path = address.partition("/")
     if "@" in host:

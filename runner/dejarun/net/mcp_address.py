@@ -1,4 +1,4 @@
-"""What tells one MCP server from another, and what a trace may say of where it is."""
+"""Identifies an MCP server by its address, without storing any secret in it."""
 
 import os
 import re

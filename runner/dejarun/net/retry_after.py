@@ -29,7 +29,7 @@ def pause_before_retry(
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a response's headers ask for, if they ask."""
+    """Read the seconds to wait from a response's Retry-After headers, if it has any."""
     lowered = {name.lower(): value for name, value in headers.items()}
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):

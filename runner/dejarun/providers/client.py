@@ -81,12 +81,12 @@ class ModelClient:
                 break
             if not self._pause(pause_before_retry(attempt, response.headers, problem.delay)):
                 break
-        # A local server's key may be a word, such as "ollama", that an answer uses as one.
+        # A local server's key may be an ordinary word, such as "ollama", so leave such a key.
         key, text = self._settings.api_key, response.text
         if key and (problem or len(key) > _LONGEST_WORD):
             text = text.replace(key, "…")
         return response.status, text
 
     def _pause(self, seconds: float | None) -> bool:
-        """Whether to try again."""
+        """Wait before a retry, and return whether to try again."""
         return seconds is not None and not self._wait(seconds)

@@ -1,4 +1,4 @@
-"""What a wire format says of itself, and the reply that it reads from a model's answer."""
+"""The interface of a provider's wire format, and the Reply that each format reads."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _CLOSES = lazy_pattern(
 
 
 def without_thinking(text: str) -> str:
-    """The text without what stands in tags such as <think>.
+    """Remove the model's thinking, in tags such as <think>, from a text.
 
     A chat template may hold the opening tag, and a token limit may cut off the closing one.
     """
@@ -52,7 +52,7 @@ class Reply(Struct):
     cached_tokens: int | None = None  # the part of `input_tokens` that was read from a cache
     known: bool = False  # whether it came in a format that is read here
     is_compaction: bool = False  # it only gives back a shorter history, and answers nothing
-    pending: str | None = None  # the id to ask for, while a background request is unanswered
+    pending: str | None = None  # the id to poll, while a background request is unanswered
 
 
 class DraftCall(Struct):
@@ -87,7 +87,7 @@ class Draft:
     def used(
         self, input_tokens: int | None, output_tokens: int | None, cached: int | None = None
     ) -> None:
-        """Note the tokens used. Streams report running totals, so the last one stands."""
+        """Note the tokens used. Streams report running totals, so the last one counts."""
         if input_tokens or self.reply.input_tokens is None:
             self.reply.input_tokens = input_tokens
         if output_tokens or self.reply.output_tokens is None:
@@ -119,7 +119,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Endpoint(Struct, frozen=True):
-    """Requests that are known by the end of their path and the shape of their body."""
+    """A model API's endpoint, recognised by the end of its path and the shape of its body."""
 
     endings: tuple[str, ...]
     fits: Callable[[Object], bool]
@@ -129,7 +129,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class HostedTool(Struct, frozen=True):
-    """Something in a request that has the provider act, and so could change what lasts."""
+    """A part of a request that makes the provider act, and so could have side effects."""
 
     kind: str  # its type, as `allow_hosted_tools` names it
     # "mcp" calls a server, "approval" lets such a call go ahead, "container" works in a
@@ -142,14 +142,14 @@ class Threads(Struct, frozen=True):
     """How a provider keeps a conversation, so that a request need only send what is new."""
 
     field: str  # the field of a request that holds its turns
-    previous: Callable[[Object], str]  # the id of what a request goes on from, if anything
-    forks: Callable[[Object], bool]  # whether going on from it leaves it as it was
-    links: tuple[str, ...]  # the fields that name it
-    turns: Callable[[Object], list[Any]]  # a request's own
-    # From a response's events: its id, and its turns if they can be had whole.
+    previous: Callable[[Object], str]  # the id that a request continues from, if any
+    forks: Callable[[Object], bool]  # whether continuing leaves the stored conversation unchanged
+    links: tuple[str, ...]  # the fields that name the stored conversation
+    turns: Callable[[Object], list[Any]]  # the turns that a request itself holds
+    # Reads a response's id from its events, and its turns if they are complete.
     answer: Callable[[list[Object]], tuple[str, list[Any] | None]]
     needs_storage: Callable[[Object], bool]  # whether a request names a stored response or item
-    # The turns as they can be sent again, given which ids the provider still knows.
+    # Makes turns fit to send again, given a test of which ids the provider still knows.
     portable: Callable[[list[Any], Callable[[str], bool]], list[Any]] = lambda turns, known: turns
 
 
@@ -159,7 +159,7 @@ class Format(Struct, frozen=True):
     endpoints: tuple[Endpoint, ...]
     owns: Callable[[Object], bool]  # whether a response, or one event of it, is in this format
     read: Callable[[Object, Draft], None]
-    # Those of a request's tools that are neither run by the agent nor known to change nothing.
+    # Yields a request's tools that the provider runs, unless they are known to be harmless.
     hosted: Callable[[Object], Iterator[HostedTool]] = lambda body: typed_tools(body.get("tools"))
     threads: Threads | None = None
     unstored: Callable[[Object], Object] = lambda body: body  # the request, with storage off

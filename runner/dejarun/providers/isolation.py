@@ -1,4 +1,4 @@
-"""Making a live model request harmless: it must change nothing that lasts at the provider."""
+"""Rewrites a live model request so that it has no lasting effect at the provider."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from dejarun.providers.wire import Object, events, less, obj, objects, string
 
 
 class Refusal(Exception):
-    """A request that cannot be made harmless, and so is not sent."""
+    """Raised for a request that cannot be made harmless, and so is not sent."""
 
     def __init__(self, code: Code, why: str, remedy: str) -> None:
         super().__init__(f"the request was not sent: {why}")
@@ -19,7 +19,7 @@ class Refusal(Exception):
 
 
 class Isolation:
-    """What one run knows of the state at its providers, and so what it may send them.
+    """Tracks what one run has stored at its providers, to decide what it may send them.
 
     `recorded` are the request and response of the model calls in the trace that the run
     started from. They show whether the agent needs storage, and what a stored prompt holds.
@@ -29,13 +29,13 @@ class Isolation:
         self, allowed: Iterable[str] = (), recorded: Iterable[tuple[Object, str]] = ()
     ) -> None:
         self._allowed, self._recorded = {undated(kind) for kind in allowed}, list(recorded)
-        self._histories: dict[str, list[Any] | None] = {}  # by the id that stands for them
-        self._live: list[str] = []  # responses
-        self._stored: list[str] = []  # those of them that the provider kept
+        self._histories: dict[str, list[Any] | None] = {}  # by response or conversation id
+        self._live: list[str] = []  # the responses that this run got live
+        self._stored: list[str] = []  # the live responses that the provider kept
         self._unstored: list[str] = []  # responses that it never kept, or may have dropped
 
     def has_made(self, id: str) -> bool:
-        """Whether this came from a live response of this run, and so belongs to nobody else."""
+        """Whether an id came from a live response of this run, so that no other run uses it."""
         return _names(self._live, id)
 
     def isolated(self, path: str, body: Object) -> Object:
@@ -55,7 +55,7 @@ class Isolation:
         return found.unstored(body)
 
     def saw(self, path: str, body: Object, response: str, *, sent: Object | None) -> None:
-        """Note a model's response. `sent` is the request as it went out, if it did."""
+        """Note a model's response. `sent` is the request as sent, or None if it was replayed."""
         found = format_at(path)
         is_kept = bool(found and sent and found.unstored(sent) != sent)
         is_kept |= bool(sent and (sent.get("background") or "thread" in sent))
@@ -73,7 +73,7 @@ class Isolation:
             self._histories[previous] = whole
 
     def saw_other(self, method: str, path: str, body: object, response: str) -> None:
-        """Note a request about one of OpenAI's conversations, which shows what it holds."""
+        """Note a request to OpenAI's conversations API, which shows what a conversation holds."""
         _, marker, rest = path.rstrip("/").partition("/conversations")
         answer = next(iter(events(response)), {}) if marker else {}
         items, id = objects(obj(body).get("items")), rest.strip("/").removesuffix("/items")

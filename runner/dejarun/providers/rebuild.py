@@ -1,4 +1,4 @@
-"""Messages, tools and settings in any shape, rebuilt as OpenAI chat and then for Anthropic.
+"""Converts messages, tools and settings of any shape to OpenAI chat, and from that to Anthropic.
 
 The shapes are those of providers and of frameworks. They are told apart by their keys, as an
 export seldom says which one it holds. What has no place in a chat request is named in `missing`.
@@ -71,7 +71,7 @@ _SETTINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "parallel_tool_calls": (bool, ()),
 }
 _SETTINGS_UNDER = ("config", "generation_config", "inference_config", "options")
-# Each format keeps the answer's schema under one of these fields, and then under some of those.
+# The fields in which formats keep the answer's schema, and the keys that it may be nested under.
 _OUTPUT_FIELDS = (
     *("response_format", "response_json_schema", "response_schema"),
     *("output_config", "output_format", "text", "format"),
@@ -88,7 +88,7 @@ class Untranslatable(Exception):
 
 
 def is_cut(value: Any) -> bool:
-    """Whether a value that `nested` left as text began as JSON."""
+    """Whether a value is text that starts like JSON but did not parse, as when it was cut off."""
     return isinstance(value, str) and bool(_OPENS_JSON.match(value))
 
 
@@ -99,8 +99,8 @@ def no_definition(tool: str) -> str:
 class Chat:
     """Messages and tool definitions, gathered in OpenAI's chat format.
 
-    Set `is_request` for a request that a provider really took, as opposed to an export's account
-    of one. Its texts are then never parsed, and its calls get new ids, which any provider takes.
+    Set `is_request` for a request that a provider really accepted, and not for an export's copy.
+    Its texts are then never parsed, and its calls get new ids that any provider accepts.
     """
 
     def __init__(self, *, is_request: bool = False) -> None:
@@ -174,7 +174,7 @@ class Chat:
     def _message(self, given: Object, role: str) -> None:
         role, content = _ROLES.get(role.lower(), "user"), first(given, "parts", "content")
         if string(content).startswith("[{") and not self._is_request:
-            # Some write a list of parts, or of calls, as text.
+            # Some exporters write a list of parts, or of calls, as text.
             kinds = {_kind(part) for part in objects(nested(content))}
             if kinds & {*_CALLS, *_RESULTS} or (role != "tool" and kinds & {"text", "input_text"}):
                 content = nested(content)
@@ -211,7 +211,7 @@ class Chat:
             message.setdefault("tool_calls", []).append(self._call(call))
 
     def _part(self, given: Any) -> Object | None:
-        """The text or picture that a part shows. A tool's result becomes a message at once."""
+        """Convert a part to text or an image. A tool's result is added as a message instead."""
         part = {"text": given} if isinstance(given, str) else _unwrapped(obj(given))
         kind, text = _kind(part), first(part, "text", "content", "refusal")
         if kind in _RESULTS:
@@ -274,7 +274,7 @@ class Chat:
         if given.get("is_error") or given.get("status") == "error":
             self.failed.add(call_id)
         message = {"role": "tool", "tool_call_id": call_id, "content": self._result_text(given)}
-        # Chat takes nothing between a call and its result, though other formats do.
+        # OpenAI chat allows nothing between a call and its result, though other formats do.
         at = len(self.messages)
         while answered and self.messages[at - 1]["role"] in ("user", *SYSTEM_ROLES):
             at -= 1
@@ -388,7 +388,7 @@ def _schema_in(given: Object) -> Object:
 
 
 def flattened(*requests: Object) -> Object:
-    """The requests' fields in snake case, with their settings at the top. Later ones count."""
+    """Merge requests' fields and nested settings into one object in snake case. Later ones win."""
     fields: Object = {}
     for request in map(in_snake_case, requests):
         for holder in (*(in_snake_case(request.get(key)) for key in _SETTINGS_UNDER), request):
@@ -448,10 +448,10 @@ def as_openai_chat(path: str, body: Object) -> Object:
 
 
 def _rebuilt(path: str, body: Object, chat: Chat) -> Object:
-    """Read a request into `chat`, and give it in OpenAI's chat format.
+    """Read a request into `chat`, and return it in OpenAI's chat format.
 
-    Only thinking may be left out, as no other provider takes it back. Any other loss raises
-    Untranslatable, since the model would be judged on another question.
+    Only thinking may be left out, as no other provider accepts it. Any other loss raises
+    Untranslatable, since the model would be judged on a different question.
     """
     if (found := format_at(path)) is None:
         raise Untranslatable("a format that dejarun does not know")
@@ -506,7 +506,7 @@ def as_anthropic_messages(path: str, body: Object) -> Object:
             {"role": role, "content": [block for _, block in turn]}
             for role, turn in groupby(blocks, lambda each: each[0])
         ],
-        # Anthropic takes a temperature up to 1, and its newer models not both settings.
+        # Anthropic's temperature is at most 1, and its newer models refuse it with top_p.
         temperature=None if temperature is None else min(temperature, 1),
         top_p=chat.get("top_p") if temperature is None else None,
         stop_sequences=chat.get("stop"),

@@ -106,7 +106,7 @@ SCHEMA_FIELDS = (
     *("parametersJsonSchema", "parameters_json_schema", "parameters"),
     *("input_schema", "inputSchema"),
 )
-# In a JSON schema, the keys under these are the user's names, and the values under those are data.
+# Keywords of a JSON schema whose keys are the user's own names, and those whose values are data.
 _NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("default", "const", "enum", "example", "examples")
 _DEEPEST = 100
@@ -175,7 +175,7 @@ def last_user_text(body: object) -> str:
 
 
 def earlier_turns(body: object) -> list[tuple[str, str]]:
-    """Who said what, up to the model's last turn: the history that a request brings with it."""
+    """List the role and text of each turn in a request, up to the model's last one."""
     said = [
         (role, _turn_text(turn))
         for field in _TURN_FIELDS
@@ -193,7 +193,7 @@ def count_turns(arguments: object) -> int:
 
 
 def without_signed_thinking(body: Object, is_spoiled: Callable[[str, str], bool]) -> Object:
-    """The body without each signed block for whose text and signature `is_spoiled` holds."""
+    """Drop each signed thinking block for which `is_spoiled(text, signature)` is true."""
 
     def keeps(block: object) -> bool:
         signed = obj(obj(obj(block).get("reasoningContent")).get("reasoningText")) or obj(block)

@@ -26,7 +26,7 @@ from dejarun.providers.wire import (
 # "request": the provider refuses this one request. "output": it rejects what the model wrote.
 Kind = Literal["retry", "bad_key", "quota", "request", "output"]
 
-# After these, no other request to the provider can do better.
+# The errors after which no other request to the provider can succeed.
 _FATAL: dict[Kind, tuple[Code, str]] = {
     "bad_key": ("bad_key", 'Check the API key: the one that the workers get, or "api_key".'),
     "quota": ("quota_spent", "Check the account's billing and limits."),
@@ -49,7 +49,7 @@ _ABOUT_THE_OUTPUT = lazy_pattern(
     r"tool_use_failed|json_validate_failed|output_parse_failed"
     r"|model produced invalid sequence|error parsing tool call|failed to parse tool call"
 )
-# Reasons to stop that are no answer, by whose doing they are.
+# The stop reasons that mean that there is no answer, each with its kind of problem.
 _STOPS: dict[str, Kind] = {
     **dict.fromkeys(("error", "timeout", "failed", "server_timeout", "abort"), "retry"),
     "network_error": "retry",
@@ -119,7 +119,7 @@ def _unknown(event: Object, draft: Draft) -> None:
 
 
 def problem_in(status: int, body_text: str | None, *, read_to_end: bool = False) -> Problem | None:
-    """What went wrong, whatever the status and wherever in a stream it stands.
+    """Find the problem in a response, even under a good status or in the middle of a stream.
 
     Only with `read_to_end` is a stream that lacks its last event taken for an outage.
     """
@@ -161,7 +161,7 @@ def _kind(status: int, error: Object, body: str) -> Kind:
 
 
 def _stop_in(event: Object) -> tuple[Kind, str] | None:
-    """A reason for stopping that is a refusal, an outage or a rejected output, and its account."""
+    """Find a stop reason that means a refusal, an outage or a rejected output, and describe it."""
     if blocked := obj(event.get("promptFeedback")).get("blockReason"):
         why = string(event["promptFeedback"].get("blockReasonMessage"))
         return "request", f"the prompt was blocked ({blocked}). {why}".strip()

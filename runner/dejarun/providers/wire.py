@@ -1,4 +1,4 @@
-"""Reading JSON whose shape nobody has promised."""
+"""Helpers that read JSON of unknown shape."""
 
 import base64
 import json
@@ -73,7 +73,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def loads(text: str | bytes) -> Any:
-    """Parse JSON into values that can be stored: NaN and halves of emoji go. Raises ValueError."""
+    """Parse JSON, replacing NaN and lone surrogates, which cannot be stored. Raises ValueError."""
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError:
@@ -82,7 +82,7 @@ def loads(text: str | bytes) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """The value that a text holds as JSON, or else the value itself."""
+    """Parse a string that holds JSON. Return any other value as it is."""
     try:
         return loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -12,7 +12,7 @@ from dejarun.common.text import one_line, printable
 from dejarun.receivers.base import Failure, Headers, HttpReceiver, Notification, inert, timestamp
 
 _PATH = "/api/v2/alerts"
-# It takes an alert that expires for one that recovered. This outlasts a weekly cron.
+# Alertmanager treats an expired alert as resolved, so this must outlast a weekly schedule.
 _LIFE = timedelta(days=8)
 
 

@@ -1,4 +1,4 @@
-"""What every receiver has in common: its keys, what it is given, and how it posts and fails."""
+"""The base classes of receivers, and the types that they take and return."""
 
 import json
 import re
@@ -66,9 +66,9 @@ class Match(Spec):
 class BaseReceiver(Spec):
     """An entry of `alerts`. A subclass narrows `type`, adds its keys, and can `send`."""
 
-    groups: ClassVar[bool] = True  # a person reads each message, so one stands for a whole cause
+    groups: ClassVar[bool] = True  # a person reads it, so send one message for each cause
     keeps_state: ClassVar[bool] = False  # holds a firing message open until that one is resolved
-    forgets: ClassVar[bool] = False  # must be sent the open alerts again and again
+    forgets: ClassVar[bool] = False  # must be sent the open alerts repeatedly
     pace: ClassVar[float] = 0  # the fewest seconds between two messages
 
     type: str
@@ -98,7 +98,7 @@ def inert(text: str) -> str:
 
 
 def fitted(text: str, limit: int) -> str:
-    """Cut the middle out, since a message ends with what to do about it."""
+    """Shorten a text by cutting its middle, since a message ends with what to do."""
     if len(text) <= limit:
         return text
     tail = limit // 3

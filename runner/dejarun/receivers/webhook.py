@@ -40,7 +40,7 @@ def _signing_secret(secret: str) -> str:
 
 
 class WebhookSpec(HttpReceiver):
-    """One POST of JSON for each piece of news about a case."""
+    """A URL that gets one POST of JSON for each alert about a case."""
 
     groups = False
 
@@ -67,7 +67,7 @@ class WebhookSpec(HttpReceiver):
 
 
 def _within(data: dict[str, Any], limit: int) -> dict[str, Any]:
-    """The payload with its long texts and lists shortened, as far as the limit needs."""
+    """Shorten a payload's long texts and lists until it fits the limit."""
     fitting, size = data, limit
     while len(encoded(fitting)) > limit and size > 100:
         size //= 2

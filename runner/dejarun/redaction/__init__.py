@@ -1,1 +1,1 @@
-"""Finding secrets, and putting stand-ins in their place."""
+"""Finds secrets and personal data, and replaces them with stand-ins."""

@@ -1,9 +1,9 @@
-"""The search for what to hide in encoded JSON, however deeply its strings are nested or escaped.
+"""Finds what to hide in encoded JSON, however deeply its strings are nested or escaped.
 
-Working on the text keeps all else byte for byte. It also treats a value alike whether it is
-a tool's result or that result quoted inside the next model request, which replay depends on.
+Working on the text keeps all else byte for byte. It also treats a value alike whether it is a
+tool's result or that result quoted inside the next model request, which replay depends on.
 
-One fast pass looks for signs. Only a text that shows one is read closely.
+One fast pass looks for signs, which are cheap hints of a secret. Only a text with one is searched.
 """
 
 import re
@@ -27,9 +27,9 @@ _ESCAPES = (
     r"|\\(?:u[0-9a-fA-F]{4}|')[\w.+-]*@|@[\w.-]*\\+u|\\u0[0-4]\w{2,10}\\*[\"':=]"
 )
 _SIGNS = (forms.PLACE_SIGNS, personal.SIGNS, forms.KEY_SIGNS, forms.CARD_SIGNS, _ESCAPES)
-_MOST_SEARCHED = 64  # secrets that are found even inside a longer word
+_MOST_SEARCHED = 64  # how many secrets are searched for even inside longer words
 _MOST_ALIKE, _FEW_WORDS = 256, 24
-_MOST_SPLIT = 2**18  # bytes; a text's words take ten times its room
+_MOST_SPLIT = 2**18  # bytes; splitting a text into words takes ten times its memory
 _CHUNK = lazy_pattern(rb"(?s).{1,8192}[A-Za-z0-9]*")
 _IN_BASE64 = bytes(bytes([each]).isalnum() or each in b"+/_-" for each in range(256))
 _WORD = lazy_pattern(rb"[A-Za-z0-9]+")
@@ -45,7 +45,7 @@ _METHODS = (b"POST", b"HEAD", b"PATCH")
 
 
 class Span(Struct, gc=False):
-    """Where one value to hide stands in the encoded JSON."""
+    """The position of one value to hide in the encoded JSON."""
 
     start: int
     end: int
@@ -60,7 +60,7 @@ class _Entry(NamedTuple):
 
 
 class Known:
-    """The values that were found once, and so are hidden wherever else they stand."""
+    """The values that were found once, and so are hidden wherever else they appear."""
 
     def __init__(self) -> None:
         self.values: dict[bytes, Kind] = {}
@@ -83,7 +83,7 @@ class Known:
                     self._words_in = _WORDS_ONLY
 
     def near(self, data: bytes) -> list[_Entry]:
-        """The values that the text may hold."""
+        """Return the known values that may be in the text, by a quick check."""
         # `in` is several times slower than `find` on short bytes.
         entries = [entry for part, entry in self._by_part if data.find(part) >= 0]
         for word in self._words_of(data) if self._by_word else ():
@@ -91,7 +91,7 @@ class Known:
         return entries
 
     def _words_of(self, data: bytes) -> Collection[bytes]:
-        # A search for each of a few words costs less than splitting the text into all of its own.
+        # With only a few known words, searching for each is cheaper than splitting the text.
         if len(self._by_word) <= _FEW_WORDS and max(map(data.lower().find, self._by_word)) < 0:
             return ()
         words = _ESCAPE.sub(b" ", data).translate(self._words_in).split()
@@ -135,7 +135,7 @@ class Known:
 
 
 def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
-    """The ways in which code and people write the value again."""
+    """List a value's spellings, and how many of the first are enough to match alone."""
     if kind in SECRETS and b" " not in value:
         return (value,), 1
     sure, doubtful = [value, value.replace(b" ", b"+")], list[bytes]()
@@ -143,7 +143,7 @@ def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
         text = value.decode(errors="replace")
         title, upper, lower = (each.encode() for each in (text.title(), text.upper(), text.lower()))
         sure.append(title)
-        # In another case a name may be an everyday word, such as "brown", or a code.
+        # In lower or upper case, a name may be an everyday word, such as "brown", or a code.
         (sure if len(text) > 3 and upper not in _METHODS else doubtful).append(upper)
         (sure if kind == "street" else doubtful).append(lower)
     elif kind in ("phone", "iban", "identity"):
@@ -152,10 +152,7 @@ def _spellings(value: bytes, kind: Kind) -> tuple[tuple[bytes, ...], int]:
 
 
 def _stands_alone(text: bytes, start: int, end: int, kind: Kind) -> bool:
-    """Whether a match stands by itself.
-
-    A short value inside a longer word or number is a coincidence.
-    """
+    """Whether a match is whole. A short value inside a longer word or number is a coincidence."""
     is_number = text[start:end].isdigit()
     if kind in SECRETS:
         is_joined = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
@@ -173,12 +170,12 @@ def sign_finder(rules: Rules) -> Callable[[bytes], Collection[int]]:
 
 @lru_cache(maxsize=512)
 def is_telling(name: str, rules: Rules) -> bool:
-    """Whether a field's name may be what shows that something under it has to be hidden."""
+    """Whether a field's name suggests that something under it must be hidden."""
     return bool(sign_finder(rules)(b"{%b:[{" % json.encode(name)))
 
 
 def without_blobs(data: bytes) -> bytes:
-    """The text less most of each long run of base64, which shows false signs and no true ones."""
+    """Cut most of each long run of base64, which would only trigger false signs."""
     parts, done, marks = [], 0, data.translate(_IN_BASE64)
     while (start := marks.find(b"\1" * 1024, done)) >= 0:
         parts.append(data[done : start + 100])
@@ -223,7 +220,7 @@ def find_secrets(
     addresses: set[Found] = set()
     for start, end in forms.addresses(text):
         at = text.index(b"@", start)
-        if data[sign := reading.origin(at)] == ord("%"):  # where a bare plus is a space
+        if data[sign := reading.origin(at)] == ord("%"):  # in URL encoding, a plus is a space
             pluses = (n for n in range(at - 1, start, -1) if data[reading.origin(n)] == ord("+"))
             start = next(pluses, start - 1) + 1
         if sign not in ends:
@@ -256,10 +253,7 @@ def _spans(reading: Reading, found: set[Found], rules: Rules) -> list[Span]:
 
 
 def _is_allowed(text: bytes, start: int, kind: Kind, value: bytes, rules: Rules) -> bool:
-    """Whether the allow-list covers a value.
-
-    Personal data stays under an allowed field, also where its form would give it away.
-    """
+    """Whether the allow-list covers a value. An allowed field keeps any personal data in it."""
     field = _FIELD_BEFORE.search(text, max(0, start - 60), start)
     is_part = field and field[1].lower() in (b"day", b"month", b"year")
     is_personal = is_part or kind not in (*SECRETS, "email", "card")

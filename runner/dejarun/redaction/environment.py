@@ -32,7 +32,7 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
         if "WEBHOOK" in name.upper() and any(map(looks.is_generated, data.split(b"/")[3:])):
             yield value
     elif level and not _is_path(name, value):
-        # Under a vague name, a short word is more likely a setting, which shows up everywhere.
+        # Under a vague name, a short value is probably a setting that also appears in plain text.
         is_sure = level is Secrecy.ALWAYS or (level is Secrecy.IF_SETTING and len(value) >= 16)
         if is_sure or looks.is_generated(data):
             yield value

@@ -1,8 +1,8 @@
-"""Readings of encoded JSON without its backslash, percent and entity escapes, and the way back.
+"""Undoes the backslash, percent and entity escapes in encoded JSON, and maps positions back.
 
-In a reading, a double quote is a byte that tells how deeply it was nested: 0 for the JSON's own,
-1 for a quote inside one of its strings, and so on. The deepest stay as they are. So a string ends
-at the next quote that is no deeper than its first.
+The result is a reading. In it, a double quote is a byte that tells how deeply it was nested: 0 for
+the JSON's own, 1 for a quote inside one of its strings, and so on. The deepest stay as they are. So
+a string ends at the next quote that is no deeper than its first.
 """
 
 import html
@@ -17,7 +17,7 @@ Range = tuple[int, int]
 DEPTHS = 6
 QUOTES = r"""\x00-\x06"'"""  # for a character class; 6 is a single quote that was escaped
 _COLOUR = rb"(?:u001[bB]|x1[bB]|033|e)(?:\[[0-9;?]{0,24}[A-Za-z]|\(B)"
-# A list of lines reads as the text that they make. The next string must be no key.
+# Joins a list of lines into one text. The next string must not be a key.
 _NEXT_LINE = rb"""n(?:", ?"(?=(?:[^"\\]++|\\.)*+"[,\]])|', ')"""
 _UNICODE = rb"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
 _BACKSLASHED = re.compile(
@@ -26,7 +26,7 @@ _BACKSLASHED = re.compile(
 _PERCENT = re.compile(rb"(%[0-9a-fA-F][0-9a-fA-F](?:%[0-9a-fA-F][0-9a-fA-F])*+)")  # a run as one
 _ENTITY = re.compile(rb"(&(?:#0?64|#x40|quot|#0?3[49]|#x2[27]);)")
 _MAY_BE_ESCAPED = re.compile(rb"[\\%&\x00-\x06\xf5-\xfb]")
-# UTF-8 has no use for these bytes, so they keep the place of a text's own control characters.
+# UTF-8 never uses these bytes, so they can replace a text's own control characters.
 _CONTROLS, _INNER_QUOTE = bytes(range(0xF5, 0xFC)), b"\xfc"
 _RESERVED = bytes.maketrans(b'"' + bytes(range(7)), _INNER_QUOTE + _CONTROLS)
 _AT_DEPTH = [bytes.maketrans(b'"' + _INNER_QUOTE, b'%c"' % depth) for depth in range(DEPTHS)]
@@ -77,7 +77,7 @@ class Reading:
         )
 
     def origin(self, offset: int, end: bool = False) -> int:
-        """Where this offset lies in the encoded JSON. An `end` lies before any colour code."""
+        """Map an offset back to the encoded JSON. An `end` maps to before any colour code."""
         if len(self._plain) > 1:
             plain, escaped = self._starts
             part = bisect_right(plain, offset) - 1
@@ -90,7 +90,7 @@ class Reading:
         return self._outer.origin(offset, end) if self._outer else offset
 
     def deeper(self, *kinds: re.Pattern[bytes]) -> "Reading":
-        """The reading in which no escape of these kinds is left."""
+        """Undo escapes of these kinds until none is left."""
         for kind in kinds if self.depth + 1 < DEPTHS else ():
             if len(parts := kind.split(self.text)) > 1:
                 return Reading(parts, self).deeper(*kinds)
@@ -98,7 +98,7 @@ class Reading:
 
 
 def readings(data: bytes) -> list[Reading]:
-    """The text without backslash escapes, and then without any, if that differs.
+    """Return the text without backslash escapes, and also without any escapes if that differs.
 
     Both are needed: only the first shows where a value ends in a URL.
     """
@@ -110,7 +110,7 @@ def readings(data: bytes) -> list[Reading]:
 
 
 def plainest(data: bytes) -> bytes:
-    """A value as it is compared, whichever way it was escaped."""
+    """Undo all of a value's escapes, so that it compares equal however it was escaped."""
     if not _MAY_BE_ESCAPED.search(data):
         return data
     return readings(data)[-1].text.translate(AS_WRITTEN)

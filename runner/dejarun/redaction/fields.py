@@ -1,4 +1,4 @@
-"""Values that are hidden for the name that stands near them.
+"""Finds the values to hide because of a name next to them, such as "password".
 
 No syntax is parsed. A value follows its name after a sign such as `:` or `=`, or it is the `value`
 of a record that holds the name, or it stands in the name's column, or it is close by and looks
@@ -19,7 +19,7 @@ from dejarun.redaction.rules import Name, Rules
 
 
 def _pattern(pattern: str) -> re.Pattern[bytes]:
-    """`§` is any quote in a character class, and `¶` is the margin of a line."""
+    """Compile a pattern in which `§` is any quote (inside `[]`), and `¶` is a line's margin."""
     margin = r"(?:[\w./-]+(?<!redacted)[:-]\d+[:-])?"  # as grep prints it
     margin += r"(?:[ \t>+|#*]|-(?=\s)|\d+[\t:|]|\d+\xe2\x86\x92)*+"
     return lazy_pattern(pattern.replace("§", QUOTES).replace("¶", margin).encode())
@@ -80,7 +80,7 @@ _NAMES_A_RECORD = _pattern(
     r"(?i)(?:name|key|id|type|kind|path|field|label|variable|system)[§]?\s*[:=> ]\s*[§]?[\w/:.-]*\Z"
     r"|(?P<control>selector|locator|element)[§]?[:=] ?[§][^\x00\n,]*\Z"
 )
-# Where a record ends, and the fields that may hold its value. A word after a dash is none.
+# Matches the end of a record, and fields that may hold its value, but no word after a dash.
 _IN_RECORD = (
     r"[{}]|/>|\n[ +\d\t>]*- |-?\b(?:\w*[vV]alue|VALUE|old|new|before|after|from|to"
     r"|default|result|data|text)\b"
@@ -122,11 +122,11 @@ class _Finder:
     def __init__(self, text: bytes, rules: Rules) -> None:
         self._text, self._rules = text, rules
         self._found: list[Found] = []
-        self._done = 0  # the end of the last value, in which a name is none
+        self._done = 0  # the end of the last value; names before it are skipped
         self._brackets_read = self._no_head = 0
         self._rows: Range = 0, 0  # where the rows of the last table are
         self._near_read = 0
-        self._may_read = 8 * len(text) + 2**16  # of long words, each of which may hold many names
+        self._may_read = 8 * len(text) + 2**16  # a byte budget: a long word may hold many names
 
     def find(self) -> list[Found]:
         text, named = self._text, self._rules.name
@@ -135,7 +135,7 @@ class _Finder:
             end = _NAME.match(text, start, end).end()  # type: ignore[union-attr]
             if start >= self._done and end - start < 200 and (name := named(text[start:end])):
                 self._look_around(name, start, end)
-        # A postcode alone is a town's.
+        # A postcode with no street near it identifies only a town.
         streets = {start // 256 for start, _, kind in self._found if kind == "street"}
         return [
             found
@@ -170,7 +170,7 @@ class _Finder:
                 self._hide(name, *led.span(1))
 
     def _hide(self, name: Name, start: int, end: int, least: Secrecy = Secrecy.ALWAYS) -> bool:
-        """Hide this value if it is what its name suggests, and at `least` as odd as is asked."""
+        """Hide a value if it fits its name. `least` caps how far the name is trusted."""
         text = self._text
         if name.personal:
             return self._hide_personal(name, start, end, is_whole=True)
@@ -182,7 +182,7 @@ class _Finder:
         if level == Secrecy.IF_ODD:  # a stand-in does not make the words around it odd
             value = stand_ins.IN_BYTES.sub(b"x", value)
         if level == Secrecy.IF_RANDOM:
-            # A conversation's id is no login's.
+            # A session id that is a UUID names a conversation, not a login.
             is_id = name.text in ("session", "session_id", "sessionId") and _UUID.fullmatch(value)
             fits = looks.is_generated(value) and not is_id
         else:
@@ -210,7 +210,7 @@ class _Finder:
         return name.text.lower().endswith("pwd") and value[:1] == b"/" and looks.is_words(value)
 
     def _value(self, name: Name, start: int, joint: re.Match[bytes]) -> bool:
-        """Hide what follows the joint, and say whether that was the name's value."""
+        """Hide the value after a separator such as `=`, and return whether there was one."""
         text, at, kind = self._text, joint.end(), joint.lastgroup
         is_key = joint["close"][-1:] not in (b"", b"*", b"`", b">") and kind != "tight"
         if kind == "tight" and name.secrecy and (simple := _SIMPLE.match(text, at)):
@@ -262,7 +262,7 @@ class _Finder:
         return is_set or name.text in ("requirepass", "masterauth")
 
     def _strings(self, name: Name, string: re.Match[bytes], least: Secrecy) -> bool:
-        """Hide a quoted value, and the one that it is changed to."""
+        """Hide a quoted value, and the new one in a change such as "old" -> "new"."""
         was_hidden = self._hide(name, string.start(1) + 1, string.end() - 1, least)
         arrow = _CHANGED_TO.match(self._text, string.end())
         if arrow and (new := _STRING.match(self._text, arrow.end())):
@@ -400,7 +400,7 @@ class _Finder:
                     was_hidden |= self._hide(name, token.start() + 1, token.end() - 1)
             elif (depth := depth + (1 if token[0] in b"{[" else -1)) <= 0 or not token[0][0]:
                 break
-        self._done = done  # a surer name may stand inside
+        self._done = done  # a stronger name may be nested inside
         return was_hidden
 
     def _below(self, start: int, at: int) -> Iterator[Range]:
@@ -498,7 +498,7 @@ class _Finder:
         self._near_read = max(self._near_read, text.rfind(b",", first, end))
 
     def _column(self, name: Name, start: int, end: int) -> bool:
-        """Hide the values under the name, if it stands in the head of a table."""
+        """Hide a column's values, if the name is in a table's header."""
         if self._rows[0] < start < self._rows[1] or start < self._no_head:
             return False
         text, was_found = self._text, False
@@ -553,7 +553,7 @@ class _Finder:
                 yield cells
 
     def _right_aligned(self, start: int, end: int) -> "_Table":
-        """Read a table as pandas prints it, where one space may be all that parts two columns."""
+        """Read a table as pandas prints it, where columns may be only one space apart."""
         if self._text[start - 1] != ord(" "):
             return [], iter(()), Secrecy.NONE
         text, stop = self._text, self._line(end)

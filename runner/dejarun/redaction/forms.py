@@ -1,4 +1,4 @@
-"""Secrets that are known by their own form, or by the URL or command around them."""
+"""Finds secrets by their own form, or by the URL or command around them."""
 
 import re
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ _CRYPT = r"\$(?:[156y]|2[aby]|apr1|argon2i?d?)\$"  # the start of a password's h
 _UP_TO = r"\b[^\n\x00|]*?"
 _TAKE_P = r"sshpass|(?:docker|podman|az|oc|helm registry) login|mongo(?:sh|dump|restore)?"
 _USER = r"(?:-[a-zA-Z]{0,3}u|-U|--(?:proxy-)?user|--auth)[ =]?"
-# With "#", "," or "/" left unescaped in it, it must not start as a port or a placeholder does.
+# A password may hold an unescaped "#", "," or "/", unless it starts like a port or placeholder.
 _URL_PASSWORD = rf"[^\s{_DOUBLE}/?#,]+|[^\d\s{_DOUBLE}/?][^\s{_DOUBLE}/?]*|[A-Za-z+][\w+=/-]*"
 # In each of these, the secret is the last group that matched.
 _PLACES = "|".join(
@@ -63,11 +63,11 @@ _PLACES = "|".join(
         rf"\bmachine \S+\s+login \S+\s+password {_WORD}",  # a .netrc
         rf"ConvertTo-SecureString (?:-String )?{_STRING}",
         rf"[\s\x00][\w.*-]+{_PG_PORT}[\w*-]+:[\w*.@-]+:([^\s{_DOUBLE}]+)",  # a line of .pgpass
-        rf"\t(?:TRUE|FALSE)\t\d+\t\S+\t([^\s{QUOTES}]{{12,}})",  # and one of a cookie jar
+        rf"\t(?:TRUE|FALSE)\t\d+\t\S+\t([^\s{QUOTES}]{{12,}})",  # a line of a cookie jar
         rf"[{QUOTES}](?:d?[pq]|d|qi|k)[{QUOTES}]: ?[{QUOTES}]([\w-]{{40,}})",  # a JSON Web Key's
     ]
 )
-# These may reach over one of the places above, and so have a search of their own.
+# These may overlap the places above, and so are searched for separately.
 _COMMANDS = "|".join(
     [
         rf"(?:^|\s){_USER}(?:[{QUOTES}][\w.@-]*:([^{QUOTES}\n]+)|[\w.@-]*:([^\s{QUOTES}]+))",
@@ -99,8 +99,8 @@ _ISSUERS = lazy_pattern(
 )
 _SAYS_CARD = lazy_pattern(rb"(?i)card|visa|maestro|karte|carte|tarjeta|\bpan\b|\bcc")
 
-# In encoded JSON, something that each of the forms holds.
-# Long counts are cut short, as they would give the search millions of states on random text.
+# The signs of the forms above in encoded JSON. Long repeat counts are shortened, as they would give
+# the search millions of states on random text.
 KEY_SIGNS = re.sub(r"\{\d\d,?\d*\}", "{4,}", f"{_KEYS}|{_PEM}")
 CARD_SIGNS = rf"(?:^|[^\d.]|\D\.){_CARD}|\d{{4}}\\+[ux]|\\u(?:ff1|06[6f]|09[6e]|0e5)"
 PLACE_SIGNS = (
@@ -147,7 +147,7 @@ def by_place(text: bytes) -> Iterator[Found]:
             value = text[start:end]
             if pattern is _COMMANDS and _NOT_A_PASSWORD.fullmatch(value):
                 continue
-            # After "Basic", a plain word is the next one of a sentence.
+            # "Basic" followed by a plain word is prose, not a header.
             is_prose = match.lastgroup and not (
                 looks.is_odd(value) or re.search(rb".[A-Z=]", value)
             )

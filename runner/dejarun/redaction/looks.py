@@ -1,4 +1,4 @@
-"""What a value looks like: ordinary words, something generated, code or a placeholder."""
+"""Tests of what a value looks like: ordinary words, random text, code or a placeholder."""
 
 import re
 
@@ -86,7 +86,7 @@ def is_sentence(value: bytes) -> bool:
 
 
 def is_distinctive(value: bytes) -> bool:
-    """Whether meeting the value again is more likely a leak than an ordinary word."""
+    """Whether a value is unusual enough that any other occurrence of it is probably a leak."""
     return len(value) >= (9 if value.isalpha() else 6) and not stand_ins.is_hidden(value)
 
 

@@ -1,4 +1,4 @@
-"""Which names say that their value is a secret."""
+"""Judges from a field's name whether its value is a secret."""
 
 import unicodedata
 from enum import IntEnum
@@ -8,7 +8,7 @@ from dejarun.common.text import lazy_pattern
 
 
 class Secrecy(IntEnum):
-    """What a name says of its value."""
+    """How surely a name marks its value as a secret."""
 
     NONE = 0
     IF_RANDOM = 1  # `carrier_token`: a secret only if it looks generated
@@ -21,7 +21,7 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# These count only as the whole name: "pin_color" is none.
+# These count only as the whole name, so "pin_color" is not a secret.
 _WHOLE = dict.fromkeys(
     _set("proxyauthorization setcookie secrets apikeys passwords jwt requirepass masterauth"),
     Secrecy.ALWAYS,
@@ -52,7 +52,7 @@ _LAST = (
         Secrecy.IF_RANDOM,
     )
 )
-# For each vague word, what before it makes it a secret, and what makes it none.
+# For each vague word: the words before it that make it a secret, and those that rule that out.
 _VAGUE = {
     "key": (
         _set(
@@ -94,7 +94,7 @@ _VAGUE = {
     "salt": (_set(""), _set("")),
     "auth": (_set("basic"), _set("no use require requires skip enable disable")),
 }
-# After the word, these make the name one of something about the secret.
+# Suffixes that make a name describe a secret and not hold it, as in "token_type".
 _ABOUT = _set(
     "id ids name names type types kind path file filename dir url uri endpoint host header field "
     "param prefix suffix length len size count counts limit limits usage budget min max ttl "
@@ -105,7 +105,7 @@ _ABOUT = _set(
     "user username login email sock socket scope scopes issuer audience region domain env var "
     "stdin command cmd fingerprint last4 rate through"
 )
-# And these leave it the name of the secret itself.
+# Suffixes after which a name still holds the secret, as in "token_prod".
 VARIANTS = _set(
     "prod production live dev development test staging stage local old new value string text "
     "base base64 b64 hex pem json data binary plain raw confirm confirmation again hash primary "
@@ -115,7 +115,7 @@ _WORD = lazy_pattern(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-zа-я]+\d*|\d+")  # noqa: RU
 
 
 def spaced(words: str) -> str:
-    """A pattern for any of these, in which `_` is any gap or none, and `~` a letter's accent."""
+    """Build a pattern for any of these words. `_` is any gap or none, `~` any accented letter."""
     choices = "|".join(sorted(words.split()))  # RE2 merges the common starts of neighbours
     return choices.replace("_", "[ _-]?").replace("~", r"(?:[a-z]|[\xc3-\xc5].)")
 

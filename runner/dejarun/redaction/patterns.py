@@ -1,4 +1,4 @@
-"""Patterns on RE2, whose time is linear in any text and the same for one choice or hundreds."""
+"""Compiles patterns with RE2, which takes linear time however many alternatives they have."""
 
 from collections.abc import Callable, Collection
 from functools import lru_cache
@@ -24,7 +24,7 @@ def compiled(pattern: str, *, utf8: bool = False, longest: bool = False) -> Any:
 
 @lru_cache(maxsize=32)
 def which_match(*patterns: str) -> Callable[[bytes], Collection[int]]:
-    """A function that gives the numbers of the patterns that a text holds, in one pass."""
+    """Build a function that finds, in one pass, the indexes of the patterns that match a text."""
     together = re2.Set.SearchSet(_options())
     for pattern in (*patterns, "^"):
         together.Add(pattern.encode())

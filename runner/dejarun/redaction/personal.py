@@ -1,4 +1,4 @@
-"""Personal data: the fields that hold it, and the forms that show it without a field."""
+"""Finds personal data by the name of its field, or by its own form."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from dejarun.redaction.forms import Found
 from dejarun.redaction.patterns import compiled
 from dejarun.redaction.stand_ins import Kind
 
-# A "name" may be a thing's, and a "role" such as `recipient` may hold an id.
+# A "name" field may name a thing, and a "role" field such as `recipient` may hold an id.
 Field = Literal["person", "name", "role", "street", "address", "postcode", "phone", "birth", "id"]
 
 _ROLES = (
@@ -20,7 +20,7 @@ _ROLES = (
     "person beneficiary caller attendee reviewer ship_to bill_to cardholder policyholder insured "
     "requester spouse guardian next_of_kin creditor debtor"
 )
-# Things have these names too, so only two capitalised words count.
+# These may name things too, so their value counts only if it is two capitalised words.
 _MAYBE_ROLES = "user client member subscriber driver tenant billing shipping"
 _NAMED: dict[Field, str] = {
     "birth": "(?:dob|date_of_birth|birth_da(?:te|y))(?:_day|_month|_year)? birth_(?:month|year) "
@@ -70,7 +70,7 @@ _FORMS = (
 _SURE = " ".join(each for field, each in _NAMED.items() if field not in ("name", "role"))
 _OTHER_ROLES = f"(?:{names.spaced(_MAYBE_ROLES)})_?name|member|people|billing_?[dD]etails"
 _ANY_ROLE = f"(?i:{names.spaced(_ROLES)}|{_OTHER_ROLES})s?"
-# In a reading, each field's name with the sign after it, which sets it apart from prose.
+# Matches each field's name with the separator after it, which sets it apart from prose.
 NAMES = (
     rf"(?i:{names.spaced(_SURE)}|{names.spaced(_NAMED['name'])})"
     rf"(?:[{QUOTES}:=;|>*)\[\]\t\r\n]|, ?| [ :=|\r\n\xe2])"
@@ -78,7 +78,7 @@ NAMES = (
     rf"|(?i:{names.spaced(_ROLES)})(?:[,\t\r\n]| ?\|)|[a-z]_(?:name|number) "
 )
 _KEY_END = r"""\\*["']?: ?"""
-# In encoded JSON, something that each of the fields holds, and each of the forms.
+# The signs of those fields and forms in encoded JSON, for the fast first pass.
 FIELD_SIGNS = (
     rf"(?i:{names.spaced(_SURE + ' mail')})"
     r"""(?:\\*["']|[:=;|>*\[\]]|,\S|\\+[nrt]| [ :=|\\\xe2]|[\w, ]*\) (?i:values))"""
@@ -138,7 +138,7 @@ _CAPITALISED = lazy_pattern(
     rb"[ -](?:(?:%s) )*(?![a-z])%s){0,4}"
     % (_WORD.pattern, _PARTICLES.replace(" ", "|").encode(), _WORD.pattern)
 )
-# Titles, and words whose loss would break the requests and results that hold them.
+# Titles, and words that are never hidden as names, since requests and results need them.
 _NO_NAME = lazy_pattern(
     f"(?i){names.spaced(_PARTICLES)}|mrs?|ms|miss|mx|dr|prof|sir|jr|sr|iii?|and|of|the|unknown|none"
     "|null|true|false|na|user|assistant|system|tool|text|string|function|message|content|model|name"
@@ -150,7 +150,7 @@ _BUSINESS = lazy_pattern(
     rb"|Team|Support|Services?|Bot|Agent|Coffee|Clinic|Hospital|Pharmacy|Engineering|Systems)\b"
 )
 _GREETING = lazy_pattern(rb"(?:Hello|Hi|Hey|Dear|Thanks?|Good|Yes|No|Please|Where|What|How)\b")
-# What a form says of a field, such as "This field is required."
+# A form's validation message, such as "This field is required."
 _MESSAGE = lazy_pattern(
     rb" (?:is|be|must|should|cannot|your|name|required|blank)\b|^(?i:invalid|missing)|(?: \S+){12}"
 )
@@ -222,7 +222,7 @@ def _iban_length(value: bytes) -> int:
 
 
 def in_field(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> list[Found]:
-    """What a value of this field holds. Unless it `is_whole`, other text may follow the value."""
+    """Find personal data in a field's value. Unless `is_whole`, other text may follow the value."""
     if field in ("person", "name", "role"):
         return _person(field, text, start, end, is_whole)
     if field in ("street", "address"):
@@ -284,7 +284,7 @@ def _is_a_persons(text: bytes, start: int, end: int) -> bool:
 
 
 def says_person(fields: bytes, is_under_role: bool = False) -> bool:
-    """Whether these are a person's fields. A shop has a phone number too."""
+    """Whether a record with these fields describes a person, and not a shop or the like."""
     may_be = (is_under_role or _MAY_SAY_PERSON.search(fields)) and not _MAY_SAY_THING.search(fields)
     is_likely = (may_be or _HAS_MAIL.search(fields)) and not _SAYS_THING.search(fields)
     return bool(is_likely or _SAYS_PERSON.search(fields))

@@ -46,7 +46,7 @@ def holds_text_in_base64(data: bytes) -> bool:
 
 
 def _decoded(tagged: re.Match[bytes]) -> str:
-    """The text in tagged bytes that are no UTF-8, such as a file in an older encoding, or ""."""
+    """Decode tagged bytes that are text in an encoding other than UTF-8, or else return ""."""
     with suppress(binascii.Error):
         sample = base64.b64decode(tagged[1][:4096])
         if len(sample.translate(None, _PRINTABLE)) * 5 <= len(sample) + 10:
@@ -61,12 +61,12 @@ class Redactor:
         self.rules = rules if isinstance(rules, Rules) else rules_from(rules)
         self.learned = 0  # how many values are known; when it rises, earlier text may hold one
         self.raws: dict[StandIn, str] = {}  # the value that each stand-in replaced
-        self.upgraded: dict[StandIn, str] = {}  # the values that an older trace holds in the clear
-        self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by their trace and number there
+        self.upgraded: dict[StandIn, str] = {}  # values that an older trace left unredacted
+        self.adopted: dict[tuple[str, StandIn], StandIn] = {}  # by source trace and stand-in there
         self._stand_ins: dict[tuple[Kind, bytes], StandIn] = {}
         self._counts: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._known, self._signs_in = Known(), sign_finder(self.rules)
-        # Both hold a text with its redacted form, and are emptied when a value becomes known.
+        # Two caches of redacted texts, which are emptied when a new value becomes known.
         self._short_texts: dict[bytes, bytes] = {}
         self._last_result = b"", b""
         self._learned_headers: set[tuple[str, str]] = set()
@@ -94,7 +94,7 @@ class Redactor:
         # A tool's result comes again in the next message, where only what is around it is new.
         result, hidden = self._last_result
         if result and result in data:
-            around = data.replace(result, b'"Zq81LmN0pQrS"')  # which any secret's name would hide
+            around = data.replace(result, b'"Zq81LmN0pQrS"')  # hidden only if under a secret's name
             if not find_secrets(around, self.rules) and not known.near(around):
                 return data.replace(result, hidden)
         edits = self._edits(data, signs)
@@ -117,7 +117,7 @@ class Redactor:
         return self.pieces([text])[0]
 
     def pieces(self, pieces: Sequence[str]) -> list[str]:
-        """Redact the pieces as one text. A stand-in goes whole where its secret began."""
+        """Redact the pieces as one text. A stand-in goes in the piece where its secret began."""
         encoded = [_quoted(piece) for piece in pieces]
         data = b'"%b"' % b"".join(encoded)
         edits = self._edits(data)
@@ -214,7 +214,7 @@ class Redactor:
             self._remember(value, stand_in.kind)
 
     def as_recorded(self, text: str) -> str:
-        """The text with the values that only today's rules hide of an older trace put back."""
+        """Put back the values that an older trace left unredacted, and today's rules hide."""
 
         def put_back(match: re.Match[str]) -> str:
             raw = self.upgraded.get(stand_ins.from_match(match))
@@ -223,7 +223,7 @@ class Redactor:
         return stand_ins.IN_TEXT.sub(put_back, text) if self.upgraded else text
 
     def learned_since(self, learned: int) -> Known:
-        """The values that became known after `learned` had this value."""
+        """Return the values that became known since `self.learned` was `learned`."""
         new = Known()
         for value, kind in islice(self._known.values.items(), learned, None):
             new.add(value, kind)
@@ -247,7 +247,7 @@ class Redactor:
             original = data[span.start : span.end]
             if (replacement := self._replacement(span, original)) != original:
                 edits.append((span.start, span.end, replacement))
-        # A stand-in can change how the text reads that it touches, or a key or cookie around it.
+        # A stand-in can change how the text next to it is read, or a key or cookie around it.
         is_apart = all(_stands_apart(data, start, end) for start, end, _ in edits)
         if not edits or (is_apart and b"PRIVATE KEY" not in data and b"ookie" not in data):
             return edits
@@ -386,7 +386,7 @@ def _is_ours(address: bytes) -> bool:
 
 
 def _identity(kind: Kind, value: bytes) -> tuple[Kind, bytes]:
-    """What two spellings of one value share."""
+    """Return a key that is equal for all spellings of one value."""
     if kind == "email":
         return kind, value.lower()
     if kind in SECRETS:

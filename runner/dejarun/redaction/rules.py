@@ -30,7 +30,7 @@ class Name(NamedTuple):
     text: str
     secrecy: Secrecy = Secrecy.NONE
     personal: Field | None = None
-    is_flag: bool = False  # it speaks of the value beside it, and has none of its own
+    is_flag: bool = False  # it marks the value beside it, as in "sensitive": true
 
 
 class Rules:
@@ -60,7 +60,7 @@ class Rules:
 
     @cached_property
     def signs(self) -> str:
-        """A pattern for the names in encoded JSON, but for those that are words of plain prose."""
+        """A pattern for names in encoded JSON, except where they are plain words in prose."""
         stems = f"(?:{self._secret_stems})"
         leads = r"(?:^|[^ ]|[^A-Za-z] |\\[nt] |\b[ai]s (?:the|your|my) (?:\w+ )?)"
         odd = r"""[^A-Za-z ,.:;?"-]|[a-z][A-Z]|[A-Z]{2}|[A-Za-z]{20}"""
@@ -119,7 +119,7 @@ class Rules:
         return value in self._allowed or domain in self._allowed
 
     def describe(self) -> dict[str, Any]:
-        """The rules as a trace's header gives them, less the patterns that spell out a secret."""
+        """Return the rules for a trace's header, without any pattern that spells out a secret."""
         patterns = [
             pattern
             for pattern, regex in zip(self.patterns, self.custom, strict=True)
@@ -145,12 +145,12 @@ _cached_rules = lru_cache(maxsize=32)(Rules)
 
 
 def rules_from(*sources: Settings) -> Rules:
-    """The defaults, with the `fields`, `patterns` and `allow` of each source.
+    """Merge the default rules with the `fields`, `patterns` and `allow` of each source.
 
-    Personal data is hidden if any source says so, or none speaks of it. A trace's header always
-    speaks of it, and so keeps what was in force when the trace was recorded.
+    Personal data is hidden if any source says so, or none has the setting. A trace's header always
+    has it, and so keeps what was in force when the trace was recorded.
     """
-    if not any(sources):  # as for most runs, and each call of a method
+    if not any(sources):  # the usual case, which must be fast
         return _cached_rules((), (), (), True, True)
     merged: dict[str, dict[str, None]] = {"fields": {}, "patterns": {}, "allow": {}}
     said: dict[str, list[bool]] = {"personal": [], "people": []}

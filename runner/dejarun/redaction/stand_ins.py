@@ -1,4 +1,4 @@
-"""The values that take the place of hidden ones: numbered, and in the same form.
+"""Stand-ins are numbered values that replace hidden ones, and have the same form.
 
 Each is drawn from a range that real data leaves empty, so its text alone shows what it is.
 """
@@ -52,7 +52,7 @@ _SIGNS = (
     rf"(?i:redacted|wexmarrow|{'|'.join(_ENDS)})|0098|989\)?[ .-]?(?:555|00)|0989|ZX989|9ZZ|1911"
     r"|10[1-9]\d-[01]\d-|099\d\d"
 )
-_REACH = 48  # how far a stand-in reaches on either side of its sign
+_REACH = 48  # the most bytes of a stand-in on either side of its sign
 # How many of each kind there are. Further values get a plain secret's stand-in.
 MOST: dict[Kind, int] = {
     "date": 32871,
@@ -61,7 +61,7 @@ MOST: dict[Kind, int] = {
     "birth": 144,
     "identity": 9999,
 }
-_DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")  # with its own digits summed
+_DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")  # Luhn's doubled digits
 _HIDDEN = lazy_pattern(
     rb"(?:[\w.-]+=)?(?:%s)(?:; ?[\w.-]+(?:=[^;]*)?)*" % PATTERN.encode(), re.DOTALL
 )
@@ -69,7 +69,7 @@ _AT_SIGN = lazy_pattern(r"@|%(?:25)*40|\\+u0040|&#(?:0?64|x40);")
 
 
 class StandIn(Struct, frozen=True, gc=False):
-    """What takes one value's place. As a string, it has its plainest spelling."""
+    """The replacement for one hidden value. `str()` gives its plainest spelling."""
 
     kind: Kind
     number: int

@@ -106,7 +106,7 @@ def _is_framing(item: Any) -> bool:
 
 
 def _text_as_far_as(whole: str, start: str) -> str:
-    # The first half of a secret was not known as one, and so has no stand-in.
+    # A secret that was cut short was not recognised, and so has no stand-in.
     for found in stand_ins.IN_TEXT.finditer(whole):
         before, rest = whole[: found.start()], start[found.start() :]
         if start.startswith(before) and " " not in rest and not stand_ins.IN_TEXT.match(rest):
@@ -145,7 +145,7 @@ def _redact_events(events: list[Any], redactor: Redactor) -> set[int]:
     changed = set()
     for slots in channels.values():
         texts = [container[key] for _, (container, key) in slots]
-        # If each holds a whole secret, they are items: joined, two addresses would run together.
+        # If each is a whole secret, they are separate items, and must not be joined.
         are_items = len(texts) > 1 and all(map(redactor.holds_secret, texts))
         pieces = list(map(redactor.text, texts)) if are_items else redactor.pieces(texts)
         for piece, (index, (container, key)) in zip(pieces, slots, strict=True):

@@ -66,7 +66,7 @@ def write_report(
     site = deployment.settings.web.site
     page = archive.save(name, "html", html.render_report(report, site))
     text = archive.save(name, "md", sections.markdown(report))
-    data = archive.save(name, "json", to_json(report) + "\n")  # last: it is what lists the report
+    data = archive.save(name, "json", to_json(report) + "\n")  # last, as listings go by this file
     _remember(store, period, now, reported)
     summary = _summary(report, f"{site}/reports/{name}" if site else None)
     return WrittenReport(page, text, data, report.headline, summary, report.quiet)
@@ -201,7 +201,7 @@ def _next_period(store: Store, now: datetime) -> Period:
     memory = _recall(store)
     if memory is None or memory.following.since > now:
         return Period.last_day(now)
-    # Asking twice, as for the page and then the JSON, should not turn every answer to unknown.
+    # Reuse the period for a second request soon after, or every answer would be "unknown".
     again = now - memory.following.since < _SAME_SITTING and not any(
         memory.following.covers(run)
         for run in store.latest(light=True).values()

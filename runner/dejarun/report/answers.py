@@ -50,7 +50,7 @@ def answer(kind: Kind, report: DriftReport, too_young: Collection[str]) -> Answe
 
 
 def _source(given: Answer, found: DriftReport) -> tuple[str | None, int | None]:
-    """The job, and the run if there is one, that the answer rests on most."""
+    """Return the job, and its run if any, that is the main evidence for an answer."""
     sources: list[tuple[str, int | None]] = []
     if given.changed == "yes":
         sources += [(one.job, one.run) for one in found.problems if _is_news(one)]
@@ -237,7 +237,7 @@ def headline(report: DriftReport, alarms: list[str]) -> tuple[str, bool]:
 
 
 def _hidden_gaps(report: DriftReport) -> list[str]:
-    """The headline's words for jobs with no verdict, which an open problem would hide."""
+    """Word the jobs with no verdict for the headline, where a problem would hide them."""
     taken = {each.question for each in report.answers if each.verdict != "Unknown"}
     gaps = [gap for gap in report.gaps if gap.blinds and KINDS[gap.kind].question in taken]
     if not gaps:
@@ -254,7 +254,7 @@ def _other_news(report: DriftReport) -> list[str]:
     removed = sum(problem.state == "removed" for problem in report.problems)
     late = len({gap.job for gap in report.gaps if gap.reason in ("overdue", "missed")})
     lapsed = sum(gap.reason == "recovered" for gap in report.gaps)
-    # A trial leaves its recording by chance, but these cases stay out until someone fixes them.
+    # A trial leaves its recording by chance, but these cases stay unusable until they are fixed.
     unusable = sum(len(job.unusable) for job in report.jobs if KINDS[job.kind].has_trials)
     shown = {(problem.job, problem.case) for problem in report.problems if problem.is_open}
     others = [x for x in report.alerts if x.topic != "notice" and (x.job, x.case) not in shown]

@@ -1,4 +1,4 @@
-"""Builds a report from the stored history, reading as few whole results as will do."""
+"""Builds a report from the stored history, loading as few whole results as it can."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,8 +57,8 @@ class Period(Struct, frozen=True):
     """The runs that one report covers."""
 
     since: datetime
-    # Each job's last run in the report before. Ids and not times: a run that was still under
-    # way, or still being stored, when that report was written must fall into this one.
+    # The id of each job's last run in the previous report. Ids are used, not times, so that a run
+    # that was unfinished when that report was written falls into this one.
     reported: dict[str, int] | None = None
 
     @classmethod
@@ -103,7 +103,7 @@ class _Grid:
     def __init__(self, window: Window) -> None:
         self._window, self._cases = window, dict[str, Row]()
         self._columns = {night: index for index, night in enumerate(window.nights)}
-        self._ranks: dict[tuple[str, int], int] = {}  # of what each cell shows
+        self._ranks: dict[tuple[str, int], int] = {}  # the rank of each cell's status
         self.overall = self._row("")
 
     def add(self, run: StoredRun) -> None:
@@ -126,7 +126,7 @@ class _Grid:
                 row.nights[column], row.runs[column] = status, run.id
 
     def rows(self) -> list[Row]:
-        """The latest trouble first, and one of each pattern ahead of the cases that repeat it."""
+        """Sort the rows by latest failure, showing each pattern once before any repeats."""
         seen: Counter[tuple[int, ...]] = Counter()
 
         def place(row: Row) -> tuple[bool, int, tuple[int, ...]]:
@@ -258,7 +258,7 @@ def _add_job(
 
 
 def _across_idle_hours(runs: list[StoredRun]) -> list[StoredRun]:
-    """The runs, in which a case that saw nothing has its newest verdict among them instead.
+    """Give each case that saw nothing its newest verdict from these runs instead.
 
     An agent that nobody uses at night has still been watched all day.
     """
@@ -393,7 +393,7 @@ def _gaps(
     running: StoredRun | None,
     window: Window,
 ) -> list[Gap]:
-    """The stretches for which a job has no verdict.
+    """Find the stretches of time for which a job has no verdict.
 
     `runs` ended in the period, oldest first, and `before` is the one ahead of them.
     """
@@ -465,7 +465,7 @@ def _lapse(run: StoredRun) -> tuple[str, list[Finding]] | None:
     if not result.cases:
         return ("has no cases" if result.status == "inconclusive" else "could not run"), reasons
     if KINDS[result.kind].has_trials:
-        # Some trials leave the recording on every night.
+        # A few cases without a verdict are normal, since some trials always leave the recording.
         if len(unjudged) * 2 <= len(result.cases) and "no_verdict" not in _codes(result):
             return None
     elif not unjudged:

@@ -1,4 +1,4 @@
-"""The report as one page that needs no script and loads nothing. The live pages share its look."""
+"""Renders the report as one self-contained page. The live pages share its templates and style."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""What a drift report says. The JSON file is this, and the pages are drawn from it."""
+"""The data model of a drift report, which is saved as JSON and rendered as pages."""
 
 from datetime import date, datetime
 from typing import Literal
@@ -8,7 +8,7 @@ from msgspec import Struct
 from dejarun.alerts.oncall import AcceptanceView, AlertView
 from dejarun.common.results import Finding, Impact, Kind, Question, Status, TrialCounts
 
-FORMAT = 2  # 1 had no "accepted" state
+FORMAT = 2  # format 1 had no "accepted" state
 
 # "transient" began and ended within the period; "removed" left the configuration unresolved.
 ProblemState = Literal["new", "ongoing", "transient", "accepted", "resolved", "removed"]
@@ -23,7 +23,7 @@ class Answer(Struct):
     verdict: str  # two or three words
     evidence: str
     lead: str | None = None  # the first finding behind the verdict
-    job: str | None = None  # where its evidence is
+    job: str | None = None  # the job with the evidence
     run: int | None = None
 
 
@@ -37,13 +37,13 @@ class Problem(Struct):
     status: Status
     since: datetime
     until: datetime | None
-    failures: int  # runs in the period
+    failures: int  # how many runs in the period failed
     run: int  # the last one that failed
     findings: list[Finding]
     old_evidence: list[str] = []
     acked: bool = False
     acked_by: str | None = None
-    passes: int = 0  # in a row, while its alert waits for more
+    passes: int = 0  # passes in a row, while its alert waits for more
     impact: Impact | None = None
     impact_detail: str | None = None
     accepted: AcceptanceView | None = None
@@ -62,7 +62,7 @@ class Notice(Struct):
     finding: Finding
     new: bool  # the last run before the period did not have it
     current: bool  # the newest run has it
-    seen: datetime  # last
+    seen: datetime  # when it was last seen
     run: int
     accepted: AcceptanceView | None = None
 
@@ -90,7 +90,7 @@ class Gap(Struct):
 
     @property
     def blinds(self) -> bool:
-        """Whether the job has nothing to say about how things stand now."""
+        """Whether the gap leaves the job's present state unknown."""
         return self.reason in ("overdue", "no_verdict", "interrupted")
 
 
@@ -115,11 +115,11 @@ class Row(Struct):
 
     case: str
     nights: list[Status | None]  # the worst of each night
-    runs: list[int | None] = []  # the run that gave it
+    runs: list[int | None] = []  # the run behind each night's status
 
 
 class Spend(Struct):
-    """What trials used."""
+    """The tokens and money that trials used."""
 
     trials: int = 0
     input_tokens: int = 0
@@ -149,7 +149,7 @@ class JobView(Struct):
     last_status: Status | Literal["interrupted"] | None
     runs: int  # in the period
     checked: int  # cases with a verdict in the period's newest run
-    failing: list[str]  # cases that failed in it
+    failing: list[str]  # cases that failed in that run
     nights: list[Status | None]
     cases: list[Row]
     unusable: list[str] = []  # cases that were stale, or could not run, in that run
@@ -183,10 +183,10 @@ class DriftReport(Struct):
     notices: list[Notice]
     nights: list[date]
     jobs: list[JobView]
-    alerts: list[AlertView] = []  # those that are open
+    alerts: list[AlertView] = []  # the open alerts
     known_failures: list[KnownFailure] = []  # oldest first
 
     @property
     def resting(self) -> list[Problem]:
-        """The lasting problems that replay cases rest on."""
+        """List the open or accepted problems that affect the recordings of replay cases."""
         return [one for one in self.problems if one.old_evidence and (one.is_open or one.accepted)]

@@ -1,4 +1,4 @@
-"""Follow a job's runs, and keep what broke, what recovered and what was noticed."""
+"""Follows a job's runs, and collects what broke, what recovered and what was noticed."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from dejarun.report.model import KnownFailure, Notice, Problem, ProblemState
 from dejarun.store import Acceptance, Incident, StoredRun
 
 BROKEN = ("fail", "stale")
-# These explain a missing verdict, or a case's trials, and are shown with those.
+# These findings are not listed as notices, but shown with the gap or the trials they explain.
 _NOT_NEWS = ("no_verdict", "history_too_short", "known_failing", "interrupted")
 _OF_EVAL_CASES = (
     "recurrence",
@@ -79,10 +79,7 @@ class ProblemLog:
             self._close(name, at, problem.failures > 0, "removed")
 
     def problems(self, incidents: list[Incident]) -> list[Problem]:
-        """The job's problems.
-
-        A problem's alert, if it has one, says since when, who has it, and if it is over.
-        """
+        """List the job's problems. An alert supplies its problem's start, owner and state."""
         self._act_before(math.inf)
         for one in incidents:
             if one.status not in BROKEN or one.state != "firing":
@@ -123,7 +120,7 @@ class ProblemLog:
                 run.job, run.kind, name, "ongoing", case.status, run.started, None, 0, run.id, []
             )
             was = self._closed.pop(name, fresh)
-            # What was accepted is over, and stays in the report beside what broke after it.
+            # An accepted problem stays in the report, beside the new failure.
             self._accepted += [was] * (was.state == "accepted")
             self._open[name] = fresh if was.state == "accepted" else was
         problem = self._open[name]
@@ -175,7 +172,7 @@ class NoticeLog:
             notice.current = False
         for key, finding in found.items():
             was = self._before.get(key)
-            # Messages hold counts and days that move by themselves. A diff does not.
+            # Compare the diff, as a message holds counts and days that change by themselves.
             new = was is None or was.detail != finding.detail or "served_model" in finding.code
             self._seen[key] = Notice(
                 run.job, run.kind, key[0], finding, new, True, run.started, run.id

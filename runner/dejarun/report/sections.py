@@ -45,7 +45,7 @@ _IN_MARKDOWN = 100  # how long any list may be, since Markdown cannot fold it
 class Sections:
     """A report's sections, in the groups that a page arranges. Empty ones are left out.
 
-    The `live` pages have buttons, so they link to those where a file gives a command.
+    With `live`, they link to the pages' buttons, where a saved report would give a command.
     """
 
     def __init__(self, report: DriftReport, *, live: bool = False) -> None:
@@ -109,7 +109,7 @@ class Sections:
         yield from self._tokens()
 
     def _problem(self, first: Problem, *others: Problem) -> Item:
-        """Problems of one job that broke in the same way."""
+        """Lay out the problems of one job that broke in the same way."""
         is_current = first.is_open or first.accepted
         below: list[Block] = [Effect(first.impact, first.impact_detail)] if is_current else []
         detail = first.state != "resolved"
@@ -148,7 +148,7 @@ class Sections:
         return Table(("Id", "Alert", "Since", "State", "Why"), rows, 8, classes)
 
     def _notice(self, alike: list[Notice]) -> Item:
-        """One finding, and the cases of a job that have it."""
+        """Lay out one finding, with the cases of a job that have it."""
         first, cases = alike[0], [one.case for one in alike if one.case]
         # A command in a remedy may name its case, so each case's is kept.
         lines = [
@@ -201,7 +201,7 @@ def _command(text: str | None, live: bool) -> document.Part:
 
 
 def _subject(job: str, case: str | None, run: int) -> list[document.Part]:
-    """A job or one of its cases, which leads to a run of it."""
+    """Name a job or one of its cases, with a link to a run of it."""
     if not case:
         return [Span(job, "bold quote", f"/runs/{run}")]
     link = f"/runs/{run}#case-{case_id(case)}"
@@ -209,7 +209,7 @@ def _subject(job: str, case: str | None, run: int) -> list[document.Part]:
 
 
 def replay_cases(names: Sequence[str]) -> Names:
-    """Names of the form "job/case", each of which leads to that case's trace."""
+    """List "job/case" names, each with a link to that case's trace."""
     parts = (name.partition("/") for name in names)
     links = (f"/jobs/{segment(job)}/cases/{case_id(case)}" for job, _, case in parts)
     return Names([Span(name, link=link) for name, link in zip(names, links, strict=True)])

@@ -20,7 +20,7 @@ VERSIONS = {
 }
 
 
-# A command runs to the end of its line, or of the brackets that it stands in.
+# A command runs to the end of its line, or to the closing bracket around it.
 _COMMAND = re.compile(r"((?:^|(?<=: ))dejarun [a-z].*$|(?<=\()dejarun [a-z][^)\n]*)", re.MULTILINE)
 
 
@@ -72,7 +72,7 @@ def extent(one: KnownFailure, now: datetime, zone: tzinfo) -> str:
 
 
 def action(name: str) -> str:
-    """A model's first action, as a result names it, in words."""
+    """Describe a model's first action, given its name in `CaseResult.actions`."""
     said = {"text": "answered in text", "nothing": "gave an empty answer"}
     return said.get(name) or f"asked for {name.removeprefix('call ')}"
 
@@ -91,7 +91,7 @@ def standing(alert: AlertView, zone: tzinfo) -> str:
 
 
 def why_as_a_whole(result: JobResult | None) -> str:
-    """Why a job failed as a whole, as it can even though each of its cases passes."""
+    """Say why a job failed as a whole, which it can even if each of its cases passes."""
     own = [each for each in result.findings if each.severity == "breaking"] if result else []
     if result and any(each.is_drift for each in own):
         unjudged = [each.message for each in result.findings if each.code == "no_verdict"]
@@ -104,7 +104,7 @@ def _acknowledged(by: str | None) -> str:
 
 
 def with_commands(text: str) -> list[tuple[str, bool]]:
-    """The text in pieces, and whether each is a command."""
+    """Split a text into pieces, each with whether it is a command."""
     return [(piece, bool(index % 2)) for index, piece in enumerate(_COMMAND.split(text))]
 
 

@@ -1,4 +1,4 @@
-"""What one run of a job is given."""
+"""The context that one run of a job is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from dejarun.trace import storage
 from dejarun.workers.interface import OpenWorkers
 
 Clock = Callable[[], datetime]
-Progress = Callable[[int, int], None]  # units of work done, and in all
+Progress = Callable[[int, int], None]  # called with the units done, and the total
 
 
 def system_clock() -> datetime:
@@ -38,10 +38,10 @@ class JobContext:
     selection: Selection | None = None
     progress: Progress = lambda done, total: None
     stopping: Event = field(default_factory=Event)  # once set, start no more work
-    keep: bool = True  # if not, the store and the state folder go when the runner closes
+    keep: bool = True  # if False, the store and the state folder are temporary
 
     def trial_folder(self) -> storage.TraceFolder:
         settings = self.deployment.settings
-        if not self.keep:  # not in the object store, where they would stay
+        if not self.keep:  # temporary trials must not go to the object store
             return storage.open(settings.state / "trials")
         return storage.open_trials(settings.traces.dir, settings.state)

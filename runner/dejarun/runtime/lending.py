@@ -23,14 +23,14 @@ from dejarun.trace.storage.summary import Summary
 
 FORMAT = 1
 _NOTE = "borrowed"
-_MOST_TRACES = 1000  # for one case, the newest
+_MOST_TRACES = 1000  # how many of the newest traces one case may borrow from
 _MOST_BYTES = 8 * 2**20
 
 
 class Lender:
-    """The source of borrowed answers for one run of a suite.
+    """Finds answers that a suite's cases may borrow, during one run of the suite.
 
-    With a store, what a case has borrowed stays its answer.
+    With a store, a borrowed answer is pinned, so that the case gets the same one next time.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Lender:
         self._lock = Lock()
         self._listings: dict[str | None, list[Summary]] = {}
         self._reads: dict[str, list[Call]] = {}  # by the trace that holds them
-        self._offers: dict[str, list[Call]] = {}  # these two by the id of a case's trace
+        self._offers: dict[str, list[Call]] = {}  # this and the next are keyed by a case's trace id
         self._fallbacks: dict[str, Fallbacks] = {}
         self._pins = self._stored_pins()
 
@@ -56,7 +56,7 @@ class Lender:
             return self._fallbacks[id]
 
     def pin(self, case: Trace, trial: str | None) -> None:
-        """Keep what this trial, given as its trace's text, borrowed."""
+        """Pin the answers that a trial borrowed. `trial` is the text of its trace."""
         if not trial or '"borrowed"' not in trial:
             return
         calls = parse_trace(trial, "a trial's trace").calls
@@ -91,7 +91,7 @@ class Lender:
 
     def _sources(self, case: Trace) -> list[Summary]:
         agent, tag = case.header.agent, self._borrow.tag
-        # Stand-ins are numbered in each trace, so equal ones may be two people's.
+        # Stand-ins are numbered per trace, so equal ones may stand for different people.
         if tag and (tag not in case.tags or holds_stand_in(case.tags[tag])):
             return []
         if agent not in self._listings:
@@ -113,7 +113,7 @@ class Lender:
         return self._reads[source.id]
 
     def _lendable(self, trace: Trace) -> list[Call]:
-        """The trace's live reads that had their answers before its first write began."""
+        """List the trace's live reads that ended before its first write began."""
         first_write = min(
             [*(trace.writes() - {0}), *(each.n for each in trace.unfinished)], default=2**62
         )
@@ -150,7 +150,7 @@ def redact(deployment: Deployment, store: Store, *, dry_run: bool = False) -> in
         source, line = call.borrowed or "", msgspec.json.encode(call)
         if source not in redactors:
             redactors[source] = DeploymentRedactor(deployment)
-            # A trial takes one stand-in from one source for one value.
+            # Within one source trace, a stand-in must keep standing for one value.
             for location in folder.ids(source):
                 redactors[source].reserve(storage.text(location).encode())
         redactors[source].reserve(line)

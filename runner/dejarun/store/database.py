@@ -55,7 +55,7 @@ class Held(NamedTuple):
     """A named lock that has been taken. It ends when its holder dies."""
 
     release: Callable[[], None]
-    lasts: Callable[[], bool] = lambda: True  # a lock on a server goes with its connection
+    lasts: Callable[[], bool] = lambda: True  # false once a server's connection is lost
 
 
 def connect(location: str | Path, timeout: float = 30) -> "Database":
@@ -84,7 +84,7 @@ class Database(ABC):
 
     @abstractmethod
     def write(self, *, minor: bool = False) -> AbstractContextManager[sa.Connection]:
-        """A transaction that runs alone, so it may read and then write on what it read.
+        """Begin a transaction that excludes other writers, so that what it reads stays true.
 
         A `minor` write is one statement that survives a killed process, but maybe not a power cut.
         """
@@ -160,7 +160,7 @@ class _SQLite(Database):
         @sa.event.listens_for(self.engine, "connect")
         def prepare(connection: sqlite3.Connection, record: object) -> None:
             connection.execute("PRAGMA foreign_keys = ON")
-            connection.execute("PRAGMA secure_delete = ON")  # what is redacted leaves the file too
+            connection.execute("PRAGMA secure_delete = ON")  # overwrite redacted data on disk
             connection.execute("PRAGMA journal_size_limit = 16777216")
 
     def migrate(self) -> None:
@@ -171,14 +171,14 @@ class _SQLite(Database):
                 try:
                     connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                     return
-                except DBAPIError as error:  # SQLite does not wait its turn for this statement
+                except DBAPIError as error:  # SQLite's busy timeout skips this statement
                     if _code(error.orig) != "SQLITE_BUSY" or time.monotonic() > deadline:
                         raise
                     time.sleep(0.01)
 
     @contextmanager
     def write(self, *, minor: bool = False) -> Iterator[sa.Connection]:
-        # SQLite itself waits by sleeping, which starves some of many threads.
+        # Queue on a lock, since SQLite waits by sleeping, which can starve a thread.
         if not self._writing.acquire(timeout=self._timeout):
             raise self._error(_LOCKED)
         try:
@@ -344,7 +344,7 @@ def copy_history(file: Path, url: str) -> dict[str, int]:
             if not (daemon := database.acquire("daemon")):
                 raise ConfigError(f"A dejarun daemon is running on {database.name}. Stop it first.")
             held.callback(daemon.release)
-        # As a write, so that nothing is added to the file meanwhile.
+        # A write transaction, so that nothing is added to the file meanwhile.
         reading = held.enter_context(source.write())
         writing = held.enter_context(target.write())
         running = sa.select(runs.c.id, runs.c.job).where(runs.c.state == "running")
@@ -387,7 +387,7 @@ def _copy(table: sa.Table, reading: sa.Connection, writing: sa.Connection) -> in
 
 
 def _go_on_counting(column: sa.Column[int], reading: sa.Connection, writing: sa.Connection) -> None:
-    """Continue after the last id given out, even to a pruned row, since links name runs by it."""
+    """Continue the ids after the last one issued, even if pruned, since links use them."""
     last = sa.text("SELECT seq FROM sqlite_sequence WHERE name = :table")
     if number := reading.scalar(last, {"table": column.table.name}):
         sequence = sa.func.pg_get_serial_sequence(column.table.name, column.name)

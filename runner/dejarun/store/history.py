@@ -302,9 +302,9 @@ class Store:
         finished: bool = False,
         light: bool = False,
     ) -> list[StoredRun]:
-        """The runs that started in [since, before), newest first.
+        """List the runs that started in [since, before), newest first.
 
-        `ad_hoc` takes in runs of part of the job, `finished` leaves out running and interrupted
+        `ad_hoc` includes runs of part of the job, `finished` leaves out running and interrupted
         ones, and `light` gives each one's status without reading its result.
         """
         query = (_WITHOUT_RESULTS if light else _WITH_RESULTS).where(runs.c.job == job)
@@ -323,7 +323,7 @@ class Store:
         names: list[str] = []
         first = sa.select(sa.func.min(runs.c.job))
         with self._database.read() as connection:
-            # One index seek a job, where DISTINCT would read every run.
+            # One index seek per job, where DISTINCT would read every run.
             name = connection.scalar(first)
             while name is not None:
                 names.append(name)
@@ -399,7 +399,7 @@ class Store:
             AlertTables(self._database, connection).rewind(now)
 
     def prune(self, before: datetime, *, keep: Mapping[str, int] | None = None) -> int:
-        """Delete old runs, resolved incidents and delivered messages, and count the runs.
+        """Delete old runs, resolved incidents and delivered messages. Return the number of runs.
 
         Each job's last finished run stays however old it is, or as many as `keep` gives it.
         """

@@ -1,4 +1,4 @@
-"""What the store keeps."""
+"""The records that the store keeps: runs, incidents, messages, silences and acceptances."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -39,7 +39,7 @@ class LastSent(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True, omit_defaults=True):
-    """One spell of failure of a case or a job. Users know it as an alert."""
+    """One period of failure of a case or a job. Users know it as an alert."""
 
     id: str
     job: str
@@ -67,7 +67,7 @@ class Incident(Struct, frozen=True, omit_defaults=True):
 
 
 class Alert(Struct, frozen=True):
-    """One piece of news about one incident."""
+    """One update about an incident, such as that it opened or was resolved."""
 
     id: str
     state: Literal["firing", "resolved"]
@@ -113,7 +113,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     state: MessageState = "waiting"
     attempts: int = 0
     refusals: int = 0
-    due: datetime | None = None  # None until an attempt has failed
+    due: datetime | None = None  # when to retry; None until an attempt has failed
     error: str | None = None
     activity: Activity | None = None
 
@@ -146,7 +146,7 @@ class Acceptance(Struct, frozen=True, omit_defaults=True):
     impact_detail: str | None = None
     file: str | None = None  # the baseline to commit
     edit: Any = None  # the baseline's text, or the eval's notes, before and after
-    incidents: list[Incident] = []  # those that it closed or shortened, as they were
+    incidents: list[Incident] = []  # the incidents that it closed or changed, as they were
     undone: datetime | None = None
     undone_by: str | None = None
     undone_after: int = 0  # the job's last run at that time

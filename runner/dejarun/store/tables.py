@@ -68,7 +68,7 @@ def to_json(value: Any) -> str:
 def from_json(text: str, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=shape)
-    except msgspec.DecodeError:  # it is the faster, but refuses NaN and lone surrogates
+    except msgspec.DecodeError:  # msgspec is faster, but refuses NaN and lone surrogates
         return msgspec.convert(json.loads(text), shape)
 
 
@@ -97,7 +97,7 @@ runs = Table(
     sqlite_autoincrement=True,
 )
 
-# Apart from `runs`, so that a history of statuses reads small rows only.
+# Kept apart from `runs`, so that listing statuses reads only small rows.
 results = Table(
     "results",
     metadata,

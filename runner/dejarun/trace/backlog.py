@@ -1,4 +1,4 @@
-"""The queues of recording work that is put off, and the one thread that works through them."""
+"""Queues of deferred recording work, and the background thread that runs them."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ _AROUND = 1000  # bytes, for the objects around a step's data
 Step = Callable[[], None]
 
 _lock = threading.RLock()
-_waiting: dict["Queue", None] = {}  # the queues that the thread takes turns at
+_waiting: dict["Queue", None] = {}  # the queues that the thread serves in turn
 _bytes = 0
 _thread: threading.Thread | None = None
 
@@ -28,19 +28,19 @@ class Queue:
         self.steps: deque[tuple[Step, int]] = deque()
         self.size = 0
         self._turn, self._is_busy = threading.RLock(), False
-        self._process = _waiting  # a forked child has another, and leaves its parent's work alone
+        self._process = _waiting  # replaced by a fork, so a child skips its parent's work
 
     def add(self, step: Step, size: int) -> None:
         self._count(size + _AROUND)
         self.steps.append((step, size + _AROUND))
 
     def drain(self) -> None:
-        """Take all the steps on this thread."""
+        """Run all the steps on this thread."""
         while self._take_one():
             pass
 
     def drain_aside(self) -> None:
-        """Leave the steps to the thread, which keeps the process alive until they are done."""
+        """Hand the steps to the background thread, which keeps the process alive until done."""
         global _thread
         with _lock:
             _waiting[self] = None
@@ -61,7 +61,7 @@ class Queue:
         if not self.steps or self._process is not _waiting:
             return False
         with self._turn:
-            if self._is_busy:  # the step itself reads the trace
+            if self._is_busy:  # called from a step that reads its own trace
                 return False
             if self.steps:
                 step, size = self.steps[0]
@@ -122,6 +122,6 @@ def _after_fork() -> None:
     _lock, _waiting, _bytes, _thread = threading.RLock(), {}, 0, None
 
 
-atexit.register(settle)  # for runs in other exit handlers, whose thread nothing waits for
+atexit.register(settle)  # for runs in other exit handlers, when nothing waits for the thread
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -144,7 +144,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     error: Raised | None = None
     ms: float = 0.0
     until: int = 0  # the last call that began before this one ended, if any did
-    turn: int = 0  # the latest model turn when it began; a model call's own
+    turn: int = 0  # the model turn in which it began, counting itself
     lane: int = 0  # the thread or task
     parent: int = 0
     attempt: int = 1
@@ -156,7 +156,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     request: dict[str, Any] | None = None  # its "url", "headers" or "command": not matched on
     usage: Usage | None = None
     schema: str | None = None  # the tool's hash, where the header does not give it
-    target: str | None = None  # a tool's "module:qualified.name", for people to read
+    target: str | None = None  # a tool's "module:qualified.name"
     sets: dict[str, Any] | None = None
     classes: dict[str, str] | None = None
     sets_order: int = 0  # higher for `sets` that were read later
@@ -166,12 +166,12 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
 
 
 def is_mcp_upkeep(kind: CallKind, name: str) -> bool:
-    """A handshake or listing, such as "crm/(tools/list)": the client's doing, not the model's."""
+    """Whether a call is an MCP client's own handshake or listing, such as "crm/(tools/list)"."""
     return kind == "mcp" and name.endswith(")") and "/(" in name
 
 
 def is_incidental(call: Call) -> bool:
-    """A load from memory or a local tool: a replay need not make it, nor keep its order."""
+    """Whether a call is a memory load or a local tool, which a replay may skip or reorder."""
     return call.kind == "memory" or call.effect == "local"
 
 
@@ -182,7 +182,7 @@ def response_text(call: Call) -> str:
 
 
 class Begin(Struct, tag="begin"):
-    """Written ahead of a write or model call, so that a killed run shows what was under way."""
+    """A line written before a write or model call, so a killed run shows what was under way."""
 
     n: int
     kind: CallKind
@@ -196,7 +196,7 @@ class Message(Struct, tag="message", omit_defaults=True):
 
     id: int
     value: Any
-    inputs: list[int] = []  # the texts of the input that it holds a `placeholder` for
+    inputs: list[int] = []  # the numbers of the input texts that it has a `placeholder` for
 
 
 def placeholder(number: int) -> str:
@@ -211,7 +211,7 @@ class Tags(Struct, tag="tags"):
 
 
 class Mark(Struct, tag="mark", omit_defaults=True):
-    """Says, after the run has ended, that it failed."""
+    """A line that marks a run as failed after it has ended."""
 
     reason: str
     call: int | None = None
@@ -224,7 +224,7 @@ class Mark(Struct, tag="mark", omit_defaults=True):
 
     @property
     def id(self) -> str:
-        """A short name for the mark, made of what redaction does not change."""
+        """A short id, computed from the fields that redaction does not change."""
         return f"{crc32(f'{self.at or self.reason} {self.call}'.encode()):08x}"
 
 
@@ -271,7 +271,7 @@ class Trace(Struct):
         return failure_reason(self.end, self.marks)
 
     def writes(self) -> set[int]:
-        """The numbers of the calls that write, and of those that hold one."""
+        """Return the numbers of the writes, and of the calls that have a write inside."""
         found: set[int] = set()
         for call in reversed(self.calls):
             if call.effect == "write" or call.n in found:

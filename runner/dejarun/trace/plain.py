@@ -1,4 +1,4 @@
-"""A trace's tagged values, as a person would write them in YAML."""
+"""Converts a trace's tagged values to plain ones, as a person would write them in YAML."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ def as_text(data: bytes, source: str) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeError:
-        # The parser names the line, and passes only a character that a killed run cut off.
+        # Parse it: that names the bad line, and allows only a last character that was cut off.
         return parse_trace(data, source).data.decode(errors="replace")
 
 
@@ -159,7 +159,7 @@ def parse_trace(data: str | bytes, source: str) -> Trace:
     except UnicodeDecodeError as error:
         raise TraceError(f"{source}:1: the file is not valid {error.encoding}. {_REMEDY}") from None
     except MemoryError:
-        pass  # raised from here, the error would keep all that was read
+        pass  # raising here would keep all that was read in memory
     raise out_of_memory(source)
 
 
@@ -258,7 +258,7 @@ class _Builder:
             self._messages[event.id] = self._with_inputs(event) if event.inputs else event.value
             self._sizes[event.id] = size + self._inputs_put_back - before
         elif isinstance(event, Begin):
-            if event.args is not None or event.n not in self._begun:  # one may lack them
+            if event.args is not None or event.n not in self._begun:  # one may have no arguments
                 self._begun[event.n] = event
         elif isinstance(event, Tags):
             trace.tags |= event.labels

@@ -12,7 +12,7 @@ from dejarun.redaction.rules import Settings, rules_from
 from dejarun.trace.codec.http_objects import PACKED
 from dejarun.trace.events import Trace
 
-# All other fields hold what the run supplied. A tool may well be named "get_api_key".
+# The fields that dejarun fills in, which are never redacted: a tool may be named "get_api_key".
 _OWN_FIELDS = frozenset({
     "type", "format", "id", "agent", "started", "zone", "at", "origin", "redaction", "tools",
     "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
@@ -91,5 +91,5 @@ def remove_known(trace: bytes, redactor: Redactor, since: int = 0) -> bytes:
 
 
 def _defeats_search(data: bytes) -> bool:
-    """Whether a value may stand in it unseen: split over a stream's deltas, or in base64."""
+    """Whether a plain search could miss a value: one split over stream deltas, or in base64."""
     return streams.may_hold_stream(data) or holds_text_in_base64(data)

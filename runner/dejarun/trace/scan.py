@@ -1,6 +1,6 @@
-"""The scan for what in a trace still looks like a secret or personal data.
+"""Scans a trace for what still looks like a secret or personal data.
 
-It applies the redaction rules, and then looks in ways of its own for what those rules miss.
+It applies the redaction rules, and then looser checks for what those rules miss.
 """
 
 import base64
@@ -36,7 +36,7 @@ _KINDS = {
     "street": "street",
     "postcode": "postcode",
 }
-# Too unsure to redact unasked, but worth a look: a random word a few words after any "key".
+# Too uncertain to redact, but worth flagging: a random word a few words after any "key".
 _LIKELY_KEY = re.compile(
     rb"(?i:(?P<name>(?<![a-z])[a-z_-]{0,30}(?:key|token|secret|passw|credential|pwd)[a-z_]{0,20}))"
     rb"(?:[^\w\x00]{1,12}[A-Za-z]{1,12}){0,3}?[^\w\x00]{1,12}(?P<value>[\w+/-]{16,200})"
@@ -142,7 +142,7 @@ def _missed_secrets(data: bytes, rules: Rules) -> Iterator[Hit]:
 
 
 def _decoded(data: bytes) -> Iterator[str]:
-    """The texts that stand in base64 or hex, compressed or not. A binary frame counts as text."""
+    """Decode the base64 and hex in a text, even if it is compressed or a binary frame."""
     for word in dict.fromkeys(_ENCODED.findall(data)):
         with suppress(binascii.Error, ValueError, zlib.error):
             word = word[:_MOST_DECODED].rstrip(b"=")

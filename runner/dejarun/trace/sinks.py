@@ -85,7 +85,7 @@ class NullSink(MemorySink):
 class FileSink:
     """A trace in a file. It is unbuffered, so that a killed run leaves all that it had done.
 
-    The first few that are open keep a descriptor. The others take turns with one more.
+    Only the first few open sinks keep a descriptor. The others reopen their file for each write.
     """
 
     def __init__(self, path: str) -> None:
@@ -129,7 +129,7 @@ class FileSink:
         if self._was_refused and self.size and size <= _LAST_LINE:
             return
         left = room(os.path.dirname(self.path)) - size
-        # A small part, as other runs and programs write too.
+        # Claim only a small part of the free space, as others write too.
         self._allowance, self._was_refused = min(left / 256, 2**20), left < 0
         if self._was_refused:
             raise OSError(errno.ENOSPC, "the disk is nearly full")

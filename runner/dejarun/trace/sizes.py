@@ -1,4 +1,4 @@
-"""How large JSON text would be once parsed, told without parsing it."""
+"""Checks how large JSON text would be once parsed, without parsing it."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class OverLimit(ValueError):
 
 
 def holds_over(data: bytes, items: int) -> bool:
-    """Whether its lists and objects hold more than so many items in all."""
+    """Whether the lists and objects in JSON text hold more than `items` items in all."""
     if len(data) <= 2 * items or _openings(data) <= items:
         return False
     in_string, carried = False, b""
@@ -50,7 +50,7 @@ def check_stream(data: bytes, line_end: bytes = b"\n") -> None:
 
 
 class Requests:
-    """What a trace's model requests come to, with each message counted wherever it is repeated."""
+    """The total size of a trace's model requests, counting each repeat of a message."""
 
     def __init__(self, slack: int = 1) -> None:
         self._one, self._all = slack * _MAX_REQUEST_BYTES, slack * _MAX_REQUESTS_BYTES

@@ -46,7 +46,7 @@ class Step(Struct):
 
     kind: StepKind
     title: str  # the agent, tool, endpoint or model; for the outcome, how the run ended
-    sent: str = ""  # one line: the arguments, or what the user has newly said
+    sent: str = ""  # one line: the arguments, or the user's new message
     got: str = ""  # one line: the result, the model's answer, or the exception
     args: Any = None  # in full, as plain JSON
     result: Any = None
@@ -104,7 +104,7 @@ def align(left: Trace, right: Trace) -> list[Pair]:
 
 
 def _as_told(pairs: Iterator[Pair]) -> Iterator[Pair]:
-    """Compare a pair of model steps on what each model had been told by then.
+    """Compare paired model steps by everything that each model had been told so far.
 
     A step holds only what is new, and one run may have said in an earlier turn what the other says
     in this one.
@@ -328,9 +328,9 @@ def _children(trace: Trace) -> dict[int, list[Call]]:
 
 
 def _reading_order(trace: Trace, like: Trace | None) -> list[int]:
-    """Each call's number, followed by those of the calls inside it.
+    """List the call numbers depth first.
 
-    Calls whose order is left to chance take their order in `like`, so that it makes no difference.
+    Calls whose order was chance are sorted as in `like`, so that they do not show as a change.
     """
     tree, model, writes = _children(trace), _children(like) if like else {}, trace.writes()
     order: list[int] = []
@@ -349,7 +349,7 @@ def _reading_order(trace: Trace, like: Trace | None) -> list[int]:
 
 
 def _twins(mine: list[Call], theirs: list[Call]) -> dict[int, Call]:
-    """The equal call among `theirs` for each of `mine` that has one, by number."""
+    """Map the number of each call in `mine` to an equal call in `theirs`, if there is one."""
 
     def key(call: Call) -> tuple[int, str, bytes]:
         return call.turn, call.name, canonical(call.args)

@@ -1,4 +1,4 @@
-"""A trace's model turns: what the model answered in each."""
+"""Reads the model's answer in each turn of a trace."""
 
 import re
 from functools import cached_property
@@ -30,7 +30,7 @@ class Exchange:
 
     @cached_property
     def problem(self) -> Problem | None:
-        """Why the provider's response holds no usable answer, if one came and it does not."""
+        """Why the provider's response holds no usable answer, or None if it does or none came."""
         last = (self.polls or [self.call])[-1]
         if last.kind != "http" or not isinstance(last.result, dict):
             return None
@@ -83,7 +83,7 @@ def unanswered_tools(trace: Trace) -> list[str]:
 
 
 def _is_output(ask: ToolCall, turn: Call, turns: list[Call], trace: Trace) -> bool:
-    """The model had to call it, and either heard no more of it, or ended the run with it."""
+    """Whether a forced call is a structured answer: it ended the run, or was never sent back."""
     body = obj(turn.args.get("body"))
     config = {key: value for key, value in obj(body.get("toolConfig")).items() if key != "tools"}
     choice = repr([body.get("tool_choice"), config]).lower()

@@ -17,7 +17,7 @@ from dejarun.trace.rewrite import redact_line, remove_known
 from dejarun.trace.sinks import FileSink, Sink
 
 DEFAULT_MAX_BYTES = 128 * 2**20
-LOOK_BACK_AT_ONCE = 256 * 2**10  # a larger file waits for the end, to keep the cost linear
+LOOK_BACK_AT_ONCE = 256 * 2**10  # bytes; a larger file is searched again only at its end
 _SHARED_TEXT = 256
 _LONG_INPUT, _MOST_LONG_INPUTS = 2048, 32
 
@@ -39,7 +39,7 @@ class TraceWriter:
         self.sink, self.redactor, self.max_bytes = sink, redactor, max_bytes
         self.size, self._requests, self._lock = 0, sizes.Requests(), RLock()
         self._messages: dict[bytes, int] = {}
-        self._lists: dict[str, tuple[bytes, list[int]]] = {}  # each key's last list, and its ids
+        self._lists: dict[str, tuple[bytes, list[int]]] = {}  # by field: the last list, and its ids
         self._looked_back = redactor.learned
         self._long_inputs: dict[int, str] = {}  # by their number
         self._put_back = 0
@@ -98,20 +98,20 @@ class TraceWriter:
         return Raw(b'%b"$shared":%b%b' % (before, _to_json(shared), after))
 
     def _take_shared(self, request: dict[str, Raw]) -> dict[str, Any]:
-        """Move the request's lists and long texts to message lines, and give pointers to them."""
+        """Move the request's lists and long texts to message lines, and return pointers to them."""
         shared, rules = {}, self.redactor.rules
         for key, value in list(request.items()):
             data = bytes(value)
             is_list = data.startswith(b"[{")
             is_text = data[0] == _QUOTE and len(data) > _SHARED_TEXT
-            # Apart from its field's name or its tag, a secret would no longer be known as one.
+            # Moved away from its field's name or its tag, a secret would not be recognised.
             if (is_list or is_text) and not (key[:1] == "$" or is_telling(key, rules)):
                 shared[key] = self._ranges(key, data) if is_list else self._message(data)
                 del request[key]
         return shared
 
     def _ranges(self, key: str, data: bytes) -> list[list[int]]:
-        """A list mostly repeats the last request's and adds to it, so only the rest is parsed."""
+        """Store a list as messages, parsing only what it adds to the last request's list."""
         last, ids = self._lists.get(key, (b"", []))
         if data != last:
             end = len(last) - 1
@@ -213,7 +213,7 @@ def _fields_of(data: bytes | Raw) -> dict[str, Raw]:
 
 
 def as_ranges(numbers: list[int]) -> list[list[int]]:
-    """Messages' ids, as a request's `$shared` gives them."""
+    """Compress message ids into the ranges that a request's `$shared` holds."""
     ranges: list[list[int]] = []
     for number in numbers:
         if ranges and ranges[-1][1] == number:

@@ -1,4 +1,4 @@
-"""The blocks record() and replay(), and what code inside a run can ask of it."""
+"""The record() and replay() blocks, and the functions for code inside a run."""
 
 import os
 import uuid
@@ -25,7 +25,7 @@ from dejarun.trace.storage.marks import Expect, mark_file
 
 
 class CurrentRun:
-    """The run under way, as the code inside it sees it."""
+    """A handle on the current run, for the code inside it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -139,7 +139,7 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
 
 
 class Replay(CurrentRun):
-    """What `replay()` gives its block."""
+    """A handle on the replay under way, which `replay()` yields."""
 
     def __init__(self, mode: ReplayMode) -> None:
         super().__init__(mode.run)
@@ -161,7 +161,7 @@ class Replay(CurrentRun):
 
     @property
     def notices(self) -> list[Finding]:
-        """What did not fail the replay, such as a counted miss. The list is whole once it ends."""
+        """Findings that do not fail the replay, such as a counted miss. Complete once it ends."""
         return list(self._mode.notices)
 
     def _input(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -178,7 +178,7 @@ def replay(
     allow_commands: Names = (),
     sandbox_paths: Names = (),
 ) -> Iterator[Replay]:
-    """Answer the block's calls from a trace. Raises Divergence unless it does just the same."""
+    """Answer the block's calls from a trace. Raise Divergence if the block departs from it."""
     if mode not in ("strict", "loose"):
         raise ConfigError(f'replay: mode is "{mode}". Give "strict" or "loose".')
     if (mode == "loose") != (max_misses is not None) or (max_misses or 0) < 0:

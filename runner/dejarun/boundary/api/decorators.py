@@ -179,7 +179,7 @@ def _begin(declared: Agent, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op
 
 
 def _share(declared: Agent, scope: Scope) -> None:
-    """What an agent declares for its whole run."""
+    """Apply an agent's `tools` and ignore settings to its whole run."""
     if declared not in _called:
         _called.add(declared)
         openai_agents.hook_lookalikes()
@@ -198,7 +198,7 @@ def _input(
     given = Input(declared.name, {}, keywords=signature.double_star)
     by_position = [n for n in list(signature.parameters)[:positions] if n in bound]
     by_position = [name for name in by_position if name not in ("self", "cls", *kwargs)]
-    # What followed an ignored argument has lost its position, and is given by name.
+    # Arguments after an ignored one have lost their position, so pass them by name.
     given.positional = [
         f"*{name}" if name == signature.star else name
         for name in takewhile(kept.__contains__, by_position)

@@ -1,4 +1,4 @@
-"""memory(): a store of any library, whose loads are recorded and whose saves a replay skips."""
+"""memory() wraps a store of any library, so that a replay answers its loads and skips its saves."""
 
 import copy
 import copyreg
@@ -19,16 +19,16 @@ from dejarun.trace.codec import values
 
 Store = TypeVar("Store")
 
-_LARGEST_RECEIPT = 1024  # bytes; a save that gives back more is giving back what it stored
-_ITSELF = "(the store)"  # the result of a method that gives the store, or a view of it
-_UNFINISHED = "(to be awaited or entered)"  # a result such as a future or a lock
+_LARGEST_RECEIPT = 1024  # bytes; a larger result of a save is taken to be the stored data
+_ITSELF = "(the store)"  # recorded for a method that returns the store, or a view of it
+_UNFINISHED = "(to be awaited or entered)"  # recorded for a result such as a future or a lock
 _OPERATOR_LOADS = ("__getitem__", "__contains__", "__iter__", "__len__")
 _ENTERING = ("__enter__", "__aenter__")
 _BLOCKS = (*_ENTERING, "__exit__", "__aexit__")  # a replay skips them, and a canary may run them
 _OPERATORS = (*_OPERATOR_LOADS, *_BLOCKS, "__setitem__", "__delitem__")
 _FUNCTIONS = (FunctionType, MethodType, BuiltinFunctionType, partial)
 _declared: dict[int, type["_Declared"]] = {}  # by the id of a class or an object
-_kept: list[object] = []  # objects that take no weak reference, so that their ids stay theirs
+_kept: list[object] = []  # objects with no weak reference, kept so that their ids are not reused
 
 
 def memory(store: Store, *, read: str | Iterable[str]) -> Store:
@@ -48,7 +48,7 @@ def memory(store: Store, *, read: str | Iterable[str]) -> Store:
         ) from None
     own = {} if store is kind else getattr(store, "__dict__", {})
     names = [*shadow.METHODS, *(name for name, it in own.items() if type(it) in _FUNCTIONS)]
-    # A pattern may fit nothing, as in a recipe for several stores. A whole name is then a slip.
+    # A glob may match nothing, as when shared between stores. An exact name must exist.
     unknown = [each for each in patterns if each not in names and "*" not in each]
     if unknown or (patterns and not any(fnmatchcase(n, each) for n in names for each in patterns)):
         public = ", ".join(name for name in _members(kind, kind) if name[0] != "_")
@@ -91,7 +91,7 @@ def _follow_copies(kind: type) -> None:
 
 
 def _members(kind: type, declared: type) -> dict[str, Any]:
-    """The public methods, operators and properties, without pydantic's own and constructors.
+    """List a store's public methods, operators and properties, except pydantic's and constructors.
 
     What a subclass has from an unrelated base, such as a session manager's, is not the store's.
     """
@@ -148,7 +148,7 @@ def _held(name: str, method: Any, shape: Any = None) -> Method:
 
 
 def _holding_own(_: str, get: Method) -> Method:
-    """Wrap the look-up of attributes, for the methods that an object has and its class has not."""
+    """Wrap attribute look-up, to catch methods that are set on the object and not its class."""
 
     def get_held(store: Any, name: str) -> Any:
         found = get(store, name)
@@ -163,7 +163,7 @@ def _holding_own(_: str, get: Method) -> Method:
 
 
 class _OwnFunction(partial[Any]):
-    """A held function of one object. It compares and pickles as the function itself does."""
+    """A wrapped function that is set on one object. It compares and pickles like the original."""
 
     __wrapped__: Method
 
@@ -182,7 +182,7 @@ class _Property(property):
 
 
 class _Binding:
-    """A held method that binds in its own way, such as a class method or a static one."""
+    """A wrapped method that binds in its own way, such as a class method or a static one."""
 
     def __init__(self, name: str, member: Any) -> None:
         function = getattr(member, "__func__", None) or getattr(member, "func", member)
@@ -199,7 +199,7 @@ class _Binding:
 
 
 def _find(store: Any, name: str = "") -> type[Shadow] | None:
-    """The declaration of the object, or else of the nearest of its classes that covers `name`."""
+    """Find the object's declaration, or else that of its nearest class that covers `name`."""
     holders = store.__mro__ if isinstance(store, type) else (store, *type(store).__mro__)
     shadows = filter(None, (_declared.get(id(each)) for each in holders))
     return next((each for each in shadows if not name or name.rstrip("=") in each.METHODS), None)
@@ -270,7 +270,7 @@ def _save(shadow: _Declared, use: Use, name: str) -> Any:
     gives = str(getattr(method, "__annotations__", {}).get("return")).strip("'").split(".")[-1]
     if found != _ITSELF and gives not in (kind.__name__, "Self") and name not in _ENTERING:
         return found
-    # A class method such as `connect` did not run, so its store is one that was never set up.
+    # A class method such as `connect` was skipped, so return an uninitialised store.
     return object.__new__(kind) if store is kind else store
 
 

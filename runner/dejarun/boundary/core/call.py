@@ -1,4 +1,4 @@
-"""The one record of a call: what it asks, what its mode decided, and how it ended."""
+"""The record of a call: what it asks, what its mode decided, and how it ended."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -22,7 +22,7 @@ _CANCELLATIONS = ("CancelledError", "Cancelled", "KeyboardInterrupt")
 
 
 class StopRun(BaseException):
-    """Ends a run from inside a call. It is no Exception, so that agents let it pass."""
+    """Ends a run from inside a call. It is not an Exception, so that agents do not catch it."""
 
 
 class Scope(Struct, frozen=True):
@@ -41,7 +41,7 @@ class Decision(Struct, frozen=True):
     stub: Callable[[], Any] | None = None
     rerun: bool = False  # run the body, with the calls inside it answered from `recorded`
     body: bytes | None = None  # JSON, to send in place of a live HTTP request's own
-    url: str | None = None  # likewise
+    url: str | None = None  # to use in place of a live HTTP request's own
 
 
 LIVE = Decision("live")
@@ -58,8 +58,8 @@ class Response(Struct):
 class OpenCall(Struct, eq=False):
     """A call of a tool, a server or an agent. Its values are encoded, and not yet redacted.
 
-    Whoever makes it gives what it asks, `Run.begin_call` places it, and one of the methods
-    below ends it. Calls that are made in its body are its children.
+    The caller fills in the request, `Run.begin_call` numbers it, and one of the methods below ends
+    it. Calls that are made in its body are its children.
     """
 
     kind: CallKind
@@ -89,16 +89,16 @@ class OpenCall(Struct, eq=False):
     is_awaited: bool = False  # its body runs on an event loop
     answer: Decision | None = None  # stays None if the call is blocked
     failure: str | None = None  # the reason given to fail() inside it
-    learned: int = 0  # the redactor's count when the next two were redacted
+    learned: int = 0  # `Redactor.learned` when the next two fields were redacted
     logged_args: Raw | None = None
     logged_request: dict[str, Any] | None = None
 
     ended: bool = False
-    size: int = 0  # the bytes that it has given back
+    size: int = 0  # the bytes of result so far
     result: bytes | None = None
     pieces: list[bytes] | None = None  # a stream's chunks so far, which take less room encoded
     chunks: list[Any] | None = None  # the same, once it has ended
-    returned_value: bytes | None = None  # a generator's
+    returned_value: bytes | None = None  # what a generator returned
     response: Response | None = None
     parse: Callable[[], None] | None = None  # fills in the response, which may take long
     error: Raised | None = None
@@ -119,7 +119,7 @@ class OpenCall(Struct, eq=False):
 
     @property
     def scope(self) -> Scope:
-        """The scope of its body. A local tool runs in every mode, so its calls are its caller's."""
+        """The scope of the call's body. Calls inside a local tool belong to the tool's caller."""
         return Scope(self.run, self.parent if self.effect == "local" else self, True)
 
     def returned(self, value: Any) -> None:
@@ -180,7 +180,7 @@ class OpenCall(Struct, eq=False):
         try:
             data = values.dump(value, self.classes)
         except Exception as error:  # recording never breaks the agent
-            if self.effect != "local":  # whose result is only for people to read
+            if self.effect != "local":  # a local tool's result is never replayed
                 self.result_problem = why_not_encoded(error)
             if self.kind != "agent" or self.pieces is not None:  # else it has ended in time
                 raise_if_interrupted(error)

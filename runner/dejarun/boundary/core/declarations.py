@@ -32,7 +32,7 @@ class Tool:
         named = function if hasattr(function, "__qualname__") else type(function)
         self.name: str = name or named.__name__
         self.target = f"{named.__module__}:{named.__qualname__}"
-        # Its name was not chosen, so one that it shares with another tool is a coincidence.
+        # The name is the default, so another tool with the same name is a different tool.
         self._is_distinct = name is None and "<" not in named.__qualname__
         self.effect, self.replay_at_http = effect, replay_at_http
         self._version, self.stub, self._paths = version, stub, paths
@@ -62,7 +62,7 @@ class Tool:
         return self.signature.defaults
 
     def has_grown_from(self, hash: str | None, recorded: Set[str]) -> bool:
-        """Whether it had that hash before it gained optional parameters, other than those named."""
+        """Whether the tool had this hash before it gained optional parameters not in `recorded`."""
         new = [name for name in self.defaults if name not in recorded]
         choices = chain([new], *(combinations(new, n) for n in range(1, min(len(new), 3))))
         return bool(new) and any(self._hash_without(names) == hash for names in choices)
@@ -153,7 +153,7 @@ class AdoptedTool(Tool):
         paths: dict[str, tuple[str, ...]] = {"ignore": (), "context": (), "sets": ()}
         super().__init__(function, effect, name, None, NO_STUB, False, paths)
         signature = self.signature
-        # What the application injects counts if it is a plain value, such as the customer's id.
+        # An injected argument identifies the call if it is a plain value, such as an id.
         objects = {
             name
             for name, marks in signature.marks.items()
@@ -251,7 +251,7 @@ def assign(holder: Any, key: Any, value: Any) -> None:
         current = holder[key] if isinstance(holder, list) else getattr(holder, key, None)
     if _is_adk_state(current):
         current.update({k: v for k, v in value.items() if k not in current or current[k] != v})
-    elif _is_adk_state(holder):  # which has to see each change
+    elif _is_adk_state(holder):  # ADK's state tracks each assignment
         if value is not None or key in holder:
             holder[key] = value
     elif type(current) is type(value) and isinstance(value, list):
@@ -264,7 +264,7 @@ def assign(holder: Any, key: Any, value: Any) -> None:
     else:
         try:
             setattr(holder, key, value)
-        except (AttributeError, ValueError):  # it is frozen, and what it holds was changed
+        except (AttributeError, ValueError):  # it is frozen, but its value was changed in place
             object.__setattr__(holder, key, value)
 
 
@@ -329,7 +329,7 @@ class Agent:
         return None if self._prompt is None else digest(self._prompt)
 
     def comparable(self, result: Any, *, is_stream: bool = False) -> Any:
-        """An encoded result without its `ignore_result` paths, which may be copied from a diff."""
+        """Return an encoded result without its `ignore_result` paths, ready to compare."""
         for path in self.ignore_result:
             result = _without({"result": result}, path).get("result")
             result = _without(result, path)
@@ -339,7 +339,7 @@ class Agent:
 
 
 def _without(tree: Any, path: JsonPath) -> Any:
-    """A tree without what a path reaches.
+    """Return a copy of the tree without the values at a path.
 
     A path passes through the tags of objects and tuples, and may also spell them out.
     """

@@ -1,4 +1,4 @@
-"""The first line of a trace: what this process was running, and where."""
+"""Builds a trace's first line, which says what this process was running, and where."""
 
 import os
 import re
@@ -62,5 +62,5 @@ def _zone_name(variable: str, offset: int) -> str:
     if ZONE.fullmatch(name):
         return name.removeprefix("Etc/") if name == "Etc/UTC" else name
     hours, minutes = divmod(abs(offset) // 60, 60)
-    # POSIX counts westwards, so the sign is turned.
+    # POSIX offsets count westwards, so the sign is reversed.
     return f"LOC{'-' if offset > 0 else '+'}{hours}:{minutes:02}" if offset else "UTC"

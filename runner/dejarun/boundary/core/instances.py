@@ -25,7 +25,7 @@ from dejarun.redaction.rules import Rules, rules_from
 
 _MOST_TRAITS, _LONGEST = 16, 200
 _PLAIN = (str, int, Enum, PurePath)
-_LITERAL = r"""[,=]\s*(["'])([^"'\n]*)\1(?=\s*[,#])"""  # a text that is a whole argument
+_LITERAL = r"""[,=]\s*(["'])([^"'\n]*)\1(?=\s*[,#])"""  # a string literal that is a whole argument
 _GENERATED = re.compile(r"(?i)(?=[a-f]*\d)[\da-f]{8}")  # an id or a time, new in each run
 
 # Each trait is a name, its value, and how often the code passes that value to the class.
@@ -45,7 +45,7 @@ class Instance:
         self._hashes, self.code = _hashed(self._traits, rules_from(settings.redact))
 
     def rival_for(self, code: str | None) -> str | None:
-        """How another object differs from this one, if the recorded call was made on that."""
+        """If the recorded call was made on another object, say how that one differs."""
         entries = (code or "").split()
         recorded = {each[:4]: each[4:8] for each in entries}
         wrong = {key for key in recorded if self._hashes.get(key, recorded[key]) != recorded[key]}
@@ -66,7 +66,7 @@ class Instance:
             gc.collect()  # it may be one that an earlier run made and dropped
             if found := search():
                 return found
-        # Unchanged code may choose another of its texts, but it still holds the recorded one.
+        # Unchanged code may pick another of its literals, but still has the recorded one.
         now = _literals(self._kind, self._tool, self._agent)
         gone = {it[:4] for it in entries if it[8:].isdecimal() and now[it[4:8]] < int(it[8:])}
         edited = (it for it in self._traits if it[2] and _hash(it[0]) in wrong & gone)
@@ -96,19 +96,19 @@ def _namespaces(tool: Tool, agent: Agent | None) -> list[dict[str, Any]]:
 
 
 def _literals(kind: type, tool: Tool, agent: Agent | None) -> Counter[str]:
-    """Count, by their hashes, the texts that the tool's and the agent's modules pass to a class."""
+    """Count, by hash, the string literals that the tool's and agent's modules pass to a class."""
     return _literals_in(kind, *{each.get("__file__") or "" for each in _namespaces(tool, agent)})
 
 
 @lru_cache(maxsize=64)
 def _literals_in(kind: type, *files: str) -> Counter[str]:
-    """Search the files with patterns, since parsing them would hold up the agent's first call."""
+    """Count such literals with regexes, since parsing would delay the agent's first call."""
     name, calls = re.escape(kind.__name__), []
     for file in files:
         with suppress(OSError):
             source = Path(file).read_text("utf-8", "replace")
             calls += re.findall(rf"{name}(?<!\w{name})\(((?:[^()]++|\([^()]*\))*+)\)", source)
-    arguments = re.sub(r"\([^()]*\)", "_", ",".join(calls))  # less those of the calls inside
+    arguments = re.sub(r"\([^()]*\)", "_", ",".join(calls))  # drop the arguments of nested calls
     return Counter(_hash(text) for _, text in re.findall(_LITERAL, f",{arguments},"))
 
 

@@ -42,7 +42,7 @@ def current_worker() -> Any:
 
 
 def current_lane() -> int:
-    """A number that calls share if one thread or task makes them in turn for one piece of work."""
+    """Return a number shared by the calls that one thread or task makes for one piece of work."""
     task = asyncio.current_task() if (asyncio := running_asyncio()) else None
     owner, lane = (get_ident(), id(task)), LANE.get()
     if lane is None or lane[0] != owner:

@@ -28,7 +28,7 @@ Step = Callable[..., None]  # takes the writer, and then its own arguments
 
 logger = logging.getLogger("dejarun")
 _logged: set[str] = set()
-_MOST_HELD = 4 * 2**20  # bytes of one run that sampling did not choose
+_MOST_HELD = 4 * 2**20  # bytes kept in memory for a run that sampling did not choose
 _LONG = 16 * 2**10  # bytes; more is not redacted on an event loop
 _LARGEST = MAX_FILE_BYTES - 2**20  # leaves room for the end line, and for marks
 _TOO_FAST = "the process made results faster than they could be redacted"
@@ -59,7 +59,7 @@ class Recorder:
         spares_loop: bool = False,
     ) -> None:
         self.problem: str | None = None
-        self.unseen: set[str] = set()  # where it connected outside any call, past the hooks
+        self.unseen: set[str] = set()  # hosts it connected to outside any call, unhooked
         self.agent: Agent | None = None
         self.header: Header | None = None  # made at the first step, once a block knows its agent
         self.redactor, self.is_kept = redactor, chosen
@@ -72,7 +72,7 @@ class Recorder:
         self._writer: TraceWriter | None = None
         self._is_stopped = self._has_dropped = self._withholds_calls = False
         self._has_written = self.asked_model = self._is_closed = False
-        self._is_wanted = True  # false once its file is only to be removed
+        self._is_wanted = True  # false once the file is to be deleted
         self._unbegun: OpenCall | None = None
         self._calls = 0
         self._tags: dict[str, str] = {}
@@ -87,7 +87,7 @@ class Recorder:
         warn_once(problem, "trace %s is incomplete and will not replay: %s", self._id, problem)
 
     def withhold_calls(self, why: str) -> None:
-        """Have all calls taken out of the trace at its end, since some may be another run's."""
+        """Remove all calls from the trace when it ends, since some may belong to another run."""
         self.incomplete(why)
         self._withholds_calls = True
 
@@ -102,7 +102,7 @@ class Recorder:
             self._queue.drain()
 
     def then(self, action: Callable[[], None]) -> None:
-        """Have an action run once the closed run's trace is whole. The action must not raise."""
+        """Run an action once the closed run's trace is complete. The action must not raise."""
         if self._queue.steps:
             self._queue.add(action, 0)
             self._queue.drain_aside()
@@ -213,7 +213,7 @@ class Recorder:
         return self._began_on_loop or bool(self._spares_loop and running_asyncio())
 
     def _release(self) -> None:
-        """Write what was held. Unless the run is kept by its end, its file is then removed."""
+        """Write the held steps. The file is deleted at the end unless the run is kept by then."""
         if self._is_held:
             self._is_held = False
             self._start()
@@ -246,7 +246,7 @@ class Recorder:
                 return
             except BaseException as error:
                 self._stop(error)
-        # What is no longer written may still show that something written is a password.
+        # A value that is not written may still reveal that a written one is a password.
         with suppress(Exception):
             step(TraceWriter(NullSink(), self.redactor, _LARGEST), *args)
         with suppress(Exception):
@@ -257,7 +257,7 @@ class Recorder:
         is_limit = isinstance(error, TooLarge | sizes.OverLimit)
         reason = error if is_limit else getattr(error, "strerror", None)
         self.incomplete(f"it could not be written ({reason or type(error).__name__})")
-        # Once the agent has ended, it has met its caller's deadline.
+        # Pass on an interrupt, such as a timeout, unless the agent has already ended.
         if not (self._is_closed and isinstance(error, Exception)):
             raise_if_interrupted(error)
 
@@ -268,7 +268,7 @@ class Recorder:
         """
         if self._writer is None:
             return
-        with suppress(Exception):  # the step that it overtakes will report it
+        with suppress(Exception):  # the queued step will report the error
             name = call.name
             if call.kind == "http":
                 name = Redactor(self.redactor.rules).text(name.partition("/")[0])
@@ -304,7 +304,7 @@ class Recorder:
         else:
             call.logged_args = writer.payload(call.args)
         call.learned = redactor.learned
-        if call.learned != learned and call.logged_request:  # as by a name in the body
+        if call.learned != learned and call.logged_request:  # the body held a new secret
             call.logged_request = redactor.value(call.logged_request)
         if call.effect in ("write", "model") and call.is_live:
             shown = call.logged_args if call.effect == "write" else None

@@ -27,10 +27,10 @@ from dejarun.errors import DejarunError
 from dejarun.trace.codec import values
 from dejarun.trace.events import Input, new_id
 
-Tape = Any  # the class in `tape/index.py`, which is a floor above
+Tape = Any  # the class in `tape/index.py`, which this layer may not import
 
 SCOPE: ContextVar[Scope | None] = ContextVar("dejarun_scope", default=None)
-# Set for code that takes from a queue: gives the scope for its calls, from the one it inherited.
+# For code that reads from a queue: maps the scope that it inherited to the scope for its calls.
 Route = Callable[[Scope | None], Scope | None]
 ROUTE: ContextVar[Route | None] = ContextVar("dejarun_route", default=None)
 # Where a call goes when it has lost its run. Empty unless a replay or eval is open.
@@ -62,11 +62,11 @@ class Permits(Struct, frozen=True):
     """What the code in a run may do. Hooks read these, and never ask which mode a run has."""
 
     write: bool = True  # its writes really run
-    go_live: bool = True  # what its mode has not decided on may reach the world
+    go_live: bool = True  # calls that its mode has not decided on may go out for real
     ask_model: bool = True  # its model is asked for real
     use_stores: bool = True  # a framework's real memory is read and written
     be_joined: bool = True  # an agent that is called in it becomes part of it
-    send: tuple[str, ...] = ()  # those of PUT, PATCH and DELETE that a live read may send
+    send: tuple[str, ...] = ()  # which of PUT, PATCH and DELETE a live read may send
 
 
 ANYTHING = Permits()
@@ -82,7 +82,7 @@ class Mode:
 
     # The guard reads these two, in a run that holds writes.
     answers_to: Sequence[Any] = ()  # the modes of the replays and dry runs that a denial fails
-    is_carrier = False  # whether it only carries a connection, for the open run's live calls
+    is_carrier = False  # whether it only runs a connection that carries a run's live calls
 
     def __init__(self, may: Permits = ANYTHING, tape: Tape | None = None) -> None:
         self.run = Run(self, may, tape)
@@ -107,13 +107,13 @@ class Mode:
         """The call has its decision, and its body has not begun."""
 
     def on_answered(self, call: OpenCall) -> None:
-        """A recorded answer that was held back is now given."""
+        """A recorded answer that was delayed is now returned."""
 
     def on_call_end(self, call: OpenCall) -> None:
         """A call whose body or stub ran has ended."""
 
     def on_blocked(self, code: Code, what: str, remedy: str) -> None:
-        """The guard met an attempt on the world outside any live call. Raising stops it."""
+        """The guard caught a side effect outside any live call. Raise to stop it."""
 
     def on_read_past_end(self, call: OpenCall) -> None:
         """The agent wants more of a stream than it read while recording."""
@@ -130,7 +130,7 @@ class Mode:
     def retry_delay(
         self, call: OpenCall, status: int, headers: dict[str, str], body: str
     ) -> float | None:
-        """Seconds after which a sealed run's failed live model request is sent again."""
+        """Return the seconds to wait before resending a failed live model request, or None."""
         return None
 
     def scope_after_end(self) -> Scope | None:
@@ -160,14 +160,14 @@ class Run:
         self.ignore_request: tuple[JsonPath, ...] = ()
         self.count = self.turn = 0
         self.worker = current_worker()
-        self.has_threads = False  # whether it has handed work to one
+        self.has_threads = False  # whether it has handed work to a thread
         self._tagged: set[str] = set()
         self._open: dict[int, OpenCall] = {}
         self._lanes: dict[int, int] = {}
-        self._attempts: dict[tuple[str, bytes], int] = {}  # of the requests that last failed
+        self._attempts: dict[tuple[str, bytes], int] = {}  # tries so far, by failed request
 
     def begin_call(self, call: OpenCall, scope: Scope) -> OpenCall:
-        """Place the call and decide on it. Raises if the mode blocks it."""
+        """Number the call and have the mode decide on it. Raises if the mode blocks it."""
         with self.lock:
             self.count = call.n = self.count + 1
             call.run, call.parent, call.began = self, scope.parent, perf_counter()
@@ -219,7 +219,7 @@ class Run:
         self._attempts[call.name, call.args] = call.attempt
 
     def begin_agent(self, agent: Agent, given: Input, problem: str | None) -> bool:
-        """Whether this is the run's first agent call, and so its input and outcome."""
+        """Note an agent call. Return whether it is the first, which gives the input and outcome."""
         with self.lock:
             if self.agent is not None:
                 return False
@@ -236,7 +236,7 @@ class Run:
             return True
 
     def restore(self, tree: Any) -> Any:
-        """A recorded value, as the agent should get it."""
+        """Prepare a recorded value for the agent, by restoring what redaction replaced."""
         return self.tape.bindings.restore(tree) if self.tape else tree
 
     def on_socket(self, target: str) -> None:

@@ -21,7 +21,7 @@ Redaction = Mapping[str, Any]
 
 
 class Settings:
-    """What configure() was given, over the defaults."""
+    """The values given to configure(), with defaults for the rest."""
 
     traces: str | None = None
     retention: timedelta | None = None
@@ -34,7 +34,7 @@ class Settings:
     ignore_http: tuple[str, ...] = ()
     model_endpoints: tuple[str, ...] = ()
     allow_hosted_tools: tuple[str, ...] = ()
-    _fixed: tuple[str, str] | None = None  # a folder as it was given, and where that was
+    _fixed: tuple[str, str] | None = None  # the traces folder as given, and its absolute path
 
     def traces_location(self) -> str:
         """The folder or URL for traces. A relative folder stays where it was at its first use."""

@@ -18,11 +18,11 @@ from dejarun.trace.codec import values
 
 _FRAMEWORKS = ("pydantic_ai", "agents", "langgraph", "langchain", "mcp", "fastmcp")
 _CONTEXTS = re.compile(r"RunContext(Wrapper)?|ToolContext|Context|(Tool)?Runtime|RunnableConfig")
-# Out of the key too, but they count in a tool's hash, as they did before they were known.
+# Injected parameters do not identify a call. They stay in the tool's hash, which old traces hold.
 _INJECTED = re.compile(r"Injected(State|Store|ToolCallId)")
 _CONTEXT_NAMES = ("tool_context", "ctx", "context", "runtime")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-UNNAMED = "more arguments"  # holds those given by position that no parameter stands for
+UNNAMED = "more arguments"  # the key for positional arguments that match no parameter
 
 
 def digest(tree: Any) -> str:
@@ -55,7 +55,7 @@ class Signature:
         self.inner_ignore = tuple(path for path in self.ignore if len(path) > 1 or path[0] is ...)
         kinds = {p.kind for p in self.parameters.values()}
         self._simple = kinds <= {Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY}
-        # Otherwise it may take more than it shows, as a decorator that adds `timeout=` does.
+        # If not exact, it may accept more than it shows, as when a decorator adds `timeout=`.
         self.is_exact = _shows_all(function) and Parameter.POSITIONAL_ONLY not in kinds
         self.owner = next((n for n in list(self.parameters)[:1] if n in ("self", "cls")), None)
         self._names = frozenset(self.parameters)

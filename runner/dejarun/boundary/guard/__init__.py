@@ -1,4 +1,4 @@
-"""What keeps a run from changing the world outside its tools.
+"""The guard and the sandbox, which keep a run from causing side effects outside its tools.
 
 The guard is an audit hook that stops what Python code does, and knows its place in the source.
 The sandbox, in `sandbox.py`, has the kernel stop the rest. Both follow `policy.py`.
@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def is_alone() -> bool:
-    """Whether there is no sandbox behind the guard, and the user has not chosen that."""
+    """Whether the guard runs without the sandbox, though the user did not turn that off."""
     from dejarun.boundary.guard.denials import Process
 
     return Process.channel is None and not (Process.policy and Process.policy.is_off)
@@ -53,7 +53,7 @@ def is_alone() -> bool:
 
 @contextmanager
 def watching(mode: Mode) -> Iterator[None]:
-    """Give a run the denials in its block that no audit event announces."""
+    """Add to a run's findings the denials in this block that raise no audit event."""
     if mode not in mode.answers_to:
         yield
         return
@@ -72,7 +72,7 @@ def watching(mode: Mode) -> Iterator[None]:
             yield
     except BaseException as error:
         raised = error
-        # A replay ends with a verdict. A dry run has only this error, which SQLite words itself.
+        # A dry run has no verdict, so raise the denial in place of SQLite's vague error.
         for finding in [] if mode.run.tape else guarded.findings[:1]:
             if finding.message not in str(error):
                 error.add_note(finding.describe())

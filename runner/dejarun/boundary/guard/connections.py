@@ -15,8 +15,8 @@ from dejarun.boundary.guard.descriptors import peer_of
 from dejarun.boundary.guard.policy import is_address, join_address
 
 _DEBUGGERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "execnet")
-# The connections of hooked clients. Each request on one is decided on, and between requests the
-# client may still send, as when it closes TLS or acknowledges a stream.
+# The descriptors of hooked clients' connections. Their requests are checked one by one, and between
+# requests the client may still send, as when it closes TLS or acknowledges a stream.
 _hooked: set[int] = set()
 
 
@@ -163,7 +163,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "socket.sendmsg": _sending,
     "socket.getaddrinfo": _looking_up,
     "socket.gethostbyname": _looking_up,
-    # A loop sets these as it starts. Python's source has the first name, its manual the second.
+    # An event loop sets these as it starts. CPython's source and its manual spell them differently.
     "sys.set_asyncgen_hook_firstiter": patch_libraries,
     "sys.set_asyncgen_hooks_firstiter": patch_libraries,
 }

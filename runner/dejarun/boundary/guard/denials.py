@@ -1,4 +1,4 @@
-"""Which policy holds for the running code, and how a denial is worded and reaches its run."""
+"""Finds the policy for the running code, and reports what it denies to the run."""
 
 import errno
 import os
@@ -42,7 +42,7 @@ _LONGEST_MESSAGE = 8192
 
 
 class Process:
-    """What holds for this whole process, if it was started to run a suite's agent."""
+    """The guard's process-wide state, in a worker that runs a suite's agent."""
 
     policy: Policy | None = None
     channel: int | None = None  # to the sandbox's supervisor, if the kernel confines it
@@ -62,7 +62,7 @@ def local_policy(sandbox: Sandbox) -> Policy:
 
 
 class Held(NamedTuple):
-    """Code that may not change the world."""
+    """The restrictions on running code that may not cause side effects."""
 
     mode: Mode
     is_live: bool  # it is part of a call that goes out for real, and so may use the network
@@ -121,10 +121,7 @@ def refuse(code: Held, finding: Finding) -> NoReturn:
 
 
 def add(run: GuardedMode, findings: Sequence[Finding]) -> None:
-    """Add denials to a run's findings.
-
-    They come first, since what else went wrong is likely to follow from them.
-    """
+    """Put denials first in a run's findings, since its other faults often follow from them."""
     new = [each for each in map(run.redacted, findings) if each not in run.findings]
     run.findings[:0] = new[: max(1, _MOST_FINDINGS - len(run.findings))]
 
@@ -136,7 +133,7 @@ def keep(*findings: Finding) -> None:
 
 
 def from_kernel(error: BaseException | None = None) -> list[Finding]:
-    """What the supervisor has denied since the last look. `error` is what the code raised."""
+    """Collect the sandbox's denials since the last call. `error` is what the code raised."""
     found = []
     with suppress(OSError):
         while Process.channel is not None and (said := os.read(Process.channel, _LONGEST_MESSAGE)):
@@ -153,12 +150,12 @@ def from_kernel(error: BaseException | None = None) -> list[Finding]:
 
 
 def callers() -> Iterator[str]:
-    """The names of the modules on the stack, from the code that has the effect outwards."""
+    """Yield the names of the modules on the stack, innermost first."""
     return (str(frame.f_globals.get("__name__")) for frame in _frames())
 
 
 def is_called_by(*packages: str) -> bool:
-    """Whether the effect comes from one of these packages, or the standard library for them."""
+    """Whether the effect comes from one of these packages, directly or through the stdlib."""
     for module in callers():
         if any(f"{module}.".startswith(f"{package}.") for package in packages):
             return True
@@ -168,12 +165,12 @@ def is_called_by(*packages: str) -> bool:
 
 
 def is_ours() -> bool:
-    """Whether it is dejarun that has the effect, as when it writes a trace."""
+    """Whether dejarun itself causes the effect, as when it writes a trace."""
     return is_called_by("dejarun.trace", "dejarun.common.files", "dejarun.boundary.modes")
 
 
 def place() -> str:
-    """The innermost file and line in the user's own code, in brackets, to end a message with."""
+    """Return the innermost file and line of the user's code, in brackets, for a message."""
     for frame in _frames():
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if not (_is_standard(module) or module.startswith("dejarun.") or "-packages" in file):

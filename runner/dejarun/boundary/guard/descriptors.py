@@ -29,7 +29,7 @@ from dejarun.boundary.guard.policy import Policy, join_address
 from dejarun.boundary.modes.sealed import GuardedMode
 from dejarun.common.results import Finding
 
-_SOCKETS = "(sockets)"  # in `files.searched`, once those from before the guard have been found
+_SOCKETS = "(sockets)"  # a key in `files.searched`, set once older sockets have been found
 _sockets: WeakValueDictionary[int, socket.socket] = WeakValueDictionary()  # Python's own, by id
 
 
@@ -39,7 +39,7 @@ def note_socket(sock: object, *event: object) -> None:
 
 
 def peer_of(sock: Any) -> str | None:
-    """The server that a socket is connected to. A pair has none, nor has a server's own end."""
+    """Return a client socket's server, or None for a socket pair or a server's own end."""
     try:
         peer, own = sock.getpeername(), sock.getsockname()
     except OSError:
@@ -79,7 +79,7 @@ def held_back(mode: GuardedMode) -> Iterator[None]:
         if not mode.run.may.go_live:
             for number in paths.keys() & writers.keys():
                 stack.enter_context(_file_decoy(mode, number, paths[number], writers[number]))
-        if not mode.has_live_calls:  # else a live call may need them
+        if not mode.has_live_calls:  # otherwise a live call may need them
             for number in peers.keys() - _pythons_sockets():
                 with suppress(OSError):  # another thread may have closed it meanwhile
                     if os.path.samestat(os.fstat(number), descriptors[number]):
@@ -90,7 +90,7 @@ def held_back(mode: GuardedMode) -> Iterator[None]:
 def _in_danger(
     policy: Policy, descriptors: dict[int, os.stat_result]
 ) -> tuple[dict[int, str], dict[int, str]]:
-    """The paths of open files that the run may not write, and the servers of native clients."""
+    """Find the open files that the run may not write, and the servers of native clients."""
     paths, peers = {}, {}
     outputs = {descriptors[number].st_ino for number in (1, 2) if number in descriptors}
     checked = _pythons_sockets()
@@ -208,7 +208,7 @@ def _socket_decoy(mode: GuardedMode, number: int, peer: str) -> Iterator[None]:
 
     near, far = socket.socketpair()
     with near, far:
-        far.shutdown(socket.SHUT_WR)  # a client that waits for its answer finds the end
+        far.shutdown(socket.SHUT_WR)  # a client that waits for an answer gets end-of-file
         far.setblocking(False)
         near.setblocking(False)
         with _swapped(mode, number, near.fileno(), was_used, denial("python_socket", peer)):

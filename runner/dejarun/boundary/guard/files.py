@@ -27,7 +27,7 @@ _OF_CONTENT = ("chmod", "chown", "utime", "truncate", "setxattr")
 _OF_ENTRIES = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace", "link", "symlink")
 _PATHS = {"rename": (0, 1), "replace": (0, 1), "link": (0, 1), "symlink": (1,)}
 _MODES = {"w": os.O_TRUNC, "a": os.O_APPEND, "x": os.O_CREAT}
-_LARGEST_APPENDED = 2**24  # the copy of a longer file that is only added to begins empty
+_LARGEST_APPENDED = 2**24  # bytes; if a larger file is appended to, its copy starts empty
 _inside = local()
 _lock = RLock()
 # The open files that `descriptors.py` need not search for again, by path. A path is dropped when
@@ -59,7 +59,7 @@ class Copies:
         return None if os.path.realpath(copy) == path else copy
 
     def to_write(self, path: str, root: str, flags: int = os.O_RDWR) -> str:
-        """The copy of `path`, which lies in the log or cache `root` and is opened with `flags`."""
+        """Return a writable copy of `path`, which is inside the log or cache `root`."""
         if root not in self.roots:
             holder = os.path.join(self._folder, hashlib.sha256(os.fsencode(root)).hexdigest()[:16])
             copy = os.path.join(holder, os.path.basename(root))
@@ -77,7 +77,7 @@ class Copies:
 
 
 def _copy_beside(real: str, copy: str, endings: tuple[str, ...]) -> None:
-    """Bring along the other files of a database, which its C library opens by itself."""
+    """Copy a database's side files too, since its C library opens them directly."""
     for source, target in ((real + ending, copy + ending) for ending in endings):
         if os.path.islink(target):
             os.unlink(target)
@@ -126,7 +126,7 @@ def prepare() -> None:
 
 
 class _Detour:
-    """A file function that works on the copy of a log or a cache while a run is held back.
+    """A wrapper of a file function that redirects a held run to its copy of a log or cache.
 
     Like the built-in function that it replaces, it does not become a method in a class.
     """
@@ -153,7 +153,7 @@ class _Detour:
         return self._function(*args, **kwargs)
 
     def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        """How the call opens its file, or 0 if it only reads."""
+        """Return the flags with which the call opens its file, or 0 if it only reads."""
         if self._name != "open" or self._module == "dbm":
             return 0 if self._name in _READERS else os.O_RDWR
         how = args[1] if len(args) > 1 else kwargs.get("mode" if self._module == "io" else "flags")
@@ -334,7 +334,7 @@ class _Authorizer:
             if action == sqlite3.SQLITE_ATTACH and first == "":  # VACUUM rebuilds the file in one
                 self._attached.add(self._main)
             elif action == sqlite3.SQLITE_ATTACH:
-                name = "an attached database" if first is None else first  # a parameter is not told
+                name = "an attached database" if first is None else first  # a bound parameter
                 _connecting(name)
                 self._attached.add("" if name == ":memory:" else _database_file(name))
             for path in filter(None, paths):

@@ -1,4 +1,4 @@
-"""What a replay or eval may do to the world. The guard and the sandbox both decide by this."""
+"""The policy on what a replay or eval may change or reach. The guard and the sandbox share it."""
 
 import os
 import re

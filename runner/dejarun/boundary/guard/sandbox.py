@@ -21,7 +21,7 @@ from typing import NamedTuple
 from dejarun.boundary.guard.files import Copies
 from dejarun.boundary.guard.policy import WRITING, Policy, join_address, resolved
 
-# A sendmsg with just these flags passes, so that the filter's own descriptor can be handed over.
+# A sendmsg with exactly these flags is allowed, so that the filter's descriptor can be passed on.
 _HANDOVER_FLAGS = 0x4084
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column, and AUDIT_ARCH
@@ -84,7 +84,7 @@ _PAUSED: _Calls = {
     "kill": (62, 129, []),
 }
 _LINK_FLAGS = {"utimensat": 3, "fchmodat2": 3, "fchownat": 4}  # the argument with _NO_FOLLOW
-# Ways round the calls above. They answer as an old kernel would, and libraries then fall back.
+# Calls that could bypass those above. They fail as on an old kernel, so libraries fall back.
 _ABSENT = {
     "openat2": (437, 437),
     "io_uring_setup": (425, 425),
@@ -96,7 +96,7 @@ _ABSENT = {
     "mount": (165, 40),
     "umount2": (166, 39),
 }
-_NEWEST_KNOWN = 462  # any later call is absent too, since nobody has checked what it can change
+_NEWEST_KNOWN = 462  # later calls are treated as absent, since nobody has checked them
 
 _LOAD, _EQUALS, _ABOVE, _HAS_BITS, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _ALLOW, _PAUSE, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
@@ -198,7 +198,7 @@ def _steps(name: str) -> list[_Instruction]:
 
 
 def enter(channel: socket.socket) -> str | None:
-    """Confine this process for good, once its supervisor is ready. If it cannot be, returns why."""
+    """Confine this process for good, once its supervisor is ready. Return why not, if it fails."""
     if why := channel.recv(1024)[1:].decode():
         return why
     try:
@@ -310,8 +310,8 @@ class Supervisor:
             return -errno.EEXIST
         if call.name.startswith(("unlink", "rmdir")) and not exists:
             return -errno.ENOENT
-        # SQLite asks to write even when it only reads, and is content with less. But to read in
-        # WAL mode it needs two side files, which a read-only connection adds no data to.
+        # SQLite opens a file for writing even to read it, and falls back to read-only. To read in
+        # WAL mode it also needs two side files, to which a read-only connection adds no data.
         if call.name.startswith("open") and _is_database(path):
             return self._deny("database", path)
         if path.endswith(("-wal", "-shm")) and _is_database(path[:-4]):
@@ -322,7 +322,7 @@ class Supervisor:
         return self._deny("write", path)
 
     def _on_copy(self, call: Paused, path: str, root: str) -> int:
-        """Make a call on the copy of a log or cache, for C code or a program."""
+        """Run a system call from C code or a program on the copy of a log or cache."""
         try:
             if call.name.startswith("mkdir"):
                 os.mkdir(self._copies.to_write(path, root))
@@ -369,7 +369,7 @@ class Supervisor:
             return None
         link = f"/proc/{call.thread}/fd/{call.arguments[0]}"
         if call.name == "connect" and os.getxattr(link, "system.sockprotoname").startswith(b"UDP"):
-            return -errno.EACCES  # no news: the C library tries this to sort a name's addresses
+            return -errno.EACCES  # not reported: the C library does this to sort a name's addresses
         return self._deny("connection", join_address(host, port))
 
     @cached_property
@@ -384,7 +384,7 @@ class Supervisor:
         name = os.path.basename(path)
         if ("process", name) in self._permits or name in self._policy.commands:
             return None
-        # An allowed program may start others. A fork has our auxiliary vector, a program its own.
+        # An allowed program may start others. Unlike a fork, it has its own auxiliary vector.
         with open(f"/proc/{call.thread}/auxv", "rb") as its, open("/proc/self/auxv", "rb") as ours:
             return None if its.read() != ours.read() else self._deny("process", name)
 

@@ -1,4 +1,4 @@
-"""What a replay's child processes inherit, and how they tell it of a call that they blocked.
+"""How a replay blocks calls in its child processes, and learns of the calls that they blocked.
 
 The agent may swallow the child's error, so the child also leaves a note in a file. No file exists
 until then.
@@ -14,9 +14,9 @@ _LONGEST_NOTE = 1000
 
 
 class Seal(NamedTuple):
-    """What is blocked in a child process, and where it says so."""
+    """What a child process must block, and the file in which it reports a blocked call."""
 
-    notes: str  # the file
+    notes: str  # the file's path
     writes_only: bool = False
 
 
@@ -55,7 +55,7 @@ def leave_note(notes: str, message: str) -> None:
 
 
 def take_note() -> str | None:
-    """Take the note of the first call that a child process has blocked since the last look."""
+    """Read and delete the note of the first call that a child process blocked, if there is one."""
     if not os.access(own_notes(), os.F_OK):
         return None
     try:

@@ -27,24 +27,18 @@ ReadKey = tuple[str, str, bytes]
 class Fallbacks(Struct, omit_defaults=True):
     """A suite's `borrow` and `fakes` for one case, as a worker needs them."""
 
-    borrowable: str = ""  # a JSON list of calls: text, so that a worker parses it once
+    borrowable: str = ""  # a JSON list of calls, kept as text so that a worker parses it once
     fakes: str | None = None
 
 
 def names_tool(patterns: Iterable[str], tool: str) -> bool:
-    """Whether a pattern fits a tool's name.
-
-    An MCP call, "server/tool", answers to its tool's name as well.
-    """
+    """Whether a pattern fits a tool's name. "server/tool" is also matched as plain "tool"."""
     names = [tool] if " " in tool else [tool, tool.rpartition("/")[2]]
     return any(fnmatchcase(composed(name), composed(each)) for name in names for each in patterns)
 
 
 def policy_for(on_miss: OnMiss, tool: str | None) -> MissPolicy:
-    """The policy for a missed call.
-
-    A tool's own name counts first, and then the first glob that fits.
-    """
+    """Pick the policy for a missed call: by the tool's exact name, or else the first glob."""
     if isinstance(on_miss, str):
         return on_miss
     fitting = (policy for pattern, policy in on_miss.items() if names_tool([pattern], tool or ""))
@@ -56,7 +50,7 @@ def read_key(call: Call) -> ReadKey:
 
 
 def borrowed_read(fallbacks: Fallbacks, request: OpenCall, redactor: Redactor) -> Call | None:
-    """The same call in another trace, with its stand-ins renumbered to differ from the trial's."""
+    """Find the same call in another trace, and renumber its stand-ins to avoid the trial's."""
     if not fallbacks.borrowable or request.problem:
         return None
     key = request.kind, request.name, canonical(request.tree())
@@ -77,12 +71,12 @@ def _index(borrowable: str) -> dict[ReadKey, list[Call]]:
     return index
 
 
-# A real tool refuses with other exceptions. These would pass a bug off as its answer.
+# These exceptions mean a bug in a fake. Any other is taken as the tool's answer.
 _BUGS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
 
 
 class Fakes:
-    """One trial's fakes. If they have a bug, `broken` is told of it and ends the trial."""
+    """One trial's fakes. A bug in one is passed to `broken`, which ends the trial."""
 
     def __init__(self, target: object, broken: Callable[[str], NoReturn]) -> None:
         self._target, self._broken = target, broken
@@ -163,7 +157,7 @@ class Fakes:
 
 @contextmanager
 def _as_recorded() -> Iterator[None]:
-    """Ignore a fake's refusal of a call whose recorded answer the agent has already had."""
+    """Ignore a fake's error on a call whose recorded answer the agent already has."""
     try:
         yield
     except _BUGS:

@@ -1,4 +1,4 @@
-"""The live model requests of a trial, a refresh or a dry-run recording, and how they go out."""
+"""Prepares the live model requests of a trial, a refresh or a dry-run recording."""
 
 from collections.abc import Iterable
 from urllib.parse import urlsplit
@@ -40,13 +40,13 @@ class LiveModel:
         exchanges = ((obj(call.args.get("body")), response_text(call)) for call in asked)
         self._isolation = Isolation(allow_hosted_tools, exchanges)
         self._redactor, self._model = redactor, model
-        self._was_asked = self._was_swapped = False  # by the agent
+        self._was_asked = self._was_swapped = False  # only the agent's own requests count
         self._sent: dict[int, Object] = {}  # the bodies as they went out, by call
         self._pending: dict[str, OpenCall] = {}  # background requests, by their response's id
 
     @property
     def kept_its_model(self) -> bool:
-        """Whether another model was wanted, and no request of the agent's could be given it."""
+        """Whether a model swap was asked for, but applied to none of the agent's requests."""
         return bool(self._model) and self._was_asked and not self._was_swapped
 
     def decide(self, call: OpenCall, *, is_agents: bool = True) -> Decision:
@@ -67,7 +67,7 @@ class LiveModel:
         return Decision("live", body=changed, url=None if url == call.url else url)
 
     def polled_for(self, request: OpenCall) -> OpenCall | None:
-        """The background request whose answer this one fetches, if it does."""
+        """Return the background request whose answer this request polls for, if any."""
         if not (self._pending and request.kind == "http" and request.name.startswith("GET ")):
             return None
         return self._pending.get(_path(request).rstrip("/").rpartition("/")[2])

@@ -33,7 +33,7 @@ from dejarun.trace.storage.folder import TraceFolder, is_url, mark_incomplete
 
 _PRUNE_EVERY = 3600.0
 _WAIT, _WAIT_IF_OVER = 0.05, 0.25  # seconds that a run's caller waits for removals
-# They reach a model in this process, in a child process or by gRPC, where no hook sees it.
+# These clients reach a model in process, in a child process or by gRPC, where no hook sees it.
 _UNHOOKED_CLIENTS = (
     *("google.generativeai", "vertexai", "xai_sdk", "tritonclient", "aws_sdk_bedrock_runtime"),
     *("claude_agent_sdk", "agents.realtime", "pipecat", "livekit.agents"),
@@ -43,7 +43,7 @@ _UNHOOKED_CLIENTS = (
 log = logging.getLogger("dejarun")
 _chance = SystemRandom().random  # the agent may have seeded the global one
 _next_prune: dict[tuple[str, int | None], float] = {}
-_making_room: dict[str, threading.Thread] = {}  # by folder
+_making_room: dict[str, threading.Thread] = {}  # the pruning threads, by folder
 _warned_of_client = False
 
 
@@ -53,7 +53,7 @@ class _Past(NamedTuple):
     began: float
     ended: float
     path: str
-    recorder: "ref[Recorder]"  # which may still be writing
+    recorder: "ref[Recorder]"  # it may still be writing
 
     def may_lack_calls(self) -> None:
         if recorder := self.recorder():
@@ -67,7 +67,7 @@ class _Past(NamedTuple):
 
 
 class _Helper(Struct):
-    """A thread or task, other than its own, on which a run has made calls."""
+    """A thread or task on which a run has made calls, other than the one that began the run."""
 
     worker: Worker
     first: OpenCall
@@ -138,7 +138,7 @@ class ProductionMode(Mode):
             _open_runs.discard(self)
             if past := self._as_past():
                 _past_runs.append(past)
-        for run in self._served:  # with no lock of our own held, as it may be doing the same
+        for run in self._served:  # outside our own lock, as that run may be marking this one
             run.may_lack_calls()
         if not (self._recorder.asked_model or self._recorder.unseen):
             _warn_of_unhooked_client(self.run.id)
@@ -162,9 +162,9 @@ class ProductionMode(Mode):
                 past.may_lack_calls()
 
     def _disown_shared_workers(self) -> "list[ProductionMode | _Past]":
-        """The runs to mark, for work that is handed over otherwise than by a watched queue.
+        """Find the runs that may have lost a call to a shared worker with no watched queue.
 
-        A helper is taken as shared if it outlives its run, and no other run has started its like.
+        A helper counts as shared if it outlives its run, and no other run started the same code.
         """
         here = current_worker()
         self._helpers = {
@@ -179,7 +179,7 @@ class ProductionMode(Mode):
             past = [run for run in list(_past_runs) if run.began <= until and run.ended >= since]
             if others or past:
                 self._recorder.withhold_calls(shared.MAY_LACK_CALLS)
-            if helper.first.parent is None:  # else each run has the result, from the tool
+            if helper.first.parent is None:  # otherwise the tool's result is in each trace
                 served += [*others, *past]
         return served
 
@@ -212,7 +212,7 @@ def _warn_of_unhooked_client(run_id: str) -> None:
 
 
 def _tidy(folder: TraceFolder, added: int) -> None:
-    """Remove what is past retention, hourly, and what is past max_disk, at once."""
+    """Prune the folder: expired traces hourly, and at once if it is over max_disk."""
     limit, total = settings.max_disk, 0.0
     with suppress(TraceError):  # the hourly pass reports it
         limit = min(filter(None, (limit, folder.policy().max_disk)), default=None)
@@ -223,7 +223,7 @@ def _tidy(folder: TraceFolder, added: int) -> None:
         _aside(partial(_prune, folder, limit, by_age=True), _WAIT, finish=bool(limit))
     elif limit and total > usage.HIGH * limit:
         wait, thread = _WAIT_IF_OVER if total > limit else _WAIT, _making_room.get(folder.location)
-        if thread and thread.is_alive():  # it goes on until there is room
+        if thread and thread.is_alive():  # that thread prunes until there is room
             thread.join(0 if running_asyncio() else wait)
         else:
             _making_room[folder.location] = _aside(partial(_prune, folder, limit), wait)

@@ -63,15 +63,15 @@ def _create(path: str, header: Header) -> FileSink:
 
 
 class BlockingMode(Mode):
-    """Blocks the calls whose own replay cannot be reached, or cannot be told."""
+    """The mode that blocks a call whose replay is out of reach, or cannot be identified."""
 
     def __init__(
         self,
         why: str,
         answers_to: Sequence[GuardedMode] = (),
         *,
-        writes_only: bool = False,  # a setup may read, and get a token
-        notes: str = "",  # for a replay in another process
+        writes_only: bool = False,  # lets a setup read, as to get a token
+        notes: str = "",  # the file that reports to a replay in another process
     ) -> None:
         may = Permits(write=False, go_live=False, ask_model=writes_only, use_stores=False)
         super().__init__(may)

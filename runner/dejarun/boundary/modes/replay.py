@@ -38,7 +38,7 @@ class ReplayMode(SealedMode):
         self,
         trace: Trace,
         *,
-        max_misses: int | None = None,  # given, the replay is loose
+        max_misses: int | None = None,  # if given, the replay is loose
         dry_run: bool = False,
         any_prompt: bool = False,
         judge_outcome: bool = True,
@@ -175,8 +175,8 @@ class ReplayMode(SealedMode):
         self._diverge(self._finding(code, call, what, remedy))
 
     def _diverge(self, finding: Finding) -> NoReturn:
-        # Kept as well as raised, since frameworks swallow exceptions. After the first, only an
-        # attempt on the world is news; the rest follows from it.
+        # Kept as well as raised, since frameworks swallow exceptions. After the first finding, only
+        # a blocked side effect is added, as the rest follow from the first.
         news = finding.code.endswith("_blocked") and finding not in self.findings
         if not self.findings or (news and len(self.findings) < _MOST_FINDINGS):
             self.findings.append(finding)
@@ -235,7 +235,7 @@ class ReplayMode(SealedMode):
             for call in self.tape.unused()
             if call.error != UNFINISHED or (ran_out and self.tape.is_write(call))
         ]
-        # In a loose replay a changed read is one miss, not one missed and one never made.
+        # In a loose replay, a changed read counts as one miss, and not also as an unmade call.
         if len(unmade) > (self._max_misses or 0) or any(map(self.tape.is_write, unmade)):
             return self._never_made(unmade)
         if len(unmade) > self.misses:
@@ -244,7 +244,7 @@ class ReplayMode(SealedMode):
         return None
 
     def _unseen_change(self) -> Finding | None:
-        """A finding for a changed prompt or model that no call has shown.
+        """Report a change to the declared prompt or model that no call has shown.
 
         A model tool may take its prompt and model from elsewhere than its arguments.
         """
@@ -259,7 +259,7 @@ class ReplayMode(SealedMode):
             return None
         if not self._max_misses:
             return finding
-        if not self.misses:  # as with a request that differs, this is the first miss or none
+        if not self.misses:  # as with a changed request, it counts only as the first miss
             self._count_miss(finding)
         return None
 
@@ -293,13 +293,13 @@ class ReplayMode(SealedMode):
         )
         raised_alike = (end.error is None) == (outcome.error is None)
         failed_alike = (end.failure is None) == (self.run.failure is None)
-        if self.misses and raised_alike and failed_alike:  # a live read may well change it
+        if self.misses and raised_alike and failed_alike:  # a live read may change the result
             self.notices.append(replace(finding, severity="notice"))
             return None
         return finding
 
     def _differences_until_cancelled(self, end: End, outcome: OpenCall) -> list[Change]:
-        """Compare a cancelled run's stream as far as it got.
+        """Compare a cancelled run's stream up to the point where it stopped.
 
         Where it stopped was chance, but what it had streamed by then was not.
         """
@@ -308,7 +308,7 @@ class ReplayMode(SealedMode):
         before = streams.joined(end.result)
         after = streams.joined(streams.redact_chunks(outcome.chunks or [], self.bindings.redactor))
         after = streams.as_far_as(after, before)
-        if outcome.cancelled:  # one that ended by itself has to have come as far
+        if outcome.cancelled:  # a run that ended by itself must have got at least as far
             before = streams.as_far_as(before, after)
         return self._differences({"result": before}, {"result": after})
 

@@ -1,4 +1,4 @@
-"""What replays and live evals share: a tape to answer from, and no way out to the world."""
+"""The base of replays and live evals: they answer from a tape, and cannot reach the world."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from dejarun.trace.upgrade import is_same_hash, with_model_calls
 
 
 class GuardedMode(Mode):
-    """A mode that collects the guard's findings, if its run holds writes."""
+    """A mode that collects the guard's findings, if its run may not write."""
 
     def __init__(self, may: Permits, tape: Tape | None = None) -> None:
         super().__init__(may, tape)
@@ -31,7 +31,7 @@ class GuardedMode(Mode):
         self.findings: list[Finding] = []
         self.notices: list[Finding] = []
         self.has_live_calls = may.ask_model
-        # These belong to the guard, which is a layer above.
+        # These are typed Any, since this layer may not import the guard.
         self.sandbox: Any = None
         self.policy: Any = None
         self.before_model: Callable[[], None] | None = None
@@ -78,7 +78,7 @@ class SealedMode(GuardedMode):
         self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}
         self.stale: set[str] = set()
         self._changed: dict[Tool, bool] = {}
-        self._hashes = {  # of the schemas that the trace's tools had
+        self._hashes = {  # of the tools' schemas, as recorded
             (call.name, call.target, trace.schema_of(call))
             for call in trace.calls
             if call.kind == "tool"
@@ -115,10 +115,7 @@ class SealedMode(GuardedMode):
                 self.on_answered(call)
 
     def on_answered(self, call: OpenCall) -> None:
-        """Log a call whose answer was held back.
-
-        A call that waits for others is logged only now, so that a new trace overlaps too.
-        """
+        """Log a call whose answer had to wait for other calls, so that a new trace overlaps too."""
         with self.run.lock:
             if self.run.recorder and (replayed := self._unlogged.pop(call.n, None)):
                 self.run.recorder.call_replayed(*replayed, self.run.count)
@@ -205,7 +202,7 @@ class SealedMode(GuardedMode):
         return False
 
     def has_changed(self, tool: Tool) -> bool:
-        """Whether the trace called this tool, and under another schema."""
+        """Whether the trace called this tool when it had a different schema."""
         changed = self._changed.get(tool)
         if changed is None:
             recorded = {

@@ -1,11 +1,11 @@
-"""Workers that serve several runs.
+"""Detects workers that serve several runs.
 
-A thread or task inherits the run that happened to start it, and a call of its own does not say
-whom it is for. So a shared worker's calls go into no trace, and any that may lack one is marked.
+A thread or task inherits the run that happened to start it, so nothing says which run its calls are
+for. They go into no trace, and each trace that may lack one is marked incomplete.
 
-Queues show whom a worker serves, even one that was started at import. Without them, each call
-outside a run would have to spoil every open trace. Work that is handed over in any other way is
-told by `production.py`, from a helper that outlives its run.
+Queues show which runs a worker serves, even if it was started at import. Otherwise every call
+outside a run would have to mark every open trace. `production.py` detects work that is handed over
+without a queue, by a helper that outlives its run.
 """
 
 from collections.abc import Collection
@@ -29,7 +29,7 @@ def describe(worker: Any) -> Worker:
 
 
 class SharedWork(Mode):
-    """Takes a shared worker's call. If the evidence is `weak`, plain HTTP marks no trace."""
+    """The mode for a shared worker's call. With `weak` evidence, plain HTTP marks no trace."""
 
     def __init__(self, runs: Collection[Run], *, weak: bool) -> None:
         super().__init__(Permits(be_joined=False))
@@ -52,8 +52,8 @@ class Channel:
     def __init__(self) -> None:
         self.first: str | None = None
         self.has_several = False
-        self.is_pool = False  # what is taken is put back, so it is no work
-        self.senders: dict[Run, bool] = {}  # and whether it did so outside any call
+        self.is_pool = False  # items are put back, so they are resources and not work
+        self.senders: dict[Run, bool] = {}  # True if it put work outside any call
 
     def put(self, scope: Scope) -> None:
         run = scope.run
@@ -77,7 +77,7 @@ class Consumer:
         self.channels = channels
 
     def __call__(self, scope: Scope | None) -> Scope | None:
-        """Where its calls go, in place of the scope that it inherited."""
+        """Return the scope for the consumer's calls, given the one that it inherited."""
         own = scope.run if scope else None
         if own is not self.run or (own and not own.may.write):
             return scope
@@ -89,8 +89,8 @@ class Consumer:
             senders.setdefault(scope.run, True)
         for run in senders:
             if not run.may.write and not run.closed:
-                return Scope(run, in_agent=True)  # so that no write of it is made
-        # One run's queue that is read outside any run is mostly that run's output.
+                return Scope(run, in_agent=True)  # so that its writes do not run
+        # A queue that one run fills, and code outside any run reads, is usually that run's output.
         weak = own is None and not any(channel.has_several for channel in shared)
         return Scope(SharedWork([run for run, bare in senders.items() if bare], weak=weak).run)
 
@@ -110,7 +110,7 @@ def note_get(channel: Channel) -> None:
         known = None
     if known and channel in known.channels:
         return
-    # What the agent or a tool's body waits for is a reply.
+    # When the agent or a tool's body waits on a queue, it takes a reply and not work.
     if scope and worker is (scope.parent or scope.run).worker:
         return
     # The latest few: a long-lived thread may read a new queue for each request.

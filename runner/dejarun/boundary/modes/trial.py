@@ -31,13 +31,13 @@ from dejarun.redaction.stand_ins import stand_ins_in
 from dejarun.trace.codec import values
 from dejarun.trace.events import Call, Input, Trace, is_mcp_upkeep, response_text
 
-# "miss": the trace had no answer. "write": a write had none. "blocked": the agent tried what a
-# trial never allows. "unfit": the case cannot be tried as it was recorded. "provider": the model
-# gave no answer. "fatal": nor will it to another trial.
+# Why a trial ends early. "miss": a read had no recorded answer. "write": a write had none.
+# "blocked": the agent tried something forbidden. "unfit": the case cannot be tried as recorded.
+# "provider": the model gave no answer. "fatal": it will answer no other trial either.
 Why = Literal["turns", "miss", "write", "blocked", "unfit", "provider", "fatal", "stale"]
 
 _WHY_REFUSED: dict[Code, Why] = {"approval_not_sent": "write", "stored_state": "unfit"}
-# A provider's words for history that it will not take back from a recording.
+# Matches the errors with which a provider rejects recorded history.
 _ABOUT_HISTORY = re.compile(
     r"signature|thinking|reasoning|encrypted|previous[_ ](response|interaction|message)|container"
     r"|item with id|tool.(call|use|result)|function.call|\bstore\b",
@@ -51,17 +51,17 @@ class EarlyEnd(Struct):
 
     why: Why
     finding: Finding  # a notice, not yet redacted
-    calls: int  # begun by then
+    calls: int  # how many calls had begun
     turn: int
     tool: str | None = None  # the one that had no answer
 
 
 class RecordedAnswers:
-    """Chooses among the recorded calls that asked the same, by the writes that a trial has made."""
+    """Chooses between recorded calls with equal arguments, by the writes that a trial has made."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._writes: list[Call] = []  # the recorded ones that have been answered
+        self._writes: list[Call] = []  # the recorded writes that the trial has repeated
         self._wrote_otherwise = False
         self._served: set[int] = set()
 
@@ -70,7 +70,7 @@ class RecordedAnswers:
         return bool(self._writes) or self._wrote_otherwise
 
     def write(self, equal: list[Call]) -> Call | None:
-        """The first of them that is unused. After a write with none, no recorded read holds."""
+        """Take the first unused equal write. If there is none, recorded reads are now outdated."""
         if recorded := next((call for call in equal if call.n not in self._tape.used), None):
             self._tape.use(recorded)
             self._writes.append(recorded)
@@ -78,7 +78,7 @@ class RecordedAnswers:
         return recorded
 
     def read(self, equal: list[Call]) -> Call | None:
-        """The next one that came after the same writes, or else the last of those again."""
+        """Take the next equal read that followed the same writes, or else repeat the last one."""
         fitting = [recorded for recorded in equal if self._after_the_same_writes(recorded)]
         if not fitting:  # frameworks list the tools again on every turn
             fitting = [each for each in equal if is_mcp_upkeep(each.kind, each.name)]
@@ -96,10 +96,10 @@ class RecordedAnswers:
 
 
 class TrialMode(SealedMode):
-    """The mode of an eval's trial. Its `halt` stays None if the agent comes to its own end.
+    """The mode of an eval's trial. Its `halt` stays None if the agent finishes by itself.
 
-    With `refresh` the run is to replace its trace, so it follows that as closely as a replay
-    would, and takes it even if it is stale.
+    With `refresh`, the run will replace its trace. It then follows the trace as closely as a replay
+    would, and accepts a stale one.
     """
 
     def __init__(
@@ -109,8 +109,8 @@ class TrialMode(SealedMode):
         dry_run: bool,
         from_turn: int = 1,
         turns: int | None = None,
-        max_misses: int = 0,  # reads that may go live
-        on_miss: OnMiss = "live",  # and of which tools
+        max_misses: int = 0,  # how many reads may go live
+        on_miss: OnMiss = "live",  # which tools' reads may
         stubs: Callable[[OpenCall], Decision | None] = lambda request: None,
         redact: dict[str, Any] | None = None,
         allow_hosted_tools: Iterable[str] = (),
@@ -134,11 +134,11 @@ class TrialMode(SealedMode):
         self._fallbacks, self._make_fakes = fallbacks or Fallbacks(), fakes
         self._fakes: Fakes | None = None
         self._asking: OpenCall | None = None
-        # The last attempt at each turn is the one that the recorded agent went on from.
+        # Keep each turn's last attempt, which is the one that the recorded agent used.
         self._turns = {c.turn: c for c in self.trace.calls if c.effect == "model" and not c.parent}
         self._answers = RecordedAnswers(self.tape)
         self._served: set[int] = set()
-        # The turns of live requests that came ahead of recorded ones.
+        # The turn numbers given to live requests that overtook recorded ones.
         self._own_turns: dict[bytes, int] = {}
         self._grown: dict[Tool, bool] = {}
         self._sendings: dict[int, int] = {}
@@ -158,7 +158,7 @@ class TrialMode(SealedMode):
         return self._grown[tool]
 
     def on_input(self, agent: Agent, given: Input) -> None:
-        """Make the fakes. It is done here so that their factory is under the guard too."""
+        """Create the fakes here, so that their factory runs under the guard too."""
         if self._make_fakes:
             try:
                 made = self._make_fakes(self.recorded_arguments(), self.trace.input)
@@ -252,7 +252,7 @@ class TrialMode(SealedMode):
         return self._live(call)
 
     def _use_counterpart(self, call: OpenCall) -> Call | None:
-        """Use the recorded request that one of a refresh takes the place of, edited or not."""
+        """Mark as used the recorded request that a refresh's request replaces, edited or not."""
         tape, within = self.tape, _within(call)
         recorded = tape.first_unused(tape.equal_calls(call, within))
         if recorded is None:
@@ -297,7 +297,7 @@ class TrialMode(SealedMode):
             )
 
     def _recorded_turn(self, call: OpenCall) -> Call | None:
-        """The answer to a request from before the first live turn. Other requests get None.
+        """Return the recorded answer to a request before the first live turn, or else None.
 
         Requests made side by side may come in another order, and then trade their turns.
         """
@@ -321,7 +321,7 @@ class TrialMode(SealedMode):
         return None
 
     def _nearest_turn(self, call: OpenCall) -> Call | None:
-        """The next recorded turn, or one beside it whose request is more like this one."""
+        """Find the next recorded turn, or a concurrent one whose request is closer to this one."""
         unserved = (each for each in self._turns.values() if each.n not in self._served)
         if not (waiting := [each for each in unserved if each.kind == call.kind]):
             return None
@@ -408,7 +408,7 @@ class TrialMode(SealedMode):
         return equal
 
     def _under_older_schema(self, call: OpenCall, defaults: dict[str, Any]) -> list[Call]:
-        """Calls that differ only in a parameter that was dropped, or added and left alone."""
+        """Find recorded calls that differ only by a dropped parameter, or a new one's default."""
         redactor = self.bindings.redactor
         given = redactor.value(call.tree())
         if not isinstance(given, dict):
@@ -482,7 +482,7 @@ class TrialMode(SealedMode):
             return
         problem = providers.problem_in(response.status, body) if response else None
         if problem and (found := self._finding_for(problem, call)):
-            # Whatever the agent would make of it, such as a fallback, is not the model under test.
+            # Stop here: whatever the agent does next, such as fall back, would not test this model.
             why: Why = "fatal" if problem.is_fatal else "provider"
             self._note(why, found)
         elif call.error:
@@ -526,7 +526,7 @@ class TrialMode(SealedMode):
         super().on_close()
 
     def _overrule(self, why: Why, finding: Finding) -> None:
-        """End the trial for this reason, replacing an early end at which it could still pass."""
+        """End the trial for this reason, overriding an earlier end that would let it pass."""
         self._note(why, finding)
         if self.halt and self.halt.why in ("turns", "miss", "write"):
             self.halt.why, self.halt.finding = why, finding
@@ -537,7 +537,7 @@ class TrialMode(SealedMode):
             self._note("provider", Finding("provider_error", "notice", message))
 
     def counts_failures(self) -> bool:
-        return not self.halt  # after it, the agent is only reacting to being stopped
+        return not self.halt  # after a halt, the agent is only reacting to it
 
     def _note(self, why: Why, finding: Finding) -> None:
         """Note why the trial ends. Only the first reason counts."""
@@ -569,7 +569,7 @@ def _is_post(call: Call | OpenCall) -> bool:
 
 
 def _within(call: OpenCall) -> int:
-    """The number of the recorded call whose body a refresh runs again around this one, or 0."""
+    """Return the recorded number of the enclosing call if a refresh reruns it, or else 0."""
     answer = call.parent.answer if call.parent else None
     return answer.recorded.n if answer and answer.recorded and answer.rerun else 0
 

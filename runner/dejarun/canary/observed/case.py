@@ -40,7 +40,7 @@ from dejarun.common.text import plural
 from dejarun.config import Deployment
 from dejarun.runtime.context import JobContext, system_clock
 
-_NOTE = "observed.1 "  # with the case's name; the number is the note's format
+_NOTE = "observed.1 "  # followed by the case's name; the number is the note's format
 
 
 def _dated(
@@ -83,7 +83,7 @@ def _recall(case: ProbeCase, context: JobContext) -> Note:
 def _learn_new(
     traces: ProductionTraces, watched: dict[str, Watched]
 ) -> tuple[dict[str, Watched], list[Finding]]:
-    """The sources that now have enough results, and a notice of the tools that do not."""
+    """Learn the sources that now have enough results, with a notice of tools that do not."""
     learned, waiting = {}, []
     for tool in sorted(traces.note.newest):
         sources = traces.newest(tool, runs_needed(tool, watched))
@@ -111,7 +111,7 @@ class _Check:
             if self._traces.is_chosen(split_source(source)[0])
         }
         self._known_onsets, self._note.onsets = self._note.onsets, {}
-        self._accepted = dict(self._baseline.tools)  # as accepting every change would leave it
+        self._accepted = dict(self._baseline.tools)  # the baseline if every change were accepted
         self._acceptable: list[Finding] = []
         self._outcome = Outcome("inconclusive", [])
 

@@ -1,4 +1,4 @@
-"""What a tool's results were like, and whether its newest runs show a lasting change."""
+"""Learns what a tool's results are like, and judges whether they have changed for good."""
 
 import json
 import re
@@ -25,15 +25,15 @@ from dejarun.runtime.context import system_clock
 from dejarun.trace.events import Call, Trace, is_mcp_upkeep, response_text
 from dejarun.trace.plain import plain
 
-ENOUGH = 20  # results, to learn a shape from
+ENOUGH = 20  # results needed to learn a shape
 STREAK = 5  # runs in a row that must show a change
-JUDGED = 50  # a tool's newest runs, which are always read
+JUDGED = 50  # how many of a tool's newest runs are always read
 _UNLIKELY = 1e-4
 _ERROR_TEXT = re.compile(r"\s*(?:\w*(?:error|exception)\b|an error occurred|traceback)", re.I)
 
 
 class _Result(NamedTuple):
-    """What one call gave."""
+    """One call's value, or its failure."""
 
     value: Any
     failure: str | None
@@ -48,7 +48,7 @@ class SourceRun(NamedTuple):
 
 def sources_in(trace: Trace) -> dict[str, SourceRun]:
     header, found = trace.header, dict[str, SourceRun]()
-    tools: dict[int, Call] = {}  # for each call, the nearest tool that it is or lies in
+    tools: dict[int, Call] = {}  # by call number: the call itself or its nearest enclosing tool
     for call in trace.calls:
         is_tool = call.kind in ("tool", "mcp") and not is_mcp_upkeep(call.kind, call.name)
         if (tool := call if is_tool else tools.get(call.parent)) is None:
@@ -64,7 +64,7 @@ def sources_in(trace: Trace) -> dict[str, SourceRun]:
 
 
 def _is_partly_kept(call: Call, trace: Trace) -> bool:
-    """Whether the trace lacks some of the result, which says nothing about the world."""
+    """Whether the trace holds only part of the result, so that it is no evidence of a change."""
     if call.error or call.failure:
         return False
     if call.result is None:
@@ -80,7 +80,7 @@ def _is_partly_kept(call: Call, trace: Trace) -> bool:
 
 
 def _result_of(call: Call) -> _Result | None:
-    """What a call gave. A cancelled call or a redirect gives None, as it shows nothing."""
+    """Read a call's result. Return None for a cancelled call or a redirect, which show nothing."""
     if call.error:
         is_ours = call.error.type in ("CancelledError", "Unfinished", "GeneratorExit")
         return None if is_ours else _Result(None, call.error.summary)
@@ -100,7 +100,7 @@ def _result_of(call: Call) -> _Result | None:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """JSON inside text counts as JSON, and so does the `str()` of a Python dict or list."""
+    """Parse a string that holds JSON, or the `str()` of a Python dict or list."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
             is_python = value.startswith(("{'", "[{'"))
@@ -135,7 +135,7 @@ def learned_from(runs: list[SourceRun]) -> Watched | None:
 
 
 def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
-    """The part of a shape that every result has, but for what is below a null or an empty list.
+    """Keep the paths of a shape that every result has, not counting nulls and empty lists.
 
     `results` holds each one's values at this path, newest first.
     """
@@ -149,7 +149,7 @@ def always_there(shape: Shape, results: list[list[Any]]) -> Shape:
     names = _common_fields(results)
     fields = {name: kept(shape.fields.get(name), (dict,), name) for name in names}
     found = {name: part for name, part in fields.items() if part}
-    # Beside fields, the entries of a map could not be told from fields that come and go.
+    # Next to fixed fields, a map's entries would look like optional fields.
     each = kept(shape.each, (list,) if shape.fields else (list, dict), ...)
     if each and not found:  # with no field, an object among the lists would be read as a map
         found = {name: Shape(part.types, optional=True) for name, part in shape.fields.items()}
@@ -206,7 +206,7 @@ class SourceJudge:
         return False if any(there) else None
 
     def findings(self) -> Iterator[tuple[Finding, list[SourceRun]]]:
-        """Each change that lasts until now, with the runs since it began, newest first."""
+        """Yield each change that is still present, with the runs since it began, newest first."""
         for key, finding in self._seen().items():
             verdicts = ((run, self.shows(finding, run)) for run in self.runs)
             streak = []
@@ -220,7 +220,7 @@ class SourceJudge:
         yield from self._failures()
 
     def episodes(self, fresh: set[str]) -> Iterator[tuple[Finding, list[SourceRun], RunStamp]]:
-        """Each change that came and went in the fresh runs: its streak, and the run after it."""
+        """Yield each change that came and went in the fresh runs, its streak, and the next run."""
         for finding in [*self._seen().values(), self._failing("it failed")]:
             telling = [run for run in self.runs if self.shows(finding, run) is not None]
             groups = [list(runs) for _, runs in groupby(telling, partial(self.shows, finding))]
@@ -238,14 +238,14 @@ class SourceJudge:
             shown = sum(bool(self.shows(finding, run)) for run in telling) - length
             shown += 0 if finding.path else was.failed
             chance = _chance(length, length, shown, was.calls + len(telling) - length)
-            # Each run is another place where chance could have begun a streak.
+            # A streak could begin by chance at any run, so scale by their number.
             if length >= STREAK and chance * len(telling) < _UNLIKELY:
                 if not finding.path:
                     finding = self._failing(f"it failed ({_last_failure(streak)})")
                 yield finding, streak, end
 
     def lapses(self, told: list[Finding]) -> Iterator[Finding]:
-        """A notice of each break that recurs in the newest runs, unless `told` has its path."""
+        """Yield a notice of each break that keeps recurring, unless `told` already has its path."""
         runs, paths = self.runs[:JUDGED], {finding.path for finding in told}
         breaks = [each for run in runs for each in self._breaks(run).values()]
         for finding, count in Counter(breaks).items():
@@ -257,7 +257,7 @@ class SourceJudge:
         failed = [bool(run.results[-1].failure) for run in self.runs]
         if 2 * sum(failed[:STREAK]) < STREAK:
             return
-        # They began where failures lead successes by the most.
+        # The failures began at the run since which they most outnumber the successes.
         leads = list(accumulate(1 if each else -1 for each in failed))
         runs = leads.index(max(leads[:JUDGED])) + 1
         count, was = sum(failed[:runs]), self._watched

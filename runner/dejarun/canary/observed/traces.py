@@ -26,11 +26,11 @@ from dejarun.errors import TraceError
 from dejarun.trace import storage
 from dejarun.trace.reader import parse_header
 
-_LEARNED_FROM = 200  # a tool's newest runs
+_LEARNED_FROM = 200  # how many of a tool's newest runs it is learned from
 _SAMPLED = 500  # how many of the new traces are sampled
-_LEAST_READ = 1000  # new traces, in which to meet a tool that is not known yet
+_LEAST_READ = 1000  # new traces that are always read, to find tools not yet known
 _MOST_READ = 250_000
-_TRIED = 20  # new traces, before none counts as readable
+_TRIED = 20  # new traces to try before reporting that none is readable
 _LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began
 _TOOL_NAME = re.compile(rb'"kind": ?"(?:tool|mcp)", ?"name": ?("[^"\\]*(?:\\.[^"\\]*)*")')
 
@@ -41,9 +41,9 @@ class Note(msgspec.Struct):
     agent: str
     globs: list[str]
     read_until: datetime | None = None
-    newest: dict[str, list[tuple[datetime, str]]] = {}  # by tool: starts and locations
+    newest: dict[str, list[tuple[datetime, str]]] = {}  # by tool: each run's start and location
     learned: dict[str, Watched] = {}  # the sources that the baseline file lacks
-    onsets: dict[str, tuple[RunStamp, RunStamp]] = {}  # for each finding: a run before, one after
+    onsets: dict[str, tuple[RunStamp, RunStamp]] = {}  # by finding: the runs before and after
 
 
 class ProductionTraces:
@@ -53,14 +53,14 @@ class ProductionTraces:
         self._folder = storage.open(deployment.settings.traces.dir)
         self.note = note
         self._agent = note.agent
-        self._arrived: list[tuple[datetime, str]] = []  # since the job's last run
+        self._arrived: list[tuple[datetime, str]] = []  # the traces since the last check
         self._parsed: dict[str, dict[str, SourceRun]] = {}
         self._started: dict[str, datetime] = {}
         self.fresh: set[str] = set()  # the ids of the runs that no earlier run of the job saw
         self._known = {location for runs in note.newest.values() for _, location in runs}
 
     def catch_up(self, now: datetime, watched: Collection[str], stop: Callable[[], bool]) -> None:
-        """Add the traces that came since to the note, newest first. Raises CaseAborted."""
+        """Add the traces since the last check to the note, newest first. Raises CaseAborted."""
         note = self.note
         heaps = {tool: sorted(runs) for tool, runs in note.newest.items()}
         heaps |= {tool: [] for tool in watched if tool not in heaps}
@@ -91,7 +91,7 @@ class ProductionTraces:
         note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
 
     def _tools_in(self, location: str) -> set[str]:
-        """The tools that a trace calls. Parsing it for them would cost twenty times as much."""
+        """Find the tools that a trace calls, without parsing it, which is twenty times slower."""
         try:
             if self._folder.is_remote:
                 data = storage.text(location).encode()

@@ -54,7 +54,7 @@ def _words(command: object) -> object:
 
 
 class McpServer(Spec):
-    """A case's `mcp`: where the server is."""
+    """The MCP server that a case lists, given by its URL or its command."""
 
     url: str | None = None
     headers: dict[_Token, str] = Field(default_factory=dict)
@@ -71,14 +71,14 @@ class McpServer(Spec):
 
 
 class Observe(Spec):
-    """A case's `observe`: whose results in production's traces it watches."""
+    """The agent whose tool results a case watches in production traces."""
 
     agent: Name = Field(description="The agent's name, as `dejarun traces list` shows it.")
     tools: OneOrMore[Name] = Field([], description="Globs. By default, all.")
 
 
 class LoginRequest(Spec):
-    """One entry of `login`."""
+    """One request of a canary's login."""
 
     url: str
     method: _Method | None = Field(None, description="POST with a form or a body, else GET.")
@@ -98,7 +98,7 @@ class LoginRequest(Spec):
 
 
 class CanaryCase(Spec):
-    """One entry of `cases`."""
+    """One case of a canary."""
 
     name: Label | None = None
 

@@ -92,7 +92,7 @@ Name = Annotated[str, Field(min_length=1)]
 Environment = Annotated[dict[str, str], AfterValidator(_environment)]
 # Kept as written, since it names its cases. `trace_cases` expands it.
 TracePattern = Annotated[str, AfterValidator(_path_text)]
-# These two are absolute once loaded. A location may also be an fsspec URL.
+# Paths are absolute once loaded. A location may also be an fsspec URL.
 RelativePath = Annotated[Path, BeforeValidator(_path), AfterValidator(_absolute)]
 Location = Annotated[str, AfterValidator(_location)]
 

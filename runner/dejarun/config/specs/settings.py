@@ -192,7 +192,7 @@ class _Source(Spec):
 
 
 class LangfuseSource(_Source):
-    """A Langfuse project, which its keys name."""
+    """A Langfuse project, identified by its API keys."""
 
     type: Literal["langfuse"]
     public_key: str = Field(repr=False)
@@ -248,7 +248,7 @@ def _check_database(url: str) -> None:
 
 
 def _beside_the_file(default: object) -> Any:
-    """A default path that starts from the file's folder, as a path written in the file does."""
+    """Declare a default path that is relative to the config file's folder."""
     return Field(default=default, validate_default=True)
 
 
@@ -256,7 +256,7 @@ _Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | 
 
 
 class TraceSettings(Spec):
-    """`traces`: where production runs are kept, and for how long."""
+    """Where production traces are kept, and for how long."""
 
     dir: Location = _beside_the_file("traces")
     retention: Duration = timedelta(days=30)
@@ -277,7 +277,7 @@ class TraceSettings(Spec):
 
 
 class RedactSettings(Spec):
-    """`redact`: additions to the default redaction rules."""
+    """Additions to the default redaction rules."""
 
     fields: OneOrMore[Name] = Field(default=[])
     patterns: OneOrMore[Annotated[str, checked_by(_check_pattern)]] = Field(default=[])

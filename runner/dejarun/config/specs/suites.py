@@ -28,7 +28,7 @@ AnyOrder = Annotated[
 
 
 class _Abbreviable(Spec):
-    """A mapping that may be written as the bare value of its first key."""
+    """A mapping that may be shortened to the value of its first key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +55,7 @@ class CallLimit(_Abbreviable):
 
 def _check_regex(regex: str) -> None:
     try:
-        re.compile(composed(regex))  # as it is matched
+        re.compile(composed(regex))  # in the form in which it is matched
     except re.error as error:
         raise ValueError(f'"{regex}" is not a regular expression: {error}.') from None
 
@@ -106,7 +106,7 @@ def _check_base_url(url: str) -> None:
 
 
 class ProviderSpec(Spec):
-    """Where a direct eval sends its requests. Without `model`, each asks its recorded one."""
+    """Where a direct eval sends its requests. Without `model`, each uses its recorded model."""
 
     model: Name | None = None
     api: Literal["openai", "anthropic"] = "openai"

@@ -1,4 +1,4 @@
-"""Who may read and who may change, and what a browser may do with the pages."""
+"""Access control for the pages and the API: tokens, host checks and security headers."""
 
 import base64
 import hmac
@@ -70,7 +70,7 @@ class Tokens:
         return self._own_admin or ("" if self.is_configured else self._own_reader)
 
     def harmless(self, name: str) -> str:
-        """A person's name, or "" if a secret was typed in its place."""
+        """Return a person's name, or "" if a secret was typed in its place."""
         hidden = filter(None, (self.reader, self.admin, *self._deployment().secrets))
         return "" if any(each in name for each in hidden) else name
 
@@ -140,13 +140,13 @@ class AccessControl:
         return Visitor(self.tokens.harmless(name), reads or changes, changes)
 
     def _intercept(self, request: Request) -> Response | None:
-        """A refusal or a sign-in, or None for a request that may go on."""
+        """Return a refusal or a sign-in redirect, or None if the request may go on."""
         tokens, web, visitor = self.tokens, self.tokens.web, request.state.visitor
         path, server = request.scope["path"], request.scope.get("server")
         is_api = is_api_path(path)
 
         def refused(status: int, text: str) -> Response:
-            # Basic makes a browser ask for a password, which would hide how to get the link.
+            # With Basic, a browser's password prompt would hide the page on how to get the link.
             scheme = "Basic" if web.token or web.admin_token else "Bearer"
             challenge = {"WWW-Authenticate": f'{scheme} realm="dejarun", charset="UTF-8"'}
             asks = challenge if status == 401 else None
@@ -154,9 +154,9 @@ class AccessControl:
                 return JSONResponse({"error": text}, status, asks)
             return PlainTextResponse(f"{text}\n", status, asks)
 
-        # The socket is asked too: a reload can change the settings while an address stays bound.
+        # Check the socket too: a reload can change `web.host` while the old address stays bound.
         exposed = not is_loopback(web.host) or bool(server and not is_loopback(server[0]))
-        # Behind the token, a foreign name gains nothing, and containers go by many names.
+        # An exposed server relies on its token, since containers go by many host names.
         if not exposed and not _is_ours(request.headers.get("host", ""), web):
             return refused(
                 400, "These pages do not answer to that host name. Use localhost, or set web.url."
@@ -244,7 +244,7 @@ def _is_ours(header: str, web: WebSettings) -> bool:
 
 
 def credentials(headers: Headers) -> tuple[str, bytes]:
-    """The user name, if one is given, and the token."""
+    """Read the user name, if any, and the token from the Authorization header."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return "", given.strip().encode("latin-1")

@@ -57,7 +57,7 @@ _DOUBLE_CLICK = timedelta(seconds=10)
 
 
 class Change(Struct, forbid_unknown_fields=True):
-    """The body of any change."""
+    """The fields that every POST body may have."""
 
     by: str = ""  # by default, the user name that came with the token
 
@@ -69,13 +69,13 @@ class RunChange(Change):
 
 
 class AlertChange(Change):
-    """A change to an alert, and to those whose ids are in `also`, with spaces between them."""
+    """A change to an alert. `also` names more alerts, as ids separated by spaces."""
 
     also: str = ""
 
 
 class SilenceChange(AlertChange):
-    """A silence of the given length, or with `end`, its end."""
+    """A request to silence an alert for a time, or with `end`, to end its silence."""
 
     length: str = field(default="", name="for")
     reason: str | None = None
@@ -148,7 +148,7 @@ class Reports(Struct, omit_defaults=True):
 
 
 class Accepted(Struct):
-    """What accepting did."""
+    """The result of accepting a change."""
 
     done: list[str]
     accepted: list[AcceptanceView]
@@ -157,7 +157,7 @@ class Accepted(Struct):
 class Preview(Struct):
     """What accepting an alert would do."""
 
-    change: str  # to send with the accept, so that it takes nothing newer
+    change: str  # send this when accepting, so that no newer change is accepted
     findings: list[Finding]
     impact: Impact | None
     impact_detail: str | None
@@ -167,13 +167,13 @@ class Preview(Struct):
 
 
 class Marked(TraceDetail):
-    """A trace, and what the evals will make of it."""
+    """A marked trace, and how each eval will use it."""
 
     evals: list[Uptake] = []
 
 
 class Api:
-    """One method for each operation. A change raises ConfigError where its command would refuse.
+    """The API's handlers. A change raises ConfigError where its command would refuse.
 
     Changes that are not safe to repeat take turns, so a double click finds the first one done.
     """
@@ -290,7 +290,7 @@ class Api:
         return self.alerts(request)
 
     def proposals(self, request: Request, change: AcceptChange) -> list[tuple[str, Proposal]]:
-        """Each named alert's id, and what accepting it would do."""
+        """Return each named alert's id, with what accepting it would do."""
         named = [f"{request.path_params['id']}:{change.change}", *change.also.split()]
         found = []
         for prefix, _, changes in (each.partition(":") for each in named):
@@ -306,7 +306,7 @@ class Api:
         return Preview(",".join(one.changes), *shown, proposal.effect, one.file, proposal.diff)
 
     def accept(self, request: Request, change: AcceptChange) -> Accepted:
-        """Make the change that an alert shows the new normal."""
+        """Accept the change that an alert shows, so that it is expected from now on."""
         done = []
         with self._turn:
             for alert_id, proposal in self.proposals(request, change):
@@ -317,7 +317,7 @@ class Api:
         return Accepted([*map(outcome, done)], [*map(AcceptanceView.of, done)])
 
     def undo(self, request: Request, change: Change) -> AcceptanceView:
-        """Take back an accept. Its alert opens again."""
+        """Undo an accepted change. Its alert opens again."""
         known = oncall.by_id(self._store, request.path_params["id"], self._store.acceptances())
         with self._turn:
             undone = self._acceptor(change).undo(found(known, "No accepted change has that id.").id)
@@ -334,7 +334,7 @@ class Api:
         return trace_json(self._reads.trace(request.path_params["id"]))
 
     def mark(self, request: Request, change: MarkChange) -> Marked:
-        """Mark a run as failed, and learn which evals take it up."""
+        """Mark a run as failed, and list the evals that will use it."""
         trace = self._reads.trace(self.add_mark(request, change))
         return Marked(**asdict(trace_json(trace)), evals=self._reads.uptake(trace, rehearse=True))
 
@@ -400,7 +400,7 @@ class Api:
         for each in (request.path_params["id"], *change.also.split()):
             with suppress(HTTPException):
                 alerts.append(self._reads.alert(each))
-        return alerts or [self._reads.alert(request.path_params["id"])]  # which says why not
+        return alerts or [self._reads.alert(request.path_params["id"])]  # this raises the 404
 
 
 async def read_change(request: Request, kind: type[Change]) -> Change:
@@ -410,7 +410,7 @@ async def read_change(request: Request, kind: type[Change]) -> Change:
         if len(body := body + chunk) > _MOST_BYTES:
             raise HTTPException(413, f"A body may hold {_MOST_BYTES // 1024} KiB at most.")
     try:
-        # curl -d calls JSON a form.
+        # `curl -d` sends JSON with a form's content type.
         is_json = "json" in request.headers.get("content-type", "")
         is_json |= body.lstrip().startswith((b"{", b"["))
         given = json.loads(body) if is_json and body.strip() else dict(parse_qsl(body.decode()))

@@ -142,7 +142,7 @@ class Pages:
         return self._page(request, "run", run=run, cases=cases, trials=dict(trials))
 
     def case(self, request: Request) -> Response:
-        """A case's trace, as one run had it or as its job has it now."""
+        """Show a case's trace, from one run or from the job as it is now."""
         ids = request.path_params
         run = self._reads.run(ids["run"]) if "run" in ids else None
         trace = self._case_trace(run.job if run else ids["name"], run, ids["case"])
@@ -182,7 +182,7 @@ class Pages:
         )
 
     def accept(self, request: Request) -> Response:
-        """Show what accepting would change, and ask."""
+        """Show what accepting would change, and ask for confirmation."""
         query = request.query_params
         asked = AcceptChange(also=query.get("also", ""), change=query.get("change", ""))
         try:
@@ -292,7 +292,7 @@ class Pages:
         return page
 
     def _requests(self, name: str) -> dict[str, str]:
-        """What each case of a canary asks for today."""
+        """Describe the current request of each case of a canary."""
         deployment = self._deployment()
         if (job := deployment.jobs.get(name)) is None or job.is_suite:
             return {}
@@ -320,7 +320,7 @@ def _form(
     then: Callable[[Any], str],
     refused: Callable[[Request, Any, str], Response] | None = None,
 ) -> Route:
-    """A form that makes its change, and sends the browser to where that shows."""
+    """Build a form's route, which makes the change and redirects to the page that shows it."""
 
     def respond(request: Request, change: Change) -> Response:
         try:

@@ -1,4 +1,4 @@
-"""What the pages and the API read, from the parts of a request."""
+"""Look-ups that the pages and the API share."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -30,7 +30,7 @@ STATUSES: dict[str, RunStatus] = {status: status for status in get_args(RunStatu
 
 @dataclass(frozen=True)
 class Reads:
-    """What the pages and the API read.
+    """Finds the runs, alerts, traces and reports that a request names.
 
     `deployment` is asked at each request, so that a reload applies at once.
     """
@@ -63,7 +63,7 @@ class Reads:
         return [*map(archive.entry, names)], following
 
     def alert(self, prefix: str, *, resolved: bool = False) -> AlertView:
-        """An open alert, or with `resolved` also one that is over."""
+        """Find an open alert by the start of its id, or with `resolved` a closed one too."""
         store = self.store
         alerts = [one for one in store.open_incidents() if id_starts(one.id, prefix)]
         if is_over := resolved and not alerts:
@@ -74,7 +74,7 @@ class Reads:
         return views(alerts, store.silences(self.clock()), self.deployment(), accepted)[0]
 
     def uptake(self, trace: Trace, *, rehearse: bool = False) -> list[Uptake]:
-        """What each eval makes of a failed production run. Any other trace gets an empty list."""
+        """List how each eval uses a failed production run. Any other trace gets an empty list."""
         if trace.status != "failed" or trace.header.origin:
             return []
         return Evals(self.deployment(), self.store, self.clock(), rehearse=rehearse).uptake(trace)
@@ -99,7 +99,7 @@ class Reads:
         return page, folder.unreadable
 
     def moment(self, query: Mapping[str, str], key: str) -> datetime | None:
-        """Read a parameter as a day, a time or an age. `until` takes in its whole day."""
+        """Read a parameter as a day, a time or an age. `until` includes its whole day."""
         if not (text := query.get(key, "").strip()):
             return None
         zone = self.deployment().zone

@@ -16,8 +16,8 @@ from dejarun.providers.wire import Object, less, obj, objects, string, total
 
 _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _HARMLESS = (
-    *("bash", "text_editor", "computer", "memory", "wait"),  # the agent runs these,
-    *("computer_toolset", "browser_toolset"),  # and these
+    *("bash", "text_editor", "computer", "memory", "wait"),  # the agent runs these
+    *("computer_toolset", "browser_toolset"),  # and these too
     *("web_search", "web_fetch", "tool_search_tool_bm25", "tool_search_tool_regex", "advisor"),
     "code_execution",  # in a new container, which has no network
     "tool_reference",

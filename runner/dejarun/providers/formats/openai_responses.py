@@ -17,7 +17,7 @@ from dejarun.providers.format import (
 from dejarun.providers.wire import Object, less, obj, objects, string, total
 
 _HARMLESS = (
-    *("namespace", "computer", "computer_use_preview", "local_shell", "apply_patch"),  # the agent's
+    *("namespace", "computer", "computer_use_preview", "local_shell", "apply_patch"),  # not hosted
     *("web_search", "web_search_preview", "x_search", "file_search", "tool_search", "clock"),
     *("image_generation", "video_read", "programmatic_tool_calling"),
     *("code_interpreter", "shell"),  # in a new container with no network
@@ -123,7 +123,7 @@ def _is_reference(item: Any) -> bool:
 
 
 def _portable(items: list[Any], is_stored: Callable[[str], bool]) -> list[Any]:
-    """The items without approvals that were acted on, or ids that the provider does not know."""
+    """Drop the approvals that were acted on, and the ids that the provider does not know."""
     ran = (item for item in objects(items) if item.get("type") == "mcp_call")
     acted_on = {string(item.get("approval_request_id")) for item in ran} - {""}
     kept = []

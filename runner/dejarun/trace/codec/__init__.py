@@ -1,1 +1,1 @@
-"""Python values and exceptions as tagged JSON, and back."""
+"""Encodes Python values and exceptions as tagged JSON, and decodes them."""

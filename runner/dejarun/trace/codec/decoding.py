@@ -27,7 +27,7 @@ MAPPINGS: dict[type, str] = {OrderedDict: "$ordered", Counter: "$counter"}
 
 
 def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
-    """A fresh value. Classes come from the annotation, else from modules already loaded."""
+    """Decode a tree into a new value, with classes from the annotation or from loaded modules."""
     data = _to_json(tree)
     if not has_tags(data):
         return msgspec.json.decode(data)
@@ -80,7 +80,7 @@ class _FrozenDict(dict[Any, Any]):
 
 
 def _frozen(value: Any) -> Any:
-    """A key or a set's member. A hashable mapping was recorded as a plain one."""
+    """Make a dict key or set member hashable again, as its mappings were recorded as dicts."""
     if type(value) is dict:
         return _FrozenDict(value)
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
@@ -107,7 +107,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$surrogates": _decode_surrogates,
 }
 TAGS = frozenset({*_DECODERS, "$object", "$shared"})
-# Led by the dollar sign, since the search stops at each leading byte and JSON is full of quotes.
+# Starts with the dollar sign, which is much faster to search for than JSON's many quotes.
 _TAG = re.compile(rb'\$(?<="\$)(?:key:|(?:%s)")' % "|".join(tag[1:] for tag in TAGS).encode())
 
 
@@ -133,5 +133,5 @@ class _Decoder:
             try:
                 return _DECODERS[tag](plain[tag])
             except (ValueError, ArithmeticError):
-                return plain[tag]  # redacted, as a UUID that served as a key is
+                return plain[tag]  # redaction replaced it, as with a UUID used as a key
         return plain

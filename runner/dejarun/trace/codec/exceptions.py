@@ -1,4 +1,4 @@
-"""Exceptions into a trace, and out again as the class that was raised."""
+"""Records exceptions in a trace, and rebuilds them as the class that was raised."""
 
 from collections import deque
 from collections.abc import Collection, Mapping

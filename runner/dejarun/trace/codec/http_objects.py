@@ -1,4 +1,4 @@
-"""Requests and responses as values: tools return them, and exceptions carry them."""
+"""Encodes HTTP requests and responses, which tools may return and exceptions may carry."""
 
 import sys
 from io import BytesIO
@@ -6,7 +6,7 @@ from typing import Any
 
 # They describe bytes on the wire, and a trace holds the decoded body.
 WIRE_HEADERS = frozenset({"content-encoding", "content-length", "transfer-encoding"})
-# Among a recorded response's headers: its compressed bytes in hex, if the agent read them so.
+# A pseudo-header that holds a response's compressed bytes in hex, if the agent read them raw.
 PACKED = ":packed"
 
 

@@ -14,7 +14,7 @@ import msgspec
 
 from dejarun.trace.codec import http_objects
 
-# Classes from these modules are their text, and safe to build from it.
+# An object of a class from these modules is stored as its text, and is safe to rebuild from it.
 _TEXT_MODULES = ("pathlib", "ipaddress", "fractions", "pydantic.networks")
 _TEXT_CLASSES = ("Path", "Address", "Network", "Interface", "Fraction", "Url", "Dsn")
 
@@ -27,7 +27,7 @@ class Parts(NamedTuple):
 
 
 class RecordedObject(SimpleNamespace):
-    """The fields of an object whose class is not loaded. It is recorded as that object was."""
+    """Holds the fields of an object whose class is not loaded, and encodes as that object did."""
 
     __slots__ = ("_notes",)
     _notes: dict[str, Any]
@@ -138,7 +138,7 @@ class ClassFinder:
         if kind is None or hasattr(kind, "__del__") or module == "__main__":
             kind = self._annotated.get(name, None if hasattr(kind, "__del__") else kind)
         if kind is not None:
-            # A class that has changed past recognition is no worse than one that is gone.
+            # If the class has changed too much to rebuild, treat it as missing.
             with suppress(TypeError, ValueError, KeyError, AttributeError):
                 return _put_together(kind, parts)
         stand_in = type(name, (RecordedObject,), {"__module__": module})()

@@ -1,4 +1,4 @@
-"""Objects that one load holds several times, stored once.
+"""Stores an object only once when a memory load holds it several times.
 
 A paused graph keeps a copy of its state for each waiting tool call, and a listing of checkpoints
 holds the history once for each.
@@ -16,7 +16,7 @@ _SMALLEST = 200  # bytes
 def fold(tree: Any) -> Any:
     """Store each repeated part of a tree once.
 
-    The first of several gets a number, since redaction may take out others before it.
+    Repeats refer to a number, not to a position, which redaction could shift.
     """
     firsts: dict[bytes, tuple[int, dict[str, Any]]] = {}
 

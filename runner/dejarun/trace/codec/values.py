@@ -1,4 +1,4 @@
-"""Python values as JSON. What JSON lacks is a dict with one tag, such as {"$tuple": [1, 2]}."""
+"""Encodes Python values as JSON. Other types become a tagged dict: {"$tuple": [1, 2]}."""
 
 import base64
 import gc
@@ -26,7 +26,7 @@ TOO_MANY = f"a value holds over {MAX_ITEMS:,} items"
 _to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="deterministic").encode
 _FEW_ITEMS = 20_000
-_ITEM = MAX_CHARACTERS // MAX_ITEMS + 1  # an item's share of the room, which covers a short text
+_ITEM = MAX_CHARACTERS // MAX_ITEMS + 1  # the characters that each item counts as
 _DOLLAR = ord("$")
 _LARGEST_GZIP = 64 * 2**20
 _LARGEST_INT = 10**4000  # Python refuses to print much more as decimal
@@ -48,7 +48,7 @@ def encode(
 def dump(
     value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
 ) -> bytes:
-    """`encode`, then to bytes, with a short cut for what is JSON already."""
+    """Encode a value to bytes, with a fast path for values that are plain JSON already."""
     if (
         not ignore
         and _room_after([value], MAX_CHARACTERS, MAX_DEPTH + 1) > 0
@@ -59,7 +59,7 @@ def dump(
 
 
 def dump_parsed(tree: Any) -> bytes:
-    """`dump` for what a JSON parser gave: its types are right, and no part of it is repeated."""
+    """Encode a JSON parser's output to bytes, skipping the checks that it cannot fail."""
     data = _untagged(tree) if is_shallow(tree) else None
     return data if data and len(data) <= MAX_ITEMS else dump(tree)
 
@@ -120,7 +120,7 @@ def encode_bytes(value: bytes) -> dict[str, Any]:
 
 
 def _room_after(container: Any, room: int, levels: int) -> int:
-    """The room that is left once it is encoded, or 0 if it is not plain JSON or does not fit.
+    """Return the room left after encoding, or 0 if it is not plain JSON or does not fit.
 
     This comes first, since a small value that repeats its parts can encode to any size.
     """
@@ -146,7 +146,7 @@ def _room_after(container: Any, room: int, levels: int) -> int:
             if (room := _room_after(item, room, levels - 1)) <= 0:
                 return 0
         elif kind is float:
-            if item - item:  # only infinities and NaN leave a rest
+            if item - item:  # nonzero only for infinities and NaN
                 return 0
         elif kind is not bool and item is not None:
             return 0
