@@ -107,6 +107,26 @@ def test_an_open_drop_does_not_hide_the_next():
     assert [each.cases for each in last([BROKEN] * 9 + [night(a=0, b=0)] * 2)] == [("a",), ("b",)]
 
 
+def test_a_case_that_fell_with_another_is_the_same_change_however_late_it_shows():
+    history = Nights()
+    history.story([night(a=0, b=1)] * 2)
+    assert [each.cases for each in history.verdicts] == [("a",)]
+    history.story([night(a=0, b=1)] * 6)
+    assert [each.cases for each in history.verdicts] == [("a", "b")]
+
+
+def test_a_suite_that_is_down_and_then_collapses_is_a_new_change():
+    dead = dict.fromkeys(night(), (0, 3))
+    assert [each.since for each in last([SLIPPED] * 12)] == [29]
+    assert [each.since for each in last([SLIPPED] * 3 + [dead] * 9)] == [29, 32]
+
+
+def test_an_open_drop_outlasts_the_history_of_its_runs():
+    history = Nights(MONTH + [BROKEN] * 2)
+    (drop,) = watch([Run(99, {})], 365, history.state, lambda names: {})["pass_rate"].verdicts()
+    assert (drop.status, drop.cases, drop.runs) == ("confirmed", ("a",), ())
+
+
 def test_a_case_that_stays_broken_outlasts_the_recovery_of_the_suite():
     (drop,) = last([{**SLIPPED, "a": (0, 3)}] * 6 + [BROKEN] * 20)
     assert (drop.status, drop.cases) == ("confirmed", ("a",))

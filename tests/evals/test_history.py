@@ -51,7 +51,7 @@ def test_a_drop_is_confirmed_on_its_first_night_kept_through_an_outage_and_ended
     fixed = finding(night(GOOD, env={"SHOP_PROMPT": "Fixed"}), "drift_confirmed")
     assert fixed.cause is None
     assert re.search(
-        r"to 33% in a, over the 4 runs since .*, 100% in the last run; conf", fixed.message
+        r"to 33% in a, over the 3 runs since .*, 100% in the last run; conf", fixed.message
     )
     with shop.runner() as runner:
         assert [each.topic for each in runner.store.open_incidents()] == ["drift"]

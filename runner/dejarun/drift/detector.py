@@ -17,6 +17,7 @@ _LASTING = 4  # runs
 _FALSE_SUSPECTS_A_YEAR = 0.5
 _CONFIRMING_P = 0.1
 _CASE_DOUBT_P = 0.01
+_LATER_FALL_P = 0.015  # just enough for none of six trials after three of three
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
 _SLIDE_CAUTION = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
@@ -42,6 +43,12 @@ class Drop(Struct, omit_defaults=True):
     confirmed_in: int | None = None
     fresh: dict[str, tuple[int, int]] = {}  # the trials that confirmed it on the same night
     is_slide: bool = False  # its baseline is the first level
+    found_in: int | None = None  # the run that first made it suspect
+    change: int | None = None  # the run that confirmed the first drop of the change it belongs to
+
+    def is_known_by(self, run_id: int) -> bool:
+        """Whether its change was confirmed by that run or, for a suspect, had begun."""
+        return (self.change or self.confirmed_in or self.since) <= run_id
 
 
 class Episode(Struct):
@@ -89,7 +96,11 @@ class History(Struct, frozen=True):
                     series[case] = [*old[:start], *[0] * (stop - start), *old[stop:]]
         return History(self.ids, hits, trials)
 
-    def only(self, indexes: Sequence[int]) -> "History":
+    def during(self, since: int, cases: Collection[str]) -> "History":
+        """The runs from `since` on in which any of these cases had a trial."""
+        tried = [series for case, series in self.trials.items() if case in cases]
+        later = range(bisect_left(self.ids, since), len(self.ids))
+        indexes = [n for n in later if any(series[n] for series in tried)]
         hits, trials = (
             {case: [counts[n] for n in indexes] for case, counts in series.items()}
             for series in (self.hits, self.trials)
@@ -98,28 +109,31 @@ class History(Struct, frozen=True):
 
 
 class DriftVerdict(Struct, frozen=True):
-    """One drop, or several that were confirmed together, as of the newest run."""
+    """The drops of one change, as of the newest run."""
 
     status: DriftStatus  # "recovered" is given once, on the run that ends the last confirmed drop
     cases: tuple[str, ...]  # the largest fall first
     rates: dict[str, tuple[float, float]]  # the rate of each of `cases`, before and after
     whole_suite: bool  # if not, the figures are those of `cases` alone
-    overall: tuple[float, float] | None  # before, and over the last `runs`
-    runs: int
+    overall: tuple[float, float] | None  # before, and over `runs`
+    runs: tuple[int, ...]  # the drop's latest runs in which its cases had a trial that counts
     is_whole: bool  # whether those are all the runs of the drop
     latest: float | None  # in the newest run
     fresh: tuple[int, int]  # the hits and trials that confirmed it on the same night
     p: float
     since: int  # the likeliest first run of the drop, or of the recovery
     margin: int  # the runs by which it may be older than that
+    found_in: int
     confirmed_in: int | None
+    change: int | None
     is_slide: bool
 
 
 class Detector:
     """The tests of one rate. They update `state` in place.
 
-    For each new run call `advance`, then `settle` if there are fresh trials, then `verdicts`.
+    For each new run call `advance`, then `settle` if there are fresh trials, then `assign`
+    and `verdicts`.
     """
 
     def __init__(
@@ -137,6 +151,7 @@ class Detector:
         self._doubts: dict[Scope, Drop] = {}
         self._recovered: list[Drop] = []
         self.dismissed: list[Episode] = []  # the runs of each suspect that came to nothing
+        self.risen: list[str] = []  # the cases whose lasting rise has just become their baseline
         self.too_short = False  # whether no result could have been significant
 
     def advance(self, doubt_p: float, *, follow_gains: bool = True) -> None:
@@ -189,22 +204,43 @@ class Detector:
                 self.dismissed.append(Episode(scope, suspects.pop(scope).since, newest))
         baseline = {case: n for drop in doubts.values() for case, n in drop.baseline.items()}
         window, case_alpha = _tables(fresh, baseline), self._alpha / len(self._latest)
-        for scope, drop in self._falls([window], self._alpha, _LEAST_CLEAR, case_alpha).items():
+        falls = self._falls([window], self._alpha, _LEAST_CLEAR, case_alpha)
+        if falls and None in doubts and _is_due_to(falls, _tables(fresh, doubts[None].baseline)):
+            suspects.pop(None, None)
+        for scope, drop in falls.items():
             if doubt := doubts.get(scope, doubts.get(None)):
                 drop.since, drop.is_slide = doubt.since, doubt.is_slide
+                drop.found_in = doubt.found_in
                 if _fall(_against(fresh, drop.baseline)) >= _LEAST_AT_ONCE:
                     drop.confirmed_in, drop.fresh = newest, {c: fresh[c] for c in drop.baseline}
                 suspects[scope] = drop
         state.drops += suspects.values()
 
+    def assign(self, confirmed_in: int, earlier: Sequence[Drop]) -> None:
+        """Give the drops that a run confirmed to the latest open change, or to one of their own.
+
+        One change can take several runs to show in all of its cases. So a drop is a new change
+        only if its cases are clearly lower now than they were after that change began.
+        """
+        drops = self.state.drops
+        new = [drop for drop in drops if drop.confirmed_in == confirmed_in and not drop.change]
+        kinds = {drop.is_slide for drop in new}
+        alike = [drop for drop in earlier if drop.case is None or drop.is_slide in kinds]
+        change = max((drop.change for drop in alike if drop.change), default=None)
+        if new and change and self._has_fallen_since([d for d in alike if d.change == change], new):
+            change = None
+        for drop in new:
+            drop.change = change or confirmed_in
+
     def verdicts(self) -> list[DriftVerdict]:
         """The present drift verdicts, of which there are none while the rate is steady.
 
-        Drops that were confirmed separately come oldest first.
+        Each confirmed change has its own, and the oldest comes first.
         """
         drops = self.state.drops
-        if confirmed := [drop for drop in drops if drop.confirmed_in is not None]:
-            return [self._described("confirmed", group) for group in _apart(confirmed)]
+        if changes := sorted({drop.change for drop in drops if drop.change}):
+            groups = ([drop for drop in drops if drop.change == each] for each in changes)
+            return [self._described("confirmed", group) for group in groups]
         if self._recovered:
             return [self._described("recovered", self._recovered)]
         return [self._described("suspect", drops)] if drops else []
@@ -232,16 +268,33 @@ class Detector:
             for scope, tables, limit in tests:
                 if (p := p_value([*tables.values()])) <= min(limit, best.get(scope, (1,))[0]):
                     best[scope] = p, tables
-        if None in best and len(best) > 1:
-            # One collapsed case can pull a steady suite down. The news is then that case.
-            others = [table for case, table in best[None][1].items() if case not in best]
-            if _fall(others) < _LEAST_DROP:
-                del best[None]
+        if None in best and len(best) > 1 and _is_due_to(best, best[None][1]):
+            del best[None]
         newest = self._history.ids[-1]
         return {
-            scope: Drop(scope, newest, p, {c: (t[2], t[3]) for c, t in tables.items()})
+            scope: Drop(scope, newest, p, {c: t[2:] for c, t in tables.items()}, found_in=newest)
             for scope, (p, tables) in best.items()
         }
+
+    def _has_fallen_since(self, change: Sequence[Drop], new: Sequence[Drop]) -> bool:
+        """Whether the new drops' cases, or a suite that was down, fell after an earlier change."""
+        groups = [{case for drop in new for case in drop.baseline}]
+        start, limit = min(drop.found_in or drop.since for drop in change), _LATER_FALL_P
+        for drop in self.state.drops:
+            if drop.case is None and drop.change:
+                # Among all the cases of a fallen suite, one or another will have some bad runs.
+                groups.append(set(drop.baseline))
+                start, limit = change[0].change or start, self._alpha / len(drop.baseline)
+        runs = self._history.during(start, set().union(*groups))
+        windows = (
+            _tables(_with_fresh(runs.pooled(-size), new), runs.pooled(0, -size))
+            for size in (*_WINDOWS, _SETTLED)
+        )
+        return any(
+            p_value([table for case, table in window.items() if case in group]) <= limit
+            for window in windows
+            for group in groups
+        )
 
     def _slides(self, usual: History) -> list[Drop]:
         """Find the falls from the first level that were too slow for the rolling baseline."""
@@ -278,13 +331,17 @@ class Detector:
             has_lasted = all(_is_low(_against(run, gain.baseline)) for run in each_run)
             if has_lasted and (gain.case is not None or not state.drops):
                 state.episodes.append(Episode(gain.case, 0, usual.ids[-_LASTING] - 1))
+                self.risen += gain.baseline
                 for case in gain.baseline:
                     state.first_level.pop(case, None)
 
     def _lasts(self, drop: Drop) -> bool:
         """Confirm, dismiss or end a drop in the light of the newest run."""
         newest = self._history.ids[-1]
-        drop.baseline = {case: n for case, n in drop.baseline.items() if case in self._latest}
+        for gone in sorted(drop.baseline.keys() - self._latest.keys()):
+            del drop.baseline[gone]
+            # If the case returns, it is held to its level before the drop.
+            self.state.episodes += [Episode(gone, drop.since, newest - 1)] * bool(drop.confirmed_in)
         latest = _against(self._latest, drop.baseline)
         if not drop.baseline:
             self._recovered += [drop] if drop.confirmed_in is not None else []
@@ -316,18 +373,14 @@ class Detector:
             if fell_with_it and not _is_low(_against(history.since(ended.last + 1), baseline)):
                 return ended.last + 1
         alpha = self._alpha * (_SUITE_CAUTION if drop.case is None else 1)
-        since_drop = range(bisect_left(history.ids, drop.since), len(history.ids))
-        during = history.only(
-            [n for n in since_drop if any(history.trials[c][n] for c in baseline)]
-        )
+        during = history.during(drop.since, baseline)
         for size in (*(window + 1 for window in _WINDOWS), _SETTLED):
             if size > sum(id > confirmed_in for id in during.ids):
                 break
             if _is_low(_against(during.pooled(-size), baseline), _LEAST_DROP / 2):
                 continue
             low = {case: n for case, n in during.pooled(0, -size).items() if case in baseline}
-            for case in low.keys() & drop.fresh.keys():
-                low[case] = low[case][0] + drop.fresh[case][0], low[case][1] + drop.fresh[case][1]
+            low = _with_fresh(low, [drop])
             if size == _SETTLED or (
                 p_value(_against(low, during.pooled(-size, -1))) <= alpha
                 and _is_low(_against(low, during.pooled(-1)))
@@ -337,10 +390,10 @@ class Detector:
 
     def _described(self, status: DriftStatus, drops: Sequence[Drop]) -> DriftVerdict:
         ids, since = self._history.ids, min(drop.since for drop in drops)
-        start = max(bisect_left(ids, since), len(ids) - _SETTLED)
         drops = sorted(drops, key=lambda drop: drop.case is not None)
         baseline = {case: n for drop in drops for case, n in drop.baseline.items()}
-        tables = _tables(self._history.pooled(start), baseline)
+        during = self._history.during(since, baseline)
+        runs, tables = during.ids[-_SETTLED:], _tables(during.pooled(-_SETTLED), baseline)
         cases = {drop.case for drop in drops if drop.case is not None}
         cases |= {case for case, table in tables.items() if _is_low([table])}
         if not cases and status != "recovered":
@@ -354,31 +407,30 @@ class Detector:
             rates={case: rates([tables[case]]) for case in ordered if case in tables},
             whole_suite=drops[0].case is None,
             overall=rates([*tables.values()]) if tables else None,
-            runs=len(ids) - start,
-            is_whole=start == 0 or since > ids[start - 1],
+            runs=tuple(runs),
+            is_whole=bisect_left(ids, since + 1) > 0 and len(runs) == len(during.ids),
             latest=rates(latest)[1] if latest else None,
             fresh=(sum(hits for hits, _ in fresh), sum(trials for _, trials in fresh)),
             p=min(drop.p for drop in drops),
             since=since,
-            margin=_margin([*tables.values()], len(ids) - start),
+            margin=_margin([*tables.values()], len(runs)),
+            found_in=min(drop.found_in or drop.since for drop in drops),
             confirmed_in=min((d.confirmed_in for d in drops if d.confirmed_in), default=None),
+            change=drops[0].change,
             is_slide=all(drop.is_slide for drop in drops),
         )
 
 
-def _apart(confirmed: Sequence[Drop]) -> list[list[Drop]]:
-    """Group confirmed drops for reporting.
+def _is_due_to(fallen: Collection[Scope], suite: Mapping[str, CaseTable]) -> bool:
+    """Whether a suite is steady but for the cases that fell. The news is then those cases."""
+    return _fall([table for case, table in suite.items() if case not in fallen]) < _LEAST_DROP
 
-    Each later drop is news, unless the whole suite was down already.
-    """
-    groups: list[list[Drop]] = []
-    for drop in sorted(confirmed, key=lambda drop: drop.confirmed_in or 0):
-        last = groups[-1] if groups else []
-        if any(each.case is None or each.confirmed_in == drop.confirmed_in for each in last):
-            last.append(drop)
-        else:
-            groups.append([drop])
-    return groups
+
+def _with_fresh(counts: Counts, drops: Iterable[Drop]) -> dict[str, tuple[int, int]]:
+    """The counts, with the fresh trials that confirmed these drops added."""
+    fresh = {case: n for drop in drops for case, n in drop.fresh.items()}
+    more = {case: fresh.get(case, (0, 0)) for case in counts}
+    return {case: (hits + more[case][0], n + more[case][1]) for case, (hits, n) in counts.items()}
 
 
 def _onset(history: History, baseline: Counts) -> int:

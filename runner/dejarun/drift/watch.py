@@ -5,12 +5,12 @@ test for falls finds any change. Tools and text are tested apart, since a move b
 cancel out in one sum.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from dejarun.drift.detector import HISTORY, Counts, Detector, DriftState, Episode, History
+from dejarun.drift.detector import HISTORY, Counts, Detector, DriftState, Drop, Episode, History
 
 TEXT, NOTHING, CALL = "text", "nothing", "call "  # the last is followed by the tools' names
 
@@ -51,6 +51,15 @@ class WatchState(Struct):
     def of(self, signal: Signal) -> DriftState:
         return self.signals.setdefault(signal, DriftState())
 
+    def drops(self) -> list[Drop]:
+        return [drop for state in self.signals.values() for drop in state.drops]
+
+    def accept(self, run_id: int, is_accepted: Callable[[str], bool]) -> None:
+        """Forget the drops that were known by that run, and the accepted rates' first levels."""
+        for state in self.signals.values():
+            state.drops = [drop for drop in state.drops if not drop.is_known_by(run_id)]
+            state.first_level = {k: n for k, n in state.first_level.items() if not is_accepted(k)}
+
 
 Retry = Callable[[set[str]], Mapping[str, CaseTrials]]  # runs fresh trials of the named cases
 
@@ -76,18 +85,26 @@ def watch(
         detector.advance(_OTHER_DOUBT_P, follow_gains=False)
         suite.note_blips(detector)
     detectors = suite.verdict_detectors(runs_per_year) | detectors
-    if not is_new:
-        return detectors
-    detectors["pass_rate"].advance(_PASS_RATE_DOUBT_P)
-    detectors["left_recording"].advance(_OTHER_DOUBT_P)
-    doubted = {suite.names[key] for detector in detectors.values() for key in detector.in_doubt()}
-    if doubted := doubted - suite.in_open_drops():
-        fresh = retry(doubted).values()
-        for signal, detector in detectors.items():
-            detector.settle(suite.counts(signal, fresh))
-        for signal in ACTIONS:
-            suite.note_blips(detectors[signal])
+    if is_new:
+        detectors["pass_rate"].advance(_PASS_RATE_DOUBT_P)
+        detectors["left_recording"].advance(_OTHER_DOUBT_P)
+        doubted = {suite.names[key] for each in detectors.values() for key in each.in_doubt()}
+        if doubted := doubted - suite.in_open_drops():
+            fresh = retry(doubted).values()
+            for signal, detector in detectors.items():
+                detector.settle(suite.counts(signal, fresh))
+            for signal in ACTIONS:
+                suite.note_blips(detectors[signal])
+    _assign_changes(detectors.values(), state.drops())
     return detectors
+
+
+def _assign_changes(detectors: Collection[Detector], drops: Sequence[Drop]) -> None:
+    """Give each confirmed drop its change. One change can show in several signals."""
+    for run in sorted({d.confirmed_in for d in drops if d.confirmed_in and not d.change}):
+        earlier = [drop for drop in drops if drop.change]
+        for detector in detectors:
+            detector.assign(run, earlier)
 
 
 def split_key(key: str) -> tuple[str, str]:
@@ -189,7 +206,7 @@ class _Suite:
 
     def in_open_drops(self) -> set[str]:
         """The names of the cases that a confirmed drop of any signal covers."""
-        drops = (drop for state in self._state.signals.values() for drop in state.drops)
+        drops = self._state.drops()
         return {self.names[key] for drop in drops if drop.confirmed_in for key in drop.baseline}
 
     def note_blips(self, detector: Detector) -> None:

@@ -21,8 +21,8 @@ from dejarun.evals.trials import FinishedTrial
 from dejarun.trace import storage
 
 # Each case may have its own, so these are compared case by case: a new case is not a change.
-_PER_CASE = ("prompt", "tool_schema", "model")
-_VERSIONS = ("prompt", "tool_schema", "release", "model", "served_model", "fingerprint")
+_SERVED = ("served_model", "fingerprint")
+_PER_CASE = ("prompt", "tool_schema", "model", *_SERVED)
 _USUAL_OF = 7
 _LEAST_RUNS = 3
 _TOKEN_RATIO = 1.25
@@ -34,7 +34,7 @@ def remember(before: SuiteProfile, by_key: dict[str, list[FinishedTrial]]) -> Su
     cases = {key: _case(before.cases.get(key, CaseProfile()), ran) for key, ran in by_key.items()}
     reports = [trial.report for trials in by_key.values() for trial in trials]
     versions = dict(before.versions)
-    for name in _VERSIONS:
+    for name in (*_PER_CASE, "release"):
         values = sorted({report.versions[name] for report in reports if name in report.versions})
         if values and (name not in _PER_CASE or _moved(name, before, cases)):
             digests = name in ("prompt", "tool_schema")
@@ -99,6 +99,8 @@ def _moved(name: str, before: SuiteProfile, cases: dict[str, CaseProfile]) -> bo
         for key, usual in before.cases.items()
         if key in cases and name in usual.versions
     ]
+    if name in _SERVED and pairs:  # a provider may spread one case's trials over several
+        return {each for was, _ in pairs for each in was} != {e for _, now in pairs for e in now}
     steady = [(was, now) for was, now in pairs if 1 in (len(was), len(now))]
     return not pairs or any(set(was).isdisjoint(now) for was, now in steady)
 
@@ -154,7 +156,7 @@ def explain(
         lines += _difference(edited, baselines, runs[-1].id, trials_of)
     if 2 * len(edited) >= len(compared):
         return parts.most_common(1)[0][0], "\n".join([*lines, *labels.values()])
-    cause = next((name for name in labels if name != "release"), None)
+    cause = next((name for name in labels if name in _SERVED), None)
     same = "The other requests are" if edited else "The requests are"
     same += " the same as before"
     if unsteady := sorted({OUR_CAUSES[part] for _, parts in compared.values() for part in parts}):
@@ -163,6 +165,8 @@ def explain(
         cause = cause or "unknown"
     else:
         same += "." if cause else ", and so is the served model: the model moved behind its name."
+    if any(each.code == "judge_failed" for name in compared for each in now[name].findings):
+        same += " A judge failed these trials, so the change may be the judge's."
     return cause, "\n".join([*lines, same, *labels.values()])
 
 

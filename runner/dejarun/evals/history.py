@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from dejarun import drift
 from dejarun.common.codes import Code
 from dejarun.common.results import CaseRate, CaseResult, Finding, TrialCounts
@@ -21,7 +23,6 @@ from dejarun.drift.watch import (
     CaseTrials,
     Run,
     Signal,
-    WatchState,
     split_key,
     watch,
 )
@@ -100,13 +101,16 @@ def action_drop(verdict: DriftVerdict, origin: Origin, newest: PastRun) -> tuple
 
 
 def _span(verdict: DriftVerdict, origin: Origin, latest: float | None) -> str:
-    if verdict.runs == 1:
+    runs = len(verdict.runs)
+    if not runs:
+        span = f" from about {origin.since}, with no trial to go by lately"
+    elif not verdict.is_whole:
+        span = f" over the last {plural(runs, 'run')} (it began about {origin.since})"
+    elif runs == 1:
         span = f" in the run of {origin.since}"
-    elif verdict.is_whole:
-        span = f" over the {verdict.runs} runs since {origin.since}"
     else:
-        span = f" over the last {verdict.runs} runs (it began about {origin.since})"
-    if verdict.runs > 1 and latest is not None:
+        span = f" over the {runs} runs since {origin.since}"
+    if runs > 1 and latest is not None:
         span += f", {latest:.0%} in the last run"
     span += f"; confirmed {origin.confirmed}" if origin.confirmed else ""
     return span + (" (p < 1e-12)" if verdict.p < 1e-12 else f" (p = {verdict.p:.1g})")
@@ -128,26 +132,32 @@ def _first(lines: list[str]) -> list[str]:
 
 
 _LATELY = 4  # runs
+_ERRING = 2  # runs; errors that go on for longer are no passing outage
 
 Retry = Callable[[set[str]], list[CaseResult]]  # runs fresh trials of the named cases
 
 
-def accept(job: str, store: Store, through: int | None = None) -> str:
-    """Start the eval's baseline again, and say so. The caller holds the job's lock.
+def accept(job: str, store: Store, through: int) -> None:
+    """Accept the findings of the run `through`. The caller holds the job's lock.
 
-    `through` is the run whose findings were accepted, by default the latest.
+    A later change stays open. If only single cases fell, the others keep their history.
     """
-    kept, latest = notes.load(store, job), store.history(job, limit=1, finished=True, light=True)
-    if not latest:
-        return f"{job} has not run yet, so it has no baseline to start again."
-    # With no drop in sight, the change may be still to come, and the latest run from before it.
-    has_shown = any(state.drops for state in kept.drift.signals.values())
-    kept.baseline_from = (through or latest[0].id) if has_shown else latest[0].id + 1
-    kept.drift, kept.causes = WatchState(), {}
-    for case in kept.memory.cases.values():
-        case.first_requests = []
+    kept = notes.load(store, job)
+    drops = kept.drift.drops()
+    shown = [drop for drop in drops if drop.is_known_by(through)]
+    names = {case_name(key) for key in kept.memory.cases}
+    if shown and all(drop.case for drop in shown):
+        names = {case_name(key) for drop in shown for key in drop.baseline}
+        kept.restarts |= dict.fromkeys(names, through)
+    else:
+        # With no drop in sight, the change may be still to come, and the latest run from before it.
+        latest = store.history(job, limit=1, finished=True, light=True)[0].id
+        kept.baseline_from, kept.restarts = through if drops else latest + 1, {}
+    kept.drift.accept(through, lambda key: case_name(key) in names)
+    for key, case in kept.memory.cases.items():
+        if case_name(key) in names:
+            case.first_requests = []
     notes.save(store, job, kept)
-    return f"The baseline of {job} starts again from its {'latest' if has_shown else 'next'} run."
 
 
 class EvalHistory:
@@ -190,7 +200,7 @@ class EvalHistory:
             cases = []  # an interrupted run is no part of the history; open drops are repeated
         by_name = {case.name: case for case in cases}
         newest = PastRun(context.run_id, self._date(context.clock()), by_name, now.versions)
-        runs = [run for run in (*self._past, newest) if run.id >= self._notes.baseline_from]
+        runs = [*self._since_accepted(), newest]
         detectors = watch(
             [Run(run.id, _by_name(run.cases.values())) for run in runs],
             runs_per_year(self._job.spec.schedule),
@@ -199,6 +209,8 @@ class EvalHistory:
             recorded,
         )
         findings = self._drift(detectors, runs)
+        for key in detectors["pass_rate"].risen:  # a slide is now measured from here
+            now.cases[key].first_requests = []
         if cases:
             findings += self._lost_history(runs)
         if cases and not findings:
@@ -208,24 +220,39 @@ class EvalHistory:
         self._notes.memory = now
         return findings, now.versions
 
+    def has_been_erring(self, name: str) -> bool:
+        """Whether every trial of a case was an error in each of the last runs."""
+        counts = [case.trials or TrialCounts() for _, case in self._results(name)[-_ERRING:]]
+        return (
+            sum(each.error > 0 and each == TrialCounts(error=each.error) for each in counts)
+            == _ERRING
+        )
+
+    def _since_accepted(self) -> list[PastRun]:
+        """The earlier runs, without what came before an accepted change."""
+        kept, runs = self._notes, []
+        for run in self._past:
+            cases = {n: c for n, c in run.cases.items() if run.id >= kept.restarts.get(n, 0)}
+            if cases and run.id >= kept.baseline_from:
+                runs.append(replace(run, cases=cases))
+        return runs
+
     def _drift(self, detectors: dict[Signal, Detector], runs: list[PastRun]) -> list[Finding]:
         findings, origins = [], dict[str, Origin]()
         for signal, detector in detectors.items():
-            for index, verdict in enumerate(detector.verdicts()):
+            for verdict in detector.verdicts():
                 if verdict.status == "recovered":
                     code: Code = "behaviour_recovered" if signal in ACTIONS else "drift_recovered"
                     findings.append(Finding(code, "notice", recovery(signal, verdict), signal))
                     continue
-                # A confirmed drop keeps its cause, since its runs will leave the history.
-                key = f"{signal} {verdict.confirmed_in}"
-                origin = self._origin(verdict, runs, self._notes.causes.get(key))
-                origins |= {key: origin} if verdict.status == "confirmed" else {}
-                findings.append(self._finding(signal, verdict, origin, runs[-1], index > 0))
+                origin = self._origin(signal, verdict, runs)
+                origins |= {f"{signal} {verdict.change}": origin} if verdict.change else {}
+                findings.append(self._finding(signal, verdict, origin, runs[-1]))
         self._notes.causes = origins
         return findings
 
     def _finding(
-        self, signal: Signal, verdict: DriftVerdict, origin: Origin, newest: PastRun, is_later: bool
+        self, signal: Signal, verdict: DriftVerdict, origin: Origin, newest: PastRun
     ) -> Finding:
         rates: tuple[CaseRate, ...] = ()
         if is_action := signal in ACTIONS:
@@ -244,16 +271,12 @@ class EvalHistory:
             worst = ["--case", rates[0].case] if rates else []
             trial = shlex.join(["dejarun", "run", self._job.name, *worst, "--repeat", "10"])
             remedy = f"To try a fix: {trial}\n{remedy}"
-        # An open alert is sent again only for a finding with another path.
-        names = map(case_name, verdict.cases)
-        scope = "the suite" if verdict.whole_suite else min(names, default="")
-        path = f"{signal} of {scope}" if is_later else signal
         code = "behaviour_changed" if is_action else "drift_confirmed"
         return Finding(
             code,
             "breaking",
             message,
-            path,
+            origin.path,
             cause,
             detail,
             remedy,
@@ -262,16 +285,30 @@ class EvalHistory:
             change=change,
         )
 
-    def _origin(self, verdict: DriftVerdict, runs: list[PastRun], known: Origin | None) -> Origin:
-        if known and known.since:
-            return known
-        onset, confirmed = (
-            next(n for n, run in enumerate(runs) if run.id >= id)
-            for id in (verdict.since, verdict.confirmed_in or runs[-1].id)
+    def _origin(self, signal: Signal, verdict: DriftVerdict, runs: list[PastRun]) -> Origin:
+        """A drop's cause, path and dates.
+
+        An open alert is sent again for a finding with another cause or path. So a confirmed change
+        keeps both, whichever of its drops come and go, and a later change gets a path of its own.
+        """
+        known, change = self._notes.causes, verdict.change
+        kin = (f"{each} {change}" for each in (signal, *ACTIONS * (signal in ACTIONS)))
+        origin = next((known[key] for key in kin if key in known), None)
+        origin = origin or Origin(*self._cause(verdict, runs))
+        is_later = change and any(int(key.split()[-1]) < change for key in known)
+        days: dict[int | None, str] = {run.id: _day(run.date) for run in runs}
+        first = verdict.runs[0] if verdict.is_whole and verdict.runs else verdict.since
+        return replace(
+            origin,
+            since=days.get(first) or origin.since or _day(runs[0].date),
+            confirmed=days.get(verdict.confirmed_in, origin.confirmed),
+            path=origin.path or (f"{signal} from run {change}" if is_later else signal),
         )
-        dates = _day(runs[onset].date), _day(runs[confirmed].date) if verdict.confirmed_in else ""
-        if known:
-            return Origin(known.cause, known.account, *dates)
+
+    def _cause(self, verdict: DriftVerdict, runs: list[PastRun]) -> tuple[str | None, str]:
+        # What changed after the drop was found, such as an attempt to fix it, did not cause it.
+        runs = [run for run in runs if run.id <= verdict.found_in] or runs
+        onset = sum(run.id < verdict.since for run in runs)
         earlier = runs[: max(onset - verdict.margin, 1)]
         names = [name for name in map(case_name, verdict.cases) if name in runs[-1].cases]
         baselines = {
@@ -279,7 +316,7 @@ class EvalHistory:
             for name in names
         }
         around = runs if verdict.is_slide else runs[len(earlier) - 1 :]
-        return Origin(*causes.explain(around, baselines, self._context.store.trials), *dates)
+        return causes.explain(around, baselines, self._context.store.trials)
 
     def _baseline(
         self, case: CaseResult, earlier: list[PastRun], before: list[PastRun], is_slide: bool
@@ -352,7 +389,8 @@ def _blindness(
         too_short = few_actions if by_action else few_verdicts
     found = []
     if too_short and (by_verdict or by_action or not all(case.watch_only for case in cases)):
-        message = f"the history ({plural(len(runs), 'run')}) is too short to judge drift"
+        count = sum(any(case.requests for case in run.cases.values()) for run in runs)
+        message = f"the history ({plural(count, 'run')}) is too short to judge drift"
         found.append(Finding("history_too_short", "notice", message))
     if not (by_verdict or by_action) and any(case.actions for case in runs[-1].cases.values()):
         message = "the suite could not notice a model that does nothing"

@@ -32,12 +32,13 @@ class SuiteProfile(Struct):
 
 
 class Origin(Struct, array_like=True):
-    """Why and when a drop began."""
+    """Why and when a drop began, and the path of its finding."""
 
     cause: str | None
     account: str
     since: str = ""  # a day, in words
     confirmed: str = ""
+    path: str = ""
 
 
 class EvalNotes(Struct):
@@ -48,9 +49,10 @@ class EvalNotes(Struct):
     references: list[str] = []  # the same, of the runs that did not fail
     unfit: list[str] = []  # reference runs that turned out stale
     baseline_from: int = 0  # the first run that counts, since a change was accepted
+    restarts: dict[str, int] = {}  # the same by name, for cases that were accepted on their own
     drift: WatchState = field(default_factory=WatchState)
     memory: SuiteProfile = field(default_factory=SuiteProfile)
-    causes: dict[str, Origin] = {}  # by signal and the run that confirmed a drop
+    causes: dict[str, Origin] = {}  # by signal and the run that confirmed a change
 
 
 def load(store: Store, job: str) -> EvalNotes:

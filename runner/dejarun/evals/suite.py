@@ -87,7 +87,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
     fatal = any(trial.report.fatal for trials in done.trials.values() for trial in trials)
     findings = [*filter(None, [done.stopped]), *compared, *findings, *runner.workers.notices]
     deciding = _deciding(results)
-    findings += _no_verdict(deciding, done, fatal=fatal) + _usage_unknown(suite, done)
+    findings += _no_verdict(deciding, done, history, fatal=fatal) + _usage_unknown(suite, done)
     summary = _summary(suite, cases, done, versions)
     status = JobResult.of(job.name, "eval", deciding, findings).status
     status = worst([status, "error" if fatal else "pass"])
@@ -119,7 +119,9 @@ def cases_of(
     return cases, findings
 
 
-def _no_verdict(results: list[CaseResult], done: Dispatcher, *, fatal: bool) -> list[Finding]:
+def _no_verdict(
+    results: list[CaseResult], done: Dispatcher, history: EvalHistory, *, fatal: bool
+) -> list[Finding]:
     """A notice if the run, or a case in it, could reach no verdict.
 
     An empty suite does not count: it has a finding and an alert of its own.
@@ -128,7 +130,7 @@ def _no_verdict(results: list[CaseResult], done: Dispatcher, *, fatal: bool) -> 
     statuses = [trial.result.status for trials in done.trials.values() for trial in trials]
     broken = statuses.count("error") * 2 > len(statuses)
     stale = sum(case.status in ("stale", "error") for case in results) * 2 > len(results)
-    unwatched = [case for case in results if _cannot_be_judged(case, done)]
+    unwatched = [case for case in results if _cannot_be_judged(case, done, history)]
     # A direct eval only watches the failures that it cannot judge, and owes no verdict on them.
     is_owed = done.stopped or not all(case.reference and case.failed_at for case in results)
     if not results or ((judged or not is_owed) and not (fatal or broken or stale or unwatched)):
@@ -146,15 +148,18 @@ def _no_verdict(results: list[CaseResult], done: Dispatcher, *, fatal: bool) -> 
     return [Finding("no_verdict", "notice", message, detail=detail or None)]
 
 
-def _cannot_be_judged(case: CaseResult, done: Dispatcher) -> bool:
-    """Whether a fault of the case itself keeps it from a verdict.
+def _cannot_be_judged(case: CaseResult, done: Dispatcher, history: EvalHistory) -> bool:
+    """Whether a fault of the case itself, or an error that lasts, keeps it from a verdict.
 
     Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves.
     """
     if case.status in ("stale", "error"):
         return case.copies is None
     trials = done.trials[case.name]
-    return bool(trials) and all(trial.erred_with(_FAULTS_OF_A_CASE) for trial in trials)
+    if {trial.result.status for trial in trials} != {"error"}:
+        return False
+    is_lasting = case.copies is None and history.has_been_erring(case.name)
+    return is_lasting or all(trial.erred_with(_FAULTS_OF_A_CASE) for trial in trials)
 
 
 def _usage_unknown(suite: EvalSuite, done: Dispatcher) -> list[Finding]:
