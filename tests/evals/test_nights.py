@@ -88,7 +88,7 @@ def test_an_accept_leaves_a_later_change_open(nights):
 
 
 def test_a_case_that_returns_is_held_to_its_level_before_the_drop(nights):
-    assert [nights.run("a") for _ in range(6)] == [1] * 6
+    assert [nights.run("a") for _ in range(9)] == [1] * 9
     assert [nights.run(without="a"), nights.run("a")] == [0, 1]
     assert "from 100% to 0% in a," in nights.drift[0].message
 
@@ -126,3 +126,38 @@ def test_a_listed_case_that_the_provider_keeps_refusing_alerts(nights):
         states.append([each.state for each in nights.alerts.values()])
     assert states[1] == [] and states[3] == ["firing"]
     assert "a: the provider answered with HTTP 400" in nights.alerts["verdict"].findings[0].detail
+
+
+def test_a_new_failure_does_not_take_the_room_of_a_reference_run_that_changed(shop, nights):
+    keys = {"without": NAMES, "seed": {"max_cases": 8, "failed_within": "3650d"}}
+    for _ in range(5):
+        nights.run(**keys)
+    last = nights.result.cases[-1]
+    (name,) = (name for name, case in nights.cases.items() if case["trace"] == last.trace)
+    assert nights.run(name, GOODBYE, **keys) == 1
+    shop.mark(shop.record(WRONG, question="new"), call=2)
+    assert nights.run(name, GOODBYE, **keys) == 1
+    assert sum(case.reference for case in nights.result.cases) == 7
+
+
+def test_the_cause_of_a_slide_is_sought_from_the_last_lasting_rise(shop, nights):
+    def first_requests():
+        with shop.runner() as runner:
+            profiles = runner.store.note("live", "eval")["memory"]["cases"].values()
+        return {digest for each in profiles for digest in each["first_requests"]}
+
+    nights.run(NAMES), nights.accept(), nights.run(NAMES), nights.run(NAMES)
+    before = first_requests()
+    for _ in range(6):
+        nights.run(provider={"url": f"{shop.model.url}/v1", "model": "better"})
+    assert len(first_requests() - before) == len(NAMES)
+
+
+def test_a_drop_that_an_earlier_release_stored_stays_one_alert(shop, nights):
+    nights.run("a")
+    with shop.runner() as runner:
+        stored = runner.store.note("live", "eval")
+        for drop in stored["drift"]["signals"]["pass_rate"]["drops"]:
+            del drop["change"], drop["found_in"]
+        runner.store.set_note("live", "eval", stored | {"causes": {"pass_rate": [None, "Why."]}})
+    assert (nights.run("a"), nights.fallen()) == (1, [["a"]])

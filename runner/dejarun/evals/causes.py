@@ -20,8 +20,8 @@ from dejarun.evals.notes import CaseProfile, SuiteProfile
 from dejarun.evals.trials import FinishedTrial
 from dejarun.trace import storage
 
-# Each case may have its own, so these are compared case by case: a new case is not a change.
 _SERVED = ("served_model", "fingerprint")
+# Each case may have its own, so these are compared case by case: a new case is not a change.
 _PER_CASE = ("prompt", "tool_schema", "model", *_SERVED)
 _USUAL_OF = 7
 _LEAST_RUNS = 3

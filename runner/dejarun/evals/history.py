@@ -211,6 +211,7 @@ class EvalHistory:
         findings = self._drift(detectors, runs)
         for key in detectors["pass_rate"].risen:  # a slide is now measured from here
             now.cases[key].first_requests = []
+        self._keep_changed_references(prepared)
         if cases:
             findings += self._lost_history(runs)
         if cases and not findings:
@@ -222,11 +223,9 @@ class EvalHistory:
 
     def has_been_erring(self, name: str) -> bool:
         """Whether every trial of a case was an error in each of the last runs."""
-        counts = [case.trials or TrialCounts() for _, case in self._results(name)[-_ERRING:]]
-        return (
-            sum(each.error > 0 and each == TrialCounts(error=each.error) for each in counts)
-            == _ERRING
-        )
+        counts = [case.trials for _, case in self._results(name)[-_ERRING:] if case.trials]
+        erred = [each for each in counts if each.error and each == TrialCounts(error=each.error)]
+        return len(erred) == _ERRING
 
     def _since_accepted(self) -> list[PastRun]:
         """The earlier runs, without what came before an accepted change."""
@@ -295,7 +294,8 @@ class EvalHistory:
         kin = (f"{each} {change}" for each in (signal, *ACTIONS * (signal in ACTIONS)))
         origin = next((known[key] for key in kin if key in known), None)
         origin = origin or Origin(*self._cause(verdict, runs))
-        is_later = change and any(int(key.split()[-1]) < change for key in known)
+        others = (int(word) for key in known for word in key.split() if word.isdigit())
+        is_later = change and any(other < change for other in others)
         days: dict[int | None, str] = {run.id: _day(run.date) for run in runs}
         first = verdict.runs[0] if verdict.is_whole and verdict.runs else verdict.since
         return replace(
@@ -333,6 +333,12 @@ class EvalHistory:
                     was.requests if is_same else sent.without_statuses(was.requests), run.id
                 )
         return Baseline({})
+
+    def _keep_changed_references(self, cases: list[PreparedCase]) -> None:
+        """Make the reference runs of an open drop the last to give their room to new failures."""
+        fallen = {case_name(key) for drop in self._notes.drift.drops() for key in drop.baseline}
+        ids = {case.trace.header.id for case in cases if case.trace and case.name in fallen}
+        self._notes.references.sort(key=lambda id: id not in ids)
 
     def _lost_history(self, runs: list[PastRun]) -> list[Finding]:
         """A notice that reference runs were replaced.
