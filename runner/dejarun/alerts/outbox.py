@@ -157,7 +157,7 @@ class Sender:
                 failure = self.attempt(route, message)
             if failure is None:
                 # The receiver may have just recovered, so retry all but the outdated messages.
-                current, outdated = _sifted(refused, message, route)
+                current, outdated = _split_outdated(refused, message, route)
                 self._settle([message], outdated, current)
                 sent.add(message.id)
                 last_chance.update(one.id for one in current)
@@ -254,7 +254,7 @@ def _private_parts(spec: BaseReceiver) -> list[str]:
     return [part for part in re.split(r"[\s/?&=:@]", f"{text} {unquote(text)}") if len(part) >= 6]
 
 
-def _sifted(
+def _split_outdated(
     passed_over: list[Message], sent: Message, route: Route
 ) -> tuple[list[Message], list[Message]]:
     """Split messages into those that are still current and those that `sent` makes outdated."""

@@ -110,7 +110,7 @@ class Deployment:
         return f"Add a YAML file to {suites}/ or {canaries}/."
 
 
-_TELLING = 4  # the fewest characters of a cut-off secret that are worth hiding
+_MIN_PREFIX = 4  # the fewest characters of a cut-off secret that are worth hiding
 
 
 class DeploymentRedactor(Redactor):
@@ -165,7 +165,7 @@ class DeploymentRedactor(Redactor):
         return replace(result, findings=findings, cases=cases, summary=summary)
 
     def _without_half_a_secret(self, text: str) -> str:
-        starts = (secret[:n] for secret in self._secrets for n in range(_TELLING, len(secret)))
+        starts = (secret[:n] for secret in self._secrets for n in range(_MIN_PREFIX, len(secret)))
         return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 
 

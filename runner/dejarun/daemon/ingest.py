@@ -30,7 +30,7 @@ from dejarun.trace import storage
 
 MOST_BYTES = 20 * 2**20  # the largest request, once decompressed
 _AT_ONCE = 4
-_TO_SEND = 30  # seconds that a client has to send its request
+_READ_TIMEOUT = 30  # seconds that a client has to send its request
 _RETRY = 5  # seconds, for Retry-After
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"
 _TOO_LARGE = f"A request may hold {MOST_BYTES // 2**20} MB. Send smaller batches."
@@ -123,7 +123,7 @@ class Ingest:
 async def _body(request: Request) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(_TO_SEND):
+        async with asyncio.timeout(_READ_TIMEOUT):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MOST_BYTES:

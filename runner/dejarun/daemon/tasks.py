@@ -25,7 +25,7 @@ REPORT, RETENTION = "dejarun/report", "dejarun/retention"
 _COVERED = "daemon.covered"  # a note that holds the time up to which no run was missed
 # These problems are not passed to a report. It finds undelivered messages and late jobs itself,
 # and once it is written, an earlier failure to write one is over.
-_NOT_NEWS = ("delivery_failed", "job_late", "report_failed")
+_NOT_REPORTED = ("delivery_failed", "job_late", "report_failed")
 _MOST = 16
 
 Run = Callable[[str, Event, Callable[[int], object]], JobResult | None]
@@ -99,7 +99,7 @@ class Tasks:
         if self.run(name, self.stopping) is None:
             # A manual run of the whole job replaces this one. A run of a few cases does not.
             newest = self._store.history(name, limit=1, light=True)
-            return any(run.state == "running" and self._stands_in(run.id) for run in newest)
+            return any(run.state == "running" and self._replaces_due_run(run.id) for run in newest)
         return True
 
     def run(
@@ -117,7 +117,7 @@ class Tasks:
         _log_result(result, time.monotonic() - began)
         return result
 
-    def _stands_in(self, run_id: int) -> bool:
+    def _replaces_due_run(self, run_id: int) -> bool:
         """Whether a run that is already under way can take the place of the one that is due.
 
         On a shared database it may be the last leader's, and about to be interrupted.
@@ -133,7 +133,7 @@ class Tasks:
         if not self._leading():
             return False
         started = self._clock()
-        troubles = [one.message for one in self._health.problems() if one.code not in _NOT_NEWS]
+        troubles = [one.message for one in self._health.problems() if one.code not in _NOT_REPORTED]
         report = self._runner.report(troubles=troubles)
         self._store.set_note("", _COVERED, started.isoformat())
         log("report_written", f"Report: {report.headline}", path=str(report.html))

@@ -256,7 +256,7 @@ def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> 
     # In a transcript, "Customer:" leads a sentence.
     is_said = not is_whole and re.match(rb" ?[A-Za-z?]", text[name.end() : name.end() + 2])
     if (field == "role" and (is_said or b" " not in plain)) or (
-        field == "name" and not _is_a_persons(text, start, name.end())
+        field == "name" and not _belongs_to_person(text, start, name.end())
     ):
         return []
     words = _WORD.finditer(text, start, name.end())
@@ -269,7 +269,7 @@ def _person(field: Field, text: bytes, start: int, end: int, is_whole: bool) -> 
     return found + _address("address", text, name.end() + 2, end, False) if has_street else found
 
 
-def _is_a_persons(text: bytes, start: int, end: int) -> bool:
+def _belongs_to_person(text: bytes, start: int, end: int) -> bool:
     """Whether the record around this `name`, or the key above that record, shows a person."""
     before, after = text[max(0, start - 1500) : start], text[end : end + 300]
     for _ in range(2):

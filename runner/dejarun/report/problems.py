@@ -14,7 +14,7 @@ from dejarun.store import Acceptance, Incident, StoredRun
 
 BROKEN = ("fail", "stale")
 # These findings are not listed as notices, but shown with the gap or the trials they explain.
-_NOT_NEWS = ("no_verdict", "history_too_short", "known_failing", "interrupted")
+_SHOWN_ELSEWHERE = ("no_verdict", "history_too_short", "known_failing", "interrupted")
 _OF_EVAL_CASES = (
     "recurrence",
     "needs_expectation",
@@ -190,7 +190,7 @@ class NoticeLog:
 def _keyed_notices(result: JobResult) -> Iterator[tuple[_NoticeKey, Finding]]:
     counts: Counter[tuple[str | None, str, str | None]] = Counter()
     for case, finding in _notices(result):
-        if finding.severity == "notice" and finding.code not in _NOT_NEWS:
+        if finding.severity == "notice" and finding.code not in _SHOWN_ELSEWHERE:
             key = (case, finding.code, finding.path)
             counts[key] += 1
             yield (*key, counts[key]), finding

@@ -359,7 +359,7 @@ def copy_history(file: Path, url: str) -> dict[str, int]:
             )
         counts = {table.name: _copy(table, reading, writing) for table in tables}
         for column in (runs.c.id, messages.c.position):
-            _go_on_counting(column, reading, writing)
+            _continue_ids(column, reading, writing)
         return counts
 
 
@@ -386,7 +386,7 @@ def _copy(table: sa.Table, reading: sa.Connection, writing: sa.Connection) -> in
     return count
 
 
-def _go_on_counting(column: sa.Column[int], reading: sa.Connection, writing: sa.Connection) -> None:
+def _continue_ids(column: sa.Column[int], reading: sa.Connection, writing: sa.Connection) -> None:
     """Continue the ids after the last one issued, even if pruned, since links use them."""
     last = sa.text("SELECT seq FROM sqlite_sequence WHERE name = :table")
     if number := reading.scalar(last, {"table": column.table.name}):

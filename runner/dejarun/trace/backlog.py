@@ -10,7 +10,7 @@ from contextvars import Context
 from dejarun.errors import raise_if_interrupted
 
 MOST_BYTES = 128 * 2**20  # in all the queues of the process
-_AROUND = 1000  # bytes, for the objects around a step's data
+_OVERHEAD = 1000  # bytes, for the objects around a step's data
 
 Step = Callable[[], None]
 
@@ -31,8 +31,8 @@ class Queue:
         self._process = _waiting  # replaced by a fork, so a child skips its parent's work
 
     def add(self, step: Step, size: int) -> None:
-        self._count(size + _AROUND)
-        self.steps.append((step, size + _AROUND))
+        self._count(size + _OVERHEAD)
+        self.steps.append((step, size + _OVERHEAD))
 
     def drain(self) -> None:
         """Run all the steps on this thread."""

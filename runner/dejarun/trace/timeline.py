@@ -100,10 +100,10 @@ def align(left: Trace, right: Trace) -> list[Pair]:
     """
     before, after = timeline(left), timeline(right, like=left)
     pairs = _pairs(before, after, [_content, lambda step: (_name(step), step.turn), _name])
-    return list(_as_told(pairs))
+    return list(_compared_in_full(pairs))
 
 
-def _as_told(pairs: Iterator[Pair]) -> Iterator[Pair]:
+def _compared_in_full(pairs: Iterator[Pair]) -> Iterator[Pair]:
     """Compare paired model steps by everything that each model had been told so far.
 
     A step holds only what is new, and one run may have said in an earlier turn what the other says

@@ -134,7 +134,7 @@ def _hook(declared: type, patterns: tuple[str, ...]) -> type["_Declared"]:
                 wrap_methods(kind, [name], _held)
             else:
                 setattr(kind, name, _Binding(name, member))
-        wrap_methods(kind, ("__getattribute__", "__getattr__"), _holding_own)
+        wrap_methods(kind, ("__getattribute__", "__getattr__"), _wrap_getattribute)
 
     for_each_subclass(declared, hook)
     return Declared
@@ -147,7 +147,7 @@ def _held(name: str, method: Any, shape: Any = None) -> Method:
     return wrapper
 
 
-def _holding_own(_: str, get: Method) -> Method:
+def _wrap_getattribute(_: str, get: Method) -> Method:
     """Wrap attribute look-up, to catch methods that are set on the object and not its class."""
 
     def get_held(store: Any, name: str) -> Any:

@@ -220,13 +220,13 @@ def _tidy(folder: TraceFolder, added: int) -> None:
         total = usage.add(folder, added) if limit and added else 0
     if time.monotonic() >= _next_prune.get((folder.location, limit), 0):
         _next_prune[folder.location, limit] = time.monotonic() + _PRUNE_EVERY
-        _aside(partial(_prune, folder, limit, by_age=True), _WAIT, finish=bool(limit))
+        _on_thread(partial(_prune, folder, limit, by_age=True), _WAIT, finish=bool(limit))
     elif limit and total > usage.HIGH * limit:
         wait, thread = _WAIT_IF_OVER if total > limit else _WAIT, _making_room.get(folder.location)
         if thread and thread.is_alive():  # that thread prunes until there is room
             thread.join(0 if running_asyncio() else wait)
         else:
-            _making_room[folder.location] = _aside(partial(_prune, folder, limit), wait)
+            _making_room[folder.location] = _on_thread(partial(_prune, folder, limit), wait)
 
 
 def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> None:
@@ -240,7 +240,7 @@ def _prune(folder: TraceFolder, limit: int | None, *, by_age: bool = False) -> N
             log.warning("old traces were not removed: %s", error)
 
 
-def _aside(work: Callable[[], None], wait: float, *, finish: bool = True) -> threading.Thread:
+def _on_thread(work: Callable[[], None], wait: float, *, finish: bool = True) -> threading.Thread:
     """Run the tidying on a thread, and wait briefly for it.
 
     A small folder is done at once; a large one must not hold up the agent's caller.
