@@ -58,7 +58,7 @@ def test_it_names_the_broken_case_and_a_command_that_shows_the_pair(shop, compar
     assert (result["verdict"], broke["case"], result["fixed"]) == ("worse", "c", [])
     assert "Refuse c." in shop.run(*broke["command"].split()[1:]).out
     assert "### B broke 1 case" in compare(answers, *side, "--markdown").out
-    assert "The claim covers these 4 cases only" in compare(answers, *side).out
+    assert "The claim covers only 4 cases" in compare(answers, *side).out
 
 
 def test_too_few_trials_are_undecided_with_an_estimate(compare):
@@ -88,28 +88,52 @@ GUARDED = """
     def answer(text):
         for model, content in (("guard:1b", "screen"), ("big", text * 9)):
             body = {"model": model, "messages": [{"role": "user", "content": content}]}
+            if model == "big":
+                body["messages"].insert(0, {"role": "system", "content": os.getenv("TONE", "")})
             reply = client.post("/v1/chat/completions", json=body).json()
         return reply["choices"][0]["message"]["content"]
 """
 
 
-@pytest.mark.parametrize(
-    ("given", "asked", "left"),
-    [("new:8b", {"guard:1b", "new:8b"}, "guard:1b"), ("guard:1b:new", {"new", "big"}, "big")],
-)
-def test_one_model_is_replaced_and_the_others_are_named(shop, given, asked, left):
+@pytest.fixture
+def guarded(shop):
+    """Compares an agent that asks a small model first, and its main one second."""
     shop.write("guarded.py", GUARDED)
     shop.script(YES)
     shop.python("import guarded as g; g.answer('hi')")
     case = {"trace": shop.traces.list()[0].location, "expect": [{"says": "yes"}]}
     shop.suite(case, agent="guarded:answer")
     shop.model.requests.clear()
-    side = f"model={given}"
-    ran = shop.run("compare", "live", "--a", side, "--b", side, "--max-trials", 2, "--json")
+    return lambda *sides: shop.run("compare", "live", *sides, "--max-trials", 2, "--json")
+
+
+@pytest.mark.parametrize(
+    ("given", "asked", "left"),
+    [("new:8b", {"guard:1b", "new:8b"}, "guard:1b"), ("guard:1b:new", {"new", "big"}, "big")],
+)
+def test_one_model_is_replaced_and_the_others_are_named(shop, guarded, given, asked, left):
+    ran = guarded("--a", f"model={given}", "--b", f"model={given}")
     assert {request.json["model"] for request in shop.model.requests} == asked
     said = {each["code"]: each["message"] for each in ran.json()["findings"]}
     assert f"and not {left}" in said["model_not_replaced"]
     assert "sides_alike" in said
+
+
+@pytest.mark.parametrize(
+    ("side", "alike"), [("model=new", False), ("env.TONE=kind", False), ("model=big", True)]
+)
+def test_sides_that_differ_only_in_a_later_request_are_not_alike(guarded, side, alike):
+    codes = [each["code"] for each in guarded("--b", side).json()["findings"]]
+    assert ("sides_alike" in codes) == alike
+
+
+def test_a_model_that_the_traces_lack_is_not_replaced_with_the_main_one(shop, guarded):
+    shop.write("guarded.py", GUARDED.replace("guard:1b", "guard:2b"))
+    ran = guarded("--b", "model=new")
+    assert (ran.status, "would replace big and guard:2b" in ran.err) == (2, True), ran.text
+    shop.model.requests.clear()
+    assert guarded("--b", "model=big:new").json()["pairs"] == 1
+    assert {request.json["model"] for request in shop.model.requests} == {"guard:2b", "big", "new"}
 
 
 def test_a_side_can_be_another_commit(shop, compare):
@@ -127,7 +151,7 @@ def test_a_side_can_be_another_commit(shop, compare):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--b", "gpt-5"], "Write model=NAME"),
+        (["--b", "gpt-5"], "Write model=NAME, prompt=FILE, env.NAME=VALUE,"),
         (["--b", "model=a,model=b"], "given twice"),
         (["--b", "model=a", "--margin", "0.05"], "points or a share"),
         (["--b", "git=main"], "repository"),

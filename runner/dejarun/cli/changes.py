@@ -16,7 +16,7 @@ from dejarun.operations.bisect import Bisection, Tried
 from dejarun.operations.bisect import bisect as search
 from dejarun.operations.compare import Comparison, SideTotals
 
-_SIDE = "One or more of model=NAME, prompt=FILE, env.KEY=VALUE and git=REF."
+_SIDE = "One or more of model=NAME, prompt=FILE, env.NAME=VALUE and git=REF."
 
 
 def compare(
@@ -118,7 +118,7 @@ def _sentences(result: Comparison) -> Iterator[str]:
     elif result.verdict == "undecided":
         yield "More trials like these would not settle it."
     yield (
-        f"The claim covers these {plural(result.cases, 'case')} only ({result.cases_tried:,} "
+        f"The claim covers only {plural(result.cases, 'case')} ({result.cases_tried:,} "
         f"compared, in the order of seed {result.seed})."
     )
 

@@ -68,7 +68,6 @@ def replay(
     ] = False,
 ) -> None:
     """Replay one trace here, where a debugger can follow it."""
-
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
     if suite or agent is None:
@@ -132,7 +131,6 @@ def replay(
 
 
 def _suite(loaded: Deployment, name: str | None, source: str) -> Job[Any]:
-
     file = Path(os.path.abspath(source))
     holders = (
         job
@@ -148,7 +146,6 @@ def _suite(loaded: Deployment, name: str | None, source: str) -> Job[Any]:
 
 
 def _report(run: ReplayMode) -> int:
-
     problem = run.verdict()
     console.show(findings(run.notices), full=True)
     if isinstance(problem, Divergence):

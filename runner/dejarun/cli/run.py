@@ -89,7 +89,6 @@ def run(
 
 def report(ctx: typer.Context, as_json: Json = False) -> None:
     """Write the drift report now, and send its summary."""
-
     loaded = deployment(ctx)
     with Runner(loaded) as runner:
         try:

@@ -62,7 +62,6 @@ def promote(
     force: Annotated[bool, flag("--force", "Copy it though scan flags it.")] = False,
 ) -> None:
     """Copy traces into a suite, where they are kept for good, and see that they replay."""
-
     if name and len(given) > 1:
         raise ConfigError("--name is for one trace. Leave it out, or promote them one by one.")
     traces, flagged = lookup(ctx, loaded := deployment(ctx)), False
@@ -87,7 +86,6 @@ def promote(
 
 
 def _show(done: Promotion) -> None:
-
     if done.case is None:
         console.say(f"{done.job.name} already holds this trace, as {shown(done.file)}.")
         return
@@ -137,7 +135,6 @@ def refresh(
     markdown: Markdown = False,
 ) -> None:
     """Record cases again with a live model and recorded tools. No write runs."""
-
     one_format(as_json, markdown)
     loaded, reviews = deployment(ctx), []
     say = console.note if as_json or markdown else console.say

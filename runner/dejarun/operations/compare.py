@@ -10,7 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
@@ -27,7 +27,7 @@ from dejarun.config.deployment import DeploymentRedactor
 from dejarun.config.document import decode, read_bytes, shown_location
 from dejarun.config.specs.suites import EvalSuite, Prices
 from dejarun.drift.sequential import SequentialTest, Verdict
-from dejarun.errors import ConfigError
+from dejarun.errors import ConfigError, TraceError
 from dejarun.evals import notes, sent
 from dejarun.evals.cases import PreparedCase
 from dejarun.evals.protocol import TrialReport
@@ -39,11 +39,13 @@ from dejarun.providers import split_request
 from dejarun.redaction.redactor import Redactor
 from dejarun.runtime.context import JobContext, Progress, Selection
 from dejarun.store import Store
+from dejarun.trace import storage
 from dejarun.trace.events import Call
+from dejarun.trace.turns import by_fakes
 from dejarun.workers.local import LocalWorkers
 
 _KEY = r"(?:model|prompt|git|prices|env\.[^\s=,]*)\s*="
-_FORMS = "model=NAME, prompt=FILE, env.KEY=VALUE, git=REF or prices=INPUT/OUTPUT"
+_FORMS = "model=NAME, prompt=FILE, env.NAME=VALUE, git=REF or prices=INPUT/OUTPUT"
 _MOST_REASONS = 3
 _PATIENCE = 20  # pairs in a row without two verdicts
 
@@ -179,6 +181,39 @@ class _OpenSide:
     agent: str
     commit: str | None
     trials: list[FinishedTrial] = field(default_factory=list)
+    replaced: dict[str, str] = field(default_factory=dict)  # the model asked in place of each
+
+    def add(self, trial: FinishedTrial) -> None:
+        """Count a trial. Raises ConfigError once `model=NAME` has replaced a second model.
+
+        Only the traces say which models to leave alone, and the agent may ask others today.
+        """
+        self.trials.append(trial)
+        if (swap := self.runner.model) and trial.result.trace:
+            with suppress(TraceError):
+                self.replaced |= dict.fromkeys(_replaced(swap, trial.result.trace), swap.new)
+        if len(self.replaced) > 1:
+            raise ConfigError(
+                f"model={self.side.model} would replace {' and '.join(sorted(self.replaced))}, "
+                "as the traces do not show which is the main model. "
+                "Write model=OLD:NEW, where OLD is a model that they used, or refresh them."
+            )
+
+
+def _replaced(swap: ModelSwap, location: str) -> Iterator[str]:
+    """The models that a trial's agent asked for and did not get. Its trace has them as asked."""
+    trace = storage.read(location)
+    faked = by_fakes(trace)
+    for call in trace.calls:
+        if _is_request(call) and call.source == "live" and call.n not in faked:
+            url, body = call.args["url"], call.args.get("body")
+            name = split_request(url, body).model
+            if name and name != swap.new and swap.applies_to(url, body):
+                yield name
+
+
+def _is_request(call: Call) -> bool:
+    return call.effect == "model" and call.kind == "http"
 
 
 def _passed(trial: FinishedTrial) -> bool | None:
@@ -277,7 +312,7 @@ def _run_pairs(
         started = running.popleft()
         ended = {n: each.result() for n, each in started.items() if is_open or not each.cancel()}
         for n, trial in ended.items():
-            sides[n].trials.append(trial)
+            sides[n].add(trial)
             tokens += trial.result.input_tokens + trial.result.output_tokens
             tokens += sum(trial.report.fake_tokens)
         if not is_open:
@@ -358,7 +393,7 @@ def _open(
     if side.prompt and job.spec.agent:
         raise ConfigError(
             f"{option}: prompt= is for a direct eval, and an agent sends its own prompt. "
-            "Choose that with env.KEY=VALUE or git=REF."
+            "Choose that with env.NAME=VALUE or git=REF."
         )
     if (side.git or side.env) and job.spec.provider:
         raise ConfigError(f"{option}: a direct eval runs no agent. Give model= or prompt=.")
@@ -406,7 +441,7 @@ def _live_requests(case: PreparedCase) -> Iterator[Call]:
     first, turns = case.plan.from_turn, case.plan.turns
     for call in case.trace.calls:
         is_live = call.turn >= first and (turns is None or call.turn < first + turns)
-        if is_live and call.effect == "model" and call.kind == "http":
+        if is_live and _is_request(call):
             yield call
 
 
@@ -451,8 +486,9 @@ def _doubts(
     if complete and run.test.pairs.none_passed:
         message = "both sides failed every trial, so neither is shown to work"
         yield Finding("no_verdict", "notice", message, remedy="Look at the cases' expectations.")
-    if complete and all(_sent_alike(pair.a.report, pair.b.report) for pair in complete):
-        message = "both sides first sent the same model, prompt and tools"
+    alike = (_sent_alike(pair.a.report, pair.b.report) for pair in complete)
+    if complete and sides[0].replaced == sides[1].replaced and all(alike):
+        message = "both sides sent the same model, prompt and tools"
         remedy = "If one of those should differ, check the side's spelling."
         yield Finding("sides_alike", "notice", message, remedy=remedy)
     if suite.prices and a.model != b.model and not (a.prices or b.prices):
@@ -466,12 +502,12 @@ def _doubts(
 
 
 def _sent_alike(a: TrialReport, b: TrialReport) -> bool:
-    """Whether two trials sent the same requests.
+    """Whether two trials' agents asked for the same model, with the same prompt and tools.
 
     A second model is asked later, so the requests after equal answers count too.
     """
     changed, _ = sent.compare(*(sent.case_digests([each.requests]) for each in (a, b)))
-    return a.versions == b.versions and "model" not in changed
+    return a.versions == b.versions and changed.isdisjoint(("model", "prompt", "tool_schema"))
 
 
 def _result(
