@@ -136,16 +136,30 @@ def test_a_model_that_the_traces_lack_is_not_replaced_with_the_main_one(shop, gu
     assert {request.json["model"] for request in shop.model.requests} == {"guard:2b", "big", "new"}
 
 
-def test_a_side_can_be_another_commit(shop, compare):
+def commit(shop):
     for command in (
         "init -q",
-        "add shop.py",
+        "add *.py",
         "-c user.name=t -c user.email=t@example.com commit -qm a",
     ):
         subprocess.run(["git", *command.split()], cwd=shop.root, check=True)
+
+
+def test_a_side_can_be_another_commit(shop, compare):
+    commit(shop)
     shop.write("shop.py", (shop.root / "shop.py").read_text().replace('"Help."', '"Refuse."'))
     ran = compare(lambda body: NO if "Refuse." in json.dumps(body) else YES, "--b", "git=HEAD")
     assert (ran.status, ran.out.split()[0]) == (0, "better")
+
+
+@pytest.mark.parametrize(("today", "status"), [("True", 2), ("False  # never met", 3)])
+def test_two_commits_are_not_judged_by_different_checks(shop, compare, today, status):
+    shop.write("rules.py", "def ok(seen): return False")
+    shop.suite({"trace": shop.traces.list()[0].location, "expect": [{"check": "rules:ok"}]})
+    commit(shop)
+    shop.write("rules.py", f"def ok(seen): return {today}")
+    ran = compare(YES, "--a", "git=HEAD", "--b", "env.X=1", "--max-trials", 2)
+    assert (ran.status, "rules:ok differs" in ran.err) == (status, status == 2), ran.text
 
 
 @pytest.mark.parametrize(

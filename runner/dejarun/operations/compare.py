@@ -34,7 +34,7 @@ from dejarun.evals.protocol import TrialReport
 from dejarun.evals.suite import cases_of
 from dejarun.evals.trials import FinishedTrial, TrialRunner, budget_spent, open_trial_runner
 from dejarun.jobs.runner import open_history
-from dejarun.operations.worktree import Repository
+from dejarun.operations.worktree import Repository, code_of
 from dejarun.providers import split_request
 from dejarun.redaction.redactor import Redactor
 from dejarun.runtime.context import JobContext, Progress, Selection
@@ -357,6 +357,8 @@ def compare(
         offered, findings = cases_of(job, a.runner.context, a.agent, notes.load(store, job.name))
         cases = [case for case in offered if case.plan and not case.watch_only]
         findings += _left_out(job, offered, cases)
+        if a.commit != b.commit:
+            _require_same_checks(cases, (a, b), job.spec)
         swaps = [_swap(side.model, job.spec, cases) if side.model else None for side in sides]
         for one, swap in zip((a, b), swaps, strict=True):
             one.runner = replace(one.runner, model=swap, prompt=one.side.prompt)
@@ -413,8 +415,22 @@ def _open(
     return _OpenSide(side, runner, agent, commit)
 
 
+def _require_same_checks(
+    cases: list[PreparedCase], sides: tuple[_OpenSide, _OpenSide], suite: EvalSuite
+) -> None:
+    """Refuse to judge two commits by different rules. Each side imports its own `check`."""
+    timeout = suite.timeout.total_seconds()
+    for check in sorted({check for case in cases for check in case.checks}):
+        a, b = (side.runner.workers.call(code_of, check, timeout) for side in sides)
+        if a != b:
+            raise ConfigError(
+                f"The check {check} differs between the sides, so their pass rates cannot be "
+                "compared. Give both commits the same check, or choose other cases with --case."
+            )
+
+
 def _swap(given: str, suite: EvalSuite, cases: Iterable[PreparedCase]) -> ModelSwap:
-    """What `model=NEW` or `model=OLD:NEW` replaces. A model's own name may hold a colon."""
+    """Work out what `model=NEW` or `model=OLD:NEW` replaces. A model's name may hold a colon."""
     if suite.provider and (only := suite.provider.model):
         return ModelSwap(given.removeprefix(f"{only}:"))
     declared, with_tools, size = Counter[str](), Counter[str](), Counter[str]()

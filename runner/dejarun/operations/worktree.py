@@ -1,5 +1,7 @@
 """Another commit of the user's code, in a temporary folder, and workers that run it."""
 
+import ast
+import inspect
 import json
 import os
 import shutil
@@ -12,12 +14,14 @@ from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import dedent
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import msgspec
 from msgspec.structs import replace
 
+from dejarun.boundary import harness
 from dejarun.boundary.guard.policy import Sandbox
 from dejarun.errors import ConfigError
 from dejarun.workers.child import VARIABLE, Copy, file_of, not_the_commits
@@ -49,6 +53,17 @@ def git(folder: Path, *arguments: str) -> str:
     if done.returncode:
         raise ConfigError(f"git {arguments[0]} failed in {folder}: {done.stderr.strip()}")
     return done.stdout.removesuffix("\n")
+
+
+def code_of(reference: str) -> str:
+    """A function's code without its comments and layout, or "" if it has no source.
+
+    This runs in a worker.
+    """
+    harness.prepare_worker()
+    with suppress(TypeError, OSError, SyntaxError):
+        return ast.dump(ast.parse(dedent(inspect.getsource(harness.load(reference)))))
+    return ""
 
 
 class Repository:
@@ -188,7 +203,7 @@ class Worktree:
         return opened(concurrency=concurrency, env=env, sandbox=sandbox)
 
     def foreign_code(self, workers: Workers, agent: str) -> str | None:
-        """Why the agent that these workers import is not this commit's, if it is not."""
+        """A message if these workers import the agent from outside this commit, else None."""
         file = workers.call(file_of, agent, _IMPORT_SECONDS)
         if isinstance(file, WorkerFailure):
             return file.message if file.kind == "unavailable" else None
