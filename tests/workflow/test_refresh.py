@@ -117,6 +117,18 @@ def test_a_turn_that_the_trace_lacks_needs_a_live_model(desk):
     assert (contents(paths), desk.model.requests) == (before, [])
 
 
+def test_an_added_model_request_does_not_shift_the_recorded_answers(desk):
+    desk.edit("Be brief.", "Escalate to lead@shop.com.")
+    paths = desk.suite(PLEASE_REFUND)
+    before = contents(paths)
+    url = "os.environ['OPENAI_BASE_URL'] + '/chat/completions'"
+    body = {"model": "guard", "messages": [{"role": "user", "content": "Is this safe?"}]}
+    desk.edit("    while True:", f"    CLIENT.post({url}, json={body})\n    while True:")
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, "not refreshed (no_recorded_answer)" in ran.out) == (1, True), ran.text
+    assert contents(paths) == before
+
+
 def test_a_trace_that_is_edited_during_its_refresh_is_not_replaced(desk):
     (path,) = desk.suite("Orders of C-7")
     edited = path.read_bytes().replace(b"Done for", b"Ready for")

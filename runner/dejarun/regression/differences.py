@@ -61,7 +61,7 @@ def of_pair(pair: Pair) -> Iterator[Difference]:
 
 
 def beside_the_steps(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Difference]:
-    """What a timeline leaves out."""
+    """Yield the differences that a timeline leaves out."""
     before, after = _schemas(old), _schemas(new)
     for name in before:
         if after.get(name, before[name]) != before[name]:
@@ -92,7 +92,7 @@ def _in_conversation(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Diff
             return
         one, other = before.get(pair.left.n or 0), after.get(pair.right.n or 0)
         if one and other and one.effect == "model" and one.kind == other.kind == "http":
-            found = changes(_conversation(one), _conversation(other))
+            found = changes(conversation(one), conversation(other))
             if lines := [line for change in found for line in _lines(change, skip=0)]:
                 yield Difference("the messages sent to the model", tuple(lines))
                 return
@@ -101,7 +101,8 @@ def _in_conversation(old: Trace, new: Trace, pairs: list[Pair]) -> Iterator[Diff
             return
 
 
-def _conversation(call: Call) -> dict[str, Any]:
+def conversation(call: Call) -> dict[str, Any]:
+    """The messages of a model request, without its prompt and the provider's ids."""
     body = obj(without_prompt(call.args.get("body")))
     return {key: _without_issued(body[key]) for key in CONVERSATION if key in body}
 

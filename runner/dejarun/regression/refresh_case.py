@@ -1,6 +1,7 @@
 """Record one case again, and prove that the new trace replays. This runs in a worker."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from difflib import SequenceMatcher
 from itertools import count
@@ -19,10 +20,11 @@ from dejarun.boundary.modes.fallbacks import Fallbacks
 from dejarun.boundary.modes.trial import TrialMode
 from dejarun.common.results import Finding
 from dejarun.errors import ConfigError, TraceError
+from dejarun.redaction import stand_ins
 from dejarun.regression.case import ReplayTask, load_code, replay_with_own_keys
-from dejarun.regression.differences import Difference, differences
+from dejarun.regression.differences import Difference, conversation, differences
 from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import Trace
+from dejarun.trace.events import Trace, response_text
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.rewrite import redact_again, redactor_for
 from dejarun.trace.timeline import align
@@ -30,12 +32,12 @@ from dejarun.trace.writer import as_ranges
 
 Line = dict[str, Any]
 
-# They differ between two runs that do the same.
+# These fields of a line differ between two runs that do the same.
 _INCIDENTAL = ("ms", "source", "request", "lane", "until", "sets_order")
 
 
 def keep_unchanged_lines(old: str, new: str) -> str:
-    """`new`, with the old trace's own bytes for each line that says the same."""
+    """Return `new` with the old trace's own bytes for each line that says the same."""
     old_texts = [line for line in old.encode().splitlines() if line.strip()]
     before, after = ([*map(_parsed, each)] for each in (old_texts, new.encode().splitlines()))
     _reuse_message_ids(before, after)
@@ -189,6 +191,8 @@ def _judged(task: RefreshTask, run: TrialMode, old: Trace, text: str) -> Refresh
         no_model = run.halt.why in ("provider", "fatal")
         return Refreshed("error" if no_model else "refused", finding, fatal=run.halt.why == "fatal")
     new = parse_trace(text, replay.source)
+    if task.keep_answers and (problem := _misplaced_answer(old, new)):
+        return Refreshed("refused", problem)
     found = differences(old, new)
     if not found:
         was = _why_not_replayed(replay, old.data.decode())
@@ -235,6 +239,30 @@ def _why_not_replayed(replay: ReplayTask, text: str) -> Finding | None:
         return None
     finding = verdict.findings[0]
     return replace(finding, message=f"the new trace would not pass: {finding.message}")
+
+
+def _misplaced_answer(old: Trace, new: Trace) -> Finding | None:
+    """A finding if an unchanged conversation was served the answer to another.
+
+    An edited request takes the next recorded answer. So does an added one, and then each later
+    answer comes a turn early.
+    """
+
+    def exchanges(trace: Trace) -> Iterator[tuple[int, str, str]]:
+        for call in trace.calls:
+            if call.effect == "model" and call.kind == "http":
+                texts = canonical(conversation(call)).decode(), response_text(call)
+                asked, answer = (stand_ins.IN_TEXT.sub("", text) for text in texts)
+                yield call.turn, asked, answer
+
+    recorded = {(asked, answer) for _, asked, answer in exchanges(old)}
+    conversations, answers = ({pair[side] for pair in recorded} for side in (0, 1))
+    for turn, asked, answer in exchanges(new):
+        if asked in conversations and answer in answers and (asked, answer) not in recorded:
+            message = f"an added model request took the recorded answer that turn {turn} needs"
+            remedy = _REMEDIES["no_recorded_answer"]
+            return Finding("no_recorded_answer", "notice", message, remedy=remedy)
+    return None
 
 
 def _new_failure(old: Trace, new: Trace) -> Finding | None:
