@@ -33,6 +33,14 @@ def test_a_suites_trace_needs_no_agent_named(desk):
     assert (ran.status, "is stale" in ran.err) == (1, True)
 
 
+def test_the_agent_is_found_on_its_suites_pythonpath(desk):
+    (path,) = desk.suite(PLEASE_REFUND, env={"PYTHONPATH": "src"})
+    (desk.root / "src").mkdir()
+    (desk.root / "shop.py").rename(desk.root / "src/shop.py")
+    ran = desk.run_process("replay", path)
+    assert (ran.status, "replayed as recorded" in ran.out) == (0, True), ran.text
+
+
 def test_pdb_stops_in_the_agent_at_a_divergence_that_it_would_swallow(desk):
     run_id = desk.in_production()
     desk.edit(

@@ -89,7 +89,9 @@ def replay(
     if sandbox is not None and sandbox == (held.mode == "off"):
         held = replace(held, mode="on" if sandbox else "off")
 
-    sys.path[:0] = dict.fromkeys([str(traces.deployment.root), os.getcwd()])
+    # A suite's `env` may have set PYTHONPATH, which Python read only as it started.
+    listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:0] = dict.fromkeys(map(os.path.abspath, [str(traces.deployment.root), *listed, "."]))
 
     @placeholder_keys(strict=mode != "loose")
     def replay_here() -> int:

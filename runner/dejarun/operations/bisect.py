@@ -28,7 +28,7 @@ class Tried(Struct):
 
 
 class Bisection(Struct):
-    """Where the cases began to fail, as `--json` prints it."""
+    """The result of a search for the first failing commit, as `--json` prints it."""
 
     job: str
     commit: str | None  # None if skipped commits leave several

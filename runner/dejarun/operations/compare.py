@@ -52,10 +52,7 @@ _PATIENCE = 20  # pairs in a row without two verdicts
 
 @dataclass
 class Side:
-    """What one side of a comparison changes in the suite.
-
-    With nothing set, it is the suite as it stands.
-    """
+    """The changes that one side makes to the suite. With none, it is the suite as it stands."""
 
     model: str | None = None
     git: str | None = None

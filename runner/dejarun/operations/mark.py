@@ -172,7 +172,7 @@ def _as_case(job: Job[Any], case: PreparedCase, condition: str = "") -> Uptake:
 
 
 class Label(Spec):
-    """What a person says of one run."""
+    """A person's label for one failed run, as it is given before it becomes a mark."""
 
     id: str
     reason: str = ""

@@ -30,7 +30,7 @@ _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 @dataclass
 class Promotion:
-    """Where a trace now stands in a suite."""
+    """The result of promoting one trace: its file in the suite, and its case."""
 
     job: Job[Any]
     file: Path

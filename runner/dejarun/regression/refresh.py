@@ -71,10 +71,10 @@ class Refresher:
 
     def __init__(self, deployment: Deployment, job: Job[Any], options: RefreshOptions) -> None:
         self._deployment, self._job, self._options = deployment, job, options
-        # An eval's trace is there for the failure in its answers.
+        # An eval's trace keeps its answers, since they hold the failure that it tests for.
         self.keeps_answers = options.keep_answers or job.has_trials
         self._drafts = deployment.settings.state / "drafts"
-        self.draft_of: dict[str, Path] = {}  # by case; its name stands for the trace as it was
+        self.draft_of: dict[str, Path] = {}  # by case; each is named by a digest of the old trace
         self._lender = Lender(deployment, job, datetime.now(UTC))
         self._fatal: Refreshed | None = None
 

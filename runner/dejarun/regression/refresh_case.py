@@ -134,7 +134,7 @@ class RefreshTask(Struct):
 
 
 class Refreshed(Struct):
-    """What came of recording one case again."""
+    """The result of recording one case again."""
 
     state: State
     problem: Finding | None = None

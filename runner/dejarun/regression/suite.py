@@ -84,7 +84,7 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
 
 
 def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTask:
-    """How the suite replays a case. An eval's is a strict dry run. Raises TraceError."""
+    """Make the task that replays a case, as a strict dry run in an eval. Raises TraceError."""
     suite, path, root = job.spec, case.path, deployment.root
     require_trace(job, case.spec, path)
     task = ReplayTask(
@@ -123,7 +123,7 @@ def in_order(
     stopped: Callable[[], R | None],
     failed: Callable[[Finding], R],
 ) -> Iterator[tuple[C, R]]:
-    """Each case with its result, with only `ahead` later ones started, and so in memory.
+    """Yield each case with its result. At most `ahead` later ones are started, to save memory.
 
     Once `stopped` gives a result, that is the result of each case that no worker has taken.
     """
