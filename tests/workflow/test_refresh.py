@@ -204,6 +204,16 @@ def test_an_address_added_to_the_prompt_is_not_taken_for_the_customers(desk):
     assert desk.statuses() == ["fail"]
 
 
+def test_an_address_in_the_prompt_can_give_way_to_two_that_fit_equally_well(desk):
+    desk.edit("Be brief.", "Tell lead@shop.com")
+    (path,) = desk.suite("Orders of C-7")
+    padding = "and so on " * 4
+    desk.edit("Tell lead@shop.com", f"{padding}a@shop.com {padding}b@shop.com {padding}")
+    ran = desk.run(*OFFLINE)
+    assert (ran.status, desk.statuses()) == (0, ["pass"]), ran.text
+    assert "@shop.com" not in path.read_text()
+
+
 def test_a_read_that_replays_at_http_keeps_its_requests(desk):
     handler = desk.model.handler
     desk.model.handler = lambda request: ["A-1"] if request.method == "GET" else handler(request)

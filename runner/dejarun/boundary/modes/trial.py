@@ -518,7 +518,7 @@ class TrialMode(SealedMode):
             self._overrule("blocked", replace(self.findings[0], severity="notice"))
         elif self._live_model.kept_its_model:
             message = "the model was not replaced, as no hooked HTTP client asked it"
-            remedy = "Choose the model with env.KEY=VALUE."
+            remedy = "Choose the model with env.NAME=VALUE."
             self._overrule("unfit", Finding("model_not_replaced", "notice", message, remedy=remedy))
         self._note_outage()
         if self.halt:

@@ -29,7 +29,7 @@ _UNMARKED = dict.fromkeys(SECRETS, r'[^\s"\\]{4,}') | {
     "identity": r"[\w-]{4,30}",
 }
 _UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])\Z""")  # where earlier rules hid any value
-_CONTEXT = 8  # words on each side of a stand-in
+_REACHES = (1, 3, 8)  # words on each side of a stand-in, so the nearest count the most
 _ANY_VALUE = r'(?:[^"\\]|\\[^"n])+'
 _FIELD = re.compile(r"""\b(?!n[A-Z])([A-Za-z][\w-]*)\\*["']?[:=] ?\[?\\*["']?\Z""")
 
@@ -115,17 +115,13 @@ class Bindings:
         The old values are not known, so each stand-in goes to the new value that has the most
         similar words around it. `unify` allows only what a replay would.
         """
-        from difflib import SequenceMatcher
-
         old, new = _surroundings(recorded), _surroundings(redacted)
-        candidates = [
-            (SequenceMatcher(None, old[was], new[now], autojunk=False).ratio(), was, now)
-            for was in old.keys() - new.keys()
-            for now in new.keys() - old.keys()
-            if was.kind == now.kind
-        ]
+        lost, added = [was for was in old if was not in new], [now for now in new if now not in old]
+        candidates = [(was, now) for was in lost for now in added if was.kind == now.kind]
+        # Pairs that fit equally well stay in the order of the text.
+        candidates.sort(key=lambda pair: -_likeness(old[pair[0]], new[pair[1]]))
         paired: set[StandIn] = set()
-        for _, was, now in sorted(candidates, reverse=True):
+        for was, now in candidates:
             if paired.isdisjoint((was, now)) and self.unify(str(was).encode(), str(now).encode()):
                 paired |= {was, now}
 
@@ -213,15 +209,21 @@ class Bindings:
         return stand_ins.restored(match, _escaped(raw) if in_json else raw)
 
 
-def _surroundings(data: bytes) -> dict[StandIn, list[str]]:
+def _surroundings(data: bytes) -> dict[StandIn, list[list[str]]]:
     words = list(re.finditer(rf"{stand_ins.PATTERN}|\w+", data.decode()))
     masked = ["" if word.lastgroup else word[0] for word in words]
-    found: dict[StandIn, list[str]] = {}
+    found: dict[StandIn, list[list[str]]] = {}
     for at, word in enumerate(words):
         if word.lastgroup:
-            around = masked[max(0, at - _CONTEXT) : at + _CONTEXT + 1]
+            around = [masked[max(0, at - reach) : at + reach + 1] for reach in _REACHES]
             found.setdefault(stand_ins.from_match(word), around)
     return found
+
+
+def _likeness(old: list[list[str]], new: list[list[str]]) -> float:
+    from difflib import SequenceMatcher
+
+    return sum(SequenceMatcher(None, *pair).ratio() for pair in zip(old, new, strict=True))
 
 
 def _escaped(text: str) -> str:
