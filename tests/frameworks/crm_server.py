@@ -11,8 +11,8 @@ class Customer(BaseModel):
     plan: str
 
 
-def build(log, name="crm"):
-    server = MCPServer(name, instructions="Be brief.", log_level="CRITICAL")
+def build(log, name="crm", **options):
+    server = MCPServer(name, instructions="Be brief.", log_level="CRITICAL", **options)
 
     @server.tool()
     def get_customer(customer_id: str) -> Customer:

@@ -4,10 +4,12 @@ import asyncio
 import json
 import socket
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
+import mcp
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
+from mcp.client._memory import InMemoryTransport
 
 import dejarun
 from dejarun.trace.reader import read_trace
@@ -212,16 +214,147 @@ def test_a_session_that_is_really_open_sends_nothing_in_a_replay(crm, path):
 
 
 @both_handshakes
-def test_a_server_in_the_same_process_gets_no_call_in_a_replay(path, mode):
+@pytest.mark.parametrize("through", ["nothing", "a transport of its own"])
+def test_a_server_in_the_same_process_starts_only_for_a_live_read(path, mode, through):
+    dejarun.configure(mcp={"crm": {"read": ["get_*"]}})
     served = []
-    server = crm_server.build(served.append)
+
+    @asynccontextmanager
+    async def lifespan(_):
+        served.append("started")
+        yield
+
+    def ask(work):
+        server = crm_server.build(served.append, lifespan=lifespan)
+        return session(server if through == "nothing" else own_transport(server), work, mode=mode)
+
+    @asynccontextmanager
+    async def own_transport(server):
+        async with InMemoryTransport(server) as streams:
+            yield streams
+
     with dejarun.record(path):
-        live = session(server, upgrade, mode=mode)
+        live = ask(upgrade)
     with dejarun.replay(path, dry_run=True):
-        assert session(server, upgrade, mode=mode) == live
+        assert ask(upgrade) == live
     with diverges(path, "write_blocked"):
-        session(server, upgrade, mode=mode)
-    assert served == ["get_customer C-7", "set_plan C-7"]
+        ask(upgrade)
+    assert served == ["started", "get_customer C-7", "set_plan C-7"]
+    with dejarun.record(path):
+        ask(look_up)
+    served.clear()
+    with dejarun.replay(path, "loose", max_misses=1):
+        assert ask(lambda client: look_up(client, "C-8"))["id"] == "C-8"
+    assert served == ["started", "get_customer C-8"]
+
+
+def test_a_transport_of_ones_own_replays_with_nothing_to_connect_to(path):
+    @asynccontextmanager
+    async def tunnel(address):
+        with socket.create_connection(address):
+            async with InMemoryTransport(crm_server.build(print)) as streams:
+                yield streams
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, dejarun.record(path):
+        live = session(tunnel(address := listener.getsockname()), upgrade)
+    with dejarun.replay(path, dry_run=True):
+        assert session(tunnel(address), upgrade) == live
+    with dejarun.record(path):
+        refused = failure(lambda: session(tunnel(address), upgrade))
+    with dejarun.replay(path):
+        assert failure(lambda: session(tunnel(address), upgrade)) == refused
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_transport_that_leads_to_one_of_mcps_keeps_its_address(crm, path, is_direct):
+    dial = mcp.client.streamable_http
+
+    @asynccontextmanager
+    async def direct(url):
+        async with dial.streamable_http_client(url) as streams:
+            yield streams
+
+    @asynccontextmanager
+    async def indirect(url):
+        async with direct(url) as streams:
+            yield streams
+
+    transport = direct if is_direct else indirect
+    with dejarun.record(path):
+        live = session(transport(crm[0]), look_up)
+    with dejarun.replay(path):
+        assert session(transport(crm[0]), look_up) == live
+    with diverges(path, "unrecorded_call"):
+        session(transport(f"{crm[0]}/other"), look_up)
+    assert crm[1] == ["get_customer C-7"]
+
+
+def test_two_servers_of_one_name_are_told_apart(crm, path):
+    async def agent(chosen):
+        async with Client(crm[0]) as first, Client(f"{url}/eu") as second:
+            return await upgrade([first, second][chosen])
+
+    other = crm_server.build(print).streamable_http_app(streamable_http_path="/eu")
+    with serve_app(other) as url, dejarun.record(path):
+        live = finish(agent(0))
+    with dejarun.replay(path, dry_run=True):
+        assert finish(agent(0)) == live
+    with diverges(path, "unrecorded_call", dry_run=True) as caught:
+        finish(agent(1))
+    assert "on another instance (server: 127.0.0.1/mcp)" in str(caught.value)
+
+
+def test_a_pydantic_ai_toolset_starts_no_server_of_this_process(path):
+    from pydantic_ai.mcp import MCPToolset
+
+    started = []
+
+    @asynccontextmanager
+    async def lifespan(_):
+        started.append(True)
+        yield
+
+    async def agent():
+        async with MCPToolset(crm_server.build(print, lifespan=lifespan)) as toolset:
+            return await toolset.direct_call_tool("get_customer", {"customer_id": "C-7"})
+
+    with dejarun.record(path):
+        live = finish(agent())
+    with dejarun.replay(path, dry_run=True):
+        assert finish(agent()) == live
+    assert started == [True]
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_fastmcps_client_reads_a_result_by_its_schema_in_a_replay_too(crm, path, is_warm):
+    import fastmcp
+
+    async def ask(is_warm, block):
+        async with fastmcp.Client(crm[0]) as client:
+            if is_warm:
+                await client.list_tools()
+            with block:
+                asked = (client.call_tool("get_customer", {"customer_id": id}) for id in "12")
+                return [result.data.id for result in await asyncio.gather(*asked)]
+
+    assert finish(ask(is_warm, dejarun.record(path))) == ["1", "2"]
+    assert finish(ask(not is_warm, dejarun.replay(path))) == ["1", "2"]
+    assert len(crm[1]) == 2
+
+
+def test_the_agents_sdks_cached_listing_is_in_each_trace_once(crm, path):
+    from agents.mcp import MCPServerStreamableHttp
+
+    async def list_twice(is_warm, block):
+        async with MCPServerStreamableHttp({"url": crm[0]}, cache_tools_list=True) as server:
+            if is_warm:
+                await server.list_tools()
+            with block:
+                return [[tool.name for tool in await server.list_tools()] for _ in range(2)]
+
+    live = finish(list_twice(True, dejarun.record(path)))
+    assert [name for name, _ in outermost(path)] == ["mcp/(connect)", "crm/(tools/list)"]
+    assert finish(list_twice(False, dejarun.replay(path))) == live
 
 
 def test_a_timeout_replays(path):

@@ -26,7 +26,11 @@ NAMES = {
         "blobs transcripts transcript_entries _last_seq",
         "__pregel_runtime __pregel_send __resume__",
     ),
-    "mcp": ("_tool_output_schemas _dispatcher _listen_routes _cached_fetch", "_write_stream"),
+    "mcp": (
+        "_tool_output_schemas _dispatcher _listen_routes _cached_fetch _build_session _connect "
+        "_connect_transport",
+        "_write_stream",
+    ),
     "openai": ("", "_calculate_retry_timeout"),
     "pydantic_ai": ("call_func", ""),
     "pydantic_ai.mcp": ("", "_cached_tools _cached_resources _cached_prompts"),
@@ -35,6 +39,8 @@ NAMES = {
 FIRST_MCP = ("_validate_tool_result _write_stream", "")  # test_versions.py renames these
 # Python's own names, a field of MCP's protocol, and a mark without which a hand-off is a write.
 NOT_RENAMED = "_asdict _replace _is_protocol _target _map_async _meta __handoff_destination"
+# Methods that some releases of ADK and FastMCP lack, and that are hooked only where they exist.
+NOT_RENAMED += " _read_tool_list_cache _write_tool_list_cache _parse_call_tool_result"
 
 
 def test_the_table_has_every_private_name_that_a_hook_uses():

@@ -1,13 +1,12 @@
 """The record of a call: what it asks, what its mode decided, and how it ended."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import msgspec
 from msgspec import Raw, Struct
 
 from dejarun.boundary.core.declarations import Tool
-from dejarun.boundary.core.instances import Instance
 from dejarun.errors import raise_if_interrupted
 from dejarun.net.compression import NotDecompressed
 from dejarun.trace import sizes
@@ -55,6 +54,17 @@ class Response(Struct):
     body: Any  # text, or tagged bytes
 
 
+class Receiver(Protocol):
+    """The object or server that a call is made on, of which there may be several alike."""
+
+    @property
+    def code(self) -> str:
+        """What the trace keeps of it."""
+
+    def rival_for(self, code: str | None) -> str | None:
+        """How the recorded one differs, or None if this can be taken for it."""
+
+
 class OpenCall(Struct, eq=False):
     """A call of a tool, a server or an agent. Its values are encoded, and not yet redacted.
 
@@ -73,7 +83,7 @@ class OpenCall(Struct, eq=False):
     problem: str | None = None  # why the arguments could not be encoded
     body_keys: tuple[str, ...] = ()  # an HTTP model request's keys, in the order sent
     whereabouts: dict[str, Any] | None = None  # where an MCP server is; calls are not matched on it
-    instance: Instance | None = None  # the object that a method was called on
+    instance: Receiver | None = None
     read_sets: Callable[[], dict[str, Any]] | None = None
     write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
     abandon: Callable[[], None] | None = None  # ends a stream that was left open

@@ -359,8 +359,10 @@ class Recorder:
             line.parent = call.parent.n
         if call.failure is not None:
             line.failure = self.redactor.text(call.failure)
+        if call.instance:
+            line.instance = call.instance.code
         if (tool := call.tool) and self.header:
-            line.target, line.instance = tool.target, call.instance.code if call.instance else None
+            line.target = tool.target
             if self.header.tools.get(tool.name) != tool.hash:
                 line.schema = tool.hash
         return line

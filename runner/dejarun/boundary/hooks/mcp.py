@@ -5,17 +5,21 @@ session that is older than the run makes at its first use. So a trace does not d
 session was opened. A replay opens no transport until a call is allowed to go live.
 """
 
+import inspect
 import json
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib import import_module
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
+from zlib import crc32
 
 import anyio
 
@@ -40,7 +44,7 @@ from dejarun.trace.events import Call, Effect
 
 Params = Mapping[str, Any] | None
 Send = Callable[[], Awaitable[Any]]
-Server = str | list[str]  # a URL or a command
+Server = str | list[str]  # a URL or a command, or "" for a transport that names neither
 
 _REQUESTS = "mcp.client.session:ClientSession.send_request"  # which every version sends through
 _HANDSHAKES = ("initialize", "server/discover")
@@ -51,6 +55,7 @@ _PROTOCOL = (
     "resources/subscribe", "resources/unsubscribe", "subscriptions/listen", "logging/setLevel",
 )  # fmt: skip
 _READS = ("resources/read", "prompts/get", "completion/complete")
+_HOOKED_TRANSPORTS = re.compile(r"(?:stdio|sse|streamable_?http)_client")
 
 # Where the answer to this task's latest request came from.
 _SOURCE: ContextVar[str] = ContextVar("dejarun_mcp_source", default="live")
@@ -70,7 +75,32 @@ def _count(scope: Scope, what: object, more: int = 1) -> int:
         return counts[key]
 
 
+def _has_listed(scope: Scope, session: Any) -> bool:
+    return _count(scope, (id(session), "tools/list"), 0) > 0
+
+
+def _address(server: Server) -> str:
+    return address_of(server) if server else ""
+
+
 # Requests as calls.
+
+
+@dataclass(frozen=True)
+class _Deployment:
+    """The server that a call goes to, since two servers may give themselves one name."""
+
+    address: str
+
+    @property
+    def code(self) -> str:
+        return f"{crc32(self.address.encode(errors='replace')) & 0xFFFF:04x}"
+
+    def rival_for(self, code: str | None) -> str | None:
+        if code == self.code:
+            return None
+        others = map(_Deployment, map(_address, list(_servers.values())))
+        return next((f"server: {each.address}" for each in others if each.code == code), None)
 
 
 def _asking(server: str, method: str, params: Mapping[str, Any] | None) -> OpenCall:
@@ -171,9 +201,11 @@ class _Link:
         self._initialize: Send | None = None
         self._connecting: OpenCall | None = None
         self._recorded: dict[str, Any] | Exception | None = None
-        self._greeting = anyio.Lock()
+        self._greeting, self._listing = anyio.Lock(), anyio.Lock()
         self._key = object()  # for `_count`, whose keys must not keep a run alive
         self._attach(session)
+        self._server = _servers.get(id(self._stream), "")
+        self._deployment = _Deployment(_address(self._server)) if self._server else None
 
     def _attach(self, session: Any) -> None:
         dispatcher, self._routes = session._dispatcher, session._listen_routes
@@ -225,15 +257,24 @@ class _Link:
             with _carrying():
                 await send()
 
-    async def ask(self, method: str, params: Params, send: Send, id: Any = None) -> Any:
-        answer = await self._answer(method, params, send, id)
+    async def ask(self, method: str, params: Params, send: Send, request_id: Any = None) -> Any:
+        answer = await self._answer(method, params, send, request_id)
         if method == "tools/list":
+            if scope := current_scope():
+                _count(scope, (id(self._session), method))
             mcp_tools.update(
                 string(tool.get("name")) or "?" for tool in objects(obj(answer).get("tools"))
             )
         return answer
 
-    async def _answer(self, method: str, params: Params, send: Send, id: Any) -> Any:
+    async def list_once(self, scope: Scope) -> None:
+        """List the tools, unless the run has. A listing that fails is not the agent's error."""
+        with suppress(Exception):
+            async with self._listing:
+                if not _has_listed(scope, self._session):
+                    await self._session.list_tools()
+
+    async def _answer(self, method: str, params: Params, send: Send, request_id: Any) -> Any:
         scope = current_scope()
         if scope and method in _HANDSHAKES:
             is_unopened = isinstance(self._stream, _OnDemand) and not self._stream.needed.is_set()
@@ -247,10 +288,12 @@ class _Link:
             return await self._send(None, send)
         if _count(scope, self._key) == 1:
             await self._introduce(scope)
-        call = scope.run.begin_call(_asking(self._name or "mcp", method, params), scope)
+        call = _asking(self._name or "mcp", method, params)
+        call.instance = self._deployment
+        scope.run.begin_call(call, scope)
         _SOURCE.set(call.answer.source if call.answer else "live")
         if method == "subscriptions/listen":
-            await _listen(call, self._routes.get(id), params)
+            await _listen(call, self._routes.get(request_id), params)
         if call.is_live:
             return await _reported(call, partial(self._send, call.scope, send))
         if call.answer and (stub := call.answer.stub):
@@ -277,10 +320,8 @@ class _Link:
             self.is_greeted = True
 
     def _begin_connect(self, scope: Scope) -> OpenCall:
-        server = _servers.get(id(self._stream))  # None if its transport is not hooked
-        address = address_of(server) if server else ""
-        call = encoded_call("mcp", "mcp/(connect)", "read", {"server": address})
-        call.whereabouts = whereabouts(server) if server else None
+        call = encoded_call("mcp", "mcp/(connect)", "read", {"server": _address(self._server)})
+        call.whereabouts = whereabouts(self._server) if self._server else None
         scope.run.begin_call(call, scope)
         return call
 
@@ -427,20 +468,85 @@ def patch_transport(module: Any) -> None:
     replace_everywhere(transport, connect)
 
 
+@needs("Client._build_session", "Client._cached_fetch", used_through=_REQUESTS)
+def patch_client(module: Any) -> None:
+    intercept(module.Client, "_build_session", partial(_hook_connector, module))
+    intercept(module.Client, "_cached_fetch", _fetch_afresh)
+
+
+def _hook_connector(module: Any, scope: Scope, _: Method, client: Any, /, *args: Any) -> None:
+    """Treat a server in this process, or a transport of the user's, as mcp's own transports are."""
+    server, connect = client.server, client._connect
+    if isinstance(server, module.Server | module.MCPServer):
+        if scope.run.may.go_live:  # it may be reached without any streams
+            client._connect = partial(_connect_carried, connect, _Outages(scope, ""))
+            return
+        server = module.InMemoryTransport(server, raise_exceptions=client.raise_exceptions)
+    elif isinstance(server, str | module.StdioServerParameters) or _is_hooked(server, scope.run):
+        return
+    client._connect = module._connect_transport(_streams(lambda: server, ""))
+
+
+async def _connect_carried(connect: Method, outages: "_Outages", stack: Any, *args: Any) -> Any:
+    @asynccontextmanager
+    async def connected() -> AsyncIterator[Any]:
+        async with AsyncExitStack() as own:
+            yield await connect(own, *args)
+
+    return await stack.enter_async_context(_Carried(connected(), outages))
+
+
+def _is_hooked(transport: Any, run: Run) -> bool:
+    """Whether a transport is one of mcp's own or leads to one, whose address is then compared.
+
+    Its code shows that if it opens one itself. Otherwise only the trace can.
+    """
+    generator = getattr(transport, "gen", None)  # which `asynccontextmanager` keeps
+    code = getattr(generator, "ag_code", None) or getattr(transport.__aenter__, "__code__", None)
+    is_ours = code is inspect.unwrap(_streams).__code__
+    if is_ours or (code and any(map(_HOOKED_TRANSPORTS.search, code.co_names))):
+        return True
+    if run.tape is None:
+        return not run.may.go_live  # a setup, whose trace is not known yet
+    opened = (c for c in run.tape.trace.calls if c.name in ("mcp/(connect)", "mcp/(start)"))
+    return all(call.args["server"] for call in opened)
+
+
+@needs(used_through=_REQUESTS)
+def patch_fastmcp_transport(module: Any) -> None:
+    """Hook FastMCP's transport to a server in this process, which makes the session itself."""
+
+    @asynccontextmanager
+    async def session(connect: Method, options: Any, given: Any) -> AsyncIterator[Any]:
+        bare = replace(options, session_class=lambda **streams: nullcontext([*streams.values()]))
+        async with (
+            _streams(partial(connect, transport_options=bare), "") as (read, write),
+            options.session_class(read_stream=read, write_stream=write, **given) as opened,
+        ):
+            yield opened
+
+    def prepare(_: Scope, connect: Method, transport: Any, /, **given: Any) -> Any:
+        options = given.pop("transport_options", None) or module.TransportOptions()
+        return partial(session, partial(connect, transport), options, given)
+
+    if hasattr(module, "TransportOptions"):  # earlier releases cannot give the streams alone
+        intercept(module.FastMCPTransport, "connect_session", prepare)
+
+
 @asynccontextmanager
-async def _streams(connect: Callable[[], Any], server: Server, more: Any) -> AsyncIterator[Any]:
+async def _streams(connect: Method, server: Server, more: Any = ()) -> AsyncIterator[Any]:
     scope = current_scope()
-    outages = _Outages(scope, address_of(server)) if scope else None
+    outages = _Outages(scope, _address(server)) if scope else None
     if scope and outages and not scope.run.may.go_live:
-        opened: Any = _OnDemand(address_of(server)).streams(connect, outages, more)
+        opened: Any = _OnDemand(_address(server)).streams(connect, outages, more)
     else:
         opened = _Carried(connect(), outages)
     async with opened as streams:
-        _servers[id(streams[1])] = server
+        _servers.setdefault(id(streams[1]), server)  # a transport inside this one knows better
         try:
             yield streams
         finally:
-            del _servers[id(streams[1])]
+            _servers.pop(id(streams[1]), None)
 
 
 @contextmanager
@@ -579,7 +685,7 @@ class _OnDemand:
             await self._stream.send(message)
 
     def _refuse(self) -> None:
-        target = f"the MCP server {self._address}"
+        target = f"the MCP server {self._address}".rstrip()
         if scope := current_scope():
             with scope.run.lock:
                 scope.run.on_socket(target)
@@ -598,13 +704,55 @@ class _OnDemand:
 # The caches. An answer that another run left in one would be missing from a trace.
 
 
-@needs("Client._cached_fetch", used_through=_REQUESTS)
-def patch_client(module: Any) -> None:
-    def afresh(scope: Scope, fetch: Method, /, *args: Any, **options: Any) -> Any:
-        is_cached = options.get("cache_mode") == "use"
-        return partial(fetch, *args, **options | {"cache_mode": "refresh"}) if is_cached else None
+def _fetch_afresh(scope: Scope, fetch: Method, /, *args: Any, **options: Any) -> Any:
+    is_cached = options.get("cache_mode") == "use"
+    return partial(fetch, *args, **options | {"cache_mode": "refresh"}) if is_cached else None
 
-    intercept(module.Client, "_cached_fetch", afresh)
+
+@needs(used_through=_REQUESTS)
+def patch_fastmcp_client(module: Any) -> None:
+    """Have each run list the tools, since FastMCP reads a structured result by its schema."""
+
+    def prepare(
+        scope: Scope, parse: Method, client: Any, name: str, result: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        link, fields = vars(client.session).get("_dejarun_link"), _dumped(result)
+
+        async def list_and_parse() -> Any:
+            await link.list_once(scope)
+            return await parse(client, name, result, *args, **kwargs)
+
+        is_structured = "structuredContent" in fields and not fields.get("isError")
+        return list_and_parse if link and is_structured else None
+
+    with suppress(AttributeError):
+        intercept(module.Client, "_parse_call_tool_result", prepare)
+
+
+@needs(used_through=_REQUESTS)
+def patch_adk(module: Any) -> None:
+    def note(scope: Scope, _: Method, toolset: Any, key: Any, /, *tools: Any) -> None:
+        _count(scope, (id(toolset), key))
+
+    def miss_until_noted(scope: Scope, _: Method, toolset: Any, key: Any) -> Any:
+        return None if _count(scope, (id(toolset), key), 0) else lambda: None
+
+    with suppress(AttributeError):  # earlier releases have no cache
+        intercept(module.McpToolset, "_write_tool_list_cache", note)
+        intercept(module.McpToolset, "_read_tool_list_cache", miss_until_noted)
+
+
+@needs(used_through=_REQUESTS)
+def patch_openai_agents(module: Any) -> None:
+    def is_caching(server: Any) -> Any:
+        scope, session = current_scope(), getattr(server, "session", None)
+        return vars(server)["cache_tools_list"] and (not scope or _has_listed(scope, session))
+
+    def keep(server: Any, value: Any) -> None:
+        vars(server)["cache_tools_list"] = value
+
+    for kind in (module.MCPServerStdio, module.MCPServerSse, module.MCPServerStreamableHttp):
+        kind.cache_tools_list = property(is_caching, keep)
 
 
 @needs(used_through=_REQUESTS)

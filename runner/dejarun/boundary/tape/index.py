@@ -113,11 +113,12 @@ class Tape:
 
     def _group_of(self, request: OpenCall, parent: int) -> Group:
         group, tool, instance = _group(parent, request), request.tool, request.instance
-        if tool is None or not (instance or len(declarations.tools.get(tool.name, ())) > 1):
+        if not (instance or (tool and len(declarations.tools.get(tool.name, ())) > 1)):
             return group
-        own = parent, f"tool {tool.target} {instance and instance.code}", tool.name
+        own = parent, f"{tool and tool.target} {instance and instance.code}", request.name
         if own not in self._groups:
-            named = [c for c in self._groups.get(group, ()) if not tool.is_namesake(c.target)]
+            alike = self._groups.get(group, ())
+            named = [call for call in alike if not (tool and tool.is_namesake(call.target))]
             codes = {call.instance for call in named}
             others = {code for code in codes if instance and instance.rival_for(code)}
             self._groups[own] = Calls(call for call in named if call.instance not in others)
