@@ -143,6 +143,8 @@ def _attributes(target: object) -> Iterator[tuple[str, str]]:
     own = _state(target)
     held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
     for name, value in (*own.items(), *held):
+        if name == "description":  # which is part of the prompt
+            continue
         if issubclass(type(value), _PLAIN):  # isinstance would make a lazy proxy load its object
             text = str(value)
             if len(text) <= _LONGEST and not _GENERATED.search(text):

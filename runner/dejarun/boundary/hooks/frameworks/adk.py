@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from contextvars import ContextVar
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -56,7 +57,7 @@ def describe(tool: Any) -> FrameworkTool:
     if hasattr(schema, "model_dump"):
         schema = schema.model_dump(mode="json", exclude_none=True)
     function = inspect.unwrap(type(tool).run_async)
-    return FrameworkTool(tool.name, function, schema=schema or {}, default=default)
+    return FrameworkTool(tool.name, function, schema=schema or {}, default=default, owner=tool)
 
 
 def _holds_function(tool: Any) -> bool:
@@ -101,10 +102,19 @@ class _Actions:
         self._context = context
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        return self._taken
+        """Leave out what a callback has done already, since a replay runs the callback again."""
+        before = {}
+        with suppress(Exception):  # recording never breaks the agent
+            before = deepcopy({name: value for name, value in self._context.actions if value})
+        return partial(self._taken, before)
 
-    def _taken(self) -> dict[str, Any]:
-        taken = {name: value for name, value in self._context.actions if value}
+    def _taken(self, before: dict[str, Any]) -> dict[str, Any]:
+        taken = {}
+        for name, value in self._context.actions:
+            if isinstance(value, dict) and (old := before.get(name)):
+                value = {key: it for key, it in value.items() if key not in old or old[key] != it}
+            if value and value != before.get(name):
+                taken[name] = value
         for name in taken.keys() & _BY_CALL:
             taken[name] = list(taken[name].values())
         return taken
@@ -114,6 +124,8 @@ class _Actions:
         for name, value in recorded.items():
             if name == "state_delta":
                 context.state.update(value)
+            elif name == "artifact_delta":
+                context.actions.artifact_delta.update(value)
             elif name in _BY_CALL:
                 getattr(context.actions, name)[context.function_call_id] = value[-1]
             else:

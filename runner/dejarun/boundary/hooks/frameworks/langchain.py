@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.declarations import assign
 from dejarun.boundary.hooks.frameworks.tools import (
     AsText,
     ChangedFields,
@@ -22,7 +23,7 @@ from dejarun.trace.codec import values
 
 _FILLED = frozenset({"callbacks", "run_manager"})
 _FROM_STATE = "(from the state)"
-_SEND = "__pregel_send"
+_SEND, _RUNTIME = "__pregel_send", "__pregel_runtime"
 
 
 @needs("BaseTool.run", "BaseTool.arun", "BaseTool._run", "BaseTool._arun")
@@ -36,8 +37,9 @@ def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs:
     if not adopts(scope):
         return None
     twin, converter = copy(tool), _Commands(kwargs.get("tool_call_id"))
+    changes = _GraphChanges(args[0] if args else None)
     for name, body in bodies(tool).items():
-        vars(twin)[name] = body.recorded(converter=converter, changes=_GraphChanges())
+        vars(twin)[name] = body.recorded(converter=converter, changes=changes)
     return partial(run, twin, *args, **kwargs)
 
 
@@ -58,7 +60,7 @@ def _override_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kw
     given, call_id = [*args, *kwargs.values()][0], kwargs.get("tool_call_id")
     if isinstance(given, dict) and given.get("type") == "tool_call":
         given, call_id = given["args"], given["id"]
-    return FrameworkTool(tool.name, run, schema={"properties": tool.args}).recorded(
+    return FrameworkTool(tool.name, run, schema={"properties": tool.args}, owner=tool).recorded(
         partial(run, tool, *args, **kwargs),
         arguments=given if isinstance(given, dict) else {"input": given},
         converter=_Commands(call_id),
@@ -90,35 +92,52 @@ def _describe(tool: Any, function: Callable[..., Any]) -> FrameworkTool:
 
 
 class _GraphChanges:
-    """What a tool writes straight to its graph's state, as files are, and to `runtime.context`."""
+    """What a tool writes to its graph's state, to `runtime.context` and to the custom stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, tool_input: Any) -> None:
+        given = tool_input.values() if isinstance(tool_input, dict) else ()
+        self._injected = [each for each in given if hasattr(each, "stream_writer")]
         self._config = import_module("langchain_core.runnables.config").var_child_runnable_config
 
     def _given(self) -> dict[str, Any]:
         return dict((self._config.get() or {}).get("configurable") or {})
 
     def _context(self) -> ChangedFields:
-        runtime = self._given().get("__pregel_runtime")
+        runtime = self._given().get(_RUNTIME)
         return ChangedFields("context", getattr(runtime, "context", None))
 
     def watch(self) -> Callable[[], dict[str, Any]]:
         given, changed = self._given(), self._context().watch()
         sent: list[Any] = []
+        streamed: list[Any] = []
 
         def send(writes: Any) -> Any:
             writes = list(writes)
             sent.extend(list(write) for write in writes if write[0] != "__resume__")
             return given[_SEND](writes)
 
-        if _SEND in given:  # LangChain runs each tool in a context of its own
-            self._config.set(self._config.get() | {"configurable": given | {_SEND: send}})
-        return lambda: changed() | ({"state": sent} if sent else {})
+        def stream(event: Any) -> Any:
+            with suppress(Exception):  # an event that cannot be recorded is passed over
+                values.dump(event)
+                streamed.append(deepcopy(event))
+            return given[_RUNTIME].stream_writer(event)
+
+        watched: dict[str, Any] = {_SEND: send} if _SEND in given else {}
+        if _RUNTIME in given:
+            watched[_RUNTIME] = runtime = copy(given[_RUNTIME])
+            for each in (runtime, *self._injected):
+                assign(each, "stream_writer", stream)
+        if watched:  # LangChain runs each tool in a context of its own
+            self._config.set(self._config.get() | {"configurable": given | watched})
+        return lambda: changed() | {k: v for k, v in (("state", sent), ("stream", streamed)) if v}
 
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
         self._context().restore(recorded, is_newest)
         if "state" in recorded:
             self._given()[_SEND]([tuple(write) for write in recorded["state"]])
+        if runtime := self._given().get(_RUNTIME):
+            for event in recorded.get("stream", ()):
+                runtime.stream_writer(event)
 
 
 class _Commands(AsText):
@@ -229,9 +248,16 @@ def _note_resume(scope: Scope, answer: Any) -> None:
     """Record the answer that resumes a graph.
 
     A tool gets this from `interrupt()`, not as an argument, so a replay compares it here.
+    Answers to several interrupts are compared without their ids, which may be new in each run.
+    The call's result keeps the ids, to put the answers in the recorded order where they are not.
     """
     by_id = isinstance(answer, Mapping) and all(len(str(key)) == 32 for key in answer)
+    ids = None
+    if by_id:
+        calls = scope.run.tape.trace.calls if scope.run.tape else ()
+        recorded = (c.result for c in calls if (c.kind, c.name) == ("agent", "resume") and c.result)
+        ids = next((each for each in recorded if set(each) == set(answer)), list(answer))
+        answer = [answer[id] for id in ids]
     with suppress(values.Unencodable):
-        given = {"input": {"resume": list(answer.values()) if by_id else answer}}
-        request = OpenCall("agent", "resume", "read", values.dump(given))
-        scope.run.begin_call(request, scope).returned(None)
+        request = OpenCall("agent", "resume", "read", values.dump({"input": {"resume": answer}}))
+        scope.run.begin_call(request, scope).returned(ids)

@@ -76,7 +76,7 @@ def _recorded(
     if not (adopts(scope) and is_outermost) or _is_passed_on(toolset, tool):
         return None
     schema = tool.tool_def.parameters_json_schema
-    described = FrameworkTool(_name_asked(ctx, name), call_tool, schema=schema)
+    described = FrameworkTool(_name_asked(ctx, name), call_tool, schema=schema, owner=toolset)
     body = partial(call_tool, toolset, name, tool_args, ctx, tool)
     return described.recorded(body, arguments=tool_args, changes=ChangedFields("deps", ctx.deps))
 

@@ -5,25 +5,35 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from operator import attrgetter, delitem
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
+
+import msgspec
 
 from dejarun.boundary.core import declarations
 from dejarun.boundary.core.call import OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.declarations import AdoptedTool, ToolEffects, assign
+from dejarun.boundary.core.instances import instance_of
 from dejarun.boundary.core.recorder import warn_once
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.policy import Method, refuse
+from dejarun.boundary.tape.serve import ran_in_parallel
 from dejarun.boundary.tape.wrapping import wrap
+from dejarun.common.diff import ABSENT
+from dejarun.common.diff import changes as differences
 from dejarun.errors import raise_if_interrupted
 from dejarun.providers.requests import function_names
 from dejarun.trace.codec import values
-from dejarun.trace.events import CallKind, Effect
+from dejarun.trace.events import Call, CallKind, Effect
 
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
+_NUMBER = attrgetter("n")
 _LARGEST_FIELD = 2**18  # bytes
+_PARTS = "(changed parts)"  # of the fields that are recorded beside it
 
 _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
 _held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # names that a hook has seen
@@ -136,6 +146,7 @@ class FrameworkTool:
     hidden: frozenset[str] = frozenset()  # parameters that the framework fills
     schema: Mapping[str, Any] | None = None  # where the function does not show the arguments
     default: Effect = "write"
+    owner: Any = None  # the object whose method the function is, if it is not bound to it
 
     def declared(self, effect: Effect | None) -> AdoptedTool:
         effect = effect or self.default
@@ -178,7 +189,7 @@ class FrameworkTool:
                 return None
             bound.update(passed)
             key = {} if body else tool.key(bound)
-            return begin_tool(scope, tool, key | dict(arguments or {}), changes)
+            return begin_tool(scope, tool, key | dict(arguments or {}), changes, self.owner)
 
         if converter is None:
             wrapped: Callable[..., Any] = wrap(body or function, begin)
@@ -222,20 +233,36 @@ def encoded_call(kind: CallKind, name: str, effect: Effect, arguments: Any) -> O
         return OpenCall(kind, name, effect, b"{}", problem=problem)
 
 
-def begin_tool(scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None) -> OpenCall:
+def begin_tool(
+    scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None, owner: Any = None
+) -> OpenCall:
     call = encoded_call("tool", tool.name, tool.effect, key)
     call.tool = tool
+    call.instance = instance_of(tool, {} if owner is None else {"self": owner}, scope.run.agent)
     scope.run.begin_call(call, scope)
     if changes and tool.effect != "local":
         call.read_sets = changes.watch() if call.is_live else None
-        call.write_sets = changes.restore
+        call.write_sets = partial(_restore, changes, scope.run, call.answer)
     return call
+
+
+def _restore(changes: Changes, run: Run, answer: Any, sets: Any, is_newest: Method) -> None:
+    """Restore a tool's changes.
+
+    Parallel calls replay in any order, so their fields are restored whole and the newest wins.
+    """
+    own: Call = answer.recorded
+    others = (c for c in run.tape.trace.calls if c.sets and c is not own) if run.tape else ()
+    if _PARTS in sets and any(ran_in_parallel(*sorted((own, c), key=_NUMBER)) for c in others):
+        del sets[_PARTS]
+    changes.restore(sets, is_newest)
 
 
 class ChangedFields:
     """The fields of the user's deps or context that a tool changed.
 
-    Fields that cannot be recorded, such as a connection, are passed over.
+    A replay restores only the parts that the tool changed, or it would undo an edit to the code
+    that fills the rest. Fields that cannot be recorded, such as a connection, are passed over.
     """
 
     def __init__(self, name: str, holder: Any) -> None:
@@ -245,20 +272,22 @@ class ChangedFields:
         before = self._encoded()
 
         def changed() -> dict[str, Any]:
-            fields = self._fields()
-            found = {
-                key: fields[key] for key, it in self._encoded().items() if before.get(key) != it
-            }
+            fields, after = self._fields(), self._encoded()
+            found = {key: fields[key] for key in after if before.get(key) != after[key]}
+            parts = dict.fromkeys(key for key in before if key not in fields)
+            for key in (key for key in found if key in before):
+                if inner := _changed_parts(*map(msgspec.json.decode, (before[key], after[key]))):
+                    parts[key] = inner
             # Nested, so that a field with a secret's name is still known as one.
-            return {self._name: found} if found else {}
+            return {name: it for name, it in ((self._name, found), (_PARTS, parts)) if it}
 
         return changed
 
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
-        if self._holder is not None:
-            for key, value in recorded.get(self._name, {}).items():
-                if is_newest(self._holder, key):
-                    assign(self._holder, key, value)
+        fields, parts = recorded.get(self._name, {}), recorded.get(_PARTS, {})
+        for key in fields | parts if self._holder is not None else ():
+            if is_newest(self._holder, key):
+                _put_back(self._holder, fields, key, parts.get(key))
 
     def _fields(self) -> dict[Any, Any]:
         holder = self._holder
@@ -277,3 +306,40 @@ class ChangedFields:
                         del encoded[key]
                         _unwatched.add((type(self._holder), key))
         return encoded
+
+
+def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
+    """Where two encoded values differ.
+
+    That is by key for a dict or an object, the old length for a list that grew, and else None.
+    """
+    if type(before) is list and type(after) is list:
+        return len(before) if after[: len(before)] == before else None
+    if not (type(before) is dict and type(after) is dict):
+        return None
+    if "$object" in before and before["$object"] == after.get("$object"):
+        return _changed_parts(before.get("fields"), after.get("fields"))
+    pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after}
+    if any(key.startswith("$") for key in pairs):
+        return None
+    return {key: _changed_parts(*it) for key, it in pairs.items() if any(differences(*it))}
+
+
+def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
+    """Give one of the holder's members those parts of the recorded one that a tool changed."""
+    now, then = (
+        each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, key, ABSENT)
+        for each in (holder, recorded)
+    )
+    if then is ABSENT:
+        if now is not ABSENT:
+            (delitem if isinstance(holder, Mapping) else delattr)(holder, key)
+        return
+    if type(now) is type(then) and isinstance(now, list) and type(parts) is int:
+        then = now + then[parts:]
+    elif type(now) is type(then) and isinstance(parts, dict):
+        merged = copy(now)  # the tool may have replaced an object that others still hold
+        for name, inner in parts.items():
+            _put_back(merged, then, name, inner)
+        then = merged
+    assign(holder, key, then)
