@@ -17,7 +17,7 @@ from tests.frameworks import crm_server, models
 from tests.frameworks.examples import finish, outermost
 from tests.support.asgi import serve_app
 from tests.support.http import serve
-from tests.support.runs import diverges
+from tests.support.runs import diverges, recorded, replayed
 
 CALLS = [("mcp/(connect)", "read"), ("crm/get_customer", "read"), ("crm/set_plan", "write")]
 OTHER_CUSTOMER = (
@@ -131,10 +131,10 @@ def test_a_session_older_than_its_runs_replays_from_a_setup(examples, stdio_log)
                     await agent.answer_on(client, name)
 
     finish(application())
-    recorded = stdio_log()
+    before = stdio_log()
     assert outermost(examples.root / "suites/crm_shared/second.jsonl") == CALLS
     assert examples.verdicts("crm_shared") == [("pass",), ("pass",)]
-    assert stdio_log() == recorded
+    assert stdio_log() == before
 
 
 @both_handshakes
@@ -301,7 +301,37 @@ def test_two_servers_of_one_name_are_told_apart(crm, path):
         assert finish(agent(0)) == live
     with diverges(path, "unrecorded_call", dry_run=True) as caught:
         finish(agent(1))
-    assert "on another instance (server: 127.0.0.1/mcp)" in str(caught.value)
+    assert "on another instance (server: not 127.0.0.1/eu)" in str(caught.value)
+
+
+def test_a_server_whose_address_is_redacted_replays(path):
+    dejarun.configure(redact={"patterns": [r"tenant\d+"]})
+
+    @dejarun.agent
+    def agent(url):
+        return session(url, look_up)
+
+    app = crm_server.build(print).streamable_http_app(streamable_http_path="/tenant77")
+    with serve_app(app) as url:
+        live = recorded(path, agent, f"{url}/tenant77")
+    assert "tenant77" not in path.read_text()
+    assert replayed(path, agent, dry_run=True) == live
+
+
+def test_a_session_may_connect_on_either_side_of_anothers_write(crm, path):
+    async def agent(is_early):
+        async with Client(crm[0]) as client:
+            if not is_early:
+                await upgrade(client)
+            async with Client(crm[0]):
+                if is_early:
+                    await upgrade(client)
+
+    for is_early in (True, False):
+        with dejarun.record(path):
+            finish(agent(is_early))
+        with dejarun.replay(path, dry_run=True):
+            finish(agent(not is_early))
 
 
 def test_a_pydantic_ai_toolset_starts_no_server_of_this_process(path):
@@ -452,10 +482,10 @@ def test_a_server_that_is_down_replays(path, tmp_path, closed_port, trouble):
     }[trouble]
     with dejarun.record(path):
         live = failure(lambda: session(server(), look_up))
-    recorded = starts.read_text()
+    before = starts.read_text()
     with dejarun.replay(path):
         assert failure(lambda: session(server(), look_up)) == live
-    assert starts.read_text() == recorded
+    assert starts.read_text() == before
 
 
 def test_a_server_that_goes_away_in_the_second_session_replays(path):

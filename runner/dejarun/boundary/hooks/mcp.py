@@ -40,6 +40,7 @@ from dejarun.boundary.tape import serve
 from dejarun.errors import DejarunError
 from dejarun.net.mcp_address import address_of, whereabouts
 from dejarun.providers.wire import obj, objects, string
+from dejarun.redaction.stand_ins import may_hold
 from dejarun.trace.events import Call, Effect
 
 Params = Mapping[str, Any] | None
@@ -97,10 +98,7 @@ class _Deployment:
         return f"{crc32(self.address.encode(errors='replace')) & 0xFFFF:04x}"
 
     def rival_for(self, code: str | None) -> str | None:
-        if code == self.code:
-            return None
-        others = map(_Deployment, map(_address, list(_servers.values())))
-        return next((f"server: {each.address}" for each in others if each.code == code), None)
+        return f"server: not {self.address}" if code and code != self.code else None
 
 
 def _asking(server: str, method: str, params: Mapping[str, Any] | None) -> OpenCall:
@@ -205,7 +203,7 @@ class _Link:
         self._key = object()  # for `_count`, whose keys must not keep a run alive
         self._attach(session)
         self._server = _servers.get(id(self._stream), "")
-        self._deployment = _Deployment(_address(self._server)) if self._server else None
+        self._deployment = _Deployment(_address(self._server))
 
     def _attach(self, session: Any) -> None:
         dispatcher, self._routes = session._dispatcher, session._listen_routes
@@ -289,7 +287,7 @@ class _Link:
         if _count(scope, self._key) == 1:
             await self._introduce(scope)
         call = _asking(self._name or "mcp", method, params)
-        call.instance = self._deployment
+        call.instance = self._deployment if self._deployment.address else None
         scope.run.begin_call(call, scope)
         _SOURCE.set(call.answer.source if call.answer else "live")
         if method == "subscriptions/listen":
@@ -322,7 +320,9 @@ class _Link:
     def _begin_connect(self, scope: Scope) -> OpenCall:
         call = encoded_call("mcp", "mcp/(connect)", "read", {"server": _address(self._server)})
         call.whereabouts = whereabouts(self._server) if self._server else None
-        scope.run.begin_call(call, scope)
+        answer = scope.run.begin_call(call, scope).answer
+        if answer and answer.recorded and may_hold(answer.recorded.args["server"].encode()):
+            self._deployment = _Deployment("")  # the replay may not know the real address
         return call
 
     async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:

@@ -15,7 +15,7 @@ from dejarun.boundary.tape.bindings import Bindings
 from dejarun.boundary.tape.serve import Pacer, ran_in_parallel
 from dejarun.common.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import Call, Trace, is_incidental
+from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 from dejarun.trace.upgrade import is_left_out
 
 Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
@@ -31,6 +31,11 @@ def _group(parent: int, call: Call | OpenCall) -> Group:
 
 def _is_plain_http(call: Call | OpenCall) -> bool:
     return call.kind == "http" and call.effect != "model"
+
+
+def _is_unordered(call: Call) -> bool:
+    """Whether a call may move across a write. Sessions on several threads connect in any order."""
+    return call.kind == "value" or is_mcp_upkeep(call.kind, call.name)
 
 
 class Calls(list[Call]):
@@ -208,7 +213,7 @@ class Tape:
 
     def overtaken(self, recorded: Call) -> Iterator[Call]:
         """Unused calls that had to come before this one."""
-        if not self._writes or recorded.kind == "value":
+        if not self._writes or _is_unordered(recorded):
             return
         earlier = self.children if recorded.n in self._writes else self._writes_in
         calls = earlier.get(recorded.parent, Calls())
@@ -219,7 +224,7 @@ class Tape:
                 return
             if (
                 call.n not in self.used
-                and call.kind != "value"
+                and not _is_unordered(call)
                 and not ran_in_parallel(call, recorded)
             ):
                 yield call
