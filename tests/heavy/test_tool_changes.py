@@ -203,12 +203,15 @@ def test_two_instances_of_a_tool_class_are_told_apart(script, path, kind):
         agent()
 
 
-def test_another_description_is_not_another_instance(path):
+def test_another_prompt_or_model_is_not_another_instance(path):
+    class Asking(LangChainRows):
+        llm_model: str
+
     @dejarun.agent(tools={"read": ["get_*"]})
     def agent():
         return used.invoke({})
 
-    used = old = LangChainRows(table="orders", description="Old.")
+    used = old = Asking(table="orders", description="Old.", llm_model="gpt-4.1")
     recorded(path, agent)
-    used = LangChainRows(table=old.table, description="New.")
+    used = Asking(table=old.table, description="New.", llm_model="gpt-5")
     assert replayed(path, agent) == "orders"

@@ -143,12 +143,17 @@ def _attributes(target: object) -> Iterator[tuple[str, str]]:
     own = _state(target)
     held = ((f"{name}.{k}", v) for name, it in own.items() for k, v in _state(it).items())
     for name, value in (*own.items(), *held):
-        if name == "description":  # which is part of the prompt
-            continue
         if issubclass(type(value), _PLAIN):  # isinstance would make a lazy proxy load its object
             text = str(value)
-            if len(text) <= _LONGEST and not _GENERATED.search(text):
+            if len(text) <= _LONGEST and not (_GENERATED.search(text) or _asks_model(name, text)):
                 yield name, text
+
+
+def _asks_model(name: str, text: str) -> bool:
+    """Whether an attribute is a prompt or a model's name, which an eval is meant to try changed."""
+    name = name.lower()
+    is_prompt = name.endswith(("description", "instruction", "instructions", "prompt"))
+    return is_prompt or ("model" in name and any(map(str.isdigit, text)))
 
 
 def _state(value: object) -> dict[str, Any]:
