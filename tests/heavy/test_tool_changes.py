@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import agents
 import openai
@@ -59,6 +60,26 @@ def test_an_edit_beside_what_a_tool_changed_is_not_undone(script, path):
         with diverges(path, "outcome_changed", dry_run=True):
             cart = agent()
         assert cart == Cart(discount, [*gifts, "pen"])
+
+
+class Seat(NamedTuple):
+    row: int
+    letter: str
+
+
+def test_a_value_that_cannot_be_changed_in_parts_is_restored_whole(script, path):
+    script["Go."] = [("move", {})]
+
+    def move(ctx: pydantic_ai.RunContext[dict]) -> None:
+        ctx.deps["seat"] = Seat(2, "A")
+
+    @dejarun.agent(tools={})
+    def agent():
+        deps = {"seat": Seat(1, "A")}
+        pydantic_ai.Agent("openai-chat:gpt-4.1", tools=[move]).run_sync("Go.", deps=deps)
+        return deps["seat"]
+
+    assert recorded(path, agent) == replayed(path, agent, dry_run=True) == Seat(2, "A")
 
 
 def test_keys_that_a_tool_removed_are_removed(script, path):

@@ -3,12 +3,12 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from operator import attrgetter, delitem
+from operator import attrgetter
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -286,7 +286,8 @@ class ChangedFields:
     def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
         fields, parts = recorded.get(self._name, {}), recorded.get(_PARTS, {})
         for key in fields | parts if self._holder is not None else ():
-            if is_newest(self._holder, key):
+            is_gone = key not in fields and key not in self._fields()
+            if is_newest(self._holder, key) and not is_gone:
                 _put_back(self._holder, fields, key, parts.get(key))
 
     def _fields(self) -> dict[Any, Any]:
@@ -317,7 +318,8 @@ def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
         return len(before) if after[: len(before)] == before else None
     if not (type(before) is dict and type(after) is dict):
         return None
-    if "$object" in before and before["$object"] == after.get("$object"):
+    others = (before.keys() | after.keys()) - {"fields", "unset"}  # its class and private state
+    if "$object" in before and all(before.get(key) == after.get(key) for key in others):
         return _changed_parts(before.get("fields"), after.get("fields"))
     pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after}
     if any(key.startswith("$") for key in pairs):
@@ -332,14 +334,17 @@ def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
         for each in (holder, recorded)
     )
     if then is ABSENT:
-        if now is not ABSENT:
-            (delitem if isinstance(holder, Mapping) else delattr)(holder, key)
+        if isinstance(holder, MutableMapping):
+            holder.pop(key, None)
+        else:
+            delattr(holder, key)
         return
-    if type(now) is type(then) and isinstance(now, list) and type(parts) is int:
+    if isinstance(now, list) and isinstance(then, list) and type(parts) is int:
         then = now + then[parts:]
-    elif type(now) is type(then) and isinstance(parts, dict):
-        merged = copy(now)  # the tool may have replaced an object that others still hold
-        for name, inner in parts.items():
-            _put_back(merged, then, name, inner)
-        then = merged
+    elif isinstance(now, type(then)) and isinstance(parts, dict):
+        with suppress(Exception):  # what cannot be changed in parts, as a named tuple, goes whole
+            merged = copy(now)  # the tool may have replaced an object that others still hold
+            for name, inner in parts.items():
+                _put_back(merged, then, name, inner)
+            then = merged
     assign(holder, key, then)
