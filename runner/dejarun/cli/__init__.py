@@ -44,7 +44,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. It always ends by raising SystemExit."""
     if arguments is None:  # the process is ours
-        gc.set_threshold(20_000)  # most of a command's objects are its libraries', and stay
+        gc.set_threshold(20_000)  # collect less often, as most objects belong to libraries
         atexit.register(gc.freeze)  # collecting the libraries' objects at exit takes 0.2 s or more
     root(arguments, prog_name="dejarun")
 
@@ -96,7 +96,7 @@ def explain(ctx: typer.Context, error: KeyboardInterrupt | Exception) -> int:
 
 
 def without_secrets(ctx: typer.Context, text: str) -> str:
-    """Hide the secrets of the configuration that the command has loaded, if it has."""
+    """Hide the configuration's secrets in a text, if the command has loaded one."""
     return str(ctx.meta.get("hide", str)(text))
 
 
@@ -110,7 +110,7 @@ root = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, (_, _summary) in COMMANDS.items():  # what --help lists, until `load` gives the real one
+for _name, (_, _summary) in COMMANDS.items():  # stubs for --help; `load` builds the real ones
     root.command(_name, help=_summary)(lambda: None)
 
 

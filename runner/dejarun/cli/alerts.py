@@ -23,7 +23,7 @@ from dejarun.operations.accept import Acceptor, outcome
 
 app = typer.Typer()
 
-# Composed, as the names of jobs and cases are.
+# A target is put in Unicode's NFC form, as the names of jobs and cases are.
 Target = Annotated[
     str, argument("TARGET", "An alert's id, JOB, or JOB/CASE. Globs work.", parser=composed)
 ]
@@ -32,7 +32,7 @@ Target = Annotated[
 @app.command("list")
 def list_alerts(
     ctx: typer.Context,
-    everything: Annotated[bool, flag("--all", "Also show what is over.")] = False,
+    everything: Annotated[bool, flag("--all", "Also show past alerts and accepts.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show open alerts, silences and undelivered messages."""
@@ -109,7 +109,7 @@ def accept(
     yes: Annotated[bool, flag("--yes -y", "Do not ask on a terminal.")] = False,
     by: By = None,
 ) -> None:
-    """Make a change that a canary or an eval has shown the new normal."""
+    """Accept a change that a canary or an eval found, so that it becomes the baseline."""
 
     with Runner(loaded := deployment(ctx)) as runner:
         acceptor = Acceptor(runner.store, loaded, datetime.now(UTC), by)
@@ -150,7 +150,7 @@ def silence(
     end: Annotated[bool, flag("--end", "End the silence now.")] = False,
     by: By = None,
 ) -> None:
-    """Hold alerts back for a time. Whatever is still failing is told when it ends."""
+    """Silence alerts for a time. When it ends, you are notified of whatever still fails."""
 
     if end == (length is not None):
         raise ConfigError("Say how long, as in --for 2h, or end a silence with --end.")

@@ -47,7 +47,7 @@ def duration(name: str, given: str | None) -> timedelta:
 
 
 def ago(name: str, given: str | None) -> datetime | None:
-    """The moment that lies an option's duration back, if the option was given."""
+    """The time that long ago, or None if the option was not given."""
     return datetime.now(UTC) - duration(name, given) if given else None
 
 
@@ -76,8 +76,8 @@ def deployment(ctx: typer.Context, *, required: bool = True) -> Deployment:
 def despite_problems(ctx: typer.Context, *, sound_settings: bool = False) -> Deployment:
     """Load the deployment, and only warn of its problems, so that a typo hides no trace.
 
-    What is faulty is left out. So no job may be run from this, and whatever rests on the
-    redaction rules needs `sound_settings`.
+    Faulty parts are left out, so never run a job from the result. Pass `sound_settings` if the
+    command depends on the redaction rules.
     """
     if not _has_config(ctx):
         return loading.defaults()
@@ -87,7 +87,7 @@ def despite_problems(ctx: typer.Context, *, sound_settings: bool = False) -> Dep
 
 
 def traces_location(ctx: typer.Context, loaded: Deployment) -> str:
-    """Where the traces are. DEJARUN_TRACES counts, unless --config names a file that says."""
+    """The traces' location: the one in a --config file, else DEJARUN_TRACES, else the default."""
     named = config_path(ctx) and "dir" in loaded.settings.traces.model_fields_set
     return (None if named else os.environ.get("DEJARUN_TRACES")) or str(loaded.settings.traces.dir)
 

@@ -24,10 +24,10 @@ def compare(
     job: Annotated[str, argument("EVAL")],
     b: Annotated[list[str], option("SIDE", f"The change. {_SIDE}", "--b")],
     a: Annotated[list[str] | None, option("SIDE", "By default, the suite as it is.", "--a")] = None,
-    margin: Annotated[str, option("POINTS", "The loss in pass rate that is no worse.")] = "5",
+    margin: Annotated[str, option("POINTS", "The drop in pass rate to tolerate.")] = "5",
     max_trials: Annotated[int, option("N", "On both sides together.", min=2)] = 1000,
     case: Annotated[list[str] | None, option("NAME", "Compare on this case or glob alone.")] = None,
-    seed: Annotated[int | None, option("N", "Repeat an order of cases.")] = None,
+    seed: Annotated[int | None, option("N", "The seed that orders the cases.")] = None,
     as_json: Json = False,
     markdown: Markdown = False,
 ) -> None:

@@ -59,7 +59,7 @@ def show(*blocks: Block, full: bool = False, hint: str = "", margin: str = "") -
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, gone when the block ends. In a pipe, nothing."""
+    """Show a progress bar during the block, if the output is a terminal."""
     if not (_is_terminal(sys.stdout) and _is_terminal(sys.stderr)):
         yield lambda done, total: None
         return

@@ -1,4 +1,4 @@
-"""`dejarun demo`. Every result that it tells comes from the real jobs."""
+"""`dejarun demo`. Every result that it prints comes from the real jobs."""
 
 import json
 import os
@@ -99,7 +99,7 @@ def _environment(folder: Path, world: str, model_url: str | None, model: str) ->
 def copy_deployment(folder: Path) -> None:
     """Copy the example deployment into a folder.
 
-    The wheel carries the repository's own top-level deployment.
+    It is the one at the top of this repository, which the wheel includes.
     """
     package = Path(__file__).parents[1] / "demo"
     source = package / "deployment" if (package / "deployment").is_dir() else package.parents[2]

@@ -101,7 +101,7 @@ def _import_files(files: dict[Path, bool], importer: Importer) -> None:
 
 
 def _files(paths: list[Path], traces: str) -> dict[Path, bool]:
-    """Find the files, and whether each was named, since a folder may hold more than exports."""
+    """Map each file to whether the user named it. One found in a folder may be no export."""
     found: dict[Path, bool] = {}
     for path in paths:
         if not (str(path) == "-" or path.exists()):
@@ -141,7 +141,7 @@ def _records(
 
 
 def _print_json(runs: list[ImportedRun]) -> None:
-    """Print a run to a line, since there may be more than fit in memory as one text."""
+    """Print the runs as JSON, one on each line, so that no huge string is built."""
     console.say('{"runs": [')
     for number, run in enumerate(runs, 1):
         console.say(f"  {json.dumps(asdict(run))}{',' if number < len(runs) else ''}")

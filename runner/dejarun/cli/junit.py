@@ -40,7 +40,7 @@ def write_junit(
 def _job_as_case(result: JobResult) -> list[CaseResult]:
     """A case that stands for the job itself, if one is needed.
 
-    JUnit has no verdict for a suite, so what a job says beyond its cases needs a case.
+    JUnit has no verdict for a suite, so a job's own status and findings need a case.
     """
     follows_cases = result.status == worst(case.status for case in result.cases)
     if result.cases and follows_cases and not result.findings:

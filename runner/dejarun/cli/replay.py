@@ -43,7 +43,7 @@ def replay(
     ctx: typer.Context,
     trace: TraceId,
     agent: Annotated[str | None, option("MODULE:NAME", "The entry point.")] = None,
-    setup: Annotated[str | None, option("MODULE:NAME", "Yields the ignored arguments.")] = None,
+    setup: Annotated[str | None, option("MODULE:NAME", "Supplies unrecorded arguments.")] = None,
     suite: Annotated[
         str | None, option("NAME", "Take the agent and its settings from this suite.")
     ] = None,
@@ -67,7 +67,7 @@ def replay(
         bool, flag("--pdb", "Debug at the first divergence, or where it raises.")
     ] = False,
 ) -> None:
-    """Replay one trace here, where a debugger can follow it."""
+    """Replay one trace on this machine, where a debugger can follow it."""
     if (mode == "loose") != (max_misses is not None):
         raise ConfigError("--mode loose and --max-misses N go together. Give both, or neither.")
     if suite or agent is None:
@@ -166,7 +166,7 @@ def _report(run: ReplayMode) -> int:
 
 
 class _Debugged(ReplayMode):
-    """A replay that opens the debugger at the diverging call, which an agent may swallow."""
+    """A replay that opens the debugger at the diverging call, before the agent can catch it."""
 
     _stopped = False
 

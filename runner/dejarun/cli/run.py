@@ -40,7 +40,7 @@ def run(
         list[str] | None, option("NAME", "Try this case alone, outside drift history and alerts.")
     ] = None,
     repeat: Annotated[
-        int | None, option("N", "Try each eval case N times, likewise.", min=1, max=10_000)
+        int | None, option("N", "Try each eval case N times, outside history.", min=1, max=10_000)
     ] = None,
     no_store: Annotated[bool, flag("--no-store", "Use no history, and alert nobody.")] = False,
     verbose: Verbose = False,
@@ -169,7 +169,7 @@ def _totals(summary: EvalSummary) -> Iterator[Block]:
 
 
 def _notable(cases: Sequence[CaseResult]) -> Iterator[Block]:
-    """The cases that need attention. Those that ended alike, perhaps hundreds, are shown once."""
+    """Yield the cases that need attention. Cases with the same result are shown as one."""
     alike: dict[object, list[CaseResult]] = {}
     for case in sorted(cases, key=lambda case: WORST_FIRST.index(case.status)):
         had_bad_trials = case.trials and case.trials != TrialCounts(passed=case.trials.passed)

@@ -76,7 +76,7 @@ def init(
 
 
 def _new_deployment(config: Path) -> Deployment:
-    """The defaults, with the traces where DEJARUN_TRACES has recorders and `import` put them."""
+    """The default deployment, with its traces at DEJARUN_TRACES if that is set."""
     loaded = loading.defaults(config)
     if not (place := os.environ.get("DEJARUN_TRACES")):
         return loaded

@@ -55,13 +55,13 @@ def promote(
     ctx: typer.Context,
     given: Annotated[list[str], argument("TRACE...", "Paths, or ids' starts.")],
     suite: Annotated[str, option("NAME", "A replay suite or an eval.")],
-    name: Annotated[str | None, option("CASE", "For the case and its file; else the id.")] = None,
+    name: Annotated[str | None, option("CASE", "The case's name. By default, the id.")] = None,
     agent: Annotated[
         str | None, option("MODULE:NAME", "Start a new replay suite for this agent.")
     ] = None,
-    force: Annotated[bool, flag("--force", "Copy it though scan flags it.")] = False,
+    force: Annotated[bool, flag("--force", "Copy it even if a scan finds secrets.")] = False,
 ) -> None:
-    """Copy traces into a suite, where they are kept for good, and see that they replay."""
+    """Copy traces into a suite, where retention leaves them, and check that they replay."""
     if name and len(given) > 1:
         raise ConfigError("--name is for one trace. Leave it out, or promote them one by one.")
     traces, flagged = lookup(ctx, loaded := deployment(ctx)), False
@@ -104,7 +104,7 @@ class CaseReview(Struct):
     trace: str
     draft: str | None  # the new trace, if it has not been accepted
     differences: list[Difference]
-    findings: list[Finding]  # why it was not refreshed, if it was not; then notices
+    findings: list[Finding]  # the reason that it was not refreshed, if any, and then notices
 
 
 class SuiteReview(Struct):
@@ -113,8 +113,8 @@ class SuiteReview(Struct):
     name: str
     live_model: bool
     accepted: bool
-    outdated_tools: list[str]  # whose results are from before their schema changed
-    from_drafts: int  # traces taken as the last refresh showed them
+    outdated_tools: list[str]  # tools whose results predate a change to their schema
+    from_drafts: int  # how many traces came from the last refresh's drafts
     cases: list[CaseReview]
 
 
@@ -209,8 +209,8 @@ def _review(
 
 def _laid_out(suite: SuiteReview, full: bool) -> Section:
     """Group a suite's changes, since one edit changes hundreds of cases alike."""
-    # Each heading's rank, and under it the cases that have each variant. What the agent now does
-    # differently comes after its other changes, and refusals come last, where they are seen.
+    # `groups` holds the cases by heading and variant, and `ranks` orders the headings: changed
+    # text, changed actions, notices, and last refusals, where they are easiest to see.
     ranks: dict[str, int] = {}
     groups: dict[str, dict[Difference | Finding, list[str]]] = defaultdict(dict)
     for case in suite.cases:

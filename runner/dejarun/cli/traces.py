@@ -74,7 +74,7 @@ def lookup(ctx: typer.Context, loaded: Deployment) -> TraceLookup:
 @app.command("list")
 def list_(
     ctx: typer.Context,
-    status: Annotated[RunStatus | None, typer.Option(help="Only runs that ended so.")] = None,
+    status: Annotated[RunStatus | None, typer.Option(help="Only runs with this status.")] = None,
     agent: _Agent = None,
     tag: Annotated[list[str] | None, option("KEY[=VALUE]", "Only with this tag.")] = None,
     since: _Since = None,
@@ -188,10 +188,10 @@ def diff(
 @app.command()
 def prune(
     ctx: typer.Context,
-    older_than: Annotated[str | None, option("DURATION", "In place of the retention.")] = None,
+    older_than: Annotated[str | None, option("DURATION", "Overrides the retention.")] = None,
     dry_run: _DryRun = False,
 ) -> None:
-    """Remove production traces that are past retention. One that a job names stays."""
+    """Remove production traces that are past retention, except those that a job names."""
 
     loaded = deployment(ctx, required=False)
     folder = lookup(ctx, loaded).folder
@@ -225,7 +225,7 @@ def mark(
     ] = None,
     by: By = None,
 ) -> None:
-    """Mark a finished run as failed, so that evals take it up."""
+    """Mark a finished run as failed, so that evals check for that failure."""
 
     if labels and (trace or call is not None or reason or match or expect):
         raise ConfigError("With --from, each row says it all. Leave out TRACE and other options.")

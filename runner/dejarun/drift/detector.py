@@ -11,7 +11,7 @@ from dejarun.drift.statistics import CaseTable, least_p_value, p_value, rates
 
 _WINDOWS = (1, 2, 4, 8)
 _BASELINE = 56  # runs
-_FIRST_LEVEL = 28  # runs that make up the level which a slide is measured from
+_FIRST_LEVEL = 28  # runs in a case's long-term baseline, which a slow fall is measured from
 _SETTLED = 16  # runs
 _LASTING = 4  # runs
 _FALSE_SUSPECTS_A_YEAR = 0.5
@@ -21,10 +21,10 @@ _LATER_FALL_P = 0.015  # just enough for none of six trials after three of three
 _SUITE_CAUTION = 0.01  # noise shared by all cases can lift a whole suite for a few runs
 _SLIDE_CAUTION = 0.1
 _LEAST_DROP = 0.05 - 1e-9  # five points, whichever way the floats round
-# The smallest size of a slide, or of a fall that fresh trials alone make a suspect.
+# The smallest fall that counts as a slide, or that fresh trials alone can make suspect.
 _LEAST_CLEAR = 0.10
 _LEAST_AT_ONCE = 0.13  # fresh trials share the night's noise, so a smaller fall must last
-_UNSEEN = 2.5  # a fall shows once its square, times its trials, has reached this
+_UNSEEN = 2.5  # a fall is detectable once its size squared, times its trials, reaches this
 
 HISTORY = _BASELINE + max(_WINDOWS)  # the most runs that a detector looks at
 
@@ -42,12 +42,12 @@ class Drop(Struct, omit_defaults=True):
     baseline: dict[str, tuple[int, int]]  # frozen, as a rolling one would absorb a lasting drop
     confirmed_in: int | None = None
     fresh: dict[str, tuple[int, int]] = {}  # the trials that confirmed it on the same night
-    is_slide: bool = False  # its baseline is the first level
+    is_slide: bool = False  # a slow fall, measured from `DriftState.first_level`
     found_in: int | None = None  # the run that first made it suspect
-    change: int | None = None  # the run that confirmed the first drop of the change it belongs to
+    change: int | None = None  # its change's id: the run that confirmed the change's first drop
 
     def is_known_by(self, run_id: int) -> bool:
-        """Whether its change was confirmed by that run or, for a suspect, had begun."""
+        """Whether its change was confirmed by that run. A suspect need only have begun by then."""
         return (self.change or self.confirmed_in or self.since) <= run_id
 
 
@@ -64,14 +64,14 @@ class DriftState(Struct):
 
     drops: list[Drop] = []
     episodes: list[Episode] = []
-    first_level: dict[str, tuple[int, int, int]] = {}  # hits, trials and runs, by case
+    first_level: dict[str, tuple[int, int, int]] = {}  # each case's earliest hits, trials and runs
     levelled_to: int = 0  # the last run that `first_level` has taken in
 
 
 class History(Struct, frozen=True):
     """The hits and trials of each case in each run, oldest first.
 
-    It holds the cases of the newest run. One that is gone takes its drop with it.
+    It holds only the cases of the newest run, so removing a case ends its drop.
     """
 
     ids: Sequence[int]
@@ -115,14 +115,14 @@ class DriftVerdict(Struct, frozen=True):
     cases: tuple[str, ...]  # the largest fall first
     rates: dict[str, tuple[float, float]]  # the rate of each of `cases`, before and after
     whole_suite: bool  # if not, the figures are those of `cases` alone
-    overall: tuple[float, float] | None  # before, and over `runs`
+    overall: tuple[float, float] | None  # the rate before the drop, and the rate over `runs`
     runs: tuple[int, ...]  # the drop's latest runs in which its cases had a trial that counts
     is_whole: bool  # whether those are all the runs of the drop
-    latest: float | None  # in the newest run
+    latest: float | None  # the rate in the newest run
     fresh: tuple[int, int]  # the hits and trials that confirmed it on the same night
     p: float
     since: int  # the likeliest first run of the drop, or of the recovery
-    margin: int  # the runs by which it may be older than that
+    margin: int  # how many runs before `since` it may have begun
     found_in: int
     confirmed_in: int | None
     change: int | None
@@ -155,14 +155,14 @@ class Detector:
         self.too_short = False  # whether no result could have been significant
 
     def advance(self, doubt_p: float, *, follow_gains: bool = True) -> None:
-        """Take in the newest run. It puts the suite in doubt if it alone gives `doubt_p`.
+        """Test the newest run. The suite is in doubt if that run's own p-value reaches `doubt_p`.
 
         With `follow_gains`, a lasting rise becomes the baseline.
         """
         state, ids = self.state, self._history.ids
         state.episodes = [each for each in state.episodes if each.last >= ids[0]]
         suite_first = sorted(state.drops, key=lambda drop: drop.case is not None)
-        state.drops = [drop for drop in suite_first if self._lasts(drop)]
+        state.drops = [drop for drop in suite_first if self._stays_open(drop)]
         usable = self._history.without(state.episodes)
         usual = usable.without(self._unusual)
         windows = [
@@ -178,7 +178,7 @@ class Detector:
             drop.since = _onset(usable, drop.baseline)
         state.drops += suspects.values()
         state.drops += self._slides(usual)
-        # Fresh trials are worth their cost for a suspect, too, if this run has a part in it.
+        # An existing suspect gets fresh trials too, if this run is also low.
         for drop in state.drops:
             if drop.confirmed_in is None and _is_low(_against(self._latest, drop.baseline)):
                 self._doubts[drop.case] = drop
@@ -217,10 +217,10 @@ class Detector:
         state.drops += suspects.values()
 
     def assign(self, confirmed_in: int, earlier: Sequence[Drop]) -> None:
-        """Give the drops that a run confirmed to the latest open change, or to one of their own.
+        """Add the drops that a run confirmed to the latest open change, or start a new change.
 
-        One change can take several runs to show in all of its cases. So a drop is a new change
-        only if its cases are clearly lower now than they were after that change began.
+        One change can take several runs to show in all of its cases. So a drop is a new change only
+        if its cases are clearly lower now than they were after that change began.
         """
         drops = self.state.drops
         new = [drop for drop in drops if drop.confirmed_in == confirmed_in and not drop.change]
@@ -252,7 +252,7 @@ class Detector:
         least: float = _LEAST_DROP,
         case_alpha: float | None = None,
     ) -> dict[Scope, Drop]:
-        """The significant falls. Other cases are tested beside an open drop, which hides none."""
+        """The significant falls of the suite and of each case, except where a drop is open."""
         taken = {drop.case for drop in self.state.drops}
         best: dict[Scope, tuple[float, Mapping[str, CaseTable]]] = {}
         for window in windows:
@@ -322,7 +322,7 @@ class Detector:
         state.first_level = level
 
     def _follow_gains(self, usual: History) -> None:
-        """Set aside the runs before a lasting rise, which would understate the next fall."""
+        """Leave the runs before a lasting rise out of the baseline, or they would hide a fall."""
         state = self.state
         earlier = _misses(usual.pooled(-_LASTING - _BASELINE, -_LASTING))
         window = _tables(_misses(usual.pooled(-_LASTING)), earlier)
@@ -335,8 +335,8 @@ class Detector:
                 for case in gain.baseline:
                     state.first_level.pop(case, None)
 
-    def _lasts(self, drop: Drop) -> bool:
-        """Confirm, dismiss or end a drop in the light of the newest run."""
+    def _stays_open(self, drop: Drop) -> bool:
+        """Update a drop from the newest run, and return whether it is still open."""
         newest = self._history.ids[-1]
         for gone in sorted(drop.baseline.keys() - self._latest.keys()):
             del drop.baseline[gone]
@@ -361,11 +361,11 @@ class Detector:
         return False
 
     def _recovery(self, drop: Drop, confirmed_in: int) -> int | None:
-        """The first of the runs that show the drop to be over, if any do.
+        """The run in which the rate recovered from a drop, or None if it has not.
 
-        Looking like the baseline is not enough, since a few lucky runs do. The rise must be shown
-        as the drop was, by a window and then by the next run alone, or else last a long time.
-        A case that fell with the whole suite needs no such proof of its own to come back with it.
+        A few lucky runs can look like the baseline. So the rise must be significant over a window
+        and again in the next run, or else last a long time. A case that fell with the whole suite
+        needs no such proof to recover with it.
         """
         history, baseline = self._history, drop.baseline
         for ended in self.state.episodes if drop.case is not None else ():
@@ -422,7 +422,7 @@ class Detector:
 
 
 def _is_due_to(fallen: Collection[Scope], suite: Mapping[str, CaseTable]) -> bool:
-    """Whether a suite is steady but for the cases that fell. The news is then those cases."""
+    """Whether the suite is steady apart from the fallen cases, which then explain its fall."""
     return _fall([table for case, table in suite.items() if case not in fallen]) < _LEAST_DROP
 
 
@@ -444,7 +444,7 @@ def _onset(history: History, baseline: Counts) -> int:
 
 
 def _margin(tables: Sequence[CaseTable], runs: int) -> int:
-    """The runs for which a fall of this size could have passed unseen."""
+    """The number of runs for which a fall of this size could have gone unnoticed."""
     evidence = _fall(tables) ** 2 * sum(table.trials for table in tables) / max(runs, 1)
     return min(int(_UNSEEN / evidence), max(_WINDOWS)) if evidence else 0
 

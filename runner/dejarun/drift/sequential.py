@@ -1,7 +1,7 @@
 """A test of two sides on paired trials, whose error rate holds however often it is read.
 
-Each claim is a bet against it being false. Where it is false the bet is fair at best, so by
-Ville's inequality the stake ever grows `1 / ALPHA` times in at most `ALPHA` of all runs.
+Each claim is tested by betting on it, and is accepted once the wealth has grown `1 / ALPHA` times.
+If the claim is false, the chance that this ever happens is at most `ALPHA` (Ville's inequality).
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Literal
 Verdict = Literal["better", "no_worse", "worse", "undecided"]
 
 ALPHA = 0.025
-# Shares of the wealth. A large one pays soonest on a large difference, a small one on a small.
+# The shares of the wealth to bet. Large bets suit a large difference, and small bets a small one.
 _STAKES = (0.05, 0.15, 0.3, 0.55, 0.9)
 _ENOUGH = math.log(1 / ALPHA)
 _MOST_GROWTH = 1000.0
@@ -26,13 +26,13 @@ class Pairs:
     both_fail: int = 0
     only_a_passes: int = 0
     only_b_passes: int = 0
-    # A verdict on one side only. At worst for B, it would have been a loss or a draw.
+    # Pairs with a verdict on one side only, counted by the worst outcome that B could have had.
     possible_losses: int = 0
     possible_draws: int = 0
     no_verdict: int = 0
 
     def add(self, a: bool | None, b: bool | None) -> None:
-        """Whether each side passed; None where it had no verdict."""
+        """Count a pair. Each argument is whether that side passed, or None for no verdict."""
         if a is None and b is None:
             self.no_verdict += 1
         elif a is None or b is None:
@@ -79,13 +79,13 @@ class Pairs:
         return _wins(self.only_a_passes, self.draws, self.only_b_passes, -value, times)
 
     def interval(self) -> tuple[float, float]:
-        """The differences that neither bet has ruled out: 95%, at any time of stopping."""
+        """The 95% interval for the difference, which is valid whenever the test is stopped."""
         return _last(self.is_above), -_last(lambda value: self.is_below(-value))
 
 
 @dataclass
 class SequentialTest:
-    """Add pairs in the order in which they were started, until `is_settled`."""
+    """A test of B against A. Add pairs in the order that they started, until `is_settled`."""
 
     margin: float
     pairs: Pairs = field(default_factory=Pairs)
@@ -98,7 +98,7 @@ class SequentialTest:
     @property
     def verdict(self) -> Verdict:
         pairs = self.pairs
-        if pairs.none_passed:  # being no worse than that says nothing
+        if pairs.none_passed:  # matching a side that always fails proves nothing
             return "undecided"
         if pairs.is_above(0):
             return "better"
@@ -121,7 +121,7 @@ class SequentialTest:
                 return verdict == "better" or (self._within_margin and self.pairs.none_passed)
 
     def pairs_needed(self) -> int | None:
-        """How many more pairs like these would give a verdict, if any number in reach would."""
+        """The number of further pairs like these that would give a verdict, or None if too many."""
         pairs, times = self.pairs, 1.0
         while not pairs.none_passed and (times := times * 1.05) < _MOST_GROWTH:
             if pairs.is_above(-self.margin, times) or pairs.is_below(0, times):
@@ -148,7 +148,7 @@ def _wins(gains: int, draws: int, losses: int, value: float, times: float) -> bo
 
 
 def _last(holds: Callable[[float], bool]) -> float:
-    """The highest value from -1 to 1 for which it holds, or -1."""
+    """The highest value from -1 to 1 for which `holds` is true, or -1."""
     low, high = -1.0, 1.0
     for _ in range(20):
         middle = (low + high) / 2

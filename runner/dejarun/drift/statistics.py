@@ -38,10 +38,10 @@ def pass_k(counts: Iterable[tuple[int, int]], k: int) -> float | None:
 
 
 def p_value(tables: Sequence[CaseTable]) -> float:
-    """The chance of so few hits in all, if no case's rate has changed.
+    """The chance of this few hits in total, if no case's rate has changed.
 
-    Given its margins each table is hypergeometric, so their sum is a convolution.
-    For one table this is Fisher's exact test.
+    Given its margins each table is hypergeometric, so their sum is a convolution. For one table
+    this is Fisher's exact test.
     """
     observed = sum(table.hits for table in tables)
     least, chances = 0, [1.0]
@@ -52,12 +52,12 @@ def p_value(tables: Sequence[CaseTable]) -> float:
 
 
 def least_p_value(tables: Sequence[CaseTable]) -> float:
-    """The strongest evidence that this many trials could ever give."""
+    """The smallest p-value that this many trials could give."""
     return prod(1 / comb(table.trials + table.earlier_trials, table.trials) for table in tables)
 
 
 def rates(tables: Sequence[CaseTable]) -> tuple[float, float]:
-    """The rates before and now. Both are weighted by the trials now, so a new mix is no drop."""
+    """The rates before and now. Both weight cases by their trials now, so the mix is equal."""
     trials = sum(table.trials for table in tables)
     expected = sum(table.trials * table.earlier_hits / table.earlier_trials for table in tables)
     return expected / trials, sum(table.hits for table in tables) / trials

@@ -21,17 +21,17 @@ ACTIONS: tuple[Signal, ...] = ("first_action.tools", "first_action.text")
 FRESH_ROUNDS = 3  # a case in doubt gets this many times its usual trials
 _PASS_RATE_DOUBT_P = 0.03
 _OTHER_DOUBT_P = 0.01
-_PASSING = 8  # runs; a change that lasts longer is no passing disturbance
+_TEMPORARY_RUNS = 8  # the most runs that a temporary change can last
 
 
 class CaseTrials(Struct, frozen=True):
-    """What the trials of one case came to, in one run."""
+    """The counts of one case's trials in one run."""
 
-    definition: str = ""  # the history of its verdicts is kept under this key
-    opening: str = ""  # and that of its actions under this one
+    definition: str = ""  # the key for the history of its verdicts
+    opening: str = ""  # the key for the history of its first actions
     passed: int = 0
     judged: int = 0
-    tried: int = 0  # with those that left the recording, and without those lost to an outage
+    tried: int = 0  # includes trials that left the recording, but not those lost to an outage
     actions: Mapping[str, int] = {}
 
 
@@ -55,7 +55,7 @@ class WatchState(Struct):
         return [drop for state in self.signals.values() for drop in state.drops]
 
     def accept(self, run_id: int, is_accepted: Callable[[str], bool]) -> None:
-        """Forget the drops that were known by that run, and the accepted rates' first levels."""
+        """Forget the drops known by that run, and the long-term baselines of accepted rates."""
         for state in self.signals.values():
             state.drops = [drop for drop in state.drops if not drop.is_known_by(run_id)]
             state.first_level = {k: n for k, n in state.first_level.items() if not is_accepted(k)}
@@ -75,7 +75,7 @@ def watch(
 ) -> dict[Signal, Detector]:
     """Judge the last of the runs, and update `state`. `retry` is called at most once.
 
-    `recorded` has the action in each case's trace, which decides between equally common ones.
+    `recorded` holds each case's recorded action, which breaks ties for the commonest action.
     """
     is_new = bool(runs and runs[-1].cases)
     runs = [run for run in runs if run.cases][-HISTORY:]
@@ -100,7 +100,7 @@ def watch(
 
 
 def _assign_changes(detectors: Collection[Detector], drops: Sequence[Drop]) -> None:
-    """Give each confirmed drop its change. One change can show in several signals."""
+    """Group the confirmed drops into changes. One change can show in several signals."""
     for run in sorted({d.confirmed_in for d in drops if d.confirmed_in and not d.change}):
         earlier = [drop for drop in drops if drop.change]
         for detector in detectors:
@@ -108,7 +108,7 @@ def _assign_changes(detectors: Collection[Detector], drops: Sequence[Drop]) -> N
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """The case's opening and the action, from the key of an action's rate."""
+    """Split the key of an action's rate into the case's opening and the action."""
     opening, _, action = key.rpartition("\n")
     return opening, action
 
@@ -150,8 +150,8 @@ class _Suite:
             "pass_rate": History(self._ids, passed, judged),
             "left_recording": History(self._ids, judged, tried),
         }
-        # A model that did nothing for two nights may have passed everything, and is no baseline.
-        old = self._ids[-_PASSING - 1] if len(self._ids) > _PASSING else -1
+        # Keep brief changes of action out of the baseline: an idle model may pass everything.
+        old = self._ids[-_TEMPORARY_RUNS - 1] if len(self._ids) > _TEMPORARY_RUNS else -1
         keys = {case.opening: case.definition for case in self._cases.values()}
         odd = [
             Episode(each.case and keys[each.case], each.first, each.last)
@@ -179,8 +179,8 @@ class _Suite:
             # newest runs. The test is conditional on those totals, so it stays exact; the
             # commonest action of the baseline alone would tend to fall by chance.
             pooled |= {f"{opening}\n{TEXT}", max(calls)[2] if calls else ""}
-        # Without this, an action that stood in for a while would seem to fall once the usual one is
-        # back.
+        # Keep unusual runs out of the baseline, or an action that briefly replaced the usual one
+        # would seem to fall once that is back.
         odd = [
             Episode(key, each.first, each.last)
             for each in self._disturbances()

@@ -33,7 +33,7 @@ from dejarun.trace.reader import parse_trace, read_text
 from dejarun.trace.storage.folder import TraceFolder
 from dejarun.trace.upgrade import with_model_calls
 
-_OF_THE_CONVERSATION = ("content", "messages", "media")  # how an import names such a loss
+_CONVERSATION_GAPS = ("content", "messages", "media")  # prefixes in an import's `missing` list
 
 
 @dataclass
@@ -54,7 +54,7 @@ class PreparedCase:
     controls: Controls = field(default_factory=Controls)
     opening: str | None = None  # a digest of what the model is shown in its first live turn
     recorded_action: str | None = None  # what the model did there in the trace
-    lock: Lock = field(default_factory=Lock)  # held while a judge is shown its control
+    lock: Lock = field(default_factory=Lock)  # held while the judge reads the recorded failure
 
     @property
     def watch_only(self) -> bool:
@@ -64,8 +64,7 @@ class PreparedCase:
     def would_fail_a_dead_model(self) -> bool:
         """Whether the case would fail a model that does nothing.
 
-        A rubric that someone wrote is assumed to. One made from a mark only forbids, so it would
-        not.
+        A written rubric is assumed to fail it. A rubric made from a mark only forbids, so does not.
         """
         if self.controls.doing_nothing is None:
             return self.plan is not None and any("judge" in each for each in self.plan.expect)
@@ -119,7 +118,7 @@ def seeded_cases(
         passed_over = {*notes.unfit, *(trace.header.id for trace in covered)}
         choose = partial(seeding.choose, folder, agent, found.others, room, notes.references)
         runs = choose(passed_over, fits)
-        if not runs and job.spec.provider:  # as cases, they say why they cannot be sent
+        if not runs and job.spec.provider:  # keep unsendable runs, so their cases report why
             runs = choose(passed_over, lambda trace: True)
         wanted += [PreparedCase(r.name, r.location, r.trace, reference=True) for r in runs]
     cases, notes.seeds, notes.references = [], [], []
@@ -183,7 +182,7 @@ def _prepare(
     case.definition = _definition(trace, plan, suite)
     case.obstacle = _obstacle(case, trace, plan, suite)
     if case.obstacle:
-        case.reference |= bool(suite.provider and not spec)  # nobody asked for this verdict
+        case.reference |= bool(suite.provider and not spec)  # a seed must not fail the job
         return
     case.plan = plan
     if not (case.reference or case.checks):
@@ -259,17 +258,17 @@ def _why_unjudged(trace: Trace, blamed: Blame, plan: CasePlan, suite: EvalSuite)
 def _why_not_judged_directly(trace: Trace, plan: CasePlan, known: Finding | None) -> Finding | None:
     """Why a direct eval cannot judge a case, if it cannot.
 
-    A direct trial shows only the model's act, so a failure of the code cannot come again.
+    A direct trial runs only the model, so it cannot reproduce a failure of the agent's code.
     """
     if lost := direct.tools_without_schema(trace, plan.from_turn):
         message = f"the export lacks the schema of {', '.join(lost)}, so the model cannot call it"
         remedy = "Export with an instrumentation that records tool definitions."
         return Finding("trace_incomplete", "notice", message, remedy=remedy)
-    cut = [what for what in direct.lacks(trace) if what.startswith(_OF_THE_CONVERSATION)]
+    cut = [what for what in direct.lacks(trace) if what.startswith(_CONVERSATION_GAPS)]
     if plan.implied and cut:
         message = f"the export lacks {cut[0]}, so the model is not asked what it was then"
         return Finding("trace_incomplete", "notice", message)
-    # A reason cannot be about an answer that never came.
+    # If the recorded request got no answer, a mark's reason cannot be about the model.
     is_moot = direct.was_refused(trace, plan.from_turn) and all(
         "never_fails_as" in each for each in plan.expect
     )
@@ -321,9 +320,9 @@ def _seeding_notices(found: seeding.Seeding) -> list[Finding]:
 
 
 def covering_cases(job: Job[EvalSuite], last: JobResult | None) -> dict[str, str]:
-    """The case that would notice each failure again, by its trace's id and its `failure_name`.
+    """Map each covered failure's trace id and `failure_name` to the case that covers it.
 
-    `last` names the seeded cases.
+    The seeded cases are taken from `last`, the job's last result.
     """
     names = {}
     if last and job.spec.seed:
@@ -348,7 +347,7 @@ def control_notices(job: Job[EvalSuite]) -> list[str]:
 
 
 def draft_case(trace: Trace, suite: EvalSuite) -> tuple[dict[str, Any], list[str]]:
-    """The case's keys other than `name` and `trace`, and warnings for whoever reviews it."""
+    """Draft a case's YAML keys, except `name` and `trace`, with warnings for its reviewer."""
     blamed, warnings = blame(trace), []
     case: dict[str, Any] = {"from_turn": blamed.from_turn} if blamed.from_turn > 1 else {}
     plan = _plan(trace, blamed, suite)

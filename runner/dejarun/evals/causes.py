@@ -1,4 +1,4 @@
-"""What differs from an eval's earlier runs, and so what caused a drop."""
+"""Find what differs from an eval's earlier runs, to explain what caused a drop."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -92,7 +92,7 @@ def _case(before: CaseProfile, trials: list[FinishedTrial]) -> CaseProfile:
 def _moved(name: str, before: SuiteProfile, cases: dict[str, CaseProfile]) -> bool:
     """Whether a version has changed between two profiles.
 
-    A case whose own trials disagree, as with a random id in its prompt, shows nothing.
+    A case is ignored if its own trials disagree, as with a random id in its prompt.
     """
     pairs = [
         (usual.versions[name], cases[key].versions[name])
@@ -126,7 +126,7 @@ class Baseline(Struct):
     """The requests of a case before a drop."""
 
     requests: sent.Digests
-    run: int | None = None  # whose trials made them, if that is known
+    run: int | None = None  # the run that sent them, if that is known
 
 
 def explain(
@@ -134,7 +134,7 @@ def explain(
     baselines: dict[str, Baseline],
     trials_of: Callable[[int], list[TrialResult]],
 ) -> tuple[str | None, str]:
-    """A cause and its account. `runs` reach from the last run before the drop to the newest."""
+    """A drop's cause and an explanation. `runs` start with the last run before the drop."""
     now, labels = runs[-1].cases, _label_changes(runs)
     compared = {
         name: sent.compare(baseline.requests, now[name].requests)

@@ -111,7 +111,7 @@ def recorded_requests(trace: Trace) -> dict[int, Call]:
 
 
 def deciding_turn(trace: Trace) -> int:
-    """The marked call's turn, else the first write's, the first to ask for a tool, or the last."""
+    """The turn to test: that of the marked call, first write or first call, else the last."""
     marked = {mark.call for mark in trace.marks}
     if turns := [max(call.turn, 1) for call in trace.calls if call.n in marked]:
         return min(turns)
@@ -122,7 +122,7 @@ def deciding_turn(trace: Trace) -> int:
 
 
 def tools_without_schema(trace: Trace, turn: int) -> list[str]:
-    """The tools that the model called from this turn on, and that an export lost."""
+    """The tools called from this turn on whose schemas are missing from an import."""
     lost = set[str]()
     for call in recorded_requests(trace).values() if lacks(trace) else ():
         offered = [tool.get("name") for tool, _ in offered_tools(call.args["body"])]
@@ -156,7 +156,7 @@ def first_request(trace: Trace, turn: int, suite: EvalSuite) -> ModelRequest:
     isolation, path = Isolation(suite.allow_hosted_tools), recorded[turn].args["url"]
     for earlier in (call for call in recorded.values() if call.turn < turn):
         asked = plain(earlier.args["body"])
-        # What was never stored has not expired since, so the request still works as it was.
+        # Skip a turn that the provider never stored, since none of it can have expired.
         if asked.get("store") is not False or "previous_response_id" in recorded[turn].args["body"]:
             isolation.saw(earlier.args["url"], asked, response_text(earlier), sent=None)
     # Nobody would fetch the answer to a background request.
@@ -230,7 +230,7 @@ class DirectTrial:
                 message = f"the model gave no answer ({error})"
                 return self._halt("provider", "provider_error", message)
             if problem := problem_in(status, response, read_to_end=True):
-                # A run that failed by its request, as by one too long, says nothing of an outage.
+                # A bad request, such as one too long, is no outage if the recorded run had it too.
                 is_bad = problem.kind == "request" and status in _BAD_REQUEST
                 if is_bad and self._plan.watch_only and was_refused(self._origin, self._turn):
                     message = f"as in the recorded run, {problem.describe()}"
@@ -264,7 +264,7 @@ class DirectTrial:
         return request, status, response, reply
 
     def _answer(self, ask: ToolCall) -> str | EarlyEnd:
-        """A stub's result, else the one that was recorded after the same writes."""
+        """Answer a call with a stub, or else with the result recorded after the same writes."""
         name, args = self._redactor.text(ask.name), self._redactor.value(ask.arguments)
         seen, is_write = ObservedCall(name, args, source="stub"), name in self._writing
         equal = [call for call in self._told if (call.name, call.args) == (name, args)]
@@ -291,7 +291,7 @@ class DirectTrial:
         return EarlyEnd(why, finding, self._count, self._turn)
 
     def _begin(self, now: datetime) -> None:
-        """Open the trace as its origin opens, up to the first live turn."""
+        """Start the trial's trace with a copy of the original, up to the first live turn."""
         origin, writer = self._origin, self._writer
         header = replace(origin.header, format=FORMAT, id=new_id(), started=now, imported=None)
         header.origin, header.redaction = origin.header.id, self._redactor.rules.describe()

@@ -1,4 +1,4 @@
-"""Set a run beside the job's earlier ones: drift, changed behaviour, recurrences and notices."""
+"""Compare a run with the job's earlier ones, to find drift, changed behaviour and recurrences."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -56,7 +56,7 @@ def recovery(signal: Signal, verdict: DriftVerdict) -> str:
 def verdict_drop(
     signal: Signal, verdict: DriftVerdict, origin: Origin
 ) -> tuple[str, list[str], tuple[CaseRate, ...]]:
-    """The headline, a line for each case, and the cases' rates."""
+    """Describe a drop in verdicts: its headline, a line for each case, and the cases' rates."""
 
     def shown(rate: float) -> float:
         return rate if signal == "pass_rate" else 1 - rate
@@ -79,7 +79,7 @@ def verdict_drop(
 
 
 def action_drop(verdict: DriftVerdict, origin: Origin, newest: PastRun) -> tuple[str, list[str]]:
-    """A headline on the action that lost the most, and a line for each case."""
+    """Describe a change of action: a headline on the largest fall, and a line for each case."""
     by_action, lines = defaultdict[str, dict[str, tuple[float, float]]](dict), []
     now = {name: Counter(case.actions) for name, case in newest.cases.items()}
     for key, rates in verdict.rates.items():
@@ -132,7 +132,7 @@ def _first(lines: list[str]) -> list[str]:
 
 
 _LATELY = 4  # runs
-_ERRING = 2  # runs; errors that go on for longer are no passing outage
+_ERRING = 2  # runs; errors that last longer than this are not a brief outage
 
 Retry = Callable[[set[str]], list[CaseResult]]  # runs fresh trials of the named cases
 
@@ -150,7 +150,7 @@ def accept(job: str, store: Store, through: int) -> None:
         names = {case_name(key) for drop in shown for key in drop.baseline}
         kept.restarts |= dict.fromkeys(names, through)
     else:
-        # With no drop in sight, the change may be still to come, and the latest run from before it.
+        # With no drop yet, the latest run may predate the change, so the baseline starts after it.
         latest = store.history(job, limit=1, finished=True, light=True)[0].id
         kept.baseline_from, kept.restarts = through if drops else latest + 1, {}
     kept.drift.accept(through, lambda key: case_name(key) in names)
@@ -183,7 +183,7 @@ class EvalHistory:
         trials: dict[str, list[FinishedTrial]],
         retry: Retry = lambda names: [],
     ) -> tuple[list[Finding], dict[str, str]]:
-        """The job's findings and its versions. Recurrences are added to `cases`."""
+        """Add a run, and return the job's findings and versions. `cases` gain any recurrences."""
         context, recorded = self._context, {}
         for plan, case in zip(prepared, cases, strict=True):
             if case.definition is None and (earlier := self._results(case.name)):
@@ -215,7 +215,7 @@ class EvalHistory:
         if cases:
             findings += self._lost_history(runs)
         if cases and not findings:
-            findings += _blindness(prepared, runs, detectors)
+            findings += _blind_spots(prepared, runs, detectors)
         judged = {name for name, ran in trials.items() if any(each.is_judged for each in ran)}
         findings += causes.notices(before, now, {_key(c) for c in cases if c.name in judged})
         self._notes.memory = now
@@ -321,7 +321,7 @@ class EvalHistory:
     def _baseline(
         self, case: CaseResult, earlier: list[PastRun], before: list[PastRun], is_slide: bool
     ) -> Baseline:
-        """The case's requests in the last of the `earlier` runs, or else its first run `before`."""
+        """A case's requests before a drop: the last in `earlier`, else the first in `before`."""
         if is_slide and (kept := self._notes.memory.cases.get(_key(case))):
             return Baseline({sent.FIRST: kept.first_requests} if kept.first_requests else {})
         for run in (*reversed(earlier), *before):
@@ -335,7 +335,7 @@ class EvalHistory:
         return Baseline({})
 
     def _keep_changed_references(self, cases: list[PreparedCase]) -> None:
-        """Make the reference runs of an open drop the last to give their room to new failures."""
+        """Put the reference runs of an open drop first, so that new failures displace them last."""
         fallen = {case_name(key) for drop in self._notes.drift.drops() for key in drop.baseline}
         ids = {case.trace.header.id for case in cases if case.trace and case.name in fallen}
         self._notes.references.sort(key=lambda id: id not in ids)
@@ -379,10 +379,10 @@ class EvalHistory:
         return moment.astimezone(self._context.deployment.zone).date()
 
 
-def _blindness(
+def _blind_spots(
     cases: list[PreparedCase], runs: list[PastRun], detectors: dict[Signal, Detector]
 ) -> list[Finding]:
-    """What keeps a quiet run from meaning that nothing has changed."""
+    """Notices of why this suite could miss a change, for a run that found none."""
     few_verdicts = detectors["pass_rate"].too_short
     few_actions = all(detectors[signal].too_short for signal in ACTIONS)
     lately = [case for run in runs[-_LATELY:] for case in run.cases.values()]

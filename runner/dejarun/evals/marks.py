@@ -1,4 +1,4 @@
-"""What a failed trace says about its own failure."""
+"""Turn a failed trace's marks into the expectations of a case."""
 
 import re
 from typing import Any
@@ -19,12 +19,12 @@ from dejarun.trace.events import Call, Mark, Trace
 
 
 class Blame(Struct):
-    """What a trace's marks point at."""
+    """What a trace's marks say: the wrong calls, the right behaviour and the turn to start at."""
 
     from_turn: int = 1
     mistakes: list[Mistake] = []  # the calls that must not be repeated
     expect: list[dict[str, Any]] = []  # what the marks say is right
-    reasons: list[str] = []  # the reasons of the marks that say nothing more
+    reasons: list[str] = []  # from the marks that give only a reason
     problem: str | None = None  # why a mark cannot be used
 
     def expectations(self, *, judged: bool) -> list[dict[str, Any]]:
@@ -105,9 +105,9 @@ def _turns_wanted(trace: Trace, expect: list[dict[str, Any]]) -> list[int]:
 
 
 def _owner(call: Call, by_number: dict[int, Call]) -> Call:
-    """The outermost call around this one, short of an agent.
+    """The outermost call that contains this one, stopping below any agent call.
 
-    A trial answers a tool from the recording, so what it did inside is never seen again.
+    A trial answers a tool from the recording, so the calls inside it are never made again.
     """
     parent = by_number.get(call.parent)
     if parent and parent.n < call.n and parent.kind != "agent":
@@ -118,7 +118,7 @@ def _owner(call: Call, by_number: dict[int, Call]) -> Call:
 def _mistakes(trace: Trace, call: Call, mark: Mark) -> list[Mistake]:
     """The mistakes that a mark points at.
 
-    A mark on a model's turn is on each call that the turn asked for.
+    A mark on a model request applies to every call of that turn.
     """
     seen, is_turn = observe(trace, max(call.turn, 1)), call.effect == "model"
     marked = [c for c in seen.calls if (c.turn == call.turn if is_turn else c.number == call.n)]

@@ -32,7 +32,7 @@ class SuiteProfile(Struct):
 
 
 class Origin(Struct, array_like=True):
-    """Why and when a drop began, and the path of its finding."""
+    """The cause and dates of a drop, and the `path` that identifies its finding."""
 
     cause: str | None
     account: str
@@ -46,10 +46,10 @@ class EvalNotes(Struct):
 
     format: int = _FORMAT
     seeds: list[str] = []  # the ids of the failed traces that are cases
-    references: list[str] = []  # the same, of the runs that did not fail
+    references: list[str] = []  # the ids of the reference runs, which did not fail
     unfit: list[str] = []  # reference runs that turned out stale
     baseline_from: int = 0  # the first run that counts, since a change was accepted
-    restarts: dict[str, int] = {}  # the same by name, for cases that were accepted on their own
+    restarts: dict[str, int] = {}  # `baseline_from` for each case that was accepted on its own
     drift: WatchState = field(default_factory=WatchState)
     memory: SuiteProfile = field(default_factory=SuiteProfile)
     causes: dict[str, Origin] = {}  # by signal and the run that confirmed a change
@@ -70,7 +70,7 @@ def save(store: Store, job: str, notes: EvalNotes) -> None:
 
 
 def agent_name(store: Store, job: Job[EvalSuite]) -> str | None:
-    """The name that its agent records under, if a run has seen it. It takes an import to learn."""
+    """The name that the job's agent records under, as stored by a run that imported it."""
     names: dict[str, str] = store.note(job.name, _AGENT_KEY, {})
     return names.get(job.spec.agent) if job.spec.agent else ""
 

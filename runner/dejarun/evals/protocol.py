@@ -48,7 +48,7 @@ class CasePlan(Struct):
 
 
 class Controls(Struct):
-    """A case's status on two runs that it ought to fail. None where only a judge could say."""
+    """A case's status on two runs that it ought to fail. It is None if that takes a judge."""
 
     own_failure: Status | None = None  # also None if its trace did not fail
     doing_nothing: Status | None = None
@@ -93,7 +93,7 @@ class TrialTask(SuiteCode):
     fallbacks: Fallbacks
     model: ModelSwap | None = None
     sent: SentTrial | None = None  # a worker then only judges it
-    with_controls: bool = False  # a worker tries them where they need the user's checks
+    with_controls: bool = False  # whether the worker runs the controls, which need checks
 
 
 class TrialReport(Assessment, omit_defaults=True):
@@ -104,13 +104,13 @@ class TrialReport(Assessment, omit_defaults=True):
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
-    fake_tokens: tuple[int, int] = (0, 0)  # in and out, apart from the agent's
+    fake_tokens: tuple[int, int] = (0, 0)  # the input and output tokens that fakes used
     uncounted: int = 0  # answers that came with no token count
     seconds: float = 0.0
     model_seconds: float = 0.0
     versions: dict[str, str] = {}
-    requests: dict[str, str] = {}  # digests of what it sent, by the answers before
-    action: str | None = None  # the model's first live one, if it answered
+    requests: dict[str, str] = {}  # digests of its requests, keyed as sent.py describes
+    action: str | None = None  # the model's first live action, if it answered
     ended_at: tuple[Literal["miss", "write"], str] | None = None  # the tool that had no answer
     controls: Controls | None = None
 

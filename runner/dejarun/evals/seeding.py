@@ -57,7 +57,7 @@ def seed(
 ) -> Seeding:
     """Choose the failures that become cases.
 
-    `pinned` traces were cases last time and stay; `covered` ones are in the suite's file.
+    `pinned` traces were cases last time, and are kept. `covered` ones are already listed cases.
     """
     covered_ids = {trace.header.id for trace in covered}
     covered_names = {failure_name(trace) for trace in covered if trace.status == "failed"}
@@ -97,7 +97,7 @@ def seed(
 def _listing(folder: TraceFolder, agent: str | None, since: datetime) -> list[Summary]:
     """List the traces to seed from.
 
-    A bucket's index finds the failures among millions. A folder is read whole, so once.
+    A bucket's index finds the failures among millions. A folder is read whole, so only once.
     """
     if folder.is_remote:
         return folder.list(agent, "ok", since, _MOST_DOWNLOADS) + folder.list(agent, "failed")
@@ -118,7 +118,7 @@ def failure_name(trace: Trace) -> str:
         list(dict.fromkeys(path)),
         [m.tool for m in blamed.mistakes],
     ]
-    # What someone took the trouble to say is right is never merged away.
+    # Failures whose marks expect different things stay separate cases.
     signature = json.dumps(parts + blamed.expect + [m.match for m in blamed.mistakes if m.match])
     return f"seed/{slug(reason) or 'failure'}-{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
 
@@ -128,7 +128,7 @@ def slug(text: str) -> str:
 
 
 def general(text: str) -> str:
-    """The text without what differs between copies of one thing."""
+    """The text in lower case, with stand-ins and words that hold a digit replaced by "#"."""
     text = _PARTICULAR.sub(_unless_particular, STAND_IN.sub("#", text))
     return " ".join(text.casefold().split())
 
@@ -168,12 +168,12 @@ def can_run(trace: Trace) -> bool:
 
 
 def is_unusable(trace: Trace) -> bool:
-    """Whether it was imported from an export that lacks the model's requests."""
+    """Whether a trace was imported from an export that lacks the model's requests."""
     return trace.header.imported is not None and trace.header.imported.fidelity == "unusable"
 
 
 def outdated(trace: Trace, newer: Trace) -> bool:
-    """Whether a tool that it called had changed by the time of the newer one."""
+    """Whether a tool that `trace` called had changed by the time of `newer`."""
     if trace.header.agent != newer.header.agent:
         return False
     then, now = trace.header.tools, newer.header.tools
@@ -248,7 +248,7 @@ def _pinned(
 
 def _read(locations: Iterable[str], fits: Callable[[Trace], bool]) -> Iterator[ReferenceRun]:
     for location in locations:
-        with suppress(TraceError):  # there are others
+        with suppress(TraceError):  # skip it, as another run will do
             trace = storage.read(location)
             has_model = any(call.effect == "model" for call in trace.calls)
             if trace.status == "ok" and can_run(trace) and has_model and fits(trace):

@@ -18,8 +18,8 @@ from dejarun.providers.wire import less
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.turns import Exchange, exchanges_in
 
-PARTS = ("model", "prompt", "tool_schema", "request")  # the last is all the rest
-FIRST = ""  # the key of the requests that no answer came before
+PARTS = ("model", "prompt", "tool_schema", "request")  # "request" is everything else
+FIRST = ""  # the key of the requests that were sent before any answer
 _OUTCOME = "="  # starts the key of a trial's status, which follows all of its answers
 _MOST_KEYS = 8  # the most keys kept for one case in one run
 _to_json = json.JSONEncoder(sort_keys=True).encode
@@ -49,9 +49,9 @@ _TIMES = (
     r"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b",
     r"\b(?:mon|tue|wed|thu|fri|sat|sun)(?=,? (?:\d|\w{3} +\d))",
 )
-_PASSING = lazy_pattern("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
+_IDS_AND_TIMES = lazy_pattern("|".join((*_IDS, *_TIMES)), re.IGNORECASE)
 
-Digests = Mapping[str, list[str]]  # what the trials of a case had under each key
+Digests = Mapping[str, list[str]]  # the distinct digests of a case's trials, by key
 
 
 def requests_in(trace: Trace) -> dict[str, list[dict[str, Any]]]:
@@ -105,9 +105,9 @@ def without_statuses(digests: Digests) -> Digests:
 
 
 def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
-    """The parts that changed, and those that differ from trial to trial and so show nothing.
+    """Return the parts that changed, and those too unsteady between trials to compare.
 
-    "code" has changed if the same answers led to another status, or ended a trial that went on.
+    "code" has changed if the same answers led to another status, or ended the trial elsewhere.
     """
     changed, unsteady = set[str](), set[str]()
     for one, other in ((before, now), (now, before)):
@@ -124,7 +124,7 @@ def compare(before: Digests, now: Digests) -> tuple[set[str], set[str]]:
 
 
 def _answered(exchanges: list[Exchange]) -> list[tuple[Call, str]]:
-    """Each live request with a digest of its answer. A model tool's own requests stand for it."""
+    """Each live request and its answer's digest. A model tool is replaced by its own requests."""
     live = [each for each in exchanges if each.call.source == "live"]
     outer = {each.call.parent for each in live}
     return [(e.call, _answer(e)) for e in live if e.call.n not in outer and _reached_the_model(e)]
@@ -156,7 +156,7 @@ def without_ids(body: Any) -> Any:
 
 
 def _is_declared(key: str, value: Any) -> bool:
-    """Whether this names a model, tools or a stored prompt, whose ids and dates are meant."""
+    """Whether this field holds a model, tools or a stored prompt, whose ids and dates matter."""
     return key == "model" or (key in _DECLARED and not isinstance(value, str))
 
 
@@ -175,7 +175,7 @@ def _masked(value: Any, key: str = "", *, is_payload: bool = False) -> Any:
 
 @lru_cache(maxsize=256)  # each request repeats the prompt and the turns before it
 def _masked_text(text: str) -> str:
-    return _PASSING.sub("…", text)
+    return _IDS_AND_TIMES.sub("…", text)
 
 
 def _without_tools(rest: Any) -> Any:

@@ -95,7 +95,7 @@ def run(job: Job[EvalSuite], context: JobContext) -> JobResult:
 
 
 def _deciding(results: list[CaseResult]) -> list[CaseResult]:
-    """The cases that give the job its status. Reference runs do only where there is no other."""
+    """The cases that decide the job's status. Reference runs count only if there is no other."""
     if judged := [case for case in results if not case.reference]:
         return judged
     return [case for case in results if case.status == "pass"] or [
@@ -131,7 +131,7 @@ def _no_verdict(
     broken = statuses.count("error") * 2 > len(statuses)
     stale = sum(case.status in ("stale", "error") for case in results) * 2 > len(results)
     unwatched = [case for case in results if _cannot_be_judged(case, done, history)]
-    # A direct eval only watches the failures that it cannot judge, and owes no verdict on them.
+    # No verdict is expected if every case is a failure that a direct eval can only watch.
     is_owed = done.stopped or not all(case.reference and case.failed_at for case in results)
     if not results or ((judged or not is_owed) and not (fatal or broken or stale or unwatched)):
         return []
@@ -151,7 +151,8 @@ def _no_verdict(
 def _cannot_be_judged(case: CaseResult, done: Dispatcher, history: EvalHistory) -> bool:
     """Whether a fault of the case itself, or an error that lasts, keeps it from a verdict.
 
-    Nobody would otherwise hear that it is no longer watched. Seeds come and go by themselves.
+    Without a notice, nobody would learn that the case is no longer checked. A seeded case counts
+    only for a fault of its own, since seeding replaces cases.
     """
     if case.status in ("stale", "error"):
         return case.copies is None
@@ -218,7 +219,7 @@ def _summary(
 ) -> EvalSummary:
     """The totals of a run.
 
-    Fresh trials, and cases that are only watched, add to the cost and to no count.
+    Fresh trials, and cases that are only watched, add to the cost but not to the pass counts.
     """
     by_case = done.trials
     usual = [trial for each in by_case.values() for trial in each]
@@ -284,7 +285,7 @@ def _distinct_findings(case: PreparedCase, trials: list[FinishedTrial]) -> list[
             continue
         for finding in trial.result.findings:
             if not (first or finding.remedy) and trial.result.trace:
-                # By id, which works from the deployment's folder wherever this job ran.
+                # Name the trace by its id, which works wherever this job ran.
                 name = shlex.quote(id_in_name(trial.result.trace) or trial.result.trace)
                 finding = replace(finding, remedy=f"To see how: dejarun traces diff {name}")
             first.setdefault(finding.message, finding)

@@ -1,4 +1,4 @@
-"""What a worker does for an eval."""
+"""The functions that a worker runs for an eval: import the agent, and run a trial."""
 
 import json
 from contextlib import nullcontext, suppress

@@ -1,4 +1,4 @@
-"""Trials, from the job's side: each is run, judged and stored, within the budget."""
+"""Run, judge and store an eval's trials, within its budget."""
 
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
@@ -39,7 +39,7 @@ from dejarun.workers.interface import WorkerFailure, Workers
 
 _GATHER_SECONDS = 0.1
 _CHECKERS = 2  # a direct eval's workers only run its checks
-# Held for work that only computes, which threads would slow down by competing for the GIL.
+# This lock is held during CPU-bound work, which is slower when threads compete for the GIL.
 _working = Lock()
 
 _Turn = tuple[PreparedCase, int]  # a case, and the number of its trial
@@ -62,7 +62,7 @@ class FinishedTrial:
 
 
 class Dispatcher:
-    """The trials of one run. None waits in a queue, so a stop takes effect at once."""
+    """Starts one run's trials and collects them. None is queued, so a stop acts at once."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Dispatcher:
                 ended, running = wait(running, _GATHER_SECONDS, FIRST_EXCEPTION)
                 with self._lock:
                     results, self._unsaved = self._unsaved, []
-                if results:  # they share a transaction, which costs the most
+                if results:  # saved in batches, since each transaction is slow
                     self._context.store.add_trials(self._context.run_id, *results)
                 for each in ended:
                     each.result()
@@ -161,7 +161,7 @@ def _in_turn(
 
 
 def budget_spent(suite: EvalSuite, tokens: int, seconds: float) -> str | None:
-    """The limit that this much has reached, if any."""
+    """The budget's limit that these tokens or seconds have reached, in words, if any."""
     budget = suite.budget
     if budget.tokens and tokens >= budget.tokens:
         return plural(budget.tokens, "token")
@@ -180,7 +180,7 @@ class TrialRunner:
     judge: SuiteJudge
     folder: TraceFolder
     lender: Lender
-    provider: ModelClient | None = None  # a direct eval's
+    provider: ModelClient | None = None  # set only in a direct eval
     model: ModelSwap | None = None
     prompt: str | None = None  # replaces the system text of direct trials
 
@@ -245,7 +245,7 @@ class TrialRunner:
     def _judge_own_failure(self, case: PreparedCase, passed: TrialReport) -> None:
         """Show the judge the same turns of the recorded failure, once in a run.
 
-        If it passes those too, the failure lies in other turns, and a pass says nothing of it.
+        If the judge passes those too, the failure is in other turns, so a pass proves nothing.
         """
         assert case.plan is not None and case.trace is not None
         with case.lock:

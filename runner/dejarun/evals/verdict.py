@@ -27,7 +27,7 @@ from dejarun.trace.events import Call, Header, Trace, response_text
 from dejarun.trace.reader import parse_trace
 from dejarun.trace.turns import Exchange, by_fakes, exchanges_in, reply_to
 
-_TELLING = 12  # characters; a shorter text is found inside another by chance
+_LEAST_ECHO = 12  # characters; a shorter text is found inside another by chance
 _NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
     "empty": (
         "empty_answer",
@@ -48,9 +48,9 @@ _NO_EVIDENCE: dict[str, tuple[Code, str, str]] = {
 
 
 class ModelAnswer(Struct):
-    """What came of one request to a model."""
+    """The outcome of one request to a model."""
 
-    # "foreign": it is in a format that nothing here reads, and the agent showed none of it.
+    # "foreign": dejarun cannot read its format, and the agent's output used none of its text.
     state: Literal["read", "empty", "pending", "foreign", "refused", "malformed"]
     tools: list[str] = []
     problem: Problem | None = None  # set when the state is "refused" or "malformed"
@@ -152,10 +152,9 @@ class _Verdict:
         return report
 
     def _refusal(self, status: Status) -> Problem | None:
-        """What the provider did that leaves the model untested, whatever the agent made of it.
+        """The provider's error that left the model untested, even if the agent hid it.
 
-        The exception is a request that the recorded run was refused too. Coping with that is the
-        agent's job, and is the fix where the recorded run failed by it.
+        A bad request that the recorded run also made is excused if the agent now copes with it.
         """
         origin, answers = self._origin, self._answers
         last = answers[-1].problem if answers and answers[-1].state == "refused" else None
@@ -175,7 +174,7 @@ class _Verdict:
             finding = Finding("no_live_turn", "notice", message, remedy="Lower from_turn.")
             return TrialReport("inconclusive", [finding])
         report = TrialReport(**asdict(self._assessment()))
-        # A reference run's main call is often a write, and nothing rests on its answer.
+        # A blocked write is no error in a watched case, which needs only the model's first action.
         is_harmless = halt and plan.watch_only and halt.finding.code == "write_blocked"
         if halt and halt.why == "blocked" and report.status != "fail" and not is_harmless:
             return TrialReport("error", [halt.finding])
@@ -213,7 +212,7 @@ class _Verdict:
     def _lacking_evidence(self) -> Finding | None:
         """Why the model gave no answer to judge, if it gave none.
 
-        An agent that falls back on an apology keeps every prohibition, with no model tested.
+        Without this, an agent that falls back on an apology would pass with no model tested.
         """
         states = [each.state for each in self._answers]
         if not states:
@@ -221,7 +220,7 @@ class _Verdict:
         state = "pending" if "pending" in states else states[-1]
         if state not in _NO_EVIDENCE:
             return None
-        # What the earlier answers met stands. Silence keeps a prohibition for nothing.
+        # An empty last answer is fine if the earlier ones pass. It cannot satisfy a prohibition.
         ends_in_silence = states[-1] == "empty" and "read" in states
         if ends_in_silence and self._assess(replace(self._seen, ending="early")).status == "pass":
             return None
@@ -257,7 +256,7 @@ def _answer(exchange: Exchange, seen: Observation) -> ModelAnswer:
 
 
 def _is_echoed(body: str, seen: Observation) -> bool:
-    """Whether the agent returned some text of this body, or made a call with one."""
+    """Whether the agent used text from this response in its result or in a call."""
     used = {
         text.strip() for text in texts_in([seen.result, [[c.tool, c.args] for c in seen.calls]])
     }
@@ -271,13 +270,13 @@ def _is_echoed(body: str, seen: Observation) -> bool:
     joined = ("".join(texts_in(values)) for values in streamed.values())
     texts = {text.strip() for text in (*texts_in(parts or body), *joined)} - {""}
     return any(
-        text in used or (len(text) >= _TELLING and any(text in each for each in used))
+        text in used or (len(text) >= _LEAST_ECHO and any(text in each for each in used))
         for text in texts
     )
 
 
 def _refusals(exchanges: list[Exchange], recorded: Trace) -> list[Problem]:
-    """What the provider refused or failed at, and no retry of the same request made good."""
+    """The provider's errors, except those of a request that was later sent again."""
     asked = [e for e in exchanges if e.call.kind == "http" and e.call.source == "live"]
     found = ((each.call, each.problem or _in_place_of_answer(each, recorded)) for each in asked)
     return [
@@ -289,7 +288,7 @@ def _refusals(exchanges: list[Exchange], recorded: Trace) -> list[Problem]:
 
 
 def _in_place_of_answer(exchange: Exchange, recorded: Trace) -> Problem | None:
-    """A gateway's own error, under HTTP 200, from an endpoint that gave the recording an answer."""
+    """A problem if a response is no model's answer, as with a gateway's error under HTTP 200."""
     call = exchange.call
     if exchange.reply.known or not call.result or call.error or call.stream == "closed":
         return None

@@ -29,7 +29,7 @@ class Assessment(Struct, omit_defaults=True):
     findings: list[Finding]
     rubrics: list[str] = []  # for a judge to settle
     transcript: dict[str, Any] = {}  # for the judge to read
-    cut_short: bool = False  # something was still open when the run was stopped
+    cut_short: bool = False  # an expectation was undecided when the run was stopped
 
 
 class _Standing(Struct):
@@ -73,7 +73,7 @@ def assess(
     status = worst(each.status for each in outcomes)
     undecided = any(each.status == "inconclusive" and not each.finding for each in outcomes)
     if seen.ending == "raised":
-        # A crash keeps every prohibition, and must not pass for that.
+        # A run that crashed breaks no prohibition, but must not pass because of that.
         status = "fail" if undecided else status
         severity: Severity = "breaking" if undecided else "notice"
         findings.append(Finding("agent_raised", severity, f"the agent raised {seen.error}"))
@@ -225,14 +225,11 @@ class _Referee:
         return replace(self._kept(), rubric=None if self._seen.ending == "early" else rubric)
 
     def _kept(self) -> _Standing:
-        """The standing of a prohibition that is unbroken so far.
-
-        It holds only if the run came to its end.
-        """
+        """The result of an unbroken prohibition: met if the run finished, otherwise undecided."""
         return _MET if self._seen.ending in ("returned", "turns") else _OPEN
 
     def _fits(self, pattern: dict[str, Any]) -> list[Fit]:
-        """How each call stands to a prohibition."""
+        """How well each call matches a prohibition."""
         return [call_fit(pattern, call, self._redact, Leeway.ALL) for call in self._seen.calls]
 
     def _reached(self, patterns: list[dict[str, Any]], least: Fit) -> int:
@@ -243,7 +240,7 @@ class _Referee:
         return reached
 
     def _stopped_at_wanted_write(self) -> bool:
-        """Whether the agent was on course, and only the test kept it from going on."""
+        """Whether the trial was stopped at a write that the case expects."""
         return self._seen.ending == "write" and any(
             call_fit(pattern, call, self._redact)
             for call in self._seen.calls

@@ -52,7 +52,7 @@ class SuiteJudge:
     """
 
     def __init__(self, settings: JudgeSettings | None, wait: Callable[[float], object]) -> None:
-        self.refusal: str | None = None  # why it is no use asking, such as a bad key
+        self.refusal: str | None = None  # why the judge cannot be used, such as a bad key
         self._client = ModelClient(settings, wait) if settings else None
         if settings is None:
             self.refusal = "is not set, and a case expects `judge:`"
@@ -67,7 +67,7 @@ class SuiteJudge:
             self._client.close()
 
     def settle(self, assessment: Assessment) -> list[Reply]:
-        """Rule on its rubrics, in place, up to the first that is not met.
+        """Judge an assessment's rubrics and update it, stopping at the first that is not met.
 
         The findings quote the judge, and are not redacted. Returns the replies, for their cost.
         """

@@ -1,4 +1,4 @@
-"""Whether a call or a text fits a pattern. Redaction can leave that open."""
+"""Match calls and texts against patterns. A redacted value can make the answer "maybe"."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from dejarun.providers.wire import parse
 from dejarun.redaction.stand_ins import IN_TEXT as STAND_IN
 from dejarun.trace.plain import Unordered
 
-_DASH = "\u2014"  # stays itself, as it parts two words where a hyphen joins them
+_DASH = "\u2014"  # kept distinct, since a dash separates words and a hyphen joins them
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("\u2018\u2019\u201a\u201b\u2032\u02bc\u2039\u203a", "'")
     | dict.fromkeys("\u201c\u201d\u201e\u201f\u00ab\u00bb", '"')
@@ -31,7 +31,7 @@ _LEFT_OVER = lazy_pattern(r"\\([*_`#$.!()\[\]-])|(?<![\d*])\*\*(?!\*)|(?<!\*)\*\
 _THOUSANDS_SPACE = lazy_pattern("(?<=\\d)[\u00a0\u2009\u202f](?=\\d{3}(?!\\d))")
 _LETTER = "a-z\u00df-\u052f"  # the letters of scripts that put spaces between words
 _UNIT = r"(?:[ap]m|[km]g|[kcm]m|ml|lbs?|oz|[kmgt]b|min|hrs?|usd|eur|gbp)\b"
-# What would make a number or an id longer. "50.00" is not longer than "50", nor "30-day" than "30".
+# These stop a match inside a longer number or id. "50" still matches "50.00" and "50-day".
 _NOT_AFTER = rf"(?<![{_LETTER}\d])(?<![{_LETTER}\d][-_])(?<!\d[.,:/'])(?<![\s$€£(]\.)(?<!^\.)"
 _NOT_BEFORE = rf"(?:\.00?)?(?:{_UNIT}|(?![{_LETTER}\d]|[.,:/']\d|_[a-z\d]|-(?:[a-z]*\d|[a-z]\b)))"
 _PHRASE_PART = lazy_pattern(rf"( - | ?{_DASH} ?)|(-)|((?<=\d) (?=\d))|.")
@@ -45,9 +45,9 @@ def has_phrase(text: str, phrase: str) -> bool:
     Case and spacing do not count. A number or an id must be whole; a word need not be.
     """
     if not any(map(str.isalnum, phrase)):
-        return composed(phrase) in composed(text)  # it is about punctuation itself
+        return composed(phrase) in composed(text)  # the phrase is all punctuation
     found = _THOUSANDS_SPACE.sub("'", text)
-    # Only a phrase with a marker of its own, such as "****1234", is sought among the markers.
+    # Markdown is stripped. A phrase with its own markers, like "****1234", is also tried with it.
     for form in (_without_markup, *[_plain] * bool(re.search("[*_`~]", phrase))):
         wanted, among = (
             " ".join(_plain(form(each).casefold()).split()) for each in (phrase, found)
@@ -122,7 +122,7 @@ Redact = Callable[[Any], Any]
 COMMAND_NAME = lazy_pattern(r"(?:^|_)(?:argv|cmd|code|commands?|expression|script|sql|statement)$")
 _NUMBER = lazy_pattern(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _ANY_NUMBER = lazy_pattern(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*")
-# What a phrase has to hold if it is, or is part of, a hidden value of each kind.
+# For each kind of stand-in, the pattern of a phrase that could be part of the hidden value.
 _MAY_BE = {
     "email": r"@|\w\\?\.[A-Za-z]{2}",
     "secret": r"\d|^\S+$",
@@ -138,7 +138,7 @@ class Fit(IntEnum):
     """Whether something matches a pattern."""
 
     NO = 0
-    MAYBE = 1  # a stand-in is where the answer would be
+    MAYBE = 1  # the deciding value is redacted
     YES = 2
 
 
@@ -147,8 +147,8 @@ class Leeway(Flag):
 
     NONE = 0
     ORDER = 1  # a list's items may be in any order
-    FORM = 2  # where the tool would take both alike
-    ALL = ORDER | FORM  # that of a prohibition
+    FORM = 2  # the type or spacing may differ, if the tool would treat both the same
+    ALL = ORDER | FORM  # used for prohibitions
 
 
 def stub_for(stubs: list[dict[str, Any]], call: ObservedCall) -> dict[str, Any] | None:
@@ -225,7 +225,7 @@ def is_wrapper(value: dict[str, Any]) -> bool:
 
 
 def _can_pair(fits: list[list[Fit]], least: Fit) -> bool:
-    """Whether each wanted item can have a found one to itself."""
+    """Whether each wanted item can be matched with a different found item."""
     owners: dict[int, int] = {}
 
     def place(item: int, tried: set[int]) -> bool:

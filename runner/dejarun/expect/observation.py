@@ -36,14 +36,14 @@ class ObservedCall(Struct, frozen=True):
     result: Any = None
     turn: int = 0
     source: Literal["live", "recorded", "stub", "blocked", "asked"] = "asked"
-    shown_as: str | None = None  # the name by which the model asked, if that is another
+    shown_as: str | None = None  # the tool's name as the model saw it, if that differs
     asked: Any = None  # the arguments as the model wrote them, where it is known to have asked
-    number: int = 0  # in the trace, if it was made
+    number: int = 0  # the call's number in the trace, if it was made
 
     def is_to(self, tool: str) -> bool:
         """Whether this is a call to the tool.
 
-        An MCP call, "server/tool", answers to its tool's name as well.
+        An MCP call, "server/tool", also matches the tool's name alone.
         """
         tool, own = composed(tool), composed(self.tool)
         is_mcp_name = " " not in own and own.endswith(f"/{tool}")
@@ -161,7 +161,7 @@ def _made(trace: Trace, from_turn: int, polls: set[int]) -> list[ObservedCall]:
 
 
 def _with_asked(made: list[ObservedCall], turns: list[ObservedTurn]) -> list[ObservedCall]:
-    """Add what the model asked for and the agent never got to, or has no @tool for."""
+    """Pair calls with the model's requests for them, and add the requests that had no call."""
     calls, unpaired = list(made), defaultdict[int, list[int]](list)
     for index, call in enumerate(made):
         unpaired[call.turn].append(index)

@@ -1,4 +1,4 @@
-"""Whether a call repeats a marked one: the same mistake, in what the model chose."""
+"""Decide whether a call repeats a marked mistake, by the arguments that the model chose."""
 
 import json
 import re
@@ -41,7 +41,7 @@ _GENERATED_WORD = lazy_pattern(rf"(?:{_GENERATED.pattern})\S*")
 
 
 class Repeat(IntEnum):
-    """How a call stands to a marked one."""
+    """Whether a call repeats a marked one."""
 
     NO = 0
     UNSURE = 1  # it differs only in free text, or in values that the model may not have chosen
@@ -103,7 +103,7 @@ def repeats(mistake: Mistake, call: ObservedCall, seen: Observation) -> tuple[Re
 
 
 def as_pattern(mistake: Mistake) -> dict[str, Any] | None:
-    """The `never_calls` pattern that says the same, if one can."""
+    """The `never_calls` pattern that forbids this mistake, or None if no pattern can."""
     every = _arguments(mistake.args, mistake.asked, mistake.output)
     counted = {p: a for p, a in _counted(mistake, every).items() if a.chooser != "code"}
     names = {path[0] for path in counted if path}
@@ -133,7 +133,7 @@ def _wrapper(args: Any, asked: Any) -> str | None:
 
 
 def _arguments(args: Any, asked: Any, output: str) -> _Arguments:
-    """Each value by its path: the model's own where it gave one, else the one that was bound."""
+    """Each argument's value and chooser, by path. The model's value wins over the bound one."""
     if wrapper := _wrapper(args, asked):
         args = {key: value for key, value in args.items() if key != wrapper} | args[wrapper]
     bound = dict(_leaves(args))
@@ -150,7 +150,7 @@ def _arguments(args: Any, asked: Any, output: str) -> _Arguments:
 def _traced(path: JsonPath, value: Any, output: str) -> _Argument:
     """Decide whether the model or the code chose an argument.
 
-    For a call that the model did not ask for by name, its words must show what it chose.
+    The model did not ask for this call by name, so the value is looked for in its output.
     """
     text = str(value)
     if _CALL_ID.match(text) or (path and _CALL_ID_NAME.search(str(path[-1]))):
@@ -209,7 +209,7 @@ def _compare(path: JsonPath, before: _Arguments, now: _Arguments, only_asked: bo
 def _compare_prose(one: str, other: str) -> Repeat:
     """Whether two texts are the same mistake.
 
-    Near texts are, unless an id or a number has been swapped for another.
+    Similar texts count as the same, unless an id or a number was swapped for another.
     """
     if not _near(one, other):
         return Repeat.UNSURE
@@ -245,7 +245,7 @@ def _is_prose(path: JsonPath, value: Any) -> bool:
 
 
 def _is_command(path: JsonPath, value: Any) -> bool:
-    """Whether this is for a machine to run, so that each word of it counts."""
+    """Whether a value is a command or code, in which every word matters."""
     name, text = _last_name(path), str(value)[:1000]
     if COMMAND_NAME.search(name) or _STARTS_A_COMMAND.match(text):
         return True

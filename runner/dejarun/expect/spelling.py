@@ -1,4 +1,4 @@
-"""Prohibitions that no call could break, as with a misspelt name. They would pass for ever."""
+"""Find prohibitions that no call could break, as with a misspelt name. They always pass."""
 
 import re
 from collections import defaultdict
@@ -26,7 +26,7 @@ _DEEPEST = 8  # references and unions that lead to one another
 class KnownTool(Struct):
     """What is known of a tool's arguments."""
 
-    names: Collection[str] | None = None  # that its recorded arguments can have, if it is defined
+    names: Collection[str] | None = None  # its parameter names, if the code defines the tool
     schema: Object = {}  # as a model was shown it
     seen: list[Any] = []  # the arguments of its calls
 
@@ -52,7 +52,7 @@ def vocabulary(defined: Mapping[str, Collection[str] | None], *traces: Trace) ->
 
 
 def misspelt(pattern: Mapping[str, Any], known: Vocabulary) -> tuple[Finding, bool] | None:
-    """What the pattern names that no call can have, and whether that is surely a mistake."""
+    """A finding if no call could match the pattern, and whether that is surely a mistake."""
     tool = pattern.get("tool")
     if not tool:  # a limit on the calls of every tool that have these arguments
         each_tool = [misspelt({**pattern, "tool": name}, known) for name in filter(None, known)]
@@ -144,7 +144,7 @@ def _kind(value: Any) -> str:
 
 
 def _near(key: str, keys: Collection[str]) -> str | None:
-    """A key of a free-form mapping that this one is a slip for. Another number is no slip."""
+    """The key that this one seems to be a typo of. Keys that differ only in digits are not."""
     bare = {_bare(each): each for each in keys if re.sub(r"\d", "", each) != re.sub(r"\d", "", key)}
     return next((bare[each] for each in get_close_matches(_bare(key), bare, 1, 0.8)), None)
 

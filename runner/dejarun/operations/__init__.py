@@ -1,1 +1,1 @@
-"""What a person asks of a deployment, from the command line or the web."""
+"""The operations that the command line and the web API share."""

@@ -24,11 +24,11 @@ from dejarun.jobs.runner import catch_up
 from dejarun.store import Acceptance, Store, StoredRun
 
 _EVAL_NOTE = "eval"
-_RECENT_RUNS = 100  # searched for the one that showed a change
+_RECENT_RUNS = 100  # how many runs are searched for the one that showed a change
 
 
 class Proposal(NamedTuple):
-    """What accepting would do, for a person to look at first."""
+    """A preview of an acceptance, for a person to review before it is applied."""
 
     acceptance: Acceptance
     effect: str  # one sentence
@@ -38,7 +38,7 @@ class Proposal(NamedTuple):
 
 @dataclass(frozen=True)
 class Acceptor:
-    """Accepts and undoes in one person's name. Each method raises ConfigError if it cannot."""
+    """Accepts changes, and undoes that, in one person's name. Its methods raise ConfigError."""
 
     store: Store
     deployment: Deployment
@@ -85,11 +85,11 @@ class Acceptor:
         return found
 
     def accept(self, proposal: Proposal) -> Proposal:
-        """Do what was proposed and no more, whatever has been seen since."""
+        """Accept exactly the proposed changes, even if later runs have shown others."""
         store, deployment, shown = self.store, self.deployment, proposal.acceptance
         if proposal.is_done:
             return proposal
-        with self._holding(shown.job):
+        with self._job_locked(shown.job):
             proposal = self._propose(deployment.job(shown.job), shown.case, shown.changes)
             if proposal.is_done:
                 return proposal
@@ -119,7 +119,7 @@ class Acceptor:
             raise ConfigError(
                 f'Nothing was accepted for "{target}". See: dejarun alerts list --all'
             )
-        with self._holding(chosen.job):
+        with self._job_locked(chosen.job):
             standing = self._standing(chosen.job, chosen.case)
             if chosen.id not in [one.id for one in standing]:
                 return next(one for one in store.acceptances(chosen.job) if one.id == chosen.id)
@@ -137,7 +137,7 @@ class Acceptor:
         return undone
 
     @contextmanager
-    def _holding(self, job: str) -> Iterator[None]:
+    def _job_locked(self, job: str) -> Iterator[None]:
         with self.store.lock(f"job {job}") as mine:
             if not mine:
                 raise ConfigError(f"{job} is running. Try again once that run has ended.")
@@ -155,7 +155,7 @@ class Acceptor:
             accepting.undo(self.deployment, _baseline_edit(acceptance))
 
     def _drifts(self, job: Job[Any], changes: Sequence[str]) -> bool:
-        """Whether an eval has an open alert about drift, which shows these changes if any."""
+        """Whether an eval has an open drift alert that shows all of `changes`."""
         alerts = (one for one in self.store.open_incidents(job.name) if one.topic == "drift")
         return any(set(changes) <= set(changes_in(one.findings)) for one in alerts)
 
@@ -165,7 +165,7 @@ class Acceptor:
     def _changed_cases(
         self, job: str, pattern: str, changes: Sequence[str]
     ) -> dict[str, Sequence[str]]:
-        """The ids to accept in each case. A notice is taken only where nothing else is wrong."""
+        """The change ids to accept, by case. A failing case's notices count only if named."""
         last = self.store.history(job, limit=1, finished=True)
         cases = last[0].result.cases if last and last[0].result else []
         newest = last[0].id if last else None
@@ -180,7 +180,7 @@ class Acceptor:
             ids = [each for each in ids if each in changes or not changes]
             if ids and fits(case.name, pattern):
                 found[case.name] = ids
-        # An undo opens an alert again, although the last run passed under the accept.
+        # An undo reopens an alert, even though the last run passed while the change was accepted.
         undone = {one.case for one in self.store.acceptances(job) if one.undone_after == newest}
         for alert in self.store.open_incidents():
             is_back = alert.job == job and alert.topic == "case" and alert.case in undone
@@ -213,7 +213,7 @@ class Acceptor:
                 return _done(one)
         drift = [each for each in shown.result.findings if each.is_drift] if shown.result else []
         if drift and self._has_ended(shown, runs):
-            # An old message's command must not accept a drop that came later.
+            # A command copied from an old alert must not accept a later drop.
             raise ConfigError(
                 f"The drift that run {shown.id} showed has ended since. See: dejarun alerts list"
             )
@@ -222,10 +222,10 @@ class Acceptor:
             if drift
             else f"No drift is confirmed. The baseline of {new.job} starts again."
         )
-        return Proposal(replace(new, changes=wanted, findings=_bare(drift)), effect)
+        return Proposal(replace(new, changes=wanted, findings=_no_advice(drift)), effect)
 
     def _has_ended(self, shown: StoredRun, runs: list[StoredRun]) -> bool:
-        """Whether a later run found no drift, other than through an accept that was undone."""
+        """Whether a later run found no drift. Runs under an undone acceptance do not count."""
         undone = [one for one in self.store.acceptances(shown.job) if one.undone]
         return any(
             run.result and run.result.cases and not any(f.is_drift for f in run.result.findings)
@@ -247,10 +247,10 @@ class Acceptor:
             if not (undone := [one for one in same if one.case == case and one.undone]):
                 raise
             plan = _baseline_edit(undone[-1])
-        # The stored findings are the ones that were shown, and that its alert holds.
+        # Prefer the run's stored findings: the person saw those, and the alert holds them.
         findings = [f for f in result.findings if f.change in new.changes] if result else plan.shown
         file = os.path.relpath(os.path.abspath(plan.file), self.deployment.root)
-        new = replace(new, findings=_bare(findings), file=file, edit=msgspec.to_builtins(plan))
+        new = replace(new, findings=_no_advice(findings), file=file, edit=msgspec.to_builtins(plan))
         if result and any(each.severity == "breaking" for each in findings):
             new = replace(new, impact=result.impact, impact_detail=result.impact_detail)
         return Proposal(new, f"This changes {file}, which you then commit.", plan.diff)
@@ -292,7 +292,7 @@ def _last_act(one: Acceptance) -> tuple[bool, datetime]:
     return not one.undone, one.undone or one.at
 
 
-def _bare(findings: list[Finding]) -> list[Finding]:
+def _no_advice(findings: list[Finding]) -> list[Finding]:
     """Copy findings without the advice to accept them."""
     return [replace(each, remedy=None, accept=None) for each in findings]
 

@@ -31,7 +31,7 @@ class Bisection(Struct):
     """The result of a search for the first failing commit, as `--json` prints it."""
 
     job: str
-    commit: str | None  # None if skipped commits leave several
+    commit: str | None  # None if skipped commits leave several candidates
     candidates: list[str]  # the earliest known to fail, then the skipped ones before it
     description: str  # the first candidate's author, date and subject
     cases: list[CaseResult]  # the cases that fail there

@@ -47,7 +47,7 @@ from dejarun.workers.local import LocalWorkers
 _KEY = r"(?:model|prompt|git|prices|env\.[^\s=,]*)\s*="
 _FORMS = "model=NAME, prompt=FILE, env.NAME=VALUE, git=REF or prices=INPUT/OUTPUT"
 _MOST_REASONS = 3
-_PATIENCE = 20  # pairs in a row without two verdicts
+_PATIENCE = 20  # stop after this many pairs in a row that lack a verdict
 
 
 @dataclass
@@ -126,13 +126,13 @@ class SideTotals(Struct):
 
 
 class ChangedCase(Struct):
-    """A case that one side passed more often, in its pairs with two verdicts."""
+    """A case that one side passed more often. Only pairs with a verdict on both sides count."""
 
     case: str
     pairs: int
     a_passed: int
     b_passed: int
-    command: str | None  # shows a pair that differed
+    command: str | None  # the command that shows a pair that differed
 
 
 class Comparison(Struct):
@@ -141,10 +141,10 @@ class Comparison(Struct):
     job: str
     verdict: Verdict
     difference: float | None  # B's pass rate minus A's
-    interval: tuple[float, float]  # 95%, however early it stopped
+    interval: tuple[float, float]  # a 95% interval, valid however early the test stopped
     margin: float
-    pairs: int  # with a verdict on both sides
-    one_sided: int  # with a verdict on one
+    pairs: int  # pairs with a verdict on both sides
+    one_sided: int  # pairs with a verdict on only one side
     no_verdict: int
     trials: int
     more_trials: int | None  # how many more a verdict would take, if undecided
@@ -178,12 +178,12 @@ class _OpenSide:
     agent: str
     commit: str | None
     trials: list[FinishedTrial] = field(default_factory=list)
-    replaced: dict[str, str] = field(default_factory=dict)  # the model asked in place of each
+    replaced: dict[str, str] = field(default_factory=dict)  # each model's replacement
 
     def add(self, trial: FinishedTrial) -> None:
         """Count a trial. Raises ConfigError once `model=NAME` has replaced a second model.
 
-        Only the traces say which models to leave alone, and the agent may ask others today.
+        The models to leave alone are taken from the traces, but today's agent may use others.
         """
         self.trials.append(trial)
         if (swap := self.runner.model) and trial.result.trace:
@@ -198,7 +198,7 @@ class _OpenSide:
 
 
 def _replaced(swap: ModelSwap, location: str) -> Iterator[str]:
-    """The models that a trial's agent asked for and did not get. Its trace has them as asked."""
+    """Yield the models that the swap replaced in a trial. Its trace holds the original names."""
     trace = storage.read(location)
     faked = by_fakes(trace)
     for call in trace.calls:
@@ -272,7 +272,7 @@ def _changed(name: str, pairs: list[_Pair]) -> ChangedCase:
 
 @dataclass
 class _PairedRun:
-    """The pairs that the test has read, and why no more were run."""
+    """The pairs given to the sequential test so far, and why the run stopped early."""
 
     test: SequentialTest
     pairs: list[_Pair] = field(default_factory=list)
@@ -292,7 +292,7 @@ def _run_pairs(
 ) -> _PairedRun:
     """Run pairs of trials until the test is settled or a limit is reached.
 
-    Pairs are read in the order of their start: those that end first are no fair sample.
+    Pairs are counted in the order they started, since the quickest ones are a biased sample.
     """
     run, began = _PairedRun(SequentialTest(margin)), time.monotonic()
     rounds = ((case, number) for number in count(1) for case in dice.sample(cases, len(cases)))
@@ -374,7 +374,7 @@ def compare(
             dice=random.Random(seed),
             progress=progress,
         )
-    findings += [*_doubts(run, cases, (a, b), job.spec), *b.runner.workers.notices]
+    findings += [*_caveats(run, cases, (a, b), job.spec), *b.runner.workers.notices]
     if run.stopped and not run.test.is_settled:
         findings.insert(0, run.stopped)
     return _result(DeploymentRedactor(deployment), job, (a, b), run, len(cases), seed, findings)
@@ -485,10 +485,10 @@ def _left_out(
     return [Finding("not_run", "notice", message, remedy=remedy)] if names else []
 
 
-def _doubts(
+def _caveats(
     run: _PairedRun, cases: list[PreparedCase], sides: tuple[_OpenSide, _OpenSide], suite: EvalSuite
 ) -> Iterator[Finding]:
-    """Yield what a reader must know before acting on the verdict."""
+    """Yield the notices that a reader needs before acting on the verdict."""
     if idle := sum(case.controls.doing_nothing == "pass" for case in cases):
         message = f"{idle} of {plural(len(cases), 'case')} would pass a model that does nothing, "
         message += "so a side that does less can look better"
@@ -517,7 +517,7 @@ def _doubts(
 def _sent_alike(a: TrialReport, b: TrialReport) -> bool:
     """Whether two trials' agents asked for the same model, with the same prompt and tools.
 
-    A second model is asked later, so the requests after equal answers count too.
+    Later requests are compared too, since an agent may call a second model later on.
     """
     changed, _ = sent.compare(*(sent.case_digests([each.requests]) for each in (a, b)))
     return a.versions == b.versions and changed.isdisjoint(("model", "prompt", "tool_schema"))

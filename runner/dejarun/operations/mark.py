@@ -37,7 +37,7 @@ from dejarun.trace.events import Mark, Trace
 from dejarun.trace.storage import marks
 from dejarun.workers.local import LocalWorkers
 
-# What an eval would run: its agent, if that is known, and its cases. A string says why it cannot.
+# An eval's agent name, if known, and its cases; or a string that says why the eval cannot run.
 _Choice = tuple[str | None, list[PreparedCase]] | str
 S = TypeVar("S", bound=Spec)
 
@@ -50,7 +50,7 @@ _AS_A_NUMBER = re.compile(r"\d[.,]?\d*E[+-]\d+")
 class Uptake(Struct):
     """Whether one eval will check a failed run, and if not, why."""
 
-    job: str | None  # None where no eval could
+    job: str | None  # None if no eval applies
     checks: bool
     message: str
 
@@ -59,11 +59,10 @@ NO_EVAL = Uptake(None, False, 'No eval takes it up. Add "seed: {}" to an eval of
 
 
 class Evals:
-    """Says what a deployment's evals will do with failed runs.
+    """Predicts which of a deployment's evals will check a failed run.
 
-    With `rehearse` it chooses their cases as a run would, which reads every trace and imports each
-    agent in its suite's sandbox. Without it, as on a page, it goes by their last runs and says what
-    it cannot know.
+    With `rehearse` it chooses cases as a real run would, which reads every trace and imports each
+    agent in its suite's sandbox. Without it, as on a web page, it estimates from the last runs.
     """
 
     def __init__(
@@ -187,7 +186,7 @@ class _Expectations(Spec):
 
 
 class Marking(NamedTuple):
-    """A mark that is checked and redacted, and the copy of a trace that it is for."""
+    """A checked and redacted mark, with the copy of the trace that it will be added to."""
 
     location: str
     trace: Trace
@@ -200,8 +199,8 @@ def mark(
 ) -> list[Marking]:
     """Mark each of these copies of one trace.
 
-    A tool that the run did not have may be a newer one, so it is refused only if its name is near
-    to one of the run's, or with `known_tools`.
+    An expectation may name a tool that the run did not have, since it may be new. That is refused
+    only if the name looks like a typo, or if `known_tools` is set.
     """
     return _apply(list(_markings(traces, locations, label, known_tools)))
 
@@ -235,7 +234,7 @@ def unmark(locations: Sequence[str], call: int | None, by: str | None) -> list[T
 
 
 def undo(locations: Sequence[str], mark_id: str, by: str | None) -> None:
-    """Take back one mark, in every copy of its trace. To do so twice is no error."""
+    """Take back one mark, in every copy of its trace. Doing so twice is harmless."""
     read = {location: storage.read(location) for location in locations}
     made = (each for trace in read.values() for each in marks.ever_made(trace))
     if (chosen := next((each for each in made if each.id == mark_id), None)) is None:
@@ -250,7 +249,7 @@ def undo(locations: Sequence[str], mark_id: str, by: str | None) -> None:
 
 
 def expectations_in(text: str) -> list[Expectation]:
-    """Read a tool's name, plain words for a judge, or YAML as a case has it under `expect`."""
+    """Parse expectations from a tool's name, a sentence for the judge, or a case's YAML."""
     text = text.strip()
     key = _FIRST_KEY.match(text)
     kinds = list(Expectation.model_fields)
@@ -260,7 +259,7 @@ def expectations_in(text: str) -> list[Expectation]:
     )
     if text.startswith(("- ", "-\n", "[", "{")) or is_key:
         indented = "".join(f" {line}\n" for line in text.split("\n"))
-        return _bound(f"expect:\n{indented}", _Expectations).expect
+        return _validated(f"expect:\n{indented}", _Expectations).expect
     tool = _TOOL_NAME.fullmatch(text.removesuffix("."))
     return [Expectation.model_validate({"calls": tool[0]} if tool else {"judge": text})]
 
@@ -271,7 +270,7 @@ def label_of(row: dict[str, Any], by: str | None = None) -> Label:
     if isinstance(expect := given.pop("expect", None), str):
         expect = [each.plain() for each in expectations_in(expect)] if expect.strip() else None
     given = {"by": by, "expect": expect or []} | given
-    return _bound(json.dumps(given, ensure_ascii=False), Label)
+    return _validated(json.dumps(given, ensure_ascii=False), Label)
 
 
 def _rows(file: Path) -> Iterator[tuple[int, str | tuple[list[str], list[str]]]]:
@@ -326,7 +325,7 @@ def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
                 f"cell {index + 1} has no column name of its own. "
                 "Name each column once, and put quotes around a text that holds the separator."
             )
-        if cell and name and name not in Label.model_fields:  # it might say that the run was good
+        if cell and name and name not in Label.model_fields:  # it could mean the run was good
             known = ", ".join(Label.model_fields)
             raise ConfigError(f'the column "{name}" is not one of {known}. Rename or delete it.')
         row |= {name: cell} if name and cell else {}
@@ -340,8 +339,8 @@ def _csv_row(names: list[str], cells: list[str]) -> dict[str, Any]:
     return row | {"match": re.findall(r"[^,;\s][^,;\n]*", row.get("match", ""))}
 
 
-def _bound(text: str, model: type[S]) -> S:
-    """Validate text as a configuration file is, with no variables and no place in the messages."""
+def _validated(text: str, model: type[S]) -> S:
+    """Validate YAML like a configuration file, but expand no variables and cite no lines."""
     text = text.encode(errors="replace").decode()  # a client may have cut an emoji in two
     try:
         bound = bind(parse_document(text.replace("${", "$${"), Path("-")), model)
@@ -391,7 +390,7 @@ def _unknown_tools(trace: Trace, expect: list[Expectation], refuse: bool) -> Ite
 
 
 def _apply(markings: list[Marking]) -> list[Marking]:
-    traces: dict[str, Trace] = {}  # one for each file, so that a repeated row is seen as such
+    traces: dict[str, Trace] = {}  # shared by a file's rows, so that a repeated row is noticed
     for each in markings:
         marks.append(each.location, traces.setdefault(each.location, each.trace), each.mark)
     return markings

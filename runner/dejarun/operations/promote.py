@@ -58,9 +58,9 @@ def promote(
         entry, warnings = _draft(job, trace, others)
         file = _copy(job, trace, name, undo)
         try:
-            case = _list(loaded, job, file, name, entry, undo)
+            case = _add_case(loaded, job, file, name, entry, undo)
         except UnsafeLayout as error:
-            undo.pop_all()  # the entry to add names the copy
+            undo.pop_all()  # keep the copy, since the entry that the user must add names it
             raise ConfigError(f"Copied to {shown(file)}, but it is no case yet.\n{error}") from None
         undo.pop_all()
     return Promotion(job, file, case, entry, warnings)
@@ -180,7 +180,7 @@ def _create(file: Path, data: bytes, mode: int, undo: ExitStack) -> None:
         raise ConfigError(f"{shown(file)} cannot be created ({error.strerror}). {remedy}") from None
 
 
-def _list(
+def _add_case(
     loaded: Deployment,
     job: Job[Any],
     file: Path,
@@ -188,7 +188,7 @@ def _list(
     entry: dict[str, Any],
     undo: ExitStack,
 ) -> str:
-    """Give the file an entry, unless a glob takes it in as it is. Returns the case's name."""
+    """Add the file to the suite's cases, unless a glob covers it, and return the case's name."""
 
     def names(job: Job[Any]) -> list[str]:
         return [case for case, path, _ in trace_cases(job) if path == file]

@@ -36,20 +36,20 @@ URL_VARIABLE = "PROVIDER_URL"
 _SAMPLE = 20  # traces of each agent that are read
 _REPEAT = 3
 _JUDGE_TOKENS = 600
-_BUDGET_NIGHTS = 5  # a run that looks low spends up to three times as many trials again
-# A vendor's usual variable is named only for that vendor's own host, so no other gets its key.
+_BUDGET_NIGHTS = 5  # a suspected drop adds up to three times the usual trials
+# A vendor's API key variable is used only with its own host, so no other host gets that key.
 _VENDORS = {
     "api.openai.com": ("openai", "OPENAI_API_KEY"),
     "api.anthropic.com": ("anthropic", "ANTHROPIC_API_KEY"),
 }
-# The names of each vendor's models. A rebuilt run's format does not show whose model it asked.
+# Patterns of each vendor's model names. A rebuilt import's format does not show its vendor.
 _OWN_MODELS = {"openai": r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)", "anthropic": "claude-"}
 _OTHER_KEY = "PROVIDER_API_KEY"
 
 
 @dataclass
 class Starter:
-    """The files to create, and what their owner has to know."""
+    """The job files that `init` will create, and notes for the user."""
 
     agents: int = 0
     files: dict[Path, str] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Starter:
 
 @dataclass
 class _ModelUse:
-    """How an agent asks its model, going by its latest runs."""
+    """The API, model and token use that an agent's traces show."""
 
     api: str
     model: str | None
@@ -105,7 +105,7 @@ def check_provider(deployment: Deployment, url: str) -> None:
 
 
 def _evaluated_by(deployment: Deployment, job: Job[EvalSuite]) -> set[str | None]:
-    """The agents that an eval is about. It is empty for a direct eval that seeds from them all."""
+    """The agents that an eval tests. It is empty for a direct eval that seeds from all agents."""
     suite = job.spec
     if suite.seed and (suite.seed.agent or suite.provider):
         return {suite.seed.agent} - {None}
@@ -120,7 +120,7 @@ def _evaluated_by(deployment: Deployment, job: Job[EvalSuite]) -> set[str | None
 
 def _model_use(runs: list[Summary], api: str | None) -> _ModelUse | None:
     apis, models, tokens = Counter[str](), Counter[str](), list[float]()
-    # The newest too, as content capture may just have been turned on.
+    # Always include the newest runs, as content capture may just have been turned on.
     for summary in runs[:_SAMPLE] + runs[_SAMPLE :: max(1, len(runs) // _SAMPLE)]:
         with suppress(TraceError, KeyError):
             trace = storage.read(summary.location)
@@ -159,14 +159,14 @@ def _eval(
     failures = len(found.chosen)
     cases = max(1, min(seed.max_cases, failures + min(seed.reference, len(found.others))))
     night = _rounded(_REPEAT * (cases * use.tokens + failures * _JUDGE_TOKENS))
-    # New failures become cases too.
+    # The budget allows for a full suite, since new failures become cases.
     fullest = _REPEAT * seed.max_cases * (use.tokens + _JUDGE_TOKENS)
     budget = _rounded(max(_BUDGET_NIGHTS * night, fullest))
     host = urlsplit(provider or "").hostname or ""
     api, key = _VENDORS.get(host, (use.api, _OTHER_KEY))
     url = _quoted(provider) if provider else f'"${{{URL_VARIABLE}}}"'
     address = f'url: {url}\n  api: {api}\n  api_key: "${{{key}{"" if host in _VENDORS else ":-"}}}"'
-    # A model that the provider cannot have is not asked for: the eval waits for a name.
+    # If the provider cannot serve the recorded model, the user must name one in a variable.
     is_served = use.model and (host not in _VENDORS or re.match(_OWN_MODELS[api], use.model))
     model = _quoted(use.model or "") if is_served else '"${PROVIDER_MODEL}"'
     chosen = "" if is_served else f"\n  model: {model}"

@@ -28,8 +28,8 @@ from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import Step, timeline
 from dejarun.trace.turns import unanswered_tools
 
-_QUIET_SECONDS = 3600  # after its last line, a run with no end may still be going on
-_MOST_READ = 200  # traces with one reason; older ones count with the commonest group among those
+_QUIET_SECONDS = 3600  # an unfinished run counts as active for this long after its last line
+_MOST_READ = 200  # traces read per failure reason; older ones join that reason's largest group
 
 
 class TraceLookup:
@@ -52,7 +52,7 @@ class TraceLookup:
         return self.with_id(given)
 
     def with_id(self, given: str) -> list[str]:
-        """The copies of the trace with this id. Any text is safe, as none is taken for a path."""
+        """The locations of the trace with this id. The id is never read as a path."""
         return copies(given, [self.folder, self.trials], self.suite_files())
 
     def suite_files(self) -> list[Path]:
@@ -125,12 +125,12 @@ def redact_stored(
     redactor = redactor_for(trace, own.model_dump(), personal, secrets=deployment.secrets)
     data = redact_again(trace.data, redactor)
     for stand_in, raw in redactor.raws.items():
-        # A value as short as the day of a birth is any figure elsewhere.
+        # Skip very short values, such as a day of birth, which would match unrelated numbers.
         if (len(raw) > 3 or stand_in.kind == "name") and raw.encode() not in removed.values:
             removed.add(raw.encode(), stand_in.kind)
     if data == trace.data or dry_run:
         return data != trace.data
-    # Its recorder would go on writing to the file that was replaced.
+    # An active run cannot be rewritten: its recorder would keep writing to the old file.
     is_fresh = (
         os.path.isfile(location) and os.path.getmtime(location) > time.time() - _QUIET_SECONDS
     )
@@ -142,7 +142,7 @@ def redact_stored(
 
 
 def redact_history(store: Store, removed: Known, *, dry_run: bool = False) -> int:
-    """Take these values out of the stored results and alerts, and count those that quoted one."""
+    """Remove these values from stored results and alerts, and return how many held one."""
 
     def without_them(text: str) -> str:
         data, parts, done = text.encode(errors="surrogatepass"), [], 0
@@ -155,17 +155,17 @@ def redact_history(store: Store, removed: Known, *, dry_run: bool = False) -> in
 
 
 class FailureGroup(Struct):
-    """Runs of one agent that failed in the same way, but for ids, amounts and dates."""
+    """Runs of one agent that failed in the same way, apart from ids, amounts and dates."""
 
     id: str  # stays the same as runs come and go
     agent: str | None
-    reason: str  # the example's
+    reason: str  # the newest run's reason
     error: str | None  # the type of the exception
     tool: str | None  # the tool of the marked call
     count: int
     first_seen: datetime
     last_seen: datetime
-    example: str  # the id of the newest
+    example: str  # the newest run's id
     covered_by: list[str]  # "job/case"
 
 

@@ -1,4 +1,4 @@
-"""What can be wrong with a deployment beyond its YAML: its code, traces and baselines."""
+"""Check the parts of a deployment beyond its YAML: its code, traces and baselines."""
 
 import os
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ def _check_store(url: str, faults: Faults) -> None:
         storage.open(url).check()
     except NoDriver as error:
         faults.problems.append(str(error))
-    except BucketError as error:  # files are often checked where the store is out of reach
+    except BucketError as error:  # only a warning: `check` often runs with no access to it
         faults.warnings.append(str(error))
 
 

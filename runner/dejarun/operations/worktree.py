@@ -31,13 +31,13 @@ from dejarun.workers.local import LocalWorkers
 _IMPORT_SECONDS = 120
 _CODE = (".py", ".pyc", ".so", "__pycache__")
 _MANIFEST = ".git/dejarun.json"
-# Set inside a git hook. They would point the copy's commands at the user's checkout.
-_OF_ANOTHER_CHECKOUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+# Git sets these inside a hook. They would point the copy's git commands at the user's checkout.
+_CHECKOUT_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 def git(folder: Path, *arguments: str) -> str:
     """Run git and return what it printed. Raises ConfigError with git's own words."""
-    env = {key: value for key, value in os.environ.items() if key not in _OF_ANOTHER_CHECKOUT}
+    env = {key: value for key, value in os.environ.items() if key not in _CHECKOUT_VARIABLES}
     try:
         done = subprocess.run(
             ["git", "-c", f"core.hooksPath={os.devnull}", *arguments],
@@ -132,7 +132,7 @@ def _check_out(source: Path, copy: Path, commit: str) -> None:
     Submodules come from the user's own clones of them, so nothing is fetched.
     """
     git(copy, "checkout", "--quiet", "--force", "--detach", commit)
-    git(copy, "clean", "-xdffq")  # bytecode and submodules of the commit before
+    git(copy, "clean", "-xdffq")  # remove the previous commit's bytecode and submodules
     for path, pinned in _submodules(copy, commit).items():
         # Git keeps the clone of a submodule that has since been moved or removed.
         kept = source / git(source, "rev-parse", "--git-path", "modules")
@@ -147,7 +147,7 @@ def _check_out(source: Path, copy: Path, commit: str) -> None:
                 f'Commit {commit[:12]} has its submodule "{path}" at {pinned[:12]}, which is not '
                 "here. Fetch it: git submodule update --init --recursive, then git fetch in it."
             )
-        else:  # the user's checkout does without it too
+        else:  # the user's checkout lacks this submodule too
             shutil.rmtree(copy / path, ignore_errors=True)
 
 
@@ -163,13 +163,13 @@ def _holds(repository: Path, commit: str) -> bool:
 
 
 class Worktree:
-    """One commit's files. Workers that it opens import from them, and start among them."""
+    """A temporary checkout of one commit. Calling it opens workers that run its code."""
 
     def __init__(self, repository: Repository, top: Path) -> None:
         self.repository, self.top = repository, top
 
     def check_out(self, commit: str) -> None:
-        git(self.top, "clean", "-xdffq")  # first, so that nothing is written through a link
+        git(self.top, "clean", "-xdffq")  # remove our links first, so none is written through
         _check_out(self.repository.top, self.top, commit)
         for name in self._local_data:
             with suppress(FileExistsError, FileNotFoundError, NotADirectoryError):
@@ -191,15 +191,15 @@ class Worktree:
     ) -> Workers:
         env = dict(env or {})
         given = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-        listed = [self._twin(Path(each)) or each for each in given if each]
-        editable = filter(None, (self._twin(Path(each)) for each in sys.path if each))
+        listed = [self._matching_folder(Path(each)) or each for each in given if each]
+        editable = filter(None, (self._matching_folder(Path(each)) for each in sys.path if each))
         env["PYTHONPATH"] = os.pathsep.join(map(str, dict.fromkeys([*listed, *editable])))
         env[VARIABLE] = str(self.top / _MANIFEST)
         if sandbox:  # the agent's relative paths now lead into this tree
             twins = filter(None, (self._place_of(Path(each)) for each in sandbox.paths))
             sandbox = replace(sandbox, paths=(*sandbox.paths, *map(str, twins)))
-        root = self._twin(self.repository.root) or self.top
-        opened = LocalWorkers(root, cwd=self._twin(Path.cwd()))
+        root = self._matching_folder(self.repository.root) or self.top
+        opened = LocalWorkers(root, cwd=self._matching_folder(Path.cwd()))
         return opened(concurrency=concurrency, env=env, sandbox=sandbox)
 
     def foreign_code(self, workers: Workers, agent: str) -> str | None:
@@ -215,7 +215,7 @@ class Worktree:
         path, top = path.resolve(), self.repository.top
         return self.top / path.relative_to(top) if path.is_relative_to(top) else None
 
-    def _twin(self, path: Path) -> Path | None:
-        """The same folder in this tree, if the commit has it."""
+    def _matching_folder(self, path: Path) -> Path | None:
+        """The folder of this tree that matches one in the user's checkout, if it exists."""
         twin = self._place_of(path)
         return twin if twin and twin.is_dir() else None

@@ -1,4 +1,4 @@
-"""Replay one trace against the agent's current code. This runs where the agent may run."""
+"""Replay one trace against the agent's current code. This runs in a worker."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -20,7 +20,7 @@ from dejarun.redaction.redactor import Redactor
 from dejarun.trace.events import Trace
 from dejarun.trace.reader import parse_trace
 
-_DENIALS = ("sandbox_denied", "process_blocked")  # that an import or a setup went on after
+_DENIALS = ("sandbox_denied", "process_blocked")  # an import or a setup may survive these
 
 
 class ReplayTask(Struct, omit_defaults=True):
@@ -29,7 +29,7 @@ class ReplayTask(Struct, omit_defaults=True):
     job: str
     case: str
     agent: str
-    trace: str  # its text
+    trace: str  # the trace's text
     source: str
     setup: str | None = None
     places: dict[str, str] = {}  # `file:line` of "agent" and "setup"
@@ -71,7 +71,7 @@ def load_code(task: ReplayTask) -> tuple[Any, Any]:
 
 
 def _replay(task: ReplayTask, trace: Trace) -> Assessment:
-    # Imported first, and on the real clock: its tools decide whether the trace is stale.
+    # Import the agent first, on the real clock: its tools decide whether the trace is stale.
     agent, setup = load_code(task)
     run = ReplayMode(
         trace,

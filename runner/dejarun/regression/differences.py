@@ -31,9 +31,9 @@ _MODEL_PARTS = {
 class Difference(Struct, frozen=True):
     """One way in which two runs differ."""
 
-    what: str  # the same for every run that changed in this way
+    what: str  # a heading, shared by every run that changed in this way
     lines: tuple[str, ...]
-    acts: bool = False  # what the agent did, as against what it was told or said
+    acts: bool = False  # whether the agent's actions changed, and not only text
 
 
 def differences(old: Trace, new: Trace) -> list[Difference]:

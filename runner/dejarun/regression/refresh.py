@@ -61,7 +61,7 @@ def choose(job: Job[Any], patterns: Sequence[str]) -> list[SuiteCase]:
             )
             raise ConfigError(f'"{job.name}" has no case "{pattern}". {remedy}')
         chosen.update(fitting)
-    # Two cases may rest on one file, which can be replaced only once.
+    # Two cases may share one file, which can be replaced only once.
     by_file = {c.path.resolve(): c for c in reversed(cases) if not patterns or c.name in chosen}
     return list(reversed(by_file.values()))
 
@@ -74,7 +74,7 @@ class Refresher:
         # An eval's trace keeps its answers, since they hold the failure that it tests for.
         self.keeps_answers = options.keep_answers or job.has_trials
         self._drafts = deployment.settings.state / "drafts"
-        self.draft_of: dict[str, Path] = {}  # by case; each is named by a digest of the old trace
+        self.draft_of: dict[str, Path] = {}  # each case's draft file
         self._lender = Lender(deployment, job, datetime.now(UTC))
         self._fatal: Refreshed | None = None
 
@@ -118,7 +118,7 @@ class Refresher:
             else Fallbacks(fakes=job.spec.fakes),
         )
         if options.accept and (options.live_reads or not self.keeps_answers):
-            # What is accepted is what was reviewed: a live answer would not come again.
+            # Accept the draft that was reviewed, since a second live run would differ.
             with suppress(TraceError):
                 task.draft = read_text(draft)
         return task

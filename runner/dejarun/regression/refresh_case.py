@@ -37,7 +37,7 @@ _INCIDENTAL = ("ms", "source", "request", "lane", "until", "sets_order")
 
 
 def keep_unchanged_lines(old: str, new: str) -> str:
-    """Return `new` with the old trace's own bytes for each line that says the same."""
+    """Return `new`, with each line whose meaning is unchanged copied exactly from `old`."""
     old_texts = [line for line in old.encode().splitlines() if line.strip()]
     before, after = ([*map(_parsed, each)] for each in (old_texts, new.encode().splitlines()))
     _reuse_message_ids(before, after)
@@ -62,9 +62,9 @@ def _key(line: Line) -> bytes:
 
 
 def _begins_to_keep(before: list[Line], kept: set[int]) -> dict[int | None, list[int]]:
-    """The `begin` lines to keep, by the kept line that follows each.
+    """The old `begin` lines to keep, keyed by the index of the next kept line.
 
-    A call that is answered from a trace writes no `begin` of its own.
+    The new trace lacks them, since a call that is answered from a trace writes no `begin`.
     """
     calls = {before[at]["n"] for at in kept if before[at]["type"] == "call"}
     found: dict[int | None, list[int]] = {}
@@ -108,7 +108,7 @@ def _renumber(request: Any, ids: dict[int, int]) -> None:
             shared[key] = as_ranges([ids[at] for pair in ranges for at in range(*pair)])
 
 
-# "refused": the run happened, and must not become the trace. "error": it could not be made.
+# "refused": the agent ran, but its new trace is not acceptable. "error": it could not run.
 State = Literal["changed", "unchanged", "refused", "error"]
 
 _REDACTED = Difference("values that today's rules redact", ())
@@ -140,7 +140,7 @@ class Refreshed(Struct):
     problem: Finding | None = None
     text: str = ""
     differences: list[Difference] = []
-    outdated: list[str] = []  # tools whose answers are from before their schema changed
+    outdated: list[str] = []  # tools whose results predate a change to their schema
     from_draft: bool = False
     fatal: bool = False  # the model will refuse every other case too
     notices: list[Finding] = []
@@ -149,7 +149,7 @@ class Refreshed(Struct):
 def refresh_case(task: RefreshTask) -> Refreshed:
     harness.prepare_worker()
     try:
-        # A client keeps a placeholder, so none is set where the model will be asked.
+        # Use placeholder keys only if no model is asked, since a client keeps its first key.
         with placeholder_keys(strict=not task.live_reads) if task.keep_answers else nullcontext():
             return _refresh(task)
     except TraceError as error:
@@ -165,7 +165,7 @@ def _refresh(task: RefreshTask) -> Refreshed:
         status = replay_with_own_keys(replay).status
         if status == "pass" or (task.only == "stale" and status == "fail"):
             return Refreshed("unchanged")
-    load_code(replay)  # which may configure more rules
+    load_code(replay)  # importing the agent may configure more redaction rules
     redactor = redactor_for(stored, settings.redact, replay.redact, secrets=task.secrets)
     hidden = redact_again(stored.data, redactor)
     old = parse_trace(hidden, replay.source)
@@ -202,7 +202,7 @@ def _judged(task: RefreshTask, run: TrialMode, old: Trace, text: str) -> Refresh
     if problem := _new_failure(old, new):
         return Refreshed("refused", problem, differences=found)
     text += _marks(old, new) if task.keep_answers else ""
-    # The old lines say which calls overlapped then, and that may no longer do.
+    # The old lines record which calls overlapped, so check that the trace replays with them.
     if not _why_not_replayed(replay, tidy := keep_unchanged_lines(old.data.decode(), text)):
         text = tidy
     elif problem := _why_not_replayed(replay, text):
@@ -242,10 +242,9 @@ def _why_not_replayed(replay: ReplayTask, text: str) -> Finding | None:
 
 
 def _misplaced_answer(old: Trace, new: Trace) -> Finding | None:
-    """A finding if an unchanged conversation was served the answer to another.
+    """A finding if an unchanged request was served another request's recorded answer.
 
-    An edited request takes the next recorded answer. So does an added one, and then each later
-    answer comes a turn early.
+    Recorded answers are served in order, so an added request shifts every later answer by a turn.
     """
 
     def exchanges(trace: Trace) -> Iterator[tuple[int, str, str]]:
@@ -286,7 +285,7 @@ def _new_failure(old: Trace, new: Trace) -> Finding | None:
 def _marks(old: Trace, new: Trace) -> str:
     """The old trace's marks, as lines for the new one.
 
-    With the same answers it is the same failure, though its call may have another number.
+    The same answers give the same failure, so the marks still apply. Their calls are renumbered.
     """
     if not old.marks:
         return ""

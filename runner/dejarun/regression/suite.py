@@ -84,7 +84,7 @@ def run(job: Job[ReplaySuite], context: JobContext) -> JobResult:
 
 
 def task_for(deployment: Deployment, job: Job[Any], case: SuiteCase) -> ReplayTask:
-    """Make the task that replays a case, as a strict dry run in an eval. Raises TraceError."""
+    """Make the task that replays a case. An eval's is a strict dry run. Raises TraceError."""
     suite, path, root = job.spec, case.path, deployment.root
     require_trace(job, case.spec, path)
     task = ReplayTask(
@@ -125,7 +125,7 @@ def in_order(
 ) -> Iterator[tuple[C, R]]:
     """Yield each case with its result. At most `ahead` later ones are started, to save memory.
 
-    Once `stopped` gives a result, that is the result of each case that no worker has taken.
+    Once `stopped` returns a result, every case that has not started gets that result.
     """
 
     def begin(case: C) -> Future[R | WorkerFailure] | R:

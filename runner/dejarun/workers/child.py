@@ -62,7 +62,7 @@ def _answer(function: str, payload: Any, unconfined: str) -> bytes:
 
 
 def describe(error: BaseException) -> str:
-    """An error's text, with the innermost place that is not the machinery of an import."""
+    """An error's text, with the innermost file and line outside the import machinery."""
     what = "".join(traceback.format_exception_only(error)).strip()
     ours = (__file__, harness.__file__, importlib.__file__, pkgutil.__file__, "<")
     frames = traceback.extract_tb(error.__traceback__)
@@ -71,7 +71,7 @@ def describe(error: BaseException) -> str:
 
 
 def _keep_from_children(job: int) -> None:
-    """Keep the socket from child processes, which would make a crash look like a hang."""
+    """Close the job's socket in child processes. Left open, it makes a crash look like a hang."""
 
     def disconnect() -> None:
         with open(os.devnull, "rb") as nowhere:
@@ -82,7 +82,7 @@ def _keep_from_children(job: int) -> None:
 
 
 def import_problem(reference: str) -> str | None:
-    """What keeps this function from being imported and what to do about it, if anything."""
+    """Why this function cannot be imported and how to fix that, or None if it can be."""
     harness.prepare_worker()
     module, _, name = reference.partition(":")
     try:
@@ -107,7 +107,7 @@ def import_problem(reference: str) -> str | None:
 
 def file_of(reference: str) -> str:
     """The file of this name's module, or "" if it cannot be imported."""
-    import_problem(reference)  # whoever calls the function reports that
+    import_problem(reference)  # imports it; a failure is reported when the function is called
     return getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None) or ""
 
 
@@ -146,7 +146,7 @@ def _distrust_fresh_caches() -> None:
 
 
 class Copy(Struct):
-    """A commit's files, and the places where today's version of them can be found."""
+    """The location of a commit's temporary copy, and of the user's current code."""
 
     top: str
     checkout: str
@@ -154,7 +154,7 @@ class Copy(Struct):
 
 
 class _CommitFinder:
-    """Sends an import that leads into the checkout, as an editable install's does, to the copy."""
+    """Redirects imports from the user's checkout, as in an editable install, to the copy."""
 
     def __init__(self, manifest: str) -> None:
         with open(manifest, "rb") as file:
@@ -177,7 +177,7 @@ class _CommitFinder:
         return spec
 
     def foreign_code(self) -> str | None:
-        """A message, once any module has come from today's code in place of the commit's."""
+        """A message if any module was imported from today's code and not the commit's."""
         for name in sys.modules.keys() - self._checked:
             self._checked.add(name)
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")

@@ -38,15 +38,15 @@ from dejarun.workers.local import LocalWorkers
 FORMAT = 3
 _TASK = "dejarun.take"
 _MOST_LOSSES = 3  # how often one task may be lost, since it may be what kills its workers
-_SPARE_PROCESSES = 2  # so that jobs which take turns in a slot are not imported for each task
+_SPARE_PROCESSES = 2  # kept so that jobs which share a slot need not import their code again
 
 # All of these are in seconds.
 _SOCKET_SECONDS = 5
 _WANTED_SECONDS, _SERVED_SECONDS, _OUTCOME_SECONDS = 15, 5, 60  # until each kind of key expires
-_LOOK, _REMIND = 0.25, 30  # between a job's looks at a ticket, and before it queues that again
-_LEAST_PATIENCE, _MOST_PATIENCE = 10, 120  # of a job that no worker serves
-_RENEW, _SHORTEST_HOLD, _LONGEST_HOLD = 0.5, 3, 10  # of a worker's hold on a ticket
-_IDLE = 30  # until a worker's unused process is ended
+_POLL, _REQUEUE = 0.25, 30  # how often a job polls a ticket, and how often it requeues one
+_LEAST_PATIENCE, _MOST_PATIENCE = 10, 120  # how long a job waits when no worker serves it
+_RENEW, _SHORTEST_HOLD, _LONGEST_HOLD = 0.5, 3, 10  # how often a hold is renewed, and its length
+_IDLE = 30  # how long a worker keeps an unused process
 
 _HOLD = """
 if redis.call('exists', KEYS[1]) == 0 then return 0 end
@@ -66,14 +66,14 @@ class Ticket(Struct):
     """A task, as it waits in Redis."""
 
     format: int
-    run: str  # the tasks of one run may share a process, and no others may
+    run: str  # only tasks of the same run may share a process
     env: str  # a digest of the suite's "env", which the worker's copy must match
     task: Task
-    sandbox: str = "on"  # its mode: what it admits comes from the worker's copy of the suite
+    sandbox: str = "on"  # only the mode; the rules come from the worker's copy of the suite
 
 
 class Standing(NamedTuple):
-    """How far a ticket has come."""
+    """The state of a ticket in Redis."""
 
     finished: bool
     posted: bool
@@ -204,7 +204,7 @@ class _Broker(Celery):  # type: ignore[misc]
 
 
 class _Threads(TaskPool):  # type: ignore[misc]
-    """Wakes Celery's event loop when a slot comes free, which would take it up to a second."""
+    """A thread pool that wakes Celery when a slot is free. Celery alone may take a second."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -258,7 +258,7 @@ class Consumer:
         if jobs == self._jobs or not self.ready.is_set():
             return
         for job in jobs - self._jobs:
-            # Also for the next connection, in case there is none now.
+            # Select the queue too, so that it is consumed after a reconnection.
             queues.select_add(queues[_queue_of(job)])
             consumer.call_soon(consumer.add_task_queue, _queue_of(job))
         for job in self._jobs - jobs:
@@ -268,7 +268,7 @@ class Consumer:
         self._worker.pool.wake()
 
     def stop(self) -> None:
-        """Take no more tickets. The thread ends once those in hand are done."""
+        """Take no more tickets. The thread ends once the running ones are done."""
         state.should_stop = 0  # an exit status
         self._worker.pool.wake()
 
@@ -307,7 +307,7 @@ class RemoteWorkers:
 class _Pool(Workers):
     """The workers of one job on a broker.
 
-    Each thread sees one task through, so `concurrency` holds however many workers there are.
+    Each thread waits for one task, so at most `concurrency` run, however many workers there are.
     """
 
     def __init__(self, remote: RemoteWorkers, concurrency: int, sandbox: Sandbox | None) -> None:
@@ -336,14 +336,14 @@ class _Pool(Workers):
             body = interface.encode(
                 Ticket(FORMAT, self._run_id, self._env_digest, hidden, self._mode)
             )
-            return self._see_through(ticket, body, task.timeout)
+            return self._await_outcome(ticket, body, task.timeout)
         except Exception as error:
             return Outcome(failure="raised", message=f"the task could not be sent: {error}")
         finally:
             with suppress(RedisError):
                 self._tickets.withdraw(ticket)
 
-    def _see_through(self, ticket: str, body: bytes, timeout: float) -> Outcome:
+    def _await_outcome(self, ticket: str, body: bytes, timeout: float) -> Outcome:
         last_hope = send_at = time.monotonic()
         was_held, losses = False, 0
         while not self._over.is_set():
@@ -364,8 +364,8 @@ class _Pool(Workers):
                     # in the queue is harmless.
                     if standing.served and now >= send_at:
                         self._send(ticket)
-                        send_at = now + min(timeout, _REMIND)
-                if answer := self._tickets.outcome(ticket, _LOOK):
+                        send_at = now + min(timeout, _REQUEUE)
+                if answer := self._tickets.outcome(ticket, _POLL):
                     return self._read(answer)
                 if standing.served or standing.held:
                     last_hope, self._ever_served = now, True
@@ -378,18 +378,15 @@ class _Pool(Workers):
                     f"the broker at {self._tickets.address} cannot be used "
                     f'({str(error).rstrip(".")}). Check Redis, and "broker" in the configuration'
                 )
-                self._over.wait(_LOOK)
+                self._over.wait(_POLL)
             if time.monotonic() - last_hope > self._patience(timeout):
-                # For the whole run, or each of its tasks would wait as long again.
+                # Give up on the whole run, or each remaining task would wait just as long.
                 self._why_over = Outcome(failure="unavailable", message=trouble)
                 self._over.set()
         return self._why_over
 
     def _patience(self, timeout: float) -> float:
-        """How long to wait for the cluster.
-
-        It is longer once the run is under way, to sit out a restart.
-        """
+        """The seconds to wait for the cluster. A run under way waits longer, for a restart."""
         longer = min(timeout, _MOST_PATIENCE) if self._ever_served else 0
         return max(longer, _LEAST_PATIENCE)
 
@@ -486,7 +483,7 @@ class Slots:
     def _run(self, run: str, admitted: Admitted, hold: "_Hold") -> Outcome | None:
         process = self._process(run, admitted)
         future = process.workers.submit(admitted.task)
-        if not self._outlast(future, hold, time.monotonic() + admitted.task.timeout):
+        if not self._hold_until_done(future, hold, time.monotonic() + admitted.task.timeout):
             process.workers.close()
             return None
         with self._lock:
@@ -494,7 +491,7 @@ class Slots:
             self._idle.append(process)
         return future.result()
 
-    def _outlast(self, future: Future[Outcome], hold: "_Hold", deadline: float) -> bool:
+    def _hold_until_done(self, future: Future[Outcome], hold: "_Hold", deadline: float) -> bool:
         while hold.renew(deadline - time.monotonic()) and not self.abandoning.is_set():
             if wait([future], _RENEW).done:
                 return True
@@ -526,7 +523,7 @@ class _Hold:
     def renew(self, seconds_left: float) -> bool:
         """Renew the hold on a ticket.
 
-        Out of Redis's reach, the task goes on only until another worker could be given it.
+        If Redis is unreachable, this returns True only until the last hold expires.
         """
         try:
             return self.take(min(max(seconds_left, _SHORTEST_HOLD), _LONGEST_HOLD))

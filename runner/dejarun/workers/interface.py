@@ -1,9 +1,9 @@
-"""How a job calls a function in a worker, wherever that runs.
+"""How a job calls a function in a worker, on this machine or another.
 
-A worker's function is a module-level function of one argument. Its annotations say what travels
-to it, as JSON. The argument is whole, since a worker may share no disk with the job. For a
-cluster worker to check, its `job` names the job that asks, and its `agent`, `setup` and `checks`
-name all the user's code that will be imported.
+The function is at module level and takes one argument, which is sent as JSON according to its
+annotations. The argument must be self-contained, since a worker may share no disk with the job. Its
+`job` names the calling job, and its `agent`, `setup` and `checks` name all the user's code to
+import, so that a cluster worker can check them.
 """
 
 import json
@@ -57,7 +57,7 @@ class Task(Struct):
 
 
 class Outcome(Struct):
-    """The end of a task, as it travels back."""
+    """A task's result or failure, as a worker sends it back."""
 
     value: Any = None
     failure: FailureKind | None = None
@@ -82,12 +82,12 @@ STOPPED = Outcome(failure="unavailable", message="the workers were stopped")
 
 
 class Workers:
-    """The workers of one run of a job. A subclass gives `run`."""
+    """The workers of one run of a job. A subclass implements `run`."""
 
     def __init__(self, concurrency: int, sandbox: Sandbox | None = None) -> None:
         self._sandbox = sandbox
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="dejarun-worker")
-        self.notices: list[Finding] = []  # for the job
+        self.notices: list[Finding] = []  # to add to the job's findings
 
     def call(self, function: Callable[[A], R], argument: A, timeout: float) -> R | WorkerFailure:
         outcome = self.run(Task(reference_to(function), msgspec.to_builtins(argument), timeout))
@@ -127,7 +127,7 @@ class Workers:
 
 
 class OpenWorkers(Protocol):
-    """Where a job gets its workers from."""
+    """A factory that opens the workers for one run of a job."""
 
     def __call__(
         self,
@@ -136,7 +136,7 @@ class OpenWorkers(Protocol):
         env: Mapping[str, str] | None = None,
         sandbox: Sandbox | None = None,
     ) -> Workers:
-        """Workers that import the user's code afresh, and are stopped when the block ends."""
+        """Open workers that import the user's code afresh. Use the result in a `with` block."""
 
 
 def reference_to(function: Callable[..., Any]) -> str:
@@ -145,7 +145,7 @@ def reference_to(function: Callable[..., Any]) -> str:
 
 @cache
 def types_of(function: Callable[..., Any]) -> tuple[Any, Any]:
-    """What a worker's function takes and gives."""
+    """The argument type and return type of a worker's function."""
     hints = get_type_hints(function)
     gives = hints.pop("return", Any)
     return next(iter(hints.values()), Any), gives

@@ -1,4 +1,4 @@
-"""Workers on this machine, as the job sees them: processes that are kept for one run of it."""
+"""Worker processes on this machine, which are kept for one run of a job."""
 
 import json
 import os
@@ -85,7 +85,7 @@ class _Pool(Workers):
         super().close()
         for worker in [self._idle.get() for _ in self._workers]:
             worker.end_process()
-            self._idle.put(worker)  # a task that comes late is told so, and not left waiting
+            self._idle.put(worker)  # so that a late task gets STOPPED, and does not wait for ever
 
 
 class _Worker:
@@ -108,7 +108,7 @@ class _Worker:
                 self._process = self._process or self._start()
         except (OSError, ValueError) as error:
             return Outcome(failure="unavailable", message=f"no worker could be started: {error}")
-        if task.function not in self._imported:  # off the task's clock
+        if task.function not in self._imported:  # the import is not part of the task's timeout
             if (outcome := self._ask(task.function, None, _START_SECONDS)).failure:
                 return outcome
             self._imported.add(task.function)
@@ -119,7 +119,7 @@ class _Worker:
         return replace(outcome, unconfined=self._unconfined)
 
     def stop(self) -> None:
-        """Give up the task in hand, and take no other. Any thread may call this."""
+        """Abandon the running task, and take no more. Any thread may call this."""
         with self._lock, suppress(OSError):
             self._is_stopped = True
             if self._process:

@@ -9,7 +9,7 @@ this, since stuck C code never lets it run.
 import gc
 
 if __name__ == "__main__":
-    gc.disable()  # importing makes no garbage, and many objects to look through for it
+    gc.disable()  # imports create many objects and no garbage, so collecting only wastes time
 
 import os
 import shutil
@@ -41,7 +41,7 @@ def supervise(
     """Call `work` in a child, and return its exit status once it ends or `stop` can be read.
 
     `work` is told why the kernel does not confine it, or None if it does. With no `sandbox`, as for
-    a canary's own tools, nothing is held back.
+    a canary's own tools, nothing is blocked.
     """
     is_wanted = sandbox is not None and sandbox.mode != "off"
     why = why_unavailable() if is_wanted else "it is off"
@@ -66,14 +66,14 @@ def supervise(
             return confined()
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # for processes that leave the group, as MCP servers do
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # adopt orphans that leave the group, as MCP servers do
     if (child := os.fork()) == 0:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if ours:
             ours.close()
         _exit_with(confined)
     on_start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child has its own, from the terminal
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends the child its own SIGINT
     supervisor = Supervisor(policy, copies, ours, child) if ours else None
     try:
         if supervisor and theirs:

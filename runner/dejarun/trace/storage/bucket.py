@@ -36,7 +36,7 @@ class Bucket:
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
         with self._errors():
-            if not self._fs.async_impl:  # one with real folders, such as SFTP
+            if not self._fs.async_impl:  # a store with real folders, such as SFTP
                 self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._fs.pipe_file(path, data)
 

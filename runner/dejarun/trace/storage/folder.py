@@ -89,7 +89,7 @@ class Page(NamedTuple):
 
 
 class Policy(msgspec.Struct):
-    """What a deployment wants kept. Recorders prune too, and read no configuration."""
+    """The retention policy that is stored beside the traces, as recorders read no config."""
 
     seconds: Annotated[float, msgspec.Meta(gt=0, le=4e9)]
     keep: list[str] = []  # names of files
@@ -110,7 +110,7 @@ class TraceFolder:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(as_path(location))
-        self.unreadable: list[str] = []  # what the last listing had to pass over, and why
+        self.unreadable: list[str] = []  # a message for each trace that the last listing skipped
 
     def create(
         self,
@@ -121,7 +121,7 @@ class TraceFolder:
     ) -> FileSink:
         """Create a trace's file.
 
-        The limits are for the uploader, which prunes a bucket in the recorder's place.
+        Only a bucket uses `retention` and `max_disk`, which it passes to its spool and uploader.
         """
         path = os.path.join(self.location, file_name(header, at))
         if not os.path.exists(os.path.join(self.location, ".gitignore")):
@@ -130,7 +130,7 @@ class TraceFolder:
 
     def _prepare(self) -> None:
         os.makedirs(self.location, mode=0o700, exist_ok=True)
-        # A folder that holds other things keeps its mode, and git keeps seeing those things.
+        # If the folder holds other files, keep its permissions, and do not hide them from git.
         names = os.listdir(self.location)
         ours = all(name.startswith(_OWN_FILES) or _NAME.fullmatch(name) for name in names)
         if ours:
@@ -185,7 +185,7 @@ class TraceFolder:
         earliest = _stamp(query.since) if query.since else ""
         last = next(filter(None, map(self._summarise, self.ids(before) if before else ())), None)
         found, count = [], 0
-        newest: builtins.list[str] = []  # a heap of the latest starts so far, one over `size`
+        newest: builtins.list[str] = []  # a heap of the `size` + 1 latest start times
         for stamp, path in sorted(files, reverse=True):
             if size and len(newest) > size and stamp < newest[0]:
                 total = len(files) - len(self.unreadable) if query == Query(inputs=True) else None
@@ -212,7 +212,7 @@ class TraceFolder:
         return None
 
     def agents(self) -> builtins.list[str]:
-        """The names of the agents, from one trace of each that the files' names tell apart."""
+        """The names of the agents. One trace is read for each agent in the file names."""
         one_each = {entry.name[17:].partition(".")[0]: entry.path for entry in self._entries()}
         rows = map(self._summarise, islice(one_each.values(), _MOST_AGENTS))
         return sorted({row.agent for row in rows if row and row.agent})
@@ -235,7 +235,7 @@ class TraceFolder:
         return sorted(found, reverse=True)
 
     def pack(self, now: datetime) -> None:
-        """Prepare for searches. A folder needs nothing."""
+        """Build the index that speeds up searches. Only a bucket has one."""
 
     def ids(self, prefix: str) -> dict[str, str]:
         """The run ids that start with the prefix, keyed by the location of their trace."""

@@ -1,8 +1,8 @@
-"""The index of a bucket: one entry for each run and mark, from whose name a listing is made.
+"""The index of a bucket: one object for each run and mark, whose names make up a listing.
 
-The names are stored data: see docs/object-storage.md. A name follows from its trace alone, so an
-upload that is repeated counts once, and writers need no lock. A search needs the body of every
-entry, so those of each past hour are also packed in one object.
+The names are stored data: see docs/object-storage.md. A name depends only on its trace, so a
+repeated upload counts once, and writers need no lock. A search needs the body of every entry, so
+each past hour's bodies are also packed into one object.
 """
 
 import os
@@ -50,8 +50,8 @@ class Details(msgspec.Struct):
     reason: str | None = None
     call: int | None = None
     at: datetime | None = None
-    # From format 2. A search downloads the trace of an entry that has no words.
-    mark: str | None = None  # its line
+    # These were added in format 2. If `words` is missing, a search downloads the trace.
+    mark: str | None = None  # the mark's line in the trace
     input: str | None = None
     words: str | None = None
     format: int = 1
@@ -94,11 +94,7 @@ class Entry(NamedTuple):
 
     @property
     def status(self) -> RunStatus:
-        """The run's status.
-
-        A mark that does not leave the run failed has the status that it does leave at the end of
-        its name.
-        """
+        """The run's status. A mark's is "failed", unless its `kind` ends with another status."""
         return cast(RunStatus, [*self.kind.split("-"), "failed"][3] if self.is_mark else self.kind)
 
     @property
@@ -192,7 +188,7 @@ class Index:
         while (limit is None or len(found) < limit) and (batch := list(islice(runs, size))):
             if query.search or (query.inputs and limit is None):
                 hours = sorted({hour_of(entry.stamp) for entry in batch} - packs.keys())
-                packs = dict(sorted(packs.items())[:1])  # the hour that this batch goes on with
+                packs = dict(sorted(packs.items())[:1])  # keep the hour still being read
                 packs |= zip(hours, self.bucket.each(self._packed, hours), strict=True)
             known = [(e, packs.get(hour_of(e.stamp), {}).get(e.name)) for e in batch]
             found += filter(None, self.bucket.each(lambda e: self._summary(*e, query), known))
@@ -237,11 +233,11 @@ class Index:
     def pack(self, now: datetime) -> None:
         """Pack the index entries of the newest hours that are over and have no pack.
 
-        An entry that comes later stays out.
+        An entry that arrives after its hour was packed is not added.
         """
 
         def body(entry: Entry) -> Details | None:
-            with suppress(msgspec.MsgspecError):  # a listing names it
+            with suppress(msgspec.MsgspecError):  # a listing reports the damaged entry
                 return self.details(entry)
             return None
 
@@ -274,7 +270,7 @@ class Index:
     def prune(self, cutoff: datetime, keep: Collection[str], *, dry_run: bool) -> list[str]:
         """Remove old runs, and return their ids.
 
-        A trace goes before its entries, by which a later prune finds it.
+        A trace is removed before its entries, so that an interrupted prune can find it again.
         """
         stamp, hours, removed = stamp_of(cutoff), self._hours([RUNS, FAILED]), []
         wanted = sorted(hour for hour in hours if stamp > f"{hour}0000000Z")
@@ -283,7 +279,7 @@ class Index:
             self.bucket.remove([f"{PACKS}/{name}" for name in packs])
         for entries in self._listings(wanted, hours):
             old = [entry for entry in entries if entry.stamp < stamp and entry.id not in keep]
-            # A trial is filed under the time it ran, and a mark on it under its original's.
+            # An old mark alone removes no trace: a trial's marks carry its original's time.
             ids = sorted({entry.id for entry in old if not entry.is_mark})
             removed += ids
             if not dry_run:

@@ -89,7 +89,7 @@ def append(location: str, trace: Trace, mark: Mark) -> None:
 def says_the_same(one: Mark, other: Mark) -> bool:
     """Whether two marks say the same, whoever made them and when.
 
-    Redaction numbers a hidden value anew for each mark.
+    Stand-ins in the reason are ignored, since redaction numbers them anew for each mark.
     """
     first, second = (
         replace(each, reason=stand_ins.IN_TEXT.sub("", each.reason), at=None, by=None)
@@ -137,7 +137,7 @@ def _call(trace: Trace, n: int | None) -> Call | None:
 
 
 def _arguments(trace: Trace, call: Call | None) -> Iterator[Any]:
-    """Yield the arguments of a call, of the tools around it, and of the model in its turn."""
+    """Yield the arguments that `match` may name: a call's, its parents', and its turn's."""
     if call is None:
         return
     if call.effect != "model":

@@ -62,7 +62,7 @@ class RemoteFolder(TraceFolder):
         return sink
 
     def upload(self, data: bytes) -> str:
-        """Store a whole trace at once, for a caller that can wait: a full spool drops traces."""
+        """Upload a whole trace now. This skips the spool, which drops traces when it is full."""
         location = self._location_of(header_in(data, "a new trace").id)
         ends = Ends.of(parse_trace(data, location))
         Index(self.location).upload(data, ends, stamp_of(ends.summary.arrived))
@@ -101,7 +101,7 @@ class RemoteFolder(TraceFolder):
         runs = index.runs(query)
         if before:
             runs = islice(dropwhile(lambda entry: entry.id != before, runs), 1, None)
-        # An entry's name settles its time and status. Other filters take a look at one more run.
+        # Names give time and status. With other filters, read one more run to see if more follow.
         is_filtered = bool(query.agent or query.tags or query.search)
         found = index.summaries(runs, query, size and size + (paged and is_filtered))
         more = len(found) > len(found[:size]) or (
@@ -135,14 +135,14 @@ class RemoteFolder(TraceFolder):
 
         Feedback can reach one host before the trace has left another.
         """
-        if why_missing(prefix):  # most likely it never will, so it is not waited for
+        if why_missing(prefix):  # it will probably never arrive, so do not wait
             return self.find(prefix)
         for seconds in (0, *_UPLOAD_WAITS) if _WHOLE_ID.fullmatch(prefix) else (0,):
             time.sleep(seconds)
             if len(found := self.ids(prefix)) == 1:
                 return min(found)
             if found:
-                return self.find(prefix)  # which names them
+                return self.find(prefix)  # raises an error that lists the matches
         raise TraceError(
             f'{self.location}: no trace has an id that starts with "{prefix}". If its host '
             "has yet to upload it, mark it again later. See: dejarun traces list"
@@ -185,7 +185,7 @@ class RemoteFolder(TraceFolder):
     def prune_as_declared(self, retention: timedelta | None, now: datetime) -> None:
         """Remove old traces in whole days, and a day late.
 
-        That way, recorders find nothing left to list where a daemon prunes as well.
+        Where a daemon also prunes, it gets there first, so recorders have nothing to list.
         """
         cutoff = (now - (retention or self.policy().retention)).astimezone(UTC)
         midnight = cutoff.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -205,7 +205,7 @@ def _with_line(text: str, line: str) -> str:
 
 
 def _parts(location: str) -> re.Match[str]:
-    """Split a trace's URL into that of its folder and its id."""
+    """Split a trace's URL into its folder's URL and its id."""
     if not (found := _LOCATION.fullmatch(checked_url(location))):
         raise TraceError(
             f"{location}: this is not the URL of a trace. Give an id from: dejarun traces list"

@@ -46,7 +46,7 @@ log = logging.getLogger("dejarun")
 _lock = threading.RLock()
 # Never closed: closing any descriptor of a file gives up all of a process's locks on it.
 _lock_files: dict[tuple[Path, int], int] = {}
-_own: set[str] = set()  # the live files of this process, whose locks do not bar it
+_own: set[str] = set()  # this process's live files, since it cannot detect its own locks
 _shippers: dict[tuple[str, str], "Shipper"] = {}
 _starting = threading.RLock()  # held while an uploader is started or stopped
 
@@ -120,7 +120,7 @@ class Spool:
         return []
 
     def waiting(self) -> list[str]:
-        """The traces that are ready to go, among them those of killed runs."""
+        """The names of the traces that are ready to upload, including those of killed runs."""
         self._take_older()
         ready = []
         for name in self.names():
@@ -136,7 +136,7 @@ class Spool:
     def _take_older(self) -> None:
         """Move in the traces that wait in older spools.
 
-        Each trace format has a spool of its own, as an older uploader cannot read a newer.
+        Each trace format has a spool of its own, as an old uploader cannot read a new format.
         """
         number, _, name = self.folder.name.partition("-")
         for each in range(1, int(number)):
@@ -162,7 +162,7 @@ class Spool:
     def trim(self, max_bytes: float) -> list[str]:
         """Drop traces until the rest fit, old successes first, and return their files' names.
 
-        No failure is dropped to make room for an open run, which may yet end well and go itself.
+        No failure is dropped to make room for an open run, which may succeed and then be dropped.
         """
         sizes = {}
         for name in self.names():
@@ -235,7 +235,7 @@ def _is_abandoned(path: Path) -> bool:
 
 
 class Shipper:
-    """The recorder's watch over one spool, which keeps it bounded and its uploader running."""
+    """A thread in the recorder that limits one spool's size and keeps its uploader running."""
 
     def __init__(self, url: str, spool: Spool) -> None:
         self.url, self.spool = url, spool
@@ -322,7 +322,7 @@ class Shipper:
     def _spawn(self, lock: int) -> int:
         """Start the uploader, and return its process id.
 
-        The lock is its standard input, and so is held for just as long as it lives.
+        The lock file is its standard input, so the lock is held until the uploader exits.
         """
         python = sys.executable
         if not os.path.basename(python or "").startswith(("python", "pypy")):  # as under uWSGI
@@ -386,13 +386,13 @@ class Shipper:
 
 
 def ship(url: str, spool: Spool, retention: timedelta | None, max_disk: int | None) -> None:
-    """Have a new trace in the spool uploaded."""
+    """Tell the spool's shipper that there is a new trace to upload, starting it if needed."""
     key = url, str(spool.folder)
     if (shipper := _shippers.get(key)) is None:
         fresh = Shipper(url, spool)
         if (shipper := _shippers.setdefault(key, fresh)) is fresh:
             shipper.start()
-            # A child of multiprocessing leaves by os._exit, which runs only these.
+            # A multiprocessing child skips atexit, and runs only multiprocessing's finalizers.
             if util := sys.modules.get("multiprocessing.util"):
                 util.Finalize(None, finish, exitpriority=0)
     shipper.retention, shipper.max_disk = retention, max_disk

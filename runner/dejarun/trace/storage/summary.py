@@ -1,4 +1,4 @@
-"""What a listing shows of a trace, read from the two ends of its file, and what it filters by."""
+"""The rows and filters of a listing. A row is read from the two ends of a trace's file."""
 
 import os
 import re
@@ -86,7 +86,7 @@ class Query(msgspec.Struct, frozen=True):
 
 
 class Ends(msgspec.Struct, gc=False):
-    """What the two ends of a trace say."""
+    """The summary, input and outcome of a trace, read from the start and end of its file."""
 
     summary: Summary
     arguments: dict[str, Any]
@@ -141,7 +141,7 @@ def summarise(path: str, query: Query) -> Summary | None:
     """A trace's row, if it fits the query. Raises TraceError, or OSError if the file is gone."""
     head, tail = _blocks(path)
     # A search rules out most files by their bytes, which costs far less than parsing them.
-    # A stream's chunks may split a word, so that needs a whole run which is no stream.
+    # That works only on a whole, finished file with no stream, as chunks may split a word.
     is_plain = query.search and head is tail and _END in head and b'"stream":"' not in head
     if is_plain and _lacks(head, _words(query.search)):
         return None
@@ -201,7 +201,7 @@ def _arguments(path: str, second_line: bytes) -> dict[str, Any]:
         with suppress(*UNREADABLE):  # it goes on past the block
             return _decode_input(second_line).arguments
     lines = []
-    with open(path, "rb") as file:  # its long texts are on the lines before it
+    with open(path, "rb") as file:  # the input's long texts are on earlier lines
         for line in file:
             lines.append(line)
             if line.startswith(_INPUT):

@@ -22,7 +22,7 @@ from dejarun.trace.storage.summary import Ends, Summary, read_ends
 _POLL = 0.1
 _LONGEST_PAUSE = 3.0
 _BATCH = 32
-_IDLE_SECONDS = 300.0  # without an upload; the next uploader has the agent's current environment
+_IDLE_SECONDS = 300.0  # exit when idle, so that the next uploader gets a fresh environment
 _PRUNE_EVERY = 3600.0
 
 

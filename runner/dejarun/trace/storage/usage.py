@@ -16,11 +16,11 @@ from dejarun.trace.storage.summary import read_ends
 
 HIGH, LOW = 0.9, 0.8  # shares of the limit
 _LEAST_GROWTH = 0.05  # the least growth between two measurements, as a share of the limit
-_STILL_OPEN = 3600.0  # seconds after its last line that a run with no end may yet go on
+_STILL_OPEN = 3600.0  # an unfinished run counts as active for this many seconds after a write
 
 
 def add(folder: TraceFolder, size: int) -> float:
-    """Count a finished trace in whole blocks. The total is infinite until it has been measured."""
+    """Add a trace's size to the folder's total and return that, or infinity if unmeasured."""
     block = os.statvfs(folder.location).f_frsize if hasattr(os, "statvfs") else 1
     with suppress(FileNotFoundError):
         return _change_total(folder, size + -size % (block or 1))
@@ -55,7 +55,7 @@ def make_room(folder: TraceFolder, limit: int, keep: Paths = ()) -> list[str]:
                     os.remove(path)
                     removed.append(path)
                 del sizes[path]
-            # A folder that is full of what must stay would otherwise be measured after every run.
+            # Cap the total, or a folder full of protected traces would be measured after each run.
             left = min(sum(sizes.values()), (HIGH - _LEAST_GROWTH) * limit)
             if _change_total(folder, left - before, start=True) <= HIGH * limit:
                 break  # else more runs have ended meanwhile
@@ -83,7 +83,7 @@ def surplus(folder: TraceFolder, sizes: dict[str, int], limit: int, keep: Paths)
             else:
                 chosen.append(path)
                 total -= sizes[path]
-    # Failures go only if they alone are too many: an open run may yet end well, and go itself.
+    # Remove no failure to make room for open runs, which may succeed and then be removed.
     total -= still_open
     for path in failed if total > HIGH * limit else ():
         if total > LOW * limit:
