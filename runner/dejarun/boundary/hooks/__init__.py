@@ -1,4 +1,4 @@
-"""Hooks into other libraries. The first agent or run puts them in; outside a run they are idle."""
+"""Hooks into other libraries, installed by the first agent or run and idle outside a run."""
 
 import sys
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def _patch(module: ModuleType) -> None:
 
 
 class _PatchOnImport:
-    """An import finder, since importing every library up front would cost each user seconds."""
+    """An import finder that patches a library on import. Importing them all would take seconds."""
 
     def __init__(self) -> None:
         self._finding = local()

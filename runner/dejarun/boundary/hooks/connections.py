@@ -1,4 +1,4 @@
-"""Notes the connections that a recorded run uses outside any call, whatever client opens them."""
+"""The socket hook, which notes where a recording connects outside any recorded call."""
 
 import os
 import socket
@@ -15,8 +15,8 @@ from dejarun.boundary.hooks.policy import needs
 _MOST = 1000
 _MOST_IN_A_RUN = 20
 
-_hosts: dict[str, str] = {}  # by the addresses that they were last resolved to
-_unseen: dict[int, tuple[int, str]] = {}  # by descriptor: the socket's inode, and where it leads
+_hosts: dict[str, str] = {}  # the host name that last resolved to each IP address
+_unseen: dict[int, tuple[int, str]] = {}  # each noted socket's inode and target, by descriptor
 
 
 @needs("socket.connect", "socket.connect_ex", "getaddrinfo")
@@ -65,10 +65,7 @@ def _connecting(sock: Any, address: Any) -> None:
 
 @cache
 def _watch_sends(kind: Any) -> None:
-    """Watch what sockets send.
-
-    A client keeps its connection, so later runs use it without opening one.
-    """
+    """Hook a socket class's sends, since a later run may reuse a connection that is still open."""
     for name in ("send", "sendall"):
         _before(kind, name, _sending)
 

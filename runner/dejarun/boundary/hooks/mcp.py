@@ -1,8 +1,8 @@
 """The hooks into the MCP client: its session, its transports and its caches.
 
-The session's hook is below its middleware. A handshake is one call, `mcp/(connect)`, which a
-session that is older than the run makes at its first use. So a trace does not depend on when the
-session was opened. A replay opens no transport until a call is allowed to go live.
+The session is hooked below its middleware. A handshake is recorded as one call, `mcp/(connect)`.
+A session opened before the run makes that call at its first use, so a trace does not depend on
+when the session was opened. A replay opens no transport until a call is allowed to go live.
 """
 
 import inspect
@@ -47,7 +47,7 @@ Params = Mapping[str, Any] | None
 Send = Callable[[], Awaitable[Any]]
 Server = str | list[str]  # a URL or a command, or "" for a transport that names neither
 
-_REQUESTS = "mcp.client.session:ClientSession.send_request"  # which every version sends through
+_REQUESTS = "mcp.client.session:ClientSession.send_request"  # every version sends through it
 _HANDSHAKES = ("initialize", "server/discover")
 _INITIALIZED = "notifications/initialized"
 _METHOD_NOT_FOUND = -32601
@@ -115,7 +115,7 @@ def _asking(server: str, method: str, params: Mapping[str, Any] | None) -> OpenC
 
 
 async def _stubbed(method: str, make_stub: Callable[[], Any]) -> Any:
-    """A stub as a result. A tool's is the value that it would return, or a whole MCP result."""
+    """Turn a stub into an MCP result. A tool's stub is its return value or a whole MCP result."""
     stub = make_stub()
     content = obj(stub).get("content")
     is_whole = isinstance(content, list) and all("type" in obj(block) for block in content)
@@ -150,7 +150,7 @@ def patch_session(module: Any) -> None:
 
 
 def _linking(link: type["_Link"], name: str, method: Method) -> Method:
-    """Link a session at its first use, also outside a run, since a run needs its handshake."""
+    """Wrap a method to give its session a `_Link`, even outside a run, to keep the handshake."""
 
     @wraps(method)
     async def linked(session: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +187,7 @@ def _validate_unrecorded(
 
 
 class _Link:
-    """What is known of one session's server. Making one reads every name that it will use."""
+    """The hook's state for one session. Its constructor fails if mcp lacks a name that it needs."""
 
     VALIDATE = "validate_tool_result"
 
@@ -200,7 +200,7 @@ class _Link:
         self._connecting: OpenCall | None = None
         self._recorded: dict[str, Any] | Exception | None = None
         self._greeting, self._listing = anyio.Lock(), anyio.Lock()
-        self._key = object()  # for `_count`, whose keys must not keep a run alive
+        self._key = object()  # a key for `_count` that, unlike `self`, keeps no run alive
         self._attach(session)
         self._server = _servers.get(id(self._stream), "")
         self._deployment = _Deployment(_address(self._server))
@@ -266,7 +266,7 @@ class _Link:
         return answer
 
     async def list_once(self, scope: Scope) -> None:
-        """List the tools, unless the run has. A listing that fails is not the agent's error."""
+        """List the tools, unless this run has already. A failure is hidden from the agent."""
         with suppress(Exception):
             async with self._listing:
                 if not _has_listed(scope, self._session):
@@ -328,7 +328,7 @@ class _Link:
     async def _handshake(self, scope: Scope, method: str, send: Send) -> Any:
         """Record or replay a client's handshake.
 
-        Both kinds of handshake make one call, since a client tries one and then the other.
+        `server/discover` and `initialize` share one call, since a client tries one, then the other.
         """
         if _count(scope, self._key) == 1:
             self._recorded = {}  # if the call is refused, a second try is not sent either
@@ -345,7 +345,7 @@ class _Link:
             with _carrying(self._connecting.scope if self._connecting else None):
                 return await send()
         except BaseException as error:
-            # One with a cause is a network error, after which the client gives up.
+            # An MCP error that has a cause is a network error, after which the client gives up.
             is_refusal = isinstance(error, self._refusal) and not error.__cause__
             will_try_again = method == "server/discover" and is_refusal
             if self._connecting and not will_try_again:
@@ -359,7 +359,7 @@ class _Link:
         return handshake[method]
 
     def _made_up_handshake(self, method: str, params: Params, send: Send) -> Any:
-        """Answer a session that a setup opens. The trace will say what its server is."""
+        """Make up a handshake for a session that a setup opens before the trace is known."""
         self._is_made_up = True
         answer: dict[str, Any] = {
             "protocolVersion": (params or {}).get("protocolVersion"),
@@ -385,7 +385,7 @@ class _Link:
 
 
 class _FirstVersionLink(_Link):
-    """A session of mcp 1.x, which has no dispatcher and does not keep its handshake."""
+    """The link for mcp 1.x, whose session has no dispatcher and does not keep its handshake."""
 
     VALIDATE = "_validate_tool_result"
 
@@ -475,7 +475,7 @@ def patch_client(module: Any) -> None:
 
 
 def _hook_connector(module: Any, scope: Scope, _: Method, client: Any, /, *args: Any) -> None:
-    """Treat a server in this process, or a transport of the user's, as mcp's own transports are."""
+    """Hook an in-process server or a user's own transport in the same way as mcp's transports."""
     server, connect = client.server, client._connect
     if isinstance(server, module.Server | module.MCPServer):
         if scope.run.may.go_live:  # it may be reached without any streams
@@ -497,9 +497,9 @@ async def _connect_carried(connect: Method, outages: "_Outages", stack: Any, *ar
 
 
 def _is_hooked(transport: Any, run: Run) -> bool:
-    """Whether a transport is one of mcp's own or leads to one, whose address is then compared.
+    """Whether a transport is or opens one of mcp's own, which is already hooked.
 
-    Its code shows that if it opens one itself. Otherwise only the trace can.
+    The transport's code shows this if it opens one directly. Otherwise only the trace can.
     """
     generator = getattr(transport, "gen", None)  # which `asynccontextmanager` keeps
     code = getattr(generator, "ag_code", None) or getattr(transport.__aenter__, "__code__", None)
@@ -542,7 +542,7 @@ async def _streams(connect: Method, server: Server, more: Any = ()) -> AsyncIter
     else:
         opened = _Carried(connect(), outages)
     async with opened as streams:
-        _servers.setdefault(id(streams[1]), server)  # a transport inside this one knows better
+        _servers.setdefault(id(streams[1]), server)  # an inner transport's address wins
         try:
             yield streams
         finally:
@@ -566,7 +566,7 @@ def _carrying(inside: Scope | None = None) -> Iterator[None]:
 
 
 class _Carried:
-    """A real transport, whose HTTP is not recorded and whose failures are."""
+    """A wrapper of a real transport that records its failures but not its HTTP requests."""
 
     def __init__(self, transport: Any, outages: "_Outages | None" = None) -> None:
         self._transport, self._outages = transport, outages
@@ -588,10 +588,10 @@ class _Carried:
 
 
 class _Outages:
-    """The connection failures of one transport.
+    """The recorder and replayer of one transport's connection failures.
 
-    They are raised by the client's `async with`, not by a request, so each is a call of its own.
-    It is made only when it happens, so a replay has to look for it.
+    The client's `async with` raises them, not a request, so each is recorded as a call of its own.
+    The agent never makes that call, so a replay has to look for it in the trace.
     """
 
     def __init__(self, scope: Scope, address: str) -> None:
@@ -599,7 +599,7 @@ class _Outages:
         self._due: OpenCall | None = None
 
     def record(self, error: BaseException, given: BaseException | None, *, was_open: bool) -> None:
-        """Record a failure, but not `given`, which only passed through from the agent's block."""
+        """Record a failure, leaving out `given`, the error that the agent's own block raised."""
         passing = _leaves(given) if given else []
         own = [e for e in _leaves(error) if isinstance(e, Exception) and e not in passing]
         run = self._scope.run
@@ -658,7 +658,7 @@ class _OnDemand:
         incoming, read_stream = anyio.create_memory_object_stream[Any]()
         with incoming, read_stream:
             async with anyio.create_task_group() as tasks:
-                # A task of its own, since anyio wants a transport left by the task that entered it.
+                # anyio requires one task to both enter and leave a transport, so it gets its own.
                 tasks.start_soon(self._connect_when_needed, connect, incoming)
                 outages.when_lost(partial(tasks.start_soon, outages.replay_loss))
                 yield read_stream, self, *more
@@ -763,7 +763,7 @@ def patch_pydantic_ai(module: Any) -> None:
 
 
 class _EmptyInEachRun:
-    """An attribute that a run reads as None until it has set it."""
+    """A descriptor for a cache attribute, which each run reads as None until that run sets it."""
 
     def __init__(self, name: str) -> None:
         self._name = name

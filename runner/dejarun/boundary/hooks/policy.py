@@ -1,7 +1,7 @@
 """How a hook is put into a library, and what happens to a run when the hook does not fit.
 
 The agent still works. A recording is marked incomplete, with one warning, and a replay, eval or
-dry run refuses, since it could not keep that library from the world.
+dry run refuses, since it could not stop that library's side effects.
 """
 
 import inspect
@@ -22,7 +22,7 @@ from dejarun.boundary.core.run import Run, current_scope, unhooked, untested
 from dejarun.common.codes import Code
 from dejarun.errors import DejarunError, raise_if_interrupted
 
-# By package: its distribution, and the oldest and newest release that the tests run on.
+# Each package's distribution name, and the oldest and newest release that the tests run on.
 SUPPORTED = {
     "agents": ("openai-agents", "0.17", "0.30"),
     "google.adk": ("google-adk", "1.21", "2.17"),
@@ -38,7 +38,7 @@ SUPPORTED = {
 
 
 def _check_version(module: str) -> None:
-    """Warn once if the module's library is outside the table. Traces are then tagged with it."""
+    """Warn once if the module's library is at a version outside `SUPPORTED`, and tag traces so."""
     package = _package(module)
     if package not in SUPPORTED or package in untested:
         return
@@ -83,16 +83,16 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 Patch = Callable[[Any], None]
 Method = Callable[..., Any]
-# It takes the scope, the original and its arguments, and gives what to call instead, or None.
+# A `Prepare` takes the scope, the original and its arguments, and returns a substitute or None.
 Prepare = Callable[..., Callable[[], Any] | None]
-# What using a name or a signature raises once a library has changed it.
+# These errors suggest that a library has changed a name or a signature that a hook relies on.
 MISFITS = (AttributeError, TypeError, ImportError)
 
 _wrappers: WeakSet[Method] = WeakSet()
 
 
 def needs(*names: str, used_through: str = "") -> Callable[[Patch], Patch]:
-    """Make a hook of a function that patches a module. `names` are the attributes it relies on.
+    """Turn a function that patches a module into a hook. `names` are the attributes it relies on.
 
     `used_through` names a method, as "module:Class.method", that every use of the library passes.
     With it, a hook that does not fit affects only the runs that call that method outside a tool.
@@ -124,7 +124,7 @@ def needs(*names: str, used_through: str = "") -> Callable[[Patch], Patch]:
 
 
 def intercepted(original: Method, prepare: Prepare, module: str = "") -> Method:
-    """The original, except that inside a run `prepare` may give something to call in its place.
+    """Wrap a function so that, inside a run, `prepare` may return a substitute to call instead.
 
     `prepare` never calls the original itself, so after a fault in it the original runs once.
     """
@@ -149,7 +149,7 @@ def intercept(owner: Any, name: str, prepare: Prepare) -> None:
 
 
 def report_misfit(scope: Scope | None, module: str, error: Exception) -> None:
-    """Deal with an error in a hook's own steps, which must not reach the agent as its own."""
+    """Report an error in a hook's own code, so that the agent does not take it for its own."""
     if isinstance(error, DejarunError):
         raise error
     raise_if_interrupted(error)
@@ -158,7 +158,7 @@ def report_misfit(scope: Scope | None, module: str, error: Exception) -> None:
 
 
 def refuse(run: Run, code: Code, what: str, remedy: str) -> NoReturn:
-    """Stop what a replay, eval or dry run cannot hold back, and leave it a finding."""
+    """Add a finding and raise, for an action that a replay, eval or dry run cannot make safe."""
     with run.lock:
         run.mode.on_blocked(code, what, remedy)
     raise DejarunError(f"{what}. {remedy}")
@@ -171,7 +171,7 @@ def refuse_if_unhooked(run: Run) -> None:
 
 
 def _why(module: str, error: Exception) -> str:
-    # The message of another error may hold the agent's data.
+    # Other errors are shown only by type, since their messages may hold the agent's data.
     cause = error if isinstance(error, MISFITS) else type(error).__name__
     return f"dejarun's hook does not fit {_release(module)} ({cause})"
 
@@ -227,7 +227,7 @@ def wrap_methods(kind: type, names: Iterable[str], wrap: Callable[[str, Method],
         method = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
         if not callable(method) or isinstance(method, staticmethod) or method in _wrappers:
             continue
-        wrapper = wrap(name, getattr(kind, name))  # which binds a wrapper of wrapt to the class
+        wrapper = wrap(name, getattr(kind, name))  # getattr binds a wrapt wrapper to the class
         _wrappers.add(wrapper)
         # A class may keep a second name for a method, to tell whether it has been overridden.
         aliases = [alias for alias, value in vars(kind).items() if value is method]
@@ -240,7 +240,7 @@ def intercept_methods(kind: type, names: Iterable[str], prepare: Prepare, module
 
 
 def watch_result(kind: type, name: str, see: Method, module: str) -> None:
-    """Call `see` with the scope, an async method's result and its arguments, in a run or not."""
+    """Wrap an async method to call `see(scope, result, *args)` after it, even outside a run."""
 
     def wrap(_: str, method: Method) -> Method:
         @wraps(method)

@@ -1,6 +1,6 @@
-"""Carries a run to the threads, pools and greenlets that it starts, which have no context.
+"""Hooks that pass a run on to the threads, pools and greenlets that it starts.
 
-Queues are watched too, to tell a worker that serves several runs.
+Queues are watched too, to detect a worker that serves several runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ def _carry_into(thread: Any, scope: Scope | None, route: Route | None) -> None:
 
     if scope:
         scope.run.has_threads = True
-    # A method, as `run` was: other libraries unwrap it, and pass the thread themselves.
+    # `run` must stay a bound method: other libraries unwrap it and pass the thread themselves.
     thread.run = MethodType(run_in_scope, thread)
 
 
@@ -136,10 +136,7 @@ def patch_gevent_pool(module: Any) -> None:
 
 
 def _carry_run(greenlet: Any, function: Any = None) -> None:
-    """Carry the current run into a greenlet.
-
-    Only dejarun's own variables are set, and the rest of its context stays as gevent leaves it.
-    """
+    """Pass the current run on to a greenlet, setting only dejarun's own context variables."""
     scope, route = SCOPE.get(), ROUTE.get()
     given = greenlet.gr_context
     if not (scope or route) or (given is not None and SCOPE in given):
@@ -176,7 +173,7 @@ def _watch(kind: type, put_name: str, get_names: list[str]) -> None:
 
 
 def _watched_get(get: Any) -> Any:
-    # Never a coroutine function: under `wait_for`, its body would run in another task.
+    # This must not be async: under `wait_for`, its body would then run in another task.
     @wraps(get)
     def watched_get(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (channel := _channel(queue)).is_pool:
@@ -190,5 +187,5 @@ def _channel(queue: Any) -> Channel:
     channel: Channel | None = vars(queue).get("_dejarun_channel")
     if channel is None:
         channel = vars(queue).setdefault("_dejarun_channel", Channel())
-        channel.is_pool = type(queue).__name__ == "LifoQueue"  # as urllib3 keeps its connections
+        channel.is_pool = type(queue).__name__ == "LifoQueue"  # urllib3 pools connections in one
     return channel

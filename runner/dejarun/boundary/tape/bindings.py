@@ -21,24 +21,24 @@ from dejarun.trace.events import Call, Trace
 from dejarun.trace.upgrade import under_todays_rules, with_packed_bytes
 
 _to_json = msgspec.json.Encoder().encode
-# What a raw value may look like where nothing marks it. The recording knew it from elsewhere.
+# These patterns match, by kind, a raw value that the recording hid but no rule spots in a replay.
 _UNMARKED = dict.fromkeys(SECRETS, r'[^\s"\\]{4,}') | {
     "name": r"[^\W\d_][\w'\u2019]+",
     "street": r'[^"\\,]{4,90}',
     "phone": r"\d{6,15}",
     "identity": r"[\w-]{4,30}",
 }
-_UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])\Z""")  # where earlier rules hid any value
-_REACHES = (1, 3, 8)  # words on each side of a stand-in, so the nearest count the most
+_UNDER_A_NAME = re.compile(r"""(?:[:=] ?|["'])\Z""")  # after this, old rules hid any value
+_REACHES = (1, 3, 8)  # windows of words around a stand-in; the nearest count in all three
 _ANY_VALUE = r'(?:[^"\\]|\\[^"n])+'
 _FIELD = re.compile(r"""\b(?!n[A-Z])([A-Za-z][\w-]*)\\*["']?[:=] ?\[?\\*["']?\Z""")
 
 
 class Bindings:
-    """One replay's raw values, each paired with the stand-in whose place it takes.
+    """The pairing of one replay's raw values with the stand-ins that they replace.
 
-    `trace` is under today's rules. What they hide of an older one is bound from the start, so
-    the agent is given what it always was, and nothing that the run stores holds it.
+    `trace` is redacted again under today's rules. Values that only today's rules hide are bound
+    from the start, so the agent still gets them and the run does not store them.
     """
 
     def __init__(self, trace: Trace, redact: dict[str, Any] | None = None) -> None:
@@ -69,11 +69,11 @@ class Bindings:
         return bool(held and held & {*self._recorded, *self.redactor.adopted.values()})
 
     def saw(self, data: bytes) -> None:
-        """Note stand-ins that the agent holds as they are, so that no raw value may claim them."""
+        """Note the stand-ins that the agent sent unchanged, so that no raw value may claim them."""
         self._given.append(data)
 
     def advice(self, answered: Iterable[Call]) -> str | None:
-        """What to do if the agent went another way because it was given a stand-in."""
+        """Advise which fields to allow, in case a stand-in made the agent diverge."""
         given = [self.trace.input, *(call.result for call in answered if call.effect != "model")]
         text = _to_json(self.restore(msgspec.to_builtins(given))).decode()
         matches = (match for match in IN_TEXT.finditer(text) if match.lastgroup != "email")
@@ -89,7 +89,7 @@ class Bindings:
         )
 
     def unify(self, recorded: bytes, redacted: bytes, *, nested: bool = False) -> bool:
-        """Whether the two are equal once raw values are bound. If so, they are bound."""
+        """Bind raw values to make the two requests equal, and return whether that was possible."""
         if recorded == redacted:
             return True
         if not stand_ins.may_hold(recorded):
@@ -153,7 +153,7 @@ class Bindings:
     def _value_at(
         self, live: str, at: int, recorded: re.Match[str], then: str
     ) -> tuple[str | None, int]:
-        """The raw value in the recorded stand-in's place, or that stand-in, and where it ends."""
+        """Read the live value at a recorded stand-in's place. Return it, or None, and its end."""
         wanted = stand_ins.from_match(recorded)
         if match := IN_TEXT.match(live, at):
             found = stand_ins.from_match(match)

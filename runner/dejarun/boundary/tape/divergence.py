@@ -32,7 +32,7 @@ _CANDIDATES = 200
 
 
 class Explainer:
-    """Writes the findings of one replay."""
+    """The writer of one replay's findings."""
 
     def __init__(self, tape: Tape, label: str | None = None, any_prompt: bool = False) -> None:
         self._label = label or os.path.basename(tape.trace.source).removesuffix(".jsonl")
@@ -69,7 +69,7 @@ class Explainer:
         )
 
     def declared_changes(self) -> list[str]:
-        """Which of its prompt and its model the agent declares otherwise than was recorded."""
+        """List which of the agent's declared "prompt" and "model" differ from the trace's."""
         agent, header = self.agent, self._tape.trace.header
         if agent is None or agent.name != header.agent:
             return []
@@ -110,7 +110,7 @@ class Explainer:
             shown = "" if call.effect == "model" else f" with {brief(args)}"
             return self.finding("unrecorded_call", where, what + shown, nearest=nearest)
         unused = [recorded for recorded in namesakes if recorded.n not in tape.used]
-        # A model request is one of a chain, so the next in it is the one to compare with.
+        # Model requests come in sequence, so compare only with the next unused one.
         candidates = unused[:1] if call.effect == "model" else unused[:_CANDIDATES]
         live = tape.comparable(call, args, any_prompt=loose)
         compared = (
@@ -168,7 +168,7 @@ def _parts(recorded: Call, args: Any) -> providers.RequestParts:
 
 
 def _has_other_history(recorded: Call, args: Any) -> bool:
-    """Whether a first request is longer or shorter, as it is when its store has moved on."""
+    """Whether the first model request has more or fewer earlier turns than the recorded one."""
     if recorded.effect != "model" or recorded.turn != 1:
         return False
     before, now = (len(earlier_turns(_parts(recorded, it).rest)) for it in (recorded.args, args))
@@ -201,7 +201,7 @@ def outcome_hint(differences: list[Change]) -> str | None:
 def _as_written(path: JsonPath) -> str:
     """A path within the result as a user writes it, without the steps that encoding adds."""
     steps = [step for step in path[1:] if not (isinstance(step, str) and step.startswith("$"))]
-    # An object's "fields" cannot be told from a key of that name, and works spelled out too.
+    # Encoding's "fields" step stays: it may be a real key, and the path works with it anyway.
     wild = tuple(... if isinstance(step, int) and len(steps) > 1 else step for step in steps)
     return format_path(wild).removeprefix("$").removeprefix(".")
 

@@ -1,4 +1,4 @@
-"""When two HTTP requests that are not model calls count as the same."""
+"""The rules for matching an HTTP request, other than a model call, to a recorded one."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def headers_of(call: Call | OpenCall) -> dict[str, Any]:
 
 
 def comparable(args: Any, headers: dict[str, Any], ignored: Sequence[JsonPath]) -> Any:
-    """The arguments with a form's fields by name, and without the parameters that do not count."""
+    """Normalise a request for matching: key form fields by name, and drop ignored parameters."""
     names = {".".join(map(str, path)) for path in ignored}
 
     def counts(name: str) -> bool:
@@ -72,7 +72,7 @@ def _form(body: Any, content_type: str) -> list[tuple[str, str]]:
         parts = f"\r\n{text}".split("\r\n--boundary") if isinstance(text, str) else []
         return [(name[1] if (name := _PART_NAME.search(part)) else "", part) for part in parts]
     is_form = content_type.startswith("application/x-www-form-urlencoded")
-    # urllib gives this type to any body, and in one that is no form the order does count.
+    # urllib gives any body this content type, so check that it is a form before ignoring order.
     if is_form and isinstance(body, str) and re.fullmatch(r"[^=&\s]+=\S*", body):
         return [_field(pair) for pair in body.split("&")]
     return []
@@ -81,7 +81,7 @@ def _form(body: Any, content_type: str) -> list[tuple[str, str]]:
 def telling_values(calls: Sequence[Call]) -> dict[str, set[str]]:
     """The headers that tell otherwise equal calls apart, with the values that they had."""
     each_calls = [headers_of(call) for call in calls]
-    # A client that is kept from run to run starts with the state that the last one left.
+    # Cookies and If-* headers may be left from an earlier run, so they count only if calls overlap.
     overlap = any(call.until for call in calls)
     return {
         name: values
@@ -93,7 +93,7 @@ def telling_values(calls: Sequence[Call]) -> dict[str, set[str]]:
 
 
 class Origins:
-    """Which recorded server each server of this run stands for, where a base URL has changed.
+    """A map from this run's servers to the recorded ones, for when a base URL has changed.
 
     A host that the code changed must still diverge. So only the port may differ, unless the
     environment names the new server. The pairs are one to one, and last for the run.
@@ -102,7 +102,7 @@ class Origins:
     def __init__(self, calls: Sequence[Call]) -> None:
         asked = (call for call in calls if call.kind == "http" and call.effect != "model")
         self._recorded = dict.fromkeys(origin_of(call.args["url"]) for call in asked)
-        self.moved: dict[str, str] = {}  # each origin of this run, and the recorded one
+        self.moved: dict[str, str] = {}  # maps an origin of this run to the recorded one
 
     def as_recorded(self, url: str) -> str:
         recorded = self.moved.get(origin_of(url)) if self.moved else None
@@ -120,7 +120,7 @@ class Origins:
             for scheme, host in _ORIGIN.findall(value)
         }
         for recorded in self._recorded:
-            # One that the environment still names has not moved: the code chose another.
+            # An origin that the environment still names has not moved: the code chose another.
             is_free = recorded not in named and recorded not in self.moved.values()
             if is_free and (origin in named or same_host(origin, recorded)):
                 yield recorded

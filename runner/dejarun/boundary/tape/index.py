@@ -1,4 +1,4 @@
-"""A trace's calls, looked up by what is asked, and used up in an order that they allow."""
+"""The index that finds a request's recorded call, and tracks which calls have been used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 from dejarun.trace.upgrade import is_left_out
 
-Group = tuple[int, str, str]  # parent, kind, and a name where that cannot hold a secret
+Group = tuple[int, str, str]  # parent, kind and name, but no HTTP name, as it may hold a secret
 
 _to_json = msgspec.json.Encoder().encode
 
@@ -41,11 +41,11 @@ def _is_unordered(call: Call) -> bool:
 class Calls(list[Call]):
     """Recorded calls, in their order."""
 
-    skipped = 0  # so many at its start are known to be used
+    skipped = 0  # how many calls at the start of the list are known to be used
     _telling: dict[str, set[str]] | None = None
 
     def nearest(self, headers: dict[str, Any]) -> "Calls":
-        """Those of these equal requests whose headers are most like the given, redacted ones."""
+        """Narrow these equal requests to those whose headers best match the redacted `headers`."""
         if self._telling is None:
             self._telling, self._nearest = http.telling_values(self), {frozenset[Any](): self}
         given = ((name, str(headers.get(name))) for name in self._telling)
@@ -71,7 +71,7 @@ class Tape:
         self.children: dict[int, Calls] = defaultdict(Calls)
         self._groups: dict[Group, Calls] = defaultdict(Calls)
         self._indexes: dict[tuple[Any, ...], dict[bytes, Calls]] = {}
-        self._departed: set[Group] = set()  # asked otherwise than recorded, at least once
+        self._departed: set[Group] = set()  # groups where a request was not the next recorded one
         calls = [call for call in trace.calls if not is_left_out(call, settings.ignore_http)]
         self.origins = http.Origins(calls)
         self._writes = msgspec.structs.replace(trace, calls=calls).writes()
@@ -132,7 +132,7 @@ class Tape:
     def next_if_identical(self, request: OpenCall, parent: int) -> Call | None:
         """The next recorded call of this name, if the request is the same byte for byte.
 
-        A faithful replay always asks for that one, and so needs no index.
+        This is the fast path: an unchanged agent always asks for that call, and needs no index.
         """
         group = self._group_of(request, parent)
         if request.problem or group in self._departed or _is_plain_http(request):
@@ -212,7 +212,7 @@ class Tape:
         return [call for call in self.children.get(parent, ()) if call.n not in self.used]
 
     def overtaken(self, recorded: Call) -> Iterator[Call]:
-        """Unused calls that had to come before this one."""
+        """Yield the unused calls that must come before this one, as one of the two is a write."""
         if not self._writes or _is_unordered(recorded):
             return
         earlier = self.children if recorded.n in self._writes else self._writes_in
@@ -231,7 +231,7 @@ class Tape:
 
 
 def _in_order_sent(recorded: Call, request: OpenCall) -> Any:
-    """A call's arguments in the request's order, as the reader puts its messages back last."""
+    """Order a recorded body's keys as the request does, since loading puts the messages last."""
     if not request.body_keys or not isinstance(body := recorded.args.get("body"), dict):
         return recorded.args
     return recorded.args | {"body": {k: body[k] for k in request.body_keys if k in body} | body}

@@ -22,14 +22,14 @@ from dejarun.net.event_streams import is_stream
 from dejarun.trace.codec import decoding, exceptions
 from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 
-# Seconds without progress after which today's code is taken not to overlap as the recorded did.
+# After this many seconds without progress, a replay stops waiting for calls to overlap as recorded.
 PATIENCE = 0.5
-_HEAD_START = 0.002  # for the thread before, to hand on its result
-_MOMENT = 0.001  # not zero, or a loop that polls would spin
-_real_sleep = time.sleep  # which a test or `skip_sleeps` may replace
+_HEAD_START = 0.002  # seconds for the previous call's thread to pass on its result
+_MOMENT = 0.001  # the length of a shortened sleep; at zero, a polling loop would spin
+_real_sleep = time.sleep  # saved, since a test or `skip_sleeps` may replace `time.sleep`
 _diverged: WeakSet[Run] = WeakSet()
 Step = tuple[str, int]  # "asked" or "answered", and the call's number
-_GRACE = 2.0  # seconds that a call which was given up on is held beyond its recorded time
+_GRACE = 2.0  # an abandoned call is held for this many seconds beyond its recorded time
 _setters: WeakKeyDictionary[Run, dict[object, tuple[object, Call]]] = WeakKeyDictionary()
 _cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], object]]] = WeakKeyDictionary()
 
@@ -170,7 +170,7 @@ def _reporting(call: OpenCall) -> Iterator[None]:
 
 
 def was_cut_short(call: OpenCall) -> bool:
-    """Whether the recorded call was given up on.
+    """Whether the recorded call was cancelled, or was unfinished when its run ended.
 
     Such a call must be as slow again, or its caller's timeout would not fire.
     """
@@ -212,7 +212,7 @@ async def wait_as_recorded_async(call: OpenCall) -> None:
 
 
 def on_waiting(run: Run, recorded: Call, cancel: Callable[[], object]) -> None:
-    """Register how to cancel a call, where what cancelled it is itself being replayed."""
+    """Have `cancel` called once the agent waits in this call, to replay what cancelled it."""
     _cancellers.setdefault(run, {})[recorded.n] = cancel
 
 
@@ -223,9 +223,9 @@ async def let_tasks_run() -> None:
 
 
 class Pacer:
-    """Holds back each answer until the steps that came before it in the recording are reached.
+    """A gate that holds each answer until the steps that preceded it in the recording are reached.
 
-    Answered at once, calls would end in the order that they began. Code that takes results as they
+    Without it, calls would end in the order that they began. Code that takes results as they
     come, or leaves work to a background task, would then not do what it did while recording.
     """
 

@@ -1,4 +1,4 @@
-"""Wrap a function of any of the four kinds, so that it stays that kind."""
+"""Wrap a plain, async, generator or async generator function so that it stays that kind."""
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
@@ -10,7 +10,7 @@ from dejarun.boundary.core.call import LIVE, OpenCall
 from dejarun.boundary.core.run import SCOPE, current_scope
 from dejarun.boundary.tape import serve
 
-# Gives None outside any run.
+# A `Begin` opens a call from a function's arguments. It returns None outside any run.
 Begin = Callable[[tuple[Any, ...], dict[str, Any]], OpenCall | None]
 
 _DEFERRED = (GeneratorType, AsyncGeneratorType, CoroutineType)
@@ -30,12 +30,10 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
 
 
 def _bound_when_made(body: Any, begin: Begin) -> Callable[..., Any]:
-    """Wrap a coroutine or generator function.
+    """Wrap a coroutine or generator function so its result belongs to the replay that called it.
 
-    What it returns belongs to the replay that made it, whenever it starts.
-
-    Only a plain function runs at the call. It is given the flags of `body`'s kind, by which
-    `inspect`, and so every framework, tells the kinds apart.
+    Only a plain function runs as soon as it is called, so the wrapper is one. It gets `body`'s code
+    flags, by which `inspect`, and so every framework, tells the kinds of function apart.
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -60,7 +58,7 @@ def _begin_in(made: Any, begin: Begin, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _is_answered(call: OpenCall) -> bool:
-    """Whether its body must not run. An agent's call has no decision."""
+    """Whether the trace or a stub answers in place of the body. An agent's body always runs."""
     answer = call.answer
     return answer is not None and answer.source != "live" and not answer.rerun
 

@@ -15,7 +15,7 @@ from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, adopts, is_de
 from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
 from dejarun.trace.events import Effect
 
-# ADK's own tools that only steer the run. A sub-agent's tools and model calls are recorded.
+# These tools of ADK only steer the run. A sub-agent's tools and model calls are still recorded.
 _STEERING = frozenset({
     "AgentTool", "NodeTool", "TransferToAgentTool", "SetModelResponseTool", "FinishTaskTool",
     "LoadArtifactsTool", "ListSkillsTool", "LoadSkillTool", "UnloadSkillTool",
@@ -42,7 +42,7 @@ def _offer(scope: Scope, _: Method, tool: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _names(tool: Any) -> set[str]:
-    """The names of ADK's own classes and function in the tool."""
+    """The names of those of the tool's classes, and of its function, that ADK itself defines."""
     parts = (*type(tool).__mro__, getattr(tool, "func", None))
     own = (each for each in parts if str(getattr(each, "__module__", "")).startswith("google.adk."))
     return {getattr(each, "__name__", "") for each in own}
@@ -81,7 +81,7 @@ def _recorded(
         finally:
             _running.reset(token)
 
-    # The MCP hook records an MCP tool. A call through super() has been recorded.
+    # Skip an MCP tool, which the MCP hook records, and a super() call, which is recorded already.
     is_running = _running.get() == (id(tool), id(tool_context))
     if not adopts(scope) or is_running or "McpTool" in _names(tool):
         return None
@@ -102,7 +102,7 @@ class _Actions:
         self._context = context
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        """Leave out what a callback has done already, since a replay runs the callback again."""
+        """Start watching. What a callback did earlier is left out, since a replay runs it again."""
         before = {}
         with suppress(Exception):  # recording never breaks the agent
             before = deepcopy({name: value for name, value in self._context.actions if value})
@@ -140,7 +140,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _at_once(step: Coroutine[Any, Any, Any]) -> Any:
-    """The result of a method of the in-memory service, which never waits."""
+    """Run a coroutine of the in-memory service, which never suspends, and return its result."""
     try:
         step.send(None)
     except StopIteration as done:
@@ -149,7 +149,7 @@ def _at_once(step: Coroutine[Any, Any, Any]) -> Any:
 
 
 class _Sessions(Shadow):
-    """A session service, for which ADK's `InMemorySessionService` stands in."""
+    """The shadow of a session service, backed by ADK's `InMemorySessionService`."""
 
     LIBRARY, NAME = "google.adk", "sessions"
     SAVES = ("create_session", "delete_session", "append_event", "append_events")
@@ -225,12 +225,12 @@ class _Sessions(Shadow):
 
 
 def _detached(session: Any) -> Any:
-    """A copy, since the runner adds to a session that it has been given."""
+    """Copy a session, since the runner appends to the one that it is given."""
     return session.model_copy(update={"events": list(session.events), "state": dict(session.state)})
 
 
 class _Memories(Shadow):
-    """A memory service. Only the real one can search, so what a replay or trial adds is dropped."""
+    """The shadow of a memory service. It cannot search, so it drops what a replay or trial adds."""
 
     LIBRARY, NAME = "google.adk", "memories"
     SAVES = ("add_session_to_memory", "add_events_to_memory", "add_memory", "delete_memory")
@@ -251,7 +251,7 @@ class _Memories(Shadow):
 
 
 class _Artifacts(Shadow):
-    """An artifact service. It gives back what the run has saved, and the trace has the rest."""
+    """The shadow of an artifact service. It holds what the run saved; the trace has the rest."""
 
     LIBRARY, NAME = "google.adk", "artifacts"
     SAVES = ("save_artifact", "delete_artifact")

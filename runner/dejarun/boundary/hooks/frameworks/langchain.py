@@ -33,7 +33,7 @@ def patch(module: Any) -> None:
 
 
 def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a copy of the tool. Its body is still bound to the tool, and changes that one."""
+    """Run a copy of the tool whose body is recorded. The body's `self` is still the original."""
     if not adopts(scope):
         return None
     twin, converter = copy(tool), _Commands(kwargs.get("tool_call_id"))
@@ -68,7 +68,7 @@ def _override_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kw
 
 
 def bodies(tool: Any) -> dict[str, FrameworkTool]:
-    """The user's code in a tool, by the attribute that holds it."""
+    """The user's functions in a tool, keyed by the name of the attribute that holds each."""
     names = [
         held if _is_langchains(getattr(type(tool), method)) else method
         for method, held in (("_run", "func"), ("_arun", "coroutine"))
@@ -141,9 +141,9 @@ class _GraphChanges:
 
 
 class _Commands(AsText):
-    """Converts a `Command`, which holds the id of its tool call and often messages of the state.
+    """A converter for a `Command`, which holds its tool call's id and often the state's messages.
 
-    Both are made anew on each run, so a replay puts in those of its own.
+    Both are new in each run, so a replay swaps in its own.
     """
 
     def __init__(self, call_id: str | None) -> None:
@@ -198,7 +198,7 @@ def _call_id_of(message: Any) -> Any:
 
 
 def _map_lists(value: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
-    """A copy of a `Command`, with each list in its updates changed."""
+    """Copy a `Command`, applying `change` to each list in its `update` and `goto`."""
     if _is_graphs(value, "Command"):
         update, goto = _map_lists(value.update, change), _map_lists(value.goto, change)
         return replace(value, update=update, goto=goto)
@@ -247,9 +247,9 @@ def _announce(
 def _note_resume(scope: Scope, answer: Any) -> None:
     """Record the answer that resumes a graph.
 
-    A tool gets this from `interrupt()`, not as an argument, so a replay compares it here.
+    A tool gets it from `interrupt()`, not as an argument, so a replay compares it here.
     Answers to several interrupts are compared without their ids, which may be new in each run.
-    The call's result keeps the ids, to put the answers in the recorded order where they are not.
+    The ids are kept as the call's result, so that a replay with the same ids can order its answers.
     """
     by_id = isinstance(answer, Mapping) and all(len(str(key)) == 32 for key in answer)
     ids = None

@@ -1,4 +1,4 @@
-"""LangGraph's checkpointers, stores and node caches. Its own in-memory ones stand in for them."""
+"""The shadows of LangGraph's checkpointers, stores and node caches."""
 
 import builtins
 from collections import defaultdict
@@ -10,10 +10,10 @@ from dejarun.boundary.hooks.frameworks.memory import UNKNOWN, Shadow, Use, tag_c
 from dejarun.redaction import stand_ins
 from dejarun.trace.codec import values
 
-Thread = tuple[str, str]  # its id, and the namespace of a subgraph in it
+Thread = tuple[str, str]  # a thread's id and a subgraph's namespace in that thread
 Namespace = tuple[str, ...]
 
-# A recording only compares what it loads with the shadow's, so that one need not serialise.
+# This serialiser does nothing. It is enough for a recording, whose shadow only compares values.
 _AS_IT_IS = SimpleNamespace(dumps_typed=lambda it: ("as is", it), loads_typed=lambda it: it[1])
 
 
@@ -46,7 +46,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 class _Checkpoints(Shadow):
-    """A checkpointer. Each checkpoint that is loaded goes into an `InMemorySaver`."""
+    """The shadow of a checkpointer. It keeps each loaded checkpoint in an `InMemorySaver`."""
 
     LIBRARY, NAME = "langgraph", "checkpointer"
     SAVES = ("put", "put_writes", "delete_thread", "tidy")
@@ -54,7 +54,7 @@ class _Checkpoints(Shadow):
         ("get_tuple", "list", "get_delta_channel_history", "get_transcript", *SAVES[:3]), ("setup",)
     ) | dict.fromkeys(_sync_and_async(("delete_for_runs", "copy_thread", "prune")), "tidy")
 
-    tidy = Shadow.skip  # a load that it changed is recorded
+    tidy = Shadow.skip  # if tidying changes what a later load gives, that load is recorded
 
     def set_up(self) -> None:
         self._twin = import_module("langgraph.checkpoint.memory").InMemorySaver()
@@ -90,7 +90,7 @@ class _Checkpoints(Shadow):
         address = self._twin.put(
             _address(thread, _id(saved.parent_config)), empty, saved.metadata, {}
         )
-        # Not through `put`, which refuses a pointer to a transcript that is not loaded yet.
+        # Set values directly, since `put` refuses a pointer to a transcript that is not loaded yet.
         for channel, value in checkpoint["channel_values"].items():
             place = *thread, channel, versions.get(channel)
             self._twin.blobs[place] = self._twin.serde.dumps_typed(value)
@@ -119,7 +119,7 @@ class _Checkpoints(Shadow):
         return iter(own[:limit])
 
     def get_delta_channel_history(self, use: Use, *, config: Any, channels: Any) -> Any:
-        """The last whole value of channels that are stored as changes, and those since."""
+        """Load each delta channel's last whole value and the changes written since."""
         thread = _thread(config)
         at = start = _id(config) or self._latest.get(thread)
         if at not in self._parents:
@@ -175,19 +175,19 @@ def _same_items(one: Any, other: Any) -> bool:
 
 
 class _Items(Shadow):
-    """A store. What the run puts goes into an `InMemoryStore`, which also applies the filters."""
+    """The shadow of a store. Its `InMemoryStore` keeps the run's puts and applies filters."""
 
     LIBRARY, NAME = "langgraph", "store"
     SAVES = ("put", "delete")
-    # An async store queues these for a task of its own, so its `abatch` alone would lose the run.
+    # Hooking `abatch` is not enough: an async store calls it from its own task, outside the run.
     METHODS = _sync_and_async(("get", "search", "list_namespaces", "batch", *SAVES), ("setup",))
-    IN_TOOLS = True  # for a read that goes live
+    IN_TOOLS = True  # a read tool that goes live may load from it
 
     def set_up(self) -> None:
         self._twin = import_module("langgraph.store.memory").InMemoryStore()
         self._items: dict[tuple[Namespace, str], Any] = {}
         self._puts: list[tuple[Namespace, str]] = []
-        self._searches: dict[bytes, tuple[list[Any], int]] = {}  # each result, and the puts by then
+        self._searches: dict[bytes, tuple[list[Any], int]] = {}  # result, len(_puts) at the time
 
     @classmethod
     def is_save(cls, name: str, args: tuple[Any, ...]) -> bool:
@@ -256,7 +256,7 @@ class _Items(Shadow):
 
 
 class _Cache(Shadow):
-    """A node cache. A trace holds the hits on what earlier runs left in it."""
+    """The shadow of a node cache. A trace holds the hits on entries that earlier runs left."""
 
     LIBRARY, NAME = "langgraph", "cache"
     SAVES = ("set", "clear")

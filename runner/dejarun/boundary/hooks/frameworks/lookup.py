@@ -1,4 +1,4 @@
-"""The function in a framework's tool, marked as the decorator would, for a canary to call."""
+"""Find the function in a framework's tool and wrap it like `@dejarun.tool`, for a canary."""
 
 import inspect
 import json
@@ -15,9 +15,9 @@ from dejarun.trace.events import Effect
 
 
 def find_tool(found: Any, effect: Effect | None) -> Callable[..., Any] | None:
-    """The function in a tool, in a class of one that needs no arguments, or a function itself.
+    """Return a recorded function for a tool, a tool class that takes no arguments, or a function.
 
-    A decorated one keeps its own effect. The result is None without a tool or an effect.
+    A decorated function keeps its own effect. Any other needs `effect`, or the result is None.
     """
     described = _describe(found)
     if described and is_decorated(described.function):
@@ -63,7 +63,7 @@ def _describe(found: Any) -> FrameworkTool | None:
 
 
 def _by_name(described: FrameworkTool, call: Callable[[dict[str, Any]], Any]) -> FrameworkTool:
-    """The tool as a function with a parameter for each argument in its schema."""
+    """Turn a tool into a function that has a parameter for each argument in its schema."""
 
     def function(**given: Any) -> Any:
         return call(given)

@@ -1,6 +1,6 @@
 """The memory of an agent: loads from a store are recorded, and a replay never uses the store.
 
-Each run has a shadow of the store, which takes the run's loads and saves. A recording writes to
+Each run has a shadow, an in-memory stand-in that sees its loads and saves. A recording writes to
 its trace only the loads that the shadow could not have answered. So a history is in the trace
 once, however often it is loaded.
 """
@@ -29,9 +29,9 @@ from dejarun.trace.codec import decoding, repeats, values
 from dejarun.trace.events import Call
 
 UNKNOWN: Any = object()
-_OVER_HTTP = ("OpenAIConversations", "VertexAi", "GcsArtifact")  # how such stores' names start
+_OVER_HTTP = ("OpenAIConversations", "VertexAi", "GcsArtifact")  # class prefixes of HTTP stores
 _FIRST_WHOLE_FORMAT = 3  # traces of earlier formats lack the loads of some stores
-_LACKS_LOADS = "unrecorded_memory"  # the tag of a trace that was made from such a one
+_LACKS_LOADS = "unrecorded_memory"  # tags a trace that was made by replaying such an old one
 _SAVE_IN_A_DRY_RUN = (
     "Record with a store that lives in memory. To let it save for real, list its file under "
     "sandbox_paths, or record without a dry run (in pytest, with --dejarun-live-writes)."
@@ -47,20 +47,20 @@ def tag_conversation(run: Run, conversation: object) -> None:
 
 
 class Shadow:
-    """The stand-in for one store in one run. It has a method for each of the store's.
+    """The stand-in for one store in one run. It has a method for each of the store's methods.
 
-    Each takes a `Use` and then the store's own arguments. While recording it is called after the
-    store's, and what it returns is dropped.
+    Each method takes a `Use` and then the store's own arguments. In a recording it is called after
+    the real method, and its result is dropped.
     """
 
     LIBRARY: ClassVar[str]
-    NAME: ClassVar[str]  # leads the names of its calls
-    METHODS: ClassVar[dict[str, str]]  # the store's, and the one here for each
+    NAME: ClassVar[str]  # the prefix of its calls' names
+    METHODS: ClassVar[dict[str, str]]  # maps each method of the store to one of the shadow
     SAVES: ClassVar[tuple[str, ...]]
     FRONTS: ClassVar[tuple[str, ...]] = ()  # classes that only pass their calls on to another store
     IN_TOOLS: ClassVar[bool] = False  # whether loads are recorded in a tool that will not run again
-    LEARNS_FROM_SAVES: ClassVar[bool] = True  # whether it can tell what a load gives after one
-    SHOWN_BY: ClassVar[str] = ""  # how the loads start that show an old trace to have recorded it
+    LEARNS_FROM_SAVES: ClassVar[bool] = True  # whether it can predict a load from earlier saves
+    SHOWN_BY: ClassVar[str] = ""  # a load with this prefix shows that an old trace has this store
 
     def __init__(self, store: Any, *, answers: bool) -> None:
         self.store, self.answers, self.has_saved = store, answers, False
@@ -126,11 +126,11 @@ _memories: WeakKeyDictionary[Run, _RunMemory] = WeakKeyDictionary()
 
 
 class _ReadThrough(Exception):
-    """The trace is older than recorded memory, and the store lives in this process."""
+    """Raised to read an in-process store for real, when there is no trace of its loads."""
 
 
 class _InStore(Mode):
-    """The mode of a real store's method, whose requests and inner stores are no part of the run.
+    """The mode in which a real store's method runs. Its requests and inner stores go unrecorded.
 
     In a dry run a load is live, as a read tool is, and a save that would last is stopped.
     """
@@ -156,7 +156,7 @@ class _InStore(Mode):
 
 
 class Use:
-    """One call of a store's method. Its caller does the waiting, sync or async."""
+    """One call of a store's method. It never waits, so both sync and async wrappers can use it."""
 
     def __init__(self, run: Run, shadow: Shadow, tool: str | None, asked: Any, saves: bool) -> None:
         self.run, self._shadow, self._tool, self._asked = run, shadow, tool, asked
@@ -185,7 +185,7 @@ class Use:
 
     @contextmanager
     def asking_store(self) -> Iterator[None]:
-        """Surround the real store's method, and then show the shadow what came of it."""
+        """Run the real store's method in this block, then show the shadow its result or error."""
         token = SCOPE.set(_InStore(self.run).scope(saves=self.saves))
         try:
             yield
@@ -209,9 +209,9 @@ class Use:
         new: bool = False,
         same: Callable[[Any, Any], Any] = eq,
     ) -> Any:
-        """What the store holds. It is `expected` itself, unless the store had something else.
+        """Record or replay a load. It returns the very object `expected` if the store agrees.
 
-        `empty` is what it holds for an unused key. With `new`, any key that the trace lacks is one.
+        `empty` is the value of an unused key. With `new`, a key that the trace lacks is unused.
         """
         name = f"{self._shadow.NAME}.{name}"
         key = {field: value for field, value in key.items() if value is not None}
@@ -249,7 +249,7 @@ class Use:
             if not is_known and self.may_read:
                 raise _ReadThrough
             return expected if is_known else empty
-        # With a live model, what this run saved is not what the recorded one did.
+        # With a live model, this run saves other things than the recorded run did.
         if is_known and run.may.ask_model and self._shadow.has_saved:
             return expected
         for request in requests[:1] if is_known else requests:
@@ -261,16 +261,16 @@ class Use:
         return self._answer(self._other_new_conversation(requests[-1]) or requests[-1])
 
     def _usual_return(self, name: str) -> str | None:
-        """How a call that the trace lacks returns.
+        """Guess whether a call that the trace lacks returns a coroutine.
 
-        It is awaited if all the recorded calls of its method, or else of its store, were.
+        It does if all the recorded calls of its method (or, without any, of its store) did.
         """
         store = [c for c in self._memory.recorded if c.name.startswith(f"{self._shadow.NAME}.")]
         kinds = {call.returns for call in [c for c in store if c.name == name] or store}
         return "coroutine" if kinds == {"coroutine"} else None
 
     def _other_new_conversation(self, request: OpenCall) -> OpenCall | None:
-        """The same load for another new conversation in the trace, if there is one.
+        """Find a recorded load that came back empty and differs only in its conversation id.
 
         The id of a conversation that the run itself began may be random.
         """
@@ -305,7 +305,7 @@ def _is_in_process(store: Any) -> bool:
 
 
 def _enclosing_tool(call: OpenCall | None) -> str | None:
-    """The outermost call around this code whose body a replay or trial does not run."""
+    """The name of the outermost enclosing call whose body a replay or trial does not run."""
     name = None
     while call:
         tool = call.tool
@@ -321,7 +321,7 @@ def _begin(
     """Begin a use of a store, or return None if its method is to be called as it is."""
     run, tool, saves = scope.run, _enclosing_tool(scope.parent), kind.is_save(name, args)
     if not (run.tape or run.may.use_stores) and _is_in_process(store):
-        return None  # a module or a setup may fill one
+        return None  # an import or a setup may fill an in-process store
     if run.may.use_stores:
         if saves and not (run.may.go_live or _is_in_process(store)):  # a canary refuses it
             run.begin_call(OpenCall("memory", f"{kind.NAME}.{name}", "write", b"{}"), scope)

@@ -48,7 +48,7 @@ def patch(module: Any) -> None:
 
 def _adopt(scope: Scope | None, tools: list[Any], agent: Any, *args: Any, **kwargs: Any) -> None:
     scope = scope if scope and adopts(scope) else None
-    # Outside a run too: a paused run's state may be read, with its tools, before one starts.
+    # Wrap tools outside a run too: a paused run's state, with its tools, may be loaded before one.
     if scope or any(each.tool_effects for each in list(declarations.agents.values())):
         for tool in tools:
             _prepare(tool, scope)
@@ -67,7 +67,7 @@ def _prepare(tool: Any, scope: Scope | None) -> None:
         if _origin(tool) == "mcp":  # the MCP hook records it
             return
         described = describe(tool)
-        # Inside the SDK's handler, if it has one, which turns an exception into a text.
+        # Wrap inside the SDK's error handler, if there is one, since it turns exceptions into text.
         if hasattr(tool.on_invoke_tool, "_invoke_tool_impl"):
             _wrap(tool.on_invoke_tool, "_invoke_tool_impl", partial(_invoked, described, _parsed))
         else:
@@ -144,7 +144,7 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def _executed(name: str, scope: Scope, execute: Method, request: Any) -> Any:
-    """A call of a shell tool's executor."""
+    """Prepare to record a call of a shell tool's executor."""
     if not adopts(scope):
         return None
     action = _given(request.data.action)
@@ -153,7 +153,7 @@ def _executed(name: str, scope: Scope, execute: Method, request: Any) -> Any:
 
 
 def _edited(name: str, scope: Scope, edit: Method, editor: Any, operation: Any) -> Any:
-    """A call of a method of an `ApplyPatchTool`'s editor."""
+    """Prepare to record a call of a method of an `ApplyPatchTool`'s editor."""
     given = {k: v for k, v in _given(operation).items() if k not in ("ctx_wrapper", "call_id")}
     described = FrameworkTool(name, edit, schema=_takes(*given))
     return described.recorded(partial(edit, editor, operation), arguments=given)
@@ -216,13 +216,13 @@ def patch_sqlite(module: Any) -> None:
         return partial(init, *bound.args, **bound.kwargs)
 
     intercept(module.SQLiteSession, "__init__", in_memory)
-    # Under another name, the SDK's compaction would reach the real store in a replay.
+    # Fail if the snapshot API was renamed, or a replay's compaction would reach the real store.
     if any("snapshot" in name.lower() for name in (*vars(module), *vars(module.SQLiteSession))):
         attrgetter("_CompactionSnapshot", "SQLiteSession._get_compaction_snapshot")(module)
 
 
 class _Items(Shadow):
-    """A session, which is a list of items. The SDK's own compaction works on that list."""
+    """The shadow of a session. It keeps a list of items, on which the SDK's compaction works."""
 
     LIBRARY, NAME = _LIBRARY, "session"
     SAVES = ("add_items", "pop_item", "clear_session", "replace_items")
@@ -232,11 +232,11 @@ class _Items(Shadow):
     }
     FRONTS = ("OpenAIResponsesCompactionSession",)
 
-    _items: list[Any] | None = None  # the last of them, if a limit was given
+    _items: list[Any] | None = None  # only the newest items, if they were loaded with a limit
 
     def _key(self, use: Use) -> dict[str, Any]:
         conversation = None
-        with suppress(AttributeError, ValueError):  # one that OpenAI keeps has no id at first
+        with suppress(AttributeError, ValueError):  # a session that OpenAI hosts has no id at first
             conversation = self.store.session_id
         tag_conversation(use.run, conversation)
         return {"conversation": conversation}
@@ -272,7 +272,7 @@ class _Items(Shadow):
         return True
 
     def snapshot(self, use: Use, limit: int, **_: Any) -> Any:
-        """The last items, and a function that replaces some of them. A store may decline."""
+        """Load the last items and a function to replace some, or None if the store declines."""
         if use.real and use.real is not UNKNOWN:
             use.real = {"items": use.real.items, "complete": use.real.complete}
         known = self._items

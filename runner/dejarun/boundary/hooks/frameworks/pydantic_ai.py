@@ -71,7 +71,7 @@ def _name_asked(ctx: Any, name: str) -> str:
 def _recorded(
     scope: Scope, call_tool: Method, toolset: Any, /, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
-    # A subclass that calls this through super() has been recorded.
+    # A call through super() is skipped, since the subclass's method is recorded already.
     is_outermost = getattr(type(toolset).call_tool, "__wrapped__", None) is call_tool
     if not (adopts(scope) and is_outermost) or _is_passed_on(toolset, tool):
         return None

@@ -1,4 +1,4 @@
-"""A framework's tool that has no decorator, recorded as if it had one."""
+"""Record a framework's undecorated tools as if they had `@dejarun.tool`."""
 
 import gc
 import inspect
@@ -33,13 +33,13 @@ from dejarun.trace.events import Call, CallKind, Effect
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
 _NUMBER = attrgetter("n")
 _LARGEST_FIELD = 2**18  # bytes
-_PARTS = "(changed parts)"  # of the fields that are recorded beside it
+_PARTS = "(changed parts)"  # the key that says which parts of the recorded fields changed
 
 _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
-_held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # names that a hook has seen
+_held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # tool names that a hook has seen
 mcp_tools: set[str] = set()  # names that a server has listed, in or before a run
-_langchain_tools: dict[str, bool] = {}  # by name, whether the process has one
-_unwatched: set[tuple[type, Any]] = set()  # so that a large field is not encoded on every call
+_langchain_tools: dict[str, bool] = {}  # whether the process has a LangChain tool of each name
+_unwatched: set[tuple[type, Any]] = set()  # fields that are too large to encode on every call
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
@@ -66,7 +66,7 @@ def note_held(run: Run, names: Iterable[str]) -> None:
 
 
 def check_offered(scope: Scope, body: Any) -> None:
-    """Warn of a read or write in a model request that no hook can hold back, or refuse it."""
+    """Warn if a model request offers a tool that no hook covers. A replay or dry run refuses it."""
     run = scope.run
     if not adopts(scope) or (scope.parent and scope.parent.effect != "model"):
         return
@@ -122,7 +122,7 @@ class Changes(Protocol):
 
 
 class AsText:
-    """Converts a result that is not JSON to its `str()`, which is what the model is sent."""
+    """A converter that records a result as its `str()` if it cannot be encoded."""
 
     def to_trace(self, result: Any, bound: dict[str, Any]) -> Any:
         try:
@@ -139,14 +139,14 @@ class AsText:
 
 @dataclass(frozen=True)
 class FrameworkTool:
-    """A tool as its framework has it."""
+    """A description of a framework's tool, from which its calls can be recorded."""
 
     name: str  # as the model knows it
     function: Method  # gives the hash, the target and the type of the result
     hidden: frozenset[str] = frozenset()  # parameters that the framework fills
-    schema: Mapping[str, Any] | None = None  # where the function does not show the arguments
+    schema: Mapping[str, Any] | None = None  # set if the function's signature lacks the arguments
     default: Effect = "write"
-    owner: Any = None  # the object whose method the function is, if it is not bound to it
+    owner: Any = None  # the function's `self`, if the function is an unbound method
 
     def declared(self, effect: Effect | None) -> AdoptedTool:
         effect = effect or self.default
@@ -169,7 +169,7 @@ class FrameworkTool:
         changes: Changes | None = None,
         converter: AsText | None = None,
     ) -> Method:
-        """The function, wrapped to record one call. If `body` is given, it runs in its place.
+        """Wrap the function to record one call. If `body` is given, it runs instead.
 
         The call is identified by `arguments`, and by what the function itself is passed.
         """
@@ -205,7 +205,7 @@ class FrameworkTool:
 
 
 def _then(function: Method, convert: Callable[[Any], Any]) -> Method:
-    """The function, with its result converted. A stream passes as it is."""
+    """Wrap a function to convert its result. A generator is returned unchanged."""
 
     async def awaited(answer: Any) -> Any:
         return convert(await answer)
@@ -310,9 +310,9 @@ class ChangedFields:
 
 
 def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
-    """Where two encoded values differ.
+    """Describe where two encoded values differ.
 
-    That is by key for a dict or an object, the old length for a list that grew, and else None.
+    The result is a dict by key for a dict or object, the old length of a list that grew, or None.
     """
     if type(before) is list and type(after) is list:
         return len(before) if after[: len(before)] == before else None
@@ -328,7 +328,7 @@ def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
 
 
 def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
-    """Give one of the holder's members those parts of the recorded one that a tool changed."""
+    """Restore from `recorded` the parts of the holder's member `key` that the tool changed."""
     now, then = (
         each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, key, ABSENT)
         for each in (holder, recorded)
@@ -342,7 +342,7 @@ def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
     if isinstance(now, list) and isinstance(then, list) and type(parts) is int:
         then = now + then[parts:]
     elif isinstance(now, type(then)) and isinstance(parts, dict):
-        with suppress(Exception):  # what cannot be changed in parts, as a named tuple, goes whole
+        with suppress(Exception):  # an immutable value, such as a named tuple, is replaced whole
             merged = copy(now)  # the tool may have replaced an object that others still hold
             for name, inner in parts.items():
                 _put_back(merged, then, name, inner)

@@ -2,5 +2,5 @@
 
 from contextvars import ContextVar
 
-# Set while HTTP only carries calls that are recorded higher up.
+# This is true while requests go unrecorded, as when they only carry MCP calls that are recorded.
 IS_CARRIER: ContextVar[bool] = ContextVar("dejarun_is_carrier", default=False)

@@ -1,4 +1,4 @@
-"""The hook into aiohttp, and so litellm and google-genai, as a session's innermost middleware."""
+"""The hook into aiohttp (used by litellm and google-genai): a session's innermost middleware."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
@@ -49,7 +49,7 @@ class _Aiohttp(Client):
     def __init__(self, send: Method, request: Any, decodes: bool) -> None:
         self._request, self._send, self._decodes = request, send, decodes
         headers = as_text(request.headers.items())
-        if request.compress:  # which is done as it is sent
+        if request.compress:  # aiohttp compresses only while sending, so the body here is plain
             headers = without(headers, "content-encoding")
         self.asked = Asked(request.method, str(request.url), headers)
 
@@ -65,7 +65,7 @@ class _Aiohttp(Client):
             return bytes(await payload.as_bytes())
         upload = Upload(_pieces(payload))
         if (body := await upload.read_ahead_async(limit)) is None:
-            # Not through update_body, which would close the source.
+            # Set it directly, since update_body would close the source.
             request._body = aiohttp.AsyncIterablePayload(upload, content_type=payload.content_type)
         else:
             await request.update_body(aiohttp.BytesPayload(body, content_type=payload.content_type))
@@ -172,7 +172,7 @@ class _Connection:
 
 @cache
 def _replaying_kind() -> Any:
-    """A stream class that takes a chunk only when needed, since one too many is a divergence."""
+    """Make a stream class that takes chunks on demand, since reading past the trace diverges."""
     import aiohttp
 
     async def wait(content: Any, reader: str) -> None:

@@ -35,12 +35,12 @@ from dejarun.trace.events import Effect
 
 _BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
 _CHANGING = ("PUT", "PATCH", "DELETE")
-# The live POSTs of a sealed run's tools: the tool call's number, the URL, and the answer.
+# Each entry is a live POST by a sealed run's tool: the tool call's number, URL and response.
 _posts: WeakKeyDictionary[Run, list[tuple[int, str, Capture]]] = WeakKeyDictionary()
 
 
 class Asked(NamedTuple):
-    """A request's line and headers."""
+    """An HTTP request's method, URL and headers."""
 
     method: str
     url: str
@@ -48,7 +48,7 @@ class Asked(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The name of its call, unless that is a model call."""
+        """The request's name in a trace: method, host and path. A model call's omits the host."""
         parts = urlsplit(self.url)
         return f"{self.method} {parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -63,7 +63,7 @@ def _text(value: object) -> str:
 
 
 class Upload:
-    """A body that comes in pieces. Iterating gives all of it, with what was read ahead."""
+    """A streamed request body. Iterating yields all of it, including what was read ahead."""
 
     def __init__(self, source: Any) -> None:
         self._source = self._rest = source
@@ -88,7 +88,7 @@ class Upload:
         return self._size
 
     def _take(self) -> tuple[list[bytes], Any]:
-        # Sent again, as after a redirect, the body is whatever its source gives a second time.
+        # If the body is sent again, as after a redirect, it is read from its source again.
         taken, self._read, self._rest = (self._read, self._rest), [], self._source
         return taken
 
@@ -104,7 +104,7 @@ class Upload:
 
 
 class Client:
-    """One request of one library. A subclass gives the steps that differ between libraries.
+    """The handler of one HTTP request. Each library's subclass supplies the steps that differ.
 
     It is made with the hooked method and its arguments. In an async client, `body`, `rewrite`,
     `send`, `read` and `build` may return awaitables.
@@ -118,17 +118,17 @@ class Client:
 
     @classmethod
     def prepare(cls: Any, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
-        """Take over a request, unless another client or an MCP connection only sends through it."""
+        """Take over a request, unless an outer HTTP client or an MCP connection records it."""
         if IS_CARRIER.get() or (scope.parent and scope.parent.kind == "http"):
             return None
         return partial(cls(*args, **kwargs).answer, scope)
 
     def body(self, limit: int) -> Any:
-        """The request's bytes, or None if they are over the limit. It can still be sent whole."""
+        """Read the request's body, leaving it sendable. Return None if it is over the limit."""
         raise NotImplementedError
 
     def rewrite(self, asked: Asked, body: bytes) -> Any:
-        """Have `send` send this instead, to the same server. The agent's request is unchanged."""
+        """Replace the request that `send` will send, without changing the agent's own object."""
         raise NotImplementedError
 
     def send(self) -> Any:
@@ -142,11 +142,11 @@ class Client:
         return response.read()
 
     def tee(self, response: Any, capture: Capture) -> None:
-        """Have the capture get what the agent reads of a live response."""
+        """Copy to the capture whatever the agent reads of a live response."""
         raise NotImplementedError
 
     def build(self, head: Head, chunks: Iterable[bytes]) -> Any:
-        """A response of this library, which takes each chunk only when it is read."""
+        """Build this library's response object, which takes each chunk only when it is read."""
         raise NotImplementedError
 
     def answer(self, scope: Scope) -> Any:
@@ -207,7 +207,7 @@ class Client:
             raise
 
     async def _leave_out(self, scope: Scope, reason: left_out.Reason, named: dict[str, str]) -> Any:
-        """Send a request that is no part of the run, or make up its answer."""
+        """Handle an unrecorded request, such as telemetry: send it, or make up its answer."""
         run: Run = scope.run
         if run.tape:  # a trace from before such requests were left out may hold this one
             with run.lock:
@@ -217,7 +217,7 @@ class Client:
         else:  # a dry run holds back writes, and a user's pattern may name one
             is_sent = run.may.go_live if reason == "telemetry" else run.may.write
         if is_sent:
-            # In a run of its own, since a call with no run is taken in by any replay that is open.
+            # It gets a run of its own, since any open replay would claim a call that has no run.
             scope_token, carrier_token = SCOPE.set(Scope(Run())), IS_CARRIER.set(True)
             try:
                 return await self._done(self.send())
@@ -295,7 +295,7 @@ def _begin(scope: Scope, asked: Asked, named: dict[str, str], body: bytes | None
 def _effect(scope: Scope, asked: Asked) -> Effect:
     """Whether a request reads or writes.
 
-    A request has its tool's effect, but a sealed run trusts no tool with a changing method.
+    It has its tool's effect, but by default a sealed run takes PUT, PATCH and DELETE for writes.
     """
     run, tool, method = scope.run, scope.parent, asked.method
     if tool is None:
@@ -307,7 +307,7 @@ def _effect(scope: Scope, asked: Asked) -> Effect:
 
 
 def _closes_own_session(tool: OpenCall, asked: Asked) -> bool:
-    """Whether this DELETE names what a POST of the same tool call was given as its session."""
+    """Whether this is a DELETE of a session that a POST of the same tool call opened."""
     url, sent = _bare(asked.url), by_name(asked.headers)
     for n, posted, answer in _posts.get(tool.run, ()) if asked.method == "DELETE" else ():
         got, (above, _, id) = by_name(answer.head.headers), url.rpartition("/")
@@ -353,7 +353,7 @@ def _request_body(body: bytes | None, headers: dict[str, str], limit: int) -> An
 
 
 def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes] | None:
-    """What the mode wants sent in place of what the agent asked."""
+    """The request and body that the mode wants sent instead, or None if it changes nothing."""
     if (decision := call.answer) is None:
         return None
     url, new_body = decision.url or asked.url, body if decision.body is None else decision.body
@@ -372,7 +372,7 @@ def _rewritten(call: OpenCall, asked: Asked, body: bytes) -> tuple[Asked, bytes]
 
 
 def _change(body: bytes, new_body: bytes) -> str:
-    """What a rewrite does to a request, for its author to do instead."""
+    """Describe a rewrite as steps that the user can make in the agent instead."""
     old, new = obj(parse(body)), obj(parse(new_body))
     steps = [f'leave out "{key}"' for key in old if key not in new]
     steps += [f'set "{key}" to {brief(new[key], 60)}' for key in new if old.get(key) != new[key]]

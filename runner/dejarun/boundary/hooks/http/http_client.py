@@ -1,6 +1,6 @@
 """The hooks into the clients that are built on http.client: urllib, urllib3 and requests.
 
-Each is below its library's redirects and auth, except urllib3's, which is above its retries.
+urllib and requests are hooked below redirects and auth. urllib3 is hooked above its retries.
 """
 
 import io
@@ -79,7 +79,7 @@ class _Urllib3(Client):
         self._urlopen, self._more = partial(urlopen, pool), args[len(_URLOPEN) :]
         self._given = given = dict(zip(_URLOPEN, args, strict=False), **options)
         self._is_preloaded = given.get("preload_content", True)
-        if (url := given["url"]).startswith("/"):  # through a proxy it is whole already
+        if (url := given["url"]).startswith("/"):  # a proxied request has the full URL already
             host = f"[{pool.host}]" if ":" in pool.host.partition("[")[0] else pool.host
             port = "" if pool.port in (None, _DEFAULT_PORTS.get(pool.scheme)) else f":{pool.port}"
             url = f"{pool.scheme}://{host}{port}{url}"
@@ -176,9 +176,9 @@ def _path(url: str) -> str:
 
 
 def _body_of(given: Any, limit: int, encoding: str) -> tuple[bytes | None, Any]:
-    """A body's bytes, or None if they are over the limit, and what to send in its place.
+    """Read a body. Return its bytes (None if over the limit) and the body to send in its place.
 
-    A reader is read once, to its end, since it may count or hash what it gives.
+    A file object is read once, to its end, since it may count or hash what it gives.
     """
     if given is None:
         return b"", None
@@ -197,7 +197,7 @@ def _body_of(given: Any, limit: int, encoding: str) -> tuple[bytes | None, Any]:
 
 
 class _Pieces:
-    """A reader or an iterable, as pieces of bytes."""
+    """An iterable of bytes over a request body that is a file object or another iterable."""
 
     def __init__(self, given: Any, encoding: str) -> None:
         self.given, self.encoding = given, encoding
@@ -215,7 +215,7 @@ def _as_bytes(piece: Any, encoding: str) -> bytes:
 
 
 def _rebuilt3(method: str, head: Head, chunks: Iterable[bytes], **options: Any) -> Any:
-    """A real response object of urllib3."""
+    """Build a real urllib3 response from a recorded one."""
     response = _rebuilt(method, head, chunks)
     return import_module("urllib3").HTTPResponse(
         response,
@@ -230,7 +230,7 @@ def _rebuilt3(method: str, head: Head, chunks: Iterable[bytes], **options: Any) 
 
 
 def _rebuilt(method: str, head: Head, chunks: Iterable[bytes]) -> HTTPResponse:
-    """A real response object, so that every way to read it works as it does live."""
+    """Build a real `HTTPResponse`, so that every way to read it works as it does live."""
     status, headers, reason = head
     has_body = method != "HEAD" and status not in (204, 304)
     if has_body and all(name != "content-length" for name, _ in headers):

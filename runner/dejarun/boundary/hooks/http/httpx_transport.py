@@ -89,7 +89,7 @@ class _Recording:
         self._stream, self._response, self._capture = response.stream, ref(response), capture
 
     def _reading(self) -> Capture:
-        # Were this attribute renamed, every reader would pass for raw, which is only slower.
+        # If httpx renames `_decoder`, every read counts as raw, which is slower but still right.
         self._capture.reader_decompresses = not hasattr(self._response(), "_decoder")
         return self._capture
 

@@ -1,7 +1,7 @@
-"""An HTTP response on its way into a trace, and out of it again in a replay.
+"""Record an HTTP response, and rebuild it in a replay.
 
-Its body is stored in a form that can be redacted. What is needed to get the bytes again is kept
-among the headers, under names that no header has.
+The body is stored in a form that can be redacted. Notes on how to get its bytes back are stored
+among the headers, under names that no real header has, such as `:stored-as`.
 """
 
 import codecs
@@ -31,7 +31,7 @@ _CHECKSUM = re.compile(r"x-amz-(?:crc32|checksum-.*)|x-goog-hash|content-md5|(?:
 _EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
 _REASON = ":reason"
 _STORED_AS = ":stored-as"  # a charset other than UTF-8, or a framing
-_TAIL = ":tail"  # the start of the character that the body was cut in
+_TAIL = ":tail"  # the leftover bytes of a body that was cut in the middle of a character
 
 _FRAMES = "aws-eventstream"
 # The byte order mark of each wide charset, the longer ones first.
@@ -58,7 +58,7 @@ def without(headers: Headers, *names: str) -> Headers:
 
 
 class Capture:
-    """What the agent has read of one live response. Each read is made in a `with` block of it."""
+    """A buffer of what the agent has read of a live response. Put each read in `with capture:`."""
 
     def __init__(self, call: OpenCall, head: Head) -> None:
         self._call, self.head = call, head
@@ -126,7 +126,7 @@ class Capture:
             sizes.check_stream(body.encode() if notes else data)
         if self.reader_decompresses and coding:
             notes["content-encoding"] = coding
-        # No two compressors give the same bytes. A model's answer is parsed, so there any will do.
+        # Keep the wire bytes, since compressors differ. That does not matter for a model's answer.
         is_packed = data != wire if coding else not is_text and "$gzip" in body
         sees_wire = self.reader_decompresses or not coding
         if is_packed and sees_wire and not is_model and self._has_no_secret(body):
@@ -149,7 +149,7 @@ def _usage(call: OpenCall, response: Response) -> Usage | None:
     if call.effect != "model" or not isinstance(response.body, str):
         return None
     reply = providers.read_reply(response.body)
-    # A lone surrogate in them could not be written.
+    # A lone surrogate in the model's name or fingerprint could not be written to the trace.
     model, fingerprint = (text and printable(text) for text in (reply.model, reply.fingerprint))
     return Usage(model, fingerprint, reply.input_tokens, reply.output_tokens)
 
@@ -230,14 +230,14 @@ def _timestamp(date: str) -> float | None:
 
 
 def _without_waiting(headers: Headers) -> Headers:
-    """Shorten the wait of SDKs that read this header. A long one also tells them to give up."""
+    """Set `retry-after-ms` to 1, unless the recorded wait is so long that SDKs give up."""
     if (retry_after(dict(headers)) or 0) > LONGEST_PAUSE:
         return headers
     return [*without(headers, "retry-after-ms"), ("retry-after-ms", "1")]
 
 
 def _store(data: bytes, content_type: str, *, is_cut: bool) -> tuple[Any, dict[str, str]]:
-    """A body as text or tagged bytes, and the notes that `_restore` needs."""
+    """Convert a body to text or tagged bytes, with the notes that `_restore` needs."""
     if content_type.lower().startswith(event_streams.MEDIA_TYPE):
         try:
             return event_streams.to_text(data), {_STORED_AS: _FRAMES}

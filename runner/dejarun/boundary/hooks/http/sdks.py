@@ -17,7 +17,7 @@ from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.policy import Method, intercept
 
 _PLACEHOLDER = "unused-in-a-replay"
-# Each key, and the other settings with which its SDK signs in, so that it needs none.
+# Each API key's variable maps to the other variables with which its SDK can sign in instead.
 _KEYS = {
     "OPENAI_API_KEY": (),
     "AZURE_OPENAI_API_KEY": ("AZURE_OPENAI_AD_TOKEN", "AZURE_CLIENT_ID"),
@@ -28,7 +28,7 @@ _KEYS = {
 }
 _AWS_KEYS = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), ("AWS_PROFILE",))
 _TOKEN = "made-up-for-a-replay"
-_LIFE = 20  # seconds: within every SDK's margin, so none keeps the token for a live call
+_LIFE = 20  # seconds that a made-up token lasts: too short for an SDK to reuse it in a live call
 _STS_ACTION = re.compile(rb"\bAction=(\w+)")
 _lock = Lock()
 _placed: Counter[str] = Counter()  # how many open replays use each placeholder
@@ -38,7 +38,7 @@ _placed: Counter[str] = Counter()  # how many open replays use each placeholder
 def placeholder_keys(*, strict: bool) -> Iterator[None]:
     """Set the keys that SDKs insist on, where neither the environment nor `.env` has them.
 
-    A loose replay's live read may sign in to AWS with a role, which a placeholder would hide.
+    AWS keys are set only if `strict`: they would hide the role that a loose replay's reads may use.
     """
     dotenv = ""
     for folder in (Path.cwd(), *Path.cwd().parents):
@@ -88,7 +88,7 @@ def patch_retries(module: Any) -> None:
     """Skip the sleep before a replayed retry. Without this hook a replay is only slower."""
 
     def no_wait(scope: Scope, calculate: Method, /, *args: Any, **kwargs: Any) -> Any:
-        # It is still called, since it draws from the global `random`.
+        # `calculate` is still called, since it draws from the global `random`.
         return None if scope.run.may.ask_model else lambda: 0 * calculate(*args, **kwargs)
 
     with suppress(AttributeError):
@@ -105,7 +105,7 @@ def patch_botocore(module: Any) -> None:
         if now := _real_time(scope):
             request.context["timestamp"] = now.strftime(module.SIGV4_TIMESTAMP)
 
-    with suppress(AttributeError):  # without it, only a live request is refused
+    with suppress(AttributeError):  # without this hook, AWS may refuse a live request
         intercept(module.SigV4Auth, "_modify_request_before_signing", in_real_time)
 
 
@@ -118,7 +118,7 @@ def patch_google(module: Any) -> None:
 
 
 def _real_time(scope: Scope) -> datetime | None:
-    """The time in UTC, with no zone. It is None unless a sealed run has set the clock."""
+    """The real UTC time, with no zone, if a sealed run has set the clock, and otherwise None."""
     clock = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
     if scope.run.may.go_live or not (clock and clock.is_travelling()):
         return None
