@@ -36,7 +36,7 @@ from dejarun.trace.events import Effect
 _BOUNDARY = re.compile(r'^multipart/.*boundary="?([^";]+)', re.IGNORECASE)
 _CHANGING = ("PUT", "PATCH", "DELETE")
 # Each entry is a live POST by a sealed run's tool: the tool call's number, URL and response.
-_posts: WeakKeyDictionary[Run, list[tuple[int, str, Capture]]] = WeakKeyDictionary()
+_posts: WeakKeyDictionary[Run, list[tuple[int, str, Head, bytearray]]] = WeakKeyDictionary()
 
 
 class Asked(NamedTuple):
@@ -189,7 +189,9 @@ class Client:
             try:
                 self.tee(response, capture := Capture(call, self.head(response)))
                 if call.parent and asked.method == "POST" and not run.may.go_live:
-                    _posts.setdefault(run, []).append((call.parent.n, asked.url, capture))
+                    # The capture itself refers to the run, which would then never be freed.
+                    posted = call.parent.n, asked.url, capture.head, capture.body
+                    _posts.setdefault(run, []).append(posted)
             except Exception as error:
                 report_misfit(scope, self.LIBRARY, error)
             return response
@@ -309,16 +311,16 @@ def _effect(scope: Scope, asked: Asked) -> Effect:
 def _closes_own_session(tool: OpenCall, asked: Asked) -> bool:
     """Whether this is a DELETE of a session that a POST of the same tool call opened."""
     url, sent = _bare(asked.url), by_name(asked.headers)
-    for n, posted, answer in _posts.get(tool.run, ()) if asked.method == "DELETE" else ():
-        got, (above, _, id) = by_name(answer.head.headers), url.rpartition("/")
+    for n, posted, head, body in _posts.get(tool.run, ()) if asked.method == "DELETE" else ():
+        got, (above, _, id) = by_name(head.headers), url.rpartition("/")
         by_header = url == _bare(posted) and any(
             "session" in name and sent.get(name) == value for name, value in got.items()
         )
         by_location = "location" in got and url == _bare(urljoin(posted, got["location"]))
         is_below = above == _bare(posted) and above.lower().endswith(("session", "sessions"))
-        by_id = is_below and re.search(rb"\b%b\b" % re.escape(id).encode(), answer.body)
-        is_named = by_header or (by_location and answer.head.status == 201) or by_id
-        if n == tool.n and answer.head.status < 300 and is_named:
+        by_id = is_below and re.search(rb"\b%b\b" % re.escape(id).encode(), body)
+        is_named = by_header or (by_location and head.status == 201) or by_id
+        if n == tool.n and head.status < 300 and is_named:
             return True
     return False
 
