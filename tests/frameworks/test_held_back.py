@@ -1,6 +1,9 @@
 """What a replay, trial or canary never lets out, and what it does not need."""
 
+import asyncio
+import gc
 import os
+import weakref
 from functools import partial
 
 import httpx
@@ -8,6 +11,8 @@ import pytest
 
 import dejarun
 from dejarun.boundary.core import declarations, recorder
+from dejarun.boundary.core.run import current_scope
+from dejarun.trace.reader import read_trace
 from tests.support.cli import Project
 from tests.support.http import Response, serve
 from tests.support.model import calls, chat_model, says
@@ -136,6 +141,45 @@ def test_a_live_read_only_closes_its_own_session(path, posted, method, target, s
         with block(path, **loosely):
             look("b")
     assert [each.method for each in site.requests[2:]] == ["POST", method][: 1 + is_sent]
+
+
+def test_a_replay_whose_live_read_posted_is_freed(path):
+    @dejarun.tool(effect="read")
+    def look(query):
+        httpx.post(site.url)
+        runs.append(weakref.ref(current_scope().run))
+
+    runs = []
+    with serve(lambda request: {}) as site:
+        recorded(path, look, "a")
+        for query in "bc":
+            with dejarun.replay(path, mode="loose", max_misses=1):
+                look(query)
+    gc.collect()
+    assert runs[1]() is None
+
+
+def test_a_streams_stub_may_be_async_and_its_error_is_recorded(path):
+    async def stub(fails):
+        yield "stubbed"
+        if fails:
+            raise LookupError("no more")
+
+    @dejarun.tool(effect="write", stub=stub)
+    async def send(fails):
+        yield "sent"
+
+    async def read(fails):
+        return [each async for each in send(fails)]
+
+    with dejarun.record(path, dry_run=True):
+        assert asyncio.run(read(False)) == ["stubbed"]
+        with pytest.raises(LookupError):
+            asyncio.run(read(True))
+    assert [call.error and call.error.type for call in read_trace(path).calls] == [
+        None,
+        "LookupError",
+    ]
 
 
 def test_a_replay_gives_unset_keys_a_placeholder_until_it_ends(path, monkeypatch, tmp_path):

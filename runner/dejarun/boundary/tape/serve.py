@@ -67,7 +67,9 @@ async def result_async(call: OpenCall) -> Any:
 def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
     recorded = _recorded(call)
     if recorded is None:
-        return (yield from _stubbed_chunks(call))
+        with _reporting(call):
+            source = _call_stub(call)
+        return (yield from _stubbed_chunks(call, source))
     _restore_sets(call, recorded)
     for chunk in recorded.result or ():
         yield _decode(call, recorded, chunk)
@@ -79,15 +81,16 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
     return _decode(call, recorded, recorded.returned)
 
 
-def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
-    source, stubbed = iter(_call_stub(call) or ()), []
-    call.pieces = []
-    try:
-        while True:
-            stubbed.append(next(source))
-            call.yielded(stubbed[-1])
-    except StopIteration as stop:
-        returned = stop.value
+def _stubbed_chunks(call: OpenCall, stub_result: Any) -> Generator[Any, Any, Any]:
+    call.pieces, stubbed = [], []
+    with _reporting(call):
+        source = iter(stub_result or ())
+        try:
+            while True:
+                stubbed.append(next(source))
+                call.yielded(stubbed[-1])
+        except StopIteration as stop:
+            returned = stop.value
     call.stream_ended("whole", returned)
     for chunk in stubbed:  # noqa: UP028 (`yield from` a list would refuse a `send`)
         yield chunk
@@ -95,9 +98,14 @@ def _stubbed_chunks(call: OpenCall) -> Generator[Any, Any, Any]:
 
 
 async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
-    if (recorded := _recorded(call)) and recorded.until:
+    if (recorded := _recorded(call)) is None:
+        with _reporting(call):
+            source = _call_stub(call)
+            source = await source if inspect.isawaitable(source) else source
+            source = [each async for each in source] if hasattr(source, "__aiter__") else source
+    elif recorded.until:
         await let_tasks_run()
-    for chunk in chunks(call):
+    for chunk in chunks(call) if recorded else _stubbed_chunks(call, source):
         yield chunk
 
 
