@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+import httpx
 import mcp
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
@@ -17,6 +18,7 @@ from tests.frameworks import crm_server, models
 from tests.frameworks.examples import finish, outermost
 from tests.support.asgi import serve_app
 from tests.support.http import serve
+from tests.support.model import chat_model, says
 from tests.support.runs import diverges, recorded, replayed
 
 CALLS = [("mcp/(connect)", "read"), ("crm/get_customer", "read"), ("crm/set_plan", "write")]
@@ -99,6 +101,23 @@ def check_the_example(examples, name, **keys):
         assert f'now "{field}"' in caught.value.findings[0].detail
     with diverges(trace, "write_blocked"):
         finish(examples.load("crm_agent").answer("C-7"))
+
+
+@pytest.mark.parametrize("is_the_servers", [True, False])
+def test_a_tool_whose_name_only_ends_like_a_servers_is_not_taken_for_it(crm, path, is_the_servers):
+    @dejarun.agent(tools={"write": "*set_plan"})
+    def agent():
+        listed = session(crm[0], lambda client: client.list_tools()).tools
+        (theirs,) = (each.description for each in listed if each.name == "set_plan")
+        described = theirs if is_the_servers else "Ends the contract."
+        tool = {"type": "function", "function": {"name": "re_set_plan", "description": described}}
+        body = {"model": "m", "messages": [{"role": "user", "content": "Go"}], "tools": [tool]}
+        httpx.post(f"{model.url}/v1/chat/completions", json=body)
+
+    with chat_model(lambda body: says("Done.")) as model:
+        recorded(path, agent)
+    with dejarun.replay(path) if is_the_servers else diverges(path, "tool_not_held"):
+        agent()
 
 
 def test_the_example_over_stdio_starts_its_server_only_for_a_live_read(examples, stdio_log):

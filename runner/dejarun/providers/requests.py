@@ -146,11 +146,6 @@ def offered_tools(body: object) -> Iterator[tuple[Object, bool]]:
             yield tool, "input_schema" in tool or tool.get("type") in (None, "function", "custom")
 
 
-def function_names(body: object) -> list[str]:
-    """The tools in a request that the agent would run."""
-    return [name for tool, own in offered_tools(body) if own and (name := string(tool.get("name")))]
-
-
 def _tools_in(body: Object) -> list[Object]:
     lists = body.get("tools"), body.get("functions"), obj(body.get("toolConfig")).get("tools")
     return [tool for each in lists for tool in objects(each)]

@@ -261,7 +261,8 @@ class _Link:
             if scope := current_scope():
                 _count(scope, (id(self._session), method))
             mcp_tools.update(
-                string(tool.get("name")) or "?" for tool in objects(obj(answer).get("tools"))
+                (string(tool.get("name")) or "?", (string(tool.get("description")) or "").strip())
+                for tool in objects(obj(answer).get("tools"))
             )
         return answer
 

@@ -26,7 +26,8 @@ from dejarun.boundary.tape.wrapping import wrap
 from dejarun.common.diff import ABSENT
 from dejarun.common.diff import changes as differences
 from dejarun.errors import raise_if_interrupted
-from dejarun.providers.requests import function_names
+from dejarun.providers.requests import offered_tools
+from dejarun.providers.wire import string
 from dejarun.trace.codec import values
 from dejarun.trace.events import Call, CallKind, Effect
 
@@ -37,7 +38,7 @@ _PARTS = "(changed parts)"  # the key that says which parts of the recorded fiel
 
 _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
 _held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # tool names that a hook has seen
-mcp_tools: set[str] = set()  # names that a server has listed, in or before a run
+mcp_tools: set[tuple[str, str]] = set()  # the name and description of each that a server listed
 _langchain_tools: dict[str, bool] = {}  # whether the process has a LangChain tool of each name
 _unwatched: set[tuple[type, Any]] = set()  # fields that are too large to encode on every call
 
@@ -70,8 +71,10 @@ def check_offered(scope: Scope, body: Any) -> None:
     run = scope.run
     if not adopts(scope) or (scope.parent and scope.parent.effect != "model"):
         return
-    for name in function_names(body):
-        if name in _held.get(run, ()) or _is_recorded(run, name):
+    for tool, is_own in offered_tools(body):
+        if not (is_own and (name := string(tool.get("name")))):
+            continue
+        if name in _held.get(run, ()) or _is_recorded(run, name, tool.get("description")):
             note_held(run, [name])
             continue
         what = f'no hook can hold back the tool "{name}", so tools= does not cover it'
@@ -81,16 +84,28 @@ def check_offered(scope: Scope, body: Any) -> None:
         warn_once(what, "%s: it is not recorded, and a replay will refuse. %s", what, remedy)
 
 
-def _is_recorded(run: Run, name: str) -> bool:
+def _is_recorded(run: Run, name: str, description: object) -> bool:
     effect = named_effect(run, name)
     if effect == "local" or name in declarations.tools:
         return True
     # A known framework also offers hand-offs and the form of its answer, which nobody lists.
     if effect is None and any(module in sys.modules for module in _FRAMEWORKS):
         return True
+    return _is_mcps(run, name, string(description) or "") or _is_langchains(run, name)
+
+
+def _is_mcps(run: Run, name: str, description: str) -> bool:
+    """Whether an MCP server has this tool, to whose name the agent may have added a prefix.
+
+    The ending alone is no proof: a local `cancel_order` is not a server's `order`.
+    """
+    for listed, described in list(mcp_tools):
+        is_alike = described in description if described else description in ("", name, listed)
+        if name == listed or (name.endswith(listed) and is_alike):
+            return True
     calls = run.tape.trace.calls if run.tape else ()
-    known = (*mcp_tools, *(c.name.rpartition("/")[2] for c in calls if c.kind == "mcp"))
-    return name.endswith(known) or _is_langchains(run, name)
+    called = (call.name.rpartition("/") for call in calls if call.kind == "mcp")
+    return any(name == tool or (name.endswith(tool) and at in name) for at, _, tool in called)
 
 
 def _is_langchains(run: Run, name: str) -> bool:
@@ -98,7 +113,9 @@ def _is_langchains(run: Run, name: str) -> bool:
 
     An agent's own loop shows its LangChain tools to no hook before it calls one.
     """
-    if name not in _langchain_tools and (module := sys.modules.get("langchain_core.tools.base")):
+    # Before it refuses, a run looks again, since the tool may have been made meanwhile.
+    is_known = _langchain_tools.get(name) or (run.may.write and name in _langchain_tools)
+    if not is_known and (module := sys.modules.get("langchain_core.tools.base")):
         if not run.may.write:  # a worker has frozen the objects of its imports, which hides them
             gc.unfreeze()
         tools = (each for each in gc.get_objects() if module.BaseTool in type(each).__mro__)
