@@ -45,7 +45,8 @@ _parent = None  # the one in use
 def start(command, **options):
     """Start a process as `subprocess.Popen` does. One that runs Python is forked, if it can be."""
     env = options.get("env") or os.environ
-    if _parent and command[0] == sys.executable and _parent.suits(env):
+    is_plain = command[0] == sys.executable and not options.get("preexec_fn")
+    if _parent and is_plain and _parent.suits(env):
         return _Forked(command, **options)
     return subprocess.Popen(command, **options)
 
