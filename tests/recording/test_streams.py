@@ -1,7 +1,7 @@
 import asyncio
 import itertools
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 import httpx
@@ -162,3 +162,94 @@ def test_an_endless_http_stream_is_not_buffered_and_does_not_hang(path):
     with serve(endless) as server:
         assert recorded(path, listen) == ["data: 0", "data: 1"]
     assert replayed(path, listen) == ["data: 0", "data: 1"]
+
+
+def ledger(effect, ran, **options):
+    @dejarun.tool(effect=effect, **options)
+    def total(account):
+        ran.append(account)
+        amounts = []
+        while True:
+            try:
+                amounts.append((yield len(amounts)))
+            except ValueError:
+                amounts.clear()
+
+    return total
+
+
+def feed(total, *steps):
+    """Each step is an account, and what is sent or thrown into its generator."""
+    totals = {account: total(account) for account in "ab"}
+    for each in totals.values():
+        next(each)
+    return [
+        totals[account].throw(it) if isinstance(it, Exception) else totals[account].send(it)
+        for account, it in steps
+    ]
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+def test_what_is_sent_or_thrown_into_a_tool_is_compared(path, effect):
+    work = partial(feed, ledger(effect, ran := []))
+    steps = [("a", "mia@shop.com"), ("b", 7), ("a", ValueError("undo")), ("a", 5)]
+    assert recorded(path, work, *steps) == [1, 1, 0, 1]
+    assert "mia@" not in path.read_text()
+    assert replayed(path, partial(work, *steps), dry_run=True) == [1, 1, 0, 1]
+    for last, code in [
+        ([("a", 50)], "unrecorded_call"),
+        ([("b", 5)], "unrecorded_call"),
+        ([("a", ValueError("undo"))], "unrecorded_call"),
+        ([("a", None)], "call_not_made"),
+        ([], "call_not_made"),
+    ]:
+        with diverges(path, code, dry_run=True):
+            work(*steps[:3], *last)
+    with pytest.raises(dejarun.Divergence):
+        replayed(path, partial(work, ("a", 9)), mode="loose", max_misses=9, dry_run=True)
+    assert ran == ["a", "b"]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_what_is_sent_into_an_async_tool_is_compared(path, is_wrapped):
+    async def doubles():
+        number = 0
+        while True:
+            try:
+                number = yield number * 2
+            except ValueError:
+                number = -1
+
+    tool = dejarun.tool(effect="read")((lambda: doubles()) if is_wrapped else doubles)
+
+    async def work(number):
+        source = tool()
+        return [await anext(source), await source.asend(number), await source.athrow(ValueError())]
+
+    assert recorded(path, asyncio.run, work(2)) == [0, 4, -2]
+    assert replayed(path, lambda: asyncio.run(work(2))) == [0, 4, -2]
+    with diverges(path, "unrecorded_call"):
+        asyncio.run(work(3))
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_block_that_fails_inside_a_tools_transaction_is_compared(path, dry_run):
+    @contextmanager
+    @dejarun.tool(effect="write", stub=["begun"])
+    def transaction():
+        yield "begun"
+
+    def work(error):
+        try:
+            with transaction():
+                if error:
+                    raise error
+        except KeyError as caught:
+            return caught is error
+
+    for error, other in [(KeyError("x"), None), (None, KeyError("x"))]:
+        with dejarun.record(path, dry_run=dry_run):
+            live = work(error)
+        assert replayed(path, partial(work, error), dry_run=True) == live == (error and True)
+        with pytest.raises(dejarun.Divergence):
+            replayed(path, partial(work, other), dry_run=True)

@@ -9,18 +9,19 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
+from msgspec import Raw
 
-from dejarun.boundary.core.call import UNFINISHED, OpenCall
+from dejarun.boundary.core.call import UNFINISHED, OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.run import Run, current_scope
-from dejarun.errors import DejarunError
+from dejarun.errors import DejarunError, raise_if_interrupted
 from dejarun.net.event_streams import is_stream
-from dejarun.trace.codec import decoding, exceptions
-from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
+from dejarun.trace.codec import decoding, exceptions, values
+from dejarun.trace.events import Call, Effect, Trace, is_incidental, is_mcp_upkeep
 
 # After this many seconds without progress, a replay stops waiting for calls to overlap as recorded.
 PATIENCE = 0.5
@@ -71,8 +72,20 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
             source = _call_stub(call)
         return (yield from _stubbed_chunks(call, source))
     _restore_sets(call, recorded)
-    for chunk in recorded.result or ():
-        yield _decode(call, recorded, chunk)
+    for count, tree in enumerate(recorded.result or (), 1):
+        chunk = _decode(call, recorded, tree)
+        try:
+            sent = yield chunk
+        except Exception as thrown:
+            is_last = count == len(recorded.result)
+            came_back = is_last and recorded.error and recorded.error.type == type(thrown).__name__
+            # An older trace holds only the error that came back.
+            is_older = came_back and not call.run.tape.arguments_of(f"{call.name}.throw")
+            if is_older or hand_in(call, count, "throw", thrown) or came_back:
+                raise
+        else:
+            if sent is not None:
+                hand_in(call, count, "send", sent)
     if recorded.error:
         raise recorded_error(call, recorded)
     if recorded.stream == "closed":
@@ -92,9 +105,45 @@ def _stubbed_chunks(call: OpenCall, stub_result: Any) -> Generator[Any, Any, Any
         except StopIteration as stop:
             returned = stop.value
     call.stream_ended("whole", returned)
-    for chunk in stubbed:  # noqa: UP028 (`yield from` a list would refuse a `send`)
-        yield chunk
+    for count, chunk in enumerate(stubbed, 1):
+        try:
+            sent = yield chunk
+        except Exception as thrown:
+            hand_in(call, count, "throw", thrown)
+            raise
+        if sent is not None:
+            hand_in(call, count, "send", sent)
     return returned
+
+
+def hand_in(call: OpenCall, count: int, how: Literal["send", "throw"], value: Any) -> bool:
+    """Make a call of what a generator tool is sent or thrown after `count` chunks.
+
+    Return whether a stub took it, since a stub catches nothing.
+    """
+    run, recorded = call.run, _recorded(call)
+    if call.kind != "tool" or call.effect == "local" or run.closed or (run.tape and not recorded):
+        return False
+    effect: Effect = "write" if call.effect == "write" else "read"
+    step = OpenCall("tool", f"{call.name}.{how}", effect, b"{}", instance=call.instance)
+    try:
+        value = exceptions.describe(value, {}).summary if how == "throw" else value
+        given = {"of": Raw(call.args), "after": count, "value": Raw(values.dump(value))}
+        step.args = msgspec.json.encode(given)
+    except Exception as error:  # recording never breaks the agent
+        raise_if_interrupted(error)
+        step.problem = why_not_encoded(error)
+    if not recorded:
+        step.stub = lambda: True
+    scope = current_scope()
+    run.begin_call(step, scope if scope and scope.run is run else Scope(run, call.parent, True))
+    if not step.is_live:
+        return result(step) is True
+    step.returned(None)
+    if recorded:  # the trace cannot say what the tool would yield next
+        with run.lock:
+            run.mode.on_read_past_end(call)
+    return False
 
 
 async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
@@ -105,8 +154,16 @@ async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
             source = [each async for each in source] if hasattr(source, "__aiter__") else source
     elif recorded.until:
         await let_tasks_run()
-    for chunk in chunks(call) if recorded else _stubbed_chunks(call, source):
-        yield chunk
+    served = chunks(call) if recorded else _stubbed_chunks(call, source)
+    with suppress(StopIteration):
+        chunk = next(served)
+        while True:
+            try:
+                sent = yield chunk
+            except Exception as thrown:
+                chunk = served.throw(thrown)
+            else:
+                chunk = served.send(sent)
 
 
 def _recorded_result(call: OpenCall, recorded: Call) -> Any:

@@ -183,6 +183,8 @@ def _pass_through(call: OpenCall, start: Callable[[], Any]) -> Generator[Any, An
                 raise
             except BaseException as thrown:
                 method, sent = source.throw, thrown
+            if sent is not None:
+                _hand_in(call, sent, is_thrown=method == source.throw)
             chunk = step(method, sent)
     except StopIteration as stop:
         call.stream_ended("whole", stop.value)
@@ -192,17 +194,21 @@ def _pass_through(call: OpenCall, start: Callable[[], Any]) -> Generator[Any, An
         raise
 
 
+def _hand_in(call: OpenCall, value: Any, *, is_thrown: bool) -> None:
+    # A cancellation is chance, and not something that the code chose to give.
+    if not is_thrown or isinstance(value, Exception):
+        serve.hand_in(call, len(call.pieces or ()), "throw" if is_thrown else "send", value)
+
+
 def _async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(begin: Begin, args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
-        call = begin(args, kwargs)
+        call, served = begin(args, kwargs), None
         if call and _is_answered(call):
-            async for chunk in serve.chunks_async(call):
-                yield chunk
-            return
+            call, served = None, serve.chunks_async(call)
         if call:
             call.pieces = []
         try:
-            source = aiter(function(*args, **kwargs))
+            source: Any = served or aiter(function(*args, **kwargs))
             step = source.__anext__
             while True:
                 chunk = await _await_in_scope(call, step)
@@ -219,6 +225,11 @@ def _async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
                     raise
                 except BaseException as thrown:
                     step = partial(source.athrow, thrown)
+                    if call:
+                        _hand_in(call, thrown, is_thrown=True)
+                else:
+                    if call and sent is not None:
+                        _hand_in(call, sent, is_thrown=False)
         except StopAsyncIteration:
             if call:
                 call.stream_ended("whole")
