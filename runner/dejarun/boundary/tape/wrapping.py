@@ -204,7 +204,7 @@ def _async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(begin: Begin, args: Any, kwargs: Any) -> AsyncGenerator[Any, Any]:
         call, served = begin(args, kwargs), None
         if call and _is_answered(call):
-            call, served = None, serve.chunks_async(call)
+            served, call = serve.chunks_async(call), None
         if call:
             call.pieces = []
         try:

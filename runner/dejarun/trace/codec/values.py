@@ -38,6 +38,12 @@ class Unencodable(Exception):
     """A value that has no form in JSON, or is too large for one."""
 
 
+class Encoded(msgspec.Struct):
+    """A value that was dumped earlier, for use inside one that is encoded now."""
+
+    data: bytes
+
+
 def encode(
     value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
 ) -> Any:
@@ -226,6 +232,8 @@ class _Encoder:
 
     def _object(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
         kind = type(value)
+        if kind is Encoded:
+            return msgspec.json.decode(value.data)
         if parts := objects.take_apart(value):
             name = objects.class_name(kind)
             self._classes[name] = kind.__module__

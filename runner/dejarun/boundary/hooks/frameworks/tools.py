@@ -3,12 +3,11 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from operator import attrgetter
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -21,18 +20,18 @@ from dejarun.boundary.core.instances import instance_of
 from dejarun.boundary.core.recorder import warn_once
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.policy import Method, refuse
-from dejarun.boundary.tape.serve import ran_in_parallel
+from dejarun.boundary.tape.restoring import Restoring
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.common.diff import ABSENT
 from dejarun.common.diff import changes as differences
+from dejarun.common.paths import JsonPath
 from dejarun.errors import raise_if_interrupted
 from dejarun.providers.requests import offered_tools
 from dejarun.providers.wire import string
 from dejarun.trace.codec import values
-from dejarun.trace.events import Call, CallKind, Effect
+from dejarun.trace.events import BEFORE, PASSED_OVER, CallKind, Effect
 
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
-_NUMBER = attrgetter("n")
 _LARGEST_FIELD = 2**18  # bytes
 _PARTS = "(changed parts)"  # the key that says which parts of the recorded fields changed
 
@@ -40,7 +39,7 @@ _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
 _held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # tool names that a hook has seen
 mcp_tools: set[tuple[str, str]] = set()  # the name and description of each that a server listed
 _langchain_tools: dict[str, bool] = {}  # whether the process has a LangChain tool of each name
-_unwatched: set[tuple[type, Any]] = set()  # fields that are too large to encode on every call
+_unwatched: set[tuple[str, type, Any]] = set()  # fields too large to encode on every call
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
@@ -135,7 +134,7 @@ class Changes(Protocol):
     def watch(self) -> Callable[[], dict[str, Any]]:
         """Start watching before the tool's body runs. The result gives the changes afterwards."""
 
-    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None: ...
+    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None: ...
 
 
 class AsText:
@@ -205,8 +204,8 @@ class FrameworkTool:
             if (passed := {} if body else tool.signature.bind(args, kwargs)) is None:
                 return None
             bound.update(passed)
-            key = {} if body else tool.key(bound)
-            return begin_tool(scope, tool, key | dict(arguments or {}), changes, self.owner)
+            key = ({} if body else tool.key(bound)) | dict(arguments or {})
+            return begin_tool(scope, tool, key, changes, self.owner, passed)
 
         if converter is None:
             wrapped: Callable[..., Any] = wrap(body or function, begin)
@@ -251,28 +250,24 @@ def encoded_call(kind: CallKind, name: str, effect: Effect, arguments: Any) -> O
 
 
 def begin_tool(
-    scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None, owner: Any = None
+    scope: Scope,
+    tool: AdoptedTool,
+    key: Any,
+    changes: Changes | None,
+    owner: Any = None,
+    bound: dict[str, Any] | None = None,
 ) -> OpenCall:
     call = encoded_call("tool", tool.name, tool.effect, key)
     call.tool = tool
     call.instance = instance_of(tool, {} if owner is None else {"self": owner}, scope.run.agent)
-    scope.run.begin_call(call, scope)
-    if changes and tool.effect != "local":
-        call.read_sets = changes.watch() if call.is_live else None
-        call.write_sets = partial(_restore, changes, scope.run, call.answer)
+    if bound and tool.effect != "local":
+        call.take_config(bound, scope.run)
+    with scope.run.lock:  # so that the first call to begin is the first to look
+        scope.run.begin_call(call, scope)
+        if changes and tool.effect != "local":
+            call.read_sets = changes.watch() if call.is_live else None
+            call.write_sets = changes.restore
     return call
-
-
-def _restore(changes: Changes, run: Run, answer: Any, sets: Any, is_newest: Method) -> None:
-    """Restore a tool's changes.
-
-    Parallel calls replay in any order, so their fields are restored whole and the newest wins.
-    """
-    own: Call = answer.recorded
-    others = (c for c in run.tape.trace.calls if c.sets and c is not own) if run.tape else ()
-    if _PARTS in sets and any(ran_in_parallel(*sorted((own, c), key=_NUMBER)) for c in others):
-        del sets[_PARTS]
-    changes.restore(sets, is_newest)
 
 
 class ChangedFields:
@@ -287,6 +282,7 @@ class ChangedFields:
 
     def watch(self) -> Callable[[], dict[str, Any]]:
         before = self._encoded()
+        found_under = self.snapshot(before)
 
         def changed() -> dict[str, Any]:
             fields, after = self._fields(), self._encoded()
@@ -296,16 +292,37 @@ class ChangedFields:
                 if inner := _changed_parts(*map(msgspec.json.decode, (before[key], after[key]))):
                     parts[key] = inner
             # Nested, so that a field with a secret's name is still known as one.
-            return {name: it for name, it in ((self._name, found), (_PARTS, parts)) if it}
+            sets = {name: it for name, it in ((self._name, found), (_PARTS, parts)) if it}
+            return sets and sets | {BEFORE: found_under(found | parts)}
 
         return changed
 
-    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
+    def snapshot(
+        self, encoded: dict[Any, bytes] | None = None
+    ) -> Callable[[Collection[Any]], dict[str, Any]]:
+        """Note the fields as they are now. The result gives some of them, to record as BEFORE."""
+        known, present = self._encoded() if encoded is None else encoded, self._fields().keys()
+
+        def found_under(keys: Collection[Any]) -> dict[str, Any]:
+            found = {key: values.Encoded(known[key]) for key in keys if key in known}
+            others = [key for key in keys if key in present and key not in known]
+            return {self._name: found} | ({PASSED_OVER: others} if others else {})
+
+        return found_under
+
+    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None:
         fields, parts = recorded.get(self._name, {}), recorded.get(_PARTS, {})
-        for key in fields | parts if self._holder is not None else ():
-            is_gone = key not in fields and key not in self._fields()
-            if is_newest(self._holder, key) and not is_gone:
-                _put_back(self._holder, fields, key, parts.get(key))
+        if self._holder is None:
+            return
+        if parts and restoring.is_parallel():  # they replay in any order, and the newest wins
+            parts = dict.fromkeys(parts.keys() - fields.keys())
+        replacing = partial(restoring.replacing, self._holder)
+        for key in fields | parts:
+            now = self._fields().get(key, ABSENT)
+            if restoring.is_newest(self._holder, key) and (key in fields or now is not ABSENT):
+                _put_back(self._holder, fields, (self._name, key), parts.get(key), replacing)
+            else:
+                replacing((self._name, key), now)
 
     def _fields(self) -> dict[Any, Any]:
         holder = self._holder
@@ -317,12 +334,12 @@ class ChangedFields:
     def _encoded(self) -> dict[Any, bytes]:
         encoded = {}
         for key, value in self._fields().items():
-            if (type(self._holder), key) not in _unwatched:
+            if (self._name, type(self._holder), key) not in _unwatched:
                 with suppress(Exception):
                     encoded[key] = values.dump(value)
                     if len(encoded[key]) > _LARGEST_FIELD:
                         del encoded[key]
-                        _unwatched.add((type(self._holder), key))
+                        _unwatched.add((self._name, type(self._holder), key))
         return encoded
 
 
@@ -344,24 +361,30 @@ def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
     return {key: _changed_parts(*it) for key, it in pairs.items() if any(differences(*it))}
 
 
-def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
-    """Restore from `recorded` the parts of the holder's member `key` that the tool changed."""
+def _put_back(holder: Any, recorded: Any, path: JsonPath, parts: Any, replacing: Method) -> None:
+    """Restore from `recorded` the parts that the tool changed, of the member at the path's end.
+
+    `replacing` is told of each value that is replaced whole.
+    """
+    key = path[-1]
     now, then = (
-        each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, key, ABSENT)
+        each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, str(key), ABSENT)
         for each in (holder, recorded)
     )
-    if then is ABSENT:
-        if isinstance(holder, MutableMapping):
-            holder.pop(key, None)
-        else:
-            delattr(holder, key)
-        return
     if isinstance(now, list) and isinstance(then, list) and type(parts) is int:
-        then = now + then[parts:]
-    elif isinstance(now, type(then)) and isinstance(parts, dict):
+        assign(holder, key, now + then[parts:])
+        return
+    if isinstance(now, type(then)) and isinstance(parts, dict):
         with suppress(Exception):  # an immutable value, such as a named tuple, is replaced whole
             merged = copy(now)  # the tool may have replaced an object that others still hold
             for name, inner in parts.items():
-                _put_back(merged, then, name, inner)
-            then = merged
-    assign(holder, key, then)
+                _put_back(merged, then, (*path, name), inner, replacing)
+            assign(holder, key, merged)
+            return
+    replacing(path, now)
+    if then is not ABSENT:
+        assign(holder, key, then)
+    elif isinstance(holder, MutableMapping):
+        holder.pop(key, None)
+    else:
+        delattr(holder, str(key))
