@@ -284,6 +284,31 @@ def test_a_transport_of_ones_own_replays_with_nothing_to_connect_to(path):
         assert failure(lambda: session(tunnel(address), upgrade)) == refused
 
 
+def test_a_transport_that_is_entered_by_hand_is_sent_nothing_and_has_no_effect(
+    path, tmp_path, monkeypatch
+):
+    async def agent(on_open):
+        on_open()
+        async with InMemoryTransport(crm_server.build(print)) as (read, write):
+            sending = type(write).send
+            with monkeypatch.context() as patch:
+                patch.setattr(type(write), "send", lambda *it: sent.append(1) or sending(*it))
+                async with ClientSession(read, write) as client:
+                    await client.initialize()
+                    return await upgrade(client)
+
+    monkeypatch.chdir(tmp_path)
+    with serve(lambda request: {}) as server:
+        sent, post = [], lambda: httpx.post(server.url)
+        live = recorded(path, lambda: finish(agent(post)))
+        assert sent
+        sent.clear()
+        assert replayed(path, lambda: finish(agent(post)), dry_run=True) == live
+        with diverges(path, "sandbox_denied", dry_run=True):
+            finish(agent((tmp_path / "opened").touch))
+    assert (sent, len(server.requests), (tmp_path / "opened").exists()) == ([], 1, False)
+
+
 @pytest.mark.parametrize("is_direct", [True, False])
 def test_a_transport_that_leads_to_one_of_mcps_keeps_its_address(crm, path, is_direct):
     dial = mcp.client.streamable_http
