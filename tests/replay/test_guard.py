@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import logging
+import mmap
 import os
 import py_compile
 import shelve
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from contextlib import closing, suppress
 from functools import partial
+from os import mkfifo
 from pathlib import Path
 
 import httpx
@@ -124,6 +126,16 @@ def read_after_creating_nothing():
         db.execute("select * from json_each('[1]')")
 
 
+def restore_a_backup():
+    with closing(sqlite3.connect(":memory:")) as empty, closing(sqlite3.connect("shop.db")) as db:
+        empty.backup(db)
+
+
+def back_up_to_memory():
+    with closing(sqlite3.connect("shop.db")) as db, closing(sqlite3.connect(":memory:")) as copy:
+        db.backup(target=copy)
+
+
 def log():
     handler = logging.FileHandler("agent.txt")
     handler.emit(logging.makeLogRecord({"msg": "hello"}))
@@ -156,6 +168,10 @@ def log():
         (lambda: query("vacuum into 'new.db'"), "new.db"),
         (create_through_a_folder, "kept/new"),
         (listen_on_a_file, "agent.sock"),
+        (restore_a_backup, "shop.db"),
+        (lambda: os.mkfifo("pipe"), "pipe"),
+        (lambda: mkfifo(path="pipe"), "pipe"),
+        (lambda: os.mknod("node"), "node"),
         (lambda: query("drop table orders"), "shop.db"),
         (lambda: query("pragma user_version = 2"), "shop.db"),
     ],
@@ -196,6 +212,8 @@ def test_what_sandbox_paths_lists_is_written_for_real(path, project):
         lambda: query("create temp table found as select * from orders, json_each('[1]')"),
         lambda: query("pragma journal_mode=wal"),
         read_after_creating_nothing,
+        back_up_to_memory,
+        lambda: os.mkfifo(os.path.join(tempfile.mkdtemp(dir="../.."), "pipe")),
         lambda: create_through_a_folder(tempfile.mkdtemp(dir="../..")),
     ],
 )
@@ -231,6 +249,52 @@ def test_what_is_named_like_a_log_or_a_cache_changes_only_in_a_copy(path, projec
         shutil.rmtree("cache")
         assert not os.path.exists("cache")
     assert contents(project) == before
+
+
+def test_a_blob_or_a_backup_changes_no_database_that_was_open_before(path, project):
+    def read():
+        with db.blobopen("orders", "id", 1, readonly=True) as blob:
+            return blob.read()
+
+    def write():
+        with db.blobopen("orders", "id", 1) as blob:
+            blob.write(b"new")
+
+    query("insert into orders values (cast('old' as blob))")
+    with closing(sqlite3.connect("shop.db")) as db, closing(sqlite3.connect(":memory:")) as empty:
+        assert "shop.db" in denied(path, write)
+        assert "shop.db" in denied(path, lambda: empty.backup(db))
+        assert replayed(path, read) == b"old"
+        write()
+        assert read() == b"new"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's calls")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda number, source: os.write(number, b"x"),
+        lambda number, source: os.pwrite(number, b"x", 0),
+        lambda number, source: os.writev(number, [b"x"]),
+        lambda number, source: os.sendfile(out_fd=number, in_fd=source, offset=0, count=1),
+        lambda number, source: os.copy_file_range(source, number, 1),
+        lambda number, source: os.posix_fallocate(number, 0, 9),
+        lambda number, source: mmap.mmap(number, 0).write(b"x"),
+        lambda number, source: open(number, "wb", 0, closefd=False).write(b"x"),  # noqa: SIM115
+    ],
+)
+def test_a_bare_descriptor_from_before_cannot_be_written(path, project, write):
+    Path("old.txt").write_text("old")
+    number, source, (out, into) = os.open("old.txt", os.O_RDWR), os.open(__file__, 0), os.pipe()
+    assert "old.txt" in denied(path, lambda: write(number, source))
+    with dejarun.replay(path), mmap.mmap(number, 0, access=mmap.ACCESS_READ) as view:
+        os.write(into, view[:])
+        os.write(2, b"")
+    assert (os.read(out, 9), Path("old.txt").read_text()) == (b"old", "old")
+    os.write(number, b"new")
+    for each in (number, source, out, into):
+        os.close(each)
+    assert Path("old.txt").read_text() == "new"
 
 
 def test_a_database_that_was_open_before_can_only_be_read(path, project):

@@ -23,12 +23,13 @@ def install() -> None:
     """
     import tempfile
 
-    from dejarun.boundary.guard import connections, descriptors, files, processes
+    from dejarun.boundary.guard import connections, descriptors, files, processes, unaudited
 
     with suppress(OSError):
         tempfile.gettempdir()  # now, since finding it writes files and holds a lock
     connections.prepare()
     files.prepare()
+    unaudited.prepare()
     processes.prepare()
     handlers: dict[str, Callable[..., None]] = {
         **connections.HANDLERS,

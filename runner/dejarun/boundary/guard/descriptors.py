@@ -102,7 +102,7 @@ def _in_danger(
                 with _view(number) as sock:
                     if peer := peer_of(sock):
                         peers[number] = peer
-            elif stat.S_ISREG(found.st_mode) and found.st_nlink and _is_writable(number):
+            elif stat.S_ISREG(found.st_mode) and found.st_nlink and files.is_writable(number):
                 path = files.path_of(number)
                 if not (policy.may_write(path) or _is_log(path)):
                     paths[number] = path
@@ -139,12 +139,6 @@ def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
         for number in map(int, os.listdir("/dev/fd")):
             with suppress(OSError):
                 yield number, os.fstat(number)
-
-
-def _is_writable(number: int) -> bool:
-    import fcntl
-
-    return bool(fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
 
 
 def _is_connected(sock: Any) -> bool:

@@ -110,22 +110,22 @@ def prepare() -> None:
 
     An audit hook can only refuse a call.
     """
-    builtins.open = io.open = _Detour(io, "open", "file")
-    dbm.open = _Detour(dbm, "open", "file")
+    builtins.open = io.open = Detour(io, "open", "file")
+    dbm.open = Detour(dbm, "open", "file")
     for name in ("open", *_READERS, *_OF_CONTENT, *_OF_ENTRIES):
         if function := getattr(os, name, None):
-            setattr(os, name, detour := _Detour(os, name, "path"))
+            setattr(os, name, detour := Detour(os, name, "path"))
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 able.update([detour] if function in able else [])
     with suppress(ImportError):
         import sqlite3
 
-        sqlite3.connect = sqlite3.dbapi2.connect = _Detour(sqlite3, "connect", "database")
+        sqlite3.connect = sqlite3.dbapi2.connect = Detour(sqlite3, "connect", "database")
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _Detour:
+class Detour:
     """A wrapper of a file function that redirects a held run to its copy of a log or cache.
 
     Like the built-in function that it replaces, it does not become a method in a class.
@@ -164,7 +164,7 @@ class _Detour:
 
     def _moved(self, code: Held, flags: int, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
         given = list(args or ([kwargs.pop(self._keyword)] if self._keyword in kwargs else []))
-        follow = self._name not in (*_OF_ENTRIES, "lstat", "readlink")
+        follow = self._name not in (*_OF_ENTRIES, "lstat", "readlink", "mkfifo", "mknod")
         for at in _PATHS.get(self._name, (0,)):
             if at >= len(given) or not isinstance(given[at], str | bytes | os.PathLike):
                 continue
@@ -243,11 +243,46 @@ def _path(file: Any, folder: int | None, follow: bool) -> str | None:
 def _opening(file: Any, mode: Any, flags: int) -> None:
     if flags & WRITING and not isinstance(file, int):
         _changing(file)
-    elif flags & WRITING and searched:
-        searched.pop(_path(file, None, True) or "", None)
+    elif flags & WRITING:
+        changing_open_file(file)
+        if searched:
+            searched.pop(_path(file, None, True) or "", None)
 
 
-def _making_folder(file: Any, mode: int, folder: int) -> None:
+def changing_open_file(number: Any) -> None:
+    """Check a write to a descriptor, which may be older than the run.
+
+    A worker needs no such check, since it has been guarded from before its imports.
+    """
+    if Process.policy or not isinstance(number, int) or not denials.held():
+        return
+    path = _path(number, None, True)
+    if not (path and os.path.exists(path)):  # a pipe, a socket or a deleted file
+        return
+    for output in (1, 2):
+        with suppress(OSError):
+            if os.path.sameopenfile(number, output):
+                return
+    _changing(path)
+
+
+def _mapping(number: int, length: int, access: int, offset: int) -> None:
+    import mmap
+
+    if access in (mmap.ACCESS_DEFAULT, mmap.ACCESS_WRITE) and number >= 0 and is_writable(number):
+        changing_open_file(number)
+
+
+def is_writable(number: int) -> bool:
+    with suppress(ImportError, OSError):
+        import fcntl
+
+        return bool(fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
+    return False
+
+
+def making(file: Any, mode: int, folder: int | None) -> None:
+    """Check the making of a folder or a special file."""
     if denials.held() and (path := _path(file, folder, False)) and not os.path.lexists(path):
         _changing(path, follow=False)
 
@@ -309,9 +344,25 @@ def guard_database(connection: Any) -> None:
     import sqlite3
 
     with suppress(sqlite3.Error):  # closed, or bound to another thread
-        cursor = sqlite3.Cursor(connection)
-        listed = [os.fsdecode(row[2]) for row in cursor.execute("pragma database_list")]
-        sqlite3.Connection.set_authorizer(connection, _Authorizer(*listed))
+        sqlite3.Connection.set_authorizer(connection, _Authorizer(*_files_of(connection).values()))
+
+
+def changing_database(connection: Any, name: str) -> None:
+    """Check a write to one of a connection's databases that is made without a statement."""
+    import sqlite3
+
+    if isinstance(connection, sqlite3.Connection):
+        for listed, path in _files_of(connection).items():
+            if path and listed.lower() == str(name).lower():
+                _changing(path)
+
+
+def _files_of(connection: Any) -> dict[str, str]:
+    """The file of each of a connection's databases, by name. It is empty for one in memory."""
+    import sqlite3
+
+    rows = sqlite3.Cursor(connection).execute("pragma database_list")
+    return {os.fsdecode(name): os.fsdecode(path) for _, name, path in rows}
 
 
 class _Authorizer:
@@ -378,7 +429,7 @@ def _holds(sql: Any, path: str, rows: str, value: str) -> bool:
 
 HANDLERS: dict[str, Callable[..., None]] = {
     "open": _opening,
-    "os.mkdir": _making_folder,
+    "os.mkdir": making,
     "os.remove": _removing,
     "os.rmdir": _removing,
     "os.rename": _moving,
@@ -391,6 +442,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.chflags": lambda file, flags: _changing(file),
     "os.setxattr": lambda file, *rest: _changing(file),
     "os.removexattr": lambda file, *rest: _changing(file),
+    "mmap.__new__": _mapping,
     "socket.bind": _binding,
     "sqlite3.connect": _connecting,
     "sqlite3.connect/handle": _connected,

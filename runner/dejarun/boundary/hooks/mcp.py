@@ -24,17 +24,12 @@ from zlib import crc32
 import anyio
 
 from dejarun.boundary.core.call import OpenCall, Scope
+from dejarun.boundary.core.patching import replace_everywhere
 from dejarun.boundary.core.run import SCOPE, Run, current_scope
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.hooks.frameworks.tools import encoded_call, mcp_tools
 from dejarun.boundary.hooks.http import IS_CARRIER
-from dejarun.boundary.hooks.policy import (
-    Method,
-    intercept,
-    needs,
-    replace_everywhere,
-    report_misfit,
-)
+from dejarun.boundary.hooks.policy import Method, intercept, needs, report_misfit
 from dejarun.boundary.modes.record import BlockingMode
 from dejarun.boundary.tape import serve
 from dejarun.errors import DejarunError
@@ -466,7 +461,7 @@ def patch_transport(module: Any) -> None:
             return transport(*args, **kwargs)
         return _streams(partial(transport, *args, **kwargs), server, more)
 
-    replace_everywhere(transport, connect)
+    replace_everywhere({transport: connect})
 
 
 @needs("Client._build_session", "Client._cached_fetch", used_through=_REQUESTS)

@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import cache, wraps
 from operator import attrgetter
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -188,14 +187,6 @@ def _report(scope: Scope, why: str) -> None:
     if not run.may.write:
         remedy = "Upgrade dejarun, or install a version of that library that it fits."
         refuse(run, "library_unsupported", why, remedy)
-
-
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Replace a function that other modules may have imported by name already."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
-            names.update({name: replacement for name, v in list(names.items()) if v is original})
 
 
 def descendants(base: type) -> Iterator[type]:

@@ -12,9 +12,10 @@ from typing import Any
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.core.lanes import LANE, WORKER, Worker
+from dejarun.boundary.core.patching import replace_everywhere
 from dejarun.boundary.core.run import ROUTE, SCOPE, Route, current_scope
 from dejarun.boundary.hooks import install
-from dejarun.boundary.hooks.policy import needs, replace_everywhere
+from dejarun.boundary.hooks.policy import needs
 from dejarun.boundary.modes.record import BlockingMode, notes_for
 from dejarun.boundary.modes.shared import Channel, note_get, note_put
 
@@ -127,7 +128,7 @@ def patch_gevent(module: Any) -> None:
         _carry_run(greenlet := spawn_raw(function, *args, **kwargs), function)
         return greenlet
 
-    replace_everywhere(spawn_raw, spawn_in_run)
+    replace_everywhere({spawn_raw: spawn_in_run})
 
 
 @needs("ThreadPool.spawn")
