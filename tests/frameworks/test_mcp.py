@@ -5,6 +5,7 @@ import json
 import socket
 import sys
 from contextlib import asynccontextmanager, contextmanager, suppress
+from urllib.parse import unquote
 
 import httpx
 import mcp
@@ -360,6 +361,27 @@ def test_a_server_whose_address_is_redacted_replays(path):
         live = recorded(path, agent, f"{url}/tenant77")
     assert "tenant77" not in path.read_text()
     assert replayed(path, agent, dry_run=True) == live
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize(
+    "user", ["mia@shop.com", "mia%40shop.com", "mia.li.the.third@customer.org", "a@b.io"]
+)
+def test_a_server_whose_path_holds_an_email_address_replays(path, user, is_argument):
+    @dejarun.agent
+    def agent(given=None):
+        return session(given or address, look_up)
+
+    where = f"/users/{unquote(user)}/mcp"
+    with serve_app(crm_server.build(print).streamable_http_app(streamable_http_path=where)) as url:
+        address = f"{url}/users/{user}/mcp"
+        live = recorded(path, agent, address if is_argument else None)
+    assert not any(each in path.read_text() for each in (user, unquote(user)))
+    assert replayed(path, agent, dry_run=True) == live
+    with diverges(path, "unrecorded_call", dry_run=True) as caught:
+        address = f"{url}/staff/{user}/mcp"
+        session(address, look_up)
+    assert user not in str(caught.value)
 
 
 def test_a_session_may_connect_on_either_side_of_anothers_write(crm, path):

@@ -16,8 +16,10 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib import import_module
 from itertools import product
+from operator import contains
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
@@ -35,7 +37,7 @@ from dejarun.boundary.tape import serve
 from dejarun.errors import DejarunError
 from dejarun.net.mcp_address import address_of, whereabouts
 from dejarun.providers.wire import obj, objects, string
-from dejarun.redaction.stand_ins import may_hold
+from dejarun.redaction.stand_ins import IN_TEXT, may_hold
 from dejarun.trace.events import Call, Effect
 
 Params = Mapping[str, Any] | None
@@ -50,6 +52,7 @@ _PROTOCOL = (
     "tools/list", "prompts/list", "resources/list", "resources/templates/list",
     "resources/subscribe", "resources/unsubscribe", "subscriptions/listen", "logging/setLevel",
 )  # fmt: skip
+_OPENINGS = ("mcp/(connect)", "mcp/(start)")
 _READS = ("resources/read", "prompts/get", "completion/complete")
 _HOOKED_TRANSPORTS = re.compile(r"(?:stdio|sse|streamable_?http)_client")
 
@@ -76,7 +79,23 @@ def _has_listed(scope: Scope, session: Any) -> bool:
 
 
 def _address(server: Server) -> str:
-    return address_of(server) if server else ""
+    """A server's address, spelled as the trace has it if the URL holds a stand-in.
+
+    An address leaves out long segments, and a stand-in is not as long as the value that it hides.
+    """
+    address, scope = address_of(server) if server else "", current_scope()
+    if not (scope and scope.run.tape and isinstance(server, str) and may_hold(server.encode())):
+        return address
+    whole = address.split("/")[:1] + urlsplit(server).path.split("/")[1:]
+    spellings = [
+        (part, "*") if IN_TEXT.search(part) else (short,)
+        for part, short in zip(whole, address.split("/"), strict=True)
+    ]
+    for call in scope.run.tape.trace.calls:
+        parts = call.args["server"].split("/") if call.name in _OPENINGS else ()
+        if len(parts) == len(spellings) and all(map(contains, spellings, parts)):
+            return "/".join(parts)
+    return address
 
 
 # Requests as calls.
@@ -314,7 +333,8 @@ class _Link:
             self.is_greeted = True
 
     def _begin_connect(self, scope: Scope) -> OpenCall:
-        call = encoded_call("mcp", "mcp/(connect)", "read", {"server": _address(self._server)})
+        self._deployment = _Deployment(address := _address(self._server))
+        call = encoded_call("mcp", "mcp/(connect)", "read", {"server": address})
         call.whereabouts = whereabouts(self._server) if self._server else None
         answer = scope.run.begin_call(call, scope).answer
         if answer and answer.recorded and may_hold(answer.recorded.args["server"].encode()):
@@ -504,7 +524,7 @@ def _is_hooked(transport: Any, run: Run) -> bool:
         return True
     if run.tape is None:
         return not run.may.go_live  # a setup, whose trace is not known yet
-    opened = (c for c in run.tape.trace.calls if c.name in ("mcp/(connect)", "mcp/(start)"))
+    opened = (c for c in run.tape.trace.calls if c.name in _OPENINGS)
     return all(call.args["server"] for call in opened)
 
 
