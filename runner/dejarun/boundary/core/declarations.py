@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence, Set
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -295,8 +296,11 @@ def assign(holder: Any, key: Any, value: Any) -> None:
     elif _is_adk_state(holder):  # ADK's state tracks each assignment
         if value is not None or key in holder:
             holder[key] = value
-    elif type(current) is type(value) and isinstance(value, list):
+    elif isinstance(current, list) and type(value) in (list, type(current)):
         current[:] = value
+    elif type(current) is type(value) and isinstance(value, deque):
+        current.clear()
+        current.extend(value)
     elif type(current) is type(value) and isinstance(value, dict | set):
         current.clear()
         current.update(value)

@@ -22,6 +22,7 @@ from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.core.settings import settings
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules, rules_from
+from dejarun.trace.codec.objects import attributes
 
 _MOST_TRAITS, _LONGEST = 16, 200
 _PLAIN = (str, int, Enum, PurePath)
@@ -162,10 +163,7 @@ def _state(value: object) -> dict[str, Any]:
         return {key: it for key, it in islice(value.items(), _MOST_TRAITS) if type(key) is str}
     if issubclass(type(value), (type, Enum, PurePath, type(gc))):
         return {}
-    with suppress(TypeError):
-        state: Any = object.__getstate__(value)
-        return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
-    return {}
+    return attributes(value)
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, wraps
 from operator import attrgetter
@@ -20,6 +20,7 @@ from dejarun.boundary.core.call import Scope, StopRun
 from dejarun.boundary.core.run import Run, current_scope, unhooked, untested
 from dejarun.common.codes import Code
 from dejarun.errors import DejarunError, raise_if_interrupted
+from dejarun.trace.codec.objects import descendants
 
 # Each package's distribution name, and the oldest and newest release that the tests run on.
 SUPPORTED = {
@@ -187,16 +188,6 @@ def _report(scope: Scope, why: str) -> None:
     if not run.may.write:
         remedy = "Upgrade dejarun, or install a version of that library that it fits."
         refuse(run, "library_unsupported", why, remedy)
-
-
-def descendants(base: type) -> Iterator[type]:
-    found, waiting = {id(base)}, [base]
-    for kind in waiting:
-        yield kind
-        below: list[type] = type.__subclasses__(kind)
-        new = [each for each in below if id(each) not in found]
-        found.update(map(id, new))
-        waiting += new
 
 
 def for_each_subclass(base: Any, patch: Callable[[Any], None]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from dejarun.boundary.core.declarations import without_path
 from dejarun.boundary.tape.bindings import Bindings
@@ -86,7 +86,7 @@ class Restorer:
         earlier = self._replaced.setdefault((id(holder), path), [])
         if not (earlier and self._belongs_with(call, earlier[-1].calls)):
             try:
-                found = now if now is ABSENT else values.encode(now)
+                found = now if now is ABSENT else json.decode(values.dump_state(now, {}))
             except Exception:
                 found = f"<a {type(now).__name__}>"
             earlier.append(_Replaced(holder, found, [], []))

@@ -22,6 +22,7 @@ from dejarun.boundary.tape.restoring import Restoring
 from dejarun.errors import DejarunError, raise_if_interrupted
 from dejarun.net.event_streams import is_stream
 from dejarun.trace.codec import decoding, exceptions, values
+from dejarun.trace.codec.objects import loaded_class
 from dejarun.trace.events import BEFORE, CONFIG, Call, Effect, Trace, is_incidental, is_mcp_upkeep
 
 # After this many seconds without progress, a replay stops waiting for calls to overlap as recorded.
@@ -192,8 +193,17 @@ def _restore_sets(call: OpenCall, recorded: Call) -> None:
     if recorded.sets and call.write_sets:
         with call.run.lock:
             changed = {k: v for k, v in recorded.sets.items() if k not in (BEFORE, CONFIG)}
-            sets = decoding.decode(call.run.restore(changed), recorded.classes)
+            sets = decoding.decode(call.run.restore(changed), _classes(call, recorded))
             call.write_sets(sets, Restoring(call.run.tape.restorer, recorded))
+
+
+def _classes(call: OpenCall, recorded: Call) -> dict[str, str]:
+    """The module of each recorded class. A script that was `__main__` may now be imported."""
+    own = call.tool.target.partition(":")[0] if call.tool else ""
+    return {
+        name: own if module == "__main__" and loaded_class(own, name) else module
+        for name, module in (recorded.classes or {}).items()
+    }
 
 
 def _recorded(call: OpenCall) -> Call | None:

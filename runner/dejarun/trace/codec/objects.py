@@ -3,11 +3,11 @@
 import dataclasses
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property
-from types import SimpleNamespace
+from functools import cached_property, lru_cache
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -42,6 +42,38 @@ def class_name(kind: type) -> str:
     Recording as `__main__`, or moving the class, then changes no key.
     """
     return kind.__qualname__.rpartition("<locals>.")[2]
+
+
+def maker_of(kind: type) -> str:
+    """The library that can make a look-alike of this class, or "" if there is none."""
+    if _is_pydantic(kind):
+        return "pydantic"
+    return "dataclasses" if dataclasses.is_dataclass(kind) else ""
+
+
+def is_plain(kind: Any) -> bool:
+    """Whether a class's objects are nothing but their attributes."""
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return kind.__new__ is object.__new__ and not (is_standard or hasattr(kind, "__del__"))
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's attributes, read without running any of its own code."""
+    with suppress(TypeError):
+        state: Any = object.__getstate__(value)
+        return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+    return {}
+
+
+def set_attributes(value: object, state: Mapping[str, Any]) -> None:
+    """Give an object these attributes and no others, without running any of its own code."""
+    for name in attributes(value).keys() - state.keys():
+        object.__delattr__(value, name)
+    for name, item in state.items():
+        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
+            object.__setattr__(value, name, item)
+        else:
+            vars(value)[name] = item
 
 
 def take_apart(value: Any) -> Parts | None:
@@ -111,6 +143,16 @@ def loaded_class(module: str, name: str) -> type | None:
     return found if isinstance(found, type) else None
 
 
+def descendants(base: type) -> Iterator[type]:
+    found, waiting = {id(base)}, [base]
+    for kind in waiting:
+        yield kind
+        below: list[type] = type.__subclasses__(kind)
+        new = [each for each in below if id(each) not in found]
+        found.update(map(id, new))
+        waiting += new
+
+
 class ClassFinder:
     """Rebuilds recorded objects from the classes that are loaded or annotated."""
 
@@ -132,11 +174,31 @@ class ClassFinder:
                 waiting += _field_types(hint)
         return {class_name(kind): kind for kind in reversed(found)}
 
+    @cached_property
+    def _locals(self) -> dict[str, type]:
+        """The newest class of each name that a function has defined, as it did while recording."""
+        return {
+            class_name(kind): kind
+            for kind in descendants(object)
+            if "<locals>" in kind.__qualname__
+            and kind.__qualname__ in self._modules
+            and self._modules.get(class_name(kind)) in (kind.__module__, "__main__")
+            and not hasattr(kind, "__del__")
+        }
+
+    def _local(self, name: str, fields: tuple[str, ...]) -> type | None:
+        """A class that is defined in a function, or a look-alike if that function has not run."""
+        for whole, maker in self._modules.items():
+            if whole.endswith(f"<locals>.{name}"):
+                return self._locals.get(name) or _look_alike(name, maker, fields)
+        return None
+
     def build(self, name: str, parts: Parts) -> Any:
         module = self._modules.get(name, "")
         kind = loaded_class(module, name)
         if kind is None or hasattr(kind, "__del__") or module == "__main__":
             kind = self._annotated.get(name, None if hasattr(kind, "__del__") else kind)
+        kind = kind or self._local(name, tuple(parts.fields))
         if kind is not None:
             # If the class has changed too much to rebuild, treat it as missing.
             with suppress(TypeError, ValueError, KeyError, AttributeError):
@@ -145,6 +207,18 @@ class ClassFinder:
         vars(stand_in).update(parts.fields)
         stand_in._notes = parts.notes
         return stand_in
+
+
+@lru_cache(maxsize=256)
+def _look_alike(name: str, maker: str, fields: tuple[str, ...]) -> type | None:
+    """A model or dataclass with these fields, which a framework can serialise."""
+    main = sys.modules.get("pydantic.main")
+    with suppress(Exception):
+        if maker == "pydantic" and main:
+            return type(name, (main.BaseModel,), {"__annotations__": dict.fromkeys(fields, Any)})
+        if maker == "dataclasses":  # which refuses a field that is not an identifier
+            return dataclasses.make_dataclass(name, [(field, Any) for field in fields])
+    return None
 
 
 def _field_types(kind: Any) -> list[Any]:
@@ -171,6 +245,9 @@ def _put_together(kind: Any, parts: Parts) -> Any:
     if _is_text(kind):
         return kind(fields["text"])
     names = _field_names(kind)
+    if names is None and parts.notes.get("plain") and is_plain(kind):
+        set_attributes(plain := object.__new__(kind), fields)
+        return plain
     if names is None:
         return http_objects.put_together(kind, fields)
     if issubclass(kind, tuple):

@@ -20,7 +20,7 @@ from dejarun.boundary.hooks.frameworks.tools import (
 )
 from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
 from dejarun.boundary.tape.restoring import Restoring
-from dejarun.trace.codec import values
+from dejarun.trace.codec import objects, values
 from dejarun.trace.events import BEFORE
 
 _FILLED = frozenset({"callbacks", "run_manager"})
@@ -193,7 +193,7 @@ class _Commands(AsText):
         if _is_command(result):
             for each in result if isinstance(result, list) else [result]:
                 with suppress(Exception):  # a list may hold messages too
-                    self.updated += [key for key, _ in each._update_as_tuples()]
+                    self.updated += objects.attributes(each.update) or dict(each.update)
             return _map_lists(result, refer)
         return result if isinstance(result, tuple) else super().to_trace(result, bound)
 

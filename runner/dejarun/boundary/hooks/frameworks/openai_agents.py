@@ -23,7 +23,6 @@ from dejarun.boundary.hooks.frameworks.tools import (
 from dejarun.boundary.hooks.policy import (
     Method,
     Prepare,
-    descendants,
     for_each_subclass,
     intercept,
     intercept_methods,
@@ -31,6 +30,7 @@ from dejarun.boundary.hooks.policy import (
     needs,
     watch_result,
 )
+from dejarun.trace.codec.objects import descendants
 
 _LIBRARY = "agents"
 _OPERATIONS = ("get_items", "add_items", "pop_item", "clear_session")

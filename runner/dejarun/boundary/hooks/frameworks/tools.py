@@ -3,6 +3,7 @@
 import gc
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from copy import copy
@@ -28,18 +29,20 @@ from dejarun.common.paths import JsonPath
 from dejarun.errors import raise_if_interrupted
 from dejarun.providers.requests import offered_tools
 from dejarun.providers.wire import string
-from dejarun.trace.codec import values
+from dejarun.trace.codec import objects, values
 from dejarun.trace.events import BEFORE, PASSED_OVER, CallKind, Effect
 
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
 _LARGEST_FIELD = 2**18  # bytes
 _PARTS = "(changed parts)"  # the key that says which parts of the recorded fields changed
+_IN_PLACE = "(in place)"  # the key that lists the fields that still hold the same object
+_ITEMS = "(items)"  # the only field of a context that is a collection
 
 _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
 _held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # tool names that a hook has seen
 mcp_tools: set[tuple[str, str]] = set()  # the name and description of each that a server listed
 _langchain_tools: dict[str, bool] = {}  # whether the process has a LangChain tool of each name
-_unwatched: set[tuple[str, type, Any]] = set()  # fields too large to encode on every call
+_unwatched: set[tuple[str, type, Any]] = set()  # fields that are not encoded on every call
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
@@ -278,21 +281,31 @@ class ChangedFields:
     """
 
     def __init__(self, name: str, holder: Any) -> None:
-        self._name, self._holder = name, holder
+        self._name, self._given = name, holder
+        self._holder = {_ITEMS: holder} if isinstance(holder, list | set | deque) else holder
+        self._classes: dict[str, str] = {}
 
     def watch(self) -> Callable[[], dict[str, Any]]:
-        before = self._encoded()
+        held, before = self._fields(), self._encoded()
         found_under = self.snapshot(before)
 
         def changed() -> dict[str, Any]:
             fields, after = self._fields(), self._encoded()
-            found = {key: fields[key] for key in after if before.get(key) != after[key]}
+            found = {
+                key: values.Encoded(data, self._classes)
+                for key, data in after.items()
+                if before.get(key) != data
+            }
+            kept = [
+                k for k in found if held.get(k) is fields.get(k) and objects.attributes(held.get(k))
+            ]
             parts = dict.fromkeys(key for key in before if key not in fields)
             for key in (key for key in found if key in before):
                 if inner := _changed_parts(*map(msgspec.json.decode, (before[key], after[key]))):
                     parts[key] = inner
             # Nested, so that a field with a secret's name is still known as one.
-            sets = {name: it for name, it in ((self._name, found), (_PARTS, parts)) if it}
+            every = (self._name, found), (_PARTS, parts), (_IN_PLACE, kept)
+            sets = {name: it for name, it in every if it}
             return sets and sets | {BEFORE: found_under(found | parts)}
 
         return changed
@@ -316,11 +329,15 @@ class ChangedFields:
             return
         if parts and restoring.is_parallel():  # they replay in any order, and the newest wins
             parts = dict.fromkeys(parts.keys() - fields.keys())
-        replacing = partial(restoring.replacing, self._holder)
+        replacing = partial(restoring.replacing, self._given)
         for key in fields | parts:
             now = self._fields().get(key, ABSENT)
-            if restoring.is_newest(self._holder, key) and (key in fields or now is not ABSENT):
+            if restoring.is_newest(self._given, key) and (key in fields or now is not ABSENT):
                 _put_back(self._holder, fields, (self._name, key), parts.get(key), replacing)
+                new = self._fields().get(key)
+                if key in recorded.get(_IN_PLACE, ()) and type(new) is type(now):
+                    objects.set_attributes(now, objects.attributes(new))  # others may hold it
+                    assign(self._holder, key, now)
             else:
                 replacing((self._name, key), now)
 
@@ -328,19 +345,32 @@ class ChangedFields:
         holder = self._holder
         if isinstance(holder, Mapping):
             return dict(holder)
+        if objects.is_plain(type(holder)) and not objects.maker_of(type(holder)):
+            return objects.attributes(holder)  # its methods may keep its state in private ones
         names = getattr(holder, "__dict__", None) or getattr(holder, "__slots__", ())
         return {name: getattr(holder, name, None) for name in list(names) if name[0] != "_"}
 
     def _encoded(self) -> dict[Any, bytes]:
-        encoded = {}
-        for key, value in self._fields().items():
-            if (self._name, type(self._holder), key) not in _unwatched:
-                with suppress(Exception):
-                    encoded[key] = values.dump(value)
-                    if len(encoded[key]) > _LARGEST_FIELD:
-                        del encoded[key]
-                        _unwatched.add((self._name, type(self._holder), key))
-        return encoded
+        encoded, kind, scope = {}, type(self._holder), current_scope()
+        agent = scope.run.agent if scope else None
+        ignored = [path[:2] for path in agent.signature.ignore] if agent else ()
+        fields = self._fields()
+        for key, value in fields.items():
+            place, with_class = (self._name, kind, key), (self._name, kind, (key, type(value)))
+            if place in _unwatched or with_class in _unwatched:
+                continue
+            # An object that the agent ignores may be a client, with its credentials.
+            dump = values.dump if (self._name, key) in ignored else values.dump_state
+            try:
+                encoded[key] = dump(value, self._classes)
+            except Exception:
+                if objects.is_plain(type(value)):  # finding that out again may take long
+                    _unwatched.add(with_class)
+                if not isinstance(self._holder, Mapping):  # a client's private state is its own
+                    _unwatched.update((self._name, kind, it) for it in fields if it[0] == "_")
+            if len(encoded.get(key, b"")) > _LARGEST_FIELD:
+                _unwatched.add(place)
+        return {k: data for k, data in encoded.items() if (self._name, kind, k) not in _unwatched}
 
 
 def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
