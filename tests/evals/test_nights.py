@@ -87,6 +87,28 @@ def test_an_accept_leaves_a_later_change_open(nights):
     assert (nights.run("ab"), nights.fallen()) == (2, [["b"]])
 
 
+@pytest.mark.parametrize("accepted", ["a", "acdefgh"])
+def test_an_undo_keeps_a_drop_that_was_confirmed_after_the_accept(shop, nights, accepted):
+    nights.run(accepted), nights.accept(), nights.run(accepted), nights.run(accepted)
+    assert (nights.run(accepted + "b"), nights.fallen()) == (1, [["b"]])
+    assert shop.run("alerts", "undo", "live").status == 0
+    nights.run(NAMES, REFUSED)
+    assert nights.fallen() == [[*accepted], ["b"]]
+    assert "confirmed 9 Mar" in nights.drift[1].message
+
+    nights.accept("--change", "6")
+    alerts = shop.run("alerts", "list", "--json").json()["alerts"]
+    assert [len(each["findings"]) for each in alerts if each["topic"] == "drift"] == [1]
+
+
+def test_an_undo_does_not_bring_back_a_drop_that_has_ended(shop, nights):
+    nights.run("a"), nights.run("ab"), nights.accept("--change", "6")
+    assert [nights.run("a") for _ in range(4)][-1] == 0
+    assert shop.run("alerts", "undo", "live").status == 0
+    nights.run(NAMES, REFUSED)
+    assert nights.fallen() == [["a"]]
+
+
 def test_a_case_that_returns_is_held_to_its_level_before_the_drop(nights):
     assert [nights.run("a") for _ in range(9)] == [1] * 9
     assert [nights.run(without="a"), nights.run("a")] == [0, 1]

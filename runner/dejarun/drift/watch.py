@@ -60,6 +60,16 @@ class WatchState(Struct):
             state.drops = [drop for drop in state.drops if not drop.is_known_by(run_id)]
             state.first_level = {k: n for k, n in state.first_level.items() if not is_accepted(k)}
 
+    def restore(self, old: "WatchState", run_id: int, is_accepted: Callable[[str], bool]) -> None:
+        """Put back what `accept` took out of `old`, and keep what has been found since."""
+        self.blips += [each for each in old.blips if each not in self.blips]
+        for signal, was in old.signals.items():
+            state = self.of(signal)
+            state.drops[:0] = [drop for drop in was.drops if drop.is_known_by(run_id)]
+            state.episodes += [each for each in was.episodes if each not in state.episodes]
+            state.first_level = {k: n for k, n in state.first_level.items() if not is_accepted(k)}
+            state.first_level |= {k: n for k, n in was.first_level.items() if is_accepted(k)}
+
 
 Retry = Callable[[set[str]], Mapping[str, CaseTrials]]  # runs fresh trials of the named cases
 

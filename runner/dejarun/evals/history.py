@@ -4,6 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import date, datetime
+from functools import partial
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -143,21 +144,41 @@ def accept(job: str, store: Store, through: int) -> None:
     A later change stays open. If only single cases fell, the others keep their history.
     """
     kept = notes.load(store, job)
-    drops = kept.drift.drops()
-    shown = [drop for drop in drops if drop.is_known_by(through)]
-    names = {case_name(key) for key in kept.memory.cases}
-    if shown and all(drop.case for drop in shown):
-        names = {case_name(key) for drop in shown for key in drop.baseline}
+    drops, names = kept.drift.drops(), _fallen_alone(kept, through)
+    if names:
         kept.restarts |= dict.fromkeys(names, through)
     else:
         # With no drop yet, the latest run may predate the change, so the baseline starts after it.
         latest = store.history(job, limit=1, finished=True, light=True)[0].id
         kept.baseline_from, kept.restarts = through if drops else latest + 1, {}
-    kept.drift.accept(through, lambda key: case_name(key) in names)
+    kept.drift.accept(through, partial(_is_accepted, names))
     for key, case in kept.memory.cases.items():
-        if case_name(key) in names:
+        if _is_accepted(names, key):
             case.first_requests = []
     notes.save(store, job, kept)
+
+
+def undo(job: str, store: Store, through: int, before: notes.EvalNotes) -> None:
+    """Take back an `accept`, given the notes from before it. What later runs found stays."""
+    kept, names = notes.load(store, job), _fallen_alone(before, through)
+    kept.baseline_from, kept.restarts = before.baseline_from, before.restarts
+    kept.drift.restore(before.drift, through, partial(_is_accepted, names))
+    kept.causes = before.causes | kept.causes
+    for key, case in before.memory.cases.items():
+        if _is_accepted(names, key) and key in kept.memory.cases:
+            kept.memory.cases[key].first_requests = case.first_requests
+    notes.save(store, job, kept)
+
+
+def _fallen_alone(kept: notes.EvalNotes, through: int) -> set[str]:
+    """The cases of the drops that a run knew of, or none if the whole suite fell."""
+    shown = [drop for drop in kept.drift.drops() if drop.is_known_by(through)]
+    names = {case_name(key) for drop in shown for key in drop.baseline}
+    return names if all(drop.case for drop in shown) else set()
+
+
+def _is_accepted(fallen_alone: set[str], key: str) -> bool:
+    return not fallen_alone or case_name(key) in fallen_alone
 
 
 class EvalHistory:
@@ -295,7 +316,11 @@ class EvalHistory:
         origin = next((known[key] for key in kin if key in known), None)
         origin = origin or Origin(*self._cause(verdict, runs))
         others = (int(word) for key in known for word in key.split() if word.isdigit())
-        is_later = change and any(other < change for other in others)
+        is_later = any(other < (change or 0) for other in others)
+        # An undo can bring an accepted change back beside this one.
+        is_later |= change == runs[-1].id and bool(
+            self._notes.baseline_from or self._notes.restarts
+        )
         days: dict[int | None, str] = {run.id: _day(run.date) for run in runs}
         first = verdict.runs[0] if verdict.is_whole and verdict.runs else verdict.since
         return replace(

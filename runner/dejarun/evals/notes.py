@@ -56,7 +56,10 @@ class EvalNotes(Struct):
 
 
 def load(store: Store, job: str) -> EvalNotes:
-    stored = store.note(job, _KEY, {})
+    return parse(store.note(job, _KEY, {}), job)
+
+
+def parse(stored: dict[str, Any], job: str) -> EvalNotes:
     if stored and stored.get("format") not in range(1, _FORMAT + 1):
         raise ConfigError(
             f"The history of {job} has format {stored.get('format')}, and this dejarun reads "

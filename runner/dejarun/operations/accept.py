@@ -19,7 +19,7 @@ from dejarun.canary import accepting
 from dejarun.common.results import CaseResult, Finding
 from dejarun.config import Deployment, Job
 from dejarun.errors import ConfigError
-from dejarun.evals import history
+from dejarun.evals import history, notes
 from dejarun.jobs.runner import catch_up
 from dejarun.store import Acceptance, Store, StoredRun
 
@@ -146,11 +146,8 @@ class Acceptor:
 
     def _revert(self, acceptance: Acceptance) -> None:
         if acceptance.kind == "eval":
-            # The cases that were seeded since then stay.
-            now = self.store.note(acceptance.job, _EVAL_NOTE, {})
-            pins = {key: now[key] for key in ("seeds", "references", "unfit") if key in now}
-            before = acceptance.edit and acceptance.edit | pins
-            self.store.set_note(acceptance.job, _EVAL_NOTE, before)
+            before = notes.parse(acceptance.edit or {}, acceptance.job)
+            history.undo(acceptance.job, self.store, int(acceptance.changes[0]), before)
         else:
             accepting.undo(self.deployment, _baseline_edit(acceptance))
 
