@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from dejarun.canary import accepting
+from dejarun.jobs import open_history
 from dejarun.trace import storage
 from dejarun.trace.events import Call, End, Header, Raised
 from tests.support.http import serve
@@ -139,6 +140,41 @@ def test_new_traces_that_cannot_be_read_are_an_error_and_no_quiet_hour(runs, wat
     assert watch.verdict() == watch.verdict() == ("error", ["trace_unreadable"])
     runs(1, order=ORDER)
     assert watch.verdict() == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    ("later", "status"), [(0, "fail"), (5, "inconclusive"), (250, "inconclusive")]
+)
+@pytest.mark.parametrize("hours", [1, 48])
+def test_traces_that_arrive_late_are_judged_once(runs, watch, monkeypatch, hours, later, status):
+    folder = storage.open(watch.root / "traces")
+    runs(20, order=ORDER, stock={"n": 1})
+    watch.record()
+    runs(9, order=ORDER)
+    held = {(file := Path(folder.find(id))): file.read_bytes() for id in runs(6, order=NO_ETA)}
+    for file in held:
+        file.unlink()
+    monkeypatch.setitem(globals(), "START", START + timedelta(hours=hours))
+    runs(later, order=ORDER), runs(1, stock={"n": 1})
+    assert watch.verdict() == ("pass", [])
+    for file, data in held.items():
+        file.write_bytes(data)
+    assert watch.verdict() == ("fail", ["field_removed"])
+    assert watch.verdict()[0] == status
+
+
+def test_a_note_from_an_earlier_release_does_not_tell_a_past_change_again(runs, watch):
+    runs(20, order=ORDER)
+    watch.record()
+    runs(9, order=ORDER), runs(9, order=NO_ETA), runs(250, order=ORDER)
+    assert watch.verdict() == ("fail", ["field_removed"])
+    deployment = watch.load()
+    with open_history(deployment) as store:
+        (job,) = deployment.jobs
+        key = f"observed.1 {store.latest()[job].result.cases[0].name}"
+        old = {name: value for name, value in store.note(job, key).items() if name != "listed"}
+        store.set_note(job, key, old)
+    assert watch.verdict() == watch.verdict() == ("inconclusive", ["nothing_observed"])
 
 
 def test_a_past_streak_that_chance_explains_is_no_change(runs, watch):

@@ -1,8 +1,13 @@
 """An observed canary on traces in a bucket."""
 
+from datetime import UTC, datetime, timedelta
+
+import msgspec
 import pytest
 
 import dejarun
+from dejarun.trace import storage
+from dejarun.trace.events import Call, End, Header
 from tests.cluster.hosts import flush
 from tests.support.cli import Project
 
@@ -33,3 +38,19 @@ def test_a_lost_field_is_found_and_dated(s3, tmp_path):
     serve(5, "id")
     ran = project.run("run")
     assert ran.status == 1 and "refund: $.eta was removed, since" in ran.out
+
+
+def test_traces_that_are_uploaded_days_late_are_judged_once(s3, tmp_path):
+    def upload(days_ago, times, *fields):
+        for n in range(times):
+            started = now - timedelta(days=days_ago, seconds=n)
+            call = Call(1, "tool", "refund", "write", {}, dict.fromkeys(fields, 1))
+            lines = Header(2, f"{days_ago:08x}{n:08x}", "settle", started), call, End("ok", 1)
+            storage.open(s3.url).upload(msgspec.json.Encoder().encode_lines(lines))
+        return project.run("run").status
+
+    now, cases = datetime.now(UTC), [{"observe": {"agent": "settle"}}]
+    files = {"config.yaml": {"traces": {"dir": s3.url}}, "canaries/c.yaml": {"cases": cases}}
+    project = Project(tmp_path / "ops", files)
+    assert [upload(5, 20, "id", "eta"), upload(1, 5, "id", "eta")] == [3, 0]
+    assert [upload(3, 6, "id"), upload(0, 0)] == [1, 3]

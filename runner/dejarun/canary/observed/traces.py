@@ -2,10 +2,12 @@
 
 The case's note lists each tool's newest runs. So a run of the job reads those and the traces that
 came since, newest first, and stops once every tool has enough. It also reads an even sample of all
-that came since, to see a change that has already passed.
+that came since, to see a change that has already passed. A trace's time does not say when it
+reached the folder, so the note also says which traces were there.
 """
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -14,6 +16,7 @@ from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
 from heapq import heappush, heappushpop
+from zlib import crc32
 
 import msgspec
 
@@ -30,8 +33,9 @@ _LEARNED_FROM = 200  # how many of a tool's newest runs it is learned from
 _SAMPLED = 500  # how many of the new traces are sampled
 _LEAST_READ = 1000  # new traces that are always read, to find tools not yet known
 _MOST_READ = 250_000
+_MOST_DOWNLOADED = 5000
 _TRIED = 20  # new traces to try before reporting that none is readable
-_LATE = timedelta(hours=6)  # a run may end, or be uploaded, this long after it began
+_LONG_RUN = timedelta(hours=6)  # traces this recent are read again, as they may have grown
 _TOOL_NAME = re.compile(rb'"kind": ?"(?:tool|mcp)", ?"name": ?("[^"\\]*(?:\\.[^"\\]*)*")')
 
 
@@ -44,6 +48,7 @@ class Note(msgspec.Struct):
     newest: dict[str, list[tuple[datetime, str]]] = {}  # by tool: each run's start and location
     learned: dict[str, Watched] = {}  # the sources that the baseline file lacks
     onsets: dict[str, tuple[RunStamp, RunStamp]] = {}  # by finding: the runs before and after
+    listed: bytes | None = None  # the checksum of each trace's name, from the last check
 
 
 class ProductionTraces:
@@ -54,6 +59,7 @@ class ProductionTraces:
         self.note = note
         self._agent = note.agent
         self._arrived: list[tuple[datetime, str]] = []  # the traces since the last check
+        self._listed: list[tuple[datetime, str]] = []  # those in which an onset is sought
         self._parsed: dict[str, dict[str, SourceRun]] = {}
         self._started: dict[str, datetime] = {}
         self.fresh: set[str] = set()  # the ids of the runs that no earlier run of the job saw
@@ -67,17 +73,20 @@ class ProductionTraces:
         try:
             if ":" in note.agent and not self._folder.list(note.agent, limit=1):
                 self._agent = note.agent.rpartition(":")[2]  # a suite names it as module:name
-            arrivals = self._folder.arrivals(
-                self._agent, note.read_until and note.read_until - _LATE
-            )
+            recent = note.read_until and note.read_until - _LONG_RUN
+            arrivals = self._folder.arrivals(self._agent, recent)[:_MOST_READ]
         except TraceError as error:
             raise no_verdict("error", "bad_case", str(error)) from None
-        for count, (arrived, location) in enumerate(arrivals):
+        self._arrived = self._take_new(arrivals)
+        unread = {*self._arrived, *(x for x in arrivals if recent and x[0] >= recent)}
+        most = _MOST_DOWNLOADED if self._folder.is_remote else None
+        self._listed = arrivals[:most]
+        for count, (arrived, location) in enumerate(sorted(unread, reverse=True)[:most]):
             if count % _LEAST_READ == 0 and count:
                 if stop():
                     raise interrupted()
                 # A run began no later than it arrived.
-                if count >= _MOST_READ or all(
+                if all(
                     sum(started > arrived for started, _ in heap) >= runs_needed(tool, watched)
                     for tool, heap in heaps.items()
                 ):
@@ -87,8 +96,20 @@ class ProductionTraces:
                 if location not in self._known or entry not in heap:
                     (heappushpop if len(heap) == _LEARNED_FROM else heappush)(heap, entry)
         note.newest = {tool: sorted(heap, reverse=True) for tool, heap in heaps.items() if heap}
-        self._arrived = [x for x in arrivals if not note.read_until or x[0] > note.read_until]
         note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
+
+    def _take_new(self, arrivals: list[tuple[datetime, str]]) -> list[tuple[datetime, str]]:
+        """Note the traces that are there, and return those that were not at the last check."""
+        note = self.note
+        sums = [crc32(os.fsencode(os.path.basename(at))).to_bytes(4) for _, at in arrivals]
+        # A note from an earlier release has only its time to go by.
+        before = b"".join(sums) if note.listed is None else note.listed
+        known, note.listed = {before[n : n + 4] for n in range(0, len(before), 4)}, b"".join(sums)
+        return [
+            each
+            for each, checksum in zip(arrivals, sums, strict=True)
+            if checksum not in known or not note.read_until or each[0] > note.read_until
+        ]
 
     def _tools_in(self, location: str) -> set[str]:
         """Find the tools that a trace calls, without parsing it, which is twenty times slower."""
@@ -159,10 +180,7 @@ class ProductionTraces:
 
     @cached_property
     def _timeline(self) -> list[tuple[datetime, str]]:
-        return sorted(
-            (self._started.get(at, time), at)
-            for time, at in self._folder.arrivals(self._agent, None)
-        )
+        return sorted((self._started.get(at, time), at) for time, at in self._listed)
 
     def onset(
         self, source: str, good: RunStamp, bad: RunStamp, shows: Callable[[SourceRun], bool | None]

@@ -220,16 +220,16 @@ class TraceFolder:
     def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
         """List the arrival time and location of an agent's traces, newest first.
 
-        No file is opened, so one whose name does not give the agent is listed too.
+        No file is opened, so one whose name does not give the agent is listed too. Only a
+        bucket uses `since`, as it may hold too many older traces to list.
         """
-        own, earliest = f"Z-{safe_name(agent)}.", _stamp(since) if since else ""
-        found = []
+        own, found = f"Z-{safe_name(agent)}.", []
         for entry in self._entries():
             name = entry.name
             if not _NAME.fullmatch(name):
                 with suppress(FileNotFoundError):
                     found.append((datetime.fromtimestamp(entry.stat().st_mtime, UTC), entry.path))
-            elif name >= earliest and name.startswith(own, 15):
+            elif name.startswith(own, 15):
                 with suppress(ValueError):
                     found.append((datetime.fromisoformat(name[:16]) + _SECOND, entry.path))
         return sorted(found, reverse=True)

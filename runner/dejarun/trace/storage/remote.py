@@ -4,6 +4,7 @@ import builtins
 import os
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import dropwhile, islice
 from typing import Self
@@ -23,7 +24,8 @@ from dejarun.trace.storage.summary import Ends, Query
 _TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
 _LOCATION = re.compile(rf"(?P<url>.+)/{TRACES}/{_TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
-_MOST_ARRIVALS = 5000
+_MOST_LISTED = 250_000  # runs of any agent
+_ENOUGH = 5000  # runs of one agent
 _UPLOAD_WAITS = (0.5, 1.0, 1.5)
 
 
@@ -114,9 +116,20 @@ class RemoteFolder(TraceFolder):
         return sorted({row.agent for row in self.list(limit=200) if row.agent})
 
     def arrivals(self, agent: str, since: datetime | None) -> builtins.list[tuple[datetime, str]]:
-        """The arrival time and location of the newest traces only, since each costs a request."""
-        rows = self.list(agent, since=since, limit=_MOST_ARRIVALS)
-        return sorted(((row.arrived, row.location) for row in rows), reverse=True)
+        """List an agent's traces among the newest runs, from the names in the index alone.
+
+        In a large bucket the listing ends once it reaches `since`, or has enough traces.
+        """
+        found: builtins.list[tuple[datetime, str]] = []
+        for count, entry in enumerate(Index(self.location).runs(Query())):
+            if count >= _MOST_LISTED and (
+                len(found) >= _ENOUGH or (since and entry.started < since)
+            ):
+                break
+            with suppress(ValueError, msgspec.MsgspecError):  # a listing reports a damaged entry
+                if not (named := entry.named_details()) or named.agent == agent:
+                    found.append((entry.started, self._location_of(entry.id)))
+        return found
 
     def pack(self, now: datetime) -> None:
         Index(self.location).pack(now)
