@@ -163,6 +163,25 @@ def test_two_commits_are_not_judged_by_different_checks(shop, compare, today, st
 
 
 @pytest.mark.parametrize(
+    ("file", "today", "status"),
+    [
+        ("helper.py", "def fits(said): return True", 2),
+        ("word.py", "WORD = 'yes'", 2),
+        ("word.py", "WORD, UNUSED = 'certainly', 1", 3),
+    ],
+)
+def test_nor_by_checks_that_call_something_different(shop, compare, file, today, status):
+    shop.write("word.py", "WORD = 'certainly'")
+    shop.write("helper.py", "import word\ndef fits(said): return word.WORD in said")
+    shop.write("rules.py", "def ok(seen): return __import__('helper').fits(seen.said)")
+    shop.suite({"trace": shop.traces.list()[0].location, "expect": [{"check": "rules:ok"}]})
+    commit(shop)
+    shop.write(file, today)
+    ran = compare(YES, "--a", "git=HEAD", "--b", "env.X=1", "--max-trials", 40)
+    assert (ran.status, "rules:ok differs" in ran.err) == (status, status == 2), ran.text
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["--b", "gpt-5"], "Write model=NAME, prompt=FILE, env.NAME=VALUE,"),

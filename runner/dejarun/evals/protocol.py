@@ -94,6 +94,7 @@ class TrialTask(SuiteCode):
     model: ModelSwap | None = None
     sent: SentTrial | None = None  # a worker then only judges it
     with_controls: bool = False  # whether the worker runs the controls, which need checks
+    with_seen: bool = False  # whether the report gives what the checks saw
 
 
 class TrialReport(Assessment, omit_defaults=True):
@@ -113,6 +114,7 @@ class TrialReport(Assessment, omit_defaults=True):
     action: str | None = None  # the model's first live action, if it answered
     ended_at: tuple[Literal["miss", "write"], str] | None = None  # the tool that had no answer
     controls: Controls | None = None
+    seen: Observation | None = None
 
     def add_tokens(self, replies: Iterable[Reply]) -> None:
         for reply in replies:

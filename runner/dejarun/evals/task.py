@@ -15,7 +15,7 @@ from dejarun.boundary.core.call import Decision, OpenCall
 from dejarun.boundary.harness import clock_at
 from dejarun.boundary.modes.trial import TrialMode
 from dejarun.boundary.tape.bindings import Bindings
-from dejarun.common.results import Finding
+from dejarun.common.results import Finding, Status
 from dejarun.errors import ConfigError, StaleTrace
 from dejarun.evals.protocol import (
     LoadedAgent,
@@ -24,7 +24,7 @@ from dejarun.evals.protocol import (
     TrialTask,
 )
 from dejarun.evals.verdict import conclude
-from dejarun.expect import ObservedCall
+from dejarun.expect import Observation, ObservedCall, assess
 from dejarun.expect.matching import stub_for
 from dejarun.trace.events import Call, Trace
 from dejarun.trace.plain import plain
@@ -96,6 +96,12 @@ def run_trial(task: TrialTask) -> TrialReport:
         return TrialReport("stale", [Finding("stale_trace", "notice", str(error))])
     except ConfigError as error:
         return TrialReport("error", [Finding("agent_not_run", "notice", str(error))])
+
+
+def run_check(asked: tuple[str, Observation]) -> Status:
+    """The status that one `check` function gives to an observation."""
+    harness.prepare_worker()
+    return assess([{"check": asked[0]}], asked[1]).status
 
 
 def _run(task: TrialTask) -> TrialReport:

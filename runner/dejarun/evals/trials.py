@@ -183,6 +183,7 @@ class TrialRunner:
     provider: ModelClient | None = None  # set only in a direct eval
     model: ModelSwap | None = None
     prompt: str | None = None  # replaces the system text of direct trials
+    with_seen: bool = False  # whether a report gives what the case's checks saw
 
     def agent_name(self) -> str | Finding:
         """The name that the agent records under, or why it cannot be run. "" if it has none."""
@@ -291,6 +292,7 @@ class TrialRunner:
             fallbacks=self.lender.fallbacks(case.trace),
             model=self.model,
             with_controls=number == 1 and bool(case.checks),
+            with_seen=self.with_seen and bool(case.checks),
         )
 
     def _keep(self, report: TrialReport) -> str | None:

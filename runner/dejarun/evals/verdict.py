@@ -146,6 +146,7 @@ class _Verdict:
         if refusal := self._refusal(report.status):
             return TrialReport("error", [refusal.finding()], fatal=refusal.is_fatal)
         report.requests = trial_digests(self._exchanges, report.status)
+        report.seen = self._seen if self._task.with_seen else None
         report.action = self._answers[0].action if self._answers else None
         if halt and halt.tool and (halt.why == "miss" or halt.why == "write"):
             report.ended_at = (halt.why, halt.tool) if self._seen.ending != "turns" else None

@@ -8,14 +8,14 @@ import re
 import shlex
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +32,7 @@ from dejarun.evals import notes, sent
 from dejarun.evals.cases import PreparedCase
 from dejarun.evals.protocol import TrialReport
 from dejarun.evals.suite import cases_of
+from dejarun.evals.task import run_check
 from dejarun.evals.trials import FinishedTrial, TrialRunner, budget_spent, open_trial_runner
 from dejarun.jobs.runner import open_history
 from dejarun.operations.worktree import Repository, code_of
@@ -279,6 +280,20 @@ class _PairedRun:
     stopped: Finding | None = None
 
 
+def _trial(
+    sides: tuple[_OpenSide, _OpenSide], n: int, case: PreparedCase, number: int
+) -> FinishedTrial:
+    """Run a trial on one side. Raises ConfigError if the other side's checks judge it otherwise.
+
+    A check's own code does not show what it calls or reads, but its verdicts do.
+    """
+    trial = sides[n].runner(case, number)
+    seen, trial.report.seen = trial.report.seen, None
+    for check in case.checks if seen else ():
+        _require_same(check, sides, run_check, (check, seen))
+    return trial
+
+
 def _run_pairs(
     cases: list[PreparedCase],
     sides: tuple[_OpenSide, _OpenSide],
@@ -303,7 +318,7 @@ def _run_pairs(
         is_open = not (run.stopped or run.test.is_settled)
         while is_open and len(running) * 2 <= suite.concurrency and (turn := next(waiting, None)):
             order = dice.sample((0, 1), 2)
-            running.append({n: threads.submit(sides[n].runner, *turn) for n in order})
+            running.append({n: threads.submit(_trial, sides, n, *turn) for n in order})
         if not running:
             return run
         started = running.popleft()
@@ -355,10 +370,13 @@ def compare(
         cases = [case for case in offered if case.plan and not case.watch_only]
         findings += _left_out(job, offered, cases)
         if a.commit != b.commit:
-            _require_same_checks(cases, (a, b), job.spec)
+            for check in sorted({check for case in cases for check in case.checks}):
+                _require_same(check, (a, b), code_of, check)
         swaps = [_swap(side.model, job.spec, cases) if side.model else None for side in sides]
         for one, swap in zip((a, b), swaps, strict=True):
-            one.runner = replace(one.runner, model=swap, prompt=one.side.prompt)
+            one.runner = replace(
+                one.runner, model=swap, prompt=one.side.prompt, with_seen=a.commit != b.commit
+            )
             if swap:
                 cases = [case for case in cases if _asks(case, swap)]
                 findings += _other_models(swap)
@@ -412,18 +430,18 @@ def _open(
     return _OpenSide(side, runner, agent, commit)
 
 
-def _require_same_checks(
-    cases: list[PreparedCase], sides: tuple[_OpenSide, _OpenSide], suite: EvalSuite
+def _require_same(
+    check: str, sides: tuple[_OpenSide, _OpenSide], ask: Callable[[Any], object], about: object
 ) -> None:
     """Refuse to judge two commits by different rules. Each side imports its own `check`."""
-    timeout = suite.timeout.total_seconds()
-    for check in sorted({check for case in cases for check in case.checks}):
-        a, b = (side.runner.workers.call(code_of, check, timeout) for side in sides)
-        if a != b:
-            raise ConfigError(
-                f"The check {check} differs between the sides, so their pass rates cannot be "
-                "compared. Give both commits the same check, or choose other cases with --case."
-            )
+    timeout = sides[0].runner.job.spec.timeout.total_seconds()
+    a, b = (side.runner.workers.call(ask, about, timeout) for side in sides)
+    if a != b:
+        raise ConfigError(
+            f"The check {check} differs between the sides, in its code or in what it uses, so "
+            "their pass rates cannot be compared. Give both commits the same check, or choose "
+            "other cases with --case."
+        )
 
 
 def _swap(given: str, suite: EvalSuite, cases: Iterable[PreparedCase]) -> ModelSwap:
