@@ -37,6 +37,7 @@ from dejarun.operations import mark as marking
 from dejarun.operations.mark import NO_EVAL, Evals
 from dejarun.operations.traces import (
     TraceLookup,
+    evals_held,
     redact_history,
     redact_stored,
     trace_json,
@@ -382,7 +383,7 @@ def redact(
 ) -> None:
     """Apply today's redaction rules to stored traces, in place. They still replay.
 
-    Trials, drafts, borrowed answers and the results that quote them are redacted too.
+    Trials, drafts, borrowed answers and the results and reports that quote them are redacted too.
     """
 
     traces = lookup(ctx, deployment(ctx, required=False))
@@ -396,14 +397,17 @@ def redact(
             except TraceError as error:
                 problems.append(str(error))
 
-    read = dict(redacted(locations))
-    for location in filter(read.get, read):
-        console.say(shown_location(location))
-    others = set(retention.files(traces.deployment)) - set(map(os.path.abspath, locations))
-    kept = sum(changed for _, changed in redacted(others))
-    with retention.existing_store(traces.deployment) as store:
-        kept += lending.redact(traces.deployment, store, dry_run=dry_run) if store else 0
-        quoting = redact_history(store, removed, dry_run=dry_run) if store else 0
+    loaded = traces.deployment
+    with retention.existing_store(loaded) as store, evals_held(loaded, None if dry_run else store):
+        read = dict(redacted(locations))
+        for location in (changed := [*filter(read.get, read)]):
+            console.say(shown_location(location))
+        others = set(retention.files(loaded)) - set(map(os.path.abspath, locations))
+        kept = sum(is_changed for _, is_changed in redacted(others))
+        kept += lending.redact(loaded, store, dry_run=dry_run) if store else 0
+        quoting, reports = redact_history(
+            loaded, store, removed, changed, problems, dry_run=dry_run
+        )
     for problem in problems:
         console.note(problem)
     did = "Would change" if dry_run else "Changed"
@@ -411,6 +415,8 @@ def redact(
         console.say(f"{did} {kept:,} of the trials, drafts and borrowed answers.")
     if quoting:
         console.say(f"{did} {quoting:,} of the stored results and alerts.")
+    if reports:
+        console.say(f"{did} {plural(reports, 'report')}.")
     if read:
         console.say(f"{did} {sum(read.values()):,} of {plural(len(read), 'trace')}.")
     elif not problems:

@@ -23,6 +23,7 @@ from dejarun.trace.storage.summary import Summary
 # Ids, amounts and dates differ between copies of one failure.
 _PARTICULAR = re.compile(r"[\w.:-]+")
 _DIGIT = re.compile(r"\d")
+_LONGEST_SLUG = 40
 _MOST_DOWNLOADS = 100  # for one kind of failure
 
 
@@ -123,8 +124,20 @@ def failure_name(trace: Trace) -> str:
     return f"seed/{slug(reason) or 'failure'}-{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
 
 
+def name_without(name: str, words: set[str]) -> str:
+    """A failure's name, with its reason hidden if that has one of these words."""
+    reason, _, digest = name.removeprefix("seed/").rpartition("-")
+    own = reason.split("-")
+    is_cut = len(reason) == _LONGEST_SLUG and any(own[-1] and w.startswith(own[-1]) for w in words)
+    return f"seed/redacted-{digest}" if is_cut or words.intersection(own) else name
+
+
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text)
+
+
 def slug(text: str) -> str:
-    return "-".join(re.findall(r"[^\W_]+", text)[:5])[:40]
+    return "-".join(words_in(text)[:5])[:_LONGEST_SLUG]
 
 
 def general(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -64,9 +64,7 @@ def write_report(
     archive = Archive(deployment)
     name = archive.new_id(now)
     site = deployment.settings.web.site
-    page = archive.save(name, "html", html.render_report(report, site))
-    text = archive.save(name, "md", sections.markdown(report))
-    data = archive.save(name, "json", to_json(report) + "\n")  # last, as listings go by this file
+    page, text, data = _save(archive, name, report, site)
     _remember(store, period, now, reported)
     summary = _summary(report, f"{site}/reports/{name}" if site else None)
     return WrittenReport(page, text, data, report.headline, summary, report.quiet)
@@ -74,6 +72,33 @@ def write_report(
 
 def prune_reports(deployment: Deployment, now: datetime) -> int:
     return Archive(deployment).prune(now - deployment.settings.report.retention)
+
+
+def revise_reports(
+    deployment: Deployment, revise: Callable[[str], str], problems: list[str], *, dry_run: bool
+) -> int:
+    """Pass each report's JSON through `revise`, render it again, and count those that change."""
+    archive, changed = Archive(deployment), 0
+    for name in archive.ids():
+        file = archive.folder / f"{name}.json"
+        try:
+            old = to_json(read_report(file, DriftReport))
+            if (new := revise(old)) != old and not dry_run:
+                _save(archive, name, from_json(new, DriftReport), deployment.settings.web.site)
+            changed += new != old
+        except (ConfigError, OSError) as error:
+            problems.append(f"The report {name} was not redacted, so remove its files: {error}")
+    return changed
+
+
+def _save(
+    archive: "Archive", name: str, report: DriftReport, site: str | None
+) -> tuple[Path, Path, Path]:
+    return (
+        archive.save(name, "html", html.render_report(report, site)),
+        archive.save(name, "md", sections.markdown(report)),
+        archive.save(name, "json", to_json(report) + "\n"),  # last, as listings go by this file
+    )
 
 
 def _summary(report: DriftReport, link: str | None) -> str:

@@ -4,7 +4,6 @@ Threads may share one, and any number may be open on one database.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from dejarun.common.results import JobResult, Kind, TrialResult
 from dejarun.store.database import Database, Held, connect
+from dejarun.store.quotes import Revise, revise_json
 from dejarun.store.records import (
     Acceptance,
     Incident,
@@ -43,9 +43,6 @@ Scrub = Callable[[TrialResult], TrialResult]
 
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 _PRUNE_BATCH = 500  # runs to a transaction, so that other writers get their turn
-_QUOTING = re.compile(
-    r'("(?:message|detail|remedy|failure|impact_detail|summary)":)("(?:[^"\\]++|\\.)*+")'
-)
 _WITH_RESULTS = sa.select(runs, results.c.body).select_from(runs.outerjoin(results))
 _WITHOUT_RESULTS = sa.select(runs, sa.null())
 
@@ -424,20 +421,21 @@ class Store:
                 deleted += count
         return deleted
 
-    def revise_quotes(self, revised: Callable[[str], str], *, dry_run: bool = False) -> int:
+    def revise_quotes(
+        self, revised: Revise, renamed: Revise = str, *, dry_run: bool = False
+    ) -> int:
         """Change each stored text that may quote a trace, and count the rows that change."""
-
-        def field(found: re.Match[str]) -> str:
-            return found[1] + to_json(revised(json.loads(found[2])))
-
         updates = []
-        for table in (results, trials, incidents, messages, acceptances):
+        for table in (results, trials, incidents, messages, acceptances, notes):
+            bodies = sa.select(table.c.body, *table.primary_key)
+            if table is notes:  # the others hold no quote, or are redacted in their own way
+                bodies = bodies.where(notes.c.name == "eval")
             with self._database.read() as connection:
-                bodies = sa.select(table.c.body).execution_options(yield_per=_PRUNE_BATCH)
-                for row in connection.execute(bodies.add_columns(*table.primary_key)):
-                    if (new := _QUOTING.sub(field, row.body)) != row.body:
+                for row in connection.execute(bodies.execution_options(yield_per=_PRUNE_BATCH)):
+                    if (new := revise_json(row.body, revised, renamed)) != row.body:
                         same = (table.c[name] == value for name, value in row._asdict().items())
-                        updates.append(table.update().where(*same).values(body=new))
+                        name = {"case_name": json.loads(new)["case"]} if table is trials else {}
+                        updates.append(table.update().where(*same).values(body=new, **name))
         if not dry_run:
             with self._database.write() as connection:
                 for update in updates:
