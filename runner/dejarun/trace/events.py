@@ -36,9 +36,6 @@ Effect = Literal["read", "write", "model", "local"]
 # "value" is now(), uuid4() or rng(); "agent" is a block's second or later agent call; "memory" is
 # a load from a framework's store.
 CallKind = Literal["tool", "http", "mcp", "value", "agent", "memory"]
-# The keys of a call's `sets` that hold what the tool was given, and not what it changed.
-BEFORE, CONFIG = "(before)", "(config)"
-PASSED_OVER = "(passed over)"  # under BEFORE: the fields whose values could not be recorded
 RunStatus = Literal["ok", "failed", "cancelled", "incomplete"]
 
 

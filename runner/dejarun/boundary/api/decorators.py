@@ -24,7 +24,7 @@ from dejarun.boundary.tape.wrapping import wrap
 from dejarun.errors import ConfigError, raise_if_interrupted
 from dejarun.redaction import streams
 from dejarun.trace.codec import values
-from dejarun.trace.events import BEFORE, Effect, Input
+from dejarun.trace.events import Effect, Input
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,8 +86,6 @@ def _begin_tool(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     try:
         kept = tape.arguments_of(declared.name) if (tape := scope.run.tape) else _NONE
         call.args = values.dump(declared.key(bound, kept), None, declared.signature.inner_ignore)
-        if declared.signature.takes_context:
-            call.take_config(bound, scope.run)
     except Exception as error:  # recording never breaks the agent
         raise_if_interrupted(error)
         call.problem = why_not_encoded(error)
@@ -96,15 +94,10 @@ def _begin_tool(declared: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if declared.stub is not NO_STUB:
         stub = declared.stub
         call.stub = partial(stub, *args, **kwargs) if callable(stub) else partial(deepcopy, stub)
-    if not declared.sets:
-        scope.run.begin_call(call, scope)
-        return call
-    with scope.run.lock:  # so that the first call to begin is the first to look
-        scope.run.begin_call(call, scope)
-        if not call.ended:
-            call.sets = (call.sets or {}) | {BEFORE: declared.found(bound)}
-    call.read_sets = partial(declared.read, declared.sets, bound)
-    call.write_sets = partial(declared.write_sets, bound)
+    scope.run.begin_call(call, scope)
+    if declared.sets:
+        call.read_sets = partial(declared.read, declared.sets, bound)
+        call.write_sets = partial(declared.write_sets, bound)
     return call
 
 

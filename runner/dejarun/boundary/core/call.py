@@ -11,7 +11,7 @@ from dejarun.errors import raise_if_interrupted
 from dejarun.net.compression import NotDecompressed
 from dejarun.trace import sizes
 from dejarun.trace.codec import exceptions, values
-from dejarun.trace.events import CONFIG, Call, CallKind, Effect, Raised, Usage
+from dejarun.trace.events import Call, CallKind, Effect, Raised, Usage
 
 Run = Any  # the class in `run.py`, which imports this module
 
@@ -85,7 +85,7 @@ class OpenCall(Struct, eq=False):
     whereabouts: dict[str, Any] | None = None  # where an MCP server is; calls are not matched on it
     instance: Receiver | None = None
     read_sets: Callable[[], dict[str, Any]] | None = None
-    write_sets: Callable[[dict[str, Any], Any], None] | None = None  # also takes a `Restoring`
+    write_sets: Callable[[dict[str, Any], Callable[..., bool]], None] | None = None
     abandon: Callable[[], None] | None = None  # ends a stream that was left open
 
     run: Run = None
@@ -122,11 +122,6 @@ class OpenCall(Struct, eq=False):
 
     def tree(self) -> Any:
         return msgspec.json.decode(self.args)
-
-    def take_config(self, bound: dict[str, Any], run: Run) -> None:
-        """Note the config that its tool is given. It is matched on, but is no argument."""
-        if self.tool and (config := self.tool.config(bound, run.ignored())):
-            self.sets = {CONFIG: config}
 
     @property
     def is_live(self) -> bool:

@@ -1,24 +1,20 @@
 """The tools and agents that this process has declared. The latest of a name wins."""
 
 import inspect
-import re
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence, Set
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import chain, combinations
 from typing import Any
 
 from dejarun.boundary.core.signature import Signature, digest, parse_paths
-from dejarun.common.diff import ABSENT
 from dejarun.common.paths import JsonPath, select, without
-from dejarun.errors import ConfigError, raise_if_interrupted
+from dejarun.errors import ConfigError
 from dejarun.trace.codec import values
-from dejarun.trace.events import PASSED_OVER, Effect
+from dejarun.trace.events import Effect
 
 NO_STUB: Any = object()
-_SET_BY_LANGCHAIN = re.compile(r"__|(?:langgraph|checkpoint|lc|ls)_|(?:thread|run)_id$")
 
 
 class Tool:
@@ -116,51 +112,14 @@ class Tool:
         found = {text: _follow(self._root(path, bound), path) for text, path in paths.items()}
         return {text: it.to_dict() if _is_adk_state(it) else it for text, it in found.items()}
 
-    def found(self, bound: dict[str, Any]) -> dict[str, Any]:
-        """Encode what the `sets` paths hold, passing over what cannot be recorded."""
-        found: dict[str, Any] = {}
-        for text, path in self.sets.items():
-            try:
-                found[text] = values.encode(self.read({text: path}, bound)[text])
-            except Exception as error:  # recording never breaks the agent
-                raise_if_interrupted(error)
-                found.setdefault(PASSED_OVER, []).append(text)
-        return found
-
-    def write_sets(self, bound: dict[str, Any], recorded: dict[str, Any], restoring: Any) -> None:
-        paths = {text: path for text, path in self.sets.items() if text in recorded}
-        for text, path in paths.items():
-            # Each call has a context of its own, so parallel calls share only what lies below it.
-            shared, now = None, ABSENT
-            with suppress(values.Unencodable, LookupError):
-                shared = _follow(self._root(path, bound), path[:-1] or path)
-                now = self.read({text: path}, bound)[text]
-            shared = shared._value if _is_adk_state(shared) else shared  # type: ignore[union-attr]
-            restoring.replacing(shared, (text,), now, path)
-        for text, path in paths.items():
+    def write_sets(
+        self, bound: dict[str, Any], recorded: dict[str, Any], is_newest: Callable[..., bool]
+    ) -> None:
+        for text in self.sets.keys() & recorded.keys():
+            path = self.sets[text]
             holder = _follow(self._root(path, bound), path[:-1])
-            if restoring.is_newest(holder, path[-1]):
+            if is_newest(holder, path[-1]):
                 assign(holder, path[-1], recorded[text])
-
-    def config(self, bound: dict[str, Any], ignored: Sequence[JsonPath]) -> dict[str, Any] | None:
-        """Encode the user's own values in an injected `RunnableConfig`, if the tool takes one.
-
-        A tool with `context=` has named what it reads.
-        """
-        given = self.signature.config_in(bound)
-        if given is None or self._context:
-            return None
-        ignored = (*ignored, *self.signature.inner_ignore)
-        found: dict[str, Any] = {"configurable": {}, "metadata": {}}
-        for part, own in found.items():
-            for key, value in list((given.get(part) or {}).items()):
-                # LangChain copies plain values from the first part to the second.
-                is_copy = part == "metadata" and key in (given.get("configurable") or ())
-                if not (is_copy or _SET_BY_LANGCHAIN.match(str(key))):
-                    with suppress(Exception):  # such as a client
-                        tree = values.encode({"config": {part: {key: value}}}, None, ignored)
-                        own |= tree["config"][part]
-        return {"config": found}
 
     def _root(self, path: JsonPath, bound: dict[str, Any]) -> Any:
         """The object at which a path starts.
@@ -376,26 +335,26 @@ class Agent:
     def comparable(self, result: Any, *, is_stream: bool = False) -> Any:
         """Return an encoded result without its `ignore_result` paths, ready to compare."""
         for path in self.ignore_result:
-            result = without_path({"result": result}, path).get("result")
-            result = without_path(result, path)
+            result = _without({"result": result}, path).get("result")
+            result = _without(result, path)
             if is_stream and isinstance(result, list):
-                result = without_path(result, (..., *path))
+                result = _without(result, (..., *path))
         return result
 
 
-def without_path(tree: Any, path: JsonPath) -> Any:
+def _without(tree: Any, path: JsonPath) -> Any:
     """Return a copy of the tree without the values at a path.
 
     A path passes through the tags of objects and tuples, and may also spell them out.
     """
     if isinstance(tree, dict) and (tag := _tag_of(tree)) and path[0] != tag:
-        inside = tree | {tag: without_path(tree[tag], path)}
+        inside = tree | {tag: _without(tree[tag], path)}
         if len(path) == 1 and "unset" in tree:  # a pydantic model also lists its unset fields
             inside["unset"] = [name for name in tree["unset"] if name in inside[tag]]
         return inside
     if len(path) == 1:
         return without(tree, path)
-    found = {place[0]: without_path(item, path[1:]) for place, item in select(tree, path[:1])}
+    found = {place[0]: _without(item, path[1:]) for place, item in select(tree, path[:1])}
     if isinstance(tree, list):
         return [found.get(at, item) for at, item in enumerate(tree)]
     return tree | found if found else tree

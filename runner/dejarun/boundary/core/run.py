@@ -203,7 +203,7 @@ class Run:
                 return
             if call.read_sets:  # under the lock, so that calls end in the order of their sets
                 try:
-                    call.sets = (call.sets or {}) | values.encode(call.read_sets(), call.classes)
+                    call.sets = values.encode(call.read_sets(), call.classes)
                 except Exception as error:
                     call.result_problem = why_not_encoded(error)
             if call.error or (call.response and call.response.status >= 400):
@@ -234,10 +234,6 @@ class Run:
                 if self.recorder:
                     self.recorder.input(given)
             return True
-
-    def ignored(self) -> tuple[JsonPath, ...]:
-        """The paths that are not compared in what a framework injects into a tool."""
-        return self.ignore_request + (self.agent.signature.ignore if self.agent else ())
 
     def restore(self, tree: Any) -> Any:
         """Prepare a recorded value for the agent, by restoring what redaction replaced."""

@@ -52,7 +52,6 @@ class Signature:
         self.star = variadic.get(Parameter.VAR_POSITIONAL)
         self.double_star = variadic.get(Parameter.VAR_KEYWORD)
         self.ignore = tuple(self._anchored(path, where) for path in ignore)
-        self._ignored = [str(path[0]) for path in self.ignore if len(path) == 1]
         self.inner_ignore = tuple(path for path in self.ignore if len(path) > 1 or path[0] is ...)
         kinds = {p.kind for p in self.parameters.values()}
         self._simple = kinds <= {Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY}
@@ -115,16 +114,6 @@ class Signature:
         names = [*self._contexts, *filter(self._is_passed_context(bound), self._maybe_contexts)]
         return next((bound[name] for name in names if name in bound), None)
 
-    def config_in(self, bound: dict[str, Any]) -> dict[str, Any] | None:
-        """The `RunnableConfig` that LangChain passed, by itself or in a runtime, if it did."""
-        for name in (*self._contexts, *self._maybe_contexts):
-            given = bound.get(name)
-            if type(given).__module__.startswith("langgraph."):
-                given = getattr(given, "config", None)
-            if name not in self._ignored and type(given) is dict and "configurable" in given:
-                return given
-        return None
-
     def injected_in(self, bound: dict[str, Any]) -> frozenset[str]:
         """The parameters that a framework filled, besides those that are `left_out`."""
         return self.injected.union(filter(self._is_passed_context(bound), self._maybe_contexts))
@@ -136,7 +125,7 @@ class Signature:
     def _is_passed_context(self, bound: dict[str, Any]) -> Callable[[str], bool]:
         return lambda name: _is_context(kind := type(bound.get(name))) or _is_adk_context(kind)
 
-    @cached_property
+    @property
     def takes_context(self) -> bool:
         return bool(self._contexts or self._maybe_contexts)
 
@@ -174,7 +163,8 @@ class Signature:
 
     @cached_property
     def left_out(self) -> frozenset[str]:
-        return frozenset([*filter(None, [self.owner]), *self._ignored, *self._contexts])
+        ignored = [str(path[0]) for path in self.ignore if len(path) == 1]
+        return frozenset([*filter(None, [self.owner]), *ignored, *self._contexts])
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

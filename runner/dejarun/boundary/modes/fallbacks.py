@@ -17,7 +17,7 @@ from dejarun.common.text import composed
 from dejarun.redaction.redactor import Redactor
 from dejarun.trace.codec import decoding
 from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import CONFIG, Call
+from dejarun.trace.events import Call
 
 MissPolicy = Literal["inconclusive", "fail", "live"]
 OnMiss = MissPolicy | Mapping[str, MissPolicy]
@@ -56,9 +56,6 @@ def borrowed_read(fallbacks: Fallbacks, request: OpenCall, redactor: Redactor) -
     key = request.kind, request.name, canonical(request.tree())
     for found in _index(fallbacks.borrowable).get(key, ()):
         if request.instance and request.instance.rival_for(found.instance):
-            continue
-        theirs, ours = ((each.sets or {}).get(CONFIG) for each in (found, request))
-        if theirs and theirs != ours:
             continue
         if request.tool is None or request.tool.hash == found.schema:
             result, sets = redactor.adopt([found.result, found.sets], found.borrowed or "")

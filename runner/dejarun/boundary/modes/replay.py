@@ -11,20 +11,15 @@ from msgspec.structs import replace
 from dejarun.boundary.core.call import LIVE, UNFINISHED, Decision, OpenCall, StopRun
 from dejarun.boundary.core.declarations import Agent
 from dejarun.boundary.modes.sealed import SealedMode
-from dejarun.boundary.tape.divergence import (
-    IGNORE_INJECTED,
-    Explainer,
-    describe_call,
-    outcome_hint,
-    prompt_notice,
-)
+from dejarun.boundary.tape.divergence import Explainer, describe_call, outcome_hint, prompt_notice
 from dejarun.boundary.tape.serve import pacer_for, skip_sleeps
 from dejarun.common.codes import Code
-from dejarun.common.diff import Change
+from dejarun.common.diff import Change, changes
 from dejarun.common.results import Finding
 from dejarun.common.text import plural
 from dejarun.errors import DejarunError, Divergence
 from dejarun.redaction import streams
+from dejarun.trace.codec.values import canonical
 from dejarun.trace.events import Call, End, Input, Raised, Trace
 
 _MOST_FINDINGS = 10
@@ -207,7 +202,7 @@ class ReplayMode(SealedMode):
         recorded = self.trace.input
         if recorded is None:
             self._judge_outcome = False  # the trace's outcome is a block's, not an agent's
-        elif differences := self.bindings.differences(recorded.arguments, given.arguments):
+        elif differences := self._differences(recorded.arguments, given.arguments):
             what = f"{agent.name} was given other arguments than were recorded"
             self._diverge(self._explain.finding("input_changed", "at its start", what, differences))
 
@@ -229,7 +224,7 @@ class ReplayMode(SealedMode):
             return self.stale_error()
         if not self.findings:
             found = self._unmade_calls(), self._changed_outcome(), self._unseen_change()
-            self.findings += filter(None, (*found, self._hidden_edit()))
+            self.findings += filter(None, found)
         return Divergence(self.findings) if self.findings else None
 
     def _unmade_calls(self) -> Finding | None:
@@ -268,19 +263,6 @@ class ReplayMode(SealedMode):
             self._count_miss(finding)
         return None
 
-    def _hidden_edit(self) -> Finding | None:
-        if (edit := self.tape.restorer.hidden_edit()) is None:
-            return None
-        call, differences = edit
-        what = f"{call.name} replaces a value that is not the one that it found while recording"
-        finding = self._explain.finding(
-            "unrecorded_call", f"at call {call.n}", what, differences, remedy=IGNORE_INJECTED
-        )
-        if self.misses:  # a live read may have changed it
-            self.notices.append(replace(finding, severity="notice"))
-            return None
-        return finding
-
     def _never_made(self, unmade: list[Call]) -> Finding:
         what = f"{plural(len(unmade), 'recorded call')} never came"
         listed = "\n".join(describe_call(call) for call in unmade[:5])
@@ -301,9 +283,7 @@ class ReplayMode(SealedMode):
             differences = self._differences_until_cancelled(end, outcome)
         else:
             differences = self._ending_differences(end, outcome)
-        differences += self.bindings.differences(
-            {"fail()": end.failure}, {"fail()": self.run.failure}
-        )
+        differences += self._differences({"fail()": end.failure}, {"fail()": self.run.failure})
         if not differences:
             return None
         what = "the outcome is not the recorded one"
@@ -330,7 +310,7 @@ class ReplayMode(SealedMode):
         after = streams.as_far_as(after, before)
         if outcome.cancelled:  # a run that ended by itself must have got at least as far
             before = streams.as_far_as(before, after)
-        return self.bindings.differences({"result": before}, {"result": after})
+        return self._differences({"result": before}, {"result": after})
 
     def _ending_differences(
         self, recorded: Call | End, call: OpenCall, *, nested: bool = False
@@ -346,7 +326,17 @@ class ReplayMode(SealedMode):
         elif call.chunks is not None and recorded.stream and isinstance(recorded.result, list):
             redacted = streams.redact_chunks(call.chunks, self.bindings.redactor)
             before["result"], after["result"] = map(streams.joined, (recorded.result, redacted))
-        return self.bindings.differences(before, after, nested=nested)
+        return self._differences(before, after, nested=nested)
+
+    def _differences(self, recorded: Any, live: Any, *, nested: bool = False) -> list[Change]:
+        key = canonical(recorded)
+        if key == canonical(live):
+            self.bindings.saw(key)
+            return []
+        redacted = self.bindings.redactor.value(live)
+        if self.bindings.unify(key, canonical(redacted), nested=nested):
+            return []
+        return list(changes(recorded, redacted))
 
 
 def _comparable(agent: Agent, end: End, outcome: OpenCall) -> tuple[End, OpenCall]:

@@ -72,9 +72,7 @@ class SealedMode(GuardedMode):
             )
         self.dry_run, self.bindings = dry_run, Bindings(trace, redact)
         trace = self.trace = with_model_calls(self.bindings.trace, settings.model_endpoints)
-        self.tape = Tape(
-            trace, self.bindings, lambda: self.run.ignore_request, lambda: self.run.ignored()
-        )
+        self.tape = Tape(trace, self.bindings, lambda: self.run.ignore_request)
         may = Permits(write=False, go_live=False, ask_model=asks_model, use_stores=False)
         super().__init__(may, self.tape)
         self._unlogged: dict[int, tuple[OpenCall, Call, Sequence[Call]]] = {}

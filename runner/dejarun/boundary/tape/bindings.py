@@ -13,13 +13,11 @@ from typing import Any
 import msgspec
 
 from dejarun.boundary.core.settings import settings
-from dejarun.common.diff import Change, changes
 from dejarun.redaction import stand_ins
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import rules_from
 from dejarun.redaction.stand_ins import IN_TEXT, SECRETS, StandIn, stand_ins_in
-from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import BEFORE, CONFIG, Call, Trace
+from dejarun.trace.events import Call, Trace
 from dejarun.trace.upgrade import under_todays_rules, with_packed_bytes
 
 _to_json = msgspec.json.Encoder().encode
@@ -110,17 +108,6 @@ class Bindings:
                 self._raw[stand_in] = raw
                 self.redactor.assign(raw, stand_in)
         return True
-
-    def differences(self, recorded: Any, live: Any, *, nested: bool = False) -> list[Change]:
-        """How a raw value differs from a recorded one, apart from what can be bound."""
-        key = canonical(recorded)
-        if key == canonical(live):
-            self.saw(key)
-            return []
-        redacted = self.redactor.value(live)
-        if self.unify(key, canonical(redacted), nested=nested):
-            return []
-        return list(changes(recorded, redacted))
 
     def pair_by_context(self, recorded: bytes, redacted: bytes) -> None:
         """Bind the raw values of an edited request, so that each keeps its recorded stand-in.
@@ -248,8 +235,7 @@ def _sent_first(trace: Trace, nested: bool) -> set[StandIn]:
     moments: list[tuple[int, bool, Any]] = [(0, False, trace.input)]
     for call in trace.calls:
         if nested or not call.parent:
-            given = [call.sets.get(key) for key in (BEFORE, CONFIG)] if call.sets else None
-            moments.append((call.n, False, [call.args, call.request, given]))
+            moments.append((call.n, False, [call.args, call.request]))
             answer = [call.result, call.error, call.sets, call.returned]
             moments.append((max(call.n, call.until), True, answer))
     moments.append((2**62, False, trace.end))

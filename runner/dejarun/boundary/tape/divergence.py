@@ -17,16 +17,12 @@ from dejarun.common.paths import JsonPath, format_path
 from dejarun.common.results import Finding
 from dejarun.providers.requests import earlier_turns
 from dejarun.redaction import stand_ins
-from dejarun.trace.events import CONFIG, Call
+from dejarun.trace.events import Call
 from dejarun.trace.upgrade import is_same_hash
 
 DECLARE_MEMORY = (
     "If the conversation comes from a store, declare that with dejarun.memory and record again. "
     "If you edited example messages, run: dejarun refresh"
-)
-IGNORE_INJECTED = (
-    "If you meant that, record the run again. "
-    "If it differs from run to run, name its path in @dejarun.agent(ignore_request=...)."
 )
 _VOLATILE = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.+Z-]*)?|\b\d\d:\d\d:\d\d[\d.]*|\b1\d{9}(?:\d{3}|\.\d+)?\b"
@@ -91,7 +87,7 @@ class Explainer:
         return self._tape.bindings.redactor.text(request.name)
 
     def redacted_args(self, request: OpenCall) -> Any:
-        return msgspec.json.decode(self._tape.bindings.redactor.json(self._tape.asked(request)))
+        return msgspec.json.decode(self._tape.bindings.redactor.json(request.args))
 
     def miss(self, call: OpenCall, parent: int) -> Finding:
         """The finding for a call that the trace does not hold."""
@@ -122,10 +118,6 @@ class Explainer:
             for known in candidates or namesakes[-1:]
         )
         recorded, differences = min(compared, key=lambda pair: len(pair[1]))
-        remedy = DECLARE_MEMORY if _has_other_history(recorded, args) else None
-        if differences and all(change.path[:1] == (CONFIG,) for change in differences):
-            differences = [change._replace(path=change.path[1:]) for change in differences]
-            remedy = IGNORE_INJECTED
         return self.finding(
             "unrecorded_call",
             where,
@@ -133,7 +125,7 @@ class Explainer:
             differences,
             cause=self._request_cause(recorded, args) if unused else None,
             nearest=f"nearest recorded: call {recorded.n}, {recorded.name}",
-            remedy=remedy,
+            remedy=DECLARE_MEMORY if _has_other_history(recorded, args) else None,
         )
 
     def _request_cause(self, recorded: Call, args: Any) -> str | None:

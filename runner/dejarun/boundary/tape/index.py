@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import reduce
 from typing import Any
 
 import msgspec
@@ -13,11 +12,10 @@ from dejarun.boundary.core.call import OpenCall
 from dejarun.boundary.core.settings import settings
 from dejarun.boundary.tape import http
 from dejarun.boundary.tape.bindings import Bindings
-from dejarun.boundary.tape.restoring import Restorer, ran_in_parallel
-from dejarun.boundary.tape.serve import Pacer
+from dejarun.boundary.tape.serve import Pacer, ran_in_parallel
 from dejarun.common.paths import JsonPath, without
 from dejarun.trace.codec.values import canonical
-from dejarun.trace.events import CONFIG, Call, Trace, is_incidental, is_mcp_upkeep
+from dejarun.trace.events import Call, Trace, is_incidental, is_mcp_upkeep
 from dejarun.trace.upgrade import is_left_out
 
 Group = tuple[int, str, str]  # parent, kind and name, but no HTTP name, as it may hold a secret
@@ -33,10 +31,6 @@ def _group(parent: int, call: Call | OpenCall) -> Group:
 
 def _is_plain_http(call: Call | OpenCall) -> bool:
     return call.kind == "http" and call.effect != "model"
-
-
-def _config(call: Call | OpenCall) -> Any:
-    return call.sets and call.sets.get(CONFIG)
 
 
 def _is_unordered(call: Call) -> bool:
@@ -68,16 +62,9 @@ class Tape:
     """A trace's calls, and which of them a run has used."""
 
     def __init__(
-        self,
-        trace: Trace,
-        bindings: Bindings,
-        ignore_request: Callable[[], tuple[JsonPath, ...]],
-        ignore_injected: Callable[[], tuple[JsonPath, ...]] = tuple,
+        self, trace: Trace, bindings: Bindings, ignore_request: Callable[[], tuple[JsonPath, ...]]
     ) -> None:
         self.trace, self.bindings, self._ignore_request = trace, bindings, ignore_request
-        self._ignore_injected = ignore_injected
-        self.restorer = Restorer(trace.calls, bindings, ignore_injected)
-        self._configured = {call.name for call in trace.calls if _config(call)}
         self.pacer: Pacer | None = None  # set where calls must end in their recorded order
         self._arguments: dict[str, frozenset[str]] = {}
         self.used: set[int] = set()
@@ -113,21 +100,11 @@ class Tape:
             found += self.children.get(call.n, ())
         return sorted(found[1:], key=lambda call: call.n)
 
-    def asked(self, request: OpenCall) -> bytes:
-        """A request's arguments, with its config unless the trace is too old to hold one."""
-        if request.name not in self._configured or not (config := _config(request)):
-            return request.args
-        return _to_json((request.tree() or {}) | {CONFIG: config})
-
     def comparable(self, call: Call | OpenCall, args: Any, *, any_prompt: bool = False) -> Any:
         """The part of a call's arguments that has to be equal."""
         if _is_plain_http(call):
             args = args | {"url": self.origins.as_recorded(args["url"])}
             return http.comparable(args, http.headers_of(call), self._ignore_request())
-        if call.name in self._configured and (config := args.get(CONFIG) or _config(call)):
-            args = args | {
-                CONFIG: reduce(declarations.without_path, self._ignore_injected(), config)
-            }
         if call.effect != "model":
             return args
         body = providers.normalise_request(args.get("body") if call.kind == "http" else args)
@@ -161,8 +138,7 @@ class Tape:
         if request.problem or group in self._departed or _is_plain_http(request):
             return None
         recorded = self.first_unused(self._groups[group])
-        is_plain = request.name not in self._configured
-        if is_plain and recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
+        if recorded and _to_json(_in_order_sent(recorded, request)) == request.args:
             self.bindings.saw(request.args)
             return recorded
         self._departed.add(group)
@@ -192,7 +168,7 @@ class Tape:
         if not index or request.problem:
             return Calls()
         for spell in (bytes, self.bindings.redactor.json):  # as it is, and then redacted
-            args = msgspec.json.decode(spell(self.asked(request)))
+            args = msgspec.json.decode(spell(request.args))
             key = canonical(self.comparable(request, args, any_prompt=any_prompt))
             if found := index.get(key):
                 self.bindings.saw(key)

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary, WeakSet
@@ -18,12 +18,11 @@ from msgspec import Raw
 from dejarun.boundary.core.call import UNFINISHED, OpenCall, Scope, why_not_encoded
 from dejarun.boundary.core.lanes import running_asyncio
 from dejarun.boundary.core.run import Run, current_scope
-from dejarun.boundary.tape.restoring import Restoring
 from dejarun.errors import DejarunError, raise_if_interrupted
 from dejarun.net.event_streams import is_stream
 from dejarun.trace.codec import decoding, exceptions, values
 from dejarun.trace.codec.objects import loaded_class
-from dejarun.trace.events import BEFORE, CONFIG, Call, Effect, Trace, is_incidental, is_mcp_upkeep
+from dejarun.trace.events import Call, Effect, Trace, is_incidental, is_mcp_upkeep
 
 # After this many seconds without progress, a replay stops waiting for calls to overlap as recorded.
 PATIENCE = 0.5
@@ -33,6 +32,7 @@ _real_sleep = time.sleep  # saved, since a test or `skip_sleeps` may replace `ti
 _diverged: WeakSet[Run] = WeakSet()
 Step = tuple[str, int]  # "asked" or "answered", and the call's number
 _GRACE = 2.0  # an abandoned call is held for this many seconds beyond its recorded time
+_setters: WeakKeyDictionary[Run, dict[object, tuple[object, Call]]] = WeakKeyDictionary()
 _cancellers: WeakKeyDictionary[Run, dict[int, Callable[[], object]]] = WeakKeyDictionary()
 
 
@@ -192,9 +192,8 @@ def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
 def _restore_sets(call: OpenCall, recorded: Call) -> None:
     if recorded.sets and call.write_sets:
         with call.run.lock:
-            changed = {k: v for k, v in recorded.sets.items() if k not in (BEFORE, CONFIG)}
-            sets = decoding.decode(call.run.restore(changed), _classes(call, recorded))
-            call.write_sets(sets, Restoring(call.run.tape.restorer, recorded))
+            sets = decoding.decode(call.run.restore(recorded.sets), _classes(call, recorded))
+            call.write_sets(sets, partial(_is_newest, call.run, recorded))
 
 
 def _classes(call: OpenCall, recorded: Call) -> dict[str, str]:
@@ -204,6 +203,27 @@ def _classes(call: OpenCall, recorded: Call) -> dict[str, str]:
         name: own if module == "__main__" and loaded_class(own, name) else module
         for name, module in (recorded.classes or {}).items()
     }
+
+
+def _is_newest(run: Run, recorded: Call, holder: object, key: object) -> bool:
+    """Whether this call's change to a field is the one to keep.
+
+    Parallel calls replay in any order, and the one that ended last saw the others' changes.
+    """
+    setters = _setters.setdefault(run, {})
+    _, other = setters.get((id(holder), key), (None, recorded))
+    pair = sorted((other, recorded), key=lambda call: call.n)
+    if other.sets_order > recorded.sets_order and ran_in_parallel(*pair):
+        return False
+    setters[id(holder), key] = holder, recorded  # held, so that its id is not used again
+    return True
+
+
+def ran_in_parallel(first: Call, second: Call) -> bool:
+    if first.until >= second.n:
+        return True
+    asked_together = first.turn == second.turn > 0 and "model" not in (first.effect, second.effect)
+    return asked_together and first.lane != second.lane
 
 
 def _recorded(call: OpenCall) -> Call | None:

@@ -51,12 +51,6 @@ def maker_of(kind: type) -> str:
     return "dataclasses" if dataclasses.is_dataclass(kind) else ""
 
 
-def is_plain(kind: Any) -> bool:
-    """Whether a class's objects are nothing but their attributes."""
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return kind.__new__ is object.__new__ and not (is_standard or hasattr(kind, "__del__"))
-
-
 def attributes(value: object) -> dict[str, Any]:
     """An object's attributes, read without running any of its own code."""
     with suppress(TypeError):
@@ -66,9 +60,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def set_attributes(value: object, state: Mapping[str, Any]) -> None:
-    """Give an object these attributes and no others, without running any of its own code."""
-    for name in attributes(value).keys() - state.keys():
-        object.__delattr__(value, name)
+    """Give an object these attributes, without running any of its own code."""
     for name, item in state.items():
         if isinstance(getattr(type(value), name, None), MemberDescriptorType):
             object.__setattr__(value, name, item)
@@ -245,9 +237,6 @@ def _put_together(kind: Any, parts: Parts) -> Any:
     if _is_text(kind):
         return kind(fields["text"])
     names = _field_names(kind)
-    if names is None and parts.notes.get("plain") and is_plain(kind):
-        set_attributes(plain := object.__new__(kind), fields)
-        return plain
     if names is None:
         return http_objects.put_together(kind, fields)
     if issubclass(kind, tuple):

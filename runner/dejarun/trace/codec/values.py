@@ -38,13 +38,6 @@ class Unencodable(Exception):
     """A value that has no form in JSON, or is too large for one."""
 
 
-class Encoded(msgspec.Struct):
-    """A value that was dumped earlier, for use inside one that is encoded now."""
-
-    data: bytes
-    classes: dict[str, str] = {}
-
-
 def encode(
     value: Any, classes: dict[str, str] | None = None, ignore: Sequence[JsonPath] = ()
 ) -> Any:
@@ -63,13 +56,6 @@ def dump(
     ):
         return data
     return _to_json(encode(value, classes, ignore))
-
-
-def dump_state(value: Any, classes: dict[str, str]) -> bytes:
-    """Encode a part of a framework's context to bytes, with objects of plain classes too."""
-    if _room_after([value], MAX_CHARACTERS, MAX_DEPTH + 1) > 0 and (data := _untagged(value)):
-        return data
-    return _to_json(_Encoder(classes, takes_plain=True).encode(value, (), 0))
 
 
 def dump_parsed(tree: Any) -> bytes:
@@ -184,8 +170,8 @@ def _normalised(tree: Any) -> Any:
 
 
 class _Encoder:
-    def __init__(self, classes: dict[str, str], *, takes_plain: bool = False) -> None:
-        self._classes, self._takes_plain = classes, takes_plain
+    def __init__(self, classes: dict[str, str]) -> None:
+        self._classes = classes
         self._items = self._characters = 0
         self._parts: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
 
@@ -240,17 +226,7 @@ class _Encoder:
 
     def _object(self, value: Any, ignore: Sequence[JsonPath], depth: int) -> Any:
         kind = type(value)
-        if kind is Encoded:
-            self._classes |= value.classes
-            return msgspec.json.decode(value.data)
-        parts = objects.take_apart(value)
-        if (
-            self._takes_plain
-            and not (parts or isinstance(value, Mapping))
-            and objects.is_plain(kind)
-        ):
-            parts = objects.Parts(objects.attributes(value), {"plain": True})
-        if parts:
+        if parts := objects.take_apart(value):
             if (name := objects.class_name(kind)) != kind.__qualname__:
                 self._classes[kind.__qualname__] = objects.maker_of(kind)
             self._classes[name] = kind.__module__

@@ -11,17 +11,9 @@ from typing import Any
 
 from dejarun.boundary.core.call import Scope
 from dejarun.boundary.hooks.frameworks.memory import UNKNOWN, Shadow, Use, tag_conversation
-from dejarun.boundary.hooks.frameworks.tools import (
-    ChangedFields,
-    FrameworkTool,
-    adopts,
-    is_decorated,
-    note_held,
-)
+from dejarun.boundary.hooks.frameworks.tools import FrameworkTool, adopts, is_decorated, note_held
 from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
-from dejarun.boundary.tape.restoring import Restoring
-from dejarun.common.diff import ABSENT
-from dejarun.trace.events import BEFORE, Effect
+from dejarun.trace.events import Effect
 
 # These tools of ADK only steer the run. A sub-agent's tools and model calls are still recorded.
 _STEERING = frozenset({
@@ -111,13 +103,12 @@ class _Actions:
 
     def watch(self) -> Callable[[], dict[str, Any]]:
         """Start watching. What a callback did earlier is left out, since a replay runs it again."""
-        before, found_under = {}, None
+        before = {}
         with suppress(Exception):  # recording never breaks the agent
             before = deepcopy({name: value for name, value in self._context.actions if value})
-            found_under = ChangedFields("state", self._context.state.to_dict()).snapshot()
-        return partial(self._taken, before, found_under)
+        return partial(self._taken, before)
 
-    def _taken(self, before: dict[str, Any], found_under: Method | None) -> dict[str, Any]:
+    def _taken(self, before: dict[str, Any]) -> dict[str, Any]:
         taken = {}
         for name, value in self._context.actions:
             if isinstance(value, dict) and (old := before.get(name)):
@@ -126,17 +117,12 @@ class _Actions:
                 taken[name] = value
         for name in taken.keys() & _BY_CALL:
             taken[name] = list(taken[name].values())
-        if found_under and "state_delta" in taken:
-            taken[BEFORE] = found_under(taken["state_delta"])
         return taken
 
-    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None:
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
         context = self._context
         for name, value in recorded.items():
             if name == "state_delta":
-                now = context.state.to_dict()
-                for key in value:
-                    restoring.replacing(context.session, ("state", key), now.get(key, ABSENT))
                 context.state.update(value)
             elif name == "artifact_delta":
                 context.actions.artifact_delta.update(value)

@@ -1,7 +1,7 @@
 """LangChain's tools, whether a LangGraph node or the agent's own loop runs them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -19,13 +19,11 @@ from dejarun.boundary.hooks.frameworks.tools import (
     note_held,
 )
 from dejarun.boundary.hooks.policy import Method, for_each_subclass, intercept_methods, needs
-from dejarun.boundary.tape.restoring import Restoring
-from dejarun.trace.codec import objects, values
-from dejarun.trace.events import BEFORE
+from dejarun.trace.codec import values
 
 _FILLED = frozenset({"callbacks", "run_manager"})
 _FROM_STATE = "(from the state)"
-_READ, _SEND, _RUNTIME = "__pregel_read", "__pregel_send", "__pregel_runtime"
+_SEND, _RUNTIME = "__pregel_send", "__pregel_runtime"
 
 
 @needs("BaseTool.run", "BaseTool.arun", "BaseTool._run", "BaseTool._arun")
@@ -39,7 +37,7 @@ def _run_recorded(scope: Scope, run: Method, tool: Any, /, *args: Any, **kwargs:
     if not adopts(scope):
         return None
     twin, converter = copy(tool), _Commands(kwargs.get("tool_call_id"))
-    changes = _GraphChanges(args[0] if args else None, converter.updated)
+    changes = _GraphChanges(args[0] if args else None)
     for name, body in bodies(tool).items():
         vars(twin)[name] = body.recorded(converter=converter, changes=changes)
     return partial(run, twin, *args, **kwargs)
@@ -96,8 +94,7 @@ def _describe(tool: Any, function: Callable[..., Any]) -> FrameworkTool:
 class _GraphChanges:
     """What a tool writes to its graph's state, to `runtime.context` and to the custom stream."""
 
-    def __init__(self, tool_input: Any, updated: list[str]) -> None:
-        self._updated = updated  # the keys of the state that its `Command` sets, once it has ended
+    def __init__(self, tool_input: Any) -> None:
         given = tool_input.values() if isinstance(tool_input, dict) else ()
         self._injected = [each for each in given if hasattr(each, "stream_writer")]
         self._config = import_module("langchain_core.runnables.config").var_child_runnable_config
@@ -132,41 +129,15 @@ class _GraphChanges:
                 assign(each, "stream_writer", stream)
         if watched:  # LangChain runs each tool in a context of its own
             self._config.set(self._config.get() | {"configurable": given | watched})
+        return lambda: changed() | {k: v for k, v in (("state", sent), ("stream", streamed)) if v}
 
-        def all_changes() -> dict[str, Any]:
-            written = {k: v for k, v in (("state", sent), ("stream", streamed)) if v}
-            sets: dict[str, Any] = changed() | written
-            if state := _state_under(given, [*self._updated, *(write[0] for write in sent)]):
-                found = ChangedFields("state", state).snapshot()(state)["state"]
-                sets[BEFORE] = sets.get(BEFORE, {}) | {"state": found}
-            return sets
-
-        return all_changes
-
-    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None:
-        self._context().restore(recorded, restoring)
-        found = (restoring.call.sets or {}).get(BEFORE, {}).get("state", ())
-        for key, now in _state_under(self._given(), found).items():
-            restoring.replacing(self, ("state", key), now)
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
+        self._context().restore(recorded, is_newest)
         if "state" in recorded:
             self._given()[_SEND]([tuple(write) for write in recorded["state"]])
         if runtime := self._given().get(_RUNTIME):
             for event in recorded.get("stream", ()):
                 runtime.stream_writer(event)
-
-
-def _state_under(given: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """What the graph's state held under these keys when the step began.
-
-    Messages are left out, since their ids are new in each run.
-    """
-    state = {}
-    for key in keys:
-        with suppress(Exception):  # there is no graph, or the key is a parent graph's
-            value = given[_READ](key, False)
-            if key != "messages" and not _history({key: value}):
-                state[key] = value
-    return state
 
 
 class _Commands(AsText):
@@ -177,7 +148,6 @@ class _Commands(AsText):
 
     def __init__(self, call_id: str | None) -> None:
         self._call_id = call_id
-        self.updated: list[str] = []
 
     def to_trace(self, result: Any, bound: dict[str, Any]) -> Any:
         history = _history(bound)
@@ -191,9 +161,6 @@ class _Commands(AsText):
             return [{_FROM_STATE: "all"}, *rest] if whole else rest
 
         if _is_command(result):
-            for each in result if isinstance(result, list) else [result]:
-                with suppress(Exception):  # a list may hold messages too
-                    self.updated += objects.attributes(each.update) or dict(each.update)
             return _map_lists(result, refer)
         return result if isinstance(result, tuple) else super().to_trace(result, bound)
 

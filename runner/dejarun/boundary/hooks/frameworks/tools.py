@@ -4,11 +4,12 @@ import gc
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -21,18 +22,18 @@ from dejarun.boundary.core.instances import instance_of
 from dejarun.boundary.core.recorder import warn_once
 from dejarun.boundary.core.run import Run, current_scope
 from dejarun.boundary.hooks.policy import Method, refuse
-from dejarun.boundary.tape.restoring import Restoring
+from dejarun.boundary.tape.serve import ran_in_parallel
 from dejarun.boundary.tape.wrapping import wrap
 from dejarun.common.diff import ABSENT
 from dejarun.common.diff import changes as differences
-from dejarun.common.paths import JsonPath
 from dejarun.errors import raise_if_interrupted
 from dejarun.providers.requests import offered_tools
 from dejarun.providers.wire import string
 from dejarun.trace.codec import objects, values
-from dejarun.trace.events import BEFORE, PASSED_OVER, CallKind, Effect
+from dejarun.trace.events import Call, CallKind, Effect
 
 _FRAMEWORKS = ("agents.agent", "google.adk", "langchain_core", "pydantic_ai")
+_NUMBER = attrgetter("n")
 _LARGEST_FIELD = 2**18  # bytes
 _PARTS = "(changed parts)"  # the key that says which parts of the recorded fields changed
 _IN_PLACE = "(in place)"  # the key that lists the fields that still hold the same object
@@ -42,7 +43,7 @@ _effects: WeakKeyDictionary[Run, list[ToolEffects]] = WeakKeyDictionary()
 _held: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()  # tool names that a hook has seen
 mcp_tools: set[tuple[str, str]] = set()  # the name and description of each that a server listed
 _langchain_tools: dict[str, bool] = {}  # whether the process has a LangChain tool of each name
-_unwatched: set[tuple[str, type, Any]] = set()  # fields that are not encoded on every call
+_unwatched: set[tuple[type, Any]] = set()  # fields that are too large to encode on every call
 
 
 def adopt_tools(run: Run, effects: ToolEffects) -> None:
@@ -137,7 +138,7 @@ class Changes(Protocol):
     def watch(self) -> Callable[[], dict[str, Any]]:
         """Start watching before the tool's body runs. The result gives the changes afterwards."""
 
-    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None: ...
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None: ...
 
 
 class AsText:
@@ -207,8 +208,8 @@ class FrameworkTool:
             if (passed := {} if body else tool.signature.bind(args, kwargs)) is None:
                 return None
             bound.update(passed)
-            key = ({} if body else tool.key(bound)) | dict(arguments or {})
-            return begin_tool(scope, tool, key, changes, self.owner, passed)
+            key = {} if body else tool.key(bound)
+            return begin_tool(scope, tool, key | dict(arguments or {}), changes, self.owner)
 
         if converter is None:
             wrapped: Callable[..., Any] = wrap(body or function, begin)
@@ -253,24 +254,28 @@ def encoded_call(kind: CallKind, name: str, effect: Effect, arguments: Any) -> O
 
 
 def begin_tool(
-    scope: Scope,
-    tool: AdoptedTool,
-    key: Any,
-    changes: Changes | None,
-    owner: Any = None,
-    bound: dict[str, Any] | None = None,
+    scope: Scope, tool: AdoptedTool, key: Any, changes: Changes | None, owner: Any = None
 ) -> OpenCall:
     call = encoded_call("tool", tool.name, tool.effect, key)
     call.tool = tool
     call.instance = instance_of(tool, {} if owner is None else {"self": owner}, scope.run.agent)
-    if bound and tool.effect != "local":
-        call.take_config(bound, scope.run)
-    with scope.run.lock:  # so that the first call to begin is the first to look
-        scope.run.begin_call(call, scope)
-        if changes and tool.effect != "local":
-            call.read_sets = changes.watch() if call.is_live else None
-            call.write_sets = changes.restore
+    scope.run.begin_call(call, scope)
+    if changes and tool.effect != "local":
+        call.read_sets = changes.watch() if call.is_live else None
+        call.write_sets = partial(_restore, changes, scope.run, call.answer)
     return call
+
+
+def _restore(changes: Changes, run: Run, answer: Any, sets: Any, is_newest: Method) -> None:
+    """Restore a tool's changes.
+
+    Parallel calls replay in any order, so their fields are restored whole and the newest wins.
+    """
+    own: Call = answer.recorded
+    others = (c for c in run.tape.trace.calls if c.sets and c is not own) if run.tape else ()
+    if _PARTS in sets and any(ran_in_parallel(*sorted((own, c), key=_NUMBER)) for c in others):
+        del sets[_PARTS]
+    changes.restore(sets, is_newest)
 
 
 class ChangedFields:
@@ -283,94 +288,54 @@ class ChangedFields:
     def __init__(self, name: str, holder: Any) -> None:
         self._name, self._given = name, holder
         self._holder = {_ITEMS: holder} if isinstance(holder, list | set | deque) else holder
-        self._classes: dict[str, str] = {}
 
     def watch(self) -> Callable[[], dict[str, Any]]:
         held, before = self._fields(), self._encoded()
-        found_under = self.snapshot(before)
 
         def changed() -> dict[str, Any]:
             fields, after = self._fields(), self._encoded()
-            found = {
-                key: values.Encoded(data, self._classes)
-                for key, data in after.items()
-                if before.get(key) != data
-            }
-            kept = [
-                k for k in found if held.get(k) is fields.get(k) and objects.attributes(held.get(k))
-            ]
+            found = {key: fields[key] for key in after if before.get(key) != after[key]}
             parts = dict.fromkeys(key for key in before if key not in fields)
             for key in (key for key in found if key in before):
                 if inner := _changed_parts(*map(msgspec.json.decode, (before[key], after[key]))):
                     parts[key] = inner
+            kept = [
+                k for k, it in found.items() if held.get(k) is it and objects.maker_of(type(it))
+            ]
             # Nested, so that a field with a secret's name is still known as one.
             every = (self._name, found), (_PARTS, parts), (_IN_PLACE, kept)
-            sets = {name: it for name, it in every if it}
-            return sets and sets | {BEFORE: found_under(found | parts)}
+            return {name: it for name, it in every if it}
 
         return changed
 
-    def snapshot(
-        self, encoded: dict[Any, bytes] | None = None
-    ) -> Callable[[Collection[Any]], dict[str, Any]]:
-        """Note the fields as they are now. The result gives some of them, to record as BEFORE."""
-        known, present = self._encoded() if encoded is None else encoded, self._fields().keys()
-
-        def found_under(keys: Collection[Any]) -> dict[str, Any]:
-            found = {key: values.Encoded(known[key]) for key in keys if key in known}
-            others = [key for key in keys if key in present and key not in known]
-            return {self._name: found} | ({PASSED_OVER: others} if others else {})
-
-        return found_under
-
-    def restore(self, recorded: dict[str, Any], restoring: Restoring) -> None:
+    def restore(self, recorded: dict[str, Any], is_newest: Callable[..., bool]) -> None:
         fields, parts = recorded.get(self._name, {}), recorded.get(_PARTS, {})
-        if self._holder is None:
-            return
-        if parts and restoring.is_parallel():  # they replay in any order, and the newest wins
-            parts = dict.fromkeys(parts.keys() - fields.keys())
-        replacing = partial(restoring.replacing, self._given)
-        for key in fields | parts:
-            now = self._fields().get(key, ABSENT)
-            if restoring.is_newest(self._given, key) and (key in fields or now is not ABSENT):
-                _put_back(self._holder, fields, (self._name, key), parts.get(key), replacing)
+        for key in fields | parts if self._holder is not None else ():
+            old = self._fields().get(key, ABSENT)
+            if is_newest(self._given, key) and (key in fields or old is not ABSENT):
+                _put_back(self._holder, fields, key, parts.get(key))
                 new = self._fields().get(key)
-                if key in recorded.get(_IN_PLACE, ()) and type(new) is type(now):
-                    objects.set_attributes(now, objects.attributes(new))  # others may hold it
-                    assign(self._holder, key, now)
-            else:
-                replacing((self._name, key), now)
+                if key in recorded.get(_IN_PLACE, ()) and type(new) is type(old):
+                    objects.set_attributes(old, objects.attributes(new))  # others may hold it
+                    assign(self._holder, key, old)
 
     def _fields(self) -> dict[Any, Any]:
         holder = self._holder
         if isinstance(holder, Mapping):
             return dict(holder)
-        if objects.is_plain(type(holder)) and not objects.maker_of(type(holder)):
-            return objects.attributes(holder)  # its methods may keep its state in private ones
         names = getattr(holder, "__dict__", None) or getattr(holder, "__slots__", ())
         return {name: getattr(holder, name, None) for name in list(names) if name[0] != "_"}
 
     def _encoded(self) -> dict[Any, bytes]:
-        encoded, kind, scope = {}, type(self._holder), current_scope()
-        agent = scope.run.agent if scope else None
-        ignored = [path[:2] for path in agent.signature.ignore] if agent else ()
-        fields = self._fields()
-        for key, value in fields.items():
-            place, with_class = (self._name, kind, key), (self._name, kind, (key, type(value)))
-            if place in _unwatched or with_class in _unwatched:
-                continue
-            # An object that the agent ignores may be a client, with its credentials.
-            dump = values.dump if (self._name, key) in ignored else values.dump_state
-            try:
-                encoded[key] = dump(value, self._classes)
-            except Exception:
-                if objects.is_plain(type(value)):  # finding that out again may take long
-                    _unwatched.add(with_class)
-                if not isinstance(self._holder, Mapping):  # a client's private state is its own
-                    _unwatched.update((self._name, kind, it) for it in fields if it[0] == "_")
-            if len(encoded.get(key, b"")) > _LARGEST_FIELD:
-                _unwatched.add(place)
-        return {k: data for k, data in encoded.items() if (self._name, kind, k) not in _unwatched}
+        encoded = {}
+        for key, value in self._fields().items():
+            if (type(self._given), key) not in _unwatched:
+                with suppress(Exception):
+                    encoded[key] = values.dump(value)
+                    if len(encoded[key]) > _LARGEST_FIELD:
+                        del encoded[key]
+                        _unwatched.add((type(self._given), key))
+        return encoded
 
 
 def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
@@ -391,30 +356,24 @@ def _changed_parts(before: Any, after: Any) -> dict[str, Any] | int | None:
     return {key: _changed_parts(*it) for key, it in pairs.items() if any(differences(*it))}
 
 
-def _put_back(holder: Any, recorded: Any, path: JsonPath, parts: Any, replacing: Method) -> None:
-    """Restore from `recorded` the parts that the tool changed, of the member at the path's end.
-
-    `replacing` is told of each value that is replaced whole.
-    """
-    key = path[-1]
+def _put_back(holder: Any, recorded: Any, key: Any, parts: Any) -> None:
+    """Restore from `recorded` the parts of the holder's member `key` that the tool changed."""
     now, then = (
-        each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, str(key), ABSENT)
+        each.get(key, ABSENT) if isinstance(each, Mapping) else getattr(each, key, ABSENT)
         for each in (holder, recorded)
     )
-    if isinstance(now, list) and isinstance(then, list) and type(parts) is int:
-        assign(holder, key, now + then[parts:])
+    if then is ABSENT:
+        if isinstance(holder, MutableMapping):
+            holder.pop(key, None)
+        else:
+            delattr(holder, key)
         return
-    if isinstance(now, type(then)) and isinstance(parts, dict):
+    if isinstance(now, list) and isinstance(then, list) and type(parts) is int:
+        then = now + then[parts:]
+    elif isinstance(now, type(then)) and isinstance(parts, dict):
         with suppress(Exception):  # an immutable value, such as a named tuple, is replaced whole
             merged = copy(now)  # the tool may have replaced an object that others still hold
             for name, inner in parts.items():
-                _put_back(merged, then, (*path, name), inner, replacing)
-            assign(holder, key, merged)
-            return
-    replacing(path, now)
-    if then is not ABSENT:
-        assign(holder, key, then)
-    elif isinstance(holder, MutableMapping):
-        holder.pop(key, None)
-    else:
-        delattr(holder, str(key))
+                _put_back(merged, then, name, inner)
+            then = merged
+    assign(holder, key, then)
