@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import json
 import threading
 from contextlib import closing, contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 import dejarun
 from dejarun.trace.reader import read_trace
 from tests.support.http import Response, serve
-from tests.support.runs import diverges, only_trace, recorded, replayed
+from tests.support.runs import diverges, lines, only_trace, recorded, replayed
 
 
 def test_chunks_pass_one_at_a_time_and_the_run_ends_with_the_generator(traces):
@@ -253,3 +254,49 @@ def test_a_block_that_fails_inside_a_tools_transaction_is_compared(path, dry_run
         assert replayed(path, partial(work, error), dry_run=True) == live == (error and True)
         with pytest.raises(dejarun.Divergence):
             replayed(path, partial(work, other), dry_run=True)
+
+
+@pytest.mark.parametrize("kind", [KeyError, StopIteration])
+def test_what_is_thrown_into_a_tool_is_compared_by_its_class(path, kind):
+    @contextmanager
+    @dejarun.tool(effect="write")
+    def transaction():
+        yield
+
+    def work(error):
+        try:
+            with transaction():
+                raise error
+        except kind as caught:
+            return caught is error
+
+    assert recorded(path, work, kind("at 10:01"))
+    assert replayed(path, lambda: work(kind("at 10:02")), dry_run=True)
+    with diverges(path, "unrecorded_call", dry_run=True):
+        work(OSError("at 10:01"))
+
+
+def test_a_sent_value_that_cannot_be_recorded_is_compared_by_its_class(path):
+    work = partial(feed, ledger("read", []))
+    recorded(path, work, ("a", threading.Event()))
+    assert replayed(path, lambda: work(("a", threading.Event()))) == [1]
+    with diverges(path, "unrecorded_call"):
+        work(("a", object()))
+
+
+@pytest.mark.parametrize("ignore", ["send", "send.code"])
+def test_ignore_leaves_out_what_a_tool_is_sent(path, ignore):
+    work = partial(feed, ledger("read", [], ignore=ignore))
+    recorded(path, work, ("a", {"code": "a8Xk2mQ9zzT"}))
+    assert "a8Xk2mQ9zzT" not in path.read_text()
+    assert replayed(path, lambda: work(("a", {"code": "other"}))) == [1]
+
+
+def test_only_an_older_trace_lets_a_value_be_sent_that_it_does_not_hold(path):
+    work = partial(feed, ledger("read", []))
+    recorded(path, work, ("a", None))
+    with diverges(path, "unrecorded_call"):
+        work(("a", 5))
+    older = [{key: it for key, it in line.items() if key != "sends"} for line in lines(path)]
+    path.write_text("".join(json.dumps(line) + "\n" for line in older))
+    assert replayed(path, lambda: work(("a", 5))) == [1]

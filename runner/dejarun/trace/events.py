@@ -161,6 +161,7 @@ class Call(Struct, tag="call", omit_defaults=True, gc=False):
     classes: dict[str, str] | None = None
     sets_order: int = 0  # higher for `sets` that were read later
     returned: Any = None  # a generator's return value
+    sends: bool = False  # whether the trace holds all that was sent or thrown into this generator
     instance: str | None = None  # tells apart the objects that a method is called on
     borrowed: str | None = None  # the trace that its result came from, if not the original
 

@@ -18,7 +18,7 @@ _OWN_FIELDS = frozenset({
     "prompt_hash", "tool_schema_hash", "schema", "ignored", "positional", "keywords", "classes",
     "target", "n", "kind", "effect", "ms", "until", "turn", "lane", "parent", "attempt", "source",
     "stream", "returns", "sets_order", "call", "calls", "status", "inputs", "borrowed", "withdraws",
-    "instance", "imported", "of", "by",
+    "instance", "imported", "of", "by", "sends",
 })  # fmt: skip
 
 

@@ -124,6 +124,13 @@ class OpenCall(Struct, eq=False):
         return msgspec.json.decode(self.args)
 
     @property
+    def has_sends(self) -> bool:
+        """Whether what is sent or thrown into this call's generator is a call of its own."""
+        recorded = self.answer and self.answer.recorded
+        is_tool = self.kind == "tool" and self.effect != "local"
+        return is_tool and (recorded.sends if recorded else not self.run.tape)
+
+    @property
     def is_live(self) -> bool:
         return self.answer is not None and self.answer.source == "live"
 

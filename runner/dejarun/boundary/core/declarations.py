@@ -39,6 +39,11 @@ class Tool:
         self._version, self.stub, self._paths = version, stub, paths
         where = f"@dejarun.tool on {self.name}"
         ignore, context, sets = (parse_paths(paths[key], f"{where}: {key}") for key in paths)
+        self.ignore_sent: tuple[JsonPath, ...] = ()
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            self.ignore_sent = tuple(path for path in ignore if path[0] == "send")
+            if self.ignore_sent and "send" not in inspect.signature(function).parameters:
+                ignore = tuple(path for path in ignore if path not in self.ignore_sent)
         self.signature = Signature(function, ignore, f"{where}: ignore")
         self.bound_to = function.__self__ if inspect.ismethod(function) else None
         self.is_method = self.bound_to is not None or self.signature.owner is not None

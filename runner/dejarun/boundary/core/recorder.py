@@ -322,6 +322,7 @@ class Recorder:
         line = self._line(writer, call, until)
         line.result, line.error, line.returned, line.ms = result, error, returned, ms
         line.stream, line.returns = call.stream, call.returns
+        line.sends = bool(call.stream) and call.has_sends
         line.usage, line.classes = call.usage, call.classes or None
         if sets:
             line.sets, line.sets_order = sets, self._calls + 1
@@ -332,7 +333,7 @@ class Recorder:
         self, writer: TraceWriter, call: OpenCall, recorded: Call, inside: list[Call], until: int
     ) -> None:
         line = self._line(writer, call, until)
-        for field in (*_RECORDED, "returned", "borrowed"):
+        for field in (*_RECORDED, "returned", "borrowed", "sends"):
             setattr(line, field, getattr(recorded, field))
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:

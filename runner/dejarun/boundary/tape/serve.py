@@ -78,11 +78,8 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
         try:
             sent = yield chunk
         except Exception as thrown:
-            is_last = count == len(recorded.result)
-            came_back = is_last and recorded.error and recorded.error.type == type(thrown).__name__
-            # An older trace holds only the error that came back.
-            is_older = came_back and not call.run.tape.arguments_of(f"{call.name}.throw")
-            if is_older or hand_in(call, count, "throw", thrown) or came_back:
+            came_back = count == len(recorded.result) and _is_recorded_error(thrown, recorded)
+            if not call.has_sends or hand_in(call, count, "throw", thrown) or came_back:
                 raise
         else:
             if sent is not None:
@@ -93,6 +90,13 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
         with call.run.lock:
             call.run.mode.on_read_past_end(call)
     return _decode(call, recorded, recorded.returned)
+
+
+def _is_recorded_error(thrown: Exception, recorded: Call) -> bool:
+    """Whether a generator ended with what it was thrown. Python wraps one that ends iteration."""
+    is_wrapped = isinstance(thrown, StopIteration | StopAsyncIteration)
+    name = "RuntimeError" if is_wrapped else type(thrown).__name__
+    return recorded.error is not None and recorded.error.type == name
 
 
 def _stubbed_chunks(call: OpenCall, stub_result: Any) -> Generator[Any, Any, Any]:
@@ -123,13 +127,14 @@ def hand_in(call: OpenCall, count: int, how: Literal["send", "throw"], value: An
     Return whether a stub took it, since a stub catches nothing.
     """
     run, recorded = call.run, _recorded(call)
-    if call.kind != "tool" or call.effect == "local" or run.closed or (run.tape and not recorded):
+    if run.closed or not call.has_sends:
         return False
     effect: Effect = "write" if call.effect == "write" else "read"
     step = OpenCall("tool", f"{call.name}.{how}", effect, b"{}", instance=call.instance)
     try:
-        value = exceptions.describe(value, {}).summary if how == "throw" else value
-        given = {"of": Raw(call.args), "after": count, "value": Raw(values.dump(value))}
+        given: dict[str, Any] = {"of": Raw(call.args), "after": count}
+        # An error's message often holds a time or an id, so only its class is compared.
+        given |= _as_sent(call, value) if how == "send" else {"class": type(value).__name__}
         step.args = msgspec.json.encode(given)
     except Exception as error:  # recording never breaks the agent
         raise_if_interrupted(error)
@@ -145,6 +150,14 @@ def hand_in(call: OpenCall, count: int, how: Literal["send", "throw"], value: An
         with run.lock:
             run.mode.on_read_past_end(call)
     return False
+
+
+def _as_sent(call: OpenCall, value: Any) -> Any:
+    """Encode a sent value without its ignored paths, or name its class if it has no encoding."""
+    try:
+        return values.encode({"send": value}, None, call.tool.ignore_sent if call.tool else ())
+    except values.Unencodable:
+        return {"class": type(value).__name__}
 
 
 async def chunks_async(call: OpenCall) -> AsyncIterator[Any]:
