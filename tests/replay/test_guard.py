@@ -277,7 +277,10 @@ def test_a_blob_or_a_backup_changes_no_database_that_was_open_before(path, proje
         lambda number, source: os.pwrite(number, b"x", 0),
         lambda number, source: os.writev(number, [b"x"]),
         lambda number, source: os.sendfile(out_fd=number, in_fd=source, offset=0, count=1),
-        lambda number, source: os.copy_file_range(source, number, 1),
+        pytest.param(
+            lambda number, source: os.copy_file_range(source, number, 1),
+            marks=pytest.mark.skipif(not hasattr(os, "copy_file_range"), reason="not built in"),
+        ),
         lambda number, source: os.posix_fallocate(number, 0, 9),
         lambda number, source: mmap.mmap(number, 0).write(b"x"),
         lambda number, source: open(number, "wb", 0, closefd=False).write(b"x"),  # noqa: SIM115
@@ -295,6 +298,12 @@ def test_a_bare_descriptor_from_before_cannot_be_written(path, project, write):
     for each in (number, source, out, into):
         os.close(each)
     assert Path("old.txt").read_text() == "new"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's calls")
+def test_a_guarded_function_still_says_that_it_takes_a_folder(path, project):
+    recorded(path, list)
+    assert replayed(path, lambda: {os.mkfifo, os.mknod} <= os.supports_dir_fd)
 
 
 def test_a_database_that_was_open_before_can_only_be_read(path, project):

@@ -23,7 +23,9 @@ def prepare() -> None:
     checks = {name: partial(_writing, *place) for name, place in _WRITERS.items()}
     checks |= dict.fromkeys(("mkfifo", "mknod"), partial(_making))
     found = ((name, check) for name, check in checks.items() if hasattr(os, name))
-    replace_everywhere({getattr(os, name): _Checked(name, check) for name, check in found})
+    checked = {getattr(os, name): _Checked(name, check) for name, check in found}
+    os.supports_dir_fd.update([new for old, new in checked.items() if old in os.supports_dir_fd])
+    replace_everywhere(checked)
     with suppress(ImportError):
         import sqlite3
 
