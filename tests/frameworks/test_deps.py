@@ -1,6 +1,7 @@
 """Deps that are collections or hold dataclasses replay, as do results of a local class."""
 
 import gc
+import time
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass
@@ -119,3 +120,20 @@ def test_a_result_whose_class_is_defined_in_a_function_replays(path, is_in_the_t
     live = recorded(path, agent)
     gc.collect()
     assert replayed(path, agent, dry_run=True) == live == ({"item": "pen", "price": 1.5}, True)
+
+
+def test_a_long_stream_of_a_functions_own_class_replays_quickly(path):
+    @dejarun.tool(effect="read")
+    def rows():
+        @dataclass
+        class Row:
+            n: int
+
+        yield from map(Row, range(3000))
+
+    def work():
+        return sum(row.n for row in rows())
+
+    live, began = recorded(path, work), time.process_time()
+    assert replayed(path, work) == live
+    assert time.process_time() - began < 5

@@ -21,7 +21,7 @@ from dejarun.boundary.core.run import Run, current_scope
 from dejarun.errors import DejarunError, raise_if_interrupted
 from dejarun.net.event_streams import is_stream
 from dejarun.trace.codec import decoding, exceptions, values
-from dejarun.trace.codec.objects import loaded_class
+from dejarun.trace.codec.objects import ClassFinder, loaded_class
 from dejarun.trace.events import Call, Effect, Trace, is_incidental, is_mcp_upkeep
 
 # After this many seconds without progress, a replay stops waiting for calls to overlap as recorded.
@@ -73,8 +73,9 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
             source = _call_stub(call)
         return (yield from _stubbed_chunks(call, source))
     _restore_sets(call, recorded)
+    decode = _decoder(call, recorded)
     for count, tree in enumerate(recorded.result or (), 1):
-        chunk = _decode(call, recorded, tree)
+        chunk = decode(tree)
         try:
             sent = yield chunk
         except Exception as thrown:
@@ -89,7 +90,7 @@ def chunks(call: OpenCall) -> Generator[Any, Any, Any]:
     if recorded.stream == "closed":
         with call.run.lock:
             call.run.mode.on_read_past_end(call)
-    return _decode(call, recorded, recorded.returned)
+    return decode(recorded.returned)
 
 
 def _is_recorded_error(thrown: Exception, recorded: Call) -> bool:
@@ -185,7 +186,7 @@ def _recorded_result(call: OpenCall, recorded: Call) -> Any:
         _restore_sets(call, recorded)
     if recorded.error:
         raise recorded_error(call, recorded)
-    return _decode(call, recorded, recorded.result)
+    return _decoder(call, recorded)(recorded.result)
 
 
 def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
@@ -196,10 +197,11 @@ def recorded_error(call: OpenCall, recorded: Call) -> BaseException:
     return exceptions.rebuild(type(recorded.error)(**restored), recorded.classes, near)
 
 
-def _decode(call: OpenCall, recorded: Call, tree: Any) -> Any:
+def _decoder(call: OpenCall, recorded: Call) -> Callable[[Any], Any]:
     tool = call.tool
     hint = tool.signature.returns if tool and recorded.classes else None
-    return decoding.decode(call.run.restore(tree), recorded.classes, hint)
+    finder = ClassFinder(recorded.classes or {}, hint)
+    return lambda tree: decoding.decode_with(finder, call.run.restore(tree))
 
 
 def _restore_sets(call: OpenCall, recorded: Call) -> None:

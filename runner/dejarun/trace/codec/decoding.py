@@ -28,10 +28,15 @@ MAPPINGS: dict[type, str] = {OrderedDict: "$ordered", Counter: "$counter"}
 
 def decode(tree: Any, classes: Mapping[str, str] | None = None, annotation: Any = None) -> Any:
     """Decode a tree into a new value, with classes from the annotation or from loaded modules."""
+    return decode_with(objects.ClassFinder(classes or {}, annotation), tree)
+
+
+def decode_with(finder: objects.ClassFinder, tree: Any) -> Any:
+    """Decode one of several trees that share a finder, which searches for each class once."""
     data = _to_json(tree)
     if not has_tags(data):
         return msgspec.json.decode(data)
-    return _Decoder(objects.ClassFinder(classes or {}, annotation).build).decode(tree)
+    return _Decoder(finder.build).decode(tree)
 
 
 def check(tree: Any) -> None:
