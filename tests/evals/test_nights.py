@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from itertools import cycle
 
 import pytest
 
@@ -34,7 +35,8 @@ class Nights:
         cases = [case for name, case in self.cases.items() if name not in without]
         suite = {"kind": "eval", "provider": {"url": f"{self.shop.model.url}/v1"}, "cases": cases}
         self.shop.write("suites/live.yaml", suite | {"concurrency": 1} | keys)
-        self.shop.script(lambda body: answer if body["messages"][1]["content"] in names else RIGHT)
+        given = answer if callable(answer) else lambda: answer
+        self.shop.script(lambda body: given() if body["messages"][1]["content"] in names else RIGHT)
         self.now += timedelta(days=1)
         with self.shop.runner(clock=lambda: self.now) as runner:
             self.result = runner.run("live")
@@ -107,6 +109,39 @@ def test_an_undo_does_not_bring_back_a_drop_that_has_ended(shop, nights):
     assert shop.run("alerts", "undo", "live").status == 0
     nights.run(NAMES, REFUSED)
     assert nights.fallen() == [["a"]]
+
+
+def shown(shop):
+    """The cases of each finding in the open drift alert, and how often that has fired."""
+    with shop.runner() as runner:
+        alerts = [each for each in runner.store.open_incidents() if each.topic == "drift"]
+    return [([[r.case for r in f.rates] for f in one.findings], one.revision) for one in alerts]
+
+
+def test_an_undo_beside_a_later_drop_alerts_at_once_and_not_again(shop, nights):
+    nights.run("a"), nights.accept(), nights.run("ab")
+    shop.run("alerts", "undo", "live")
+    assert shown(shop) == [([["a"], ["b"]], 2)]
+    assert nights.run("ab") == 2
+
+
+def test_an_alert_that_an_undo_reopens_shows_no_ended_drop_and_can_be_accepted(shop, nights):
+    nights.run("a"), nights.run("ab"), nights.accept("--change", "6")
+    assert [nights.run("a") for _ in range(4)][-1] == 0
+    shop.run("alerts", "undo", "live")
+    assert shown(shop) == [([["a"]], 2)]
+    nights.accept()
+    assert (shown(shop), nights.run("a")) == ([], 0)
+
+
+def test_a_signal_that_joins_a_later_change_is_not_taken_for_the_undone_one(shop, nights):
+    answers = cycle([WRONG, WRONG, WRONG, GOODBYE])
+    nights.run("a", GOODBYE), nights.accept()
+    for drops in (0, 1, 1, 2):
+        nights.run("bcdefgh", answers.__next__, budget=NO_FRESH_TRIALS)
+        assert len(nights.drift) == drops
+    shop.run("alerts", "undo", "live"), nights.accept("--change", "6")
+    assert len(shown(shop)[0][0]) == 2
 
 
 def test_a_case_that_returns_is_held_to_its_level_before_the_drop(nights):

@@ -294,9 +294,15 @@ class IncidentTracker:
             before = tables.incidents("pending", "firing", job=acceptance.job)
             after = {(one.topic, one.case): one for one in before}
             for was in acceptance.incidents:
+                if was.topic == "drift":  # its other drops may have ended since
+                    others = acceptance.leaves(was.findings)
+                    was = replace(was, findings=[f for f in was.findings if f not in others])
                 if (one := after.get((was.topic, was.case))) is None:
                     # Receivers were told that the old one is over, so this is a new alert.
                     one = replace(was, id=new_id(), last_sent={}, acked=None, acked_by=None)
+                elif was.topic == "drift":
+                    one = replace(one, findings=was.findings + one.findings, passes=0)
+                    one = _with_symptoms(one, one.findings, now) if was.state == "firing" else one
                 elif one.run == was.run:
                     back = [each for each in was.findings if each not in one.findings]
                     one = replace(one, findings=back + one.findings)

@@ -318,9 +318,8 @@ class EvalHistory:
         others = (int(word) for key in known for word in key.split() if word.isdigit())
         is_later = any(other < (change or 0) for other in others)
         # An undo can bring an accepted change back beside this one.
-        is_later |= change == runs[-1].id and bool(
-            self._notes.baseline_from or self._notes.restarts
-        )
+        has_accepted = bool(self._notes.baseline_from or self._notes.restarts)
+        is_later |= has_accepted and verdict.confirmed_in == runs[-1].id
         days: dict[int | None, str] = {run.id: _day(run.date) for run in runs}
         first = verdict.runs[0] if verdict.is_whole and verdict.runs else verdict.since
         return replace(

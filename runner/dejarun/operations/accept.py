@@ -214,6 +214,15 @@ class Acceptor:
             raise ConfigError(
                 f"The drift that run {shown.id} showed has ended since. See: dejarun alerts list"
             )
+        # An undo reopens an alert with drops that the runs under the acceptance did not show.
+        seen = {(each.code, each.path) for each in drift}
+        drift += [
+            each
+            for alert in self.store.open_incidents(new.job)
+            for each in alert.findings
+            if each.is_drift and each.change and int(each.change) < shown.id
+            if (each.code, each.path) not in seen
+        ]
         effect = (
             f"What {new.job} did in run {shown.id} becomes its baseline."
             if drift
