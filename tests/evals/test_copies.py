@@ -1,12 +1,18 @@
 """Trials, drafts and borrowed answers follow the traces that they were made from."""
 
+import itertools
 import os
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from dejarun.errors import TraceError
+from dejarun.trace import storage
 from tests.evals.test_off_recording import BORROW, EXPECT, search, verdict
-from tests.support.model import says
+from tests.support.http import serve
+from tests.support.model import calls, says
 
 
 @pytest.fixture
@@ -128,3 +134,83 @@ def test_they_go_when_their_source_does(shop, lender):
     assert "Removed 1 trace" in shop.run("traces", "prune").out
     assert holders(shop) == []
     assert verdict(shop, search("C-8")) == "inconclusive"
+
+
+@pytest.fixture
+def drifting(shop, kept_workers):
+    """An open drift in a case whose name and expectation both quote an order. Gives its alerts."""
+
+    def alerts():
+        shop.evaluate()
+        with shop.runner() as runner:
+            found = runner.store.open_incidents()
+        return [(each.id, each.revision) for each in found if each.topic == "drift"]
+
+    refund = calls(("refund", {"order_id": "Quillon"}))
+    shop.mark(shop.record(refund), "Quillon was refunded", call=2)
+    shop.record(says("Quillon is here."))
+    shop.suite(seed={"reference": 0}, repeat=8)
+    shop.script(says("No."))
+    shop.evaluate()
+    shop.script(refund)
+    shop.open = alerts()
+    assert shop.open
+    shop.run("report")
+    shop.write("config.yaml", {"redact": {"patterns": ["Quillon"]}})
+    return alerts
+
+
+def test_a_case_whose_marks_held_the_value_keeps_its_open_drift(shop, drifting):
+    assert shop.run("traces", "redact", "traces").status == 0
+    with shop.runner() as runner:
+        (stored,) = runner.store.latest()["live"].result.cases
+    assert mentions(shop, b"quill") == []
+    assert drifting() == shop.open
+    (case,) = shop.evaluate().cases
+    assert (case.name, case.definition) == (stored.name, stored.definition)
+
+
+@pytest.mark.parametrize("done", [0, 1, 2])
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, TraceError("no write access")])
+def test_a_redaction_that_stopped_loses_no_history_and_can_be_finished(
+    shop, drifting, monkeypatch, stop, done
+):
+    count, real = itertools.count(), storage.rewrite
+
+    def rewrite(*arguments):
+        if next(count) == done:
+            raise stop
+        real(*arguments)
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(storage, "rewrite", rewrite)
+        assert shop.run("traces", "redact", "traces").status != 0
+    assert drifting() == shop.open
+    assert shop.run("traces", "redact", "traces").status == 0
+    assert mentions(shop, b"quill") == []
+    assert drifting() == shop.open
+
+
+def test_a_value_leaves_the_files_of_a_database_that_a_daemon_has_open(shop, drifting):
+    with shop.runner() as daemon:
+        daemon.run("live")
+        shop.run("traces", "redact", "traces")
+        # Closing the file in this process would drop SQLite's locks on it.
+        assert subprocess.run(["grep", "-rli", "quill", shop.root / ".dejarun"]).returncode == 1
+
+
+def test_a_value_that_is_also_a_word_of_the_store_leaves_the_alerts_readable(shop):
+    with serve(lambda request: {}) as receiver:
+        settings = {"alerts": [{"type": "webhook", "url": receiver.url}]}
+        shop.write("config.yaml", settings)
+        case = {"trace": shop.record(says("It opened.")), "expect": [{"never_says": "It"}]}
+        shop.write(
+            "suites/strict.yaml", {"kind": "replay", "agent": "shop:answer", "cases": [case]}
+        )
+        with shop.runner() as runner:
+            runner.run("strict")
+        shop.write("config.yaml", settings | {"redact": {"patterns": ["opened"]}})
+        assert shop.run("traces", "redact", "traces").status == 0
+        with shop.runner() as runner:
+            assert runner.deliver() == []
+        assert [each.json["reason"] for each in receiver.requests] == ["opened"]

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
@@ -35,18 +34,10 @@ from dejarun.errors import ConfigError, TraceError
 from dejarun.jobs import open_history, retention
 from dejarun.operations import mark as marking
 from dejarun.operations.mark import NO_EVAL, Evals
-from dejarun.operations.traces import (
-    TraceLookup,
-    evals_held,
-    redact_history,
-    redact_stored,
-    trace_json,
-    unrecorded_warning,
-)
+from dejarun.operations.redact import redact as redact_all
+from dejarun.operations.traces import TraceLookup, trace_json, unrecorded_warning
 from dejarun.operations.traces import failures as grouped
-from dejarun.redaction.detect import Known
 from dejarun.redaction.environment import environment_secrets
-from dejarun.runtime import lending
 from dejarun.trace import storage
 from dejarun.trace.events import RunStatus
 from dejarun.trace.reader import parse_trace
@@ -388,26 +379,10 @@ def redact(
 
     traces = lookup(ctx, deployment(ctx, required=False))
     locations, problems = _to_scan(traces, given, every_copy=True)
-    removed = Known()
-
-    def redacted(locations: Iterable[str]) -> Iterator[tuple[str, bool]]:
-        for location in locations:
-            try:
-                yield location, redact_stored(location, traces.deployment, removed, dry_run=dry_run)
-            except TraceError as error:
-                problems.append(str(error))
-
-    loaded = traces.deployment
-    with retention.existing_store(loaded) as store, evals_held(loaded, None if dry_run else store):
-        read = dict(redacted(locations))
-        for location in (changed := [*filter(read.get, read)]):
-            console.say(shown_location(location))
-        others = set(retention.files(loaded)) - set(map(os.path.abspath, locations))
-        kept = sum(is_changed for _, is_changed in redacted(others))
-        kept += lending.redact(loaded, store, dry_run=dry_run) if store else 0
-        quoting, reports = redact_history(
-            loaded, store, removed, changed, problems, dry_run=dry_run
-        )
+    read, kept, quoting, reports, more = redact_all(traces.deployment, locations, dry_run=dry_run)
+    problems += more
+    for location in filter(read.get, read):
+        console.say(shown_location(location))
     for problem in problems:
         console.note(problem)
     did = "Would change" if dry_run else "Changed"

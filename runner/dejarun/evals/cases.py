@@ -172,13 +172,7 @@ def _prepare(
 ) -> None:
     trace = with_model_calls(trace)
     blamed = blame(trace)
-    plan = replace(_plan(trace, blamed, suite), trace=text, source=case.location)
-    if spec:
-        plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
-        plan.stubs = [stub.plain() for stub in spec.stubs]
-        plan.expect = [expectation.plain() for expectation in spec.expect]
-    if not plan.expect:
-        plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
+    plan = replace(_stated_plan(trace, blamed, suite, spec), trace=text, source=case.location)
     case.definition = _definition(trace, plan, suite)
     case.obstacle = _obstacle(case, trace, plan, suite)
     if case.obstacle:
@@ -200,6 +194,24 @@ def _prepare(
         case.controls = Controls()
     case.opening = digest([trace.header.id, plan.from_turn, plan.stubs])
     case.recorded_action = first_action(trace, plan.from_turn)
+
+
+def definition_of(trace: Trace, suite: EvalSuite, spec: EvalCase | None) -> str:
+    """The definition that a run would give to the case of this trace."""
+    trace = with_model_calls(trace)
+    return _definition(trace, _stated_plan(trace, blame(trace), suite, spec), suite)
+
+
+def _stated_plan(trace: Trace, blamed: Blame, suite: EvalSuite, spec: EvalCase | None) -> CasePlan:
+    """The plan that a case's entry states, with the marks' expectations if it has none."""
+    plan = _plan(trace, blamed, suite)
+    if spec:
+        plan.from_turn, plan.turns = spec.from_turn or plan.from_turn, spec.turns or plan.turns
+        plan.stubs = [stub.plain() for stub in spec.stubs]
+        plan.expect = [expectation.plain() for expectation in spec.expect]
+    if not plan.expect:
+        plan.implied, plan.expect = True, blamed.expectations(judged=suite.judge is not None)
+    return plan
 
 
 def _plan(trace: Trace, blamed: Blame, suite: EvalSuite) -> CasePlan:

@@ -1,12 +1,8 @@
-"""Find, describe, redact and group traces, for the commands and the API alike."""
+"""Find, describe and group traces, for the commands and the API alike."""
 
 import os
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,23 +12,18 @@ from msgspec.structs import asdict
 from dejarun.config import Deployment
 from dejarun.config.deployment import trace_cases
 from dejarun.config.document import shown_location
-from dejarun.errors import ConfigError, TraceError
+from dejarun.errors import TraceError
 from dejarun.evals.cases import covering_cases
 from dejarun.evals.marks import blame
-from dejarun.evals.seeding import failure_name, general, name_without, words_in
-from dejarun.redaction.detect import Known
+from dejarun.evals.seeding import failure_name, general
 from dejarun.store import Store
-from dejarun.store.quotes import revise_json
 from dejarun.trace import storage
 from dejarun.trace.events import Mark, RunStatus, Trace
-from dejarun.trace.reader import parse_trace
-from dejarun.trace.rewrite import redact_again, redactor_for
 from dejarun.trace.storage.folder import copies
 from dejarun.trace.storage.summary import Summary
 from dejarun.trace.timeline import Step, timeline
 from dejarun.trace.turns import unanswered_tools
 
-_QUIET_SECONDS = 3600  # an unfinished run counts as active for this long after its last line
 _MOST_READ = 200  # traces read per failure reason; older ones join that reason's largest group
 
 
@@ -114,106 +105,6 @@ def unrecorded_warning(trace: Trace) -> str | None:
         f"The model asked for {', '.join(names)}, and no recorded call answered. Such a tool runs "
         "for real in a replay. Use @dejarun.tool or @dejarun.agent(tools=...), and record again."
     )
-
-
-def redact_stored(
-    location: str, deployment: Deployment, removed: Known, *, dry_run: bool = False
-) -> bool:
-    """Redact a trace in place under today's rules, and return whether they hide more of it.
-
-    The values that they hide are added to `removed`.
-    """
-    trace = storage.read(location)
-    own = deployment.settings.redact
-    personal = dict.fromkeys(("personal", "people"), own.personal is not False)
-    redactor = redactor_for(trace, own.model_dump(), personal, secrets=deployment.secrets)
-    data = redact_again(trace.data, redactor)
-    for stand_in, raw in redactor.raws.items():
-        # Skip very short values, such as a day of birth, which would match unrelated numbers.
-        if (len(raw) > 3 or stand_in.kind == "name") and raw.encode() not in removed.values:
-            removed.add(raw.encode(), stand_in.kind)
-    if data == trace.data or dry_run:
-        return data != trace.data
-    # An active run cannot be rewritten: its recorder would keep writing to the old file.
-    is_fresh = (
-        os.path.isfile(location) and os.path.getmtime(location) > time.time() - _QUIET_SECONDS
-    )
-    if trace.end is None and is_fresh:
-        raise TraceError(f"{location}: the run may still be going on. Redact it once it has ended.")
-    parse_trace(data, f"{location}, once redacted")
-    storage.rewrite(location, data)
-    return True
-
-
-@contextmanager
-def evals_held(deployment: Deployment, store: Store | None) -> Iterator[None]:
-    """Keep the evals from running, as a run would store its notes again as it first read them."""
-    with ExitStack() as locks:
-        for job in deployment.suite_jobs:
-            if store and job.has_trials and not locks.enter_context(store.lock(f"job {job.name}")):
-                raise ConfigError(f"{job.name} is running. Try again once that run has ended.")
-        yield
-
-
-def redact_history(
-    deployment: Deployment,
-    store: Store | None,
-    removed: Known,
-    changed: Collection[str],
-    problems: list[str],
-    *,
-    dry_run: bool = False,
-) -> tuple[int, int]:
-    """Remove these values from stored results and alerts, and from reports, and count each kind.
-
-    `changed` has the locations of the traces that held them.
-    """
-    from dejarun.report import revise_reports  # other commands need no templates
-
-    if not removed.values:
-        return 0, 0
-    words = {word for value in removed.values for word in words_in(value.decode().casefold())}
-    names = _seeded_names(deployment, store, changed, dry_run=dry_run) if store else {}
-
-    def renamed(name: str) -> str:
-        return names.get(name) or name_without(name, words)
-
-    def without_them(text: str) -> str:
-        data, parts, done = text.encode(errors="surrogatepass"), [], 0
-        for start, end, _ in sorted(removed.find(data)):
-            parts += [data[done:start], b"[redacted]"] if start >= done else []
-            done = max(done, end)
-        return b"".join([*parts, data[done:]]).decode(errors="surrogatepass")
-
-    rows = store.revise_quotes(without_them, renamed, dry_run=dry_run) if store else 0
-    revise = partial(revise_json, revised=without_them, renamed=renamed)
-    return rows, revise_reports(deployment, revise, problems, dry_run=dry_run)
-
-
-def _seeded_names(
-    deployment: Deployment, store: Store, changed: Collection[str], *, dry_run: bool
-) -> dict[str, str]:
-    """The name that each present seeded case will have in its next run, by its stored name.
-
-    A case's history is kept under its name. Of two that now share one, seeding keeps the older.
-    """
-    taken, present = set[str](), dict[str, Trace]()
-    for job in (job for job in deployment.suite_jobs if job.has_trials):
-        runs = [run for run in store.history(job.name, ad_hoc=True) if run.result]
-        taken |= {case.name for run in runs if run.result for case in run.result.cases}
-        whole = (run.result for run in runs if run.state == "finished" and not run.ad_hoc)
-        for case in next((each.cases for each in whole if each and each.cases), ()):
-            with suppress(TraceError):  # retention has removed it
-                if case.copies and case.trace:
-                    present[case.name] = storage.read(case.trace)
-    names, files = {}, set(map(os.path.realpath, changed))
-    for old, trace in sorted(present.items(), key=lambda each: each[1].header.started):
-        if os.path.realpath(trace.source) not in files:
-            names[old] = old
-        elif not dry_run and ((new := failure_name(trace)) == old or new not in taken):
-            names[old] = new
-            taken.add(new)
-    return names
 
 
 class FailureGroup(Struct):

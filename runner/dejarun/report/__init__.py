@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -22,6 +22,7 @@ from dejarun.report.builder import Period, build
 from dejarun.report.model import FORMAT, DriftReport
 from dejarun.report.wording import SUBJECTS, extent
 from dejarun.store import Store, private_folder
+from dejarun.store.quotes import Revise, revise_json
 from dejarun.store.tables import from_json, to_json
 
 T = TypeVar("T")
@@ -75,15 +76,16 @@ def prune_reports(deployment: Deployment, now: datetime) -> int:
 
 
 def revise_reports(
-    deployment: Deployment, revise: Callable[[str], str], problems: list[str], *, dry_run: bool
+    deployment: Deployment, revised: Revise, renamed: Revise, problems: list[str], *, dry_run: bool
 ) -> int:
-    """Pass each report's JSON through `revise`, render it again, and count those that change."""
+    """Revise each report's quotes and names, render it again, and count those that change."""
     archive, changed = Archive(deployment), 0
     for name in archive.ids():
-        file = archive.folder / f"{name}.json"
         try:
-            old = to_json(read_report(file, DriftReport))
-            if (new := revise(old)) != old and not dry_run:
+            old = to_json(report := read_report(archive.folder / f"{name}.json", DriftReport))
+            for each in report.known_failures:  # any other "reason" is one of a few fixed words
+                each.reason = revised(each.reason)
+            if (new := revise_json(to_json(report), revised, renamed)) != old and not dry_run:
                 _save(archive, name, from_json(new, DriftReport), deployment.settings.web.site)
             changed += new != old
         except (ConfigError, OSError) as error:

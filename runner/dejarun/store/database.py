@@ -100,6 +100,12 @@ class Database(ABC):
     @abstractmethod
     def is_held(self, name: str) -> bool: ...
 
+    def erase_old_rows(self) -> None:
+        """Overwrite the earlier versions of rows. A server does that in its own time."""
+        if not self.shared:
+            with self.read() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
     def migrate(self) -> None:
         """Make the tables of a new database, or bring an older one up to this release's."""
         with self.read() as connection:

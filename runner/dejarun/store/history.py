@@ -4,6 +4,7 @@ Threads may share one, and any number may be open on one database.
 """
 
 import json
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -425,22 +426,28 @@ class Store:
         self, revised: Revise, renamed: Revise = str, *, dry_run: bool = False
     ) -> int:
         """Change each stored text that may quote a trace, and count the rows that change."""
-        updates = []
+        changed = []
         for table in (results, trials, incidents, messages, acceptances, notes):
             bodies = sa.select(table.c.body, *table.primary_key)
             if table is notes:  # the others hold no quote, or are redacted in their own way
                 bodies = bodies.where(notes.c.name == "eval")
             with self._database.read() as connection:
-                for row in connection.execute(bodies.execution_options(yield_per=_PRUNE_BATCH)):
-                    if (new := revise_json(row.body, revised, renamed)) != row.body:
-                        same = (table.c[name] == value for name, value in row._asdict().items())
-                        name = {"case_name": json.loads(new)["case"]} if table is trials else {}
-                        updates.append(table.update().where(*same).values(body=new, **name))
-        if not dry_run:
+                rows = connection.execute(bodies.execution_options(yield_per=_PRUNE_BATCH))
+                for body, *key in rows:
+                    if revise_json(body, revised, renamed) != body:
+                        changed.append((table, [*map(operator.eq, table.primary_key, key)]))
+        if changed and not dry_run:
             with self._database.write() as connection:
-                for update in updates:
-                    connection.execute(update)
-        return len(updates)
+                for table, same in changed:  # a daemon may have written the row since
+                    if body := connection.scalar(sa.select(table.c.body).where(*same)):
+                        new = revise_json(body, revised, renamed)
+                        name = {"case_name": json.loads(new)["case"]} if table is trials else {}
+                        connection.execute(table.update().where(*same).values(body=new, **name))
+        return len(changed)
+
+    def erase_old_rows(self) -> None:
+        """Overwrite what changed rows once held, even while others have the database open."""
+        self._database.erase_old_rows()
 
     def _runs(self, query: sa.Select[Any]) -> list[StoredRun]:
         with self._database.read() as connection:
