@@ -163,6 +163,34 @@ def test_traces_that_arrive_late_are_judged_once(runs, watch, monkeypatch, hours
     assert watch.verdict()[0] == status
 
 
+def test_scattered_failures_that_arrive_late_together_are_no_streak(runs, watch):
+    folder, slow = storage.open(watch.root / "traces"), []
+    runs(40, order=ORDER)
+    watch.record()
+    for _ in range(8):
+        runs(2, stock={"n": 1}), runs(5, order=ORDER)
+        slow += runs(1, order=DOWN)
+    held = {(file := Path(folder.find(id))): file.read_bytes() for id in slow}
+    for file in held:
+        file.unlink()
+    runs(250, order=ORDER)
+    assert watch.verdict()[0] == "pass"
+    for file, data in held.items():
+        file.write_bytes(data)
+    assert watch.verdict()[0] == "pass"
+
+
+def test_a_folder_that_was_away_does_not_tell_a_past_change_again(runs, watch):
+    runs(20, order=ORDER)
+    watch.record()
+    runs(9, order=ORDER), runs(9, order=NO_ETA), runs(250, order=ORDER)
+    assert watch.verdict() == ("fail", ["field_removed"])
+    away = (watch.root / "traces").rename(watch.root / "away")
+    assert watch.verdict()[0] == "inconclusive"
+    away.rename(watch.root / "traces")
+    assert watch.verdict()[0] == "inconclusive"
+
+
 def test_a_note_from_an_earlier_release_does_not_tell_a_past_change_again(runs, watch):
     runs(20, order=ORDER)
     watch.record()

@@ -7,7 +7,7 @@ import pytest
 
 import dejarun
 from dejarun.trace import storage
-from dejarun.trace.events import Call, End, Header
+from dejarun.trace.events import Call, End, Header, Tags
 from tests.cluster.hosts import flush
 from tests.support.cli import Project
 
@@ -54,3 +54,18 @@ def test_traces_that_are_uploaded_days_late_are_judged_once(s3, tmp_path):
     project = Project(tmp_path / "ops", files)
     assert [upload(5, 20, "id", "eta"), upload(1, 5, "id", "eta")] == [3, 0]
     assert [upload(3, 6, "id"), upload(0, 0)] == [1, 3]
+
+
+def test_another_agents_runs_with_long_tags_are_not_downloaded(s3, tmp_path):
+    now, tags = datetime.now(UTC), {"session": "x" * 200}
+    for n, agent in enumerate(["settle"] * 20 + ["other"] * 10):
+        call = Call(1, "tool", "refund", "write", {}, {"id": 1})
+        header = Header(2, f"{agent}{n}", agent, now - timedelta(seconds=99 - n))
+        data = msgspec.json.Encoder().encode_lines(
+            [header, Tags(tags), call, End("ok", 1, tags=tags)]
+        )
+        storage.open(s3.url).upload(data)
+    cases = [{"observe": {"agent": "settle"}}]
+    files = {"config.yaml": {"traces": {"dir": s3.url}}, "canaries/c.yaml": {"cases": cases}}
+    assert "it learned 1 tool" in Project(tmp_path / "ops", files).run("run").out
+    assert not [key for key in s3.downloads() if "/traces/other" in key]

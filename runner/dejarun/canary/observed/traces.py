@@ -7,7 +7,6 @@ reached the folder, so the note also says which traces were there.
 """
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -16,6 +15,7 @@ from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
 from heapq import heappush, heappushpop
+from itertools import islice, pairwise
 from zlib import crc32
 
 import msgspec
@@ -23,7 +23,7 @@ import msgspec
 from dejarun.canary.baseline import RunStamp, Watched
 from dejarun.canary.endpoints import split_source
 from dejarun.canary.findings import interrupted, no_verdict
-from dejarun.canary.observed.judging import JUDGED, SourceRun, sources_in
+from dejarun.canary.observed.judging import JUDGED, STREAK, SourceRun, sources_in
 from dejarun.config import Deployment
 from dejarun.errors import TraceError
 from dejarun.trace import storage
@@ -31,6 +31,7 @@ from dejarun.trace.reader import parse_header
 
 _LEARNED_FROM = 200  # how many of a tool's newest runs it is learned from
 _SAMPLED = 500  # how many of the new traces are sampled
+_MOST_BETWEEN = 20  # known traces to read between two late ones
 _LEAST_READ = 1000  # new traces that are always read, to find tools not yet known
 _MOST_READ = 250_000
 _MOST_DOWNLOADED = 5000
@@ -59,7 +60,9 @@ class ProductionTraces:
         self.note = note
         self._agent = note.agent
         self._arrived: list[tuple[datetime, str]] = []  # the traces since the last check
-        self._listed: list[tuple[datetime, str]] = []  # those in which an onset is sought
+        self._listed: list[tuple[datetime, str]] = []  # all of them, newest first
+        self._most = _MOST_DOWNLOADED if self._folder.is_remote else None
+        self._checked_until = note.read_until
         self._parsed: dict[str, dict[str, SourceRun]] = {}
         self._started: dict[str, datetime] = {}
         self.fresh: set[str] = set()  # the ids of the runs that no earlier run of the job saw
@@ -77,11 +80,11 @@ class ProductionTraces:
             arrivals = self._folder.arrivals(self._agent, recent)[:_MOST_READ]
         except TraceError as error:
             raise no_verdict("error", "bad_case", str(error)) from None
-        self._arrived = self._take_new(arrivals)
-        unread = {*self._arrived, *(x for x in arrivals if recent and x[0] >= recent)}
-        most = _MOST_DOWNLOADED if self._folder.is_remote else None
-        self._listed = arrivals[:most]
-        for count, (arrived, location) in enumerate(sorted(unread, reverse=True)[:most]):
+        self._listed, new = arrivals, self._take_new(arrivals)
+        unread = [x for x in arrivals if x[1] in new or (recent and x[0] >= recent)]
+        unread = self._folder.without_others(self._agent, unread)
+        self._arrived = [x for x in unread if x[1] in new]
+        for count, (arrived, location) in enumerate(unread[: self._most]):
             if count % _LEAST_READ == 0 and count:
                 if stop():
                     raise interrupted()
@@ -98,18 +101,20 @@ class ProductionTraces:
         note.newest = {tool: sorted(heap, reverse=True) for tool, heap in heaps.items() if heap}
         note.read_until = min(arrivals[0][0], now) if arrivals else note.read_until
 
-    def _take_new(self, arrivals: list[tuple[datetime, str]]) -> list[tuple[datetime, str]]:
+    def _take_new(self, arrivals: list[tuple[datetime, str]]) -> set[str]:
         """Note the traces that are there, and return those that were not at the last check."""
         note = self.note
-        sums = [crc32(os.fsencode(os.path.basename(at))).to_bytes(4) for _, at in arrivals]
+        names = (at.rpartition("/")[2].encode(errors="surrogateescape") for _, at in arrivals)
+        sums = [crc32(name).to_bytes(4) for name in names]
         # A note from an earlier release has only its time to go by.
         before = b"".join(sums) if note.listed is None else note.listed
-        known, note.listed = {before[n : n + 4] for n in range(0, len(before), 4)}, b"".join(sums)
-        return [
-            each
-            for each, checksum in zip(arrivals, sums, strict=True)
-            if checksum not in known or not note.read_until or each[0] > note.read_until
-        ]
+        known = {before[n : n + 4] for n in range(0, len(before), 4)}
+        note.listed = b"".join(sums) or note.listed  # an unmounted folder may come back
+        return {
+            location
+            for (time, location), checksum in zip(arrivals, sums, strict=True)
+            if checksum not in known or not note.read_until or time > note.read_until
+        }
 
     def _tools_in(self, location: str) -> set[str]:
         """Find the tools that a trace calls, without parsing it, which is twenty times slower."""
@@ -156,11 +161,27 @@ class ProductionTraces:
     def sample(self, since: datetime) -> dict[str, list[tuple[datetime, str]]]:
         """Runs spread evenly over those that are new and came after `since`, by tool."""
         new = [location for arrived, location in self._arrived if arrived > since]
-        found = defaultdict(list)
-        for location in new[:: 1 + len(new) // _SAMPLED]:
+        chosen, found = new[:: 1 + len(new) // _SAMPLED], defaultdict(list)
+        self._known.update(between := self._between_late(set(chosen)))
+        for location in (*chosen, *between):
             for tool in self._tools_in(location):
                 found[tool].append((self._started[location], location))
         return found
+
+    def _between_late(self, chosen: set[str]) -> list[str]:
+        """Some traces that were seen before, from each gap between the late ones of a sample.
+
+        Runs that fail are often slow, so the late ones alone could look like a streak.
+        """
+        until, listed = self._checked_until, self._listed
+        late = [
+            n for n, (time, at) in enumerate(listed) if at in chosen and until and time <= until
+        ]
+        if len(late) < STREAK:
+            return []
+        new, most = {at for _, at in self._arrived}, min(_MOST_BETWEEN, 1 + _SAMPLED // len(late))
+        gaps = ((at for _, at in listed[a + 1 : b] if at not in new) for a, b in pairwise(late))
+        return [location for gap in gaps for location in islice(gap, most)]
 
     def newest(
         self, tool: str, most: int, sample: Collection[tuple[datetime, str]] = ()
@@ -180,7 +201,8 @@ class ProductionTraces:
 
     @cached_property
     def _timeline(self) -> list[tuple[datetime, str]]:
-        return sorted((self._started.get(at, time), at) for time, at in self._listed)
+        listed = self._folder.without_others(self._agent, self._listed)[: self._most]
+        return sorted((self._started.get(at, time), at) for time, at in listed)
 
     def onset(
         self, source: str, good: RunStamp, bad: RunStamp, shows: Callable[[SourceRun], bool | None]

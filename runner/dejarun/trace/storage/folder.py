@@ -234,6 +234,12 @@ class TraceFolder:
                     found.append((datetime.fromisoformat(name[:16]) + _SECOND, entry.path))
         return sorted(found, reverse=True)
 
+    def without_others(
+        self, agent: str, arrivals: builtins.list[tuple[datetime, str]]
+    ) -> builtins.list[tuple[datetime, str]]:
+        """Leave other agents' traces out of some arrivals, if that costs less than reading them."""
+        return arrivals
+
     def pack(self, now: datetime) -> None:
         """Build the index that speeds up searches. Only a bucket has one."""
 

@@ -17,7 +17,16 @@ from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.bucket import Bucket
 from dejarun.trace.storage.folder import Page, Paths, TraceFolder, checked_url
-from dejarun.trace.storage.index import POLICY, RUNS, TRACES, Index, safe_id, stamp_of, trace_key
+from dejarun.trace.storage.index import (
+    POLICY,
+    RUNS,
+    TRACES,
+    Entry,
+    Index,
+    safe_id,
+    stamp_of,
+    trace_key,
+)
 from dejarun.trace.storage.spool import Spool, ship
 from dejarun.trace.storage.summary import Ends, Query
 
@@ -42,6 +51,7 @@ class RemoteFolder(TraceFolder):
         self.location = checked_url(os.fspath(location))
         self.unreadable = []
         self._spool = Spool.of(self.location)
+        self._unnamed: dict[str, Entry] = {}  # the arrivals whose tags are too long for a name
 
     @classmethod
     def holding(cls, location: str) -> Self:
@@ -128,8 +138,18 @@ class RemoteFolder(TraceFolder):
                 break
             with suppress(ValueError, msgspec.MsgspecError):  # a listing reports a damaged entry
                 if not (named := entry.named_details()) or named.agent == agent:
-                    found.append((entry.started, self._location_of(entry.id)))
+                    found.append((entry.started, location := self._location_of(entry.id)))
+                    self._unnamed |= {} if named else {location: entry}
         return found
+
+    def without_others(
+        self, agent: str, arrivals: builtins.list[tuple[datetime, str]]
+    ) -> builtins.list[tuple[datetime, str]]:
+        """Read the entries whose names give no agent, newest first, until enough are its own."""
+        unnamed = (self._unnamed[at] for _, at in arrivals if at in self._unnamed)
+        rows = Index(self.location).summaries(unnamed, Query(agent), _ENOUGH)
+        kept = {row.location for row in rows} | {self._location_of(each.id) for each in unnamed}
+        return [each for each in arrivals if each[1] in kept or each[1] not in self._unnamed]
 
     def pack(self, now: datetime) -> None:
         Index(self.location).pack(now)
