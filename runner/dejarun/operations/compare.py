@@ -439,8 +439,8 @@ def _require_same(
     if a != b:
         raise ConfigError(
             f"The check {check} differs between the sides, in its code or in what it uses, so "
-            "their pass rates cannot be compared. Give both commits the same check, or choose "
-            "other cases with --case."
+            "their pass rates cannot be compared. Give both commits the same check, whose verdict "
+            "follows from its argument alone, or choose other cases with --case."
         )
 
 
