@@ -179,5 +179,6 @@ def _redact_history(
             done = max(done, end)
         return b"".join([*parts, data[done:]]).decode(errors="surrogatepass")
 
-    reports = revise_reports(deployment, without_them, renamed, problems, dry_run=dry_run)
-    return store.revise_quotes(without_them, renamed, dry_run=dry_run) if store else 0, reports
+    # The store goes first, as a daemon may write another report from it meanwhile.
+    rows = store.revise_quotes(without_them, renamed, dry_run=dry_run) if store else 0
+    return rows, revise_reports(deployment, without_them, renamed, problems, dry_run=dry_run)
