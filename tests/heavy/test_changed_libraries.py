@@ -24,7 +24,7 @@ NAMES = {
     "langchain_core": ("_run _arun", ""),
     "langgraph": (
         "blobs transcripts transcript_entries _last_seq",
-        "__pregel_read __pregel_runtime __pregel_send __resume__",
+        "__pregel_runtime __pregel_send __resume__",
     ),
     "mcp": (
         "_tool_output_schemas _dispatcher _listen_routes _cached_fetch _build_session _connect "
