@@ -10,8 +10,9 @@ from dejarun.config.specs.suites import EvalSuite
 from dejarun.drift.watch import WatchState
 from dejarun.errors import ConfigError
 from dejarun.store import Store
+from dejarun.store.records import EVAL_NOTE
 
-_KEY, _AGENT_KEY = "eval", "agent"
+_AGENT_KEY = "agent"
 _FORMAT = 3
 
 
@@ -56,7 +57,7 @@ class EvalNotes(Struct):
 
 
 def load(store: Store, job: str) -> EvalNotes:
-    return parse(store.note(job, _KEY, {}), job)
+    return parse(store.note(job, EVAL_NOTE, {}), job)
 
 
 def parse(stored: dict[str, Any], job: str) -> EvalNotes:
@@ -69,7 +70,7 @@ def parse(stored: dict[str, Any], job: str) -> EvalNotes:
 
 
 def save(store: Store, job: str, notes: EvalNotes) -> None:
-    store.set_note(job, _KEY, msgspec.to_builtins(notes))
+    store.set_note(job, EVAL_NOTE, msgspec.to_builtins(notes))
 
 
 def agent_name(store: Store, job: Job[EvalSuite]) -> str | None:

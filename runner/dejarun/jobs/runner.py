@@ -166,7 +166,7 @@ class Runner:
         deployment = self.deployment
         self.check(name, selection)
         job = deployment.job(name)
-        with self.store.lock(f"job {name}") as mine:
+        with self.store.job_lock(name) as mine:
             if not mine:
                 message = f"{name} is already running. Run it again once that run has ended."
                 return _not_run(job, ALREADY_RUNNING, message)

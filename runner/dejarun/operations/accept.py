@@ -22,8 +22,8 @@ from dejarun.errors import ConfigError
 from dejarun.evals import history, notes
 from dejarun.jobs.runner import catch_up
 from dejarun.store import Acceptance, Store, StoredRun
+from dejarun.store.records import EVAL_NOTE
 
-_EVAL_NOTE = "eval"
 _RECENT_RUNS = 100  # how many runs are searched for the one that showed a change
 
 
@@ -95,7 +95,7 @@ class Acceptor:
                 return proposal
             acceptance = proposal.acceptance
             if acceptance.kind == "eval":
-                acceptance = replace(acceptance, edit=store.note(shown.job, _EVAL_NOTE))
+                acceptance = replace(acceptance, edit=store.note(shown.job, EVAL_NOTE))
                 history.accept(shown.job, store, through=int(acceptance.changes[0]))
             else:
                 accepting.apply(deployment, _baseline_edit(acceptance))
@@ -138,7 +138,7 @@ class Acceptor:
 
     @contextmanager
     def _job_locked(self, job: str) -> Iterator[None]:
-        with self.store.lock(f"job {job}") as mine:
+        with self.store.job_lock(job) as mine:
             if not mine:
                 raise ConfigError(f"{job} is running. Try again once that run has ended.")
             catch_up(self.deployment, self.store, job)

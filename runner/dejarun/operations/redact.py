@@ -86,7 +86,7 @@ def _evals_held(deployment: Deployment, store: Store | None) -> Iterator[None]:
     """Keep the evals from running, as a run would store its notes again as it first read them."""
     with ExitStack() as locks:
         for job in deployment.suite_jobs:
-            if store and job.has_trials and not locks.enter_context(store.lock(f"job {job.name}")):
+            if store and job.has_trials and not locks.enter_context(store.job_lock(job.name)):
                 raise ConfigError(f"{job.name} is running. Try again once that run has ended.")
         yield
 

@@ -6,7 +6,7 @@ Threads may share one, and any number may be open on one database.
 import json
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,6 +18,7 @@ from dejarun.common.results import JobResult, Kind, TrialResult
 from dejarun.store.database import Database, Held, connect
 from dejarun.store.quotes import Revise, revise_json
 from dejarun.store.records import (
+    EVAL_NOTE,
     Acceptance,
     Incident,
     IncidentState,
@@ -195,6 +196,10 @@ class Store:
         finally:
             if held:
                 held.release()
+
+    def job_lock(self, job: str) -> AbstractContextManager[bool]:
+        """The lock that is held while a job runs, or while what it remembers is edited."""
+        return self.lock(f"job {job}")
 
     def hold(self, name: str) -> Held | None:
         """Take a named lock for the caller to release, or return None if it is held already."""
@@ -430,7 +435,7 @@ class Store:
         for table in (results, trials, incidents, messages, acceptances, notes):
             bodies = sa.select(table.c.body, *table.primary_key)
             if table is notes:  # the others hold no quote, or are redacted in their own way
-                bodies = bodies.where(notes.c.name == "eval")
+                bodies = bodies.where(notes.c.name == EVAL_NOTE)
             with self._database.read() as connection:
                 rows = connection.execute(bodies.execution_options(yield_per=_PRUNE_BATCH))
                 for body, *key in rows:

@@ -14,6 +14,8 @@ Reason = Literal["opened", "changed", "reminder", "recovered", "removed", "repla
 Source = Literal[Kind, "daemon"]
 MessageState = Literal["waiting", "delivered", "rejected", "orphaned"]
 
+EVAL_NOTE = "eval"  # the name of the note in which an eval keeps what it remembers
+
 
 class StoredRun(Struct, frozen=True):
     """One run of a job, and its result if that was asked for."""
