@@ -28,13 +28,12 @@ from dejarun.config import Deployment
 from dejarun.errors import TraceError
 from dejarun.trace import storage
 from dejarun.trace.reader import parse_header
+from dejarun.trace.storage.folder import MOST_ARRIVALS
 
 _LEARNED_FROM = 200  # how many of a tool's newest runs it is learned from
 _SAMPLED = 500  # how many of the new traces are sampled
 _MOST_BETWEEN = 20  # known traces to read between two late ones
 _LEAST_READ = 1000  # new traces that are always read, to find tools not yet known
-_MOST_READ = 250_000
-_MOST_DOWNLOADED = 5000
 _TRIED = 20  # new traces to try before reporting that none is readable
 _LONG_RUN = timedelta(hours=6)  # traces this recent are read again, as they may have grown
 _TOOL_NAME = re.compile(rb'"kind": ?"(?:tool|mcp)", ?"name": ?("[^"\\]*(?:\\.[^"\\]*)*")')
@@ -61,7 +60,6 @@ class ProductionTraces:
         self._agent = note.agent
         self._arrived: list[tuple[datetime, str]] = []  # the traces since the last check
         self._listed: list[tuple[datetime, str]] = []  # all of them, newest first
-        self._most = _MOST_DOWNLOADED if self._folder.is_remote else None
         self._checked_until = note.read_until
         self._parsed: dict[str, dict[str, SourceRun]] = {}
         self._started: dict[str, datetime] = {}
@@ -77,14 +75,14 @@ class ProductionTraces:
             if ":" in note.agent and not self._folder.list(note.agent, limit=1):
                 self._agent = note.agent.rpartition(":")[2]  # a suite names it as module:name
             recent = note.read_until and note.read_until - _LONG_RUN
-            arrivals = self._folder.arrivals(self._agent, recent)[:_MOST_READ]
+            arrivals = self._folder.arrivals(self._agent, recent)[:MOST_ARRIVALS]
         except TraceError as error:
             raise no_verdict("error", "bad_case", str(error)) from None
         self._listed, new = arrivals, self._take_new(arrivals)
         unread = [x for x in arrivals if x[1] in new or (recent and x[0] >= recent)]
         unread = self._folder.without_others(self._agent, unread)
         self._arrived = [x for x in unread if x[1] in new]
-        for count, (arrived, location) in enumerate(unread[: self._most]):
+        for count, (arrived, location) in enumerate(unread[: self._folder.most_read]):
             if count % _LEAST_READ == 0 and count:
                 if stop():
                     raise interrupted()
@@ -201,7 +199,7 @@ class ProductionTraces:
 
     @cached_property
     def _timeline(self) -> list[tuple[datetime, str]]:
-        listed = self._folder.without_others(self._agent, self._listed)[: self._most]
+        listed = self._folder.without_others(self._agent, self._listed)[: self._folder.most_read]
         return sorted((self._started.get(at, time), at) for time, at in listed)
 
     def onset(

@@ -33,6 +33,7 @@ _SECOND = timedelta(seconds=1)
 _ALL = Query()
 _order = attrgetter("started", "id")
 _MOST_AGENTS = 100
+MOST_ARRIVALS = 250_000  # how many of the newest runs are searched for new traces
 _POLICY, TOTAL = ".retention", ".usage"
 _OWN_FILES = _POLICY, TOTAL, ".gitignore"
 
@@ -106,6 +107,7 @@ class TraceFolder:
     """A folder of traces on this host. `storage.open` also takes a URL."""
 
     is_remote = False
+    most_read: int | None = None  # how many arrivals are worth reading, if each has a cost
     _policy = _POLICY
 
     def __init__(self, location: str | os.PathLike[str]) -> None:

@@ -16,7 +16,7 @@ from dejarun.trace.events import Header, why_missing
 from dejarun.trace.reader import as_text, header_in, parse_trace
 from dejarun.trace.sinks import FileSink
 from dejarun.trace.storage.bucket import Bucket
-from dejarun.trace.storage.folder import Page, Paths, TraceFolder, checked_url
+from dejarun.trace.storage.folder import MOST_ARRIVALS, Page, Paths, TraceFolder, checked_url
 from dejarun.trace.storage.index import (
     POLICY,
     RUNS,
@@ -33,8 +33,6 @@ from dejarun.trace.storage.summary import Ends, Query
 _TRACE = re.compile(r"(?P<id>[\w-]+)\.jsonl")
 _LOCATION = re.compile(rf"(?P<url>.+)/{TRACES}/{_TRACE.pattern}")
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
-_MOST_LISTED = 250_000  # runs of any agent
-_ENOUGH = 5000  # runs of one agent
 _UPLOAD_WAITS = (0.5, 1.0, 1.5)
 
 
@@ -45,6 +43,7 @@ class RemoteFolder(TraceFolder):
     """
 
     is_remote = True
+    most_read: int = 5000
     _policy = POLICY
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
@@ -132,14 +131,15 @@ class RemoteFolder(TraceFolder):
         """
         found: builtins.list[tuple[datetime, str]] = []
         for count, entry in enumerate(Index(self.location).runs(Query())):
-            if count >= _MOST_LISTED and (
-                len(found) >= _ENOUGH or (since and entry.started < since)
+            if count >= MOST_ARRIVALS and (
+                len(found) >= self.most_read or (since and entry.started < since)
             ):
                 break
             with suppress(ValueError, msgspec.MsgspecError):  # a listing reports a damaged entry
                 if not (named := entry.named_details()) or named.agent == agent:
                     found.append((entry.started, location := self._location_of(entry.id)))
-                    self._unnamed |= {} if named else {location: entry}
+                    if not named:
+                        self._unnamed[location] = entry
         return found
 
     def without_others(
@@ -147,7 +147,7 @@ class RemoteFolder(TraceFolder):
     ) -> builtins.list[tuple[datetime, str]]:
         """Read the entries whose names give no agent, newest first, until enough are its own."""
         unnamed = (self._unnamed[at] for _, at in arrivals if at in self._unnamed)
-        rows = Index(self.location).summaries(unnamed, Query(agent), _ENOUGH)
+        rows = Index(self.location).summaries(unnamed, Query(agent), self.most_read)
         kept = {row.location for row in rows} | {self._location_of(each.id) for each in unnamed}
         return [each for each in arrivals if each[1] in kept or each[1] not in self._unnamed]
 
