@@ -22,7 +22,7 @@ from dejarun.boundary.core.declarations import Agent, Tool
 from dejarun.boundary.core.settings import settings
 from dejarun.redaction.redactor import Redactor
 from dejarun.redaction.rules import Rules, rules_from
-from dejarun.trace.codec.objects import attributes
+from dejarun.trace.codec.objects import attributes, descendants
 
 _MOST_TRAITS, _LONGEST = 16, 200
 _PLAIN = (str, int, Enum, PurePath)
@@ -76,9 +76,7 @@ class Instance:
     def _relatives(self) -> list[Any]:
         method = self._tool.target.rpartition(".")[2]
         owners = [kind for kind in self._kind.__mro__ if method in vars(kind)]
-        kinds = owners[:1] or [self._kind]
-        for kind in kinds:
-            kinds += type.__subclasses__(kind)
+        kinds = list(descendants(owners[0] if owners else self._kind))
         if self._is_class:
             return kinds
         gc.unfreeze()  # a worker freezes what it has imported, which hides it

@@ -36,7 +36,11 @@ _UNSEEN = (
     "it holds no model call, and its run reached {} through a client that dejarun does not see; "
     'make that call inside a @dejarun.tool, with effect="model" if it asks a model'
 )
-_RECORDED = ("result", "error", "stream", "returns", "usage", "sets", "sets_order", "classes", "ms")
+# The fields that a replayed call's line takes from the recorded one.
+_RECORDED = (
+    "result", "error", "stream", "returns", "returned", "sends", "usage", "sets", "sets_order",
+    "classes", "borrowed", "ms",
+)  # fmt: skip
 
 
 class Recorder:
@@ -333,7 +337,7 @@ class Recorder:
         self, writer: TraceWriter, call: OpenCall, recorded: Call, inside: list[Call], until: int
     ) -> None:
         line = self._line(writer, call, until)
-        for field in (*_RECORDED, "returned", "borrowed", "sends"):
+        for field in _RECORDED:
             setattr(line, field, getattr(recorded, field))
         numbers = {old.n: call.n + offset for offset, old in enumerate([recorded, *inside])}
         for old in inside:
