@@ -1,6 +1,7 @@
 """Observed canaries: the results of an agent's tools in production's traces."""
 
 import json
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import count
 from pathlib import Path
@@ -142,41 +143,44 @@ def test_new_traces_that_cannot_be_read_are_an_error_and_no_quiet_hour(runs, wat
     assert watch.verdict() == ("pass", [])
 
 
+@contextmanager
+def arriving_late(watch, ids):
+    """Keep these traces out of the folder until the block ends."""
+    folder = storage.open(watch.root / "traces")
+    held = {(file := Path(folder.find(id))): file.read_bytes() for id in ids}
+    for file in held:
+        file.unlink()
+    yield
+    for file, data in held.items():
+        file.write_bytes(data)
+
+
 @pytest.mark.parametrize(
     ("later", "status"), [(0, "fail"), (5, "inconclusive"), (250, "inconclusive")]
 )
 @pytest.mark.parametrize("hours", [1, 48])
 def test_traces_that_arrive_late_are_judged_once(runs, watch, monkeypatch, hours, later, status):
-    folder = storage.open(watch.root / "traces")
     runs(20, order=ORDER, stock={"n": 1})
     watch.record()
     runs(9, order=ORDER)
-    held = {(file := Path(folder.find(id))): file.read_bytes() for id in runs(6, order=NO_ETA)}
-    for file in held:
-        file.unlink()
-    monkeypatch.setitem(globals(), "START", START + timedelta(hours=hours))
-    runs(later, order=ORDER), runs(1, stock={"n": 1})
-    assert watch.verdict() == ("pass", [])
-    for file, data in held.items():
-        file.write_bytes(data)
+    with arriving_late(watch, runs(6, order=NO_ETA)):
+        monkeypatch.setitem(globals(), "START", START + timedelta(hours=hours))
+        runs(later, order=ORDER), runs(1, stock={"n": 1})
+        assert watch.verdict() == ("pass", [])
     assert watch.verdict() == ("fail", ["field_removed"])
     assert watch.verdict()[0] == status
 
 
 def test_scattered_failures_that_arrive_late_together_are_no_streak(runs, watch):
-    folder, slow = storage.open(watch.root / "traces"), []
+    slow = []
     runs(40, order=ORDER)
     watch.record()
     for _ in range(8):
         runs(2, stock={"n": 1}), runs(5, order=ORDER)
         slow += runs(1, order=DOWN)
-    held = {(file := Path(folder.find(id))): file.read_bytes() for id in slow}
-    for file in held:
-        file.unlink()
-    runs(250, order=ORDER)
-    assert watch.verdict()[0] == "pass"
-    for file, data in held.items():
-        file.write_bytes(data)
+    with arriving_late(watch, slow):
+        runs(250, order=ORDER)
+        assert watch.verdict()[0] == "pass"
     assert watch.verdict()[0] == "pass"
 
 
